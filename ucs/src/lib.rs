@@ -1,0 +1,24 @@
+//! Services that every rucx layer shares.
+//!
+//! ```
+//! use rucx_ucs::{Error, Status};
+//!
+//! let error = Error::new(Status::Unreachable, "no route to rank 3");
+//! assert_eq!(error.status().code(), -6);
+//! assert_eq!(error.to_string(), "no route to rank 3");
+//! ```
+
+mod error;
+pub use error::{Error, Result};
+
+pub mod mode;
+
+mod status;
+pub use status::Status;
+
+pub mod table;
+
+mod wait;
+pub use wait::{Deadline, WaitStep, Waiter, sleep_until_readable};
+
+pub mod wire;
