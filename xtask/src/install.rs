@@ -1,0 +1,125 @@
+//! `cargo xtask install`: Debian packages, and conda-forge environments in the cache.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, bail};
+use clap::ValueEnum;
+
+use crate::paths;
+use crate::shell::Run;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// The peers to install
+    #[arg(required = true)]
+    peers: Vec<Peer>,
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    debian(&["iproute2"])?;
+    for peer in &args.peers {
+        println!("{}", peer.install()?.display());
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Those of `packages` that dpkg does not list as installed.
+pub(crate) fn missing_debian<'a>(packages: &[&'a str]) -> Vec<&'a str> {
+    let installed = |package: &str| {
+        let query = ["--show", "--showformat=${db:Status-Status}", package];
+        Command::new("dpkg-query").args(query).read().is_ok_and(|state| state == "installed")
+    };
+    packages.iter().copied().filter(|package| !installed(package)).collect()
+}
+
+/// Installs those of `packages` that are missing, through `sudo` unless we are root.
+pub(crate) fn debian(packages: &[&str]) -> Result<()> {
+    let missing = missing_debian(packages);
+    if missing.is_empty() {
+        return Ok(());
+    }
+    if paths::program("apt-get").is_none() {
+        bail!("there is no apt-get; install the equivalents of Debian's {}", missing.join(" "));
+    }
+    apt_get().arg("update").run()?;
+    apt_get().args(["install", "--yes", "--no-install-recommends"]).args(missing).run()
+}
+
+fn apt_get() -> Command {
+    let mut command = Command::new(if nix::unistd::geteuid().is_root() { "env" } else { "sudo" });
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
+    command
+}
+
+/// Makes sure that `prefix` holds an environment of conda-forge's `packages`.
+pub(crate) fn conda(prefix: PathBuf, packages: &[&str]) -> Result<PathBuf> {
+    if is_conda_environment(&prefix) {
+        return Ok(prefix);
+    }
+    let installer = ["micromamba", "mamba", "conda"]
+        .into_iter()
+        .find_map(paths::program)
+        .with_context(|| format!("installing {} needs micromamba or conda", packages.join(" ")))?;
+    let created = Command::new(installer)
+        .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"])
+        .arg("--prefix")
+        .arg(&prefix)
+        .args(packages)
+        .run();
+    if created.is_err() {
+        // Half an environment would pass for a whole one next time.
+        let _ = fs::remove_dir_all(&prefix);
+    }
+    created.map(|()| prefix)
+}
+
+fn is_conda_environment(prefix: &std::path::Path) -> bool {
+    prefix.join("conda-meta/history").is_file()
+}
+
+/// Other people's software that rucx is tested and measured against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Peer {
+    /// UCX with its tools and headers, Open MPI and mpi4py
+    Ompi,
+    /// MPICH and mpi4py
+    Mpich,
+    /// PyTorch for the CPU
+    Torch,
+}
+
+impl Peer {
+    /// The peer's prefix (with `bin`, `lib` and `include` inside), if it is installed.
+    #[allow(dead_code, reason = "for the tasks that use peers")]
+    pub(crate) fn find(self) -> Option<PathBuf> {
+        self.prefix().ok().filter(|prefix| is_conda_environment(prefix))
+    }
+
+    /// The peer's prefix, after installing it if need be.
+    pub(crate) fn install(self) -> Result<PathBuf> {
+        conda(self.prefix()?, self.packages())
+    }
+
+    /// The peer's name on the command line and in the cache.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Ompi => "ompi",
+            Self::Mpich => "mpich",
+            Self::Torch => "torch",
+        }
+    }
+
+    fn prefix(self) -> Result<PathBuf> {
+        Ok(paths::cache("peers")?.join(self.name()))
+    }
+
+    fn packages(self) -> &'static [&'static str] {
+        match self {
+            Self::Ompi => &["ucx=1.22", "openmpi=5", "python=3.12", "mpi4py=4.1.2", "numpy"],
+            Self::Mpich => &["mpich=5", "python=3.12", "mpi4py=4.1.2", "numpy"],
+            Self::Torch => &["pytorch-cpu", "numpy"],
+        }
+    }
+}

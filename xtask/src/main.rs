@@ -1,0 +1,28 @@
+//! `cargo xtask`: the project's chores, the same for developers and CI.
+//!
+//! Each task is a module with an `Args` struct and a `run` function.
+
+mod install;
+mod paths;
+mod shell;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Debug, Parser)]
+#[command(bin_name = "cargo xtask", about = "The project's chores")]
+enum Task {
+    /// Install the Debian packages and peers that tests and benchmarks use
+    Install(install::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Install(args) => install::run(&args),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,51 @@
+//! Running other programs, with errors that say which one failed and how.
+
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// Ways to run a [`Command`] that treat a non-zero exit as an error.
+pub(crate) trait Run {
+    /// Prints the command, then runs it with our standard output and error.
+    fn run(&mut self) -> Result<()>;
+
+    /// Runs the command silently and returns its standard output, trimmed.
+    fn read(&mut self) -> Result<String>;
+
+    /// The program and its arguments, for people to read.
+    fn describe(&self) -> String;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Result<()> {
+        let command = self.describe();
+        eprintln!("$ {command}");
+        let status = self.status().with_context(|| format!("cannot start `{command}`"))?;
+        ensure!(status.success(), "`{command}` failed ({status})");
+        Ok(())
+    }
+
+    fn read(&mut self) -> Result<String> {
+        let command = self.describe();
+        let output = self
+            .stdin(Stdio::null())
+            .output()
+            .with_context(|| format!("cannot start `{command}`"))?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "`{command}` failed ({}): {complaint}", output.status);
+        Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    }
+
+    fn describe(&self) -> String {
+        let words = std::iter::once(self.get_program()).chain(self.get_args());
+        words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
+    }
+}
+
+/// The Cargo that started us, to be run in the workspace's top folder.
+#[allow(dead_code, reason = "for the tasks that build")]
+pub(crate) fn cargo() -> Command {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(crate::paths::root());
+    cargo
+}
