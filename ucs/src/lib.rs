@@ -8,6 +8,9 @@
 //! assert_eq!(error.to_string(), "no route to rank 3");
 //! ```
 
+mod async_context;
+pub use async_context::{AsyncContext, AsyncMode, Interest, Timer, Watch, spawn_without_signals};
+
 mod error;
 pub use error::{Error, Result};
 
