@@ -1,0 +1,172 @@
+//! Lists of transports and devices in UCX's syntax: `all`, `a,b`, or `^a,b` for all but those.
+
+use super::{Kind, Problem, clean, nearest_name};
+
+/// A transport and UCX's names for it.
+struct Aliases {
+    name: &'static str,
+    /// Names for all of it.
+    whole: &'static [&'static str],
+    /// Names for one of UCX's implementations of it. Excluding one leaves the others, so
+    /// it does not exclude the transport.
+    variants: &'static [&'static str],
+}
+
+const TRANSPORTS: [Aliases; 5] = [
+    Aliases { name: "self", whole: &[], variants: &[] },
+    Aliases { name: "shm", whole: &["sm", "mm"], variants: &["posix", "sysv", "xpmem"] },
+    Aliases { name: "tcp", whole: &[], variants: &[] },
+    Aliases { name: "rc", whole: &["rc_v", "rc_verbs", "ib"], variants: &["rc_x", "rc_mlx5"] },
+    Aliases { name: "ud", whole: &["ud_v", "ud_verbs", "ib"], variants: &["ud_x", "ud_mlx5"] },
+];
+
+/// Transports of UCX that rucx has no counterpart for.
+#[rustfmt::skip]
+const LACKING: &[&str] = &[
+    "cma", "knem", "cuda", "cuda_copy", "cuda_ipc", "gdr_copy", "rocm", "rocm_copy", "rocm_ipc",
+    "rocm_gdr", "ze", "ze_copy", "ze_ipc", "dc", "dc_x", "dc_mlx5", "gga", "gga_mlx5", "rc_gda",
+    "srd", "ugni", "ugni_rdma", "ugni_smsg", "ugni_udt", "rdmacm", "sockcm",
+];
+
+impl Aliases {
+    fn names(&self) -> impl Iterator<Item = &'static str> {
+        [self.name].into_iter().chain(self.whole.iter().chain(self.variants).copied())
+    }
+
+    fn is_excluded_by(&self, list: &List) -> bool {
+        list.has(self.name)
+            || self.whole.iter().any(|name| list.has(name))
+            || (self.name == "shm" && list.has("posix") && list.has("sysv"))
+    }
+}
+
+/// rucx's name for the transport that it or UCX calls `name`: `shm` for `posix`, for example.
+pub fn canonical_transport(name: &str) -> Option<&'static str> {
+    let name = name.trim();
+    let found = TRANSPORTS.iter().find(|row| row.names().any(|n| n.eq_ignore_ascii_case(name)));
+    found.map(|row| row.name)
+}
+
+#[derive(Clone, Debug)]
+struct List {
+    excludes: bool,
+    names: Vec<String>,
+}
+
+impl List {
+    fn parse(text: &str) -> Result<Self, Problem> {
+        let (excludes, rest) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
+        let mut names = Vec::new();
+        for item in rest.split(|c: char| c == ',' || c.is_whitespace()).map(clean) {
+            let name = if excludes { item.trim_start_matches('^') } else { item };
+            if name.contains('^') {
+                return Err("`^` must come first, and then applies to the whole list".into());
+            }
+            // UCX's backslash, which turns aliases off, makes no difference here.
+            let name = name.trim_start_matches('\\');
+            names.extend((!name.is_empty()).then(|| name.to_ascii_lowercase()));
+        }
+        let list = Self { excludes, names };
+        match (list.has("all"), excludes) {
+            (true, true) => Err("it excludes everything".into()),
+            (false, _) if !list.names.is_empty() => Ok(list),
+            _ => Ok(Self { excludes: true, names: Vec::new() }),
+        }
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.names.iter().any(|listed| listed.eq_ignore_ascii_case(name))
+    }
+}
+
+/// The transports that the setting `TLS` allows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Transports(Vec<&'static str>);
+
+impl Transports {
+    /// Whether the transport that rucx or UCX calls `name` is among them.
+    pub fn allows(&self, name: &str) -> bool {
+        canonical_transport(name).is_some_and(|name| self.0.contains(&name))
+    }
+
+    /// Their names.
+    pub fn names(&self) -> &[&'static str] {
+        &self.0
+    }
+}
+
+pub(super) struct TransportList;
+
+impl Kind for TransportList {
+    type Value = Transports;
+    type Output<'a> = &'a Transports;
+
+    fn syntax() -> String {
+        "`all`, a list of `self`, `shm`, `tcp`, `rc` and `ud`, or `^` and those to leave out".into()
+    }
+
+    fn parse(text: &str, warnings: &mut Vec<String>) -> Result<Transports, Problem> {
+        let list = List::parse(text)?;
+        // `ud:aux` asks UCX to use a transport only for setting up another.
+        let names = list.names.iter().filter(|name| !name.ends_with(":aux"));
+        for name in names.filter(|name| canonical_transport(name).is_none()) {
+            if LACKING.contains(&name.as_str()) {
+                tracing::info!("rucx has no transport `{name}`; skipping it");
+            } else {
+                let nearest = nearest_name(name, TRANSPORTS.iter().flat_map(Aliases::names));
+                let hint = nearest.map(|name| format!(" (did you mean `{name}`?)"));
+                warnings.push(format!("{name:?} is not a transport{}", hint.unwrap_or_default()));
+            }
+        }
+        let allowed = TRANSPORTS.iter().filter(|row| match list.excludes {
+            true => !row.is_excluded_by(&list),
+            false => row.names().any(|name| list.has(name)),
+        });
+        let allowed: Vec<_> = allowed.map(|row| row.name).collect();
+        if allowed.is_empty() {
+            warnings.push("it leaves no transport that rucx has".into());
+            return Err(warnings.join("; "));
+        }
+        Ok(Transports(allowed))
+    }
+
+    fn get(value: &Transports) -> &Transports {
+        value
+    }
+}
+
+/// The network devices that the setting `NET_DEVICES` allows.
+#[derive(Clone, Debug)]
+pub struct Devices(List);
+
+impl Devices {
+    /// Whether the device called `name`, such as `eth0` or `mlx5_0:1`, is among them.
+    pub fn allows(&self, name: &str) -> bool {
+        let adapter = name.split_once(':').map_or(name, |(adapter, _port)| adapter);
+        (self.0.has(name) || self.0.has(adapter)) != self.0.excludes
+    }
+
+    /// The names that were asked for, in lower case. There are none for `all` or a `^` list.
+    pub fn requested(&self) -> &[String] {
+        if self.0.excludes { &[] } else { &self.0.names }
+    }
+}
+
+pub(super) struct DeviceList;
+
+impl Kind for DeviceList {
+    type Value = Devices;
+    type Output<'a> = &'a Devices;
+
+    fn syntax() -> String {
+        "`all`, a list of names, or `^` and those to leave out".into()
+    }
+
+    fn parse(text: &str, _: &mut Vec<String>) -> Result<Devices, Problem> {
+        List::parse(text).map(Devices)
+    }
+
+    fn get(value: &Devices) -> &Devices {
+        value
+    }
+}

@@ -1,0 +1,105 @@
+//! The table of settings. `rucx info -c` and `docs/settings.md` come from it.
+//!
+//! A row is `"NAME" [ucx] => getter: Type as Kind = "default";`, where `[ucx]` also accepts
+//! `UCX_<NAME>` and the kind parses the text. After changing it, rewrite the manual with
+//! `RUCX_TEST_BLESS=1 cargo test -p rucx-ucs --lib config`.
+
+use std::time::Duration;
+
+use super::kinds::{Auto, Count, Flag, Level, Optional, RootAddress, Secret, Size, Timeout};
+use super::selection::{DeviceList, TransportList};
+use super::{Config, Devices, Kind, LogLevel, Setting, Threshold, Transports};
+
+macro_rules! settings {
+    ($(
+        $(#[doc = $doc:literal])+
+        $name:literal $([$ucx:ident])? => $getter:ident: $output:ty as $kind:ty = $default:literal;
+    )*) => {
+        /// The parsed value of every setting.
+        #[derive(Clone)]
+        pub(super) struct Values {
+            $($getter: <$kind as Kind>::Value,)*
+        }
+
+        impl Values {
+            pub(super) fn defaults() -> Self {
+                Self {
+                    $($getter: <$kind>::parse($default, &mut Vec::new())
+                        .expect(concat!("the default of ", $name, " is valid")),)*
+                }
+            }
+        }
+
+        pub(super) static SETTINGS: &[Setting] = &[$(Setting {
+            name: $name,
+            default: $default,
+            meaning: concat!($($doc),+),
+            syntax: <$kind>::syntax,
+            is_secret: <$kind>::IS_SECRET,
+            reads_ucx_variable: !stringify!($($ucx)?).is_empty(),
+            store: |values, text, warnings| {
+                values.$getter = <$kind>::parse(text, warnings)?;
+                Ok(())
+            },
+        },)*];
+
+        impl Config {
+            $(
+                $(#[doc = $doc])+
+                #[doc = concat!("\n\nThe setting `", $name, "`.")]
+                #[inline]
+                pub fn $getter(&self) -> $output {
+                    <$kind>::get(&self.inner.values.$getter)
+                }
+            )*
+        }
+    };
+}
+
+settings! {
+    /// The transports that may be used: `self`, `shm`, `tcp`, `rc` and `ud`, or UCX's names for
+    /// them.
+    "TLS" [ucx] => transports: &Transports as TransportList = "all";
+
+    /// The network devices that may be used, such as `eth0` or `mlx5_0:1`. An adapter's name
+    /// without a port stands for all its ports.
+    "NET_DEVICES" [ucx] => net_devices: &Devices as DeviceList = "all";
+
+    /// How much the `rucx` command and `libucp` log to standard error. Rust programs install a
+    /// `tracing` subscriber instead.
+    "LOG_LEVEL" [ucx] => log_level: LogLevel as Level = "warn";
+
+    /// How long connecting to a peer may take, handshake included.
+    "CONNECT_TIMEOUT" => connect_timeout: Duration as Timeout = "10s";
+
+    /// How long a peer's host may stay silent before the peer counts as failed. A peer that is
+    /// only stopped or busy never does.
+    "FAILURE_TIMEOUT" => failure_timeout: Duration as Timeout = "10s";
+
+    /// A shared secret that both sides of a listener or a bootstrap must prove they know. It is
+    /// never sent or printed. Traffic is not encrypted.
+    "SECRET" => secret: Option<&[u8]> as Secret = "";
+
+    /// Messages of at least this size go by rendezvous. With `auto`, the transport's attributes
+    /// decide.
+    "RNDV_THRESH" [ucx] => rndv_thresh: Threshold as Threshold = "auto";
+
+    /// The memory that a worker may spend on messages that no receive has matched yet,
+    /// bookkeeping included. Past it, senders wait.
+    "UNEXPECTED_LIMIT" => unexpected_limit: usize as Size = "256M";
+
+    /// The GID index of RDMA ports. With `auto`, it is chosen for each peer, RoCE v2 first.
+    "IB_GID_INDEX" [ucx] => ib_gid_index: Option<u32> as Auto<Count<0, 255>> = "auto";
+
+    /// Whether to use an RDMA adapter's atomic operations where it has them.
+    "IB_ATOMICS" => ib_atomics: bool as Flag = "yes";
+
+    /// Where rank 0 of a bootstrap listens. Needed where the launcher names no such host.
+    "ROOT" => root: Option<(&str, Option<u16>)> as RootAddress = "";
+
+    /// This process's rank. `rucx run` sets it; it overrides other launchers' variables.
+    "RANK" => rank: Option<u32> as Optional<Count<0, 65535>> = "";
+
+    /// The number of ranks. `rucx run` sets it; it overrides other launchers' variables.
+    "SIZE" => size: Option<u32> as Optional<Count<1, 65536>> = "";
+}

@@ -1,0 +1,34 @@
+//! Guessing which name was meant.
+
+/// The candidate that `typed` is most likely a misspelling of, ignoring letter case, if any is
+/// close.
+pub fn nearest_name<'a>(
+    typed: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+) -> Option<&'a str> {
+    let typed = typed.to_ascii_lowercase();
+    let close = candidates.into_iter().filter_map(|candidate| {
+        let lower = candidate.to_ascii_lowercase();
+        let edits = edit_distance(typed.as_bytes(), lower.as_bytes());
+        let overlaps = typed.len() >= 3 && (lower.contains(&typed) || typed.starts_with(&lower));
+        (edits <= lower.len().div_ceil(3) || overlaps).then_some((edits, candidate))
+    });
+    close.min_by_key(|&(edits, _)| edits).map(|(_, candidate)| candidate)
+}
+
+/// Insertions, deletions, substitutions and swaps of neighbours that turn `from` into `to`.
+fn edit_distance(from: &[u8], to: &[u8]) -> usize {
+    let mut before = Vec::<usize>::new();
+    let mut last: Vec<usize> = (0..=to.len()).collect();
+    for i in 0..from.len() {
+        let mut row = vec![i + 1];
+        for j in 0..to.len() {
+            let substitution = last[j] + usize::from(from[i] != to[j]);
+            let swapped = i > 0 && j > 0 && from[i] == to[j - 1] && from[i - 1] == to[j];
+            let swap = if swapped { before[j - 1] + 1 } else { usize::MAX };
+            row.push(substitution.min(swap).min(last[j + 1] + 1).min(row[j] + 1));
+        }
+        before = std::mem::replace(&mut last, row);
+    }
+    last[to.len()]
+}

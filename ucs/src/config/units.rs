@@ -1,0 +1,100 @@
+//! Sizes, times and hosts, as people type them.
+
+use std::net::Ipv6Addr;
+use std::time::Duration;
+
+use super::{Problem, clean};
+use crate::{Error, Result, Status};
+
+/// Parses `8192`, `8k`, `8KB`, `8 KiB`, `1.5M` or `inf` (`usize::MAX`). Units are powers of 1024.
+pub fn parse_size(text: &str) -> Result<usize> {
+    size(clean(text)).map_err(|problem| invalid("size", text, &problem))
+}
+
+/// Parses `500ms`, `1.5 s`, `2m` or `1h`. A bare number is in seconds.
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    duration(clean(text)).map_err(|problem| invalid("time", text, &problem))
+}
+
+/// Splits `node1`, `node1:7000`, `fd00::1` or `[fd00::1]:7000` into a host and perhaps a port.
+pub fn parse_host(text: &str) -> Result<(&str, Option<u16>)> {
+    host(clean(text)).map_err(|problem| invalid("address", text, &problem))
+}
+
+fn invalid(what: &str, text: &str, problem: &str) -> Error {
+    Error::new(Status::InvalidParam, format!("bad {what} {text:?}: {problem}"))
+}
+
+/// Splits off the leading number, and lowers the case of the unit.
+fn quantity(text: &str) -> Result<(&str, String), Problem> {
+    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    let (number, unit) = text.split_at(end);
+    match number.parse::<f64>() {
+        Ok(_) => Ok((number, unit.trim().to_ascii_lowercase())),
+        Err(_) if text.starts_with('-') => Err("it is negative".into()),
+        Err(_) => Err("it does not start with a number".into()),
+    }
+}
+
+/// `number` times `scale`, rounded down, without the rounding errors of floating point.
+fn scaled(number: &str, scale: u64) -> Result<u64, Problem> {
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let part = fraction.bytes().rfold(0, |sum, digit| (sum + u64::from(digit - b'0') * scale) / 10);
+    let whole = if whole.is_empty() { Some(0) } else { whole.parse::<u64>().ok() };
+    whole.and_then(|n| n.checked_mul(scale)?.checked_add(part)).ok_or("it is too large".into())
+}
+
+pub(super) fn size(text: &str) -> Result<usize, Problem> {
+    if ["inf", "infinity", "unlimited"].iter().any(|word| text.eq_ignore_ascii_case(word)) {
+        return Ok(usize::MAX);
+    }
+    let (number, unit) = quantity(text)?;
+    let shift = match unit.as_str() {
+        "" | "b" if number.contains('.') => return Err("bytes cannot be split".into()),
+        "" | "b" => 0,
+        "k" | "kb" | "ki" | "kib" => 10,
+        "m" | "mb" | "mi" | "mib" => 20,
+        "g" | "gb" | "gi" | "gib" => 30,
+        "t" | "tb" | "ti" | "tib" => 40,
+        _ => return Err(format!("{unit:?} is not a unit of size")),
+    };
+    usize::try_from(scaled(number, 1 << shift)?).map_err(|_| "it is too large".into())
+}
+
+pub(super) fn duration(text: &str) -> Result<Duration, Problem> {
+    const SECOND: u64 = 1_000_000_000;
+    let (number, unit) = quantity(text)?;
+    let nanoseconds = match unit.as_str() {
+        "ns" => 1,
+        "us" | "µs" => 1_000,
+        "ms" => 1_000_000,
+        "" | "s" | "sec" | "secs" | "second" | "seconds" => SECOND,
+        "m" | "min" | "mins" | "minute" | "minutes" => 60 * SECOND,
+        "h" | "hour" | "hours" => 3600 * SECOND,
+        _ => return Err(format!("{unit:?} is not a unit of time")),
+    };
+    scaled(number, nanoseconds).map(Duration::from_nanos)
+}
+
+pub(super) fn host(text: &str) -> Result<(&str, Option<u16>), Problem> {
+    let is_ipv6 =
+        |host: &str| host.split('%').next().is_some_and(|a| a.parse::<Ipv6Addr>().is_ok());
+    let (host, port) = if let Some(rest) = text.strip_prefix('[') {
+        match rest.split_once(']') {
+            Some((host, "")) if is_ipv6(host) => (host, None),
+            Some((host, rest)) if is_ipv6(host) && rest.starts_with(':') => (host, rest.get(1..)),
+            _ => return Err("brackets must hold an IPv6 address".into()),
+        }
+    } else if is_ipv6(text) {
+        (text, None)
+    } else {
+        let (host, port) = text.rsplit_once(':').map_or((text, None), |(h, p)| (h.trim(), Some(p)));
+        if host.is_empty() || !host.chars().all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c))
+        {
+            return Err(format!("{host:?} is not a host name or an IP address"));
+        }
+        (host, port)
+    };
+    let port = port.map(|port| port.trim().parse().map_err(|_| format!("{port:?} is not a port")));
+    Ok((host, port.transpose()?))
+}
