@@ -2,9 +2,11 @@
 //!
 //! Each task is a module with an `Args` struct and a `run` function.
 
+mod bindgen;
 mod install;
 mod paths;
 mod shell;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -15,11 +17,16 @@ use clap::Parser;
 enum Task {
     /// Install the Debian packages and peers that tests and benchmarks use
     Install(install::Args),
+    /// Regenerate the checked-in bindings
+    Bindgen(bindgen::Args),
+    Vm(vm::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Install(args) => install::run(&args),
+        Task::Bindgen(args) => bindgen::run(&args),
+        Task::Vm(args) => Ok(vm::run(&args)),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
