@@ -1,0 +1,79 @@
+//! How a child finds its closure: the test binary starts again, and a constructor takes over
+//! before `main`.
+//!
+//! Parent and child are the same executable, so the distance between two functions is the same in
+//! both, wherever it is loaded. A closure that captures nothing is wholly described by its type.
+
+#![allow(unsafe_code)]
+
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, fs::File, mem, panic};
+
+use nix::libc;
+
+use crate::{Channel, Value, test_name};
+
+/// Holds the result of [`locate`].
+pub(crate) const ENTRY: &str = "TESTKIT_ENTRY";
+/// The exit code of a Rust program that panicked.
+pub(crate) const FAILED: i32 = 101;
+
+pub(crate) static IN_CHILD: AtomicBool = AtomicBool::new(false);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = take_over;
+
+/// Names the function that receives an `A` and calls an `F` with it.
+pub(crate) fn locate<A: Value, F: Fn(Channel, A) + Copy>(_role: F) -> String {
+    const {
+        assert!(size_of::<F>() == 0, "a child's closure captures nothing: pass it an argument");
+    }
+    let enter: fn(Channel) = |mut parent| {
+        // SAFETY: `F` has no bytes and is `Copy`, and the parent held one.
+        let role: F = unsafe { mem::zeroed() };
+        let argument = parent.recv();
+        role(parent, argument);
+    };
+    (enter as usize).wrapping_sub(landmark()).to_string()
+}
+
+fn landmark() -> usize {
+    (&raw const CONSTRUCTOR).addr()
+}
+
+extern "C" fn take_over() {
+    let Ok(distance) = env::var(ENTRY) else { return };
+    // SAFETY: no other thread exists before `main`.
+    unsafe { env::remove_var(ENTRY) };
+    IN_CHILD.store(true, Ordering::Relaxed);
+
+    let address = landmark().wrapping_add(distance.parse().expect("a distance from `locate`"));
+    // SAFETY: only `Process::spawn` sets the variable, to what `locate` found in this executable.
+    let enter = unsafe { mem::transmute::<usize, fn(Channel)>(address) };
+
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        eprint!("in a child of {}:", test_name());
+        report(panic);
+    }));
+    let outcome = panic::catch_unwind(|| enter(channel_from_stdin()));
+    let _ = io::stdout().flush();
+    exit(if outcome.is_ok() { 0 } else { FAILED });
+}
+
+/// Ends the process in one system call, without the C library's handlers.
+pub(crate) fn exit(code: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code) }
+}
+
+/// Moves the channel off standard input, where programs that the child starts would inherit it.
+fn channel_from_stdin() -> Channel {
+    let socket = io::stdin().as_fd().try_clone_to_owned().expect("a spare descriptor");
+    let null = File::open("/dev/null").expect("/dev/null");
+    nix::unistd::dup2_stdin(null).expect("standard input can be replaced");
+    Channel::new(socket.into())
+}

@@ -1,0 +1,55 @@
+//! What the tests of every rucx layer share. It depends on none of them.
+//!
+//! | To | Use |
+//! |---|---|
+//! | run a closure in another process, talk to it, kill or stop it | [`spawn`], [`Process`], [`Child`] |
+//! | run a closure on several ranks | [`group`] |
+//! | wait without hanging | [`until`], [`watchdog`], [`patience`] |
+//! | build hosts, cables and private mounts | [`sandbox`], [`Host`], [`Switch`] |
+//! | refuse system calls, lower limits | [`restrict`] |
+//! | count what something costs | [`allocations`], [`system_calls`], [`Usage`] |
+//! | make data and check it | [`pattern`], [`for_seeds`] |
+//! | say why a test cannot run here | [`skip!`], [`require_rdma!`] |
+//!
+//! ```
+//! let mut child = rucx_testkit::spawn(20, |mut parent, first: u32| {
+//!     let second: u32 = parent.recv();
+//!     parent.send(&(first + second));
+//! });
+//! child.send(&22);
+//! assert_eq!(child.recv::<u32>(), 42);
+//! child.join();
+//! ```
+//!
+//! Everything here panics when it fails, as a test should.
+
+mod allocator;
+mod channel;
+mod deadline;
+mod entry;
+mod group;
+mod network;
+pub mod pattern;
+mod process;
+pub mod rdma;
+pub mod restrict;
+mod sandbox;
+mod seed;
+mod skip;
+mod trace;
+mod usage;
+
+pub use allocator::{CountingAllocator, allocations, heap_bytes};
+pub use channel::{Channel, Value};
+pub use deadline::{Watchdog, patience, until, watchdog, watchdog_after};
+pub use fastrand::Rng;
+pub use group::{Member, group};
+pub use network::{Host, Switch};
+pub use nix::errno::Errno;
+pub use nix::libc;
+pub use process::{Child, Exit, Process, in_child, spawn};
+pub use sandbox::{mount_tmpfs, sandbox};
+pub use seed::{for_seeds, rng};
+pub use skip::{has_program, report_skip, test_name};
+pub use trace::system_calls;
+pub use usage::Usage;

@@ -1,0 +1,63 @@
+//! Makes a child's life harder, for good. Everything here refuses to run in the test process,
+//! which other tests share.
+
+#![allow(unsafe_code)]
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::resource::{Resource, setrlimit};
+use nix::unistd::Pid;
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+#[track_caller]
+pub(crate) fn assert_in_child() {
+    assert!(crate::in_child(), "call this in a child process: it cannot be undone");
+}
+
+/// Makes `calls`, such as `libc::SYS_memfd_create`, fail with `errno` on every thread.
+#[track_caller]
+pub fn refuse(calls: &[libc::c_long], errno: Errno) {
+    assert_in_child();
+    let filter = SeccompFilter::new(
+        calls.iter().map(|&call| (call, Vec::new())).collect(),
+        SeccompAction::Allow,
+        SeccompAction::Errno(errno as u32),
+        std::env::consts::ARCH.try_into().expect("seccompiler knows this architecture"),
+    );
+    let program = filter.and_then(BpfProgram::try_from).expect("the filter compiles");
+    seccompiler::apply_filter_all_threads(&program).expect("the kernel takes the filter");
+}
+
+/// Lowers `RLIMIT_NOFILE`, soft and hard.
+#[track_caller]
+pub fn descriptors(limit: u64) {
+    assert_in_child();
+    setrlimit(Resource::RLIMIT_NOFILE, limit, limit).expect("a limit can be lowered");
+}
+
+/// Lowers `RLIMIT_MEMLOCK`, and gives up the capabilities with which root would ignore it.
+///
+/// Capabilities belong to threads, so call this before starting any.
+#[track_caller]
+pub fn locked_memory(bytes: u64) {
+    const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
+    assert_in_child();
+    setrlimit(Resource::RLIMIT_MEMLOCK, bytes, bytes).expect("a limit can be lowered");
+    let (header, none) = ([CAPABILITY_VERSION_3, 0], [0_u32; 6]);
+    // SAFETY: these are the layouts of version 3: version and thread, then two triples of masks.
+    let status = unsafe { libc::syscall(libc::SYS_capset, header.as_ptr(), none.as_ptr()) };
+    Errno::result(status).expect("capabilities can be given up");
+}
+
+/// Confines this thread, and the threads and children that it starts, to the first allowed CPU.
+#[track_caller]
+pub fn one_cpu() {
+    assert_in_child();
+    let this_thread = Pid::from_raw(0);
+    let allowed = sched_getaffinity(this_thread).expect("our own affinity");
+    let first = (0..CpuSet::count()).find(|&cpu| allowed.is_set(cpu) == Ok(true));
+    let mut one = CpuSet::new();
+    one.set(first.expect("we are running somewhere")).expect("it came from a set");
+    sched_setaffinity(this_thread, &one).expect("affinity can be narrowed");
+}

@@ -1,0 +1,52 @@
+//! What a process holds, for tests that look for leaks.
+
+use std::fs;
+
+/// A count of this process's resources. Tests share their process, so take it in a child.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    /// Open file descriptors.
+    pub descriptors: usize,
+    /// Threads.
+    pub threads: usize,
+    /// Shared mappings, such as those of memfds.
+    pub shared_mappings: usize,
+}
+
+impl Usage {
+    /// Counts them.
+    pub fn now() -> Self {
+        let entries = |folder| fs::read_dir(folder).expect("/proc").count();
+        let maps = fs::read_to_string("/proc/self/maps").expect("/proc");
+        let is_shared = |line: &&str| line.split(' ').nth(1).is_some_and(|p| p.ends_with('s'));
+        Self {
+            // One of them is the listing itself.
+            descriptors: entries("/proc/self/fd") - 1,
+            threads: entries("/proc/self/task"),
+            shared_mappings: maps.lines().filter(is_shared).count(),
+        }
+    }
+
+    /// The memory that this process has in RAM.
+    pub fn resident_bytes() -> usize {
+        status_field("/proc/self/status", "VmRSS:") * 1024
+    }
+
+    /// The most that [`resident_bytes`](Self::resident_bytes) has ever been.
+    pub fn peak_resident_bytes() -> usize {
+        status_field("/proc/self/status", "VmHWM:") * 1024
+    }
+
+    /// How often the threads of process `pid` have gone to sleep. It stands still while none wakes.
+    pub fn sleeps(pid: u32) -> usize {
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).expect("the process exists");
+        let status = threads.flatten().map(|thread| thread.path().join("status"));
+        status.map(|file| status_field(file, "voluntary_ctxt_switches:")).sum()
+    }
+}
+
+fn status_field(file: impl AsRef<std::path::Path>, name: &str) -> usize {
+    let status = fs::read_to_string(file).expect("/proc");
+    let value = status.lines().find_map(|line| line.strip_prefix(name)).expect("a known field");
+    value.trim_end_matches("kB").trim().parse().expect("a number")
+}
