@@ -181,3 +181,9 @@ fn a_wrong_byte_is_named() {
     bytes[1500] ^= 1;
     pattern::check(&bytes, 3);
 }
+
+#[test]
+fn children_run_where_the_rdma_ports_are() {
+    let ports = require_rdma!().map(str::to_owned);
+    spawn(ports, |_, ports| assert_eq!(rdma::ports().unwrap(), ports)).join();
+}

@@ -10,15 +10,24 @@ use clap::ValueEnum;
 use crate::paths;
 use crate::shell::Run;
 
+/// What `ibverbs-sys` needs to build, and so the feature `link` of `rucx-sys`.
+pub(crate) const LINK_PACKAGES: &[&str] =
+    &["cmake", "libclang-dev", "libibverbs-dev", "libnl-3-dev", "libnl-route-3-dev", "pkg-config"];
+
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
+    /// Install the Debian packages that the bindings and the `link` feature build with
+    #[arg(long)]
+    debian: bool,
     /// The peers to install
-    #[arg(required = true)]
+    #[arg(required_unless_present = "debian")]
     peers: Vec<Peer>,
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
-    debian(&["iproute2"])?;
+    if args.debian {
+        debian(&[crate::bindgen::PACKAGES, LINK_PACKAGES].concat())?;
+    }
     for peer in &args.peers {
         println!("{}", peer.install()?.display());
     }

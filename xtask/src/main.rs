@@ -6,6 +6,7 @@ mod bindgen;
 mod install;
 mod paths;
 mod shell;
+mod test;
 mod vm;
 
 use std::process::ExitCode;
@@ -15,6 +16,7 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask", about = "The project's chores")]
 enum Task {
+    Test(test::Args),
     /// Install the Debian packages and peers that tests and benchmarks use
     Install(install::Args),
     /// Regenerate the checked-in bindings
@@ -24,6 +26,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
+        Task::Test(args) => Ok(test::run(&args)),
         Task::Install(args) => install::run(&args),
         Task::Bindgen(args) => bindgen::run(&args),
         Task::Vm(args) => Ok(vm::run(&args)),

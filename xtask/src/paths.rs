@@ -32,7 +32,6 @@ pub(crate) fn program(name: &str) -> Option<PathBuf> {
 }
 
 /// Cargo's output folder.
-#[allow(dead_code, reason = "for the tasks that run what they build")]
 pub(crate) fn target() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }

@@ -43,7 +43,6 @@ impl Run for Command {
 }
 
 /// The Cargo that started us, to be run in the workspace's top folder.
-#[allow(dead_code, reason = "for the tasks that build")]
 pub(crate) fn cargo() -> Command {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(crate::paths::root());

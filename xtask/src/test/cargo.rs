@@ -1,0 +1,118 @@
+//! The stages that run what Cargo builds: tests, doc tests, examples and loom's models.
+
+use std::io::BufReader;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+use super::Run;
+use super::job::{Job, Kind};
+use crate::{paths, shell};
+
+/// The examples that are run again on each network transport.
+const ON_EVERY_TRANSPORT: &[&str] = &["am_pingpong", "uct_hello", "rdma_signal"];
+
+pub(super) fn tests(run: &mut Run) -> Result<()> {
+    for artifact in build(shell::cargo().args(selection(run)))? {
+        if artifact.profile.test {
+            run.execute(&artifact.harness().args([&run.args.filter]));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn doc_tests(run: &mut Run) -> Result<()> {
+    let job = Job::new("doc tests", Kind::Harness, shell::cargo().get_program());
+    run.execute(&job.args(selection(run)).args(["--doc", "--", &run.args.filter]));
+    Ok(())
+}
+
+pub(super) fn examples(run: &mut Run) -> Result<()> {
+    for artifact in build(shell::cargo().args(selection(run)))? {
+        let name = &artifact.target.name;
+        if artifact.target.kind != ["example"] || !name.contains(&run.args.filter) {
+            continue;
+        }
+        let example = |arguments: &[&str]| {
+            let title = [&["example", name], arguments].concat().join(" ");
+            Job::new(title, Kind::Program, &artifact.executable).args(arguments.iter().copied())
+        };
+        run.execute(&example(&[]));
+        if ON_EVERY_TRANSPORT.contains(&name.as_str()) {
+            run.execute(&example(&["--transport", "tcp"]));
+            run.for_guest.push(example(&["--transport", "rc"]));
+        }
+    }
+    Ok(())
+}
+
+/// Runs uct's unit tests that have `loom` in their names, with loom's atomics in place of std's.
+pub(super) fn loom(run: &mut Run) -> Result<()> {
+    if !run.covers("rucx-uct") || !run.args.filter.is_empty() {
+        return Ok(());
+    }
+    let mut cargo = shell::cargo();
+    cargo.args(["test", "--package", "rucx-uct", "--lib"]);
+    // Other flags would make Cargo throw the ordinary build away.
+    cargo.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", paths::target().join("loom"));
+    for artifact in build(&mut cargo)? {
+        let job = artifact.harness().args(["loom"]);
+        let output = job.run();
+        ensure!(!output.stdout.contains("running 0 tests"), "no test has `loom` in its name");
+        run.report.record(&job, &output, |_| false);
+    }
+    Ok(())
+}
+
+/// `test`, for the packages that were asked for.
+fn selection(run: &Run) -> Vec<String> {
+    let packages = run.args.package.iter().map(|name| format!("--package={name}"));
+    let everything = run.args.package.is_empty().then(|| "--workspace".to_owned());
+    ["test".to_owned()].into_iter().chain(packages).chain(everything).collect()
+}
+
+/// Builds what a `cargo test` command would run, and lists the executables.
+pub(super) fn build(cargo_test: &mut Command) -> Result<Vec<Artifact>> {
+    cargo_test.args(["--no-run", "--message-format=json-render-diagnostics"]);
+    let mut cargo = cargo_test.stdout(Stdio::piped()).spawn()?;
+    let lines = std::io::BufRead::lines(BufReader::new(cargo.stdout.take().expect("it is piped")));
+    // Messages about anything but an executable lack a field.
+    let mut artifacts: Vec<Artifact> =
+        lines.map_while(Result::ok).filter_map(|line| serde_json::from_str(&line).ok()).collect();
+    ensure!(cargo.wait()?.success(), "the build failed");
+    artifacts.sort_by_key(|each| (each.manifest_path.clone(), each.target.name.clone()));
+    Ok(artifacts)
+}
+
+/// An executable, as Cargo describes it.
+#[derive(Debug, Deserialize)]
+pub(super) struct Artifact {
+    executable: PathBuf,
+    manifest_path: PathBuf,
+    target: Target,
+    profile: Profile,
+}
+
+#[derive(Debug, Deserialize)]
+struct Target {
+    name: String,
+    kind: Vec<String>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Profile {
+    test: bool,
+}
+
+impl Artifact {
+    /// Runs a test binary as Cargo would: in its package's folder.
+    pub(super) fn harness(&self) -> Job {
+        let folder = self.manifest_path.parent().expect("a manifest is in a folder");
+        let package = folder.file_name().unwrap_or_default().display();
+        let job =
+            Job::new(format!("{package}/{}", self.target.name), Kind::Harness, &self.executable);
+        Job { folder: folder.into(), ..job.env("CARGO_MANIFEST_DIR", folder.to_string_lossy()) }
+    }
+}

@@ -1,0 +1,95 @@
+//! `cargo xtask test`: runs all that this machine can run, and lists the rest with reasons.
+//!
+//! A new kind of test is a function and a row in [`STAGES`].
+
+mod cargo;
+mod guest;
+mod job;
+mod report;
+
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::Result;
+use clap::builder::PossibleValuesParser;
+
+use self::job::Job;
+use self::report::Report;
+use crate::{install, vm};
+
+/// Run every test that this machine can run, and list the others with the reason
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Example: cargo xtask test -p rucx-uct -s tests -s guest rc::")]
+pub(crate) struct Args {
+    /// Install what is missing, and fail on a skip that is not for want of hardware [or: CI=true]
+    #[arg(long)]
+    all: bool,
+    /// Run only this stage. `guest` runs what the stages before it could not
+    #[arg(short, long, value_parser = PossibleValuesParser::new(STAGES.iter().map(|s| s.name)))]
+    stage: Vec<String>,
+    /// Test only this package
+    #[arg(short, long)]
+    package: Vec<String>,
+    /// Run only the tests and examples whose names contain this
+    #[arg(default_value = "", hide_default_value = true)]
+    filter: String,
+}
+
+struct Stage {
+    name: &'static str,
+    /// The Debian packages that `--all` installs first.
+    packages: &'static [&'static str],
+    run: fn(&mut Run) -> Result<()>,
+}
+
+const STAGES: &[Stage] = &[
+    Stage { name: "tests", packages: &["iproute2", "nftables"], run: cargo::tests },
+    Stage { name: "docs", packages: &[], run: cargo::doc_tests },
+    Stage { name: "examples", packages: &[], run: cargo::examples },
+    Stage { name: "loom", packages: &[], run: cargo::loom },
+    // Last, because the others leave it their work.
+    Stage { name: "guest", packages: vm::PACKAGES, run: guest::run },
+];
+
+/// What the stages share.
+struct Run<'a> {
+    args: &'a Args,
+    /// Whether to install what is missing.
+    all: bool,
+    report: Report,
+    /// Work that needs RDMA devices which this machine lacks.
+    for_guest: Vec<Job>,
+}
+
+impl Run<'_> {
+    /// Whether the command line leaves `package` in.
+    fn covers(&self, package: &str) -> bool {
+        self.args.package.is_empty() || self.args.package.iter().any(|name| name == package)
+    }
+
+    /// Runs `job` here and records the result. Tests that ask for RDMA are kept for the guest.
+    fn execute(&mut self, job: &Job) {
+        let deferred = self.report.record(job, &job.run(), guest::can_help);
+        if !deferred.is_empty() {
+            self.for_guest.push(job.only(deferred));
+        }
+    }
+}
+
+pub(crate) fn run(args: &Args) -> ExitCode {
+    let all = args.all || std::env::var("CI").is_ok_and(|value| value == "true");
+    let mut run = Run { args, all, report: Report::default(), for_guest: Vec::new() };
+    let chosen = |stage: &&Stage| args.stage.is_empty() || args.stage.contains(&stage.name.into());
+    for stage in STAGES.iter().filter(chosen) {
+        println!("\n==== {} ====", stage.name);
+        let started = Instant::now();
+        let installed = if run.all { install::debian(stage.packages) } else { Ok(()) };
+        if let Err(error) = installed.and_then(|()| (stage.run)(&mut run)) {
+            run.report.fail(format!("stage {}: {error:#}", stage.name));
+        }
+        println!("==== {} took {:.0?} ====", stage.name, started.elapsed());
+    }
+    guest::give_up(&mut run, "add `--stage guest`");
+    print!("{}", run.report.summary(all));
+    if run.report.is_green(all) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
