@@ -81,7 +81,8 @@ mod headers {
             .header_contents("verbs_wrapper.h", "#include <infiniband/verbs.h>")
             .allowlist_function(functions.join("|"))
             .allowlist_type("ibv_(port_attr|gid_type|qp_attr_mask|(access|send|wc)_flags)")
-            .allowlist_var("IBV_LINK_LAYER_.*|IBV_QPF_.*")
+            .allowlist_type("ib_uverbs_query_port_flags")
+            .allowlist_var("IBV_LINK_LAYER_.*")
             .blocklist_type("_*pthread_.*|__atomic_wide_counter.*")
             .raw_line("use libc::{pthread_cond_t, pthread_mutex_t};"))
     }
