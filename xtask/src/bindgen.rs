@@ -8,7 +8,6 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 /// The Debian packages that generating needs. Other releases of the headers give other bindings.
-#[allow(dead_code, reason = "for the test task")]
 pub(crate) const PACKAGES: &[&str] = &["libclang-dev", "libibverbs-dev"];
 
 #[derive(Debug, clap::Args)]

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::Run;
 use super::job::{Job, Kind};
-use crate::{paths, shell};
+use crate::{install, paths, shell};
 
 /// The examples that are run again on each network transport.
 const ON_EVERY_TRANSPORT: &[&str] = &["am_pingpong", "uct_hello", "rdma_signal"];
@@ -62,6 +62,24 @@ pub(super) fn loom(run: &mut Run) -> Result<()> {
         let output = job.run();
         ensure!(!output.stdout.contains("running 0 tests"), "no test has `loom` in its name");
         run.report.record(&job, &output, |_| false);
+    }
+    Ok(())
+}
+
+/// Runs the tests of `sys` with libibverbs linked through `ibverbs-sys`.
+pub(super) fn link(run: &mut Run) -> Result<()> {
+    if !run.covers("rucx-sys") || !run.args.filter.is_empty() {
+        return Ok(());
+    }
+    let missing = install::missing_debian(install::LINK_PACKAGES).join(" ");
+    if !missing.is_empty() {
+        let reason = format!("ibverbs-sys cannot be built; `apt-get install {missing}`");
+        run.report.skip("sys/linked".into(), &reason);
+        return Ok(());
+    }
+    let arguments = ["test", "--package", "rucx-sys", "--features", "link", "--test", "linked"];
+    for artifact in build(shell::cargo().args(arguments))? {
+        run.execute(&artifact.harness());
     }
     Ok(())
 }

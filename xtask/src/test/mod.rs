@@ -47,6 +47,7 @@ const STAGES: &[Stage] = &[
     Stage { name: "docs", packages: &[], run: cargo::doc_tests },
     Stage { name: "examples", packages: &[], run: cargo::examples },
     Stage { name: "loom", packages: &[], run: cargo::loom },
+    Stage { name: "link", packages: install::LINK_PACKAGES, run: cargo::link },
     // Last, because the others leave it their work.
     Stage { name: "guest", packages: vm::PACKAGES, run: guest::run },
 ];
