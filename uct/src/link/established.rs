@@ -1,0 +1,221 @@
+//! A link that is up: it carries control packets and reports its own end, once.
+
+use std::fmt;
+use std::net::TcpStream;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use nix::sys::socket::{Shutdown, shutdown};
+use rucx_ucs::{AsyncContext, Error, Interest, Result, Status, Watch};
+
+use super::channel::{Channel, Frame, Kind};
+use super::{LinkEvent, MAX_PACKET_BYTES, Negotiator, Packet, lock};
+
+/// How many packets may wait for a peer that does not read.
+const MAX_UNSENT: usize = 1024;
+/// How many packets to read before other handlers get a turn.
+const BATCH: usize = 64;
+
+/// Where a link's packets and events go.
+pub(super) struct Owner {
+    pub(super) negotiator: Arc<dyn Negotiator>,
+    pub(super) post: Box<dyn Fn(LinkEvent) + Send + Sync>,
+}
+
+/// One end of a control connection. Dropping it says goodbye and closes it, without blocking.
+pub(crate) struct Link {
+    shared: Arc<Shared>,
+    data_socket: Option<TcpStream>,
+    process: u32,
+}
+
+struct Shared {
+    id: u64,
+    owner: Arc<Owner>,
+    aborted: AtomicBool,
+    /// `None` once the link has ended.
+    open: Mutex<Option<Open>>,
+}
+
+struct Open {
+    channel: Channel,
+    interest: Interest,
+    watch: Watch,
+    _process_watch: Option<Watch>,
+}
+
+/// Tells whether a link is still up, without keeping it so.
+pub(super) struct Liveness(Weak<Shared>);
+
+impl Liveness {
+    pub(super) fn is_up(&self) -> bool {
+        self.0.upgrade().is_some_and(|shared| lock(&shared.open).is_some())
+    }
+}
+
+impl Link {
+    /// Must run on the async thread, so that the caller can post `Up` before any other event.
+    pub(super) fn start(
+        events: &AsyncContext,
+        owner: Arc<Owner>,
+        channel: Channel,
+        peer_process: Option<OwnedFd>,
+        data_socket: Option<OwnedFd>,
+    ) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let (id, aborted, open) = (NEXT_ID.fetch_add(1, Relaxed), false.into(), Mutex::default());
+        let shared = Arc::new(Shared { id, owner, aborted, open });
+        let watch = |fd, interest, handler: fn(&Shared)| {
+            let shared = Arc::downgrade(&shared);
+            events.watch(fd, interest, move || drop(shared.upgrade().inspect(|it| handler(it))))
+        };
+        let interest = channel.interest();
+        *lock(&shared.open) = Some(Open {
+            watch: watch(Arc::clone(channel.socket()), interest, |link| _ = link.serve())?,
+            _process_watch: (peer_process.map(Arc::new))
+                .map(|process| watch(process, Interest::Read, Shared::peer_exited))
+                .transpose()?,
+            channel,
+            interest,
+        });
+        Ok(Self { shared, data_socket: data_socket.map(Into::into), process: std::process::id() })
+    }
+
+    pub(super) fn liveness(&self) -> Liveness {
+        Liveness(Arc::downgrade(&self.shared))
+    }
+
+    /// Unique in the process.
+    pub(crate) fn id(&self) -> u64 {
+        self.shared.id
+    }
+
+    /// Sends `packet` to the peer's negotiator without blocking.
+    ///
+    /// A full queue gives `NoResource`. A link that has ended drops the packet: `Down` says why.
+    pub(crate) fn send(&self, packet: Packet) -> Result<()> {
+        self.shared.send(&packet)
+    }
+
+    /// Has the peer see a failure, not a goodbye, when this is dropped.
+    pub(crate) fn abort(&self) {
+        self.shared.aborted.store(true, Relaxed);
+    }
+
+    /// The second connection, which is non-blocking and sends without delay.
+    pub(crate) fn take_data_socket(&mut self) -> Option<TcpStream> {
+        self.data_socket.take()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // A forked child must not end its parent's connection.
+        if self.process != std::process::id() {
+            return;
+        }
+        if let Some(mut open) = self.shared.close() {
+            if !self.shared.aborted.load(Relaxed) {
+                open.channel.send_last(Kind::Goodbye, &[]);
+            }
+            open.hang_up();
+        }
+    }
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Link").field(&self.id()).finish()
+    }
+}
+
+impl Open {
+    fn update_interest(&mut self) -> Result<()> {
+        let wanted = self.channel.interest();
+        if std::mem::replace(&mut self.interest, wanted) == wanted {
+            return Ok(());
+        }
+        self.watch.set_interest(wanted)
+    }
+
+    fn next_frame(&mut self) -> Result<Option<Frame>> {
+        self.channel.flush()?;
+        self.update_interest()?;
+        self.channel.try_receive(MAX_PACKET_BYTES)
+    }
+
+    /// Closing alone would go unnoticed while a forked child holds a copy of the socket.
+    fn hang_up(self) {
+        // It fails only if the connection is gone already.
+        _ = shutdown(self.channel.socket().as_raw_fd(), Shutdown::Write);
+    }
+}
+
+impl Shared {
+    fn send(&self, packet: &Packet) -> Result<()> {
+        packet.check_size()?;
+        let Some(open) = &mut *lock(&self.open) else { return Ok(()) };
+        if open.channel.unsent_frames() >= MAX_UNSENT {
+            return Err(Status::NoResource.into());
+        }
+        open.channel.send(Kind::Control, &[&packet.bytes], &packet.fds)?;
+        open.update_interest()
+    }
+
+    /// Handles a batch of frames, and says whether there may be more.
+    fn serve(&self) -> bool {
+        (0..BATCH).all(|_| {
+            let frame = lock(&self.open).as_mut().map_or(Ok(None), Open::next_frame);
+            let outcome = frame.and_then(|it| it.map_or(Ok(false), |frame| self.handle(frame)));
+            outcome.map_err(|error| self.end(Some(error))).unwrap_or(false)
+        })
+    }
+
+    /// Says whether the link goes on.
+    fn handle(&self, frame: Frame) -> Result<bool> {
+        let negotiator = &self.owner.negotiator;
+        let reaction = match frame.kind {
+            Kind::Control => match frame.open() {
+                Ok(packet) => negotiator.control(packet)?,
+                Err((bytes, error)) => negotiator.control_without_fds(bytes, error)?,
+            },
+            Kind::Goodbye => {
+                self.end(None);
+                return Ok(false);
+            }
+            Kind::Refusal => return Err(frame.into_error().with_status(Status::ConnectionReset)),
+            _ => return Err(frame.into_error()),
+        };
+        if let Some(notice) = reaction.notice {
+            (self.owner.post)(LinkEvent::Notice { link: self.id, notice });
+        }
+        match reaction.reply.map_or(Ok(()), |reply| self.send(&reply)) {
+            Err(error) if error.is_no_resource() => {
+                Err(Error::new(Status::ExceedsLimit, "the peer asks but does not read the replies"))
+            }
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    fn peer_exited(&self) {
+        // Its goodbye may be waiting. This runs again for as long as there is more to read.
+        if !self.serve() {
+            let cause = "the peer's process ended without closing the connection";
+            self.end(Some(Error::new(Status::ConnectionReset, cause)));
+        }
+    }
+
+    fn end(&self, error: Option<Error>) {
+        let Some(mut open) = self.close() else { return };
+        if let Some(error) = error.as_ref().filter(|error| !error.status().is_peer_failure()) {
+            open.channel.refuse(error);
+        }
+        open.hang_up();
+        (self.owner.post)(LinkEvent::Down { link: self.id, error });
+    }
+
+    fn close(&self) -> Option<Open> {
+        lock(&self.open).take()
+    }
+}

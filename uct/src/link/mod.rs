@@ -1,0 +1,180 @@
+//! Control connections: how two interfaces meet, prove who they are, and notice each other's end.
+//!
+//! Every transport but `self` uses this. A [`Switchboard`] listens and dials on the async thread, a
+//! [`Negotiator`] adds the transport's own part of the handshake, and the worker learns the outcome
+//! through its mailbox, as a [`LinkEvent`].
+
+mod channel;
+mod devices;
+mod established;
+mod gate;
+mod handshake;
+mod pairing;
+mod race;
+mod route;
+pub mod sockaddr;
+mod socket;
+mod switchboard;
+mod sys;
+mod task;
+#[cfg(test)]
+mod tests;
+
+use std::any::Any;
+use std::os::fd::OwnedFd;
+
+use rucx_ucs::{Error, Result, Status};
+
+pub(crate) use self::devices::{Device, network_devices};
+pub(crate) use self::established::Link;
+pub(crate) use self::switchboard::Switchboard;
+use crate::options::ConnectOptions;
+
+/// The most bytes in a [`Packet`].
+pub(crate) const MAX_PACKET_BYTES: usize = 4096;
+/// The most descriptors in a [`Packet`].
+pub(crate) const MAX_PACKET_FDS: usize = 4;
+
+/// What an interface's address says about it. Whoever knows the token may connect.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Identity {
+    pub(crate) worker: u64,
+    pub(crate) interface: u64,
+    pub(crate) token: [u8; 16],
+}
+
+impl Identity {
+    pub(crate) fn peer(&self) -> Peer {
+        Peer { worker: self.worker, interface: self.interface }
+    }
+}
+
+/// Leaves out the token, which must stay out of logs.
+impl std::fmt::Debug for Identity {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.peer().fmt(f)
+    }
+}
+
+/// The public part of an [`Identity`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Peer {
+    pub(crate) worker: u64,
+    pub(crate) interface: u64,
+}
+
+/// What one transport tells its counterpart. Only a Unix link carries descriptors.
+#[derive(Debug, Default)]
+pub(crate) struct Packet {
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) fds: Vec<OwnedFd>,
+}
+
+impl Packet {
+    fn check_size(&self) -> Result<()> {
+        let (bytes, fds) = (self.bytes.len(), self.fds.len());
+        if bytes > MAX_PACKET_BYTES || fds > MAX_PACKET_FDS {
+            let cause = format!(
+                "a control message of {bytes} bytes and {fds} descriptors is over the limit of \
+                 {MAX_PACKET_BYTES} and {MAX_PACKET_FDS}"
+            );
+            return Err(Error::new(Status::InvalidParam, cause));
+        }
+        Ok(())
+    }
+}
+
+impl From<Vec<u8>> for Packet {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { bytes, fds: Vec::new() }
+    }
+}
+
+/// A transport's own state, which the link only carries.
+pub(crate) type Opaque = Box<dyn Any + Send>;
+
+/// A transport's part of the handshake. `offer` runs on the thread that dials, the rest on the async
+/// thread.
+pub(crate) trait Negotiator: Send + Sync {
+    /// The dialler's state and what it proposes. The packet may be sent more than once, but is
+    /// answered at most once unless that connection is lost.
+    fn offer(&self, options: &ConnectOptions) -> Result<(Opaque, Packet)>;
+
+    /// The acceptor's session and its reply. An error travels back with its status and cause.
+    fn answer(&self, offer: Packet) -> Result<(Opaque, Packet)>;
+
+    /// The dialler's session.
+    fn finish(&self, state: Opaque, answer: Packet) -> Result<Opaque>;
+
+    /// Whether the acceptor's `Up` must wait until the dialler has run `finish`.
+    fn needs_confirmation(&self) -> bool {
+        false
+    }
+
+    /// Handles a packet on an established link. An error fails the link.
+    fn control(&self, _packet: Packet) -> Result<Reaction> {
+        Err(Error::new(Status::IoError, "the peer sent an unexpected control packet"))
+    }
+
+    /// As `control`, for a packet whose descriptors could not be received because of `error`.
+    fn control_without_fds(&self, _bytes: Vec<u8>, error: Error) -> Result<Reaction> {
+        Err(error)
+    }
+}
+
+/// What follows a control packet.
+#[derive(Default)]
+pub(crate) struct Reaction {
+    /// For the peer's `control`.
+    pub(crate) reply: Option<Packet>,
+    /// For this side's worker.
+    pub(crate) notice: Option<Opaque>,
+}
+
+/// What links run over.
+#[derive(Clone, Debug)]
+pub(crate) enum Medium {
+    /// An abstract Unix socket. The peer's process is watched too.
+    Unix,
+    /// TCP with keepalive.
+    Tcp {
+        /// `None` stands for every device that the settings allow.
+        device: Option<String>,
+        /// Whether each link comes with a second connection, which has no timeout.
+        data_socket: bool,
+    },
+}
+
+/// What a worker is told. A link's `Up` comes first, and nothing follows its `Down`.
+#[derive(Debug)]
+pub(crate) enum LinkEvent {
+    Up {
+        peer: Peer,
+        key: u128,
+        /// Whether this side's dial made the link.
+        dialled: bool,
+        /// The peer's, so empty if `dialled`.
+        private_data: Vec<u8>,
+        link: Link,
+        session: Opaque,
+    },
+    DialFailed {
+        peer: Peer,
+        key: u128,
+        error: Error,
+    },
+    Notice {
+        link: u64,
+        notice: Opaque,
+    },
+    Down {
+        link: u64,
+        /// `None` if the peer said goodbye.
+        error: Option<Error>,
+    },
+}
+
+/// Locks without regard to poison: clean-up must go on after a handler has panicked.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,79 @@
+//! Keeps to one connection per peer and pairing key, whoever dials.
+//!
+//! A request that has been sent is never withdrawn, because the peer may have answered it and begun
+//! to send. A side whose own request is out, or whose link is up, tells the other's that it has
+//! crossed. After a crossing the lower side dials again at once and the higher one holds back, so
+//! that it is free to answer.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::Peer;
+use super::established::Liveness;
+use super::task::TaskRef;
+
+pub(super) type Pair = (Peer, u128);
+
+pub(super) enum Progress {
+    /// The dial can still be dropped in favour of the peer's.
+    Dialling(TaskRef),
+    /// The request is out.
+    Requested,
+    /// The peer's request was accepted. `dialled` says whether it stands in for a dial of ours.
+    Answered {
+        dialled: bool,
+    },
+    Linked(Liveness),
+}
+
+#[derive(Default)]
+pub(super) struct Pairings {
+    pairs: HashMap<Pair, Progress>,
+    /// Ended links are swept out when the map has grown to this size.
+    sweep_at: usize,
+}
+
+impl Pairings {
+    pub(super) fn get(&self, pair: &Pair) -> Option<&Progress> {
+        self.pairs.get(pair).filter(|progress| progress.is_current())
+    }
+
+    pub(super) fn replace(&mut self, pair: Pair, progress: Progress) {
+        if self.pairs.len() >= self.sweep_at {
+            self.pairs.retain(|_, progress| progress.is_current());
+            self.sweep_at = 2 * self.pairs.len() + 16;
+        }
+        self.pairs.insert(pair, progress);
+    }
+
+    pub(super) fn remove(&mut self, pair: &Pair) -> Option<Progress> {
+        self.pairs.remove(pair)
+    }
+
+    /// Notes that the peer's request was accepted, and gives the dial that this supersedes.
+    pub(super) fn answered(&mut self, pair: Pair) -> Option<TaskRef> {
+        let dial = match self.remove(&pair) {
+            Some(Progress::Dialling(dial)) => Some(dial),
+            _ => None,
+        };
+        self.replace(pair, Progress::Answered { dialled: dial.is_some() });
+        dial
+    }
+
+    /// Whether a request from the peer must be told that it has crossed.
+    pub(super) fn is_taken(&self, pair: &Pair) -> bool {
+        !matches!(self.get(pair), None | Some(Progress::Dialling(_)))
+    }
+}
+
+impl Progress {
+    fn is_current(&self) -> bool {
+        !matches!(self, Self::Linked(link) if !link.is_up())
+    }
+}
+
+/// How long to wait before dialling again, after `earlier` other crossings.
+pub(super) fn pause_after_crossing(own: Peer, peer: Peer, earlier: u32) -> Duration {
+    let growth = 1 << earlier.min(6);
+    Duration::from_millis(if own < peer { growth - 1 } else { 50 * growth })
+}

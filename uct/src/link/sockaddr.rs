@@ -1,0 +1,341 @@
+//! Meeting at a `host:port`: one request and one reply, such as two workers' addresses.
+//!
+//! A listener takes anyone who can reach it, unless `RUCX_SECRET` is set on both sides. Nothing
+//! here blocks, and callbacks run on the async context, so they should not block either.
+//!
+//! ```
+//! use std::sync::mpsc;
+//!
+//! use rucx_ucs::{AsyncContext, AsyncMode, Config};
+//! use rucx_uct::sockaddr::{Dial, Listener};
+//!
+//! let (events, config) = (AsyncContext::new(AsyncMode::Thread)?, Config::default());
+//! let listener = Listener::bind(&events, &config, ([127, 0, 0, 1], 0).into(), |request| {
+//!     let reply = request.data().to_ascii_uppercase();
+//!     request.accept(&reply).unwrap();
+//! })?;
+//!
+//! let (tell, outcome) = mpsc::channel();
+//! let _pending = Dial::new(listener.local_addr().to_string())
+//!     .data(b"hello")
+//!     .start(&events, &config, move |reply| tell.send(reply).unwrap())?;
+//! assert_eq!(outcome.recv().unwrap()?.data(), b"HELLO");
+//! # Ok::<(), rucx_ucs::Error>(())
+//! ```
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use rucx_ucs::{AsyncContext, Config, Error, Result, Status, spawn_without_signals};
+
+use super::MAX_PACKET_BYTES;
+use super::channel::{Channel, Kind, MAX_BODY_BYTES};
+use super::gate::{self, Caller, Rules};
+use super::handshake::Secret;
+use super::race::{Failures, Proven, REDIALS, race};
+use super::socket::{self, Target};
+use super::task::{Io, Tasks, after, next_poll};
+
+/// The most bytes in a request or a reply.
+pub const MAX_DATA: usize = MAX_PACKET_BYTES;
+
+const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+fn secret(config: &Config) -> Secret {
+    Secret::Setting(config.secret().unwrap_or_default().into())
+}
+
+fn check_size(data: &[u8]) -> Result<()> {
+    match data.len() {
+        0..=MAX_DATA => Ok(()),
+        len => Err(Error::new(
+            Status::InvalidParam,
+            format!("{len} bytes of connection data are over the limit of {MAX_DATA}"),
+        )),
+    }
+}
+
+/// Listens until it is dropped.
+pub struct Listener {
+    address: SocketAddr,
+    _tasks: Tasks,
+}
+
+impl Listener {
+    /// Listens on `address` and hands each request to `on_request`.
+    ///
+    /// Port 0 picks a free one, and `[::]` takes IPv4 too. A port in use gives `Busy`.
+    pub fn bind(
+        events: &AsyncContext,
+        config: &Config,
+        address: SocketAddr,
+        on_request: impl Fn(Request) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let (listener, address) = socket::listen_tcp(address)?;
+        let admit = Box::new(move |_: &Io, caller| {
+            if let Some(request) = Request::new(caller) {
+                on_request(request);
+            }
+        });
+        let (tasks, timeout) = (Tasks::new(events), config.connect_timeout());
+        let rules = Rules { secret: secret(config), timeout, data_socket: false, admit };
+        gate::open(&tasks, listener, rules);
+        Ok(Self { address, _tasks: tasks })
+    }
+
+    /// Where it listens, with the port filled in.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.address).finish()
+    }
+}
+
+/// A client that waits for a reply. It holds a descriptor, and dropping it rejects the client.
+///
+/// It can be answered from any thread, and outlives its listener.
+pub struct Request {
+    /// `None` once answered.
+    channel: Option<Channel>,
+    data: Vec<u8>,
+    client: SocketAddr,
+    server: SocketAddr,
+}
+
+impl Request {
+    /// `None` if the client has gone already, or sent too much.
+    fn new(Caller { channel, request, .. }: Caller) -> Option<Self> {
+        check_size(&request.bytes).ok()?;
+        let client = socket::peer_address(channel.socket()).ok()?;
+        let server = socket::local_address(channel.socket()).ok()?;
+        Some(Self { channel: Some(channel), data: request.bytes, client, server })
+    }
+
+    /// What the client sent.
+    pub fn data(&self) -> &[u8] {
+        &self.data
+    }
+
+    /// Where the client called from.
+    pub fn client_addr(&self) -> SocketAddr {
+        self.client
+    }
+
+    /// The address of this host that the client called.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.server
+    }
+
+    /// Sends the client `reply`. It gives `NotConnected` if the client is known to have given up.
+    pub fn accept(mut self, reply: &[u8]) -> Result<()> {
+        check_size(reply)?;
+        let mut channel = self.channel.take().expect("only answering takes the channel");
+        if !matches!(channel.try_receive(0), Ok(None)) {
+            let cause = format!("the client at {} has stopped waiting", self.client);
+            return Err(Error::new(Status::NotConnected, cause));
+        }
+        channel.send(Kind::Answer, &[reply], &[])?;
+        if channel.unsent_frames() > 0 {
+            return Err(Error::new(Status::NoMemory, "the kernel has no room for the reply"));
+        }
+        Ok(())
+    }
+
+    /// Has the client fail with `Rejected` and `reason`.
+    pub fn reject(mut self, reason: &str) {
+        self.refuse(reason);
+    }
+
+    fn refuse(&mut self, reason: &str) {
+        if let Some(mut channel) = self.channel.take() {
+            channel.refuse(&Error::new(Status::Rejected, reason.to_owned()));
+        }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        self.refuse("the listener did not accept the request");
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("client", &self.client).finish_non_exhaustive()
+    }
+}
+
+/// A listener's acceptance.
+#[derive(Clone, Debug)]
+pub struct Reply {
+    data: Vec<u8>,
+    server: SocketAddr,
+    client: SocketAddr,
+}
+
+impl Reply {
+    /// What the listener's side passed to [`Request::accept`].
+    pub fn data(&self) -> &[u8] {
+        &self.data
+    }
+
+    /// The address that answered.
+    pub fn server_addr(&self) -> SocketAddr {
+        self.server
+    }
+
+    /// Where this side called from.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.client
+    }
+}
+
+/// A request to be sent to a [`Listener`].
+#[derive(Clone, Debug)]
+#[must_use = "nothing happens until `start`"]
+pub struct Dial {
+    destination: String,
+    data: Vec<u8>,
+    timeout: Option<Duration>,
+    retry: bool,
+}
+
+/// A dial in progress. Dropping it abandons the dial, whose callback is then not started.
+#[must_use = "dropping it abandons the dial"]
+pub struct PendingDial {
+    _tasks: Tasks,
+}
+
+impl fmt::Debug for PendingDial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("PendingDial")
+    }
+}
+
+impl Dial {
+    /// A dial to `destination`, such as `node7:13337`, `10.0.0.7:13337` or `[fd00::7]:13337`.
+    pub fn new(destination: impl Into<String>) -> Self {
+        Self { destination: destination.into(), data: Vec::new(), timeout: None, retry: false }
+    }
+
+    /// What the request carries, at most [`MAX_DATA`] bytes.
+    pub fn data(self, data: impl Into<Vec<u8>>) -> Self {
+        Self { data: data.into(), ..self }
+    }
+
+    /// How long everything may take, up to the reply. The default is the connect timeout.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Whether to keep trying until the timeout while nobody listens. The default is not to.
+    pub fn retry(self, retry: bool) -> Self {
+        Self { retry, ..self }
+    }
+
+    /// Starts the dial. `on_outcome` runs once, on the async context.
+    ///
+    /// The outcome is `Unreachable` if no listener was found, `Rejected` if it refused or has
+    /// another secret, and `TimedOut` if it took the request and did not reply.
+    pub fn start(
+        self,
+        events: &AsyncContext,
+        config: &Config,
+        on_outcome: impl FnOnce(Result<Reply>) + Send + 'static,
+    ) -> Result<PendingDial> {
+        check_size(&self.data)?;
+        let parts = self.destination.rsplit_once(':');
+        if !parts.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok()) {
+            let cause = format!("`{}` is not of the form host:port", self.destination);
+            return Err(Error::new(Status::InvalidParam, cause));
+        }
+        let deadline = after(self.timeout.unwrap_or(config.connect_timeout()));
+        let (tasks, secret) = (Tasks::new(events), secret(config));
+        let run = |io| async move { on_outcome(self.run(&io, &secret, deadline).await) };
+        tasks.prepare(run).wake();
+        Ok(PendingDial { _tasks: tasks })
+    }
+
+    async fn run(&self, io: &Io, secret: &Secret, deadline: Instant) -> Result<Reply> {
+        let late =
+            |status, what| Error::new(status, format!("{} {what} in time", self.destination));
+        let targets = io.within(deadline, self.resolve(io)).await;
+        let targets = targets.ok_or_else(|| late(Status::Unreachable, "was not resolved"))??;
+        let mut redials = 0..REDIALS;
+        loop {
+            let proven = self.find_listener(io, &targets, secret, deadline).await?;
+            match io.within(deadline, self.ask(io, proven)).await {
+                Some(Err(error))
+                    if error.status() == Status::ConnectionReset && redials.next().is_some() => {}
+                Some(outcome) => return outcome.map_err(|error| error.context(&self.destination)),
+                None => return Err(late(Status::TimedOut, "did not reply")),
+            }
+        }
+    }
+
+    /// Looks a name up on a thread of its own, since that may block for seconds.
+    async fn resolve(&self, io: &Io) -> Result<Vec<Target>> {
+        if let Ok(address) = self.destination.parse::<SocketAddr>() {
+            return Ok(vec![address.into()]);
+        }
+        let ((tell, told), task, name) = (mpsc::channel(), io.task(), self.destination.clone());
+        spawn_without_signals("rucx-resolve", move || {
+            if tell.send(name.to_socket_addrs()).is_ok() {
+                task.wake();
+            }
+        })?;
+        loop {
+            match told.try_recv() {
+                Ok(Ok(addresses)) => return Ok(addresses.map(Target::from).collect()),
+                Ok(Err(error)) => {
+                    let error = Error::os(format_args!("resolve {}", self.destination), error);
+                    return Err(error.with_status(Status::Unreachable));
+                }
+                Err(_) => next_poll().await,
+            }
+        }
+    }
+
+    async fn find_listener(
+        &self,
+        io: &Io,
+        targets: &[Target],
+        secret: &Secret,
+        deadline: Instant,
+    ) -> Result<Proven> {
+        let mut pause = FIRST_RETRY_PAUSE;
+        loop {
+            let failures = match race(io, targets, secret, deadline).await {
+                Ok(proven) => return Ok(proven),
+                Err(failures) => failures,
+            };
+            let rejected = failures.any(Status::Rejected);
+            if rejected || !self.retry || !nobody_listens(&failures) || after(pause) >= deadline {
+                let error = failures.into_error(&self.destination);
+                return Err(if rejected { error.with_status(Status::Rejected) } else { error });
+            }
+            io.sleep(pause).await;
+            pause = (pause * 2).min(LONGEST_RETRY_PAUSE);
+        }
+    }
+
+    async fn ask(&self, io: &Io, Proven { mut channel, transcript, .. }: Proven) -> Result<Reply> {
+        let address = |found: nix::Result<_>| found.map_err(super::channel::lost);
+        let server = address(socket::peer_address(channel.socket()))?;
+        let client = address(socket::local_address(channel.socket()))?;
+        transcript.send_request(&mut channel, &self.data.clone().into())?;
+        let data = channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Answer)?.bytes;
+        Ok(Reply { data, server, client })
+    }
+}
+
+fn nobody_listens(failures: &Failures) -> bool {
+    failures.any(Status::Unreachable) || failures.any(Status::ConnectionReset)
+}

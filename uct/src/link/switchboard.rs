@@ -1,0 +1,405 @@
+//! An interface's listener and its dials.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rucx_ucs::wire::{Reader, put_block};
+use rucx_ucs::{AsyncContext, Config, Error, Result, Status};
+
+use super::channel::{Channel, Kind, MAX_BODY_BYTES};
+use super::established::Owner;
+use super::gate::{self, Caller, Rules};
+use super::handshake::Secret;
+use super::pairing::{Pair, Pairings, Progress, pause_after_crossing};
+use super::race::{Failures, Proven, REDIALS, race};
+use super::route::{Plan, Vantage};
+use super::socket::{self, Target};
+use super::task::{Io, Tasks, after};
+use super::{Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet, Peer, lock, sys};
+use crate::mailbox::Mailbox;
+use crate::options::{ConnectOptions, MAX_PRIVATE_DATA};
+
+/// Makes the links of one interface. Dropping it stops listening and abandons dials, but leaves
+/// links that are up alone.
+pub(crate) struct Switchboard {
+    tasks: Tasks,
+    vantage: Vantage,
+    desk: Arc<Desk>,
+}
+
+/// What the tasks of a switchboard share.
+struct Desk {
+    own: Peer,
+    medium: Medium,
+    connect_timeout: Duration,
+    failure_timeout: Duration,
+    owner: Arc<Owner>,
+    pairings: Mutex<Pairings>,
+}
+
+impl Switchboard {
+    pub(crate) fn open(
+        events: &AsyncContext,
+        config: &Config,
+        medium: Medium,
+        identity: Identity,
+        negotiator: Arc<dyn Negotiator>,
+        mailbox: Arc<Mailbox>,
+    ) -> Result<Self> {
+        let post = Box::new(move |event| mailbox.post(identity.interface, event));
+        Self::open_for(events, config, medium, identity, Owner { negotiator, post })
+    }
+
+    pub(super) fn open_for(
+        events: &AsyncContext,
+        config: &Config,
+        medium: Medium,
+        identity: Identity,
+        owner: Owner,
+    ) -> Result<Self> {
+        let (vantage, listener) = match &medium {
+            Medium::Unix => Vantage::listen_unix()?,
+            Medium::Tcp { device, .. } => Vantage::listen_tcp(config, device.as_deref())?,
+        };
+        let desk = Arc::new(Desk {
+            own: identity.peer(),
+            medium,
+            connect_timeout: config.connect_timeout(),
+            failure_timeout: config.failure_timeout(),
+            owner: Arc::new(owner),
+            pairings: Mutex::default(),
+        });
+        let (tasks, answering) = (Tasks::new(events), Arc::clone(&desk));
+        let rules = Rules {
+            secret: Secret::Token(identity.token),
+            timeout: config.connect_timeout(),
+            data_socket: desk.has_data_socket(),
+            admit: Box::new(move |io, caller| {
+                io.prepare(|io| Arc::clone(&answering).answer(io, caller)).run();
+            }),
+        };
+        gate::open(&tasks, listener, rules);
+        Ok(Self { tasks, vantage, desk })
+    }
+
+    /// What a peer needs, besides the identity, to dial this switchboard.
+    pub(crate) fn route(&self) -> &[u8] {
+        self.vantage.route()
+    }
+
+    /// Says without I/O why `route` cannot be dialled: `Unreachable`, or `InvalidAddr` if malformed.
+    pub(crate) fn check_route(&self, route: &[u8]) -> Result<()> {
+        self.vantage.plan(route).map(drop)
+    }
+
+    /// How many pairs of devices are worth striping over. It is at least one.
+    pub(crate) fn paths(&self, route: &[u8]) -> usize {
+        self.vantage.plan(route).map_or(1, |plan| plan.paths.len().max(1))
+    }
+
+    /// Starts to connect, without blocking.
+    ///
+    /// One `Up` or `DialFailed` for the peer and key follows. If the peer's own dial with that key
+    /// wins, or has already made a link that is up, its `Up` is that one. An interface that dials
+    /// itself gets two, one for each end.
+    pub(crate) fn dial(
+        &self,
+        peer: Identity,
+        route: &[u8],
+        key: u128,
+        options: &ConnectOptions,
+    ) -> Result<()> {
+        let plan = narrow(self.vantage.plan(route)?, options.path)?;
+        let (state, offer) = self.desk.owner.negotiator.offer(options)?;
+        let request =
+            Request { from: self.desk.own, key, private_data: options.private_data.clone() };
+        let dial = Dial {
+            desk: Arc::clone(&self.desk),
+            pair: (peer.peer(), key),
+            secret: Secret::Token(peer.token),
+            plan,
+            request: request.pack(offer)?,
+            deadline: after(options.timeout.unwrap_or(self.desk.connect_timeout)),
+        };
+        let (pair, mut pairings) = (dial.pair, lock(&self.desk.pairings));
+        match pairings.get(&pair) {
+            Some(Progress::Answered { .. }) => {
+                pairings.replace(pair, Progress::Answered { dialled: true });
+                return Ok(());
+            }
+            Some(Progress::Linked(_)) => return Ok(()),
+            Some(_) => {
+                let cause = "a connection to this peer with this key is being made already";
+                return Err(Error::new(Status::AlreadyExists, cause));
+            }
+            None => {}
+        }
+        let task = self.tasks.prepare(|io| dial.run(io, state));
+        if pair.0 != self.desk.own {
+            pairings.replace(pair, Progress::Dialling(task.clone()));
+        }
+        drop(pairings);
+        task.wake();
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Switchboard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Switchboard").field("medium", &self.desk.medium).finish_non_exhaustive()
+    }
+}
+
+/// Keeps only the chosen path. Where there is no choice, the first path is all the ways there are.
+fn narrow(plan: Plan, path: Option<usize>) -> Result<Plan> {
+    match path {
+        Some(path) if path >= plan.paths.len().max(1) => {
+            let count = plan.paths.len().max(1);
+            let cause = format!("path {path} does not exist: there are {count} to this peer");
+            Err(Error::new(Status::InvalidParam, cause))
+        }
+        Some(path) if plan.paths.len() > 1 => {
+            Ok(Plan { targets: vec![plan.paths[path]], ..Plan::default() })
+        }
+        _ => Ok(plan),
+    }
+}
+
+/// What a dialler says in front of its transport's offer.
+struct Request {
+    from: Peer,
+    key: u128,
+    private_data: Vec<u8>,
+}
+
+impl Request {
+    fn pack(&self, offer: Packet) -> Result<Packet> {
+        offer.check_size()?;
+        self.check_size()?;
+        let mut bytes = [self.from.worker, self.from.interface].map(u64::to_le_bytes).concat();
+        bytes.extend(self.key.to_le_bytes());
+        put_block(&mut bytes, &self.private_data);
+        bytes.extend(offer.bytes);
+        Ok(Packet { bytes, fds: offer.fds })
+    }
+
+    fn unpack(packet: Packet) -> Result<(Self, Packet)> {
+        let mut reader = Reader::new(&packet.bytes, "connection request");
+        let request = Self {
+            from: Peer { worker: reader.u64()?, interface: reader.u64()? },
+            key: u128::from_le_bytes(reader.array()?),
+            private_data: reader.block()?.to_vec(),
+        };
+        request.check_size()?;
+        Ok((request, Packet { bytes: reader.rest().to_vec(), fds: packet.fds }))
+    }
+
+    fn check_size(&self) -> Result<()> {
+        match self.private_data.len() {
+            0..=MAX_PRIVATE_DATA => Ok(()),
+            len => Err(Error::new(
+                Status::InvalidParam,
+                format!("{len} bytes of private data are over the limit of {MAX_PRIVATE_DATA}"),
+            )),
+        }
+    }
+}
+
+impl Desk {
+    fn has_data_socket(&self) -> bool {
+        matches!(self.medium, Medium::Tcp { data_socket: true, .. })
+    }
+
+    /// Arranges to learn of the peer's death. A descriptor that comes back is to be watched.
+    fn guard(&self, channel: &Channel) -> Result<Option<OwnedFd>> {
+        match self.medium {
+            Medium::Unix => sys::peer_process(channel.socket())
+                .map_err(|errno| Error::os("watch the peer's process", errno)),
+            Medium::Tcp { .. } => {
+                socket::keep_alive(channel.socket(), self.failure_timeout).map(|()| None)
+            }
+        }
+    }
+
+    async fn answer(self: Arc<Self>, io: Io, caller: Caller) {
+        let Caller { mut channel, request, data_socket } = caller;
+        let (request, process, session) = match self.negotiate(&mut channel, request) {
+            Ok(Some(agreed)) => agreed,
+            Ok(None) => return channel.send_last(Kind::Crossed, &[]),
+            Err(error) => return channel.refuse(&error),
+        };
+        let pair = (request.from, request.key);
+        if pair.0 != self.own {
+            let own_dial = lock(&self.pairings).answered(pair);
+            own_dial.inspect(|dial| dial.cancel());
+        }
+        let link = self.confirmation(&io, &mut channel).await.and_then(|()| {
+            Link::start(io.events(), Arc::clone(&self.owner), channel, process, data_socket)
+        });
+        match link {
+            Ok(link) => self.announce(pair, Some(request.private_data), link, session),
+            Err(error) => {
+                let progress = lock(&self.pairings).remove(&pair);
+                if let Some(Progress::Answered { dialled: true }) = progress {
+                    (self.owner.post)(LinkEvent::DialFailed { peer: pair.0, key: pair.1, error });
+                }
+            }
+        }
+    }
+
+    async fn confirmation(&self, io: &Io, channel: &mut Channel) -> Result<()> {
+        if !self.owner.negotiator.needs_confirmation() {
+            return Ok(());
+        }
+        let frame =
+            io.within(after(self.connect_timeout), channel.receive(io, MAX_BODY_BYTES)).await;
+        let late = || Error::new(Status::Unreachable, "the peer did not end the handshake in time");
+        frame.ok_or_else(late)??.expect(Kind::Confirm).map(drop)
+    }
+
+    /// Sends the answer to `request`, unless it has crossed.
+    fn negotiate(
+        &self,
+        channel: &mut Channel,
+        request: Packet,
+    ) -> Result<Option<(Request, Option<OwnedFd>, Opaque)>> {
+        let (request, offer) = Request::unpack(request)?;
+        if lock(&self.pairings).is_taken(&(request.from, request.key)) {
+            return Ok(None);
+        }
+        let process = self.guard(channel)?;
+        let (session, answer) = self.owner.negotiator.answer(offer)?;
+        answer.check_size()?;
+        channel.send(Kind::Answer, &[&answer.bytes], &answer.fds)?;
+        Ok(Some((request, process, session)))
+    }
+
+    /// Posts `Up`. Only a link that this side accepted has `private_data`.
+    fn announce(&self, pair: Pair, private_data: Option<Vec<u8>>, link: Link, session: Opaque) {
+        let ((peer, key), dialled) = (pair, private_data.is_none());
+        self.record(pair, Progress::Linked(link.liveness()));
+        let private_data = private_data.unwrap_or_default();
+        (self.owner.post)(LinkEvent::Up { peer, key, dialled, private_data, link, session });
+    }
+
+    fn record(&self, pair: Pair, progress: Progress) {
+        if pair.0 != self.own {
+            lock(&self.pairings).replace(pair, progress);
+        }
+    }
+}
+
+struct Dial {
+    desk: Arc<Desk>,
+    pair: Pair,
+    secret: Secret,
+    plan: Plan,
+    request: Packet,
+    deadline: Instant,
+}
+
+/// A connection whose request is out. If it is dropped, the acceptor sees a goodbye.
+struct Asking(Option<Channel>);
+
+impl Drop for Asking {
+    fn drop(&mut self) {
+        if let Some(channel) = &mut self.0 {
+            channel.send_last(Kind::Goodbye, &[]);
+        }
+    }
+}
+
+struct Answered {
+    channel: Channel,
+    answer: Packet,
+    process: Option<OwnedFd>,
+    data_socket: Option<OwnedFd>,
+}
+
+impl Dial {
+    async fn run(self, io: Io, state: Opaque) {
+        let outcome = self.obtain_answer(&io).await.and_then(|it| self.finish(&io, state, it));
+        if let Err(error) = outcome {
+            lock(&self.desk.pairings).remove(&self.pair);
+            let (peer, key) = self.pair;
+            (self.desk.owner.post)(LinkEvent::DialFailed { peer, key, error });
+        }
+    }
+
+    async fn obtain_answer(&self, io: &Io) -> Result<Answered> {
+        let (mut crossings, mut redials) = (0, 0..REDIALS);
+        loop {
+            let proven = race(io, &self.plan.targets, &self.secret, self.deadline).await;
+            let proven = proven.map_err(|failures| self.unreachable(failures))?;
+            let target = proven.target;
+            self.desk.record(self.pair, Progress::Requested);
+            let outcome = io.within(self.deadline, self.ask(io, proven)).await;
+            self.desk.record(self.pair, Progress::Dialling(io.task()));
+            let error = match outcome {
+                Some(Ok(Some(answered))) => return Ok(answered),
+                Some(Ok(None)) => {
+                    let pause = pause_after_crossing(self.desk.own, self.pair.0, crossings);
+                    crossings += 1;
+                    if io.within(self.deadline, io.sleep(pause)).await.is_some() {
+                        continue;
+                    }
+                    Error::new(Status::Busy, "the peer still has a connection with this key")
+                }
+                Some(Err(error)) if error.status() != Status::ConnectionReset => return Err(error),
+                Some(Err(_)) if redials.next().is_some() => continue,
+                Some(Err(error)) => error,
+                None => Error::new(Status::TimedOut, "the handshake did not end in time"),
+            };
+            return Err(self.unreachable(Failures(vec![(target, error)])));
+        }
+    }
+
+    /// Sends the request. `None` means that it crossed.
+    async fn ask(&self, io: &Io, proven: Proven) -> Result<Option<Answered>> {
+        let Proven { channel, transcript, target } = proven;
+        let process = self.desk.guard(&channel)?;
+        let mut asking = Asking(None);
+        let channel = asking.0.insert(channel);
+        transcript.send_request(channel, &self.request)?;
+        let data_socket = if self.desk.has_data_socket() {
+            Some(open_data_socket(io, target, &transcript.ticket()).await?)
+        } else {
+            None
+        };
+        let frame = channel.receive(io, MAX_BODY_BYTES).await?;
+        if frame.kind == Kind::Crossed {
+            return Ok(None);
+        }
+        let answer = frame.expect(Kind::Answer).inspect_err(|error| channel.refuse(error))?;
+        Ok(asking.0.take().map(|channel| Answered { channel, answer, process, data_socket }))
+    }
+
+    fn finish(&self, io: &Io, state: Opaque, answered: Answered) -> Result<()> {
+        let Answered { mut channel, answer, process, data_socket } = answered;
+        let owner = Arc::clone(&self.desk.owner);
+        let session =
+            owner.negotiator.finish(state, answer).inspect_err(|it| channel.refuse(it))?;
+        if owner.negotiator.needs_confirmation() {
+            channel.send(Kind::Confirm, &[], &[])?;
+        }
+        let link = Link::start(io.events(), owner, channel, process, data_socket)?;
+        self.desk.announce(self.pair, None, link, session);
+        Ok(())
+    }
+
+    fn unreachable(&self, mut failures: Failures) -> Error {
+        let shadowed =
+            Error::new(Status::Unreachable, "not tried, as this side has that address too");
+        failures.0.extend(self.plan.shadowed.iter().map(|&target| (target, shadowed.clone())));
+        failures.into_error("the peer")
+    }
+}
+
+async fn open_data_socket(io: &Io, target: Target, ticket: &[u8]) -> Result<OwnedFd> {
+    let mut channel = Channel::new(socket::connect(io, target).await?);
+    channel.send(Kind::Attach, &[ticket], &[])?;
+    channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Attached)?;
+    channel.into_socket()
+}

@@ -1,0 +1,86 @@
+//! The system calls that make descriptors and have no safe wrapper. All are close-on-exec.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::socket::{SockFlag, accept4, getsockopt, sockopt};
+
+use super::MAX_PACKET_FDS;
+
+/// Since Linux 6.5, with this number on x86-64 and aarch64.
+const SO_PEERPIDFD: libc::c_int = 77;
+
+/// Takes a waiting connection, as a non-blocking socket.
+pub(super) fn accept(listener: &OwnedFd) -> nix::Result<OwnedFd> {
+    let fd = accept4(listener.as_raw_fd(), SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK)?;
+    // SAFETY: the kernel just made this descriptor, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// Reads into `bytes` and adds passed descriptors to `fds`. Also says whether any were lost.
+///
+/// nix's `recvmsg` would leak those that did arrive when others are lost.
+pub(super) fn receive(
+    socket: &OwnedFd,
+    bytes: &mut [u8],
+    fds: &mut Vec<OwnedFd>,
+) -> nix::Result<(usize, bool)> {
+    #[repr(C)]
+    struct Rights {
+        header: libc::cmsghdr,
+        fds: [RawFd; MAX_PACKET_FDS],
+    }
+
+    // SAFETY: both are plain C structs, for which all zeros is a valid value.
+    let (mut rights, mut message): (Rights, libc::msghdr) = unsafe { std::mem::zeroed() };
+    let mut vector = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+    message.msg_iov = &raw mut vector;
+    message.msg_iovlen = 1;
+    message.msg_control = (&raw mut rights).cast();
+    message.msg_controllen = size_of::<Rights>() as _;
+    // SAFETY: `message` describes `bytes` and `rights`, which are writable and outlive the call.
+    let len =
+        unsafe { libc::recvmsg(socket.as_raw_fd(), &raw mut message, libc::MSG_CMSG_CLOEXEC) };
+    let len = Errno::result(len)?.cast_unsigned();
+    if (rights.header.cmsg_level, rights.header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
+        #[allow(clippy::unnecessary_cast, reason = "musl has a narrower field")]
+        let count =
+            (rights.header.cmsg_len as usize - size_of::<libc::cmsghdr>()) / size_of::<RawFd>();
+        // SAFETY: the kernel just installed these descriptors, so nothing else owns them.
+        fds.extend(rights.fds[..count].iter().map(|&fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+    }
+    Ok((len, message.msg_flags & libc::MSG_CTRUNC != 0))
+}
+
+/// A pidfd for the process behind a Unix socket, by the kernel's word alone.
+///
+/// There is none for this same process, nor where the kernel cannot give one. The socket's closing
+/// then has to do.
+pub(super) fn peer_process(socket: &OwnedFd) -> nix::Result<Option<OwnedFd>> {
+    let pid = getsockopt(socket, sockopt::PeerCredentials)?.pid();
+    if pid.cast_unsigned() == std::process::id() {
+        return Ok(None);
+    }
+    let (mut fd, mut len): (RawFd, _) = (-1, size_of::<RawFd>() as libc::socklen_t);
+    // SAFETY: `fd` is writable and `len` is its size.
+    let outcome = Errno::result(unsafe {
+        let value = (&raw mut fd).cast();
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_PEERPIDFD, value, &raw mut len)
+    });
+    let outcome = match outcome {
+        // The id is zero for a process outside this PID namespace.
+        Err(Errno::ENOPROTOOPT) if pid > 0 => {
+            // SAFETY: the call takes no pointer.
+            Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }).map(|fd| fd as _)
+        }
+        other => other.map(|_| fd),
+    };
+    match outcome {
+        // SAFETY: the kernel just made this descriptor, so nothing else owns it.
+        Ok(fd) => Ok(Some(unsafe { OwnedFd::from_raw_fd(fd) })),
+        Err(errno @ (Errno::EMFILE | Errno::ENFILE)) => Err(errno),
+        Err(_) => Ok(None),
+    }
+}

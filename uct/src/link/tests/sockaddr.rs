@@ -1,0 +1,105 @@
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::*;
+use crate::sockaddr::{Dial, Listener, MAX_DATA, PendingDial, Reply, Request};
+
+struct Office {
+    events: AsyncContext,
+    config: Config,
+}
+
+impl Office {
+    fn new(secret: &str) -> Self {
+        let config = Config::default().with("SECRET", secret).unwrap();
+        Self { events: AsyncContext::new(AsyncMode::Thread).unwrap(), config }
+    }
+
+    fn listen(&self, address: &str) -> (Listener, Receiver<Request>) {
+        let ((post, requests), address) = (channel(), address.parse().unwrap());
+        let on_request = move |request| post.send(request).unwrap();
+        (Listener::bind(&self.events, &self.config, address, on_request).unwrap(), requests)
+    }
+
+    fn start(&self, dial: Dial) -> (PendingDial, Receiver<Result<Reply>>) {
+        let (post, outcome) = channel();
+        (dial.start(&self.events, &self.config, move |it| post.send(it).unwrap()).unwrap(), outcome)
+    }
+}
+
+fn next<T>(receiver: &Receiver<T>) -> T {
+    receiver.recv_timeout(patience()).unwrap()
+}
+
+#[test]
+fn the_largest_request_and_reply_travel_by_host_name() {
+    let office = Office::new("sesame");
+    let (listener, requests) = office.listen("127.0.0.1:0");
+    let dial = Dial::new(format!("localhost:{}", listener.local_addr().port()));
+    let (_pending, outcome) = office.start(dial.data([1; MAX_DATA]));
+    let request = next(&requests);
+    let client: SocketAddr = request.client_addr();
+    assert_eq!(request.data(), [1; MAX_DATA]);
+    request.accept(&[2; MAX_DATA]).unwrap();
+    let reply = next(&outcome).unwrap();
+    assert_eq!(reply.data(), [2; MAX_DATA]);
+    assert_eq!((reply.local_addr(), reply.server_addr()), (client, listener.local_addr()));
+}
+
+#[test]
+fn a_request_can_be_rejected_dropped_or_left_waiting() {
+    let office = Office::new("");
+    let (listener, requests) = office.listen("127.0.0.1:0");
+    let dial = Dial::new(listener.local_addr().to_string());
+    let (_pending, outcome) = office.start(dial.clone());
+    next(&requests).reject("closed for lunch");
+    let error = next(&outcome).unwrap_err();
+    assert_eq!((error.status(), error.cause().contains("lunch")), (Status::Rejected, true));
+    let (_pending, outcome) = office.start(dial.clone());
+    drop(next(&requests));
+    assert_eq!(next(&outcome).unwrap_err().status(), Status::Rejected);
+    let (_pending, outcome) = office.start(dial.timeout(Duration::from_secs(2)));
+    let request = next(&requests);
+    assert_eq!(next(&outcome).unwrap_err().status(), Status::TimedOut);
+    assert_eq!(request.accept(b"late").unwrap_err().status(), Status::NotConnected);
+}
+
+#[test]
+fn secrets_must_agree() {
+    for (ours, theirs) in [("a", "b"), ("a", ""), ("", "b")] {
+        let (server, client) = (Office::new(theirs), Office::new(ours));
+        let (listener, requests) = server.listen("127.0.0.1:0");
+        let (_pending, outcome) = client.start(Dial::new(listener.local_addr().to_string()));
+        let error = next(&outcome).unwrap_err();
+        assert_eq!(
+            (error.status(), error.cause().contains("RUCX_SECRET")),
+            (Status::Rejected, true)
+        );
+        assert!(requests.try_recv().is_err());
+    }
+}
+
+#[test]
+fn a_dial_waits_for_a_late_listener_only_if_asked_to() {
+    rucx_testkit::sandbox((), |()| {
+        let (office, dial) = (Office::new(""), Dial::new("[::1]:7000"));
+        let (_patient, patient) = office.start(dial.clone().retry(true).timeout(patience()));
+        let (_hasty, hasty) = office.start(dial);
+        assert_eq!(next(&hasty).unwrap_err().status(), Status::Unreachable);
+        let (listener, requests) = office.listen("[::]:7000");
+        next(&requests).accept(b"here").unwrap();
+        assert_eq!(next(&patient).unwrap().data(), b"here");
+        let second = Listener::bind(&office.events, &office.config, listener.local_addr(), drop);
+        assert_eq!(second.unwrap_err().status(), Status::Busy);
+    });
+}
+
+#[test]
+fn a_malformed_dial_is_refused_at_once() {
+    let office = Office::new("");
+    let too_much = Dial::new("127.0.0.1:1").data([0; MAX_DATA + 1]);
+    for dial in [Dial::new("localhost"), Dial::new(":1"), Dial::new("localhost:65536"), too_much] {
+        let error = dial.start(&office.events, &office.config, drop).unwrap_err();
+        assert_eq!(error.status(), Status::InvalidParam);
+    }
+}
