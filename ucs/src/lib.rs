@@ -11,6 +11,8 @@
 mod async_context;
 pub use async_context::{AsyncContext, AsyncMode, Interest, Timer, Watch, spawn_without_signals};
 
+pub mod bootstrap;
+
 pub mod config;
 pub use config::{Config, canonical_transport};
 

@@ -185,13 +185,12 @@ impl<K: Kind, const AUTO: bool> Kind for Maybe<K, AUTO> {
     }
 }
 
-/// Text that is never shown.
-pub(super) struct Secret;
+/// Any text, or nothing.
+pub(super) struct Text;
 
-impl Kind for Secret {
+impl Kind for Text {
     type Value = String;
-    type Output<'a> = Option<&'a [u8]>;
-    const IS_SECRET: bool = true;
+    type Output<'a> = Option<&'a str>;
 
     fn syntax() -> String {
         "any text; letter case matters".into()
@@ -201,8 +200,29 @@ impl Kind for Secret {
         Ok(text.into())
     }
 
+    fn get(value: &String) -> Option<&str> {
+        (!value.is_empty()).then_some(value)
+    }
+}
+
+/// Text that is never shown.
+pub(super) struct Secret;
+
+impl Kind for Secret {
+    type Value = String;
+    type Output<'a> = Option<&'a [u8]>;
+    const IS_SECRET: bool = true;
+
+    fn syntax() -> String {
+        Text::syntax()
+    }
+
+    fn parse(text: &str, _: &mut Vec<String>) -> Result<String, Problem> {
+        Ok(text.into())
+    }
+
     fn get(value: &String) -> Option<&[u8]> {
-        (!value.is_empty()).then_some(value.as_bytes())
+        Text::get(value).map(str::as_bytes)
     }
 }
 

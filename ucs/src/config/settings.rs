@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::kinds::{Auto, Count, Flag, Level, Optional, RootAddress, Secret, Size, Timeout};
+use super::kinds::{Auto, Count, Flag, Level, Optional, RootAddress, Secret, Size, Text, Timeout};
 use super::selection::{DeviceList, TransportList};
 use super::{Config, Devices, Kind, LogLevel, Setting, Threshold, Transports};
 
@@ -96,6 +96,10 @@ settings! {
 
     /// Where rank 0 of a bootstrap listens. Needed where the launcher names no such host.
     "ROOT" => root: Option<(&str, Option<u16>)> as RootAddress = "";
+
+    /// A name that tells this job's bootstrap from others. Ranks that have one and no `ROOT` meet
+    /// on this host. `rucx run` sets it; under other launchers it comes from their job id.
+    "JOB" => job: Option<&str> as Text = "";
 
     /// This process's rank. `rucx run` sets it; it overrides other launchers' variables.
     "RANK" => rank: Option<u32> as Optional<Count<0, 65535>> = "";

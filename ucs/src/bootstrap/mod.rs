@@ -1,0 +1,421 @@
+//! How the ranks of a job find each other and swap addresses, before any transport is up.
+//!
+//! One process, the root, runs a thread that relays small messages between all ranks. It must
+//! outlive their use of the bootstrap. Every call takes a deadline, and a failure names the ranks
+//! that were missing or had died. Where `RUCX_SECRET` is set, every rank must prove it.
+//!
+//! ```
+//! use std::time::Duration;
+//! use rucx_ucs::Config;
+//! use rucx_ucs::bootstrap::{Bootstrap, UniqueId};
+//!
+//! let (config, patience) = (Config::default(), Duration::from_secs(30));
+//! let id = UniqueId::create(&config)?; // Hand `id.to_bytes()` to every rank.
+//! let gather = |rank: u32| {
+//!     let mut job = Bootstrap::join(&id, rank, 2, &config, patience)?;
+//!     job.all_gather(&[rank as u8], patience)
+//! };
+//! std::thread::scope(|scope| {
+//!     scope.spawn(|| gather(1));
+//!     assert_eq!(gather(0).unwrap(), [[0], [1]]);
+//! });
+//! # Ok::<(), rucx_ucs::Error>(())
+//! ```
+
+mod channel;
+mod dial;
+mod greeting;
+mod id;
+mod launch;
+mod root;
+mod socket;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use channel::{Channel, Frame, Kind};
+use dial::Joined;
+use greeting::{Credentials, Member};
+pub use id::UniqueId;
+pub use launch::Launch;
+use launch::Meeting;
+use socket::Place;
+
+use crate::{Config, Deadline, Error, Result, Status};
+
+/// The most ranks in one job. The root needs a descriptor for each.
+pub const MAX_RANKS: u32 = 65_536;
+/// The longest message, in bytes.
+pub const MAX_MESSAGE: usize = 64 << 20;
+/// The most bytes that may wait for one rank, at the root and again at the rank.
+const BUDGET: usize = 256 << 20;
+/// What a waiting message costs beyond its bytes.
+const MESSAGE_OVERHEAD: usize = 64;
+
+/// The tag of a collective's frames, so that ranks that disagree on the call notice.
+#[derive(Clone, Copy)]
+enum Collective {
+    Barrier,
+    AllGather,
+    Broadcast,
+}
+
+const COLLECTIVE_NAMES: [&str; 3] = ["barrier", "all-gather", "broadcast"];
+
+/// One rank's membership of a job. Dropping it says goodbye.
+///
+/// All ranks call the collectives in the same order. After one fails, all later ones do.
+pub struct Bootstrap {
+    rank: u32,
+    size: u32,
+    channel: Channel,
+    /// How long a drop may wait for the root to pass on what it holds, if it is in this process.
+    linger: Option<Duration>,
+    /// Frames that no call has taken yet, by their kind and sender.
+    inbox: HashMap<(Kind, u32), VecDeque<Frame>>,
+    inbox_bytes: usize,
+    /// The root's answer to the last frame sent, once it has come.
+    receipt: Option<Status>,
+    /// Ranks that have gone, and whether each said goodbye.
+    gone: HashMap<u32, bool>,
+    root_failure: Option<Error>,
+    collective_failure: Option<Error>,
+}
+
+impl Bootstrap {
+    /// Joins the job that `id` stands for, and waits until all `size` ranks have.
+    pub fn join(
+        id: &UniqueId,
+        rank: u32,
+        size: u32,
+        config: &Config,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Self> {
+        let (member, deadline) = (Member::new(rank, size)?, deadline.into().start());
+        let credentials = Credentials::new(id.token(), config);
+        let joined = dial::once(&id.places()?, member, &credentials, config, deadline)?;
+        Self::meet(joined, member, config, deadline)
+    }
+
+    /// Joins the job whose rank 0 listens at `root`, and waits until all `size` ranks have.
+    ///
+    /// Rank 0 listens on that port of every interface, or of loopback alone if that is what
+    /// `root` names. The others keep trying until it does.
+    pub fn join_at(
+        root: &[SocketAddr],
+        rank: u32,
+        size: u32,
+        config: &Config,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Self> {
+        let places: Vec<_> = root.iter().copied().map(Place::Tcp).collect();
+        let everywhere = !root.iter().all(|address| address.ip().is_loopback());
+        let meeting = Meeting { places, everywhere, job: config.job().unwrap_or("").to_owned() };
+        Self::join_meeting(&meeting, Member::new(rank, size)?, config, deadline.into().start())
+    }
+
+    /// Joins the job that `rucx run`, `torchrun`, `mpirun` or `srun` started this process in.
+    ///
+    /// Across hosts, `mpirun` does not say where rank 0 is; set `RUCX_ROOT` to its host.
+    pub fn from_env(config: &Config, deadline: impl Into<Deadline>) -> Result<Self> {
+        let deadline = deadline.into().start();
+        let launch = Launch::from_env(config)?.ok_or_else(|| {
+            let cause = "no launcher started this process; use `rucx run -n N`, mpirun, srun or \
+                         torchrun, or set RUCX_RANK, RUCX_SIZE and RUCX_ROOT";
+            Error::new(Status::NoElem, cause)
+        })?;
+        let member = Member::new(launch.rank(), launch.size())?;
+        Self::join_meeting(&launch.meeting(config)?, member, config, deadline)
+    }
+
+    fn join_meeting(
+        meeting: &Meeting,
+        member: Member,
+        config: &Config,
+        deadline: Deadline,
+    ) -> Result<Self> {
+        let credentials = Credentials::new(greeting::digest("token", &meeting.job), config);
+        let joined = if member.rank == 0 {
+            let (listener, place) = meeting.listen()?;
+            root::start(listener, credentials.clone(), config)?;
+            dial::once(&[place], member, &credentials, config, deadline)?
+        } else {
+            dial::until_listening(&meeting.places, member, &credentials, config, deadline)?
+        };
+        Self::meet(joined, member, config, deadline)
+    }
+
+    fn meet(joined: Joined, member: Member, config: &Config, deadline: Deadline) -> Result<Self> {
+        let mut job = Self {
+            rank: member.rank,
+            size: member.size,
+            channel: joined.channel,
+            linger: joined.shares_process.then(|| config.connect_timeout()),
+            inbox: HashMap::new(),
+            inbox_bytes: 0,
+            receipt: Some(Status::Ok),
+            gone: HashMap::new(),
+            root_failure: None,
+            collective_failure: None,
+        };
+        job.exchange(Collective::Barrier, Some(&[]), 0..member.size, deadline)
+            .map_err(|error| error.context("cannot start the job"))?;
+        Ok(job)
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
+    /// Sends `bytes` to rank `to`. It returns once the root has them, whatever `to` is doing.
+    pub fn send(
+        &mut self,
+        to: u32,
+        tag: u64,
+        bytes: &[u8],
+        deadline: impl Into<Deadline>,
+    ) -> Result<()> {
+        Member::new(to, self.size)?;
+        self.post(Kind::Message, to, tag, bytes, deadline.into().start())
+    }
+
+    /// The oldest message with `tag` from rank `from`. After a timeout it may be called again.
+    pub fn receive(
+        &mut self,
+        from: u32,
+        tag: u64,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Vec<u8>> {
+        Member::new(from, self.size)?;
+        let deadline = deadline.into().start();
+        let mut message = None;
+        self.wait(deadline, |job| {
+            message = job.take(Kind::Message, from, |frame| frame.tag == tag);
+            Vec::from_iter(message.is_none().then_some(from))
+        })?;
+        Ok(message.map(|frame| frame.body).unwrap_or_default())
+    }
+
+    /// Every rank's bytes, in the order of their ranks. Their lengths may differ.
+    pub fn all_gather(
+        &mut self,
+        bytes: &[u8],
+        deadline: impl Into<Deadline>,
+    ) -> Result<Vec<Vec<u8>>> {
+        self.collective(Collective::AllGather, Some(bytes), 0..self.size, deadline.into())
+    }
+
+    /// The `bytes` that rank `from` passes. Those of the other ranks are ignored.
+    pub fn broadcast(
+        &mut self,
+        from: u32,
+        bytes: &[u8],
+        deadline: impl Into<Deadline>,
+    ) -> Result<Vec<u8>> {
+        Member::new(from, self.size)?;
+        let mine = (from == self.rank).then_some(bytes);
+        let parts = self.collective(Collective::Broadcast, mine, from..from + 1, deadline.into());
+        Ok(parts?.swap_remove(0))
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&mut self, deadline: impl Into<Deadline>) -> Result<()> {
+        self.collective(Collective::Barrier, Some(&[]), 0..self.size, deadline.into()).map(drop)
+    }
+
+    fn collective(
+        &mut self,
+        call: Collective,
+        mine: Option<&[u8]>,
+        senders: std::ops::Range<u32>,
+        deadline: Deadline,
+    ) -> Result<Vec<Vec<u8>>> {
+        if let Some(failure) = &self.collective_failure {
+            return Err(failure.clone().context("the ranks are out of step since an earlier call"));
+        }
+        self.exchange(call, mine, senders, deadline.start()).map_err(|error| {
+            let error = error.context(COLLECTIVE_NAMES[call as usize]);
+            self.collective_failure.insert(error).clone()
+        })
+    }
+
+    /// Sends `mine` to all ranks, this one included, and collects a part from each of `senders`.
+    fn exchange(
+        &mut self,
+        call: Collective,
+        mine: Option<&[u8]>,
+        senders: std::ops::Range<u32>,
+        deadline: Deadline,
+    ) -> Result<Vec<Vec<u8>>> {
+        if let Some(bytes) = mine {
+            self.post(Kind::Part, self.rank, call as u64, bytes, deadline)?;
+        }
+        let mut missing: Vec<u32> = senders.clone().collect();
+        self.wait(deadline, |job| {
+            missing.retain(|&rank| !job.inbox.contains_key(&(Kind::Part, rank)));
+            missing.clone()
+        })?;
+        let parts = senders.filter_map(|rank| self.take(Kind::Part, rank, |_| true));
+        let checked = parts.map(|part| {
+            if part.tag == call as u64 {
+                return Ok(part.body);
+            }
+            let theirs = COLLECTIVE_NAMES.get(part.tag as usize).unwrap_or(&"something unknown");
+            let cause = format!("rank {} called {theirs} instead", part.rank);
+            Err(Error::new(Status::InvalidParam, cause))
+        });
+        checked.collect()
+    }
+
+    fn post(&mut self, kind: Kind, to: u32, tag: u64, bytes: &[u8], end: Deadline) -> Result<()> {
+        if bytes.len() > MAX_MESSAGE {
+            let cause = format!("{} bytes exceed the bootstrap's {MAX_MESSAGE}", bytes.len());
+            return Err(Error::new(Status::ExceedsLimit, cause));
+        }
+        // A call that timed out may have left its frame on the way.
+        self.await_receipt(end)?;
+        self.receipt = None;
+        self.channel.queue(Frame::encode(kind, to, tag, bytes));
+        match self.await_receipt(end)? {
+            Status::Ok => Ok(()),
+            Status::NotConnected => Err(self.departure(to)),
+            status => Err(overfull("the receiver").with_status(status)),
+        }
+    }
+
+    fn await_receipt(&mut self, deadline: Deadline) -> Result<Status> {
+        loop {
+            if let Some(status) = self.receipt {
+                return Ok(status);
+            }
+            if !self.pump(deadline)? && self.receipt.is_none() {
+                return Err(Error::new(Status::TimedOut, "timed out waiting for the root"));
+            }
+        }
+    }
+
+    /// Reads until `missing` returns no rank.
+    fn wait(
+        &mut self,
+        deadline: Deadline,
+        mut missing: impl FnMut(&mut Self) -> Vec<u32>,
+    ) -> Result<()> {
+        let mut in_time = true;
+        loop {
+            let missing = missing(self);
+            if missing.is_empty() {
+                return Ok(());
+            }
+            // A rank that left may only have given up on one that died.
+            let gone = missing.iter().filter_map(|rank| Some((*self.gone.get(rank)?, *rank)));
+            if let Some((_, rank)) = gone.min() {
+                return Err(self.departure(rank));
+            }
+            let waiting = || format!("waiting for {}", Ranks(&missing));
+            if !in_time {
+                return Err(Error::new(Status::TimedOut, format!("timed out {}", waiting())));
+            }
+            in_time = self.pump(deadline).map_err(|error| error.context(waiting()))?;
+        }
+    }
+
+    /// Waits for the socket once and files what came. Returns whether time is left.
+    fn pump(&mut self, deadline: Deadline) -> Result<bool> {
+        if let Some(failure) = &self.root_failure {
+            return Err(failure.clone());
+        }
+        self.channel.flush();
+        socket::wait(&mut [self.channel.interest()], deadline)?;
+        // Frames that came before a failure are still delivered.
+        self.root_failure = self.file_frames().err();
+        Ok(!deadline.has_passed() || self.root_failure.is_some())
+    }
+
+    fn file_frames(&mut self) -> Result<()> {
+        let lost = |error: Error| error.context("lost the job's root (usually rank 0)");
+        while self.inbox_bytes <= BUDGET {
+            let Some(frame) = self.channel.receive(MAX_MESSAGE).map_err(lost)? else {
+                return Ok(());
+            };
+            match frame.kind {
+                Kind::Message | Kind::Part if frame.rank < self.size => {
+                    self.inbox_bytes += frame.body.len() + MESSAGE_OVERHEAD;
+                    self.inbox.entry((frame.kind, frame.rank)).or_default().push_back(frame);
+                }
+                Kind::Receipt => self.receipt = Some(frame.status()),
+                Kind::Gone if frame.rank < self.size => {
+                    self.gone.insert(frame.rank, frame.tag != 0);
+                }
+                Kind::Refusal => return Err(frame.refusal()),
+                _ => return Err(lost(channel::protocol_error())),
+            }
+        }
+        Err(overfull("this rank"))
+    }
+
+    fn take(&mut self, kind: Kind, from: u32, wanted: impl Fn(&Frame) -> bool) -> Option<Frame> {
+        let queue = self.inbox.get_mut(&(kind, from))?;
+        let frame = queue.remove(queue.iter().position(wanted)?)?;
+        if queue.is_empty() {
+            self.inbox.remove(&(kind, from));
+        }
+        self.inbox_bytes -= frame.body.len() + MESSAGE_OVERHEAD;
+        Some(frame)
+    }
+
+    fn departure(&self, rank: u32) -> Error {
+        match self.gone.get(&rank) {
+            Some(true) => Error::new(Status::NotConnected, format!("rank {rank} has left")),
+            _ => Error::new(Status::ConnectionReset, format!("rank {rank} has died")),
+        }
+    }
+}
+
+impl Drop for Bootstrap {
+    fn drop(&mut self) {
+        let was_idle = self.receipt.take().is_some();
+        self.channel.queue(Frame::encode(Kind::Goodbye, self.rank, 0, &[]));
+        self.channel.flush();
+        if let (Some(linger), true) = (self.linger, was_idle)
+            && let Err(error) = self.await_receipt(Deadline::from(linger).start())
+        {
+            tracing::debug!("leaving the bootstrap with messages undelivered: {error}");
+        }
+    }
+}
+
+impl fmt::Debug for Bootstrap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Bootstrap(rank {} of {})", self.rank, self.size)
+    }
+}
+
+fn overfull(who: &str) -> Error {
+    let cause = format!("{who} has {BUDGET} bytes of bootstrap messages that it has not received");
+    Error::new(Status::ExceedsLimit, cause)
+}
+
+/// Ascending ranks, which print as `rank 3` or `ranks 1, 4-7`.
+#[derive(Clone, Copy, Debug)]
+pub struct Ranks<'a>(pub &'a [u32]);
+
+impl fmt::Display for Ranks<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let runs = self.0.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+        let noun = if self.0.len() == 1 { "rank" } else { "ranks" };
+        write!(f, "{noun} {}", runs.collect::<Vec<_>>().join(", "))
+    }
+}

@@ -1,0 +1,193 @@
+//! Jobs of threads over loopback. Jobs of processes are tested with `rucx run`.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::thread;
+
+use super::*;
+
+const LONG: Duration = Duration::from_secs(60);
+const SHORT: Duration = Duration::from_millis(50);
+
+fn join_all(id: &UniqueId, size: u32, config: &Config) -> Vec<Bootstrap> {
+    let id = UniqueId::from_bytes(&id.to_bytes()).unwrap();
+    each((0..size).collect(), |rank| Bootstrap::join(&id, rank, size, config, LONG).unwrap())
+}
+
+fn job(size: u32) -> Vec<Bootstrap> {
+    join_all(&UniqueId::create(&Config::default()).unwrap(), size, &Config::default())
+}
+
+fn each<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn address(id: &UniqueId) -> SocketAddr {
+    let [Place::Tcp(address)] = id.places().unwrap()[..] else { panic!("not on loopback alone") };
+    address
+}
+
+#[track_caller]
+fn assert_fails<T: fmt::Debug>(outcome: Result<T>, status: Status, text: &str) {
+    let error = outcome.unwrap_err();
+    assert!(error.status() == status && error.cause().contains(text), "{error:?}");
+}
+
+#[test]
+fn collectives_deliver_parts_of_any_size_in_order() {
+    let part = |rank: u32| vec![rank as u8; rank as usize * 700_001];
+    for size in [1, 5] {
+        each(job(size), |mut job| {
+            let all = job.all_gather(&part(job.rank()), LONG).unwrap();
+            assert!(all.into_iter().eq((0..size).map(part)));
+            for from in 0..size {
+                assert_eq!(job.broadcast(from, &[job.rank() as u8], LONG).unwrap(), [from as u8]);
+            }
+            job.barrier(LONG).unwrap();
+        });
+    }
+}
+
+#[test]
+fn messages_match_by_sender_and_tag_and_outlive_their_sender() {
+    let mut ranks = job(3);
+    let mut sender = ranks.pop().unwrap();
+    for (tag, text) in [(7, "first"), (8, "other"), (7, "second")] {
+        sender.send(1, tag, text.as_bytes(), LONG).unwrap();
+    }
+    drop(sender);
+    assert_fails(ranks[1].receive(0, 7, SHORT), Status::TimedOut, "waiting for rank 0");
+    for (tag, text) in [(8, "other"), (7, "first"), (7, "second")] {
+        assert_eq!(ranks[1].receive(2, tag, LONG).unwrap(), text.as_bytes());
+    }
+    assert_fails(ranks[1].receive(2, 7, LONG), Status::NotConnected, "rank 2 has left");
+    assert_fails(ranks[0].send(2, 7, &[], LONG), Status::NotConnected, "rank 2 has left");
+    assert_fails(ranks[0].send(3, 7, &[], LONG), Status::InvalidParam, "no rank 3");
+}
+
+#[test]
+fn a_deadline_names_the_missing_ranks() {
+    let config = Config::default();
+    let id = UniqueId::create(&config).unwrap();
+    let alone = Bootstrap::join(&id, 1, 5, &config, Duration::from_secs(2));
+    assert_fails(alone, Status::TimedOut, "waiting for ranks 0, 2-4");
+
+    let mut ranks = job(2);
+    let late = ranks[0].barrier(Duration::from_secs(2));
+    assert_fails(late, Status::TimedOut, "barrier: timed out waiting for rank 1");
+    assert_fails(ranks[0].barrier(LONG), Status::TimedOut, "out of step");
+}
+
+#[test]
+fn a_rank_that_dies_is_named_at_once() {
+    let mut ranks = job(3);
+    // Closes its socket with no goodbye, as SIGKILL would.
+    ranks[1].channel = Channel::new(std::fs::File::open("/dev/null").unwrap().into());
+    assert_fails(ranks[0].barrier(LONG), Status::ConnectionReset, "rank 1 has died");
+    assert_fails(ranks[2].receive(1, 0, LONG), Status::ConnectionReset, "rank 1 has died");
+}
+
+#[test]
+fn ranks_that_disagree_are_told_how() {
+    let mut ranks = job(2);
+    ranks[0].broadcast(0, b"x", LONG).unwrap();
+    assert_fails(ranks[1].barrier(LONG), Status::InvalidParam, "rank 0 called broadcast instead");
+
+    let config = Config::default();
+    let id = UniqueId::create(&config).unwrap();
+    let credentials = Credentials::new(id.token(), &config);
+    let first = Member::new(0, 2).unwrap();
+    let _seated = dial::once(&id.places().unwrap(), first, &credentials, &config, LONG.into());
+    let join = |rank, size| Bootstrap::join(&id, rank, size, &config, LONG);
+    assert_fails(join(1, 3), Status::InvalidParam, "counts 3 ranks, but the others count 2");
+    assert_fails(join(0, 2), Status::AlreadyExists, "rank 0 has joined already");
+}
+
+#[test]
+fn only_ranks_with_the_secret_get_in() {
+    let with_secret = |secret| Config::default().with("SECRET", secret).unwrap();
+    let id = UniqueId::create(&with_secret("right")).unwrap();
+    for wrong in ["wrong", ""] {
+        let joined = Bootstrap::join(&id, 0, 2, &with_secret(wrong), LONG);
+        assert_fails(joined, Status::Rejected, "RUCX_SECRET");
+    }
+    assert_eq!(join_all(&id, 2, &with_secret("right")).len(), 2);
+}
+
+#[test]
+fn strangers_on_the_port_are_dropped_and_delay_nobody() {
+    let id = UniqueId::create(&Config::default()).unwrap();
+    let connect = |greeting: &[u8]| {
+        let mut stranger = TcpStream::connect(address(&id)).unwrap();
+        stranger.set_read_timeout(Some(LONG)).unwrap();
+        stranger.write_all(greeting).unwrap();
+        stranger
+    };
+    let half = &Frame::encode(Kind::Hello, 0, 0, &[0; 63])[..30];
+    let _silent: Vec<_> = (0..50).flat_map(|_| [connect(b""), connect(half)]).collect();
+    let forged = Frame::encode(Kind::Message, 0, 0, b"hello");
+    for greeting in [b"GET / HTTP/1.1\r\n\r\n", &[0xb1; 64][..], &forged] {
+        connect(greeting).read_to_end(&mut Vec::new()).unwrap();
+    }
+    assert_eq!(join_all(&id, 3, &Config::default()).len(), 3);
+}
+
+#[test]
+fn ranks_wait_for_a_late_root_and_can_meet_there_again() {
+    let root = [TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()];
+    let join = |rank, deadline| Bootstrap::join_at(&root, rank, 2, &Config::default(), deadline);
+    assert_fails(join(1, SHORT), Status::TimedOut, "waiting for rank 0: at 127.0.0.1");
+    each(vec![0, 1], |rank| {
+        thread::sleep(SHORT * (1 - rank));
+        let mut jobs = [join(rank, LONG).unwrap(), join(rank, LONG).unwrap()];
+        assert_eq!(jobs[1].broadcast(1, b"again", LONG).unwrap(), b"again");
+    });
+}
+
+#[test]
+fn damaged_ids_are_refused() {
+    let bytes = UniqueId::create(&Config::default()).unwrap().to_bytes();
+    assert_fails(UniqueId::from_bytes(&bytes[..100]), Status::InvalidAddr, "100 bytes");
+    assert_fails(UniqueId::from_bytes(&[0; 128]), Status::InvalidAddr, "not made by rucx");
+}
+
+fn meeting(variables: &str) -> Result<(u32, u32, Meeting)> {
+    let variables: HashMap<_, _> = variables.split(' ').filter_map(|v| v.split_once('=')).collect();
+    let config = Config::from_vars(&variables)?;
+    let lookup = |name: &str| variables.get(name).map(|value| value.to_string());
+    let launch = Launch::from_vars(&config, lookup)?.ok_or(Status::NoElem)?;
+    Ok((launch.rank(), launch.size(), launch.meeting(&config)?))
+}
+
+#[test]
+fn each_launcher_gives_rank_size_and_a_place() {
+    let place = |variables: &str| {
+        let (rank, size, meeting) = meeting(variables).unwrap();
+        assert_eq!((rank, size), (1, 4), "{variables}");
+        meeting.places[0].clone()
+    };
+    let torch = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=127.0.0.2 MASTER_PORT=29500";
+    assert_eq!(place(&format!("{torch} PMI_RANK=0 PMI_SIZE=2")).to_string(), "127.0.0.2:29501");
+    assert_eq!(place(&format!("{torch} RUCX_ROOT=[::1]:7")).to_string(), "[::1]:7");
+
+    let slurm = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=2(x2) \
+                 PMI_RANK=1 PMI_SIZE=4 SLURM_STEP_NODELIST=127.0.[0,2].[3-5,9],other";
+    assert!(place(slurm).to_string().starts_with("127.0.0.3:2"));
+    assert_ne!(place(slurm), place(&format!("{slurm} SLURM_STEP_ID=1")));
+
+    let open_mpi = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4";
+    assert_fails(meeting(open_mpi), Status::InvalidParam, "set RUCX_ROOT");
+    for one_host in [
+        &format!("{open_mpi} OMPI_COMM_WORLD_LOCAL_SIZE=4"),
+        "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=4",
+        "RUCX_RANK=1 RUCX_SIZE=4 RUCX_JOB=x RANK=0 WORLD_SIZE=9",
+    ] {
+        assert!(matches!(place(one_host), Place::Local(_)), "{one_host}");
+    }
+    assert_fails(meeting("RANK=one WORLD_SIZE=2"), Status::InvalidParam, "RANK=\"one\"");
+    assert_fails(meeting("RANK=2 WORLD_SIZE=2"), Status::InvalidParam, "no rank 2");
+    assert_eq!(meeting("SLURM_PROCID=0 SLURM_NTASKS=4").unwrap_err().status(), Status::NoElem);
+}
