@@ -19,6 +19,9 @@ pub use config::{Config, canonical_transport};
 mod error;
 pub use error::{Error, Result};
 
+mod log;
+pub use log::log_to_stderr;
+
 pub mod mode;
 
 mod status;
