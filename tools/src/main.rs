@@ -1,0 +1,39 @@
+//! The `rucx` command.
+//!
+//! Each subcommand is a module with an `Args` struct and a `run` function. A failure prints one
+//! message and exits 1; wrong usage exits 2.
+
+#[macro_use]
+mod output;
+
+mod child;
+mod perftest;
+mod run;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use rucx_ucs::Config;
+
+#[derive(Debug, Parser)]
+#[command(name = "rucx", version, about = "Inspect, check and measure rucx, and start local jobs")]
+enum Command {
+    Perftest(Box<perftest::Options>),
+    Run(run::Args),
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    let outcome = settings().and_then(|config| match command {
+        Command::Perftest(options) => perftest::run(*options, config),
+        Command::Run(args) => run::run(&args),
+    });
+    outcome.unwrap_or_else(|error| output::fail(&error))
+}
+
+fn settings() -> Result<Config> {
+    rucx_ucs::log_to_stderr(Config::from_env()?.log_level());
+    // Again, now that its warnings have somewhere to go.
+    Ok(Config::from_env()?)
+}

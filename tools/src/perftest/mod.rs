@@ -1,0 +1,56 @@
+//! `rucx perftest`: benchmarks with `ucx_perftest`'s names and flags, and more.
+//!
+//! A family of tests is one module with a `TESTS` table, listed in [`FAMILIES`]. Its tests get a
+//! [`Session`] with the options and the other side. They time a [`Workload`] with
+//! [`Session::measure`], or time themselves and pass a [`Measurement`] to [`Session::report`].
+#![allow(dead_code, unused_imports)]
+
+mod clock;
+mod meter;
+mod options;
+mod pairing;
+mod pattern;
+mod report;
+mod session;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use rucx_ucs::Config;
+
+use meter::{Measurement, Meter, Shape};
+pub(crate) use options::Options;
+use session::{Session, Workload};
+
+const FAMILIES: &[&[Test]] = &[];
+
+/// One value of `-t`.
+struct Test {
+    name: &'static str,
+    about: &'static str,
+    sides: Sides,
+    run: fn(&mut Session) -> Result<()>,
+}
+
+/// Which processes take part in a test.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sides {
+    /// A client, which measures, and a server. With `-l`, one process is both.
+    Two,
+    /// Nothing is paired: the test runs alone, or joins the ranks of its launcher by itself.
+    Own,
+}
+
+fn tests() -> impl Iterator<Item = &'static Test> {
+    FAMILIES.iter().copied().flatten()
+}
+
+fn find(name: &str) -> Result<&'static Test> {
+    tests().find(|test| test.name == name).with_context(|| format!("there is no test {name:?}"))
+}
+
+pub(crate) fn run(options: Options, config: Config) -> Result<ExitCode> {
+    let mut session = Session::open(options, config)?;
+    let outcome = find(session.test_name()).and_then(|test| (test.run)(&mut session));
+    session.close(outcome)
+}
