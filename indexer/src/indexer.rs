@@ -1,0 +1,204 @@
+//! The operator's attributes, and the calls that start from them.
+
+use std::ops::RangeInclusive;
+
+use half::bf16;
+
+use crate::error::{fault, require, try_with_capacity};
+use crate::lengths::Lengths;
+use crate::problem::Problem;
+use crate::{Inputs, Kernel, Layout, Mask, Plan, QuantMode, Result, Sizes, Workspace};
+
+const TOPK: RangeInclusive<usize> = 1..=8192;
+const CMP_RATIO: RangeInclusive<usize> = 1..=128;
+const THREADS: RangeInclusive<usize> = 1..=1024;
+
+/// The operator with its attributes. They are checked when it plans or selects.
+#[derive(Clone, Copy, Debug)]
+pub struct Indexer {
+    pub(crate) topk: usize,
+    pub(crate) quant_mode: QuantMode,
+    pub(crate) mask: Mask,
+    pub(crate) cmp_ratio: usize,
+    pub(crate) layout_q: Layout,
+    pub(crate) layout_k: Layout,
+    pub(crate) return_value: bool,
+    pub(crate) threads: usize,
+    pub(crate) kernel: Kernel,
+}
+
+/// What [`Indexer::select`] returns.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Selection {
+    /// The shape of both outputs, `[Q, 1, topk]`.
+    pub shape: Vec<usize>,
+    /// `sparse_indices`: for each query the positions of its best keys, best first, then -1.
+    pub indices: Vec<i32>,
+    /// `sparse_values`, if [`Indexer::return_value`] asked: their scores, then minus infinity.
+    pub values: Option<Vec<bf16>>,
+}
+
+impl Default for Indexer {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Indexer {
+    /// The top 2,048 of padded FP8 keys, with no mask and no values, on the caller's thread.
+    pub fn new() -> Self {
+        Self {
+            topk: 2048,
+            quant_mode: QuantMode::Fp8,
+            mask: Mask::None,
+            cmp_ratio: 1,
+            layout_q: Layout::Padded,
+            layout_k: Layout::Padded,
+            return_value: false,
+            threads: 1,
+            kernel: Kernel::best(),
+        }
+    }
+
+    /// How many keys to select for each query, from 1 to 8,192.
+    #[must_use]
+    pub fn topk(self, topk: usize) -> Self {
+        Self { topk, ..self }
+    }
+
+    /// How queries and keys are quantised.
+    #[must_use]
+    pub fn quant_mode(self, quant_mode: QuantMode) -> Self {
+        Self { quant_mode, ..self }
+    }
+
+    /// Which keys a query may see.
+    #[must_use]
+    pub fn mask(self, mask: Mask) -> Self {
+        Self { mask, ..self }
+    }
+
+    /// How many tokens one key stands for, from 1 to 128.
+    #[must_use]
+    pub fn cmp_ratio(self, cmp_ratio: usize) -> Self {
+        Self { cmp_ratio, ..self }
+    }
+
+    /// The layouts of queries and keys. They must be the same unless the keys are paged.
+    #[must_use]
+    pub fn layouts(self, layout_q: Layout, layout_k: Layout) -> Self {
+        Self { layout_q, layout_k, ..self }
+    }
+
+    /// Whether to return the selected keys' scores too.
+    #[must_use]
+    pub fn return_value(self, return_value: bool) -> Self {
+        Self { return_value, ..self }
+    }
+
+    /// How many threads share a run, the caller's among them, from 1 to 1,024.
+    #[must_use]
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// Uses this kernel instead of [`Kernel::best`].
+    #[must_use]
+    pub fn kernel(self, kernel: Kernel) -> Self {
+        Self { kernel, ..self }
+    }
+
+    /// Sets one of CANN's attributes from text, such as `("mask_mode", "3")`.
+    ///
+    /// Returns false, and changes nothing, if no attribute is called `name`.
+    pub fn set(&mut self, name: &str, text: &str) -> Result<bool> {
+        let wrong = |expected: &str| fault!(Attribute, name, "is {text:?}, expected {expected}");
+        let within = |range: RangeInclusive<usize>| {
+            let number = text.parse().ok().filter(|number| range.contains(number));
+            number.ok_or_else(|| {
+                wrong(&format!("an integer from {} to {}", range.start(), range.end()))
+            })
+        };
+        let layout = |expected| Layout::from_name(text).ok_or_else(|| wrong(expected));
+        match name {
+            "topk" => self.topk = within(TOPK)?,
+            "quant_mode" => self.quant_mode = QuantMode::ALL[within(1..=QuantMode::ALL.len())? - 1],
+            "mask_mode" => match text.parse() {
+                Ok(0) => self.mask = Mask::None,
+                Ok(3) => self.mask = Mask::Causal,
+                _ => return Err(wrong("0 (no mask) or 3 (causal)")),
+            },
+            "cmp_ratio" => self.cmp_ratio = within(CMP_RATIO)?,
+            "layout_q" => self.layout_q = layout("BSND or TND")?,
+            "layout_k" => self.layout_k = layout("BSND, TND or PA_BBND")?,
+            "return_value" => self.return_value = within(0..=1)? == 1,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Checks `inputs`, and plans runs on any inputs that have their heads and lengths.
+    pub fn plan(&self, inputs: &Inputs<'_>) -> Result<Plan> {
+        self.check()?;
+        let problem = Problem::check(self, inputs)?;
+        Plan::new(self, problem.heads, &problem.lengths)
+    }
+
+    /// Plans before there is any data, as CANN's Metadata operator does.
+    ///
+    /// Of `lengths` it reads only `cu_seqlens_*`, `seqused_*` and `cmp_residual_k`.
+    pub fn plan_from_sizes(&self, sizes: Sizes, lengths: &Inputs<'_>) -> Result<Plan> {
+        self.check()?;
+        Plan::new(self, sizes.heads, &Lengths::from_sizes(self, sizes, lengths)?)
+    }
+
+    /// Plans, makes a workspace and the outputs, and runs.
+    pub fn select(&self, inputs: &Inputs<'_>) -> Result<Selection> {
+        self.check()?;
+        let problem = Problem::check(self, inputs)?;
+        let plan = Plan::new(self, problem.heads, &problem.lengths)?;
+        let shape = [problem.query_axes.as_slice(), &[1, self.topk]].concat();
+        let len = problem.rows().saturating_mul(self.topk);
+        let mut indices = zeroed("sparse_indices", len)?;
+        let mut values = self.return_value.then(|| zeroed("sparse_values", len)).transpose()?;
+        plan.run(inputs, &mut Workspace::new(&plan)?, &mut indices, values.as_deref_mut())?;
+        Ok(Selection { shape, indices, values })
+    }
+
+    fn check(&self) -> Result<()> {
+        for (name, value, range) in [
+            ("topk", self.topk, TOPK),
+            ("cmp_ratio", self.cmp_ratio, CMP_RATIO),
+            ("threads", self.threads, THREADS),
+        ] {
+            let (least, most) = (range.start(), range.end());
+            require!(
+                range.contains(&value),
+                Attribute,
+                name,
+                "is {value}, expected {least} to {most}"
+            );
+        }
+        let Self { layout_q, layout_k, .. } = *self;
+        require!(
+            layout_q != Layout::Paged,
+            Attribute,
+            "layout_q",
+            "is {layout_q}, expected BSND or TND"
+        );
+        require!(
+            layout_k == layout_q || layout_k == Layout::Paged,
+            Attribute,
+            "layout_k",
+            "is {layout_k}, expected PA_BBND or the same as layout_q, {layout_q}"
+        );
+        Ok(())
+    }
+}
+
+fn zeroed<T: Clone + Default>(name: &str, len: usize) -> Result<Vec<T>> {
+    let mut items = try_with_capacity(name, len)?;
+    items.resize(len, T::default());
+    Ok(items)
+}

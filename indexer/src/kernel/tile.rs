@@ -1,0 +1,220 @@
+//! Decodes a few vectors of keys, transposed so that each lane holds one key.
+
+use super::{MAX_TILE_KEYS, MAX_VECTORS, SCALE_BLOCKS};
+use crate::formats::{E2M1_DOUBLED, HIFLOAT8, e8m0, finite_or_nan, read_f16, read_f32};
+use crate::keys::PAGE_UNIT;
+use crate::simd::{Packing, Simd};
+use crate::{HEAD_DIM, QuantMode};
+
+const SIGN: u32 = 1 << 31;
+
+/// Up to a vector of keys in the caller's tensors.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct RawKeys<'a> {
+    /// Exactly these keys' elements.
+    pub(crate) elements: &'a [u8],
+    /// Starts at the first key's scales.
+    pub(crate) scales: &'a [u8],
+}
+
+/// Decoded keys. Lanes that have no key hold leftovers, whose scores are not used.
+#[repr(C, align(64))]
+pub(crate) struct Tile {
+    /// By word, then key.
+    pub(super) words: [u32; HEAD_DIM * MAX_TILE_KEYS],
+    /// The f32 that multiplies each key's score. NaN if anything in the key is not finite.
+    pub(super) factors: [u32; MAX_TILE_KEYS],
+    /// In the MX modes, the f32 that multiplies each block of each key.
+    pub(super) block_scales: [[u32; MAX_TILE_KEYS]; SCALE_BLOCKS],
+}
+
+impl Tile {
+    pub(crate) fn new() -> Self {
+        Self {
+            words: [0; HEAD_DIM * MAX_TILE_KEYS],
+            factors: [0; MAX_TILE_KEYS],
+            block_scales: [[0; MAX_TILE_KEYS]; SCALE_BLOCKS],
+        }
+    }
+}
+
+/// Fills `tile` from the first `VECTORS` of `raw`.
+#[inline(always)]
+pub(super) fn decode<S: Simd, const VECTORS: usize>(
+    simd: S,
+    mode: QuantMode,
+    raw: &[RawKeys<'_>; MAX_VECTORS],
+    tile: &mut Tile,
+) {
+    let vector_bytes = S::LANES * mode.head_bytes();
+    for (vector, raw) in raw[..VECTORS].iter().enumerate() {
+        let mut padded;
+        let elements = if raw.elements.len() == vector_bytes {
+            raw.elements
+        } else {
+            padded = [0; PAGE_UNIT * HEAD_DIM];
+            padded[..raw.elements.len()].copy_from_slice(raw.elements);
+            &padded[..vector_bytes]
+        };
+        let first = vector * S::LANES;
+        let mut flaws = [0; PAGE_UNIT];
+        let words = &mut tile.words[first..];
+        simd.store(decode_elements(simd, mode, elements, words, VECTORS * S::LANES), &mut flaws);
+        for (lane, flaws) in flaws[..raw.elements.len() / mode.head_bytes()].iter().enumerate() {
+            let factor =
+                decode_scales(mode, &raw.scales[lane * mode.scale_step()..], tile, first + lane);
+            tile.factors[first + lane] = if *flaws == 0 { factor } else { f32::NAN }.to_bits();
+        }
+    }
+}
+
+/// Stores a key's block scales, if it has any, and returns the factor of its score.
+#[inline(always)]
+fn decode_scales(mode: QuantMode, scales: &[u8], tile: &mut Tile, key: usize) -> f32 {
+    match mode {
+        QuantMode::Fp8 | QuantMode::HiFloat8 => finite_or_nan(read_f32(scales)),
+        QuantMode::Int8 => finite_or_nan(read_f16(scales)),
+        // A NaN among the block scales reaches the score by itself.
+        QuantMode::MxFp8 | QuantMode::MxFp4 => {
+            for (decoded, scale) in tile.block_scales.iter_mut().zip(&scales[..SCALE_BLOCKS]) {
+                decoded[key] = e8m0(*scale).to_bits();
+            }
+            1.0
+        }
+    }
+}
+
+/// Writes a vector for each word of the keys, `stride` apart. In the result, the lanes of keys
+/// with an element that is not finite are not zero.
+#[inline(always)]
+fn decode_elements<S: Simd>(
+    simd: S,
+    mode: QuantMode,
+    elements: &[u8],
+    words: &mut [u32],
+    stride: usize,
+) -> S::Vector {
+    let key_bytes = mode.head_bytes();
+    let span = S::packing(mode).words() * 4 / key_bytes * stride;
+    let mut flaws = simd.splat(0);
+    for piece in 0..key_bytes / 16 {
+        let quads = transpose(simd, &elements[16 * piece..], key_bytes);
+        for (index, quad) in quads.into_iter().enumerate() {
+            let words = &mut words[(4 * piece + index) * span..][..span - stride + S::LANES];
+            flaws = simd.or(flaws, decode_quad(simd, mode, quad, words, stride));
+        }
+    }
+    simd.and(flaws, simd.splat(0x8080_8080))
+}
+
+/// The first 16 bytes of each key, as four vectors that hold four bytes of a key in each lane.
+#[inline(always)]
+fn transpose<S: Simd>(simd: S, keys: &[u8], key_bytes: usize) -> [S::Vector; 4] {
+    let keys = &keys[..(S::LANES - 1) * key_bytes + 16];
+    let mut rows = [simd.splat(0); 4];
+    for (key, row) in rows.iter_mut().enumerate() {
+        *row = simd.load_groups(&keys[key * key_bytes..], 4 * key_bytes);
+    }
+    let [low_01, high_01] = simd.zip_words(rows[0], rows[1]);
+    let [low_23, high_23] = simd.zip_words(rows[2], rows[3]);
+    let [first, second] = simd.zip_pairs(low_01, low_23);
+    let [third, fourth] = simd.zip_pairs(high_01, high_23);
+    [first, second, third, fourth]
+}
+
+/// Decodes four bytes of each key. In the result, the top bit of some byte is set in the lanes
+/// where one of them is not finite.
+#[inline(always)]
+fn decode_quad<S: Simd>(
+    simd: S,
+    mode: QuantMode,
+    quad: S::Vector,
+    words: &mut [u32],
+    stride: usize,
+) -> S::Vector {
+    let mut flaws = simd.splat(0);
+    let mut floats = [flaws; 4];
+    match mode {
+        QuantMode::Fp8 | QuantMode::MxFp8 => {
+            for (byte, float) in (0..).zip(&mut floats) {
+                *float = e4m3(simd, simd.shift_left(quad, 24 - 8 * byte));
+            }
+            store_floats(simd, S::FLOATS, floats, words, stride);
+            // Only a NaN, whose seven low bits are all set, carries into the eighth.
+            flaws = simd.add_i32(simd.and(quad, simd.splat(0x7F7F_7F7F)), simd.splat(0x0101_0101));
+        }
+        QuantMode::HiFloat8 => {
+            for (byte, float) in (0..).zip(&mut floats) {
+                *float = simd.gather(&HIFLOAT8, simd.shift_right(quad, 8 * byte));
+                // Only an exponent whose bits are all set carries into the sign.
+                let exponent = simd.and(*float, simd.splat(0xFF << 23));
+                flaws = simd.or(flaws, simd.add_i32(exponent, simd.splat(1 << 23)));
+            }
+            store_floats(simd, S::FLOATS, floats, words, stride);
+            flaws = simd.and(flaws, simd.splat(SIGN));
+        }
+        QuantMode::Int8 => store_integers(simd, quad, words, stride),
+        QuantMode::MxFp4 => {
+            let half = S::INTEGERS.words() * 4 / HEAD_DIM * stride;
+            for nibble in 0..2 {
+                let nibbles = simd.and(simd.shift_right(quad, 4 * nibble), simd.splat(0x0F0F_0F0F));
+                let doubled = simd.lookup_bytes(E2M1_DOUBLED, nibbles);
+                store_integers(simd, doubled, &mut words[nibble as usize * half..], stride);
+            }
+        }
+    }
+    flaws
+}
+
+/// The E4M3 number in the top byte of each lane; NaN gives 480. No subnormal f32 comes up on the
+/// way, because some CPUs are very slow with those.
+#[inline(always)]
+fn e4m3<S: Simd>(simd: S, top: S::Vector) -> S::Vector {
+    let fields = simd.and(simd.shift_right(top, 4), simd.splat(0x7F << 20));
+    let if_normal = simd.add_i32(fields, simd.splat((127 - 7) << 23));
+    // This takes away the implicit bit. It is the lesser exactly when the exponent field is 0.
+    let if_subnormal =
+        simd.mul_add_f32(if_normal, simd.splat_f32(2.0), simd.splat_f32(-1.0 / 64.0));
+    simd.or(simd.min_f32(if_normal, if_subnormal), simd.and(top, simd.splat(SIGN)))
+}
+
+#[inline(always)]
+fn store_floats<S: Simd>(
+    simd: S,
+    packing: Packing,
+    floats: [S::Vector; 4],
+    words: &mut [u32],
+    stride: usize,
+) {
+    if packing == Packing::F32 {
+        for (word, float) in floats.into_iter().enumerate() {
+            simd.store(float, &mut words[word * stride..]);
+        }
+    } else {
+        for word in 0..2 {
+            let pair = simd.or(simd.shift_right(floats[2 * word], 16), floats[2 * word + 1]);
+            simd.store(pair, &mut words[word * stride..]);
+        }
+    }
+}
+
+/// Stores the four signed bytes in each lane.
+#[inline(always)]
+fn store_integers<S: Simd>(simd: S, quad: S::Vector, words: &mut [u32], stride: usize) {
+    match S::INTEGERS {
+        Packing::ByteQuad => simd.store(simd.xor(quad, simd.splat(0x8080_8080)), words),
+        Packing::I16Pair => {
+            let [even, odd] = simd.widen_bytes(quad);
+            simd.store(even, words);
+            simd.store(odd, &mut words[stride..]);
+        }
+        Packing::F32 | Packing::Bf16Pair => {
+            let mut floats = [quad; 4];
+            for (byte, float) in (0..).zip(&mut floats) {
+                let top = simd.shift_left(quad, 24 - 8 * byte);
+                *float = simd.i32_to_f32(simd.shift_right_signed(top, 24));
+            }
+            store_floats(simd, S::INTEGERS, floats, words, stride);
+        }
+    }
+}

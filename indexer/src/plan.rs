@@ -1,0 +1,170 @@
+//! The plan: a batch cut into tasks that keep every thread busy until the end.
+//!
+//! Neighbouring queries form a block, so that each key is decoded once for all of them. A task is
+//! a range of one block's keys. Threads take tasks in order, and tasks shrink as the work runs
+//! out: early blocks go to one thread whole, while the last ones, or a lone long query, are shared.
+
+use std::fmt;
+use std::ops::Range;
+
+use half::bf16;
+
+use crate::error::{fault, require, try_with_capacity};
+use crate::kernel::{MAX_TILE_KEYS, Routines};
+use crate::lengths::{Lengths, Sequence};
+use crate::problem::Problem;
+use crate::run::{self, Outputs};
+use crate::workspace::Needs;
+use crate::{Indexer, Inputs, Result, Workspace};
+
+/// The queries in a full block. Decoded, they take 256 KiB, and stay in the second-level cache.
+pub(crate) const BLOCK_QUERIES: usize = 8;
+
+/// The least work that is worth a task, in heads times keys: about 100 microseconds.
+const MIN_TASK_WORK: usize = 64 * 768;
+
+/// Neighbouring queries of one sequence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Block {
+    pub(crate) sequence: usize,
+    pub(crate) queries: Range<usize>,
+    /// How many keys the last query sees. No other sees more.
+    pub(crate) keys: usize,
+}
+
+/// Some of a block's keys, starting on a tile.
+#[derive(Clone, Debug)]
+pub(crate) struct Task {
+    pub(crate) block: Block,
+    pub(crate) keys: Range<usize>,
+}
+
+/// How to share a batch among threads, and the workspace that this takes.
+///
+/// It serves all inputs with the heads and lengths that it was made for, such as every layer's in
+/// one decoding step. It never affects a result.
+#[derive(Clone)]
+pub struct Plan {
+    pub(crate) indexer: Indexer,
+    pub(crate) routines: Routines,
+    pub(crate) heads: usize,
+    pub(crate) sequences: Vec<Sequence>,
+    pub(crate) tasks: Vec<Task>,
+}
+
+impl Plan {
+    pub(crate) fn new(indexer: &Indexer, heads: usize, lengths: &Lengths<'_>) -> Result<Self> {
+        let routines = indexer.kernel.routines(indexer.quant_mode)?;
+        let sequences: Vec<_> = lengths.sequences().collect();
+        let tasks = cut_into_tasks(indexer, heads, &sequences)?;
+        Ok(Self { indexer: *indexer, routines, heads, sequences, tasks })
+    }
+
+    /// The memory of a [`Workspace`] for this plan. It does not depend on the number of keys.
+    pub fn workspace_bytes(&self) -> usize {
+        self.needs().bytes()
+    }
+
+    /// Writes each query's best keys to `indices`, and their scores to `values`.
+    ///
+    /// Both have `topk` elements for each query token, used or not. Pass `values` exactly when
+    /// [`Indexer::return_value`] is set. A run that succeeds allocates nothing, and one that fails
+    /// writes nothing.
+    pub fn run(
+        &self,
+        inputs: &Inputs<'_>,
+        workspace: &mut Workspace,
+        indices: &mut [i32],
+        values: Option<&mut [bf16]>,
+    ) -> Result<()> {
+        let problem = Problem::check(&self.indexer, inputs)?;
+        self.check_made_for(&problem)?;
+        require!(
+            workspace.fits(self),
+            Plan,
+            "workspace",
+            "was made for a smaller plan; call Workspace::reserve with this one"
+        );
+        let outputs = Outputs::check(&self.indexer, problem.rows(), indices, values)?;
+        run::run(self, &problem, workspace, outputs);
+        Ok(())
+    }
+
+    pub(crate) fn needs(&self) -> Needs {
+        let longest = self.sequences.iter().map(|sequence| sequence.queries).max();
+        Needs {
+            threads: self.indexer.threads,
+            queries: longest.unwrap_or(0).min(BLOCK_QUERIES),
+            query_words: self.routines.query_words(self.heads),
+            topk: self.indexer.topk,
+        }
+    }
+
+    fn check_made_for(&self, problem: &Problem<'_>) -> Result<()> {
+        let (planned, given) = (self.heads, problem.heads);
+        require!(planned == given, Plan, "plan", "is for {planned} heads, but q has {given}");
+        let (planned, given) = (self.sequences.len(), problem.lengths.batch);
+        require!(
+            planned == given,
+            Plan,
+            "plan",
+            "is for {planned} sequences, but there are {given}"
+        );
+        let pairs = self.sequences.iter().zip(problem.lengths.sequences());
+        match pairs.enumerate().find(|(_, (planned, given))| *planned != given) {
+            None => Ok(()),
+            Some((number, (planned, given))) => Err(fault!(
+                Plan,
+                "plan",
+                "is for {planned:?}, but sequence {number} is {given:?}; plan again when lengths change"
+            )),
+        }
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Plan")
+            .field("indexer", &self.indexer)
+            .field("heads", &self.heads)
+            .field("sequences", &self.sequences.len())
+            .field("tasks", &self.tasks.len())
+            .field("workspace_bytes", &self.workspace_bytes())
+            .finish()
+    }
+}
+
+/// The blocks of the queries that see any key.
+fn blocks(indexer: &Indexer, sequences: &[Sequence]) -> impl Iterator<Item = Block> {
+    let in_sequence = move |(number, sequence): (usize, &Sequence)| {
+        let sequence = *sequence;
+        (0..sequence.queries).step_by(BLOCK_QUERIES).map(move |first| {
+            let queries = first..sequence.queries.min(first + BLOCK_QUERIES);
+            Block { sequence: number, keys: sequence.visible(indexer, queries.end - 1), queries }
+        })
+    };
+    sequences.iter().enumerate().flat_map(in_sequence).filter(|block| block.keys > 0)
+}
+
+fn cut_into_tasks(indexer: &Indexer, heads: usize, sequences: &[Sequence]) -> Result<Vec<Task>> {
+    let most_blocks = sequences.iter().map(|sequence| sequence.queries.div_ceil(BLOCK_QUERIES));
+    let mut tasks = try_with_capacity("plan", most_blocks.sum())?;
+    let work_per_key = |block: &Block| block.queries.len() * heads;
+    let mut work_left = blocks(indexer, sequences)
+        .map(|block| (work_per_key(&block) * block.keys) as u128)
+        .sum::<u128>();
+    // Half of an even share leaves enough for the others to make up for a thread that is slowed.
+    let shares = if indexer.threads == 1 { 1 } else { 2 * indexer.threads as u128 };
+    for block in blocks(indexer, sequences) {
+        let mut start = 0;
+        while start < block.keys {
+            let work = (work_left / shares).max(MIN_TASK_WORK as u128);
+            let keys = work.div_ceil(work_per_key(&block) as u128).min(block.keys as u128) as usize;
+            let end = block.keys.min(start + keys.next_multiple_of(MAX_TILE_KEYS));
+            work_left -= (work_per_key(&block) * (end - start)) as u128;
+            tasks.push(Task { block: block.clone(), keys: start..end });
+            start = end;
+        }
+    }
+    Ok(tasks)
+}
