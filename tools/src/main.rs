@@ -7,6 +7,7 @@
 mod output;
 
 mod child;
+mod indexer;
 mod perftest;
 mod run;
 
@@ -21,6 +22,7 @@ use rucx_ucs::Config;
 enum Command {
     Perftest(Box<perftest::Options>),
     Run(run::Args),
+    Indexer(indexer::Args),
 }
 
 fn main() -> ExitCode {
@@ -28,6 +30,7 @@ fn main() -> ExitCode {
     let outcome = settings().and_then(|config| match command {
         Command::Perftest(options) => perftest::run(*options, config),
         Command::Run(args) => run::run(&args),
+        Command::Indexer(args) => indexer::run(&args),
     });
     outcome.unwrap_or_else(|error| output::fail(&error))
 }

@@ -6,6 +6,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod clock;
+mod indexer;
 mod meter;
 mod options;
 mod pairing;
@@ -22,7 +23,7 @@ use meter::{Measurement, Meter, Shape};
 pub(crate) use options::Options;
 use session::{Session, Workload};
 
-const FAMILIES: &[&[Test]] = &[];
+const FAMILIES: &[&[Test]] = &[indexer::TESTS];
 
 /// One value of `-t`.
 struct Test {

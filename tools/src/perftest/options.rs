@@ -126,6 +126,9 @@ pub(super) struct Params {
     /// Threads, for tests that compute
     #[arg(short = 'T', value_name = "COUNT", value_parser = value_parser!(u16).range(1..=4096))]
     pub(super) threads: Option<u16>,
+
+    #[command(flatten, next_help_heading = "Indexer tests")]
+    pub(super) indexer: super::indexer::IndexerParams,
 }
 
 #[derive(Clone, Copy, Debug, clap::Args)]

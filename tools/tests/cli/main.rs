@@ -1,5 +1,6 @@
 //! The `rucx` command, run as its users run it.
 
+mod indexer;
 mod run;
 
 use std::process::{Command, Output};

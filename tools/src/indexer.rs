@@ -1,0 +1,105 @@
+//! `rucx indexer`: runs the lightning indexer on a safetensors file.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::thread::available_parallelism;
+
+use anyhow::{Context, Result, bail};
+use rucx_indexer::{DType, Indexer, Inputs, Kernel, Selection, Tensor};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use zerocopy::IntoBytes;
+
+const MOST_THREADS: u16 = 1024;
+
+/// Select each query's best keys with the quantised lightning indexer
+///
+/// The input holds the tensors q, k, w, q_descale and k_descale, and as needed cu_seqlens_q,
+/// cu_seqlens_k, seqused_q, seqused_k, cmp_residual_k, block_table and output_idx_offset.
+///
+/// Its metadata may set topk (2048), quant_mode (1), mask_mode (0), cmp_ratio (1), layout_q (BSND),
+/// layout_k (BSND) and return_value (0).
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  rucx indexer --input in.safetensors --output out.safetensors")]
+pub(crate) struct Args {
+    /// The safetensors file to read
+    #[arg(short, long, value_name = "FILE")]
+    input: PathBuf,
+
+    /// Where to write sparse_indices and, if return_value is 1, sparse_values
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+
+    /// Threads. The result does not depend on them [default: one for each CPU]
+    #[arg(short = 'T', long, value_name = "COUNT")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=i64::from(MOST_THREADS)))]
+    threads: Option<u16>,
+
+    /// avx512-bf16, avx512, avx2 or portable [default: the first that this CPU has]
+    #[arg(long, value_name = "NAME")]
+    kernel: Option<Kernel>,
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    let cpus = available_parallelism().map_or(1, usize::from).min(MOST_THREADS.into());
+    let indexer = Indexer::new()
+        .threads(args.threads.map_or(cpus, usize::from))
+        .kernel(args.kernel.unwrap_or_else(Kernel::best));
+    let (input, output) = (args.input.display(), args.output.display());
+    let file = fs::read(&args.input).with_context(|| format!("cannot read {input}"))?;
+    let selection = select(indexer, &file).with_context(|| input.to_string())?;
+    write(&args.output, &serialise(&selection)?)
+        .with_context(|| format!("cannot write {output}"))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn select(mut indexer: Indexer, file: &[u8]) -> Result<Selection> {
+    let (_, header) = SafeTensors::read_metadata(file).context("not a safetensors file")?;
+    // Sorted, so that a file with several faults always gets the same message.
+    let mut attributes: Vec<_> = header.metadata().iter().flatten().collect();
+    attributes.sort_unstable();
+    for (name, text) in attributes {
+        indexer.set(name, text)?;
+    }
+    let tensors = SafeTensors::deserialize(file).context("not a safetensors file")?;
+    let mut inputs = Inputs::new();
+    // `metadata` is CANN's plan, which never changes a result.
+    for name in header.offset_keys().iter().filter(|name| *name != "metadata") {
+        let view = tensors.tensor(name)?;
+        inputs.set(name, Tensor::new(dtype(name, view.dtype())?, view.shape(), view.data()))?;
+    }
+    Ok(indexer.select(&inputs)?)
+}
+
+fn dtype(name: &str, dtype: Dtype) -> Result<DType> {
+    Ok(match dtype {
+        Dtype::F8_E4M3 => DType::E4M3,
+        Dtype::I8 => DType::I8,
+        Dtype::U8 => DType::U8,
+        Dtype::F16 => DType::F16,
+        Dtype::F32 => DType::F32,
+        Dtype::I32 => DType::I32,
+        _ => bail!("{name} has dtype {dtype}, but inputs are F8_E4M3, I8, U8, F16, F32 or I32"),
+    })
+}
+
+fn serialise(selection: &Selection) -> Result<Vec<u8>> {
+    let Selection { shape, indices, values, .. } = selection;
+    let view = |dtype, bytes| TensorView::new(dtype, shape.clone(), bytes);
+    let mut tensors = vec![("sparse_indices", view(Dtype::I32, indices.as_bytes())?)];
+    if let Some(values) = values {
+        tensors.push(("sparse_values", view(Dtype::BF16, values.as_bytes())?));
+    }
+    Ok(safetensors::serialize(tensors, None)?)
+}
+
+/// Writes a whole file or none. The path may also be a pipe or a device.
+fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    let outcome = File::create(path)?.write_all(bytes);
+    if outcome.is_err() && path.symlink_metadata().is_ok_and(|file| file.is_file()) {
+        let _ = fs::remove_file(path);
+    }
+    Ok(outcome?)
+}

@@ -1,0 +1,148 @@
+//! `rucx indexer` on files that are written byte by byte, and the indexer's benchmarks.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::{Outcome, rucx};
+
+/// A tensor's name, type, shape and bytes.
+type Entry = (&'static str, &'static str, Vec<usize>, Vec<u8>);
+
+fn safetensors(attributes: Value, tensors: &[Entry]) -> Vec<u8> {
+    let (mut header, mut data) = (json!({}), Vec::<u8>::new());
+    if !attributes.is_null() {
+        header["__metadata__"] = attributes;
+    }
+    for (name, dtype, shape, bytes) in tensors {
+        let offsets = [data.len(), data.len() + bytes.len()];
+        header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": offsets});
+        data.extend(bytes);
+    }
+    let header = header.to_string();
+    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
+}
+
+fn integers(name: &'static str, shape: &[usize], values: &[i32]) -> Entry {
+    (name, "I32", shape.into(), values.iter().flat_map(|value| value.to_le_bytes()).collect())
+}
+
+/// Runs the command on `input`, and returns the file that it wrote, if any.
+fn select(input: &[u8]) -> (Outcome, Option<Vec<u8>>) {
+    let name = format!("{}-{}", rucx_testkit::test_name().replace(':', "-"), std::process::id());
+    let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
+    fs::create_dir_all(&folder).unwrap();
+    fs::write(folder.join("in"), input).unwrap();
+    let outcome = Outcome::of(rucx("indexer --input in --output out").current_dir(&folder));
+    let output = fs::read(folder.join("out")).ok();
+    fs::remove_dir_all(folder).unwrap();
+    (outcome, output)
+}
+
+fn outputs(input: &[u8]) -> Vec<(String, String, Vec<usize>, Vec<u8>)> {
+    let (outcome, file) = select(input);
+    assert_eq!(outcome.success(), "");
+    let file = file.unwrap();
+    let tensors = ::safetensors::SafeTensors::deserialize(&file).unwrap().tensors().into_iter();
+    let mut tensors: Vec<_> = tensors
+        .map(|(name, view)| {
+            (name, view.dtype().to_string(), view.shape().into(), view.data().into())
+        })
+        .collect();
+    tensors.sort();
+    tensors
+}
+
+fn owned((name, dtype, shape, bytes): Entry) -> (String, String, Vec<usize>, Vec<u8>) {
+    (name.into(), dtype.into(), shape, bytes)
+}
+
+fn vendors_example() -> Vec<Entry> {
+    vec![
+        ("q", "F8_E4M3", vec![2, 4, 64, 128], vec![0x38; 512 * 128]),
+        ("k", "F8_E4M3", vec![2, 8, 1, 128], vec![0x38; 16 * 128]),
+        ("w", "F32", vec![2, 4, 64], 0.01f32.to_le_bytes().repeat(512)),
+        ("q_descale", "F32", vec![2, 4, 64], 1f32.to_le_bytes().repeat(512)),
+        ("k_descale", "F32", vec![2, 8, 1], 1f32.to_le_bytes().repeat(16)),
+    ]
+}
+
+#[test]
+fn a_file_with_no_attributes_gets_the_defaults() {
+    let row: Vec<_> = (0..2048).map(|at| if at < 8 { at } else { -1 }).collect();
+    let expected = integers("sparse_indices", &[2, 4, 1, 2048], &row.repeat(8));
+    assert_eq!(outputs(&safetensors(Value::Null, &vendors_example())), [owned(expected)]);
+}
+
+#[test]
+fn attributes_and_optional_tensors_take_effect_at_any_alignment() {
+    let one = vec![0x00, 0x3C];
+    let keys = (0..32).flat_map(|key| [key; 128]).collect();
+    let attributes = json!({
+        "topk": "4", "quant_mode": "2", "mask_mode": "3", "cmp_ratio": "2", "layout_q": "TND",
+        "layout_k": "PA_BSND", "return_value": "1", "format": "pt",
+    });
+    let tensors = [
+        ("metadata", "BOOL", vec![3], vec![0; 3]),
+        ("q", "I8", vec![3, 1, 128], vec![8; 3 * 128]),
+        ("k", "I8", vec![2, 16, 1, 128], keys),
+        ("w", "F16", vec![3, 1], one.repeat(3)),
+        ("q_descale", "F16", vec![3, 1], one.repeat(3)),
+        ("k_descale", "F16", vec![2, 16, 1], one.repeat(32)),
+        integers("cu_seqlens_q", &[2], &[0, 3]),
+        integers("seqused_k", &[1], &[3]),
+        integers("cmp_residual_k", &[1], &[1]),
+        integers("block_table", &[1, 2], &[1, 99]),
+        integers("output_idx_offset", &[3, 1], &[0, 10, 20]),
+    ];
+    // The keys in page 1 score 16, 17 and 18.
+    let indices = [1, 0, -1, -1, 12, 11, 10, -1, 22, 21, 20, -1];
+    let bits = |index: i32| if index < 0 { 0xFF80u16 } else { 0x4180 + 8 * (index % 10) as u16 };
+    let values = indices.into_iter().flat_map(|index| bits(index).to_le_bytes()).collect();
+    let expected = [
+        integers("sparse_indices", &[3, 1, 4], &indices),
+        ("sparse_values", "BF16", vec![3, 1, 4], values),
+    ];
+    assert_eq!(outputs(&safetensors(attributes, &tensors)), expected.map(owned));
+}
+
+#[test]
+fn a_fault_is_named_and_leaves_no_output() {
+    let example = vendors_example();
+    let whole = safetensors(Value::Null, &example);
+    let with = |entry| safetensors(Value::Null, &[&example[..], &[entry]].concat());
+    for (input, cause) in [
+        (Vec::new(), "not a safetensors file"),
+        (vec![0xFF; 64], "not a safetensors file"),
+        (whole[..whole.len() - 1].into(), "not a safetensors file"),
+        (safetensors(json!({"topk": "many"}), &example), "topk is \"many\""),
+        (safetensors(json!({"quant_mode": "2"}), &example), "q has dtype F8_E4M3, expected I8"),
+        (safetensors(Value::Null, &example[..4]), "k_descale is missing"),
+        (with(integers("weights", &[1], &[0])), "weights is not an input"),
+        (with(("seqused_k", "I64", vec![2], vec![0; 16])), "seqused_k has dtype I64"),
+        (with(integers("seqused_k", &[2], &[8, 9])), "seqused_k is 9"),
+    ] {
+        let (outcome, output) = select(&input);
+        outcome.assert_fails(1, cause);
+        assert_eq!((outcome.stderr.lines().count(), output), (1, None));
+    }
+    Outcome::of(&mut rucx("indexer --input absent --output out")).assert_fails(1, "read absent");
+    Outcome::of(&mut rucx("indexer --input in")).assert_fails(2, "--output");
+}
+
+#[test]
+fn the_benchmarks_run_in_every_mode() {
+    let prefill = (1..=5).map(|mode| (format!("prefill --queries 9 --quant-mode {mode}"), 9));
+    for (test, queries) in prefill.chain([("decode --kernel portable".into(), 1)]) {
+        let arguments = format!("perftest -t indexer_{test} --keys 2500 -T 2 -n 2 --json");
+        let line: Value =
+            serde_json::from_str(&Outcome::of(&mut rucx(&arguments)).success()).unwrap();
+        for (field, value) in
+            [("queries", queries), ("keys", 2500), ("threads", 2), ("iterations", 2)]
+        {
+            assert_eq!(line[field], value, "{line}");
+        }
+        assert!(line["median_us"].as_f64() > Some(0.0), "{line}");
+    }
+}
