@@ -77,7 +77,7 @@ fn a_file_with_no_attributes_gets_the_defaults() {
 
 #[test]
 fn attributes_and_optional_tensors_take_effect_at_any_alignment() {
-    let one = vec![0x00, 0x3C];
+    let one = [0x00, 0x3C];
     let keys = (0..32).flat_map(|key| [key; 128]).collect();
     let attributes = json!({
         "topk": "4", "quant_mode": "2", "mask_mode": "3", "cmp_ratio": "2", "layout_q": "TND",
