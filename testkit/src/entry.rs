@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,7 +16,7 @@ use nix::libc;
 
 use crate::{Channel, Value, test_name};
 
-/// Holds the result of [`locate`].
+/// Holds the result of [`locate_role`].
 pub(crate) const ENTRY: &str = "TESTKIT_ENTRY";
 /// The exit code of a Rust program that panicked.
 pub(crate) const FAILED: i32 = 101;
@@ -26,18 +27,34 @@ pub(crate) static IN_CHILD: AtomicBool = AtomicBool::new(false);
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = take_over;
 
+/// A function that another process can be told to call, with the channel and some state.
+type Entry = fn(&mut Option<Channel>, &mut dyn Any);
+
 /// Names the function that receives an `A` and calls an `F` with it.
-pub(crate) fn locate<A: Value, F: Fn(Channel, A) + Copy>(_role: F) -> String {
+pub(crate) fn locate_role<A: Value, F: Fn(Channel, A) + Copy>(role: F) -> usize {
+    locate(move |parent, _| {
+        let mut parent = parent.take().expect("a child has a channel");
+        let argument = parent.recv();
+        role(parent, argument);
+    })
+}
+
+/// Names a function that calls `closure`, for [`resolve`] in another process.
+pub(crate) fn locate<F: Fn(&mut Option<Channel>, &mut dyn Any) + Copy>(_closure: F) -> usize {
     const {
         assert!(size_of::<F>() == 0, "a child's closure captures nothing: pass it an argument");
     }
-    let enter: fn(Channel) = |mut parent| {
-        // SAFETY: `F` has no bytes and is `Copy`, and the parent held one.
-        let role: F = unsafe { mem::zeroed() };
-        let argument = parent.recv();
-        role(parent, argument);
-    };
-    (enter as usize).wrapping_sub(landmark()).to_string()
+    // SAFETY: `F` has no bytes and is `Copy`, and the parent held one.
+    let entry: Entry = |channel, state| (unsafe { mem::zeroed::<F>() })(channel, state);
+    (entry as usize).wrapping_sub(landmark())
+}
+
+/// # Safety
+///
+/// `distance` must come from [`locate`] in this executable.
+pub(crate) unsafe fn resolve(distance: usize) -> Entry {
+    // SAFETY: the sum is the address of the `Entry` that `locate` measured.
+    unsafe { mem::transmute::<usize, Entry>(landmark().wrapping_add(distance)) }
 }
 
 fn landmark() -> usize {
@@ -50,16 +67,15 @@ extern "C" fn take_over() {
     unsafe { env::remove_var(ENTRY) };
     IN_CHILD.store(true, Ordering::Relaxed);
 
-    let address = landmark().wrapping_add(distance.parse().expect("a distance from `locate`"));
     // SAFETY: only `Process::spawn` sets the variable, to what `locate` found in this executable.
-    let enter = unsafe { mem::transmute::<usize, fn(Channel)>(address) };
+    let enter = unsafe { resolve(distance.parse().expect("a distance from `locate`")) };
 
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
         eprint!("in a child of {}:", test_name());
         report(panic);
     }));
-    let outcome = panic::catch_unwind(|| enter(channel_from_stdin()));
+    let outcome = panic::catch_unwind(|| enter(&mut Some(channel_from_stdin()), &mut ()));
     let _ = io::stdout().flush();
     exit(if outcome.is_ok() { 0 } else { FAILED });
 }

@@ -3,6 +3,7 @@
 //! | To | Use |
 //! |---|---|
 //! | run a closure in another process, talk to it, kill or stop it | [`spawn`], [`Process`], [`Child`] |
+//! | drive a child step by step from the test | [`Server`], [`Channel::call`] |
 //! | run a closure on several ranks | [`group`] |
 //! | wait without hanging | [`until`], [`watchdog`], [`patience`] |
 //! | build hosts, cables and private mounts | [`sandbox`], [`Host`], [`Switch`] |
@@ -32,6 +33,7 @@ mod network;
 pub mod pattern;
 mod process;
 pub mod rdma;
+mod remote;
 pub mod restrict;
 mod sandbox;
 mod seed;
@@ -48,6 +50,7 @@ pub use network::{Host, Switch};
 pub use nix::errno::Errno;
 pub use nix::libc;
 pub use process::{Child, Exit, Process, in_child, spawn};
+pub use remote::Server;
 pub use sandbox::{mount_tmpfs, sandbox};
 pub use seed::{for_seeds, rng};
 pub use skip::{has_program, report_skip, test_name};

@@ -82,7 +82,7 @@ impl Process {
         command
             .arg0(std::env::args_os().next().unwrap_or_default())
             .envs(self.variables.iter().map(|(name, value)| (name, value)))
-            .env(entry::ENTRY, entry::locate(role))
+            .env(entry::ENTRY, entry::locate_role(role).to_string())
             .env(skip::TEST_NAME, skip::test_name())
             .stdin(OwnedFd::from(theirs));
         let settings = self.clone();
