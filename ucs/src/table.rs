@@ -60,6 +60,12 @@ impl<T> Table<T> {
         self.slots.get_mut(id.index()).filter(|slot| slot.0 == id).map(|slot| &mut slot.1)
     }
 
+    /// The entry whose id has this [index](Id::index).
+    #[inline]
+    pub fn at_mut(&mut self, index: usize) -> Option<&mut T> {
+        self.slots.get_mut(index).map(|slot| &mut slot.1)
+    }
+
     /// Takes the entry out.
     #[inline]
     pub fn remove(&mut self, id: Id) -> Option<T> {

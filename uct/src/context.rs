@@ -1,0 +1,188 @@
+//! What the workers of a process share: settings, the async context, domains and regions.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, OnceLock};
+
+use rucx_ucs::{AsyncContext, AsyncMode, Config, Error, Result, Status};
+
+use crate::memory::Registry;
+use crate::transport::COMPONENTS;
+use crate::{
+    Access, Buffer, MemoryDomain, MemoryKind, Region, RegionId, RegionSlice, RemoteKey, Resource,
+    SpanMut, Target,
+};
+
+/// The root of everything in uct. Clones are cheap, and any thread may use them.
+#[derive(Clone, Debug)]
+pub struct Context(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    config: Config,
+    events: AsyncContext,
+    regions: Arc<Registry>,
+    /// What each of `COMPONENTS` found, looked up on first use.
+    domains: Vec<OnceLock<Result<Vec<MemoryDomain>>>>,
+}
+
+impl Context {
+    /// A context with the environment's settings and an async thread of its own.
+    pub fn new() -> Result<Self> {
+        Self::with_config(Config::from_env()?)
+    }
+
+    /// A context with these settings and an async thread of its own.
+    pub fn with_config(config: Config) -> Result<Self> {
+        Ok(Self::with_async_context(config, AsyncContext::new(AsyncMode::Thread)?))
+    }
+
+    /// A context on the given async context. In poll mode, `progress` does that context's work,
+    /// so peers connect only while some worker calls it.
+    pub fn with_async_context(config: Config, events: AsyncContext) -> Self {
+        let domains = COMPONENTS.iter().map(|_| OnceLock::new()).collect();
+        Self(Arc::new(Inner { config, events, regions: Arc::default(), domains }))
+    }
+
+    /// The settings.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// The async context.
+    pub fn async_context(&self) -> &AsyncContext {
+        &self.0.events
+    }
+
+    /// Every memory domain of this machine, whatever the settings allow.
+    pub fn domains(&self) -> Vec<MemoryDomain> {
+        (0..COMPONENTS.len())
+            .filter_map(|index| self.component(index).as_ref().ok())
+            .flatten()
+            .cloned()
+            .collect()
+    }
+
+    /// The memory domain with this name.
+    pub fn domain(&self, name: &str) -> Result<MemoryDomain> {
+        let domains = self.domains();
+        domains.iter().find(|domain| domain.name() == name).cloned().ok_or_else(|| {
+            let names: Vec<_> = domains.iter().map(MemoryDomain::name).collect();
+            Error::new(
+                Status::NoDevice,
+                format!("there is no memory domain {name:?}; there are: {}", names.join(", ")),
+            )
+        })
+    }
+
+    /// The transports that this machine lacks, each with the reason.
+    pub fn missing_transports(&self) -> Vec<(&'static str, Error)> {
+        let mut missing = Vec::new();
+        for (index, component) in COMPONENTS.iter().enumerate() {
+            if let Err(error) = self.component(index) {
+                missing.extend(component.transports.iter().map(|&name| (name, error.clone())));
+            }
+        }
+        missing
+    }
+
+    /// The resource with this transport and device, or with no device the transport's first, and
+    /// its domain. The error lists those that exist.
+    pub fn find_resource(
+        &self,
+        transport: &str,
+        device: Option<&str>,
+    ) -> Result<(MemoryDomain, Resource)> {
+        let name = rucx_ucs::canonical_transport(transport).unwrap_or(transport);
+        let mut problem = format!("there is no transport {transport:?}");
+        if let Some(index) =
+            COMPONENTS.iter().position(|component| component.transports.contains(&name))
+        {
+            let domains = self.component(index).as_ref();
+            let wanted = |found: &Resource| {
+                found.transport == name && device.is_none_or(|device| device == found.device)
+            };
+            for domain in domains.into_iter().flatten() {
+                if let Some(resource) = domain.resources().into_iter().find(wanted) {
+                    return Ok((domain.clone(), resource));
+                }
+            }
+            problem = match (domains, device) {
+                (Err(error), _) => format!("{name} is not available: {error}"),
+                (_, Some(device)) => format!("{name} has no device {device:?}"),
+                (_, None) => format!("{name} has no usable device"),
+            };
+        }
+        let all: Vec<_> = self
+            .domains()
+            .iter()
+            .flat_map(MemoryDomain::resources)
+            .map(|found| found.to_string())
+            .collect();
+        Err(Error::new(Status::NoDevice, format!("{problem}; there are: {}", all.join(", "))))
+    }
+
+    /// Allocates zeroed, page-aligned memory that peers on this host can map once it is exposed.
+    /// Each allocation holds one descriptor.
+    pub fn allocate(&self, len: usize) -> Result<Buffer> {
+        Buffer::allocate(len)
+    }
+
+    /// Opens a buffer to the peers that are given its key.
+    pub fn expose(&self, buffer: impl Into<Buffer>, access: Access) -> Result<Region> {
+        Region::expose(&self.0.regions, buffer.into(), access)
+    }
+
+    /// Opens foreign memory to the peers that are given its key.
+    ///
+    /// # Safety
+    ///
+    /// The range must be memory of that kind, and writable unless it is only ever read. It must
+    /// stay so, with no Rust reference to it, until the region and all its slices are gone.
+    pub unsafe fn register(
+        &self,
+        start: *mut u8,
+        len: usize,
+        kind: MemoryKind,
+        access: Access,
+    ) -> Result<Region> {
+        if (start.is_null() && len > 0)
+            || len > isize::MAX as usize
+            || start.addr().checked_add(len).is_none()
+        {
+            return Err(Error::new(
+                Status::InvalidParam,
+                format!("{len} bytes at {start:p} are no range of memory"),
+            ));
+        }
+        // SAFETY: the caller vouches for the range for as long as anything made from it exists.
+        Region::foreign(
+            &self.0.regions,
+            unsafe { SpanMut::from_raw_parts(start, len, kind) },
+            access,
+        )
+    }
+
+    /// Checks a peer's access to a region of this context: its id, its rights and its bounds.
+    pub fn resolve(&self, id: RegionId, offset: u64, len: usize, rights: Access) -> Result<Target> {
+        self.0.regions.resolve(id, offset, len, rights)
+    }
+
+    /// If this range lies in a mappable region: the range, the region's key, and the range's offset.
+    pub fn find_allocation(
+        &self,
+        start: *const u8,
+        len: usize,
+    ) -> Option<(RegionSlice, RemoteKey, usize)> {
+        self.0.regions.find_allocation(start.addr(), len)
+    }
+
+    pub(crate) fn regions(&self) -> &Arc<Registry> {
+        &self.0.regions
+    }
+
+    fn component(&self, index: usize) -> &Result<Vec<MemoryDomain>> {
+        let discover =
+            || Ok((COMPONENTS[index].discover)(self)?.into_iter().map(MemoryDomain).collect());
+        self.0.domains[index].get_or_init(discover)
+    }
+}

@@ -1,0 +1,398 @@
+//! The life of an endpoint: connecting, accepting, losing the peer, and closing.
+
+use rucx_ucs::wire::random;
+use rucx_ucs::{Error, Result, Status};
+
+use super::{Core, Endpoint, State, closed};
+use crate::link::{Link, LinkEvent, Opaque, Peer};
+use crate::options::MAX_PRIVATE_DATA;
+use crate::{Address, ConnectOptions, EndpointAddress, EndpointId, Event, InterfaceId};
+
+/// Who is at the other end of an endpoint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PeerInfo {
+    /// The id of its worker.
+    pub worker: u64,
+    /// The connection's [pairing key](ConnectOptions::pairing_key).
+    pub pairing_key: u128,
+    /// The [private data](ConnectOptions::private_data) of the side that dialled.
+    pub private_data: Vec<u8>,
+}
+
+/// What makes a connection unique.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Pairing {
+    interface: InterfaceId,
+    peer: Peer,
+    key: u128,
+}
+
+impl Core {
+    /// Says, with no I/O, whether the interface can reach `address`; if not, why.
+    pub fn check_reachable(&self, interface: InterfaceId, address: &Address) -> Result<()> {
+        let local = self.interface(interface)?;
+        let unreachable = |cause: String| Err(Error::new(Status::Unreachable, cause));
+        if address.transport != local.address.transport {
+            return unreachable(format!(
+                "the address is for {}, not for {}",
+                address.transport, local.address.transport
+            ));
+        }
+        match &local.switchboard {
+            Some(switchboard) => switchboard.check_route(&address.route),
+            None if address.identity == local.address.identity => Ok(()),
+            None => unreachable(format!("{} reaches only its own interface", address.transport)),
+        }
+    }
+
+    /// How many pairs of devices lead to `address`. Each can carry a connection of its own.
+    pub fn paths(&self, interface: InterfaceId, address: &Address) -> Result<usize> {
+        self.check_reachable(interface, address)?;
+        Ok(self
+            .interface(interface)?
+            .switchboard
+            .as_ref()
+            .map_or(1, |switchboard| switchboard.paths(&address.route)))
+    }
+
+    /// Connects to an interface. [`Event::Connected`] or [`Event::Disconnected`] follows, and until
+    /// then operations find no resource. The peer need not make progress.
+    ///
+    /// If the peer's connection with the same pairing key has been [accepted](Event::Accepted)
+    /// already, that endpoint is returned, and no further event announces it.
+    pub fn connect(
+        &mut self,
+        interface: InterfaceId,
+        address: &Address,
+        options: &ConnectOptions,
+    ) -> Result<EndpointId> {
+        let key = options.key.map_or_else(|| random().map(u128::from_ne_bytes), Ok)?;
+        let pairing = self.check_connect(interface, address, key, options)?;
+        if let Some(&endpoint) = self.pairings.get(&pairing) {
+            return Ok(endpoint);
+        }
+        let endpoint = self.insert_endpoint(interface, None);
+        self.dial(endpoint, pairing, address, options).inspect_err(|_| self.close(endpoint))?;
+        Ok(endpoint)
+    }
+
+    /// Makes an endpoint that is to be [connected to another](Self::connect_to_endpoint).
+    pub fn create_endpoint(&mut self, interface: InterfaceId) -> Result<EndpointId> {
+        if self.interface(interface)?.switchboard.is_none() {
+            return crate::transport::unsupported("endpoint addresses; connect to the interface");
+        }
+        let nonce = u64::from_ne_bytes(random()?);
+        let endpoint = self.insert_endpoint(interface, Some(nonce));
+        self.unbound.insert(nonce, endpoint);
+        Ok(endpoint)
+    }
+
+    /// The address of an endpoint that [`create_endpoint`](Self::create_endpoint) made.
+    pub fn endpoint_address(&self, endpoint: EndpointId) -> Result<EndpointAddress> {
+        let entry = self.endpoint(endpoint)?;
+        let nonce = entry.nonce.ok_or_else(|| {
+            Error::new(
+                Status::InvalidParam,
+                "only an endpoint that was created unconnected has an address",
+            )
+        })?;
+        Ok(EndpointAddress { interface: self.interface(entry.interface)?.address.clone(), nonce })
+    }
+
+    /// Connects an unconnected endpoint to the one at `address`, whose owner does the same.
+    pub fn connect_to_endpoint(
+        &mut self,
+        endpoint: EndpointId,
+        address: &EndpointAddress,
+        options: &ConnectOptions,
+    ) -> Result<()> {
+        let own = self.endpoint_address(endpoint)?.nonce;
+        if own == address.nonce {
+            return Err(Error::new(
+                Status::InvalidParam,
+                "an endpoint cannot be connected to itself",
+            ));
+        }
+        let key = u128::from(own.max(address.nonce)) << 64 | u128::from(own.min(address.nonce));
+        let entry = self.endpoint(endpoint)?;
+        let pairing = self.check_connect(entry.interface, &address.interface, key, options)?;
+        match (&entry.state, &entry.peer) {
+            // Two endpoints of one interface: the other has dialled, and this one will be answered.
+            (State::Unbound, _) if self.pairings.contains_key(&pairing) => Ok(()),
+            (State::Unbound, _) => self.dial(endpoint, pairing, &address.interface, options),
+            (_, Some(peer)) if peer.pairing_key == key => Ok(()),
+            _ => Err(Error::new(
+                Status::AlreadyExists,
+                "the endpoint is connected to another already",
+            )),
+        }
+    }
+
+    /// `Ok` if the endpoint can send, [`Status::NoResource`] while it connects, and otherwise why not.
+    pub fn check_connected(&self, endpoint: EndpointId) -> Result<()> {
+        self.endpoint(endpoint)?.state.check()
+    }
+
+    /// Who is at the other end, once that is known.
+    pub fn peer(&self, endpoint: EndpointId) -> Option<&PeerInfo> {
+        self.endpoints.get(endpoint.0)?.peer.as_ref()
+    }
+
+    /// Closes both directions at once, without waiting for the peer, which is told goodbye.
+    ///
+    /// Operations in progress let go of their buffers now, and complete with
+    /// [`Status::Canceled`]. Flush first to be sure that they arrive.
+    pub fn close(&mut self, endpoint: EndpointId) {
+        self.abort(
+            endpoint,
+            &Error::new(Status::Canceled, "the endpoint was closed; delivery is unknown"),
+        );
+    }
+
+    /// Like [`close`](Self::close), but operations complete with `cause`. Unless that is
+    /// [`Status::Canceled`], the peer hears no goodbye, and so sees a failure.
+    pub fn abort(&mut self, endpoint: EndpointId, cause: &Error) {
+        self.detach(endpoint, cause);
+        if let Some(nonce) = self.endpoints.remove(endpoint.0).and_then(|entry| entry.nonce) {
+            self.unbound.remove(&nonce);
+        }
+    }
+
+    fn check_connect(
+        &self,
+        interface: InterfaceId,
+        address: &Address,
+        key: u128,
+        options: &ConnectOptions,
+    ) -> Result<Pairing> {
+        self.check_reachable(interface, address)?;
+        let len = options.private_data.len();
+        if len > MAX_PRIVATE_DATA {
+            let cause = format!(
+                "{len} bytes of private data are too many: the limit is {MAX_PRIVATE_DATA}"
+            );
+            return Err(Error::new(Status::InvalidParam, cause));
+        }
+        let peer = Peer { worker: address.identity.worker, interface: address.identity.interface };
+        Ok(Pairing { interface, peer, key })
+    }
+
+    fn insert_endpoint(&mut self, interface: InterfaceId, nonce: Option<u64>) -> EndpointId {
+        let entry = Endpoint {
+            interface,
+            state: State::Unbound,
+            attached: false,
+            nonce,
+            pairing: None,
+            link: None,
+            peer: None,
+        };
+        EndpointId(self.endpoints.insert(entry))
+    }
+
+    fn dial(
+        &mut self,
+        endpoint: EndpointId,
+        pairing: Pairing,
+        address: &Address,
+        options: &ConnectOptions,
+    ) -> Result<()> {
+        let state = match &self.interface(pairing.interface)?.switchboard {
+            Some(switchboard) => {
+                switchboard.dial(address.identity, &address.route, pairing.key, options)?;
+                State::Connecting
+            }
+            None => {
+                self.events.push(Event::Connected { endpoint });
+                self.wake_sleepers();
+                State::Up
+            }
+        };
+        self.bind(endpoint, pairing, options.private_data.clone(), state);
+        Ok(())
+    }
+
+    fn bind(
+        &mut self,
+        endpoint: EndpointId,
+        pairing: Pairing,
+        private_data: Vec<u8>,
+        state: State,
+    ) {
+        let Some(entry) = self.endpoints.get_mut(endpoint.0) else { return };
+        entry.peer =
+            Some(PeerInfo { worker: pairing.peer.worker, pairing_key: pairing.key, private_data });
+        entry.state = state;
+        if let Some(nonce) = entry.nonce {
+            self.unbound.remove(&nonce);
+        }
+        // Both ends of an interface's connection to itself have one pairing; the dialler keeps it.
+        if *self.pairings.entry(pairing).or_insert(endpoint) == endpoint {
+            entry.pairing = Some(pairing);
+        }
+    }
+
+    /// Acts on what the async context has reported.
+    #[cold]
+    pub(super) fn read_mail(&mut self) {
+        for (identity, event) in self.mailbox.take() {
+            let found = self
+                .interfaces
+                .iter()
+                .find(|(_, entry)| entry.address.identity.interface == identity);
+            let Some(interface) = found.map(|(id, _)| InterfaceId(id)) else { continue };
+            match event {
+                LinkEvent::Up { peer, key, dialled, private_data, link, session } => {
+                    let answers_itself = !dialled && peer.interface == identity;
+                    let pairing = Pairing { interface, peer, key };
+                    if let Some((endpoint, event)) =
+                        self.endpoint_for(pairing, dialled, answers_itself)
+                    {
+                        self.link_up(endpoint, pairing, private_data, link, session, event);
+                    }
+                }
+                LinkEvent::DialFailed { peer, key, error } => {
+                    if let Some(endpoint) = self.connecting(Pairing { interface, peer, key }) {
+                        self.events.down(endpoint, error);
+                    }
+                }
+                LinkEvent::Notice { link, notice } => {
+                    if let (Some(&endpoint), Some(entry)) =
+                        (self.links.get(&link), self.interfaces.get_mut(interface.0))
+                    {
+                        entry.backend.get().notice(endpoint, notice, &mut self.events);
+                    }
+                }
+                LinkEvent::Down { link, error } => self.link_down(interface, link, error),
+            }
+        }
+    }
+
+    fn connecting(&self, pairing: Pairing) -> Option<EndpointId> {
+        let endpoint = *self.pairings.get(&pairing)?;
+        matches!(self.endpoints.get(endpoint.0)?.state, State::Connecting).then_some(endpoint)
+    }
+
+    /// The endpoint that a new link belongs to, and the event that announces it.
+    fn endpoint_for(
+        &mut self,
+        pairing: Pairing,
+        dialled: bool,
+        answers_itself: bool,
+    ) -> Option<(EndpointId, Event)> {
+        if let Some(endpoint) = self.connecting(pairing).filter(|_| !answers_itself) {
+            return Some((endpoint, Event::Connected { endpoint }));
+        }
+        if dialled {
+            // It was closed while it connected.
+            return None;
+        }
+        let mut named = [pairing.key as u64, (pairing.key >> 64) as u64]
+            .into_iter()
+            .filter_map(|nonce| self.unbound.get(&nonce));
+        if let Some(&endpoint) =
+            named.find(|&&endpoint| self.interface_of(endpoint).ok() == Some(pairing.interface))
+        {
+            return Some((endpoint, Event::Connected { endpoint }));
+        }
+        let endpoint = self.insert_endpoint(pairing.interface, None);
+        Some((endpoint, Event::Accepted { endpoint }))
+    }
+
+    fn link_up(
+        &mut self,
+        endpoint: EndpointId,
+        pairing: Pairing,
+        private_data: Vec<u8>,
+        link: Link,
+        session: Opaque,
+        event: Event,
+    ) {
+        self.bind(endpoint, pairing, private_data, State::Up);
+        self.events.push(event);
+        let (Some(entry), Some(interface)) =
+            (self.endpoints.get_mut(endpoint.0), self.interfaces.get_mut(pairing.interface.0))
+        else {
+            return;
+        };
+        let link_id = link.id();
+        match interface.backend.get().attach(endpoint, link, session) {
+            Ok(()) => {
+                (entry.attached, entry.link) = (true, Some(link_id));
+                self.links.insert(link_id, endpoint);
+            }
+            Err(error) => {
+                entry.state = State::Draining(error.clone());
+                self.events.down(endpoint, error);
+            }
+        }
+    }
+
+    fn link_down(&mut self, interface: InterfaceId, link: u64, error: Option<Error>) {
+        let Some(&endpoint) = self.links.get(&link) else { return };
+        let (Some(entry), Some(interface)) =
+            (self.endpoints.get_mut(endpoint.0), self.interfaces.get_mut(interface.0))
+        else {
+            return;
+        };
+        let error = error
+            .unwrap_or_else(|| Error::new(Status::NotConnected, "the peer closed the connection"));
+        entry.state = State::Draining(error.clone());
+        interface.backend.get().peer_gone(endpoint, error, &mut self.events);
+    }
+
+    /// Ends a connection on which nothing more will arrive.
+    #[cold]
+    pub(super) fn disconnect(&mut self, endpoint: EndpointId, error: Error) {
+        match self.endpoints.get_mut(endpoint.0) {
+            Some(entry) if !matches!(entry.state, State::Down(_)) => {
+                entry.state = State::Down(error.clone())
+            }
+            _ => return,
+        }
+        tracing::debug!(?endpoint, %error, "disconnected");
+        self.detach(endpoint, &error);
+        self.events.push(Event::Disconnected { endpoint, error });
+    }
+
+    /// Makes the transport let go of the endpoint.
+    fn detach(&mut self, endpoint: EndpointId, cause: &Error) {
+        self.wake_sleepers();
+        self.round.forget(endpoint);
+        let Some(entry) = self.endpoints.get_mut(endpoint.0) else { return };
+        if let Some(pairing) = entry.pairing.take() {
+            self.pairings.remove(&pairing);
+        }
+        if let Some(link) = entry.link.take() {
+            self.links.remove(&link);
+        }
+        if let Some(interface) = self
+            .interfaces
+            .get_mut(entry.interface.0)
+            .filter(|_| std::mem::take(&mut entry.attached))
+        {
+            interface.backend.get().close(endpoint, cause, &mut self.events);
+        }
+    }
+}
+
+impl State {
+    pub(super) fn check(&self) -> Result<()> {
+        match self {
+            Self::Up => Ok(()),
+            Self::Connecting => Err(Status::NoResource.into()),
+            Self::Unbound => Err(Error::new(
+                Status::NotConnected,
+                "the endpoint has not been connected to another yet",
+            )),
+            Self::Draining(error) | Self::Down(error) => Err(error.clone()),
+        }
+    }
+}
+
+/// Why an endpoint that is not up refuses an operation.
+#[cold]
+pub(super) fn refusal(entry: Option<&Endpoint>) -> Error {
+    entry.and_then(|entry| entry.state.check().err()).unwrap_or_else(|| closed("endpoint"))
+}

@@ -1,0 +1,297 @@
+//! A worker's state: its interfaces and endpoints, driven through `&mut self` and ids.
+
+mod connect;
+mod post;
+mod progress;
+mod sleep;
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags};
+use rucx_ucs::table::Table;
+use rucx_ucs::wire::random;
+use rucx_ucs::{AsyncMode, Error, Result, Status};
+use rustc_hash::FxHashMap;
+
+use self::connect::Pairing;
+pub use self::connect::PeerInfo;
+pub(crate) use self::progress::Delivery;
+use self::progress::Round;
+pub use self::progress::Sink;
+pub(crate) use self::sleep::Descriptor;
+pub use self::sleep::Sleep;
+use self::sleep::Sleepers;
+use crate::link::{Identity, Switchboard};
+use crate::mailbox::Mailbox;
+use crate::options::MAX_PRIVATE_DATA;
+use crate::transport::{Backend, Events, Opened, Setup};
+use crate::{
+    Address, Capabilities, Context, Directions, DomainFlags, EndpointAddress, EndpointId,
+    InterfaceAttributes, InterfaceId, InterfaceOptions, MemoryDomain, Resource,
+};
+
+/// `progress` keeps the interfaces that have messages in one word.
+const MAX_INTERFACES: usize = 64;
+
+/// The state of one worker, for a layer that embeds it. Programs use [`Worker`](crate::Worker).
+///
+/// Nothing here blocks. An operation that cannot start now fails with
+/// [`NoResource`](Status::NoResource), and all that happens later is handed to the [`Sink`] of
+/// [`progress`](Self::progress). Dropping the core closes every endpoint.
+pub struct Core {
+    id: u64,
+    interfaces: Table<Interface>,
+    endpoints: Table<Endpoint>,
+    pairings: FxHashMap<Pairing, EndpointId>,
+    links: FxHashMap<u64, EndpointId>,
+    /// The endpoints that wait for another endpoint, by their nonce.
+    unbound: FxHashMap<u64, EndpointId>,
+    events: Events,
+    round: Round,
+    mailbox: Arc<Mailbox>,
+    sleepers: Arc<Sleepers>,
+    armed: bool,
+    /// In poll mode, the rounds left until the async context is polled.
+    until_async_poll: Option<u32>,
+    context: Context,
+}
+
+struct Interface {
+    // Declared first, so that no handshake starts on a transport that is gone.
+    switchboard: Option<Switchboard>,
+    backend: Backend,
+    attributes: InterfaceAttributes,
+    directions: Directions,
+    /// Whether zcopy operands are read by an adapter, and so need not be host memory.
+    has_adapter: bool,
+    address: Address,
+    resource: Resource,
+    domain: MemoryDomain,
+}
+
+struct Endpoint {
+    interface: InterfaceId,
+    state: State,
+    /// Whether the transport holds state for it.
+    attached: bool,
+    nonce: Option<u64>,
+    pairing: Option<Pairing>,
+    link: Option<u64>,
+    peer: Option<PeerInfo>,
+}
+
+enum State {
+    Unbound,
+    Connecting,
+    Up,
+    /// The peer has gone; what it had sent is still being delivered.
+    Draining(Error),
+    Down(Error),
+}
+
+impl Core {
+    /// A worker with no interface yet.
+    pub fn new(context: &Context) -> Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
+            .map_err(|errno| Error::os("make a worker", errno))?;
+        let (mailbox, sleepers) = (Mailbox::new()?, Sleepers::new(epoll));
+        sleepers.watch(mailbox.as_fd())?;
+        let polled = context.async_context().mode() == AsyncMode::Poll;
+        if polled {
+            sleepers.watch(context.async_context().as_fd())?;
+        }
+        Ok(Self {
+            id: u64::from_ne_bytes(random()?),
+            interfaces: Table::default(),
+            endpoints: Table::default(),
+            pairings: FxHashMap::default(),
+            links: FxHashMap::default(),
+            unbound: FxHashMap::default(),
+            events: Events::default(),
+            round: Round::default(),
+            mailbox: Arc::new(mailbox),
+            sleepers: Arc::new(sleepers),
+            armed: false,
+            until_async_poll: polled.then_some(0),
+            context: context.clone(),
+        })
+    }
+
+    /// The worker's random id, which its addresses carry.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The context that the worker was made on.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Opens an interface, with progress enabled in both directions.
+    pub fn open_interface(&mut self, options: impl Into<InterfaceOptions>) -> Result<InterfaceId> {
+        let options = options.into();
+        if self.interfaces.len() == MAX_INTERFACES {
+            return Err(Error::new(
+                Status::ExceedsLimit,
+                format!("a worker has at most {MAX_INTERFACES} interfaces"),
+            ));
+        }
+        let (domain, resource) =
+            self.context.find_resource(&options.transport, options.device.as_deref())?;
+        let Opened { mut backend, mut attributes, wireup } = domain.0.open(Setup {
+            context: &self.context,
+            resource: &resource,
+            options: &options,
+        })?;
+        let identity = Identity {
+            worker: self.id,
+            interface: u64::from_ne_bytes(random()?),
+            token: random()?,
+        };
+        let (events, config) = (self.context.async_context(), self.context.config());
+        let switchboard = wireup
+            .map(|(medium, negotiator)| {
+                Switchboard::open(
+                    events,
+                    config,
+                    medium,
+                    identity,
+                    negotiator,
+                    self.mailbox.clone(),
+                )
+            })
+            .transpose()?;
+        let route =
+            switchboard.as_ref().map_or_else(Vec::new, |switchboard| switchboard.route().to_vec());
+        let address = Address { transport: resource.transport.into(), route, identity };
+
+        attributes.capabilities |=
+            Capabilities::CONNECT_TO_INTERFACE | Capabilities::PENDING | Capabilities::EVENTS;
+        attributes.device_address_len = address.device_bytes().len();
+        attributes.interface_address_len = address.interface_bytes().len();
+        attributes.max_private_data = MAX_PRIVATE_DATA;
+        if switchboard.is_some() {
+            attributes.capabilities |=
+                Capabilities::CONNECT_TO_ENDPOINT | Capabilities::PEER_FAILURE;
+            attributes.endpoint_address_len =
+                EndpointAddress { interface: address.clone(), nonce: 0 }.to_bytes().len();
+        }
+        if let Some(descriptor) = backend.get().descriptor() {
+            self.sleepers.watch(descriptor)?;
+        }
+        self.wake_sleepers();
+        let has_adapter = domain.attributes().flags.contains(DomainFlags::NEED_MEMH);
+        let directions = Directions::all();
+        let interface = Interface {
+            switchboard,
+            backend,
+            attributes,
+            directions,
+            has_adapter,
+            address,
+            resource,
+            domain,
+        };
+        Ok(InterfaceId(self.interfaces.insert(interface)))
+    }
+
+    /// Closes an interface and all its endpoints.
+    pub fn close_interface(&mut self, interface: InterfaceId) {
+        for endpoint in self.endpoints_of(interface) {
+            self.close(endpoint);
+        }
+        // A forked child may hold the descriptor open, so closing it would not take it off the list.
+        let _ = self.set_progress(interface, Directions::empty());
+        self.interfaces.remove(interface.0);
+    }
+
+    /// What the interface can do.
+    pub fn attributes(&self, interface: InterfaceId) -> Result<&InterfaceAttributes> {
+        Ok(&self.interface(interface)?.attributes)
+    }
+
+    /// The address to give to peers.
+    pub fn address(&self, interface: InterfaceId) -> Result<&Address> {
+        Ok(&self.interface(interface)?.address)
+    }
+
+    /// The interface's transport and device.
+    pub fn resource(&self, interface: InterfaceId) -> Result<&Resource> {
+        Ok(&self.interface(interface)?.resource)
+    }
+
+    /// The interface's memory domain.
+    pub fn domain(&self, interface: InterfaceId) -> Result<&MemoryDomain> {
+        Ok(&self.interface(interface)?.domain)
+    }
+
+    /// The directions in which the interface makes progress.
+    pub fn directions(&self, interface: InterfaceId) -> Result<Directions> {
+        Ok(self.interface(interface)?.directions)
+    }
+
+    /// Chooses the directions in which the interface makes progress. One that does not receive
+    /// does not wake the worker either.
+    pub fn set_progress(&mut self, interface: InterfaceId, directions: Directions) -> Result<()> {
+        self.wake_sleepers();
+        let entry = self.interfaces.get_mut(interface.0).ok_or_else(|| closed("interface"))?;
+        let toggled = (entry.directions ^ directions).contains(Directions::RECEIVE);
+        match entry.backend.get().descriptor().filter(|_| toggled) {
+            Some(descriptor) if directions.contains(Directions::RECEIVE) => {
+                self.sleepers.watch(descriptor)?
+            }
+            Some(descriptor) => self.sleepers.unwatch(descriptor),
+            None => {}
+        }
+        entry.directions = directions;
+        Ok(())
+    }
+
+    /// The interface that an endpoint belongs to.
+    #[inline]
+    pub fn interface_of(&self, endpoint: EndpointId) -> Result<InterfaceId> {
+        Ok(self.endpoint(endpoint)?.interface)
+    }
+
+    /// Every open endpoint of an interface.
+    pub fn endpoints_of(&self, interface: InterfaceId) -> Vec<EndpointId> {
+        self.endpoints
+            .iter()
+            .filter(|(_, entry)| entry.interface == interface)
+            .map(|(id, _)| EndpointId(id))
+            .collect()
+    }
+
+    fn interface(&self, interface: InterfaceId) -> Result<&Interface> {
+        self.interfaces.get(interface.0).ok_or_else(|| closed("interface"))
+    }
+
+    #[inline]
+    fn endpoint(&self, endpoint: EndpointId) -> Result<&Endpoint> {
+        self.endpoints.get(endpoint.0).ok_or_else(|| closed("endpoint"))
+    }
+}
+
+#[cold]
+fn closed(what: &str) -> Error {
+    Error::new(Status::NotConnected, format!("the {what} has been closed"))
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        let endpoints: Vec<_> = self.endpoints.iter().map(|(id, _)| EndpointId(id)).collect();
+        endpoints.into_iter().for_each(|endpoint| self.close(endpoint));
+    }
+}
+
+impl std::fmt::Debug for Core {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let addresses: Vec<_> =
+            self.interfaces.iter().map(|(_, interface)| &interface.address).collect();
+        f.debug_struct("Core")
+            .field("interfaces", &addresses)
+            .field("endpoints", &self.endpoints.len())
+            .finish()
+    }
+}

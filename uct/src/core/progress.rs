@@ -1,0 +1,254 @@
+//! Progress: one round of I/O on every interface, then the delivery of what it found.
+#![allow(unsafe_code)]
+
+use rucx_ucs::{Error, Result, Status};
+
+use super::{Core, State};
+use crate::transport::{Pieces, Report, Transport, dispatch};
+use crate::{Directions, EndpointId, Envelope, Event, MemoryKind, Posted, Span, SpanMut};
+
+/// The most messages that one interface delivers in a round, so that `progress` always returns.
+const ROUND_BUDGET: u32 = 128;
+/// In poll mode, the async context costs a system call once in this many rounds.
+const ASYNC_POLL_PERIOD: u32 = 64;
+
+/// Receives what [`Core::progress`] finds. Both methods get the core, and may post on it.
+pub trait Sink {
+    /// An active message. Its [payload](Core::payload) can be read until this returns.
+    fn message(&mut self, core: &mut Core, envelope: Envelope);
+
+    /// Anything else.
+    fn event(&mut self, core: &mut Core, event: Event);
+}
+
+pub(crate) enum Delivery {
+    Message(Envelope),
+    Event(Event),
+}
+
+#[derive(Default)]
+pub(super) struct Round {
+    /// The interfaces, by index, that may still have a message.
+    ready: u64,
+    delivered: u32,
+    /// The message being delivered. Its transport keeps the span valid until this is cleared.
+    current: Option<(Envelope, Span<'static>)>,
+    /// Whether `current` still waits behind events that came before it.
+    held_back: bool,
+}
+
+impl Round {
+    pub(super) fn is_over(&self) -> bool {
+        self.ready == 0 && self.current.is_none()
+    }
+
+    /// Drops the current message if it came on `endpoint`, whose memory is about to be freed.
+    pub(super) fn forget(&mut self, endpoint: EndpointId) {
+        if self.current.take_if(|(envelope, _)| envelope.endpoint == endpoint).is_some() {
+            self.held_back = false;
+        }
+    }
+}
+
+impl Core {
+    /// Does the work that is waiting, and hands messages and events to `sink`, in order for each
+    /// endpoint. Returns zero if nothing happened.
+    #[inline]
+    pub fn progress(&mut self, sink: &mut impl Sink) -> usize {
+        if !self.begin_round() {
+            return 0;
+        }
+        let mut count = 0;
+        while let Some(delivery) = self.next_delivery() {
+            match delivery {
+                Delivery::Message(envelope) => sink.message(self, envelope),
+                Delivery::Event(event) => sink.event(self, event),
+            }
+            count += 1;
+        }
+        count.max(1)
+    }
+
+    /// Ends this call of `progress` after the current message and the events that are queued. Later
+    /// messages stay with their transports.
+    #[inline]
+    pub fn pause(&mut self) {
+        (self.round.ready, self.round.delivered) = (0, 0);
+    }
+
+    /// The resident payload of the message that is being delivered. It may lie in memory that the
+    /// peer can change, so copy a value out before checking it. Empty if there is no such message,
+    /// or its endpoint has been closed.
+    #[inline]
+    pub fn payload(&self) -> Span<'_> {
+        self.round.current.map_or(Span::from(&[]), |(_, resident)| resident)
+    }
+
+    /// Fills `destination` from the resident payload, starting at `offset`.
+    #[inline(always)]
+    pub fn read_payload<'a>(
+        &self,
+        offset: usize,
+        destination: impl Into<SpanMut<'a>>,
+    ) -> Result<()> {
+        let mut destination = destination.into();
+        destination.copy_from(self.payload().slice(offset, destination.len())?)
+    }
+
+    /// Fills `destination`, piece after piece, from the payload, resident or not, starting at the
+    /// resident `offset`. Call it at most once for a message; what it leaves is discarded.
+    ///
+    /// # Safety
+    ///
+    /// If this returns [`Posted::InProgress`], the memory must stay valid and untouched until the
+    /// token completes, or is cancelled, or the endpoint is closed.
+    pub unsafe fn receive_payload(
+        &mut self,
+        mut offset: usize,
+        destination: &mut [SpanMut<'_>],
+        token: u64,
+    ) -> Result<Posted> {
+        let Some((envelope, resident)) = self.round.current else {
+            return Err(Error::new(Status::NoMessage, "no message is being delivered"));
+        };
+        let wanted = destination.iter().fold(0usize, |sum, piece| sum.saturating_add(piece.len()));
+        if offset > resident.len() || wanted > envelope.len - offset {
+            let cause = format!(
+                "{wanted} bytes at offset {offset} are not in a message of {} bytes",
+                envelope.len
+            );
+            return Err(Error::new(Status::OutOfRange, cause));
+        }
+        let mut rest = Pieces::new();
+        for piece in destination {
+            let here = piece.len().min(resident.len() - offset);
+            piece.copy_from(resident.slice(offset, here)?)?;
+            offset += here;
+            if here < piece.len() {
+                // SAFETY: the caller keeps the memory until the transport has let go of it.
+                rest.push(unsafe { piece.detach() }.slice(here, piece.len() - here)?);
+            }
+        }
+        if rest.is_empty() {
+            return Ok(Posted::Done(0));
+        }
+        // The transport may reuse the resident part from here on, and takes only one destination.
+        self.round.current = None;
+        self.wake_sleepers();
+        let interface = self.interface_of(envelope.endpoint)?;
+        let interface = self.interfaces.get_mut(interface.0).ok_or(Status::NotConnected)?;
+        interface.backend.get().receive_rest(envelope.endpoint, rest, token)
+    }
+
+    /// Polls every interface, and says whether anything happened.
+    #[inline]
+    pub(crate) fn begin_round(&mut self) -> bool {
+        if self.round.held_back {
+            return true;
+        }
+        if self.armed | self.mailbox.has_mail() | self.until_async_poll.is_some() {
+            self.attend();
+        }
+        self.round.current = None;
+        let (mut active, mut ready) = (false, 0);
+        for (id, interface) in self.interfaces.iter_mut() {
+            let directions = interface.directions;
+            if !directions.is_empty()
+                && dispatch!(&mut interface.backend, transport => transport.progress(directions, &mut self.events))
+                && directions.contains(Directions::RECEIVE)
+            {
+                active = true;
+                ready |= 1 << id.index();
+            }
+        }
+        self.round.ready = ready;
+        active || !self.events.0.is_empty()
+    }
+
+    #[cold]
+    fn attend(&mut self) {
+        self.wake_sleepers();
+        if let Some(rounds) = &mut self.until_async_poll {
+            *rounds = rounds.checked_sub(1).unwrap_or_else(|| {
+                self.context.async_context().poll();
+                ASYNC_POLL_PERIOD
+            });
+        }
+        if self.mailbox.has_mail() {
+            self.read_mail();
+        }
+    }
+
+    /// The next message or event of this round.
+    #[inline(always)]
+    pub(crate) fn next_delivery(&mut self) -> Option<Delivery> {
+        loop {
+            if !self.events.0.is_empty() | self.round.held_back {
+                match self.next_queued() {
+                    None => continue,
+                    delivery => return delivery,
+                }
+            }
+            self.round.current = None;
+            if self.round.ready == 0 {
+                return None;
+            }
+            let interface = self.interfaces.at_mut(self.round.ready.trailing_zeros() as usize);
+            let arrival = interface
+                .filter(|_| self.round.delivered < ROUND_BUDGET)
+                .and_then(|interface| dispatch!(&mut interface.backend, transport => transport.next_message(&mut self.events)));
+            let Some(arrival) = arrival else {
+                self.round.ready &= self.round.ready - 1;
+                self.round.delivered = 0;
+                continue;
+            };
+            self.round.delivered += 1;
+            if self
+                .endpoints
+                .get(arrival.endpoint.0)
+                .is_none_or(|entry| matches!(entry.state, State::Down(_)))
+            {
+                continue;
+            }
+            let resident = arrival.resident;
+            let (endpoint, id, header, len) =
+                (arrival.endpoint, arrival.id, arrival.header, arrival.len);
+            let envelope = Envelope { endpoint, id, header, len, resident: resident.len() };
+            // SAFETY: a transport keeps an arrival in place until its next `next_message` or
+            // `progress`, or the endpoint's `close`. `current` is cleared before each of those.
+            let resident = unsafe {
+                Span::from_raw_parts(resident.as_ptr(), resident.len(), MemoryKind::Host)
+            };
+            self.round.current = Some((envelope, resident));
+            if self.events.0.is_empty() {
+                return Some(Delivery::Message(envelope));
+            }
+            self.round.held_back = true;
+        }
+    }
+
+    /// The next queued event if it is still of interest, or else the message that waited for them.
+    fn next_queued(&mut self) -> Option<Delivery> {
+        let event = match self.events.0.pop_front() {
+            Some(Report::Event(event)) => event,
+            Some(Report::Down(endpoint, error)) => {
+                self.disconnect(endpoint, error);
+                return None;
+            }
+            None => {
+                self.round.held_back = false;
+                return self.round.current.map(|(envelope, _)| Delivery::Message(envelope));
+            }
+        };
+        let wanted = match event {
+            Event::Completed { .. } => true,
+            Event::Accepted { endpoint }
+            | Event::Connected { endpoint }
+            | Event::Writable { endpoint }
+            | Event::Sent { endpoint, .. }
+            | Event::Immediate { endpoint, .. }
+            | Event::Disconnected { endpoint, .. } => self.endpoints.get(endpoint.0).is_some(),
+        };
+        wanted.then_some(Delivery::Event(event))
+    }
+}

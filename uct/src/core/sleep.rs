@@ -1,0 +1,178 @@
+//! Sleeping: the worker's descriptor, arming it, and sharing it between threads.
+//!
+//! Arming drains the descriptors, so only one thread at a time may sleep on them. Others sleep on a
+//! condition variable, which the first signals when it wakes.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+use rucx_ucs::{Deadline, Error, Result, sleep_until_readable};
+
+use super::Core;
+use crate::{Directions, Signaller};
+
+pub(super) struct Sleepers {
+    epoll: Epoll,
+    turn: Mutex<Turn>,
+    woken: Condvar,
+}
+
+#[derive(Default)]
+struct Turn {
+    has_leader: bool,
+    followers: usize,
+    number: u64,
+}
+
+/// Permission to sleep until the worker may have work. It does not borrow the core, so a lock
+/// around the core can be released first.
+#[must_use]
+pub struct Sleep {
+    sleepers: Arc<Sleepers>,
+    /// For a follower, the turn whose end it waits for.
+    follows: Option<u64>,
+}
+
+impl Sleepers {
+    pub(super) fn new(epoll: Epoll) -> Self {
+        Self { epoll, turn: Mutex::default(), woken: Condvar::new() }
+    }
+
+    pub(super) fn watch(&self, descriptor: BorrowedFd<'_>) -> Result<()> {
+        self.epoll
+            .add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, 0))
+            .map_err(|errno| Error::os("watch a descriptor", errno))
+    }
+
+    pub(super) fn unwatch(&self, descriptor: BorrowedFd<'_>) {
+        if let Err(errno) = self.epoll.delete(descriptor) {
+            tracing::debug!(%errno, "a descriptor was not being watched");
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Turn> {
+        self.turn.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Core {
+    /// Prepares the worker's [descriptor](AsFd) to become readable at the next event. Returns false
+    /// if there is work already: call `progress`, and try again. The next `progress` disarms.
+    pub fn arm(&mut self) -> Result<bool> {
+        if !self.round.is_over() || !self.events.0.is_empty() {
+            return Ok(false);
+        }
+        self.armed = true;
+        if let Some(rounds) = &mut self.until_async_poll {
+            *rounds = 0;
+        }
+        let mut idle = self.mailbox.arm();
+        for (_, interface) in self
+            .interfaces
+            .iter_mut()
+            .filter(|(_, entry)| entry.directions.contains(Directions::RECEIVE))
+        {
+            idle = idle && interface.backend.get().arm(&mut self.events)?;
+        }
+        Ok(idle && self.events.0.is_empty())
+    }
+
+    /// Arms the worker for a sleep of this thread, or returns `None` if there is work already.
+    ///
+    /// Any number of threads may sleep at once. Look at the awaited condition once more between
+    /// this call and [`Sleep::until`].
+    pub fn prepare_sleep(&mut self) -> Result<Option<Sleep>> {
+        let sleepers = self.sleepers.clone();
+        let mut turn = sleepers.lock();
+        let follows = turn.has_leader.then_some(turn.number);
+        if follows.is_some() {
+            turn.followers += 1;
+        } else if self.arm()? {
+            turn.has_leader = true;
+        } else {
+            return Ok(None);
+        }
+        drop(turn);
+        Ok(Some(Sleep { sleepers, follows }))
+    }
+
+    /// Disarms the worker and wakes the threads that [sleep](Self::prepare_sleep) on it. It costs
+    /// one branch if the worker is not armed. `progress` and `close` do this by themselves; call it
+    /// after posting something that a sleeping thread must see through.
+    #[inline]
+    pub fn wake_sleepers(&mut self) {
+        if self.armed {
+            self.disarm();
+        }
+    }
+
+    /// A handle with which any thread wakes this worker.
+    pub fn signaller(&self) -> Signaller {
+        Signaller(self.mailbox.clone())
+    }
+
+    #[cold]
+    fn disarm(&mut self) {
+        self.armed = false;
+        self.mailbox.disarm(self.sleepers.lock().has_leader);
+        self.interfaces.iter_mut().for_each(|(_, interface)| interface.backend.get().disarm());
+    }
+
+    pub(crate) fn descriptor(&self) -> Descriptor {
+        Descriptor(self.sleepers.clone())
+    }
+}
+
+/// The worker's descriptor, apart from its state.
+#[derive(Clone)]
+pub(crate) struct Descriptor(Arc<Sleepers>);
+
+impl AsFd for Descriptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.epoll.0.as_fd()
+    }
+}
+
+impl AsFd for Core {
+    /// Readable, after a successful [`arm`](Core::arm), once `progress` has something to do.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.sleepers.epoll.0.as_fd()
+    }
+}
+
+impl Sleep {
+    /// Sleeps until the worker may have work, or the deadline passes.
+    pub fn until(self, deadline: impl Into<Deadline>) -> Result<()> {
+        let Some(number) = self.follows else {
+            return sleep_until_readable(self.sleepers.epoll.0.as_fd(), deadline).map(drop);
+        };
+        let (turn, same_turn) = (self.sleepers.lock(), |turn: &mut Turn| turn.number == number);
+        match deadline.into().remaining() {
+            Some(timeout) => drop(self.sleepers.woken.wait_timeout_while(turn, timeout, same_turn)),
+            None => drop(self.sleepers.woken.wait_while(turn, same_turn)),
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Sleep {
+    fn drop(&mut self) {
+        let mut turn = self.sleepers.lock();
+        if self.follows.is_some() {
+            turn.followers -= 1;
+            return;
+        }
+        turn.has_leader = false;
+        turn.number += 1;
+        if turn.followers > 0 {
+            self.sleepers.woken.notify_all();
+        }
+    }
+}
+
+impl std::fmt::Debug for Sleep {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Sleep").field("follows", &self.follows).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,62 @@
+//! Memory domains: a transport's view of memory, and the devices that it has.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rucx_ucs::Result;
+
+use crate::transport::Domain;
+use crate::{DomainAttributes, Region};
+
+/// A transport on a device: what an interface is opened on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resource {
+    /// Such as `shm` or `rc`.
+    pub transport: &'static str,
+    /// Such as `memory` or `mlx5_0:1`.
+    pub device: String,
+}
+
+/// A set of resources that share registrations, such as the ports of one adapter.
+#[derive(Clone)]
+pub struct MemoryDomain(pub(crate) Arc<dyn Domain>);
+
+impl MemoryDomain {
+    /// Its name: the component's, or for an adapter the device's.
+    pub fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    /// What it can do.
+    pub fn attributes(&self) -> DomainAttributes {
+        self.0.attributes()
+    }
+
+    /// The transports and devices on which an interface can be opened.
+    pub fn resources(&self) -> Vec<Resource> {
+        self.0.resources()
+    }
+
+    /// Lets this domain's transports use `region`, until it is revoked. Take its key afterwards.
+    ///
+    /// An adapter pins the memory; other domains have nothing to do. A second call changes nothing.
+    pub fn attach(&self, region: &Region) -> Result<()> {
+        if let Some(pin) = self.0.pin(region)? {
+            region.add_pin(pin);
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.transport, self.device)
+    }
+}
+
+impl fmt::Debug for MemoryDomain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("MemoryDomain").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,19 @@
+//! What programs hold: thin, counted handles on a [`Core`](crate::Core), in either thread mode.
+//!
+//! Users' code, destructors included, never runs while the state is locked.
+
+mod dispatch;
+mod endpoint;
+mod interface;
+mod message;
+mod operand;
+mod request;
+mod state;
+mod worker;
+
+pub use endpoint::Endpoint;
+pub use interface::Interface;
+pub use message::{Message, Retained};
+pub use operand::Operand;
+pub use request::Request;
+pub use worker::Worker;

@@ -1,0 +1,161 @@
+//! An operation in progress, and the buffer that it owns.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use rucx_ucs::mode::{Local, Mode};
+use rucx_ucs::table::Id;
+use rucx_ucs::{Deadline, Error, Result, Status};
+
+use super::Worker;
+use super::state::{RequestState, State};
+use crate::{Core, EndpointId, Failed, Posted};
+
+/// An operation that hands back a `T`: its buffer, or the value that it fetched.
+///
+/// Test it, wait for it, cancel it, or await it while something drives the worker. If it is
+/// dropped, the operation goes on and its buffer is freed afterwards.
+#[must_use = "the outcome of the operation is in the request"]
+pub struct Request<T: Send + 'static, M: Mode = Local> {
+    /// `None` once it has been handed back.
+    value: Option<T>,
+    /// Puts what an atomic fetched into the value.
+    fill: fn(&mut T, u64),
+    /// `None` if the operation completed at once, or its outcome has been taken.
+    running: Option<Running<M>>,
+}
+
+struct Running<M: Mode> {
+    worker: Worker<M>,
+    endpoint: EndpointId,
+    slot: Id,
+}
+
+impl<T: Send + 'static, M: Mode> Request<T, M> {
+    /// Starts an operation on `value`, which stays out of everyone's reach until it completes.
+    #[inline]
+    pub(super) fn start(
+        worker: &Worker<M>,
+        endpoint: EndpointId,
+        mut value: T,
+        fill: fn(&mut T, u64),
+        post: impl FnOnce(&mut State<M>, &mut T, u64) -> Result<Posted>,
+    ) -> Result<Self, Failed<T>> {
+        let mut state = worker.lock();
+        let slot = state.requests.insert(RequestState::Running(None));
+        let running = match post(&mut state, &mut value, slot.to_bits()) {
+            Ok(Posted::InProgress) => Some(Running { worker: worker.clone(), endpoint, slot }),
+            Ok(Posted::Done(fetched)) => {
+                state.requests.remove(slot);
+                fill(&mut value, fetched);
+                None
+            }
+            Err(error) => {
+                state.requests.remove(slot);
+                return Err(Failed::new(error, value));
+            }
+        };
+        Ok(Self { value: Some(value), fill, running })
+    }
+
+    /// Whether the operation is over, so that [`wait`](Self::wait) returns at once. It makes no progress.
+    #[inline]
+    pub fn is_complete(&self) -> bool {
+        self.running.as_ref().is_none_or(|running| {
+            matches!(running.worker.lock().requests.get(running.slot), Some(RequestState::Done(_)))
+        })
+    }
+
+    /// Makes progress until the operation is over. At the deadline it is [cancelled](Self::cancel).
+    #[inline]
+    pub fn wait(self, deadline: impl Into<Deadline>) -> Result<T, Failed<T>> {
+        let waited = self
+            .running
+            .as_ref()
+            .map_or(Ok(()), |running| running.worker.wait_until(deadline, || self.is_complete()));
+        self.conclude(|| waited.err().unwrap_or_else(|| Status::Canceled.into()))
+    }
+
+    /// Takes the buffer back now, with no help from the peer. If the operation was not over, it
+    /// fails with [`Status::Canceled`], and may or may not take effect. On an adapter, that fails
+    /// the connection too.
+    pub fn cancel(self) -> Result<T, Failed<T>> {
+        self.conclude(|| Error::new(Status::Canceled, "the operation was cancelled"))
+    }
+
+    /// The outcome if there is one, and otherwise, after cancelling, `reason`.
+    #[inline]
+    fn conclude(mut self, reason: impl FnOnce() -> Error) -> Result<T, Failed<T>> {
+        let Some(Running { worker, endpoint, slot }) = self.running.take() else {
+            return self.hand_back(Ok(None));
+        };
+        let mut state = worker.lock();
+        let request = state.requests.remove(slot);
+        if let Some(RequestState::Done(result)) = request {
+            return self.hand_back(result.map(Some));
+        }
+        Core::cancel(&mut state.core, endpoint, slot.to_bits());
+        drop(state);
+        self.hand_back(Err(reason().context("delivery is unknown")))
+    }
+
+    #[inline]
+    fn hand_back(&mut self, result: Result<Option<u64>>) -> Result<T, Failed<T>> {
+        let mut value = self.value.take().expect("a request is not polled after it has completed");
+        match result {
+            Ok(fetched) => {
+                fetched.into_iter().for_each(|fetched| (self.fill)(&mut value, fetched));
+                Ok(value)
+            }
+            Err(error) => Err(Failed::new(error, value)),
+        }
+    }
+}
+
+impl<T: Send + Unpin + 'static, M: Mode> Future for Request<T, M> {
+    type Output = Result<T, Failed<T>>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        let Some(Running { worker, slot, .. }) = &this.running else {
+            return Poll::Ready(this.hand_back(Ok(None)));
+        };
+        // Cloned and dropped with the state unlocked, since a waker is the user's code.
+        let mut waker = Some(context.waker().clone());
+        let mut state = worker.lock();
+        if let Some(RequestState::Running(stored)) = state.requests.get_mut(*slot) {
+            std::mem::swap(stored, &mut waker);
+            return Poll::Pending;
+        }
+        let Some(RequestState::Done(result)) = state.requests.remove(*slot) else {
+            unreachable!("only `drop` orphans a request")
+        };
+        drop(state);
+        this.running = None;
+        Poll::Ready(this.hand_back(result.map(Some)))
+    }
+}
+
+impl<T: Send + 'static, M: Mode> Drop for Request<T, M> {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(Running { worker, slot, .. }) = &self.running else { return };
+        let mut state = worker.lock();
+        let previous = match state.requests.get_mut(*slot) {
+            Some(request @ RequestState::Running(_)) => Some(std::mem::replace(
+                request,
+                RequestState::Orphaned(Box::new(self.value.take())),
+            )),
+            _ => state.requests.remove(*slot),
+        };
+        drop(state);
+        drop(previous);
+    }
+}
+
+impl<T: Send + 'static, M: Mode> fmt::Debug for Request<T, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("is_complete", &self.is_complete()).finish_non_exhaustive()
+    }
+}

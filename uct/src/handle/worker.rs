@@ -1,0 +1,186 @@
+//! The worker handle: progress, and the ways of waiting for it.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rucx_ucs::mode::{Local, Mode, Shared};
+use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
+
+use super::Interface;
+use super::state::{State, thread_mark};
+use crate::core::Descriptor;
+use crate::{Context, Core, InterfaceOptions, Signaller};
+
+/// A set of interfaces that make progress together. Clones refer to the same worker.
+///
+/// A `Worker<Local>` takes no lock and stays on its thread:
+///
+/// ```compile_fail,E0277
+/// let worker = rucx_uct::Worker::new(&rucx_uct::Context::new().unwrap()).unwrap();
+/// std::thread::spawn(move || worker.progress());
+/// ```
+///
+/// A `Worker<Shared>`, with its interfaces, endpoints and requests, is `Send + Sync`:
+///
+/// ```
+/// let worker = rucx_uct::Worker::shared(&rucx_uct::Context::new().unwrap()).unwrap();
+/// let interface = worker.open_interface("self").unwrap();
+/// std::thread::spawn(move || interface.worker().progress()).join().unwrap();
+/// ```
+///
+/// So its handlers must be `Send`:
+///
+/// ```compile_fail,E0277
+/// let worker = rucx_uct::Worker::shared(&rucx_uct::Context::new().unwrap()).unwrap();
+/// let count = std::rc::Rc::new(std::cell::Cell::new(0));
+/// worker.open_interface("self").unwrap().set_handler(0, move |_| count.set(1));
+/// ```
+#[derive(Clone)]
+pub struct Worker<M: Mode = Local> {
+    state: M::Handle<State<M>>,
+    descriptor: Descriptor,
+}
+
+impl Worker<Local> {
+    /// A worker for one thread.
+    pub fn new(context: &Context) -> Result<Self> {
+        Self::with_mode(context)
+    }
+}
+
+impl Worker<Shared> {
+    /// A worker that any thread may use.
+    pub fn shared(context: &Context) -> Result<Self> {
+        Self::with_mode(context)
+    }
+}
+
+impl<M: Mode> Worker<M> {
+    /// A worker in the thread mode `M`.
+    pub fn with_mode(context: &Context) -> Result<Self> {
+        let core = Core::new(context)?;
+        let descriptor = core.descriptor();
+        let state = State {
+            core,
+            interfaces: Vec::new(),
+            endpoints: Default::default(),
+            requests: Default::default(),
+            pending: Default::default(),
+            retry: Default::default(),
+            retrying: None,
+            dispatcher: 0,
+        };
+        Ok(Self { state: M::share(state), descriptor })
+    }
+
+    /// The context that the worker was made on.
+    pub fn context(&self) -> Context {
+        self.lock().core.context().clone()
+    }
+
+    /// Opens an interface: on a transport's name, a [`Resource`](crate::Resource), or full options.
+    pub fn open_interface(&self, options: impl Into<InterfaceOptions>) -> Result<Interface<M>> {
+        Interface::open(self, options.into())
+    }
+
+    /// Makes progress until `condition` holds: spins briefly, yields, then sleeps until an event.
+    ///
+    /// The condition may read shared memory. A peer that stores to it through a mapping must then
+    /// [wake](crate::Endpoint::wake_peer) this worker; its atomics do so by themselves.
+    pub fn wait_until(
+        &self,
+        deadline: impl Into<Deadline>,
+        mut condition: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let mut waiter = Waiter::new(deadline);
+        while !condition() {
+            let Some(count) = self.try_progress() else {
+                return Err(Error::new(
+                    Status::Busy,
+                    "a handler cannot wait: it runs inside the progress that it would need",
+                ));
+            };
+            match waiter.step(count > 0) {
+                WaitStep::Poll => {}
+                WaitStep::TimedOut if condition() => break,
+                WaitStep::TimedOut => {
+                    return Err(Error::new(
+                        Status::TimedOut,
+                        "the deadline passed while waiting on a worker",
+                    ));
+                }
+                WaitStep::Sleep => {
+                    let mut state = self.lock();
+                    let sleep = if state.is_idle() { state.core.prepare_sleep()? } else { None };
+                    drop(state);
+                    match sleep {
+                        Some(_) if condition() => break,
+                        Some(sleep) => sleep.until(waiter.deadline())?,
+                        None => std::thread::yield_now(),
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls `operation`, and waits between calls, for as long as it finds no resource.
+    #[inline]
+    pub fn retry<T>(
+        &self,
+        deadline: impl Into<Deadline>,
+        mut operation: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        let mut outcome = Err(Status::NoResource.into());
+        self.wait_until(deadline, || {
+            outcome = operation();
+            !outcome.as_ref().is_err_and(Error::is_no_resource)
+        })?;
+        outcome
+    }
+
+    /// Prepares the worker's [descriptor](AsFd) to become readable at the next event. Returns false
+    /// if there is work already: call [`progress`](Self::progress), and try again.
+    pub fn arm(&self) -> Result<bool> {
+        let mut state = self.lock();
+        Ok(state.is_idle() && state.core.arm()?)
+    }
+
+    /// A handle with which any thread wakes this worker.
+    pub fn signaller(&self) -> Signaller {
+        self.lock().core.signaller()
+    }
+
+    pub(super) fn is(&self, other: &Self) -> bool {
+        M::same(&self.state, &other.state)
+    }
+
+    #[inline(always)]
+    pub(super) fn lock(&self) -> M::Guard<'_, State<M>> {
+        M::lock(&self.state)
+    }
+}
+
+impl<M: Mode> State<M> {
+    fn is_idle(&self) -> bool {
+        self.dispatcher == 0 && self.retry.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn is_dispatching_here(&self) -> bool {
+        self.dispatcher == thread_mark::<M>()
+    }
+}
+
+impl<M: Mode> AsFd for Worker<M> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}
+
+impl<M: Mode> fmt::Debug for Worker<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let core = format!("{:?}", self.lock().core);
+        write!(f, "Worker({core})")
+    }
+}

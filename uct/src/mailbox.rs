@@ -1,0 +1,109 @@
+//! How other threads reach a worker: a queue, a flag that `progress` reads, and a doorbell.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use rucx_ucs::{Error, Result};
+
+use crate::link::LinkEvent;
+
+pub(crate) struct Mailbox {
+    has_mail: AtomicBool,
+    bell: EventFd,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    mail: VecDeque<(u64, LinkEvent)>,
+    armed: bool,
+    rung: bool,
+    signalled: bool,
+}
+
+/// Wakes a sleeping worker from any thread.
+#[derive(Clone)]
+pub struct Signaller(pub(crate) Arc<Mailbox>);
+
+impl Signaller {
+    /// Ends the worker's sleep or, if it is awake, makes its next `arm` refuse.
+    pub fn signal(&self) {
+        let mut state = self.0.lock();
+        state.signalled = !state.armed;
+        self.0.ring_if_armed(&mut state);
+    }
+}
+
+impl std::fmt::Debug for Signaller {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Signaller")
+    }
+}
+
+impl Mailbox {
+    pub(crate) fn new() -> Result<Self> {
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+            .map_err(|errno| Error::os("make a worker's doorbell", errno))?;
+        Ok(Self { has_mail: AtomicBool::new(false), bell, state: Mutex::default() })
+    }
+
+    /// Queues an event for the interface with this random id.
+    pub(crate) fn post(&self, interface: u64, event: LinkEvent) {
+        let mut state = self.lock();
+        state.mail.push_back((interface, event));
+        self.has_mail.store(true, Ordering::Relaxed);
+        self.ring_if_armed(&mut state);
+    }
+
+    #[inline]
+    pub(crate) fn has_mail(&self) -> bool {
+        self.has_mail.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn take(&self) -> VecDeque<(u64, LinkEvent)> {
+        let mut state = self.lock();
+        self.has_mail.store(false, Ordering::Relaxed);
+        std::mem::take(&mut state.mail)
+    }
+
+    /// Asks for the bell to be rung by the next event, unless one is waiting already.
+    pub(crate) fn arm(&self) -> bool {
+        let mut state = self.lock();
+        if std::mem::take(&mut state.rung) {
+            // It cannot fail: the counter is not zero.
+            let _ = self.bell.read();
+        }
+        state.armed = !std::mem::take(&mut state.signalled) && state.mail.is_empty();
+        state.armed
+    }
+
+    /// Ends the armed state, with `wake` by ringing for a thread that still sleeps.
+    pub(crate) fn disarm(&self, wake: bool) {
+        let mut state = self.lock();
+        if wake {
+            self.ring_if_armed(&mut state);
+        }
+        state.armed = false;
+    }
+
+    fn ring_if_armed(&self, state: &mut State) {
+        if std::mem::take(&mut state.armed) {
+            // It cannot fail: the counter is at most one.
+            let _ = self.bell.write(1);
+            state.rung = true;
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl AsFd for Mailbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}

@@ -1,0 +1,189 @@
+//! Owned memory that no peer can reach, and that is therefore a plain slice.
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::{fmt, slice};
+
+use rucx_ucs::{Error, Result, Status};
+
+use super::{Segment, SpanMut};
+
+/// An allocation's data starts here, on a page of any size. Before it is the word that says "live".
+const DATA_OFFSET: usize = 64 << 10;
+const LIVE: u64 = 1;
+
+/// Memory that can be exposed to peers: a `Vec<u8>`, or what
+/// [`Context::allocate`](crate::Context::allocate) returns.
+pub struct Buffer(pub(super) Storage);
+
+#[derive(Debug)]
+pub(super) enum Storage {
+    Heap(Vec<u8>),
+    Pages(Allocation),
+}
+
+/// Pages that a peer on this host can map, or a peer's pages that this process has mapped.
+#[derive(Debug)]
+pub(super) struct Allocation {
+    segment: Segment,
+    /// Absent in a peer's mapping, and where the kernel refuses memfds.
+    fd: Option<OwnedFd>,
+    handed_out: AtomicBool,
+}
+
+/// The size of this machine's memory. A memfd may be larger, but touching all of it would be fatal.
+pub(crate) fn max_allocation() -> usize {
+    nix::sys::sysinfo::sysinfo()
+        .map_or(isize::MAX as usize / 2, |info| (info.ram_total() + info.swap_total()) as usize)
+}
+
+impl Allocation {
+    pub(super) fn new(len: usize) -> Result<Self> {
+        let most = max_allocation();
+        if len > most {
+            return Err(Error::new(
+                Status::NoMemory,
+                format!("cannot allocate {len} bytes: this machine has {most}"),
+            ));
+        }
+        let (segment, fd) = match Segment::create(c"rucx-region", DATA_OFFSET + len) {
+            Ok((segment, fd)) => (segment, Some(fd)),
+            Err(error) if error.status() == Status::ShmemSegment => {
+                tracing::debug!(%error, "peers cannot map this allocation");
+                (Segment::private(DATA_OFFSET + len)?, None)
+            }
+            Err(error) => return Err(error),
+        };
+        let allocation = Self { segment, fd, handed_out: AtomicBool::new(false) };
+        allocation.state().store(LIVE, SeqCst);
+        Ok(allocation)
+    }
+
+    pub(super) fn attach(fd: BorrowedFd<'_>) -> Result<Self> {
+        Ok(Self {
+            segment: Segment::attach(fd, DATA_OFFSET)?,
+            fd: None,
+            handed_out: AtomicBool::new(false),
+        })
+    }
+
+    pub(super) fn data(&self) -> SpanMut<'_> {
+        let len = self.segment.len() - DATA_OFFSET;
+        self.segment
+            .bytes()
+            .slice(DATA_OFFSET, len)
+            .expect("every constructor leaves room for the header")
+    }
+
+    pub(super) fn is_mappable(&self) -> bool {
+        self.fd.is_some()
+    }
+
+    /// A descriptor for a peer, which can write to these pages ever after.
+    pub(super) fn hand_out(&self) -> Option<Result<OwnedFd>> {
+        let fd = self.fd.as_ref()?;
+        self.handed_out.store(true, SeqCst);
+        Some(fd.try_clone().map_err(|error| Error::os("share an allocation", error)))
+    }
+
+    #[inline]
+    pub(super) fn is_live(&self) -> bool {
+        self.state().load(Acquire) == LIVE
+    }
+
+    /// Tells the peers that have mapped these pages to stop using them.
+    pub(super) fn withdraw(&self) {
+        if self.handed_out.load(SeqCst) {
+            self.state().store(0, SeqCst);
+        }
+    }
+
+    /// The same bytes in memory that no peer has mapped.
+    pub(super) fn into_private(self) -> Buffer {
+        if !self.handed_out.load(SeqCst) {
+            return Buffer(Storage::Pages(self));
+        }
+        let data = self.data().as_span();
+        let mut moved = Self::new(data.len())
+            .map_or_else(|_| vec![0; data.len()].into(), |new| Buffer(Storage::Pages(new)));
+        SpanMut::from(&mut moved).copy_from(data).expect("both are host memory of one length");
+        moved
+    }
+
+    #[inline]
+    fn state(&self) -> &AtomicU64 {
+        self.segment.word(0)
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // Otherwise a peer's stale mapping would keep the pages resident.
+        if *self.handed_out.get_mut() {
+            self.segment.discard(0, self.segment.len());
+        }
+    }
+}
+
+impl From<Vec<u8>> for Buffer {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(Storage::Heap(bytes))
+    }
+}
+
+impl From<Buffer> for Vec<u8> {
+    /// Copies only if the buffer was not made from a `Vec`.
+    fn from(buffer: Buffer) -> Self {
+        match buffer.0 {
+            Storage::Heap(bytes) => bytes,
+            Storage::Pages(_) => buffer.to_vec(),
+        }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &self.0 {
+            Storage::Heap(bytes) => bytes,
+            // SAFETY: a buffer's pages were never handed out, so only its borrowers reach them.
+            Storage::Pages(pages) => unsafe {
+                slice::from_raw_parts(pages.data().as_mut_ptr(), pages.data().len())
+            },
+        }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match &mut self.0 {
+            Storage::Heap(bytes) => bytes,
+            // SAFETY: as in `deref`, and this borrow is exclusive.
+            Storage::Pages(pages) => unsafe {
+                slice::from_raw_parts_mut(pages.data().as_mut_ptr(), pages.data().len())
+            },
+        }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer").field("len", &self.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,23 @@
+//! Memory that operations use and that peers reach: buffers, regions and their keys.
+
+mod atomic;
+mod buffer;
+pub(crate) mod copy;
+mod key;
+mod region;
+mod registry;
+mod segment;
+mod slice;
+mod span;
+
+pub use atomic::{AtomicOp, AtomicOps, Width};
+pub use buffer::Buffer;
+pub(crate) use buffer::max_allocation;
+pub use key::{Access, RegionId, RemoteKey};
+pub use region::Region;
+pub(crate) use registry::Registry;
+pub use registry::Target;
+pub(crate) use segment::Segment;
+pub(crate) use slice::Pin;
+pub use slice::RegionSlice;
+pub use span::{MemoryKind, Span, SpanMut};

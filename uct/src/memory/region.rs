@@ -1,0 +1,170 @@
+//! Memory that peers can reach, from its exposure to its revocation.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use rucx_ucs::{Error, Result, Status};
+
+use super::buffer::{Allocation, Storage};
+use super::slice::Owner;
+use super::{Access, Buffer, Pin, RegionSlice, Registry, RemoteKey, SpanMut};
+use crate::Failed;
+
+/// Memory that peers with its [key](Self::key) can reach. It derefs to a slice of all of it.
+///
+/// Dropping it revokes the key. The memory, and an adapter's access to it, last until its last
+/// [`RegionSlice`] is gone.
+#[derive(Debug)]
+pub struct Region {
+    registry: Arc<Registry>,
+    key: Box<RemoteKey>,
+    memory: RegionSlice,
+}
+
+impl Buffer {
+    pub(crate) fn allocate(len: usize) -> Result<Self> {
+        Ok(Self(Storage::Pages(Allocation::new(len)?)))
+    }
+}
+
+impl Region {
+    pub(crate) fn expose(registry: &Arc<Registry>, buffer: Buffer, access: Access) -> Result<Self> {
+        Self::new(registry, RegionSlice::owning(buffer.0), access)
+    }
+
+    pub(crate) fn foreign(
+        registry: &Arc<Registry>,
+        memory: SpanMut<'static>,
+        access: Access,
+    ) -> Result<Self> {
+        Self::new(registry, RegionSlice::foreign(memory), access)
+    }
+
+    fn new(registry: &Arc<Registry>, memory: RegionSlice, access: Access) -> Result<Self> {
+        Ok(Self {
+            key: Box::new(registry.insert(&memory, access)?),
+            registry: registry.clone(),
+            memory,
+        })
+    }
+
+    /// The key to give to peers. It covers the adapters that have registered the region so far.
+    pub fn key(&self) -> RemoteKey {
+        let adapters =
+            self.memory.owner.pins.iter().map(|pin| (pin.domain, pin.remote_key)).collect();
+        RemoteKey { adapters, ..RemoteKey::clone(&self.key) }
+    }
+
+    /// What peers may do.
+    pub fn access(&self) -> Access {
+        self.key.access
+    }
+
+    /// Shuts every peer out and hands the memory back; for foreign memory, an empty buffer.
+    ///
+    /// An allocation that a peer has mapped moves to new pages. Fails with [`Status::Busy`],
+    /// changing nothing, while a [`RegionSlice`] of the region exists.
+    pub fn revoke(self) -> Result<Buffer, Failed<Self>> {
+        if !self.registry.remove(self.key.id, &self.memory, true) {
+            let cause = "the region is in use: finish its operations and drop its slices before revoking it";
+            return Err(Failed::new(Error::new(Status::Busy, cause), self));
+        }
+        let owner = self.memory.owner.clone();
+        drop(self);
+        let Owner { pins, storage } = Arc::into_inner(owner).expect("`remove` saw no other slice");
+        drop(pins);
+        Ok(match storage {
+            Some(Storage::Pages(allocation)) => allocation.into_private(),
+            Some(heap) => Buffer(heap),
+            None => Vec::new().into(),
+        })
+    }
+
+    pub(crate) fn add_pin(&self, pin: Pin) {
+        self.memory.owner.pins.push(pin);
+    }
+}
+
+impl Deref for Region {
+    type Target = RegionSlice;
+
+    #[inline]
+    fn deref(&self) -> &RegionSlice {
+        &self.memory
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.registry.remove(self.key.id, &self.memory, false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    fn allocated(registry: &Arc<Registry>, access: Access) -> Region {
+        Region::expose(registry, Buffer::allocate(100).unwrap(), access).unwrap()
+    }
+
+    #[test]
+    fn revocation_shuts_out_an_access_that_was_already_allowed() {
+        let registry = Arc::default();
+        let region = Region::expose(&registry, vec![1; 8].into(), Access::WRITE).unwrap();
+        let id = region.key().id();
+        let target = registry.resolve(id, 2, 2, Access::WRITE).unwrap();
+        target.with(|mut range| range.copy_from((&[7, 7]).into())).unwrap();
+        assert_eq!(*region.revoke().unwrap(), [1, 1, 7, 7, 1, 1, 1, 1]);
+        assert_eq!(target.with(|_| Ok(())).unwrap_err().status(), Status::InvalidAddr);
+        assert_eq!(
+            registry.resolve(id, 0, 0, Access::WRITE).unwrap_err().status(),
+            Status::InvalidAddr
+        );
+    }
+
+    #[test]
+    fn a_live_slice_holds_revocation_off() {
+        let region = allocated(&Arc::default(), Access::ALL);
+        let slice = region.slice(0, 1).unwrap();
+        let (error, region) = region.revoke().unwrap_err().into_parts();
+        assert_eq!(error.status(), Status::Busy);
+        drop(slice);
+        assert_eq!(region.revoke().unwrap().len(), 100);
+    }
+
+    #[test]
+    fn a_revoked_buffer_is_beyond_a_peers_mapping() {
+        let registry = Arc::default();
+        let region = allocated(&registry, Access::ALL);
+        let mapped =
+            RegionSlice::attach(registry.share(region.key().id()).unwrap().as_fd()).unwrap();
+        mapped.write(99, &[5]).unwrap();
+        assert!(!mapped.is_revoked());
+        let buffer = region.revoke().unwrap();
+        mapped.write(99, &[6]).unwrap();
+        assert!(mapped.is_revoked());
+        assert_eq!(buffer[99], 5);
+    }
+
+    #[test]
+    fn restricted_rights_are_never_mapped() {
+        let registry = Arc::default();
+        let region = allocated(&registry, Access::READ);
+        assert!(!region.key().is_mappable());
+        assert_eq!(registry.share(region.key().id()).unwrap_err().status(), Status::Rejected);
+    }
+
+    #[test]
+    fn an_allocation_is_found_by_any_range_inside_it() {
+        let registry = Arc::default();
+        let region = allocated(&registry, Access::ALL);
+        let start = region.as_ptr().addr();
+        let (slice, key, offset) = registry.find_allocation(start + 40, 60).unwrap();
+        assert_eq!((slice.len(), key.id(), offset), (60, region.key().id(), 40));
+        assert!(registry.find_allocation(start + 40, 61).is_none());
+        assert!(registry.find_allocation(start - 1, 2).is_none());
+    }
+}

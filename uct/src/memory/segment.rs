@@ -1,0 +1,159 @@
+//! Mappings of sealed memfds, and the anonymous mappings that stand in where memfds are refused.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_void};
+use std::num::NonZeroUsize;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use nix::sys::stat::fstat;
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+use nix::unistd::ftruncate;
+use rucx_ucs::{Error, Result, Status};
+
+use super::{MemoryKind, SpanMut};
+
+const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+
+/// A mapping that starts zeroed and that no peer can shrink, so touching it never raises SIGBUS.
+#[derive(Debug)]
+pub(crate) struct Segment {
+    start: NonNull<c_void>,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to no thread, and is only handed out as spans and atomics.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    /// Makes a segment, and the descriptor with which a peer attaches it.
+    pub(crate) fn create(name: &CStr, len: usize) -> Result<(Self, OwnedFd)> {
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+        let fd = memfd_create(name, flags).map_err(|errno| failure("memfd_create", errno))?;
+        ftruncate(&fd, len as i64).map_err(|errno| failure("ftruncate", errno))?;
+        let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+        fcntl(&fd, FcntlArg::F_ADD_SEALS(seals)).map_err(|errno| failure("F_ADD_SEALS", errno))?;
+        Ok((Self::map(fd.as_fd(), len)?, fd))
+    }
+
+    /// Maps the whole of a peer's segment, which must hold at least `least` bytes.
+    pub(crate) fn attach(fd: BorrowedFd<'_>, least: usize) -> Result<Self> {
+        let sealed = fcntl(fd, FcntlArg::F_GET_SEALS)
+            .is_ok_and(|seals| SealFlag::from_bits_retain(seals).contains(SealFlag::F_SEAL_SHRINK));
+        // Huge pages can run out at a fault, which would be a SIGBUS.
+        let ordinary = fstatfs(fd).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC);
+        let len = fstat(fd).map_or(0, |file| file.st_size as usize);
+        if !sealed || !ordinary || len < least {
+            let cause = format!(
+                "the peer passed something other than a sealed memfd of {least} bytes or more"
+            );
+            return Err(Error::new(Status::ShmemSegment, cause));
+        }
+        Self::map(fd, len)
+    }
+
+    /// Makes a segment that cannot be shared.
+    pub(crate) fn private(len: usize) -> Result<Self> {
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let start =
+            unsafe { mmap_anonymous(None, non_zero(len), READ_WRITE, MapFlags::MAP_PRIVATE) };
+        Ok(Self { start: start.map_err(|errno| failure("mmap", errno))?, len })
+    }
+
+    fn map(fd: BorrowedFd<'_>, len: usize) -> Result<Self> {
+        // SAFETY: as in `private`. The callers made sure that the file is, and stays, this long.
+        let start = unsafe { mmap(None, non_zero(len), READ_WRITE, MapFlags::MAP_SHARED, fd, 0) };
+        Ok(Self { start: start.map_err(|errno| failure("mmap", errno))?, len })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// All of the segment.
+    #[inline]
+    pub(crate) fn bytes(&self) -> SpanMut<'_> {
+        // SAFETY: `self` keeps the range mapped. The only references into it are atomics, or the
+        // slices of a `Buffer`, which owns its segment and does not call this while they live.
+        unsafe { SpanMut::from_raw_parts(self.start.as_ptr().cast(), self.len, MemoryKind::Host) }
+    }
+
+    /// The word at byte `offset`. A peer may store anything in it.
+    ///
+    /// # Panics
+    ///
+    /// If the word is misaligned or outside the segment.
+    #[inline]
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8) && offset / 8 < self.len / 8);
+        // SAFETY: the mapping is page-aligned, the word lies in it, and `self` keeps it mapped.
+        unsafe { AtomicU64::from_ptr(self.start.as_ptr().byte_add(offset).cast()) }
+    }
+
+    /// Gives the pages of a range back to the kernel, for every process that maps them. They read
+    /// as zero afterwards. The range must start and end on pages, or end with the segment.
+    pub(crate) fn discard(&self, offset: usize, len: usize) {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: the range lies in the mapping, which stays valid; to its users this is a racy write.
+        let advised = unsafe { madvise(self.start.byte_add(offset), len, MmapAdvise::MADV_REMOVE) };
+        if let Err(errno) = advised {
+            tracing::debug!(%errno, "shared pages stay resident");
+        }
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `self` made, and every borrow of it has ended.
+        if let Err(errno) = unsafe { munmap(self.start, non_zero(self.len).get()) } {
+            tracing::warn!(%errno, "cannot unmap a segment");
+        }
+    }
+}
+
+fn non_zero(len: usize) -> NonZeroUsize {
+    NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN)
+}
+
+fn failure(call: &str, errno: nix::Error) -> Error {
+    let error =
+        Error::os(format_args!("set up shared memory: {call} failed with {errno:?}"), errno);
+    match error.status() {
+        Status::ExceedsLimit | Status::NoMemory => error,
+        _ => error.with_status(Status::ShmemSegment),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use super::*;
+
+    #[test]
+    fn an_attached_segment_shares_its_words() {
+        let (segment, fd) = Segment::create(c"test", 4096).unwrap();
+        segment.word(4088).store(7, Relaxed);
+        assert_eq!(Segment::attach(fd.as_fd(), 4096).unwrap().word(4088).load(Relaxed), 7);
+        assert!(ftruncate(&fd, 0).is_err());
+    }
+
+    #[test]
+    fn a_short_or_unsealed_file_is_refused() {
+        let (_, short) = Segment::create(c"test", 4096).unwrap();
+        let unsealed = memfd_create(c"test", MFdFlags::MFD_CLOEXEC).unwrap();
+        ftruncate(&unsealed, 8192).unwrap();
+        for fd in [short, unsealed] {
+            assert_eq!(
+                Segment::attach(fd.as_fd(), 8192).unwrap_err().status(),
+                Status::ShmemSegment
+            );
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Counted ranges of memory that peers may change at any time.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, OnceLock};
+
+use rucx_ucs::Result;
+
+use super::buffer::{Allocation, Storage};
+use super::{Span, SpanMut, Width};
+
+/// The registration of a region with one adapter.
+#[derive(Debug)]
+pub(crate) struct Pin {
+    /// The random id of the memory domain.
+    pub(crate) domain: u64,
+    pub(crate) local_key: u32,
+    pub(crate) remote_key: u32,
+    /// Dropping it deregisters.
+    pub(crate) _registration: Box<dyn Any + Send + Sync>,
+}
+
+/// A list that only grows, so that the fast path reads it without a lock.
+#[derive(Debug, Default)]
+pub(super) struct Pins(OnceLock<Box<(Pin, Pins)>>);
+
+/// Keeps a region's memory, and its registrations, for as long as any slice of it lives.
+#[derive(Debug)]
+pub(super) struct Owner {
+    // Declared first: adapters let go before the memory is freed.
+    pub(super) pins: Pins,
+    /// `None` for foreign memory.
+    pub(super) storage: Option<Storage>,
+}
+
+/// A range of a [`Region`](crate::Region), or of a peer's allocation that is mapped here.
+///
+/// It keeps the memory alive and can be the operand of any operation. A peer may write to it at
+/// any moment, so it offers copies and atomics, and no safe `&[u8]`.
+#[derive(Clone, Debug)]
+pub struct RegionSlice {
+    pub(super) owner: Arc<Owner>,
+    /// Writable, and valid while `owner` lives.
+    range: Span<'static>,
+}
+
+impl Pins {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Pin> {
+        std::iter::successors(self.0.get(), |node| node.1.0.get()).map(|node| &node.0)
+    }
+
+    pub(super) fn push(&self, pin: Pin) {
+        let (mut node, mut list) = (Box::new((pin, Self::default())), self);
+        while let Err(back) = list.0.set(node) {
+            (node, list) = (back, &list.0.get().expect("`set` found it full").1);
+        }
+    }
+}
+
+impl Owner {
+    pub(super) fn pin(&self, domain: u64) -> Option<&Pin> {
+        self.pins.iter().find(|pin| pin.domain == domain)
+    }
+
+    #[inline]
+    pub(super) fn allocation(&self) -> Option<&Allocation> {
+        match &self.storage {
+            Some(Storage::Pages(allocation)) => Some(allocation),
+            _ => None,
+        }
+    }
+}
+
+impl RegionSlice {
+    /// All of `storage`.
+    pub(super) fn owning(mut storage: Storage) -> Self {
+        let mut range = match &mut storage {
+            Storage::Heap(bytes) => SpanMut::from(bytes),
+            Storage::Pages(allocation) => allocation.data(),
+        };
+        // SAFETY: the bytes do not move with `storage`, and the owner below keeps it and lends no slice.
+        let range = unsafe { range.detach() }.as_span();
+        Self { owner: Arc::new(Owner { pins: Pins::default(), storage: Some(storage) }), range }
+    }
+
+    /// Memory that someone else keeps alive.
+    pub(super) fn foreign(range: SpanMut<'static>) -> Self {
+        Self {
+            owner: Arc::new(Owner { pins: Pins::default(), storage: None }),
+            range: range.as_span(),
+        }
+    }
+
+    /// Maps the allocation that a peer handed out.
+    pub(crate) fn attach(fd: BorrowedFd<'_>) -> Result<Self> {
+        Ok(Self::owning(Storage::Pages(Allocation::attach(fd)?)))
+    }
+
+    /// All of `owner`'s allocation, if it has one.
+    pub(super) fn of_allocation(owner: Arc<Owner>) -> Option<Self> {
+        // SAFETY: the slice holds `owner`, which keeps the pages mapped.
+        let range = unsafe { owner.allocation()?.data().detach() }.as_span();
+        Some(Self { owner, range })
+    }
+
+    pub(crate) fn shares_region_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.owner, &other.owner)
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.range.is_empty()
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.range.as_ptr().cast_mut()
+    }
+
+    /// The `len` bytes at `offset`, or [`OutOfRange`](rucx_ucs::Status::OutOfRange).
+    pub fn slice(&self, offset: usize, len: usize) -> Result<Self> {
+        Ok(Self { range: self.range.slice(offset, len)?, owner: self.owner.clone() })
+    }
+
+    /// The range as the source of an operation.
+    #[inline]
+    pub fn span(&self) -> Span<'_> {
+        self.span_mut().as_span()
+    }
+
+    /// The range as the destination of an operation.
+    #[inline]
+    pub fn span_mut(&self) -> SpanMut<'_> {
+        // SAFETY: the range is writable while `owner` lives, and only atomics refer to it.
+        unsafe { SpanMut::from_raw_parts(self.as_ptr(), self.len(), self.range.kind()) }
+            .owned_by(&self.owner)
+    }
+
+    /// Fills `destination` from `offset` on.
+    #[inline]
+    pub fn read(&self, offset: usize, destination: &mut [u8]) -> Result<()> {
+        let source = self.span().slice(offset, destination.len())?;
+        SpanMut::from(destination).copy_from(source)
+    }
+
+    /// Stores `source` at `offset`.
+    #[inline]
+    pub fn write(&self, offset: usize, source: &[u8]) -> Result<()> {
+        self.span_mut().slice(offset, source.len())?.copy_from(source.into())
+    }
+
+    /// The aligned 32-bit word at `offset`.
+    #[inline]
+    pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
+        let word = self.span_mut().slice(offset, 4)?.word(Width::U32)?;
+        // SAFETY: `word` checked kind and alignment; all else that touches it is atomic or a racy copy.
+        Ok(unsafe { AtomicU32::from_ptr(word.cast()) })
+    }
+
+    /// The aligned 64-bit word at `offset`.
+    #[inline]
+    pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
+        let word = self.span_mut().slice(offset, 8)?.word(Width::U64)?;
+        // SAFETY: as in `atomic_u32`.
+        Ok(unsafe { AtomicU64::from_ptr(word.cast()) })
+    }
+
+    /// The range as a slice.
+    ///
+    /// # Safety
+    ///
+    /// It must be host memory, and nothing, here or in a peer, may write to it while the slice lives.
+    pub unsafe fn as_slice(&self) -> &[u8] {
+        // SAFETY: `owner` keeps the range valid, and the caller rules out writes.
+        unsafe {
+            self.as_ptr()
+                .as_ref()
+                .map_or(&[], |_| std::slice::from_raw_parts(self.as_ptr(), self.len()))
+        }
+    }
+
+    /// Whether the owner of a mapped allocation has withdrawn it. Ask after copying out of a
+    /// peer's memory: if so, the bytes mean nothing.
+    #[inline]
+    pub fn is_revoked(&self) -> bool {
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        self.owner.allocation().is_some_and(|allocation| !allocation.is_live())
+    }
+}

@@ -1,0 +1,290 @@
+//! Buffer descriptors: a borrowed range of memory, its kind, and its registration if it has one.
+//!
+//! A span never turns into a Rust slice, so it may cover memory that a peer is changing.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use rucx_ucs::{Error, Result, Status};
+
+use super::slice::Owner;
+use super::{AtomicOp, Pin, Width, copy};
+
+/// Where memory lives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Memory that the CPU can load and store.
+    #[default]
+    Host,
+    /// Memory of the accelerator with this ordinal. rucx never dereferences it.
+    Device(u16),
+}
+
+/// Memory that an operation reads.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    start: *const u8,
+    len: usize,
+    kind: MemoryKind,
+    owner: *const Owner,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+/// Memory that an operation writes.
+#[derive(Debug)]
+#[repr(transparent)]
+pub struct SpanMut<'a>(Span<'a>);
+
+// SAFETY: a span is a shared borrow of bytes that are only accessed through the racy copy or
+// atomics, and of an `Owner`, which is `Sync`.
+unsafe impl Send for Span<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Span<'_> {}
+
+impl<'a> Span<'a> {
+    /// Describes `len` bytes at `start`.
+    ///
+    /// # Safety
+    ///
+    /// For `'a`, the range must be readable, initialised memory of that kind.
+    #[inline]
+    pub unsafe fn from_raw_parts(start: *const u8, len: usize, kind: MemoryKind) -> Self {
+        Self { start, len, kind, owner: ptr::null(), borrow: PhantomData }
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *const u8 {
+        self.start
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where the memory lives.
+    #[inline]
+    pub fn kind(&self) -> MemoryKind {
+        self.kind
+    }
+
+    /// The `len` bytes at `offset`, or [`Status::OutOfRange`].
+    #[inline]
+    pub fn slice(self, offset: usize, len: usize) -> Result<Self> {
+        if offset > self.len || len > self.len - offset {
+            return Err(out_of_range(offset as u64, len, self.len as u64));
+        }
+        Ok(Self { start: self.start.wrapping_add(offset), len, ..self })
+    }
+
+    /// The registration of this memory with the adapter `domain`, if it has one.
+    pub(crate) fn pin(&self, domain: u64) -> Option<&'a Pin> {
+        // SAFETY: `owner` is null or came from a reference that lives for `'a`.
+        unsafe { self.owner.as_ref() }?.pin(domain)
+    }
+
+    /// Lets a transport keep these spans.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay valid for as long as the result, or a copy of it, is used.
+    pub(crate) unsafe fn detach_all(spans: &[Self]) -> &[Span<'static>] {
+        // SAFETY: only a lifetime changes, and the caller answers for it.
+        unsafe { std::mem::transmute(spans) }
+    }
+
+    #[inline]
+    pub(crate) fn require_host(&self) -> Result<()> {
+        if self.kind == MemoryKind::Host { Ok(()) } else { Err(not_host(self.kind)) }
+    }
+}
+
+impl<'a> SpanMut<'a> {
+    /// Describes `len` bytes at `start`.
+    ///
+    /// # Safety
+    ///
+    /// For `'a`, the range must be readable and writable memory of that kind, and no Rust
+    /// reference may cover it, other than a `&mut` from which `start` came.
+    #[inline]
+    pub unsafe fn from_raw_parts(start: *mut u8, len: usize, kind: MemoryKind) -> Self {
+        // SAFETY: the caller's promise includes this one.
+        Self(unsafe { Span::from_raw_parts(start, len, kind) })
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn as_mut_ptr(&self) -> *mut u8 {
+        self.0.start.cast_mut()
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether the length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.len == 0
+    }
+
+    /// Where the memory lives.
+    #[inline]
+    pub fn kind(&self) -> MemoryKind {
+        self.0.kind
+    }
+
+    /// The same memory, for reading.
+    #[inline]
+    pub fn as_span(&self) -> Span<'a> {
+        self.0
+    }
+
+    /// The same memory, borrowed for a shorter time.
+    #[inline]
+    pub fn reborrow(&mut self) -> SpanMut<'_> {
+        SpanMut(self.0)
+    }
+
+    /// The `len` bytes at `offset`, or [`Status::OutOfRange`].
+    #[inline]
+    pub fn slice(self, offset: usize, len: usize) -> Result<Self> {
+        self.0.slice(offset, len).map(Self)
+    }
+
+    /// Copies `source` to the start of this span. Both must be host memory.
+    #[inline(always)]
+    pub fn copy_from(&mut self, source: Span<'_>) -> Result<()> {
+        self.check_copy(source)?;
+        // SAFETY: both spans are valid host memory, and the source is no longer than this one.
+        unsafe { copy::racy(source.start, self.as_mut_ptr(), source.len) };
+        Ok(())
+    }
+
+    /// Like [`copy_from`](Self::copy_from), past the cache: for parts of a transfer larger than it.
+    pub fn stream_from(&mut self, source: Span<'_>) -> Result<()> {
+        self.check_copy(source)?;
+        // SAFETY: as in `copy_from`.
+        unsafe { copy::streaming(source.start, self.as_mut_ptr(), source.len) };
+        Ok(())
+    }
+
+    /// Copies `pieces` one after the other to the start of this span.
+    #[inline(always)]
+    pub fn gather(&mut self, pieces: &[Span<'_>]) -> Result<()> {
+        let mut offset = 0;
+        for piece in pieces {
+            self.reborrow().slice(offset, piece.len)?.copy_from(*piece)?;
+            offset += piece.len;
+        }
+        Ok(())
+    }
+
+    /// Fills `pieces` one after the other from the start of `source`.
+    pub fn scatter(pieces: &mut [Self], source: Span<'_>) -> Result<()> {
+        let mut offset = 0;
+        for piece in pieces {
+            piece.copy_from(source.slice(offset, piece.len())?)?;
+            offset += piece.len();
+        }
+        Ok(())
+    }
+
+    /// Applies `op` to the word at the start of this span, and returns what it held before.
+    #[inline]
+    pub fn apply(&mut self, op: AtomicOp, width: Width) -> Result<u64> {
+        Ok(match width {
+            // SAFETY: `word` checked bounds, kind and alignment; other accesses are racy copies or atomics.
+            Width::U32 => op.apply_u32(unsafe { AtomicU32::from_ptr(self.word(width)?.cast()) }),
+            // SAFETY: as above.
+            Width::U64 => op.apply_u64(unsafe { AtomicU64::from_ptr(self.word(width)?.cast()) }),
+        })
+    }
+
+    /// The start of this span, if an aligned word of host memory is there.
+    #[inline]
+    pub(super) fn word(&self, width: Width) -> Result<*mut u8> {
+        self.0.slice(0, width.bytes())?.require_host()?;
+        if !self.0.start.addr().is_multiple_of(width.bytes()) {
+            return Err(misaligned(width));
+        }
+        Ok(self.as_mut_ptr())
+    }
+
+    /// Marks the span as lying in `owner`'s memory, whose registrations then apply to it.
+    #[inline]
+    pub(super) fn owned_by(self, owner: &'a Owner) -> Self {
+        Self(Span { owner, ..self.0 })
+    }
+
+    /// Lets a transport keep this span.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay valid, and free of Rust references, for as long as the result is used.
+    #[inline]
+    pub(crate) unsafe fn detach(&mut self) -> SpanMut<'static> {
+        let Span { start, len, kind, owner, .. } = self.0;
+        SpanMut(Span { start, len, kind, owner, borrow: PhantomData })
+    }
+
+    #[inline(always)]
+    fn check_copy(&self, source: Span<'_>) -> Result<()> {
+        self.0.require_host()?;
+        source.require_host()?;
+        self.0.slice(0, source.len).map(drop)
+    }
+}
+
+impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for Span<'a> {
+    #[inline]
+    fn from(bytes: &'a T) -> Self {
+        let bytes = bytes.as_ref();
+        // SAFETY: the slice is borrowed for `'a`.
+        unsafe { Self::from_raw_parts(bytes.as_ptr(), bytes.len(), MemoryKind::Host) }
+    }
+}
+
+impl<'a, T: AsMut<[u8]> + ?Sized> From<&'a mut T> for SpanMut<'a> {
+    #[inline]
+    fn from(bytes: &'a mut T) -> Self {
+        let bytes = bytes.as_mut();
+        // SAFETY: the slice is borrowed exclusively for `'a`.
+        unsafe { Self::from_raw_parts(bytes.as_mut_ptr(), bytes.len(), MemoryKind::Host) }
+    }
+}
+
+#[cold]
+pub(super) fn out_of_range(offset: u64, len: usize, size: u64) -> Error {
+    Error::new(
+        Status::OutOfRange,
+        format!("{len} bytes at offset {offset} do not fit in {size} bytes"),
+    )
+}
+
+#[cold]
+pub(super) fn misaligned(width: Width) -> Error {
+    let bytes = width.bytes();
+    Error::new(
+        Status::InvalidParam,
+        format!("an atomic word of {bytes} bytes must be aligned to {bytes} bytes"),
+    )
+}
+
+#[cold]
+fn not_host(kind: MemoryKind) -> Error {
+    Error::new(Status::Unsupported, format!("the CPU cannot touch memory of kind {kind:?}"))
+}

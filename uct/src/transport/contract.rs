@@ -1,0 +1,287 @@
+//! What a transport implements, and what it may count on.
+//!
+//! The core has already checked every operation: the endpoint is connected, the capability is
+//! there, sizes are within the attributes' limits, the key allows the access, and every copied
+//! operand is host memory. A transport that is full returns `Status::NoResource`, having done
+//! nothing, and later reports `Event::Writable`.
+//!
+//! A `Span<'static>` is the caller's memory, lent until the transport reports the operation
+//! complete; for one with no token, until a later operation or flush on the endpoint completes.
+//! `cancel` and `close` end the loan before they return.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use rucx_ucs::{Error, Result, Status};
+use smallvec::SmallVec;
+
+use super::Backend;
+use crate::link::{Link, Medium, Negotiator, Opaque};
+use crate::memory::Pin;
+use crate::{
+    AtomicOp, Context, Directions, DomainAttributes, EndpointId, Event, Handoff,
+    InterfaceAttributes, InterfaceOptions, Posted, Region, RegionSlice, RemoteKey, Resource, Span,
+    SpanMut, Width,
+};
+
+/// A family of transports that share memory domains.
+pub(crate) struct Component {
+    pub(crate) transports: &'static [&'static str],
+    /// Finds the domains, or says why there is none. They must not keep the context.
+    pub(crate) discover: fn(&Context) -> Result<Domains>,
+}
+
+pub(crate) type Domains = Vec<Arc<dyn Domain>>;
+
+pub(crate) trait Domain: Send + Sync {
+    fn name(&self) -> &str;
+    fn attributes(&self) -> DomainAttributes;
+    fn resources(&self) -> Vec<Resource>;
+
+    /// Registers the region with the adapter, unless that is needless or done already.
+    fn pin(&self, _region: &Region) -> Result<Option<Pin>> {
+        Ok(None)
+    }
+
+    fn open(&self, setup: Setup<'_>) -> Result<Opened>;
+}
+
+/// What an interface is opened with.
+pub(crate) struct Setup<'a> {
+    pub(crate) context: &'a Context,
+    pub(crate) resource: &'a Resource,
+    pub(crate) options: &'a InterfaceOptions,
+}
+
+pub(crate) struct Opened {
+    pub(crate) backend: Backend,
+    /// The core adds the address lengths, the private data limit, and the flags that it provides.
+    pub(crate) attributes: InterfaceAttributes,
+    /// How connections are made. `None` for a transport that reaches only its own interface.
+    pub(crate) wireup: Option<(Medium, Arc<dyn Negotiator>)>,
+}
+
+/// A checked range of a peer's region.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Remote<'a> {
+    pub(crate) key: &'a RemoteKey,
+    pub(crate) offset: u64,
+    /// Also the total length of the local operands.
+    pub(crate) len: usize,
+}
+
+/// The destination of a get.
+pub(crate) type Pieces = SmallVec<[SpanMut<'static>; 2]>;
+
+/// A message at the head of a transport's queue.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Arrival<'a> {
+    pub(crate) endpoint: EndpointId,
+    pub(crate) id: u8,
+    pub(crate) header: u64,
+    pub(crate) len: usize,
+    /// The start of the payload, or all of it. The core goes on reading it after the borrow ends:
+    /// it must stay in place, whatever is sent meanwhile, until the next `next_message` or
+    /// `progress`, or the `close` of its endpoint.
+    pub(crate) resident: Span<'a>,
+}
+
+/// What transports have to report, in order. The core delivers it before the next message.
+#[derive(Default)]
+pub(crate) struct Events(pub(crate) VecDeque<Report>);
+
+pub(crate) enum Report {
+    Event(Event),
+    Down(EndpointId, Error),
+}
+
+impl Events {
+    pub(crate) fn push(&mut self, event: Event) {
+        self.0.push_back(Report::Event(event));
+    }
+
+    pub(crate) fn complete(&mut self, token: u64, result: Result<u64>) {
+        self.push(Event::Completed { token, result });
+    }
+
+    /// Nothing more will arrive on `endpoint`. The core answers with `close`. Repeats do no harm.
+    pub(crate) fn down(&mut self, endpoint: EndpointId, error: Error) {
+        self.0.push_back(Report::Down(endpoint, error));
+    }
+}
+
+pub(crate) fn unsupported<T>(what: &str) -> Result<T> {
+    Err(Error::new(Status::Unsupported, format!("this transport has no {what}")))
+}
+
+/// One interface of a transport.
+#[allow(unused_variables, reason = "the names document the default methods")]
+pub(crate) trait Transport: Send {
+    /// Takes a connection whose handshake is done. `session` is what the negotiator made.
+    fn attach(&mut self, endpoint: EndpointId, link: Link, session: Opaque) -> Result<()> {
+        unsupported("connections")
+    }
+
+    /// Takes what the negotiator's `control` made for this endpoint.
+    fn notice(&mut self, endpoint: EndpointId, notice: Opaque, events: &mut Events) {}
+
+    /// The control connection has ended. Deliver what had arrived, then report `down` with `error`.
+    /// The core refuses new operations from now on.
+    fn peer_gone(&mut self, endpoint: EndpointId, error: Error, events: &mut Events) {
+        events.down(endpoint, error);
+    }
+
+    /// Forgets the endpoint without waiting for the peer, and completes its operations with
+    /// `cause`. If that is `Canceled` the user closed it: push out what is queued, and let the link
+    /// say goodbye. Otherwise abort the link.
+    fn close(&mut self, endpoint: EndpointId, cause: &Error, events: &mut Events);
+
+    /// Does one round of I/O. Says whether anything moved or a message may be waiting.
+    fn progress(&mut self, directions: Directions, events: &mut Events) -> bool;
+
+    /// Releases the previous message, and returns the next that `progress` found.
+    fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>>;
+
+    /// Directs the next bytes of the current message, after its resident part, to `destination`.
+    /// What no destination takes is discarded. Later messages wait their turn.
+    fn receive_rest(
+        &mut self,
+        endpoint: EndpointId,
+        destination: Pieces,
+        token: u64,
+    ) -> Result<Posted> {
+        unsupported("streamed messages")
+    }
+
+    /// Readable, after a successful `arm`, once `progress` has something to do.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Pushes out what is queued and prepares to sleep. False if `progress` has work now.
+    fn arm(&mut self, events: &mut Events) -> Result<bool>;
+
+    /// Called before the first `progress` after an `arm`.
+    fn disarm(&mut self) {}
+
+    #[inline]
+    fn am_short(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<Handoff> {
+        self.am_bcopy(endpoint, id, header, &[payload.into()], payload.len())
+    }
+
+    /// `len` is the total length of `payload`.
+    fn am_bcopy(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: &[Span<'_>],
+        len: usize,
+    ) -> Result<Handoff>;
+
+    /// Completes once the message is in the kernel or acknowledged. `Event::Sent` does not count it.
+    /// The default is for transports that copy at once, and whose `am_bcopy` never queues.
+    fn am_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        prefix: &[u8],
+        payload: &[Span<'static>],
+        token: u64,
+    ) -> Result<Posted> {
+        let pieces: SmallVec<[Span<'_>; 17]> =
+            [prefix.into()].into_iter().chain(payload.iter().copied()).collect();
+        let len = pieces.iter().map(Span::len).sum();
+        self.am_bcopy(endpoint, id, header, &pieces, len).map(|_| Posted::Done(0))
+    }
+
+    /// Serves `put_short` too. A refusal by the target surfaces in the next flush.
+    fn put_bcopy(
+        &mut self,
+        endpoint: EndpointId,
+        source: &[Span<'_>],
+        remote: Remote<'_>,
+    ) -> Result<()> {
+        unsupported("put")
+    }
+
+    /// Completes once `source` may be reused.
+    fn put_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        source: &[Span<'static>],
+        remote: Remote<'_>,
+        immediate: Option<u32>,
+        token: Option<u64>,
+    ) -> Result<Posted> {
+        unsupported("put")
+    }
+
+    /// With `GET_SHORT`, this must never return `InProgress`. With `zcopy` and a domain that has
+    /// `NEED_MEMH`, the pieces should be pinned; otherwise they are any host memory.
+    fn get(
+        &mut self,
+        endpoint: EndpointId,
+        destination: Pieces,
+        remote: Remote<'_>,
+        zcopy: bool,
+        token: u64,
+    ) -> Result<Posted> {
+        unsupported("get")
+    }
+
+    /// With a token, completes with the word's old value.
+    fn atomic(
+        &mut self,
+        endpoint: EndpointId,
+        op: AtomicOp,
+        width: Width,
+        remote: Remote<'_>,
+        token: Option<u64>,
+    ) -> Result<Posted> {
+        unsupported("atomics")
+    }
+
+    /// Whether put, get and atomics can use this key.
+    fn reaches(&mut self, endpoint: EndpointId, key: &RemoteKey) -> bool {
+        false
+    }
+
+    /// Maps a peer's allocation.
+    fn map(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Result<RegionSlice> {
+        unsupported("mapping of a peer's memory")
+    }
+
+    /// Wakes the peer's worker if it sleeps. Only needed after stores through a mapping.
+    fn wake_peer(&mut self, endpoint: EndpointId) {}
+
+    /// Completes once earlier puts and atomics are in the target's memory, earlier gets are done,
+    /// and earlier messages are handed off. Never `NoResource`.
+    fn flush(&mut self, endpoint: EndpointId, token: u64) -> Result<Posted> {
+        Ok(Posted::Done(0))
+    }
+
+    /// Makes earlier operations take effect before later ones.
+    fn fence(&mut self, endpoint: EndpointId) -> Result<()> {
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// While `open`, operations may be staged; they are posted together when it closes, and by
+    /// `progress`, `flush` and `arm`.
+    fn batch(&mut self, endpoint: EndpointId, open: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// Lets go of the operation's buffers now, without the peer's help, and completes it with
+    /// `Canceled`. It may still take effect. Does nothing if it has completed.
+    fn cancel(&mut self, endpoint: EndpointId, token: u64, events: &mut Events) {}
+}

@@ -1,0 +1,50 @@
+//! The transports, and the contract between each of them and the core.
+//!
+//! To add one: a folder here, a line in `COMPONENTS`, and a line in `backends!`.
+
+mod contract;
+mod loopback;
+mod per_endpoint;
+mod shm;
+
+pub(crate) use contract::{
+    Arrival, Component, Domain, Events, Opened, Pieces, Remote, Report, Setup, Transport,
+    unsupported,
+};
+pub(crate) use per_endpoint::PerEndpoint;
+
+pub(crate) const COMPONENTS: &[Component] = &[
+    Component { transports: &["self"], discover: loopback::discover },
+    Component { transports: &["shm"], discover: shm::discover },
+];
+
+macro_rules! backends {
+    ($d:tt $($variant:ident($transport:ty),)*) => {
+        /// An open interface of any transport. An enum, so that short sends inline.
+        pub(crate) enum Backend {
+            $($variant(Box<$transport>),)*
+        }
+
+        /// Evaluates `body` with `name` bound to the backend's own type.
+        macro_rules! dispatch {
+            ($d backend:expr, $d name:ident => $d body:expr) => {
+                match $d backend {
+                    $($crate::transport::Backend::$variant($d name) => $d body,)*
+                }
+            };
+        }
+        pub(crate) use dispatch;
+    };
+}
+
+backends! { $
+    Loopback(loopback::Loopback),
+    Shm(shm::Shm),
+}
+
+impl Backend {
+    /// The transport behind a table of functions, for all that is not worth inlining.
+    pub(crate) fn get(&mut self) -> &mut dyn Transport {
+        dispatch!(self, transport => &mut **transport)
+    }
+}

@@ -1,0 +1,80 @@
+//! The page that an interface shares with all its peers: which quiet rings have news, and whether
+//! the worker sleeps.
+//!
+//! Peers never clear the sleep word; each remembers the sleep that it last rang for. So a peer that
+//! dies or stops halfway through a wake-up cannot keep the others from ringing.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::words::Words;
+
+pub(super) const BOARD_BYTES: usize = 4096;
+pub(super) const HINT_BITS: usize = 64 * 64;
+
+/// Odd while the worker sleeps, and different for each sleep.
+const SLEEP: usize = 0;
+/// A bit for each word of hints that is not zero.
+const SUMMARY: usize = 128;
+const HINTS: usize = 256;
+
+/// The owner's side.
+#[derive(Default)]
+pub(super) struct Owner {
+    sleep: u64,
+}
+
+impl Owner {
+    #[inline(always)]
+    pub(super) fn has_hints(&self, board: &impl Words) -> bool {
+        board.load(SUMMARY, Relaxed) != 0
+    }
+
+    /// Clears the hints, and passes each to `hinted`.
+    pub(super) fn take_hints(&self, board: &impl Words, mut hinted: impl FnMut(usize)) {
+        for word in ones(board.swap(SUMMARY, 0)) {
+            ones(board.swap(HINTS + 8 * word, 0)).for_each(|bit| hinted(64 * word + bit));
+        }
+    }
+
+    /// From now on peers ring. Whatever they did without ringing is visible after this.
+    pub(super) fn fall_asleep(&mut self, board: &impl Words) {
+        self.sleep = (self.sleep + 1) | 1;
+        board.store(SLEEP, self.sleep, Relaxed);
+        board.fence();
+    }
+
+    pub(super) fn wake_up(&mut self, board: &impl Words) {
+        if self.sleep % 2 == 1 {
+            self.sleep += 1;
+            board.store(SLEEP, self.sleep, Relaxed);
+        }
+    }
+}
+
+/// A peer's side.
+#[derive(Default)]
+pub(super) struct Visitor {
+    rung_for: u64,
+}
+
+impl Visitor {
+    pub(super) fn hint(&self, board: &impl Words, bit: u64) {
+        let bit = bit as usize % HINT_BITS;
+        board.set_bits(HINTS + 8 * (bit / 64), 1 << (bit % 64));
+        board.set_bits(SUMMARY, 1 << (bit / 64));
+    }
+
+    /// Whether the owner must be rung to see what this thread has stored so far.
+    #[inline]
+    pub(super) fn must_ring(&mut self, board: &impl Words) -> bool {
+        board.fence();
+        let sleep = board.load(SLEEP, Relaxed);
+        sleep % 2 == 1 && std::mem::replace(&mut self.rung_for, sleep) != sleep
+    }
+}
+
+fn ones(word: u64) -> impl Iterator<Item = usize> {
+    let nonzero = |word: u64| (word != 0).then_some(word);
+    std::iter::successors(nonzero(word), move |word| nonzero(word & (word - 1)))
+        .map(|word| word.trailing_zeros() as usize)
+}

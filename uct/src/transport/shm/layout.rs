@@ -1,0 +1,67 @@
+//! Where things are in a connection's segment. Pages that are never touched cost nothing.
+
+pub(super) const LINE: usize = 64;
+pub(super) const RING_LINES: usize = 256;
+/// A record's two words: its descriptor, and the message's header.
+pub(super) const RECORD_HEADER: usize = 16;
+/// The longest payload inside a record. Longer ones lie in the bulk ring.
+pub(super) const MAX_INLINE: usize = 2048 - RECORD_HEADER;
+/// 64 KiB, and room for the prefix of the layer above.
+pub(super) const MAX_MESSAGE: usize = 65 << 10;
+pub(super) const BULK_BYTES: usize = 512 << 10;
+
+/// Words with different writers lie this far apart, since CPUs fetch lines in pairs.
+const APART: usize = 128;
+const CONTROL_BYTES: usize = 4 * APART;
+/// A record that starts near the ring's end runs on into the spill area, so that none wraps.
+const RING_AND_SPILL: usize = RING_LINES * LINE + RECORD_HEADER + MAX_INLINE;
+/// On a page of any size, so that a bulk ring can be given back.
+const BULK_START: usize = 64 << 10;
+
+pub(super) const SEGMENT_BYTES: usize = BULK_START + 2 * BULK_BYTES;
+
+const _: () = assert!(2 * (CONTROL_BYTES + RING_AND_SPILL) <= BULK_START);
+
+/// The offsets of one direction.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Lane {
+    pub(super) control: usize,
+    pub(super) ring: usize,
+    pub(super) bulk: usize,
+}
+
+impl Lane {
+    pub(super) const fn new(from_dialler: bool) -> Self {
+        let index = from_dialler as usize;
+        Self {
+            control: index * CONTROL_BYTES,
+            ring: 2 * CONTROL_BYTES + index * RING_AND_SPILL,
+            bulk: BULK_START + index * BULK_BYTES,
+        }
+    }
+
+    /// The receiver's: zero while it polls the ring, and otherwise one more than its hint bit.
+    pub(super) const fn hint_request(self) -> usize {
+        self.control
+    }
+
+    /// The receiver's: the lines that it is done with.
+    pub(super) const fn lines_freed(self) -> usize {
+        self.control + APART
+    }
+
+    /// The receiver's: the bulk bytes that it is done with.
+    pub(super) const fn bulk_freed(self) -> usize {
+        self.control + APART + 8
+    }
+
+    /// The sender's: not zero while it sends with no fence.
+    pub(super) const fn unfenced(self) -> usize {
+        self.control + 2 * APART
+    }
+
+    /// The sender's: not zero while it waits for space.
+    pub(super) const fn wants_space(self) -> usize {
+        self.control + 2 * APART + 8
+    }
+}

@@ -1,0 +1,76 @@
+//! A peer's allocations, mapped on first use.
+
+use rucx_ucs::{Error, Status};
+use rustc_hash::FxHashMap;
+
+use super::wireup::{Mapped, Wireup};
+use crate::link::Link;
+use crate::{RegionId, RegionSlice, RemoteKey};
+
+/// The most requests that wait for the peer's answer.
+const MAX_ASKED: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Mappings {
+    ready: FxHashMap<RegionId, RegionSlice>,
+    asked: Vec<RegionId>,
+    refused: FxHashMap<RegionId, Error>,
+    /// The number of entries at which the dead ones are next swept out.
+    sweep_at: usize,
+}
+
+impl Mappings {
+    #[inline]
+    pub(super) fn get(&self, id: RegionId) -> Option<&RegionSlice> {
+        self.ready.get(&id).filter(|mapping| !mapping.is_revoked())
+    }
+
+    /// Why `get` found nothing. The first time, this asks the peer, and says "no resource".
+    #[cold]
+    pub(super) fn miss(&mut self, key: &RemoteKey, link: &Link, wireup: &Wireup) -> Error {
+        let id = key.id();
+        if !key.is_mappable() {
+            let cause = "shm reaches only memory that rucx allocated and exposed with every right";
+            return Error::new(Status::Unsupported, cause);
+        }
+        if self.ready.remove(&id).is_some() {
+            self.refused.insert(id, revoked());
+        }
+        match self.refused.get(&id) {
+            Some(error) if error.status() == Status::InvalidAddr => return error.clone(),
+            // Anything else, such as a spent descriptor limit, is worth another try afterwards.
+            Some(_) => return self.refused.remove(&id).unwrap_or_else(revoked),
+            None => {}
+        }
+        if self.asked.len() < MAX_ASKED && !self.asked.contains(&id) {
+            // If the link has failed, the worker hears of that next.
+            match link.send(wireup.ask(id)) {
+                Ok(()) => self.asked.push(id),
+                Err(_) => _ = wireup.settle(id),
+            }
+        }
+        Status::NoResource.into()
+    }
+
+    pub(super) fn answered(&mut self, Mapped(id, outcome): Mapped) {
+        self.asked.retain(|&other| other != id);
+        if self.ready.len() + self.refused.len() >= self.sweep_at {
+            self.ready.retain(|_, mapping| !mapping.is_revoked());
+            self.refused.clear();
+            self.sweep_at = 2 * self.ready.len() + 4 * MAX_ASKED;
+        }
+        match outcome {
+            Ok(mapping) => drop(self.ready.insert(id, mapping)),
+            Err(error) => drop(self.refused.insert(id, error)),
+        }
+    }
+
+    pub(super) fn abandon(&mut self, wireup: &Wireup) {
+        self.asked.drain(..).for_each(|id| _ = wireup.settle(id));
+    }
+}
+
+#[cold]
+pub(super) fn revoked() -> Error {
+    Error::new(Status::InvalidAddr, "the peer has revoked the key")
+}

@@ -1,0 +1,81 @@
+//! `shm`: a ring per direction and peer, in a sealed memfd that the control socket carries.
+//!
+//! It needs no `/dev/shm` and no shared PID or IPC namespace, and leaves nothing behind. A message
+//! is copied into its ring at once. Put, get and atomics are loads and stores on the peer's
+//! allocation, which is mapped on first use.
+
+mod board;
+mod bulk;
+mod connection;
+mod interface;
+mod layout;
+mod mappings;
+#[cfg(all(test, loom))]
+mod model;
+mod polling;
+mod ring;
+mod wireup;
+mod words;
+
+use std::sync::Arc;
+
+use rucx_ucs::Result;
+
+pub(crate) use self::interface::Shm;
+use self::layout::{MAX_INLINE, MAX_MESSAGE};
+use self::wireup::Wireup;
+use super::{Backend, Domain, Opened, Setup};
+use crate::link::Medium;
+use crate::memory::Segment;
+use crate::{
+    AtomicOps, Capabilities, Context, DomainAttributes, DomainFlags, InterfaceAttributes, Limits,
+    Resource,
+};
+
+struct ShmDomain;
+
+pub(super) fn discover(_: &Context) -> Result<Vec<Arc<dyn Domain>>> {
+    Ok(vec![Arc::new(ShmDomain)])
+}
+
+impl Domain for ShmDomain {
+    fn name(&self) -> &str {
+        "shm"
+    }
+
+    fn attributes(&self) -> DomainAttributes {
+        DomainAttributes::of_host(
+            "shm",
+            DomainFlags::ALLOC | DomainFlags::NEED_RKEY | DomainFlags::RKEY_PTR,
+        )
+    }
+
+    fn resources(&self) -> Vec<Resource> {
+        vec![Resource { transport: "shm", device: "memory".into() }]
+    }
+
+    fn open(&self, setup: Setup<'_>) -> Result<Opened> {
+        let (board, board_fd) = Segment::create(c"rucx-board", board::BOARD_BYTES)?;
+        // Registering takes milliseconds, which are better spent here than in a handshake.
+        words::has_heavy_fence();
+        let wireup = Arc::new(Wireup {
+            board: board_fd,
+            regions: setup.context.regions().clone(),
+            asked: Default::default(),
+        });
+        let attributes = InterfaceAttributes {
+            capabilities: Capabilities::COPYING | Capabilities::RMA_NEEDS_MAPPING,
+            am: Limits::of_copy(MAX_INLINE, MAX_MESSAGE),
+            put: Limits::ANY_COPY,
+            get: Limits::ANY_COPY,
+            atomics32: AtomicOps::all(),
+            atomics64: AtomicOps::all(),
+            overhead_ns: 10.0,
+            latency_ns: 80.0,
+            bandwidth: 16e9,
+            ..InterfaceAttributes::default()
+        };
+        let backend = Backend::Shm(Box::new(Shm::new(board, wireup.clone())?));
+        Ok(Opened { backend, attributes, wireup: Some((Medium::Unix, wireup)) })
+    }
+}

@@ -1,0 +1,224 @@
+//! Loom's check of the ring and of the sleep and wake protocol, under every interleaving.
+//!
+//! A missed wake-up leaves a thread parked for ever, which loom reports as a deadlock.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{self, AcqRel, Relaxed, SeqCst};
+
+use loom::sync::atomic::{AtomicU64, fence};
+use loom::sync::{Condvar, Mutex};
+use loom::thread;
+
+use super::board::{Owner, Visitor};
+use super::layout::{LINE, Lane};
+use super::ring::{Kind, Receiver, Record, Sender};
+use super::words::Words;
+
+const LANE: Lane = Lane::new(false);
+
+struct Model {
+    words: HashMap<usize, AtomicU64>,
+    /// Light and heavy fences order each other through this word, and order nothing else.
+    asymmetric: AtomicU64,
+}
+
+impl Model {
+    fn new(offsets: impl IntoIterator<Item = usize>) -> Self {
+        Self {
+            words: offsets.into_iter().map(|offset| (offset, AtomicU64::new(0))).collect(),
+            asymmetric: AtomicU64::new(0),
+        }
+    }
+}
+
+impl Words for Model {
+    const RING_LINES: usize = 4;
+    const STREAK: u32 = 1;
+
+    fn load(&self, offset: usize, order: Ordering) -> u64 {
+        self.words[&offset].load(order)
+    }
+
+    fn store(&self, offset: usize, value: u64, order: Ordering) {
+        self.words[&offset].store(value, order);
+    }
+
+    fn swap(&self, offset: usize, value: u64) -> u64 {
+        self.words[&offset].swap(value, AcqRel)
+    }
+
+    fn set_bits(&self, offset: usize, bits: u64) {
+        self.words[&offset].fetch_or(bits, AcqRel);
+    }
+
+    fn fence(&self) {
+        fence(SeqCst);
+    }
+
+    fn light_fence(&self) {
+        self.asymmetric.fetch_add(1, AcqRel);
+    }
+
+    fn heavy_fence(&self) {
+        self.light_fence();
+    }
+}
+
+/// One worker's board and doorbell.
+struct Side {
+    board: Model,
+    bell: (Mutex<bool>, Condvar),
+}
+
+impl Side {
+    fn new() -> Self {
+        Self { board: Model::new([0, 128, 256]), bell: Default::default() }
+    }
+
+    fn wake(&self, visitor: &mut Visitor) {
+        if visitor.must_ring(&self.board) {
+            *self.bell.0.lock().unwrap() = true;
+            self.bell.1.notify_one();
+        }
+    }
+
+    fn sleep(&self) {
+        let mut rung = self.bell.0.lock().unwrap();
+        while !std::mem::take(&mut *rung) {
+            rung = self.bell.1.wait(rung).unwrap();
+        }
+    }
+}
+
+struct World {
+    segment: Model,
+    sending: Side,
+    receiving: Side,
+}
+
+fn world() -> Arc<World> {
+    let control = [
+        LANE.hint_request(),
+        LANE.lines_freed(),
+        LANE.bulk_freed(),
+        LANE.unfenced(),
+        LANE.wants_space(),
+    ];
+    let ring =
+        (0..=Model::RING_LINES).flat_map(|line| [0, 8].map(|word| LANE.ring + line * LINE + word));
+    Arc::new(World {
+        segment: Model::new(control.into_iter().chain(ring)),
+        sending: Side::new(),
+        receiving: Side::new(),
+    })
+}
+
+/// The last word of a payload of `LINE - 8` bytes is the first of the record's second line.
+const TWO_LINES: usize = LINE - 8;
+
+fn send_all(world: &World, lens: &[usize], may_drop_fence: bool) {
+    let World { segment, sending, receiving } = world;
+    let (mut sender, mut owner, mut visitor) =
+        (Sender::new::<Model>(LANE, may_drop_fence), Owner::default(), Visitor::default());
+    for (number, &len) in (1..).zip(lens) {
+        let slot = loop {
+            if let Some(slot) = sender.reserve(segment, len).unwrap() {
+                break slot;
+            }
+            sender.want_space(segment, true);
+            owner.fall_asleep(&sending.board);
+            if sender.reserve(segment, len).unwrap().is_none() {
+                sending.sleep();
+            }
+        };
+        if len == TWO_LINES {
+            segment.store(slot.payload + len - 8, !number, Relaxed);
+        }
+        if let Some(bit) = sender.publish(
+            segment,
+            slot,
+            Record { kind: Kind::Message, id: 0, header: number, len },
+        ) {
+            visitor.hint(&receiving.board, bit);
+            receiving.wake(&mut visitor);
+        }
+    }
+}
+
+fn receive_all(world: &World, lens: &[usize]) {
+    let World { segment, sending, receiving } = world;
+    let (mut receiver, mut owner, mut visitor) =
+        (Receiver::new(LANE), Owner::default(), Visitor::default());
+    for (number, &len) in (1..).zip(lens) {
+        let (record, payload) = loop {
+            if receiver.owes_credits::<Model>() && receiver.return_credits(segment) {
+                sending.wake(&mut visitor);
+            }
+            if let Some(taken) = receiver.take(segment).unwrap() {
+                break taken;
+            }
+            if receiver.stop_polling(segment, 0) {
+                segment.heavy_fence();
+            }
+            let mut polled = receiver.has_news(segment);
+            while !polled {
+                owner.fall_asleep(&receiving.board);
+                if !owner.has_hints(&receiving.board) {
+                    receiving.sleep();
+                }
+                owner.take_hints(&receiving.board, |_| polled = true);
+            }
+            receiver.resume_polling(segment);
+        };
+        assert_eq!((record.header, record.len), (number, len));
+        if len == TWO_LINES {
+            assert_eq!(segment.load(payload + len - 8, Relaxed), !number);
+        }
+    }
+}
+
+fn check(lens: &'static [usize], may_drop_fence: bool, preemptions: usize) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(preemptions);
+    model.check(move || {
+        let world = world();
+        let theirs = world.clone();
+        let sender = thread::spawn(move || send_all(&theirs, lens, may_drop_fence));
+        receive_all(&world, lens);
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn loom_a_sleeping_receiver_is_woken() {
+    check(&[0, 0], false, 3);
+}
+
+#[test]
+fn loom_a_sleeping_receiver_is_woken_by_a_sender_with_no_fence() {
+    check(&[0, 0], true, 3);
+}
+
+#[test]
+fn loom_a_full_ring_wraps_over_old_payload_and_wakes_its_sender() {
+    check(&[TWO_LINES, TWO_LINES, 0], false, 2);
+}
+
+#[test]
+fn loom_a_worker_that_waits_on_a_word_is_woken() {
+    loom::model(|| {
+        let world = world();
+        let theirs = world.clone();
+        let writer = thread::spawn(move || {
+            theirs.segment.store(LANE.ring, 1, Relaxed);
+            theirs.receiving.wake(&mut Visitor::default());
+        });
+        Owner::default().fall_asleep(&world.receiving.board);
+        if world.segment.load(LANE.ring, Relaxed) == 0 {
+            world.receiving.sleep();
+        }
+        assert_eq!(world.segment.load(LANE.ring, Relaxed), 1);
+        writer.join().unwrap();
+    });
+}

@@ -1,0 +1,141 @@
+//! Which rings `progress` looks at: those that were used lately, and those that a hint names.
+
+use super::board::{HINT_BITS, Owner};
+use super::connection::Connection;
+use super::words::Words;
+use crate::EndpointId;
+use crate::memory::Segment;
+use crate::transport::PerEndpoint;
+
+pub(super) struct Poller {
+    board: Segment,
+    owner: Owner,
+    polled: Vec<EndpointId>,
+    /// The place in `polled` of the ring whose turn it is.
+    turn: usize,
+    /// The rings that this round has not found empty yet.
+    unvisited: usize,
+    swept: usize,
+}
+
+impl Poller {
+    pub(super) fn new(board: Segment) -> Self {
+        Self { board, owner: Owner::default(), polled: Vec::new(), turn: 0, unvisited: 0, swept: 0 }
+    }
+
+    pub(super) fn add(&mut self, endpoint: EndpointId, connection: &mut Connection) {
+        resume(&mut self.polled, endpoint, connection);
+    }
+
+    pub(super) fn remove(&mut self, endpoint: EndpointId) {
+        self.polled.retain(|&other| other != endpoint);
+    }
+
+    /// Starts a round at the first ring with news after the last one served, if there is one.
+    #[inline(always)]
+    pub(super) fn begin_round(&mut self, connections: &mut PerEndpoint<Connection>) -> bool {
+        if self.owner.has_hints(&self.board) {
+            self.take_hints(connections);
+        }
+        self.unvisited = self.polled.len() + 1;
+        loop {
+            self.pass_turn();
+            let Some(endpoint) = self.current() else { return false };
+            if connections.get_mut(endpoint).is_some_and(|connection| connection.has_news()) {
+                return true;
+            }
+        }
+    }
+
+    /// The ring whose turn it is, until the round is over.
+    #[inline(always)]
+    pub(super) fn current(&self) -> Option<EndpointId> {
+        self.polled.get(self.turn).copied().filter(|_| self.unvisited > 0)
+    }
+
+    #[inline(always)]
+    pub(super) fn pass_turn(&mut self) {
+        self.unvisited -= 1;
+        self.turn = if self.turn + 1 < self.polled.len() { self.turn + 1 } else { 0 };
+    }
+
+    #[cold]
+    fn take_hints(&mut self, connections: &mut PerEndpoint<Connection>) {
+        self.owner.take_hints(&self.board, |bit| {
+            for index in (bit..connections.index_bound()).step_by(HINT_BITS) {
+                if let Some((endpoint, connection)) = connections.at_mut(index) {
+                    resume(&mut self.polled, endpoint, connection);
+                }
+            }
+        });
+    }
+
+    /// Looks at one ring that is not polled, in case another peer has wiped its hint.
+    pub(super) fn sweep(&mut self, connections: &mut PerEndpoint<Connection>) {
+        self.swept = if self.swept + 1 < connections.index_bound() { self.swept + 1 } else { 0 };
+        if let Some((endpoint, connection)) =
+            connections.at_mut(self.swept).filter(|found| found.1.has_news())
+        {
+            resume(&mut self.polled, endpoint, connection);
+        }
+    }
+
+    /// Stops polling the rings that were not used since the last call. A lone ring costs less to
+    /// poll than to hint, and stays.
+    pub(super) fn drop_idle(&mut self, connections: &mut PerEndpoint<Connection>) {
+        if self.polled.len() > 1 {
+            self.stop_polling(connections, |connection| !std::mem::take(&mut connection.was_used));
+        }
+    }
+
+    /// Makes every peer ring for its next record. False if there is news already.
+    pub(super) fn fall_asleep(&mut self, connections: &mut PerEndpoint<Connection>) -> bool {
+        if self.begin_round(connections) {
+            return false;
+        }
+        self.stop_polling(connections, |_| true);
+        self.owner.fall_asleep(&self.board);
+        self.polled.is_empty() && !self.owner.has_hints(&self.board)
+    }
+
+    pub(super) fn wake_up(&mut self) {
+        self.owner.wake_up(&self.board);
+    }
+
+    fn stop_polling(
+        &mut self,
+        connections: &mut PerEndpoint<Connection>,
+        mut chosen: impl FnMut(&mut Connection) -> bool,
+    ) {
+        let mut needs_heavy_fence = false;
+        for &endpoint in &self.polled {
+            let Some(connection) = connections.get_mut(endpoint) else { continue };
+            if chosen(connection) {
+                connection.return_credits();
+                connection.is_polled = false;
+                needs_heavy_fence |= connection
+                    .receiver
+                    .stop_polling(&connection.segment, endpoint.index() % HINT_BITS);
+            }
+        }
+        if needs_heavy_fence {
+            self.board.heavy_fence();
+        }
+        self.polled.retain(|&endpoint| {
+            connections.get_mut(endpoint).is_some_and(|connection| {
+                if !connection.is_polled && connection.has_news() {
+                    connection.is_polled = true;
+                    connection.receiver.resume_polling(&connection.segment);
+                }
+                connection.is_polled
+            })
+        });
+    }
+}
+
+fn resume(polled: &mut Vec<EndpointId>, endpoint: EndpointId, connection: &mut Connection) {
+    if !std::mem::replace(&mut connection.is_polled, true) {
+        connection.receiver.resume_polling(&connection.segment);
+        polled.push(endpoint);
+    }
+}

@@ -1,0 +1,144 @@
+//! shm's part of the handshake, and the handing out of allocations. It runs on the async context.
+//!
+//! The dialler makes the segment and the doorbell, and the two sides swap their boards.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rucx_ucs::wire::Reader;
+use rucx_ucs::{Error, Result, Status};
+
+use super::board::BOARD_BYTES;
+use super::layout::SEGMENT_BYTES;
+use super::words::has_heavy_fence;
+use crate::link::{Negotiator, Opaque, Packet, Reaction};
+use crate::memory::{Registry, Segment};
+use crate::{ConnectOptions, RegionId, RegionSlice};
+
+const MARK: u8 = b'M';
+/// Covers the layout of the segment and of the board.
+const VERSION: u8 = 1;
+
+const MAP: u8 = 1;
+const MAPPED: u8 = 2;
+const NOT_MAPPED: u8 = 3;
+
+pub(super) struct Wireup {
+    pub(super) board: OwnedFd,
+    pub(super) regions: Arc<Registry>,
+    /// The allocations that have been asked for. No other answer is taken, which bounds the mailbox.
+    pub(super) asked: Mutex<Vec<RegionId>>,
+}
+
+/// A connection, ready for the worker.
+pub(super) struct Session {
+    pub(super) segment: Segment,
+    pub(super) peer_board: Segment,
+    /// A socket, since a send on one can neither block nor raise a signal, whatever the peer does.
+    pub(super) bell: OwnedFd,
+    pub(super) dialled: bool,
+    pub(super) may_drop_fence: bool,
+}
+
+/// The answer to a request for an allocation.
+pub(super) struct Mapped(pub(super) RegionId, pub(super) Result<RegionSlice>);
+
+impl Wireup {
+    /// The packet that asks the peer for an allocation.
+    pub(super) fn ask(&self, id: RegionId) -> Packet {
+        self.asked().push(id);
+        about(MAP, id)
+    }
+
+    /// Stops expecting one answer about `id`, and says whether one was expected.
+    pub(super) fn settle(&self, id: RegionId) -> bool {
+        let mut asked = self.asked();
+        asked.iter().position(|&other| other == id).map(|index| asked.swap_remove(index)).is_some()
+    }
+
+    fn asked(&self) -> MutexGuard<'_, Vec<RegionId>> {
+        self.asked.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn greeting(&self, mut fds: Vec<OwnedFd>) -> Result<Packet> {
+        fds.push(self.board.try_clone().map_err(|error| Error::os("pass a shared page", error))?);
+        Ok(Packet { bytes: vec![MARK, VERSION, has_heavy_fence().into()], fds })
+    }
+
+    fn hand_out(&self, id: RegionId) -> Packet {
+        match self.regions.share(id) {
+            Ok(fd) => Packet { fds: vec![fd], ..about(MAPPED, id) },
+            Err(error) => {
+                let mut packet = about(NOT_MAPPED, id);
+                packet.bytes.push(error.status().code() as u8);
+                packet.bytes.extend(error.cause().bytes());
+                packet
+            }
+        }
+    }
+}
+
+impl Negotiator for Wireup {
+    fn offer(&self, _: &ConnectOptions) -> Result<(Opaque, Packet)> {
+        let (segment, fd) = Segment::create(c"rucx-rings", SEGMENT_BYTES)?;
+        let (own, theirs) =
+            UnixStream::pair().map_err(|error| Error::os("make a doorbell", error))?;
+        Ok((Box::new((segment, OwnedFd::from(own))), self.greeting(vec![fd, theirs.into()])?))
+    }
+
+    fn answer(&self, offer: Packet) -> Result<(Opaque, Packet)> {
+        let (may_drop_fence, [segment, bell, board]) = read_greeting(offer)?;
+        let (segment, peer_board) = (
+            Segment::attach(segment.as_fd(), SEGMENT_BYTES)?,
+            Segment::attach(board.as_fd(), BOARD_BYTES)?,
+        );
+        Ok((
+            Box::new(Session { segment, peer_board, bell, dialled: false, may_drop_fence }),
+            self.greeting(Vec::new())?,
+        ))
+    }
+
+    fn finish(&self, state: Opaque, answer: Packet) -> Result<Opaque> {
+        let (segment, bell) = *state.downcast::<(Segment, OwnedFd)>().expect("`offer` made it");
+        let (may_drop_fence, [board]) = read_greeting(answer)?;
+        let peer_board = Segment::attach(board.as_fd(), BOARD_BYTES)?;
+        Ok(Box::new(Session { segment, peer_board, bell, dialled: true, may_drop_fence }))
+    }
+
+    fn control(&self, packet: Packet) -> Result<Reaction> {
+        let mut reader = Reader::new(&packet.bytes, "shm control packet");
+        let (kind, id) = (reader.u8()?, RegionId::from_bytes(reader.array()?));
+        let outcome = match (kind, packet.fds.as_slice()) {
+            (MAP, []) => return Ok(Reaction { reply: Some(self.hand_out(id)), notice: None }),
+            (MAPPED, [fd]) if self.settle(id) => RegionSlice::attach(fd.as_fd()),
+            (NOT_MAPPED, []) if self.settle(id) => {
+                let status = Status::from_code(reader.u8()? as i8)
+                    .filter(|&status| status.is_error() && status != Status::NoResource);
+                let cause =
+                    format!("the peer did not share its memory: {}", reader.rest().escape_ascii());
+                Err(Error::new(status.unwrap_or(Status::IoError), cause))
+            }
+            _ => return Err(reader.malformed("was not expected")),
+        };
+        Ok(Reaction { reply: None, notice: Some(Box::new(Mapped(id, outcome))) })
+    }
+}
+
+fn about(kind: u8, id: RegionId) -> Packet {
+    Packet { bytes: [&[kind][..], &id.to_bytes()].concat(), fds: Vec::new() }
+}
+
+/// Whether both sides have heavy fences, and the peer's descriptors.
+fn read_greeting<const N: usize>(packet: Packet) -> Result<(bool, [OwnedFd; N])> {
+    let mut reader = Reader::new(&packet.bytes, "shm greeting");
+    reader.expect_format(MARK, VERSION)?;
+    let may_drop_fence = reader.u8()? != 0 && has_heavy_fence();
+    Ok((
+        may_drop_fence,
+        packet
+            .fds
+            .try_into()
+            .map_err(|_| reader.malformed("has the wrong number of descriptors"))?,
+    ))
+}

@@ -1,0 +1,75 @@
+//! Shared memory as the ring and the doorbell see it, so that loom can stand in for it.
+#![allow(unsafe_code)]
+
+use std::sync::OnceLock;
+use std::sync::atomic::{Ordering, compiler_fence, fence};
+
+use nix::libc;
+
+use crate::memory::Segment;
+
+/// 64-bit words at byte offsets. A peer may store anything in any of them.
+pub(super) trait Words {
+    /// The cache lines in a ring; a power of two.
+    const RING_LINES: usize = super::layout::RING_LINES;
+    /// The messages in a row, with the receiver polling, after which a sender drops its fence.
+    const STREAK: u32 = 256;
+
+    fn load(&self, offset: usize, order: Ordering) -> u64;
+    fn store(&self, offset: usize, value: u64, order: Ordering);
+    fn swap(&self, offset: usize, value: u64) -> u64;
+    fn set_bits(&self, offset: usize, bits: u64);
+    /// A store-load fence.
+    fn fence(&self);
+    /// Free, and a store-load fence only against a [`heavy_fence`](Self::heavy_fence).
+    fn light_fence(&self);
+    fn heavy_fence(&self);
+}
+
+impl Words for Segment {
+    #[inline(always)]
+    fn load(&self, offset: usize, order: Ordering) -> u64 {
+        self.word(offset).load(order)
+    }
+
+    #[inline(always)]
+    fn store(&self, offset: usize, value: u64, order: Ordering) {
+        self.word(offset).store(value, order);
+    }
+
+    fn swap(&self, offset: usize, value: u64) -> u64 {
+        self.word(offset).swap(value, Ordering::AcqRel)
+    }
+
+    fn set_bits(&self, offset: usize, bits: u64) {
+        self.word(offset).fetch_or(bits, Ordering::AcqRel);
+    }
+
+    #[inline(always)]
+    fn fence(&self) {
+        fence(Ordering::SeqCst);
+    }
+
+    #[inline(always)]
+    fn light_fence(&self) {
+        compiler_fence(Ordering::SeqCst);
+    }
+
+    fn heavy_fence(&self) {
+        if !membarrier(libc::MEMBARRIER_CMD_GLOBAL_EXPEDITED) {
+            // Refused after it once worked, by a new seccomp filter. No store stays buffered this long.
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+}
+
+/// Whether this process can issue heavy fences, and is reached by those of others.
+pub(super) fn has_heavy_fence() -> bool {
+    static REGISTERED: OnceLock<bool> = OnceLock::new();
+    *REGISTERED.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED))
+}
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call takes no pointer and changes no memory.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
