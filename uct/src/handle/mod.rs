@@ -9,6 +9,8 @@ mod message;
 mod operand;
 mod request;
 mod state;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 pub use endpoint::Endpoint;

@@ -14,6 +14,8 @@ mod mappings;
 mod model;
 mod polling;
 mod ring;
+#[cfg(test)]
+mod tests;
 mod wireup;
 mod words;
 
