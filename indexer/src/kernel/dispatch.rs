@@ -137,8 +137,7 @@ pub(super) fn routines(kernel: Kernel, mode: QuantMode) -> Option<Routines> {
             mode,
             #[target_feature(enable = "avx2,fma")]
             Avx2 = Avx2::new(),
-            // 3 x 4 would fill all 16 registers, and the compiler then spills a sum.
-            floats: 2 x 5,
+            floats: 3 x 4,
             // Each product needs a register on its way to the sum.
             integers: 2 x 4
         ),

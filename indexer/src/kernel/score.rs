@@ -81,18 +81,23 @@ fn dots<S: Simd, const VECTORS: usize, const GROUP: usize>(
             sums[head] = [simd.splat(heads[head].starts[block] as u32); VECTORS];
         }
     }
-    let query_words = query_words.as_chunks::<GROUP>().0;
-    let key_words =
-        key_words[..query_words.len() * VECTORS * S::LANES].chunks_exact(VECTORS * S::LANES);
-    for (query_words, key_words) in query_words.iter().zip(key_words) {
-        let mut keys = [simd.splat(0); VECTORS];
-        for vector in 0..VECTORS {
-            keys[vector] = simd.load(&key_words[vector * S::LANES..]);
-        }
-        for head in 0..GROUP {
-            let query = simd.splat(query_words[head]);
+    // The loop's own instructions count when another thread shares the core. But unrolled, separate
+    // integer additions get reordered until their operands no longer fit in the registers.
+    let unroll = if S::packing(mode) == Packing::I16Pair { 1 } else { 4 };
+    let query_words = query_words.as_chunks::<GROUP>().0.chunks_exact(unroll);
+    let step = unroll * VECTORS * S::LANES;
+    let key_words = key_words[..query_words.len() * step].chunks_exact(step);
+    for (query_words, key_words) in query_words.zip(key_words) {
+        for word in 0..unroll {
+            let mut keys = [simd.splat(0); VECTORS];
             for vector in 0..VECTORS {
-                sums[head][vector] = simd.dot(mode, sums[head][vector], keys[vector], query);
+                keys[vector] = simd.load(&key_words[(word * VECTORS + vector) * S::LANES..]);
+            }
+            for head in 0..GROUP {
+                let query = simd.splat(query_words[word][head]);
+                for vector in 0..VECTORS {
+                    sums[head][vector] = simd.dot(mode, sums[head][vector], keys[vector], query);
+                }
             }
         }
     }
@@ -176,7 +181,11 @@ pub(super) fn spin<S: Simd, const VECTORS: usize, const GROUP: usize>(
 ) -> usize {
     const ROUNDS: usize = 1 << 16;
     let zero = black_box(simd.splat(0));
-    let mut sums = black_box([[zero; VECTORS]; GROUP]);
+    // One by one, since an array that went through `black_box` would have to stay in memory.
+    let mut sums = [[zero; VECTORS]; GROUP];
+    for sum in sums.as_flattened_mut() {
+        *sum = black_box(zero);
+    }
     for _ in 0..ROUNDS {
         for head in 0..GROUP {
             for vector in 0..VECTORS {
@@ -186,6 +195,8 @@ pub(super) fn spin<S: Simd, const VECTORS: usize, const GROUP: usize>(
             }
         }
     }
-    black_box(sums);
+    for sum in sums.as_flattened() {
+        black_box(*sum);
+    }
     ROUNDS * GROUP * VECTORS
 }

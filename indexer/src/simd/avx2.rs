@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -51,6 +52,24 @@ pub(super) fn prefetch(byte: &u8) {
     unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(byte).cast()) }
 }
 
+/// A fused multiply-add that the compiler keeps in its place among the loads.
+///
+/// The kernel fills all 16 registers. Given the intrinsic, the compiler moves loads ahead, spills
+/// a sum to make room, and runs at a third of the speed.
+#[inline]
+#[target_feature(enable = "avx2,fma")]
+fn mul_add_in_order(mut sum: V, a: V, b: V) -> V {
+    // SAFETY: the features are enabled, and the instruction touches only these registers.
+    unsafe {
+        asm!(
+            "vfmadd231ps {}, {}, {}",
+            inlateout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b,
+            options(nostack, preserves_flags)
+        );
+    }
+    sum
+}
+
 impl Simd for Avx2 {
     type Vector = V;
     const LANES: usize = 8;
@@ -97,7 +116,8 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn dot_floats(self, sum: V, keys: V, query: V) -> V {
-        self.mul_add_f32(keys, query, sum)
+        // SAFETY: `self` proves AVX2 and FMA.
+        unsafe { mul_add_in_order(sum, keys, query) }
     }
 
     #[inline(always)]
