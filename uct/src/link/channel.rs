@@ -222,7 +222,7 @@ impl Channel {
 }
 
 /// The error for a connection that worked and has now failed with `errno`.
-pub(crate) fn lost(errno: Errno) -> Error {
+pub(super) fn lost(errno: Errno) -> Error {
     match errno {
         Errno::ETIMEDOUT | Errno::EHOSTUNREACH | Errno::ENETUNREACH | Errno::EHOSTDOWN => {
             Error::os("reach the peer's host, which has stopped answering", errno)

@@ -34,6 +34,7 @@ struct Shared {
     id: u64,
     owner: Arc<Owner>,
     aborted: AtomicBool,
+    ended: AtomicBool,
     /// `None` once the link has ended.
     open: Mutex<Option<Open>>,
 }
@@ -50,7 +51,7 @@ pub(super) struct Liveness(Weak<Shared>);
 
 impl Liveness {
     pub(super) fn is_up(&self) -> bool {
-        self.0.upgrade().is_some_and(|shared| lock(&shared.open).is_some())
+        self.0.upgrade().is_some_and(|shared| !shared.ended.load(Relaxed))
     }
 }
 
@@ -64,8 +65,8 @@ impl Link {
         data_socket: Option<OwnedFd>,
     ) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let (id, aborted, open) = (NEXT_ID.fetch_add(1, Relaxed), false.into(), Mutex::default());
-        let shared = Arc::new(Shared { id, owner, aborted, open });
+        let (id, (aborted, ended, open)) = (NEXT_ID.fetch_add(1, Relaxed), Default::default());
+        let shared = Arc::new(Shared { id, owner, aborted, ended, open });
         let watch = |fd, interest, handler: fn(&Shared)| {
             let shared = Arc::downgrade(&shared);
             events.watch(fd, interest, move || drop(shared.upgrade().inspect(|it| handler(it))))
@@ -91,6 +92,17 @@ impl Link {
         self.shared.id
     }
 
+    /// Whether `Down` has been posted, or is about to be.
+    #[inline]
+    pub(crate) fn has_ended(&self) -> bool {
+        self.shared.ended.load(Relaxed)
+    }
+
+    /// Whether this is a forked child's copy, which must not end its parent's connection.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
     /// Sends `packet` to the peer's negotiator without blocking.
     ///
     /// A full queue gives `NoResource`. A link that has ended drops the packet: `Down` says why.
@@ -111,8 +123,7 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        // A forked child must not end its parent's connection.
-        if self.process != std::process::id() {
+        if self.is_inherited() {
             return;
         }
         if let Some(mut open) = self.shared.close() {
@@ -216,6 +227,7 @@ impl Shared {
     }
 
     fn close(&self) -> Option<Open> {
+        self.ended.store(true, Relaxed);
         lock(&self.open).take()
     }
 }

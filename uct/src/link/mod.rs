@@ -27,6 +27,7 @@ use rucx_ucs::{Error, Result, Status};
 
 pub(crate) use self::devices::{Device, network_devices};
 pub(crate) use self::established::Link;
+pub(crate) use self::socket::keep_alive;
 pub(crate) use self::switchboard::Switchboard;
 use crate::options::ConnectOptions;
 

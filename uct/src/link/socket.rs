@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -154,7 +154,7 @@ pub(super) fn internet_address(address: &SockaddrStorage) -> Option<SocketAddr> 
 /// Has the kernel fail `socket` once the peer's host has been silent for `timeout`.
 ///
 /// The kernel counts in whole seconds and needs two: one of silence and one for a probe.
-pub(super) fn keep_alive(socket: &OwnedFd, timeout: Duration) -> Result<()> {
+pub(crate) fn keep_alive(socket: &impl AsFd, timeout: Duration) -> Result<()> {
     const LONGEST_SECONDS: u64 = 24 * 24 * 3600;
     const LONGEST_IDLE_SECONDS: u32 = 32_767;
     let seconds = timeout.as_secs().clamp(2, LONGEST_SECONDS) as u32;

@@ -6,6 +6,7 @@ mod contract;
 mod loopback;
 mod per_endpoint;
 mod shm;
+mod tcp;
 
 pub(crate) use contract::{
     Arrival, Component, Domain, Events, Opened, Pieces, Remote, Report, Setup, Transport,
@@ -16,6 +17,7 @@ pub(crate) use per_endpoint::PerEndpoint;
 pub(crate) const COMPONENTS: &[Component] = &[
     Component { transports: &["self"], discover: loopback::discover },
     Component { transports: &["shm"], discover: shm::discover },
+    Component { transports: &["tcp"], discover: tcp::discover },
 ];
 
 macro_rules! backends {
@@ -40,6 +42,7 @@ macro_rules! backends {
 backends! { $
     Loopback(loopback::Loopback),
     Shm(shm::Shm),
+    Tcp(tcp::Tcp),
 }
 
 impl Backend {

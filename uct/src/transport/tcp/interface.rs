@@ -1,0 +1,426 @@
+//! An interface's connections, and which of them need attention.
+//!
+//! `progress` makes no system call without a connection, reads the socket itself while there is
+//! one, and asks epoll when there are more.
+
+use std::collections::VecDeque;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use rucx_ucs::{AsyncContext, Error, Result, Status};
+
+use super::connection::{Awaits, Common, Connection, Request};
+use super::frame::Operation;
+use super::linger;
+use crate::link::{Link, Opaque, keep_alive};
+use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Transport};
+use crate::{
+    AtomicOp, Context, Directions, EndpointId, Handoff, MemoryKind, Posted, RemoteKey, Span, Width,
+};
+
+/// Up to this many full sockets are simply tried again. With more, epoll says which has room.
+const MAX_RETRIED: usize = 2;
+
+pub(crate) struct Tcp {
+    connections: PerEndpoint<Connection>,
+    common: Common,
+    epoll: Epoll,
+    /// The connections whose sockets are in `epoll`.
+    open: Vec<EndpointId>,
+    /// The connections that have frames to act on, or bytes to read.
+    readable: VecDeque<EndpointId>,
+    /// The connections whose outbox is not idle.
+    sending: Vec<EndpointId>,
+    async_context: AsyncContext,
+    failure_timeout: Duration,
+}
+
+impl Tcp {
+    pub(super) fn new(context: &Context) -> Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC);
+        let (buffers, queues, requests) = Default::default();
+        let regions = context.regions().clone();
+        Ok(Self {
+            connections: PerEndpoint::default(),
+            common: Common { regions, buffers, queues, requests, round: 1, is_armed: false },
+            epoll: epoll.map_err(|errno| Error::os("open a tcp interface", errno))?,
+            open: Vec::new(),
+            readable: VecDeque::new(),
+            sending: Vec::new(),
+            async_context: context.async_context().clone(),
+            failure_timeout: context.config().failure_timeout(),
+        })
+    }
+
+    /// Runs an operation, and sees to it that what it leaves queued is written later.
+    #[inline(always)]
+    fn post<T>(
+        &mut self,
+        endpoint: EndpointId,
+        operation: impl FnOnce(&mut Connection, &mut Common) -> Result<T>,
+    ) -> Result<T> {
+        let connection = self.connections.require(endpoint)?;
+        let outcome = operation(connection, &mut self.common);
+        if !connection.outbox.is_idle() {
+            list_as_sending(connection, &mut self.sending);
+            if self.common.is_armed {
+                watch_room(&self.epoll, connection, true);
+            }
+        }
+        outcome
+    }
+
+    /// Writes and reports for every connection that has something queued. With `use_epoll`, a full
+    /// socket is left alone until epoll has seen room.
+    fn send_queued(&mut self, use_epoll: bool, events: &mut Events) -> bool {
+        let mut moved = false;
+        self.sending.retain(|&endpoint| {
+            let Some(connection) = self.connections.get_mut(endpoint) else { return false };
+            if !(use_epoll && connection.listing.watches_room && connection.outbox.is_stalled()) {
+                moved |= connection.push_out(&self.common);
+            }
+            connection.report(&mut self.common, events);
+            let has_more = !connection.outbox.is_written() && connection.can_write();
+            if use_epoll || !has_more {
+                watch_room(&self.epoll, connection, has_more);
+            }
+            connection.listing.as_sending = has_more;
+            has_more
+        });
+        moved
+    }
+
+    fn ask_epoll(&mut self, may_send: bool) -> bool {
+        let mut ready = [EpollEvent::empty(); 64];
+        let count = self.epoll.wait(&mut ready, EpollTimeout::ZERO).unwrap_or(0);
+        let mut moved = false;
+        for event in &ready[..count] {
+            let Some((_, connection)) = self.connections.at_mut(event.data() as usize) else {
+                continue;
+            };
+            if may_send && event.events().contains(EpollFlags::EPOLLOUT) {
+                moved |= connection.push_out(&self.common);
+            }
+            if event.events() != EpollFlags::EPOLLOUT {
+                connection.expect_bytes();
+                list_as_readable(connection, &mut self.readable);
+            }
+        }
+        moved
+    }
+
+    #[inline]
+    fn find_input(&mut self, may_send: bool) -> bool {
+        match self.open[..] {
+            [] => false,
+            [only] => {
+                if let Some(connection) = self.connections.get_mut(only)
+                    && !connection.listing.as_readable
+                    && connection.poll(&mut self.common)
+                {
+                    list_as_readable(connection, &mut self.readable);
+                }
+                false
+            }
+            _ => {
+                // The last round ended in the middle of this one's turn, so the others go first.
+                self.readable.rotate_left(self.readable.len().min(1));
+                self.ask_epoll(may_send)
+            }
+        }
+    }
+
+    /// Takes a socket out of the epoll set, where one that has ended would stay readable.
+    fn stop_polling(&mut self, endpoint: EndpointId) {
+        let index = self.open.iter().rposition(|&open| open == endpoint);
+        let (Some(index), Some(connection)) = (index, self.connections.get_mut(endpoint)) else {
+            return;
+        };
+        self.open.swap_remove(index);
+        if let Err(errno) = self.epoll.delete(&connection.socket) {
+            tracing::debug!(%errno, "a tcp socket was not being watched");
+        }
+    }
+
+    /// Takes the connection whose turn is over off the front of `readable`.
+    fn end_turn(&mut self) {
+        let front = self.readable.pop_front();
+        let Some(connection) = front.and_then(|endpoint| self.connections.get_mut(endpoint)) else {
+            return;
+        };
+        connection.listing.as_readable = false;
+        if connection.reading.has_ended {
+            let endpoint = connection.endpoint;
+            self.stop_polling(endpoint);
+        } else if connection.is_abandoned() {
+            // No event will come, so it is read until it is empty.
+            connection.expect_bytes();
+            list_as_readable(connection, &mut self.readable);
+        }
+    }
+}
+
+#[inline(always)]
+fn list_as_sending(connection: &mut Connection, sending: &mut Vec<EndpointId>) {
+    if !std::mem::replace(&mut connection.listing.as_sending, true) {
+        sending.push(connection.endpoint);
+    }
+}
+
+fn list_as_readable(connection: &mut Connection, readable: &mut VecDeque<EndpointId>) {
+    if !std::mem::replace(&mut connection.listing.as_readable, true) {
+        readable.push_back(connection.endpoint);
+    }
+}
+
+fn epoll_event(endpoint: EndpointId, watches_room: bool) -> EpollEvent {
+    let room = if watches_room { EpollFlags::EPOLLOUT } else { EpollFlags::empty() };
+    EpollEvent::new(EpollFlags::EPOLLIN | room, endpoint.index() as u64)
+}
+
+fn watch_room(epoll: &Epoll, connection: &mut Connection, wanted: bool) {
+    // It fails only for a socket that has ended and been taken out.
+    if connection.listing.watches_room != wanted
+        && epoll.modify(&connection.socket, &mut epoll_event(connection.endpoint, wanted)).is_ok()
+    {
+        connection.listing.watches_room = wanted;
+    }
+}
+
+impl Transport for Tcp {
+    fn attach(&mut self, endpoint: EndpointId, mut link: Link, _: Opaque) -> Result<()> {
+        let socket = link.take_data_socket().ok_or(Status::NotConnected)?;
+        if let Err(errno) = self.epoll.add(&socket, epoll_event(endpoint, false)) {
+            link.abort();
+            return Err(Error::os("watch a tcp connection", errno));
+        }
+        self.connections.insert(endpoint, Connection::new(endpoint, socket, link));
+        self.open.push(endpoint);
+        Ok(())
+    }
+
+    fn peer_gone(&mut self, endpoint: EndpointId, error: Error, events: &mut Events) {
+        let Some(connection) = self.connections.get_mut(endpoint) else {
+            return events.down(endpoint, error);
+        };
+        // Nothing else is left to notice if the peer's host vanishes before its last bytes are here.
+        if !connection.reading.has_ended
+            && let Err(error) = keep_alive(&connection.socket, self.failure_timeout)
+        {
+            tracing::debug!(%error, "a closing tcp connection has no timeout");
+        }
+        connection.note_farewell(error);
+        list_as_readable(connection, &mut self.readable);
+    }
+
+    fn close(&mut self, endpoint: EndpointId, cause: &Error, events: &mut Events) {
+        if self.connections.get_mut(endpoint).is_some_and(|it| it.link.is_inherited()) {
+            return drop(self.connections.remove(endpoint));
+        }
+        self.stop_polling(endpoint);
+        let Some(mut connection) = self.connections.remove(endpoint) else { return };
+        let is_orderly = cause.status() == Status::Canceled;
+        if is_orderly {
+            connection.write();
+        }
+        connection.fail_operations(&mut self.common, cause, events);
+        let lingers = is_orderly && connection.can_write();
+        let Connection { socket, link, mut outbox, .. } = connection;
+        if !is_orderly {
+            link.abort();
+        }
+        // The goodbye goes first, so that the peer stops writing and knows why the socket ends.
+        drop(link);
+        if lingers {
+            outbox.withdraw_streams();
+            linger::close(&self.async_context, socket, outbox, self.failure_timeout);
+        } else {
+            // A forked child may hold a copy. This fails only if the connection is gone already.
+            _ = socket.shutdown(Shutdown::Write);
+        }
+    }
+
+    #[inline]
+    fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
+        self.common.round += 1;
+        let (may_send, may_receive) =
+            (directions.contains(Directions::SEND), directions.contains(Directions::RECEIVE));
+        let mut moved = false;
+        if may_send && !self.sending.is_empty() {
+            moved = self.send_queued(
+                may_receive && self.sending.len() > MAX_RETRIED && self.open.len() > 1,
+                events,
+            );
+        }
+        if may_receive {
+            moved |= self.find_input(may_send);
+        }
+        moved || !self.readable.is_empty()
+    }
+
+    #[inline]
+    fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>> {
+        let (endpoint, message) = loop {
+            let endpoint = *self.readable.front()?;
+            if let Some(connection) = self.connections.get_mut(endpoint) {
+                let message = connection.next_message(&mut self.common, events);
+                if !connection.outbox.is_idle() {
+                    list_as_sending(connection, &mut self.sending);
+                }
+                if let Some(message) = message {
+                    break (endpoint, message);
+                }
+            }
+            self.end_turn();
+        };
+        let resident = self.connections.get_mut(endpoint)?.inbox.inline(message.resident);
+        Some(Arrival {
+            endpoint,
+            id: message.id,
+            header: message.header,
+            len: message.len,
+            resident,
+        })
+    }
+
+    fn receive_rest(
+        &mut self,
+        endpoint: EndpointId,
+        destination: Pieces,
+        token: u64,
+    ) -> Result<Posted> {
+        self.connections.require(endpoint)?.receive_rest(destination, token)
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.0.as_fd())
+    }
+
+    fn arm(&mut self, events: &mut Events) -> Result<bool> {
+        self.common.is_armed = true;
+        self.send_queued(true, events);
+        Ok(self.readable.is_empty())
+    }
+
+    fn disarm(&mut self) {
+        self.common.is_armed = false;
+    }
+
+    #[inline]
+    fn am_short(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<Handoff> {
+        self.post(endpoint, |it, common| {
+            it.message(common, id, header, &[payload.into()], payload.len())
+        })
+    }
+
+    fn am_bcopy(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: &[Span<'_>],
+        len: usize,
+    ) -> Result<Handoff> {
+        self.post(endpoint, |it, common| it.message(common, id, header, payload, len))
+    }
+
+    fn am_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        prefix: &[u8],
+        payload: &[Span<'static>],
+        token: u64,
+    ) -> Result<Posted> {
+        let operation = Operation::Message { id, header };
+        self.post(endpoint, |it, common| {
+            it.message_zcopy(common, operation, prefix, payload, token)
+        })
+    }
+
+    fn put_bcopy(
+        &mut self,
+        endpoint: EndpointId,
+        source: &[Span<'_>],
+        remote: Remote<'_>,
+    ) -> Result<()> {
+        let operation = Operation::Put { place: remote.into(), immediate: None };
+        self.post(endpoint, |it, common| it.update(common, operation, source, remote.len))
+    }
+
+    fn put_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        source: &[Span<'static>],
+        remote: Remote<'_>,
+        immediate: Option<u32>,
+        token: Option<u64>,
+    ) -> Result<Posted> {
+        let operation = Operation::Put { place: remote.into(), immediate };
+        self.post(endpoint, |it, common| it.put_zcopy(common, operation, source, token))
+    }
+
+    fn get(
+        &mut self,
+        endpoint: EndpointId,
+        destination: Pieces,
+        remote: Remote<'_>,
+        _: bool,
+        token: u64,
+    ) -> Result<Posted> {
+        let operation = Operation::Get { place: remote.into(), len: remote.len };
+        let request =
+            Request { token: Some(token), awaits: Awaits::Bytes { len: remote.len, destination } };
+        self.post(endpoint, |it, common| it.request(common, operation, request))
+    }
+
+    fn atomic(
+        &mut self,
+        endpoint: EndpointId,
+        op: AtomicOp,
+        width: Width,
+        remote: Remote<'_>,
+        token: Option<u64>,
+    ) -> Result<Posted> {
+        let operation =
+            Operation::Atomic { place: remote.into(), op, width, fetch: token.is_some() };
+        self.post(endpoint, |it, common| match token {
+            Some(_) => it.request(common, operation, Request { token, awaits: Awaits::Value }),
+            None => it.update(common, operation, &[], 0).map(|()| Posted::Done(0)),
+        })
+    }
+
+    fn reaches(&mut self, _: EndpointId, key: &RemoteKey) -> bool {
+        key.kind() == MemoryKind::Host
+    }
+
+    fn flush(&mut self, endpoint: EndpointId, token: u64) -> Result<Posted> {
+        self.post(endpoint, |it, common| it.flush(common, token))
+    }
+
+    fn fence(&mut self, endpoint: EndpointId) -> Result<()> {
+        self.connections.require(endpoint).map(Connection::fence)
+    }
+
+    fn batch(&mut self, endpoint: EndpointId, open: bool) -> Result<()> {
+        self.post(endpoint, |it, _| {
+            it.batch(open);
+            Ok(())
+        })
+    }
+
+    fn cancel(&mut self, endpoint: EndpointId, token: u64, events: &mut Events) {
+        if let Some(connection) = self.connections.get_mut(endpoint) {
+            connection.cancel(token, events);
+        }
+    }
+}

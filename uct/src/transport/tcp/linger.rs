@@ -1,0 +1,101 @@
+//! Closing a data socket without losing what was sent on it.
+//!
+//! Bytes that reach a closed socket have the kernel reset the connection and drop what it still
+//! holds. So a socket with anything undelivered stays open on the async context, which writes the
+//! rest and discards what comes, until the peer closes its end or stops taking bytes.
+
+use std::net::{Shutdown, TcpStream};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use rucx_ucs::{AsyncContext, Interest, Result, Timer, Watch};
+
+use super::outbox::Outbox;
+use super::sys;
+
+const FIRST_CHECK: Duration = Duration::from_millis(1);
+const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
+/// The most reads in a row, so that a peer that keeps sending holds nobody up.
+const MAX_READS: usize = 256;
+
+struct Lingering {
+    socket: Arc<TcpStream>,
+    outbox: Outbox,
+    since: Instant,
+    patience: Duration,
+    /// The handlers own this state, so dropping them ends it.
+    handlers: Option<(Watch, Timer)>,
+}
+
+/// `outbox` must hold no loans.
+pub(super) fn close(events: &AsyncContext, socket: TcpStream, outbox: Outbox, patience: Duration) {
+    let (socket, patience) = (Arc::new(socket), patience.min(LONGEST_PATIENCE));
+    let mut state = Lingering { socket, outbox, since: Instant::now(), patience, handlers: None };
+    if state.attend()
+        && let Err(error) = linger(events, state)
+    {
+        tracing::warn!(%error, "closed a tcp connection before all was delivered");
+    }
+}
+
+fn linger(events: &AsyncContext, state: Lingering) -> Result<()> {
+    let state = Arc::new(Mutex::new(state));
+    let handler = || {
+        let state = Arc::clone(&state);
+        move || state.lock().unwrap_or_else(PoisonError::into_inner).step()
+    };
+    let mut locked = state.lock().unwrap_or_else(PoisonError::into_inner);
+    let watch = events.watch(Arc::clone(&locked.socket), locked.interest(), handler())?;
+    let timer = events.timer(handler());
+    timer.fire_at(Instant::now() + FIRST_CHECK);
+    locked.handlers = Some((watch, timer));
+    Ok(())
+}
+
+impl Lingering {
+    fn step(&mut self) {
+        let Some((watch, timer)) = self.handlers.take() else { return };
+        let waited = self.since.elapsed();
+        if self.attend() && waited < self.patience && watch.set_interest(self.interest()).is_ok() {
+            // No event says that the kernel's queue has emptied.
+            timer.fire_at(self.since + (2 * waited + FIRST_CHECK).min(self.patience));
+            self.handlers = Some((watch, timer));
+        }
+    }
+
+    fn interest(&self) -> Interest {
+        if self.outbox.is_written() { Interest::Read } else { Interest::ReadOrWrite }
+    }
+
+    /// Says whether there is a reason to stay.
+    fn attend(&mut self) -> bool {
+        match self.outbox.write(&self.socket) {
+            Ok(true) => self.since = Instant::now(),
+            Ok(false) => {}
+            Err(_) => return false,
+        }
+        self.discard_input() && (!self.outbox.is_written() || sys::has_undelivered(&self.socket))
+    }
+
+    /// Says whether the peer's end is still open.
+    fn discard_input(&self) -> bool {
+        let mut scrap = [0; 16 << 10];
+        for _ in 0..MAX_READS {
+            match sys::read(&self.socket, &mut scrap) {
+                Ok(Some(0)) | Err(_) => return false,
+                Ok(Some(_)) => {}
+                Ok(None) => break,
+            }
+        }
+        true
+    }
+}
+
+impl Drop for Lingering {
+    fn drop(&mut self) {
+        // Unread bytes would turn the close into a reset.
+        self.discard_input();
+        // A forked child may hold a copy. This fails only if the connection is gone already.
+        _ = self.socket.shutdown(Shutdown::Write);
+    }
+}

@@ -1,0 +1,330 @@
+//! What a connection does with the frames that arrive. Each access is checked against the region
+//! table before any memory is touched.
+
+use rucx_ucs::{Error, Result, Status};
+
+use super::bulk::Bulk;
+use super::connection::{Awaits, Common, Connection, Request};
+use super::frame::{self, Frame, Head, MAX_REQUESTS, Operation, Place, violation};
+use super::inbox::{Destination, Purpose, Read, Stream};
+use super::outbox::Mark;
+use crate::transport::{Events, Pieces};
+use crate::{Access, Event, Posted, Span, SpanMut, Target};
+
+/// The most reads in one turn of a connection.
+const MAX_READS: u8 = 8;
+/// A get up to this size is copied, so that many replies share a system call.
+const COPIED_GET_BYTES: usize = 16 << 10;
+
+/// A message whose `resident` bytes end the frame that was taken last.
+pub(super) struct Message {
+    pub(super) id: u8,
+    pub(super) header: u64,
+    pub(super) len: usize,
+    pub(super) resident: usize,
+}
+
+/// The state of a connection's receiving half.
+#[derive(Default)]
+pub(super) struct Reading {
+    /// How many more reads this turn may take. Zero once the socket seems empty.
+    reads_left: u8,
+    /// Whether nothing more will be read.
+    pub(super) has_ended: bool,
+    /// Why the control connection ended, if it has.
+    farewell: Option<Error>,
+    /// Whether there are replies that no write has been tried for.
+    has_new_replies: bool,
+    /// The first put or atomic that this side has refused since the peer's last flush.
+    refusal: Option<Status>,
+}
+
+impl Connection {
+    /// Lets the next `next_message` read.
+    pub(super) fn expect_bytes(&mut self) {
+        self.reading.reads_left = MAX_READS;
+    }
+
+    /// Reads once, and says whether `next_message` now has something to do.
+    #[inline]
+    pub(super) fn poll(&mut self, common: &mut Common) -> bool {
+        self.expect_bytes();
+        let found = !self.reading.has_ended && self.read(common);
+        if !found {
+            self.inbox.release(&mut common.buffers);
+        }
+        found
+    }
+
+    /// Notes that the control connection has ended. What the peer had sent is still delivered.
+    pub(super) fn note_farewell(&mut self, error: Error) {
+        self.reading.farewell = Some(error);
+        self.expect_bytes();
+    }
+
+    /// Whether the connection is to end as soon as its socket is empty. Only a peer that closed or
+    /// died has a kernel that will end the data socket, after the last bytes.
+    pub(super) fn is_abandoned(&self) -> bool {
+        let ends_itself = |status| matches!(status, Status::NotConnected | Status::ConnectionReset);
+        self.reading.farewell.as_ref().is_some_and(|error| !ends_itself(error.status()))
+    }
+
+    /// Acts on what has arrived, up to the next message. `None` ends this connection's turn.
+    #[inline(always)]
+    pub(super) fn next_message(
+        &mut self,
+        common: &mut Common,
+        events: &mut Events,
+    ) -> Option<Message> {
+        let message = self.advance(common, events).unwrap_or_else(|error| {
+            self.give_up(error, events);
+            None
+        });
+        if std::mem::take(&mut self.reading.has_new_replies) && !self.outbox.is_stalled() {
+            self.write();
+        }
+        if message.is_none() {
+            self.end_turn(common, events);
+        }
+        message
+    }
+
+    /// Directs the stream of the current message.
+    pub(super) fn receive_rest(&mut self, destination: Pieces, token: u64) -> Result<Posted> {
+        let stream = self.inbox.stream.as_mut().ok_or(Status::NoMessage)?;
+        (stream.destination, stream.token) = (Destination::Lent(destination), Some(token));
+        // Its bytes were probably sent along with the frame.
+        self.reading.reads_left = self.reading.reads_left.max(1);
+        Ok(Posted::InProgress)
+    }
+
+    #[cold]
+    fn give_up(&mut self, error: Error, events: &mut Events) {
+        self.reading.has_ended = true;
+        self.reading.farewell = None;
+        self.inbox.discard();
+        events.down(self.endpoint, error);
+    }
+
+    fn end_turn(&mut self, common: &mut Common, events: &mut Events) {
+        self.inbox.release(&mut common.buffers);
+        self.report(common, events);
+        if self.reading.has_ended
+            && let Some(error) = self.reading.farewell.take()
+        {
+            events.down(self.endpoint, error);
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, common: &mut Common, events: &mut Events) -> Result<Option<Message>> {
+        loop {
+            if self.inbox.stream.is_some() {
+                if let Some((stream, verdict)) = self.inbox.feed_stream()? {
+                    self.end_stream(stream, verdict, events);
+                    continue;
+                }
+            } else if let Some(frame) = self.inbox.take_frame()? {
+                let Operation::Message { id, header } = frame.operation else {
+                    self.serve(frame, common, events)?;
+                    continue;
+                };
+                if let Some(len) = frame.stream {
+                    self.inbox.stream =
+                        Some(Stream::new(len, Purpose::Message, Destination::Nowhere, None));
+                }
+                let len = frame.inline + frame.stream.unwrap_or(0);
+                return Ok(Some(Message { id, header, len, resident: frame.inline }));
+            }
+            if self.reading.reads_left == 0 || self.reading.has_ended || !self.read(common) {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Says whether anything came, the end included.
+    #[inline]
+    fn read(&mut self, common: &mut Common) -> bool {
+        let read = match self.inbox.read(&mut common.buffers, &self.socket) {
+            Read::Nothing if self.is_abandoned() => Read::End,
+            read => read,
+        };
+        self.reading.reads_left =
+            if read == Read::Plenty { self.reading.reads_left - 1 } else { 0 };
+        if read == Read::End {
+            self.reading.has_ended = true;
+            self.report_loss();
+        }
+        read != Read::Nothing
+    }
+
+    fn serve(&mut self, frame: Frame, common: &mut Common, events: &mut Events) -> Result<()> {
+        match frame.operation {
+            Operation::Put { place, immediate } => {
+                let target =
+                    resolve(common, place, frame.stream.unwrap_or(frame.inline), Access::WRITE);
+                let Some(len) = frame.stream else {
+                    let bytes = self.inbox.inline(frame.inline);
+                    let outcome = target.and_then(|it| it.with(|mut range| range.copy_from(bytes)));
+                    self.end_put(outcome, immediate, events);
+                    return Ok(());
+                };
+                let mut stream =
+                    Stream::new(len, Purpose::Put { immediate }, Destination::Nowhere, None);
+                match target.and_then(in_host_memory) {
+                    Ok(target) => stream.destination = Destination::Region(target),
+                    Err(error) => stream.refusal = Some(error),
+                }
+                self.inbox.stream = Some(stream);
+                Ok(())
+            }
+            Operation::Get { place, len } => {
+                self.make_room_for_reply(common, events)?;
+                let target = resolve(common, place, len, Access::READ).and_then(in_host_memory);
+                if let Err(error) = target.and_then(|target| self.reply_with_bytes(common, target))
+                {
+                    self.reply(common, Err(error.status()), &[]);
+                }
+                Ok(())
+            }
+            Operation::Atomic { place, op, width, fetch } => {
+                let target = resolve(common, place, width.bytes(), Access::ATOMIC);
+                let old = target.and_then(|target| target.with(|mut word| word.apply(op, width)));
+                if fetch {
+                    self.make_room_for_reply(common, events)?;
+                    self.reply(common, old.map_err(|error| error.status()), &[]);
+                } else {
+                    self.end_put(old.map(drop), None, events);
+                }
+                Ok(())
+            }
+            Operation::Flush => {
+                self.make_room_for_reply(common, events)?;
+                let outcome = self.reading.refusal.take().map_or(Ok(0), Err);
+                self.reply(common, outcome, &[]);
+                Ok(())
+            }
+            Operation::Reply { status, value } => {
+                self.take_reply(&frame, frame::outcome(status).map(|()| value), events)
+            }
+            Operation::Message { .. } => unreachable!("messages go to the caller"),
+        }
+    }
+
+    fn end_put(&mut self, outcome: Result<()>, immediate: Option<u32>, events: &mut Events) {
+        match (outcome, immediate) {
+            (Ok(()), None) => {}
+            (Ok(()), Some(value)) => {
+                events.push(Event::Immediate { endpoint: self.endpoint, value })
+            }
+            (Err(error), _) => {
+                tracing::debug!(%error, "refused a tcp peer's access");
+                self.reading.refusal.get_or_insert(error.status());
+            }
+        }
+    }
+
+    fn end_stream(&mut self, stream: Stream, verdict: Result<()>, events: &mut Events) {
+        match (stream.purpose, stream.refusal) {
+            (Purpose::Put { .. }, Some(error)) => self.end_put(Err(error), None, events),
+            (Purpose::Put { immediate }, None) => {
+                self.end_put(Ok(()), immediate.filter(|_| verdict.is_ok()), events);
+            }
+            (purpose, refusal) => {
+                self.replies_received += u64::from(matches!(purpose, Purpose::Reply));
+                if let Some(token) = stream.token {
+                    events.complete(token, refusal.map_or(verdict, Err).map(|()| 0));
+                }
+            }
+        }
+    }
+
+    /// The request stays queued if the reply does not fit it, so that `close` completes it.
+    fn take_reply(
+        &mut self,
+        frame: &Frame,
+        outcome: Result<u64>,
+        events: &mut Events,
+    ) -> Result<()> {
+        let fits = |request: &mut Request| match request.awaits {
+            Awaits::Bytes { len, .. } if outcome.is_ok() => {
+                frame.stream.unwrap_or(frame.inline) == len
+            }
+            _ => frame.inline == 0 && frame.stream.is_none(),
+        };
+        let Request { token, awaits } = self
+            .requests
+            .pop_front_if(fits)
+            .ok_or_else(|| violation("sent a reply that fits no request"))?;
+        let outcome = match (awaits, frame.stream, outcome) {
+            (Awaits::Bytes { destination, .. }, Some(len), _) => {
+                let destination = Destination::Lent(destination);
+                self.inbox.stream = Some(Stream::new(len, Purpose::Reply, destination, token));
+                return Ok(());
+            }
+            (Awaits::Bytes { mut destination, .. }, None, Ok(_)) => {
+                SpanMut::scatter(&mut destination, self.inbox.inline(frame.inline)).map(|()| 0)
+            }
+            (Awaits::Acknowledgement, _, Err(error)) => {
+                Err(self.flush_error.get_or_insert(error).clone())
+            }
+            (_, _, outcome) => outcome,
+        };
+        self.replies_received += 1;
+        token.inspect(|&token| events.complete(token, outcome));
+        Ok(())
+    }
+
+    fn make_room_for_reply(&mut self, common: &mut Common, events: &mut Events) -> Result<()> {
+        if self.unsent_replies > MAX_REQUESTS {
+            self.report(common, events);
+        }
+        if self.unsent_replies > MAX_REQUESTS {
+            return Err(violation("has more requests outstanding than it may"));
+        }
+        Ok(())
+    }
+
+    fn reply_with_bytes(&mut self, common: &mut Common, target: Target) -> Result<()> {
+        if target.len() <= COPIED_GET_BYTES && self.outbox.has_room() {
+            return target.with(|range| {
+                self.reply(common, Ok(0), &[range.as_span()]);
+                Ok(())
+            });
+        }
+        let head =
+            Head::new(Operation::Reply { status: Status::Ok, value: 0 }, 0, Some(target.len()));
+        self.outbox.push(&mut common.queues, &head, &[]);
+        self.outbox.push_stream(Bulk::of_region(target));
+        self.mark_reply();
+        Ok(())
+    }
+
+    fn reply(&mut self, common: &mut Common, outcome: Result<u64, Status>, bytes: &[Span<'_>]) {
+        let (status, value) =
+            outcome.map_or_else(|status| (status, 0), |value| (Status::Ok, value));
+        let len = bytes.iter().map(Span::len).sum();
+        self.outbox.push(
+            &mut common.queues,
+            &Head::new(Operation::Reply { status, value }, len, None),
+            bytes,
+        );
+        self.mark_reply();
+    }
+
+    fn mark_reply(&mut self) {
+        self.outbox.mark(Mark::Reply);
+        self.unsent_replies += 1;
+        self.reading.has_new_replies = true;
+    }
+}
+
+fn resolve(common: &Common, place: Place, len: usize, rights: Access) -> Result<Target> {
+    common.regions.resolve(place.region, place.offset, len, rights)
+}
+
+/// Refuses memory that the kernel must not be pointed at.
+fn in_host_memory(target: Target) -> Result<Target> {
+    target.with(|range| range.as_span().require_host())?;
+    Ok(target)
+}

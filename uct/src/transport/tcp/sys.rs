@@ -1,0 +1,143 @@
+//! Socket I/O on spans, which may cover memory that must never become a Rust slice.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+
+use nix::errno::Errno;
+use nix::libc;
+use smallvec::SmallVec;
+
+use crate::memory::copy;
+use crate::{Span, SpanMut};
+
+const MAX_VECTORS: usize = 32;
+/// One write takes no more pieces beyond this size, which bounds the time that it holds the caller.
+const ENOUGH_BYTES: usize = 2 << 20;
+
+#[derive(Default)]
+struct Vectors {
+    list: SmallVec<[libc::iovec; MAX_VECTORS]>,
+    bytes: usize,
+}
+
+impl Vectors {
+    #[inline]
+    fn push(&mut self, span: Span<'_>) {
+        if !span.is_empty() {
+            self.list.push(libc::iovec {
+                iov_base: span.as_ptr().cast_mut().cast(),
+                iov_len: span.len(),
+            });
+            self.bytes += span.len();
+        }
+    }
+
+    fn message(&mut self) -> libc::msghdr {
+        // SAFETY: a plain C struct, for which all zeros is a valid value.
+        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+        message.msg_iov = self.list.as_mut_ptr();
+        message.msg_iovlen = self.list.len() as _;
+        message
+    }
+}
+
+/// The pieces of one write.
+#[derive(Default)]
+pub(super) struct Gather<'a>(Vectors, PhantomData<Span<'a>>);
+
+/// How much of a write the kernel took.
+pub(super) struct Written {
+    pub(super) bytes: usize,
+    /// Whether that was less than it was offered.
+    pub(super) is_short: bool,
+}
+
+impl<'a> Gather<'a> {
+    /// Adds a piece, unless this is full.
+    #[inline]
+    pub(super) fn push(&mut self, span: Span<'a>) {
+        if !self.is_full() {
+            self.0.push(span);
+        }
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.0.list.len() == MAX_VECTORS || self.0.bytes >= ENOUGH_BYTES
+    }
+
+    pub(super) fn write(&mut self, socket: &TcpStream) -> nix::Result<Written> {
+        let (fd, flags) = (socket.as_raw_fd(), libc::MSG_NOSIGNAL);
+        // SAFETY: every vector came from a span that is readable for `'a`.
+        let outcome = unsafe {
+            match self.0.list[..] {
+                [only] => libc::send(fd, only.iov_base, only.iov_len, flags),
+                _ => libc::sendmsg(fd, &self.0.message(), flags),
+            }
+        };
+        let bytes = transferred(outcome)?.unwrap_or(0);
+        Ok(Written { bytes, is_short: bytes < self.0.bytes })
+    }
+}
+
+/// The pieces of one read.
+#[derive(Default)]
+pub(super) struct Scatter<'a>(Vectors, PhantomData<SpanMut<'a>>);
+
+impl<'a> Scatter<'a> {
+    pub(super) fn push(&mut self, span: SpanMut<'a>) {
+        self.0.push(span.as_span());
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.bytes
+    }
+
+    /// As [`read`].
+    pub(super) fn read(&mut self, socket: &TcpStream) -> nix::Result<Option<usize>> {
+        // SAFETY: every vector came from a span that is writable for `'a`.
+        transferred(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut self.0.message(), 0) })
+    }
+}
+
+/// `None` if there is nothing yet, and zero at the end of the stream.
+#[inline]
+pub(super) fn read(socket: &TcpStream, buffer: &mut [u8]) -> nix::Result<Option<usize>> {
+    // SAFETY: the pointer and the length are those of a slice that is borrowed exclusively.
+    transferred(unsafe {
+        libc::recv(socket.as_raw_fd(), buffer.as_mut_ptr().cast(), buffer.len(), 0)
+    })
+}
+
+#[inline]
+fn transferred(outcome: isize) -> nix::Result<Option<usize>> {
+    match Errno::result(outcome) {
+        Ok(bytes) => Ok(Some(bytes.cast_unsigned())),
+        Err(Errno::EAGAIN | Errno::EINTR) => Ok(None),
+        Err(errno) => Err(errno),
+    }
+}
+
+/// Whether the kernel still holds bytes that the peer's host may not have.
+pub(super) fn has_undelivered(socket: &TcpStream) -> bool {
+    // Loopback loses nothing, so there it is enough that they were sent.
+    let is_loopback = socket.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
+    let request = if is_loopback { libc::SIOCOUTQNSD as _ } else { libc::TIOCOUTQ };
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: both requests write one `int`.
+    let outcome = unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) };
+    outcome == 0 && bytes > 0
+}
+
+/// Appends a copy of `span`, without first filling the room with zeros.
+#[inline(always)]
+pub(super) fn append(bytes: &mut Vec<u8>, span: Span<'_>) {
+    assert!(span.require_host().is_ok(), "callers check the kind of memory");
+    bytes.reserve(span.len());
+    // SAFETY: the span is readable host memory, the room was just reserved, and the copy fills it.
+    unsafe {
+        copy::racy(span.as_ptr(), bytes.as_mut_ptr().add(bytes.len()), span.len());
+        bytes.set_len(bytes.len() + span.len());
+    }
+}
