@@ -13,6 +13,8 @@ mod outbox;
 mod pool;
 mod receive;
 mod sys;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -1,0 +1,182 @@
+//! Between network namespaces.
+
+use std::net::TcpListener;
+use std::time::{Duration, Instant};
+
+use rucx_testkit::{has_program, sandbox, skip};
+
+use super::*;
+
+const SIZES: [usize; 8] = [0, 1, 4095, 65_536, 65_537, 1 << 20, 9, (2 << 20) + 3];
+
+fn pair_on([a, b]: &[Host; 2], config: &Config) -> Pair {
+    Pair::connect(Node::on(a, config), Node::on(b, config))
+}
+
+fn impatient() -> Config {
+    Config::default().with("FAILURE_TIMEOUT", "2s").unwrap().with("CONNECT_TIMEOUT", "3s").unwrap()
+}
+
+#[test]
+fn tiny_socket_buffers_split_reads_and_writes_anywhere() {
+    sandbox((), |()| {
+        let hosts = Host::pair();
+        for (host, file) in hosts.iter().flat_map(|host| [(host, "tcp_wmem"), (host, "tcp_rmem")]) {
+            host.enter(|| std::fs::write(format!("/proc/sys/net/ipv4/{file}"), "4096 20000 20000"))
+                .unwrap();
+        }
+        let (mut pair, mut rng) = (pair_on(&hosts, &Config::default()), rucx_testkit::rng());
+        pair.exercise(&SIZES);
+        pair.exercise(&[(); 200].map(|()| rng.usize(..1 << 17) >> rng.u32(..16)));
+    });
+}
+
+#[test]
+fn ipv6_alone_is_enough_even_if_only_link_local() {
+    for addresses in [["fd00::1/64", "fd00::2/64"], ["fe80::1/64", "fe80::2/64"]] {
+        sandbox(addresses.map(String::from), |addresses: [String; 2]| {
+            let hosts = Host::pair_at([&addresses[0], &addresses[1]]);
+            hosts.iter().for_each(|host| drop(host.ip("address del 127.0.0.1/8 dev lo")));
+            let config = Config::default();
+            pair_on(&hosts, &config).exercise(&SIZES);
+            Pair::connect(Node::on(&hosts[0], &config), Node::on(&hosts[0], &config))
+                .exercise(&[8]);
+        });
+    }
+}
+
+#[test]
+fn an_ipv4_peer_is_unreachable_from_an_ipv6_host() {
+    sandbox((), |()| {
+        let hosts = Host::pair_at(["fd00::1/64", "10.77.0.2/24"]);
+        hosts[1].ip("-6 address flush dev eth0");
+        let [mut near, far] = hosts.each_ref().map(|host| Node::on(host, &Config::default()));
+        near.core.connect(near.interface, &far.address(), &ConnectOptions::new()).unwrap();
+        let error = near.disconnection();
+        assert_eq!(error.status(), Status::Unreachable);
+        assert!(error.cause().contains("Network is unreachable"), "{error}");
+    });
+}
+
+#[test]
+fn the_same_bridge_address_on_both_hosts_misleads_nobody() {
+    sandbox((), |()| {
+        let hosts = Host::pair();
+        hosts.iter().for_each(|host| host.bridge("docker0", "172.17.0.1/16"));
+        let [near, far] = hosts.each_ref().map(|host| Node::on(host, &impatient()));
+        let listening = hosts[1].run("ss", "-Hltn");
+        let port = listening
+            .split_whitespace()
+            .nth(3)
+            .unwrap()
+            .rsplit(':')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
+        // If the near side has that very port, its own listener is the decoy.
+        let decoy = hosts[0].enter(|| TcpListener::bind(("172.17.0.1", port)));
+        let mut pair = Pair::connect(near, far);
+        pair.exercise(&[8]);
+        if let Ok(decoy) = decoy {
+            decoy.set_nonblocking(true).unwrap();
+            assert!(decoy.accept().is_err());
+        }
+
+        pair.near.core.close(pair.near.endpoint());
+        hosts[1].set_link("eth0", false);
+        pair.near
+            .core
+            .connect(pair.near.interface, &pair.far.address(), &ConnectOptions::new())
+            .unwrap();
+        let error = pair.near.disconnection();
+        assert_eq!(error.status(), Status::Unreachable);
+        for address in ["10.77.0.2", "172.17.0.1"] {
+            assert!(error.cause().contains(&format!("{address}:{port}: ")), "{error}");
+        }
+    });
+}
+
+#[test]
+fn a_dead_address_delays_the_next_only_briefly_and_each_cable_is_a_path() {
+    sandbox((), |()| {
+        let hosts = Host::pair();
+        hosts[0].cable("eth1", &hosts[1], "eth1");
+        hosts[0].assign("eth1", "10.78.0.1/24");
+        hosts[1].assign("eth1", "10.78.0.2/24");
+        until("the carriers are up", || {
+            hosts.iter().all(|host| host.ip("link").matches("state UP").count() == 2)
+        });
+        let mut pair =
+            pair_on(&hosts, &Config::default().with("CONNECT_TIMEOUT", "2500ms").unwrap());
+        assert_eq!(pair.near.core.paths(pair.near.interface, &pair.far.address()).unwrap(), 2);
+        pair.dial(&ConnectOptions::new().path(1));
+        assert_eq!(hosts[0].run("ss", "-Htn dst 10.78.0.2").lines().count(), 2);
+        // Nobody answers for this address now, and finding that out takes three seconds.
+        hosts[1].ip("address flush dev eth0");
+        hosts[0].ip("neighbour flush all");
+        pair.dial(&ConnectOptions::new());
+        pair.exercise(&[8]);
+    });
+}
+
+#[test]
+fn only_the_chosen_device_is_advertised() {
+    sandbox((), |()| {
+        let hosts = Host::pair();
+        let near = Node::on(&hosts[0], &Config::default());
+        let devices = near.core.domain(near.interface).unwrap().resources();
+        assert_eq!(Vec::from_iter(devices.iter().map(|it| &*it.device)), ["all", "eth0", "lo"]);
+        let by_name = hosts[1]
+            .enter(|| Node::with(&Config::default(), InterfaceOptions::new("tcp").device("lo")));
+        let by_setting = Node::on(&hosts[1], &Config::default().with("NET_DEVICES", "lo").unwrap());
+        for far in [by_name, by_setting] {
+            let error = near.core.check_reachable(near.interface, &far.address()).unwrap_err();
+            assert_eq!(error.status(), Status::Unreachable);
+        }
+    });
+}
+
+fn everything_pending_fails_after(cut: fn(&Host)) {
+    let hosts = Host::pair();
+    let mut pair = pair_on(&hosts, &impatient());
+    let (memory, target) = (
+        pair.near.region(vec![0; 32 << 20], Access::READ),
+        pair.far.region(vec![0; 32 << 20], Access::ALL),
+    );
+    let last_words = pair.far.endpoint();
+    pair.far.core.am_short(last_words, 0, 77, &[]).unwrap();
+    let near = &mut pair.near;
+    let tokens = [
+        near.send(0, &memory),
+        near.put(&memory, &target.key(), 0),
+        near.get(&memory, &target.key()),
+        Ok(near.flush()),
+    ];
+    cut(&hosts[1]);
+    let start = Instant::now();
+    assert_eq!(near.disconnection().status(), Status::EndpointTimeout);
+    assert!(start.elapsed() < Duration::from_secs(8), "the default timeout was used");
+    for token in tokens {
+        assert_eq!(
+            near.log.results[&token.unwrap()].as_ref().unwrap_err().status(),
+            Status::EndpointTimeout
+        );
+    }
+    assert_eq!(near.log.messages.pop_front().unwrap().0, 77);
+    assert_eq!(near.send(0, &memory).unwrap_err().status(), Status::EndpointTimeout);
+    assert!(pair.far.disconnection().status().is_peer_failure());
+}
+
+#[test]
+fn a_lost_link_fails_everything_pending() {
+    sandbox((), |()| everything_pending_fails_after(|host| host.set_link("eth0", false)));
+}
+
+#[test]
+fn a_silent_link_fails_everything_pending() {
+    if !has_program("nft") {
+        skip!("nft is missing", "install nftables");
+    }
+    sandbox((), |()| everything_pending_fails_after(Host::silence));
+}
