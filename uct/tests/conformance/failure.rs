@@ -231,9 +231,12 @@ pub(crate) fn a_cancelled_send_never_delivers_later_bytes(case: Case<'_>) {
     near.core.close(near.endpoint());
     far.call(&mut near, (), |far, ()| {
         far.disconnection();
-        if far.log.completed.values().any(Result::is_err) {
-            far.log.messages.pop_back();
+        for message in &far.log.messages {
+            if message.filling.is_some_and(|token| far.log.completed[&token].is_err()) {
+                assert!(!message.payload.as_chunks().0.contains(&[0xee; 8]));
+            } else {
+                pattern::check(&message.payload, 0);
+            }
         }
-        far.log.messages.iter().for_each(|message| pattern::check(&message.payload, 0));
     });
 }

@@ -53,3 +53,4 @@ macro_rules! conformance {
 
 conformance!(loopback = "self": rma atomics immediates);
 conformance!(shm = "shm": connections failure rma atomics immediates signalling);
+conformance!(tcp = "tcp": connections failure rma atomics immediates signalling);

@@ -9,7 +9,7 @@ pub(crate) struct Message {
     pub(crate) envelope: Envelope,
     pub(crate) payload: Vec<u8>,
     /// The operation that is still filling `payload`.
-    pub(super) filling: Option<u64>,
+    pub(crate) filling: Option<u64>,
 }
 
 #[derive(Default)]
