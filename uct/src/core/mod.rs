@@ -143,6 +143,7 @@ impl Core {
             context: &self.context,
             resource: &resource,
             options: &options,
+            worker: self.signaller(),
         })?;
         let identity = Identity {
             worker: self.id,

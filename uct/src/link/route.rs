@@ -146,15 +146,21 @@ impl Vantage {
         Ok((vantage, socket::listen_unix(name)?))
     }
 
-    pub(super) fn listen_tcp(config: &Config, device: Option<&str>) -> Result<(Self, OwnedFd)> {
+    pub(super) fn listen_tcp(
+        config: &Config,
+        device: Option<&str>,
+        carries_data: bool,
+    ) -> Result<(Self, OwnedFd)> {
         let all = network_devices()?;
         if let Some(name) = device.filter(|&name| all.iter().all(|device| device.name != name)) {
             let names: Vec<_> = all.iter().map(|device| &*device.name).collect();
             let cause = format!("no network device {name} is up; there are: {}", names.join(", "));
             return Err(Error::new(Status::NoDevice, cause));
         }
+        // Settings that name only an RDMA adapter must not cut off its control connections.
+        let any = !carries_data && !all.iter().any(|device| config.allows_device(&device.name));
         let allowed =
-            |name: &str| device.map_or_else(|| config.allows_device(name), |it| it == name);
+            |name: &str| device.map_or_else(|| any || config.allows_device(name), |it| it == name);
         let mut vantage = Self::among(Place::here(), all, allowed);
         let mut addresses = vantage.advertised();
         let (listener, bound) = match addresses[..] {

@@ -61,7 +61,9 @@ impl Switchboard {
     ) -> Result<Self> {
         let (vantage, listener) = match &medium {
             Medium::Unix => Vantage::listen_unix()?,
-            Medium::Tcp { device, .. } => Vantage::listen_tcp(config, device.as_deref())?,
+            Medium::Tcp { device, data_socket } => {
+                Vantage::listen_tcp(config, device.as_deref(), *data_socket)?
+            }
         };
         let desk = Arc::new(Desk {
             own: identity.peer(),

@@ -52,6 +52,8 @@ pub(crate) struct Setup<'a> {
     pub(crate) context: &'a Context,
     pub(crate) resource: &'a Resource,
     pub(crate) options: &'a InterfaceOptions,
+    /// Wakes the worker from another thread.
+    pub(crate) worker: crate::Signaller,
 }
 
 pub(crate) struct Opened {

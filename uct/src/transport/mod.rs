@@ -3,8 +3,10 @@
 //! To add one: a folder here, a line in `COMPONENTS`, and a line in `backends!`.
 
 mod contract;
+mod ib;
 mod loopback;
 mod per_endpoint;
+mod rc;
 mod shm;
 mod tcp;
 
@@ -18,6 +20,7 @@ pub(crate) const COMPONENTS: &[Component] = &[
     Component { transports: &["self"], discover: loopback::discover },
     Component { transports: &["shm"], discover: shm::discover },
     Component { transports: &["tcp"], discover: tcp::discover },
+    Component { transports: ib::TRANSPORTS, discover: ib::discover },
 ];
 
 macro_rules! backends {
@@ -43,6 +46,7 @@ backends! { $
     Loopback(loopback::Loopback),
     Shm(shm::Shm),
     Tcp(tcp::Tcp),
+    Rc(rc::Rc),
 }
 
 impl Backend {

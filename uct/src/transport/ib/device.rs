@@ -1,0 +1,225 @@
+//! An open RDMA device with its protection domain. Every other verbs object keeps one alive.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use rucx_sys as sys;
+use rucx_ucs::{Error, Result, Status};
+
+use super::error::{check, created, log_failure};
+use super::events::{DeviceEvent, Subject};
+
+/// An open device and the one protection domain that rucx uses on it.
+pub(crate) struct Device {
+    name: String,
+    limits: sys::ibv_device_attr,
+    domain: NonNull<sys::ibv_pd>,
+    context: OpenContext,
+}
+
+struct OpenContext(NonNull<sys::ibv_context>);
+
+// SAFETY: libibverbs lets any thread use a context and a protection domain at any time.
+unsafe impl Send for Device {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Device {}
+
+/// Whether a device has atomic operations, and against whom they are atomic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Atomics {
+    None,
+    /// Only against this device's other atomics.
+    Device,
+    /// Also against the CPU's.
+    Global,
+}
+
+impl Device {
+    /// Opens every device. The error says why there is no device at all.
+    pub(crate) fn open_all() -> Result<Vec<Result<Arc<Self>>>> {
+        sys::load().map_err(|error| Error::new(Status::NoDevice, error.to_string()))?;
+        let mut count = 0;
+        // SAFETY: the library is loaded.
+        let list = unsafe { sys::ibv_get_device_list(&mut count) };
+        if list.is_null() {
+            let source = io::Error::last_os_error();
+            let cause = match source.kind() {
+                io::ErrorKind::Unsupported => {
+                    "the kernel has no RDMA support; load ib_uverbs".into()
+                }
+                _ => format!("cannot list RDMA devices: {source}"),
+            };
+            return Err(Error::new(Status::NoDevice, cause));
+        }
+        // SAFETY: the list has `count` devices. Those that we open outlive it.
+        let devices = unsafe {
+            let devices = std::slice::from_raw_parts(list, count as usize).iter();
+            let opened = devices
+                .map(|&device| {
+                    Self::open(device, text(sys::ibv_get_device_name(device))).map(Arc::new)
+                })
+                .collect();
+            sys::ibv_free_device_list(list);
+            opened
+        };
+        if count == 0 {
+            let cause = "libibverbs finds no RDMA device; a container needs /dev/infiniband";
+            return Err(Error::new(Status::NoDevice, cause));
+        }
+        Ok(devices)
+    }
+
+    /// # Safety
+    ///
+    /// `device` is in a list that has not been freed.
+    unsafe fn open(device: *mut sys::ibv_device, name: String) -> Result<Self> {
+        // SAFETY: the caller vouches for `device`, and `context` is checked before it is used.
+        unsafe {
+            if (*device).transport_type != sys::IBV_TRANSPORT_IB {
+                let cause = format!("{name} is neither InfiniBand nor RoCE");
+                return Err(Error::new(Status::Unsupported, cause));
+            }
+            let opened = sys::ibv_open_device(device);
+            let context = OpenContext(created(opened, format_args!("open {name}"))?);
+            set_non_blocking(BorrowedFd::borrow_raw((*opened).async_fd))?;
+            let mut limits = sys::ibv_device_attr::default();
+            check(sys::ibv_query_device(opened, &mut limits), format_args!("query {name}"))?;
+            let domain = sys::ibv_alloc_pd(opened);
+            let domain = created(domain, format_args!("make a protection domain on {name}"))?;
+            Ok(Self { name, limits, domain, context })
+        }
+    }
+
+    /// Such as `mlx5_0`.
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn limits(&self) -> &sys::ibv_device_attr {
+        &self.limits
+    }
+
+    pub(crate) fn atomics(&self) -> Atomics {
+        match self.limits.atomic_cap {
+            sys::IBV_ATOMIC_HCA => Atomics::Device,
+            sys::IBV_ATOMIC_GLOB => Atomics::Global,
+            _ => Atomics::None,
+        }
+    }
+
+    /// How many interrupt vectors completion queues can be spread over.
+    pub(super) fn interrupt_vectors(&self) -> usize {
+        // SAFETY: the context is open, and this field never changes.
+        unsafe { (*self.context()).num_comp_vectors }.max(1) as usize
+    }
+
+    pub(super) fn context(&self) -> *mut sys::ibv_context {
+        self.context.0.as_ptr()
+    }
+
+    pub(super) fn protection_domain(&self) -> *mut sys::ibv_pd {
+        self.domain.as_ptr()
+    }
+
+    /// Takes the next asynchronous event. It is acknowledged at once, so no destroy waits for it.
+    pub(super) fn next_event(&self) -> Option<(Subject, DeviceEvent)> {
+        let mut raw = sys::ibv_async_event::default();
+        // SAFETY: the context is open. An event's type says which member of its union is set, and
+        // the object there cannot be destroyed before the acknowledgement.
+        unsafe {
+            if sys::ibv_get_async_event(self.context(), &mut raw) != 0 {
+                return None;
+            }
+            let what = text(sys::ibv_event_type_str(raw.event_type));
+            let error = |status| Error::new(status, format!("{} reports: {what}", self.name));
+            let queue_pair =
+                || (Subject::Queue((*raw.element.qp).send_cq.addr()), (*raw.element.qp).qp_num);
+            let event = match raw.event_type {
+                sys::IBV_EVENT_PORT_ERR
+                | sys::IBV_EVENT_PORT_ACTIVE
+                | sys::IBV_EVENT_LID_CHANGE
+                | sys::IBV_EVENT_GID_CHANGE
+                | sys::IBV_EVENT_PKEY_CHANGE => {
+                    let port = raw.element.port_num as u8;
+                    tracing::info!("{}:{port}: {what}", self.name);
+                    (Subject::Port(port), DeviceEvent::PortChanged)
+                }
+                sys::IBV_EVENT_QP_FATAL
+                | sys::IBV_EVENT_QP_REQ_ERR
+                | sys::IBV_EVENT_QP_ACCESS_ERR => {
+                    let (subject, number) = queue_pair();
+                    (subject, DeviceEvent::QueuePairFailed(number, error(Status::EndpointFailure)))
+                }
+                sys::IBV_EVENT_QP_LAST_WQE_REACHED => {
+                    let (subject, number) = queue_pair();
+                    (subject, DeviceEvent::QueuePairDrained(number))
+                }
+                kind @ (sys::IBV_EVENT_CQ_ERR
+                | sys::IBV_EVENT_SRQ_ERR
+                | sys::IBV_EVENT_DEVICE_FATAL) => {
+                    tracing::error!("{}: {what}", self.name);
+                    let subject = match kind {
+                        sys::IBV_EVENT_CQ_ERR => Subject::Queue(raw.element.cq.addr()),
+                        sys::IBV_EVENT_SRQ_ERR => Subject::Queue(raw.element.srq.addr()),
+                        _ => Subject::Device,
+                    };
+                    (subject, DeviceEvent::Broken(error(Status::LinkFailure)))
+                }
+                _ => {
+                    tracing::debug!("{}: {what}", self.name);
+                    (Subject::Nobody, DeviceEvent::PortChanged)
+                }
+            };
+            sys::ibv_ack_async_event(&mut raw);
+            Some(event)
+        }
+    }
+}
+
+/// Readable while there is an asynchronous event.
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context owns the descriptor, and is open for as long as `self` lives.
+        unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: everything made in the domain holds the device, and so is gone.
+        log_failure(unsafe { sys::ibv_dealloc_pd(self.domain.as_ptr()) }, "protection domain");
+    }
+}
+
+impl Drop for OpenContext {
+    fn drop(&mut self) {
+        // SAFETY: this is the last field of the device to be dropped.
+        log_failure(unsafe { sys::ibv_close_device(self.0.as_ptr()) }, "device context");
+    }
+}
+
+pub(super) fn set_non_blocking(descriptor: BorrowedFd<'_>) -> Result<()> {
+    fcntl(descriptor, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))
+        .map(drop)
+        .map_err(|errno| Error::os("make a verbs descriptor non-blocking", errno))
+}
+
+/// # Safety
+///
+/// `pointer` is a C string.
+pub(super) unsafe fn text(pointer: *const c_char) -> String {
+    // SAFETY: the caller vouches for it.
+    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
+}

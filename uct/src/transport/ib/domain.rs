@@ -1,0 +1,167 @@
+//! The memory domain of one RDMA device: its registrations, and a transport on each active port.
+
+use std::sync::Arc;
+
+use rucx_ucs::wire::random;
+use rucx_ucs::{Error, Result, Status};
+
+use super::device::{Atomics, Device};
+use super::events::{Inbox, Monitor};
+use super::memory::{MemoryRegion, Permissions};
+use super::port::Port;
+use super::queues::Queues;
+use crate::memory::Pin;
+use crate::transport::{Domain, Opened, Setup, rc};
+use crate::{
+    Access, Context, DomainAttributes, DomainFlags, Region, RemoteKey, Resource, Signaller,
+};
+
+pub(crate) const TRANSPORTS: &[&str] = &["rc"];
+
+pub(crate) struct IbDomain {
+    /// Random. Keys and spans name the domain by it.
+    pub(crate) id: u64,
+    pub(crate) device: Arc<Device>,
+    monitor: Monitor,
+}
+
+/// A domain for each device that opens. Without an active port on any, the error says why.
+pub(crate) fn discover(context: &Context) -> Result<Vec<Arc<dyn Domain>>> {
+    let (mut domains, mut problems, mut usable) = (Vec::new(), Vec::new(), false);
+    for device in Device::open_all()? {
+        match device.and_then(|device| IbDomain::new(device, context)) {
+            Ok(domain) => {
+                for port in domain.ports() {
+                    usable |= port.map_err(|error| problems.push(error.to_string())).is_ok();
+                }
+                domains.push(Arc::new(domain) as Arc<dyn Domain>);
+            }
+            Err(error) => problems.push(error.to_string()),
+        }
+    }
+    problems.iter().for_each(|problem| tracing::info!("{problem}"));
+    if usable { Ok(domains) } else { Err(Error::new(Status::NoDevice, problems.join("; "))) }
+}
+
+impl IbDomain {
+    fn new(device: Arc<Device>, context: &Context) -> Result<Self> {
+        let monitor = Monitor::start(&device, context.async_context())?;
+        Ok(Self { id: u64::from_ne_bytes(random()?), device, monitor })
+    }
+
+    /// Collects the device's events for an interface, and wakes its worker for each.
+    pub(crate) fn subscribe(&self, queues: &Queues, port: u8, worker: Signaller) -> Arc<Inbox> {
+        self.monitor.subscribe(queues, port, worker)
+    }
+
+    fn ports(&self) -> impl Iterator<Item = Result<Port>> {
+        (1..=self.device.limits().phys_port_cnt).map(|port| Port::query(&self.device, port, None))
+    }
+
+    #[allow(unsafe_code)]
+    fn register(&self, region: &Region) -> Result<MemoryRegion> {
+        let atomics = self.device.atomics() != Atomics::None;
+        let mut for_peers = Permissions::empty();
+        for (right, permission) in [
+            (Access::READ, Permissions::REMOTE_READ),
+            (Access::WRITE, Permissions::REMOTE_WRITE),
+            (
+                Access::ATOMIC,
+                if atomics { Permissions::REMOTE_ATOMIC } else { Permissions::empty() },
+            ),
+        ] {
+            if region.access().contains(right) {
+                for_peers |= permission;
+            }
+        }
+        // SAFETY: the pin that will hold the registration is dropped before the region's memory,
+        // and peers get only the rights that the region grants.
+        let register = |permissions| unsafe {
+            MemoryRegion::register(&self.device, region.as_ptr(), region.len(), permissions)
+        };
+        register(for_peers | Permissions::LOCAL_WRITE).or_else(|error| {
+            // Foreign memory may be mapped read-only.
+            if for_peers.contains(Permissions::LOCAL_WRITE) {
+                Err(error)
+            } else {
+                register(for_peers).or(Err(error))
+            }
+        })
+    }
+}
+
+impl Domain for IbDomain {
+    fn name(&self) -> &str {
+        self.device.name()
+    }
+
+    fn attributes(&self) -> DomainAttributes {
+        let flags =
+            DomainFlags::ALLOC | DomainFlags::REG | DomainFlags::NEED_MEMH | DomainFlags::NEED_RKEY;
+        let mut attributes = DomainAttributes::of_host("ib", flags);
+        let largest = usize::try_from(self.device.limits().max_mr_size).unwrap_or(usize::MAX);
+        attributes.max_registration = attributes.max_registration.min(largest);
+        attributes.packed_key_len += RemoteKey::ADAPTER_LEN;
+        let list = format!("/sys/class/infiniband/{}/device/local_cpulist", self.name());
+        if let Some(cpus) =
+            std::fs::read_to_string(list).ok().and_then(|list| parse_cpu_list(&list))
+        {
+            attributes.local_cpus = cpus;
+        }
+        attributes
+    }
+
+    fn resources(&self) -> Vec<Resource> {
+        let on = |port: Port| {
+            TRANSPORTS
+                .iter()
+                .map(move |transport| Resource { transport, device: port.name.clone() })
+        };
+        self.ports().flatten().flat_map(on).collect()
+    }
+
+    fn pin(&self, region: &Region) -> Result<Option<Pin>> {
+        if region.span().pin(self.id).is_some() {
+            return Ok(None);
+        }
+        // Verbs refuse an empty range, and an empty access needs no key.
+        let registration = (!region.is_empty()).then(|| self.register(region)).transpose()?;
+        let keys = registration.as_ref().map(|region| (region.local_key(), region.remote_key()));
+        let (local_key, remote_key) = keys.unwrap_or_default();
+        Ok(Some(Pin {
+            domain: self.id,
+            local_key,
+            remote_key,
+            _registration: Box::new(registration),
+        }))
+    }
+
+    fn open(&self, setup: Setup<'_>) -> Result<Opened> {
+        let number = setup.resource.device.rsplit(':').next().and_then(|port| port.parse().ok());
+        let gid_index = setup.context.config().ib_gid_index();
+        let port = Port::query(&self.device, number.ok_or(Status::NoDevice)?, gid_index)?;
+        let resource = setup.resource;
+        rc::open(self, &port, setup).map_err(|error| error.context(resource))
+    }
+}
+
+/// Reads the kernel's notation for a set of CPUs, such as `0-3,8`.
+fn parse_cpu_list(list: &str) -> Option<Vec<usize>> {
+    let mut cpus = Vec::new();
+    for range in list.trim().split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        cpus.extend(first.parse::<usize>().ok()?..=last.parse().ok()?);
+    }
+    Some(cpus)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_lists_have_ranges_and_single_numbers() {
+        assert_eq!(parse_cpu_list("0-2,8\n"), Some(vec![0, 1, 2, 8]));
+        assert_eq!(parse_cpu_list("\n"), None);
+    }
+}

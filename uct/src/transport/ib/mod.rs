@@ -1,0 +1,33 @@
+//! What `rc` and `ud` share: the `ib` memory domain, and an owning type for each verbs object.
+//!
+//! An object holds those that it was made from, so they are destroyed in the order that verbs
+//! demand. Only registering foreign memory and posting are `unsafe`.
+
+mod address_handle;
+mod chain;
+mod completion;
+mod device;
+mod domain;
+mod error;
+mod events;
+mod memory;
+mod path;
+mod pool;
+mod port;
+mod queue_pair;
+mod queues;
+mod receive;
+
+pub(super) use self::address_handle::AddressHandle;
+pub(super) use self::chain::{Chain, Piece, Remote, SendFlags, Work};
+pub(super) use self::completion::{Completion, Completions};
+pub(super) use self::device::{Atomics, Device};
+pub(super) use self::domain::{IbDomain, TRANSPORTS, discover};
+pub(super) use self::events::{DeviceEvent, Inbox};
+pub(super) use self::memory::Permissions;
+pub(super) use self::path::{Path, PortAddress};
+pub(super) use self::pool::{BufferPool, Chunk, PoolShape, Slot};
+pub(super) use self::port::Port;
+pub(super) use self::queue_pair::{Pairing, QueuePair, RETRIES, SendLimits};
+pub(super) use self::queues::Queues;
+pub(super) use self::receive::{Arrival, GRH_BYTES, Receiver};

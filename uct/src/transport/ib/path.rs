@@ -1,0 +1,312 @@
+//! The addresses of ports, and the choice of a way between two of them. No I/O happens here.
+//!
+//! The choice is symmetric: two ports that know each other's address pick the same pair of GIDs.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::net::Ipv6Addr;
+
+use rucx_sys as sys;
+use rucx_ucs::wire::Reader;
+use rucx_ucs::{Error, Result, Status};
+
+const MARK: u8 = b'P';
+const VERSION: u8 = 1;
+/// An address carries only the most promising GIDs.
+const MAX_GIDS: usize = 8;
+const HOP_LIMIT: u8 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fabric {
+    InfiniBand { lid: u16, needs_grh: bool },
+    Ethernet,
+}
+
+/// From the least wanted to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum GidKind {
+    InfiniBand,
+    RoceV1,
+    RoceV2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Gid {
+    pub(super) index: u8,
+    pub(super) kind: GidKind,
+    pub(super) address: Ipv6Addr,
+}
+
+impl Gid {
+    fn is_ipv4(&self) -> bool {
+        self.address.to_ipv4_mapped().is_some()
+    }
+
+    /// Greater is better: RoCE v2 first, then an address that can be routed, then IPv4.
+    fn merit(&self) -> (GidKind, bool, bool) {
+        let link_local = match self.address.to_ipv4_mapped() {
+            Some(address) => address.is_link_local(),
+            None => self.address.is_unicast_link_local(),
+        };
+        (self.kind, !link_local, self.is_ipv4())
+    }
+
+    fn common_prefix_bits(&self, other: &Self) -> u32 {
+        (self.address.to_bits() ^ other.address.to_bits()).leading_zeros()
+    }
+}
+
+/// All that a peer needs to know to reach a port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct PortAddress {
+    fabric: Fabric,
+    mtu_code: u8,
+    gids: Vec<Gid>,
+}
+
+impl PortAddress {
+    pub(super) fn new(fabric: Fabric, mtu_code: u8, mut gids: Vec<Gid>) -> Self {
+        match fabric {
+            Fabric::Ethernet => gids.sort_by_key(|gid| Reverse(gid.merit())),
+            Fabric::InfiniBand { .. } => gids.truncate(1),
+        }
+        gids.truncate(MAX_GIDS);
+        Self { fabric, mtu_code, gids }
+    }
+
+    /// The port's largest packet payload.
+    pub(crate) fn mtu(&self) -> usize {
+        128 << self.mtu_code
+    }
+
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+        let (fabric, lid) = match self.fabric {
+            Fabric::Ethernet => (0, 0),
+            Fabric::InfiniBand { lid, needs_grh } => (1 + u8::from(needs_grh), lid),
+        };
+        out.extend([MARK, VERSION, fabric]);
+        out.extend(lid.to_le_bytes());
+        out.extend([self.mtu_code, self.gids.len() as u8]);
+        for gid in &self.gids {
+            out.extend([gid.index, gid.kind as u8]);
+            out.extend(gid.address.octets());
+        }
+    }
+
+    pub(crate) fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        reader.expect_format(MARK, VERSION)?;
+        let fabric = match (reader.u8()?, reader.u16()?) {
+            (0, _) => Fabric::Ethernet,
+            (code @ (1 | 2), lid) => Fabric::InfiniBand { lid, needs_grh: code == 2 },
+            _ => return Err(reader.malformed("names an unknown fabric")),
+        };
+        let [mtu_code, count] = reader.array()?;
+        if !(sys::IBV_MTU_256..=sys::IBV_MTU_4096).contains(&mtu_code.into()) {
+            return Err(reader.malformed("has an impossible MTU"));
+        }
+        if !(1..=MAX_GIDS).contains(&count.into()) {
+            return Err(reader.malformed("has no GID, or too many"));
+        }
+        let gids = (0..count).map(|_| {
+            let [index, kind] = reader.array()?;
+            let kinds = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
+            let kind = kinds.get(usize::from(kind)).copied();
+            let kind = kind.ok_or_else(|| reader.malformed("has a GID of an unknown kind"))?;
+            Ok(Gid { index, kind, address: reader.array()?.into() })
+        });
+        Ok(Self { fabric, mtu_code, gids: gids.collect::<Result<_>>()? })
+    }
+
+    /// The way from this port, which has the number `port`, to `peer`; or why there is none.
+    pub(crate) fn path_to(&self, port: u8, peer: &Self) -> Result<Path> {
+        let unreachable = |cause: String| Error::new(Status::Unreachable, cause);
+        let (lid, (source, destination), global) = match (self.fabric, peer.fabric) {
+            (
+                Fabric::InfiniBand { needs_grh: here, .. },
+                Fabric::InfiniBand { lid, needs_grh: there },
+            ) => {
+                let (source, destination) = (self.gids[0], peer.gids[0]);
+                let other_subnet = source.common_prefix_bits(&destination) < 64;
+                (lid, (source, destination), here || there || other_subnet)
+            }
+            (Fabric::Ethernet, Fabric::Ethernet) => {
+                let pair = self.best_pair(peer).ok_or_else(|| {
+                    unreachable(format!(
+                        "no GID of this port ({self}) has the RoCE version and IP family of one \
+                         of the peer's ({peer}); check IB_GID_INDEX on both sides"
+                    ))
+                })?;
+                (0, pair, true)
+            }
+            _ => return Err(unreachable("one port is InfiniBand and the other RoCE".into())),
+        };
+        let gids = global.then_some((source.index, destination.address));
+        Ok(Path { port, lid, gids, mtu_code: self.mtu_code.min(peer.mtu_code) })
+    }
+
+    fn best_pair(&self, peer: &Self) -> Option<(Gid, Gid)> {
+        let pairs = self.gids.iter().flat_map(|&own| peer.gids.iter().map(move |&its| (own, its)));
+        pairs.filter(|(own, its)| own.merit() == its.merit()).max_by_key(|(own, its)| {
+            let same_on_both_sides = (own.address.min(its.address), own.address.max(its.address));
+            (own.merit(), own.common_prefix_bits(its), Reverse(same_on_both_sides))
+        })
+    }
+}
+
+impl fmt::Display for PortAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let gids = self.gids.iter().map(|gid| format!("{:?} {}", gid.kind, gid.address));
+        f.write_str(&gids.collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// The way from a local port to a peer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Path {
+    port: u8,
+    lid: u16,
+    /// The index of the local GID and the peer's GID, where packets need a routing header.
+    gids: Option<(u8, Ipv6Addr)>,
+    mtu_code: u8,
+}
+
+impl Path {
+    /// The largest packet payload that both ports take.
+    pub(crate) fn mtu(&self) -> usize {
+        128 << self.mtu_code
+    }
+
+    pub(super) fn mtu_code(&self) -> sys::ibv_mtu {
+        self.mtu_code.into()
+    }
+
+    pub(super) fn attributes(&self) -> sys::ibv_ah_attr {
+        let mut attributes =
+            sys::ibv_ah_attr { dlid: self.lid, port_num: self.port, ..Default::default() };
+        if let Some((source_index, destination)) = self.gids {
+            attributes.is_global = 1;
+            attributes.grh.dgid.raw = destination.octets();
+            attributes.grh.sgid_index = source_index;
+            attributes.grh.hop_limit = HOP_LIMIT;
+        }
+        attributes
+    }
+
+    /// The kernel reports a neighbour that does not answer as a timeout.
+    pub(super) fn as_unreachable(error: Error) -> Error {
+        match error.status() {
+            Status::EndpointTimeout => error.with_status(Status::Unreachable),
+            _ => error,
+        }
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.gids {
+            Some((index, destination)) => write!(f, "GID {destination} (local GID index {index})"),
+            None => write!(f, "LID {}", self.lid),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::GidKind::{InfiniBand, RoceV1, RoceV2};
+    use super::*;
+
+    fn port(fabric: Fabric, mtu_code: u8, gids: &[(GidKind, &str)]) -> PortAddress {
+        let gid = |(index, &(kind, address)): (u8, &(GidKind, &str))| Gid {
+            index,
+            kind,
+            address: address.parse().unwrap(),
+        };
+        PortAddress::new(fabric, mtu_code, (0..).zip(gids).map(gid).collect())
+    }
+
+    fn roce(gids: &[(GidKind, &str)]) -> PortAddress {
+        port(Fabric::Ethernet, 5, gids)
+    }
+
+    fn infiniband(lid: u16, needs_grh: bool, gid: &str) -> PortAddress {
+        port(Fabric::InfiniBand { lid, needs_grh }, 5, &[(InfiniBand, gid)])
+    }
+
+    fn chosen(from: &PortAddress, to: &PortAddress) -> (u8, String) {
+        let (index, destination) = from.path_to(1, to).unwrap().gids.unwrap();
+        (index, destination.to_string())
+    }
+
+    #[test]
+    fn roce_v2_on_the_shared_network_is_chosen_by_both_sides() {
+        let here = roce(&[
+            (RoceV1, "fe80::1"),
+            (RoceV2, "fe80::1"),
+            (RoceV1, "::ffff:10.1.0.1"),
+            (RoceV2, "::ffff:192.168.0.1"),
+            (RoceV2, "::ffff:10.1.0.1"),
+        ]);
+        let there = roce(&[(RoceV1, "fe80::2"), (RoceV2, "fe80::2"), (RoceV2, "::ffff:10.1.0.2")]);
+        assert_eq!(chosen(&here, &there), (4, "::ffff:10.1.0.2".into()));
+        assert_eq!(chosen(&there, &here), (2, "::ffff:10.1.0.1".into()));
+
+        let old = roce(&[(RoceV1, "fe80::3")]);
+        assert_eq!(chosen(&here, &old), (0, "fe80::3".into()));
+    }
+
+    #[test]
+    fn a_tie_is_broken_alike_on_both_sides() {
+        let here = roce(&[(RoceV2, "::ffff:10.1.0.1"), (RoceV2, "::ffff:10.2.0.1")]);
+        let there = roce(&[(RoceV2, "::ffff:10.2.0.2"), (RoceV2, "::ffff:10.1.0.2")]);
+        assert_eq!(chosen(&here, &there), (0, "::ffff:10.1.0.2".into()));
+        assert_eq!(chosen(&there, &here), (1, "::ffff:10.1.0.1".into()));
+    }
+
+    #[test]
+    fn infiniband_goes_by_lid_unless_a_routing_header_is_needed() {
+        let here = infiniband(3, false, "fe80::1");
+        let local = here.path_to(2, &infiniband(7, false, "fe80::2")).unwrap().attributes();
+        assert_eq!((local.dlid, local.is_global, local.port_num), (7, 0, 2));
+        for peer in [infiniband(7, true, "fe80::2"), infiniband(7, false, "fec0::2")] {
+            let routed = here.path_to(2, &peer).unwrap().attributes();
+            assert_eq!((routed.dlid, routed.is_global), (7, 1));
+        }
+    }
+
+    #[test]
+    fn the_smaller_mtu_counts() {
+        let small = port(Fabric::Ethernet, 3, &[(RoceV2, "fe80::2")]);
+        assert_eq!(roce(&[(RoceV2, "fe80::1")]).path_to(1, &small).unwrap().mtu(), 1024);
+    }
+
+    #[test]
+    fn ports_with_nothing_in_common_say_why() {
+        let here = roce(&[(RoceV2, "::ffff:10.1.0.1")]);
+        for (peer, reason) in
+            [(roce(&[(RoceV2, "fd00::2")]), "IP family"), (infiniband(1, false, "fe80::2"), "RoCE")]
+        {
+            let error = here.path_to(1, &peer).unwrap_err();
+            assert!(error.status() == Status::Unreachable && error.cause().contains(reason));
+        }
+    }
+
+    #[test]
+    fn an_address_survives_the_wire_and_damage_never_panics() {
+        let read = |bytes: &[u8]| PortAddress::read(&mut Reader::new(bytes, "port address"));
+        for address in [infiniband(9, true, "fe80::9"), roce(&[(RoceV2, "fd00::2")])] {
+            let mut bytes = Vec::new();
+            address.write(&mut bytes);
+            assert_eq!(read(&bytes).unwrap(), address);
+            for position in 0..bytes.len() {
+                assert_eq!(read(&bytes[..position]).unwrap_err().status(), Status::InvalidAddr);
+                for value in [0, 0xff] {
+                    let mut damaged = bytes.clone();
+                    damaged[position] = value;
+                    if let Ok(path) = read(&damaged).and_then(|peer| address.path_to(1, &peer)) {
+                        assert!((256..=4096).contains(&path.mtu()));
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Queue pairs, reliable and datagram, and their way through the states of `ibv_modify_qp`.
+
+#![allow(unsafe_code)]
+
+use std::ptr::{self, NonNull};
+
+use nix::errno::Errno;
+use rucx_sys as sys;
+use rucx_ucs::Result;
+
+use super::address_handle::QUEUE_KEY;
+use super::chain::Chain;
+use super::completion::ENTRY_BYTES;
+use super::device::Atomics;
+use super::error::{check, log_failure, pinned};
+use super::memory::Permissions;
+use super::path::Path;
+use super::queues::Queues;
+
+/// 7 would mean "for ever" to Soft-RoCE, and a dead peer would go unnoticed.
+pub(crate) const RETRIES: u8 = 6;
+/// A receiver that has no buffer is alive, so its senders try for ever, every 0.64 ms.
+const NOT_READY_RETRIES: u8 = 7;
+const NOT_READY_DELAY: u8 = 12;
+
+/// What a send queue holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SendLimits {
+    pub(crate) depth: usize,
+    /// Per request.
+    pub(crate) pieces: usize,
+    pub(crate) inline_bytes: usize,
+}
+
+/// What the two ends of a reliable connection have agreed on.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pairing {
+    pub(crate) path: Path,
+    pub(crate) peer_number: u32,
+    /// The first packet sequence numbers, of 24 bits.
+    pub(crate) send_sequence: u32,
+    pub(crate) receive_sequence: u32,
+    /// How many reads and atomics each end may have in flight.
+    pub(crate) reads_in_flight: u8,
+    /// A packet is sent again after 4.096 µs times two to this power.
+    pub(crate) timeout_exponent: u8,
+}
+
+#[derive(Debug)]
+pub(crate) struct QueuePair {
+    raw: NonNull<sys::ibv_qp>,
+    number: u32,
+    limits: SendLimits,
+    _queues: Queues,
+}
+
+// SAFETY: libibverbs lets any thread use a queue pair.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    /// A reliable queue pair that waits for [`connect`](Self::connect).
+    pub(crate) fn reliable(queues: &Queues, port: u8, wanted: SendLimits) -> Result<Self> {
+        let mut pair = Self::create(queues, sys::IBV_QPT_RC, wanted)?;
+        let mut permissions = Permissions::REMOTE_READ | Permissions::REMOTE_WRITE;
+        if queues.device.atomics() != Atomics::None {
+            permissions |= Permissions::REMOTE_ATOMIC;
+        }
+        let qp_access_flags = permissions.bits();
+        pair.enter(
+            sys::IBV_QPS_INIT,
+            sys::ibv_qp_attr { port_num: port, qp_access_flags, ..Default::default() },
+            sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS,
+        )?;
+        Ok(pair)
+    }
+
+    /// A datagram queue pair that is ready to send and receive.
+    pub(crate) fn datagram(queues: &Queues, port: u8, wanted: SendLimits) -> Result<Self> {
+        let mut pair = Self::create(queues, sys::IBV_QPT_UD, wanted)?;
+        pair.enter(
+            sys::IBV_QPS_INIT,
+            sys::ibv_qp_attr { port_num: port, qkey: QUEUE_KEY, ..Default::default() },
+            sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_QKEY,
+        )?;
+        pair.enter(sys::IBV_QPS_RTR, Default::default(), 0)?;
+        pair.enter(sys::IBV_QPS_RTS, Default::default(), sys::IBV_QP_SQ_PSN)?;
+        Ok(pair)
+    }
+
+    fn create(queues: &Queues, kind: sys::ibv_qp_type, wanted: SendLimits) -> Result<Self> {
+        let device = queues.device.limits();
+        let mut limits = SendLimits {
+            depth: wanted.depth.min(device.max_qp_wr as usize).min(queues.send_entries()),
+            pieces: wanted.pieces.min(device.max_sge as usize),
+            inline_bytes: wanted.inline_bytes,
+        };
+        loop {
+            let mut request = sys::ibv_qp_init_attr {
+                send_cq: queues.sends.raw(),
+                recv_cq: queues.receives.raw(),
+                srq: queues.shared.raw(),
+                qp_type: kind,
+                ..Default::default()
+            };
+            request.cap.max_send_wr = limits.depth as u32;
+            request.cap.max_send_sge = limits.pieces as u32;
+            request.cap.max_inline_data = limits.inline_bytes as u32;
+            // SAFETY: the domain and the queues are live.
+            let raw =
+                unsafe { sys::ibv_create_qp(queues.device.protection_domain(), &mut request) };
+            // No verb tells a device's inline limit. One that is asked for more refuses.
+            if raw.is_null() && Errno::last() == Errno::EINVAL && limits.inline_bytes > 0 {
+                limits.inline_bytes /= 2;
+                continue;
+            }
+            let ring_bytes = limits.depth * (ENTRY_BYTES + limits.inline_bytes).next_power_of_two();
+            let raw = pinned(raw, ring_bytes, "make a queue pair")?;
+            limits.inline_bytes = limits.inline_bytes.min(request.cap.max_inline_data as usize);
+            // SAFETY: the queue pair was just made.
+            let number = unsafe { raw.as_ref() }.qp_num;
+            return Ok(Self { raw, number, limits, _queues: queues.clone() });
+        }
+    }
+
+    /// Makes a reliable queue pair ready to receive and to send.
+    pub(crate) fn connect(&mut self, pairing: &Pairing) -> Result<()> {
+        let receiving = sys::ibv_qp_attr {
+            ah_attr: pairing.path.attributes(),
+            path_mtu: pairing.path.mtu_code(),
+            dest_qp_num: pairing.peer_number,
+            rq_psn: pairing.receive_sequence,
+            max_dest_rd_atomic: pairing.reads_in_flight,
+            min_rnr_timer: NOT_READY_DELAY,
+            ..Default::default()
+        };
+        let fields = sys::IBV_QP_AV
+            | sys::IBV_QP_PATH_MTU
+            | sys::IBV_QP_DEST_QPN
+            | sys::IBV_QP_RQ_PSN
+            | sys::IBV_QP_MAX_DEST_RD_ATOMIC
+            | sys::IBV_QP_MIN_RNR_TIMER;
+        self.enter(sys::IBV_QPS_RTR, receiving, fields).map_err(|error| {
+            Path::as_unreachable(error.context(format_args!("on the way to {}", pairing.path)))
+        })?;
+
+        let sending = sys::ibv_qp_attr {
+            sq_psn: pairing.send_sequence,
+            max_rd_atomic: pairing.reads_in_flight,
+            retry_cnt: RETRIES,
+            rnr_retry: NOT_READY_RETRIES,
+            timeout: pairing.timeout_exponent,
+            ..Default::default()
+        };
+        let fields = sys::IBV_QP_SQ_PSN
+            | sys::IBV_QP_MAX_QP_RD_ATOMIC
+            | sys::IBV_QP_RETRY_CNT
+            | sys::IBV_QP_RNR_RETRY
+            | sys::IBV_QP_TIMEOUT;
+        self.enter(sys::IBV_QPS_RTS, sending, fields)
+    }
+
+    /// Stops all traffic. Every outstanding send request then gets a completion.
+    pub(crate) fn fail(&mut self) -> Result<()> {
+        self.enter(sys::IBV_QPS_ERR, Default::default(), 0)
+    }
+
+    fn enter(&mut self, state: u32, mut attributes: sys::ibv_qp_attr, fields: u32) -> Result<()> {
+        attributes.qp_state = state;
+        let fields = (fields | sys::IBV_QP_STATE) as i32;
+        // SAFETY: the queue pair is live.
+        let code = unsafe { sys::ibv_modify_qp(self.raw.as_ptr(), &mut attributes, fields) };
+        let name = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"][state as usize];
+        check(code, format_args!("move a queue pair to {name}"))
+    }
+
+    #[inline]
+    pub(crate) fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// What was asked for, cut down to what the device granted.
+    #[inline]
+    pub(crate) fn limits(&self) -> SendLimits {
+        self.limits
+    }
+
+    /// Posts all that is staged with one call, and empties the chain. After an error, some of the
+    /// requests may be running and the rest never complete: give up the queue pair.
+    ///
+    /// # Safety
+    ///
+    /// Until a request has completed, or the queue pair is dropped, its address handle lives and
+    /// nothing looks at the pieces that it writes to.
+    #[inline]
+    pub(crate) unsafe fn post(&mut self, chain: &mut Chain) -> Result<()> {
+        if chain.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the queue pair is live, the chain is linked, and the caller vouches for the rest.
+        let code =
+            unsafe { sys::ibv_post_send(self.raw.as_ptr(), chain.link(), &mut ptr::null_mut()) };
+        chain.clear();
+        check(code, "post to a queue pair")
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: `self` owns the queue pair.
+        log_failure(unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) }, "queue pair");
+    }
+}

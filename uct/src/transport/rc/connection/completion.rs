@@ -1,0 +1,241 @@
+//! The ends of a connection's requests: buffers go back, and callers are told.
+//!
+//! Success is reported at once. Failure is reported when the connection closes, after all that had
+//! arrived has been delivered.
+
+use std::collections::VecDeque;
+
+use rucx_ucs::{Error, Status};
+
+use super::{Connection, Supplies};
+use crate::transport::ib::{Completion, Slot, Work};
+use crate::transport::rc::ledger::Urgency;
+use crate::transport::{Events, Pieces};
+use crate::{Event, SpanMut};
+
+/// What a request has from the supplies.
+pub(crate) enum Held {
+    Nothing,
+    Buffer(Slot),
+    /// Where an atomic's old value lands.
+    Word(Slot),
+}
+
+/// How the caller learns that a request has ended.
+pub(crate) enum Reply {
+    None,
+    /// An `Event::Sent` counts it.
+    Sent,
+    Token(u64),
+    /// The held buffer is copied to the pieces first.
+    Scatter(u64, Pieces),
+}
+
+pub(crate) struct Request {
+    held: Held,
+    pub(super) reply: Reply,
+    /// Whether the adapter uses the caller's memory.
+    lent: bool,
+    pub(super) takes_receive: bool,
+    /// Whether it is a read or an atomic, which is not over until its answer is here.
+    has_answer: bool,
+}
+
+/// Which requests have failed, and who has yet to hear.
+pub(super) struct Outcomes {
+    /// Requests from this number on were cut off by a failure.
+    failed_from: u64,
+    /// The peer said, as it closed, that it had received all before this number.
+    confirmed_until: u64,
+    /// How many of the requests that ended took a receive buffer at the peer.
+    receives_taken: u64,
+    any_failed: bool,
+    /// Each flush's token, behind the number of requests that it waits for.
+    flushes: VecDeque<(u64, u64)>,
+    failed_tokens: Vec<u64>,
+}
+
+impl Reply {
+    #[inline]
+    pub(crate) fn of(token: Option<u64>) -> Self {
+        token.map_or(Self::None, Self::Token)
+    }
+
+    #[inline]
+    pub(super) fn token(&self) -> Option<u64> {
+        match self {
+            Self::Token(token) | Self::Scatter(token, _) => Some(*token),
+            Self::None | Self::Sent => None,
+        }
+    }
+}
+
+impl Request {
+    #[inline]
+    pub(super) fn new(work: &Work<'_>, held: Held, lent: bool, reply: Reply) -> Self {
+        let takes_receive = matches!(work, Work::Send | Work::WriteWithImmediate(..));
+        let has_answer = !takes_receive && !matches!(work, Work::Write(_));
+        Self { held, reply, lent, takes_receive, has_answer }
+    }
+
+    #[inline]
+    pub(super) fn urgency(&self) -> Urgency {
+        match (&self.reply, &self.held) {
+            (Reply::None, Held::Nothing) => Urgency::Never,
+            (Reply::None | Reply::Sent, _) => Urgency::Soon,
+            _ => Urgency::Now,
+        }
+    }
+}
+
+impl Default for Outcomes {
+    fn default() -> Self {
+        Self {
+            failed_from: u64::MAX,
+            confirmed_until: 0,
+            receives_taken: 0,
+            any_failed: false,
+            flushes: VecDeque::new(),
+            failed_tokens: Vec::new(),
+        }
+    }
+}
+
+impl Outcomes {
+    pub(super) fn fail_from(&mut self, number: u64) {
+        self.failed_from = self.failed_from.min(number);
+    }
+
+    pub(super) fn add_flush(&mut self, until: u64, token: u64) {
+        self.flushes.push_back((until, token));
+    }
+}
+
+impl Connection {
+    /// Ends the request that `completion` names, and those before it.
+    #[inline]
+    pub(crate) fn complete(
+        &mut self,
+        supplies: &mut Supplies,
+        completion: &Completion,
+        events: &mut Events,
+    ) {
+        let Some(number) = self.ledger.find(completion.id() as u32) else { return };
+        if !completion.succeeded() {
+            self.outcomes.fail_from(number);
+            self.fail(supplies, (!completion.was_flushed()).then(|| completion.error()));
+        }
+        self.end_before(number + 1, supplies, events);
+        if self.ledger.lacks_signal() {
+            self.list(supplies);
+        }
+    }
+
+    /// Ends every request, once the queue pair has been destroyed.
+    pub(crate) fn abandon_requests(&mut self, supplies: &mut Supplies, events: &mut Events) {
+        self.outcomes.fail_from(self.ledger.ended());
+        self.end_before(u64::MAX, supplies, events);
+    }
+
+    #[inline]
+    fn end_before(&mut self, until: u64, supplies: &mut Supplies, events: &mut Events) {
+        let (endpoint, outcomes) = (self.endpoint, &mut self.outcomes);
+        let mut sent = 0;
+        let report_sent = |sent: &mut usize, events: &mut Events| {
+            if *sent > 0 {
+                events.push(Event::Sent { endpoint, count: std::mem::take(sent) });
+            }
+        };
+        while let Some((number, request)) = self.ledger.pop_before(until) {
+            supplies.outstanding -= 1;
+            outcomes.receives_taken += u64::from(request.takes_receive);
+            let succeeded = number < outcomes.failed_from
+                || (number < outcomes.confirmed_until && !request.has_answer);
+            outcomes.any_failed |= !succeeded;
+            match (request.reply, &request.held) {
+                (reply, _) if !succeeded => outcomes.failed_tokens.extend(reply.token()),
+                (Reply::None, _) => {}
+                (Reply::Sent, _) => sent += 1,
+                (Reply::Scatter(token, mut pieces), Held::Buffer(slot)) => {
+                    report_sent(&mut sent, events);
+                    let copied = SpanMut::scatter(&mut pieces, supplies.buffers.bytes(slot).into());
+                    events.complete(token, copied.map(|()| 0));
+                }
+                (Reply::Token(token) | Reply::Scatter(token, _), held) => {
+                    report_sent(&mut sent, events);
+                    let old = if let Held::Word(slot) = held {
+                        supplies.words.bytes(slot).first_chunk()
+                    } else {
+                        None
+                    };
+                    events.complete(token, Ok(old.map_or(0, |bytes| u64::from_ne_bytes(*bytes))));
+                }
+            }
+            match request.held {
+                Held::Nothing => {}
+                Held::Buffer(slot) => supplies.buffers.give_back(slot),
+                Held::Word(slot) => supplies.words.give_back(slot),
+            }
+            while let Some((_, token)) =
+                outcomes.flushes.pop_front_if(|flush| flush.0 <= number + 1 && !outcomes.any_failed)
+            {
+                report_sent(&mut sent, events);
+                events.complete(token, Ok(0));
+            }
+        }
+        report_sent(&mut sent, events);
+    }
+
+    /// Takes the word of a peer that closes for how many sends and immediates it received.
+    pub(crate) fn confirm(&mut self, received: u64) {
+        let Some(skipped) = received.checked_sub(self.outcomes.receives_taken + 1) else { return };
+        let mut takers = self.ledger.iter_mut().filter(|(_, request)| request.takes_receive);
+        if let Some((number, _)) = takers.nth(skipped as usize) {
+            self.outcomes.confirmed_until = number + 1;
+        }
+    }
+
+    /// Whether the adapter may be using the memory of the operation with this token.
+    pub(crate) fn is_lent(&mut self, token: u64) -> bool {
+        self.ledger
+            .iter_mut()
+            .any(|(_, request)| request.lent && request.reply.token() == Some(token))
+    }
+
+    /// Completes an operation whose memory is not lent, or no longer, as cancelled.
+    pub(crate) fn cancel(&mut self, token: u64, events: &mut Events) {
+        let count = |this: &Self| {
+            this.unposted_flushes.len()
+                + this.outcomes.flushes.len()
+                + this.outcomes.failed_tokens.len()
+        };
+        let before = count(self);
+        self.unposted_flushes.retain(|&flush| flush != token);
+        self.outcomes.flushes.retain(|flush| flush.1 != token);
+        self.outcomes.failed_tokens.retain(|&failed| failed != token);
+        let mut found = count(self) < before;
+        if let Some((_, request)) =
+            self.ledger.iter_mut().find(|(_, it)| it.reply.token() == Some(token))
+        {
+            (request.reply, found) = (Reply::None, true);
+        }
+        if found {
+            let error =
+                Error::new(Status::Canceled, "the operation was cancelled; delivery is unknown");
+            events.complete(token, Err(error));
+        }
+    }
+
+    /// Completes, with `cause`, all that a stopped connection has left.
+    pub(crate) fn report_failures(&mut self, cause: &Error, events: &mut Events) {
+        let flushes = self
+            .outcomes
+            .flushes
+            .drain(..)
+            .map(|flush| flush.1)
+            .chain(self.unposted_flushes.drain(..));
+        for token in self.outcomes.failed_tokens.drain(..).chain(flushes) {
+            events.complete(token, Err(cause.clone()));
+        }
+    }
+}

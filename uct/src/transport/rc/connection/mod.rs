@@ -1,0 +1,437 @@
+//! The sending side of one connection: admitting operations, staging them and posting them.
+
+mod completion;
+mod supplies;
+
+use std::collections::VecDeque;
+
+use rucx_ucs::{Error, Result, Status};
+
+use self::completion::Outcomes;
+pub(super) use self::completion::{Held, Reply, Request};
+pub(super) use self::supplies::Supplies;
+use super::handshake::{Greeting, Session};
+use super::ledger::{Ledger, Urgency};
+use super::wire::{CREDIT_BATCH, CREDITS};
+use crate::link::Link;
+use crate::transport::Events;
+use crate::transport::ib::{Chain, Piece, QueuePair, Remote, SendFlags, Slot, Work};
+use crate::{EndpointId, Event, Span, SpanMut};
+
+/// Slots of the send queue that operations cannot take: two for credits and signals, and one for
+/// the request that drains the queue.
+pub(super) const RESERVED_SLOTS: usize = 3;
+
+bitflags::bitflags! {
+    /// What refused operations lacked.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    struct Shortage: u8 {
+        const ROOM = 1;
+        const CREDIT = 1 << 1;
+        const BUFFER = 1 << 2;
+        const WORD = 1 << 3;
+    }
+}
+
+pub(crate) struct Connection {
+    pub(super) endpoint: EndpointId,
+    pub(super) link: Link,
+    pub(super) peer: Greeting,
+    /// `None` once it is stopped, when the adapter has let go of every buffer.
+    pub(super) queue_pair: Option<QueuePair>,
+    pub(super) number: u32,
+    depth: usize,
+    inline_bytes: usize,
+    ledger: Ledger<Request>,
+    outcomes: Outcomes,
+    staged: Chain,
+    batching: bool,
+    /// For the next operation.
+    flags: SendFlags,
+    credits: u8,
+    shortage: Shortage,
+    /// One past the newest operation, and one past the newest that its caller was done with at once.
+    operations_until: u64,
+    copies_until: u64,
+    /// Whether a write has been posted since the last read that flushed.
+    has_unflushed_writes: bool,
+    /// Flushes that wait for room for their read.
+    unposted_flushes: VecDeque<u64>,
+    wants_probe: bool,
+    /// Whether the endpoint is on the list of those that need attention.
+    listed: bool,
+    /// Whether the queue pair is in the error state, or is to be put there; and why, once known.
+    pub(super) failing: bool,
+    pub(super) failure: Option<Error>,
+    /// Every send and immediate that has come.
+    pub(super) received: u64,
+    /// Those that took a credit and wait for delivery, and those whose credit is to go back.
+    pub(super) undelivered: u8,
+    pub(super) owed_credits: u8,
+}
+
+impl Connection {
+    pub(super) fn new(endpoint: EndpointId, link: Link, session: Session) -> Self {
+        let limits = session.queue_pair.limits();
+        let depth = limits.depth - RESERVED_SLOTS;
+        Self {
+            endpoint,
+            link,
+            peer: session.greeting,
+            number: session.queue_pair.number(),
+            queue_pair: Some(session.queue_pair),
+            depth,
+            inline_bytes: limits.inline_bytes,
+            ledger: Ledger::new(depth),
+            outcomes: Outcomes::default(),
+            staged: Chain::default(),
+            batching: false,
+            flags: SendFlags::empty(),
+            credits: CREDITS,
+            shortage: Shortage::empty(),
+            operations_until: 0,
+            copies_until: 0,
+            has_unflushed_writes: false,
+            unposted_flushes: VecDeque::new(),
+            wants_probe: false,
+            listed: false,
+            failing: false,
+            failure: None,
+            received: 0,
+            undelivered: 0,
+            owed_credits: 0,
+        }
+    }
+
+    /// Checks that one more operation fits, and that there is a credit if it needs one.
+    #[inline]
+    pub(super) fn admit(&mut self, supplies: &mut Supplies, needs_credit: bool) -> Result<()> {
+        self.check_running()?;
+        if !self.has_room(supplies) {
+            return Err(self.refuse(supplies, Shortage::ROOM));
+        }
+        if needs_credit && self.credits == 0 {
+            return Err(self.refuse(supplies, Shortage::CREDIT));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn check_running(&self) -> Result<()> {
+        if self.failing { Err(self.cause_of_failure()) } else { Ok(()) }
+    }
+
+    #[cold]
+    pub(super) fn cause_of_failure(&self) -> Error {
+        let unexplained = || Error::new(Status::EndpointFailure, "the queue pair has failed");
+        self.failure.clone().unwrap_or_else(unexplained)
+    }
+
+    #[inline]
+    fn has_room(&self, supplies: &Supplies) -> bool {
+        self.ledger.len() < self.depth && supplies.has_room_for_operation()
+    }
+
+    #[inline]
+    pub(super) fn take_buffer(&mut self, supplies: &mut Supplies) -> Result<Slot> {
+        supplies.buffers.take().ok_or_else(|| self.refuse(supplies, Shortage::BUFFER))
+    }
+
+    #[inline]
+    pub(super) fn take_word(&mut self, supplies: &mut Supplies) -> Result<Slot> {
+        supplies.words.take().ok_or_else(|| self.refuse(supplies, Shortage::WORD))
+    }
+
+    fn refuse(&mut self, supplies: &mut Supplies, shortage: Shortage) -> Error {
+        self.shortage |= shortage;
+        self.list(supplies);
+        Status::NoResource.into()
+    }
+
+    #[inline]
+    pub(super) fn fits_inline(&self, len: usize) -> bool {
+        len <= self.inline_bytes
+    }
+
+    /// Starts an admitted send or write of a copy of `head` and the `len` bytes of `body`, which
+    /// are host memory.
+    #[inline]
+    pub(super) fn start_copy(
+        &mut self,
+        supplies: &mut Supplies,
+        work: Work<'_>,
+        head: &[u8],
+        (body, len): (&[Span<'_>], usize),
+        reply: Reply,
+    ) -> Result<()> {
+        let len = head.len() + len;
+        let fill = |bytes: &mut [u8]| {
+            let (front, rest) = bytes.split_at_mut(head.len());
+            front.copy_from_slice(head);
+            SpanMut::from(rest).gather(body).expect("the core checked the pieces");
+        };
+        if self.fits_inline(len) {
+            let (id, flags) = self.enter_operation(supplies, &work, Held::Nothing, false, reply);
+            fill(self.staged.push_inline(id, work, flags, len));
+            self.post_unless_batching(supplies);
+        } else {
+            let slot = self.take_buffer(supplies)?;
+            fill(supplies.buffers.bytes_mut(&slot));
+            let piece = supplies.buffers.piece(&slot, len);
+            self.start(supplies, work, &[piece], Held::Buffer(slot), false, reply);
+        }
+        Ok(())
+    }
+
+    /// Starts an admitted operation on registered memory, some of which is the caller's if `lent`.
+    #[inline]
+    pub(super) fn start(
+        &mut self,
+        supplies: &mut Supplies,
+        work: Work<'_>,
+        pieces: &[Piece],
+        held: Held,
+        lent: bool,
+        reply: Reply,
+    ) {
+        let (id, flags) = self.enter_operation(supplies, &work, held, lent, reply);
+        self.staged.push(id, work, flags, pieces);
+        self.post_unless_batching(supplies);
+    }
+
+    #[inline]
+    fn enter_operation(
+        &mut self,
+        supplies: &mut Supplies,
+        work: &Work<'_>,
+        held: Held,
+        lent: bool,
+        reply: Reply,
+    ) -> (u64, SendFlags) {
+        let request = Request::new(work, held, lent, reply);
+        self.credits -= u8::from(request.takes_receive);
+        self.has_unflushed_writes |= !matches!(work, Work::Send | Work::Read(_));
+        self.operations_until = self.ledger.next_number() + 1;
+        if !lent && request.reply.token().is_none() {
+            self.copies_until = self.operations_until;
+        }
+        let urgency = request.urgency();
+        let (id, flags) = self.enter(supplies, request, urgency);
+        (id, flags | std::mem::replace(&mut self.flags, SendFlags::empty()))
+    }
+
+    /// The id and flags with which to stage `request`.
+    #[inline]
+    fn enter(
+        &mut self,
+        supplies: &mut Supplies,
+        request: Request,
+        urgency: Urgency,
+    ) -> (u64, SendFlags) {
+        let id = (self.endpoint.index() as u64) << 32 | u64::from(self.ledger.next_number() as u32);
+        supplies.outstanding += 1;
+        let signalled = self.ledger.push(request, urgency);
+        (id, if signalled { SendFlags::SIGNALLED } else { SendFlags::empty() })
+    }
+
+    /// Stages a signalled request of the transport's own.
+    fn stage_own(&mut self, supplies: &mut Supplies, work: Work<'_>, pieces: &[Piece]) {
+        let request = Request::new(&work, Held::Nothing, false, Reply::None);
+        let (id, flags) = self.enter(supplies, request, Urgency::Now);
+        self.staged.push(id, work, flags, pieces);
+    }
+
+    /// An empty write needs no key and no buffer at the peer. All that it does is complete.
+    fn stage_signal(&mut self, supplies: &mut Supplies) {
+        self.wants_probe = false;
+        self.stage_own(supplies, Work::Write(Remote::default()), &[]);
+    }
+
+    fn has_room_for_own(&self, supplies: &Supplies) -> bool {
+        self.ledger.len() + 1 < self.depth + RESERVED_SLOTS && supplies.has_room_for_own()
+    }
+
+    #[inline]
+    fn post_unless_batching(&mut self, supplies: &mut Supplies) {
+        if !self.batching {
+            self.post(supplies);
+        }
+    }
+
+    /// Posts what is staged. If that fails, the operations end with the connection.
+    #[inline]
+    #[allow(unsafe_code)]
+    fn post(&mut self, supplies: &mut Supplies) {
+        let (count, Some(queue_pair)) = (self.staged.len(), &mut self.queue_pair) else { return };
+        if self.ledger.signal_before_post(count) {
+            self.staged.signal_last();
+        }
+        // SAFETY: the ledger keeps each request's buffer until it has ended, the caller's memory is
+        // lent until we say that it has, and nothing reads the sink.
+        if let Err(error) = unsafe { queue_pair.post(&mut self.staged) } {
+            self.outcomes.fail_from(self.ledger.next_number() - count as u64);
+            self.fail(supplies, Some(error.with_status(Status::EndpointFailure)));
+        }
+    }
+
+    pub(super) fn set_batching(&mut self, supplies: &mut Supplies, batching: bool) -> Result<()> {
+        self.batching = batching;
+        self.check_running()?;
+        if batching {
+            self.list(supplies);
+        } else {
+            self.post(supplies);
+        }
+        Ok(())
+    }
+
+    /// Writes and sends are carried out in order. Only reads and atomics can be overtaken.
+    pub(super) fn fence(&mut self) {
+        self.flags = SendFlags::FENCE;
+    }
+
+    /// Starts a flush. False if there is nothing to wait for.
+    ///
+    /// An acknowledged write may still be on its way from the peer's adapter to its memory. A read
+    /// cannot pass it there, so one follows.
+    pub(super) fn flush(&mut self, supplies: &mut Supplies, token: u64) -> Result<bool> {
+        self.check_running()?;
+        if self.has_unflushed_writes {
+            self.unposted_flushes.push_back(token);
+        } else if self.operations_until > self.ledger.ended() {
+            self.outcomes.add_flush(self.operations_until, token);
+            self.ledger.await_until(self.operations_until);
+        } else {
+            return Ok(false);
+        }
+        self.push_out(supplies, true);
+        self.list(supplies);
+        Ok(true)
+    }
+
+    /// Asks for an acknowledgement of all that has been posted, or of something new if nothing has.
+    pub(super) fn probe(&mut self, supplies: &mut Supplies) {
+        self.wants_probe = true;
+        self.list(supplies);
+    }
+
+    /// Has every slot freed, without a further operation.
+    pub(super) fn reclaim_slots(&mut self, supplies: &mut Supplies) {
+        self.ledger.await_until(self.ledger.next_number());
+        if self.ledger.lacks_signal() {
+            self.list(supplies);
+        }
+    }
+
+    /// Hurries the operations that the caller takes for done, and says whether any is under way.
+    pub(super) fn push_out_copies(&mut self, supplies: &mut Supplies) -> bool {
+        self.ledger.await_until(self.copies_until);
+        self.push_out(supplies, true);
+        !self.failing && self.copies_until > self.ledger.ended()
+    }
+
+    /// Takes credits back. False if the peer returns more than it had.
+    #[inline]
+    pub(super) fn add_credits(&mut self, count: u8) -> bool {
+        self.credits = self.credits.saturating_add(count);
+        self.credits <= CREDITS
+    }
+
+    /// Notes that a message or an immediate has been delivered.
+    #[inline]
+    pub(super) fn delivered(&mut self, supplies: &mut Supplies) {
+        self.undelivered -= 1;
+        self.owed_credits += 1;
+        if self.owed_credits >= CREDIT_BATCH || self.failing {
+            self.list(supplies);
+        }
+    }
+
+    /// Has the connection stopped at the next opportunity. The first `error` is the one that counts.
+    #[cold]
+    pub(super) fn fail(&mut self, supplies: &mut Supplies, error: Option<Error>) {
+        self.failing = true;
+        self.failure = self.failure.take().or(error);
+        self.list(supplies);
+    }
+
+    #[inline]
+    fn list(&mut self, supplies: &mut Supplies) {
+        if !std::mem::replace(&mut self.listed, true) {
+            supplies.needing_attention.push(self.endpoint);
+        }
+    }
+
+    /// Does what no operation has done in passing. True if the connection needs further attention.
+    pub(super) fn attend(&mut self, supplies: &mut Supplies, events: &mut Events) -> bool {
+        self.push_out(supplies, false);
+        let mut relieved = Shortage::empty();
+        relieved.set(Shortage::ROOM, self.has_room(supplies));
+        relieved.set(Shortage::CREDIT, self.credits > 0);
+        relieved.set(Shortage::BUFFER, supplies.buffers.has_more());
+        relieved.set(Shortage::WORD, supplies.words.has_more());
+        if self.shortage.intersects(relieved) && !self.failing {
+            self.shortage -= relieved;
+            events.push(Event::Writable { endpoint: self.endpoint });
+        }
+        self.listed = !self.failing
+            && (self.batching
+                || self.wants_probe
+                || self.owed_credits >= CREDIT_BATCH
+                || !self.shortage.is_empty()
+                || !self.unposted_flushes.is_empty()
+                || (self.ledger.lacks_signal() && !self.ledger.is_signal_under_way()));
+        self.listed
+    }
+
+    /// Posts what is staged, and as far as there is room the transport's own requests. Unless it is
+    /// `urgent`, a missing signal waits for the one under way, as an operation may bring it.
+    fn push_out(&mut self, supplies: &mut Supplies, urgent: bool) {
+        if self.failing {
+            return;
+        }
+        if self.owed_credits >= CREDIT_BATCH && self.has_room_for_own(supplies) {
+            let piece = supplies.number(std::mem::take(&mut self.owed_credits));
+            self.stage_own(supplies, Work::Send, &[piece]);
+        }
+        if !self.unposted_flushes.is_empty() && self.has_room_for_own(supplies) {
+            self.stage_own(supplies, Work::Read(self.peer.flush_word), &[supplies.sink]);
+            (self.has_unflushed_writes, self.operations_until) = (false, self.ledger.next_number());
+            for token in self.unposted_flushes.drain(..) {
+                self.outcomes.add_flush(self.operations_until, token);
+            }
+        }
+        self.post(supplies);
+        let signal_is_due =
+            self.ledger.lacks_signal() && (urgent || !self.ledger.is_signal_under_way());
+        if (signal_is_due || self.wants_probe) && !self.failing && self.has_room_for_own(supplies) {
+            self.stage_signal(supplies);
+            self.post(supplies);
+        }
+    }
+
+    /// Puts the queue pair into the error state, and posts a request behind all others. Once that
+    /// has ended, so have they. False if no completion can be expected.
+    pub(super) fn begin_drain(&mut self, supplies: &mut Supplies) -> bool {
+        self.failing = true;
+        self.outcomes.fail_from(self.ledger.next_number() - self.staged.len() as u64);
+        self.staged.clear();
+        let Some(queue_pair) = &mut self.queue_pair else { return false };
+        if let Err(error) = queue_pair.fail() {
+            tracing::warn!("{error}");
+            return false;
+        }
+        if self.ledger.len() > 0 {
+            // A failure to post is no cause for the connection's end, which has one already.
+            let failure = self.failure.clone();
+            self.stage_signal(supplies);
+            self.post(supplies);
+            self.failure = failure;
+        }
+        true
+    }
+
+    pub(super) fn is_drained(&self) -> bool {
+        self.ledger.len() == 0
+    }
+}

@@ -1,0 +1,75 @@
+//! What the connections of an interface draw on to send.
+
+use std::sync::Arc;
+
+use rucx_ucs::Result;
+
+use crate::EndpointId;
+use crate::transport::ib::{BufferPool, Chunk, Device, Permissions, Piece, PoolShape};
+use crate::transport::rc::wire::BUFFER_BYTES;
+
+const BUFFERS: PoolShape = PoolShape { buffer_bytes: BUFFER_BYTES, step: 16, limit: 4096 };
+const WORDS: PoolShape = PoolShape { buffer_bytes: size_of::<u64>(), step: 64, limit: 16 << 10 };
+/// The constants hold every value of a byte, and then the sink.
+const SINK_OFFSET: usize = 256;
+
+pub(crate) struct Supplies {
+    /// For copies that do not fit inline.
+    pub(crate) buffers: BufferPool,
+    /// For the old values of atomics.
+    pub(crate) words: BufferPool,
+    /// Takes the eight-byte results that nobody wants.
+    pub(crate) sink: Piece,
+    constants: Chunk,
+    /// The requests of all connections. Each may come to need an entry of the completion queue.
+    pub(crate) outstanding: usize,
+    entries: usize,
+    pub(crate) needing_attention: Vec<EndpointId>,
+}
+
+impl Supplies {
+    #[allow(unsafe_code)]
+    pub(crate) fn new(device: &Arc<Device>, entries: usize) -> Result<Self> {
+        let constants =
+            Chunk::new(device, SINK_OFFSET + size_of::<u64>(), Permissions::LOCAL_WRITE)?;
+        let bytes: [u8; SINK_OFFSET] = std::array::from_fn(|value| value as u8);
+        // SAFETY: the chunk is new, and longer than the array.
+        unsafe { constants.start().cast::<[u8; SINK_OFFSET]>().write(bytes) };
+        let sink = constants.start().wrapping_add(SINK_OFFSET);
+        Ok(Self {
+            buffers: BufferPool::new(device, BUFFERS)?,
+            words: BufferPool::new(device, WORDS)?,
+            sink: Piece::new(sink, size_of::<u64>() as u32, constants.region().local_key()),
+            constants,
+            outstanding: 0,
+            entries,
+            needing_attention: Vec::new(),
+        })
+    }
+
+    /// How many of a completion queue's entries operations may take. The rest are for credits and
+    /// signals, which free the others.
+    #[inline]
+    pub(crate) fn share_of_operations(entries: usize) -> usize {
+        entries - entries / 4
+    }
+
+    #[inline]
+    pub(crate) fn has_room_for_operation(&self) -> bool {
+        self.outstanding < Self::share_of_operations(self.entries)
+    }
+
+    /// The last entry is for the one queue pair that is being drained.
+    pub(super) fn has_room_for_own(&self) -> bool {
+        self.outstanding + 1 < self.entries
+    }
+
+    /// A registered byte with this value, so that returning credits never waits for a buffer.
+    pub(super) fn number(&self, value: u8) -> Piece {
+        Piece::new(
+            self.constants.start().wrapping_add(value.into()),
+            1,
+            self.constants.region().local_key(),
+        )
+    }
+}

@@ -1,0 +1,150 @@
+//! `rc`: a reliable queue pair for each connection, and one shared receive queue for them all.
+//!
+//! The adapter carries out put, get and atomics with no help from the target. Messages and
+//! immediates take a receive buffer there, and so need a credit.
+
+mod connection;
+mod handshake;
+mod ledger;
+mod receive;
+mod teardown;
+mod transport;
+mod wire;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rucx_ucs::{Error, Result};
+use rustc_hash::FxHashMap;
+
+use self::connection::{Connection, Supplies};
+use self::handshake::Handshake;
+use self::teardown::Retired;
+use self::wire::{BUFFER_BYTES, HEADER_BYTES, MAX_PAYLOAD};
+use super::ib::{self, Atomics, Completions, IbDomain, Inbox, PoolShape, Port, Queues, Receiver};
+use super::{Backend, Opened, PerEndpoint, Setup};
+use crate::link::Medium;
+use crate::{AtomicOps, Capabilities, EndpointId, InterfaceAttributes, Limits};
+
+const DEFAULT_QUEUE_DEPTH: usize = 256;
+/// The least number of entries in the completion queue of sends.
+const SEND_ENTRIES: usize = (16 << 10) - 1;
+/// What a queue pair is asked to take inline, and in one request's list of pieces.
+const INLINE_BYTES: usize = 128;
+const PIECES: usize = 8;
+/// Adapters differ in how they encode the 2 GiB that the protocol allows.
+const MAX_TRANSFER: usize = 1 << 30;
+/// The first step, of half a MiB, covers one peer's credits.
+const RECEIVE_BUFFERS: PoolShape = PoolShape { buffer_bytes: BUFFER_BYTES, step: 64, limit: 4032 };
+
+/// One interface.
+pub(crate) struct Rc {
+    connections: PerEndpoint<Connection>,
+    /// The endpoints whose queue pairs are running, by the numbers of those.
+    by_number: FxHashMap<u32, EndpointId>,
+    retired: Vec<Retired>,
+    supplies: Supplies,
+    sent: Completions,
+    receiver: Receiver,
+    /// What waits to be delivered, oldest first.
+    backlog: VecDeque<(EndpointId, ib::Arrival)>,
+    /// What is being delivered.
+    current: Option<(EndpointId, ib::Arrival)>,
+    /// What came on queue pairs that the async thread has not handed over yet.
+    early: Vec<ib::Arrival>,
+    inbox: Arc<Inbox>,
+    handshake: Arc<Handshake>,
+    queues: Queues,
+    domain: u64,
+    completes_sends: bool,
+    /// Why the device or the queues are beyond use.
+    broken: Option<Error>,
+    /// When a close last waited in vain for its messages to go out.
+    last_vain_wait: Option<Instant>,
+}
+
+pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<Opened> {
+    let (device, options, config) = (&domain.device, setup.options, setup.context.config());
+    let depth = options.queue_depth.map_or(DEFAULT_QUEUE_DEPTH, |depth| depth as usize);
+    let entries = SEND_ENTRIES.max(depth.saturating_mul(2));
+    let (queues, sent, receiver) = Queues::open(device, entries, RECEIVE_BUFFERS, &options.cpus)?;
+    let supplies = Supplies::new(device, queues.send_entries())?;
+    let handshake = Arc::new(Handshake::new(domain, port.number, &queues, depth, config)?);
+    let atomics = if config.ib_atomics() { device.atomics() } else { Atomics::None };
+    let transport = Rc {
+        connections: PerEndpoint::default(),
+        by_number: FxHashMap::default(),
+        retired: Vec::new(),
+        supplies,
+        sent,
+        receiver,
+        backlog: VecDeque::new(),
+        current: None,
+        early: Vec::new(),
+        inbox: domain.subscribe(&queues, port.number, setup.worker),
+        handshake: handshake.clone(),
+        queues,
+        domain: domain.id,
+        completes_sends: true,
+        broken: None,
+        last_vain_wait: None,
+    };
+    Ok(Opened {
+        backend: Backend::Rc(Box::new(transport)),
+        attributes: attributes(device, port, atomics),
+        wireup: Some((Medium::Tcp { device: None, data_socket: false }, handshake)),
+    })
+}
+
+fn attributes(device: &ib::Device, port: &Port, atomics: Atomics) -> InterfaceAttributes {
+    let pieces = PIECES.min(device.limits().max_sge as usize);
+    let put = Limits {
+        max_short: INLINE_BYTES,
+        max_bcopy: BUFFER_BYTES,
+        min_zcopy: 0,
+        max_zcopy: port.max_message_bytes.min(MAX_TRANSFER),
+        alignment: 64,
+        mtu: port.address.mtu(),
+        max_header: 0,
+        max_iov: pieces,
+    };
+    let (atomics64, coherence) = match atomics {
+        Atomics::None => (AtomicOps::empty(), Capabilities::empty()),
+        Atomics::Device => (AtomicOps::ADD | AtomicOps::COMPARE_SWAP, Capabilities::ATOMIC_DEVICE),
+        Atomics::Global => (
+            AtomicOps::ADD | AtomicOps::COMPARE_SWAP,
+            Capabilities::ATOMIC_DEVICE | Capabilities::ATOMIC_CPU,
+        ),
+    };
+    let lacking = Capabilities::GET_SHORT | Capabilities::ATOMIC_CPU;
+    InterfaceAttributes {
+        capabilities: (Capabilities::COPYING - lacking)
+            | Capabilities::INTER_NODE
+            | Capabilities::BATCH
+            | coherence,
+        am: Limits {
+            max_short: INLINE_BYTES - HEADER_BYTES,
+            max_bcopy: MAX_PAYLOAD,
+            max_zcopy: MAX_PAYLOAD,
+            max_header: 1024,
+            // The header takes one.
+            max_iov: pieces - 1,
+            ..put
+        },
+        put,
+        get: Limits {
+            max_short: 0,
+            max_iov: pieces.min(device.limits().max_sge_rd.max(1) as usize),
+            ..put
+        },
+        atomics64,
+        overhead_ns: 75.0,
+        latency_ns: 800.0,
+        // Each queue pair competes for the adapter's cache.
+        latency_growth_ns: 1.0,
+        bandwidth: port.bytes_per_second,
+        priority: 1,
+        ..InterfaceAttributes::default()
+    }
+}

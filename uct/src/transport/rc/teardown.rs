@@ -1,0 +1,184 @@
+//! The end of a connection, which never needs the peer: the queue pair goes into the error state
+//! and is drained, after which the adapter has let go of every buffer.
+
+use std::time::{Duration, Instant};
+
+use rucx_ucs::{Error, Status};
+
+use super::Rc;
+use super::connection::{Connection, Supplies};
+use super::handshake::Farewell;
+use crate::EndpointId;
+use crate::transport::Events;
+use crate::transport::ib::{DeviceEvent, QueuePair};
+
+/// An adapter drains a queue pair in microseconds. After this long, it is destroyed instead.
+const DRAIN_LIMIT: Duration = Duration::from_secs(2);
+/// How long a close waits for the peer's adapter to acknowledge the last messages.
+const LINGER: Duration = Duration::from_millis(200);
+/// How long a stopped queue pair is kept if its device does not say that it is done with it.
+const RETIREMENT: Duration = Duration::from_millis(500);
+
+/// A stopped queue pair. Destroying it now could lose a receive buffer that it has half filled.
+pub(super) struct Retired {
+    queue_pair: QueuePair,
+    until: Instant,
+}
+
+impl Rc {
+    /// Stops the connection's queue pair, if it runs, and takes in all that it had received.
+    #[cold]
+    pub(super) fn stop(&mut self, endpoint: EndpointId, events: &mut Events) {
+        let Some(connection) =
+            self.connections.get_mut(endpoint).filter(|it| it.queue_pair.is_some())
+        else {
+            return;
+        };
+        let drained = connection.begin_drain(&mut self.supplies)
+            && self.complete_sends_until(endpoint, DRAIN_LIMIT, events, |connection, _| {
+                connection.is_drained()
+            });
+        if self.broken.is_none() {
+            self.take_arrivals();
+        }
+        let Some(connection) = self.connections.get_mut(endpoint) else { return };
+        self.by_number.remove(&connection.number);
+        let queue_pair = connection.queue_pair.take().filter(|_| drained);
+        let until = Instant::now() + RETIREMENT;
+        self.retired.extend(queue_pair.map(|queue_pair| Retired { queue_pair, until }));
+        connection.abandon_requests(&mut self.supplies, events);
+        connection.fail(&mut self.supplies, None);
+    }
+
+    /// Polls until `done` holds, for at most `limit`.
+    fn complete_sends_until(
+        &mut self,
+        endpoint: EndpointId,
+        limit: Duration,
+        events: &mut Events,
+        done: impl Fn(&mut Connection, &mut Supplies) -> bool,
+    ) -> bool {
+        let started = Instant::now();
+        while self.broken.is_none() {
+            let waited = started.elapsed();
+            self.complete_sends(events);
+            if self
+                .connections
+                .get_mut(endpoint)
+                .is_none_or(|connection| done(connection, &mut self.supplies))
+            {
+                return true;
+            }
+            if waited > limit {
+                break;
+            }
+            // A device that is software needs this CPU.
+            std::thread::sleep(waited / 4);
+        }
+        false
+    }
+
+    pub(super) fn close_connection(
+        &mut self,
+        endpoint: EndpointId,
+        cause: &Error,
+        events: &mut Events,
+    ) {
+        let orderly = cause.status() == Status::Canceled;
+        if orderly {
+            // Closing many endpoints whose peers are dead must not wait for each.
+            let patient = self.last_vain_wait.is_none_or(|then| then.elapsed() > LINGER);
+            let limit = if patient { LINGER } else { LINGER / 100 };
+            if !self.complete_sends_until(endpoint, limit, events, |it, supplies| {
+                !it.push_out_copies(supplies)
+            }) {
+                self.last_vain_wait = Some(Instant::now());
+            }
+        }
+        self.stop(endpoint, events);
+        let Some(mut connection) = self.connections.remove(endpoint) else { return };
+        connection.report_failures(cause, events);
+        if !orderly {
+            connection.link.abort();
+        } else if let Err(error) = connection.link.send(Farewell(connection.received).pack()) {
+            tracing::debug!(%error, "no farewell");
+        }
+    }
+
+    pub(super) fn lose_peer(&mut self, endpoint: EndpointId, error: Error, events: &mut Events) {
+        self.stop(endpoint, events);
+        if let Some(connection) = self.connections.get_mut(endpoint) {
+            // The link knows better than a timeout why the peer is silent, but not what it refused.
+            connection.failure.take_if(|failure| failure.status() == Status::EndpointTimeout);
+            connection.fail(&mut self.supplies, Some(error));
+        }
+        self.attend(events);
+    }
+
+    pub(super) fn cancel_operation(
+        &mut self,
+        endpoint: EndpointId,
+        token: u64,
+        events: &mut Events,
+    ) {
+        self.complete_sends(events);
+        if let Some(connection) = self.connections.get_mut(endpoint)
+            && connection.is_lent(token)
+        {
+            let cause = "an operation was cancelled while the adapter had its buffer, which ends the connection";
+            connection.fail(&mut self.supplies, Some(Error::new(Status::EndpointFailure, cause)));
+            self.stop(endpoint, events);
+        }
+        if let Some(connection) = self.connections.get_mut(endpoint) {
+            connection.cancel(token, events);
+        }
+    }
+
+    /// Fails every connection, and those to come.
+    #[cold]
+    pub(super) fn break_down(&mut self, error: Error) {
+        let error = self.broken.get_or_insert(error.with_status(Status::LinkFailure));
+        for (_, connection) in self.connections.iter_mut() {
+            connection.fail(&mut self.supplies, Some(error.clone()));
+        }
+    }
+
+    /// Acts on the device's events, and destroys the stopped queue pairs whose time has come.
+    #[cold]
+    pub(super) fn keep_house(&mut self, events: &mut Events) {
+        for event in if self.inbox.has_events() { self.inbox.take() } else { Vec::new() } {
+            match event {
+                // An idle queue pair notices nothing by itself, and a busy one may ride it out.
+                DeviceEvent::PortChanged => {
+                    self.connections
+                        .iter_mut()
+                        .for_each(|(_, connection)| connection.probe(&mut self.supplies));
+                }
+                DeviceEvent::QueuePairFailed(number, error) => {
+                    self.stop_numbered(number, Some(error), events)
+                }
+                DeviceEvent::QueuePairDrained(number) => {
+                    self.stop_numbered(number, None, events);
+                    let retired =
+                        self.retired.iter_mut().filter(|it| it.queue_pair.number() == number);
+                    retired.for_each(|retired| retired.until = Instant::now());
+                }
+                DeviceEvent::Broken(error) => self.break_down(error),
+            }
+        }
+        let now = Instant::now();
+        if self.retired.iter().any(|retired| retired.until <= now) {
+            self.take_arrivals();
+            self.retired.retain(|retired| retired.until > now);
+        }
+    }
+
+    fn stop_numbered(&mut self, number: u32, error: Option<Error>, events: &mut Events) {
+        let Some(&endpoint) = self.by_number.get(&number) else { return };
+        // A completion that the drain finds says more than the event.
+        self.stop(endpoint, events);
+        if let Some(connection) = self.connections.get_mut(endpoint) {
+            connection.fail(&mut self.supplies, error);
+        }
+    }
+}

@@ -1,0 +1,382 @@
+//! The operations, and the rounds of progress.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rucx_ucs::{Error, Result, Status};
+use smallvec::SmallVec;
+
+use super::connection::{Connection, Held, Reply};
+use super::handshake::Farewell;
+use super::wire::{self, HEADER_BYTES};
+use super::{PIECES, RECEIVE_BUFFERS, Rc};
+use crate::link::{Link, Opaque};
+use crate::transport::ib::{self, Piece, Work};
+use crate::transport::{Arrival, Events, Pieces, Remote, Transport, unsupported};
+use crate::{
+    AtomicOp, Directions, EndpointId, Handoff, MemoryKind, Posted, RemoteKey, Span, SpanMut, Width,
+};
+
+/// Up to this many peers, there is a receive buffer for every credit. Beyond, buffers follow the
+/// load, and a sender whose message finds none is made to try again by its adapter.
+const FULLY_BACKED_PEERS: usize = 2;
+
+type PieceList = SmallVec<[Piece; PIECES]>;
+
+impl Rc {
+    /// Ends the requests that have completed, and says whether there were any.
+    #[inline]
+    pub(super) fn complete_sends(&mut self, events: &mut Events) -> bool {
+        let mut any = false;
+        loop {
+            match self.sent.next() {
+                Ok(Some(completion)) => {
+                    let connection = self.connections.at_mut((completion.id() >> 32) as usize);
+                    if let Some((_, connection)) =
+                        connection.filter(|it| it.1.number == completion.queue_pair())
+                    {
+                        connection.complete(&mut self.supplies, &completion, events);
+                    }
+                    any = true;
+                }
+                Ok(None) => return any,
+                Err(error) => {
+                    self.break_down(error);
+                    return true;
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn attend(&mut self, events: &mut Events) {
+        if !self.supplies.needing_attention.is_empty() {
+            self.attend_to_listed(events);
+        }
+    }
+
+    fn attend_to_listed(&mut self, events: &mut Events) {
+        if !self.supplies.has_room_for_operation() {
+            // Idle connections may be sitting on unsignalled requests.
+            self.connections
+                .iter_mut()
+                .for_each(|(_, connection)| connection.reclaim_slots(&mut self.supplies));
+        }
+        // The list may grow meanwhile.
+        let (mut next, mut kept) = (0, 0);
+        while let Some(&endpoint) = self.supplies.needing_attention.get(next) {
+            next += 1;
+            let Some(connection) = self.connections.get_mut(endpoint) else { continue };
+            if connection.attend(&mut self.supplies, events) {
+                self.supplies.needing_attention[kept] = endpoint;
+                kept += 1;
+            } else if connection.failing && connection.queue_pair.is_some() {
+                self.stop(endpoint, events);
+            } else if connection.failing && connection.undelivered == 0 {
+                events.down(endpoint, connection.cause_of_failure());
+            }
+        }
+        self.supplies.needing_attention.truncate(kept);
+    }
+
+    /// Sends a copy of a message.
+    #[inline]
+    fn send_copy(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        body: (&[Span<'_>], usize),
+        reply: Reply,
+    ) -> Result<()> {
+        let connection = self.connections.require(endpoint)?;
+        connection.admit(&mut self.supplies, true)?;
+        let head = wire::header(connection.owed_credits, id, header);
+        connection.start_copy(&mut self.supplies, Work::Send, &head, body, reply)?;
+        connection.owed_credits = 0;
+        Ok(())
+    }
+
+    /// Names the caller's memory as the adapter knows it.
+    #[inline]
+    fn registered<'a>(&self, spans: impl Iterator<Item = Span<'a>>) -> Result<PieceList> {
+        let piece = |span: Span<'_>| {
+            let pin = span.pin(self.domain).ok_or_else(|| {
+                let cause = "zcopy on rc needs memory of a region that is attached to the interface's memory domain";
+                Error::new(Status::InvalidParam, cause)
+            })?;
+            Ok(Piece::new(span.as_ptr(), span.len() as u32, pin.local_key))
+        };
+        spans.filter(|span| !span.is_empty()).map(piece).collect()
+    }
+}
+
+/// Names a range of a peer's region as its adapter knows it.
+#[inline]
+fn target(connection: &Connection, remote: Remote<'_>) -> Result<ib::Remote> {
+    match remote.key.adapter_key(connection.peer.domain) {
+        Some(key) => Ok(ib::Remote { address: remote.key.address() + remote.offset, key }),
+        None if remote.len == 0 => Ok(ib::Remote::default()),
+        None => Err(Error::new(
+            Status::InvalidAddr,
+            "the key is another process's, or was taken before its region was attached to the peer's adapter",
+        )),
+    }
+}
+
+fn is_host(spans: &[Span<'_>]) -> bool {
+    spans.iter().all(|span| span.kind() == MemoryKind::Host)
+}
+
+impl Transport for Rc {
+    fn attach(&mut self, endpoint: EndpointId, link: Link, session: Opaque) -> Result<()> {
+        let backed = (self.by_number.len() + 1).min(FULLY_BACKED_PEERS) + 1;
+        let usable = self
+            .broken
+            .clone()
+            .map_or_else(|| self.receiver.reserve(backed * RECEIVE_BUFFERS.step), Err);
+        usable.inspect_err(|_| link.abort())?;
+        let session = session.downcast().expect("the handshake made a session");
+        let connection = Connection::new(endpoint, link, *session);
+        self.by_number.insert(connection.number, endpoint);
+        self.connections.insert(endpoint, connection);
+        self.take_early_arrivals();
+        Ok(())
+    }
+
+    fn notice(&mut self, endpoint: EndpointId, notice: Opaque, _: &mut Events) {
+        if let (Some(connection), Ok(farewell)) =
+            (self.connections.get_mut(endpoint), notice.downcast::<Farewell>())
+        {
+            connection.confirm(farewell.0);
+        }
+    }
+
+    fn peer_gone(&mut self, endpoint: EndpointId, error: Error, events: &mut Events) {
+        self.lose_peer(endpoint, error, events);
+    }
+
+    fn close(&mut self, endpoint: EndpointId, cause: &Error, events: &mut Events) {
+        self.close_connection(endpoint, cause, events);
+    }
+
+    fn cancel(&mut self, endpoint: EndpointId, token: u64, events: &mut Events) {
+        self.cancel_operation(endpoint, token, events);
+    }
+
+    #[inline]
+    fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
+        self.release_current();
+        self.completes_sends = directions.contains(Directions::SEND);
+        let mut moved = false;
+        if self.broken.is_none() {
+            moved = self.completes_sends
+                && self.supplies.outstanding > 0
+                && self.complete_sends(events);
+            if !self.early.is_empty() {
+                self.take_early_arrivals();
+            }
+            // Also when nothing is to be delivered: sending needs the credits.
+            moved |= self.take_arrivals();
+        }
+        if self.inbox.has_events() | !self.retired.is_empty() {
+            self.keep_house(events);
+        }
+        self.attend(events);
+        moved || !self.backlog.is_empty()
+    }
+
+    #[inline]
+    fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>> {
+        self.deliver(events)
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.queues.channel().as_fd())
+    }
+
+    fn arm(&mut self, events: &mut Events) -> Result<bool> {
+        self.release_current();
+        self.queues.channel().clear();
+        if self.completes_sends && self.broken.is_none() {
+            self.complete_sends(events);
+        }
+        self.attend(events);
+        if !self.backlog.is_empty() || self.inbox.has_events() {
+            return Ok(false);
+        }
+        if self.broken.is_some() {
+            return Ok(true);
+        }
+        let sends_idle = if self.completes_sends { self.sent.arm() } else { Ok(true) };
+        sends_idle.and_then(|idle| Ok(idle && self.receiver.arm()?)).or_else(|error| {
+            self.break_down(error);
+            Ok(false)
+        })
+    }
+
+    #[inline]
+    fn am_bcopy(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: &[Span<'_>],
+        len: usize,
+    ) -> Result<Handoff> {
+        self.send_copy(endpoint, id, header, (payload, len), Reply::Sent).map(|()| Handoff::Queued)
+    }
+
+    fn am_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        prefix: &[u8],
+        payload: &[Span<'static>],
+        token: u64,
+    ) -> Result<Posted> {
+        let mut pieces = self.registered(payload.iter().copied())?;
+        let (connection, supplies) = (self.connections.require(endpoint)?, &mut self.supplies);
+        let len = prefix.len() + payload.iter().map(Span::len).sum::<usize>();
+        if connection.fits_inline(HEADER_BYTES + len) && is_host(payload) {
+            let body: SmallVec<[Span<'_>; PIECES]> =
+                [prefix.into()].into_iter().chain(payload.iter().copied()).collect();
+            self.send_copy(endpoint, id, header, (&body, len), Reply::Token(token))?;
+            return Ok(Posted::InProgress);
+        }
+        connection.admit(supplies, true)?;
+        let slot = connection.take_buffer(supplies)?;
+        let head = wire::header(std::mem::take(&mut connection.owed_credits), id, header);
+        let (front, rest) = supplies.buffers.bytes_mut(&slot).split_at_mut(HEADER_BYTES);
+        front.copy_from_slice(&head);
+        rest[..prefix.len()].copy_from_slice(prefix);
+        pieces.insert(0, supplies.buffers.piece(&slot, HEADER_BYTES + prefix.len()));
+        connection.start(
+            supplies,
+            Work::Send,
+            &pieces,
+            Held::Buffer(slot),
+            true,
+            Reply::Token(token),
+        );
+        Ok(Posted::InProgress)
+    }
+
+    #[inline]
+    fn put_bcopy(
+        &mut self,
+        endpoint: EndpointId,
+        source: &[Span<'_>],
+        remote: Remote<'_>,
+    ) -> Result<()> {
+        let connection = self.connections.require(endpoint)?;
+        let work = Work::Write(target(connection, remote)?);
+        connection.admit(&mut self.supplies, false)?;
+        connection.start_copy(&mut self.supplies, work, &[], (source, remote.len), Reply::None)
+    }
+
+    fn put_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        source: &[Span<'static>],
+        remote: Remote<'_>,
+        immediate: Option<u32>,
+        token: Option<u64>,
+    ) -> Result<Posted> {
+        let pieces = self.registered(source.iter().copied())?;
+        let (connection, supplies) = (self.connections.require(endpoint)?, &mut self.supplies);
+        let at = target(connection, remote)?;
+        let work = immediate.map_or(Work::Write(at), |value| Work::WriteWithImmediate(at, value));
+        connection.admit(supplies, immediate.is_some())?;
+        if connection.fits_inline(remote.len) && is_host(source) {
+            connection.start_copy(supplies, work, &[], (source, remote.len), Reply::of(token))?;
+        } else {
+            connection.start(supplies, work, &pieces, Held::Nothing, true, Reply::of(token));
+        }
+        Ok(Posted::InProgress)
+    }
+
+    fn get(
+        &mut self,
+        endpoint: EndpointId,
+        destination: Pieces,
+        remote: Remote<'_>,
+        zcopy: bool,
+        token: u64,
+    ) -> Result<Posted> {
+        let pieces =
+            zcopy.then(|| self.registered(destination.iter().map(SpanMut::as_span))).transpose()?;
+        let (connection, supplies) = (self.connections.require(endpoint)?, &mut self.supplies);
+        let work = Work::Read(target(connection, remote)?);
+        if remote.len == 0 {
+            return Ok(Posted::Done(0));
+        }
+        connection.admit(supplies, false)?;
+        if let Some(pieces) = pieces {
+            connection.start(supplies, work, &pieces, Held::Nothing, true, Reply::Token(token));
+        } else {
+            let slot = connection.take_buffer(supplies)?;
+            let piece = supplies.buffers.piece(&slot, remote.len);
+            connection.start(
+                supplies,
+                work,
+                &[piece],
+                Held::Buffer(slot),
+                false,
+                Reply::Scatter(token, destination),
+            );
+        }
+        Ok(Posted::InProgress)
+    }
+
+    fn atomic(
+        &mut self,
+        endpoint: EndpointId,
+        op: AtomicOp,
+        width: Width,
+        remote: Remote<'_>,
+        token: Option<u64>,
+    ) -> Result<Posted> {
+        let (connection, supplies) = (self.connections.require(endpoint)?, &mut self.supplies);
+        if !connection.peer.has_atomics {
+            return Err(Error::new(Status::Unsupported, "the peer's adapter has no atomics"));
+        }
+        let at = target(connection, remote)?;
+        let work = match (op, width) {
+            (AtomicOp::Add(addend), Width::U64) => Work::FetchAdd(at, addend),
+            (AtomicOp::CompareSwap { expected, new }, Width::U64) => {
+                Work::CompareSwap { at, expected, new }
+            }
+            _ => return unsupported("such atomic"),
+        };
+        connection.admit(supplies, false)?;
+        let (piece, held) = match token {
+            Some(_) => {
+                let slot = connection.take_word(supplies)?;
+                (supplies.words.piece(&slot, width.bytes()), Held::Word(slot))
+            }
+            None => (supplies.sink, Held::Nothing),
+        };
+        connection.start(supplies, work, &[piece], held, false, Reply::of(token));
+        Ok(Posted::InProgress)
+    }
+
+    fn reaches(&mut self, endpoint: EndpointId, key: &RemoteKey) -> bool {
+        self.connections
+            .get_mut(endpoint)
+            .is_some_and(|connection| key.adapter_key(connection.peer.domain).is_some())
+    }
+
+    fn flush(&mut self, endpoint: EndpointId, token: u64) -> Result<Posted> {
+        let waits = self.connections.require(endpoint)?.flush(&mut self.supplies, token)?;
+        Ok(if waits { Posted::InProgress } else { Posted::Done(0) })
+    }
+
+    fn fence(&mut self, endpoint: EndpointId) -> Result<()> {
+        self.connections.require(endpoint).map(Connection::fence)
+    }
+
+    fn batch(&mut self, endpoint: EndpointId, open: bool) -> Result<()> {
+        self.connections.require(endpoint)?.set_batching(&mut self.supplies, open)
+    }
+}

@@ -1,0 +1,13 @@
+//! What the conformance suite cannot say about the transports that use an RDMA adapter.
+
+mod costs;
+mod failures;
+mod memory;
+mod queues;
+mod settings;
+mod side;
+
+#[global_allocator]
+static ALLOCATOR: rucx_testkit::CountingAllocator = rucx_testkit::CountingAllocator;
+
+const TRANSPORTS: &[&str] = &["rc"];

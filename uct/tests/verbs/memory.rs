@@ -1,0 +1,122 @@
+//! Registration, and the limit on locked memory.
+
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
+use rucx_testkit::{patience, pattern, require_rdma, restrict, spawn};
+use rucx_uct::{Access, Config, Context, Error, InterfaceOptions, MemoryKind, Status, Worker};
+
+use crate::TRANSPORTS;
+use crate::side::{RECORDED, contents, drive, pair};
+
+fn pinned_kibibytes() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let field = status.lines().find_map(|line| line.strip_prefix("VmPin:")).unwrap();
+    field.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+#[track_caller]
+fn assert_blames_the_limit(error: &Error) {
+    assert_eq!(error.status(), Status::ExceedsLimit, "{error}");
+    for fact in ["bytes must be pinned", "RLIMIT_MEMLOCK is 65536", "ulimit -l"] {
+        assert!(error.cause().contains(fact), "{error}");
+    }
+}
+
+#[test]
+fn a_low_locked_memory_limit_is_named_and_leaves_nothing_behind() {
+    let [port, _] = require_rdma!();
+    let child = spawn(port.to_owned(), |_, port: String| {
+        restrict::locked_memory(64 << 10);
+        let context = Context::with_config(Config::default()).unwrap();
+        let worker = Worker::new(&context).unwrap();
+        for &transport in TRANSPORTS {
+            assert_blames_the_limit(
+                &worker.open_interface(InterfaceOptions::new(transport).device(&port)).unwrap_err(),
+            );
+        }
+
+        let region = context.expose(vec![0; 16 << 20], Access::ALL).unwrap();
+        let key = region.key();
+        let (adapter, _) = context.find_resource("rc", Some(&port)).unwrap();
+        let error = adapter.attach(&region).unwrap_err();
+        assert_blames_the_limit(&error);
+        assert!(error.cause().contains("16777216 bytes"), "{error}");
+        assert_eq!((region.key(), pinned_kibibytes()), (key, 0));
+
+        for transport in ["shm", "tcp"] {
+            worker.open_interface(transport).unwrap().domain().attach(&region).unwrap();
+        }
+        let small = context.expose(vec![0; 4096], Access::ALL).unwrap();
+        adapter.attach(&small).unwrap();
+        assert!(pinned_kibibytes() > 0);
+        small.revoke().unwrap();
+        assert_eq!(pinned_kibibytes(), 0);
+    });
+    child.join();
+}
+
+#[test]
+fn eight_mebibytes_of_locked_memory_serve_both_ends_even_when_spent() {
+    let ports = require_rdma!().map(str::to_owned);
+    let child = spawn(ports, |_, ports: [String; 2]| {
+        restrict::locked_memory(8 << 20);
+        for &transport in TRANSPORTS {
+            let [sender, receiver] = pair(transport, [&ports[0], &ports[1]]);
+            // The pools cannot grow now.
+            let _rest = sender.region(vec![0; ((8 << 10) - pinned_kibibytes() - 16) << 10]);
+            let endpoint = sender.connect(receiver.interface.address());
+            let payload = vec![7; sender.interface.attributes().am.max_bcopy];
+            let mut sent = 0;
+            drive(&[&sender, &receiver], "every message", || {
+                while sent < 200
+                    && endpoint.am_bcopy(RECORDED, sent, &[payload.as_slice().into()]).is_ok()
+                {
+                    sent += 1;
+                }
+                receiver.messages() == 200
+            });
+            assert!(receiver.seen.borrow().headers.iter().copied().eq(0..200));
+        }
+    });
+    child.join_long();
+}
+
+#[test]
+fn memory_that_is_not_attached_is_refused_and_the_endpoint_goes_on() {
+    let [here, there] = pair("rc", require_rdma!());
+    let endpoint = here.connect(there.interface.address());
+    let target = there.context.expose(vec![0; 512], Access::ALL).unwrap();
+    assert!(!endpoint.reaches(&target.key()));
+    assert_eq!(
+        endpoint.put_short(&[1], &target.key(), 0).unwrap_err().status(),
+        Status::InvalidAddr
+    );
+
+    there.interface.domain().attach(&target).unwrap();
+    let refusal = endpoint.put_zcopy(vec![1u8; 512], &target.key(), 0).unwrap_err();
+    assert!(refusal.error().cause().contains("attached"), "{}", refusal.error());
+
+    let source = here.region(pattern::bytes(1, 512));
+    endpoint.put_unsignalled(&source, &target.key(), 0).unwrap();
+    endpoint.flush(patience()).unwrap();
+    pattern::check(&contents(&target), 1);
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn read_only_pages_can_be_exposed_for_reading() {
+    let [here, there] = pair("rc", require_rdma!());
+    let len = 4096.try_into().unwrap();
+    // SAFETY: the new mapping is never unmapped, and only ever read.
+    let source = unsafe {
+        let start = mmap_anonymous(None, len, ProtFlags::PROT_READ, MapFlags::MAP_PRIVATE).unwrap();
+        there
+            .context
+            .register(start.as_ptr().cast(), len.get(), MemoryKind::Host, Access::READ)
+            .unwrap()
+    };
+    there.interface.domain().attach(&source).unwrap();
+    let endpoint = here.connect(there.interface.address());
+    let bytes =
+        endpoint.get_bcopy(vec![1u8; 4096], &source.key(), 0).unwrap().wait(patience()).unwrap();
+    assert_eq!(bytes, [0; 4096]);
+}
