@@ -42,7 +42,7 @@ impl Log {
     pub(super) fn posted(&mut self, token: u64, posted: Posted) {
         match posted {
             Posted::Done(value) => drop(self.completed.insert(token, Ok(value))),
-            Posted::InProgress => drop(self.pending.insert(token)),
+            Posted::InProgress => _ = self.pending.insert(token),
         }
     }
 
@@ -76,7 +76,7 @@ impl Sink for Log {
         match event {
             Event::Accepted { endpoint } => self.accepted.push_back(endpoint),
             Event::Connected { endpoint } | Event::Writable { endpoint } => {
-                drop(self.blocked.remove(&endpoint))
+                _ = self.blocked.remove(&endpoint)
             }
             Event::Sent { count, .. } => {
                 self.queued = self.queued.checked_sub(count).expect("more were sent than queued");
