@@ -9,7 +9,9 @@ mod attributes;
 mod connections;
 mod costs;
 mod failure;
+mod handles;
 mod harness;
+mod hosts;
 mod immediates;
 mod messages;
 mod rma;
@@ -45,6 +47,7 @@ macro_rules! conformance {
 
             crate::attributes::tests!();
             crate::messages::tests!();
+            crate::handles::tests!();
             crate::costs::tests!();
             $(crate::$group::tests!();)*
         }

@@ -99,7 +99,7 @@ fn fill_target(far: &mut Side, seed: u64) {
     far.target().write(0, &pattern::bytes(seed, far.target().len())).unwrap();
 }
 
-fn check_target(far: &mut Side, seed: u64) {
+pub(crate) fn check_target(far: &mut Side, seed: u64) {
     pattern::check(&contents(far.target()), seed);
 }
 

@@ -6,7 +6,8 @@ mod side;
 use std::os::fd::AsFd;
 
 use rucx_testkit::{Child, Process, Server, Value, rdma};
-use rucx_uct::{Address, ConnectOptions, EndpointId, Error, RemoteKey, Status};
+use rucx_ucs::{AsyncContext, AsyncMode};
+use rucx_uct::*;
 
 pub(crate) use self::side::{Form, Side};
 
@@ -19,7 +20,7 @@ pub(crate) struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
-    pub(crate) fn new(spec: &'a str) -> Self {
+    pub(crate) const fn new(spec: &'a str) -> Self {
         Self { spec, groups: &[] }
     }
 
@@ -36,9 +37,25 @@ impl<'a> Case<'a> {
         format!("{} {setting}", self.spec)
     }
 
-    /// The device of the near side (0) or the far side (1), unless the first will do.
-    fn device(self, side: usize) -> Option<&'static str> {
-        rdma::ports().filter(|_| self.needs_rdma()).map(|ports| ports[side])
+    /// A context with the case's settings, among which `ASYNC=poll` asks for poll mode.
+    pub(crate) fn context(self) -> Context {
+        let (mut config, mut mode) = (Config::default(), AsyncMode::Thread);
+        for (name, value) in self.spec.split(' ').filter_map(|word| word.split_once('=')) {
+            match name {
+                "ASYNC" => mode = AsyncMode::Poll,
+                _ => config.set(name, value).unwrap(),
+            }
+        }
+        Context::with_async_context(config, AsyncContext::new(mode).unwrap())
+    }
+
+    /// The interface of the near side (0) or the far side (1).
+    pub(crate) fn interface(self, side: usize) -> InterfaceOptions {
+        let options = InterfaceOptions::new(self.transport());
+        match rdma::ports().filter(|_| self.needs_rdma()) {
+            Some(ports) => options.device(ports[side]),
+            None => options,
+        }
     }
 }
 

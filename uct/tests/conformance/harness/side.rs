@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rucx_testkit::{patience, pattern};
-use rucx_ucs::{AsyncContext, AsyncMode, WaitStep, Waiter};
+use rucx_ucs::{WaitStep, Waiter};
 use rucx_uct::*;
 
 use super::Case;
@@ -46,20 +46,11 @@ pub(crate) struct Side {
 }
 
 impl Side {
-    /// Opens the near side (0) or the far side (1). `ASYNC=poll` in the case asks for poll mode.
+    /// Opens the near side (0) or the far side (1).
     pub(crate) fn open(case: Case<'_>, side: usize) -> Self {
-        let (mut config, mut mode) = (Config::default(), AsyncMode::Thread);
-        for (name, value) in case.spec.split(' ').filter_map(|word| word.split_once('=')) {
-            match name {
-                "ASYNC" => mode = AsyncMode::Poll,
-                _ => config.set(name, value).unwrap(),
-            }
-        }
-        let context = Context::with_async_context(config, AsyncContext::new(mode).unwrap());
+        let context = case.context();
         let mut core = Core::new(&context).unwrap();
-        let options = InterfaceOptions::new(case.transport());
-        let options = case.device(side).into_iter().fold(options, InterfaceOptions::device);
-        let interface = core.open_interface(options).unwrap();
+        let interface = core.open_interface(case.interface(side)).unwrap();
         let attributes = core.attributes(interface).unwrap().clone();
         let log = Log::default();
         Self {
