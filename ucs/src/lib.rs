@@ -16,6 +16,8 @@ pub mod bootstrap;
 pub mod config;
 pub use config::{Config, canonical_transport};
 
+pub mod cpus;
+
 mod error;
 pub use error::{Error, Result};
 
