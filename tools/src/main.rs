@@ -8,6 +8,7 @@ mod output;
 
 mod child;
 mod indexer;
+mod info;
 mod perftest;
 mod run;
 
@@ -20,6 +21,7 @@ use rucx_ucs::Config;
 #[derive(Debug, Parser)]
 #[command(name = "rucx", version, about = "Inspect, check and measure rucx, and start local jobs")]
 enum Command {
+    Info(info::Args),
     Perftest(Box<perftest::Options>),
     Run(run::Args),
     Indexer(indexer::Args),
@@ -28,6 +30,7 @@ enum Command {
 fn main() -> ExitCode {
     let command = Command::parse();
     let outcome = settings().and_then(|config| match command {
+        Command::Info(args) => info::run(&args, &config),
         Command::Perftest(options) => perftest::run(*options, config),
         Command::Run(args) => run::run(&args),
         Command::Indexer(args) => indexer::run(&args),

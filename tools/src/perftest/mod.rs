@@ -3,7 +3,6 @@
 //! A family of tests is one module with a `TESTS` table, listed in [`FAMILIES`]. Its tests get a
 //! [`Session`] with the options and the other side. They time a [`Workload`] with
 //! [`Session::measure`], or time themselves and pass a [`Measurement`] to [`Session::report`].
-#![allow(dead_code, unused_imports)]
 
 mod clock;
 mod indexer;
@@ -13,6 +12,7 @@ mod pairing;
 mod pattern;
 mod report;
 mod session;
+mod uct;
 
 use std::process::ExitCode;
 
@@ -23,7 +23,7 @@ use meter::{Measurement, Meter, Shape};
 pub(crate) use options::Options;
 use session::{Session, Workload};
 
-const FAMILIES: &[&[Test]] = &[indexer::TESTS];
+const FAMILIES: &[&[Test]] = &[uct::TESTS, indexer::TESTS];
 
 /// One value of `-t`.
 struct Test {
@@ -31,6 +31,16 @@ struct Test {
     about: &'static str,
     sides: Sides,
     run: fn(&mut Session) -> Result<()>,
+}
+
+impl Test {
+    const fn paired(
+        name: &'static str,
+        about: &'static str,
+        run: fn(&mut Session) -> Result<()>,
+    ) -> Self {
+        Self { name, about, sides: Sides::Two, run }
+    }
 }
 
 /// Which processes take part in a test.

@@ -178,6 +178,11 @@ impl Size {
     pub(super) fn bytes(&self) -> usize {
         self.0.iter().fold(0, |sum, &piece| sum.saturating_add(piece))
     }
+
+    /// Where each piece lies in the message.
+    pub(super) fn ranges(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
+        self.0.iter().scan(0, |end, &len| Some(std::mem::replace(end, *end + len)..*end))
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -188,6 +193,14 @@ impl Params {
     pub(super) fn sizes(&self) -> Vec<Size> {
         let sizes: Vec<_> = self.sizes.iter().flat_map(|sweep| sweep.0.clone()).collect();
         if sizes.is_empty() { vec![Size(vec![8])] } else { sizes }
+    }
+
+    /// For a test that has no use for `-T`.
+    pub(super) fn expect_one_thread(&self) -> anyhow::Result<()> {
+        if self.threads.is_some_and(|threads| threads > 1) {
+            misuse!("this test runs on one thread; leave out -T");
+        }
+        Ok(())
     }
 
     /// `-O`, or the test's own `default`.

@@ -6,10 +6,9 @@ use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
 use rucx_ucs::bootstrap::{Bootstrap, Launch};
 use rucx_ucs::config::parse_host;
+use rucx_ucs::cpus::{pin, two_apart};
 use rucx_ucs::{Config, Deadline, Status};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -36,7 +35,11 @@ impl Peer {
         let mut server = None;
         let job = if options.pair {
             let name = child::job_name()?;
-            let [theirs, ours] = two_cpus(&options.cpus)?;
+            let [theirs, ours] = match options.cpus[..] {
+                [] => two_apart()?,
+                [only] => [only, only],
+                [first, second, ..] => [first, second],
+            };
             // Both are checked here, where a failure can be reported at once.
             pin(&[theirs])?;
             let mut command = child::command(std::env::current_exe()?);
@@ -151,32 +154,4 @@ fn resolve(server: &str, options: &Options) -> Result<Vec<SocketAddr>> {
     let addresses: Vec<_> = addresses.filter(|it| it.is_ipv6() || !options.ipv6).collect();
     ensure!(!addresses.is_empty(), "{host} has no IPv6 address");
     Ok(addresses)
-}
-
-/// Confines this thread, and those that it starts, to `cpus`, if there are any.
-pub(super) fn pin(cpus: &[usize]) -> Result<()> {
-    if cpus.is_empty() {
-        return Ok(());
-    }
-    let mut set = CpuSet::new();
-    let listed = cpus.iter().try_for_each(|&cpu| set.set(cpu));
-    let pinned = listed.and_then(|()| sched_setaffinity(Pid::from_raw(0), &set));
-    pinned.map_err(|_| anyhow!("cannot run on CPU {cpus:?}: it does not exist, or is not allowed"))
-}
-
-/// The CPUs of the server and the client: those asked for, or two that do not share a core.
-fn two_cpus(asked: &[usize]) -> Result<[usize; 2]> {
-    match *asked {
-        [only] => return Ok([only, only]),
-        [first, second, ..] => return Ok([first, second]),
-        [] => {}
-    }
-    let set = sched_getaffinity(Pid::from_raw(0))?;
-    let allowed: Vec<_> = (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect();
-    let core = |cpu: usize| {
-        std::fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings")).ok()
-    };
-    let first = *allowed.first().context("no CPU is allowed")?;
-    let apart = allowed.iter().find(|&&cpu| core(cpu) != core(first));
-    Ok([first, *apart.or(allowed.get(1)).unwrap_or(&first)])
 }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::meter::{Measurement, Meter, Shape};
 use super::options::Params;
-use super::pairing::{Peer, pin};
+use super::pairing::Peer;
 use super::report::Report;
 use super::{Options, Sides};
 
@@ -62,7 +62,7 @@ impl Session {
         let mut params = options.test.clone();
         let mut peer = None;
         if options.loopback || sides == Some(Sides::Own) {
-            pin(&options.cpus)?;
+            rucx_ucs::cpus::pin(&options.cpus)?;
         } else {
             let peer = peer.insert(Peer::meet(&options, &config)?);
             let theirs = peer.exchange(&params, None)?;
@@ -109,6 +109,7 @@ impl Session {
     }
 
     /// The settings, with `-x` and `-d` applied, for layers that choose their own transport.
+    #[allow(dead_code, reason = "for the layers above uct")]
     pub(super) fn restricted_config(&self) -> Result<Config> {
         let mut config = self.config.clone();
         if let Some(transport) = &self.params.transport {
@@ -137,6 +138,13 @@ impl Session {
         match &mut self.peer {
             Some(peer) => peer.exchange(&value, Some(&mut idle)),
             None => Ok(value),
+        }
+    }
+
+    /// Tells the user something that is not a result.
+    pub(super) fn remark(&self, text: &str) {
+        if !self.is_silent {
+            note!("rucx: {text}");
         }
     }
 

@@ -1,6 +1,8 @@
 //! The `rucx` command, run as its users run it.
 
 mod indexer;
+mod info;
+mod perftest;
 mod run;
 
 use std::process::{Command, Output};

@@ -1,0 +1,281 @@
+//! The connection between the two sides, and the ways of waiting on it.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use anyhow::{Context as _, Result};
+use rucx_uct::{
+    Access, Address, Capabilities, ConnectOptions, Context, Deadline, Endpoint, EndpointAddress,
+    Error, Failed, Interface, Region, RegionSlice, RemoteKey, Request, Worker,
+};
+
+use crate::info::excluding_setting;
+use crate::perftest::options::{Size, WaitMode};
+use crate::perftest::{Session, pattern};
+
+/// The id of the message with which the client ends a one-sided run.
+const DONE: u8 = 0;
+/// As in `ucx_perftest`, a sender that never has to wait still makes progress this often.
+const POSTS_PER_PROGRESS: u64 = 16;
+
+/// What the callbacks have seen.
+#[derive(Default)]
+struct Seen {
+    failure: OnceCell<Error>,
+    is_done: Cell<bool>,
+}
+
+pub(super) struct Link {
+    worker: Worker,
+    pub(super) interface: Interface,
+    pub(super) endpoint: Endpoint,
+    /// With `-l` on a transport that connects endpoint to endpoint, the other end.
+    _far_end: Option<Endpoint>,
+    pub(super) is_client: bool,
+    pub(super) is_server: bool,
+    pub(super) sleeps: bool,
+    seen: Rc<Seen>,
+}
+
+impl Link {
+    pub(super) fn connect(session: &mut Session) -> Result<Self> {
+        session.params.expect_one_thread()?;
+        let worker = Worker::new(&Context::with_config(session.config.clone())?)?;
+        let (interface, address) = choose(session, &worker)?;
+        let seen = Rc::new(Seen::default());
+        let (on_failure, on_done) = (seen.clone(), seen.clone());
+        interface.on_disconnect(move |_, error| _ = on_failure.failure.set(error.clone()));
+        interface.set_handler(DONE, move |_| on_done.is_done.set(true));
+
+        let (is_client, is_server) = (session.is_client(), session.is_server());
+        let mut far_end = None;
+        let capabilities = interface.attributes().capabilities;
+        let endpoint = if capabilities.contains(Capabilities::CONNECT_TO_INTERFACE) {
+            interface.connect_with(&address, &ConnectOptions::new().pairing_key(1))?
+        } else {
+            let endpoint = interface.create_endpoint()?;
+            let mut theirs = session.exchange(endpoint.address()?.to_bytes())?;
+            if is_client && is_server {
+                let far_end = far_end.insert(interface.create_endpoint()?);
+                far_end.connect(&endpoint.address()?)?;
+                theirs = far_end.address()?.to_bytes();
+            }
+            endpoint.connect(&EndpointAddress::from_bytes(&theirs)?)?;
+            endpoint
+        };
+        endpoint.wait_connected(Deadline::NEVER)?;
+        let sleeps = session.params.wait == WaitMode::Sleep;
+        Ok(Self {
+            worker,
+            interface,
+            endpoint,
+            _far_end: far_end,
+            is_client,
+            is_server,
+            sleeps,
+            seen,
+        })
+    }
+
+    pub(super) fn transport(&self) -> &'static str {
+        self.interface.resource().transport
+    }
+
+    pub(super) fn has(&self, capability: Capabilities) -> bool {
+        self.interface.attributes().capabilities.contains(capability)
+    }
+
+    /// Zeroed memory, a whole number of words long, that every operation can use.
+    pub(super) fn region(&self, bytes: usize) -> Result<Region> {
+        let context = self.worker.context();
+        let region =
+            context.expose(context.allocate(bytes.max(1).next_multiple_of(8))?, Access::ALL)?;
+        self.interface.domain().attach(&region)?;
+        Ok(region)
+    }
+
+    /// A region, and the key of the other side's.
+    pub(super) fn target(
+        &self,
+        session: &mut Session,
+        bytes: usize,
+    ) -> Result<(Region, RemoteKey)> {
+        let region = self.region(bytes)?;
+        let key = RemoteKey::unpack(&session.exchange(region.key().pack())?)?;
+        Ok((region, key))
+    }
+
+    #[inline(always)]
+    pub(super) fn progress(&self) -> Result<()> {
+        self.worker.progress();
+        self.seen.failure.get().map_or(Ok(()), |error| Err(error.clone().into()))
+    }
+
+    #[inline(always)]
+    pub(super) fn wait(&self, mut condition: impl FnMut() -> bool) -> Result<()> {
+        if self.sleeps {
+            let has_failed = || self.seen.failure.get().is_some();
+            self.worker.wait_until(Deadline::NEVER, || condition() || has_failed())?;
+            return if has_failed() { self.progress() } else { Ok(()) };
+        }
+        while !condition() {
+            self.progress()?;
+        }
+        Ok(())
+    }
+
+    /// Tries `operation` until it finds its resources.
+    #[inline(always)]
+    pub(super) fn post<T>(&self, mut operation: impl FnMut() -> rucx_uct::Result<T>) -> Result<T> {
+        loop {
+            match operation() {
+                Err(error) if !error.is_no_resource() => return Err(error.into()),
+                Err(_) if self.sleeps => {
+                    return Ok(self.worker.retry(Deadline::NEVER, operation)?);
+                }
+                Err(_) => self.progress()?,
+                Ok(value) => return Ok(value),
+            }
+        }
+    }
+
+    /// Called with the number of each operation of a stream.
+    #[inline(always)]
+    pub(super) fn pace(&self, number: u64) -> Result<()> {
+        if number.is_multiple_of(POSTS_PER_PROGRESS) { self.progress() } else { Ok(()) }
+    }
+
+    pub(super) fn flush(&self) -> Result<()> {
+        let flush = self.post(|| self.endpoint.start_flush())?;
+        self.finish(flush)
+    }
+
+    #[inline(always)]
+    fn finish<T: Send>(&self, request: Request<T>) -> Result<T> {
+        self.wait(|| request.is_complete())?;
+        Ok(request.wait(Deadline::NEVER).map_err(Error::from)?)
+    }
+
+    /// Ends a one-sided run: the client flushes, and the server makes progress until it has.
+    pub(super) fn end_one_sided(&self) -> Result<()> {
+        if self.is_client {
+            self.flush()?;
+            self.post(|| self.endpoint.am_short(DONE, 0, &[]))?;
+            self.progress()?;
+        }
+        if self.is_server { self.wait(|| self.seen.is_done.take()) } else { Ok(()) }
+    }
+}
+
+/// The quickest interface, of those that `-x` and `-d` allow, that reaches one on the other side.
+fn choose(session: &mut Session, worker: &Worker) -> Result<(Interface, Address)> {
+    let (context, params) = (worker.context(), &session.params);
+    let device = params.device.as_deref();
+    let named = params.transport.as_deref().map(|name| context.find_resource(name, device));
+    let transport = named.transpose()?.map(|(_, resource)| resource.transport);
+    let (mut interfaces, mut problems) = (Vec::new(), Vec::new());
+    for resource in context.domains().iter().flat_map(|domain| domain.resources()) {
+        if transport.is_some_and(|it| it != resource.transport)
+            || device.is_some_and(|it| it != resource.device)
+        {
+            continue;
+        }
+        match excluding_setting(&session.config, &resource) {
+            Some(setting) => {
+                problems.push(format!("{resource}: the setting {setting} excludes it"))
+            }
+            None => match worker.open_interface(&resource) {
+                Ok(interface) => interfaces.push(interface),
+                Err(error) => problems.push(format!("{resource}: {error}")),
+            },
+        }
+    }
+    if interfaces.is_empty() {
+        problems.push("`rucx info -d` lists the transports and devices".into());
+        anyhow::bail!("no interface can be opened: {}", problems.join("; "));
+    }
+    interfaces.sort_by(|a, b| a.attributes().latency_ns.total_cmp(&b.attributes().latency_ns));
+
+    let ours: Vec<_> = interfaces.iter().map(|interface| interface.address().to_bytes()).collect();
+    let theirs = session.exchange(ours)?.into_iter().map(|bytes| Address::from_bytes(&bytes));
+    let theirs = theirs.collect::<Result<Vec<_>, _>>()?;
+    let pairs = (0..interfaces.len()).flat_map(|i| (0..theirs.len()).map(move |j| (i, j)));
+    let mut alike =
+        pairs.filter(|&(i, j)| interfaces[i].resource().transport == theirs[j].transport());
+    let found = alike.find(|&(i, j)| {
+        let reach = interfaces[i].check_reachable(&theirs[j]);
+        reach.map_err(|why| problems.push(format!("{}: {why}", interfaces[i].resource()))).is_ok()
+    });
+    let clients = session.exchange(found)?.map(|(client, server)| (server, client));
+    let chosen = if session.is_client() { found } else { clients };
+    let chosen =
+        chosen.and_then(|(i, j)| Some((interfaces.get(i)?.clone(), theirs.get(j)?.clone())));
+    chosen.with_context(|| format!("no interface reaches the other side: {}", problems.join("; ")))
+}
+
+/// Operations in flight, and the operands that are free for more.
+pub(super) struct Window<T: Send + 'static> {
+    free: Vec<T>,
+    running: VecDeque<Request<T>>,
+}
+
+impl<T: Clone + Send> Window<T> {
+    pub(super) fn new(operand: T, outstanding: usize) -> Self {
+        Self { free: vec![operand; outstanding], running: VecDeque::with_capacity(outstanding) }
+    }
+
+    /// Starts `operation` on a free operand, after waiting for the oldest if there is none.
+    #[inline(always)]
+    pub(super) fn start(
+        &mut self,
+        link: &Link,
+        mut operation: impl FnMut(T) -> Result<Request<T>, Failed<T>>,
+    ) -> Result<()> {
+        let mut operand = self.free.pop();
+        if let Some(oldest) = self.running.pop_front_if(|_| operand.is_none()) {
+            operand = Some(link.finish(oldest)?);
+        }
+        let request = link.post(|| {
+            let free = operand.take().expect("each operand is free or running");
+            operation(free).map_err(|failed| {
+                let (error, free) = failed.into_parts();
+                operand = Some(free);
+                error
+            })
+        })?;
+        self.running.push_back(request);
+        Ok(())
+    }
+
+    /// Waits for all operations, and returns every operand.
+    pub(super) fn drain(&mut self, link: &Link) -> Result<&[T]> {
+        while let Some(request) = self.running.pop_front() {
+            self.free.push(link.finish(request)?);
+        }
+        Ok(&self.free)
+    }
+}
+
+/// The pieces that `-s` lists, as ranges of `memory`, without their first `skip` bytes.
+pub(super) fn pieces(memory: &RegionSlice, size: &Size, skip: usize) -> Result<Vec<RegionSlice>> {
+    let ranges = size.ranges().map(|range| range.start.max(skip)..range.end);
+    let ranges = ranges.filter(|range| range.start < range.end);
+    Ok(ranges
+        .map(|range| memory.slice(range.start - skip, range.len()))
+        .collect::<Result<_, _>>()?)
+}
+
+/// Writes the pattern of `seed` to `memory` or, with no seed, clears it.
+pub(super) fn fill(memory: &RegionSlice, seed: Option<u64>) -> Result<()> {
+    let mut bytes = vec![0; memory.len()];
+    seed.into_iter().for_each(|seed| pattern::fill(&mut bytes, seed));
+    Ok(memory.write(0, &bytes)?)
+}
+
+/// Checks that the first `len` bytes of `memory` hold the pattern of `seed`.
+pub(super) fn check(memory: &RegionSlice, len: usize, seed: u64) -> Result<()> {
+    let mut bytes = vec![0; len];
+    memory.read(0, &mut bytes)?;
+    pattern::check(&bytes, seed)
+}
