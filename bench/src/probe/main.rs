@@ -1,0 +1,118 @@
+//! `rucx-probe`: the machine's limits, and the figures of rucx that `rucx perftest` does not take.
+//!
+//! Each probe prints one line of JSON, with `rucx perftest`'s field names where they apply.
+
+mod cores;
+mod failure;
+mod memory;
+mod socket;
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::Parser;
+use rucx_bench::IdlePeers;
+use rucx_ucs::config::{parse_duration, parse_size};
+use serde_json::{Value, json};
+
+use cores::Bench;
+
+/// Long enough to outvote a few interrupted batches, and short beside a run.
+const PLACEMENT_TIME: Duration = Duration::from_millis(8);
+
+/// Probe the machine's limits
+#[derive(Debug, Parser)]
+struct Args {
+    /// The two CPUs to use
+    #[arg(short, value_name = "FIRST,SECOND", value_delimiter = ',')]
+    cpus: Vec<usize>,
+
+    /// About how long to measure
+    #[arg(long, value_parser = parse_duration, default_value = "200ms")]
+    time: Duration,
+
+    #[command(subcommand)]
+    probe: Probe,
+}
+
+#[derive(Debug, clap::Args)]
+struct Size {
+    #[arg(value_parser = parse_size)]
+    bytes: usize,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Probe {
+    /// How far apart the two cores are right now
+    Placement,
+    /// One-way time of a message in a polled cache line
+    Line,
+    /// 8-byte messages a second, one to a cache line
+    Ring,
+    /// One core's copy
+    Memcpy(Size),
+    /// Two cores copying into and out of a small ring at once
+    PipelinedCopy(Size),
+    /// One-way time through a polled loopback socket
+    TcpLatency(Size),
+    /// Bandwidth of a polled loopback socket
+    TcpStream(Size),
+    /// The cost of uct's progress with this many idle peers on shm
+    IdleProgress { peers: usize },
+    /// Time from SIGKILL of a peer to the error callback
+    KilledPeer { transport: String },
+    #[command(hide = true)]
+    Victim,
+}
+
+fn main() {
+    match run(Args::parse()) {
+        Ok(figures) => println!("{figures}"),
+        Err(error) => fail(&error),
+    }
+}
+
+fn fail(error: &anyhow::Error) -> ! {
+    eprintln!("rucx-probe: {error:#}");
+    std::process::exit(1)
+}
+
+fn run(Args { cpus, time, probe }: Args) -> Result<Value> {
+    let cpus = match cpus[..] {
+        [] => rucx_ucs::cpus::two_apart()?,
+        [first, second] => [first, second],
+        _ => bail!("-c takes two CPUs"),
+    };
+    let bench = Bench { cpus, time };
+    let per_message = |bytes: usize, ns: f64| json!({ "bytes": bytes, "mean_us": ns / 1e3, "gb_per_s": bytes as f64 / ns, "million_per_s": 1e3 / ns });
+    Ok(match probe {
+        Probe::Placement => {
+            let batches = memory::line(Bench { cpus, time: PLACEMENT_TIME })?;
+            let line_ns = batches.median_ns(memory::LINE_BATCH);
+            json!({ "first_cpu": cpus[0], "second_cpu": cpus[1], "line_ns": line_ns })
+        }
+        Probe::Line => per_message(8, memory::line(bench)?.mean_ns(memory::LINE_BATCH)),
+        Probe::Ring => per_message(8, memory::ring(bench)?),
+        Probe::Memcpy(Size { bytes }) => per_message(bytes, memory::memcpy(bench, bytes)?),
+        Probe::PipelinedCopy(Size { bytes }) => {
+            per_message(bytes, memory::pipelined_copy(bench, bytes)?)
+        }
+        Probe::TcpLatency(Size { bytes }) => per_message(bytes, socket::latency(bench, bytes)?),
+        Probe::TcpStream(Size { bytes }) => per_message(bytes, socket::stream(bench, bytes)?),
+        Probe::IdleProgress { peers } => {
+            const BATCH: u64 = 10_000;
+            let peers = IdlePeers::connect("shm", peers)?;
+            let batches = bench.alone(|_| {
+                (0..BATCH).for_each(|_| _ = peers.worker().progress());
+                Ok(())
+            })?;
+            json!({ "ns": batches.median_ns(BATCH) })
+        }
+        Probe::KilledPeer { transport } => {
+            let times = failure::killed_peer(&transport)?;
+            let millis = |index: usize| times[index].as_secs_f64() * 1e3;
+            json!({ "median_ms": millis(times.len() / 2), "worst_ms": millis(times.len() - 1) })
+        }
+        Probe::Victim => failure::victim().map(|()| Value::Null)?,
+    })
+}
