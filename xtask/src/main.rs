@@ -2,6 +2,7 @@
 //!
 //! Each task is a module with an `Args` struct and a `run` function.
 
+mod bench;
 mod bindgen;
 mod install;
 mod paths;
@@ -17,6 +18,7 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask", about = "The project's chores")]
 enum Task {
     Test(test::Args),
+    Bench(bench::Args),
     /// Install the Debian packages and peers that tests and benchmarks use
     Install(install::Args),
     /// Regenerate the checked-in bindings
@@ -27,6 +29,7 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(args) => Ok(test::run(&args)),
+        Task::Bench(args) => bench::run(&args),
         Task::Install(args) => install::run(&args),
         Task::Bindgen(args) => bindgen::run(&args),
         Task::Vm(args) => Ok(vm::run(&args)),
