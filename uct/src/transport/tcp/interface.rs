@@ -235,7 +235,7 @@ impl Transport for Tcp {
         drop(link);
         if lingers {
             outbox.withdraw_streams();
-            linger::close(&self.async_context, socket, outbox, self.failure_timeout);
+            linger::close(&self.async_context, socket, outbox);
         } else {
             // A forked child may hold a copy. This fails only if the connection is gone already.
             _ = socket.shutdown(Shutdown::Write);

@@ -2,7 +2,8 @@
 //!
 //! Bytes that reach a closed socket have the kernel reset the connection and drop what it still
 //! holds. So a socket with anything undelivered stays open on the async context, which writes the
-//! rest and discards what comes, until the peer closes its end or stops taking bytes.
+//! rest and discards what comes, until all is delivered or the connection ends. A peer that is slow
+//! to read is alive, so there is no timeout.
 
 use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,8 +14,11 @@ use rucx_ucs::{AsyncContext, Interest, Result, Timer, Watch};
 use super::outbox::Outbox;
 use super::sys;
 
-const FIRST_CHECK: Duration = Duration::from_millis(1);
-const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
+/// No event says that the kernel's queue has emptied. Checks start this far apart.
+const CHECK_PAUSE: Duration = Duration::from_millis(1);
+/// This long after the goodbye, the peer has heard it and stopped writing, so the kernel can be left
+/// to deliver the rest. A context that ends sooner waits for that, or for the delivery.
+const GOODBYE_TIME: Duration = Duration::from_millis(200);
 /// The most reads in a row, so that a peer that keeps sending holds nobody up.
 const MAX_READS: usize = 256;
 
@@ -22,15 +26,14 @@ struct Lingering {
     socket: Arc<TcpStream>,
     outbox: Outbox,
     since: Instant,
-    patience: Duration,
     /// The handlers own this state, so dropping them ends it.
     handlers: Option<(Watch, Timer)>,
 }
 
 /// `outbox` must hold no loans.
-pub(super) fn close(events: &AsyncContext, socket: TcpStream, outbox: Outbox, patience: Duration) {
-    let (socket, patience) = (Arc::new(socket), patience.min(LONGEST_PATIENCE));
-    let mut state = Lingering { socket, outbox, since: Instant::now(), patience, handlers: None };
+pub(super) fn close(events: &AsyncContext, socket: TcpStream, outbox: Outbox) {
+    let (socket, since) = (Arc::new(socket), Instant::now());
+    let mut state = Lingering { socket, outbox, since, handlers: None };
     if state.attend()
         && let Err(error) = linger(events, state)
     {
@@ -47,7 +50,7 @@ fn linger(events: &AsyncContext, state: Lingering) -> Result<()> {
     let mut locked = state.lock().unwrap_or_else(PoisonError::into_inner);
     let watch = events.watch(Arc::clone(&locked.socket), locked.interest(), handler())?;
     let timer = events.timer(handler());
-    timer.fire_at(Instant::now() + FIRST_CHECK);
+    timer.fire_at(Instant::now() + CHECK_PAUSE);
     locked.handlers = Some((watch, timer));
     Ok(())
 }
@@ -55,10 +58,8 @@ fn linger(events: &AsyncContext, state: Lingering) -> Result<()> {
 impl Lingering {
     fn step(&mut self) {
         let Some((watch, timer)) = self.handlers.take() else { return };
-        let waited = self.since.elapsed();
-        if self.attend() && waited < self.patience && watch.set_interest(self.interest()).is_ok() {
-            // No event says that the kernel's queue has emptied.
-            timer.fire_at(self.since + (2 * waited + FIRST_CHECK).min(self.patience));
+        if self.attend() && watch.set_interest(self.interest()).is_ok() {
+            timer.fire_at(Instant::now() + self.since.elapsed().max(CHECK_PAUSE));
             self.handlers = Some((watch, timer));
         }
     }
@@ -69,15 +70,12 @@ impl Lingering {
 
     /// Says whether there is a reason to stay.
     fn attend(&mut self) -> bool {
-        match self.outbox.write(&self.socket) {
-            Ok(true) => self.since = Instant::now(),
-            Ok(false) => {}
-            Err(_) => return false,
-        }
-        self.discard_input() && (!self.outbox.is_written() || sys::has_undelivered(&self.socket))
+        self.outbox.write(&self.socket).is_ok()
+            && self.discard_input()
+            && (!self.outbox.is_written() || sys::has_undelivered(&self.socket))
     }
 
-    /// Says whether the peer's end is still open.
+    /// Says whether the peer's end is still open. Unread bytes would turn the close into a reset.
     fn discard_input(&self) -> bool {
         let mut scrap = [0; 16 << 10];
         for _ in 0..MAX_READS {
@@ -93,8 +91,10 @@ impl Lingering {
 
 impl Drop for Lingering {
     fn drop(&mut self) {
-        // Unread bytes would turn the close into a reset.
-        self.discard_input();
+        // It still has its handlers only if the context is ending.
+        while self.handlers.is_some() && self.attend() && self.since.elapsed() < GOODBYE_TIME {
+            std::thread::sleep(CHECK_PAUSE);
+        }
         // A forked child may hold a copy. This fails only if the connection is gone already.
         _ = self.socket.shutdown(Shutdown::Write);
     }

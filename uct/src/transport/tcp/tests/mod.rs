@@ -82,7 +82,11 @@ impl Node {
     }
 
     fn with(config: &Config, options: InterfaceOptions) -> Self {
-        let mut core = Core::new(&Context::with_config(config.clone()).unwrap()).unwrap();
+        Self::in_context(&Context::with_config(config.clone()).unwrap(), options)
+    }
+
+    fn in_context(context: &Context, options: InterfaceOptions) -> Self {
+        let mut core = Core::new(context).unwrap();
         let interface = core.open_interface(options).unwrap();
         Self { core, interface, log: Log::default() }
     }
