@@ -5,6 +5,7 @@
 mod bench;
 mod bindgen;
 mod install;
+mod isolated;
 mod paths;
 mod shell;
 mod test;

@@ -120,7 +120,7 @@ fn compare(args: &Args) -> Result<ExitCode> {
         if !args.no_build {
             build()?;
         }
-        return lab::rerun_isolated();
+        return crate::isolated::rerun();
     }
 
     let folder = paths::target().join("bench");

@@ -4,9 +4,8 @@
 
 use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::lab::Lab;
 use super::row::{Row, Unit};
@@ -14,7 +13,6 @@ use crate::install::Peer;
 
 /// Each run takes a new port, since the last one may linger.
 static NEXT_PORT: AtomicU16 = AtomicU16::new(14_000);
-const STARTUP: Duration = Duration::from_secs(30);
 
 /// A label, and the variables that it stands for.
 pub(super) type Settings = (&'static str, &'static str);
@@ -68,15 +66,7 @@ fn mean_us(lab: &Lab, variables: &str, arguments: &str, iterations: u64) -> Resu
         command.args(common.split(' '));
         command
     };
-    let server = lab.start(&mut side(lab.cpus[0]))?;
-    let started = Instant::now();
-    while !is_listening(port) {
-        if server.has_ended() {
-            return Err(server.finish().err().context("ucx_perftest ended without a client")?);
-        }
-        ensure!(started.elapsed() < STARTUP, "ucx_perftest does not listen on port {port}");
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    let server = lab.start(&mut side(lab.cpus[0]))?.listening_on(port)?;
     let csv = lab.output(side(lab.cpus[1]).arg("127.0.0.1"))?;
     server.finish()?;
     parse(&csv).with_context(|| format!("cannot read ucx_perftest's output: {csv:?}"))
@@ -91,11 +81,6 @@ fn parse(csv: &str) -> Option<f64> {
         return None;
     };
     Some(if latency < 10.0 { 1e6 / rate } else { latency })
-}
-
-fn is_listening(port: u16) -> bool {
-    let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap_or_default();
-    sockets.contains(&format!(":{port:04X} 00000000:0000 0A"))
 }
 
 #[cfg(test)]

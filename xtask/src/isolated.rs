@@ -1,0 +1,159 @@
+//! Running other people's programs: in a network namespace that leads nowhere, with a time limit.
+
+use std::ffi::OsStr;
+use std::io::Read;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, killpg};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::Pid;
+
+use crate::paths;
+use crate::shell::Run;
+
+/// Peers listen on every interface, and MPI launchers want one besides loopback. Some list them
+/// from sysfs, which must be mounted afresh.
+const NAMESPACE_SETUP: &str = "mount -t sysfs sysfs /sys
+ip link set lo up
+ip link add test0 type veth peer name test1
+ip address add 10.77.0.1/24 dev test0
+ip link set test0 up
+ip link set test1 up
+exec \"$@\"";
+
+/// Runs this same command again, with `--isolated`, in a network namespace of its own.
+pub(crate) fn rerun() -> Result<ExitCode> {
+    let ip = paths::program("ip").context("a network namespace needs `ip`; install iproute2")?;
+    let mut unshare = Command::new("unshare");
+    unshare.args(["--net", "--mount"]);
+    unshare.args((!nix::unistd::geteuid().is_root()).then_some("--map-root-user"));
+    let setup = NAMESPACE_SETUP.replace("\nip ", "\n\"$0\" ");
+    unshare.args(["sh", "-ec", &setup]).arg(ip).arg(std::env::current_exe()?);
+    let error = unshare.args(std::env::args_os().skip(1)).arg("--isolated").exec();
+    Err(error).context("a network namespace needs `unshare`, from util-linux")
+}
+
+/// Any program, without the settings of rucx and UCX that the environment may hold.
+pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in std::env::vars_os() {
+        if ["RUCX_", "UCX_"].iter().any(|it| name.to_string_lossy().starts_with(it)) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// A program with a time limit. It ends, with all that it has started, when this is dropped.
+pub(crate) struct Running {
+    child: Child,
+    name: String,
+    patience: Duration,
+    is_reaped: bool,
+}
+
+impl Running {
+    pub(crate) fn start(command: &mut Command, patience: Duration) -> Result<Self> {
+        let name = command.describe();
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let child = command.process_group(0).spawn();
+        let child = child.with_context(|| format!("cannot start `{name}`"))?;
+        Ok(Self { child, name, patience, is_reaped: false })
+    }
+
+    /// Waits until something in this namespace listens on the TCP port.
+    pub(crate) fn listening_on(self, port: u16) -> Result<Self> {
+        let started = Instant::now();
+        let has_listener = |table| {
+            let sockets = std::fs::read_to_string(table).unwrap_or_default();
+            sockets.lines().any(|line| {
+                line.contains(&format!(":{port:04X} 0000")) && line.contains(":0000 0A")
+            })
+        };
+        while !["/proc/net/tcp", "/proc/net/tcp6"].into_iter().any(has_listener) {
+            if self.has_ended() {
+                return Err(self.finish().err().context("a server ended without a client")?);
+            }
+            ensure!(started.elapsed() < self.patience, "`{}` does not listen on {port}", self.name);
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(self)
+    }
+
+    fn group(&self) -> Pid {
+        Pid::from_raw(self.child.id() as i32)
+    }
+
+    fn has_ended(&self) -> bool {
+        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | WaitPidFlag::WNOHANG;
+        !waitid(Id::Pid(self.group()), flags).is_ok_and(|status| status.pid().is_none())
+    }
+
+    /// The standard output of the program, which must succeed in time.
+    pub(crate) fn finish(self) -> Result<String> {
+        Ok(self.wait()?.succeeded()?.stdout)
+    }
+
+    /// Waits for the program to end, in whichever way, and in time.
+    pub(crate) fn wait(mut self) -> Result<Ended> {
+        fn read(pipe: Option<impl Read>) -> String {
+            pipe.and_then(|pipe| std::io::read_to_string(pipe).ok()).unwrap_or_default()
+        }
+        let (group, patience) = (self.group(), self.patience);
+        let (stdout, stderr) = (self.child.stdout.take(), self.child.stderr.take());
+        let (done, waiting) = mpsc::channel::<()>();
+        let (stdout, stderr, has_hung) = thread::scope(|scope| {
+            let has_hung = scope.spawn(move || {
+                waiting.recv_timeout(patience) == Err(RecvTimeoutError::Timeout)
+                    && killpg(group, Signal::SIGKILL).is_ok()
+            });
+            let stderr = scope.spawn(|| read(stderr));
+            let (stdout, stderr) = (read(stdout), stderr.join().unwrap_or_default());
+            let _ = waitid(Id::Pid(group), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT);
+            drop(done);
+            (stdout, stderr, has_hung.join().unwrap_or(false))
+        });
+        let (status, name, limit) = (self.end()?, self.name.clone(), patience.as_secs());
+        ensure!(!has_hung, "`{name}` had not ended after {limit} s: {stdout}{stderr}");
+        Ok(Ended { name, status, stdout, stderr })
+    }
+
+    fn end(&mut self) -> std::io::Result<ExitStatus> {
+        // Until its leader is reaped, the group's id cannot be anybody else's.
+        if !std::mem::replace(&mut self.is_reaped, true) {
+            let _ = killpg(self.group(), Signal::SIGKILL);
+        }
+        self.child.wait()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.end();
+    }
+}
+
+pub(crate) struct Ended {
+    name: String,
+    pub(crate) status: ExitStatus,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Ended {
+    /// Fails, with all that the program printed, unless it exited with 0.
+    pub(crate) fn succeeded(self) -> Result<Self> {
+        let Self { name, status, stdout, stderr } = &self;
+        ensure!(
+            status.success(),
+            "`{name}` failed ({status}): {}",
+            [stderr.trim(), stdout.trim()].join("\n")
+        );
+        Ok(self)
+    }
+}
