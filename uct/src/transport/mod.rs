@@ -9,6 +9,7 @@ mod per_endpoint;
 mod rc;
 mod shm;
 mod tcp;
+mod ud;
 
 pub(crate) use contract::{
     Arrival, Component, Domain, Events, Opened, Pieces, Remote, Report, Setup, Transport,
@@ -47,6 +48,7 @@ backends! { $
     Shm(shm::Shm),
     Tcp(tcp::Tcp),
     Rc(rc::Rc),
+    Ud(ud::Ud),
 }
 
 impl Backend {

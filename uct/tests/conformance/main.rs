@@ -59,3 +59,4 @@ conformance!(shm = "shm": connections failure rma atomics immediates signalling)
 conformance!(tcp = "tcp": connections failure rma atomics immediates signalling);
 conformance!(rc = "rc": connections failure rma atomics immediates signalling);
 conformance!(rc_without_atomics = "rc IB_ATOMICS=no": rma immediates signalling);
+conformance!(ud = "ud": connections failure);

@@ -13,7 +13,7 @@ const FAILURE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than anything that may wait, and shorter than a wait that only a deadline ends.
 const NOTICED_WITHIN: Duration = Duration::from_secs(3 * FAILURE_TIMEOUT.as_secs());
 
-fn impatient(transport: &str, port: &str) -> Side {
+pub(crate) fn impatient(transport: &str, port: &str) -> Side {
     let config = Config::default()
         .with("FAILURE_TIMEOUT", &format!("{}s", FAILURE_TIMEOUT.as_secs()))
         .unwrap();
@@ -21,10 +21,10 @@ fn impatient(transport: &str, port: &str) -> Side {
 }
 
 /// The guest's cable, unplugged until this is dropped.
-struct Unplugged;
+pub(crate) struct Unplugged;
 
 impl Unplugged {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self::set("down");
         Self
     }
@@ -65,6 +65,7 @@ macro_rules! require_cable {
         ports
     }};
 }
+pub(crate) use require_cable;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Departure {

@@ -1,6 +1,7 @@
 //! What the conformance suite cannot say about the transports that use an RDMA adapter.
 
 mod costs;
+mod datagrams;
 mod failures;
 mod memory;
 mod queues;
@@ -10,4 +11,4 @@ mod side;
 #[global_allocator]
 static ALLOCATOR: rucx_testkit::CountingAllocator = rucx_testkit::CountingAllocator;
 
-const TRANSPORTS: &[&str] = &["rc"];
+const TRANSPORTS: &[&str] = &["rc", "ud"];

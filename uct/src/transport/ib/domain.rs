@@ -11,12 +11,12 @@ use super::memory::{MemoryRegion, Permissions};
 use super::port::Port;
 use super::queues::Queues;
 use crate::memory::Pin;
-use crate::transport::{Domain, Opened, Setup, rc};
+use crate::transport::{Domain, Opened, Setup, rc, ud};
 use crate::{
     Access, Context, DomainAttributes, DomainFlags, Region, RemoteKey, Resource, Signaller,
 };
 
-pub(crate) const TRANSPORTS: &[&str] = &["rc"];
+pub(crate) const TRANSPORTS: &[&str] = &["rc", "ud"];
 
 pub(crate) struct IbDomain {
     /// Random. Keys and spans name the domain by it.
@@ -141,7 +141,8 @@ impl Domain for IbDomain {
         let gid_index = setup.context.config().ib_gid_index();
         let port = Port::query(&self.device, number.ok_or(Status::NoDevice)?, gid_index)?;
         let resource = setup.resource;
-        rc::open(self, &port, setup).map_err(|error| error.context(resource))
+        let open = if resource.transport == "rc" { rc::open } else { ud::open };
+        open(self, &port, setup).map_err(|error| error.context(resource))
     }
 }
 

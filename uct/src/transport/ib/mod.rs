@@ -25,7 +25,7 @@ pub(super) use self::device::{Atomics, Device};
 pub(super) use self::domain::{IbDomain, TRANSPORTS, discover};
 pub(super) use self::events::{DeviceEvent, Inbox};
 pub(super) use self::memory::Permissions;
-pub(super) use self::path::{Path, PortAddress};
+pub(super) use self::path::PortAddress;
 pub(super) use self::pool::{BufferPool, Chunk, PoolShape, Slot};
 pub(super) use self::port::Port;
 pub(super) use self::queue_pair::{Pairing, QueuePair, RETRIES, SendLimits};

@@ -77,14 +77,24 @@ impl QueuePair {
     /// A datagram queue pair that is ready to send and receive.
     pub(crate) fn datagram(queues: &Queues, port: u8, wanted: SendLimits) -> Result<Self> {
         let mut pair = Self::create(queues, sys::IBV_QPT_UD, wanted)?;
-        pair.enter(
+        pair.start_datagram(port).map(|()| pair)
+    }
+
+    /// Makes a datagram queue pair that has failed ready again. It keeps its number, and its
+    /// outstanding requests end without a completion.
+    pub(crate) fn restart_datagram(&mut self, port: u8) -> Result<()> {
+        self.enter(sys::IBV_QPS_RESET, Default::default(), 0)?;
+        self.start_datagram(port)
+    }
+
+    fn start_datagram(&mut self, port: u8) -> Result<()> {
+        self.enter(
             sys::IBV_QPS_INIT,
             sys::ibv_qp_attr { port_num: port, qkey: QUEUE_KEY, ..Default::default() },
             sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_QKEY,
         )?;
-        pair.enter(sys::IBV_QPS_RTR, Default::default(), 0)?;
-        pair.enter(sys::IBV_QPS_RTS, Default::default(), sys::IBV_QP_SQ_PSN)?;
-        Ok(pair)
+        self.enter(sys::IBV_QPS_RTR, Default::default(), 0)?;
+        self.enter(sys::IBV_QPS_RTS, Default::default(), sys::IBV_QP_SQ_PSN)
     }
 
     fn create(queues: &Queues, kind: sys::ibv_qp_type, wanted: SendLimits) -> Result<Self> {

@@ -73,12 +73,6 @@ impl Arrival {
             // SAFETY: both members of the union are 32-bit integers.
             .then(|| u32::from_be(unsafe { entry.__bindgen_anon_1.imm_data }))
     }
-
-    /// The number of the queue pair that sent a datagram.
-    #[inline]
-    pub(crate) fn source_queue_pair(&self) -> u32 {
-        self.completion.0.src_qp
-    }
 }
 
 /// The receiving side of all the queue pairs of an interface.

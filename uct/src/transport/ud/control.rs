@@ -1,0 +1,189 @@
+//! What travels over the control connection: a greeting each way, and later [`Control`] packets.
+//!
+//! It is handled on the async thread, so it works while the worker does not poll.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use rucx_ucs::wire::{Reader, random};
+use rucx_ucs::{Config, Error, Result, Status};
+use rustc_hash::FxHashMap;
+
+use super::outlet::Destination;
+use super::reliable::Origin;
+use crate::ConnectOptions;
+use crate::link::{Negotiator, Opaque, Packet, Reaction};
+use crate::transport::ib::{AddressHandle, Device, Port, PortAddress};
+
+const MARK: u8 = b'U';
+const VERSION: u8 = 1;
+
+/// A packet on an established connection.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Control {
+    /// From a stalled sender to the channel with this label. The async thread answers with a
+    /// `Receipt`, and the worker with `Polling` when it next receives.
+    Question(u64),
+    /// Every message before this one has arrived.
+    Receipt(u32),
+    Polling,
+    /// An unacknowledged message of a side that is closing, and its sequence number.
+    Leftover(u32, Vec<u8>),
+}
+
+impl Control {
+    pub(super) fn pack(&self) -> Packet {
+        Packet::from(match self {
+            Self::Question(label) => [&b"Q"[..], &label.to_le_bytes()].concat(),
+            Self::Receipt(next) => [&b"R"[..], &next.to_le_bytes()].concat(),
+            Self::Polling => b"P".to_vec(),
+            Self::Leftover(sequence, message) => {
+                [&b"L"[..], &sequence.to_le_bytes(), message].concat()
+            }
+        })
+    }
+
+    fn unpack(bytes: &[u8]) -> Result<Self> {
+        let mut reader = Reader::new(bytes, "ud control packet");
+        Ok(match reader.u8()? {
+            b'Q' => Self::Question(reader.u64()?),
+            b'R' => Self::Receipt(reader.u32()?),
+            b'P' => Self::Polling,
+            b'L' => Self::Leftover(reader.u32()?, reader.rest().to_vec()),
+            _ => return Err(reader.malformed("is of an unknown kind")),
+        })
+    }
+}
+
+/// A connection on its way to the worker.
+pub(super) struct Session {
+    pub(super) ours: Origin,
+    pub(super) theirs: Origin,
+    pub(super) destination: Destination,
+    /// Where the worker keeps its channel's receipt, for the async thread to read.
+    pub(super) receipt: Arc<AtomicU32>,
+}
+
+/// What one side says about itself.
+struct Greeting {
+    port: PortAddress,
+    queue_pair: u32,
+    origin: Origin,
+}
+
+pub(super) struct Handshake {
+    device: Arc<Device>,
+    port: u8,
+    gid_index: Option<u32>,
+    /// The MTU that the interface's buffers and attributes were made for.
+    mtu: usize,
+    queue_pair: u32,
+    receipts: Mutex<FxHashMap<u64, Weak<AtomicU32>>>,
+}
+
+impl Handshake {
+    pub(super) fn new(device: &Arc<Device>, port: &Port, queue_pair: u32, config: &Config) -> Self {
+        let (device, gid_index, mtu) = (device.clone(), config.ib_gid_index(), port.address.mtu());
+        Self { device, port: port.number, gid_index, mtu, queue_pair, receipts: Mutex::default() }
+    }
+
+    /// The port as it is now, unless it is down.
+    pub(super) fn port(&self) -> Result<Port> {
+        Port::query(&self.device, self.port, self.gid_index)
+    }
+
+    fn greeting(&self) -> Result<Greeting> {
+        let port = self.port().map_err(|error| error.with_status(Status::Unreachable))?;
+        let origin =
+            Origin { label: u64::from_ne_bytes(random()?), first: u32::from_ne_bytes(random()?) };
+        Ok(Greeting { port: port.address, queue_pair: self.queue_pair, origin })
+    }
+
+    fn session(&self, own: &Greeting, peer: &[u8]) -> Result<Opaque> {
+        let peer = Greeting::unpack(peer)?;
+        let path = own.port.path_to(self.port, &peer.port)?;
+        if path.mtu() < self.mtu {
+            let (here, there) = (self.mtu, path.mtu());
+            let cause =
+                format!("ud needs one MTU on both ports, and they have {here} and {there}; use rc");
+            return Err(Error::new(Status::Unreachable, cause));
+        }
+        let destination =
+            Destination::new(AddressHandle::new(&self.device, &path)?, peer.queue_pair);
+        let receipt = Arc::new(AtomicU32::new(peer.origin.first));
+        let mut receipts = self.receipts();
+        if receipts.len() == receipts.capacity() {
+            receipts.retain(|_, receipt| receipt.strong_count() > 0);
+        }
+        receipts.insert(own.origin.label, Arc::downgrade(&receipt));
+        Ok(Box::new(Session { ours: own.origin, theirs: peer.origin, destination, receipt }))
+    }
+
+    fn receipts(&self) -> MutexGuard<'_, FxHashMap<u64, Weak<AtomicU32>>> {
+        self.receipts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Negotiator for Handshake {
+    fn offer(&self, _: &ConnectOptions) -> Result<(Opaque, Packet)> {
+        let own = self.greeting()?;
+        let packet = own.pack();
+        Ok((Box::new(own), packet))
+    }
+
+    fn answer(&self, offer: Packet) -> Result<(Opaque, Packet)> {
+        let own = self.greeting()?;
+        Ok((self.session(&own, &offer.bytes)?, own.pack()))
+    }
+
+    fn finish(&self, state: Opaque, answer: Packet) -> Result<Opaque> {
+        self.session(state.downcast_ref().expect("`offer` made a greeting"), &answer.bytes)
+    }
+
+    fn control(&self, packet: Packet) -> Result<Reaction> {
+        let control = Control::unpack(&packet.bytes)?;
+        let receipt = match control {
+            Control::Question(label) => self.receipts().get(&label).and_then(Weak::upgrade),
+            _ => None,
+        };
+        let reply = receipt.map(|receipt| Control::Receipt(receipt.load(Relaxed)).pack());
+        Ok(Reaction { reply, notice: Some(Box::new(control)) })
+    }
+}
+
+impl Greeting {
+    fn pack(&self) -> Packet {
+        let mut bytes = vec![MARK, VERSION];
+        self.port.write(&mut bytes);
+        bytes.extend(self.queue_pair.to_le_bytes());
+        bytes.extend(self.origin.label.to_le_bytes());
+        bytes.extend(self.origin.first.to_le_bytes());
+        bytes.into()
+    }
+
+    fn unpack(bytes: &[u8]) -> Result<Self> {
+        let mut reader = Reader::new(bytes, "ud greeting");
+        reader.expect_format(MARK, VERSION)?;
+        let (port, queue_pair) = (PortAddress::read(&mut reader)?, reader.u32()? & 0xff_ffff);
+        Ok(Self { port, queue_pair, origin: Origin { label: reader.u64()?, first: reader.u32()? } })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_packets_survive_packing_and_no_truncation_does() {
+        for control in [
+            Control::Question(1),
+            Control::Receipt(2),
+            Control::Polling,
+            Control::Leftover(3, Vec::new()),
+        ] {
+            let bytes = control.pack().bytes;
+            assert_eq!(Control::unpack(&bytes).unwrap(), control);
+            assert!((0..bytes.len()).all(|len| Control::unpack(&bytes[..len]).is_err()));
+        }
+    }
+}
