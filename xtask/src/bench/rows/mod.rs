@@ -1,9 +1,10 @@
 //! The rows of the table. A layer is one module, and one entry in [`all`].
 
+mod indexer;
 mod uct;
 
 use super::row::Row;
 
 pub(super) fn all() -> Vec<Row> {
-    [uct::rows].into_iter().flat_map(|rows| rows()).collect()
+    [uct::rows, indexer::rows].into_iter().flat_map(|rows| rows()).collect()
 }
