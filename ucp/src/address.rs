@@ -1,0 +1,118 @@
+//! A worker's address: that of each of its interfaces.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use rucx_ucs::wire::{Reader, put_block};
+use rucx_ucs::{Error, Result, Status};
+
+const MARK: u8 = b'W';
+const VERSION: u8 = 1;
+
+/// Where a worker is, with the secret that lets a peer connect to it.
+///
+/// It travels as [bytes](Self::to_bytes), or as the hexadecimal text that `Display` and `FromStr` use.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Address {
+    worker: u64,
+    interfaces: Arc<[Entry]>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Entry {
+    pub(crate) address: rucx_uct::Address,
+    pub(crate) inter_node: bool,
+}
+
+impl Address {
+    pub(crate) fn new(worker: u64, interfaces: impl IntoIterator<Item = Entry>) -> Self {
+        Self { worker, interfaces: interfaces.into_iter().collect() }
+    }
+
+    /// The random id of the worker.
+    pub fn worker_id(&self) -> u64 {
+        self.worker
+    }
+
+    /// The same address without the transports that stay within a host.
+    #[must_use]
+    pub fn network_only(&self) -> Self {
+        Self::new(self.worker, self.interfaces.iter().filter(|entry| entry.inter_node).cloned())
+    }
+
+    /// The addresses of the worker's interfaces on `transport`.
+    pub(crate) fn on<'a>(
+        &'a self,
+        transport: &'a str,
+    ) -> impl Iterator<Item = &'a rucx_uct::Address> {
+        let all = self.interfaces.iter().map(|entry| &entry.address);
+        all.filter(move |address| address.transport() == transport)
+    }
+
+    /// The address as bytes, which carry their version and length.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut body = self.worker.to_le_bytes().to_vec();
+        for entry in self.interfaces.iter() {
+            body.push(entry.inter_node.into());
+            put_block(&mut body, &entry.address.to_bytes());
+        }
+        let mut bytes = vec![MARK, VERSION];
+        put_block(&mut bytes, &body);
+        bytes
+    }
+
+    /// The length of the address that starts with these four bytes.
+    pub fn packed_len(start: [u8; 4]) -> Result<usize> {
+        let mut reader = Reader::new(&start, "worker address");
+        reader.expect_format(MARK, VERSION)?;
+        Ok(start.len() + usize::from(reader.u16()?))
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote. Bytes after its end are ignored.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let mut outer = Reader::new(bytes, "worker address");
+        outer.expect_format(MARK, VERSION)?;
+        let mut body = Reader::new(outer.block()?, "worker address");
+        let (worker, mut interfaces) = (body.u64()?, Vec::new());
+        while !body.rest().is_empty() {
+            let inter_node = body.u8()? != 0;
+            interfaces
+                .push(Entry { inter_node, address: rucx_uct::Address::from_bytes(body.block()?)? });
+        }
+        Ok(Self::new(worker, interfaces))
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_bytes().iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let digit = |byte: &u8| char::from(*byte).to_digit(16);
+        let pairs = text.trim().as_bytes().chunks(2);
+        let bytes: Option<Vec<u8>> =
+            pairs.map(|pair| Some((digit(&pair[0])? << 4 | digit(pair.get(1)?)?) as u8)).collect();
+        let malformed = || {
+            Error::new(
+                Status::InvalidAddr,
+                "a worker address is an even number of hexadecimal digits",
+            )
+        };
+        Self::from_bytes(&bytes.ok_or_else(malformed)?)
+    }
+}
+
+impl fmt::Debug for Address {
+    /// Leaves the secret out.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let transports: Vec<_> =
+            self.interfaces.iter().map(|entry| entry.address.transport()).collect();
+        write!(f, "worker {:016x} on [{}]", self.worker, transports.join(", "))
+    }
+}

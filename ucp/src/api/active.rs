@@ -1,0 +1,226 @@
+//! Active messages: a header and data of any size, which go to a handler on the other side.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::{fmt, slice};
+
+use rucx_ucs::Result;
+use rucx_ucs::mode::{Local, Mode, Storable, Stored};
+use rustc_hash::FxHashMap;
+
+use super::buffer::{RecvBuffer, SendBuffer};
+use super::condition::{Condition, Subject};
+use super::endpoint::Endpoint;
+use super::operation::{Operation, kind};
+use super::worker::{State, Worker};
+use crate::raw::{ActiveHeader, MessageId, MessageInfo, SendMode};
+
+type Handler<M> = Stored<M, dyn FnMut(Message<M>)>;
+
+/// Active messages that have arrived, and their handlers.
+pub(super) struct Inbox<M: Mode> {
+    /// A handler is out of its slot while it runs.
+    handlers: FxHashMap<u16, Option<Handler<M>>>,
+    due: VecDeque<(u16, MessageId)>,
+    unhandled: FxHashMap<u16, VecDeque<MessageId>>,
+    running: bool,
+}
+
+impl<M: Mode> Default for Inbox<M> {
+    fn default() -> Self {
+        let (handlers, due, unhandled) = Default::default();
+        Self { handlers, due, unhandled, running: false }
+    }
+}
+
+impl<M: Mode> Inbox<M> {
+    /// Whether a handler should be run. One runs at a time.
+    #[inline]
+    pub(super) fn is_due(&self) -> bool {
+        !self.due.is_empty() && !self.running
+    }
+
+    pub(super) fn push(&mut self, id: u16, message: MessageId) {
+        if self.handlers.contains_key(&id) {
+            self.due.push_back((id, message));
+        } else {
+            self.unhandled.entry(id).or_default().push_back(message);
+        }
+    }
+}
+
+/// A handler at work. Dropping this puts it back, also if it panicked.
+struct Running<'a, M: Mode> {
+    worker: &'a Worker<M>,
+    id: u16,
+    handler: Option<Handler<M>>,
+}
+
+impl<M: Mode> Drop for Running<'_, M> {
+    fn drop(&mut self) {
+        let inbox = &mut self.worker.lock().inbox;
+        inbox.running = false;
+        if let Some(slot @ None) = inbox.handlers.get_mut(&self.id) {
+            *slot = self.handler.take();
+        }
+    }
+}
+
+impl<M: Mode> Worker<M> {
+    /// Has `handler` called, within [`progress`](Self::progress), with each active message for `id`.
+    ///
+    /// Handlers run one at a time, in the order of arrival, and may use the worker freely. One that
+    /// captures this worker or its endpoints keeps them alive until it is [removed]; the message
+    /// leads to both.
+    ///
+    /// [removed]: Self::remove_handler
+    pub fn set_handler(&self, id: u16, handler: impl FnMut(Message<M>) + Storable<M>) {
+        // SAFETY: the closure is `Storable<M>`, and the box is only called and dropped.
+        let handler = unsafe { Stored::new(Box::new(handler) as Box<dyn FnMut(Message<M>)>) };
+        let mut state = self.lock();
+        let waiting = state.inbox.unhandled.remove(&id).unwrap_or_default();
+        if !waiting.is_empty() {
+            state.inbox.due.extend(waiting.into_iter().map(|message| (id, message)));
+            state.core.signaller().signal();
+        }
+        let _previous = state.inbox.handlers.insert(id, Some(handler));
+        drop(state);
+    }
+
+    /// Undoes [`set_handler`](Self::set_handler).
+    pub fn remove_handler(&self, id: u16) {
+        let mut state = self.lock();
+        let _previous = state.inbox.handlers.remove(&id);
+        for (id, message) in std::mem::take(&mut state.inbox.due) {
+            state.inbox.push(id, message);
+        }
+        drop(state);
+    }
+
+    /// The next active message for an `id` that has no handler. Such messages wait to be taken.
+    pub fn next_message(&self, id: u16) -> Condition<'_, Message<M>, M> {
+        let subject = Subject { message_id: id, ..Subject::default() };
+        Condition::new(self, subject, |worker, state, subject| {
+            let message = state.inbox.unhandled.get_mut(&subject.message_id)?.pop_front()?;
+            Some(Message::new(worker, state, message))
+        })
+    }
+
+    pub(super) fn run_handlers(&self) {
+        loop {
+            let mut state = self.lock();
+            if state.inbox.running {
+                return;
+            }
+            let Some((id, message)) = state.inbox.due.pop_front() else { return };
+            let Ok(message) = Message::new(self, &state, message) else { continue };
+            let handler = state.inbox.handlers.get_mut(&id).and_then(Option::take);
+            state.inbox.running = true;
+            drop(state);
+            let mut running = Running { worker: self, id, handler };
+            if let Some(handler) = &mut running.handler {
+                handler(message);
+            }
+        }
+    }
+}
+
+kind! {
+    /// See [`Endpoint::send_message`].
+    MessageSend<'a> { endpoint: &'a Endpoint<M>, header: ActiveHeader<'a>, mode: SendMode }
+        on endpoint.worker;
+    post(this, core, data) => core.am_send(this.endpoint.id, this.header, data, this.mode)
+}
+
+kind! {
+    /// See [`Message::recv`].
+    MessageRecv<'a> { message: &'a Message<M> } on message.endpoint.worker;
+    post(this, core, data) => core.copy_message(this.message.id, data);
+    output(outcome) -> usize => outcome.into_result().map(|(_, len)| len)
+}
+
+impl<M: Mode> Endpoint<M> {
+    /// Sends an active message to the peer's [handler](Worker::set_handler) for `id`.
+    ///
+    /// The header, of at most [`MAX_HEADER`](crate::MAX_HEADER) bytes, is copied when this starts.
+    #[inline]
+    pub fn send_message<'a, B: SendBuffer>(
+        &'a self,
+        id: u16,
+        header: &'a [u8],
+        data: B,
+    ) -> Operation<MessageSend<'a, M>, B> {
+        let header = ActiveHeader { id, flags: 0, bytes: header };
+        Operation::reading(MessageSend { endpoint: self, header, mode: SendMode::Auto }, data)
+    }
+}
+
+impl<M: Mode, B> Operation<MessageSend<'_, M>, B> {
+    /// Sends the data with the header, however large, so that [`Message::data`] has it.
+    pub fn eager(mut self) -> Self {
+        self.kind.mode = SendMode::Eager;
+        self
+    }
+
+    /// Keeps the data, however small, until the receiver says where it goes.
+    pub fn rendezvous(mut self) -> Self {
+        self.kind.mode = SendMode::Rendezvous;
+        self
+    }
+}
+
+/// An active message that has arrived. It counts against the worker's budget until it is dropped.
+pub struct Message<M: Mode = Local> {
+    endpoint: Endpoint<M>,
+    id: MessageId,
+    info: MessageInfo,
+}
+
+impl<M: Mode> Message<M> {
+    fn new(worker: &Worker<M>, state: &State<M>, id: MessageId) -> Result<Self> {
+        let info = state.core.message(id)?;
+        Ok(Self { endpoint: Endpoint::lent(worker, info.endpoint), id, info })
+    }
+
+    /// The header.
+    pub fn header(&self) -> &[u8] {
+        // SAFETY: the core keeps these bytes unchanged until `drop` releases the message.
+        unsafe { slice::from_raw_parts(self.info.header.as_ptr(), self.info.header_len) }
+    }
+
+    /// The data, unless it is still with the sender, where [`recv`](Self::recv) gets it.
+    pub fn data(&self) -> Option<&[u8]> {
+        // SAFETY: as for the header.
+        self.info.data.map(|data| unsafe { slice::from_raw_parts(data.as_ptr(), self.info.len) })
+    }
+
+    /// The length of the data, wherever it is.
+    pub fn data_len(&self) -> usize {
+        self.info.len
+    }
+
+    /// The endpoint that the message arrived on, for replies. It does not keep the connection open.
+    pub fn endpoint(&self) -> &Endpoint<M> {
+        &self.endpoint
+    }
+
+    /// Gets the data into `buffer`, and yields its length. Data that was still with the sender lands
+    /// there directly, and can be got once.
+    pub fn recv<B: RecvBuffer>(&self, buffer: B) -> Operation<MessageRecv<'_, M>, B> {
+        Operation::writing(MessageRecv { message: self }, buffer)
+    }
+}
+
+impl<M: Mode> Drop for Message<M> {
+    fn drop(&mut self) {
+        self.endpoint.worker.change(|state| state.core.release_message(self.id));
+    }
+}
+
+impl<M: Mode> fmt::Debug for Message<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Message").field("header", &self.header()))
+            .field("data_len", &self.info.len)
+            .finish_non_exhaustive()
+    }
+}

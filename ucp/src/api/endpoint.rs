@@ -1,0 +1,146 @@
+//! The endpoint's handle: connecting, asking how it went, and closing.
+#![allow(unsafe_code)]
+
+use std::fmt;
+
+use rucx_ucs::mode::{Local, Mode};
+use rucx_ucs::{Error, Result};
+
+use super::condition::{Condition, Subject};
+use super::operation::{Operation, kind};
+use super::worker::Worker;
+use crate::raw::EndpointId;
+use crate::{Address, ConnectOptions, EndpointInfo};
+
+/// A two-way connection to another worker. Operations may be posted before it is up.
+///
+/// Clones are the same endpoint. Dropping the last one closes it in the background, as
+/// [`close`](Self::close) does.
+pub struct Endpoint<M: Mode = Local> {
+    pub(super) worker: Worker<M>,
+    pub(super) id: EndpointId,
+    /// The endpoint on which a message arrived is lent out without one.
+    claim: Option<M::Handle<Claim<M>>>,
+}
+
+struct Claim<M: Mode>(Worker<M>, EndpointId);
+
+impl<M: Mode> Drop for Claim<M> {
+    fn drop(&mut self) {
+        self.0.change(|state| state.core.release(self.1));
+    }
+}
+
+impl<M: Mode> Worker<M> {
+    /// Starts to connect to the worker with this address, over the best transport that reaches it.
+    ///
+    /// The peer need not do anything. If it also connects to this worker, its first endpoint is
+    /// paired with the first one made here, its second with the second, and so on.
+    pub fn connect(&self, address: &Address) -> Result<Endpoint<M>> {
+        self.connect_with(address, &ConnectOptions::default())
+    }
+
+    /// [`connect`](Self::connect), with options.
+    pub fn connect_with(&self, address: &Address, options: &ConnectOptions) -> Result<Endpoint<M>> {
+        let id = self.change(|state| state.core.connect(address, options))?;
+        Ok(Endpoint::claiming(self, id))
+    }
+
+    /// Starts to connect to a [`Listener`](crate::Listener) at `host:port`. The socket only makes the introduction:
+    /// data takes the best transport, shared memory included.
+    pub fn dial(&self, listener: impl fmt::Display) -> Result<Endpoint<M>> {
+        self.dial_with(listener, &ConnectOptions::default())
+    }
+
+    /// [`dial`](Self::dial), with options.
+    pub fn dial_with(
+        &self,
+        listener: impl fmt::Display,
+        options: &ConnectOptions,
+    ) -> Result<Endpoint<M>> {
+        let destination = listener.to_string();
+        let id = self.change(|state| state.core.dial(&destination, options))?;
+        Ok(Endpoint::claiming(self, id))
+    }
+}
+
+kind! {
+    /// See [`Endpoint::close`].
+    Close<'a> { endpoint: &'a Endpoint<M> } on endpoint.worker;
+    post(this, core, _) => core.close(this.endpoint.id)
+}
+
+impl<M: Mode> Endpoint<M> {
+    pub(super) fn claiming(worker: &Worker<M>, id: EndpointId) -> Self {
+        Self { worker: worker.clone(), id, claim: Some(M::share(Claim(worker.clone(), id))) }
+    }
+
+    pub(super) fn lent(worker: &Worker<M>, id: EndpointId) -> Self {
+        Self { worker: worker.clone(), id, claim: None }
+    }
+
+    /// The worker that owns this endpoint.
+    pub fn worker(&self) -> &Worker<M> {
+        &self.worker
+    }
+
+    /// A name that no other endpoint of this worker has or will have.
+    pub fn id(&self) -> EndpointId {
+        self.id
+    }
+
+    /// The transport in use, why each better one is not, and the counters.
+    pub fn info(&self) -> Result<EndpointInfo> {
+        self.worker.lock().core.endpoint_info(self.id)
+    }
+
+    /// Why the connection has ended, if it has. [`NotConnected`](crate::Status::NotConnected) means that
+    /// one side closed it, and anything else that it failed.
+    pub fn error(&self) -> Option<Error> {
+        self.worker.lock().core.is_connected(self.id).err()
+    }
+
+    /// Holds once the connection is up, and fails if it cannot be made or has ended.
+    pub fn connected(&self) -> Condition<'_, (), M> {
+        Condition::new(&self.worker, self.subject(), |_, state, subject| {
+            state.core.is_connected(subject.endpoint).map(|up| up.then_some(())).transpose()
+        })
+    }
+
+    /// Holds once the connection has ended, with the [reason](Self::error).
+    pub fn disconnected(&self) -> Condition<'_, Error, M> {
+        Condition::new(&self.worker, self.subject(), |_, state, subject| {
+            state.core.is_connected(subject.endpoint).err().map(Ok)
+        })
+    }
+
+    /// Finishes what has been sent, flushes, and says goodbye. This succeeds if the peer has left.
+    ///
+    /// Receives that are tied to the endpoint and have not matched are cancelled. A peer that made
+    /// its own endpoint with [`connect`](Worker::connect) can go on sending to this worker. If the
+    /// deadline passes, the endpoint is [aborted](Self::abort).
+    pub fn close(&self) -> Operation<Close<'_, M>> {
+        Operation::bare(Close { endpoint: self })
+    }
+
+    /// Ends the connection at once, in both directions. All its operations fail, at both ends.
+    pub fn abort(&self) {
+        self.worker.change(|state| state.core.abort(self.id));
+    }
+
+    fn subject(&self) -> Subject<'static> {
+        Subject { endpoint: self.id, ..Subject::default() }
+    }
+}
+
+impl<M: Mode> Clone for Endpoint<M> {
+    fn clone(&self) -> Self {
+        Self { worker: self.worker.clone(), id: self.id, claim: self.claim.clone() }
+    }
+}
+
+impl<M: Mode> fmt::Debug for Endpoint<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").field("id", &self.id).finish_non_exhaustive()
+    }
+}

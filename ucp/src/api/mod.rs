@@ -1,0 +1,36 @@
+//! The safe API: thin handles on a [`raw::Core`](crate::raw::Core), for one thread or for many.
+
+mod active;
+mod buffer;
+mod condition;
+mod driver;
+mod endpoint;
+mod listener;
+mod operation;
+mod request;
+mod rma;
+mod scope;
+mod stream;
+mod tag;
+mod worker;
+
+pub use self::active::Message;
+pub use self::buffer::{Operand, Packed, Plain, RecvBuffer, SendBuffer, Vectored};
+pub use self::condition::Condition;
+pub use self::driver::ProgressThread;
+pub use self::endpoint::Endpoint;
+pub use self::listener::{ConnectionRequest, Listener};
+pub use self::operation::{Kind, Operation};
+pub use self::request::Request;
+pub use self::scope::{Scope, Scoped};
+pub use self::tag::Matched;
+pub use self::worker::Worker;
+
+/// The kinds of [`Operation`]. Programs seldom need to name them.
+pub mod kind {
+    pub use super::active::{MessageRecv, MessageSend};
+    pub use super::endpoint::Close;
+    pub use super::rma::{Fetch, Flush, FlushAll, Get, Put, Update};
+    pub use super::stream::{StreamRead, StreamReadExact, StreamWrite};
+    pub use super::tag::{MatchedRecv, TagRecv, TagSend};
+}

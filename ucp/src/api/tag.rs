@@ -1,0 +1,145 @@
+//! Tagged messages: a receive takes the oldest message whose tag it selects.
+#![allow(unsafe_code)]
+
+use rucx_ucs::mode::{Local, Mode};
+use rucx_ucs::{Error, Result};
+
+use super::buffer::{RecvBuffer, SendBuffer};
+use super::condition::{Condition, Subject};
+use super::endpoint::Endpoint;
+use super::operation::{Operation, kind};
+use super::worker::Worker;
+use crate::raw::{MessageId, Outcome, SendMode};
+use crate::{Selector, TagInfo};
+
+kind! {
+    /// See [`Endpoint::send`].
+    TagSend<'a> { endpoint: &'a Endpoint<M>, tag: u64, mode: SendMode } on endpoint.worker;
+    post(this, core, data) => core.tag_send(this.endpoint.id, this.tag, data, this.mode)
+}
+
+kind! {
+    /// See [`Worker::recv`].
+    TagRecv<'a> { worker: &'a Worker<M>, selector: Selector } on worker;
+    post(this, core, data) => core.tag_recv(this.selector, data);
+    output(outcome) -> TagInfo => tag_info(outcome)
+}
+
+kind! {
+    /// See [`Matched::recv`].
+    MatchedRecv<'a> { message: &'a Matched<M> } on message.worker;
+    post(this, core, data) => core.recv_message(this.message.id, data);
+    output(outcome) -> TagInfo => tag_info(outcome)
+}
+
+#[inline(always)]
+fn tag_info(outcome: Outcome) -> Result<TagInfo> {
+    outcome.into_result().map(|(tag, len)| TagInfo { tag, len })
+}
+
+impl<M: Mode> Endpoint<M> {
+    /// Sends `buffer` under `tag`. Once this has completed, the message arrives with no further call.
+    ///
+    /// A small message does not wait for a receive to match it; a large one does.
+    #[inline(always)]
+    pub fn send<B: SendBuffer>(&self, tag: u64, buffer: B) -> Operation<TagSend<'_, M>, B> {
+        Operation::reading(TagSend { endpoint: self, tag, mode: SendMode::Auto }, buffer)
+    }
+
+    /// As [`send`](Self::send), but completes only after a receive has matched the message.
+    pub fn send_sync<B: SendBuffer>(&self, tag: u64, buffer: B) -> Operation<TagSend<'_, M>, B> {
+        Operation::reading(TagSend { endpoint: self, tag, mode: SendMode::Synchronous }, buffer)
+    }
+
+    /// As [`Worker::recv`], from this peer only. It fails if the peer closes or dies first.
+    #[inline(always)]
+    pub fn recv<B: RecvBuffer>(
+        &self,
+        selector: impl Into<Selector>,
+        buffer: B,
+    ) -> Operation<TagRecv<'_, M>, B> {
+        self.worker.recv(selector.into().tied_to(self.id), buffer)
+    }
+
+    /// As [`Worker::probe`], from this peer only. It fails if the peer closes or dies first.
+    pub fn probe(&self, selector: impl Into<Selector>) -> Condition<'_, TagInfo, M> {
+        self.worker.probe(selector.into().tied_to(self.id))
+    }
+
+    /// As [`Worker::claim`], from this peer only. It fails if the peer closes or dies first.
+    pub fn claim(&self, selector: impl Into<Selector>) -> Condition<'_, Matched<M>, M> {
+        self.worker.claim(selector.into().tied_to(self.id))
+    }
+}
+
+impl<M: Mode> Worker<M> {
+    /// Receives a message from any peer. `selector` is a tag, or a [`Selector`] with a mask.
+    ///
+    /// A message that is longer than `buffer` fills it, and the receive fails with [`Truncated`].
+    ///
+    /// [`Truncated`]: crate::Truncated
+    ///
+    /// The buffer must be writable:
+    ///
+    /// ```compile_fail,E0277
+    /// # let worker = rucx_ucp::Context::from_env().unwrap().worker().unwrap();
+    /// worker.recv(7, &[0_u8; 8]).wait(rucx_ucp::Deadline::NEVER);
+    /// ```
+    #[inline(always)]
+    pub fn recv<B: RecvBuffer>(
+        &self,
+        selector: impl Into<Selector>,
+        buffer: B,
+    ) -> Operation<TagRecv<'_, M>, B> {
+        Operation::writing(TagRecv { worker: self, selector: selector.into() }, buffer)
+    }
+
+    /// The tag and length of the message that a receive would get. The message stays where it is.
+    pub fn probe(&self, selector: impl Into<Selector>) -> Condition<'_, TagInfo, M> {
+        let subject = Subject { selector: selector.into(), ..Subject::default() };
+        Condition::new(self, subject, |_, state, subject| {
+            Some(state.core.probe(subject.selector).transpose()?.map(|(_, info)| info))
+        })
+    }
+
+    /// A matched probe: takes the message that a receive would get, so that no other receive can.
+    pub fn claim(&self, selector: impl Into<Selector>) -> Condition<'_, Matched<M>, M> {
+        let subject = Subject { selector: selector.into(), ..Subject::default() };
+        Condition::new(self, subject, |worker, state, subject| {
+            let found = state.core.claim(subject.selector).transpose()?;
+            Some(found.map(|(id, info)| Matched { worker: worker.clone(), id, info }))
+        })
+    }
+}
+
+/// A tagged message that has been [claimed](Worker::claim). Dropping it discards the message.
+#[derive(Debug)]
+pub struct Matched<M: Mode = Local> {
+    worker: Worker<M>,
+    id: MessageId,
+    info: TagInfo,
+}
+
+impl<M: Mode> Matched<M> {
+    /// The message's tag and length.
+    pub fn info(&self) -> TagInfo {
+        self.info
+    }
+
+    /// The endpoint that the message arrived on.
+    pub fn endpoint(&self) -> Result<Endpoint<M>, Error> {
+        let id = self.worker.lock().core.message(self.id)?.endpoint;
+        Ok(Endpoint::lent(&self.worker, id))
+    }
+
+    /// Receives the message. That can be done once.
+    pub fn recv<B: RecvBuffer>(&self, buffer: B) -> Operation<MatchedRecv<'_, M>, B> {
+        Operation::writing(MatchedRecv { message: self }, buffer)
+    }
+}
+
+impl<M: Mode> Drop for Matched<M> {
+    fn drop(&mut self) {
+        self.worker.change(|state| state.core.release_message(self.id));
+    }
+}

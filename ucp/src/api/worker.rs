@@ -1,0 +1,331 @@
+//! The worker's handle: progress, and the waiting that every blocking call and future is built on.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::fmt;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{self, Poll, Wake, Waker};
+use std::thread::{self, ThreadId};
+
+use rucx_ucs::mode::{Local, Mode, Stored};
+use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::active::Inbox;
+use crate::raw::{self, Core, Event, ListenerId, RequestId};
+use crate::{Address, Context, Signaller, WorkerOptions};
+
+/// A place where communication happens: it owns endpoints and matches messages to receives.
+///
+/// Nothing moves unless something drives the worker. Blocking calls drive it while they wait. For
+/// requests and futures, call [`progress`](Self::progress), or leave it to
+/// [`block_on`](Self::block_on) or a [progress thread](Worker::spawn_progress_thread).
+///
+/// Clones are the same worker. A `Worker<Local>` takes no lock and stays on its thread:
+///
+/// ```compile_fail,E0277
+/// let worker = rucx_ucp::Context::from_env().unwrap().worker().unwrap();
+/// std::thread::spawn(move || worker.progress());
+/// ```
+///
+/// A `Worker<Shared>` is `Send + Sync`:
+///
+/// ```
+/// let worker = rucx_ucp::Context::from_env().unwrap().shared_worker().unwrap();
+/// std::thread::spawn(move || worker.progress());
+/// ```
+pub struct Worker<M: Mode = Local> {
+    state: M::Handle<State<M>>,
+    fd: RawFd,
+}
+
+/// Who takes care of a request when it completes.
+pub(super) enum Heir<M: Mode> {
+    Task(Waker),
+    /// The buffer of a request that was dropped.
+    Orphan(Stored<M, dyn Any>),
+}
+
+pub(super) struct State<M: Mode> {
+    // Dropped first, which ends every operation before its orphaned buffer is freed.
+    pub(super) core: Core,
+    pub(super) heirs: FxHashMap<RequestId, Heir<M>>,
+    pub(super) inbox: Inbox<M>,
+    pub(super) callers: FxHashMap<ListenerId, VecDeque<raw::ConnectionRequest>>,
+    /// Tasks and threads that want to look again whenever anything has happened.
+    watchers: Vec<Waker>,
+    /// A task that sleeps on the descriptor, and must arm it again after anyone else's progress.
+    pub(super) driver: Option<Waker>,
+}
+
+impl<M: Mode> State<M> {
+    pub(super) fn watch(&mut self, waker: &Waker) {
+        if !self.watchers.iter().any(|watcher| watcher.will_wake(waker)) {
+            self.watchers.push(waker.clone());
+        }
+    }
+
+    #[inline(always)]
+    fn has_news(&self) -> bool {
+        self.core.has_events() || !self.watchers.is_empty() || self.driver.is_some()
+    }
+}
+
+impl<M: Mode> Worker<M> {
+    /// Opens a worker with every transport that the context allows.
+    pub fn new(context: &Context, options: &WorkerOptions) -> Result<Self> {
+        let core = Core::new(context, options)?;
+        let fd = core.as_fd().as_raw_fd();
+        let state = State {
+            core,
+            heirs: FxHashMap::default(),
+            inbox: Inbox::default(),
+            callers: FxHashMap::default(),
+            watchers: Vec::new(),
+            driver: None,
+        };
+        Ok(Self { state: M::share(state), fd })
+    }
+
+    /// The context that this worker belongs to.
+    pub fn context(&self) -> Context {
+        self.lock().core.context().clone()
+    }
+
+    /// What another worker needs to [`connect`](Self::connect) to this one. Whoever has it can.
+    pub fn address(&self) -> Address {
+        self.lock().core.address().clone()
+    }
+
+    /// The memory that holds messages which the application has not received yet, in bytes.
+    pub fn unexpected_bytes(&self) -> usize {
+        self.lock().core.unexpected_bytes()
+    }
+
+    /// Moves data, completes requests and runs handlers. Never blocks. Zero means nothing happened.
+    #[inline]
+    pub fn progress(&self) -> usize {
+        let mut state = self.lock();
+        let work = state.core.progress();
+        if state.has_news() || state.inbox.is_due() {
+            return self.follow_up(state, work);
+        }
+        work
+    }
+
+    #[inline(never)]
+    fn follow_up(&self, mut state: M::Guard<'_, State<M>>, work: usize) -> usize {
+        let work = work + usize::from(state.core.has_events() || state.inbox.is_due());
+        let driver = state.driver.take();
+        let has_messages = Self::announce(state);
+        driver.into_iter().for_each(Waker::wake);
+        if has_messages {
+            self.run_handlers();
+        }
+        work
+    }
+
+    /// Prepares to sleep until the worker's descriptor ([`AsFd`]) is readable.
+    ///
+    /// `false` means that there is work to do: call [`progress`](Self::progress) and try again.
+    /// After any other use of the worker, arm it again before sleeping.
+    pub fn arm(&self) -> Result<bool> {
+        let mut state = self.lock();
+        Ok(!state.inbox.is_due() && state.core.arm()?)
+    }
+
+    /// As [`arm`](Self::arm), for the one task of an event loop that drives the worker. `waker` is
+    /// woken when another task or thread has used the worker in a way that calls for arming again.
+    pub fn arm_task(&self, waker: &Waker) -> Result<bool> {
+        let waker = waker.clone();
+        let mut state = self.lock();
+        if state.inbox.is_due() || !state.core.arm()? {
+            return Ok(false);
+        }
+        state.core.take_activity();
+        let _previous = state.driver.replace(waker);
+        drop(state);
+        Ok(true)
+    }
+
+    /// A handle with which any thread can wake this worker from its sleep.
+    pub fn signaller(&self) -> Signaller {
+        self.lock().core.signaller()
+    }
+
+    /// Drives the worker until `ready` says yes. It spins briefly, and then sleeps.
+    ///
+    /// The sleep ends on traffic, on a [`Signaller`], on a put with a signal, and when a peer calls
+    /// [`Endpoint::wake_peer`](crate::Endpoint::wake_peer); so `ready` may watch a shared word.
+    #[inline]
+    pub fn wait_until(
+        &self,
+        deadline: impl Into<Deadline>,
+        mut ready: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let mut waiter = Waiter::new(deadline);
+        let mut step = WaitStep::Poll;
+        while !ready() {
+            match step {
+                WaitStep::Poll => {}
+                WaitStep::Sleep if self.sleep(waiter.deadline(), &mut ready)? => break,
+                WaitStep::Sleep => {}
+                WaitStep::TimedOut => return Err(Error::from(Status::TimedOut)),
+            }
+            step = waiter.step(self.progress() > 0);
+        }
+        Ok(())
+    }
+
+    /// Runs a future to its end on this thread, and drives the worker meanwhile.
+    pub fn block_on<F: IntoFuture>(
+        &self,
+        deadline: impl Into<Deadline>,
+        future: F,
+    ) -> Result<F::Output> {
+        let deadline = deadline.into().start();
+        let alarm = Arc::new(Alarm {
+            thread: thread::current().id(),
+            signaller: self.signaller(),
+            rung: false.into(),
+        });
+        let waker = Waker::from(alarm.clone());
+        let mut future = pin!(future.into_future());
+        loop {
+            if let Poll::Ready(output) =
+                future.as_mut().poll(&mut task::Context::from_waker(&waker))
+            {
+                return Ok(output);
+            }
+            // A task that only yields must neither starve the worker nor outlive the deadline.
+            if alarm.rung.load(Ordering::Relaxed) && self.progress() == 0 && deadline.has_passed() {
+                return Err(Status::TimedOut.into());
+            }
+            self.wait_until(deadline, || alarm.take())?;
+        }
+    }
+
+    /// Sleeps until something may have changed, unless `ready` says yes at the last moment.
+    #[cold]
+    fn sleep(&self, deadline: Deadline, ready: &mut dyn FnMut() -> bool) -> Result<bool> {
+        let mut state = self.lock();
+        let sleep = if state.inbox.is_due() { None } else { state.core.prepare_sleep()? };
+        let Some(sleep) = sleep else { return Ok(false) };
+        state.core.take_activity();
+        drop(state);
+        let done = ready();
+        if !done {
+            sleep.until(deadline)?;
+        }
+        Ok(done)
+    }
+
+    /// The state, for calls that change nothing that anyone waits for.
+    #[inline(always)]
+    pub(super) fn lock(&self) -> M::Guard<'_, State<M>> {
+        M::lock(&self.state)
+    }
+
+    /// Changes the state, and then wakes whoever that concerns.
+    #[inline(always)]
+    pub(super) fn change<T>(&self, action: impl FnOnce(&mut State<M>) -> T) -> T {
+        let mut state = self.lock();
+        let result = action(&mut state);
+        if state.has_news() {
+            Self::announce(state);
+        } else if M::IS_SHARED && state.core.take_activity() {
+            state.core.wake_sleepers();
+        }
+        result
+    }
+
+    /// Sorts the core's events. Wakers and destructors are the user's code, and run unlocked.
+    /// Says whether a handler is due.
+    #[inline(never)]
+    fn announce(mut guard: M::Guard<'_, State<M>>) -> bool {
+        let state = &mut *guard;
+        let mut heirs = SmallVec::<[Heir<M>; 4]>::new();
+        while let Some(event) = state.core.next_event() {
+            match event {
+                Event::Completed { request, .. } => {
+                    let heir = state.heirs.remove(&request);
+                    if let Some(Heir::Orphan(_)) = heir {
+                        state.core.take(request);
+                    }
+                    heirs.extend(heir);
+                }
+                Event::Message { id, message } => state.inbox.push(id, message),
+                Event::ConnectionRequest(request) => {
+                    if let Some(callers) = state.callers.get_mut(&request.listener()) {
+                        callers.push_back(request);
+                    }
+                }
+                _ => {}
+            }
+        }
+        if state.core.take_activity() {
+            heirs.extend(state.watchers.drain(..).map(Heir::Task));
+            heirs.extend(state.driver.take().map(Heir::Task));
+            state.core.wake_sleepers();
+        }
+        let has_messages = state.inbox.is_due();
+        drop(guard);
+        for heir in heirs {
+            match heir {
+                Heir::Task(waker) => waker.wake(),
+                Heir::Orphan(buffer) => drop(buffer),
+            }
+        }
+        has_messages
+    }
+
+    pub(super) fn is(&self, other: &Self) -> bool {
+        M::same(&self.state, &other.state)
+    }
+}
+
+/// Wakes the thread that is in `block_on`.
+struct Alarm {
+    thread: ThreadId,
+    signaller: Signaller,
+    rung: AtomicBool,
+}
+
+impl Alarm {
+    fn take(&self) -> bool {
+        self.rung.load(Ordering::Relaxed) && self.rung.swap(false, Ordering::Acquire)
+    }
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        if !self.rung.swap(true, Ordering::SeqCst) && thread::current().id() != self.thread {
+            self.signaller.signal();
+        }
+    }
+}
+
+impl<M: Mode> Clone for Worker<M> {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { state: self.state.clone(), fd: self.fd }
+    }
+}
+
+impl<M: Mode> AsFd for Worker<M> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the core owns the descriptor and never replaces it, and `self` keeps the core.
+        unsafe { BorrowedFd::borrow_raw(self.fd) }
+    }
+}
+
+impl<M: Mode> fmt::Debug for Worker<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker").field("fd", &self.fd).finish_non_exhaustive()
+    }
+}

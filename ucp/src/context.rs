@@ -1,0 +1,160 @@
+//! What the workers of a process share: settings, regions, and the back end for device memory.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use rucx_ucs::mode::{Local, Shared};
+use rucx_ucs::{Config, Error, Result, Status};
+use rucx_uct::{Access, Buffer, DomainFlags, MemoryDomain, MemoryKind, Region, Resource};
+
+use crate::device::Device;
+use crate::{Worker, WorkerOptions};
+
+/// The root of everything in ucp. Clones are cheap, and any thread may use them.
+///
+/// A region of a context can be reached through each of its workers.
+#[derive(Clone, Debug)]
+pub struct Context(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    uct: rucx_uct::Context,
+    device: OnceLock<Arc<dyn Device>>,
+    /// An atomic on device memory is a read and a write under this lock.
+    device_atomics: Mutex<()>,
+}
+
+impl Context {
+    /// A context with the settings of the environment, such as `RUCX_TLS`.
+    pub fn from_env() -> Result<Self> {
+        Self::new(Config::from_env()?)
+    }
+
+    /// A context with these settings.
+    pub fn new(config: Config) -> Result<Self> {
+        Ok(rucx_uct::Context::with_config(config)?.into())
+    }
+
+    /// Names the back end that copies [device memory](MemoryKind::Device). A context has one.
+    pub fn set_device(&self, device: Arc<dyn Device>) -> Result<()> {
+        self.0
+            .device
+            .set(device)
+            .map_err(|_| Error::new(Status::AlreadyExists, "the context has a device already"))
+    }
+
+    /// The back end for device memory.
+    pub fn device(&self) -> Result<&Arc<dyn Device>> {
+        self.0.device.get().ok_or_else(|| {
+            Error::new(
+                Status::Unsupported,
+                "device memory needs a back end: call `Context::set_device` first",
+            )
+        })
+    }
+
+    /// The settings.
+    pub fn config(&self) -> &Config {
+        self.0.uct.config()
+    }
+
+    /// The layer below.
+    pub fn uct(&self) -> &rucx_uct::Context {
+        &self.0.uct
+    }
+
+    /// A worker for this thread.
+    pub fn worker(&self) -> Result<Worker<Local>> {
+        Worker::new(self, &WorkerOptions::default())
+    }
+
+    /// A worker that threads can share.
+    pub fn shared_worker(&self) -> Result<Worker<Shared>> {
+        Worker::new(self, &WorkerOptions::default())
+    }
+
+    /// The transports and devices that this machine has and the settings allow.
+    pub fn resources(&self) -> Vec<Resource> {
+        let all = self.0.uct.domains().into_iter().flat_map(|domain| domain.resources());
+        all.filter(|resource| self.allows(resource).is_ok()).collect()
+    }
+
+    /// Allocates zeroed memory and opens it to the peers that are given its key.
+    ///
+    /// With [`Access::ALL`], a peer on this host maps it: its puts, gets and atomics need nothing
+    /// from this process, and a large message from it is copied once. It holds one descriptor.
+    pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
+        self.expose(self.0.uct.allocate(len)?, access)
+    }
+
+    /// Opens a buffer, such as a `Vec<u8>`, to the peers that are given its key.
+    /// [`Region::revoke`] hands it back.
+    pub fn expose(&self, buffer: impl Into<Buffer>, access: Access) -> Result<Region> {
+        self.attach(self.0.uct.expose(buffer, access)?)
+    }
+
+    /// Opens foreign memory to the peers that are given its key.
+    ///
+    /// # Safety
+    ///
+    /// The range must be memory of that kind, and writable unless it is only ever read. It must
+    /// stay so, with no Rust reference to it, until the region and all its slices are gone.
+    pub unsafe fn register(
+        &self,
+        start: *mut u8,
+        len: usize,
+        kind: MemoryKind,
+        access: Access,
+    ) -> Result<Region> {
+        if kind != MemoryKind::Host {
+            self.device()?;
+        }
+        // SAFETY: the caller's promise is the same.
+        self.attach(unsafe { self.0.uct.register(start, len, kind, access) }?)
+    }
+
+    /// Registers a region with each adapter. One that refuses is an error only if peers have no
+    /// other way here; otherwise their accesses through that adapter are emulated.
+    fn attach(&self, region: Region) -> Result<Region> {
+        let in_use = |domain: &MemoryDomain| {
+            domain.resources().iter().any(|resource| self.allows(resource).is_ok())
+        };
+        let (adapters, others): (Vec<_>, Vec<_>) =
+            (self.0.uct.domains().into_iter().filter(in_use))
+                .partition(|domain| domain.attributes().flags.contains(DomainFlags::NEED_MEMH));
+        for adapter in adapters {
+            match adapter.attach(&region) {
+                Ok(()) => {}
+                Err(error) if others.is_empty() && region.span().kind() == MemoryKind::Host => {
+                    return Err(error);
+                }
+                Err(error) => {
+                    tracing::info!(adapter = adapter.name(), %error, "access to a region will be emulated")
+                }
+            }
+        }
+        Ok(region)
+    }
+
+    /// Whether the settings allow a resource; if not, which one rules it out.
+    pub(crate) fn allows(&self, resource: &Resource) -> Result<()> {
+        let setting = if !self.config().allows_transport(resource.transport) {
+            "TLS"
+        } else if resource.device != "memory" && !self.config().allows_device(&resource.device) {
+            "NET_DEVICES"
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(Status::NoDevice, format!("RUCX_{setting} or UCX_{setting} leaves it out")))
+    }
+
+    pub(crate) fn lock_device_atomics(&self) -> MutexGuard<'_, ()> {
+        self.0.device_atomics.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl From<rucx_uct::Context> for Context {
+    fn from(uct: rucx_uct::Context) -> Self {
+        Self(Arc::new(Inner { uct, device: OnceLock::new(), device_atomics: Mutex::new(()) }))
+    }
+}

@@ -1,0 +1,249 @@
+//! The pipeline between device memory and the transports.
+//!
+//! Reading fetches a chunk ahead while the one before it is being sent. Writing returns as soon as
+//! a copy has started. The only waits are for the device, never for a peer.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rucx_ucs::{Error, Result, Status};
+use rucx_uct::{MemoryKind, Span, SpanMut};
+
+use super::buffer::Allocation;
+use super::{CopyQueue, Device, Direction, Placement};
+use crate::Context;
+
+const READ_CHUNK: usize = 512 << 10;
+const READ_SLOTS: usize = 4;
+const WRITE_AREA: usize = 2 << 20;
+
+/// Calls its visitor with each piece of the `len` bytes at `offset` of a buffer.
+pub(crate) type Walk<'a> =
+    &'a mut dyn FnMut(usize, usize, &mut dyn FnMut(Span<'_>) -> Result<()>) -> Result<()>;
+
+/// Staging memory with a queue of its own.
+struct Slot {
+    queue: Box<dyn CopyQueue>,
+    memory: Allocation,
+    busy: bool,
+    /// Which bytes of whose buffer it has, or is getting.
+    owner: u64,
+    range: Range<usize>,
+}
+
+impl Slot {
+    fn new(device: &Arc<dyn Device>, ordinal: u16, len: usize) -> Result<Self> {
+        let memory = Allocation::new(device, len, Placement::Staging)?;
+        Ok(Self { queue: device.open_queue(ordinal)?, memory, busy: false, owner: 0, range: 0..0 })
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        let mut polls = 0_u32;
+        while std::mem::take(&mut self.busy) {
+            self.busy = !self.queue.poll().inspect_err(|_| self.range = 0..0)?;
+            polls += 1;
+            if polls.is_multiple_of(64) {
+                std::thread::yield_now();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if let Err(error) = self.wait() {
+            tracing::debug!(%error, "a device copy failed");
+        }
+    }
+}
+
+/// The pipeline of one accelerator.
+pub(super) struct Stager {
+    device: Arc<dyn Device>,
+    ordinal: u16,
+    /// The least recently used comes first.
+    reads: Vec<Slot>,
+    /// Its range is the part of its memory that copies may still be reading.
+    writes: Slot,
+}
+
+impl Stager {
+    pub(super) fn new(device: &Arc<dyn Device>, ordinal: u16) -> Result<Self> {
+        let writes = Slot::new(device, ordinal, WRITE_AREA)?;
+        Ok(Self { device: device.clone(), ordinal, reads: Vec::new(), writes })
+    }
+
+    /// A host copy of the start of `wanted`, in the buffer that `walk` describes. Reads with the
+    /// same `owner`, unless it is zero, share what has been fetched.
+    ///
+    /// # Safety
+    ///
+    /// With `ahead`, the buffer must stay valid until the next [`settle`](Self::settle).
+    pub(super) unsafe fn read(
+        &mut self,
+        owner: u64,
+        wanted: Range<usize>,
+        ahead: bool,
+        walk: Walk<'_>,
+    ) -> Result<Span<'_>> {
+        let mut position = self.fetch(owner, wanted.clone(), walk)?;
+        let end = self.reads[position].range.end;
+        if ahead && end < wanted.end {
+            position = self.fetch(owner, end..wanted.end, walk)? - 1;
+        }
+        let slot = &mut self.reads[position];
+        slot.wait()?;
+        slot.memory
+            .span()
+            .as_span()
+            .slice(wanted.start - slot.range.start, end.min(wanted.end) - wanted.start)
+    }
+
+    /// Makes the last slot one that has, or is getting, the start of `wanted`, and returns its position.
+    fn fetch(&mut self, owner: u64, wanted: Range<usize>, walk: Walk<'_>) -> Result<usize> {
+        let found = self.reads.iter().position(|slot| {
+            owner != 0 && slot.owner == owner && slot.range.contains(&wanted.start)
+        });
+        if found.is_none() && self.reads.len() < READ_SLOTS {
+            self.reads.insert(0, Slot::new(&self.device, self.ordinal, READ_CHUNK)?);
+        }
+        self.reads[found.unwrap_or(0)..].rotate_left(1);
+        let last = self.reads.len() - 1;
+        if found.is_some() {
+            return Ok(last);
+        }
+        let (slot, len, mut filled) = (&mut self.reads[last], wanted.len().min(READ_CHUNK), 0);
+        slot.wait()?;
+        (slot.busy, slot.range) = (true, 0..0);
+        let started = walk(wanted.start, len, &mut |piece| {
+            let mut staging = slot.memory.span().slice(filled, piece.len())?;
+            filled += piece.len();
+            if piece.kind() == MemoryKind::Host {
+                return staging.copy_from(piece);
+            }
+            // SAFETY: the slot waits before its memory is used again, and `read` waits for the copy
+            // unless its caller keeps the piece valid.
+            unsafe {
+                slot.queue.start_copy(
+                    staging.as_mut_ptr(),
+                    piece.as_ptr().cast_mut(),
+                    piece.len(),
+                    Direction::ToHost,
+                )
+            }
+        });
+        if started.is_err() {
+            slot.wait()?;
+        }
+        started?;
+        (slot.owner, slot.range) = (owner, wanted.start..wanted.start + len);
+        Ok(last)
+    }
+
+    /// Starts to copy the host bytes of `source`, which is free on return, to `destination`.
+    ///
+    /// # Safety
+    ///
+    /// `destination` must stay valid until the next [`settle`](Self::settle).
+    pub(super) unsafe fn write(
+        &mut self,
+        mut destination: SpanMut<'_>,
+        source: Span<'_>,
+    ) -> Result<()> {
+        let (slot, mut done) = (&mut self.writes, 0);
+        while done < source.len() {
+            if slot.range.end == WRITE_AREA {
+                slot.wait()?;
+                slot.range = 0..0;
+            }
+            let len = (source.len() - done).min(WRITE_AREA - slot.range.end);
+            let mut staging = slot.memory.span().slice(slot.range.end, len)?;
+            staging.copy_from(source.slice(done, len)?)?;
+            let device = destination.reborrow().slice(done, len)?.as_mut_ptr();
+            slot.busy = true;
+            slot.range.end += len;
+            done += len;
+            // SAFETY: the slot waits before this part of its memory is used again, and the caller
+            // keeps the destination valid.
+            unsafe {
+                slot.queue.start_copy(staging.as_mut_ptr(), device, len, Direction::ToDevice)
+            }?;
+        }
+        Ok(())
+    }
+
+    /// Waits for every copy.
+    pub(super) fn settle(&mut self) -> Result<()> {
+        // A read that failed is fetched again by its owner, who then gets the error.
+        self.reads.iter_mut().for_each(|slot| drop(slot.wait()));
+        self.writes.wait().inspect(|()| self.writes.range = 0..0)
+    }
+}
+
+/// A worker's pipelines, made on first use.
+pub(crate) struct Stagers {
+    context: Context,
+    open: Vec<Stager>,
+    /// Writes of several operations share a queue, so a failure is held against all that follow.
+    failure: Option<Error>,
+}
+
+impl Stagers {
+    pub(crate) fn new(context: &Context) -> Self {
+        Self { context: context.clone(), open: Vec::new(), failure: None }
+    }
+
+    fn of(&mut self, kind: MemoryKind) -> Result<&mut Stager> {
+        let MemoryKind::Device(ordinal) = kind else {
+            return Err(Error::new(
+                Status::Unsupported,
+                format!("there is no way to copy memory of kind {kind:?}"),
+            ));
+        };
+        let position = self
+            .open
+            .iter()
+            .position(|stager| stager.ordinal == ordinal)
+            .unwrap_or(self.open.len());
+        if position == self.open.len() {
+            self.open.push(Stager::new(self.context.device()?, ordinal)?);
+        }
+        Ok(&mut self.open[position])
+    }
+
+    /// See [`Stager::read`], whose safety condition applies.
+    pub(crate) unsafe fn read(
+        &mut self,
+        kind: MemoryKind,
+        owner: u64,
+        wanted: Range<usize>,
+        ahead: bool,
+        walk: Walk<'_>,
+    ) -> Result<Span<'_>> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.of(kind)?.read(owner, wanted, ahead, walk) }
+    }
+
+    /// See [`Stager::write`], whose safety condition applies.
+    pub(crate) unsafe fn write(
+        &mut self,
+        destination: SpanMut<'_>,
+        source: Span<'_>,
+    ) -> Result<()> {
+        let stager = self.of(destination.kind())?;
+        // SAFETY: passed on to the caller.
+        unsafe { stager.write(destination, source) }
+            .inspect_err(|error| self.failure = Some(error.clone()))
+    }
+
+    /// Waits for every copy, and fails if any write ever has.
+    pub(crate) fn settle(&mut self) -> Result<()> {
+        for stager in &mut self.open {
+            if let Err(error) = stager.settle() {
+                self.failure.get_or_insert(error);
+            }
+        }
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+}

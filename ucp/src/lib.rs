@@ -1,0 +1,51 @@
+//! Tagged messages, active messages, streams and remote memory access, of any size, over whichever
+//! transport is best.
+//!
+//! A [`Context`] holds settings and memory. A [`Worker`] is a place where communication happens, and
+//! an [`Endpoint`] connects it to another. Each call describes an [`Operation`], which is then
+//! waited for, started as a [`Request`], or awaited.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! let worker = rucx_ucp::Context::from_env()?.worker()?;
+//! let endpoint = worker.connect(&worker.address())?;
+//!
+//! let patience = Duration::from_secs(30);
+//! endpoint.send(7, b"hello").wait(patience)?;
+//! let mut buffer = [0_u8; 16];
+//! let received = worker.recv(7, &mut buffer).wait(patience)?;
+//! assert_eq!(&buffer[..received.len], b"hello");
+//! # Ok::<(), rucx_ucp::Error>(())
+//! ```
+//!
+//! A layer that builds on ucp can embed a [`raw::Core`] instead, and pay for no handle.
+
+mod address;
+mod api;
+mod context;
+mod credit;
+pub mod device;
+mod info;
+mod matcher;
+mod options;
+mod pool;
+pub mod raw;
+
+pub use rucx_ucs::mode::{Local, Mode, Shared};
+pub use rucx_ucs::{Config, Deadline, Error, Result, Status};
+pub use rucx_uct::{
+    Access, AtomicOp, Buffer, MemoryKind, Region, RegionSlice, RemoteKey, Signaller, Span, SpanMut,
+    Width,
+};
+
+pub use self::address::Address;
+pub use self::api::{
+    Condition, ConnectionRequest, Endpoint, Kind, Listener, Matched, Message, Operand, Operation,
+    Packed, Plain, ProgressThread, RecvBuffer, Request, Scope, Scoped, SendBuffer, Vectored,
+    Worker, kind,
+};
+pub use self::context::Context;
+pub use self::info::{Counters, EndpointInfo, PathInfo, TagInfo, Truncated};
+pub use self::options::{ConnectOptions, Selector, WorkerOptions};
+pub use self::raw::{EndpointId, Extent, MAX_HEADER, Packer};

@@ -1,0 +1,333 @@
+//! Tag matching: the first posted receive takes the first message that arrived.
+//!
+//! Both queues are hash tables with ordered chains. A message is looked up once for each distinct
+//! mask among the posted receives, and a full-mask receive once, whatever the depth of the queues.
+//! Entries are stored by the index of their id, so queueing and removing one allocates nothing.
+
+use rucx_ucs::table::Id;
+
+/// The `source` of a [`Pattern`] that takes messages from anyone. No id is zero.
+pub(crate) const ANY_SOURCE: u64 = 0;
+
+const NONE: u32 = u32::MAX;
+const MIN_BUCKETS: usize = 64;
+/// The two rings that a node can be on.
+const BY_TAG: usize = 0;
+const BY_ARRIVAL: usize = 1;
+
+/// What a receive asks for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pattern {
+    pub(crate) tag: u64,
+    pub(crate) mask: u64,
+    pub(crate) source: u64,
+}
+
+impl Pattern {
+    #[inline]
+    fn accepts(&self, tag: u64, source: u64) -> bool {
+        (self.tag ^ tag) & self.mask == 0 && (self.source == ANY_SOURCE || self.source == source)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Links {
+    previous: u32,
+    next: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Node {
+    id: Id,
+    pattern: Pattern,
+    order: u64,
+    links: [Links; 2],
+}
+
+const VACANT: Node = Node {
+    id: Id::from_bits(0),
+    pattern: Pattern { tag: 0, mask: 0, source: ANY_SOURCE },
+    order: 0,
+    links: [Links { previous: NONE, next: NONE }; 2],
+};
+
+#[inline]
+fn link<const RING: usize>(nodes: &mut [Node], head: &mut u32, index: u32) {
+    let mut links = Links { previous: index, next: index };
+    if *head == NONE {
+        *head = index;
+    } else {
+        let tail = std::mem::replace(&mut nodes[*head as usize].links[RING].previous, index);
+        nodes[tail as usize].links[RING].next = index;
+        links = Links { previous: tail, next: *head };
+    }
+    nodes[index as usize].links[RING] = links;
+}
+
+#[inline]
+fn unlink<const RING: usize>(nodes: &mut [Node], head: &mut u32, index: u32) {
+    let Links { previous, next } = nodes[index as usize].links[RING];
+    if next == index {
+        *head = NONE;
+        return;
+    }
+    nodes[previous as usize].links[RING].next = next;
+    nodes[next as usize].links[RING].previous = previous;
+    if *head == index {
+        *head = next;
+    }
+}
+
+#[inline]
+fn find<const RING: usize>(
+    nodes: &[Node],
+    head: u32,
+    mut wanted: impl FnMut(&Node) -> bool,
+) -> Option<&Node> {
+    let mut node = nodes.get(head as usize)?;
+    while !wanted(node) {
+        let next = node.links[RING].next;
+        if next == head {
+            return None;
+        }
+        node = &nodes[next as usize];
+    }
+    Some(node)
+}
+
+/// Nodes hashed by their masked tag, oldest first within a bucket.
+#[derive(Debug)]
+struct Chains {
+    nodes: Vec<Node>,
+    buckets: Vec<u32>,
+    len: usize,
+}
+
+impl Default for Chains {
+    fn default() -> Self {
+        Self { nodes: Vec::new(), buckets: vec![NONE; MIN_BUCKETS], len: 0 }
+    }
+}
+
+impl Chains {
+    #[inline]
+    fn bucket(&self, tag: u64, mask: u64) -> usize {
+        let hash = ((tag & mask) ^ !mask).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (hash >> (u64::BITS - self.buckets.len().trailing_zeros())) as usize
+    }
+
+    #[inline]
+    fn insert(&mut self, id: Id, pattern: Pattern, order: u64) {
+        if id.index() >= self.nodes.len() || self.len >= self.buckets.len() {
+            self.grow(id.index());
+        }
+        let node = &mut self.nodes[id.index()];
+        (node.id, node.pattern, node.order) = (id, pattern, order);
+        self.len += 1;
+        let bucket = self.bucket(pattern.tag, pattern.mask);
+        link::<BY_TAG>(&mut self.nodes, &mut self.buckets[bucket], id.index() as u32);
+    }
+
+    #[cold]
+    fn grow(&mut self, index: usize) {
+        if index >= self.nodes.len() {
+            self.nodes.resize(index + 64, VACANT);
+        }
+        if self.len < self.buckets.len() {
+            return;
+        }
+        let larger = vec![NONE; self.buckets.len() * 4];
+        for mut head in std::mem::replace(&mut self.buckets, larger) {
+            while head != NONE {
+                let index = head;
+                unlink::<BY_TAG>(&mut self.nodes, &mut head, index);
+                let Pattern { tag, mask, .. } = self.nodes[index as usize].pattern;
+                let bucket = self.bucket(tag, mask);
+                link::<BY_TAG>(&mut self.nodes, &mut self.buckets[bucket], index);
+            }
+        }
+    }
+
+    #[inline]
+    fn remove(&mut self, id: Id) -> Option<Pattern> {
+        let node = self.nodes.get_mut(id.index()).filter(|node| node.id == id)?;
+        node.id = VACANT.id;
+        let pattern = node.pattern;
+        self.len -= 1;
+        let bucket = self.bucket(pattern.tag, pattern.mask);
+        unlink::<BY_TAG>(&mut self.nodes, &mut self.buckets[bucket], id.index() as u32);
+        Some(pattern)
+    }
+
+    #[inline]
+    fn find(&self, tag: u64, mask: u64, wanted: impl FnMut(&Node) -> bool) -> Option<&Node> {
+        find::<BY_TAG>(&self.nodes, self.buckets[self.bucket(tag, mask)], wanted)
+    }
+}
+
+/// Receives that wait for a message.
+#[derive(Debug, Default)]
+pub(crate) struct Expected {
+    chains: Chains,
+    /// Each mask in use, with the number of receives that have it.
+    masks: Vec<(u64, usize)>,
+    posted: u64,
+}
+
+impl Expected {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.chains.len == 0
+    }
+
+    #[inline]
+    pub(crate) fn post(&mut self, id: Id, pattern: Pattern) {
+        self.posted += 1;
+        self.chains.insert(id, pattern, self.posted);
+        match self.masks.iter_mut().find(|(mask, _)| *mask == pattern.mask) {
+            Some((_, count)) => *count += 1,
+            None => self.masks.push((pattern.mask, 1)),
+        }
+    }
+
+    /// Removes the oldest receive that accepts this message.
+    #[inline]
+    pub(crate) fn take(&mut self, tag: u64, source: u64) -> Option<Id> {
+        let mut oldest: Option<&Node> = None;
+        for &(mask, _) in &self.masks {
+            let found = self.chains.find(tag, mask, |node| node.pattern.accepts(tag, source));
+            if found.is_some_and(|node| oldest.is_none_or(|oldest| node.order < oldest.order)) {
+                oldest = found;
+            }
+        }
+        let id = oldest?.id;
+        self.remove(id);
+        Some(id)
+    }
+
+    /// Removes a receive, and says whether it was still waiting.
+    #[inline]
+    pub(crate) fn remove(&mut self, id: Id) -> bool {
+        let Some(pattern) = self.chains.remove(id) else { return false };
+        if let Some(position) = self.masks.iter().position(|(mask, _)| *mask == pattern.mask) {
+            self.masks[position].1 -= 1;
+            if self.masks[position].1 == 0 {
+                self.masks.swap_remove(position);
+            }
+        }
+        true
+    }
+}
+
+/// Messages that wait for a receive.
+#[derive(Debug)]
+pub(crate) struct Unexpected {
+    chains: Chains,
+    oldest: u32,
+}
+
+impl Default for Unexpected {
+    fn default() -> Self {
+        Self { chains: Chains::default(), oldest: NONE }
+    }
+}
+
+impl Unexpected {
+    #[inline]
+    pub(crate) fn push(&mut self, id: Id, tag: u64, source: u64) {
+        self.chains.insert(id, Pattern { tag, mask: u64::MAX, source }, 0);
+        link::<BY_ARRIVAL>(&mut self.chains.nodes, &mut self.oldest, id.index() as u32);
+    }
+
+    /// The oldest message that `pattern` accepts.
+    #[inline]
+    pub(crate) fn find(&self, pattern: Pattern) -> Option<Id> {
+        if self.oldest == NONE { None } else { self.find_where(pattern, |_| true) }
+    }
+
+    /// The oldest message that both `pattern` and `wanted` accept.
+    #[inline]
+    pub(crate) fn find_where(&self, pattern: Pattern, wanted: impl Fn(Id) -> bool) -> Option<Id> {
+        let accepted =
+            |node: &Node| pattern.accepts(node.pattern.tag, node.pattern.source) && wanted(node.id);
+        let found = match pattern.mask {
+            u64::MAX => self.chains.find(pattern.tag, u64::MAX, accepted),
+            _ => find::<BY_ARRIVAL>(&self.chains.nodes, self.oldest, accepted),
+        };
+        found.map(|node| node.id)
+    }
+
+    /// Removes a message, and says whether it was still waiting.
+    #[inline]
+    pub(crate) fn remove(&mut self, id: Id) -> bool {
+        let waiting = self.chains.remove(id).is_some();
+        if waiting {
+            unlink::<BY_ARRIVAL>(&mut self.chains.nodes, &mut self.oldest, id.index() as u32);
+        }
+        waiting
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use rucx_ucs::table::Table;
+
+    use super::*;
+
+    fn patterns() -> impl Strategy<Value = Pattern> {
+        let mask = prop::sample::select(vec![u64::MAX, u64::MAX, u64::MAX, 0xff, 0x0f, 0xf0, 0]);
+        (0..200u64, mask, 0..3u64).prop_map(|(tag, mask, source)| Pattern { tag, mask, source })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        #[test]
+        fn posted_receives_match_like_a_list(steps in prop::collection::vec((0..8, patterns()), 900)) {
+            let (mut queue, mut ids) = (Expected::default(), Table::default());
+            let mut list: Vec<(Id, Pattern)> = Vec::new();
+            for (step, pattern) in steps {
+                let Pattern { tag, source, .. } = pattern;
+                if step < 5 {
+                    list.push((ids.insert(()), pattern));
+                    queue.post(list[list.len() - 1].0, pattern);
+                } else if step < 7 {
+                    let position = list.iter().position(|entry| entry.1.accepts(tag, source + 1));
+                    let expected = position.map(|position| list.remove(position).0);
+                    prop_assert_eq!(queue.take(tag, source + 1), expected);
+                    expected.map(|id| ids.remove(id));
+                } else if !list.is_empty() {
+                    let (id, _) = list.remove(tag as usize % list.len());
+                    prop_assert!(queue.remove(id) && !queue.remove(id));
+                    ids.remove(id);
+                }
+                prop_assert_eq!(queue.is_empty(), list.is_empty());
+            }
+        }
+
+        #[test]
+        fn waiting_messages_match_like_a_list(steps in prop::collection::vec((0..3, patterns()), 900)) {
+            let (mut queue, mut ids) = (Unexpected::default(), Table::default());
+            let mut list: Vec<(Id, u64, u64)> = Vec::new();
+            for (step, pattern) in steps {
+                if step < 2 {
+                    let id = ids.insert(());
+                    list.push((id, pattern.tag, pattern.source + 1));
+                    queue.push(id, pattern.tag, pattern.source + 1);
+                    continue;
+                }
+                let position = list.iter().position(|entry| pattern.accepts(entry.1, entry.2));
+                let expected = position.map(|position| list.remove(position).0);
+                prop_assert_eq!(queue.find(pattern), expected);
+                if let Some(id) = expected {
+                    prop_assert!(queue.remove(id) && !queue.remove(id));
+                    ids.remove(id);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,391 @@
+//! Receiving tagged and active messages: where a message meets its receive, whichever comes first.
+
+use rucx_ucs::{Error, Result, Status};
+use rucx_uct::{MemoryKind, RemoteKey, Span};
+use zerocopy::transmute;
+
+use super::data::unbound;
+use super::held::{Class, Held, Presence, gone};
+use super::pump::Control;
+use super::request::{Request, Role, Stage};
+use super::{
+    Core, Data, EndpointId, Event, MAX_HEADER, MessageId, Net, Outcome, Posted, RequestId, State,
+    wire,
+};
+use crate::{Selector, TagInfo, Truncated};
+
+const MAX_KEY: usize = 1024;
+/// No buffer is longer, and sums of such lengths cannot overflow.
+const MAX_LEN: usize = 1 << 56;
+
+/// A message whose fragments are arriving. A peer sends them one message at a time.
+#[derive(Clone, Copy)]
+pub(super) struct Assembly {
+    destination: Destination,
+    filled: usize,
+    len: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Destination {
+    Receive(RequestId),
+    Held(MessageId),
+}
+
+impl Core {
+    /// Receives the oldest tagged message that `selector` accepts. The outcome has its tag and length.
+    ///
+    /// # Safety
+    ///
+    /// See the [module](super).
+    #[inline(always)]
+    pub unsafe fn tag_recv(&mut self, selector: Selector, data: Data) -> Result<Posted> {
+        if let Some(message) = self.state.unexpected.find(selector.pattern()) {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.recv_message(MessageId(message), data) };
+        }
+        self.state.check_source(selector)?;
+        let id =
+            self.state.add_request(Request::new(selector.source, Role::Recv, Stage::Posted, data));
+        self.state.expected.post(id.0, selector.pattern());
+        Ok(Posted::Pending(id))
+    }
+
+    /// The message that a receive would get now. Fails if the selector is tied to a peer that has gone.
+    pub fn probe(&self, selector: Selector) -> Result<Option<(MessageId, TagInfo)>> {
+        let found = self.state.unexpected.find(selector.pattern());
+        match found.and_then(|id| Some((id, self.state.store.messages.get(id)?))) {
+            Some((id, held)) => {
+                Ok(Some((MessageId(id), TagInfo { tag: held.word, len: held.len })))
+            }
+            None => self.state.check_source(selector).map(|()| None),
+        }
+    }
+
+    /// As [`probe`](Self::probe), and sets the message aside to be received or released by its id.
+    pub fn claim(&mut self, selector: Selector) -> Result<Option<(MessageId, TagInfo)>> {
+        Ok(self.probe(selector)?.inspect(|(id, _)| _ = self.state.unexpected.remove(id.0)))
+    }
+
+    /// Receives the data of a claimed or active message, and releases the message.
+    ///
+    /// # Safety
+    ///
+    /// See the [module](super).
+    pub unsafe fn recv_message(&mut self, id: MessageId, data: Data) -> Result<Posted> {
+        self.state.unexpected.remove(id.0);
+        // SAFETY: passed on to the caller.
+        let posted = unsafe { self.receive(id, data) };
+        if self.state.store.messages.get(id.0).is_some_and(|held| held.receiver == RequestId::NONE)
+        {
+            self.state.free_message(id);
+        }
+        posted
+    }
+
+    /// Receives the data of an active message, which stays until it is released.
+    ///
+    /// # Safety
+    ///
+    /// See the [module](super).
+    pub unsafe fn copy_message(&mut self, id: MessageId, data: Data) -> Result<Posted> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.receive(id, data) }
+    }
+
+    #[inline(always)]
+    unsafe fn receive(&mut self, id: MessageId, mut data: Data) -> Result<Posted> {
+        let state = &mut self.state;
+        let held = state.store.messages.get_mut(id.0).ok_or_else(gone)?;
+        if held.presence != Presence::Here || held.sender != 0 || data.kind() != MemoryKind::Host {
+            let request = state.receive_later(&mut self.net, id, data)?;
+            return Ok(self.posted(request));
+        }
+        let (tag, len, capacity) = (held.tag(), held.len, data.len());
+        // SAFETY: this is the destination that the caller has just lent.
+        let mut error = unsafe { data.write(&mut state.mover, 0, held.data().as_span()) }.err();
+        if len > capacity {
+            error = error.or(Some(Truncated { tag, len, capacity }.into()));
+        }
+        Ok(Posted::Done(Outcome { word: tag, len, error }))
+    }
+}
+
+impl Held {
+    #[inline(always)]
+    fn tag(&self) -> u64 {
+        if self.class == Class::Tagged { self.word } else { 0 }
+    }
+}
+
+impl State {
+    #[inline(always)]
+    fn check_source(&self, selector: Selector) -> Result<()> {
+        if selector.source == EndpointId::NONE {
+            Ok(())
+        } else {
+            self.endpoint(selector.source)?.check_receiving()
+        }
+    }
+
+    /// Makes a request for a held message that needs more than a copy.
+    #[inline(never)]
+    fn receive_later(
+        &mut self,
+        net: &mut Net,
+        message: MessageId,
+        data: Data,
+    ) -> Result<RequestId> {
+        let held = self.store.messages.get_mut(message.0).ok_or_else(gone)?;
+        if held.presence == Presence::Pulled || held.receiver != RequestId::NONE {
+            return Err(gone());
+        }
+        let (endpoint, word, len, presence) = (held.endpoint, held.tag(), held.len, held.presence);
+        let (sender, source) = (std::mem::take(&mut held.sender), held.source.take());
+        if presence == Presence::Offered {
+            held.presence = Presence::Pulled;
+            self.endpoint(endpoint)?.error.clone().map_or(Ok(()), Err)?;
+        }
+        let id = self.add_request(Request {
+            word,
+            len,
+            ..Request::new(endpoint, Role::Recv, Stage::Assembling, data)
+        });
+        if presence == Presence::Offered {
+            self.begin_rendezvous(net, id, sender, source.map(|source| *source));
+            return Ok(id);
+        }
+        self.acknowledge(net, endpoint, sender, id);
+        self.store.messages.get_mut(message.0).ok_or_else(gone)?.receiver = id;
+        if presence == Presence::Here {
+            self.hand_over(net, message);
+        }
+        Ok(id)
+    }
+
+    /// Tells a synchronous sender that its message has matched.
+    fn acknowledge(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        sender: u64,
+        receiver: RequestId,
+    ) {
+        if sender != 0 {
+            self.tell(net, endpoint, Control::reply(sender, Status::Ok, 0).holding(receiver));
+        }
+    }
+
+    /// Copies a held message to the receive that it waits for.
+    fn hand_over(&mut self, net: &mut Net, message: MessageId) {
+        let Some(held) = self.store.messages.get_mut(message.0) else { return };
+        let (id, bytes) = (std::mem::take(&mut held.receiver), unbound(held.data().as_span()));
+        self.land(net, id, 0, bytes);
+        self.finish(id);
+    }
+
+    /// Stores bytes in a receive's buffer, unless it has been given up.
+    #[inline(always)]
+    pub(super) fn land(&mut self, net: &mut Net, id: RequestId, offset: usize, bytes: Span<'_>) {
+        // SAFETY: callers name receives and gets only, and this one has not completed.
+        let written = self
+            .requests
+            .live(id)
+            .map(|request| unsafe { request.data.write(&mut self.mover, offset, bytes) });
+        if let Some(Err(error)) = written {
+            self.terminate(net, id, error);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn on_tag(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        tag: u64,
+        payload: Span<'_>,
+    ) -> Result<()> {
+        self.charge(net, endpoint, payload.len(), payload.len())?;
+        let Some(id) = self.expected.take(tag, endpoint.to_bits()).map(RequestId) else {
+            return self.keep_tag(endpoint, tag, payload);
+        };
+        if let Some(request) = self.requests.live(id) {
+            (request.word, request.len) = (tag, payload.len());
+            // SAFETY: the matcher holds only receives that have not completed.
+            if let Err(error) = unsafe { request.data.write(&mut self.mover, 0, payload) } {
+                request.error = Some(error);
+            }
+        }
+        self.complete(id);
+        self.pause_if_sated(net);
+        Ok(())
+    }
+
+    /// Once no receive is left, further messages are better off in their ring than in the store.
+    #[inline(always)]
+    fn pause_if_sated(&self, net: &mut Net) {
+        if self.expected.is_empty() {
+            net.pause();
+        }
+    }
+
+    #[inline(never)]
+    fn keep_tag(&mut self, endpoint: EndpointId, tag: u64, payload: Span<'_>) -> Result<()> {
+        let (id, held) = self.hold(Held::new(endpoint, Class::Tagged, tag, payload.len()))?;
+        held.data().copy_from(payload)?;
+        self.unexpected.push(id.0, tag, endpoint.to_bits());
+        Ok(())
+    }
+
+    pub(super) fn on_start(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        kind: u8,
+        word: u64,
+        payload: Span<'_>,
+    ) -> Result<()> {
+        let active: wire::ActiveWord = transmute!(word);
+        let (class, header_len) = match kind {
+            wire::TAG_START => (Class::Tagged, 0),
+            _ => (Class::Active, active.header_len as usize),
+        };
+        let (start, mut bytes) = match kind {
+            wire::ACTIVE => (
+                wire::Start { len: payload.len().wrapping_sub(header_len), ..Default::default() },
+                payload,
+            ),
+            _ => wire::split::<wire::Start>(payload)?,
+        };
+        let (is_offer, key_len) = (start.is_offer != 0, start.key_len as usize);
+        if header_len > MAX_HEADER
+            || start.len > MAX_LEN
+            || key_len > MAX_KEY
+            || is_offer && start.sender == 0
+        {
+            return Err(wire::violation("an impossible envelope"));
+        }
+        let mut source = None;
+        if key_len > 0 {
+            let key = &mut [0; MAX_KEY][..key_len];
+            bytes = wire::split_into(bytes, key)?;
+            source = Some((RemoteKey::unpack(key)?, start.offset));
+        }
+        let len = header_len + if is_offer { 0 } else { start.len };
+        self.charge(net, endpoint, len, start.len)?;
+
+        let matched = if class == Class::Tagged {
+            self.expected.take(word, endpoint.to_bits())
+        } else {
+            None
+        };
+        let destination = if let Some(id) = matched.map(RequestId) {
+            self.attach(id, endpoint, word, start.len);
+            if is_offer {
+                self.begin_rendezvous(net, id, start.sender, source);
+                return Ok(());
+            }
+            self.acknowledge(net, endpoint, start.sender, id);
+            Destination::Receive(id)
+        } else {
+            let mut held = Held::new(endpoint, class, word, start.len);
+            (held.header_len, held.sender, held.source) =
+                (header_len as u32, start.sender, source.map(Box::new));
+            held.presence = if is_offer { Presence::Offered } else { Presence::Arriving };
+            let (id, _) = self.hold(held)?;
+            if class == Class::Tagged {
+                self.unexpected.push(id.0, word, endpoint.to_bits());
+            }
+            Destination::Held(id)
+        };
+        self.assemble(net, endpoint, Assembly { destination, filled: 0, len }, bytes)
+    }
+
+    /// Binds a posted receive to the message that it has matched.
+    fn attach(&mut self, id: RequestId, endpoint: EndpointId, tag: u64, len: usize) {
+        let (Some(request), Some(owner)) =
+            (self.requests.live(id), self.endpoints.get_mut(endpoint.0))
+        else {
+            return;
+        };
+        owner.requests += usize::from(request.endpoint == EndpointId::NONE);
+        (request.endpoint, request.stage, request.word, request.len) =
+            (endpoint, Stage::Assembling, tag, len);
+    }
+
+    pub(super) fn on_more(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        bytes: Span<'_>,
+    ) -> Result<()> {
+        let assembly = self.endpoints.get(endpoint.0).and_then(|endpoint| endpoint.assembly);
+        self.assemble(
+            net,
+            endpoint,
+            assembly.ok_or_else(|| wire::violation("a fragment of no message"))?,
+            bytes,
+        )
+    }
+
+    fn assemble(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        assembly: Assembly,
+        bytes: Span<'_>,
+    ) -> Result<()> {
+        let Assembly { destination, filled, len } = assembly;
+        let slot = &mut self.endpoints.get_mut(endpoint.0).ok_or(Status::NotConnected)?.assembly;
+        if bytes.len() > len - filled {
+            *slot = Some(assembly);
+            return Err(wire::violation("more bytes than it announced"));
+        }
+        let is_last = filled + bytes.len() == len;
+        *slot = (!is_last).then_some(Assembly { filled: filled + bytes.len(), ..assembly });
+        match destination {
+            Destination::Receive(id) => {
+                self.land(net, id, filled, bytes);
+                if is_last {
+                    self.finish(id);
+                    self.pause_if_sated(net);
+                }
+            }
+            Destination::Held(id) => {
+                let Some(held) = self.store.messages.get_mut(id.0) else { return Ok(()) };
+                held.fill(filled, bytes)?;
+                if is_last && held.presence == Presence::Arriving {
+                    held.presence = Presence::Here;
+                }
+                if is_last && held.class == Class::Active {
+                    let word: wire::ActiveWord = transmute!(held.word);
+                    self.events.push_back(Event::Message { id: word.id, message: id });
+                } else if is_last && held.receiver != RequestId::NONE {
+                    self.hand_over(net, id);
+                    self.free_message(id);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops the message that is arriving in fragments, and fails the receive that has matched it.
+    pub(super) fn abort_assembly(&mut self, net: &mut Net, endpoint: EndpointId, error: &Error) {
+        let Some(assembly) =
+            self.endpoints.get_mut(endpoint.0).and_then(|endpoint| endpoint.assembly.take())
+        else {
+            return;
+        };
+        let receiver = match assembly.destination {
+            Destination::Receive(id) => id,
+            Destination::Held(id) => {
+                let receiver =
+                    self.store.messages.get(id.0).map_or(RequestId::NONE, |held| held.receiver);
+                self.unexpected.remove(id.0);
+                self.free_message(id);
+                receiver
+            }
+        };
+        self.terminate(net, receiver, error.clone());
+    }
+}

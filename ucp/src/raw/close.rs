@@ -1,0 +1,233 @@
+//! The end of an endpoint: in good order, by force, or because the peer has gone.
+//!
+//! Closing finishes the endpoint's work and then sends `RELEASE`. The connection stays, because the
+//! peer may still use its own endpoint. The side that has been released and has no claim itself
+//! closes it. An endpoint that a listener introduced ends as soon as either side releases it.
+
+use rucx_ucs::{Error, Result, Status};
+
+use super::connect::Series;
+use super::endpoint::{Claim, closed, peer_closed};
+use super::pump::Control;
+use super::request::{Fate, Request, Role, Stage};
+use super::{Core, Data, EndpointId, Event, LaneId, Net, Outcome, Posted, RequestId, State, wire};
+
+/// After one connection of an endpoint has failed, the most rounds in which the others deliver.
+const GRACE_ROUNDS: u32 = 4096;
+
+impl Core {
+    /// Gives up the claim on an endpoint. The request finishes the sends, flushes, and says goodbye;
+    /// it succeeds if the peer has left. Abandoning it [aborts](Self::abort) the endpoint.
+    ///
+    /// Receives that are tied to the endpoint and have not matched are cancelled.
+    pub fn close(&mut self, id: EndpointId) -> Result<Posted> {
+        let (state, net) = (&mut self.state, &mut self.net);
+        match state.endpoints.get(id.0).map(|endpoint| (endpoint.claim, endpoint.error.is_some())) {
+            Some((Claim::Claimed | Claim::Unclaimed, false)) => {}
+            Some((Claim::Closing, _)) => {
+                return Err(Error::new(Status::Busy, "the endpoint is being closed already"));
+            }
+            Some((_, true)) => {
+                self.abort(id);
+                return Ok(Posted::Done(Outcome::default()));
+            }
+            _ => return Ok(Posted::Done(Outcome::default())),
+        }
+        state.fail_receives(net, id, &Error::new(Status::Canceled, "the endpoint was closed"));
+        let closer = state.add_request(Request::new(
+            EndpointId::NONE,
+            Role::Parent,
+            Stage::Waiting,
+            Data::empty(),
+        ));
+        state.enqueue_flush(id, Fate::Child(closer));
+        if let Some(endpoint) = state.endpoints.get_mut(id.0) {
+            (endpoint.claim, endpoint.closer) = (Claim::Closing, closer);
+        }
+        state.discard_stream(id);
+        state.service(net, id);
+        Ok(self.posted(closer))
+    }
+
+    /// [Closes](Self::close) an endpoint in the background.
+    pub fn release(&mut self, id: EndpointId) {
+        if let Ok(Posted::Pending(request)) = self.close(id) {
+            self.detach(request);
+        }
+    }
+
+    /// Gives up the claim on an endpoint and ends its connection now, in both directions. Its
+    /// operations fail with [`Canceled`](Status::Canceled) before this returns.
+    pub fn abort(&mut self, id: EndpointId) {
+        self.state.abort(&mut self.net, id);
+    }
+}
+
+impl State {
+    fn abort(&mut self, net: &mut Net, id: EndpointId) {
+        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
+        endpoint.claim = Claim::Released;
+        let closer = std::mem::take(&mut endpoint.closer);
+        let error = Error::new(Status::Canceled, "the endpoint was aborted; delivery is unknown");
+        self.terminate(net, closer, error.clone());
+        self.end(net, id, error);
+    }
+
+    pub(super) fn abort_if_closed_by(&mut self, net: &mut Net, request: RequestId) {
+        if self.requests.role(request) != Some(Role::Parent) {
+            return;
+        }
+        let closing = self
+            .endpoints
+            .iter()
+            .find(|(_, endpoint)| endpoint.closer == request)
+            .map(|(id, _)| id);
+        if let Some(id) = closing {
+            self.abort(net, EndpointId(id));
+        }
+    }
+
+    /// Fails the receives and reads that wait for a message on this endpoint.
+    fn fail_receives(&mut self, net: &mut Net, id: EndpointId, error: &Error) {
+        if self.endpoints.get(id.0).is_some_and(|endpoint| endpoint.requests > 0) {
+            for request in self.requests.of(id, |request| request.stage == Stage::Posted) {
+                self.terminate(net, request, error.clone());
+            }
+        }
+    }
+
+    pub(super) fn on_release(&mut self, net: &mut Net, id: EndpointId) {
+        if let Some(endpoint) = self.endpoints.get_mut(id.0) {
+            endpoint.peer_has_released = true;
+            self.fail_receives(net, id, &peer_closed());
+            self.schedule(id);
+        }
+    }
+
+    pub(super) fn on_disconnected(&mut self, net: &mut Net, lane: LaneId, error: Error) {
+        let Some((id, transport, was_up)) =
+            self.lanes.get(lane).map(|lane| (lane.endpoint, lane.transport, lane.is_up))
+        else {
+            return net.close(lane);
+        };
+        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
+        if !was_up {
+            endpoint.lanes.retain(|other| *other != lane);
+            self.lanes.remove(lane);
+            net.close(lane);
+            return self.on_dial_failed(net, id, lane, transport, error);
+        }
+        self.lanes.get_mut(lane).into_iter().for_each(|lane| lane.is_up = false);
+        if !endpoint
+            .lanes
+            .iter()
+            .any(|&other| self.lanes.get(other).is_some_and(|other| other.is_up))
+        {
+            return self.end(net, id, error);
+        }
+        // After a goodbye the other connections say theirs, behind whatever they still carry.
+        let grace = (error.status() != Status::NotConnected).then_some(GRACE_ROUNDS);
+        self.doom(id, error, grace);
+    }
+
+    /// Refuses new work on an endpoint, and ends it within `grace` rounds of progress, if given.
+    #[cold]
+    pub(super) fn doom(&mut self, id: EndpointId, error: Error, grace: Option<u32>) {
+        if let Some(endpoint) = self.endpoints.get_mut(id.0) {
+            endpoint.error.get_or_insert(error);
+            (endpoint.route, endpoint.grace) = (None, endpoint.grace.or(grace));
+            self.is_quiet = false;
+            self.schedule(id);
+        }
+    }
+
+    /// Takes the next step towards the end of an endpoint, if one is due.
+    pub(super) fn tend(&mut self, net: &mut Net, id: EndpointId) {
+        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
+        if endpoint.has_ended {
+            return self.free_if_unwanted(id);
+        }
+        if let Some(grace) = &mut endpoint.grace {
+            if *grace == 0 || self.is_quiet {
+                return self.end(net, id, closed());
+            }
+            *grace -= 1;
+            return self.schedule(id);
+        }
+        if endpoint.requests > 0 || endpoint.route.is_none() {
+            return;
+        }
+        if endpoint.claim == Claim::Closing {
+            endpoint.claim = Claim::Released;
+            let closer = endpoint.closer;
+            self.tell(net, id, Control::new(wire::RELEASE, 0, &()).holding(closer));
+            self.finish(closer);
+        }
+        let Some(endpoint) = self.endpoints.get(id.0).filter(|endpoint| endpoint.peer_has_released)
+        else {
+            return;
+        };
+        let is_wanted = match endpoint.claim {
+            _ if endpoint.pairing.series == Series::Socket => false,
+            // The user may yet claim it, to receive what it holds.
+            Claim::Unclaimed => endpoint.account.holds_messages(),
+            claim => claim == Claim::Claimed,
+        };
+        if !is_wanted && endpoint.control.is_empty() {
+            self.end(net, id, peer_closed());
+        }
+    }
+
+    /// Closes an endpoint's connections and fails all its operations, with the error that doomed it
+    /// or else with `error`.
+    #[cold]
+    pub(super) fn end(&mut self, net: &mut Net, id: EndpointId, error: Error) {
+        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
+        if std::mem::replace(&mut endpoint.has_ended, true) {
+            return self.free_if_unwanted(id);
+        }
+        let error = endpoint.error.get_or_insert(error).clone();
+        endpoint.rma.has_lost_writes = endpoint.is_dirty(&self.lanes);
+        (endpoint.route, endpoint.dialling, endpoint.address) = (None, None, None);
+        endpoint.clear_queues();
+        let (claim, closer, has_requests) =
+            (endpoint.claim, endpoint.closer, endpoint.requests > 0);
+        for lane in endpoint.lanes.drain(..) {
+            net.close(lane);
+            self.lanes.remove(lane);
+        }
+        if claim != Claim::Unclaimed {
+            self.pairings.remove(endpoint.pairing, id);
+        }
+        tracing::debug!(peer = endpoint.peer_worker, %error, "the endpoint has ended");
+        self.sockets.hang_up(id);
+        self.throttled.remove(&id);
+        self.activity = true;
+        if let Some(request) = self.requests.live(closer) {
+            (request.stage, request.holds) = (Stage::Finishing, 0);
+            self.complete(closer);
+        }
+        self.abort_assembly(net, id, &error);
+        for request in if has_requests { self.requests.of(id, |_| true) } else { Vec::new() } {
+            self.terminate(net, request, error.clone());
+        }
+        self.drop_offers(id);
+        if matches!(claim, Claim::Claimed | Claim::Unclaimed) {
+            self.events.push_back(Event::Disconnected { endpoint: id, error });
+        }
+        self.free_if_unwanted(id);
+    }
+
+    fn free_if_unwanted(&mut self, id: EndpointId) {
+        let Some(endpoint) = self.endpoints.get(id.0) else { return };
+        if endpoint.claim == Claim::Claimed
+            || endpoint.claim == Claim::Unclaimed && endpoint.account.holds_messages()
+        {
+            return;
+        }
+        self.discard_stream(id);
+        if let Some(endpoint) = self.endpoints.remove(id.0) {
+            self.pairings.remove(endpoint.pairing, id);
+        }
+    }
+}

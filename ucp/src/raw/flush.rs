@@ -1,0 +1,397 @@
+//! Ordering and completing remote accesses: fences and flushes.
+//!
+//! An endpoint counts its writes, and how many the target has confirmed. A fence costs nothing
+//! while accesses keep to one path that is ordered by itself; where the path changes, the later
+//! access waits until all before it is confirmed.
+
+use std::collections::VecDeque;
+
+use rucx_ucs::{Error, Result, Status};
+
+use super::endpoint::{Endpoint, Lanes};
+use super::pump::{Control, blocked};
+use super::request::{Fate, Loan, Purpose, Request, Role, Stage};
+use super::rma::Plan;
+use super::{Core, Data, EndpointId, LaneId, Net, Outcome, Posted, RequestId, State, wire};
+use crate::Counters;
+
+/// A set of the ways in which accesses reach the target.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Paths(u8);
+
+impl Paths {
+    /// The transport's own operations, which its fence orders.
+    pub(super) const NATIVE: Self = Self(1);
+    /// Messages on the main connection that the target acts on as they arrive.
+    pub(super) const ORDERED: Self = Self(2);
+    /// Striped puts, and gets that the target answers at its leisure.
+    pub(super) const UNORDERED: Self = Self(4);
+    const ALL: Self = Self(7);
+
+    #[inline(always)]
+    pub(super) fn has(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    #[inline(always)]
+    fn add(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+}
+
+/// An endpoint's remote accesses.
+#[derive(Default)]
+pub(super) struct Accesses {
+    /// Those that have not been issued whole. `None` is a fence.
+    pub(super) queue: VecDeque<Option<RequestId>>,
+    /// Those that have, oldest first. Some behind the first may have completed.
+    pub(super) in_flight: VecDeque<RequestId>,
+    /// The paths in use since the last fence, and those before it that may not have drained.
+    used: Paths,
+    fenced: Paths,
+    pub(super) native_writes: u64,
+    native_confirmed: u64,
+    /// The weight of the gets that this side has asked for, and of those that it is answering.
+    pub(super) asked: usize,
+    pub(super) serving: usize,
+    /// The first refusal that no request or flush has reported.
+    pub(super) fault: Option<Error>,
+    /// The connection ended with writes unconfirmed.
+    pub(super) has_lost_writes: bool,
+}
+
+impl Accesses {
+    #[inline(always)]
+    pub(super) fn is_busy(&self) -> bool {
+        !self.in_flight.is_empty() || !self.queue.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_clear_for_native(&self) -> bool {
+        self.queue.is_empty() && self.fenced.0 <= Paths::NATIVE.0
+    }
+
+    pub(super) fn confirm_native(&mut self, count: u64) {
+        self.native_confirmed = self.native_confirmed.max(count);
+    }
+
+    /// Takes a completed request's weight off.
+    pub(super) fn forget(&mut self, role: Role, plan: &Plan) {
+        *(if role == Role::Serve { &mut self.serving } else { &mut self.asked }) -= plan.weight;
+    }
+}
+
+impl Endpoint {
+    /// Whether any write has not been confirmed.
+    pub(super) fn is_dirty(&self, lanes: &Lanes) -> bool {
+        let mut lanes = self.lanes.iter().filter_map(|&lane| lanes.get(lane));
+        self.rma.native_writes > self.rma.native_confirmed
+            || lanes.any(|lane| lane.written > lane.confirmed)
+    }
+
+    fn is_quiescent(&self, lanes: &Lanes) -> bool {
+        self.rma.in_flight.is_empty() && !self.is_dirty(lanes)
+    }
+}
+
+impl Core {
+    /// Makes the endpoint's earlier puts, gets and atomics take effect before its later ones.
+    pub fn fence(&mut self, endpoint: EndpointId) -> Result<()> {
+        let rma = &mut self.state.open_endpoint(endpoint)?.rma;
+        if rma.queue.back() != Some(&None) {
+            rma.queue.push_back(None);
+        }
+        if rma.queue.len() == 1 {
+            self.state.apply_fence(&mut self.net, endpoint);
+        }
+        Ok(())
+    }
+
+    /// A [fence](Self::fence) on every endpoint.
+    pub fn fence_all(&mut self) {
+        let is_in_use = |endpoint: &Endpoint| {
+            endpoint.rma.used != Paths::default() || !endpoint.rma.queue.is_empty()
+        };
+        for id in self
+            .state
+            .endpoints_where(|endpoint| is_in_use(endpoint) && endpoint.check_open().is_ok())
+        {
+            // An endpoint that has failed in the meantime has nothing left to order.
+            let _ = self.fence(id);
+        }
+    }
+
+    /// Completes once the connection is up, the earlier puts and atomics are in the target's memory,
+    /// the earlier gets are done, and the earlier messages have left or been announced. It fails if
+    /// the target refused an access, and does not wait for a receiver whose budget is full.
+    pub fn flush(&mut self, endpoint: EndpointId) -> Result<Posted> {
+        let owner = self.state.endpoint(endpoint)?;
+        if owner.has_ended
+            && !owner.rma.has_lost_writes
+            && owner.error.as_ref().is_some_and(|error| error.status() == Status::NotConnected)
+        {
+            return Ok(Posted::Done(Outcome::default()));
+        }
+        owner.check_open()?;
+        let id = self.state.enqueue_flush(endpoint, Fate::Kept);
+        self.state.service(&mut self.net, endpoint);
+        Ok(self.posted(id))
+    }
+
+    /// A [flush](Self::flush) of every endpoint. One that has ended counts only if it lost writes.
+    pub fn flush_all(&mut self) -> Result<Posted> {
+        let state = &mut self.state;
+        let mut parent =
+            Request::new(EndpointId::NONE, Role::Parent, Stage::Waiting, Data::empty());
+        for (_, endpoint) in state.endpoints.iter_mut() {
+            if std::mem::take(&mut endpoint.rma.has_lost_writes) {
+                parent.error = endpoint.error.clone();
+            }
+        }
+        let parent = state.add_request(parent);
+        let has_work = |endpoint: &Endpoint| {
+            let is_sending = endpoint
+                .route
+                .and_then(|route| state.lanes.get(route.lane))
+                .is_none_or(|lane| lane.queued > lane.sent);
+            is_sending
+                || !endpoint.messages.is_empty()
+                || endpoint.rma.is_busy()
+                || endpoint.rma.fault.is_some()
+                || endpoint.is_dirty(&state.lanes)
+        };
+        for id in
+            state.endpoints_where(|endpoint| endpoint.check_open().is_ok() && has_work(endpoint))
+        {
+            state.enqueue_flush(id, Fate::Child(parent));
+            state.service(&mut self.net, id);
+        }
+        state.finish(parent);
+        Ok(self.posted(parent))
+    }
+}
+
+impl State {
+    fn endpoints_where(
+        &self,
+        wanted: impl Fn(&Endpoint) -> bool,
+    ) -> smallvec::SmallVec<[EndpointId; 16]> {
+        self.endpoints
+            .iter()
+            .filter(|(_, endpoint)| wanted(endpoint))
+            .map(|(id, _)| EndpointId(id))
+            .collect()
+    }
+
+    /// Accounts for an access that needed no request, and lends the counters.
+    #[inline(always)]
+    pub(super) fn note_immediate(&mut self, id: EndpointId, is_write: bool) -> &mut Counters {
+        let endpoint = self.endpoints.get_mut(id.0).expect("the access has just used it");
+        endpoint.rma.used.add(Paths::NATIVE);
+        endpoint.rma.native_writes += u64::from(is_write);
+        &mut endpoint.counters
+    }
+
+    /// Applies the fence at the head of the queue.
+    pub(super) fn apply_fence(&mut self, net: &mut Net, id: EndpointId) {
+        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
+        endpoint.rma.queue.pop_front();
+        let used = std::mem::take(&mut endpoint.rma.used);
+        endpoint.rma.fenced.add(used);
+        if used.has(Paths::NATIVE)
+            && endpoint.route.is_some_and(|route| net.fence(route.lane).is_err())
+        {
+            endpoint.rma.fenced.add(Paths::UNORDERED);
+        }
+    }
+
+    /// Lets the access at the head of the queue take `path`, unless it could overtake one that is fenced.
+    pub(super) fn pass_fence(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        id: RequestId,
+        path: Paths,
+    ) -> Result<()> {
+        let fenced = self.endpoint(endpoint)?.rma.fenced;
+        if fenced != Paths::default() && (fenced != path || path == Paths::UNORDERED) {
+            self.retire_accesses(endpoint);
+            self.await_confirmation(net, endpoint, id, Paths::ALL)?;
+            let owner = self
+                .endpoints
+                .get_mut(endpoint.0)
+                .filter(|owner| owner.is_quiescent(&self.lanes))
+                .ok_or_else(blocked)?;
+            (owner.rma.fenced, owner.rma.used) = Default::default();
+        }
+        self.endpoints.get_mut(endpoint.0).ok_or_else(blocked)?.rma.used.add(path);
+        self.requests.live(id).ok_or_else(blocked)?.extra().plan.paths.add(path);
+        Ok(())
+    }
+
+    /// Blocks the access at the head of the queue until the writes on `paths` are confirmed.
+    pub(super) fn await_confirmation(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        id: RequestId,
+        paths: Paths,
+    ) -> Result<()> {
+        let is_waiting = |state: &mut Self| {
+            state.requests.live(id).is_none_or(|request| request.holds + request.awaited > 0)
+        };
+        if !is_waiting(self) {
+            self.confirm(net, endpoint, id, paths)?;
+        }
+        if is_waiting(self) { Err(blocked()) } else { Ok(()) }
+    }
+
+    /// Makes a request wait until the endpoint's writes so far on `paths` are in the target's memory.
+    pub(super) fn confirm(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        id: RequestId,
+        paths: Paths,
+    ) -> Result<()> {
+        let owner = self.endpoint(endpoint)?;
+        let (main, count, lanes) =
+            (owner.route.ok_or_else(blocked)?.lane, owner.rma.native_writes, owner.lanes.clone());
+        if paths.has(Paths::NATIVE) && count > owner.rma.native_confirmed {
+            self.flush_lane(net, endpoint, id, main)?;
+        }
+        for lane in lanes.into_iter().filter(|_| paths != Paths::NATIVE) {
+            let Some(written) = self
+                .lanes
+                .get(lane)
+                .filter(|lane| lane.written > lane.confirmed)
+                .map(|lane| lane.written)
+            else {
+                continue;
+            };
+            self.requests.live(id).ok_or_else(blocked)?.awaited += 1;
+            self.tell(net, endpoint, Control::new(wire::SYNC, id.to_bits(), &written).on(lane));
+        }
+        Ok(())
+    }
+
+    fn flush_lane(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        id: RequestId,
+        lane: LaneId,
+    ) -> Result<()> {
+        let count = self.endpoint(endpoint)?.rma.native_writes;
+        let posted = self
+            .lend(Loan { request: id, lane, purpose: Purpose::Flush(count) }, |_, token| {
+                net.flush(lane, token)
+            });
+        // A refusal that has been reported is not reported again.
+        if !matches!(posted, Ok(rucx_uct::Posted::InProgress)) && net.check_connected(lane).is_ok()
+        {
+            self.endpoints.get_mut(endpoint.0).ok_or_else(blocked)?.rma.confirm_native(count);
+        }
+        posted.map(drop)
+    }
+
+    pub(super) fn on_synced(
+        &mut self,
+        endpoint: EndpointId,
+        lane: LaneId,
+        word: u64,
+        written: u64,
+    ) {
+        if let Some(lane) = self.lanes.get_mut(lane) {
+            lane.confirmed = lane.confirmed.max(written.min(lane.written));
+        }
+        if let Some((id, request)) = self.requests.named_by(endpoint, word) {
+            request.awaited = request.awaited.saturating_sub(1);
+            self.review(id);
+        }
+    }
+
+    pub(super) fn on_fault(&mut self, id: EndpointId, error: Error) {
+        if let Some(endpoint) = self.endpoints.get_mut(id.0) {
+            endpoint.rma.fault.get_or_insert(error);
+        }
+    }
+
+    /// Queues a flush. Its word is the serial number of the last message that it covers.
+    pub(super) fn enqueue_flush(&mut self, endpoint: EndpointId, fate: Fate) -> RequestId {
+        let word = self.endpoints.get(endpoint.0).map_or(0, |owner| owner.last_serial);
+        let id = self.add_request(Request {
+            word,
+            fate,
+            ..Request::new(endpoint, Role::Flush, Stage::Accessing, Data::empty())
+        });
+        self.endpoints
+            .get_mut(endpoint.0)
+            .into_iter()
+            .for_each(|owner| owner.rma.queue.push_back(Some(id)));
+        if let Fate::Child(parent) = fate {
+            self.requests.live(parent).into_iter().for_each(|parent| parent.holds += 1);
+        }
+        id
+    }
+
+    pub(super) fn start_flush(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        id: RequestId,
+    ) -> Result<()> {
+        let (owner, request) = (
+            self.endpoints.get(endpoint.0).ok_or_else(blocked)?,
+            self.requests.live(id).ok_or_else(blocked)?,
+        );
+        if owner.messages.front().is_some_and(|&(serial, _)| serial <= request.word)
+            && !owner.allowance.is_stalled()
+        {
+            return Err(blocked());
+        }
+        let main = owner.route.ok_or_else(blocked)?.lane;
+        let mut paths = Paths::ALL;
+        if self.lanes.get(main).is_some_and(|lane| lane.queued > lane.sent) {
+            self.flush_lane(net, endpoint, id, main)?;
+            paths = Paths::ORDERED;
+        }
+        self.confirm(net, endpoint, id, paths)?;
+        self.leave_queue(endpoint, id);
+        self.retire_accesses(endpoint);
+        Ok(())
+    }
+
+    /// Moves on from the head of the queue, which has been issued whole.
+    pub(super) fn leave_queue(&mut self, endpoint: EndpointId, id: RequestId) {
+        let (Some(owner), Some(request)) =
+            (self.endpoints.get_mut(endpoint.0), self.requests.live(id))
+        else {
+            return;
+        };
+        owner.rma.queue.pop_front();
+        request.stage = match request.role {
+            Role::Flush if !owner.rma.in_flight.is_empty() => Stage::Waiting,
+            Role::Get if request.moved < request.end => Stage::Receiving,
+            _ => Stage::Finishing,
+        };
+        if request.stage == Stage::Finishing && request.holds + request.awaited == 0 {
+            return self.complete(id);
+        }
+        owner.rma.in_flight.push_back(id);
+    }
+
+    /// Forgets the oldest accesses that have completed, and lets a flush that waited for them finish.
+    pub(super) fn retire_accesses(&mut self, endpoint: EndpointId) {
+        while let Some(in_flight) =
+            self.endpoints.get_mut(endpoint.0).map(|owner| &mut owner.rma.in_flight)
+            && let Some(&id) = in_flight.front()
+        {
+            match self.requests.live(id).map(|request| request.stage) {
+                None => drop(in_flight.pop_front()),
+                Some(Stage::Waiting) => self.finish(id),
+                Some(_) => return,
+            }
+        }
+    }
+}

@@ -1,0 +1,328 @@
+//! Messages that the worker keeps until the application takes them, and what they cost their senders.
+
+use std::ptr::NonNull;
+
+use rucx_ucs::table::Table;
+use rucx_ucs::{Error, Result, Status};
+use rucx_uct::{MemoryKind, RemoteKey, Span, SpanMut};
+
+use super::endpoint::Claim;
+use super::pump::Control;
+use super::{Core, EndpointId, MessageId, MessageInfo, Net, RequestId, State, wire};
+use crate::WorkerOptions;
+use crate::credit::{Budget, ENVELOPE};
+use crate::pool::{self, Block, Pool};
+
+/// A tagged message up to this length lies in its record.
+const INLINE: usize = 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Class {
+    Tagged,
+    Active,
+    Stream,
+}
+
+/// Where a message's data is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Presence {
+    Arriving,
+    Here,
+    /// With the sender.
+    Offered,
+    /// It was with the sender, and has been asked for.
+    Pulled,
+}
+
+enum Body {
+    Inline([u8; INLINE]),
+    /// The header, the headroom, and then the data at this offset.
+    Block(Block, usize),
+}
+
+pub(super) struct Held {
+    pub(super) endpoint: EndpointId,
+    pub(super) class: Class,
+    pub(super) presence: Presence,
+    pub(super) header_len: u32,
+    pub(super) word: u64,
+    pub(super) len: usize,
+    /// The sender's request, while that waits for the match.
+    pub(super) sender: u64,
+    /// The receive that matched it while it was arriving.
+    pub(super) receiver: RequestId,
+    /// Where the sender lets its data be read.
+    pub(super) source: Option<Box<(RemoteKey, u64)>>,
+    body: Body,
+}
+
+impl Held {
+    /// A record with no room for bytes yet; [`State::hold`] adds that.
+    #[inline(always)]
+    pub(super) fn new(endpoint: EndpointId, class: Class, word: u64, len: usize) -> Self {
+        let (presence, receiver, body) =
+            (Presence::Here, RequestId::NONE, Body::Inline([0; INLINE]));
+        Self {
+            endpoint,
+            class,
+            presence,
+            header_len: 0,
+            word,
+            len,
+            sender: 0,
+            receiver,
+            source: None,
+            body,
+        }
+    }
+
+    #[inline(always)]
+    fn data_len(&self) -> usize {
+        if matches!(self.presence, Presence::Arriving | Presence::Here) { self.len } else { 0 }
+    }
+
+    #[inline(always)]
+    fn cost(&self) -> usize {
+        ENVELOPE + if let Body::Block(block, _) = &self.body { block.capacity() } else { 0 }
+    }
+
+    /// The room for the data that came with the message. It is filled once the message is `Here`.
+    #[inline(always)]
+    pub(super) fn data(&mut self) -> SpanMut<'_> {
+        let len = self.data_len();
+        match &mut self.body {
+            Body::Inline(bytes) => (&mut bytes[..len]).into(),
+            // SAFETY: `hold` sized the block for this, and `consume` keeps the range within it.
+            Body::Block(block, offset) => unsafe {
+                SpanMut::from_raw_parts(block.as_ptr().add(*offset), len, MemoryKind::Host)
+            },
+        }
+    }
+
+    /// Stores the bytes at `position` of the header and the data, taken as one run.
+    pub(super) fn fill(&mut self, position: usize, bytes: Span<'_>) -> Result<()> {
+        let header_len = self.header_len as usize;
+        let in_header = header_len.saturating_sub(position).min(bytes.len());
+        if let (Body::Block(block, _), 1..) = (&self.body, in_header) {
+            // SAFETY: `hold` put room for the header at the start of the block.
+            let header =
+                unsafe { SpanMut::from_raw_parts(block.as_ptr(), header_len, MemoryKind::Host) };
+            header.slice(position, in_header)?.copy_from(bytes.slice(0, in_header)?)?;
+        }
+        let rest = bytes.slice(in_header, bytes.len() - in_header)?;
+        self.data().slice(position.saturating_sub(header_len), rest.len())?.copy_from(rest)
+    }
+
+    /// Drops the first `count` bytes of a piece of a stream.
+    pub(super) fn consume(&mut self, count: usize) {
+        if let Body::Block(_, offset) = &mut self.body {
+            *offset += count.min(self.len);
+            self.len -= count.min(self.len);
+        }
+    }
+}
+
+pub(super) struct Store {
+    pub(super) messages: Table<Held>,
+    pub(super) budget: Budget,
+    pool: Pool,
+    headroom: usize,
+    alignment: usize,
+    /// Where there is no limit: the amount that is worth a warning.
+    warn_at: usize,
+}
+
+impl Store {
+    pub(super) fn new(limit: usize, options: &WorkerOptions) -> Result<Self> {
+        let (headroom, alignment) = (options.headroom, options.alignment.max(pool::ALIGNMENT));
+        if !(options.alignment == 0 || options.alignment.is_power_of_two())
+            || alignment.max(headroom) > 1 << 20
+        {
+            let cause =
+                "the alignment must be a power of two, and it and the headroom at most 1 MiB";
+            return Err(Error::new(Status::InvalidParam, cause));
+        }
+        let (limit, warn_at) =
+            if options.unbounded { (usize::MAX, limit) } else { (limit, usize::MAX) };
+        Ok(Self {
+            messages: Table::default(),
+            budget: Budget::new(limit),
+            pool: Pool::default(),
+            headroom,
+            alignment,
+            warn_at,
+        })
+    }
+
+    #[inline(never)]
+    fn make_room(&mut self, held: &Held) -> Result<Body> {
+        let (len, most) = (held.data_len(), self.budget.largest_message());
+        if len > most {
+            let cause = format!(
+                "the peer sent {len} bytes eagerly, and RUCX_UNEXPECTED_LIMIT allows {most}"
+            );
+            return Err(Error::new(Status::ExceedsLimit, cause));
+        }
+        if held.class == Class::Tagged {
+            return Ok(Body::Block(self.pool.take(len)?, 0));
+        }
+        let front = (held.header_len as usize + self.headroom).next_multiple_of(pool::ALIGNMENT);
+        let block = self.pool.take(front + self.alignment - pool::ALIGNMENT + len)?;
+        let start = block.as_ptr().addr();
+        Ok(Body::Block(block, (start + front).next_multiple_of(self.alignment) - start))
+    }
+}
+
+impl Core {
+    /// Describes a message that the worker holds.
+    pub fn message(&self, id: MessageId) -> Result<MessageInfo> {
+        let held = self.state.store.messages.get(id.0).ok_or_else(gone)?;
+        let (header, headroom_end) = match &held.body {
+            Body::Block(block, offset) => (block.as_ptr(), block.as_ptr().wrapping_add(*offset)),
+            Body::Inline(_) => Default::default(),
+        };
+        let [header, headroom_end] =
+            [header, headroom_end].map(|start| NonNull::new(start).unwrap_or(NonNull::dangling()));
+        let word: wire::ActiveWord = zerocopy::transmute!(held.word);
+        Ok(MessageInfo {
+            endpoint: held.endpoint,
+            flags: if held.class == Class::Active { word.flags } else { 0 },
+            header,
+            header_len: held.header_len as usize,
+            data: (held.presence == Presence::Here && held.class != Class::Tagged)
+                .then_some(headroom_end),
+            len: held.len,
+            headroom_end,
+        })
+    }
+
+    /// Frees a message. If its data has not been received, it is dropped and its send succeeds.
+    pub fn release_message(&mut self, id: MessageId) {
+        let Some(held) =
+            self.state.store.messages.get(id.0).filter(|held| held.receiver == RequestId::NONE)
+        else {
+            return;
+        };
+        let answer = match held.presence {
+            _ if held.sender == 0 => None,
+            Presence::Offered => {
+                Some(Control::new(wire::PULL, held.sender, &wire::Pull::default()))
+            }
+            _ => Some(Control::reply(held.sender, Status::Ok, 0)),
+        };
+        if let Some(answer) = answer {
+            self.state.tell(&mut self.net, held.endpoint, answer);
+        }
+        self.state.unexpected.remove(id.0);
+        self.state.free_message(id);
+    }
+}
+
+#[cold]
+pub(super) fn gone() -> Error {
+    Error::new(Status::NoElem, "the message has been received or released already")
+}
+
+impl State {
+    /// Makes room for a message's bytes, and counts it against the budget.
+    #[inline(always)]
+    pub(super) fn hold(&mut self, mut held: Held) -> Result<(MessageId, &mut Held)> {
+        if held.class != Class::Tagged || held.data_len() > INLINE {
+            held.body = self.store.make_room(&held)?;
+        }
+        let endpoint = self.endpoints.get_mut(held.endpoint.0).ok_or(Status::NotConnected)?;
+        self.store.budget.hold(&mut endpoint.account, held.cost());
+        let id = MessageId(self.store.messages.insert(held));
+        Ok((id, self.store.messages.get_mut(id.0).ok_or(Status::NoElem)?))
+    }
+
+    #[inline(always)]
+    pub(super) fn free_message(&mut self, id: MessageId) {
+        let Some(held) = self.store.messages.remove(id.0) else { return };
+        let mut endpoint = self.endpoints.get_mut(held.endpoint.0);
+        self.store
+            .budget
+            .release(endpoint.as_mut().map(|endpoint| &mut endpoint.account), held.cost());
+        if endpoint.is_some_and(|it| {
+            (it.peer_has_released || it.has_ended)
+                && it.claim == Claim::Unclaimed
+                && !it.account.holds_messages()
+        }) {
+            self.schedule(held.endpoint);
+        }
+        if !self.throttled.is_empty() {
+            (self.has_room, self.has_chores, self.activity) = (true, true, true);
+        }
+        if let Body::Block(block, _) = held.body {
+            self.store.pool.give(block);
+        }
+    }
+
+    /// Accounts for a message of `cost` bytes that has `len` bytes of data.
+    #[inline(always)]
+    pub(super) fn charge(
+        &mut self,
+        net: &mut Net,
+        id: EndpointId,
+        cost: usize,
+        len: usize,
+    ) -> Result<()> {
+        let endpoint = self.endpoints.get_mut(id.0).ok_or(Status::NotConnected)?;
+        if endpoint.assembly.is_some() {
+            return Err(wire::violation("a message in the middle of another"));
+        }
+        endpoint.counters.messages_received += 1;
+        endpoint.counters.bytes_received =
+            endpoint.counters.bytes_received.wrapping_add(len as u64);
+        if endpoint.account.charge(cost) {
+            if endpoint.account.was_overdrawn(cost) {
+                return Err(wire::violation("a message that it had no credit for"));
+            }
+            self.grant_credit(net, id);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn grant_credit(&mut self, net: &mut Net, id: EndpointId) {
+        if self.store.budget.held() > self.store.warn_at {
+            tracing::warn!(
+                bytes = self.store.budget.held(),
+                "messages are piling up; set RUCX_UNEXPECTED_LIMIT to make senders wait"
+            );
+            self.store.warn_at = usize::MAX;
+        }
+        let peers = self.endpoints.len();
+        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
+        let Some(grant) = self.store.budget.review(&mut endpoint.account, peers) else { return };
+        if endpoint.account.is_throttled() {
+            self.throttled.insert(id);
+        } else {
+            self.throttled.remove(&id);
+        }
+        self.tell(net, id, Control::new(wire::CREDIT, grant.bytes.into(), &(grant.pressure as u8)));
+    }
+
+    pub(super) fn review_throttled(&mut self, net: &mut Net) {
+        for id in self.throttled.iter().copied().collect::<smallvec::SmallVec<[_; 16]>>() {
+            self.grant_credit(net, id);
+        }
+    }
+
+    /// Drops the unmatched offers of a peer that can no longer send their data.
+    pub(super) fn drop_offers(&mut self, id: EndpointId) {
+        if !self.endpoints.get(id.0).is_some_and(|endpoint| endpoint.account.holds_messages()) {
+            return;
+        }
+        let offers = self
+            .store
+            .messages
+            .iter()
+            .filter(|(_, held)| held.endpoint == id && held.presence == Presence::Offered);
+        for message in offers.map(|(message, _)| message).collect::<Vec<_>>() {
+            if self.unexpected.remove(message) {
+                self.free_message(MessageId(message));
+            }
+        }
+    }
+}

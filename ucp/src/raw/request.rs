@@ -1,0 +1,463 @@
+//! Operations in flight. Each completes exactly once, and can be made to at any moment.
+
+use rucx_ucs::table::Table;
+use rucx_ucs::{Error, Status};
+use rucx_uct::{AtomicOp, MemoryKind, Region, RemoteKey, Target, Width};
+
+use super::pieces::Pieces;
+use super::pump::Control;
+use super::rma::Plan;
+use super::{
+    Core, Data, EndpointId, Event, Extent, LaneId, Net, Outcome, RequestId, SendMode, State, wire,
+};
+use crate::Truncated;
+
+/// How many idle `Extra`s are kept for reuse.
+const SPARE_EXTRAS: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    TagSend(SendMode),
+    ActiveSend(SendMode),
+    StreamSend,
+    Recv,
+    StreamRecv,
+    Put,
+    Get,
+    Atomic,
+    Flush,
+    /// The answer to a peer's get.
+    Serve,
+    /// Closing an endpoint, or flushing them all: waits for its children.
+    Parent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// A receive in the matcher, or a read in its stream's queue.
+    Posted,
+    /// In the queue of messages, with nothing sent.
+    Queued,
+    /// At the head of that queue, partly sent.
+    Sending,
+    /// Announced, and waiting to be pulled.
+    Offered,
+    /// In the bulk queue, sending what was pulled or asked for.
+    Pushing,
+    /// In the bulk queue, reading the sender's memory.
+    Fetching,
+    /// Waiting for those reads.
+    Fetched,
+    /// Matched with an eager message that is still arriving.
+    Assembling,
+    /// Waiting for data that it has asked for.
+    Receiving,
+    /// In the queue of remote accesses.
+    Accessing,
+    /// Waiting for other requests on its endpoint.
+    Waiting,
+    /// Done as soon as nothing holds it and no answer is awaited.
+    Finishing,
+    Done,
+}
+
+/// Who learns of the completion.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Fate {
+    Kept,
+    Watched(u64),
+    Detached,
+    Child(RequestId),
+}
+
+pub(super) struct Request {
+    pub(super) data: Data,
+    /// `NONE` for a receive from anyone that has not matched, and for a parent.
+    pub(super) endpoint: EndpointId,
+    pub(super) role: Role,
+    pub(super) stage: Stage,
+    pub(super) fate: Fate,
+    /// A message's data waits to be pulled.
+    pub(super) is_offer: bool,
+    /// Both buffers of a transfer are ones that a transport can stream between.
+    pub(super) may_stream: bool,
+    /// Loans, children, and messages that are not handed off yet.
+    pub(super) holds: u32,
+    /// Answers that the peer owes. They are apart from `holds`, which no peer may undo.
+    pub(super) awaited: u32,
+    pub(super) word: u64,
+    /// The true length of a message that is received.
+    pub(super) len: usize,
+    /// How far the transfer is, and where it ends.
+    pub(super) moved: usize,
+    pub(super) end: usize,
+    /// The request at the other end of a transfer.
+    pub(super) peer: u64,
+    pub(super) error: Option<Error>,
+    pub(super) extra: Option<Box<Extra>>,
+}
+
+/// What only some requests need.
+#[derive(Default)]
+pub(super) struct Extra {
+    pub(super) header: Vec<u8>,
+    /// A registration of the buffer for this operation alone.
+    pub(super) registration: Option<Region>,
+    pub(super) key: Option<RemoteKey>,
+    pub(super) extents: Pieces<Extent>,
+    pub(super) atomic: Option<(RemoteKey, u64, AtomicOp, Width)>,
+    pub(super) target: Option<Target>,
+    pub(super) plan: Plan,
+}
+
+/// An operation of the layer below that has a request's buffer, or that the request waits for.
+pub(super) struct Loan {
+    pub(super) request: RequestId,
+    pub(super) lane: LaneId,
+    pub(super) purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Send,
+    Move,
+    Fetch,
+    /// Confirms this many of the endpoint's native writes.
+    Flush(u64),
+}
+
+#[derive(Default)]
+pub(super) struct Requests {
+    table: Table<Request>,
+    #[allow(clippy::vec_box, reason = "the boxes are what is being recycled")]
+    spare: Vec<Box<Extra>>,
+}
+
+impl Request {
+    #[inline(always)]
+    pub(super) fn new(endpoint: EndpointId, role: Role, stage: Stage, data: Data) -> Self {
+        let (end, fate) = (data.len(), Fate::Kept);
+        let (is_offer, may_stream, holds, awaited, word, len, moved, peer) = Default::default();
+        Self {
+            data,
+            endpoint,
+            role,
+            stage,
+            fate,
+            is_offer,
+            may_stream,
+            holds,
+            awaited,
+            word,
+            len,
+            moved,
+            end,
+            peer,
+            error: None,
+            extra: None,
+        }
+    }
+
+    pub(super) fn extra(&mut self) -> &mut Extra {
+        self.extra.get_or_insert_default()
+    }
+
+    /// Whether it can still be dropped with no effect on anything.
+    fn is_untouched(&self) -> bool {
+        match self.stage {
+            Stage::Posted | Stage::Queued => self.moved == 0,
+            Stage::Accessing => self.extra.as_ref().is_none_or(|extra| !extra.plan.has_begun()),
+            _ => false,
+        }
+    }
+}
+
+impl Requests {
+    pub(super) fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    /// The request, unless it has completed.
+    #[inline(always)]
+    pub(super) fn live(&mut self, id: RequestId) -> Option<&mut Request> {
+        self.table.get_mut(id.0).filter(|request| request.stage != Stage::Done)
+    }
+
+    pub(super) fn role(&self, id: RequestId) -> Option<Role> {
+        self.table.get(id.0).map(|request| request.role)
+    }
+
+    /// The live request that a peer names, if it is that peer's business.
+    #[inline]
+    pub(super) fn named_by(
+        &mut self,
+        endpoint: EndpointId,
+        word: u64,
+    ) -> Option<(RequestId, &mut Request)> {
+        let id = RequestId::from_bits(word);
+        Some((id, self.live(id).filter(|request| request.endpoint == endpoint)?))
+    }
+
+    /// The live requests of an endpoint that `wanted` accepts.
+    pub(super) fn of(
+        &self,
+        endpoint: EndpointId,
+        wanted: impl Fn(&Request) -> bool,
+    ) -> Vec<RequestId> {
+        let live = self
+            .table
+            .iter()
+            .filter(|(_, request)| request.endpoint == endpoint && request.stage != Stage::Done);
+        live.filter(|(_, request)| wanted(request)).map(|(id, _)| RequestId(id)).collect()
+    }
+
+    pub(super) fn new_extra(&mut self) -> Box<Extra> {
+        self.spare.pop().unwrap_or_default()
+    }
+
+    fn recycle(&mut self, mut extra: Box<Extra>) {
+        if self.spare.len() < SPARE_EXTRAS {
+            extra.header.clear();
+            extra.header.shrink_to(1024);
+            extra.extents.clear();
+            extra.extents.list.shrink_to(4096);
+            (extra.registration, extra.key, extra.atomic, extra.target) = (None, None, None, None);
+            extra.plan = Plan::default();
+            self.spare.push(extra);
+        }
+    }
+}
+
+impl Core {
+    /// The outcome of a request that is over, after which its id means nothing.
+    #[inline(always)]
+    pub fn take(&mut self, id: RequestId) -> Option<Outcome> {
+        let table = &mut self.state.requests.table;
+        let request = table.get_mut(id.0).filter(|request| request.stage == Stage::Done)?;
+        let outcome = Outcome { word: request.word, len: request.len, error: request.error.take() };
+        // Completion has dropped all that the request owned.
+        std::mem::forget(table.remove(id.0));
+        Some(outcome)
+    }
+
+    /// Whether the request exists: it is in flight, or its outcome has not been taken.
+    pub fn has_request(&self, id: RequestId) -> bool {
+        self.state.requests.table.get(id.0).is_some()
+    }
+
+    /// Asks for an [`Event::Completed`] with `token` when the request is over, or now if it is.
+    #[inline]
+    pub fn watch(&mut self, id: RequestId, token: u64) {
+        match self.state.requests.table.get_mut(id.0) {
+            Some(request) if request.stage != Stage::Done => request.fate = Fate::Watched(token),
+            Some(_) => self.state.events.push_back(Event::Completed { request: id, token }),
+            None => {}
+        }
+    }
+
+    /// Lets a request run to its end and be forgotten. Its buffer must last as long as that takes.
+    pub fn detach(&mut self, id: RequestId) {
+        match self.state.requests.live(id) {
+            Some(request) => request.fate = Fate::Detached,
+            None => drop(self.take(id)),
+        }
+    }
+
+    /// Asks for an operation to be cancelled. It then either fails with
+    /// [`Canceled`](Status::Canceled) and has had no effect, or takes its normal course. Taking
+    /// back a message that has been announced needs the peer's progress.
+    pub fn cancel(&mut self, id: RequestId) {
+        let (state, net) = (&mut self.state, &mut self.net);
+        let Some(request) = state.requests.live(id) else { return };
+        if request.is_untouched() {
+            state.terminate(net, id, Status::Canceled.into());
+        } else if matches!(request.role, Role::TagSend(_))
+            && (request.stage == Stage::Offered || request.awaited > 0)
+        {
+            let (endpoint, control) =
+                (request.endpoint, Control::new(wire::WITHDRAW, id.to_bits(), &request.word));
+            state.tell(net, endpoint, control);
+        }
+    }
+
+    /// As [`cancel`](Self::cancel), if the request is a receive or a read.
+    pub fn cancel_receive(&mut self, id: RequestId) {
+        if self.state.requests.live(id).is_some_and(|request| request.stage == Stage::Posted) {
+            self.cancel(id);
+        }
+    }
+
+    /// Takes the outcome now. An operation that is not over fails with `reason`, which is extended
+    /// to say whether it may have had an effect, and its buffer is free on return.
+    ///
+    /// This needs nothing from the peer. On an adapter it may cost the connection.
+    pub fn abandon(&mut self, id: RequestId, reason: Error) -> Outcome {
+        if let Some(request) = self.state.requests.live(id) {
+            let effect = match request.role {
+                Role::Recv if request.is_untouched() => "no message has matched",
+                _ if request.is_untouched() => "the operation has had no effect",
+                Role::Recv | Role::StreamRecv | Role::Get => "what was arriving is lost",
+                _ => "delivery is unknown",
+            };
+            let error = Error::new(reason.status(), format!("{reason}; {effect}"));
+            self.state.terminate(&mut self.net, id, error);
+            self.state.abort_if_closed_by(&mut self.net, id);
+        }
+        self.take(id).unwrap_or_else(|| reason.into())
+    }
+}
+
+impl State {
+    #[inline(always)]
+    pub(super) fn add_request(&mut self, request: Request) -> RequestId {
+        if let Some(endpoint) = self.endpoints.get_mut(request.endpoint.0) {
+            endpoint.requests += 1;
+        }
+        RequestId(self.requests.table.insert(request))
+    }
+
+    /// Notes that a request has nothing more to do itself.
+    #[inline]
+    pub(super) fn finish(&mut self, id: RequestId) {
+        if let Some(request) = self.requests.live(id) {
+            request.stage = Stage::Finishing;
+            self.review(id);
+        }
+    }
+
+    #[inline]
+    pub(super) fn drop_hold(&mut self, id: RequestId) {
+        if let Some(request) = self.requests.live(id) {
+            request.holds -= 1;
+            self.review(id);
+        }
+    }
+
+    /// Moves a request on after something that it waited for.
+    #[inline]
+    pub(super) fn review(&mut self, id: RequestId) {
+        let Some(request) =
+            self.requests.live(id).filter(|request| request.holds == 0 && request.awaited == 0)
+        else {
+            return;
+        };
+        match (request.stage, request.endpoint) {
+            (Stage::Finishing, _) => self.complete(id),
+            (Stage::Accessing, endpoint) => self.schedule(endpoint),
+            _ => {}
+        }
+    }
+
+    /// Ends a request that no queue and no transport refers to any more.
+    #[inline(always)]
+    pub(super) fn complete(&mut self, id: RequestId) {
+        let Some(request) = self.requests.live(id) else { return };
+        request.stage = Stage::Done;
+        let (endpoint, fate) = (request.endpoint, request.fate);
+        let is_plain = request.data.as_host().is_some_and(|span| request.len <= span.len())
+            && request.extra.is_none();
+        if !is_plain || request.role == Role::Flush {
+            self.wind_up(id);
+        }
+        if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
+            owner.requests -= 1;
+            if owner.waits_for_requests() {
+                self.schedule(endpoint);
+            }
+        }
+        self.activity = true;
+        match fate {
+            Fate::Kept => {}
+            Fate::Watched(token) => self.events.push_back(Event::Completed { request: id, token }),
+            Fate::Detached | Fate::Child(_) => self.forget(id, fate),
+        }
+    }
+
+    /// Lets go of all that a completed request owns, and adds the errors that only show now.
+    fn wind_up(&mut self, id: RequestId) {
+        let Some(request) = self.requests.table.get_mut(id.0) else { return };
+        let data = std::mem::replace(&mut request.data, Data::empty());
+        let mut error = None;
+        if data.kind() != MemoryKind::Host {
+            error = self.mover.stagers.settle().err();
+        }
+        if request.role == Role::Recv && request.len > data.len() {
+            error = error.or(Some(
+                Truncated { tag: request.word, len: request.len, capacity: data.len() }.into(),
+            ));
+        }
+        let extra = request.extra.take();
+        if let Some(endpoint) = self.endpoints.get_mut(request.endpoint.0) {
+            if request.role == Role::Flush && request.error.is_none() {
+                error = endpoint.rma.fault.take();
+            }
+            extra.iter().for_each(|extra| endpoint.rma.forget(request.role, &extra.plan));
+        }
+        request.error = request.error.take().or(error);
+        extra.into_iter().for_each(|extra| self.requests.recycle(extra));
+    }
+
+    fn forget(&mut self, id: RequestId, fate: Fate) {
+        let error = self.requests.table.remove(id.0).and_then(|request| request.error);
+        if let Fate::Child(parent) = fate
+            && let Some(request) = self.requests.live(parent)
+        {
+            request.error = request.error.take().or(error);
+            self.drop_hold(parent);
+        }
+    }
+
+    /// Fails a request now, wherever it is, and tells the peer whatever it would otherwise wait for.
+    #[cold]
+    pub(super) fn terminate(&mut self, net: &mut Net, id: RequestId, error: Error) {
+        let Some(request) = self.requests.live(id) else { return };
+        let (endpoint, word) = (request.endpoint, id.to_bits());
+        let notice = match (request.stage, request.role) {
+            (Stage::Sending, Role::TagSend(_) | Role::ActiveSend(_)) => {
+                Some(Control::new(wire::ABORT, 0, &()))
+            }
+            (Stage::Offered, Role::TagSend(_)) => {
+                Some(Control::new(wire::WITHDRAW, word, &request.word))
+            }
+            (Stage::Pushing, _) => Some(Control::reply(request.peer, error.status(), 0)),
+            (Stage::Fetching | Stage::Fetched, _) => {
+                Some(Control::new(wire::PULL, request.peer, &wire::Pull::default()))
+            }
+            _ => None,
+        };
+        request.error = Some(error);
+        let stage = request.stage;
+        if request.holds > 0 {
+            for (token, loan) in self.loans.iter().filter(|(_, loan)| loan.request == id) {
+                if matches!(loan.purpose, Purpose::Send | Purpose::Move) {
+                    net.cancel(loan.lane, token.to_bits());
+                }
+            }
+        }
+        self.expected.remove(id.0);
+        if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
+            owner.dequeue(id, stage);
+            self.schedule(endpoint);
+        }
+        self.complete(id);
+        if let Some(control) = notice {
+            self.tell(net, endpoint, control);
+        }
+    }
+
+    /// Posts an operation of the layer below under a new token, and holds the request until it is over.
+    pub(super) fn lend(
+        &mut self,
+        loan: Loan,
+        post: impl FnOnce(&mut Self, u64) -> rucx_ucs::Result<rucx_uct::Posted>,
+    ) -> rucx_ucs::Result<rucx_uct::Posted> {
+        let id = loan.request;
+        let token = self.loans.insert(loan);
+        let posted = post(self, token.to_bits());
+        match (&posted, self.requests.live(id)) {
+            (Ok(rucx_uct::Posted::InProgress), Some(request)) => request.holds += 1,
+            _ => drop(self.loans.remove(token)),
+        }
+        posted
+    }
+}

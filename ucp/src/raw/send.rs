@@ -1,0 +1,242 @@
+//! Sending tagged and active messages.
+//!
+//! A small message leaves within the call, with no request. Anything else joins the endpoint's queue
+//! and leaves in order: whole, as fragments, or as an offer that the receiver pulls.
+
+use rucx_ucs::{Error, Result, Status};
+use rucx_uct::{Handoff, Span};
+use zerocopy::{IntoBytes, transmute};
+
+use super::data::unbound;
+use super::pump::{Step, blocked};
+use super::request::{Request, Role, Stage};
+use super::{
+    ActiveHeader, Core, Data, EndpointId, LaneId, MAX_HEADER, Net, Outcome, Posted, RequestId,
+    SendMode, State, wire,
+};
+
+impl Core {
+    /// Sends a tagged message. Once it has completed, the message arrives with no further call.
+    ///
+    /// # Safety
+    ///
+    /// See the [module](super).
+    #[inline(always)]
+    pub unsafe fn tag_send(
+        &mut self,
+        endpoint: EndpointId,
+        tag: u64,
+        data: Data,
+        mode: SendMode,
+    ) -> Result<Posted> {
+        if let (Some(span), SendMode::Auto | SendMode::Eager) = (data.as_host(), mode)
+            && let Some(posted) = self.send_now(endpoint, (wire::TAG, tag), &[], span)
+        {
+            return Ok(posted);
+        }
+        self.enqueue(endpoint, Role::TagSend(mode), tag, &[], data)
+    }
+
+    /// Sends an active message, which the peer gets as an [`Event::Message`](super::Event::Message).
+    ///
+    /// # Safety
+    ///
+    /// See the [module](super).
+    #[inline]
+    pub unsafe fn am_send(
+        &mut self,
+        endpoint: EndpointId,
+        header: ActiveHeader<'_>,
+        data: Data,
+        mode: SendMode,
+    ) -> Result<Posted> {
+        let len = header.bytes.len();
+        if len > MAX_HEADER {
+            return Err(Error::new(
+                Status::InvalidParam,
+                format!("a header of {len} bytes is too long: the limit is {MAX_HEADER}"),
+            ));
+        }
+        let word = transmute!(wire::ActiveWord {
+            id: header.id,
+            flags: header.flags,
+            header_len: len as u32
+        });
+        let mode = if mode == SendMode::Synchronous { SendMode::Rendezvous } else { mode };
+        if let (Some(span), SendMode::Auto | SendMode::Eager) = (data.as_host(), mode)
+            && let Some(posted) = self.send_now(endpoint, (wire::ACTIVE, word), header.bytes, span)
+        {
+            return Ok(posted);
+        }
+        self.enqueue(endpoint, Role::ActiveSend(mode), word, header.bytes, data)
+    }
+
+    /// Sends a message as one fragment, unless anything at all is in the way.
+    #[inline(always)]
+    pub(super) fn send_now(
+        &mut self,
+        id: EndpointId,
+        (kind, word): (u8, u64),
+        header: &[u8],
+        data: Span<'_>,
+    ) -> Option<Posted> {
+        let endpoint = self.state.endpoints.get_mut(id.0)?;
+        let (route, len) = (*endpoint.open_route()?, header.len() + data.len());
+        let is_clear = endpoint.messages.is_empty()
+            && endpoint.control.is_empty()
+            && endpoint.allowance.can_send();
+        if !is_clear || len >= route.whole_below || !endpoint.allowance.allows_eager(len) {
+            return None;
+        }
+        let handoff = if len < route.short_below && header.is_empty() && len > 0 {
+            // SAFETY: the poster vouches for the memory, and the transport only copies it.
+            self.net.am_short(route.lane, kind, word, unsafe {
+                std::slice::from_raw_parts(data.as_ptr(), len)
+            })
+        } else {
+            self.net.am_bcopy(route.lane, kind, word, &[header.into(), data])
+        };
+        let handoff = handoff.ok()?;
+        endpoint.allowance.spend(len);
+        endpoint.counters.messages_sent += 1;
+        endpoint.counters.bytes_sent += data.len() as u64;
+        Some(match handoff {
+            Handoff::Done => Posted::Done(Outcome::default()),
+            Handoff::Queued => Posted::Pending(self.state.await_handoff(id, route.lane)),
+        })
+    }
+
+    #[inline(never)]
+    pub(super) fn enqueue(
+        &mut self,
+        endpoint: EndpointId,
+        role: Role,
+        word: u64,
+        header: &[u8],
+        data: Data,
+    ) -> Result<Posted> {
+        let state = &mut self.state;
+        state.open_endpoint(endpoint)?;
+        let mut request = Request { word, ..Request::new(endpoint, role, Stage::Queued, data) };
+        if !header.is_empty() {
+            request.extra.insert(state.requests.new_extra()).header.extend_from_slice(header);
+        }
+        let id = state.add_request(request);
+        let owner = state.open_endpoint(endpoint)?;
+        owner.last_serial += 1;
+        owner.messages.push_back((owner.last_serial, id));
+        if owner.messages.len() == 1 {
+            state.pump(&mut self.net, endpoint);
+        }
+        Ok(self.posted(id))
+    }
+}
+
+impl State {
+    #[inline(never)]
+    fn await_handoff(&mut self, endpoint: EndpointId, lane: LaneId) -> RequestId {
+        let id = self.add_request(Request::new(
+            endpoint,
+            Role::StreamSend,
+            Stage::Finishing,
+            Data::empty(),
+        ));
+        self.note_handoff(lane, Handoff::Queued, id);
+        id
+    }
+
+    #[inline]
+    pub(super) fn step_message(&mut self, net: &mut Net, endpoint: EndpointId) -> Option<Step> {
+        let (_, id) = *self.endpoints.get(endpoint.0)?.messages.front()?;
+        let sent = match self.requests.live(id)?.role {
+            Role::StreamSend => self.send_stream_fragment(net, endpoint, id),
+            _ => self.send_fragment(net, endpoint, id),
+        };
+        Some((id, sent))
+    }
+
+    /// Sends the next fragment of a message. Its bytes are its header and then, unless it is an
+    /// offer, its data; `moved` and `end` count both.
+    fn send_fragment(&mut self, net: &mut Net, endpoint: EndpointId, id: RequestId) -> Result<()> {
+        let (Some(owner), Some(request)) = (self.endpoints.get(endpoint.0), self.requests.live(id))
+        else {
+            return Ok(());
+        };
+        let (route, len, is_first) =
+            (owner.route.ok_or_else(blocked)?, request.data.len(), request.stage == Stage::Queued);
+        let (mode, whole, started) = match request.role {
+            Role::ActiveSend(mode) => (mode, wire::ACTIVE, wire::ACTIVE_START),
+            Role::TagSend(mode) => (mode, wire::TAG, wire::TAG_START),
+            role => unreachable!("{role:?} is no message"),
+        };
+        if is_first && !owner.allowance.can_send() {
+            return Err(blocked());
+        }
+        let (mut start, mut key) = (wire::Start { len, ..Default::default() }, Vec::new());
+        if is_first {
+            let is_large = len >= self.transports[route.transport].rendezvous_from
+                || !owner.allowance.allows_eager(len);
+            let source = if mode == SendMode::Eager {
+                None
+            } else {
+                self.direct_source(route.transport, id)
+            };
+            let is_offer = mode == SendMode::Rendezvous
+                || mode != SendMode::Eager && (is_large || source.is_some());
+            start.sender = if is_offer || mode == SendMode::Synchronous { id.to_bits() } else { 0 };
+            start.is_offer = is_offer.into();
+            if let Some((source, offset)) = source {
+                key = source.pack();
+                (start.offset, start.key_len) = (offset, key.len() as u32);
+            }
+        }
+
+        let Some(request) = self.requests.live(id) else { return Ok(()) };
+        let header = request.extra.as_ref().map_or(&[][..], |extra| &extra.header);
+        if is_first {
+            request.end = header.len() + if start.is_offer == 0 { len } else { 0 };
+        }
+        let room =
+            self.transports[route.transport].fragment_for(request.end).saturating_sub(key.len());
+        let header_part =
+            &header[header.len().min(request.moved)..header.len().min(request.moved + room)];
+        let rest = request.moved.saturating_sub(header.len())..request.end - header.len();
+        self.mover.spans.clear();
+        self.mover
+            .spans
+            .extend([start.as_bytes(), &key, header_part].map(|bytes| unbound(bytes.into())));
+        let sent = header_part.len()
+            + request.data.read(&mut self.mover, id.to_bits(), rest, room - header_part.len())?;
+        let (word, end, is_last) = (request.word, request.end, request.moved + sent == request.end);
+        match (is_first, is_last && start.sender == 0) {
+            (true, false) => self.transmit(net, route.lane, (started, word), 0, id),
+            (true, true) => self.transmit(net, route.lane, (whole, word), 2, id),
+            (false, _) => self.transmit(net, route.lane, (wire::MORE, 0), 2, id),
+        }?;
+
+        let (Some(owner), Some(request)) =
+            (self.endpoints.get_mut(endpoint.0), self.requests.live(id))
+        else {
+            return Ok(());
+        };
+        if is_first {
+            owner.allowance.spend(end);
+            owner.counters.messages_sent += 1;
+            owner.counters.bytes_sent += len as u64;
+            owner.counters.rendezvous_sent += u64::from(start.is_offer);
+            request.is_offer = start.is_offer != 0;
+            request.awaited = (start.sender != 0 && !request.is_offer).into();
+        }
+        (request.stage, request.moved) = (Stage::Sending, request.moved + sent);
+        if is_last {
+            owner.messages.pop_front();
+            if request.is_offer {
+                request.stage = Stage::Offered;
+                self.consider_striping(net, endpoint, len);
+            } else {
+                self.finish(id);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,271 @@
+//! The target's side of emulated puts, gets and atomics.
+//!
+//! Every access is checked against the region table before memory is touched. One that is refused
+//! fails for its initiator, and leaves the connection as it was.
+
+use rucx_ucs::{Result, Status};
+use rucx_uct::{Access, AtomicOp, MemoryKind, RegionId, Span, SpanMut, Target, Width};
+use zerocopy::IntoBytes;
+
+use super::data::{store, unbound};
+use super::pieces::Piece;
+use super::pump::{Control, blocked};
+use super::request::{Fate, Request, Role, Stage};
+use super::transfer::{GET_WINDOW, weight_of};
+use super::{Data, EndpointId, Extent, LaneId, Net, RequestId, State, wire};
+
+/// Gets that were given up no longer count at the initiator, so the target allows for more than the window.
+const MAX_SERVING: usize = 64 * GET_WINDOW;
+
+impl State {
+    /// Copies a message's extents into `self.extents`, and returns their total length and the rest.
+    fn read_extents<'a>(&mut self, payload: Span<'a>) -> Result<(wire::Vector, usize, Span<'a>)> {
+        let (vector, rest) = wire::split::<wire::Vector>(payload)?;
+        if vector.count == 0 || vector.count as usize > rest.len() / size_of::<Extent>() {
+            return Err(wire::violation("a list of extents that is not there"));
+        }
+        self.extents.resize(vector.count as usize, Extent::default());
+        let rest = wire::split_into(rest, self.extents.as_mut_bytes())?;
+        Ok((
+            vector,
+            self.extents.iter().fold(0, |sum, extent| extent.len.saturating_add(sum)),
+            rest,
+        ))
+    }
+
+    /// Checks `self.extents` against a region. They are then relative to its start, as the target is.
+    fn resolve_extents(&self, region: [u8; 16], rights: Access) -> Result<Target> {
+        let end =
+            self.extents.iter().map(|extent| extent.offset.saturating_add(extent.len as u64)).max();
+        self.context.uct().resolve(
+            RegionId::from_bytes(region),
+            0,
+            end.unwrap_or(0) as usize,
+            rights,
+        )
+    }
+
+    pub(super) fn on_put(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        lane: LaneId,
+        word: u64,
+        payload: Span<'_>,
+    ) -> Result<()> {
+        let (vector, len, bytes) = self.read_extents(payload)?;
+        if len != bytes.len() {
+            return Err(wire::violation("a put whose extents and bytes differ in length"));
+        }
+        let written = self.resolve_extents(vector.region, Access::WRITE).and_then(|target| {
+            target.with(|mut region| {
+                let mut position = 0;
+                let stored = self.extents.iter().try_for_each(|extent| {
+                    let destination =
+                        region.reborrow().slice(extent.offset as usize, extent.len)?;
+                    position += extent.len;
+                    // SAFETY: the stagers are settled below, while the region is still there.
+                    unsafe {
+                        store(
+                            &mut self.mover,
+                            destination,
+                            bytes.part(position - extent.len, extent.len),
+                            vector.flags & wire::HUGE != 0,
+                        )
+                    }
+                });
+                if region.kind() == MemoryKind::Host {
+                    stored
+                } else {
+                    self.mover.stagers.settle().and(stored)
+                }
+            })
+        });
+        if let Err(error) = written {
+            self.refuse(net, endpoint, lane, word, vector.flags, error.status());
+        }
+        Ok(())
+    }
+
+    /// Reports a refusal once: to the operation's request if that waits, and otherwise to the next flush.
+    fn refuse(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        id: LaneId,
+        word: u64,
+        flags: u32,
+        status: Status,
+    ) {
+        let Some(lane) = self.lanes.get_mut(id).filter(|lane| lane.refused != word) else { return };
+        lane.refused = word;
+        if flags & wire::ANSWERED != 0 {
+            self.tell(net, endpoint, Control::reply(word, status, 0).on(id));
+        } else if !std::mem::replace(&mut lane.has_reported_fault, true) {
+            self.tell(
+                net,
+                endpoint,
+                Control::new(wire::FAULT, i64::from(status.code()) as u64, &()).on(id),
+            );
+        }
+    }
+
+    pub(super) fn on_sync(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        lane: LaneId,
+        word: u64,
+        written: u64,
+    ) {
+        self.lanes.get_mut(lane).into_iter().for_each(|lane| lane.has_reported_fault = false);
+        self.tell(net, endpoint, Control::new(wire::SYNCED, word, &written).on(lane));
+    }
+
+    pub(super) fn on_atomic(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        lane: LaneId,
+        word: u64,
+        atomic: wire::Atomic,
+    ) -> Result<()> {
+        let width = [Width::U32, Width::U64].into_iter().find(|&width| width as u8 == atomic.width);
+        let (op, width) = AtomicOp::from_bytes(atomic.op)
+            .zip(width)
+            .ok_or_else(|| wire::violation("an unknown atomic"))?;
+        // The signal of a put whose data was refused.
+        if self.lanes.get(lane).is_some_and(|lane| lane.refused == word) {
+            return Ok(());
+        }
+        let target = self.context.uct().resolve(
+            RegionId::from_bytes(atomic.region),
+            atomic.offset,
+            width.bytes(),
+            Access::ATOMIC,
+        );
+        let applied = target.and_then(|target| {
+            target.with(|mut memory| match memory.kind() {
+                MemoryKind::Host => memory.apply(op, width),
+                _ => self.apply_on_device(memory, op, width),
+            })
+        });
+        match applied {
+            Ok(old) if atomic.flags & wire::FETCH != 0 => {
+                self.tell(net, endpoint, Control::reply(word, Status::Ok, old))
+            }
+            Ok(_) => {}
+            Err(error) => self.refuse(net, endpoint, lane, word, atomic.flags, error.status()),
+        }
+        // Whoever waits for this word should see it before the next message changes it again.
+        net.pause();
+        Ok(())
+    }
+
+    /// Atomic against every other peer, though not against the device's own kernels.
+    fn apply_on_device(&mut self, memory: SpanMut<'_>, op: AtomicOp, width: Width) -> Result<u64> {
+        let _turn = self.context.lock_device_atomics();
+        let (stagers, source, mut word) = (&mut self.mover.stagers, memory.as_span(), 0_u64);
+        let mut copy = SpanMut::from(word.as_mut_bytes());
+        // SAFETY: nothing is read ahead.
+        copy.copy_from(unsafe {
+            stagers
+                .read(source.kind(), 0, 0..width.bytes(), false, &mut |_, _, visit| visit(source))
+        }?)?;
+        let old = copy.apply(op, width)?;
+        // SAFETY: the stagers are settled next, while the region is still there.
+        let written = unsafe { stagers.write(memory, copy.as_span().part(0, width.bytes())) };
+        stagers.settle().and(written).map(|()| old)
+    }
+
+    pub(super) fn on_get(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        word: u64,
+        payload: Span<'_>,
+    ) -> Result<()> {
+        let (vector, len, _) = self.read_extents(payload)?;
+        let serving =
+            &mut self.endpoints.get_mut(endpoint.0).ok_or(Status::NotConnected)?.rma.serving;
+        let weight = weight_of(self.extents.len());
+        if len == 0
+            || vector.position.checked_add(len).is_none_or(|end| end > isize::MAX as usize)
+            || *serving > MAX_SERVING
+        {
+            return Err(wire::violation("more gets than can be answered"));
+        }
+        let target = match self.resolve_extents(vector.region, Access::READ) {
+            Ok(target) => target,
+            Err(error) => {
+                self.tell(net, endpoint, Control::reply(word, error.status(), 0));
+                return Ok(());
+            }
+        };
+        let mut extra = self.requests.new_extra();
+        extra.extents.list.extend_from_slice(&self.extents);
+        (extra.target, extra.plan.weight, extra.plan.issued) =
+            (Some(target), weight, vector.position);
+        let request = Request::new(endpoint, Role::Serve, Stage::Pushing, Data::empty());
+        let id = self.add_request(Request {
+            fate: Fate::Detached,
+            peer: word,
+            end: len,
+            extra: Some(extra),
+            ..request
+        });
+        let owner = self.endpoints.get_mut(endpoint.0).ok_or(Status::NotConnected)?;
+        owner.rma.serving += weight;
+        owner.bulk.push_back(id);
+        self.schedule(endpoint);
+        Ok(())
+    }
+
+    /// Sends the next fragment of the answer to a get, whose `issued` is where that belongs.
+    pub(super) fn serve_fragment(
+        &mut self,
+        net: &mut Net,
+        lane: LaneId,
+        id: RequestId,
+    ) -> Result<usize> {
+        let (request, state) = (
+            self.requests.live(id).ok_or_else(blocked)?,
+            self.lanes.get(lane).ok_or_else(blocked)?,
+        );
+        let (rest, receiver, extra) =
+            (request.moved..request.end, request.peer, request.extra.as_mut().ok_or_else(blocked)?);
+        let most = rest.len().min(self.transports[state.transport].fragment_for(rest.end));
+        let (offset, extents, mover) =
+            (extra.plan.issued + rest.start, &mut extra.extents, &mut self.mover);
+        let (len, handoff) = extra.target.as_ref().ok_or_else(blocked)?.with(|region| {
+            let region = unbound(region.as_span());
+            let piece = |extent: Extent| region.part(extent.offset as usize, extent.len);
+            mover.spans.clear();
+            mover.spans.push(unbound(offset.as_bytes().into()));
+            let mut len = most;
+            if region.kind() == MemoryKind::Host {
+                mover.spans.extend(extents.walk(rest.start..rest.start + most).map(piece));
+            } else {
+                // SAFETY: nothing is read ahead, since the region may go once this closure returns.
+                let staged = unsafe {
+                    mover.stagers.read(
+                        region.kind(),
+                        id.to_bits(),
+                        rest,
+                        false,
+                        &mut |start, len, visit| {
+                            extents
+                                .walk(start..start + len)
+                                .try_for_each(|extent| visit(piece(extent)))
+                        },
+                    )
+                }?;
+                len = most.min(staged.len());
+                mover.spans.push(unbound(staged.part(0, len)));
+            }
+            Ok((len, net.am_bcopy(lane, wire::DATA, receiver, &mover.spans)?))
+        })?;
+        self.note_handoff(lane, handoff, RequestId::NONE);
+        Ok(len)
+    }
+}

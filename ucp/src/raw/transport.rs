@@ -1,0 +1,237 @@
+//! The worker's interfaces, what each is good for, and which of them reach a peer.
+//!
+//! Every choice here follows from capabilities and costs, and none from a transport's name.
+
+use std::ops::Index;
+
+use rucx_ucs::{Error, Result, Status};
+use rucx_uct::{
+    Capabilities, DomainFlags, InterfaceAttributes, InterfaceId, MemoryDomain, Resource,
+};
+
+use super::Net;
+use crate::address::Entry;
+use crate::{Address, Context};
+
+/// Longer messages wait for their receive, so that they are never copied a third time.
+const EAGER_MOST: usize = 256 << 10;
+/// From here on, reading the sender's memory beats two copies through the transport.
+const MAPPED_DIRECT_FROM: usize = 32 << 10;
+/// The same where the memory must first be registered with an adapter.
+pub(super) const REGISTER_FROM: usize = 256 << 10;
+/// Through a ring, fragments of this size keep both cores copying out of their caches.
+const RING_FRAGMENT: usize = 32 << 10;
+/// A stream costs a system call for each fragment.
+const STREAM_FRAGMENT: usize = 256 << 10;
+/// What a fragment may carry besides its data.
+const PREFIX_ROOM: usize = 64;
+
+pub(super) struct Transport {
+    pub(super) id: InterfaceId,
+    pub(super) resource: Resource,
+    pub(super) domain: MemoryDomain,
+    pub(super) attributes: InterfaceAttributes,
+    /// The most data in one copied fragment.
+    pub(super) fragment: usize,
+    pub(super) rendezvous_from: usize,
+    /// Shorter messages are not offered for the receiver to read.
+    pub(super) direct_from: usize,
+    /// Whether it has puts and gets that need nothing from the target.
+    pub(super) has_rma: bool,
+    pub(super) has_adapter: bool,
+}
+
+impl Transport {
+    fn open(net: &mut Net, context: &Context, resource: Resource) -> Result<Self> {
+        let id = net.open_interface(&resource)?;
+        let (attributes, domain) = (net.attributes(id)?.clone(), net.domain(id)?.clone());
+        let has = |wanted| attributes.capabilities.contains(wanted);
+        let has_rma = has(Capabilities::PUT_BCOPY | Capabilities::GET_BCOPY)
+            && !has(Capabilities::RMA_NEEDS_PROGRESS);
+        let has_adapter = domain.attributes().flags.contains(DomainFlags::NEED_MEMH);
+        let wanted = if has(Capabilities::AM_STREAMED) { STREAM_FRAGMENT } else { RING_FRAGMENT };
+        let fragment = wanted.min(attributes.am.max_bcopy.saturating_sub(PREFIX_ROOM) & !63);
+
+        let chosen = context.config().rndv_thresh().bytes(!has(Capabilities::INTER_NODE));
+        // A sender assumes that the receiver's budget is like its own.
+        let affordable = (context.config().unexpected_limit() / 16).max(4096);
+        let rendezvous_from = chosen.unwrap_or(EAGER_MOST + 1).min(affordable);
+        let direct_from = match (has_rma, has_adapter) {
+            (false, _) => usize::MAX,
+            (true, true) => REGISTER_FROM,
+            (true, false) => MAPPED_DIRECT_FROM,
+        };
+        let direct_from = direct_from.max(chosen.map_or(0, |_| rendezvous_from));
+        Ok(Self {
+            id,
+            resource,
+            domain,
+            attributes,
+            fragment,
+            rendezvous_from,
+            direct_from,
+            has_rma,
+            has_adapter,
+        })
+    }
+
+    #[inline]
+    pub(super) fn has(&self, wanted: Capabilities) -> bool {
+        self.attributes.capabilities.contains(wanted)
+    }
+
+    /// The most data in each copied fragment of a transfer of `len` bytes.
+    #[inline]
+    pub(super) fn fragment_for(&self, _len: usize) -> usize {
+        self.fragment
+    }
+
+    /// The time that a message of middling size takes, in nanoseconds.
+    fn cost(&self) -> f64 {
+        let InterfaceAttributes { latency_ns, overhead_ns, bandwidth, priority, .. } =
+            self.attributes;
+        latency_ns + overhead_ns + 4096e9 / bandwidth.max(1.0) - f64::from(priority) * 1e-3
+    }
+}
+
+/// A local interface, and a peer's interface that it can reach.
+#[derive(Clone)]
+pub(super) struct Candidate {
+    pub(super) transport: usize,
+    pub(super) address: rucx_uct::Address,
+}
+
+pub(super) struct Transports {
+    /// The cheapest comes first.
+    open: Vec<Transport>,
+    unavailable: Vec<(String, Error)>,
+}
+
+impl Transports {
+    pub(super) fn open(net: &mut Net, context: &Context) -> Result<Self> {
+        let (mut open, mut unavailable) = (Vec::new(), Vec::new());
+        for resource in context.uct().domains().iter().flat_map(MemoryDomain::resources) {
+            let name = resource.to_string();
+            match context.allows(&resource).and_then(|()| Transport::open(net, context, resource)) {
+                Ok(transport) => open.push(transport),
+                Err(error) => unavailable.push((name, error)),
+            }
+        }
+        let missing = context.uct().missing_transports().into_iter();
+        unavailable.extend(missing.map(|(name, error)| (name.to_owned(), error)));
+        if open.is_empty() {
+            let failure = unavailable
+                .iter()
+                .map(|(_, error)| error.status())
+                .find(|&status| status != Status::NoDevice);
+            return Err(explain(
+                failure.unwrap_or(Status::NoDevice),
+                "no transport can be used",
+                &unavailable,
+            ));
+        }
+        open.sort_by(|a, b| a.cost().total_cmp(&b.cost()));
+        Ok(Self { open, unavailable })
+    }
+
+    pub(super) fn address(&self, net: &Net) -> Result<Address> {
+        let entry = |transport: &Transport| {
+            Ok(Entry {
+                address: net.address(transport.id)?.clone(),
+                inter_node: transport.has(Capabilities::INTER_NODE),
+            })
+        };
+        Ok(Address::new(net.id(), self.open.iter().map(entry).collect::<Result<Vec<_>>>()?))
+    }
+
+    pub(super) fn unavailable(&self) -> &[(String, Error)] {
+        &self.unavailable
+    }
+
+    pub(super) fn position(&self, interface: InterfaceId) -> Option<usize> {
+        self.open.iter().position(|transport| transport.id == interface)
+    }
+
+    /// The ways to `peer`, best first, and why the other transports are none. A transport that
+    /// returns a message to the endpoint that sent it serves only if `allows_echo`.
+    pub(super) fn candidates(
+        &self,
+        net: &Net,
+        peer: &Address,
+        allows_echo: bool,
+    ) -> (Vec<Candidate>, Vec<(String, Error)>) {
+        let (mut found, mut ruled_out) = (Vec::new(), Vec::new());
+        for (index, transport) in self.open.iter().enumerate() {
+            let unreachable = |cause| Error::new(Status::Unreachable, cause);
+            let mut addresses: Vec<_> = peer.on(transport.resource.transport).collect();
+            let mut problem = unreachable("the peer does not have it");
+            if !allows_echo && !transport.has(Capabilities::CONNECT_TO_ENDPOINT) {
+                problem = unreachable("it reaches only the endpoint that sends");
+                addresses.clear();
+            }
+            // The n-th device is most likely to share a network with the peer's n-th.
+            let shift = self.rank(index) % addresses.len().max(1);
+            addresses.rotate_left(shift);
+            let before = found.len();
+            for address in addresses {
+                match net.check_reachable(transport.id, address) {
+                    Ok(()) => found.push(Candidate { transport: index, address: address.clone() }),
+                    Err(error) => problem = error,
+                }
+            }
+            if found.len() == before {
+                ruled_out.push((transport.resource.to_string(), problem));
+            }
+        }
+        (found, ruled_out)
+    }
+
+    /// Every separate way to `peer` on the transport of `main`: device to device, and path by path.
+    pub(super) fn stripes(
+        &self,
+        net: &Net,
+        main: usize,
+        peer: &Address,
+    ) -> Vec<(Candidate, usize)> {
+        let name = self.open[main].resource.transport;
+        let local = self
+            .open
+            .iter()
+            .enumerate()
+            .filter(|(_, transport)| transport.resource.transport == name);
+        let mut stripes = Vec::new();
+        for ((index, transport), address) in local.zip(peer.on(name)) {
+            let paths = net.paths(transport.id, address).unwrap_or(0);
+            stripes.extend(
+                (0..paths)
+                    .map(|path| (Candidate { transport: index, address: address.clone() }, path)),
+            );
+        }
+        stripes
+    }
+
+    /// How many interfaces of the same transport come before this one.
+    fn rank(&self, index: usize) -> usize {
+        let name = self.open[index].resource.transport;
+        self.open[..index].iter().filter(|transport| transport.resource.transport == name).count()
+    }
+}
+
+impl Index<usize> for Transports {
+    type Output = Transport;
+
+    #[inline(always)]
+    fn index(&self, index: usize) -> &Transport {
+        &self.open[index]
+    }
+}
+
+/// An error that lists what stood in the way of each transport.
+pub(super) fn explain<'a>(
+    status: Status,
+    summary: &str,
+    reasons: impl IntoIterator<Item = &'a (String, Error)>,
+) -> Error {
+    let reasons: Vec<_> = reasons.into_iter().map(|(name, why)| format!("{name}: {why}")).collect();
+    Error::new(status, format!("{summary} ({})", reasons.join("; ")))
+}
