@@ -188,7 +188,10 @@ impl Core {
             link: None,
             peer: None,
         };
-        EndpointId(self.endpoints.insert(entry))
+        let id = self.endpoints.insert(entry);
+        self.homes.resize(self.homes.len().max(id.index() + 1), 0);
+        self.homes[id.index()] = interface.0.index() as u8;
+        EndpointId(id)
     }
 
     fn dial(
@@ -223,6 +226,7 @@ impl Core {
         let Some(entry) = self.endpoints.get_mut(endpoint.0) else { return };
         entry.peer =
             Some(PeerInfo { worker: pairing.peer.worker, pairing_key: pairing.key, private_data });
+        entry.attached = matches!(state, State::Up);
         entry.state = state;
         if let Some(nonce) = entry.nonce {
             self.unbound.remove(&nonce);
@@ -319,10 +323,11 @@ impl Core {
         let link_id = link.id();
         match interface.backend.get().attach(endpoint, link, session) {
             Ok(()) => {
-                (entry.attached, entry.link) = (true, Some(link_id));
+                entry.link = Some(link_id);
                 self.links.insert(link_id, endpoint);
             }
             Err(error) => {
+                entry.attached = false;
                 entry.state = State::Draining(error.clone());
                 self.events.down(endpoint, error);
             }

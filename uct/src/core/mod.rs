@@ -43,6 +43,8 @@ pub struct Core {
     id: u64,
     interfaces: Table<Interface>,
     endpoints: Table<Endpoint>,
+    /// The index of each endpoint's interface, by the endpoint's index: a shortcut for short sends.
+    homes: Vec<u8>,
     pairings: FxHashMap<Pairing, EndpointId>,
     links: FxHashMap<u64, EndpointId>,
     /// The endpoints that wait for another endpoint, by their nonce.
@@ -105,6 +107,7 @@ impl Core {
             id: u64::from_ne_bytes(random()?),
             interfaces: Table::default(),
             endpoints: Table::default(),
+            homes: Vec::new(),
             pairings: FxHashMap::default(),
             links: FxHashMap::default(),
             unbound: FxHashMap::default(),
@@ -253,6 +256,12 @@ impl Core {
     #[inline]
     pub fn interface_of(&self, endpoint: EndpointId) -> Result<InterfaceId> {
         Ok(self.endpoint(endpoint)?.interface)
+    }
+
+    /// The index of an open endpoint's interface.
+    #[inline(always)]
+    pub(crate) fn home_of(&self, endpoint: EndpointId) -> usize {
+        self.homes.get(endpoint.index()).map_or(usize::MAX, |&index| index.into())
     }
 
     /// Every open endpoint of an interface.

@@ -22,6 +22,21 @@ impl Core {
         header: u64,
         payload: &[u8],
     ) -> Result<Handoff> {
+        let home = self.interfaces.at_mut(self.home_of(endpoint));
+        if home.is_some_and(|home| dispatch!(&mut home.backend, transport => transport.try_am_short(endpoint, id, header, payload))) {
+            return Ok(Handoff::Done);
+        }
+        self.checked_am_short(endpoint, id, header, payload)
+    }
+
+    #[inline(never)]
+    fn checked_am_short(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<Handoff> {
         let interface = self.ready(endpoint)?;
         interface.check(
             Capabilities::AM_SHORT,

@@ -3,8 +3,8 @@
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::{Core, State};
-use crate::transport::{Pieces, Report, Transport, dispatch};
+use super::Core;
+use crate::transport::{Arrival, Pieces, Report, Short, Transport, dispatch};
 use crate::{Directions, EndpointId, Envelope, Event, MemoryKind, Posted, Span, SpanMut};
 
 /// The most messages that one interface delivers in a round, so that `progress` always returns.
@@ -26,15 +26,33 @@ pub(crate) enum Delivery {
     Event(Event),
 }
 
-#[derive(Default)]
 pub(super) struct Round {
     /// The interfaces, by index, that may still have a message.
     ready: u64,
-    delivered: u32,
-    /// The message being delivered. Its transport keeps the span valid until this is cleared.
-    current: Option<(Envelope, Span<'static>)>,
-    /// Whether `current` still waits behind events that came before it.
-    held_back: bool,
+    /// What the first of them may still deliver.
+    budget: u32,
+    /// The message being delivered.
+    current: Option<Current>,
+    /// Its envelope, while it waits behind events that came before it.
+    held_back: Option<Envelope>,
+}
+
+/// A message whose transport keeps its resident bytes in place until this is cleared.
+#[derive(Clone, Copy)]
+struct Current {
+    endpoint: EndpointId,
+    len: usize,
+    start: *const u8,
+    resident: usize,
+}
+
+// SAFETY: `start` points into memory of a transport, which is `Send` and moves with it in the core.
+unsafe impl Send for Current {}
+
+impl Default for Round {
+    fn default() -> Self {
+        Self { ready: 0, budget: ROUND_BUDGET, current: None, held_back: None }
+    }
 }
 
 impl Round {
@@ -44,9 +62,26 @@ impl Round {
 
     /// Drops the current message if it came on `endpoint`, whose memory is about to be freed.
     pub(super) fn forget(&mut self, endpoint: EndpointId) {
-        if self.current.take_if(|(envelope, _)| envelope.endpoint == endpoint).is_some() {
-            self.held_back = false;
+        if self.current.take_if(|current| current.endpoint == endpoint).is_some() {
+            self.held_back = None;
         }
+    }
+
+    #[inline(always)]
+    fn begin_message(
+        &mut self,
+        Arrival { endpoint, id, header, len, resident }: Arrival<'_>,
+    ) -> Envelope {
+        self.budget -= 1;
+        self.current =
+            Some(Current { endpoint, len, start: resident.as_ptr(), resident: resident.len() });
+        Envelope { endpoint, id, header, len, resident: resident.len() }
+    }
+
+    #[inline(always)]
+    fn next_interface(&mut self) {
+        self.ready &= self.ready - 1;
+        (self.budget, self.current) = (ROUND_BUDGET, None);
     }
 }
 
@@ -73,7 +108,7 @@ impl Core {
     /// messages stay with their transports.
     #[inline]
     pub fn pause(&mut self) {
-        (self.round.ready, self.round.delivered) = (0, 0);
+        (self.round.ready, self.round.budget) = (0, ROUND_BUDGET);
     }
 
     /// The resident payload of the message that is being delivered. It may lie in memory that the
@@ -81,7 +116,13 @@ impl Core {
     /// or its endpoint has been closed.
     #[inline]
     pub fn payload(&self) -> Span<'_> {
-        self.round.current.map_or(Span::from(&[]), |(_, resident)| resident)
+        let (start, len) = self
+            .round
+            .current
+            .map_or((std::ptr::dangling(), 0), |current| (current.start, current.resident));
+        // SAFETY: a transport keeps an arrival in place until its next `next_message`, `next_short` or
+        // `progress`, or the endpoint's `close`. Each needs `&mut self`, and replaces or clears `current`.
+        unsafe { Span::from_raw_parts(start, len, MemoryKind::Host) }
     }
 
     /// Fills `destination` from the resident payload, starting at `offset`.
@@ -108,14 +149,14 @@ impl Core {
         destination: &mut [SpanMut<'_>],
         token: u64,
     ) -> Result<Posted> {
-        let Some((envelope, resident)) = self.round.current else {
+        let (Some(message), resident) = (self.round.current, self.payload()) else {
             return Err(Error::new(Status::NoMessage, "no message is being delivered"));
         };
         let wanted = destination.iter().fold(0usize, |sum, piece| sum.saturating_add(piece.len()));
-        if offset > resident.len() || wanted > envelope.len - offset {
+        if offset > resident.len() || wanted > message.len - offset {
             let cause = format!(
                 "{wanted} bytes at offset {offset} are not in a message of {} bytes",
-                envelope.len
+                message.len
             );
             return Err(Error::new(Status::OutOfRange, cause));
         }
@@ -133,20 +174,20 @@ impl Core {
             return Ok(Posted::Done(0));
         }
         // The transport may reuse the resident part from here on, and takes only one destination.
-        self.round.current = None;
+        (self.round.current, self.round.held_back) = (None, None);
         self.wake_sleepers();
-        let interface = self.interface_of(envelope.endpoint)?;
+        let interface = self.interface_of(message.endpoint)?;
         let interface = self.interfaces.get_mut(interface.0).ok_or(Status::NotConnected)?;
-        interface.backend.get().receive_rest(envelope.endpoint, rest, token)
+        interface.backend.get().receive_rest(message.endpoint, rest, token)
     }
 
     /// Polls every interface, and says whether anything happened.
     #[inline]
     pub(crate) fn begin_round(&mut self) -> bool {
-        if self.round.held_back {
+        if self.round.held_back.is_some() {
             return true;
         }
-        if self.armed | self.mailbox.has_mail() | self.until_async_poll.is_some() {
+        if self.armed || self.until_async_poll.is_some() || self.mailbox.has_mail() {
             self.attend();
         }
         self.round.current = None;
@@ -182,62 +223,60 @@ impl Core {
     /// The next message or event of this round.
     #[inline(always)]
     pub(crate) fn next_delivery(&mut self) -> Option<Delivery> {
-        loop {
-            if !self.events.0.is_empty() | self.round.held_back {
-                match self.next_queued() {
-                    None => continue,
-                    delivery => return delivery,
+        if self.events.0.is_empty() && self.round.held_back.is_none() {
+            if self.round.budget > 0
+                && let Some(interface) =
+                    self.interfaces.at_mut(self.round.ready.trailing_zeros() as usize)
+            {
+                match dispatch!(&mut interface.backend, transport => transport.next_short()) {
+                    Short::Found(arrival) => {
+                        return Some(Delivery::Message(self.round.begin_message(arrival)));
+                    }
+                    Short::NoMore => self.round.next_interface(),
+                    Short::Unsure => {}
                 }
+            }
+            if self.round.ready == 0 {
+                self.round.current = None;
+                return None;
+            }
+        }
+        self.next_of_any_kind()
+    }
+
+    #[inline(never)]
+    fn next_of_any_kind(&mut self) -> Option<Delivery> {
+        loop {
+            while let Some(report) = self.events.0.pop_front() {
+                if let Some(event) = self.digest(report) {
+                    return Some(Delivery::Event(event));
+                }
+            }
+            if let Some(envelope) = self.round.held_back.take() {
+                return Some(Delivery::Message(envelope));
             }
             self.round.current = None;
             if self.round.ready == 0 {
                 return None;
             }
             let interface = self.interfaces.at_mut(self.round.ready.trailing_zeros() as usize);
-            let arrival = interface
-                .filter(|_| self.round.delivered < ROUND_BUDGET)
-                .and_then(|interface| dispatch!(&mut interface.backend, transport => transport.next_message(&mut self.events)));
-            let Some(arrival) = arrival else {
-                self.round.ready &= self.round.ready - 1;
-                self.round.delivered = 0;
-                continue;
-            };
-            self.round.delivered += 1;
-            if self
-                .endpoints
-                .get(arrival.endpoint.0)
-                .is_none_or(|entry| matches!(entry.state, State::Down(_)))
+            let interface = interface.filter(|_| self.round.budget > 0);
+            match interface
+                .and_then(|interface| interface.backend.get().next_message(&mut self.events))
             {
-                continue;
+                Some(arrival) => self.round.held_back = Some(self.round.begin_message(arrival)),
+                None => self.round.next_interface(),
             }
-            let resident = arrival.resident;
-            let (endpoint, id, header, len) =
-                (arrival.endpoint, arrival.id, arrival.header, arrival.len);
-            let envelope = Envelope { endpoint, id, header, len, resident: resident.len() };
-            // SAFETY: a transport keeps an arrival in place until its next `next_message` or
-            // `progress`, or the endpoint's `close`. `current` is cleared before each of those.
-            let resident = unsafe {
-                Span::from_raw_parts(resident.as_ptr(), resident.len(), MemoryKind::Host)
-            };
-            self.round.current = Some((envelope, resident));
-            if self.events.0.is_empty() {
-                return Some(Delivery::Message(envelope));
-            }
-            self.round.held_back = true;
         }
     }
 
-    /// The next queued event if it is still of interest, or else the message that waited for them.
-    fn next_queued(&mut self) -> Option<Delivery> {
-        let event = match self.events.0.pop_front() {
-            Some(Report::Event(event)) => event,
-            Some(Report::Down(endpoint, error)) => {
+    /// Acts on a transport's report, and returns it if it is an event that is still of interest.
+    fn digest(&mut self, report: Report) -> Option<Event> {
+        let event = match report {
+            Report::Event(event) => event,
+            Report::Down(endpoint, error) => {
                 self.disconnect(endpoint, error);
                 return None;
-            }
-            None => {
-                self.round.held_back = false;
-                return self.round.current.map(|(envelope, _)| Delivery::Message(envelope));
             }
         };
         let wanted = match event {
@@ -249,6 +288,6 @@ impl Core {
             | Event::Immediate { endpoint, .. }
             | Event::Disconnected { endpoint, .. } => self.endpoints.get(endpoint.0).is_some(),
         };
-        wanted.then_some(Delivery::Event(event))
+        wanted.then_some(event)
     }
 }

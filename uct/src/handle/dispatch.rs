@@ -76,8 +76,9 @@ impl<M: Mode> Worker<M> {
 
     #[inline(always)]
     fn deliver<'a>(&'a self, mut state: Locked<'a, M>, envelope: Envelope) -> Locked<'a, M> {
-        let Ok(interface) = state.core.interface_of(envelope.endpoint) else { return state };
-        let Some(entry) = state.interface(interface) else { return state };
+        let home = state.core.home_of(envelope.endpoint);
+        let Some(Some(entry)) = state.interfaces.get_mut(home) else { return state };
+        let interface = entry.id;
         let Some(mut handler) =
             entry.handlers.get_mut(usize::from(envelope.id)).and_then(Callback::start)
         else {
@@ -116,6 +117,7 @@ impl<M: Mode> Worker<M> {
         self.lock()
     }
 
+    #[inline(never)]
     fn react<'a>(&'a self, mut state: Locked<'a, M>, event: Event) -> Locked<'a, M> {
         match event {
             Event::Accepted { endpoint } => {

@@ -100,13 +100,11 @@ pub(super) enum RequestState {
 impl<T> Callback<T> {
     #[inline]
     pub(super) fn start(&mut self) -> Option<T> {
-        match std::mem::replace(self, Self::Running) {
-            Self::Set(callback) => Some(callback),
-            other => {
-                *self = other;
-                None
-            }
+        if !matches!(self, Self::Set(_)) {
+            return None;
         }
+        let Self::Set(callback) = std::mem::replace(self, Self::Running) else { return None };
+        Some(callback)
     }
 
     /// Takes back a callback that has run, unless it has been replaced or removed meanwhile.

@@ -8,7 +8,10 @@ use std::arch::asm;
 
 use nix::libc::{c_void, memmove};
 
-/// Copies `len` bytes. The ranges may overlap. Eight aligned bytes move as one access.
+/// The longest copy that is made in line, with no call.
+pub(crate) const SHORT: usize = 48;
+
+/// Copies `len` bytes. Eight aligned bytes move as one access. Overlapping ranges get unspecified bytes.
 ///
 /// # Safety
 ///
@@ -16,28 +19,28 @@ use nix::libc::{c_void, memmove};
 /// may cover the destination, other than a `&mut` from which the pointer came.
 #[inline(always)]
 pub(crate) unsafe fn racy(source: *const u8, destination: *mut u8, len: usize) {
-    // SAFETY: each arm stays within the `len` bytes that the caller vouches for.
+    // SAFETY: each branch stays within the `len` bytes that the caller vouches for.
     unsafe {
-        match len {
-            0 => {}
-            8 => store(destination, load(source)),
-            9..=16 => {
-                let (first, last) = (load(source), load(source.add(len - 8)));
-                store(destination, first);
-                store(destination.add(len - 8), last);
+        if len > SHORT {
+            let mut function =
+                memmove as unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+            // Hides which function this is, so that the compiler assumes nothing about the copy.
+            asm!("/* {0} */", inout(reg) function, options(nostack, preserves_flags));
+            function(destination.cast(), source.cast(), len);
+        } else if let Some(last) = len.checked_sub(8) {
+            let mut at = 0;
+            while at < last {
+                copy_word(source.add(at), destination.add(at));
+                at += 8;
             }
-            _ => {
-                let mut function = memmove
-                    as unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
-                // Hides which function this is, so that the compiler assumes nothing about the copy.
-                asm!("/* {0} */", inout(reg) function, options(nostack, preserves_flags));
-                function(destination.cast(), source.cast(), len);
-            }
+            copy_word(source.add(last), destination.add(last));
+        } else {
+            (0..len).for_each(|at| copy_byte(source.add(at), destination.add(at)));
         }
     }
 }
 
-/// Like [`racy`], with stores that bypass the cache. Overlapping ranges get unspecified bytes.
+/// Like [`racy`], with stores that bypass the cache.
 ///
 /// # Safety
 ///
@@ -83,29 +86,24 @@ unsafe fn stream_lines(source: *const u8, destination: *mut u8, len: usize) {
     }
 }
 
-#[inline(always)]
-unsafe fn load(source: *const u8) -> u64 {
-    let word;
-    // SAFETY: the caller vouches for eight readable bytes; neither instruction needs alignment.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("mov {0}, [{1}]", lateout(reg) word, in(reg) source, options(nostack, readonly, preserves_flags));
-        #[cfg(target_arch = "aarch64")]
-        asm!("ldr {0}, [{1}]", lateout(reg) word, in(reg) source, options(nostack, readonly, preserves_flags));
-    }
-    word
+/// Defines a function that moves one unit through a register, with these two instructions.
+macro_rules! mover {
+    ($name:ident, x86_64: $x86_64:literal, aarch64: $aarch64:literal) => {
+        #[inline(always)]
+        unsafe fn $name(source: *const u8, destination: *mut u8) {
+            // SAFETY: the caller vouches for one unit at each address; no instruction needs alignment.
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                asm!($x86_64, out(reg) _, in(reg) source, in(reg) destination, options(nostack, preserves_flags));
+                #[cfg(target_arch = "aarch64")]
+                asm!($aarch64, out(reg) _, in(reg) source, in(reg) destination, options(nostack, preserves_flags));
+            }
+        }
+    };
 }
 
-#[inline(always)]
-unsafe fn store(destination: *mut u8, word: u64) {
-    // SAFETY: the caller vouches for eight writable bytes; neither instruction needs alignment.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("mov [{1}], {0}", in(reg) word, in(reg) destination, options(nostack, preserves_flags));
-        #[cfg(target_arch = "aarch64")]
-        asm!("str {0}, [{1}]", in(reg) word, in(reg) destination, options(nostack, preserves_flags));
-    }
-}
+mover!(copy_word, x86_64: "mov {0}, [{1}]; mov [{2}], {0}", aarch64: "ldr {0}, [{1}]; str {0}, [{2}]");
+mover!(copy_byte, x86_64: "movzx {0:e}, byte ptr [{1}]; mov [{2}], {0:l}", aarch64: "ldrb {0:w}, [{1}]; strb {0:w}, [{2}]");
 
 #[cfg(test)]
 mod tests {
@@ -113,7 +111,7 @@ mod tests {
     fn both_copies_move_exactly_their_range() {
         let source: Vec<u8> = (0..5000u32).map(|i| (i % 251) as u8 + 1).collect();
         for copy in [super::racy, super::streaming] {
-            for len in (0..40).chain([1023, 1024, 1025, 1087, 4097]) {
+            for len in (0..70).chain([1023, 1024, 1025, 1087, 4097]) {
                 for offset in [0, 1, 31, 63] {
                     let mut destination = vec![0; len + 128];
                     // SAFETY: both vectors are longer than `offset + len`.

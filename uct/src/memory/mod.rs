@@ -17,7 +17,7 @@ pub use key::{Access, RegionId, RemoteKey};
 pub use region::Region;
 pub(crate) use registry::Registry;
 pub use registry::Target;
-pub(crate) use segment::Segment;
+pub(crate) use segment::{Segment, Window};
 pub(crate) use slice::Pin;
 pub use slice::RegionSlice;
 pub use span::{MemoryKind, Span, SpanMut};

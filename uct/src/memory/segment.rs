@@ -108,6 +108,63 @@ impl Segment {
     }
 }
 
+/// A segment of `BYTES` or more, whose first `BYTES` are reached with no bounds check: offsets wrap
+/// instead. `BYTES` is a power of two, and at least a cache line.
+#[derive(Debug)]
+pub(crate) struct Window<const BYTES: usize>(Segment);
+
+impl<const BYTES: usize> Window<BYTES> {
+    /// # Panics
+    ///
+    /// If the segment is too short.
+    pub(crate) fn new(segment: Segment) -> Self {
+        assert!(BYTES.is_power_of_two() && BYTES >= 64 && segment.len >= BYTES);
+        Self(segment)
+    }
+
+    /// The word at byte `offset`. A peer may store anything in it.
+    #[inline(always)]
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: the mask leaves an aligned offset below `BYTES`, which `new` found mapped.
+        unsafe { AtomicU64::from_ptr(self.0.start.as_ptr().byte_add(offset & (BYTES - 8)).cast()) }
+    }
+
+    /// The cache line at byte `offset`.
+    #[inline(always)]
+    pub(crate) fn line(&self, offset: usize) -> SpanMut<'_> {
+        // SAFETY: as in `word` and `Segment::bytes`.
+        unsafe {
+            SpanMut::from_raw_parts(
+                self.0.start.as_ptr().byte_add(offset & (BYTES - 64)).cast(),
+                64,
+                MemoryKind::Host,
+            )
+        }
+    }
+
+    /// Starts to fetch the cache line at byte `offset`, for writing.
+    #[inline(always)]
+    pub(crate) fn prefetch_for_write(&self, offset: usize) {
+        let line = self.line(offset).as_mut_ptr();
+        // SAFETY: a prefetch changes nothing and cannot fault.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetchw [{0}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pstl1keep, [{0}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+}
+
+impl<const BYTES: usize> std::ops::Deref for Window<BYTES> {
+    type Target = Segment;
+
+    #[inline(always)]
+    fn deref(&self) -> &Segment {
+        &self.0
+    }
+}
+
 impl Drop for Segment {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `self` made, and every borrow of it has ended.

@@ -89,6 +89,14 @@ pub(crate) struct Arrival<'a> {
     pub(crate) resident: Span<'a>,
 }
 
+/// What [`Transport::next_short`] found.
+pub(crate) enum Short<'a> {
+    Found(Arrival<'a>),
+    NoMore,
+    /// Ask `next_message`.
+    Unsure,
+}
+
 /// What transports have to report, in order. The core delivers it before the next message.
 #[derive(Default)]
 pub(crate) struct Events(pub(crate) VecDeque<Report>);
@@ -144,6 +152,19 @@ pub(crate) trait Transport: Send {
 
     /// Releases the previous message, and returns the next that `progress` found.
     fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>>;
+
+    /// A shortcut for `next_message` in the common case. It is inlined, so it must be tiny.
+    #[inline(always)]
+    fn next_short(&mut self) -> Short<'_> {
+        Short::Unsure
+    }
+
+    /// A shortcut for `am_short`, as tiny, and taken before the core has checked anything. True if
+    /// the message has been handed off.
+    #[inline(always)]
+    fn try_am_short(&mut self, endpoint: EndpointId, id: u8, header: u64, payload: &[u8]) -> bool {
+        false
+    }
 
     /// Directs the next bytes of the current message, after its resident part, to `destination`.
     /// What no destination takes is discarded. Later messages wait their turn.

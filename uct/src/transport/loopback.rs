@@ -82,6 +82,12 @@ impl Domain for LoopbackDomain {
 }
 
 impl Loopback {
+    #[inline(never)]
+    fn start_batch(&mut self, events: &mut Events) {
+        self.filling.payloads.clear();
+        self.blocked.drain(..).for_each(|endpoint| events.push(Event::Writable { endpoint }));
+    }
+
     fn reserve(&mut self, endpoint: EndpointId, len: usize) -> Result<()> {
         if self.filling.items.len() < MAX_QUEUED_MESSAGES
             && self.filling.payloads.len() + len <= MAX_QUEUED_BYTES
@@ -105,7 +111,14 @@ impl Loopback {
 }
 
 impl Transport for Loopback {
-    fn close(&mut self, _: EndpointId, _: &Error, _: &mut Events) {}
+    fn close(&mut self, endpoint: EndpointId, _: &Error, events: &mut Events) {
+        for batch in [&mut self.filling, &mut self.draining] {
+            batch.items.retain(|item| item.0 != endpoint);
+        }
+        if self.filling.items.is_empty() {
+            self.start_batch(events);
+        }
+    }
 
     #[inline]
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
@@ -114,8 +127,7 @@ impl Transport for Loopback {
             && directions.contains(Directions::RECEIVE)
         {
             std::mem::swap(&mut self.filling, &mut self.draining);
-            self.filling.payloads.clear();
-            self.blocked.drain(..).for_each(|endpoint| events.push(Event::Writable { endpoint }));
+            self.start_batch(events);
         }
         !self.draining.items.is_empty()
     }

@@ -12,7 +12,7 @@ mod tcp;
 mod ud;
 
 pub(crate) use contract::{
-    Arrival, Component, Domain, Events, Opened, Pieces, Remote, Report, Setup, Transport,
+    Arrival, Component, Domain, Events, Opened, Pieces, Remote, Report, Setup, Short, Transport,
     unsupported,
 };
 pub(crate) use per_endpoint::PerEndpoint;

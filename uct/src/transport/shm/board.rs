@@ -11,6 +11,8 @@ use super::words::Words;
 pub(super) const BOARD_BYTES: usize = 4096;
 pub(super) const HINT_BITS: usize = 64 * 64;
 
+pub(super) type Board = crate::memory::Window<BOARD_BYTES>;
+
 /// Odd while the worker sleeps, and different for each sleep.
 const SLEEP: usize = 0;
 /// A bit for each word of hints that is not zero.

@@ -6,16 +6,18 @@ use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv, send};
 use rucx_ucs::Error;
 
-use super::board::Visitor;
-use super::layout::Lane;
+use super::board::{Board, Visitor};
+use super::layout::{Lane, MAX_ONE_LINE, RECORD_HEADER, Rings};
 use super::mappings::Mappings;
-use super::ring::{Receiver, Record, Sender, Slot};
+use super::ring::{Kind, Receiver, Record, Sender, Slot};
 use super::wireup::Session;
 use crate::link::Link;
-use crate::memory::Segment;
+
+/// How far ahead of itself a sender fetches lines.
+const PREFETCH_LINES: u64 = 8;
 
 pub(super) struct Connection {
-    pub(super) segment: Segment,
+    pub(super) segment: Rings,
     pub(super) receiver: Receiver,
     pub(super) sender: Sender,
     /// Why nothing will arrive after what is in the ring.
@@ -29,7 +31,9 @@ pub(super) struct Connection {
     pub(super) mappings: Mappings,
     pub(super) bell: OwnedFd,
     pub(super) link: Link,
-    peer_board: Segment,
+    /// Whether a short message has been sent since the last one came.
+    has_sent: bool,
+    peer_board: Board,
     visitor: Visitor,
 }
 
@@ -37,9 +41,9 @@ impl Connection {
     pub(super) fn new(session: Session, link: Link) -> Self {
         let Session { segment, peer_board, bell, dialled, may_drop_fence } = session;
         Self {
-            segment,
-            receiver: Receiver::new(Lane::new(!dialled)),
-            sender: Sender::new::<Segment>(Lane::new(dialled), may_drop_fence),
+            segment: Rings::new(segment),
+            receiver: Receiver::new::<Rings>(Lane::new(!dialled)),
+            sender: Sender::new::<Rings>(Lane::new(dialled), may_drop_fence),
             ending: None,
             is_polled: false,
             was_used: false,
@@ -48,7 +52,8 @@ impl Connection {
             mappings: Mappings::default(),
             bell,
             link,
-            peer_board,
+            peer_board: Board::new(peer_board),
+            has_sent: false,
             visitor: Visitor::default(),
         }
     }
@@ -60,15 +65,53 @@ impl Connection {
 
     #[inline(always)]
     pub(super) fn publish(&mut self, slot: Slot, record: Record) {
-        if let Some(bit) = self.sender.publish(&self.segment, slot, record) {
-            self.hint(bit);
+        if self.sender.publish(&self.segment, slot, record) {
+            self.hint();
         }
     }
 
-    #[cold]
-    fn hint(&mut self, bit: u64) {
-        self.visitor.hint(&self.peer_board, bit);
-        self.wake_peer();
+    /// Sends a message of one line, unless anything at all is in the way.
+    #[inline(always)]
+    pub(super) fn try_send_line(&mut self, id: u8, header: u64, payload: &[u8]) -> bool {
+        if payload.len() > MAX_ONE_LINE || self.ending.is_some() {
+            return false;
+        }
+        let Some(at) = self.sender.reserve_line::<Rings>() else { return false };
+        // A store waits for its line, and holds up all later ones; a prefetch waits alongside.
+        if let Some(ahead) = self.sender.free_line::<Rings>(PREFETCH_LINES) {
+            self.segment.prefetch_for_write(ahead);
+        }
+        let room = self.segment.line(at).slice(RECORD_HEADER, payload.len());
+        room.and_then(|mut room| room.copy_from(payload.into()))
+            .expect("the payload fits the line");
+        self.has_sent = true;
+        if self.sender.publish_line(
+            &self.segment,
+            Record { kind: Kind::Message, id, header, len: payload.len() },
+        ) {
+            self.hint();
+        }
+        true
+    }
+
+    /// In an exchange of requests and replies, fetches the reply's line while the handler runs.
+    #[inline(always)]
+    pub(super) fn expect_reply(&mut self) {
+        if self.has_sent {
+            self.has_sent = false;
+            self.sender
+                .free_line::<Rings>(0)
+                .into_iter()
+                .for_each(|line| self.segment.prefetch_for_write(line));
+        }
+    }
+
+    #[inline(never)]
+    fn hint(&mut self) {
+        if let Some(bit) = self.sender.hint_request(&self.segment) {
+            self.visitor.hint(&self.peer_board, bit);
+            self.wake_peer();
+        }
     }
 
     pub(super) fn return_credits(&mut self) {

@@ -8,15 +8,15 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::bulk::BulkRings;
 use super::connection::Connection;
-use super::layout::MAX_INLINE;
+use super::layout::{MAX_INLINE, RECORD_HEADER};
 use super::mappings::revoked;
 use super::polling::Poller;
-use super::ring::{Corrupt, Kind, Record};
+use super::ring::{Corrupt, Kind, Polled, Record};
 use super::wireup::Wireup;
 use super::words::Words;
 use crate::link::{Link, Opaque};
 use crate::memory::Segment;
-use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Transport};
+use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Short, Transport};
 use crate::{
     AtomicOp, Directions, EndpointId, Event, Handoff, Posted, RegionSlice, RemoteKey, Span,
     SpanMut, Width,
@@ -52,7 +52,6 @@ impl Shm {
         })
     }
 
-    #[inline(always)]
     fn send(
         &mut self,
         endpoint: EndpointId,
@@ -83,6 +82,7 @@ impl Shm {
         Status::NoResource.into()
     }
 
+    #[inline(never)]
     fn unblock(&mut self, events: &mut Events) {
         self.blocked.retain(|&endpoint| {
             let Some(connection) = self.connections.get_mut(endpoint) else { return false };
@@ -209,11 +209,34 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
+    fn next_short(&mut self) -> Short<'_> {
+        let Some((endpoint, connection)) =
+            self.poller.current().and_then(|index| self.connections.at_mut(index))
+        else {
+            return Short::Unsure;
+        };
+        match connection.receiver.take_line(&connection.segment) {
+            Polled::Line(Record { id, header, len, .. }, at) => {
+                connection.was_used = true;
+                let resident = connection
+                    .segment
+                    .line(at)
+                    .as_span()
+                    .slice(RECORD_HEADER, len)
+                    .expect("it is one line");
+                Short::Found(Arrival { endpoint, id, header, len, resident })
+            }
+            Polled::Nothing if connection.ending.is_none() && !self.poller.pass_turn() => {
+                Short::NoMore
+            }
+            _ => Short::Unsure,
+        }
+    }
+
     fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>> {
         let (endpoint, record, payload) = loop {
-            let endpoint = self.poller.current()?;
-            let connection = self.connections.get_mut(endpoint)?;
-            if connection.receiver.owes_credits::<Segment>() {
+            let (endpoint, connection) = self.connections.at_mut(self.poller.current()?)?;
+            if connection.receiver.owes_credits() {
                 connection.return_credits();
             }
             match connection.receiver.take(&connection.segment) {
@@ -229,7 +252,9 @@ impl Transport for Shm {
                 }
                 Err(Corrupt) => events.down(endpoint, corrupt()),
             }
-            self.poller.pass_turn();
+            if !self.poller.pass_turn() {
+                return None;
+            }
         };
         let resident = self
             .connections
@@ -264,18 +289,10 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn am_short(
-        &mut self,
-        endpoint: EndpointId,
-        id: u8,
-        header: u64,
-        payload: &[u8],
-    ) -> Result<Handoff> {
-        self.send(
-            endpoint,
-            Record { kind: Kind::Message, id, header, len: payload.len() },
-            &[payload.into()],
-        )
+    fn try_am_short(&mut self, endpoint: EndpointId, id: u8, header: u64, payload: &[u8]) -> bool {
+        self.connections
+            .get_mut(endpoint)
+            .is_some_and(|connection| connection.try_send_line(id, header, payload))
     }
 
     fn am_bcopy(

@@ -4,6 +4,8 @@ pub(super) const LINE: usize = 64;
 pub(super) const RING_LINES: usize = 256;
 /// A record's two words: its descriptor, and the message's header.
 pub(super) const RECORD_HEADER: usize = 16;
+/// The longest payload of a record that is one line.
+pub(super) const MAX_ONE_LINE: usize = LINE - RECORD_HEADER;
 /// The longest payload inside a record. Longer ones lie in the bulk ring.
 pub(super) const MAX_INLINE: usize = 2048 - RECORD_HEADER;
 /// 64 KiB, and room for the prefix of the layer above.
@@ -17,6 +19,9 @@ const CONTROL_BYTES: usize = 4 * APART;
 const RING_AND_SPILL: usize = RING_LINES * LINE + RECORD_HEADER + MAX_INLINE;
 /// On a page of any size, so that a bulk ring can be given back.
 const BULK_START: usize = 64 << 10;
+
+/// A connection's segment, with its control words and both rings in the window.
+pub(super) type Rings = crate::memory::Window<BULK_START>;
 
 pub(super) const SEGMENT_BYTES: usize = BULK_START + 2 * BULK_BYTES;
 

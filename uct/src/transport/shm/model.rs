@@ -135,11 +135,10 @@ fn send_all(world: &World, lens: &[usize], may_drop_fence: bool) {
         if len == TWO_LINES {
             segment.store(slot.payload + len - 8, !number, Relaxed);
         }
-        if let Some(bit) = sender.publish(
-            segment,
-            slot,
-            Record { kind: Kind::Message, id: 0, header: number, len },
-        ) {
+        let record = Record { kind: Kind::Message, id: 0, header: number, len };
+        if sender.publish(segment, slot, record)
+            && let Some(bit) = sender.hint_request(segment)
+        {
             visitor.hint(&receiving.board, bit);
             receiving.wake(&mut visitor);
         }
@@ -149,10 +148,10 @@ fn send_all(world: &World, lens: &[usize], may_drop_fence: bool) {
 fn receive_all(world: &World, lens: &[usize]) {
     let World { segment, sending, receiving } = world;
     let (mut receiver, mut owner, mut visitor) =
-        (Receiver::new(LANE), Owner::default(), Visitor::default());
+        (Receiver::new::<Model>(LANE), Owner::default(), Visitor::default());
     for (number, &len) in (1..).zip(lens) {
         let (record, payload) = loop {
-            if receiver.owes_credits::<Model>() && receiver.return_credits(segment) {
+            if receiver.owes_credits() && receiver.return_credits(segment) {
                 sending.wake(&mut visitor);
             }
             if let Some(taken) = receiver.take(segment).unwrap() {

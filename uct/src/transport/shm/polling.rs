@@ -1,6 +1,6 @@
 //! Which rings `progress` looks at: those that were used lately, and those that a hint names.
 
-use super::board::{HINT_BITS, Owner};
+use super::board::{Board, HINT_BITS, Owner};
 use super::connection::Connection;
 use super::words::Words;
 use crate::EndpointId;
@@ -8,9 +8,10 @@ use crate::memory::Segment;
 use crate::transport::PerEndpoint;
 
 pub(super) struct Poller {
-    board: Segment,
+    board: Board,
     owner: Owner,
-    polled: Vec<EndpointId>,
+    /// The endpoints' indices.
+    polled: Vec<usize>,
     /// The place in `polled` of the ring whose turn it is.
     turn: usize,
     /// The rings that this round has not found empty yet.
@@ -20,7 +21,14 @@ pub(super) struct Poller {
 
 impl Poller {
     pub(super) fn new(board: Segment) -> Self {
-        Self { board, owner: Owner::default(), polled: Vec::new(), turn: 0, unvisited: 0, swept: 0 }
+        Self {
+            board: Board::new(board),
+            owner: Owner::default(),
+            polled: Vec::new(),
+            turn: 0,
+            unvisited: 0,
+            swept: 0,
+        }
     }
 
     pub(super) fn add(&mut self, endpoint: EndpointId, connection: &mut Connection) {
@@ -28,7 +36,7 @@ impl Poller {
     }
 
     pub(super) fn remove(&mut self, endpoint: EndpointId) {
-        self.polled.retain(|&other| other != endpoint);
+        self.polled.retain(|&other| other != endpoint.index());
     }
 
     /// Starts a round at the first ring with news after the last one served, if there is one.
@@ -37,25 +45,39 @@ impl Poller {
         if self.owner.has_hints(&self.board) {
             self.take_hints(connections);
         }
-        self.unvisited = self.polled.len() + 1;
-        loop {
-            self.pass_turn();
-            let Some(endpoint) = self.current() else { return false };
-            if connections.get_mut(endpoint).is_some_and(|connection| connection.has_news()) {
+        for unvisited in (1..self.polled.len() + 1).rev() {
+            self.advance();
+            if let Some((_, connection)) =
+                self.current().and_then(|index| connections.at_mut(index))
+                && connection.has_news()
+            {
+                connection.expect_reply();
+                self.unvisited = unvisited;
                 return true;
             }
         }
+        false
     }
 
-    /// The ring whose turn it is, until the round is over.
+    /// The index of the ring whose turn it is.
     #[inline(always)]
-    pub(super) fn current(&self) -> Option<EndpointId> {
-        self.polled.get(self.turn).copied().filter(|_| self.unvisited > 0)
+    pub(super) fn current(&self) -> Option<usize> {
+        self.polled.get(self.turn).copied()
+    }
+
+    /// Moves on from a ring that is empty, and says whether the round goes on.
+    #[inline(always)]
+    pub(super) fn pass_turn(&mut self) -> bool {
+        let goes_on = self.unvisited > 1;
+        if goes_on {
+            self.unvisited -= 1;
+            self.advance();
+        }
+        goes_on
     }
 
     #[inline(always)]
-    pub(super) fn pass_turn(&mut self) {
-        self.unvisited -= 1;
+    fn advance(&mut self) {
         self.turn = if self.turn + 1 < self.polled.len() { self.turn + 1 } else { 0 };
     }
 
@@ -108,21 +130,20 @@ impl Poller {
         mut chosen: impl FnMut(&mut Connection) -> bool,
     ) {
         let mut needs_heavy_fence = false;
-        for &endpoint in &self.polled {
-            let Some(connection) = connections.get_mut(endpoint) else { continue };
+        for &index in &self.polled {
+            let Some((_, connection)) = connections.at_mut(index) else { continue };
             if chosen(connection) {
                 connection.return_credits();
                 connection.is_polled = false;
-                needs_heavy_fence |= connection
-                    .receiver
-                    .stop_polling(&connection.segment, endpoint.index() % HINT_BITS);
+                needs_heavy_fence |=
+                    connection.receiver.stop_polling(&connection.segment, index % HINT_BITS);
             }
         }
         if needs_heavy_fence {
             self.board.heavy_fence();
         }
-        self.polled.retain(|&endpoint| {
-            connections.get_mut(endpoint).is_some_and(|connection| {
+        self.polled.retain(|&index| {
+            connections.at_mut(index).is_some_and(|(_, connection)| {
                 if !connection.is_polled && connection.has_news() {
                     connection.is_polled = true;
                     connection.receiver.resume_polling(&connection.segment);
@@ -133,9 +154,9 @@ impl Poller {
     }
 }
 
-fn resume(polled: &mut Vec<EndpointId>, endpoint: EndpointId, connection: &mut Connection) {
+fn resume(polled: &mut Vec<usize>, endpoint: EndpointId, connection: &mut Connection) {
     if !std::mem::replace(&mut connection.is_polled, true) {
         connection.receiver.resume_polling(&connection.segment);
-        polled.push(endpoint);
+        polled.push(endpoint.index());
     }
 }

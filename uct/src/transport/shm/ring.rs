@@ -1,7 +1,7 @@
 //! One direction of a connection: a single-producer, single-consumer ring of records.
 //!
 //! A record fills whole cache lines and starts with a descriptor, which the receiver polls, so a
-//! short message costs one line transfer. The descriptor carries the lap. The sender remembers
+//! short message costs one line transfer. The descriptor carries its position. The sender remembers
 //! which lines held payload, and zeroes such a line before the receiver can come to poll it. So the
 //! polled word is zero, or the last lap's descriptor, or a new record; anything else is corruption.
 //!
@@ -11,14 +11,15 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::layout::{BULK_BYTES, LINE, Lane, MAX_INLINE, MAX_MESSAGE, RECORD_HEADER, RING_LINES};
+use super::layout::{
+    BULK_BYTES, LINE, Lane, MAX_INLINE, MAX_MESSAGE, MAX_ONE_LINE, RECORD_HEADER, RING_LINES,
+};
 use super::words::Words;
 
-const LEN_SHIFT: u32 = 16;
-const LAP_SHIFT: u32 = 40;
-const FIELD_MASK: u64 = (1 << 24) - 1;
-/// Set in every lap stamp, so that none is zero.
-const STAMPED: u64 = 1 << 23;
+// A descriptor holds, from its low end: the id, the kind, the length, and the record's line number.
+const KIND_SHIFT: u32 = 8;
+const LEN_SHIFT: u32 = 10;
+const STAMP_SHIFT: u32 = 32;
 const BULK_CREDIT_BATCH: u64 = 32 << 10;
 
 /// The peer has written something that no sender or receiver would.
@@ -62,12 +63,11 @@ impl Position {
     }
 
     #[inline(always)]
-    fn stamp<W: Words>(line: u64) -> u64 {
-        (line / W::RING_LINES as u64) & FIELD_MASK | STAMPED
-    }
-
-    #[inline(always)]
     fn slot<W: Words>(self, lane: Lane, len: usize) -> Slot {
+        if len <= MAX_ONE_LINE {
+            let payload = self.descriptor::<W>(lane) + RECORD_HEADER;
+            return Slot { payload, next: Self { line: self.line + 1, ..self } };
+        }
         if len <= MAX_INLINE {
             let line = self.line + (RECORD_HEADER + len).div_ceil(LINE) as u64;
             return Slot {
@@ -123,39 +123,58 @@ impl Sender {
         Ok(Some(slot))
     }
 
-    /// Publishes a record whose payload is in place. Returns the hint bit to set, if one is asked for.
+    /// Publishes a record whose payload is in place. Returns whether `hint_request` must be called.
     #[inline(always)]
-    pub(super) fn publish<W: Words>(
-        &mut self,
-        words: &W,
-        slot: Slot,
-        record: Record,
-    ) -> Option<u64> {
-        let index = |line: u64| line as usize % W::RING_LINES;
+    pub(super) fn publish<W: Words>(&mut self, words: &W, slot: Slot, record: Record) -> bool {
         for line in self.head.line + 1..slot.next.line {
-            self.dirty[index(line)] = true;
+            self.dirty[line as usize % W::RING_LINES] = true;
         }
-        if self.dirty[index(slot.next.line)] {
-            self.dirty[index(slot.next.line)] = false;
+        if std::mem::take(&mut self.dirty[slot.next.line as usize % W::RING_LINES]) {
             words.store(slot.next.descriptor::<W>(self.lane), 0, Relaxed);
         }
-        let at = self.head.descriptor::<W>(self.lane);
-        let descriptor = Position::stamp::<W>(self.head.line) << LAP_SHIFT
-            | (record.len as u64) << LEN_SHIFT
-            | u64::from(record.id) << 8
-            | record.kind as u64;
-        words.store(at + 8, record.header, Relaxed);
-        words.store(at, descriptor, Release);
-        self.head = slot.next;
-
-        words.light_fence();
-        if self.fenced_sends == 0 && words.load(self.lane.hint_request(), Relaxed) == 0 {
-            return None;
-        }
-        self.after_fence(words)
+        let head = std::mem::replace(&mut self.head, slot.next);
+        self.announce(words, head, record)
     }
 
-    fn after_fence<W: Words>(&mut self, words: &W) -> Option<u64> {
+    /// The offset of the line `ahead` lines after the next record's start, if it is free.
+    #[inline(always)]
+    pub(super) fn free_line<W: Words>(&self, ahead: u64) -> Option<usize> {
+        let position = Position { line: self.head.line + ahead, ..self.head };
+        (position.line - self.freed.line < W::RING_LINES as u64)
+            .then(|| position.descriptor::<W>(self.lane))
+    }
+
+    /// The offset of the next record, if it can be one line and needs nothing but `publish_line`.
+    #[inline(always)]
+    pub(super) fn reserve_line<W: Words>(&self) -> Option<usize> {
+        let clean = self.free_line::<W>(1).is_some()
+            && !self.dirty[(self.head.line + 1) as usize % W::RING_LINES];
+        clean.then(|| self.head.descriptor::<W>(self.lane))
+    }
+
+    /// `publish`, after `reserve_line`.
+    #[inline(always)]
+    pub(super) fn publish_line<W: Words>(&mut self, words: &W, record: Record) -> bool {
+        let head = self.head;
+        self.head.line += 1;
+        self.announce(words, head, record)
+    }
+
+    #[inline(always)]
+    fn announce<W: Words>(&self, words: &W, position: Position, record: Record) -> bool {
+        let at = position.descriptor::<W>(self.lane);
+        let descriptor = position.line << STAMP_SHIFT
+            | (record.len as u64) << LEN_SHIFT
+            | (record.kind as u64) << KIND_SHIFT
+            | u64::from(record.id);
+        words.store(at + 8, record.header, Relaxed);
+        words.store(at, descriptor, Release);
+        words.light_fence();
+        u64::from(self.fenced_sends) | words.load(self.lane.hint_request(), Relaxed) != 0
+    }
+
+    /// The hint bit to set for the record just published, if the receiver asks for one.
+    pub(super) fn hint_request<W: Words>(&mut self, words: &W) -> Option<u64> {
         words.fence();
         let request = words.load(self.lane.hint_request(), Relaxed).checked_sub(1);
         if request.is_some() {
@@ -215,11 +234,27 @@ pub(super) struct Receiver {
     lane: Lane,
     tail: Position,
     credited: Position,
+    /// The line from which on enough has been taken to be worth a transfer of credits.
+    credits_due: u64,
+}
+
+/// What [`Receiver::take_line`] found.
+pub(super) enum Polled {
+    Nothing,
+    /// A message, and the offset of its one line.
+    Line(Record, usize),
+    /// Something that needs `take`, or credits first.
+    Other,
 }
 
 impl Receiver {
-    pub(super) fn new(lane: Lane) -> Self {
-        Self { lane, tail: Position::default(), credited: Position::default() }
+    pub(super) fn new<W: Words>(lane: Lane) -> Self {
+        Self {
+            lane,
+            tail: Position::default(),
+            credited: Position::default(),
+            credits_due: W::RING_LINES as u64 / 4,
+        }
     }
 
     /// Whether `take` would find a record, or corruption.
@@ -231,42 +266,71 @@ impl Receiver {
     #[inline(always)]
     fn poll<W: Words>(&self, words: &W) -> Option<u64> {
         let descriptor = words.load(self.tail.descriptor::<W>(self.lane), Acquire);
-        let last_lap = Position::stamp::<W>(self.tail.line.wrapping_sub(W::RING_LINES as u64));
-        (descriptor != 0 && descriptor >> LAP_SHIFT != last_lap).then_some(descriptor)
+        let last_lap = (self.tail.line as u32).wrapping_sub(W::RING_LINES as u32);
+        ((descriptor >> STAMP_SHIFT) as u32 != last_lap && descriptor != 0).then_some(descriptor)
+    }
+
+    /// `take` for the common case, a message of one line.
+    #[inline(always)]
+    pub(super) fn take_line<W: Words>(&mut self, words: &W) -> Polled {
+        if self.owes_credits() {
+            return Polled::Other;
+        }
+        let Some(descriptor) = self.poll(words) else { return Polled::Nothing };
+        // One comparison checks all three fields: a wrong stamp or kind leaves a huge length.
+        let fields =
+            (descriptor ^ self.tail.line << STAMP_SHIFT ^ (Kind::Message as u64) << KIND_SHIFT)
+                >> KIND_SHIFT;
+        let len = fields.rotate_right(LEN_SHIFT - KIND_SHIFT) as usize;
+        if len > MAX_ONE_LINE {
+            return Polled::Other;
+        }
+        let at = self.tail.descriptor::<W>(self.lane);
+        self.tail.line += 1;
+        Polled::Line(
+            Record {
+                kind: Kind::Message,
+                id: descriptor as u8,
+                header: words.load(at + 8, Relaxed),
+                len,
+            },
+            at,
+        )
     }
 
     /// The next record and the offset of its payload, which stays valid until credits are returned.
-    #[inline(always)]
     pub(super) fn take<W: Words>(&mut self, words: &W) -> Result<Option<(Record, usize)>, Corrupt> {
         let Some(descriptor) = self.poll(words) else { return Ok(None) };
-        let len = (descriptor >> LEN_SHIFT & FIELD_MASK) as usize;
-        let kind = match descriptor as u8 {
+        let len = (descriptor as u32 >> LEN_SHIFT) as usize;
+        let kind = match descriptor >> KIND_SHIFT & 3 {
             1 => Kind::Message,
             2 => Kind::Immediate,
             _ => return Err(Corrupt),
         };
-        if descriptor >> LAP_SHIFT != Position::stamp::<W>(self.tail.line) || len > MAX_MESSAGE {
+        if (descriptor >> STAMP_SHIFT) as u32 != self.tail.line as u32 || len > MAX_MESSAGE {
             return Err(Corrupt);
         }
         let header = words.load(self.tail.descriptor::<W>(self.lane) + 8, Relaxed);
         let slot = self.tail.slot::<W>(self.lane, len);
         self.tail = slot.next;
-        Ok(Some((Record { kind, id: (descriptor >> 8) as u8, header, len }, slot.payload)))
+        if self.tail.bulk - self.credited.bulk >= BULK_CREDIT_BATCH {
+            self.credits_due = 0;
+        }
+        Ok(Some((Record { kind, id: descriptor as u8, header, len }, slot.payload)))
     }
 
-    /// Whether enough has been taken to make returning it worth a cache-line transfer.
     #[inline(always)]
-    pub(super) fn owes_credits<W: Words>(&self) -> bool {
-        self.tail.line - self.credited.line >= W::RING_LINES as u64 / 4
-            || self.tail.bulk - self.credited.bulk >= BULK_CREDIT_BATCH
+    pub(super) fn owes_credits(&self) -> bool {
+        self.tail.line >= self.credits_due
     }
 
     /// Frees all that has been taken. Returns whether the sender waits for that.
-    pub(super) fn return_credits(&mut self, words: &impl Words) -> bool {
+    pub(super) fn return_credits<W: Words>(&mut self, words: &W) -> bool {
         if self.credited == self.tail {
             return false;
         }
         self.credited = self.tail;
+        self.credits_due = self.tail.line + W::RING_LINES as u64 / 4;
         words.store(self.lane.bulk_freed(), self.tail.bulk, Release);
         words.store(self.lane.lines_freed(), self.tail.line, Release);
         words.fence();
@@ -292,22 +356,23 @@ mod tests {
 
     use rucx_testkit::pattern;
 
-    use super::super::layout::SEGMENT_BYTES;
+    use super::super::layout::{Rings, SEGMENT_BYTES};
     use super::*;
     use crate::SpanMut;
     use crate::memory::Segment;
 
     const LANE: Lane = Lane::new(true);
+    const MESSAGE: u64 = (Kind::Message as u64) << KIND_SHIFT;
 
-    fn ring() -> (Segment, Sender, Receiver) {
+    fn ring() -> (Rings, Sender, Receiver) {
         (
-            Segment::private(SEGMENT_BYTES).unwrap(),
-            Sender::new::<Segment>(LANE, true),
-            Receiver::new(LANE),
+            Rings::new(Segment::private(SEGMENT_BYTES).unwrap()),
+            Sender::new::<Rings>(LANE, true),
+            Receiver::new::<Rings>(LANE),
         )
     }
 
-    fn send(segment: &Segment, sender: &mut Sender, payload: &[u8]) -> bool {
+    fn send(segment: &Rings, sender: &mut Sender, payload: &[u8]) -> bool {
         let Some(slot) = sender.reserve(segment, payload.len()).unwrap() else { return false };
         segment
             .bytes()
@@ -323,8 +388,8 @@ mod tests {
         true
     }
 
-    fn receive(segment: &Segment, receiver: &mut Receiver) -> Option<Vec<u8>> {
-        if receiver.owes_credits::<Segment>() {
+    fn receive(segment: &Rings, receiver: &mut Receiver) -> Option<Vec<u8>> {
+        if receiver.owes_credits() {
             receiver.return_credits(segment);
         }
         let (record, at) = receiver.take(segment).unwrap()?;
@@ -363,9 +428,7 @@ mod tests {
     #[test]
     fn payload_that_looks_like_the_next_laps_descriptor_is_not_taken_for_one() {
         let (segment, mut sender, mut receiver) = ring();
-        let forged = (Position::stamp::<Segment>(RING_LINES as u64) << LAP_SHIFT
-            | Kind::Message as u64)
-            .to_ne_bytes();
+        let forged = ((RING_LINES as u64 + 1) << STAMP_SHIFT | MESSAGE).to_ne_bytes();
         assert!(send(&segment, &mut sender, &forged.repeat(MAX_INLINE / 8)));
         assert!(receive(&segment, &mut receiver).is_some());
         for _ in 0..2 * RING_LINES {
@@ -377,12 +440,13 @@ mod tests {
 
     #[test]
     fn a_descriptor_or_a_credit_that_no_peer_would_write_is_corruption() {
-        let stamp = STAMPED << LAP_SHIFT;
+        let too_long = MESSAGE | (MAX_MESSAGE as u64 + 1) << LEN_SHIFT;
         for descriptor in
-            [1, u64::MAX >> 1, stamp, stamp | 3, stamp | 1 | (MAX_MESSAGE as u64 + 1) << LEN_SHIFT]
+            [1, 3 << KIND_SHIFT, MESSAGE | 1 << STAMP_SHIFT, MESSAGE | 1 << 63, too_long]
         {
             let (segment, _, mut receiver) = ring();
             segment.store(LANE.ring, descriptor, Relaxed);
+            assert!(matches!(receiver.take_line(&segment), Polled::Other));
             assert_eq!(receiver.take(&segment), Err(Corrupt), "{descriptor:#x}");
         }
         let (segment, mut sender, _) = ring();

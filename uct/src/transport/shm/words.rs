@@ -6,7 +6,7 @@ use std::sync::atomic::{Ordering, compiler_fence, fence};
 
 use nix::libc;
 
-use crate::memory::Segment;
+use crate::memory::Window;
 
 /// 64-bit words at byte offsets. A peer may store anything in any of them.
 pub(super) trait Words {
@@ -26,7 +26,7 @@ pub(super) trait Words {
     fn heavy_fence(&self);
 }
 
-impl Words for Segment {
+impl<const BYTES: usize> Words for Window<BYTES> {
     #[inline(always)]
     fn load(&self, offset: usize, order: Ordering) -> u64 {
         self.word(offset).load(order)
