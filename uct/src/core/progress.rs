@@ -3,8 +3,8 @@
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::Core;
-use crate::transport::{Arrival, Pieces, Report, Short, Transport, dispatch};
+use super::{Core, Interface};
+use crate::transport::{Arrival, Events, Pieces, Report, Short, Transport, dispatch};
 use crate::{Directions, EndpointId, Envelope, Event, MemoryKind, Posted, Span, SpanMut};
 
 /// The most messages that one interface delivers in a round, so that `progress` always returns.
@@ -85,6 +85,16 @@ impl Round {
     }
 }
 
+impl Interface {
+    /// Does a round of I/O, and says whether a message may be waiting for delivery.
+    #[inline(never)]
+    fn progress(&mut self, events: &mut Events) -> bool {
+        !self.directions.is_empty()
+            && self.backend.get().progress(self.directions, events)
+            && self.directions.contains(Directions::RECEIVE)
+    }
+}
+
 impl Core {
     /// Does the work that is waiting, and hands messages and events to `sink`, in order for each
     /// endpoint. Returns zero if nothing happened.
@@ -94,10 +104,16 @@ impl Core {
             return 0;
         }
         let mut count = 0;
-        while let Some(delivery) = self.next_delivery() {
-            match delivery {
-                Delivery::Message(envelope) => sink.message(self, envelope),
-                Delivery::Event(event) => sink.event(self, event),
+        loop {
+            // Two calls of the sink, so that the common one keeps its envelope in registers.
+            if let Some(envelope) = self.next_short() {
+                sink.message(self, envelope);
+            } else {
+                match self.next_delivery() {
+                    Some(Delivery::Message(envelope)) => sink.message(self, envelope),
+                    Some(Delivery::Event(event)) => sink.event(self, event),
+                    None => break,
+                }
             }
             count += 1;
         }
@@ -191,19 +207,17 @@ impl Core {
             self.attend();
         }
         self.round.current = None;
-        let (mut active, mut ready) = (false, 0);
+        self.round.ready = 0;
         for (id, interface) in self.interfaces.iter_mut() {
-            let directions = interface.directions;
-            if !directions.is_empty()
-                && dispatch!(&mut interface.backend, transport => transport.progress(directions, &mut self.events))
-                && directions.contains(Directions::RECEIVE)
-            {
-                active = true;
-                ready |= 1 << id.index();
+            let quick = match interface.directions == Directions::all() {
+                true => dispatch!(&mut interface.backend, transport => transport.quick_progress()),
+                false => None,
+            };
+            if quick.unwrap_or_else(|| interface.progress(&mut self.events)) {
+                self.round.ready |= 1 << id.index();
             }
         }
-        self.round.ready = ready;
-        active || !self.events.0.is_empty()
+        self.round.ready != 0 || !self.events.0.is_empty()
     }
 
     #[cold]
@@ -220,28 +234,34 @@ impl Core {
         }
     }
 
+    /// The next delivery, if it is a message that its transport has a shortcut for.
+    #[inline(always)]
+    pub(crate) fn next_short(&mut self) -> Option<Envelope> {
+        if self.has_queued() || self.round.budget == 0 {
+            return None;
+        }
+        let interface = self.interfaces.at_mut(self.round.ready.trailing_zeros() as usize)?;
+        match dispatch!(&mut interface.backend, transport => transport.next_short()) {
+            Short::Found(arrival) => return Some(self.round.begin_message(arrival)),
+            Short::NoMore => self.round.next_interface(),
+            Short::Unsure => {}
+        }
+        None
+    }
+
     /// The next message or event of this round.
     #[inline(always)]
     pub(crate) fn next_delivery(&mut self) -> Option<Delivery> {
-        if self.events.0.is_empty() && self.round.held_back.is_none() {
-            if self.round.budget > 0
-                && let Some(interface) =
-                    self.interfaces.at_mut(self.round.ready.trailing_zeros() as usize)
-            {
-                match dispatch!(&mut interface.backend, transport => transport.next_short()) {
-                    Short::Found(arrival) => {
-                        return Some(Delivery::Message(self.round.begin_message(arrival)));
-                    }
-                    Short::NoMore => self.round.next_interface(),
-                    Short::Unsure => {}
-                }
-            }
-            if self.round.ready == 0 {
-                self.round.current = None;
-                return None;
-            }
+        if self.round.ready == 0 && !self.has_queued() {
+            self.round.current = None;
+            return None;
         }
         self.next_of_any_kind()
+    }
+
+    #[inline(always)]
+    fn has_queued(&self) -> bool {
+        !self.events.0.is_empty() || self.round.held_back.is_some()
     }
 
     #[inline(never)]

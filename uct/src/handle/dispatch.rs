@@ -59,10 +59,14 @@ impl<M: Mode> Worker<M> {
 
     fn dispatch<'a>(&'a self, mut state: Locked<'a, M>) -> usize {
         let mut count = 0;
-        while let Some(delivery) = state.core.next_delivery() {
-            state = match delivery {
-                Delivery::Message(envelope) => self.deliver(state, envelope),
-                Delivery::Event(event) => self.react(state, event),
+        loop {
+            state = match state.core.next_short() {
+                Some(envelope) => self.deliver(state, envelope),
+                None => match state.core.next_delivery() {
+                    Some(Delivery::Message(envelope)) => self.deliver_any(state, envelope),
+                    Some(Delivery::Event(event)) => self.react(state, event),
+                    None => break,
+                },
             };
             count += 1;
         }
@@ -72,6 +76,12 @@ impl<M: Mode> Worker<M> {
         }
         state.dispatcher = 0;
         count.max(1)
+    }
+
+    /// Keeps a second copy of `deliver` out of the loop for short messages.
+    #[inline(never)]
+    fn deliver_any<'a>(&'a self, state: Locked<'a, M>, envelope: Envelope) -> Locked<'a, M> {
+        self.deliver(state, envelope)
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ use super::{Endpoint, Operand, Request, Worker};
 use crate::{Core, Envelope, Failed, InterfaceId, SpanMut};
 
 /// A payload up to this long is copied out before its handler runs.
-const SHORT: usize = 64;
+const SHORT: usize = crate::memory::copy::SHORT;
 /// What a retained message costs besides its bytes.
 const RETAINED_OVERHEAD: usize = 64;
 
@@ -79,7 +79,7 @@ impl<'a, M: Mode> Message<'a, M> {
         self.envelope.resident
     }
 
-    /// The payload, if it is at most 64 bytes long.
+    /// The payload, if it is at most 48 bytes long.
     #[inline]
     pub fn short(&self) -> Option<&[u8]> {
         self.short.get(..self.len()).filter(|_| self.envelope.resident == self.len())

@@ -153,7 +153,14 @@ pub(crate) trait Transport: Send {
     /// Releases the previous message, and returns the next that `progress` found.
     fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>>;
 
-    /// A shortcut for `next_message` in the common case. It is inlined, so it must be tiny.
+    /// A shortcut for `progress` in both directions, when that has no I/O to do and nothing to
+    /// report. It is inlined, so it must be tiny.
+    #[inline(always)]
+    fn quick_progress(&mut self) -> Option<bool> {
+        None
+    }
+
+    /// A shortcut for `next_message` in the common case, as tiny.
     #[inline(always)]
     fn next_short(&mut self) -> Short<'_> {
         Short::Unsure

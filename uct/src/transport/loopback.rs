@@ -120,7 +120,11 @@ impl Transport for Loopback {
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    fn quick_progress(&mut self) -> Option<bool> {
+        self.filling.items.is_empty().then_some(!self.draining.items.is_empty())
+    }
+
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
         if !self.filling.items.is_empty()
             && self.draining.items.is_empty()

@@ -82,7 +82,6 @@ impl Shm {
         Status::NoResource.into()
     }
 
-    #[inline(never)]
     fn unblock(&mut self, events: &mut Events) {
         self.blocked.retain(|&endpoint| {
             let Some(connection) = self.connections.get_mut(endpoint) else { return false };
@@ -197,6 +196,18 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
+    fn quick_progress(&mut self) -> Option<bool> {
+        let rounds = self.rounds.wrapping_add(1);
+        if rounds.is_multiple_of(SWEEP_PERIOD)
+            || !self.blocked.is_empty()
+            || self.poller.has_hints()
+        {
+            return None;
+        }
+        self.rounds = rounds;
+        Some(self.poller.find_news(&mut self.connections))
+    }
+
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
         if !self.blocked.is_empty() && directions.contains(Directions::SEND) {
             self.unblock(events);

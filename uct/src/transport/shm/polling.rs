@@ -39,12 +39,22 @@ impl Poller {
         self.polled.retain(|&other| other != endpoint.index());
     }
 
-    /// Starts a round at the first ring with news after the last one served, if there is one.
     #[inline(always)]
+    pub(super) fn has_hints(&self) -> bool {
+        self.owner.has_hints(&self.board)
+    }
+
+    /// Takes the hints, and then looks for news.
     pub(super) fn begin_round(&mut self, connections: &mut PerEndpoint<Connection>) -> bool {
-        if self.owner.has_hints(&self.board) {
+        if self.has_hints() {
             self.take_hints(connections);
         }
+        self.find_news(connections)
+    }
+
+    /// Starts a round at the first ring with news after the last one served, if there is one.
+    #[inline(always)]
+    pub(super) fn find_news(&mut self, connections: &mut PerEndpoint<Connection>) -> bool {
         for unvisited in (1..self.polled.len() + 1).rev() {
             self.advance();
             if let Some((_, connection)) =
@@ -117,7 +127,7 @@ impl Poller {
         }
         self.stop_polling(connections, |_| true);
         self.owner.fall_asleep(&self.board);
-        self.polled.is_empty() && !self.owner.has_hints(&self.board)
+        self.polled.is_empty() && !self.has_hints()
     }
 
     pub(super) fn wake_up(&mut self) {

@@ -242,7 +242,11 @@ impl Transport for Tcp {
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    fn quick_progress(&mut self) -> Option<bool> {
+        self.open.is_empty().then_some(false)
+    }
+
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
         self.common.round += 1;
         let (may_send, may_receive) =
