@@ -244,7 +244,8 @@ impl Transport for Tcp {
 
     #[inline(always)]
     fn quick_progress(&mut self) -> Option<bool> {
-        self.open.is_empty().then_some(false)
+        (self.open.is_empty() && self.readable.is_empty() && self.sending.is_empty())
+            .then_some(false)
     }
 
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
