@@ -103,7 +103,10 @@ impl Ud {
                     self.deadline = earlier(self.deadline, self.port_deadline);
                     Ok(())
                 }
-                DeviceEvent::QueuePairDrained(_) => Ok(()),
+                // Soft-RoCE says no more than this when it stops a queue pair whose link went down.
+                DeviceEvent::QueuePairDrained(_) => {
+                    self.outlet.restart(&Status::LinkFailure.into())
+                }
             };
             if let Err(error) = outcome {
                 self.break_down(error, events);
