@@ -11,8 +11,12 @@ use super::Run;
 use super::job::{Job, Kind};
 use crate::{install, paths, shell};
 
-/// The examples that are run again on each network transport.
-const ON_EVERY_TRANSPORT: &[&str] = &["am_pingpong", "uct_hello", "rdma_signal"];
+/// The examples that are run again, and on which transports.
+const ON_OTHER_TRANSPORTS: &[(&str, &[&str])] = &[
+    ("am_pingpong", &["tcp", "rc", "ud"]),
+    ("uct_hello", &["tcp", "rc", "ud"]),
+    ("rdma_signal", &["tcp", "rc"]),
+];
 
 pub(super) fn tests(run: &mut Run) -> Result<()> {
     for artifact in build(shell::cargo().args(selection(run)))? {
@@ -40,9 +44,13 @@ pub(super) fn examples(run: &mut Run) -> Result<()> {
             Job::new(title, Kind::Program, &artifact.executable).args(arguments.iter().copied())
         };
         run.execute(&example(&[]));
-        if ON_EVERY_TRANSPORT.contains(&name.as_str()) {
-            run.execute(&example(&["--transport", "tcp"]));
-            run.for_guest.push(example(&["--transport", "rc"]));
+        let rows = ON_OTHER_TRANSPORTS.iter().filter(|row| row.0 == name);
+        for &transport in rows.flat_map(|row| row.1) {
+            let job = example(&["--transport", transport]);
+            match transport {
+                "rc" | "ud" => run.for_guest.push(job),
+                _ => run.execute(&job),
+            }
         }
     }
     Ok(())
