@@ -1,7 +1,8 @@
 //! Meeting at a `host:port`: one request and one reply, such as two workers' addresses.
 //!
-//! A listener takes anyone who can reach it, unless `RUCX_SECRET` is set on both sides. Nothing
-//! here blocks, and callbacks run on the async context, so they should not block either.
+//! A listener takes anyone who can reach it, unless `RUCX_SECRET` is set on both sides. Callers
+//! can test guesses at it offline, so make it long and random. Nothing here blocks, and callbacks
+//! run on the async context, so they should not block either.
 //!
 //! ```
 //! use std::sync::mpsc;

@@ -1,5 +1,8 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use tracing::span;
 
 use super::*;
 
@@ -83,4 +86,37 @@ fn a_wrong_listener_hears_only_a_nonce() {
         assert_eq!(last_words(stream).len(), 9 + 16);
         assert_eq!(side.dial_failure().status(), Status::Unreachable);
     });
+}
+
+/// Counts the warnings that rucx logs.
+struct Warnings(Arc<AtomicUsize>);
+
+impl tracing::Subscriber for Warnings {
+    fn enabled(&self, metadata: &tracing::Metadata<'_>) -> bool {
+        *metadata.level() <= tracing::Level::WARN
+    }
+    fn event(&self, _: &tracing::Event<'_>) {
+        self.0.fetch_add(1, SeqCst);
+    }
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+#[test]
+fn a_hundred_random_greetings_make_seven_log_lines() {
+    let child = rucx_testkit::spawn((), |_, ()| {
+        let count = Arc::new(AtomicUsize::new(0));
+        tracing::subscriber::set_global_default(Warnings(Arc::clone(&count))).unwrap();
+        let side = side_with_timeout("1000s");
+        for seed in 0..100 {
+            assert_eq!(last_words(call(&side, &rucx_testkit::pattern::bytes(seed, 64))), b"");
+        }
+        assert_eq!(count.load(SeqCst), 7);
+    });
+    child.join();
 }
