@@ -14,7 +14,9 @@ use super::bulk::Bulk;
 use super::frame::{Head, MAX_REQUESTS, Operation};
 use super::inbox::{Destination, Inbox};
 use super::outbox::{Mark, Outbox, Queues};
+use super::poller::Watched;
 use super::pool::Pool;
+use super::receive::Reading;
 use crate::link::Link;
 use crate::memory::Registry;
 use crate::transport::{Events, Pieces};
@@ -66,7 +68,7 @@ struct Flush {
 pub(super) struct Listing {
     pub(super) as_readable: bool,
     pub(super) as_sending: bool,
-    pub(super) watches_room: bool,
+    pub(super) watched: Watched,
 }
 
 pub(super) struct Connection {
@@ -97,7 +99,7 @@ pub(super) struct Connection {
     pub(super) flush_error: Option<Error>,
 
     pub(super) inbox: Inbox,
-    pub(super) reading: super::receive::Reading,
+    pub(super) reading: Reading,
     pub(super) unsent_replies: usize,
 }
 

@@ -1,19 +1,17 @@
 //! An interface's connections, and which of them need attention.
-//!
-//! `progress` makes no system call without a connection, reads the socket itself while there is
-//! one, and asks epoll when there are more.
 
 use std::collections::VecDeque;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::epoll::{EpollEvent, EpollFlags};
 use rucx_ucs::{AsyncContext, Error, Result, Status};
 
 use super::connection::{Awaits, Common, Connection, Request};
 use super::frame::Operation;
-use super::linger;
+use super::poller::{Poller, Watched};
+use super::{linger, sys};
 use crate::link::{Link, Opaque, keep_alive};
 use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Transport};
 use crate::{
@@ -26,9 +24,7 @@ const MAX_RETRIED: usize = 2;
 pub(crate) struct Tcp {
     connections: PerEndpoint<Connection>,
     common: Common,
-    epoll: Epoll,
-    /// The connections whose sockets are in `epoll`.
-    open: Vec<EndpointId>,
+    poller: Poller,
     /// The connections that have frames to act on, or bytes to read.
     readable: VecDeque<EndpointId>,
     /// The connections whose outbox is not idle.
@@ -39,14 +35,12 @@ pub(crate) struct Tcp {
 
 impl Tcp {
     pub(super) fn new(context: &Context) -> Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC);
         let (buffers, queues, requests) = Default::default();
         let regions = context.regions().clone();
         Ok(Self {
             connections: PerEndpoint::default(),
             common: Common { regions, buffers, queues, requests, round: 1, is_armed: false },
-            epoll: epoll.map_err(|errno| Error::os("open a tcp interface", errno))?,
-            open: Vec::new(),
+            poller: Poller::new()?,
             readable: VecDeque::new(),
             sending: Vec::new(),
             async_context: context.async_context().clone(),
@@ -66,7 +60,7 @@ impl Tcp {
         if !connection.outbox.is_idle() {
             list_as_sending(connection, &mut self.sending);
             if self.common.is_armed {
-                watch_room(&self.epoll, connection, true);
+                self.poller.watch_room(connection, true);
             }
         }
         outcome
@@ -78,13 +72,14 @@ impl Tcp {
         let mut moved = false;
         self.sending.retain(|&endpoint| {
             let Some(connection) = self.connections.get_mut(endpoint) else { return false };
-            if !(use_epoll && connection.listing.watches_room && connection.outbox.is_stalled()) {
+            let is_watched = connection.listing.watched == Watched::InputAndRoom;
+            if !(use_epoll && is_watched && connection.outbox.is_stalled()) {
                 moved |= connection.push_out(&self.common);
             }
             connection.report(&mut self.common, events);
             let has_more = !connection.outbox.is_written() && connection.can_write();
             if use_epoll || !has_more {
-                watch_room(&self.epoll, connection, has_more);
+                self.poller.watch_room(connection, has_more);
             }
             connection.listing.as_sending = has_more;
             has_more
@@ -94,9 +89,10 @@ impl Tcp {
 
     fn ask_epoll(&mut self, may_send: bool) -> bool {
         let mut ready = [EpollEvent::empty(); 64];
-        let count = self.epoll.wait(&mut ready, EpollTimeout::ZERO).unwrap_or(0);
         let mut moved = false;
-        for event in &ready[..count] {
+        // The last round ended in the middle of the first one's turn, so the others go ahead of it.
+        self.readable.rotate_left(self.readable.len().min(1));
+        for event in self.poller.ready(&mut ready) {
             let Some((_, connection)) = self.connections.at_mut(event.data() as usize) else {
                 continue;
             };
@@ -106,6 +102,7 @@ impl Tcp {
             if event.events() != EpollFlags::EPOLLOUT {
                 connection.expect_bytes();
                 list_as_readable(connection, &mut self.readable);
+                self.poller.note_input(connection);
             }
         }
         moved
@@ -113,35 +110,16 @@ impl Tcp {
 
     #[inline]
     fn find_input(&mut self, may_send: bool) -> bool {
-        match self.open[..] {
-            [] => false,
-            [only] => {
-                if let Some(connection) = self.connections.get_mut(only)
-                    && !connection.listing.as_readable
-                    && connection.poll(&mut self.common)
-                {
-                    list_as_readable(connection, &mut self.readable);
-                }
-                false
+        if let Some(connection) = self.poller.direct().and_then(|it| self.connections.get_mut(it))
+            && !connection.listing.as_readable
+        {
+            let found = connection.poll(&mut self.common);
+            if found {
+                list_as_readable(connection, &mut self.readable);
             }
-            _ => {
-                // The last round ended in the middle of this one's turn, so the others go first.
-                self.readable.rotate_left(self.readable.len().min(1));
-                self.ask_epoll(may_send)
-            }
+            self.poller.note_direct_read(connection, found);
         }
-    }
-
-    /// Takes a socket out of the epoll set, where one that has ended would stay readable.
-    fn stop_polling(&mut self, endpoint: EndpointId) {
-        let index = self.open.iter().rposition(|&open| open == endpoint);
-        let (Some(index), Some(connection)) = (index, self.connections.get_mut(endpoint)) else {
-            return;
-        };
-        self.open.swap_remove(index);
-        if let Err(errno) = self.epoll.delete(&connection.socket) {
-            tracing::debug!(%errno, "a tcp socket was not being watched");
-        }
+        self.poller.watches_any() && self.ask_epoll(may_send)
     }
 
     /// Takes the connection whose turn is over off the front of `readable`.
@@ -152,8 +130,7 @@ impl Tcp {
         };
         connection.listing.as_readable = false;
         if connection.reading.has_ended {
-            let endpoint = connection.endpoint;
-            self.stop_polling(endpoint);
+            self.poller.forget(connection);
         } else if connection.is_abandoned() {
             // No event will come, so it is read until it is empty.
             connection.expect_bytes();
@@ -175,29 +152,13 @@ fn list_as_readable(connection: &mut Connection, readable: &mut VecDeque<Endpoin
     }
 }
 
-fn epoll_event(endpoint: EndpointId, watches_room: bool) -> EpollEvent {
-    let room = if watches_room { EpollFlags::EPOLLOUT } else { EpollFlags::empty() };
-    EpollEvent::new(EpollFlags::EPOLLIN | room, endpoint.index() as u64)
-}
-
-fn watch_room(epoll: &Epoll, connection: &mut Connection, wanted: bool) {
-    // It fails only for a socket that has ended and been taken out.
-    if connection.listing.watches_room != wanted
-        && epoll.modify(&connection.socket, &mut epoll_event(connection.endpoint, wanted)).is_ok()
-    {
-        connection.listing.watches_room = wanted;
-    }
-}
-
 impl Transport for Tcp {
     fn attach(&mut self, endpoint: EndpointId, mut link: Link, _: Opaque) -> Result<()> {
         let socket = link.take_data_socket().ok_or(Status::NotConnected)?;
-        if let Err(errno) = self.epoll.add(&socket, epoll_event(endpoint, false)) {
-            link.abort();
-            return Err(Error::os("watch a tcp connection", errno));
-        }
-        self.connections.insert(endpoint, Connection::new(endpoint, socket, link));
-        self.open.push(endpoint);
+        sys::tune(&socket);
+        let mut connection = Connection::new(endpoint, socket, link);
+        self.poller.watch(&mut connection).inspect_err(|_| connection.link.abort())?;
+        self.connections.insert(endpoint, connection);
         Ok(())
     }
 
@@ -216,11 +177,11 @@ impl Transport for Tcp {
     }
 
     fn close(&mut self, endpoint: EndpointId, cause: &Error, events: &mut Events) {
-        if self.connections.get_mut(endpoint).is_some_and(|it| it.link.is_inherited()) {
-            return drop(self.connections.remove(endpoint));
-        }
-        self.stop_polling(endpoint);
         let Some(mut connection) = self.connections.remove(endpoint) else { return };
+        if connection.link.is_inherited() {
+            return;
+        }
+        self.poller.forget(&mut connection);
         let is_orderly = cause.status() == Status::Canceled;
         if is_orderly {
             connection.write();
@@ -244,7 +205,7 @@ impl Transport for Tcp {
 
     #[inline(always)]
     fn quick_progress(&mut self) -> Option<bool> {
-        (self.open.is_empty() && self.readable.is_empty() && self.sending.is_empty())
+        (self.poller.is_empty() && self.readable.is_empty() && self.sending.is_empty())
             .then_some(false)
     }
 
@@ -254,10 +215,7 @@ impl Transport for Tcp {
             (directions.contains(Directions::SEND), directions.contains(Directions::RECEIVE));
         let mut moved = false;
         if may_send && !self.sending.is_empty() {
-            moved = self.send_queued(
-                may_receive && self.sending.len() > MAX_RETRIED && self.open.len() > 1,
-                events,
-            );
+            moved = self.send_queued(may_receive && self.sending.len() > MAX_RETRIED, events);
         }
         if may_receive {
             moved |= self.find_input(may_send);
@@ -300,10 +258,14 @@ impl Transport for Tcp {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.epoll.0.as_fd())
+        Some(self.poller.as_fd())
     }
 
     fn arm(&mut self, events: &mut Events) -> Result<bool> {
+        if let Some(connection) = self.poller.direct().and_then(|it| self.connections.get_mut(it)) {
+            self.poller.watch(connection)?;
+        }
+        self.poller.note_sleep();
         self.common.is_armed = true;
         self.send_queued(true, events);
         Ok(self.readable.is_empty())

@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 
 use nix::errno::Errno;
 use nix::libc;
+use nix::sys::socket::{setsockopt, sockopt};
 use smallvec::SmallVec;
 
 use crate::memory::copy;
@@ -119,11 +120,24 @@ fn transferred(outcome: isize) -> nix::Result<Option<usize>> {
     }
 }
 
+fn is_loopback(socket: &TcpStream) -> bool {
+    socket.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback())
+}
+
+/// Loopback has no congestion, so it gets the cheapest control, which any process may choose. Real
+/// networks keep what their administrator chose.
+pub(super) fn tune(socket: &TcpStream) {
+    if is_loopback(socket)
+        && let Err(errno) = setsockopt(socket, sockopt::TcpCongestion, &"reno".into())
+    {
+        tracing::debug!(%errno, "a loopback socket keeps the default congestion control");
+    }
+}
+
 /// Whether the kernel still holds bytes that the peer's host may not have.
 pub(super) fn has_undelivered(socket: &TcpStream) -> bool {
     // Loopback loses nothing, so there it is enough that they were sent.
-    let is_loopback = socket.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
-    let request = if is_loopback { libc::SIOCOUTQNSD as _ } else { libc::TIOCOUTQ };
+    let request = if is_loopback(socket) { libc::SIOCOUTQNSD as _ } else { libc::TIOCOUTQ };
     let mut bytes: libc::c_int = 0;
     // SAFETY: both requests write one `int`.
     let outcome = unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) };

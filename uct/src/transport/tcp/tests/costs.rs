@@ -1,8 +1,10 @@
 //! System calls and memory.
 
+use std::os::fd::AsFd;
 use std::time::Duration;
 
-use rucx_testkit::{Usage, libc, spawn, system_calls};
+use rucx_testkit::{Usage, libc, patience, spawn, system_calls};
+use rucx_ucs::sleep_until_readable;
 
 use super::*;
 
@@ -10,9 +12,35 @@ use super::*;
 fn progress_without_a_connection_makes_no_system_call() {
     let child = spawn((), |_, ()| {
         let Pair { mut near, far: _far } = Pair::new();
-        assert_eq!(system_calls(|| near.progress()), [libc::SYS_recvfrom]);
+        assert_eq!(system_calls(|| near.progress()).len(), 1);
         near.core.close(near.endpoint());
         assert_eq!(system_calls(|| (0..100).for_each(|_| near.progress())), []);
+    });
+    child.join();
+}
+
+#[test]
+fn a_busy_socket_is_read_directly_until_it_goes_quiet_or_the_worker_sleeps() {
+    let child = spawn((), |_, ()| {
+        let mut pair = Pair::new();
+        pair.dial(&ConnectOptions::new());
+        let is_direct =
+            |node: &mut Node| system_calls(|| node.progress()).contains(&libc::SYS_recvfrom);
+        let keep_busy = |pair: &mut Pair| {
+            for header in 0..40 {
+                pair.near.core.am_short(pair.near.endpoint(), 0, header, &[]).unwrap();
+                assert_eq!(pair.next_message().0, header);
+            }
+            assert!(is_direct(&mut pair.far));
+        };
+        keep_busy(&mut pair);
+        (0..2000).for_each(|_| pair.far.progress());
+        assert!(!is_direct(&mut pair.far));
+
+        keep_busy(&mut pair);
+        assert!(pair.far.core.arm().unwrap());
+        pair.near.core.am_short(pair.near.endpoint(), 0, 0, &[]).unwrap();
+        assert!(sleep_until_readable(pair.far.core.as_fd(), patience()).unwrap());
     });
     child.join();
 }
