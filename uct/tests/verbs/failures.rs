@@ -3,6 +3,8 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, fork};
 use rucx_testkit::{patience, pattern, require_rdma, skip, spawn, until};
 use rucx_uct::{Address, Config, InterfaceOptions, RemoteKey, Status};
 
@@ -15,7 +17,7 @@ const NOTICED_WITHIN: Duration = Duration::from_secs(3 * FAILURE_TIMEOUT.as_secs
 
 pub(crate) fn impatient(transport: &str, port: &str) -> Side {
     let config = Config::default()
-        .with("FAILURE_TIMEOUT", &format!("{}s", FAILURE_TIMEOUT.as_secs()))
+        .with("FAILURE_TIMEOUT", format!("{}s", FAILURE_TIMEOUT.as_secs()))
         .unwrap();
     Side::open(config, InterfaceOptions::new(transport).device(port)).unwrap()
 }
@@ -251,4 +253,31 @@ fn closed_connections_give_their_queue_pairs_back() {
         assert_eq!((error.status(), messages as u64), (Status::NotConnected, round + 1));
     }
     drive(&[&here, &there], "the queue pairs to go", || queue_pairs() == 0);
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_forked_child_that_drops_everything_leaves_its_parent_connected() {
+    let ports = require_rdma!().map(str::to_owned);
+    let child = spawn(ports, |_, ports: [String; 2]| {
+        let [here, there] = pair("rc", [&ports[0], &ports[1]]);
+        let (endpoint, target) =
+            (here.connect(there.interface.address()), there.region(vec![0; 1]));
+        endpoint.am_short(RECORDED, 0, &[]).unwrap();
+        endpoint.flush(patience()).unwrap();
+        drive(&[&here, &there], "the first message", || there.messages() == 1);
+
+        // SAFETY: the async threads are idle, so they hold no lock that the child needs.
+        let ForkResult::Parent { child } = unsafe { fork() }.unwrap() else {
+            drop((endpoint, target, here, there));
+            std::process::exit(0);
+        };
+        assert_eq!(waitpid(child, None).unwrap(), WaitStatus::Exited(child, 0));
+
+        endpoint.put_short(&[1], &target.key(), 0).unwrap();
+        endpoint.am_short(RECORDED, 1, &[]).unwrap();
+        drive(&[&here, &there], "the second message", || there.messages() == 2);
+        assert_eq!(contents(&target), [1]);
+    });
+    child.join_long();
 }

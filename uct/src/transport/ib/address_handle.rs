@@ -9,7 +9,7 @@ use rucx_sys as sys;
 use rucx_ucs::Result;
 
 use super::device::Device;
-use super::error::{created, log_failure};
+use super::error::created;
 use super::path::Path;
 
 /// The Q_Key of all our datagram queue pairs. Keys with the top bit set are privileged.
@@ -18,7 +18,7 @@ pub(super) const QUEUE_KEY: u32 = u32::from_be_bytes(*b"rucx");
 #[derive(Debug)]
 pub(crate) struct AddressHandle {
     raw: NonNull<sys::ibv_ah>,
-    _device: Arc<Device>,
+    device: Arc<Device>,
 }
 
 // SAFETY: a handle never changes, and any thread may use or destroy it.
@@ -33,7 +33,7 @@ impl AddressHandle {
         let raw = unsafe { sys::ibv_create_ah(device.protection_domain(), &mut path.attributes()) };
         let raw = created(raw, format_args!("reach {path} from {}", device.name()))
             .map_err(Path::as_unreachable)?;
-        Ok(Self { raw, _device: device.clone() })
+        Ok(Self { raw, device: device.clone() })
     }
 
     #[inline]
@@ -45,6 +45,6 @@ impl AddressHandle {
 impl Drop for AddressHandle {
     fn drop(&mut self) {
         // SAFETY: `self` owns the handle, and whoever posts with it keeps it until the completion.
-        log_failure(unsafe { sys::ibv_destroy_ah(self.raw()) }, "address handle");
+        self.device.destroy("address handle", || unsafe { sys::ibv_destroy_ah(self.raw()) });
     }
 }

@@ -10,7 +10,7 @@ use rucx_sys as sys;
 use rucx_ucs::{Error, Result, Status};
 
 use super::device::{Device, set_non_blocking, text};
-use super::error::{check, created, log_failure, pinned};
+use super::error::{check, created, pinned};
 
 /// What an entry takes in an adapter's ring, for the message about the locked-memory limit.
 pub(super) const ENTRY_BYTES: usize = 64;
@@ -61,15 +61,16 @@ impl AsFd for Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         // SAFETY: the queues on the channel hold it, and so are gone.
-        let code = unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
-        log_failure(code, "completion channel");
+        self.device.destroy("completion channel", || unsafe {
+            sys::ibv_destroy_comp_channel(self.raw.as_ptr())
+        });
     }
 }
 
 #[derive(Debug)]
 pub(super) struct CompletionQueue {
     raw: NonNull<sys::ibv_cq>,
-    _channel: Arc<Channel>,
+    channel: Arc<Channel>,
 }
 
 // SAFETY: libibverbs lets any thread use a completion queue at any time.
@@ -85,7 +86,7 @@ impl CompletionQueue {
         let raw =
             unsafe { sys::ibv_create_cq(context, entries as i32, ptr::null_mut(), events, vector) };
         let raw = pinned(raw, entries * ENTRY_BYTES, "make a completion queue")?;
-        Ok(Self { raw, _channel: channel.clone() })
+        Ok(Self { raw, channel: channel.clone() })
     }
 
     #[inline]
@@ -97,7 +98,9 @@ impl CompletionQueue {
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: the queue pairs that use the queue hold it, and so are gone.
-        log_failure(unsafe { sys::ibv_destroy_cq(self.raw()) }, "completion queue");
+        self.channel
+            .device
+            .destroy("completion queue", || unsafe { sys::ibv_destroy_cq(self.raw()) });
     }
 }
 

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rucx_sys as sys;
 use rucx_ucs::{Error, Result, Status};
 
-use super::error::{check, created, log_failure};
+use super::error::{check, created};
 use super::events::{DeviceEvent, Subject};
 
 /// An open device and the one protection domain that rucx uses on it.
@@ -23,7 +23,10 @@ pub(crate) struct Device {
     context: OpenContext,
 }
 
-struct OpenContext(NonNull<sys::ibv_context>);
+struct OpenContext {
+    raw: NonNull<sys::ibv_context>,
+    process: u32,
+}
 
 // SAFETY: libibverbs lets any thread use a context and a protection domain at any time.
 unsafe impl Send for Device {}
@@ -86,7 +89,8 @@ impl Device {
                 return Err(Error::new(Status::Unsupported, cause));
             }
             let opened = sys::ibv_open_device(device);
-            let context = OpenContext(created(opened, format_args!("open {name}"))?);
+            let raw = created(opened, format_args!("open {name}"))?;
+            let context = OpenContext { raw, process: std::process::id() };
             set_non_blocking(BorrowedFd::borrow_raw((*opened).async_fd))?;
             let mut limits = sys::ibv_device_attr::default();
             check(sys::ibv_query_device(opened, &mut limits), format_args!("query {name}"))?;
@@ -113,6 +117,16 @@ impl Device {
         }
     }
 
+    /// Whether this is a forked child. It shares the device with its parent, which still uses it.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.context.is_inherited()
+    }
+
+    /// Calls a verb that destroys an `object` of this device, and logs a failure.
+    pub(super) fn destroy(&self, object: &str, verb: impl FnOnce() -> c_int) {
+        self.context.destroy(object, verb);
+    }
+
     /// How many interrupt vectors completion queues can be spread over.
     pub(super) fn interrupt_vectors(&self) -> usize {
         // SAFETY: the context is open, and this field never changes.
@@ -120,7 +134,7 @@ impl Device {
     }
 
     pub(super) fn context(&self) -> *mut sys::ibv_context {
-        self.context.0.as_ptr()
+        self.context.raw.as_ptr()
     }
 
     pub(super) fn protection_domain(&self) -> *mut sys::ibv_pd {
@@ -199,14 +213,28 @@ impl fmt::Debug for Device {
 impl Drop for Device {
     fn drop(&mut self) {
         // SAFETY: everything made in the domain holds the device, and so is gone.
-        log_failure(unsafe { sys::ibv_dealloc_pd(self.domain.as_ptr()) }, "protection domain");
+        self.destroy("protection domain", || unsafe { sys::ibv_dealloc_pd(self.domain.as_ptr()) });
+    }
+}
+
+impl OpenContext {
+    fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    fn destroy(&self, object: &str, verb: impl FnOnce() -> c_int) {
+        if !self.is_inherited()
+            && let Err(error) = check(verb(), format_args!("destroy a verbs object ({object})"))
+        {
+            tracing::warn!("{error}");
+        }
     }
 }
 
 impl Drop for OpenContext {
     fn drop(&mut self) {
         // SAFETY: this is the last field of the device to be dropped.
-        log_failure(unsafe { sys::ibv_close_device(self.0.as_ptr()) }, "device context");
+        self.destroy("device context", || unsafe { sys::ibv_close_device(self.raw.as_ptr()) });
     }
 }
 

@@ -39,13 +39,6 @@ pub(super) fn check(code: c_int, action: impl Display) -> Result<()> {
     }
 }
 
-/// Logs a destroy that failed, and returns whether it did.
-pub(super) fn log_failure(code: c_int, object: &str) -> bool {
-    check(code, format_args!("destroy a {object}"))
-        .inspect_err(|error| tracing::warn!("{error}"))
-        .is_err()
-}
-
 fn explain_limit(wanted: u64, pinned: u64, limit: u64) -> Option<String> {
     // The kernel counts whole pages, of which a range may touch one more at each end.
     let page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok()?? as u64;

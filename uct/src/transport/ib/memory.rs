@@ -9,7 +9,7 @@ use rucx_sys as sys;
 use rucx_ucs::Result;
 
 use super::device::Device;
-use super::error::{log_failure, pinned};
+use super::error::pinned;
 
 bitflags::bitflags! {
     /// What the device may do with a region, besides read it for local sends.
@@ -29,7 +29,7 @@ pub(crate) struct MemoryRegion {
     raw: NonNull<sys::ibv_mr>,
     local_key: u32,
     remote_key: u32,
-    _device: Arc<Device>,
+    device: Arc<Device>,
 }
 
 // SAFETY: the region is only read after it is made, and any thread may deregister it.
@@ -54,7 +54,7 @@ impl MemoryRegion {
         let raw = pinned(raw, len, format_args!("register memory with {}", device.name()))?;
         // SAFETY: the region was just made.
         let region = unsafe { raw.as_ref() };
-        Ok(Self { raw, local_key: region.lkey, remote_key: region.rkey, _device: device.clone() })
+        Ok(Self { raw, local_key: region.lkey, remote_key: region.rkey, device: device.clone() })
     }
 
     #[inline]
@@ -71,6 +71,6 @@ impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: `self` owns the region. With no memory window bound to it, this fails only when
         // the device is gone, and that ends its access too.
-        log_failure(unsafe { sys::ibv_dereg_mr(self.raw.as_ptr()) }, "memory region");
+        self.device.destroy("memory region", || unsafe { sys::ibv_dereg_mr(self.raw.as_ptr()) });
     }
 }

@@ -169,6 +169,8 @@ impl Chunk {
 struct Pages {
     start: NonNull<u8>,
     len: usize,
+    /// A forked child does not have the pages, and may have put others in their place.
+    process: u32,
 }
 
 // SAFETY: the pages are plain memory that belongs to no thread.
@@ -186,13 +188,15 @@ impl Pages {
         // Before Linux 5.12, a fork would move us to copies of the pages that the device uses.
         // SAFETY: the advice concerns only the new mapping.
         let _ = unsafe { madvise(start, len, MmapAdvise::MADV_DONTFORK) };
-        Ok(Self { start: start.cast(), len })
+        Ok(Self { start: start.cast(), len, process: std::process::id() })
     }
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: `self` owns the mapping, and no slice of it outlives its pool.
-        let _ = unsafe { munmap(self.start.cast(), self.len) };
+        if self.process == std::process::id() {
+            // SAFETY: `self` owns the mapping, and no slice of it outlives its pool.
+            let _ = unsafe { munmap(self.start.cast(), self.len) };
+        }
     }
 }

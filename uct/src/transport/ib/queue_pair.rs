@@ -12,7 +12,7 @@ use super::address_handle::QUEUE_KEY;
 use super::chain::Chain;
 use super::completion::ENTRY_BYTES;
 use super::device::Atomics;
-use super::error::{check, log_failure, pinned};
+use super::error::{check, pinned};
 use super::memory::Permissions;
 use super::path::Path;
 use super::queues::Queues;
@@ -51,7 +51,7 @@ pub(crate) struct QueuePair {
     raw: NonNull<sys::ibv_qp>,
     number: u32,
     limits: SendLimits,
-    _queues: Queues,
+    queues: Queues,
 }
 
 // SAFETY: libibverbs lets any thread use a queue pair.
@@ -128,7 +128,7 @@ impl QueuePair {
             limits.inline_bytes = limits.inline_bytes.min(request.cap.max_inline_data as usize);
             // SAFETY: the queue pair was just made.
             let number = unsafe { raw.as_ref() }.qp_num;
-            return Ok(Self { raw, number, limits, _queues: queues.clone() });
+            return Ok(Self { raw, number, limits, queues: queues.clone() });
         }
     }
 
@@ -217,6 +217,8 @@ impl QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: `self` owns the queue pair.
-        log_failure(unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) }, "queue pair");
+        self.queues
+            .device
+            .destroy("queue pair", || unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) });
     }
 }

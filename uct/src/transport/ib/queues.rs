@@ -61,6 +61,10 @@ impl Queues {
         self.send_entries
     }
 
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// Readable once an armed queue has a completion.
     pub(crate) fn channel(&self) -> &Channel {
         &self.channel

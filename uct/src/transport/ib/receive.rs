@@ -10,7 +10,7 @@ use rucx_ucs::Result;
 
 use super::completion::{Completion, Completions, ENTRY_BYTES};
 use super::device::Device;
-use super::error::{check, log_failure, pinned};
+use super::error::{check, pinned};
 use super::pool::{BufferPool, PoolShape, Slot};
 
 /// Every datagram lands behind this much room for a global routing header, present or not.
@@ -21,7 +21,7 @@ const BATCH: usize = 8;
 #[derive(Debug)]
 pub(super) struct SharedReceiveQueue {
     raw: NonNull<sys::ibv_srq>,
-    _device: Arc<Device>,
+    device: Arc<Device>,
 }
 
 // SAFETY: libibverbs lets any thread use a shared receive queue at any time.
@@ -36,7 +36,7 @@ impl SharedReceiveQueue {
         // SAFETY: the domain is live.
         let raw = unsafe { sys::ibv_create_srq(device.protection_domain(), &mut wanted) };
         let raw = pinned(raw, depth * ENTRY_BYTES, "make a shared receive queue")?;
-        Ok(Self { raw, _device: device.clone() })
+        Ok(Self { raw, device: device.clone() })
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_srq {
@@ -47,7 +47,7 @@ impl SharedReceiveQueue {
 impl Drop for SharedReceiveQueue {
     fn drop(&mut self) {
         // SAFETY: the queue pairs that use the queue hold it, and so are gone.
-        log_failure(unsafe { sys::ibv_destroy_srq(self.raw()) }, "shared receive queue");
+        self.device.destroy("shared receive queue", || unsafe { sys::ibv_destroy_srq(self.raw()) });
     }
 }
 

@@ -84,6 +84,9 @@ impl Rc {
         cause: &Error,
         events: &mut Events,
     ) {
+        if self.queues.device().is_inherited() {
+            return drop(self.connections.remove(endpoint));
+        }
         let orderly = cause.status() == Status::Canceled;
         if orderly {
             // Closing many endpoints whose peers are dead must not wait for each.
