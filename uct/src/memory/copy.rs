@@ -22,11 +22,7 @@ pub(crate) unsafe fn racy(source: *const u8, destination: *mut u8, len: usize) {
     // SAFETY: each branch stays within the `len` bytes that the caller vouches for.
     unsafe {
         if len > SHORT {
-            let mut function =
-                memmove as unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
-            // Hides which function this is, so that the compiler assumes nothing about the copy.
-            asm!("/* {0} */", inout(reg) function, options(nostack, preserves_flags));
-            function(destination.cast(), source.cast(), len);
+            long(source, destination, len);
         } else if let Some(last) = len.checked_sub(8) {
             let mut at = 0;
             while at < last {
@@ -40,6 +36,25 @@ pub(crate) unsafe fn racy(source: *const u8, destination: *mut u8, len: usize) {
     }
 }
 
+/// # Safety
+///
+/// As for [`racy`].
+unsafe fn long(source: *const u8, destination: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len >= x86::VECTOR_LOOP_FROM && x86::mistrusts_memcpy() {
+        // SAFETY: the ranges are the caller's and long enough, and `mistrusts_memcpy` found AVX.
+        return unsafe { x86::copy(source, destination, len, len >= x86::STREAM_FROM) };
+    }
+    let mut function =
+        memmove as unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    // SAFETY: the assembly only hides which function this is, so that the compiler assumes nothing
+    // about the copy. The ranges are the caller's.
+    unsafe {
+        asm!("/* {0} */", inout(reg) function, options(nostack, preserves_flags));
+        function(destination.cast(), source.cast(), len);
+    }
+}
+
 /// Like [`racy`], with stores that bypass the cache.
 ///
 /// # Safety
@@ -47,42 +62,76 @@ pub(crate) unsafe fn racy(source: *const u8, destination: *mut u8, len: usize) {
 /// As for [`racy`].
 pub(crate) unsafe fn streaming(source: *const u8, destination: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= 1024 && is_x86_feature_detected!("avx") {
-        let head = destination.align_offset(64);
-        let body = (len - head) & !63;
-        // SAFETY: head, body and tail split the caller's range; the body is a non-zero number of
-        // whole aligned lines; AVX was detected above.
-        unsafe {
-            racy(source, destination, head);
-            stream_lines(source.add(head), destination.add(head), body);
-            racy(source.add(head + body), destination.add(head + body), len - head - body);
-        }
-        return;
+    if len >= x86::VECTOR_LOOP_FROM && is_x86_feature_detected!("avx") {
+        // SAFETY: the ranges are the caller's and long enough, and AVX is there.
+        return unsafe { x86::copy(source, destination, len, true) };
     }
     // SAFETY: the caller's conditions are those of `racy`.
     unsafe { racy(source, destination, len) }
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx")]
-unsafe fn stream_lines(source: *const u8, destination: *mut u8, len: usize) {
-    // SAFETY: the caller passes valid ranges of whole lines, the destination aligned. The closing
-    // `sfence` orders the streamed stores before whatever announces them.
-    unsafe {
-        asm!(
-            "2:",
-            "vmovdqu ymm0, [rsi + rax]",
-            "vmovdqu ymm1, [rsi + rax + 32]",
-            "vmovntdq [rdi + rax], ymm0",
-            "vmovntdq [rdi + rax + 32], ymm1",
-            "add rax, 64",
-            "cmp rax, rdx",
-            "jb 2b",
-            "sfence",
-            "vzeroupper",
-            in("rsi") source, in("rdi") destination, in("rdx") len, inout("rax") 0usize => _,
-            clobber_abi("C"), options(nostack),
-        );
+mod x86 {
+    use std::arch::asm;
+    use std::sync::LazyLock;
+
+    /// Below this, glibc copies with vectors itself.
+    pub(super) const VECTOR_LOOP_FROM: usize = 2048;
+    /// A copy this long would only push everything else out of the cache.
+    pub(super) const STREAM_FROM: usize = 16 << 20;
+
+    /// On AMD, the `rep movsb` in glibc's `memcpy` runs at a tenth of its speed when the destination
+    /// lies a few bytes further into its page than the source: from a ring into a large `Vec`, say.
+    pub(super) fn mistrusts_memcpy() -> bool {
+        static IS_AMD_WITH_AVX: LazyLock<bool> = LazyLock::new(|| {
+            std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth"
+                && is_x86_feature_detected!("avx")
+        });
+        *IS_AMD_WITH_AVX
+    }
+
+    /// Copies `len` bytes, a multiple of 64 and not zero, with this store instruction.
+    macro_rules! lines {
+        ($store:literal, $source:expr, $destination:expr, $len:expr) => {
+            asm!(
+                "2:",
+                "vmovdqu ymm0, [rsi + rax]",
+                "vmovdqu ymm1, [rsi + rax + 32]",
+                concat!($store, " [rdi + rax], ymm0"),
+                concat!($store, " [rdi + rax + 32], ymm1"),
+                "add rax, 64",
+                "cmp rax, rdx",
+                "jb 2b",
+                "vzeroupper",
+                in("rsi") $source, in("rdi") $destination, in("rdx") $len, inout("rax") 0usize => _,
+                clobber_abi("C"), options(nostack),
+            )
+        };
+    }
+
+    /// # Safety
+    ///
+    /// As for `racy`. The length must be at least 192, and the CPU must have AVX.
+    #[target_feature(enable = "avx")]
+    pub(super) unsafe fn copy(source: *const u8, destination: *mut u8, len: usize, stream: bool) {
+        let head = destination.addr().wrapping_neg() % 64;
+        let body = (len - head) & !63;
+        // SAFETY: the first line, the aligned body and the last line all lie in the caller's ranges.
+        unsafe {
+            if head > 0 {
+                lines!("vmovdqu", source, destination, 64usize);
+            }
+            if stream {
+                lines!("vmovntdq", source.add(head), destination.add(head), body);
+                // Orders the streamed stores before whatever announces them.
+                asm!("sfence", options(nostack, preserves_flags));
+            } else {
+                lines!("vmovdqa", source.add(head), destination.add(head), body);
+            }
+            if head + body < len {
+                lines!("vmovdqu", source.add(len - 64), destination.add(len - 64), 64usize);
+            }
+        }
     }
 }
 
@@ -111,7 +160,7 @@ mod tests {
     fn both_copies_move_exactly_their_range() {
         let source: Vec<u8> = (0..5000u32).map(|i| (i % 251) as u8 + 1).collect();
         for copy in [super::racy, super::streaming] {
-            for len in (0..70).chain([1023, 1024, 1025, 1087, 4097]) {
+            for len in (0..70).chain([2047, 2048, 2049, 2111, 4097]) {
                 for offset in [0, 1, 31, 63] {
                     let mut destination = vec![0; len + 128];
                     // SAFETY: both vectors are longer than `offset + len`.
