@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, Throughput};
+use rucx_bench::protocol::{Matching, Queue};
 use rucx_bench::{IdlePeers, PATIENCE};
 use rucx_uct::{Access, AtomicOp, Context, Endpoint, Interface, RemoteKey, Result, Width, Worker};
 
@@ -71,13 +72,27 @@ fn mapped_memory(criterion: &mut Criterion) -> Result<()> {
     Ok(())
 }
 
+fn matching(criterion: &mut Criterion) -> Result<()> {
+    let mut group = criterion.benchmark_group("tag matching");
+    group.sample_size(10);
+    for depth in [10, 1000, 100_000] {
+        let mut matching = Matching::new(depth)?;
+        group.throughput(Throughput::Elements(depth as u64));
+        for (name, queue) in [("posted", Queue::Posted), ("unexpected", Queue::Unexpected)] {
+            let id = BenchmarkId::new(name, depth);
+            group.bench_function(id, |it| it.iter(|| matching.fill_and_match(queue).unwrap()));
+        }
+    }
+    Ok(())
+}
+
 fn main() -> Result<()> {
     let mut criterion = Criterion::default()
         .warm_up_time(Duration::from_millis(200))
         .measurement_time(Duration::from_millis(700))
         .nresamples(10_000)
         .configure_from_args();
-    for group in [progress, messages, mapped_memory] {
+    for group in [progress, messages, mapped_memory, matching] {
         group(&mut criterion)?;
     }
     criterion.final_summary();

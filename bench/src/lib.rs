@@ -1,5 +1,7 @@
 //! Set-ups that the micro-benchmarks and `rucx-probe` share.
 
+pub mod protocol;
+
 use std::time::Duration;
 
 use rucx_uct::{Context, Endpoint, Interface, Result, Worker};

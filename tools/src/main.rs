@@ -7,6 +7,7 @@
 mod output;
 
 mod child;
+mod doctor;
 mod indexer;
 mod info;
 mod perftest;
@@ -22,6 +23,7 @@ use rucx_ucs::Config;
 #[command(name = "rucx", version, about = "Inspect, check and measure rucx, and start local jobs")]
 enum Command {
     Info(info::Args),
+    Doctor(doctor::Args),
     Perftest(Box<perftest::Options>),
     Run(run::Args),
     Indexer(indexer::Args),
@@ -31,6 +33,7 @@ fn main() -> ExitCode {
     let command = Command::parse();
     let outcome = settings().and_then(|config| match command {
         Command::Info(args) => info::run(&args, &config),
+        Command::Doctor(args) => doctor::run(&args, &config),
         Command::Perftest(options) => perftest::run(*options, config),
         Command::Run(args) => run::run(&args),
         Command::Indexer(args) => indexer::run(&args),

@@ -4,14 +4,17 @@
 
 mod cores;
 mod failure;
+mod footprint;
 mod memory;
 mod socket;
 
+use std::num::NonZero;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Parser;
 use rucx_bench::IdlePeers;
+use rucx_bench::protocol::{Matching, Queue};
 use rucx_ucs::config::{parse_duration, parse_size};
 use serde_json::{Value, json};
 
@@ -59,6 +62,10 @@ enum Probe {
     TcpStream(Size),
     /// The cost of uct's progress with this many idle peers on shm
     IdleProgress { peers: usize },
+    /// The cost of a tagged message on one core, with a queue of this depth
+    Matching { queue: Queue, depth: NonZero<u64> },
+    /// The memory that an idle endpoint of ucp keeps resident
+    IdleEndpoint { transport: String },
     /// Time from SIGKILL of a peer to the error callback
     KilledPeer { transport: String },
     #[command(hide = true)]
@@ -107,6 +114,16 @@ fn run(Args { cpus, time, probe }: Args) -> Result<Value> {
                 Ok(())
             })?;
             json!({ "ns": batches.median_ns(BATCH) })
+        }
+        Probe::Matching { queue, depth } => {
+            let (mut matching, rounds) =
+                (Matching::new(depth.get() as usize)?, 1000_u64.div_ceil(depth.get()));
+            let batches = bench
+                .alone(|_| Ok((0..rounds).try_for_each(|_| matching.fill_and_match(queue))?))?;
+            json!({ "ns": batches.median_ns(rounds * depth.get()) })
+        }
+        Probe::IdleEndpoint { transport } => {
+            json!({ "kib": footprint::idle_endpoint(&transport)? })
         }
         Probe::KilledPeer { transport } => {
             let times = failure::killed_peer(&transport)?;

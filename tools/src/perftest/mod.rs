@@ -7,11 +7,13 @@
 mod clock;
 mod indexer;
 mod meter;
+mod one_sided;
 mod options;
 mod pairing;
 mod pattern;
 mod report;
 mod session;
+mod ucp;
 mod uct;
 
 use std::process::ExitCode;
@@ -23,7 +25,7 @@ use meter::{Measurement, Meter, Shape};
 pub(crate) use options::Options;
 use session::{Session, Workload};
 
-const FAMILIES: &[&[Test]] = &[uct::TESTS, indexer::TESTS];
+const FAMILIES: &[&[Test]] = &[uct::TESTS, ucp::TESTS, indexer::TESTS];
 
 /// One value of `-t`.
 struct Test {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use clap::{ValueEnum, value_parser};
 use rucx_ucs::config::{parse_duration, parse_size};
+use rucx_uct::RegionSlice;
 use serde::{Deserialize, Serialize};
 
 const LARGEST_MESSAGE: usize = 1 << 40;
@@ -179,9 +180,16 @@ impl Size {
         self.0.iter().fold(0, |sum, &piece| sum.saturating_add(piece))
     }
 
-    /// Where each piece lies in the message.
-    pub(super) fn ranges(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
-        self.0.iter().scan(0, |end, &len| Some(std::mem::replace(end, *end + len)..*end))
+    /// The pieces as ranges of `memory`, which holds the message without its first `skip` bytes.
+    pub(super) fn pieces(
+        &self,
+        memory: &RegionSlice,
+        skip: usize,
+    ) -> rucx_uct::Result<Vec<RegionSlice>> {
+        let ends =
+            self.0.iter().scan(0, |end, &len| Some((std::mem::replace(end, *end + len), *end)));
+        let kept = ends.map(|(start, end)| start.max(skip)..end).filter(|range| !range.is_empty());
+        kept.map(|range| memory.slice(range.start - skip, range.len())).collect()
     }
 }
 

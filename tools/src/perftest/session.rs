@@ -109,7 +109,6 @@ impl Session {
     }
 
     /// The settings, with `-x` and `-d` applied, for layers that choose their own transport.
-    #[allow(dead_code, reason = "for the layers above uct")]
     pub(super) fn restricted_config(&self) -> Result<Config> {
         let mut config = self.config.clone();
         if let Some(transport) = &self.params.transport {

@@ -76,6 +76,55 @@ fn uct_tests_run_on_shm() {
 }
 
 #[test]
+fn uct_tests_run_on_tcp() {
+    uct_tests("--pair", "tcp");
+}
+
+#[test]
+fn uct_tests_run_on_rc() {
+    let [device, _] = rucx_testkit::require_rdma!();
+    uct_tests(&format!("--pair -d {device}"), "rc");
+}
+
+fn ucp_tests(flags: &str, transport: &str) {
+    let _watchdog = rucx_testkit::watchdog_after(rucx_testkit::patience() * 4);
+    let sizes = "-s 1 -s 3000 -s 70001,200K";
+    let groups = [
+        (
+            "tag_lat tag_bw tag_sync_lat tag_sync_bw stream_lat stream_bw ucp_am_lat ucp_am_bw",
+            sizes,
+        ),
+        ("ucp_put_lat ucp_put_bw ucp_get", sizes),
+        ("ucp_add ucp_fadd ucp_swap ucp_cswap", "-s 4 -s 8 -O 2"),
+        ("tag_bw ucp_am_bw", "-s 0 -s 9,100K -D iov,contig -U -C -H 5 -e"),
+        ("tag_lat ucp_get", "-s 64:20 -D iov"),
+    ];
+    for (tests, options) in groups {
+        for test in tests.split(' ') {
+            let results = results(&format!("{flags} -x {transport} -t {test} {options}"));
+            assert_eq!(results.len(), options.matches("-s ").count());
+            assert!(results.iter().all(|it| it["test"] == test && it["transport"] == transport));
+        }
+    }
+}
+
+#[test]
+fn ucp_tests_run_on_self() {
+    ucp_tests("-l", "self");
+}
+
+#[test]
+fn ucp_tests_run_on_shm() {
+    ucp_tests("--pair", "shm");
+    ucp_tests("--pair --allocated", "shm");
+}
+
+#[test]
+fn ucp_tests_run_on_tcp() {
+    ucp_tests("--pair", "tcp");
+}
+
+#[test]
 fn a_sweep_ends_at_the_limit_and_polling_works() {
     let sweep = results("--pair -t am_bw -x posix -d memory -s 8..1G -E poll -w 0");
     let sizes: Vec<_> = sweep.iter().map(|result| result["bytes"].as_u64().unwrap()).collect();

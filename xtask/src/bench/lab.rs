@@ -4,6 +4,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
 
 use crate::isolated::{self, Running};
 use crate::paths;
@@ -47,6 +49,25 @@ impl Lab {
     pub(super) fn line_ns(&self) -> Result<f64> {
         let [cpus, _] = self.cpus_and_time();
         field(&self.output(self.program("rucx-probe").args([&cpus, "placement"]))?, "line_ns")
+    }
+
+    /// The seconds that other programs, or other virtual machines, have had of the two cores.
+    /// Only the difference between two readings means anything.
+    pub(super) fn seconds_lost(&self) -> Result<f64> {
+        const TICKS_PER_SECOND: f64 = 100.0;
+        let statistics = std::fs::read_to_string("/proc/stat").context("cannot read /proc/stat")?;
+        let mut seconds = 0.0;
+        for cpu in self.cpus.map(|cpu| format!("cpu{cpu} ")) {
+            let line = statistics.lines().find_map(|line| line.strip_prefix(&cpu)).unwrap_or("");
+            // User, nice, system and stolen time.
+            let ticks = [0, 1, 2, 7].map(|n| line.split(' ').nth(n)?.parse::<f64>().ok());
+            seconds += ticks.into_iter().flatten().sum::<f64>() / TICKS_PER_SECOND;
+        }
+        for ours in [UsageWho::RUSAGE_SELF, UsageWho::RUSAGE_CHILDREN] {
+            let usage = getrusage(ours)?;
+            seconds -= (usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6;
+        }
+        Ok(seconds)
     }
 
     /// Starts `command`. It ends, with all that it has started, when the result is dropped.

@@ -14,7 +14,7 @@ mod ucx;
 
 use std::fs;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -164,6 +164,7 @@ fn measure(row: &mut Row, lab: &Lab, rounds: u16, mut record: Record) -> Result<
     row.contenders.retain(|it| it.needs.is_none_or(|peer| peer.find().is_some()));
     let probe = || if row.depends_on_placement { lab.line_ns() } else { Ok(0.0) };
     let rounds = row.rounds.unwrap_or(rounds);
+    let (started, lost) = (Instant::now(), lab.seconds_lost()?);
     let mut before = probe()?;
     record.failures.clear();
     for round in 0..rounds.saturating_mul(2) {
@@ -184,5 +185,8 @@ fn measure(row: &mut Row, lab: &Lab, rounds: u16, mut record: Record) -> Result<
             before = after;
         }
     }
+    // The kernel counts in hundredths of a second, which is too coarse for a very short row.
+    let share = (lab.seconds_lost()? - lost) / started.elapsed().as_secs_f64().max(0.5) / 2.0;
+    record.disturbance = record.disturbance.max(share);
     Ok(record)
 }

@@ -1,7 +1,5 @@
 //! What a row of the table is: one quantity, those who compete on it, and its target.
 
-#![allow(dead_code, reason = "for the rows of the layers above uct")]
-
 use anyhow::Result;
 
 use super::lab::{Lab, field};

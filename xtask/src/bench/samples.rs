@@ -28,6 +28,9 @@ pub(super) struct Record {
     pub(super) samples: Vec<Sample>,
     /// Why a contender has no figure, by its label.
     pub(super) failures: BTreeMap<String, String>,
+    /// The share of the two cores' time that went to others while the row ran.
+    #[serde(default)]
+    pub(super) disturbance: f64,
 }
 
 /// A row's runs at one distance between the cores.

@@ -3,6 +3,7 @@
 use super::row::{OURS, Row, Target};
 use super::samples::{Placement, Results};
 
+const TOLERABLE_DISTURBANCE: f64 = 0.08;
 const HEADINGS: [&str; 9] =
     ["Row", "Cores", "rucx", "Best peer", "Ratio", "Baseline", "Ratio", "Target", "Met"];
 
@@ -16,6 +17,11 @@ pub(super) fn render(rows: &[Row], results: &Results) -> String {
             lines.extend(placements.iter().map(|placement| line(row, placement)));
             if placements.is_empty() && !record.samples.is_empty() {
                 failures += &format!("{}: the cores moved too often to compare\n", row.name);
+            }
+            if record.disturbance > TOLERABLE_DISTURBANCE {
+                let percent = record.disturbance * 100.0;
+                failures +=
+                    &format!("{}: noisy; others had {percent:.0}% of the cores\n", row.name);
             }
             for (label, cause) in &record.failures {
                 failures += &format!("{}: {label} failed: {cause}\n", row.name);

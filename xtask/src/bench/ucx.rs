@@ -1,7 +1,5 @@
 //! UCX as a contender, measured by its own `ucx_perftest`.
 
-#![allow(dead_code, reason = "for the rows of the layers above uct")]
-
 use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 

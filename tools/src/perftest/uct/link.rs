@@ -7,15 +7,16 @@ use std::rc::Rc;
 use anyhow::{Context as _, Result};
 use rucx_uct::{
     Access, Address, Capabilities, ConnectOptions, Context, Deadline, Endpoint, EndpointAddress,
-    Error, Failed, Interface, Region, RegionSlice, RemoteKey, Request, Worker,
+    Error, Failed, Interface, Region, Request, Worker,
 };
 
 use crate::info::excluding_setting;
-use crate::perftest::options::{Size, WaitMode};
-use crate::perftest::{Session, pattern};
+use crate::perftest::Session;
+use crate::perftest::one_sided::Connection;
+use crate::perftest::options::WaitMode;
 
 /// The id of the message with which the client ends a one-sided run.
-const DONE: u8 = 0;
+const SIGNAL: u8 = 0;
 /// As in `ucx_perftest`, a sender that never has to wait still makes progress this often.
 const POSTS_PER_PROGRESS: u64 = 16;
 
@@ -23,7 +24,7 @@ const POSTS_PER_PROGRESS: u64 = 16;
 #[derive(Default)]
 struct Seen {
     failure: OnceCell<Error>,
-    is_done: Cell<bool>,
+    is_signalled: Cell<bool>,
 }
 
 pub(super) struct Link {
@@ -34,7 +35,7 @@ pub(super) struct Link {
     _far_end: Option<Endpoint>,
     pub(super) is_client: bool,
     pub(super) is_server: bool,
-    pub(super) sleeps: bool,
+    sleeps: bool,
     seen: Rc<Seen>,
 }
 
@@ -44,9 +45,9 @@ impl Link {
         let worker = Worker::new(&Context::with_config(session.config.clone())?)?;
         let (interface, address) = choose(session, &worker)?;
         let seen = Rc::new(Seen::default());
-        let (on_failure, on_done) = (seen.clone(), seen.clone());
+        let (on_failure, on_signal) = (seen.clone(), seen.clone());
         interface.on_disconnect(move |_, error| _ = on_failure.failure.set(error.clone()));
-        interface.set_handler(DONE, move |_| on_done.is_done.set(true));
+        interface.set_handler(SIGNAL, move |_| on_signal.is_signalled.set(true));
 
         let (is_client, is_server) = (session.is_client(), session.is_server());
         let mut far_end = None;
@@ -78,10 +79,6 @@ impl Link {
         })
     }
 
-    pub(super) fn transport(&self) -> &'static str {
-        self.interface.resource().transport
-    }
-
     pub(super) fn has(&self, capability: Capabilities) -> bool {
         self.interface.attributes().capabilities.contains(capability)
     }
@@ -93,36 +90,6 @@ impl Link {
             context.expose(context.allocate(bytes.max(1).next_multiple_of(8))?, Access::ALL)?;
         self.interface.domain().attach(&region)?;
         Ok(region)
-    }
-
-    /// A region, and the key of the other side's.
-    pub(super) fn target(
-        &self,
-        session: &mut Session,
-        bytes: usize,
-    ) -> Result<(Region, RemoteKey)> {
-        let region = self.region(bytes)?;
-        let key = RemoteKey::unpack(&session.exchange(region.key().pack())?)?;
-        Ok((region, key))
-    }
-
-    #[inline(always)]
-    pub(super) fn progress(&self) -> Result<()> {
-        self.worker.progress();
-        self.seen.failure.get().map_or(Ok(()), |error| Err(error.clone().into()))
-    }
-
-    #[inline(always)]
-    pub(super) fn wait(&self, mut condition: impl FnMut() -> bool) -> Result<()> {
-        if self.sleeps {
-            let has_failed = || self.seen.failure.get().is_some();
-            self.worker.wait_until(Deadline::NEVER, || condition() || has_failed())?;
-            return if has_failed() { self.progress() } else { Ok(()) };
-        }
-        while !condition() {
-            self.progress()?;
-        }
-        Ok(())
     }
 
     /// Tries `operation` until it finds its resources.
@@ -146,25 +113,54 @@ impl Link {
         if number.is_multiple_of(POSTS_PER_PROGRESS) { self.progress() } else { Ok(()) }
     }
 
-    pub(super) fn flush(&self) -> Result<()> {
-        let flush = self.post(|| self.endpoint.start_flush())?;
-        self.finish(flush)
-    }
-
     #[inline(always)]
     fn finish<T: Send>(&self, request: Request<T>) -> Result<T> {
         self.wait(|| request.is_complete())?;
         Ok(request.wait(Deadline::NEVER).map_err(Error::from)?)
     }
+}
 
-    /// Ends a one-sided run: the client flushes, and the server makes progress until it has.
-    pub(super) fn end_one_sided(&self) -> Result<()> {
-        if self.is_client {
-            self.flush()?;
-            self.post(|| self.endpoint.am_short(DONE, 0, &[]))?;
+impl Connection for Link {
+    fn transport(&self) -> &'static str {
+        self.interface.resource().transport
+    }
+
+    #[inline(always)]
+    fn progress(&self) -> Result<()> {
+        self.worker.progress();
+        self.seen.failure.get().map_or(Ok(()), |error| Err(error.clone().into()))
+    }
+
+    #[inline(always)]
+    fn wait(&self, mut condition: impl FnMut() -> bool) -> Result<()> {
+        if self.sleeps {
+            let has_failed = || self.seen.failure.get().is_some();
+            self.worker.wait_until(Deadline::NEVER, || condition() || has_failed())?;
+            return if has_failed() { self.progress() } else { Ok(()) };
+        }
+        while !condition() {
             self.progress()?;
         }
-        if self.is_server { self.wait(|| self.seen.is_done.take()) } else { Ok(()) }
+        Ok(())
+    }
+
+    fn flush(&self) -> Result<()> {
+        let flush = self.post(|| self.endpoint.start_flush())?;
+        self.finish(flush)
+    }
+
+    #[inline(always)]
+    fn wake(&self) -> Result<()> {
+        Ok(if self.sleeps { self.endpoint.wake_peer() } else { Ok(()) }?)
+    }
+
+    fn signal(&self) -> Result<()> {
+        self.post(|| self.endpoint.am_short(SIGNAL, 0, &[]))?;
+        self.progress()
+    }
+
+    fn await_signal(&self) -> Result<()> {
+        self.wait(|| self.seen.is_signalled.take())
     }
 }
 
@@ -255,27 +251,4 @@ impl<T: Clone + Send> Window<T> {
         }
         Ok(&self.free)
     }
-}
-
-/// The pieces that `-s` lists, as ranges of `memory`, without their first `skip` bytes.
-pub(super) fn pieces(memory: &RegionSlice, size: &Size, skip: usize) -> Result<Vec<RegionSlice>> {
-    let ranges = size.ranges().map(|range| range.start.max(skip)..range.end);
-    let ranges = ranges.filter(|range| range.start < range.end);
-    Ok(ranges
-        .map(|range| memory.slice(range.start - skip, range.len()))
-        .collect::<Result<_, _>>()?)
-}
-
-/// Writes the pattern of `seed` to `memory` or, with no seed, clears it.
-pub(super) fn fill(memory: &RegionSlice, seed: Option<u64>) -> Result<()> {
-    let mut bytes = vec![0; memory.len()];
-    seed.into_iter().for_each(|seed| pattern::fill(&mut bytes, seed));
-    Ok(memory.write(0, &bytes)?)
-}
-
-/// Checks that the first `len` bytes of `memory` hold the pattern of `seed`.
-pub(super) fn check(memory: &RegionSlice, len: usize, seed: u64) -> Result<()> {
-    let mut bytes = vec![0; len];
-    memory.read(0, &mut bytes)?;
-    pattern::check(&bytes, seed)
 }

@@ -7,8 +7,9 @@ use std::rc::Rc;
 use anyhow::{Result, ensure};
 use rucx_uct::{Capabilities, Error, Message, Region, RegionSlice, Request};
 
-use super::link::{self, Link, Window};
+use super::link::{Link, Window};
 use super::{Form, Operation};
+use crate::perftest::one_sided::Connection;
 use crate::perftest::{Meter, Session, Shape, Workload, pattern};
 
 const DATA: u8 = 1;
@@ -36,7 +37,7 @@ pub(super) fn run(session: &mut Session, shape: Shape) -> Result<()> {
             form,
             payload: vec![0; bytes - HEADER],
             prefix_len: header - HEADER,
-            zero_copy: Window::new(link::pieces(&zero_copy, &size, header)?, outstanding),
+            zero_copy: Window::new(size.pieces(&zero_copy, header)?, outstanding),
             source,
             window: session.params.window.into(),
             done: 0,
@@ -178,9 +179,9 @@ impl Messages<'_> {
 
 impl Workload for Messages<'_> {
     fn prepare(&mut self, seed: u64) -> Result<()> {
-        pattern::fill(&mut self.payload, seed);
-        link::fill(&self.source, Some(seed))?;
-        link::fill(&self.inbox.target, None)
+        pattern::fill(&mut self.payload, 0, seed);
+        pattern::fill_region(&self.source, Some(seed))?;
+        pattern::fill_region(&self.inbox.target, None)
     }
 
     fn run(&mut self, meter: &mut Meter<'_>) -> Result<()> {
@@ -201,7 +202,11 @@ impl Workload for Messages<'_> {
         let problem = self.inbox.problem.take().unwrap_or_default();
         ensure!(problem.is_empty(), problem);
         let has_received = self.link.is_server || self.shape == Shape::PingPong;
-        link::check(&self.inbox.target, if has_received { self.payload.len() } else { 0 }, seed)
+        pattern::check_region(
+            &self.inbox.target,
+            if has_received { self.payload.len() } else { 0 },
+            seed,
+        )
     }
 
     fn progress(&mut self) -> Result<()> {

@@ -1,39 +1,31 @@
 //! The tests of one transport's own operations, through uct's safe handles.
 
-mod atomics;
 mod link;
 mod messages;
 mod rma;
 
 use anyhow::Result;
-use rucx_uct::{AtomicOp, Capabilities, Limits};
+use rucx_uct::{Capabilities, Limits};
 
+use super::one_sided::Kind;
 use super::options::{Layout, Size};
 use super::{Session, Shape, Test};
-use atomics::Atomic;
 use link::Link;
-use rma::Direction;
 
 pub(super) const TESTS: &[Test] = &[
     Test::paired("am_lat", "UCT active message latency", |it| messages::run(it, Shape::PingPong)),
-    Test::paired("put_lat", "UCT put latency", |it| rma::run(it, Direction::PutAndAnswer, 1)),
-    Test::paired("add_lat", "UCT atomic add latency", |it| atomics::run(it, Atomic::AddAndAnswer)),
-    Test::paired("get", "UCT get latency", |it| rma::run(it, Direction::Get, 1)),
-    Test::paired("fadd", "UCT fetch-and-add latency", |it| {
-        atomics::run(it, Atomic::Fetch(|_| AtomicOp::Add(1)))
-    }),
-    Test::paired("swap", "UCT swap latency", |it| {
-        atomics::run(it, Atomic::Fetch(|old| AtomicOp::Swap(old + 1)))
-    }),
-    Test::paired("cswap", "UCT compare-and-swap latency", |it| {
-        atomics::run(it, Atomic::Fetch(|old| AtomicOp::CompareSwap { expected: old, new: old + 1 }))
-    }),
+    Test::paired("put_lat", "UCT put latency", |it| rma::run(it, Kind::PutAndAnswer, 1)),
+    Test::paired("add_lat", "UCT atomic add latency", |it| rma::run(it, Kind::AddAndAnswer, 1)),
+    Test::paired("get", "UCT get latency", |it| rma::run(it, Kind::Get, 1)),
+    Test::paired("fadd", "UCT fetch-and-add latency", |it| rma::run(it, Kind::FetchAdd, 1)),
+    Test::paired("swap", "UCT swap latency", |it| rma::run(it, Kind::Swap, 1)),
+    Test::paired("cswap", "UCT compare-and-swap latency", |it| rma::run(it, Kind::CompareSwap, 1)),
     Test::paired("am_bw", "UCT active message bandwidth and rate", |it| {
         messages::run(it, Shape::Stream)
     }),
-    Test::paired("put_bw", "UCT put bandwidth and rate", |it| rma::run(it, Direction::Put, 32)),
-    Test::paired("get_bw", "UCT get bandwidth and rate", |it| rma::run(it, Direction::Get, 32)),
-    Test::paired("add_mr", "UCT atomic add rate", |it| atomics::run(it, Atomic::Add)),
+    Test::paired("put_bw", "UCT put bandwidth and rate", |it| rma::run(it, Kind::Put, 32)),
+    Test::paired("get_bw", "UCT get bandwidth and rate", |it| rma::run(it, Kind::Get, 32)),
+    Test::paired("add_mr", "UCT atomic add rate", |it| rma::run(it, Kind::Add, 1)),
 ];
 
 /// The three forms of an operation.

@@ -1,150 +1,114 @@
-//! `put_lat`, `put_bw`, `get` and `get_bw`.
+//! uct's put, get and atomics.
 
-use std::sync::atomic::Ordering::Acquire;
+use anyhow::{Result, ensure};
+use rucx_uct::{Capabilities as Has, Failed, RegionSlice, RemoteKey, Width};
 
-use anyhow::Result;
-use rucx_uct::{Capabilities as Has, Region, RegionSlice, RemoteKey};
-
-use super::link::{self, Link, Window};
+use super::link::{Link, Window};
 use super::{Form, Operation};
-use crate::perftest::{Meter, Session, Shape, Workload, pattern};
+use crate::perftest::Session;
+use crate::perftest::one_sided::{self, Kind, Memory, Operations};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Direction {
-    Put,
-    /// Each side polls the last byte of its memory, and then puts to the other's.
-    PutAndAnswer,
-    Get,
-}
-
-pub(super) fn run(session: &mut Session, direction: Direction, outstanding: usize) -> Result<()> {
-    let link = Link::connect(session)?;
+pub(super) fn run(session: &mut Session, kind: Kind, outstanding: usize) -> Result<()> {
+    let link = &Link::connect(session)?;
     let attributes = link.interface.attributes();
-    let (name, needs, limits) = match direction {
-        Direction::Get => ("get", [Has::GET_SHORT, Has::GET_BCOPY, Has::GET_ZCOPY], attributes.get),
+    let (name, needs, limits) = match kind {
+        Kind::Get => ("get", [Has::GET_SHORT, Has::GET_BCOPY, Has::GET_ZCOPY], attributes.get),
         _ => ("put", [Has::PUT_SHORT, Has::PUT_BCOPY, Has::PUT_ZCOPY], attributes.put),
     };
-    let shape = if direction == Direction::PutAndAnswer { Shape::PingPong } else { Shape::Stream };
-    for (size, form) in (Operation { name, needs, limits, header: 0 }).plan(session, &link)? {
+    let plan = match kind.is_atomic() {
+        true => session.params.sizes().into_iter().map(|size| (size, Form::Short)).collect(),
+        false => Operation { name, needs, limits, header: 0 }.plan(session, link)?,
+    };
+    let outstanding = session.params.outstanding(outstanding);
+    for (size, form) in plan {
         let bytes = size.bytes();
-        if bytes == 0 && shape == Shape::PingPong {
-            misuse!("put_lat needs a byte to poll");
+        let (local, target) = (link.region(bytes)?, link.region(bytes)?);
+        let key = RemoteKey::unpack(&session.exchange(target.key().pack())?)?;
+        let memory = Memory { local: local.slice(0, bytes)?, target: RegionSlice::clone(&target) };
+        if kind.is_atomic() {
+            let width = one_sided::width(bytes)?;
+            ensure!(
+                attributes.atomics(width).contains(kind.raise(0).kind()),
+                "{} lacks this atomic at {bytes} bytes; `rucx info -d` shows what it has",
+                link.interface.resource(),
+            );
+            let atomics = Atomics { link, kind, width, key, window: Window::new(0, outstanding) };
+            one_sided::measure(session, link, kind, memory, atomics)?;
+        } else {
+            let is_get = kind == Kind::Get;
+            let copy = vec![0; if form == Form::Short && !is_get { bytes } else { 0 }];
+            let window = Window::new(size.pieces(&local, 0)?, outstanding);
+            let whole = memory.local.clone();
+            let copies = Copies { link, is_get, form, key, copy, whole, window };
+            one_sided::measure(session, link, kind, memory, copies)?;
         }
-        let local = link.region(bytes)?;
-        let (target, key) = link.target(session, bytes)?;
-        let outstanding = session.params.outstanding(outstanding);
-        let mut test = Rma {
-            link: &link,
-            direction,
-            form,
-            copy: vec![0; bytes],
-            window: Window::new(link::pieces(&local, &size, 0)?, outstanding),
-            whole: local.slice(0, bytes)?,
-            _local: local,
-            target,
-            key,
-            done: 0,
-        };
-        session.measure(link.transport(), bytes, shape, &mut test)?;
     }
     Ok(())
 }
 
-struct Rma<'a> {
+struct Copies<'a> {
     link: &'a Link,
-    direction: Direction,
+    is_get: bool,
     form: Form,
+    key: RemoteKey,
     /// What a short put sends.
     copy: Vec<u8>,
     /// This side's operand, whole and in pieces.
     whole: RegionSlice,
     window: Window<Vec<RegionSlice>>,
-    _local: Region,
-    /// What the other side reaches.
-    target: Region,
-    key: RemoteKey,
-    done: u64,
 }
 
-impl Rma<'_> {
+impl Operations for Copies<'_> {
     #[inline(always)]
-    fn post(&mut self) -> Result<()> {
+    fn post(&mut self, earlier: u64) -> Result<()> {
         let Self { link, key, whole, window, .. } = self;
         let endpoint = &link.endpoint;
-        match (self.direction == Direction::Get, self.form) {
+        match (self.is_get, self.form) {
             (false, Form::Short) => link.post(|| endpoint.put_short(&self.copy, key, 0)),
             (false, Form::Bcopy) => link.post(|| endpoint.put_bcopy(&[whole.span()], key, 0)),
             (false, Form::Zcopy) => window.start(link, |pieces| endpoint.put_zcopy(pieces, key, 0)),
             (true, Form::Short) => link.post(|| endpoint.get_short(whole.span_mut(), key, 0)),
             (true, Form::Bcopy) => window.start(link, |pieces| endpoint.get_bcopy(pieces, key, 0)),
             (true, Form::Zcopy) => window.start(link, |pieces| endpoint.get_zcopy(pieces, key, 0)),
-        }
+        }?;
+        link.pace(earlier)
     }
 
-    fn ping_pong(&mut self, meter: &mut Meter<'_>) -> Result<()> {
-        let (link, end) = (self.link, self.copy.len() - 1);
-        let target = RegionSlice::clone(&self.target);
-        let word = target.atomic_u64(end / 8 * 8)?;
-        for number in self.done..self.done + meter.iterations() {
-            // Never zero, and never the same twice in a row.
-            let mark = number as u8 | 0x80;
-            let has_arrived = || word.load(Acquire).to_ne_bytes()[end % 8] == mark;
-            if !link.is_client {
-                link.wait(has_arrived)?;
-            }
-            match self.form {
-                Form::Short => self.copy[end] = mark,
-                _ => self.whole.write(end, &[mark])?,
-            }
-            self.post()?;
-            if link.sleeps {
-                link.endpoint.wake_peer()?;
-            }
-            meter.tick();
-            if link.is_client {
-                link.wait(has_arrived)?;
-            }
-        }
-        self.done += meter.iterations();
-        self.window.drain(link)?;
-        link.flush()
+    fn drain(&mut self) -> Result<u64> {
+        self.window.drain(self.link).map(|_| 0)
+    }
+
+    #[inline(always)]
+    fn refresh(&mut self, offset: usize) -> Result<()> {
+        Ok(self.copy.get_mut(offset..).map_or(Ok(()), |copy| self.whole.read(offset, copy))?)
     }
 }
 
-impl Workload for Rma<'_> {
-    fn prepare(&mut self, seed: u64) -> Result<()> {
-        let is_get = self.direction == Direction::Get;
-        pattern::fill(&mut self.copy, seed);
-        link::fill(&self.whole, (!is_get).then_some(seed))?;
-        link::fill(&self.target, is_get.then_some(seed))
+struct Atomics<'a> {
+    link: &'a Link,
+    kind: Kind,
+    width: Width,
+    key: RemoteKey,
+    /// The values that the latest operations fetched.
+    window: Window<u64>,
+}
+
+impl Operations for Atomics<'_> {
+    #[inline(always)]
+    fn post(&mut self, earlier: u64) -> Result<()> {
+        let Self { link, kind, width, ref key, .. } = *self;
+        let op = kind.raise(earlier);
+        if kind.fetches() {
+            self.window.start(link, |spare| {
+                link.endpoint.atomic_fetch(op, width, key, 0).map_err(|it| Failed::new(it, spare))
+            })?;
+        } else {
+            link.post(|| link.endpoint.atomic_post(op, width, key, 0))?;
+        }
+        link.pace(earlier)
     }
 
-    fn run(&mut self, meter: &mut Meter<'_>) -> Result<()> {
-        if self.direction == Direction::PutAndAnswer {
-            return self.ping_pong(meter);
-        }
-        if self.link.is_client {
-            for number in 0..meter.iterations() {
-                self.post()?;
-                self.link.pace(number)?;
-                meter.tick();
-            }
-            self.window.drain(self.link)?;
-        }
-        self.link.end_one_sided()
-    }
-
-    fn check(&mut self, seed: u64) -> Result<()> {
-        let len = self.copy.len();
-        match self.direction {
-            Direction::PutAndAnswer => link::check(&self.target, len - 1, seed),
-            Direction::Put if self.link.is_server => link::check(&self.target, len, seed),
-            Direction::Get if self.link.is_client => link::check(&self.whole, len, seed),
-            _ => Ok(()),
-        }
-    }
-
-    fn progress(&mut self) -> Result<()> {
-        self.link.progress()
+    fn drain(&mut self) -> Result<u64> {
+        Ok(self.window.drain(self.link)?.last().copied().unwrap_or(0))
     }
 }

@@ -1,0 +1,221 @@
+//! `rucx doctor`: what works on this host, what does not, and the remedy.
+
+use std::io::Read;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::{ExitCode, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use nix::sys::resource::{RLIM_INFINITY, Resource as Limit, getrlimit};
+use rucx_uct::{Config, Context, DomainFlags, Resource};
+
+use crate::child;
+use crate::info::{count, excluding_setting};
+
+/// How long one trial may take beyond the timeout for connecting.
+const PATIENCE: Duration = Duration::from_secs(50);
+/// Each connected peer costs at most this many descriptors.
+const DESCRIPTORS_PER_PEER: u64 = 3;
+const FEWEST_PEERS: u64 = 256;
+/// Receive buffers take a few MiB, and registered memory takes the rest.
+const LEAST_LOCKED: u64 = 8 << 20;
+const AMPLE_LOCKED: u64 = 1 << 30;
+
+/// Try each transport between two local processes, and check the limits that rucx meets
+///
+/// Exits 1 if something that this host has does not work.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  RUCX_TLS=shm,tcp rucx doctor")]
+pub(crate) struct Args {}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Verdict {
+    Ok,
+    /// Absent or switched off, which is no fault.
+    Skipped,
+    Warning,
+    Failed,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Verdict>);
+
+impl Findings {
+    fn add(&mut self, verdict: Verdict, subject: impl std::fmt::Display, text: &str) {
+        let word = ["ok", "skipped", "WARNING", "FAILED"][verdict as usize];
+        say!("{word:8} {:18} {text}", subject.to_string());
+        self.0.push(verdict);
+    }
+
+    fn count(&self, verdict: Verdict) -> usize {
+        self.0.iter().filter(|&&found| found == verdict).count()
+    }
+}
+
+pub(crate) fn run(_: &Args, config: &Config) -> Result<ExitCode> {
+    let context = Context::with_config(config.clone().with("TLS", "")?.with("NET_DEVICES", "")?)?;
+    let domains = context.domains();
+    let resources: Vec<_> = domains.iter().flat_map(|domain| domain.resources()).collect();
+    let mut findings = Findings::default();
+    check_settings(&mut findings, config, &resources);
+    try_transports(&mut findings, config, &resources);
+    for (transport, why) in context.missing_transports() {
+        findings.add(Verdict::Skipped, transport, why.cause());
+    }
+    check_ports(&mut findings, Path::new("/sys/class/infiniband"));
+    let pins_memory =
+        domains.iter().any(|it| it.attributes().flags.contains(DomainFlags::NEED_MEMH));
+    check_limits(&mut findings, pins_memory)?;
+
+    let [failures, warnings] = [Verdict::Failed, Verdict::Warning].map(|it| findings.count(it));
+    say!("\n{} ok, {failures} failed, {warnings} with a warning", findings.count(Verdict::Ok));
+    Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn check_settings(findings: &mut Findings, config: &Config, resources: &[Resource]) {
+    config.warnings().iter().for_each(|text| findings.add(Verdict::Warning, "settings", text));
+    for name in config.net_devices().requested() {
+        let is_named = |it: &Resource| {
+            let device = it.device.to_ascii_lowercase();
+            device == *name || device.split(':').next() == Some(name)
+        };
+        if !resources.iter().any(is_named) {
+            let text = format!("NET_DEVICES names {name:?}, which `rucx info -d` does not list");
+            findings.add(Verdict::Warning, "settings", &text);
+        }
+    }
+}
+
+fn try_transports(findings: &mut Findings, config: &Config, resources: &[Resource]) {
+    let mut tried: Vec<&Resource> = Vec::new();
+    for resource in resources {
+        // Two processes on one host talk over loopback, whichever IP device they were given.
+        let is_covered =
+            resource.transport == "tcp" && tried.iter().any(|it| it.transport == "tcp");
+        match excluding_setting(config, resource) {
+            _ if is_covered => {}
+            Some(setting) => {
+                let text = format!("RUCX_{setting} or UCX_{setting} leaves it out");
+                findings.add(Verdict::Skipped, resource, &text);
+            }
+            None => {
+                tried.push(resource);
+                match try_transport(resource, config) {
+                    Ok(text) => findings.add(Verdict::Ok, resource, &text),
+                    Err(error) => findings.add(Verdict::Failed, resource, &format!("{error:#}")),
+                }
+            }
+        }
+    }
+    if tried.iter().all(|resource| resource.transport == "self") {
+        let text = "none is left that reaches another process; widen TLS or NET_DEVICES";
+        findings.add(Verdict::Failed, "transports", text);
+    }
+}
+
+/// Runs `rucx perftest`, which checks what arrives, with a short message and a long one.
+fn try_transport(Resource { transport, device, .. }: &Resource, config: &Config) -> Result<String> {
+    let sides = if *transport == "self" { "-l" } else { "--pair" };
+    let mut command = child::command(std::env::current_exe()?);
+    command.args(["perftest", sides, "-x", transport, "-d", device]).env("RUCX_LOG_LEVEL", "off");
+    command.args("-t tag_lat -s 8 -s 256K -n 20 -w 5 -E sleep --json".split(' '));
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut trial = command.spawn().context("cannot start a process")?;
+
+    // Standard error stays silent until the trial fails or ends.
+    let mut stderr = trial.stderr.take().context("no pipe")?;
+    let patience = config.connect_timeout() + PATIENCE;
+    if !rucx_ucs::sleep_until_readable(stderr.as_fd(), patience)? {
+        trial.kill().and_then(|()| trial.wait())?;
+        bail!("nothing arrived in {} s; check firewalls and the link", patience.as_secs());
+    }
+    let mut complaint = String::new();
+    stderr.read_to_string(&mut complaint)?;
+    let output = trial.wait_with_output()?;
+    if !output.status.success() {
+        let cause = complaint.lines().next().map(|line| line.trim_start_matches("rucx: "));
+        bail!("{}", cause.map_or(output.status.to_string(), str::to_owned));
+    }
+    let first = output.stdout.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    let result: serde_json::Value = serde_json::from_slice(first)?;
+    let micros = result["median_us"].as_f64().context("the trial gave no result")?;
+    let between = if sides == "-l" { "within a process" } else { "between two processes" };
+    Ok(format!("8 B and 256 KiB arrive intact {between}; 8 B take about {micros:.1} µs"))
+}
+
+/// Reads sysfs, which lists adapters even where libibverbs is missing.
+fn check_ports(findings: &mut Findings, adapters: &Path) {
+    let list = |folder: &Path| {
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        let mut names: Vec<_> =
+            entries.map(|it| it.file_name().to_string_lossy().into_owned()).collect();
+        names.sort();
+        names
+    };
+    for adapter in list(adapters) {
+        let ports = adapters.join(&adapter).join("ports");
+        for port in list(&ports) {
+            let read =
+                |name| std::fs::read_to_string(ports.join(&port).join(name)).unwrap_or_default();
+            let (verdict, text) = judge_port(&read("state"), read("link_layer").trim());
+            findings.add(verdict, format!("port {adapter}:{port}"), &text);
+        }
+    }
+}
+
+/// `state` is as in sysfs, such as `4: ACTIVE`.
+fn judge_port(state: &str, link_layer: &str) -> (Verdict, String) {
+    let state = state.rsplit(':').next().unwrap_or_default().trim().to_ascii_lowercase();
+    let remedy = match (state.as_str(), link_layer) {
+        ("active", _) => return (Verdict::Ok, format!("active, on {link_layer}")),
+        ("init" | "armed", _) => "start a subnet manager, such as opensm",
+        (_, "Ethernet") => "bring its network interface up, and check the cable",
+        _ => "check the cable and the switch",
+    };
+    (Verdict::Warning, format!("its state is {state:?}; {remedy}"))
+}
+
+fn check_limits(findings: &mut Findings, pins_memory: bool) -> Result<()> {
+    let (soft, hard) = getrlimit(Limit::RLIMIT_NOFILE)?;
+    let peers = soft / DESCRIPTORS_PER_PEER;
+    let text = format!("limit {soft}, enough for about {peers} peers");
+    if peers >= FEWEST_PEERS {
+        findings.add(Verdict::Ok, "descriptors", &text);
+    } else {
+        let remedy = if hard > soft {
+            format!("`ulimit -n {hard}`")
+        } else {
+            "`nofile` in /etc/security/limits.conf".into()
+        };
+        findings.add(Verdict::Warning, "descriptors", &format!("{text}; raise it with {remedy}"));
+    }
+
+    let (locked, _) = getrlimit(Limit::RLIMIT_MEMLOCK)?;
+    let limit = if locked == RLIM_INFINITY {
+        "no limit".into()
+    } else {
+        format!("limit {}", count(locked))
+    };
+    let remedy = "raise it with `ulimit -l unlimited`, systemd's LimitMEMLOCK or docker's --ulimit";
+    let (verdict, comment) = match locked {
+        _ if !pins_memory => (Verdict::Ok, "; only RDMA needs it".into()),
+        AMPLE_LOCKED.. => (Verdict::Ok, String::new()),
+        LEAST_LOCKED.. => (Verdict::Warning, format!(", which caps registered memory; {remedy}")),
+        _ => (Verdict::Warning, format!(", which may not hold RDMA's buffers; {remedy}")),
+    };
+    findings.add(verdict, "locked memory", &(limit + &comment));
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_that_is_not_active_gets_the_remedy_for_its_state() {
+        assert!(judge_port("4: ACTIVE\n", "Ethernet").0 == Verdict::Ok);
+        assert!(judge_port("2: INIT\n", "InfiniBand").1.contains("subnet manager"));
+        assert!(judge_port("1: DOWN\n", "Ethernet").1.contains("network interface"));
+    }
+}

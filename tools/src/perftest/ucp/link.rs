@@ -1,0 +1,267 @@
+//! The endpoint between the two sides, the memory that they use, and requests in flight.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+
+use anyhow::{Context as _, Result, anyhow};
+use rucx_ucp::raw::Data;
+use rucx_ucp::{
+    Access, Address, Context, Deadline, Endpoint, Operand, RecvBuffer, Region, RegionSlice,
+    Request, SendBuffer, Vectored, Worker,
+};
+
+use crate::perftest::Session;
+use crate::perftest::one_sided::Connection;
+use crate::perftest::options::{Layout, Size, WaitMode};
+
+const SIGNAL_TAG: u64 = 0;
+const PAGE: usize = 4096;
+/// Idle rounds of progress between two looks at whether the other side is still there.
+const IDLE_ROUNDS: u16 = 4096;
+
+pub(super) struct Link {
+    pub(super) worker: Worker,
+    pub(super) endpoint: Endpoint,
+    transport: &'static str,
+    /// The sender's and the receiver's.
+    layouts: [Layout; 2],
+    is_allocated: bool,
+    sleeps: bool,
+    rounds: Cell<u16>,
+}
+
+impl Link {
+    pub(super) fn connect(session: &mut Session) -> Result<Self> {
+        session.params.expect_one_thread()?;
+        let layouts = match session.params.layouts[..] {
+            [] => [Layout::Contig; 2],
+            [both] => [both; 2],
+            [sender, receiver] => [sender, receiver],
+            _ => misuse!("-D takes one layout for the sender and one for the receiver"),
+        };
+        if !layouts.iter().all(|layout| matches!(layout, Layout::Contig | Layout::Iov)) {
+            misuse!("UCP tests take the layouts contig and iov with -D");
+        }
+        let worker = Context::new(session.restricted_config()?)?.worker()?;
+        let address = Address::from_bytes(&session.exchange(worker.address().to_bytes())?)?;
+        let endpoint = worker.connect(&address)?;
+        endpoint.connected().wait(Deadline::NEVER)?;
+        session.exchange_while((), || {
+            worker.progress();
+            Ok(())
+        })?;
+        let transport = endpoint.info()?.transport.context("the endpoint has no transport")?;
+        let (is_allocated, sleeps) =
+            (session.params.allocated, session.params.wait == WaitMode::Sleep);
+        Ok(Self {
+            worker,
+            endpoint,
+            transport,
+            layouts,
+            is_allocated,
+            sleeps,
+            rounds: Cell::new(0),
+        })
+    }
+
+    /// A region with room for `bytes` and up to a whole word, and the offset of its first whole
+    /// page. `ucx_perftest`'s buffers start on a page too.
+    pub(super) fn region(&self, bytes: usize) -> Result<(Region, usize)> {
+        let (context, len) = (self.worker.context(), bytes.max(1).next_multiple_of(8));
+        if self.is_allocated {
+            return Ok((context.allocate(len, Access::ALL)?, 0));
+        }
+        let mut heap = Vec::new();
+        heap.try_reserve_exact(len + PAGE).map_err(|_| anyhow!("cannot allocate {bytes} bytes"))?;
+        heap.resize(len + PAGE, 0_u8);
+        let offset = heap.as_ptr().align_offset(PAGE);
+        Ok((context.expose(heap, Access::ALL)?, offset))
+    }
+
+    /// `memory` as `-D` lays it out for sending or, if not `is_source`, for receiving.
+    pub(super) fn buffer(
+        &self,
+        memory: &RegionSlice,
+        size: &Size,
+        is_source: bool,
+    ) -> Result<Buffer> {
+        Ok(match self.layouts[usize::from(!is_source)] {
+            Layout::Iov => Buffer::Pieces(Vectored(size.pieces(memory, 0)?)),
+            _ => Buffer::Whole(memory.clone()),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn finish<T, B: Operand>(&self, mut request: Request<T, B>) -> Result<B::With<T>> {
+        self.wait(|| request.is_done())?;
+        Ok(request.wait(Deadline::NEVER))
+    }
+
+    #[cold]
+    fn check_alive(&self) -> Result<()> {
+        self.endpoint.error().map_or(Ok(()), |error| Err(error.into()))
+    }
+}
+
+impl Connection for Link {
+    fn transport(&self) -> &'static str {
+        self.transport
+    }
+
+    #[inline(always)]
+    fn progress(&self) -> Result<()> {
+        if self.worker.progress() == 0 {
+            self.rounds.set(self.rounds.get().wrapping_add(1));
+            if self.rounds.get().is_multiple_of(IDLE_ROUNDS) {
+                return self.check_alive();
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn wait(&self, mut condition: impl FnMut() -> bool) -> Result<()> {
+        while !condition() {
+            if self.sleeps {
+                return self.sleep(&mut condition);
+            }
+            self.progress()?;
+        }
+        Ok(())
+    }
+
+    fn flush(&self) -> Result<()> {
+        Ok(self.finish(self.endpoint.flush().start())??)
+    }
+
+    #[inline(always)]
+    fn wake(&self) -> Result<()> {
+        Ok(if self.sleeps { self.endpoint.wake_peer() } else { Ok(()) }?)
+    }
+
+    fn signal(&self) -> Result<()> {
+        Ok(self.finish(self.endpoint.send(SIGNAL_TAG, Vec::<u8>::new()).start())?.0?)
+    }
+
+    fn await_signal(&self) -> Result<()> {
+        self.finish(self.worker.recv(SIGNAL_TAG, Vec::<u8>::new()).start())?.0?;
+        Ok(())
+    }
+}
+
+impl Link {
+    #[inline(never)]
+    fn sleep(&self, condition: &mut dyn FnMut() -> bool) -> Result<()> {
+        let mut holds = false;
+        self.worker.wait_until(Deadline::NEVER, || {
+            holds = condition();
+            holds || self.endpoint.error().is_some()
+        })?;
+        if holds { Ok(()) } else { self.check_alive() }
+    }
+}
+
+/// One type for both layouts. As in `ucx_perftest`, all operations in flight share their memory.
+pub(super) enum Buffer {
+    Whole(RegionSlice),
+    Pieces(Vectored<RegionSlice>),
+}
+
+impl Clone for Buffer {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Whole(memory) => Self::Whole(memory.clone()),
+            Self::Pieces(pieces) => Self::Pieces(Vectored(pieces.0.clone())),
+        }
+    }
+}
+
+// SAFETY: it passes on the description of the buffer that it owns.
+unsafe impl SendBuffer for Buffer {
+    #[inline(always)]
+    fn source(&mut self) -> Data {
+        match self {
+            Self::Whole(memory) => memory.source(),
+            Self::Pieces(pieces) => pieces.source(),
+        }
+    }
+}
+
+// SAFETY: as above.
+unsafe impl RecvBuffer for Buffer {
+    #[inline(always)]
+    fn destination(&mut self) -> Data {
+        match self {
+            Self::Whole(memory) => memory.destination(),
+            Self::Pieces(pieces) => pieces.destination(),
+        }
+    }
+}
+
+/// Requests in flight, and the buffers that are free for more.
+pub(super) struct Window<T, B = Buffer> {
+    free: Vec<B>,
+    running: VecDeque<Request<T, B>>,
+    /// What the latest request that has been collected yielded.
+    latest: Option<T>,
+}
+
+/// The two shapes of a request's result.
+pub(super) trait Returned: Operand + Clone {
+    fn split<T>(outcome: Self::With<T>) -> (rucx_ucp::Result<T>, Self);
+}
+
+impl Returned for Buffer {
+    #[inline(always)]
+    fn split<T>(outcome: Self::With<T>) -> (rucx_ucp::Result<T>, Self) {
+        outcome
+    }
+}
+
+impl Returned for () {
+    #[inline(always)]
+    fn split<T>(outcome: Self::With<T>) -> (rucx_ucp::Result<T>, Self) {
+        (outcome, ())
+    }
+}
+
+impl<T, B: Returned> Window<T, B> {
+    pub(super) fn new(buffer: B, outstanding: usize) -> Self {
+        let running = VecDeque::with_capacity(outstanding);
+        Self { free: vec![buffer; outstanding], running, latest: None }
+    }
+
+    /// Starts `operation` on a free buffer, after waiting for the oldest if there is none.
+    #[inline(always)]
+    pub(super) fn start(
+        &mut self,
+        link: &Link,
+        operation: impl FnOnce(B) -> Request<T, B>,
+    ) -> Result<()> {
+        let buffer = match self.free.pop() {
+            Some(buffer) => buffer,
+            None => self.collect(link)?,
+        };
+        self.running.push_back(operation(buffer));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn collect(&mut self, link: &Link) -> Result<B> {
+        let oldest = self.running.pop_front().expect("each buffer is free or in a request");
+        let (result, buffer) = B::split(link.finish(oldest)?);
+        self.latest = Some(result?);
+        Ok(buffer)
+    }
+
+    /// Waits for all requests, and returns what the last yielded.
+    #[inline(always)]
+    pub(super) fn drain(&mut self, link: &Link) -> Result<Option<&T>> {
+        while !self.running.is_empty() {
+            let buffer = self.collect(link)?;
+            self.free.push(buffer);
+        }
+        Ok(self.latest.as_ref())
+    }
+}
