@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Acquire;
 use anyhow::{Result, ensure};
 use rucx_uct::{AtomicOp, RegionSlice, Width};
 
+use super::options::WaitMode;
 use super::{Meter, Session, Shape, Workload, pattern};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,7 +62,7 @@ pub(super) trait Connection {
 
     fn flush(&self) -> Result<()>;
 
-    /// Lets the other side see a plain store, if it may be asleep.
+    /// Ends the other side's sleep, which a plain store to its memory does not.
     fn wake(&self) -> Result<()>;
 
     /// Ends one [`await_signal`](Self::await_signal) on the other side.
@@ -106,7 +107,9 @@ pub(super) fn measure(
     }
     let shape = if answers { Shape::PingPong } else { Shape::Stream };
     let (is_client, is_server) = (session.is_client(), session.is_server());
-    let mut test = OneSided { link, kind, memory, operations, is_client, is_server, done: 0 };
+    let sleeps = session.params.wait == WaitMode::Sleep;
+    let mut test =
+        OneSided { link, kind, memory, operations, is_client, is_server, sleeps, done: 0 };
     session.measure(link.transport(), bytes, shape, &mut test)
 }
 
@@ -117,6 +120,7 @@ struct OneSided<'a, L, O> {
     operations: O,
     is_client: bool,
     is_server: bool,
+    sleeps: bool,
     /// The operations since the memory was cleared.
     done: u64,
 }
@@ -124,7 +128,7 @@ struct OneSided<'a, L, O> {
 impl<L: Connection, O: Operations> OneSided<'_, L, O> {
     /// In each round, the last byte of a put and the first of a word change.
     fn ping_pong(&mut self, numbers: std::ops::Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        let Self { link, kind, memory, operations, is_client, .. } = self;
+        let Self { link, kind, memory, operations, is_client, sleeps, .. } = self;
         let is_put = *kind == Kind::PutAndAnswer;
         let end = memory.local.len() - 1;
         let polled = if is_put || cfg!(target_endian = "big") { end } else { 0 };
@@ -140,7 +144,10 @@ impl<L: Connection, O: Operations> OneSided<'_, L, O> {
                 operations.refresh(end)?;
             }
             operations.post(number)?;
-            link.wake()?;
+            if *sleeps {
+                operations.drain()?;
+                link.wake()?;
+            }
             meter.tick();
             if *is_client {
                 link.wait(has_arrived)?;

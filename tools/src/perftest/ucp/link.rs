@@ -47,11 +47,11 @@ impl Link {
         let address = Address::from_bytes(&session.exchange(worker.address().to_bytes())?)?;
         let endpoint = worker.connect(&address)?;
         endpoint.connected().wait(Deadline::NEVER)?;
+        let transport = endpoint.info()?.transport.context("the endpoint has no transport")?;
         session.exchange_while((), || {
             worker.progress();
             Ok(())
         })?;
-        let transport = endpoint.info()?.transport.context("the endpoint has no transport")?;
         let (is_allocated, sleeps) =
             (session.params.allocated, session.params.wait == WaitMode::Sleep);
         Ok(Self {
@@ -135,9 +135,8 @@ impl Connection for Link {
         Ok(self.finish(self.endpoint.flush().start())??)
     }
 
-    #[inline(always)]
     fn wake(&self) -> Result<()> {
-        Ok(if self.sleeps { self.endpoint.wake_peer() } else { Ok(()) }?)
+        Ok(self.endpoint.wake_peer()?)
     }
 
     fn signal(&self) -> Result<()> {

@@ -66,6 +66,7 @@ impl Link {
             endpoint
         };
         endpoint.wait_connected(Deadline::NEVER)?;
+        session.exchange(())?;
         let sleeps = session.params.wait == WaitMode::Sleep;
         Ok(Self {
             worker,
@@ -149,9 +150,8 @@ impl Connection for Link {
         self.finish(flush)
     }
 
-    #[inline(always)]
     fn wake(&self) -> Result<()> {
-        Ok(if self.sleeps { self.endpoint.wake_peer() } else { Ok(()) }?)
+        Ok(self.endpoint.wake_peer()?)
     }
 
     fn signal(&self) -> Result<()> {
