@@ -1,14 +1,15 @@
-//! Shared memory on awkward hosts: containers, crashes, and more processes than cores.
+//! Shared memory on awkward hosts: containers, crashes, corruption, and more processes than cores.
 
 use std::cell::{Cell, RefCell};
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rucx_testkit::{Process, group, mount_tmpfs, patience, restrict, sandbox, spawn};
 use rucx_uct::*;
 
-use crate::harness::{Case, Far, Form, Side};
+use crate::harness::{Case, Far, Form, Pair, Side};
 
 const SHM: Case<'_> = Case::new("shm");
 
@@ -187,4 +188,33 @@ fn eight_processes_on_one_cpu_pass_a_token_without_spinning_out_their_time_slice
 
 fn cpu_time() -> Duration {
     nix::time::ClockId::CLOCK_PROCESS_CPUTIME_ID.now().unwrap().into()
+}
+
+#[test]
+fn a_corrupt_ring_fails_only_its_endpoint() {
+    let (mut near, mut bystander) = Pair::apart(SHM);
+    let healthy = near.endpoint();
+    rucx_testkit::for_seeds(20, |rng| {
+        let mut broken = Far::start(SHM);
+        let doomed = broken.join(&mut near);
+        // The rings and their control words come first in the segment.
+        broken.child.call(rng.u64(..), |far: &mut Side, seed| {
+            far.paused = true;
+            let maps = fs::read_to_string("/proc/self/maps").unwrap();
+            let line = maps.lines().find(|line| line.contains("rucx-rings")).unwrap();
+            let start = u64::from_str_radix(line.split('-').next().unwrap(), 16).unwrap();
+            let memory = fs::File::options().write(true).open("/proc/self/mem").unwrap();
+            memory.write_all_at(&rucx_testkit::pattern::bytes(seed, 64 << 10), start).unwrap();
+        });
+        rucx_testkit::until("the endpoint to fail", || {
+            let _ = near.core.am_short(doomed, 0, 0, &[]);
+            near.progress();
+            near.log.disconnected.contains_key(&doomed)
+        });
+        assert!(near.disconnection().cause().contains("corrupt") && near.log.messages.is_empty());
+
+        near.endpoint = Some(healthy);
+        bystander.call(&mut near, (), |far, ()| far.send(Form::Short, 1, 8));
+        near.expect(1, 8);
+    });
 }
