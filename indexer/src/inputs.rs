@@ -7,8 +7,8 @@ macro_rules! inputs {
     ($($(#[$doc:meta])* $name:ident,)*) => {
         /// The tensors of one call.
         ///
-        /// In the shapes, `Q` and `K` stand for the leading axes that the [`Layout`](crate::Layout)s
-        /// give queries and keys, `H` for the heads of a query and `B` for the sequences.
+        /// In the shapes, `Q` and `K` stand for the leading axes of queries and keys (see
+        /// [`Layout`](crate::Layout)), `H` for the heads of a query and `B` for the sequences.
         #[derive(Clone, Copy, Debug, Default)]
         pub struct Inputs<'a> {
             $(pub(crate) $name: Option<Tensor<'a>>,)*
@@ -29,7 +29,8 @@ macro_rules! inputs {
                     $(stringify!($name) => self.$name = Some(tensor),)*
                     _ => {
                         let known = [$(stringify!($name)),*].join(", ");
-                        return Err(fault!(Unexpected, name, "is not an input, expected one of {known}"));
+                        let fault = fault!(Unexpected, name, "is not an input; those are {known}");
+                        return Err(fault);
                     }
                 }
                 Ok(())

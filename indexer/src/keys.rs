@@ -45,7 +45,8 @@ impl<'a> Paging<'a> {
             page_size.is_multiple_of(PAGE_UNIT) && page_size <= MAX_PAGE_SIZE,
             Shape,
             "k",
-            "has pages of {page_size} keys, expected a multiple of {PAGE_UNIT} up to {MAX_PAGE_SIZE}"
+            "has pages of {page_size} keys, expected a multiple of {PAGE_UNIT} \
+             up to {MAX_PAGE_SIZE}"
         );
         let entries_per_sequence = table.sizes("block_table", &["batch", "pages"])?[1];
         let table = table.integers("block_table", &[batch, entries_per_sequence])?;

@@ -116,7 +116,8 @@ impl Plan {
             Some((number, (planned, given))) => Err(fault!(
                 Plan,
                 "plan",
-                "is for {planned:?}, but sequence {number} is {given:?}; plan again when lengths change"
+                "is for {planned:?}, but sequence {number} is {given:?}; \
+                 plan again when lengths change"
             )),
         }
     }
