@@ -13,15 +13,15 @@ use crate::failures::{Unplugged, impatient, require_cable};
 use crate::side::{RECORDED, Side, drive, pair};
 
 /// Impairs both directions of the guest's cable, until it is dropped.
-struct Impaired;
+pub(crate) struct Impaired;
 
 impl Impaired {
-    fn new(netem: &str) -> Self {
+    pub(crate) fn new(netem: &str) -> Self {
         Self::on_both_ends("qdisc replace", &format!("root netem {netem}"));
         Self
     }
 
-    fn dropped_packets(&self) -> u64 {
+    pub(crate) fn dropped_packets(&self) -> u64 {
         let statistics = Self::on_both_ends("-s qdisc show", "");
         let counts = statistics.split("dropped ").skip(1).filter_map(|rest| rest.split(',').next());
         counts.map(|count| count.parse::<u64>().unwrap()).sum()

@@ -3,6 +3,7 @@
 mod costs;
 mod datagrams;
 mod failures;
+mod loss;
 mod memory;
 mod queues;
 mod settings;
