@@ -10,6 +10,9 @@ use rucx_uct::{Access, Buffer, DomainFlags, MemoryDomain, MemoryKind, Region, Re
 use crate::device::Device;
 use crate::{Worker, WorkerOptions};
 
+/// The device of a resource that stands for all the others of its transport.
+pub(crate) const EVERY_DEVICE: &str = "all";
+
 /// The root of everything in ucp. Clones are cheap, and any thread may use them.
 ///
 /// A region of a context can be reached through each of its workers.
@@ -140,7 +143,9 @@ impl Context {
     pub(crate) fn allows(&self, resource: &Resource) -> Result<()> {
         let setting = if !self.config().allows_transport(resource.transport) {
             "TLS"
-        } else if resource.device != "memory" && !self.config().allows_device(&resource.device) {
+        } else if !["memory", EVERY_DEVICE].contains(&&*resource.device)
+            && !self.config().allows_device(&resource.device)
+        {
             "NET_DEVICES"
         } else {
             return Ok(());

@@ -270,51 +270,51 @@ impl Unexpected {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
+    use rucx_testkit::{Rng, for_seeds};
     use rucx_ucs::table::Table;
 
     use super::*;
 
-    fn patterns() -> impl Strategy<Value = Pattern> {
-        let mask = prop::sample::select(vec![u64::MAX, u64::MAX, u64::MAX, 0xff, 0x0f, 0xf0, 0]);
-        (0..200u64, mask, 0..3u64).prop_map(|(tag, mask, source)| Pattern { tag, mask, source })
+    fn random_pattern(rng: &mut Rng) -> Pattern {
+        let mask = [u64::MAX, u64::MAX, u64::MAX, 0xff, 0x0f, 0xf0, 0][rng.usize(..7)];
+        Pattern { tag: rng.u64(..200), mask, source: rng.u64(..3) }
     }
 
-    proptest! {
-        #![proptest_config(ProptestConfig {
-            cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
-        })]
-
-        #[test]
-        fn posted_receives_match_like_a_list(steps in prop::collection::vec((0..8, patterns()), 900)) {
+    #[test]
+    fn posted_receives_match_like_a_list() {
+        for_seeds(20, |rng| {
             let (mut queue, mut ids) = (Expected::default(), Table::default());
             let mut list: Vec<(Id, Pattern)> = Vec::new();
-            for (step, pattern) in steps {
-                let Pattern { tag, source, .. } = pattern;
+            for _ in 0..1500 {
+                let (step, pattern) = (rng.u8(..8), random_pattern(rng));
+                let (tag, source) = (pattern.tag, pattern.source + 1);
                 if step < 5 {
-                    list.push((ids.insert(()), pattern));
-                    queue.post(list[list.len() - 1].0, pattern);
+                    let id = ids.insert(());
+                    list.push((id, pattern));
+                    queue.post(id, pattern);
                 } else if step < 7 {
-                    let position = list.iter().position(|entry| entry.1.accepts(tag, source + 1));
+                    let position = list.iter().position(|entry| entry.1.accepts(tag, source));
                     let expected = position.map(|position| list.remove(position).0);
-                    prop_assert_eq!(queue.take(tag, source + 1), expected);
+                    assert_eq!(queue.take(tag, source), expected);
                     expected.map(|id| ids.remove(id));
                 } else if !list.is_empty() {
-                    let (id, _) = list.remove(tag as usize % list.len());
-                    prop_assert!(queue.remove(id) && !queue.remove(id));
+                    let (id, _) = list.remove(rng.usize(..list.len()));
+                    assert!(queue.remove(id) && !queue.remove(id));
                     ids.remove(id);
                 }
-                prop_assert_eq!(queue.is_empty(), list.is_empty());
+                assert_eq!(queue.is_empty(), list.is_empty());
             }
-        }
+        });
+    }
 
-        #[test]
-        fn waiting_messages_match_like_a_list(steps in prop::collection::vec((0..3, patterns()), 900)) {
+    #[test]
+    fn waiting_messages_match_like_a_list() {
+        for_seeds(20, |rng| {
             let (mut queue, mut ids) = (Unexpected::default(), Table::default());
             let mut list: Vec<(Id, u64, u64)> = Vec::new();
-            for (step, pattern) in steps {
-                if step < 2 {
+            for _ in 0..1500 {
+                let pattern = random_pattern(rng);
+                if rng.u8(..3) > 0 {
                     let id = ids.insert(());
                     list.push((id, pattern.tag, pattern.source + 1));
                     queue.push(id, pattern.tag, pattern.source + 1);
@@ -322,12 +322,12 @@ mod tests {
                 }
                 let position = list.iter().position(|entry| pattern.accepts(entry.1, entry.2));
                 let expected = position.map(|position| list.remove(position).0);
-                prop_assert_eq!(queue.find(pattern), expected);
+                assert_eq!(queue.find(pattern), expected);
                 if let Some(id) = expected {
-                    prop_assert!(queue.remove(id) && !queue.remove(id));
+                    assert!(queue.remove(id) && !queue.remove(id));
                     ids.remove(id);
                 }
             }
-        }
+        });
     }
 }

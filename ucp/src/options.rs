@@ -33,7 +33,7 @@ impl WorkerOptions {
     }
 
     /// Only logs a warning when unexpected messages pass `RUCX_UNEXPECTED_LIMIT`, instead of making
-    /// senders wait. MPI programs count on that.
+    /// senders wait, and lets any number of operations queue on an endpoint. MPI programs count on that.
     #[must_use]
     pub fn unbounded(self, unbounded: bool) -> Self {
         Self { unbounded, ..self }

@@ -42,6 +42,9 @@ impl Core {
         ));
         state.enqueue_flush(id, Fate::Child(closer));
         if let Some(endpoint) = state.endpoints.get_mut(id.0) {
+            if endpoint.claim == Claim::Unclaimed {
+                state.pairings.remove(endpoint.pairing, id);
+            }
             (endpoint.claim, endpoint.closer) = (Claim::Closing, closer);
         }
         state.discard_stream(id);
@@ -193,7 +196,10 @@ impl State {
         let (claim, closer, has_requests) =
             (endpoint.claim, endpoint.closer, endpoint.requests > 0);
         for lane in endpoint.lanes.drain(..) {
-            net.close(lane);
+            match error.status() {
+                Status::NotConnected | Status::Canceled => net.close(lane),
+                _ => net.abort(lane, &error),
+            }
             self.lanes.remove(lane);
         }
         if claim != Claim::Unclaimed {

@@ -115,6 +115,10 @@ impl Pairings {
             && count.unclaimed.remove(&pairing.ordinal)
         {
             count.next = count.next.max(pairing.ordinal.saturating_add(1));
+            // The count outlives the peer, and an emptied set would keep its node.
+            if count.unclaimed.is_empty() {
+                count.unclaimed = BTreeSet::new();
+            }
         }
     }
 }

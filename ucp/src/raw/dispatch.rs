@@ -73,7 +73,7 @@ impl State {
             wire::ATOMIC => self.on_atomic(net, id, lane, word, wire::split(payload)?.0)?,
             wire::SYNC => self.on_sync(net, id, lane, word, wire::split(payload)?.0),
             wire::SYNCED => self.on_synced(id, lane, word, wire::split(payload)?.0),
-            wire::FAULT => self.on_fault(id, wire::refusal(word as i64)),
+            wire::FAULT => self.on_fault(net, id, word, wire::refusal(wire::split(payload)?.0)),
             wire::WAKE => {}
             _ => return Err(wire::violation("an unknown kind of message")),
         }

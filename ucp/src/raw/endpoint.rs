@@ -16,6 +16,9 @@ use super::{Core, EndpointId, LaneId, RequestId, State};
 use crate::credit::{Account, Allowance};
 use crate::{Address, Counters, EndpointInfo, PathInfo};
 
+/// The most operations that wait on one endpoint for their turn.
+const MAX_QUEUED: usize = 1 << 18;
+
 /// The interest that this worker's user has in an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Claim {
@@ -260,6 +263,18 @@ impl State {
     #[inline]
     pub(super) fn endpoint(&self, id: EndpointId) -> Result<&Endpoint> {
         self.endpoints.get(id.0).ok_or_else(closed)
+    }
+
+    /// As [`open_endpoint`](Self::open_endpoint), for an operation that may have to queue.
+    pub(super) fn endpoint_with_room(&mut self, id: EndpointId) -> Result<&mut Endpoint> {
+        let most = if self.is_unbounded { usize::MAX } else { MAX_QUEUED };
+        let endpoint = self.open_endpoint(id)?;
+        if endpoint.messages.len() + endpoint.rma.queue.len() >= most {
+            let cause =
+                format!("{most} operations are waiting on this endpoint; let some complete first");
+            return Err(Error::new(Status::NoResource, cause));
+        }
+        Ok(endpoint)
     }
 
     /// An endpoint that the user may post on.

@@ -311,9 +311,21 @@ impl State {
         }
     }
 
-    pub(super) fn on_fault(&mut self, id: EndpointId, error: Error) {
-        if let Some(endpoint) = self.endpoints.get_mut(id.0) {
-            endpoint.rma.fault.get_or_insert(error);
+    /// A refusal is for the next flush to report. It also stops a put that is still being issued.
+    pub(super) fn on_fault(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        word: u64,
+        error: Error,
+    ) {
+        if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
+            owner.rma.fault.get_or_insert(error.clone());
+        }
+        if let Some((id, Request { stage: Stage::Accessing, .. })) =
+            self.requests.named_by(endpoint, word)
+        {
+            self.terminate(net, id, error);
         }
     }
 

@@ -124,6 +124,7 @@ struct State {
     /// Whether the last round of the transports found nothing.
     is_quiet: bool,
     activity: bool,
+    is_unbounded: bool,
     address: Address,
     context: Context,
 }
@@ -155,6 +156,7 @@ impl Core {
             has_room: false,
             is_quiet: true,
             activity: false,
+            is_unbounded: options.unbounded,
             context: context.clone(),
         };
         Ok(Self { net, state })

@@ -420,6 +420,10 @@ impl State {
                 Some(Control::new(wire::WITHDRAW, word, &request.word))
             }
             (Stage::Pushing, _) => Some(Control::reply(request.peer, error.status(), 0)),
+            // The transport drops the streamed fragments that it still has.
+            (Stage::Finishing, _) if request.may_stream => {
+                Some(Control::reply(request.peer, error.status(), 0))
+            }
             (Stage::Fetching | Stage::Fetched, _) => {
                 Some(Control::new(wire::PULL, request.peer, &wire::Pull::default()))
             }

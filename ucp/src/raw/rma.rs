@@ -187,7 +187,7 @@ impl Core {
         options
             .signal
             .map_or(Ok(()), |atomic| atomic.key.check_atomic(atomic.offset, atomic.width))?;
-        let counters = &mut state.open_endpoint(endpoint)?.counters;
+        let counters = &mut state.endpoint_with_room(endpoint)?.counters;
         *(if role == Role::Put { &mut counters.bytes_put } else { &mut counters.bytes_got }) +=
             len as u64;
         counters.atomics += u64::from(options.signal.is_some());

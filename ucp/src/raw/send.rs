@@ -116,7 +116,7 @@ impl Core {
         data: Data,
     ) -> Result<Posted> {
         let state = &mut self.state;
-        state.open_endpoint(endpoint)?;
+        state.endpoint_with_room(endpoint)?;
         let mut request = Request { word, ..Request::new(endpoint, role, Stage::Queued, data) };
         if !header.is_empty() {
             request.extra.insert(state.requests.new_extra()).header.extend_from_slice(header);

@@ -101,11 +101,13 @@ impl State {
         lane.refused = word;
         if flags & wire::ANSWERED != 0 {
             self.tell(net, endpoint, Control::reply(word, status, 0).on(id));
-        } else if !std::mem::replace(&mut lane.has_reported_fault, true) {
+        } else if !std::mem::replace(&mut lane.has_reported_fault, true)
+            || flags & wire::SIGNALLED != 0
+        {
             self.tell(
                 net,
                 endpoint,
-                Control::new(wire::FAULT, i64::from(status.code()) as u64, &()).on(id),
+                Control::new(wire::FAULT, word, &i64::from(status.code())).on(id),
             );
         }
     }

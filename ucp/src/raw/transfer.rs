@@ -34,6 +34,10 @@ pub(super) enum Way {
     Emulated,
 }
 
+fn flag(bit: u32, is_set: bool) -> u32 {
+    if is_set { bit } else { 0 }
+}
+
 impl State {
     /// How the transport itself can reach a request's key, if it can.
     pub(super) fn native_way(
@@ -317,13 +321,9 @@ impl State {
             self.extents.clear();
             self.extents.extend(extra.extents.walk(position..position + len));
         }
-        let flags = if extra.plan.wants_answer
-            || extra.atomic.is_some() && !extra.plan.paths.eq(&Paths::ORDERED)
-        {
-            wire::ANSWERED
-        } else {
-            0
-        } | if end >= STREAMING_STORES_FROM { wire::HUGE } else { 0 };
+        let flags = flag(wire::ANSWERED, extra.plan.wants_answer)
+            | flag(wire::SIGNALLED, extra.atomic.is_some())
+            | flag(wire::HUGE, end >= STREAMING_STORES_FROM);
         let vector = wire::Vector { region, position, count: self.extents.len() as u32, flags };
         self.mover.spans[..2].copy_from_slice(
             &[vector.as_bytes(), self.extents.as_bytes()].map(|bytes| unbound(bytes.into())),
@@ -402,8 +402,7 @@ impl State {
 
         let fetch = wants_answer && !is_signal;
         if !is_native {
-            let flags =
-                if wants_answer { wire::ANSWERED } else { 0 } | if fetch { wire::FETCH } else { 0 };
+            let flags = flag(wire::ANSWERED, wants_answer) | flag(wire::FETCH, fetch);
             let atomic = wire::Atomic {
                 region: key.id().to_bytes(),
                 offset,

@@ -11,6 +11,7 @@ use rucx_uct::{
 
 use super::Net;
 use crate::address::Entry;
+use crate::context::EVERY_DEVICE;
 use crate::{Address, Context};
 
 /// Longer messages wait for their receive, so that they are never copied a third time.
@@ -110,7 +111,14 @@ pub(super) struct Transports {
 impl Transports {
     pub(super) fn open(net: &mut Net, context: &Context) -> Result<Self> {
         let (mut open, mut unavailable) = (Vec::new(), Vec::new());
-        for resource in context.uct().domains().iter().flat_map(MemoryDomain::resources) {
+        let covering = |domain: &MemoryDomain| {
+            let all = domain.resources();
+            all.iter()
+                .find(|resource| resource.device == EVERY_DEVICE)
+                .cloned()
+                .map_or(all, |one| vec![one])
+        };
+        for resource in context.uct().domains().iter().flat_map(covering) {
             let name = resource.to_string();
             match context.allows(&resource).and_then(|()| Transport::open(net, context, resource)) {
                 Ok(transport) => open.push(transport),

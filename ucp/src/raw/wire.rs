@@ -43,7 +43,7 @@ pub(super) const ATOMIC: u8 = 15;
 pub(super) const SYNC: u8 = 16;
 /// The answer to [`SYNC`], with the same word.
 pub(super) const SYNCED: u8 = 17;
-/// The word is the status of a put or an atomic that was refused and has no request to answer.
+/// The status with which the operation that is the word was refused, if it waits for no answer.
 pub(super) const FAULT: u8 = 18;
 /// Nothing, but it ends the peer's sleep.
 pub(super) const WAKE: u8 = 19;
@@ -116,6 +116,8 @@ pub(super) const ANSWERED: u32 = 1;
 pub(super) const FETCH: u32 = 2;
 /// In `flags`: the put is so large that it should be stored past the cache.
 pub(super) const HUGE: u32 = 4;
+/// In `flags`: the put has a signal, which its initiator may be holding back until it hears.
+pub(super) const SIGNALLED: u32 = 8;
 
 /// Copies a structure out of the front of `payload`, where a peer could still change it.
 #[inline]

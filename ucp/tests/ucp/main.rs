@@ -1,0 +1,47 @@
+//! What ucp promises, written once and run over every transport.
+#![allow(unsafe_code, reason = "registering foreign memory is unsafe")]
+
+mod active;
+mod connections;
+mod costs;
+mod failure;
+mod flood;
+mod futures;
+mod harness;
+mod hosts;
+mod model;
+mod rma;
+mod streams;
+mod tags;
+mod threads;
+
+#[global_allocator]
+static ALLOCATOR: rucx_testkit::CountingAllocator = rucx_testkit::CountingAllocator;
+
+/// Makes a `#[test]` of each function for each transport. `connections:` leaves `self` out.
+macro_rules! on_every_transport {
+    (connections: $($test:ident),* $(,)?) => {
+        mod connected {
+            use super::*;
+            crate::on_every_transport!(@each [shm "shm" tcp "tcp" rc "rc" ud "ud"] [$($test)*]);
+        }
+    };
+    ($($test:ident),* $(,)?) => {
+        crate::on_every_transport!(@each [loopback "self" shm "shm" tcp "tcp" rc "rc" ud "ud"] [$($test)*]);
+    };
+    (@each [$($module:ident $name:literal)*] $tests:tt) => {
+        $(crate::on_every_transport!(@one $module $name $tests);)*
+    };
+    (@one $module:ident $name:literal [$($test:ident)*]) => {
+        mod $module {$(
+            #[test]
+            fn $test() {
+                if crate::harness::needs_rdma($name) {
+                    rucx_testkit::require_rdma!();
+                }
+                super::$test($name);
+            }
+        )*}
+    };
+}
+use on_every_transport;

@@ -1,0 +1,174 @@
+//! Shared workers, the progress thread, tokio, and sleeping.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::thread;
+use std::time::Duration;
+
+use rucx_testkit::{patience, pattern, rdma, watchdog};
+use rucx_ucp::*;
+
+use crate::harness::*;
+
+crate::on_every_transport!(
+    threads_share_a_worker,
+    a_progress_thread_serves_a_passive_target,
+    a_signal_wakes_a_sleeping_target,
+    tokio_drives_a_worker_and_sleeps_when_idle,
+);
+
+/// Two shared workers and an endpoint from each to the other.
+fn shared(case: &str) -> [Endpoint<Shared>; 2] {
+    let a = context(case, 0).shared_worker().unwrap();
+    if case == "self" {
+        let endpoint = a.connect(&a.address()).unwrap();
+        return [endpoint.clone(), endpoint];
+    }
+    let b = context(case, 1).shared_worker().unwrap();
+    [a.connect(&b.address()).unwrap(), b.connect(&a.address()).unwrap()]
+}
+
+/// Long enough for a waiter to have gone to sleep.
+fn doze() {
+    thread::sleep(Duration::from_millis(3));
+}
+
+fn threads_share_a_worker(case: &str) {
+    let [client, server] = &shared(case);
+    let lens = || (0..rdma::rounds(40, 4)).map(|round| [8, 3000, 0, 300_000][round % 4]);
+    thread::scope(|threads| {
+        for tag in [10, 20, 30] {
+            threads.spawn(move || {
+                let mut buffer = vec![0_u8; 300_000];
+                for _ in lens() {
+                    let len = server.recv(tag, &mut buffer).wait(patience()).unwrap().len;
+                    server.send(tag + 1, &buffer[..len]).wait(patience()).unwrap();
+                }
+            });
+            threads.spawn(move || {
+                for len in lens() {
+                    (len == 0).then(doze);
+                    client.send(tag, pattern::bytes(tag, len)).wait(patience()).unwrap();
+                    let echo = client
+                        .worker()
+                        .block_on(patience(), client.recv(tag + 1, vec![0_u8; len]))
+                        .unwrap();
+                    assert_eq!(echo.0.unwrap().len, len);
+                    pattern::check(&echo.1, tag);
+                }
+            });
+        }
+    });
+}
+
+fn a_progress_thread_serves_a_passive_target(case: &str) {
+    let [client, server] = shared(case);
+    let thread = server.worker().spawn_progress_thread().unwrap();
+    server.worker().set_handler(1, |message| {
+        assert!(!message.header().is_empty(), "the progress thread outlives this");
+        drop(message.endpoint().send(7, message.header().to_vec()).start());
+    });
+    let region = server.worker().context().expose(vec![0; large()], Access::ALL).unwrap();
+    doze();
+    client
+        .put(pattern::bytes(1, large()), &region.key(), 0)
+        .acknowledged()
+        .wait(patience())
+        .unwrap();
+    pattern::check(&contents(&region), 1);
+    if case != "self" {
+        client.send_message(1, b"", b"").wait(patience()).unwrap();
+    }
+    client.send_message(1, b"echo", b"").wait(patience()).unwrap();
+    assert_eq!(client.recv(7, &mut [0_u8; 4]).wait(patience()).unwrap().len, 4);
+
+    // What is posted while the thread sleeps is seen through by it.
+    doze();
+    drop(server.send(8, pattern::bytes(2, large())).start());
+    client.recv(8, vec![0_u8; large()]).wait(patience()).unwrap();
+    drop(thread);
+}
+
+fn a_signal_wakes_a_sleeping_target(case: &str) {
+    let [client, server] = shared(case);
+    let context = server.worker().context();
+    for region in [
+        context.expose(vec![0; 16], Access::ALL).unwrap(),
+        context.allocate(16, Access::ALL).unwrap(),
+    ] {
+        let (key, _watchdog) = (region.key(), watchdog());
+        thread::scope(|threads| {
+            threads.spawn(|| {
+                doze();
+                client
+                    .put(b"payload!", &key, 8)
+                    .signal(AtomicOp::Add(1), &key, 0)
+                    .wait(patience())
+                    .unwrap();
+            });
+            server
+                .worker()
+                .wait_until(Deadline::NEVER, || region.atomic_u64(0).unwrap().load(SeqCst) == 1)
+                .unwrap();
+            assert_eq!(&contents(&region)[8..], b"payload!");
+        });
+    }
+}
+
+fn tokio_drives_a_worker_and_sleeps_when_idle(case: &str) {
+    static POLLS: [AtomicUsize; 5] = [const { AtomicUsize::new(0) }; 5];
+    let polls =
+        &POLLS[["self", "shm", "tcp", "rc", "ud"].iter().position(|name| *name == case).unwrap()];
+    let ([client, server], _watchdog) = (shared(case), watchdog());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+    for endpoint in [&client, &server].into_iter().take(if case == "self" { 1 } else { 2 }) {
+        let mut driver = Box::pin(endpoint.worker().clone().drive());
+        runtime.spawn(std::future::poll_fn(move |context| {
+            polls.fetch_add(1, SeqCst);
+            driver.as_mut().poll(context)
+        }));
+    }
+    let echo = runtime.spawn(async move {
+        for _ in 0..3 {
+            let message = server.claim(1).await?;
+            let (_, bytes) = message.recv(vec![0_u8; message.info().len]).await;
+            server.send(2, bytes).await.0?;
+        }
+        server.flush().await
+    });
+    runtime.block_on(async {
+        for len in [large(), 8, 0] {
+            client.send(1, pattern::bytes(1, len)).await.0.unwrap();
+            pattern::check(&client.recv(2, vec![0_u8; len]).await.1, 1);
+            let before = polls.load(SeqCst);
+            tokio::task::spawn_blocking(|| thread::sleep(Duration::from_millis(50))).await.unwrap();
+            assert!(polls.load(SeqCst) - before < 50, "the driver spins");
+        }
+        echo.await.unwrap().unwrap();
+    });
+}
+
+#[test]
+fn a_store_through_a_mapping_and_a_signaller_wake_a_sleeper() {
+    let ([client, server], _watchdog) = (shared("shm"), watchdog());
+    let region = server.worker().context().allocate(8, Access::ALL).unwrap();
+    let mapping = client.map(&region.key()).wait(patience()).unwrap();
+    let (signaller, flag) = (server.worker().signaller(), AtomicBool::new(false));
+    thread::scope(|threads| {
+        let sleeper = threads.spawn(|| {
+            server
+                .worker()
+                .wait_until(Deadline::NEVER, || region.atomic_u64(0).unwrap().load(SeqCst) == 1)
+        });
+        doze();
+        mapping.atomic_u64(0).unwrap().store(1, SeqCst);
+        client.wake_peer().unwrap();
+        sleeper.join().unwrap().unwrap();
+
+        threads
+            .spawn(|| server.worker().wait_until(Deadline::NEVER, || flag.load(SeqCst)).unwrap());
+        doze();
+        flag.store(true, SeqCst);
+        signaller.signal();
+    });
+}
