@@ -131,9 +131,9 @@ impl Transports {
             let failure = unavailable
                 .iter()
                 .map(|(_, error)| error.status())
-                .find(|&status| status != Status::NoDevice);
+                .find(|&status| status == Status::ExceedsLimit);
             return Err(explain(
-                failure.unwrap_or(Status::NoDevice),
+                failure.unwrap_or(Status::Unreachable),
                 "no transport can be used",
                 &unavailable,
             ));

@@ -1,8 +1,10 @@
 //! Two workers in one thread, and a worker in a child process.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rucx_testkit::{Child, Process, Server, Value, patience, rdma};
 use rucx_ucp::device::{Device, FaultingDevice};
 use rucx_ucp::*;
@@ -135,6 +137,20 @@ impl Pair {
     }
 }
 
+/// Drives `worker`, and sleeps on its descriptor, until `fd` has something to read.
+fn progress_until_readable(worker: &Worker, fd: BorrowedFd<'_>) {
+    loop {
+        let may_sleep = worker.progress() == 0 && worker.arm().unwrap();
+        let timeout = if may_sleep { patience() } else { Duration::ZERO };
+        let mut fds = [fd, worker.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let ready = poll(&mut fds, PollTimeout::try_from(timeout).unwrap());
+        assert!(ready != Ok(0) || !may_sleep, "the other process has gone quiet");
+        if fds[0].any() == Some(true) {
+            return;
+        }
+    }
+}
+
 /// What a child process has.
 pub(crate) struct Side {
     pub(crate) worker: Worker,
@@ -162,8 +178,11 @@ impl Far {
             let endpoint = worker.connect(&address.parse().unwrap()).unwrap();
             let mut side = Side { worker, endpoint, regions: Vec::new(), receives: Vec::new() };
             let mut server = Server::new(parent);
-            while server.serve(&mut side) {
-                let _ = side.worker.wait_until(Duration::from_millis(2), || false);
+            loop {
+                progress_until_readable(&side.worker, server.as_fd());
+                if !server.serve(&mut side) {
+                    return;
+                }
             }
         });
         let worker = context(case, 0).worker().unwrap();
@@ -181,7 +200,7 @@ impl Far {
         action: impl Fn(&mut Side, A) -> R + Copy,
     ) -> R {
         self.child.start_call(argument, action);
-        drive(&[&self.worker], || self.child.is_ready());
+        progress_until_readable(&self.worker, self.child.as_fd());
         self.child.recv()
     }
 

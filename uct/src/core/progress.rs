@@ -120,11 +120,11 @@ impl Core {
         count.max(1)
     }
 
-    /// Ends this call of `progress` after the current message and the events that are queued. Later
-    /// messages stay with their transports.
+    /// Takes no more messages from the current one's interface in this call of `progress`. They stay
+    /// with their transport, and other interfaces still get their turn.
     #[inline]
     pub fn pause(&mut self) {
-        (self.round.ready, self.round.budget) = (0, ROUND_BUDGET);
+        self.round.budget = 0;
     }
 
     /// The resident payload of the message that is being delivered. It may lie in memory that the

@@ -11,7 +11,7 @@ use crate::memory::Registry;
 use crate::{
     Access, AtomicOp, AtomicOps, Capabilities, Context, Directions, DomainAttributes, DomainFlags,
     EndpointId, Event, Handoff, InterfaceAttributes, Limits, MemoryKind, Posted, RegionSlice,
-    RemoteKey, Resource, Span, SpanMut, Width,
+    RemoteKey, Resource, Signaller, Span, SpanMut, Width,
 };
 
 const MAX_MESSAGE: usize = 64 << 10;
@@ -26,6 +26,9 @@ pub(crate) struct Loopback {
     filling: Batch,
     draining: Batch,
     blocked: Vec<EndpointId>,
+    /// While armed, a message from another thread or task must end the sleep.
+    armed: bool,
+    worker: Signaller,
 }
 
 #[derive(Default)]
@@ -76,6 +79,8 @@ impl Domain for LoopbackDomain {
             filling: Batch::default(),
             draining: Batch::default(),
             blocked: Vec::new(),
+            armed: false,
+            worker: setup.worker.clone(),
         };
         Ok(Opened { backend: Backend::Loopback(Box::new(transport)), attributes, wireup: None })
     }
@@ -89,6 +94,9 @@ impl Loopback {
     }
 
     fn reserve(&mut self, endpoint: EndpointId, len: usize) -> Result<()> {
+        if std::mem::take(&mut self.armed) {
+            self.worker.signal();
+        }
         if self.filling.items.len() < MAX_QUEUED_MESSAGES
             && self.filling.payloads.len() + len <= MAX_QUEUED_BYTES
         {
@@ -151,7 +159,12 @@ impl Transport for Loopback {
     }
 
     fn arm(&mut self, _: &mut Events) -> Result<bool> {
-        Ok(self.filling.items.is_empty() && self.draining.items.is_empty())
+        self.armed = self.filling.items.is_empty() && self.draining.items.is_empty();
+        Ok(self.armed)
+    }
+
+    fn disarm(&mut self) {
+        self.armed = false;
     }
 
     fn am_bcopy(
