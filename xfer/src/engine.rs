@@ -1,0 +1,248 @@
+//! The engine's public face.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::net::ToSocketAddrs;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rucx_ucp::{Buffer, Deadline, Error, MemoryKind, Region, Result, Status};
+
+use crate::hub::{Hub, ProgressThread};
+use crate::memory::{Listing, Registration, Source};
+use crate::plan::{Direction, Plan};
+use crate::state::{Order, State, Work};
+use crate::wire::check_name;
+use crate::{
+    Completion, Connection, EngineOptions, Memory, MemoryOptions, Notification, Piece,
+    RemoteMemory, Request, Statistics, Storage, Transfer,
+};
+
+/// One end of transfers. A thread of its own serves its peers, and sleeps when idle.
+///
+/// Clones refer to the same engine, and any thread may use them. Dropping the last one cancels
+/// what is in progress, and closes the port and every connection.
+#[derive(Clone)]
+pub struct Engine {
+    pub(crate) hub: Arc<Hub>,
+    _thread: Arc<ProgressThread>,
+}
+
+impl Engine {
+    /// An engine that listens on `name`, such as `node7:16000`, with the default options.
+    pub fn new(name: &str) -> Result<Self> {
+        Self::with_options(name, &EngineOptions::new())
+    }
+
+    /// An engine that listens on `name`, and on no other address. Port 0 picks a free one.
+    pub fn with_options(name: &str, options: &EngineOptions) -> Result<Self> {
+        let name = name.trim();
+        check_name("an engine", name)?;
+        let unusable = |why: String| {
+            Error::new(
+                Status::InvalidAddr,
+                format!("an engine is named host:port, and {name:?} {why}"),
+            )
+        };
+        let (host, _) = name.rsplit_once(':').ok_or_else(|| unusable("has no port".into()))?;
+        let mut addresses = name
+            .to_socket_addrs()
+            .map_err(|error| unusable(format!("cannot be resolved: {error}")))?;
+        let address = addresses.next().ok_or_else(|| unusable("has no address".into()))?;
+        let hub = Hub::new(State::new(host, address, options)?, options.timeout);
+        Ok(Self { _thread: Arc::new(ProgressThread::start(hub.clone())?), hub })
+    }
+
+    /// The name by which peers connect to it, with the port that it got.
+    pub fn name(&self) -> &str {
+        &self.hub.name
+    }
+
+    /// Allocates zeroed memory to [register](Self::register). A peer on this host maps it, so a
+    /// transfer is one copy that needs nothing of this engine.
+    pub fn allocate(&self, len: usize) -> Result<Buffer> {
+        self.hub.context.uct().allocate(len)
+    }
+
+    /// Registers a `Vec<u8>`, an allocation or a device buffer, at any time. Connected peers
+    /// hear of it at once.
+    pub fn register(&self, storage: impl Into<Storage>, options: MemoryOptions) -> Result<Memory> {
+        match storage.into() {
+            Storage::Host(buffer) => {
+                self.list(self.hub.context.expose(buffer, options.access)?, Source::Host, options)
+            }
+            Storage::Device(mut buffer) => {
+                let memory = buffer.span_mut();
+                let (start, len, kind) = (memory.as_mut_ptr(), memory.len(), memory.kind());
+                // SAFETY: the registration owns the buffer, frees it after the region, and lends no slice.
+                let region =
+                    unsafe { self.hub.context.register(start, len, kind, options.access) }?;
+                self.list(region, Source::Device(buffer), options)
+            }
+            Storage::Foreign => Err(Error::new(
+                Status::InvalidParam,
+                "foreign memory is registered with `register_raw`",
+            )),
+        }
+    }
+
+    /// Registers memory that something else owns, such as a tensor.
+    ///
+    /// # Safety
+    ///
+    /// The range must be writable memory of that kind, with no Rust reference to it, until
+    /// [`Memory::deregister`] succeeds, or the `Memory` is dropped and its transfers are over.
+    pub unsafe fn register_raw(
+        &self,
+        start: *mut u8,
+        len: usize,
+        kind: MemoryKind,
+        options: MemoryOptions,
+    ) -> Result<Memory> {
+        // SAFETY: the caller's promise covers the life of the region.
+        self.list(
+            unsafe { self.hub.context.register(start, len, kind, options.access) }?,
+            Source::Foreign,
+            options,
+        )
+    }
+
+    /// Connects to the engine with this name, which need not be up yet. It does nothing if connected.
+    ///
+    /// A connection carries this engine's transfers and notifications. For the peer's own, the peer
+    /// connects too, before, after or at the same moment.
+    pub fn connect(&self, peer: &str, timeout: Duration) -> Result<()> {
+        self.start_connect(peer, timeout)?.wait()
+    }
+
+    /// Like [`connect`](Self::connect), without waiting.
+    pub fn start_connect(&self, peer: &str, timeout: Duration) -> Result<Request> {
+        self.order(peer, Work::Connect, timeout)
+    }
+
+    /// Lets the transfers with a peer finish, and disconnects. At the timeout it does so by force.
+    pub fn disconnect(&self, peer: &str, timeout: Duration) -> Result<()> {
+        self.start_disconnect(peer, timeout)?.wait()
+    }
+
+    /// Like [`disconnect`](Self::disconnect), without waiting.
+    pub fn start_disconnect(&self, peer: &str, timeout: Duration) -> Result<Request> {
+        self.order(peer, Work::Disconnect, timeout)
+    }
+
+    /// The state of the connection to a peer.
+    pub fn connection(&self, peer: &str) -> Connection {
+        self.hub.look(|state| state.connection(peer))
+    }
+
+    /// Every peer that this engine has been asked to connect to, with its state.
+    pub fn connections(&self) -> Vec<(String, Connection)> {
+        self.hub.look(|state| state.connections())
+    }
+
+    /// What this engine has done with a peer that it has been asked to connect to.
+    pub fn statistics(&self, peer: &str) -> Option<Statistics> {
+        self.hub.look(|state| state.statistics(peer))
+    }
+
+    /// All that a connected peer has registered with any right, in the order of registration.
+    pub fn remote_memories(&self, peer: &str) -> Result<Vec<RemoteMemory>> {
+        self.hub.look(|state| Ok(state.directory(peer)?.all().cloned().collect()))
+    }
+
+    /// A connected peer's memory with this name. Waits until the peer has registered it.
+    pub fn find_memory(
+        &self,
+        peer: &str,
+        name: &str,
+        deadline: impl Into<Deadline>,
+    ) -> Result<RemoteMemory> {
+        let found = self.hub.wait(deadline.into(), |state| {
+            state.directory(peer).map(|list| list.named(name).cloned()).transpose()
+        });
+        found.unwrap_or_else(|| {
+            Err(Error::new(
+                Status::TimedOut,
+                format!("{peer} has registered no memory named {name:?}"),
+            ))
+        })
+    }
+
+    /// Reads each piece from the peer into local memory.
+    pub fn read<'a, 'b>(
+        &'a self,
+        peer: &'a str,
+        pieces: impl IntoIterator<Item = Piece<'b>>,
+    ) -> Transfer<'a> {
+        self.transfer(peer, Direction::Read, pieces.into_iter())
+    }
+
+    /// Writes each piece from local memory to the peer.
+    pub fn write<'a, 'b>(
+        &'a self,
+        peer: &'a str,
+        pieces: impl IntoIterator<Item = Piece<'b>>,
+    ) -> Transfer<'a> {
+        self.transfer(peer, Direction::Write, pieces.into_iter())
+    }
+
+    /// A notification alone. Such ones arrive in the order in which they were started. It completes
+    /// once the peer has queued it, and fails with [`Status::ExceedsLimit`] if that queue is full.
+    pub fn notify<'a>(&'a self, peer: &'a str, bytes: impl Into<Vec<u8>>) -> Transfer<'a> {
+        Transfer::new(self, peer, None).notify(bytes)
+    }
+
+    /// Completes once every earlier transfer on this connection is over, and no write of a cancelled
+    /// or timed-out one can still land. Its [notification](Transfer::notify) tells the peer so.
+    pub fn fence<'a>(&'a self, peer: &'a str) -> Transfer<'a> {
+        let mut fence = Transfer::new(self, peer, None);
+        fence.is_fence = true;
+        fence
+    }
+
+    /// The notifications that have arrived, oldest first.
+    pub fn take_notifications(&self) -> Vec<Notification> {
+        self.hub.look(|state| state.notifications.drain(..).collect())
+    }
+
+    /// The oldest notification, as soon as there is one.
+    pub fn wait_notification(&self, deadline: impl Into<Deadline>) -> Result<Notification> {
+        let found = self.hub.wait(deadline.into(), |state| state.notifications.pop_front());
+        found.ok_or_else(|| Error::new(Status::TimedOut, "no notification arrived"))
+    }
+
+    /// The [tagged](Transfer::tag) transfers that have ended. Until it is taken, each counts as outstanding.
+    pub fn take_completions(&self) -> Vec<Completion> {
+        self.hub.look(State::take_completions)
+    }
+
+    fn transfer<'a, 'b>(
+        &'a self,
+        peer: &'a str,
+        direction: Direction,
+        pieces: impl Iterator<Item = Piece<'b>>,
+    ) -> Transfer<'a> {
+        Transfer::new(self, peer, Some(Plan::new(self.hub.id, peer, direction, pieces)))
+    }
+
+    fn order(&self, peer: &str, work: Work, timeout: Duration) -> Result<Request> {
+        check_name("a peer", peer)?;
+        let request = self.hub.submit(Order::new(peer, work, timeout, None))?;
+        // Takes the order on now, so that `connection` shows it.
+        self.hub.change(|_| ());
+        Ok(request)
+    }
+
+    fn list(&self, region: Region, source: Source, options: MemoryOptions) -> Result<Memory> {
+        let registration = Registration { region, source, engine: self.hub.id };
+        options.name.as_deref().map_or(Ok(()), |name| check_name("memory", name))?;
+        let id = self.hub.change(|state| state.publish(options.name, registration.region.key()))?;
+        Ok(Memory::new(registration, Listing { hub: Arc::downgrade(&self.hub), id }))
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Engine").field(&self.name()).finish()
+    }
+}

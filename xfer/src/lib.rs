@@ -1,0 +1,52 @@
+//! A transfer engine: moves thousands of cache blocks at a time between processes that come and go.
+//!
+//! An [`Engine`] is named `host:port`. It [registers](Engine::register) memory, which its peers
+//! then read and write with no help from the program. There is no metadata server.
+//!
+//! ```
+//! use std::time::Duration;
+//! use rucx_xfer::{Engine, MemoryOptions, Piece};
+//!
+//! let (prefill, decode) = (Engine::new("127.0.0.1:0")?, Engine::new("127.0.0.1:0")?);
+//! let cache = prefill.register((0..=255).collect::<Vec<u8>>(), MemoryOptions::named("cache"))?;
+//! let rows = decode.register(vec![0; 4], MemoryOptions::private())?;
+//!
+//! let (peer, timeout) = (prefill.name(), Duration::from_secs(10));
+//! decode.connect(peer, timeout)?;
+//! let remote = decode.find_memory(peer, "cache", timeout)?;
+//! let pieces = [Piece::new(rows.at(0), remote.at(200), 2), Piece::new(rows.at(2), remote.at(10), 2)];
+//! decode.read(peer, pieces).notify("done").run()?;
+//!
+//! assert_eq!(rows.to_vec()?, [200, 201, 10, 11]);
+//! assert_eq!(prefill.wait_notification(timeout)?.bytes, b"done");
+//! # drop(cache);
+//! # Ok::<(), rucx_xfer::Error>(())
+//! ```
+//!
+//! Without `RUCX_SECRET`, anyone who can reach an engine's port can read and write all that it has
+//! registered, as far as each registration's rights allow. Traffic is never encrypted.
+
+mod engine;
+mod hub;
+mod memory;
+mod options;
+mod peer;
+mod plan;
+mod prepared;
+mod request;
+mod state;
+mod transfer;
+mod wire;
+
+pub use rucx_ucp::{
+    Access, Buffer, Config, Deadline, Error, Failed, MemoryKind, Result, Status, device,
+};
+
+pub use self::engine::Engine;
+pub use self::memory::{Local, Memory, Remote, RemoteMemory, Storage};
+pub use self::options::{EngineOptions, MemoryOptions, Protocol};
+pub use self::peer::{Connection, Notification, Statistics};
+pub use self::plan::Piece;
+pub use self::prepared::Prepared;
+pub use self::request::{Completion, Progress, Request};
+pub use self::transfer::Transfer;

@@ -1,0 +1,272 @@
+//! Registered memory, here and at a peer, and places in it.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
+
+use rucx_ucp::device::DeviceBuffer;
+use rucx_ucp::{
+    Access, Buffer, EndpointId, Error, Failed, MemoryKind, Region, RemoteKey, Result, Span,
+    SpanMut, Status,
+};
+
+use crate::hub::Hub;
+
+/// Memory that an engine owns while it is registered.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Storage {
+    /// A `Vec<u8>`, or an engine's [allocation](crate::Engine::allocate).
+    Host(Buffer),
+    /// Memory on an accelerator.
+    Device(DeviceBuffer),
+    /// What deregistering [foreign memory](crate::Engine::register_raw) hands back.
+    Foreign,
+}
+
+/// Registered memory of this engine. Peers may change it at any time, so it offers copies, and no slice.
+///
+/// Dropping it deregisters it once its transfers are over.
+#[derive(Debug)]
+pub struct Memory {
+    pub(crate) registration: Arc<Registration>,
+    _listing: Listing,
+}
+
+#[derive(Debug)]
+pub(crate) struct Registration {
+    // Declared first: peers are shut out before the device's memory is freed.
+    pub(crate) region: Region,
+    pub(crate) source: Source,
+    pub(crate) engine: u64,
+}
+
+/// Where a region's memory came from.
+#[derive(Debug)]
+pub(crate) enum Source {
+    Host,
+    Device(DeviceBuffer),
+    Foreign,
+}
+
+/// The memory's entry in its engine's list, which peers are told of. Dropping it withdraws that.
+#[derive(Debug)]
+pub(crate) struct Listing {
+    pub(crate) hub: Weak<Hub>,
+    pub(crate) id: u64,
+}
+
+/// A place in [`Memory`].
+#[derive(Clone, Copy, Debug)]
+pub struct Local<'a> {
+    pub(crate) memory: &'a Arc<Registration>,
+    pub(crate) offset: usize,
+}
+
+/// Registered memory of a peer. It is valid for one connection, so a restarted peer never gets
+/// what was meant for its predecessor. Clones are cheap.
+#[derive(Clone, Debug)]
+pub struct RemoteMemory(pub(crate) Arc<Published>);
+
+#[derive(Debug)]
+pub(crate) struct Published {
+    pub(crate) key: RemoteKey,
+    pub(crate) name: Option<String>,
+    pub(crate) peer: Arc<str>,
+    pub(crate) engine: u64,
+    pub(crate) connection: EndpointId,
+    pub(crate) is_withdrawn: AtomicBool,
+}
+
+/// A place in [`RemoteMemory`].
+#[derive(Clone, Copy, Debug)]
+pub struct Remote<'a> {
+    pub(crate) memory: &'a RemoteMemory,
+    pub(crate) offset: u64,
+}
+
+impl From<Vec<u8>> for Storage {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::Host(bytes.into())
+    }
+}
+
+impl From<Buffer> for Storage {
+    fn from(buffer: Buffer) -> Self {
+        Self::Host(buffer)
+    }
+}
+
+impl From<DeviceBuffer> for Storage {
+    fn from(buffer: DeviceBuffer) -> Self {
+        Self::Device(buffer)
+    }
+}
+
+impl Memory {
+    pub(crate) fn new(registration: Registration, listing: Listing) -> Self {
+        Self { registration: Arc::new(registration), _listing: listing }
+    }
+
+    /// The place `offset` bytes in. It is checked when a transfer uses it.
+    #[inline]
+    pub fn at(&self, offset: usize) -> Local<'_> {
+        Local { memory: &self.registration, offset }
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.span().len()
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.span().is_empty()
+    }
+
+    /// Where it lives.
+    pub fn kind(&self) -> MemoryKind {
+        self.span().kind()
+    }
+
+    /// The first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.registration.region.as_ptr()
+    }
+
+    /// Fills `destination` from `offset` on. For host memory.
+    pub fn read(&self, offset: usize, destination: &mut [u8]) -> Result<()> {
+        self.registration.region.read(offset, destination)
+    }
+
+    /// Stores `source` at `offset`. For host memory.
+    pub fn write(&self, offset: usize, source: &[u8]) -> Result<()> {
+        self.registration.region.write(offset, source)
+    }
+
+    /// A copy of all of it. For host memory, and a registered [`DeviceBuffer`].
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        if let Source::Device(buffer) = &self.registration.source {
+            return buffer.to_vec();
+        }
+        let mut bytes = vec![0; self.len()];
+        SpanMut::from(&mut bytes).copy_from(self.span())?;
+        Ok(bytes)
+    }
+
+    /// Shuts every peer out, and hands the memory back. Once this returns, no peer touches it.
+    ///
+    /// Fails with [`Status::Busy`], changing nothing, while one of this engine's own transfers uses it.
+    pub fn deregister(self) -> Result<Storage, Failed<Self>> {
+        let busy = |memory| {
+            Failed::new(
+                Error::new(
+                    Status::Busy,
+                    "a transfer is using the memory: wait for it, or cancel it",
+                ),
+                memory,
+            )
+        };
+        let Self { registration, _listing } = self;
+        let Registration { region, source, engine } = match Arc::try_unwrap(registration) {
+            Ok(registration) => registration,
+            Err(registration) => return Err(busy(Self { registration, _listing })),
+        };
+        match (region.revoke(), source) {
+            (Ok(buffer), Source::Host) => Ok(Storage::Host(buffer)),
+            (Ok(_), Source::Device(buffer)) => Ok(Storage::Device(buffer)),
+            (Ok(_), Source::Foreign) => Ok(Storage::Foreign),
+            (Err(failed), source) => Err(busy(Self::new(
+                Registration { region: failed.into_parts().1, source, engine },
+                _listing,
+            ))),
+        }
+    }
+
+    fn span(&self) -> Span<'_> {
+        self.registration.region.span()
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        if let Some(hub) = self.hub.upgrade() {
+            hub.change_if_running(|state| state.withdraw(self.id));
+        }
+    }
+}
+
+impl<'a> Local<'a> {
+    /// `count` blocks of `len` bytes from here on, `stride` apart: a list to [prepare](crate::Engine::prepare).
+    pub fn blocks(
+        self,
+        len: usize,
+        stride: usize,
+        count: usize,
+    ) -> impl Iterator<Item = (Self, usize)> + use<'a> {
+        (0..count).map(move |index| {
+            (Self { offset: self.offset.saturating_add(index.saturating_mul(stride)), ..self }, len)
+        })
+    }
+}
+
+impl RemoteMemory {
+    /// The place `offset` bytes in. It is checked when a transfer uses it.
+    #[inline]
+    pub fn at(&self, offset: u64) -> Remote<'_> {
+        Remote { memory: self, offset }
+    }
+
+    /// The place that has this address in the peer's process.
+    pub fn at_address(&self, address: u64) -> Result<Remote<'_>> {
+        let offset = address.checked_sub(self.address()).filter(|&offset| offset <= self.len());
+        offset.map(|offset| self.at(offset)).ok_or_else(|| {
+            let cause =
+                format!("{address:#x} is not in the {} bytes at {:#x}", self.len(), self.address());
+            Error::new(Status::OutOfRange, cause)
+        })
+    }
+
+    /// The name that it was registered under.
+    pub fn name(&self) -> Option<&str> {
+        self.0.name.as_deref()
+    }
+
+    /// Where it starts in the peer's process.
+    pub fn address(&self) -> u64 {
+        self.0.key.address()
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> u64 {
+        self.0.key.len()
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.0.key.is_empty()
+    }
+
+    /// Where it lives.
+    pub fn kind(&self) -> MemoryKind {
+        self.0.key.kind()
+    }
+
+    /// What this engine may do to it.
+    pub fn access(&self) -> Access {
+        self.0.key.access()
+    }
+}
+
+impl<'a> Remote<'a> {
+    /// `count` blocks of `len` bytes from here on, `stride` apart: a list to [prepare](crate::Engine::prepare).
+    pub fn blocks(
+        self,
+        len: usize,
+        stride: u64,
+        count: usize,
+    ) -> impl Iterator<Item = (Self, usize)> + use<'a> {
+        (0..count as u64).map(move |index| {
+            (Self { offset: self.offset.saturating_add(index.saturating_mul(stride)), ..self }, len)
+        })
+    }
+}

@@ -1,0 +1,248 @@
+//! From a list of pieces to a few vectored accesses: checked, grouped by memory, neighbours merged.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rucx_ucp::raw::Data;
+use rucx_ucp::{Access, EndpointId, Error, Extent, MemoryKind, Result, Span, Status};
+use rustc_hash::FxHashMap;
+
+use crate::memory::{Published, Registration};
+use crate::{Local, Remote};
+
+/// The most pieces in a transfer.
+pub(crate) const MAX_PIECES: usize = 1 << 24;
+/// The most bytes in one access. It bounds how long a direct copy keeps the engine from all else,
+/// and is large enough for stores that bypass the cache.
+const CHUNK_BYTES: usize = 16 << 20;
+/// Likewise for ranges.
+const CHUNK_RANGES: usize = 16 << 10;
+
+/// `len` bytes to move between a local and a remote place.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece<'a> {
+    local: Local<'a>,
+    remote: Remote<'a>,
+    len: usize,
+}
+
+impl<'a> Piece<'a> {
+    /// A piece. It is checked when a transfer takes it.
+    #[inline]
+    pub fn new(local: Local<'a>, remote: Remote<'a>, len: usize) -> Self {
+        Self { local, remote, len }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Read,
+    Write,
+}
+
+/// One vectored access.
+#[derive(Debug)]
+pub(crate) struct Chunk {
+    pub(crate) remote: Arc<Published>,
+    pub(crate) extents: Vec<Extent>,
+    pub(crate) data: Data,
+}
+
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub(crate) direction: Direction,
+    /// The connection that the remote memory was found on, if there is a piece.
+    pub(crate) connection: Option<EndpointId>,
+    /// What has not been issued yet.
+    pub(crate) chunks: std::vec::IntoIter<Chunk>,
+    pub(crate) pieces: usize,
+    pub(crate) ranges: usize,
+    pub(crate) bytes: usize,
+    /// Keeps the memory of every chunk's data.
+    _memories: Vec<Arc<Registration>>,
+}
+
+/// A chunk that is being filled.
+struct Draft<'a> {
+    remote: &'a Arc<Published>,
+    extents: Vec<Extent>,
+    spans: Vec<Span<'a>>,
+    /// The memory and the range of the last span.
+    last: (*const Registration, usize, usize),
+    bytes: usize,
+}
+
+struct Planner<'a, 'p> {
+    engine: u64,
+    peer: &'p str,
+    rights: Access,
+    drafts: Vec<Draft<'a>>,
+    /// The draft that takes the pieces of each remote memory and kind of local memory.
+    open: FxHashMap<(*const Published, MemoryKind), usize>,
+    memories: FxHashMap<*const Registration, &'a Arc<Registration>>,
+    /// The memories of the last piece, and its draft. Most pieces have the same.
+    last: (*const Registration, *const Published, usize),
+    expected: usize,
+}
+
+impl Plan {
+    pub(crate) fn new<'a>(
+        engine: u64,
+        peer: &str,
+        direction: Direction,
+        pieces: impl Iterator<Item = Piece<'a>>,
+    ) -> Result<Self> {
+        let mut planner = Planner {
+            engine,
+            peer,
+            rights: if direction == Direction::Read { Access::READ } else { Access::WRITE },
+            drafts: Vec::new(),
+            open: FxHashMap::default(),
+            memories: FxHashMap::default(),
+            last: (std::ptr::null(), std::ptr::null(), 0),
+            expected: pieces.size_hint().0.min(CHUNK_RANGES),
+        };
+        let mut count = 0;
+        for piece in pieces {
+            if count == MAX_PIECES {
+                return Err(Error::new(
+                    Status::ExceedsLimit,
+                    format!("a transfer has at most {MAX_PIECES} pieces"),
+                ));
+            }
+            planner.add(piece).map_err(|error| error.context(format_args!("piece {count}")))?;
+            count += 1;
+        }
+        let Planner { drafts, memories, .. } = planner;
+        let connection = drafts.first().map(|draft| draft.remote.connection);
+        let ranges = drafts.iter().map(|draft| draft.extents.len()).sum();
+        let bytes = drafts.iter().map(|draft| draft.bytes).sum();
+        let chunks: Vec<_> = (drafts.into_iter().filter(|draft| draft.bytes > 0))
+            .map(|draft| Chunk {
+                remote: draft.remote.clone(),
+                extents: draft.extents,
+                data: Data::vectored(draft.spans),
+            })
+            .collect();
+        let _memories = memories.into_values().cloned().collect();
+        Ok(Self {
+            direction,
+            connection,
+            chunks: chunks.into_iter(),
+            pieces: count,
+            ranges,
+            bytes,
+            _memories,
+        })
+    }
+}
+
+impl<'a> Planner<'a, '_> {
+    #[inline]
+    fn add(&mut self, Piece { local, remote, len }: Piece<'a>) -> Result<()> {
+        let (memory, published) = (local.memory, &remote.memory.0);
+        if (Arc::as_ptr(memory), Arc::as_ptr(published)) != (self.last.0, self.last.1) {
+            self.switch_to(memory, published)?;
+        }
+        let whole = memory.region.span();
+        whole.slice(local.offset, len).map_err(|error| error.context("in the local memory"))?;
+        published
+            .key
+            .check(remote.offset, len, self.rights)
+            .map_err(|error| error.context("in the remote memory"))?;
+        let mut done = 0;
+        while done < len {
+            let draft = &mut self.drafts[self.last.2];
+            if draft.bytes == CHUNK_BYTES
+                || draft.extents.len().max(draft.spans.len()) == CHUNK_RANGES
+            {
+                self.start_draft(published, whole.kind());
+                continue;
+            }
+            let part = (len - done).min(CHUNK_BYTES - draft.bytes);
+            draft.push(
+                memory,
+                local.offset + done,
+                Extent { offset: remote.offset + done as u64, len: part },
+            )?;
+            done += part;
+        }
+        Ok(())
+    }
+
+    fn switch_to(
+        &mut self,
+        memory: &'a Arc<Registration>,
+        published: &'a Arc<Published>,
+    ) -> Result<()> {
+        check_owner(self.engine, self.peer, memory, published)?;
+        if self.drafts.first().is_some_and(|draft| draft.remote.connection != published.connection)
+        {
+            return Err(Error::new(
+                Status::InvalidAddr,
+                "its remote memory is of another connection than piece 0's",
+            ));
+        }
+        self.memories.insert(Arc::as_ptr(memory), memory);
+        (self.last.0, self.last.1) = (Arc::as_ptr(memory), Arc::as_ptr(published));
+        let kind = memory.region.span().kind();
+        match self.open.get(&(Arc::as_ptr(published), kind)) {
+            Some(&index) => self.last.2 = index,
+            None => self.start_draft(published, kind),
+        }
+        Ok(())
+    }
+
+    fn start_draft(&mut self, remote: &'a Arc<Published>, kind: MemoryKind) {
+        let room = std::mem::take(&mut self.expected);
+        self.last.2 = self.drafts.len();
+        self.open.insert((Arc::as_ptr(remote), kind), self.drafts.len());
+        let (extents, spans) = (Vec::with_capacity(room), Vec::with_capacity(room));
+        self.drafts.push(Draft {
+            remote,
+            extents,
+            spans,
+            last: (std::ptr::null(), 0, 0),
+            bytes: 0,
+        });
+    }
+}
+
+impl<'a> Draft<'a> {
+    /// Appends a range. Each side is merged with its neighbour on its own.
+    #[inline]
+    fn push(&mut self, memory: &'a Registration, offset: usize, extent: Extent) -> Result<()> {
+        self.bytes += extent.len;
+        match self.extents.last_mut() {
+            Some(last) if last.offset + last.len as u64 == extent.offset => last.len += extent.len,
+            _ => self.extents.push(extent),
+        }
+        let mut start = offset;
+        if std::ptr::eq(self.last.0, memory) && self.last.2 == offset {
+            start = self.last.1;
+            self.spans.pop();
+        }
+        self.last = (memory, start, offset + extent.len);
+        self.spans.push(memory.region.span().slice(start, offset + extent.len - start)?);
+        Ok(())
+    }
+}
+
+/// Checks that both memories belong to this engine's dealings with `peer`.
+fn check_owner(
+    engine: u64,
+    peer: &str,
+    memory: &Registration,
+    published: &Published,
+) -> Result<()> {
+    let (status, cause) = if memory.engine != engine || published.engine != engine {
+        (Status::InvalidParam, "its memory is another engine's".into())
+    } else if *published.peer != *peer {
+        (Status::InvalidParam, format!("its remote memory is at {}, not at {peer}", published.peer))
+    } else if published.is_withdrawn.load(Relaxed) {
+        (Status::InvalidAddr, format!("{peer} has deregistered its remote memory"))
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(status, cause))
+}

@@ -1,0 +1,114 @@
+//! The handle on something that an engine is doing, and the cell in which its outcome appears.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::task::{Context, Poll, Waker};
+
+use rucx_ucp::{Deadline, Error, Result, Status};
+
+use crate::hub::{Hub, lock};
+
+/// How far a [`Request`] has come. After any state but `Waiting`, the engine no longer touches the
+/// request's local memory.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Progress {
+    /// It goes on.
+    Waiting,
+    /// The bytes are in their destination, and the notification is queued at the peer.
+    Completed,
+    /// It failed. Any part of it may have taken effect.
+    Failed(Error),
+    /// Its time ran out. A write may still land, until a [fence](crate::Engine::fence).
+    TimedOut,
+    /// It was cancelled. A write may still land, until a [fence](crate::Engine::fence).
+    Cancelled,
+}
+
+/// The end of a [tagged](crate::Transfer::tag) transfer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The transfer's tag.
+    pub tag: u64,
+    /// How it ended.
+    pub result: Result<()>,
+}
+
+/// A transfer, a notification, or a request to connect or disconnect. Each has a deadline, and so ends.
+///
+/// Poll it, wait for it, cancel it, or await it on any executor. Dropping it lets it go on.
+pub struct Request {
+    hub: Weak<Hub>,
+    outcome: Arc<Outcome>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Outcome {
+    result: OnceLock<Result<()>>,
+    waker: Mutex<Option<Waker>>,
+    /// The job's id, once the engine has taken it on.
+    pub(crate) job: OnceLock<rucx_ucs::table::Id>,
+}
+
+impl Outcome {
+    /// Returns the waker to call once the engine is unlocked.
+    pub(crate) fn set(&self, result: Result<()>) -> Option<Waker> {
+        self.result.get_or_init(|| result);
+        lock(&self.waker).take()
+    }
+}
+
+impl Request {
+    pub(crate) fn new(hub: &Arc<Hub>, outcome: Arc<Outcome>) -> Self {
+        Self { hub: Arc::downgrade(hub), outcome }
+    }
+
+    /// Its state. Asking costs one load, and a final state can be read any number of times.
+    pub fn progress(&self) -> Progress {
+        match self.outcome.result.get() {
+            None => Progress::Waiting,
+            Some(Ok(())) => Progress::Completed,
+            Some(Err(error)) if error.status() == Status::TimedOut => Progress::TimedOut,
+            Some(Err(error)) if error.status() == Status::Canceled => Progress::Cancelled,
+            Some(Err(error)) => Progress::Failed(error.clone()),
+        }
+    }
+
+    /// Waits for its end, and meanwhile does the engine's work on this thread.
+    pub fn wait(&self) -> Result<()> {
+        if let Some(hub) = self.hub.upgrade() {
+            hub.wait(Deadline::NEVER, |_| self.outcome.result.get().map(drop));
+        }
+        // An engine that has gone ended all its requests first.
+        self.outcome.result.wait().clone()
+    }
+
+    /// Ends it now, with no help from the peer, and returns how it ended: with [`Status::Canceled`],
+    /// unless it was over already. On an RDMA adapter this costs the connection.
+    pub fn cancel(&self) -> Result<()> {
+        if let Some(hub) = self.hub.upgrade() {
+            hub.change_if_running(|state| {
+                self.outcome.job.get().into_iter().for_each(|&job| state.cancel(job))
+            });
+        }
+        self.outcome.result.wait().clone()
+    }
+}
+
+impl Future for Request {
+    type Output = Result<()>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let waker = context.waker().clone();
+        let _previous = lock(&self.outcome.waker).replace(waker);
+        self.outcome.result.get().map_or(Poll::Pending, |result| Poll::Ready(result.clone()))
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Request").field(&self.progress()).finish()
+    }
+}

@@ -1,0 +1,223 @@
+//! The connections that this engine makes. The requests for one peer run in order.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rucx_ucp::raw::Posted;
+use rucx_ucp::{ConnectOptions, EndpointId, Error, Result, Status};
+use rucx_ucs::table::Id;
+
+use super::directory::Directory;
+use super::{State, Work};
+use crate::{Connection, Statistics, wire};
+
+/// The dial gives up this much before its job does, so that its better reason is the one reported.
+const DIAL_MARGIN: Duration = Duration::from_millis(20);
+
+/// The most requests to connect and disconnect that may wait for one peer.
+const MAX_QUEUED: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Peer {
+    pub(super) link: Link,
+    /// The requests to connect and disconnect. Only the first may have begun.
+    queue: VecDeque<Id>,
+    /// The transfers in progress, by the order of their starting.
+    pub(super) transfers: BTreeMap<u64, Id>,
+    pub(super) started: u64,
+    pub(super) statistics: Statistics,
+}
+
+#[derive(Default)]
+pub(super) enum Link {
+    #[default]
+    None,
+    Failed(Error),
+    Dialling(EndpointId, Directory),
+    Up(EndpointId, Directory),
+    Closing,
+}
+
+impl Peer {
+    /// The endpoint on which a transfer may start.
+    pub(super) fn open_link(&self, name: &str) -> Result<(EndpointId, &Directory)> {
+        match &self.link {
+            Link::Up(endpoint, directory) => Ok((*endpoint, directory)),
+            Link::Failed(error) => Err(error.clone()),
+            _ => Err(not_connected(name)),
+        }
+    }
+}
+
+pub(super) fn not_connected(name: &str) -> Error {
+    Error::new(Status::NotConnected, format!("the engine is not connected to {name}"))
+}
+
+impl State {
+    pub(crate) fn connection(&self, name: &str) -> Connection {
+        let Some(peer) = self.peers.get(name) else { return Connection::NotConnected };
+        let latest = peer.queue.back().and_then(|&id| self.jobs.get(id)).map(|job| &job.order.work);
+        match (latest, &peer.link) {
+            (Some(Work::Connect), _) if peer.queue.len() > 1 => Connection::ConnectPending,
+            (Some(Work::Connect), _) => Connection::Connecting,
+            (Some(_), Link::Closing) if peer.queue.len() == 1 => Connection::Disconnecting,
+            (Some(_), _) => Connection::DisconnectPending,
+            (None, Link::Up(..)) => Connection::Connected,
+            (None, Link::Failed(error)) => Connection::Failed(error.clone()),
+            (None, _) => Connection::NotConnected,
+        }
+    }
+
+    pub(crate) fn connections(&self) -> Vec<(String, Connection)> {
+        self.peers.keys().map(|name| (name.to_string(), self.connection(name))).collect()
+    }
+
+    pub(crate) fn statistics(&self, name: &str) -> Option<Statistics> {
+        self.peers.get(name).map(|peer| peer.statistics)
+    }
+
+    pub(crate) fn directory(&self, name: &str) -> Result<&Directory> {
+        Ok(self.peers.get(name).ok_or_else(|| not_connected(name))?.open_link(name)?.1)
+    }
+
+    pub(super) fn queue_connection_job(&mut self, id: Id) {
+        let Some(name) = self.jobs.get(id).map(|job| Arc::<str>::from(&*job.order.peer)) else {
+            return;
+        };
+        // A peer that has just died must not pass for connected.
+        self.core.progress();
+        self.handle_events();
+        let queue = &mut self.peers.entry(name.clone()).or_default().queue;
+        if queue.len() == MAX_QUEUED {
+            let cause = format!(
+                "{MAX_QUEUED} requests to connect to or disconnect from {name} are waiting already"
+            );
+            return self.finish(id, Err(Error::new(Status::ExceedsLimit, cause)));
+        }
+        queue.push_back(id);
+        self.advance_connection(&name);
+    }
+
+    /// Whether a request to disconnect has been made, after which no transfer starts.
+    pub(super) fn is_leaving(&self, peer: &Peer) -> bool {
+        peer.queue
+            .iter()
+            .filter_map(|&id| self.jobs.get(id))
+            .any(|job| matches!(job.order.work, Work::Disconnect))
+    }
+
+    /// Takes the peer's first request as far as it can go now.
+    pub(super) fn advance_connection(&mut self, name: &str) {
+        let Some(peer) = self.peers.get_mut(name) else { return };
+        let Some((id, job)) = peer.queue.front().and_then(|&id| Some((id, self.jobs.get_mut(id)?)))
+        else {
+            return;
+        };
+        match (&job.order.work, &peer.link) {
+            (Work::Connect, Link::None | Link::Failed(_)) => {
+                let left = job.order.deadline.map_or(Duration::MAX, |deadline| {
+                    deadline.saturating_duration_since(Instant::now())
+                });
+                let timeout = left.saturating_sub(DIAL_MARGIN).max(left / 2);
+                let options = ConnectOptions::new()
+                    .retry(true)
+                    .timeout(timeout)
+                    .private_data(wire::greeting(&self.name));
+                match self.core.dial(name, &options) {
+                    Ok(endpoint) => {
+                        peer.link = Link::Dialling(endpoint, Directory::default());
+                        self.outbound.insert(endpoint, name.into());
+                    }
+                    Err(error) => {
+                        self.finish(id, Err(error.context(format_args!("connecting to {name}"))))
+                    }
+                }
+            }
+            (Work::Connect, Link::Up(..)) | (Work::Disconnect, Link::None | Link::Failed(_)) => {
+                self.finish(id, Ok(()))
+            }
+            (Work::Disconnect, &Link::Up(endpoint, _)) if peer.transfers.is_empty() => {
+                peer.link = Link::Closing;
+                self.outbound.remove(&endpoint);
+                match self.core.close(endpoint) {
+                    Ok(Posted::Pending(request)) => {
+                        job.requests.push((request, 0));
+                        self.core.watch(request, id.to_bits());
+                    }
+                    _ => self.finish(id, Ok(())),
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// The peer has listed its memory.
+    pub(super) fn on_ready(&mut self, name: &str) {
+        let Some(peer) = self.peers.get_mut(name) else { return };
+        peer.link = match std::mem::take(&mut peer.link) {
+            Link::Dialling(endpoint, directory) => {
+                peer.statistics.connections += 1;
+                peer.statistics.transport =
+                    self.core.endpoint_info(endpoint).ok().and_then(|info| info.transport);
+                Link::Up(endpoint, directory)
+            }
+            other => other,
+        };
+        self.advance_connection(name);
+    }
+
+    /// The connection has failed, or the peer has closed it.
+    pub(super) fn lose_connection(&mut self, name: &str, error: &Error) {
+        let Some(peer) = self.peers.get(name) else { return };
+        match (&peer.link, peer.queue.front()) {
+            (Link::Dialling(..), Some(&id)) => {
+                self.finish(id, Err(error.clone().context(format_args!("connecting to {name}"))))
+            }
+            _ => self.sever(
+                name,
+                Link::Failed(
+                    error.clone().context(format_args!("the connection to {name} has ended")),
+                ),
+            ),
+        }
+    }
+
+    pub(super) fn retire_connection_job(
+        &mut self,
+        name: &str,
+        id: Id,
+        work: &Work,
+        result: &Result<()>,
+    ) {
+        let Some(peer) = self.peers.get_mut(name) else { return };
+        let had_begun = peer.queue.front() == Some(&id);
+        peer.queue.retain(|&other| other != id);
+        match (work, result) {
+            _ if !had_begun => {}
+            (Work::Connect, Ok(())) => self.advance_connection(name),
+            (Work::Connect, Err(error)) => self.sever(name, Link::Failed(error.clone())),
+            _ => self.sever(name, Link::None),
+        }
+    }
+
+    /// Drops the connection by force, fails its transfers, and goes on to the next request.
+    fn sever(&mut self, name: &str, after: Link) {
+        let Some(peer) = self.peers.get_mut(name) else { return };
+        let error = match &after {
+            Link::Failed(error) => error.clone(),
+            _ => Error::new(Status::Canceled, format!("the engine disconnected from {name}")),
+        };
+        if let Link::Dialling(endpoint, _) | Link::Up(endpoint, _) =
+            std::mem::replace(&mut peer.link, after)
+        {
+            self.outbound.remove(&endpoint);
+            self.core.abort(endpoint);
+        }
+        for id in std::mem::take(&mut peer.transfers).into_values() {
+            self.finish(id, Err(error.clone()));
+        }
+        self.note_news();
+        self.advance_connection(name);
+    }
+}

@@ -1,0 +1,47 @@
+//! What a peer has registered, as its messages tell.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rucx_ucp::{Error, Result, Status};
+
+use super::serving::MAX_MEMORIES;
+use crate::RemoteMemory;
+use crate::memory::Published;
+
+#[derive(Default)]
+pub(crate) struct Directory {
+    memories: BTreeMap<u64, RemoteMemory>,
+    names: HashMap<String, u64>,
+}
+
+impl Directory {
+    pub(crate) fn all(&self) -> impl Iterator<Item = &RemoteMemory> {
+        self.memories.values()
+    }
+
+    pub(crate) fn named(&self, name: &str) -> Option<&RemoteMemory> {
+        self.memories.get(self.names.get(name)?)
+    }
+
+    pub(super) fn insert(&mut self, id: u64, published: Published) -> Result<()> {
+        if self.memories.len() == MAX_MEMORIES || self.memories.contains_key(&id) {
+            return Err(Error::new(
+                Status::IoError,
+                "the peer lists the same memory twice, or more than an engine can have",
+            ));
+        }
+        self.names.extend(published.name.clone().map(|name| (name, id)));
+        self.memories.insert(id, RemoteMemory(Arc::new(published)));
+        Ok(())
+    }
+
+    pub(super) fn remove(&mut self, id: u64) {
+        let Some(memory) = self.memories.remove(&id) else { return };
+        memory.0.is_withdrawn.store(true, Relaxed);
+        if let Some(name) = memory.name() {
+            self.names.remove(name);
+        }
+    }
+}

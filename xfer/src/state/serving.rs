@@ -1,0 +1,212 @@
+//! Messages between engines, and the serving side: callers, their notifications, and the list of memory.
+#![allow(unsafe_code)]
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use rucx_ucp::raw::{
+    ActiveHeader, ConnectionRequest, Data, MessageId, Posted, RequestId, SendMode,
+};
+use rucx_ucp::{Access, EndpointId, Error, RemoteKey, Result, Status};
+use rucx_ucs::table::Id;
+
+use super::State;
+use super::connections::Link;
+use crate::Notification;
+use crate::memory::Published;
+use crate::wire::{self, Message};
+
+/// The most registrations of an engine.
+pub(super) const MAX_MEMORIES: usize = 1 << 16;
+/// The most messages that wait for one caller to read them. Beyond that, it loses its connection.
+const MAX_UNSENT: usize = 4 * MAX_MEMORIES;
+
+pub(super) struct Caller {
+    name: Arc<str>,
+    unsent: usize,
+}
+
+/// This engine's registrations.
+#[derive(Default)]
+pub(super) struct Catalogue {
+    entries: BTreeMap<u64, (Option<String>, RemoteKey)>,
+    names: HashSet<String>,
+    last_id: u64,
+}
+
+impl Catalogue {
+    /// The message that lists an entry, unless it is private.
+    fn announcement(&self, id: u64) -> Option<Vec<u8>> {
+        let (name, key) =
+            self.entries.get(&id).filter(|entry| entry.1.access().intersects(Access::ALL))?;
+        Some(Message::Published { id, name: name.as_deref(), key: key.clone() }.to_bytes())
+    }
+}
+
+impl State {
+    pub(crate) fn publish(&mut self, name: Option<String>, key: RemoteKey) -> Result<u64> {
+        let catalogue = &mut self.catalogue;
+        if catalogue.entries.len() == MAX_MEMORIES {
+            return Err(Error::new(
+                Status::ExceedsLimit,
+                format!("an engine has at most {MAX_MEMORIES} registrations"),
+            ));
+        }
+        if let Some(name) = name.as_ref().filter(|&name| !catalogue.names.insert(name.clone())) {
+            return Err(Error::new(
+                Status::AlreadyExists,
+                format!("memory named {name:?} is registered already"),
+            ));
+        }
+        catalogue.last_id += 1;
+        let id = catalogue.last_id;
+        catalogue.entries.insert(id, (name, key));
+        if let Some(announcement) = catalogue.announcement(id) {
+            self.tell_callers(&announcement);
+        }
+        Ok(id)
+    }
+
+    pub(crate) fn withdraw(&mut self, id: u64) {
+        if self.catalogue.announcement(id).is_some() {
+            self.tell_callers(&Message::Withdrawn { id }.to_bytes());
+        }
+        if let Some((Some(name), _)) = self.catalogue.entries.remove(&id) {
+            self.catalogue.names.remove(&name);
+        }
+    }
+
+    pub(super) fn on_call(&mut self, request: ConnectionRequest) {
+        let name: Arc<str> = match wire::read_greeting(request.private_data()) {
+            Ok(name) => name.into(),
+            Err(error) => return request.reject(error.cause()),
+        };
+        let endpoint = match self.core.accept(request) {
+            Ok(endpoint) => endpoint,
+            Err(error) => return tracing::debug!(%name, %error, "cannot accept a caller"),
+        };
+        self.callers.insert(endpoint, Caller { name, unsent: 0 });
+        let mut list: Vec<_> = self
+            .catalogue
+            .entries
+            .keys()
+            .filter_map(|&id| self.catalogue.announcement(id))
+            .collect();
+        list.push(Message::Ready.to_bytes());
+        list.iter().for_each(|message| self.tell_caller(endpoint, message));
+    }
+
+    pub(super) fn on_message(&mut self, id: MessageId) {
+        let Ok(info) = self.core.message(id) else { return };
+        // SAFETY: the header is the worker's own copy, which stays until the message is released.
+        let bytes =
+            unsafe { std::slice::from_raw_parts(info.header.as_ptr(), info.header_len) }.to_vec();
+        self.core.release_message(id);
+        let handled = Message::parse(&bytes).and_then(|message| {
+            match self.outbound.get(&info.endpoint).cloned() {
+                Some(name) => self.on_answer(&name, info.endpoint, message),
+                None => self.on_request(info.endpoint, message),
+            }
+        });
+        if let Err(error) = handled {
+            tracing::debug!(%error, "dropping a connection");
+            self.on_disconnected(info.endpoint, &error);
+        }
+    }
+
+    /// A message from an engine that this one has called.
+    fn on_answer(
+        &mut self,
+        peer: &Arc<str>,
+        connection: EndpointId,
+        message: Message<'_>,
+    ) -> Result<()> {
+        self.note_news();
+        let Some(Link::Dialling(_, directory) | Link::Up(_, directory)) =
+            self.peers.get_mut(peer).map(|peer| &mut peer.link)
+        else {
+            return Ok(());
+        };
+        match message {
+            Message::Published { id, name, key } => {
+                let (name, peer, is_withdrawn) = (name.map(Into::into), peer.clone(), false.into());
+                directory.insert(
+                    id,
+                    Published { key, name, peer, engine: self.id, connection, is_withdrawn },
+                )?;
+            }
+            Message::Withdrawn { id } => directory.remove(id),
+            Message::Ready => self.on_ready(peer),
+            Message::Notified { job, queued } => {
+                self.on_notified(Id::from_bits(job), connection, queued)
+            }
+            Message::Notify { .. } => return Err(out_of_turn()),
+        }
+        Ok(())
+    }
+
+    /// A message from a caller.
+    fn on_request(&mut self, endpoint: EndpointId, message: Message<'_>) -> Result<()> {
+        let (Some(caller), Message::Notify { job, bytes }) = (self.callers.get(&endpoint), message)
+        else {
+            return Err(out_of_turn());
+        };
+        let queued = self.notifications.len() < self.max_notifications;
+        if queued {
+            self.notifications
+                .push_back(Notification { from: caller.name.to_string(), bytes: bytes.to_vec() });
+            if let Some(peer) = self.peers.get_mut(&caller.name) {
+                peer.statistics.notifications_received += 1;
+            }
+            self.note_news();
+        }
+        self.tell_caller(endpoint, &Message::Notified { job, queued }.to_bytes());
+        Ok(())
+    }
+
+    /// Sends a message, and returns its request if it has not left yet.
+    pub(super) fn send(
+        &mut self,
+        endpoint: EndpointId,
+        message: &[u8],
+    ) -> Result<Option<RequestId>> {
+        let header = ActiveHeader { id: 0, flags: 0, bytes: message };
+        // SAFETY: the header is copied, and there is no data.
+        match unsafe { self.core.am_send(endpoint, header, Data::empty(), SendMode::Auto) }? {
+            Posted::Done(outcome) => outcome.into_result().map(|_| None),
+            Posted::Pending(request) => Ok(Some(request)),
+        }
+    }
+
+    /// Says whether `request` was a message to a caller.
+    pub(super) fn note_sent(&mut self, request: RequestId) -> bool {
+        let Some(endpoint) = self.unsent.remove(&request) else { return false };
+        self.callers.get_mut(&endpoint).into_iter().for_each(|caller| caller.unsent -= 1);
+        true
+    }
+
+    fn tell_callers(&mut self, message: &[u8]) {
+        let endpoints: Vec<_> = self.callers.keys().copied().collect();
+        endpoints.into_iter().for_each(|endpoint| self.tell_caller(endpoint, message));
+    }
+
+    /// A send that fails needs no answer: the end of its connection is reported next.
+    fn tell_caller(&mut self, endpoint: EndpointId, message: &[u8]) {
+        let Ok(Some(request)) = self.send(endpoint, message) else { return };
+        self.core.watch(request, 0);
+        self.unsent.insert(request, endpoint);
+        let Some(caller) = self.callers.get_mut(&endpoint) else { return };
+        caller.unsent += 1;
+        if caller.unsent > MAX_UNSENT {
+            tracing::warn!(name = %caller.name, "dropping a caller that reads none of its messages");
+            self.on_disconnected(endpoint, &Status::ExceedsLimit.into());
+        }
+    }
+}
+
+fn out_of_turn() -> Error {
+    Error::new(
+        Status::IoError,
+        "the peer sent a message that only the other side of a connection sends",
+    )
+}

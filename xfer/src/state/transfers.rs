@@ -1,0 +1,197 @@
+//! A transfer's steps: its chunks, a few at a time; for a fence, a flush; then its notification.
+#![allow(unsafe_code)]
+
+use rucx_ucp::raw::{Place, Posted, PutOptions};
+use rucx_ucp::{EndpointId, Error, Result, Status};
+use rucx_ucs::table::Id;
+
+use super::connections::not_connected;
+use super::{State, Work};
+use crate::plan::{Chunk, Direction, Plan};
+use crate::wire::Message;
+
+/// What one transfer may have in flight. It keeps the link full, and lets other transfers in.
+const WINDOW_BYTES: usize = 32 << 20;
+const WINDOW_CHUNKS: usize = 128;
+/// What one transfer issues before the engine looks at anything else.
+const TURN_BYTES: usize = 1 << 20;
+
+enum Step {
+    Issued(usize),
+    /// Something else will make it runnable again.
+    Wait,
+    Done,
+}
+
+impl State {
+    pub(super) fn admit_transfer(&mut self, id: Id) {
+        match self.place_transfer(id) {
+            Ok(()) => self.runnable.push_back(id),
+            Err(error) => self.finish(id, Err(error)),
+        }
+    }
+
+    fn place_transfer(&mut self, id: Id) -> Result<()> {
+        let Some(job) = self.jobs.get(id) else { return Ok(()) };
+        let name = job.order.peer.as_str();
+        let peer = self
+            .peers
+            .get(name)
+            .filter(|peer| !self.is_leaving(peer))
+            .ok_or_else(|| not_connected(name))?;
+        let (endpoint, _) = peer.open_link(name)?;
+        if matches!(&job.order.work, Work::Transfer { plan: Some(plan), .. } if plan.connection.is_some_and(|old| old != endpoint))
+        {
+            let cause =
+                format!("the remote memory is of an earlier connection to {name}: find it again");
+            return Err(Error::new(Status::InvalidAddr, cause));
+        }
+        let Some(job) = self.jobs.get_mut(id) else { return Ok(()) };
+        let Some(peer) = self.peers.get_mut(job.order.peer.as_str()) else { return Ok(()) };
+        peer.started += 1;
+        peer.transfers.insert(peer.started, id);
+        job.place = Some((endpoint, peer.started));
+        Ok(())
+    }
+
+    pub(super) fn advance_transfer(&mut self, id: Id) {
+        let mut issued = 0;
+        while issued < TURN_BYTES {
+            match self.step(id) {
+                Ok(Step::Issued(bytes)) => issued += bytes,
+                Ok(Step::Wait) => return,
+                Ok(Step::Done) => return self.finish(id, Ok(())),
+                Err(error) => return self.finish(id, Err(error)),
+            }
+        }
+        self.runnable.push_back(id);
+    }
+
+    fn step(&mut self, id: Id) -> Result<Step> {
+        let Some(job) = self.jobs.get_mut(id).filter(|job| !job.awaits_answer) else {
+            return Ok(Step::Wait);
+        };
+        let (Some((endpoint, _)), Work::Transfer { plan, is_fence, notification }) =
+            (job.place, &mut job.order.work)
+        else {
+            return Ok(Step::Wait);
+        };
+        if job.requests.len() >= WINDOW_CHUNKS
+            || job.requests.iter().map(|request| request.1).sum::<usize>() >= WINDOW_BYTES
+        {
+            return Ok(Step::Wait);
+        }
+        if let Some(plan) = plan
+            && let Some(Chunk { remote, extents, data }) = plan.chunks.next()
+        {
+            let (bytes, key, place) = (data.len(), &remote.key, Place::Extents(&extents));
+            let acknowledged = PutOptions { acknowledged: true, signal: None };
+            // SAFETY: the data lies in regions, which are writable and free of references. The job's plan
+            // keeps them until `finish`, which first abandons every request that has not completed.
+            let posted = unsafe {
+                match plan.direction {
+                    Direction::Read => self.core.get(endpoint, data, key, place),
+                    Direction::Write => self.core.put(endpoint, data, key, place, acknowledged),
+                }
+            };
+            return self.track(id, posted?, bytes);
+        }
+        if !job.requests.is_empty() {
+            return Ok(Step::Wait);
+        }
+        if *is_fence {
+            let oldest = self
+                .peers
+                .get(job.order.peer.as_str())
+                .and_then(|peer| peer.transfers.values().next());
+            if oldest != Some(&id) {
+                return Ok(Step::Wait);
+            }
+            *is_fence = false;
+            let posted = self.core.flush(endpoint)?;
+            return self.track(id, posted, 0);
+        }
+        let Some(bytes) = notification.take() else { return Ok(Step::Done) };
+        job.awaits_answer = true;
+        if let Some(request) =
+            self.send(endpoint, &Message::Notify { job: id.to_bits(), bytes: &bytes }.to_bytes())?
+        {
+            return self.track(id, Posted::Pending(request), 0);
+        }
+        Ok(Step::Wait)
+    }
+
+    fn track(&mut self, id: Id, posted: Posted, bytes: usize) -> Result<Step> {
+        match posted {
+            Posted::Done(outcome) => drop(outcome.into_result()?),
+            Posted::Pending(request) => {
+                self.jobs
+                    .get_mut(id)
+                    .into_iter()
+                    .for_each(|job| job.requests.push((request, bytes)));
+                self.core.watch(request, id.to_bits());
+            }
+        }
+        Ok(Step::Issued(bytes))
+    }
+
+    /// The peer's answer to a notification.
+    pub(super) fn on_notified(&mut self, id: Id, connection: EndpointId, queued: bool) {
+        let waits = |job: &&mut super::Job| {
+            job.awaits_answer && job.place.is_some_and(|place| place.0 == connection)
+        };
+        let Some(job) = self.jobs.get_mut(id).filter(waits) else { return };
+        // The message has arrived, though its send may not know that yet.
+        job.requests.drain(..).for_each(|(request, _)| self.core.detach(request));
+        let result = match self.peers.get_mut(job.order.peer.as_str()).filter(|_| queued) {
+            Some(peer) => {
+                peer.statistics.notifications_sent += 1;
+                Ok(())
+            }
+            None => {
+                let cause = format!(
+                    "{} dropped the notification: its queue is full, and it must take some",
+                    job.order.peer
+                );
+                Err(Error::new(Status::ExceedsLimit, cause))
+            }
+        };
+        self.finish(id, result);
+    }
+
+    pub(super) fn retire_transfer(
+        &mut self,
+        name: &str,
+        place: Option<(EndpointId, u64)>,
+        plan: Option<Plan>,
+        succeeded: bool,
+    ) {
+        let Some(peer) = self.peers.get_mut(name) else { return };
+        let statistics = &mut peer.statistics;
+        match plan {
+            Some(plan) if succeeded => {
+                statistics.transfers += 1;
+                statistics.pieces += plan.pieces as u64;
+                statistics.ranges += plan.ranges as u64;
+                match plan.direction {
+                    Direction::Read => statistics.bytes_read += plan.bytes as u64,
+                    Direction::Write => statistics.bytes_written += plan.bytes as u64,
+                }
+            }
+            Some(_) => statistics.failed_transfers += 1,
+            None => {}
+        }
+        if place.and_then(|(_, number)| peer.transfers.remove(&number)).is_none() {
+            return;
+        }
+        match peer.transfers.values().next() {
+            Some(&oldest) => {
+                let is_fence = self.jobs.get(oldest).is_some_and(|job| {
+                    matches!(job.order.work, Work::Transfer { is_fence: true, .. })
+                });
+                self.runnable.extend(is_fence.then_some(oldest));
+            }
+            None => self.advance_connection(name),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! A transfer that has been described and checked, and has not started.
+
+use std::time::Duration;
+
+use rucx_ucp::{Error, Result, Status};
+
+use crate::plan::Plan;
+use crate::state::{Order, Work};
+use crate::wire::MAX_NOTIFICATION;
+use crate::{Engine, Request};
+
+/// A read, a write, a notification or a fence. Nothing moves until [`run`](Self::run) or
+/// [`start`](Self::start). Transfers are not ordered among each other, nor are the pieces of one.
+#[must_use = "nothing happens until `run` or `start`"]
+#[derive(Debug)]
+pub struct Transfer<'a> {
+    engine: &'a Engine,
+    peer: &'a str,
+    plan: Option<Result<Plan>>,
+    pub(crate) is_fence: bool,
+    notification: Option<Vec<u8>>,
+    timeout: Duration,
+    tag: Option<u64>,
+}
+
+impl<'a> Transfer<'a> {
+    pub(crate) fn new(engine: &'a Engine, peer: &'a str, plan: Option<Result<Plan>>) -> Self {
+        Self {
+            engine,
+            peer,
+            plan,
+            is_fence: false,
+            notification: None,
+            timeout: engine.hub.timeout,
+            tag: None,
+        }
+    }
+
+    /// Sends the peer up to 16 KiB once the data is in its destination, and never if that fails.
+    pub fn notify(self, bytes: impl Into<Vec<u8>>) -> Self {
+        Self { notification: Some(bytes.into()), ..self }
+    }
+
+    /// How long it may take, instead of the [engine's timeout](crate::EngineOptions::timeout).
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Reports its end through [`Engine::take_completions`] too, under this number.
+    pub fn tag(self, tag: u64) -> Self {
+        Self { tag: Some(tag), ..self }
+    }
+
+    /// Hands it to the engine's thread, and never blocks. Fails, with nothing moved, if a piece is wrong.
+    pub fn start(self) -> Result<Request> {
+        let hub = &self.engine.hub;
+        self.submit().inspect(|_| hub.wake())
+    }
+
+    /// Does it on this thread, and returns when the bytes are there.
+    pub fn run(self) -> Result<()> {
+        self.submit()?.wait()
+    }
+
+    fn submit(self) -> Result<Request> {
+        let Self { engine, peer, plan, is_fence, notification, timeout, tag } = self;
+        if let Some(len) = notification.as_ref().map(Vec::len).filter(|&len| len > MAX_NOTIFICATION)
+        {
+            let cause = format!(
+                "a notification of {len} bytes is too long: the limit is {MAX_NOTIFICATION}"
+            );
+            return Err(Error::new(Status::InvalidParam, cause));
+        }
+        let work = Work::Transfer { plan: plan.transpose()?, is_fence, notification };
+        engine.hub.submit(Order::new(peer, work, timeout, tag))
+    }
+}

@@ -1,0 +1,127 @@
+//! What engines say to each other. Each message is the header of an active message with no data.
+
+use rucx_ucp::{Error, RemoteKey, Result, Status};
+use rucx_ucs::wire::{Reader, put_block};
+
+const MARK: u8 = b'X';
+const VERSION: u8 = 1;
+
+/// The longest name of an engine or of memory.
+pub(crate) const MAX_NAME: usize = 255;
+pub(crate) const MAX_NOTIFICATION: usize = 16 << 10;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Message<'a> {
+    /// Served engine to caller: it has registered this memory.
+    Published { id: u64, name: Option<&'a str>, key: RemoteKey },
+    /// Served engine to caller: that memory is gone.
+    Withdrawn { id: u64 },
+    /// Served engine to caller: all that was registered at the time of connecting has been published.
+    Ready,
+    /// Caller to served engine.
+    Notify { job: u64, bytes: &'a [u8] },
+    /// The answer to `Notify`.
+    Notified { job: u64, queued: bool },
+}
+
+impl<'a> Message<'a> {
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        let start = |kind: u8, number: u64| [&[kind][..], &number.to_le_bytes()].concat();
+        match self {
+            Self::Published { id, name, key } => {
+                let mut bytes = start(1, *id);
+                put_block(&mut bytes, name.unwrap_or_default().as_bytes());
+                [bytes, key.pack()].concat()
+            }
+            Self::Withdrawn { id } => start(2, *id),
+            Self::Ready => start(3, 0),
+            Self::Notify { job, bytes } => [&start(4, *job), *bytes].concat(),
+            Self::Notified { job, queued } => start(5 + u8::from(*queued), *job),
+        }
+    }
+
+    pub(crate) fn parse(bytes: &'a [u8]) -> Result<Self> {
+        let mut reader = Reader::new(bytes, "engine's message");
+        let (kind, number) = (reader.u8()?, reader.u64()?);
+        Ok(match kind {
+            1 => {
+                let name = Some(read_name(&mut reader)?).filter(|name| !name.is_empty());
+                Self::Published { id: number, name, key: RemoteKey::unpack(reader.rest())? }
+            }
+            2 => Self::Withdrawn { id: number },
+            3 => Self::Ready,
+            4 if reader.rest().len() <= MAX_NOTIFICATION => {
+                Self::Notify { job: number, bytes: reader.rest() }
+            }
+            5 | 6 => Self::Notified { job: number, queued: kind == 6 },
+            _ => return Err(reader.malformed("is of no known kind")),
+        })
+    }
+}
+
+/// What a caller presents when it dials.
+pub(crate) fn greeting(name: &str) -> Vec<u8> {
+    let mut bytes = vec![MARK, VERSION];
+    put_block(&mut bytes, name.as_bytes());
+    bytes
+}
+
+/// The caller's name.
+pub(crate) fn read_greeting(bytes: &[u8]) -> Result<&str> {
+    let mut reader = Reader::new(bytes, "engine's greeting");
+    reader.expect_format(MARK, VERSION)?;
+    read_name(&mut reader)
+}
+
+pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {
+    if (1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control) {
+        return Ok(());
+    }
+    let cause = format!(
+        "the name of {what} has 1 to {MAX_NAME} bytes and no control characters, unlike {name:?}"
+    );
+    Err(Error::new(Status::InvalidParam, cause))
+}
+
+fn read_name<'a>(reader: &mut Reader<'a>) -> Result<&'a str> {
+    let name = str::from_utf8(reader.block()?)
+        .ok()
+        .filter(|name| name.is_empty() || check_name("", name).is_ok());
+    name.ok_or_else(|| reader.malformed("holds a name that is none"))
+}
+
+#[cfg(test)]
+mod tests {
+    use rucx_ucp::{Access, Config, Context};
+
+    use super::*;
+
+    #[test]
+    fn messages_survive_the_wire_and_no_truncation_of_a_key_does() {
+        let key = Context::new(Config::default())
+            .unwrap()
+            .expose(vec![0; 4], Access::READ)
+            .unwrap()
+            .key();
+        let published = Message::Published { id: 1, name: Some("kv"), key: key.clone() };
+        let others = [
+            Message::Published { id: 2, name: None, key },
+            Message::Withdrawn { id: 3 },
+            Message::Ready,
+            Message::Notify { job: 4, bytes: b"" },
+            Message::Notified { job: 5, queued: false },
+            Message::Notified { job: 6, queued: true },
+        ];
+        for message in others.iter().chain([&published]) {
+            assert_eq!(&Message::parse(&message.to_bytes()).unwrap(), message);
+        }
+        let bytes = published.to_bytes();
+        assert!((0..bytes.len()).all(|len| Message::parse(&bytes[..len]).is_err()));
+    }
+
+    #[test]
+    fn a_name_that_could_forge_a_log_line_is_refused() {
+        assert_eq!(read_greeting(&greeting("node7:1")).unwrap(), "node7:1");
+        assert_eq!(read_greeting(&greeting("a\nb")).unwrap_err().status(), Status::InvalidAddr);
+    }
+}

@@ -1,0 +1,130 @@
+//! Connecting and disconnecting.
+
+use std::time::Duration;
+
+use rucx_testkit::{Usage, patience, sandbox, until};
+use rucx_xfer::{
+    Config, Connection, Engine, EngineOptions, MemoryOptions, Piece, Protocol, Status,
+};
+
+use crate::harness::{ANY_PORT, Home, Wire};
+
+crate::on_every_protocol!(
+    both_sides_connect_at_once_and_leave_independently,
+    a_disconnect_lets_transfers_finish
+);
+
+fn both_sides_connect_at_once_and_leave_independently(wire: Wire) {
+    let (a, b) = (wire.engine(0), wire.engine(1));
+    let requests = [
+        a.start_connect(b.name(), patience()).unwrap(),
+        b.start_connect(a.name(), patience()).unwrap(),
+    ];
+    requests.iter().for_each(|request| request.wait().unwrap());
+    let expected =
+        if wire.protocol == Protocol::RoceHost { "rc".into() } else { wire.protocol.to_string() };
+    assert_eq!(a.statistics(b.name()).unwrap().transport, Some(&*expected));
+    a.disconnect(b.name(), patience()).unwrap();
+    assert!(matches!(a.connections()[..], [(_, Connection::NotConnected)]));
+    assert_eq!(a.notify(b.name(), "late").run().unwrap_err().status(), Status::NotConnected);
+    b.notify(a.name(), "still here").run().unwrap();
+    assert_eq!(a.wait_notification(patience()).unwrap().bytes, b"still here");
+}
+
+fn a_disconnect_lets_transfers_finish(wire: Wire) {
+    let (pair, len) = (wire.pair(), 1 << 20);
+    let (local, (memory, remote)) =
+        (pair.local(Home::Heap, &vec![5; len]), pair.remote("m", Home::Heap, &vec![0; len]));
+    let write = || pair.near.write(pair.peer(), [Piece::new(local.at(0), remote.at(0), len)]);
+    let transfer = write().start().unwrap();
+    pair.near.disconnect(pair.peer(), patience()).unwrap();
+    transfer.wait().unwrap();
+    assert!(memory.to_vec().unwrap() == vec![5; len]);
+    pair.near.connect(pair.peer(), patience()).unwrap();
+    assert_eq!(write().run().unwrap_err().status(), Status::InvalidAddr);
+}
+
+#[test]
+fn requests_wait_in_order_for_an_engine_that_is_not_up_yet() {
+    sandbox((), |()| {
+        let (engine, peer) = (Engine::new(ANY_PORT).unwrap(), "localhost:16000");
+        let error = engine.connect(peer, Duration::from_millis(100)).unwrap_err();
+        assert!(
+            error.cause().contains(peer)
+                && matches!(engine.connection(peer), Connection::Failed(_)),
+            "{error}"
+        );
+
+        let first = engine.start_connect(peer, patience()).unwrap();
+        assert!(matches!(engine.connection(peer), Connection::Connecting));
+        let second = engine.start_disconnect(peer, patience()).unwrap();
+        assert!(matches!(engine.connection(peer), Connection::DisconnectPending));
+        let third = engine.start_connect(peer, patience()).unwrap();
+        assert!(matches!(engine.connection(peer), Connection::ConnectPending));
+
+        let _late = Engine::new(peer).unwrap();
+        [first, second, third].iter().for_each(|request| request.wait().unwrap());
+        assert!(matches!(engine.connection(peer), Connection::Connected));
+        assert_eq!(engine.statistics(peer).unwrap().connections, 2);
+    });
+}
+
+#[test]
+fn a_secret_keeps_strangers_out() {
+    let engine = |secret| {
+        let config = Config::default().with("SECRET", secret).unwrap();
+        Engine::with_options(ANY_PORT, &EngineOptions::new().config(config)).unwrap()
+    };
+    let guarded = engine("sesame");
+    let _cache = guarded.register(vec![0; 8], MemoryOptions::named("cache")).unwrap();
+    for stranger in [engine(""), engine("barley")] {
+        let error = stranger.connect(guarded.name(), patience()).unwrap_err();
+        assert!(
+            error.cause().contains("SECRET") && stranger.remote_memories(guarded.name()).is_err(),
+            "{error}"
+        );
+    }
+    engine("sesame").connect(guarded.name(), patience()).unwrap();
+}
+
+#[test]
+fn a_bad_or_taken_name_is_refused_with_its_cause() {
+    let first = Engine::new(ANY_PORT).unwrap();
+    assert_eq!(Engine::new(first.name()).unwrap_err().status(), Status::Busy);
+    assert!(Engine::new("127.0.0.1").unwrap_err().cause().contains("has no port"));
+    let _memory = first.register(vec![], MemoryOptions::named("kv")).unwrap();
+    assert_eq!(
+        first.register(vec![], MemoryOptions::named("kv")).unwrap_err().status(),
+        Status::AlreadyExists
+    );
+    first.connect(first.name(), patience()).unwrap();
+    assert_eq!(
+        first.find_memory(first.name(), "other", Duration::from_millis(5)).unwrap_err().status(),
+        Status::TimedOut
+    );
+}
+
+#[test]
+fn idle_engines_never_wake_and_dropped_ones_leave_nothing() {
+    let mut child = rucx_testkit::spawn((), |mut parent, ()| {
+        let round = |protocol| {
+            let pair = Wire::new(protocol, None).pair();
+            pair.near.notify(pair.peer(), "hello").run().unwrap();
+            pair
+        };
+        let before = Usage::now();
+        let pairs = [Protocol::Shm, Protocol::Tcp].map(round);
+        parent.barrier();
+        parent.barrier();
+        drop(pairs);
+        until("everything has been given back", || Usage::now() == before);
+    });
+    child.barrier();
+    until("a fifth of a second passes with no wake-up", || {
+        let before = Usage::sleeps(child.pid());
+        std::thread::sleep(Duration::from_millis(200));
+        Usage::sleeps(child.pid()) == before
+    });
+    child.barrier();
+    child.join();
+}

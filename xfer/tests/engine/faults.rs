@@ -1,0 +1,109 @@
+//! Targets that are killed, stopped and replaced.
+
+use std::time::Duration;
+
+use rucx_testkit::{patience, pattern, rdma, until};
+use rucx_xfer::{Connection, Engine, Memory, MemoryOptions, Piece, Progress, Protocol, Status};
+
+use crate::harness::{ANY_PORT, Wire};
+
+crate::on_every_protocol!(
+    a_killed_target_fails_its_transfers_and_its_replacement_takes_nothing_stale,
+    a_stopped_target_times_out_and_never_gets_later_bytes,
+);
+
+fn a_killed_target_fails_its_transfers_and_its_replacement_takes_nothing_stale(wire: Wire) {
+    let (engine, len) = (wire.engine(0), rdma::rounds(8 << 20, 256 << 10));
+    let local = engine.register(vec![0; len], MemoryOptions::private()).unwrap();
+    let (mut target, peer) = wire.target(ANY_PORT, len);
+    let mut stale = None;
+    for _ in 0..rdma::rounds(5, 2) {
+        engine.connect(&peer, patience()).unwrap();
+        let remote = engine.find_memory(&peer, "cache", patience()).unwrap();
+        if let Some(stale) = stale.replace(remote.clone()) {
+            let error =
+                engine.write(&peer, [Piece::new(local.at(1), stale.at(0), 64)]).run().unwrap_err();
+            assert_eq!(error.status(), Status::InvalidAddr);
+        }
+        let whole = [Piece::new(local.at(0), remote.at(0), len)];
+        engine.read(&peer, whole).run().unwrap();
+        assert!(local.to_vec().unwrap() == pattern::bytes(1, len));
+
+        // Its notification keeps the transfer open, even where an adapter needs no process.
+        target.stop();
+        let transfer = engine.write(&peer, whole).notify("done").start().unwrap();
+        target.kill();
+        let error = transfer.wait().unwrap_err();
+        assert!(error.status().is_peer_failure(), "{error:?}");
+        until("the loss shows", || matches!(engine.connection(&peer), Connection::Failed(_)));
+        target = wire.target(&peer, len).0;
+    }
+}
+
+fn a_stopped_target_times_out_and_never_gets_later_bytes(wire: Wire) {
+    let (engine, len) = (wire.engine(0), rdma::rounds(24 << 20, 256 << 10));
+    let local = engine.register(vec![1; len], MemoryOptions::private()).unwrap();
+    let (mut target, peer) = wire.target(ANY_PORT, len);
+    engine.connect(&peer, patience()).unwrap();
+    let remote = engine.find_memory(&peer, "cache", patience()).unwrap();
+    let whole = [Piece::new(local.at(0), remote.at(0), len)];
+    target.stop();
+
+    let timed = engine
+        .write(&peer, whole)
+        .notify("never")
+        .timeout(Duration::from_millis(100))
+        .start()
+        .unwrap();
+    assert_eq!(timed.wait().unwrap_err().status(), Status::TimedOut);
+    assert!(matches!(timed.progress(), Progress::TimedOut));
+    // An adapter serves a stopped process, and cancelling on one costs the connection.
+    if wire.protocol == Protocol::RoceHost {
+        return;
+    }
+    let cancelled = engine.read(&peer, whole).start().unwrap();
+    let (error, local) = local.deregister().unwrap_err().into_parts();
+    assert_eq!(
+        (error.status(), cancelled.cancel().unwrap_err().status()),
+        (Status::Busy, Status::Canceled)
+    );
+    assert!(matches!(cancelled.progress(), Progress::Cancelled));
+
+    local.write(0, &vec![2; len]).unwrap();
+    target.resume();
+    engine.fence(&peer).notify("fenced").run().unwrap();
+    let (notifications, late) =
+        target.call(len, |(engine, memory): &mut (Engine, Memory), len: usize| {
+            let late = memory
+                .to_vec()
+                .unwrap()
+                .iter()
+                .zip(pattern::bytes(1, len))
+                .filter(|&(&now, was)| now != was && now != 1)
+                .count();
+            (
+                engine
+                    .take_notifications()
+                    .into_iter()
+                    .map(|notification| notification.bytes)
+                    .collect::<Vec<_>>(),
+                late,
+            )
+        });
+    assert_eq!((notifications, late), (vec![b"fenced".to_vec()], 0));
+    assert!(local.to_vec().unwrap() == vec![2; len], "a cancelled read wrote to its buffer");
+}
+
+#[test]
+fn dropping_an_engine_ends_its_requests_and_frees_its_memory() {
+    let wire = Wire::new(Protocol::Tcp, None);
+    let (engine, (mut target, peer)) = (wire.engine(0), wire.target(ANY_PORT, 64));
+    let local = engine.register(vec![1; 64], MemoryOptions::default()).unwrap();
+    engine.connect(&peer, patience()).unwrap();
+    let remote = engine.find_memory(&peer, "cache", patience()).unwrap();
+    target.stop();
+    let request = engine.read(&peer, [Piece::new(local.at(0), remote.at(0), 64)]).start().unwrap();
+    drop(engine);
+    assert_eq!(request.wait().unwrap_err().status(), Status::Canceled);
+    local.deregister().unwrap();
+}

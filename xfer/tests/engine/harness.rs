@@ -1,0 +1,125 @@
+//! Engines on one protocol, in this process or in a child.
+
+use std::sync::Arc;
+
+use rucx_testkit::{Child, Server, patience, pattern};
+use rucx_xfer::device::{Device, DeviceBuffer, FaultingDevice};
+use rucx_xfer::{
+    Config, Engine, EngineOptions, Memory, MemoryOptions, Protocol, RemoteMemory, Storage,
+};
+
+pub(crate) const ANY_PORT: &str = "127.0.0.1:0";
+
+/// A protocol, and the device of each side.
+#[derive(Clone, Debug)]
+pub(crate) struct Wire {
+    pub(crate) protocol: Protocol,
+    ports: Option<[&'static str; 2]>,
+    device: Arc<dyn Device>,
+}
+
+/// Where a test's memory comes from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Home {
+    Heap,
+    Allocated,
+    Device,
+}
+
+pub(crate) struct Pair {
+    pub(crate) near: Engine,
+    pub(crate) far: Engine,
+    pub(crate) wire: Wire,
+}
+
+/// The back end of every test that uses device memory.
+fn device() -> Arc<dyn Device> {
+    Arc::new(FaultingDevice::default())
+}
+
+fn options(protocol: Protocol, port: Option<&str>) -> EngineOptions {
+    let config = Config::default().with("NET_DEVICES", port.unwrap_or("all")).unwrap();
+    EngineOptions::new().config(config).protocols([protocol]).timeout(patience())
+}
+
+impl Wire {
+    pub(crate) fn new(protocol: Protocol, ports: Option<[&'static str; 2]>) -> Self {
+        Self { protocol, ports, device: device() }
+    }
+
+    pub(crate) fn options(&self, side: usize) -> EngineOptions {
+        options(self.protocol, self.ports.map(|ports| ports[side])).device(self.device.clone())
+    }
+
+    pub(crate) fn engine(&self, side: usize) -> Engine {
+        Engine::with_options(ANY_PORT, &self.options(side)).unwrap()
+    }
+
+    /// Two engines, the near one connected to the far one.
+    pub(crate) fn pair(self) -> Pair {
+        let (near, far) = (self.engine(0), self.engine(1));
+        near.connect(far.name(), patience()).unwrap();
+        Pair { near, far, wire: self }
+    }
+
+    pub(crate) fn storage(&self, engine: &Engine, home: Home, bytes: &[u8]) -> Storage {
+        match home {
+            Home::Heap => bytes.to_vec().into(),
+            Home::Device => DeviceBuffer::from_slice(&self.device, 0, bytes).unwrap().into(),
+            Home::Allocated => {
+                let mut buffer = engine.allocate(bytes.len()).unwrap();
+                buffer.copy_from_slice(bytes);
+                buffer.into()
+            }
+        }
+    }
+
+    /// A process with an engine at `name` and `len` patterned bytes named `cache`, and that engine's name.
+    pub(crate) fn target(&self, name: &str, len: usize) -> (Child, String) {
+        let argument = (
+            self.protocol.to_string(),
+            self.ports.map(|ports| ports[1].to_owned()),
+            name.to_owned(),
+            len,
+        );
+        let mut child = rucx_testkit::spawn(
+            argument,
+            |mut parent, (protocol, port, name, len): (String, Option<String>, String, usize)| {
+                let engine = Engine::with_options(
+                    &name,
+                    &options(protocol.parse().unwrap(), port.as_deref()),
+                )
+                .unwrap();
+                let memory =
+                    engine.register(pattern::bytes(1, len), MemoryOptions::named("cache")).unwrap();
+                parent.send(engine.name());
+                let (mut server, mut state) = (Server::new(parent), (engine, memory));
+                while server.serve(&mut state) {
+                    std::thread::sleep(std::time::Duration::from_millis(2));
+                }
+            },
+        );
+        let name = child.recv();
+        (child, name)
+    }
+}
+
+impl Pair {
+    pub(crate) fn peer(&self) -> &str {
+        self.far.name()
+    }
+
+    pub(crate) fn local(&self, home: Home, bytes: &[u8]) -> Memory {
+        self.near
+            .register(self.wire.storage(&self.near, home, bytes), MemoryOptions::private())
+            .unwrap()
+    }
+
+    pub(crate) fn remote(&self, name: &str, home: Home, bytes: &[u8]) -> (Memory, RemoteMemory) {
+        let memory = self
+            .far
+            .register(self.wire.storage(&self.far, home, bytes), MemoryOptions::named(name))
+            .unwrap();
+        (memory, self.near.find_memory(self.peer(), name, patience()).unwrap())
+    }
+}

@@ -1,0 +1,33 @@
+//! The engine's promises, on every protocol.
+
+mod connections;
+mod faults;
+mod harness;
+mod transfers;
+
+/// Runs each named function, which takes a [`harness::Wire`], once per protocol.
+macro_rules! on_every_protocol {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            use rucx_xfer::Protocol;
+
+            use crate::harness::Wire;
+
+            #[test]
+            fn shm() {
+                super::$test(Wire::new(Protocol::Shm, None));
+            }
+
+            #[test]
+            fn tcp() {
+                super::$test(Wire::new(Protocol::Tcp, None));
+            }
+
+            #[test]
+            fn rc() {
+                super::$test(Wire::new(Protocol::RoceHost, Some(rucx_testkit::require_rdma!())));
+            }
+        }
+    )*};
+}
+use on_every_protocol;
