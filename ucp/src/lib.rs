@@ -35,8 +35,8 @@ pub mod raw;
 pub use rucx_ucs::mode::{Local, Mode, Shared};
 pub use rucx_ucs::{Config, Deadline, Error, Result, Status};
 pub use rucx_uct::{
-    Access, AtomicOp, Buffer, Failed, MemoryKind, Region, RegionSlice, RemoteKey, Signaller, Span, SpanMut,
-    Width,
+    Access, AtomicOp, Buffer, Failed, MemoryKind, Region, RegionSlice, RemoteKey, Signaller, Span,
+    SpanMut, Width,
 };
 
 pub use self::address::Address;

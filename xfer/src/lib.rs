@@ -50,3 +50,7 @@ pub use self::plan::Piece;
 pub use self::prepared::Prepared;
 pub use self::request::{Completion, Progress, Request};
 pub use self::transfer::Transfer;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/transfer-engine.md")]
+struct Manual;

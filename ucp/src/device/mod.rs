@@ -5,6 +5,8 @@
 #![allow(unsafe_code)]
 
 mod buffer;
+#[cfg(feature = "cuda")]
+mod cuda;
 #[cfg(feature = "test-device")]
 mod faulting;
 mod stager;
@@ -17,6 +19,8 @@ use rucx_ucs::Result;
 use rucx_uct::MemoryKind;
 
 pub use self::buffer::DeviceBuffer;
+#[cfg(feature = "cuda")]
+pub use self::cuda::Cuda;
 #[cfg(feature = "test-device")]
 pub use self::faulting::FaultingDevice;
 pub(crate) use self::stager::{Stagers, Walk};

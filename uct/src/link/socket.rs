@@ -81,6 +81,8 @@ pub(super) fn listen_tcp(address: SocketAddr) -> Result<(OwnedFd, SocketAddr)> {
         let socket = open_tcp(address)?;
         setsockopt(&socket, sockopt::ReuseAddr, &(address.port() != 0))?;
         os::bind(socket.as_raw_fd(), &SockaddrStorage::from(address))?;
+        // Accepted sockets inherit this, so that a successor can take the port while they linger.
+        setsockopt(&socket, sockopt::ReuseAddr, &true)?;
         os::listen(&socket, Backlog::MAXALLOWABLE)?;
         local_address(&socket).map(|bound| (socket, bound))
     };

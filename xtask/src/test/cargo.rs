@@ -16,6 +16,7 @@ const ON_OTHER_TRANSPORTS: &[(&str, &[&str])] = &[
     ("am_pingpong", &["tcp", "rc", "ud"]),
     ("uct_hello", &["tcp", "rc", "ud"]),
     ("rdma_signal", &["tcp", "rc"]),
+    ("engine_pair", &["shm", "tcp", "roce:host"]),
 ];
 
 pub(super) fn tests(run: &mut Run) -> Result<()> {
@@ -48,7 +49,7 @@ pub(super) fn examples(run: &mut Run) -> Result<()> {
         for &transport in rows.flat_map(|row| row.1) {
             let job = example(&["--transport", transport]);
             match transport {
-                "rc" | "ud" => run.for_guest.push(job),
+                "rc" | "ud" | "roce:host" => run.for_guest.push(job),
                 _ => run.execute(&job),
             }
         }
