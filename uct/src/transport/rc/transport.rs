@@ -1,6 +1,7 @@
 //! The operations, and the rounds of progress.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::LazyLock;
 
 use rucx_ucs::{Error, Result, Status};
 use smallvec::SmallVec;
@@ -19,6 +20,12 @@ use crate::{
 /// Up to this many peers, there is a receive buffer for every credit. Beyond, buffers follow the
 /// load, and a sender whose message finds none is made to try again by its adapter.
 const FULLY_BACKED_PEERS: usize = 2;
+
+/// Made once: the layer above tries zcopy first, and copies when it is refused.
+static NOT_ATTACHED: LazyLock<Error> = LazyLock::new(|| {
+    let cause = "zcopy on rc needs a region that is attached to the interface's memory domain";
+    Error::new(Status::InvalidParam, cause)
+});
 
 type PieceList = SmallVec<[Piece; PIECES]>;
 
@@ -100,10 +107,7 @@ impl Rc {
     #[inline]
     fn registered<'a>(&self, spans: impl Iterator<Item = Span<'a>>) -> Result<PieceList> {
         let piece = |span: Span<'_>| {
-            let pin = span.pin(self.domain).ok_or_else(|| {
-                let cause = "zcopy on rc needs memory of a region that is attached to the interface's memory domain";
-                Error::new(Status::InvalidParam, cause)
-            })?;
+            let pin = span.pin(self.domain).ok_or_else(|| NOT_ATTACHED.clone())?;
             Ok(Piece::new(span.as_ptr(), span.len() as u32, pin.local_key))
         };
         spans.filter(|span| !span.is_empty()).map(piece).collect()
