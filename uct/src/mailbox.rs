@@ -29,10 +29,10 @@ struct State {
 pub struct Signaller(pub(crate) Arc<Mailbox>);
 
 impl Signaller {
-    /// Ends the worker's sleep or, if it is awake, makes its next `arm` refuse.
+    /// Ends the worker's sleep, if any, and makes its next `arm` refuse.
     pub fn signal(&self) {
         let mut state = self.0.lock();
-        state.signalled = !state.armed;
+        state.signalled = true;
         self.0.ring_if_armed(&mut state);
     }
 }

@@ -203,8 +203,10 @@ impl Core {
         if self.round.held_back.is_some() {
             return true;
         }
-        if self.armed || self.until_async_poll.is_some() || self.mailbox.has_mail() {
-            self.attend();
+        if (self.armed || self.until_async_poll.is_some() || self.mailbox.has_mail())
+            && !self.attend()
+        {
+            return false;
         }
         self.round.current = None;
         self.round.ready = 0;
@@ -220,8 +222,12 @@ impl Core {
         self.round.ready != 0 || !self.events.0.is_empty()
     }
 
+    /// Does what few rounds need, and says whether the round goes on.
     #[cold]
-    fn attend(&mut self) {
+    fn attend(&mut self) -> bool {
+        if self.armed && self.events.0.is_empty() && self.sleepers.skip_round() {
+            return false;
+        }
         self.wake_sleepers();
         if let Some(rounds) = &mut self.until_async_poll {
             *rounds = rounds.checked_sub(1).unwrap_or_else(|| {
@@ -232,6 +238,7 @@ impl Core {
         if self.mailbox.has_mail() {
             self.read_mail();
         }
+        true
     }
 
     /// The next delivery, if it is a message that its transport has a shortcut for.

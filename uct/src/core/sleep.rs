@@ -12,6 +12,10 @@ use rucx_ucs::{Deadline, Error, Result, sleep_until_readable};
 use super::Core;
 use crate::{Directions, Signaller};
 
+/// The rounds that other threads skip before they disturb one that sleeps. It wakes for any event
+/// anyway, and without this, idle threads would wake each other for ever with their last polls.
+const ROUNDS_LEFT_TO_SLEEPER: u32 = 4096;
+
 pub(super) struct Sleepers {
     epoll: Epoll,
     turn: Mutex<Turn>,
@@ -21,6 +25,7 @@ pub(super) struct Sleepers {
 #[derive(Default)]
 struct Turn {
     has_leader: bool,
+    skipped_rounds: u32,
     followers: usize,
     number: u64,
 }
@@ -49,6 +54,14 @@ impl Sleepers {
         if let Err(errno) = self.epoll.delete(descriptor) {
             tracing::debug!(%errno, "a descriptor was not being watched");
         }
+    }
+
+    /// Whether a round of progress on an armed worker should be left to the thread that sleeps on it.
+    pub(super) fn skip_round(&self) -> bool {
+        let mut turn = self.lock();
+        let skip = turn.has_leader && turn.skipped_rounds < ROUNDS_LEFT_TO_SLEEPER;
+        turn.skipped_rounds += u32::from(skip);
+        skip
     }
 
     fn lock(&self) -> MutexGuard<'_, Turn> {
@@ -89,7 +102,7 @@ impl Core {
         if follows.is_some() {
             turn.followers += 1;
         } else if self.arm()? {
-            turn.has_leader = true;
+            (turn.has_leader, turn.skipped_rounds) = (true, 0);
         } else {
             return Ok(None);
         }
@@ -98,7 +111,7 @@ impl Core {
     }
 
     /// Disarms the worker and wakes the threads that [sleep](Self::prepare_sleep) on it. It costs
-    /// one branch if the worker is not armed. `progress` and `close` do this by themselves; call it
+    /// one branch if the worker is not armed. `close`, and before long `progress`, do this too; call it
     /// after posting something that a sleeping thread must see through.
     #[inline]
     pub fn wake_sleepers(&mut self) {

@@ -134,10 +134,11 @@ impl<M: Mode> State<M> {
         if !self.pending.is_empty() && self.is_behind_pending(endpoint) {
             return Err(Status::NoResource.into());
         }
-        if M::IS_SHARED {
+        let outcome = operation(&mut self.core);
+        if M::IS_SHARED && outcome.is_ok() {
             self.core.wake_sleepers();
         }
-        operation(&mut self.core)
+        outcome
     }
 
     #[cold]

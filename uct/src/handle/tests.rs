@@ -140,3 +140,28 @@ fn a_signal_ends_a_sleep() {
         worker.wait_until(crate::Deadline::NEVER, || flag.load(SeqCst) == 1).unwrap();
     });
 }
+
+#[test]
+fn idle_threads_on_one_worker_do_not_keep_waking_each_other() {
+    let mut child = rucx_testkit::spawn((), |mut parent, ()| {
+        let worker = Worker::shared(&Context::new().unwrap()).unwrap();
+        let (_interface, done) = (worker.open_interface("shm").unwrap(), AtomicU64::new(0));
+        std::thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| worker.wait_until(patience(), || done.load(SeqCst) == 1).unwrap());
+            }
+            parent.barrier();
+            parent.barrier();
+            done.store(1, SeqCst);
+            worker.signaller().signal();
+        });
+    });
+    child.barrier();
+    rucx_testkit::until("a fifth of a second passes with no wake-up", || {
+        let before = rucx_testkit::Usage::sleeps(child.pid());
+        std::thread::sleep(Duration::from_millis(200));
+        rucx_testkit::Usage::sleeps(child.pid()) == before
+    });
+    child.barrier();
+    child.join();
+}
