@@ -1,5 +1,6 @@
 //! The options of workers, connections and receives.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::EndpointId;
@@ -47,6 +48,7 @@ pub struct ConnectOptions {
     pub(crate) retry: bool,
     pub(crate) private_data: Vec<u8>,
     pub(crate) no_loopback: bool,
+    pub(crate) local_addr: Option<SocketAddr>,
 }
 
 impl ConnectOptions {
@@ -71,6 +73,12 @@ impl ConnectOptions {
     #[must_use]
     pub fn private_data(self, data: impl Into<Vec<u8>>) -> Self {
         Self { private_data: data.into(), ..self }
+    }
+
+    /// When dialling, the address that the listener is called from.
+    #[must_use]
+    pub fn local_addr(self, address: SocketAddr) -> Self {
+        Self { local_addr: Some(address), ..self }
     }
 
     /// When a worker connects to itself, pairs this endpoint with the next or previous one that has

@@ -67,7 +67,8 @@ mod headers {
     type Header = fn() -> Result<Builder>;
 
     /// Each checked-in file, and what it is generated from.
-    pub(super) const ALL: &[(&str, Header)] = &[("sys/src/bindings.rs", verbs)];
+    pub(super) const ALL: &[(&str, Header)] =
+        &[("sys/src/bindings.rs", verbs), ("capi/src/bindings.rs", ucp)];
 
     fn verbs() -> Result<Builder> {
         // The functions that `sys` loads bring in most of the types.
@@ -84,5 +85,21 @@ mod headers {
             .allowlist_var("IBV_LINK_LAYER_.*")
             .blocklist_type("_*pthread_.*|__atomic_wide_counter.*")
             .raw_line("use libc::{pthread_cond_t, pthread_mutex_t};"))
+    }
+
+    fn ucp() -> Result<Builder> {
+        let include = crate::install::Peer::Ompi.install()?.join("include");
+        let headers = "#include <ucp/api/ucp.h>\n#include <ucp/api/device/ucp_host.h>";
+        Ok(Builder::default()
+            .header_contents("ucp_wrapper.h", headers)
+            .clang_arg(format!("-I{}", include.display()))
+            .allowlist_item("ucp_.*|UCP_.*|ucs_status_string")
+            .derive_debug(false)
+            .no_default(".*")
+            // A handle points to one of our own types.
+            .blocklist_type("ucp_(config|context|worker|ep|listener|conn_request|mem|rkey)")
+            .raw_line("use crate::handles::*;")
+            .blocklist_type("_*(FILE|IO_.*|off(64)?_t|socklen_t)|sockaddr.*|sa_family_t")
+            .raw_line("use libc::{FILE, sockaddr, sockaddr_storage, socklen_t};"))
     }
 }

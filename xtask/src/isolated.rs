@@ -61,6 +61,12 @@ impl Running {
     pub(crate) fn start(command: &mut Command, patience: Duration) -> Result<Self> {
         let name = command.describe();
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        // In a group of its own it would outlive our Ctrl-C, and some servers spin for ever.
+        #[allow(unsafe_code)]
+        // SAFETY: the closure makes one system call.
+        unsafe {
+            command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?));
+        }
         let child = command.process_group(0).spawn();
         let child = child.with_context(|| format!("cannot start `{name}`"))?;
         Ok(Self { child, name, patience, is_reaped: false })

@@ -4,6 +4,8 @@
 
 mod bench;
 mod bindgen;
+mod clients;
+mod dist;
 mod install;
 mod isolated;
 mod paths;
@@ -25,6 +27,8 @@ enum Task {
     /// Regenerate the checked-in bindings
     Bindgen(bindgen::Args),
     Vm(vm::Args),
+    Clients(clients::Args),
+    Dist(dist::Args),
 }
 
 fn main() -> ExitCode {
@@ -33,6 +37,8 @@ fn main() -> ExitCode {
         Task::Bench(args) => bench::run(&args),
         Task::Install(args) => install::run(&args),
         Task::Bindgen(args) => bindgen::run(&args),
+        Task::Clients(args) => clients::run(&args),
+        Task::Dist(args) => dist::run(&args),
         Task::Vm(args) => Ok(vm::run(&args)),
     };
     outcome.unwrap_or_else(|error| {

@@ -45,6 +45,7 @@ impl Core {
             return unsafe { self.recv_message(MessageId(message), data) };
         }
         self.state.check_source(selector)?;
+        self.state.check_queueing()?;
         let id =
             self.state.add_request(Request::new(selector.source, Role::Recv, Stage::Posted, data));
         self.state.expected.post(id.0, selector.pattern());
@@ -73,6 +74,11 @@ impl Core {
     ///
     /// See the [module](super).
     pub unsafe fn recv_message(&mut self, id: MessageId, data: Data) -> Result<Posted> {
+        if self.state.refuses_to_queue
+            && self.state.store.messages.get(id.0).is_some_and(|it| it.presence != Presence::Here)
+        {
+            return Err(Status::NoResource.into());
+        }
         self.state.unexpected.remove(id.0);
         // SAFETY: passed on to the caller.
         let posted = unsafe { self.receive(id, data) };

@@ -196,6 +196,16 @@ impl Core {
         })
     }
 
+    /// Frees a message. If its data is still with the sender, the send fails with `status`.
+    pub fn refuse_message(&mut self, id: MessageId, status: Status) {
+        let held = self.state.store.messages.get_mut(id.0);
+        if let Some(held) = held.filter(|held| held.presence == Presence::Offered) {
+            let (endpoint, sender) = (held.endpoint, std::mem::take(&mut held.sender));
+            self.state.tell(&mut self.net, endpoint, Control::reply(sender, status, 0));
+        }
+        self.release_message(id);
+    }
+
     /// Frees a message. If its data has not been received, it is dropped and its send succeeds.
     pub fn release_message(&mut self, id: MessageId) {
         let Some(held) =

@@ -183,6 +183,9 @@ impl Core {
         if let Some(timeout) = options.timeout {
             dial = dial.timeout(timeout);
         }
+        if let Some(address) = options.local_addr {
+            dial = dial.local_addr(address);
+        }
         let id = state.add_endpoint(Pairing { series: Series::Socket, ordinal }, Claim::Claimed);
         let (mail, context) = (state.sockets.mail.clone(), state.context.uct());
         match dial.start(context.async_context(), context.config(), move |reply| {

@@ -125,6 +125,7 @@ struct State {
     is_quiet: bool,
     activity: bool,
     is_unbounded: bool,
+    refuses_to_queue: bool,
     address: Address,
     context: Context,
 }
@@ -157,6 +158,7 @@ impl Core {
             is_quiet: true,
             activity: false,
             is_unbounded: options.unbounded,
+            refuses_to_queue: false,
             context: context.clone(),
         };
         Ok(Self { net, state })
@@ -195,6 +197,19 @@ impl Core {
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
         self.state.events.pop_front()
+    }
+
+    /// The oldest [`Event::Completed`], ahead of events of other kinds.
+    pub fn next_completion(&mut self) -> Option<Event> {
+        let events = &mut self.state.events;
+        events.remove(events.iter().position(|event| matches!(event, Event::Completed { .. }))?)
+    }
+
+    /// While this is on, a send, receive or remote access that would keep its buffer beyond the call
+    /// fails with [`NoResource`](rucx_ucs::Status::NoResource) instead, and has no effect.
+    #[inline]
+    pub fn refuse_to_queue(&mut self, refuse: bool) {
+        self.state.refuses_to_queue = refuse;
     }
 
     /// Whether [`next_event`](Self::next_event) has one.
@@ -241,6 +256,13 @@ impl Core {
     fn posted(&mut self, id: RequestId) -> Posted {
         self.state.activity = true;
         self.take(id).map_or(Posted::Pending(id), Posted::Done)
+    }
+}
+
+impl State {
+    #[inline(always)]
+    fn check_queueing(&self) -> Result<()> {
+        if self.refuses_to_queue { Err(pump::blocked()) } else { Ok(()) }
     }
 }
 

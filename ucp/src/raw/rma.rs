@@ -187,6 +187,7 @@ impl Core {
         options
             .signal
             .map_or(Ok(()), |atomic| atomic.key.check_atomic(atomic.offset, atomic.width))?;
+        state.check_queueing()?;
         let counters = &mut state.endpoint_with_room(endpoint)?.counters;
         *(if role == Role::Put { &mut counters.bytes_put } else { &mut counters.bytes_got }) +=
             len as u64;

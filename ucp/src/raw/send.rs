@@ -116,6 +116,7 @@ impl Core {
         data: Data,
     ) -> Result<Posted> {
         let state = &mut self.state;
+        state.check_queueing()?;
         state.endpoint_with_room(endpoint)?;
         let mut request = Request { word, ..Request::new(endpoint, role, Stage::Queued, data) };
         if !header.is_empty() {

@@ -52,6 +52,12 @@ impl Core {
     ) -> Result<Posted> {
         let (state, net) = (&mut self.state, &mut self.net);
         let is_open = state.endpoint(endpoint)?.check_receiving();
+        if state.refuses_to_queue
+            && is_open.is_ok()
+            && !state.can_fill(endpoint, data.len(), fill)?
+        {
+            return Err(blocked());
+        }
         let mut request = Request::new(endpoint, Role::StreamRecv, Stage::Posted, data);
         request.peer = match fill {
             Fill::All => u64::MAX,
@@ -165,6 +171,16 @@ impl State {
         self.endpoints.get_mut(id.0).ok_or(Status::NotConnected)?.stream.pieces.push_back(piece);
         self.readable_streams.insert(id);
         Ok(())
+    }
+
+    /// Whether a read of `len` bytes would complete with what has arrived.
+    fn can_fill(&self, id: EndpointId, len: usize, fill: Fill) -> Result<bool> {
+        let pieces = self.endpoint(id)?.stream.pieces.iter();
+        let held: usize =
+            pieces.filter_map(|piece| self.store.messages.get(piece.0)).map(|held| held.len).sum();
+        Ok(held >= len
+            || held > 0
+                && matches!(fill, Fill::Multiple(element) if held.is_multiple_of(element.max(1))))
     }
 
     /// Gives a read as many of `bytes` as it has room for, and returns how many.

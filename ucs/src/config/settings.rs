@@ -94,6 +94,9 @@ settings! {
     /// Whether to use an RDMA adapter's atomic operations where it has them.
     "IB_ATOMICS" => ib_atomics: bool as Flag = "yes";
 
+    /// Whether `libucp` yields the core to other threads while a program polls an idle worker.
+    "IDLE_YIELD" => idle_yield: bool as Flag = "yes";
+
     /// Where rank 0 of a bootstrap listens. Needed where the launcher names no such host.
     "ROOT" => root: Option<(&str, Option<u16>)> as RootAddress = "";
 

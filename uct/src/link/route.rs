@@ -257,7 +257,7 @@ impl Vantage {
                 {
                     used_here.push(&device.name);
                     used_there.push(their_device);
-                    plan.paths.push(Target::Tcp { remote, source: Some(subnet.ip) });
+                    plan.paths.push(Target::Tcp { remote, source: Some((subnet.ip, 0).into()) });
                 }
             }
         }

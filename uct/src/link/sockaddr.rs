@@ -206,6 +206,7 @@ pub struct Dial {
     data: Vec<u8>,
     timeout: Option<Duration>,
     retry: bool,
+    source: Option<SocketAddr>,
 }
 
 /// A dial in progress. Dropping it abandons the dial, whose callback is then not started.
@@ -223,7 +224,8 @@ impl fmt::Debug for PendingDial {
 impl Dial {
     /// A dial to `destination`, such as `node7:13337`, `10.0.0.7:13337` or `[fd00::7]:13337`.
     pub fn new(destination: impl Into<String>) -> Self {
-        Self { destination: destination.into(), data: Vec::new(), timeout: None, retry: false }
+        let destination = destination.into();
+        Self { destination, data: Vec::new(), timeout: None, retry: false, source: None }
     }
 
     /// What the request carries, at most [`MAX_DATA`] bytes.
@@ -239,6 +241,11 @@ impl Dial {
     /// Whether to keep trying until the timeout while nobody listens. The default is not to.
     pub fn retry(self, retry: bool) -> Self {
         Self { retry, ..self }
+    }
+
+    /// The address to call from. With port 0, or by default, the kernel chooses.
+    pub fn local_addr(self, address: SocketAddr) -> Self {
+        Self { source: Some(address), ..self }
     }
 
     /// Starts the dial. `on_outcome` runs once, on the async context.
@@ -283,8 +290,9 @@ impl Dial {
 
     /// Looks a name up on a thread of its own, since that may block for seconds.
     async fn resolve(&self, io: &Io) -> Result<Vec<Target>> {
+        let target = |remote| Target::Tcp { remote, source: self.source };
         if let Ok(address) = self.destination.parse::<SocketAddr>() {
-            return Ok(vec![address.into()]);
+            return Ok(vec![target(address)]);
         }
         let ((tell, told), task, name) = (mpsc::channel(), io.task(), self.destination.clone());
         spawn_without_signals("rucx-resolve", move || {
@@ -294,7 +302,7 @@ impl Dial {
         })?;
         loop {
             match told.try_recv() {
-                Ok(Ok(addresses)) => return Ok(addresses.map(Target::from).collect()),
+                Ok(Ok(addresses)) => return Ok(addresses.map(target).collect()),
                 Ok(Err(error)) => {
                     let error = Error::os(format_args!("resolve {}", self.destination), error);
                     return Err(error.with_status(Status::Unreachable));

@@ -1,7 +1,7 @@
 //! Listening and connecting sockets, all non-blocking and close-on-exec.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +25,7 @@ pub(super) enum Target {
     Unix(u64),
     Tcp {
         remote: SocketAddr,
-        source: Option<IpAddr>,
+        source: Option<SocketAddr>,
     },
 }
 
@@ -111,11 +111,11 @@ pub(super) async fn connect(io: &Io, target: Target) -> Result<Arc<OwnedFd>> {
     }
 }
 
-fn start_connecting(remote: SocketAddr, source: Option<IpAddr>) -> nix::Result<OwnedFd> {
+fn start_connecting(remote: SocketAddr, source: Option<SocketAddr>) -> nix::Result<OwnedFd> {
     let socket = open_tcp(remote)?;
     if let Some(source) = source {
         setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
-        os::bind(socket.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(source, 0)))?;
+        os::bind(socket.as_raw_fd(), &SockaddrStorage::from(source))?;
     }
     match os::connect(socket.as_raw_fd(), &SockaddrStorage::from(remote)) {
         Ok(()) | Err(Errno::EINPROGRESS | Errno::EINTR) => Ok(socket),

@@ -3,6 +3,7 @@
 //! A new kind of test is a function and a row in [`STAGES`].
 
 mod cargo;
+mod clients;
 mod guest;
 mod job;
 mod report;
@@ -48,6 +49,7 @@ const STAGES: &[Stage] = &[
     Stage { name: "examples", packages: &[], run: cargo::examples },
     Stage { name: "loom", packages: &[], run: cargo::loom },
     Stage { name: "link", packages: install::LINK_PACKAGES, run: cargo::link },
+    Stage { name: "clients", packages: crate::clients::PACKAGES, run: clients::run },
     // Last, because the others leave it their work.
     Stage { name: "guest", packages: vm::PACKAGES, run: guest::run },
 ];

@@ -1,0 +1,212 @@
+//! Memory handles.
+
+use std::ffi::{c_char, c_void};
+use std::ptr;
+
+use nix::errno::Errno;
+use rucx_ucp::{Access, Error, MemoryKind, Region, Result, Span};
+use rucx_ucs::config::parse_size;
+
+use crate::bindings::*;
+use crate::boundary::{into_handle, invalid, print_report, status, text, unsupported};
+use crate::key;
+
+pub(crate) struct Memory {
+    pub(crate) region: Region,
+    /// Where the program sees the region. With `UCP_MEM_MAP_FIXED` that is a second mapping of it.
+    pub(crate) start: *mut c_void,
+    is_second_mapping: bool,
+}
+
+/// Accepts the memory that the CPU can reach.
+#[inline]
+pub(crate) fn check_memory_type(kind: ucs_memory_type_t) -> Result<()> {
+    match kind {
+        UCS_MEMORY_TYPE_HOST
+        | UCS_MEMORY_TYPE_UNKNOWN
+        | UCS_MEMORY_TYPE_CUDA_MANAGED
+        | UCS_MEMORY_TYPE_ROCM_MANAGED
+        | UCS_MEMORY_TYPE_ZE_HOST
+        | UCS_MEMORY_TYPE_ZE_MANAGED => Ok(()),
+        _ => Err(unsupported("device memory")),
+    }
+}
+
+fn page_size() -> usize {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+impl Memory {
+    fn new(region: Region) -> Self {
+        let start = if region.is_empty() { ptr::null_mut() } else { region.as_ptr().cast() };
+        Self { region, start, is_second_mapping: false }
+    }
+
+    /// Allocates, and maps the allocation again at `start`, in place of whatever is there.
+    unsafe fn at(
+        start: *mut c_void,
+        len: usize,
+        allocate: impl FnOnce() -> Result<Region>,
+    ) -> Result<Self> {
+        let failed = |errno| Error::os(format_args!("map memory at {start:p}"), errno);
+        // Or the allocation itself might land there.
+        let placeholder = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        Errno::result(libc::mmap(start, len, libc::PROT_NONE, placeholder, -1, 0))
+            .map_err(failed)?;
+        let region = allocate().inspect_err(|_| _ = libc::munmap(start, len))?;
+        let memory = Self { region, start, is_second_mapping: true };
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        Errno::result(libc::mremap(memory.region.as_ptr().cast(), 0, len, flags, start))
+            .map_err(failed)?;
+        Ok(memory)
+    }
+
+    #[inline]
+    pub(crate) fn span(&self, start: *const c_void, len: usize) -> Result<Span<'_>> {
+        let offset = start.addr().wrapping_sub(self.start.addr());
+        self.region
+            .span()
+            .slice(offset, len)
+            .map_err(|_| invalid("the buffer lies outside its memory handle"))
+    }
+
+    /// Passes advice on to the kernel, which is free to ignore it.
+    unsafe fn advise(&self, start: *mut c_void, len: usize, advice: i32) {
+        let skew = start.addr() % page_size();
+        libc::madvise(start.wrapping_byte_sub(skew), len + skew, advice);
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if self.is_second_mapping {
+            // SAFETY: `at` made this mapping, and the program has given it up.
+            unsafe { libc::munmap(self.start, self.region.len()) };
+        }
+    }
+}
+
+fn access(prot: u32) -> Access {
+    match [UCP_MEM_MAP_PROT_REMOTE_READ, UCP_MEM_MAP_PROT_REMOTE_WRITE].map(|bit| prot & bit != 0) {
+        [true, true] => Access::ALL,
+        [true, false] => Access::READ,
+        [false, true] => Access::WRITE,
+        [false, false] => Access::empty(),
+    }
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_mem_map(
+    context: ucp_context_h,
+    params: *const ucp_mem_map_params_t,
+    handle: *mut ucp_mem_h,
+) -> ucs_status_t {
+    status(|| {
+        let exported =
+            given!(params.exported_memh_buffer if UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER);
+        if exported.is_some_and(|buffer| !buffer.is_null()) {
+            return Err(unsupported("exported memory handles"));
+        }
+        given!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
+            .map_or(Ok(()), check_memory_type)?;
+        let len = given!(params.length if UCP_MEM_MAP_PARAM_FIELD_LENGTH)
+            .ok_or_else(|| invalid("mapping memory needs `length`"))?;
+        let address = given!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
+        let access =
+            given!(params.prot if UCP_MEM_MAP_PARAM_FIELD_PROT).map_or(Access::ALL, access);
+        let flags = given!(params.flags if UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let [allocate, fixed, lock, lazy] =
+            [UCP_MEM_MAP_ALLOCATE, UCP_MEM_MAP_FIXED, UCP_MEM_MAP_LOCK, UCP_MEM_MAP_NONBLOCK]
+                .map(|flag| flags & flag != 0);
+
+        let context = &(*context).inner;
+        let memory = if len == 0 {
+            Memory::new(context.expose(Vec::new(), access)?)
+        } else if lock && lazy {
+            return Err(invalid("UCP_MEM_MAP_LOCK and UCP_MEM_MAP_NONBLOCK exclude each other"));
+        } else if fixed {
+            if !allocate || address.is_null() || !address.addr().is_multiple_of(page_size()) {
+                return Err(invalid(
+                    "UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and the address of a page",
+                ));
+            }
+            Memory::at(address, len, || context.allocate(len, access))?
+        } else if allocate {
+            Memory::new(context.allocate(len, access)?)
+        } else if address.is_null() {
+            return Err(invalid("mapping memory needs an address or UCP_MEM_MAP_ALLOCATE"));
+        } else {
+            Memory::new(context.register(address.cast(), len, MemoryKind::Host, access)?)
+        };
+        if lock {
+            memory.advise(memory.start, len, libc::MADV_POPULATE_WRITE);
+        }
+        handle.write(into_handle(memory));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_mem_unmap(_: ucp_context_h, handle: ucp_mem_h) -> ucs_status_t {
+    status(|| {
+        drop(Box::from_raw(handle));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_mem_query(
+    handle: ucp_mem_h,
+    attr: *mut ucp_mem_attr_t,
+) -> ucs_status_t {
+    let memory = &*handle;
+    answer!(attr.address if UCP_MEM_ATTR_FIELD_ADDRESS => memory.start);
+    answer!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH => memory.region.len());
+    answer!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE => UCS_MEMORY_TYPE_HOST);
+    UCS_OK
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_mem_advise(
+    _: ucp_context_h,
+    handle: ucp_mem_h,
+    params: *mut ucp_mem_advise_params_t,
+) -> ucs_status_t {
+    status(|| {
+        let start = given!(params.address if UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS);
+        let len = given!(params.length if UCP_MEM_ADVISE_PARAM_FIELD_LENGTH);
+        let (start, len) =
+            start.zip(len).ok_or_else(|| invalid("advice needs `address` and `length`"))?;
+        (*handle).span(start, len)?;
+        match given!(params.advice if UCP_MEM_ADVISE_PARAM_FIELD_ADVICE) {
+            Some(UCP_MADV_NORMAL) => {}
+            Some(UCP_MADV_WILLNEED) => (*handle).advise(start, len, libc::MADV_WILLNEED),
+            _ => return Err(invalid("there is no such advice")),
+        }
+        Ok(())
+    })
+}
+
+/// Allocates what `spec` says, such as `4k` or `4k,host`, and reports on it.
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_mem_print_info(
+    spec: *const c_char,
+    context: ucp_context_h,
+    stream: *mut libc::FILE,
+) {
+    let spec = text(spec).unwrap_or_default();
+    let describe = || {
+        let (size, "host") = spec.split_once(',').unwrap_or((&spec, "host")) else {
+            return Err(unsupported("device memory"));
+        };
+        let memory = Memory::new((*context).inner.allocate(parse_size(size)?, Access::ALL)?);
+        let (size, key_len) = (size.to_uppercase(), key::pack(&memory).len());
+        Ok(format!("allocated {size} at address {:p}\nrkey size: {key_len}", memory.start))
+    };
+    print_report(
+        stream,
+        "UCP memory allocation",
+        &describe().unwrap_or_else(|error| error.to_string()),
+    );
+}

@@ -1,0 +1,169 @@
+//! What every `_nbx` call shares: its parameters, and how its result becomes a status or a request.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use rucx_ucp::Result;
+use rucx_ucp::raw::{Core, Outcome, Posted, RequestId};
+
+use crate::bindings::*;
+use crate::request::{self, Callback, Kind, Request};
+use crate::worker::{Entered, State};
+
+/// The caller's `ucp_request_param_t`.
+#[derive(Clone, Copy)]
+pub(crate) struct Param {
+    mask: u32,
+    raw: *const ucp_request_param_t,
+}
+
+macro_rules! optional_fields {
+    ($($field:ident: $type:ty = $bit:ident;)*) => {$(
+        #[inline(always)]
+        pub(crate) unsafe fn $field(self) -> Option<$type> {
+            self.has($bit).then(|| (*self.raw).$field)
+        }
+    )*};
+}
+
+impl Param {
+    #[inline(always)]
+    pub(crate) unsafe fn new(raw: *const ucp_request_param_t) -> Self {
+        Self { mask: (*raw).op_attr_mask, raw }
+    }
+
+    /// Whether the mask has any of these bits.
+    #[inline(always)]
+    pub(crate) fn has(self, bits: ucp_op_attr_t) -> bool {
+        self.mask & bits != 0
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn has_flag(self, flag: u32) -> bool {
+        self.has(UCP_OP_ATTR_FIELD_FLAGS) && (*self.raw).flags & flag != 0
+    }
+
+    pub(crate) fn always_with_request(self) -> Self {
+        Self { mask: self.mask | UCP_OP_ATTR_FLAG_NO_IMM_CMPL, ..self }
+    }
+
+    /// For flushing and closing, where UCX too ignores the demand to complete at once.
+    pub(crate) fn may_queue(self) -> Self {
+        Self { mask: self.mask & !UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL, ..self }
+    }
+
+    optional_fields! {
+        request: *mut c_void = UCP_OP_ATTR_FIELD_REQUEST;
+        cb: Callback = UCP_OP_ATTR_FIELD_CALLBACK;
+        user_data: *mut c_void = UCP_OP_ATTR_FIELD_USER_DATA;
+        datatype: ucp_datatype_t = UCP_OP_ATTR_FIELD_DATATYPE;
+        reply_buffer: *mut c_void = UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+        memory_type: ucs_memory_type_t = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+        recv_info: ucp_request_param_t__bindgen_ty_2 = UCP_OP_ATTR_FIELD_RECV_INFO;
+        memh: ucp_mem_h = UCP_OP_ATTR_FIELD_MEMH;
+        remote_datatype: ucp_datatype_t = UCP_OP_ATTR_FIELD_REMOTE_DATATYPE;
+        remote: *const c_void = UCP_OP_ATTR_FIELD_REMOTE;
+        remote_count: usize = UCP_OP_ATTR_FIELD_REMOTE_COUNT;
+    }
+
+    /// Hands over what an operation yields when it needs no request.
+    #[inline(always)]
+    unsafe fn yield_now(self, kind: Kind, outcome: Outcome) -> Result<*mut c_void> {
+        let (word, length) = outcome.into_result()?;
+        match (kind, self.recv_info()) {
+            (Kind::Fetch(place, width), _) => request::store_word(place, width, word),
+            (Kind::TagReceive, Some(info)) => {
+                info.tag_info.write(ucp_tag_recv_info_t { sender_tag: word, length });
+            }
+            (Kind::DataReceive, Some(info)) => info.length.write(length),
+            _ => {}
+        }
+        Ok(ptr::null_mut())
+    }
+}
+
+impl Entered<'_> {
+    /// Posts an operation, and gives its request, or null if it is over and needs none.
+    #[inline(always)]
+    pub(crate) unsafe fn submit(
+        &self,
+        param: Param,
+        kind: Kind,
+        post: impl FnOnce(&mut Core) -> Result<Posted>,
+    ) -> Result<*mut c_void> {
+        let mut state = self.state();
+        let is_now_or_never = param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+        if is_now_or_never {
+            state.core.refuse_to_queue(true);
+        }
+        let mut posted = post(&mut state.core);
+        if is_now_or_never {
+            state.core.refuse_to_queue(false);
+            // Only a message that the transport has taken a copy of is left.
+            posted = posted.map(|posted| state.forget(posted));
+        }
+        match posted? {
+            Posted::Done(outcome) if !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
+                param.yield_now(kind, outcome)
+            }
+            Posted::Done(outcome) => {
+                drop(state);
+                self.complete_at_once(param, kind, outcome)
+            }
+            Posted::Pending(id) => match self.new_request(&mut state, param, kind, id) {
+                Ok(handle) => {
+                    state.core.watch(id, handle.expose_provenance() as u64);
+                    state.rouse();
+                    Ok(handle)
+                }
+                Err(error) => param.yield_now(kind, state.core.abandon(id, error)),
+            },
+        }
+    }
+
+    /// As in UCX, the callback runs before the program has seen the request.
+    #[inline(never)]
+    unsafe fn complete_at_once(
+        &self,
+        param: Param,
+        kind: Kind,
+        outcome: Outcome,
+    ) -> Result<*mut c_void> {
+        let handle = self.new_request(&mut self.state(), param, kind, RequestId::NONE)?;
+        request::complete(self, handle, outcome);
+        Ok(handle)
+    }
+
+    #[inline(always)]
+    unsafe fn new_request(
+        &self,
+        state: &mut State,
+        param: Param,
+        kind: Kind,
+        id: RequestId,
+    ) -> Result<*mut c_void> {
+        let handle = param.request().map_or_else(|| state.requests.take(), Ok)?;
+        Request::of(handle).write(Request {
+            worker: self.worker.handle(),
+            id,
+            kind,
+            callback: param.cb().unwrap_or(Callback { send: None }),
+            user_data: param.user_data().unwrap_or_default(),
+            info: ucp_tag_recv_info_t { sender_tag: 0, length: 0 },
+            status: UCS_INPROGRESS.into(),
+            is_released: false,
+        });
+        Ok(handle)
+    }
+}
+
+impl State {
+    /// Counts an operation that no longer needs its buffer as done, and lets it run on.
+    #[cold]
+    fn forget(&mut self, posted: Posted) -> Posted {
+        let Posted::Pending(id) = posted else { return posted };
+        self.core.detach(id);
+        self.rouse();
+        Posted::Done(Outcome::default())
+    }
+}

@@ -1,0 +1,221 @@
+//! Put, get and atomics, and the fences and flushes that order and end them.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use rucx_ucp::raw::{Atomic, Core, Data, Outcome, Place, Posted, PutOptions};
+use rucx_ucp::{Access, AtomicOp, Result, Status, Width};
+
+use crate::bindings::*;
+use crate::boundary::{array, invalid, status, status_ptr};
+use crate::datatype::{Use, class, data, element, span};
+use crate::key::Key;
+use crate::operation::Param;
+use crate::request::{Kind, ucp_request_free};
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_put_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    address: u64,
+    key: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    status_ptr(|| {
+        let param = Param::new(param);
+        if count == 0 {
+            return Ok(ptr::null_mut());
+        }
+        if param.datatype().map(class) == Some(UCP_DATATYPE_SGL) {
+            return put_list(ep, buffer.cast(), count, param);
+        }
+        let (data, key) = (data(buffer, count, param, Use::Source)?, remote_key(key)?);
+        (*ep).enter().submit(param, Kind::Send, |core| {
+            core.put(
+                (*ep).id,
+                data,
+                &key.inner,
+                Place::At(key.offset(address)),
+                PutOptions::default(),
+            )
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_get_nbx(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    address: u64,
+    key: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    status_ptr(|| {
+        let param = Param::new(param);
+        if count == 0 {
+            return Ok(ptr::null_mut());
+        }
+        let (data, key) = (data(buffer, count, param, Use::Destination)?, remote_key(key)?);
+        (*ep).enter().submit(param, Kind::Send, |core| {
+            core.get((*ep).id, data, &key.inner, Place::At(key.offset(address)))
+        })
+    })
+}
+
+#[inline(always)]
+unsafe fn remote_key<'a>(key: ucp_rkey_h) -> Result<&'a Key> {
+    key.as_ref().ok_or_else(|| invalid("a remote access needs a key"))
+}
+
+/// One put for each element of two lists. If any is not done at once, a flush stands for them all.
+#[inline(never)]
+unsafe fn put_list(
+    ep: ucp_ep_h,
+    local: *const ucp_dt_local_sgl_t,
+    count: usize,
+    param: Param,
+) -> Result<*mut c_void> {
+    if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+        return Err(Status::NoResource.into());
+    }
+    let puts = read_lists(local, count, param)?;
+    (*ep).enter().submit(param, Kind::Send, |core| {
+        let mut is_done = true;
+        for (data, key, offset) in puts {
+            match core.put((*ep).id, data, &key.inner, Place::At(offset), PutOptions::default())? {
+                Posted::Done(outcome) => drop(outcome.into_result()?),
+                Posted::Pending(id) => {
+                    core.detach(id);
+                    is_done = false;
+                }
+            }
+        }
+        if is_done { Ok(Posted::Done(Outcome::default())) } else { core.flush((*ep).id) }
+    })
+}
+
+/// The source, key and offset of each element, all checked before any is put.
+unsafe fn read_lists<'a>(
+    local: *const ucp_dt_local_sgl_t,
+    count: usize,
+    param: Param,
+) -> Result<Vec<(Data, &'a Key, u64)>> {
+    let mismatch =
+        || invalid("the two lists must be complete, and agree in their counts and lengths");
+    let is_alike = param.remote_datatype().map(class) == Some(UCP_DATATYPE_SGL)
+        && param.remote_count() == Some(count);
+    let remote =
+        param.remote().filter(|remote| is_alike && !remote.is_null()).ok_or_else(mismatch)?;
+    let remote = remote.cast::<ucp_dt_remote_sgl_t>();
+    macro_rules! column {
+        ($($field:tt)*) => { given!($($field)*).filter(|it| !it.is_null()).map(|it| array(it, count)) };
+    }
+    let buffers = column!(local.buffers if UCP_DT_LOCAL_SGL_FIELD_BUFFERS).ok_or_else(mismatch)?;
+    let lengths = column!(local.lengths if UCP_DT_LOCAL_SGL_FIELD_LENGTHS).ok_or_else(mismatch)?;
+    let handles = column!(local.memhs if UCP_DT_LOCAL_SGL_FIELD_MEMHS);
+    let counts = column!(local.counts if UCP_DT_LOCAL_SGL_FIELD_COUNTS);
+    let strides = column!(local.strides if UCP_DT_LOCAL_SGL_FIELD_STRIDES);
+    let addresses = column!(remote.remote_addrs if UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS)
+        .ok_or_else(mismatch)?;
+    let keys = column!(remote.rkeys if UCP_DT_REMOTE_SGL_FIELD_RKEYS).ok_or_else(mismatch)?;
+    if column!(remote.lengths if UCP_DT_REMOTE_SGL_FIELD_LENGTHS)
+        .is_some_and(|theirs| theirs != lengths)
+    {
+        return Err(mismatch());
+    }
+    let put = |index: usize| {
+        let (stride, handle) = (strides.map_or(0, |all| all[index]), handles.map(|all| all[index]));
+        let block = |block: usize| {
+            span(buffers[index].wrapping_byte_add(block * stride), lengths[index], handle)
+        };
+        let blocks: Result<Vec<_>> = (0..counts.map_or(1, |all| all[index])).map(block).collect();
+        let (data, key) = (Data::vectored(blocks?), remote_key(keys[index])?);
+        let offset = key.offset(addresses[index]);
+        key.inner.check(offset, data.len(), Access::WRITE).map(|()| (data, key, offset))
+    };
+    (0..count).map(put).collect()
+}
+
+#[inline(always)]
+unsafe fn load_word(place: *const c_void, width: Width) -> u64 {
+    match width {
+        Width::U32 => place.cast::<u32>().read_unaligned().into(),
+        Width::U64 => place.cast::<u64>().read_unaligned(),
+    }
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
+    ep: ucp_ep_h,
+    opcode: ucp_atomic_op_t,
+    buffer: *const c_void,
+    count: usize,
+    address: u64,
+    key: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    status_ptr(|| {
+        let (param, key) = (Param::new(param), remote_key(key)?);
+        let width = match (param.datatype().and_then(element), count) {
+            (Some(4), 1) => Width::U32,
+            (Some(8), 1) => Width::U64,
+            _ => return Err(invalid("an atomic takes one contiguous element of 4 or 8 bytes")),
+        };
+        let (operand, reply) = (load_word(buffer, width), param.reply_buffer());
+        let op = match (opcode, reply) {
+            (UCP_ATOMIC_OP_ADD, _) => AtomicOp::Add(operand),
+            (UCP_ATOMIC_OP_AND, _) => AtomicOp::And(operand),
+            (UCP_ATOMIC_OP_OR, _) => AtomicOp::Or(operand),
+            (UCP_ATOMIC_OP_XOR, _) => AtomicOp::Xor(operand),
+            (UCP_ATOMIC_OP_SWAP, _) => AtomicOp::Swap(operand),
+            (UCP_ATOMIC_OP_CSWAP, Some(reply)) => {
+                AtomicOp::CompareSwap { expected: operand, new: load_word(reply, width) }
+            }
+            _ => return Err(invalid("there is no such atomic, or it needs `reply_buffer`")),
+        };
+        let atomic = Atomic { key: &key.inner, offset: key.offset(address), op, width };
+        let kind = reply.map_or(Kind::Send, |reply| Kind::Fetch(reply, width));
+        let entered = (*ep).enter();
+        let request =
+            entered.submit(param, kind, |core| core.atomic((*ep).id, atomic, reply.is_some()))?;
+        // Programs ignore what an update with no reply returns, since UCX never gives it a request.
+        let wants_request = UCP_OP_ATTR_FIELD_REPLY_BUFFER
+            | UCP_OP_ATTR_FLAG_NO_IMM_CMPL
+            | UCP_OP_ATTR_FIELD_REQUEST;
+        if request.is_null() || param.has(wants_request) {
+            return Ok(request);
+        }
+        ucp_request_free(request);
+        Ok(ptr::null_mut())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
+    status(|| {
+        (*worker).enter().state().core.fence_all();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_worker_flush_nbx(
+    worker: ucp_worker_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    status_ptr(|| {
+        (*worker).enter().submit(Param::new(param).may_queue(), Kind::Send, Core::flush_all)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_ep_flush_nbx(
+    ep: ucp_ep_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    status_ptr(|| {
+        (*ep).enter().submit(Param::new(param).may_queue(), Kind::Send, |core| core.flush((*ep).id))
+    })
+}

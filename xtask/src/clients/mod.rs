@@ -1,0 +1,232 @@
+//! `cargo xtask clients`: programs that were built for UCX, run as they are on our `libucp`.
+//!
+//! An MPI can fall back to its own transport in silence, so a case passes only if rucx's log shows
+//! that each process sent its traffic over the transport under test.
+
+mod api;
+mod examples;
+mod mpi;
+mod perftest;
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::install::Peer;
+use crate::isolated::{self, Ended, Running};
+use crate::paths;
+use crate::shell::{Run, cargo};
+
+/// The Debian packages that the cases need.
+pub(crate) const PACKAGES: &[&str] = &["binutils", "gcc", "iproute2"];
+pub(crate) const PEERS: [Peer; 2] = [Peer::Ompi, Peer::Mpich];
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Run UCX's tools and examples, both MPIs and the C tests on libucp
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Example: cargo xtask clients --full mpich/shm")]
+pub(crate) struct Args {
+    /// Run only the cases whose names contain one of these
+    filters: Vec<String>,
+    /// Run all of mpi4py's suite, with every number of ranks
+    #[arg(long)]
+    full: bool,
+    /// Run the cases on UCX itself, for comparison
+    #[arg(long)]
+    ucx: bool,
+    /// Use this build of libucp instead of making one
+    #[arg(long, value_name = "FILE", conflicts_with = "ucx")]
+    library: Option<PathBuf>,
+    /// Name the cases and stop
+    #[arg(long)]
+    list: bool,
+    /// This process runs in the network namespace that its parent made
+    #[arg(long, hide = true)]
+    isolated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Transport {
+    Shm,
+    Tcp,
+}
+
+const TRANSPORTS: [Transport; 2] = [Transport::Shm, Transport::Tcp];
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Shm { "shm" } else { "tcp" })
+    }
+}
+
+struct Case {
+    name: String,
+    run: Box<dyn Fn(&Library) -> Result<()>>,
+}
+
+impl Case {
+    fn new(name: impl Into<String>, run: impl Fn(&Library) -> Result<()> + 'static) -> Self {
+        Self { name: name.into(), run: Box::new(run) }
+    }
+}
+
+/// The `libucp` that programs run on.
+enum Library {
+    Rucx(PathBuf),
+    Ucx,
+}
+
+impl Library {
+    /// The variables that make a program use this library and transport.
+    fn variables(&self, transport: Transport) -> Vec<(&'static str, &OsStr)> {
+        let variables: &[_] = match (self, transport) {
+            (_, Transport::Tcp) => &[("UCX_TLS", "tcp,self")],
+            (Self::Rucx(_), Transport::Shm) => &[("UCX_TLS", "sm,self")],
+            // UCX needs tcp for its listeners, and leaves shared memory out if errors are handled.
+            (Self::Ucx, Transport::Shm) => {
+                &[("UCX_TLS", "sm,self,tcp"), ("UCX_MM_ERROR_HANDLING", "y")]
+            }
+        };
+        let mut variables: Vec<_> =
+            variables.iter().map(|&(name, value)| (name, value.as_ref())).collect();
+        if let Self::Rucx(path) = self {
+            variables
+                .extend([("LD_PRELOAD", path.as_os_str()), ("RUCX_LOG_LEVEL", "info".as_ref())]);
+        }
+        variables
+    }
+
+    fn command(&self, program: impl AsRef<OsStr>, transport: Transport) -> Command {
+        let mut command = isolated::command(program);
+        command.envs(self.variables(transport));
+        command
+    }
+
+    /// Checks that a program succeeded, and that this many of its processes used the transport.
+    fn check(&self, ended: Ended, transport: Transport, processes: usize) -> Result<()> {
+        let log = ended.succeeded()?.stderr;
+        let found = processes_with_traffic(&log, transport);
+        ensure!(
+            matches!(self, Self::Ucx) || found >= processes,
+            "rucx carried traffic over {transport} in {found} of {processes} processes:\n{log}"
+        );
+        Ok(())
+    }
+}
+
+/// Reads lines such as `rucx[7] INFO: traffic over shm: sent=1 received=0`.
+fn processes_with_traffic(log: &str, transport: Transport) -> usize {
+    let marker = format!("] INFO: traffic over {transport}:");
+    let lines = log.lines().filter_map(|line| line.split_once(&marker));
+    let used = lines.filter(|(_, counters)| counters.contains(|c| matches!(c, '1'..='9')));
+    used.filter_map(|(start, _)| Some(start.rsplit_once("rucx[")?.1)).collect::<BTreeSet<_>>().len()
+}
+
+fn start(command: &mut Command) -> Result<Running> {
+    Running::start(command, PATIENCE)
+}
+
+/// A port that no earlier case has left in use.
+fn new_port() -> u16 {
+    static NEXT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(14_000);
+    NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed)
+}
+
+fn prefix(peer: Peer) -> Result<PathBuf> {
+    peer.find().with_context(|| format!("`cargo xtask install {}` has not been run", peer.name()))
+}
+
+/// Compiles C files against UCX, as their authors would, once in each run.
+fn compile(name: &str, sources: &[PathBuf], flags: &[&str]) -> Result<PathBuf> {
+    static COMPILED: std::sync::Mutex<BTreeSet<PathBuf>> = std::sync::Mutex::new(BTreeSet::new());
+    let (ucx, folder) = (prefix(Peer::Ompi)?, paths::target().join("clients"));
+    let (program, mut compiled) =
+        (folder.join(name), COMPILED.lock().expect("there is one thread"));
+    if !compiled.contains(&program) {
+        std::fs::create_dir_all(&folder)?;
+        let mut cc = Command::new("cc");
+        cc.args(flags)
+            .arg("-isystem")
+            .arg(ucx.join("include"))
+            .args(sources)
+            .arg("-o")
+            .arg(&program);
+        let libraries = ucx.join("lib").display().to_string();
+        cc.args([
+            &format!("-L{libraries}"),
+            &format!("-Wl,-rpath,{libraries}"),
+            "-lucp",
+            "-lucs",
+            "-pthread",
+        ]);
+        cc.read()?;
+        compiled.insert(program.clone());
+    }
+    Ok(program)
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    let mut cases: Vec<_> =
+        [api::cases(), perftest::cases(), examples::cases(), mpi::cases(args.full)]
+            .into_iter()
+            .flatten()
+            .collect();
+    cases.retain(|case| {
+        args.filters.is_empty() || args.filters.iter().any(|it| case.name.contains(it))
+    });
+    if args.list {
+        cases.iter().for_each(|case| println!("{}", case.name));
+        return Ok(ExitCode::SUCCESS);
+    }
+    ensure!(!cases.is_empty(), "no case matches; `cargo xtask clients --list` names them");
+    if !args.isolated {
+        PEERS.into_iter().try_for_each(|peer| peer.install().map(drop))?;
+        mpi::download_suite()?;
+        if !args.ucx && args.library.is_none() {
+            cargo().args(["build", "--release", "--package", "rucx-capi"]).run()?;
+        }
+        return isolated::rerun();
+    }
+    let built = paths::target().join("release/libucp.so");
+    let library = if args.ucx {
+        Library::Ucx
+    } else {
+        Library::Rucx(existing(args.library.as_ref().unwrap_or(&built))?)
+    };
+
+    // The form of Rust's test harness, which `cargo xtask test` reads.
+    let mut failed = 0;
+    for case in &cases {
+        let started = Instant::now();
+        let outcome = (case.run)(&library).inspect_err(|error| eprintln!("{error:#}"));
+        let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
+        println!("test {} ... {verdict} ({:.1?})", case.name, started.elapsed());
+        failed += usize::from(outcome.is_err());
+    }
+    let verdict = if failed == 0 { "ok" } else { "FAILED" };
+    println!("test result: {verdict}. {} passed; {failed} failed", cases.len() - failed);
+    Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn existing(path: &Path) -> Result<PathBuf> {
+    path.canonicalize().with_context(|| format!("cannot find {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_traffic_on_the_transport_counts_and_each_process_once() {
+        let log = "..rucx[1] INFO: traffic over shm: sent=10 received=0\n\
+                   rucx[1] INFO: traffic over shm: sent=1 received=0\n\
+                   rucx[2] INFO: traffic over shm: sent=0 received=0\n\
+                   rucx[3] INFO: traffic over self: sent=5 received=5";
+        assert_eq!(TRANSPORTS.map(|transport| processes_with_traffic(log, transport)), [1, 0]);
+    }
+}
