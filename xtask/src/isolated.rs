@@ -5,7 +5,7 @@ use std::io::Read;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -55,6 +55,8 @@ pub(crate) struct Running {
     name: String,
     patience: Duration,
     is_reaped: bool,
+    /// They read its standard output and error as it runs, or a full pipe would stop it.
+    readers: Option<[JoinHandle<String>; 2]>,
 }
 
 impl Running {
@@ -68,8 +70,9 @@ impl Running {
             command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?));
         }
         let child = command.process_group(0).spawn();
-        let child = child.with_context(|| format!("cannot start `{name}`"))?;
-        Ok(Self { child, name, patience, is_reaped: false })
+        let mut child = child.with_context(|| format!("cannot start `{name}`"))?;
+        let readers = Some([read_all(child.stdout.take()), read_all(child.stderr.take())]);
+        Ok(Self { child, name, patience, is_reaped: false, readers })
     }
 
     /// Waits until something in this namespace listens on the TCP port.
@@ -107,19 +110,15 @@ impl Running {
 
     /// Waits for the program to end, in whichever way, and in time.
     pub(crate) fn wait(mut self) -> Result<Ended> {
-        fn read(pipe: Option<impl Read>) -> String {
-            pipe.and_then(|pipe| std::io::read_to_string(pipe).ok()).unwrap_or_default()
-        }
         let (group, patience) = (self.group(), self.patience);
-        let (stdout, stderr) = (self.child.stdout.take(), self.child.stderr.take());
+        let readers = self.readers.take().expect("only this takes them");
         let (done, waiting) = mpsc::channel::<()>();
         let (stdout, stderr, has_hung) = thread::scope(|scope| {
             let has_hung = scope.spawn(move || {
                 waiting.recv_timeout(patience) == Err(RecvTimeoutError::Timeout)
                     && killpg(group, Signal::SIGKILL).is_ok()
             });
-            let stderr = scope.spawn(|| read(stderr));
-            let (stdout, stderr) = (read(stdout), stderr.join().unwrap_or_default());
+            let [stdout, stderr] = readers.map(|reader| reader.join().unwrap_or_default());
             let _ = waitid(Id::Pid(group), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT);
             drop(done);
             (stdout, stderr, has_hung.join().unwrap_or(false))
@@ -136,6 +135,14 @@ impl Running {
         }
         self.child.wait()
     }
+}
+
+fn read_all(pipe: Option<impl Read + Send + 'static>) -> JoinHandle<String> {
+    thread::spawn(move || {
+        let mut bytes = Vec::new();
+        let _ = pipe.map(|mut pipe| pipe.read_to_end(&mut bytes));
+        String::from_utf8_lossy(&bytes).into_owned()
+    })
 }
 
 impl Drop for Running {

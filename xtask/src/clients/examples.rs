@@ -76,13 +76,19 @@ fn hello(library: &Library, transport: Transport, mode: &str) -> Result<()> {
         "one side should have killed itself: {}",
         victim.stderr
     );
+    // The example's exit status does not say whether that went as planned.
+    let output = survivor.stdout + &survivor.stderr;
+    let has_noticed =
+        output.contains("failure handler called") || output.contains("unable to send");
     ensure!(
-        survivor.stdout.contains("failure handler called"),
-        "no failure was seen: {}{}",
-        survivor.stdout,
-        survivor.stderr
+        has_noticed && survivor.status.code().is_some(),
+        "the other side did not cope: {output}"
     );
-    library.check(survivor, transport, 0)
+    ensure!(
+        matches!(library, Library::Ucx) || output.contains("traffic over"),
+        "rucx was not in use: {output}"
+    );
+    Ok(())
 }
 
 /// The server never ends, and serves a second client only if the first went well.
