@@ -1,7 +1,7 @@
 //! Listening and connecting sockets, all non-blocking and close-on-exec.
 
 use std::fmt;
-use std::net::{SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;

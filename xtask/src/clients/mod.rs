@@ -64,9 +64,11 @@ impl fmt::Display for Transport {
     }
 }
 
+type Body = Box<dyn Fn(&Library) -> Result<()>>;
+
 struct Case {
     name: String,
-    run: Box<dyn Fn(&Library) -> Result<()>>,
+    run: Body,
 }
 
 impl Case {
@@ -103,7 +105,10 @@ impl Library {
 
     fn command(&self, program: impl AsRef<OsStr>, transport: Transport) -> Command {
         let mut command = isolated::command(program);
-        command.envs(self.variables(transport));
+        // UCX's hooks on `mmap` and its search for GPUs and adapters only slow the start.
+        command
+            .envs(self.variables(transport))
+            .envs([("UCX_MEM_EVENTS", "n"), ("UCX_MODULES", "cma")]);
         command
     }
 

@@ -39,10 +39,7 @@ fn run(library: &Library, transport: Transport, test: &str) -> Result<()> {
     let (program, port) = (prefix(Peer::Ompi)?.join("bin/ucx_perftest"), new_port());
     let side = || {
         let mut command = library.command(&program, transport);
-        // Looking for GPUs and adapters only slows its start.
-        command
-            .env("UCX_MODULES", "cma")
-            .args(format!("-t {test} -n 100 -w 5 -p {port} -f").split(' '));
+        command.args(format!("-t {test} -n 100 -w 5 -p {port} -f").split(' '));
         command
     };
     let server = start(&mut side())?.listening_on(port)?;
