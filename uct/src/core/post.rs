@@ -22,11 +22,24 @@ impl Core {
         header: u64,
         payload: &[u8],
     ) -> Result<Handoff> {
-        let home = self.interfaces.at_mut(self.home_of(endpoint));
-        if home.is_some_and(|home| dispatch!(&mut home.backend, transport => transport.try_am_short(endpoint, id, header, payload))) {
+        if self.try_am_short(endpoint, id, header, payload) {
             return Ok(Handoff::Done);
         }
         self.checked_am_short(endpoint, id, header, payload)
+    }
+
+    /// The quickest case of [`am_short`](Self::am_short) alone, with no call and no error to return.
+    /// True means [`Handoff::Done`]. False means that nothing was sent, and that `am_short` is next.
+    #[inline(always)]
+    pub fn try_am_short(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: &[u8],
+    ) -> bool {
+        let Some(home) = self.interfaces.at_mut(self.home_of(endpoint)) else { return false };
+        dispatch!(&mut home.backend, transport => transport.try_am_short(endpoint, id, header, payload))
     }
 
     #[inline(never)]

@@ -81,7 +81,7 @@ impl<M: Mode> Endpoint<M> {
     /// Sends a 64-bit header and a short payload to the peer's handler `id`.
     #[inline(always)]
     pub fn am_short(&self, id: u8, header: u64, payload: &[u8]) -> Result<()> {
-        self.post(|core| core.am_short(self.id, id, header, payload).map(drop))
+        self.worker.lock().am_short(self.id, id, header, payload)
     }
 
     /// Sends a header and a copy of `payload`, its pieces joined.

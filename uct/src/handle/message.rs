@@ -141,10 +141,7 @@ impl<'a, M: Mode> Message<'a, M> {
     /// Sends a short message back on the endpoint on which this one came.
     #[inline]
     pub fn reply_short(&self, id: u8, header: u64, payload: &[u8]) -> Result<()> {
-        let endpoint = self.envelope.endpoint;
-        self.worker
-            .lock()
-            .post(endpoint, |core| core.am_short(endpoint, id, header, payload).map(drop))
+        self.worker.lock().am_short(self.envelope.endpoint, id, header, payload)
     }
 
     /// The endpoint on which the message came.

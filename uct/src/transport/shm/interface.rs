@@ -301,9 +301,8 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn try_am_short(&mut self, endpoint: EndpointId, id: u8, header: u64, payload: &[u8]) -> bool {
-        self.connections
-            .get_mut(endpoint)
-            .is_some_and(|connection| connection.try_send_line(id, header, payload))
+        let Some(connection) = self.connections.get_mut(endpoint) else { return false };
+        connection.try_send_line(id, header, payload)
     }
 
     fn am_bcopy(
