@@ -7,8 +7,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use rucx_ucs::{Error, Result};
+use rustc_hash::FxHashMap;
 
 use crate::link::LinkEvent;
+
+/// The most unread notices of one link; later ones are dropped. Only ud's repeated questions to a
+/// worker that makes no progress get this far, and those are asked again.
+const MAX_NOTICES: usize = 1024;
 
 pub(crate) struct Mailbox {
     has_mail: AtomicBool,
@@ -19,6 +24,8 @@ pub(crate) struct Mailbox {
 #[derive(Default)]
 struct State {
     mail: VecDeque<(u64, LinkEvent)>,
+    /// How many of those events are notices, by link.
+    notices: FxHashMap<u64, usize>,
     armed: bool,
     rung: bool,
     signalled: bool,
@@ -53,6 +60,13 @@ impl Mailbox {
     /// Queues an event for the interface with this random id.
     pub(crate) fn post(&self, interface: u64, event: LinkEvent) {
         let mut state = self.lock();
+        if let LinkEvent::Notice { link, .. } = &event {
+            let unread = state.notices.entry(*link).or_default();
+            if *unread == MAX_NOTICES {
+                return;
+            }
+            *unread += 1;
+        }
         state.mail.push_back((interface, event));
         self.has_mail.store(true, Ordering::Relaxed);
         self.ring_if_armed(&mut state);
@@ -66,6 +80,7 @@ impl Mailbox {
     pub(crate) fn take(&self) -> VecDeque<(u64, LinkEvent)> {
         let mut state = self.lock();
         self.has_mail.store(false, Ordering::Relaxed);
+        state.notices.clear();
         std::mem::take(&mut state.mail)
     }
 

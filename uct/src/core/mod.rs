@@ -54,6 +54,7 @@ pub struct Core {
     mailbox: Arc<Mailbox>,
     sleepers: Arc<Sleepers>,
     armed: bool,
+    armed_by: Option<std::thread::ThreadId>,
     /// In poll mode, the rounds left until the async context is polled.
     until_async_poll: Option<u32>,
     context: Context,
@@ -116,6 +117,7 @@ impl Core {
             mailbox: Arc::new(mailbox),
             sleepers: Arc::new(sleepers),
             armed: false,
+            armed_by: None,
             until_async_poll: polled.then_some(0),
             context: context.clone(),
         })

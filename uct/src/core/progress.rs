@@ -228,7 +228,7 @@ impl Core {
         if self.armed && self.events.0.is_empty() && self.sleepers.skip_round() {
             return false;
         }
-        self.wake_sleepers();
+        self.resume();
         if let Some(rounds) = &mut self.until_async_poll {
             *rounds = rounds.checked_sub(1).unwrap_or_else(|| {
                 self.context.async_context().poll();
@@ -291,6 +291,12 @@ impl Core {
             match interface
                 .and_then(|interface| interface.backend.get().next_message(&mut self.events))
             {
+                // A transport may still hold messages of an endpoint that has been closed.
+                Some(arrival)
+                    if !self
+                        .endpoints
+                        .get(arrival.endpoint.0)
+                        .is_some_and(|entry| entry.attached) => {}
                 Some(arrival) => self.round.held_back = Some(self.round.begin_message(arrival)),
                 None => self.round.next_interface(),
             }

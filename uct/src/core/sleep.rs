@@ -72,11 +72,12 @@ impl Sleepers {
 impl Core {
     /// Prepares the worker's [descriptor](AsFd) to become readable at the next event. Returns false
     /// if there is work already: call `progress`, and try again. The next `progress` disarms.
+    /// After posting anything, arm again or call [`wake_sleepers`](Self::wake_sleepers).
     pub fn arm(&mut self) -> Result<bool> {
         if !self.round.is_over() || !self.events.0.is_empty() {
             return Ok(false);
         }
-        self.armed = true;
+        (self.armed, self.armed_by) = (true, Some(std::thread::current().id()));
         if let Some(rounds) = &mut self.until_async_poll {
             *rounds = 0;
         }
@@ -110,13 +111,13 @@ impl Core {
         Ok(Some(Sleep { sleepers, follows }))
     }
 
-    /// Disarms the worker and wakes the threads that [sleep](Self::prepare_sleep) on it. It costs
+    /// Disarms the worker and wakes whoever sleeps on it or on its descriptor. It costs
     /// one branch if the worker is not armed. `close`, and before long `progress`, do this too; call it
     /// after posting something that a sleeping thread must see through.
     #[inline]
     pub fn wake_sleepers(&mut self) {
         if self.armed {
-            self.disarm();
+            self.disarm(true);
         }
     }
 
@@ -125,10 +126,19 @@ impl Core {
         Signaller(self.mailbox.clone())
     }
 
+    /// Disarms for a round of progress, which needs no bell if this is the thread that slept.
+    pub(super) fn resume(&mut self) {
+        if self.armed {
+            let is_awaited = self.armed_by != Some(std::thread::current().id())
+                || self.sleepers.lock().has_leader;
+            self.disarm(is_awaited);
+        }
+    }
+
     #[cold]
-    fn disarm(&mut self) {
+    fn disarm(&mut self, ring: bool) {
         self.armed = false;
-        self.mailbox.disarm(self.sleepers.lock().has_leader);
+        self.mailbox.disarm(ring);
         self.interfaces.iter_mut().for_each(|(_, interface)| interface.backend.get().disarm());
     }
 

@@ -135,7 +135,7 @@ impl<M: Mode> State<M> {
             return Err(Status::NoResource.into());
         }
         let outcome = operation(&mut self.core);
-        if M::IS_SHARED && outcome.is_ok() {
+        if outcome.is_ok() {
             self.core.wake_sleepers();
         }
         outcome

@@ -165,3 +165,48 @@ fn idle_threads_on_one_worker_do_not_keep_waking_each_other() {
     child.barrier();
     child.join();
 }
+
+fn is_readable(worker: &Worker) -> bool {
+    rucx_ucs::sleep_until_readable(std::os::fd::AsFd::as_fd(worker), Duration::ZERO).unwrap()
+}
+
+fn arm(worker: &Worker) {
+    rucx_testkit::until("the worker is armed and quiet", || {
+        worker.progress() == 0 && worker.arm().unwrap() && !is_readable(worker)
+    });
+}
+
+#[test]
+fn an_event_loop_is_woken_by_a_call_that_disarms_its_worker() {
+    let (worker, _interface, endpoint) = looped("self");
+    arm(&worker);
+    endpoint.when_ready(|_| Ok(())).unwrap();
+    assert!(is_readable(&worker));
+}
+
+#[test]
+fn an_event_loop_is_woken_by_the_first_refusal_after_arming() {
+    let (worker, interface, _) = looped("shm");
+    let peer = Worker::new(&worker.context()).unwrap().open_interface("shm").unwrap();
+    let endpoint = interface.connect(peer.address()).unwrap();
+    endpoint.wait_connected(patience()).unwrap();
+    // One line of the ring always stays free.
+    (0..255).for_each(|_| endpoint.am_short(0, 0, &[]).unwrap());
+    arm(&worker);
+    assert!(endpoint.am_short(0, 0, &[]).unwrap_err().is_no_resource());
+    assert!(is_readable(&worker));
+}
+
+#[test]
+fn a_streamed_message_lands_in_more_pieces_than_one_system_call_takes() {
+    let (worker, interface, endpoint) = looped("tcp");
+    let (payload, landing) =
+        (rucx_testkit::pattern::bytes(1, 2 << 20), Rc::new(RefCell::new(None)));
+    let started = landing.clone();
+    interface.set_handler(0, move |message| {
+        *started.borrow_mut() = message.receive_into(0, vec![vec![0_u8; 32]; 1 << 16]).ok()
+    });
+    let _send = endpoint.am_zcopy(0, 0, &[], payload.clone()).unwrap();
+    worker.wait_until(patience(), || landing.borrow().is_some()).unwrap();
+    assert!(landing.take().unwrap().wait(patience()).unwrap().concat() == payload);
+}

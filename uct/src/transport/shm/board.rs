@@ -45,8 +45,12 @@ impl Owner {
         board.fence();
     }
 
+    pub(super) fn is_asleep(&self) -> bool {
+        self.sleep % 2 == 1
+    }
+
     pub(super) fn wake_up(&mut self, board: &impl Words) {
-        if self.sleep % 2 == 1 {
+        if self.is_asleep() {
             self.sleep += 1;
             board.store(SLEEP, self.sleep, Relaxed);
         }

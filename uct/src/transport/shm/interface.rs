@@ -18,8 +18,8 @@ use crate::link::{Link, Opaque};
 use crate::memory::Segment;
 use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Short, Transport};
 use crate::{
-    AtomicOp, Directions, EndpointId, Event, Handoff, Posted, RegionSlice, RemoteKey, Span,
-    SpanMut, Width,
+    AtomicOp, Directions, EndpointId, Event, Handoff, Posted, RegionSlice, RemoteKey, Signaller,
+    Span, SpanMut, Width,
 };
 
 /// The rounds between two sweeps. A sweep misses the cache, so one in every round would double its cost.
@@ -36,10 +36,11 @@ pub(crate) struct Shm {
     bulk_rings: BulkRings,
     bells: Epoll,
     wireup: Arc<Wireup>,
+    worker: Signaller,
 }
 
 impl Shm {
-    pub(super) fn new(board: Segment, wireup: Arc<Wireup>) -> Result<Self> {
+    pub(super) fn new(board: Segment, wireup: Arc<Wireup>, worker: Signaller) -> Result<Self> {
         Ok(Self {
             connections: PerEndpoint::default(),
             poller: Poller::new(board),
@@ -49,6 +50,7 @@ impl Shm {
             bells: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
                 .map_err(|errno| Error::os("open an shm interface", errno))?,
             wireup,
+            worker,
         })
     }
 
@@ -78,6 +80,10 @@ impl Shm {
             .is_some_and(|connection| connection.blocked_len.replace(len).is_none())
         {
             self.blocked.push(endpoint);
+            // Only arming asks the peer to ring for space, so whoever sleeps must arm again.
+            if self.poller.is_asleep() {
+                self.worker.signal();
+            }
         }
         Status::NoResource.into()
     }

@@ -3,7 +3,7 @@
 use rucx_ucs::{Error, Status};
 use rustc_hash::FxHashMap;
 
-use super::wireup::{Mapped, Wireup};
+use super::wireup::{Mapped, Question, Wireup};
 use crate::link::Link;
 use crate::{RegionId, RegionSlice, RemoteKey};
 
@@ -13,7 +13,7 @@ const MAX_ASKED: usize = 16;
 #[derive(Default)]
 pub(super) struct Mappings {
     ready: FxHashMap<RegionId, RegionSlice>,
-    asked: Vec<RegionId>,
+    asked: Vec<Question>,
     refused: FxHashMap<RegionId, Error>,
     /// The number of entries at which the dead ones are next swept out.
     sweep_at: usize,
@@ -42,18 +42,19 @@ impl Mappings {
             Some(_) => return self.refused.remove(&id).unwrap_or_else(revoked),
             None => {}
         }
-        if self.asked.len() < MAX_ASKED && !self.asked.contains(&id) {
+        if self.asked.len() < MAX_ASKED && self.asked.iter().all(|asked| asked.id != id) {
+            let (question, packet) = wireup.ask(id);
             // If the link has failed, the worker hears of that next.
-            match link.send(wireup.ask(id)) {
-                Ok(()) => self.asked.push(id),
-                Err(_) => _ = wireup.settle(id),
+            match link.send(packet) {
+                Ok(()) => self.asked.push(question),
+                Err(_) => _ = wireup.settle(question),
             }
         }
         Status::NoResource.into()
     }
 
     pub(super) fn answered(&mut self, Mapped(id, outcome): Mapped) {
-        self.asked.retain(|&other| other != id);
+        self.asked.retain(|asked| asked.id != id);
         if self.ready.len() + self.refused.len() >= self.sweep_at {
             self.ready.retain(|_, mapping| !mapping.is_revoked());
             self.refused.clear();
@@ -66,7 +67,7 @@ impl Mappings {
     }
 
     pub(super) fn abandon(&mut self, wireup: &Wireup) {
-        self.asked.drain(..).for_each(|id| _ = wireup.settle(id));
+        self.asked.drain(..).for_each(|question| _ = wireup.settle(question));
     }
 }
 

@@ -77,7 +77,8 @@ impl Domain for ShmDomain {
             bandwidth: 16e9,
             ..InterfaceAttributes::default()
         };
-        let backend = Backend::Shm(Box::new(Shm::new(board, wireup.clone())?));
+        let backend =
+            Backend::Shm(Box::new(Shm::new(board, wireup.clone(), setup.worker.clone())?));
         Ok(Opened { backend, attributes, wireup: Some((Medium::Unix, wireup)) })
     }
 }

@@ -130,6 +130,10 @@ impl Poller {
         self.polled.is_empty() && !self.has_hints()
     }
 
+    pub(super) fn is_asleep(&self) -> bool {
+        self.owner.is_asleep()
+    }
+
     pub(super) fn wake_up(&mut self) {
         self.owner.wake_up(&self.board);
     }

@@ -4,6 +4,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rucx_ucs::wire::Reader;
@@ -28,7 +29,7 @@ pub(super) struct Wireup {
     pub(super) board: OwnedFd,
     pub(super) regions: Arc<Registry>,
     /// The allocations that have been asked for. No other answer is taken, which bounds the mailbox.
-    pub(super) asked: Mutex<Vec<RegionId>>,
+    pub(super) asked: Mutex<Vec<Question>>,
 }
 
 /// A connection, ready for the worker.
@@ -41,23 +42,36 @@ pub(super) struct Session {
     pub(super) may_drop_fence: bool,
 }
 
+/// A request for an allocation. The number tells apart those of two connections to one peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Question {
+    pub(super) id: RegionId,
+    number: u64,
+}
+
 /// The answer to a request for an allocation.
 pub(super) struct Mapped(pub(super) RegionId, pub(super) Result<RegionSlice>);
 
 impl Wireup {
-    /// The packet that asks the peer for an allocation.
-    pub(super) fn ask(&self, id: RegionId) -> Packet {
-        self.asked().push(id);
-        about(MAP, id)
+    /// A new question about an allocation, and the packet that asks it.
+    pub(super) fn ask(&self, id: RegionId) -> (Question, Packet) {
+        static LAST_NUMBER: AtomicU64 = AtomicU64::new(0);
+        let question = Question { id, number: LAST_NUMBER.fetch_add(1, Ordering::Relaxed) };
+        self.asked().push(question);
+        (question, about(MAP, question))
     }
 
-    /// Stops expecting one answer about `id`, and says whether one was expected.
-    pub(super) fn settle(&self, id: RegionId) -> bool {
+    /// Stops expecting an answer to `question`, and says whether one was expected.
+    pub(super) fn settle(&self, question: Question) -> bool {
         let mut asked = self.asked();
-        asked.iter().position(|&other| other == id).map(|index| asked.swap_remove(index)).is_some()
+        asked
+            .iter()
+            .position(|&other| other == question)
+            .map(|index| asked.swap_remove(index))
+            .is_some()
     }
 
-    fn asked(&self) -> MutexGuard<'_, Vec<RegionId>> {
+    fn asked(&self) -> MutexGuard<'_, Vec<Question>> {
         self.asked.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -66,11 +80,11 @@ impl Wireup {
         Ok(Packet { bytes: vec![MARK, VERSION, has_heavy_fence().into()], fds })
     }
 
-    fn hand_out(&self, id: RegionId) -> Packet {
-        match self.regions.share(id) {
-            Ok(fd) => Packet { fds: vec![fd], ..about(MAPPED, id) },
+    fn hand_out(&self, question: Question) -> Packet {
+        match self.regions.share(question.id) {
+            Ok(fd) => Packet { fds: vec![fd], ..about(MAPPED, question) },
             Err(error) => {
-                let mut packet = about(NOT_MAPPED, id);
+                let mut packet = about(NOT_MAPPED, question);
                 packet.bytes.push(error.status().code() as u8);
                 packet.bytes.extend(error.cause().bytes());
                 packet
@@ -108,11 +122,15 @@ impl Negotiator for Wireup {
 
     fn control(&self, packet: Packet) -> Result<Reaction> {
         let mut reader = Reader::new(&packet.bytes, "shm control packet");
-        let (kind, id) = (reader.u8()?, RegionId::from_bytes(reader.array()?));
+        let kind = reader.u8()?;
+        let question =
+            Question { id: RegionId::from_bytes(reader.array()?), number: reader.u64()? };
         let outcome = match (kind, packet.fds.as_slice()) {
-            (MAP, []) => return Ok(Reaction { reply: Some(self.hand_out(id)), notice: None }),
-            (MAPPED, [fd]) if self.settle(id) => RegionSlice::attach(fd.as_fd()),
-            (NOT_MAPPED, []) if self.settle(id) => {
+            (MAP, []) => {
+                return Ok(Reaction { reply: Some(self.hand_out(question)), notice: None });
+            }
+            (MAPPED, [fd]) if self.settle(question) => RegionSlice::attach(fd.as_fd()),
+            (NOT_MAPPED, []) if self.settle(question) => {
                 let status = Status::from_code(reader.u8()? as i8)
                     .filter(|&status| status.is_error() && status != Status::NoResource);
                 let cause =
@@ -121,12 +139,12 @@ impl Negotiator for Wireup {
             }
             _ => return Err(reader.malformed("was not expected")),
         };
-        Ok(Reaction { reply: None, notice: Some(Box::new(Mapped(id, outcome))) })
+        Ok(Reaction { reply: None, notice: Some(Box::new(Mapped(question.id, outcome))) })
     }
 }
 
-fn about(kind: u8, id: RegionId) -> Packet {
-    Packet { bytes: [&[kind][..], &id.to_bytes()].concat(), fds: Vec::new() }
+fn about(kind: u8, Question { id, number }: Question) -> Packet {
+    Packet { bytes: [&[kind][..], &id.to_bytes(), &number.to_le_bytes()].concat(), fds: Vec::new() }
 }
 
 /// Whether both sides have heavy fences, and the peer's descriptors.

@@ -13,6 +13,8 @@ use crate::{Span, SpanMut, Target};
 const BUFFER_BYTES: usize = 2 * MAX_FRAME;
 /// How far a direct read goes on into the buffer. More would cost the next stream a second copy.
 const LOOKAHEAD: usize = 256;
+/// With the lookahead, the most vectors that one system call takes.
+const MAX_PIECES_PER_READ: usize = 1023;
 
 #[derive(Default)]
 pub(super) struct Inbox {
@@ -135,16 +137,21 @@ impl Inbox {
         let stream = self.stream.as_mut()?;
         let window = Window { offset: stream.cursor.offset, len: stream.cursor.chunk_left };
         let (is_at_status, lookahead) = (window.len == 0, &mut self.buffer[..LOOKAHEAD]);
-        let (outcome, direct) = stream.with_pieces(|pieces| {
+        let (outcome, direct, room) = stream.with_pieces(|pieces| {
             let mut scatter = Scatter::default();
-            within(pieces, window).for_each(|piece| scatter.push(piece));
+            let mut pieces = within(pieces, window);
+            pieces.by_ref().take(MAX_PIECES_PER_READ).for_each(|piece| scatter.push(piece));
             let direct = scatter.len();
-            scatter.push(lookahead.into());
-            Ok((direct > 0 || is_at_status).then(|| (scatter.read(socket), direct)))
+            // Behind a list that was cut short, the lookahead would get bytes of the pieces left out.
+            if pieces.next().is_none() {
+                scatter.push(lookahead.into());
+            }
+            let room = scatter.len();
+            Ok((direct > 0 || is_at_status).then(|| (scatter.read(socket), direct, room)))
         })??;
         let bytes = outcome.ok().flatten().unwrap_or(0);
         self.end = bytes - stream.cursor.pass_payload(bytes.min(direct));
-        Some(classify(outcome, direct + LOOKAHEAD))
+        Some(classify(outcome, room))
     }
 
     /// Takes the next frame. No stream may be arriving.
