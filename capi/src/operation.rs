@@ -7,6 +7,7 @@ use rucx_ucp::Result;
 use rucx_ucp::raw::{Core, Outcome, Posted, RequestId};
 
 use crate::bindings::*;
+use crate::boundary::code;
 use crate::request::{self, Callback, Kind, Request};
 use crate::worker::{Entered, State};
 
@@ -92,25 +93,20 @@ impl Entered<'_> {
         post: impl FnOnce(&mut Core) -> Result<Posted>,
     ) -> Result<*mut c_void> {
         let mut state = self.state();
-        let is_now_or_never = param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
-        if is_now_or_never {
-            state.core.refuse_to_queue(true);
-        }
-        let mut posted = post(&mut state.core);
-        if is_now_or_never {
-            state.core.refuse_to_queue(false);
-            // Only a message that the transport has taken a copy of is left.
-            posted = posted.map(|posted| state.forget(posted));
-        }
-        match posted? {
-            Posted::Done(outcome) if !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
-                param.yield_now(kind, outcome)
+        let posted = if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            state.now_or_never(post)
+        } else {
+            post(&mut state.core)
+        };
+        match posted {
+            Ok(Posted::Done(outcome)) if !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
+                self.end_in_call(param, kind, outcome)
             }
-            Posted::Done(outcome) => {
+            Ok(Posted::Done(outcome)) => {
                 drop(state);
                 self.complete_at_once(param, kind, outcome)
             }
-            Posted::Pending(id) => match self.new_request(&mut state, param, kind, id) {
+            Ok(Posted::Pending(id)) => match self.new_request(&mut state, param, kind, id) {
                 Ok(handle) => {
                     state.core.watch(id, handle.expose_provenance() as u64);
                     state.rouse();
@@ -118,32 +114,41 @@ impl Entered<'_> {
                 }
                 Err(error) => param.yield_now(kind, state.core.abandon(id, error)),
             },
+            Err(error) => self.end_in_call(param, kind, error.into()),
         }
     }
 
+    /// Open MPI ignores what a receive returns, and tests the request that it brought.
+    #[inline(always)]
+    unsafe fn end_in_call(&self, param: Param, kind: Kind, outcome: Outcome) -> Result<*mut c_void> {
+        if let Some(handle) = param.request() {
+            Request::of(handle).write(Request {
+                info: ucp_tag_recv_info_t { sender_tag: outcome.word, length: outcome.len },
+                status: outcome.error.as_ref().map_or(UCS_OK, code).into(),
+                ..self.describe(param, kind, RequestId::NONE)
+            });
+        }
+        param.yield_now(kind, outcome)
+    }
+
     /// As in UCX, the callback runs before the program has seen the request.
-    #[inline(never)]
-    unsafe fn complete_at_once(
-        &self,
-        param: Param,
-        kind: Kind,
-        outcome: Outcome,
-    ) -> Result<*mut c_void> {
+    #[inline(always)]
+    unsafe fn complete_at_once(&self, param: Param, kind: Kind, outcome: Outcome) -> Result<*mut c_void> {
         let handle = self.new_request(&mut self.state(), param, kind, RequestId::NONE)?;
         request::complete(self, handle, outcome);
         Ok(handle)
     }
 
     #[inline(always)]
-    unsafe fn new_request(
-        &self,
-        state: &mut State,
-        param: Param,
-        kind: Kind,
-        id: RequestId,
-    ) -> Result<*mut c_void> {
+    unsafe fn new_request(&self, state: &mut State, param: Param, kind: Kind, id: RequestId) -> Result<*mut c_void> {
         let handle = param.request().map_or_else(|| state.requests.take(), Ok)?;
-        Request::of(handle).write(Request {
+        Request::of(handle).write(self.describe(param, kind, id));
+        Ok(handle)
+    }
+
+    #[inline(always)]
+    unsafe fn describe(&self, param: Param, kind: Kind, id: RequestId) -> Request {
+        Request {
             worker: self.worker.handle(),
             id,
             kind,
@@ -152,18 +157,21 @@ impl Entered<'_> {
             info: ucp_tag_recv_info_t { sender_tag: 0, length: 0 },
             status: UCS_INPROGRESS.into(),
             is_released: false,
-        });
-        Ok(handle)
+        }
     }
 }
 
 impl State {
-    /// Counts an operation that no longer needs its buffer as done, and lets it run on.
+    /// Posts an operation only if it is done with its buffer at once.
     #[cold]
-    fn forget(&mut self, posted: Posted) -> Posted {
-        let Posted::Pending(id) = posted else { return posted };
+    fn now_or_never(&mut self, post: impl FnOnce(&mut Core) -> Result<Posted>) -> Result<Posted> {
+        self.core.refuse_to_queue(true);
+        let posted = post(&mut self.core);
+        self.core.refuse_to_queue(false);
+        let Ok(Posted::Pending(id)) = posted else { return posted };
+        // It is a message that the transport has taken a copy of.
         self.core.detach(id);
         self.rouse();
-        Posted::Done(Outcome::default())
+        Ok(Posted::Done(Outcome::default()))
     }
 }

@@ -116,6 +116,21 @@ TEST(request_of_the_caller_is_used_in_place) {
     CHECK(info.sender_tag == 2 && info.length == LARGE && is_pattern(buffer, LARGE, 2));
 }
 
+TEST(request_of_the_caller_can_be_tested_after_a_receive_that_completed_at_once) {
+    pair();
+    for (size_t room = 8; room >= 4; room -= 4) {
+        ucp_tag_recv_info_t info;
+        void *request = own_request(&b);
+        ucs_status_t expected = room == 8 ? UCS_OK : UCS_ERR_MESSAGE_TRUNCATED;
+        send_word();
+        await_word();
+        EQUAL(ucp_tag_recv_nbx(b.worker, inbox, room, 0, 0, PARAM(.op_attr_mask = WITH(REQUEST), .request = request)),
+              expected);
+        EQUAL(ucp_request_test(request, &info), expected);
+        CHECK(info.sender_tag == 1 && info.length == 8);
+    }
+}
+
 TEST(request_free_silences_the_callback_and_release_does_not) {
     pair();
     seen_t freed = {0}, released = {0};

@@ -3,16 +3,17 @@
 use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::lab::Lab;
-use super::row::{Row, Unit};
+use super::row::{OURS, Row, Unit};
 use crate::install::Peer;
+use crate::paths;
 
 /// Each run takes a new port, since the last one may linger.
 static NEXT_PORT: AtomicU16 = AtomicU16::new(14_000);
 
-/// A label, and the variables that it stands for.
+/// A label, and the variables that it stands for. Under rucx's own, `libucp` is preloaded.
 pub(super) type Settings = (&'static str, &'static str);
 
 /// Cross-memory attach, which is best for some sizes and placements.
@@ -38,7 +39,7 @@ impl Row {
                 if is_tcp { 5.0 + bytes as f64 / 3e3 } else { 0.1 + bytes as f64 / 1e4 };
             self = self.contender(label, Some(Peer::Ompi), move |lab| {
                 let iterations = (lab.time.as_secs_f64() * 1e6 / each_us / messages) as u64;
-                each_us = mean_us(lab, variables, &arguments, iterations.max(4))?;
+                each_us = mean_us(lab, (label, variables), &arguments, iterations.max(4))?;
                 Ok(match unit {
                     Unit::GB_PER_S => bytes as f64 / each_us / 1e3,
                     Unit::MILLION_PER_S => 1.0 / each_us,
@@ -51,15 +52,21 @@ impl Row {
 }
 
 /// The time of one message, over the whole run.
-fn mean_us(lab: &Lab, variables: &str, arguments: &str, iterations: u64) -> Result<f64> {
+fn mean_us(lab: &Lab, (label, variables): Settings, arguments: &str, iterations: u64) -> Result<f64> {
     let program = Peer::Ompi.find().context("UCX is not installed")?.join("bin/ucx_perftest");
     let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
+    let libucp = paths::target().join("release/libucp.so");
+    // The loader would only warn, and run UCX.
+    ensure!(label != OURS || libucp.is_file(), "{} has not been built", libucp.display());
     let warmup = (iterations / 4).clamp(2, 10_000);
     let side = |cpu: usize| -> Command {
         let mut command = lab.command(&program);
         command.envs(variables.split_whitespace().filter_map(|it| it.split_once('=')));
         // Looking for GPUs and adapters only slows its start.
         command.env("UCX_MODULES", "cma");
+        if label == OURS {
+            command.env("LD_PRELOAD", &libucp);
+        }
         let common = format!("{arguments} -n {iterations} -w {warmup} -p {port} -c {cpu} -f -v");
         command.args(common.split(' '));
         command
