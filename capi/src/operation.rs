@@ -120,7 +120,12 @@ impl Entered<'_> {
 
     /// Open MPI ignores what a receive returns, and tests the request that it brought.
     #[inline(always)]
-    unsafe fn end_in_call(&self, param: Param, kind: Kind, outcome: Outcome) -> Result<*mut c_void> {
+    unsafe fn end_in_call(
+        &self,
+        param: Param,
+        kind: Kind,
+        outcome: Outcome,
+    ) -> Result<*mut c_void> {
         if let Some(handle) = param.request() {
             Request::of(handle).write(Request {
                 info: ucp_tag_recv_info_t { sender_tag: outcome.word, length: outcome.len },
@@ -133,14 +138,25 @@ impl Entered<'_> {
 
     /// As in UCX, the callback runs before the program has seen the request.
     #[inline(always)]
-    unsafe fn complete_at_once(&self, param: Param, kind: Kind, outcome: Outcome) -> Result<*mut c_void> {
+    unsafe fn complete_at_once(
+        &self,
+        param: Param,
+        kind: Kind,
+        outcome: Outcome,
+    ) -> Result<*mut c_void> {
         let handle = self.new_request(&mut self.state(), param, kind, RequestId::NONE)?;
         request::complete(self, handle, outcome);
         Ok(handle)
     }
 
     #[inline(always)]
-    unsafe fn new_request(&self, state: &mut State, param: Param, kind: Kind, id: RequestId) -> Result<*mut c_void> {
+    unsafe fn new_request(
+        &self,
+        state: &mut State,
+        param: Param,
+        kind: Kind,
+        id: RequestId,
+    ) -> Result<*mut c_void> {
         let handle = param.request().map_or_else(|| state.requests.take(), Ok)?;
         Request::of(handle).write(self.describe(param, kind, id));
         Ok(handle)

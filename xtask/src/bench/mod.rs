@@ -99,7 +99,18 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn build() -> Result<()> {
-    cargo().args(["build", "--release", "--package", "rucx", "--package", "rucx-bench"]).run()
+    cargo()
+        .args([
+            "build",
+            "--release",
+            "--package",
+            "rucx",
+            "--package",
+            "rucx-bench",
+            "--package",
+            "rucx-capi",
+        ])
+        .run()
 }
 
 fn compare(args: &Args) -> Result<ExitCode> {

@@ -52,7 +52,12 @@ impl Row {
 }
 
 /// The time of one message, over the whole run.
-fn mean_us(lab: &Lab, (label, variables): Settings, arguments: &str, iterations: u64) -> Result<f64> {
+fn mean_us(
+    lab: &Lab,
+    (label, variables): Settings,
+    arguments: &str,
+    iterations: u64,
+) -> Result<f64> {
     let program = Peer::Ompi.find().context("UCX is not installed")?.join("bin/ucx_perftest");
     let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
     let libucp = paths::target().join("release/libucp.so");
