@@ -19,6 +19,7 @@ crate::group!(handles:
     a_panic_in_a_handler_leaves_the_worker_usable,
     handles_may_be_dropped_in_any_order,
     threads_share_a_worker,
+    nothing_is_delivered_on_an_endpoint_that_has_been_closed,
 );
 
 /// An endpoint, and the interface at its other end, on one worker.
@@ -208,4 +209,22 @@ pub(crate) fn threads_share_a_worker(case: Case<'_>) {
             });
         }
     });
+}
+
+pub(crate) fn nothing_is_delivered_on_an_endpoint_that_has_been_closed(case: Case<'_>) {
+    let (worker, endpoint, receiver) = connected::<Local>(case, |options| options);
+    let delivered = Rc::new(Cell::new(0));
+    let count = delivered.clone();
+    receiver.set_handler(1, move |message| {
+        count.set(count.get() + 1);
+        message.endpoint().close();
+    });
+    // All ten wait in the transport before the first is delivered.
+    receiver.disable_progress(Directions::RECEIVE).unwrap();
+    (0..10).for_each(|seed| send(&endpoint, 1, seed, 100));
+    let _ = worker.wait_until(std::time::Duration::from_millis(100), || false);
+    receiver.enable_progress(Directions::RECEIVE).unwrap();
+    worker.wait_until(patience(), || endpoint.check_connected().is_err()).unwrap();
+    (0..1000).for_each(|_| _ = worker.progress());
+    assert_eq!(delivered.get(), 1);
 }
