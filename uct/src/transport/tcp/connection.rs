@@ -1,12 +1,9 @@
 //! One peer: the operations posted to it, and when their bytes go to the kernel.
-//!
-//! The first operation after a `progress` is written at once. Those that follow it closely wait for
-//! company: until the next `progress`, `flush` or `arm`, a full buffer, or a later operation.
 
 use std::collections::VecDeque;
 use std::net::TcpStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rucx_ucs::{Error, Result, Status};
 
@@ -14,6 +11,7 @@ use super::bulk::Bulk;
 use super::frame::{Head, MAX_REQUESTS, Operation};
 use super::inbox::{Destination, Inbox};
 use super::outbox::{Mark, Outbox, Queues};
+use super::pace::Pace;
 use super::poller::Watched;
 use super::pool::Pool;
 use super::receive::Reading;
@@ -22,8 +20,6 @@ use crate::memory::Registry;
 use crate::transport::{Events, Pieces};
 use crate::{EndpointId, Event, Handoff, Posted, Span};
 
-/// Operations wait for company for this long after a write.
-const COALESCE_TIME: Duration = Duration::from_micros(50);
 /// This much is worth a system call of its own.
 const COALESCE_BYTES: usize = 60 << 10;
 /// From this size on, a frame that is written at once is not copied first.
@@ -81,9 +77,7 @@ pub(super) struct Connection {
     write_failed: bool,
     is_batching: bool,
     was_refused: bool,
-    last_write: Instant,
-    /// The round in which further operations may wait for company.
-    busy_round: u64,
+    pace: Pace,
 
     pub(super) requests: VecDeque<Request>,
     requests_sent: u64,
@@ -114,8 +108,7 @@ impl Connection {
             write_failed: false,
             is_batching: false,
             was_refused: false,
-            last_write: Instant::now(),
-            busy_round: 0,
+            pace: Pace::new(Instant::now()),
             requests: VecDeque::new(),
             requests_sent: 0,
             replies_received: 0,
@@ -202,6 +195,7 @@ impl Connection {
     }
 
     pub(super) fn flush(&mut self, common: &mut Common, token: u64) -> Result<Posted> {
+        self.pace.note_pause();
         if std::mem::take(&mut self.is_unflushed) {
             self.await_reply(common, Request { token: None, awaits: Awaits::Acknowledgement });
             self.outbox.push(&mut common.queues, &Head::new(Operation::Flush, 0, None), &[]);
@@ -285,13 +279,15 @@ impl Connection {
         outcome == Ok(true)
     }
 
-    /// As `write`, from `progress`: a sender that left something to do is under load.
-    pub(super) fn push_out(&mut self, common: &Common) -> bool {
-        let moved = self.write();
-        if moved {
-            self.busy_round = common.round;
+    /// Whether this `progress` is to leave what is queued for a later one.
+    pub(super) fn is_gathering(&mut self, common: &Common) -> bool {
+        if common.is_armed {
+            self.pace.note_pause();
         }
-        moved
+        self.pace.holds_through(common.round, Instant::now)
+            && !self.outbox.is_written()
+            && !self.outbox.is_stalled()
+            && !self.outbox.has_streams()
     }
 
     /// Reports what has completed, and hands idle memory back.
@@ -371,13 +367,11 @@ impl Connection {
 
     #[inline(always)]
     fn should_wait(&mut self, common: &Common, len: usize) -> bool {
-        let is_busy = std::mem::replace(&mut self.busy_round, common.round) == common.round;
+        let may_wait = self.pace.holds_operation(common.round, Instant::now) && !common.is_armed;
         if self.outbox.is_stalled() {
             return true;
         }
-        self.outbox.unsent_bytes() + 2 * len < COALESCE_BYTES
-            && (self.is_batching
-                || (is_busy && !common.is_armed && self.last_write.elapsed() < COALESCE_TIME))
+        self.outbox.unsent_bytes() + 2 * len < COALESCE_BYTES && (self.is_batching || may_wait)
     }
 
     fn send_now(&mut self, common: &mut Common, head: &Head, inline: &[Span<'_>], len: usize) {
@@ -427,7 +421,7 @@ impl Connection {
     }
 
     fn note_write(&mut self, outcome: nix::Result<()>) {
-        self.last_write = Instant::now();
+        self.pace.note_write(Instant::now());
         if let Err(errno) = outcome {
             tracing::debug!(%errno, "cannot write to a tcp peer");
             self.write_failed = true;

@@ -72,9 +72,15 @@ impl Tcp {
         let mut moved = false;
         self.sending.retain(|&endpoint| {
             let Some(connection) = self.connections.get_mut(endpoint) else { return false };
+            if connection.is_gathering(&self.common) {
+                connection.report(&mut self.common, events);
+                // The caller is to come again.
+                moved = true;
+                return true;
+            }
             let is_watched = connection.listing.watched == Watched::InputAndRoom;
             if !(use_epoll && is_watched && connection.outbox.is_stalled()) {
-                moved |= connection.push_out(&self.common);
+                moved |= connection.write();
             }
             connection.report(&mut self.common, events);
             let has_more = !connection.outbox.is_written() && connection.can_write();
@@ -97,7 +103,7 @@ impl Tcp {
                 continue;
             };
             if may_send && event.events().contains(EpollFlags::EPOLLOUT) {
-                moved |= connection.push_out(&self.common);
+                moved |= connection.write();
             }
             if event.events() != EpollFlags::EPOLLOUT {
                 connection.expect_bytes();

@@ -10,6 +10,7 @@ mod inbox;
 mod interface;
 mod linger;
 mod outbox;
+mod pace;
 mod poller;
 mod pool;
 mod receive;

@@ -1,0 +1,93 @@
+//! When small operations wait for company, so that many share a system call. No I/O happens here.
+//!
+//! The first operation after a `progress` is written at once, and those that follow it closely wait
+//! for the next. A sender that goes on posting bursts between calls of `progress` is under load:
+//! its operations wait until a call follows no burst. Nothing waits once the last write is old.
+
+use std::time::{Duration, Instant};
+
+/// Operations may wait for this long after a write.
+const PATIENCE: Duration = Duration::from_micros(50);
+/// This many operations between two calls of `progress` are a burst.
+const BURST: u32 = 8;
+
+/// A round is the time between two calls of `progress`.
+pub(super) struct Pace {
+    last_write: Instant,
+    /// The round of the latest operation, and how many it has had.
+    round: u64,
+    operations: u32,
+    /// Whether `progress` wrote a burst, and no operation has gone alone since.
+    is_loaded: bool,
+}
+
+impl Pace {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { last_write: now, round: 0, operations: 0, is_loaded: false }
+    }
+
+    /// Counts an operation, and says whether it may wait. A lone one does not ask for the time.
+    #[inline(always)]
+    pub(super) fn holds_operation(&mut self, round: u64, now: impl FnOnce() -> Instant) -> bool {
+        let is_first = std::mem::replace(&mut self.round, round) != round;
+        self.operations = if is_first { 1 } else { self.operations.saturating_add(1) };
+        let may_wait = (self.is_loaded || !is_first) && now() - self.last_write < PATIENCE;
+        self.is_loaded &= may_wait || !is_first;
+        may_wait
+    }
+
+    /// Says whether the `progress` that begins `round` leaves the waiting operations where they are.
+    pub(super) fn holds_through(&mut self, round: u64, now: impl FnOnce() -> Instant) -> bool {
+        let follows_burst = self.round + 1 == round && self.operations >= BURST;
+        let was_loaded = self.is_loaded;
+        // A sender that waits for its peer after a burst is still under load.
+        self.is_loaded = follows_burst || (was_loaded && self.operations >= BURST);
+        was_loaded && follows_burst && now() - self.last_write < PATIENCE
+    }
+
+    pub(super) fn note_write(&mut self, now: Instant) {
+        self.last_write = now;
+    }
+
+    /// A sender that flushes or sleeps has no more to add.
+    pub(super) fn note_pause(&mut self) {
+        (self.is_loaded, self.operations) = (false, 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many operations of each round wait, and whether the `progress` after it holds them.
+    fn run(rounds: &[u32], since_write: Duration) -> Vec<(usize, bool)> {
+        let start = Instant::now();
+        let (mut pace, now) = (Pace::new(start), || start + since_write);
+        let outcome = |(round, &count)| {
+            let held = (0..count).filter(|_| pace.holds_operation(round, now)).count();
+            (held, pace.holds_through(round + 1, now))
+        };
+        (1..).zip(rounds).map(outcome).collect()
+    }
+
+    #[test]
+    fn lone_operations_never_wait() {
+        assert_eq!(run(&[1, 1, 0, 1], Duration::ZERO), [(0, false); 4]);
+    }
+
+    #[test]
+    fn one_progress_writes_one_burst() {
+        assert_eq!(run(&[1000], Duration::ZERO), [(999, false)]);
+    }
+
+    #[test]
+    fn repeated_bursts_wait_until_a_progress_follows_none() {
+        let expected = [(15, false), (16, true), (0, false), (16, true), (1, false), (0, false)];
+        assert_eq!(run(&[16, 16, 0, 16, 1, 1], Duration::ZERO), expected);
+    }
+
+    #[test]
+    fn nothing_waits_once_the_last_write_is_old() {
+        assert_eq!(run(&[16, 16, 16], PATIENCE), [(0, false); 3]);
+    }
+}
