@@ -1,7 +1,7 @@
 //! The 128 bytes that lead a rank to its job's root.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 
 use nix::net::if_::InterfaceFlags;
@@ -90,7 +90,7 @@ impl UniqueId {
 
     pub(super) fn places(&self) -> Result<Vec<Place>> {
         let place = |address: IpAddr| Place::Tcp(SocketAddr::new(address, self.port));
-        let loopback = place(Ipv4Addr::LOCALHOST.into());
+        let loopback = Place::Tcp(super::socket::loopback(self.port));
         let advertised = self.addresses.iter().copied().map(place);
         match namespace().filter(|_| self.namespace != [0; 8]) {
             Some(ours) if ours == self.namespace => Ok(vec![loopback]),

@@ -1,7 +1,7 @@
 //! The bootstrap's sockets: non-blocking, closed on exec, and kept alive where they are TCP.
 
 use std::fmt;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
@@ -103,7 +103,7 @@ impl Listener {
             socket::getsockname(listener.as_fd().as_raw_fd()).map_err(failed)?;
         let port = bound.as_sockaddr_in6().map(|address| address.port());
         let port = port.or(bound.as_sockaddr_in().map(|address| address.port())).unwrap_or(0);
-        Ok((listener, (Ipv4Addr::LOCALHOST, port).into()))
+        Ok((listener, loopback(port)))
     }
 
     pub(super) fn accept(&self, failure_timeout: Duration) -> std::io::Result<OwnedFd> {
@@ -127,6 +127,17 @@ impl AsFd for Listener {
             Self::Tcp(listener) => listener.as_fd(),
             Self::Local(listener) => listener.as_fd(),
         }
+    }
+}
+
+/// `port` on loopback: that of IPv4, unless this host has no route even to that.
+pub(super) fn loopback(port: u16) -> SocketAddr {
+    let ipv4 = (Ipv4Addr::LOCALHOST, port).into();
+    // Connecting a datagram socket only looks up the route.
+    let route = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).and_then(|probe| probe.connect(ipv4));
+    match route.map_err(|error| error.raw_os_error().map(Errno::from_raw)) {
+        Err(Some(Errno::ENETUNREACH | Errno::EAFNOSUPPORT)) => (Ipv6Addr::LOCALHOST, port).into(),
+        _ => ipv4,
     }
 }
 
