@@ -1,0 +1,152 @@
+//! What an operation can read from and write to.
+#![allow(unsafe_code)]
+
+use rucx_ucp::{MemoryKind, Span, SpanMut};
+
+use super::Array;
+use crate::memory::Sink;
+use crate::{DataType, Element};
+
+pub(super) mod sealed {
+    use super::*;
+
+    /// The memory does not move when the value does, unless the value is a reference to it.
+    pub trait Source {
+        /// `None` for [`InPlace`].
+        fn view(&self) -> Option<View<'_>>;
+    }
+
+    pub trait Destination {
+        fn view_mut(&mut self) -> ViewMut<'_>;
+    }
+}
+
+use sealed::{Destination, Source};
+
+/// Elements that an operation reads: `&[T]`, `Vec<T>`, an [`Array`], a [`View`], or [`InPlace`].
+pub trait Input<T>: Source {}
+
+/// Elements that an operation writes: `&mut [T]`, `Vec<T>`, an [`Array`], or a [`ViewMut`].
+pub trait Output<T>: Destination {}
+
+/// As an input: take it from the output buffer.
+///
+/// Where one side has a block for each rank and the other has a single block, pass the longer
+/// buffer. The single block is this rank's own in it.
+#[derive(Clone, Copy, Debug)]
+pub struct InPlace;
+
+/// The element type of a [`View`] or a [`ViewMut`], which is known only at run time.
+#[derive(Debug)]
+pub enum Dynamic {}
+
+/// An input of any type, in any memory: on a device, or behind a foreign pointer.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a> {
+    pub(super) span: Span<'a>,
+    pub(super) data_type: DataType,
+}
+
+/// An output of any type, in any memory.
+#[derive(Debug)]
+pub struct ViewMut<'a> {
+    pub(super) sink: Sink<'a>,
+    pub(super) data_type: DataType,
+}
+
+impl<'a> View<'a> {
+    /// The elements in `span`. They need not be aligned, but there must be a whole number of them.
+    pub fn new(span: Span<'a>, data_type: DataType) -> Self {
+        Self { span, data_type }
+    }
+}
+
+impl<'a> ViewMut<'a> {
+    /// The elements in `span`. They need not be aligned, but there must be a whole number of them.
+    pub fn new(span: SpanMut<'a>, data_type: DataType) -> Self {
+        Self { sink: span.into(), data_type }
+    }
+}
+
+#[inline]
+pub(super) fn span_of<T: Element>(elements: &[T]) -> Span<'_> {
+    // SAFETY: elements have no padding, and the span borrows them.
+    unsafe {
+        Span::from_raw_parts(elements.as_ptr().cast(), size_of_val(elements), MemoryKind::Host)
+    }
+}
+
+#[inline]
+pub(super) fn span_of_mut<T: Element>(elements: &mut [T]) -> SpanMut<'_> {
+    let len = size_of_val(elements);
+    // SAFETY: any bytes are valid elements, and the span borrows them exclusively.
+    unsafe { SpanMut::from_raw_parts(elements.as_mut_ptr().cast(), len, MemoryKind::Host) }
+}
+
+macro_rules! inputs {
+    ($([$($generics:tt)*] $type:ty => |$this:ident| $span:expr;)*) => {$(
+        impl<T: Element, $($generics)*> Input<T> for $type {}
+        impl<T: Element, $($generics)*> Source for $type {
+            #[inline]
+            fn view(&self) -> Option<View<'_>> {
+                let $this = self;
+                Some(View::new($span, T::DATA_TYPE))
+            }
+        }
+    )*};
+}
+
+macro_rules! outputs {
+    ($([$($generics:tt)*] $type:ty => |$this:ident| $span:expr;)*) => {$(
+        impl<T: Element, $($generics)*> Output<T> for $type {}
+        impl<T: Element, $($generics)*> Destination for $type {
+            #[inline]
+            fn view_mut(&mut self) -> ViewMut<'_> {
+                let $this = self;
+                ViewMut::new($span, T::DATA_TYPE)
+            }
+        }
+    )*};
+}
+
+inputs! {
+    [] &[T] => |this| span_of(this);
+    [const N: usize] &[T; N] => |this| span_of(*this);
+    [] &Vec<T> => |this| span_of(this);
+    [] Vec<T> => |this| span_of(this);
+    [] &Array<T> => |this| this.bytes().span();
+    [] Array<T> => |this| this.bytes().span();
+}
+
+outputs! {
+    [] &mut [T] => |this| span_of_mut(this);
+    [const N: usize] &mut [T; N] => |this| span_of_mut(*this);
+    [] &mut Vec<T> => |this| span_of_mut(this);
+    [] Vec<T> => |this| span_of_mut(this);
+    [] &Array<T> => |this| this.bytes().span_mut();
+    [] Array<T> => |this| this.bytes().span_mut();
+}
+
+impl<T> Input<T> for InPlace {}
+impl Source for InPlace {
+    #[inline]
+    fn view(&self) -> Option<View<'_>> {
+        None
+    }
+}
+
+impl Input<Dynamic> for View<'_> {}
+impl Source for View<'_> {
+    #[inline]
+    fn view(&self) -> Option<View<'_>> {
+        Some(*self)
+    }
+}
+
+impl Output<Dynamic> for ViewMut<'_> {}
+impl Destination for ViewMut<'_> {
+    #[inline]
+    fn view_mut(&mut self) -> ViewMut<'_> {
+        ViewMut { sink: self.sink, data_type: self.data_type }
+    }
+}

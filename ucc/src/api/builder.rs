@@ -1,0 +1,112 @@
+//! The ways in which ranks first come together.
+
+use std::thread;
+
+use rucx_ucp::Context;
+use rucx_ucs::bootstrap::{Bootstrap, MAX_RANKS, UniqueId};
+use rucx_ucs::{Deadline, Error, Result};
+
+use super::Communicator;
+use crate::engine::Seat;
+use crate::error::invalid_argument;
+
+/// Makes [`Communicator`]s. Each way of joining returns once all ranks are connected.
+#[derive(Clone, Debug)]
+pub struct Builder {
+    context: Context,
+    devices: Vec<u16>,
+}
+
+impl Builder {
+    /// Uses the settings, the memory and the device back end of `context`.
+    pub fn new(context: &Context) -> Self {
+        Self { context: context.clone(), devices: Vec::new() }
+    }
+
+    /// Gives rank `r` the accelerator `ordinals[r % ordinals.len()]`. It then refuses buffers on
+    /// any other. Host memory always works.
+    #[must_use]
+    pub fn devices(self, ordinals: &[u16]) -> Self {
+        Self { devices: ordinals.to_vec(), ..self }
+    }
+
+    /// Joins as `rank` of `size`. One process [creates](UniqueId::create) the id and hands it to all.
+    pub fn join(
+        &self,
+        id: &UniqueId,
+        rank: usize,
+        size: usize,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Communicator> {
+        check_member(rank, size)?;
+        let deadline = deadline.into().start();
+        self.join_bootstrap(
+            &mut Bootstrap::join(id, rank as u32, size as u32, self.context.config(), deadline)?,
+            deadline,
+        )
+    }
+
+    /// Joins the job that `rucx run`, `mpirun`, `srun` or `torchrun` started this process in.
+    pub fn join_launcher(&self, deadline: impl Into<Deadline>) -> Result<Communicator> {
+        let deadline = deadline.into().start();
+        self.join_bootstrap(&mut Bootstrap::from_env(self.context.config(), deadline)?, deadline)
+    }
+
+    /// Joins the ranks of a bootstrap, which is not needed afterwards.
+    pub fn join_bootstrap(
+        &self,
+        job: &mut Bootstrap,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Communicator> {
+        let (deadline, seat) = (deadline.into().start(), Seat::new(&self.context)?);
+        let cards = job.all_gather(&seat.card(), deadline)?;
+        self.assemble(seat, job.rank() as usize, &cards, deadline)
+    }
+
+    /// Makes all `size` ranks in this process. Drive them from a thread each, or with a
+    /// [`Group`](crate::Group) or requests from one.
+    pub fn all_in_process(
+        &self,
+        size: usize,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Vec<Communicator>> {
+        check_member(0, size)?;
+        let deadline = deadline.into().start();
+        let seats = (0..size).map(|_| Seat::new(&self.context)).collect::<Result<Vec<_>>>()?;
+        let cards = &Vec::from_iter(seats.iter().map(Seat::card));
+        thread::scope(|scope| {
+            let start = |(rank, seat)| {
+                let meeting = thread::Builder::new()
+                    .spawn_scoped(scope, move || self.assemble(seat, rank, cards, deadline));
+                meeting.map_err(|error| Error::os("start a thread", error))
+            };
+            let meetings = Vec::from_iter(seats.into_iter().enumerate().map(start));
+            meetings
+                .into_iter()
+                .map(|meeting| {
+                    meeting?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                })
+                .collect()
+        })
+    }
+
+    fn assemble(
+        &self,
+        seat: Seat,
+        rank: usize,
+        cards: &[Vec<u8>],
+        deadline: Deadline,
+    ) -> Result<Communicator> {
+        let device = rank.checked_rem(self.devices.len()).map(|index| self.devices[index]);
+        Communicator::assemble(&self.context, seat, (rank, device), cards, deadline)
+    }
+}
+
+fn check_member(rank: usize, size: usize) -> Result<()> {
+    if rank < size && size <= MAX_RANKS as usize {
+        return Ok(());
+    }
+    Err(invalid_argument(format!(
+        "there is no rank {rank} of {size}; a communicator has 1 to {MAX_RANKS} ranks"
+    )))
+}

@@ -1,0 +1,157 @@
+//! The communicator: what it is, how it is doing, and how it ends.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rucx_ucp::Context;
+use rucx_ucs::{Deadline, Error, Result};
+
+use super::{Array, Builder};
+use crate::call::Collective;
+use crate::engine::{Seat, Stream};
+use crate::error::aborted;
+
+/// One rank's membership of a group of processes, or threads, that run collectives together.
+///
+/// Operations run in the order of issue, and every rank must issue the same collectives in the same
+/// order. Any thread may use a communicator.
+///
+/// A wrong argument fails only that call. Any other failure is final, and spreads to every rank:
+/// all that is pending ends with its first cause, and so does all that is issued later. What is
+/// left to do then is to [`shrink`](Self::shrink), or to drop the communicator.
+///
+/// Dropping it leaves in good order, after [aborting](Self::abort) if requests are still running.
+pub struct Communicator {
+    pub(super) stream: Arc<Stream>,
+    context: Context,
+    rank: usize,
+    size: usize,
+    device: Option<u16>,
+    extras: Mutex<Extras>,
+}
+
+#[derive(Default)]
+pub(super) struct Extras {
+    last_error: Option<Error>,
+    /// By [`Staging`](crate::Staging).
+    pub(super) staged: [Option<Array<u8>>; 2],
+}
+
+impl Communicator {
+    /// Joins the job that `rucx run`, `mpirun`, `srun` or `torchrun` started this process in, with
+    /// the settings of the environment. A [`Builder`] has the other ways.
+    pub fn from_env(deadline: impl Into<Deadline>) -> Result<Self> {
+        Builder::new(&Context::from_env()?).join_launcher(deadline)
+    }
+
+    /// Meets the ranks that have these cards.
+    pub(super) fn assemble(
+        context: &Context,
+        seat: Seat,
+        (rank, device): (usize, Option<u16>),
+        cards: &[Vec<u8>],
+        deadline: Deadline,
+    ) -> Result<Self> {
+        let stream = Stream::open(seat, rank, cards, deadline)
+            .map_err(|error| error.context("cannot form the communicator"))?;
+        Ok(Self {
+            stream,
+            context: context.clone(),
+            rank,
+            size: cards.len(),
+            device,
+            extras: Mutex::default(),
+        })
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The accelerator that this rank was [given](Builder::devices), if any.
+    pub fn device(&self) -> Option<u16> {
+        self.device
+    }
+
+    /// The ranks that share memory with this one, itself included, in ascending order.
+    pub fn local_ranks(&self) -> Vec<usize> {
+        self.stream.neighbours()
+    }
+
+    /// The settings and the memory that this communicator shares with those made from it.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Looks for news, without blocking. The error is the communicator's failure if it has failed,
+    /// and [`InProgress`](crate::Status::InProgress) while operations are running.
+    pub fn async_error(&self) -> Result<()> {
+        self.stream.check()
+    }
+
+    /// The communicator's failure, or else the last error that an operation was refused with.
+    pub fn last_error(&self) -> Option<Error> {
+        self.stream.failure().cloned().or_else(|| self.extras().last_error.clone())
+    }
+
+    /// Gives back the staging and scratch memory. All ranks call it, and then only
+    /// [`resume`](Self::resume). The connections stay, and so does all that users hold.
+    pub fn suspend(&self, deadline: impl Into<Deadline>) -> Result<()> {
+        self.without_buffers(Collective::Suspend).wait(deadline)?;
+        self.extras().staged = Default::default();
+        Ok(())
+    }
+
+    /// Makes a [suspended](Self::suspend) communicator usable again. All ranks call it.
+    pub fn resume(&self, deadline: impl Into<Deadline>) -> Result<()> {
+        self.without_buffers(Collective::Resume).wait(deadline)
+    }
+
+    /// Refuses new operations, and waits until those issued have ended and no rank needs this one.
+    pub fn finalize(&self, deadline: impl Into<Deadline>) -> Result<()> {
+        self.note(self.stream.finalize(deadline.into()))
+    }
+
+    /// [Finalizes](Self::finalize) the communicator and frees it.
+    pub fn destroy(self, deadline: impl Into<Deadline>) -> Result<()> {
+        self.finalize(deadline)
+    }
+
+    /// Fails the communicator now, from any thread and with no other rank's help.
+    ///
+    /// Pending operations end with [`Canceled`](crate::Status::Canceled), and their buffers are
+    /// free on return. The other ranks get an error that names this one.
+    pub fn abort(&self) {
+        self.stream.fail(aborted(self.rank));
+    }
+
+    /// Remembers an error for [`last_error`](Self::last_error).
+    #[inline]
+    pub(super) fn note<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| self.extras().last_error = Some(error.clone()))
+    }
+
+    pub(super) fn extras(&self) -> MutexGuard<'_, Extras> {
+        self.extras.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.stream.close(self.context.config().connect_timeout().into());
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {})", self.rank, self.size)
+    }
+}

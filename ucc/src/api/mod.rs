@@ -1,0 +1,20 @@
+//! What users hold. All of it is a thin layer over the [stream](crate::engine::Stream).
+
+mod array;
+mod buffer;
+mod builder;
+mod collectives;
+mod communicator;
+mod group;
+mod operation;
+mod regroup;
+mod shape;
+mod window;
+
+pub use self::array::{Array, Staging};
+pub use self::buffer::{Dynamic, InPlace, Input, Output, View, ViewMut};
+pub use self::builder::Builder;
+pub use self::communicator::Communicator;
+pub use self::group::Group;
+pub use self::operation::{Operation, Request};
+pub use self::window::Window;

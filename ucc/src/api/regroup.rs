@@ -1,0 +1,283 @@
+//! New communicators from an old one: by splitting it, or by shrinking it to those that are left.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rucx_ucp::{Endpoint, Worker};
+use rucx_ucs::wire::{Reader, put_block};
+use rucx_ucs::{Deadline, Error, Result, Status};
+
+use super::Communicator;
+use crate::ErrorClass;
+use crate::engine::{LETTER, MAX_RECORD, Seat};
+use crate::error::{invalid_argument, timeout};
+
+/// How long a shrinking rank attends to its letters before it looks at its connections again.
+const TURN: Duration = Duration::from_millis(1);
+/// How long it tries to tell the excluded ranks, which may be stuck.
+const COURTESY: Duration = Duration::from_millis(100);
+/// The tags of a roll on its way to the lowest rank, and of that rank's answer.
+const REPORT: u64 = LETTER;
+const ANSWER: u64 = LETTER + 1;
+
+impl Communicator {
+    /// Makes one communicator for each `color`, in which ranks are ordered by `key`, and then by
+    /// their rank here. All ranks call it; those with no colour get none.
+    pub fn split(
+        &self,
+        color: Option<u32>,
+        key: i64,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Option<Self>> {
+        let deadline = deadline.into().start();
+        // The other ranks are waiting for this one's record.
+        let seat = color
+            .map(|_| Seat::new(self.context()))
+            .transpose()
+            .map_err(|error| self.stream.fail(error))?;
+        let record = |(color, seat): (u32, &Seat)| {
+            [&color.to_le_bytes()[..], &key.to_le_bytes(), &seat.card()].concat()
+        };
+        let records = self.all_gather_bytes(
+            &color.zip(seat.as_ref()).map(record).unwrap_or_default(),
+            deadline,
+        )?;
+        let Some(seat) = seat else { return Ok(None) };
+
+        let mut cards = BTreeMap::new();
+        for (rank, record) in records.iter().enumerate().filter(|(_, record)| !record.is_empty()) {
+            let mut reader = Reader::new(record, "colour of a rank");
+            if Some(reader.u32()?) == color {
+                cards.insert((reader.u64()? as i64, rank), reader.rest().to_vec());
+            }
+        }
+        let rank = cards.range(..(key, self.rank())).count();
+        self.descend(seat, rank, cards, deadline).map(Some)
+    }
+
+    /// Makes a communicator of the ranks that are left, in their old order. It works whether or not
+    /// this one has failed, and needs nothing from those that it leaves out.
+    ///
+    /// It leaves out the ranks that any caller names in `excluded`, and those that are found to be
+    /// dead or gone. All others must call it. Name a rank that is only stuck, such as one that a
+    /// timeout [blames](crate::ranks_to_blame), on every caller.
+    pub fn shrink(&self, excluded: &[usize], deadline: impl Into<Deadline>) -> Result<Self> {
+        let shrink = || {
+            excluded.iter().try_for_each(|&rank| self.check_rank("excluded rank", rank))?;
+            if excluded.contains(&self.rank()) {
+                return Err(invalid_argument("an excluded rank does not call shrink".into()));
+            }
+            let (deadline, seat) = (deadline.into().start(), Seat::new(self.context())?);
+            let courier = self.context().worker()?;
+            let mut call = RollCall { old: self, courier, endpoints: BTreeMap::new(), deadline };
+            let cards = call.hold(Roll::of(self.rank(), seat.card(), excluded))?.survivors();
+            if !cards.contains_key(&self.rank()) {
+                let error = Error::new(Status::Rejected, "another rank has excluded this one");
+                return Err(ErrorClass::InvalidUsage.blame(&[], error));
+            }
+            let rank = cards.range(..self.rank()).count();
+            self.descend(seat, rank, cards, deadline)
+        };
+        self.note(shrink())
+    }
+
+    fn descend<K>(
+        &self,
+        seat: Seat,
+        rank: usize,
+        cards: BTreeMap<K, Vec<u8>>,
+        deadline: Deadline,
+    ) -> Result<Self> {
+        Self::assemble(
+            self.context(),
+            seat,
+            (rank, self.device()),
+            &Vec::from_iter(cards.into_values()),
+            deadline,
+        )
+    }
+
+    /// Every rank's `record`. Their lengths may differ.
+    pub(super) fn all_gather_bytes(
+        &self,
+        record: &[u8],
+        deadline: Deadline,
+    ) -> Result<Vec<Vec<u8>>> {
+        let mut lens = vec![0; self.size()];
+        self.all_gather(&[record.len() as u32], &mut lens).wait(deadline)?;
+        let longest =
+            lens.iter().fold(1, |longest, &len| longest.max(len as usize)).min(MAX_RECORD);
+        let (mut padded, mut all) = (record.to_vec(), vec![0; longest * self.size()]);
+        padded.resize(longest, 0);
+        self.all_gather(&padded, &mut all).wait(deadline)?;
+        Ok(all
+            .chunks(longest)
+            .zip(lens)
+            .map(|(record, len)| record[..longest.min(len as usize)].to_vec())
+            .collect())
+    }
+}
+
+/// What is known of the old ranks: the card of a new seat, or nothing for one that is left out.
+struct Roll(BTreeMap<usize, Vec<u8>>);
+
+impl Roll {
+    fn of(rank: usize, card: Vec<u8>, excluded: &[usize]) -> Self {
+        Self(excluded.iter().map(|&rank| (rank, Vec::new())).chain([(rank, card)]).collect())
+    }
+
+    fn is_out(&self, rank: usize) -> bool {
+        self.0.get(&rank).is_some_and(Vec::is_empty)
+    }
+
+    fn leave_out(&mut self, rank: usize) {
+        self.0.insert(rank, Vec::new());
+    }
+
+    fn survivors(mut self) -> BTreeMap<usize, Vec<u8>> {
+        self.0.retain(|_, card| !card.is_empty());
+        self.0
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for (&rank, card) in &self.0 {
+            bytes.extend((rank as u32).to_le_bytes());
+            put_block(&mut bytes, card);
+        }
+        bytes
+    }
+
+    /// Adds another rank's roll. Being left out by anybody is final.
+    fn merge(&mut self, bytes: &[u8], size: usize) -> Result<()> {
+        let mut reader = Reader::new(bytes, "list of survivors");
+        while !reader.rest().is_empty() {
+            let (rank, card) = (reader.u32()? as usize, reader.block()?);
+            if rank < size && !self.is_out(rank) {
+                self.0.insert(rank, card.to_vec());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Each rank sends its roll to the lowest one that it has not left out, which sends back the sum.
+///
+/// Letters go from a fresh worker to the other rank's old one. So they need none of the old
+/// connections, and a connection that fails shows a rank that is dead or gone. A letter counts only
+/// while its courier lives, so none outlasts its roll call.
+struct RollCall<'a> {
+    old: &'a Communicator,
+    courier: Worker,
+    endpoints: BTreeMap<usize, Result<Endpoint>>,
+    deadline: Deadline,
+}
+
+impl RollCall<'_> {
+    fn hold(&mut self, mut roll: Roll) -> Result<Roll> {
+        for lowest in 0..self.old.rank() {
+            if !roll.is_out(lowest) && self.report_to(lowest, &mut roll)? {
+                return Ok(roll);
+            }
+            roll.leave_out(lowest);
+        }
+        self.collect(&mut roll)?;
+        Ok(roll)
+    }
+
+    /// Says whether `lowest` answered.
+    fn report_to(&mut self, lowest: usize, roll: &mut Roll) -> Result<bool> {
+        let _letter = self.send(lowest, REPORT, roll)?;
+        while !self.receive(ANSWER, roll, &[lowest])? {
+            if self.is_gone(lowest)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn collect(&mut self, roll: &mut Roll) -> Result<()> {
+        loop {
+            let mut missing = Vec::new();
+            for rank in 0..self.old.size() {
+                match roll.0.contains_key(&rank) {
+                    true => {}
+                    false if self.is_gone(rank)? => roll.leave_out(rank),
+                    false => missing.push(rank),
+                }
+            }
+            if missing.is_empty() {
+                break;
+            }
+            self.receive(REPORT, roll, &missing)?;
+        }
+        let rank = self.old.rank();
+        let others = (0..self.old.size()).filter(|&other| other != rank);
+        let letters = others
+            .clone()
+            .map(|other| self.send(other, ANSWER, roll))
+            .collect::<Result<Vec<_>>>()?;
+        let courtesy = Deadline::from(COURTESY).start();
+        for (mut letter, other) in
+            letters.into_iter().zip(others).filter_map(|(letter, other)| Some((letter?, other)))
+        {
+            if roll.is_out(other) {
+                letter.test_until(courtesy);
+            } else if !letter.test_until(self.deadline) {
+                return Err(timeout(&[other]));
+            }
+        }
+        Ok(())
+    }
+
+    fn send(
+        &mut self,
+        to: usize,
+        tag: u64,
+        roll: &Roll,
+    ) -> Result<Option<rucx_ucp::Request<(), Vec<u8>>>> {
+        Ok(self
+            .endpoint(to)?
+            .as_ref()
+            .ok()
+            .map(|endpoint| endpoint.send(tag, roll.to_bytes()).start()))
+    }
+
+    /// Merges a letter into `roll`, if one comes within a turn.
+    fn receive(&mut self, tag: u64, roll: &mut Roll, awaited: &[usize]) -> Result<bool> {
+        let size = self.old.size();
+        let letter = self.old.stream.ask(TURN.into(), |fabric| {
+            self.courier.progress();
+            fabric.receive_letter(tag)
+        })?;
+        match letter {
+            Some(letter) => roll.merge(&letter, size).map(|()| true),
+            None if self.deadline.has_passed() => Err(timeout(awaited)),
+            None => Ok(false),
+        }
+    }
+
+    /// A failure of this rank's own, such as a spent limit, says nothing about the other.
+    fn is_gone(&mut self, rank: usize) -> Result<bool> {
+        match self
+            .endpoint(rank)?
+            .as_ref()
+            .map_or_else(|error| Some(error.clone()), Endpoint::error)
+        {
+            Some(error) if ErrorClass::of(&error) != ErrorClass::Remote => Err(error),
+            error => Ok(error.is_some()),
+        }
+    }
+
+    fn endpoint(&mut self, rank: usize) -> Result<&Result<Endpoint>> {
+        if !self.endpoints.contains_key(&rank) {
+            let address = self
+                .old
+                .stream
+                .ask(self.deadline, |fabric| Ok(Some(fabric.address(rank).clone())))?;
+            self.endpoints
+                .insert(rank, self.courier.connect(&address.expect("it is known at once")));
+        }
+        Ok(&self.endpoints[&rank])
+    }
+}

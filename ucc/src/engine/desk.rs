@@ -1,0 +1,162 @@
+//! What the protocols work with, and the ways in which they wait.
+//!
+//! The protocols are `async` only so that they can be put down in the middle. No waker is involved:
+//! the engine polls them until they end, and sleeps on the worker when they report no activity.
+#![allow(unsafe_code)]
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::future::poll_fn;
+use std::task::Poll;
+
+use rucx_ucp::{Context, RegionSlice, RemoteKey, Span};
+use rucx_ucs::Result;
+
+use super::fabric::{Fabric, Lane};
+use crate::DataType;
+use crate::call::{Buffer, Call, Layout, Message};
+use crate::host::{Board, Member};
+use crate::memory::Sink;
+
+/// How often a new wait looks at a word before it returns to the engine. That takes about as long
+/// as a cache line's journey between cores, which is all that ranks in step wait for.
+const FIRST_LOOKS: u32 = 200;
+
+pub(crate) struct Desk {
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+    pub(crate) context: Context,
+    pub(crate) board: Board,
+    fabric: RefCell<Fabric>,
+    /// The ranks of this host, once they are known.
+    pub(super) members: RefCell<Vec<Member>>,
+    /// The collective that the engine wants run next.
+    pub(super) next: Cell<Option<(Call<'static>, Option<Box<Layout>>)>>,
+    /// A collective has been handed over and has not finished.
+    pub(super) is_busy: Cell<bool>,
+    /// Something has moved since the engine last asked.
+    pub(super) was_active: Cell<bool>,
+    /// While this is `Some`, a wait adds the ranks that it lacks.
+    pub(super) inquiry: RefCell<Option<Vec<usize>>>,
+}
+
+impl Desk {
+    pub(super) fn new(
+        fabric: Fabric,
+        context: Context,
+        board: Board,
+        rank: usize,
+        size: usize,
+    ) -> Self {
+        Self {
+            rank,
+            size,
+            context,
+            board,
+            fabric: RefCell::new(fabric),
+            members: RefCell::default(),
+            next: Cell::new(None),
+            is_busy: Cell::new(true),
+            was_active: Cell::new(false),
+            inquiry: RefCell::new(None),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn fabric(&self) -> RefMut<'_, Fabric> {
+        self.fabric.borrow_mut()
+    }
+
+    /// Waits until `ready` has held for the board of each of `members`.
+    #[inline]
+    pub(crate) fn wait_for(
+        &self,
+        members: &[Member],
+        ready: impl Fn(&Board) -> bool,
+    ) -> impl Future<Output = ()> {
+        let (mut missing, mut looks) = (members, FIRST_LOOKS);
+        poll_fn(move |_| {
+            while let [first, rest @ ..] = missing {
+                if !(0..looks).any(|_| ready(&first.board)) {
+                    looks = 1;
+                    self.report(
+                        missing
+                            .iter()
+                            .filter(|member| !ready(&member.board))
+                            .map(|member| member.rank),
+                    );
+                    return Poll::Pending;
+                }
+                missing = rest;
+            }
+            self.was_active.set(true);
+            Poll::Ready(())
+        })
+    }
+
+    /// Waits until `attempt`, which needs something of `rank`, has an answer.
+    pub(crate) fn ask<T>(
+        &self,
+        rank: usize,
+        mut attempt: impl FnMut(&mut Fabric) -> Result<Option<T>>,
+    ) -> impl Future<Output = Result<T>> {
+        poll_fn(move |_| {
+            let Some(answer) = attempt(&mut self.fabric()).transpose() else {
+                self.fabric().expect_traffic();
+                self.report([rank]);
+                return Poll::Pending;
+            };
+            self.was_active.set(true);
+            Poll::Ready(answer)
+        })
+    }
+
+    /// Maps an allocation of `rank`.
+    pub(crate) async fn map(&self, rank: usize, key: &RemoteKey) -> Result<RegionSlice> {
+        self.ask(rank, |fabric| fabric.map(rank, key)).await
+    }
+
+    /// Posts messages to and from ranks, and waits for them all.
+    pub(crate) async fn exchange<'a>(
+        &self,
+        lane: Lane,
+        sends: impl IntoIterator<Item = (usize, Span<'a>)>,
+        receives: impl IntoIterator<Item = (usize, Sink<'a>)>,
+    ) -> Result<()> {
+        let receives = receives.into_iter().map(|(peer, sink)| (peer, Buffer::Receive(sink)));
+        let sends = sends.into_iter().map(|(peer, span)| (peer, Buffer::Send(span)));
+        for (peer, buffer) in receives.chain(sends) {
+            // SAFETY: the buffers outlive this future. It ends only once the lane is empty or the
+            // fabric has failed, and the engine fails the fabric before it drops a busy protocol.
+            unsafe { self.fabric().post(lane, Message { peer, data_type: DataType::U8, buffer }) }?;
+        }
+        self.was_active.set(true);
+        poll_fn(|_| match self.fabric().reap(lane) {
+            Ok(false) => Poll::Pending,
+            reaped => Poll::Ready(reaped),
+        })
+        .await?;
+        self.was_active.set(true);
+        Ok(())
+    }
+
+    /// Lets a deadline or an abort have its turn.
+    pub(crate) fn pause(&self) -> impl Future<Output = ()> {
+        self.pause_after(1, 1)
+    }
+
+    /// [Pauses](Self::pause) if the work just `done` was a whole `burst`.
+    pub(crate) fn pause_after(&self, done: usize, burst: usize) -> impl Future<Output = ()> {
+        let mut is_due = done >= burst;
+        poll_fn(move |_| {
+            self.was_active.set(true);
+            if std::mem::take(&mut is_due) { Poll::Pending } else { Poll::Ready(()) }
+        })
+    }
+
+    #[inline]
+    fn report(&self, ranks: impl IntoIterator<Item = usize>) {
+        if let Some(awaited) = &mut *self.inquiry.borrow_mut() {
+            awaited.extend(ranks);
+        }
+    }
+}

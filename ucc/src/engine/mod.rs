@@ -1,0 +1,261 @@
+//! The stream of one rank: tasks run in the order of issue, and those of one group together.
+//!
+//! Each group, or lone task, has a ticket. Tickets succeed in order until something fails; then all
+//! later ones have failed, and their buffers are free.
+#![allow(unsafe_code)]
+
+mod desk;
+mod fabric;
+mod seat;
+mod serve;
+mod stream;
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{self, Poll, Waker};
+
+use rucx_ucp::Region;
+use rucx_ucp::raw::Sleep;
+use rucx_ucs::{Error, Result, Status};
+
+pub(crate) use self::desk::Desk;
+pub(crate) use self::fabric::{Fabric, LETTER, Lane};
+use self::seat::Card;
+pub(crate) use self::seat::{MAX_RECORD, Seat, allocate};
+pub(crate) use self::stream::{Stream, Ticket};
+use crate::call::{Call, Layout, Task};
+use crate::error::{lost, timeout};
+use crate::host::Board;
+
+/// A wait on shared memory looks at the worker only this often, as that may cost a system call.
+const POLLS_PER_PROGRESS: u32 = 100;
+
+struct Engine {
+    /// `None` after a failure.
+    protocols: Option<Pin<Box<dyn Future<Output = Result<Infallible>>>>>,
+    desk: Rc<Desk>,
+    /// The tasks of the tickets behind the running one.
+    queue: VecDeque<(Ticket, Task)>,
+    /// The collectives of the running ticket that have not begun.
+    collectives: VecDeque<(Call<'static>, Option<Box<Layout>>)>,
+    issued: Ticket,
+    /// The ticket behind this one is running, if it has been issued.
+    succeeded: Ticket,
+    /// The buffers of requests that were dropped.
+    orphans: Vec<(Ticket, Box<dyn Any + Send>)>,
+    idle_polls: u32,
+    _board: Region,
+}
+
+// SAFETY: both holders of the `Rc` are in here, so it moves as a whole. The desk and the protocols
+// hold only `Send` values, and pointers to memory that is valid on any thread.
+unsafe impl Send for Engine {}
+
+impl Engine {
+    /// Meeting the other ranks is the first ticket.
+    fn new(seat: Seat, rank: usize, cards: &[Vec<u8>]) -> Result<Self> {
+        let parse =
+            |(rank, card): (usize, &Vec<u8>)| Card::parse(card).map_err(|error| lost(rank, error));
+        let cards = cards.iter().enumerate().map(parse).collect::<Result<Vec<_>>>()?;
+        let (context, board) =
+            (seat.core.context().clone(), Board::new(seat.board.slice(0, Board::LEN)?)?);
+        let fabric = Fabric::new(
+            seat.core,
+            board.clone(),
+            rank,
+            cards.iter().map(|card| card.address.clone()),
+        );
+        let desk = Rc::new(Desk::new(fabric, context, board, rank, cards.len()));
+        let served = desk.clone();
+        Ok(Self {
+            protocols: Some(Box::pin(async move { serve::serve(&served, cards).await })),
+            desk,
+            queue: VecDeque::new(),
+            collectives: VecDeque::new(),
+            issued: 1,
+            succeeded: 0,
+            orphans: Vec::new(),
+            idle_polls: 0,
+            _board: seat.board,
+        })
+    }
+
+    /// Issues `tasks` as one group. The engine must not have failed.
+    #[inline]
+    fn submit(&mut self, tasks: impl IntoIterator<Item = Task>) -> Ticket {
+        self.issued += 1;
+        for task in tasks {
+            if self.issued == self.succeeded + 1 {
+                self.begin(task);
+            } else {
+                self.queue.push_back((self.issued, task));
+            }
+        }
+        self.issued
+    }
+
+    #[inline]
+    fn begin(&mut self, task: Task) {
+        self.idle_polls = 0;
+        match task {
+            Task::Collective(call, layout) if self.desk.is_busy.get() => {
+                self.collectives.push_back((call, layout))
+            }
+            Task::Collective(call, layout) => self.hand_over((call, layout)),
+            Task::Message(_) if self.failure().is_some() => {}
+            Task::Message(message) => {
+                // SAFETY: a task's memory is valid until its ticket has ended, which takes an empty
+                // lane or a failure. The fabric keeps a failure for `advance` to find.
+                let _ = unsafe { self.desk.fabric().post(Lane::Direct, message) };
+            }
+        }
+    }
+
+    #[inline]
+    fn hand_over(&self, collective: (Call<'static>, Option<Box<Layout>>)) {
+        self.desk.next.set(Some(collective));
+        self.desk.is_busy.set(true);
+    }
+
+    #[inline]
+    fn failure(&self) -> Option<Error> {
+        self.desk.fabric().failure().cloned()
+    }
+
+    #[inline]
+    fn has_work(&self) -> bool {
+        self.succeeded < self.issued && self.protocols.is_some()
+    }
+
+    /// Does what can be done without waiting, and says whether anything happened.
+    #[inline]
+    fn poll(&mut self) -> bool {
+        let mut active = self.advance();
+        self.idle_polls += u32::from(!active);
+        if self.has_work()
+            && (self.idle_polls >= POLLS_PER_PROGRESS || self.desk.fabric().needs_progress())
+        {
+            active |= self.progress();
+        }
+        active
+    }
+
+    /// [`poll`](Self::poll), with a look at the worker in any case.
+    fn progress(&mut self) -> bool {
+        self.idle_polls = 0;
+        let active = self.desk.fabric().progress();
+        let news = self.desk.fabric().bad_news();
+        if news.is_none() && self.desk.fabric().left().is_empty() {
+            return active | self.advance();
+        }
+        // What had arrived before the news is delivered first.
+        let mut missing = self.inquire().into_iter();
+        let has_left = missing.find(|rank| self.desk.fabric().left().contains(rank));
+        if let Some(error) =
+            news.or_else(|| has_left.map(|rank| lost(rank, Status::NotConnected.into())))
+        {
+            self.fail(error);
+        }
+        active | self.desk.was_active.take()
+    }
+
+    #[inline]
+    fn advance(&mut self) -> bool {
+        if let Err(error) = self.run_tickets() {
+            self.fail(error);
+        }
+        self.desk.was_active.take()
+    }
+
+    #[inline]
+    fn run_tickets(&mut self) -> Result<()> {
+        self.failure().map_or(Ok(()), Err)?;
+        while let (true, Some(protocols)) = (self.succeeded < self.issued, &mut self.protocols) {
+            if self.desk.is_busy.get()
+                && let Poll::Ready(Err(error)) =
+                    protocols.as_mut().poll(&mut task::Context::from_waker(Waker::noop()))
+            {
+                return Err(error);
+            }
+            if self.desk.is_busy.get() {
+                return self.desk.fabric().reap(Lane::Direct).map(drop);
+            }
+            if let Some(collective) = self.collectives.pop_front() {
+                self.hand_over(collective);
+                continue;
+            }
+            if !self.desk.fabric().reap(Lane::Direct)? {
+                break;
+            }
+            self.succeeded += 1;
+            self.desk.was_active.set(true);
+            while let Some((_, task)) =
+                self.queue.pop_front_if(|(ticket, _)| *ticket == self.succeeded + 1)
+            {
+                self.begin(task);
+            }
+            self.failure().map_or(Ok(()), Err)?;
+        }
+        Ok(())
+    }
+
+    /// Advances once more, and returns the ranks whose word in shared memory is still missing.
+    fn inquire(&mut self) -> Vec<usize> {
+        self.desk.inquiry.replace(Some(Vec::new()));
+        let active = self.advance();
+        self.desk.was_active.set(active);
+        self.desk.inquiry.take().unwrap_or_default()
+    }
+
+    /// Fails, unless `ticket` succeeds at the last moment.
+    #[cold]
+    fn time_out(&mut self, ticket: Ticket) {
+        self.progress();
+        let mut awaited = self.inquire();
+        if self.succeeded < ticket {
+            awaited.extend(self.desk.fabric().awaited());
+            awaited.sort_unstable();
+            awaited.dedup();
+            self.fail(timeout(&awaited));
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, error: Error) {
+        // First, so that no message is left in flight on memory that the protocols own.
+        self.desk.fabric().fail(error);
+        self.protocols = None;
+        self.desk.next.take();
+        self.queue.clear();
+        self.collectives.clear();
+    }
+
+    /// Permission to sleep, unless there is work.
+    fn prepare_sleep(&mut self) -> Option<Sleep> {
+        if self.progress() {
+            return None;
+        }
+        let sleep = self.desk.fabric().core().prepare_sleep();
+        let sleep = sleep.map_err(|error| self.fail(error)).ok()??;
+        // A word that changed before the worker was armed has woken nobody.
+        (!self.advance() && self.protocols.is_some()).then_some(sleep)
+    }
+
+    /// The neighbours that may still be reading this rank's part of a finished collective.
+    fn stragglers(&self) -> Vec<usize> {
+        let (finished, fabric) = (self.desk.board.finished(), self.desk.fabric());
+        let members = self.desk.members.borrow();
+        let behind = members
+            .iter()
+            .filter(|member| member.board.finished() < finished && !member.board.is_abandoned());
+        behind.map(|member| member.rank).filter(|rank| !fabric.left().contains(rank)).collect()
+    }
+
+    fn take_freed_orphans(&mut self) -> Vec<(Ticket, Box<dyn Any + Send>)> {
+        let ended = if self.protocols.is_some() { self.succeeded } else { self.issued };
+        self.orphans.extract_if(.., |(ticket, _)| *ticket <= ended).collect()
+    }
+}

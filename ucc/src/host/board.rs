@@ -1,0 +1,150 @@
+//! The page of shared memory on which a rank tells its neighbours where it is.
+//!
+//! Only its owner writes to a board. What a neighbour reads there may be anything, so it is only
+//! ever compared, copied, or parsed from a copy.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
+use rucx_ucp::{RegionSlice, Span};
+use rucx_ucs::{Error, Result, Status};
+
+use crate::call::Header;
+use crate::memory::{Part, Sink};
+
+/// The most bytes that travel with an opening.
+pub(crate) const MAX_PAYLOAD: usize = 4 << 10;
+
+// Words that change at different times are 128 bytes apart, since prefetchers fetch lines in pairs.
+/// The steps of large collectives that the owner has taken.
+const STEPS: usize = 0;
+/// The collectives that the owner has finished.
+const FINISHED: usize = 128;
+/// Not zero once the owner has failed, and its buffers mean nothing.
+const ABANDONED: usize = 256;
+const NOTES: usize = 1024;
+const NOTE_LEN: usize = 1024;
+/// Two cells, used in turn: the number of an opening, its header, and its payload.
+const CELLS: usize = 4096;
+const CELL_LEN: usize = 128 + MAX_PAYLOAD;
+/// A payload that fits behind the header shares its cache line.
+const INLINE: usize = 24;
+
+/// Keys that a rank leaves for its neighbours.
+#[derive(Clone, Copy)]
+pub(crate) enum Note {
+    Staging,
+    Input,
+    Output,
+}
+
+#[derive(Clone)]
+pub(crate) struct Board(RegionSlice);
+
+impl Board {
+    pub(crate) const LEN: usize = CELLS + 2 * CELL_LEN;
+
+    pub(crate) fn new(memory: RegionSlice) -> Result<Self> {
+        memory.atomic_u64(Self::LEN - 8)?;
+        Ok(Self(memory))
+    }
+
+    /// Publishes opening `number`. Every neighbour must have published the one before.
+    #[inline]
+    pub(crate) fn open(&self, number: u64, header: Header, payload: Span<'_>) {
+        let cell = Self::cell(number);
+        self.payload_sink(number, payload.len()).write(payload);
+        self.word(cell + 8).store(header[0], Relaxed);
+        self.word(cell + 16).store(header[1], Relaxed);
+        self.word(cell).store(number, Release);
+    }
+
+    #[inline]
+    pub(crate) fn has_opened(&self, number: u64) -> bool {
+        self.word(Self::cell(number)).load(Acquire) == number
+    }
+
+    #[inline]
+    pub(crate) fn header(&self, number: u64) -> Header {
+        let cell = Self::cell(number);
+        [self.word(cell + 8).load(Relaxed), self.word(cell + 16).load(Relaxed)]
+    }
+
+    /// The payload of opening `number`, which is `len` bytes long.
+    #[inline]
+    pub(crate) fn payload(&self, number: u64, len: usize) -> Span<'_> {
+        self.payload_sink(number, len).span()
+    }
+
+    #[inline]
+    pub(crate) fn set_steps(&self, steps: u64) {
+        self.word(STEPS).store(steps, Release);
+    }
+
+    #[inline]
+    pub(crate) fn steps(&self) -> u64 {
+        self.word(STEPS).load(Acquire)
+    }
+
+    #[inline]
+    pub(crate) fn set_finished(&self, collectives: u64) {
+        self.word(FINISHED).store(collectives, Release);
+    }
+
+    pub(crate) fn finished(&self) -> u64 {
+        self.word(FINISHED).load(Acquire)
+    }
+
+    /// Call this before handing buffers back that a neighbour may be reading.
+    pub(crate) fn abandon(&self) {
+        self.word(ABANDONED).store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Whether the owner has freed the board. Ask after reading from it.
+    #[inline]
+    pub(crate) fn is_gone(&self) -> bool {
+        self.0.is_revoked()
+    }
+
+    /// Whether the owner has taken its buffers back. Ask after reading from them.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        fence(Acquire);
+        self.word(ABANDONED).load(Acquire) != 0 || self.is_gone()
+    }
+
+    /// Neighbours see the note with the next opening.
+    pub(crate) fn write_note(&self, note: Note, bytes: &[u8]) -> Result<()> {
+        let start = NOTES + note as usize * NOTE_LEN;
+        self.0.slice(start, NOTE_LEN)?.write(8, bytes)?;
+        self.word(start).store(bytes.len() as u64, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn read_note(&self, note: Note) -> Result<Vec<u8>> {
+        let start = NOTES + note as usize * NOTE_LEN;
+        let len = self.word(start).load(Relaxed);
+        if len > NOTE_LEN as u64 - 8 {
+            return Err(Error::new(Status::InvalidAddr, "its shared memory is corrupt"));
+        }
+        let mut bytes = vec![0; len as usize];
+        self.0.read(start + 8, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    #[inline]
+    fn cell(number: u64) -> usize {
+        CELLS + number as usize % 2 * CELL_LEN
+    }
+
+    #[inline]
+    fn payload_sink(&self, number: u64, len: usize) -> Sink<'_> {
+        let start = Self::cell(number) + if len <= 64 - INLINE { INLINE } else { 64 };
+        Sink::from(&self.0).part(start..start + len)
+    }
+
+    #[inline(always)]
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        self.0.atomic_u64(offset).expect("`new` checked the length and the alignment")
+    }
+}

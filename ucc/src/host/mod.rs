@@ -1,0 +1,241 @@
+//! Collectives among the ranks of one host, straight through shared memory.
+//!
+//! Each begins with an opening, in which every member publishes its signature and reads everyone
+//! else's. A small input travels with it. A large one is read where it lies if rucx allocated it on
+//! every member (`direct`), and passes through staging memory otherwise (`staged`).
+//!
+//! Members are numbered from 0 in the order of their ranks, and a call's root is such a number.
+
+mod board;
+mod direct;
+mod staged;
+
+use rucx_ucp::{Region, RegionSlice, RemoteKey, Span};
+use rucx_ucs::Result;
+use rucx_ucs::wire::Reader;
+
+use self::board::Note;
+pub(crate) use self::board::{Board, MAX_PAYLOAD};
+use crate::call::{Call, Header, agree};
+use crate::engine::{Desk, allocate};
+use crate::error::lost;
+use crate::memory::{Part, Sink, pieces};
+use crate::reduce::Reducer;
+
+/// The most bytes that are copied or reduced before a deadline or an abort gets its turn.
+const BURST: usize = 1 << 20;
+
+/// A rank of this host, this one included.
+#[derive(Clone)]
+pub(crate) struct Member {
+    pub(crate) rank: usize,
+    pub(crate) board: Board,
+}
+
+pub(crate) struct Host<'a> {
+    desk: &'a Desk,
+    members: Vec<Member>,
+    me: usize,
+    /// The longest input that travels with the opening, where every member reads all of them.
+    small: usize,
+    openings: u64,
+    steps: u64,
+    rounds: u64,
+    staging: Option<Region>,
+    /// Every member's staging memory, once it has been needed.
+    stages: Vec<RegionSlice>,
+}
+
+impl<'a> Host<'a> {
+    /// A host with no other rank.
+    pub(crate) fn alone(desk: &'a Desk) -> Self {
+        Self {
+            desk,
+            members: vec![Member { rank: desk.rank, board: desk.board.clone() }],
+            me: 0,
+            small: MAX_PAYLOAD,
+            openings: 0,
+            steps: 0,
+            rounds: 0,
+            staging: None,
+            stages: Vec::new(),
+        }
+    }
+
+    /// Joins `members`, each of which has so far done alone what this rank has.
+    pub(crate) fn join(&mut self, members: Vec<Member>) {
+        self.me = members.partition_point(|member| member.rank < self.desk.rank);
+        self.small = (4 * MAX_PAYLOAD / members.len()).clamp(256, MAX_PAYLOAD);
+        self.members = members;
+    }
+
+    pub(crate) fn members(&self) -> &[Member] {
+        &self.members
+    }
+
+    /// Runs `call`. A reduction comes with its `reducer`.
+    pub(crate) async fn run(&mut self, call: Call<'_>, reducer: Option<&Reducer>) -> Result<()> {
+        let (signature, size) = (call.signature, self.members.len());
+        let input_len = signature.input_len(size);
+        if size == 1 {
+            self.keep_own(call, reducer).await;
+        } else if input_len <= self.small {
+            self.open(signature.header(), call.input).await?;
+            deliver(call, self.me, size, |member| self.payload(member, input_len), reducer);
+            self.confirm_payloads().await;
+        } else {
+            self.allocate_staging()?;
+            let offer = [u8::from(self.offer_buffers(call)?)];
+            self.open(signature.header(), Span::from(&offer)).await?;
+            if (0..size).all(|member| self.has_offered(member)) {
+                self.run_direct(call, reducer).await?;
+            } else {
+                self.run_staged(call, reducer).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Publishes `header` and `payload`, waits for those of all members, and checks their headers.
+    #[inline]
+    pub(crate) async fn open(&mut self, header: Header, payload: Span<'_>) -> Result<()> {
+        self.openings += 1;
+        let number = self.openings;
+        self.desk.board.open(number, header, payload);
+        self.wake_others();
+        self.desk.wait_for(&self.members, |board| board.has_opened(number)).await;
+        for member in &self.members {
+            if let Err(mismatch) =
+                agree(member.rank, member.board.header(number), self.desk.rank, header)
+            {
+                self.confirm_payloads().await;
+                return Err(mismatch);
+            }
+        }
+        Ok(())
+    }
+
+    /// The `len` bytes that `member` sent with the last opening.
+    #[inline]
+    pub(crate) fn payload(&self, member: usize, len: usize) -> Span<'_> {
+        self.members[member].board.payload(self.openings, len)
+    }
+
+    /// Follows the reading of payloads. If a member was gone by then this never ends, and the news
+    /// of why it went fails the communicator.
+    #[inline]
+    pub(crate) async fn confirm_payloads(&self) {
+        self.desk.wait_for(&self.members, |board| !board.is_gone()).await;
+    }
+
+    pub(crate) fn allocate_staging(&mut self) -> Result<()> {
+        if self.staging.is_none() && self.members.len() > 1 {
+            let staging = allocate(&self.desk.context, staged::memory_len(self.members.len()))?;
+            self.desk.board.write_note(Note::Staging, &describe(&staging.key(), 0))?;
+            self.staging = Some(staging);
+        }
+        Ok(())
+    }
+
+    /// All members do this together, after an opening.
+    pub(crate) fn free_staging(&mut self) {
+        self.stages.clear();
+        self.staging = None;
+    }
+
+    async fn keep_own(&self, call: Call<'_>, reducer: Option<&Reducer>) {
+        let size = call.signature.data_type.size();
+        for range in pieces(call.signature.count, BURST / size) {
+            let input = call.input.elements(&range, size);
+            match reducer {
+                Some(reducer) => {
+                    reducer.convert(input, call.output.elements(&range, reducer.result_size()))
+                }
+                None => call.output.elements(&range, size).write(input),
+            }
+            self.desk.pause_after(input.len(), BURST).await;
+        }
+    }
+
+    fn has_offered(&self, member: usize) -> bool {
+        let mut offer = [0];
+        Sink::from(&mut offer[..]).write(self.payload(member, 1));
+        offer != [0]
+    }
+
+    /// Maps the `len` bytes that `member` has named in `note`.
+    async fn map(&self, member: usize, note: Note, len: usize) -> Result<RegionSlice> {
+        let Member { rank, board } = &self.members[member];
+        let mapped = async {
+            let bytes = board.read_note(note)?;
+            let mut reader = Reader::new(&bytes, "key of a buffer");
+            let offset = reader.u64()? as usize;
+            self.desk.map(*rank, &RemoteKey::unpack(reader.rest())?).await?.slice(offset, len)
+        };
+        let mapped = mapped.await;
+        if mapped.is_err() {
+            self.confirm_buffers().await;
+        }
+        mapped.map_err(|error| lost(*rank, error))
+    }
+
+    /// As [`confirm_payloads`](Self::confirm_payloads), for the members' other memory.
+    async fn confirm_buffers(&self) {
+        self.desk.wait_for(&self.members, |board| !board.is_abandoned()).await;
+    }
+
+    /// Tells the others that this member has done its part of the next step.
+    fn take_step(&mut self) {
+        self.steps += 1;
+        self.desk.board.set_steps(self.steps);
+        self.wake_others();
+    }
+
+    /// Waits until all have taken as many steps as this member.
+    async fn await_step(&self) {
+        self.desk.wait_for(&self.members, |board| board.steps() >= self.steps).await;
+    }
+
+    async fn step_together(&mut self) {
+        self.take_step();
+        self.await_step().await;
+    }
+
+    #[inline]
+    fn wake_others(&self) {
+        let mut fabric = self.desk.fabric();
+        for member in self.members.iter().filter(|member| member.rank != self.desk.rank) {
+            fabric.wake(member.rank);
+        }
+    }
+
+    /// Starts behind this member, so that not all turn to the same one at once.
+    #[inline]
+    fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.me + 1..self.members.len()).chain(0..self.me)
+    }
+}
+
+/// Makes the output of `call` on member `me` of `size`, given the input of each sender.
+#[inline]
+pub(crate) fn deliver<'a>(
+    call: Call<'_>,
+    me: usize,
+    size: usize,
+    input_of: impl Fn(usize) -> Span<'a>,
+    reducer: Option<&Reducer>,
+) {
+    let signature = call.signature;
+    let block_of = |sender| signature.meant_for(input_of(sender), me);
+    match reducer {
+        _ if !signature.receives(me) => {}
+        Some(reducer) => reducer.fold(size, block_of, call.output, None),
+        None => {
+            signature.senders(size).for_each(|sender| call.place_of(sender).write(block_of(sender)))
+        }
+    }
+}
+
+fn describe(key: &RemoteKey, offset: usize) -> Vec<u8> {
+    [&(offset as u64).to_le_bytes()[..], &key.pack()].concat()
+}

@@ -1,0 +1,167 @@
+//! Views of memory for the protocols. Buffers may alias and peers may write to them, so none of
+//! these is ever a Rust slice.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use rucx_ucp::{MemoryKind, RegionSlice, Span, SpanMut};
+
+/// A destination this large would only push everything else out of the cache.
+const STREAMING_FROM: usize = 16 << 20;
+
+/// Sub-ranges that the protocols have already checked.
+pub(crate) trait Part: Sized {
+    /// Panics if `range` is out of bounds.
+    fn part(self, range: Range<usize>) -> Self;
+
+    /// The `index`-th run of `len` bytes.
+    #[inline]
+    fn block(self, index: usize, len: usize) -> Self {
+        self.part(index * len..(index + 1) * len)
+    }
+
+    /// The elements in `range`, of `size` bytes each.
+    #[inline]
+    fn elements(self, range: &Range<usize>, size: usize) -> Self {
+        self.part(range.start * size..range.end * size)
+    }
+}
+
+impl Part for Span<'_> {
+    #[inline]
+    fn part(self, range: Range<usize>) -> Self {
+        self.slice(range.start, range.len()).expect("the range was checked against the buffer")
+    }
+}
+
+/// Writable memory that can be copied around, as a `&[Cell<u8>]` can.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sink<'a>(Span<'a>);
+
+impl<'a> Sink<'a> {
+    #[inline]
+    pub(crate) fn empty() -> Self {
+        Self(Span::from(&[]))
+    }
+
+    #[inline]
+    pub(crate) fn span(self) -> Span<'a> {
+        self.0
+    }
+
+    #[inline]
+    pub(crate) fn len(self) -> usize {
+        self.0.len()
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(self) -> *mut u8 {
+        self.0.as_ptr().cast_mut()
+    }
+
+    /// Copies host memory to the start, unless it is there already.
+    #[inline]
+    pub(crate) fn write(self, source: Span<'_>) {
+        if source.as_ptr() != self.0.as_ptr() {
+            self.span_mut().copy_from(source).expect("host memory with room for the source");
+        }
+    }
+
+    /// [`write`](Self::write), for one piece of a result of `total` bytes.
+    #[inline]
+    pub(crate) fn write_piece(self, source: Span<'_>, total: usize) {
+        if total < STREAMING_FROM || source.as_ptr() == self.0.as_ptr() {
+            return self.write(source);
+        }
+        self.span_mut().stream_from(source).expect("host memory with room for the source");
+    }
+
+    #[inline]
+    fn span_mut(self) -> SpanMut<'a> {
+        // SAFETY: every `Sink` comes from a `SpanMut`, which made the same promise.
+        unsafe { SpanMut::from_raw_parts(self.as_ptr(), self.len(), self.0.kind()) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`unbind`].
+    #[inline]
+    pub(crate) unsafe fn unbind(self) -> Sink<'static> {
+        // SAFETY: passed on to the caller.
+        Sink(unsafe { unbind(self.0) })
+    }
+}
+
+impl Part for Sink<'_> {
+    #[inline]
+    fn part(self, range: Range<usize>) -> Self {
+        Self(self.0.part(range))
+    }
+}
+
+impl<'a> From<SpanMut<'a>> for Sink<'a> {
+    #[inline]
+    fn from(span: SpanMut<'a>) -> Self {
+        Self(span.as_span())
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for Sink<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        SpanMut::from(bytes).into()
+    }
+}
+
+impl<'a> From<&'a RegionSlice> for Sink<'a> {
+    #[inline]
+    fn from(slice: &'a RegionSlice) -> Self {
+        slice.span_mut().into()
+    }
+}
+
+/// Forgets how long `span` is valid.
+///
+/// # Safety
+///
+/// The memory must stay valid for as long as the result, or a copy of it, is used.
+#[inline]
+pub(crate) unsafe fn unbind(span: Span<'_>) -> Span<'static> {
+    // SAFETY: only a lifetime changes, and the caller answers for it.
+    unsafe { std::mem::transmute(span) }
+}
+
+#[inline]
+pub(crate) fn is_on_host(span: Span<'_>) -> bool {
+    span.kind() == MemoryKind::Host
+}
+
+/// Host memory that is kept from one operation to the next.
+#[derive(Default)]
+pub(crate) struct Scratch(Vec<u8>);
+
+impl Scratch {
+    /// `len` bytes at the start of a cache line, with whatever they last held.
+    pub(crate) fn take(&mut self, len: usize) -> Sink<'_> {
+        if self.0.len() < len + 64 {
+            self.0 = vec![0; len + 64];
+        }
+        let start = self.0.as_ptr().align_offset(64);
+        Sink::from(&mut self.0[start..start + len])
+    }
+}
+
+/// `0..len`, cut into ranges of `step`.
+#[inline]
+pub(crate) fn pieces(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(step).map(move |start| start..len.min(start + step))
+}
+
+/// The `index`-th of `parts` nearly equal shares of `whole`. Shares start at multiples of 64 from
+/// its start, so that two ranks never work on one cache line.
+#[inline]
+pub(crate) fn share(whole: &Range<usize>, index: usize, parts: usize) -> Range<usize> {
+    let each = whole.len().div_ceil(parts).next_multiple_of(64);
+    let edge = |index: usize| whole.end.min(whole.start + index * each);
+    edge(index)..edge(index + 1)
+}

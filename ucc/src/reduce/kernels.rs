@@ -1,0 +1,318 @@
+//! The inner loops, written once over fixed-size arrays and compiled for each instruction set.
+//!
+//! A kernel needs no alignment, and reads a vector before it writes one, so its result may be one
+//! of its sources. It makes no reference to a buffer, and nothing depends on the values but other
+//! values: a failed peer that scribbles on a source can only spoil a result that is thrown away.
+
+use std::array;
+
+use super::convert::{narrow_bf16, narrow_f16, widen_bf16, widen_f16};
+use crate::{DataType, ReduceOp};
+
+/// `(result, copy or null, left, right, count)`
+type Combine = unsafe fn(*mut u8, *mut u8, *const u8, *const u8, usize);
+/// `(result, source, count, ranks)`
+type Divide = unsafe fn(*mut u8, *const u8, usize, usize);
+/// `(result, source, count)`
+type Convert = unsafe fn(*mut u8, *const u8, usize);
+
+/// Each needs its buffers to be valid for `count` numbers.
+#[derive(Clone, Copy)]
+pub(super) struct Kernels {
+    pub(super) combine: Combine,
+    pub(super) divide: Option<Divide>,
+    pub(super) widen: Option<Convert>,
+    pub(super) narrow: Option<Convert>,
+}
+
+/// Vector instructions that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct InstructionSet {
+    pub(crate) name: &'static str,
+    kernels: fn(DataType, ReduceOp) -> Kernels,
+}
+
+impl InstructionSet {
+    /// All that can be used, the best first.
+    pub(crate) fn available() -> impl Iterator<Item = Self> {
+        let mut sets = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::is_x86_feature_detected as has;
+            let avx2 = has!("avx2") && has!("f16c");
+            if avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") {
+                sets.push(Self { name: "AVX-512", kernels: avx512::kernels });
+            }
+            if avx2 {
+                sets.push(Self { name: "AVX2", kernels: avx2::kernels });
+            }
+        }
+        let name = if cfg!(target_arch = "aarch64") { "NEON" } else { "SSE2" };
+        sets.push(Self { name, kernels: baseline::kernels });
+        sets.into_iter()
+    }
+
+    pub(crate) fn best() -> Self {
+        Self::available().next().expect("the baseline is always there")
+    }
+
+    #[inline]
+    pub(super) fn kernels(self, data_type: DataType, op: ReduceOp) -> Kernels {
+        (self.kernels)(data_type, op)
+    }
+}
+
+trait Number: Copy {
+    fn apply<const OP: u8>(self, other: Self) -> Self;
+    fn divide(self, ranks: usize) -> Self;
+}
+
+const SUM: u8 = 0;
+const PRODUCT: u8 = 1;
+const MAX: u8 = 2;
+const MIN: u8 = 3;
+
+macro_rules! integers {
+    ($($type:ty => $wide:ty),*) => {$(
+        impl Number for $type {
+            #[inline(always)]
+            fn apply<const OP: u8>(self, other: Self) -> Self {
+                match OP {
+                    SUM => self.wrapping_add(other),
+                    PRODUCT => self.wrapping_mul(other),
+                    MAX => self.max(other),
+                    _ => self.min(other),
+                }
+            }
+
+            #[inline(always)]
+            fn divide(self, ranks: usize) -> Self {
+                (self as $wide / ranks as $wide) as Self
+            }
+        }
+    )*};
+}
+
+// A float that holds the dividend exactly never rounds a quotient up to the next integer, and
+// unlike an integer division it has a vector instruction.
+integers!(i8 => f32, u8 => f32, i32 => f64, u32 => f64, i64 => i64, u64 => u64);
+
+macro_rules! floats {
+    ($($type:ty),*) => {$(
+        impl Number for $type {
+            #[inline(always)]
+            fn apply<const OP: u8>(self, other: Self) -> Self {
+                let result = match OP {
+                    SUM => self + other,
+                    PRODUCT => self * other,
+                    MAX => return if other > self || self.is_nan() { other } else { self },
+                    _ => return if other < self || self.is_nan() { other } else { self },
+                };
+                // Processors differ in which NaN they make, and all ranks must get the same bits.
+                Self::from_bits(if result.is_nan() { Self::NAN.to_bits() } else { result.to_bits() })
+            }
+
+            #[inline(always)]
+            fn divide(self, ranks: usize) -> Self {
+                self / ranks as Self
+            }
+        }
+    )*};
+}
+
+floats!(f32, f64);
+
+#[inline(always)]
+unsafe fn combine<T: Number, const LANES: usize, const OP: u8>(
+    result: *mut T,
+    copy: *mut T,
+    left: *const T,
+    right: *const T,
+    count: usize,
+) {
+    #[inline(always)]
+    unsafe fn vector<T: Number, const LANES: usize, const OP: u8>(
+        [result, copy, left, right]: [*mut T; 4],
+        at: usize,
+    ) {
+        // SAFETY: the caller has `LANES` numbers from `at` on in each buffer.
+        unsafe {
+            let mut both = left.add(at).cast::<[T; LANES]>().read_unaligned();
+            let right = right.add(at).cast::<[T; LANES]>().read_unaligned();
+            let mut lane = 0;
+            // Unlike an iterator, this is bearable in a build without optimisation.
+            while lane < LANES {
+                both[lane] = both[lane].apply::<OP>(right[lane]);
+                lane += 1;
+            }
+            result.add(at).cast::<[T; LANES]>().write_unaligned(both);
+            if !copy.is_null() {
+                copy.add(at).cast::<[T; LANES]>().write_unaligned(both);
+            }
+        }
+    }
+    let (buffers, whole) = ([result, copy, left.cast_mut(), right.cast_mut()], count / LANES);
+    // SAFETY: the two loops cover the `count` numbers that the caller vouches for.
+    unsafe {
+        for index in 0..whole {
+            vector::<T, LANES, OP>(buffers, index * LANES);
+        }
+        for at in whole * LANES..count {
+            vector::<T, 1, OP>(buffers, at);
+        }
+    }
+}
+
+/// Applies `vector` to whole groups of `LANES` numbers, and `scalar` to the rest.
+#[inline(always)]
+unsafe fn map<T: Copy, U, const LANES: usize>(
+    (result, source, count): (*mut u8, *const u8, usize),
+    vector: impl Fn([T; LANES]) -> [U; LANES],
+    scalar: impl Fn(T) -> U,
+) {
+    let whole = count / LANES;
+    // SAFETY: the two loops cover the `count` numbers that the caller vouches for.
+    unsafe {
+        for index in 0..whole {
+            let numbers = source.cast::<[T; LANES]>().add(index).read_unaligned();
+            result.cast::<[U; LANES]>().add(index).write_unaligned(vector(numbers));
+        }
+        for at in whole * LANES..count {
+            result
+                .cast::<U>()
+                .add(at)
+                .write_unaligned(scalar(source.cast::<T>().add(at).read_unaligned()));
+        }
+    }
+}
+
+/// [`map`], with the vectors left to the compiler.
+#[inline(always)]
+unsafe fn map_each<T: Copy, U>(
+    buffers: (*mut u8, *const u8, usize),
+    scalar: impl Fn(T) -> U + Copy,
+) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        map::<T, U, 16>(buffers, |numbers| array::from_fn(|lane| scalar(numbers[lane])), scalar)
+    }
+}
+
+macro_rules! instruction_set {
+    ($name:ident, $(#[$features:meta])? f16: $f16:ident) => {
+        mod $name {
+            use super::*;
+
+            $(#[$features])?
+            unsafe fn combine<T: Number, const LANES: usize, const OP: u8>(
+                result: *mut u8, copy: *mut u8, left: *const u8, right: *const u8, count: usize,
+            ) {
+                // SAFETY: passed on to the caller.
+                unsafe { super::combine::<T, LANES, OP>(result.cast(), copy.cast(), left.cast(), right.cast(), count) }
+            }
+
+            $(#[$features])?
+            unsafe fn divide<T: Number>(result: *mut u8, source: *const u8, count: usize, ranks: usize) {
+                // SAFETY: passed on to the caller.
+                unsafe { map_each((result, source, count), |sum: T| sum.divide(ranks)) }
+            }
+
+            $(#[$features])?
+            unsafe fn widen(result: *mut u8, source: *const u8, count: usize) {
+                // SAFETY: passed on to the caller.
+                unsafe { map_each((result, source, count), widen_bf16) }
+            }
+
+            $(#[$features])?
+            unsafe fn narrow(result: *mut u8, source: *const u8, count: usize) {
+                // SAFETY: passed on to the caller.
+                unsafe { map_each((result, source, count), narrow_bf16) }
+            }
+
+            fn of<T: Number, const LANES: usize>(op: ReduceOp) -> Kernels {
+                let combine = match op {
+                    ReduceOp::Sum | ReduceOp::Average => combine::<T, LANES, SUM>,
+                    ReduceOp::Product => combine::<T, LANES, PRODUCT>,
+                    ReduceOp::Max => combine::<T, LANES, MAX>,
+                    ReduceOp::Min => combine::<T, LANES, MIN>,
+                };
+                let divide = (op == ReduceOp::Average).then_some(divide::<T> as Divide);
+                Kernels { combine, divide, widen: None, narrow: None }
+            }
+
+            pub(super) fn kernels(data_type: DataType, op: ReduceOp) -> Kernels {
+                let half = |widen: Convert, narrow: Convert| {
+                    Kernels { widen: Some(widen), narrow: Some(narrow), ..of::<f32, 16>(op) }
+                };
+                match data_type {
+                    DataType::I8 => of::<i8, 64>(op),
+                    DataType::U8 => of::<u8, 64>(op),
+                    DataType::I32 => of::<i32, 16>(op),
+                    DataType::U32 => of::<u32, 16>(op),
+                    DataType::I64 => of::<i64, 8>(op),
+                    DataType::U64 => of::<u64, 8>(op),
+                    DataType::F16 => half($f16::widen, $f16::narrow),
+                    DataType::Bf16 => half(widen, narrow),
+                    DataType::F32 => of::<f32, 16>(op),
+                    DataType::F64 => of::<f64, 8>(op),
+                }
+            }
+        }
+    };
+}
+
+instruction_set!(baseline, f16: portable_f16);
+#[cfg(target_arch = "x86_64")]
+instruction_set!(avx2, #[target_feature(enable = "avx2")] f16: f16c);
+#[cfg(target_arch = "x86_64")]
+instruction_set!(avx512, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")] f16: f16c);
+
+mod portable_f16 {
+    use super::*;
+
+    pub(super) unsafe fn widen(result: *mut u8, source: *const u8, count: usize) {
+        // SAFETY: passed on to the caller.
+        unsafe { map_each((result, source, count), widen_f16) }
+    }
+
+    pub(super) unsafe fn narrow(result: *mut u8, source: *const u8, count: usize) {
+        // SAFETY: passed on to the caller.
+        unsafe { map_each((result, source, count), narrow_f16) }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod f16c {
+    use std::arch::x86_64::{
+        __m128i, __m256, _MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph,
+    };
+    use std::mem::transmute;
+
+    use super::*;
+
+    #[target_feature(enable = "avx,f16c")]
+    pub(super) unsafe fn widen(result: *mut u8, source: *const u8, count: usize) {
+        // SAFETY: a vector is the array of its lanes; the rest is passed on to the caller.
+        unsafe {
+            let vector = |bits| {
+                transmute::<__m256, [f32; 8]>(_mm256_cvtph_ps(transmute::<[u16; 8], __m128i>(bits)))
+            };
+            map((result, source, count), vector, widen_f16);
+        }
+    }
+
+    #[target_feature(enable = "avx,f16c")]
+    pub(super) unsafe fn narrow(result: *mut u8, source: *const u8, count: usize) {
+        // SAFETY: as in `widen`.
+        unsafe {
+            let vector = |values| {
+                let bits = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(transmute::<
+                    [f32; 8],
+                    __m256,
+                >(values));
+                transmute::<__m128i, [u16; 8]>(bits)
+            };
+            map((result, source, count), vector, narrow_f16);
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Reductions with vector instructions, chosen at run time.
+//!
+//! Sources are folded from first to last, so a result depends on their order alone, and every
+//! instruction set gives the same bits.
+#![allow(unsafe_code)]
+
+mod convert;
+mod kernels;
+#[cfg(test)]
+mod tests;
+
+use std::mem::MaybeUninit;
+use std::ptr;
+
+use rucx_ucp::Span;
+
+pub(crate) use self::kernels::InstructionSet;
+use self::kernels::Kernels;
+use crate::memory::{Sink, is_on_host, pieces};
+use crate::{DataType, ReduceOp};
+
+/// The bytes of partial results that are worked on at a time. They stay in the first-level cache.
+const BLOCK: usize = 4096;
+
+#[repr(align(64))]
+struct Block(MaybeUninit<[u8; BLOCK]>);
+
+/// What the numbers in a buffer are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// The user's elements: an input, or a finished result.
+    Element,
+    /// The result for some of the ranks: `f32` for the 16-bit types, and not yet divided.
+    Partial,
+}
+
+/// One operation on one type, from one form to another.
+#[derive(Clone, Copy)]
+pub(crate) struct Reducer {
+    kernels: Kernels,
+    data_type: DataType,
+    ranks: usize,
+    from: Form,
+    to: Form,
+}
+
+impl Reducer {
+    /// From elements to elements. An average divides by `ranks`.
+    #[inline]
+    pub(crate) fn new(
+        set: InstructionSet,
+        data_type: DataType,
+        op: ReduceOp,
+        ranks: usize,
+    ) -> Self {
+        let kernels = set.kernels(data_type, op);
+        Self { kernels, data_type, ranks, from: Form::Element, to: Form::Element }
+    }
+
+    #[inline]
+    pub(crate) fn between(self, from: Form, to: Form) -> Self {
+        Self { from, to, ..self }
+    }
+
+    /// The bytes in one number of a source.
+    #[inline]
+    pub(crate) fn source_size(&self) -> usize {
+        self.size(self.from)
+    }
+
+    /// The bytes in one number of the result.
+    #[inline]
+    pub(crate) fn result_size(&self) -> usize {
+        self.size(self.to)
+    }
+
+    #[inline]
+    fn size(&self, form: Form) -> usize {
+        if form == Form::Partial { self.data_type.partial().size() } else { self.data_type.size() }
+    }
+
+    /// Changes the form of a single source.
+    pub(crate) fn convert(&self, source: Span<'_>, result: Sink<'_>) {
+        self.fold(1, |_| source, result, None);
+    }
+
+    /// Fills `result`, and `copy` too, from `sources` buffers. Either may be one of the sources.
+    #[inline]
+    pub(crate) fn fold<'a>(
+        &self,
+        sources: usize,
+        source: impl Fn(usize) -> Span<'a>,
+        result: Sink<'_>,
+        copy: Option<Sink<'_>>,
+    ) {
+        let count = result.len() >> self.result_size().ilog2();
+        let start = |span: Span<'_>, size: usize| {
+            assert!(is_on_host(span) && span.len() >= count * size);
+            span.as_ptr().cast_mut()
+        };
+        let source = |index| start(source(index), self.source_size()).cast_const();
+        let result = start(result.span(), self.result_size());
+        let copy = copy.map_or(ptr::null_mut(), |copy| start(copy.span(), self.result_size()));
+        let widen = self.kernels.widen.filter(|_| self.from == Form::Element);
+        let narrow = self.kernels.narrow.filter(|_| self.to == Form::Element);
+        let divide = self.kernels.divide.filter(|_| self.to == Form::Element);
+        let needs_finish = narrow.is_some() || divide.is_some();
+        if sources == 2 && widen.is_none() && !needs_finish {
+            // SAFETY: `start` checked each buffer, and sinks are writable.
+            return unsafe { (self.kernels.combine)(result, copy, source(0), source(1), count) };
+        }
+
+        let mut blocks = [const { Block(MaybeUninit::uninit()) }; 2];
+        let [total, widened] = blocks.each_mut().map(|block| block.0.as_mut_ptr().cast::<u8>());
+        for range in pieces(count, BLOCK >> self.size(Form::Partial).ilog2()) {
+            let len = range.len();
+            // SAFETY: `start` checked each buffer for `count` numbers, of which `range` is a part.
+            // A block holds `len` partial results, and is written before it is read.
+            unsafe {
+                let load = |index, block: *mut u8| {
+                    let numbers = source(index).add(range.start * self.source_size());
+                    widen.map_or(numbers, |widen| {
+                        widen(block, numbers, len);
+                        block
+                    })
+                };
+                let offset = range.start * self.result_size();
+                let out = result.add(offset);
+                let mut so_far = load(0, total);
+                for index in 1..sources {
+                    let into = if index + 1 == sources && !needs_finish { out } else { total };
+                    (self.kernels.combine)(
+                        into,
+                        ptr::null_mut(),
+                        so_far,
+                        load(index, widened),
+                        len,
+                    );
+                    so_far = into;
+                }
+                if let Some(divide) = divide {
+                    divide(total, so_far, len, self.ranks);
+                    so_far = total;
+                }
+                match narrow {
+                    Some(narrow) => narrow(out, so_far, len),
+                    None if so_far != out => ptr::copy(so_far, out, len * self.result_size()),
+                    None => {}
+                }
+                if !copy.is_null() {
+                    ptr::copy(out, copy.add(offset), len * self.result_size());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Allocated, registered and staged buffers, and windows.
+
+use rucx_testkit::{Usage, group, patience};
+use rucx_ucc::{ErrorClass, InPlace, ReduceOp, Staging, Status};
+
+use crate::{ONE_HOST, context, each, join, near_and_far, ranks};
+
+#[test]
+fn a_window_is_an_operand_and_shows_the_neighbours_parts() {
+    near_and_far(3, |communicator| {
+        let rank = communicator.rank();
+        // Rank 0 offers part of an allocation, and the others heap memory.
+        let array = match rank {
+            0 => communicator.allocate(60_000).unwrap().slice(10_000..60_000).unwrap(),
+            _ => communicator.register(vec![rank as i32; 50_000]).unwrap(),
+        };
+        let window = communicator.register_window(&array, patience()).unwrap();
+        for peer in 0..3 {
+            let seen = window.part_of(peer).map(|part| part.to_vec().unwrap());
+            assert!(
+                seen == communicator
+                    .local_ranks()
+                    .contains(&peer)
+                    .then(|| vec![peer as i32; 50_000])
+            );
+        }
+        communicator.all_reduce(InPlace, &*window, ReduceOp::Sum).wait(patience()).unwrap();
+        let array = communicator.deregister_window(window, patience()).unwrap();
+        assert!(array.to_vec().unwrap() == [3; 50_000]);
+    });
+}
+
+#[test]
+fn a_window_must_be_symmetric() {
+    each(ranks(2, ONE_HOST), |communicator| {
+        let array = communicator.allocate::<f32>(10 + communicator.rank()).unwrap();
+        let error = communicator.register_window(&array, patience()).unwrap_err();
+        assert_eq!(ErrorClass::of(&error), ErrorClass::InvalidUsage);
+        assert!(
+            error.cause().contains("count 10") && error.cause().contains("count 11"),
+            "{error}"
+        );
+        communicator.barrier().wait(patience()).unwrap();
+    });
+}
+
+#[test]
+fn an_array_checks_its_bounds_and_comes_back_as_the_same_vector() {
+    let communicator = ranks(1, ONE_HOST).remove(0);
+    let vector = vec![1_u64, 2, 3];
+    let address = vector.as_ptr();
+    let array = communicator.register(vector).unwrap();
+    array.slice(1..3).unwrap().write(1, &[7]).unwrap();
+    assert_eq!(array.slice(2..4).unwrap_err().status(), Status::OutOfRange);
+    assert_eq!(array.read(2, &mut [0; 2]).unwrap_err().status(), Status::OutOfRange);
+    assert!(
+        array.write(usize::MAX, &[0]).is_err() && communicator.allocate::<u64>(usize::MAX).is_err()
+    );
+    let vector = array.deregister().unwrap();
+    assert_eq!((vector.as_ptr(), &vector[..]), (address, &[1, 2, 7][..]));
+    assert_eq!(
+        communicator.allocate::<u8>(1).unwrap().deregister().unwrap_err().status(),
+        Status::InvalidParam
+    );
+}
+
+#[test]
+fn a_staged_buffer_is_kept_until_it_is_too_short() {
+    let communicator = ranks(1, ONE_HOST).remove(0);
+    let staged = |which, count| communicator.staged_buffer::<f32>(which, count).unwrap();
+    let first = staged(Staging::Send, 100);
+    assert_eq!(staged(Staging::Send, 50).as_ptr(), first.as_ptr());
+    assert_ne!(staged(Staging::Receive, 50).as_ptr(), first.as_ptr());
+    assert_eq!(staged(Staging::Send, 200).len(), 200);
+}
+
+/// Staging memory is mapped on first use, so a collective that maps none has not used it.
+#[test]
+fn allocated_buffers_skip_the_staging_memory() {
+    group(2, (), |mut member, ()| {
+        let communicator = join(&mut member, &context(ONE_HOST));
+        let array = communicator.allocate::<f32>(1 << 18).unwrap();
+        let window = communicator.register_window(&array, patience()).unwrap();
+        communicator.suspend(patience()).and_then(|()| communicator.resume(patience())).unwrap();
+        let before = Usage::now().shared_mappings;
+        communicator.all_reduce(InPlace, &*window, ReduceOp::Sum).wait(patience()).unwrap();
+        assert_eq!(Usage::now().shared_mappings, before);
+        member.barrier();
+        communicator
+            .all_reduce(InPlace, vec![0.0_f32; 1 << 18], ReduceOp::Sum)
+            .wait(patience())
+            .unwrap();
+        assert_eq!(Usage::now().shared_mappings, before + 1);
+        member.barrier();
+    });
+}

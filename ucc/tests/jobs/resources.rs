@@ -1,0 +1,122 @@
+//! What communicators cost, and that they give it back.
+
+use rucx_testkit::{
+    CountingAllocator, Usage, allocations, group, patience, restrict, spawn, until,
+};
+use rucx_ucc::{Builder, Context, ErrorClass, Group, InPlace, ReduceOp, Status};
+
+use crate::{ONE_HOST, context, join};
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
+
+fn create_use_and_drop(context: &Context) -> rucx_ucc::Result<()> {
+    let ranks = Builder::new(context).all_in_process(2, patience())?;
+    let mut buffers = [[1_u8; 9000]; 2];
+    let mut group = Group::new();
+    for (communicator, buffer) in ranks.iter().zip(&mut buffers) {
+        group.add(communicator.all_reduce(InPlace, buffer, ReduceOp::Sum));
+    }
+    group.wait(patience())?;
+    assert!(buffers == [[2; 9000]; 2]);
+    Ok(())
+}
+
+/// The "Descriptors come back" scenario.
+#[test]
+fn descriptors_threads_and_mappings_come_back() {
+    spawn((), |_, ()| {
+        restrict::descriptors(128);
+        let context = context("all");
+        create_use_and_drop(&context).unwrap();
+        let level = Usage::now();
+        let is_level = || {
+            let now = Usage::now();
+            now.descriptors <= level.descriptors
+                && now.threads <= level.threads
+                && now.shared_mappings <= level.shared_mappings
+        };
+        (0..1000).for_each(|_| create_use_and_drop(&context).unwrap());
+        until("the counts to return to their level", is_level);
+
+        let mut held = Vec::new();
+        let error = loop {
+            match Builder::new(&context).all_in_process(2, patience()) {
+                Ok(ranks) => held.push(ranks),
+                Err(error) => break error,
+            }
+        };
+        assert_eq!(
+            (error.status(), ErrorClass::of(&error)),
+            (Status::ExceedsLimit, ErrorClass::System),
+            "{error}"
+        );
+        assert!(error.cause().contains("RLIMIT_NOFILE is 128"), "{error}");
+        held.clear();
+        until("the counts to return to their level", is_level);
+        create_use_and_drop(&context).unwrap();
+    })
+    .join_long();
+}
+
+#[test]
+fn joining_by_id_leaves_nothing_behind() {
+    group(2, (), |mut member, ()| {
+        restrict::descriptors(128);
+        let context = context(ONE_HOST);
+        let mut round = || join(&mut member, &context).barrier().wait(patience()).unwrap();
+        round();
+        let level = Usage::now();
+        (0..150).for_each(|_| round());
+        until("the counts to return to their level", || {
+            let now = Usage::now();
+            now.descriptors <= level.descriptors && now.threads <= level.threads
+        });
+    });
+}
+
+#[test]
+fn blocking_collectives_on_one_host_allocate_nothing() {
+    group(2, (), |mut member, ()| {
+        let communicator = join(&mut member, &context(ONE_HOST));
+        let mut numbers = vec![0_f32; 100_000];
+        let mut round = || {
+            for count in [2, 100_000] {
+                communicator
+                    .all_reduce(InPlace, &mut numbers[..count], ReduceOp::Sum)
+                    .wait(patience())
+                    .unwrap();
+                communicator.all_gather(InPlace, &mut numbers[..count]).wait(patience()).unwrap();
+            }
+        };
+        round();
+        assert_eq!(allocations(|| (0..20).for_each(|_| round())), 0);
+        member.barrier();
+    });
+}
+
+#[test]
+fn a_rank_that_waits_does_not_wake_up() {
+    let mut child = spawn((), |mut parent, ()| {
+        let ranks = crate::ranks(2, ONE_HOST);
+        let waiting = ranks[0].barrier().start();
+        parent.barrier();
+        parent.barrier();
+        ranks[1].barrier().wait(patience()).unwrap();
+        until("the barrier to end", || waiting.test());
+    });
+    child.barrier();
+    let is_asleep = || {
+        std::fs::read_dir(format!("/proc/{}/task", child.pid())).unwrap().all(|thread| {
+            std::fs::read_to_string(thread.unwrap().path().join("stat"))
+                .is_ok_and(|stat| stat.contains(") S "))
+        })
+    };
+    until("a quiet spell", || {
+        let before = Usage::sleeps(child.pid());
+        std::thread::sleep(patience() / 200);
+        is_asleep() && Usage::sleeps(child.pid()) == before
+    });
+    child.barrier();
+    child.join();
+}
