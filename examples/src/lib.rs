@@ -1,4 +1,4 @@
-//! What the examples share: their two flags, and starting the other process.
+//! What the examples share: their two flags, and starting the other processes.
 
 use std::process::{Command, ExitCode};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use rucx_ucs::{Config, Error, Result, Status};
 /// How long an example waits for any one step.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
-/// An example of rucx. It starts its own peer, unless a launcher has started two ranks of it.
+/// An example of rucx. It starts its own peers, unless a launcher has started its ranks.
 #[derive(Debug, Parser)]
 pub struct Options {
     /// The transport, such as shm, tcp, rc or ud
@@ -40,7 +40,21 @@ impl Options {
 ///
 /// `self` reaches only its own worker, so for that transport the job has one rank.
 pub fn run_pair(example: fn(&Options, &mut Bootstrap) -> Result<()>) -> ExitCode {
-    match start(&Options::parse(), example) {
+    let options = Options::parse();
+    exit_code(start(&options, 2, |job| {
+        check(job.size() <= 2, "this example takes two ranks")?;
+        example(&options, job)
+    }))
+}
+
+/// Runs `example` on each rank of the launcher's job, or else in `size` processes of its own.
+pub fn run_job(size: u32, example: fn(&Options, &mut Bootstrap) -> Result<()>) -> ExitCode {
+    let options = Options::parse();
+    exit_code(start(&options, size, |job| example(&options, job)))
+}
+
+fn exit_code(outcome: Result<bool>) -> ExitCode {
+    match outcome {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
@@ -50,34 +64,39 @@ pub fn run_pair(example: fn(&Options, &mut Bootstrap) -> Result<()>) -> ExitCode
     }
 }
 
-fn start(options: &Options, example: fn(&Options, &mut Bootstrap) -> Result<()>) -> Result<bool> {
+fn start(
+    options: &Options,
+    size: u32,
+    example: impl Fn(&mut Bootstrap) -> Result<()>,
+) -> Result<bool> {
     let mut config = Config::from_env()?;
     rucx_ucs::log_to_stderr(config.log_level());
-    let mut peer = None;
+    let mut peers = Vec::new();
     if Launch::from_env(&config)?.is_none() {
         let name = format!("{:x}", u128::from_le_bytes(rucx_ucs::wire::random()?));
         let is_alone =
             options.transport.as_deref().and_then(rucx_ucs::canonical_transport) == Some("self");
-        config =
-            config.with("JOB", &name)?.with("RANK", 0)?.with("SIZE", 2 - u32::from(is_alone))?;
-        if !is_alone {
+        let size = if is_alone { 1 } else { size };
+        config = config.with("JOB", &name)?.with("RANK", 0)?.with("SIZE", size)?;
+        for rank in 1..size {
             let started = std::env::current_exe().and_then(|program| {
-                let settings = [("RUCX_JOB", &*name), ("RUCX_RANK", "1"), ("RUCX_SIZE", "2")];
-                Command::new(program).args(std::env::args_os().skip(1)).envs(settings).spawn()
+                let place = [("RUCX_RANK", rank.to_string()), ("RUCX_SIZE", size.to_string())];
+                let mut peer = Command::new(program);
+                peer.args(std::env::args_os().skip(1)).env("RUCX_JOB", &name).envs(place).spawn()
             });
-            peer = Some(started.map_err(|error| Error::os("start the peer", error))?);
+            peers.push(started.map_err(|error| Error::os("start a peer", error))?);
         }
     }
-    let outcome = Bootstrap::from_env(&config, PATIENCE).and_then(|mut job| {
-        check(job.size() <= 2, "this example takes two ranks")?;
-        example(options, &mut job)
-    });
-    let Some(mut peer) = peer else { return outcome.map(|()| true) };
-    if outcome.is_err() {
-        let _ = peer.kill();
+    let outcome = Bootstrap::from_env(&config, PATIENCE).and_then(|mut job| example(&mut job));
+    let mut all_succeeded = true;
+    for mut peer in peers {
+        if outcome.is_err() {
+            let _ = peer.kill();
+        }
+        all_succeeded &=
+            peer.wait().map_err(|error| Error::os("wait for a peer", error))?.success();
     }
-    let status = peer.wait().map_err(|error| Error::os("wait for the peer", error))?;
-    outcome.map(|()| status.success())
+    outcome.map(|()| all_succeeded)
 }
 
 /// Gives `bytes` to the other rank, and returns the other rank's.

@@ -28,14 +28,19 @@ exec \"$@\"";
 
 /// Runs this same command again, with `--isolated`, in a network namespace of its own.
 pub(crate) fn rerun() -> Result<ExitCode> {
-    let ip = paths::program("ip").context("a network namespace needs `ip`; install iproute2")?;
     let mut unshare = Command::new("unshare");
-    unshare.args(["--net", "--mount"]);
-    unshare.args((!nix::unistd::geteuid().is_root()).then_some("--map-root-user"));
-    let setup = NAMESPACE_SETUP.replace("\nip ", "\n\"$0\" ");
-    unshare.args(["sh", "-ec", &setup]).arg(ip).arg(std::env::current_exe()?);
+    unshare.args(unshare_arguments()?).arg(std::env::current_exe()?);
     let error = unshare.args(std::env::args_os().skip(1)).arg("--isolated").exec();
     Err(error).context("a network namespace needs `unshare`, from util-linux")
+}
+
+/// With these, `unshare` runs the command that follows them in a network namespace of its own.
+pub(crate) fn unshare_arguments() -> Result<Vec<String>> {
+    let ip = paths::program("ip").context("a network namespace needs `ip`; install iproute2")?;
+    let as_root = (!nix::unistd::geteuid().is_root()).then_some("--map-root-user");
+    let (setup, ip) = (NAMESPACE_SETUP.replace("\nip ", "\n\"$0\" "), ip.to_string_lossy());
+    let flags = ["--net", "--mount"].into_iter().chain(as_root);
+    Ok(flags.chain(["sh", "-ec", &setup, &ip]).map(String::from).collect())
 }
 
 /// Any program, without the settings of rucx and UCX that the environment may hold.

@@ -5,6 +5,7 @@
 //! [`Session::measure`], or time themselves and pass a [`Measurement`] to [`Session::report`].
 
 mod clock;
+mod collectives;
 mod indexer;
 mod meter;
 mod one_sided;
@@ -25,7 +26,7 @@ use meter::{Measurement, Meter, Shape};
 pub(crate) use options::Options;
 use session::{Session, Workload};
 
-const FAMILIES: &[&[Test]] = &[uct::TESTS, ucp::TESTS, indexer::TESTS];
+const FAMILIES: &[&[Test]] = &[uct::TESTS, ucp::TESTS, collectives::TESTS, indexer::TESTS];
 
 /// One value of `-t`.
 struct Test {

@@ -40,6 +40,8 @@ pub(super) trait Workload {
 pub(super) struct Session {
     pub(super) params: Params,
     pub(super) config: Config,
+    /// The value of `-c`.
+    pub(super) cpus: Vec<usize>,
     /// Absent with `-l`, and for a test that pairs nothing.
     peer: Option<Peer>,
     report: Report,
@@ -77,7 +79,7 @@ impl Session {
         let report = Report::new(name, options.format);
         let is_server = peer.as_ref().is_some_and(|peer| !peer.is_client());
         let is_silent = is_server && rucx_ucs::bootstrap::Launch::from_env(&config)?.is_some();
-        Ok(Self { params, config, peer, report, is_silent, seed: 0 })
+        Ok(Self { params, config, cpus: options.cpus, peer, report, is_silent, seed: 0 })
     }
 
     /// Ends the test on both sides: it has passed only if it has on each.

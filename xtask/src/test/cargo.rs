@@ -16,6 +16,7 @@ const ON_OTHER_TRANSPORTS: &[(&str, &[&str])] = &[
     ("am_pingpong", &["tcp", "rc", "ud"]),
     ("uct_hello", &["tcp", "rc", "ud"]),
     ("rdma_signal", &["tcp", "rc"]),
+    ("collectives", &["tcp"]),
     ("engine_pair", &["shm", "tcp", "roce:host"]),
 ];
 

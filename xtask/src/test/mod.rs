@@ -6,6 +6,7 @@ mod cargo;
 mod clients;
 mod guest;
 mod job;
+mod launchers;
 mod report;
 
 use std::process::ExitCode;
@@ -47,6 +48,7 @@ const STAGES: &[Stage] = &[
     Stage { name: "tests", packages: &["iproute2", "nftables"], run: cargo::tests },
     Stage { name: "docs", packages: &[], run: cargo::doc_tests },
     Stage { name: "examples", packages: &[], run: cargo::examples },
+    Stage { name: "launchers", packages: &["iproute2"], run: launchers::run },
     Stage { name: "loom", packages: &[], run: cargo::loom },
     Stage { name: "link", packages: install::LINK_PACKAGES, run: cargo::link },
     Stage { name: "clients", packages: crate::clients::PACKAGES, run: clients::run },

@@ -2,13 +2,14 @@
 
 mod indexer;
 mod libucp;
+mod ucc;
 mod ucp;
 mod uct;
 
 use super::row::Row;
 
 pub(super) fn all() -> Vec<Row> {
-    [uct::rows, ucp::rows, ucp::sweep, libucp::rows, indexer::rows]
+    [uct::rows, ucp::rows, ucp::sweep, ucc::rows, libucp::rows, indexer::rows]
         .into_iter()
         .flat_map(|rows| rows())
         .collect()
