@@ -92,19 +92,27 @@ pub(crate) fn ring(bench: Bench) -> Result<f64> {
 }
 
 /// A message to send, cleared memory to receive it, and how many make a batch.
-pub(crate) fn buffers(bytes: usize) -> Result<(Vec<u8>, Vec<u8>, u64)> {
+pub(crate) fn buffers(bytes: usize) -> Result<(&'static [u8], &'static mut [u8], u64)> {
     ensure!((1..=1 << 32).contains(&bytes), "the size must be from 1 byte to 4G");
-    let period: Vec<u8> = (1..=251).collect();
-    let mut source = period.repeat(bytes.div_ceil(period.len()));
-    source.truncate(bytes);
-    Ok((source, vec![0; bytes], ((1 << 20) / bytes).clamp(1, 256) as u64))
+    let source = on_a_page(bytes);
+    source.iter_mut().zip((1..=251).cycle()).for_each(|(byte, value)| *byte = value);
+    Ok((source, on_a_page(bytes), ((1 << 20) / bytes).clamp(1, 256) as u64))
+}
+
+/// Zeroes that last as long as the process. They start on a page, because some CPUs copy ten times
+/// slower between buffers that start a few bytes apart within theirs.
+pub(crate) fn on_a_page(bytes: usize) -> &'static mut [u8] {
+    const PAGE: usize = 4096;
+    let memory = vec![0; bytes + PAGE].leak();
+    let start = memory.as_ptr().align_offset(PAGE);
+    &mut memory[start..start + bytes]
 }
 
 /// Nanoseconds per copy of `bytes` by one core.
 pub(crate) fn memcpy(bench: Bench, bytes: usize) -> Result<f64> {
-    let (source, mut target, batch) = buffers(bytes)?;
+    let (source, target, batch) = buffers(bytes)?;
     let batches = bench.alone(|_| {
-        (0..batch).for_each(|_| black_box(&mut target).copy_from_slice(black_box(&source)));
+        (0..batch).for_each(|_| black_box(&mut *target).copy_from_slice(black_box(source)));
         Ok(())
     })?;
     ensure!(source == target, "the copy is damaged");
@@ -114,9 +122,12 @@ pub(crate) fn memcpy(bench: Bench, bytes: usize) -> Result<f64> {
 const CHUNK: usize = 64 << 10;
 const CHUNKS: u64 = 8;
 
+#[repr(align(4096))]
+struct Chunk(UnsafeCell<[u8; CHUNK]>);
+
 /// Chunks that one thread fills and another drains, in turn.
 struct Pipe {
-    chunks: Vec<CachePadded<UnsafeCell<[u8; CHUNK]>>>,
+    chunks: Vec<Chunk>,
     filled: CachePadded<AtomicU64>,
     drained: CachePadded<AtomicU64>,
 }
@@ -126,15 +137,15 @@ unsafe impl Sync for Pipe {}
 
 impl Pipe {
     fn chunk(&self, number: u64) -> *mut [u8; CHUNK] {
-        self.chunks[(number % CHUNKS) as usize].get()
+        self.chunks[(number % CHUNKS) as usize].0.get()
     }
 }
 
 /// Nanoseconds per message of `bytes` that one core copies into a small ring as the other copies
 /// it out.
 pub(crate) fn pipelined_copy(bench: Bench, bytes: usize) -> Result<f64> {
-    let (source, mut target, batch) = buffers(bytes)?;
-    let chunks = (0..CHUNKS).map(|_| UnsafeCell::new([0; CHUNK]).into()).collect();
+    let (source, target, batch) = buffers(bytes)?;
+    let chunks = (0..CHUNKS).map(|_| Chunk(UnsafeCell::new([0; CHUNK]))).collect();
     let pipe = &Pipe { chunks, filled: Default::default(), drained: Default::default() };
     let lead = |_| {
         let mut number = pipe.filled.load(Relaxed);
@@ -151,7 +162,7 @@ pub(crate) fn pipelined_copy(bench: Bench, bytes: usize) -> Result<f64> {
     let follow = |_| {
         let mut number = pipe.drained.load(Relaxed);
         for _ in 0..batch {
-            for piece in black_box(&mut target).chunks_mut(CHUNK) {
+            for piece in black_box(&mut *target).chunks_mut(CHUNK) {
                 while pipe.filled.load(Acquire) == number {}
                 // SAFETY: the other thread has filled this chunk, and waits for `drained` to pass it.
                 let chunk = unsafe { &*pipe.chunk(number) };

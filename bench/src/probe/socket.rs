@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use anyhow::{Result, bail, ensure};
 
 use crate::cores::Bench;
-use crate::memory::buffers;
+use crate::memory::{buffers, on_a_page};
 
 fn connected_pair() -> Result<[TcpStream; 2]> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
@@ -42,14 +42,11 @@ fn receive(mut socket: &TcpStream, bytes: &mut [u8]) -> Result<()> {
 
 /// Nanoseconds one way for a message of `bytes` that goes back and forth.
 pub(crate) fn latency(bench: Bench, bytes: usize) -> Result<f64> {
-    let ([near, far], (source, mut target, batch)) = (connected_pair()?, buffers(bytes)?);
-    let mut echo = target.clone();
+    let ([near, far], (source, target, batch)) = (connected_pair()?, buffers(bytes)?);
+    let echo = on_a_page(bytes);
     let batches = bench.together(
-        |_| {
-            (0..batch)
-                .try_for_each(|_| send(&near, &source).and_then(|()| receive(&near, &mut target)))
-        },
-        |_| (0..batch).try_for_each(|_| receive(&far, &mut echo).and_then(|()| send(&far, &echo))),
+        |_| (0..batch).try_for_each(|_| send(&near, source).and_then(|()| receive(&near, target))),
+        |_| (0..batch).try_for_each(|_| receive(&far, echo).and_then(|()| send(&far, echo))),
     )?;
     ensure!(source == target, "the message is damaged");
     Ok(batches.mean_ns(2 * batch))
@@ -57,10 +54,10 @@ pub(crate) fn latency(bench: Bench, bytes: usize) -> Result<f64> {
 
 /// Nanoseconds per message of `bytes` in a stream of them.
 pub(crate) fn stream(bench: Bench, bytes: usize) -> Result<f64> {
-    let ([near, far], (source, mut target, batch)) = (connected_pair()?, buffers(bytes)?);
+    let ([near, far], (source, target, batch)) = (connected_pair()?, buffers(bytes)?);
     let batches = bench.together(
-        |_| (0..batch).try_for_each(|_| send(&near, &source)),
-        |_| (0..batch).try_for_each(|_| receive(&far, &mut target)),
+        |_| (0..batch).try_for_each(|_| send(&near, source)),
+        |_| (0..batch).try_for_each(|_| receive(&far, target)),
     )?;
     ensure!(source == target, "the message is damaged");
     Ok(batches.mean_ns(batch))

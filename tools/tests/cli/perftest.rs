@@ -152,6 +152,19 @@ fn a_server_runs_what_its_client_names_and_both_print_ucx_columns() {
 }
 
 #[test]
+fn two_hosts_find_a_transport_that_joins_them() {
+    rucx_testkit::sandbox((), |()| {
+        let [near, far] = rucx_testkit::Host::pair_at(["fd00::1/64", "fd00::2/64"]);
+        for test in ["put_bw", "tag_bw"] {
+            let (server, port) = far.enter(|| server(""));
+            let client = format!("[fd00::2]:{port} -6 -t {test} -s 100K");
+            assert_eq!(near.enter(|| results(&client))[0]["transport"], "tcp");
+            Outcome::from(server.wait_with_output().unwrap()).success();
+        }
+    });
+}
+
+#[test]
 fn a_client_whose_server_dies_fails() {
     let _watchdog = rucx_testkit::watchdog();
     let (mut server, port) = server("");

@@ -1,8 +1,10 @@
-//! Jobs of threads over loopback. Jobs of processes are tested with `rucx run`.
+//! Jobs of threads over loopback, and of processes on two hosts.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread;
+
+use rucx_testkit::{Host, Process, sandbox};
 
 use super::*;
 
@@ -144,6 +146,38 @@ fn ranks_wait_for_a_late_root_and_can_meet_there_again() {
         thread::sleep(SHORT * (1 - rank));
         let mut jobs = [join(rank, LONG).unwrap(), join(rank, LONG).unwrap()];
         assert_eq!(jobs[1].broadcast(1, b"again", LONG).unwrap(), b"again");
+    });
+}
+
+#[test]
+fn an_id_leads_across_hosts_and_a_lost_rank_is_named() {
+    sandbox((), |()| {
+        let config = Config::default().with("FAILURE_TIMEOUT", "2s").unwrap();
+        let cables = [["10.77.0.1/24", "10.77.0.2/24"], ["fd00::1/64", "fd00::2/64"]];
+        for (addresses, is_killed) in cables.into_iter().zip([true, false]) {
+            let [near, far] = Host::pair_at(addresses);
+            for host in [&near, &far] {
+                host.bridge("docker0", "172.17.0.1/16");
+            }
+            let id = near.enter(|| UniqueId::create(&config)).unwrap();
+            let mut other =
+                Process::new().on(&far).spawn(id.to_bytes().to_vec(), |mut parent, id| {
+                    let id = UniqueId::from_bytes(&id).unwrap();
+                    let mut job = Bootstrap::join(&id, 1, 2, &Config::default(), LONG).unwrap();
+                    job.send(0, 5, b"from afar", LONG).unwrap();
+                    parent.barrier();
+                    parent.barrier();
+                });
+            let mut job = near.enter(|| Bootstrap::join(&id, 0, 2, &config, LONG)).unwrap();
+            other.barrier();
+            if is_killed {
+                other.kill();
+            } else {
+                far.set_link("eth0", false);
+            }
+            assert_eq!(job.receive(1, 5, LONG).unwrap(), b"from afar");
+            assert_fails(job.receive(1, 5, LONG), Status::ConnectionReset, "rank 1 has died");
+        }
     });
 }
 
