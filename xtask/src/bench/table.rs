@@ -13,12 +13,13 @@ pub(super) fn render(rows: &[Row], results: &Results) -> String {
     for layer in rows.chunk_by(|a, b| a.name.split('/').next() == b.name.split('/').next()) {
         let mut lines = vec![HEADINGS.map(String::from)];
         for (row, record) in layer.iter().filter_map(|row| Some((row, results.get(&row.name)?))) {
+            let is_noisy = record.disturbance > TOLERABLE_DISTURBANCE;
             let placements = record.placements();
-            lines.extend(placements.iter().map(|placement| line(row, placement)));
+            lines.extend(placements.iter().map(|placement| line(row, placement, is_noisy)));
             if placements.is_empty() && !record.samples.is_empty() {
                 failures += &format!("{}: the cores moved too often to compare\n", row.name);
             }
-            if record.disturbance > TOLERABLE_DISTURBANCE {
+            if is_noisy {
                 let percent = record.disturbance * 100.0;
                 failures +=
                     &format!("{}: noisy; others had {percent:.0}% of the cores\n", row.name);
@@ -45,7 +46,7 @@ fn markdown(lines: &[[String; 9]]) -> String {
     [&lines[0], &rule].into_iter().chain(&lines[1..]).map(format).collect::<String>() + "\n"
 }
 
-fn line(row: &Row, at: &Placement<'_>) -> [String; 9] {
+fn line(row: &Row, at: &Placement<'_>, is_noisy: bool) -> [String; 9] {
     let ours = at.median(OURS);
     let rival = |is_peer: bool| {
         let others = row.contenders.iter().filter(|it| it.needs.is_some() == is_peer);
@@ -60,7 +61,7 @@ fn line(row: &Row, at: &Placement<'_>) -> [String; 9] {
     let cores = row.depends_on_placement.then(|| format!("{distance} {:.0} ns", at.line_ns));
     let ours = ours.map(|ours| format!("{} {}", figure(ours), row.unit.symbol));
     let (target, met) = match &row.target {
-        Some(target) => (describe(target, row, at), is_met(target, row, at)),
+        Some(target) => (describe(target, row, at), is_met(target, row, at).filter(|_| !is_noisy)),
         None => (None, None),
     };
     let met = target.as_ref().map_or("", |_| met.map_or("?", |met| if met { "yes" } else { "NO" }));
@@ -168,7 +169,7 @@ mod tests {
         for (target, expected) in cases {
             assert_eq!(is_met(&target, &row, at), expected, "{target:?}");
         }
-        let cells = line(&row.target(Costs(1.15, "bare")), at).join("|");
+        let cells = line(&row.target(Costs(1.15, "bare")), at, false).join("|");
         assert_eq!(cells, "a/b|far 300 ns|1.00 µs|1.20 UCX b|1.19|0.900 bare|0.90|0.87× bare|yes");
     }
 }

@@ -2,13 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::collections::VecDeque;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{self, Poll, Waker};
 
 use anyhow::{Context as _, Result, anyhow};
 use rucx_ucp::raw::Data;
 use rucx_ucp::{
     Access, Address, Context, Deadline, Endpoint, Operand, RecvBuffer, Region, RegionSlice,
-    Request, SendBuffer, Vectored, Worker,
+    Request, SendBuffer, Worker,
 };
 
 use crate::perftest::Session;
@@ -86,16 +88,25 @@ impl Link {
         size: &Size,
         is_source: bool,
     ) -> Result<Buffer> {
-        Ok(match self.layouts[usize::from(!is_source)] {
-            Layout::Iov => Buffer::Pieces(Vectored(size.pieces(memory, 0)?)),
-            _ => Buffer::Whole(memory.clone()),
-        })
+        Ok(Buffer(Rc::new(match self.layouts[usize::from(!is_source)] {
+            Layout::Iov => Pieces::Several(size.pieces(memory, 0)?),
+            _ => Pieces::One(memory.clone()),
+        })))
     }
 
-    #[inline(always)]
-    pub(super) fn finish<T, B: Operand>(&self, mut request: Request<T, B>) -> Result<B::With<T>> {
+    fn finish<T, B: Operand>(&self, mut request: Request<T, B>) -> Result<B::With<T>> {
         self.wait(|| request.is_done())?;
         Ok(request.wait(Deadline::NEVER))
+    }
+
+    #[inline(never)]
+    fn sleep(&self, condition: &mut dyn FnMut() -> bool) -> Result<()> {
+        let mut holds = false;
+        self.worker.wait_until(Deadline::NEVER, || {
+            holds = condition();
+            holds || self.endpoint.error().is_some()
+        })?;
+        if holds { Ok(()) } else { self.check_alive() }
     }
 
     #[cold]
@@ -149,118 +160,108 @@ impl Connection for Link {
     }
 }
 
-impl Link {
-    #[inline(never)]
-    fn sleep(&self, condition: &mut dyn FnMut() -> bool) -> Result<()> {
-        let mut holds = false;
-        self.worker.wait_until(Deadline::NEVER, || {
-            holds = condition();
-            holds || self.endpoint.error().is_some()
-        })?;
-        if holds { Ok(()) } else { self.check_alive() }
-    }
+/// One type for both layouts, which is as cheap to pass around as `ucx_perftest`'s pointer. As
+/// there, all operations in flight share their memory.
+#[derive(Clone)]
+pub(super) struct Buffer(Rc<Pieces>);
+
+enum Pieces {
+    One(RegionSlice),
+    Several(Vec<RegionSlice>),
 }
 
-/// One type for both layouts. As in `ucx_perftest`, all operations in flight share their memory.
-pub(super) enum Buffer {
-    Whole(RegionSlice),
-    Pieces(Vectored<RegionSlice>),
-}
-
-impl Clone for Buffer {
-    fn clone(&self) -> Self {
-        match self {
-            Self::Whole(memory) => Self::Whole(memory.clone()),
-            Self::Pieces(pieces) => Self::Pieces(Vectored(pieces.0.clone())),
-        }
-    }
-}
-
-// SAFETY: it passes on the description of the buffer that it owns.
+// SAFETY: it describes region slices that it keeps alive, which are buffers even when shared.
 unsafe impl SendBuffer for Buffer {
     #[inline(always)]
     fn source(&mut self) -> Data {
-        match self {
-            Self::Whole(memory) => memory.source(),
-            Self::Pieces(pieces) => pieces.source(),
+        match &*self.0 {
+            Pieces::One(memory) => Data::contiguous(memory.span()),
+            Pieces::Several(pieces) => Data::vectored(pieces.iter().map(RegionSlice::span)),
         }
     }
 }
 
-// SAFETY: as above.
+// SAFETY: as above; a region's memory is writable, and no reference covers it.
 unsafe impl RecvBuffer for Buffer {
     #[inline(always)]
     fn destination(&mut self) -> Data {
-        match self {
-            Self::Whole(memory) => memory.destination(),
-            Self::Pieces(pieces) => pieces.destination(),
-        }
+        self.source()
     }
-}
-
-/// Requests in flight, and the buffers that are free for more.
-pub(super) struct Window<T, B = Buffer> {
-    free: Vec<B>,
-    running: VecDeque<Request<T, B>>,
-    /// What the latest request that has been collected yielded.
-    latest: Option<T>,
 }
 
 /// The two shapes of a request's result.
 pub(super) trait Returned: Operand + Clone {
-    fn split<T>(outcome: Self::With<T>) -> (rucx_ucp::Result<T>, Self);
+    fn result<T>(outcome: Self::With<T>) -> rucx_ucp::Result<T>;
 }
 
 impl Returned for Buffer {
     #[inline(always)]
-    fn split<T>(outcome: Self::With<T>) -> (rucx_ucp::Result<T>, Self) {
-        outcome
+    fn result<T>(outcome: Self::With<T>) -> rucx_ucp::Result<T> {
+        outcome.0
     }
 }
 
 impl Returned for () {
     #[inline(always)]
-    fn split<T>(outcome: Self::With<T>) -> (rucx_ucp::Result<T>, Self) {
-        (outcome, ())
+    fn result<T>(outcome: Self::With<T>) -> rucx_ucp::Result<T> {
+        outcome
     }
+}
+
+/// A ring of requests in flight. They stay where they are, because moving one that has just been
+/// written costs about as much as a short send.
+pub(super) struct Window<T, B = Buffer> {
+    buffer: B,
+    slots: Box<[Option<Request<T, B>>]>,
+    /// The slot of the next request, which holds the oldest if the ring is full.
+    next: usize,
+    /// What the latest request that has been collected yielded.
+    latest: Option<T>,
 }
 
 impl<T, B: Returned> Window<T, B> {
     pub(super) fn new(buffer: B, outstanding: usize) -> Self {
-        let running = VecDeque::with_capacity(outstanding);
-        Self { free: vec![buffer; outstanding], running, latest: None }
+        Self { buffer, slots: (0..outstanding).map(|_| None).collect(), next: 0, latest: None }
     }
 
-    /// Starts `operation` on a free buffer, after waiting for the oldest if there is none.
+    /// Starts `operation`, after waiting for the oldest if the ring is full.
     #[inline(always)]
     pub(super) fn start(
         &mut self,
         link: &Link,
         operation: impl FnOnce(B) -> Request<T, B>,
     ) -> Result<()> {
-        let buffer = match self.free.pop() {
-            Some(buffer) => buffer,
-            None => self.collect(link)?,
-        };
-        self.running.push_back(operation(buffer));
+        self.collect(link)?;
+        self.slots[self.next] = Some(operation(self.buffer.clone()));
+        self.advance();
         Ok(())
-    }
-
-    #[inline(always)]
-    fn collect(&mut self, link: &Link) -> Result<B> {
-        let oldest = self.running.pop_front().expect("each buffer is free or in a request");
-        let (result, buffer) = B::split(link.finish(oldest)?);
-        self.latest = Some(result?);
-        Ok(buffer)
     }
 
     /// Waits for all requests, and returns what the last yielded.
     #[inline(always)]
     pub(super) fn drain(&mut self, link: &Link) -> Result<Option<&T>> {
-        while !self.running.is_empty() {
-            let buffer = self.collect(link)?;
-            self.free.push(buffer);
+        for _ in 0..self.slots.len() {
+            self.collect(link)?;
+            self.advance();
         }
         Ok(self.latest.as_ref())
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        self.next = if self.next + 1 == self.slots.len() { 0 } else { self.next + 1 };
+    }
+
+    /// Empties the next slot.
+    #[inline(always)]
+    fn collect(&mut self, link: &Link) -> Result<()> {
+        let slot = &mut self.slots[self.next];
+        let Some(request) = slot else { return Ok(()) };
+        link.wait(|| request.is_done())?;
+        let outcome = Pin::new(request).poll(&mut task::Context::from_waker(Waker::noop()));
+        let Poll::Ready(outcome) = outcome else { unreachable!("the request is done") };
+        *slot = None;
+        self.latest = Some(B::result(outcome)?);
+        Ok(())
     }
 }
