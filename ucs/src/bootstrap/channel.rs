@@ -17,6 +17,8 @@ use crate::{Deadline, Error, Result, Status};
 /// Kind, rank, tag and the length of the body.
 const HEADER: usize = 1 + 4 + 8 + 4;
 const READ_SIZE: usize = 16 << 10;
+/// Fewer bytes than this never fill a peer's receive window.
+const WITHIN_WINDOW: usize = 32 << 10;
 const FRAMES_PER_WRITE: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -137,12 +139,14 @@ pub(super) struct Channel {
     socket: OwnedFd,
     input: Vec<u8>,
     parsed: usize,
+    /// The bytes written since the peer last sent a frame, and so showed that it reads.
+    unanswered: usize,
     pub(super) outbox: Outbox,
 }
 
 impl Channel {
     pub(super) fn new(socket: OwnedFd) -> Self {
-        Self { socket, input: Vec::new(), parsed: 0, outbox: Outbox::default() }
+        Self { socket, input: Vec::new(), parsed: 0, unanswered: 0, outbox: Outbox::default() }
     }
 
     pub(super) fn queue(&mut self, frame: Encoded) {
@@ -171,7 +175,13 @@ impl Channel {
             slices[0].advance(self.outbox.written);
             let flags = MsgFlags::MSG_NOSIGNAL;
             match sendmsg::<()>(self.socket.as_raw_fd(), &slices, &[], flags, None) {
-                Ok(bytes) => self.outbox.advance(bytes),
+                Ok(bytes) => {
+                    self.outbox.advance(bytes);
+                    self.unanswered += bytes;
+                    if self.unanswered > WITHIN_WINDOW {
+                        socket::tolerate_slow_reader(&self.socket);
+                    }
+                }
                 Err(Errno::EINTR) => {}
                 Err(Errno::EAGAIN) => return,
                 Err(_) => self.outbox = Outbox::default(),
@@ -184,6 +194,7 @@ impl Channel {
         loop {
             if let Some((frame, len)) = parse(&self.input[self.parsed..], longest)? {
                 self.parsed += len;
+                self.unanswered = 0;
                 return Ok(Some(frame));
             }
             if self.parsed > 0 {

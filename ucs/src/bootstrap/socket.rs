@@ -149,7 +149,15 @@ fn tune(socket: &impl AsFd, failure_timeout: Duration) -> nix::Result<()> {
     setsockopt(socket, sockopt::KeepAlive, &true)?;
     setsockopt(socket, sockopt::TcpKeepIdle, &interval)?;
     setsockopt(socket, sockopt::TcpKeepInterval, &interval)?;
-    setsockopt(socket, sockopt::TcpKeepCount, &PROBES)
+    setsockopt(socket, sockopt::TcpKeepCount, &PROBES)?;
+    // Keepalive rests while data is unacknowledged, and this covers that time.
+    setsockopt(socket, sockopt::TcpUserTimeout, &((interval * (PROBES + 1)) * 1000))
+}
+
+/// Takes back the limit on unacknowledged data, which would also fail a peer that is only slow to
+/// read once its window is full. A Unix socket has no such limit, and refuses.
+pub(super) fn tolerate_slow_reader(socket: &impl AsFd) {
+    let _ = setsockopt(socket, sockopt::TcpUserTimeout, &0);
 }
 
 /// Sleeps until one of `sockets` is ready, a signal comes or the deadline passes, and says which

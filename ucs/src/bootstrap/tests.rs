@@ -182,6 +182,16 @@ fn an_id_leads_across_hosts_and_a_lost_rank_is_named() {
 }
 
 #[test]
+fn a_rank_that_is_slow_to_read_is_alive() {
+    let config = Config::default().with("FAILURE_TIMEOUT", "1s").unwrap();
+    let mut ranks = join_all(&UniqueId::create(&config).unwrap(), 2, &config);
+    ranks[0].send(1, 0, &vec![7; 16 << 20], LONG).unwrap();
+    // Longer than the shortest time in which the kernel can give up.
+    thread::sleep(Duration::from_secs(5));
+    assert_eq!(ranks[1].receive(0, 0, LONG).unwrap().len(), 16 << 20);
+}
+
+#[test]
 fn damaged_ids_are_refused() {
     let bytes = UniqueId::create(&Config::default()).unwrap().to_bytes();
     assert_fails(UniqueId::from_bytes(&bytes[..100]), Status::InvalidAddr, "100 bytes");
