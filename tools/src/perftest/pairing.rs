@@ -124,7 +124,9 @@ impl Peer {
         }
         let _ = self.send::<()>(Err(crate::output::describe(&error)));
         let lost_peer = error.downcast_ref::<rucx_ucs::Error>().map(rucx_ucs::Error::status);
-        if !lost_peer.is_some_and(|it| it.is_peer_failure() || it == Status::NotConnected) {
+        if !lost_peer.is_some_and(|it| {
+            it.is_peer_failure() || matches!(it, Status::NotConnected | Status::Unreachable)
+        }) {
             return error;
         }
         let patience = Deadline::from(Duration::from_secs(1)).start();

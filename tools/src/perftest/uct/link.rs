@@ -196,18 +196,25 @@ fn choose(session: &mut Session, worker: &Worker) -> Result<(Interface, Address)
     let ours: Vec<_> = interfaces.iter().map(|interface| interface.address().to_bytes()).collect();
     let theirs = session.exchange(ours)?.into_iter().map(|bytes| Address::from_bytes(&bytes));
     let theirs = theirs.collect::<Result<Vec<_>, _>>()?;
-    let pairs = (0..interfaces.len()).flat_map(|i| (0..theirs.len()).map(move |j| (i, j)));
-    let mut alike =
-        pairs.filter(|&(i, j)| interfaces[i].resource().transport == theirs[j].transport());
-    let found = alike.find(|&(i, j)| {
-        let reach = interfaces[i].check_reachable(&theirs[j]);
-        reach.map_err(|why| problems.push(format!("{}: {why}", interfaces[i].resource()))).is_ok()
-    });
-    let clients = session.exchange(found)?.map(|(client, server)| (server, client));
-    let chosen = if session.is_client() { found } else { clients };
-    let chosen =
-        chosen.and_then(|(i, j)| Some((interfaces.get(i)?.clone(), theirs.get(j)?.clone())));
-    chosen.with_context(|| format!("no interface reaches the other side: {}", problems.join("; ")))
+    let mut reached = Vec::new();
+    for (i, interface) in interfaces.iter().enumerate() {
+        let resource = interface.resource();
+        for (j, address) in theirs.iter().enumerate() {
+            match interface.check_reachable(address) {
+                Ok(()) => reached.push((i, j)),
+                Err(_) if address.transport() != resource.transport => {}
+                Err(why) => problems.push(format!("{resource}: {why}")),
+            }
+        }
+    }
+    // Both sides dial, so each must reach the other. The client's order decides.
+    let reaching = session.exchange(reached.clone())?;
+    reached.retain(|&(i, j)| reaching.contains(&(j, i)));
+    let is_client = session.is_client();
+    let chosen = reached.into_iter().min_by_key(|&(i, j)| if is_client { (i, j) } else { (j, i) });
+    let (i, j) = chosen
+        .with_context(|| format!("no interface reaches the other side: {}", problems.join("; ")))?;
+    Ok((interfaces[i].clone(), theirs[j].clone()))
 }
 
 /// Operations in flight, and the operands that are free for more.
