@@ -138,16 +138,16 @@ impl<K: Kind, B: Operand> Operation<K, B> {
 
     /// Starts the operation on a borrowed buffer. It ends, at the latest, with `scope`.
     #[inline]
-    pub fn start_in<'scope>(
+    pub fn start_in<'scope, 'env>(
         mut self,
-        scope: &'scope Scope<'scope, '_, K::Mode>,
-    ) -> Scoped<'scope, K::Output, B, K::Mode>
+        scope: &'scope Scope<'scope, 'env, K::Mode>,
+    ) -> Scoped<'scope, 'env, K::Output, B, K::Mode>
     where
-        B: 'scope,
+        B: 'env,
     {
         let posted = if scope.worker().is(self.kind.worker()) {
             // SAFETY: borrowed memory outlives the scope, which ends all its requests. A buffer
-            // that owns its memory is not dropped before its request has ended.
+            // that owns its memory stays with its request, or with the scope, until then.
             unsafe { self.post() }
         } else {
             Err(Error::new(Status::InvalidParam, "the scope belongs to another worker"))

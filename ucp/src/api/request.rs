@@ -7,10 +7,10 @@ use std::pin::Pin;
 use std::task::{self, Poll};
 
 use rucx_ucs::mode::{Local, Mode, Storable, Stored};
-use rucx_ucs::{Deadline, Error, Result, Status};
+use rucx_ucs::{Deadline, Error, Result};
 
 use super::buffer::Operand;
-use super::operation::{finish, give_up};
+use super::operation::finish;
 use super::worker::{Heir, Worker};
 use crate::raw::{Outcome, Posted, RequestId};
 
@@ -74,6 +74,11 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
         }
     }
 
+    /// The buffer of a request that is still pending, which the caller must keep until it is not.
+    pub(super) fn surrender(&mut self) -> Option<B> {
+        self.pending_id().and_then(|_| self.buffer.take())
+    }
+
     pub(super) fn unseen_error(&self) -> Option<&Error> {
         match &self.stage {
             Stage::Done(outcome) => outcome.error.as_ref(),
@@ -126,7 +131,7 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
     }
 
     /// Asks for the operation to be cancelled. It then either fails with
-    /// [`Canceled`](Status::Canceled) and has had no effect, or takes its normal course.
+    /// [`Canceled`](crate::Status::Canceled) and has had no effect, or takes its normal course.
     pub fn cancel(&self) {
         if let Stage::Pending(worker, id) = &self.stage {
             worker.change(|state| state.core.cancel(*id));
@@ -169,11 +174,8 @@ impl<T, B, M: Mode> Request<T, B, M> {
     #[cold]
     fn leave(&mut self) {
         let Stage::Pending(worker, id) = &self.stage else { return };
+        // A request in a scope has left its buffer to that.
         let Some(heir) = self.bequeath.and_then(|wrap| self.buffer.take().map(wrap)) else {
-            // The scope will see to the request, unless its memory is about to be freed.
-            if std::mem::needs_drop::<B>() {
-                give_up(worker, *id, Status::Canceled.into());
-            }
             return;
         };
         let _unneeded = worker.change(|state| {

@@ -26,7 +26,12 @@ struct Pending<'env, M: Mode> {
     requests: RefCell<SmallVec<[RequestId; 16]>>,
     /// Of the requests that had ended when they were dropped.
     first_error: RefCell<Option<Error>>,
+    /// Of those that had not. As a field, it is dropped after the requests have been given up.
+    buffers: RefCell<Vec<Box<dyn Anything + 'env>>>,
 }
+
+trait Anything {}
+impl<T> Anything for T {}
 
 impl<M: Mode> Drop for Pending<'_, M> {
     fn drop(&mut self) {
@@ -85,8 +90,12 @@ impl<M: Mode> Worker<M> {
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, M>) -> Result<T>,
     ) -> Result<T> {
         let mut deadline = deadline.into();
-        let pending =
-            Pending { worker: self, requests: RefCell::default(), first_error: RefCell::default() };
+        let pending = Pending {
+            worker: self,
+            requests: RefCell::default(),
+            first_error: RefCell::default(),
+            buffers: RefCell::default(),
+        };
         let value = body(&Scope { pending: &pending, invariant: PhantomData })?;
         pending.first_error.take().map_or(Ok(()), Err)?;
         for &id in pending.requests.borrow().iter() {
@@ -100,7 +109,7 @@ impl<M: Mode> Worker<M> {
     }
 }
 
-impl<'scope, M: Mode> Scope<'scope, '_, M> {
+impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
     pub(super) fn worker(&self) -> &Worker<M> {
         self.pending.worker
     }
@@ -108,7 +117,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
     pub(super) fn adopt<T, B: Operand>(
         &self,
         request: Request<T, B, M>,
-    ) -> Scoped<'scope, T, B, M> {
+    ) -> Scoped<'scope, 'env, T, B, M> {
         if let Some(id) = request.pending_id() {
             let mut requests = self.pending.requests.borrow_mut();
             if requests.len() == requests.capacity() {
@@ -119,7 +128,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
             }
             requests.push(id);
         }
-        Scoped { request, first_error: &self.pending.first_error }
+        Scoped { request, pending: self.pending }
     }
 }
 
@@ -130,13 +139,12 @@ impl<M: Mode> fmt::Debug for Scope<'_, '_, M> {
 }
 
 /// A [`Request`] within a [`Scope`]. If it is dropped, the scope waits for it and reports its error.
-#[derive(Debug)]
-pub struct Scoped<'scope, T, B: Operand = (), M: Mode = Local> {
+pub struct Scoped<'scope, 'env, T, B: Operand + 'env = (), M: Mode = Local> {
     request: Request<T, B, M>,
-    first_error: &'scope RefCell<Option<Error>>,
+    pending: &'scope Pending<'env, M>,
 }
 
-impl<T, B: Operand, M: Mode> Scoped<'_, T, B, M> {
+impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
     /// As [`Request::is_done`].
     pub fn is_done(&mut self) -> bool {
         self.request.is_done()
@@ -159,11 +167,20 @@ impl<T, B: Operand, M: Mode> Scoped<'_, T, B, M> {
     }
 }
 
-impl<T, B: Operand, M: Mode> Drop for Scoped<'_, T, B, M> {
+impl<T, B: Operand, M: Mode> Drop for Scoped<'_, '_, T, B, M> {
     #[inline]
     fn drop(&mut self) {
         if let Some(error) = self.request.unseen_error() {
-            self.first_error.borrow_mut().get_or_insert_with(|| error.clone());
+            self.pending.first_error.borrow_mut().get_or_insert_with(|| error.clone());
         }
+        if let Some(buffer) = self.request.surrender().filter(|_| std::mem::needs_drop::<B>()) {
+            self.pending.buffers.borrow_mut().push(Box::new(buffer));
+        }
+    }
+}
+
+impl<T, B: Operand, M: Mode> fmt::Debug for Scoped<'_, '_, T, B, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.request.fmt(f)
     }
 }

@@ -40,6 +40,8 @@
 #![allow(unsafe_code)]
 
 mod arrival;
+#[cfg(test)]
+mod bad_input;
 mod close;
 mod connect;
 mod data;

@@ -92,8 +92,8 @@ fn a_scope_lends_buffers_and_reports_the_first_error(case: &str) {
     let sum = worker.scope(patience(), |scope| {
         worker.recv(1, &mut incoming).start_in(scope);
         let receive = worker.recv(2, &mut small).start_in(scope);
-        endpoint.send(1, &outgoing).start_in(scope);
-        endpoint.send(2, &[20_u32, 22]).start_in(scope);
+        endpoint.send(1, outgoing.chunks(100_000).collect::<Vectored<_>>()).start_in(scope);
+        endpoint.send(2, vec![20_u32, 22]).start_in(scope);
         let (result, small) = receive.wait(patience());
         result.map(|_| small[0] + small[1])
     });
