@@ -94,6 +94,16 @@ impl Account {
         self.credit < self.low_water
     }
 
+    /// As `charge`, unless a review would then be due.
+    #[inline(always)]
+    pub(crate) fn try_charge(&mut self, len: usize) -> bool {
+        let left = self.credit - (len + ENVELOPE) as i64;
+        if left >= self.low_water {
+            self.credit = left;
+        }
+        left >= self.low_water
+    }
+
     /// Whether the peer had no credit for the message that was just charged.
     pub(crate) fn was_overdrawn(&self, len: usize) -> bool {
         self.credit + (len + ENVELOPE) as i64 <= 0

@@ -4,6 +4,8 @@
 //! mask among the posted receives, and a full-mask receive once, whatever the depth of the queues.
 //! Entries are stored by the index of their id, so queueing and removing one allocates nothing.
 
+use std::collections::VecDeque;
+
 use rucx_ucs::table::Id;
 
 /// The `source` of a [`Pattern`] that takes messages from anyone. No id is zero.
@@ -168,20 +170,64 @@ impl Chains {
 /// Receives that wait for a message.
 #[derive(Debug, Default)]
 pub(crate) struct Expected {
+    /// The newest receives, in order. One is hashed only when a message has to get past it.
+    recent: VecDeque<(Id, Pattern)>,
     chains: Chains,
-    /// Each mask in use, with the number of receives that have it.
+    /// Each mask in use in `chains`, with the number of receives that have it.
     masks: Vec<(u64, usize)>,
     posted: u64,
 }
 
 impl Expected {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
-        self.chains.len == 0
+        self.recent.is_empty() && self.chains.len == 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn post(&mut self, id: Id, pattern: Pattern) {
+        self.recent.push_back((id, pattern));
+    }
+
+    /// The oldest receive, if it accepts this message and nothing has had to be hashed.
+    #[inline(always)]
+    pub(crate) fn oldest_accepting(&self, tag: u64, source: u64) -> Option<Id> {
+        let (id, pattern) = self.recent.front().filter(|_| self.chains.len == 0)?;
+        pattern.accepts(tag, source).then_some(*id)
+    }
+
+    /// Removes what [`oldest_accepting`](Self::oldest_accepting) found.
+    #[inline(always)]
+    pub(crate) fn pop_oldest(&mut self) {
+        self.recent.pop_front();
+    }
+
+    /// Removes the oldest receive that accepts this message.
+    #[inline]
+    pub(crate) fn take(&mut self, tag: u64, source: u64) -> Option<Id> {
+        self.take_hashed(tag, source)
+            .or_else(|| self.take_recent(|_, pattern| pattern.accepts(tag, source)))
+    }
+
+    /// Removes a receive, and says whether it was still waiting.
+    pub(crate) fn remove(&mut self, id: Id) -> bool {
+        self.recent.pop_back_if(|newest| newest.0 == id).is_some()
+            || self.remove_hashed(id)
+            || self.take_recent(|other, _| other == id).is_some()
     }
 
     #[inline]
-    pub(crate) fn post(&mut self, id: Id, pattern: Pattern) {
+    fn take_recent(&mut self, wanted: impl Fn(Id, Pattern) -> bool) -> Option<Id> {
+        loop {
+            let (id, pattern) = self.recent.pop_front()?;
+            if wanted(id, pattern) {
+                return Some(id);
+            }
+            self.hash(id, pattern);
+        }
+    }
+
+    fn hash(&mut self, id: Id, pattern: Pattern) {
         self.posted += 1;
         self.chains.insert(id, pattern, self.posted);
         match self.masks.iter_mut().find(|(mask, _)| *mask == pattern.mask) {
@@ -190,9 +236,8 @@ impl Expected {
         }
     }
 
-    /// Removes the oldest receive that accepts this message.
     #[inline]
-    pub(crate) fn take(&mut self, tag: u64, source: u64) -> Option<Id> {
+    fn take_hashed(&mut self, tag: u64, source: u64) -> Option<Id> {
         let mut oldest: Option<&Node> = None;
         for &(mask, _) in &self.masks {
             let found = self.chains.find(tag, mask, |node| node.pattern.accepts(tag, source));
@@ -201,13 +246,12 @@ impl Expected {
             }
         }
         let id = oldest?.id;
-        self.remove(id);
+        self.remove_hashed(id);
         Some(id)
     }
 
-    /// Removes a receive, and says whether it was still waiting.
     #[inline]
-    pub(crate) fn remove(&mut self, id: Id) -> bool {
+    fn remove_hashed(&mut self, id: Id) -> bool {
         let Some(pattern) = self.chains.remove(id) else { return false };
         if let Some(position) = self.masks.iter().position(|(mask, _)| *mask == pattern.mask) {
             self.masks[position].1 -= 1;
@@ -233,6 +277,11 @@ impl Default for Unexpected {
 }
 
 impl Unexpected {
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.oldest == NONE
+    }
+
     #[inline]
     pub(crate) fn push(&mut self, id: Id, tag: u64, source: u64) {
         self.chains.insert(id, Pattern { tag, mask: u64::MAX, source }, 0);
@@ -242,7 +291,7 @@ impl Unexpected {
     /// The oldest message that `pattern` accepts.
     #[inline]
     pub(crate) fn find(&self, pattern: Pattern) -> Option<Id> {
-        if self.oldest == NONE { None } else { self.find_where(pattern, |_| true) }
+        if self.is_empty() { None } else { self.find_where(pattern, |_| true) }
     }
 
     /// The oldest message that both `pattern` and `wanted` accept.

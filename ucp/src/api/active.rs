@@ -136,7 +136,7 @@ kind! {
     /// See [`Message::recv`].
     MessageRecv<'a> { message: &'a Message<M> } on message.endpoint.worker;
     post(this, core, data) => core.copy_message(this.message.id, data);
-    output(outcome) -> usize => outcome.into_result().map(|(_, len)| len)
+    output (_, len) -> usize => len
 }
 
 impl<M: Mode> Endpoint<M> {

@@ -1,11 +1,13 @@
 //! An operation that has been described, and the four ways to run it.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
+
 use rucx_ucs::mode::{Mode, Storable};
 use rucx_ucs::{Deadline, Error, Result, Status};
 
 use super::buffer::{Operand, RecvBuffer, SendBuffer};
-use super::request::Request;
+use super::request::{Request, orphan};
 use super::scope::{Scope, Scoped};
 use super::worker::Worker;
 use crate::raw::{Core, Data, Outcome, Posted, RequestId};
@@ -34,7 +36,7 @@ pub trait Kind: Post {
     fn worker(&self) -> &Worker<Self::Mode>;
 
     #[doc(hidden)]
-    fn output(outcome: Outcome) -> Result<Self::Output>;
+    fn output(word: u64, len: usize) -> Self::Output;
 }
 
 /// An operation of kind `K` on the buffer `B`, which has not started yet.
@@ -102,58 +104,73 @@ impl<K: Kind, B: RecvBuffer> Operation<K, B> {
 }
 
 impl<K: Kind, B: Operand> Operation<K, B> {
-    /// # Safety
-    ///
-    /// The buffer must be kept, and not used, until the request has completed.
-    #[inline(always)]
-    unsafe fn post(&mut self) -> Result<Posted> {
-        let data = (self.lend)(&mut self.buffer);
-        // SAFETY: the buffer's traits promise that `data` is valid while the caller keeps it.
-        self.kind.worker().change(|state| unsafe { self.kind.post(&mut state.core, data) })
-    }
-
     /// Runs the operation to its end, and drives the worker meanwhile.
     ///
     /// At the deadline the operation is given up, without help from the peer, and the error says
     /// whether it may have had an effect.
     #[inline(always)]
-    pub fn wait(mut self, deadline: impl Into<Deadline>) -> Result<K::Output> {
-        // SAFETY: `finish` ends the request before it returns or unwinds, and so before `self` drops.
-        match unsafe { self.post() }? {
-            Posted::Done(outcome) => K::output(outcome),
-            Posted::Pending(id) => K::output(finish(self.kind.worker(), id, deadline.into())),
-        }
+    pub fn wait(self, deadline: impl Into<Deadline>) -> Result<K::Output> {
+        let Self { kind, mut buffer, lend } = self;
+        // SAFETY: `finish` ends the request before it returns or unwinds, and so before `buffer` drops.
+        let outcome = match unsafe { post(&kind, lend(&mut buffer)) } {
+            Posted::Done(outcome) => outcome,
+            Posted::Pending(id) => finish(kind.worker(), id, deadline.into()),
+        };
+        outcome.into_result().map(|(word, len)| K::output(word, len))
     }
 
     /// Starts the operation. The request has the buffer until it hands it back with the result.
     #[inline(always)]
-    pub fn start(mut self) -> Request<K::Output, B, K::Mode>
+    pub fn start(self) -> Request<K::Output, B, K::Mode>
     where
         B: Storable<K::Mode>,
     {
+        let (kind, lend, mut buffer) = (self.kind, self.lend, ManuallyDrop::new(self.buffer));
         // SAFETY: the request keeps the buffer, leaks it with itself, or leaves it to the worker.
-        let posted = unsafe { self.post() };
-        Request::owning(self.kind.worker(), posted, self.buffer, K::output)
+        let posted = unsafe { post(&kind, lend(&mut buffer)) };
+        Request::new(kind.worker(), posted, buffer, K::output, Some(orphan))
     }
 
     /// Starts the operation on a borrowed buffer. It ends, at the latest, with `scope`.
     #[inline]
     pub fn start_in<'scope, 'env>(
-        mut self,
+        self,
         scope: &'scope Scope<'scope, 'env, K::Mode>,
     ) -> Scoped<'scope, 'env, K::Output, B, K::Mode>
     where
         B: 'env,
     {
-        let posted = if scope.worker().is(self.kind.worker()) {
+        let (kind, lend, mut buffer) = (self.kind, self.lend, ManuallyDrop::new(self.buffer));
+        let posted = if scope.worker().is(kind.worker()) {
             // SAFETY: borrowed memory outlives the scope, which ends all its requests. A buffer
             // that owns its memory stays with its request, or with the scope, until then.
-            unsafe { self.post() }
+            unsafe { post(&kind, lend(&mut buffer)) }
         } else {
-            Err(Error::new(Status::InvalidParam, "the scope belongs to another worker"))
+            Posted::Done(
+                Error::new(Status::InvalidParam, "the scope belongs to another worker").into(),
+            )
         };
-        scope.adopt(Request::borrowing(self.kind.worker(), posted, self.buffer, K::output))
+        scope.adopt(Request::new(kind.worker(), posted, buffer, K::output, None))
     }
+}
+
+/// # Safety
+///
+/// The buffer that lent `data` must be kept, and not used, until the request has completed.
+#[inline(always)]
+unsafe fn post<K: Kind>(kind: &K, data: Data) -> Posted {
+    // Nothing is left for unwinding to drop, which would need it in memory.
+    let data = ManuallyDrop::new(data);
+    let mut state = kind.worker().lock();
+    // SAFETY: the buffer's traits promise that `data` is valid while the caller keeps it.
+    let posted = ManuallyDrop::new(
+        match unsafe { kind.post(&mut state.core, ManuallyDrop::into_inner(data)) } {
+            Ok(posted) => posted,
+            Err(error) => Posted::Done(error.into()),
+        },
+    );
+    Worker::<K::Mode>::unlock(state);
+    ManuallyDrop::into_inner(posted)
 }
 
 impl<K: Kind, B: Operand + Storable<K::Mode>> IntoFuture for Operation<K, B> {
@@ -166,7 +183,7 @@ impl<K: Kind, B: Operand + Storable<K::Mode>> IntoFuture for Operation<K, B> {
 }
 
 /// Waits for a request, and gives it up at the deadline or if a handler panics.
-#[inline]
+#[inline(never)]
 pub(super) fn finish<M: Mode>(worker: &Worker<M>, id: RequestId, deadline: Deadline) -> Outcome {
     struct Unfinished<'a, M: Mode>(&'a Worker<M>, RequestId);
 
@@ -177,11 +194,8 @@ pub(super) fn finish<M: Mode>(worker: &Worker<M>, id: RequestId, deadline: Deadl
     }
 
     let unfinished = Unfinished(worker, id);
-    let mut outcome = None;
-    let waited = worker.wait_until(deadline, || {
-        outcome = worker.lock().core.take(id);
-        outcome.is_some()
-    });
+    let waited = worker.wait_until(deadline, || worker.lock().core.is_done(id));
+    let outcome = worker.lock().core.take(id);
     std::mem::forget(unfinished);
     outcome.unwrap_or_else(|| give_up(worker, id, waited.err().unwrap_or(Status::TimedOut.into())))
 }
@@ -197,7 +211,7 @@ macro_rules! kind {
         $(#[$doc:meta])*
         $name:ident<$life:lifetime> { $($field:ident: $type:ty),* } on $($worker:ident).+;
         post($this:ident, $core:ident, $data:pat) => $post:expr
-        $(; output($outcome:ident) -> $output:ty => $make:expr)?
+        $(; output $parts:tt -> $output:ty => $make:expr)?
     ) => {
         $(#[$doc])*
         #[derive(Debug)]
@@ -228,15 +242,11 @@ macro_rules! kind {
             }
 
             #[inline(always)]
-            fn output(outcome: $crate::raw::Outcome) -> Result<Self::Output> {
-                kind!(@output outcome $($outcome => $make)?)
+            #[allow(unused_variables)]
+            fn output(word: u64, len: usize) -> Self::Output {
+                $(let $parts = (word, len); $make)?
             }
         }
     };
-    (@output $given:ident) => { $given.into_result().map(drop) };
-    (@output $given:ident $outcome:ident => $make:expr) => {{
-        let $outcome = $given;
-        $make
-    }};
 }
 pub(super) use kind;

@@ -3,11 +3,12 @@
 
 use std::any::Any;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{self, Poll};
 
 use rucx_ucs::mode::{Local, Mode, Storable, Stored};
-use rucx_ucs::{Deadline, Error, Result};
+use rucx_ucs::{Deadline, Error};
 
 use super::buffer::Operand;
 use super::operation::finish;
@@ -20,87 +21,87 @@ use crate::raw::{Outcome, Posted, RequestId};
 /// on, and the worker frees the buffer afterwards.
 #[must_use = "dropping a request cancels a receive, and loses the result of any operation"]
 pub struct Request<T, B = (), M: Mode = Local> {
-    stage: Stage<M>,
-    buffer: Option<B>,
-    output: fn(Outcome) -> Result<T>,
+    /// `None` once the result has been given.
+    parts: ManuallyDrop<Option<Parts<T, B, M>>>,
+}
+
+/// Plain words that are written once, and that nothing but `dispose` takes the address of. So they
+/// stay in registers; copying them through memory would cost as much as a small message.
+struct Parts<T, B, M: Mode> {
+    /// There if the core has a request, whose id is then `word`.
+    worker: Option<Worker<M>>,
+    word: u64,
+    len: usize,
+    error: Option<Box<Error>>,
+    buffer: B,
+    output: fn(u64, usize) -> T,
     /// Wraps the buffer for the worker to keep. A request in a scope has none.
     bequeath: Option<fn(B) -> Heir<M>>,
 }
 
-enum Stage<M: Mode> {
-    Pending(Worker<M>, RequestId),
-    Done(Outcome),
-    Taken,
+/// How an owned buffer outlives its request.
+pub(super) fn orphan<B: Storable<M>, M: Mode>(buffer: B) -> Heir<M> {
+    // SAFETY: `B` is `Storable<M>`, and the box is only ever dropped.
+    Heir::Orphan(unsafe { Stored::new(Box::new(buffer) as Box<dyn Any>) })
 }
 
 impl<T, B: Operand, M: Mode> Request<T, B, M> {
     #[inline(always)]
-    pub(super) fn borrowing(
+    pub(super) fn new(
         worker: &Worker<M>,
-        posted: Result<Posted>,
-        buffer: B,
-        output: fn(Outcome) -> Result<T>,
+        posted: Posted,
+        buffer: ManuallyDrop<B>,
+        output: fn(u64, usize) -> T,
+        bequeath: Option<fn(B) -> Heir<M>>,
     ) -> Self {
-        let stage = match posted {
-            Ok(Posted::Done(outcome)) => Stage::Done(outcome),
-            Ok(Posted::Pending(id)) => Stage::Pending(worker.clone(), id),
-            Err(error) => Stage::Done(error.into()),
+        let (worker, word, len, error) = match posted {
+            Posted::Pending(id) => (Some(worker.clone()), id.to_bits(), 0, None),
+            Posted::Done(Outcome { word, len, error }) => (None, word, len, error.map(Box::new)),
         };
-        Self { stage, buffer: Some(buffer), output, bequeath: None }
+        let buffer = ManuallyDrop::into_inner(buffer);
+        Self {
+            parts: ManuallyDrop::new(Some(Parts {
+                worker,
+                word,
+                len,
+                error,
+                buffer,
+                output,
+                bequeath,
+            })),
+        }
     }
 
+    /// The core's request, unless the operation was over at once.
     #[inline(always)]
-    pub(super) fn owning(
-        worker: &Worker<M>,
-        posted: Result<Posted>,
-        buffer: B,
-        output: fn(Outcome) -> Result<T>,
-    ) -> Self
-    where
-        B: Storable<M>,
-    {
-        let mut request = Self::borrowing(worker, posted, buffer, output);
-        request.bequeath = Some(|buffer| {
-            // SAFETY: `B` is `Storable<M>`, and the box is only ever dropped.
-            Heir::Orphan(unsafe { Stored::new(Box::new(buffer) as Box<dyn Any>) })
-        });
-        request
+    pub(super) fn in_core(&self) -> Option<(&Worker<M>, RequestId)> {
+        let parts = self.parts.as_ref()?;
+        Some((parts.worker.as_ref()?, RequestId::from_bits(parts.word)))
     }
 
-    pub(super) fn pending_id(&self) -> Option<RequestId> {
-        match self.stage {
-            Stage::Pending(_, id) => Some(id),
-            _ => None,
-        }
-    }
-
-    /// The buffer of a request that is still pending, which the caller must keep until it is not.
-    pub(super) fn surrender(&mut self) -> Option<B> {
-        self.pending_id().and_then(|_| self.buffer.take())
-    }
-
-    pub(super) fn unseen_error(&self) -> Option<&Error> {
-        match &self.stage {
-            Stage::Done(outcome) => outcome.error.as_ref(),
-            _ => None,
-        }
+    /// Gives up the result. The buffer comes too if the core may still have it, and the caller must
+    /// then keep it until the core's request has ended.
+    #[inline]
+    pub(super) fn surrender(&mut self) -> (Option<Box<Error>>, Option<B>) {
+        let Some(Parts { worker, error, buffer, .. }) = self.parts.take() else {
+            return (None, None);
+        };
+        (error, worker.map(|_| buffer))
     }
 
     /// Whether the operation has ended. This does not drive the worker.
-    #[inline]
+    #[inline(always)]
     pub fn is_done(&mut self) -> bool {
-        let Stage::Pending(worker, id) = &self.stage else { return true };
-        let Some(outcome) = worker.lock().core.take(*id) else { return false };
-        self.stage = Stage::Done(outcome);
-        true
+        self.in_core().is_none_or(|(worker, id)| worker.lock().core.is_done(id))
     }
 
     /// Whether the operation has ended, after driving the worker once if it had not.
     #[inline]
     pub fn test(&mut self) -> bool {
-        if !self.is_done()
-            && let Stage::Pending(worker, _) = &self.stage
-        {
+        if self.is_done() {
+            return true;
+        }
+        if let Some((worker, _)) = self.in_core() {
             worker.progress();
         }
         self.is_done()
@@ -108,41 +109,47 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
 
     /// Drives the worker until the operation ends, and says whether it has. It goes on if not.
     pub fn test_until(&mut self, deadline: impl Into<Deadline>) -> bool {
-        let Stage::Pending(worker, _) = &self.stage else { return true };
-        worker.clone().wait_until(deadline, || self.is_done()).is_ok()
+        self.in_core().is_none_or(|(worker, id)| {
+            worker.wait_until(deadline, || worker.lock().core.is_done(id)).is_ok()
+        })
     }
 
     /// Waits for the result, and hands the buffer back with it.
     ///
     /// At the deadline the operation is given up, as in [`Operation::wait`](crate::Operation::wait).
-    #[inline]
-    pub fn wait(mut self, deadline: impl Into<Deadline>) -> B::With<T> {
-        self.wait_in_place(deadline.into())
+    #[inline(always)]
+    pub fn wait(self, deadline: impl Into<Deadline>) -> B::With<T> {
+        ManuallyDrop::new(self).wait_in_place(deadline)
     }
 
-    #[inline]
-    pub(super) fn wait_in_place(&mut self, deadline: Deadline) -> B::With<T> {
-        if !self.is_done()
-            && let Stage::Pending(worker, id) = std::mem::replace(&mut self.stage, Stage::Taken)
-        {
-            self.stage = Stage::Done(finish(&worker, id, deadline));
+    #[inline(always)]
+    pub(super) fn wait_in_place(&mut self, deadline: impl Into<Deadline>) -> B::With<T> {
+        let Some(Parts { worker, word, len, error, buffer, output, .. }) = self.parts.take() else {
+            panic!("a request gives its result once");
+        };
+        let result = match (error, worker) {
+            (Some(error), _) => Err(*error),
+            (None, None) => Ok((word, len)),
+            (None, Some(worker)) => {
+                let id = RequestId::from_bits(word);
+                let taken = worker.lock().core.take(id);
+                match taken {
+                    Some(outcome) => outcome.into_result(),
+                    None => finish(&worker.clone(), id, deadline.into()).into_result(),
+                }
+            }
+        };
+        match result {
+            Ok((word, len)) => buffer.with(Ok(output(word, len))),
+            Err(error) => buffer.with(Err(error)),
         }
-        self.hand_back()
     }
 
     /// Asks for the operation to be cancelled. It then either fails with
     /// [`Canceled`](crate::Status::Canceled) and has had no effect, or takes its normal course.
     pub fn cancel(&self) {
-        if let Stage::Pending(worker, id) = &self.stage {
-            worker.change(|state| state.core.cancel(*id));
-        }
-    }
-
-    #[inline]
-    fn hand_back(&mut self) -> B::With<T> {
-        match (std::mem::replace(&mut self.stage, Stage::Taken), self.buffer.take()) {
-            (Stage::Done(outcome), Some(buffer)) => buffer.with((self.output)(outcome)),
-            _ => panic!("a request was used after it gave its result"),
+        if let Some((worker, id)) = self.in_core() {
+            worker.change(|state| state.core.cancel(id));
         }
     }
 }
@@ -151,56 +158,50 @@ impl<T, B: Operand, M: Mode> Future for Request<T, B, M> {
     type Output = B::With<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if let Stage::Pending(worker, id) = &self.stage {
+        if let Some((worker, id)) = self.in_core() {
             let waker = context.waker().clone();
             let mut state = worker.lock();
-            let Some(outcome) = state.core.take(*id) else {
-                state.core.watch(*id, 0);
-                let _previous = state.heirs.insert(*id, Heir::Task(waker));
+            if !state.core.is_done(id) {
+                state.core.watch(id, 0);
+                let _previous = state.heirs.insert(id, Heir::Task(waker));
                 drop(state);
                 return Poll::Pending;
-            };
-            drop(state);
-            self.stage = Stage::Done(outcome);
+            }
         }
-        Poll::Ready(self.hand_back())
+        Poll::Ready(self.wait_in_place(Deadline::NEVER))
     }
 }
 
 // The memory that a buffer lends does not move with the buffer.
 impl<T, B, M: Mode> Unpin for Request<T, B, M> {}
 
-impl<T, B, M: Mode> Request<T, B, M> {
-    #[cold]
-    fn leave(&mut self) {
-        let Stage::Pending(worker, id) = &self.stage else { return };
-        // A request in a scope has left its buffer to that.
-        let Some(heir) = self.bequeath.and_then(|wrap| self.buffer.take().map(wrap)) else {
-            return;
-        };
-        let _unneeded = worker.change(|state| {
-            state.core.cancel_receive(*id);
-            if state.core.take(*id).is_some() {
-                return Some(heir);
-            }
-            state.core.watch(*id, 0);
-            state.heirs.insert(*id, heir)
-        });
-    }
+/// Frees the buffer of a request that nobody will wait for, or leaves it to the worker.
+#[inline(never)]
+fn dispose<T, B, M: Mode>(parts: Option<Parts<T, B, M>>) {
+    let Some(Parts { worker: Some(worker), word, buffer, bequeath: Some(wrap), .. }) = parts else {
+        return;
+    };
+    let id = RequestId::from_bits(word);
+    let _unneeded = worker.change(|state| {
+        state.core.cancel_receive(id);
+        if state.core.take(id).is_some() {
+            return (Some(buffer), None);
+        }
+        state.core.watch(id, 0);
+        (None, state.heirs.insert(id, wrap(buffer)))
+    });
 }
 
 impl<T, B, M: Mode> Drop for Request<T, B, M> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Stage::Pending(..) = self.stage {
-            self.leave();
-        }
+        // SAFETY: the parts are not used again.
+        dispose(unsafe { ManuallyDrop::take(&mut self.parts) });
     }
 }
 
-impl<T, B, M: Mode> fmt::Debug for Request<T, B, M> {
+impl<T, B: Operand, M: Mode> fmt::Debug for Request<T, B, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let pending = matches!(self.stage, Stage::Pending(..));
-        f.debug_struct("Request").field("pending", &pending).finish_non_exhaustive()
+        f.debug_tuple("Request").field(&self.in_core().map(|(_, id)| id)).finish()
     }
 }

@@ -30,7 +30,7 @@ kind! {
     /// See [`Endpoint::fetch`].
     Fetch<'a> { endpoint: &'a Endpoint<M>, atomic: Atomic<'a> } on endpoint.worker;
     post(this, core, _) => core.atomic(this.endpoint.id, this.atomic, true);
-    output(outcome) -> u64 => outcome.into_result().map(|(old, _)| old)
+    output (old, _) -> u64 => old
 }
 
 kind! {

@@ -118,7 +118,7 @@ impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
         &self,
         request: Request<T, B, M>,
     ) -> Scoped<'scope, 'env, T, B, M> {
-        if let Some(id) = request.pending_id() {
+        if let Some((_, id)) = request.in_core() {
             let mut requests = self.pending.requests.borrow_mut();
             if requests.len() == requests.capacity() {
                 let state = self.worker().lock();
@@ -158,7 +158,7 @@ impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
     /// As [`Request::wait`].
     #[inline]
     pub fn wait(mut self, deadline: impl Into<Deadline>) -> B::With<T> {
-        self.request.wait_in_place(deadline.into())
+        self.request.wait_in_place(deadline)
     }
 
     /// As [`Request::cancel`].
@@ -170,10 +170,11 @@ impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
 impl<T, B: Operand, M: Mode> Drop for Scoped<'_, '_, T, B, M> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(error) = self.request.unseen_error() {
-            self.pending.first_error.borrow_mut().get_or_insert_with(|| error.clone());
+        let (error, buffer) = self.request.surrender();
+        if let Some(error) = error {
+            self.pending.first_error.borrow_mut().get_or_insert(*error);
         }
-        if let Some(buffer) = self.request.surrender().filter(|_| std::mem::needs_drop::<B>()) {
+        if let Some(buffer) = buffer.filter(|_| std::mem::needs_drop::<B>()) {
             self.pending.buffers.borrow_mut().push(Box::new(buffer));
         }
     }

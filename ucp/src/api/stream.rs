@@ -1,8 +1,8 @@
 //! Byte streams: each endpoint has one in each direction.
 #![allow(unsafe_code)]
 
+use rucx_ucs::Result;
 use rucx_ucs::mode::Mode;
-use rucx_ucs::{Result, Status};
 
 use super::buffer::{RecvBuffer, SendBuffer};
 use super::endpoint::Endpoint;
@@ -19,11 +19,8 @@ kind! {
 kind! {
     /// See [`Endpoint::read`].
     StreamRead<'a> { endpoint: &'a Endpoint<M> } on endpoint.worker;
-    post(this, core, data) => core.stream_recv(this.endpoint.id, data, Fill::Multiple(1));
-    output(outcome) -> usize => match outcome.into_result() {
-        Err(error) if error.status() == Status::NotConnected => Ok(0),
-        result => result.map(|(_, len)| len),
-    }
+    post(this, core, data) => core.stream_recv(this.endpoint.id, data, Fill::Any);
+    output (_, len) -> usize => len
 }
 
 kind! {

@@ -9,7 +9,7 @@ use super::condition::{Condition, Subject};
 use super::endpoint::Endpoint;
 use super::operation::{Operation, kind};
 use super::worker::Worker;
-use crate::raw::{MessageId, Outcome, SendMode};
+use crate::raw::{MessageId, SendMode};
 use crate::{Selector, TagInfo};
 
 kind! {
@@ -22,19 +22,14 @@ kind! {
     /// See [`Worker::recv`].
     TagRecv<'a> { worker: &'a Worker<M>, selector: Selector } on worker;
     post(this, core, data) => core.tag_recv(this.selector, data);
-    output(outcome) -> TagInfo => tag_info(outcome)
+    output (tag, len) -> TagInfo => TagInfo { tag, len }
 }
 
 kind! {
     /// See [`Matched::recv`].
     MatchedRecv<'a> { message: &'a Matched<M> } on message.worker;
     post(this, core, data) => core.recv_message(this.message.id, data);
-    output(outcome) -> TagInfo => tag_info(outcome)
-}
-
-#[inline(always)]
-fn tag_info(outcome: Outcome) -> Result<TagInfo> {
-    outcome.into_result().map(|(tag, len)| TagInfo { tag, len })
+    output (tag, len) -> TagInfo => TagInfo { tag, len }
 }
 
 impl<M: Mode> Endpoint<M> {

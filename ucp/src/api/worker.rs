@@ -4,7 +4,8 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::fmt;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -41,7 +42,6 @@ use crate::{Address, Context, Signaller, WorkerOptions};
 /// ```
 pub struct Worker<M: Mode = Local> {
     state: M::Handle<State<M>>,
-    fd: RawFd,
 }
 
 /// Who takes care of a request when it completes.
@@ -80,7 +80,6 @@ impl<M: Mode> Worker<M> {
     /// Opens a worker with every transport that the context allows.
     pub fn new(context: &Context, options: &WorkerOptions) -> Result<Self> {
         let core = Core::new(context, options)?;
-        let fd = core.as_fd().as_raw_fd();
         let state = State {
             core,
             heirs: FxHashMap::default(),
@@ -89,7 +88,7 @@ impl<M: Mode> Worker<M> {
             watchers: Vec::new(),
             driver: None,
         };
-        Ok(Self { state: M::share(state), fd })
+        Ok(Self { state: M::share(state) })
     }
 
     /// The context that this worker belongs to.
@@ -108,7 +107,7 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Moves data, completes requests and runs handlers. Never blocks. Zero means nothing happened.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&self) -> usize {
         let mut state = self.lock();
         let work = state.core.progress();
@@ -236,12 +235,18 @@ impl<M: Mode> Worker<M> {
     pub(super) fn change<T>(&self, action: impl FnOnce(&mut State<M>) -> T) -> T {
         let mut state = self.lock();
         let result = action(&mut state);
+        Self::unlock(state);
+        result
+    }
+
+    /// Ends a change. It does not unwind, since an operation may just have been lent a buffer.
+    #[inline(always)]
+    pub(super) fn unlock(mut state: M::Guard<'_, State<M>>) {
         if state.has_news() {
             Self::announce(state);
         } else if M::IS_SHARED && state.core.take_activity() {
             state.core.wake_sleepers();
         }
-        result
     }
 
     /// Sorts the core's events. Wakers and destructors are the user's code, and run unlocked.
@@ -276,10 +281,11 @@ impl<M: Mode> Worker<M> {
         let has_messages = state.inbox.is_due();
         drop(guard);
         for heir in heirs {
-            match heir {
+            // A panic has been reported by its hook, and is no concern of this caller's.
+            std::mem::forget(catch_unwind(AssertUnwindSafe(|| match heir {
                 Heir::Task(waker) => waker.wake(),
                 Heir::Orphan(buffer) => drop(buffer),
-            }
+            })));
         }
         has_messages
     }
@@ -313,19 +319,19 @@ impl Wake for Alarm {
 impl<M: Mode> Clone for Worker<M> {
     #[inline]
     fn clone(&self) -> Self {
-        Self { state: self.state.clone(), fd: self.fd }
+        Self { state: self.state.clone() }
     }
 }
 
 impl<M: Mode> AsFd for Worker<M> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the core owns the descriptor and never replaces it, and `self` keeps the core.
-        unsafe { BorrowedFd::borrow_raw(self.fd) }
+        unsafe { BorrowedFd::borrow_raw(self.lock().core.as_fd().as_raw_fd()) }
     }
 }
 
 impl<M: Mode> fmt::Debug for Worker<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker").field("fd", &self.fd).finish_non_exhaustive()
+        f.debug_struct("Worker").finish_non_exhaustive()
     }
 }

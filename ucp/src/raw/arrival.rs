@@ -4,7 +4,7 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryKind, RemoteKey, Span};
 use zerocopy::transmute;
 
-use super::data::unbound;
+use super::data::{unbound, writable};
 use super::held::{Class, Held, Presence, gone};
 use super::pump::Control;
 use super::request::{Request, Role, Stage};
@@ -40,6 +40,29 @@ impl Core {
     /// See the [module](super).
     #[inline(always)]
     pub unsafe fn tag_recv(&mut self, selector: Selector, data: Data) -> Result<Posted> {
+        let state = &mut self.state;
+        if let Some(buffer) = data.as_host()
+            && state.unexpected.is_empty()
+            && (selector.source == EndpointId::NONE || state.count_tied_receive(selector.source))
+        {
+            std::mem::forget(data);
+            let id = state.requests.insert_receive(selector.source, buffer);
+            state.expected.post(id.0, selector.pattern());
+            return Ok(Posted::Pending(id));
+        }
+        // SAFETY: passed on to the caller.
+        match unsafe { self.match_or_post(selector, data) } {
+            // Rebuilt, so that the short way above does not have to return through memory.
+            Ok(Posted::Pending(id)) => Ok(Posted::Pending(id)),
+            Ok(Posted::Done(Outcome { word, len, error: None })) => {
+                Ok(Posted::Done(Outcome { word, len, error: None }))
+            }
+            failed => failed,
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn match_or_post(&mut self, selector: Selector, data: Data) -> Result<Posted> {
         if let Some(message) = self.state.unexpected.find(selector.pattern()) {
             // SAFETY: passed on to the caller.
             return unsafe { self.recv_message(MessageId(message), data) };
@@ -134,6 +157,14 @@ impl State {
         }
     }
 
+    /// Counts a receive against its endpoint, if more messages can come on that.
+    #[inline]
+    fn count_tied_receive(&mut self, id: EndpointId) -> bool {
+        let open =
+            self.endpoints.get_mut(id.0).filter(|endpoint| endpoint.check_receiving().is_ok());
+        open.map(|endpoint| endpoint.requests += 1).is_some()
+    }
+
     /// Makes a request for a held message that needs more than a copy.
     #[inline(never)]
     fn receive_later(
@@ -203,7 +234,44 @@ impl State {
         }
     }
 
+    /// Takes the common case in one go: the oldest receive wants the message, and has room for it.
     #[inline(always)]
+    pub(super) fn on_expected_tag(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        tag: u64,
+        payload: Span<'_>,
+    ) -> bool {
+        let Some(id) = self.expected.oldest_accepting(tag, endpoint.to_bits()).map(RequestId)
+        else {
+            return false;
+        };
+        let (Some(request), Some(owner)) =
+            (self.requests.get_mut(id), self.endpoints.get_mut(endpoint.0))
+        else {
+            return false;
+        };
+        let len = payload.len();
+        let Some(buffer) = request.data.as_host().filter(|buffer| len <= buffer.len()) else {
+            return false;
+        };
+        if owner.assembly.is_some() || !owner.account.try_charge(len) {
+            return false;
+        }
+        owner.counters.messages_received += 1;
+        owner.counters.bytes_received = owner.counters.bytes_received.wrapping_add(len as u64);
+        // SAFETY: the matcher holds only receives that have not completed.
+        let copied = unsafe { writable(buffer) }.copy_from(payload);
+        debug_assert!(copied.is_ok());
+        (request.stage, request.word, request.len) = (Stage::Done, tag, len);
+        let (tied_to, fate) = (request.endpoint, request.fate);
+        self.expected.pop_oldest();
+        self.report(id, tied_to, fate);
+        self.pause_if_sated(net);
+        true
+    }
+
     pub(super) fn on_tag(
         &mut self,
         net: &mut Net,
@@ -216,12 +284,9 @@ impl State {
             return self.keep_tag(endpoint, tag, payload);
         };
         if let Some(request) = self.requests.live(id) {
-            (request.word, request.len) = (tag, payload.len());
-            // SAFETY: the matcher holds only receives that have not completed.
-            if let Err(error) = unsafe { request.data.write(&mut self.mover, 0, payload) } {
-                request.error = Some(error);
-            }
+            (request.stage, request.word, request.len) = (Stage::Assembling, tag, payload.len());
         }
+        self.land(net, id, 0, payload);
         self.complete(id);
         self.pause_if_sated(net);
         Ok(())
@@ -235,7 +300,7 @@ impl State {
         }
     }
 
-    #[inline(never)]
+    #[inline]
     fn keep_tag(&mut self, endpoint: EndpointId, tag: u64, payload: Span<'_>) -> Result<()> {
         let (id, held) = self.hold(Held::new(endpoint, Class::Tagged, tag, payload.len()))?;
         held.data().copy_from(payload)?;

@@ -77,7 +77,7 @@ impl State {
     }
 
     pub(super) fn abort_if_closed_by(&mut self, net: &mut Net, request: RequestId) {
-        if self.requests.role(request) != Some(Role::Parent) {
+        if self.requests.get(request).is_none_or(|request| request.role != Role::Parent) {
             return;
         }
         let closing = self

@@ -15,16 +15,13 @@ impl Sink for State {
         let Some(id) = self.lanes.get(envelope.endpoint).map(|lane| lane.endpoint) else { return };
         // Handlers read the payload before anything that could close its connection.
         let payload = unbound(net.payload());
-        let handled = if envelope.id == wire::TAG && envelope.resident == envelope.len {
-            self.on_tag(net, id, envelope.header, payload)
-        } else {
-            self.on_other(net, id, envelope, payload)
-        };
-        if let Err(error) = handled {
-            self.end(net, id, error);
+        let is_tag = envelope.id == wire::TAG && envelope.resident == envelope.len;
+        if !(is_tag && self.on_expected_tag(net, id, envelope.header, payload)) {
+            self.on_message(net, id, envelope);
         }
     }
 
+    #[inline(never)]
     fn event(&mut self, net: &mut Net, event: Event) {
         match event {
             Event::Accepted { endpoint } => self.on_accepted(net, endpoint),
@@ -40,9 +37,17 @@ impl Sink for State {
 }
 
 impl State {
-    /// An error from here ends the connection.
     #[inline(never)]
-    fn on_other(
+    fn on_message(&mut self, net: &mut Net, id: EndpointId, envelope: Envelope) {
+        let payload = unbound(net.payload());
+        if let Err(error) = self.dispatch(net, id, envelope, payload) {
+            self.end(net, id, error);
+        }
+    }
+
+    /// An error from here ends the connection.
+    #[inline(always)]
+    fn dispatch(
         &mut self,
         net: &mut Net,
         id: EndpointId,
@@ -54,6 +59,7 @@ impl State {
             return Err(wire::violation("a streamed message that is not data"));
         }
         match kind {
+            wire::TAG => self.on_tag(net, id, word, payload)?,
             wire::ACTIVE | wire::TAG_START | wire::ACTIVE_START => {
                 self.on_start(net, id, kind, word, payload)?
             }

@@ -125,6 +125,23 @@ impl Endpoint {
         self.route.as_ref().filter(|_| matches!(self.claim, Claim::Claimed | Claim::Unclaimed))
     }
 
+    /// The route, if a message of `len` bytes can leave now, eagerly and ahead of nothing.
+    #[inline(always)]
+    pub(super) fn clear_route(&self, len: usize) -> Option<&Route> {
+        let is_clear = self.messages.len() | self.control.len() == 0
+            && self.allowance.can_send()
+            && self.allowance.allows_eager(len);
+        self.open_route().filter(|_| is_clear)
+    }
+
+    /// Accounts for a message that costs credit for `cost` bytes and has `len` bytes of data.
+    #[inline(always)]
+    pub(super) fn count_sent(&mut self, cost: usize, len: usize) {
+        self.allowance.spend(cost);
+        self.counters.messages_sent += 1;
+        self.counters.bytes_sent += len as u64;
+    }
+
     /// Whether the user may post on it.
     #[inline]
     pub(super) fn check_open(&self) -> Result<()> {

@@ -56,6 +56,7 @@ mod rendezvous;
 mod request;
 mod rma;
 mod send;
+mod slots;
 mod stream;
 mod target;
 mod transfer;
@@ -82,7 +83,8 @@ use self::held::Store;
 pub use self::listen::ConnectionRequest;
 use self::listen::Sockets;
 pub use self::pieces::Extent;
-use self::request::{Loan, Requests};
+use self::request::Loan;
+use self::slots::Requests;
 use self::transport::Transports;
 pub use self::types::{
     ActiveHeader, Atomic, EndpointId, Event, Fill, ListenerId, MAX_HEADER, MessageId, MessageInfo,
@@ -182,16 +184,16 @@ impl Core {
     }
 
     /// Does the work that is waiting, and disarms. Zero means that nothing happened.
-    #[inline]
     pub fn progress(&mut self) -> usize {
         let mut work = self.net.progress(&mut self.state);
         if self.state.has_chores | self.state.sockets.has_mail() {
             self.state.is_quiet = work == 0;
-            self.state.read_socket_mail(&mut self.net);
             self.state.do_chores(&mut self.net);
             work += 1;
         }
-        self.state.activity |= work > 0;
+        if work > 0 {
+            self.state.activity = true;
+        }
         work
     }
 
@@ -254,10 +256,13 @@ impl Core {
     }
 
     /// Ends a call that made a request, which need not be seen if it is over already.
-    #[inline]
+    #[inline(always)]
     fn posted(&mut self, id: RequestId) -> Posted {
         self.state.activity = true;
-        self.take(id).map_or(Posted::Pending(id), Posted::Done)
+        match self.take(id) {
+            Some(outcome) => Posted::Done(outcome),
+            None => Posted::Pending(id),
+        }
     }
 }
 

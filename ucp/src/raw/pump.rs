@@ -69,7 +69,9 @@ impl State {
         }
     }
 
+    #[inline(never)]
     pub(super) fn do_chores(&mut self, net: &mut Net) {
+        self.read_socket_mail(net);
         if std::mem::take(&mut self.has_room) {
             self.review_throttled(net);
         }

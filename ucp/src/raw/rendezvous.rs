@@ -243,12 +243,7 @@ impl State {
             spans.clear();
         }
         spans.push(unbound(offset.as_bytes().into()));
-        let len = request.data.read(
-            &mut self.mover,
-            id.to_bits(),
-            rest,
-            transport.fragment_for(request.end),
-        )?;
+        let len = request.data.read(&mut self.mover, id.to_bits(), rest, transport.fragment)?;
         self.transmit(net, lane, (wire::DATA, receiver), 0, id).map(|()| len)
     }
 

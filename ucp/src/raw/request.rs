@@ -1,6 +1,5 @@
 //! Operations in flight. Each completes exactly once, and can be made to at any moment.
 
-use rucx_ucs::table::Table;
 use rucx_ucs::{Error, Status};
 use rucx_uct::{AtomicOp, MemoryKind, Region, RemoteKey, Target, Width};
 
@@ -12,16 +11,14 @@ use super::{
 };
 use crate::Truncated;
 
-/// How many idle `Extra`s are kept for reuse.
-const SPARE_EXTRAS: usize = 256;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     TagSend(SendMode),
     ActiveSend(SendMode),
     StreamSend,
     Recv,
-    StreamRecv,
+    /// With `true`, the end of the stream is a read of nothing instead of an error.
+    StreamRecv(bool),
     Put,
     Get,
     Atomic,
@@ -126,13 +123,6 @@ pub(super) enum Purpose {
     Flush(u64),
 }
 
-#[derive(Default)]
-pub(super) struct Requests {
-    table: Table<Request>,
-    #[allow(clippy::vec_box, reason = "the boxes are what is being recycled")]
-    spare: Vec<Box<Extra>>,
-}
-
 impl Request {
     #[inline(always)]
     pub(super) fn new(endpoint: EndpointId, role: Role, stage: Stage, data: Data) -> Self {
@@ -172,83 +162,28 @@ impl Request {
     }
 }
 
-impl Requests {
-    pub(super) fn len(&self) -> usize {
-        self.table.len()
-    }
-
-    /// The request, unless it has completed.
-    #[inline(always)]
-    pub(super) fn live(&mut self, id: RequestId) -> Option<&mut Request> {
-        self.table.get_mut(id.0).filter(|request| request.stage != Stage::Done)
-    }
-
-    pub(super) fn role(&self, id: RequestId) -> Option<Role> {
-        self.table.get(id.0).map(|request| request.role)
-    }
-
-    /// The live request that a peer names, if it is that peer's business.
-    #[inline]
-    pub(super) fn named_by(
-        &mut self,
-        endpoint: EndpointId,
-        word: u64,
-    ) -> Option<(RequestId, &mut Request)> {
-        let id = RequestId::from_bits(word);
-        Some((id, self.live(id).filter(|request| request.endpoint == endpoint)?))
-    }
-
-    /// The live requests of an endpoint that `wanted` accepts.
-    pub(super) fn of(
-        &self,
-        endpoint: EndpointId,
-        wanted: impl Fn(&Request) -> bool,
-    ) -> Vec<RequestId> {
-        let live = self
-            .table
-            .iter()
-            .filter(|(_, request)| request.endpoint == endpoint && request.stage != Stage::Done);
-        live.filter(|(_, request)| wanted(request)).map(|(id, _)| RequestId(id)).collect()
-    }
-
-    pub(super) fn new_extra(&mut self) -> Box<Extra> {
-        self.spare.pop().unwrap_or_default()
-    }
-
-    fn recycle(&mut self, mut extra: Box<Extra>) {
-        if self.spare.len() < SPARE_EXTRAS {
-            extra.header.clear();
-            extra.header.shrink_to(1024);
-            extra.extents.clear();
-            extra.extents.list.shrink_to(4096);
-            (extra.registration, extra.key, extra.atomic, extra.target) = (None, None, None, None);
-            extra.plan = Plan::default();
-            self.spare.push(extra);
-        }
-    }
-}
-
 impl Core {
     /// The outcome of a request that is over, after which its id means nothing.
     #[inline(always)]
     pub fn take(&mut self, id: RequestId) -> Option<Outcome> {
-        let table = &mut self.state.requests.table;
-        let request = table.get_mut(id.0).filter(|request| request.stage == Stage::Done)?;
-        let outcome = Outcome { word: request.word, len: request.len, error: request.error.take() };
-        // Completion has dropped all that the request owned.
-        std::mem::forget(table.remove(id.0));
-        Some(outcome)
+        self.state.requests.take(id)
+    }
+
+    /// Whether the request is not in flight.
+    #[inline(always)]
+    pub fn is_done(&self, id: RequestId) -> bool {
+        self.state.requests.get(id).is_none_or(|request| request.stage == Stage::Done)
     }
 
     /// Whether the request exists: it is in flight, or its outcome has not been taken.
     pub fn has_request(&self, id: RequestId) -> bool {
-        self.state.requests.table.get(id.0).is_some()
+        self.state.requests.get(id).is_some()
     }
 
     /// Asks for an [`Event::Completed`] with `token` when the request is over, or now if it is.
     #[inline]
     pub fn watch(&mut self, id: RequestId, token: u64) {
-        match self.state.requests.table.get_mut(id.0) {
+        match self.state.requests.get_mut(id) {
             Some(request) if request.stage != Stage::Done => request.fate = Fate::Watched(token),
             Some(_) => self.state.events.push_back(Event::Completed { request: id, token }),
             None => {}
@@ -296,7 +231,7 @@ impl Core {
             let effect = match request.role {
                 Role::Recv if request.is_untouched() => "no message has matched",
                 _ if request.is_untouched() => "the operation has had no effect",
-                Role::Recv | Role::StreamRecv | Role::Get => "what was arriving is lost",
+                Role::Recv | Role::StreamRecv(_) | Role::Get => "what was arriving is lost",
                 _ => "delivery is unknown",
             };
             let error = Error::new(reason.status(), format!("{reason}; {effect}"));
@@ -313,7 +248,7 @@ impl State {
         if let Some(endpoint) = self.endpoints.get_mut(request.endpoint.0) {
             endpoint.requests += 1;
         }
-        RequestId(self.requests.table.insert(request))
+        self.requests.insert(request)
     }
 
     /// Notes that a request has nothing more to do itself.
@@ -349,7 +284,6 @@ impl State {
     }
 
     /// Ends a request that no queue and no transport refers to any more.
-    #[inline(always)]
     pub(super) fn complete(&mut self, id: RequestId) {
         let Some(request) = self.requests.live(id) else { return };
         request.stage = Stage::Done;
@@ -359,7 +293,15 @@ impl State {
         if !is_plain || request.role == Role::Flush {
             self.wind_up(id);
         }
-        if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
+        self.report(id, endpoint, fate);
+    }
+
+    /// Tells whoever waits for a request that has just become `Done`.
+    #[inline(always)]
+    pub(super) fn report(&mut self, id: RequestId, endpoint: EndpointId, fate: Fate) {
+        if endpoint != EndpointId::NONE
+            && let Some(owner) = self.endpoints.get_mut(endpoint.0)
+        {
             owner.requests -= 1;
             if owner.waits_for_requests() {
                 self.schedule(endpoint);
@@ -375,7 +317,7 @@ impl State {
 
     /// Lets go of all that a completed request owns, and adds the errors that only show now.
     fn wind_up(&mut self, id: RequestId) {
-        let Some(request) = self.requests.table.get_mut(id.0) else { return };
+        let Some(request) = self.requests.get_mut(id) else { return };
         let data = std::mem::replace(&mut request.data, Data::empty());
         let mut error = None;
         if data.kind() != MemoryKind::Host {
@@ -398,7 +340,7 @@ impl State {
     }
 
     fn forget(&mut self, id: RequestId, fate: Fate) {
-        let error = self.requests.table.remove(id.0).and_then(|request| request.error);
+        let error = self.requests.take(id).and_then(|outcome| outcome.error);
         if let Fate::Child(parent) = fate
             && let Some(request) = self.requests.live(parent)
         {
@@ -429,7 +371,9 @@ impl State {
             }
             _ => None,
         };
-        request.error = Some(error);
+        let is_end_of_stream =
+            request.role == Role::StreamRecv(true) && error.status() == Status::NotConnected;
+        request.error = Some(error).filter(|_| !is_end_of_stream);
         let stage = request.stage;
         if request.holds > 0 {
             for (token, loan) in self.loans.iter().filter(|(_, loan)| loan.request == id) {
@@ -438,7 +382,9 @@ impl State {
                 }
             }
         }
-        self.expected.remove(id.0);
+        if stage == Stage::Posted {
+            self.expected.remove(id.0);
+        }
         if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
             owner.dequeue(id, stage);
             self.schedule(endpoint);

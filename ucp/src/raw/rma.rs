@@ -75,6 +75,7 @@ impl Core {
             return Ok(Posted::Done(Outcome::default()));
         }
         self.access(endpoint, Role::Put, data, Some((key, place)), options)
+            .map(|id| self.posted(id))
     }
 
     /// Reads from a peer's region into `data`.
@@ -99,6 +100,7 @@ impl Core {
             return Ok(Posted::Done(Outcome::default()));
         }
         self.access(endpoint, Role::Get, data, Some((key, place)), PutOptions::default())
+            .map(|id| self.posted(id))
     }
 
     /// Updates a word of a peer's region. With `fetch`, the outcome has its old value; without, it
@@ -129,6 +131,7 @@ impl Core {
             None,
             PutOptions { acknowledged: fetch, signal: Some(atomic) },
         )
+        .map(|id| self.posted(id))
     }
 
     /// Maps a peer's [allocation](crate::Context::allocate) into this process. `None` means not yet:
@@ -174,7 +177,7 @@ impl Core {
         data: Data,
         target: Option<(&RemoteKey, Place<'_>)>,
         options: PutOptions<'_>,
-    ) -> Result<Posted> {
+    ) -> Result<RequestId> {
         let (state, len) = (&mut self.state, data.len());
         if let Some((key, place)) = target {
             check_place(
@@ -213,7 +216,7 @@ impl Core {
         if queue.len() == 1 {
             state.pump(&mut self.net, endpoint);
         }
-        Ok(self.posted(id))
+        Ok(id)
     }
 }
 

@@ -4,10 +4,11 @@
 //! and leaves in order: whole, as fragments, or as an offer that the receiver pulls.
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Handoff, Span};
+use rucx_uct::Handoff;
 use zerocopy::{IntoBytes, transmute};
 
 use super::data::unbound;
+use super::endpoint::Route;
 use super::pump::{Step, blocked};
 use super::request::{Request, Role, Stage};
 use super::{
@@ -29,12 +30,7 @@ impl Core {
         data: Data,
         mode: SendMode,
     ) -> Result<Posted> {
-        if let (Some(span), SendMode::Auto | SendMode::Eager) = (data.as_host(), mode)
-            && let Some(posted) = self.send_now(endpoint, (wire::TAG, tag), &[], span)
-        {
-            return Ok(posted);
-        }
-        self.enqueue(endpoint, Role::TagSend(mode), tag, &[], data)
+        self.send(endpoint, Role::TagSend(mode), (wire::TAG, tag), &[], data)
     }
 
     /// Sends an active message, which the peer gets as an [`Event::Message`](super::Event::Message).
@@ -63,58 +59,99 @@ impl Core {
             header_len: len as u32
         });
         let mode = if mode == SendMode::Synchronous { SendMode::Rendezvous } else { mode };
-        if let (Some(span), SendMode::Auto | SendMode::Eager) = (data.as_host(), mode)
-            && let Some(posted) = self.send_now(endpoint, (wire::ACTIVE, word), header.bytes, span)
-        {
-            return Ok(posted);
-        }
-        self.enqueue(endpoint, Role::ActiveSend(mode), word, header.bytes, data)
+        self.send(endpoint, Role::ActiveSend(mode), (wire::ACTIVE, word), header.bytes, data)
     }
 
-    /// Sends a message as one fragment, unless anything at all is in the way.
+    /// What is not inlined here returns a scalar, so that the outcome stays in registers.
     #[inline(always)]
-    pub(super) fn send_now(
+    pub(super) fn send(
         &mut self,
-        id: EndpointId,
+        endpoint: EndpointId,
+        role: Role,
         (kind, word): (u8, u64),
         header: &[u8],
-        data: Span<'_>,
-    ) -> Option<Posted> {
-        let endpoint = self.state.endpoints.get_mut(id.0)?;
-        let (route, len) = (*endpoint.open_route()?, header.len() + data.len());
-        let is_clear = endpoint.messages.is_empty()
-            && endpoint.control.is_empty()
-            && endpoint.allowance.can_send();
-        if !is_clear || len >= route.whole_below || !endpoint.allowance.allows_eager(len) {
-            return None;
-        }
-        let handoff = if len < route.short_below && header.is_empty() && len > 0 {
-            // SAFETY: the poster vouches for the memory, and the transport only copies it.
-            self.net.am_short(route.lane, kind, word, unsafe {
-                std::slice::from_raw_parts(data.as_ptr(), len)
-            })
-        } else {
-            self.net.am_bcopy(route.lane, kind, word, &[header.into(), data])
+        data: Data,
+    ) -> Result<Posted> {
+        let may_go_whole = match role {
+            Role::TagSend(mode) | Role::ActiveSend(mode) => {
+                matches!(mode, SendMode::Auto | SendMode::Eager)
+            }
+            _ => true,
         };
-        let handoff = handoff.ok()?;
-        endpoint.allowance.spend(len);
-        endpoint.counters.messages_sent += 1;
-        endpoint.counters.bytes_sent += data.len() as u64;
-        Some(match handoff {
-            Handoff::Done => Posted::Done(Outcome::default()),
-            Handoff::Queued => Posted::Pending(self.state.await_handoff(id, route.lane)),
+        if let Some(span) = data.as_host().filter(|_| may_go_whole) {
+            let start = if span.is_empty() { std::ptr::dangling() } else { span.as_ptr() };
+            // SAFETY: the poster vouches for the memory, and the transport only copies it.
+            let bytes = unsafe { std::slice::from_raw_parts(start, span.len()) };
+            let sent = match header {
+                [] => self.send_short(endpoint, kind, word, bytes),
+                _ => self.send_whole(endpoint, kind, word, header, bytes),
+            };
+            if let Some(id) = sent {
+                std::mem::forget(data);
+                return Ok(if id == RequestId::NONE {
+                    Posted::Done(Outcome::default())
+                } else {
+                    Posted::Pending(id)
+                });
+            }
+        }
+        let id = self.enqueue(endpoint, role, word, header, data)?;
+        Ok(self.posted(id))
+    }
+
+    /// As [`send_whole`](Self::send_whole), with no header. This is the path of a small message.
+    #[inline]
+    fn send_short(
+        &mut self,
+        id: EndpointId,
+        kind: u8,
+        word: u64,
+        data: &[u8],
+    ) -> Option<RequestId> {
+        let endpoint = self.state.endpoints.get_mut(id.0)?;
+        let route = endpoint.clear_route(data.len())?;
+        if data.len() < route.whole_below && self.net.try_am_short(route.lane, kind, word, data) {
+            endpoint.count_sent(data.len(), data.len());
+            return Some(RequestId::NONE);
+        }
+        self.send_whole(id, kind, word, &[], data)
+    }
+
+    /// Sends a message as one fragment, unless anything at all is in the way. The request is `NONE`
+    /// if the message has been handed off.
+    #[inline(never)]
+    fn send_whole(
+        &mut self,
+        id: EndpointId,
+        kind: u8,
+        word: u64,
+        header: &[u8],
+        data: &[u8],
+    ) -> Option<RequestId> {
+        let (endpoint, len) = (self.state.endpoints.get_mut(id.0)?, header.len() + data.len());
+        let Route { lane, short_below, .. } =
+            *endpoint.clear_route(len).filter(|route| len < route.whole_below)?;
+        let handoff = match header {
+            [] if len < short_below => self.net.am_short(lane, kind, word, data).ok()?,
+            _ => self.net.am_bcopy(lane, kind, word, &[header.into(), data.into()]).ok()?,
+        };
+        endpoint.count_sent(len, data.len());
+        Some(if handoff == Handoff::Done {
+            RequestId::NONE
+        } else {
+            self.state.await_handoff(id, lane)
         })
     }
 
     #[inline(never)]
-    pub(super) fn enqueue(
+    fn enqueue(
         &mut self,
         endpoint: EndpointId,
         role: Role,
         word: u64,
         header: &[u8],
         data: Data,
-    ) -> Result<Posted> {
+    ) -> Result<RequestId> {
         let state = &mut self.state;
         state.check_queueing()?;
         state.endpoint_with_room(endpoint)?;
@@ -129,7 +166,7 @@ impl Core {
         if owner.messages.len() == 1 {
             state.pump(&mut self.net, endpoint);
         }
-        Ok(self.posted(id))
+        Ok(id)
     }
 }
 
@@ -197,8 +234,7 @@ impl State {
         if is_first {
             request.end = header.len() + if start.is_offer == 0 { len } else { 0 };
         }
-        let room =
-            self.transports[route.transport].fragment_for(request.end).saturating_sub(key.len());
+        let room = self.transports[route.transport].fragment.saturating_sub(key.len());
         let header_part =
             &header[header.len().min(request.moved)..header.len().min(request.moved + room)];
         let rest = request.moved.saturating_sub(header.len())..request.end - header.len();
@@ -221,9 +257,7 @@ impl State {
             return Ok(());
         };
         if is_first {
-            owner.allowance.spend(end);
-            owner.counters.messages_sent += 1;
-            owner.counters.bytes_sent += len as u64;
+            owner.count_sent(end, len);
             owner.counters.rendezvous_sent += u64::from(start.is_offer);
             request.is_offer = start.is_offer != 0;
             request.awaited = (start.sender != 0 && !request.is_offer).into();

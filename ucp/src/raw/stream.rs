@@ -21,6 +21,17 @@ pub(super) struct Stream {
     pub(super) readers: VecDeque<RequestId>,
 }
 
+impl Fill {
+    /// A read that is not full is complete with a multiple of this many bytes.
+    fn unit(self) -> u64 {
+        match self {
+            Self::All => u64::MAX,
+            Self::Any => 1,
+            Self::Multiple(element) => element.max(1) as u64,
+        }
+    }
+}
+
 impl Core {
     /// Appends to the stream that the peer's endpoint reads.
     ///
@@ -32,11 +43,7 @@ impl Core {
         if data.is_empty() {
             return self.state.open_endpoint(endpoint).map(|_| Posted::Done(Outcome::default()));
         }
-        match data.as_host().and_then(|span| self.send_now(endpoint, (wire::STREAM, 0), &[], span))
-        {
-            Some(posted) => Ok(posted),
-            None => self.enqueue(endpoint, Role::StreamSend, 0, &[], data),
-        }
+        self.send(endpoint, Role::StreamSend, (wire::STREAM, 0), &[], data)
     }
 
     /// Reads from the peer's stream. The outcome has the number of bytes, also when it is an error.
@@ -58,11 +65,9 @@ impl Core {
         {
             return Err(blocked());
         }
-        let mut request = Request::new(endpoint, Role::StreamRecv, Stage::Posted, data);
-        request.peer = match fill {
-            Fill::All => u64::MAX,
-            Fill::Multiple(element) => element.max(1) as u64,
-        };
+        let mut request =
+            Request::new(endpoint, Role::StreamRecv(fill == Fill::Any), Stage::Posted, data);
+        request.peer = fill.unit();
         let id = state.add_request(request);
         state
             .endpoints
@@ -124,7 +129,7 @@ impl State {
             return Ok(());
         };
         let route = owner.route.filter(|_| owner.allowance.can_send()).ok_or_else(blocked)?;
-        let most = self.transports[route.transport].fragment_for(request.end);
+        let most = self.transports[route.transport].fragment;
         self.mover.spans.clear();
         let len =
             request.data.read(&mut self.mover, id.to_bits(), request.moved..request.end, most)?;
@@ -135,9 +140,7 @@ impl State {
         else {
             return Ok(());
         };
-        owner.allowance.spend(len);
-        owner.counters.messages_sent += 1;
-        owner.counters.bytes_sent += len as u64;
+        owner.count_sent(len, len);
         (request.stage, request.moved) = (Stage::Sending, request.moved + len);
         if request.moved == request.end {
             owner.messages.pop_front();
@@ -178,9 +181,7 @@ impl State {
         let pieces = self.endpoint(id)?.stream.pieces.iter();
         let held: usize =
             pieces.filter_map(|piece| self.store.messages.get(piece.0)).map(|held| held.len).sum();
-        Ok(held >= len
-            || held > 0
-                && matches!(fill, Fill::Multiple(element) if held.is_multiple_of(element.max(1))))
+        Ok(held >= len || held > 0 && (held as u64).is_multiple_of(fill.unit()))
     }
 
     /// Gives a read as many of `bytes` as it has room for, and returns how many.

@@ -236,7 +236,7 @@ impl State {
         );
         let (rest, receiver, extra) =
             (request.moved..request.end, request.peer, request.extra.as_mut().ok_or_else(blocked)?);
-        let most = rest.len().min(self.transports[state.transport].fragment_for(rest.end));
+        let most = rest.len().min(self.transports[state.transport].fragment);
         let (offset, extents, mover) =
             (extra.plan.issued + rest.start, &mut extra.extents, &mut self.mover);
         let (len, handoff) = extra.target.as_ref().ok_or_else(blocked)?.with(|region| {

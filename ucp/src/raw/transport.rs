@@ -81,12 +81,6 @@ impl Transport {
         self.attributes.capabilities.contains(wanted)
     }
 
-    /// The most data in each copied fragment of a transfer of `len` bytes.
-    #[inline]
-    pub(super) fn fragment_for(&self, _len: usize) -> usize {
-        self.fragment
-    }
-
     /// The time that a message of middling size takes, in nanoseconds.
     fn cost(&self) -> f64 {
         let InterfaceAttributes { latency_ns, overhead_ns, bandwidth, priority, .. } =

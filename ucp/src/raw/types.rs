@@ -184,6 +184,8 @@ unsafe impl Sync for MessageInfo {}
 pub enum Fill {
     /// Not before.
     All,
+    /// Once it has any bytes. The end of the stream is then a read of nothing, and no error.
+    Any,
     /// Once it has some whole elements of this many bytes.
     Multiple(usize),
 }

@@ -124,7 +124,8 @@ impl Core {
     /// with their transport, and other interfaces still get their turn.
     #[inline]
     pub fn pause(&mut self) {
-        self.round.budget = 0;
+        self.round.ready &= self.round.ready.wrapping_sub(1);
+        self.round.budget = ROUND_BUDGET;
     }
 
     /// The resident payload of the message that is being delivered. It may lie in memory that the
