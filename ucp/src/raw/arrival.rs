@@ -43,6 +43,7 @@ impl Core {
         let state = &mut self.state;
         if let Some(buffer) = data.as_host()
             && state.unexpected.is_empty()
+            && !state.refuses_to_queue
             && (selector.source == EndpointId::NONE || state.count_tied_receive(selector.source))
         {
             std::mem::forget(data);
