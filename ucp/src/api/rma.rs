@@ -149,6 +149,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Completes once the earlier puts and atomics are in the target's memory, the earlier gets are
     /// done, and the earlier messages have left or been announced. Fails if the target refused any.
+    /// It does not wait for messages that a receiver with a full budget holds back.
     pub fn flush(&self) -> Operation<Flush<'_, M>> {
         Operation::bare(Flush { endpoint: self })
     }

@@ -266,8 +266,10 @@ impl<M: Mode> Worker<M> {
                 }
                 Event::Message { id, message } => state.inbox.push(id, message),
                 Event::ConnectionRequest(request) => {
-                    if let Some(callers) = state.callers.get_mut(&request.listener()) {
-                        callers.push_back(request);
+                    match state.callers.get_mut(&request.listener()) {
+                        Some(callers) if callers.len() < raw::BACKLOG => callers.push_back(request),
+                        Some(_) => request.reject("too many callers are waiting"),
+                        None => {}
                     }
                 }
                 _ => {}

@@ -5,6 +5,7 @@
 //! closes it. An endpoint that a listener introduced ends as soon as either side releases it.
 
 use rucx_ucs::{Error, Result, Status};
+use rucx_uct::Capabilities;
 
 use super::connect::Series;
 use super::endpoint::{Claim, closed, peer_closed};
@@ -102,7 +103,15 @@ impl State {
     pub(super) fn on_release(&mut self, net: &mut Net, id: EndpointId) {
         if let Some(endpoint) = self.endpoints.get_mut(id.0) {
             endpoint.peer_has_released = true;
+            let ends_now = endpoint.pairing.series == Series::Socket && endpoint.requests > 0;
             self.fail_receives(net, id, &peer_closed());
+            let awaits_match = |request: &Request| {
+                request.stage == Stage::Offered
+                    || matches!(request.role, Role::TagSend(_)) && request.awaited > 0
+            };
+            for request in if ends_now { self.requests.of(id, awaits_match) } else { Vec::new() } {
+                self.terminate(net, request, peer_closed());
+            }
             self.schedule(id);
         }
     }
@@ -190,13 +199,27 @@ impl State {
             return self.free_if_unwanted(id);
         }
         let error = endpoint.error.get_or_insert(error).clone();
+        let is_direct = |lane: &LaneId| {
+            self.lanes
+                .get(*lane)
+                .is_some_and(|lane| self.transports[lane.transport].has(Capabilities::GET_SHORT))
+        };
+        if error.status() == Status::NotConnected && endpoint.lanes.iter().all(is_direct) {
+            // Plain stores have landed, though no flush said so before the peer left.
+            endpoint.rma.confirm_native(endpoint.rma.native_writes);
+        }
         endpoint.rma.has_lost_writes = endpoint.is_dirty(&self.lanes);
+        let is_cut_short = !endpoint.messages.is_empty();
         (endpoint.route, endpoint.dialling, endpoint.address) = (None, None, None);
         endpoint.clear_queues();
         let (claim, closer, has_requests) =
             (endpoint.claim, endpoint.closer, endpoint.requests > 0);
         for lane in endpoint.lanes.drain(..) {
             match error.status() {
+                // A goodbye would let the peer take what it has for all that was sent.
+                Status::Canceled if is_cut_short => {
+                    net.abort(lane, &Status::ConnectionReset.into())
+                }
                 Status::NotConnected | Status::Canceled => net.close(lane),
                 _ => net.abort(lane, &error),
             }
@@ -209,13 +232,15 @@ impl State {
         self.sockets.hang_up(id);
         self.throttled.remove(&id);
         self.activity = true;
-        if let Some(request) = self.requests.live(closer) {
-            (request.stage, request.holds) = (Stage::Finishing, 0);
-            self.complete(closer);
-        }
+        let refusal = self.requests.live(closer).and_then(|request| request.error.take());
         self.abort_assembly(net, id, &error);
         for request in if has_requests { self.requests.of(id, |_| true) } else { Vec::new() } {
             self.terminate(net, request, error.clone());
+        }
+        // Last, since its caller may then free what the other operations refer to.
+        if let Some(request) = self.requests.live(closer) {
+            (request.stage, request.holds, request.error) = (Stage::Finishing, 0, refusal);
+            self.complete(closer);
         }
         self.drop_offers(id);
         if matches!(claim, Claim::Claimed | Claim::Unclaimed) {

@@ -160,9 +160,14 @@ impl Core {
                 || endpoint.rma.fault.is_some()
                 || endpoint.is_dirty(&state.lanes)
         };
-        for id in
-            state.endpoints_where(|endpoint| endpoint.check_open().is_ok() && has_work(endpoint))
-        {
+        let needs_flush = |endpoint: &Endpoint| match endpoint.check_open() {
+            Ok(()) => has_work(endpoint),
+            // One that is closing, or about to fail, may still have accesses under way.
+            Err(_) => {
+                !endpoint.has_ended && (endpoint.rma.is_busy() || endpoint.is_dirty(&state.lanes))
+            }
+        };
+        for id in state.endpoints_where(needs_flush) {
             state.enqueue_flush(id, Fate::Child(parent));
             state.service(&mut self.net, id);
         }

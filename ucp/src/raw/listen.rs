@@ -20,8 +20,8 @@ use crate::{Address, ConnectOptions};
 const MARK: u8 = b'C';
 const VERSION: u8 = 1;
 const MAX_PRIVATE_DATA: usize = 1024;
-/// The most callers that wait for the worker's progress. Each holds a descriptor.
-const BACKLOG: usize = 4096;
+/// The most callers that wait for the worker's progress, or to be accepted. Each holds a descriptor.
+pub(crate) const BACKLOG: usize = 256;
 
 /// A caller that waits for an answer. Any worker can [accept](Core::accept) it; dropping rejects it.
 #[derive(Debug)]

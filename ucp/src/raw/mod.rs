@@ -80,6 +80,7 @@ use self::data::Mover;
 pub use self::data::{Data, Packer};
 use self::endpoint::{Endpoint, Lanes};
 use self::held::Store;
+pub(crate) use self::listen::BACKLOG;
 pub use self::listen::ConnectionRequest;
 use self::listen::Sockets;
 pub use self::pieces::Extent;

@@ -354,6 +354,7 @@ impl State {
     pub(super) fn terminate(&mut self, net: &mut Net, id: RequestId, error: Error) {
         let Some(request) = self.requests.live(id) else { return };
         let (endpoint, word) = (request.endpoint, id.to_bits());
+        let tears_stream = (request.stage, request.role) == (Stage::Sending, Role::StreamSend);
         let notice = match (request.stage, request.role) {
             (Stage::Sending, Role::TagSend(_) | Role::ActiveSend(_)) => {
                 Some(Control::new(wire::ABORT, 0, &()))
@@ -390,6 +391,10 @@ impl State {
             self.schedule(endpoint);
         }
         self.complete(id);
+        if tears_stream {
+            let cause = "a write was given up partway, after which the stream cannot go on";
+            self.doom(endpoint, Error::new(Status::IoError, cause), Some(0));
+        }
         if let Some(control) = notice {
             self.tell(net, endpoint, control);
         }

@@ -78,9 +78,9 @@ impl Core {
             }
             _ => true,
         };
-        if let Some(span) = data.as_host().filter(|_| may_go_whole) {
+        if let Some(span) = data.as_host().filter(|span| may_go_whole && !span.is_in_region()) {
             let start = if span.is_empty() { std::ptr::dangling() } else { span.as_ptr() };
-            // SAFETY: the poster vouches for the memory, and the transport only copies it.
+            // SAFETY: the poster keeps the memory unchanged; only a region's can change under a send.
             let bytes = unsafe { std::slice::from_raw_parts(start, span.len()) };
             let sent = match header {
                 [] => self.send_short(endpoint, kind, word, bytes),

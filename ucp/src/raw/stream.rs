@@ -59,6 +59,9 @@ impl Core {
     ) -> Result<Posted> {
         let (state, net) = (&mut self.state, &mut self.net);
         let is_open = state.endpoint(endpoint)?.check_receiving();
+        if data.is_empty() {
+            return Ok(Posted::Done(Outcome::default()));
+        }
         if state.refuses_to_queue
             && is_open.is_ok()
             && !state.can_fill(endpoint, data.len(), fill)?

@@ -17,6 +17,8 @@ crate::on_every_transport!(
     closing_a_dialled_endpoint_ends_both_sides,
     a_worker_can_pair_two_endpoints_with_itself,
     a_close_that_times_out_aborts,
+    a_dialled_endpoint_ends_though_its_send_was_never_matched,
+    a_worker_flush_covers_an_endpoint_that_is_closing,
 );
 
 fn workers(case: &str) -> [Worker; 2] {
@@ -225,4 +227,32 @@ fn an_address_survives_as_bytes_and_as_text_and_no_truncation_does() {
             .iter()
             .all(|text| status(text.parse::<Address>()) == Status::InvalidAddr)
     );
+}
+
+fn a_dialled_endpoint_ends_though_its_send_was_never_matched(case: &str) {
+    let pair = dialled(workers(case));
+    let unmatched = pair.to_a.send_sync(2, vec![0_u8; large()]).start();
+    pair.get(pair.a.probe(2));
+    pair.wait(pair.to_b.close().start()).unwrap();
+    assert_eq!(status(pair.wait(unmatched).0), Status::NotConnected);
+    assert_eq!(pair.get(pair.to_a.disconnected()).status(), Status::NotConnected);
+}
+
+fn a_worker_flush_covers_an_endpoint_that_is_closing(case: &str) {
+    let (pair, bytes) = (Pair::connected(case), pattern::bytes(1, large()));
+    let region = pair.b.context().expose(vec![0_u8; bytes.len()], Access::ALL).unwrap();
+    drop(pair.to_b.put(bytes.clone(), &region.key(), 0).start());
+    let _closing = pair.to_b.close().start();
+    pair.wait(pair.a.flush().start()).unwrap();
+    assert!(*region.revoke().unwrap() == *bytes);
+}
+
+#[test]
+fn stores_through_a_mapping_are_not_lost_when_their_target_leaves() {
+    let Pair { a, b, to_b, to_a } = Pair::connected("shm");
+    let region = b.context().allocate(8, Access::ALL).unwrap();
+    to_b.put(b"12345678", &region.key(), 0).wait(patience()).unwrap();
+    to_a.abort();
+    to_b.disconnected().wait(patience()).unwrap();
+    a.flush().wait(patience()).unwrap();
 }

@@ -11,7 +11,7 @@ crate::on_every_transport!(
     a_read_returns_what_is_there,
     any_kind_of_buffer_works
 );
-crate::on_every_transport!(connections: the_stream_ends_after_its_last_byte);
+crate::on_every_transport!(connections: the_stream_ends_after_its_last_byte, a_stream_that_is_cut_short_fails_its_reader);
 
 fn writes_and_reads_need_not_line_up(case: &str) {
     let pair = Pair::new(case);
@@ -78,4 +78,22 @@ fn the_stream_ends_after_its_last_byte(case: &str) {
         status(pair.wait(pair.to_a.read_exact(vec![0_u8; 1]).start()).0),
         Status::NotConnected
     );
+}
+
+fn a_stream_that_is_cut_short_fails_its_reader(case: &str) {
+    for by_abort in [true, false] {
+        // The budget keeps the write from ending before anything is read.
+        let pair = Pair::connected(&format!("{case} UNEXPECTED_LIMIT=1M"));
+        let write = pair.to_b.write(vec![1_u8; 16 << 20]).start();
+        pair.ok(pair.to_a.read(vec![0_u8; 1]).start());
+        if by_abort {
+            pair.to_b.abort();
+        }
+        assert!(write.wait(std::time::Duration::ZERO).0.is_err());
+        assert_eq!(pair.ok(pair.to_a.read(Vec::<u8>::new()).start()).0, 0);
+        let mut reads =
+            std::iter::repeat_with(|| pair.wait(pair.to_a.read(vec![0_u8; 1 << 20]).start()).0);
+        let end = reads.find(|read| !matches!(read, Ok(1..))).unwrap();
+        assert!(end.as_ref().is_err_and(|error| error.status().is_peer_failure()), "{end:?}");
+    }
 }
