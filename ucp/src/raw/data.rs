@@ -181,6 +181,15 @@ impl Data {
         !self.is_packed() && self.kind() == MemoryKind::Host
     }
 
+    /// Whether an adapter has registered all of it, so that it needs no staging even on a device.
+    pub(super) fn is_attached(&self) -> bool {
+        match &self.0 {
+            Layout::Contiguous(span) => span.is_attached(),
+            Layout::Vectored(pieces, ..) => pieces.list.iter().all(Span::is_attached),
+            Layout::Packed(..) => false,
+        }
+    }
+
     /// Visits the pieces of `range` until `visit` says no. Packed data has none.
     #[inline]
     pub(super) fn walk(

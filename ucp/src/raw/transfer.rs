@@ -57,7 +57,10 @@ impl State {
         if transport.has(Capabilities::RMA_NEEDS_MAPPING) {
             return Some(Way::Mapped);
         }
-        (request.role == Role::Put || request.data.is_in_place()).then_some(Way::Native)
+        let is_direct =
+            || request.role == Role::Get && transport.has_adapter && request.data.is_attached();
+        (request.role == Role::Put || request.data.is_in_place() || is_direct())
+            .then_some(Way::Native)
     }
 
     /// Chooses the way of a put or a get, and waits until the last fence lets it be taken.
@@ -152,9 +155,15 @@ impl State {
         let (data, end, extra) =
             (&mut request.data, request.end, request.extra.as_mut().ok_or_else(blocked)?);
         let (mover, position) = (&mut self.mover, &mut extra.plan.issued);
-        for extent in extra.extents.walk(0..end) {
-            let remote = mapping.span().slice(extent.offset as usize, extent.len)?;
+        let locate = |extent: &Extent| mapping.span().slice(extent.offset as usize, extent.len);
+        for (index, extent) in extra.extents.list.iter().enumerate() {
+            // A receive may want less than the sender offers.
+            let extent = extent.part(0, extent.len.min(end - *position));
+            let remote = locate(&extent)?;
             if request.role != Role::Put {
+                if let Some(later) = extra.extents.list.get(index + Span::PREFETCH_AHEAD) {
+                    locate(later)?.prefetch();
+                }
                 // SAFETY: the request is a get or a receive that has not completed.
                 unsafe { data.write(mover, *position, remote) }?;
                 *position += extent.len;
@@ -211,9 +220,11 @@ impl State {
             Ok(false)
         })?;
         let loan = Loan { request: id, lane, purpose: Purpose::Move };
+        // Copying even a short piece of device memory costs more than a completion.
+        let zcopy_from = if piece.kind() == MemoryKind::Host { ZCOPY_FROM } else { 1 };
         let len = if transport.has_adapter
             && !extra.plan.must_copy
-            && piece.len() >= ZCOPY_FROM.max(limits.min_zcopy)
+            && piece.len() >= zcopy_from.max(limits.min_zcopy)
         {
             let (piece, domain) =
                 (piece.part(0, piece.len().min(limits.max_zcopy)), transport.domain.clone());

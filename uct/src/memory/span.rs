@@ -94,6 +94,27 @@ impl<'a> Span<'a> {
         Ok(Self { start: self.start.wrapping_add(offset), len, ..self })
     }
 
+    /// How many pieces of a scattered list to [prefetch](Self::prefetch) ahead of the one being copied.
+    pub const PREFETCH_AHEAD: usize = 8;
+
+    /// Starts to load its first kilobyte into the cache; the CPU foresees the rest by itself. It
+    /// halves the time to gather short pieces from all over a large buffer.
+    #[inline]
+    pub fn prefetch(&self) {
+        if self.kind == MemoryKind::Host {
+            let skew = self.start.addr() % 64;
+            for offset in (0..skew + self.len.min(1024)).step_by(64) {
+                copy::prefetch(self.start.wrapping_sub(skew).wrapping_add(offset));
+            }
+        }
+    }
+
+    /// Whether it lies in a region that an adapter has [registered](crate::MemoryDomain::attach).
+    pub fn is_attached(&self) -> bool {
+        // SAFETY: `owner` is null or came from a reference that lives for `'a`.
+        unsafe { self.owner.as_ref() }.is_some_and(|owner| owner.pins.iter().next().is_some())
+    }
+
     /// The registration of this memory with the adapter `domain`, if it has one.
     pub(crate) fn pin(&self, domain: u64) -> Option<&'a Pin> {
         // SAFETY: `owner` is null or came from a reference that lives for `'a`.
@@ -191,8 +212,23 @@ impl<'a> SpanMut<'a> {
     /// Copies `pieces` one after the other to the start of this span.
     #[inline(always)]
     pub fn gather(&mut self, pieces: &[Span<'_>]) -> Result<()> {
+        if pieces.len() > Span::PREFETCH_AHEAD {
+            return self.gather_many(pieces);
+        }
         let mut offset = 0;
         for piece in pieces {
+            self.reborrow().slice(offset, piece.len)?.copy_from(*piece)?;
+            offset += piece.len;
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn gather_many(&mut self, pieces: &[Span<'_>]) -> Result<()> {
+        let (mut ahead, mut offset) = (pieces.iter(), 0);
+        ahead.by_ref().take(Span::PREFETCH_AHEAD).for_each(Span::prefetch);
+        for piece in pieces {
+            ahead.next().into_iter().for_each(Span::prefetch);
             self.reborrow().slice(offset, piece.len)?.copy_from(*piece)?;
             offset += piece.len;
         }
