@@ -93,3 +93,18 @@ pub unsafe trait CopyQueue: Send {
     /// Whether every copy has finished. It must not block.
     fn poll(&mut self) -> Result<bool>;
 }
+
+/// The back end that tests run on: a [`FaultingDevice`], or the GPUs if `RUCX_TEST_DEVICE` is `cuda`.
+///
+/// # Panics
+///
+/// If the variable names a back end that this build or this machine lacks.
+#[cfg(feature = "test-device")]
+pub fn for_tests() -> std::sync::Arc<dyn Device> {
+    match std::env::var("RUCX_TEST_DEVICE").unwrap_or_default().as_str() {
+        "" => std::sync::Arc::new(FaultingDevice::default()),
+        #[cfg(feature = "cuda")]
+        "cuda" => std::sync::Arc::new(Cuda::new().expect("RUCX_TEST_DEVICE asks for a GPU")),
+        other => panic!("RUCX_TEST_DEVICE is {other:?}, and this build has no such back end"),
+    }
+}

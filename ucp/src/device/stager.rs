@@ -33,8 +33,10 @@ struct Slot {
 
 impl Slot {
     fn new(device: &Arc<dyn Device>, ordinal: u16, len: usize) -> Result<Self> {
+        // The queue first, so that staging memory need not wake an accelerator that is not in use.
+        let queue = device.open_queue(ordinal)?;
         let memory = Allocation::new(device, len, Placement::Staging)?;
-        Ok(Self { queue: device.open_queue(ordinal)?, memory, busy: false, owner: 0, range: 0..0 })
+        Ok(Self { queue, memory, busy: false, owner: 0, range: 0..0 })
     }
 
     fn wait(&mut self) -> Result<()> {

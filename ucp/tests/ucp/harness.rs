@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rucx_testkit::{Child, Process, Server, Value, patience, rdma};
-use rucx_ucp::device::{Device, FaultingDevice};
+use rucx_ucp::device::{self, Device};
 use rucx_ucp::*;
 
 pub(crate) fn needs_rdma(case: &str) -> bool {
@@ -88,10 +88,9 @@ impl Pair {
         pair
     }
 
-    /// Gives both contexts the device whose memory faults.
+    /// Gives both contexts the device, whose memory faults.
     pub(crate) fn with_device(case: &str) -> (Self, Arc<dyn Device>) {
-        let (pair, device): (_, Arc<dyn Device>) =
-            (Self::new(case), Arc::new(FaultingDevice::default()));
+        let (pair, device) = (Self::new(case), device::for_tests());
         for context in
             [pair.a.context(), pair.b.context()].iter().filter(|context| context.device().is_err())
         {

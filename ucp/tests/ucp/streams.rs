@@ -9,7 +9,7 @@ use crate::harness::*;
 crate::on_every_transport!(
     writes_and_reads_need_not_line_up,
     a_read_returns_what_is_there,
-    any_kind_of_buffer_works
+    scattered_packed_and_device_buffers_work
 );
 crate::on_every_transport!(connections: the_stream_ends_after_its_last_byte, a_stream_that_is_cut_short_fails_its_reader);
 
@@ -53,7 +53,7 @@ fn a_read_returns_what_is_there(case: &str) {
     assert_eq!(pair.ok(pair.to_a.read(vec![0_u8; 3]).start()), (1, b"g\0\0".to_vec()));
 }
 
-fn any_kind_of_buffer_works(case: &str) {
+fn scattered_packed_and_device_buffers_work(case: &str) {
     let (pair, device) = Pair::with_device(case);
     let bytes = pattern::bytes(1, 300_000);
     let write = pair.to_b.write(scattered(&bytes)).start();

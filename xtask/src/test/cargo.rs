@@ -1,7 +1,7 @@
 //! The stages that run what Cargo builds: tests, doc tests, examples and loom's models.
 
 use std::io::BufReader;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
@@ -22,6 +22,9 @@ const ON_OTHER_TRANSPORTS: &[(&str, &[&str])] = &[
     ("collectives", &["tcp"]),
     ("engine_pair", &["shm", "tcp", "roce:host"]),
 ];
+
+/// The packages whose tests of device memory, which have `device` in their names, also run on a GPU.
+const WITH_DEVICE_TESTS: &[&str] = &["rucx-ucp", "rucx-xfer", "rucx-examples"];
 
 pub(super) fn tests(run: &mut Run) -> Result<()> {
     for artifact in build(shell::cargo().args(selection(run)))? {
@@ -93,6 +96,37 @@ pub(super) fn link(run: &mut Run) -> Result<()> {
     let arguments = ["test", "--package", "rucx-sys", "--features", "link", "--test", "linked"];
     for artifact in build(shell::cargo().args(arguments))? {
         run.execute(&artifact.harness());
+    }
+    Ok(())
+}
+
+/// Runs the tests of the CUDA back end and, given a GPU, every test of device memory again on it.
+pub(super) fn cuda(run: &mut Run) -> Result<()> {
+    if !run.covers("rucx-ucp") || !run.args.filter.is_empty() {
+        return Ok(());
+    }
+    let back_end = ["test", "--package", "rucx-ucp", "--features", "cuda", "--test", "cuda"];
+    for artifact in build(shell::cargo().args(back_end))? {
+        run.execute(&artifact.harness());
+    }
+    if !Path::new("/dev/nvidiactl").exists() {
+        let reason = "there is no NVIDIA driver; needs hardware: an NVIDIA GPU";
+        run.report.skip("the device tests on CUDA".into(), reason);
+        return Ok(());
+    }
+    let mut cargo = shell::cargo();
+    cargo.args(["test", "--features", "rucx-ucp/cuda,rucx-examples/cuda"]);
+    cargo.args(WITH_DEVICE_TESTS.iter().flat_map(|package| ["--package", package]));
+    for artifact in build(&mut cargo)? {
+        let job = match artifact.target.name.as_str() {
+            "engine_pair" => Job::new("example engine_pair", Kind::Program, &artifact.executable),
+            _ if artifact.target.kind == ["test"] => artifact.harness().args(["device"]),
+            _ => continue,
+        };
+        run.execute(&Job {
+            name: format!("{} (CUDA)", job.name),
+            ..job.env("RUCX_TEST_DEVICE", "cuda")
+        });
     }
     Ok(())
 }

@@ -52,6 +52,7 @@ const STAGES: &[Stage] = &[
     Stage { name: "loom", packages: &[], run: cargo::loom },
     Stage { name: "link", packages: install::LINK_PACKAGES, run: cargo::link },
     Stage { name: "clients", packages: crate::clients::PACKAGES, run: clients::run },
+    Stage { name: "cuda", packages: &[], run: cargo::cuda },
     // Last, because the others leave it their work.
     Stage { name: "guest", packages: vm::PACKAGES, run: guest::run },
 ];
