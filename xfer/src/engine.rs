@@ -86,12 +86,14 @@ impl Engine {
         }
     }
 
-    /// Registers memory that something else owns, such as a tensor.
+    /// Registers memory that something else owns, such as a tensor. An engine that has a
+    /// [device](EngineOptions::device) checks `kind`.
     ///
     /// # Safety
     ///
     /// The range must be writable memory of that kind, with no Rust reference to it, until
-    /// [`Memory::deregister`] succeeds, or the `Memory` is dropped and its transfers are over.
+    /// [`Memory::deregister`] succeeds, or the `Memory` is dropped and its transfers, started or
+    /// not, are over.
     pub unsafe fn register_raw(
         &self,
         start: *mut u8,
@@ -99,12 +101,18 @@ impl Engine {
         kind: MemoryKind,
         options: MemoryOptions,
     ) -> Result<Memory> {
+        // A wrong kind would be a segmentation fault, or a failed copy, at some later transfer.
+        if let Ok(device) = self.hub.context.device()
+            && let actual = device.kind_of(start)
+            && actual != kind
+            && len > 0
+        {
+            let cause = format!("the memory at {start:p} is of the kind {actual:?}, not {kind:?}");
+            return Err(Error::new(Status::InvalidParam, cause));
+        }
         // SAFETY: the caller's promise covers the life of the region.
-        self.list(
-            unsafe { self.hub.context.register(start, len, kind, options.access) }?,
-            Source::Foreign,
-            options,
-        )
+        let region = unsafe { self.hub.context.register(start, len, kind, options.access) }?;
+        self.list(region, Source::Foreign, options)
     }
 
     /// Connects to the engine with this name, which need not be up yet. It does nothing if connected.
@@ -120,7 +128,8 @@ impl Engine {
         self.order(peer, Work::Connect, timeout)
     }
 
-    /// Lets the transfers with a peer finish, and disconnects. At the timeout it does so by force.
+    /// Lets the transfers with a peer finish, and disconnects. At the timeout, or when the request
+    /// is cancelled, it does so by force.
     pub fn disconnect(&self, peer: &str, timeout: Duration) -> Result<()> {
         self.start_disconnect(peer, timeout)?.wait()
     }
@@ -150,21 +159,24 @@ impl Engine {
         self.hub.look(|state| Ok(state.directory(peer)?.all().cloned().collect()))
     }
 
-    /// A connected peer's memory with this name. Waits until the peer has registered it.
+    /// A connected peer's memory with this name. Waits until the peer has registered it, and for
+    /// a connection that is still being made.
     pub fn find_memory(
         &self,
         peer: &str,
         name: &str,
         deadline: impl Into<Deadline>,
     ) -> Result<RemoteMemory> {
-        let found = self.hub.wait(deadline.into(), |state| {
-            state.directory(peer).map(|list| list.named(name).cloned()).transpose()
+        let found = self.hub.wait(deadline.into(), |state| match state.connection(peer) {
+            Connection::ConnectPending | Connection::Connecting => None,
+            _ => state.directory(peer).map(|list| list.named(name).cloned()).transpose(),
         });
         found.unwrap_or_else(|| {
-            Err(Error::new(
-                Status::TimedOut,
-                format!("{peer} has registered no memory named {name:?}"),
-            ))
+            let cause = match self.connection(peer) {
+                Connection::Connected => format!("{peer} has registered no memory named {name:?}"),
+                _ => format!("the connection to {peer} is not up yet"),
+            };
+            Err(Error::new(Status::TimedOut, cause))
         })
     }
 
@@ -214,6 +226,14 @@ impl Engine {
     /// The [tagged](Transfer::tag) transfers that have ended. Until it is taken, each counts as outstanding.
     pub fn take_completions(&self) -> Vec<Completion> {
         self.hub.look(State::take_completions)
+    }
+
+    /// Like [`take_completions`](Self::take_completions), as soon as there is one.
+    pub fn wait_completions(&self, deadline: impl Into<Deadline>) -> Result<Vec<Completion>> {
+        let found = self.hub.wait(deadline.into(), |state| {
+            Some(state.take_completions()).filter(|ended| !ended.is_empty())
+        });
+        found.ok_or_else(|| Error::new(Status::TimedOut, "no tagged transfer ended"))
     }
 
     fn transfer<'a, 'b>(

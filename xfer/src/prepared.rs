@@ -1,5 +1,6 @@
 //! Lists of blocks that are described once, and then transferred by index.
 
+use std::cell::OnceCell;
 use std::sync::{Arc, Weak};
 
 use rucx_ucp::{Error, Result, Status};
@@ -83,7 +84,8 @@ impl Prepared {
                 remote.len()
             )));
         }
-        let memories: Vec<_> = self.memories.iter().map(Weak::upgrade).collect();
+        // Holding memory that no piece uses would keep another thread from deregistering it.
+        let memories = vec![OnceCell::new(); self.memories.len()];
         let piece = |here: usize, there: usize| {
             let (Some(&(memory, offset, len)), Some(remote)) =
                 (self.local.get(here), self.remote.get(there))
@@ -100,6 +102,7 @@ impl Prepared {
                 )));
             }
             let memory = memories[memory]
+                .get_or_init(|| self.memories[memory].upgrade())
                 .as_ref()
                 .ok_or_else(|| invalid("its local memory has been deregistered".into()))?;
             Ok(Piece::new(Local { memory, offset }, remote.0.at(remote.1), len))

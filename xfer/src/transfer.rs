@@ -37,6 +37,7 @@ impl<'a> Transfer<'a> {
     }
 
     /// Sends the peer up to 16 KiB once the data is in its destination, and never if that fails.
+    /// A timeout or a cancellation after that moment does not call the notification back.
     pub fn notify(self, bytes: impl Into<Vec<u8>>) -> Self {
         Self { notification: Some(bytes.into()), ..self }
     }

@@ -62,7 +62,12 @@ fn requests_wait_in_order_for_an_engine_that_is_not_up_yet() {
         let third = engine.start_connect(peer, patience()).unwrap();
         assert!(matches!(engine.connection(peer), Connection::ConnectPending));
 
-        let _late = Engine::new(peer).unwrap();
+        let early = engine.find_memory(peer, "cache", Duration::from_millis(5)).unwrap_err();
+        assert_eq!(early.status(), Status::TimedOut, "{early}");
+
+        let late = Engine::new(peer).unwrap();
+        let _cache = late.register(vec![0; 8], MemoryOptions::named("cache")).unwrap();
+        assert_eq!(engine.find_memory(peer, "cache", patience()).unwrap().len(), 8);
         [first, second, third].iter().for_each(|request| request.wait().unwrap());
         assert!(matches!(engine.connection(peer), Connection::Connected));
         assert_eq!(engine.statistics(peer).unwrap().connections, 2);

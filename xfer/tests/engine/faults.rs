@@ -1,5 +1,8 @@
 //! Targets that are killed, stopped and replaced.
 
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Wake};
 use std::time::Duration;
 
 use rucx_testkit::{patience, pattern, rdma, until};
@@ -106,4 +109,25 @@ fn dropping_an_engine_ends_its_requests_and_frees_its_memory() {
     drop(engine);
     assert_eq!(request.wait().unwrap_err().status(), Status::Canceled);
     local.deregister().unwrap();
+}
+
+#[test]
+fn a_waker_that_panics_does_not_stop_the_engine() {
+    struct Panics;
+    impl Wake for Panics {
+        fn wake(self: Arc<Self>) {
+            panic!("this waker is meant to panic");
+        }
+    }
+    let wire = Wire::new(Protocol::Tcp, None);
+    let (engine, (mut target, peer)) = (wire.engine(0), wire.target(ANY_PORT, 64));
+    engine.connect(&peer, patience()).unwrap();
+    for _ in 0..2 {
+        target.stop();
+        let mut request = pin!(engine.notify(&peer, "hello").start().unwrap());
+        let waker = Arc::new(Panics).into();
+        assert!(request.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        target.resume();
+        until("the engine's thread ends it", || matches!(request.progress(), Progress::Completed));
+    }
 }

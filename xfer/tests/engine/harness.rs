@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rucx_testkit::{Child, Server, patience, pattern};
-use rucx_xfer::device::{Device, DeviceBuffer, FaultingDevice};
+use rucx_xfer::device::{self, Device, DeviceBuffer};
 use rucx_xfer::{
     Config, Engine, EngineOptions, Memory, MemoryOptions, Protocol, RemoteMemory, Storage,
 };
@@ -32,11 +32,6 @@ pub(crate) struct Pair {
     pub(crate) wire: Wire,
 }
 
-/// The back end of every test that uses device memory.
-fn device() -> Arc<dyn Device> {
-    Arc::new(FaultingDevice::default())
-}
-
 fn options(protocol: Protocol, port: Option<&str>) -> EngineOptions {
     let config = Config::default().with("NET_DEVICES", port.unwrap_or("all")).unwrap();
     EngineOptions::new().config(config).protocols([protocol]).timeout(patience())
@@ -44,7 +39,11 @@ fn options(protocol: Protocol, port: Option<&str>) -> EngineOptions {
 
 impl Wire {
     pub(crate) fn new(protocol: Protocol, ports: Option<[&'static str; 2]>) -> Self {
-        Self { protocol, ports, device: device() }
+        Self { protocol, ports, device: device::for_tests() }
+    }
+
+    pub(crate) fn on_device(self, device: Arc<dyn Device>) -> Self {
+        Self { device, ..self }
     }
 
     pub(crate) fn options(&self, side: usize) -> EngineOptions {

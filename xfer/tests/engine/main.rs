@@ -1,6 +1,7 @@
 //! The engine's promises, on every protocol.
 
 mod connections;
+mod devices;
 mod faults;
 mod harness;
 mod transfers;

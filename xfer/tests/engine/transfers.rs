@@ -10,7 +10,7 @@ use rucx_xfer::{Access, Engine, MemoryOptions, Piece, Progress, Status, Storage}
 use crate::harness::{ANY_PORT, Home, Wire};
 
 crate::on_every_protocol!(
-    scattered_pieces_move_between_every_kind_of_memory,
+    scattered_pieces_move_between_heap_allocated_and_device_memory,
     neighbours_are_merged_and_a_long_list_works,
     a_large_transfer_crosses_chunks,
     a_wrong_piece_is_named_and_nothing_moves,
@@ -22,7 +22,7 @@ crate::on_every_protocol!(
     threads_share_an_engine,
 );
 
-fn scattered_pieces_move_between_every_kind_of_memory(wire: Wire) {
+fn scattered_pieces_move_between_heap_allocated_and_device_memory(wire: Wire) {
     const HOMES: [Home; 3] = [Home::Heap, Home::Allocated, Home::Device];
     let (pair, mut rng, slot, slots) =
         (wire.pair(), rucx_testkit::Rng::with_seed(7), 5000, rdma::rounds(96, 12));
@@ -219,15 +219,11 @@ fn completions_are_polled_in_bulk_or_awaited(wire: Wire) {
     let write = |tag| pair.near.write(pair.peer(), [Piece::new(local.at(0), remote.at(tag), 1)]);
     (0..50).for_each(|tag| drop(write(tag).tag(tag).start().unwrap()));
     let mut tags = Vec::new();
-    until("all have completed", || {
-        tags.extend(
-            pair.near
-                .take_completions()
-                .into_iter()
-                .map(|done| done.result.map(|()| done.tag).unwrap()),
-        );
-        tags.len() == 50
-    });
+    while tags.len() < 50 {
+        let ended = pair.near.wait_completions(patience()).unwrap();
+        tags.extend(ended.into_iter().map(|done| done.result.map(|()| done.tag).unwrap()));
+    }
+    assert!(pair.near.take_completions().is_empty());
     tags.sort_unstable();
     assert!(tags.into_iter().eq(0..50));
 
