@@ -97,6 +97,8 @@ pub(crate) enum Peer {
     Mpich,
     /// PyTorch for the CPU
     Torch,
+    /// NIXL and Mooncake's transfer engine
+    Xfer,
 }
 
 impl Peer {
@@ -108,7 +110,14 @@ impl Peer {
 
     /// The peer's prefix, after installing it if need be.
     pub(crate) fn install(self) -> Result<PathBuf> {
-        conda(self.prefix()?, self.packages())
+        let is_new = self.find().is_none();
+        let prefix = conda(self.prefix()?, self.packages())?;
+        if is_new && !self.wheels().is_empty() {
+            let mut pip = Command::new(prefix.join("bin/python"));
+            pip.args(["-m", "pip", "install", "--quiet", "--no-deps"]).args(self.wheels());
+            pip.run().inspect_err(|_| drop(fs::remove_dir_all(&prefix)))?;
+        }
+        Ok(prefix)
     }
 
     /// The peer's name on the command line and in the cache.
@@ -117,6 +126,7 @@ impl Peer {
             Self::Ompi => "ompi",
             Self::Mpich => "mpich",
             Self::Torch => "torch",
+            Self::Xfer => "xfer",
         }
     }
 
@@ -129,6 +139,15 @@ impl Peer {
             Self::Ompi => &["ucx=1.22", "openmpi=5", "python=3.12", "mpi4py=4.1.2", "numpy"],
             Self::Mpich => &["mpich=5", "python=3.12", "mpi4py=4.1.2", "numpy"],
             Self::Torch => &["pytorch-cpu", "numpy"],
+            Self::Xfer => &["python=3.12", "numpy", "pip"],
+        }
+    }
+
+    /// What comes from PyPI, without its dependencies: they are PyTorch and CUDA, and go unused.
+    fn wheels(self) -> &'static [&'static str] {
+        match self {
+            Self::Xfer => &["nixl-cu12==1.5.1", "mooncake-transfer-engine-non-cuda==0.3.13.post1"],
+            _ => &[],
         }
     }
 }

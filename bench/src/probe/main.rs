@@ -3,6 +3,7 @@
 //! Each probe prints one line of JSON, with `rucx perftest`'s field names where they apply.
 
 mod cores;
+mod engine;
 mod failure;
 mod footprint;
 mod memory;
@@ -54,6 +55,8 @@ enum Probe {
     Ring,
     /// One core's copy
     Memcpy(Size),
+    /// One core's copy of scattered pieces
+    MemcpyPieces(engine::Pieces),
     /// Two cores copying into and out of a small ring at once
     PipelinedCopy(Size),
     /// One-way time through a polled loopback socket
@@ -70,6 +73,10 @@ enum Probe {
     KilledPeer { transport: String },
     #[command(hide = true)]
     Victim,
+    /// Time from SIGKILL of a transfer's target to the transfer's failure
+    KilledTarget { transport: String },
+    #[command(hide = true)]
+    Target { transport: String, name: String },
 }
 
 fn main() {
@@ -101,6 +108,10 @@ fn run(Args { cpus, time, probe }: Args) -> Result<Value> {
         Probe::Line => per_message(8, memory::line(bench)?.mean_ns(memory::LINE_BATCH)),
         Probe::Ring => per_message(8, memory::ring(bench)?),
         Probe::Memcpy(Size { bytes }) => per_message(bytes, memory::memcpy(bench, bytes)?),
+        Probe::MemcpyPieces(pieces) => {
+            let ns = engine::memcpy_pieces(bench, pieces)?;
+            json!({ "bytes": pieces.bytes * pieces.count, "median_us": ns / 1e3 })
+        }
         Probe::PipelinedCopy(Size { bytes }) => {
             per_message(bytes, memory::pipelined_copy(bench, bytes)?)
         }
@@ -125,11 +136,17 @@ fn run(Args { cpus, time, probe }: Args) -> Result<Value> {
         Probe::IdleEndpoint { transport } => {
             json!({ "kib": footprint::idle_endpoint(&transport)? })
         }
-        Probe::KilledPeer { transport } => {
-            let times = failure::killed_peer(&transport)?;
-            let millis = |index: usize| times[index].as_secs_f64() * 1e3;
-            json!({ "median_ms": millis(times.len() / 2), "worst_ms": millis(times.len() - 1) })
+        Probe::KilledPeer { transport } => delays(&failure::killed_peer(&transport)?),
+        Probe::KilledTarget { transport } => delays(&engine::killed_target(&transport)?),
+        Probe::Target { transport, name } => {
+            engine::target(&transport, &name).map(|()| Value::Null)?
         }
         Probe::Victim => failure::victim().map(|()| Value::Null)?,
     })
+}
+
+/// The figures of times that are in ascending order.
+fn delays(times: &[Duration]) -> Value {
+    let millis = |index: usize| times[index].as_secs_f64() * 1e3;
+    json!({ "median_ms": millis(times.len() / 2), "worst_ms": millis(times.len() - 1) })
 }

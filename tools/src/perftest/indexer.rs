@@ -73,11 +73,7 @@ fn measure(session: &mut Session, queries: u32, keys: u32) -> Result<()> {
     }
 
     let (mut times, mut peaks, began) = (Vec::new(), Vec::new(), Instant::now());
-    let is_enough = |runs: usize| match params.iterations {
-        Some(iterations) => runs as u64 >= iterations,
-        None => runs >= FEWEST_RUNS && began.elapsed() >= params.time.unwrap_or(DEFAULT_TIME),
-    };
-    while !is_enough(times.len()) {
+    while !params.is_enough(times.len(), began, FEWEST_RUNS, DEFAULT_TIME) {
         indices.fill(0);
         let start = Instant::now();
         plan.run(&inputs, &mut workspace, &mut indices, Some(&mut values))?;

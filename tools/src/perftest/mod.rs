@@ -16,6 +16,7 @@ mod report;
 mod session;
 mod ucp;
 mod uct;
+mod xfer;
 
 use std::process::ExitCode;
 
@@ -26,7 +27,8 @@ use meter::{Measurement, Meter, Shape};
 pub(crate) use options::Options;
 use session::{Session, Workload};
 
-const FAMILIES: &[&[Test]] = &[uct::TESTS, ucp::TESTS, collectives::TESTS, indexer::TESTS];
+const FAMILIES: &[&[Test]] =
+    &[uct::TESTS, ucp::TESTS, collectives::TESTS, xfer::TESTS, indexer::TESTS];
 
 /// One value of `-t`.
 struct Test {

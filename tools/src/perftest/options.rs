@@ -1,6 +1,6 @@
 //! The flags of `rucx perftest`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use clap::{ValueEnum, value_parser};
@@ -209,6 +209,20 @@ impl Params {
             misuse!("this test runs on one thread; leave out -T");
         }
         Ok(())
+    }
+
+    /// For a test that times its own runs: whether those since `began` satisfy `-n` or `--time`.
+    pub(super) fn is_enough(
+        &self,
+        runs: usize,
+        began: Instant,
+        fewest: usize,
+        default_time: Duration,
+    ) -> bool {
+        match self.iterations {
+            Some(iterations) => runs as u64 >= iterations,
+            None => runs >= fewest && began.elapsed() >= self.time.unwrap_or(default_time),
+        }
     }
 
     /// `-O`, or the test's own `default`.

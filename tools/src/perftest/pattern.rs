@@ -22,11 +22,20 @@ pub(super) fn fill(bytes: &mut [u8], offset: usize, seed: u64) {
 
 /// Writes the pattern of `seed` to `memory` or, with no seed, clears it.
 pub(super) fn fill_region(memory: &RegionSlice, seed: Option<u64>) -> Result<()> {
-    let mut buffer = vec![0; CHUNK.min(memory.len())];
-    for offset in (0..memory.len()).step_by(CHUNK) {
-        let chunk = &mut buffer[..CHUNK.min(memory.len() - offset)];
+    fill_with(memory.len(), seed, |offset, chunk| memory.write(offset, chunk))
+}
+
+/// Likewise for `len` bytes of any memory, in which `write` stores each chunk at its offset.
+pub(super) fn fill_with(
+    len: usize,
+    seed: Option<u64>,
+    write: impl Fn(usize, &[u8]) -> rucx_ucs::Result<()>,
+) -> Result<()> {
+    let mut buffer = vec![0; CHUNK.min(len)];
+    for offset in (0..len).step_by(CHUNK) {
+        let chunk = &mut buffer[..CHUNK.min(len - offset)];
         seed.into_iter().for_each(|seed| fill(chunk, offset, seed));
-        memory.write(offset, chunk)?;
+        write(offset, chunk)?;
     }
     Ok(())
 }

@@ -42,6 +42,8 @@ pub(super) struct Session {
     pub(super) config: Config,
     /// The value of `-c`.
     pub(super) cpus: Vec<usize>,
+    /// SERVER, on a client that was given one.
+    pub(super) server: Option<String>,
     /// Absent with `-l`, and for a test that pairs nothing.
     peer: Option<Peer>,
     report: Report,
@@ -79,7 +81,16 @@ impl Session {
         let report = Report::new(name, options.format);
         let is_server = peer.as_ref().is_some_and(|peer| !peer.is_client());
         let is_silent = is_server && rucx_ucs::bootstrap::Launch::from_env(&config)?.is_some();
-        Ok(Self { params, config, cpus: options.cpus, peer, report, is_silent, seed: 0 })
+        Ok(Self {
+            params,
+            config,
+            cpus: options.cpus,
+            server: options.server,
+            peer,
+            report,
+            is_silent,
+            seed: 0,
+        })
     }
 
     /// Ends the test on both sides: it has passed only if it has on each.

@@ -202,3 +202,13 @@ fn mistakes_get_one_message_that_names_the_cause() {
     }
     Outcome::of(&mut rucx("perftest -t am_late")).assert_fails(2, "am_lat");
 }
+
+#[test]
+fn the_transfer_engine_moves_blocks_and_rows() {
+    let runs = [("blocks", "tcp", "", 8 << 20), ("rows", "shm", "--allocated", 2048 * 656)];
+    for (test, transport, flags, bytes) in runs {
+        let results = results(&format!("--pair -t xfer_{test} -x {transport} {flags}"));
+        assert!(results[0]["transport"] == transport && results[0]["bytes"] == bytes);
+    }
+    Outcome::of(&mut rucx("perftest -l -t xfer_bulk")).assert_fails(2, "--pair");
+}

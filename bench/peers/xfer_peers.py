@@ -1,0 +1,304 @@
+"""Times transfers between two local processes with NIXL or Mooncake, tuned by hand.
+
+    blocks  write 512 x 16 KiB, no two adjacent on either side
+    rows    read 2,048 random rows of 656 B out of 131,072
+    bulk    write 256 MiB
+
+Prints one line of JSON. A batch is timed from freshly drawn indices to its completion. Before and
+after the timed run a batch goes into a zeroed destination, all of which is compared.
+
+Mooncake listens on every interface whatever address it is given, so both processes run in a new
+network namespace that holds only loopback. That needs root or user namespaces.
+"""
+
+import argparse
+import ctypes
+import fcntl
+import json
+import multiprocessing
+import os
+import socket
+import statistics
+import struct
+import sys
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+# Only a process with one thread may enter a user namespace.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import numpy as np
+from numpy.typing import NDArray
+
+Items: TypeAlias = NDArray[np.uint8]
+Indices: TypeAlias = NDArray[np.int64]
+
+
+class Work(NamedTuple):
+    operation: str
+    item_bytes: int
+    batch: int
+    initiator_items: int
+    target_items: int
+
+
+WORK = {
+    "blocks": Work("WRITE", 16 << 10, 512, 1024, 1024),
+    "rows": Work("READ", 656, 2048, 2048, 131072),
+    "bulk": Work("WRITE", 256 << 20, 1, 1, 1),
+}
+
+
+def isolate_network() -> None:
+    new_user, new_network, set_flags, up = 0x10000000, 0x40000000, 0x8914, 1
+    uid, gid = os.geteuid(), os.getegid()
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.unshare(new_network | (new_user if uid else 0)):
+        sys.exit(f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
+    if uid:
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
+        Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", up))
+
+
+class Nixl:
+    def __init__(self, role: str, items: Items, args: argparse.Namespace) -> None:
+        # Loading UCX's InfiniBand module makes the wheel's libnl-route crash at exit.
+        os.environ.update(
+            UCX_MODULES="cma", UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="ERROR"
+        )
+        if args.tcp:
+            os.environ.update(
+                UCX_TLS="tcp", UCX_TCP_TX_SEG_SIZE="256k", UCX_TCP_RX_SEG_SIZE="256k"
+            )
+        else:
+            # A segment of 64k silently loses data.
+            os.environ.update(
+                UCX_MM_SEG_SIZE="63k",
+                UCX_MM_FIFO_SIZE="1024",
+                UCX_MM_ERROR_HANDLING="y",
+            )
+            os.environ["UCX_TLS"] = "posix,cma" if args.work == "bulk" else "posix"
+        from nixl_cu12._api import nixl_agent, nixl_agent_config
+
+        # The initiator polls for itself; a progress thread there only takes a core away.
+        config = nixl_agent_config(enable_prog_thread=role == "target")
+        self.agent: Any = nixl_agent(role, config)
+        self.items, self.args = items, args
+        self.peer: str | None = None
+        self.lists: list[Any] = []
+        region = (items.ctypes.data, items.nbytes, 0, "")
+        self.region = self.agent.register_memory([region], "DRAM")
+
+    def address(self) -> Any:
+        return self.agent.get_agent_metadata()
+
+    def connect(self, address: Any, base: int) -> None:
+        self.peer, self.base = self.agent.add_remote_agent(address), base
+        if self.args.prepared:
+            ours = self.describe(self.items.ctypes.data, np.arange(len(self.items)))
+            theirs = self.describe(base, np.arange(WORK[self.args.work].target_items))
+            prepare = self.agent.prep_xfer_dlist
+            self.lists = [prepare("", ours), prepare(self.peer, theirs)]
+
+    def describe(self, base: int, indices: Indices) -> Any:
+        size = self.items.shape[1]
+        table = np.zeros((len(indices), 3), np.uint64)
+        table[:, 0], table[:, 1] = base + indices * size, size
+        return self.agent.get_xfer_descs(table, "DRAM")
+
+    def move(self, operation: str, local: Indices, remote: Indices) -> None:
+        if self.lists:
+            ours, theirs = self.lists
+            request = self.agent.make_prepped_xfer(
+                operation, ours, local.astype(np.int32), theirs, remote.astype(np.int32)
+            )
+        else:
+            ours = self.describe(self.items.ctypes.data, local)
+            theirs = self.describe(self.base, remote)
+            request = self.agent.initialize_xfer(operation, ours, theirs, self.peer)
+        state = self.agent.transfer(request)
+        while state == "PROC":
+            state = self.agent.check_xfer_state(request)
+        request.release()
+        if state != "DONE":
+            raise RuntimeError(f"NIXL's transfer ended in {state}")
+
+    def close(self) -> None:
+        while self.lists:
+            self.lists.pop().release()
+        if self.peer:
+            self.agent.remove_remote_agent(self.peer)
+        self.agent.deregister_memory(self.region)
+        self.agent = None
+
+
+class Mooncake:
+    def __init__(self, items: Items) -> None:
+        os.environ.update(
+            MC_FORCE_TCP="1",
+            MC_TCP_BIND_ADDRESS="127.0.0.1",
+            MC_LOG_LEVEL="ERROR",
+            MC_TCP_LANES_PER_PEER="16",
+            MC_TCP_SLICE_SIZE=str(1 << 20),
+            MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER="65535",
+        )
+        from mooncake.engine import TransferEngine
+
+        self.engine: Any = TransferEngine()
+        self.items = items
+        self.check(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
+        self.check(self.engine.register_memory(items.ctypes.data, items.nbytes))
+
+    @staticmethod
+    def check(code: int) -> None:
+        if code:
+            raise RuntimeError(f"Mooncake returned {code}")
+
+    def address(self) -> Any:
+        return f"127.0.0.1:{self.engine.get_rpc_port()}"
+
+    def connect(self, address: Any, base: int) -> None:
+        self.peer, self.base = address, base
+
+    def move(self, operation: str, local: Indices, remote: Indices) -> None:
+        size = self.items.shape[1]
+        call = getattr(self.engine, f"batch_transfer_sync_{operation.lower()}")
+        ours, theirs = self.items.ctypes.data + local * size, self.base + remote * size
+        self.check(call(self.peer, ours.tolist(), theirs.tolist(), [size] * len(local)))
+
+    def close(self) -> None:
+        self.check(self.engine.unregister_memory(self.items.ctypes.data))
+        self.engine = None
+
+
+def open_engine(role: str, items: Items, args: argparse.Namespace) -> Nixl | Mooncake:
+    return Nixl(role, items, args) if args.peer == "nixl" else Mooncake(items)
+
+
+def contents(count: int, size: int, is_source: bool) -> Items:
+    """A side's memory at the start. Either process can work out the source's for itself."""
+    if not is_source:
+        return np.zeros((count, size), np.uint8)
+    words = np.random.PCG64(1).random_raw(count * size // 8)
+    return words.view(np.uint8).reshape(count, size)
+
+
+def draw(name: str, rng: np.random.Generator) -> tuple[Indices, Indices]:
+    """The items of one batch: the initiator's, and the target's."""
+    work = WORK[name]
+    if name == "rows":
+        rows = rng.choice(work.target_items, work.batch, replace=False)
+        return np.arange(work.batch), rows
+    return 2 * rng.permutation(work.batch), 2 * rng.permutation(work.batch)
+
+
+def matches(
+    destination: Items, to: Indices, source_items: int, origins: Indices
+) -> bool:
+    expected = np.zeros_like(destination)
+    expected[to] = contents(source_items, destination.shape[1], True)[origins]
+    return np.array_equal(destination, expected)
+
+
+def target(args: argparse.Namespace, pipe: Connection) -> None:
+    work = WORK[args.work]
+    items = contents(work.target_items, work.item_bytes, work.operation == "READ")
+    engine = open_engine("target", items, args)
+    pipe.send((engine.address(), items.ctypes.data))
+    for message in iter(pipe.recv, "stop"):
+        if message == "zero":
+            items.fill(0)
+            pipe.send(True)
+        else:
+            pipe.send(matches(items, message[1], work.initiator_items, message[0]))
+    engine.close()
+
+
+def initiator(args: argparse.Namespace, pipe: Connection) -> None:
+    work = WORK[args.work]
+    is_write = work.operation == "WRITE"
+    items = contents(work.initiator_items, work.item_bytes, is_write)
+    engine = open_engine("initiator", items, args)
+    engine.connect(*pipe.recv())
+    rng = np.random.default_rng(2)
+
+    def ask(message: object) -> bool:
+        pipe.send(message)
+        return bool(pipe.recv())
+
+    def verify() -> None:
+        local, remote = draw(args.work, rng)
+        if is_write:
+            ask("zero")
+        else:
+            items.fill(0)
+        engine.move(work.operation, local, remote)
+        if not (
+            ask((local, remote))
+            if is_write
+            else matches(items, local, work.target_items, remote)
+        ):
+            raise RuntimeError("the destination differs from the source")
+
+    verify()
+    times: list[float] = []
+    end = time.monotonic() + args.seconds
+    while len(times) < 5 or time.monotonic() < end:
+        batch, start = draw(args.work, rng), time.perf_counter()
+        engine.move(work.operation, *batch)
+        times.append(time.perf_counter() - start)
+    verify()
+    engine.close()
+    pipe.send("stop")
+    median_us = round(statistics.median(times) * 1e6, 1)
+    print(json.dumps({"median_us": median_us, "iterations": len(times)}), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("peer", choices=["nixl", "mooncake"])
+    parser.add_argument("work", choices=WORK)
+    parser.add_argument(
+        "--tcp", action="store_true", help="nixl: TCP, which is all that Mooncake has"
+    )
+    parser.add_argument(
+        "--prepared", action="store_true", help="nixl: index into prepared lists"
+    )
+    parser.add_argument("--seconds", type=float, default=1.5, help="how long to time")
+    parser.add_argument(
+        "--cpus", type=int, nargs="+", help="the CPUs that both sides share"
+    )
+    args = parser.parse_args()
+    isolate_network()
+    if args.cpus:
+        os.sched_setaffinity(0, args.cpus)
+
+    context = multiprocessing.get_context("spawn")
+    near, far = context.Pipe()
+    sides = [
+        context.Process(target=initiator, args=(args, near)),
+        context.Process(target=target, args=(args, far)),
+    ]
+    for side in sides:
+        side.start()
+    near.close()
+    far.close()
+    for side, patience in zip(sides, (args.seconds + 50, 5)):
+        side.join(patience)
+        side.kill()
+        side.join()
+    if any(side.exitcode for side in sides):
+        sys.exit(
+            f"the initiator exited with {sides[0].exitcode}, and the target with {sides[1].exitcode}"
+        )
+
+
+if __name__ == "__main__":
+    main()
