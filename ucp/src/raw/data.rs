@@ -271,8 +271,8 @@ impl Data {
         source: Span<'_>,
     ) -> Result<()> {
         match self.as_host().and_then(|span| span.slice(offset, source.len()).ok()) {
-            // SAFETY: the poster of the operation lent the memory for writing.
             Some(span) if self.len() < STREAMING_STORES_FROM => {
+                // SAFETY: the poster of the operation lent the memory for writing.
                 unsafe { writable(span) }.copy_from(source)
             }
             // SAFETY: passed on to the caller.

@@ -102,11 +102,13 @@ mod x86 {
         *IS_AMD_WITH_AVX
     }
 
-    /// Copies `len` bytes, a multiple of 64 and not zero, with this store instruction.
+    /// Copies `len` bytes, a multiple of 64 and not zero, with this store instruction, and any
+    /// others before each line.
     macro_rules! lines {
-        ($store:literal, $source:expr, $destination:expr, $len:expr) => {
+        ($store:literal, $source:expr, $destination:expr, $len:expr $(, $first:literal)*) => {
             asm!(
                 "2:",
+                $($first,)*
                 "vmovdqu ymm0, [rsi + rax]",
                 "vmovdqu ymm1, [rsi + rax + 32]",
                 concat!($store, " [rdi + rax], ymm0"),
@@ -123,7 +125,7 @@ mod x86 {
 
     /// # Safety
     ///
-    /// As for `racy`. The length must be at least 192, and the CPU must have AVX.
+    /// As for `racy`. The length must be at least `VECTOR_LOOP_FROM`, and the CPU must have AVX.
     #[target_feature(enable = "avx")]
     pub(super) unsafe fn copy(source: *const u8, destination: *mut u8, len: usize, stream: bool) {
         let head = destination.addr().wrapping_neg() % 64;
@@ -138,7 +140,18 @@ mod x86 {
                 // Orders the streamed stores before whatever announces them.
                 asm!("sfence", options(nostack, preserves_flags));
             } else {
-                lines!("vmovdqa", source.add(head), destination.add(head), body);
+                // Asking for both lines early hides the wait for another core's cache. It stops
+                // short of the end, beyond which lie lines that others may be using.
+                let most = body - 1024;
+                lines!(
+                    "vmovdqa",
+                    source.add(head),
+                    destination.add(head),
+                    most,
+                    "prefetcht1 [rsi + rax + 1024]",
+                    "prefetchw [rdi + rax + 1024]"
+                );
+                lines!("vmovdqa", source.add(head + most), destination.add(head + most), 1024usize);
             }
             if head + body < len {
                 lines!("vmovdqu", source.add(len - 64), destination.add(len - 64), 64usize);
