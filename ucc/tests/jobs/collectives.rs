@@ -1,10 +1,10 @@
 //! Every collective gives the result of scalar code.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use rucx_testkit::{Rng, group, patience};
 use rucx_ucc::{Builder, Communicator, ErrorClass, InPlace, ReduceOp, Status, f16};
-use rucx_ucp::device::FaultingDevice;
+use rucx_ucp::device;
 
 use crate::reference::Collective::{AllGather, Broadcast, Reduce, ReduceScatter};
 use crate::reference::{COLLECTIVES, Case, Memory, check_every_collective, check_every_reduction};
@@ -80,7 +80,7 @@ fn buffers_larger_than_a_segment_and_the_cache_work() {
 fn buffers_on_a_device_are_never_touched() {
     for transports in [ONE_HOST, A_HOST_EACH] {
         let context = context(transports);
-        context.set_device(Arc::new(FaultingDevice::default())).unwrap();
+        context.set_device(device::for_tests()).unwrap();
         each(
             Builder::new(&context).devices(&[0]).all_in_process(3, patience()).unwrap(),
             |communicator| {

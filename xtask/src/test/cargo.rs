@@ -24,7 +24,7 @@ const ON_OTHER_TRANSPORTS: &[(&str, &[&str])] = &[
 ];
 
 /// The packages whose tests of device memory, which have `device` in their names, also run on a GPU.
-const WITH_DEVICE_TESTS: &[&str] = &["rucx-ucp", "rucx-xfer", "rucx-examples"];
+const WITH_DEVICE_TESTS: &[&str] = &["rucx-ucp", "rucx-ucc", "rucx-xfer", "rucx-examples"];
 
 pub(super) fn tests(run: &mut Run) -> Result<()> {
     for artifact in build(shell::cargo().args(selection(run)))? {
