@@ -1,5 +1,6 @@
 //! From a list of pieces to a few vectored accesses: checked, grouped by memory, neighbours merged.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -67,8 +68,8 @@ struct Draft<'a> {
     remote: &'a Arc<Published>,
     extents: Vec<Extent>,
     spans: Vec<Span<'a>>,
-    /// The memory and the range of the last span.
-    last: (*const Registration, usize, usize),
+    /// The local range that follows `spans`, and may still grow.
+    last: Option<(&'a Registration, Range<usize>)>,
     bytes: usize,
 }
 
@@ -113,7 +114,8 @@ impl Plan {
             planner.add(piece).map_err(|error| error.context(format_args!("piece {count}")))?;
             count += 1;
         }
-        let Planner { drafts, memories, .. } = planner;
+        let Planner { mut drafts, memories, .. } = planner;
+        drafts.iter_mut().try_for_each(Draft::close_span)?;
         let connection = drafts.first().map(|draft| draft.remote.connection);
         let ranges = drafts.iter().map(|draft| draft.extents.len()).sum();
         let bytes = drafts.iter().map(|draft| draft.bytes).sum();
@@ -198,13 +200,7 @@ impl<'a> Planner<'a, '_> {
         self.last.2 = self.drafts.len();
         self.open.insert((Arc::as_ptr(remote), kind), self.drafts.len());
         let (extents, spans) = (Vec::with_capacity(room), Vec::with_capacity(room));
-        self.drafts.push(Draft {
-            remote,
-            extents,
-            spans,
-            last: (std::ptr::null(), 0, 0),
-            bytes: 0,
-        });
+        self.drafts.push(Draft { remote, extents, spans, last: None, bytes: 0 });
     }
 }
 
@@ -217,13 +213,23 @@ impl<'a> Draft<'a> {
             Some(last) if last.offset + last.len as u64 == extent.offset => last.len += extent.len,
             _ => self.extents.push(extent),
         }
-        let mut start = offset;
-        if std::ptr::eq(self.last.0, memory) && self.last.2 == offset {
-            start = self.last.1;
-            self.spans.pop();
+        match &mut self.last {
+            Some((last, range)) if std::ptr::eq(*last, memory) && range.end == offset => {
+                range.end += extent.len;
+            }
+            _ => {
+                self.close_span()?;
+                self.last = Some((memory, offset..offset + extent.len));
+            }
         }
-        self.last = (memory, start, offset + extent.len);
-        self.spans.push(memory.region.span().slice(start, offset + extent.len - start)?);
+        Ok(())
+    }
+
+    #[inline]
+    fn close_span(&mut self) -> Result<()> {
+        if let Some((memory, range)) = self.last.take() {
+            self.spans.push(memory.region.span().slice(range.start, range.len())?);
+        }
         Ok(())
     }
 }
