@@ -32,7 +32,7 @@ pub(crate) fn memcpy_pieces(bench: Bench, pieces: Pieces) -> Result<f64> {
     let Pieces { bytes, count, source_items, destination_items } = pieces;
     ensure!((1..=source_items.min(destination_items)).contains(&count), "the lists are too short");
     let source = buffers(bytes.saturating_mul(source_items))?.0;
-    let mut destination = buffers(bytes.saturating_mul(destination_items))?.0;
+    let destination = buffers(bytes.saturating_mul(destination_items))?.1;
     let mut lists = [source_items, destination_items].map(|items| {
         (0..items).step_by(if items == 2 * count { 2 } else { 1 }).collect::<Vec<_>>()
     });
