@@ -82,8 +82,10 @@ impl Connection {
             self.segment.prefetch_for_write(ahead);
         }
         let room = self.segment.line(at).slice(RECORD_HEADER, payload.len());
-        room.and_then(|mut room| room.copy_from(payload.into()))
-            .expect("the payload fits the line");
+        // Combinators here are not always inlined, and then cost a call and a spilled span.
+        let Ok(mut room) = room else { unreachable!("the payload fits the line") };
+        let copied = room.copy_from(payload.into());
+        assert!(copied.is_ok(), "both are host memory of one length");
         self.has_sent = true;
         if self.sender.publish_line(
             &self.segment,
