@@ -37,9 +37,11 @@ impl ErrorClass {
             Status::InvalidParam | Status::InvalidAddr | Status::OutOfRange => {
                 Self::InvalidArgument
             }
-            Status::Canceled | Status::Busy | Status::NoElem | Status::AlreadyExists => {
-                Self::InvalidUsage
-            }
+            Status::Canceled
+            | Status::Busy
+            | Status::NoResource
+            | Status::NoElem
+            | Status::AlreadyExists => Self::InvalidUsage,
             Status::NotConnected | Status::Unreachable | Status::Rejected | Status::TimedOut => {
                 Self::Remote
             }

@@ -9,7 +9,7 @@ use rucx_ucs::{Deadline, Error, Result};
 use super::operation::{Tickets, wait_for_all};
 use super::{Operation, Request};
 use crate::call::Task;
-use crate::engine::Stream;
+use crate::engine::{Stream, failing_on_panic};
 
 /// What lies between NCCL's group start and group end. It borrows its operations' buffers for `'a`.
 ///
@@ -75,7 +75,12 @@ impl<'a> Group<'a> {
         if let ([(stream, tasks)], None) = (&mut self.parts[..], &self.error) {
             return stream.run(tasks.drain(..), deadline);
         }
-        wait_for_all(&self.issue(), deadline)
+        let streams = self.streams();
+        failing_on_panic(streams.iter().map(Arc::as_ref), || wait_for_all(&self.issue(), deadline))
+    }
+
+    fn streams(&self) -> Vec<Arc<Stream>> {
+        self.parts.iter().map(|(stream, _)| stream.clone()).collect()
     }
 
     fn issue(&mut self) -> Tickets {
@@ -99,7 +104,9 @@ impl Group<'static> {
     /// Issues the group and returns at once. Its buffers are dropped when the request has ended,
     /// so give it clones of [`Array`](crate::Array)s for its outputs.
     pub fn start(mut self) -> Request<impl Send + 'static> {
-        Request::new(self.issue(), self.buffers)
+        let streams = self.streams();
+        let tickets = failing_on_panic(streams.iter().map(Arc::as_ref), || self.issue());
+        Request::new(tickets, self.buffers)
     }
 }
 

@@ -16,9 +16,9 @@ use crate::error::{invalid_argument, timeout};
 const TURN: Duration = Duration::from_millis(1);
 /// How long it tries to tell the excluded ranks, which may be stuck.
 const COURTESY: Duration = Duration::from_millis(100);
-/// The tags of a roll on its way to the lowest rank, and of that rank's answer.
-const REPORT: u64 = LETTER;
-const ANSWER: u64 = LETTER + 1;
+/// The first byte of a letter: what its sender knows so far, or the final roll.
+const REPORT: u8 = 0;
+const ANSWER: u8 = 1;
 
 impl Communicator {
     /// Makes one communicator for each `color`, in which ranks are ordered by `key`, and then by
@@ -44,10 +44,10 @@ impl Communicator {
         )?;
         let Some(seat) = seat else { return Ok(None) };
 
-        let mut cards = BTreeMap::new();
+        let mut cards = BTreeMap::from([((key, self.rank()), seat.card())]);
         for (rank, record) in records.iter().enumerate().filter(|(_, record)| !record.is_empty()) {
             let mut reader = Reader::new(record, "colour of a rank");
-            if Some(reader.u32()?) == color {
+            if Some(reader.u32()?) == color && rank != self.rank() {
                 cards.insert((reader.u64()? as i64, rank), reader.rest().to_vec());
             }
         }
@@ -70,8 +70,8 @@ impl Communicator {
             let (deadline, seat) = (deadline.into().start(), Seat::new(self.context())?);
             let courier = self.context().worker()?;
             let mut call = RollCall { old: self, courier, endpoints: BTreeMap::new(), deadline };
-            let cards = call.hold(Roll::of(self.rank(), seat.card(), excluded))?.survivors();
-            if !cards.contains_key(&self.rank()) {
+            let mut cards = call.hold(Roll::of(self.rank(), seat.card(), excluded))?.survivors();
+            if cards.insert(self.rank(), seat.card()).is_none() {
                 let error = Error::new(Status::Rejected, "another rank has excluded this one");
                 return Err(ErrorClass::InvalidUsage.blame(&[], error));
             }
@@ -139,8 +139,8 @@ impl Roll {
         self.0
     }
 
-    fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
+    fn to_letter(&self, kind: u8) -> Vec<u8> {
+        let mut bytes = vec![kind];
         for (&rank, card) in &self.0 {
             bytes.extend((rank as u32).to_le_bytes());
             put_block(&mut bytes, card);
@@ -162,6 +162,7 @@ impl Roll {
 }
 
 /// Each rank sends its roll to the lowest one that it has not left out, which sends back the sum.
+/// That one also sends its own to all, so that those who wait for a rank that it has left out turn to it.
 ///
 /// Letters go from a fresh worker to the other rank's old one. So they need none of the old
 /// connections, and a connection that fails shows a rank that is dead or gone. A letter counts only
@@ -176,51 +177,49 @@ struct RollCall<'a> {
 impl RollCall<'_> {
     fn hold(&mut self, mut roll: Roll) -> Result<Roll> {
         for lowest in 0..self.old.rank() {
-            if !roll.is_out(lowest) && self.report_to(lowest, &mut roll)? {
-                return Ok(roll);
+            if !roll.is_out(lowest) {
+                self.send(lowest, roll.to_letter(REPORT))?;
             }
-            roll.leave_out(lowest);
-        }
-        self.collect(&mut roll)?;
-        Ok(roll)
-    }
-
-    /// Says whether `lowest` answered.
-    fn report_to(&mut self, lowest: usize, roll: &mut Roll) -> Result<bool> {
-        let _letter = self.send(lowest, REPORT, roll)?;
-        while !self.receive(ANSWER, roll, &[lowest])? {
-            if self.is_gone(lowest)? {
-                return Ok(false);
-            }
-        }
-        Ok(true)
-    }
-
-    fn collect(&mut self, roll: &mut Roll) -> Result<()> {
-        loop {
-            let mut missing = Vec::new();
-            for rank in 0..self.old.size() {
-                match roll.0.contains_key(&rank) {
-                    true => {}
-                    false if self.is_gone(rank)? => roll.leave_out(rank),
-                    false => missing.push(rank),
+            while !roll.is_out(lowest) {
+                if self.receive(&mut roll, &[lowest])? {
+                    return Ok(roll);
+                }
+                if self.is_gone(lowest)? {
+                    roll.leave_out(lowest);
                 }
             }
-            if missing.is_empty() {
-                break;
-            }
-            self.receive(REPORT, roll, &missing)?;
         }
-        let rank = self.old.rank();
-        let others = (0..self.old.size()).filter(|&other| other != rank);
-        let letters = others
-            .clone()
-            .map(|other| self.send(other, ANSWER, roll))
-            .collect::<Result<Vec<_>>>()?;
+        self.collect(roll)
+    }
+
+    fn collect(&mut self, mut roll: Roll) -> Result<Roll> {
+        let missing =
+            |roll: &Roll, size| Vec::from_iter((0..size).filter(|rank| !roll.0.contains_key(rank)));
+        for rank in missing(&roll, self.old.size()) {
+            self.send(rank, roll.to_letter(REPORT))?;
+        }
+        while let awaited @ [_, ..] = &missing(&roll, self.old.size())[..] {
+            if self.receive(&mut roll, awaited)? {
+                return Ok(roll);
+            }
+            for rank in missing(&roll, self.old.size()) {
+                if self.is_gone(rank)? {
+                    roll.leave_out(rank);
+                }
+            }
+        }
+        self.answer(&roll).map(|()| roll)
+    }
+
+    fn answer(&mut self, roll: &Roll) -> Result<()> {
+        let (rank, mut letters) = (self.old.rank(), Vec::new());
+        for other in (0..self.old.size()).filter(|&other| other != rank) {
+            if let Ok(endpoint) = self.endpoint(other)? {
+                letters.push((other, endpoint.send_sync(LETTER, roll.to_letter(ANSWER)).start()));
+            }
+        }
         let courtesy = Deadline::from(COURTESY).start();
-        for (mut letter, other) in
-            letters.into_iter().zip(others).filter_map(|(letter, other)| Some((letter?, other)))
-        {
+        for (other, mut letter) in letters {
             if roll.is_out(other) {
                 letter.test_until(courtesy);
             } else if !letter.test_until(self.deadline) {
@@ -230,31 +229,27 @@ impl RollCall<'_> {
         Ok(())
     }
 
-    fn send(
-        &mut self,
-        to: usize,
-        tag: u64,
-        roll: &Roll,
-    ) -> Result<Option<rucx_ucp::Request<(), Vec<u8>>>> {
-        Ok(self
-            .endpoint(to)?
-            .as_ref()
-            .ok()
-            .map(|endpoint| endpoint.send(tag, roll.to_bytes()).start()))
+    fn send(&mut self, to: usize, letter: Vec<u8>) -> Result<()> {
+        if let Ok(endpoint) = self.endpoint(to)? {
+            drop(endpoint.send(LETTER, letter).start());
+        }
+        Ok(())
     }
 
-    /// Merges a letter into `roll`, if one comes within a turn.
-    fn receive(&mut self, tag: u64, roll: &mut Roll, awaited: &[usize]) -> Result<bool> {
-        let size = self.old.size();
+    /// Merges a letter into `roll`, if one comes within a turn. Says whether `roll` is final.
+    fn receive(&mut self, roll: &mut Roll, awaited: &[usize]) -> Result<bool> {
+        if self.deadline.has_passed() {
+            return Err(timeout(awaited));
+        }
         let letter = self.old.stream.ask(TURN.into(), |fabric| {
             self.courier.progress();
-            fabric.receive_letter(tag)
+            fabric.receive_letter()
         })?;
-        match letter {
-            Some(letter) => roll.merge(&letter, size).map(|()| true),
-            None if self.deadline.has_passed() => Err(timeout(awaited)),
-            None => Ok(false),
+        let Some([kind, theirs @ ..]) = letter.as_deref() else { return Ok(false) };
+        if *kind == ANSWER {
+            roll.0.clear();
         }
+        roll.merge(theirs, self.old.size()).map(|()| *kind == ANSWER)
     }
 
     /// A failure of this rank's own, such as a spent limit, says nothing about the other.

@@ -24,7 +24,7 @@ impl Communicator {
     ///
     /// The ranks of each host map each other's parts now, so that no collective on the window waits
     /// for that, or makes a staging copy. An array that was not [allocated](Self::allocate) is
-    /// copied into one that is, and the window is that copy.
+    /// copied into one that is, and the window is that copy. It must be host memory.
     pub fn register_window<T: Element>(
         &self,
         array: &Array<T>,
@@ -34,11 +34,10 @@ impl Communicator {
         let find = |array: &Array<T>| {
             self.context().uct().find_allocation(array.bytes().as_ptr(), array.bytes().len())
         };
-        let mut own = array.clone();
-        if find(array).is_none() {
-            own = self.allocate(array.len())?;
-            own.bytes().span_mut().copy_from(array.bytes().span())?;
-        }
+        // The other ranks are waiting for this one, so they must hear of any failure.
+        let fail = |error| self.stream.fail(error);
+        let is_copy = find(array).is_none();
+        let own = if is_copy { self.allocate(array.len()).map_err(fail)? } else { array.clone() };
 
         let signature = Signature {
             data_type: T::DATA_TYPE,
@@ -62,14 +61,17 @@ impl Communicator {
             places.push(reader);
         }
 
+        // Only now have the operations that were issued earlier finished with the array.
+        if is_copy {
+            own.bytes().span_mut().copy_from(array.bytes().span()).map_err(fail)?;
+        }
         let mut parts = vec![None; self.size()];
         parts[self.rank()] = Some(own.clone());
         for rank in self.stream.neighbours().into_iter().filter(|&rank| rank != self.rank()) {
             let Ok(offset) = places[rank].u64() else { continue };
             let mapped = self.map(rank, places[rank].rest(), deadline);
             let part = mapped.and_then(|whole| whole.slice(offset as usize, own.bytes().len()));
-            // The other ranks are waiting in the barrier below.
-            parts[rank] = Some(Array::mapped(part.map_err(|error| self.stream.fail(error))?));
+            parts[rank] = Some(Array::mapped(part.map_err(fail)?));
         }
         self.barrier().wait(deadline)?;
         Ok(Window { own, parts })

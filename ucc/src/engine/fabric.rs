@@ -60,7 +60,7 @@ pub(crate) struct Fabric {
     first_loss: Option<Error>,
     failure: Option<Error>,
     own_notice: Vec<u8>,
-    letter: Option<(u64, Posted, Vec<u8>)>,
+    letter: Option<(Posted, Vec<u8>)>,
 }
 
 impl Fabric {
@@ -225,18 +225,21 @@ impl Fabric {
     /// buffer. Returns the first cause.
     #[cold]
     pub(super) fn fail(&mut self, error: Error) -> Error {
-        if let Some(failure) = &self.failure {
-            return failure.clone();
+        let is_first = self.failure.is_none();
+        if is_first {
+            self.read_events();
+            // A peer that hung up may have said why.
+            let has_hung_up =
+                error.status().is_peer_failure() || error.status() == Status::NotConnected;
+            self.failure = self.bad_news().filter(|_| has_hung_up);
         }
-        // A peer that hung up may have said why.
-        let has_hung_up =
-            error.status().is_peer_failure() || error.status() == Status::NotConnected;
-        self.read_events();
-        let error = self.bad_news().filter(|_| has_hung_up).unwrap_or(error);
-        tracing::info!(rank = self.rank, %error, "the communicator has failed");
-        self.failure = Some(error.clone());
-        self.board.abandon();
-        self.send_notices(&error);
+        let error = self.failure.get_or_insert(error).clone();
+        if is_first {
+            self.board.abandon();
+            self.send_notices(&error);
+            tracing::info!(rank = self.rank, %error, "the communicator has failed");
+        }
+        // Each time, in case a panic cut the first one short.
         for flight in self.flights.iter_mut().flat_map(|flights| flights.drain(..)) {
             if let Posted::Pending(request) = flight.posted {
                 self.core.abandon(request, Status::Canceled.into());
@@ -245,11 +248,11 @@ impl Fabric {
         error
     }
 
-    /// The next message with `tag` whose sender is still connected, from any worker. This goes on
+    /// The next [`LETTER`] whose sender is still connected, from any worker. This goes on
     /// working after a failure.
-    pub(crate) fn receive_letter(&mut self, tag: u64) -> Result<Option<Vec<u8>>> {
+    pub(crate) fn receive_letter(&mut self) -> Result<Option<Vec<u8>>> {
         while self.letter.is_none() {
-            let Some((message, info)) = self.core.claim(tag.into())? else { return Ok(None) };
+            let Some((message, info)) = self.core.claim(LETTER.into())? else { return Ok(None) };
             let sender = self.core.message(message)?.endpoint;
             if info.len > self.peers.len() * MAX_RECORD || self.core.is_connected(sender).is_err() {
                 self.core.release_message(message);
@@ -260,13 +263,13 @@ impl Fabric {
             let posted = unsafe {
                 self.core.recv_message(message, Data::host(buffer.as_mut_ptr(), info.len))
             }?;
-            self.letter = Some((tag, posted, buffer));
+            self.letter = Some((posted, buffer));
         }
         let outcome =
-            self.letter.as_ref().and_then(|(_, posted, _)| outcome_of(&mut self.core, posted));
+            self.letter.as_ref().and_then(|(posted, _)| outcome_of(&mut self.core, posted));
         let letter =
             outcome.and_then(|outcome| self.letter.take().filter(|_| outcome.error.is_none()));
-        Ok(letter.filter(|letter| letter.0 == tag).map(|(.., buffer)| buffer))
+        Ok(letter.map(|(_, buffer)| buffer))
     }
 
     #[inline]

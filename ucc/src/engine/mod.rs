@@ -5,13 +5,14 @@
 #![allow(unsafe_code)]
 
 mod desk;
+mod driving;
 mod fabric;
 mod seat;
 mod serve;
 mod stream;
 
 use std::any::Any;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -22,6 +23,7 @@ use rucx_ucp::raw::Sleep;
 use rucx_ucs::{Error, Result, Status};
 
 pub(crate) use self::desk::Desk;
+pub(crate) use self::driving::failing_on_panic;
 pub(crate) use self::fabric::{Fabric, LETTER, Lane};
 use self::seat::Card;
 pub(crate) use self::seat::{MAX_RECORD, Seat, allocate};
@@ -45,7 +47,7 @@ struct Engine {
     /// The ticket behind this one is running, if it has been issued.
     succeeded: Ticket,
     /// The buffers of requests that were dropped.
-    orphans: Vec<(Ticket, Box<dyn Any + Send>)>,
+    orphans: BTreeMap<Ticket, Box<dyn Any + Send>>,
     idle_polls: u32,
     _board: Region,
 }
@@ -77,7 +79,7 @@ impl Engine {
             collectives: VecDeque::new(),
             issued: 1,
             succeeded: 0,
-            orphans: Vec::new(),
+            orphans: BTreeMap::new(),
             idle_polls: 0,
             _board: seat.board,
         })
@@ -254,8 +256,9 @@ impl Engine {
         behind.map(|member| member.rank).filter(|rank| !fabric.left().contains(rank)).collect()
     }
 
-    fn take_freed_orphans(&mut self) -> Vec<(Ticket, Box<dyn Any + Send>)> {
+    fn take_freed_orphans(&mut self) -> BTreeMap<Ticket, Box<dyn Any + Send>> {
         let ended = if self.protocols.is_some() { self.succeeded } else { self.issued };
-        self.orphans.extract_if(.., |(ticket, _)| *ticket <= ended).collect()
+        let running = self.orphans.split_off(&(ended + 1));
+        std::mem::replace(&mut self.orphans, running)
     }
 }

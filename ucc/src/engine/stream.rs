@@ -1,19 +1,16 @@
-//! The engine behind its lock: who drives it, who sleeps, and how another thread gets a word in.
-//!
-//! A thread that waits for a ticket drives the engine itself. Once a request has been left running,
-//! a helper thread drives it whenever nobody else does, so it progresses as on a device's stream.
+//! The engine behind its lock, as any thread may use it: issuing, waiting, failing and ending.
 
 use std::any::Any;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter, spawn_without_signals};
 
+use super::driving::{Turns, failing_on_panic};
 use super::{Engine, Fabric, Seat};
-use crate::ErrorClass;
 use crate::call::{Collective, Task};
 use crate::error::{aborted, invalid_usage, timeout};
 
@@ -23,24 +20,22 @@ pub(crate) type Ticket = u64;
 /// How often to look again at something that rings no doorbell, and is never urgent.
 const NAP: Duration = Duration::from_micros(200);
 
+/// With this many tickets unfinished, no request is started.
+const MAX_UNFINISHED: u64 = 1 << 16;
+
 pub(crate) struct Stream {
-    state: Mutex<State>,
-    /// Tells the helper that there may be work for it.
-    unattended: Condvar,
-    /// The threads that are waiting for the lock.
-    contenders: AtomicUsize,
+    pub(super) state: Mutex<State>,
+    pub(super) turns: Turns,
     // The engine's two results, for threads that do not hold the lock.
-    succeeded: AtomicU64,
-    failure: OnceLock<Error>,
+    pub(super) succeeded: AtomicU64,
+    pub(super) failure: OnceLock<Error>,
     rank: usize,
 }
 
-struct State {
+pub(super) struct State {
     /// `None` once the communicator has been destroyed.
-    engine: Option<Engine>,
+    pub(super) engine: Option<Engine>,
     phase: Phase,
-    /// The threads that are driving the engine, or asleep on its worker.
-    drivers: usize,
     helper: Option<JoinHandle<()>>,
 }
 
@@ -51,7 +46,7 @@ enum Phase {
     Finalized,
 }
 
-type Guard<'a> = MutexGuard<'a, State>;
+pub(super) type Guard<'a> = MutexGuard<'a, State>;
 
 impl Stream {
     /// Meets the ranks with these cards.
@@ -64,13 +59,11 @@ impl Stream {
         let state = State {
             engine: Some(Engine::new(seat, rank, cards)?),
             phase: Phase::Active,
-            drivers: 0,
             helper: None,
         };
         let stream = Arc::new(Self {
             state: Mutex::new(state),
-            unattended: Condvar::new(),
-            contenders: AtomicUsize::new(0),
+            turns: Turns::default(),
             succeeded: AtomicU64::new(0),
             failure: OnceLock::new(),
             rank,
@@ -86,22 +79,31 @@ impl Stream {
         tasks: impl IntoIterator<Item = Task>,
         deadline: Deadline,
     ) -> Result<()> {
-        let mut state = self.lock();
-        let ticket = self.submit(&mut state, tasks)?;
-        self.finish(state, ticket, deadline)
+        failing_on_panic([self], || {
+            let mut state = self.lock();
+            let ticket = self.submit(&mut state, tasks)?;
+            self.finish(state, ticket, deadline)
+        })
     }
 
     /// Issues `tasks` as one group. Their memory must stay valid until the ticket has an outcome.
     pub(crate) fn start(self: &Arc<Self>, tasks: impl IntoIterator<Item = Task>) -> Result<Ticket> {
-        let mut state = self.lock();
-        if state.helper.is_none() && state.engine.is_some() {
-            let stream = self.clone();
-            state.helper = Some(spawn_without_signals("rucx-ucc", move || stream.help())?);
-        }
-        let ticket = self.submit(&mut state, tasks)?;
-        state.engine.as_mut().map(Engine::poll);
-        self.unlock(state);
-        Ok(ticket)
+        failing_on_panic([&**self], || {
+            let mut state = self.lock();
+            let engine = state.engine.as_ref().ok_or_else(ended)?;
+            if engine.has_work() && engine.issued - engine.succeeded >= MAX_UNFINISHED {
+                let cause = format!("{MAX_UNFINISHED} requests are unfinished; wait for one first");
+                return Err(Error::new(Status::NoResource, cause));
+            }
+            if state.helper.is_none() {
+                let stream = self.clone();
+                state.helper = Some(spawn_without_signals("rucx-ucc", move || stream.help())?);
+            }
+            let ticket = self.submit(&mut state, tasks)?;
+            state.engine.as_mut().map(Engine::poll);
+            self.unlock(state);
+            Ok(ticket)
+        })
     }
 
     #[inline]
@@ -117,13 +119,17 @@ impl Stream {
 
     /// Waits for `ticket`. At the deadline the stream fails.
     pub(crate) fn wait(&self, ticket: Ticket, deadline: Deadline) -> Result<()> {
-        self.outcome(ticket).unwrap_or_else(|| self.finish(self.lock(), ticket, deadline))
+        self.outcome(ticket).unwrap_or_else(|| {
+            failing_on_panic([self], || self.finish(self.lock(), ticket, deadline))
+        })
     }
 
     /// Waits for `ticket`, and says whether it has ended. It goes on if not.
     pub(crate) fn test_until(&self, ticket: Ticket, deadline: Deadline) -> bool {
         if self.outcome(ticket).is_none() {
-            self.unlock(self.drive(self.lock(), deadline, |engine, _| engine.succeeded >= ticket));
+            failing_on_panic([self], || {
+                self.unlock(self.see_through(self.lock(), ticket, deadline))
+            });
         }
         self.outcome(ticket).is_some()
     }
@@ -151,7 +157,7 @@ impl Stream {
     pub(crate) fn adopt(&self, ticket: Ticket, buffers: Box<dyn Any + Send>) {
         let mut state = self.lock();
         if let Some(engine) = &mut state.engine {
-            engine.orphans.push((ticket, buffers));
+            engine.orphans.insert(ticket, buffers);
         }
         self.unlock(state);
     }
@@ -221,14 +227,14 @@ impl Stream {
         }
         let mut state = self.lock();
         // A helper that has been woken must get out of its sleep while the worker still exists.
-        while state.drivers > 0 {
+        while self.turns.has_driver() {
             drop(state);
             thread::yield_now();
             state = self.lock();
         }
         let (engine, helper) = (state.engine.take(), state.helper.take());
         drop(state);
-        self.unattended.notify_all();
+        self.turns.unattended.notify_all();
         drop(engine);
         // The helper itself gets here if an abandoned buffer owned the communicator.
         if let Some(helper) = helper.filter(|helper| helper.thread().id() != thread::current().id())
@@ -264,7 +270,7 @@ impl Stream {
 
     #[inline]
     fn finish(&self, state: Guard<'_>, ticket: Ticket, deadline: Deadline) -> Result<()> {
-        let mut state = self.drive(state, deadline, |engine, _| engine.succeeded >= ticket);
+        let mut state = self.see_through(state, ticket, deadline);
         if let Some(engine) =
             state.engine.as_mut().filter(|engine| engine.has_work() && engine.succeeded < ticket)
         {
@@ -272,60 +278,6 @@ impl Stream {
         }
         self.unlock(state);
         self.outcome(ticket).expect("the ticket has succeeded, or the stream has failed")
-    }
-
-    /// Drives the engine until `is_done`, given it and the number of drivers, says so; or until it
-    /// has no work, or the deadline passes.
-    #[inline]
-    fn drive<'a>(
-        &'a self,
-        mut state: Guard<'a>,
-        deadline: Deadline,
-        is_done: impl Fn(&Engine, usize) -> bool,
-    ) -> Guard<'a> {
-        let mut waiter = Waiter::new(deadline);
-        state.drivers += 1;
-        while let State { engine: Some(engine), drivers, .. } = &mut *state {
-            let active = engine.poll();
-            if !engine.has_work() || is_done(engine, *drivers) {
-                break;
-            }
-            // For requests with earlier tickets, which other threads may be testing.
-            self.succeeded.store(engine.succeeded, Release);
-            match waiter.step(active) {
-                WaitStep::Poll if self.contenders.load(Relaxed) == 0 => {}
-                WaitStep::Poll => state = self.give_way(state),
-                WaitStep::Sleep => state = self.sleep(state, waiter.deadline()),
-                WaitStep::TimedOut => break,
-            }
-        }
-        state.drivers -= 1;
-        state
-    }
-
-    #[cold]
-    fn give_way<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
-        self.unlock(state);
-        // The mutex is not fair, so taking it straight back would starve the others.
-        while self.contenders.load(Relaxed) != 0 {
-            thread::yield_now();
-        }
-        self.lock()
-    }
-
-    #[cold]
-    fn sleep<'a>(&'a self, mut state: Guard<'a>, deadline: Deadline) -> Guard<'a> {
-        let Some(sleep) = state.engine.as_mut().and_then(Engine::prepare_sleep) else {
-            return state;
-        };
-        drop(state);
-        let slept = sleep.until(deadline);
-        let mut state = self.lock();
-        if let Some(engine) = &mut state.engine {
-            slept.unwrap_or_else(|error| engine.fail(error));
-            engine.progress();
-        }
-        state
     }
 
     fn nap_until<T>(
@@ -346,73 +298,6 @@ impl Stream {
                 WaitStep::Sleep => thread::sleep(NAP),
                 WaitStep::TimedOut => return Ok(None),
             }
-        }
-    }
-
-    fn help(&self) {
-        loop {
-            let is_idle = |state: &mut State| {
-                state.engine.as_ref().is_some_and(|engine| !engine.has_work() || state.drivers > 0)
-            };
-            let state = self
-                .unattended
-                .wait_while(self.lock(), is_idle)
-                .unwrap_or_else(PoisonError::into_inner);
-            let Some(before) = state.engine.as_ref().map(|engine| engine.succeeded) else { return };
-            self.unlock(self.drive(state, Deadline::NEVER, |engine, drivers| {
-                drivers > 1 || engine.succeeded > before
-            }));
-        }
-    }
-
-    /// Takes the lock from a driver, and wakes those that sleep, since anything may change now.
-    #[inline]
-    fn lock(&self) -> Guard<'_> {
-        let state = match self.state.try_lock() {
-            Ok(state) => state,
-            Err(TryLockError::Poisoned(poisoned)) => Self::recover(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => {
-                self.contenders.fetch_add(1, Relaxed);
-                let state = self.state.lock();
-                self.contenders.fetch_sub(1, Relaxed);
-                state.unwrap_or_else(|poisoned| Self::recover(poisoned.into_inner()))
-            }
-        };
-        if let Some(engine) = &state.engine {
-            engine.desk.fabric().core().wake_sleepers();
-        }
-        state
-    }
-
-    /// A thread has panicked inside the engine, whose tasks may name memory that is gone.
-    #[cold]
-    fn recover(mut state: Guard<'_>) -> Guard<'_> {
-        if let Some(engine) = &mut state.engine {
-            engine.fail(
-                ErrorClass::Internal
-                    .blame(&[], Error::new(Status::IoError, "a thread panicked inside rucx")),
-            );
-        }
-        state
-    }
-
-    /// Publishes the engine's results, and leaves what remains to the helper.
-    #[inline]
-    fn unlock(&self, mut state: Guard<'_>) {
-        let State { engine: Some(engine), drivers, .. } = &mut *state else { return };
-        self.succeeded.store(engine.succeeded, Release);
-        if let Some(failure) = engine.failure() {
-            engine.fail(failure.clone());
-            self.failure.get_or_init(|| failure);
-        }
-        if engine.has_work() && *drivers == 0 {
-            self.unattended.notify_one();
-        }
-        if !engine.orphans.is_empty() {
-            // Their destructors are the user's code, and run unlocked.
-            let freed = engine.take_freed_orphans();
-            drop(state);
-            drop(freed);
         }
     }
 }

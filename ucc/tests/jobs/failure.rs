@@ -1,14 +1,19 @@
 //! Ranks that die, stop, abort or disagree. The deadlines are generous: a wait that ends in any
 //! other way than by its deadline was ended by the news.
 
+use std::num::NonZeroUsize;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::NonNull;
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use rucx_testkit::{Channel, Child, patience, spawn, until, watchdog};
 use rucx_ucc::{
-    Builder, Communicator, DataType, Error, ErrorClass, InPlace, ReduceOp, Status, UniqueId,
-    ViewMut, ranks_to_blame,
+    Builder, Communicator, DataType, Error, ErrorClass, Group, InPlace, MemoryKind, ReduceOp,
+    Status, UniqueId, ViewMut, ranks_to_blame,
 };
+use rucx_ucp::device::{CopyQueue, Device, DeviceBuffer, FaultingDevice, Placement};
 
 use crate::reference::{Case, Collective};
 use crate::{A_HOST_EACH, ONE_HOST, context, each, near_and_far, ranks};
@@ -257,5 +262,43 @@ fn a_receive_of_another_count_or_type_is_an_error() {
             "the ranks disagree: rank 0 sent 1000 of f32, but rank 1 expected {count} of {data_type}"
         );
         assert_eq!(error.cause(), cause);
+    }
+}
+
+#[test]
+fn a_panic_in_a_group_fails_every_communicator_before_its_buffers_go() {
+    #[derive(Debug)]
+    struct Panicking;
+
+    // SAFETY: it never returns any memory.
+    #[allow(unsafe_code)]
+    unsafe impl Device for Panicking {
+        fn name(&self) -> &str {
+            "panicking"
+        }
+        fn kind_of(&self, _: *const u8) -> MemoryKind {
+            MemoryKind::Host
+        }
+        fn allocate(&self, _: NonZeroUsize, _: Placement) -> rucx_ucc::Result<NonNull<u8>> {
+            panic!("the back end is broken")
+        }
+        unsafe fn free(&self, _: NonNull<u8>, _: NonZeroUsize, _: Placement) {}
+        fn open_queue(&self, _: u16) -> rucx_ucc::Result<Box<dyn CopyQueue>> {
+            panic!("the back end is broken")
+        }
+    }
+
+    let _watchdog = watchdog();
+    let (bystanders, broken) = (ranks(2, ONE_HOST), ranks(1, ONE_HOST).remove(0));
+    broken.context().set_device(Arc::new(Panicking)).unwrap();
+    let device: Arc<dyn Device> = Arc::new(FaultingDevice::default());
+    let mut on_device = DeviceBuffer::from_slice(&device, 0, &[0; 8]).unwrap();
+    let mut borrowed = [0_u8; 8];
+    let mut group = Group::new();
+    group.add(bystanders[0].recv(&mut borrowed, 1));
+    group.add(broken.broadcast(InPlace, ViewMut::new(on_device.span_mut(), DataType::U8), 0));
+    catch_unwind(AssertUnwindSafe(|| group.wait(patience()))).unwrap_err();
+    for communicator in [&bystanders[0], &broken] {
+        assert_eq!(ErrorClass::of(&communicator.async_error().unwrap_err()), ErrorClass::Internal);
     }
 }

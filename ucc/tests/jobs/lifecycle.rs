@@ -129,3 +129,19 @@ fn joining_names_a_wrong_rank_and_a_missing_one() {
     let alone = builder.join(&id, 0, 2, patience() / 20).unwrap_err();
     assert!(alone.status() == Status::TimedOut && alone.cause().contains("rank 1"), "{alone}");
 }
+
+#[test]
+fn a_rank_that_only_one_caller_excludes_is_left_out() {
+    near_and_far(4, |communicator| {
+        let excluded: &[usize] = if communicator.rank() == 2 { &[0] } else { &[] };
+        if communicator.rank() == 0 {
+            // On a loaded machine it may miss the answer, which waits for it only briefly.
+            let error = communicator.shrink(excluded, patience() / 10).unwrap_err();
+            assert!(matches!(error.status(), Status::Rejected | Status::TimedOut), "{error:?}");
+        } else {
+            let smaller = communicator.shrink(excluded, patience()).unwrap();
+            assert_eq!((smaller.rank(), smaller.size()), (communicator.rank() - 1, 3));
+        }
+        communicator.barrier().wait(patience()).unwrap();
+    });
+}

@@ -94,3 +94,13 @@ fn allocated_buffers_skip_the_staging_memory() {
         member.barrier();
     });
 }
+
+#[test]
+fn a_window_has_what_earlier_operations_wrote_to_its_array() {
+    each(ranks(2, ONE_HOST), |communicator| {
+        let array = communicator.register(vec![1_u32; 100_000]).unwrap();
+        drop(communicator.all_reduce(InPlace, array.clone(), ReduceOp::Sum).start());
+        let window = communicator.register_window(&array, patience()).unwrap();
+        assert!(window.to_vec().unwrap() == [2; 100_000]);
+    });
+}

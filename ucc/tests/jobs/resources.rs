@@ -96,14 +96,19 @@ fn blocking_collectives_on_one_host_allocate_nothing() {
 }
 
 #[test]
-fn a_rank_that_waits_does_not_wake_up() {
+fn threads_that_wait_do_not_wake_up() {
     let mut child = spawn((), |mut parent, ()| {
         let ranks = crate::ranks(2, ONE_HOST);
         let waiting = ranks[0].barrier().start();
-        parent.barrier();
-        parent.barrier();
-        ranks[1].barrier().wait(patience()).unwrap();
-        until("the barrier to end", || waiting.test());
+        std::thread::scope(|scope| {
+            for _ in 0..2 {
+                scope.spawn(|| ranks[0].barrier().wait(patience()).unwrap());
+            }
+            parent.barrier();
+            parent.barrier();
+            (0..3).for_each(|_| ranks[1].barrier().wait(patience()).unwrap());
+        });
+        assert!(waiting.test());
     });
     child.barrier();
     let is_asleep = || {
@@ -119,4 +124,12 @@ fn a_rank_that_waits_does_not_wake_up() {
     });
     child.barrier();
     child.join();
+}
+
+#[test]
+fn unfinished_requests_are_bounded() {
+    let ranks = crate::ranks(2, ONE_HOST);
+    let refused = (0..=1 << 16).map(|_| ranks[0].barrier().start()).find(|request| request.test());
+    assert_eq!(refused.unwrap().wait(patience()).unwrap_err().status(), Status::NoResource);
+    assert_eq!(ranks[0].async_error().unwrap_err().status(), Status::InProgress);
 }

@@ -1,0 +1,253 @@
+//! Who drives the engine, who sleeps, and how another thread gets a word in.
+//!
+//! A thread that waits for a ticket drives the engine itself, or follows the one that already does.
+//! Once a request has been left running, a helper thread drives whenever nobody else does, so that
+//! it progresses as on a device's stream.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Condvar, Mutex, PoisonError, TryLockError};
+use std::thread;
+
+use rucx_ucs::{Deadline, Error, Status, WaitStep, Waiter};
+
+use super::stream::{Guard, State};
+use super::{Engine, Stream, Ticket};
+use crate::ErrorClass;
+
+#[derive(Default)]
+pub(super) struct Turns {
+    /// A thread is driving the engine, or asleep on its worker.
+    has_driver: AtomicBool,
+    /// The threads that are waiting for the stream's lock.
+    contenders: AtomicUsize,
+    /// The threads that are waiting for the driver to finish their tickets, or to leave.
+    followers: AtomicUsize,
+    /// Followers have a lock of their own, since the driver holds the stream's.
+    news: (Mutex<()>, Condvar),
+    /// Tells the helper that there may be work for it.
+    pub(super) unattended: Condvar,
+}
+
+impl Turns {
+    pub(super) fn has_driver(&self) -> bool {
+        self.has_driver.load(Relaxed)
+    }
+
+    #[inline]
+    fn has_followers(&self) -> bool {
+        self.followers.load(Relaxed) != 0
+    }
+
+    #[inline]
+    fn tell_followers(&self) {
+        if self.has_followers() {
+            drop(self.news.0.lock());
+            self.news.1.notify_all();
+        }
+    }
+}
+
+/// Gives up the driver's place, also in a panic.
+struct Driver<'a>(&'a Turns);
+
+impl Drop for Driver<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.has_driver.store(false, Relaxed);
+        self.0.tell_followers();
+    }
+}
+
+/// Runs `action`. If it panics, `streams` fail before the unwinding frees their tasks' memory.
+#[inline]
+pub(crate) fn failing_on_panic<'a, T>(
+    streams: impl IntoIterator<Item = &'a Stream>,
+    action: impl FnOnce() -> T,
+) -> T {
+    struct Armed<'a, I: Iterator<Item = &'a Stream>>(Option<I>);
+
+    impl<'a, I: Iterator<Item = &'a Stream>> Drop for Armed<'a, I> {
+        #[inline]
+        fn drop(&mut self) {
+            if let Some(streams) = self.0.take() {
+                streams.for_each(|stream| drop(stream.fail(panicked())));
+            }
+        }
+    }
+
+    let mut armed = Armed(Some(streams.into_iter()));
+    let output = action();
+    armed.0 = None;
+    output
+}
+
+#[cold]
+fn panicked() -> Error {
+    ErrorClass::Internal.blame(&[], Error::new(Status::IoError, "a thread panicked inside rucx"))
+}
+
+impl Stream {
+    /// Returns once `ticket` has ended, or the deadline has passed.
+    #[inline]
+    pub(super) fn see_through<'a>(
+        &'a self,
+        mut state: Guard<'a>,
+        ticket: Ticket,
+        mut deadline: Deadline,
+    ) -> Guard<'a> {
+        while self.turns.has_driver() {
+            deadline = deadline.start();
+            if self.outcome(ticket).is_some() || deadline.has_passed() {
+                return state;
+            }
+            state = self.follow(state, ticket, deadline);
+        }
+        self.drive(state, deadline, |engine| engine.succeeded >= ticket)
+    }
+
+    #[cold]
+    fn follow<'a>(&'a self, state: Guard<'a>, ticket: Ticket, deadline: Deadline) -> Guard<'a> {
+        self.turns.followers.fetch_add(1, Relaxed);
+        drop(state);
+        let (lock, news) = &self.turns.news;
+        let held = lock.lock().unwrap_or_else(PoisonError::into_inner);
+        let goes_on = |_: &mut ()| self.turns.has_driver() && self.outcome(ticket).is_none();
+        match deadline.remaining() {
+            Some(timeout) => drop(news.wait_timeout_while(held, timeout, goes_on)),
+            None => drop(news.wait_while(held, goes_on)),
+        }
+        let state = self.lock();
+        self.turns.followers.fetch_sub(1, Relaxed);
+        state
+    }
+
+    /// Drives the engine until `is_done` says so, it has no work, or the deadline passes.
+    #[inline]
+    fn drive<'a>(
+        &'a self,
+        mut state: Guard<'a>,
+        deadline: Deadline,
+        is_done: impl Fn(&Engine) -> bool,
+    ) -> Guard<'a> {
+        let mut waiter = Waiter::new(deadline);
+        self.turns.has_driver.store(true, Relaxed);
+        let _driver = Driver(&self.turns);
+        while let Some(engine) = &mut state.engine {
+            let active = engine.poll();
+            if !engine.has_work() || is_done(engine) {
+                break;
+            }
+            self.publish_successes(engine);
+            match waiter.step(active) {
+                WaitStep::Poll if self.turns.contenders.load(Relaxed) == 0 => {}
+                WaitStep::Poll => state = self.give_way(state),
+                WaitStep::Sleep => state = self.sleep(state, waiter.deadline()),
+                WaitStep::TimedOut => break,
+            }
+        }
+        state
+    }
+
+    #[cold]
+    fn give_way<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
+        drop(state);
+        // The mutex is not fair, so taking it straight back would starve the others.
+        while self.turns.contenders.load(Relaxed) != 0 {
+            thread::yield_now();
+        }
+        self.lock()
+    }
+
+    #[cold]
+    fn sleep<'a>(&'a self, mut state: Guard<'a>, deadline: Deadline) -> Guard<'a> {
+        let Some(sleep) = state.engine.as_mut().and_then(Engine::prepare_sleep) else {
+            return state;
+        };
+        drop(state);
+        let slept = sleep.until(deadline);
+        let mut state = self.lock();
+        if let Some(engine) = &mut state.engine {
+            slept.unwrap_or_else(|error| engine.fail(error));
+            engine.progress();
+        }
+        state
+    }
+
+    /// The helper thread. It steps aside for any thread that waits, which then drives for itself.
+    pub(super) fn help(&self) {
+        let turns = &self.turns;
+        let is_idle = |state: &mut State| {
+            let is_attended = turns.has_driver() || turns.has_followers();
+            state.engine.as_ref().is_some_and(|engine| !engine.has_work() || is_attended)
+        };
+        failing_on_panic([self], || {
+            loop {
+                let state =
+                    turns.unattended.wait_while(self.lock(), is_idle).unwrap_or_else(recover);
+                let Some(before) = state.engine.as_ref().map(|engine| engine.succeeded) else {
+                    return;
+                };
+                let is_done = |engine: &Engine| turns.has_followers() || engine.succeeded > before;
+                self.unlock(self.drive(state, Deadline::NEVER, is_done));
+            }
+        });
+    }
+
+    /// Takes the lock from the driver, and wakes it if it sleeps, since anything may change now.
+    #[inline]
+    pub(super) fn lock(&self) -> Guard<'_> {
+        let state = match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => recover(poisoned),
+            Err(TryLockError::WouldBlock) => {
+                self.turns.contenders.fetch_add(1, Relaxed);
+                let state = self.state.lock();
+                self.turns.contenders.fetch_sub(1, Relaxed);
+                state.unwrap_or_else(recover)
+            }
+        };
+        if let Some(engine) = &state.engine {
+            engine.desk.fabric().core().wake_sleepers();
+        }
+        state
+    }
+
+    /// Publishes the engine's results, and leaves what remains to the helper.
+    #[inline]
+    pub(super) fn unlock(&self, mut state: Guard<'_>) {
+        let Some(engine) = &mut state.engine else { return };
+        self.publish_successes(engine);
+        if let Some(failure) = engine.failure() {
+            engine.fail(failure.clone());
+            self.failure.get_or_init(|| failure);
+        }
+        if engine.has_work() && !self.turns.has_driver() {
+            self.turns.unattended.notify_one();
+        }
+        if !engine.orphans.is_empty() {
+            // Their destructors are the user's code, and run unlocked.
+            let freed = engine.take_freed_orphans();
+            drop(state);
+            drop(freed);
+        }
+    }
+
+    #[inline]
+    fn publish_successes(&self, engine: &Engine) {
+        if self.succeeded.load(Relaxed) != engine.succeeded {
+            self.succeeded.store(engine.succeeded, Release);
+            self.turns.tell_followers();
+        }
+    }
+}
+
+/// A thread has panicked inside the engine, which cannot be trusted to go on.
+#[cold]
+fn recover(poisoned: PoisonError<Guard<'_>>) -> Guard<'_> {
+    let mut state = poisoned.into_inner();
+    if let Some(engine) = &mut state.engine {
+        engine.fail(panicked());
+    }
+    state
+}
