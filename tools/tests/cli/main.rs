@@ -1,5 +1,6 @@
 //! The `rucx` command, run as its users run it.
 
+mod collectives;
 mod doctor;
 mod indexer;
 mod info;
