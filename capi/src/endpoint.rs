@@ -69,7 +69,8 @@ impl Endpoint {
     }
 }
 
-/// The handle of an endpoint, made if need be. It lasts until it is closed, or as long as the worker.
+/// The handle of an endpoint, made if need be. It lasts until it is closed, or else as long as the
+/// worker: a program may keep a reply endpoint, and is not told when that peer leaves.
 pub(crate) fn handle(worker: &Worker, state: &mut State, id: EndpointId) -> ucp_ep_h {
     *state.endpoints.entry(id).or_insert_with(|| {
         let (user_data, handler, handles_failure, name, strings) = Default::default();

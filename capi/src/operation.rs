@@ -98,6 +98,10 @@ impl Entered<'_> {
         } else {
             post(&mut state.core)
         };
+        // Even a receive that is over has freed room, which a sleeping thread must offer the sender.
+        if state.core.take_activity() {
+            state.rouse();
+        }
         match posted {
             Ok(Posted::Done(outcome)) if !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
                 self.end_in_call(param, kind, outcome)

@@ -82,17 +82,29 @@ unsafe fn put_list(
     }
     let puts = read_lists(local, count, param)?;
     (*ep).enter().submit(param, Kind::Send, |core| {
-        let mut is_done = true;
-        for (data, key, offset) in puts {
+        let mut pending = Vec::new();
+        let put = |(data, key, offset): (Data, &Key, u64)| {
             match core.put((*ep).id, data, &key.inner, Place::At(offset), PutOptions::default())? {
                 Posted::Done(outcome) => drop(outcome.into_result()?),
-                Posted::Pending(id) => {
-                    core.detach(id);
-                    is_done = false;
-                }
+                Posted::Pending(id) => pending.push(id),
+            }
+            Ok(())
+        };
+        let posted = puts.into_iter().try_for_each(put).and_then(|()| {
+            if pending.is_empty() {
+                Ok(Posted::Done(Outcome::default()))
+            } else {
+                core.flush((*ep).id)
+            }
+        });
+        for id in pending {
+            match &posted {
+                Ok(_) => core.detach(id),
+                // An error hands every buffer back.
+                Err(error) => drop(core.abandon(id, error.clone())),
             }
         }
-        if is_done { Ok(Posted::Done(Outcome::default())) } else { core.flush((*ep).id) }
+        posted
     })
 }
 

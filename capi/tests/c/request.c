@@ -62,6 +62,15 @@ TEST(request_that_must_complete_at_once_has_no_effect_if_it_cannot) {
     CHECK(length == 4 && !strcmp(inbox, "ABCDefg"));
 }
 
+RUCX_TEST(request_that_must_complete_at_once_leaves_a_synchronous_message) {
+    pair();
+    void *send = ucp_tag_send_sync_nbx(a.ep, "1234567", 8, 1, PLAIN);
+    await_word();
+    EQUAL(receive_word(ONLY_IMMEDIATE), UCS_ERR_NO_RESOURCE);
+    OK(finish(receive_word(PLAIN)));
+    OK(finish(send));
+}
+
 static int initialised, cleaned;
 
 static void init_request(void *request) {

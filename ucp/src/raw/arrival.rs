@@ -99,7 +99,12 @@ impl Core {
     /// See the [module](super).
     pub unsafe fn recv_message(&mut self, id: MessageId, data: Data) -> Result<Posted> {
         if self.state.refuses_to_queue
-            && self.state.store.messages.get(id.0).is_some_and(|it| it.presence != Presence::Here)
+            && self
+                .state
+                .store
+                .messages
+                .get(id.0)
+                .is_some_and(|it| it.presence != Presence::Here || it.sender != 0)
         {
             return Err(Status::NoResource.into());
         }
