@@ -37,9 +37,13 @@ pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> ucs_status_t {
 /// Runs the body of a function that returns a pointer or a status.
 #[inline(always)]
 pub(crate) fn status_ptr(body: impl FnOnce() -> Result<*mut c_void>) -> ucs_status_ptr_t {
-    let result = catch_unwind(AssertUnwindSafe(body))
-        .unwrap_or_else(|_| Err(Error::new(Status::IoError, "rucx has panicked; this is a bug")));
-    result.unwrap_or_else(|error| ptr::without_provenance_mut(report(&error) as usize))
+    let body = AssertUnwindSafe(|| body().unwrap_or_else(error_ptr));
+    catch_unwind(body).unwrap_or_else(|_| error_ptr(Error::new(Status::IoError, "rucx has panicked; this is a bug")))
+}
+
+#[cold]
+fn error_ptr(error: Error) -> ucs_status_ptr_t {
+    ptr::without_provenance_mut(report(&error) as usize)
 }
 
 /// The code of an error. C sees nothing else, so the cause goes to the log.

@@ -1,5 +1,6 @@
 //! What every `_nbx` call shares: its parameters, and how its result becomes a status or a request.
 
+use std::cell::RefMut;
 use std::ffi::c_void;
 use std::ptr;
 
@@ -8,6 +9,7 @@ use rucx_ucp::raw::{Core, Outcome, Posted, RequestId};
 
 use crate::bindings::*;
 use crate::boundary::code;
+use crate::datatype::element;
 use crate::request::{self, Callback, Kind, Request};
 use crate::worker::{Entered, State};
 
@@ -42,6 +44,15 @@ impl Param {
     #[inline(always)]
     pub(crate) unsafe fn has_flag(self, flag: u32) -> bool {
         self.has(UCP_OP_ATTR_FIELD_FLAGS) && (*self.raw).flags & flag != 0
+    }
+
+    /// The length of a buffer that is just bytes in host memory, in an operation that may queue.
+    #[inline(always)]
+    pub(crate) unsafe fn plain_len(self, count: usize) -> Option<usize> {
+        let is_special = self.has(UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+            || self.memory_type().is_some_and(|kind| kind != UCS_MEMORY_TYPE_HOST);
+        let element = self.datatype().map_or(Some(1), element).filter(|_| !is_special)?;
+        element.checked_mul(count).filter(|&len| len > 0)
     }
 
     pub(crate) fn always_with_request(self) -> Self {
@@ -98,6 +109,18 @@ impl Entered<'_> {
         } else {
             post(&mut state.core)
         };
+        self.conclude(state, param, kind, posted)
+    }
+
+    /// The second half of [`submit`](Self::submit).
+    #[inline(always)]
+    pub(crate) unsafe fn conclude(
+        &self,
+        mut state: RefMut<'_, State>,
+        param: Param,
+        kind: Kind,
+        posted: Result<Posted>,
+    ) -> Result<*mut c_void> {
         // Even a receive that is over has freed room, which a sleeping thread must offer the sender.
         if state.core.take_activity() {
             state.rouse();

@@ -118,11 +118,12 @@ pub(crate) unsafe fn store_word(place: *mut c_void, width: Width, word: u64) {
 pub(crate) unsafe fn complete(entered: &Entered<'_>, handle: *mut c_void, outcome: Outcome) {
     let request = Request::of(handle);
     let Request { kind, callback, user_data, is_released, .. } = *request;
-    let status = outcome.error.as_ref().map_or(UCS_OK, report);
+    let Outcome { word, len, error, .. } = outcome;
+    let status = error.map_or(UCS_OK, |error| report(&error));
     if let (Kind::Fetch(place, width), UCS_OK) = (kind, status) {
-        store_word(place, width, outcome.word);
+        store_word(place, width, word);
     }
-    let info = ucp_tag_recv_info_t { sender_tag: outcome.word, length: outcome.len };
+    let info = ucp_tag_recv_info_t { sender_tag: word, length: len };
     (*request).info = info;
     // From here on the program may free or reuse the request, unless it has released it.
     (*request).status.store(status, Ordering::Release);

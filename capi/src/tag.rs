@@ -1,10 +1,12 @@
 //! Tagged messages.
+//!
+//! Plain buffers have a path of their own, in which the buffer's description stays in registers.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use rucx_ucp::Selector;
-use rucx_ucp::raw::{MessageId, SendMode};
+use rucx_ucp::raw::{Data, MessageId, SendMode};
 
 use crate::bindings::*;
 use crate::boundary::status_ptr;
@@ -12,7 +14,7 @@ use crate::datatype::{Use, data};
 use crate::operation::Param;
 use crate::request::Kind;
 
-#[inline(always)]
+#[inline(never)]
 unsafe fn send(
     ep: ucp_ep_h,
     buffer: *const c_void,
@@ -35,7 +37,16 @@ pub(crate) unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    send(ep, buffer, count, tag, Param::new(param), SendMode::Auto)
+    let param = Param::new(param);
+    let Some(len) = param.plain_len(count) else {
+        return send(ep, buffer, count, tag, param, SendMode::Auto);
+    };
+    status_ptr(move || {
+        let entered = (*ep).enter();
+        let mut state = entered.state();
+        let posted = state.core.tag_send((*ep).id, tag, Data::host(buffer.cast(), len), SendMode::Auto);
+        entered.conclude(state, param, Kind::Send, posted)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -58,8 +69,21 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    let (param, selector) = (Param::new(param), Selector::masked(tag, mask));
+    let Some(len) = param.plain_len(count) else {
+        return receive(worker, buffer, count, selector, param);
+    };
+    status_ptr(move || {
+        let entered = (*worker).enter();
+        let mut state = entered.state();
+        let posted = state.core.tag_recv(Selector::masked(tag, mask), Data::host(buffer.cast(), len));
+        entered.conclude(state, param, Kind::TagReceive, posted)
+    })
+}
+
+#[inline(never)]
+unsafe fn receive(worker: ucp_worker_h, buffer: *mut c_void, count: usize, selector: Selector, param: Param) -> ucs_status_ptr_t {
     status_ptr(|| {
-        let (param, selector) = (Param::new(param), Selector::masked(tag, mask));
         let data = data(buffer, count, param, Use::Destination)?;
         (*worker).enter().submit(param, Kind::TagReceive, |core| core.tag_recv(selector, data))
     })

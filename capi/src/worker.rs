@@ -8,7 +8,7 @@ use std::ffi::c_uint;
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use rucx_ucp::raw::{Core, Event, ListenerId};
+use rucx_ucp::raw::{Core, Event, ListenerId, RequestId};
 use rucx_ucp::{Address, Deadline, EndpointId, MAX_HEADER, Result, Signaller, WorkerOptions};
 use rucx_ucs::{WaitStep, Waiter};
 use rustc_hash::FxHashMap;
@@ -74,32 +74,44 @@ impl Entered<'_> {
         self.worker.state.borrow_mut()
     }
 
-    /// Runs the callbacks of the events that `next` yields, and counts them.
+    /// Runs the callbacks of all events, and counts them.
     #[inline(always)]
-    pub(crate) unsafe fn dispatch(&self, next: impl Fn(&mut Core) -> Option<Event>) -> usize {
+    unsafe fn dispatch(&self) -> usize {
         let mut count = 0;
         loop {
             let mut state = self.state();
-            let Some(event) = next(&mut state.core) else { return count };
-            count += 1;
-            if let Event::Completed { request, token } = event {
-                // A request that was cancelled has been completed already.
-                let Some(outcome) = state.core.take(request) else { continue };
+            if let Some((request, token)) = state.core.next_if_completed() {
+                self.complete(state, request, token);
+            } else if state.core.has_events() {
                 drop(state);
-                request::complete(
-                    self,
-                    std::ptr::with_exposed_provenance_mut(token as usize),
-                    outcome,
-                );
+                self.announce_next();
             } else {
-                drop(state);
-                self.announce(event);
+                return count;
             }
+            count += 1;
         }
     }
 
+    /// Runs only the callbacks of requests.
+    pub(crate) unsafe fn dispatch_completions(&self) {
+        loop {
+            let mut state = self.state();
+            let Some(Event::Completed { request, token }) = state.core.next_completion() else { return };
+            self.complete(state, request, token);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn complete(&self, mut state: RefMut<'_, State>, id: RequestId, token: u64) {
+        // A request that was cancelled has been completed already.
+        let Some(outcome) = state.core.take(id) else { return };
+        drop(state);
+        request::complete(self, std::ptr::with_exposed_provenance_mut(token as usize), outcome);
+    }
+
     #[inline(never)]
-    unsafe fn announce(&self, event: Event) {
+    unsafe fn announce_next(&self) {
+        let Some(event) = self.state().core.next_event() else { return };
         match event {
             Event::Message { id, message } => active::deliver(self, id, message),
             Event::ConnectionRequest(request) => listener::announce(self, request),
@@ -150,7 +162,7 @@ pub(crate) unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_u
     if work > 0 || state.core.has_events() {
         state.idle_polls = 0;
         drop(state);
-        return work.max(entered.dispatch(Core::next_event)) as c_uint;
+        return work.max(entered.dispatch()) as c_uint;
     }
     state.idle_polls = state.idle_polls.saturating_add(1);
     let idle_polls = state.idle_polls;
