@@ -38,7 +38,9 @@ pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> ucs_status_t {
 #[inline(always)]
 pub(crate) fn status_ptr(body: impl FnOnce() -> Result<*mut c_void>) -> ucs_status_ptr_t {
     let body = AssertUnwindSafe(|| body().unwrap_or_else(error_ptr));
-    catch_unwind(body).unwrap_or_else(|_| error_ptr(Error::new(Status::IoError, "rucx has panicked; this is a bug")))
+    catch_unwind(body).unwrap_or_else(|_| {
+        error_ptr(Error::new(Status::IoError, "rucx has panicked; this is a bug"))
+    })
 }
 
 #[cold]

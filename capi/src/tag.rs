@@ -44,7 +44,8 @@ pub(crate) unsafe extern "C" fn ucp_tag_send_nbx(
     status_ptr(move || {
         let entered = (*ep).enter();
         let mut state = entered.state();
-        let posted = state.core.tag_send((*ep).id, tag, Data::host(buffer.cast(), len), SendMode::Auto);
+        let posted =
+            state.core.tag_send((*ep).id, tag, Data::host(buffer.cast(), len), SendMode::Auto);
         entered.conclude(state, param, Kind::Send, posted)
     })
 }
@@ -76,13 +77,20 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
     status_ptr(move || {
         let entered = (*worker).enter();
         let mut state = entered.state();
-        let posted = state.core.tag_recv(Selector::masked(tag, mask), Data::host(buffer.cast(), len));
+        let posted =
+            state.core.tag_recv(Selector::masked(tag, mask), Data::host(buffer.cast(), len));
         entered.conclude(state, param, Kind::TagReceive, posted)
     })
 }
 
 #[inline(never)]
-unsafe fn receive(worker: ucp_worker_h, buffer: *mut c_void, count: usize, selector: Selector, param: Param) -> ucs_status_ptr_t {
+unsafe fn receive(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    selector: Selector,
+    param: Param,
+) -> ucs_status_ptr_t {
     status_ptr(|| {
         let data = data(buffer, count, param, Use::Destination)?;
         (*worker).enter().submit(param, Kind::TagReceive, |core| core.tag_recv(selector, data))

@@ -96,7 +96,9 @@ impl Entered<'_> {
     pub(crate) unsafe fn dispatch_completions(&self) {
         loop {
             let mut state = self.state();
-            let Some(Event::Completed { request, token }) = state.core.next_completion() else { return };
+            let Some(Event::Completed { request, token }) = state.core.next_completion() else {
+                return;
+            };
             self.complete(state, request, token);
         }
     }

@@ -204,6 +204,15 @@ impl Core {
         self.state.events.pop_front()
     }
 
+    /// The request and token of the oldest event, if that is an [`Event::Completed`]. It is quicker
+    /// than [`next_event`](Self::next_event).
+    #[inline(always)]
+    pub fn next_if_completed(&mut self) -> Option<(RequestId, u64)> {
+        let &Event::Completed { request, token } = self.state.events.front()? else { return None };
+        std::mem::forget(self.state.events.pop_front());
+        Some((request, token))
+    }
+
     /// The oldest [`Event::Completed`], ahead of events of other kinds.
     pub fn next_completion(&mut self) -> Option<Event> {
         let events = &mut self.state.events;
