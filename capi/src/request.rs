@@ -36,7 +36,7 @@ pub(crate) struct Request {
     pub(crate) info: ucp_tag_recv_info_t,
     /// Any thread may read this without the worker's lock, and `info` once it is final.
     pub(crate) status: AtomicI8,
-    /// The program has let go of it, so it returns to the pool when it completes.
+    /// The program has let go of it, so it is in the pool, or returns there when it completes.
     pub(crate) is_released: bool,
 }
 
@@ -143,11 +143,13 @@ pub(crate) unsafe fn complete(entered: &Entered<'_>, handle: *mut c_void, outcom
 unsafe fn release(handle: *mut c_void, keeps_callback: bool) {
     let request = Request::of(handle);
     let entered = (*(*request).worker).enter();
-    if ucp_request_check_status(handle) != UCS_INPROGRESS {
-        return entered.state().requests.free.push(handle);
+    // MPICH releases the first send to a new process twice, unless that completes at once.
+    if std::mem::replace(&mut (*request).is_released, true) {
+        return;
     }
-    (*request).is_released = true;
-    if !keeps_callback {
+    if ucp_request_check_status(handle) != UCS_INPROGRESS {
+        entered.state().requests.free.push(handle);
+    } else if !keeps_callback {
         (*request).callback.send = None;
     }
 }

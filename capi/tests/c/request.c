@@ -151,6 +151,15 @@ TEST(request_free_silences_the_callback_and_release_does_not) {
     CHECK(freed.calls == 0 && !strcmp(inbox, "1234567"));
 }
 
+RUCX_TEST(request_that_is_released_twice_is_not_handed_out_twice) {
+    pair();
+    void *request = receive_word(PLAIN);
+    ucp_request_cancel(b.worker, request);
+    ucp_request_release(request);
+    ucp_request_release(request);
+    CHECK(receive_word(PLAIN) != receive_word(PLAIN));
+}
+
 static int rounds;
 
 static void free_and_repost(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *arg) {

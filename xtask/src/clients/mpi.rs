@@ -13,14 +13,25 @@ use crate::paths;
 use crate::shell::Run;
 
 const MPI4PY: &str = "4.1.2";
-const PATIENCE: Duration = Duration::from_secs(3600);
+const ALL: &str = "test_";
+const FULL_PATIENCE: Duration = Duration::from_secs(4 * 3600);
 
 /// For each number of ranks, the modules that are quick enough for every run.
 const QUICK: [(usize, &str); 3] = [
-    (2, "test_(p2p|request|rma|threads)"),
-    (3, "test_(p2p_buf_matched|cco_obj|win)$"),
-    (8, "test_(p2p_obj_matched|msgzero)$"),
+    (2, r"test_(p2p_buf|p2p_obj|request|rma_nb|threads)\.py"),
+    (3, r"test_(p2p_buf_matched|cco_obj|win)\.py"),
+    (8, r"test_(p2p_obj_matched|msgzero)\.py"),
 ];
+
+/// The tests that fail on UCX too.
+fn broken(peer: Peer) -> &'static [&'static str] {
+    match peer {
+        // `pml ucx` does not support them.
+        Peer::Ompi => &["*.TestIntercommCreateFromGroups.*"],
+        // It hangs.
+        _ => &["*.testDistgraphcomm"],
+    }
+}
 
 fn suite() -> Result<PathBuf> {
     Ok(paths::cache("sources")?.join(format!("mpi4py-{MPI4PY}/test/main.py")))
@@ -51,7 +62,7 @@ pub(super) fn cases(full: bool) -> Vec<Case> {
     for (ranks, quick) in QUICK {
         for (peer, transport) in PEERS.into_iter().flat_map(|peer| TRANSPORTS.map(|it| (peer, it)))
         {
-            let modules = if full { "test_" } else { quick };
+            let modules = if full { ALL } else { quick };
             cases.push(Case::new(
                 format!("mpi/{}/{transport}/{ranks}", peer.name()),
                 move |library| run(library, transport, peer, ranks, modules),
@@ -85,5 +96,10 @@ fn run(
         "--include",
         modules,
     ]);
-    library.check(Running::start(&mut launcher, PATIENCE)?.wait()?, transport, ranks)
+    let is_full = modules == ALL;
+    // The quick selection does without the copies of each test for a duplicate communicator.
+    launcher.args((!is_full).then_some("--exclude-name=*Dup.*"));
+    let patience = if is_full { FULL_PATIENCE } else { super::PATIENCE };
+    launcher.args(broken(peer).iter().flat_map(|pattern| ["--exclude-name", pattern]));
+    library.check(Running::start(&mut launcher, patience)?.wait()?, transport, ranks)
 }
