@@ -10,6 +10,7 @@ use super::board::{Board, Visitor};
 use super::layout::{Lane, MAX_ONE_LINE, RECORD_HEADER, Rings};
 use super::mappings::Mappings;
 use super::ring::{Kind, Receiver, Record, Sender, Slot};
+use super::stores::StoreChoice;
 use super::wireup::Session;
 use crate::link::Link;
 
@@ -28,6 +29,7 @@ pub(super) struct Connection {
     /// The length of the message that last found no room.
     pub(super) blocked_len: Option<usize>,
     pub(super) holds_bulk: bool,
+    pub(super) stores: StoreChoice,
     pub(super) mappings: Mappings,
     pub(super) bell: OwnedFd,
     pub(super) link: Link,
@@ -49,6 +51,7 @@ impl Connection {
             was_used: false,
             blocked_len: None,
             holds_bulk: false,
+            stores: StoreChoice::default(),
             mappings: Mappings::default(),
             bell,
             link,

@@ -12,6 +12,7 @@ use super::layout::{MAX_INLINE, RECORD_HEADER};
 use super::mappings::revoked;
 use super::polling::Poller;
 use super::ring::{Corrupt, Kind, Polled, Record};
+use super::stores::CHOOSE_FROM;
 use super::wireup::Wireup;
 use super::words::Words;
 use crate::link::{Link, Opaque};
@@ -64,7 +65,12 @@ impl Shm {
         let Ok(Some(slot)) = connection.sender.reserve(&connection.segment, record.len) else {
             return Err(self.block(endpoint, record.len));
         };
-        connection.segment.bytes().slice(slot.payload, record.len)?.gather(payload)?;
+        let mut room = connection.segment.bytes().slice(slot.payload, record.len)?;
+        if record.len < CHOOSE_FROM {
+            room.gather(payload)?;
+        } else {
+            connection.stores.copy(room, payload)?;
+        }
         connection.publish(slot, record);
         if record.len > MAX_INLINE && !std::mem::replace(&mut connection.holds_bulk, true) {
             self.bulk_rings.add(endpoint, &mut self.connections);

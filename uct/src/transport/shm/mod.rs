@@ -14,6 +14,7 @@ mod mappings;
 mod model;
 mod polling;
 mod ring;
+mod stores;
 #[cfg(test)]
 mod tests;
 mod wireup;
