@@ -18,9 +18,9 @@ const FULL_PATIENCE: Duration = Duration::from_secs(4 * 3600);
 
 /// For each number of ranks, the modules that are quick enough for every run.
 const QUICK: [(usize, &str); 3] = [
-    (2, r"test_(p2p_buf|p2p_obj|request|rma_nb|threads)\.py"),
-    (3, r"test_(p2p_buf_matched|cco_obj|win)\.py"),
-    (8, r"test_(p2p_obj_matched|msgzero)\.py"),
+    (2, r"test_(p2p_\w+|request|rma|rma_nb|threads|dynproc|util_pkl5)\.py"),
+    (3, r"test_(p2p_buf|cco_buf|cco_obj|rma_nb|win)\.py"),
+    (8, r"test_(p2p_obj|p2p_obj_matched|cco_obj|msgzero)\.py"),
 ];
 
 /// The tests that fail on UCX too.
@@ -90,16 +90,11 @@ fn run(
     } else {
         launcher.envs([("MPIR_CVAR_CH4_NETMOD", "ucx"), ("MPIR_CVAR_NOLOCAL", "1")]);
     }
-    launcher.arg(tools.join("python")).arg(suite()?).args([
-        "--quiet",
-        "--failfast",
-        "--include",
-        modules,
-    ]);
+    launcher.arg(tools.join("python")).arg(suite()?).args(["--quiet", "--failfast", "-i", modules]);
     let is_full = modules == ALL;
-    // The quick selection does without the copies of each test for a duplicate communicator.
-    launcher.args((!is_full).then_some("--exclude-name=*Dup.*"));
+    // These only repeat each test, on other arrays and on a duplicate communicator.
+    launcher.args(if is_full { &[][..] } else { &["--no-numpy", "-x", "*Dup.*"] });
     let patience = if is_full { FULL_PATIENCE } else { super::PATIENCE };
-    launcher.args(broken(peer).iter().flat_map(|pattern| ["--exclude-name", pattern]));
+    launcher.args(broken(peer).iter().flat_map(|pattern| ["-x", pattern]));
     library.check(Running::start(&mut launcher, patience)?.wait()?, transport, ranks)
 }
