@@ -25,7 +25,7 @@ use crate::shell::{Run, cargo};
 /// The Debian packages that the cases need.
 pub(crate) const PACKAGES: &[&str] = &["binutils", "gcc", "iproute2"];
 pub(crate) const PEERS: [Peer; 2] = [Peer::Ompi, Peer::Mpich];
-const PATIENCE: Duration = Duration::from_secs(100);
+const PATIENCE: Duration = Duration::from_secs(240);
 
 /// Run UCX's tools and examples, both MPIs and the C tests on libucp
 #[derive(Debug, clap::Args)]
