@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char, c_void};
+use std::net::SocketAddr;
 
 use rucx_ucp::raw::{Core, Outcome, Posted};
 use rucx_ucp::{ConnectOptions, EndpointId, EndpointInfo, Error, Result, Status};
@@ -24,6 +25,7 @@ pub(crate) struct Endpoint {
     handler: Cell<Option<ucp_err_handler_t>>,
     /// The program expects that either side may go away at any time.
     pub(crate) handles_failure: Cell<bool>,
+    is_dialled: Cell<bool>,
     name: RefCell<Option<String>>,
     /// What `ucp_ep_query` has pointed to.
     strings: RefCell<Vec<CString>>,
@@ -37,6 +39,22 @@ impl Endpoint {
 
     unsafe fn info(&self) -> Result<EndpointInfo> {
         self.enter().state().core.endpoint_info(self.id)
+    }
+
+    /// The server's connection can overtake its listener's reply, which is then waited for.
+    unsafe fn sockets(&self) -> Result<Option<(SocketAddr, SocketAddr)>> {
+        let entered = self.enter();
+        let mut state = entered.state();
+        loop {
+            let sockets = state.core.endpoint_info(self.id)?.sockets;
+            let is_up = state.core.is_connected(self.id).is_ok_and(|is_up| is_up);
+            if sockets.is_some() || !is_up || !self.is_dialled.get() {
+                return Ok(sockets);
+            }
+            state.rouse();
+            state.core.progress();
+            std::thread::yield_now();
+        }
     }
 
     unsafe fn adjust(&self, params: *const ucp_ep_params_t) {
@@ -73,13 +91,14 @@ impl Endpoint {
 /// worker: a program may keep a reply endpoint, and is not told when that peer leaves.
 pub(crate) fn handle(worker: &Worker, state: &mut State, id: EndpointId) -> ucp_ep_h {
     *state.endpoints.entry(id).or_insert_with(|| {
-        let (user_data, handler, handles_failure, name, strings) = Default::default();
+        let (user_data, handler, handles_failure, is_dialled, name, strings) = Default::default();
         into_handle(Endpoint {
             worker: worker.handle(),
             id,
             user_data,
             handler,
             handles_failure,
+            is_dialled,
             name,
             strings,
         })
@@ -151,6 +170,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_create(
         state.rouse();
         let handle = handle(&*worker, &mut state, id);
         (*handle).handles_failure.set(handles_failure);
+        (*handle).is_dialled.set(flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0);
         (*handle).adjust(params);
         ep.write(handle);
         Ok(())
@@ -232,7 +252,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_query(
         answer!(attr.name if UCP_EP_ATTR_FIELD_NAME => entity_name(&ep.name()));
         answer!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => ep.user_data.get());
         if (*attr).field_mask & u64::from(sockets) != 0 {
-            let ends = ep.info()?.sockets;
+            let ends = ep.sockets()?;
             lacks_sockets = ends.is_none();
             if let Some((local, remote)) = ends {
                 answer!(attr.local_sockaddr if UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR => socket_address(local));
