@@ -275,7 +275,7 @@ impl Core {
         self.ready(endpoint)?.backend.get().map(endpoint, key)
     }
 
-    /// Wakes the peer's worker if it sleeps, so that it sees earlier stores through a mapping.
+    /// Wakes the peer's worker if it sleeps, so that it sees earlier puts, and stores through a mapping.
     #[inline]
     pub fn wake_peer(&mut self, endpoint: EndpointId) -> Result<()> {
         dispatch!(&mut self.ready(endpoint)?.backend, transport => transport.wake_peer(endpoint));

@@ -236,7 +236,7 @@ impl<M: Mode> Endpoint<M> {
         self.worker.lock().core.map(self.id, key)
     }
 
-    /// Wakes the peer's worker if it sleeps, so that it sees earlier stores through a mapping.
+    /// Wakes the peer's worker if it sleeps, so that it sees earlier puts, and stores through a mapping.
     pub fn wake_peer(&self) -> Result<()> {
         self.worker.lock().core.wake_peer(self.id)
     }

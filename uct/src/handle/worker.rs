@@ -85,8 +85,8 @@ impl<M: Mode> Worker<M> {
 
     /// Makes progress until `condition` holds: spins briefly, yields, then sleeps until an event.
     ///
-    /// The condition may read shared memory. A peer that stores to it through a mapping must then
-    /// [wake](crate::Endpoint::wake_peer) this worker; its atomics do so by themselves.
+    /// The condition may read shared memory. A peer that writes to it must then
+    /// [wake](crate::Endpoint::wake_peer) this worker, except after an atomic over shm.
     pub fn wait_until(
         &self,
         deadline: impl Into<Deadline>,

@@ -290,7 +290,7 @@ pub(crate) trait Transport: Send {
         unsupported("mapping of a peer's memory")
     }
 
-    /// Wakes the peer's worker if it sleeps. Only needed after stores through a mapping.
+    /// Wakes the peer's worker if it sleeps. Needed where writes land without the peer's `progress`.
     fn wake_peer(&mut self, endpoint: EndpointId) {}
 
     /// Completes once earlier puts and atomics are in the target's memory, earlier gets are done,

@@ -380,6 +380,12 @@ impl Transport for Rc {
         self.connections.require(endpoint).map(Connection::fence)
     }
 
+    fn wake_peer(&mut self, endpoint: EndpointId) {
+        if let Some(connection) = self.connections.get_mut(endpoint) {
+            connection.wake_peer(&mut self.supplies);
+        }
+    }
+
     fn batch(&mut self, endpoint: EndpointId, open: bool) -> Result<()> {
         self.connections.require(endpoint)?.set_batching(&mut self.supplies, open)
     }

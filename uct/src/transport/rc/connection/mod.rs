@@ -68,6 +68,8 @@ pub(crate) struct Connection {
     /// Those that took a credit and wait for delivery, and those whose credit is to go back.
     pub(super) undelivered: u8,
     pub(super) owed_credits: u8,
+    /// Whether credits are to go back now, however few, since their arrival wakes the peer.
+    owes_wake: bool,
 }
 
 impl Connection {
@@ -100,6 +102,7 @@ impl Connection {
             received: 0,
             undelivered: 0,
             owed_credits: 0,
+            owes_wake: false,
         }
     }
 
@@ -347,6 +350,17 @@ impl Connection {
         }
     }
 
+    /// Ends the peer's sleep once the earlier writes have landed, which by themselves do not.
+    pub(super) fn wake_peer(&mut self, supplies: &mut Supplies) {
+        self.owes_wake = true;
+        self.list(supplies);
+        self.push_out(supplies, false);
+    }
+
+    fn must_return_credits(&self) -> bool {
+        self.owed_credits >= CREDIT_BATCH || self.owes_wake
+    }
+
     /// Has the connection stopped at the next opportunity. The first `error` is the one that counts.
     #[cold]
     pub(super) fn fail(&mut self, supplies: &mut Supplies, error: Option<Error>) {
@@ -377,7 +391,7 @@ impl Connection {
         self.listed = !self.failing
             && (self.batching
                 || self.wants_probe
-                || self.owed_credits >= CREDIT_BATCH
+                || self.must_return_credits()
                 || !self.shortage.is_empty()
                 || !self.unposted_flushes.is_empty()
                 || (self.ledger.lacks_signal() && !self.ledger.is_signal_under_way()));
@@ -390,7 +404,8 @@ impl Connection {
         if self.failing {
             return;
         }
-        if self.owed_credits >= CREDIT_BATCH && self.has_room_for_own(supplies) {
+        if self.must_return_credits() && self.has_room_for_own(supplies) {
+            self.owes_wake = false;
             let piece = supplies.number(std::mem::take(&mut self.owed_credits));
             self.stage_own(supplies, Work::Send, &[piece]);
         }
