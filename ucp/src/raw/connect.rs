@@ -323,9 +323,7 @@ impl State {
             let transport = &self.transports[lane.transport];
             let whole_below =
                 (transport.fragment + 1).min(transport.rendezvous_from).min(transport.direct_from);
-            let short_below = (transport.attributes.am.max_short + 1).min(whole_below);
-            endpoint.route =
-                Some(Route { lane: id, transport: lane.transport, short_below, whole_below });
+            endpoint.route = Some(Route { lane: id, transport: lane.transport, whole_below });
             (endpoint.dialling, endpoint.transport) = (None, Some(lane.transport));
             tracing::debug!(peer = endpoint.peer_worker, transport = %transport.resource, "connected");
             self.service(net, owner);

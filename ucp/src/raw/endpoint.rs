@@ -36,8 +36,7 @@ pub(super) enum Claim {
 pub(super) struct Route {
     pub(super) lane: LaneId,
     pub(super) transport: usize,
-    /// Messages under these lengths go at once as one short, or one bcopy, message.
-    pub(super) short_below: usize,
+    /// Messages under this length go at once, as one message.
     pub(super) whole_below: usize,
 }
 

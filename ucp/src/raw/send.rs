@@ -4,7 +4,7 @@
 //! and leaves in order: whole, as fragments, or as an offer that the receiver pulls.
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::Handoff;
+use rucx_uct::{Handoff, Span};
 use zerocopy::{IntoBytes, transmute};
 
 use super::data::unbound;
@@ -78,10 +78,7 @@ impl Core {
             }
             _ => true,
         };
-        if let Some(span) = data.as_host().filter(|span| may_go_whole && !span.is_in_region()) {
-            let start = if span.is_empty() { std::ptr::dangling() } else { span.as_ptr() };
-            // SAFETY: the poster keeps the memory unchanged; only a region's can change under a send.
-            let bytes = unsafe { std::slice::from_raw_parts(start, span.len()) };
+        if let Some(bytes) = data.as_host().filter(|_| may_go_whole) {
             let sent = match header {
                 [] => self.send_short(endpoint, kind, word, bytes),
                 _ => self.send_whole(endpoint, kind, word, header, bytes),
@@ -106,7 +103,7 @@ impl Core {
         id: EndpointId,
         kind: u8,
         word: u64,
-        data: &[u8],
+        data: Span<'_>,
     ) -> Option<RequestId> {
         let endpoint = self.state.endpoints.get_mut(id.0)?;
         let route = endpoint.clear_route(data.len())?;
@@ -126,15 +123,14 @@ impl Core {
         kind: u8,
         word: u64,
         header: &[u8],
-        data: &[u8],
+        data: Span<'_>,
     ) -> Option<RequestId> {
         let (endpoint, len) = (self.state.endpoints.get_mut(id.0)?, header.len() + data.len());
-        let Route { lane, short_below, .. } =
+        let Route { lane, .. } =
             *endpoint.clear_route(len).filter(|route| len < route.whole_below)?;
-        let handoff = match header {
-            [] if len < short_below => self.net.am_short(lane, kind, word, data).ok()?,
-            _ => self.net.am_bcopy(lane, kind, word, &[header.into(), data.into()]).ok()?,
-        };
+        let pieces = [header.into(), data];
+        let handoff =
+            self.net.am_bcopy(lane, kind, word, &pieces[usize::from(header.is_empty())..]).ok()?;
         endpoint.count_sent(len, data.len());
         Some(if handoff == Handoff::Done {
             RequestId::NONE

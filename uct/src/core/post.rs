@@ -22,7 +22,7 @@ impl Core {
         header: u64,
         payload: &[u8],
     ) -> Result<Handoff> {
-        if self.try_am_short(endpoint, id, header, payload) {
+        if self.try_am_short(endpoint, id, header, payload.into()) {
             return Ok(Handoff::Done);
         }
         self.checked_am_short(endpoint, id, header, payload)
@@ -36,7 +36,7 @@ impl Core {
         endpoint: EndpointId,
         id: u8,
         header: u64,
-        payload: &[u8],
+        payload: Span<'_>,
     ) -> bool {
         let Some(home) = self.interfaces.at_mut(self.home_of(endpoint)) else { return false };
         dispatch!(&mut home.backend, transport => transport.try_am_short(endpoint, id, header, payload))

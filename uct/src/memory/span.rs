@@ -79,12 +79,6 @@ impl<'a> Span<'a> {
         self.kind
     }
 
-    /// Whether it came from a [`RegionSlice`](crate::RegionSlice), which a peer may be writing to.
-    #[inline]
-    pub fn is_in_region(&self) -> bool {
-        !self.owner.is_null()
-    }
-
     /// The `len` bytes at `offset`, or [`Status::OutOfRange`].
     #[inline]
     pub fn slice(self, offset: usize, len: usize) -> Result<Self> {

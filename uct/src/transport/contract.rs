@@ -169,7 +169,13 @@ pub(crate) trait Transport: Send {
     /// A shortcut for `am_short`, as tiny, and taken before the core has checked anything. True if
     /// the message has been handed off.
     #[inline(always)]
-    fn try_am_short(&mut self, endpoint: EndpointId, id: u8, header: u64, payload: &[u8]) -> bool {
+    fn try_am_short(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: Span<'_>,
+    ) -> bool {
         false
     }
 

@@ -13,6 +13,7 @@ use super::ring::{Kind, Receiver, Record, Sender, Slot};
 use super::stores::StoreChoice;
 use super::wireup::Session;
 use crate::link::Link;
+use crate::{MemoryKind, Span};
 
 /// How far ahead of itself a sender fetches lines.
 const PREFETCH_LINES: u64 = 8;
@@ -75,8 +76,11 @@ impl Connection {
 
     /// Sends a message of one line, unless anything at all is in the way.
     #[inline(always)]
-    pub(super) fn try_send_line(&mut self, id: u8, header: u64, payload: &[u8]) -> bool {
-        if payload.len() > MAX_ONE_LINE || self.ending.is_some() {
+    pub(super) fn try_send_line(&mut self, id: u8, header: u64, payload: Span<'_>) -> bool {
+        if payload.len() > MAX_ONE_LINE
+            || payload.kind() != MemoryKind::Host
+            || self.ending.is_some()
+        {
             return false;
         }
         let Some(at) = self.sender.reserve_line::<Rings>() else { return false };
@@ -87,7 +91,7 @@ impl Connection {
         let room = self.segment.line(at).slice(RECORD_HEADER, payload.len());
         // Combinators here are not always inlined, and then cost a call and a spilled span.
         let Ok(mut room) = room else { unreachable!("the payload fits the line") };
-        let copied = room.copy_from(payload.into());
+        let copied = room.copy_from(payload);
         assert!(copied.is_ok(), "both are host memory of one length");
         self.has_sent = true;
         if self.sender.publish_line(

@@ -312,7 +312,13 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn try_am_short(&mut self, endpoint: EndpointId, id: u8, header: u64, payload: &[u8]) -> bool {
+    fn try_am_short(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: Span<'_>,
+    ) -> bool {
         let Some(connection) = self.connections.get_mut(endpoint) else { return false };
         connection.try_send_line(id, header, payload)
     }
