@@ -58,5 +58,5 @@ conformance!(loopback = "self": rma atomics immediates);
 conformance!(shm = "shm": connections failure rma atomics immediates signalling);
 conformance!(tcp = "tcp": connections failure rma atomics immediates signalling);
 conformance!(rc = "rc": connections failure rma atomics immediates signalling);
-conformance!(rc_without_atomics = "rc IB_ATOMICS=no": rma immediates signalling);
+conformance!(rc_without_atomics = "rc IB_ATOMICS=no": connections failure rma immediates signalling);
 conformance!(ud = "ud": connections failure);
