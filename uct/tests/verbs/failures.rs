@@ -232,16 +232,22 @@ fn a_cancelled_get_writes_no_more() {
 #[test]
 fn closed_connections_give_their_queue_pairs_back() {
     let [here, there] = pair("rc", require_rdma!());
-    let queue_pairs = || {
-        let listing = Command::new("rdma").args(["resource", "show", "qp"]).output();
-        String::from_utf8(listing.unwrap().stdout).unwrap().matches("type RC").count()
-    };
     if std::env::var_os("SOFTROCE_GUEST").is_none() {
         skip!(
             rucx_testkit::rdma::NO_DEVICE.to_owned() + " that no other test is using",
             "`cargo xtask vm` has one"
         );
     }
+    let all = || -> Vec<String> {
+        let listing = Command::new("rdma").args(["resource", "show", "qp"]).output();
+        let listing = String::from_utf8(listing.unwrap().stdout).unwrap();
+        listing.lines().filter(|line| line.contains("type RC")).map(Into::into).collect()
+    };
+    // Earlier tests share the devices. A queue pair's line starts with its device and its number.
+    let name = |line: &String| line.split_whitespace().take(4).collect::<String>();
+    let others = all();
+    let queue_pairs =
+        || all().iter().filter(|line| others.iter().all(|other| name(other) != name(line))).count();
     for round in 0..20 {
         let endpoint = here.connect(there.interface.address());
         if round == 0 {
