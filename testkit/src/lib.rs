@@ -10,6 +10,7 @@
 //! | refuse system calls, lower limits | [`restrict`] |
 //! | count what something costs | [`allocations`], [`system_calls`], [`Usage`] |
 //! | make data and check it | [`pattern`], [`for_seeds`] |
+//! | run small in a debug build, and at full size when optimised | [`heavy`] |
 //! | say why a test cannot run here | [`skip!`], [`require_rdma!`] |
 //!
 //! ```
@@ -29,6 +30,7 @@ mod channel;
 mod deadline;
 mod entry;
 mod group;
+mod heavy;
 mod network;
 pub mod pattern;
 mod process;
@@ -46,6 +48,7 @@ pub use channel::{Channel, Value};
 pub use deadline::{Watchdog, patience, until, watchdog, watchdog_after};
 pub use fastrand::Rng;
 pub use group::{Member, group};
+pub use heavy::heavy;
 pub use network::{Host, Switch};
 pub use nix::errno::Errno;
 pub use nix::libc;

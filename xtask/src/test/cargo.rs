@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::Run;
 use super::job::{Job, Kind};
+use super::{Run, guest};
 use crate::{install, paths, shell};
 
 /// The examples that are run again, and on which transports.
@@ -26,10 +26,39 @@ const ON_OTHER_TRANSPORTS: &[(&str, &[&str])] = &[
 /// The packages whose tests of device memory, which have `device` in their names, also run on a GPU.
 const WITH_DEVICE_TESTS: &[&str] = &["rucx-ucp", "rucx-ucc", "rucx-xfer", "rucx-examples"];
 
+/// The packages with integration tests that have `heavy` in their names.
+const WITH_HEAVY_TESTS: &[&str] = &["rucx-ucp", "rucx-ucc", "rucx-xfer"];
+
 pub(super) fn tests(run: &mut Run) -> Result<()> {
     for artifact in build(shell::cargo().args(selection(run)))? {
         if artifact.profile.test {
             run.execute(&artifact.harness().args([&run.args.filter]));
+        }
+    }
+    Ok(())
+}
+
+/// Runs the tests that have `heavy` in their names again: optimised, at full size, one at a time.
+pub(super) fn heavy(run: &mut Run) -> Result<()> {
+    let packages: Vec<_> = WITH_HEAVY_TESTS.iter().filter(|package| run.covers(package)).collect();
+    if packages.is_empty() {
+        return Ok(());
+    }
+    let mut cargo = shell::cargo();
+    cargo.args(["test", "--profile", "heavy", "--test", "*"]);
+    cargo.args(packages.iter().flat_map(|package| ["--package", package]));
+    for artifact in build(&mut cargo)? {
+        let is_chosen = |test: &String| test.contains("heavy") && test.contains(&run.args.filter);
+        let tests: Vec<_> = artifact.tests()?.into_iter().filter(is_chosen).collect();
+        if tests.is_empty() {
+            continue;
+        }
+        let job = artifact.harness().env("TESTKIT_HEAVY", "1").env("RUST_TEST_THREADS", "1");
+        let job = Job { name: format!("{} (heavy)", job.name), ..job.only(tests) };
+        // The guest is too slow for full sizes, and runs the small ones.
+        for test in run.report.record(&job, &job.run(), guest::can_help) {
+            let reason = "the full size needs a real adapter; needs hardware: two RDMA ports";
+            run.report.skip(format!("{}: {test}", job.name), reason);
         }
     }
     Ok(())
@@ -172,6 +201,17 @@ struct Profile {
 }
 
 impl Artifact {
+    /// The names of its tests.
+    fn tests(&self) -> Result<Vec<String>> {
+        if !self.profile.test {
+            return Ok(Vec::new());
+        }
+        let listing = Command::new(&self.executable).args(["--list", "--format=terse"]).output()?;
+        ensure!(listing.status.success(), "{} cannot list its tests", self.target.name);
+        let listing = String::from_utf8(listing.stdout)?;
+        Ok(listing.lines().filter_map(|line| line.strip_suffix(": test")).map(Into::into).collect())
+    }
+
     /// Runs a test binary as Cargo would: in its package's folder.
     pub(super) fn harness(&self) -> Job {
         let folder = self.manifest_path.parent().expect("a manifest is in a folder");

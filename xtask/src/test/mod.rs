@@ -46,6 +46,7 @@ struct Stage {
 
 const STAGES: &[Stage] = &[
     Stage { name: "tests", packages: &["iproute2", "nftables"], run: cargo::tests },
+    Stage { name: "heavy", packages: &["iproute2", "nftables"], run: cargo::heavy },
     Stage { name: "docs", packages: &[], run: cargo::doc_tests },
     Stage { name: "examples", packages: &[], run: cargo::examples },
     Stage { name: "launchers", packages: &["iproute2"], run: launchers::run },
