@@ -8,7 +8,7 @@ use std::time::Duration;
 use criterion::{BenchmarkId, Criterion, Throughput};
 use rucx_bench::protocol::{Matching, Queue};
 use rucx_bench::{IdlePeers, PATIENCE};
-use rucx_uct::{Access, AtomicOp, Context, Endpoint, Interface, RemoteKey, Result, Width, Worker};
+use rucx_uct::{Access, AtomicOp, Context, Endpoint, Interface, RemoteKey, Result, Width};
 
 fn progress(criterion: &mut Criterion) -> Result<()> {
     let mut group = criterion.benchmark_group("progress with idle peers");
@@ -21,7 +21,7 @@ fn progress(criterion: &mut Criterion) -> Result<()> {
 }
 
 fn to_itself(context: &Context, transport: &str) -> Result<(Interface, Endpoint)> {
-    let interface = Worker::new(context)?.open_interface(transport)?;
+    let interface = context.worker()?.open_interface(transport)?;
     let endpoint = interface.connect(interface.address())?;
     endpoint.wait_connected(PATIENCE).map(|()| (interface, endpoint))
 }
@@ -29,7 +29,7 @@ fn to_itself(context: &Context, transport: &str) -> Result<(Interface, Endpoint)
 fn messages(criterion: &mut Criterion) -> Result<()> {
     let mut group = criterion.benchmark_group("send and deliver");
     for (transport, len) in [("self", 0), ("shm", 0), ("shm", 56), ("shm", 8192)] {
-        let (interface, endpoint) = to_itself(&Context::new()?, transport)?;
+        let (interface, endpoint) = to_itself(&Context::from_env()?, transport)?;
         let latest = Rc::new(Cell::new(0));
         let seen = latest.clone();
         interface.set_handler(0, move |message| seen.set(message.header()));
@@ -50,7 +50,7 @@ fn messages(criterion: &mut Criterion) -> Result<()> {
 }
 
 fn mapped_memory(criterion: &mut Criterion) -> Result<()> {
-    let context = Context::new()?;
+    let context = Context::from_env()?;
     let (interface, endpoint) = to_itself(&context, "shm")?;
     let region = context.expose(context.allocate(1 << 20)?, Access::ALL)?;
     let key = region.key();
@@ -59,8 +59,9 @@ fn mapped_memory(criterion: &mut Criterion) -> Result<()> {
     let mut group = criterion.benchmark_group("mapped memory");
     let add = || endpoint.atomic_post(AtomicOp::Add(1), Width::U64, &key, 0).unwrap();
     group.bench_function("atomic add", |bencher| bencher.iter(add));
-    let packed = key.pack();
-    group.bench_function("unpack a key", |it| it.iter(|| RemoteKey::unpack(black_box(&packed))));
+    let packed = key.to_bytes();
+    group
+        .bench_function("unpack a key", |it| it.iter(|| RemoteKey::from_bytes(black_box(&packed))));
     for len in [8_usize, 4096, 1 << 20] {
         let (source, mut arrived) = (vec![len.ilog2() as u8; len], vec![0; len]);
         let put = || endpoint.put_bcopy(&[(&source).into()], &key, 0);

@@ -28,8 +28,8 @@ impl IdlePeers {
     /// Connects `count` peers over `transport`.
     pub fn connect(transport: &str, count: usize) -> Result<Self> {
         allow_many_descriptors();
-        let context = Context::new()?;
-        let (ours, theirs) = (Worker::new(&context)?, Worker::new(&context)?);
+        let context = Context::from_env()?;
+        let (ours, theirs) = (context.worker()?, context.worker()?);
         let interface = ours.open_interface(transport)?;
         let their_interface = theirs.open_interface(transport)?;
         let received = std::rc::Rc::new(std::cell::Cell::new(0));

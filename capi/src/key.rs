@@ -46,7 +46,7 @@ impl Key {
 }
 
 pub(crate) fn pack(memory: &Memory) -> Vec<u8> {
-    [&memory.region.key().pack()[..], &(memory.start.addr() as u64).to_le_bytes()].concat()
+    [&memory.region.key().to_bytes()[..], &(memory.start.addr() as u64).to_le_bytes()].concat()
 }
 
 #[unsafe(no_mangle)]
@@ -97,7 +97,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_rkey_unpack(
     status(|| {
         let bytes = packed(buffer.cast(), RemoteKey::packed_len)?;
         key.write(into_handle(Key {
-            inner: RemoteKey::unpack(bytes)?,
+            inner: RemoteKey::from_bytes(bytes)?,
             start: u64::from_le_bytes(buffer.byte_add(bytes.len()).cast::<[u8; 8]>().read()),
             worker: (*ep).worker,
             endpoint: (*ep).id,

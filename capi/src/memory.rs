@@ -137,7 +137,7 @@ pub(crate) unsafe extern "C" fn ucp_mem_map(
         } else if address.is_null() {
             return Err(invalid("mapping memory needs an address or UCP_MEM_MAP_ALLOCATE"));
         } else {
-            Memory::new(context.register(address.cast(), len, MemoryKind::Host, access)?)
+            Memory::new(context.expose_raw(address.cast(), len, MemoryKind::Host, access)?)
         };
         if lock {
             memory.advise(memory.start, len, libc::MADV_POPULATE_WRITE);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rucx_examples::{Options, PATIENCE, check, run_pair, swap};
 use rucx_ucs::bootstrap::Bootstrap;
-use rucx_uct::{Address, ConnectOptions, Context, Result, Worker};
+use rucx_uct::{Address, ConnectOptions, Context, Result};
 
 /// The id of our one handler.
 const BALL: u8 = 0;
@@ -21,10 +21,10 @@ fn main() -> ExitCode {
 }
 
 fn play(options: &Options, job: &mut Bootstrap) -> Result<()> {
-    let context = Context::new()?;
+    let context = Context::from_env()?;
     let transport = options.transport.as_deref().unwrap_or("shm");
     let (_, resource) = context.find_resource(transport, options.device.as_deref())?;
-    let worker = Worker::new(&context)?;
+    let worker = context.worker()?;
     let interface = worker.open_interface(&resource)?;
 
     // A handler runs inside the worker's progress, on this thread.

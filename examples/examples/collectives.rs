@@ -97,7 +97,8 @@ fn groups_and_requests(world: &Communicator) -> Result<()> {
 
     // A request owns its buffers, and runs while this thread does something else.
     let request = world.all_reduce(vec![1_u32; 1000], vec![0; 1000], ReduceOp::Sum).start();
-    let (_, sums) = request.wait(PATIENCE)?;
+    let (result, (_, sums)) = request.wait(PATIENCE);
+    result?;
     check(sums == [size as u32; 1000], "the request is wrong")?;
     world.async_error()
 }

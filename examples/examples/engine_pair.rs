@@ -11,7 +11,7 @@ use clap::Parser;
 use rucx_examples::{PATIENCE, check};
 use rucx_xfer::device::{Device, DeviceBuffer};
 use rucx_xfer::{
-    Engine, EngineOptions, Error, Memory, MemoryOptions, Piece, Progress, Protocol, Request,
+    Engine, EngineOptions, Error, Memory, MemoryOptions, Piece, Protocol, Request, RequestState,
     Result, Storage,
 };
 
@@ -107,10 +107,10 @@ fn run(options: &Options) -> Result<()> {
 /// Starts a request on each side, and polls until both have ended.
 fn on_both(sides: &[Side; 2], start: impl Fn(&Side, &str) -> Result<Request>) -> Result<()> {
     let requests = [start(&sides[0], NAMES[1])?, start(&sides[1], NAMES[0])?];
-    while requests.iter().any(|request| matches!(request.progress(), Progress::Waiting)) {
+    while requests.iter().any(|request| matches!(request.state(), RequestState::Waiting)) {
         std::thread::sleep(Duration::from_millis(1));
     }
-    requests.iter().try_for_each(Request::wait)
+    requests.iter().try_for_each(|request| request.wait(PATIENCE))
 }
 
 fn find_gpu() -> Result<Arc<dyn Device>> {

@@ -49,10 +49,10 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options, job: &mut Bootstrap) -> Result<()> {
-    let context = Context::new()?;
+    let context = Context::from_env()?;
     let transport = options.transport.as_deref().unwrap_or("shm");
     let (domain, resource) = context.find_resource(transport, options.device.as_deref())?;
-    let worker = Worker::new(&context)?;
+    let worker = context.worker()?;
     let interface = worker.open_interface(&resource)?;
     let attributes = interface.attributes();
     let can_write = attributes.capabilities.contains(Capabilities::PUT_IMMEDIATE);
@@ -64,7 +64,7 @@ fn run(options: &Options, job: &mut Bootstrap) -> Result<()> {
     // An adapter must pin the region before the key is taken.
     let region = context.expose(context.allocate(COUNTER + 8)?, Access::ALL)?;
     domain.attach(&region)?;
-    let key = RemoteKey::unpack(&swap(job, &region.key().pack())?)?;
+    let key = RemoteKey::from_bytes(&swap(job, &region.key().to_bytes())?)?;
 
     let last_immediate = Rc::new(Cell::new(0));
     let inbox = last_immediate.clone();
@@ -206,7 +206,7 @@ impl Rank<'_> {
 
     /// Waits for a word from the other rank through the bootstrap.
     fn hear(&mut self) -> Result<()> {
-        self.poll(|rank| match rank.job.receive(1 - rank.job.rank(), 0, Duration::ZERO) {
+        self.poll(|rank| match rank.job.recv(1 - rank.job.rank(), 0, Duration::ZERO) {
             Err(error) if error.status() == Status::TimedOut => Ok(false),
             heard => heard.map(|_| true),
         })

@@ -19,14 +19,14 @@ fn main() -> ExitCode {
     run_pair(|options, job| {
         let context = Context::new(options.config()?)?;
         let worker = context.shared_worker()?;
-        let tickets = TICKETS_EACH * job.size() as usize;
+        let tickets = TICKETS_EACH * job.size();
         let region = context.allocate(TABLE as usize + tickets, Access::ALL)?;
         let _server = worker.spawn_progress_thread()?;
 
         let owner = job.all_gather(&worker.address().to_bytes(), PATIENCE)?.swap_remove(0);
-        let key = job.all_gather(&region.key().pack(), PATIENCE)?.swap_remove(0);
+        let key = job.all_gather(&region.key().to_bytes(), PATIENCE)?.swap_remove(0);
         let endpoint = worker.connect(&Address::from_bytes(&owner)?)?;
-        let key = RemoteKey::unpack(&key)?;
+        let key = RemoteKey::from_bytes(&key)?;
 
         let signature = [job.rank() as u8 + 1];
         for _ in 0..TICKETS_EACH {
@@ -42,7 +42,7 @@ fn main() -> ExitCode {
             worker.wait_until(PATIENCE, || signed.load(SeqCst) == tickets as u64)?;
             let mut table = vec![0; tickets];
             region.read(TABLE as usize, &mut table)?;
-            let drawn_by = |rank| table.iter().filter(|&&row| u32::from(row) == rank + 1).count();
+            let drawn_by = |rank| table.iter().filter(|&&row| usize::from(row) == rank + 1).count();
             let is_fair = (0..job.size()).all(|rank| drawn_by(rank) == TICKETS_EACH);
             check(is_fair, "a ticket was drawn twice, or never")?;
             println!("{tickets} tickets were each drawn once");

@@ -45,7 +45,8 @@ fn decode(engine: &Engine, peer: &str, transport: &str) -> Result<()> {
     let local = engine.register(vec![0; ROWS * ROW], MemoryOptions::private())?;
 
     // The second fetch is timed, since the first also faults the pages in.
-    let fetch_all = || engine.read(peer, [Piece::new(local.at(0), cache.at(0), ROWS * ROW)]).run();
+    let fetch_all =
+        || engine.read(peer, [Piece::new(local.at(0), cache.at(0), ROWS * ROW)]).wait(PATIENCE);
     let whole = fetch_all().and_then(|()| timed(fetch_all))?.1;
 
     let (keys, scales) = (noise(0, ROWS * HEAD_DIM), vec![1.0; ROWS]);
@@ -71,7 +72,7 @@ fn decode(engine: &Engine, peer: &str, transport: &str) -> Result<()> {
         let pieces = chosen().map(|(slot, index)| {
             Piece::new(local.at(slot * ROW), cache.at((index * ROW) as u64), ROW)
         });
-        fetching += timed(|| engine.read(peer, pieces).run())?.1;
+        fetching += timed(|| engine.read(peer, pieces).wait(PATIENCE))?.1;
 
         let mut fetched = [0; ROW];
         for (slot, index) in chosen() {

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use rucx_examples::{Options, PATIENCE, check, run_pair, swap};
 use rucx_ucs::bootstrap::Bootstrap;
-use rucx_uct::{Address, Capabilities, Context, EndpointAddress, InterfaceOptions, Result, Worker};
+use rucx_uct::{Address, Capabilities, Context, EndpointAddress, InterfaceOptions, Result};
 
 const GREETING_ID: u8 = 0;
 const GREETING: &str = "Hello from the other side";
@@ -20,12 +20,12 @@ fn main() -> ExitCode {
 
 fn hello(options: &Options, job: &mut Bootstrap) -> Result<()> {
     // A memory domain has resources: a transport on a device.
-    let context = Context::new()?;
+    let context = Context::from_env()?;
     let transport = options.transport.as_deref().unwrap_or("shm");
     let (domain, resource) = context.find_resource(transport, options.device.as_deref())?;
 
     // Headroom is space of our own in front of each message that we keep: here, for a time stamp.
-    let worker = Worker::new(&context)?;
+    let worker = context.worker()?;
     let interface = worker.open_interface(InterfaceOptions::from(&resource).headroom(8))?;
 
     // A message is gone when its handler returns, unless the handler retains it.

@@ -48,7 +48,7 @@ pub fn run_pair(example: fn(&Options, &mut Bootstrap) -> Result<()>) -> ExitCode
 }
 
 /// Runs `example` on each rank of the launcher's job, or else in `size` processes of its own.
-pub fn run_job(size: u32, example: fn(&Options, &mut Bootstrap) -> Result<()>) -> ExitCode {
+pub fn run_job(size: usize, example: fn(&Options, &mut Bootstrap) -> Result<()>) -> ExitCode {
     let options = Options::parse();
     exit_code(start(&options, size, |job| example(&options, job)))
 }
@@ -66,7 +66,7 @@ fn exit_code(outcome: Result<bool>) -> ExitCode {
 
 fn start(
     options: &Options,
-    size: u32,
+    size: usize,
     example: impl Fn(&mut Bootstrap) -> Result<()>,
 ) -> Result<bool> {
     let mut config = Config::from_env()?;
@@ -102,7 +102,7 @@ fn start(
 /// Gives `bytes` to the other rank, and returns the other rank's.
 pub fn swap(job: &mut Bootstrap, bytes: &[u8]) -> Result<Vec<u8>> {
     let other = (job.rank() + 1) % job.size();
-    Ok(job.all_gather(bytes, PATIENCE)?.swap_remove(other as usize))
+    Ok(job.all_gather(bytes, PATIENCE)?.swap_remove(other))
 }
 
 /// Fails with `problem` unless `condition` holds.

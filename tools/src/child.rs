@@ -34,6 +34,6 @@ pub(crate) fn job_name() -> Result<String> {
 }
 
 /// The settings that make a process `rank` of `size` in the job called `job`.
-pub(crate) fn rank_settings(job: &str, rank: u32, size: u32) -> [(&'static str, String); 3] {
+pub(crate) fn rank_settings(job: &str, rank: usize, size: usize) -> [(&'static str, String); 3] {
     [("RUCX_JOB", job.into()), ("RUCX_RANK", rank.to_string()), ("RUCX_SIZE", size.to_string())]
 }

@@ -54,7 +54,7 @@ impl Findings {
 }
 
 pub(crate) fn run(_: &Args, config: &Config) -> Result<ExitCode> {
-    let context = Context::with_config(config.clone().with("TLS", "")?.with("NET_DEVICES", "")?)?;
+    let context = Context::new(config.clone().with("TLS", "")?.with("NET_DEVICES", "")?)?;
     let domains = context.domains();
     let resources: Vec<_> = domains.iter().flat_map(|domain| domain.resources()).collect();
     let mut findings = Findings::default();

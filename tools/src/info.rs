@@ -60,8 +60,8 @@ pub(crate) fn run(args: &Args, config: &Config) -> Result<ExitCode> {
 
 fn devices(config: &Config, only: Option<&str>) -> Result<Map<String, Value>> {
     // What the settings leave out is described too, and marked.
-    let context = Context::with_config(config.clone().with("TLS", "")?.with("NET_DEVICES", "")?)?;
-    let worker = Worker::new(&context)?;
+    let context = Context::new(config.clone().with("TLS", "")?.with("NET_DEVICES", "")?)?;
+    let worker = context.worker()?;
     let only = match only {
         Some(name) => match rucx_ucs::canonical_transport(name) {
             Some(known) => Some(known),

@@ -38,7 +38,7 @@ const ENDING_SIGNALS: [Signal; 4] =
 pub(crate) struct Args {
     /// The number of ranks
     #[arg(short = 'n', long, value_name = "N")]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_RANKS as i64))]
     ranks: u32,
 
     /// The program and its arguments
@@ -93,7 +93,7 @@ impl Job {
         for rank in 0..args.ranks {
             let process = child::command(program)
                 .args(&args.command[1..])
-                .envs(child::rank_settings(&name, rank, args.ranks))
+                .envs(child::rank_settings(&name, rank as usize, args.ranks as usize))
                 .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
                 .spawn()
                 .with_context(|| format!("cannot start {program:?} as rank {rank}"))?;

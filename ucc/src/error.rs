@@ -109,7 +109,7 @@ impl std::error::Error for Blame {}
 
 /// Ascending ranks in words, such as `ranks 1, 4-7`.
 pub(crate) fn name_ranks(ranks: &[usize]) -> String {
-    Ranks(&Vec::from_iter(ranks.iter().map(|&rank| rank as u32))).to_string()
+    Ranks::new(ranks.iter().copied()).to_string()
 }
 
 #[cold]

@@ -39,12 +39,12 @@ mod schedule;
 
 pub use half::{bf16, f16};
 pub use rucx_ucp::{Context, Failed, MemoryKind, Span, SpanMut};
-pub use rucx_ucs::bootstrap::UniqueId;
+pub use rucx_ucs::bootstrap::{Bootstrap, UniqueId};
 pub use rucx_ucs::{Config, Deadline, Error, Result, Status};
 
 pub use self::api::{
-    Array, Builder, Communicator, Dynamic, Group, InPlace, Input, Operation, Output, Request,
-    Staging, View, ViewMut, Window,
+    Array, Buffers, Builder, Communicator, Dynamic, Group, InPlace, Input, Operation, Output,
+    Request, Staging, View, ViewMut, Window,
 };
 pub use self::datatype::{DataType, Element, ReduceOp};
 pub use self::error::{ErrorClass, ranks_to_blame};

@@ -35,7 +35,7 @@ impl Context {
 
     /// A context with these settings.
     pub fn new(config: Config) -> Result<Self> {
-        Ok(rucx_uct::Context::with_config(config)?.into())
+        Ok(rucx_uct::Context::new(config)?.into())
     }
 
     /// Names the back end that copies [device memory](MemoryKind::Device). A context has one.
@@ -90,7 +90,7 @@ impl Context {
         self.expose(self.0.uct.allocate(len)?, access)
     }
 
-    /// Opens a buffer, such as a `Vec<u8>`, to the peers that are given its key.
+    /// Opens a buffer, such as a `Vec<u8>` or [another vector](Buffer::from_vec), to the peers that are given its key.
     /// [`Region::revoke`] hands it back.
     pub fn expose(&self, buffer: impl Into<Buffer>, access: Access) -> Result<Region> {
         self.attach(self.0.uct.expose(buffer, access)?)
@@ -102,7 +102,7 @@ impl Context {
     ///
     /// The range must be memory of that kind, and writable unless it is only ever read. It must
     /// stay so, with no Rust reference to it, until the region and all its slices are gone.
-    pub unsafe fn register(
+    pub unsafe fn expose_raw(
         &self,
         start: *mut u8,
         len: usize,
@@ -113,7 +113,7 @@ impl Context {
             self.device()?;
         }
         // SAFETY: the caller's promise is the same.
-        self.attach(unsafe { self.0.uct.register(start, len, kind, access) }?)
+        self.attach(unsafe { self.0.uct.expose_raw(start, len, kind, access) }?)
     }
 
     /// Registers a region with each adapter. One that refuses is an error only if peers have no

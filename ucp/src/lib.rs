@@ -32,17 +32,18 @@ mod options;
 mod pool;
 pub mod raw;
 
-pub use rucx_ucs::mode::{Local, Mode, Shared};
+pub use rucx_ucs::bootstrap::{Bootstrap, UniqueId};
+pub use rucx_ucs::mode::{Local, Mode, Shared, Storable};
 pub use rucx_ucs::{Config, Deadline, Error, Result, Status};
 pub use rucx_uct::{
-    Access, AtomicOp, Buffer, Failed, MemoryKind, Region, RegionSlice, RemoteKey, Signaller, Span,
-    SpanMut, Width,
+    Access, AtomicOp, Buffer, Failed, MemoryKind, Plain, Region, RegionSlice, RemoteKey, Resource,
+    Signaller, Span, SpanMut, Width,
 };
 
 pub use self::address::Address;
 pub use self::api::{
     Condition, ConnectionRequest, Endpoint, Kind, Listener, Matched, Message, Operand, Operation,
-    Packed, Plain, ProgressThread, RecvBuffer, Request, Scope, Scoped, SendBuffer, Vectored,
+    Packed, ProgressThread, RecvBuffer, RecvVec, Request, Scope, Scoped, SendBuffer, Vectored,
     Worker, kind,
 };
 pub use self::context::Context;

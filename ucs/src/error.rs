@@ -114,6 +114,24 @@ impl From<Status> for Error {
     }
 }
 
+impl From<Error> for io::Error {
+    /// Keeps the error, which `io::Error::downcast` gives back.
+    fn from(error: Error) -> Self {
+        let kind = match error.status {
+            Status::TimedOut => io::ErrorKind::TimedOut,
+            Status::NoResource => io::ErrorKind::WouldBlock,
+            Status::NoMemory => io::ErrorKind::OutOfMemory,
+            Status::InvalidParam => io::ErrorKind::InvalidInput,
+            Status::Unsupported => io::ErrorKind::Unsupported,
+            Status::Unreachable => io::ErrorKind::HostUnreachable,
+            Status::NotConnected => io::ErrorKind::NotConnected,
+            status if status.is_peer_failure() => io::ErrorKind::ConnectionReset,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.cause())

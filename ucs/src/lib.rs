@@ -16,6 +16,8 @@ pub mod bootstrap;
 pub mod config;
 pub use config::{Config, canonical_transport};
 
+// For the `rucx` command and the benchmarks, and no part of the API.
+#[doc(hidden)]
 pub mod cpus;
 
 mod error;

@@ -27,12 +27,12 @@ struct Inner {
 
 impl Context {
     /// A context with the environment's settings and an async thread of its own.
-    pub fn new() -> Result<Self> {
-        Self::with_config(Config::from_env()?)
+    pub fn from_env() -> Result<Self> {
+        Self::new(Config::from_env()?)
     }
 
     /// A context with these settings and an async thread of its own.
-    pub fn with_config(config: Config) -> Result<Self> {
+    pub fn new(config: Config) -> Result<Self> {
         Ok(Self::with_async_context(config, AsyncContext::new(AsyncMode::Thread)?))
     }
 
@@ -138,7 +138,7 @@ impl Context {
     ///
     /// The range must be memory of that kind, and writable unless it is only ever read. It must
     /// stay so, with no Rust reference to it, until the region and all its slices are gone.
-    pub unsafe fn register(
+    pub unsafe fn expose_raw(
         &self,
         start: *mut u8,
         len: usize,

@@ -7,10 +7,10 @@
 //!
 //! ```
 //! use std::{cell::Cell, rc::Rc, time::Duration};
-//! use rucx_uct::{Context, Worker};
+//! use rucx_uct::Context;
 //!
 //! # fn main() -> rucx_uct::Result<()> {
-//! let worker = Worker::new(&Context::new()?)?;
+//! let worker = Context::from_env()?.worker()?;
 //! let interface = worker.open_interface("shm")?;
 //!
 //! let received = Rc::new(Cell::new(0));
@@ -41,7 +41,7 @@ mod memory;
 mod options;
 mod transport;
 
-pub use rucx_ucs::mode::{Local, Mode, Shared};
+pub use rucx_ucs::mode::{Local, Mode, Shared, Storable};
 pub use rucx_ucs::{Config, Deadline, Error, Result, Status};
 
 pub use self::address::{Address, EndpointAddress};
@@ -58,7 +58,7 @@ pub use self::handle::{Endpoint, Interface, Message, Operand, Request, Retained,
 pub use self::link::sockaddr;
 pub use self::mailbox::Signaller;
 pub use self::memory::{
-    Access, AtomicOp, AtomicOps, Buffer, MemoryKind, Region, RegionId, RegionSlice, RemoteKey,
-    Span, SpanMut, Target, Width,
+    Access, AtomicOp, AtomicOps, Buffer, MemoryKind, Plain, Region, RegionId, RegionSlice,
+    RemoteKey, Span, SpanMut, Target, Width,
 };
 pub use self::options::{ConnectOptions, Directions, InterfaceOptions};

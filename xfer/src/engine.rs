@@ -4,7 +4,6 @@
 use std::fmt;
 use std::net::ToSocketAddrs;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rucx_ucp::{Buffer, Deadline, Error, MemoryKind, Region, Result, Status};
 
@@ -14,7 +13,7 @@ use crate::plan::{Direction, Plan};
 use crate::state::{Order, State, Work};
 use crate::wire::check_name;
 use crate::{
-    Completion, Connection, EngineOptions, Memory, MemoryOptions, Notification, Piece,
+    Completion, ConnectionState, EngineOptions, Memory, MemoryOptions, Notification, Piece,
     RemoteMemory, Request, Statistics, Storage, Transfer,
 };
 
@@ -76,7 +75,7 @@ impl Engine {
                 let (start, len, kind) = (memory.as_mut_ptr(), memory.len(), memory.kind());
                 // SAFETY: the registration owns the buffer, frees it after the region, and lends no slice.
                 let region =
-                    unsafe { self.hub.context.register(start, len, kind, options.access) }?;
+                    unsafe { self.hub.context.expose_raw(start, len, kind, options.access) }?;
                 self.list(region, Source::Device(buffer), options)
             }
             Storage::Foreign => Err(Error::new(
@@ -111,7 +110,7 @@ impl Engine {
             return Err(Error::new(Status::InvalidParam, cause));
         }
         // SAFETY: the caller's promise covers the life of the region.
-        let region = unsafe { self.hub.context.register(start, len, kind, options.access) }?;
+        let region = unsafe { self.hub.context.expose_raw(start, len, kind, options.access) }?;
         self.list(region, Source::Foreign, options)
     }
 
@@ -119,33 +118,33 @@ impl Engine {
     ///
     /// A connection carries this engine's transfers and notifications. For the peer's own, the peer
     /// connects too, before, after or at the same moment.
-    pub fn connect(&self, peer: &str, timeout: Duration) -> Result<()> {
-        self.start_connect(peer, timeout)?.wait()
+    pub fn connect(&self, peer: &str, deadline: impl Into<Deadline>) -> Result<()> {
+        self.start_connect(peer, deadline)?.wait(Deadline::NEVER)
     }
 
     /// Like [`connect`](Self::connect), without waiting.
-    pub fn start_connect(&self, peer: &str, timeout: Duration) -> Result<Request> {
-        self.order(peer, Work::Connect, timeout)
+    pub fn start_connect(&self, peer: &str, deadline: impl Into<Deadline>) -> Result<Request> {
+        self.order(peer, Work::Connect, deadline.into())
     }
 
-    /// Lets the transfers with a peer finish, and disconnects. At the timeout, or when the request
+    /// Lets the transfers with a peer finish, and disconnects. At the deadline, or when the request
     /// is cancelled, it does so by force.
-    pub fn disconnect(&self, peer: &str, timeout: Duration) -> Result<()> {
-        self.start_disconnect(peer, timeout)?.wait()
+    pub fn disconnect(&self, peer: &str, deadline: impl Into<Deadline>) -> Result<()> {
+        self.start_disconnect(peer, deadline)?.wait(Deadline::NEVER)
     }
 
     /// Like [`disconnect`](Self::disconnect), without waiting.
-    pub fn start_disconnect(&self, peer: &str, timeout: Duration) -> Result<Request> {
-        self.order(peer, Work::Disconnect, timeout)
+    pub fn start_disconnect(&self, peer: &str, deadline: impl Into<Deadline>) -> Result<Request> {
+        self.order(peer, Work::Disconnect, deadline.into())
     }
 
     /// The state of the connection to a peer.
-    pub fn connection(&self, peer: &str) -> Connection {
+    pub fn connection(&self, peer: &str) -> ConnectionState {
         self.hub.look(|state| state.connection(peer))
     }
 
     /// Every peer that this engine has been asked to connect to, with its state.
-    pub fn connections(&self) -> Vec<(String, Connection)> {
+    pub fn connections(&self) -> Vec<(String, ConnectionState)> {
         self.hub.look(|state| state.connections())
     }
 
@@ -168,12 +167,14 @@ impl Engine {
         deadline: impl Into<Deadline>,
     ) -> Result<RemoteMemory> {
         let found = self.hub.wait(deadline.into(), |state| match state.connection(peer) {
-            Connection::ConnectPending | Connection::Connecting => None,
+            ConnectionState::ConnectPending | ConnectionState::Connecting => None,
             _ => state.directory(peer).map(|list| list.named(name).cloned()).transpose(),
         });
         found.unwrap_or_else(|| {
             let cause = match self.connection(peer) {
-                Connection::Connected => format!("{peer} has registered no memory named {name:?}"),
+                ConnectionState::Connected => {
+                    format!("{peer} has registered no memory named {name:?}")
+                }
                 _ => format!("the connection to {peer} is not up yet"),
             };
             Err(Error::new(Status::TimedOut, cause))
@@ -245,9 +246,9 @@ impl Engine {
         Transfer::new(self, peer, Some(Plan::new(self.hub.id, peer, direction, pieces)))
     }
 
-    fn order(&self, peer: &str, work: Work, timeout: Duration) -> Result<Request> {
+    fn order(&self, peer: &str, work: Work, deadline: Deadline) -> Result<Request> {
         check_name("a peer", peer)?;
-        let request = self.hub.submit(Order::new(peer, work, timeout, None))?;
+        let request = self.hub.submit(Order::new(peer, work, deadline, None))?;
         // Takes the order on now, so that `connection` shows it.
         self.hub.change(|_| ());
         Ok(request)

@@ -15,7 +15,7 @@
 //! decode.connect(peer, timeout)?;
 //! let remote = decode.find_memory(peer, "cache", timeout)?;
 //! let pieces = [Piece::new(rows.at(0), remote.at(200), 2), Piece::new(rows.at(2), remote.at(10), 2)];
-//! decode.read(peer, pieces).notify("done").run()?;
+//! decode.read(peer, pieces).notify("done").wait(timeout)?;
 //!
 //! assert_eq!(rows.to_vec()?, [200, 201, 10, 11]);
 //! assert_eq!(prefill.wait_notification(timeout)?.bytes, b"done");
@@ -43,12 +43,12 @@ pub use rucx_ucp::{
 };
 
 pub use self::engine::Engine;
-pub use self::memory::{Local, Memory, Remote, RemoteMemory, Storage};
+pub use self::memory::{LocalPlace, Memory, RemoteMemory, RemotePlace, Storage};
 pub use self::options::{EngineOptions, MemoryOptions, Protocol};
-pub use self::peer::{Connection, Notification, Statistics};
+pub use self::peer::{ConnectionState, Notification, Statistics};
 pub use self::plan::Piece;
 pub use self::prepared::Prepared;
-pub use self::request::{Completion, Progress, Request};
+pub use self::request::{Completion, Request, RequestState};
 pub use self::transfer::Transfer;
 
 #[cfg(doctest)]

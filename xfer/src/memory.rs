@@ -57,7 +57,7 @@ pub(crate) struct Listing {
 
 /// A place in [`Memory`].
 #[derive(Clone, Copy, Debug)]
-pub struct Local<'a> {
+pub struct LocalPlace<'a> {
     pub(crate) memory: &'a Arc<Registration>,
     pub(crate) offset: usize,
 }
@@ -79,7 +79,7 @@ pub(crate) struct Published {
 
 /// A place in [`RemoteMemory`].
 #[derive(Clone, Copy, Debug)]
-pub struct Remote<'a> {
+pub struct RemotePlace<'a> {
     pub(crate) memory: &'a RemoteMemory,
     pub(crate) offset: u64,
 }
@@ -109,8 +109,8 @@ impl Memory {
 
     /// The place `offset` bytes in. It is checked when a transfer uses it.
     #[inline]
-    pub fn at(&self, offset: usize) -> Local<'_> {
-        Local { memory: &self.registration, offset }
+    pub fn at(&self, offset: usize) -> LocalPlace<'_> {
+        LocalPlace { memory: &self.registration, offset }
     }
 
     /// The length in bytes.
@@ -195,7 +195,7 @@ impl Drop for Listing {
     }
 }
 
-impl<'a> Local<'a> {
+impl<'a> LocalPlace<'a> {
     /// `count` blocks of `len` bytes from here on, `stride` apart: a list to [prepare](crate::Engine::prepare).
     pub fn blocks(
         self,
@@ -212,12 +212,12 @@ impl<'a> Local<'a> {
 impl RemoteMemory {
     /// The place `offset` bytes in. It is checked when a transfer uses it.
     #[inline]
-    pub fn at(&self, offset: u64) -> Remote<'_> {
-        Remote { memory: self, offset }
+    pub fn at(&self, offset: u64) -> RemotePlace<'_> {
+        RemotePlace { memory: self, offset }
     }
 
     /// The place that has this address in the peer's process.
-    pub fn at_address(&self, address: u64) -> Result<Remote<'_>> {
+    pub fn at_address(&self, address: u64) -> Result<RemotePlace<'_>> {
         let offset = address.checked_sub(self.address()).filter(|&offset| offset <= self.len());
         offset.map(|offset| self.at(offset)).ok_or_else(|| {
             let cause =
@@ -257,7 +257,7 @@ impl RemoteMemory {
     }
 }
 
-impl<'a> Remote<'a> {
+impl<'a> RemotePlace<'a> {
     /// `count` blocks of `len` bytes from here on, `stride` apart: a list to [prepare](crate::Engine::prepare).
     pub fn blocks(
         self,

@@ -111,7 +111,7 @@ impl EngineOptions {
         Self { device: Some(device), ..self }
     }
 
-    /// How long a transfer or a notification may take, unless it says otherwise. The default is 30 s.
+    /// How long a [started](crate::Transfer::start) transfer may take, unless it says otherwise. The default is 30 s.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }

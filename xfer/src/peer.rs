@@ -5,7 +5,7 @@ use rucx_ucp::Error;
 /// The state of the connection to a peer: that of the latest request, which run in order.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub enum Connection {
+pub enum ConnectionState {
     /// Never connected, or disconnected on request.
     NotConnected,
     /// A request to connect waits behind an earlier one.

@@ -9,7 +9,7 @@ use rucx_ucp::{Access, EndpointId, Error, Extent, MemoryKind, Result, Span, Stat
 use rustc_hash::FxHashMap;
 
 use crate::memory::{Published, Registration};
-use crate::{Local, Remote};
+use crate::{LocalPlace, RemotePlace};
 
 /// The most pieces in a transfer.
 pub(crate) const MAX_PIECES: usize = 1 << 24;
@@ -22,15 +22,15 @@ const CHUNK_RANGES: usize = 16 << 10;
 /// `len` bytes to move between a local and a remote place.
 #[derive(Clone, Copy, Debug)]
 pub struct Piece<'a> {
-    local: Local<'a>,
-    remote: Remote<'a>,
+    local: LocalPlace<'a>,
+    remote: RemotePlace<'a>,
     len: usize,
 }
 
 impl<'a> Piece<'a> {
     /// A piece. It is checked when a transfer takes it.
     #[inline]
-    pub fn new(local: Local<'a>, remote: Remote<'a>, len: usize) -> Self {
+    pub fn new(local: LocalPlace<'a>, remote: RemotePlace<'a>, len: usize) -> Self {
         Self { local, remote, len }
     }
 }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use crate::memory::Registration;
 use crate::plan::{Direction, Plan};
-use crate::{Engine, Local, Piece, Remote, RemoteMemory, Transfer};
+use crate::{Engine, LocalPlace, Piece, RemoteMemory, RemotePlace, Transfer};
 
 /// A list of local blocks and a list of one peer's, from [`Engine::prepare`].
 ///
@@ -25,16 +25,16 @@ pub struct Prepared {
 
 impl Engine {
     /// Checks and keeps two lists of blocks, each a place and a length.
-    /// [`Local::blocks`] and [`Remote::blocks`] make strided ones.
+    /// [`LocalPlace::blocks`] and [`RemotePlace::blocks`] make strided ones.
     pub fn prepare<'a>(
         &self,
         peer: &str,
-        local: impl IntoIterator<Item = (Local<'a>, usize)>,
-        remote: impl IntoIterator<Item = (Remote<'a>, usize)>,
+        local: impl IntoIterator<Item = (LocalPlace<'a>, usize)>,
+        remote: impl IntoIterator<Item = (RemotePlace<'a>, usize)>,
     ) -> Result<Prepared> {
         let (mut memories, mut indices) = (Vec::new(), FxHashMap::default());
         let local =
-            local.into_iter().enumerate().map(|(index, (Local { memory, offset }, len))| {
+            local.into_iter().enumerate().map(|(index, (LocalPlace { memory, offset }, len))| {
                 memory
                     .region
                     .span()
@@ -48,7 +48,7 @@ impl Engine {
             });
         let local = local.collect::<Result<_>>()?;
         let remote =
-            remote.into_iter().enumerate().map(|(index, (Remote { memory, offset }, len))| {
+            remote.into_iter().enumerate().map(|(index, (RemotePlace { memory, offset }, len))| {
                 let checked = memory.0.key.check(offset, len, rucx_ucp::Access::empty());
                 checked
                     .map(|()| (memory.clone(), offset, len))
@@ -105,7 +105,7 @@ impl Prepared {
                 .get_or_init(|| self.memories[memory].upgrade())
                 .as_ref()
                 .ok_or_else(|| invalid("its local memory has been deregistered".into()))?;
-            Ok(Piece::new(Local { memory, offset }, remote.0.at(remote.1), len))
+            Ok(Piece::new(LocalPlace { memory, offset }, remote.0.at(remote.1), len))
         };
         let mut failure = Ok(());
         let pieces = local.iter().zip(remote).enumerate().map_while(|(index, (&here, &there))| {

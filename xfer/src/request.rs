@@ -6,14 +6,16 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::{Context, Poll, Waker};
 
 use rucx_ucp::{Deadline, Error, Result, Status};
+use rucx_ucs::table::Id;
 
 use crate::hub::{Hub, lock};
+use crate::state::State;
 
 /// How far a [`Request`] has come. After any state but `Waiting`, the engine no longer touches the
 /// request's local memory.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub enum Progress {
+pub enum RequestState {
     /// It goes on.
     Waiting,
     /// The bytes are in their destination, and the notification is queued at the peer.
@@ -23,7 +25,7 @@ pub enum Progress {
     /// Its time ran out. A write may still land, until a [fence](crate::Engine::fence).
     TimedOut,
     /// It was cancelled. A write may still land, until a [fence](crate::Engine::fence).
-    Cancelled,
+    Canceled,
 }
 
 /// The end of a [tagged](crate::Transfer::tag) transfer.
@@ -36,7 +38,7 @@ pub struct Completion {
     pub result: Result<()>,
 }
 
-/// A transfer, a notification, or a request to connect or disconnect. Each has a deadline, and so ends.
+/// A transfer, a notification, or a request to connect or disconnect. Each has its own time limit.
 ///
 /// Poll it, wait for it, cancel it, or await it on any executor. Dropping it lets it go on.
 pub struct Request {
@@ -49,7 +51,7 @@ pub(crate) struct Outcome {
     result: OnceLock<Result<()>>,
     waker: Mutex<Option<Waker>>,
     /// The job's id, once the engine has taken it on.
-    pub(crate) job: OnceLock<rucx_ucs::table::Id>,
+    pub(crate) job: OnceLock<Id>,
 }
 
 impl Outcome {
@@ -66,33 +68,51 @@ impl Request {
     }
 
     /// Its state. Asking costs one load, and a final state can be read any number of times.
-    pub fn progress(&self) -> Progress {
+    pub fn state(&self) -> RequestState {
         match self.outcome.result.get() {
-            None => Progress::Waiting,
-            Some(Ok(())) => Progress::Completed,
-            Some(Err(error)) if error.status() == Status::TimedOut => Progress::TimedOut,
-            Some(Err(error)) if error.status() == Status::Canceled => Progress::Cancelled,
-            Some(Err(error)) => Progress::Failed(error.clone()),
+            None => RequestState::Waiting,
+            Some(Ok(())) => RequestState::Completed,
+            Some(Err(error)) if error.status() == Status::TimedOut => RequestState::TimedOut,
+            Some(Err(error)) if error.status() == Status::Canceled => RequestState::Canceled,
+            Some(Err(error)) => RequestState::Failed(error.clone()),
         }
     }
 
-    /// Waits for its end, and meanwhile does the engine's work on this thread.
-    pub fn wait(&self) -> Result<()> {
+    /// Whether it has ended, so that [`wait`](Self::wait) would not block.
+    pub fn test(&self) -> bool {
+        self.outcome.result.get().is_some()
+    }
+
+    /// Does the engine's work on this thread until it ends, and says whether it has. It goes on if not.
+    pub fn test_until(&self, deadline: impl Into<Deadline>) -> bool {
         if let Some(hub) = self.hub.upgrade() {
-            hub.wait(Deadline::NEVER, |_| self.outcome.result.get().map(drop));
+            hub.wait(deadline.into(), |_| self.test().then_some(()));
         }
-        // An engine that has gone ended all its requests first.
-        self.outcome.result.wait().clone()
+        self.test()
+    }
+
+    /// Does the engine's work on this thread until it ends. At the deadline it times out, just as
+    /// at the end of its own time.
+    pub fn wait(&self, deadline: impl Into<Deadline>) -> Result<()> {
+        self.test_until(deadline);
+        self.end(State::time_out)
     }
 
     /// Ends it now, with no help from the peer, and returns how it ended: with [`Status::Canceled`],
     /// unless it was over already. On an RDMA adapter this costs the connection.
     pub fn cancel(&self) -> Result<()> {
-        if let Some(hub) = self.hub.upgrade() {
+        self.end(State::cancel)
+    }
+
+    fn end(&self, force: fn(&mut State, Id)) -> Result<()> {
+        if !self.test()
+            && let Some(hub) = self.hub.upgrade()
+        {
             hub.change_if_running(|state| {
-                self.outcome.job.get().into_iter().for_each(|&job| state.cancel(job))
+                self.outcome.job.get().into_iter().for_each(|&job| force(state, job))
             });
         }
+        // An engine that has gone ended all its requests first.
         self.outcome.result.wait().clone()
     }
 }
@@ -109,6 +129,6 @@ impl Future for Request {
 
 impl fmt::Debug for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Request").field(&self.progress()).finish()
+        f.debug_tuple("Request").field(&self.state()).finish()
     }
 }

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use rucx_ucp::{Error, Result, Status};
+use rucx_ucp::{Deadline, Error, Result, Status};
 
 use crate::plan::Plan;
 use crate::state::{Order, Work};
 use crate::wire::MAX_NOTIFICATION;
 use crate::{Engine, Request};
 
-/// A read, a write, a notification or a fence. Nothing moves until [`run`](Self::run) or
+/// A read, a write, a notification or a fence. Nothing moves until [`wait`](Self::wait) or
 /// [`start`](Self::start). Transfers are not ordered among each other, nor are the pieces of one.
-#[must_use = "nothing happens until `run` or `start`"]
+#[must_use = "nothing happens until `wait` or `start`"]
 #[derive(Debug)]
 pub struct Transfer<'a> {
     engine: &'a Engine,
@@ -19,21 +19,13 @@ pub struct Transfer<'a> {
     plan: Option<Result<Plan>>,
     pub(crate) is_fence: bool,
     notification: Option<Vec<u8>>,
-    timeout: Duration,
+    timeout: Option<Duration>,
     tag: Option<u64>,
 }
 
 impl<'a> Transfer<'a> {
     pub(crate) fn new(engine: &'a Engine, peer: &'a str, plan: Option<Result<Plan>>) -> Self {
-        Self {
-            engine,
-            peer,
-            plan,
-            is_fence: false,
-            notification: None,
-            timeout: engine.hub.timeout,
-            tag: None,
-        }
+        Self { engine, peer, plan, is_fence: false, notification: None, timeout: None, tag: None }
     }
 
     /// Sends the peer up to 16 KiB once the data is in its destination, and never if that fails.
@@ -42,9 +34,9 @@ impl<'a> Transfer<'a> {
         Self { notification: Some(bytes.into()), ..self }
     }
 
-    /// How long it may take, instead of the [engine's timeout](crate::EngineOptions::timeout).
+    /// How long it may take once [started](Self::start), instead of the [engine's timeout](crate::EngineOptions::timeout).
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+        Self { timeout: Some(timeout), ..self }
     }
 
     /// Reports its end through [`Engine::take_completions`] too, under this number.
@@ -55,16 +47,19 @@ impl<'a> Transfer<'a> {
     /// Hands it to the engine's thread, and never blocks. Fails, with nothing moved, if a piece is wrong.
     pub fn start(self) -> Result<Request> {
         let hub = &self.engine.hub;
-        self.submit().inspect(|_| hub.wake())
+        let timeout = self.timeout.unwrap_or(hub.timeout);
+        self.submit(timeout.into()).inspect(|_| hub.wake())
     }
 
-    /// Does it on this thread, and returns when the bytes are there.
-    pub fn run(self) -> Result<()> {
-        self.submit()?.wait()
+    /// Does it on this thread, and returns when the bytes are there. At the deadline it times out.
+    pub fn wait(self, deadline: impl Into<Deadline>) -> Result<()> {
+        let deadline = deadline.into().start();
+        let own = self.timeout.map_or(deadline, Deadline::from);
+        self.submit(own)?.wait(deadline)
     }
 
-    fn submit(self) -> Result<Request> {
-        let Self { engine, peer, plan, is_fence, notification, timeout, tag } = self;
+    fn submit(self, deadline: Deadline) -> Result<Request> {
+        let Self { engine, peer, plan, is_fence, notification, tag, .. } = self;
         if let Some(len) = notification.as_ref().map(Vec::len).filter(|&len| len > MAX_NOTIFICATION)
         {
             let cause = format!(
@@ -73,6 +68,6 @@ impl<'a> Transfer<'a> {
             return Err(Error::new(Status::InvalidParam, cause));
         }
         let work = Work::Transfer { plan: plan.transpose()?, is_fence, notification };
-        engine.hub.submit(Order::new(peer, work, timeout, tag))
+        engine.hub.submit(Order::new(peer, work, deadline, tag))
     }
 }

@@ -31,7 +31,7 @@ impl<'a> Message<'a> {
             Self::Published { id, name, key } => {
                 let mut bytes = start(1, *id);
                 put_block(&mut bytes, name.unwrap_or_default().as_bytes());
-                [bytes, key.pack()].concat()
+                [bytes, key.to_bytes()].concat()
             }
             Self::Withdrawn { id } => start(2, *id),
             Self::Ready => start(3, 0),
@@ -46,7 +46,7 @@ impl<'a> Message<'a> {
         Ok(match kind {
             1 => {
                 let name = Some(read_name(&mut reader)?).filter(|name| !name.is_empty());
-                Self::Published { id: number, name, key: RemoteKey::unpack(reader.rest())? }
+                Self::Published { id: number, name, key: RemoteKey::from_bytes(reader.rest())? }
             }
             2 => Self::Withdrawn { id: number },
             3 => Self::Ready,
@@ -123,5 +123,36 @@ mod tests {
     fn a_name_that_could_forge_a_log_line_is_refused() {
         assert_eq!(read_greeting(&greeting("node7:1")).unwrap(), "node7:1");
         assert_eq!(read_greeting(&greeting("a\nb")).unwrap_err().status(), Status::InvalidAddr);
+    }
+}
+
+#[cfg(test)]
+mod version_1 {
+    use hex_literal::hex;
+
+    use super::*;
+
+    #[test]
+    fn the_greeting_and_messages_keep_their_bytes() {
+        assert_eq!(greeting("a:1"), hex!("58 01 0300 613a31"));
+        assert_eq!(read_greeting(&hex!("58 01 0300 613a31")).unwrap(), "a:1");
+
+        let published = hex!(
+            "01 0700000000000000 0200 6b76" // kind, id, name
+            "4b012400 01000000000000000200000000000000" // key
+            "0010000000000000 4000000000000000 07010000"
+        );
+        let key = RemoteKey::from_bytes(&published[13..]).unwrap();
+        for (bytes, message) in [
+            (&published[..], Message::Published { id: 7, name: Some("kv"), key }),
+            (&hex!("02 0700000000000000"), Message::Withdrawn { id: 7 }),
+            (&hex!("03 0000000000000000"), Message::Ready),
+            (&hex!("04 0800000000000000 aa"), Message::Notify { job: 8, bytes: &[0xaa] }),
+            (&hex!("05 0800000000000000"), Message::Notified { job: 8, queued: false }),
+            (&hex!("06 0800000000000000"), Message::Notified { job: 8, queued: true }),
+        ] {
+            assert_eq!(Message::parse(bytes).unwrap(), message);
+            assert_eq!(message.to_bytes(), bytes);
+        }
     }
 }

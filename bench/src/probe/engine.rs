@@ -81,10 +81,10 @@ pub(crate) fn killed_target(transport: &str) -> Result<Vec<Duration>> {
         let remote = engine.find_memory(&peer, "cache", PATIENCE)?;
         let whole = Piece::new(local.at(0), remote.at(0), TARGET_BYTES);
         let transfer = engine.write(&peer, [whole; PASSES]).start()?;
-        engine.write(&peer, [whole]).run()?;
+        engine.write(&peer, [whole]).wait(PATIENCE)?;
         let killed = Instant::now();
         target.kill()?;
-        let outcome = transfer.wait();
+        let outcome = transfer.wait(PATIENCE);
         times.push(killed.elapsed());
         target.wait()?;
         let is_death = outcome.as_ref().is_err_and(|error| error.status().is_peer_failure());

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use rucx_bench::PATIENCE;
-use rucx_uct::{Address, Context, Worker};
+use rucx_uct::{Address, Context};
 
 const KILLS: usize = 20;
 
 /// The time from SIGKILL to the callback, for each of several peers, in ascending order.
 pub(crate) fn killed_peer(transport: &str) -> Result<Vec<Duration>> {
-    let worker = Worker::new(&Context::new()?)?;
+    let worker = Context::from_env()?.worker()?;
     let interface = worker.open_interface(transport)?;
     let (greeted, ended) = (Rc::new(RefCell::new(false)), Rc::new(RefCell::new(None)));
     let (on_greeting, on_end) = (greeted.clone(), ended.clone());
@@ -48,7 +48,7 @@ pub(crate) fn victim() -> Result<()> {
     let mut address = Vec::new();
     std::io::stdin().read_to_end(&mut address)?;
     let address = Address::from_bytes(&address)?;
-    let worker = Worker::new(&Context::new()?)?;
+    let worker = Context::from_env()?.worker()?;
     let endpoint = worker.open_interface(address.transport())?.connect(&address)?;
     worker.retry(PATIENCE, || endpoint.am_short(0, 0, &[]))?;
     Ok(worker.wait_until(PATIENCE, || endpoint.check_connected().is_err())?)

@@ -16,8 +16,8 @@ use serde::de::DeserializeOwned;
 use super::Options;
 use crate::child;
 
-const SERVER: u32 = 0;
-const CLIENT: u32 = 1;
+const SERVER: usize = 0;
+const CLIENT: usize = 1;
 /// How long two sides that were started together may take to meet.
 const STARTUP: Duration = Duration::from_secs(60);
 
@@ -62,7 +62,7 @@ impl Peer {
             if launch.size() != 2 {
                 misuse!("this test has two sides, but {} ranks were started", launch.size());
             }
-            let one_each = options.cpus.get(launch.rank() as usize..=launch.rank() as usize);
+            let one_each = options.cpus.get(launch.rank()..=launch.rank());
             pin(one_each.filter(|_| options.cpus.len() == 2).unwrap_or(&options.cpus))?;
             Bootstrap::from_env(config, STARTUP)?
         } else {
@@ -89,7 +89,7 @@ impl Peer {
         let (other, side) = self.other();
         let patience = if idle.is_some() { Duration::ZERO.into() } else { Deadline::NEVER };
         let bytes = loop {
-            match (self.job.receive(other, 0, patience), &mut idle) {
+            match (self.job.recv(other, 0, patience), &mut idle) {
                 (Err(error), Some(idle)) if error.status() == Status::TimedOut => idle()?,
                 (outcome, _) => break outcome.with_context(|| format!("lost the {side}"))?,
             }
@@ -99,7 +99,7 @@ impl Peer {
         sent.with_context(|| format!("lost the {side}")).map(|()| theirs)
     }
 
-    fn other(&self) -> (u32, &'static str) {
+    fn other(&self) -> (usize, &'static str) {
         if self.is_client() { (SERVER, "server") } else { (CLIENT, "client") }
     }
 
@@ -130,7 +130,7 @@ impl Peer {
             return error;
         }
         let patience = Deadline::from(Duration::from_secs(1)).start();
-        while let Ok(bytes) = self.job.receive(self.other().0, 0, patience) {
+        while let Ok(bytes) = self.job.recv(self.other().0, 0, patience) {
             if let (Err(theirs), true) = (self.decode::<serde_json::Value>(&bytes), self.has_failed)
             {
                 return theirs;

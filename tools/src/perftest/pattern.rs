@@ -64,7 +64,7 @@ mod tests {
     #[test]
     fn any_wrong_byte_shows() {
         const LEN: usize = CHUNK + 21;
-        let context = rucx_uct::Context::new().unwrap();
+        let context = rucx_uct::Context::from_env().unwrap();
         let memory = context.expose(vec![0; LEN], rucx_uct::Access::ALL).unwrap();
         fill_region(&memory, Some(1)).unwrap();
         check_region(&memory, LEN, 1).unwrap();

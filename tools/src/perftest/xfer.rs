@@ -170,8 +170,8 @@ impl<'a> Client<'a> {
             Piece::new(self.local.at(here * item), self.remote.at((there * item) as u64), item)
         });
         match self.work.is_read {
-            true => self.engine.read(self.peer, pieces).run()?,
-            false => self.engine.write(self.peer, pieces).run()?,
+            true => self.engine.read(self.peer, pieces).wait(PATIENCE)?,
+            false => self.engine.write(self.peer, pieces).wait(PATIENCE)?,
         }
         let time = start.elapsed();
         Ok((batch, time))

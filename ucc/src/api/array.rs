@@ -15,12 +15,15 @@ use super::buffer::{span_of, span_of_mut};
 use crate::Element;
 use crate::error::invalid_argument;
 
+/// The elements that pass through the stack at a time, which stay in the first-level cache.
+const BATCH: usize = 512;
+
 /// Elements in memory that was [allocated](Communicator::allocate) or
 /// [registered](Communicator::register). Clones and slices are the same memory, and dropping the
 /// last of them frees it.
 ///
-/// Other ranks and running operations may be using that memory, so it is read and written by copy,
-/// or through an `unsafe` slice.
+/// Other ranks and running operations may be using that memory, so it is no slice. Compute straight into
+/// it with [`fill_from`](Self::fill_from), and from it with [`iter`](Self::iter).
 pub struct Array<T> {
     // Before the backing, whose memory it may point into.
     bytes: RegionSlice,
@@ -56,7 +59,7 @@ impl Communicator {
     pub fn register<T: Element>(&self, mut vector: Vec<T>) -> Result<Array<T>, Failed<Vec<T>>> {
         let (start, len) = (vector.as_mut_ptr().cast(), size_of_val(&vector[..]));
         // SAFETY: the backing keeps the vector, untouched, until the region and its slices are gone.
-        match unsafe { self.context().register(start, len, MemoryKind::Host, Access::READ) } {
+        match unsafe { self.context().expose_raw(start, len, MemoryKind::Host, Access::READ) } {
             Ok(region) => Ok(Array::whole(region, Some(Box::new(vector)))),
             Err(error) => Err(Failed::new(error, vector)),
         }
@@ -76,7 +79,7 @@ impl Communicator {
     ) -> Result<Array<T>> {
         // SAFETY: the caller's promise is the same.
         let region = unsafe {
-            self.context().register(start.cast(), bytes_in::<T>(count)?, kind, Access::READ)
+            self.context().expose_raw(start.cast(), bytes_in::<T>(count)?, kind, Access::READ)
         }?;
         Ok(Array::whole(region, None))
     }
@@ -157,6 +160,30 @@ impl<T: Element> Array<T> {
             .span_mut()
             .slice(bytes_in::<T>(index)?, size_of_val(source))?
             .copy_from(span_of(source))
+    }
+
+    /// Stores what `elements` yields, from the start on, until either ends. Host memory only.
+    pub fn fill_from(&self, elements: impl IntoIterator<Item = T>) -> Result<()> {
+        let (mut elements, mut batch) = (elements.into_iter(), [T::default(); BATCH]);
+        for index in (0..self.len()).step_by(BATCH) {
+            let places = batch.iter_mut().take(self.len() - index);
+            let filled = places.zip(&mut elements).map(|(place, new)| *place = new).count();
+            self.write(index, &batch[..filled])?;
+            if filled < BATCH {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The elements, by value. Host memory only.
+    pub fn iter(&self) -> Result<impl Iterator<Item = T> + use<'_, T>> {
+        self.read(0, &mut [T::default()][..self.len().min(1)])?;
+        Ok((0..self.len()).step_by(BATCH).flat_map(|index| {
+            let (mut batch, count) = ([T::default(); BATCH], BATCH.min(self.len() - index));
+            self.read(index, &mut batch[..count]).expect("it is host memory, and within the array");
+            batch.into_iter().take(count)
+        }))
     }
 
     /// A copy of all elements. Host memory only.

@@ -1,7 +1,9 @@
 //! What an operation can read from and write to.
 #![allow(unsafe_code)]
 
-use rucx_ucp::{MemoryKind, Span, SpanMut};
+use std::slice;
+
+use rucx_ucp::{MemoryKind, Result, Span, SpanMut};
 
 use super::Array;
 use crate::memory::Sink;
@@ -16,18 +18,73 @@ pub(super) mod sealed {
         fn view(&self) -> Option<View<'_>>;
     }
 
-    pub trait Destination {
+    pub trait Sealed {}
+
+    pub trait Destination: Source {
         fn view_mut(&mut self) -> ViewMut<'_>;
     }
 }
 
-use sealed::{Destination, Source};
+use sealed::{Destination, Sealed, Source};
 
-/// Elements that an operation reads: `&[T]`, `Vec<T>`, an [`Array`], a [`View`], or [`InPlace`].
+/// Elements that an operation reads: `&[T]`, `&T`, `Vec<T>`, an [`Array`], a [`View`], or [`InPlace`].
 pub trait Input<T>: Source {}
 
-/// Elements that an operation writes: `&mut [T]`, `Vec<T>`, an [`Array`], or a [`ViewMut`].
+/// Elements that an operation writes: `&mut [T]`, `&mut T`, `Vec<T>`, an [`Array`], or a [`ViewMut`].
 pub trait Output<T>: Destination {}
+
+/// What a [`Request`](crate::Request) holds, and hands back beside its result.
+///
+/// | The operation was given | Its request gives |
+/// |---|---|
+/// | no buffer | `Result<()>` |
+/// | one buffer, or [`InPlace`] and one | `(Result<()>, buffer)` |
+/// | two buffers | `(Result<()>, (input, output))` |
+pub trait Buffers: Sealed {
+    /// What the request gives.
+    type With;
+
+    /// Puts the result and the buffers together.
+    fn with(self, result: Result<()>) -> Self::With;
+}
+
+impl Sealed for () {}
+impl Buffers for () {
+    type With = Result<()>;
+
+    fn with(self, result: Result<()>) -> Result<()> {
+        result
+    }
+}
+
+impl<O> Sealed for (InPlace, O) {}
+impl<O: Destination> Buffers for (InPlace, O) {
+    type With = (Result<()>, O);
+
+    fn with(self, result: Result<()>) -> Self::With {
+        (result, self.1)
+    }
+}
+
+/// Lets a request hand back a buffer of this type, alone or with an output.
+macro_rules! handed_back {
+    ([$($generics:tt)*] $type:ty) => {
+        handed_back!(@ [$($generics)*] $type);
+        handed_back!(@ [O: Destination, $($generics)*] ($type, O));
+    };
+    (@ [$($generics:tt)*] $type:ty) => {
+        impl<$($generics)*> Sealed for $type {}
+        impl<$($generics)*> Buffers for $type {
+            type With = (Result<()>, Self);
+
+            fn with(self, result: Result<()>) -> Self::With {
+                (result, self)
+            }
+        }
+    };
+}
+handed_back!([] View<'_>);
+handed_back!([] ViewMut<'_>);
 
 /// As an input: take it from the output buffer.
 ///
@@ -85,6 +142,7 @@ pub(super) fn span_of_mut<T: Element>(elements: &mut [T]) -> SpanMut<'_> {
 
 macro_rules! inputs {
     ($([$($generics:tt)*] $type:ty => |$this:ident| $span:expr;)*) => {$(
+        handed_back!([T: Element, $($generics)*] $type);
         impl<T: Element, $($generics)*> Input<T> for $type {}
         impl<T: Element, $($generics)*> Source for $type {
             #[inline]
@@ -110,6 +168,12 @@ macro_rules! outputs {
 }
 
 inputs! {
+    [] &T => |this| span_of(slice::from_ref(*this));
+    [] &mut T => |this| span_of(slice::from_ref(&**this));
+    [] &mut [T] => |this| span_of(this);
+    [const N: usize] &mut [T; N] => |this| span_of(&**this);
+    [] &mut Vec<T> => |this| span_of(this);
+    [] &mut Array<T> => |this| this.bytes().span();
     [] &[T] => |this| span_of(this);
     [const N: usize] &[T; N] => |this| span_of(*this);
     [] &Vec<T> => |this| span_of(this);
@@ -119,6 +183,8 @@ inputs! {
 }
 
 outputs! {
+    [] &mut T => |this| span_of_mut(slice::from_mut(*this));
+    [] &mut Array<T> => |this| this.bytes().span_mut();
     [] &mut [T] => |this| span_of_mut(this);
     [const N: usize] &mut [T; N] => |this| span_of_mut(*this);
     [] &mut Vec<T> => |this| span_of_mut(this);
@@ -140,6 +206,13 @@ impl Source for View<'_> {
     #[inline]
     fn view(&self) -> Option<View<'_>> {
         Some(*self)
+    }
+}
+
+impl Source for ViewMut<'_> {
+    #[inline]
+    fn view(&self) -> Option<View<'_>> {
+        Some(View::new(self.sink.span(), self.data_type))
     }
 }
 

@@ -41,7 +41,7 @@ impl Builder {
         check_member(rank, size)?;
         let deadline = deadline.into().start();
         self.join_bootstrap(
-            &mut Bootstrap::join(id, rank as u32, size as u32, self.context.config(), deadline)?,
+            &mut Bootstrap::join(id, rank, size, self.context.config(), deadline)?,
             deadline,
         )
     }
@@ -60,7 +60,7 @@ impl Builder {
     ) -> Result<Communicator> {
         let (deadline, seat) = (deadline.into().start(), Seat::new(&self.context)?);
         let cards = job.all_gather(&seat.card(), deadline)?;
-        self.assemble(seat, job.rank() as usize, &cards, deadline)
+        self.assemble(seat, job.rank(), &cards, deadline)
     }
 
     /// Makes all `size` ranks in this process. Drive them from a thread each, or with a
@@ -103,7 +103,7 @@ impl Builder {
 }
 
 fn check_member(rank: usize, size: usize) -> Result<()> {
-    if rank < size && size <= MAX_RANKS as usize {
+    if rank < size && size <= MAX_RANKS {
         return Ok(());
     }
     Err(invalid_argument(format!(

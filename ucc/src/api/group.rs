@@ -103,10 +103,10 @@ impl<'a> Group<'a> {
 impl Group<'static> {
     /// Issues the group and returns at once. Its buffers are dropped when the request has ended,
     /// so give it clones of [`Array`](crate::Array)s for its outputs.
-    pub fn start(mut self) -> Request<impl Send + 'static> {
+    pub fn start(mut self) -> Request {
         let streams = self.streams();
         let tickets = failing_on_panic(streams.iter().map(Arc::as_ref), || self.issue());
-        Request::new(tickets, self.buffers)
+        Request::new(tickets, (), self.buffers)
     }
 }
 

@@ -12,7 +12,7 @@ mod shape;
 mod window;
 
 pub use self::array::{Array, Staging};
-pub use self::buffer::{Dynamic, InPlace, Input, Output, View, ViewMut};
+pub use self::buffer::{Buffers, Dynamic, InPlace, Input, Output, View, ViewMut};
 pub use self::builder::Builder;
 pub use self::communicator::Communicator;
 pub use self::group::Group;

@@ -4,10 +4,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use rucx_ucp::Failed;
 use rucx_ucs::{Deadline, Result};
 
-use super::{Communicator, View, ViewMut};
+use super::{Buffers, Communicator, View, ViewMut};
 use crate::call::{Call, Layout, Signature, Task};
 use crate::engine::{Stream, Ticket};
 use crate::memory::{Sink, unbind};
@@ -62,7 +61,11 @@ impl<B> Operation<'_, B> {
         // SAFETY: the request keeps the buffers until the ticket has ended, and moving them there
         // does not move their memory.
         let ticket = unsafe { self.task() }.and_then(|task| stream.start([task]));
-        Request::new(vec![(stream.clone(), self.communicator.note(ticket))], self.buffers)
+        Request::new(
+            vec![(stream.clone(), self.communicator.note(ticket))],
+            self.buffers,
+            Vec::new(),
+        )
     }
 
     /// # Safety
@@ -113,14 +116,16 @@ impl<B> fmt::Debug for Operation<'_, B> {
 pub struct Request<B: Send + 'static = ()> {
     tickets: Tickets,
     buffers: Option<B>,
+    /// A group's buffers, which are not handed back.
+    kept: Vec<Box<dyn Send>>,
 }
 
 /// For each communicator, the ticket, or why nothing was issued.
 pub(super) type Tickets = Vec<(Arc<Stream>, Result<Ticket>)>;
 
 impl<B: Send + 'static> Request<B> {
-    pub(super) fn new(tickets: Tickets, buffers: B) -> Self {
-        Self { tickets, buffers: Some(buffers) }
+    pub(super) fn new(tickets: Tickets, buffers: B, kept: Vec<Box<dyn Send>>) -> Self {
+        Self { tickets, buffers: Some(buffers), kept }
     }
 
     /// Whether it has ended, so that [`wait`](Self::wait) would not block.
@@ -134,16 +139,16 @@ impl<B: Send + 'static> Request<B> {
         self.running().all(|(stream, ticket)| stream.test_until(ticket, deadline))
     }
 
-    /// Waits for it to end, and hands the buffers back, also with an error.
+    /// Waits for it to end, and hands the [buffers](Buffers) back with the result.
     ///
     /// At the deadline the communicator fails, as in [`Operation::wait`].
-    pub fn wait(mut self, deadline: impl Into<Deadline>) -> Result<B, Failed<B>> {
+    pub fn wait(mut self, deadline: impl Into<Deadline>) -> B::With
+    where
+        B: Buffers,
+    {
         let outcome = wait_for_all(&self.tickets, deadline.into());
         let buffers = self.buffers.take().expect("only this call and `drop` take them");
-        match outcome {
-            Ok(()) => Ok(buffers),
-            Err(error) => Err(Failed::new(error, buffers)),
-        }
+        buffers.with(outcome)
     }
 
     fn running(&self) -> impl Iterator<Item = (&Arc<Stream>, Ticket)> {
@@ -165,7 +170,8 @@ pub(super) fn wait_for_all(tickets: &Tickets, deadline: Deadline) -> Result<()> 
 impl<B: Send + 'static> Drop for Request<B> {
     fn drop(&mut self) {
         if let Some(buffers) = self.buffers.take() {
-            let buffers = Arc::new(std::sync::Mutex::new(buffers));
+            let buffers =
+                Arc::new(std::sync::Mutex::new((buffers, std::mem::take(&mut self.kept))));
             self.running()
                 .for_each(|(stream, ticket)| stream.adopt(ticket, Box::new(buffers.clone())));
         }

@@ -46,7 +46,7 @@ impl Communicator {
         };
         let mut record = signature.header().map(u64::to_le_bytes).concat();
         if let Some((_, key, offset)) = find(&own) {
-            record.extend((offset as u64).to_le_bytes().into_iter().chain(key.pack()));
+            record.extend((offset as u64).to_le_bytes().into_iter().chain(key.to_bytes()));
         }
         let records = self.all_gather_bytes(&record, deadline)?;
         let mut places = Vec::new();
@@ -87,7 +87,7 @@ impl Communicator {
     }
 
     fn map(&self, rank: usize, key: &[u8], deadline: Deadline) -> Result<rucx_ucp::RegionSlice> {
-        let key = RemoteKey::unpack(key)?;
+        let key = RemoteKey::from_bytes(key)?;
         let mapped = self
             .stream
             .ask(deadline, |fabric| fabric.map(rank, &key).map_err(|error| lost(rank, error)))?;

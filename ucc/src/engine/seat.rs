@@ -38,7 +38,7 @@ impl Seat {
 
     pub(crate) fn card(&self) -> Vec<u8> {
         let mut card = vec![MARK, VERSION];
-        for block in [self.core.address().to_bytes(), self.board.key().pack(), self.place()] {
+        for block in [self.core.address().to_bytes(), self.board.key().to_bytes(), self.place()] {
             put_block(&mut card, &block);
         }
         card
@@ -63,7 +63,7 @@ impl Card {
         reader.expect_format(MARK, VERSION)?;
         Ok(Self {
             address: Address::from_bytes(reader.block()?)?,
-            board: RemoteKey::unpack(reader.block()?)?,
+            board: RemoteKey::from_bytes(reader.block()?)?,
             place: reader.block()?.to_vec(),
         })
     }
@@ -72,4 +72,25 @@ impl Card {
 /// Memory that the ranks of this host can map. It is not pinned, since no adapter touches it.
 pub(crate) fn allocate(context: &Context, len: usize) -> Result<Region> {
     context.uct().expose(context.uct().allocate(len)?, Access::ALL)
+}
+
+#[cfg(test)]
+mod version_1 {
+    use hex_literal::hex;
+
+    use super::*;
+
+    #[test]
+    fn a_card_keeps_its_bytes() {
+        let card = Card::parse(&hex!(
+            "43 01" // mark, version
+            "0c00 570108000100000000000000" // address
+            "2800 4b012400 01000000000000000200000000000000" // the board's key
+            "0010000000000000 4000000000000000 07010000"
+            "0200 aabb" // place
+        ))
+        .unwrap();
+        assert_eq!((card.address.worker_id(), card.board.len()), (1, 64));
+        assert_eq!(card.place, hex!("aabb"));
+    }
 }

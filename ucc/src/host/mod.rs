@@ -170,7 +170,7 @@ impl<'a> Host<'a> {
             let bytes = board.read_note(note)?;
             let mut reader = Reader::new(&bytes, "key of a buffer");
             let offset = reader.u64()? as usize;
-            self.desk.map(*rank, &RemoteKey::unpack(reader.rest())?).await?.slice(offset, len)
+            self.desk.map(*rank, &RemoteKey::from_bytes(reader.rest())?).await?.slice(offset, len)
         };
         let mapped = mapped.await;
         if mapped.is_err() {
@@ -237,5 +237,5 @@ pub(crate) fn deliver<'a>(
 }
 
 fn describe(key: &RemoteKey, offset: usize) -> Vec<u8> {
-    [&(offset as u64).to_le_bytes()[..], &key.pack()].concat()
+    [&(offset as u64).to_le_bytes()[..], &key.to_bytes()].concat()
 }

@@ -163,9 +163,9 @@ fn abort_ends_every_pending_request_and_hands_its_buffers_back() {
         let queued = ranks[0].all_reduce(vec![1_u8; 3], vec![0; 3], ReduceOp::Max).start();
         ranks[0].abort();
         assert!(send.test() && queued.test());
-        let (error, buffer) = send.wait(Duration::ZERO).unwrap_err().into_parts();
-        assert_eq!((error.status(), buffer.len()), (Status::Canceled, 8 << 20));
-        assert_eq!(queued.wait(Duration::ZERO).unwrap_err().status(), Status::Canceled);
+        let (result, buffer) = send.wait(Duration::ZERO);
+        assert_eq!((result.unwrap_err().status(), buffer.len()), (Status::Canceled, 8 << 20));
+        assert_eq!(queued.wait(Duration::ZERO).0.unwrap_err().status(), Status::Canceled);
         let late = ranks[1].recv(buffer, 0).wait(patience()).unwrap_err();
         assert_eq!(ranks_to_blame(&late), [0], "{late}");
     }
@@ -180,7 +180,7 @@ fn a_timeout_names_the_ranks_that_it_waited_for() {
         (error.status(), error.cause()),
         (Status::TimedOut, "timed out waiting for ranks 1, 3-4")
     );
-    assert_eq!(ranks_to_blame(waiting.wait(patience()).unwrap_err().error()), [1, 3, 4]);
+    assert_eq!(ranks_to_blame(&waiting.wait(patience()).unwrap_err()), [1, 3, 4]);
 
     let ranks = crate::ranks(2, A_HOST_EACH);
     let error = ranks[1].recv(&mut [0_u8], 0).wait(Duration::from_millis(20)).unwrap_err();

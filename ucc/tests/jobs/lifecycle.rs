@@ -75,7 +75,8 @@ fn finalize_finishes_what_was_issued_and_refuses_the_rest() {
         let refused = communicator.barrier().wait(patience()).unwrap_err();
         assert_eq!(ErrorClass::of(&refused), ErrorClass::InvalidUsage);
         communicator.destroy(patience()).unwrap();
-        assert!(request.wait(patience()).unwrap().1 == [2; 100_000]);
+        let (result, sums) = request.wait(patience());
+        assert!(result.is_ok() && sums == [2; 100_000], "{result:?}");
     });
 }
 

@@ -6,6 +6,19 @@ use rucx_ucc::{ErrorClass, InPlace, ReduceOp, Staging, Status};
 use crate::{ONE_HOST, context, each, join, near_and_far, ranks};
 
 #[test]
+fn an_array_is_filled_and_read_without_a_vector() {
+    let communicator = &ranks(1, ONE_HOST)[0];
+    for (len, given) in [(0, 5), (512, 512), (1300, 1025), (1300, 2000)] {
+        let array = communicator.allocate::<u32>(len).unwrap();
+        let mut numbers = 1..=given;
+        array.fill_from(&mut numbers).unwrap();
+        let expected = (1..=given).chain(std::iter::repeat(0)).take(len);
+        assert!(array.iter().unwrap().eq(expected));
+        assert_eq!(numbers.count(), (given as usize).saturating_sub(len));
+    }
+}
+
+#[test]
 fn a_window_is_an_operand_and_shows_the_neighbours_parts() {
     near_and_far(3, |communicator| {
         let rank = communicator.rank();

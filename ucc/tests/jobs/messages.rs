@@ -100,7 +100,8 @@ fn requests_run_in_the_order_of_issue_with_nobody_waiting() {
         until("the requests to end by themselves", || {
             requests.iter().all(|request| request.test())
         });
-        let (_, sums) = requests.swap_remove(0).wait(patience()).unwrap();
+        let (result, (_, sums)) = requests.swap_remove(0).wait(patience());
+        result.unwrap();
         assert!(sums == [3_u64.pow(5); 50_000]);
         ranks[0].async_error().unwrap();
     }
@@ -121,7 +122,7 @@ fn one_thread_drives_all_ranks_with_a_group() {
         group
     };
     product().wait(patience()).unwrap();
-    product().start().wait(patience()).map(drop).unwrap();
+    product().start().wait(patience()).unwrap();
     assert!(arrays.iter().all(|array| array.to_vec().unwrap() == vec![1 << 16; LARGE]));
 }
 

@@ -7,27 +7,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Buffer, Region, RegionSlice, Span, SpanMut};
+use rucx_uct::{Buffer, Plain, Region, RegionSlice, Span, SpanMut};
 
 use crate::device::DeviceBuffer;
 use crate::raw::{Data, Packer};
-
-/// An element type that is nothing but its bytes.
-///
-/// # Safety
-///
-/// It must have no padding and no interior mutability, and any bytes must be a value of it.
-pub unsafe trait Plain: Copy + 'static {}
-
-macro_rules! plain {
-    ($($type:ty)*) => {$(
-        // SAFETY: it is a primitive number.
-        unsafe impl Plain for $type {}
-    )*};
-}
-plain!(u8 i8 u16 i16 u32 i32 u64 i64 u128 i128 usize isize f32 f64);
-// SAFETY: an array adds no padding.
-unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 /// Memory that an operation can read: a reference, an owned buffer, or part of a region.
 ///
@@ -118,8 +101,10 @@ buffers! {
     [T: Plain, const N: usize] &[T; N]: |it| elements(it.as_ptr(), N);
     [T: Plain] &Vec<T>: |it| elements(it.as_ptr(), it.len());
     [T: Plain] Arc<[T]>: |it| elements(it.as_ptr(), it.len());
+    [T: Plain] Arc<Vec<T>>: |it| elements(it.as_ptr(), it.len());
     [T: Plain] Rc<[T]>: |it| elements(it.as_ptr(), it.len());
     [] &str: |it| elements(it.as_ptr(), it.len());
+    [] &String: |it| elements(it.as_ptr(), it.len());
     [] String: |it| elements(it.as_ptr(), it.len());
     [] &Buffer: |it| elements(it.as_ptr(), it.len());
     [] &DeviceBuffer: |it| Data::contiguous(it.span());

@@ -4,13 +4,13 @@
 use std::fmt;
 
 use rucx_ucs::mode::{Local, Mode};
-use rucx_ucs::{Error, Result};
+use rucx_ucs::{Deadline, Error, Result};
 
 use super::condition::{Condition, Subject};
 use super::operation::{Operation, kind};
 use super::worker::Worker;
 use crate::raw::EndpointId;
-use crate::{Address, ConnectOptions, EndpointInfo};
+use crate::{Address, Bootstrap, ConnectOptions, EndpointInfo};
 
 /// A two-way connection to another worker. Operations may be posted before it is up.
 ///
@@ -44,6 +44,20 @@ impl<M: Mode> Worker<M> {
     pub fn connect_with(&self, address: &Address, options: &ConnectOptions) -> Result<Endpoint<M>> {
         let id = self.change(|state| state.core.connect(address, options))?;
         Ok(Endpoint::claiming(self, id))
+    }
+
+    /// Swaps addresses with all ranks of a job, which all call this, and starts to connect to each.
+    /// The endpoints are in the order of the ranks, and include one to this worker.
+    ///
+    /// Where a rank needs few of the others, [gather](Bootstrap::all_gather) the addresses instead
+    /// and connect to those.
+    pub fn connect_all(
+        &self,
+        job: &mut Bootstrap,
+        deadline: impl Into<Deadline>,
+    ) -> Result<Vec<Endpoint<M>>> {
+        let addresses = job.all_gather(&self.address().to_bytes(), deadline)?;
+        addresses.iter().map(|bytes| self.connect(&Address::from_bytes(bytes)?)).collect()
     }
 
     /// Starts to connect to a [`Listener`](crate::Listener) at `host:port`. The socket only makes the introduction:

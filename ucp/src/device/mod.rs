@@ -1,7 +1,7 @@
 //! Device memory. rucx never dereferences it: it moves through host buffers, by way of a [`Device`].
 //!
 //! Give a back end to [`Context::set_device`](crate::Context::set_device). Any operation then takes
-//! a [`DeviceBuffer`], or a [registered](crate::Context::register) region of device memory.
+//! a [`DeviceBuffer`], or a [registered](crate::Context::expose_raw) region of device memory.
 #![allow(unsafe_code)]
 
 mod buffer;

@@ -346,7 +346,7 @@ impl State {
         if key_len > 0 {
             let key = &mut [0; MAX_KEY][..key_len];
             bytes = wire::split_into(bytes, key)?;
-            source = Some((RemoteKey::unpack(key)?, start.offset));
+            source = Some((RemoteKey::from_bytes(key)?, start.offset));
         }
         let len = header_len + if is_offer { 0 } else { start.len };
         self.charge(net, endpoint, len, start.len)?;

@@ -73,13 +73,13 @@ fn the_target_refuses_what_a_forged_key_allows() {
         ] {
             // SAFETY: `memory` outlives the region, and is read only afterwards.
             let region =
-                unsafe { pair.victim.context().register(middle, 16, Default::default(), access) }
+                unsafe { pair.victim.context().expose_raw(middle, 16, Default::default(), access) }
                     .unwrap();
-            let mut forged = region.key().pack();
+            let mut forged = region.key().to_bytes();
             forged[28..36].copy_from_slice(&(1_u64 << 62).to_le_bytes());
             forged[36] = Access::ALL.bits();
             let (key, mut bytes, to) =
-                (&RemoteKey::unpack(&forged).unwrap(), [0_u8; 8], pair.to_victim);
+                (&RemoteKey::from_bytes(&forged).unwrap(), [0_u8; 8], pair.to_victim);
             let (start, place) = (bytes.as_mut_ptr(), Place::At(offset));
             // SAFETY: `bytes` outlives each operation.
             let posted = unsafe {

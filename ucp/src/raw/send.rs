@@ -220,7 +220,7 @@ impl State {
             start.sender = if is_offer || mode == SendMode::Synchronous { id.to_bits() } else { 0 };
             start.is_offer = is_offer.into();
             if let Some((source, offset)) = source {
-                key = source.pack();
+                key = source.to_bytes();
                 (start.offset, start.key_len) = (offset, key.len() as u32);
             }
         }

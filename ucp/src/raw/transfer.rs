@@ -292,7 +292,7 @@ impl State {
             // SAFETY: the poster lent the memory until completion, which drops the region first.
             // Peers get no right to write, and the adapter writes only to a get's destination.
             let region = unsafe {
-                self.context.uct().register(
+                self.context.uct().expose_raw(
                     span.as_ptr().cast_mut(),
                     span.len(),
                     MemoryKind::Host,

@@ -181,6 +181,7 @@ unsafe impl Sync for MessageInfo {}
 
 /// When a read from a stream is complete, besides when its buffer is full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Fill {
     /// Not before.
     All,
@@ -192,6 +193,7 @@ pub enum Fill {
 
 /// Where in a peer's region a put or a get goes.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Place<'a> {
     /// One range that starts at this offset.
     At(u64),
@@ -214,9 +216,15 @@ pub struct Atomic<'a> {
 
 /// What a put does besides writing.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct PutOptions<'a> {
     /// It completes only when the bytes are in the target's memory, and reports a refusal itself.
     pub acknowledged: bool,
     /// Once the bytes are there, and never if they are refused, this is applied and the target woken.
     pub signal: Option<Atomic<'a>>,
+}
+
+impl PutOptions<'_> {
+    /// [Acknowledged](Self::acknowledged), and nothing else.
+    pub const ACKNOWLEDGED: Self = Self { acknowledged: true, signal: None };
 }

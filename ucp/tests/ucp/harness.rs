@@ -207,9 +207,9 @@ impl Far {
     pub(crate) fn expose(&mut self, len: usize) -> RemoteKey {
         let packed = self.call(len, |side, len| {
             side.regions.push(side.worker.context().expose(vec![0; len], Access::ALL).unwrap());
-            side.regions.last().unwrap().key().pack()
+            side.regions.last().unwrap().key().to_bytes()
         });
-        RemoteKey::unpack(&packed).unwrap()
+        RemoteKey::from_bytes(&packed).unwrap()
     }
 }
 

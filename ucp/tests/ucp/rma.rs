@@ -256,7 +256,7 @@ fn device_memory_is_source_destination_and_target(case: &str) {
     let span = target.span_mut();
     // SAFETY: `target` outlives the region, and is read only once that is gone.
     let remote = unsafe {
-        pair.b.context().register(span.as_mut_ptr(), span.len(), span.kind(), Access::ALL)
+        pair.b.context().expose_raw(span.as_mut_ptr(), span.len(), span.kind(), Access::ALL)
     }
     .unwrap();
     let [heap, allocated] = regions(&pair, large() + 16);

@@ -17,6 +17,7 @@ crate::on_every_transport!(
     a_synchronous_send_waits_for_its_match,
     a_probe_leaves_the_message_and_a_claim_takes_it,
     dropping_a_claimed_message_lets_its_send_finish,
+    a_vector_takes_any_length_up_to_its_limit,
     a_cancelled_receive_takes_nothing,
     a_cancelled_send_is_never_delivered,
     a_receive_that_times_out_loses_nothing,
@@ -138,6 +139,33 @@ fn dropping_a_claimed_message_lets_its_send_finish(case: &str) {
         pair.ok(send);
     }
     assert_eq!(pair.b.unexpected_bytes(), 0);
+}
+
+fn a_vector_takes_any_length_up_to_its_limit(case: &str) {
+    let pair = Pair::new(case);
+    let workers = [&pair.a, &pair.b];
+    for len in [0, 100, large()] {
+        let sent = Vec::from_iter((0..len).map(|index| index as u8));
+        for limit in [len.saturating_sub(1), len] {
+            let mut send = pair.to_b.send(9, sent.clone()).start();
+            let (mut receive, mut outcome) = (pair.to_a.recv_vec(Selector::ANY, limit), None);
+            let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+            drive(&workers, || {
+                if let std::task::Poll::Ready(it) =
+                    std::pin::Pin::new(&mut receive).poll(&mut context)
+                {
+                    outcome = Some(it);
+                }
+                outcome.is_some()
+            });
+            match outcome.unwrap() {
+                Ok((tag, bytes)) => assert!(limit == len && tag == 9 && bytes == sent),
+                Err(error) => assert!(limit < len && Truncated::of(&error).unwrap().len == len),
+            }
+            drive(&workers, || send.is_done());
+        }
+    }
+    assert_eq!(status(pair.b.recv_vec(9, 1).wait(Duration::ZERO)), Status::TimedOut);
 }
 
 fn a_cancelled_receive_takes_nothing(case: &str) {
@@ -277,7 +305,7 @@ fn zero_bytes_keep_their_place(case: &str) {
     assert_eq!([(); 3].map(|()| pair.ok(pair.b.recv(7, vec![0_u8; 1]).start()).0.len), [1, 0, 1]);
 
     let region = pair.b.context().expose(Vec::new(), Access::ALL).unwrap();
-    let key = RemoteKey::unpack(&region.key().pack()).unwrap();
+    let key = RemoteKey::from_bytes(&region.key().to_bytes()).unwrap();
     pair.ok(pair.to_b.put(b"", &key, 0).acknowledged().start());
     pair.ok(pair.to_b.get(Vec::<u8>::new(), &key, 0).start());
     assert_eq!(status(pair.wait(pair.to_b.put(b"x", &key, 0).start()).0), Status::OutOfRange);

@@ -21,6 +21,7 @@ use crate::{Error, Result};
 
 /// Who runs the handlers of an [`AsyncContext`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum AsyncMode {
     /// A thread of the context's own, which blocks all signals.
     #[default]
@@ -31,6 +32,7 @@ pub enum AsyncMode {
 
 /// What a descriptor's handler waits for. It also runs when the descriptor has failed or hung up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Interest {
     /// Only failure and hang-up.
     Nothing,

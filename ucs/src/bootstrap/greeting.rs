@@ -31,7 +31,7 @@ pub(super) struct Member {
 }
 
 impl Member {
-    pub(super) fn new(rank: u32, size: u32) -> Result<Self> {
+    pub(super) fn new(rank: usize, size: usize) -> Result<Self> {
         if size > MAX_RANKS {
             let cause = format!("a job has at most {MAX_RANKS} ranks, not {size}");
             Err(Error::new(Status::ExceedsLimit, cause))
@@ -39,7 +39,7 @@ impl Member {
             let cause = format!("there is no rank {rank} in a job of {size}");
             Err(Error::new(Status::InvalidParam, cause))
         } else {
-            Ok(Self { rank, size })
+            Ok(Self { rank: rank as u32, size: size as u32 })
         }
     }
 }
@@ -115,7 +115,7 @@ impl Credentials {
         // The same number on another host only makes that rank's goodbye more patient.
         let shares_process = process == std::process::id();
         let welcome = self.sign(Kind::Welcome, &theirs, &[MARK, VERSION, shares_process.into()]);
-        Ok(Admitted { member: Member::new(rank, size)?, shares_process, welcome })
+        Ok(Admitted { member: Member::new(rank as usize, size as usize)?, shares_process, welcome })
     }
 
     /// A rank's check of the welcome. Returns whether the root runs in this process.
@@ -137,5 +137,46 @@ fn open(frame: &Frame, expected: Kind) -> Result<Reader<'_>> {
             let mut reader = Reader::new(&frame.body, "bootstrap greeting");
             reader.expect_format(MARK, VERSION).map(|()| reader)
         }
+    }
+}
+
+#[cfg(test)]
+mod version_1 {
+    use hex_literal::hex;
+
+    use super::*;
+
+    #[test]
+    fn the_greeting_keeps_its_bytes() {
+        let hello = hex!(
+            "42 01 01" // mark, version, has a secret
+            "02000000 05000000 00000000" // rank, size, process
+            "44444444444444444444444444444444" // nonce
+            "bc6722d08de455ab995ece48176e3162aef2bde0088d77b74ef35fd6b21431a3" // proof
+        );
+        let welcome = hex!(
+            "b2 00000000 0000000000000000 23000000" // kind, rank, tag, length
+            "42 01 00" // mark, version, same process
+            "a2134c0760fe5ec58950b4819ee9c4e85c8052b6dcbfbddf22b5d41d321190ef" // proof
+        );
+        let config = Config::default().with("SECRET", "secret").unwrap();
+        let credentials = Credentials::new(digest("token", "job"), &config);
+        let frame = |kind, body: &[u8]| Frame { kind, rank: 0, tag: 0, body: body.to_vec() };
+
+        let admitted = credentials.admit(&frame(Kind::Hello, &hello), &[0x33; 16]).unwrap();
+        assert_eq!((admitted.member.rank, admitted.member.size), (2, 5));
+        assert_eq!(*admitted.welcome, welcome);
+        assert!(
+            !credentials.check_welcome(&frame(Kind::Welcome, &welcome[17..]), &[0x44; 16]).unwrap()
+        );
+
+        let (challenge, nonce) = Credentials::challenge().unwrap();
+        assert_eq!(
+            *challenge,
+            [&hex!("b0 00000000 0000000000000000 12000000 42 01")[..], &nonce].concat()
+        );
+        let (ours, _) =
+            credentials.hello(&frame(Kind::Challenge, &challenge[17..]), admitted.member).unwrap();
+        assert_eq!(ours[17..28], hello[..11]);
     }
 }

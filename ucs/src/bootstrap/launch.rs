@@ -90,7 +90,7 @@ impl Launch {
         let invalid = |cause: String| Error::new(Status::InvalidParam, cause);
         match (config.rank(), config.size()) {
             (Some(rank), Some(size)) => {
-                let (member, job) = (Member::new(rank, size)?, String::new());
+                let (member, job) = (Member::new(rank as usize, size as usize)?, String::new());
                 let is_local = size == 1 || config.job().is_some();
                 return Ok(Some(Self {
                     launcher: "rucx run",
@@ -117,7 +117,8 @@ impl Launch {
             value.trim().parse().map_err(|_| invalid(format!("{name}={value:?} is not a number")))
         };
         let member = Member::new(number(launcher.rank)?, number(launcher.size)?)?;
-        let is_local = member.size == 1 || number(launcher.local_size).ok() == Some(member.size);
+        let is_local =
+            member.size == 1 || number(launcher.local_size).ok() == Some(member.size as usize);
         let mut job: Vec<_> = launcher.job.iter().filter_map(|name| text(name)).collect();
         if launcher.name == HYDRA.name && is_local && config.root().is_none() {
             job.push(hydra_proxy().to_string());
@@ -135,13 +136,13 @@ impl Launch {
     }
 
     /// This process's rank, from 0.
-    pub fn rank(&self) -> u32 {
-        self.member.rank
+    pub fn rank(&self) -> usize {
+        self.member.rank as usize
     }
 
     /// The number of ranks.
-    pub fn size(&self) -> u32 {
-        self.member.size
+    pub fn size(&self) -> usize {
+        self.member.size as usize
     }
 
     pub(super) fn meeting(&self, config: &Config) -> Result<Meeting> {

@@ -11,7 +11,7 @@
 //!
 //! let (config, patience) = (Config::default(), Duration::from_secs(30));
 //! let id = UniqueId::create(&config)?; // Hand `id.to_bytes()` to every rank.
-//! let gather = |rank: u32| {
+//! let gather = |rank: usize| {
 //!     let mut job = Bootstrap::join(&id, rank, 2, &config, patience)?;
 //!     job.all_gather(&[rank as u8], patience)
 //! };
@@ -48,7 +48,7 @@ use socket::Place;
 use crate::{Config, Deadline, Error, Result, Status};
 
 /// The most ranks in one job. The root needs a descriptor for each.
-pub const MAX_RANKS: u32 = 65_536;
+pub const MAX_RANKS: usize = 65_536;
 /// The longest message, in bytes.
 pub const MAX_MESSAGE: usize = 64 << 20;
 /// The most bytes that may wait for one rank, at the root and again at the rank.
@@ -90,8 +90,8 @@ impl Bootstrap {
     /// Joins the job that `id` stands for, and waits until all `size` ranks have.
     pub fn join(
         id: &UniqueId,
-        rank: u32,
-        size: u32,
+        rank: usize,
+        size: usize,
         config: &Config,
         deadline: impl Into<Deadline>,
     ) -> Result<Self> {
@@ -107,8 +107,8 @@ impl Bootstrap {
     /// `root` names. The others keep trying until it does.
     pub fn join_at(
         root: &[SocketAddr],
-        rank: u32,
-        size: u32,
+        rank: usize,
+        size: usize,
         config: &Config,
         deadline: impl Into<Deadline>,
     ) -> Result<Self> {
@@ -168,35 +168,35 @@ impl Bootstrap {
     }
 
     /// This rank's number, from 0.
-    pub fn rank(&self) -> u32 {
-        self.rank
+    pub fn rank(&self) -> usize {
+        self.rank as usize
     }
 
     /// The number of ranks.
-    pub fn size(&self) -> u32 {
-        self.size
+    pub fn size(&self) -> usize {
+        self.size as usize
     }
 
     /// Sends `bytes` to rank `to`. It returns once the root has them, whatever `to` is doing.
     pub fn send(
         &mut self,
-        to: u32,
+        to: usize,
         tag: u64,
         bytes: &[u8],
         deadline: impl Into<Deadline>,
     ) -> Result<()> {
-        Member::new(to, self.size)?;
+        let to = Member::new(to, self.size())?.rank;
         self.post(Kind::Message, to, tag, bytes, deadline.into().start())
     }
 
     /// The oldest message with `tag` from rank `from`. After a timeout it may be called again.
-    pub fn receive(
+    pub fn recv(
         &mut self,
-        from: u32,
+        from: usize,
         tag: u64,
         deadline: impl Into<Deadline>,
     ) -> Result<Vec<u8>> {
-        Member::new(from, self.size)?;
+        let from = Member::new(from, self.size())?.rank;
         let deadline = deadline.into().start();
         let mut message = None;
         self.wait(deadline, |job| {
@@ -218,11 +218,11 @@ impl Bootstrap {
     /// The `bytes` that rank `from` passes. Those of the other ranks are ignored.
     pub fn broadcast(
         &mut self,
-        from: u32,
+        from: usize,
         bytes: &[u8],
         deadline: impl Into<Deadline>,
     ) -> Result<Vec<u8>> {
-        Member::new(from, self.size)?;
+        let from = Member::new(from, self.size())?.rank;
         let mine = (from == self.rank).then_some(bytes);
         let parts = self.collective(Collective::Broadcast, mine, from..from + 1, deadline.into());
         Ok(parts?.swap_remove(0))
@@ -321,7 +321,8 @@ impl Bootstrap {
             if let Some((_, rank)) = gone.min() {
                 return Err(self.departure(rank));
             }
-            let waiting = || format!("waiting for {}", Ranks(&missing));
+            let waiting =
+                || format!("waiting for {}", Ranks::new(missing.iter().map(|&rank| rank as usize)));
             if !in_time {
                 return Err(Error::new(Status::TimedOut, format!("timed out {}", waiting())));
             }
@@ -406,10 +407,17 @@ fn overfull(who: &str) -> Error {
 }
 
 /// Ascending ranks, which print as `rank 3` or `ranks 1, 4-7`.
-#[derive(Clone, Copy, Debug)]
-pub struct Ranks<'a>(pub &'a [u32]);
+#[derive(Clone, Debug)]
+pub struct Ranks(Vec<usize>);
 
-impl fmt::Display for Ranks<'_> {
+impl Ranks {
+    /// These ranks, to print.
+    pub fn new(ranks: impl IntoIterator<Item = usize>) -> Self {
+        Self(ranks.into_iter().collect())
+    }
+}
+
+impl fmt::Display for Ranks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let runs = self.0.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
             [first, .., last] => format!("{first}-{last}"),

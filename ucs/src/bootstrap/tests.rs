@@ -11,12 +11,12 @@ use super::*;
 const LONG: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_millis(50);
 
-fn join_all(id: &UniqueId, size: u32, config: &Config) -> Vec<Bootstrap> {
+fn join_all(id: &UniqueId, size: usize, config: &Config) -> Vec<Bootstrap> {
     let id = UniqueId::from_bytes(&id.to_bytes()).unwrap();
     each((0..size).collect(), |rank| Bootstrap::join(&id, rank, size, config, LONG).unwrap())
 }
 
-fn job(size: u32) -> Vec<Bootstrap> {
+fn job(size: usize) -> Vec<Bootstrap> {
     join_all(&UniqueId::create(&Config::default()).unwrap(), size, &Config::default())
 }
 
@@ -40,7 +40,7 @@ fn assert_fails<T: fmt::Debug>(outcome: Result<T>, status: Status, text: &str) {
 
 #[test]
 fn collectives_deliver_parts_of_any_size_in_order() {
-    let part = |rank: u32| vec![rank as u8; rank as usize * 700_001];
+    let part = |rank: usize| vec![rank as u8; rank * 700_001];
     for size in [1, 5] {
         each(job(size), |mut job| {
             let all = job.all_gather(&part(job.rank()), LONG).unwrap();
@@ -61,11 +61,11 @@ fn messages_match_by_sender_and_tag_and_outlive_their_sender() {
         sender.send(1, tag, text.as_bytes(), LONG).unwrap();
     }
     drop(sender);
-    assert_fails(ranks[1].receive(0, 7, SHORT), Status::TimedOut, "waiting for rank 0");
+    assert_fails(ranks[1].recv(0, 7, SHORT), Status::TimedOut, "waiting for rank 0");
     for (tag, text) in [(8, "other"), (7, "first"), (7, "second")] {
-        assert_eq!(ranks[1].receive(2, tag, LONG).unwrap(), text.as_bytes());
+        assert_eq!(ranks[1].recv(2, tag, LONG).unwrap(), text.as_bytes());
     }
-    assert_fails(ranks[1].receive(2, 7, LONG), Status::NotConnected, "rank 2 has left");
+    assert_fails(ranks[1].recv(2, 7, LONG), Status::NotConnected, "rank 2 has left");
     assert_fails(ranks[0].send(2, 7, &[], LONG), Status::NotConnected, "rank 2 has left");
     assert_fails(ranks[0].send(3, 7, &[], LONG), Status::InvalidParam, "no rank 3");
 }
@@ -89,7 +89,7 @@ fn a_rank_that_dies_is_named_at_once() {
     // Closes its socket with no goodbye, as SIGKILL would.
     ranks[1].channel = Channel::new(std::fs::File::open("/dev/null").unwrap().into());
     assert_fails(ranks[0].barrier(LONG), Status::ConnectionReset, "rank 1 has died");
-    assert_fails(ranks[2].receive(1, 0, LONG), Status::ConnectionReset, "rank 1 has died");
+    assert_fails(ranks[2].recv(1, 0, LONG), Status::ConnectionReset, "rank 1 has died");
 }
 
 #[test]
@@ -143,7 +143,7 @@ fn ranks_wait_for_a_late_root_and_can_meet_there_again() {
     let join = |rank, deadline| Bootstrap::join_at(&root, rank, 2, &Config::default(), deadline);
     assert_fails(join(1, SHORT), Status::TimedOut, "waiting for rank 0: at 127.0.0.1");
     each(vec![0, 1], |rank| {
-        thread::sleep(SHORT * (1 - rank));
+        thread::sleep(SHORT * (1 - rank as u32));
         let mut jobs = [join(rank, LONG).unwrap(), join(rank, LONG).unwrap()];
         assert_eq!(jobs[1].broadcast(1, b"again", LONG).unwrap(), b"again");
     });
@@ -175,8 +175,8 @@ fn an_id_leads_across_hosts_and_a_lost_rank_is_named() {
             } else {
                 far.set_link("eth0", false);
             }
-            assert_eq!(job.receive(1, 5, LONG).unwrap(), b"from afar");
-            assert_fails(job.receive(1, 5, LONG), Status::ConnectionReset, "rank 1 has died");
+            assert_eq!(job.recv(1, 5, LONG).unwrap(), b"from afar");
+            assert_fails(job.recv(1, 5, LONG), Status::ConnectionReset, "rank 1 has died");
         }
     });
 }
@@ -188,7 +188,7 @@ fn a_rank_that_is_slow_to_read_is_alive() {
     ranks[0].send(1, 0, &vec![7; 16 << 20], LONG).unwrap();
     // Longer than the shortest time in which the kernel can give up.
     thread::sleep(Duration::from_secs(5));
-    assert_eq!(ranks[1].receive(0, 0, LONG).unwrap().len(), 16 << 20);
+    assert_eq!(ranks[1].recv(0, 0, LONG).unwrap().len(), 16 << 20);
 }
 
 #[test]
@@ -198,7 +198,7 @@ fn damaged_ids_are_refused() {
     assert_fails(UniqueId::from_bytes(&[0; 128]), Status::InvalidAddr, "not made by rucx");
 }
 
-fn meeting(variables: &str) -> Result<(u32, u32, Meeting)> {
+fn meeting(variables: &str) -> Result<(usize, usize, Meeting)> {
     let variables: HashMap<_, _> = variables.split(' ').filter_map(|v| v.split_once('=')).collect();
     let config = Config::from_vars(&variables)?;
     let lookup = |name: &str| variables.get(name).map(|value| value.to_string());

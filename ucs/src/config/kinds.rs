@@ -69,6 +69,7 @@ fn flag(text: &str) -> Result<bool, Problem> {
 
 /// How much to log, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum LogLevel {
     /// Nothing.
     Off,

@@ -61,7 +61,7 @@ impl<T: Send + 'static, M: Mode> Request<T, M> {
 
     /// Whether the operation is over, so that [`wait`](Self::wait) returns at once. It makes no progress.
     #[inline]
-    pub fn is_complete(&self) -> bool {
+    pub fn is_done(&self) -> bool {
         self.running.as_ref().is_none_or(|running| {
             matches!(running.worker.lock().requests.get(running.slot), Some(RequestState::Done(_)))
         })
@@ -73,7 +73,7 @@ impl<T: Send + 'static, M: Mode> Request<T, M> {
         let waited = self
             .running
             .as_ref()
-            .map_or(Ok(()), |running| running.worker.wait_until(deadline, || self.is_complete()));
+            .map_or(Ok(()), |running| running.worker.wait_until(deadline, || self.is_done()));
         self.conclude(|| waited.err().unwrap_or_else(|| Status::Canceled.into()))
     }
 
@@ -156,6 +156,6 @@ impl<T: Send + 'static, M: Mode> Drop for Request<T, M> {
 
 impl<T: Send + 'static, M: Mode> fmt::Debug for Request<T, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").field("is_complete", &self.is_complete()).finish_non_exhaustive()
+        f.debug_struct("Request").field("is_done", &self.is_done()).finish_non_exhaustive()
     }
 }

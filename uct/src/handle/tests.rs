@@ -13,7 +13,7 @@ use rucx_testkit::patience;
 use crate::{Context, Endpoint, Interface, InterfaceOptions, Status, Worker};
 
 fn looped(options: impl Into<InterfaceOptions>) -> (Worker, Interface, Endpoint) {
-    let worker = Worker::new(&Context::new().unwrap()).unwrap();
+    let worker = Context::from_env().unwrap().worker().unwrap();
     let interface = worker.open_interface(options).unwrap();
     let endpoint = interface.connect(interface.address()).unwrap();
     endpoint.wait_connected(patience()).unwrap();
@@ -99,7 +99,7 @@ fn retained_messages_count_against_the_quota_until_they_are_dropped() {
 #[test]
 fn threads_that_share_a_worker_each_wake_for_their_own_reply() {
     const THREADS: u64 = 4;
-    let worker = Worker::shared(&Context::new().unwrap()).unwrap();
+    let worker = Context::from_env().unwrap().shared_worker().unwrap();
     let interface = worker.open_interface("shm").unwrap();
     let replies: Arc<[AtomicU64; THREADS as usize]> = Arc::default();
     let counters = replies.clone();
@@ -115,7 +115,7 @@ fn threads_that_share_a_worker_each_wake_for_their_own_reply() {
                 });
             });
         }
-        let peer = Worker::new(&worker.context()).unwrap().open_interface("shm").unwrap();
+        let peer = worker.context().worker().unwrap().open_interface("shm").unwrap();
         let endpoint = peer.connect(address).unwrap();
         for message in 0..50 * THREADS {
             peer.worker()
@@ -129,7 +129,7 @@ fn threads_that_share_a_worker_each_wake_for_their_own_reply() {
 
 #[test]
 fn a_signal_ends_a_sleep() {
-    let worker = Worker::new(&Context::new().unwrap()).unwrap();
+    let worker = Context::from_env().unwrap().worker().unwrap();
     let (signaller, flag) = (worker.signaller(), &AtomicU64::new(0));
     std::thread::scope(|scope| {
         scope.spawn(move || {
@@ -144,7 +144,7 @@ fn a_signal_ends_a_sleep() {
 #[test]
 fn idle_threads_on_one_worker_do_not_keep_waking_each_other() {
     let mut child = rucx_testkit::spawn((), |mut parent, ()| {
-        let worker = Worker::shared(&Context::new().unwrap()).unwrap();
+        let worker = Context::from_env().unwrap().shared_worker().unwrap();
         let (_interface, done) = (worker.open_interface("shm").unwrap(), AtomicU64::new(0));
         std::thread::scope(|scope| {
             for _ in 0..3 {
@@ -187,7 +187,7 @@ fn an_event_loop_is_woken_by_a_call_that_disarms_its_worker() {
 #[test]
 fn an_event_loop_is_woken_by_the_first_refusal_after_arming() {
     let (worker, interface, _) = looped("shm");
-    let peer = Worker::new(&worker.context()).unwrap().open_interface("shm").unwrap();
+    let peer = worker.context().worker().unwrap().open_interface("shm").unwrap();
     let endpoint = interface.connect(peer.address()).unwrap();
     endpoint.wait_connected(patience()).unwrap();
     // One line of the ring always stays free.

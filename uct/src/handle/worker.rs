@@ -16,14 +16,14 @@ use crate::{Context, Core, InterfaceOptions, Signaller};
 /// A `Worker<Local>` takes no lock and stays on its thread:
 ///
 /// ```compile_fail,E0277
-/// let worker = rucx_uct::Worker::new(&rucx_uct::Context::new().unwrap()).unwrap();
+/// let worker = rucx_uct::Context::from_env().unwrap().worker().unwrap();
 /// std::thread::spawn(move || worker.progress());
 /// ```
 ///
 /// A `Worker<Shared>`, with its interfaces, endpoints and requests, is `Send + Sync`:
 ///
 /// ```
-/// let worker = rucx_uct::Worker::shared(&rucx_uct::Context::new().unwrap()).unwrap();
+/// let worker = rucx_uct::Context::from_env().unwrap().shared_worker().unwrap();
 /// let interface = worker.open_interface("self").unwrap();
 /// std::thread::spawn(move || interface.worker().progress()).join().unwrap();
 /// ```
@@ -31,7 +31,7 @@ use crate::{Context, Core, InterfaceOptions, Signaller};
 /// So its handlers must be `Send`:
 ///
 /// ```compile_fail,E0277
-/// let worker = rucx_uct::Worker::shared(&rucx_uct::Context::new().unwrap()).unwrap();
+/// let worker = rucx_uct::Context::from_env().unwrap().shared_worker().unwrap();
 /// let count = std::rc::Rc::new(std::cell::Cell::new(0));
 /// worker.open_interface("self").unwrap().set_handler(0, move |_| count.set(1));
 /// ```
@@ -41,23 +41,21 @@ pub struct Worker<M: Mode = Local> {
     descriptor: Descriptor,
 }
 
-impl Worker<Local> {
-    /// A worker for one thread.
-    pub fn new(context: &Context) -> Result<Self> {
-        Self::with_mode(context)
+impl Context {
+    /// A worker for this thread.
+    pub fn worker(&self) -> Result<Worker<Local>> {
+        Worker::new(self)
     }
-}
 
-impl Worker<Shared> {
-    /// A worker that any thread may use.
-    pub fn shared(context: &Context) -> Result<Self> {
-        Self::with_mode(context)
+    /// A worker that threads can share.
+    pub fn shared_worker(&self) -> Result<Worker<Shared>> {
+        Worker::new(self)
     }
 }
 
 impl<M: Mode> Worker<M> {
     /// A worker in the thread mode `M`.
-    pub fn with_mode(context: &Context) -> Result<Self> {
+    pub fn new(context: &Context) -> Result<Self> {
         let core = Core::new(context)?;
         let descriptor = core.descriptor();
         let state = State {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// An atomic update of one word. A 32-bit operation uses the low half of its operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum AtomicOp {
     /// Adds, wrapping.
     Add(u64),

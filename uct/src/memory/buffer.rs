@@ -1,6 +1,7 @@
 //! Owned memory that no peer can reach, and that is therefore a plain slice.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
@@ -9,20 +10,43 @@ use std::{fmt, slice};
 
 use rucx_ucs::{Error, Result, Status};
 
+use super::plain::{Plain, bytes_of, bytes_of_mut};
 use super::{Segment, SpanMut};
 
 /// An allocation's data starts here, on a page of any size. Before it is the word that says "live".
 const DATA_OFFSET: usize = 64 << 10;
 const LIVE: u64 = 1;
 
-/// Memory that can be exposed to peers: a `Vec<u8>`, or what
+/// Memory that can be exposed to peers: a [vector](Self::from_vec), or what
 /// [`Context::allocate`](crate::Context::allocate) returns.
 pub struct Buffer(pub(super) Storage);
 
 #[derive(Debug)]
 pub(super) enum Storage {
-    Heap(Vec<u8>),
+    Heap(Box<dyn Vector>),
     Pages(Allocation),
+}
+
+/// A `Vec` of some plain type.
+pub(super) trait Vector: Any + Send + Sync {
+    fn bytes(&self) -> &[u8];
+    fn bytes_mut(&mut self) -> &mut [u8];
+}
+
+impl<T: Plain> Vector for Vec<T> {
+    fn bytes(&self) -> &[u8] {
+        bytes_of(self)
+    }
+
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        bytes_of_mut(self)
+    }
+}
+
+impl fmt::Debug for dyn Vector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes", self.bytes().len())
+    }
 }
 
 /// Pages that a peer on this host can map, or a peer's pages that this process has mapped.
@@ -128,19 +152,30 @@ impl Drop for Allocation {
     }
 }
 
+impl Buffer {
+    /// The memory of a vector of any plain type, with no copy.
+    pub fn from_vec<T: Plain>(vector: Vec<T>) -> Self {
+        Self(Storage::Heap(Box::new(vector)))
+    }
+
+    /// The vector that this was [made from](Self::from_vec), or the buffer again if it was no `Vec<T>`.
+    pub fn into_vec<T: Plain>(mut self) -> Result<Vec<T>, Self> {
+        let Storage::Heap(vector) = &mut self.0 else { return Err(self) };
+        let vector: &mut dyn Any = &mut **vector;
+        vector.downcast_mut().map(std::mem::take).ok_or(self)
+    }
+}
+
 impl From<Vec<u8>> for Buffer {
     fn from(bytes: Vec<u8>) -> Self {
-        Self(Storage::Heap(bytes))
+        Self::from_vec(bytes)
     }
 }
 
 impl From<Buffer> for Vec<u8> {
-    /// Copies only if the buffer was not made from a `Vec`.
+    /// Copies only if the buffer was not made from a `Vec<u8>`.
     fn from(buffer: Buffer) -> Self {
-        match buffer.0 {
-            Storage::Heap(bytes) => bytes,
-            Storage::Pages(_) => buffer.to_vec(),
-        }
+        buffer.into_vec().unwrap_or_else(|buffer| buffer.to_vec())
     }
 }
 
@@ -149,7 +184,7 @@ impl Deref for Buffer {
 
     fn deref(&self) -> &[u8] {
         match &self.0 {
-            Storage::Heap(bytes) => bytes,
+            Storage::Heap(vector) => vector.bytes(),
             // SAFETY: a buffer's pages were never handed out, so only its borrowers reach them.
             Storage::Pages(pages) => unsafe {
                 slice::from_raw_parts(pages.data().as_mut_ptr(), pages.data().len())
@@ -161,7 +196,7 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         match &mut self.0 {
-            Storage::Heap(bytes) => bytes,
+            Storage::Heap(vector) => vector.bytes_mut(),
             // SAFETY: as in `deref`, and this borrow is exclusive.
             Storage::Pages(pages) => unsafe {
                 slice::from_raw_parts_mut(pages.data().as_mut_ptr(), pages.data().len())

@@ -72,7 +72,7 @@ impl RemoteKey {
     pub(crate) const ADAPTER_LEN: usize = 12;
 
     /// The key as bytes, which carry their version and length.
-    pub fn pack(&self) -> Vec<u8> {
+    pub fn to_bytes(&self) -> Vec<u8> {
         let (device, ordinal) = match self.kind {
             MemoryKind::Host => (0, 0),
             MemoryKind::Device(ordinal) => (DEVICE, ordinal),
@@ -98,8 +98,8 @@ impl RemoteKey {
         Ok(start.len() + usize::from(reader.u16()?))
     }
 
-    /// Reads a packed key. Bytes after its end are ignored.
-    pub fn unpack(packed: &[u8]) -> Result<Self> {
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote. Bytes after its end are ignored.
+    pub fn from_bytes(packed: &[u8]) -> Result<Self> {
         let mut outer = Reader::new(packed, "remote key");
         outer.expect_format(MARK, VERSION)?;
         let mut body = Reader::new(outer.block()?, "remote key");
@@ -215,13 +215,13 @@ mod tests {
 
     #[test]
     fn a_key_survives_packing_and_no_truncation_does() {
-        let packed = sample().pack();
+        let packed = sample().to_bytes();
         assert_eq!(packed.len(), RemoteKey::BASE_LEN + RemoteKey::ADAPTER_LEN);
         assert_eq!(RemoteKey::packed_len(*packed.first_chunk().unwrap()).unwrap(), packed.len());
-        assert_eq!(RemoteKey::unpack(&packed).unwrap(), sample());
+        assert_eq!(RemoteKey::from_bytes(&packed).unwrap(), sample());
         for len in 0..packed.len() {
             assert_eq!(
-                RemoteKey::unpack(&packed[..len]).unwrap_err().status(),
+                RemoteKey::from_bytes(&packed[..len]).unwrap_err().status(),
                 Status::InvalidAddr
             );
         }
@@ -238,5 +238,34 @@ mod tests {
         assert_eq!(status(key.check(0, 1, Access::WRITE)), Status::Rejected);
         assert_eq!(status(key.check_atomic(4, Width::U32)), Status::Ok);
         assert_eq!(status(key.check_atomic(4, Width::U64)), Status::InvalidParam);
+    }
+}
+
+#[cfg(test)]
+mod version_1 {
+    use hex_literal::hex;
+
+    use super::*;
+
+    #[test]
+    fn a_key_keeps_its_bytes() {
+        let bytes = hex!(
+            "4b 01 3000" // mark, version, length
+            "0100000000000000 0200000000000000" // slot, secret
+            "0010000000000000 4000000000000000" // address, length
+            "05 03 0300" // rights, mappable and on a device, its ordinal
+            "0500000000000000 06000000" // an adapter, and its key
+        );
+        let key = RemoteKey {
+            id: RegionId { slot: 1, secret: 2 },
+            address: 4096,
+            len: 64,
+            access: Access::READ | Access::ATOMIC,
+            kind: MemoryKind::Device(3),
+            mappable: true,
+            adapters: [(5, 6)].into_iter().collect(),
+        };
+        assert_eq!(RemoteKey::from_bytes(&bytes).unwrap(), key);
+        assert_eq!(key.to_bytes(), bytes);
     }
 }

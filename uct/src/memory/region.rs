@@ -111,6 +111,22 @@ mod tests {
     }
 
     #[test]
+    fn a_vector_of_numbers_is_exposed_and_handed_back_where_it_lies() {
+        let numbers = vec![1.0_f32, 2.0, 3.0];
+        let start = numbers.as_ptr();
+        let region =
+            Region::expose(&Arc::default(), Buffer::from_vec(numbers), Access::ALL).unwrap();
+        let mut read = [0.0_f32; 2];
+        region.write_as(4, &[5.0_f32]).unwrap();
+        region.read_as(4, &mut read).unwrap();
+        assert_eq!(read, [5.0, 3.0]);
+        assert_eq!(region.read_as(8, &mut read).unwrap_err().status(), Status::OutOfRange);
+        let buffer = region.revoke().unwrap().into_vec::<u32>().unwrap_err();
+        let numbers = buffer.into_vec::<f32>().unwrap();
+        assert_eq!((numbers.as_ptr(), &numbers[..]), (start, &[1.0, 5.0, 3.0][..]));
+    }
+
+    #[test]
     fn revocation_shuts_out_an_access_that_was_already_allowed() {
         let registry = Arc::default();
         let region = Region::expose(&registry, vec![1; 8].into(), Access::WRITE).unwrap();

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use rucx_ucs::Result;
 
 use super::buffer::{Allocation, Storage};
+use super::plain::{Plain, bytes_of, bytes_of_mut};
 use super::{Span, SpanMut, Width};
 
 /// The registration of a region with one adapter.
@@ -77,7 +78,7 @@ impl RegionSlice {
     /// All of `storage`.
     pub(super) fn owning(mut storage: Storage) -> Self {
         let mut range = match &mut storage {
-            Storage::Heap(bytes) => SpanMut::from(bytes),
+            Storage::Heap(vector) => SpanMut::from(vector.bytes_mut()),
             Storage::Pages(allocation) => allocation.data(),
         };
         // SAFETY: the bytes do not move with `storage`, and the owner below keeps it and lends no slice.
@@ -156,6 +157,18 @@ impl RegionSlice {
     #[inline]
     pub fn write(&self, offset: usize, source: &[u8]) -> Result<()> {
         self.span_mut().slice(offset, source.len())?.copy_from(source.into())
+    }
+
+    /// As [`read`](Self::read), for elements of any plain type. `offset` still counts bytes.
+    #[inline]
+    pub fn read_as<T: Plain>(&self, offset: usize, destination: &mut [T]) -> Result<()> {
+        self.read(offset, bytes_of_mut(destination))
+    }
+
+    /// As [`write`](Self::write), for elements of any plain type. `offset` still counts bytes.
+    #[inline]
+    pub fn write_as<T: Plain>(&self, offset: usize, source: &[T]) -> Result<()> {
+        self.write(offset, bytes_of(source))
     }
 
     /// The aligned 32-bit word at `offset`.

@@ -42,6 +42,7 @@ fn apply(op: AtomicOp, old: u64, mask: u64) -> u64 {
                 old
             }
         }
+        _ => panic!("the oracle does not know {op:?}"),
     }
 }
 
@@ -92,10 +93,10 @@ pub(crate) fn a_misaligned_or_forbidden_atomic_is_refused(case: Case<'_>) {
     assert_fails(increment(&mut pair.near, &key, 16), Status::OutOfRange);
     assert_eq!(increment(&mut pair.near, &key, 8).unwrap(), 0);
     let packed = pair.far((), |far, ()| {
-        far.target.insert(far.expose(vec![0; 8], Access::READ | Access::WRITE)).key().pack()
+        far.target.insert(far.expose(vec![0; 8], Access::READ | Access::WRITE)).key().to_bytes()
     });
     assert_fails(
-        increment(&mut pair.near, &RemoteKey::unpack(&packed).unwrap(), 0),
+        increment(&mut pair.near, &RemoteKey::from_bytes(&packed).unwrap(), 0),
         Status::Rejected,
     );
     pair.assert_usable();

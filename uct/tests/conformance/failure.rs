@@ -65,7 +65,7 @@ fn leave_pending(near: &mut Side, memory: &Region, key: &RemoteKey) -> Vec<u64> 
 /// Stops the far side with [operations pending](leave_pending) towards it.
 fn stall(near: &mut Side, far: &mut Far) -> (Region, Vec<u64>) {
     let len = rdma::rounds(4 << 20, 64 << 10);
-    let key = RemoteKey::unpack(&far.call(near, len, Side::expose_target)).unwrap();
+    let key = RemoteKey::from_bytes(&far.call(near, len, Side::expose_target)).unwrap();
     far.child.stop();
     let memory = near.operand(0, len);
     let tokens = leave_pending(near, &memory, &key);

@@ -27,7 +27,7 @@ fn connected<M: Mode>(
     case: Case<'_>,
     adjust: fn(InterfaceOptions) -> InterfaceOptions,
 ) -> (Worker<M>, Endpoint<M>, Interface<M>) {
-    let worker = Worker::with_mode(&case.context()).unwrap();
+    let worker = Worker::new(&case.context()).unwrap();
     let receiver = worker.open_interface(adjust(case.interface(1))).unwrap();
     let sender = match case.transport() {
         "self" => receiver.clone(),

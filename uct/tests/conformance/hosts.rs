@@ -30,7 +30,7 @@ fn exchange(near: &mut Side, far: &mut Far, bytes: usize) {
     stream(near, bytes);
     far.finish::<()>(near);
 
-    let key = RemoteKey::unpack(&far.call(near, bytes, Side::expose_target)).unwrap();
+    let key = RemoteKey::from_bytes(&far.call(near, bytes, Side::expose_target)).unwrap();
     crate::rma::put(near, Form::Zcopy, &rucx_testkit::pattern::bytes(1, bytes), &key, 0).unwrap();
     near.flush().unwrap();
     far.call(near, 1, crate::rma::check_target);
@@ -69,8 +69,10 @@ fn containers_that_are_each_process_one_talk_and_see_each_other_die() {
                 side.expose_target(len)
             });
             first.child.call(key, |side: &mut Side, key| {
-                let (key, bytes) =
-                    (RemoteKey::unpack(&key).unwrap(), rucx_testkit::pattern::bytes(2, 100_000));
+                let (key, bytes) = (
+                    RemoteKey::from_bytes(&key).unwrap(),
+                    rucx_testkit::pattern::bytes(2, 100_000),
+                );
                 crate::rma::put(side, Form::Zcopy, &bytes, &key, 0).unwrap();
                 side.flush().unwrap();
                 side.send(Form::Bcopy, 3, 60_000);
@@ -148,7 +150,7 @@ fn eight_processes_on_one_cpu_pass_a_token_without_spinning_out_their_time_slice
     const RANKS: usize = 8;
     const LAPS: u64 = 1000;
     let ring = |mut member: rucx_testkit::Member, ()| {
-        let worker = Worker::new(&SHM.context()).unwrap();
+        let worker = SHM.context().worker().unwrap();
         let interface = worker.open_interface("shm").unwrap();
         let (token, failures) = (Rc::new(Cell::new(0)), Rc::new(RefCell::new(Vec::new())));
         let (latest, log) = (token.clone(), failures.clone());

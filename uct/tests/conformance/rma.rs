@@ -261,9 +261,10 @@ pub(crate) fn a_fence_orders_puts_messages_and_gets(case: Case<'_>) {
 
 pub(crate) fn ordinary_memory_is_reached_unless_mapping_is_needed(case: Case<'_>) {
     let mut pair = Pair::new(case);
-    let packed = pair
-        .far((), |far, ()| far.target.insert(far.expose(vec![0; 1000], Access::ALL)).key().pack());
-    let (key, near) = (RemoteKey::unpack(&packed).unwrap(), &mut pair.near);
+    let packed = pair.far((), |far, ()| {
+        far.target.insert(far.expose(vec![0; 1000], Access::ALL)).key().to_bytes()
+    });
+    let (key, near) = (RemoteKey::from_bytes(&packed).unwrap(), &mut pair.near);
     let reached = !near.has(Capabilities::RMA_NEEDS_MAPPING);
     assert_eq!(near.core.reaches(near.endpoint(), &key), reached);
     assert_eq!(near.domain().attributes().flags.contains(DomainFlags::REG), reached);
@@ -320,10 +321,10 @@ fn expose_middle(pair: &mut Pair, access: Access) -> Vec<u8> {
         let access = Access::from_bits_retain(access);
         // SAFETY: the memory is leaked, and from now on is used only through this pointer.
         let region = unsafe {
-            far.context.register(memory.as_mut_ptr().add(GUARD), 64, MemoryKind::Host, access)
+            far.context.expose_raw(memory.as_mut_ptr().add(GUARD), 64, MemoryKind::Host, access)
         };
         far.domain().attach(region.as_ref().unwrap()).unwrap();
-        far.target.insert(region.unwrap()).key().pack()
+        far.target.insert(region.unwrap()).key().to_bytes()
     })
 }
 
@@ -337,7 +338,7 @@ fn check_middle_and_guards(far: &mut Side, (): ()) {
 
 pub(crate) fn an_access_outside_the_key_is_refused_at_once(case: Case<'_>) {
     let mut pair = Pair::new(case);
-    let write_only = RemoteKey::unpack(&expose_middle(&mut pair, Access::WRITE)).unwrap();
+    let write_only = RemoteKey::from_bytes(&expose_middle(&mut pair, Access::WRITE)).unwrap();
     for form in pair.near.forms(GET) {
         assert_fails(get(&mut pair.near, form, 8, &write_only, 0), Status::Rejected);
     }
@@ -353,15 +354,16 @@ pub(crate) fn an_access_outside_the_key_is_refused_at_once(case: Case<'_>) {
     pair.far((), check_middle_and_guards);
 
     let packed = expose_middle(&mut pair, Access::READ);
-    let read_only = RemoteKey::unpack(&packed).unwrap();
+    let read_only = RemoteKey::from_bytes(&packed).unwrap();
     for form in pair.near.forms(PUT) {
         assert_fails(put(&mut pair.near, form, &[0], &read_only, 0), Status::Rejected);
     }
     for form in pair.near.forms(GET) {
         assert_fails(get(&mut pair.near, form, 65, &read_only, 0), Status::OutOfRange);
     }
-    (0..packed.len())
-        .for_each(|len| drop(assert_fails(RemoteKey::unpack(&packed[..len]), Status::InvalidAddr)));
+    (0..packed.len()).for_each(|len| {
+        drop(assert_fails(RemoteKey::from_bytes(&packed[..len]), Status::InvalidAddr))
+    });
     pair.assert_usable();
     pair.far((), check_middle_and_guards);
 }
@@ -396,7 +398,7 @@ pub(crate) fn a_forged_key_reaches_nothing(case: Case<'_>) {
         changes
             .iter()
             .for_each(|&(at, bits)| packed.get_mut(at).into_iter().for_each(|byte| *byte ^= bits));
-        RemoteKey::unpack(&packed).unwrap()
+        RemoteKey::from_bytes(&packed).unwrap()
     };
     let mut pair = Pair::new(case);
 

@@ -36,14 +36,13 @@ fn on_two_ranks(case: Case<'_>, role: impl Fn(&mut Rank) + Copy) {
         let config = Config::default();
         let id = (member.rank == 0).then(|| UniqueId::create(&config).unwrap().to_bytes().to_vec());
         let id = UniqueId::from_bytes(member.all_gather(&id)[0].as_ref().unwrap()).unwrap();
-        let mut bootstrap =
-            Bootstrap::join(&id, member.rank as u32, 2, &config, patience()).unwrap();
+        let mut bootstrap = Bootstrap::join(&id, member.rank, 2, &config, patience()).unwrap();
         let mut exchange = |ours: &[u8]| {
             bootstrap.all_gather(ours, patience()).unwrap().swap_remove(1 - member.rank)
         };
 
         let mut side = Side::open(Case::new(&spec), member.rank);
-        let key = RemoteKey::unpack(&exchange(&side.expose_target(FLAG + 8))).unwrap();
+        let key = RemoteKey::from_bytes(&exchange(&side.expose_target(FLAG + 8))).unwrap();
         let endpoint = *side.endpoint.insert(side.core.create_endpoint(side.interface).unwrap());
         let theirs = exchange(&side.core.endpoint_address(endpoint).unwrap().to_bytes());
         let options = ConnectOptions::new().queue_depth(QUEUE_DEPTH);
@@ -74,7 +73,7 @@ impl Rank {
         let (from, mut heard) = (1 - self.bootstrap.rank(), None);
         until("the other rank", || {
             self.side.progress();
-            heard = match self.bootstrap.receive(from, 0, Duration::ZERO) {
+            heard = match self.bootstrap.recv(from, 0, Duration::ZERO) {
                 Err(error) if error.status() == Status::TimedOut => None,
                 outcome => Some(outcome.unwrap()),
             };

@@ -90,7 +90,7 @@ fn peer_goes_away(transport: &str, ports: [&str; 2], departure: Departure) {
                 side.worker.retry(patience(), || endpoint.am_short(RECORDED, header, &[])).unwrap()
             });
             endpoint.flush(patience()).unwrap();
-            parent.send(&region.key().pack());
+            parent.send(&region.key().to_bytes());
             parent.recv::<()>();
             std::process::exit(0);
         });
@@ -102,7 +102,7 @@ fn peer_goes_away(transport: &str, ports: [&str; 2], departure: Departure) {
         _ = accepted.get().is_none_or(|_| transport != "rc") && here.worker.progress() > 0
     });
     here.worker.wait_until(patience(), || accepted.get().is_some()).unwrap();
-    let (endpoint, key) = (accepted.get().unwrap(), RemoteKey::unpack(&key).unwrap());
+    let (endpoint, key) = (accepted.get().unwrap(), RemoteKey::from_bytes(&key).unwrap());
 
     let _unplugged = (departure == Departure::CutCable).then(Unplugged::new);
     match departure {
@@ -128,11 +128,10 @@ fn peer_goes_away(transport: &str, ports: [&str; 2], departure: Departure) {
     assert!(error.status().is_peer_failure(), "{error:?}");
     assert!(started.elapsed() < NOTICED_WITHIN);
     assert_eq!(messages_before, 3);
-    assert!(flush.is_complete() && flush.wait(patience()).unwrap_err().status().is_peer_failure());
+    assert!(flush.is_done() && flush.wait(patience()).unwrap_err().status().is_peer_failure());
     for transfer in transfers.into_iter().flatten() {
         assert!(
-            transfer.is_complete()
-                && transfer.wait(patience()).unwrap_err().status().is_peer_failure()
+            transfer.is_done() && transfer.wait(patience()).unwrap_err().status().is_peer_failure()
         );
     }
     assert!(endpoint.am_short(RECORDED, 0, &[]).unwrap_err().status().is_peer_failure());

@@ -2,7 +2,7 @@
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use rucx_testkit::{patience, pattern, require_rdma, restrict, spawn};
-use rucx_uct::{Access, Config, Context, Error, InterfaceOptions, MemoryKind, Status, Worker};
+use rucx_uct::{Access, Config, Context, Error, InterfaceOptions, MemoryKind, Status};
 
 use crate::TRANSPORTS;
 use crate::side::{RECORDED, contents, drive, pair};
@@ -26,8 +26,8 @@ fn a_low_locked_memory_limit_is_named_and_leaves_nothing_behind() {
     let [port, _] = require_rdma!();
     let child = spawn(port.to_owned(), |_, port: String| {
         restrict::locked_memory(64 << 10);
-        let context = Context::with_config(Config::default()).unwrap();
-        let worker = Worker::new(&context).unwrap();
+        let context = Context::new(Config::default()).unwrap();
+        let worker = context.worker().unwrap();
         for &transport in TRANSPORTS {
             assert_blames_the_limit(
                 &worker.open_interface(InterfaceOptions::new(transport).device(&port)).unwrap_err(),
@@ -111,7 +111,7 @@ fn read_only_pages_can_be_exposed_for_reading() {
         let start = mmap_anonymous(None, len, ProtFlags::PROT_READ, MapFlags::MAP_PRIVATE).unwrap();
         there
             .context
-            .register(start.as_ptr().cast(), len.get(), MemoryKind::Host, Access::READ)
+            .expose_raw(start.as_ptr().cast(), len.get(), MemoryKind::Host, Access::READ)
             .unwrap()
     };
     there.interface.domain().attach(&source).unwrap();

@@ -32,8 +32,8 @@ impl Side {
     }
 
     pub(crate) fn open(config: Config, options: InterfaceOptions) -> Result<Self> {
-        let context = Context::with_config(config)?;
-        let worker = Worker::new(&context)?;
+        let context = Context::new(config)?;
+        let worker = context.worker()?;
         let interface = worker.open_interface(options)?;
         let seen = Rc::<RefCell<Seen>>::default();
         let (messages, ends) = (seen.clone(), seen.clone());

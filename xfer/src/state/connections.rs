@@ -10,7 +10,7 @@ use rucx_ucs::table::Id;
 
 use super::directory::Directory;
 use super::{State, Work};
-use crate::{Connection, Statistics, wire};
+use crate::{ConnectionState, Statistics, wire};
 
 /// The dial gives up this much before its job does, so that its better reason is the one reported.
 const DIAL_MARGIN: Duration = Duration::from_millis(20);
@@ -55,21 +55,21 @@ pub(super) fn not_connected(name: &str) -> Error {
 }
 
 impl State {
-    pub(crate) fn connection(&self, name: &str) -> Connection {
-        let Some(peer) = self.peers.get(name) else { return Connection::NotConnected };
+    pub(crate) fn connection(&self, name: &str) -> ConnectionState {
+        let Some(peer) = self.peers.get(name) else { return ConnectionState::NotConnected };
         let latest = peer.queue.back().and_then(|&id| self.jobs.get(id)).map(|job| &job.order.work);
         match (latest, &peer.link) {
-            (Some(Work::Connect), _) if peer.queue.len() > 1 => Connection::ConnectPending,
-            (Some(Work::Connect), _) => Connection::Connecting,
-            (Some(_), Link::Closing) if peer.queue.len() == 1 => Connection::Disconnecting,
-            (Some(_), _) => Connection::DisconnectPending,
-            (None, Link::Up(..)) => Connection::Connected,
-            (None, Link::Failed(error)) => Connection::Failed(error.clone()),
-            (None, _) => Connection::NotConnected,
+            (Some(Work::Connect), _) if peer.queue.len() > 1 => ConnectionState::ConnectPending,
+            (Some(Work::Connect), _) => ConnectionState::Connecting,
+            (Some(_), Link::Closing) if peer.queue.len() == 1 => ConnectionState::Disconnecting,
+            (Some(_), _) => ConnectionState::DisconnectPending,
+            (None, Link::Up(..)) => ConnectionState::Connected,
+            (None, Link::Failed(error)) => ConnectionState::Failed(error.clone()),
+            (None, _) => ConnectionState::NotConnected,
         }
     }
 
-    pub(crate) fn connections(&self) -> Vec<(String, Connection)> {
+    pub(crate) fn connections(&self) -> Vec<(String, ConnectionState)> {
         self.peers.keys().map(|name| (name.to_string(), self.connection(name))).collect()
     }
 

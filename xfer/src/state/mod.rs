@@ -11,10 +11,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rucx_ucp::raw::{Core, Event, RequestId, Sleep};
 use rucx_ucp::{EndpointId, Error, Result, Status, WorkerOptions};
+use rucx_ucs::Deadline;
 use rucx_ucs::table::{Id, Table};
 use rustc_hash::FxHashMap;
 
@@ -75,11 +76,11 @@ struct Job {
 }
 
 impl Order {
-    pub(crate) fn new(peer: &str, work: Work, timeout: Duration, tag: Option<u64>) -> Self {
+    pub(crate) fn new(peer: &str, work: Work, deadline: Deadline, tag: Option<u64>) -> Self {
         Self {
             peer: peer.into(),
             work,
-            deadline: Instant::now().checked_add(timeout),
+            deadline: deadline.remaining().and_then(|left| Instant::now().checked_add(left)),
             tag,
             outcome: Arc::default(),
         }
@@ -136,7 +137,7 @@ impl State {
         }
         while let Some(&(_, id)) = self.deadlines.first().filter(|first| first.0 <= Instant::now())
         {
-            self.end_early(id, Status::TimedOut, "timed out");
+            self.time_out(id);
         }
         is_active
     }
@@ -160,6 +161,10 @@ impl State {
 
     pub(crate) fn cancel(&mut self, id: Id) {
         self.end_early(id, Status::Canceled, "was cancelled");
+    }
+
+    pub(crate) fn time_out(&mut self, id: Id) {
+        self.end_early(id, Status::TimedOut, "timed out");
     }
 
     pub(crate) fn cancel_all(&mut self) {

@@ -85,7 +85,7 @@ impl State {
             && let Some(Chunk { remote, extents, data }) = plan.chunks.next()
         {
             let (bytes, key, place) = (data.len(), &remote.key, Place::Extents(&extents));
-            let acknowledged = PutOptions { acknowledged: true, signal: None };
+            let acknowledged = PutOptions::ACKNOWLEDGED;
             // SAFETY: the data lies in regions, which are writable and free of references. The job's plan
             // keeps them until `finish`, which first abandons every request that has not completed.
             let posted = unsafe {

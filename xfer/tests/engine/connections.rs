@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rucx_testkit::{Usage, patience, sandbox, until};
 use rucx_xfer::{
-    Config, Connection, Engine, EngineOptions, MemoryOptions, Piece, Protocol, Status,
+    Config, ConnectionState, Engine, EngineOptions, MemoryOptions, Piece, Protocol, Status,
 };
 
 use crate::harness::{ANY_PORT, Home, Wire};
@@ -20,14 +20,17 @@ fn both_sides_connect_at_once_and_leave_independently(wire: Wire) {
         a.start_connect(b.name(), patience()).unwrap(),
         b.start_connect(a.name(), patience()).unwrap(),
     ];
-    requests.iter().for_each(|request| request.wait().unwrap());
+    requests.iter().for_each(|request| request.wait(patience()).unwrap());
     let expected =
         if wire.protocol == Protocol::RoceHost { "rc".into() } else { wire.protocol.to_string() };
     assert_eq!(a.statistics(b.name()).unwrap().transport, Some(&*expected));
     a.disconnect(b.name(), patience()).unwrap();
-    assert!(matches!(a.connections()[..], [(_, Connection::NotConnected)]));
-    assert_eq!(a.notify(b.name(), "late").run().unwrap_err().status(), Status::NotConnected);
-    b.notify(a.name(), "still here").run().unwrap();
+    assert!(matches!(a.connections()[..], [(_, ConnectionState::NotConnected)]));
+    assert_eq!(
+        a.notify(b.name(), "late").wait(patience()).unwrap_err().status(),
+        Status::NotConnected
+    );
+    b.notify(a.name(), "still here").wait(patience()).unwrap();
     assert_eq!(a.wait_notification(patience()).unwrap().bytes, b"still here");
 }
 
@@ -38,10 +41,10 @@ fn a_disconnect_lets_transfers_finish(wire: Wire) {
     let write = || pair.near.write(pair.peer(), [Piece::new(local.at(0), remote.at(0), len)]);
     let transfer = write().start().unwrap();
     pair.near.disconnect(pair.peer(), patience()).unwrap();
-    transfer.wait().unwrap();
+    transfer.wait(patience()).unwrap();
     assert!(memory.to_vec().unwrap() == vec![5; len]);
     pair.near.connect(pair.peer(), patience()).unwrap();
-    assert_eq!(write().run().unwrap_err().status(), Status::InvalidAddr);
+    assert_eq!(write().wait(patience()).unwrap_err().status(), Status::InvalidAddr);
 }
 
 #[test]
@@ -51,16 +54,16 @@ fn requests_wait_in_order_for_an_engine_that_is_not_up_yet() {
         let error = engine.connect(peer, Duration::from_millis(100)).unwrap_err();
         assert!(
             error.cause().contains(peer)
-                && matches!(engine.connection(peer), Connection::Failed(_)),
+                && matches!(engine.connection(peer), ConnectionState::Failed(_)),
             "{error}"
         );
 
         let first = engine.start_connect(peer, patience()).unwrap();
-        assert!(matches!(engine.connection(peer), Connection::Connecting));
+        assert!(matches!(engine.connection(peer), ConnectionState::Connecting));
         let second = engine.start_disconnect(peer, patience()).unwrap();
-        assert!(matches!(engine.connection(peer), Connection::DisconnectPending));
+        assert!(matches!(engine.connection(peer), ConnectionState::DisconnectPending));
         let third = engine.start_connect(peer, patience()).unwrap();
-        assert!(matches!(engine.connection(peer), Connection::ConnectPending));
+        assert!(matches!(engine.connection(peer), ConnectionState::ConnectPending));
 
         let early = engine.find_memory(peer, "cache", Duration::from_millis(5)).unwrap_err();
         assert_eq!(early.status(), Status::TimedOut, "{early}");
@@ -68,8 +71,8 @@ fn requests_wait_in_order_for_an_engine_that_is_not_up_yet() {
         let late = Engine::new(peer).unwrap();
         let _cache = late.register(vec![0; 8], MemoryOptions::named("cache")).unwrap();
         assert_eq!(engine.find_memory(peer, "cache", patience()).unwrap().len(), 8);
-        [first, second, third].iter().for_each(|request| request.wait().unwrap());
-        assert!(matches!(engine.connection(peer), Connection::Connected));
+        [first, second, third].iter().for_each(|request| request.wait(patience()).unwrap());
+        assert!(matches!(engine.connection(peer), ConnectionState::Connected));
         assert_eq!(engine.statistics(peer).unwrap().connections, 2);
     });
 }
@@ -114,7 +117,7 @@ fn idle_engines_never_wake_and_dropped_ones_leave_nothing() {
     let mut child = rucx_testkit::spawn((), |mut parent, ()| {
         let round = |protocol| {
             let pair = Wire::new(protocol, None).pair();
-            pair.near.notify(pair.peer(), "hello").run().unwrap();
+            pair.near.notify(pair.peer(), "hello").wait(patience()).unwrap();
             pair
         };
         let before = Usage::now();

@@ -28,8 +28,11 @@ fn a_large_transfer_goes_from_device_to_device_and_back(wire: Wire) {
     let request = out.notify("written").start().unwrap();
     pair.far.wait_notification(patience()).unwrap();
     assert!(memory.to_vec().unwrap()[1..] == bytes);
-    request.wait().unwrap();
-    pair.near.read(pair.peer(), [Piece::new(back.at(0), remote.at(1), len)]).run().unwrap();
+    request.wait(patience()).unwrap();
+    pair.near
+        .read(pair.peer(), [Piece::new(back.at(0), remote.at(1), len)])
+        .wait(patience())
+        .unwrap();
     let Storage::Device(buffer) = back.deregister().unwrap() else { panic!("it was on a device") };
     assert!(buffer.to_vec().unwrap() == bytes);
 }
@@ -49,7 +52,7 @@ fn foreign_device_memory_is_registered_by_its_true_kind(wire: Wire) {
     let local = pair.local(Home::Heap, b"kv");
     let remote = pair.near.find_memory(pair.peer(), "t", patience()).unwrap();
     let place = remote.at_address(start.addr() as u64 + 3).unwrap();
-    pair.near.write(pair.peer(), [Piece::new(local.at(0), place, 2)]).run().unwrap();
+    pair.near.write(pair.peer(), [Piece::new(local.at(0), place, 2)]).wait(patience()).unwrap();
     assert!(matches!(memory.deregister().unwrap(), Storage::Foreign));
     assert_eq!(tensor.to_vec().unwrap(), b"...kv...");
 }
@@ -65,7 +68,7 @@ fn a_cancelled_read_leaves_device_memory_alone(wire: Wire) {
     let at_the_end = local.to_vec().unwrap();
     assert!(outcome.is_err() || at_the_end == vec![1; len]);
     // On an adapter the connection may be gone instead, after which nothing arrives either.
-    let _ = pair.near.fence(pair.peer()).run();
+    let _ = pair.near.fence(pair.peer()).wait(patience());
     assert!(local.to_vec().unwrap() == at_the_end);
 }
 
@@ -113,8 +116,8 @@ fn memory_that_the_adapter_registers_is_never_staged() {
             Piece::new(memories[local].at(here), remote.at(there as u64), len)
         })
     };
-    pair.near.write(pair.peer(), pieces(0)).run().unwrap();
-    pair.near.read(pair.peer(), pieces(2)).run().unwrap();
+    pair.near.write(pair.peer(), pieces(0)).wait(patience()).unwrap();
+    pair.near.read(pair.peer(), pieces(2)).wait(patience()).unwrap();
     memories.into_iter().for_each(|memory| drop(memory.deregister().unwrap()));
     pattern::check(&tensors[2], 5);
 }

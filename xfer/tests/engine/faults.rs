@@ -6,7 +6,9 @@ use std::task::{Context, Wake};
 use std::time::Duration;
 
 use rucx_testkit::{patience, pattern, rdma, until};
-use rucx_xfer::{Connection, Engine, Memory, MemoryOptions, Piece, Progress, Protocol, Status};
+use rucx_xfer::{
+    ConnectionState, Engine, Memory, MemoryOptions, Piece, Protocol, RequestState, Status,
+};
 
 use crate::harness::{ANY_PORT, Wire};
 
@@ -24,21 +26,23 @@ fn a_killed_target_fails_its_transfers_and_its_replacement_takes_nothing_stale(w
         engine.connect(&peer, patience()).unwrap();
         let remote = engine.find_memory(&peer, "cache", patience()).unwrap();
         if let Some(stale) = stale.replace(remote.clone()) {
-            let error =
-                engine.write(&peer, [Piece::new(local.at(1), stale.at(0), 64)]).run().unwrap_err();
+            let error = engine
+                .write(&peer, [Piece::new(local.at(1), stale.at(0), 64)])
+                .wait(patience())
+                .unwrap_err();
             assert_eq!(error.status(), Status::InvalidAddr);
         }
         let whole = [Piece::new(local.at(0), remote.at(0), len)];
-        engine.read(&peer, whole).run().unwrap();
+        engine.read(&peer, whole).wait(patience()).unwrap();
         assert!(local.to_vec().unwrap() == pattern::bytes(1, len));
 
         // Its notification keeps the transfer open, even where an adapter needs no process.
         target.stop();
         let transfer = engine.write(&peer, whole).notify("done").start().unwrap();
         target.kill();
-        let error = transfer.wait().unwrap_err();
+        let error = transfer.wait(patience()).unwrap_err();
         assert!(error.status().is_peer_failure(), "{error:?}");
-        until("the loss shows", || matches!(engine.connection(&peer), Connection::Failed(_)));
+        until("the loss shows", || matches!(engine.connection(&peer), ConnectionState::Failed(_)));
         target = wire.target(&peer, len).0;
     }
 }
@@ -58,23 +62,28 @@ fn a_stopped_target_times_out_and_never_gets_later_bytes(wire: Wire) {
         .timeout(Duration::from_millis(100))
         .start()
         .unwrap();
-    assert_eq!(timed.wait().unwrap_err().status(), Status::TimedOut);
-    assert!(matches!(timed.progress(), Progress::TimedOut));
+    assert_eq!(timed.wait(patience()).unwrap_err().status(), Status::TimedOut);
+    assert!(matches!(timed.state(), RequestState::TimedOut));
     // An adapter serves a stopped process, and cancelling on one costs the connection.
     if wire.protocol == Protocol::RoceHost {
         return;
     }
+    let (soon, started) = (Duration::from_millis(10), engine.read(&peer, whole).start().unwrap());
+    assert!(!started.test_until(soon) && !started.test());
+    assert_eq!(started.wait(soon).unwrap_err().status(), Status::TimedOut);
+    assert_eq!(engine.read(&peer, whole).wait(soon).unwrap_err().status(), Status::TimedOut);
+
     let cancelled = engine.read(&peer, whole).start().unwrap();
     let (error, local) = local.deregister().unwrap_err().into_parts();
     assert_eq!(
         (error.status(), cancelled.cancel().unwrap_err().status()),
         (Status::Busy, Status::Canceled)
     );
-    assert!(matches!(cancelled.progress(), Progress::Cancelled));
+    assert!(matches!(cancelled.state(), RequestState::Canceled));
 
     local.write(0, &vec![2; len]).unwrap();
     target.resume();
-    engine.fence(&peer).notify("fenced").run().unwrap();
+    engine.fence(&peer).notify("fenced").wait(patience()).unwrap();
     let (notifications, late) =
         target.call(len, |(engine, memory): &mut (Engine, Memory), len: usize| {
             let late = memory
@@ -107,7 +116,7 @@ fn dropping_an_engine_ends_its_requests_and_frees_its_memory() {
     target.stop();
     let request = engine.read(&peer, [Piece::new(local.at(0), remote.at(0), 64)]).start().unwrap();
     drop(engine);
-    assert_eq!(request.wait().unwrap_err().status(), Status::Canceled);
+    assert_eq!(request.wait(patience()).unwrap_err().status(), Status::Canceled);
     local.deregister().unwrap();
 }
 
@@ -128,6 +137,6 @@ fn a_waker_that_panics_does_not_stop_the_engine() {
         let waker = Arc::new(Panics).into();
         assert!(request.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
         target.resume();
-        until("the engine's thread ends it", || matches!(request.progress(), Progress::Completed));
+        until("the engine's thread ends it", || matches!(request.state(), RequestState::Completed));
     }
 }

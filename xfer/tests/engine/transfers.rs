@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake};
 
 use rucx_testkit::{patience, pattern, rdma, until};
-use rucx_xfer::{Access, Engine, MemoryOptions, Piece, Progress, Status, Storage};
+use rucx_xfer::{Access, Engine, MemoryOptions, Piece, RequestState, Status, Storage};
 
 use crate::harness::{ANY_PORT, Home, Wire};
 
@@ -43,7 +43,7 @@ fn scattered_pieces_move_between_heap_allocated_and_device_memory(wire: Wire) {
             out.push(Piece::new(source.at(here), remotes[which].1.at(there as u64), len));
             home_again.push(Piece::new(back.at(here), remotes[which].1.at(there as u64), len));
         }
-        pair.near.write(pair.peer(), out).run().unwrap();
+        pair.near.write(pair.peer(), out).wait(patience()).unwrap();
         assert!(
             remotes
                 .iter()
@@ -51,7 +51,7 @@ fn scattered_pieces_move_between_heap_allocated_and_device_memory(wire: Wire) {
                 .all(|(remote, expected)| remote.0.to_vec().unwrap() == *expected),
             "from {home:?}"
         );
-        pair.near.read(pair.peer(), home_again).start().unwrap().wait().unwrap();
+        pair.near.read(pair.peer(), home_again).start().unwrap().wait(patience()).unwrap();
         assert!(back.to_vec().unwrap() == expected_back, "to {home:?}");
     }
 }
@@ -65,7 +65,7 @@ fn neighbours_are_merged_and_a_long_list_works(wire: Wire) {
     let there = |index: usize| 8 * (index + index / 3);
     let pieces =
         (0..count).map(|index| Piece::new(local.at(8 * index), remote.at(there(index) as u64), 8));
-    pair.near.write(pair.peer(), pieces).run().unwrap();
+    pair.near.write(pair.peer(), pieces).wait(patience()).unwrap();
     let written = memory.to_vec().unwrap();
     assert!((0..count).all(|index| written[there(index)..][..8] == bytes[8 * index..][..8]));
     let statistics = pair.near.statistics(pair.peer()).unwrap();
@@ -80,7 +80,10 @@ fn a_large_transfer_crosses_chunks(wire: Wire) {
     let (pair, len) = (wire.pair(), rdma::rounds(70 << 20, 17 << 20) + 3);
     let local = pair.local(Home::Heap, &pattern::bytes(3, len));
     let (memory, remote) = pair.remote("m", Home::Heap, &vec![0; len + 1]);
-    pair.near.write(pair.peer(), [Piece::new(local.at(0), remote.at(1), len)]).run().unwrap();
+    pair.near
+        .write(pair.peer(), [Piece::new(local.at(0), remote.at(1), len)])
+        .wait(patience())
+        .unwrap();
     assert!(memory.to_vec().unwrap()[1..] == local.to_vec().unwrap());
 }
 
@@ -107,14 +110,14 @@ fn a_wrong_piece_is_named_and_nothing_moves(wire: Wire) {
             "{error}"
         );
     }
-    pair.near.fence(pair.peer()).run().unwrap();
+    pair.near.fence(pair.peer()).wait(patience()).unwrap();
     assert_eq!(memory.to_vec().unwrap(), [0; 64]);
     let listed = pair.near.remote_memories(pair.peer()).unwrap();
     assert_eq!(
         listed.iter().map(|memory| memory.name()).collect::<Vec<_>>(),
         [Some("m"), Some("r")]
     );
-    pair.near.write(pair.peer(), []).run().unwrap();
+    pair.near.write(pair.peer(), []).wait(patience()).unwrap();
 }
 
 fn prepared_lists_are_used_by_index(wire: Wire) {
@@ -125,15 +128,24 @@ fn prepared_lists_are_used_by_index(wire: Wire) {
         .near
         .prepare(pair.peer(), local.at(0).blocks(2, 2, 4), remote.at(0).blocks(2, 4, 3))
         .unwrap();
-    prepared.write(&[3, 1], &[0, 2]).run().unwrap();
-    prepared.read(&[0], &[1]).run().unwrap();
+    prepared.write(&[3, 1], &[0, 2]).wait(patience()).unwrap();
+    prepared.read(&[0], &[1]).wait(patience()).unwrap();
     assert_eq!(
         (memory.to_vec().unwrap(), local.to_vec().unwrap()),
         (b"dd1_2_3_bb5_".to_vec(), b"2_bbccdd".to_vec())
     );
-    assert!(prepared.read(&[0, 4], &[0, 0]).run().unwrap_err().cause().starts_with("piece 1: "));
+    assert!(
+        prepared
+            .read(&[0, 4], &[0, 0])
+            .wait(patience())
+            .unwrap_err()
+            .cause()
+            .starts_with("piece 1: ")
+    );
     local.deregister().unwrap();
-    assert!(prepared.read(&[0], &[0]).run().unwrap_err().cause().contains("deregistered"));
+    assert!(
+        prepared.read(&[0], &[0]).wait(patience()).unwrap_err().cause().contains("deregistered")
+    );
 }
 
 fn a_notification_comes_after_its_data(wire: Wire) {
@@ -154,7 +166,7 @@ fn a_notification_comes_after_its_data(wire: Wire) {
             (notification.from.as_str(), notification.bytes),
             (pair.near.name(), vec![round])
         );
-        request.wait().unwrap();
+        request.wait(patience()).unwrap();
     }
 }
 
@@ -167,8 +179,10 @@ fn notifications_keep_their_order_and_a_full_queue_is_an_error(wire: Wire) {
     let text = |number: u8| vec![number; usize::from(number) * 160];
     let requests: Vec<_> =
         (0..102).map(|number| near.notify(far.name(), text(number)).start().unwrap()).collect();
-    let refused: Vec<_> =
-        requests.iter().map(|request| request.wait().err().map(|error| error.status())).collect();
+    let refused: Vec<_> = requests
+        .iter()
+        .map(|request| request.wait(patience()).err().map(|error| error.status()))
+        .collect();
     assert_eq!(refused, [vec![None; 100], vec![Some(Status::ExceedsLimit); 2]].concat());
     assert!(
         far.take_notifications()
@@ -176,9 +190,9 @@ fn notifications_keep_their_order_and_a_full_queue_is_an_error(wire: Wire) {
             .map(|notification| notification.bytes)
             .eq((0..100).map(text))
     );
-    near.notify(far.name(), []).run().unwrap();
+    near.notify(far.name(), []).wait(patience()).unwrap();
     assert_eq!(
-        near.notify(far.name(), vec![0; 16385]).run().unwrap_err().status(),
+        near.notify(far.name(), vec![0; 16385]).wait(patience()).unwrap_err().status(),
         Status::InvalidParam
     );
 }
@@ -190,8 +204,11 @@ fn deregistered_memory_is_beyond_every_peer(wire: Wire) {
         // An adapter answers an access to revoked memory by failing the connection.
         pair.near.connect(pair.peer(), patience()).unwrap();
         let (memory, remote) = pair.remote(&format!("{home:?}"), home, &vec![0; len]);
-        let write =
-            || pair.near.write(pair.peer(), [Piece::new(local.at(0), remote.at(0), len)]).run();
+        let write = || {
+            pair.near
+                .write(pair.peer(), [Piece::new(local.at(0), remote.at(0), len)])
+                .wait(patience())
+        };
         write().unwrap();
         std::thread::scope(|scope| {
             let writer = scope.spawn(|| until("a write fails", || write().is_err()));
@@ -232,7 +249,7 @@ fn completions_are_polled_in_bulk_or_awaited(wire: Wire) {
     while matches!(request.as_mut().poll(&mut Context::from_waker(&waker)), Poll::Pending) {
         std::thread::park();
     }
-    assert!(matches!(request.progress(), Progress::Completed));
+    assert!(matches!(request.state(), RequestState::Completed));
     assert_eq!(memory.to_vec().unwrap(), [9; 51]);
 }
 
@@ -250,7 +267,7 @@ fn threads_share_an_engine(wire: Wire) {
                     local.write(0, &bytes).unwrap();
                     pair.near
                         .write(pair.peer(), [Piece::new(local.at(0), remote.at(0), 999)])
-                        .run()
+                        .wait(patience())
                         .unwrap();
                     assert_eq!(memory.to_vec().unwrap(), bytes);
                 }

@@ -14,7 +14,7 @@ pub(super) fn run(session: &mut Session, kind: Kind, outstanding: usize) -> Resu
         let bytes = size.bytes();
         let width = if kind.is_atomic() { one_sided::width(bytes)? } else { Width::U64 };
         let ((local, local_start), (target, start)) = (link.region(bytes)?, link.region(bytes)?);
-        let (key, offset) = session.exchange((target.key().pack(), start as u64))?;
+        let (key, offset) = session.exchange((target.key().to_bytes(), start as u64))?;
         let memory = Memory {
             local: local.slice(local_start, bytes)?,
             target: target.slice(start, bytes.next_multiple_of(8))?,
@@ -23,7 +23,7 @@ pub(super) fn run(session: &mut Session, kind: Kind, outstanding: usize) -> Resu
             link,
             kind,
             width,
-            key: RemoteKey::unpack(&key)?,
+            key: RemoteKey::from_bytes(&key)?,
             offset,
             copies: Window::new(link.buffer(&memory.local, &size, kind != Kind::Get)?, outstanding),
             updates: Window::new((), outstanding),

@@ -42,7 +42,7 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn connect(session: &mut Session) -> Result<Self> {
         session.params.expect_one_thread()?;
-        let worker = Worker::new(&Context::with_config(session.config.clone())?)?;
+        let worker = Context::new(session.config.clone())?.worker()?;
         let (interface, address) = choose(session, &worker)?;
         let seen = Rc::new(Seen::default());
         let (on_failure, on_signal) = (seen.clone(), seen.clone());
@@ -116,7 +116,7 @@ impl Link {
 
     #[inline(always)]
     fn finish<T: Send>(&self, request: Request<T>) -> Result<T> {
-        self.wait(|| request.is_complete())?;
+        self.wait(|| request.is_done())?;
         Ok(request.wait(Deadline::NEVER).map_err(Error::from)?)
     }
 }

@@ -100,7 +100,7 @@ impl Inbox {
     /// Whether the first `count` messages are here, whole.
     #[inline(always)]
     fn has(&self, count: u64) -> bool {
-        let is_whole = || self.arriving.borrow().as_ref().is_none_or(Request::is_complete);
+        let is_whole = || self.arriving.borrow().as_ref().is_none_or(Request::is_done);
         self.received.get() > count || (self.received.get() == count && is_whole())
     }
 }

@@ -23,7 +23,7 @@ pub(super) fn run(session: &mut Session, kind: Kind, outstanding: usize) -> Resu
     for (size, form) in plan {
         let bytes = size.bytes();
         let (local, target) = (link.region(bytes)?, link.region(bytes)?);
-        let key = RemoteKey::unpack(&session.exchange(target.key().pack())?)?;
+        let key = RemoteKey::from_bytes(&session.exchange(target.key().to_bytes())?)?;
         let memory = Memory { local: local.slice(0, bytes)?, target: RegionSlice::clone(&target) };
         if kind.is_atomic() {
             let width = one_sided::width(bytes)?;

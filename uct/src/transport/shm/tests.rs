@@ -8,7 +8,7 @@ use rucx_testkit::{patience, pattern};
 use rucx_ucs::{Error, Status};
 
 use super::layout::MAX_MESSAGE;
-use crate::{Context, Endpoint, Interface, Worker};
+use crate::{Context, Endpoint, Interface};
 
 /// An interface with `count` connections to itself, and the headers and errors that it has seen.
 struct Star {
@@ -21,7 +21,7 @@ struct Star {
 impl Star {
     fn new(count: usize) -> Self {
         let interface =
-            Worker::new(&Context::new().unwrap()).unwrap().open_interface("shm").unwrap();
+            Context::from_env().unwrap().worker().unwrap().open_interface("shm").unwrap();
         let (headers, errors) =
             (Rc::new(RefCell::new(Vec::new())), Rc::new(RefCell::new(Vec::new())));
         let (seen, failures) = (headers.clone(), errors.clone());

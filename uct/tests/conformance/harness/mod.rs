@@ -195,7 +195,7 @@ impl Pair {
 
     /// Has the far side allocate and expose `len` zeroed bytes, which become its `target`.
     pub(crate) fn target(&mut self, len: usize) -> RemoteKey {
-        RemoteKey::unpack(&self.far(len, Side::expose_target)).unwrap()
+        RemoteKey::from_bytes(&self.far(len, Side::expose_target)).unwrap()
     }
 
     /// Checks that a message still gets through, and that it is the only one.

@@ -251,7 +251,7 @@ impl Side {
     /// Makes `len` newly allocated bytes the target, and returns their packed key.
     pub(crate) fn expose_target(&mut self, len: usize) -> Vec<u8> {
         let region = self.expose(self.context.allocate(len).unwrap(), Access::ALL);
-        self.target.insert(region).key().pack()
+        self.target.insert(region).key().to_bytes()
     }
 
     pub(crate) fn target(&self) -> &Region {

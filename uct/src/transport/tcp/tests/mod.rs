@@ -82,7 +82,7 @@ impl Node {
     }
 
     fn with(config: &Config, options: InterfaceOptions) -> Self {
-        Self::in_context(&Context::with_config(config.clone()).unwrap(), options)
+        Self::in_context(&Context::new(config.clone()).unwrap(), options)
     }
 
     fn in_context(context: &Context, options: InterfaceOptions) -> Self {

@@ -28,7 +28,7 @@ fn streamed(operation: Operation, bytes: &[u8]) -> Vec<u8> {
 
 impl Script {
     fn new() -> Self {
-        let (mut target, context) = (Node::new(), Context::with_config(Config::default()).unwrap());
+        let (mut target, context) = (Node::new(), Context::new(Config::default()).unwrap());
         let (mailbox, address) = (Arc::new(Mailbox::new().unwrap()), target.address());
         let switchboard = Switchboard::open(
             context.async_context(),
@@ -75,7 +75,7 @@ fn the_target_refuses_every_access_outside_a_key() {
     let regions =
         [(8, Access::ALL), (16, Access::READ), (20, Access::WRITE)].map(|(word, access)| {
             // SAFETY: `memory` is left alone until the regions are gone.
-            unsafe { context.register(start.add(word).cast(), 32, MemoryKind::Host, access) }
+            unsafe { context.expose_raw(start.add(word).cast(), 32, MemoryKind::Host, access) }
                 .unwrap()
         });
     let [open, read_only, write_only] = regions.each_ref().map(|region| region.key().id());
