@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rucx_ucs::mode::{Local, Shared};
 use rucx_ucs::{Config, Error, Result, Status};
-use rucx_uct::{Access, Buffer, DomainFlags, MemoryDomain, MemoryKind, Region, Resource};
+use rucx_uct::{Access, Buffer, DomainFlags, Failed, MemoryDomain, MemoryKind, Region, Resource};
 
 use crate::device::Device;
 use crate::{Worker, WorkerOptions};
@@ -87,13 +87,23 @@ impl Context {
     /// With [`Access::ALL`], a peer on this host maps it: its puts, gets and atomics need nothing
     /// from this process, and a large message from it is copied once. It holds one descriptor.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
-        self.expose(self.0.uct.allocate(len)?, access)
+        Ok(self.expose(self.0.uct.allocate(len)?, access)?)
     }
 
-    /// Opens a buffer, such as a `Vec<u8>` or [another vector](Buffer::from_vec), to the peers that are given its key.
-    /// [`Region::revoke`] hands it back.
-    pub fn expose(&self, buffer: impl Into<Buffer>, access: Access) -> Result<Region> {
-        self.attach(self.0.uct.expose(buffer, access)?)
+    /// Opens a buffer, such as a `Vec<u8>` or [another vector](Buffer::from_vec), to the peers that
+    /// are given its key. [`Region::revoke`] hands it back, and so does a failure.
+    pub fn expose(
+        &self,
+        buffer: impl Into<Buffer>,
+        access: Access,
+    ) -> Result<Region, Failed<Buffer>> {
+        let region = self.0.uct.expose(buffer, access)?;
+        match self.attach(&region) {
+            Ok(()) => Ok(region),
+            Err(error) => {
+                Err(Failed::new(error, region.revoke().expect("nothing has used the region")))
+            }
+        }
     }
 
     /// Opens foreign memory to the peers that are given its key.
@@ -113,12 +123,13 @@ impl Context {
             self.device()?;
         }
         // SAFETY: the caller's promise is the same.
-        self.attach(unsafe { self.0.uct.expose_raw(start, len, kind, access) }?)
+        let region = unsafe { self.0.uct.expose_raw(start, len, kind, access) }?;
+        self.attach(&region).map(|()| region)
     }
 
     /// Registers a region with each adapter. One that refuses is an error only if peers have no
     /// other way here; otherwise their accesses through that adapter are emulated.
-    fn attach(&self, region: Region) -> Result<Region> {
+    fn attach(&self, region: &Region) -> Result<()> {
         let in_use = |domain: &MemoryDomain| {
             domain.resources().iter().any(|resource| self.allows(resource).is_ok())
         };
@@ -126,7 +137,7 @@ impl Context {
             (self.0.uct.domains().into_iter().filter(in_use))
                 .partition(|domain| domain.attributes().flags.contains(DomainFlags::NEED_MEMH));
         for adapter in adapters {
-            match adapter.attach(&region) {
+            match adapter.attach(region) {
                 Ok(()) => {}
                 Err(error) if others.is_empty() && region.span().kind() == MemoryKind::Host => {
                     return Err(error);
@@ -136,7 +147,7 @@ impl Context {
                 }
             }
         }
-        Ok(region)
+        Ok(())
     }
 
     /// Whether the settings allow a resource; if not, which one rules it out.

@@ -23,6 +23,8 @@ pub mod cpus;
 mod error;
 pub use error::{Error, Result};
 
+pub mod fork;
+
 mod log;
 pub use log::log_to_stderr;
 
@@ -30,6 +32,8 @@ pub mod mode;
 
 mod status;
 pub use status::Status;
+
+mod stdio;
 
 pub mod table;
 

@@ -11,6 +11,8 @@ use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::fork::LeakOnFork;
+
 mod sealed {
     pub trait Sealed {}
     impl Sealed for super::Local {}
@@ -30,6 +32,8 @@ pub trait Mode: sealed::Sealed + Copy + fmt::Debug + Unpin + 'static {
     fn share<T>(state: T) -> Self::Handle<T>;
     /// Takes exclusive access. The calling thread must not hold it already.
     fn lock<T>(handle: &Self::Handle<T>) -> Self::Guard<'_, T>;
+    /// Whether the state was made before a fork. It is then never dropped, and must not be locked.
+    fn is_inherited<T>(handle: &Self::Handle<T>) -> bool;
     /// Whether two handles refer to the same state.
     fn same<T>(a: &Self::Handle<T>, b: &Self::Handle<T>) -> bool;
 }
@@ -44,16 +48,21 @@ pub enum Shared {}
 
 impl Mode for Local {
     const IS_SHARED: bool = false;
-    type Handle<T> = Rc<RefCell<T>>;
+    type Handle<T> = Rc<LeakOnFork<RefCell<T>>>;
     type Guard<'a, T: 'a> = RefMut<'a, T>;
 
     fn share<T>(state: T) -> Self::Handle<T> {
-        Rc::new(RefCell::new(state))
+        Rc::new(LeakOnFork::new(RefCell::new(state)))
     }
 
     #[inline(always)]
     fn lock<T>(handle: &Self::Handle<T>) -> RefMut<'_, T> {
         handle.borrow_mut()
+    }
+
+    #[inline]
+    fn is_inherited<T>(handle: &Self::Handle<T>) -> bool {
+        handle.is_inherited()
     }
 
     fn same<T>(a: &Self::Handle<T>, b: &Self::Handle<T>) -> bool {
@@ -63,17 +72,22 @@ impl Mode for Local {
 
 impl Mode for Shared {
     const IS_SHARED: bool = true;
-    type Handle<T> = Arc<Mutex<T>>;
+    type Handle<T> = Arc<LeakOnFork<Mutex<T>>>;
     type Guard<'a, T: 'a> = MutexGuard<'a, T>;
 
     fn share<T>(state: T) -> Self::Handle<T> {
-        Arc::new(Mutex::new(state))
+        Arc::new(LeakOnFork::new(Mutex::new(state)))
     }
 
     #[inline(always)]
     fn lock<T>(handle: &Self::Handle<T>) -> MutexGuard<'_, T> {
         // Users' code never runs under the lock, and destructors must still get in.
         handle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline]
+    fn is_inherited<T>(handle: &Self::Handle<T>) -> bool {
+        handle.is_inherited()
     }
 
     fn same<T>(a: &Self::Handle<T>, b: &Self::Handle<T>) -> bool {

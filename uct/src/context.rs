@@ -8,8 +8,8 @@ use rucx_ucs::{AsyncContext, AsyncMode, Config, Error, Result, Status};
 use crate::memory::Registry;
 use crate::transport::COMPONENTS;
 use crate::{
-    Access, Buffer, MemoryDomain, MemoryKind, Region, RegionId, RegionSlice, RemoteKey, Resource,
-    SpanMut, Target,
+    Access, Buffer, Failed, MemoryDomain, MemoryKind, Region, RegionId, RegionSlice, RemoteKey,
+    Resource, SpanMut, Target,
 };
 
 /// The root of everything in uct. Clones are cheap, and any thread may use them.
@@ -127,8 +127,12 @@ impl Context {
         Buffer::allocate(len)
     }
 
-    /// Opens a buffer to the peers that are given its key.
-    pub fn expose(&self, buffer: impl Into<Buffer>, access: Access) -> Result<Region> {
+    /// Opens a buffer to the peers that are given its key. A failure hands it back.
+    pub fn expose(
+        &self,
+        buffer: impl Into<Buffer>,
+        access: Access,
+    ) -> Result<Region, Failed<Buffer>> {
         Region::expose(&self.0.regions, buffer.into(), access)
     }
 

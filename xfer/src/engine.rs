@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::ToSocketAddrs;
 use std::sync::Arc;
 
-use rucx_ucp::{Buffer, Deadline, Error, MemoryKind, Region, Result, Status};
+use rucx_ucp::{Buffer, Deadline, Error, Failed, MemoryKind, Region, Result, Status};
 
 use crate::hub::{Hub, ProgressThread};
 use crate::memory::{Listing, Registration, Source};
@@ -64,24 +64,33 @@ impl Engine {
     }
 
     /// Registers a `Vec<u8>`, an allocation or a device buffer, at any time. Connected peers
-    /// hear of it at once.
-    pub fn register(&self, storage: impl Into<Storage>, options: MemoryOptions) -> Result<Memory> {
+    /// hear of it at once. A failure hands it back.
+    pub fn register(
+        &self,
+        storage: impl Into<Storage>,
+        options: MemoryOptions,
+    ) -> Result<Memory, Failed<Storage>> {
         match storage.into() {
-            Storage::Host(buffer) => {
-                self.list(self.hub.context.expose(buffer, options.access)?, Source::Host, options)
-            }
+            Storage::Host(buffer) => match self.hub.context.expose(buffer, options.access) {
+                Ok(region) => self.list(region, Source::Host, options),
+                Err(failed) => {
+                    let (error, buffer) = failed.into_parts();
+                    Err(Failed::new(error, buffer.into()))
+                }
+            },
             Storage::Device(mut buffer) => {
                 let memory = buffer.span_mut();
                 let (start, len, kind) = (memory.as_mut_ptr(), memory.len(), memory.kind());
                 // SAFETY: the registration owns the buffer, frees it after the region, and lends no slice.
-                let region =
-                    unsafe { self.hub.context.expose_raw(start, len, kind, options.access) }?;
-                self.list(region, Source::Device(buffer), options)
+                match unsafe { self.hub.context.expose_raw(start, len, kind, options.access) } {
+                    Ok(region) => self.list(region, Source::Device(buffer), options),
+                    Err(error) => Err(Failed::new(error, buffer.into())),
+                }
             }
-            Storage::Foreign => Err(Error::new(
-                Status::InvalidParam,
-                "foreign memory is registered with `register_raw`",
-            )),
+            Storage::Foreign => {
+                let cause = "foreign memory is registered with `register_raw`";
+                Err(Failed::new(Error::new(Status::InvalidParam, cause), Storage::Foreign))
+            }
         }
     }
 
@@ -111,7 +120,7 @@ impl Engine {
         }
         // SAFETY: the caller's promise covers the life of the region.
         let region = unsafe { self.hub.context.expose_raw(start, len, kind, options.access) }?;
-        self.list(region, Source::Foreign, options)
+        Ok(self.list(region, Source::Foreign, options)?)
     }
 
     /// Connects to the engine with this name, which need not be up yet. It does nothing if connected.
@@ -254,11 +263,23 @@ impl Engine {
         Ok(request)
     }
 
-    fn list(&self, region: Region, source: Source, options: MemoryOptions) -> Result<Memory> {
+    fn list(
+        &self,
+        region: Region,
+        source: Source,
+        options: MemoryOptions,
+    ) -> Result<Memory, Failed<Storage>> {
         let registration = Registration { region, source, engine: self.hub.id };
-        options.name.as_deref().map_or(Ok(()), |name| check_name("memory", name))?;
-        let id = self.hub.change(|state| state.publish(options.name, registration.region.key()))?;
-        Ok(Memory::new(registration, Listing { hub: Arc::downgrade(&self.hub), id }))
+        let listed = (options.name.as_deref().map_or(Ok(()), |name| check_name("memory", name)))
+            .and_then(|()| {
+                self.hub.change(|state| state.publish(options.name, registration.region.key()))
+            });
+        match listed {
+            Ok(id) => Ok(Memory::new(registration, Listing { hub: Arc::downgrade(&self.hub), id })),
+            Err(error) => {
+                Err(Failed::new(error, registration.revoke().expect("nothing has used it")))
+            }
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
 use rucx_ucp::{Context, Deadline, Error, Result, Signaller, Status};
+use rucx_ucs::fork::Origin;
 use rucx_ucs::{WaitStep, Waiter};
 
 use crate::Request;
@@ -44,6 +45,7 @@ pub(crate) struct Hub {
     signaller: Signaller,
     thread: OnceLock<Thread>,
     is_stopping: AtomicBool,
+    origin: Origin,
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -67,6 +69,7 @@ impl Hub {
             signaller: state.core.signaller(),
             thread: OnceLock::new(),
             is_stopping: AtomicBool::new(false),
+            origin: Origin::here(),
             state: Mutex::new(Some(state)),
         })
     }
@@ -107,8 +110,11 @@ impl Hub {
         outcome
     }
 
-    /// Like `change`, for what may outlive its engine. It does nothing then.
+    /// Like `change`, for what may outlive its engine. It does nothing then, nor in a forked child.
     pub(crate) fn change_if_running(&self, action: impl FnOnce(&mut State)) {
+        if self.origin.is_inherited() {
+            return;
+        }
         self.knock(action);
         self.wake();
     }
@@ -249,6 +255,9 @@ impl ProgressThread {
 
 impl Drop for ProgressThread {
     fn drop(&mut self) {
+        if self.hub.origin.is_inherited() {
+            return std::mem::forget((self.handle.take(), self.hub.clone()));
+        }
         self.hub.is_stopping.store(true, SeqCst);
         self.hub.wake();
         self.hub.shut_down();

@@ -167,23 +167,29 @@ impl Memory {
             )
         };
         let Self { registration, _listing } = self;
-        let Registration { region, source, engine } = match Arc::try_unwrap(registration) {
-            Ok(registration) => registration,
-            Err(registration) => return Err(busy(Self { registration, _listing })),
-        };
-        match (region.revoke(), source) {
-            (Ok(buffer), Source::Host) => Ok(Storage::Host(buffer)),
-            (Ok(_), Source::Device(buffer)) => Ok(Storage::Device(buffer)),
-            (Ok(_), Source::Foreign) => Ok(Storage::Foreign),
-            (Err(failed), source) => Err(busy(Self::new(
-                Registration { region: failed.into_parts().1, source, engine },
-                _listing,
-            ))),
+        match Arc::try_unwrap(registration).map(Registration::revoke) {
+            Ok(Ok(storage)) => Ok(storage),
+            Ok(Err(registration)) => Err(busy(Self::new(*registration, _listing))),
+            Err(registration) => Err(busy(Self { registration, _listing })),
         }
     }
 
     fn span(&self) -> Span<'_> {
         self.registration.region.span()
+    }
+}
+
+impl Registration {
+    /// Shuts peers out and hands the memory back, unless an operation still has a part of it.
+    pub(crate) fn revoke(self) -> Result<Storage, Box<Self>> {
+        match (self.region.revoke(), self.source) {
+            (Ok(buffer), Source::Host) => Ok(Storage::Host(buffer)),
+            (Ok(_), Source::Device(buffer)) => Ok(Storage::Device(buffer)),
+            (Ok(_), Source::Foreign) => Ok(Storage::Foreign),
+            (Err(failed), source) => {
+                Err(Box::new(Self { region: failed.into_parts().1, source, engine: self.engine }))
+            }
+        }
     }
 }
 

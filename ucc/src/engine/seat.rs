@@ -71,7 +71,7 @@ impl Card {
 
 /// Memory that the ranks of this host can map. It is not pinned, since no adapter touches it.
 pub(crate) fn allocate(context: &Context, len: usize) -> Result<Region> {
-    context.uct().expose(context.uct().allocate(len)?, Access::ALL)
+    Ok(context.uct().expose(context.uct().allocate(len)?, Access::ALL)?)
 }
 
 #[cfg(test)]

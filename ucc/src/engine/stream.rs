@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use rucx_ucs::fork::Origin;
 use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter, spawn_without_signals};
 
 use super::driving::{Turns, failing_on_panic};
@@ -30,6 +31,7 @@ pub(crate) struct Stream {
     pub(super) succeeded: AtomicU64,
     pub(super) failure: OnceLock<Error>,
     rank: usize,
+    origin: Origin,
 }
 
 pub(super) struct State {
@@ -67,6 +69,7 @@ impl Stream {
             succeeded: AtomicU64::new(0),
             failure: OnceLock::new(),
             rank,
+            origin: Origin::here(),
         });
         stream.wait(1, deadline)?;
         Ok(stream)
@@ -155,6 +158,9 @@ impl Stream {
 
     /// Keeps `buffers` until `ticket` has ended.
     pub(crate) fn adopt(&self, ticket: Ticket, buffers: Box<dyn Any + Send>) {
+        if self.origin.is_inherited() {
+            return;
+        }
         let mut state = self.lock();
         if let Some(engine) = &mut state.engine {
             engine.orphans.insert(ticket, buffers);
@@ -212,7 +218,10 @@ impl Stream {
     }
 
     /// Aborts what is still running, says goodbye, and frees everything.
-    pub(crate) fn close(&self, linger: Deadline) {
+    pub(crate) fn close(self: &Arc<Self>, linger: Deadline) {
+        if self.origin.is_inherited() {
+            return std::mem::forget(self.clone());
+        }
         let mut state = self.lock();
         if let Some(engine) = state.engine.as_mut().filter(|engine| engine.has_work()) {
             engine.fail(aborted(self.rank));

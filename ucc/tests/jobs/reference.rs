@@ -222,9 +222,9 @@ impl Case {
             _ => {
                 let place = |bytes: &[u8]| {
                     let region = match self.memory {
-                        Memory::Registered => {
-                            context.expose(vec![0; bytes.len()], rucx_ucp::Access::READ)
-                        }
+                        Memory::Registered => context
+                            .expose(vec![0; bytes.len()], rucx_ucp::Access::READ)
+                            .map_err(Into::into),
                         _ => context.allocate(bytes.len(), rucx_ucp::Access::ALL),
                     };
                     region.inspect(|region| region.write(0, bytes).unwrap()).unwrap()

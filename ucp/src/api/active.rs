@@ -213,6 +213,9 @@ impl<M: Mode> Message<M> {
 
 impl<M: Mode> Drop for Message<M> {
     fn drop(&mut self) {
+        if self.endpoint.worker.is_inherited() {
+            return;
+        }
         self.endpoint.worker.change(|state| state.core.release_message(self.id));
     }
 }

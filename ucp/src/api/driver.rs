@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
+use rucx_ucs::fork::Origin;
 use rucx_ucs::mode::Shared;
 use rucx_ucs::{Deadline, Result, spawn_without_signals};
 
@@ -17,6 +18,7 @@ pub struct ProgressThread {
     stop: Arc<AtomicBool>,
     signaller: Signaller,
     thread: Option<JoinHandle<()>>,
+    origin: Origin,
 }
 
 impl Worker<Shared> {
@@ -35,12 +37,20 @@ impl Worker<Shared> {
                 }
             }
         })?;
-        Ok(ProgressThread { stop, signaller: self.signaller(), thread: Some(thread) })
+        Ok(ProgressThread {
+            stop,
+            signaller: self.signaller(),
+            thread: Some(thread),
+            origin: Origin::here(),
+        })
     }
 }
 
 impl Drop for ProgressThread {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            return std::mem::forget(self.thread.take());
+        }
         self.stop.store(true, Ordering::SeqCst);
         self.signaller.signal();
         let Some(thread) = self.thread.take() else { return };

@@ -133,6 +133,9 @@ impl<M: Mode> Endpoint<M> {
     /// Receives that are tied to the endpoint and have not matched are cancelled. A peer that made
     /// its own endpoint with [`connect`](Worker::connect) can go on sending to this worker. If the
     /// deadline passes, the endpoint is [aborted](Self::abort).
+    ///
+    /// A large or synchronous send needs its receive. If both sides close, and each waits for a
+    /// receive that the other has not posted, those sends are cancelled and the closes succeed.
     pub fn close(&self) -> Operation<Close<'_, M>> {
         Operation::bare(Close { endpoint: self })
     }

@@ -69,6 +69,9 @@ impl<M: Mode> Listener<M> {
 
 impl<M: Mode> Drop for Listener<M> {
     fn drop(&mut self) {
+        if self.worker.is_inherited() {
+            return;
+        }
         let mut state = self.worker.lock();
         state.core.stop_listening(self.id);
         state.callers.remove(&self.id);

@@ -181,6 +181,9 @@ fn dispose<T, B, M: Mode>(parts: Option<Parts<T, B, M>>) {
     let Some(Parts { worker: Some(worker), word, buffer, bequeath: Some(wrap), .. }) = parts else {
         return;
     };
+    if worker.is_inherited() {
+        return;
+    }
     let id = RequestId::from_bits(word);
     let _unneeded = worker.change(|state| {
         state.core.cancel_receive(id);

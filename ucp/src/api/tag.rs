@@ -135,6 +135,9 @@ impl<M: Mode> Matched<M> {
 
 impl<M: Mode> Drop for Matched<M> {
     fn drop(&mut self) {
+        if self.worker.is_inherited() {
+            return;
+        }
         self.worker.change(|state| state.core.release_message(self.id));
     }
 }

@@ -292,6 +292,12 @@ impl<M: Mode> Worker<M> {
         has_messages
     }
 
+    /// Whether this is a forked child's copy, whose handles leave the state alone when dropped.
+    #[inline]
+    pub(super) fn is_inherited(&self) -> bool {
+        M::is_inherited(&self.state)
+    }
+
     pub(super) fn is(&self, other: &Self) -> bool {
         M::same(&self.state, &other.state)
     }

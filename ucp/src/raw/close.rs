@@ -20,8 +20,13 @@ impl Core {
     /// Gives up the claim on an endpoint. The request finishes the sends, flushes, and says goodbye;
     /// it succeeds if the peer has left. Abandoning it [aborts](Self::abort) the endpoint.
     ///
-    /// Receives that are tied to the endpoint and have not matched are cancelled.
+    /// Receives that are tied to the endpoint and have not matched are cancelled. So are the sends
+    /// that no receive has matched, if the peer's close waits for this side in the same way.
     pub fn close(&mut self, id: EndpointId) -> Result<Posted> {
+        self.begin_close(id, true)
+    }
+
+    fn begin_close(&mut self, id: EndpointId, is_awaited: bool) -> Result<Posted> {
         let (state, net) = (&mut self.state, &mut self.net);
         match state.endpoints.get(id.0).map(|endpoint| (endpoint.claim, endpoint.error.is_some())) {
             Some((Claim::Claimed | Claim::Unclaimed, false)) => {}
@@ -35,6 +40,9 @@ impl Core {
             _ => return Ok(Posted::Done(Outcome::default())),
         }
         state.fail_receives(net, id, &Error::new(Status::Canceled, "the endpoint was closed"));
+        if is_awaited {
+            state.expect_standoff(net, id);
+        }
         let closer = state.add_request(Request::new(
             EndpointId::NONE,
             Role::Parent,
@@ -53,9 +61,9 @@ impl Core {
         Ok(self.posted(closer))
     }
 
-    /// [Closes](Self::close) an endpoint in the background.
+    /// [Closes](Self::close) an endpoint in the background, where its sends wait for any late receive.
     pub fn release(&mut self, id: EndpointId) {
-        if let Ok(Posted::Pending(request)) = self.close(id) {
+        if let Ok(Posted::Pending(request)) = self.begin_close(id, false) {
             self.detach(request);
         }
     }
@@ -167,6 +175,9 @@ impl State {
             return self.schedule(id);
         }
         if endpoint.requests > 0 || endpoint.route.is_none() {
+            if endpoint.claim == Claim::Closing {
+                self.review_standoff(net, id);
+            }
             return;
         }
         if endpoint.claim == Claim::Closing {

@@ -21,6 +21,9 @@ const PROTOCOL_VERSION: u8 = 1;
 /// Shorter transfers stay on the main connection.
 pub(super) const STRIPE_FROM: usize = 1 << 20;
 const MAX_STRIPES: usize = 8;
+/// A peer that has no endpoint may be alive and come back, so its count is kept until this many new
+/// peers have come. If it returns later, only which endpoints make a pair can differ.
+const REMEMBERED_PEERS: usize = 4096;
 
 /// The series that an endpoint is numbered in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,18 +81,40 @@ impl Pairing {
 pub(super) struct Pairings {
     endpoints: FxHashMap<Pairing, EndpointId>,
     counts: FxHashMap<Series, Count>,
+    /// How many series there have been, which is the clock by which idle counts age.
+    series_seen: usize,
 }
 
 #[derive(Default)]
 struct Count {
     next: u64,
     unclaimed: BTreeSet<u64>,
+    /// `series_seen` when it was last used.
+    used_at: usize,
 }
 
 impl Pairings {
+    fn count(&mut self, series: Series) -> &mut Count {
+        if !self.counts.contains_key(&series) {
+            self.series_seen += 1;
+            if self.series_seen.is_multiple_of(REMEMBERED_PEERS) {
+                self.forget_idle_peers();
+            }
+        }
+        let count = self.counts.entry(series).or_default();
+        count.used_at = self.series_seen;
+        count
+    }
+
+    fn forget_idle_peers(&mut self) {
+        for pairing in self.endpoints.keys() {
+            self.counts.entry(pairing.series).and_modify(|count| count.used_at = self.series_seen);
+        }
+        self.counts.retain(|_, count| self.series_seen - count.used_at < REMEMBERED_PEERS);
+    }
     /// The pairing of the next endpoint that the user makes in a series.
     fn next(&mut self, series: Series) -> Pairing {
-        let count = self.counts.entry(series).or_default();
+        let count = self.count(series);
         let ordinal = count.unclaimed.first().map_or(count.next, |&oldest| oldest.min(count.next));
         count.unclaimed.remove(&ordinal);
         count.next = count.next.max(ordinal.saturating_add(1));
@@ -111,9 +136,9 @@ impl Pairings {
             return;
         }
         self.endpoints.remove(&pairing);
-        if let Some(count) = self.counts.get_mut(&pairing.series)
-            && count.unclaimed.remove(&pairing.ordinal)
-        {
+        let Some(count) = self.counts.get_mut(&pairing.series) else { return };
+        count.used_at = self.series_seen;
+        if count.unclaimed.remove(&pairing.ordinal) {
             count.next = count.next.max(pairing.ordinal.saturating_add(1));
             // The count outlives the peer, and an emptied set would keep its node.
             if count.unclaimed.is_empty() {
@@ -167,12 +192,7 @@ impl State {
         let id = EndpointId(self.endpoints.insert(Endpoint::new(pairing, claim)));
         self.pairings.endpoints.insert(pairing, id);
         if claim == Claim::Unclaimed {
-            self.pairings
-                .counts
-                .entry(pairing.series)
-                .or_default()
-                .unclaimed
-                .insert(pairing.ordinal);
+            self.pairings.count(pairing.series).unclaimed.insert(pairing.ordinal);
         }
         id
     }
@@ -396,5 +416,26 @@ mod version_1 {
             let read = Pairing::from_greeting(9, &bytes).unwrap();
             assert_eq!(read, (Pairing { series, ordinal: theirs }, is_stripe));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_peers_that_have_long_had_no_endpoint_are_forgotten() {
+        let (mut pairings, [connected, regular]) =
+            (Pairings::default(), [0, 1].map(Series::Worker));
+        let pairing = pairings.next(connected);
+        pairings.endpoints.insert(pairing, EndpointId::NONE);
+        for visit in 0..25 {
+            assert_eq!(pairings.next(regular).ordinal, visit);
+            for stranger in 0..REMEMBERED_PEERS as u64 - 1 {
+                pairings.next(Series::Worker((visit + 1) << 32 | stranger));
+            }
+            assert!(pairings.counts.len() <= 2 * REMEMBERED_PEERS + 2);
+        }
+        assert_eq!(pairings.next(connected).ordinal, 1);
     }
 }

@@ -80,6 +80,7 @@ impl State {
             wire::SYNC => self.on_sync(net, id, lane, word, wire::split(payload)?.0),
             wire::SYNCED => self.on_synced(id, lane, word, wire::split(payload)?.0),
             wire::FAULT => self.on_fault(net, id, word, wire::refusal(wire::split(payload)?.0)),
+            wire::STANDOFF => self.on_standoff(id, word),
             wire::WAKE => {}
             _ => return Err(wire::violation("an unknown kind of message")),
         }

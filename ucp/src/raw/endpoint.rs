@@ -11,6 +11,7 @@ use super::connect::{Dialling, Pairing};
 use super::flush::Accesses;
 use super::pump::Control;
 use super::request::Stage;
+use super::standoff::Standoff;
 use super::stream::Stream;
 use super::{Core, EndpointId, LaneId, RequestId, State};
 use crate::credit::{Account, Allowance};
@@ -67,6 +68,7 @@ pub(super) struct Endpoint {
     /// While it is ending: how many more rounds its other connections get to deliver what they have.
     pub(super) grace: Option<u32>,
     pub(super) closer: RequestId,
+    pub(super) standoff: Standoff,
     pub(super) main: Option<LaneId>,
     /// The transport of `main`, which is remembered after the end.
     pub(super) transport: Option<usize>,
@@ -104,6 +106,7 @@ impl Endpoint {
             has_ended: false,
             grace: None,
             closer: RequestId::NONE,
+            standoff: Standoff::default(),
             main: None,
             transport: None,
             lanes: SmallVec::new(),

@@ -242,6 +242,9 @@ impl State {
         }
         let endpoint = self.endpoints.get_mut(held.endpoint.0).ok_or(Status::NotConnected)?;
         self.store.budget.hold(&mut endpoint.account, held.cost());
+        if held.sender != 0 && held.class == Class::Tagged && endpoint.standoff.note_offer() {
+            self.schedule(held.endpoint);
+        }
         let id = MessageId(self.store.messages.insert(held));
         Ok((id, self.store.messages.get_mut(id.0).ok_or(Status::NoElem)?))
     }

@@ -57,6 +57,7 @@ mod request;
 mod rma;
 mod send;
 mod slots;
+mod standoff;
 mod stream;
 mod target;
 mod transfer;

@@ -47,6 +47,8 @@ pub(super) const SYNCED: u8 = 17;
 pub(super) const FAULT: u8 = 18;
 /// Nothing, but it ends the peer's sleep.
 pub(super) const WAKE: u8 = 19;
+/// The word says what keeps a close from finishing; see `standoff`.
+pub(super) const STANDOFF: u8 = 20;
 
 /// The word of an active message.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -17,6 +17,9 @@ crate::on_every_transport!(
     closing_a_dialled_endpoint_ends_both_sides,
     a_worker_can_pair_two_endpoints_with_itself,
     a_close_that_times_out_aborts,
+    closes_that_wait_for_each_other_take_back_what_is_unmatched,
+    closes_that_both_find_the_budget_full_end,
+    a_close_takes_nothing_back_while_a_receive_can_still_come,
     a_dialled_endpoint_ends_though_its_send_was_never_matched,
     a_worker_flush_covers_an_endpoint_that_is_closing,
 );
@@ -163,6 +166,71 @@ fn a_close_that_times_out_aborts(case: &str) {
     assert_eq!(status(pair.to_b.close().wait(Duration::from_millis(10))), Status::TimedOut);
     assert_eq!(status(pair.wait(unmatched).0), Status::Canceled);
     pair.get(pair.to_a.disconnected());
+}
+
+fn closes_that_wait_for_each_other_take_back_what_is_unmatched(case: &str) {
+    for (pair, is_settled) in
+        [(Pair::new(case), false), (Pair::new(case), true), (dialled(workers(case)), false)]
+    {
+        let sides = [&pair.to_b, &pair.to_a];
+        let offers = sides.map(|side| side.send(7, vec![0_u8; large()]).start());
+        let synchronous = sides.map(|side| side.send_sync(7, b"x").start());
+        let receive = pair.b.recv(8, vec![0_u8; large()]).start();
+        if is_settled {
+            pair.settle();
+        }
+        let wanted = pair.to_b.send(8, pattern::bytes(1, large())).start();
+        for close in sides.map(|side| side.close().start()) {
+            pair.wait(close).unwrap();
+        }
+        assert_eq!(offers.map(|send| status(pair.wait(send).0)), [Status::Canceled; 2]);
+        assert_eq!(synchronous.map(|send| status(pair.wait(send).0)), [Status::Canceled; 2]);
+        assert!([&pair.a, &pair.b].iter().all(|worker| worker.probe(7).now().unwrap().is_none()));
+        pair.ok(wanted);
+        pattern::check(&pair.ok(receive).1, 1);
+    }
+}
+
+fn closes_that_both_find_the_budget_full_end(case: &str) {
+    let pair = Pair::new(&format!("{case} UNEXPECTED_LIMIT=256K"));
+    let sides = [&pair.to_b, &pair.to_a];
+    let sends = sides.map(|side| Vec::from_iter((0..3000).map(|_| side.send(7, b"x").start())));
+    for close in sides.map(|side| side.close().start()) {
+        pair.wait(close).unwrap();
+    }
+    for (sends, receiver) in sends.into_iter().zip([&pair.b, &pair.a]) {
+        let outcomes = Vec::from_iter(sends.into_iter().map(|send| status(pair.wait(send).0)));
+        let sent = outcomes.iter().take_while(|&&status| status == Status::Ok).count();
+        assert!(sent < 3000 && outcomes[sent..].iter().all(|&it| it == Status::Canceled));
+        (0..sent).for_each(|_| drop(pair.ok(receiver.recv(7, vec![0_u8; 1]).start())));
+        assert!(receiver.probe(7).now().unwrap().is_none());
+    }
+}
+
+fn a_close_takes_nothing_back_while_a_receive_can_still_come(case: &str) {
+    // The close of `a` can finish, after which `a` receives.
+    let pair = Pair::connected(case);
+    let receive = pair.b.recv(7, vec![0_u8; large()]).start();
+    let sides = [&pair.to_b, &pair.to_a];
+    let sends = sides.map(|side| side.send(7, pattern::bytes(1, large())).start());
+    let [first, second] = sides.map(|side| side.close().start());
+    pair.wait(first).unwrap();
+    pattern::check(&pair.ok(pair.a.recv(7, vec![0_u8; large()]).start()).1, 1);
+    pair.wait(second).unwrap();
+    drop((pair.ok(receive), sends.map(|send| pair.ok(send))));
+
+    // Nobody waits for an endpoint that is dropped.
+    let Pair { a, b, to_b, to_a } = Pair::connected(case);
+    [to_b, to_a]
+        .into_iter()
+        .for_each(|side| drop(side.send(7, pattern::bytes(1, large())).start()));
+    let mut rounds = 0..100;
+    drive(&[&a, &b], || rounds.next().is_none());
+    for worker in [&a, &b] {
+        let mut receive = worker.recv(7, vec![0_u8; large()]).start();
+        drive(&[&a, &b], || receive.is_done());
+        pattern::check(&receive.wait(Duration::ZERO).1, 1);
+    }
 }
 
 #[test]

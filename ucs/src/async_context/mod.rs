@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 use self::reactor::Reactor;
@@ -23,7 +24,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AsyncMode {
-    /// A thread of the context's own, which blocks all signals.
+    /// A thread of the context's own, which takes no signal but its own faults.
     #[default]
     Thread,
     /// Whoever calls [`AsyncContext::poll`].
@@ -72,6 +73,7 @@ struct Owner {
 impl AsyncContext {
     /// Makes a context. It takes two descriptors and, in thread mode, one thread.
     pub fn new(mode: AsyncMode) -> Result<Self> {
+        crate::stdio::occupy_closed_streams();
         let reactor = Arc::new(Reactor::new()?);
         let thread = match mode {
             AsyncMode::Poll => None,
@@ -137,7 +139,7 @@ impl Drop for Owner {
         let thread = self.thread.take();
         if self.reactor.is_inherited() {
             // The thread does not exist in a forked child, and the parent still uses the rest.
-            return std::mem::forget(thread);
+            return std::mem::forget((thread, Arc::clone(&self.reactor)));
         }
         self.reactor.stop();
         if let Some(thread) = thread.filter(|it| it.thread().id() != thread::current().id())
@@ -220,13 +222,18 @@ impl fmt::Debug for Registration {
     }
 }
 
-/// Starts a thread that never takes one of the application's signals.
+/// Starts a thread that never takes one of the application's signals, but for its own faults.
 pub fn spawn_without_signals<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
+    // A fault that is blocked ends the process, whatever handler the application has for it.
+    let mut blocked = SigSet::all();
+    [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS]
+        .into_iter()
+        .for_each(|it| blocked.remove(it));
     // The thread inherits the mask. Setting it from inside would leave a gap.
-    let callers = SigSet::all()
+    let callers = blocked
         .thread_swap_mask(SigmaskHow::SIG_SETMASK)
         .map_err(|errno| Error::os("block signals", errno))?;
     let thread = thread::Builder::new().name(name.into()).spawn(work);

@@ -14,6 +14,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::Interest;
+use crate::fork::Origin;
 use crate::table::{Id, Table};
 use crate::{Error, Result};
 
@@ -29,7 +30,7 @@ pub(super) struct Reactor {
     epoll: Epoll,
     /// Set for the earliest timer. It also wakes the thread to stop.
     clock: TimerFd,
-    process: u32,
+    origin: Origin,
     state: Mutex<State>,
     handler_returned: Condvar,
 }
@@ -61,12 +62,12 @@ impl Reactor {
         let clock = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags).map_err(failed)?;
         epoll.add(&clock, EpollEvent::new(EpollFlags::EPOLLIN, CLOCK)).map_err(failed)?;
         let (state, handler_returned) = Default::default();
-        Ok(Self { epoll, clock, process: std::process::id(), state, handler_returned })
+        Ok(Self { epoll, clock, origin: Origin::here(), state, handler_returned })
     }
 
     /// Whether this is a forked child's copy, whose descriptors are shared with the parent.
     pub(super) fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.origin.is_inherited()
     }
 
     pub(super) fn add_watch(

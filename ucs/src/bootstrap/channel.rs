@@ -11,6 +11,7 @@ use nix::poll::{PollFd, PollFlags};
 use nix::sys::socket::{MsgFlags, recv, sendmsg};
 
 use super::{MESSAGE_OVERHEAD, socket};
+use crate::fork::CloseOnFork;
 use crate::wire::Reader;
 use crate::{Deadline, Error, Result, Status};
 
@@ -136,7 +137,7 @@ impl Outbox {
 }
 
 pub(super) struct Channel {
-    socket: OwnedFd,
+    socket: CloseOnFork<OwnedFd>,
     input: Vec<u8>,
     parsed: usize,
     /// The bytes written since the peer last sent a frame, and so showed that it reads.
@@ -146,6 +147,7 @@ pub(super) struct Channel {
 
 impl Channel {
     pub(super) fn new(socket: OwnedFd) -> Self {
+        let socket = CloseOnFork::new(socket);
         Self { socket, input: Vec::new(), parsed: 0, unanswered: 0, outbox: Outbox::default() }
     }
 

@@ -45,6 +45,7 @@ pub use launch::Launch;
 use launch::Meeting;
 use socket::Place;
 
+use crate::fork::Origin;
 use crate::{Config, Deadline, Error, Result, Status};
 
 /// The most ranks in one job. The root needs a descriptor for each.
@@ -84,6 +85,7 @@ pub struct Bootstrap {
     gone: HashMap<u32, bool>,
     root_failure: Option<Error>,
     collective_failure: Option<Error>,
+    origin: Origin,
 }
 
 impl Bootstrap {
@@ -161,6 +163,7 @@ impl Bootstrap {
             gone: HashMap::new(),
             root_failure: None,
             collective_failure: None,
+            origin: Origin::here(),
         };
         job.exchange(Collective::Barrier, Some(&[]), 0..member.size, deadline)
             .map_err(|error| error.context("cannot start the job"))?;
@@ -384,6 +387,9 @@ impl Bootstrap {
 
 impl Drop for Bootstrap {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            return;
+        }
         let was_idle = self.receipt.take().is_some();
         self.channel.queue(Frame::encode(Kind::Goodbye, self.rank, 0, &[]));
         self.channel.flush();

@@ -13,6 +13,7 @@ use super::channel::{Channel, Encoded, Frame, Kind, Outbox, protocol_error};
 use super::greeting::{self, Admitted, Credentials, Nonce};
 use super::socket::{self, Listener};
 use super::{BUDGET, MAX_MESSAGE};
+use crate::fork::CloseOnFork;
 use crate::{Config, Error, Result, Status, spawn_without_signals};
 
 /// Past this many unfinished greetings, the oldest is dropped.
@@ -22,7 +23,7 @@ const UNUSED_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) fn start(listener: Listener, credentials: Credentials, config: &Config) -> Result<()> {
     let mut root = Root {
-        listener: Some(listener),
+        listener: Some(CloseOnFork::new(listener)),
         credentials,
         config: config.clone(),
         callers: VecDeque::new(),
@@ -53,7 +54,7 @@ struct Rank {
 }
 
 struct Root {
-    listener: Option<Listener>,
+    listener: Option<CloseOnFork<Listener>>,
     credentials: Credentials,
     config: Config,
     callers: VecDeque<Caller>,

@@ -39,6 +39,7 @@ impl Place {
             Self::Tcp(SocketAddr::V6(_)) => AddressFamily::Inet6,
             Self::Local(_) => AddressFamily::Unix,
         };
+        crate::stdio::occupy_closed_streams();
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         socket::socket(family, SockType::Stream, flags, None)
     }

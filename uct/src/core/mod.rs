@@ -9,6 +9,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
+use rucx_ucs::fork::Origin;
 use rucx_ucs::table::Table;
 use rucx_ucs::wire::random;
 use rucx_ucs::{AsyncMode, Error, Result, Status};
@@ -58,6 +59,7 @@ pub struct Core {
     /// In poll mode, the rounds left until the async context is polled.
     until_async_poll: Option<u32>,
     context: Context,
+    origin: Origin,
 }
 
 struct Interface {
@@ -120,6 +122,7 @@ impl Core {
             armed_by: None,
             until_async_poll: polled.then_some(0),
             context: context.clone(),
+            origin: Origin::here(),
         })
     }
 
@@ -292,6 +295,9 @@ fn closed(what: &str) -> Error {
 
 impl Drop for Core {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            return std::mem::forget(std::mem::take(&mut self.interfaces));
+        }
         let endpoints: Vec<_> = self.endpoints.iter().map(|(id, _)| EndpointId(id)).collect();
         endpoints.into_iter().for_each(|endpoint| self.close(endpoint));
     }

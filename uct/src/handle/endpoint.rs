@@ -352,6 +352,9 @@ impl<M: Mode> Clone for Endpoint<M> {
 
 impl<M: Mode> Drop for Endpoint<M> {
     fn drop(&mut self) {
+        if self.worker.is_inherited() {
+            return;
+        }
         let mut state = self.worker.lock();
         let unused = state.endpoints.get_mut(&self.id).is_some_and(|entry| {
             entry.handles -= 1;

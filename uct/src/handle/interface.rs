@@ -248,6 +248,9 @@ impl<M: Mode> Clone for Interface<M> {
 
 impl<M: Mode> Drop for Interface<M> {
     fn drop(&mut self) {
+        if self.worker.is_inherited() {
+            return;
+        }
         let leftovers = self.worker.lock().release_interface(self.id);
         drop(leftovers);
     }

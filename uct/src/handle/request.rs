@@ -141,6 +141,9 @@ impl<T: Send + 'static, M: Mode> Drop for Request<T, M> {
     #[inline]
     fn drop(&mut self) {
         let Some(Running { worker, slot, .. }) = &self.running else { return };
+        if worker.is_inherited() {
+            return;
+        }
         let mut state = worker.lock();
         let previous = match state.requests.get_mut(*slot) {
             Some(request @ RequestState::Running(_)) => Some(std::mem::replace(

@@ -157,6 +157,12 @@ impl<M: Mode> Worker<M> {
     pub(super) fn lock(&self) -> M::Guard<'_, State<M>> {
         M::lock(&self.state)
     }
+
+    /// Whether this is a forked child's copy, whose handles leave the state alone when dropped.
+    #[inline]
+    pub(super) fn is_inherited(&self) -> bool {
+        M::is_inherited(&self.state)
+    }
 }
 
 impl<M: Mode> State<M> {

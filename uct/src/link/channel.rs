@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use rucx_ucs::fork::CloseOnFork;
 use rucx_ucs::{Error, Interest, Result, Status};
 
 use super::task::Io;
@@ -100,7 +101,7 @@ pub(super) fn broken(what: impl std::fmt::Display) -> Error {
 }
 
 pub(super) struct Channel {
-    socket: Arc<OwnedFd>,
+    socket: CloseOnFork<Arc<OwnedFd>>,
     /// The frame being read, header included.
     incoming: Packet,
     lost_fds: bool,
@@ -110,6 +111,7 @@ pub(super) struct Channel {
 
 impl Channel {
     pub(super) fn new(socket: Arc<OwnedFd>) -> Self {
+        let socket = CloseOnFork::new(socket);
         Self { socket, incoming: Packet::default(), lost_fds: false, outbox: VecDeque::new() }
     }
 
@@ -119,7 +121,7 @@ impl Channel {
 
     /// The socket, which nothing may be watching.
     pub(super) fn into_socket(self) -> Result<OwnedFd> {
-        Arc::try_unwrap(self.socket)
+        Arc::try_unwrap(self.socket.into_inner())
             .or_else(|shared| shared.try_clone())
             .map_err(|error| Error::os("take over a socket", error))
     }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use nix::sys::socket::{Shutdown, shutdown};
+use rucx_ucs::fork::{CloseOnFork, Origin};
 use rucx_ucs::{AsyncContext, Error, Interest, Result, Status, Watch};
 
 use super::channel::{Channel, Frame, Kind};
@@ -26,8 +27,8 @@ pub(super) struct Owner {
 /// One end of a control connection. Dropping it says goodbye and closes it, without blocking.
 pub(crate) struct Link {
     shared: Arc<Shared>,
-    data_socket: Option<TcpStream>,
-    process: u32,
+    data_socket: Option<CloseOnFork<TcpStream>>,
+    origin: Origin,
 }
 
 struct Shared {
@@ -80,7 +81,8 @@ impl Link {
             channel,
             interest,
         });
-        Ok(Self { shared, data_socket: data_socket.map(Into::into), process: std::process::id() })
+        let data_socket = data_socket.map(|socket| CloseOnFork::new(socket.into()));
+        Ok(Self { shared, data_socket, origin: Origin::here() })
     }
 
     pub(super) fn liveness(&self) -> Liveness {
@@ -99,8 +101,8 @@ impl Link {
     }
 
     /// Whether this is a forked child's copy, which must not end its parent's connection.
-    pub(crate) fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+    fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
     }
 
     /// Sends `packet` to the peer's negotiator without blocking.
@@ -116,7 +118,7 @@ impl Link {
     }
 
     /// The second connection, which is non-blocking and sends without delay.
-    pub(crate) fn take_data_socket(&mut self) -> Option<TcpStream> {
+    pub(crate) fn take_data_socket(&mut self) -> Option<CloseOnFork<TcpStream>> {
         self.data_socket.take()
     }
 }

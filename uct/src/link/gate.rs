@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use rucx_ucs::fork::CloseOnFork;
 use rucx_ucs::{Error, Interest, Result, Status, sleep_until_readable};
 
 use super::channel::{Channel, Kind, MAX_BODY_BYTES, broken};
@@ -59,7 +60,8 @@ struct Gate {
 pub(super) fn open(tasks: &Tasks, listener: OwnedFd, rules: Rules) {
     let (unproven, awaited, turned_away) = Default::default();
     let gate = Arc::new(Gate { rules, unproven, awaited, turned_away, spare: Spare::shared() });
-    tasks.prepare(|io| gate.listen(io, Arc::new(listener))).wake();
+    let listener = CloseOnFork::new(Arc::new(listener));
+    tasks.prepare(|io| gate.listen(io, listener)).wake();
 }
 
 /// Runs a closure when dropped, which is how a cancelled task cleans up.
@@ -72,7 +74,7 @@ impl<F: FnMut()> Drop for Finally<F> {
 }
 
 impl Gate {
-    async fn listen(self: Arc<Self>, io: Io, listener: Arc<OwnedFd>) {
+    async fn listen(self: Arc<Self>, io: Io, listener: CloseOnFork<Arc<OwnedFd>>) {
         let mut arrivals = 0;
         loop {
             if let Err(error) = io.ready(&listener, Interest::Read).await {

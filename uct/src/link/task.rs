@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use rucx_ucs::fork::Origin;
 use rucx_ucs::table::{Id, Table};
 use rucx_ucs::{AsyncContext, Interest, Result, Timer};
 
@@ -20,7 +21,7 @@ use super::lock;
 pub(super) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// A group of tasks. Dropping it cancels them.
-pub(super) struct Tasks(Arc<Group>);
+pub(super) struct Tasks(Arc<Group>, Origin);
 
 struct Group {
     events: AsyncContext,
@@ -50,10 +51,10 @@ pub(super) struct TaskRef(Weak<Task>);
 
 impl Tasks {
     pub(super) fn new(events: &AsyncContext) -> Self {
-        Self(Arc::new(Group {
-            events: events.clone(),
-            members: Mutex::new(Some(Table::default())),
-        }))
+        Self(
+            Arc::new(Group { events: events.clone(), members: Mutex::new(Some(Table::default())) }),
+            Origin::here(),
+        )
     }
 
     /// Makes a task, which first runs once it is woken.
@@ -67,6 +68,9 @@ impl Tasks {
 
 impl Drop for Tasks {
     fn drop(&mut self) {
+        if self.1.is_inherited() {
+            return std::mem::forget(Arc::clone(&self.0));
+        }
         let members = lock(&self.0.members).take().unwrap_or_default();
         members.iter().for_each(|(_, task)| task.cancel());
     }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::{fmt, slice};
 
+use rucx_ucs::fork::Origin;
 use rucx_ucs::{Error, Result, Status};
 
 use super::plain::{Plain, bytes_of, bytes_of_mut};
@@ -56,6 +57,7 @@ pub(super) struct Allocation {
     /// Absent in a peer's mapping, and where the kernel refuses memfds.
     fd: Option<OwnedFd>,
     handed_out: AtomicBool,
+    origin: Origin,
 }
 
 /// The size of this machine's memory. A memfd may be larger, but touching all of it would be fatal.
@@ -81,7 +83,8 @@ impl Allocation {
             }
             Err(error) => return Err(error),
         };
-        let allocation = Self { segment, fd, handed_out: AtomicBool::new(false) };
+        let allocation =
+            Self { segment, fd, handed_out: AtomicBool::new(false), origin: Origin::here() };
         allocation.state().store(LIVE, SeqCst);
         Ok(allocation)
     }
@@ -91,6 +94,7 @@ impl Allocation {
             segment: Segment::attach(fd, DATA_OFFSET)?,
             fd: None,
             handed_out: AtomicBool::new(false),
+            origin: Origin::here(),
         })
     }
 
@@ -145,8 +149,9 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // Otherwise a peer's stale mapping would keep the pages resident.
-        if *self.handed_out.get_mut() {
+        // Otherwise a peer's stale mapping would keep the pages resident. A forked child shares them
+        // with its parent, which still uses them.
+        if *self.handed_out.get_mut() && !self.origin.is_inherited() {
             self.segment.discard(0, self.segment.len());
         }
     }

@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use rucx_ucs::wire::random;
 use rucx_ucs::{Error, Result, Status};
 
 use super::buffer::{Allocation, Storage};
@@ -28,8 +29,15 @@ impl Buffer {
 }
 
 impl Region {
-    pub(crate) fn expose(registry: &Arc<Registry>, buffer: Buffer, access: Access) -> Result<Self> {
-        Self::new(registry, RegionSlice::owning(buffer.0), access)
+    pub(crate) fn expose(
+        registry: &Arc<Registry>,
+        buffer: Buffer,
+        access: Access,
+    ) -> Result<Self, Failed<Buffer>> {
+        match random() {
+            Ok(secret) => Ok(Self::new(registry, RegionSlice::owning(buffer.0), access, secret)),
+            Err(error) => Err(Failed::new(error, buffer)),
+        }
     }
 
     pub(crate) fn foreign(
@@ -37,15 +45,12 @@ impl Region {
         memory: SpanMut<'static>,
         access: Access,
     ) -> Result<Self> {
-        Self::new(registry, RegionSlice::foreign(memory), access)
+        Ok(Self::new(registry, RegionSlice::foreign(memory), access, random()?))
     }
 
-    fn new(registry: &Arc<Registry>, memory: RegionSlice, access: Access) -> Result<Self> {
-        Ok(Self {
-            key: Box::new(registry.insert(&memory, access)?),
-            registry: registry.clone(),
-            memory,
-        })
+    fn new(registry: &Arc<Registry>, memory: RegionSlice, access: Access, secret: [u8; 8]) -> Self {
+        let key = Box::new(registry.insert(&memory, access, u64::from_ne_bytes(secret)));
+        Self { key, registry: registry.clone(), memory }
     }
 
     /// The key to give to peers. It covers the adapters that have registered the region so far.
@@ -96,6 +101,10 @@ impl Deref for Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        if self.registry.is_inherited() {
+            // The table still leads to the memory, which therefore stays.
+            return std::mem::forget(self.memory.clone());
+        }
         self.registry.remove(self.key.id, &self.memory, false);
     }
 }

@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
+use rucx_ucs::fork::Origin;
 use rucx_ucs::table::{Id, Table};
-use rucx_ucs::wire::random;
 use rucx_ucs::{Error, Result, Status};
 
 use super::slice::Owner;
 use super::{Access, RegionId, RegionSlice, RemoteKey, Span, SpanMut};
 
 #[derive(Debug, Default)]
-pub(crate) struct Registry(RwLock<Entries>);
+pub(crate) struct Registry(RwLock<Entries>, Origin);
 
 #[derive(Debug, Default)]
 struct Entries {
@@ -70,13 +70,13 @@ impl Target {
 
 impl Registry {
     /// Lets peers in. The caller must keep `memory` until it has called [`remove`](Self::remove).
-    pub(super) fn insert(&self, memory: &RegionSlice, access: Access) -> Result<RemoteKey> {
+    pub(super) fn insert(&self, memory: &RegionSlice, access: Access, secret: u64) -> RemoteKey {
         // SAFETY: `remove` empties the gate while the caller still holds the memory.
         let range = unsafe { memory.span_mut().detach() }.as_span();
         let shareable =
             memory.owner.allocation().is_some_and(|allocation| allocation.is_mappable());
         let key = RemoteKey {
-            id: RegionId { slot: 0, secret: u64::from_ne_bytes(random()?) },
+            id: RegionId { slot: 0, secret },
             address: range.as_ptr().addr() as u64,
             len: range.len() as u64,
             access,
@@ -94,7 +94,12 @@ impl Registry {
         if key.mappable {
             entries.allocations.insert(key.address, slot);
         }
-        Ok(key)
+        key
+    }
+
+    /// Whether this is a forked child's copy, whose allocations are still the parent's.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.1.is_inherited()
     }
 
     /// Shuts peers out, and waits for the copies that are under way. With `sole`, does so only if

@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicU64;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::fstat;
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::unistd::ftruncate;
@@ -34,6 +35,7 @@ unsafe impl Sync for Segment {}
 impl Segment {
     /// Makes a segment, and the descriptor with which a peer attaches it.
     pub(crate) fn create(name: &CStr, len: usize) -> Result<(Self, OwnedFd)> {
+        check_file_size_limit(len)?;
         let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
         let fd = memfd_create(name, flags).map_err(|errno| failure("memfd_create", errno))?;
         ftruncate(&fd, len as i64).map_err(|errno| failure("ftruncate", errno))?;
@@ -171,6 +173,19 @@ impl Drop for Segment {
         if let Err(errno) = unsafe { munmap(self.start, non_zero(self.len).get()) } {
             tracing::warn!(%errno, "cannot unmap a segment");
         }
+    }
+}
+
+/// A memfd counts as a file, and growing one past the limit would end the process with SIGXFSZ.
+fn check_file_size_limit(len: usize) -> Result<()> {
+    match getrlimit(Resource::RLIMIT_FSIZE) {
+        Ok((limit, _)) if len as u64 > limit => {
+            let cause = format!(
+                "cannot set up {len} bytes of shared memory: RLIMIT_FSIZE is {limit}; raise it (`ulimit -f`)"
+            );
+            Err(Error::new(Status::ShmemSegment, cause))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rucx_testkit::{Usage, patience, sandbox, until};
 use rucx_xfer::{
-    Config, ConnectionState, Engine, EngineOptions, MemoryOptions, Piece, Protocol, Status,
+    Config, ConnectionState, Engine, EngineOptions, MemoryOptions, Piece, Protocol, Status, Storage,
 };
 
 use crate::harness::{ANY_PORT, Home, Wire};
@@ -101,10 +101,11 @@ fn a_bad_or_taken_name_is_refused_with_its_cause() {
     assert_eq!(Engine::new(first.name()).unwrap_err().status(), Status::Busy);
     assert!(Engine::new("127.0.0.1").unwrap_err().cause().contains("has no port"));
     let _memory = first.register(vec![], MemoryOptions::named("kv")).unwrap();
-    assert_eq!(
-        first.register(vec![], MemoryOptions::named("kv")).unwrap_err().status(),
-        Status::AlreadyExists
-    );
+    for (name, status) in [("kv", Status::AlreadyExists), ("", Status::InvalidParam)] {
+        let refusal = first.register(vec![1, 2], MemoryOptions::named(name)).unwrap_err();
+        assert_eq!(refusal.status(), status);
+        assert!(matches!(refusal.into_parts().1, Storage::Host(bytes) if *bytes == [1, 2]));
+    }
     first.connect(first.name(), patience()).unwrap();
     assert_eq!(
         first.find_memory(first.name(), "other", Duration::from_millis(5)).unwrap_err().status(),

@@ -26,8 +26,8 @@ const ON_OTHER_TRANSPORTS: &[(&str, &[&str])] = &[
 /// The packages whose tests of device memory, which have `device` in their names, also run on a GPU.
 const WITH_DEVICE_TESTS: &[&str] = &["rucx-ucp", "rucx-ucc", "rucx-xfer", "rucx-examples"];
 
-/// The packages with integration tests that have `heavy` in their names.
-const WITH_HEAVY_TESTS: &[&str] = &["rucx-ucp", "rucx-ucc", "rucx-xfer"];
+/// The suites that have tests with `heavy` in their names, and their packages.
+const WITH_HEAVY_TESTS: &[(&str, &str)] = &[("ucp", "rucx-ucp")];
 
 pub(super) fn tests(run: &mut Run) -> Result<()> {
     for artifact in build(shell::cargo().args(selection(run)))? {
@@ -40,13 +40,13 @@ pub(super) fn tests(run: &mut Run) -> Result<()> {
 
 /// Runs the tests that have `heavy` in their names again: optimised, at full size, one at a time.
 pub(super) fn heavy(run: &mut Run) -> Result<()> {
-    let packages: Vec<_> = WITH_HEAVY_TESTS.iter().filter(|package| run.covers(package)).collect();
-    if packages.is_empty() {
+    let suites: Vec<_> = WITH_HEAVY_TESTS.iter().filter(|suite| run.covers(suite.1)).collect();
+    if suites.is_empty() {
         return Ok(());
     }
     let mut cargo = shell::cargo();
-    cargo.args(["test", "--profile", "heavy", "--test", "*"]);
-    cargo.args(packages.iter().flat_map(|package| ["--package", package]));
+    cargo.args(["test", "--profile", "heavy"]);
+    cargo.args(suites.iter().flat_map(|(suite, package)| ["--test", suite, "--package", package]));
     for artifact in build(&mut cargo)? {
         let is_chosen = |test: &String| test.contains("heavy") && test.contains(&run.args.filter);
         let tests: Vec<_> = artifact.tests()?.into_iter().filter(is_chosen).collect();

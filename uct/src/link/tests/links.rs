@@ -18,7 +18,8 @@ fn a_link_carries_private_data_packets_and_a_goodbye() {
         assert_eq!((peer, &private_data[..]), (a.identity.peer(), &b"private"[..]));
         let mut near = a.up();
         assert_eq!(
-            far.take_data_socket().zip(near.take_data_socket()).map(|(mut to, mut from)| {
+            far.take_data_socket().zip(near.take_data_socket()).map(|(to, from)| {
+                let (mut to, mut from) = (&*to, &*from);
                 let mut byte = [0];
                 to.write_all(b"x").unwrap();
                 until("the byte arrives", || from.read(&mut byte).is_ok());

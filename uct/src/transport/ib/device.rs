@@ -10,6 +10,7 @@ use std::{fmt, io};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rucx_sys as sys;
+use rucx_ucs::fork::Origin;
 use rucx_ucs::{Error, Result, Status};
 
 use super::error::{check, created};
@@ -25,7 +26,7 @@ pub(crate) struct Device {
 
 struct OpenContext {
     raw: NonNull<sys::ibv_context>,
-    process: u32,
+    origin: Origin,
 }
 
 // SAFETY: libibverbs lets any thread use a context and a protection domain at any time.
@@ -90,7 +91,7 @@ impl Device {
             }
             let opened = sys::ibv_open_device(device);
             let raw = created(opened, format_args!("open {name}"))?;
-            let context = OpenContext { raw, process: std::process::id() };
+            let context = OpenContext { raw, origin: Origin::here() };
             set_non_blocking(BorrowedFd::borrow_raw((*opened).async_fd))?;
             let mut limits = sys::ibv_device_attr::default();
             check(sys::ibv_query_device(opened, &mut limits), format_args!("query {name}"))?;
@@ -219,7 +220,7 @@ impl Drop for Device {
 
 impl OpenContext {
     fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.origin.is_inherited()
     }
 
     fn destroy(&self, object: &str, verb: impl FnOnce() -> c_int) {

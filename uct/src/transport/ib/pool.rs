@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
+use rucx_ucs::fork::Origin;
 use rucx_ucs::{Error, Result, Status};
 
 use super::chain::Piece;
@@ -170,7 +171,7 @@ struct Pages {
     start: NonNull<u8>,
     len: usize,
     /// A forked child does not have the pages, and may have put others in their place.
-    process: u32,
+    origin: Origin,
 }
 
 // SAFETY: the pages are plain memory that belongs to no thread.
@@ -188,13 +189,13 @@ impl Pages {
         // Before Linux 5.12, a fork would move us to copies of the pages that the device uses.
         // SAFETY: the advice concerns only the new mapping.
         let _ = unsafe { madvise(start, len, MmapAdvise::MADV_DONTFORK) };
-        Ok(Self { start: start.cast(), len, process: std::process::id() })
+        Ok(Self { start: start.cast(), len, origin: Origin::here() })
     }
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        if self.process == std::process::id() {
+        if !self.origin.is_inherited() {
             // SAFETY: `self` owns the mapping, and no slice of it outlives its pool.
             let _ = unsafe { munmap(self.start.cast(), self.len) };
         }

@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Instant;
 
+use rucx_ucs::fork::CloseOnFork;
 use rucx_ucs::{Error, Result, Status};
 
 use super::bulk::Bulk;
@@ -69,7 +70,7 @@ pub(super) struct Listing {
 
 pub(super) struct Connection {
     pub(super) endpoint: EndpointId,
-    pub(super) socket: TcpStream,
+    pub(super) socket: CloseOnFork<TcpStream>,
     pub(super) link: Link,
     pub(super) listing: Listing,
 
@@ -98,7 +99,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(endpoint: EndpointId, socket: TcpStream, link: Link) -> Self {
+    pub(super) fn new(endpoint: EndpointId, socket: CloseOnFork<TcpStream>, link: Link) -> Self {
         Self {
             endpoint,
             socket,

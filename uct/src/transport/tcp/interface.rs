@@ -184,9 +184,6 @@ impl Transport for Tcp {
 
     fn close(&mut self, endpoint: EndpointId, cause: &Error, events: &mut Events) {
         let Some(mut connection) = self.connections.remove(endpoint) else { return };
-        if connection.link.is_inherited() {
-            return;
-        }
         self.poller.forget(&mut connection);
         let is_orderly = cause.status() == Status::Canceled;
         if is_orderly {

@@ -9,6 +9,7 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use rucx_ucs::fork::CloseOnFork;
 use rucx_ucs::{AsyncContext, Interest, Result, Timer, Watch};
 
 use super::outbox::Outbox;
@@ -23,7 +24,7 @@ const GOODBYE_TIME: Duration = Duration::from_millis(200);
 const MAX_READS: usize = 256;
 
 struct Lingering {
-    socket: Arc<TcpStream>,
+    socket: Arc<CloseOnFork<TcpStream>>,
     outbox: Outbox,
     since: Instant,
     /// The handlers own this state, so dropping them ends it.
@@ -31,7 +32,7 @@ struct Lingering {
 }
 
 /// `outbox` must hold no loans.
-pub(super) fn close(events: &AsyncContext, socket: TcpStream, outbox: Outbox) {
+pub(super) fn close(events: &AsyncContext, socket: CloseOnFork<TcpStream>, outbox: Outbox) {
     let (socket, since) = (Arc::new(socket), Instant::now());
     let mut state = Lingering { socket, outbox, since, handlers: None };
     if state.attend()

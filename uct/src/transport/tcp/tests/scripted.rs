@@ -44,7 +44,12 @@ impl Script {
         let Some((_, LinkEvent::Up { mut link, .. })) = mailbox.take().pop_front() else {
             panic!("no link")
         };
-        Self { socket: link.take_data_socket().unwrap(), _link: link, _context: context, target }
+        Self {
+            socket: link.take_data_socket().unwrap().into_inner(),
+            _link: link,
+            _context: context,
+            target,
+        }
     }
 
     /// The target's reply, which must carry no bytes and no value.

@@ -1,0 +1,170 @@
+//! What a forked child may do with what it has inherited: drop it, with no effect on its parent.
+//!
+//! The child shares rings and sockets with its parent, and lacks the threads that may have held a
+//! lock at the fork. So destructors ask their [`Origin`] and do nothing there. The child's copies
+//! of sockets are [closed](CloseOnFork), since they would hide the parent's death from its peers.
+#![allow(unsafe_code)]
+
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+
+use nix::libc;
+
+/// The number of forks between the first process that used rucx and this one.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// A bit for each descriptor that a child closes. Linux allows no more unless `fs.nr_open` is raised.
+static MARKS: [AtomicU64; (1 << 20) / 64] = [const { AtomicU64::new(0) }; _];
+/// The words of `MARKS` that have been used.
+static MARKED_WORDS: AtomicUsize = AtomicUsize::new(0);
+
+/// The process in which something was made.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin(u32);
+
+impl Origin {
+    /// This process.
+    pub fn here() -> Self {
+        watch_forks();
+        Self(GENERATION.load(Relaxed))
+    }
+
+    /// Whether this process is a forked descendant of that one. It costs one load.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != GENERATION.load(Relaxed)
+    }
+}
+
+impl Default for Origin {
+    fn default() -> Self {
+        Self::here()
+    }
+}
+
+/// A value whose destructor does not run in a forked child.
+#[derive(Debug)]
+pub struct LeakOnFork<T> {
+    value: ManuallyDrop<T>,
+    origin: Origin,
+}
+
+impl<T> LeakOnFork<T> {
+    /// Ties `value` to this process.
+    pub fn new(value: T) -> Self {
+        Self { value: ManuallyDrop::new(value), origin: Origin::here() }
+    }
+
+    /// Whether this is a forked child's copy.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+}
+
+impl<T> Deref for LeakOnFork<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> Drop for LeakOnFork<T> {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            // SAFETY: the value is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.value) };
+        }
+    }
+}
+
+/// A socket that a forked child does not keep open. There, its number leads to nothing.
+#[derive(Debug)]
+pub struct CloseOnFork<S: AsFd> {
+    // Declared first: the number is unmarked before it can be given to another file.
+    _mark: Mark,
+    socket: S,
+}
+
+#[derive(Debug)]
+struct Mark(usize);
+
+impl<S: AsFd> CloseOnFork<S> {
+    /// Marks `socket`, which must keep its descriptor for as long as it lives.
+    pub fn new(socket: S) -> Self {
+        watch_forks();
+        let number = socket.as_fd().as_raw_fd() as usize;
+        if let Some(word) = MARKS.get(number / 64) {
+            MARKED_WORDS.fetch_max(number / 64 + 1, SeqCst);
+            word.fetch_or(1 << (number % 64), SeqCst);
+        }
+        Self { _mark: Mark(number), socket }
+    }
+
+    /// The socket, no longer marked.
+    pub fn into_inner(self) -> S {
+        self.socket
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        if let Some(word) = MARKS.get(self.0 / 64) {
+            word.fetch_and(!(1 << (self.0 % 64)), SeqCst);
+        }
+    }
+}
+
+impl<S: AsFd> Deref for CloseOnFork<S> {
+    type Target = S;
+
+    #[inline(always)]
+    fn deref(&self) -> &S {
+        &self.socket
+    }
+}
+
+impl<S: AsFd> AsFd for CloseOnFork<S> {
+    #[inline(always)]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+fn watch_forks() {
+    // Not a `Once`, which a child could inherit while it is locked.
+    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+    if !IS_WATCHING.load(Relaxed) && !IS_WATCHING.swap(true, SeqCst) {
+        // SAFETY: the handler uses only atomics and system calls, as a forked child must.
+        if unsafe { libc::pthread_atfork(None, None, Some(enter_child)) } != 0 {
+            IS_WATCHING.store(false, SeqCst);
+        }
+    }
+}
+
+extern "C" fn enter_child() {
+    GENERATION.fetch_add(1, Relaxed);
+    let words = &MARKS[..MARKED_WORDS.load(Relaxed)];
+    if words.iter().all(|word| word.load(Relaxed) == 0) {
+        return;
+    }
+    // Each number stays taken, because its owner will close it if it is dropped.
+    // SAFETY: the call takes no pointer.
+    let stand_in =
+        unsafe { libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0) };
+    for (index, word) in words.iter().enumerate() {
+        let marks = word.swap(0, Relaxed);
+        for bit in (0..64).filter(|bit| stand_in >= 0 && marks >> bit & 1 == 1) {
+            // SAFETY: the number belongs to a `CloseOnFork`, whose users expect this.
+            unsafe { libc::dup3(stand_in, (64 * index + bit) as libc::c_int, libc::O_CLOEXEC) };
+        }
+    }
+    if stand_in >= 0 {
+        // SAFETY: it was opened above.
+        unsafe { libc::close(stand_in) };
+    }
+}
