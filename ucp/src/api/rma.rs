@@ -142,7 +142,8 @@ impl<M: Mode> Endpoint<M> {
         })
     }
 
-    /// Makes the earlier puts, gets and atomics take effect before the later ones. It does not wait.
+    /// Makes the earlier puts, gets and atomics take effect before the later ones, and before later
+    /// messages arrive. It does not wait.
     pub fn fence(&self) -> Result<()> {
         self.worker.change(|state| state.core.fence(self.id))
     }

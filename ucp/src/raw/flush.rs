@@ -2,7 +2,8 @@
 //!
 //! An endpoint counts its writes, and how many the target has confirmed. A fence costs nothing
 //! while accesses keep to one path that is ordered by itself; where the path changes, the later
-//! access waits until all before it is confirmed.
+//! access waits until all before it is confirmed. Messages have a queue of their own, in which a
+//! fence puts a barrier if they could overtake an access.
 
 use std::collections::VecDeque;
 
@@ -95,14 +96,20 @@ impl Endpoint {
 }
 
 impl Core {
-    /// Makes the endpoint's earlier puts, gets and atomics take effect before its later ones.
+    /// Makes the endpoint's earlier puts, gets and atomics take effect before its later ones, and
+    /// before its later messages arrive.
     pub fn fence(&mut self, endpoint: EndpointId) -> Result<()> {
-        let rma = &mut self.state.open_endpoint(endpoint)?.rma;
-        if rma.queue.back() != Some(&None) {
-            rma.queue.push_back(None);
+        let (state, net) = (&mut self.state, &mut self.net);
+        if state.open_endpoint(endpoint)?.rma.queue.back() == Some(&None) {
+            return Ok(());
         }
+        if state.could_message_overtake(endpoint) {
+            state.raise_barrier(net, endpoint);
+        }
+        let rma = &mut state.open_endpoint(endpoint)?.rma;
+        rma.queue.push_back(None);
         if rma.queue.len() == 1 {
-            self.state.apply_fence(&mut self.net, endpoint);
+            state.apply_fence(net, endpoint);
         }
         Ok(())
     }
@@ -195,6 +202,37 @@ impl State {
         endpoint.rma.used.add(Paths::NATIVE);
         endpoint.rma.native_writes += u64::from(is_write);
         &mut endpoint.counters
+    }
+
+    /// Whether an access has not been issued, or is not a write that later messages follow.
+    fn could_message_overtake(&self, id: EndpointId) -> bool {
+        let Some(Endpoint { rma, .. }) = self.endpoints.get(id.0) else { return false };
+        let is_get = |&id: &RequestId| self.requests.get(id).is_some_and(|it| it.role == Role::Get);
+        !rma.queue.is_empty() || rma.used.has(Paths::UNORDERED) || rma.in_flight.iter().any(is_get)
+    }
+
+    /// Holds the endpoint's later messages back until a flush is over.
+    fn raise_barrier(&mut self, net: &mut Net, id: EndpointId) {
+        let barrier = Request::new(id, Role::Parent, Stage::Queued, Data::empty());
+        let barrier = self.add_request(Request { fate: Fate::Detached, ..barrier });
+        self.enqueue_flush(id, Fate::Child(barrier));
+        if let Some(endpoint) = self.endpoints.get_mut(id.0) {
+            endpoint.last_serial += 1;
+            endpoint.messages.push_back((endpoint.last_serial, barrier));
+        }
+        self.pump(net, id);
+    }
+
+    /// Lets the messages behind the barrier at the head of their queue go, once its flush is over.
+    #[cold]
+    pub(super) fn lower_barrier(&mut self, endpoint: EndpointId, id: RequestId) -> Result<()> {
+        let barrier = self.requests.live(id).filter(|it| it.holds == 0).ok_or_else(blocked)?;
+        let owner = self.endpoints.get_mut(endpoint.0).ok_or_else(blocked)?;
+        // A refusal is for the user's own flush to report.
+        owner.rma.fault = barrier.error.take().or(owner.rma.fault.take());
+        owner.messages.pop_front();
+        self.finish(id);
+        Ok(())
     }
 
     /// Applies the fence at the head of the queue.

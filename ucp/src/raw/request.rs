@@ -25,7 +25,7 @@ pub(super) enum Role {
     Flush,
     /// The answer to a peer's get.
     Serve,
-    /// Closing an endpoint, or flushing them all: waits for its children.
+    /// Closing an endpoint, flushing them all, or a fence's barrier: waits for its children.
     Parent,
 }
 
@@ -278,7 +278,7 @@ impl State {
         };
         match (request.stage, request.endpoint) {
             (Stage::Finishing, _) => self.complete(id),
-            (Stage::Accessing, endpoint) => self.schedule(endpoint),
+            (Stage::Accessing | Stage::Queued, endpoint) => self.schedule(endpoint),
             _ => {}
         }
     }

@@ -184,6 +184,7 @@ impl State {
         let (_, id) = *self.endpoints.get(endpoint.0)?.messages.front()?;
         let sent = match self.requests.live(id)?.role {
             Role::StreamSend => self.send_stream_fragment(net, endpoint, id),
+            Role::Parent => self.lower_barrier(endpoint, id),
             _ => self.send_fragment(net, endpoint, id),
         };
         Some((id, sent))

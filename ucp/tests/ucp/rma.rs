@@ -16,6 +16,8 @@ crate::on_every_transport!(
     a_bad_range_is_refused_before_a_byte_moves,
     every_atomic_gives_the_old_value,
     a_fence_orders_accesses_on_different_paths,
+    a_fence_keeps_messages_behind_accesses,
+    a_fence_leaves_a_refusal_to_the_next_flush,
     a_signal_follows_its_data,
     flushing_the_worker_covers_its_endpoints,
     device_memory_is_source_destination_and_target,
@@ -216,6 +218,36 @@ fn a_fence_orders_accesses_on_different_paths(case: &str) {
             .start());
         pattern::check(&pair.ok(get).1, 4);
     }
+}
+
+fn a_fence_keeps_messages_behind_accesses(case: &str) {
+    let pair = Pair::new(case);
+    let notify = || {
+        pair.to_b.fence().unwrap();
+        drop(pair.to_b.send(1, b"go").start());
+        pair.ok(pair.b.recv(1, vec![0_u8; 2]).start());
+    };
+    for (seed, len) in [(1, 8), (2, 8 * large())] {
+        for region in regions(&pair, len) {
+            drop(pair.to_b.put(pattern::bytes(seed, len), &region.key(), 0).start());
+            notify();
+            pattern::check(&contents(&region), seed);
+
+            let get = pair.to_b.get(vec![0_u8; len], &region.key(), 0).start();
+            notify();
+            region.write(0, &vec![0; len]).unwrap();
+            pattern::check(&pair.ok(get).1, seed);
+        }
+    }
+}
+
+fn a_fence_leaves_a_refusal_to_the_next_flush(case: &str) {
+    let pair = Pair::new(case);
+    let key = pair.b.context().expose(vec![0; 8], Access::ALL).unwrap().key();
+    drop(pair.to_b.put(b"too late", &key, 0).start());
+    pair.to_b.fence().unwrap();
+    pair.settle();
+    assert!(pair.wait(pair.to_b.flush().start()).is_err());
 }
 
 fn a_signal_follows_its_data(case: &str) {
