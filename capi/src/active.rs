@@ -9,7 +9,7 @@ use rucx_ucp::{Result, Status};
 use crate::bindings::*;
 use crate::boundary::{array, invalid, status, status_ptr};
 use crate::datatype::{Use, data};
-use crate::endpoint;
+
 use crate::operation::Param;
 use crate::request::Kind;
 use crate::worker::Entered;
@@ -70,7 +70,7 @@ pub(crate) unsafe fn deliver(entered: &Entered<'_>, id: u16, message: MessageId)
     let (mut recv_attr, mut reply_ep) = (0, ptr::null_mut());
     if info.flags & WANTS_REPLY != 0 {
         recv_attr = UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
-        reply_ep = endpoint::handle(entered.worker, &mut state, info.endpoint);
+        reply_ep = state.endpoints.get_or_make(entered.worker.handle(), info.endpoint);
     }
     drop(state);
     recv_attr |=
@@ -183,7 +183,9 @@ pub(crate) unsafe extern "C" fn ucp_am_recv_data_nbx(
         if is_rendezvous && param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             return Err(Status::NoResource.into());
         }
-        let data = data(buffer, count, param, Use::Destination)?;
+        // The message is ours from here on, even if the call fails.
+        let data = data(buffer, count, param, Use::Destination)
+            .inspect_err(|_| Descriptor::release(&entered, lent))?;
         (*descriptor).is_used = true;
         if is_rendezvous && count > 0 {
             // Programs count on it, though we may be able to copy the data at once.

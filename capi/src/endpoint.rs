@@ -1,11 +1,13 @@
 //! Endpoints: making, asking about, flushing and closing them, and their error handlers.
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::ffi::{CString, c_char, c_void};
 use std::net::SocketAddr;
 
 use rucx_ucp::raw::{Core, Outcome, Posted};
 use rucx_ucp::{ConnectOptions, EndpointId, EndpointInfo, Error, Result, Status};
+use rustc_hash::FxHashMap;
 
 use crate::bindings::*;
 use crate::boundary::{
@@ -15,9 +17,13 @@ use crate::context::ucx_name;
 use crate::listener::{read_socket_address, socket_address};
 use crate::operation::Param;
 use crate::request::Kind;
-use crate::worker::{Entered, State, Worker, read_address};
+use crate::worker::{Entered, read_address};
+
+/// How many reply endpoints are kept after their peers have left. UCX keeps none.
+const MAX_DEPARTED: usize = 4096;
 
 /// The fields that change are only touched under the worker's lock.
+#[derive(Default)]
 pub(crate) struct Endpoint {
     pub(crate) worker: ucp_worker_h,
     pub(crate) id: EndpointId,
@@ -25,6 +31,8 @@ pub(crate) struct Endpoint {
     handler: Cell<Option<ucp_err_handler_t>>,
     /// The program expects that either side may go away at any time.
     pub(crate) handles_failure: Cell<bool>,
+    /// The program has made, accepted or modified it, and so will close it.
+    pub(crate) is_owned: Cell<bool>,
     is_dialled: Cell<bool>,
     name: RefCell<Option<String>>,
     /// What `ucp_ep_query` has pointed to.
@@ -58,6 +66,7 @@ impl Endpoint {
     }
 
     unsafe fn adjust(&self, params: *const ucp_ep_params_t) {
+        self.is_owned.set(true);
         if let Some(handler) = given!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER) {
             self.handler.set(Some(handler));
         }
@@ -87,27 +96,62 @@ impl Endpoint {
     }
 }
 
-/// The handle of an endpoint, made if need be. It lasts until it is closed, or else as long as the
-/// worker: a program may keep a reply endpoint, and is not told when that peer leaves.
-pub(crate) fn handle(worker: &Worker, state: &mut State, id: EndpointId) -> ucp_ep_h {
-    *state.endpoints.entry(id).or_insert_with(|| {
-        let (user_data, handler, handles_failure, is_dialled, name, strings) = Default::default();
-        into_handle(Endpoint {
-            worker: worker.handle(),
-            id,
-            user_data,
-            handler,
-            handles_failure,
-            is_dialled,
-            name,
-            strings,
-        })
-    })
+/// The handles of a worker's endpoints.
+///
+/// One that the program has made lasts until it is closed. One that it was only lent for a reply
+/// outlasts its peer, since the program may have kept it and is not told when that peer leaves.
+#[derive(Default)]
+pub(crate) struct Handles {
+    by_id: FxHashMap<EndpointId, ucp_ep_h>,
+    /// The reply endpoints whose peers have left, oldest first.
+    departed: VecDeque<EndpointId>,
+}
+
+impl Handles {
+    pub(crate) fn get(&self, id: EndpointId) -> Option<ucp_ep_h> {
+        self.by_id.get(&id).copied()
+    }
+
+    pub(crate) fn get_or_make(&mut self, worker: ucp_worker_h, id: EndpointId) -> ucp_ep_h {
+        let make = || into_handle(Endpoint { worker, id, ..Endpoint::default() });
+        *self.by_id.entry(id).or_insert_with(make)
+    }
+
+    pub(crate) fn ids(&self) -> impl Iterator<Item = EndpointId> {
+        self.by_id.keys().copied()
+    }
+
+    unsafe fn free(&mut self, id: EndpointId) {
+        self.by_id.remove(&id).into_iter().for_each(|ep| drop(Box::from_raw(ep)));
+    }
+
+    unsafe fn is_lent(&self, id: EndpointId) -> bool {
+        self.get(id).is_some_and(|ep| !(*ep).is_owned.get())
+    }
+
+    unsafe fn note_end(&mut self, id: EndpointId) {
+        if self.is_lent(id) {
+            self.departed.push_back(id);
+        }
+        if self.departed.len() > MAX_DEPARTED
+            && let Some(oldest) = self.departed.pop_front().filter(|&id| self.is_lent(id))
+        {
+            self.free(oldest);
+        }
+    }
+}
+
+impl Drop for Handles {
+    fn drop(&mut self) {
+        // SAFETY: `get_or_make` made each, and the program is done with the worker.
+        self.by_id.values().for_each(|&ep| drop(unsafe { Box::from_raw(ep) }));
+    }
 }
 
 /// Tells the program that a connection has ended.
 pub(crate) unsafe fn announce_end(entered: &Entered<'_>, id: EndpointId, error: &Error) {
-    let Some(ep) = entered.state().endpoints.get(&id).copied() else { return };
+    let Some(ep) = entered.state().endpoints.get(id) else { return };
+    entered.state().endpoints.note_end(id);
     // In the default mode, programs end without waiting for each other.
     let has_left = error.status() == Status::NotConnected && !(*ep).handles_failure.get();
     (*ep).handles_failure.set(true);
@@ -168,7 +212,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_create(
             ));
         };
         state.rouse();
-        let handle = handle(&*worker, &mut state, id);
+        let handle = state.endpoints.get_or_make(worker, id);
         (*handle).handles_failure.set(handles_failure);
         (*handle).is_dialled.set(flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0);
         (*handle).adjust(params);
@@ -222,8 +266,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_close_nbx(
         }
         let mut state = entered.state();
         log_traffic(&state.core, id);
-        state.endpoints.remove(&id);
-        drop(Box::from_raw(ep));
+        state.endpoints.free(id);
         let posted = if is_forced {
             state.core.abort(id);
             Ok(Posted::Done(Outcome::default()))
@@ -301,4 +344,31 @@ pub(crate) unsafe extern "C" fn ucp_ep_evaluate_perf(
         answer!(attr.estimated_time if UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME => (*ep).info()?.estimate(len).as_secs_f64());
         Ok(())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_latest_reply_endpoints_outlast_their_peers() {
+        let mut handles = Handles::default();
+        let ids: Vec<_> = (1..=3 * MAX_DEPARTED as u64).map(EndpointId::from_bits).collect();
+        let [connected, made, adopted] =
+            [0, 1, 2].map(|index| handles.get_or_make(std::ptr::null_mut(), ids[index]));
+        // SAFETY: the handles are live, and their worker is not used.
+        unsafe {
+            (*made).is_owned.set(true);
+            ids[1..3].iter().for_each(|&id| handles.note_end(id));
+            (*adopted).is_owned.set(true);
+            for &id in &ids[3..] {
+                handles.get_or_make(std::ptr::null_mut(), id);
+                handles.note_end(id);
+            }
+        }
+        let kept = [0, 1, 2].map(|index| handles.get(ids[index]));
+        assert_eq!(kept, [connected, made, adopted].map(Some));
+        assert!(ids.iter().rev().take(MAX_DEPARTED).all(|&id| handles.get(id).is_some()));
+        assert_eq!(handles.ids().count(), 3 + MAX_DEPARTED);
+    }
 }

@@ -8,7 +8,7 @@ use rucx_ucp::raw::{ConnectionRequest, ListenerId};
 
 use crate::bindings::*;
 use crate::boundary::{into_handle, invalid, report, status};
-use crate::endpoint;
+
 use crate::worker::Entered;
 
 pub(crate) struct Listener {
@@ -60,9 +60,11 @@ pub(crate) unsafe fn announce(entered: &Entered<'_>, request: ConnectionRequest)
         }
         Handler::Accept(ucp_listener_accept_handler_t { cb: Some(callback), arg }) => {
             let accepted = entered.state().core.accept(request);
-            match accepted.map(|id| endpoint::handle(entered.worker, &mut entered.state(), id)) {
+            let worker = entered.worker.handle();
+            match accepted.map(|id| entered.state().endpoints.get_or_make(worker, id)) {
                 Ok(ep) => {
                     (*ep).handles_failure.set(true);
+                    (*ep).is_owned.set(true);
                     callback(ep, arg);
                 }
                 Err(error) => _ = report(&error),

@@ -25,7 +25,7 @@ pub(crate) unsafe extern "C" fn ucp_put_nbx(
     status_ptr(|| {
         let param = Param::new(param);
         if count == 0 {
-            return Ok(ptr::null_mut());
+            return nothing(ep, param);
         }
         if param.datatype().map(class) == Some(UCP_DATATYPE_SGL) {
             return put_list(ep, buffer.cast(), count, param);
@@ -55,13 +55,19 @@ pub(crate) unsafe extern "C" fn ucp_get_nbx(
     status_ptr(|| {
         let param = Param::new(param);
         if count == 0 {
-            return Ok(ptr::null_mut());
+            return nothing(ep, param);
         }
         let (data, key) = (data(buffer, count, param, Use::Destination)?, remote_key(key)?);
         (*ep).enter().submit(param, Kind::Send, |core| {
             core.get((*ep).id, data, &key.inner, Place::At(key.offset(address)))
         })
     })
+}
+
+/// An access of no bytes, which needs no key.
+#[cold]
+unsafe fn nothing(ep: ucp_ep_h, param: Param) -> Result<*mut c_void> {
+    (*ep).enter().submit(param, Kind::Send, |_| Ok(Posted::Done(Outcome::default())))
 }
 
 #[inline(always)]

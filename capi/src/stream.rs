@@ -85,7 +85,7 @@ pub(crate) unsafe extern "C" fn ucp_stream_worker_poll(
     while count < room
         && let Some(id) = state.core.next_readable_stream()
     {
-        let Some(&ep) = state.endpoints.get(&id) else { continue };
+        let Some(ep) = state.endpoints.get(id) else { continue };
         let user_data = (*ep).user_data.get();
         ready.add(count).write(ucp_stream_poll_ep_t { ep, user_data, flags: 0, reserved: [0; _] });
         count += 1;

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use rucx_ucp::raw::{Core, Event, ListenerId, RequestId};
-use rucx_ucp::{Address, Deadline, EndpointId, MAX_HEADER, Result, Signaller, WorkerOptions};
+use rucx_ucp::{Address, Deadline, MAX_HEADER, Result, Signaller, WorkerOptions};
 use rucx_ucs::{WaitStep, Waiter};
 use rustc_hash::FxHashMap;
 
@@ -44,7 +44,7 @@ pub(crate) struct State {
     pub(crate) core: Core,
     pub(crate) requests: Pool,
     pub(crate) handlers: Vec<Option<Handler>>,
-    pub(crate) endpoints: FxHashMap<EndpointId, ucp_ep_h>,
+    pub(crate) endpoints: endpoint::Handles,
     pub(crate) listeners: FxHashMap<ListenerId, ucp_listener_h>,
     /// The program has armed the descriptor, and may be asleep on it.
     pub(crate) is_armed: bool,
@@ -210,7 +210,7 @@ pub(crate) unsafe extern "C" fn ucp_worker_create(
                 core,
                 requests: Pool::new(context.user_space)?,
                 handlers: Vec::new(),
-                endpoints: FxHashMap::default(),
+                endpoints: endpoint::Handles::default(),
                 listeners: FxHashMap::default(),
                 is_armed: false,
                 idle_polls: 0,
@@ -225,10 +225,7 @@ pub(crate) unsafe extern "C" fn ucp_worker_create(
 pub(crate) unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
     let mut worker = Box::from_raw(worker);
     let state = worker.state.get_mut();
-    for (id, handle) in state.endpoints.drain() {
-        endpoint::log_traffic(&state.core, id);
-        drop(Box::from_raw(handle));
-    }
+    state.endpoints.ids().for_each(|id| endpoint::log_traffic(&state.core, id));
     state.listeners.drain().for_each(|(_, handle)| drop(Box::from_raw(handle)));
 }
 
