@@ -4,8 +4,10 @@
 //! every figure severalfold. So the contenders of a row take turns, the cores' distance is probed
 //! between any two runs, and only runs at the same distance are compared.
 
+pub(crate) mod instructions;
 mod lab;
 mod plot;
+mod programs;
 mod row;
 mod rows;
 mod samples;
@@ -84,6 +86,7 @@ enum Task {
     },
     /// Build what the rows run, and measure nothing
     Build,
+    Instructions(instructions::Args),
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
@@ -93,24 +96,14 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
             cargo().args(bench).args(arguments).run()?;
         }
         Some(Task::Build) => build()?,
+        Some(Task::Instructions(args)) => return instructions::run(args),
         None => return compare(args),
     }
     Ok(ExitCode::SUCCESS)
 }
 
 fn build() -> Result<()> {
-    cargo()
-        .args([
-            "build",
-            "--release",
-            "--package",
-            "rucx",
-            "--package",
-            "rucx-bench",
-            "--package",
-            "rucx-capi",
-        ])
-        .run()
+    programs::build(&["rucx", "rucx-probe"])
 }
 
 fn compare(args: &Args) -> Result<ExitCode> {

@@ -5,6 +5,7 @@
 mod cargo;
 mod clients;
 mod guest;
+mod instructions;
 mod job;
 mod launchers;
 mod report;
@@ -53,6 +54,7 @@ const STAGES: &[Stage] = &[
     Stage { name: "loom", packages: &[], run: cargo::loom },
     Stage { name: "link", packages: install::LINK_PACKAGES, run: cargo::link },
     Stage { name: "clients", packages: crate::clients::PACKAGES, run: clients::run },
+    Stage { name: "instructions", packages: instructions::PACKAGES, run: instructions::run },
     Stage { name: "cuda", packages: &[], run: cargo::cuda },
     // Last, because the others leave it their work.
     Stage { name: "guest", packages: vm::PACKAGES, run: guest::run },
