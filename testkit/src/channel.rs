@@ -41,9 +41,15 @@ impl Channel {
     /// Sleeps until the next value arrives.
     #[track_caller]
     pub fn recv<T: Value>(&mut self) -> T {
-        let frame = self.recv_frame().expect("the other process ended; its output is above");
+        self.recv_or_end().expect("the other process ended; its output is above")
+    }
+
+    /// Like [`recv`](Self::recv), or `None` once the other side has ended and all is read.
+    #[track_caller]
+    pub fn recv_or_end<T: Value>(&mut self) -> Option<T> {
+        let frame = self.recv_frame()?;
         match rmp_serde::from_slice(&frame) {
-            Ok(value) => value,
+            Ok(value) => Some(value),
             Err(error) => panic!(
                 "{:?} is no {}: {error}",
                 String::from_utf8_lossy(&frame),

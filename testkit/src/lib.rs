@@ -54,7 +54,7 @@ pub use nix::errno::Errno;
 pub use nix::libc;
 pub use process::{Child, Exit, Process, in_child, spawn};
 pub use remote::Server;
-pub use sandbox::{mount_tmpfs, sandbox};
+pub use sandbox::{mount_tmpfs, sandbox, sandbox_for};
 pub use seed::{for_seeds, rng};
 pub use skip::{has_program, report_skip, test_name};
 pub use trace::system_calls;

@@ -218,8 +218,13 @@ impl Child {
 
     /// Like [`join`](Self::join), for a child that does a whole test's work and so takes longer.
     #[track_caller]
-    pub fn join_long(mut self) {
-        let _watchdog = crate::watchdog_after(10 * crate::patience());
+    pub fn join_long(self) {
+        self.join_within(10 * crate::patience());
+    }
+
+    #[track_caller]
+    pub(crate) fn join_within(mut self, limit: std::time::Duration) {
+        let _watchdog = crate::watchdog_after(limit);
         self.reap(WaitPidFlag::empty());
         self.join();
     }

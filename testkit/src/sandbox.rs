@@ -3,12 +3,13 @@
 use std::fs;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{getegid, geteuid};
 
-use crate::{Host, Value, has_program, skip, spawn};
+use crate::{Host, Value, has_program, patience, skip, spawn};
 
 static INSIDE: AtomicBool = AtomicBool::new(false);
 
@@ -18,6 +19,12 @@ static INSIDE: AtomicBool = AtomicBool::new(false);
 /// further namespaces. Where the machine allows none of that, the test is skipped.
 #[track_caller]
 pub fn sandbox<A: Value>(argument: A, body: impl Fn(A) + Copy) {
+    sandbox_for(10 * patience(), argument, body);
+}
+
+/// Like [`sandbox`], for a body that may take up to `limit`.
+#[track_caller]
+pub fn sandbox_for<A: Value>(limit: Duration, argument: A, body: impl Fn(A) + Copy) {
     if !has_program("ip") {
         skip!("there is no `ip`", "install iproute2");
     }
@@ -29,7 +36,7 @@ pub fn sandbox<A: Value>(argument: A, body: impl Fn(A) + Copy) {
         Host::current().ip("link set lo up");
         body(argument);
     })
-    .join_long();
+    .join_within(limit);
 }
 
 fn enter() -> std::io::Result<()> {

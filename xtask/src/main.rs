@@ -10,6 +10,7 @@ mod install;
 mod isolated;
 mod paths;
 mod shell;
+mod soak;
 mod test;
 mod vm;
 
@@ -26,6 +27,7 @@ enum Task {
     Install(install::Args),
     /// Regenerate the checked-in bindings
     Bindgen(bindgen::Args),
+    Soak(soak::Args),
     Vm(vm::Args),
     Clients(clients::Args),
     Dist(dist::Args),
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
         Task::Install(args) => install::run(&args),
         Task::Bindgen(args) => bindgen::run(&args),
         Task::Clients(args) => clients::run(&args),
+        Task::Soak(args) => soak::run(&args),
         Task::Dist(args) => dist::run(&args),
         Task::Vm(args) => Ok(vm::run(&args)),
     };

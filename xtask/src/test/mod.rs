@@ -9,6 +9,7 @@ mod instructions;
 mod job;
 mod launchers;
 mod report;
+mod soak;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -48,6 +49,7 @@ struct Stage {
 const STAGES: &[Stage] = &[
     Stage { name: "tests", packages: &["iproute2", "nftables"], run: cargo::tests },
     Stage { name: "heavy", packages: &["iproute2", "nftables"], run: cargo::heavy },
+    Stage { name: "soak", packages: &["iproute2", "nftables"], run: soak::run },
     Stage { name: "docs", packages: &[], run: cargo::doc_tests },
     Stage { name: "examples", packages: &[], run: cargo::examples },
     Stage { name: "launchers", packages: &["iproute2"], run: launchers::run },

@@ -1,0 +1,42 @@
+//! The soak: six processes on three hosts run checked traffic, and a supervisor hurts them.
+//!
+//! The hosts are network namespaces that the soak makes, so neighbours talk over shm and the rest
+//! over tcp. A [node] checks every byte that it receives. The [supervisor] judges what no
+//! single process can see: losses, failures with no cause, hangs and leaks.
+
+mod node;
+mod protocol;
+mod supervisor;
+
+use std::time::Duration;
+
+use clap::Parser;
+use rucx_testkit::{CountingAllocator, has_program, patience, sandbox_for, skip};
+use serde::{Deserialize, Serialize};
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
+
+/// Run checked traffic on every layer, while peers are killed, stopped and cut off
+#[derive(Clone, Debug, Parser, Serialize, Deserialize)]
+#[command(bin_name = "cargo xtask soak")]
+struct Options {
+    /// Chooses the traffic and the faults. Their timing still differs from run to run
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// For how long new traffic starts
+    #[arg(long, default_value_t = 60)]
+    seconds: u64,
+    /// Also fail if a failure surfaces late. This needs an idle machine
+    #[arg(long)]
+    check_times: bool,
+}
+
+fn main() {
+    let options = Options::parse();
+    if !has_program("nft") {
+        skip!("there is no `nft`", "install nftables");
+    }
+    let limit = Duration::from_secs(options.seconds) + 10 * patience();
+    sandbox_for(limit, options, |options| supervisor::run(&options));
+}

@@ -1,0 +1,193 @@
+//! A session's tagged messages. Each has a number in its tag, and a payload that follows from it.
+
+use std::thread;
+use std::time::Duration;
+
+use rucx_testkit::Rng;
+use rucx_ucp::{Deadline, Result, Selector, Status, TagInfo};
+
+use super::payload::{self, MAX_LEN, Quarantine};
+use super::session::Session;
+use super::task::{Purpose, Task};
+use crate::protocol::{News, Work};
+
+/// The number of the message that opens a session.
+pub(super) const HELLO: u32 = 0;
+/// The number of the message after which the sender is silent.
+const LAST: u32 = u32::MAX;
+/// The most receives that are posted at once.
+const WINDOW: usize = 3;
+
+pub(super) fn tag(task: &Task<'_>, number: u32) -> u64 {
+    task.part.activity << u32::BITS | u64::from(number)
+}
+
+/// What the sender does to a message that it has started.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Treatment {
+    Wait,
+    Cancel,
+    GiveUp,
+}
+
+pub(super) struct Speaker<'a> {
+    session: &'a Session<'a>,
+    last_number: u32,
+    quarantine: Quarantine,
+}
+
+impl<'a> Speaker<'a> {
+    pub(super) fn new(session: &'a Session<'a>) -> Self {
+        Self { session, last_number: HELLO, quarantine: Quarantine::default() }
+    }
+
+    /// Starts several sends, and sees each to its end even if one fails.
+    pub(super) fn burst(&mut self, rng: &mut Rng) -> Result<()> {
+        let Session { task, endpoint, transport } = self.session;
+        let numbers = self.last_number + 1..=self.last_number + rng.u32(1..=12);
+        self.last_number = *numbers.end();
+        let sends = Vec::from_iter(numbers.map(|number| {
+            let data = payload::bytes(task.seed(Purpose::Message, task.part.rank, number.into()));
+            let send = match rng.u8(..8) {
+                0 => endpoint.send_sync(tag(task, number), data).start(),
+                _ => endpoint.send(tag(task, number), data).start(),
+            };
+            let treatment = match rng.u8(..16) {
+                0 => Treatment::Cancel,
+                1 => Treatment::GiveUp,
+                _ => Treatment::Wait,
+            };
+            if treatment == Treatment::Cancel {
+                send.cancel();
+            }
+            (number, send, treatment)
+        }));
+
+        let (mut succeeded, mut cancelled, mut bytes, mut outcome) = (vec![], vec![], 0, Ok(()));
+        for (number, send, treatment) in sends {
+            let deadline = match treatment {
+                Treatment::GiveUp => payload::short_deadline(rng).into(),
+                _ => Deadline::NEVER,
+            };
+            let (result, data) = task.call("send", || Ok(send.wait(deadline)))?;
+            match (result.as_ref().map_err(|error| error.status()), treatment) {
+                (Ok(()), _) => {
+                    succeeded.push(number);
+                    bytes += data.len();
+                }
+                // An abort gives the same status, and leaves delivery unknown.
+                (Err(Status::Canceled), Treatment::Cancel) if endpoint.error().is_none() => {
+                    cancelled.push(number);
+                }
+                (Err(Status::TimedOut), Treatment::GiveUp) => {}
+                _ => outcome = outcome.and(result),
+            }
+            self.quarantine.keep(data);
+        }
+        task.did(Work::Messages, succeeded.len(), bytes, transport);
+        task.tell(News::Sent { succeeded, cancelled });
+        outcome.map_err(|error| error.context("send"))
+    }
+
+    pub(super) fn finish(self) -> Result<()> {
+        let Session { task, endpoint, .. } = self.session;
+        task.call("send the last", || endpoint.send(tag(task, LAST), "").wait(Deadline::NEVER))
+    }
+}
+
+/// Receives until the peer's last message, or until none is left of a connection that has ended.
+/// Returns their numbers.
+pub(super) fn listen(session: &Session<'_>) -> Vec<u32> {
+    let Session { task, endpoint, .. } = session;
+    let mut rng = Rng::with_seed(task.seed(Purpose::Listening, task.part.rank, 0));
+    let mut listener = Listener {
+        session,
+        selector: Selector::masked(tag(task, 0), u64::MAX << u32::BITS),
+        spare: Vec::new(),
+        received: Vec::new(),
+        has_heard_all: false,
+        quarantine: Quarantine::default(),
+    };
+    while !listener.has_heard_all {
+        if rng.u8(..16) == 0 {
+            // Lets messages arrive with no receive posted.
+            thread::sleep(Duration::from_millis(rng.u64(..5)));
+        }
+        let round = if rng.bool() { listener.claim() } else { listener.window(&mut rng) };
+        // A receive also fails when its sender gives up, so only a probe shows the end.
+        if let Err(error) = round
+            && !listener.has_heard_all
+        {
+            match endpoint.probe(listener.selector).now() {
+                Ok(_) if error.status() == Status::Canceled => {}
+                Ok(_) => _ = task.check::<()>(Err(error)),
+                Err(end) => {
+                    task.check::<()>(Err(end.context("receive")));
+                    // The peer will take no more, and a large send would wait for that.
+                    endpoint.abort();
+                    break;
+                }
+            }
+        }
+    }
+    listener.received
+}
+
+struct Listener<'a> {
+    session: &'a Session<'a>,
+    selector: Selector,
+    spare: Vec<Vec<u8>>,
+    received: Vec<u32>,
+    has_heard_all: bool,
+    quarantine: Quarantine,
+}
+
+impl Listener<'_> {
+    fn claim(&mut self) -> Result<()> {
+        let Session { task, endpoint, .. } = self.session;
+        let message = task.call("claim", || endpoint.claim(self.selector).wait(Deadline::NEVER))?;
+        let receive = message.recv(vec![0_u8; message.info().len]).start();
+        let (result, buffer) = task.call("receive", || Ok(receive.wait(Deadline::NEVER)))?;
+        let outcome = result.map(|info| self.accept(info, &buffer));
+        self.quarantine.keep(buffer);
+        outcome
+    }
+
+    fn window(&mut self, rng: &mut Rng) -> Result<()> {
+        let Session { task, endpoint, .. } = self.session;
+        let receives = Vec::from_iter((0..rng.usize(1..=WINDOW)).map(|_| {
+            let buffer = self.spare.pop().unwrap_or_else(|| vec![0; MAX_LEN]);
+            endpoint.recv(self.selector, buffer).start()
+        }));
+        let mut outcome = Ok(());
+        for receive in receives {
+            if self.has_heard_all || rng.u8(..64) == 0 {
+                receive.cancel();
+            }
+            match task.call("receive", || Ok(receive.wait(Deadline::NEVER)))? {
+                (Ok(info), buffer) => {
+                    self.accept(info, &buffer);
+                    self.spare.push(buffer);
+                }
+                (Err(error), buffer) => {
+                    self.quarantine.keep(buffer);
+                    outcome = outcome.and(Err(error));
+                }
+            }
+        }
+        outcome
+    }
+
+    fn accept(&mut self, info: TagInfo, buffer: &[u8]) {
+        let (task, number) = (self.session.task, info.tag as u32);
+        assert_eq!(info.tag, tag(task, number), "a receive took a tag that it did not select");
+        assert!(!self.has_heard_all, "message {number} came after the last");
+        if number == LAST {
+            self.has_heard_all = true;
+        } else {
+            let seed = task.seed(Purpose::Message, task.peer(), number.into());
+            payload::check(&buffer[..info.len], seed);
+            self.received.push(number);
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The hosts and the processes on them.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rucx_testkit::{Child, Host, Process, Switch};
+
+use crate::node;
+use crate::protocol::{FAILURE_TIMEOUT, Level, Life, MEETING_TIMEOUT, Order, Report};
+
+pub(super) const HOSTS: usize = 3;
+pub(super) const SLOTS: usize = 2 * HOSTS;
+/// The slots whose nodes are never killed, so that what they leak adds up.
+pub(super) const ELDERS: [usize; 2] = [0, 2];
+
+pub(super) struct Node {
+    pub(super) life: Life,
+    /// Its worker's address and what it held at first, once it is ready.
+    pub(super) ready: Option<(Vec<u8>, Level)>,
+    pub(super) child: Child,
+}
+
+pub(super) struct Cluster {
+    pub(super) nodes: Vec<Node>,
+    pub(super) hosts: Vec<Host>,
+    lives: u64,
+    _switch: Switch,
+}
+
+impl Cluster {
+    pub(super) fn start() -> Self {
+        let mut switch = Switch::new();
+        let hosts = (0..HOSTS).map(|_| switch.add_host()).collect();
+        let mut cluster = Self { nodes: Vec::new(), hosts, lives: 0, _switch: switch };
+        cluster.nodes = (0..SLOTS).map(|slot| cluster.spawn(slot)).collect();
+        cluster
+    }
+
+    fn spawn(&mut self, slot: usize) -> Node {
+        self.lives += 1;
+        let life = Life { slot, number: self.lives };
+        let child = Process::new()
+            .on(&self.hosts[life.host()])
+            // The free memory at the top of any further arena would stay resident.
+            .env("MALLOC_ARENA_MAX", "1")
+            .env("RUCX_TLS", "shm,tcp")
+            .env("RUCX_FAILURE_TIMEOUT", FAILURE_TIMEOUT.as_secs().to_string())
+            .env("RUCX_CONNECT_TIMEOUT", MEETING_TIMEOUT.as_secs().to_string())
+            .spawn(life, node::run);
+        Node { life, ready: None, child }
+    }
+
+    /// Kills a node and starts its successor. Returns the reports that it had still sent.
+    pub(super) fn replace(&mut self, slot: usize) -> Vec<Report> {
+        let child = &mut self.nodes[slot].child;
+        child.kill();
+        let last_words = std::iter::from_fn(|| child.recv_or_end()).collect();
+        self.nodes[slot] = self.spawn(slot);
+        last_words
+    }
+
+    /// Gives an order, unless that life is over.
+    pub(super) fn order(&mut self, life: Life, order: &Order) {
+        let node = &mut self.nodes[life.slot];
+        if node.life == life {
+            node.child.send(order);
+        }
+    }
+
+    pub(super) fn order_all(&mut self, order: &Order) {
+        self.nodes.iter_mut().for_each(|node| node.child.send(order));
+    }
+
+    /// The reports that are there, or come within `patience`.
+    pub(super) fn reports(&mut self, patience: Duration) -> Result<Vec<(Life, Report)>, String> {
+        let channels = self.nodes.iter().map(|node| node.child.as_fd());
+        let mut channels = Vec::from_iter(channels.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
+        let _ = poll(&mut channels, PollTimeout::try_from(patience).expect("it is short"));
+        let mut reports = Vec::new();
+        for Node { life, child, .. } in &mut self.nodes {
+            while child.is_ready() {
+                let crashed = |child: &mut Child| format!("{life:?} ended: {:?}", child.wait());
+                reports.push((*life, child.recv_or_end().ok_or_else(|| crashed(child))?));
+            }
+        }
+        Ok(reports)
+    }
+}

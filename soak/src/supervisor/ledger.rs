@@ -1,0 +1,257 @@
+//! The record of one activity, and the verdict on it. No I/O happens here.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::protocol::{Kind, Life, News, Receipt};
+
+/// Something that was done to an activity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fault {
+    Kill(Life),
+    Stop(Life),
+    /// The host drops all that arrives, or has its link taken down.
+    Cut(usize),
+    /// A member closed or aborted in mid-course.
+    Quit(Life),
+    /// The whole machine stood still.
+    Stall,
+}
+
+#[derive(Debug)]
+pub(super) struct Member {
+    pub(super) life: Life,
+    pub(super) up_since: Option<Duration>,
+    pub(super) failures: Vec<(Duration, String)>,
+    pub(super) is_dead: bool,
+    /// There once it has ended.
+    receipt: Option<Receipt>,
+    succeeded: BTreeSet<u32>,
+    cancelled: BTreeSet<u32>,
+    signalled: u64,
+}
+
+impl Member {
+    pub(super) fn is_over(&self) -> bool {
+        self.is_dead || self.receipt.is_some()
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Activity {
+    pub(super) kind: Kind,
+    pub(super) members: Vec<Member>,
+    pub(super) faults: Vec<(Duration, Fault)>,
+    /// When a member was last heard of, on the supervisor's own clock.
+    pub(super) last_news: Duration,
+}
+
+/// What the verdict has compared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Audit {
+    /// Successes that were found again at the receiver.
+    pub(super) confirmed: usize,
+    /// Sends that died in the kernel of a killed tcp sender, or behind a cut.
+    pub(super) lost_in_transit: usize,
+}
+
+impl Activity {
+    pub(super) fn new(kind: Kind, lives: &[Life], last_news: Duration) -> Self {
+        let member = |&life| Member {
+            life,
+            up_since: None,
+            failures: Vec::new(),
+            is_dead: false,
+            receipt: None,
+            succeeded: BTreeSet::new(),
+            cancelled: BTreeSet::new(),
+            signalled: 0,
+        };
+        Self { kind, members: lives.iter().map(member).collect(), faults: Vec::new(), last_news }
+    }
+
+    pub(super) fn has(&self, life: Life) -> bool {
+        self.members.iter().any(|member| member.life == life)
+    }
+
+    pub(super) fn crosses_hosts(&self) -> bool {
+        self.members.iter().any(|member| member.life.host() != self.members[0].life.host())
+    }
+
+    /// Records a fault, if it concerns this activity.
+    pub(super) fn suffer(&mut self, at: Duration, fault: Fault) {
+        let is_concerned = match fault {
+            Fault::Kill(life) | Fault::Stop(life) | Fault::Quit(life) => self.has(life),
+            Fault::Cut(host) => {
+                self.crosses_hosts() && self.members.iter().any(|member| member.life.host() == host)
+            }
+            Fault::Stall => true,
+        };
+        if is_concerned {
+            self.faults.push((at, fault));
+        }
+        for member in &mut self.members {
+            member.is_dead |= fault == Fault::Kill(member.life);
+        }
+    }
+
+    pub(super) fn record(&mut self, life: Life, at: Duration, news: News) {
+        let member = self.members.iter_mut().find(|member| member.life == life);
+        let member = member.expect("only members report");
+        match news {
+            News::Up => member.up_since = Some(at),
+            News::Sent { succeeded, cancelled } => {
+                member.succeeded.extend(succeeded);
+                member.cancelled.extend(cancelled);
+            }
+            News::Signalled(count) => member.signalled = count,
+            News::Quitting(at) => self.suffer(at, Fault::Quit(life)),
+            News::Failed { at, error } => member.failures.push((at, error)),
+            News::Ended(receipt) => member.receipt = Some(receipt),
+            News::Invitation(_) | News::Did { .. } => {}
+        }
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.members.iter().all(Member::is_over)
+    }
+
+    /// The members that use a connection. The target of transfers has none of its own.
+    pub(super) fn callers(&self) -> &[Member] {
+        if self.kind == Kind::Transfers { &self.members[..1] } else { &self.members }
+    }
+
+    pub(super) fn has_met(&self) -> bool {
+        self.callers().iter().all(|member| member.up_since.is_some())
+    }
+
+    /// The verdict on an activity that is over.
+    pub(super) fn judge(&self) -> Result<Audit, String> {
+        for member in &self.members {
+            for (at, error) in &member.failures {
+                if !self.faults.iter().any(|&(when, fault)| when <= *at && self.explains(fault)) {
+                    return Err(format!("{:?} failed for no reason: {error}", member.life));
+                }
+            }
+        }
+        let mut audit = Audit::default();
+        if let ([first, second], false) = (&self.members[..], self.kind == Kind::Job) {
+            self.compare(first, second, &mut audit)?;
+            self.compare(second, first, &mut audit)?;
+        }
+        Ok(audit)
+    }
+
+    /// A peer that stands still is alive, so that fails only a meeting, which has a deadline.
+    fn explains(&self, fault: Fault) -> bool {
+        !matches!(fault, Fault::Stop(_) | Fault::Stall) || !self.has_met()
+    }
+
+    /// Sets what one member says it has sent against what the other has received.
+    fn compare(&self, sender: &Member, receiver: &Member, audit: &mut Audit) -> Result<(), String> {
+        let Some(Receipt { received, signals }) = &receiver.receipt else { return Ok(()) };
+        let complain = |what: String| Err(format!("from {:?}, {what}", sender.life));
+        let is_session = self.kind == Kind::Session;
+        let distinct = BTreeSet::from_iter(received.iter().copied());
+        if distinct.len() < received.len() {
+            return complain(format!("something arrived twice: {received:?}"));
+        }
+        if is_session && !received.is_sorted() {
+            return complain(format!("messages arrived out of order: {received:?}"));
+        }
+        if let Some(number) = distinct.intersection(&sender.cancelled).next() {
+            return complain(format!("message {number} was cancelled, and arrived"));
+        }
+        // One increment may have been under way at a failure.
+        if *signals > sender.signalled + u64::from(sender.is_dead || !sender.failures.is_empty()) {
+            return complain(format!("{} signals arrived as {signals}", sender.signalled));
+        }
+        let has_happened = |fault| self.faults.iter().any(|&(_, other)| other == fault);
+        if has_happened(Fault::Quit(receiver.life)) || is_session && receiver.up_since.is_none() {
+            return Ok(());
+        }
+        if *signals < sender.signalled {
+            return complain(format!("{signals} of {} flushed signals arrived", sender.signalled));
+        }
+        let lost = Vec::from_iter(sender.succeeded.difference(&distinct));
+        // A send over tcp is complete once it is in the kernel, which may then lose the connection.
+        let was_cut = self.faults.iter().any(|(_, fault)| matches!(fault, Fault::Cut(_)));
+        let may_lose_tail = is_session && self.crosses_hosts() && (was_cut || sender.is_dead);
+        if let Some(&&first) = lost.first()
+            && !(may_lose_tail && distinct.last().is_none_or(|&last| last < first))
+        {
+            return complain(format!("{lost:?} succeeded, and never arrived"));
+        }
+        audit.confirmed += sender.succeeded.len() - lost.len() + sender.signalled as usize;
+        audit.lost_in_transit += lost.len();
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SENDER: Life = Life { slot: 0, number: 1 };
+    const NEIGHBOUR: Life = Life { slot: 1, number: 2 };
+    const STRANGER: Life = Life { slot: 2, number: 3 };
+    const START: Duration = Duration::ZERO;
+
+    /// A session in which messages 1 to 3 and two signals succeeded, and message 4 was cancelled.
+    fn session(receiver: Life, received: &[u32], signals: u64) -> Activity {
+        let mut session = Activity::new(Kind::Session, &[SENDER, receiver], START);
+        let receipt = Receipt { received: received.into(), signals };
+        for (life, news) in [
+            (SENDER, News::Up),
+            (receiver, News::Up),
+            (SENDER, News::Sent { succeeded: vec![1, 2, 3], cancelled: vec![4] }),
+            (SENDER, News::Signalled(2)),
+            (receiver, News::Ended(receipt)),
+        ] {
+            session.record(life, START, news);
+        }
+        session
+    }
+
+    #[test]
+    fn each_kind_of_wrong_delivery_is_named() {
+        assert_eq!(session(NEIGHBOUR, &[1, 2, 3], 2).judge().unwrap().confirmed, 5);
+        for (received, signals, complaint) in [
+            (&[1, 2][..], 2, "never arrived"),
+            (&[1, 2, 2, 3], 2, "twice"),
+            (&[1, 3, 2], 2, "out of order"),
+            (&[1, 2, 3, 4], 2, "was cancelled"),
+            (&[1, 2, 3], 1, "1 of 2 flushed"),
+            (&[1, 2, 3], 3, "arrived as 3"),
+        ] {
+            let verdict = session(NEIGHBOUR, received, signals).judge().unwrap_err();
+            assert!(verdict.contains(complaint), "{verdict}");
+        }
+    }
+
+    #[test]
+    fn a_killed_sender_loses_only_its_last_messages_and_only_over_tcp() {
+        let killed = |receiver, received: &[u32]| {
+            let mut session = session(receiver, received, 2);
+            session.suffer(START, Fault::Kill(SENDER));
+            session.judge()
+        };
+        assert_eq!(killed(STRANGER, &[1]).unwrap().lost_in_transit, 2);
+        assert!(killed(STRANGER, &[1, 3]).is_err() && killed(NEIGHBOUR, &[1]).is_err());
+    }
+
+    #[test]
+    fn a_failure_needs_an_earlier_cause_and_a_stop_is_none() {
+        let failed_after = |seconds, fault| {
+            let mut session = session(NEIGHBOUR, &[1, 2, 3], 2);
+            let failure = News::Failed { at: Duration::from_secs(2), error: "reset".into() };
+            session.record(NEIGHBOUR, START, failure);
+            session.suffer(Duration::from_secs(seconds), fault);
+            session.judge().is_ok()
+        };
+        assert!(failed_after(1, Fault::Kill(SENDER)) && !failed_after(3, Fault::Kill(SENDER)));
+        for fault in [Fault::Stop(SENDER), Fault::Stall, Fault::Cut(0), Fault::Kill(STRANGER)] {
+            assert!(!failed_after(1, fault), "{fault:?}");
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! What the soak has done, and how long failures took to surface, as Markdown.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use super::ledger::{Activity, Audit, Fault};
+use crate::protocol::{FAILURE_TIMEOUT, Kind, Work};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Cause {
+    Kill,
+    Cut,
+}
+
+impl Cause {
+    fn bound(self) -> Duration {
+        match self {
+            Self::Kill => SECOND,
+            Self::Cut => FAILURE_TIMEOUT + SECOND,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Summary {
+    pub(super) activities: u64,
+    pub(super) kills: usize,
+    pub(super) stops: usize,
+    pub(super) cuts: usize,
+    audit: Audit,
+    /// The operations that succeeded and their bytes, by transport.
+    work: BTreeMap<(Work, String), (usize, usize)>,
+    /// From a fault to a member's first error, in ascending order.
+    delays: BTreeMap<(Cause, Kind, &'static str), Vec<Duration>>,
+}
+
+impl Summary {
+    pub(super) fn count(&mut self, work: Work, transport: &str, count: usize, bytes: usize) {
+        let total = self.work.entry((work, transport.into())).or_default();
+        *total = (total.0 + count, total.1 + bytes);
+    }
+
+    pub(super) fn add(&mut self, activity: &Activity, audit: Audit) {
+        self.audit.confirmed += audit.confirmed;
+        self.audit.lost_in_transit += audit.lost_in_transit;
+        let place = if activity.crosses_hosts() { "between hosts" } else { "on one host" };
+        for member in activity.members.iter().filter(|_| activity.has_met()) {
+            let (Some(up_since), Some(&(at, _))) = (member.up_since, member.failures.first())
+            else {
+                continue;
+            };
+            // Only an error with one possible cause, in a process that was running, is timed.
+            let mut faults = activity.faults.iter().filter(|&&(when, fault)| {
+                let is_a_peers_stop = matches!(fault, Fault::Stop(life) if life != member.life);
+                when <= at && (!is_a_peers_stop || activity.kind == Kind::Job)
+            });
+            let (cause, when) = match (faults.next(), faults.next()) {
+                (Some(&(when, Fault::Kill(_))), None) => (Cause::Kill, when),
+                (Some(&(when, Fault::Cut(_))), None) => (Cause::Cut, when),
+                _ => continue,
+            };
+            if up_since <= when {
+                let delays = self.delays.entry((cause, activity.kind, place)).or_default();
+                delays.insert(delays.partition_point(|&delay| delay < at - when), at - when);
+            }
+        }
+    }
+
+    /// What has not happened yet, without which the run would prove nothing.
+    pub(super) fn lack(&self) -> Option<String> {
+        for work in [Work::Messages, Work::Accesses, Work::Collectives, Work::Transfers] {
+            for transport in ["shm", "tcp"] {
+                let is_done = |((done, over), total): (&(Work, String), &(usize, usize))| {
+                    *done == work && over.ends_with(transport) && total.0 > 0
+                };
+                if !self.work.iter().any(is_done) {
+                    return Some(format!("{work:?} over {transport}"));
+                }
+            }
+        }
+        let counts = [("kill", self.kills), ("stop", self.stops), ("cut", self.cuts)];
+        counts.iter().find(|(_, count)| *count == 0).map(|(fault, _)| format!("a {fault}"))
+    }
+
+    pub(super) fn check_times(&self) -> Result<(), String> {
+        for ((cause, kind, place), delays) in &self.delays {
+            if let Some(slowest) = delays.last().filter(|&&slowest| slowest > cause.bound()) {
+                return Err(format!("a {cause:?} took {slowest:.2?} to reach {kind:?} {place}"));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { activities, kills, stops, cuts, audit, .. } = self;
+        writeln!(f, "{activities} activities, {kills} kills, {stops} stops, {cuts} cuts.")?;
+        writeln!(f, "{} successes were found again at their receivers.", audit.confirmed)?;
+        writeln!(f, "{} sends over tcp were lost with their connections.", audit.lost_in_transit)?;
+
+        writeln!(f, "\n| Succeeded | Over | Count | MiB |\n|---|---|--:|--:|")?;
+        for ((work, transport), (count, bytes)) in &self.work {
+            writeln!(f, "| {work:?} | {transport} | {count} | {} |", bytes >> 20)?;
+        }
+        writeln!(f, "\n| Fault | Surfaced in | Count | Median | 99% | Slowest | Bound |")?;
+        writeln!(f, "|---|---|--:|--:|--:|--:|--:|")?;
+        for ((cause, kind, place), delays) in &self.delays {
+            write!(f, "| {cause:?} | {kind:?} {place} | {} ", delays.len())?;
+            for percent in [50, 99, 100] {
+                let delay = delays[(delays.len() * percent).div_ceil(100) - 1];
+                write!(f, "| {:.1} ms ", delay.as_secs_f64() * 1e3)?;
+            }
+            writeln!(f, "| {:?} |", cause.bound())?;
+        }
+        Ok(())
+    }
+}
