@@ -149,6 +149,8 @@ pub(super) fn violation(what: &str) -> Error {
 pub(super) fn refusal(code: i64) -> Error {
     let status =
         i8::try_from(code).ok().and_then(Status::from_code).filter(|status| status.is_error());
+    // The deadline was the peer's. Here that status would say that the caller's own had passed.
+    let status = status.map(|it| if it == Status::TimedOut { Status::Canceled } else { it });
     let cause = match status {
         Some(Status::Canceled) => "the sender took the message back".into(),
         Some(Status::InvalidAddr) => {

@@ -1,0 +1,33 @@
+//! Each fault that the soak has found, brought about on purpose.
+
+use std::time::Duration;
+
+use rucx_testkit::{patience, until};
+use rucx_ucp::{Config, Context, Status};
+
+#[test]
+fn a_senders_timeout_reaches_the_receiver_as_a_cancellation() {
+    const LEN: usize = 32 << 20;
+    for transport in ["shm", "tcp"] {
+        let config = Config::default().with("TLS", transport).unwrap();
+        let context = Context::new(config.with("NET_DEVICES", "lo").unwrap()).unwrap();
+        let [sender, receiver] = [(); 2].map(|()| context.worker().unwrap());
+        let endpoint = sender.connect(&receiver.address()).unwrap();
+        let send = endpoint.send(7, vec![1_u8; LEN]).start();
+        let target = context.expose(vec![0_u8; LEN], rucx_ucp::Access::ALL).unwrap();
+        let mut receive = receiver.recv(7, target.slice(0, LEN).unwrap()).start();
+        let drive_both = || _ = (sender.progress(), receiver.progress());
+        until("the first bytes", || {
+            drive_both();
+            let mut first = [0];
+            target.read(0, &mut first).unwrap();
+            first == [1]
+        });
+        assert_eq!(send.wait(Duration::ZERO).0.unwrap_err().status(), Status::TimedOut);
+        until("the receive to fail", || {
+            drive_both();
+            receive.is_done()
+        });
+        assert_eq!(receive.wait(patience()).0.unwrap_err().status(), Status::Canceled);
+    }
+}
