@@ -26,6 +26,9 @@ pub(super) struct Peer {
     /// The transfers in progress, by the order of their starting.
     pub(super) transfers: BTreeMap<u64, Id>,
     pub(super) started: u64,
+    /// The number of the last transfer that has got its turn, and how many of those go on.
+    pub(super) released: u64,
+    pub(super) issuing: usize,
     pub(super) statistics: Statistics,
 }
 

@@ -5,7 +5,7 @@ use rucx_ucp::raw::{Place, Posted, PutOptions};
 use rucx_ucp::{EndpointId, Error, Result, Status};
 use rucx_ucs::table::Id;
 
-use super::connections::not_connected;
+use super::connections::{Peer, not_connected};
 use super::{State, Work};
 use crate::plan::{Chunk, Direction, Plan};
 use crate::wire::Message;
@@ -13,6 +13,9 @@ use crate::wire::Message;
 /// What one transfer may have in flight. It keeps the link full, and lets other transfers in.
 const WINDOW_BYTES: usize = 32 << 20;
 const WINDOW_CHUNKS: usize = 128;
+/// The most transfers that issue on one connection at a time. The rest wait their turn here, so
+/// that with full windows they stay within what an endpoint of the layer below queues.
+const MAX_ISSUING: usize = 1024;
 /// What one transfer issues before the engine looks at anything else.
 const TURN_BYTES: usize = 1 << 20;
 
@@ -23,11 +26,20 @@ enum Step {
     Done,
 }
 
+impl Peer {
+    /// Gives the oldest transfer that waits its turn, if there is room.
+    fn release_next(&mut self) -> Option<Id> {
+        let next = self.transfers.range(self.released + 1..).next();
+        let (&number, &id) = next.filter(|_| self.issuing < MAX_ISSUING)?;
+        (self.released, self.issuing) = (number, self.issuing + 1);
+        Some(id)
+    }
+}
+
 impl State {
     pub(super) fn admit_transfer(&mut self, id: Id) {
-        match self.place_transfer(id) {
-            Ok(()) => self.runnable.push_back(id),
-            Err(error) => self.finish(id, Err(error)),
+        if let Err(error) = self.place_transfer(id) {
+            self.finish(id, Err(error));
         }
     }
 
@@ -51,6 +63,7 @@ impl State {
         peer.started += 1;
         peer.transfers.insert(peer.started, id);
         job.place = Some((endpoint, peer.started));
+        self.runnable.extend(peer.release_next());
         Ok(())
     }
 
@@ -181,9 +194,12 @@ impl State {
             Some(_) => statistics.failed_transfers += 1,
             None => {}
         }
-        if place.and_then(|(_, number)| peer.transfers.remove(&number)).is_none() {
+        let Some((_, number)) = place else { return };
+        peer.issuing -= usize::from(number <= peer.released);
+        if peer.transfers.remove(&number).is_none() {
             return;
         }
+        self.runnable.extend(peer.release_next());
         match peer.transfers.values().next() {
             Some(&oldest) => {
                 let is_fence = self.jobs.get(oldest).is_some_and(|job| {
