@@ -5,6 +5,8 @@ use std::process::ExitCode;
 use rucx_examples::{check, run_pair, swap};
 use rucx_ucp::{Context, Endpoint, Error, Listener, Result, Selector, Shared, Status, Worker};
 
+/// What a peer can make this process allocate.
+const LONGEST: usize = 16 << 20;
 const LENGTHS: [usize; 4] = [0, 12, 40_000, 3 << 20];
 
 fn main() -> ExitCode {
@@ -42,9 +44,8 @@ async fn serve_one_client(listener: Listener<Shared>) -> Result<()> {
 /// Sends each message back under its tag, until the client closes or dies.
 async fn echo(client: Endpoint<Shared>) -> Result<()> {
     loop {
-        let message = client.claim(Selector::ANY).await?;
-        let (received, bytes) = message.recv(vec![0_u8; message.info().len]).await;
-        client.send(received?.tag, bytes).await.0?;
+        let (tag, bytes) = client.recv_vec(Selector::ANY, LONGEST).await?;
+        client.send(tag, bytes).await.0?;
     }
 }
 
@@ -53,8 +54,8 @@ async fn call(worker: &Worker<Shared>, server: &str) -> Result<()> {
     for (tag, len) in (0..).zip(LENGTHS) {
         let (sent, bytes) = server.send(tag, (0..len).map(|n| n as u8).collect::<Vec<_>>()).await;
         sent?;
-        let (received, echo) = server.recv(tag, vec![0_u8; len]).await;
-        check(received?.len == len && echo == bytes, "the echo differs")?;
+        let (_, echo) = server.recv_vec(tag, LONGEST).await?;
+        check(echo == bytes, "the echo differs")?;
     }
     server.close().await
 }

@@ -1,5 +1,8 @@
 //! What the examples share: their two flags, and starting the other processes.
 
+#[cfg(doctest)]
+mod manual;
+
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 

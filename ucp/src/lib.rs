@@ -50,7 +50,3 @@ pub use self::context::Context;
 pub use self::info::{Counters, EndpointInfo, PathInfo, TagInfo, Truncated};
 pub use self::options::{ConnectOptions, Selector, WorkerOptions};
 pub use self::raw::{EndpointId, Extent, MAX_HEADER, Packer};
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/guide.md")]
-struct Guide;

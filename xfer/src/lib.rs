@@ -50,7 +50,3 @@ pub use self::plan::Piece;
 pub use self::prepared::Prepared;
 pub use self::request::{Completion, Request, RequestState};
 pub use self::transfer::Transfer;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/transfer-engine.md")]
-struct Manual;

@@ -20,6 +20,8 @@ const ON_OTHER_TRANSPORTS: &[(&str, &[&str])] = &[
     ("uct_hello", &["tcp", "rc", "ud"]),
     ("rdma_signal", &["tcp", "rc"]),
     ("collectives", &["tcp"]),
+    ("parameter_server", &["tcp"]),
+    ("training_step", &["tcp"]),
     ("engine_pair", &["shm", "tcp", "roce:host"]),
 ];
 
