@@ -7,6 +7,7 @@
 mod output;
 
 mod child;
+mod completions;
 mod doctor;
 mod indexer;
 mod info;
@@ -16,7 +17,7 @@ mod run;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use rucx_ucs::Config;
 
 #[derive(Debug, Parser)]
@@ -27,6 +28,7 @@ enum Command {
     Perftest(Box<perftest::Options>),
     Run(run::Args),
     Indexer(indexer::Args),
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -37,6 +39,7 @@ fn main() -> ExitCode {
         Command::Perftest(options) => perftest::run(*options, config),
         Command::Run(args) => run::run(&args),
         Command::Indexer(args) => indexer::run(&args),
+        Command::Completions(args) => completions::run(&args, Command::command()),
     });
     outcome.unwrap_or_else(|error| output::fail(&error))
 }

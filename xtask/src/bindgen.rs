@@ -19,10 +19,7 @@ pub(crate) struct Args {
 
 #[cfg(not(feature = "bindgen"))]
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
-    let mut cargo = crate::shell::cargo();
-    cargo.args(["run", "--quiet", "--package", "xtask", "--features", "bindgen", "--", "bindgen"]);
-    let status = cargo.args(args.check.then_some("--check")).status()?;
-    Ok(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    crate::shell::rerun_with_feature("bindgen", args.check)
 }
 
 #[cfg(feature = "bindgen")]

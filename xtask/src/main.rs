@@ -2,12 +2,14 @@
 //!
 //! Each task is a module with an `Args` struct and a `run` function.
 
+mod api;
 mod bench;
 mod bindgen;
 mod clients;
 mod dist;
 mod install;
 mod isolated;
+mod package;
 mod paths;
 mod shell;
 mod soak;
@@ -28,6 +30,9 @@ enum Task {
     /// Regenerate the checked-in bindings
     Bindgen(bindgen::Args),
     Soak(soak::Args),
+    /// Regenerate the listings of the public API
+    Api(api::Args),
+    Package(package::Args),
     Vm(vm::Args),
     Clients(clients::Args),
     Dist(dist::Args),
@@ -39,6 +44,8 @@ fn main() -> ExitCode {
         Task::Bench(args) => bench::run(&args),
         Task::Install(args) => install::run(&args),
         Task::Bindgen(args) => bindgen::run(&args),
+        Task::Api(args) => api::run(&args),
+        Task::Package(args) => package::run(&args),
         Task::Clients(args) => clients::run(&args),
         Task::Soak(args) => soak::run(&args),
         Task::Dist(args) => dist::run(&args),

@@ -48,3 +48,12 @@ pub(crate) fn cargo() -> Command {
     cargo.current_dir(crate::paths::root());
     cargo
 }
+
+/// Runs `task` in an xtask that is built with the feature of the same name.
+#[cfg(not(all(feature = "api", feature = "bindgen")))]
+pub(crate) fn rerun_with_feature(task: &str, check: bool) -> Result<std::process::ExitCode> {
+    let mut cargo = cargo();
+    cargo.args(["run", "--quiet", "--package", "xtask", "--features", task, "--", task]);
+    let status = cargo.args(check.then_some("--check")).status()?;
+    Ok(u8::from(!status.success()).into())
+}

@@ -73,3 +73,17 @@ fn settings_are_checked_and_misspellings_noticed() {
     assert_eq!(bad.stderr.lines().count(), 1);
     Outcome::of(rucx("run -n 1 true").env("RUCX_TSL", "tcp")).assert_fails(0, "mean RUCX_TLS?");
 }
+
+#[test]
+fn bash_completes_subcommands_and_flags() {
+    let script = Outcome::of(&mut rucx("completions bash")).success();
+    let complete = |words: &str| {
+        let ask = r#"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
+            _rucx rucx "${@: -1}" "${@: -2:1}"; echo "${COMPREPLY[@]}""#;
+        let mut bash = Command::new("bash");
+        bash.args(["-c", &(script.trim_end().to_owned() + ask), "bash"]).args(words.split(' '));
+        Outcome::of(&mut bash).success()
+    };
+    assert_eq!(complete("rucx perf"), "perftest\n");
+    assert_eq!(complete("rucx perftest --pai"), "--pair\n");
+}
