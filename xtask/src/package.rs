@@ -40,6 +40,8 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn check(args: &Args, scratch: &Path) -> Result<()> {
+    // The builds below are offline, so that they keep to the versions that are here.
+    cargo().args(["fetch", "--locked", "--target", "host-tuple"]).run()?;
     let mut package = cargo();
     package.args(["package", "--workspace", "--locked", "--allow-dirty"]);
     package.args((!args.verify).then_some("--no-verify")).run()?;

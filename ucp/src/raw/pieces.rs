@@ -3,16 +3,31 @@
 use std::ops::Range;
 
 use rucx_uct::Span;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A range of a peer's region.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Extent {
     /// From the start of the region.
     pub offset: u64,
     /// In bytes.
     pub len: usize,
+}
+
+// By hand, because derived traits of `zerocopy` would be part of the public API.
+impl Extent {
+    #[inline]
+    pub(super) fn bytes(list: &[Self]) -> &[u8] {
+        const { assert!(size_of::<Self>() == size_of::<u64>() + size_of::<usize>()) };
+        // SAFETY: an extent is two integers with no padding.
+        unsafe { std::slice::from_raw_parts(list.as_ptr().cast(), size_of_val(list)) }
+    }
+
+    #[inline]
+    pub(super) fn bytes_mut(list: &mut [Self]) -> &mut [u8] {
+        // SAFETY: as above, and any bytes are two integers.
+        unsafe { std::slice::from_raw_parts_mut(list.as_mut_ptr().cast(), size_of_val(list)) }
+    }
 }
 
 /// A range that can be cut.

@@ -25,7 +25,7 @@ impl State {
             return Err(wire::violation("a list of extents that is not there"));
         }
         self.extents.resize(vector.count as usize, Extent::default());
-        let rest = wire::split_into(rest, self.extents.as_mut_bytes())?;
+        let rest = wire::split_into(rest, Extent::bytes_mut(&mut self.extents))?;
         Ok((
             vector,
             self.extents.iter().fold(0, |sum, extent| extent.len.saturating_add(sum)),

@@ -337,7 +337,7 @@ impl State {
             | flag(wire::HUGE, end >= STREAMING_STORES_FROM);
         let vector = wire::Vector { region, position, count: self.extents.len() as u32, flags };
         self.mover.spans[..2].copy_from_slice(
-            &[vector.as_bytes(), self.extents.as_bytes()].map(|bytes| unbound(bytes.into())),
+            &[vector.as_bytes(), Extent::bytes(&self.extents)].map(|bytes| unbound(bytes.into())),
         );
         self.transmit(net, lane, (wire::PUT, id.to_bits()), 0, id)?;
         self.lanes.get_mut(lane).ok_or_else(blocked)?.written += 1;
@@ -374,7 +374,7 @@ impl State {
             route.lane,
             wire::GET,
             id.to_bits(),
-            &[vector.as_bytes().into(), self.extents.as_bytes().into()],
+            &[vector.as_bytes().into(), Extent::bytes(&self.extents).into()],
         )?;
         owner.rma.asked += weight_of(self.extents.len());
         extra.plan.weight += weight_of(self.extents.len());

@@ -35,27 +35,25 @@ fn of(package: &str) -> Result<String> {
             .build()
             .context("cannot read rustdoc's JSON; a newer Rust may need a newer `public-api`")?;
     let mut listing = format!("# The public API of {package}, by `cargo xtask api`.\n");
-    let mut in_standard_trait = false;
+    let (mut foreign, mut in_trait_impl) = (String::new(), false);
     for item in api.items().map(ToString::to_string) {
-        if let Some(foreign) = paths_in(&item).find_map(foreign_crate) {
-            ensure!(item.contains("bitflags"), "a type of `{foreign}` is public in: {item}");
-        }
         let line = shorten(&item, &name);
-        let is_impl = line.starts_with("impl") || line.starts_with("unsafe impl");
-        let is_method = line.starts_with("pub fn ");
-        if !is_method && !line.starts_with("pub type ") {
-            in_standard_trait =
-                is_impl && implemented(&item).is_some_and(|it| !it.starts_with("rucx_"));
+        let is_function = line.starts_with("pub ") && line.contains(" fn ");
+        let is_constant = line.starts_with("pub const ");
+        if !is_function && !is_constant && !line.starts_with("pub type ") {
+            in_trait_impl = implemented(&line).is_some();
         }
-        let is_incidental =
-            is_impl && implemented(&line).is_some_and(|it| INCIDENTAL.contains(&it));
-        // The methods of a standard trait follow from its `impl` line; free functions have no `::`.
-        let is_implied = in_standard_trait && is_method && owner_is_type(&line);
-        if !is_incidental && !is_implied {
-            listing += &line;
-            listing.push('\n');
+        // A trait's methods and constants follow from the `impl` line.
+        let is_implied = in_trait_impl && (is_function || is_constant) && is_member(&item);
+        if is_implied || implemented(&line).is_some_and(|it| INCIDENTAL.contains(&it)) {
+            continue;
         }
+        if paths_in(&item).any(is_foreign) {
+            foreign += &format!("\n{item}");
+        }
+        listing += &format!("{line}\n");
     }
+    ensure!(foreign.is_empty(), "{package} makes a dependency's items public:{foreign}");
     Ok(listing)
 }
 
@@ -67,26 +65,32 @@ fn paths_in(item: &str) -> impl Iterator<Item = &str> {
     item.split(|letter| !is_in_path(letter))
 }
 
-fn foreign_crate(path: &str) -> Option<&str> {
-    let (first, _) = path.split_once("::")?;
-    let is_crate = first.starts_with(char::is_lowercase);
-    (is_crate && !first.starts_with("rucx_") && !MAY_APPEAR.contains(&first)).then_some(first)
+fn is_foreign(path: &str) -> bool {
+    path.split_once("::").is_some_and(|(first, _)| {
+        first.starts_with(char::is_lowercase)
+            && !first.starts_with("rucx_")
+            && !MAY_APPEAR.contains(&first)
+    })
 }
 
 /// The trait of an `impl … for` line, without its arguments.
 fn implemented(line: &str) -> Option<&str> {
+    let (head, _) = line.split_once(" for ").filter(|_| !line.starts_with("pub "))?;
     let mut depth = 0;
-    let head = line.split_once(" for ")?.0.chars().scan((), |(), letter| {
-        depth += i32::from(letter == '<') - i32::from(letter == '>');
-        Some((letter, depth))
+    let mut words = head.rsplit(|letter| {
+        depth += i32::from(letter == '>') - i32::from(letter == '<');
+        letter == ' ' && depth == 0
     });
-    let start = head.enumerate().filter(|&(_, it)| it == (' ', 0)).last()?.0 + 1;
-    paths_in(line[start..].trim_start_matches('!')).next()
+    paths_in(words.next()?.trim_start_matches('!')).next()
 }
 
-fn owner_is_type(function: &str) -> bool {
-    let path = function.split('(').next().unwrap_or_default();
-    path.contains("::") && path.contains(char::is_uppercase)
+/// Whether the function or constant belongs to a type, and not to a module.
+fn is_member(item: &str) -> bool {
+    let declaration = item.split_once(" fn ").map_or(&item["pub const ".len()..], |it| it.1);
+    let path = paths_in(declaration).next().unwrap_or_default();
+    let has_arguments = declaration[path.len()..].starts_with('<') && declaration.contains(">::");
+    let owner = path.rsplit_once("::").map_or("", |it| it.0);
+    has_arguments || !owner.starts_with("rucx_") || owner.contains(char::is_uppercase)
 }
 
 /// Drops the crate's own name, and the modules that other crates' items are defined in, which are
