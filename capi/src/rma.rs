@@ -218,14 +218,34 @@ pub(crate) unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_st
     })
 }
 
+/// A flush that is over at once also serves the peers' accesses, and leaves the callbacks to progress.
+/// MPI programs poll a window with flushes alone, and Open MPI then never calls anything else.
+unsafe fn flush(
+    worker: ucp_worker_h,
+    param: *const ucp_request_param_t,
+    post: impl FnOnce(&mut Core) -> Result<Posted>,
+) -> ucs_status_ptr_t {
+    let post_and_serve = |core: &mut Core| {
+        let posted = post(core)?;
+        if matches!(posted, Posted::Done(_)) {
+            core.progress();
+        }
+        Ok(posted)
+    };
+    status_ptr(|| {
+        let entered = (*worker).enter();
+        // That progress disarms the worker.
+        entered.state().rouse();
+        entered.submit(Param::new(param).may_queue(), Kind::Send, post_and_serve)
+    })
+}
+
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_worker_flush_nbx(
     worker: ucp_worker_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    status_ptr(|| {
-        (*worker).enter().submit(Param::new(param).may_queue(), Kind::Send, Core::flush_all)
-    })
+    flush(worker, param, Core::flush_all)
 }
 
 #[unsafe(no_mangle)]
@@ -233,7 +253,5 @@ pub(crate) unsafe extern "C" fn ucp_ep_flush_nbx(
     ep: ucp_ep_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    status_ptr(|| {
-        (*ep).enter().submit(Param::new(param).may_queue(), Kind::Send, |core| core.flush((*ep).id))
-    })
+    flush((*ep).worker, param, |core| core.flush((*ep).id))
 }

@@ -67,6 +67,28 @@ TEST(am_reply_endpoint_exists_though_the_receiver_never_connected) {
     CHECK(!strcmp(answer, "yes"));
 }
 
+RUCX_TEST(am_reply_endpoint_outlasts_its_peer_and_then_refuses) {
+    open_side(&a, NULL, NULL);
+    open_side(&b, NULL, NULL);
+    connect_to(&a, &b, UCP_ERR_HANDLING_MODE_NONE);
+    OK(ucp_worker_set_am_recv_handler(b.worker, &(ucp_am_handler_param_t){15, ID, 0, handler, &got}));
+    OK(finish(deliver(8, UCP_AM_SEND_FLAG_REPLY)));
+    close_side(&a);
+    UNTIL(finish(ucp_tag_send_sync_nbx(got.param.reply_ep, "", 1, 0, PLAIN)) != UCS_OK);
+    settle();
+    EQUAL(ucp_tag_send_nbx(got.param.reply_ep, "", 1, 0, PLAIN), UCS_ERR_CONNECTION_RESET);
+}
+
+RUCX_TEST(am_receive_that_fails_still_takes_the_message) {
+    listen_with(0);
+    verdict = UCS_INPROGRESS;
+    void *send = deliver(LARGE, UCP_AM_SEND_FLAG_RNDV);
+    EQUAL(ucp_am_recv_data_nbx(b.worker, got.data, NULL, LARGE,
+                               PARAM(.op_attr_mask = WITH(DATATYPE), .datatype = UCP_DATATYPE_STRIDED)),
+          UCS_ERR_INVALID_PARAM);
+    OK(finish(send));
+}
+
 TEST(am_data_can_be_kept_aligned_and_released_or_received) {
     open_side(&b, NULL, &(ucp_worker_params_t){.field_mask = UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, .am_alignment = 64});
     listen_with(UCP_AM_FLAG_PERSISTENT_DATA);

@@ -71,6 +71,45 @@ TEST(rma_implicit_operations_end_with_a_flush_and_a_fence_orders_them) {
     CHECK(is_pattern(back, LARGE, 2));
 }
 
+TEST(rma_fence_keeps_a_message_behind_a_put) {
+    /* Over tcp, UCX's fence blocks until the target has made progress. */
+    if (!on_rucx && !over_shm()) return;
+    pair();
+    for (int allocate = 0; allocate < 2; allocate++) {
+        window_t window = open_window(4 * LARGE, allocate);
+        void *put = ucp_put_nbx(a.ep, pattern(4 * LARGE, 1), 4 * LARGE, window.at, window.key, PLAIN);
+        OK(ucp_worker_fence(a.worker));
+        void *send = ucp_tag_send_nbx(a.ep, NULL, 0, 0, PLAIN);
+        OK(finish(ucp_tag_recv_nbx(b.worker, NULL, 0, 0, 0, PLAIN)));
+        CHECK(is_pattern(window.bytes, 4 * LARGE, 1));
+        OK(finish(put));
+        OK(finish(send));
+    }
+}
+
+/* As Open MPI waits for a word of its window to change. */
+RUCX_TEST(rma_target_that_only_flushes_still_serves_its_peers) {
+    pair();
+    window_t window = open_window(2, false);
+    for (int whole_worker = 0; whole_worker < 2; whole_worker++) {
+        CHECK(ucp_put_nbi(a.ep, "x", 1, window.at + whole_worker, window.key) >= 0);
+        while (!((volatile char *)window.bytes)[whole_worker]) {
+            ucp_worker_progress(a.worker);
+            OK(whole_worker ? ucp_worker_flush_nbx(b.worker, PLAIN) : ucp_ep_flush_nbx(b.ep, PLAIN));
+        }
+    }
+}
+
+/* UCX returns null here, against its header. */
+RUCX_TEST(rma_of_nothing_gives_a_request_if_one_is_demanded) {
+    pair();
+    seen_t seen = {0};
+    const ucp_request_param_t *param = WATCHED(UCP_OP_ATTR_FLAG_NO_IMM_CMPL, send, saw_send, &seen);
+    OK(finish(ucp_put_nbx(a.ep, NULL, 0, 0, NULL, param)));
+    OK(finish(ucp_get_nbx(a.ep, NULL, 0, 0, NULL, param)));
+    EQUAL(seen.calls, 2);
+}
+
 TEST(rma_put_gathers_a_vector) {
     pair();
     window_t window = open_window(16, false);

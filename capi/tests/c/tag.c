@@ -89,6 +89,16 @@ TEST(tag_synchronous_send_waits_for_a_match) {
     OK(finish(send));
 }
 
+RUCX_TEST(tag_synchronous_send_has_a_request_even_if_it_matches_at_once) {
+    open_side(&a, NULL, NULL);
+    connect_to(&a, &a, UCP_ERR_HANDLING_MODE_NONE);
+    void *receive = ucp_tag_recv_nbx(a.worker, (char[8]){0}, 8, 1, EXACT, PLAIN);
+    void *send = ucp_tag_send_sync_nbx(a.ep, "1234567", 8, 1, PLAIN);
+    CHECK(UCS_PTR_IS_PTR(send));
+    OK(finish(send));
+    OK(finish(receive));
+}
+
 TEST(tag_cancel_ends_a_receive_within_the_call_and_leaves_a_send_alone) {
     pair();
     seen_t seen = {0};
