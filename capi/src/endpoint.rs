@@ -158,7 +158,12 @@ pub(crate) unsafe fn announce_end(entered: &Entered<'_>, id: EndpointId, error: 
     match (*ep).handler.get() {
         _ if has_left => {}
         Some(ucp_err_handler_t { cb: Some(callback), arg }) => {
-            tracing::info!("endpoint {} has ended: {error}", (*ep).name());
+            // The handler gets a status alone, which does not say why a peer cannot be reached.
+            if error.status() == Status::Unreachable {
+                tracing::warn!("endpoint {} has failed: {error}", (*ep).name());
+            } else {
+                tracing::info!("endpoint {} has ended: {error}", (*ep).name());
+            }
             callback(arg, ep, code(error));
         }
         _ if code(error) == UCS_ERR_CONNECTION_RESET => {

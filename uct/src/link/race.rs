@@ -1,6 +1,7 @@
 //! Tries a peer's addresses in order, with staggered starts, until one proves to be the peer.
 
 use std::future::poll_fn;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,9 @@ use super::task::{BoxFuture, Io, after};
 const STAGGER: Duration = Duration::from_millis(100);
 /// How often to come back to a listener that hangs up, as a crowded one does.
 pub(super) const REDIALS: u32 = 4;
+
+const MUTE: &str = "it took the call and gave no answer in time; it is stopped, or is not rucx \
+                    (rucx cannot talk to UCX itself)";
 
 /// A connection whose acceptor has proved itself.
 pub(super) struct Proven {
@@ -47,6 +51,7 @@ pub(super) async fn race(
     deadline: Instant,
 ) -> Result<Proven, Failures> {
     let mut errors: Vec<Option<Error>> = vec![None; targets.len()];
+    let connected: Vec<_> = targets.iter().map(|_| AtomicBool::new(false)).collect();
     let mut running: Vec<(usize, BoxFuture<'_, Result<Proven>>)> = Vec::new();
     let mut started = 0;
     let mut stagger: BoxFuture<'_, ()> = Box::pin(async {});
@@ -69,24 +74,35 @@ pub(super) async fn race(
             {
                 return Poll::Pending;
             }
-            running.push((started, Box::pin(attempt(io, targets[started], secret))));
+            let attempt = attempt(io, targets[started], secret, &connected[started]);
+            running.push((started, Box::pin(attempt)));
             started += 1;
             stagger = Box::pin(io.sleep_until(after(STAGGER)));
         }
     });
     io.within(deadline, contest).await.flatten().ok_or_else(|| {
         let errors = errors.into_iter().enumerate().map(|(index, error)| {
-            let cause = if index < started { "no answer in time" } else { "not tried in time" };
+            let cause = match (index < started, connected[index].load(Ordering::Relaxed)) {
+                (true, true) => MUTE,
+                (true, false) => "no answer in time",
+                (false, _) => "not tried in time",
+            };
             error.unwrap_or_else(|| Error::new(Status::TimedOut, cause))
         });
         Failures(targets.iter().copied().zip(errors).collect())
     })
 }
 
-async fn attempt(io: &Io, target: Target, secret: &Secret) -> Result<Proven> {
+async fn attempt(
+    io: &Io,
+    target: Target,
+    secret: &Secret,
+    connected: &AtomicBool,
+) -> Result<Proven> {
     let mut redials = 0..REDIALS;
     loop {
         let mut channel = Channel::new(socket::connect(io, target).await?);
+        connected.store(true, Ordering::Relaxed);
         match handshake::greet(io, &mut channel, secret).await {
             Ok(transcript) => return Ok(Proven { channel, transcript, target }),
             Err(error) if error.status() != Status::ConnectionReset => return Err(error),
