@@ -1,9 +1,11 @@
 //! Running other people's programs: in a network namespace that leads nowhere, with a time limit.
 
 use std::ffi::OsStr;
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -15,6 +17,8 @@ use nix::unistd::Pid;
 
 use crate::paths;
 use crate::shell::Run;
+
+const TAIL_LINES: usize = 120;
 
 /// Peers listen on every interface, and MPI launchers want one besides loopback. Some list them
 /// from sysfs, which must be mounted afresh.
@@ -60,6 +64,9 @@ pub(crate) struct Running {
     name: String,
     patience: Duration,
     is_reaped: bool,
+    /// Whether the time starts again if the program has printed something.
+    is_output_progress: bool,
+    has_printed: Arc<AtomicBool>,
     /// They read its standard output and error as it runs, or a full pipe would stop it.
     readers: Option<[JoinHandle<String>; 2]>,
 }
@@ -76,8 +83,17 @@ impl Running {
         }
         let child = command.process_group(0).spawn();
         let mut child = child.with_context(|| format!("cannot start `{name}`"))?;
-        let readers = Some([read_all(child.stdout.take()), read_all(child.stderr.take())]);
-        Ok(Self { child, name, patience, is_reaped: false, readers })
+        let has_printed = Arc::default();
+        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+        let readers = Some([read_all(stdout, &has_printed), read_all(stderr, &has_printed)]);
+        let (is_reaped, is_output_progress) = (false, false);
+        Ok(Self { child, name, patience, is_reaped, is_output_progress, has_printed, readers })
+    }
+
+    /// Gives a program that reports each step more time for as long as it does.
+    pub(crate) fn while_it_prints(mut self) -> Self {
+        self.is_output_progress = true;
+        self
     }
 
     /// Waits until something in this namespace listens on the TCP port.
@@ -103,6 +119,10 @@ impl Running {
         Pid::from_raw(self.child.id() as i32)
     }
 
+    pub(crate) fn signal(&self, signal: Signal) {
+        let _ = killpg(self.group(), signal);
+    }
+
     fn has_ended(&self) -> bool {
         let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | WaitPidFlag::WNOHANG;
         !waitid(Id::Pid(self.group()), flags).is_ok_and(|status| status.pid().is_none())
@@ -117,11 +137,16 @@ impl Running {
     pub(crate) fn wait(mut self) -> Result<Ended> {
         let (group, patience) = (self.group(), self.patience);
         let readers = self.readers.take().expect("only this takes them");
+        let gets_on = || self.is_output_progress && self.has_printed.swap(false, Ordering::Relaxed);
         let (done, waiting) = mpsc::channel::<()>();
         let (stdout, stderr, has_hung) = thread::scope(|scope| {
             let has_hung = scope.spawn(move || {
-                waiting.recv_timeout(patience) == Err(RecvTimeoutError::Timeout)
-                    && killpg(group, Signal::SIGKILL).is_ok()
+                while waiting.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+                    if !gets_on() {
+                        return killpg(group, Signal::SIGKILL).is_ok();
+                    }
+                }
+                false
             });
             let [stdout, stderr] = readers.map(|reader| reader.join().unwrap_or_default());
             let _ = waitid(Id::Pid(group), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT);
@@ -129,7 +154,12 @@ impl Running {
             (stdout, stderr, has_hung.join().unwrap_or(false))
         });
         let (status, name, limit) = (self.end()?, self.name.clone(), patience.as_secs());
-        ensure!(!has_hung, "`{name}` had not ended after {limit} s: {stdout}{stderr}");
+        ensure!(
+            !has_hung,
+            "`{name}` did not get on for {limit} s: {}{}",
+            tail(&stdout),
+            tail(&stderr)
+        );
         Ok(Ended { name, status, stdout, stderr })
     }
 
@@ -142,12 +172,23 @@ impl Running {
     }
 }
 
-fn read_all(pipe: Option<impl Read + Send + 'static>) -> JoinHandle<String> {
+fn read_all(
+    pipe: Option<impl Read + Send + 'static>,
+    seen: &Arc<AtomicBool>,
+) -> JoinHandle<String> {
+    let (mut pipe, seen) = (BufReader::new(pipe.expect("it is piped")), seen.clone());
     thread::spawn(move || {
         let mut bytes = Vec::new();
-        let _ = pipe.map(|mut pipe| pipe.read_to_end(&mut bytes));
+        while pipe.read_until(b'\n', &mut bytes).is_ok_and(|len| len > 0) {
+            seen.store(true, Ordering::Relaxed);
+        }
         String::from_utf8_lossy(&bytes).into_owned()
     })
+}
+
+/// As much of the end of some output as a person will read.
+pub(crate) fn tail(output: &str) -> &str {
+    output.rmatch_indices('\n').nth(TAIL_LINES).map_or(output, |(start, _)| &output[start..])
 }
 
 impl Drop for Running {
@@ -164,14 +205,34 @@ pub(crate) struct Ended {
 }
 
 impl Ended {
-    /// Fails, with all that the program printed, unless it exited with 0.
+    /// Fails, with what the program printed last, unless it exited with 0.
     pub(crate) fn succeeded(self) -> Result<Self> {
         let Self { name, status, stdout, stderr } = &self;
         ensure!(
             status.success(),
             "`{name}` failed ({status}): {}",
-            [stderr.trim(), stdout.trim()].join("\n")
+            [tail(stderr).trim(), tail(stdout).trim()].join("\n")
         );
         Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_program_that_falls_silent_is_ended_and_its_last_words_are_kept() {
+        let mut talker = Command::new("sh");
+        talker.args(["-c", "seq 1000; exec sleep 1000"]);
+        let mut running = Running::start(&mut talker, Duration::from_millis(200)).unwrap();
+        running = running.while_it_prints();
+        while !running.has_printed.load(Ordering::Relaxed) {
+            thread::yield_now();
+        }
+        let started = Instant::now();
+        let error = running.wait().err().unwrap().to_string();
+        assert!(started.elapsed() >= Duration::from_millis(400), "its output did not count");
+        assert!(error.contains("\n999\n") && !error.contains("\n1\n"), "{error}");
     }
 }

@@ -1,12 +1,13 @@
 //! The library's symbols, and the C tests in `capi/tests/c`, which must pass on UCX too.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::{Case, Library, TRANSPORTS, Transport, compile, prefix, start};
-use crate::install::Peer;
+use super::{Case, Library, Release, TRANSPORTS, Transport, start};
+
 use crate::paths;
 use crate::shell::Run;
 
@@ -23,17 +24,18 @@ pub(super) fn cases() -> Vec<Case> {
     cases
 }
 
-fn c_tests(library: &Library, transport: Transport) -> Result<()> {
+/// Compiles the C tests.
+pub(crate) fn program() -> Result<PathBuf> {
     let files =
         std::fs::read_dir(paths::root().join("capi/tests/c"))?.flatten().map(|file| file.path());
     let sources: Vec<_> =
         files.filter(|file| file.extension().is_some_and(|it| it == "c")).collect();
-    let program = compile(
-        "api_tests",
-        &sources,
-        &["-g", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Werror"],
-    )?;
-    library.check(start(&mut library.command(program, transport))?.wait()?, transport, 1)
+    let flags = ["-g", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Werror"];
+    Release::Current.compile("api_tests", &sources, &flags)
+}
+
+fn c_tests(library: &Library, transport: Transport) -> Result<()> {
+    library.check(start(&mut library.command(program()?, transport))?.wait()?, transport, 1)
 }
 
 /// Under preload, a function that we lack would get our handles. And we must need nothing of UCX.
@@ -42,7 +44,7 @@ fn exports(library: &Library) -> Result<()> {
     let mut preprocess = Command::new("cc");
     preprocess
         .args(["-E", "-P", "-xc", "/dev/null", "-I"])
-        .arg(prefix(Peer::Ompi)?.join("include"));
+        .arg(Release::Current.prefix()?.join("include"));
     let headers = preprocess
         .args(["-include", "ucp/api/ucp.h", "-include", "ucp/api/device/ucp_host.h"])
         .read()?;

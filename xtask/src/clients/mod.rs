@@ -5,8 +5,10 @@
 
 mod api;
 mod examples;
+mod mixed;
 mod mpi;
 mod perftest;
+mod release;
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -17,14 +19,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::install::Peer;
+pub(crate) use self::api::program as api_tests;
+use self::release::Release;
+use crate::install::{self, Peer};
 use crate::isolated::{self, Ended, Running};
-use crate::paths;
 use crate::shell::{Run, cargo};
+use crate::{dist, paths};
 
 /// The Debian packages that the cases need.
-pub(crate) const PACKAGES: &[&str] = &["binutils", "gcc", "iproute2"];
+pub(crate) const PACKAGES: &[&str] = &["binutils", "gcc", "iproute2", "libucx-dev", "ucx-utils"];
 pub(crate) const PEERS: [Peer; 2] = [Peer::Ompi, Peer::Mpich];
+/// How long a program may print nothing.
 const PATIENCE: Duration = Duration::from_secs(240);
 
 /// Run UCX's tools and examples, both MPIs and the C tests on libucp
@@ -118,7 +123,8 @@ impl Library {
         let found = processes_with_traffic(&log, transport);
         ensure!(
             matches!(self, Self::Ucx) || found >= processes,
-            "rucx carried traffic over {transport} in {found} of {processes} processes:\n{log}"
+            "rucx carried traffic over {transport} in {found} of {processes} processes:\n{}",
+            isolated::tail(&log)
         );
         Ok(())
     }
@@ -133,7 +139,7 @@ fn processes_with_traffic(log: &str, transport: Transport) -> usize {
 }
 
 fn start(command: &mut Command) -> Result<Running> {
-    Running::start(command, PATIENCE)
+    Running::start(command, PATIENCE).map(Running::while_it_prints)
 }
 
 /// A port that no earlier case has left in use.
@@ -146,41 +152,37 @@ fn prefix(peer: Peer) -> Result<PathBuf> {
     peer.find().with_context(|| format!("`cargo xtask install {}` has not been run", peer.name()))
 }
 
-/// Compiles C files against UCX, as their authors would, once in each run.
-fn compile(name: &str, sources: &[PathBuf], flags: &[&str]) -> Result<PathBuf> {
-    static COMPILED: std::sync::Mutex<BTreeSet<PathBuf>> = std::sync::Mutex::new(BTreeSet::new());
-    let (ucx, folder) = (prefix(Peer::Ompi)?, paths::target().join("clients"));
-    let (program, mut compiled) =
-        (folder.join(name), COMPILED.lock().expect("there is one thread"));
-    if !compiled.contains(&program) {
-        std::fs::create_dir_all(&folder)?;
-        let mut cc = Command::new("cc");
-        cc.args(flags)
-            .arg("-isystem")
-            .arg(ucx.join("include"))
-            .args(sources)
-            .arg("-o")
-            .arg(&program);
-        let libraries = ucx.join("lib").display().to_string();
-        cc.args([
-            &format!("-L{libraries}"),
-            &format!("-Wl,-rpath,{libraries}"),
-            "-lucp",
-            "-lucs",
-            "-pthread",
-        ]);
-        cc.read()?;
-        compiled.insert(program.clone());
-    }
-    Ok(program)
+/// Installs what the cases need.
+pub(crate) fn install_peers() -> Result<()> {
+    install::debian(PACKAGES)?;
+    PEERS.into_iter().try_for_each(|peer| peer.install().map(drop))?;
+    mpi::download_suite()
+}
+
+fn folder() -> PathBuf {
+    paths::target().join("clients")
+}
+
+/// Builds the library, and installs it as `cargo xtask dist` does, out of a later build's way.
+pub(crate) fn build_library() -> Result<PathBuf> {
+    cargo().args(["build", "--release", "--package", "rucx-capi"]).run()?;
+    dist::install_library(&paths::target().join("release"), &folder())
+}
+
+fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
+    let mixed = if on_ucx { Vec::new() } else { mixed::cases() };
+    let groups =
+        [api::cases(), perftest::cases(), examples::cases(), mixed, mpi::cases(full, on_ucx)];
+    groups.into_iter().flatten().collect()
+}
+
+#[cfg(test)]
+pub(crate) fn names() -> impl Iterator<Item = String> {
+    cases(false, false).into_iter().map(|case| case.name)
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
-    let mut cases: Vec<_> =
-        [api::cases(), perftest::cases(), examples::cases(), mpi::cases(args.full)]
-            .into_iter()
-            .flatten()
-            .collect();
+    let mut cases = cases(args.full, args.ucx);
     cases.retain(|case| {
         args.filters.is_empty() || args.filters.iter().any(|it| case.name.contains(it))
     });
@@ -190,14 +192,13 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     }
     ensure!(!cases.is_empty(), "no case matches; `cargo xtask clients --list` names them");
     if !args.isolated {
-        PEERS.into_iter().try_for_each(|peer| peer.install().map(drop))?;
-        mpi::download_suite()?;
+        install_peers()?;
         if !args.ucx && args.library.is_none() {
-            cargo().args(["build", "--release", "--package", "rucx-capi"]).run()?;
+            build_library()?;
         }
         return isolated::rerun();
     }
-    let built = paths::target().join("release/libucp.so");
+    let built = folder().join("lib/libucp.so.0");
     let library = if args.ucx {
         Library::Ucx
     } else {

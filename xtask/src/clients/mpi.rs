@@ -1,20 +1,17 @@
 //! Open MPI and MPICH, under mpi4py's own test suite.
 
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use super::{Case, Library, PEERS, TRANSPORTS, Transport, prefix};
+use super::{Case, Library, PEERS, TRANSPORTS, Transport, prefix, start};
 use crate::install::Peer;
-use crate::isolated::{self, Running};
-use crate::paths;
 use crate::shell::Run;
+use crate::{isolated, paths};
 
 const MPI4PY: &str = "4.1.2";
-const ALL: &str = "test_";
-const FULL_PATIENCE: Duration = Duration::from_secs(4 * 3600);
 
 /// For each number of ranks, the modules that are quick enough for every run.
 const QUICK: [(usize, &str); 3] = [
@@ -23,13 +20,21 @@ const QUICK: [(usize, &str); 3] = [
     (8, r"test_(p2p_obj|p2p_obj_matched|cco_obj|msgzero)\.py"),
 ];
 
+/// They wait for a window to change, and meanwhile call only `MPI_Win_flush`. On UCX that hangs. On
+/// rucx it works, unless Open MPI uses threads, and so flushes another worker than its peers reach.
+const POLLING: [&str; 3] = ["*Condition*World.*", "*Mutex*World.*", "*Semaphore*World.*"];
+
 /// The tests that fail on UCX too.
-fn broken(peer: Peer) -> &'static [&'static str] {
+fn broken(peer: Peer) -> Vec<&'static str> {
     match peer {
-        // `pml ucx` does not support them.
-        Peer::Ompi => &["*.TestIntercommCreateFromGroups.*"],
-        // It hangs.
-        _ => &["*.testDistgraphcomm"],
+        // `pml ucx` supports neither.
+        Peer::Ompi => {
+            [&["*.TestIntercommCreateFromGroups.*", "test_ulfm.*.testRevoke"][..], &POLLING]
+                .concat()
+        }
+        // With `MPIR_CVAR_NOLOCAL`, a rank's message to itself goes past libucp, while its probe
+        // for any source asks libucp alone.
+        _ => vec!["*World*.testDistgraphcomm"],
     }
 }
 
@@ -57,19 +62,56 @@ pub(super) fn download_suite() -> Result<()> {
     Command::new("tar").args(["xf", &format!("mpi4py-{MPI4PY}.tar.gz")]).current_dir(&folder).run()
 }
 
-pub(super) fn cases(full: bool) -> Vec<Case> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Tests {
+    All,
+    Quick(&'static str),
+    Polling,
+}
+
+pub(super) fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
     let mut cases = Vec::new();
     for (ranks, quick) in QUICK {
         for (peer, transport) in PEERS.into_iter().flat_map(|peer| TRANSPORTS.map(|it| (peer, it)))
         {
-            let modules = if full { ALL } else { quick };
-            cases.push(Case::new(
-                format!("mpi/{}/{transport}/{ranks}", peer.name()),
-                move |library| run(library, transport, peer, ranks, modules),
-            ));
+            let name = format!("mpi/{}/{transport}/{ranks}", peer.name());
+            let case = |name, tests| {
+                Case::new(name, move |library| run(library, transport, peer, ranks, tests))
+            };
+            cases.push(case(name.clone(), if full { Tests::All } else { Tests::Quick(quick) }));
+            if full && peer == Peer::Ompi && !on_ucx {
+                cases.push(case(name + "/polling", Tests::Polling));
+            }
         }
     }
     cases
+}
+
+/// The launcher, with the options that send all traffic through `libucp`.
+pub(super) fn launcher(peer: Peer, ranks: usize) -> Result<Command> {
+    let mpiexec = prefix(peer)?.join("bin/mpiexec");
+    // A waiting rank yields its core. That brings the awaited one on only if it shares the core.
+    let mut launcher = isolated::command(if has_free_cores(ranks) { "env" } else { "taskset" });
+    if launcher.get_program() == "taskset" {
+        launcher.args(["--cpu-list", &nix::sched::sched_getcpu()?.to_string()]);
+    }
+    launcher.arg(mpiexec).envs([("OPENBLAS_NUM_THREADS", "1"), ("UCX_MODULES", "cma")]);
+    if peer == Peer::Ompi {
+        let options = "--allow-run-as-root --map-by :OVERSUBSCRIBE --bind-to none \
+                       --mca pml ucx --mca osc ucx --mca btl self --mca coll ^ucc \
+                       --mca pml_ucx_tls any --mca pml_ucx_devices any --mca mpi_yield_when_idle 1";
+        launcher.args(options.split_whitespace());
+    } else {
+        launcher.envs([("MPIR_CVAR_CH4_NETMOD", "ucx"), ("MPIR_CVAR_NOLOCAL", "1")]);
+    }
+    Ok(launcher)
+}
+
+fn has_free_cores(wanted: usize) -> bool {
+    // The fourth field is `RUNNABLE/ALL`, and counts this thread.
+    let load = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    let runnable = load.split([' ', '/']).nth(3).and_then(|count| count.parse().ok()).unwrap_or(1);
+    wanted + runnable <= std::thread::available_parallelism().map_or(1, NonZero::get) + 1
 }
 
 fn run(
@@ -77,24 +119,37 @@ fn run(
     transport: Transport,
     peer: Peer,
     ranks: usize,
-    modules: &str,
+    tests: Tests,
 ) -> Result<()> {
-    let tools = prefix(peer)?.join("bin");
-    let mut launcher = isolated::command(tools.join("mpiexec"));
+    let mut launcher = launcher(peer, ranks)?;
     launcher.envs(library.variables(transport)).args(["-n", &ranks.to_string()]);
-    if peer == Peer::Ompi {
-        let options = "--allow-run-as-root --map-by :OVERSUBSCRIBE --bind-to none --mca mpi_yield_when_idle 1 \
-                       --mca pml ucx --mca osc ucx --mca btl self --mca coll ^ucc \
-                       --mca pml_ucx_tls any --mca pml_ucx_devices any";
-        launcher.args(options.split_whitespace());
-    } else {
-        launcher.envs([("MPIR_CVAR_CH4_NETMOD", "ucx"), ("MPIR_CVAR_NOLOCAL", "1")]);
+    launcher.arg(prefix(peer)?.join("bin/python")).arg(suite()?);
+    launcher.args(["--verbose", "--failfast", "--no-builddir"]);
+    let patterns = |flag, list: Vec<&'static str>| list.into_iter().flat_map(move |it| [flag, it]);
+    match tests {
+        Tests::All => launcher.args(patterns("-x", broken(peer))),
+        // What these leave out only repeats each test, on other arrays and on a duplicate communicator.
+        Tests::Quick(modules) => launcher.args(patterns("-x", broken(peer))).args([
+            "-i",
+            modules,
+            "--no-numpy",
+            "-x",
+            "*Dup.*",
+        ]),
+        Tests::Polling => launcher.args(patterns("-k", POLLING.into())).args([
+            "-i",
+            "test_util_sync",
+            "--no-numpy",
+            "--no-threads",
+        ]),
+    };
+    if (tests, peer, transport) == (Tests::All, Peer::Ompi, Transport::Shm) {
+        // It reaches the processes that it spawns by their network addresses alone.
+        launcher.env("UCX_TLS", "sm,self,tcp");
     }
-    launcher.arg(tools.join("python")).arg(suite()?).args(["--quiet", "--failfast", "-i", modules]);
-    let is_full = modules == ALL;
-    // These only repeat each test, on other arrays and on a duplicate communicator.
-    launcher.args(if is_full { &[][..] } else { &["--no-numpy", "-x", "*Dup.*"] });
-    let patience = if is_full { FULL_PATIENCE } else { super::PATIENCE };
-    launcher.args(broken(peer).iter().flat_map(|pattern| ["-x", pattern]));
-    library.check(Running::start(&mut launcher, patience)?.wait()?, transport, ranks)
+    let ended = start(&mut launcher)?.wait()?.succeeded()?;
+    let last = |start| ended.stderr.lines().rfind(|line| line.starts_with(start));
+    let count = last("Ran ").filter(|line| !line.starts_with("Ran 0")).context("no test ran")?;
+    println!("{count}: {}", last("OK").unwrap_or_default());
+    library.check(ended, transport, ranks)
 }

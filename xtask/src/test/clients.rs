@@ -4,19 +4,50 @@ use anyhow::Result;
 
 use super::Run;
 use super::job::{Job, Kind};
-use crate::clients::PEERS;
-use crate::shell;
+use crate::clients::{self, PACKAGES, PEERS};
+use crate::{install, shell};
+
+/// Each has a time limit of its own. Together they match every case.
+const GROUPS: [&[&str]; 4] = [
+    &["exports", "api/", "perftest/"],
+    &["hello_world/", "client_server/", "mixed/"],
+    &["mpi/ompi/"],
+    &["mpi/mpich/"],
+];
 
 pub(super) fn run(run: &mut Run) -> Result<()> {
     if !run.covers("rucx-capi") || !run.args.filter.is_empty() {
         return Ok(());
     }
-    if !run.all && PEERS.iter().any(|peer| peer.find().is_none()) {
-        let reason = "UCX and the MPIs are not installed; `cargo xtask install ompi mpich`";
+    let lacks_peer = PEERS.iter().any(|peer| peer.find().is_none());
+    if !run.all && (lacks_peer || !install::missing_debian(PACKAGES).is_empty()) {
+        let reason = "UCX and the MPIs are not installed; `cargo xtask clients` installs them";
         run.report.skip("clients".into(), reason);
         return Ok(());
     }
-    let job = Job::new("clients", Kind::Harness, shell::cargo().get_program());
-    run.execute(&job.args(["xtask", "clients"]));
+    clients::install_peers()?;
+    let library = clients::build_library()?.display().to_string();
+    for filters in GROUPS {
+        let job = Job::new("clients", Kind::Harness, shell::cargo().get_program());
+        run.execute(
+            &job.args(["xtask", "clients", "--library", &library]).args(filters.iter().copied()),
+        );
+    }
+    for transport in ["rc", "ud"] {
+        let name = format!("libucp's C tests over {transport}");
+        let job = Job::new(name, Kind::Harness, clients::api_tests()?).env("LD_PRELOAD", &library);
+        run.for_guest.push(job.env("UCX_TLS", format!("{transport},self")));
+    }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_case_is_in_one_group() {
+        for name in crate::clients::names() {
+            let matches = |group: &&[&str]| group.iter().any(|filter| name.contains(filter));
+            assert_eq!(super::GROUPS.into_iter().filter(matches).count(), 1, "{name}");
+        }
+    }
 }
