@@ -75,6 +75,8 @@ pub(super) struct Channel {
     receiver: Receiver,
     /// Room for a datagram that only acknowledges.
     bare: Header,
+    /// How many more leftovers are taken. Nothing else holds back a peer that sends them.
+    leftovers_left: usize,
 }
 
 impl Channel {
@@ -85,6 +87,7 @@ impl Channel {
             sender: Sender::new(ours.first, failure_timeout),
             receiver: Receiver::new(theirs.first),
             bare: Header::default(),
+            leftovers_left: WINDOW,
         }
     }
 
@@ -196,6 +199,8 @@ impl Channel {
         message: &[u8],
         pool: &mut Pool,
     ) -> bool {
+        let Some(left) = self.leftovers_left.checked_sub(1) else { return false };
+        self.leftovers_left = left;
         self.receiver.handle_message(header::Stamp { sequence, serial: sequence }, message, pool)
     }
 

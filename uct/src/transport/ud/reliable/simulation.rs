@@ -379,3 +379,11 @@ fn acknowledging_what_was_never_sent_is_a_violation_and_no_header_panics() {
     });
     const MAX_STEP: Duration = Duration::from_millis(5);
 }
+
+#[test]
+fn a_flood_of_leftovers_delivers_no_more_than_a_window() {
+    let (mut pool, origin) = (Pool::new(64, 4), Origin { label: 7, first: 0 });
+    let mut channel = Channel::new(origin, origin, FAILURE_TIMEOUT);
+    let taken = (0..1000).filter(|&sequence| channel.handle_leftover(sequence, b"x", &mut pool));
+    assert_eq!(taken.count(), WINDOW);
+}
