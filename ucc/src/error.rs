@@ -195,7 +195,7 @@ pub(crate) mod notice {
             let mut ranks = ranks.collect::<Result<Vec<_>>>()?;
             ranks.retain(|&rank| rank < size);
             let status = Status::from_code(code as i8).filter(|status| status.code() < 0);
-            let cause = String::from_utf8_lossy(reader.rest()).into_owned();
+            let cause = rucx_ucs::wire::printable(reader.rest());
             let class = if is_remote == 0 { ErrorClass::InvalidUsage } else { ErrorClass::Remote };
             Ok(class.blame(&ranks, Error::new(status.unwrap_or(Status::ConnectionReset), cause)))
         };
@@ -240,5 +240,14 @@ mod tests {
             assert!(error.status().code() < 0);
             assert!(ranks_to_blame(&error).iter().all(|&rank| rank < 8));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_text_of_a_notice_is_escaped() {
+        let error = super::notice::decode(b"\xe7\x01\x00gone\n\x1b[2J", 1, 2);
+        assert_eq!(error.cause(), r"gone\n\u{1b}[2J");
     }
 }

@@ -9,6 +9,7 @@ use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 
 use crate::config::LogLevel;
+use crate::wire::printable;
 
 /// Sends this process's `tracing` events of `level` and above to standard error, one to a line.
 ///
@@ -46,7 +47,7 @@ impl Subscriber for Stderr {
         });
         let (pid, level) = (std::process::id(), event.metadata().level());
         // One write, so that the lines of several ranks do not mix.
-        let line = format!("rucx[{pid}] {level}:{}\n", escape_controls(&text));
+        let line = format!("rucx[{pid}] {level}:{}\n", printable(text.as_bytes()));
         let _ = std::io::stderr().write_all(line.as_bytes());
     }
 
@@ -58,18 +59,4 @@ impl Subscriber for Stderr {
     fn record_follows_from(&self, _: &Id, _: &Id) {}
     fn enter(&self, _: &Id) {}
     fn exit(&self, _: &Id) {}
-}
-
-/// Keeps text from a peer from forging a line or steering the terminal.
-fn escape_controls(text: &str) -> String {
-    let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
-    text.chars().map(escape).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn control_characters_are_escaped() {
-        assert_eq!(super::escape_controls("a\n\x1b[2J \"é\""), "a\\n\\u{1b}[2J \"é\"");
-    }
 }

@@ -103,6 +103,21 @@ pub fn put_block(out: &mut Vec<u8>, block: &[u8]) {
     out.extend(block);
 }
 
+/// Whether `c` could break a line, steer a terminal or turn the text around it backwards.
+pub fn is_unprintable(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// A peer's text, fit for an error or a log: what is [unprintable](is_unprintable) is escaped.
+pub fn printable(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for c in String::from_utf8_lossy(bytes).chars() {
+        if is_unprintable(c) { text.extend(c.escape_default()) } else { text.push(c) }
+    }
+    text
+}
+
 /// Bytes from the kernel's random source, for tokens and ids.
 pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
@@ -115,6 +130,13 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_peers_text_is_escaped_once() {
+        let shown = printable("a\n\x1b[2J\u{9b} \"é\" \u{202e}".as_bytes());
+        assert_eq!(shown, r#"a\n\u{1b}[2J\u{9b} "é" \u{202e}"#);
+        assert_eq!(printable(shown.as_bytes()), shown);
+    }
 
     fn parse(bytes: &[u8]) -> Result<Vec<u8>> {
         let mut reader = Reader::new(bytes, "sample");

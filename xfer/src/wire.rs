@@ -1,7 +1,7 @@
 //! What engines say to each other. Each message is the header of an active message with no data.
 
 use rucx_ucp::{Error, RemoteKey, Result, Status};
-use rucx_ucs::wire::{Reader, put_block};
+use rucx_ucs::wire::{Reader, is_unprintable, put_block};
 
 const MARK: u8 = b'X';
 const VERSION: u8 = 1;
@@ -74,7 +74,7 @@ pub(crate) fn read_greeting(bytes: &[u8]) -> Result<&str> {
 }
 
 pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {
-    if (1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control) {
+    if (1..=MAX_NAME).contains(&name.len()) && !name.contains(is_unprintable) {
         return Ok(());
     }
     let cause = format!(
