@@ -5,17 +5,21 @@ use std::env;
 use std::ffi::{OsString, c_char};
 
 use rucx_ucp::{Config, Result, Status};
-use rucx_ucs::config::{LogLevel, Origin};
+use rucx_ucs::config::{LogLevel, Origin, clean};
 use rucx_ucs::log_to_stderr;
 
 use crate::bindings::*;
-use crate::boundary::{into_handle, print, status, text};
+use crate::boundary::{into_handle, invalid, print, status, text};
 
 /// The settings of the file, then the environment, then the variables that start with the prefix.
 /// It also starts the log, at their level.
 pub(crate) fn read(prefix: Option<String>, file: Option<String>) -> Result<Config> {
-    let file = file.and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default();
-    let config = Config::from_vars(merge(&file, env::vars_os().collect(), prefix.as_deref()));
+    // As in UCX, a file need not exist.
+    let contents = file.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
+    let assigned = assignments(&contents).map_err(|error| error.context(file.unwrap_or_default()));
+    let config = assigned.and_then(|file| {
+        Config::from_vars(merge(file, env::vars_os().collect(), prefix.as_deref()))
+    });
     log_to_stderr(config.as_ref().map_or(LogLevel::Warn, Config::log_level));
     config.inspect(|config| {
         static WARNED: std::sync::Once = std::sync::Once::new();
@@ -25,10 +29,23 @@ pub(crate) fn read(prefix: Option<String>, file: Option<String>) -> Result<Confi
 
 type Variables = BTreeMap<OsString, OsString>;
 
-fn merge(file: &str, environment: Variables, prefix: Option<&str>) -> Variables {
-    let lines = file.lines().filter_map(|line| line.split_once('='));
-    let mut variables: Variables =
-        lines.map(|(name, value)| (name.trim().into(), value.into())).collect();
+/// The `NAME=value` lines of a file, which may also be one that a shell reads.
+fn assignments(file: &[u8]) -> Result<Variables> {
+    if file.contains(&0) {
+        return Err(invalid("the file of settings is not UTF-8 text; save it as that"));
+    }
+    let assignment = |line: &str| {
+        let (name, value) = line.split_once('=')?;
+        let name = clean(name);
+        // A comment after a value starts with a space.
+        let ends = [" #", "\t#", " ;", "\t;"].map(|comment| value.find(comment));
+        let value = &value[..ends.into_iter().flatten().min().unwrap_or(value.len())];
+        Some((clean(name.strip_prefix("export ").unwrap_or(name)).into(), value.into()))
+    };
+    Ok(String::from_utf8_lossy(file).split(['\r', '\n']).filter_map(assignment).collect())
+}
+
+fn merge(mut variables: Variables, environment: Variables, prefix: Option<&str>) -> Variables {
     variables.extend(environment.clone());
     variables.extend(environment.into_iter().filter_map(|(name, value)| {
         Some((name.to_str()?.strip_prefix(prefix?)?.strip_prefix('_')?.into(), value))
@@ -60,7 +77,11 @@ pub(crate) unsafe extern "C" fn ucp_config_modify(
     status(|| match (*config).set(&name, value) {
         // UCX has hundreds more, which programs set to tune it.
         Err(error) if error.status() == Status::NoElem => {
-            tracing::debug!("ignoring UCX's setting {name}");
+            if clean(&name).to_ascii_uppercase().starts_with("RUCX_") {
+                tracing::warn!("{error}");
+            } else {
+                tracing::debug!("ignoring UCX's setting {name}");
+            }
             Ok(())
         }
         result => result,
@@ -99,8 +120,23 @@ mod tests {
         let file = "# UCX_C=0\nUCX_A=1\n UCX_B =1\nUCX_C=1";
         let environment = [("UCX_B", "2"), ("UCX_C", "2"), ("MPI_UCX_C", "3")];
         let environment = environment.map(|(name, value)| (name.into(), value.into()));
-        let merged = merge(file, environment.into(), Some("MPI"));
+        let merged = merge(assignments(file.as_bytes()).unwrap(), environment.into(), Some("MPI"));
         let values = ["UCX_A", "UCX_B", "UCX_C"].map(|name| &merged[&OsString::from(name)]);
         assert_eq!(values, ["1", "2", "3"]);
+    }
+
+    #[test]
+    fn a_file_means_the_same_however_it_was_saved() {
+        let files: [&[u8]; 4] = [
+            b"\xef\xbb\xbfUCX_TLS=tcp\r\n",
+            b"# r\xe9seau\rucx_tls = 'TCP'\r",
+            b"[section]\nexport UCX_TLS=\"tcp\" # not sm\n",
+            b"UCX_TLS=tcp ; not sm",
+        ];
+        for file in files {
+            let config = Config::from_vars(assignments(file).unwrap()).unwrap();
+            assert_eq!((config.transports().names(), config.warnings()), (&["tcp"][..], &[][..]));
+        }
+        assert!(assignments(b"\xff\xfeU\0C\0X\0").unwrap_err().cause().contains("UTF-8"));
     }
 }

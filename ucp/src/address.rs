@@ -95,7 +95,7 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self> {
         let digit = |byte: &u8| char::from(*byte).to_digit(16);
-        let pairs = text.trim().as_bytes().chunks(2);
+        let pairs = rucx_ucs::config::clean(text).as_bytes().chunks(2);
         let bytes: Option<Vec<u8>> =
             pairs.map(|pair| Some((digit(&pair[0])? << 4 | digit(pair.get(1)?)?) as u8)).collect();
         let malformed = || {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rucx_ucp::device::Device;
 use rucx_ucp::{Access, Config, Context, Error, Result, Status};
+use rucx_ucs::config::clean;
 
 /// A way of moving data that an engine may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +29,7 @@ impl Protocol {
 
     /// Reads a list such as `shm,roce:host`.
     pub fn parse_list(list: &str) -> Result<Vec<Self>> {
-        list.split(',').filter(|name| !name.trim().is_empty()).map(str::parse).collect()
+        list.split(',').filter(|name| !clean(name).is_empty()).map(str::parse).collect()
     }
 
     /// Its name, and the transport that serves it.
@@ -48,7 +49,7 @@ impl FromStr for Protocol {
     fn from_str(name: &str) -> Result<Self> {
         Self::ALL
             .into_iter()
-            .find(|known| known.names().0.eq_ignore_ascii_case(name.trim()))
+            .find(|known| known.names().0.eq_ignore_ascii_case(clean(name)))
             .ok_or_else(|| {
                 let supported = Self::ALL.map(|known| known.names().0).join(", ");
                 Error::new(

@@ -5,6 +5,7 @@ use std::net::ToSocketAddrs;
 
 use super::greeting::{Member, digest};
 use super::socket::{Listener, Place};
+use crate::config::clean;
 use crate::{Config, Error, Result, Status};
 
 /// Ports made from a job's name lie here, below those that Linux hands out.
@@ -86,7 +87,9 @@ impl Launch {
         config: &Config,
         lookup: impl Fn(&str) -> Option<String>,
     ) -> Result<Option<Self>> {
-        let text = |name: &str| lookup(name).filter(|value| !value.trim().is_empty());
+        let text = |name: &str| {
+            lookup(name).map(|value| clean(&value).to_owned()).filter(|value| !value.is_empty())
+        };
         let invalid = |cause: String| Error::new(Status::InvalidParam, cause);
         match (config.rank(), config.size()) {
             (Some(rank), Some(size)) => {
@@ -114,7 +117,7 @@ impl Launch {
         let Some(launcher) = LAUNCHERS.iter().find(is_present) else { return Ok(None) };
         let number = |name: &str| {
             let value = text(name).unwrap_or_default();
-            value.trim().parse().map_err(|_| invalid(format!("{name}={value:?} is not a number")))
+            value.parse().map_err(|_| invalid(format!("{name}={value:?} is not a number")))
         };
         let member = Member::new(number(launcher.rank)?, number(launcher.size)?)?;
         let is_local =
@@ -126,7 +129,7 @@ impl Launch {
         let root = match launcher.name {
             // torchrun's own store listens on MASTER_PORT.
             "torchrun" => (
-                text("MASTER_ADDR").map(|host| host.trim().trim_matches(['[', ']']).to_owned()),
+                text("MASTER_ADDR").map(|host| host.trim_matches(['[', ']']).to_owned()),
                 number("MASTER_PORT").ok().and_then(|port| u16::try_from(port).ok()).map(next_port),
             ),
             "srun" => (text("SLURM_STEP_NODELIST").map(|list| first_slurm_host(&list)), None),

@@ -3,9 +3,10 @@
 use std::marker::PhantomData;
 use std::time::Duration;
 
+use super::spelling::{clean, unquote};
 use super::{Problem, units};
 
-/// A kind of value. `parse` gets text without surrounding spaces or quotes.
+/// A kind of value. `parse` gets what `trim` has left.
 pub(super) trait Kind {
     /// What a `Config` keeps.
     type Value: Clone;
@@ -13,6 +14,9 @@ pub(super) trait Kind {
     type Output<'a>;
     const IS_SECRET: bool = false;
 
+    fn trim(text: &str) -> &str {
+        clean(text)
+    }
     /// Completes "expected ...".
     fn syntax() -> String;
     fn parse(text: &str, warnings: &mut Vec<String>) -> Result<Self::Value, Problem>;
@@ -123,7 +127,7 @@ copied_kind!(
 
 fn threshold(text: &str) -> Result<Threshold, Problem> {
     let (mut general, mut intra, mut inter) = (None, None, None);
-    for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+    for item in text.split(',').map(clean).filter(|item| !item.is_empty()) {
         let (scope, size) = item.split_once(':').unwrap_or(("", item));
         let slot = match scope.trim().to_ascii_lowercase().as_str() {
             "" => &mut general,
@@ -193,6 +197,10 @@ impl Kind for Text {
     type Value = String;
     type Output<'a> = Option<&'a str>;
 
+    fn trim(text: &str) -> &str {
+        unquote(text)
+    }
+
     fn syntax() -> String {
         "any text; letter case matters".into()
     }
@@ -213,6 +221,10 @@ impl Kind for Secret {
     type Value = String;
     type Output<'a> = Option<&'a [u8]>;
     const IS_SECRET: bool = true;
+
+    fn trim(text: &str) -> &str {
+        Text::trim(text)
+    }
 
     fn syntax() -> String {
         Text::syntax()

@@ -1,7 +1,7 @@
 //! Settings: what a program sets wins over `RUCX_<NAME>`, which wins over `UCX_<NAME>`.
 //!
-//! Letter case, stray spaces, quotes and empty values do no harm. A bad value is an error that
-//! names its variable.
+//! Letter case, stray spaces, quotes, trailing commas and empty values do no harm. A bad value is an
+//! error that names its variable.
 //!
 //! ```
 //! use rucx_ucs::Config;
@@ -28,8 +28,8 @@ use kinds::Kind;
 pub use kinds::{LogLevel, Threshold};
 pub use selection::{Devices, Transports, canonical_transport};
 use settings::{SETTINGS, Values};
-pub use spelling::nearest_name;
-pub use units::{parse_duration, parse_host, parse_size};
+pub use spelling::{clean, nearest_name};
+pub use units::{parse_duration, parse_host, parse_host_and_port, parse_size, resolve};
 
 use crate::{Error, Result, Status};
 
@@ -48,6 +48,8 @@ pub struct Setting {
     meaning: &'static str,
     syntax: fn() -> String,
     is_secret: bool,
+    /// Drops what is not part of a value.
+    trim: fn(&str) -> &str,
     reads_ucx_variable: bool,
     store: fn(&mut Values, &str, &mut Vec<String>) -> Result<(), Problem>,
 }
@@ -139,7 +141,7 @@ impl Config {
         let mut chosen = vec![None; SETTINGS.len()];
         for (variable, value) in variables {
             let variable = variable.as_ref().to_string_lossy();
-            let upper = variable.to_ascii_uppercase();
+            let upper = clean(&variable).to_ascii_uppercase();
             let ours = upper.starts_with("RUCX_");
             if !(ours || upper.starts_with("UCX_")) || upper.starts_with(RESERVED_PREFIX) {
                 continue;
@@ -148,7 +150,7 @@ impl Config {
             match position(&upper) {
                 Some(index) if ours || SETTINGS[index].reads_ucx_variable => {
                     let priority = (ours, variable == upper);
-                    if !clean(&value.to_string_lossy()).is_empty() {
+                    if !(SETTINGS[index].trim)(&value.to_string_lossy()).is_empty() {
                         let candidate = Some((priority, variable.into_owned(), value.to_owned()));
                         chosen[index] = chosen[index].take().max(candidate);
                     }
@@ -160,9 +162,13 @@ impl Config {
         for (index, choice) in chosen.into_iter().enumerate() {
             let Some((_, variable, value)) = choice else { continue };
             let value = value.to_str().ok_or_else(|| {
-                Error::new(Status::InvalidParam, format!("{variable} is not valid UTF-8"))
+                Error::new(Status::InvalidParam, format!("{} is not valid UTF-8", clean(&variable)))
             })?;
-            config.store(index, clean(value), Origin::Variable(variable))?;
+            config.store(
+                index,
+                (SETTINGS[index].trim)(value),
+                Origin::Variable(clean(&variable).into()),
+            )?;
         }
         Ok(config)
     }
@@ -174,7 +180,7 @@ impl Config {
     pub fn set(&mut self, name: &str, value: impl fmt::Display) -> Result<()> {
         let index =
             position(name).ok_or_else(|| Error::new(Status::NoElem, unknown_setting(name)))?;
-        match clean(&value.to_string()) {
+        match (SETTINGS[index].trim)(&value.to_string()) {
             "" => self.store(index, SETTINGS[index].default, Origin::Default),
             text => self.store(index, text, Origin::Program),
         }
@@ -244,7 +250,7 @@ impl fmt::Debug for Config {
 }
 
 fn bare_name(name: &str) -> String {
-    let name = name.trim().to_ascii_uppercase().replace('-', "_");
+    let name = clean(name).to_ascii_uppercase().replace('-', "_");
     name.strip_prefix("RUCX_").or(name.strip_prefix("UCX_")).unwrap_or(&name).to_owned()
 }
 
@@ -259,11 +265,4 @@ fn unknown_setting(name: &str) -> String {
         None => "`rucx info -c` lists them".to_owned(),
     };
     format!("{} is not a setting; {hint}", name.escape_debug())
-}
-
-/// Drops the spaces and quotes that env files and job scripts leave around a value.
-fn clean(text: &str) -> &str {
-    let text = text.trim();
-    let unquoted = ['"', '\''].iter().find_map(|&q| text.strip_prefix(q)?.strip_suffix(q));
-    unquoted.map_or(text, str::trim)
 }

@@ -1,5 +1,6 @@
 //! Lists of transports and devices in UCX's syntax: `all`, `a,b`, or `^a,b` for all but those.
 
+use super::spelling::is_blank;
 use super::{Kind, Problem, clean, nearest_name};
 
 /// A transport and UCX's names for it.
@@ -42,7 +43,7 @@ impl Aliases {
 
 /// rucx's name for the transport that it or UCX calls `name`: `shm` for `posix`, for example.
 pub fn canonical_transport(name: &str) -> Option<&'static str> {
-    let name = name.trim();
+    let name = clean(name);
     let found = TRANSPORTS.iter().find(|row| row.names().any(|n| n.eq_ignore_ascii_case(name)));
     found.map(|row| row.name)
 }
@@ -57,8 +58,8 @@ impl List {
     fn parse(text: &str) -> Result<Self, Problem> {
         let (excludes, rest) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
         let mut names = Vec::new();
-        for item in rest.split(|c: char| c == ',' || c.is_whitespace()).map(clean) {
-            let name = if excludes { item.trim_start_matches('^') } else { item };
+        for item in rest.split(|c| c == ',' || c == ';' || is_blank(c)).map(clean) {
+            let name = if excludes { clean(item.trim_start_matches('^')) } else { item };
             if name.contains('^') {
                 return Err("`^` must come first, and then applies to the whole list".into());
             }
@@ -163,7 +164,13 @@ impl Kind for DeviceList {
     }
 
     fn parse(text: &str, _: &mut Vec<String>) -> Result<Devices, Problem> {
-        List::parse(text).map(Devices)
+        let list = List::parse(text)?;
+        // No device has such a name, so it would silently match nothing.
+        let is_odd = |c: char| c.is_control() || "*?[]=\"'".contains(c);
+        match list.names.iter().find(|name| name.contains(is_odd)) {
+            Some(name) => Err(format!("{name:?} is not the name of a device")),
+            None => Ok(Devices(list)),
+        }
     }
 
     fn get(value: &Devices) -> &Devices {

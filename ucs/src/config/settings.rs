@@ -17,6 +17,8 @@ macro_rules! settings {
     )*) => {
         /// The parsed value of every setting.
         #[derive(Clone)]
+        // Not outside tests, since it would show the secret.
+        #[cfg_attr(test, derive(Debug))]
         pub(super) struct Values {
             $($getter: <$kind as Kind>::Value,)*
         }
@@ -36,6 +38,7 @@ macro_rules! settings {
             meaning: concat!($($doc),+),
             syntax: <$kind>::syntax,
             is_secret: <$kind>::IS_SECRET,
+            trim: <$kind>::trim,
             reads_ucx_variable: !stringify!($($ucx)?).is_empty(),
             store: |values, text, warnings| {
                 values.$getter = <$kind>::parse(text, warnings)?;

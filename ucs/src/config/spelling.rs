@@ -1,4 +1,25 @@
-//! Guessing which name was meant.
+//! Telling what was meant: a value without its trimmings, or the name behind a misspelling.
+
+const QUOTES: [char; 6] = ['"', '\'', '‘', '’', '“', '”'];
+
+/// A byte-order mark and a zero-width space come along unseen from files and web pages.
+pub(super) fn is_blank(c: char) -> bool {
+    c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}')
+}
+
+/// Drops the spaces, quotes and trailing commas that env files, job scripts and pasting leave
+/// around a name, a number or a list.
+pub fn clean(text: &str) -> &str {
+    let is_trimming = |c| is_blank(c) || QUOTES.contains(&c);
+    text.trim_start_matches(is_trimming).trim_end_matches(|c| is_trimming(c) || c == ',')
+}
+
+/// Drops only spaces and a pair of quotes, since anything else may belong to free text.
+pub(super) fn unquote(text: &str) -> &str {
+    let text = text.trim_matches(is_blank);
+    let unquoted = text.strip_prefix(QUOTES).and_then(|rest| rest.strip_suffix(QUOTES));
+    unquoted.map_or(text, |text| text.trim_matches(is_blank))
+}
 
 /// The candidate that `typed` is most likely a misspelling of, ignoring letter case, if any is
 /// close.

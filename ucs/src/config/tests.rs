@@ -52,6 +52,68 @@ fn sizes_times_and_flags_work_however_they_are_typed() {
     assert_eq!(with("LOG_LEVEL", "DIAG").log_level(), LogLevel::Info);
 }
 
+/// For each setting that is parsed, a value that is not its default.
+const SAMPLES: [(&str, &str); 13] = [
+    ("TLS", "shm,tcp"),
+    ("NET_DEVICES", "eth0,mlx5_0:1"),
+    ("LOG_LEVEL", "debug"),
+    ("CONNECT_TIMEOUT", "500ms"),
+    ("FAILURE_TIMEOUT", "2m"),
+    ("RNDV_THRESH", "intra:8k,inter:inf"),
+    ("UNEXPECTED_LIMIT", "8kib"),
+    ("IB_GID_INDEX", "3"),
+    ("IB_ATOMICS", "off"),
+    ("IDLE_YIELD", "n"),
+    ("ROOT", "[fd00::a]:7000"),
+    ("RANK", "3"),
+    ("SIZE", "4"),
+];
+
+#[test]
+fn every_setting_means_the_same_with_any_trimmings() {
+    let meaning = |name: &str, text: &str| {
+        let config = environment(&[(name, text)]).unwrap_or_else(|error| panic!("{error}"));
+        assert_eq!(config.warnings(), [""; 0]);
+        format!("{:?}", config.inner.values).to_ascii_lowercase()
+    };
+    for (name, plain) in SAMPLES {
+        let (name, upper) = (format!("RUCX_{name}"), plain.to_ascii_uppercase());
+        let expected = meaning(&name, plain);
+        assert_ne!(expected, meaning(&name, ""));
+        let (spaced, each_quoted) = (plain.replace(',', " , "), plain.replace(',', "', '"));
+        for text in [
+            upper,
+            spaced,
+            format!("'{each_quoted}'"),
+            format!("{plain},"),
+            format!("\t\"{plain}\", \r"),
+            format!("' {plain}, '"),
+            format!("“{plain}”"),
+            format!("\u{feff}{plain}\u{a0}\u{200b}"),
+        ] {
+            assert_eq!(meaning(&name, &text), expected, "{name}={text}");
+        }
+        assert_eq!(meaning(&format!(" {} ", name.to_ascii_lowercase()), plain), expected);
+    }
+}
+
+#[test]
+fn free_text_keeps_its_commas_and_lone_quotes() {
+    assert_eq!(with("SECRET", " ',' ").secret(), Some(&b","[..]));
+    assert_eq!(with("JOB", "it's mine',").job(), Some("it's mine',"));
+}
+
+#[test]
+fn an_address_with_a_port_is_resolved_however_it_is_typed() {
+    for text in ["127.0.0.1:80", " '127.0.0.1:80', ", "127.0.0.1 : 80"] {
+        assert_eq!(resolve(text).unwrap(), ([127, 0, 0, 1], 80).into());
+    }
+    assert!(["[::1]:80", "LocalHost:80"].iter().all(|it| resolve(it).unwrap().ip().is_loopback()));
+    for text in ["127.0.0.1", "::1:80", "tcp://localhost:80", "localhost:http", "[::1%\n]:80"] {
+        assert!(resolve(text).unwrap_err().cause().starts_with(&format!("bad address {text:?}")));
+    }
+}
+
 #[test]
 fn hosts_may_be_names_or_addresses() {
     assert_eq!(with("ROOT", "node-1.lan").root(), Some(("node-1.lan", None)));
@@ -87,6 +149,7 @@ fn device_lists_match_ports_and_whole_adapters() {
     };
     assert_eq!(allowed("ALL"), [true; 3]);
     assert_eq!(allowed("MLX5_0:1, eth0,"), [true, true, false]);
+    assert_eq!(allowed("eth0;mlx5_0:2"), [true, false, true]);
     assert_eq!(allowed("^mlx5_0"), [true, false, false]);
 }
 
@@ -96,6 +159,8 @@ fn a_bad_value_is_refused_by_the_name_of_its_variable() {
         ("UCX_TLS", "cuda_copy"),
         ("RUCX_TLS", "tcp,^sm"),
         ("RUCX_NET_DEVICES", "^all"),
+        ("RUCX_NET_DEVICES", "mlx5_*"),
+        ("RUCX_CONNECT_TIMEOUT", ",5"),
         ("UCX_RNDV_THRESH", "8 kilos"),
         ("UCX_RNDV_THRESH", "8,192"),
         ("RUCX_UNEXPECTED_LIMIT", "-1"),

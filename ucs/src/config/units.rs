@@ -1,6 +1,6 @@
 //! Sizes, times and hosts, as people type them.
 
-use std::net::Ipv6Addr;
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use super::{Problem, clean};
@@ -19,6 +19,22 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
 /// Splits `node1`, `node1:7000`, `fd00::1` or `[fd00::1]:7000` into a host and perhaps a port.
 pub fn parse_host(text: &str) -> Result<(&str, Option<u16>)> {
     host(clean(text)).map_err(|problem| invalid("address", text, &problem))
+}
+
+/// As [`parse_host`], where the port must be there.
+pub fn parse_host_and_port(text: &str) -> Result<(&str, u16)> {
+    let (host, port) = parse_host(text)?;
+    let problem = "it has no port; write `host:port`, or for IPv6 `[address]:port`";
+    port.map(|port| (host, port)).ok_or_else(|| invalid("address", text, problem))
+}
+
+/// The first address that `host:port` stands for. Looking a name up may block.
+pub fn resolve(text: &str) -> Result<SocketAddr> {
+    let found = parse_host_and_port(text)?.to_socket_addrs();
+    let first = found.and_then(|mut all| all.next().ok_or(std::io::ErrorKind::NotFound.into()));
+    first.map_err(|error| {
+        Error::os(format_args!("resolve {text:?}"), error).with_status(Status::InvalidAddr)
+    })
 }
 
 fn invalid(what: &str, text: &str, problem: &str) -> Error {
@@ -77,8 +93,13 @@ pub(super) fn duration(text: &str) -> Result<Duration, Problem> {
 }
 
 pub(super) fn host(text: &str) -> Result<(&str, Option<u16>), Problem> {
-    let is_ipv6 =
-        |host: &str| host.split('%').next().is_some_and(|a| a.parse::<Ipv6Addr>().is_ok());
+    let is_name = |name: &str| {
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c))
+    };
+    let is_ipv6 = |host: &str| {
+        let (address, zone) = host.split_once('%').unwrap_or((host, "none"));
+        address.parse::<Ipv6Addr>().is_ok() && is_name(zone)
+    };
     let (host, port) = if let Some(rest) = text.strip_prefix('[') {
         match rest.split_once(']') {
             Some((host, "")) if is_ipv6(host) => (host, None),
@@ -89,8 +110,7 @@ pub(super) fn host(text: &str) -> Result<(&str, Option<u16>), Problem> {
         (text, None)
     } else {
         let (host, port) = text.rsplit_once(':').map_or((text, None), |(h, p)| (h.trim(), Some(p)));
-        if host.is_empty() || !host.chars().all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c))
-        {
+        if !is_name(host) {
             return Err(format!("{host:?} is not a host name or an IP address"));
         }
         (host, port)

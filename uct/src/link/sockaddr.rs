@@ -25,10 +25,11 @@
 //! ```
 
 use std::fmt;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use rucx_ucs::config::{clean, parse_host_and_port};
 use rucx_ucs::{AsyncContext, Config, Error, Result, Status, spawn_without_signals};
 
 use super::MAX_PACKET_BYTES;
@@ -224,7 +225,7 @@ impl fmt::Debug for PendingDial {
 impl Dial {
     /// A dial to `destination`, such as `node7:13337`, `10.0.0.7:13337` or `[fd00::7]:13337`.
     pub fn new(destination: impl Into<String>) -> Self {
-        let destination = destination.into();
+        let destination = clean(&destination.into()).to_owned();
         Self { destination, data: Vec::new(), timeout: None, retry: false, source: None }
     }
 
@@ -259,11 +260,7 @@ impl Dial {
         on_outcome: impl FnOnce(Result<Reply>) + Send + 'static,
     ) -> Result<PendingDial> {
         check_size(&self.data)?;
-        let parts = self.destination.rsplit_once(':');
-        if !parts.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok()) {
-            let cause = format!("`{}` is not of the form host:port", self.destination);
-            return Err(Error::new(Status::InvalidParam, cause));
-        }
+        parse_host_and_port(&self.destination)?;
         let deadline = after(self.timeout.unwrap_or(config.connect_timeout()));
         let (tasks, secret) = (Tasks::new(events), secret(config));
         let run = |io| async move { on_outcome(self.run(&io, &secret, deadline).await) };
@@ -291,10 +288,11 @@ impl Dial {
     /// Looks a name up on a thread of its own, since that may block for seconds.
     async fn resolve(&self, io: &Io) -> Result<Vec<Target>> {
         let target = |remote| Target::Tcp { remote, source: self.source };
-        if let Ok(address) = self.destination.parse::<SocketAddr>() {
-            return Ok(vec![target(address)]);
+        let (host, port) = parse_host_and_port(&self.destination)?;
+        if let Ok(address) = host.parse::<IpAddr>() {
+            return Ok(vec![target((address, port).into())]);
         }
-        let ((tell, told), task, name) = (mpsc::channel(), io.task(), self.destination.clone());
+        let ((tell, told), task, name) = (mpsc::channel(), io.task(), (host.to_owned(), port));
         spawn_without_signals("rucx-resolve", move || {
             if tell.send(name.to_socket_addrs()).is_ok() {
                 task.wake();

@@ -95,6 +95,18 @@ fn a_dial_waits_for_a_late_listener_only_if_asked_to() {
 }
 
 #[test]
+fn a_destination_may_be_a_name_and_have_trimmings() {
+    let office = Office::new("");
+    let (listener, requests) = office.listen("127.0.0.1:0");
+    let port = listener.local_addr().port();
+    for destination in [format!(" '127.0.0.1:{port}', "), format!("LocalHost : {port}")] {
+        let (_pending, outcome) = office.start(Dial::new(destination));
+        next(&requests).accept(b"here").unwrap();
+        assert_eq!(next(&outcome).unwrap().data(), b"here");
+    }
+}
+
+#[test]
 fn a_malformed_dial_is_refused_at_once() {
     let office = Office::new("");
     let too_much = Dial::new("127.0.0.1:1").data([0; MAX_DATA + 1]);
