@@ -44,8 +44,14 @@ impl Segment {
         Ok((Self::map(fd.as_fd(), len)?, fd))
     }
 
-    /// Maps the whole of a peer's segment, which must hold at least `least` bytes.
-    pub(crate) fn attach(fd: BorrowedFd<'_>, least: usize) -> Result<Self> {
+    /// Maps the first `len` bytes of a peer's segment, which must have them.
+    pub(crate) fn attach(fd: BorrowedFd<'_>, len: usize) -> Result<Self> {
+        Self::attach_between(fd, len, len)
+    }
+
+    /// Maps a peer's segment, which must hold `least` bytes, up to `most`. A file costs the peer
+    /// nothing however long it is, and mapping all of it could use up this process's addresses.
+    pub(crate) fn attach_between(fd: BorrowedFd<'_>, least: usize, most: usize) -> Result<Self> {
         let sealed = fcntl(fd, FcntlArg::F_GET_SEALS)
             .is_ok_and(|seals| SealFlag::from_bits_retain(seals).contains(SealFlag::F_SEAL_SHRINK));
         // Huge pages can run out at a fault, which would be a SIGBUS.
@@ -57,7 +63,7 @@ impl Segment {
             );
             return Err(Error::new(Status::ShmemSegment, cause));
         }
-        Self::map(fd, len)
+        Self::map(fd, len.min(most))
     }
 
     /// Makes a segment that cannot be shared.
@@ -105,7 +111,7 @@ impl Segment {
         // SAFETY: the range lies in the mapping, which stays valid; to its users this is a racy write.
         let advised = unsafe { madvise(self.start.byte_add(offset), len, MmapAdvise::MADV_REMOVE) };
         if let Err(errno) = advised {
-            tracing::debug!(%errno, "shared pages stay resident");
+            rucx_ucs::log!(debug, %errno, "shared pages stay resident");
         }
     }
 }
@@ -171,7 +177,7 @@ impl Drop for Segment {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `self` made, and every borrow of it has ended.
         if let Err(errno) = unsafe { munmap(self.start, non_zero(self.len).get()) } {
-            tracing::warn!(%errno, "cannot unmap a segment");
+            rucx_ucs::log!(warn, %errno, "cannot unmap a segment");
         }
     }
 }
@@ -214,6 +220,17 @@ mod tests {
         segment.word(4088).store(7, Relaxed);
         assert_eq!(Segment::attach(fd.as_fd(), 4096).unwrap().word(4088).load(Relaxed), 7);
         assert!(ftruncate(&fd, 0).is_err());
+    }
+
+    #[test]
+    fn no_more_of_a_peers_file_is_mapped_than_is_of_use() {
+        let fd =
+            memfd_create(c"test", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING).unwrap();
+        ftruncate(&fd, 1 << 46).unwrap();
+        fcntl(&fd, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK)).unwrap();
+        assert_eq!(Segment::attach(fd.as_fd(), 4096).unwrap().len(), 4096);
+        let allocation = crate::RegionSlice::attach(fd.as_fd()).unwrap();
+        assert_eq!(allocation.len(), crate::memory::max_allocation());
     }
 
     #[test]
