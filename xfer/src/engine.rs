@@ -2,10 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::net::ToSocketAddrs;
 use std::sync::Arc;
 
 use rucx_ucp::{Buffer, Deadline, Error, Failed, MemoryKind, Region, Result, Status};
+use rucx_ucs::config::{clean, resolve};
 
 use crate::hub::{Hub, ProgressThread};
 use crate::memory::{Listing, Registration, Source};
@@ -35,19 +35,12 @@ impl Engine {
 
     /// An engine that listens on `name`, and on no other address. Port 0 picks a free one.
     pub fn with_options(name: &str, options: &EngineOptions) -> Result<Self> {
-        let name = name.trim();
+        let name = clean(name);
         check_name("an engine", name)?;
-        let unusable = |why: String| {
-            Error::new(
-                Status::InvalidAddr,
-                format!("an engine is named host:port, and {name:?} {why}"),
-            )
-        };
-        let (host, _) = name.rsplit_once(':').ok_or_else(|| unusable("has no port".into()))?;
-        let mut addresses = name
-            .to_socket_addrs()
-            .map_err(|error| unusable(format!("cannot be resolved: {error}")))?;
-        let address = addresses.next().ok_or_else(|| unusable("has no address".into()))?;
+        let address = resolve(name).map_err(|error| {
+            error.context("an engine is named host:port").with_status(Status::InvalidAddr)
+        })?;
+        let host = name.rsplit_once(':').map_or(name, |(host, _)| host.trim_end());
         let hub = Hub::new(State::new(host, address, options)?, options.timeout);
         Ok(Self { _thread: Arc::new(ProgressThread::start(hub.clone())?), hub })
     }
@@ -149,7 +142,7 @@ impl Engine {
 
     /// The state of the connection to a peer.
     pub fn connection(&self, peer: &str) -> ConnectionState {
-        self.hub.look(|state| state.connection(peer))
+        self.hub.look(|state| state.connection(clean(peer)))
     }
 
     /// Every peer that this engine has been asked to connect to, with its state.
@@ -159,12 +152,12 @@ impl Engine {
 
     /// What this engine has done with a peer that it has been asked to connect to.
     pub fn statistics(&self, peer: &str) -> Option<Statistics> {
-        self.hub.look(|state| state.statistics(peer))
+        self.hub.look(|state| state.statistics(clean(peer)))
     }
 
     /// All that a connected peer has registered with any right, in the order of registration.
     pub fn remote_memories(&self, peer: &str) -> Result<Vec<RemoteMemory>> {
-        self.hub.look(|state| Ok(state.directory(peer)?.all().cloned().collect()))
+        self.hub.look(|state| Ok(state.directory(clean(peer))?.all().cloned().collect()))
     }
 
     /// A connected peer's memory with this name. Waits until the peer has registered it, and for
@@ -175,6 +168,7 @@ impl Engine {
         name: &str,
         deadline: impl Into<Deadline>,
     ) -> Result<RemoteMemory> {
+        let peer = clean(peer);
         let found = self.hub.wait(deadline.into(), |state| match state.connection(peer) {
             ConnectionState::ConnectPending | ConnectionState::Connecting => None,
             _ => state.directory(peer).map(|list| list.named(name).cloned()).transpose(),
@@ -252,10 +246,11 @@ impl Engine {
         direction: Direction,
         pieces: impl Iterator<Item = Piece<'b>>,
     ) -> Transfer<'a> {
-        Transfer::new(self, peer, Some(Plan::new(self.hub.id, peer, direction, pieces)))
+        Transfer::new(self, peer, Some(Plan::new(self.hub.id, clean(peer), direction, pieces)))
     }
 
     fn order(&self, peer: &str, work: Work, deadline: Deadline) -> Result<Request> {
+        let peer = clean(peer);
         check_name("a peer", peer)?;
         let request = self.hub.submit(Order::new(peer, work, deadline, None))?;
         // Takes the order on now, so that `connection` shows it.

@@ -56,7 +56,7 @@ impl Engine {
             });
         Ok(Prepared {
             engine: self.clone(),
-            peer: peer.into(),
+            peer: rucx_ucs::config::clean(peer).into(),
             memories,
             local,
             remote: remote.collect::<Result<_>>()?,

@@ -25,6 +25,7 @@ pub struct Transfer<'a> {
 
 impl<'a> Transfer<'a> {
     pub(crate) fn new(engine: &'a Engine, peer: &'a str, plan: Option<Result<Plan>>) -> Self {
+        let peer = rucx_ucs::config::clean(peer);
         Self { engine, peer, plan, is_fence: false, notification: None, timeout: None, tag: None }
     }
 

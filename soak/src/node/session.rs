@@ -60,7 +60,7 @@ fn connect(task: &Task<'_>) -> Result<Endpoint<Shared>> {
     match &task.part.address {
         Some(address) => worker.connect(&Address::from_bytes(address)?),
         None if task.part.rank == 0 => {
-            let listener = worker.listen((task.node.life.ip(), 0))?;
+            let listener = worker.listen(format!("{}:0", task.node.life.ip()))?;
             task.tell(News::Invitation(listener.local_addr().to_string().into()));
             task.until_called_off(|| listener.accept().wait(SLICE))
         }

@@ -1,10 +1,11 @@
 //! Taking connections on a named port.
 
 use std::collections::VecDeque;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::fmt;
+use std::net::SocketAddr;
 
+use rucx_ucs::Result;
 use rucx_ucs::mode::{Local, Mode};
-use rucx_ucs::{Error, Result, Status};
 
 use super::condition::{Condition, Subject};
 use super::endpoint::Endpoint;
@@ -22,14 +23,9 @@ pub struct Listener<M: Mode = Local> {
 }
 
 impl<M: Mode> Worker<M> {
-    /// Listens on the first address that `address` resolves to. Port 0 picks a free port.
-    pub fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener<M>> {
-        let found = address
-            .to_socket_addrs()
-            .and_then(|mut all| all.next().ok_or(std::io::ErrorKind::NotFound.into()));
-        let wanted = found.map_err(|error| {
-            Error::os("resolve the address to listen on", error).with_status(Status::InvalidAddr)
-        })?;
+    /// Listens on the first address that `host:port` resolves to. Port 0 picks a free port.
+    pub fn listen(&self, address: impl fmt::Display) -> Result<Listener<M>> {
+        let wanted = rucx_ucs::config::resolve(&address.to_string())?;
         let mut state = self.lock();
         let (id, address) = state.core.listen(wanted)?;
         state.callers.insert(id, VecDeque::new());

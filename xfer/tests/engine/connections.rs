@@ -137,3 +137,25 @@ fn idle_engines_never_wake_and_dropped_ones_leave_nothing() {
     child.barrier();
     child.join();
 }
+
+#[test]
+fn names_work_as_people_type_them() {
+    use rucx_xfer::{Engine, MemoryOptions, Piece, Protocol};
+
+    let [near, far] = [" '127.0.0.1 : 0', ", "LocalHost:0"].map(|name| Engine::new(name).unwrap());
+    assert!(near.name().starts_with("127.0.0.1:") && far.name().starts_with("LocalHost:"));
+    let (plain, typed) = (far.name(), &format!("\"{}\",\n", far.name()));
+    let theirs = far.register(vec![7; 4], MemoryOptions::named("cache")).unwrap();
+    let ours = near.register(vec![0; 4], MemoryOptions::private()).unwrap();
+    near.connect(typed, patience()).unwrap();
+    for (finding, reading) in [(plain, &typed[..]), (typed, plain)] {
+        let remote = near.find_memory(finding, "cache", patience()).unwrap();
+        near.read(reading, [Piece::new(ours.at(0), remote.at(0), 4)]).wait(patience()).unwrap();
+    }
+    assert_eq!(ours.to_vec().unwrap(), theirs.to_vec().unwrap());
+    assert_eq!(near.statistics(typed).unwrap().transfers, 2);
+    for name in ["127.0.0.1", "tcp://127.0.0.1:0", "::1:0", "127.0.0.1:0\u{202e}"] {
+        assert!(Engine::new(name).unwrap_err().cause().contains(&format!("{name:?}")), "{name}");
+    }
+    assert_eq!(Protocol::parse_list("'SHM', \"tcp\",").unwrap(), [Protocol::Shm, Protocol::Tcp]);
+}
