@@ -143,7 +143,8 @@ impl Context {
                     return Err(error);
                 }
                 Err(error) => {
-                    tracing::info!(adapter = adapter.name(), %error, "access to a region will be emulated")
+                    let adapter = adapter.name();
+                    rucx_ucs::log!(info, adapter, %error, "access to a region will be emulated");
                 }
             }
         }

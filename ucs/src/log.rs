@@ -1,4 +1,5 @@
-//! A plain logger for programs that have none: the `rucx` command, and C programs on `libucp`.
+//! How rucx logs, and a plain logger for programs that have none: the `rucx` command, and C
+//! programs on `libucp`.
 
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
@@ -10,6 +11,20 @@ use tracing::{Event, Metadata, Subscriber};
 
 use crate::config::LogLevel;
 use crate::wire::printable;
+
+/// `tracing`'s macro for `$level`, except that a subscriber that panics only loses its event.
+///
+/// Events come from the middle of operations. Unwinding from there would free a buffer that the
+/// worker still has, or end the thread that watches peers.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! log {
+    ($level:ident, $($event:tt)*) => {{
+        let emit = ::std::panic::AssertUnwindSafe(|| ::tracing::$level!($($event)*));
+        // The panic's payload could panic when it is dropped.
+        ::std::mem::forget(::std::panic::catch_unwind(emit))
+    }};
+}
 
 /// Sends this process's `tracing` events of `level` and above to standard error, one to a line.
 ///

@@ -224,7 +224,7 @@ impl Hub {
                 && let Some(Some((sleep, deadline))) = self.take_turn(State::prepare_sleep)
                 && let Err(error) = sleep.until(deadline)
             {
-                tracing::warn!(%error, "the engine's thread cannot sleep on its descriptor");
+                rucx_ucs::log!(warn, %error, "the engine's thread cannot sleep on its descriptor");
                 thread::park_timeout(STANDBY);
             }
         }

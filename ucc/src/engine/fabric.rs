@@ -237,7 +237,7 @@ impl Fabric {
         if is_first {
             self.board.abandon();
             self.send_notices(&error);
-            tracing::info!(rank = self.rank, %error, "the communicator has failed");
+            rucx_ucs::log!(info, rank = self.rank, %error, "the communicator has failed");
         }
         // Each time, in case a panic cut the first one short.
         for flight in self.flights.iter_mut().flat_map(|flights| flights.drain(..)) {

@@ -115,7 +115,7 @@ impl Protocols<'_> {
             match board {
                 Ok(board) => members.push(Member { rank, board }),
                 Err(error) if error.status() == Status::Unsupported => {
-                    tracing::debug!(rank, %error, "a rank on this host shares no memory");
+                    rucx_ucs::log!(debug, rank, %error, "a rank on this host shares no memory");
                 }
                 Err(error) => return Err(lost(rank, error)),
             }
@@ -129,11 +129,13 @@ impl Protocols<'_> {
             output: Sink::from(&mut has_mapped_all[..]),
         })
         .await?;
+        // The others relay this rank's answer too, and may have changed it.
+        has_mapped_all[me] = mine[0];
         self.network.topology = Topology::new(lowest_on_host(&cards, &has_mapped_all));
         let neighbours = self.network.topology.neighbours(me);
         members.retain(|member| neighbours.contains(&member.rank));
         let (hosts, instructions) = (self.network.topology.hosts(), self.instructions.name);
-        tracing::debug!(rank = me, size, hosts, instructions, "the communicator is up");
+        rucx_ucs::log!(debug, rank = me, size, hosts, instructions, "the communicator is up");
         desk.members.replace(members.clone());
         self.host.join(members);
         Ok(())

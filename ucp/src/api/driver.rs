@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 
 use rucx_ucs::fork::Origin;
 use rucx_ucs::mode::Shared;
-use rucx_ucs::{Deadline, Result, spawn_without_signals};
+use rucx_ucs::{Deadline, Result, log, spawn_without_signals};
 
 use super::worker::Worker;
 use crate::Signaller;
@@ -32,7 +32,7 @@ impl Worker<Shared> {
                 // The panic of one handler has been reported, and must not strand every peer.
                 match std::panic::catch_unwind(std::panic::AssertUnwindSafe(serve)) {
                     Ok(Ok(())) => return,
-                    Ok(Err(error)) => return tracing::error!("the progress thread stops: {error}"),
+                    Ok(Err(error)) => return log!(error, "the progress thread stops: {error}"),
                     Err(_) => {}
                 }
             }
@@ -55,7 +55,7 @@ impl Drop for ProgressThread {
         self.signaller.signal();
         let Some(thread) = self.thread.take() else { return };
         if thread.thread().id() != std::thread::current().id() && thread.join().is_err() {
-            tracing::error!("the progress thread panicked");
+            rucx_ucs::log!(error, "the progress thread panicked");
         }
     }
 }

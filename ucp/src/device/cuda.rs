@@ -189,7 +189,7 @@ unsafe impl Device for Cuda {
             }
         };
         if let Err(error) = self.primary(placement).and_then(|primary| primary.enter(free)) {
-            tracing::warn!(%error, "CUDA memory was not freed");
+            rucx_ucs::log!(warn, %error, "CUDA memory was not freed");
         }
     }
 
@@ -247,7 +247,7 @@ impl Drop for Stream {
             call!(cuStreamSynchronize(self.stream)).and(call!(cuStreamDestroy_v2(self.stream)))
         });
         if let Err(error) = closed {
-            tracing::debug!(%error, "a CUDA stream was not closed");
+            rucx_ucs::log!(debug, %error, "a CUDA stream was not closed");
         }
     }
 }

@@ -71,7 +71,7 @@ unsafe impl Device for FaultingDevice {
         self.shadows.lock().remove(&start.addr().get());
         // SAFETY: the caller passes a mapping that `allocate` made and that nothing uses.
         if let Err(errno) = unsafe { munmap(start.cast(), len.get()) } {
-            tracing::warn!("cannot unmap test device memory: {errno}");
+            rucx_ucs::log!(warn, "cannot unmap test device memory: {errno}");
         }
     }
 

@@ -55,7 +55,7 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         if let Err(error) = self.wait() {
-            tracing::debug!(%error, "a device copy failed");
+            rucx_ucs::log!(debug, %error, "a device copy failed");
         }
     }
 }

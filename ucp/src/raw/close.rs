@@ -239,7 +239,7 @@ impl State {
         if claim != Claim::Unclaimed {
             self.pairings.remove(endpoint.pairing, id);
         }
-        tracing::debug!(peer = endpoint.peer_worker, %error, "the endpoint has ended");
+        rucx_ucs::log!(debug, peer = endpoint.peer_worker, %error, "the endpoint has ended");
         self.sockets.hang_up(id);
         self.throttled.remove(&id);
         self.activity = true;

@@ -166,7 +166,7 @@ impl State {
             Ok(true) => request.moved = request.end,
             Err(error) if error.is_no_resource() => return Err(error),
             // The sender can still push it, or say why not.
-            Err(error) => tracing::debug!(%error, "cannot read the sender's memory"),
+            Err(error) => rucx_ucs::log!(debug, %error, "cannot read the sender's memory"),
         }
         owner.bulk.pop_front();
         request.stage = Stage::Fetched;

@@ -145,7 +145,7 @@ impl Drop for Owner {
         if let Some(thread) = thread.filter(|it| it.thread().id() != thread::current().id())
             && thread.join().is_err()
         {
-            tracing::error!("the async thread panicked");
+            crate::log!(error, "the async thread panicked");
         }
     }
 }

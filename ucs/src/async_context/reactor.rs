@@ -116,7 +116,7 @@ impl Reactor {
         if let Some(Entry { source: Some(source), .. }) = &entry
             && let Err(errno) = self.epoll.delete(source.as_fd())
         {
-            tracing::warn!("cannot stop watching a descriptor: {errno}");
+            crate::log!(warn, "cannot stop watching a descriptor: {errno}");
         }
         drop(state);
     }
@@ -145,7 +145,7 @@ impl Reactor {
         self.lock().dispatcher = Some(thread::current().id());
         while !self.lock().stopped {
             if let Err(errno) = self.dispatch(EpollTimeout::NONE) {
-                return tracing::error!("the async thread cannot wait for events: {errno}");
+                return crate::log!(error, "the async thread cannot wait for events: {errno}");
             }
         }
     }
@@ -157,7 +157,8 @@ impl Reactor {
         }
         let count = self.dispatch(EpollTimeout::ZERO);
         self.lock().dispatcher = None;
-        count.inspect_err(|errno| tracing::error!("cannot poll for events: {errno}")).unwrap_or(0)
+        let complain = |errno: &_| crate::log!(error, "cannot poll for events: {errno}");
+        count.inspect_err(complain).unwrap_or(0)
     }
 
     fn dispatch(&self, timeout: EpollTimeout) -> nix::Result<usize> {
@@ -209,7 +210,7 @@ impl Reactor {
             }
         }));
         if outcome.is_err() {
-            tracing::error!("an async handler panicked and was removed");
+            crate::log!(error, "an async handler panicked and was removed");
             self.remove(id);
         }
         self.lock().running = None;
@@ -236,7 +237,7 @@ impl Reactor {
             }
         };
         if let Err(errno) = outcome {
-            tracing::error!("cannot set the async context's clock: {errno}");
+            crate::log!(error, "cannot set the async context's clock: {errno}");
         }
     }
 

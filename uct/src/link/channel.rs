@@ -87,7 +87,7 @@ impl Frame {
             (Kind::Refusal, Some((code, cause))) => {
                 let status = Status::from_code(code.cast_signed())
                     .filter(|&status| status.is_error() && status != Status::NoResource);
-                let cause = String::from_utf8_lossy(cause).replace(char::is_control, " ");
+                let cause = rucx_ucs::wire::printable(cause);
                 Error::new(status.unwrap_or(Status::Rejected), format!("the peer refused: {cause}"))
             }
             (Kind::Goodbye, _) => Error::new(Status::NotConnected, "the peer gave up"),
@@ -152,7 +152,7 @@ impl Channel {
     /// Sends a last frame if there is room. If not, the closing socket tells the peer enough.
     pub(super) fn send_last(&mut self, kind: Kind, parts: &[&[u8]]) {
         if let Err(error) = self.flush().and_then(|()| self.send(kind, parts, &[])) {
-            tracing::debug!("{kind:?} was not sent: {error}");
+            rucx_ucs::log!(debug, "{kind:?} was not sent: {error}");
         }
     }
 

@@ -154,7 +154,7 @@ impl State {
         let sleep = self
             .core
             .prepare_sleep()
-            .inspect_err(|error| tracing::warn!(%error, "cannot arm the engine"))
+            .inspect_err(|error| rucx_ucs::log!(warn, %error, "cannot arm the engine"))
             .ok()??;
         Some((sleep, self.deadlines.first().map(|first| first.0)))
     }

@@ -162,7 +162,7 @@ impl Device {
                 | sys::IBV_EVENT_GID_CHANGE
                 | sys::IBV_EVENT_PKEY_CHANGE => {
                     let port = raw.element.port_num as u8;
-                    tracing::info!("{}:{port}: {what}", self.name);
+                    rucx_ucs::log!(info, "{}:{port}: {what}", self.name);
                     (Subject::Port(port), DeviceEvent::PortChanged)
                 }
                 sys::IBV_EVENT_QP_FATAL
@@ -178,7 +178,7 @@ impl Device {
                 kind @ (sys::IBV_EVENT_CQ_ERR
                 | sys::IBV_EVENT_SRQ_ERR
                 | sys::IBV_EVENT_DEVICE_FATAL) => {
-                    tracing::error!("{}: {what}", self.name);
+                    rucx_ucs::log!(error, "{}: {what}", self.name);
                     let subject = match kind {
                         sys::IBV_EVENT_CQ_ERR => Subject::Queue(raw.element.cq.addr()),
                         sys::IBV_EVENT_SRQ_ERR => Subject::Queue(raw.element.srq.addr()),
@@ -187,7 +187,7 @@ impl Device {
                     (subject, DeviceEvent::Broken(error(Status::LinkFailure)))
                 }
                 _ => {
-                    tracing::debug!("{}: {what}", self.name);
+                    rucx_ucs::log!(debug, "{}: {what}", self.name);
                     (Subject::Nobody, DeviceEvent::PortChanged)
                 }
             };
@@ -227,7 +227,7 @@ impl OpenContext {
         if !self.is_inherited()
             && let Err(error) = check(verb(), format_args!("destroy a verbs object ({object})"))
         {
-            tracing::warn!("{error}");
+            rucx_ucs::log!(warn, "{error}");
         }
     }
 }

@@ -39,7 +39,7 @@ pub(crate) fn discover(context: &Context) -> Result<Vec<Arc<dyn Domain>>> {
             Err(error) => problems.push(error.to_string()),
         }
     }
-    problems.iter().for_each(|problem| tracing::info!("{problem}"));
+    problems.iter().for_each(|problem| rucx_ucs::log!(info, "{problem}"));
     if usable { Ok(domains) } else { Err(Error::new(Status::NoDevice, problems.join("; "))) }
 }
 

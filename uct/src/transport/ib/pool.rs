@@ -94,7 +94,7 @@ impl BufferPool {
         }
         let added = self.add_chunk().inspect_err(|error| {
             self.shape.limit = self.capacity();
-            tracing::info!("going on with {} buffers: {error}", self.shape.limit);
+            rucx_ucs::log!(info, "going on with {} buffers: {error}", self.shape.limit);
         });
         added.is_ok()
     }

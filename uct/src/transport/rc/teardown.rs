@@ -104,7 +104,7 @@ impl Rc {
         if !orderly {
             connection.link.abort();
         } else if let Err(error) = connection.link.send(Farewell(connection.received).pack()) {
-            tracing::debug!(%error, "no farewell");
+            rucx_ucs::log!(debug, %error, "no farewell");
         }
     }
 

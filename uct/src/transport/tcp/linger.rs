@@ -38,7 +38,7 @@ pub(super) fn close(events: &AsyncContext, socket: CloseOnFork<TcpStream>, outbo
     if state.attend()
         && let Err(error) = linger(events, state)
     {
-        tracing::warn!(%error, "closed a tcp connection before all was delivered");
+        rucx_ucs::log!(warn, %error, "closed a tcp connection before all was delivered");
     }
 }
 

@@ -75,7 +75,7 @@ impl Poller {
         if std::mem::take(&mut connection.listing.watched) != Watched::Not {
             self.watched -= 1;
             if let Err(errno) = self.epoll.delete(&connection.socket) {
-                tracing::warn!(%errno, "cannot stop watching a tcp socket");
+                rucx_ucs::log!(warn, %errno, "cannot stop watching a tcp socket");
             }
         }
     }
@@ -86,7 +86,7 @@ impl Poller {
         if ![wanted, Watched::Not].contains(&connection.listing.watched) {
             match self.epoll.modify(&connection.socket, &mut event(connection, wanted)) {
                 Ok(()) => connection.listing.watched = wanted,
-                Err(errno) => tracing::warn!(%errno, "cannot watch a tcp socket"),
+                Err(errno) => rucx_ucs::log!(warn, %errno, "cannot watch a tcp socket"),
             }
         }
     }

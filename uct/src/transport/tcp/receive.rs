@@ -218,7 +218,7 @@ impl Connection {
                 events.push(Event::Immediate { endpoint: self.endpoint, value })
             }
             (Err(error), _) => {
-                tracing::debug!(%error, "refused a tcp peer's access");
+                rucx_ucs::log!(debug, %error, "refused a tcp peer's access");
                 self.reading.refusal.get_or_insert(error.status());
             }
         }

@@ -130,7 +130,7 @@ pub(super) fn tune(socket: &TcpStream) {
     if is_loopback(socket)
         && let Err(errno) = setsockopt(socket, sockopt::TcpCongestion, &"reno".into())
     {
-        tracing::debug!(%errno, "a loopback socket keeps the default congestion control");
+        rucx_ucs::log!(debug, %errno, "a loopback socket keeps the default congestion control");
     }
 }
 

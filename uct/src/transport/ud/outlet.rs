@@ -148,7 +148,7 @@ impl Outlet {
     /// same number, and what it held counts as lost on the way.
     #[cold]
     pub(super) fn restart(&mut self, cause: &Error) -> Result<()> {
-        tracing::debug!(%cause, "restarting the datagram queue pair");
+        rucx_ucs::log!(debug, %cause, "restarting the datagram queue pair");
         self.chain.clear();
         self.queue_pair.restart_datagram(self.port)?;
         while self.completions.next()?.is_some() {}

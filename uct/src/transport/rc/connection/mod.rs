@@ -433,7 +433,7 @@ impl Connection {
         self.staged.clear();
         let Some(queue_pair) = &mut self.queue_pair else { return false };
         if let Err(error) = queue_pair.fail() {
-            tracing::warn!("{error}");
+            rucx_ucs::log!(warn, "{error}");
             return false;
         }
         if self.ledger.len() > 0 {
