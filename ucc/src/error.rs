@@ -233,6 +233,12 @@ mod tests {
     }
 
     #[test]
+    fn the_text_of_a_notice_is_escaped() {
+        let error = notice::decode(b"\xe7\x01\x00gone\n\x1b[2J", 1, 2);
+        assert_eq!(error.cause(), r"gone\n\u{1b}[2J");
+    }
+
+    #[test]
     fn any_bytes_are_a_failure() {
         let mut rng = rucx_testkit::rng();
         for len in 0..200 {
@@ -240,14 +246,5 @@ mod tests {
             assert!(error.status().code() < 0);
             assert!(ranks_to_blame(&error).iter().all(|&rank| rank < 8));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_text_of_a_notice_is_escaped() {
-        let error = super::notice::decode(b"\xe7\x01\x00gone\n\x1b[2J", 1, 2);
-        assert_eq!(error.cause(), r"gone\n\u{1b}[2J");
     }
 }

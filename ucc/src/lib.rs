@@ -47,6 +47,8 @@ pub use self::api::{
     Request, Staging, View, ViewMut, Window,
 };
 pub use self::datatype::{DataType, Element, ReduceOp};
+#[cfg(fuzzing)]
+pub use self::engine::fuzzing::collectives as fuzz_collectives;
 pub use self::error::{ErrorClass, ranks_to_blame};
 
 /// The version of rucx as one number, in NCCL's way: major × 10,000 + minor × 100 + patch.

@@ -90,7 +90,8 @@ impl Pool {
 
     #[inline]
     pub(crate) fn give(&mut self, block: Block) {
-        if self.idle_bytes + block.capacity > MAX_IDLE_BYTES {
+        // A sanitizer notices the use of a message that is gone only if its block is freed.
+        if self.idle_bytes + block.capacity > MAX_IDLE_BYTES || cfg!(fuzzing) {
             return;
         }
         let (class, _) = class_of(block.capacity);

@@ -25,6 +25,9 @@ pub use error::{Error, Result};
 
 pub mod fork;
 
+#[cfg(fuzzing)]
+pub mod fuzzing;
+
 mod log;
 pub use log::log_to_stderr;
 

@@ -34,6 +34,8 @@ mod core;
 mod domain;
 mod event;
 mod failed;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod handle;
 mod link;
 mod mailbox;

@@ -27,6 +27,8 @@
 //! registered, as far as each registration's rights allow. Traffic is never encrypted.
 
 mod engine;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod hub;
 mod memory;
 mod options;

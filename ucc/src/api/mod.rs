@@ -17,4 +17,6 @@ pub use self::builder::Builder;
 pub use self::communicator::Communicator;
 pub use self::group::Group;
 pub use self::operation::{Operation, Request};
+#[cfg(fuzzing)]
+pub(crate) use self::regroup::fuzz_roll;
 pub use self::window::Window;

@@ -161,6 +161,15 @@ impl Roll {
     }
 }
 
+/// Merges any letter into a roll, which must stay within its communicator.
+#[cfg(fuzzing)]
+pub(crate) fn fuzz_roll(letter: &[u8]) {
+    let mut roll = Roll::of(0, vec![1], &[2]);
+    let _ = roll.merge(letter, 3);
+    assert!(roll.is_out(2) && roll.0.keys().all(|&rank| rank < 3));
+    roll.merge(&roll.to_letter(REPORT)[1..], 3).unwrap();
+}
+
 /// Each rank sends its roll to the lowest one that it has not left out, which sends back the sum.
 /// That one also sends its own to all, so that those who wait for a rank that it has left out turn to it.
 ///

@@ -7,6 +7,8 @@
 mod desk;
 mod driving;
 mod fabric;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod seat;
 mod serve;
 mod stream;

@@ -48,6 +48,8 @@ mod data;
 mod dispatch;
 mod endpoint;
 mod flush;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod held;
 mod listen;
 mod pieces;

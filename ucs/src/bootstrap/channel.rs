@@ -82,7 +82,7 @@ impl Frame {
 
     pub(super) fn refusal(&self) -> Error {
         let status = Some(self.status()).filter(|status| status.is_error());
-        let cause = format!("the root refused: {}", self.body.escape_ascii());
+        let cause = format!("the root refused: {}", crate::wire::printable(&self.body));
         Error::new(status.unwrap_or(Status::IoError), cause)
     }
 }

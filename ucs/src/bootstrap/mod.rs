@@ -24,6 +24,8 @@
 
 mod channel;
 mod dial;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod greeting;
 mod id;
 mod launch;
@@ -396,7 +398,7 @@ impl Drop for Bootstrap {
         if let (Some(linger), true) = (self.linger, was_idle)
             && let Err(error) = self.await_receipt(Deadline::from(linger).start())
         {
-            tracing::debug!("leaving the bootstrap with messages undelivered: {error}");
+            crate::log!(debug, "leaving the bootstrap with messages undelivered: {error}");
         }
     }
 }

@@ -22,13 +22,7 @@ const MAX_CALLERS: usize = 256;
 const UNUSED_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) fn start(listener: Listener, credentials: Credentials, config: &Config) -> Result<()> {
-    let mut root = Root {
-        listener: Some(CloseOnFork::new(listener)),
-        credentials,
-        config: config.clone(),
-        callers: VecDeque::new(),
-        seats: Vec::new(),
-    };
+    let mut root = Root::new(listener, credentials, config);
     spawn_without_signals("rucx-bootstrap", move || root.run()).map(drop)
 }
 
@@ -53,7 +47,7 @@ struct Rank {
     said_goodbye: bool,
 }
 
-struct Root {
+pub(super) struct Root {
     listener: Option<CloseOnFork<Listener>>,
     credentials: Credentials,
     config: Config,
@@ -63,11 +57,21 @@ struct Root {
 }
 
 impl Root {
+    pub(super) fn new(listener: Listener, credentials: Credentials, config: &Config) -> Self {
+        Self {
+            listener: Some(CloseOnFork::new(listener)),
+            credentials,
+            config: config.clone(),
+            callers: VecDeque::new(),
+            seats: Vec::new(),
+        }
+    }
+
     fn run(&mut self) {
         let expires = Instant::now() + UNUSED_LIFETIME;
         while self.ranks().next().is_some() || (self.seats.is_empty() && Instant::now() < expires) {
             if let Err(error) = self.turn(self.seats.is_empty().then_some(expires)) {
-                tracing::error!("the bootstrap's root failed: {error}");
+                crate::log!(error, "the bootstrap's root failed: {error}");
                 self.send_to_all(&Frame::encode_refusal(&error));
                 return self.flush();
             }
@@ -81,17 +85,18 @@ impl Root {
         })
     }
 
-    fn turn(&mut self, expires: Option<Instant>) -> Result<()> {
+    pub(super) fn turn(&mut self, expires: Option<Instant>) -> Result<()> {
         let (indices, mut sockets): (Vec<_>, Vec<_>) =
             self.ranks().map(|(index, rank)| (index, rank.channel.interest())).unzip();
         sockets.extend(self.callers.iter().map(|caller| caller.channel.interest()));
         sockets.extend(self.listener.iter().map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)));
-        let deadline = self.callers.front().map(|caller| caller.expires).or(expires);
+        let deadline =
+            self.callers.front().map(|caller| caller.expires).into_iter().chain(expires).min();
         let mut ready = socket::wait(&mut sockets, deadline.into())?.into_iter();
 
         for (index, _) in indices.into_iter().zip(&mut ready).filter(|&(_, ready)| ready) {
             if let Err(error) = self.serve(index) {
-                tracing::debug!("rank {index} has gone: {error}");
+                crate::log!(debug, "rank {index} has gone: {error}");
                 self.vacate(index);
             }
         }
@@ -152,7 +157,7 @@ impl Root {
                 self.seats[member.rank as usize] = Seat::Taken(rank);
             }
             Err(error) => {
-                tracing::debug!("the bootstrap refused a caller: {error}");
+                crate::log!(debug, "the bootstrap refused a caller: {error}");
                 channel.queue(Frame::encode_refusal(&error));
                 channel.flush();
             }

@@ -50,7 +50,7 @@ impl Secret {
 pub(super) struct Transcript(Hmac<Sha256>);
 
 impl Transcript {
-    fn new(secret: &Secret, dialler_nonce: &[u8], acceptor_nonce: &[u8]) -> Self {
+    pub(super) fn new(secret: &Secret, dialler_nonce: &[u8], acceptor_nonce: &[u8]) -> Self {
         let (key, kind) = match secret {
             Secret::Token(token) => (&token[..], b"T"),
             Secret::Setting(setting) => (&setting[..], b"S"),

@@ -7,6 +7,8 @@
 mod channel;
 mod devices;
 mod established;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod gate;
 mod handshake;
 mod pairing;

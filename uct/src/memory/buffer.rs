@@ -78,7 +78,7 @@ impl Allocation {
         let (segment, fd) = match Segment::create(c"rucx-region", DATA_OFFSET + len) {
             Ok((segment, fd)) => (segment, Some(fd)),
             Err(error) if error.status() == Status::ShmemSegment => {
-                tracing::debug!(%error, "peers cannot map this allocation");
+                rucx_ucs::log!(debug, %error, "peers cannot map this allocation");
                 (Segment::private(DATA_OFFSET + len)?, None)
             }
             Err(error) => return Err(error),
@@ -91,7 +91,7 @@ impl Allocation {
 
     pub(super) fn attach(fd: BorrowedFd<'_>) -> Result<Self> {
         Ok(Self {
-            segment: Segment::attach(fd, DATA_OFFSET)?,
+            segment: Segment::attach_between(fd, DATA_OFFSET, DATA_OFFSET + max_allocation())?,
             fd: None,
             handed_out: AtomicBool::new(false),
             origin: Origin::here(),

@@ -19,6 +19,8 @@ pub(crate) const SHORT: usize = 48;
 /// may cover the destination, other than a `&mut` from which the pointer came.
 #[inline(always)]
 pub(crate) unsafe fn racy(source: *const u8, destination: *mut u8, len: usize) {
+    #[cfg(fuzzing)]
+    crate::fuzzing::show_to_sanitizer([source, destination], len);
     // SAFETY: each branch stays within the `len` bytes that the caller vouches for.
     unsafe {
         if len > SHORT {
@@ -61,6 +63,8 @@ unsafe fn long(source: *const u8, destination: *mut u8, len: usize) {
 ///
 /// As for [`racy`].
 pub(crate) unsafe fn streaming(source: *const u8, destination: *mut u8, len: usize) {
+    #[cfg(fuzzing)]
+    crate::fuzzing::show_to_sanitizer([source, destination], len);
     #[cfg(target_arch = "x86_64")]
     if len >= x86::VECTOR_LOOP_FROM && is_x86_feature_detected!("avx") {
         // SAFETY: the ranges are the caller's and long enough, and AVX is there.

@@ -3,6 +3,8 @@
 //! To add one: a folder here, a line in `COMPONENTS`, and a line in `backends!`.
 
 mod contract;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod ib;
 mod loopback;
 mod per_endpoint;

@@ -83,7 +83,7 @@ impl State {
         };
         let endpoint = match self.core.accept(request) {
             Ok(endpoint) => endpoint,
-            Err(error) => return tracing::debug!(%name, %error, "cannot accept a caller"),
+            Err(error) => return rucx_ucs::log!(debug, %name, %error, "cannot accept a caller"),
         };
         self.callers.insert(endpoint, Caller { name, unsent: 0 });
         let mut list: Vec<_> = self
@@ -109,7 +109,7 @@ impl State {
             }
         });
         if let Err(error) = handled {
-            tracing::debug!(%error, "dropping a connection");
+            rucx_ucs::log!(debug, %error, "dropping a connection");
             self.on_disconnected(info.endpoint, &error);
         }
     }
@@ -178,6 +178,15 @@ impl State {
         }
     }
 
+    /// Sends any bytes to the engines that this one has called, or to its callers.
+    #[cfg(fuzzing)]
+    pub(crate) fn send_forged(&mut self, message: &[u8], as_caller: bool) {
+        match self.outbound.keys().next() {
+            Some(&endpoint) if as_caller => self.tell_caller(endpoint, message),
+            _ => self.tell_callers(message),
+        }
+    }
+
     /// Says whether `request` was a message to a caller.
     pub(super) fn note_sent(&mut self, request: RequestId) -> bool {
         let Some(endpoint) = self.unsent.remove(&request) else { return false };
@@ -198,7 +207,8 @@ impl State {
         let Some(caller) = self.callers.get_mut(&endpoint) else { return };
         caller.unsent += 1;
         if caller.unsent > MAX_UNSENT {
-            tracing::warn!(name = %caller.name, "dropping a caller that reads none of its messages");
+            let name = &caller.name;
+            rucx_ucs::log!(warn, %name, "dropping a caller that reads none of its messages");
             self.on_disconnected(endpoint, &Status::ExceedsLimit.into());
         }
     }

@@ -206,7 +206,7 @@ impl Greeting {
         bytes
     }
 
-    fn unpack(bytes: &[u8]) -> Result<Self> {
+    pub(super) fn unpack(bytes: &[u8]) -> Result<Self> {
         let mut reader = Reader::new(bytes, "rc greeting");
         reader.expect_format(MARK, VERSION)?;
         Ok(Self {

@@ -4,6 +4,8 @@
 //! immediates take a receive buffer there, and so need a credit.
 
 mod connection;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod handshake;
 mod ledger;
 mod receive;

@@ -7,6 +7,8 @@
 mod board;
 mod bulk;
 mod connection;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod interface;
 mod layout;
 mod mappings;

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rucx_ucs::wire::Reader;
+use rucx_ucs::wire::{Reader, printable};
 use rucx_ucs::{Error, Result, Status};
 
 use super::board::BOARD_BYTES;
@@ -134,7 +134,7 @@ impl Negotiator for Wireup {
                 let status = Status::from_code(reader.u8()? as i8)
                     .filter(|&status| status.is_error() && status != Status::NoResource);
                 let cause =
-                    format!("the peer did not share its memory: {}", reader.rest().escape_ascii());
+                    format!("the peer did not share its memory: {}", printable(reader.rest()));
                 Err(Error::new(status.unwrap_or(Status::IoError), cause))
             }
             _ => return Err(reader.malformed("was not expected")),

@@ -6,6 +6,8 @@
 mod bulk;
 mod connection;
 mod frame;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod inbox;
 mod interface;
 mod linger;

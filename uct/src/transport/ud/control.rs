@@ -43,7 +43,7 @@ impl Control {
         })
     }
 
-    fn unpack(bytes: &[u8]) -> Result<Self> {
+    pub(super) fn unpack(bytes: &[u8]) -> Result<Self> {
         let mut reader = Reader::new(bytes, "ud control packet");
         Ok(match reader.u8()? {
             b'Q' => Self::Question(reader.u64()?),
@@ -65,7 +65,7 @@ pub(super) struct Session {
 }
 
 /// What one side says about itself.
-struct Greeting {
+pub(super) struct Greeting {
     port: PortAddress,
     queue_pair: u32,
     origin: Origin,
@@ -161,7 +161,7 @@ impl Greeting {
         bytes.into()
     }
 
-    fn unpack(bytes: &[u8]) -> Result<Self> {
+    pub(super) fn unpack(bytes: &[u8]) -> Result<Self> {
         let mut reader = Reader::new(bytes, "ud greeting");
         reader.expect_format(MARK, VERSION)?;
         let (port, queue_pair) = (PortAddress::read(&mut reader)?, reader.u32()? & 0xff_ffff);

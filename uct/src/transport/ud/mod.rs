@@ -5,6 +5,8 @@
 
 mod connection;
 mod control;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod outlet;
 mod receive;
 mod reliable;

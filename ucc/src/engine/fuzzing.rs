@@ -1,0 +1,130 @@
+//! The fuzz target of this layer: two real ranks, of which one also lies. See the folder `fuzz`.
+
+use std::sync::LazyLock;
+
+use rucx_ucp::raw::{Data, Posted, SendMode};
+use rucx_ucp::{Context, Span};
+use rucx_ucs::fuzzing::{Script, check_error, until};
+
+use super::{Engine, Seat};
+use crate::call::{Call, Collective, Signature, Task};
+use crate::error::aborted;
+use crate::host::Board;
+use crate::memory::{Part, Sink, unbind};
+use crate::{DataType, ReduceOp};
+
+const BUFFER_BYTES: usize = 600_000;
+
+/// For ranks that share memory, and for ranks that count as two hosts.
+static CONTEXTS: LazyLock<[Context; 2]> = LazyLock::new(rucx_ucp::raw::fuzzing::contexts);
+
+/// Runs collectives while rank 1 scribbles on its board, and forges messages and notices.
+pub fn collectives(input: &[u8]) {
+    let script = &mut Script(input);
+    let context = &CONTEXTS[usize::from(script.flag())];
+    let memory = [(); 2].map(|()| {
+        let allocation = super::allocate(context, 2 * BUFFER_BYTES).unwrap();
+        let plain = context.expose(vec![0; 2 * BUFFER_BYTES], rucx_ucp::Access::empty()).unwrap();
+        [allocation, plain]
+    });
+    let mut forgeries = Vec::new();
+    let seats = [(); 2].map(|()| Seat::new(context).unwrap());
+    let cards = seats.each_ref().map(Seat::card);
+    crate::api::fuzz_roll(&script.fields(&[0, 1], &[&cards[1]]));
+    // A damaged card is only parsed, since its address could lead anywhere.
+    let _ = super::seat::Card::parse(&script.damage(cards[1].clone())).inspect_err(check_error);
+    let mut seats = seats.into_iter();
+    let mut ranks = [0, 1].map(|rank| Engine::new(seats.next().unwrap(), rank, &cards).unwrap());
+    let run = |ranks: &mut [Engine]| {
+        context.uct().async_context().poll();
+        ranks.iter_mut().for_each(|rank| _ = rank.progress());
+    };
+    until("the connections", || {
+        run(&mut ranks[..1]);
+        ranks[1].desk.fabric().progress();
+        ranks[1].desk.fabric().is_connected(0).unwrap()
+    });
+
+    let mut headers = vec![Signature { count: 1, ..Signature::of(Collective::AllGather) }.header()];
+    while let Some(step) = script.step(12).filter(|_| ranks[0].failure().is_none()) {
+        let known = [&[1, 2, 3][..], headers.last().unwrap()].concat();
+        match step {
+            0..3 => {
+                let (signature, kind) = (signature(script), usize::from(script.flag()));
+                headers.push(signature.header());
+                for (rank, engine) in
+                    ranks.iter_mut().enumerate().filter(|it| it.1.failure().is_none())
+                {
+                    let buffer = Sink::from(&*memory[rank][kind]);
+                    // SAFETY: the memory outlives the engines.
+                    let call = unsafe { call(signature, rank, buffer) };
+                    engine.submit([Task::Collective(call, None)]);
+                }
+            }
+            3..6 => {
+                let anywhere = script.size() % Board::LEN;
+                let starts = [0, 128, 256, 1024, 2048, 3072, 4096, 8320, anywhere];
+                let offset = script.pick(starts) + 8 * usize::from(script.u8() % 8);
+                let _ = ranks[1]._board.write(offset, &script.fields(&known, &[]));
+            }
+            6 | 7 => {
+                let tag = script.pick([0, 1, 2, 0x10]) << 56 | u64::from(script.u8() % 12);
+                let header = headers.last().unwrap().map(u64::to_le_bytes);
+                forgeries.push(script.fields(&known, &[header.as_flattened()]));
+                let data = Data::contiguous(Span::from(forgeries.last().unwrap()));
+                let mut fabric = ranks[1].desk.fabric();
+                let Ok(endpoint) = fabric.connect(0) else { break };
+                // SAFETY: the forgeries outlive the engines.
+                let sent = unsafe { fabric.core().tag_send(endpoint, tag, data, SendMode::Auto) };
+                if let Ok(Posted::Pending(request)) = sent {
+                    fabric.core().detach(request);
+                }
+            }
+            8 => run(&mut ranks[..1]),
+            9 => run(&mut ranks[1..]),
+            _ => (0..8).for_each(|_| run(&mut ranks)),
+        }
+    }
+
+    let [mut victim, mut rogue] = ranks;
+    rogue.fail(aborted(1));
+    drop(rogue);
+    until("the victim to finish or fail", || {
+        run(std::slice::from_mut(&mut victim));
+        !victim.has_work()
+    });
+    victim.failure().iter().for_each(check_error);
+}
+
+fn signature(script: &mut Script<'_>) -> Signature {
+    use Collective::*;
+    let collective = script.pick([
+        AllReduce,
+        Broadcast,
+        Reduce,
+        ReduceScatter,
+        Gather,
+        Scatter,
+        AllGather,
+        AllToAll,
+    ]);
+    let (data_type, op) =
+        (script.any_of(DataType::ALL).unwrap(), script.any_of(ReduceOp::ALL).unwrap());
+    let (root, count) = (usize::from(script.flag()), script.size() / data_type.size());
+    Signature { collective, data_type, op, root, count }
+}
+
+/// A rank's part in `signature`, with its input and its output in the two halves of `buffer`.
+///
+/// # Safety
+///
+/// The buffer must last as long as the result is used.
+unsafe fn call(signature: Signature, rank: usize, buffer: Sink<'_>) -> Call<'static> {
+    let input_len = if signature.senders(2).contains(&rank) { signature.input_len(2) } else { 0 };
+    let blocks = usize::from(signature.receives(rank)) << u8::from(signature.collective.gathers());
+    let output = buffer.part(BUFFER_BYTES..BUFFER_BYTES + blocks * signature.block_len());
+    // SAFETY: passed on to the caller.
+    unsafe {
+        Call { signature, input: unbind(buffer.part(0..input_len).span()), output: output.unbind() }
+    }
+}

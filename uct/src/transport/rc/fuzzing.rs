@@ -1,0 +1,14 @@
+//! Fuzzing rc's parsers.
+
+use rucx_ucs::fuzzing::check_error;
+
+use super::handshake::Greeting;
+use super::wire;
+
+pub(crate) fn parse(input: &[u8]) {
+    let _ = Greeting::unpack(input).inspect_err(check_error);
+    if let Some((credits, Some(message))) = wire::parse(input) {
+        let header = wire::header(credits, message.id, message.header);
+        assert_eq!([&header, message.payload].concat(), input);
+    }
+}

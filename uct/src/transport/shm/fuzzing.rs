@@ -1,0 +1,82 @@
+//! Fuzzing an shm connection through all that its peer can write to.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use rucx_ucs::fuzzing::Script;
+
+use super::board::{BOARD_BYTES, Board, Visitor};
+use super::layout::{LINE, Lane, MAX_MESSAGE, RING_LINES, Rings};
+use super::ring::{Kind, Receiver, Record, Sender};
+use super::wireup::Wireup;
+use crate::fuzzing::Victim;
+use crate::link::fuzzing::{Rogue, descriptors};
+use crate::link::{Negotiator, Packet};
+use crate::memory::Segment;
+
+/// Sends and receives as a peer should, and in between scribbles on the rings, their control words
+/// and the victim's board, and answers its requests for allocations with anything.
+pub fn ring(input: &[u8]) {
+    let script = &mut Script(input);
+    let mut victim = Victim::new("shm".into());
+    let (_, board) = Segment::create(c"fuzz", BOARD_BYTES).unwrap();
+    let wireup = Wireup { board, regions: Default::default(), asked: Default::default() };
+    let (state, offer) = wireup.offer(&Default::default()).unwrap();
+    let (segment, _bell) = *state.downcast::<(Segment, OwnedFd)>().unwrap();
+    let (mut rogue, answer) = Rogue::join(&mut victim, offer);
+    let board = Board::new(Segment::attach(answer.fds[0].as_fd(), BOARD_BYTES).unwrap());
+    let (rings, out, back) = (&Rings::new(segment), Lane::new(true), Lane::new(false));
+    let (mut sender, mut receiver) =
+        (Sender::new::<Rings>(out, false), Receiver::new::<Rings>(back));
+    // Close to where the victim polls.
+    let mut frontier = out.ring;
+
+    while let Some(step) = script.step(16).filter(|_| victim.is_connected()) {
+        match step {
+            0..3 => {
+                let (kind, len) = (script.pick([Kind::Message, Kind::Immediate]), script.size());
+                let record = Record { kind, id: script.u8(), header: 0, len: len.min(MAX_MESSAGE) };
+                for _ in 0..script.pick([1, 2, 15, 100]) {
+                    let Ok(Some(slot)) = sender.reserve(rings, record.len) else { break };
+                    sender.publish(rings, slot, record);
+                }
+                frontier = sender.free_line::<Rings>(0).unwrap_or(frontier);
+                sender.hint_request(rings).inspect(|&bit| Visitor::default().hint(&board, bit));
+            }
+            3 => {
+                while let Ok(Some(_)) = receiver.take(rings) {}
+                receiver.return_credits(rings);
+            }
+            4..6 => {
+                let line = ((frontier - out.ring) / LINE + RING_LINES * script.pick([0, 1])) as u64;
+                let stamp = script.pick([line, line, line + 1, u64::MAX]) << 32;
+                let fields = script.word(&[]) << 10 | u64::from(script.u8() % 4) << 8;
+                rings.word(frontier).store(stamp | fields & 0xffff_ffff, SeqCst);
+            }
+            6..8 => {
+                let lane = script.pick([out, back]);
+                let (lines, bulk) = (lane.lines_freed(), lane.bulk_freed());
+                let others = [lane.hint_request(), lane.unfenced(), lane.wants_space()];
+                let anywhere = script.size() * 8;
+                let word = script.pick([lines, bulk, others[0], others[1], others[2], anywhere]);
+                let before = rings.word(word).load(Relaxed);
+                rings.word(word).store(before.wrapping_add(script.word(&[1, 64])), SeqCst);
+            }
+            8 => board.word(script.size() * 8).store(script.word(&[]), SeqCst),
+            9 | 10 => {
+                // What it asked, or else a question about one of its own regions.
+                let asked = rogue.hear().map(|packet| packet.bytes).unwrap_or_else(|| {
+                    let region = script.any_of(&victim.keys).unwrap().id();
+                    [&[0][..], &region.to_bytes(), &[0; 8]].concat()
+                });
+                let kind = script.pick([2, 1, 3]);
+                let bytes = [&[kind], &asked[1..], script.bytes()].concat();
+                rogue.tell(Packet { bytes: script.damage(bytes), fds: descriptors(script) });
+            }
+            _ => victim.act(script),
+        }
+        victim.progress();
+    }
+    drop(rogue);
+    victim.finish();
+}
