@@ -203,8 +203,13 @@ struct Profile {
 }
 
 impl Artifact {
+    /// The name of its target.
+    pub(super) fn name(&self) -> &str {
+        &self.target.name
+    }
+
     /// The names of its tests.
-    fn tests(&self) -> Result<Vec<String>> {
+    pub(super) fn tests(&self) -> Result<Vec<String>> {
         if !self.profile.test {
             return Ok(Vec::new());
         }

@@ -9,6 +9,7 @@ mod instructions;
 mod job;
 mod launchers;
 mod report;
+mod sanitizer;
 mod soak;
 
 use std::process::ExitCode;
@@ -31,6 +32,9 @@ pub(crate) struct Args {
     /// Run only this stage. `guest` runs what the stages before it could not
     #[arg(short, long, value_parser = PossibleValuesParser::new(STAGES.iter().map(|s| s.name)))]
     stage: Vec<String>,
+    /// In the stage `sanitizer`, run every suite and the C tests, and not only the quick part
+    #[arg(long)]
+    full: bool,
     /// Test only this package
     #[arg(short, long)]
     package: Vec<String>,
@@ -54,6 +58,7 @@ const STAGES: &[Stage] = &[
     Stage { name: "examples", packages: &[], run: cargo::examples },
     Stage { name: "launchers", packages: &["iproute2"], run: launchers::run },
     Stage { name: "loom", packages: &[], run: cargo::loom },
+    Stage { name: "sanitizer", packages: &["iproute2", "nftables"], run: sanitizer::run },
     Stage { name: "link", packages: install::LINK_PACKAGES, run: cargo::link },
     Stage { name: "clients", packages: crate::clients::PACKAGES, run: clients::run },
     Stage { name: "instructions", packages: instructions::PACKAGES, run: instructions::run },
