@@ -9,7 +9,7 @@ use crate::{rdma, test_name};
 
 /// How long to wait for something that should happen at once, on a machine that may be loaded.
 pub fn patience() -> Duration {
-    Duration::from_secs(rdma::rounds(40, 120))
+    Duration::from_secs(crate::heavy(240, rdma::rounds(40, 120)))
 }
 
 /// Calls `done` until it returns true, and panics after [`patience`], naming `what`.

@@ -6,7 +6,7 @@
 //! | drive a child step by step from the test | [`Server`], [`Channel::call`] |
 //! | run a closure on several ranks | [`group`] |
 //! | wait without hanging | [`until`], [`watchdog`], [`patience`] |
-//! | build hosts, cables and private mounts | [`sandbox`], [`Host`], [`Switch`] |
+//! | build hosts, cables and private mounts | [`sandbox`], [`Host`], [`Switch`], [`Relay`] |
 //! | refuse system calls, lower limits | [`restrict`] |
 //! | count what something costs | [`allocations`], [`system_calls`], [`Usage`] |
 //! | make data and check it | [`pattern`], [`for_seeds`] |
@@ -35,6 +35,7 @@ mod network;
 pub mod pattern;
 mod process;
 pub mod rdma;
+mod relay;
 mod remote;
 pub mod restrict;
 mod sandbox;
@@ -53,6 +54,7 @@ pub use network::{Host, Switch};
 pub use nix::errno::Errno;
 pub use nix::libc;
 pub use process::{Child, Exit, Process, in_child, spawn};
+pub use relay::Relay;
 pub use remote::Server;
 pub use sandbox::{mount_tmpfs, sandbox, sandbox_for};
 pub use seed::{for_seeds, rng};

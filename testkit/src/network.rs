@@ -101,6 +101,19 @@ impl Host {
         self.run("nft", "delete table inet silence");
     }
 
+    /// The TCP ports on which something listens here.
+    pub fn listening_ports(&self) -> Vec<u16> {
+        const LISTENING: &str = "0A";
+        let read = |table| std::fs::read_to_string(format!("/proc/thread-self/net/{table}"));
+        let tables =
+            self.enter(|| ["tcp", "tcp6"].map(|table| read(table).unwrap_or_default()).concat());
+        let port = |row: &str| match Vec::from_iter(row.split_whitespace())[..] {
+            [_, local, _, LISTENING, ..] => u16::from_str_radix(local.rsplit_once(':')?.1, 16).ok(),
+            _ => None,
+        };
+        tables.lines().filter_map(port).collect()
+    }
+
     /// Runs `ip` here, and returns what it printed.
     #[track_caller]
     pub fn ip(&self, arguments: &str) -> String {

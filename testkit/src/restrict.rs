@@ -3,12 +3,17 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
+
 use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::Pid;
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
 
 #[track_caller]
 pub(crate) fn assert_in_child() {
@@ -18,9 +23,23 @@ pub(crate) fn assert_in_child() {
 /// Makes `calls`, such as `libc::SYS_memfd_create`, fail with `errno` on every thread.
 #[track_caller]
 pub fn refuse(calls: &[libc::c_long], errno: Errno) {
+    refuse_where(calls.iter().map(|&call| (call, Vec::new())).collect(), errno);
+}
+
+/// Makes `socket` fail for one address family, such as `libc::AF_INET6`, as if the kernel lacked it.
+#[track_caller]
+pub fn refuse_sockets(family: libc::c_int) {
+    let is_family =
+        SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, family as u64);
+    let rule = is_family.and_then(|it| SeccompRule::new(vec![it])).expect("the rule is valid");
+    refuse_where([(libc::SYS_socket, vec![rule])].into(), Errno::EAFNOSUPPORT);
+}
+
+#[track_caller]
+fn refuse_where(rules: BTreeMap<libc::c_long, Vec<SeccompRule>>, errno: Errno) {
     assert_in_child();
     let filter = SeccompFilter::new(
-        calls.iter().map(|&call| (call, Vec::new())).collect(),
+        rules,
         SeccompAction::Allow,
         SeccompAction::Errno(errno as u32),
         std::env::consts::ARCH.try_into().expect("seccompiler knows this architecture"),

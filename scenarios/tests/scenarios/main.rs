@@ -1,0 +1,51 @@
+//! Situations that users run into, each written once and run on every layer and transport.
+//!
+//! A case is a layer, a transport and any settings, such as `ucp tcp FAILURE_TIMEOUT=2s`. The test
+//! process only directs: every side is a [`peer::Peer`], a child with a node of that layer.
+
+mod containers;
+mod crashes;
+mod forks;
+mod guest;
+mod layers;
+mod limits;
+mod networks;
+mod peer;
+mod relayed;
+
+/// Makes a `#[test]` of each function for each case of a set, in a sandbox unless it needs RDMA.
+macro_rules! run {
+    (everywhere: $($test:ident),* $(,)?) => {
+        crate::run!([uct_shm uct_tcp uct_rc uct_ud ucp_shm ucp_tcp ucp_rc ucp_ud ucc_shm ucc_tcp
+            ucc_rc xfer_shm xfer_tcp xfer_rc bootstrap_tcp]: $($test),*);
+    };
+    (without_rdma: $($test:ident),* $(,)?) => {
+        crate::run!([uct_shm uct_tcp ucp_shm ucp_tcp ucc_shm ucc_tcp xfer_shm xfer_tcp
+            bootstrap_tcp]: $($test),*);
+    };
+    (over_tcp: $($test:ident),* $(,)?) => {
+        crate::run!([uct_tcp ucp_tcp ucc_tcp xfer_tcp bootstrap_tcp]: $($test),*);
+    };
+    // The layers that choose a transport themselves.
+    (by_default: $($test:ident),* $(,)?) => {
+        crate::run!([ucp_all ucc_all xfer_all]: $($test),*);
+    };
+    (@one $test:ident [$($case:ident)*]) => {
+        mod $test {$(
+            #[test]
+            fn $case() {
+                let case = stringify!($case).replace('_', " ");
+                if crate::layers::needs_rdma(&case) {
+                    rucx_testkit::require_rdma!();
+                    super::$test(&case);
+                } else {
+                    rucx_testkit::sandbox(case, |case| super::$test(&case));
+                }
+            }
+        )*}
+    };
+    ($cases:tt: $($test:ident),* $(,)?) => {
+        $(crate::run!(@one $test $cases);)*
+    };
+}
+use run;

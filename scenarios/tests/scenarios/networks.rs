@@ -1,0 +1,123 @@
+//! Networks: misleading addresses, IPv6 alone, lost links, and strangers on a port.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
+
+use rucx_testkit::{Host, Process, patience, pattern};
+use rucx_ucs::Status;
+
+use crate::layers::layer;
+use crate::peer::*;
+
+crate::run!(over_tcp:
+    the_same_bridge_address_on_both_hosts_misleads_nobody,
+    ipv6_alone_is_enough,
+    a_lost_link_fails_what_is_pending,
+);
+crate::run!([ucp_tcp xfer_tcp]: an_ipv4_destination_is_unreachable_without_ipv4);
+crate::run!([uct_tcp ucp_all ucc_all xfer_all bootstrap_tcp]: strangers_keep_no_peer_out);
+
+/// A peer on each host, listening at its address there.
+pub(crate) fn start_on(hosts: &[Host; 2], case: &str, addresses: [&str; 2]) -> [Peer; 2] {
+    [0, 1].map(|side| Peer::start_as(&Process::new().on(&hosts[side]), case, side, addresses[side]))
+}
+
+const IPV4: [&str; 2] = ["10.77.0.1:0", "10.77.0.2:0"];
+
+fn the_same_bridge_address_on_both_hosts_misleads_nobody(case: &str) {
+    let hosts = [Host::new(), Host::new()];
+    // First, so that it is advertised first.
+    hosts.iter().for_each(|host| host.bridge("docker0", "172.17.0.1/16"));
+    hosts[0].cable("eth0", &hosts[1], "eth0");
+    hosts[0].assign("eth0", "10.77.0.1/24");
+    hosts[1].assign("eth0", "10.77.0.2/24");
+    let [mut host, mut guest] = start_on(&hosts, case, IPV4);
+    let invitation = host.invite().unwrap();
+    let decoy = |port| hosts[1].enter(|| TcpListener::bind(("172.17.0.1", port)).ok());
+    let decoys = Vec::from_iter(hosts[0].listening_ports().into_iter().filter_map(decoy));
+    assert!(!decoys.is_empty());
+    meet(&mut host, &mut guest, invitation).unwrap();
+    exchange(&mut host, &mut guest, large());
+
+    drop((decoys, guest));
+    let mut guest = Peer::start_as(&Process::new().on(&hosts[1]), case, 1, IPV4[1]);
+    hosts[1].set_link("eth0", false);
+    assert_unreachable(case, &mut guest, host.invite().unwrap(), "10.77.0.1");
+}
+
+#[track_caller]
+fn assert_unreachable(case: &str, guest: &mut Peer, invitation: Vec<u8>, address: &str) {
+    // An engine waits for a peer that is not up yet.
+    let wait = if layer(case) == "xfer" { Duration::from_millis(300) } else { patience() };
+    let (code, cause) = guest
+        .call((invitation, wait), |side, (invitation, wait)| {
+            report(side.node().join(&invitation, wait.into()).map(drop))
+        })
+        .unwrap_err();
+    let is_expected =
+        code == Status::Unreachable.code() || wait < patience() && code == Status::TimedOut.code();
+    assert!(is_expected && cause.contains(address), "status {code}: {cause}");
+}
+
+fn hosts_without_ipv4() -> [Host; 2] {
+    let hosts = Host::pair_at(["fd00:77::1/64", "fd00:77::2/64"]);
+    hosts.iter().for_each(|host| drop(host.ip("address del 127.0.0.1/8 dev lo")));
+    hosts
+}
+
+fn ipv6_alone_is_enough(case: &str) {
+    let hosts = hosts_without_ipv4();
+    let [mut host, mut guest] = start_on(&hosts, case, ["[fd00:77::1]:0", "[fd00:77::2]:0"]);
+    let mut neighbour = Peer::start_as(&Process::new().on(&hosts[0]), case, 1, "[::1]:0");
+    for guest in [&mut guest, &mut neighbour] {
+        connect(&mut host, guest).unwrap();
+        exchange(&mut host, guest, large());
+    }
+}
+
+fn an_ipv4_destination_is_unreachable_without_ipv4(case: &str) {
+    let mut guest =
+        Peer::start_as(&Process::new().on(&hosts_without_ipv4()[0]), case, 0, "[::1]:0");
+    assert_unreachable(case, &mut guest, "10.77.0.2:7".into(), "10.77.0.2");
+}
+
+fn a_lost_link_fails_what_is_pending(case: &str) {
+    let hosts = Host::pair();
+    let [mut host, mut guest] = start_on(&hosts, &format!("{case} FAILURE_TIMEOUT=2s"), IPV4);
+    connect(&mut host, &mut guest).unwrap();
+    exchange(&mut host, &mut guest, 8);
+    hosts[1].silence();
+    // One side has data under way and the other none, which the kernel times differently.
+    begin_transfer(&mut host, &mut guest, 0, 16 << 20);
+    assert_peer_failure(host.0.recv());
+    assert_peer_failure(guest.0.recv());
+}
+
+fn strangers_keep_no_peer_out(case: &str) {
+    let mut host = Peer::start(case, 0);
+    let (invitation, ports) = (host.invite().unwrap(), Host::current().listening_ports());
+    assert!(!ports.is_empty());
+    let greetings = [
+        b"GET / HTTP/1.1\r\nHost: a\r\n\r\n".to_vec(),
+        pattern::bytes(1, 300),
+        b"ruc".to_vec(),
+        Vec::new(),
+    ];
+    let mut strangers = Vec::new();
+    for (port, number) in ports.iter().flat_map(|&port| (0..100).map(move |number| (port, number)))
+    {
+        let mut stranger = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        stranger.write_all(&greetings[number % 4]).unwrap();
+        strangers.push((stranger, number % 4 < 2));
+    }
+    // Long before the deadline for a handshake, which is the test's patience.
+    for (stranger, _) in strangers.iter_mut().filter(|(_, is_garbage)| *is_garbage) {
+        stranger.set_read_timeout(Some(patience() * 3 / 4)).unwrap();
+        let end = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
+        assert!(matches!(end, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)), "{end:?}");
+    }
+    let mut guest = Peer::start(case, 1);
+    meet(&mut host, &mut guest, invitation).unwrap();
+    exchange(&mut host, &mut guest, 8);
+}

@@ -1,0 +1,282 @@
+//! A child process with a node of some layer, which the test directs step by step.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rucx_testkit::{Child, Process, Server, Value, patience, rdma};
+use rucx_ucs::{Deadline, Result, Status, sleep_until_readable};
+
+use crate::layers::{self, Line, Node, WAYS, needs_rdma};
+
+pub(crate) const ANY_PORT: &str = "127.0.0.1:0";
+
+/// An error as it crosses between processes: the code of its status, and its cause.
+pub(crate) type Failure = (i8, String);
+pub(crate) type Outcome<T = ()> = Result<T, Failure>;
+
+pub(crate) fn report<T>(result: Result<T>) -> Outcome<T> {
+    result.map_err(|error| (error.status().code(), error.cause().into()))
+}
+
+#[track_caller]
+pub(crate) fn assert_peer_failure(outcome: Outcome) {
+    let (code, cause) = outcome.unwrap_err();
+    assert!(Status::from_code(code).unwrap().is_peer_failure(), "status {code}: {cause}");
+}
+
+#[track_caller]
+pub(crate) fn assert_fails(outcome: Outcome, status: Status, fact: &str) {
+    let (code, cause) = outcome.unwrap_err();
+    assert!(code == status.code() && cause.contains(fact), "status {code}: {cause}");
+}
+
+/// A length that takes the protocols for large data.
+pub(crate) fn large() -> usize {
+    rdma::rounds(600_001, 300_001)
+}
+
+/// A seed that has not been used yet, and that picks `way`.
+pub(crate) fn seed(way: u64) -> u64 {
+    static USED: AtomicU64 = AtomicU64::new(0);
+    USED.fetch_add(WAYS, Relaxed) + way
+}
+
+pub(crate) fn soon() -> Deadline {
+    Deadline::from(patience()).start()
+}
+
+/// What the child has.
+#[derive(Default)]
+pub(crate) struct Side {
+    pub(crate) lines: Vec<Box<dyn Line>>,
+    pub(crate) node: Option<Box<dyn Node>>,
+}
+
+impl Side {
+    pub(crate) fn node(&mut self) -> &mut dyn Node {
+        self.node.as_deref_mut().expect("it has been opened")
+    }
+
+    /// The newest line.
+    pub(crate) fn line(&mut self) -> &mut dyn Line {
+        self.lines.last_mut().expect("it has connected").as_mut()
+    }
+
+    pub(crate) fn accept(&mut self, (): ()) -> Outcome {
+        report(self.node().accept(soon()).map(|line| self.lines.push(line)))
+    }
+
+    pub(crate) fn join(&mut self, invitation: Vec<u8>) -> Outcome {
+        report(self.node().join(&invitation, soon()).map(|line| self.lines.push(line)))
+    }
+
+    pub(crate) fn send(&mut self, (seed, len): (u64, usize)) -> Outcome {
+        report(self.line().send(seed, len, soon()))
+    }
+
+    pub(crate) fn recv(&mut self, (seed, len): (u64, usize)) -> Outcome {
+        report(self.line().recv(seed, len, soon()))
+    }
+
+    pub(crate) fn drop_line(&mut self, (): ()) {
+        self.lines.pop();
+    }
+
+    pub(crate) fn drop_all(&mut self, (): ()) {
+        *self = Self::default();
+    }
+}
+
+pub(crate) struct Peer(pub(crate) Child);
+
+impl Peer {
+    /// A child that has opened nothing, and has one thread.
+    pub(crate) fn spawn(process: &Process) -> Self {
+        Self(process.spawn((), |parent, ()| {
+            let (mut server, mut side) = (Server::new(parent), Side::default());
+            loop {
+                while !sleep_until_readable(server.as_fd(), Duration::from_millis(10)).unwrap() {
+                    side.node.iter().for_each(|node| node.progress());
+                }
+                if !server.serve(&mut side) {
+                    return;
+                }
+            }
+        }))
+    }
+
+    pub(crate) fn start(case: &str, side: usize) -> Self {
+        Self::start_as(&Process::new(), case, side, ANY_PORT)
+    }
+
+    pub(crate) fn start_as(process: &Process, case: &str, side: usize, address: &str) -> Self {
+        let mut peer = Self::spawn(process);
+        peer.open(case, side, address).unwrap();
+        peer
+    }
+
+    /// Two connected peers: the one that invited, and its guest.
+    pub(crate) fn pair(case: &str) -> [Self; 2] {
+        let [mut host, mut guest] = [0, 1].map(|side| Self::start(case, side));
+        connect(&mut host, &mut guest).unwrap();
+        [host, guest]
+    }
+
+    pub(crate) fn open(&mut self, case: &str, side: usize, address: &str) -> Outcome {
+        self.call((case.to_owned(), side, address.to_owned()), |own, (case, side, address)| {
+            report(layers::open(&case, side, &address).map(|node| own.node = Some(node)))
+        })
+    }
+
+    pub(crate) fn invite(&mut self) -> Outcome<Vec<u8>> {
+        self.call((), |side, ()| report(side.node().invite()))
+    }
+
+    pub(crate) fn shares_memory(&mut self) -> bool {
+        self.call((), |side, ()| side.line().shares_memory())
+    }
+
+    /// Checks that the line does without shared memory, and gives `fact` if the layer has reasons.
+    #[track_caller]
+    pub(crate) fn assert_moved_on(&mut self, fact: &str) {
+        assert!(!self.shares_memory());
+        if let Some(reasons) = self.call((), |side, ()| side.line().reasons()) {
+            assert!(reasons.contains(fact), "{reasons}");
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn call<A: Value, R: Value>(
+        &mut self,
+        argument: A,
+        action: impl Fn(&mut Side, A) -> R + Copy,
+    ) -> R {
+        self.0.call(argument, action)
+    }
+
+    /// Like `call`, leaving the outcome to [`both`] or to the child's `recv`.
+    pub(crate) fn begin<A: Value>(
+        &mut self,
+        argument: A,
+        action: impl Fn(&mut Side, A) -> Outcome + Copy,
+    ) {
+        self.0.start_call(argument, action);
+    }
+}
+
+/// Waits for the calls that two peers have begun. A failure may leave the other side waiting, so
+/// this returns at the first one that `is_telling`, or else with the last.
+pub(crate) fn both(peers: [&mut Peer; 2], is_telling: impl Fn(&Failure) -> bool) -> Outcome {
+    let (mut awaited, mut outcome) = (Vec::from(peers), Ok(()));
+    while !awaited.is_empty() {
+        let readable = awaited.iter().map(|peer| PollFd::new(peer.0.as_fd(), PollFlags::POLLIN));
+        let ready =
+            poll(&mut Vec::from_iter(readable), PollTimeout::try_from(2 * patience()).unwrap());
+        assert_ne!(ready, Ok(0), "a call has outlasted its deadline; the other gave {outcome:?}");
+        let Some(index) = awaited.iter().position(|peer| peer.0.is_ready()) else { continue };
+        match awaited.swap_remove(index).0.recv::<Outcome>() {
+            Err(failure) if is_telling(&failure) => return Err(failure),
+            Err((code, cause)) => {
+                let earlier =
+                    outcome.err().map_or(String::new(), |(_, cause): Failure| cause + " / ");
+                outcome = Err((code, earlier + &cause));
+            }
+            Ok(()) => {}
+        }
+    }
+    outcome
+}
+
+pub(crate) fn begin_meeting(host: &mut Peer, guest: &mut Peer, invitation: Vec<u8>) {
+    host.begin((), Side::accept);
+    guest.begin(invitation, Side::join);
+}
+
+pub(crate) fn meet(host: &mut Peer, guest: &mut Peer, invitation: Vec<u8>) -> Outcome {
+    begin_meeting(host, guest, invitation);
+    both([host, guest], |_| true)
+}
+
+pub(crate) fn connect(host: &mut Peer, guest: &mut Peer) -> Outcome {
+    let invitation = host.invite()?;
+    meet(host, guest, invitation)
+}
+
+pub(crate) fn begin_transfer(from: &mut Peer, to: &mut Peer, way: u64, len: usize) {
+    let seed = seed(way);
+    from.begin((seed, len), Side::send);
+    to.begin((seed, len), Side::recv);
+}
+
+pub(crate) fn transfer(from: &mut Peer, to: &mut Peer, way: u64, len: usize) -> Outcome {
+    begin_transfer(from, to, way, len);
+    both([from, to], |_| true)
+}
+
+/// Moves `len` bytes over the newest lines in each way, so that each side lends an allocation.
+#[track_caller]
+pub(crate) fn exchange(first: &mut Peer, second: &mut Peer, len: usize) {
+    for way in 0..WAYS {
+        let (from, to) =
+            if way == 2 { (&mut *second, &mut *first) } else { (&mut *first, &mut *second) };
+        if let Err(failure) = transfer(from, to, way, len) {
+            panic!("moving {len} bytes in way {way} failed: {failure:?}");
+        }
+    }
+}
+
+/// Runs `trial(ours, theirs, we_invite)` on two new peers, with ours in each role.
+pub(crate) fn in_both_roles(case: &str, mut trial: impl FnMut(Peer, Peer, bool)) {
+    // One role is enough where each trial is slow.
+    for we_invite in
+        [true, false].into_iter().take(if needs_rdma(case) && rdma::emulated() { 1 } else { 2 })
+    {
+        trial(Peer::spawn(&Process::new()), Peer::start(case, 1), we_invite);
+    }
+}
+
+/// The two peers as host and guest.
+pub(crate) fn seat<'a>(
+    ours: &'a mut Peer,
+    theirs: &'a mut Peer,
+    we_invite: bool,
+) -> [&'a mut Peer; 2] {
+    if we_invite { [ours, theirs] } else { [theirs, ours] }
+}
+
+/// Opens ours, and connects it.
+#[track_caller]
+pub(crate) fn open_and_connect(case: &str, ours: &mut Peer, theirs: &mut Peer, we_invite: bool) {
+    ours.open(case, 0, ANY_PORT).unwrap();
+    let [host, guest] = seat(ours, theirs, we_invite);
+    connect(host, guest).unwrap();
+}
+
+/// Takes a peer that is short of something from opening to moving data. Says whether that worked.
+/// If not, some side's error must have `fact` in its cause.
+#[track_caller]
+pub(crate) fn works_or_names(
+    case: &str,
+    mut ours: Peer,
+    mut theirs: Peer,
+    we_invite: bool,
+    fact: &str,
+) -> bool {
+    let is_telling = |(_, cause): &Failure| cause.contains(fact);
+    let outcome = ours.open(case, 0, ANY_PORT).and_then(|()| {
+        let [host, guest] = seat(&mut ours, &mut theirs, we_invite);
+        let invitation = host.invite()?;
+        begin_meeting(host, guest, invitation);
+        both([host, guest], is_telling)?;
+        (0..WAYS).try_for_each(|way| {
+            begin_transfer(host, guest, way, 100_000);
+            both([host, guest], is_telling)
+        })
+    });
+    if let Err(failure) = &outcome {
+        assert!(is_telling(failure), "{fact:?} is not named (we invite: {we_invite}): {failure:?}");
+    }
+    outcome.is_ok()
+}
