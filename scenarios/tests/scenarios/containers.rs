@@ -138,18 +138,25 @@ fn a_refused_address_family_is_done_without_or_named(case: &str) {
 }
 
 fn nothing_needs_proc_sys_or_dev(case: &str) {
-    for we_invite in [true, false] {
-        let (mut ours, mut theirs) =
-            (Peer::spawn(&Process::new().private_mounts()), Peer::start(case, 1));
-        ours.call((), |_, ()| {
+    let bare = || {
+        let mut peer = Peer::spawn(&Process::new().private_mounts());
+        peer.call((), |_, ()| {
             for folder in ["/proc", "/sys", "/dev", "/tmp"] {
                 mount(Some("tmpfs"), folder, Some("tmpfs"), MsFlags::MS_RDONLY, None::<&str>)
                     .unwrap();
             }
         });
-        open_and_connect(case, &mut ours, &mut theirs, we_invite);
-        exchange(&mut ours, &mut theirs, large());
-        assert_eq!(ours.shares_memory(), transport(case) == "shm");
+        peer.open(case, 0, ANY_PORT).unwrap();
+        peer
+    };
+    let [mut first, mut second, mut ordinary] = [bare(), bare(), Peer::start(case, 1)];
+    connect(&mut first, &mut second).unwrap();
+    exchange(&mut first, &mut second, large());
+    assert_eq!(first.shares_memory(), transport(case) == "shm");
+    for we_invite in [true, false] {
+        let [host, guest] = seat(&mut first, &mut ordinary, we_invite);
+        connect(host, guest).unwrap();
+        exchange(host, guest, large());
     }
 }
 

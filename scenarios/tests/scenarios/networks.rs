@@ -15,6 +15,7 @@ crate::run!(over_tcp:
     ipv6_alone_is_enough,
     a_lost_link_fails_what_is_pending,
 );
+crate::run!([ucp_tcp ucp_all]: it_is_enough_if_one_side_can_call_the_other);
 crate::run!([ucp_tcp xfer_tcp]: an_ipv4_destination_is_unreachable_without_ipv4);
 crate::run!([uct_tcp ucp_all ucc_all xfer_all bootstrap_tcp]: strangers_keep_no_peer_out);
 
@@ -58,6 +59,39 @@ fn assert_unreachable(case: &str, guest: &mut Peer, invitation: Vec<u8>, address
     let is_expected =
         code == Status::Unreachable.code() || wait < patience() && code == Status::TimedOut.code();
     assert!(is_expected && cause.contains(address), "status {code}: {cause}");
+}
+
+/// As from behind NAT, a side knows itself only by addresses that mean nothing to the other.
+fn it_is_enough_if_one_side_can_call_the_other(case: &str) {
+    let hosts = Host::pair();
+    hosts[1].bridge("inside", "192.168.7.2/24");
+    let start = |side: usize, setting: &str| {
+        Peer::start_as(
+            &Process::new().on(&hosts[side]),
+            &format!("{case} {setting}"),
+            side,
+            IPV4[side],
+        )
+    };
+    let mut open = start(0, "");
+    for devices in ["NET_DEVICES=inside", "NET_DEVICES=lo"] {
+        let mut hidden = start(1, devices);
+        for hidden_invites in [false, true] {
+            let [server, client] = seat(&mut hidden, &mut open, hidden_invites);
+            connect(server, client).unwrap();
+            exchange(server, client, large());
+        }
+    }
+
+    // If neither side can call the other, neither waits for ever.
+    let (mut server, mut client) = (
+        start(0, "NET_DEVICES=lo CONNECT_TIMEOUT=5s"),
+        start(1, "NET_DEVICES=inside CONNECT_TIMEOUT=5s"),
+    );
+    let invitation = server.invite().unwrap();
+    begin_meeting(&mut server, &mut client, invitation);
+    assert_fails(client.0.recv(), Status::Unreachable, "another network namespace");
+    assert_fails(server.0.recv(), Status::Unreachable, "192.168.7.2");
 }
 
 fn hosts_without_ipv4() -> [Host; 2] {

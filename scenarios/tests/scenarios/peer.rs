@@ -264,7 +264,7 @@ pub(crate) fn works_or_names(
     we_invite: bool,
     fact: &str,
 ) -> bool {
-    let is_telling = |(_, cause): &Failure| cause.contains(fact);
+    let (is_telling, deadline) = (|(_, cause): &Failure| cause.contains(fact), soon());
     let outcome = ours.open(case, 0, ANY_PORT).and_then(|()| {
         let [host, guest] = seat(&mut ours, &mut theirs, we_invite);
         let invitation = host.invite()?;
@@ -277,6 +277,10 @@ pub(crate) fn works_or_names(
     });
     if let Err(failure) = &outcome {
         assert!(is_telling(failure), "{fact:?} is not named (we invite: {we_invite}): {failure:?}");
+        assert!(
+            !deadline.has_passed(),
+            "only a deadline ended it (we invite: {we_invite}): {failure:?}"
+        );
     }
     outcome.is_ok()
 }

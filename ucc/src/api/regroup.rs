@@ -175,7 +175,8 @@ pub(crate) fn fuzz_roll(letter: &[u8]) {
 ///
 /// Letters go from a fresh worker to the other rank's old one. So they need none of the old
 /// connections, and a connection that fails shows a rank that is dead or gone. A letter counts only
-/// while its courier lives, so none outlasts its roll call.
+/// while its courier lives. Since that news may lag, it also says how many collectives its sender
+/// had issued: a rank that has finished more has seen the sender move on.
 struct RollCall<'a> {
     old: &'a Communicator,
     courier: Worker,
@@ -221,10 +222,11 @@ impl RollCall<'_> {
     }
 
     fn answer(&mut self, roll: &Roll) -> Result<()> {
-        let (rank, mut letters) = (self.old.rank(), Vec::new());
+        let (rank, letter, mut letters) =
+            (self.old.rank(), self.dated(roll.to_letter(ANSWER)), Vec::new());
         for other in (0..self.old.size()).filter(|&other| other != rank) {
             if let Ok(endpoint) = self.endpoint(other)? {
-                letters.push((other, endpoint.send_sync(LETTER, roll.to_letter(ANSWER)).start()));
+                letters.push((other, endpoint.send_sync(LETTER, letter.clone()).start()));
             }
         }
         let courtesy = Deadline::from(COURTESY).start();
@@ -238,7 +240,13 @@ impl RollCall<'_> {
         Ok(())
     }
 
+    fn dated(&self, letter: Vec<u8>) -> Vec<u8> {
+        let (issued, _) = self.old.stream.collective_counts();
+        [&issued.to_le_bytes()[..], &letter].concat()
+    }
+
     fn send(&mut self, to: usize, letter: Vec<u8>) -> Result<()> {
+        let letter = self.dated(letter);
         if let Ok(endpoint) = self.endpoint(to)? {
             drop(endpoint.send(LETTER, letter).start());
         }
@@ -254,7 +262,15 @@ impl RollCall<'_> {
             self.courier.progress();
             fabric.receive_letter()
         })?;
-        let Some([kind, theirs @ ..]) = letter.as_deref() else { return Ok(false) };
+        let Some((date, [kind, theirs @ ..])) =
+            letter.as_deref().and_then(<[u8]>::split_first_chunk)
+        else {
+            return Ok(false);
+        };
+        let (_, finished) = self.old.stream.collective_counts();
+        if u64::from_le_bytes(*date) < finished {
+            return Ok(false);
+        }
         if *kind == ANSWER {
             roll.0.clear();
         }

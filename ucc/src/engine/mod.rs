@@ -48,6 +48,8 @@ struct Engine {
     issued: Ticket,
     /// The ticket behind this one is running, if it has been issued.
     succeeded: Ticket,
+    /// Unlike tickets, these count the same on every rank.
+    collectives_issued: u64,
     /// The buffers of requests that were dropped.
     orphans: BTreeMap<Ticket, Box<dyn Any + Send>>,
     idle_polls: u32,
@@ -81,6 +83,7 @@ impl Engine {
             collectives: VecDeque::new(),
             issued: 1,
             succeeded: 0,
+            collectives_issued: 0,
             orphans: BTreeMap::new(),
             idle_polls: 0,
             _board: seat.board,
@@ -92,6 +95,7 @@ impl Engine {
     fn submit(&mut self, tasks: impl IntoIterator<Item = Task>) -> Ticket {
         self.issued += 1;
         for task in tasks {
+            self.collectives_issued += u64::from(matches!(task, Task::Collective(..)));
             if self.issued == self.succeeded + 1 {
                 self.begin(task);
             } else {

@@ -186,6 +186,12 @@ impl Stream {
         self.lock().engine.as_ref().map(ranks).unwrap_or_default()
     }
 
+    /// How many collectives this rank has issued, and how many of them it has finished.
+    pub(crate) fn collective_counts(&self) -> (u64, u64) {
+        let counts = |engine: &Engine| (engine.collectives_issued, engine.desk.board.finished());
+        self.lock().engine.as_ref().map(counts).unwrap_or_default()
+    }
+
     /// Calls `attempt` until it has an answer, or `None` at the deadline. It may outlast a failure.
     pub(crate) fn ask<T>(
         &self,

@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use rucx_ucs::wire::Reader;
-use rucx_ucs::{Error, Result, Status};
+use rucx_ucs::{Error, Result, Status, Timer};
 use rustc_hash::FxHashMap;
 
 use super::endpoint::{Claim, Endpoint, Route};
@@ -64,6 +64,11 @@ impl Pairing {
             .ok_or_else(|| reader.malformed("names no endpoint"))?;
         let is_stripe = reader.u8()? != 0;
         Ok((Self { series, ordinal: reader.u64()? }, is_stripe))
+    }
+
+    /// Whether this is the listener's side of a call.
+    fn is_accepted(self) -> bool {
+        self.series == Series::Socket && self.ordinal % 2 == 1
     }
 
     /// The key under which the two sides' dials become one connection.
@@ -153,6 +158,10 @@ pub(super) struct Dialling {
     candidates: VecDeque<Candidate>,
     timeout: Option<Duration>,
     last_failure: Option<Status>,
+    /// Whether a listener has introduced another host, which may reach this one though not the reverse.
+    is_introduced_from_afar: bool,
+    /// Set once no transport is left, to end the wait for the peer's own dial.
+    expiry: Option<Timer>,
 }
 
 impl Core {
@@ -217,11 +226,15 @@ impl State {
         if endpoint.claim == Claim::Unclaimed {
             endpoint.claim = Claim::Claimed;
         }
+        let is_remote = (endpoint.sockets.as_deref())
+            .is_some_and(|(own, peer)| own.ip() != peer.ip() && !peer.ip().is_loopback());
         if endpoint.main.is_none() && endpoint.error.is_none() {
             endpoint.dialling = Some(Box::new(Dialling {
                 candidates: candidates.into(),
                 timeout,
                 last_failure: None,
+                is_introduced_from_afar: is_remote && self.transports.shares_a_network(address),
+                expiry: None,
             }));
             self.dial_next(net, id);
         }
@@ -259,6 +272,15 @@ impl State {
             endpoint.main = Some(lane);
             return self.on_connected(net, lane);
         }
+        // The peer dials too, and may yet get through: from behind NAT, or if it is a caller that
+        // could not take this side's dial.
+        let may_be_dialled = dialling.is_introduced_from_afar
+            || pairing.is_accepted()
+                && dialling.last_failure.is_some_and(|status| status != Status::Unreachable);
+        if may_be_dialled && dialling.expiry.is_none() {
+            dialling.expiry = Some(self.sockets.expiry(&self.context, id, dialling.timeout));
+            return;
+        }
         let status = dialling.last_failure.filter(|&status| status == Status::ExceedsLimit);
         let reasons = endpoint.ruled_out.iter().chain(self.transports.unavailable());
         let error = explain(
@@ -268,6 +290,13 @@ impl State {
         );
         self.pairings.take_back(pairing);
         self.end(net, id, error);
+    }
+
+    /// Gives up on a peer that has not connected in time.
+    pub(super) fn on_expiry(&mut self, net: &mut Net, id: EndpointId) {
+        if self.endpoint(id).is_ok_and(|endpoint| endpoint.main.is_none()) {
+            self.dial_next(net, id);
+        }
     }
 
     fn add_lane(

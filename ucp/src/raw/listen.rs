@@ -4,18 +4,18 @@
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rucx_ucs::table::Table;
 use rucx_ucs::wire::{Reader, put_block, random};
-use rucx_ucs::{Error, Result, Status};
+use rucx_ucs::{Error, Result, Status, Timer};
 use rucx_uct::{Signaller, sockaddr};
 use rustc_hash::FxHashMap;
 
 use super::connect::{Pairing, Series};
 use super::endpoint::Claim;
 use super::{Core, EndpointId, Event, ListenerId, Net, State};
-use crate::{Address, ConnectOptions};
+use crate::{Address, ConnectOptions, Context};
 
 const MARK: u8 = b'C';
 const VERSION: u8 = 1;
@@ -82,6 +82,7 @@ impl ConnectionRequest {
 enum Letter {
     Call(ConnectionRequest),
     Answer(EndpointId, Result<sockaddr::Reply>),
+    Expiry(EndpointId),
 }
 
 /// What the async context leaves for the worker.
@@ -122,6 +123,23 @@ impl Sockets {
     #[inline(always)]
     pub(super) fn has_mail(&self) -> bool {
         self.mail.is_waiting.load(Ordering::Relaxed)
+    }
+
+    /// A timer that tells an endpoint when `timeout`, or else the connect timeout, has passed.
+    pub(super) fn expiry(
+        &self,
+        context: &Context,
+        endpoint: EndpointId,
+        timeout: Option<Duration>,
+    ) -> Timer {
+        let mail = self.mail.clone();
+        let timer =
+            context.uct().async_context().timer(move || mail.post(Letter::Expiry(endpoint)));
+        Instant::now()
+            .checked_add(timeout.unwrap_or(context.config().connect_timeout()))
+            .into_iter()
+            .for_each(|due| timer.fire_at(due));
+        timer
     }
 
     pub(super) fn hang_up(&mut self, endpoint: EndpointId) {
@@ -208,10 +226,10 @@ impl Core {
             return Err(Error::new(Status::AlreadyExists, "the caller has been accepted already"));
         }
         let id = self.state.add_endpoint(pairing, Claim::Claimed);
-        self.state.reach(&mut self.net, id, &address, None);
         let endpoint = self.state.endpoints.get_mut(id.0).ok_or(Status::NotConnected)?;
         endpoint.sockets = Some(Box::new((socket.local_addr(), socket.client_addr())));
-        let answered = match endpoint.error.clone() {
+        self.state.reach(&mut self.net, id, &address, None);
+        let answered = match self.state.endpoint(id)?.error.clone() {
             Some(error) => {
                 socket.reject(error.cause());
                 Err(error)
@@ -238,6 +256,7 @@ impl State {
                 }
                 Letter::Call(_) => {}
                 Letter::Answer(id, reply) => self.on_answer(net, id, reply),
+                Letter::Expiry(id) => self.on_expiry(net, id),
             }
         }
     }
@@ -254,7 +273,7 @@ impl State {
         });
         match address {
             Ok(address) => self.reach(net, id, &address, timeout),
-            Err(error) => self.end(net, id, error),
+            Err(error) => self.end(net, id, self.transports.add_failures(error)),
         }
     }
 }

@@ -150,6 +150,23 @@ impl Transports {
         &self.unavailable
     }
 
+    /// Whether `peer` has one of these transports that lead to other hosts.
+    pub(super) fn shares_a_network(&self, peer: &Address) -> bool {
+        let mut networks =
+            self.open.iter().filter(|transport| transport.has(Capabilities::INTER_NODE));
+        networks.any(|transport| peer.on(transport.resource.transport).next().is_some())
+    }
+
+    /// Adds to a listener's refusal what it cannot know: why transports failed to open here.
+    pub(super) fn add_failures(&self, error: Error) -> Error {
+        let has_failed = |(_, why): &&(String, Error)| why.status() != Status::NoDevice;
+        let mut failures = self.unavailable.iter().filter(has_failed).peekable();
+        if error.status() != Status::Rejected || failures.peek().is_none() {
+            return error;
+        }
+        explain(error.status(), &format!("{error}; this side lacks transports"), failures)
+    }
+
     pub(super) fn position(&self, interface: InterfaceId) -> Option<usize> {
         self.open.iter().position(|transport| transport.id == interface)
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rucx_testkit::{Child, heap_bytes, patience, pattern, rdma, spawn};
+use rucx_testkit::{Child, Usage, heap_bytes, heavy, patience, pattern, rdma, spawn};
 use rucx_ucp::*;
 
 use crate::harness::*;
@@ -11,15 +11,15 @@ crate::on_every_transport!(
     a_full_budget_blocks_neither_a_flush_nor_a_rendezvous,
     a_wanted_message_gets_past_unwanted_data
 );
-crate::on_every_transport!(connections: a_flood_stays_within_the_budget_and_in_order);
+crate::on_every_transport!(connections: heavy_a_flood_stays_within_the_budget_and_in_order);
 
-fn a_flood_stays_within_the_budget_and_in_order(case: &str) {
+fn heavy_a_flood_stays_within_the_budget_and_in_order(case: &str) {
     // In a child, where no other test's allocations are counted.
     spawn(case.to_owned(), |_, case| receive_a_flood(&case)).join_long();
 }
 
 fn receive_a_flood(case: &str) {
-    let (limit, count) = rdma::rounds((8 << 20, 30_000_u64), (256 << 10, 1500));
+    let (limit, count) = rdma::rounds((8 << 20, heavy(1_000_000, 30_000_u64)), (256 << 10, 1500));
     let worker = context(&format!("{case} UNEXPECTED_LIMIT={limit}"), 0).worker().unwrap();
     let start = |sender: u64| {
         let mut child = spawn(
@@ -28,7 +28,7 @@ fn receive_a_flood(case: &str) {
                 let worker = context(&case, 1).worker().unwrap();
                 let endpoint = worker.connect(&address.parse().unwrap()).unwrap();
                 parent.send(&worker.address().to_string());
-                let (mut has_waited, mut number) = (false, 0_u64);
+                let (mut has_waited, mut number, before) = (false, 0_u64, heap_bytes());
                 while number < count {
                     let batch = (number..count.min(number + 64)).map(|n| {
                         endpoint
@@ -39,6 +39,7 @@ fn receive_a_flood(case: &str) {
                         has_waited |= !send.test_until(Duration::from_millis(100));
                         send.wait(patience()).0.unwrap();
                     }
+                    assert!(heap_bytes() < before + (2 << 20), "the sender's queues grow");
                     number += 64;
                 }
                 parent.send(&has_waited);
@@ -48,15 +49,16 @@ fn receive_a_flood(case: &str) {
         let endpoint = worker.connect(&child.recv::<String>().parse().unwrap()).unwrap();
         (child, endpoint)
     };
-    let mut senders: Vec<(Child, Endpoint)> = (0..4).map(start).collect();
-    let before = heap_bytes();
+    // The fifth is killed while the budget is full.
+    let (before, resident) = (heap_bytes(), Usage::resident_bytes());
+    let mut senders: Vec<(Child, Endpoint)> = (0..5).map(start).collect();
     worker.wait_until(patience(), || worker.unexpected_bytes() >= limit).unwrap();
     let mut grew = (Instant::now(), 0);
     drive(&[&worker], || {
         if worker.unexpected_bytes() > grew.1 {
             grew = (Instant::now(), worker.unexpected_bytes());
         }
-        grew.0.elapsed() > Duration::from_millis(500)
+        grew.0.elapsed() > Duration::from_millis(heavy(5000, 500))
     });
     // Each sender's first window comes on top of a budget that is smaller than they are.
     let allowed = (2 * limit).max(4 << 20);
@@ -66,12 +68,15 @@ fn receive_a_flood(case: &str) {
         heap_bytes() - before
     );
 
+    // An unoptimised build has megabytes of code to fault in.
+    assert!(heavy(Usage::resident_bytes() - resident < allowed, true));
+
     let (mut victim, to_victim) = senders.pop().unwrap();
     victim.kill();
     assert!(to_victim.disconnected().wait(patience()).unwrap().status().is_peer_failure());
 
-    let (mut next, mut buffer) = ([0; 4], [0_u8; 8]);
-    while next[..3] != [count; 3] {
+    let (mut next, mut buffer) = ([0; 5], [0_u8; 8]);
+    while next[..4] != [count; 4] {
         let TagInfo { tag, len, .. } =
             worker.recv(Selector::ANY, &mut buffer).wait(patience()).unwrap();
         let number = &mut next[(tag >> 32) as usize];
@@ -80,6 +85,7 @@ fn receive_a_flood(case: &str) {
             (*number, &number.to_le_bytes()[..*number as usize % 9])
         );
         *number += 1;
+        assert!(heap_bytes() < before + allowed, "the heap has grown while draining");
     }
     for (mut child, _) in senders {
         assert!(

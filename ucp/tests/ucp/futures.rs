@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::task::{self, Waker};
 use std::time::Duration;
 
-use rucx_testkit::{patience, pattern};
+use rucx_testkit::{patience, pattern, rdma, until};
 use rucx_ucp::*;
 
 use crate::harness::*;
@@ -44,44 +44,64 @@ unsafe impl RecvBuffer for Watched {
 
 fn a_dropped_or_leaked_future_keeps_its_buffer_until_the_end(case: &str) {
     let pair = Pair::connected(case);
-    let region = pair.b.context().expose(pattern::bytes(1, large()), Access::ALL).unwrap();
-    for (polls, is_leaked) in
-        [0, 1, 2, 4, 9].into_iter().flat_map(|polls| [(polls, false), (polls, true)])
-    {
-        let alive = Rc::new(());
-        let buffer = || Watched(pattern::bytes(1, large()), alive.clone());
-        let offered = pair.to_b.send(2, pattern::bytes(1, large())).start();
-        pair.get(pair.b.probe(2));
-        let mut futures = (
-            pair.to_b.send(1, buffer()).into_future(),
-            pair.b.recv(2, buffer()).into_future(),
-            pair.to_b.get(buffer(), &region.key(), 0).into_future(),
-        );
-        let receive = pair.b.recv(1, vec![0_u8; large()]).start();
-        let mut pending = [true; 3];
-        for _ in 0..polls {
-            let context = &mut task::Context::from_waker(Waker::noop());
-            pending[0] = pending[0] && Pin::new(&mut futures.0).poll(context).is_pending();
-            pending[1] = pending[1] && Pin::new(&mut futures.1).poll(context).is_pending();
-            pending[2] = pending[2] && Pin::new(&mut futures.2).poll(context).is_pending();
-            pair.a.progress();
-            pair.b.progress();
+    // Whole, in fragments, and by a rendezvous of several rounds.
+    for len in [8, 100_000, rdma::rounds(1_300_000, 270_000)] {
+        for is_leaked in [false, true] {
+            let mut steps = 0;
+            while abandon_futures_after(steps, is_leaked, &pair, len) {
+                // An emulated adapter takes a step for each packet.
+                steps += rdma::rounds(1, steps + 1);
+            }
         }
-        if is_leaked {
-            std::mem::forget(futures)
-        } else {
-            drop(futures)
-        }
-
-        let fresh = [(); 3].map(|()| vec![0x55_u8; large()]);
-        pattern::check(&pair.ok(receive).1, 1);
-        pair.ok(offered);
-        pair.wait(pair.to_b.flush().start()).unwrap();
-        let leaked = if is_leaked { pending.iter().filter(|&&pending| pending).count() } else { 0 };
-        pair.until(|| Rc::strong_count(&alive) == 1 + leaked);
-        pair.settle();
-        assert!(fresh.iter().all(|buffer| *buffer == vec![0x55; large()]));
     }
+}
+
+/// Polls a send, a receive and a get after each of `steps` steps of one of the workers, and then
+/// lets go of them. Says whether any was still pending.
+fn abandon_futures_after(steps: usize, is_leaked: bool, pair: &Pair, len: usize) -> bool {
+    let (alive, bytes) = (Rc::new(()), pattern::bytes(1, len));
+    let region = pair.b.context().expose(bytes.clone(), Access::ALL).unwrap();
+    let buffer = || Watched(bytes.clone(), alive.clone());
+    let mut futures = (
+        pair.to_b.send(1, buffer()).into_future(),
+        pair.b.recv(2, buffer()).into_future(),
+        pair.to_b.get(buffer(), &region.key(), 0).into_future(),
+    );
+    let (receive, send) =
+        (pair.b.recv(1, vec![0_u8; len]).start(), pair.to_b.send(2, bytes.clone()).start());
+    let mut pending = [true; 3];
+    for step in 0..steps {
+        let context = &mut task::Context::from_waker(Waker::noop());
+        pending[0] = pending[0] && Pin::new(&mut futures.0).poll(context).is_pending();
+        pending[1] = pending[1] && Pin::new(&mut futures.1).poll(context).is_pending();
+        pending[2] = pending[2] && Pin::new(&mut futures.2).poll(context).is_pending();
+        if pending.contains(&true) {
+            let workers = if step % 2 == 0 { [&pair.b, &pair.a] } else { [&pair.a, &pair.b] };
+            until("a step", || {
+                workers.iter().any(|it| it.progress() > 0)
+                    || futures.0.is_done() && futures.1.is_done() && futures.2.is_done()
+            });
+        }
+    }
+    if is_leaked {
+        std::mem::forget(futures)
+    } else {
+        drop(futures)
+    }
+
+    let fresh = [(); 3].map(|()| vec![0x55_u8; len]);
+    assert!(pair.ok(receive).1 == bytes);
+    // A receive that was dropped before it matched has left its message.
+    let mut spare = pair.b.recv(2, vec![0_u8; len]).start();
+    pair.ok(send);
+    pair.wait(pair.to_b.flush().start()).unwrap();
+    pair.settle();
+    spare.cancel();
+    pair.until(|| spare.is_done());
+    let leaked = if is_leaked { pending.iter().filter(|&&pending| pending).count() } else { 0 };
+    pair.until(|| Rc::strong_count(&alive) == 1 + leaked);
+    assert!(fresh == [(); 3].map(|()| vec![0x55; len]));
+    pending.contains(&true)
 }
 
 fn a_scope_lends_buffers_and_reports_the_first_error(case: &str) {

@@ -8,11 +8,12 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::channel::{Channel, Encoded, Frame, Kind, Outbox, protocol_error};
 use super::greeting::{self, Admitted, Credentials, Nonce};
 use super::socket::{self, Listener};
-use super::{BUDGET, MAX_MESSAGE};
+use super::{BUDGET, MAX_MESSAGE, MAX_RANKS};
 use crate::fork::CloseOnFork;
 use crate::{Config, Error, Result, Status, spawn_without_signals};
 
@@ -23,7 +24,10 @@ const UNUSED_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) fn start(listener: Listener, credentials: Credentials, config: &Config) -> Result<()> {
     let mut root = Root::new(listener, credentials, config);
-    spawn_without_signals("rucx-bootstrap", move || root.run()).map(drop)
+    // In reserve, for telling callers why the root has failed when no other is left.
+    let spare = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)
+        .map_err(|errno| Error::os("start the job's root", errno))?;
+    spawn_without_signals("rucx-bootstrap", move || root.run(spare)).map(drop)
 }
 
 /// A connection that has not proved itself.
@@ -67,15 +71,24 @@ impl Root {
         }
     }
 
-    fn run(&mut self) {
+    fn run(&mut self, spare: EventFd) {
         let expires = Instant::now() + UNUSED_LIFETIME;
         while self.ranks().next().is_some() || (self.seats.is_empty() && Instant::now() < expires) {
             if let Err(error) = self.turn(self.seats.is_empty().then_some(expires)) {
                 crate::log!(error, "the bootstrap's root failed: {error}");
                 self.send_to_all(&Frame::encode_refusal(&error));
-                return self.flush();
+                self.flush();
+                drop(spare);
+                return self.refuse_callers(&error);
             }
         }
+    }
+
+    fn refuse_callers(&mut self, error: &Error) {
+        let Some(listener) = &self.listener else { return };
+        let waiting = std::iter::from_fn(|| listener.accept(self.config.failure_timeout()).ok());
+        let callers = self.callers.drain(..).map(|caller| caller.channel);
+        callers.chain(waiting.take(MAX_RANKS).map(Channel::new)).for_each(|it| refuse(it, error));
     }
 
     fn ranks(&self) -> impl Iterator<Item = (usize, &Rank)> {
@@ -133,8 +146,8 @@ impl Root {
             Err(error) => {
                 let error = Error::os("accept a rank", error);
                 let is_spent = matches!(error.status(), Status::ExceedsLimit | Status::NoMemory);
-                if is_spent && self.callers.pop_front().is_none() {
-                    return Err(error);
+                if is_spent {
+                    refuse(self.callers.pop_front().ok_or_else(|| error.clone())?.channel, &error);
                 }
             }
         }
@@ -158,8 +171,7 @@ impl Root {
             }
             Err(error) => {
                 crate::log!(debug, "the bootstrap refused a caller: {error}");
-                channel.queue(Frame::encode_refusal(&error));
-                channel.flush();
+                refuse(channel, &error);
             }
         }
         None
@@ -253,6 +265,11 @@ impl Root {
             }
         }
     }
+}
+
+fn refuse(mut channel: Channel, error: &Error) {
+    channel.queue(Frame::encode_refusal(error));
+    channel.flush();
 }
 
 impl Seat {

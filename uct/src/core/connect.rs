@@ -240,6 +240,7 @@ impl Core {
     /// Acts on what the async context has reported.
     #[cold]
     pub(super) fn read_mail(&mut self) {
+        let mut failures = Vec::new();
         for (identity, event) in self.mailbox.take() {
             let found = self
                 .interfaces
@@ -257,9 +258,7 @@ impl Core {
                     }
                 }
                 LinkEvent::DialFailed { peer, key, error } => {
-                    if let Some(endpoint) = self.connecting(Pairing { interface, peer, key }) {
-                        self.events.down(endpoint, error);
-                    }
+                    failures.push((Pairing { interface, peer, key }, error))
                 }
                 LinkEvent::Notice { link, notice } => {
                     if let (Some(&endpoint), Some(entry)) =
@@ -269,6 +268,12 @@ impl Core {
                     }
                 }
                 LinkEvent::Down { link, error } => self.link_down(interface, link, error),
+            }
+        }
+        // Last, since the peer's own dial may have made the connection meanwhile.
+        for (pairing, error) in failures {
+            if let Some(endpoint) = self.connecting(pairing) {
+                self.events.down(endpoint, error);
             }
         }
     }

@@ -57,11 +57,12 @@ struct Gate {
 }
 
 /// Serves `listener` for as long as `tasks` lives.
-pub(super) fn open(tasks: &Tasks, listener: OwnedFd, rules: Rules) {
+pub(super) fn open(tasks: &Tasks, listener: OwnedFd, rules: Rules) -> Result<()> {
     let (unproven, awaited, turned_away) = Default::default();
-    let gate = Arc::new(Gate { rules, unproven, awaited, turned_away, spare: Spare::shared() });
+    let gate = Arc::new(Gate { rules, unproven, awaited, turned_away, spare: Spare::shared()? });
     let listener = CloseOnFork::new(Arc::new(listener));
     tasks.prepare(|io| gate.listen(io, listener)).wake();
+    Ok(())
 }
 
 /// Runs a closure when dropped, which is how a cancelled task cleans up.
@@ -234,23 +235,26 @@ enum Visit {
 struct Spare(Mutex<Option<EventFd>>);
 
 impl Spare {
-    fn shared() -> Arc<Self> {
+    fn shared() -> Result<Arc<Self>> {
         static SHARED: Mutex<Weak<Spare>> = Mutex::new(Weak::new());
         let mut shared = lock(&SHARED);
-        let spare = shared.upgrade().unwrap_or_else(|| Arc::new(Self(Mutex::new(Self::take()))));
+        let spare = shared.upgrade().unwrap_or_else(|| Arc::new(Self(Mutex::default())));
         *shared = Arc::downgrade(&spare);
-        spare
+        if let slot @ None = &mut *lock(&spare.0) {
+            *slot = Some(Self::take().map_err(|errno| Error::os("listen", errno))?);
+        }
+        Ok(spare)
     }
 
-    fn take() -> Option<EventFd> {
-        EventFd::from_flags(EfdFlags::EFD_CLOEXEC).ok()
+    fn take() -> nix::Result<EventFd> {
+        EventFd::from_flags(EfdFlags::EFD_CLOEXEC)
     }
 
     fn lend<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut spare = lock(&self.0);
         *spare = None;
         let outcome = work();
-        *spare = Self::take();
+        *spare = Self::take().ok();
         outcome
     }
 }

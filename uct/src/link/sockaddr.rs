@@ -84,7 +84,7 @@ impl Listener {
         });
         let (tasks, timeout) = (Tasks::new(events), config.connect_timeout());
         let rules = Rules { secret: secret(config), timeout, data_socket: false, admit };
-        gate::open(&tasks, listener, rules);
+        gate::open(&tasks, listener, rules)?;
         Ok(Self { address, _tasks: tasks })
     }
 

@@ -55,8 +55,9 @@ impl Segment {
         let sealed = fcntl(fd, FcntlArg::F_GET_SEALS)
             .is_ok_and(|seals| SealFlag::from_bits_retain(seals).contains(SealFlag::F_SEAL_SHRINK));
         // Huge pages can run out at a fault, which would be a SIGBUS.
-        let ordinary = fstatfs(fd).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC);
-        let len = fstat(fd).map_or(0, |file| file.st_size as usize);
+        let system = fstatfs(fd).map_err(|errno| failure("fstatfs", errno))?;
+        let ordinary = system.filesystem_type() == TMPFS_MAGIC;
+        let len = fstat(fd).map_err(|errno| failure("fstat", errno))?.st_size as usize;
         if !sealed || !ordinary || len < least {
             let cause = format!(
                 "the peer passed something other than a sealed memfd of {least} bytes or more"

@@ -120,6 +120,11 @@ impl Negotiator for Wireup {
         Ok(Box::new(Session { segment, peer_board, bell, dialled: true, may_drop_fence }))
     }
 
+    /// A dialler that cannot map the board tries its next transport, and so must this side.
+    fn needs_confirmation(&self) -> bool {
+        true
+    }
+
     fn control(&self, packet: Packet) -> Result<Reaction> {
         let mut reader = Reader::new(&packet.bytes, "shm control packet");
         let kind = reader.u8()?;
