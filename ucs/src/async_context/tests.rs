@@ -123,13 +123,15 @@ fn waiting_removal_outlasts_a_running_handler() {
 }
 
 #[test]
-fn the_thread_blocks_signals_and_the_caller_keeps_its_mask() {
+fn the_thread_blocks_all_but_faults_and_the_caller_keeps_its_mask() {
+    use Signal::*;
+
     let before = SigSet::thread_get_mask().unwrap();
     let events = AsyncContext::new(AsyncMode::Thread).unwrap();
     assert_eq!(SigSet::thread_get_mask().unwrap(), before);
     let mask = on_its_thread(&events, || SigSet::thread_get_mask().unwrap());
     let open: Vec<_> = Signal::iterator().filter(|&signal| !mask.contains(signal)).collect();
-    assert_eq!(open, [Signal::SIGKILL, Signal::SIGSTOP]);
+    assert_eq!(open, [SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGKILL, SIGSEGV, SIGSTOP, SIGSYS]);
 }
 
 #[test]
