@@ -4,8 +4,8 @@ use std::cell::RefMut;
 use std::ffi::c_void;
 use std::ptr;
 
-use rucx_ucp::Result;
 use rucx_ucp::raw::{Core, Outcome, Posted, RequestId};
+use rucx_ucp::{MemoryKind, Result, Span};
 
 use crate::bindings::*;
 use crate::boundary::code;
@@ -46,13 +46,24 @@ impl Param {
         self.has(UCP_OP_ATTR_FIELD_FLAGS) && (*self.raw).flags & flag != 0
     }
 
-    /// The length of a buffer that is just bytes in host memory, in an operation that may queue.
+    /// The buffer, if it is just bytes in host memory and the operation may end with no request.
     #[inline(always)]
-    pub(crate) unsafe fn plain_len(self, count: usize) -> Option<usize> {
-        let is_special = self.has(UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-            || self.memory_type().is_some_and(|kind| kind != UCS_MEMORY_TYPE_HOST);
-        let element = self.datatype().map_or(Some(1), element).filter(|_| !is_special)?;
-        element.checked_mul(count).filter(|&len| len > 0)
+    pub(crate) unsafe fn immediate_span<'a>(
+        self,
+        start: *const c_void,
+        count: usize,
+    ) -> Option<Span<'a>> {
+        if self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+            || self.memory_type().is_some_and(|kind| kind != UCS_MEMORY_TYPE_HOST)
+        {
+            return None;
+        }
+        let len = if let Some(datatype) = self.datatype() {
+            element(datatype)?.checked_mul(count)?
+        } else {
+            count
+        };
+        (len > 0).then(|| Span::from_raw_parts(start.cast(), len, MemoryKind::Host))
     }
 
     pub(crate) fn always_with_request(self) -> Self {

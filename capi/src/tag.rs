@@ -1,16 +1,16 @@
 //! Tagged messages.
 //!
-//! Plain buffers have a path of their own, in which the buffer's description stays in registers.
+//! What is over within the call has a path of its own, with no lock, request or error.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use rucx_ucp::Selector;
-use rucx_ucp::raw::{Data, MessageId, SendMode};
+use rucx_ucp::raw::{MessageId, SendMode};
 
 use crate::bindings::*;
 use crate::boundary::status_ptr;
-use crate::datatype::{Use, data};
+use crate::datatype::{Use, data, writable};
 use crate::operation::Param;
 use crate::request::Kind;
 
@@ -38,16 +38,13 @@ pub(crate) unsafe extern "C" fn ucp_tag_send_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     let param = Param::new(param);
-    let Some(len) = param.plain_len(count) else {
-        return send(ep, buffer, count, tag, param, SendMode::Auto);
-    };
-    status_ptr(move || {
-        let entered = (*ep).enter();
-        let mut state = entered.state();
-        let posted =
-            state.core.tag_send((*ep).id, tag, Data::host(buffer.cast(), len), SendMode::Auto);
-        entered.conclude(state, param, Kind::Send, posted)
-    })
+    if let Some(bytes) = param.immediate_span(buffer, count)
+        && let Some(mut state) = (*(*ep).worker).unshared()
+        && state.core.try_tag_send((*ep).id, tag, bytes)
+    {
+        return ptr::null_mut();
+    }
+    send(ep, buffer, count, tag, param, SendMode::Auto)
 }
 
 #[unsafe(no_mangle)]
@@ -70,17 +67,18 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let (param, selector) = (Param::new(param), Selector::masked(tag, mask));
-    let Some(len) = param.plain_len(count) else {
-        return receive(worker, buffer, count, selector, param);
-    };
-    status_ptr(move || {
-        let entered = (*worker).enter();
-        let mut state = entered.state();
-        let posted =
-            state.core.tag_recv(Selector::masked(tag, mask), Data::host(buffer.cast(), len));
-        entered.conclude(state, param, Kind::TagReceive, posted)
-    })
+    let (given, selector) = (Param::new(param), Selector::masked(tag, mask));
+    if !given.has(UCP_OP_ATTR_FIELD_REQUEST)
+        && let Some(room) = given.immediate_span(buffer, count)
+        && let Some(mut state) = (*worker).unshared()
+        && let Some(found) = state.core.try_tag_recv(selector, writable(room))
+    {
+        if let Some(info) = given.recv_info() {
+            info.tag_info.write(ucp_tag_recv_info_t { sender_tag: found.tag, length: found.len });
+        }
+        return ptr::null_mut();
+    }
+    receive(worker, buffer, count, tag, mask, param)
 }
 
 #[inline(never)]
@@ -88,9 +86,11 @@ unsafe fn receive(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
-    selector: Selector,
-    param: Param,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    let (param, selector) = (Param::new(param), Selector::masked(tag, mask));
     status_ptr(|| {
         let data = data(buffer, count, param, Use::Destination)?;
         (*worker).enter().submit(param, Kind::TagReceive, |core| core.tag_recv(selector, data))

@@ -63,6 +63,12 @@ impl Worker {
         Entered { worker: self, _guard: self.lock.as_ref().map(ReentrantMutex::lock) }
     }
 
+    /// The state, if no other thread can be using the worker.
+    #[inline(always)]
+    pub(crate) fn unshared(&self) -> Option<RefMut<'_, State>> {
+        if self.lock.is_some() { None } else { self.state.try_borrow_mut().ok() }
+    }
+
     pub(crate) fn handle(&self) -> ucp_worker_h {
         std::ptr::from_ref(self).cast_mut()
     }

@@ -27,7 +27,7 @@ pub(crate) struct Pattern {
 
 impl Pattern {
     #[inline]
-    fn accepts(&self, tag: u64, source: u64) -> bool {
+    pub(crate) fn accepts(&self, tag: u64, source: u64) -> bool {
         (self.tag ^ tag) & self.mask == 0 && (self.source == ANY_SOURCE || self.source == source)
     }
 }

@@ -49,15 +49,21 @@ impl<T> Table<T> {
     }
 
     /// The entry, unless it has been removed.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, id: Id) -> Option<&T> {
-        self.slots.get(id.index()).filter(|slot| slot.0 == id).map(|slot| &slot.1)
+        match self.slots.get(id.index()) {
+            Some((own, value)) if *own == id => Some(value),
+            _ => None,
+        }
     }
 
     /// The entry, unless it has been removed.
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
-        self.slots.get_mut(id.index()).filter(|slot| slot.0 == id).map(|slot| &mut slot.1)
+        match self.slots.get_mut(id.index()) {
+            Some((own, value)) if *own == id => Some(value),
+            _ => None,
+        }
     }
 
     /// The entry whose id has this [index](Id::index).

@@ -54,7 +54,7 @@ pub use self::attributes::{
 pub use self::context::Context;
 pub use self::core::{Core, PeerInfo, Sink, Sleep};
 pub use self::domain::{MemoryDomain, Resource};
-pub use self::event::{EndpointId, Envelope, Event, Handoff, InterfaceId, Posted};
+pub use self::event::{EndpointId, Envelope, Event, Handoff, InterfaceId, Posted, Uptake};
 pub use self::failed::Failed;
 pub use self::handle::{Endpoint, Interface, Message, Operand, Request, Retained, Worker};
 pub use self::link::sockaddr;

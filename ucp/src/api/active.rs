@@ -17,10 +17,17 @@ use crate::raw::{ActiveHeader, MessageId, MessageInfo, SendMode};
 
 type Handler<M> = Stored<M, dyn FnMut(Message<M>)>;
 
+enum Slot<M: Mode> {
+    Unset,
+    /// The handler is out of its slot while it runs.
+    Running,
+    Set(Handler<M>),
+}
+
 /// Active messages that have arrived, and their handlers.
 pub(super) struct Inbox<M: Mode> {
-    /// A handler is out of its slot while it runs.
-    handlers: FxHashMap<u16, Option<Handler<M>>>,
+    /// By id.
+    handlers: Vec<Slot<M>>,
     due: VecDeque<(u16, MessageId)>,
     unhandled: FxHashMap<u16, VecDeque<MessageId>>,
     running: bool,
@@ -40,12 +47,26 @@ impl<M: Mode> Inbox<M> {
         !self.due.is_empty() && !self.running
     }
 
+    #[inline(always)]
     pub(super) fn push(&mut self, id: u16, message: MessageId) {
-        if self.handlers.contains_key(&id) {
-            self.due.push_back((id, message));
-        } else {
-            self.unhandled.entry(id).or_default().push_back(message);
+        match self.handlers.get(usize::from(id)) {
+            None | Some(Slot::Unset) => self.keep(id, message),
+            Some(_) => self.due.push_back((id, message)),
         }
+    }
+
+    #[inline(never)]
+    fn keep(&mut self, id: u16, message: MessageId) {
+        self.unhandled.entry(id).or_default().push_back(message);
+    }
+
+    /// Puts `slot` in the place of `id`, and returns what was there.
+    #[inline(always)]
+    fn replace(&mut self, id: u16, slot: Slot<M>) -> Slot<M> {
+        if self.handlers.len() <= usize::from(id) {
+            self.handlers.resize_with(usize::from(id) + 1, || Slot::Unset);
+        }
+        std::mem::replace(&mut self.handlers[usize::from(id)], slot)
     }
 }
 
@@ -53,15 +74,16 @@ impl<M: Mode> Inbox<M> {
 struct Running<'a, M: Mode> {
     worker: &'a Worker<M>,
     id: u16,
-    handler: Option<Handler<M>>,
+    handler: Slot<M>,
 }
 
 impl<M: Mode> Drop for Running<'_, M> {
+    #[inline(always)]
     fn drop(&mut self) {
         let inbox = &mut self.worker.lock().inbox;
         inbox.running = false;
-        if let Some(slot @ None) = inbox.handlers.get_mut(&self.id) {
-            *slot = self.handler.take();
+        if let Some(slot @ Slot::Running) = inbox.handlers.get_mut(usize::from(self.id)) {
+            std::mem::swap(slot, &mut self.handler);
         }
     }
 }
@@ -83,14 +105,14 @@ impl<M: Mode> Worker<M> {
             state.inbox.due.extend(waiting.into_iter().map(|message| (id, message)));
             state.core.signaller().signal();
         }
-        let _previous = state.inbox.handlers.insert(id, Some(handler));
+        let _previous = state.inbox.replace(id, Slot::Set(handler));
         drop(state);
     }
 
     /// Undoes [`set_handler`](Self::set_handler).
     pub fn remove_handler(&self, id: u16) {
         let mut state = self.lock();
-        let _previous = state.inbox.handlers.remove(&id);
+        let _previous = state.inbox.replace(id, Slot::Unset);
         for (id, message) in std::mem::take(&mut state.inbox.due) {
             state.inbox.push(id, message);
         }
@@ -106,6 +128,7 @@ impl<M: Mode> Worker<M> {
         })
     }
 
+    #[inline(always)]
     pub(super) fn run_handlers(&self) {
         loop {
             let mut state = self.lock();
@@ -114,11 +137,11 @@ impl<M: Mode> Worker<M> {
             }
             let Some((id, message)) = state.inbox.due.pop_front() else { return };
             let Ok(message) = Message::new(self, &state, message) else { continue };
-            let handler = state.inbox.handlers.get_mut(&id).and_then(Option::take);
+            let handler = state.inbox.replace(id, Slot::Running);
             state.inbox.running = true;
             drop(state);
             let mut running = Running { worker: self, id, handler };
-            if let Some(handler) = &mut running.handler {
+            if let Slot::Set(handler) = &mut running.handler {
                 handler(message);
             }
         }
@@ -143,7 +166,7 @@ impl<M: Mode> Endpoint<M> {
     /// Sends an active message to the peer's [handler](Worker::set_handler) for `id`.
     ///
     /// The header, of at most [`MAX_HEADER`](crate::MAX_HEADER) bytes, is copied when this starts.
-    #[inline]
+    #[inline(always)]
     pub fn send_message<'a, B: SendBuffer>(
         &'a self,
         id: u16,
@@ -177,6 +200,7 @@ pub struct Message<M: Mode = Local> {
 }
 
 impl<M: Mode> Message<M> {
+    #[inline(always)]
     fn new(worker: &Worker<M>, state: &State<M>, id: MessageId) -> Result<Self> {
         let info = state.core.message(id)?;
         Ok(Self { endpoint: Endpoint::lent(worker, info.endpoint), id, info })

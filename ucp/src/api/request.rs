@@ -5,7 +5,7 @@ use std::any::Any;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
-use std::task::{self, Poll};
+use std::task::{self, Poll, Waker};
 
 use rucx_ucs::mode::{Local, Mode, Storable, Stored};
 use rucx_ucs::{Deadline, Error};
@@ -25,7 +25,7 @@ pub struct Request<T, B = (), M: Mode = Local> {
     parts: ManuallyDrop<Option<Parts<T, B, M>>>,
 }
 
-/// Plain words that are written once, and that nothing but `dispose` takes the address of. So they
+/// Plain words that are written once, and whose address nothing takes. So they
 /// stay in registers; copying them through memory would cost as much as a small message.
 struct Parts<T, B, M: Mode> {
     /// There if the core has a request, whose id is then `word`.
@@ -157,19 +157,26 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
 impl<T, B: Operand, M: Mode> Future for Request<T, B, M> {
     type Output = B::With<T>;
 
+    #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if let Some((worker, id)) = self.in_core() {
-            let waker = context.waker().clone();
-            let mut state = worker.lock();
-            if !state.core.is_done(id) {
-                state.core.watch(id, 0);
-                let _previous = state.heirs.insert(id, Heir::Task(waker));
-                drop(state);
-                return Poll::Pending;
-            }
+        if self.in_core().is_some_and(|(worker, id)| enlist(worker, id, context.waker())) {
+            return Poll::Pending;
         }
         Poll::Ready(self.wait_in_place(Deadline::NEVER))
     }
+}
+
+/// Has `waker` woken when the request completes. False if it has already.
+fn enlist<M: Mode>(worker: &Worker<M>, id: RequestId, waker: &Waker) -> bool {
+    let waker = waker.clone();
+    let mut state = worker.lock();
+    let is_pending = !state.core.is_done(id);
+    if is_pending {
+        state.core.watch(id, 0);
+        let _previous = state.heirs.insert(id, Heir::Task(waker));
+        drop(state);
+    }
+    is_pending
 }
 
 // The memory that a buffer lends does not move with the buffer.
@@ -177,14 +184,10 @@ impl<T, B, M: Mode> Unpin for Request<T, B, M> {}
 
 /// Frees the buffer of a request that nobody will wait for, or leaves it to the worker.
 #[inline(never)]
-fn dispose<T, B, M: Mode>(parts: Option<Parts<T, B, M>>) {
-    let Some(Parts { worker: Some(worker), word, buffer, bequeath: Some(wrap), .. }) = parts else {
-        return;
-    };
+fn dispose<B, M: Mode>(worker: Worker<M>, id: RequestId, buffer: B, wrap: fn(B) -> Heir<M>) {
     if worker.is_inherited() {
         return;
     }
-    let id = RequestId::from_bits(word);
     let _unneeded = worker.change(|state| {
         state.core.cancel_receive(id);
         if state.core.take(id).is_some() {
@@ -199,7 +202,11 @@ impl<T, B, M: Mode> Drop for Request<T, B, M> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the parts are not used again.
-        dispose(unsafe { ManuallyDrop::take(&mut self.parts) });
+        let parts = unsafe { ManuallyDrop::take(&mut self.parts) };
+        if let Some(Parts { worker: Some(worker), word, buffer, bequeath: Some(wrap), .. }) = parts
+        {
+            dispose(worker, RequestId::from_bits(word), buffer, wrap);
+        }
     }
 }
 

@@ -120,12 +120,16 @@ impl<M: Mode> Worker<M> {
     #[inline(never)]
     fn follow_up(&self, mut state: M::Guard<'_, State<M>>, work: usize) -> usize {
         let work = work + usize::from(state.core.has_events() || state.inbox.is_due());
-        let driver = state.driver.take();
-        let has_messages = Self::announce(state);
-        driver.into_iter().for_each(Waker::wake);
-        if has_messages {
-            self.run_handlers();
+        while let Some((id, message)) = state.core.next_if_message() {
+            state.inbox.push(id, message);
         }
+        if let Some(driver) = state.driver.take() {
+            Self::announce(state);
+            driver.wake();
+        } else {
+            Self::unlock(state);
+        }
+        self.run_handlers();
         work
     }
 
@@ -250,9 +254,8 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Sorts the core's events. Wakers and destructors are the user's code, and run unlocked.
-    /// Says whether a handler is due.
     #[inline(never)]
-    fn announce(mut guard: M::Guard<'_, State<M>>) -> bool {
+    fn announce(mut guard: M::Guard<'_, State<M>>) {
         let state = &mut *guard;
         let mut heirs = SmallVec::<[Heir<M>; 4]>::new();
         while let Some(event) = state.core.next_event() {
@@ -280,7 +283,6 @@ impl<M: Mode> Worker<M> {
             heirs.extend(state.driver.take().map(Heir::Task));
             state.core.wake_sleepers();
         }
-        let has_messages = state.inbox.is_due();
         drop(guard);
         for heir in heirs {
             // A panic has been reported by its hook, and is no concern of this caller's.
@@ -289,7 +291,6 @@ impl<M: Mode> Worker<M> {
                 Heir::Orphan(buffer) => drop(buffer),
             })));
         }
-        has_messages
     }
 
     /// Whether this is a forked child's copy, whose handles leave the state alone when dropped.

@@ -1,19 +1,24 @@
 //! Receiving tagged and active messages: where a message meets its receive, whichever comes first.
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{MemoryKind, RemoteKey, Span};
+use rucx_uct::{MemoryKind, RemoteKey, Span, Uptake};
 use zerocopy::transmute;
 
 use super::data::{unbound, writable};
+use super::endpoint::Endpoint;
 use super::held::{Class, Held, Presence, gone};
 use super::pump::Control;
 use super::request::{Request, Role, Stage};
+use super::types::rebuilt;
 use super::{
     Core, Data, EndpointId, Event, MAX_HEADER, MessageId, Net, Outcome, Posted, RequestId, State,
     wire,
 };
 use crate::{Selector, TagInfo, Truncated};
 
+/// An active message this long ends the round, so that its handler finds it in the cache and the
+/// next one takes the same memory.
+const HANDLE_AT_ONCE_FROM: usize = 4096;
 const MAX_KEY: usize = 1024;
 /// No buffer is longer, and sums of such lengths cannot overflow.
 const MAX_LEN: usize = 1 << 56;
@@ -40,26 +45,22 @@ impl Core {
     /// See the [module](super).
     #[inline(always)]
     pub unsafe fn tag_recv(&mut self, selector: Selector, data: Data) -> Result<Posted> {
-        let state = &mut self.state;
-        if let Some(buffer) = data.as_host()
-            && state.unexpected.is_empty()
-            && !state.refuses_to_queue
-            && (selector.source == EndpointId::NONE || state.count_tied_receive(selector.source))
-        {
-            std::mem::forget(data);
-            let id = state.requests.insert_receive(selector.source, buffer);
-            state.expected.post(id.0, selector.pattern());
-            return Ok(Posted::Pending(id));
-        }
-        // SAFETY: passed on to the caller.
-        match unsafe { self.match_or_post(selector, data) } {
-            // Rebuilt, so that the short way above does not have to return through memory.
-            Ok(Posted::Pending(id)) => Ok(Posted::Pending(id)),
-            Ok(Posted::Done(Outcome { word, len, error: None })) => {
-                Ok(Posted::Done(Outcome { word, len, error: None }))
+        let data = match data.into_host() {
+            Ok(buffer) => {
+                // SAFETY: this is the destination that the caller has just lent.
+                let room = unsafe { writable(buffer) };
+                if let Some(TagInfo { tag: word, len }) = self.try_tag_recv(selector, room) {
+                    return Ok(Posted::Done(Outcome { word, len, error: None }));
+                }
+                match self.state.try_post(&selector, &buffer) {
+                    RequestId::NONE => Data::contiguous(buffer),
+                    id => return Ok(Posted::Pending(id)),
+                }
             }
-            failed => failed,
-        }
+            Err(data) => data,
+        };
+        // SAFETY: passed on to the caller.
+        rebuilt(unsafe { self.match_or_post(selector, data) })
     }
 
     #[inline(never)]
@@ -146,6 +147,19 @@ impl Core {
     }
 }
 
+impl Endpoint {
+    /// As [`State::charge`], unless that takes more than counting.
+    #[inline(always)]
+    pub(super) fn try_admit(&mut self, cost: usize, len: usize) -> bool {
+        let is_admitted = self.assembly.is_none() && self.account.try_charge(cost);
+        if is_admitted {
+            self.counters.messages_received += 1;
+            self.counters.bytes_received = self.counters.bytes_received.wrapping_add(len as u64);
+        }
+        is_admitted
+    }
+}
+
 impl Held {
     #[inline(always)]
     fn tag(&self) -> u64 {
@@ -161,6 +175,20 @@ impl State {
         } else {
             self.endpoint(selector.source)?.check_receiving()
         }
+    }
+
+    /// Posts a receive into host memory, if no message is waiting. `NONE` if it has not.
+    #[inline(never)]
+    fn try_post(&mut self, selector: &Selector, buffer: &Span<'_>) -> RequestId {
+        if !self.unexpected.is_empty()
+            || self.refuses_to_queue
+            || selector.source != EndpointId::NONE && !self.count_tied_receive(selector.source)
+        {
+            return RequestId::NONE;
+        }
+        let id = self.requests.insert_receive(selector.source, *buffer);
+        self.expected.post(id.0, selector.pattern());
+        id
     }
 
     /// Counts a receive against its endpoint, if more messages can come on that.
@@ -244,38 +272,46 @@ impl State {
     #[inline(always)]
     pub(super) fn on_expected_tag(
         &mut self,
-        net: &mut Net,
         endpoint: EndpointId,
         tag: u64,
         payload: Span<'_>,
-    ) -> bool {
-        let Some(id) = self.expected.oldest_accepting(tag, endpoint.to_bits()).map(RequestId)
-        else {
-            return false;
-        };
-        let (Some(request), Some(owner)) =
-            (self.requests.get_mut(id), self.endpoints.get_mut(endpoint.0))
-        else {
-            return false;
-        };
+    ) -> Uptake {
         let len = payload.len();
-        let Some(buffer) = request.data.as_host().filter(|buffer| len <= buffer.len()) else {
-            return false;
-        };
-        if owner.assembly.is_some() || !owner.account.try_charge(len) {
-            return false;
+        if let Some(id) = self.expected.oldest_accepting(tag, endpoint.to_bits()).map(RequestId)
+            && let Some(request) = self.requests.get_mut(id)
+            && let Some(buffer) = request.data.as_host()
+            && len <= buffer.len()
+            && let Some(owner) = self.endpoints.get_mut(endpoint.0)
+            && owner.try_admit(len, len)
+        {
+            // SAFETY: the matcher holds only receives that have not completed.
+            let copied = unsafe { writable(buffer) }.try_copy_from(payload);
+            debug_assert!(copied);
+            (request.stage, request.word, request.len) = (Stage::Done, tag, len);
+            let (tied_to, fate) = (request.endpoint, request.fate);
+            self.expected.pop_oldest();
+            self.report(id, tied_to, fate);
+            return if self.expected.is_empty() { Uptake::Last } else { Uptake::Taken };
         }
-        owner.counters.messages_received += 1;
-        owner.counters.bytes_received = owner.counters.bytes_received.wrapping_add(len as u64);
-        // SAFETY: the matcher holds only receives that have not completed.
-        let copied = unsafe { writable(buffer) }.copy_from(payload);
-        debug_assert!(copied.is_ok());
-        (request.stage, request.word, request.len) = (Stage::Done, tag, len);
-        let (tied_to, fate) = (request.endpoint, request.fate);
-        self.expected.pop_oldest();
-        self.report(id, tied_to, fate);
-        self.pause_if_sated(net);
-        true
+        Uptake::Declined
+    }
+
+    /// Takes a whole active message in one go, unless anything is amiss with it.
+    #[inline(never)]
+    pub(super) fn on_whole_active(
+        &mut self,
+        endpoint: EndpointId,
+        word: u64,
+        payload: Span<'_>,
+    ) -> Uptake {
+        let wire::ActiveWord { id, header_len, .. } = transmute!(word);
+        if header_len as usize <= MAX_HEADER
+            && let Some(message) = self.try_hold_active(endpoint, word, header_len, payload)
+        {
+            self.events.push_back(Event::Message { id, message });
+            return if payload.len() < HANDLE_AT_ONCE_FROM { Uptake::Taken } else { Uptake::Last };
+        }
+        Uptake::Declined
     }
 
     pub(super) fn on_tag(
@@ -437,6 +473,9 @@ impl State {
                 if is_last && held.class == Class::Active {
                     let word: wire::ActiveWord = transmute!(held.word);
                     self.events.push_back(Event::Message { id: word.id, message: id });
+                    if len >= HANDLE_AT_ONCE_FROM {
+                        net.pause();
+                    }
                 } else if is_last && held.receiver != RequestId::NONE {
                     self.hand_over(net, id);
                     self.free_message(id);

@@ -14,7 +14,7 @@ use crate::Context;
 use crate::device::Stagers;
 
 /// A destination this large would only push everything else out of the cache.
-pub(super) const STREAMING_STORES_FROM: usize = 16 << 20;
+pub(super) const STREAMING_STORES_FROM: usize = 8 << 20;
 
 /// Data that its owner turns into bytes, and back, a fragment at a time.
 ///
@@ -169,6 +169,19 @@ impl Data {
         match self.0 {
             Layout::Contiguous(span) if span.kind() == MemoryKind::Host => Some(span),
             _ => None,
+        }
+    }
+
+    /// As [`as_host`](Self::as_host). A hot path that takes data apart with this, and rebuilds it
+    /// for any call, keeps it out of memory.
+    #[inline(always)]
+    pub(super) fn into_host(self) -> Result<Span<'static>, Self> {
+        match self.as_host() {
+            Some(span) => {
+                std::mem::forget(self);
+                Ok(span)
+            }
+            None => Err(self),
         }
     }
 

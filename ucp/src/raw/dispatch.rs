@@ -2,22 +2,40 @@
 
 use rucx_ucs::table::Id;
 use rucx_ucs::{Result, Status};
-use rucx_uct::{Envelope, Event, Sink, Span};
+use rucx_uct::{Envelope, Event, Sink, Span, Uptake};
 
 use super::data::unbound;
+use super::endpoint::Lane;
 use super::request::{Loan, Purpose, Role, Stage};
 use super::{EndpointId, Net, State, wire};
 use crate::credit::{Grant, Pressure};
 
 impl Sink for State {
     #[inline(always)]
+    fn offer(&mut self, envelope: Envelope, payload: Span<'_>) -> Uptake {
+        let Some(&Lane { id: lane, endpoint, .. }) = self.lanes.get(envelope.endpoint) else {
+            return Uptake::Declined;
+        };
+        match envelope.id {
+            wire::TAG => {
+                self.last_sender = Some((lane, endpoint));
+                self.on_expected_tag(endpoint, envelope.header, payload)
+            }
+            wire::ACTIVE => self.on_whole_active(endpoint, envelope.header, payload),
+            _ => Uptake::Declined,
+        }
+    }
+
+    #[inline]
     fn message(&mut self, net: &mut Net, envelope: Envelope) {
         let Some(id) = self.lanes.get(envelope.endpoint).map(|lane| lane.endpoint) else { return };
         // Handlers read the payload before anything that could close its connection.
         let payload = unbound(net.payload());
-        let is_tag = envelope.id == wire::TAG && envelope.resident == envelope.len;
-        if !(is_tag && self.on_expected_tag(net, id, envelope.header, payload)) {
-            self.on_message(net, id, envelope);
+        let is_whole = envelope.resident == envelope.len;
+        match if is_whole { self.offer(envelope, payload) } else { Uptake::Declined } {
+            Uptake::Taken => {}
+            Uptake::Last => net.pause(),
+            Uptake::Declined => self.on_message(net, id, envelope),
         }
     }
 

@@ -72,6 +72,22 @@ impl Accesses {
         self.queue.is_empty() && self.fenced.0 <= Paths::NATIVE.0
     }
 
+    /// Whether an access may leave now as a message on the main connection.
+    pub(super) fn is_clear_for_ordered(&self) -> bool {
+        self.queue.is_empty() && self.fenced.0 & !Paths::ORDERED.0 == 0
+    }
+
+    pub(super) fn note_ordered(&mut self) {
+        self.used.add(Paths::ORDERED);
+    }
+
+    /// Notes an access that was loads and stores.
+    #[inline(always)]
+    pub(super) fn note_native(&mut self, is_write: bool) {
+        self.used.add(Paths::NATIVE);
+        self.native_writes += u64::from(is_write);
+    }
+
     pub(super) fn confirm_native(&mut self, count: u64) {
         self.native_confirmed = self.native_confirmed.max(count);
     }
@@ -199,8 +215,7 @@ impl State {
     #[inline(always)]
     pub(super) fn note_immediate(&mut self, id: EndpointId, is_write: bool) -> &mut Counters {
         let endpoint = self.endpoints.get_mut(id.0).expect("the access has just used it");
-        endpoint.rma.used.add(Paths::NATIVE);
-        endpoint.rma.native_writes += u64::from(is_write);
+        endpoint.rma.note_native(is_write);
         &mut endpoint.counters
     }
 

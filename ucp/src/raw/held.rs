@@ -7,6 +7,7 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryKind, RemoteKey, Span, SpanMut};
 
 use super::endpoint::Claim;
+use super::pieces::Piece;
 use super::pump::Control;
 use super::{Core, EndpointId, MessageId, MessageInfo, Net, RequestId, State, wire};
 use crate::WorkerOptions;
@@ -166,23 +167,31 @@ impl Store {
         if held.class == Class::Tagged {
             return Ok(Body::Block(self.pool.take(len)?, 0));
         }
-        let front = (held.header_len as usize + self.headroom).next_multiple_of(pool::ALIGNMENT);
+        let (block, offset) = self.take_block(held.header_len, len)?;
+        Ok(Body::Block(block, offset))
+    }
+
+    /// A block for a header, the headroom and data, and the offset of the data.
+    #[inline(always)]
+    fn take_block(&mut self, header_len: u32, len: usize) -> Result<(Block, usize)> {
+        let front = (header_len as usize + self.headroom).next_multiple_of(pool::ALIGNMENT);
         let block = self.pool.take(front + self.alignment - pool::ALIGNMENT + len)?;
-        let start = block.as_ptr().addr();
-        Ok(Body::Block(block, (start + front).next_multiple_of(self.alignment) - start))
+        let padding = (block.as_ptr().addr() + front).wrapping_neg() & (self.alignment - 1);
+        Ok((block, front + padding))
     }
 }
 
 impl Core {
     /// Describes a message that the worker holds.
+    #[inline(always)]
     pub fn message(&self, id: MessageId) -> Result<MessageInfo> {
         let held = self.state.store.messages.get(id.0).ok_or_else(gone)?;
         let (header, headroom_end) = match &held.body {
             Body::Block(block, offset) => (block.as_ptr(), block.as_ptr().wrapping_add(*offset)),
             Body::Inline(_) => Default::default(),
         };
-        let [header, headroom_end] =
-            [header, headroom_end].map(|start| NonNull::new(start).unwrap_or(NonNull::dangling()));
+        let header = NonNull::new(header).unwrap_or(NonNull::dangling());
+        let headroom_end = NonNull::new(headroom_end).unwrap_or(NonNull::dangling());
         let word: wire::ActiveWord = zerocopy::transmute!(held.word);
         Ok(MessageInfo {
             endpoint: held.endpoint,
@@ -207,7 +216,19 @@ impl Core {
     }
 
     /// Frees a message. If its data has not been received, it is dropped and its send succeeds.
+    #[inline]
     pub fn release_message(&mut self, id: MessageId) {
+        match self.state.store.messages.get(id.0) {
+            Some(Held { class: Class::Active, sender: 0, receiver: RequestId::NONE, .. }) => {
+                self.state.free_message(id)
+            }
+            _ => self.release_awaited(id),
+        }
+    }
+
+    /// Releases a message that a sender, a receive or the matcher may know of.
+    #[inline(never)]
+    fn release_awaited(&mut self, id: MessageId) {
         let Some(held) =
             self.state.store.messages.get(id.0).filter(|held| held.receiver == RequestId::NONE)
         else {
@@ -247,6 +268,40 @@ impl State {
         }
         let id = MessageId(self.store.messages.insert(held));
         Ok((id, self.store.messages.get_mut(id.0).ok_or(Status::NoElem)?))
+    }
+
+    /// Accounts for and keeps a whole active message, unless that takes more than a copy.
+    #[inline(always)]
+    pub(super) fn try_hold_active(
+        &mut self,
+        id: EndpointId,
+        word: u64,
+        header_len: u32,
+        payload: Span<'_>,
+    ) -> Option<MessageId> {
+        let len = payload.len().checked_sub(header_len as usize)?;
+        let (header, data) =
+            (payload.part(0, header_len as usize), payload.part(header_len as usize, len));
+        let (store, endpoint) = (&mut self.store, self.endpoints.get_mut(id.0)?);
+        let (block, offset) = store.take_block(header_len, len).ok()?;
+        if !endpoint.try_admit(payload.len(), len) {
+            store.pool.give(block);
+            return None;
+        }
+        for (bytes, at) in [(header, 0), (data, offset)] {
+            // SAFETY: the block has room for the header at its start, and for the data at `offset`.
+            let mut room = unsafe {
+                SpanMut::from_raw_parts(block.as_ptr().add(at), bytes.len(), MemoryKind::Host)
+            };
+            assert!(room.try_copy_from(bytes), "a payload is in host memory");
+        }
+        store.budget.hold(&mut endpoint.account, ENVELOPE + block.capacity());
+        let held = Held {
+            header_len,
+            body: Body::Block(block, offset),
+            ..Held::new(id, Class::Active, word, len)
+        };
+        Some(MessageId(store.messages.insert(held)))
     }
 
     #[inline(always)]

@@ -54,6 +54,7 @@ mod held;
 mod listen;
 mod pieces;
 mod pump;
+mod quick;
 mod rendezvous;
 mod request;
 mod rma;
@@ -125,6 +126,9 @@ struct State {
     readable_streams: FxHashSet<EndpointId>,
     /// The extents of the message that is being written or read.
     extents: Vec<Extent>,
+    /// Where the last tagged message came from, and so where a new receive looks first.
+    last_sender: Option<(LaneId, EndpointId)>,
+    direct_receives_left: u32,
     /// Whether `do_chores` has work.
     has_chores: bool,
     /// Whether memory was freed since the throttled endpoints were last looked at.
@@ -161,6 +165,8 @@ impl Core {
             throttled: FxHashSet::default(),
             readable_streams: FxHashSet::default(),
             extents: Vec::new(),
+            last_sender: None,
+            direct_receives_left: 0,
             has_chores: false,
             has_room: false,
             is_quiet: true,
@@ -188,7 +194,9 @@ impl Core {
     }
 
     /// Does the work that is waiting, and disarms. Zero means that nothing happened.
+    #[inline]
     pub fn progress(&mut self) -> usize {
+        self.state.direct_receives_left = quick::DIRECT_RECEIVES;
         let mut work = self.net.progress(&mut self.state);
         if self.state.has_chores | self.state.sockets.has_mail() {
             self.state.is_quiet = work == 0;
@@ -214,6 +222,14 @@ impl Core {
         let &Event::Completed { request, token } = self.state.events.front()? else { return None };
         std::mem::forget(self.state.events.pop_front());
         Some((request, token))
+    }
+
+    /// The same for an [`Event::Message`].
+    #[inline(always)]
+    pub fn next_if_message(&mut self) -> Option<(u16, MessageId)> {
+        let &Event::Message { id, message } = self.state.events.front()? else { return None };
+        std::mem::forget(self.state.events.pop_front());
+        Some((id, message))
     }
 
     /// The oldest [`Event::Completed`], ahead of events of other kinds.
@@ -268,9 +284,12 @@ impl Core {
         !self.state.has_chores && !self.state.sockets.has_mail() && !self.has_events()
     }
 
-    /// Ends a call that made a request, which need not be seen if it is over already.
+    /// Ends a call that made a request, or `NONE`. One that is over already need not be seen.
     #[inline(always)]
     fn posted(&mut self, id: RequestId) -> Posted {
+        if id == RequestId::NONE {
+            return Posted::Done(Outcome::default());
+        }
         self.state.activity = true;
         match self.take(id) {
             Some(outcome) => Posted::Done(outcome),

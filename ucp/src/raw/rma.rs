@@ -4,7 +4,8 @@
 //! worker where not. Accesses are started in the order of posting, and complete in any.
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Access, Capabilities, RegionSlice, RemoteKey};
+use rucx_uct::{Access, Capabilities, RegionSlice, RemoteKey, Span};
+use zerocopy::IntoBytes;
 
 use super::data::writable;
 use super::flush::Paths;
@@ -12,9 +13,10 @@ use super::pump::{Step, blocked};
 use super::request::{Request, Role, Stage};
 use super::transfer::Way;
 use super::transport::Transport;
+use super::types::rebuilt;
 use super::{
     Atomic, Core, Data, EndpointId, Extent, LaneId, Net, Outcome, Place, Posted, PutOptions,
-    RequestId, State,
+    RequestId, State, wire,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,7 +59,7 @@ impl Core {
     /// # Safety
     ///
     /// See the [module](super).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn put(
         &mut self,
         endpoint: EndpointId,
@@ -68,14 +70,72 @@ impl Core {
     ) -> Result<Posted> {
         if let (Some(span), Place::At(offset), false, None) =
             (data.as_host(), place, options.acknowledged, options.signal)
+            && self.try_put(endpoint, span, key, offset)
+        {
+            std::mem::forget(data);
+            return Ok(Posted::Done(Outcome::default()));
+        }
+        self.post_put(endpoint, data, key, place, options).map(|id| self.posted(id))
+    }
+
+    #[inline(never)]
+    fn post_put(
+        &mut self,
+        endpoint: EndpointId,
+        data: Data,
+        key: &RemoteKey,
+        place: Place<'_>,
+        options: PutOptions<'_>,
+    ) -> Result<RequestId> {
+        if let (Some(span), Place::At(offset), false, None) =
+            (data.as_host(), place, options.acknowledged, options.signal)
             && let Some((lane, _)) = self.immediate_lane(endpoint, key)
             && self.net.put_bcopy(lane, &[span], key, offset).is_ok()
         {
             self.state.note_immediate(endpoint, true).bytes_put += span.len() as u64;
-            return Ok(Posted::Done(Outcome::default()));
+            return Ok(RequestId::NONE);
+        }
+        if let (Some(span), Place::At(offset), false, None) =
+            (data.as_host(), place, options.acknowledged, options.signal)
+            && let Some(id) = self.put_whole(endpoint, span, key, offset)
+        {
+            return Ok(id);
         }
         self.access(endpoint, Role::Put, data, Some((key, place)), options)
-            .map(|id| self.posted(id))
+    }
+
+    /// Sends a put that must be emulated as one message, unless anything at all is in the way. The
+    /// request is `NONE` if the message has been handed off.
+    fn put_whole(
+        &mut self,
+        id: EndpointId,
+        data: Span<'_>,
+        key: &RemoteKey,
+        offset: u64,
+    ) -> Option<RequestId> {
+        let (state, len) = (&mut self.state, data.len());
+        let endpoint = state.endpoints.get_mut(id.0).filter(|it| it.rma.is_clear_for_ordered())?;
+        let route = *endpoint.open_route()?;
+        let (transport, lane) =
+            (&state.transports[route.transport], state.lanes.get_mut(route.lane)?);
+        if !(1..=transport.fragment).contains(&len)
+            || transport.has_rma && self.net.reaches(route.lane, key)
+            || key.check(offset, len, Access::WRITE).is_err()
+        {
+            return None;
+        }
+        let vector = wire::Vector { region: key.id().to_bytes(), position: 0, count: 1, flags: 0 };
+        let extent = [Extent { offset, len }];
+        // A name for the target to refuse it by, which is not zero and which no request has.
+        let name = lane.written % u64::from(u32::MAX) + 1;
+        let pieces = [vector.as_bytes().into(), Extent::bytes(&extent).into(), data];
+        let handoff = self.net.am_bcopy(route.lane, wire::PUT, name, &pieces).ok()?;
+        lane.written += 1;
+        lane.bulk_bytes += len as u64;
+        endpoint.rma.note_ordered();
+        endpoint.counters.emulated += 1;
+        endpoint.counters.bytes_put += len as u64;
+        Some(state.await_handoff(id, route.lane, handoff))
     }
 
     /// Reads from a peer's region into `data`.
@@ -83,7 +143,7 @@ impl Core {
     /// # Safety
     ///
     /// See the [module](super).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn get(
         &mut self,
         endpoint: EndpointId,
@@ -92,21 +152,55 @@ impl Core {
         place: Place<'_>,
     ) -> Result<Posted> {
         if let (Some(span), Place::At(offset)) = (data.as_host(), place)
+            // SAFETY: the caller lends the memory for writing.
+            && self.try_get(endpoint, unsafe { writable(span) }, key, offset)
+        {
+            std::mem::forget(data);
+            return Ok(Posted::Done(Outcome::default()));
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { self.post_get(endpoint, data, key, place) }.map(|id| self.posted(id))
+    }
+
+    #[inline(never)]
+    unsafe fn post_get(
+        &mut self,
+        endpoint: EndpointId,
+        data: Data,
+        key: &RemoteKey,
+        place: Place<'_>,
+    ) -> Result<RequestId> {
+        if let (Some(span), Place::At(offset)) = (data.as_host(), place)
             && let Some((lane, _)) = self.immediate_lane(endpoint, key)
             // SAFETY: the caller lends the memory for writing.
             && self.net.get_short(lane, unsafe { writable(span) }, key, offset).is_ok()
         {
             self.state.note_immediate(endpoint, false).bytes_got += span.len() as u64;
-            return Ok(Posted::Done(Outcome::default()));
+            return Ok(RequestId::NONE);
         }
         self.access(endpoint, Role::Get, data, Some((key, place)), PutOptions::default())
-            .map(|id| self.posted(id))
     }
 
     /// Updates a word of a peer's region. With `fetch`, the outcome has its old value; without, it
     /// completes like a put. It is atomic against the target's CPU and every peer, over any transport.
-    #[inline]
+    #[inline(always)]
     pub fn atomic(
+        &mut self,
+        endpoint: EndpointId,
+        atomic: Atomic<'_>,
+        fetch: bool,
+    ) -> Result<Posted> {
+        match self.try_atomic(endpoint, &atomic) {
+            Some(old) => Ok(Posted::Done(Outcome {
+                word: if fetch { old } else { 0 },
+                ..Outcome::default()
+            })),
+            None => rebuilt(self.post_atomic(endpoint, atomic, fetch)),
+        }
+    }
+
+    #[inline(never)]
+    fn post_atomic(
         &mut self,
         endpoint: EndpointId,
         atomic: Atomic<'_>,

@@ -38,7 +38,7 @@ impl Core {
     /// # Safety
     ///
     /// See the [module](super).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn am_send(
         &mut self,
         endpoint: EndpointId,
@@ -48,10 +48,7 @@ impl Core {
     ) -> Result<Posted> {
         let len = header.bytes.len();
         if len > MAX_HEADER {
-            return Err(Error::new(
-                Status::InvalidParam,
-                format!("a header of {len} bytes is too long: the limit is {MAX_HEADER}"),
-            ));
+            return Err(header_too_long(len));
         }
         let word = transmute!(wire::ActiveWord {
             id: header.id,
@@ -78,40 +75,23 @@ impl Core {
             }
             _ => true,
         };
-        if let Some(bytes) = data.as_host().filter(|_| may_go_whole) {
-            let sent = match header {
-                [] => self.send_short(endpoint, kind, word, bytes),
-                _ => self.send_whole(endpoint, kind, word, header, bytes),
-            };
-            if let Some(id) = sent {
-                std::mem::forget(data);
-                return Ok(if id == RequestId::NONE {
-                    Posted::Done(Outcome::default())
-                } else {
-                    Posted::Pending(id)
-                });
+        let data = match data.into_host() {
+            Ok(bytes) => {
+                let sent = match header {
+                    _ if !may_go_whole => None,
+                    [] if self.try_send(endpoint, kind, word, bytes) => Some(RequestId::NONE),
+                    _ => self.send_whole(endpoint, kind, word, header, bytes),
+                };
+                match sent {
+                    Some(RequestId::NONE) => return Ok(Posted::Done(Outcome::default())),
+                    Some(id) => return Ok(Posted::Pending(id)),
+                    None => Data::contiguous(bytes),
+                }
             }
-        }
+            Err(data) => data,
+        };
         let id = self.enqueue(endpoint, role, word, header, data)?;
         Ok(self.posted(id))
-    }
-
-    /// As [`send_whole`](Self::send_whole), with no header. This is the path of a small message.
-    #[inline]
-    fn send_short(
-        &mut self,
-        id: EndpointId,
-        kind: u8,
-        word: u64,
-        data: Span<'_>,
-    ) -> Option<RequestId> {
-        let endpoint = self.state.endpoints.get_mut(id.0)?;
-        let route = endpoint.clear_route(data.len())?;
-        if data.len() < route.whole_below && self.net.try_am_short(route.lane, kind, word, data) {
-            endpoint.count_sent(data.len(), data.len());
-            return Some(RequestId::NONE);
-        }
-        self.send_whole(id, kind, word, &[], data)
     }
 
     /// Sends a message as one fragment, unless anything at all is in the way. The request is `NONE`
@@ -132,11 +112,7 @@ impl Core {
         let handoff =
             self.net.am_bcopy(lane, kind, word, &pieces[usize::from(header.is_empty())..]).ok()?;
         endpoint.count_sent(len, data.len());
-        Some(if handoff == Handoff::Done {
-            RequestId::NONE
-        } else {
-            self.state.await_handoff(id, lane)
-        })
+        Some(self.state.await_handoff(id, lane, handoff))
     }
 
     #[inline(never)]
@@ -166,9 +142,25 @@ impl Core {
     }
 }
 
+#[cold]
+fn header_too_long(len: usize) -> Error {
+    Error::new(
+        Status::InvalidParam,
+        format!("a header of {len} bytes is too long: the limit is {MAX_HEADER}"),
+    )
+}
+
 impl State {
-    #[inline(never)]
-    fn await_handoff(&mut self, endpoint: EndpointId, lane: LaneId) -> RequestId {
+    /// The request for a message that a transport has copied: `NONE`, unless it is still queued there.
+    pub(super) fn await_handoff(
+        &mut self,
+        endpoint: EndpointId,
+        lane: LaneId,
+        handoff: Handoff,
+    ) -> RequestId {
+        if handoff == Handoff::Done {
+            return RequestId::NONE;
+        }
         let id = self.add_request(Request::new(
             endpoint,
             Role::StreamSend,

@@ -71,6 +71,19 @@ pub enum Posted {
     Pending(RequestId),
 }
 
+/// Takes apart what a call has returned and puts it together again, so that a quicker path beside
+/// that call does not have to return through memory too.
+#[inline(always)]
+pub(super) fn rebuilt(posted: Result<Posted>) -> Result<Posted> {
+    match posted {
+        Ok(Posted::Pending(id)) => Ok(Posted::Pending(id)),
+        Ok(Posted::Done(Outcome { word, len, error: None })) => {
+            Ok(Posted::Done(Outcome { word, len, error: None }))
+        }
+        failed => failed,
+    }
+}
+
 /// How an operation ended.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]

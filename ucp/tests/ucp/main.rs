@@ -10,6 +10,7 @@ mod futures;
 mod harness;
 mod hosts;
 mod model;
+mod quick;
 mod rma;
 mod streams;
 mod tags;

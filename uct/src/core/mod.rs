@@ -17,9 +17,9 @@ use rustc_hash::FxHashMap;
 
 use self::connect::Pairing;
 pub use self::connect::PeerInfo;
-pub(crate) use self::progress::Delivery;
 use self::progress::Round;
 pub use self::progress::Sink;
+pub(crate) use self::progress::{Delivery, ROUND_BUDGET};
 pub(crate) use self::sleep::Descriptor;
 pub use self::sleep::Sleep;
 use self::sleep::Sleepers;
@@ -44,8 +44,11 @@ pub struct Core {
     id: u64,
     interfaces: Table<Interface>,
     endpoints: Table<Endpoint>,
-    /// The index of each endpoint's interface, by the endpoint's index: a shortcut for short sends.
+    /// The index of each endpoint's interface, by the endpoint's index.
     homes: Vec<u8>,
+    /// The index of the interface whose shortcuts are taken. Not having to look it up by the
+    /// endpoint takes a third off the chain of loads that leads to a ring.
+    express: usize,
     pairings: FxHashMap<Pairing, EndpointId>,
     links: FxHashMap<u64, EndpointId>,
     /// The endpoints that wait for another endpoint, by their nonce.
@@ -56,8 +59,7 @@ pub struct Core {
     sleepers: Arc<Sleepers>,
     armed: bool,
     armed_by: Option<std::thread::ThreadId>,
-    /// In poll mode, the rounds left until the async context is polled.
-    until_async_poll: Option<u32>,
+    polls_async_context: bool,
     context: Context,
     origin: Origin,
 }
@@ -111,6 +113,7 @@ impl Core {
             interfaces: Table::default(),
             endpoints: Table::default(),
             homes: Vec::new(),
+            express: usize::MAX,
             pairings: FxHashMap::default(),
             links: FxHashMap::default(),
             unbound: FxHashMap::default(),
@@ -120,7 +123,7 @@ impl Core {
             sleepers: Arc::new(sleepers),
             armed: false,
             armed_by: None,
-            until_async_poll: polled.then_some(0),
+            polls_async_context: polled,
             context: context.clone(),
             origin: Origin::here(),
         })

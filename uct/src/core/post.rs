@@ -38,8 +38,16 @@ impl Core {
         header: u64,
         payload: Span<'_>,
     ) -> bool {
-        let Some(home) = self.interfaces.at_mut(self.home_of(endpoint)) else { return false };
+        let Some(home) = self.interfaces.at_mut(self.express) else { return false };
         dispatch!(&mut home.backend, transport => transport.try_am_short(endpoint, id, header, payload))
+    }
+
+    /// The quickest case of [`map`](Self::map) alone: the allocation, if it is mapped already.
+    /// Ask it [afterwards](RegionSlice::is_revoked) whether an access reached the peer.
+    #[inline(always)]
+    pub fn mapping(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Option<&RegionSlice> {
+        let home = self.interfaces.at_mut(self.express)?;
+        dispatch!(&mut home.backend, transport => transport.mapping(endpoint, key))
     }
 
     #[inline(never)]

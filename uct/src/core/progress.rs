@@ -1,19 +1,33 @@
-//! Progress: one round of I/O on every interface, then the delivery of what it found.
+//! Progress: a round of I/O on the interfaces, then the delivery of what it found.
+//!
+//! Most rounds are quick. They ask only the interfaces that have had an endpoint, and those that can
+//! offer their messages in place. Any that has more to do then gets a thorough round.
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Error, Result, Status};
 
 use super::{Core, Interface};
-use crate::transport::{Arrival, Events, Pieces, Report, Short, Transport, dispatch};
-use crate::{Directions, EndpointId, Envelope, Event, MemoryKind, Posted, Span, SpanMut};
+use crate::transport::{Arrival, Events, Next, Pieces, Quick, Report, Transport, dispatch};
+use crate::{
+    Directions, EndpointId, Envelope, Event, InterfaceId, MemoryKind, Posted, Span, SpanMut, Uptake,
+};
 
 /// The most messages that one interface delivers in a round, so that `progress` always returns.
-const ROUND_BUDGET: u32 = 128;
-/// In poll mode, the async context costs a system call once in this many rounds.
-const ASYNC_POLL_PERIOD: u32 = 64;
+pub(crate) const ROUND_BUDGET: u32 = 128;
+/// The quick rounds between two that attend to everything, and in poll mode to the async context.
+const QUICK_ROUNDS: u32 = 63;
+/// As a set of interfaces: all of them, and the core's own affairs.
+const EVERYTHING: u64 = u64::MAX;
 
-/// Receives what [`Core::progress`] finds. Both methods get the core, and may post on it.
+/// Receives what [`Core::progress`] finds. Messages and events come with the core, to post on.
 pub trait Sink {
+    /// A first look at a whole message that lies in shared memory, where the peer can change it.
+    /// Taking it here is quickest. One that is declined comes to [`message`](Self::message).
+    #[inline(always)]
+    fn offer(&mut self, envelope: Envelope, payload: Span<'_>) -> Uptake {
+        let _ = (envelope, payload);
+        Uptake::Declined
+    }
     /// An active message. Its [payload](Core::payload) can be read until this returns.
     fn message(&mut self, core: &mut Core, envelope: Envelope);
 
@@ -27,6 +41,9 @@ pub(crate) enum Delivery {
 }
 
 pub(super) struct Round {
+    /// The interfaces, by index, that quick rounds ask.
+    in_use: u64,
+    quick_rounds_left: u32,
     /// The interfaces, by index, that may still have a message.
     ready: u64,
     /// What the first of them may still deliver.
@@ -49,15 +66,39 @@ struct Current {
 // SAFETY: `start` points into memory of a transport, which is `Send` and moves with it in the core.
 unsafe impl Send for Current {}
 
+impl Current {
+    #[inline(always)]
+    fn of(Arrival { endpoint, len, resident, .. }: Arrival<'_>) -> Self {
+        Self { endpoint, len, start: resident.as_ptr(), resident: resident.len() }
+    }
+}
+
 impl Default for Round {
     fn default() -> Self {
-        Self { ready: 0, budget: ROUND_BUDGET, current: None, held_back: None }
+        Self {
+            in_use: 0,
+            quick_rounds_left: 0,
+            ready: 0,
+            budget: ROUND_BUDGET,
+            current: None,
+            held_back: None,
+        }
     }
 }
 
 impl Round {
     pub(super) fn is_over(&self) -> bool {
         self.ready == 0 && self.current.is_none()
+    }
+
+    /// Has quick rounds ask this interface from now on.
+    pub(super) fn watch(&mut self, interface: InterfaceId) {
+        self.in_use |= 1 << interface.0.index();
+    }
+
+    /// Has the next round attend to everything.
+    pub(super) fn end_quick_rounds(&mut self) {
+        self.quick_rounds_left = 0;
     }
 
     /// Drops the current message if it came on `endpoint`, whose memory is about to be freed.
@@ -68,14 +109,10 @@ impl Round {
     }
 
     #[inline(always)]
-    fn begin_message(
-        &mut self,
-        Arrival { endpoint, id, header, len, resident }: Arrival<'_>,
-    ) -> Envelope {
+    fn begin_message(&mut self, arrival: Arrival<'_>) -> Envelope {
         self.budget -= 1;
-        self.current =
-            Some(Current { endpoint, len, start: resident.as_ptr(), resident: resident.len() });
-        Envelope { endpoint, id, header, len, resident: resident.len() }
+        self.current = Some(Current::of(arrival));
+        arrival.envelope()
     }
 
     #[inline(always)]
@@ -87,7 +124,7 @@ impl Round {
 
 impl Interface {
     /// Does a round of I/O, and says whether a message may be waiting for delivery.
-    #[inline(never)]
+    #[inline]
     fn progress(&mut self, events: &mut Events) -> bool {
         !self.directions.is_empty()
             && self.backend.get().progress(self.directions, events)
@@ -98,26 +135,164 @@ impl Interface {
 impl Core {
     /// Does the work that is waiting, and hands messages and events to `sink`, in order for each
     /// endpoint. Returns zero if nothing happened.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self, sink: &mut impl Sink) -> usize {
-        if !self.begin_round() {
+        match self.quick_round() {
+            (None, 0) => 0,
+            (None, rest) => self.thorough_round(rest, sink),
+            (Some((endpoint, is_alone)), rest) => {
+                self.offer_messages(endpoint, is_alone, rest, sink)
+            }
+        }
+    }
+
+    /// Takes an endpoint's next message if it lies ready in shared memory and `accept` says so, and
+    /// does nothing else: this is no substitute for `progress`. The peer can change the payload.
+    #[inline(always)]
+    pub fn take_next(
+        &mut self,
+        endpoint: EndpointId,
+        accept: impl FnOnce(Envelope) -> bool,
+    ) -> Option<(Envelope, Span<'_>)> {
+        if !self.is_settled() {
+            return None;
+        }
+        let (arrival, _) = self.ask_endpoint(
+            endpoint,
+            #[inline(always)]
+            |arrival| accept(arrival.envelope()),
+        )?;
+        Some((arrival.envelope(), arrival.resident))
+    }
+
+    #[inline(always)]
+    fn ask_endpoint(
+        &mut self,
+        endpoint: EndpointId,
+        accept: impl FnOnce(Arrival<'_>) -> bool,
+    ) -> Next<'_> {
+        match self.interfaces.at_mut(self.express) {
+            Some(home) if home.directions.contains(Directions::RECEIVE) => {
+                dispatch!(&mut home.backend, transport => transport.take_next(endpoint, accept))
+            }
+            _ => None,
+        }
+    }
+
+    /// Goes on from a quick round that has found news.
+    #[inline(never)]
+    fn offer_messages(
+        &mut self,
+        mut endpoint: EndpointId,
+        is_alone: bool,
+        mut rest: u64,
+        sink: &mut impl Sink,
+    ) -> usize {
+        let (mut count, mut uptake) = (0, Uptake::Taken);
+        loop {
+            let next = self.ask_endpoint(
+                endpoint,
+                #[inline(always)]
+                |arrival| {
+                    uptake = sink.offer(arrival.envelope(), arrival.resident);
+                    uptake != Uptake::Declined
+                },
+            );
+            let Some((_, has_more)) = next else {
+                rest |= 1 << self.express;
+                break;
+            };
+            count += 1;
+            if uptake == Uptake::Last || count == ROUND_BUDGET as usize || is_alone && !has_more {
+                break;
+            }
+            if !has_more {
+                let Quick::News(other, _) = self.ask_interface(self.express) else { break };
+                endpoint = other;
+            }
+        }
+        if rest == 0 { count } else { count + self.thorough_round(rest, sink) }
+    }
+
+    #[inline(never)]
+    fn thorough_round(&mut self, interfaces: u64, sink: &mut impl Sink) -> usize {
+        if !self.begin_round(interfaces) {
             return 0;
         }
         let mut count = 0;
-        loop {
-            // Two calls of the sink, so that the common one keeps its envelope in registers.
-            if let Some(envelope) = self.next_short() {
-                sink.message(self, envelope);
-            } else {
-                match self.next_delivery() {
-                    Some(Delivery::Message(envelope)) => sink.message(self, envelope),
-                    Some(Delivery::Event(event)) => sink.event(self, event),
-                    None => break,
-                }
+        while let Some(delivery) = self.next_delivery() {
+            match delivery {
+                Delivery::Message(envelope) => sink.message(self, envelope),
+                Delivery::Event(event) => sink.event(self, event),
             }
             count += 1;
         }
         count.max(1)
+    }
+
+    /// The endpoint that has news, as in [`Quick::News`], and the interfaces that need a thorough round.
+    #[inline(always)]
+    pub(crate) fn quick_round(&mut self) -> (Option<(EndpointId, bool)>, u64) {
+        if self.round.quick_rounds_left == 0 || self.mailbox.has_mail() || !self.is_settled() {
+            return (None, EVERYTHING);
+        }
+        self.round.quick_rounds_left -= 1;
+        let express = 1_u64.unbounded_shl(self.express as u32);
+        let others = self.round.in_use & !express;
+        let rest = if others == 0 { 0 } else { self.ask_others(others) };
+        // Last, so that nothing stands between a message and its delivery.
+        match self.ask_interface(self.express) {
+            Quick::Idle => (None, rest),
+            Quick::News(endpoint, is_alone) => (Some((endpoint, is_alone)), rest),
+            Quick::Busy => (None, rest | express),
+        }
+    }
+
+    /// Returns those that are not idle.
+    #[inline(never)]
+    fn ask_others(&mut self, mut interfaces: u64) -> u64 {
+        let mut busy = 0;
+        while interfaces != 0 {
+            let index = interfaces.trailing_zeros() as usize;
+            interfaces &= interfaces - 1;
+            busy |= u64::from(!matches!(self.ask_interface(index), Quick::Idle)) << index;
+        }
+        busy
+    }
+
+    #[inline(always)]
+    fn ask_interface(&mut self, index: usize) -> Quick {
+        match self.interfaces.at_mut(index) {
+            Some(interface) if interface.directions == Directions::all() => {
+                dispatch!(&mut interface.backend, transport => transport.quick_progress())
+            }
+            Some(_) => Quick::Busy,
+            None => Quick::Idle,
+        }
+    }
+
+    /// Whether nothing is being delivered, or must be before the next message.
+    #[inline(always)]
+    fn is_settled(&self) -> bool {
+        self.round.current.is_none() && self.events.0.is_empty()
+    }
+
+    /// Makes the next message of an endpoint with news the current one, until
+    /// [`end_message`](Self::end_message), and says whether anything follows it. `None` calls for a
+    /// thorough round.
+    #[inline(always)]
+    pub(crate) fn begin_message(&mut self, endpoint: EndpointId) -> Option<(Envelope, bool)> {
+        let (arrival, has_more) = self.ask_endpoint(endpoint, |_| true)?;
+        let (current, envelope) = (Current::of(arrival), arrival.envelope());
+        self.round.current = Some(current);
+        Some((envelope, has_more))
+    }
+
+    /// Says whether another message may follow with no thorough round.
+    #[inline(always)]
+    pub(crate) fn end_message(&mut self) -> bool {
+        self.round.current = None;
+        self.is_settled()
     }
 
     /// Takes no more messages from the current one's interface in this call of `progress`. They stay
@@ -137,7 +312,7 @@ impl Core {
             .round
             .current
             .map_or((std::ptr::dangling(), 0), |current| (current.start, current.resident));
-        // SAFETY: a transport keeps an arrival in place until its next `next_message`, `next_short` or
+        // SAFETY: a transport keeps an arrival in place until its next `next_message`, `quick_progress` or
         // `progress`, or the endpoint's `close`. Each needs `&mut self`, and replaces or clears `current`.
         unsafe { Span::from_raw_parts(start, len, MemoryKind::Host) }
     }
@@ -198,25 +373,18 @@ impl Core {
         interface.backend.get().receive_rest(message.endpoint, rest, token)
     }
 
-    /// Polls every interface, and says whether anything happened.
-    #[inline]
-    pub(crate) fn begin_round(&mut self) -> bool {
+    /// Polls these interfaces, and says whether anything happened.
+    pub(crate) fn begin_round(&mut self, interfaces: u64) -> bool {
         if self.round.held_back.is_some() {
             return true;
         }
-        if (self.armed || self.until_async_poll.is_some() || self.mailbox.has_mail())
-            && !self.attend()
-        {
+        if interfaces == EVERYTHING && !self.attend() {
             return false;
         }
         self.round.current = None;
         self.round.ready = 0;
         for (id, interface) in self.interfaces.iter_mut() {
-            let quick = match interface.directions == Directions::all() {
-                true => dispatch!(&mut interface.backend, transport => transport.quick_progress()),
-                false => None,
-            };
-            if quick.unwrap_or_else(|| interface.progress(&mut self.events)) {
+            if interfaces >> id.index() & 1 != 0 && interface.progress(&mut self.events) {
                 self.round.ready |= 1 << id.index();
             }
         }
@@ -224,56 +392,25 @@ impl Core {
     }
 
     /// Does what few rounds need, and says whether the round goes on.
-    #[cold]
     fn attend(&mut self) -> bool {
         if self.armed && self.events.0.is_empty() && self.sleepers.skip_round() {
             return false;
         }
         self.resume();
-        if let Some(rounds) = &mut self.until_async_poll {
-            *rounds = rounds.checked_sub(1).unwrap_or_else(|| {
-                self.context.async_context().poll();
-                ASYNC_POLL_PERIOD
-            });
+        if self.round.quick_rounds_left == 0 && self.polls_async_context {
+            self.context.async_context().poll();
         }
+        self.round.quick_rounds_left =
+            self.round.quick_rounds_left.checked_sub(1).unwrap_or(QUICK_ROUNDS);
         if self.mailbox.has_mail() {
             self.read_mail();
         }
         true
     }
 
-    /// The next delivery, if it is a message that its transport has a shortcut for.
-    #[inline(always)]
-    pub(crate) fn next_short(&mut self) -> Option<Envelope> {
-        if self.has_queued() || self.round.budget == 0 {
-            return None;
-        }
-        let interface = self.interfaces.at_mut(self.round.ready.trailing_zeros() as usize)?;
-        match dispatch!(&mut interface.backend, transport => transport.next_short()) {
-            Short::Found(arrival) => return Some(self.round.begin_message(arrival)),
-            Short::NoMore => self.round.next_interface(),
-            Short::Unsure => {}
-        }
-        None
-    }
-
     /// The next message or event of this round.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next_delivery(&mut self) -> Option<Delivery> {
-        if self.round.ready == 0 && !self.has_queued() {
-            self.round.current = None;
-            return None;
-        }
-        self.next_of_any_kind()
-    }
-
-    #[inline(always)]
-    fn has_queued(&self) -> bool {
-        !self.events.0.is_empty() || self.round.held_back.is_some()
-    }
-
-    #[inline(never)]
-    fn next_of_any_kind(&mut self) -> Option<Delivery> {
         loop {
             while let Some(report) = self.events.0.pop_front() {
                 if let Some(event) = self.digest(report) {

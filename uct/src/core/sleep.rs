@@ -78,9 +78,7 @@ impl Core {
             return Ok(false);
         }
         (self.armed, self.armed_by) = (true, Some(std::thread::current().id()));
-        if let Some(rounds) = &mut self.until_async_poll {
-            *rounds = 0;
-        }
+        self.round.end_quick_rounds();
         let mut idle = self.mailbox.arm();
         for (_, interface) in self
             .interfaces

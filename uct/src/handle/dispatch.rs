@@ -11,7 +11,7 @@ use super::state::{
     RequestState, State, thread_mark,
 };
 use super::{Endpoint, Message, Worker};
-use crate::core::Delivery;
+use crate::core::{Delivery, ROUND_BUDGET};
 use crate::{EndpointId, Envelope, Event, InterfaceId};
 
 type Locked<'a, M> = <M as Mode>::Guard<'a, State<M>>;
@@ -36,52 +36,79 @@ impl<M: Mode> Worker<M> {
     }
 
     /// `None` inside a handler.
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_progress(&self) -> Option<usize> {
         let mut state = self.lock();
         if state.dispatcher != 0 {
             return (!state.is_dispatching_here()).then_some(0);
         }
-        if !state.core.begin_round() && state.retry.is_empty() {
-            return Some(0);
+        match state.core.quick_round() {
+            (None, 0) if state.retry.is_empty() => Some(0),
+            (news, rest) => Some(self.serve(state, news, rest)),
         }
-        state.dispatcher = thread_mark::<M>();
+    }
+
+    /// Goes on from a quick round.
+    #[inline(never)]
+    fn serve<'a>(
+        &'a self,
+        state: Locked<'a, M>,
+        news: Option<(EndpointId, bool)>,
+        mut rest: u64,
+    ) -> usize {
         let recovery = OnPanic(|| {
             let mut state = self.lock();
             state.dispatcher = 0;
             let interrupted = state.retrying.take();
             state.retry.extend(interrupted);
         });
-        let count = self.dispatch(state);
+        // Declared again, so that unwinding unlocks it before the recovery.
+        let mut state = state;
+        let mut count = 0;
+        state.dispatcher = thread_mark::<M>();
+        if let Some((endpoint, mut is_all_there_is)) = news {
+            loop {
+                let Some((envelope, has_more)) = state.core.begin_message(endpoint) else {
+                    is_all_there_is = false;
+                    break;
+                };
+                state = self.deliver(state, envelope);
+                count += 1;
+                if !(state.core.end_message() && has_more && count < ROUND_BUDGET as usize) {
+                    break;
+                }
+            }
+            if !is_all_there_is {
+                rest |= 1 << (state.core.home_of(endpoint) % 64);
+            }
+        }
+        if rest != 0 || !state.retry.is_empty() {
+            count += self.dispatch(state, rest);
+        } else {
+            state.dispatcher = 0;
+        }
         std::mem::forget(recovery);
-        Some(count)
+        count
     }
 
-    fn dispatch<'a>(&'a self, mut state: Locked<'a, M>) -> usize {
-        let mut count = 0;
-        loop {
-            state = match state.core.next_short() {
-                Some(envelope) => self.deliver(state, envelope),
-                None => match state.core.next_delivery() {
-                    Some(Delivery::Message(envelope)) => self.deliver_any(state, envelope),
-                    Some(Delivery::Event(event)) => self.react(state, event),
-                    None => break,
-                },
+    /// A thorough round on these interfaces.
+    #[inline(never)]
+    fn dispatch<'a>(&'a self, mut state: Locked<'a, M>, interfaces: u64) -> usize {
+        let (is_busy, mut count) = (state.core.begin_round(interfaces), 0);
+        while is_busy && let Some(delivery) = state.core.next_delivery() {
+            state = match delivery {
+                Delivery::Message(envelope) => self.deliver(state, envelope),
+                Delivery::Event(event) => self.react(state, event),
             };
             count += 1;
         }
-        for _ in 0..state.retry.len() {
+        let retries = state.retry.len();
+        for _ in 0..retries {
             let Some(endpoint) = state.retry.pop_front() else { break };
             state = self.run_pending(state, endpoint);
         }
         state.dispatcher = 0;
-        count.max(1)
-    }
-
-    /// Keeps a second copy of `deliver` out of the loop for short messages.
-    #[inline(never)]
-    fn deliver_any<'a>(&'a self, state: Locked<'a, M>, envelope: Envelope) -> Locked<'a, M> {
-        self.deliver(state, envelope)
+        count.max(usize::from(is_busy || retries > 0))
     }
 
     #[inline(always)]

@@ -45,9 +45,8 @@ impl<'a, M: Mode> Message<'a, M> {
     #[inline(always)]
     pub(super) fn copy_out(&mut self, core: &Core) {
         if self.envelope.resident <= SHORT {
-            SpanMut::from(&mut self.short)
-                .copy_from(core.payload())
-                .expect("it is host memory, and fits");
+            let copied = SpanMut::from(&mut self.short).try_copy_from(core.payload());
+            assert!(copied, "it is host memory, and fits");
         }
     }
 

@@ -142,8 +142,7 @@ impl RegionSlice {
     #[inline]
     pub fn span_mut(&self) -> SpanMut<'_> {
         // SAFETY: the range is writable while `owner` lives, and only atomics refer to it.
-        unsafe { SpanMut::from_raw_parts(self.as_ptr(), self.len(), self.range.kind()) }
-            .owned_by(&self.owner)
+        unsafe { SpanMut::assume_writable(self.range) }.owned_by(&self.owner)
     }
 
     /// Fills `destination` from `offset` on.

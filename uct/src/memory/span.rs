@@ -28,7 +28,9 @@ pub enum MemoryKind {
 pub struct Span<'a> {
     start: *const u8,
     len: usize,
-    kind: MemoryKind,
+    /// Zero for host memory, or one more than the ordinal. A whole word, since copying a span with
+    /// padding in it defeats store forwarding.
+    device: usize,
     owner: *const Owner,
     borrow: PhantomData<&'a [u8]>,
 }
@@ -52,7 +54,11 @@ impl<'a> Span<'a> {
     /// For `'a`, the range must be readable, initialised memory of that kind.
     #[inline]
     pub unsafe fn from_raw_parts(start: *const u8, len: usize, kind: MemoryKind) -> Self {
-        Self { start, len, kind, owner: ptr::null(), borrow: PhantomData }
+        let device = match kind {
+            MemoryKind::Host => 0,
+            MemoryKind::Device(ordinal) => usize::from(ordinal) + 1,
+        };
+        Self { start, len, device, owner: ptr::null(), borrow: PhantomData }
     }
 
     /// The first byte.
@@ -76,16 +82,25 @@ impl<'a> Span<'a> {
     /// Where the memory lives.
     #[inline]
     pub fn kind(&self) -> MemoryKind {
-        self.kind
+        self.device.checked_sub(1).map_or(MemoryKind::Host, |it| MemoryKind::Device(it as u16))
     }
 
     /// The `len` bytes at `offset`, or [`Status::OutOfRange`].
     #[inline]
     pub fn slice(self, offset: usize, len: usize) -> Result<Self> {
-        if offset > self.len || len > self.len - offset {
-            return Err(out_of_range(offset as u64, len, self.len as u64));
+        match self.get(offset, len) {
+            Some(part) => Ok(part),
+            None => Err(out_of_range(offset as u64, len, self.len as u64)),
         }
-        Ok(Self { start: self.start.wrapping_add(offset), len, ..self })
+    }
+
+    /// As [`slice`](Self::slice) for hot paths, with no error to make.
+    #[inline(always)]
+    pub fn get(self, offset: usize, len: usize) -> Option<Self> {
+        if offset > self.len || len > self.len - offset {
+            return None;
+        }
+        Some(Self { start: self.start.wrapping_add(offset), len, ..self })
     }
 
     /// How many pieces of a scattered list to [prefetch](Self::prefetch) ahead of the one being copied.
@@ -95,7 +110,7 @@ impl<'a> Span<'a> {
     /// halves the time to gather short pieces from all over a large buffer.
     #[inline]
     pub fn prefetch(&self) {
-        if self.kind == MemoryKind::Host {
+        if self.device == 0 {
             let skew = self.start.addr() % 64;
             for offset in (0..skew + self.len.min(1024)).step_by(64) {
                 copy::prefetch(self.start.wrapping_sub(skew).wrapping_add(offset));
@@ -127,7 +142,7 @@ impl<'a> Span<'a> {
 
     #[inline]
     pub(crate) fn require_host(&self) -> Result<()> {
-        if self.kind == MemoryKind::Host { Ok(()) } else { Err(not_host(self.kind)) }
+        if self.device == 0 { Ok(()) } else { Err(not_host(self.kind())) }
     }
 }
 
@@ -142,6 +157,14 @@ impl<'a> SpanMut<'a> {
     pub unsafe fn from_raw_parts(start: *mut u8, len: usize, kind: MemoryKind) -> Self {
         // SAFETY: the caller's promise includes this one.
         Self(unsafe { Span::from_raw_parts(start, len, kind) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`from_raw_parts`](Self::from_raw_parts).
+    #[inline(always)]
+    pub(super) unsafe fn assume_writable(span: Span<'a>) -> Self {
+        Self(span)
     }
 
     /// The first byte.
@@ -165,7 +188,7 @@ impl<'a> SpanMut<'a> {
     /// Where the memory lives.
     #[inline]
     pub fn kind(&self) -> MemoryKind {
-        self.0.kind
+        self.0.kind()
     }
 
     /// The same memory, for reading.
@@ -186,6 +209,12 @@ impl<'a> SpanMut<'a> {
         self.0.slice(offset, len).map(Self)
     }
 
+    /// As [`slice`](Self::slice) for hot paths, with no error to make.
+    #[inline(always)]
+    pub fn get(self, offset: usize, len: usize) -> Option<Self> {
+        self.0.get(offset, len).map(Self)
+    }
+
     /// Copies `source` to the start of this span. Both must be host memory.
     #[inline(always)]
     pub fn copy_from(&mut self, source: Span<'_>) -> Result<()> {
@@ -193,6 +222,18 @@ impl<'a> SpanMut<'a> {
         // SAFETY: both spans are valid host memory, and the source is no longer than this one.
         unsafe { copy::racy(source.start, self.as_mut_ptr(), source.len) };
         Ok(())
+    }
+
+    /// [`copy_from`](Self::copy_from) for hot paths: says whether it could, and makes no error.
+    #[inline(always)]
+    #[must_use]
+    pub fn try_copy_from(&mut self, source: Span<'_>) -> bool {
+        let is_possible = self.0.device | source.device == 0 && source.len <= self.0.len;
+        if is_possible {
+            // SAFETY: as in `copy_from`.
+            unsafe { copy::racy(source.start, self.as_mut_ptr(), source.len) };
+        }
+        is_possible
     }
 
     /// Like [`copy_from`](Self::copy_from), past the cache: for parts of a transfer larger than it.
@@ -273,8 +314,8 @@ impl<'a> SpanMut<'a> {
     /// The memory must stay valid, and free of Rust references, for as long as the result is used.
     #[inline]
     pub(crate) unsafe fn detach(&mut self) -> SpanMut<'static> {
-        let Span { start, len, kind, owner, .. } = self.0;
-        SpanMut(Span { start, len, kind, owner, borrow: PhantomData })
+        let Span { start, len, device, owner, .. } = self.0;
+        SpanMut(Span { start, len, device, owner, borrow: PhantomData })
     }
 
     #[inline(always)]

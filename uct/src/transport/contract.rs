@@ -20,7 +20,7 @@ use super::Backend;
 use crate::link::{Link, Medium, Negotiator, Opaque};
 use crate::memory::Pin;
 use crate::{
-    AtomicOp, Context, Directions, DomainAttributes, EndpointId, Event, Handoff,
+    AtomicOp, Context, Directions, DomainAttributes, EndpointId, Envelope, Event, Handoff,
     InterfaceAttributes, InterfaceOptions, Posted, Region, RegionSlice, RemoteKey, Resource, Span,
     SpanMut, Width,
 };
@@ -84,18 +84,37 @@ pub(crate) struct Arrival<'a> {
     pub(crate) header: u64,
     pub(crate) len: usize,
     /// The start of the payload, or all of it. The core goes on reading it after the borrow ends:
-    /// it must stay in place, whatever is sent meanwhile, until the next `next_message` or
-    /// `progress`, or the `close` of its endpoint.
+    /// it must stay in place, whatever is sent meanwhile, until the next `next_message`,
+    /// `progress`, `quick_progress` or `take_next`, or the `close` of its endpoint.
     pub(crate) resident: Span<'a>,
 }
 
-/// What [`Transport::next_short`] found.
-pub(crate) enum Short<'a> {
-    Found(Arrival<'a>),
-    NoMore,
-    /// Ask `next_message`.
-    Unsure,
+impl Arrival<'_> {
+    #[inline(always)]
+    pub(crate) fn envelope(self) -> Envelope {
+        let Self { endpoint, id, header, len, resident } = self;
+        Envelope { endpoint, id, header, len, resident: resident.len() }
+    }
 }
+
+/// What [`Transport::quick_progress`] found.
+pub(crate) enum Quick {
+    Idle,
+    /// Something for `take_next`, and whether no other endpoint can have any.
+    News(EndpointId, bool),
+    /// Call `progress`.
+    Busy,
+}
+
+impl Quick {
+    #[inline(always)]
+    pub(crate) fn idle_if(is_idle: bool) -> Self {
+        if is_idle { Self::Idle } else { Self::Busy }
+    }
+}
+
+/// What [`Transport::take_next`] took, and whether anything follows it.
+pub(crate) type Next<'a> = Option<(Arrival<'a>, bool)>;
 
 /// What transports have to report, in order. The core delivers it before the next message.
 #[derive(Default)]
@@ -153,17 +172,36 @@ pub(crate) trait Transport: Send {
     /// Releases the previous message, and returns the next that `progress` found.
     fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>>;
 
-    /// A shortcut for `progress` in both directions, when that has no I/O to do and nothing to
-    /// report. It is inlined, so it must be tiny.
+    /// Whether it has the shortcuts that name an endpoint. A worker uses those of one interface.
+    fn has_shortcuts(&self) -> bool {
+        false
+    }
+
+    /// A shortcut for `progress`, when that has no I/O to do and nothing to report. It is inlined,
+    /// so it must be tiny.
     #[inline(always)]
-    fn quick_progress(&mut self) -> Option<bool> {
+    fn quick_progress(&mut self) -> Quick {
+        Quick::Busy
+    }
+
+    /// A shortcut for `next_message`, as tiny: takes an endpoint's next message if it lies ready
+    /// and whole, and `accept` says so.
+    #[inline(always)]
+    fn take_next(
+        &mut self,
+        endpoint: EndpointId,
+        accept: impl FnOnce(Arrival<'_>) -> bool,
+    ) -> Next<'_>
+    where
+        Self: Sized,
+    {
         None
     }
 
-    /// A shortcut for `next_message` in the common case, as tiny.
+    /// A shortcut for `map`, as tiny.
     #[inline(always)]
-    fn next_short(&mut self) -> Short<'_> {
-        Short::Unsure
+    fn mapping(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Option<&RegionSlice> {
+        None
     }
 
     /// A shortcut for `am_short`, as tiny, and taken before the core has checked anything. True if

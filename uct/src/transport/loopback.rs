@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::{Arrival, Backend, Domain, Events, Opened, Pieces, Remote, Setup, Transport};
+use super::{Arrival, Backend, Domain, Events, Opened, Pieces, Quick, Remote, Setup, Transport};
 use crate::memory::Registry;
 use crate::{
     Access, AtomicOp, AtomicOps, Capabilities, Context, Directions, DomainAttributes, DomainFlags,
@@ -129,8 +129,8 @@ impl Transport for Loopback {
     }
 
     #[inline(always)]
-    fn quick_progress(&mut self) -> Option<bool> {
-        self.filling.items.is_empty().then_some(!self.draining.items.is_empty())
+    fn quick_progress(&mut self) -> Quick {
+        Quick::idle_if(self.filling.items.is_empty() && self.draining.items.is_empty())
     }
 
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {

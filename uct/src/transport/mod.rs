@@ -14,8 +14,8 @@ mod tcp;
 mod ud;
 
 pub(crate) use contract::{
-    Arrival, Component, Domain, Events, Opened, Pieces, Remote, Report, Setup, Short, Transport,
-    unsupported,
+    Arrival, Component, Domain, Events, Next, Opened, Pieces, Quick, Remote, Report, Setup,
+    Transport, unsupported,
 };
 pub(crate) use per_endpoint::PerEndpoint;
 

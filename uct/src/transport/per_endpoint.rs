@@ -21,9 +21,12 @@ impl<T> PerEndpoint<T> {
         self.0[endpoint.index()] = Some(Box::new((endpoint, value)));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get_mut(&mut self, endpoint: EndpointId) -> Option<&mut T> {
-        self.at_mut(endpoint.index()).filter(|entry| entry.0 == endpoint).map(|entry| entry.1)
+        match self.at_mut(endpoint.index()) {
+            Some((id, value)) if id == endpoint => Some(value),
+            _ => None,
+        }
     }
 
     /// Like `get_mut`, for an operation that the core has let through.

@@ -2,9 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::pin::Pin;
+use std::collections::VecDeque;
 use std::rc::Rc;
-use std::task::{self, Poll, Waker};
 
 use anyhow::{Context as _, Result, anyhow};
 use rucx_ucp::raw::Data;
@@ -208,60 +207,61 @@ impl Returned for () {
     }
 }
 
-/// A ring of requests in flight. They stay where they are, because moving one that has just been
-/// written costs about as much as a short send.
+/// The requests in flight, oldest first. One that is over at once never joins them.
 pub(super) struct Window<T, B = Buffer> {
     buffer: B,
-    slots: Box<[Option<Request<T, B>>]>,
-    /// The slot of the next request, which holds the oldest if the ring is full.
-    next: usize,
+    requests: VecDeque<Request<T, B>>,
+    outstanding: usize,
     /// What the latest request that has been collected yielded.
     latest: Option<T>,
 }
 
 impl<T, B: Returned> Window<T, B> {
     pub(super) fn new(buffer: B, outstanding: usize) -> Self {
-        Self { buffer, slots: (0..outstanding).map(|_| None).collect(), next: 0, latest: None }
+        Self { buffer, requests: VecDeque::with_capacity(outstanding), outstanding, latest: None }
     }
 
-    /// Starts `operation`, after waiting for the oldest if the ring is full.
+    /// Starts `operation`, after waiting for the oldest if the window is full.
     #[inline(always)]
     pub(super) fn start(
         &mut self,
         link: &Link,
         operation: impl FnOnce(B) -> Request<T, B>,
     ) -> Result<()> {
-        self.collect(link)?;
-        self.slots[self.next] = Some(operation(self.buffer.clone()));
-        self.advance();
+        if self.requests.len() == self.outstanding {
+            self.make_room(link)?;
+        }
+        let mut request = operation(self.buffer.clone());
+        if self.requests.is_empty() && request.is_done() {
+            self.latest = Some(B::result(request.wait(Deadline::NEVER))?);
+        } else {
+            self.requests.push_back(request);
+        }
         Ok(())
     }
 
     /// Waits for all requests, and returns what the last yielded.
     #[inline(always)]
     pub(super) fn drain(&mut self, link: &Link) -> Result<Option<&T>> {
-        for _ in 0..self.slots.len() {
-            self.collect(link)?;
-            self.advance();
+        while !self.requests.is_empty() {
+            self.make_room(link)?;
         }
         Ok(self.latest.as_ref())
     }
 
+    /// Waits for the oldest request, and collects it and those behind it that are over too.
     #[inline(always)]
-    fn advance(&mut self) {
-        self.next = if self.next + 1 == self.slots.len() { 0 } else { self.next + 1 };
-    }
-
-    /// Empties the next slot.
-    #[inline(always)]
-    fn collect(&mut self, link: &Link) -> Result<()> {
-        let slot = &mut self.slots[self.next];
-        let Some(request) = slot else { return Ok(()) };
-        link.wait(|| request.is_done())?;
-        let outcome = Pin::new(request).poll(&mut task::Context::from_waker(Waker::noop()));
-        let Poll::Ready(outcome) = outcome else { unreachable!("the request is done") };
-        *slot = None;
-        self.latest = Some(B::result(outcome)?);
+    fn make_room(&mut self, link: &Link) -> Result<()> {
+        link.wait(
+            #[inline(always)]
+            || self.requests.front_mut().is_none_or(Request::is_done),
+        )?;
+        while let Some(request) = self.requests.pop_front() {
+            self.latest = Some(B::result(request.wait(Deadline::NEVER))?);
+            if !self.requests.front_mut().is_some_and(Request::is_done) {
+                break;
+            }
+        }
         Ok(())
     }
 }

@@ -141,13 +141,27 @@ struct Messages<'a> {
 impl Messages<'_> {
     #[inline(always)]
     fn send(&mut self) -> Result<()> {
-        let endpoint = &self.link.endpoint;
-        self.outbound.start(self.link, |buffer| match self.protocol {
-            Protocol::Tag => endpoint.send(TAG, buffer).start(),
-            Protocol::SyncTag => endpoint.send_sync(TAG, buffer).start(),
-            Protocol::Bytes => endpoint.write(buffer).start(),
-            Protocol::Active => endpoint.send_message(HANDLER, &self.header, buffer).start(),
-        })
+        let (link, endpoint, window) = (self.link, &self.link.endpoint, &mut self.outbound);
+        match self.protocol {
+            Protocol::Tag => window.start(
+                link,
+                #[inline(always)]
+                |buffer| endpoint.send(TAG, buffer).start(),
+            ),
+            Protocol::SyncTag => {
+                window.start(link, |buffer| endpoint.send_sync(TAG, buffer).start())
+            }
+            Protocol::Bytes => window.start(
+                link,
+                #[inline(always)]
+                |buffer| endpoint.write(buffer).start(),
+            ),
+            Protocol::Active => window.start(
+                link,
+                #[inline(always)]
+                |buffer| endpoint.send_message(HANDLER, &self.header, buffer).start(),
+            ),
+        }
     }
 
     #[inline(always)]
@@ -158,7 +172,11 @@ impl Messages<'_> {
                 if self.probes {
                     link.wait(|| !matches!(link.worker.probe(selector).now(), Ok(None)))?;
                 }
-                window.start(link, |buffer| link.worker.recv(selector, buffer).start())
+                window.start(
+                    link,
+                    #[inline(always)]
+                    |buffer| link.worker.recv(selector, buffer).start(),
+                )
             }
             Inbound::Bytes(window) => {
                 window.start(link, |buffer| link.endpoint.read_exact(buffer).start())
@@ -187,6 +205,7 @@ impl Messages<'_> {
         }
     }
 
+    #[inline(never)]
     fn ping_pong(&mut self, meter: &mut Meter<'_>) -> Result<()> {
         for _ in 0..meter.iterations() {
             if !self.is_client {
@@ -203,6 +222,7 @@ impl Messages<'_> {
         Ok(())
     }
 
+    #[inline(never)]
     fn stream(&mut self, meter: &mut Meter<'_>) -> Result<()> {
         for _ in 0..meter.iterations() {
             if self.sends {

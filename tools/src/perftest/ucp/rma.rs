@@ -51,18 +51,26 @@ impl Operations for Rma<'_> {
         let Self { link, kind, width, ref key, offset, .. } = *self;
         let (endpoint, op) = (&link.endpoint, kind.raise(earlier));
         match kind {
-            Kind::Put | Kind::PutAndAnswer => {
-                self.copies.start(link, |buffer| endpoint.put(buffer, key, offset).start())
-            }
-            Kind::Get => {
-                self.copies.start(link, |buffer| endpoint.get(buffer, key, offset).start())
-            }
-            Kind::Add | Kind::AddAndAnswer => {
-                self.updates.start(link, |()| endpoint.update(op, key, offset).width(width).start())
-            }
-            _ => {
-                self.fetches.start(link, |()| endpoint.fetch(op, key, offset).width(width).start())
-            }
+            Kind::Put | Kind::PutAndAnswer => self.copies.start(
+                link,
+                #[inline(always)]
+                |buffer| endpoint.put(buffer, key, offset).start(),
+            ),
+            Kind::Get => self.copies.start(
+                link,
+                #[inline(always)]
+                |buffer| endpoint.get(buffer, key, offset).start(),
+            ),
+            Kind::Add | Kind::AddAndAnswer => self.updates.start(
+                link,
+                #[inline(always)]
+                |()| endpoint.update(op, key, offset).width(width).start(),
+            ),
+            _ => self.fetches.start(
+                link,
+                #[inline(always)]
+                |()| endpoint.fetch(op, key, offset).width(width).start(),
+            ),
         }
     }
 

@@ -134,12 +134,12 @@ impl Connection for Link {
 
     #[inline(always)]
     fn wait(&self, mut condition: impl FnMut() -> bool) -> Result<()> {
-        if self.sleeps {
-            let has_failed = || self.seen.failure.get().is_some();
-            self.worker.wait_until(Deadline::NEVER, || condition() || has_failed())?;
-            return if has_failed() { self.progress() } else { Ok(()) };
-        }
         while !condition() {
+            if self.sleeps {
+                let has_failed = || self.seen.failure.get().is_some();
+                self.worker.wait_until(Deadline::NEVER, move || condition() || has_failed())?;
+                return if has_failed() { self.progress() } else { Ok(()) };
+            }
             self.progress()?;
         }
         Ok(())

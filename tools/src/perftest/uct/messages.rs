@@ -126,7 +126,10 @@ impl Messages<'_> {
         let Self { link, payload, .. } = self;
         let endpoint = &link.endpoint;
         match self.form {
-            Form::Short => link.post(|| endpoint.am_short(DATA, number, payload)),
+            Form::Short => link.post(
+                #[inline(always)]
+                || endpoint.am_short(DATA, number, payload),
+            ),
             Form::Bcopy => link.post(|| endpoint.am_bcopy(DATA, number, &[(&*payload).into()])),
             Form::Zcopy => self.zero_copy.start(link, |pieces| {
                 endpoint.am_zcopy(DATA, number, &payload[..self.prefix_len], pieces)
@@ -134,6 +137,7 @@ impl Messages<'_> {
         }
     }
 
+    #[inline(never)]
     fn ping_pong(&mut self, last: u64, meter: &mut Meter<'_>) -> Result<()> {
         let (link, inbox) = (self.link, self.inbox.clone());
         for number in self.done + 1..last + 1 {
@@ -149,6 +153,7 @@ impl Messages<'_> {
         Ok(())
     }
 
+    #[inline(never)]
     fn send_stream(&mut self, last: u64, meter: &mut Meter<'_>) -> Result<()> {
         let (link, inbox, window) = (self.link, self.inbox.clone(), self.window);
         let arrived = if link.is_server { &inbox.received } else { &inbox.acknowledged };
@@ -162,6 +167,7 @@ impl Messages<'_> {
     }
 
     /// Acknowledges every half window.
+    #[inline(never)]
     fn receive_stream(&mut self, last: u64) -> Result<()> {
         let (link, inbox) = (self.link, &self.inbox);
         let mut acknowledged = self.done;

@@ -7,16 +7,18 @@ use nix::sys::socket::{MsgFlags, recv, send};
 use rucx_ucs::Error;
 
 use super::board::{Board, Visitor};
-use super::layout::{Lane, MAX_ONE_LINE, RECORD_HEADER, Rings};
+use super::layout::{Lane, MAX_INLINE, MAX_ONE_LINE, RECORD_HEADER, Rings};
 use super::mappings::Mappings;
 use super::ring::{Kind, Receiver, Record, Sender, Slot};
 use super::stores::StoreChoice;
 use super::wireup::Session;
 use crate::link::Link;
-use crate::{MemoryKind, Span};
 
-/// How far ahead of itself a sender fetches lines.
-const PREFETCH_LINES: u64 = 8;
+use crate::transport::{Arrival, Next};
+use crate::{EndpointId, MemoryKind, Span, SpanMut};
+
+/// How far ahead of itself a sender fetches lines, while nothing comes back.
+const PREFETCH_LINES: u64 = 6;
 
 pub(super) struct Connection {
     pub(super) segment: Rings,
@@ -34,10 +36,19 @@ pub(super) struct Connection {
     pub(super) mappings: Mappings,
     pub(super) bell: OwnedFd,
     pub(super) link: Link,
-    /// Whether a short message has been sent since the last one came.
+    /// Whether a message has been sent since the last one came.
     has_sent: bool,
     peer_board: Board,
     visitor: Visitor,
+}
+
+/// Copies a payload that has been checked to its place in a ring.
+#[inline(always)]
+fn fill(memory: SpanMut<'_>, offset: usize, payload: Span<'_>) {
+    let Some(mut room) = memory.get(offset, payload.len()) else {
+        unreachable!("the payload fits")
+    };
+    assert!(room.try_copy_from(payload), "both are host memory");
 }
 
 impl Connection {
@@ -69,38 +80,75 @@ impl Connection {
 
     #[inline(always)]
     pub(super) fn publish(&mut self, slot: Slot, record: Record) {
+        let lines = self.sender.lines_of(slot);
         if self.sender.publish(&self.segment, slot, record) {
             self.hint();
         }
+        // The next record is probably as long. Its first line is the one that the peer polls.
+        let first = if std::mem::replace(&mut self.has_sent, true) { PREFETCH_LINES } else { 1 };
+        for ahead in first..first + lines - u64::from(first == 1 && lines == 1) {
+            let Some(line) = self.sender.free_line::<Rings>(ahead) else { break };
+            self.segment.prefetch_for_write(line);
+        }
     }
 
-    /// Sends a message of one line, unless anything at all is in the way.
+    /// Sends a message that fits in a record, unless anything at all is in the way.
     #[inline(always)]
-    pub(super) fn try_send_line(&mut self, id: u8, header: u64, payload: Span<'_>) -> bool {
-        if payload.len() > MAX_ONE_LINE
-            || payload.kind() != MemoryKind::Host
-            || self.ending.is_some()
-        {
+    pub(super) fn try_send(&mut self, id: u8, header: u64, payload: Span<'_>) -> bool {
+        if payload.kind() != MemoryKind::Host || self.ending.is_some() {
             return false;
         }
-        let Some(at) = self.sender.reserve_line::<Rings>() else { return false };
-        // A store waits for its line, and holds up all later ones; a prefetch waits alongside.
-        if let Some(ahead) = self.sender.free_line::<Rings>(PREFETCH_LINES) {
+        let record = Record { kind: Kind::Message, id, header, len: payload.len() };
+        let at = match self.sender.reserve_line::<Rings>() {
+            Some(at) if record.len <= MAX_ONE_LINE => at,
+            _ => return self.try_send_lines(id, header, payload),
+        };
+        // A store waits for its line, and holds up all later ones; a prefetch waits alongside. In
+        // an exchange of requests and replies it would only take away a line that the peer polls next.
+        if self.has_sent
+            && let Some(ahead) = self.sender.free_line::<Rings>(PREFETCH_LINES)
+        {
             self.segment.prefetch_for_write(ahead);
         }
-        let room = self.segment.line(at).slice(RECORD_HEADER, payload.len());
-        // Combinators here are not always inlined, and then cost a call and a spilled span.
-        let Ok(mut room) = room else { unreachable!("the payload fits the line") };
-        let copied = room.copy_from(payload);
-        assert!(copied.is_ok(), "both are host memory of one length");
         self.has_sent = true;
-        if self.sender.publish_line(
-            &self.segment,
-            Record { kind: Kind::Message, id, header, len: payload.len() },
-        ) {
+        fill(self.segment.line(at), RECORD_HEADER, payload);
+        if self.sender.publish_line(&self.segment, record) {
             self.hint();
         }
         true
+    }
+
+    #[inline(never)]
+    fn try_send_lines(&mut self, id: u8, header: u64, payload: Span<'_>) -> bool {
+        let len = payload.len();
+        if len <= MAX_INLINE
+            && let Ok(Some(slot)) = self.sender.reserve(&self.segment, len)
+        {
+            fill(self.segment.bytes(), slot.payload, payload);
+            self.publish(slot, Record { kind: Kind::Message, id, header, len });
+            return true;
+        }
+        false
+    }
+
+    /// Takes the next message if `accept` says so. Its payload stays in place until the next call.
+    #[inline(always)]
+    pub(super) fn take_next(
+        &mut self,
+        endpoint: EndpointId,
+        accept: impl FnOnce(Arrival<'_>) -> bool,
+    ) -> Next<'_> {
+        self.settle_credits();
+        let (Record { id, header, len, .. }, slot) = self.receiver.peek(&self.segment)?;
+        self.expect_reply();
+        let resident = self.segment.bytes().as_span().get(slot.payload, len)?;
+        let arrival = Arrival { endpoint, id, header, len, resident };
+        if !accept(arrival) {
+            return None;
+        }
+        self.receiver.pass(slot);
+        self.was_used = true;
+        Some((arrival, self.has_news()))
     }
 
     /// In an exchange of requests and replies, fetches the reply's line while the handler runs.
@@ -108,13 +156,11 @@ impl Connection {
     pub(super) fn expect_reply(&mut self) {
         if self.has_sent {
             self.has_sent = false;
-            self.sender
-                .free_line::<Rings>(0)
-                .into_iter()
-                .for_each(|line| self.segment.prefetch_for_write(line));
+            self.segment.prefetch_for_write(self.sender.next_line::<Rings>());
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn hint(&mut self) {
         if let Some(bit) = self.sender.hint_request(&self.segment) {
@@ -123,6 +169,15 @@ impl Connection {
         }
     }
 
+    /// Returns credits if enough are owed to be worth it.
+    #[inline(always)]
+    pub(super) fn settle_credits(&mut self) {
+        if self.receiver.owes_credits() {
+            self.return_credits();
+        }
+    }
+
+    #[cold]
     pub(super) fn return_credits(&mut self) {
         if self.receiver.return_credits(&self.segment) {
             self.wake_peer();

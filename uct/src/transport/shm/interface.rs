@@ -8,32 +8,34 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::bulk::BulkRings;
 use super::connection::Connection;
-use super::layout::{MAX_INLINE, RECORD_HEADER};
+use super::layout::MAX_INLINE;
 use super::mappings::revoked;
 use super::polling::Poller;
-use super::ring::{Corrupt, Kind, Polled, Record};
+use super::ring::{Corrupt, Kind, Record};
 use super::stores::CHOOSE_FROM;
 use super::wireup::Wireup;
 use super::words::Words;
 use crate::link::{Link, Opaque};
 use crate::memory::Segment;
-use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Short, Transport};
+use crate::transport::{Arrival, Events, Next, PerEndpoint, Pieces, Quick, Remote, Transport};
 use crate::{
     AtomicOp, Directions, EndpointId, Event, Handoff, Posted, RegionSlice, RemoteKey, Signaller,
     Span, SpanMut, Width,
 };
 
-/// The rounds between two sweeps. A sweep misses the cache, so one in every round would double its cost.
-const SWEEP_PERIOD: u32 = 32;
+/// The fewest rounds between two sweeps. A sweep misses the cache, so one in every round would double its cost.
+const SWEEP_PERIOD: u64 = 32;
 /// The rounds that a ring may idle before it is no longer polled.
-const IDLE_PERIOD: u32 = 4096;
+const IDLE_PERIOD: u64 = 4096;
 
 pub(crate) struct Shm {
     connections: PerEndpoint<Connection>,
     poller: Poller,
     /// The endpoints that wait for room in their ring.
     blocked: Vec<EndpointId>,
-    rounds: u32,
+    /// Since idle rings were last looked for.
+    rounds: u64,
+    next_sweep: u64,
     bulk_rings: BulkRings,
     bells: Epoll,
     wireup: Arc<Wireup>,
@@ -47,6 +49,7 @@ impl Shm {
             poller: Poller::new(board),
             blocked: Vec::new(),
             rounds: 0,
+            next_sweep: SWEEP_PERIOD,
             bulk_rings: BulkRings::default(),
             bells: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
                 .map_err(|errno| Error::os("open an shm interface", errno))?,
@@ -113,8 +116,10 @@ impl Shm {
 
     #[cold]
     fn do_chores(&mut self) {
+        self.next_sweep = self.rounds + SWEEP_PERIOD;
         self.poller.sweep(&mut self.connections);
-        if self.rounds.is_multiple_of(IDLE_PERIOD) {
+        if self.rounds >= IDLE_PERIOD {
+            (self.rounds, self.next_sweep) = (0, SWEEP_PERIOD);
             self.poller.drop_idle(&mut self.connections);
             self.bulk_rings.reclaim(&mut self.connections);
         }
@@ -207,61 +212,49 @@ impl Transport for Shm {
         }
     }
 
+    fn has_shortcuts(&self) -> bool {
+        true
+    }
+
     #[inline(always)]
-    fn quick_progress(&mut self) -> Option<bool> {
-        let rounds = self.rounds.wrapping_add(1);
-        if rounds.is_multiple_of(SWEEP_PERIOD)
-            || !self.blocked.is_empty()
-            || self.poller.has_hints()
-        {
-            return None;
+    fn quick_progress(&mut self) -> Quick {
+        self.rounds += 1;
+        if !self.blocked.is_empty() || self.poller.has_hints() {
+            return Quick::Busy;
         }
-        self.rounds = rounds;
-        Some(self.poller.find_news(&mut self.connections))
+        self.poller.find_news(&mut self.connections)
+    }
+
+    #[inline(always)]
+    fn take_next(
+        &mut self,
+        endpoint: EndpointId,
+        accept: impl FnOnce(Arrival<'_>) -> bool,
+    ) -> Next<'_> {
+        self.connections.get_mut(endpoint)?.take_next(endpoint, accept)
+    }
+
+    #[inline(always)]
+    fn mapping(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Option<&RegionSlice> {
+        let connection = self.connections.get_mut(endpoint)?;
+        if connection.ending.is_some() { None } else { connection.mappings.get(key.id()) }
     }
 
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
         if !self.blocked.is_empty() && directions.contains(Directions::SEND) {
             self.unblock(events);
         }
-        self.rounds = self.rounds.wrapping_add(1);
-        if self.rounds.is_multiple_of(SWEEP_PERIOD) {
+        self.rounds += 1;
+        if self.rounds >= self.next_sweep {
             self.do_chores();
         }
         self.poller.begin_round(&mut self.connections)
     }
 
-    #[inline(always)]
-    fn next_short(&mut self) -> Short<'_> {
-        let Some((endpoint, connection)) =
-            self.poller.current().and_then(|index| self.connections.at_mut(index))
-        else {
-            return Short::Unsure;
-        };
-        match connection.receiver.take_line(&connection.segment) {
-            Polled::Line(Record { id, header, len, .. }, at) => {
-                connection.was_used = true;
-                let resident = connection
-                    .segment
-                    .line(at)
-                    .as_span()
-                    .slice(RECORD_HEADER, len)
-                    .expect("it is one line");
-                Short::Found(Arrival { endpoint, id, header, len, resident })
-            }
-            Polled::Nothing if connection.ending.is_none() && !self.poller.pass_turn() => {
-                Short::NoMore
-            }
-            _ => Short::Unsure,
-        }
-    }
-
     fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>> {
         let (endpoint, record, payload) = loop {
             let (endpoint, connection) = self.connections.at_mut(self.poller.current()?)?;
-            if connection.receiver.owes_credits() {
-                connection.return_credits();
-            }
+            connection.settle_credits();
             match connection.receiver.take(&connection.segment) {
                 Ok(Some((record, payload))) => {
                     connection.was_used = true;
@@ -320,7 +313,7 @@ impl Transport for Shm {
         payload: Span<'_>,
     ) -> bool {
         let Some(connection) = self.connections.get_mut(endpoint) else { return false };
-        connection.try_send_line(id, header, payload)
+        connection.try_send(id, header, payload)
     }
 
     fn am_bcopy(

@@ -5,7 +5,7 @@ use super::connection::Connection;
 use super::words::Words;
 use crate::EndpointId;
 use crate::memory::Segment;
-use crate::transport::PerEndpoint;
+use crate::transport::{PerEndpoint, Quick};
 
 pub(super) struct Poller {
     board: Board,
@@ -14,6 +14,8 @@ pub(super) struct Poller {
     polled: Vec<usize>,
     /// The place in `polled` of the ring whose turn it is.
     turn: usize,
+    /// That ring may have been left unserved, so the next round starts with it.
+    keeps_turn: bool,
     /// The rings that this round has not found empty yet.
     unvisited: usize,
     swept: usize,
@@ -26,6 +28,7 @@ impl Poller {
             owner: Owner::default(),
             polled: Vec::new(),
             turn: 0,
+            keeps_turn: false,
             unvisited: 0,
             swept: 0,
         }
@@ -44,19 +47,15 @@ impl Poller {
         self.owner.has_hints(&self.board)
     }
 
-    /// Takes the hints, and then looks for news.
+    /// Takes the hints, and starts a round at the first ring with news after the last one served.
     pub(super) fn begin_round(&mut self, connections: &mut PerEndpoint<Connection>) -> bool {
         if self.has_hints() {
             self.take_hints(connections);
         }
-        self.find_news(connections)
-    }
-
-    /// Starts a round at the first ring with news after the last one served, if there is one.
-    #[inline(always)]
-    pub(super) fn find_news(&mut self, connections: &mut PerEndpoint<Connection>) -> bool {
         for unvisited in (1..self.polled.len() + 1).rev() {
-            self.advance();
+            if !(std::mem::take(&mut self.keeps_turn) && self.turn < self.polled.len()) {
+                self.advance();
+            }
             if let Some((_, connection)) =
                 self.current().and_then(|index| connections.at_mut(index))
                 && connection.has_news()
@@ -67,6 +66,30 @@ impl Poller {
             }
         }
         false
+    }
+
+    /// Finds the first ring with news after the last one served. Its turn lasts into the next round.
+    #[inline(always)]
+    pub(super) fn find_news(&mut self, connections: &mut PerEndpoint<Connection>) -> Quick {
+        if let [only] = self.polled[..] {
+            return match connections.at_mut(only) {
+                Some((endpoint, connection)) if connection.has_news() => {
+                    Quick::News(endpoint, true)
+                }
+                _ => Quick::Idle,
+            };
+        }
+        for _ in 0..self.polled.len() {
+            self.advance();
+            if let Some((endpoint, connection)) =
+                self.current().and_then(|index| connections.at_mut(index))
+                && connection.has_news()
+            {
+                self.keeps_turn = true;
+                return Quick::News(endpoint, false);
+            }
+        }
+        Quick::Idle
     }
 
     /// The index of the ring whose turn it is.

@@ -136,6 +136,18 @@ impl Sender {
         self.announce(words, head, record)
     }
 
+    /// The lines that a reserved record fills.
+    #[inline(always)]
+    pub(super) fn lines_of(&self, slot: Slot) -> u64 {
+        slot.next.line - self.head.line
+    }
+
+    /// The offset of the next record.
+    #[inline(always)]
+    pub(super) fn next_line<W: Words>(&self) -> usize {
+        self.head.descriptor::<W>(self.lane)
+    }
+
     /// The offset of the line `ahead` lines after the next record's start, if it is free.
     #[inline(always)]
     pub(super) fn free_line<W: Words>(&self, ahead: u64) -> Option<usize> {
@@ -149,7 +161,7 @@ impl Sender {
     pub(super) fn reserve_line<W: Words>(&self) -> Option<usize> {
         let clean = self.free_line::<W>(1).is_some()
             && !self.dirty[(self.head.line + 1) as usize % W::RING_LINES];
-        clean.then(|| self.head.descriptor::<W>(self.lane))
+        clean.then(|| self.next_line::<W>())
     }
 
     /// `publish`, after `reserve_line`.
@@ -238,15 +250,6 @@ pub(super) struct Receiver {
     credits_due: u64,
 }
 
-/// What [`Receiver::take_line`] found.
-pub(super) enum Polled {
-    Nothing,
-    /// A message, and the offset of its one line.
-    Line(Record, usize),
-    /// Something that needs `take`, or credits first.
-    Other,
-}
-
 impl Receiver {
     pub(super) fn new<W: Words>(lane: Lane) -> Self {
         Self {
@@ -266,36 +269,39 @@ impl Receiver {
     #[inline(always)]
     fn poll<W: Words>(&self, words: &W) -> Option<u64> {
         let descriptor = words.load(self.tail.descriptor::<W>(self.lane), Acquire);
+
         let last_lap = (self.tail.line as u32).wrapping_sub(W::RING_LINES as u32);
         ((descriptor >> STAMP_SHIFT) as u32 != last_lap && descriptor != 0).then_some(descriptor)
     }
 
-    /// `take` for the common case, a message of one line.
+    /// The next record, if it is a message. It stays in the ring until it is [passed](Self::pass).
     #[inline(always)]
-    pub(super) fn take_line<W: Words>(&mut self, words: &W) -> Polled {
-        if self.owes_credits() {
-            return Polled::Other;
-        }
-        let Some(descriptor) = self.poll(words) else { return Polled::Nothing };
+    pub(super) fn peek<W: Words>(&self, words: &W) -> Option<(Record, Slot)> {
+        let at = self.tail.descriptor::<W>(self.lane);
+        let descriptor = words.load(at, Acquire);
         // One comparison checks all three fields: a wrong stamp or kind leaves a huge length.
         let fields =
             (descriptor ^ self.tail.line << STAMP_SHIFT ^ (Kind::Message as u64) << KIND_SHIFT)
                 >> KIND_SHIFT;
         let len = fields.rotate_right(LEN_SHIFT - KIND_SHIFT) as usize;
-        if len > MAX_ONE_LINE {
-            return Polled::Other;
+        if len > MAX_MESSAGE {
+            return None;
         }
-        let at = self.tail.descriptor::<W>(self.lane);
-        self.tail.line += 1;
-        Polled::Line(
-            Record {
-                kind: Kind::Message,
-                id: descriptor as u8,
-                header: words.load(at + 8, Relaxed),
-                len,
-            },
-            at,
-        )
+        let (id, header) = (descriptor as u8, words.load(at + 8, Relaxed));
+        let slot = self.tail.slot::<W>(self.lane, len);
+        Some((Record { kind: Kind::Message, id, header, len }, slot))
+    }
+
+    /// Moves past the next record. Its payload stays valid until credits are returned.
+    #[inline(always)]
+    pub(super) fn pass(&mut self, slot: Slot) {
+        self.tail.line = slot.next.line;
+        if slot.next.bulk != self.tail.bulk {
+            self.tail.bulk = slot.next.bulk;
+            if self.tail.bulk - self.credited.bulk >= BULK_CREDIT_BATCH {
+                self.credits_due = 0;
+            }
+        }
     }
 
     /// The next record and the offset of its payload, which stays valid until credits are returned.
@@ -312,10 +318,7 @@ impl Receiver {
         }
         let header = words.load(self.tail.descriptor::<W>(self.lane) + 8, Relaxed);
         let slot = self.tail.slot::<W>(self.lane, len);
-        self.tail = slot.next;
-        if self.tail.bulk - self.credited.bulk >= BULK_CREDIT_BATCH {
-            self.credits_due = 0;
-        }
+        self.pass(slot);
         Ok(Some((Record { kind, id: descriptor as u8, header, len }, slot.payload)))
     }
 
@@ -392,7 +395,10 @@ mod tests {
         if receiver.owes_credits() {
             receiver.return_credits(segment);
         }
-        let (record, at) = receiver.take(segment).unwrap()?;
+        let peeked = receiver.peek(segment);
+        let taken = receiver.take(segment).unwrap();
+        assert_eq!(taken, peeked.map(|(record, slot)| (record, slot.payload)));
+        let (record, at) = taken?;
         let mut payload = vec![0; record.len];
         SpanMut::from(&mut payload)
             .copy_from(segment.bytes().as_span().slice(at, record.len).unwrap())
@@ -446,7 +452,7 @@ mod tests {
         {
             let (segment, _, mut receiver) = ring();
             segment.store(LANE.ring, descriptor, Relaxed);
-            assert!(matches!(receiver.take_line(&segment), Polled::Other));
+            assert!(receiver.peek(&segment).is_none());
             assert_eq!(receiver.take(&segment), Err(Corrupt), "{descriptor:#x}");
         }
         let (segment, mut sender, _) = ring();

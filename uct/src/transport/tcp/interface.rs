@@ -13,7 +13,7 @@ use super::frame::Operation;
 use super::poller::{Poller, Watched};
 use super::{linger, sys};
 use crate::link::{Link, Opaque, keep_alive};
-use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Transport};
+use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Quick, Remote, Transport};
 use crate::{
     AtomicOp, Context, Directions, EndpointId, Handoff, MemoryKind, Posted, RemoteKey, Span, Width,
 };
@@ -207,9 +207,10 @@ impl Transport for Tcp {
     }
 
     #[inline(always)]
-    fn quick_progress(&mut self) -> Option<bool> {
-        (self.poller.is_empty() && self.readable.is_empty() && self.sending.is_empty())
-            .then_some(false)
+    fn quick_progress(&mut self) -> Quick {
+        Quick::idle_if(
+            self.poller.is_empty() && self.readable.is_empty() && self.sending.is_empty(),
+        )
     }
 
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {

@@ -1,0 +1,164 @@
+//! Operations that are over within the call, with no request.
+//!
+//! Each either does all of its work and says so, or changes nothing, and the general path is next.
+//! They are not inlined, and take and return scalars, which keeps them and their callers tight.
+
+use rucx_uct::{Access, RemoteKey, Span, SpanMut};
+
+use super::{Atomic, Core, EndpointId, wire};
+use crate::{Counters, Selector, TagInfo};
+
+/// The receives in a row that may take their message from its ring. The next one waits for
+/// `progress`, so that a peer that never pauses cannot keep the worker from everything else.
+pub(super) const DIRECT_RECEIVES: u32 = 256;
+
+impl Core {
+    /// The quickest case of [`tag_send`](Self::tag_send) alone. False means that nothing was sent.
+    #[inline(always)]
+    pub fn try_tag_send(&mut self, endpoint: EndpointId, tag: u64, data: Span<'_>) -> bool {
+        self.try_send(endpoint, wire::TAG, tag, data)
+    }
+
+    #[inline(never)]
+    pub(super) fn try_send(&mut self, id: EndpointId, kind: u8, word: u64, data: Span<'_>) -> bool {
+        let len = data.len();
+        if let Some(endpoint) = self.state.endpoints.get_mut(id.0)
+            && let Some(route) = endpoint.clear_route(len)
+            && len < route.whole_below
+            && self.net.try_am_short(route.lane, kind, word, data)
+        {
+            endpoint.count_sent(len, len);
+            return true;
+        }
+        false
+    }
+
+    /// The quickest case of [`tag_recv`](Self::tag_recv) alone: takes the message straight from the
+    /// ring of the peer that sent the last one. `None` means that nothing was received.
+    #[inline(always)]
+    pub fn try_tag_recv(&mut self, selector: Selector, mut buffer: SpanMut<'_>) -> Option<TagInfo> {
+        let state = &self.state;
+        if state.direct_receives_left == 0
+            || !state.expected.is_empty()
+            || !state.unexpected.is_empty()
+        {
+            return None;
+        }
+        let (tag, len) = self.take_from_ring(&selector, &mut buffer);
+        (len != usize::MAX).then_some(TagInfo { tag, len })
+    }
+
+    /// The length is `usize::MAX` if there is no message to take.
+    #[inline(never)]
+    fn take_from_ring(&mut self, selector: &Selector, buffer: &mut SpanMut<'_>) -> (u64, usize) {
+        let Self { state, net } = self;
+        if let Some((lane, id)) = state.last_sender
+            && buffer.kind() == rucx_uct::MemoryKind::Host
+            && let Some((envelope, payload)) = net.take_next(
+                lane,
+                #[inline(always)]
+                |envelope| {
+                    envelope.id == wire::TAG
+                        && envelope.len <= buffer.len()
+                        && selector.pattern().accepts(envelope.header, id.to_bits())
+                        && matches!(
+                            state.endpoints.get_mut(id.0).map(
+                                #[inline(always)]
+                                |it| it.try_admit(envelope.len, envelope.len)
+                            ),
+                            Some(true)
+                        )
+                },
+            )
+        {
+            state.direct_receives_left -= 1;
+            assert!(buffer.try_copy_from(payload), "it fits, and both are host memory");
+            return (envelope.header, envelope.len);
+        }
+        (0, usize::MAX)
+    }
+
+    /// The quickest case of [`put`](Self::put) alone, into a mapped allocation.
+    #[inline(never)]
+    pub fn try_put(
+        &mut self,
+        endpoint: EndpointId,
+        data: Span<'_>,
+        key: &RemoteKey,
+        offset: u64,
+    ) -> bool {
+        self.access_mapped(
+            endpoint,
+            key,
+            offset,
+            data.len(),
+            Access::WRITE,
+            #[inline(always)]
+            |mut remote| remote.try_copy_from(data),
+        )
+        .map(|counters| counters.bytes_put += data.len() as u64)
+        .is_some()
+    }
+
+    /// The quickest case of [`get`](Self::get) alone, from a mapped allocation.
+    #[inline(never)]
+    pub fn try_get(
+        &mut self,
+        endpoint: EndpointId,
+        mut buffer: SpanMut<'_>,
+        key: &RemoteKey,
+        offset: u64,
+    ) -> bool {
+        let len = buffer.len();
+        self.access_mapped(
+            endpoint,
+            key,
+            offset,
+            len,
+            Access::READ,
+            #[inline(always)]
+            |remote| buffer.try_copy_from(remote.as_span()),
+        )
+        .map(|counters| counters.bytes_got += len as u64)
+        .is_some()
+    }
+
+    /// The quickest case of [`atomic`](Self::atomic) alone, on a mapped allocation. Gives the old value.
+    #[inline(never)]
+    pub(super) fn try_atomic(&mut self, endpoint: EndpointId, atomic: &Atomic<'_>) -> Option<u64> {
+        let (&Atomic { key, offset, op, width }, mut old) = (atomic, 0);
+        let apply = |mut word: SpanMut<'_>| word.apply(op, width).map(|word| old = word).is_ok();
+        self.access_mapped(endpoint, key, offset, width.bytes(), Access::ATOMIC, apply)?.atomics +=
+            1;
+        // The update has been made, whatever has become of the peer.
+        let _ = self.wake_peer(endpoint);
+        Some(old)
+    }
+
+    /// Runs `access` on a range of a peer's allocation, if that is mapped and nothing must come first.
+    #[inline(always)]
+    fn access_mapped(
+        &mut self,
+        id: EndpointId,
+        key: &RemoteKey,
+        offset: u64,
+        len: usize,
+        right: Access,
+        access: impl FnOnce(SpanMut<'_>) -> bool,
+    ) -> Option<&mut Counters> {
+        let endpoint = self.state.endpoints.get_mut(id.0)?;
+        let lane = endpoint.open_route()?.lane;
+        let is_allowed =
+            key.access().contains(right) && offset.checked_add(len as u64)? <= key.len();
+        if !(is_allowed && key.is_mappable() && endpoint.rma.is_clear_for_native()) {
+            return None;
+        }
+        let mapping = self.net.mapping(lane, key)?;
+        // After a revocation meanwhile, the general path fails too, and says why.
+        if !access(mapping.span_mut().get(offset as usize, len)?) || mapping.is_revoked() {
+            return None;
+        }
+        endpoint.rma.note_native(right != Access::READ);
+        Some(&mut endpoint.counters)
+    }
+}
