@@ -1,4 +1,4 @@
-//! Open MPI and MPICH, under mpi4py's own test suite.
+//! Open MPI and MPICH, under mpi4py's own test suite, and Open MPI's OpenSHMEM.
 
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{Case, Library, PEERS, TRANSPORTS, Transport, prefix, start};
+use super::{Case, Library, PEERS, Release, TRANSPORTS, Transport, prefix, start};
 use crate::install::Peer;
 use crate::shell::Run;
 use crate::{isolated, paths};
@@ -15,10 +15,13 @@ const MPI4PY: &str = "4.1.2";
 
 /// For each number of ranks, the modules that are quick enough for every run.
 const QUICK: [(usize, &str); 3] = [
-    (2, r"test_(p2p_\w+|request|rma|rma_nb|threads|dynproc|util_pkl5)\.py"),
+    (2, r"test_(p2p_\w+|request|rma|rma_nb|threads|dynproc|spawn)\.py"),
     (3, r"test_(p2p_buf|cco_buf|cco_obj|rma_nb|win)\.py"),
     (8, r"test_(p2p_obj|p2p_obj_matched|cco_obj|msgzero)\.py"),
 ];
+
+/// These only repeat other tests, on another communicator or with more processes.
+const REPEATS: [&str; 4] = ["*Self*", "*Dup.*", "*Many.*", "*SpawnMultiple*"];
 
 /// They wait for a window to change, and meanwhile call only `MPI_Win_flush`. On UCX that hangs. On
 /// rucx it works, unless Open MPI uses threads, and so flushes another worker than its peers reach.
@@ -62,7 +65,7 @@ pub(super) fn download_suite() -> Result<()> {
     Command::new("tar").args(["xf", &format!("mpi4py-{MPI4PY}.tar.gz")]).current_dir(&folder).run()
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 enum Tests {
     All,
     Quick(&'static str),
@@ -84,6 +87,11 @@ pub(super) fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
             }
         }
     }
+    cases.extend(TRANSPORTS.map(|transport| {
+        Case::new(format!("mpi/ompi/{transport}/openshmem"), move |library| {
+            openshmem(library, transport)
+        })
+    }));
     cases
 }
 
@@ -128,14 +136,10 @@ fn run(
     let patterns = |flag, list: Vec<&'static str>| list.into_iter().flat_map(move |it| [flag, it]);
     match tests {
         Tests::All => launcher.args(patterns("-x", broken(peer))),
-        // What these leave out only repeats each test, on other arrays and on a duplicate communicator.
-        Tests::Quick(modules) => launcher.args(patterns("-x", broken(peer))).args([
-            "-i",
-            modules,
-            "--no-numpy",
-            "-x",
-            "*Dup.*",
-        ]),
+        Tests::Quick(modules) => {
+            let left_out = [broken(peer), REPEATS.into()].concat();
+            launcher.args(patterns("-x", left_out)).args(["-i", modules, "--no-numpy"])
+        }
         Tests::Polling => launcher.args(patterns("-k", POLLING.into())).args([
             "-i",
             "test_util_sync",
@@ -143,7 +147,7 @@ fn run(
             "--no-threads",
         ]),
     };
-    if (tests, peer, transport) == (Tests::All, Peer::Ompi, Transport::Shm) {
+    if (peer, transport) == (Peer::Ompi, Transport::Shm) {
         // It reaches the processes that it spawns by their network addresses alone.
         launcher.env("UCX_TLS", "sm,self,tcp");
     }
@@ -152,4 +156,14 @@ fn run(
     let count = last("Ran ").filter(|line| !line.starts_with("Ran 0")).context("no test ran")?;
     println!("{count}: {}", last("OK").unwrap_or_default());
     library.check(ended, transport, ranks)
+}
+
+fn openshmem(library: &Library, transport: Transport) -> Result<()> {
+    const RANKS: usize = 3;
+    let source = paths::root().join("capi/tests/shmem/ring.c");
+    let flags = ["-Wl,--no-as-needed", "-loshmem", "-lmpi"];
+    let program = Release::Current.compile("shmem_ring", &[source], &flags)?;
+    let mut launcher = launcher(Peer::Ompi, RANKS)?;
+    launcher.envs(library.variables(transport)).args(["-n", &RANKS.to_string()]).arg(program);
+    library.check(start(&mut launcher)?.wait()?, transport, RANKS)
 }
