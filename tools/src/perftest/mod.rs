@@ -14,6 +14,7 @@ mod pairing;
 mod pattern;
 mod report;
 mod session;
+mod traffic;
 mod ucp;
 mod uct;
 mod xfer;
@@ -28,7 +29,7 @@ pub(crate) use options::Options;
 use session::{Session, Workload};
 
 const FAMILIES: &[&[Test]] =
-    &[uct::TESTS, ucp::TESTS, collectives::TESTS, xfer::TESTS, indexer::TESTS];
+    &[uct::TESTS, ucp::TESTS, traffic::TESTS, collectives::TESTS, xfer::TESTS, indexer::TESTS];
 
 /// One value of `-t`.
 struct Test {

@@ -6,6 +6,7 @@ mod indexer;
 mod info;
 mod perftest;
 mod run;
+mod traffic;
 
 use std::process::{Command, Output};
 
