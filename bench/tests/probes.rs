@@ -10,7 +10,9 @@ fn every_probe_gives_its_figure() {
     for (arguments, field) in [
         ("placement", "line_ns"),
         ("memcpy 100K", "gb_per_s"),
-        ("pipelined-copy 1100K", "gb_per_s"),
+        ("stream 1100K", "gb_per_s"),
+        ("latency 100", "mean_us"),
+        ("tcp-stream 100", "million_per_s"),
         ("tcp-latency 1M", "mean_us"),
         ("tcp-stream 1M", "gb_per_s"),
         ("idle-progress 3", "ns"),

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
@@ -134,7 +134,13 @@ impl Running {
     }
 
     /// Waits for the program to end, in whichever way, and in time.
-    pub(crate) fn wait(mut self) -> Result<Ended> {
+    pub(crate) fn wait(self) -> Result<Ended> {
+        let ended = self.wait_or_kill()?;
+        if ended.hung_for.is_some() { ended.succeeded() } else { Ok(ended) }
+    }
+
+    /// Waits for the program to end, and kills it when its time is up.
+    pub(crate) fn wait_or_kill(mut self) -> Result<Ended> {
         let (group, patience) = (self.group(), self.patience);
         let readers = self.readers.take().expect("only this takes them");
         let gets_on = || self.is_output_progress && self.has_printed.swap(false, Ordering::Relaxed);
@@ -153,14 +159,9 @@ impl Running {
             drop(done);
             (stdout, stderr, has_hung.join().unwrap_or(false))
         });
-        let (status, name, limit) = (self.end()?, self.name.clone(), patience.as_secs());
-        ensure!(
-            !has_hung,
-            "`{name}` did not get on for {limit} s: {}{}",
-            tail(&stdout),
-            tail(&stderr)
-        );
-        Ok(Ended { name, status, stdout, stderr })
+        let (status, name, hung_for) =
+            (self.end()?, self.name.clone(), has_hung.then_some(patience));
+        Ok(Ended { name, hung_for, status, stdout, stderr })
     }
 
     fn end(&mut self) -> std::io::Result<ExitStatus> {
@@ -199,6 +200,7 @@ impl Drop for Running {
 
 pub(crate) struct Ended {
     name: String,
+    hung_for: Option<Duration>,
     pub(crate) status: ExitStatus,
     pub(crate) stdout: String,
     pub(crate) stderr: String,
@@ -207,7 +209,10 @@ pub(crate) struct Ended {
 impl Ended {
     /// Fails, with what the program printed last, unless it exited with 0.
     pub(crate) fn succeeded(self) -> Result<Self> {
-        let Self { name, status, stdout, stderr } = &self;
+        let Self { name, hung_for, status, stdout, stderr } = &self;
+        if let Some(limit) = hung_for.map(|limit| limit.as_secs()) {
+            bail!("`{name}` did not get on for {limit} s: {}{}", tail(stdout), tail(stderr));
+        }
         ensure!(
             status.success(),
             "`{name}` failed ({status}): {}",

@@ -1,6 +1,6 @@
 //! `rucx-probe`: the machine's limits, and the figures of rucx that `rucx perftest` does not take.
 //!
-//! Each probe prints one line of JSON, with `rucx perftest`'s field names where they apply.
+//! Each probe prints a line of JSON for each size, with `rucx perftest`'s field names where they apply.
 
 mod cores;
 mod engine;
@@ -22,7 +22,7 @@ use serde_json::{Value, json};
 use cores::Bench;
 
 /// Long enough to outvote a few interrupted batches, and short beside a run.
-const PLACEMENT_TIME: Duration = Duration::from_millis(8);
+const PLACEMENT_TIME: Duration = Duration::from_millis(3);
 
 /// Probe the machine's limits
 #[derive(Debug, Parser)]
@@ -40,29 +40,27 @@ struct Args {
 }
 
 #[derive(Debug, clap::Args)]
-struct Size {
-    #[arg(value_parser = parse_size)]
-    bytes: usize,
+struct Sizes {
+    #[arg(value_parser = parse_size, required = true)]
+    bytes: Vec<usize>,
 }
 
 #[derive(Debug, clap::Subcommand)]
 enum Probe {
     /// How far apart the two cores are right now
     Placement,
-    /// One-way time of a message in a polled cache line
-    Line,
-    /// 8-byte messages a second, one to a cache line
-    Ring,
+    /// One-way time through a polled ring in memory
+    Latency(Sizes),
+    /// Two cores copying into and out of such a ring at once
+    Stream(Sizes),
     /// One core's copy
-    Memcpy(Size),
+    Memcpy(Sizes),
     /// One core's copy of scattered pieces
     MemcpyPieces(engine::Pieces),
-    /// Two cores copying into and out of a small ring at once
-    PipelinedCopy(Size),
     /// One-way time through a polled loopback socket
-    TcpLatency(Size),
+    TcpLatency(Sizes),
     /// Bandwidth of a polled loopback socket
-    TcpStream(Size),
+    TcpStream(Sizes),
     /// The cost of uct's progress with this many idle peers on shm
     IdleProgress { peers: usize },
     /// The cost of a tagged message on one core, with a queue of this depth
@@ -81,6 +79,7 @@ enum Probe {
 
 fn main() {
     match run(Args::parse()) {
+        Ok(Value::Null) => {}
         Ok(figures) => println!("{figures}"),
         Err(error) => fail(&error),
     }
@@ -98,25 +97,21 @@ fn run(Args { cpus, time, probe }: Args) -> Result<Value> {
         _ => bail!("-c takes two CPUs"),
     };
     let bench = Bench { cpus, time };
-    let per_message = |bytes: usize, ns: f64| json!({ "bytes": bytes, "mean_us": ns / 1e3, "gb_per_s": bytes as f64 / ns, "million_per_s": 1e3 / ns });
     Ok(match probe {
         Probe::Placement => {
             let batches = memory::line(Bench { cpus, time: PLACEMENT_TIME })?;
             let line_ns = batches.median_ns(memory::LINE_BATCH);
             json!({ "first_cpu": cpus[0], "second_cpu": cpus[1], "line_ns": line_ns })
         }
-        Probe::Line => per_message(8, memory::line(bench)?.mean_ns(memory::LINE_BATCH)),
-        Probe::Ring => per_message(8, memory::ring(bench)?),
-        Probe::Memcpy(Size { bytes }) => per_message(bytes, memory::memcpy(bench, bytes)?),
+        Probe::Latency(sizes) => sweep(bench, sizes, memory::latency)?,
+        Probe::Stream(sizes) => sweep(bench, sizes, memory::stream)?,
+        Probe::Memcpy(sizes) => sweep(bench, sizes, memory::memcpy)?,
         Probe::MemcpyPieces(pieces) => {
             let ns = engine::memcpy_pieces(bench, pieces)?;
             json!({ "bytes": pieces.bytes * pieces.count, "median_us": ns / 1e3 })
         }
-        Probe::PipelinedCopy(Size { bytes }) => {
-            per_message(bytes, memory::pipelined_copy(bench, bytes)?)
-        }
-        Probe::TcpLatency(Size { bytes }) => per_message(bytes, socket::latency(bench, bytes)?),
-        Probe::TcpStream(Size { bytes }) => per_message(bytes, socket::stream(bench, bytes)?),
+        Probe::TcpLatency(sizes) => sweep(bench, sizes, socket::latency)?,
+        Probe::TcpStream(sizes) => sweep(bench, sizes, socket::stream)?,
         Probe::IdleProgress { peers } => {
             const BATCH: u64 = 10_000;
             let peers = IdlePeers::connect("shm", peers)?;
@@ -143,6 +138,19 @@ fn run(Args { cpus, time, probe }: Args) -> Result<Value> {
         }
         Probe::Victim => failure::victim().map(|()| Value::Null)?,
     })
+}
+
+/// Prints the figures of each size, from the nanoseconds that `probe` takes for a message.
+fn sweep(bench: Bench, sizes: Sizes, probe: fn(Bench, usize) -> Result<f64>) -> Result<Value> {
+    for bytes in sizes.bytes {
+        let ns = probe(bench, bytes)?;
+        let (mean_us, gb_per_s, million_per_s) = (ns / 1e3, bytes as f64 / ns, 1e3 / ns);
+        let figures = json!({
+            "bytes": bytes, "mean_us": mean_us, "gb_per_s": gb_per_s, "million_per_s": million_per_s
+        });
+        println!("{figures}");
+    }
+    Ok(Value::Null)
 }
 
 /// The figures of times that are in ascending order.

@@ -1,7 +1,6 @@
 //! What two cores can do through memory, with no library in the way.
 #![allow(unsafe_code)]
 
-use std::cell::UnsafeCell;
 use std::hint::black_box;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -66,7 +65,7 @@ pub(crate) fn line(bench: Bench) -> Result<Batches> {
 }
 
 /// Nanoseconds per message in a stream of them, one to a cache line.
-pub(crate) fn ring(bench: Bench) -> Result<f64> {
+fn ring(bench: Bench) -> Result<f64> {
     const BATCH: u64 = 1 << 16;
     let (ring, tail) = (Ring::new(), CachePadded::new(AtomicU64::new(0)));
     let lead = |batch| {
@@ -95,7 +94,8 @@ pub(crate) fn ring(bench: Bench) -> Result<f64> {
 pub(crate) fn buffers(bytes: usize) -> Result<(&'static [u8], &'static mut [u8], u64)> {
     ensure!((1..=1 << 32).contains(&bytes), "the size must be from 1 byte to 4G");
     let source = on_a_page(bytes);
-    source.iter_mut().zip((1..=251).cycle()).for_each(|(byte, value)| *byte = value);
+    let pattern = Vec::from_iter(1..=251);
+    source.chunks_mut(pattern.len()).for_each(|part| part.copy_from_slice(&pattern[..part.len()]));
     Ok((source, on_a_page(bytes), ((1 << 20) / bytes).clamp(1, 256) as u64))
 }
 
@@ -119,61 +119,130 @@ pub(crate) fn memcpy(bench: Bench, bytes: usize) -> Result<f64> {
     Ok(batches.mean_ns(batch))
 }
 
-const CHUNK: usize = 64 << 10;
-const CHUNKS: u64 = 8;
+/// The most of a message that one slot of a [`Pipe`] holds, and the most that all hold.
+const PIECE: usize = 32 << 10;
+const PIPE_BYTES: usize = 512 << 10;
 
-#[repr(align(4096))]
-struct Chunk(UnsafeCell<[u8; CHUNK]>);
-
-/// Chunks that one thread fills and another drains, in turn.
+/// Slots that one thread fills and another drains, in turn. Each ends in the number of its piece.
 struct Pipe {
-    chunks: Vec<Chunk>,
-    filled: CachePadded<AtomicU64>,
+    memory: *mut u8,
+    stride: usize,
+    /// A power of two.
+    slots: u64,
     drained: CachePadded<AtomicU64>,
 }
 
-// SAFETY: the counters give each chunk to one thread at a time; see `pipelined_copy`.
+// SAFETY: the numbers give each slot to one thread at a time; see `Writer` and `Reader`.
 unsafe impl Sync for Pipe {}
 
 impl Pipe {
-    fn chunk(&self, number: u64) -> *mut [u8; CHUNK] {
-        self.chunks[(number % CHUNKS) as usize].0.get()
+    /// The two ends of a pipe for messages of `bytes`. It lasts as long as the process.
+    fn open(bytes: usize) -> (Writer, Reader) {
+        let piece = bytes.min(PIECE);
+        let stride = (piece + size_of::<u64>()).next_multiple_of(64);
+        let slots = (PIPE_BYTES / piece.next_power_of_two()).min(SLOTS as usize);
+        let memory = on_a_page(slots * stride).as_mut_ptr();
+        let pipe = Self { memory, stride, slots: slots as u64, drained: Default::default() };
+        let pipe = &*Box::leak(Box::new(pipe));
+        (Writer { pipe, number: 0, drained: 0 }, Reader { pipe, number: 0 })
+    }
+
+    /// Where the piece of this number goes, and the word that announces it.
+    fn slot(&self, number: u64, piece: &[u8]) -> (*mut u8, &AtomicU64) {
+        assert!(piece.len() + size_of::<u64>() <= self.stride);
+        // SAFETY: the slot lies in the memory, and its last word is aligned and only used atomically.
+        unsafe {
+            let start = self.memory.add((number & (self.slots - 1)) as usize * self.stride);
+            (start, AtomicU64::from_ptr(start.add(self.stride - size_of::<u64>()).cast()))
+        }
     }
 }
 
-/// Nanoseconds per message of `bytes` that one core copies into a small ring as the other copies
-/// it out.
-pub(crate) fn pipelined_copy(bench: Bench, bytes: usize) -> Result<f64> {
-    let (source, target, batch) = buffers(bytes)?;
-    let chunks = (0..CHUNKS).map(|_| Chunk(UnsafeCell::new([0; CHUNK]))).collect();
-    let pipe = &Pipe { chunks, filled: Default::default(), drained: Default::default() };
+#[repr(align(128))]
+struct Writer {
+    pipe: &'static Pipe,
+    number: u64,
+    drained: u64,
+}
+
+impl Writer {
+    fn send(&mut self, message: &[u8]) {
+        for piece in message.chunks(PIECE) {
+            self.number += 1;
+            while self.number - self.drained > self.pipe.slots {
+                self.drained = self.pipe.drained.load(Acquire);
+            }
+            let (start, announced) = self.pipe.slot(self.number, piece);
+            // SAFETY: the reader has drained this slot, and waits for the new number.
+            unsafe { start.copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+            announced.store(self.number, Release);
+        }
+    }
+}
+
+#[repr(align(128))]
+struct Reader {
+    pipe: &'static Pipe,
+    number: u64,
+}
+
+impl Reader {
+    fn receive(&mut self, message: &mut [u8]) {
+        for piece in message.chunks_mut(PIECE) {
+            self.number += 1;
+            let (start, announced) = self.pipe.slot(self.number, piece);
+            while announced.load(Acquire) != self.number {}
+            // SAFETY: the writer has filled this slot, and waits for `drained` to pass it.
+            unsafe { start.copy_to_nonoverlapping(piece.as_mut_ptr(), piece.len()) };
+            if self.number & (self.pipe.slots / 4 - 1) == 0 {
+                self.pipe.drained.store(self.number, Release);
+            }
+        }
+    }
+}
+
+/// Nanoseconds per message of `bytes` that one core copies into a ring as the other copies it out.
+pub(crate) fn stream(bench: Bench, bytes: usize) -> Result<f64> {
+    if bytes == size_of::<u64>() {
+        return ring(bench);
+    }
+    let ((source, target, batch), (mut writer, mut reader)) = (buffers(bytes)?, Pipe::open(bytes));
+    let batches = bench.together(
+        |_| {
+            (0..batch).for_each(|_| writer.send(source));
+            Ok(())
+        },
+        |_| {
+            (0..batch).for_each(|_| reader.receive(black_box(&mut *target)));
+            Ok(())
+        },
+    )?;
+    ensure!(source == target, "the copy is damaged");
+    Ok(batches.mean_ns(batch))
+}
+
+/// Nanoseconds one way for a message of `bytes` that goes back and forth through two such rings.
+pub(crate) fn latency(bench: Bench, bytes: usize) -> Result<f64> {
+    if bytes == size_of::<u64>() {
+        return Ok(line(bench)?.mean_ns(LINE_BATCH));
+    }
+    let ((source, target, batch), echo) = (buffers(bytes)?, on_a_page(bytes));
+    let [(mut there, mut arrived), (mut back, mut returned)] = [bytes; 2].map(Pipe::open);
     let lead = |_| {
-        let mut number = pipe.filled.load(Relaxed);
-        for piece in (0..batch).flat_map(|_| source.chunks(CHUNK)) {
-            while number - pipe.drained.load(Acquire) == CHUNKS {}
-            // SAFETY: the other thread has drained this chunk, and waits for `filled` to pass it.
-            let chunk = unsafe { &mut *pipe.chunk(number) };
-            chunk[..piece.len()].copy_from_slice(piece);
-            number += 1;
-            pipe.filled.store(number, Release);
+        for _ in 0..batch {
+            there.send(source);
+            returned.receive(black_box(&mut *target));
         }
         Ok(())
     };
     let follow = |_| {
-        let mut number = pipe.drained.load(Relaxed);
         for _ in 0..batch {
-            for piece in black_box(&mut *target).chunks_mut(CHUNK) {
-                while pipe.filled.load(Acquire) == number {}
-                // SAFETY: the other thread has filled this chunk, and waits for `drained` to pass it.
-                let chunk = unsafe { &*pipe.chunk(number) };
-                piece.copy_from_slice(&chunk[..piece.len()]);
-                number += 1;
-                pipe.drained.store(number, Release);
-            }
+            arrived.receive(echo);
+            back.send(echo);
         }
         Ok(())
     };
     let batches = bench.together(lead, follow)?;
-    ensure!(source == target, "the copy is damaged");
-    Ok(batches.mean_ns(batch))
+    ensure!(source == target, "the message is damaged");
+    Ok(batches.mean_ns(2 * batch))
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::programs;
+use super::{programs, ucx};
 use crate::isolated::{self, Running};
 use crate::paths;
 
@@ -94,7 +94,7 @@ fn count(
     valgrind.args(["--quiet", "--tool=callgrind", "--dump-instr=yes", "--collect-atstart=no"]);
     valgrind.args(["--toggle-collect=*count_instructions", "--dump-before=*dump_instructions"]);
     valgrind.arg(format!("--callgrind-out-file={}/round", dumps.display()));
-    valgrind.envs([("UCX_TLS", "sm,tcp"), ("UCX_NET_DEVICES", "lo"), ("UCX_MODULES", "cma")]);
+    valgrind.envs([("UCX_TLS", "sm,tcp"), ("UCX_NET_DEVICES", "lo")]).envs(ucx::QUICK_START);
     valgrind.envs(preload.map(|library| ("LD_PRELOAD", library)));
     let output = Running::start(valgrind.arg(program).args(arguments), PATIENCE)?.finish()?;
 

@@ -7,22 +7,37 @@ use anyhow::{Context, Result};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
+use super::programs;
 use crate::isolated::{self, Running};
-use crate::paths;
 
-/// A run that takes this much longer than it is timed for has hung.
-const PATIENCE: Duration = Duration::from_secs(120);
-
+#[derive(Clone, Copy)]
 pub(super) struct Lab {
     /// The server's CPU and the client's.
     pub(super) cpus: [usize; 2],
-    /// About how long a run should be timed.
+    /// About how long each size of a run should be timed.
     pub(super) time: Duration,
+    /// A run that takes this much longer has hung.
+    pub(super) patience: Duration,
 }
 
+/// The error of a run that failed or hung, with what it had printed by then.
+#[derive(Debug)]
+pub(super) struct Unfinished {
+    pub(super) stdout: String,
+    pub(super) cause: String,
+}
+
+impl std::fmt::Display for Unfinished {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.cause)
+    }
+}
+
+impl std::error::Error for Unfinished {}
+
 impl Lab {
-    pub(super) fn new(time: Duration) -> Result<Self> {
-        let mut lab = Self { cpus: [0; 2], time };
+    pub(super) fn new(time: Duration, patience: Duration) -> Result<Self> {
+        let mut lab = Self { cpus: [0; 2], time, patience };
         let placement = lab.output(lab.program("rucx-probe").arg("placement"))?;
         lab.cpus = [field(&placement, "first_cpu")?, field(&placement, "second_cpu")?]
             .map(|cpu| cpu as usize);
@@ -31,18 +46,29 @@ impl Lab {
 
     /// One of the workspace's programs, with its default settings.
     pub(super) fn program(&self, name: &str) -> Command {
-        self.command(paths::target().join("release").join(name))
+        isolated::command(programs::built(name))
     }
 
-    /// Any program, without the settings of rucx and UCX that the environment may hold.
-    pub(super) fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
-        isolated::command(program)
+    /// `rucx perftest`, under `rucx run` if there are several ranks.
+    pub(super) fn perftest(&self, ranks: usize, arguments: &str, sizes: &[usize]) -> Command {
+        let mut command = self.program("rucx");
+        if ranks > 1 {
+            command.args(["run", "-n", &ranks.to_string()]).arg(programs::built("rucx"));
+        }
+        command.args(["perftest", "--json"]).args(self.cpus_and_time());
+        command.args(arguments.split_whitespace());
+        command.args(sizes.iter().map(|bytes| format!("-s{bytes}")));
+        command
     }
 
     /// Flags that `rucx perftest` and `rucx-probe` share.
     pub(super) fn cpus_and_time(&self) -> [String; 2] {
         let [first, second] = self.cpus;
-        [format!("-c{first},{second}"), format!("--time={}ms", self.time.as_millis())]
+        [format!("-c{first},{second}"), format!("--time={}ms", self.millis())]
+    }
+
+    pub(super) fn millis(&self) -> u128 {
+        self.time.as_millis().max(1)
     }
 
     /// How long a cache line takes from one of the two cores to the other, right now.
@@ -72,12 +98,18 @@ impl Lab {
 
     /// Starts `command`. It ends, with all that it has started, when the result is dropped.
     pub(super) fn start(&self, command: &mut Command) -> Result<Running> {
-        Running::start(command, PATIENCE + self.time)
+        // No run has as many sizes as this.
+        Running::start(command, self.patience + 16 * self.time)
     }
 
     /// The standard output of `command`, which must succeed in time.
     pub(super) fn output(&self, command: &mut Command) -> Result<String> {
-        self.start(command)?.finish()
+        let ended = self.start(command)?.wait_or_kill()?;
+        let stdout = ended.stdout.clone();
+        match ended.succeeded() {
+            Ok(_) => Ok(stdout),
+            Err(error) => Err(Unfinished { stdout, cause: error.to_string() }.into()),
+        }
     }
 }
 

@@ -45,8 +45,13 @@ pub(super) fn on_ucx(name: &str) -> Result<PathBuf> {
     compiled(name, Peer::Ompi, &["-lucp", "-lucs", "-pthread"])
 }
 
+/// `bench/peers/mpi_peer.c`, built against one of the MPIs.
+pub(super) fn on_mpi(peer: Peer) -> Result<PathBuf> {
+    compiled("mpi_peer", peer, &["-lmpi"])
+}
+
 /// `bench/peers/NAME.c`, built against `peer`'s headers and libraries unless that has been done.
-pub(super) fn compiled(name: &str, peer: Peer, libraries: &[&str]) -> Result<PathBuf> {
+fn compiled(name: &str, peer: Peer, libraries: &[&str]) -> Result<PathBuf> {
     let sources = paths::root().join("bench/peers");
     let program = folder()?.join(format!("{name}_{}", peer.name()));
     let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();

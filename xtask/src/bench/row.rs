@@ -1,19 +1,26 @@
-//! What a row of the table is: one quantity, those who compete on it, and its target.
+//! What is measured. A row is one quantity with its target. A heat is the rows that come from the
+//! same runs, such as the sizes of a sweep, and those who compete on them.
+
+use std::process::Command;
 
 use anyhow::Result;
 
-use super::lab::{Lab, field};
+use super::lab::Lab;
 use crate::install::Peer;
 
 /// The label of rucx's own contender.
 pub(super) const OURS: &str = "rucx";
+/// The label of a second contender of ours: the peer's own program, with `libucp` preloaded.
+pub(super) const LIBUCP: &str = "libucp";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Unit {
     pub(super) symbol: &'static str,
     pub(super) higher_is_better: bool,
-    /// The field of `rucx perftest --json` and of the probes that holds it.
+    /// The field of `rucx perftest --json`, the probes and the peers that holds it.
     pub(super) field: &'static str,
+    /// The field's value times this is the figure.
+    pub(super) scale: f64,
 }
 
 impl Unit {
@@ -22,11 +29,11 @@ impl Unit {
     pub(super) const MILLION_PER_S: Self = Self::rate("M/s", "million_per_s");
 
     pub(super) const fn cost(symbol: &'static str, field: &'static str) -> Self {
-        Self { symbol, higher_is_better: false, field }
+        Self { symbol, higher_is_better: false, field, scale: 1.0 }
     }
 
     pub(super) const fn rate(symbol: &'static str, field: &'static str) -> Self {
-        Self { symbol, higher_is_better: true, field }
+        Self { symbol, higher_is_better: true, field, scale: 1.0 }
     }
 
     /// How many times better `ours` is than `theirs`.
@@ -35,7 +42,7 @@ impl Unit {
     }
 }
 
-/// What rucx should reach. Others are named by the start of their labels, and the best counts.
+/// What rucx should reach. Others are named by a part of their labels, and the best counts.
 #[derive(Clone, Debug)]
 pub(super) enum Target {
     /// At least this many times better than those others.
@@ -50,74 +57,133 @@ pub(super) enum Target {
     Any(Vec<Target>),
 }
 
-/// Runs once, and returns a figure in its row's unit.
-type Measure = Box<dyn FnMut(&Lab) -> Result<f64>>;
-
-pub(super) struct Contender {
-    pub(super) label: String,
-    /// A peer is other people's software. The rest are limits and baselines of our own.
-    pub(super) needs: Option<Peer>,
-    pub(super) measure: Measure,
-}
-
 pub(super) struct Row {
-    /// Such as `ucp/shm/tag_bw/64K`. The first part names the table that it stands in.
+    /// Such as `ucp/shm/tag_bw/64K`.
     pub(super) name: String,
     pub(super) unit: Unit,
-    pub(super) contenders: Vec<Contender>,
+    /// Which line of a run's output is this row's. Without it, the last.
+    pub(super) bytes: Option<usize>,
     pub(super) target: Option<Target>,
-    pub(super) depends_on_placement: bool,
-    pub(super) rounds: Option<u16>,
-    /// The plot that it is a point of, and its size in bytes.
-    pub(super) point: Option<(String, usize)>,
 }
 
 impl Row {
-    pub(super) fn new(name: impl Into<String>, unit: Unit) -> Self {
+    /// The row of `series` at one size.
+    pub(super) fn sized(series: &str, bytes: usize, unit: Unit) -> Self {
+        let name = format!("{series}/{}", size_name(bytes));
+        Self { name, unit, bytes: Some(bytes), target: None }
+    }
+
+    /// The name without its size.
+    pub(super) fn series(&self) -> &str {
+        self.name.rsplit_once('/').map_or(&self.name, |(series, _)| series)
+    }
+
+    /// The row's figure in `output`, which has lines of JSON.
+    pub(super) fn read(&self, output: &str) -> Option<f64> {
+        let figure = |line| {
+            let line: serde_json::Value = serde_json::from_str(line).ok()?;
+            let is_ours = self.bytes.is_none_or(|bytes| line["bytes"] == bytes);
+            line[self.unit.field].as_f64().filter(|&value| is_ours && value > 0.0)
+        };
+        Some(output.lines().rev().find_map(figure)? * self.unit.scale)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Ours,
+    /// Other people's software.
+    Peer,
+    /// What the machine does with no library in the way.
+    Limit,
+    /// rucx on an easier task, which a target refers to.
+    Baseline,
+}
+
+/// Runs once at the given sizes, and returns lines of JSON.
+type Run = Box<dyn FnMut(&Lab, &[usize]) -> Result<String>>;
+
+pub(super) struct Contender {
+    pub(super) label: &'static str,
+    pub(super) role: Role,
+    /// It is left out where this is not installed.
+    pub(super) needs: Option<Peer>,
+    pub(super) run: Run,
+}
+
+pub(super) struct Heat {
+    pub(super) rows: Vec<Row>,
+    pub(super) contenders: Vec<Contender>,
+    pub(super) depends_on_placement: bool,
+    /// What it takes of the rounds that were asked for, and of the time for each run.
+    pub(super) rounds_share: f64,
+    pub(super) time_share: f64,
+}
+
+impl Heat {
+    pub(super) fn new(rows: impl IntoIterator<Item = Row>) -> Self {
         Self {
-            name: name.into(),
-            unit,
+            rows: rows.into_iter().collect(),
             contenders: Vec::new(),
-            target: None,
             depends_on_placement: true,
-            rounds: None,
-            point: None,
+            rounds_share: 1.0,
+            time_share: 1.0,
         }
     }
 
-    /// Adds a contender, which is skipped where the peer that it `needs` is not installed.
+    /// A heat of one row.
+    pub(super) fn of(name: impl Into<String>, unit: Unit) -> Self {
+        Self::new([Row { name: name.into(), unit, bytes: None, target: None }])
+    }
+
     pub(super) fn contender(
         mut self,
-        label: &str,
-        needs: Option<Peer>,
-        measure: impl FnMut(&Lab) -> Result<f64> + 'static,
+        (label, role, needs): (&'static str, Role, Option<Peer>),
+        run: impl FnMut(&Lab, &[usize]) -> Result<String> + 'static,
     ) -> Self {
-        self.contenders.push(Contender { label: label.into(), needs, measure: Box::new(measure) });
+        self.contenders.push(Contender { label, role, needs, run: Box::new(run) });
         self
+    }
+
+    /// Adds a contender that is one program.
+    pub(super) fn program(
+        self,
+        who: (&'static str, Role, Option<Peer>),
+        command: impl Fn(&Lab, &[usize]) -> Result<Command> + 'static,
+    ) -> Self {
+        self.contender(who, move |lab, sizes| lab.output(&mut command(lab, sizes)?))
     }
 
     /// Adds rucx, as `rucx perftest --pair ARGUMENTS` measures it.
     pub(super) fn perftest(self, arguments: impl Into<String>) -> Self {
-        let (arguments, unit) = (arguments.into(), self.unit);
-        self.contender(OURS, None, move |lab| {
-            let mut command = lab.program("rucx");
-            command.args(["perftest", "--pair", "--json"]).args(lab.cpus_and_time());
-            field(&lab.output(command.args(arguments.split(' ')))?, unit.field)
+        let arguments = format!("--pair {}", arguments.into());
+        self.program((OURS, Role::Ours, None), move |lab, sizes| {
+            Ok(lab.perftest(1, &arguments, sizes))
         })
     }
 
-    /// Adds what `rucx-probe ARGUMENTS` measures.
-    pub(super) fn probe(self, label: &str, arguments: impl Into<String>) -> Self {
-        let (arguments, unit) = (arguments.into(), self.unit);
-        self.contender(label, None, move |lab| {
+    /// Adds rucx, as `rucx perftest ARGUMENTS` measures it on this many ranks.
+    pub(super) fn perftest_on(self, ranks: usize, arguments: String) -> Self {
+        self.program((OURS, Role::Ours, None), move |lab, sizes| {
+            Ok(lab.perftest(ranks, &arguments, sizes))
+        })
+    }
+
+    /// Adds what `rucx-probe ARGUMENTS SIZE...` measures.
+    pub(super) fn probe(self, label: &'static str, role: Role, arguments: impl ToString) -> Self {
+        let arguments = arguments.to_string();
+        self.program((label, role, None), move |lab, sizes| {
             let mut command = lab.program("rucx-probe");
             command.args(lab.cpus_and_time()).args(arguments.split(' '));
-            field(&lab.output(&mut command)?, unit.field)
+            command.args(sizes.iter().map(usize::to_string));
+            Ok(command)
         })
     }
 
-    pub(super) fn target(self, target: Target) -> Self {
-        Self { target: Some(target), ..self }
+    /// Gives each row this target.
+    pub(super) fn target(mut self, target: Target) -> Self {
+        self.rows.iter_mut().for_each(|row| row.target = Some(target.clone()));
+        self
     }
 
     /// For a figure that the distance between the cores has no bearing on.
@@ -125,13 +191,14 @@ impl Row {
         Self { depends_on_placement: false, ..self }
     }
 
-    /// For a figure that is slow to take or does not vary.
-    pub(super) fn rounds(self, rounds: u16) -> Self {
-        Self { rounds: Some(rounds), ..self }
+    /// For a figure that is slow to take or varies little: a third of the rounds.
+    pub(super) fn seldom(self) -> Self {
+        Self { rounds_share: 1.0 / 3.0, ..self }
     }
 
-    pub(super) fn point_of(self, plot: impl Into<String>, bytes: usize) -> Self {
-        Self { point: Some((plot.into(), bytes)), ..self }
+    /// For many sizes: each is timed for a quarter as long.
+    pub(super) fn brief(self) -> Self {
+        Self { time_share: 0.25, ..self }
     }
 }
 

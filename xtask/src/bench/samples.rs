@@ -1,18 +1,18 @@
 //! The figures that were taken, kept between runs, and sorted by where the cores were.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-
-use super::row::{Contender, OURS};
 
 /// Two probes within this factor saw the same placement. Placements differ by two or more.
 const SAME_PLACEMENT: f64 = 1.5;
 /// A cache line that crosses faster than this stays within one last-level cache.
 const NEAR_NS: f64 = 150.0;
+const TOLERABLE_DISTURBANCE: f64 = 0.08;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Sample {
@@ -20,6 +20,18 @@ pub(super) struct Sample {
     pub(super) value: f64,
     /// A cache line's one-way time before and after the run. Zero where it was not probed.
     pub(super) line_ns: [f64; 2],
+}
+
+impl Sample {
+    /// The cores' distance, unless they moved during the run.
+    fn steady_ns(&self) -> Option<f64> {
+        let [before, after] = self.line_ns;
+        is_same_placement(before, after).then_some(before.min(after))
+    }
+}
+
+fn is_same_placement(a_ns: f64, b_ns: f64) -> bool {
+    a_ns.max(b_ns) <= a_ns.min(b_ns) * SAME_PLACEMENT && (a_ns < NEAR_NS) == (b_ns < NEAR_NS)
 }
 
 /// All that is known of one row.
@@ -49,7 +61,7 @@ impl Placement<'_> {
         self.samples.iter().filter(|it| it.label == label).map(|it| it.value).collect()
     }
 
-    pub(super) fn runs(&self, label: &str) -> usize {
+    fn runs(&self, label: &str) -> usize {
         self.values(label).len()
     }
 
@@ -59,53 +71,50 @@ impl Placement<'_> {
 }
 
 impl Record {
-    /// The placements, nearest first, at which every contender that has a figure has one. Runs
-    /// during which the cores moved belong to none.
+    /// At most two placements, near and far, at which every contender that has a figure has one.
+    /// Runs during which the cores moved belong to neither.
     pub(super) fn placements(&self) -> Vec<Placement<'_>> {
-        let span = |sample: &Sample| {
-            let [before, after] = sample.line_ns;
-            (before.min(after), before.max(after))
-        };
-        let mut steady: Vec<_> = self.samples.iter().collect();
-        steady.retain(|it| span(it).1 <= span(it).0 * SAME_PLACEMENT);
-        steady.sort_by(|a, b| span(a).0.total_cmp(&span(b).0));
-        let mut placements = Vec::new();
-        while let Some(nearest) = steady.first().map(|it| span(it).0) {
-            let count = steady.partition_point(|it| span(it).0 <= nearest * SAME_PLACEMENT);
-            let samples: Vec<_> = steady.drain(..count).collect();
-            let line_ns = median(samples.iter().flat_map(|it| it.line_ns).collect());
-            placements.push(Placement { line_ns: line_ns.unwrap_or(nearest), samples });
-        }
+        let distances = self.samples.iter().filter_map(Sample::steady_ns);
+        let mut placements: Vec<_> = distances.map(|line_ns| self.starting_at(line_ns)).collect();
         placements.retain(|at| self.samples.iter().all(|it| at.runs(&it.label) > 0));
+        placements.sort_by_key(|at| (!at.is_near(), Reverse(at.samples.len())));
+        placements.dedup_by_key(|at| at.is_near());
         placements
     }
 
-    /// Whether all contenders that can run have been measured at one placement.
-    pub(super) fn is_comparable(&self, contenders: &[Contender]) -> bool {
-        contenders.iter().all(|it| self.failures.contains_key(&it.label))
-            || !self.placements().is_empty()
+    /// The runs at `least_ns`, or a little further apart.
+    fn starting_at(&self, least_ns: f64) -> Placement<'_> {
+        let is_there = |ns: f64| ns >= least_ns && is_same_placement(ns, least_ns);
+        let samples = self.samples.iter().filter(|it| it.steady_ns().is_some_and(is_there));
+        let samples: Vec<_> = samples.collect();
+        let line_ns = median(samples.iter().flat_map(|it| it.line_ns).collect());
+        Placement { line_ns: line_ns.unwrap_or(least_ns), samples }
     }
 
-    pub(super) fn has_our_failure(&self) -> bool {
-        self.failures.contains_key(OURS)
+    pub(super) fn runs_at(&self, label: &str, line_ns: f64) -> usize {
+        let runs = self.samples.iter().filter(|it| it.label == label);
+        runs.filter_map(Sample::steady_ns).filter(|&ns| is_same_placement(ns, line_ns)).count()
+    }
+
+    pub(super) fn is_noisy(&self) -> bool {
+        self.disturbance > TOLERABLE_DISTURBANCE
     }
 }
 
-fn median(mut values: Vec<f64>) -> Option<f64> {
+pub(super) fn median(mut values: Vec<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
     let upper = values.get(values.len() / 2)?;
     Some((values[(values.len() - 1) / 2] + upper) / 2.0)
 }
 
-/// The latest record of every row that has run, in `results.json`.
+/// The latest record of every row that has run, in a file.
 pub(super) struct Results {
     path: PathBuf,
     records: BTreeMap<String, Record>,
 }
 
 impl Results {
-    pub(super) fn load(folder: &Path) -> Result<Self> {
-        let path = folder.join("results.json");
+    pub(super) fn load(path: PathBuf) -> Result<Self> {
         let records = match fs::read(&path) {
             Ok(bytes) => serde_json::from_slice(&bytes)
                 .with_context(|| format!("cannot read {}; delete it", path.display()))?,
@@ -123,8 +132,8 @@ impl Results {
     }
 
     /// Saves at once, so that an interrupted run keeps the rows that it finished.
-    pub(super) fn store(&mut self, row: &str, record: Record) -> Result<()> {
-        self.records.insert(row.into(), record);
+    pub(super) fn store(&mut self, records: impl Iterator<Item = (String, Record)>) -> Result<()> {
+        self.records.extend(records);
         let draft = self.path.with_extension("draft");
         fs::write(&draft, serde_json::to_vec(&self.records)?)
             .and_then(|()| fs::rename(&draft, &self.path))

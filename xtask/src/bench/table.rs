@@ -1,175 +1,161 @@
-//! The table of ratios beside their targets, in Markdown. A ratio above 1 means that rucx is better.
+//! The results in Markdown: the table of rows, the grid of sweeps, and what went wrong.
 
-use super::row::{OURS, Row, Target};
-use super::samples::{Placement, Results};
+use super::row::{Heat, LIBUCP, OURS, Role, Row, size_name};
+use super::rows::SWEEP;
+use super::samples::Results;
+use super::standing::{Standing, figure, ratio};
 
-const TOLERABLE_DISTURBANCE: f64 = 0.08;
-const HEADINGS: [&str; 9] =
-    ["Row", "Cores", "rucx", "Best peer", "Ratio", "Baseline", "Ratio", "Target", "Met"];
+const HEADINGS: [&str; 10] =
+    ["Row", "Cores", "rucx", "Best peer", "Ratio", "libucp", "Limit", "Ratio", "Target", "Met"];
 
-/// One table for each layer, and then what failed.
-pub(super) fn render(rows: &[Row], results: &Results) -> String {
-    let (mut text, mut failures) = (String::new(), String::new());
-    for layer in rows.chunk_by(|a, b| a.name.split('/').next() == b.name.split('/').next()) {
-        let mut lines = vec![HEADINGS.map(String::from)];
-        for (row, record) in layer.iter().filter_map(|row| Some((row, results.get(&row.name)?))) {
-            let is_noisy = record.disturbance > TOLERABLE_DISTURBANCE;
-            let placements = record.placements();
-            lines.extend(placements.iter().map(|placement| line(row, placement, is_noisy)));
-            if placements.is_empty() && !record.samples.is_empty() {
-                failures += &format!("{}: the cores moved too often to compare\n", row.name);
-            }
-            if is_noisy {
-                let percent = record.disturbance * 100.0;
-                failures +=
-                    &format!("{}: noisy; others had {percent:.0}% of the cores\n", row.name);
-            }
-            for (label, cause) in &record.failures {
-                failures += &format!("{}: {label} failed: {cause}\n", row.name);
-            }
-        }
-        if lines.len() > 1 {
-            text += &markdown(&lines);
-        }
-    }
-    text + &failures
+/// How a table is written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Style {
+    /// Columns line up.
+    Terminal,
+    /// Nothing is padded, so that a changed figure changes one line.
+    Document,
 }
 
-fn markdown(lines: &[[String; 9]]) -> String {
-    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
-    let widths: [usize; 9] = std::array::from_fn(|column| width(column).unwrap_or(0));
-    let format = |cells: &[String; 9]| {
-        let padded = cells.iter().zip(widths).map(|(cell, width)| format!(" {cell:width$} |"));
-        format!("|{}\n", padded.collect::<String>())
-    };
-    let rule = widths.map(|width| "-".repeat(width));
-    [&lines[0], &rule].into_iter().chain(&lines[1..]).map(format).collect::<String>() + "\n"
-}
-
-fn line(row: &Row, at: &Placement<'_>, is_noisy: bool) -> [String; 9] {
-    let ours = at.median(OURS);
-    let rival = |is_peer: bool| {
-        let others = row.contenders.iter().filter(|it| it.needs.is_some() == is_peer);
-        let Some((label, theirs)) = best(row, at, others.map(|it| it.label.as_str())) else {
-            return Default::default();
+impl Style {
+    /// Nothing for a table with only its headings.
+    pub(super) fn table(self, lines: &[Vec<String>]) -> String {
+        let [headings, body @ ..] = lines else { return String::new() };
+        let width = |column: usize| match self {
+            Self::Terminal => lines.iter().map(|line| line[column].chars().count()).max(),
+            Self::Document => None,
         };
-        let advantage = ours.map(|ours| ratio(row.unit.advantage(ours, theirs)));
-        [format!("{} {label}", figure(theirs)), advantage.unwrap_or_default()]
-    };
-    let ([peer, over_peer], [baseline, over_baseline]) = (rival(true), rival(false));
-    let distance = if at.is_near() { "near" } else { "far" };
-    let cores = row.depends_on_placement.then(|| format!("{distance} {:.0} ns", at.line_ns));
-    let ours = ours.map(|ours| format!("{} {}", figure(ours), row.unit.symbol));
-    let (target, met) = match &row.target {
-        Some(target) => (describe(target, row, at), is_met(target, row, at).filter(|_| !is_noisy)),
-        None => (None, None),
-    };
-    let met = target.as_ref().map_or("", |_| met.map_or("?", |met| if met { "yes" } else { "NO" }));
-    let (cores, ours) = (cores.unwrap_or_default(), ours.unwrap_or("failed".into()));
-    let target = target.unwrap_or_default();
-    [row.name.clone(), cores, ours, peer, over_peer, baseline, over_baseline, target, met.into()]
-}
-
-/// The label and figure of the best of `labels`, other than rucx.
-fn best<'a>(
-    row: &Row,
-    at: &Placement<'_>,
-    labels: impl Iterator<Item = &'a str>,
-) -> Option<(&'a str, f64)> {
-    let figures = labels.filter(|&it| it != OURS).filter_map(|it| Some((it, at.median(it)?)));
-    figures.max_by(|a, b| row.unit.advantage(a.1, b.1).total_cmp(&1.0))
-}
-
-fn advantage(row: &Row, at: &Placement<'_>, others: &str) -> Option<f64> {
-    let labels = row.contenders.iter().map(|it| it.label.as_str());
-    let (_, theirs) = best(row, at, labels.filter(|label| label.starts_with(others)))?;
-    Some(row.unit.advantage(at.median(OURS)?, theirs))
-}
-
-/// `None` where a figure that would decide it is missing.
-fn is_met(target: &Target, row: &Row, at: &Placement<'_>) -> Option<bool> {
-    let decide = |parts: &[Target], decisive: bool| {
-        let verdicts: Vec<_> = parts.iter().map(|part| is_met(part, row, at)).collect();
-        let is_decided = verdicts.contains(&Some(decisive));
-        (is_decided || !verdicts.contains(&None)).then_some(is_decided == decisive)
-    };
-    match target {
-        Target::Times(times, others) => Some(advantage(row, at, others)? >= *times),
-        Target::Costs(times, others) => Some(advantage(row, at, others)? * times >= 1.0),
-        Target::Bound(bound) => Some(row.unit.advantage(at.median(OURS)?, *bound) >= 1.0),
-        Target::Near(inner) if at.is_near() => is_met(inner, row, at),
-        Target::Near(_) => Some(true),
-        Target::All(parts) => decide(parts, false),
-        Target::Any(parts) => decide(parts, true),
+        let widths: Vec<_> = (0..headings.len()).map(|it| width(it).unwrap_or(0)).collect();
+        let format = |cells: &Vec<String>| {
+            let padded =
+                cells.iter().zip(&widths).map(|(cell, &width)| format!(" {cell:width$} |"));
+            format!("|{}\n", padded.collect::<String>())
+        };
+        let rule = widths.iter().map(|&width| "-".repeat(width.max(3))).collect();
+        let text: String = [headings, &rule].into_iter().chain(body).map(format).collect();
+        if body.is_empty() { String::new() } else { text + "\n" }
     }
 }
 
-/// `None` where it does not apply.
-fn describe(target: &Target, row: &Row, at: &Placement<'_>) -> Option<String> {
-    let join = |parts: &[Target], word| {
-        parts.iter().filter_map(|it| describe(it, row, at)).collect::<Vec<_>>().join(word)
-    };
-    Some(match target {
-        Target::Times(times, others) => format!("{times}× {others}"),
-        Target::Costs(times, others) => format!("{}× {others}", ratio(1.0 / times + 0.005)),
-        Target::Bound(bound) if row.unit.higher_is_better => format!("≥ {bound}"),
-        Target::Bound(bound) => format!("≤ {bound}"),
-        Target::Near(inner) => {
-            let Target::Times(_, others) = **inner else {
-                return describe(inner, row, at).filter(|_| at.is_near());
-            };
-            // Its rival need not be the best peer, so its ratio stands nowhere else.
-            let reached = advantage(row, at, others).map_or("?".into(), ratio);
-            format!("{} (is {reached})", describe(inner, row, at).filter(|_| at.is_near())?)
+/// A loss is bold, and a figure from a disturbed run has a question mark.
+fn over_the_peer(standing: &Standing<'_>, ours: &str) -> String {
+    let doubt = if standing.is_noisy { "?" } else { "" };
+    match standing.over(ours, Role::Peer) {
+        Some(times) if times < 1.0 => format!("**{}**{doubt}", ratio(times)),
+        Some(times) => format!("{}{doubt}", ratio(times)),
+        None => String::new(),
+    }
+}
+
+/// A line for each of `standings`.
+pub(super) fn rows<'a>(standings: impl Iterator<Item = &'a Standing<'a>>, style: Style) -> String {
+    let headings = HEADINGS.map(String::from).to_vec();
+    style.table(&Vec::from_iter([headings].into_iter().chain(standings.map(line))))
+}
+
+fn line(standing: &Standing<'_>) -> Vec<String> {
+    let Standing { row, at, is_noisy, .. } = standing;
+    let named = |role| standing.best(role).map(|(label, it)| format!("{} {label}", figure(it)));
+    let limit = if standing.best(Role::Limit).is_some() { Role::Limit } else { Role::Baseline };
+    let ours = at.median(OURS).map(|ours| format!("{} {}", figure(ours), row.unit.symbol));
+    let target = row.target.as_ref().and_then(|it| Some((standing.describe(it)?, it)));
+    let met = target.as_ref().map(|(_, it)| match standing.meets(it).filter(|_| !is_noisy) {
+        Some(true) => "yes",
+        Some(false) => "**no**",
+        None => "?",
+    });
+    vec![
+        row.name.clone(),
+        standing.cores().into(),
+        ours.unwrap_or("failed".into()),
+        named(Role::Peer).unwrap_or_default(),
+        over_the_peer(standing, OURS),
+        over_the_peer(standing, LIBUCP),
+        named(limit).unwrap_or_default(),
+        standing.over(OURS, limit).map(ratio).unwrap_or_default(),
+        target.as_ref().map(|it| it.0.clone()).unwrap_or_default(),
+        met.unwrap_or_default().into(),
+    ]
+}
+
+/// The sweeps' ratios to the best peer: a line for each series, placement and API.
+pub(super) fn sweeps(standings: &[Standing<'_>], style: Style) -> String {
+    let points: Vec<_> = standings.iter().filter(|it| it.row.name.starts_with(SWEEP)).collect();
+    let sizes = std::collections::BTreeSet::from_iter(points.iter().filter_map(|it| it.row.bytes));
+    let headings = ["Sweep", "Cores", "API"].map(String::from).into_iter();
+    let mut lines = vec![Vec::from_iter(headings.chain(sizes.iter().map(|&it| size_name(it))))];
+    for series in points.chunk_by(|a, b| a.row.series() == b.row.series()) {
+        for cores in
+            ["near", "far"].into_iter().filter(|&at| series.iter().any(|it| it.cores() == at))
+        {
+            for (ours, api) in [(OURS, "Rust"), (LIBUCP, "libucp")] {
+                let cell = |&bytes| {
+                    let mut series = series.iter().filter(|it| it.cores() == cores);
+                    let point = series.find(|it| it.row.bytes == Some(bytes));
+                    point.map(|it| over_the_peer(it, ours)).unwrap_or_default()
+                };
+                let name = &series[0].row.series()[SWEEP.len()..];
+                let start = [name, cores, api].map(String::from);
+                lines.push(start.into_iter().chain(sizes.iter().map(cell)).collect());
+            }
         }
-        Target::All(parts) => join(parts, " and "),
-        Target::Any(parts) => join(parts, " or "),
-    })
+    }
+    style.table(&lines)
 }
 
-/// Never rounded up.
-fn ratio(value: f64) -> String {
-    format!("{:.2}", (value * 100.0).floor() / 100.0)
+/// A list of the rows that lack a figure, each with the reason.
+pub(super) fn gaps(heats: &[Heat], results: &Results, style: Style) -> String {
+    let mut gaps: Vec<(String, Vec<&Row>)> = Vec::new();
+    for (heat, row) in heats.iter().flat_map(|heat| heat.rows.iter().map(move |row| (heat, row))) {
+        let mut note = |reason: String| match gaps.iter_mut().find(|gap| gap.0 == reason) {
+            Some((_, rows)) => rows.push(row),
+            None => gaps.push((reason, vec![row])),
+        };
+        let Some(record) = results.get(&row.name) else {
+            note("Not measured".into());
+            continue;
+        };
+        if record.placements().is_empty() && !record.samples.is_empty() {
+            note("The cores moved too often to compare".into());
+        }
+        if record.is_noisy() && style == Style::Terminal {
+            note("Other programs were using the cores".into());
+        }
+        for label in heat.contenders.iter().map(|it| it.label) {
+            match record.failures.get(label) {
+                // The cause has paths of this machine.
+                Some(_) if style == Style::Document => note(format!("{label} failed or hung")),
+                Some(cause) => note(format!("{label} failed ({cause})")),
+                None if record.samples.iter().any(|it| it.label == label) => {}
+                None => note(format!("{label} did not run")),
+            }
+        }
+    }
+    gaps.iter().map(|(reason, rows)| format!("- {reason}: {}\n", names(rows))).collect()
 }
 
-/// Three significant digits, or all those before the point.
-pub(super) fn figure(value: f64) -> String {
-    let decimals = (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize;
-    format!("{value:.decimals$}")
+/// Such as `a/8, 64K; b/1M`.
+fn names(rows: &[&Row]) -> String {
+    let series = rows.chunk_by(|a, b| a.series() == b.series()).map(|rows| {
+        let ends = Vec::from_iter(rows.iter().map(|row| &row.name[row.series().len() + 1..]));
+        format!("{}/{}", rows[0].series(), ends.join(", "))
+    });
+    Vec::from_iter(series).join("; ")
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::row::Unit;
-    use super::super::samples::tests::record;
+    use super::super::row::Target::Costs;
+    use super::super::standing::{self, tests::example};
     use super::*;
-    use crate::install::Peer;
 
     #[test]
-    fn targets_are_judged_against_the_best_of_those_named() {
-        use Target::*;
-        let mut row = Row::new("a/b", Unit::MICROS);
-        for (label, needs) in
-            [(OURS, None), ("UCX a", Some(Peer::Ompi)), ("UCX b", Some(Peer::Ompi)), ("bare", None)]
-        {
-            row = row.contender(label, needs, |_| unreachable!());
+    fn a_ratio_is_never_rounded_up_and_a_loss_is_bold() {
+        for (peer, shown) in [(1.199, "1.20 UCX b|1.19"), (0.9999, "1.000 UCX b|**0.99**")] {
+            let (heat, record) = example("a/b", [1.0, 3.0, peer, 0.9]);
+            let heat = heat.target(Costs(1.15, "bare"));
+            let cells = line(&standing::of(&heat, &heat.rows[0], &record)[0]).join("|");
+            assert_eq!(cells, format!("a/b|far|1.00 µs|{shown}||0.900 bare|0.90|0.87× bare|yes"));
         }
-        let figures = [(OURS, 1.0), ("UCX a", 3.0), ("UCX b", 1.199), ("bare", 0.9)];
-        let record = record(&figures.map(|(label, value)| (label, value, [300.0; 2])));
-        let at = &record.placements()[0];
-        let cases = [
-            (Times(1.2, "UCX"), Some(false)),
-            (Times(1.2, "UCX a"), Some(true)),
-            (Costs(1.1, "bare"), Some(false)),
-            (Any(vec![Times(1.2, "UCX"), Costs(1.15, "bare")]), Some(true)),
-            (All(vec![Bound(1.0), Near(Times(9.0, "UCX").into())]), Some(true)),
-            (All(vec![Bound(1.0), Times(1.0, "absent")]), None),
-            (All(vec![Bound(0.9), Times(1.0, "absent")]), Some(false)),
-        ];
-        for (target, expected) in cases {
-            assert_eq!(is_met(&target, &row, at), expected, "{target:?}");
-        }
-        let cells = line(&row.target(Costs(1.15, "bare")), at, false).join("|");
-        assert_eq!(cells, "a/b|far 300 ns|1.00 µs|1.20 UCX b|1.19|0.900 bare|0.90|0.87× bare|yes");
     }
 }

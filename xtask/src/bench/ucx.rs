@@ -1,83 +1,109 @@
-//! UCX as a contender, measured by its own `ucx_perftest`.
+//! UCX as a contender, measured by its own `ucx_perftest` or by `bench/peers/ucp_peer.c`.
 
+use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use serde_json::json;
 
 use super::lab::Lab;
-use super::row::{OURS, Row, Unit};
+use super::programs;
+use super::row::{Heat, LIBUCP, OURS, Role};
 use crate::install::Peer;
-use crate::paths;
+use crate::isolated;
 
 /// Each run takes a new port, since the last one may linger.
 static NEXT_PORT: AtomicU16 = AtomicU16::new(14_000);
 
-/// A label, and the variables that it stands for. Under rucx's own, `libucp` is preloaded.
+/// A label, and the variables that it stands for. Under ours, `libucp` is preloaded.
 pub(super) type Settings = (&'static str, &'static str);
 
+/// Looking for GPUs and adapters, and hooking `mmap`, only slow UCX's start: by 0.4 s.
+pub(super) const QUICK_START: [(&str, &str); 2] = [("UCX_MODULES", "cma"), ("UCX_MEM_EVENTS", "n")];
+
 /// Cross-memory attach, which is best for some sizes and placements.
-pub(super) const SHM_DEFAULT: Settings = ("UCX default", "UCX_TLS=sm,self");
+const SHM_DEFAULT: Settings = ("UCX default", "UCX_TLS=sm,self");
 /// Two copies through larger segments. At 64k, UCX 1.22 hangs or loses data.
-pub(super) const SHM_TUNED: Settings = ("UCX tuned", "UCX_TLS=posix,self UCX_MM_SEG_SIZE=32k");
-pub(super) const TCP_DEFAULT: Settings = ("UCX default", "UCX_TLS=tcp UCX_NET_DEVICES=lo");
+const SHM_TUNED: Settings = ("UCX tuned", "UCX_TLS=posix,self UCX_MM_SEG_SIZE=32k");
+const TCP_DEFAULT: Settings = ("UCX default", "UCX_TLS=tcp UCX_NET_DEVICES=lo");
 pub(super) const TCP_TUNED: Settings = (
     "UCX tuned",
     "UCX_TLS=tcp UCX_NET_DEVICES=lo UCX_TCP_TX_SEG_SIZE=1m UCX_TCP_RX_SEG_SIZE=1m \
      UCX_RNDV_THRESH=inf",
 );
 
-impl Row {
+/// UCX's defaults, and its tuning, for `shm` or `tcp`.
+pub(super) fn settings(transport: &str) -> [Settings; 2] {
+    if transport == "shm" { [SHM_DEFAULT, SHM_TUNED] } else { [TCP_DEFAULT, TCP_TUNED] }
+}
+
+fn who(label: &'static str) -> (&'static str, Role, Option<Peer>) {
+    (label, if [OURS, LIBUCP].contains(&label) { Role::Ours } else { Role::Peer }, Some(Peer::Ompi))
+}
+
+fn command(program: &Path, (label, variables): Settings) -> Result<Command> {
+    let mut command = isolated::command(program);
+    command.envs(variables.split_whitespace().filter_map(|it| it.split_once('=')));
+    command.envs(QUICK_START);
+    if who(label).1 == Role::Ours {
+        command.env("LD_PRELOAD", programs::libucp()?);
+    }
+    Ok(command)
+}
+
+impl Heat {
+    /// Adds `ucp_peer ARGUMENTS` on libucp with its defaults, and on UCX with each of its settings.
+    pub(super) fn ucp_peer(self, transport: &str, arguments: &str) -> Self {
+        let [default, tuned] = settings(transport);
+        [(LIBUCP, default.1), default, tuned].into_iter().fold(self, |heat, settings| {
+            let arguments = arguments.to_owned();
+            heat.program(who(settings.0), move |lab, sizes| {
+                let mut command = command(&programs::on_ucx("ucp_peer")?, settings)?;
+                let [cpus, _] = lab.cpus_and_time();
+                command
+                    .args([cpus, format!("-m{}", lab.millis())])
+                    .args(arguments.split_whitespace());
+                command.args(sizes.iter().map(|bytes| format!("-s{bytes}")));
+                Ok(command)
+            })
+        })
+    }
+
     /// Adds `ucx_perftest ARGUMENTS -s BYTES`, once for each of `settings`.
-    pub(super) fn ucx(mut self, settings: &[Settings], arguments: &str, bytes: usize) -> Self {
-        for &(label, variables) in settings {
-            let (arguments, unit) = (format!("{arguments} -s {bytes}"), self.unit);
+    pub(super) fn ucx_perftest(self, settings: &[Settings], arguments: &str, bytes: usize) -> Self {
+        settings.iter().fold(self, |heat, &settings| {
+            let arguments = format!("{arguments} -s {bytes}");
             let messages = if arguments.contains("_lat") { 2.0 } else { 1.0 };
             // It cannot run for a given time, so each run's pace sets the length of the next.
-            let is_tcp = variables.contains("tcp") || arguments.contains("tcp");
+            let is_tcp = settings.1.contains("tcp") || arguments.contains("tcp");
             let mut each_us =
                 if is_tcp { 5.0 + bytes as f64 / 3e3 } else { 0.1 + bytes as f64 / 1e4 };
-            self = self.contender(label, Some(Peer::Ompi), move |lab| {
+            heat.contender(who(settings.0), move |lab, _| {
                 let iterations = (lab.time.as_secs_f64() * 1e6 / each_us / messages) as u64;
-                each_us = mean_us(lab, (label, variables), &arguments, iterations.max(4))?;
-                Ok(match unit {
-                    Unit::GB_PER_S => bytes as f64 / each_us / 1e3,
-                    Unit::MILLION_PER_S => 1.0 / each_us,
-                    _ => each_us,
-                })
-            });
-        }
-        self
+                each_us = mean_us(lab, settings, &arguments, iterations.max(4))?;
+                let gb_per_s = bytes as f64 / each_us / 1e3;
+                let figures =
+                    json!({ "mean_us": each_us, "gb_per_s": gb_per_s, "million_per_s": 1.0 / each_us });
+                Ok(figures.to_string())
+            })
+        })
     }
 }
 
 /// The time of one message, over the whole run.
-fn mean_us(
-    lab: &Lab,
-    (label, variables): Settings,
-    arguments: &str,
-    iterations: u64,
-) -> Result<f64> {
-    let program = Peer::Ompi.find().context("UCX is not installed")?.join("bin/ucx_perftest");
+fn mean_us(lab: &Lab, settings: Settings, arguments: &str, iterations: u64) -> Result<f64> {
+    let program = programs::prefix(Peer::Ompi)?.join("bin/ucx_perftest");
     let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
-    let libucp = paths::target().join("release/libucp.so");
-    // The loader would only warn, and run UCX.
-    ensure!(label != OURS || libucp.is_file(), "{} has not been built", libucp.display());
     let warmup = (iterations / 4).clamp(2, 10_000);
-    let side = |cpu: usize| -> Command {
-        let mut command = lab.command(&program);
-        command.envs(variables.split_whitespace().filter_map(|it| it.split_once('=')));
-        // Looking for GPUs and adapters only slows its start.
-        command.env("UCX_MODULES", "cma");
-        if label == OURS {
-            command.env("LD_PRELOAD", &libucp);
-        }
+    let side = |cpu: usize| -> Result<Command> {
+        let mut command = command(&program, settings)?;
         let common = format!("{arguments} -n {iterations} -w {warmup} -p {port} -c {cpu} -f -v");
         command.args(common.split(' '));
-        command
+        Ok(command)
     };
-    let server = lab.start(&mut side(lab.cpus[0]))?.listening_on(port)?;
-    let csv = lab.output(side(lab.cpus[1]).arg("127.0.0.1"))?;
+    let server = lab.start(&mut side(lab.cpus[0])?)?.listening_on(port)?;
+    let csv = lab.output(side(lab.cpus[1])?.arg("127.0.0.1"))?;
     server.finish()?;
     parse(&csv).with_context(|| format!("cannot read ucx_perftest's output: {csv:?}"))
 }

@@ -5,49 +5,43 @@ use std::process::Command;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
+use serde_json::json;
 
 use crate::bench::lab::{Lab, field};
+use crate::bench::programs;
+use crate::bench::row::Role::{self, Baseline, Limit, Ours};
 use crate::bench::row::Target::{Costs, Times};
-use crate::bench::row::{OURS, Row, Unit};
+use crate::bench::row::{Heat, OURS, Unit};
 use crate::install::Peer;
-use crate::paths;
+use crate::{isolated, paths};
 
-const MILLIS: Unit = Unit::cost("ms", "median_us");
+const MILLIS: Unit = Unit { scale: 1e-3, ..Unit::cost("ms", "median_us") };
 const GFLOPS: Unit = Unit::rate("GFLOP/s", "gflops");
 const WORKSPACE: Unit = Unit::cost("bytes", "workspace_bytes");
-const TEN_TIMES_THE_KEYS: &str = "--keys 1310720";
 
-pub(super) fn rows() -> Vec<Row> {
+pub(super) fn heats() -> Vec<Heat> {
     let over_widened = Times(if has_bf16_instructions() { 1.5 } else { 1.1 }, "PyTorch");
-    let mut rows =
+    let mut heats =
         vec![pytorch(timed("decode", "from_fp8", ""), "decode fp8").target(Times(3.0, "PyTorch"))];
     for case in ["decode", "prefill"] {
-        rows.extend([
+        heats.extend([
             pytorch(timed(case, "widened", ""), &format!("{case} widened"))
                 .target(over_widened.clone()),
-            timed(case, "2_threads", "-T 2")
-                .contender("one thread", None, move |lab| millis(lab, perftest(lab, case, "")))
+            rucx(timed(case, "2_threads", "-T 2"), ("one thread", Baseline), case, "")
                 .target(Times(1.8, "one thread")),
             timed(case, "2_threads_limit", "-T 2")
-                .contender("two processes", None, move |lab| two_processes(lab, case)),
+                .contender(("two processes", Limit, None), move |lab, _| two_processes(lab, case)),
         ]);
         let modes = (1..).zip(["fp8", "int8", "mxfp8", "hifloat8", "mxfp4"]);
-        rows.extend(modes.map(|(number, mode)| arithmetic(case, mode, number)));
+        heats.extend(modes.map(|(number, mode)| arithmetic(case, mode, number)));
     }
-    let workspace = |flags| {
-        move |lab: &Lab| field(&lab.output(&mut perftest(lab, "decode", flags))?, WORKSPACE.field)
-    };
-    rows.extend([
-        timed("decode", "10x_keys", TEN_TIMES_THE_KEYS)
-            .contender("1x keys", None, |lab| millis(lab, perftest(lab, "decode", "")))
-            .target(Costs(11.0, "1x keys")),
-        Row::new("indexer/decode/10x_keys_workspace", WORKSPACE)
-            .contender(OURS, None, workspace(TEN_TIMES_THE_KEYS))
-            .contender("1x keys", None, workspace(""))
-            .target(Costs(1.0, "1x keys"))
-            .rounds(1),
-    ]);
-    rows.into_iter().map(Row::anywhere).collect()
+    for (name, unit, most) in [("10x_keys", MILLIS, 11.0), ("10x_keys_workspace", WORKSPACE, 1.0)] {
+        let heat = Heat::of(format!("indexer/decode/{name}"), unit).target(Costs(most, "1x keys"));
+        let heat = rucx(heat, (OURS, Ours), "decode", "--keys 1310720");
+        let heat = rucx(heat, ("1x keys", Baseline), "decode", "");
+        heats.push(if unit == WORKSPACE { heat.seldom() } else { heat });
+    }
+    heats.into_iter().map(Heat::anywhere).collect()
 }
 
 fn has_bf16_instructions() -> bool {
@@ -58,51 +52,49 @@ fn has_bf16_instructions() -> bool {
 }
 
 fn perftest(lab: &Lab, case: &str, flags: &str) -> Command {
-    let mut command = lab.program("rucx");
-    command.args(["perftest", "--json", "-t", &format!("indexer_{case}")]);
-    command.args(lab.cpus_and_time()).args(flags.split_whitespace());
-    command
+    lab.perftest(1, &format!("-t indexer_{case} {flags}"), &[])
 }
 
-fn millis(lab: &Lab, mut command: Command) -> Result<f64> {
-    Ok(field(&lab.output(&mut command)?, MILLIS.field)? / 1e3)
+fn rucx(heat: Heat, who: (&'static str, Role), case: &'static str, flags: &'static str) -> Heat {
+    heat.program((who.0, who.1, None), move |lab, _| Ok(perftest(lab, case, flags)))
 }
 
-fn timed(case: &'static str, name: &str, flags: &'static str) -> Row {
-    Row::new(format!("indexer/{case}/{name}"), MILLIS)
-        .contender(OURS, None, move |lab| millis(lab, perftest(lab, case, flags)))
+fn timed(case: &'static str, name: &str, flags: &'static str) -> Heat {
+    rucx(Heat::of(format!("indexer/{case}/{name}"), MILLIS), (OURS, Ours), case, flags)
 }
 
-fn pytorch(row: Row, arguments: &str) -> Row {
+/// It takes seconds to start and to choose its settings, and its figure is already a median.
+fn pytorch(heat: Heat, arguments: &str) -> Heat {
     let arguments = arguments.to_owned();
-    row.contender("PyTorch", Some(Peer::Torch), move |lab| {
-        let prefix = Peer::Torch.find().context("PyTorch is not installed")?;
-        let mut python = lab.command(prefix.join("bin/python"));
+    heat.seldom().program(("PyTorch", Role::Peer, Some(Peer::Torch)), move |_, _| {
+        let mut python = isolated::command(programs::prefix(Peer::Torch)?.join("bin/python"));
         python.arg(paths::root().join("bench/peers/indexer_peer.py")).args(arguments.split(' '));
-        millis(lab, python)
+        Ok(python)
     })
 }
 
 /// What two threads could reach on these cores, which may share one: the time for each run when
 /// two processes that share nothing run at once.
-fn two_processes(lab: &Lab, case: &str) -> Result<f64> {
+fn two_processes(lab: &Lab, case: &str) -> Result<String> {
     let mut runs_per_us = 0.0;
     for running in lab.cpus.map(|_| lab.start(&mut perftest(lab, case, ""))) {
         runs_per_us += 1.0 / field(&running?.finish()?, MILLIS.field)?;
     }
-    Ok(1e-3 / runs_per_us)
+    Ok(json!({ MILLIS.field: 1.0 / runs_per_us }).to_string())
 }
 
 /// The rate of useful arithmetic, beside the peak that the same process probes between its runs.
-fn arithmetic(case: &'static str, mode: &str, number: u8) -> Row {
+fn arithmetic(case: &'static str, mode: &str, number: u8) -> Heat {
     let probed = Rc::new(Cell::new(None));
     let peak = Rc::clone(&probed);
-    Row::new(format!("indexer/{case}/arithmetic/{mode}"), GFLOPS)
-        .contender(OURS, None, move |lab| {
+    Heat::of(format!("indexer/{case}/arithmetic/{mode}"), GFLOPS)
+        .contender((OURS, Ours, None), move |lab, _| {
             let output = lab.output(&mut perftest(lab, case, &format!("--quant-mode {number}")))?;
             probed.set(Some(field(&output, "core_peak_gflops")?));
-            field(&output, GFLOPS.field)
+            Ok(output)
         })
-        .contender("peak", None, move |_| peak.take().context("rucx did not run"))
+        .contender(("peak", Limit, None), move |_, _| {
+            Ok(json!({ GFLOPS.field: peak.take().context("rucx did not run")? }).to_string())
+        })
         .target(Times(0.7, "peak"))
 }

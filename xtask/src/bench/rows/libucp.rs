@@ -1,19 +1,24 @@
-//! The same `ucx_perftest` binary on both libraries, each with its defaults.
+//! The same `ucx_perftest` binary on both libraries. Its buffers are allocated by the library.
 
+use crate::bench::row::Role::Limit;
 use crate::bench::row::Target::{Near, Times};
-use crate::bench::row::{OURS, Row, Unit, size_name};
-use crate::bench::ucx::{SHM_DEFAULT, TCP_DEFAULT};
+use crate::bench::row::{Heat, OURS, Unit, size_name};
+use crate::bench::ucx;
 
-pub(super) fn rows() -> Vec<Row> {
+pub(super) fn heats() -> Vec<Heat> {
     let row = |transport: &str, test: &str, bytes, unit| {
-        let theirs = if transport == "shm" { SHM_DEFAULT } else { TCP_DEFAULT };
+        let [default, tuned] = ucx::settings(transport);
         let name = format!("libucp/{transport}/{test}/{}", size_name(bytes));
-        Row::new(name, unit).ucx(&[(OURS, theirs.1), theirs], &format!("-t {test}"), bytes)
+        let (label, probe) = super::limit(transport, bytes > 8, unit == Unit::MICROS);
+        Heat::of(name, unit)
+            .ucx_perftest(&[(OURS, default.1), default, tuned], &format!("-t {test}"), bytes)
+            .probe(label, Limit, format!("{probe} {bytes}"))
     };
     vec![
         row("shm", "tag_lat", 8, Unit::MICROS).target(Times(1.0, "UCX")),
         row("shm", "tag_bw", 8, Unit::MILLION_PER_S).target(Times(1.5, "UCX")),
-        row("shm", "tag_bw", 1 << 20, Unit::GB_PER_S).target(Near(Times(1.7, "UCX").into())),
+        row("shm", "tag_bw", 1 << 20, Unit::GB_PER_S)
+            .target(Near(Times(1.7, "UCX default").into())),
         row("tcp", "tag_lat", 8, Unit::MICROS),
         row("tcp", "tag_bw", 8, Unit::MILLION_PER_S).target(Times(3.0, "UCX")),
         row("tcp", "tag_bw", 1 << 20, Unit::GB_PER_S),

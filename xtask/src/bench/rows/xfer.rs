@@ -1,12 +1,11 @@
 //! The transfer engine with its defaults, against NIXL and Mooncake tuned by hand.
 
-use anyhow::Context;
-
-use crate::bench::lab::field;
+use crate::bench::programs;
+use crate::bench::row::Role::{self, Limit, Ours};
 use crate::bench::row::Target::{Bound, Times};
-use crate::bench::row::{OURS, Row, Unit};
+use crate::bench::row::{Heat, OURS, Unit};
 use crate::install::Peer;
-use crate::paths;
+use crate::{isolated, paths};
 
 const BATCH: Unit = Unit::cost("µs", "median_us");
 
@@ -17,18 +16,18 @@ const TESTS: [(&str, &str, f64, f64); 3] = [
     ("bulk", "268435456 1 1 1", 1.1, 1.2),
 ];
 
-pub(super) fn rows() -> Vec<Row> {
-    let mut rows = Vec::new();
+pub(super) fn heats() -> Vec<Heat> {
+    let mut heats = Vec::new();
     for (test, pieces, on_one_host, over_tcp) in TESTS {
         let ours = |name: &str, flags: &str| {
-            Row::new(format!("xfer/{name}/{test}"), BATCH)
+            Heat::of(format!("xfer/{name}/{test}"), BATCH)
                 .perftest(format!("-t xfer_{test} {flags}"))
         };
-        let memcpy = |row: Row| row.probe("memcpy", format!("memcpy-pieces {pieces}"));
+        let memcpy = |heat: Heat| heat.probe("memcpy", Limit, format!("memcpy-pieces {pieces}"));
         let nixl = format!("nixl {test} --prepared");
         // Mooncake's wheel has only TCP, so on one host it is no rival.
         let tcp = peer(ours("tcp", "-x tcp"), "tuned NIXL", format!("{nixl} --tcp"));
-        rows.extend([
+        heats.extend([
             memcpy(peer(ours("shm", "-x shm"), "tuned NIXL", nixl))
                 .target(Times(on_one_host, "tuned")),
             peer(tcp, "tuned Mooncake", format!("mooncake {test}"))
@@ -36,23 +35,23 @@ pub(super) fn rows() -> Vec<Row> {
             memcpy(ours("allocated", "-x shm --allocated")).target(Times(0.8, "memcpy")).anywhere(),
         ]);
     }
-    rows.extend(["shm", "tcp"].map(|transport| {
-        Row::new(format!("xfer/{transport}/killed_target"), Unit::cost("ms", "worst_ms"))
-            .probe(OURS, format!("killed-target {transport}"))
+    heats.extend(["shm", "tcp"].map(|transport| {
+        Heat::of(format!("xfer/{transport}/killed_target"), Unit::cost("ms", "worst_ms"))
+            .probe(OURS, Ours, format!("killed-target {transport}"))
             .target(Bound(1000.0))
             .anywhere()
-            .rounds(1)
+            .seldom()
     }));
-    rows
+    heats
 }
 
-fn peer(row: Row, label: &str, arguments: String) -> Row {
-    row.contender(label, Some(Peer::Xfer), move |lab| {
-        let prefix = Peer::Xfer.find().context("NIXL and Mooncake are not installed")?;
-        let mut python = lab.command(prefix.join("bin/python"));
+fn peer(heat: Heat, label: &'static str, arguments: String) -> Heat {
+    // Its start and its checks take seconds, and a figure is already a median of batches.
+    heat.seldom().program((label, Role::Peer, Some(Peer::Xfer)), move |lab, _| {
+        let mut python = isolated::command(programs::prefix(Peer::Xfer)?.join("bin/python"));
         python.arg(paths::root().join("bench/peers/xfer_peers.py")).args(arguments.split(' '));
         python.arg(format!("--seconds={}", lab.time.as_secs_f64()));
         python.arg("--cpus").args(lab.cpus.map(|cpu| cpu.to_string()));
-        field(&lab.output(&mut python)?, BATCH.field)
+        Ok(python)
     })
 }
