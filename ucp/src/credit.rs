@@ -19,7 +19,7 @@ pub(crate) struct Grant {
 }
 
 /// How full the receiver's budget is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Pressure {
     #[default]
     Low,
@@ -109,11 +109,6 @@ impl Account {
         self.credit + (len + ENVELOPE) as i64 <= 0
     }
 
-    /// Whether the peer has been told to hold back, and so must be told when that ends.
-    pub(crate) fn is_throttled(&self) -> bool {
-        self.told != Pressure::Low
-    }
-
     /// Whether any message from this peer is being kept.
     pub(crate) fn holds_messages(&self) -> bool {
         self.held > 0
@@ -134,6 +129,15 @@ impl Budget {
 
     pub(crate) fn held(&self) -> usize {
         self.held
+    }
+
+    /// The worst that a peer could be told now.
+    pub(crate) fn pressure(&self) -> Pressure {
+        match self.held {
+            held if held < self.limit / 2 => Pressure::Low,
+            held if held < self.limit => Pressure::High,
+            _ => Pressure::Full,
+        }
     }
 
     /// The largest single message that the worker will keep.
@@ -165,7 +169,7 @@ impl Budget {
         } as i64;
         let (mut bytes, mut pressure) = (0, Pressure::Full);
         if window >= FIRST_WINDOW as i64 / 4 {
-            pressure = if self.held < self.limit / 2 { Pressure::Low } else { Pressure::High };
+            pressure = self.pressure().min(Pressure::High);
             account.low_water = window / 2;
             if account.credit < account.low_water {
                 bytes = u32::try_from(window - account.credit).unwrap_or(u32::MAX);
@@ -222,7 +226,7 @@ mod tests {
         }
         assert!((LIMIT / 2..LIMIT).contains(&budget.held()));
         while peer.send(&mut budget, 4096, true) {}
-        assert!(peer.allowance.is_stalled() && peer.account.is_throttled());
+        assert!(peer.allowance.is_stalled() && peer.account.told == Pressure::Full);
         assert!((LIMIT..LIMIT * 5 / 4).contains(&budget.held()));
 
         budget.release(Some(&mut peer.account), budget.held());

@@ -1,9 +1,10 @@
 //! Tag matching: the first posted receive takes the first message that arrived.
 //!
 //! Both queues are hash tables with ordered chains. A message is looked up once for each distinct
-//! mask among the posted receives, and a full-mask receive once, whatever the depth of the queues.
+//! shape among the posted receives, and a receive once, whatever the depth of the queues.
 //! Entries are stored by the index of their id, so queueing and removing one allocates nothing.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 
 use rucx_ucs::table::Id;
@@ -13,6 +14,10 @@ pub(crate) const ANY_SOURCE: u64 = 0;
 
 const NONE: u32 = u32::MAX;
 const MIN_BUCKETS: usize = 64;
+/// A receive that has to pass more waiting messages than this has them hashed by its shape.
+const LONG_WALK: usize = 32;
+/// The most shapes that waiting messages are hashed by. Each costs about 64 bytes for a message.
+const MAX_INDEXES: usize = 4;
 /// The two rings that a node can be on.
 const BY_TAG: usize = 0;
 const BY_ARRIVAL: usize = 1;
@@ -29,6 +34,28 @@ impl Pattern {
     #[inline]
     pub(crate) fn accepts(&self, tag: u64, source: u64) -> bool {
         (self.tag ^ tag) & self.mask == 0 && (self.source == ANY_SOURCE || self.source == source)
+    }
+
+    #[inline]
+    fn shape(&self) -> Shape {
+        Shape { mask: self.mask, is_tied: self.source != ANY_SOURCE }
+    }
+}
+
+/// The parts of a message that a pattern looks at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Shape {
+    mask: u64,
+    is_tied: bool,
+}
+
+impl Shape {
+    const WHOLE_TAG: Self = Self { mask: u64::MAX, is_tied: false };
+
+    /// The pattern of this shape that accepts a message.
+    #[inline]
+    fn around(self, tag: u64, source: u64) -> Pattern {
+        Pattern { tag, mask: self.mask, source: if self.is_tied { source } else { ANY_SOURCE } }
     }
 }
 
@@ -97,24 +124,25 @@ fn find<const RING: usize>(
     Some(node)
 }
 
-/// Nodes hashed by their masked tag, oldest first within a bucket.
+/// Nodes hashed by their masked tag, and perhaps their source, oldest first within a bucket.
 #[derive(Debug)]
-struct Chains {
+struct Chains<const BY_SOURCE: bool> {
     nodes: Vec<Node>,
     buckets: Vec<u32>,
     len: usize,
 }
 
-impl Default for Chains {
+impl<const BY_SOURCE: bool> Default for Chains<BY_SOURCE> {
     fn default() -> Self {
         Self { nodes: Vec::new(), buckets: vec![NONE; MIN_BUCKETS], len: 0 }
     }
 }
 
-impl Chains {
+impl<const BY_SOURCE: bool> Chains<BY_SOURCE> {
     #[inline]
-    fn bucket(&self, tag: u64, mask: u64) -> usize {
-        let hash = ((tag & mask) ^ !mask).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    fn bucket(&self, Pattern { tag, mask, source }: Pattern) -> usize {
+        let source = if BY_SOURCE { source.wrapping_mul(0xd6e8_feb8_6659_fd93) } else { 0 };
+        let hash = ((tag & mask) ^ !mask ^ source).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         (hash >> (u64::BITS - self.buckets.len().trailing_zeros())) as usize
     }
 
@@ -126,7 +154,7 @@ impl Chains {
         let node = &mut self.nodes[id.index()];
         (node.id, node.pattern, node.order) = (id, pattern, order);
         self.len += 1;
-        let bucket = self.bucket(pattern.tag, pattern.mask);
+        let bucket = self.bucket(pattern);
         link::<BY_TAG>(&mut self.nodes, &mut self.buckets[bucket], id.index() as u32);
     }
 
@@ -143,8 +171,7 @@ impl Chains {
             while head != NONE {
                 let index = head;
                 unlink::<BY_TAG>(&mut self.nodes, &mut head, index);
-                let Pattern { tag, mask, .. } = self.nodes[index as usize].pattern;
-                let bucket = self.bucket(tag, mask);
+                let bucket = self.bucket(self.nodes[index as usize].pattern);
                 link::<BY_TAG>(&mut self.nodes, &mut self.buckets[bucket], index);
             }
         }
@@ -156,14 +183,14 @@ impl Chains {
         node.id = VACANT.id;
         let pattern = node.pattern;
         self.len -= 1;
-        let bucket = self.bucket(pattern.tag, pattern.mask);
+        let bucket = self.bucket(pattern);
         unlink::<BY_TAG>(&mut self.nodes, &mut self.buckets[bucket], id.index() as u32);
         Some(pattern)
     }
 
     #[inline]
-    fn find(&self, tag: u64, mask: u64, wanted: impl FnMut(&Node) -> bool) -> Option<&Node> {
-        find::<BY_TAG>(&self.nodes, self.buckets[self.bucket(tag, mask)], wanted)
+    fn find(&self, pattern: Pattern, wanted: impl FnMut(&Node) -> bool) -> Option<&Node> {
+        find::<BY_TAG>(&self.nodes, self.buckets[self.bucket(pattern)], wanted)
     }
 }
 
@@ -172,9 +199,9 @@ impl Chains {
 pub(crate) struct Expected {
     /// The newest receives, in order. One is hashed only when a message has to get past it.
     recent: VecDeque<(Id, Pattern)>,
-    chains: Chains,
-    /// Each mask in use in `chains`, with the number of receives that have it.
-    masks: Vec<(u64, usize)>,
+    chains: Chains<true>,
+    /// Each shape in use in `chains`, with the number of receives that have it.
+    shapes: Vec<(Shape, usize)>,
     posted: u64,
 }
 
@@ -230,17 +257,18 @@ impl Expected {
     fn hash(&mut self, id: Id, pattern: Pattern) {
         self.posted += 1;
         self.chains.insert(id, pattern, self.posted);
-        match self.masks.iter_mut().find(|(mask, _)| *mask == pattern.mask) {
+        match self.shapes.iter_mut().find(|(shape, _)| *shape == pattern.shape()) {
             Some((_, count)) => *count += 1,
-            None => self.masks.push((pattern.mask, 1)),
+            None => self.shapes.push((pattern.shape(), 1)),
         }
     }
 
     #[inline]
     fn take_hashed(&mut self, tag: u64, source: u64) -> Option<Id> {
         let mut oldest: Option<&Node> = None;
-        for &(mask, _) in &self.masks {
-            let found = self.chains.find(tag, mask, |node| node.pattern.accepts(tag, source));
+        for &(shape, _) in &self.shapes {
+            let accepts = |node: &Node| node.pattern.accepts(tag, source);
+            let found = self.chains.find(shape.around(tag, source), accepts);
             if found.is_some_and(|node| oldest.is_none_or(|oldest| node.order < oldest.order)) {
                 oldest = found;
             }
@@ -253,10 +281,11 @@ impl Expected {
     #[inline]
     fn remove_hashed(&mut self, id: Id) -> bool {
         let Some(pattern) = self.chains.remove(id) else { return false };
-        if let Some(position) = self.masks.iter().position(|(mask, _)| *mask == pattern.mask) {
-            self.masks[position].1 -= 1;
-            if self.masks[position].1 == 0 {
-                self.masks.swap_remove(position);
+        if let Some(position) = self.shapes.iter().position(|(shape, _)| *shape == pattern.shape())
+        {
+            self.shapes[position].1 -= 1;
+            if self.shapes[position].1 == 0 {
+                self.shapes.swap_remove(position);
             }
         }
         true
@@ -266,13 +295,41 @@ impl Expected {
 /// Messages that wait for a receive.
 #[derive(Debug)]
 pub(crate) struct Unexpected {
-    chains: Chains,
+    chains: Chains<false>,
     oldest: u32,
+    /// Made by a search, which changes nothing that its caller can see.
+    indexes: RefCell<Indexes>,
+}
+
+/// The waiting messages again, hashed by the shapes that had a long way to go. They are kept up
+/// until no message waits.
+#[derive(Debug, Default)]
+struct Indexes {
+    shapes: Vec<Shape>,
+    /// One for each shape, and empty ones for reuse.
+    chains: Vec<Chains<true>>,
+}
+
+impl Indexes {
+    #[cold]
+    fn insert(&mut self, id: Id, tag: u64, source: u64) {
+        for (shape, chains) in self.shapes.iter().zip(&mut self.chains) {
+            chains.insert(id, shape.around(tag, source), 0);
+        }
+    }
+
+    #[cold]
+    fn remove(&mut self, id: Id) {
+        self.chains.iter_mut().for_each(|chains| _ = chains.remove(id));
+        if self.chains[0].len == 0 {
+            self.shapes.clear();
+        }
+    }
 }
 
 impl Default for Unexpected {
     fn default() -> Self {
-        Self { chains: Chains::default(), oldest: NONE }
+        Self { chains: Chains::default(), oldest: NONE, indexes: RefCell::default() }
     }
 }
 
@@ -286,6 +343,9 @@ impl Unexpected {
     pub(crate) fn push(&mut self, id: Id, tag: u64, source: u64) {
         self.chains.insert(id, Pattern { tag, mask: u64::MAX, source }, 0);
         link::<BY_ARRIVAL>(&mut self.chains.nodes, &mut self.oldest, id.index() as u32);
+        if !self.indexes.get_mut().shapes.is_empty() {
+            self.indexes.get_mut().insert(id, tag, source);
+        }
     }
 
     /// The oldest message that `pattern` accepts.
@@ -299,11 +359,41 @@ impl Unexpected {
     pub(crate) fn find_where(&self, pattern: Pattern, wanted: impl Fn(Id) -> bool) -> Option<Id> {
         let accepted =
             |node: &Node| pattern.accepts(node.pattern.tag, node.pattern.source) && wanted(node.id);
+        let mut passed = 0;
+        let stop = self.walk(pattern, |node| {
+            passed += 1;
+            passed > LONG_WALK || accepted(node)
+        })?;
+        if passed > LONG_WALK { self.find_far(pattern, &accepted) } else { Some(stop) }
+    }
+
+    /// Goes through the messages that `pattern` might accept, oldest first.
+    #[inline]
+    fn walk(&self, pattern: Pattern, wanted: impl FnMut(&Node) -> bool) -> Option<Id> {
         let found = match pattern.mask {
-            u64::MAX => self.chains.find(pattern.tag, u64::MAX, accepted),
-            _ => find::<BY_ARRIVAL>(&self.chains.nodes, self.oldest, accepted),
+            u64::MAX => self.chains.find(pattern, wanted),
+            _ => find::<BY_ARRIVAL>(&self.chains.nodes, self.oldest, wanted),
         };
         found.map(|node| node.id)
+    }
+
+    #[cold]
+    fn find_far(&self, pattern: Pattern, accepted: &dyn Fn(&Node) -> bool) -> Option<Id> {
+        let (Indexes { shapes, chains }, shape) =
+            (&mut *self.indexes.borrow_mut(), pattern.shape());
+        let position = shapes.iter().position(|&other| other == shape).unwrap_or(shapes.len());
+        if shape == Shape::WHOLE_TAG || position == MAX_INDEXES {
+            return self.walk(pattern, accepted);
+        }
+        if position == shapes.len() {
+            shapes.push(shape);
+            chains.resize_with(chains.len().max(shapes.len()), Chains::default);
+            find::<BY_ARRIVAL>(&self.chains.nodes, self.oldest, |&Node { id, pattern, .. }| {
+                chains[position].insert(id, shape.around(pattern.tag, pattern.source), 0);
+                false
+            });
+        }
+        chains[position].find(pattern, accepted).map(|node| node.id)
     }
 
     /// Removes a message, and says whether it was still waiting.
@@ -312,6 +402,9 @@ impl Unexpected {
         let waiting = self.chains.remove(id).is_some();
         if waiting {
             unlink::<BY_ARRIVAL>(&mut self.chains.nodes, &mut self.oldest, id.index() as u32);
+            if !self.indexes.get_mut().shapes.is_empty() {
+                self.indexes.get_mut().remove(id);
+            }
         }
         waiting
     }
@@ -361,7 +454,11 @@ mod tests {
         for_seeds(20, |rng| {
             let (mut queue, mut ids) = (Unexpected::default(), Table::default());
             let mut list: Vec<(Id, u64, u64)> = Vec::new();
-            for _ in 0..1500 {
+            for step in 0..3000 {
+                // The queue runs empty now and then, after which it is indexed anew.
+                if step % 1000 == 999 {
+                    list.drain(..).for_each(|(id, ..)| assert!(queue.remove(id)));
+                }
                 let pattern = random_pattern(rng);
                 if rng.u8(..3) > 0 {
                     let id = ids.insert(());

@@ -72,6 +72,12 @@ impl<T> Table<T> {
         self.slots.get_mut(index).map(|slot| &mut slot.1)
     }
 
+    /// The same, to read, and with its id.
+    #[inline]
+    pub fn at(&self, index: usize) -> Option<(Id, &T)> {
+        self.slots.get(index).map(|(id, value)| (*id, value))
+    }
+
     /// Takes the entry out.
     #[inline]
     pub fn remove(&mut self, id: Id) -> Option<T> {

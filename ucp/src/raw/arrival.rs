@@ -424,6 +424,7 @@ impl State {
         owner.requests += usize::from(request.endpoint == EndpointId::NONE);
         (request.endpoint, request.stage, request.word, request.len) =
             (endpoint, Stage::Assembling, tag, len);
+        self.requests.list_under(endpoint, id);
     }
 
     pub(super) fn on_more(

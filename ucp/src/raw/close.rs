@@ -43,12 +43,8 @@ impl Core {
         if is_awaited {
             state.expect_standoff(net, id);
         }
-        let closer = state.add_request(Request::new(
-            EndpointId::NONE,
-            Role::Parent,
-            Stage::Waiting,
-            Data::empty(),
-        ));
+        let parent = Request::new(EndpointId::NONE, Role::Parent, Stage::Waiting, Data::empty());
+        let closer = state.add_request(Request { peer: id.to_bits(), ..parent });
         state.enqueue_flush(id, Fate::Child(closer));
         if let Some(endpoint) = state.endpoints.get_mut(id.0) {
             if endpoint.claim == Claim::Unclaimed {
@@ -86,16 +82,10 @@ impl State {
     }
 
     pub(super) fn abort_if_closed_by(&mut self, net: &mut Net, request: RequestId) {
-        if self.requests.get(request).is_none_or(|request| request.role != Role::Parent) {
-            return;
-        }
-        let closing = self
-            .endpoints
-            .iter()
-            .find(|(_, endpoint)| endpoint.closer == request)
-            .map(|(id, _)| id);
-        if let Some(id) = closing {
-            self.abort(net, EndpointId(id));
+        let Some(closer) = self.requests.get(request) else { return };
+        let id = EndpointId::from_bits(closer.peer);
+        if self.endpoints.get(id.0).is_some_and(|endpoint| endpoint.closer == request) {
+            self.abort(net, id);
         }
     }
 
@@ -241,7 +231,7 @@ impl State {
         }
         rucx_ucs::log!(debug, peer = endpoint.peer_worker, %error, "the endpoint has ended");
         self.sockets.hang_up(id);
-        self.throttled.remove(&id);
+        self.throttled.remove(id);
         self.activity = true;
         let refusal = self.requests.live(closer).and_then(|request| request.error.take());
         self.abort_assembly(net, id, &error);

@@ -10,7 +10,8 @@ use super::arrival::Assembly;
 use super::connect::{Dialling, Pairing};
 use super::flush::Accesses;
 use super::pump::Control;
-use super::request::Stage;
+use super::queue::Queue;
+use super::request::{Role, Stage};
 use super::standoff::Standoff;
 use super::stream::Stream;
 use super::{Core, EndpointId, LaneId, RequestId, State};
@@ -52,10 +53,10 @@ pub(super) struct Endpoint {
     /// Answers and notices, which need no credit and go first.
     pub(super) control: VecDeque<Control>,
     /// Tagged, active and stream messages, in order, each with its serial number.
-    pub(super) messages: VecDeque<(u64, RequestId)>,
+    pub(super) messages: Queue<(u64, RequestId)>,
     pub(super) last_serial: u64,
     /// Transfers that the other side is ready for.
-    pub(super) bulk: VecDeque<RequestId>,
+    pub(super) bulk: Queue<RequestId>,
     pub(super) rma: Accesses,
     pub(super) stream: Stream,
     /// The message that is arriving in fragments.
@@ -94,9 +95,9 @@ impl Endpoint {
             counters: Counters::default(),
             requests: 0,
             control: VecDeque::new(),
-            messages: VecDeque::new(),
+            messages: Queue::default(),
             last_serial: 0,
-            bulk: VecDeque::new(),
+            bulk: Queue::default(),
             rma: Accesses::default(),
             stream: Stream::default(),
             assembly: None,
@@ -178,20 +179,12 @@ impl Endpoint {
     }
 
     /// Takes a request out of the queue that its stage puts it in.
-    pub(super) fn dequeue(&mut self, id: RequestId, stage: Stage) {
-        fn remove<T>(queue: &mut VecDeque<T>, wanted: impl Fn(&T) -> bool) {
-            let position = queue.front().filter(|front| wanted(front)).map(|_| 0);
-            position
-                .or_else(|| queue.iter().rposition(wanted))
-                .map(|position| queue.remove(position));
-        }
+    pub(super) fn dequeue(&mut self, id: RequestId, stage: Stage, role: Role) {
         match stage {
-            Stage::Posted => remove(&mut self.stream.readers, |&queued| queued == id),
-            Stage::Queued | Stage::Sending => {
-                remove(&mut self.messages, |&(_, queued)| queued == id)
-            }
-            Stage::Pushing | Stage::Fetching => remove(&mut self.bulk, |&queued| queued == id),
-            Stage::Accessing => remove(&mut self.rma.queue, |&queued| queued == Some(id)),
+            Stage::Posted if role != Role::Recv => self.stream.readers.remove(id),
+            Stage::Queued | Stage::Sending => self.messages.remove(id),
+            Stage::Pushing | Stage::Fetching => self.bulk.remove(id),
+            Stage::Accessing => self.rma.queue.remove(id),
             _ => {}
         }
     }
@@ -288,7 +281,7 @@ impl State {
     pub(super) fn endpoint_with_room(&mut self, id: EndpointId) -> Result<&mut Endpoint> {
         let most = if self.is_unbounded { usize::MAX } else { MAX_QUEUED };
         let endpoint = self.open_endpoint(id)?;
-        if endpoint.messages.len() + endpoint.rma.queue.len() >= most {
+        if endpoint.messages.waiting() + endpoint.rma.queue.waiting() >= most {
             let cause =
                 format!("{most} operations are waiting on this endpoint; let some complete first");
             return Err(Error::new(Status::NoResource, cause));

@@ -11,6 +11,7 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::endpoint::{Endpoint, Lanes};
 use super::pump::{Control, blocked};
+use super::queue::Queue;
 use super::request::{Fate, Loan, Purpose, Request, Role, Stage};
 use super::rma::Plan;
 use super::{Core, Data, EndpointId, LaneId, Net, Outcome, Posted, RequestId, State, wire};
@@ -44,7 +45,7 @@ impl Paths {
 #[derive(Default)]
 pub(super) struct Accesses {
     /// Those that have not been issued whole. `None` is a fence.
-    pub(super) queue: VecDeque<Option<RequestId>>,
+    pub(super) queue: Queue<Option<RequestId>>,
     /// Those that have, oldest first. Some behind the first may have completed.
     pub(super) in_flight: VecDeque<RequestId>,
     /// The paths in use since the last fence, and those before it that may not have drained.

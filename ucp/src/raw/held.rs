@@ -9,6 +9,7 @@ use rucx_uct::{MemoryKind, RemoteKey, Span, SpanMut};
 use super::endpoint::Claim;
 use super::pieces::Piece;
 use super::pump::Control;
+use super::roster::Roster;
 use super::{Core, EndpointId, MessageId, MessageInfo, Net, RequestId, State, wire};
 use crate::WorkerOptions;
 use crate::credit::{Budget, ENVELOPE};
@@ -125,6 +126,8 @@ impl Held {
 
 pub(super) struct Store {
     pub(super) messages: Table<Held>,
+    /// The messages whose senders wait for the match.
+    awaiting_by_endpoint: Roster,
     pub(super) budget: Budget,
     pool: Pool,
     headroom: usize,
@@ -147,12 +150,27 @@ impl Store {
             if options.unbounded { (usize::MAX, limit) } else { (limit, usize::MAX) };
         Ok(Self {
             messages: Table::default(),
+            awaiting_by_endpoint: Roster::default(),
             budget: Budget::new(limit),
             pool: Pool::default(),
             headroom,
             alignment,
             warn_at,
         })
+    }
+
+    /// The messages of an endpoint whose senders wait for the match, and that `wanted` accepts.
+    pub(super) fn awaiting_match(
+        &mut self,
+        endpoint: EndpointId,
+        wanted: impl Fn(&Held) -> bool,
+    ) -> Vec<MessageId> {
+        let all = self.awaiting_by_endpoint.collect(endpoint.index(), |index| {
+            self.messages
+                .at(index)
+                .filter(|(_, held)| held.endpoint == endpoint && held.sender != 0)
+        });
+        all.into_iter().filter(|(_, held)| wanted(held)).map(|(id, _)| MessageId(id)).collect()
     }
 
     #[inline(never)]
@@ -266,7 +284,11 @@ impl State {
         if held.sender != 0 && held.class == Class::Tagged && endpoint.standoff.note_offer() {
             self.schedule(held.endpoint);
         }
+        let (owner, awaits_match) = (held.endpoint, held.sender != 0);
         let id = MessageId(self.store.messages.insert(held));
+        if awaits_match {
+            self.store.awaiting_by_endpoint.assign(id.index(), owner.index());
+        }
         Ok((id, self.store.messages.get_mut(id.0).ok_or(Status::NoElem)?))
     }
 
@@ -319,6 +341,7 @@ impl State {
             self.schedule(held.endpoint);
         }
         if !self.throttled.is_empty() {
+            self.throttled.relieve(held.endpoint);
             (self.has_room, self.has_chores, self.activity) = (true, true, true);
         }
         if let Body::Block(block, _) = held.body {
@@ -363,33 +386,21 @@ impl State {
         let peers = self.endpoints.len();
         let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
         let Some(grant) = self.store.budget.review(&mut endpoint.account, peers) else { return };
-        if endpoint.account.is_throttled() {
-            self.throttled.insert(id);
-        } else {
-            self.throttled.remove(&id);
-        }
+        self.throttled.tell(id, grant.pressure);
         self.tell(net, id, Control::new(wire::CREDIT, grant.bytes.into(), &(grant.pressure as u8)));
     }
 
     pub(super) fn review_throttled(&mut self, net: &mut Net) {
-        for id in self.throttled.iter().copied().collect::<smallvec::SmallVec<[_; 16]>>() {
+        for id in self.throttled.take_due(self.store.budget.pressure()) {
             self.grant_credit(net, id);
         }
     }
 
     /// Drops the unmatched offers of a peer that can no longer send their data.
     pub(super) fn drop_offers(&mut self, id: EndpointId) {
-        if !self.endpoints.get(id.0).is_some_and(|endpoint| endpoint.account.holds_messages()) {
-            return;
-        }
-        let offers = self
-            .store
-            .messages
-            .iter()
-            .filter(|(_, held)| held.endpoint == id && held.presence == Presence::Offered);
-        for message in offers.map(|(message, _)| message).collect::<Vec<_>>() {
-            if self.unexpected.remove(message) {
-                self.free_message(MessageId(message));
+        for message in self.store.awaiting_match(id, |held| held.presence == Presence::Offered) {
+            if self.unexpected.remove(message.0) {
+                self.free_message(message);
             }
         }
     }

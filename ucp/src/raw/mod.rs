@@ -54,15 +54,18 @@ mod held;
 mod listen;
 mod pieces;
 mod pump;
+mod queue;
 mod quick;
 mod rendezvous;
 mod request;
 mod rma;
+mod roster;
 mod send;
 mod slots;
 mod standoff;
 mod stream;
 mod target;
+mod throttled;
 mod transfer;
 mod transport;
 mod types;
@@ -89,7 +92,9 @@ pub use self::listen::ConnectionRequest;
 use self::listen::Sockets;
 pub use self::pieces::Extent;
 use self::request::Loan;
+use self::roster::Roster;
 use self::slots::Requests;
+use self::throttled::Throttled;
 use self::transport::Transports;
 pub use self::types::{
     ActiveHeader, Atomic, EndpointId, Event, Fill, ListenerId, MAX_HEADER, MessageId, MessageInfo,
@@ -110,6 +115,7 @@ struct State {
     mover: Mover,
     requests: Requests,
     loans: Table<Loan>,
+    loans_by_request: Roster,
     expected: Expected,
     unexpected: Unexpected,
     store: Store,
@@ -121,8 +127,7 @@ struct State {
     events: VecDeque<Event>,
     /// The endpoints that have something to do without any further news.
     runnable: VecDeque<EndpointId>,
-    /// The endpoints whose peers have been told to hold back.
-    throttled: FxHashSet<EndpointId>,
+    throttled: Throttled,
     readable_streams: FxHashSet<EndpointId>,
     /// The extents of the message that is being written or read.
     extents: Vec<Extent>,
@@ -151,6 +156,7 @@ impl Core {
             mover: Mover::new(context),
             requests: Requests::default(),
             loans: Table::default(),
+            loans_by_request: Roster::default(),
             expected: Expected::default(),
             unexpected: Unexpected::default(),
             store: Store::new(context.config().unexpected_limit(), options)?,
@@ -162,7 +168,7 @@ impl Core {
             sockets: Sockets::new(net.signaller()),
             events: VecDeque::new(),
             runnable: VecDeque::new(),
-            throttled: FxHashSet::default(),
+            throttled: Throttled::default(),
             readable_streams: FxHashSet::default(),
             extents: Vec::new(),
             last_sender: None,

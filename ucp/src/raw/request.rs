@@ -88,7 +88,7 @@ pub(super) struct Request {
     /// How far the transfer is, and where it ends.
     pub(super) moved: usize,
     pub(super) end: usize,
-    /// The request at the other end of a transfer.
+    /// The request at the other end of a transfer, or the endpoint that a parent closes.
     pub(super) peer: u64,
     pub(super) error: Option<Error>,
     pub(super) extra: Option<Box<Extra>>,
@@ -375,9 +375,10 @@ impl State {
         let is_end_of_stream =
             request.role == Role::StreamRecv(true) && error.status() == Status::NotConnected;
         request.error = Some(error).filter(|_| !is_end_of_stream);
-        let stage = request.stage;
+        let (stage, role) = (request.stage, request.role);
         if request.holds > 0 {
-            for (token, loan) in self.loans.iter().filter(|(_, loan)| loan.request == id) {
+            let its_own = |index| self.loans.at(index).filter(|(_, loan)| loan.request == id);
+            for (token, loan) in self.loans_by_request.collect(id.index(), its_own) {
                 if matches!(loan.purpose, Purpose::Send | Purpose::Move) {
                     net.cancel(loan.lane, token.to_bits());
                 }
@@ -387,7 +388,7 @@ impl State {
             self.expected.remove(id.0);
         }
         if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
-            owner.dequeue(id, stage);
+            owner.dequeue(id, stage, role);
             self.schedule(endpoint);
         }
         self.complete(id);
@@ -410,7 +411,10 @@ impl State {
         let token = self.loans.insert(loan);
         let posted = post(self, token.to_bits());
         match (&posted, self.requests.live(id)) {
-            (Ok(rucx_uct::Posted::InProgress), Some(request)) => request.holds += 1,
+            (Ok(rucx_uct::Posted::InProgress), Some(request)) => {
+                request.holds += 1;
+                self.loans_by_request.assign(token.index(), id.index());
+            }
             _ => drop(self.loans.remove(token)),
         }
         posted

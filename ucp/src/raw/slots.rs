@@ -7,6 +7,7 @@ use rucx_uct::Span;
 
 use super::request::{Extra, Fate, Request, Role, Stage};
 use super::rma::Plan;
+use super::roster::Roster;
 use super::{Data, EndpointId, Outcome, RequestId};
 
 /// How many idle `Extra`s are kept for reuse.
@@ -24,6 +25,7 @@ struct Slot {
 pub(super) struct Requests {
     slots: Vec<Slot>,
     vacant: Vec<u32>,
+    by_endpoint: Roster,
     #[allow(clippy::vec_box, reason = "the boxes are what is being recycled")]
     spare: Vec<Box<Extra>>,
 }
@@ -34,8 +36,11 @@ impl Requests {
     }
 
     #[inline(always)]
-    fn occupy(&mut self) -> (RequestId, &mut Request) {
+    fn occupy(&mut self, endpoint: EndpointId) -> (RequestId, &mut Request) {
         let index = self.vacant.pop().unwrap_or_else(|| self.grow());
+        if endpoint != EndpointId::NONE {
+            self.by_endpoint.assign(index as usize, endpoint.index());
+        }
         let slot = &mut self.slots[index as usize];
         (RequestId::from_bits(slot.id), &mut slot.request)
     }
@@ -50,7 +55,7 @@ impl Requests {
 
     #[inline(always)]
     pub(super) fn insert(&mut self, request: Request) -> RequestId {
-        let (id, slot) = self.occupy();
+        let (id, slot) = self.occupy(request.endpoint);
         std::mem::forget(std::mem::replace(slot, request));
         id
     }
@@ -58,7 +63,7 @@ impl Requests {
     /// Adds a receive into contiguous memory.
     #[inline(always)]
     pub(super) fn insert_receive(&mut self, endpoint: EndpointId, buffer: Span<'_>) -> RequestId {
-        let (id, request) = self.occupy();
+        let (id, request) = self.occupy(endpoint);
         std::mem::forget(std::mem::replace(&mut request.data, Data::contiguous(buffer)));
         (request.endpoint, request.role, request.stage, request.fate) =
             (endpoint, Role::Recv, Stage::Posted, Fate::Kept);
@@ -114,20 +119,23 @@ impl Requests {
         Some((id, self.live(id).filter(|request| request.endpoint == endpoint)?))
     }
 
+    /// Lists a request under the endpoint that it has just been given.
+    pub(super) fn list_under(&mut self, endpoint: EndpointId, id: RequestId) {
+        self.by_endpoint.assign(id.index(), endpoint.index());
+    }
+
     /// The live requests of an endpoint that `wanted` accepts.
     pub(super) fn of(
-        &self,
+        &mut self,
         endpoint: EndpointId,
         wanted: impl Fn(&Request) -> bool,
     ) -> Vec<RequestId> {
-        let is_it = |request: &Request| {
-            request.endpoint == endpoint && request.stage != Stage::Done && wanted(request)
-        };
-        self.slots
-            .iter()
-            .filter(|slot| is_it(&slot.request))
-            .map(|slot| RequestId::from_bits(slot.id))
-            .collect()
+        let live = self.by_endpoint.collect(endpoint.index(), |index| {
+            let slot = &self.slots[index];
+            (slot.request.endpoint == endpoint && slot.request.stage != Stage::Done).then_some(slot)
+        });
+        let chosen = live.into_iter().filter(|slot| wanted(&slot.request));
+        chosen.map(|slot| RequestId::from_bits(slot.id)).collect()
     }
 
     pub(super) fn new_extra(&mut self) -> Box<Extra> {

@@ -60,11 +60,7 @@ impl State {
             return;
         }
         endpoint.standoff.ours |= Facts::CLOSING;
-        let mut held = self.store.messages.iter().map(|(_, held)| held);
-        if endpoint.account.holds_messages()
-            && held
-                .any(|held| held.endpoint == id && held.class == Class::Tagged && held.sender != 0)
-        {
+        if !self.store.awaiting_match(id, |held| held.class == Class::Tagged).is_empty() {
             endpoint.standoff.note_offer();
         }
     }
@@ -103,8 +99,7 @@ impl State {
     fn take_back_unmatched(&mut self, net: &mut Net, id: EndpointId) {
         let cause = "both sides are closing, and the peer has no room for this message";
         let error = Error::new(Status::Canceled, cause);
-        let queued = self.endpoints.get(id.0).map(|endpoint| endpoint.messages.clone());
-        for (_, request) in queued.into_iter().flatten() {
+        for request in self.requests.of(id, |request| request.stage == Stage::Queued) {
             self.terminate(net, request, error.clone());
         }
         let awaits_match = |request: &Request| {

@@ -9,6 +9,7 @@ use super::data::unbound;
 use super::endpoint::Claim;
 use super::held::{Class, Held};
 use super::pump::blocked;
+use super::queue::Queue;
 use super::request::{Request, Role, Stage};
 use super::{
     Core, Data, EndpointId, Fill, MessageId, Net, Outcome, Posted, RequestId, State, wire,
@@ -18,7 +19,7 @@ use super::{
 #[derive(Default)]
 pub(super) struct Stream {
     pieces: VecDeque<MessageId>,
-    pub(super) readers: VecDeque<RequestId>,
+    pub(super) readers: Queue<RequestId>,
 }
 
 impl Fill {
