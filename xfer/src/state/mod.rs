@@ -17,7 +17,7 @@ use rucx_ucp::raw::{Core, Event, RequestId, Sleep};
 use rucx_ucp::{EndpointId, Error, Result, Status, WorkerOptions};
 use rucx_ucs::Deadline;
 use rucx_ucs::table::{Id, Table};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::connections::Peer;
 use self::serving::{Caller, Catalogue};
@@ -40,7 +40,7 @@ pub(crate) struct State {
     /// The engines that call this one.
     callers: FxHashMap<EndpointId, Caller>,
     /// The messages that have not left yet.
-    unsent: FxHashMap<RequestId, EndpointId>,
+    unsent: FxHashSet<RequestId>,
     catalogue: Catalogue,
     pub(crate) notifications: VecDeque<Notification>,
     max_notifications: usize,
@@ -101,7 +101,7 @@ impl State {
             peers: HashMap::new(),
             outbound: FxHashMap::default(),
             callers: FxHashMap::default(),
-            unsent: FxHashMap::default(),
+            unsent: FxHashSet::default(),
             catalogue: Catalogue::default(),
             notifications: VecDeque::new(),
             max_notifications: options.max_notifications,

@@ -18,12 +18,9 @@ use crate::wire::{self, Message};
 
 /// The most registrations of an engine.
 pub(super) const MAX_MEMORIES: usize = 1 << 16;
-/// The most messages that wait for one caller to read them. Beyond that, it loses its connection.
-const MAX_UNSENT: usize = 4 * MAX_MEMORIES;
 
 pub(super) struct Caller {
     name: Arc<str>,
-    unsent: usize,
 }
 
 /// This engine's registrations.
@@ -85,7 +82,7 @@ impl State {
             Ok(endpoint) => endpoint,
             Err(error) => return rucx_ucs::log!(debug, %name, %error, "cannot accept a caller"),
         };
-        self.callers.insert(endpoint, Caller { name, unsent: 0 });
+        self.callers.insert(endpoint, Caller { name });
         let mut list: Vec<_> = self
             .catalogue
             .entries
@@ -189,9 +186,7 @@ impl State {
 
     /// Says whether `request` was a message to a caller.
     pub(super) fn note_sent(&mut self, request: RequestId) -> bool {
-        let Some(endpoint) = self.unsent.remove(&request) else { return false };
-        self.callers.get_mut(&endpoint).into_iter().for_each(|caller| caller.unsent -= 1);
-        true
+        self.unsent.remove(&request)
     }
 
     fn tell_callers(&mut self, message: &[u8]) {
@@ -199,17 +194,20 @@ impl State {
         endpoints.into_iter().for_each(|endpoint| self.tell_caller(endpoint, message));
     }
 
-    /// A send that fails needs no answer: the end of its connection is reported next.
+    /// A caller whose queue is full loses its connection, since it would otherwise miss news.
     fn tell_caller(&mut self, endpoint: EndpointId, message: &[u8]) {
-        let Ok(Some(request)) = self.send(endpoint, message) else { return };
-        self.core.watch(request, 0);
-        self.unsent.insert(request, endpoint);
-        let Some(caller) = self.callers.get_mut(&endpoint) else { return };
-        caller.unsent += 1;
-        if caller.unsent > MAX_UNSENT {
-            let name = &caller.name;
-            rucx_ucs::log!(warn, %name, "dropping a caller that reads none of its messages");
-            self.on_disconnected(endpoint, &Status::ExceedsLimit.into());
+        match self.send(endpoint, message) {
+            Ok(Some(request)) => {
+                self.core.watch(request, 0);
+                self.unsent.insert(request);
+            }
+            Err(error) if error.is_no_resource() => {
+                let name = self.callers.get(&endpoint).map(|caller| &caller.name);
+                rucx_ucs::log!(warn, ?name, "dropping a caller that reads none of its messages");
+                self.on_disconnected(endpoint, &error);
+            }
+            // After any other failure, the end of the connection is reported next.
+            _ => {}
         }
     }
 }
