@@ -13,7 +13,7 @@ use super::established::Owner;
 use super::gate::{self, Caller, Rules};
 use super::handshake::Secret;
 use super::pairing::{Pair, Pairings, Progress, pause_after_crossing};
-use super::race::{Failures, Proven, REDIALS, race};
+use super::race::{Failures, Proven, race};
 use super::route::{Plan, Vantage};
 use super::socket::{self, Target};
 use super::task::{Io, Tasks, after};
@@ -331,7 +331,7 @@ impl Dial {
     }
 
     async fn obtain_answer(&self, io: &Io) -> Result<Answered> {
-        let (mut crossings, mut redials) = (0, 0..REDIALS);
+        let (mut crossings, mut redials) = (0, 0);
         loop {
             let proven = race(io, &self.plan.targets, &self.secret, self.deadline).await;
             let proven = proven.map_err(|failures| self.unreachable(failures))?;
@@ -350,8 +350,15 @@ impl Dial {
                     Error::new(Status::Busy, "the peer still has a connection with this key")
                 }
                 Some(Err(error)) if error.status() != Status::ConnectionReset => return Err(error),
-                Some(Err(_)) if redials.next().is_some() => continue,
-                Some(Err(error)) => error,
+                // It has proved to be the peer, so it was crowded. If it has died, the next try says so.
+                Some(Err(error)) => {
+                    let pause = Duration::from_millis(1 << redials.min(7));
+                    redials += 1;
+                    if io.within(self.deadline, io.sleep(pause)).await.is_some() {
+                        continue;
+                    }
+                    error
+                }
                 None => Error::new(Status::TimedOut, "the handshake did not end in time"),
             };
             return Err(self.unreachable(Failures(vec![(target, error)])));
