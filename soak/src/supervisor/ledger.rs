@@ -51,8 +51,9 @@ pub(super) struct Activity {
 pub(super) struct Audit {
     /// Successes that were found again at the receiver.
     pub(super) confirmed: usize,
-    /// Sends that died in the kernel of a killed tcp sender, or behind a cut.
-    pub(super) lost_in_transit: usize,
+    /// Sends that were in the kernel when their tcp connection ended, by what ended it.
+    pub(super) lost_to_cuts: usize,
+    pub(super) lost_to_kills: usize,
 }
 
 impl Activity {
@@ -183,7 +184,7 @@ impl Activity {
             return complain(format!("{lost:?} succeeded, and never arrived"));
         }
         audit.confirmed += sender.succeeded.len() - lost.len() + sender.signalled as usize;
-        audit.lost_in_transit += lost.len();
+        *if was_cut { &mut audit.lost_to_cuts } else { &mut audit.lost_to_kills } += lost.len();
         Ok(())
     }
 }
@@ -236,7 +237,7 @@ mod tests {
             session.suffer(START, Fault::Kill(SENDER));
             session.judge()
         };
-        assert_eq!(killed(STRANGER, &[1]).unwrap().lost_in_transit, 2);
+        assert_eq!(killed(STRANGER, &[1]).unwrap().lost_to_kills, 2);
         assert!(killed(STRANGER, &[1, 3]).is_err() && killed(NEIGHBOUR, &[1]).is_err());
     }
 

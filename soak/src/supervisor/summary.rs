@@ -45,7 +45,8 @@ impl Summary {
 
     pub(super) fn add(&mut self, activity: &Activity, audit: Audit) {
         self.audit.confirmed += audit.confirmed;
-        self.audit.lost_in_transit += audit.lost_in_transit;
+        self.audit.lost_to_cuts += audit.lost_to_cuts;
+        self.audit.lost_to_kills += audit.lost_to_kills;
         let place = if activity.crosses_hosts() { "between hosts" } else { "on one host" };
         for member in activity.members.iter().filter(|_| activity.has_met()) {
             let (Some(up_since), Some(&(at, _))) = (member.up_since, member.failures.first())
@@ -100,7 +101,11 @@ impl fmt::Display for Summary {
         let Self { activities, kills, stops, cuts, audit, .. } = self;
         writeln!(f, "{activities} activities, {kills} kills, {stops} stops, {cuts} cuts.")?;
         writeln!(f, "{} successes were found again at their receivers.", audit.confirmed)?;
-        writeln!(f, "{} sends over tcp were lost with their connections.", audit.lost_in_transit)?;
+        let Audit { lost_to_cuts, lost_to_kills, .. } = audit;
+        writeln!(
+            f,
+            "Sends lost in tcp's buffers: {lost_to_cuts} to cuts, {lost_to_kills} to kills."
+        )?;
 
         writeln!(f, "\n| Succeeded | Over | Count | MiB |\n|---|---|--:|--:|")?;
         for ((work, transport), (count, bytes)) in &self.work {

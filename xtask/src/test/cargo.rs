@@ -29,7 +29,8 @@ const ON_OTHER_TRANSPORTS: &[(&str, &[&str])] = &[
 const WITH_DEVICE_TESTS: &[&str] = &["rucx-ucp", "rucx-ucc", "rucx-xfer", "rucx-examples"];
 
 /// The suites that have tests with `heavy` in their names, and their packages.
-const WITH_HEAVY_TESTS: &[(&str, &str)] = &[("scenarios", "rucx-scenarios"), ("ucp", "rucx-ucp")];
+const WITH_HEAVY_TESTS: &[(&str, &str)] =
+    &[("scenarios", "rucx-scenarios"), ("ucp", "rucx-ucp"), ("limits", "rucx-soak")];
 
 pub(super) fn tests(run: &mut Run) -> Result<()> {
     for artifact in build(shell::cargo().args(selection(run)))? {
