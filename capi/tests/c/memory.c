@@ -213,13 +213,15 @@ RUCX_TEST(rma_outside_the_key_or_its_rights_fails) {
     window_t window = open_window(64, false);
     EQUAL(finish(ucp_put_nbx(a.ep, &byte, 1, window.at - 1, window.key, PLAIN)), UCS_ERR_OUT_OF_RANGE);
     EQUAL(finish(ucp_get_nbx(a.ep, &byte, 1, window.at + 64, window.key, PLAIN)), UCS_ERR_OUT_OF_RANGE);
-    OK(ucp_mem_unmap(b.context, window.handle));
-    EQUAL(finish(ucp_get_nbx(a.ep, &byte, 1, window.at, window.key, PLAIN)), UCS_ERR_INVALID_ADDR);
 
     window = map_window((ucp_mem_map_params_t){RANGE | FIELD(PROT), "constant", 8,
                                                .prot = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_REMOTE_READ});
     EQUAL(finish(ucp_put_nbx(a.ep, &byte, 1, window.at, window.key, PLAIN)), UCS_ERR_REJECTED);
     CHECK(finish(ucp_get_nbx(a.ep, &byte, 1, window.at, window.key, PLAIN)) == UCS_OK && byte == 'c');
+
+    /* Last, since an adapter's refusal ends the connection. */
+    OK(ucp_mem_unmap(b.context, window.handle));
+    EQUAL(finish(ucp_get_nbx(a.ep, &byte, 1, window.at, window.key, PLAIN)), UCS_ERR_INVALID_ADDR);
 }
 
 TEST(memory_of_a_peer_on_this_host_has_a_pointer_if_it_was_allocated) {

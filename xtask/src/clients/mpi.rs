@@ -137,7 +137,10 @@ fn run(
     match tests {
         Tests::All => launcher.args(patterns("-x", broken(peer))),
         Tests::Quick(modules) => {
-            let left_out = [broken(peer), REPEATS.into()].concat();
+            let mut left_out = [broken(peer), REPEATS.into()].concat();
+            // To cancel a send, MPICH passes on a pointer that it never set. After some tests that
+            // crashes, on UCX too.
+            left_out.extend((peer == Peer::Mpich).then_some("test_p2p_obj.*.testCancel"));
             launcher.args(patterns("-x", left_out)).args(["-i", modules, "--no-numpy"])
         }
         Tests::Polling => launcher.args(patterns("-k", POLLING.into())).args([
