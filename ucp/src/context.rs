@@ -1,14 +1,12 @@
 //! What the workers of a process share: settings, regions, and the back end for device memory.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rucx_ucs::mode::{Local, Shared};
 use rucx_ucs::{Config, Error, Result, Status};
 use rucx_uct::{Access, Buffer, DomainFlags, Failed, MemoryDomain, MemoryKind, Region, Resource};
 
-use crate::device::Device;
-use crate::{Worker, WorkerOptions};
+use crate::device::{Device, DeviceSlot};
 
 /// The device of a resource that stands for all the others of its transport.
 pub(crate) const EVERY_DEVICE: &str = "all";
@@ -22,7 +20,7 @@ pub struct Context(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     uct: rucx_uct::Context,
-    device: OnceLock<Arc<dyn Device>>,
+    device: DeviceSlot,
     /// An atomic on device memory is a read and a write under this lock.
     device_atomics: Mutex<()>,
 }
@@ -40,20 +38,16 @@ impl Context {
 
     /// Names the back end that copies [device memory](MemoryKind::Device). A context has one.
     pub fn set_device(&self, device: Arc<dyn Device>) -> Result<()> {
-        self.0
-            .device
-            .set(device)
-            .map_err(|_| Error::new(Status::AlreadyExists, "the context has a device already"))
+        self.0.device.set(device)
     }
 
     /// The back end for device memory.
     pub fn device(&self) -> Result<&Arc<dyn Device>> {
-        self.0.device.get().ok_or_else(|| {
-            Error::new(
-                Status::Unsupported,
-                "device memory needs a back end: call `Context::set_device` first",
-            )
-        })
+        self.0.device.get()
+    }
+
+    pub(crate) fn device_slot(&self) -> &DeviceSlot {
+        &self.0.device
     }
 
     /// The settings.
@@ -64,16 +58,6 @@ impl Context {
     /// The layer below.
     pub fn uct(&self) -> &rucx_uct::Context {
         &self.0.uct
-    }
-
-    /// A worker for this thread.
-    pub fn worker(&self) -> Result<Worker<Local>> {
-        Worker::new(self, &WorkerOptions::default())
-    }
-
-    /// A worker that threads can share.
-    pub fn shared_worker(&self) -> Result<Worker<Shared>> {
-        Worker::new(self, &WorkerOptions::default())
     }
 
     /// The transports and devices that this machine has and the settings allow.
@@ -172,6 +156,6 @@ impl Context {
 
 impl From<rucx_uct::Context> for Context {
     fn from(uct: rucx_uct::Context) -> Self {
-        Self(Arc::new(Inner { uct, device: OnceLock::new(), device_atomics: Mutex::new(()) }))
+        Self(Arc::new(Inner { uct, device: DeviceSlot::default(), device_atomics: Mutex::new(()) }))
     }
 }

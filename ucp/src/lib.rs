@@ -48,5 +48,5 @@ pub use self::api::{
 };
 pub use self::context::Context;
 pub use self::info::{Counters, EndpointInfo, PathInfo, TagInfo, Truncated};
-pub use self::options::{ConnectOptions, Selector, WorkerOptions};
-pub use self::raw::{EndpointId, Extent, MAX_HEADER, Packer};
+pub use self::options::{ConnectOptions, WorkerOptions};
+pub use self::raw::{EndpointId, Extent, MAX_HEADER, Packer, Selector};

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use rucx_ucs::{AsyncContext, AsyncMode, Config, Error, Result, Status};
 
-use crate::memory::Registry;
+use crate::services::Services;
 use crate::transport::COMPONENTS;
 use crate::{
     Access, Buffer, Failed, MemoryDomain, MemoryKind, Region, RegionId, RegionSlice, RemoteKey,
@@ -18,9 +18,7 @@ pub struct Context(Arc<Inner>);
 
 #[derive(Debug)]
 struct Inner {
-    config: Config,
-    events: AsyncContext,
-    regions: Arc<Registry>,
+    services: Services,
     /// What each of `COMPONENTS` found, looked up on first use.
     domains: Vec<OnceLock<Result<Vec<MemoryDomain>>>>,
 }
@@ -40,17 +38,18 @@ impl Context {
     /// so peers connect only while some worker calls it.
     pub fn with_async_context(config: Config, events: AsyncContext) -> Self {
         let domains = COMPONENTS.iter().map(|_| OnceLock::new()).collect();
-        Self(Arc::new(Inner { config, events, regions: Arc::default(), domains }))
+        let services = Services { config, async_context: events, regions: Arc::default() };
+        Self(Arc::new(Inner { services, domains }))
     }
 
     /// The settings.
     pub fn config(&self) -> &Config {
-        &self.0.config
+        &self.0.services.config
     }
 
     /// The async context.
     pub fn async_context(&self) -> &AsyncContext {
-        &self.0.events
+        &self.0.services.async_context
     }
 
     /// Every memory domain of this machine, whatever the settings allow.
@@ -133,7 +132,7 @@ impl Context {
         buffer: impl Into<Buffer>,
         access: Access,
     ) -> Result<Region, Failed<Buffer>> {
-        Region::expose(&self.0.regions, buffer.into(), access)
+        Region::expose(&self.0.services.regions, buffer.into(), access)
     }
 
     /// Opens foreign memory to the peers that are given its key.
@@ -160,7 +159,7 @@ impl Context {
         }
         // SAFETY: the caller vouches for the range for as long as anything made from it exists.
         Region::foreign(
-            &self.0.regions,
+            &self.0.services.regions,
             unsafe { SpanMut::from_raw_parts(start, len, kind) },
             access,
         )
@@ -168,7 +167,7 @@ impl Context {
 
     /// Checks a peer's access to a region of this context: its id, its rights and its bounds.
     pub fn resolve(&self, id: RegionId, offset: u64, len: usize, rights: Access) -> Result<Target> {
-        self.0.regions.resolve(id, offset, len, rights)
+        self.0.services.regions.resolve(id, offset, len, rights)
     }
 
     /// If this range lies in a mappable region: the range, the region's key, and the range's offset.
@@ -177,16 +176,20 @@ impl Context {
         start: *const u8,
         len: usize,
     ) -> Option<(RegionSlice, RemoteKey, usize)> {
-        self.0.regions.find_allocation(start.addr(), len)
+        self.0.services.regions.find_allocation(start.addr(), len)
     }
 
-    pub(crate) fn regions(&self) -> &Arc<Registry> {
-        &self.0.regions
+    pub(crate) fn services(&self) -> &Services {
+        &self.0.services
     }
 
     fn component(&self, index: usize) -> &Result<Vec<MemoryDomain>> {
-        let discover =
-            || Ok((COMPONENTS[index].discover)(self)?.into_iter().map(MemoryDomain).collect());
+        let discover = || {
+            Ok((COMPONENTS[index].discover)(self.services())?
+                .into_iter()
+                .map(MemoryDomain)
+                .collect())
+        };
         self.0.domains[index].get_or_init(discover)
     }
 }

@@ -6,17 +6,7 @@ use std::sync::Arc;
 use rucx_ucs::Result;
 
 use crate::transport::Domain;
-use crate::{DomainAttributes, Region};
-
-/// A transport on a device: what an interface is opened on.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Resource {
-    /// Such as `shm` or `rc`.
-    pub transport: &'static str,
-    /// Such as `memory` or `mlx5_0:1`.
-    pub device: String,
-}
+use crate::{DomainAttributes, Region, Resource};
 
 /// A set of resources that share registrations, such as the ports of one adapter.
 #[derive(Clone)]
@@ -46,12 +36,6 @@ impl MemoryDomain {
             region.add_pin(pin);
         }
         Ok(())
-    }
-}
-
-impl fmt::Display for Resource {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.transport, self.device)
     }
 }
 

@@ -41,6 +41,8 @@ mod link;
 mod mailbox;
 mod memory;
 mod options;
+mod resource;
+mod services;
 mod transport;
 
 pub use rucx_ucs::mode::{Local, Mode, Shared, Storable};
@@ -53,7 +55,7 @@ pub use self::attributes::{
 };
 pub use self::context::Context;
 pub use self::core::{Core, PeerInfo, Sink, Sleep};
-pub use self::domain::{MemoryDomain, Resource};
+pub use self::domain::MemoryDomain;
 pub use self::event::{EndpointId, Envelope, Event, Handoff, InterfaceId, Posted, Uptake};
 pub use self::failed::Failed;
 pub use self::handle::{Endpoint, Interface, Message, Operand, Request, Retained, Worker};
@@ -64,3 +66,4 @@ pub use self::memory::{
     RemoteKey, Span, SpanMut, Target, Width,
 };
 pub use self::options::{ConnectOptions, Directions, InterfaceOptions};
+pub use self::resource::Resource;

@@ -57,8 +57,13 @@ impl Mailbox {
         Ok(Self { has_mail: AtomicBool::new(false), bell, state: Mutex::default() })
     }
 
-    /// Queues an event for the interface with this random id.
-    pub(crate) fn post(&self, interface: u64, event: LinkEvent) {
+    /// What queues events for the interface with this random id.
+    pub(crate) fn slot(self: &Arc<Self>, interface: u64) -> impl Fn(LinkEvent) + use<> {
+        let mailbox = self.clone();
+        move |event| mailbox.post(interface, event)
+    }
+
+    fn post(&self, interface: u64, event: LinkEvent) {
         let mut state = self.lock();
         if let LinkEvent::Notice { link, .. } = &event {
             let unread = state.notices.entry(*link).or_default();

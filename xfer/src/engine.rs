@@ -8,8 +8,9 @@ use rucx_ucp::{Buffer, Deadline, Error, Failed, MemoryKind, Region, Result, Stat
 use rucx_ucs::config::{clean, resolve};
 
 use crate::hub::{Hub, ProgressThread};
-use crate::memory::{Listing, Registration, Source};
+use crate::memory::Listing;
 use crate::plan::{Direction, Plan};
+use crate::registration::{Registration, Source};
 use crate::state::{Order, State, Work};
 use crate::wire::check_name;
 use crate::{
@@ -205,13 +206,13 @@ impl Engine {
     /// A notification alone. Such ones arrive in the order in which they were started. It completes
     /// once the peer has queued it, and fails with [`Status::ExceedsLimit`] if that queue is full.
     pub fn notify<'a>(&'a self, peer: &'a str, bytes: impl Into<Vec<u8>>) -> Transfer<'a> {
-        Transfer::new(self, peer, None).notify(bytes)
+        Transfer::new(&self.hub, peer, None).notify(bytes)
     }
 
     /// Completes once every earlier transfer on this connection is over, and no write of a cancelled
     /// or timed-out one can still land. Its [notification](Transfer::notify) tells the peer so.
     pub fn fence<'a>(&'a self, peer: &'a str) -> Transfer<'a> {
-        let mut fence = Transfer::new(self, peer, None);
+        let mut fence = Transfer::new(&self.hub, peer, None);
         fence.is_fence = true;
         fence
     }
@@ -246,13 +247,13 @@ impl Engine {
         direction: Direction,
         pieces: impl Iterator<Item = Piece<'b>>,
     ) -> Transfer<'a> {
-        Transfer::new(self, peer, Some(Plan::new(self.hub.id, clean(peer), direction, pieces)))
+        Transfer::new(&self.hub, peer, Some(Plan::new(self.hub.id, clean(peer), direction, pieces)))
     }
 
     fn order(&self, peer: &str, work: Work, deadline: Deadline) -> Result<Request> {
         let peer = clean(peer);
         check_name("a peer", peer)?;
-        let request = self.hub.submit(Order::new(peer, work, deadline, None))?;
+        let request = Request::submit(&self.hub, Order::new(peer, work, deadline, None))?;
         // Takes the order on now, so that `connection` shows it.
         self.hub.change(|_| ());
         Ok(request)
@@ -280,6 +281,6 @@ impl Engine {
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Engine").field(&self.name()).finish()
+        self.hub.fmt(f)
     }
 }

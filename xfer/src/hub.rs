@@ -7,7 +7,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use rucx_ucp::{Context, Deadline, Error, Result, Signaller, Status};
 use rucx_ucs::fork::Origin;
 use rucx_ucs::{WaitStep, Waiter};
 
-use crate::Request;
+use crate::outcome::lock;
 use crate::state::{Order, State};
 
 /// The most requests that may be outstanding.
@@ -48,10 +48,6 @@ pub(crate) struct Hub {
     origin: Origin,
 }
 
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Hub {
     pub(crate) fn new(state: State, timeout: Duration) -> Arc<Self> {
         Arc::new(Self {
@@ -75,7 +71,7 @@ impl Hub {
     }
 
     /// Queues an order. The caller then waits for it, or [wakes](Self::wake) the engine's thread.
-    pub(crate) fn submit(self: &Arc<Self>, order: Order) -> Result<Request> {
+    pub(crate) fn submit(&self, order: Order) -> Result<()> {
         if self
             .outstanding
             .fetch_update(Relaxed, Relaxed, |count| (count < MAX_REQUESTS).then_some(count + 1))
@@ -86,10 +82,9 @@ impl Hub {
             );
             return Err(Error::new(Status::ExceedsLimit, cause));
         }
-        let request = Request::new(self, order.outcome.clone());
         lock(&self.inbox).push(order);
         self.has_orders.store(true, SeqCst);
-        Ok(request)
+        Ok(())
     }
 
     /// Gets the engine's thread going, whether it sleeps or stands by.
@@ -267,5 +262,11 @@ impl Drop for ProgressThread {
         {
             let _ = handle.join();
         }
+    }
+}
+
+impl std::fmt::Debug for Hub {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Engine").field(&self.name).finish()
     }
 }

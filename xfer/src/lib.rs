@@ -32,9 +32,12 @@ pub mod fuzzing;
 mod hub;
 mod memory;
 mod options;
+mod outcome;
 mod peer;
 mod plan;
 mod prepared;
+mod registration;
+mod remote;
 mod request;
 mod state;
 mod transfer;
@@ -45,10 +48,13 @@ pub use rucx_ucp::{
 };
 
 pub use self::engine::Engine;
-pub use self::memory::{LocalPlace, Memory, RemoteMemory, RemotePlace, Storage};
+pub use self::memory::{Memory, Storage};
 pub use self::options::{EngineOptions, MemoryOptions, Protocol};
+pub use self::outcome::Completion;
 pub use self::peer::{ConnectionState, Notification, Statistics};
 pub use self::plan::Piece;
 pub use self::prepared::Prepared;
-pub use self::request::{Completion, Request, RequestState};
+pub use self::registration::LocalPlace;
+pub use self::remote::{RemoteMemory, RemotePlace};
+pub use self::request::{Request, RequestState};
 pub use self::transfer::Transfer;

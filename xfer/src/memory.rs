@@ -1,15 +1,12 @@
-//! Registered memory, here and at a peer, and places in it.
+//! This engine's registered memory, as its owner sees it.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use rucx_ucp::device::DeviceBuffer;
-use rucx_ucp::{
-    Access, Buffer, EndpointId, Error, Failed, MemoryKind, Region, RemoteKey, Result, Span,
-    SpanMut, Status,
-};
+use rucx_ucp::{Buffer, Error, Failed, MemoryKind, Result, Span, SpanMut, Status};
 
 use crate::hub::Hub;
+use crate::registration::{LocalPlace, Registration, Source};
 
 /// Memory that an engine owns while it is registered.
 #[derive(Debug)]
@@ -32,56 +29,11 @@ pub struct Memory {
     _listing: Listing,
 }
 
-#[derive(Debug)]
-pub(crate) struct Registration {
-    // Declared first: peers are shut out before the device's memory is freed.
-    pub(crate) region: Region,
-    pub(crate) source: Source,
-    pub(crate) engine: u64,
-}
-
-/// Where a region's memory came from.
-#[derive(Debug)]
-pub(crate) enum Source {
-    Host,
-    Device(DeviceBuffer),
-    Foreign,
-}
-
 /// The memory's entry in its engine's list, which peers are told of. Dropping it withdraws that.
 #[derive(Debug)]
 pub(crate) struct Listing {
     pub(crate) hub: Weak<Hub>,
     pub(crate) id: u64,
-}
-
-/// A place in [`Memory`].
-#[derive(Clone, Copy, Debug)]
-pub struct LocalPlace<'a> {
-    pub(crate) memory: &'a Arc<Registration>,
-    pub(crate) offset: usize,
-}
-
-/// Registered memory of a peer. It is valid for one connection, so a restarted peer never gets
-/// what was meant for its predecessor. Clones are cheap.
-#[derive(Clone, Debug)]
-pub struct RemoteMemory(pub(crate) Arc<Published>);
-
-#[derive(Debug)]
-pub(crate) struct Published {
-    pub(crate) key: RemoteKey,
-    pub(crate) name: Option<String>,
-    pub(crate) peer: Arc<str>,
-    pub(crate) engine: u64,
-    pub(crate) connection: EndpointId,
-    pub(crate) is_withdrawn: AtomicBool,
-}
-
-/// A place in [`RemoteMemory`].
-#[derive(Clone, Copy, Debug)]
-pub struct RemotePlace<'a> {
-    pub(crate) memory: &'a RemoteMemory,
-    pub(crate) offset: u64,
 }
 
 impl From<Vec<u8>> for Storage {
@@ -198,81 +150,5 @@ impl Drop for Listing {
         if let Some(hub) = self.hub.upgrade() {
             hub.change_if_running(|state| state.withdraw(self.id));
         }
-    }
-}
-
-impl<'a> LocalPlace<'a> {
-    /// `count` blocks of `len` bytes from here on, `stride` apart: a list to [prepare](crate::Engine::prepare).
-    pub fn blocks(
-        self,
-        len: usize,
-        stride: usize,
-        count: usize,
-    ) -> impl Iterator<Item = (Self, usize)> + use<'a> {
-        (0..count).map(move |index| {
-            (Self { offset: self.offset.saturating_add(index.saturating_mul(stride)), ..self }, len)
-        })
-    }
-}
-
-impl RemoteMemory {
-    /// The place `offset` bytes in. It is checked when a transfer uses it.
-    #[inline]
-    pub fn at(&self, offset: u64) -> RemotePlace<'_> {
-        RemotePlace { memory: self, offset }
-    }
-
-    /// The place that has this address in the peer's process.
-    pub fn at_address(&self, address: u64) -> Result<RemotePlace<'_>> {
-        let offset = address.checked_sub(self.address()).filter(|&offset| offset <= self.len());
-        offset.map(|offset| self.at(offset)).ok_or_else(|| {
-            let cause =
-                format!("{address:#x} is not in the {} bytes at {:#x}", self.len(), self.address());
-            Error::new(Status::OutOfRange, cause)
-        })
-    }
-
-    /// The name that it was registered under.
-    pub fn name(&self) -> Option<&str> {
-        self.0.name.as_deref()
-    }
-
-    /// Where it starts in the peer's process.
-    pub fn address(&self) -> u64 {
-        self.0.key.address()
-    }
-
-    /// The length in bytes.
-    pub fn len(&self) -> u64 {
-        self.0.key.len()
-    }
-
-    /// Whether the length is zero.
-    pub fn is_empty(&self) -> bool {
-        self.0.key.is_empty()
-    }
-
-    /// Where it lives.
-    pub fn kind(&self) -> MemoryKind {
-        self.0.key.kind()
-    }
-
-    /// What this engine may do to it.
-    pub fn access(&self) -> Access {
-        self.0.key.access()
-    }
-}
-
-impl<'a> RemotePlace<'a> {
-    /// `count` blocks of `len` bytes from here on, `stride` apart: a list to [prepare](crate::Engine::prepare).
-    pub fn blocks(
-        self,
-        len: usize,
-        stride: u64,
-        count: usize,
-    ) -> impl Iterator<Item = (Self, usize)> + use<'a> {
-        (0..count as u64).map(move |index| {
-            (Self { offset: self.offset.saturating_add(index.saturating_mul(stride)), ..self }, len)
-        })
     }
 }

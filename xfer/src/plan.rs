@@ -8,7 +8,8 @@ use rucx_ucp::raw::Data;
 use rucx_ucp::{Access, EndpointId, Error, Extent, MemoryKind, Result, Span, Status};
 use rustc_hash::FxHashMap;
 
-use crate::memory::{Published, Registration};
+use crate::registration::Registration;
+use crate::remote::Published;
 use crate::{LocalPlace, RemotePlace};
 
 /// The most pieces in a transfer.

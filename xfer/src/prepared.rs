@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 use rucx_ucp::{Error, Result, Status};
 use rustc_hash::FxHashMap;
 
-use crate::memory::Registration;
 use crate::plan::{Direction, Plan};
+use crate::registration::Registration;
 use crate::{Engine, LocalPlace, Piece, RemoteMemory, RemotePlace, Transfer};
 
 /// A list of local blocks and a list of one peer's, from [`Engine::prepare`].
@@ -67,12 +67,16 @@ impl Engine {
 impl Prepared {
     /// Reads each of the `remote` blocks into the `local` block at the same place in its list.
     pub fn read(&self, local: &[usize], remote: &[usize]) -> Transfer<'_> {
-        Transfer::new(&self.engine, &self.peer, Some(self.plan(Direction::Read, local, remote)))
+        Transfer::new(&self.engine.hub, &self.peer, Some(self.plan(Direction::Read, local, remote)))
     }
 
     /// Writes each of the `local` blocks to the `remote` block at the same place in its list.
     pub fn write(&self, local: &[usize], remote: &[usize]) -> Transfer<'_> {
-        Transfer::new(&self.engine, &self.peer, Some(self.plan(Direction::Write, local, remote)))
+        Transfer::new(
+            &self.engine.hub,
+            &self.peer,
+            Some(self.plan(Direction::Write, local, remote)),
+        )
     }
 
     fn plan(&self, direction: Direction, local: &[usize], remote: &[usize]) -> Result<Plan> {

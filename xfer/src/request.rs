@@ -1,15 +1,16 @@
-//! The handle on something that an engine is doing, and the cell in which its outcome appears.
+//! The handle on something that an engine is doing.
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::task::{Context, Poll, Waker};
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
 
 use rucx_ucp::{Deadline, Error, Result, Status};
 use rucx_ucs::table::Id;
 
-use crate::hub::{Hub, lock};
-use crate::state::State;
+use crate::hub::Hub;
+use crate::outcome::{Outcome, lock};
+use crate::state::{Order, State};
 
 /// How far a [`Request`] has come. After any state but `Waiting`, the engine no longer touches the
 /// request's local memory.
@@ -28,16 +29,6 @@ pub enum RequestState {
     Canceled,
 }
 
-/// The end of a [tagged](crate::Transfer::tag) transfer.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Completion {
-    /// The transfer's tag.
-    pub tag: u64,
-    /// How it ended.
-    pub result: Result<()>,
-}
-
 /// A transfer, a notification, or a request to connect or disconnect. Each has its own time limit.
 ///
 /// Poll it, wait for it, cancel it, or await it on any executor. Dropping it lets it go on.
@@ -46,25 +37,11 @@ pub struct Request {
     outcome: Arc<Outcome>,
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct Outcome {
-    result: OnceLock<Result<()>>,
-    waker: Mutex<Option<Waker>>,
-    /// The job's id, once the engine has taken it on.
-    pub(crate) job: OnceLock<Id>,
-}
-
-impl Outcome {
-    /// Returns the waker to call once the engine is unlocked.
-    pub(crate) fn set(&self, result: Result<()>) -> Option<Waker> {
-        self.result.get_or_init(|| result);
-        lock(&self.waker).take()
-    }
-}
-
 impl Request {
-    pub(crate) fn new(hub: &Arc<Hub>, outcome: Arc<Outcome>) -> Self {
-        Self { hub: Arc::downgrade(hub), outcome }
+    pub(crate) fn submit(hub: &Arc<Hub>, order: Order) -> Result<Self> {
+        let outcome = order.outcome.clone();
+        hub.submit(order)?;
+        Ok(Self { hub: Arc::downgrade(hub), outcome })
     }
 
     /// Its state. Asking costs one load, and a final state can be read any number of times.

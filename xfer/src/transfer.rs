@@ -1,20 +1,22 @@
 //! A transfer that has been described and checked, and has not started.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use rucx_ucp::{Deadline, Error, Result, Status};
 
+use crate::Request;
+use crate::hub::Hub;
 use crate::plan::Plan;
 use crate::state::{Order, Work};
 use crate::wire::MAX_NOTIFICATION;
-use crate::{Engine, Request};
 
 /// A read, a write, a notification or a fence. Nothing moves until [`wait`](Self::wait) or
 /// [`start`](Self::start). Transfers are not ordered among each other, nor are the pieces of one.
 #[must_use = "nothing happens until `wait` or `start`"]
 #[derive(Debug)]
 pub struct Transfer<'a> {
-    engine: &'a Engine,
+    hub: &'a Arc<Hub>,
     peer: &'a str,
     plan: Option<Result<Plan>>,
     pub(crate) is_fence: bool,
@@ -24,9 +26,9 @@ pub struct Transfer<'a> {
 }
 
 impl<'a> Transfer<'a> {
-    pub(crate) fn new(engine: &'a Engine, peer: &'a str, plan: Option<Result<Plan>>) -> Self {
+    pub(crate) fn new(hub: &'a Arc<Hub>, peer: &'a str, plan: Option<Result<Plan>>) -> Self {
         let peer = rucx_ucs::config::clean(peer);
-        Self { engine, peer, plan, is_fence: false, notification: None, timeout: None, tag: None }
+        Self { hub, peer, plan, is_fence: false, notification: None, timeout: None, tag: None }
     }
 
     /// Sends the peer up to 16 KiB once the data is in its destination, and never if that fails.
@@ -40,14 +42,14 @@ impl<'a> Transfer<'a> {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Reports its end through [`Engine::take_completions`] too, under this number.
+    /// Reports its end through [`Engine::take_completions`](crate::Engine::take_completions) too, under this number.
     pub fn tag(self, tag: u64) -> Self {
         Self { tag: Some(tag), ..self }
     }
 
     /// Hands it to the engine's thread, and never blocks. Fails, with nothing moved, if a piece is wrong.
     pub fn start(self) -> Result<Request> {
-        let hub = &self.engine.hub;
+        let hub = self.hub;
         let timeout = self.timeout.unwrap_or(hub.timeout);
         self.submit(timeout.into()).inspect(|_| hub.wake())
     }
@@ -60,7 +62,7 @@ impl<'a> Transfer<'a> {
     }
 
     fn submit(self, deadline: Deadline) -> Result<Request> {
-        let Self { engine, peer, plan, is_fence, notification, tag, .. } = self;
+        let Self { hub, peer, plan, is_fence, notification, tag, .. } = self;
         if let Some(len) = notification.as_ref().map(Vec::len).filter(|&len| len > MAX_NOTIFICATION)
         {
             let cause = format!(
@@ -69,6 +71,6 @@ impl<'a> Transfer<'a> {
             return Err(Error::new(Status::InvalidParam, cause));
         }
         let work = Work::Transfer { plan: plan.transpose()?, is_fence, notification };
-        engine.hub.submit(Order::new(peer, work, deadline, tag))
+        Request::submit(hub, Order::new(peer, work, deadline, tag))
     }
 }

@@ -10,6 +10,9 @@ use clap::ValueEnum;
 use crate::paths;
 use crate::shell::Run;
 
+/// The Debian packages that `cargo xtask bindgen` needs. Other releases of the headers give other bindings.
+pub(crate) const BINDGEN_PACKAGES: &[&str] = &["libclang-dev", "libibverbs-dev"];
+
 /// What `ibverbs-sys` needs to build, and so the feature `link` of `rucx-sys`.
 pub(crate) const LINK_PACKAGES: &[&str] =
     &["cmake", "libclang-dev", "libibverbs-dev", "libnl-3-dev", "libnl-route-3-dev", "pkg-config"];
@@ -26,7 +29,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     if args.debian {
-        debian(&[crate::bindgen::PACKAGES, LINK_PACKAGES].concat())?;
+        debian(&[BINDGEN_PACKAGES, LINK_PACKAGES].concat())?;
     }
     for peer in &args.peers {
         println!("{}", peer.install()?.display());

@@ -56,7 +56,7 @@ fn check(args: &Args, scratch: &Path) -> Result<()> {
     })?;
     for rucx in [&from_packages, &from_git] {
         let report = unprivileged(rucx, scratch)
-            .args(["perftest", "--pair", "-t", "tag_lat", "--json"])
+            .args(["perftest", "--pair", "-t", "tag_lat", "-n", "1000", "--json"])
             .read()?;
         ensure!(report.contains(r#""transport":"shm""#), "{} printed: {report}", rucx.display());
         println!("{}: {report}", rucx.display());

@@ -3,6 +3,7 @@
 mod active;
 mod buffer;
 mod condition;
+mod context;
 mod driver;
 mod endpoint;
 mod listener;

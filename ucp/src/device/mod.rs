@@ -9,6 +9,7 @@ mod buffer;
 mod cuda;
 #[cfg(feature = "test-device")]
 mod faulting;
+mod slot;
 mod stager;
 
 use std::fmt;
@@ -23,6 +24,7 @@ pub use self::buffer::DeviceBuffer;
 pub use self::cuda::Cuda;
 #[cfg(feature = "test-device")]
 pub use self::faulting::FaultingDevice;
+pub(crate) use self::slot::DeviceSlot;
 pub(crate) use self::stager::{Stagers, Walk};
 
 /// Where an allocation is.

@@ -10,8 +10,7 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryKind, Span, SpanMut};
 
 use super::buffer::Allocation;
-use super::{CopyQueue, Device, Direction, Placement};
-use crate::Context;
+use super::{CopyQueue, Device, DeviceSlot, Direction, Placement};
 
 const READ_CHUNK: usize = 512 << 10;
 const READ_SLOTS: usize = 4;
@@ -185,15 +184,15 @@ impl Stager {
 
 /// A worker's pipelines, made on first use.
 pub(crate) struct Stagers {
-    context: Context,
+    device: DeviceSlot,
     open: Vec<Stager>,
     /// Writes of several operations share a queue, so a failure is held against all that follow.
     failure: Option<Error>,
 }
 
 impl Stagers {
-    pub(crate) fn new(context: &Context) -> Self {
-        Self { context: context.clone(), open: Vec::new(), failure: None }
+    pub(crate) fn new(device: &DeviceSlot) -> Self {
+        Self { device: device.clone(), open: Vec::new(), failure: None }
     }
 
     fn of(&mut self, kind: MemoryKind) -> Result<&mut Stager> {
@@ -209,7 +208,7 @@ impl Stagers {
             .position(|stager| stager.ordinal == ordinal)
             .unwrap_or(self.open.len());
         if position == self.open.len() {
-            self.open.push(Stager::new(self.context.device()?, ordinal)?);
+            self.open.push(Stager::new(self.device.get()?, ordinal)?);
         }
         Ok(&mut self.open[position])
     }

@@ -50,7 +50,7 @@ pub(super) struct Mover {
 
 impl Mover {
     pub(super) fn new(context: &Context) -> Self {
-        Self { spans: Vec::new(), stagers: Stagers::new(context), bounce: Vec::new() }
+        Self { spans: Vec::new(), stagers: Stagers::new(context.device_slot()), bounce: Vec::new() }
     }
 }
 

@@ -28,7 +28,8 @@ use kinds::Kind;
 pub use kinds::{LogLevel, Threshold};
 pub use selection::{Devices, Transports, canonical_transport};
 use settings::{SETTINGS, Values};
-pub use spelling::{clean, nearest_name};
+pub use spelling::clean;
+use spelling::nearest_name;
 pub use units::{parse_duration, parse_host, parse_host_and_port, parse_size, resolve};
 
 use crate::{Error, Result, Status};

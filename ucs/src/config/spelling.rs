@@ -23,7 +23,7 @@ pub(super) fn unquote(text: &str) -> &str {
 
 /// The candidate that `typed` is most likely a misspelling of, ignoring letter case, if any is
 /// close.
-pub fn nearest_name<'a>(
+pub(super) fn nearest_name<'a>(
     typed: &str,
     candidates: impl IntoIterator<Item = &'a str>,
 ) -> Option<&'a str> {

@@ -151,7 +151,7 @@ impl Core {
         let (domain, resource) =
             self.context.find_resource(&options.transport, options.device.as_deref())?;
         let Opened { mut backend, mut attributes, wireup } = domain.0.open(Setup {
-            context: &self.context,
+            services: self.context.services(),
             resource: &resource,
             options: &options,
             worker: self.signaller(),
@@ -170,7 +170,7 @@ impl Core {
                     medium,
                     identity,
                     negotiator,
-                    self.mailbox.clone(),
+                    self.mailbox.slot(identity.interface),
                 )
             })
             .transpose()?;

@@ -18,7 +18,6 @@ use super::route::{Plan, Vantage};
 use super::socket::{self, Target};
 use super::task::{Io, Tasks, after};
 use super::{Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet, Peer, lock, sys};
-use crate::mailbox::Mailbox;
 use crate::options::{ConnectOptions, MAX_PRIVATE_DATA};
 
 /// Makes the links of one interface. Dropping it stops listening and abandons dials, but leaves
@@ -46,9 +45,9 @@ impl Switchboard {
         medium: Medium,
         identity: Identity,
         negotiator: Arc<dyn Negotiator>,
-        mailbox: Arc<Mailbox>,
+        post: impl Fn(LinkEvent) + Send + Sync + 'static,
     ) -> Result<Self> {
-        let post = Box::new(move |event| mailbox.post(identity.interface, event));
+        let post = Box::new(post);
         Self::open_for(events, config, medium, identity, Owner { negotiator, post })
     }
 

@@ -19,8 +19,9 @@ use smallvec::SmallVec;
 use super::Backend;
 use crate::link::{Link, Medium, Negotiator, Opaque};
 use crate::memory::Pin;
+use crate::services::Services;
 use crate::{
-    AtomicOp, Context, Directions, DomainAttributes, EndpointId, Envelope, Event, Handoff,
+    AtomicOp, Directions, DomainAttributes, EndpointId, Envelope, Event, Handoff,
     InterfaceAttributes, InterfaceOptions, Posted, Region, RegionSlice, RemoteKey, Resource, Span,
     SpanMut, Width,
 };
@@ -28,8 +29,8 @@ use crate::{
 /// A family of transports that share memory domains.
 pub(crate) struct Component {
     pub(crate) transports: &'static [&'static str],
-    /// Finds the domains, or says why there is none. They must not keep the context.
-    pub(crate) discover: fn(&Context) -> Result<Domains>,
+    /// Finds the domains, or says why there is none.
+    pub(crate) discover: fn(&Services) -> Result<Domains>,
 }
 
 pub(crate) type Domains = Vec<Arc<dyn Domain>>;
@@ -49,7 +50,7 @@ pub(crate) trait Domain: Send + Sync {
 
 /// What an interface is opened with.
 pub(crate) struct Setup<'a> {
-    pub(crate) context: &'a Context,
+    pub(crate) services: &'a Services,
     pub(crate) resource: &'a Resource,
     pub(crate) options: &'a InterfaceOptions,
     /// Wakes the worker from another thread.

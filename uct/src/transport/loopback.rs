@@ -8,8 +8,9 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::{Arrival, Backend, Domain, Events, Opened, Pieces, Quick, Remote, Setup, Transport};
 use crate::memory::Registry;
+use crate::services::Services;
 use crate::{
-    Access, AtomicOp, AtomicOps, Capabilities, Context, Directions, DomainAttributes, DomainFlags,
+    Access, AtomicOp, AtomicOps, Capabilities, Directions, DomainAttributes, DomainFlags,
     EndpointId, Event, Handoff, InterfaceAttributes, Limits, MemoryKind, Posted, RegionSlice,
     RemoteKey, Resource, Signaller, Span, SpanMut, Width,
 };
@@ -42,7 +43,7 @@ enum Item {
     Immediate(u32),
 }
 
-pub(super) fn discover(_: &Context) -> Result<Vec<Arc<dyn Domain>>> {
+pub(super) fn discover(_: &Services) -> Result<Vec<Arc<dyn Domain>>> {
     Ok(vec![Arc::new(LoopbackDomain)])
 }
 
@@ -73,7 +74,7 @@ impl Domain for LoopbackDomain {
             bandwidth: 20e9,
             ..InterfaceAttributes::default()
         };
-        let regions = setup.context.regions().clone();
+        let regions = setup.services.regions.clone();
         let transport = Loopback {
             regions,
             filling: Batch::default(),

@@ -8,7 +8,7 @@ use rucx_ucp::{Error, Result, Status};
 
 use super::serving::MAX_MEMORIES;
 use crate::RemoteMemory;
-use crate::memory::Published;
+use crate::remote::Published;
 
 #[derive(Default)]
 pub(crate) struct Directory {

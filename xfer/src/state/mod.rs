@@ -21,8 +21,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::connections::Peer;
 use self::serving::{Caller, Catalogue};
+use crate::outcome::Outcome;
 use crate::plan::Plan;
-use crate::request::Outcome;
 use crate::{Completion, EngineOptions, Notification};
 
 pub(crate) struct State {

@@ -13,7 +13,7 @@ use rucx_ucs::table::Id;
 use super::State;
 use super::connections::Link;
 use crate::Notification;
-use crate::memory::Published;
+use crate::remote::Published;
 use crate::wire::{self, Message};
 
 /// The most registrations of an engine.

@@ -11,10 +11,9 @@ use super::memory::{MemoryRegion, Permissions};
 use super::port::Port;
 use super::queues::Queues;
 use crate::memory::Pin;
+use crate::services::Services;
 use crate::transport::{Domain, Opened, Setup, rc, ud};
-use crate::{
-    Access, Context, DomainAttributes, DomainFlags, Region, RemoteKey, Resource, Signaller,
-};
+use crate::{Access, DomainAttributes, DomainFlags, Region, RemoteKey, Resource, Signaller};
 
 pub(crate) const TRANSPORTS: &[&str] = &["rc", "ud"];
 
@@ -26,10 +25,10 @@ pub(crate) struct IbDomain {
 }
 
 /// A domain for each device that opens. Without an active port on any, the error says why.
-pub(crate) fn discover(context: &Context) -> Result<Vec<Arc<dyn Domain>>> {
+pub(crate) fn discover(services: &Services) -> Result<Vec<Arc<dyn Domain>>> {
     let (mut domains, mut problems, mut usable) = (Vec::new(), Vec::new(), false);
     for device in Device::open_all()? {
-        match device.and_then(|device| IbDomain::new(device, context)) {
+        match device.and_then(|device| IbDomain::new(device, services)) {
             Ok(domain) => {
                 for port in domain.ports() {
                     usable |= port.map_err(|error| problems.push(error.to_string())).is_ok();
@@ -44,8 +43,8 @@ pub(crate) fn discover(context: &Context) -> Result<Vec<Arc<dyn Domain>>> {
 }
 
 impl IbDomain {
-    fn new(device: Arc<Device>, context: &Context) -> Result<Self> {
-        let monitor = Monitor::start(&device, context.async_context())?;
+    fn new(device: Arc<Device>, services: &Services) -> Result<Self> {
+        let monitor = Monitor::start(&device, &services.async_context)?;
         Ok(Self { id: u64::from_ne_bytes(random()?), device, monitor })
     }
 
@@ -138,7 +137,7 @@ impl Domain for IbDomain {
 
     fn open(&self, setup: Setup<'_>) -> Result<Opened> {
         let number = setup.resource.device.rsplit(':').next().and_then(|port| port.parse().ok());
-        let gid_index = setup.context.config().ib_gid_index();
+        let gid_index = setup.services.config.ib_gid_index();
         let port = Port::query(&self.device, number.ok_or(Status::NoDevice)?, gid_index)?;
         let resource = setup.resource;
         let open = if resource.transport == "rc" { rc::open } else { ud::open };

@@ -67,7 +67,7 @@ pub(crate) struct Rc {
 }
 
 pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<Opened> {
-    let (device, options, config) = (&domain.device, setup.options, setup.context.config());
+    let (device, options, config) = (&domain.device, setup.options, &setup.services.config);
     let depth = options.queue_depth.map_or(DEFAULT_QUEUE_DEPTH, |depth| depth as usize);
     let entries = SEND_ENTRIES.max(depth.saturating_mul(2));
     let (queues, sent, receiver) = Queues::open(device, entries, RECEIVE_BUFFERS, &options.cpus)?;

@@ -32,14 +32,14 @@ use self::wireup::Wireup;
 use super::{Backend, Domain, Opened, Setup};
 use crate::link::Medium;
 use crate::memory::Segment;
+use crate::services::Services;
 use crate::{
-    AtomicOps, Capabilities, Context, DomainAttributes, DomainFlags, InterfaceAttributes, Limits,
-    Resource,
+    AtomicOps, Capabilities, DomainAttributes, DomainFlags, InterfaceAttributes, Limits, Resource,
 };
 
 struct ShmDomain;
 
-pub(super) fn discover(_: &Context) -> Result<Vec<Arc<dyn Domain>>> {
+pub(super) fn discover(_: &Services) -> Result<Vec<Arc<dyn Domain>>> {
     Ok(vec![Arc::new(ShmDomain)])
 }
 
@@ -65,7 +65,7 @@ impl Domain for ShmDomain {
         words::has_heavy_fence();
         let wireup = Arc::new(Wireup {
             board: board_fd,
-            regions: setup.context.regions().clone(),
+            regions: setup.services.regions.clone(),
             asked: Default::default(),
         });
         let attributes = InterfaceAttributes {

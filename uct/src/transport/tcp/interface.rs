@@ -13,9 +13,10 @@ use super::frame::Operation;
 use super::poller::{Poller, Watched};
 use super::{linger, sys};
 use crate::link::{Link, Opaque, keep_alive};
+use crate::services::Services;
 use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Quick, Remote, Transport};
 use crate::{
-    AtomicOp, Context, Directions, EndpointId, Handoff, MemoryKind, Posted, RemoteKey, Span, Width,
+    AtomicOp, Directions, EndpointId, Handoff, MemoryKind, Posted, RemoteKey, Span, Width,
 };
 
 /// Up to this many full sockets are simply tried again. With more, epoll says which has room.
@@ -34,17 +35,17 @@ pub(crate) struct Tcp {
 }
 
 impl Tcp {
-    pub(super) fn new(context: &Context) -> Result<Self> {
+    pub(super) fn new(services: &Services) -> Result<Self> {
         let (buffers, queues, requests) = Default::default();
-        let regions = context.regions().clone();
+        let regions = services.regions.clone();
         Ok(Self {
             connections: PerEndpoint::default(),
             common: Common { regions, buffers, queues, requests, round: 1, is_armed: false },
             poller: Poller::new()?,
             readable: VecDeque::new(),
             sending: Vec::new(),
-            async_context: context.async_context().clone(),
-            failure_timeout: context.config().failure_timeout(),
+            async_context: services.async_context.clone(),
+            failure_timeout: services.config.failure_timeout(),
         })
     }
 

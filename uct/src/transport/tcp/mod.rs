@@ -28,9 +28,10 @@ use self::frame::{MAX_INLINE, MAX_PREFIX};
 pub(crate) use self::interface::Tcp;
 use super::{Backend, Domain, Opened, Setup};
 use crate::link::{Device, Medium, Negotiator, Opaque, Packet, Reaction, network_devices};
+use crate::services::Services;
 use crate::{
-    AtomicOps, Capabilities, ConnectOptions, Context, DomainAttributes, DomainFlags,
-    InterfaceAttributes, Limits, Resource,
+    AtomicOps, Capabilities, ConnectOptions, DomainAttributes, DomainFlags, InterfaceAttributes,
+    Limits, Resource,
 };
 
 /// The device that stands for every one that the settings allow.
@@ -44,7 +45,7 @@ struct TcpDomain {
     devices: Vec<Device>,
 }
 
-pub(super) fn discover(_: &Context) -> Result<Vec<Arc<dyn Domain>>> {
+pub(super) fn discover(_: &Services) -> Result<Vec<Arc<dyn Domain>>> {
     let devices = network_devices()?;
     if devices.is_empty() {
         let cause = "no network device is up and has an IP address, not even loopback";
@@ -73,11 +74,11 @@ impl Domain for TcpDomain {
         let device = Some(setup.resource.device.clone()).filter(|name| name != ALL_DEVICES);
         let is_used = |name: &str| match &device {
             Some(only) => only == name,
-            None => setup.context.config().allows_device(name),
+            None => setup.services.config.allows_device(name),
         };
         let outward = self.devices.iter().filter(|it| !it.is_loopback && is_used(&it.name));
         let attributes = attributes(outward.map(bandwidth).reduce(f64::max));
-        let backend = Backend::Tcp(Box::new(Tcp::new(setup.context)?));
+        let backend = Backend::Tcp(Box::new(Tcp::new(setup.services)?));
         let medium = Medium::Tcp { device, data_socket: true };
         Ok(Opened { backend, attributes, wireup: Some((medium, Arc::new(TcpNegotiator))) })
     }

@@ -70,7 +70,7 @@ pub(crate) struct Ud {
 }
 
 pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<Opened> {
-    let (config, mtu) = (setup.context.config(), port.address.mtu());
+    let (config, mtu) = (&setup.services.config, port.address.mtu());
     let buffers = PoolShape { buffer_bytes: GRH_BYTES + mtu, step: 2 * WINDOW, limit: 16 * WINDOW };
     let (queues, sent, receiver) =
         Queues::open(&domain.device, outlet::DEPTH, buffers, &setup.options.cpus)?;
@@ -91,7 +91,7 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
         due: Vec::new(),
         questioned: Vec::new(),
         deadline: None,
-        alarm: (setup.context.async_context().timer(move || worker.signal()), None),
+        alarm: (setup.services.async_context.timer(move || worker.signal()), None),
         port_deadline: None,
         handshake: handshake.clone(),
         directions: Directions::all(),

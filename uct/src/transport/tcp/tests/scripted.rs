@@ -36,7 +36,7 @@ impl Script {
             Medium::Tcp { device: Some("lo".into()), data_socket: true },
             Identity { worker: 1, interface: 1, token: rucx_ucs::wire::random().unwrap() },
             Arc::new(TcpNegotiator),
-            mailbox.clone(),
+            mailbox.slot(1),
         );
         let switchboard = switchboard.unwrap();
         switchboard.dial(address.identity, &address.route, 1, &ConnectOptions::new()).unwrap();

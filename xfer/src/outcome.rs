@@ -1,0 +1,37 @@
+//! How a job ended, as the engine hands it to other threads.
+
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::task::Waker;
+
+use rucx_ucp::Result;
+use rucx_ucs::table::Id;
+
+/// The end of a [tagged](crate::Transfer::tag) transfer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The transfer's tag.
+    pub tag: u64,
+    /// How it ended.
+    pub result: Result<()>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Outcome {
+    pub(crate) result: OnceLock<Result<()>>,
+    pub(crate) waker: Mutex<Option<Waker>>,
+    /// The job's id, once the engine has taken it on.
+    pub(crate) job: OnceLock<Id>,
+}
+
+impl Outcome {
+    /// Returns the waker to call once the engine is unlocked.
+    pub(crate) fn set(&self, result: Result<()>) -> Option<Waker> {
+        self.result.get_or_init(|| result);
+        lock(&self.waker).take()
+    }
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
