@@ -39,36 +39,70 @@
 //! ```
 #![allow(unsafe_code)]
 
+// The folders sort the files by topic. The modules stay siblings, since all work on one `State`.
+
+// Making connections, feeding them, and ending them.
+#[path = "connection/close.rs"]
+mod close;
+#[path = "connection/connect.rs"]
+mod connect;
+#[path = "connection/endpoint.rs"]
+mod endpoint;
+#[path = "connection/listen.rs"]
+mod listen;
+#[path = "connection/pump.rs"]
+mod pump;
+#[path = "connection/standoff.rs"]
+mod standoff;
+#[path = "connection/transport.rs"]
+mod transport;
+
+// Tagged messages, active messages and streams.
+#[path = "message/arrival.rs"]
 mod arrival;
+#[path = "message/held.rs"]
+mod held;
+#[path = "message/rendezvous.rs"]
+mod rendezvous;
+#[path = "message/send.rs"]
+mod send;
+#[path = "message/stream.rs"]
+mod stream;
+#[path = "message/throttled.rs"]
+mod throttled;
+
+// Puts, gets and atomics.
+#[path = "access/flush.rs"]
+mod flush;
+#[path = "access/rma.rs"]
+mod rma;
+#[path = "access/target.rs"]
+mod target;
+#[path = "access/transfer.rs"]
+mod transfer;
+
+// Operations in flight, and their buffers.
+#[path = "request/data.rs"]
+mod data;
+#[path = "request/pieces.rs"]
+mod pieces;
+#[path = "request/queue.rs"]
+mod queue;
+#[path = "request/request.rs"]
+mod request;
+#[path = "request/roster.rs"]
+mod roster;
+#[path = "request/slots.rs"]
+mod slots;
+
+// What they have in common.
 #[cfg(test)]
 mod bad_input;
-mod close;
-mod connect;
-mod data;
 mod dispatch;
-mod endpoint;
-mod flush;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-mod held;
-mod listen;
-mod pieces;
-mod pump;
-mod queue;
 mod quick;
-mod rendezvous;
-mod request;
-mod rma;
-mod roster;
 mod selector;
-mod send;
-mod slots;
-mod standoff;
-mod stream;
-mod target;
-mod throttled;
-mod transfer;
-mod transport;
 mod types;
 mod wire;
 
