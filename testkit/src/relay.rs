@@ -49,17 +49,14 @@ impl Relay {
 
     /// Starts to relay the ports on which the hosts listen now.
     pub fn open_ports(&mut self) {
-        for side in 0..2 {
+        for (side, address) in ADDRESSES.into_iter().enumerate() {
             for port in self.hosts[side].listening_ports() {
-                let listener =
-                    self.fronts[1 - side].enter(|| TcpListener::bind((ADDRESSES[side], port)));
+                let listener = self.fronts[1 - side].enter(|| TcpListener::bind((address, port)));
                 let (front, valve) = (self.fronts[side].clone(), self.valve.clone());
                 let listener = listener.expect("the port is free");
                 thread::spawn(move || {
                     for caller in listener.incoming().flatten() {
-                        if let Ok(callee) =
-                            front.enter(|| TcpStream::connect((ADDRESSES[side], port)))
-                        {
+                        if let Ok(callee) = front.enter(|| TcpStream::connect((address, port))) {
                             forward(&caller, &callee, &valve);
                             forward(&callee, &caller, &valve);
                         }
