@@ -33,9 +33,31 @@ pub(super) const TCP_TUNED: Settings = (
      UCX_RNDV_THRESH=inf",
 );
 
-/// UCX's defaults, and its tuning, for `shm` or `tcp`.
-pub(super) fn settings(transport: &str) -> [Settings; 2] {
-    if transport == "shm" { [SHM_DEFAULT, SHM_TUNED] } else { [TCP_DEFAULT, TCP_TUNED] }
+const TCP_256K: Settings = (
+    "UCX 256k",
+    "UCX_TLS=tcp UCX_NET_DEVICES=lo UCX_TCP_TX_SEG_SIZE=256k UCX_TCP_RX_SEG_SIZE=256k \
+     UCX_RNDV_THRESH=inf",
+);
+/// Without it, a large active message is put together in a buffer of UCX's, at a third of the speed.
+const TCP_RENDEZVOUS: Settings = (
+    "UCX rendezvous",
+    "UCX_TLS=tcp UCX_NET_DEVICES=lo UCX_TCP_TX_SEG_SIZE=1m UCX_TCP_RX_SEG_SIZE=1m",
+);
+
+/// UCX's defaults for `shm` or `tcp`, and the tunings that can be best for a test.
+pub(super) fn settings(transport: &str, test: &str) -> Vec<Settings> {
+    match transport {
+        "shm" => vec![SHM_DEFAULT, SHM_TUNED],
+        _ if test.contains("ucp_am") => vec![TCP_DEFAULT, TCP_TUNED, TCP_RENDEZVOUS],
+        _ => vec![TCP_DEFAULT, TCP_TUNED, TCP_256K],
+    }
+}
+
+/// The same, after `libucp` with its defaults under the label `ours`.
+pub(super) fn with_libucp(ours: &'static str, transport: &str, test: &str) -> Vec<Settings> {
+    let mut settings = settings(transport, test);
+    settings.insert(0, (ours, settings[0].1));
+    settings
 }
 
 fn who(label: &'static str) -> (&'static str, Role, Option<Peer>) {
@@ -55,8 +77,7 @@ fn command(program: &Path, (label, variables): Settings) -> Result<Command> {
 impl Heat {
     /// Adds `ucp_peer ARGUMENTS` on libucp with its defaults, and on UCX with each of its settings.
     pub(super) fn ucp_peer(self, transport: &str, arguments: &str) -> Self {
-        let [default, tuned] = settings(transport);
-        [(LIBUCP, default.1), default, tuned].into_iter().fold(self, |heat, settings| {
+        with_libucp(LIBUCP, transport, arguments).into_iter().fold(self, |heat, settings| {
             let arguments = arguments.to_owned();
             heat.program(who(settings.0), move |lab, sizes| {
                 let mut command = command(&programs::on_ucx("ucp_peer")?, settings)?;

@@ -7,12 +7,14 @@ use crate::bench::ucx;
 
 pub(super) fn heats() -> Vec<Heat> {
     let row = |transport: &str, test: &str, bytes, unit| {
-        let [default, tuned] = ucx::settings(transport);
+        let settings = ucx::with_libucp(OURS, transport, test);
         let name = format!("libucp/{transport}/{test}/{}", size_name(bytes));
         let (label, probe) = super::limit(transport, bytes > 8, unit == Unit::MICROS);
-        Heat::of(name, unit)
-            .ucx_perftest(&[(OURS, default.1), default, tuned], &format!("-t {test}"), bytes)
-            .probe(label, Limit, format!("{probe} {bytes}"))
+        Heat::of(name, unit).ucx_perftest(&settings, &format!("-t {test}"), bytes).probe(
+            label,
+            Limit,
+            format!("{probe} {bytes}"),
+        )
     };
     vec![
         row("shm", "tag_lat", 8, Unit::MICROS).target(Times(1.0, "UCX")),

@@ -7,11 +7,11 @@ use crate::bench::ucx;
 
 const LARGE: [usize; 4] = [64 << 10, 1 << 20, 16 << 20, 64 << 20];
 
-/// rucx and both settings of UCX on one test.
+/// rucx and each setting of UCX on one test.
 fn duel(transport: &str, test: &str, bytes: usize, unit: Unit) -> Heat {
     Heat::of(format!("ucp/{transport}/{test}/{}", size_name(bytes)), unit)
         .perftest(format!("-t {test} -x {transport} -s {bytes}"))
-        .ucx_perftest(&ucx::settings(transport), &format!("-t {test}"), bytes)
+        .ucx_perftest(&ucx::settings(transport, test), &format!("-t {test}"), bytes)
 }
 
 pub(super) fn heats() -> Vec<Heat> {
