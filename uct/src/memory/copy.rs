@@ -10,6 +10,8 @@ use nix::libc::{c_void, memmove};
 
 /// The longest copy that is made in line, with no call.
 pub(crate) const SHORT: usize = 48;
+/// The smallest page of any processor.
+const PAGE: usize = 4096;
 
 /// Copies `len` bytes. Eight aligned bytes move as one access. Overlapping ranges get unspecified bytes.
 ///
@@ -43,9 +45,17 @@ pub(crate) unsafe fn racy(source: *const u8, destination: *mut u8, len: usize) {
 /// As for [`racy`].
 unsafe fn long(source: *const u8, destination: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= x86::VECTOR_LOOP_FROM && x86::mistrusts_memcpy() {
-        // SAFETY: the ranges are the caller's and long enough, and `mistrusts_memcpy` found AVX.
-        return unsafe { x86::copy(source, destination, len, len >= x86::STREAM_FROM) };
+    if len >= x86::VECTOR_LOOP_FROM {
+        // SAFETY: the ranges are the caller's and long enough, and `Method` found AVX where it is used.
+        unsafe {
+            match x86::Method::of_this_cpu() {
+                x86::Method::Library => {}
+                x86::Method::String if len < x86::STREAM_FROM => {
+                    return x86::copy_string(source, destination, len);
+                }
+                _ => return x86::copy(source, destination, len, len >= x86::STREAM_FROM),
+            }
+        }
     }
     let mut function =
         memmove as unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
@@ -65,6 +75,10 @@ unsafe fn long(source: *const u8, destination: *mut u8, len: usize) {
 pub(crate) unsafe fn streaming(source: *const u8, destination: *mut u8, len: usize) {
     #[cfg(fuzzing)]
     crate::fuzzing::show_to_sanitizer([source, destination], len);
+    // Such a source is rarely in a cache, and a CPU's own prefetching stops at the end of each page.
+    for offset in (PAGE - source.addr() % PAGE..len.min(16 * PAGE)).step_by(PAGE) {
+        prefetch(source.wrapping_add(offset));
+    }
     #[cfg(target_arch = "x86_64")]
     if len >= x86::VECTOR_LOOP_FROM && is_x86_feature_detected!("avx") {
         // SAFETY: the ranges are the caller's and long enough, and AVX is there.
@@ -89,6 +103,7 @@ pub(crate) fn prefetch(address: *const u8) {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::asm;
+    use std::arch::x86_64::__cpuid;
     use std::sync::LazyLock;
 
     /// Below this, glibc copies with vectors itself.
@@ -96,14 +111,48 @@ mod x86 {
     /// A copy this long would only push everything else out of the cache.
     pub(super) const STREAM_FROM: usize = 16 << 20;
 
-    /// On AMD, the `rep movsb` in glibc's `memcpy` runs at a tenth of its speed when the destination
-    /// lies a few bytes further into its page than the source: from a ring into a large `Vec`, say.
-    pub(super) fn mistrusts_memcpy() -> bool {
-        static IS_AMD_WITH_AVX: LazyLock<bool> = LazyLock::new(|| {
-            std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth"
-                && is_x86_feature_detected!("avx")
-        });
-        *IS_AMD_WITH_AVX
+    /// How long copies are best made.
+    #[derive(Clone, Copy)]
+    pub(super) enum Method {
+        /// By `memmove`.
+        Library,
+        /// On AMD before Zen 5, the `rep movsb` in `memmove` runs at a tenth of its speed when the
+        /// destination lies a few bytes further into its page than the source: from a ring into a
+        /// large `Vec`, say.
+        Vectors,
+        /// From Zen 5 on, `rep movsb` has no such case, and is 1.5 times as fast as vectors on
+        /// lines that another core has. glibc uses it there for some lengths only.
+        String,
+    }
+
+    impl Method {
+        pub(super) fn of_this_cpu() -> Self {
+            const ZEN_5: u32 = 0x1A;
+            static METHOD: LazyLock<Method> = LazyLock::new(|| {
+                let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
+                let signature = __cpuid(1).eax;
+                match (signature >> 8 & 0xF) + (signature >> 20 & 0xFF) {
+                    _ if !is_amd || !is_x86_feature_detected!("avx") => Method::Library,
+                    ..ZEN_5 => Method::Vectors,
+                    _ => Method::String,
+                }
+            });
+            *METHOD
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `racy`.
+    pub(super) unsafe fn copy_string(source: *const u8, destination: *mut u8, len: usize) {
+        // SAFETY: the ranges are the caller's, and the direction flag is clear outside of assembly.
+        unsafe {
+            asm!(
+                "rep movsb",
+                inout("rsi") source => _, inout("rdi") destination => _, inout("rcx") len => _,
+                options(nostack, preserves_flags),
+            );
+        }
     }
 
     /// Copies `len` bytes, a multiple of 64 and not zero, with this store instruction, and any
@@ -186,10 +235,25 @@ mover!(copy_byte, x86_64: "movzx {0:e}, byte ptr [{1}]; mov [{2}], {0:l}", aarch
 #[cfg(test)]
 mod tests {
     #[test]
-    fn both_copies_move_exactly_their_range() {
-        let source: Vec<u8> = (0..5000u32).map(|i| (i % 251) as u8 + 1).collect();
-        for copy in [super::racy, super::streaming] {
-            for len in (0..70).chain([2047, 2048, 2049, 2111, 4097]) {
+    fn every_copy_moves_exactly_its_range() {
+        let source: Vec<u8> = (0..9000u32).map(|i| (i % 251) as u8 + 1).collect();
+        let mut copies: Vec<unsafe fn(*const u8, *mut u8, usize)> =
+            vec![super::racy, super::streaming];
+        // Each method of x86, whichever this CPU is given.
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx") {
+            use super::x86;
+            copies.push(x86::copy_string);
+            // SAFETY: AVX is there, the length is checked, and the loop below vouches for the ranges.
+            copies.push(|source, destination, len| unsafe {
+                match len {
+                    x86::VECTOR_LOOP_FROM.. => x86::copy(source, destination, len, false),
+                    _ => super::racy(source, destination, len),
+                }
+            });
+        }
+        for copy in copies {
+            for len in (0..70).chain([2047, 2048, 2049, 2111, 4097, 9000]) {
                 for offset in [0, 1, 31, 63] {
                     let mut destination = vec![0; len + 128];
                     // SAFETY: both vectors are longer than `offset + len`.

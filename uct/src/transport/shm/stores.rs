@@ -54,11 +54,12 @@ impl StoreChoice {
             [costs[1], u32::try_from(time.as_nanos() * 1000 / len as u128).unwrap_or(u32::MAX)];
     }
 
-    /// Streaming must win clearly, since it also slows the receiver. The better of two timings
-    /// counts, so that one interruption changes nothing.
+    /// Streaming must win by far, since the receiver then reads from memory, which takes about 2.5
+    /// times as long as writing there. The better of two timings counts, so that one interruption
+    /// changes nothing.
     fn prefers_streaming(&self) -> bool {
         let [ordinary, streaming] = self.costs.map(|[older, newer]| u64::from(older.min(newer)));
-        2 * ordinary > 3 * streaming
+        2 * ordinary > 5 * streaming
     }
 }
 
@@ -69,7 +70,7 @@ mod tests {
     #[test]
     fn the_choice_follows_the_timings_and_ignores_one_outlier() {
         let mut choice = StoreChoice::default();
-        let choices = [(3, 4), (90, 4), (3, 4), (16, 4), (16, 4), (16, 90), (3, 4)].map(
+        let choices = [(3, 4), (90, 4), (3, 4), (16, 4), (16, 4), (16, 90), (8, 4)].map(
             |(ordinary, streaming)| {
                 choice.record(false, Duration::from_micros(ordinary), 64 << 10);
                 choice.record(true, Duration::from_micros(streaming), 64 << 10);
