@@ -11,7 +11,7 @@ use rucx_ucs::{Error, Result, Status};
 use super::bulk::Bulk;
 use super::frame::{Head, MAX_REQUESTS, Operation};
 use super::inbox::{Destination, Inbox};
-use super::outbox::{Mark, Outbox, Queues};
+use super::outbox::{COALESCE_BYTES, Mark, Outbox, Queues};
 use super::pace::Pace;
 use super::poller::Watched;
 use super::pool::Pool;
@@ -21,8 +21,6 @@ use crate::memory::Registry;
 use crate::transport::{Events, Pieces};
 use crate::{EndpointId, Event, Handoff, Posted, Span};
 
-/// This much is worth a system call of its own.
-const COALESCE_BYTES: usize = 60 << 10;
 /// From this size on, a frame that is written at once is not copied first.
 const WRITE_THROUGH_BYTES: usize = 4 << 10;
 /// Beyond this size, a zcopy operation goes as a stream, which spares the receiver a copy.
@@ -376,7 +374,7 @@ impl Connection {
     }
 
     fn send_now(&mut self, common: &mut Common, head: &Head, inline: &[Span<'_>], len: usize) {
-        if len >= COALESCE_BYTES {
+        if len > COALESCE_BYTES / 4 {
             self.write();
         }
         if len >= WRITE_THROUGH_BYTES && self.outbox.is_written() && self.can_write() {

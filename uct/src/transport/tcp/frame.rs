@@ -15,8 +15,8 @@ use rucx_ucs::{Error, Result, Status};
 use crate::transport::Remote;
 use crate::{AtomicOp, RegionId, Span, SpanMut, Width};
 
-/// The most inline bytes in a frame.
-pub(super) const MAX_INLINE: usize = 256 << 10;
+/// The most inline bytes in a frame: 256 KiB, and room for the prefix of the layer above.
+pub(super) const MAX_INLINE: usize = 257 << 10;
 /// The most inline bytes that a sender puts in front of a stream.
 pub(super) const MAX_PREFIX: usize = 1024;
 pub(super) const MAX_FRAME: usize = MAX_HEAD + MAX_INLINE;

@@ -14,8 +14,11 @@ use super::pool::Pool;
 use super::sys::{self, Gather, Written};
 use crate::Span;
 
-/// New operations are refused beyond any of these. Replies are bounded by the peer's requests.
-const MAX_BYTES: usize = 128 << 10;
+/// This much is worth a system call of its own. Each write ends in a short segment, which costs the
+/// kernel nearly as much as a full one, and far more than copying a frame here does.
+pub(super) const COALESCE_BYTES: usize = 512 << 10;
+/// New operations are refused beyond that, or any of these. Replies are bounded by the peer's requests.
+const MAX_STALLED_BYTES: usize = 128 << 10;
 const MAX_STREAMS: usize = 256;
 const MAX_MARKS: usize = 8192;
 /// The most system calls in one `write`, so that it returns even if the peer keeps up.
@@ -50,7 +53,7 @@ pub(super) struct Outbox {
 impl Outbox {
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.unsent_bytes() < MAX_BYTES
+        self.unsent_bytes() < if self.is_stalled { MAX_STALLED_BYTES } else { COALESCE_BYTES }
             && self.queues.marks.len() < MAX_MARKS
             && self.queues.streams.len() < MAX_STREAMS
     }
