@@ -236,7 +236,8 @@ impl State {
         );
         let (rest, receiver, extra) =
             (request.moved..request.end, request.peer, request.extra.as_mut().ok_or_else(blocked)?);
-        let most = rest.len().min(self.transports[state.transport].fragment);
+        let (transport, total) = (&self.transports[state.transport], rest.end);
+        let most = rest.len().min(transport.fragment);
         let (offset, extents, mover) =
             (extra.plan.issued + rest.start, &mut extra.extents, &mut self.mover);
         let (len, handoff) = extra.target.as_ref().ok_or_else(blocked)?.with(|region| {
@@ -247,6 +248,7 @@ impl State {
             let mut len = most;
             if region.kind() == MemoryKind::Host {
                 mover.spans.extend(extents.walk(rest.start..rest.start + most).map(piece));
+                transport.fetch_ahead(&mover.spans, total);
             } else {
                 // SAFETY: nothing is read ahead, since the region may go once this closure returns.
                 let staged = unsafe {

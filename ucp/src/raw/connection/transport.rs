@@ -6,10 +6,11 @@ use std::ops::Index;
 
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{
-    Capabilities, DomainFlags, InterfaceAttributes, InterfaceId, MemoryDomain, Resource,
+    Capabilities, DomainFlags, InterfaceAttributes, InterfaceId, MemoryDomain, Resource, Span,
 };
 
 use super::Net;
+use super::pieces::Piece;
 use crate::address::Entry;
 use crate::context::EVERY_DEVICE;
 use crate::{Address, Context};
@@ -23,7 +24,9 @@ pub(super) const REGISTER_FROM: usize = 256 << 10;
 /// Through a ring, fragments of this size keep both cores copying out of their caches.
 const RING_FRAGMENT: usize = 32 << 10;
 /// A stream costs a system call for each fragment.
-const STREAM_FRAGMENT: usize = 256 << 10;
+pub(super) const STREAM_FRAGMENT: usize = 256 << 10;
+/// A source this long is taken to lie in memory, and in no cache.
+pub(super) const COLD_FROM: usize = 4 << 20;
 /// What a fragment may carry besides its data.
 const PREFIX_ROOM: usize = 64;
 
@@ -79,6 +82,20 @@ impl Transport {
     #[inline]
     pub(super) fn has(&self, wanted: Capabilities) -> bool {
         self.attributes.capabilities.contains(wanted)
+    }
+
+    /// Loads a fragment of a transfer of `total` bytes into the cache, if it is unlikely to be there
+    /// and the kernel is to copy it. The kernel's copy waits for its misses nearly one by one.
+    pub(super) fn fetch_ahead(&self, fragment: &[Span<'_>], total: usize) {
+        const STEP: usize = 1024;
+        let is_cold = total >= COLD_FROM || fragment.len() > Span::PREFETCH_AHEAD;
+        if is_cold && self.has(Capabilities::AM_STREAMED) {
+            for piece in fragment {
+                for start in (0..piece.len()).step_by(STEP) {
+                    piece.part(start, STEP.min(piece.len() - start)).prefetch();
+                }
+            }
+        }
     }
 
     /// The time that a message of middling size takes, in nanoseconds.
