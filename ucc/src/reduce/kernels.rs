@@ -4,6 +4,7 @@
 //! of its sources. It makes no reference to a buffer, and nothing depends on the values but other
 //! values: a failed peer that scribbles on a source can only spoil a result that is thrown away.
 
+use std::arch::asm;
 use std::array;
 
 use super::convert::{narrow_bf16, narrow_f16, widen_bf16, widen_f16};
@@ -122,6 +123,36 @@ macro_rules! floats {
 
 floats!(f32, f64);
 
+/// How many bytes ahead a reduction asks for its lines. Where they are in the cache of a distant
+/// core, the processor's own prefetching keeps too few of them on the way.
+const AHEAD: usize = 2048;
+
+/// Marks a loop whose body is a vector already. With AVX-512, the compiler would otherwise vectorise
+/// it again across its iterations, with gathers and scatters that are many times slower.
+#[inline(always)]
+fn keep_loop() {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("", options(nostack, preserves_flags)) }
+}
+
+/// Starts to fetch one cache line for writing and two for reading. The addresses may be any.
+#[inline(always)]
+fn prefetch(result: *const u8, [left, right]: [*const u8; 2]) {
+    // SAFETY: a prefetch changes no memory and never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "prefetchw [{}]", "prefetcht1 [{}]", "prefetcht1 [{}]",
+            in(reg) result, in(reg) left, in(reg) right, options(nostack, preserves_flags, readonly)
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "prfm pstl2keep, [{}]", "prfm pldl2keep, [{}]", "prfm pldl2keep, [{}]",
+            in(reg) result, in(reg) left, in(reg) right, options(nostack, preserves_flags, readonly)
+        );
+    }
+}
+
 #[inline(always)]
 unsafe fn combine<T: Number, const LANES: usize, const OP: u8>(
     result: *mut T,
@@ -152,9 +183,16 @@ unsafe fn combine<T: Number, const LANES: usize, const OP: u8>(
         }
     }
     let (buffers, whole) = ([result, copy, left.cast_mut(), right.cast_mut()], count / LANES);
+    let is_long = count * size_of::<T>() >= 2 * AHEAD;
     // SAFETY: the two loops cover the `count` numbers that the caller vouches for.
     unsafe {
         for index in 0..whole {
+            keep_loop();
+            if is_long {
+                let ahead =
+                    |buffer: *const T| buffer.add(index * LANES).cast::<u8>().wrapping_add(AHEAD);
+                prefetch(ahead(result), [ahead(left), ahead(right)]);
+            }
             vector::<T, LANES, OP>(buffers, index * LANES);
         }
         for at in whole * LANES..count {
@@ -174,6 +212,7 @@ unsafe fn map<T: Copy, U, const LANES: usize>(
     // SAFETY: the two loops cover the `count` numbers that the caller vouches for.
     unsafe {
         for index in 0..whole {
+            keep_loop();
             let numbers = source.cast::<[T; LANES]>().add(index).read_unaligned();
             result.cast::<[U; LANES]>().add(index).write_unaligned(vector(numbers));
         }

@@ -101,20 +101,47 @@ impl Reducer {
         let source = |index| start(source(index), self.source_size()).cast_const();
         let result = start(result.span(), self.result_size());
         let copy = copy.map_or(ptr::null_mut(), |copy| start(copy.span(), self.result_size()));
-        let widen = self.kernels.widen.filter(|_| self.from == Form::Element);
-        let narrow = self.kernels.narrow.filter(|_| self.to == Form::Element);
-        let divide = self.kernels.divide.filter(|_| self.to == Form::Element);
-        let needs_finish = narrow.is_some() || divide.is_some();
-        if sources == 2 && widen.is_none() && !needs_finish {
-            // SAFETY: `start` checked each buffer, and sinks are writable.
-            return unsafe { (self.kernels.combine)(result, copy, source(0), source(1), count) };
+        // SAFETY: `start` checked each buffer, and sinks are writable.
+        unsafe {
+            match self.needed_kernels() {
+                Kernels { combine, widen: None, divide: None, narrow: None } if sources == 2 => {
+                    combine(result, copy, source(0), source(1), count);
+                }
+                _ => self.fold_blocks(sources, &source, [result, copy], count),
+            }
         }
+    }
+
+    /// Without those that the two forms do not call for.
+    #[inline]
+    fn needed_kernels(&self) -> Kernels {
+        Kernels {
+            widen: self.kernels.widen.filter(|_| self.from == Form::Element),
+            narrow: self.kernels.narrow.filter(|_| self.to == Form::Element),
+            divide: self.kernels.divide.filter(|_| self.to == Form::Element),
+            ..self.kernels
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Each buffer must be valid for `count` numbers, unless `copy` is null.
+    #[inline(never)]
+    unsafe fn fold_blocks(
+        &self,
+        sources: usize,
+        source: &dyn Fn(usize) -> *const u8,
+        [result, copy]: [*mut u8; 2],
+        count: usize,
+    ) {
+        let Kernels { widen, divide, narrow, .. } = self.needed_kernels();
+        let needs_finish = narrow.is_some() || divide.is_some();
 
         let mut blocks = [const { Block(MaybeUninit::uninit()) }; 2];
         let [total, widened] = blocks.each_mut().map(|block| block.0.as_mut_ptr().cast::<u8>());
         for range in pieces(count, BLOCK >> self.size(Form::Partial).ilog2()) {
             let len = range.len();
-            // SAFETY: `start` checked each buffer for `count` numbers, of which `range` is a part.
+            // SAFETY: the caller vouches for `count` numbers, of which `range` is a part.
             // A block holds `len` partial results, and is written before it is read.
             unsafe {
                 let load = |index, block: *mut u8| {
