@@ -3,8 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 
 use rucx_ucp::{MemoryKind, RegionSlice, Span, SpanMut};
+use rucx_ucs::Result;
 
 /// A destination this large would only push everything else out of the cache.
 const STREAMING_FROM: usize = 16 << 20;
@@ -117,6 +119,32 @@ impl<'a> From<&'a RegionSlice> for Sink<'a> {
     #[inline]
     fn from(slice: &'a RegionSlice) -> Self {
         slice.span_mut().into()
+    }
+}
+
+/// Shared memory as atomic words. Its kind and alignment are checked once, and not at each access.
+#[derive(Clone)]
+pub(crate) struct Words(RegionSlice);
+
+impl Words {
+    /// Fails unless `memory` has at least `len` bytes.
+    pub(crate) fn new(memory: &RegionSlice, len: usize) -> Result<Self> {
+        memory.atomic_u64(0)?;
+        memory.slice(0, len).map(Self)
+    }
+
+    #[inline(always)]
+    pub(crate) fn memory(&self) -> &RegionSlice {
+        &self.0
+    }
+
+    /// The word that holds byte `offset`. Panics if that is out of bounds.
+    #[inline(always)]
+    pub(crate) fn at(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset / 8 < self.0.len() / 8);
+        // SAFETY: `new` found aligned host memory, which the slice keeps, and the word lies in it.
+        // All else that touches a region is atomic or a racy copy.
+        unsafe { AtomicU64::from_ptr(self.0.as_ptr().cast::<u64>().add(offset / 8)) }
     }
 }
 

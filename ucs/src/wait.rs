@@ -112,6 +112,12 @@ impl Waiter {
         Self { deadline: deadline.into(), polls: 0, active: false, idle_since: None }
     }
 
+    /// Whether other threads wanted this one's core at its last yield, so that spinning only delays them.
+    #[inline]
+    pub fn is_crowded() -> bool {
+        CROWDED.get()
+    }
+
     /// The deadline of this wait.
     pub fn deadline(&self) -> Deadline {
         self.deadline

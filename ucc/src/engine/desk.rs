@@ -9,7 +9,7 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use rucx_ucp::{Context, RegionSlice, RemoteKey, Span};
-use rucx_ucs::Result;
+use rucx_ucs::{Result, Waiter};
 
 use super::fabric::{Fabric, Lane};
 use crate::DataType;
@@ -19,7 +19,7 @@ use crate::memory::Sink;
 
 /// How often a new wait looks at a word before it returns to the engine. That takes about as long
 /// as a cache line's journey between cores, which is all that ranks in step wait for.
-const FIRST_LOOKS: u32 = 200;
+const FIRST_LOOKS: u32 = 1000;
 
 pub(crate) struct Desk {
     pub(crate) rank: usize,
@@ -73,7 +73,8 @@ impl Desk {
         members: &[Member],
         ready: impl Fn(&Board) -> bool,
     ) -> impl Future<Output = ()> {
-        let (mut missing, mut looks) = (members, FIRST_LOOKS);
+        let (mut missing, mut looks) =
+            (members, if Waiter::is_crowded() { 1 } else { FIRST_LOOKS });
         poll_fn(move |_| {
             while let [first, rest @ ..] = missing {
                 if !(0..looks).any(|_| ready(&first.board)) {

@@ -10,7 +10,7 @@ use rucx_ucp::{RegionSlice, Span};
 use rucx_ucs::{Error, Result, Status};
 
 use crate::call::Header;
-use crate::memory::{Part, Sink};
+use crate::memory::{Part, Sink, Words};
 
 /// The most bytes that travel with an opening.
 pub(crate) const MAX_PAYLOAD: usize = 4 << 10;
@@ -39,14 +39,13 @@ pub(crate) enum Note {
 }
 
 #[derive(Clone)]
-pub(crate) struct Board(RegionSlice);
+pub(crate) struct Board(Words);
 
 impl Board {
     pub(crate) const LEN: usize = CELLS + 2 * CELL_LEN;
 
     pub(crate) fn new(memory: RegionSlice) -> Result<Self> {
-        memory.atomic_u64(Self::LEN - 8)?;
-        Ok(Self(memory))
+        Words::new(&memory, Self::LEN).map(Self)
     }
 
     /// Publishes opening `number`. Every neighbour must have published the one before.
@@ -104,7 +103,7 @@ impl Board {
     /// Whether the owner has freed the board. Ask after reading from it.
     #[inline]
     pub(crate) fn is_gone(&self) -> bool {
-        self.0.is_revoked()
+        self.0.memory().is_revoked()
     }
 
     /// Whether the owner has taken its buffers back. Ask after reading from them.
@@ -116,7 +115,7 @@ impl Board {
     /// Neighbours see the note with the next opening.
     pub(crate) fn write_note(&self, note: Note, bytes: &[u8]) -> Result<()> {
         let start = NOTES + note as usize * NOTE_LEN;
-        self.0.slice(start, NOTE_LEN)?.write(8, bytes)?;
+        self.0.memory().slice(start, NOTE_LEN)?.write(8, bytes)?;
         self.word(start).store(bytes.len() as u64, Relaxed);
         Ok(())
     }
@@ -128,7 +127,7 @@ impl Board {
             return Err(Error::new(Status::InvalidAddr, "its shared memory is corrupt"));
         }
         let mut bytes = vec![0; len as usize];
-        self.0.read(start + 8, &mut bytes)?;
+        self.0.memory().read(start + 8, &mut bytes)?;
         Ok(bytes)
     }
 
@@ -140,11 +139,11 @@ impl Board {
     #[inline]
     fn payload_sink(&self, number: u64, len: usize) -> Sink<'_> {
         let start = Self::cell(number) + if len <= 64 - INLINE { INLINE } else { 64 };
-        Sink::from(&self.0).part(start..start + len)
+        Sink::from(self.0.memory()).part(start..start + len)
     }
 
     #[inline(always)]
     fn word(&self, offset: usize) -> &AtomicU64 {
-        self.0.atomic_u64(offset).expect("`new` checked the length and the alignment")
+        self.0.at(offset)
     }
 }

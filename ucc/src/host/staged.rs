@@ -17,6 +17,10 @@ const SLOT: usize = 128 << 10;
 /// Slots shrink when a half would be larger than this.
 const HALF: usize = 512 << 10;
 
+/// From one member to the only other. The receiver idles during the first piece, and the sender
+/// during the last.
+const ONE_WAY_PIECE: usize = SLOT / 2;
+
 fn slot_len(members: usize) -> usize {
     // 512 bytes are the 64 largest elements, which `share` deals out at least.
     (HALF / members / 512 * 512).clamp(512, SLOT)
@@ -83,7 +87,11 @@ impl Host<'_> {
         let (sends, receives) = (senders.contains(&me), signature.receives(me));
         // Otherwise all read one copy.
         let is_pairwise = signature.collective.scatters() || senders.len() == 2;
-        let piece_len = if is_pairwise { slot_len(size) } else { 2 * slot_len(size) };
+        let piece_len = match (size, senders.len()) {
+            (2, 1) => ONE_WAY_PIECE,
+            _ if is_pairwise => slot_len(size),
+            _ => 2 * slot_len(size),
+        };
         for range in pieces(signature.block_len(), piece_len) {
             self.rounds += 1;
             if sends && is_pairwise {

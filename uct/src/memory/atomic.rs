@@ -56,6 +56,7 @@ bitflags::bitflags! {
 
 impl Width {
     /// The size in bytes.
+    #[inline]
     pub const fn bytes(self) -> usize {
         self as usize
     }
