@@ -77,16 +77,21 @@ impl RemoteKey {
             MemoryKind::Host => (0, 0),
             MemoryKind::Device(ordinal) => (DEVICE, ordinal),
         };
-        let mut body = self.id.to_bytes().to_vec();
-        body.extend(self.address.to_le_bytes());
-        body.extend(self.len.to_le_bytes());
-        body.extend([self.access.bits(), device | if self.mappable { MAPPABLE } else { 0 }]);
-        body.extend(ordinal.to_le_bytes());
+        let len = Self::BASE_LEN + self.adapters.len() * Self::ADAPTER_LEN;
+        let (mut packed, mut body) = (Vec::with_capacity(len), SmallVec::<[u8; 64]>::new());
+        body.extend_from_slice(&self.id.to_bytes());
+        body.extend_from_slice(&self.address.to_le_bytes());
+        body.extend_from_slice(&self.len.to_le_bytes());
+        body.extend_from_slice(&[
+            self.access.bits(),
+            device | if self.mappable { MAPPABLE } else { 0 },
+        ]);
+        body.extend_from_slice(&ordinal.to_le_bytes());
         for (domain, key) in &self.adapters {
-            body.extend(domain.to_le_bytes());
-            body.extend(key.to_le_bytes());
+            body.extend_from_slice(&domain.to_le_bytes());
+            body.extend_from_slice(&key.to_le_bytes());
         }
-        let mut packed = vec![MARK, VERSION];
+        packed.extend([MARK, VERSION]);
         put_block(&mut packed, &body);
         packed
     }
