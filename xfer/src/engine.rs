@@ -59,12 +59,19 @@ impl Engine {
 
     /// Registers a `Vec<u8>`, an allocation or a device buffer, at any time. Connected peers
     /// hear of it at once. A failure hands it back.
+    ///
+    /// Host memory [gets huge pages](Buffer::prefer_huge_pages) where the kernel offers them, so it is
+    /// best registered before it is filled.
     pub fn register(
         &self,
         storage: impl Into<Storage>,
         options: MemoryOptions,
     ) -> Result<Memory, Failed<Storage>> {
-        match storage.into() {
+        let mut storage = storage.into();
+        if let Storage::Host(buffer) = &mut storage {
+            buffer.prefer_huge_pages();
+        }
+        match storage {
             Storage::Host(buffer) => match self.hub.context.expose(buffer, options.access) {
                 Ok(region) => self.list(region, Source::Host, options),
                 Err(failed) => {

@@ -4,10 +4,12 @@
 use std::any::Any;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::{fmt, slice};
 
+use nix::sys::mman::{MmapAdvise, madvise};
 use rucx_ucs::fork::Origin;
 use rucx_ucs::{Error, Result, Status};
 
@@ -169,6 +171,22 @@ impl Buffer {
         let vector: &mut dyn Any = &mut **vector;
         vector.downcast_mut().map(std::mem::take).ok_or(self)
     }
+
+    /// Asks the kernel for huge pages, which make scattered accesses to a large buffer much cheaper.
+    /// Pages that have been touched already are merged in the background. It is only advice.
+    pub fn prefer_huge_pages(&mut self) {
+        const HUGE_PAGE: usize = 2 << 20;
+        let skipped = self.as_ptr().align_offset(HUGE_PAGE).min(self.len());
+        let len = (self.len() - skipped) / HUGE_PAGE * HUGE_PAGE;
+        if len == 0 {
+            return;
+        }
+        let start = NonNull::from(&mut self[skipped..]).cast();
+        // SAFETY: the range is whole pages of this buffer, and the advice changes no byte.
+        if let Err(errno) = unsafe { madvise(start, len, MmapAdvise::MADV_HUGEPAGE) } {
+            rucx_ucs::log!(debug, %errno, "a large buffer keeps its small pages");
+        }
+    }
 }
 
 impl From<Vec<u8>> for Buffer {
@@ -225,5 +243,37 @@ impl AsMut<[u8]> for Buffer {
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Buffer").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether the kernel has noted the advice for the page of `byte`.
+    fn is_advised(byte: &u8) -> bool {
+        let (address, mut is_inside) = (std::ptr::from_ref(byte).addr(), false);
+        let hex = |text| usize::from_str_radix(text, 16).ok();
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        maps.lines().any(|line| {
+            let bounds = line.split(' ').next().and_then(|first| first.split_once('-'));
+            if let Some((start, end)) = bounds.and_then(|(start, end)| hex(start).zip(hex(end))) {
+                is_inside = (start..end).contains(&address);
+            }
+            is_inside && line.starts_with("VmFlags:") && line.contains(" hg")
+        })
+    }
+
+    #[test]
+    fn a_large_buffer_is_marked_for_huge_pages_and_keeps_its_bytes() {
+        if !std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists() {
+            rucx_testkit::skip!(hardware: "this kernel has no transparent huge pages", "one that has");
+        }
+        for len in [0, 5000, 5 << 20] {
+            let mut buffer = Buffer::from(vec![7; len]);
+            buffer.prefer_huge_pages();
+            assert!(*buffer == vec![7; len]);
+            assert!(len < 4 << 20 || is_advised(&buffer[len / 2]));
+        }
     }
 }
