@@ -1,6 +1,4 @@
-//! The number formats, decoded one element at a time.
-
-use half::f16;
+//! The number formats, decoded one element at a time, and the tables made of that.
 
 /// The value of each E4M3 byte.
 pub(crate) static E4M3: [f32; 256] = table(false);
@@ -10,6 +8,34 @@ pub(crate) static HIFLOAT8: [f32; 256] = table(true);
 
 /// Twice the value of each E2M1 nibble.
 pub(crate) const E2M1_DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+/// The bf16 for each value of an 8-bit float's low seven bits, which holds it exactly. An infinity
+/// is NaN here, since either makes a score NaN.
+pub(crate) struct Magnitudes {
+    pub(crate) halves: [u16; 128],
+    /// Their low and their high bytes, 16 to a row, each row xor the one before. A byte shuffle gives
+    /// zero for a negative index, so the xor of `row[index - 16 * number]` over all rows is the byte.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only AVX2 needs them"))]
+    pub(crate) steps: [[[i8; 16]; 8]; 2],
+}
+
+pub(crate) static E4M3_MAGNITUDES: Magnitudes = Magnitudes::of(&E4M3);
+pub(crate) static HIFLOAT8_MAGNITUDES: Magnitudes = Magnitudes::of(&HIFLOAT8);
+
+impl Magnitudes {
+    const fn of(values: &[f32; 256]) -> Self {
+        let (mut halves, mut steps) = ([0; 128], [[[0; 16]; 8]; 2]);
+        let mut bits = 0;
+        while bits < 128 {
+            halves[bits] = (finite_or_nan(values[bits]).to_bits() >> 16) as u16;
+            let step = halves[bits] ^ if bits < 16 { 0 } else { halves[bits - 16] };
+            steps[0][bits / 16][bits % 16] = step as i8;
+            steps[1][bits / 16][bits % 16] = (step >> 8) as i8;
+            bits += 1;
+        }
+        Self { halves, steps }
+    }
+}
 
 const fn table(is_hifloat8: bool) -> [f32; 256] {
     let mut values = [0.0; 256];
@@ -67,19 +93,40 @@ pub(crate) fn e8m0(byte: u8) -> f32 {
 }
 
 /// The f32 that `bytes` start with.
-#[inline]
+#[inline(always)]
 pub(crate) fn read_f32(bytes: &[u8]) -> f32 {
     f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]])
 }
 
-/// The f16 that `bytes` start with.
-#[inline]
+/// The f16 that `bytes` start with, or NaN if that is not finite. A loop of these is vectorised.
+#[inline(always)]
 pub(crate) fn read_f16(bytes: &[u8]) -> f32 {
-    f16::from_le_bytes([bytes[0], bytes[1]]).to_f32_const()
+    let bits = u32::from(u16::from_le_bytes([bytes[0], bytes[1]]));
+    let (sign, fields) = (bits >> 15 << 31, bits & 0x7FFF);
+    let magnitude = match fields {
+        ..0x0400 => fields as i32 as f32 * power_of_two(-24),
+        0x0400..0x7C00 => f32::from_bits((fields << 13) + ((127 - 15) << 23)),
+        _ => f32::NAN,
+    };
+    f32::from_bits(magnitude.to_bits() | sign)
 }
 
 /// Turns an infinity, and a NaN of any payload, into the NaN that survives rounding by bits.
-#[inline]
-pub(crate) fn finite_or_nan(value: f32) -> f32 {
+#[inline(always)]
+pub(crate) const fn finite_or_nan(value: f32) -> f32 {
     if value.is_finite() { value } else { f32::NAN }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_finite_f16_is_read_exactly_and_the_rest_as_nan() {
+        for bits in 0..=u16::MAX {
+            let (read, exact) = (super::read_f16(&bits.to_le_bytes()), half::f16::from_bits(bits));
+            match exact.is_finite() {
+                true => assert_eq!(read.to_bits(), exact.to_f32().to_bits()),
+                false => assert!(read.is_nan()),
+            }
+        }
+    }
 }

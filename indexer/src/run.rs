@@ -147,11 +147,15 @@ impl<'a> Run<'a, '_> {
             *keys = self.plan.sequences[block.sequence].visible(&self.plan.indexer, query);
         }
         let mut scores = [0; MAX_TILE_KEYS];
-        let mut raw = self.locate_tile(task, task.keys.start);
-        for first in task.keys.clone().step_by(routines.tile_keys()) {
-            (routines.decode)(&raw, tile);
-            raw = self.locate_tile(task, first + routines.tile_keys());
-            // The first query to see the tile fetches the next one while it multiplies.
+        let locate = |first, ahead| self.locate_tile(task, first + ahead * routines.tile_keys());
+        // Two tiles take turns: one is decoded, and its place goes to the tile after next.
+        let mut tiles = [0, 1].map(|ahead| locate(task.keys.start, ahead));
+        for (number, first) in task.keys.clone().step_by(routines.tile_keys()).enumerate() {
+            let raw = &mut tiles[number % 2];
+            (routines.decode)(raw, tile);
+            *raw = locate(first, 2);
+            // The first query to see the tile fetches that one while it multiplies. The next tile
+            // would not all arrive in time.
             let mut upcoming = &raw[..];
             for ((query, selector), visible) in queries.iter().zip(&mut *selectors).zip(visible) {
                 let keys = visible.saturating_sub(first).min(routines.tile_keys());

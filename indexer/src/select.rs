@@ -9,6 +9,8 @@ use crate::kernel::MAX_TILE_KEYS;
 
 const SIGN: u16 = 0x8000;
 const NAN: u16 = 0x7FC0;
+/// Up to this many scores of a tile are picked out one by one. Ranking all at once is quicker beyond.
+const FEW: u32 = 12;
 
 /// A scored key. Less is better.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,6 +90,14 @@ impl Selector {
     /// Offers up to a tile of scores, as f32 bits, of the keys from position `first` on.
     #[inline]
     pub(crate) fn offer(&mut self, scores: &[u32], first: usize) {
+        let mut hopefuls = self.hopefuls(scores);
+        if hopefuls.count_ones() <= FEW {
+            return self.append(std::iter::from_fn(|| {
+                let key = hopefuls.trailing_zeros() as usize;
+                hopefuls &= hopefuls.checked_sub(1)?;
+                Some(Candidate::new(rank(scores[key]), first + key))
+            }));
+        }
         // A loop of its own is vectorised.
         let mut ranks = [0; MAX_TILE_KEYS];
         for (slot, score) in ranks.iter_mut().zip(scores) {
@@ -95,6 +105,23 @@ impl Selector {
         }
         let ranks = ranks[..scores.len()].iter().enumerate();
         self.append(ranks.map(|(key, rank)| Candidate::new(*rank, first + key)));
+    }
+
+    /// A bit for each score, which is set at least if that may reach the bar.
+    #[inline]
+    fn hopefuls(&self, scores: &[u32]) -> u64 {
+        let bar = self.bar.score().to_f32();
+        // Whatever lies a whole step of bf16 lower cannot round up to it.
+        let floor = bar - bar.abs() / 128.0 - f32::MIN_POSITIVE;
+        let mut is_below = [1_u8; MAX_TILE_KEYS];
+        for (slot, score) in is_below.iter_mut().zip(scores) {
+            *slot = u8::from(f32::from_bits(*score) < floor);
+        }
+        is_below.as_chunks().0.iter().rev().fold(0, |bits, bytes| {
+            // The product has the lowest bit of each byte in its top byte.
+            let below = u64::from_le_bytes(*bytes).wrapping_mul(0x0102_0408_1020_4080);
+            bits << 8 | !below >> 56
+        })
     }
 
     /// Offers what `other` kept of other keys of the same query.
@@ -131,6 +158,26 @@ impl Selector {
         if self.len > self.topk {
             let (_, last, _) = self.candidates[..self.len].select_nth_unstable(self.topk - 1);
             (self.len, self.bar) = (self.topk, self.bar.min(*last));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_earlier_key_that_only_rounds_up_to_the_bar_takes_its_place() {
+        for bar in (0..=u16::MAX).map(|bits| u32::from(bits) << 16) {
+            let offsets = [-0x8001, -0x8000, -0x7FFF, 0, 0x7FFF, 0x8000, 0x8001];
+            for score in offsets.map(|offset| bar.wrapping_add_signed(offset)) {
+                let mut selector = Selector::new(1);
+                selector.offer(&[bar; 2], 5);
+                selector.prune();
+                selector.offer(&[score], 0);
+                let expected = if rank(score) <= rank(bar) { 0 } else { 5 };
+                assert_eq!(selector.finish()[0].position(), expected, "{score:#x}, {bar:#x}");
+            }
         }
     }
 }

@@ -12,6 +12,9 @@ use crate::simd::{Packing, Simd};
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{avx2::Avx2, avx512::Avx512};
 
+/// The heads in a group where blocks have scales. Each sum then has a second, of the blocks before.
+const SCALED_GROUP: usize = 4;
+
 /// One kernel in one mode. It exists only if the CPU can run it.
 #[derive(Clone, Copy)]
 pub(crate) struct Routines {
@@ -101,9 +104,9 @@ macro_rules! compile {
         match $mode {
             QuantMode::Fp8 => routines::<1, $float_vectors, $float_group>(),
             QuantMode::Int8 => routines::<2, $integer_vectors, $integer_group>(),
-            QuantMode::MxFp8 => routines::<3, $float_vectors, $float_group>(),
+            QuantMode::MxFp8 => routines::<3, $float_vectors, SCALED_GROUP>(),
             QuantMode::HiFloat8 => routines::<4, $float_vectors, $float_group>(),
-            QuantMode::MxFp4 => routines::<5, $integer_vectors, $integer_group>(),
+            QuantMode::MxFp4 => routines::<5, $integer_vectors, SCALED_GROUP>(),
         }
     }};
 }

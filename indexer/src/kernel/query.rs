@@ -137,8 +137,9 @@ fn pack_floats(packing: Packing, elements: &[f32; HEAD_DIM], words: &mut [u32; H
         *words = elements.map(f32::to_bits);
         return;
     }
-    for (word, [low, high]) in words.iter_mut().zip(elements.as_chunks().0) {
-        *word = low.to_bits() >> 16 | high.to_bits();
+    let pair = |low: &f32, high: &f32| low.to_bits() >> 16 | high.to_bits();
+    for (pairs, [a, b, c, d]) in words.as_chunks_mut().0.iter_mut().zip(elements.as_chunks().0) {
+        *pairs = [pair(a, c), pair(b, d)];
     }
 }
 

@@ -153,21 +153,28 @@ fn add_head<S: Simd>(
     let rectified = simd.max_f32(simd.splat(0), dot);
     match mode {
         // A 1024th of the dot product is 0 or from 2^-10 to 2^11, where f16 is normal.
-        QuantMode::Int8 => {
-            simd.mul_add_f32(weight, round(simd, rectified, F16_MANTISSA_BITS), total)
-        }
+        QuantMode::Int8 => simd.mul_add_f32(weight, round_like_f16(simd, rectified), total),
         QuantMode::MxFp4 => {
-            let total = simd.mul_add_f32(weight, round(simd, rectified, BF16_MANTISSA_BITS), total);
-            round(simd, total, BF16_MANTISSA_BITS)
+            let total = simd.mul_add_f32(weight, round_to_bf16(simd, rectified), total);
+            round_to_bf16(simd, total)
         }
         _ => simd.mul_add_f32(weight, rectified, total),
     }
 }
 
-/// Rounds f32 to fewer bits, ties to even. A NaN stays one, since those here have no payload.
+/// Rounds to the precision of f16, ties to even, by Veltkamp's splitting. The value must be far from
+/// both ends of the range of f32.
 #[inline(always)]
-fn round<S: Simd>(simd: S, value: S::Vector, mantissa_bits: u32) -> S::Vector {
-    let dropped = F32_MANTISSA_BITS - mantissa_bits;
+fn round_like_f16<S: Simd>(simd: S, value: S::Vector) -> S::Vector {
+    let splitter = (1 << (F32_MANTISSA_BITS - F16_MANTISSA_BITS)) as f32 + 1.0;
+    let scaled = simd.mul_f32(value, simd.splat_f32(splitter));
+    simd.sub_f32(scaled, simd.sub_f32(scaled, value))
+}
+
+/// Ties go to even. A NaN stays one, since those here have no payload.
+#[inline(always)]
+fn round_to_bf16<S: Simd>(simd: S, value: S::Vector) -> S::Vector {
+    let dropped = F32_MANTISSA_BITS - BF16_MANTISSA_BITS;
     let is_odd = simd.and(simd.shift_right(value, dropped), simd.splat(1));
     let nudge = simd.add_i32(is_odd, simd.splat((1 << (dropped - 1)) - 1));
     simd.and(simd.add_i32(value, nudge), simd.splat(u32::MAX << dropped))
@@ -199,4 +206,18 @@ pub(super) fn spin<S: Simd, const VECTORS: usize, const GROUP: usize>(
         black_box(*sum);
     }
     ROUNDS * GROUP * VECTORS
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::software::Portable;
+
+    #[test]
+    fn every_dot_product_of_int8_is_rounded_as_f16_rounds_it() {
+        for dot in (0..=128 * 128 * 128).map(|dot| dot as f32) {
+            let rounded = round_like_f16(Portable {}, [dot; 4])[0];
+            assert_eq!(rounded / 1024.0, half::f16::from_f32(dot / 1024.0).to_f32(), "{dot}");
+        }
+    }
 }

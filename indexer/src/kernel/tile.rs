@@ -1,7 +1,10 @@
 //! Decodes a few vectors of keys, transposed so that each lane holds one key.
 
 use super::{MAX_TILE_KEYS, MAX_VECTORS, SCALE_BLOCKS};
-use crate::formats::{E2M1_DOUBLED, HIFLOAT8, e8m0, finite_or_nan, read_f16, read_f32};
+use crate::formats::{
+    E2M1_DOUBLED, E4M3_MAGNITUDES, HIFLOAT8_MAGNITUDES, Magnitudes, finite_or_nan, read_f16,
+    read_f32,
+};
 use crate::keys::PAGE_UNIT;
 use crate::simd::{Packing, Simd};
 use crate::{HEAD_DIM, QuantMode};
@@ -22,7 +25,7 @@ pub(crate) struct RawKeys<'a> {
 pub(crate) struct Tile {
     /// By word, then key.
     pub(super) words: [u32; HEAD_DIM * MAX_TILE_KEYS],
-    /// The f32 that multiplies each key's score. NaN if anything in the key is not finite.
+    /// The f32 that multiplies each key's score. NaN if the key has a flaw that its words hide.
     pub(super) factors: [u32; MAX_TILE_KEYS],
     /// In the MX modes, the f32 that multiplies each block of each key.
     pub(super) block_scales: [[u32; MAX_TILE_KEYS]; SCALE_BLOCKS],
@@ -48,44 +51,72 @@ pub(super) fn decode<S: Simd, const VECTORS: usize>(
 ) {
     let vector_bytes = S::LANES * mode.head_bytes();
     for (vector, raw) in raw[..VECTORS].iter().enumerate() {
-        let mut padded;
-        let elements = if raw.elements.len() == vector_bytes {
-            raw.elements
-        } else {
-            padded = [0; PAGE_UNIT * HEAD_DIM];
-            padded[..raw.elements.len()].copy_from_slice(raw.elements);
-            &padded[..vector_bytes]
-        };
+        let (mut padded_elements, mut padded_scales) = (None, None);
+        let scales_bytes = (S::LANES * mode.scale_step()).max(size_of::<f32>());
+        let elements = padded(raw.elements, vector_bytes, &mut padded_elements);
+        let scales = padded(raw.scales, scales_bytes, &mut padded_scales);
         let first = vector * S::LANES;
         let mut flaws = [0; PAGE_UNIT];
         let words = &mut tile.words[first..];
         simd.store(decode_elements(simd, mode, elements, words, VECTORS * S::LANES), &mut flaws);
-        for (lane, flaws) in flaws[..raw.elements.len() / mode.head_bytes()].iter().enumerate() {
-            let factor =
-                decode_scales(mode, &raw.scales[lane * mode.scale_step()..], tile, first + lane);
-            tile.factors[first + lane] = if *flaws == 0 { factor } else { f32::NAN }.to_bits();
-        }
+        decode_scales(simd, mode, scales, &flaws, tile, first);
     }
 }
 
-/// Stores a key's block scales, if it has any, and returns the factor of its score.
+/// The first `len` of `bytes`. If there are fewer, zeros follow them in `room`.
 #[inline(always)]
-fn decode_scales(mode: QuantMode, scales: &[u8], tile: &mut Tile, key: usize) -> f32 {
-    match mode {
-        QuantMode::Fp8 | QuantMode::HiFloat8 => finite_or_nan(read_f32(scales)),
-        QuantMode::Int8 => finite_or_nan(read_f16(scales)),
-        // A NaN among the block scales reaches the score by itself.
-        QuantMode::MxFp8 | QuantMode::MxFp4 => {
-            for (decoded, scale) in tile.block_scales.iter_mut().zip(&scales[..SCALE_BLOCKS]) {
-                decoded[key] = e8m0(*scale).to_bits();
-            }
-            1.0
+fn padded<'a>(
+    bytes: &'a [u8],
+    len: usize,
+    room: &'a mut Option<[u8; PAGE_UNIT * HEAD_DIM]>,
+) -> &'a [u8] {
+    if bytes.len() >= len {
+        return &bytes[..len];
+    }
+    let room = room.insert([0; _]);
+    room[..bytes.len()].copy_from_slice(bytes);
+    &room[..len]
+}
+
+/// Stores the factors and any block scales of a vector of keys. The compiler vectorises the first loop.
+#[inline(always)]
+fn decode_scales<S: Simd>(
+    simd: S,
+    mode: QuantMode,
+    scales: &[u8],
+    flaws: &[u32; PAGE_UNIT],
+    tile: &mut Tile,
+    first: usize,
+) {
+    for (lane, factor) in tile.factors[first..][..S::LANES].iter_mut().enumerate() {
+        let scale = &scales[lane * mode.scale_step()..];
+        let scale = match mode {
+            QuantMode::Fp8 | QuantMode::HiFloat8 => finite_or_nan(read_f32(scale)),
+            QuantMode::Int8 => read_f16(scale),
+            // A NaN among the block scales reaches the score by itself.
+            QuantMode::MxFp8 | QuantMode::MxFp4 => 1.0,
+        };
+        *factor = if flaws[lane] == 0 { scale } else { f32::NAN }.to_bits();
+    }
+    if mode.has_block_scales() {
+        let quad = simd.load_groups(scales, 16);
+        for (block, decoded) in (0..).zip(&mut tile.block_scales) {
+            simd.store(e8m0(simd, simd.shift_right(quad, 8 * block)), &mut decoded[first..]);
         }
     }
 }
 
-/// Writes a vector for each word of the keys, `stride` apart. In the result, the lanes of keys
-/// with an element that is not finite are not zero.
+/// The E8M0 scale in the low byte of each lane.
+#[inline(always)]
+fn e8m0<S: Simd>(simd: S, low: S::Vector) -> S::Vector {
+    let power = simd.and(simd.shift_left(low, 23), simd.splat(0xFF << 23));
+    // The two ends have come out as infinity and zero, and should be NaN and 2^-127.
+    let nan_if_infinite = simd.mul_add_f32(power, simd.splat(0), power);
+    simd.max_f32(simd.splat_f32(f32::MIN_POSITIVE / 2.0), nan_if_infinite)
+}
+
+/// Writes a vector for each word of the keys, `stride` apart. An element that is not finite
+/// is written as NaN, or else its key's lane in the result is not zero.
 #[inline(always)]
 fn decode_elements<S: Simd>(
     simd: S,
@@ -123,7 +154,7 @@ fn transpose<S: Simd>(simd: S, keys: &[u8], key_bytes: usize) -> [S::Vector; 4] 
 }
 
 /// Decodes four bytes of each key. In the result, the top bit of some byte is set in the lanes
-/// where one of them is not finite.
+/// where one of them is not finite, and was not written as NaN.
 #[inline(always)]
 fn decode_quad<S: Simd>(
     simd: S,
@@ -133,25 +164,24 @@ fn decode_quad<S: Simd>(
     stride: usize,
 ) -> S::Vector {
     let mut flaws = simd.splat(0);
-    let mut floats = [flaws; 4];
+    let magnitudes = simd.and(quad, simd.splat(0x7F7F_7F7F));
     match mode {
+        QuantMode::Fp8 | QuantMode::MxFp8 if S::FLOATS == Packing::Bf16Pair => {
+            store_looked_up(simd, &E4M3_MAGNITUDES, quad, words, stride);
+        }
         QuantMode::Fp8 | QuantMode::MxFp8 => {
-            for (byte, float) in (0..).zip(&mut floats) {
-                *float = e4m3(simd, simd.shift_left(quad, 24 - 8 * byte));
+            for byte in 0..4 {
+                let float = e4m3(simd, simd.shift_left(quad, 24 - 8 * byte));
+                simd.store(float, &mut words[byte as usize * stride..]);
             }
-            store_floats(simd, S::FLOATS, floats, words, stride);
             // Only a NaN, whose seven low bits are all set, carries into the eighth.
-            flaws = simd.add_i32(simd.and(quad, simd.splat(0x7F7F_7F7F)), simd.splat(0x0101_0101));
+            flaws = simd.add_i32(magnitudes, simd.splat(0x0101_0101));
         }
         QuantMode::HiFloat8 => {
-            for (byte, float) in (0..).zip(&mut floats) {
-                *float = simd.gather(&HIFLOAT8, simd.shift_right(quad, 8 * byte));
-                // Only an exponent whose bits are all set carries into the sign.
-                let exponent = simd.and(*float, simd.splat(0xFF << 23));
-                flaws = simd.or(flaws, simd.add_i32(exponent, simd.splat(1 << 23)));
-            }
-            store_floats(simd, S::FLOATS, floats, words, stride);
-            flaws = simd.and(flaws, simd.splat(SIGN));
+            store_looked_up(simd, &HIFLOAT8_MAGNITUDES, quad, words, stride);
+            // Its NaN is the sign alone. Every other magnitude carries into the eighth bit.
+            let carries = simd.add_i32(magnitudes, simd.splat(0x7F7F_7F7F));
+            flaws = simd.and(quad, simd.xor(carries, simd.splat(u32::MAX)));
         }
         QuantMode::Int8 => store_integers(simd, quad, words, stride),
         QuantMode::MxFp4 => {
@@ -178,22 +208,23 @@ fn e4m3<S: Simd>(simd: S, top: S::Vector) -> S::Vector {
     simd.or(simd.min_f32(if_normal, if_subnormal), simd.and(top, simd.splat(SIGN)))
 }
 
+/// Stores the four 8-bit floats in each lane.
 #[inline(always)]
-fn store_floats<S: Simd>(
+fn store_looked_up<S: Simd>(
     simd: S,
-    packing: Packing,
-    floats: [S::Vector; 4],
+    table: &Magnitudes,
+    quad: S::Vector,
     words: &mut [u32],
     stride: usize,
 ) {
-    if packing == Packing::F32 {
-        for (word, float) in floats.into_iter().enumerate() {
-            simd.store(float, &mut words[word * stride..]);
-        }
-    } else {
-        for word in 0..2 {
-            let pair = simd.or(simd.shift_right(floats[2 * word], 16), floats[2 * word + 1]);
+    let signs = [simd.shift_left(quad, 8), quad];
+    for (word, magnitudes) in simd.lookup_halves(table, quad).into_iter().enumerate() {
+        let pair = simd.or(magnitudes, simd.and(signs[word], simd.splat(SIGN | SIGN >> 16)));
+        if S::FLOATS == Packing::Bf16Pair {
             simd.store(pair, &mut words[word * stride..]);
+        } else {
+            simd.store(simd.shift_left(pair, 16), &mut words[word * stride..]);
+            simd.store(simd.and(pair, simd.splat(0xFFFF_0000)), &mut words[(word + 2) * stride..]);
         }
     }
 }
@@ -208,13 +239,13 @@ fn store_integers<S: Simd>(simd: S, quad: S::Vector, words: &mut [u32], stride: 
             simd.store(even, words);
             simd.store(odd, &mut words[stride..]);
         }
-        Packing::F32 | Packing::Bf16Pair => {
-            let mut floats = [quad; 4];
-            for (byte, float) in (0..).zip(&mut floats) {
+        Packing::F32 => {
+            for byte in 0..4 {
                 let top = simd.shift_left(quad, 24 - 8 * byte);
-                *float = simd.i32_to_f32(simd.shift_right_signed(top, 24));
+                let float = simd.i32_to_f32(simd.shift_right_signed(top, 24));
+                simd.store(float, &mut words[byte as usize * stride..]);
             }
-            store_floats(simd, S::INTEGERS, floats, words, stride);
         }
+        Packing::Bf16Pair => unreachable!("no kernel multiplies integers so"),
     }
 }

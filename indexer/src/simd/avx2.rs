@@ -9,6 +9,7 @@ use std::mem::transmute;
 use zerocopy::IntoBytes;
 
 use super::{Packing, Simd, intrinsics};
+use crate::formats::Magnitudes;
 
 /// Proof that the CPU has AVX2 and FMA.
 #[derive(Clone, Copy)]
@@ -103,6 +104,7 @@ impl Simd for Avx2 {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_group(table.as_bytes(), 0)), a)
         }
         fn i32_to_f32(a: V) -> V { bits(_mm256_cvtepi32_ps(a)) }
+        fn sub_f32(a: V, b: V) -> V { bits(_mm256_sub_ps(floats(a), floats(b))) }
         fn mul_f32(a: V, b: V) -> V { bits(_mm256_mul_ps(floats(a), floats(b))) }
         fn mul_add_f32(a: V, b: V, c: V) -> V {
             bits(_mm256_fmadd_ps(floats(a), floats(b), floats(c)))
@@ -133,10 +135,22 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn gather(self, table: &[f32; 256], a: V) -> V {
-        let indices = self.and(a, self.splat(0xFF));
-        // SAFETY: `self` proves AVX2, and every index is below 256.
-        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices) }
+    fn lookup_halves(self, table: &Magnitudes, a: V) -> [V; 2] {
+        let mut indices = self.and(a, self.splat(0x7F7F_7F7F));
+        let [mut low, mut high] = [self.splat(0); 2];
+        for row in 0..8 {
+            low = self.xor(low, self.lookup_bytes(table.steps[0][row], indices));
+            high = self.xor(high, self.lookup_bytes(table.steps[1][row], indices));
+            // SAFETY: `self` proves AVX2.
+            indices = unsafe { _mm256_sub_epi8(indices, _mm256_set1_epi8(16)) };
+        }
+        // SAFETY: as above.
+        let (raised, lowered) =
+            unsafe { (_mm256_slli_epi16::<8>(high), _mm256_srli_epi16::<8>(low)) };
+        [
+            self.or(raised, self.and(low, self.splat(0x00FF_00FF))),
+            self.or(lowered, self.and(high, self.splat(0xFF00_FF00))),
+        ]
     }
 
     #[inline(always)]

@@ -9,6 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::avx2::{load_group, prefetch};
 use super::{Packing, Simd, intrinsics};
+use crate::formats::Magnitudes;
 
 /// Proof that the CPU has AVX-512 F and BW and, if `DOT`, BF16 and VNNI.
 #[derive(Clone, Copy)]
@@ -93,6 +94,7 @@ impl<const DOT: bool> Simd for Avx512<DOT> {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_group(table.as_bytes(), 0)), a)
         }
         fn i32_to_f32(a: V) -> V { bits(_mm512_cvtepi32_ps(a)) }
+        fn sub_f32(a: V, b: V) -> V { bits(_mm512_sub_ps(floats(a), floats(b))) }
         fn mul_f32(a: V, b: V) -> V { bits(_mm512_mul_ps(floats(a), floats(b))) }
         fn mul_add_f32(a: V, b: V, c: V) -> V {
             bits(_mm512_fmadd_ps(floats(a), floats(b), floats(c)))
@@ -128,10 +130,19 @@ impl<const DOT: bool> Simd for Avx512<DOT> {
     }
 
     #[inline(always)]
-    fn gather(self, table: &[f32; 256], a: V) -> V {
-        let indices = self.and(a, self.splat(0xFF));
-        // SAFETY: `self` proves AVX-512 F, and every index is below 256.
-        unsafe { _mm512_i32gather_epi32::<4>(indices, table.as_ptr().cast()) }
+    fn lookup_halves(self, table: &Magnitudes, a: V) -> [V; 2] {
+        let mut halves = [a, self.shift_right(a, 8)];
+        // SAFETY: `self` proves AVX-512 BW. The table is as long as four vectors, which take any bits.
+        unsafe {
+            let rows = transmute::<[u16; 128], [V; 4]>(table.halves);
+            for half in &mut halves {
+                let is_upper = _mm512_test_epi16_mask(*half, _mm512_set1_epi16(64));
+                let lower = _mm512_permutex2var_epi16(rows[0], *half, rows[1]);
+                let upper = _mm512_permutex2var_epi16(rows[2], *half, rows[3]);
+                *half = _mm512_mask_blend_epi16(is_upper, lower, upper);
+            }
+        }
+        halves
     }
 
     #[inline(always)]

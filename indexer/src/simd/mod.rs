@@ -13,6 +13,7 @@ pub(crate) mod avx2;
 pub(crate) mod avx512;
 pub(crate) mod software;
 
+use crate::formats::Magnitudes;
 use crate::{HEAD_DIM, QuantMode};
 
 /// How a 32-bit word holds the elements that one instruction multiplies.
@@ -21,7 +22,7 @@ use crate::{HEAD_DIM, QuantMode};
 pub(crate) enum Packing {
     /// One f32. Sums are f32.
     F32,
-    /// Two bf16, which hold any 8-bit float exactly. Sums are f32.
+    /// Two bf16, which hold 8-bit floats exactly: bytes 0 and 2 of a quad, or 1 and 3. Sums are f32.
     Bf16Pair,
     /// Two i16: bytes 0 and 2 of a quad, or 1 and 3. Sums are i32.
     I16Pair,
@@ -74,10 +75,11 @@ pub(crate) trait Simd: Copy {
     fn widen_bytes(self, a: Self::Vector) -> [Self::Vector; 2];
     /// Replaces each byte, which is below 16, by that entry.
     fn lookup_bytes(self, table: [i8; 16], a: Self::Vector) -> Self::Vector;
-    /// Replaces each lane by the entry for its low byte.
-    fn gather(self, table: &[f32; 256], a: Self::Vector) -> Self::Vector;
+    /// The entries for the low seven bits of bytes 0 and 2, and for those of bytes 1 and 3.
+    fn lookup_halves(self, table: &Magnitudes, a: Self::Vector) -> [Self::Vector; 2];
 
     fn i32_to_f32(self, a: Self::Vector) -> Self::Vector;
+    fn sub_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`, fused or not.
     fn mul_add_f32(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;

@@ -3,6 +3,7 @@
 use std::array::from_fn;
 
 use super::{Packing, Simd};
+use crate::formats::Magnitudes;
 
 /// `LANES` lanes, whose dot products take `FLOATS` floats or `INTEGERS` integers from each.
 #[derive(Clone, Copy)]
@@ -127,8 +128,15 @@ impl<const LANES: usize, const FLOATS: usize, const INTEGERS: usize> Simd
     }
 
     #[inline(always)]
-    fn gather(self, table: &[f32; 256], a: Self::Vector) -> Self::Vector {
-        a.map(|word| table[usize::from(word.to_bits() as u8)])
+    fn lookup_halves(self, table: &Magnitudes, a: Self::Vector) -> [Self::Vector; 2] {
+        let entry = |byte: u32| u32::from(table.halves[byte as usize % 128]);
+        let pair = |quad: u32| f32::from_bits(entry(quad) | entry(quad >> 16) << 16);
+        [a.map(|quad| pair(quad.to_bits())), a.map(|quad| pair(quad.to_bits() >> 8))]
+    }
+
+    #[inline(always)]
+    fn sub_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        from_fn(|lane| a[lane] - b[lane])
     }
 
     #[inline(always)]
