@@ -213,9 +213,10 @@ static void open_for_waking(const ucp_worker_params_t *params) {
     UNTIL(ucp_worker_arm(b.worker) == UCS_OK);
 }
 
-static void send_from_a_alone(void) {
-    void *send = ucp_tag_send_nbx(a.ep, "", 1, 0, PLAIN);
-    while (send && !ucp_request_is_completed(send)) ucp_worker_progress(a.worker);
+/* Only `a` makes progress. Over ud, its send is not complete until `b` has made some too. */
+static void send_until_readable(int fd) {
+    CHECK(!UCS_PTR_IS_ERR(ucp_tag_send_nbx(a.ep, "", 1, 0, PLAIN)));
+    while (poll(&(struct pollfd){fd, POLLIN}, 1, 1) == 0) ucp_worker_progress(a.worker);
 }
 
 TEST(wakeup_descriptor_is_readable_after_a_message_or_a_signal) {
@@ -223,8 +224,7 @@ TEST(wakeup_descriptor_is_readable_after_a_message_or_a_signal) {
     open_for_waking(NULL);
     OK(ucp_worker_get_efd(b.worker, &watch.fd));
     EQUAL(poll(&watch, 1, 0), 0);
-    send_from_a_alone();
-    EQUAL(poll(&watch, 1, -1), 1);
+    send_until_readable(watch.fd);
     settle();
     UNTIL(ucp_worker_arm(b.worker) == UCS_OK);
     OK(ucp_worker_signal(b.worker));
@@ -238,7 +238,7 @@ TEST(wakeup_goes_to_the_callers_epoll_set) {
     open_for_waking(&(ucp_worker_params_t){.field_mask = UCP_WORKER_PARAM_FIELD_EVENT_FD | UCP_WORKER_PARAM_FIELD_USER_DATA,
                                            .user_data = &b, .event_fd = set});
     EQUAL(ucp_worker_get_efd(b.worker, &(int){0}), UCS_ERR_UNSUPPORTED);
-    send_from_a_alone();
+    send_until_readable(set);
     CHECK(epoll_wait(set, &event, 1, -1) == 1 && event.data.ptr == &b);
 }
 
