@@ -145,6 +145,34 @@ pub(crate) unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    let given = Param::new(param);
+    if header_len == 0
+        && !given.has_flag(UCP_AM_SEND_FLAG_RNDV)
+        && let Ok(id) = u16::try_from(id)
+        && let Some(bytes) = given.immediate_span(buffer, count)
+        && let Some(mut state) = (*(*ep).worker).unshared()
+        && state.core.try_am_send((*ep).id, id, flags(given), bytes)
+    {
+        return ptr::null_mut();
+    }
+    send(ep, id, header, header_len, buffer, count, param)
+}
+
+#[inline(always)]
+unsafe fn flags(param: Param) -> u16 {
+    if param.has_flag(UCP_AM_SEND_FLAG_REPLY) { WANTS_REPLY } else { 0 }
+}
+
+#[inline(never)]
+unsafe fn send(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_len: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
     status_ptr(|| {
         let param = Param::new(param);
         let mode = match [UCP_AM_SEND_FLAG_EAGER, UCP_AM_SEND_FLAG_RNDV]
@@ -157,7 +185,7 @@ pub(crate) unsafe extern "C" fn ucp_am_send_nbx(
         };
         let header = ActiveHeader {
             id: message_id(id)?,
-            flags: if param.has_flag(UCP_AM_SEND_FLAG_REPLY) { WANTS_REPLY } else { 0 },
+            flags: flags(param),
             bytes: array(header.cast(), header_len),
         };
         let data = data(buffer, count, param, Use::Source)?;

@@ -8,13 +8,32 @@ use rucx_ucp::{Access, AtomicOp, Result, Status, Width};
 
 use crate::bindings::*;
 use crate::boundary::{array, invalid, status, status_ptr};
-use crate::datatype::{Use, class, data, element, span};
+use crate::datatype::{Use, class, data, element, span, writable};
 use crate::key::Key;
 use crate::operation::Param;
-use crate::request::{Kind, ucp_request_free};
+use crate::request::{Kind, store_word, ucp_request_free};
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_put_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    address: u64,
+    key: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    if let Some(bytes) = Param::new(param).immediate_span(buffer, count)
+        && let Some(key) = key.as_ref()
+        && let Some(mut state) = (*(*ep).worker).unshared()
+        && state.core.try_put((*ep).id, bytes, &key.inner, key.offset(address))
+    {
+        return ptr::null_mut();
+    }
+    put(ep, buffer, count, address, key, param)
+}
+
+#[inline(never)]
+unsafe fn put(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -45,6 +64,25 @@ pub(crate) unsafe extern "C" fn ucp_put_nbx(
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_get_nbx(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    address: u64,
+    key: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    if let Some(bytes) = Param::new(param).immediate_span(buffer, count)
+        && let Some(key) = key.as_ref()
+        && let Some(mut state) = (*(*ep).worker).unshared()
+        && state.core.try_get((*ep).id, writable(bytes), &key.inner, key.offset(address))
+    {
+        return ptr::null_mut();
+    }
+    get(ep, buffer, count, address, key, param)
+}
+
+#[inline(never)]
+unsafe fn get(
     ep: ucp_ep_h,
     buffer: *mut c_void,
     count: usize,
@@ -195,6 +233,13 @@ pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
         };
         let atomic = Atomic { key: &key.inner, offset: key.offset(address), op, width };
         let kind = reply.map_or(Kind::Send, |reply| Kind::Fetch(reply, width));
+        if !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_REQUEST)
+            && let Some(mut state) = (*(*ep).worker).unshared()
+            && let Some(old) = state.core.try_atomic((*ep).id, &atomic)
+        {
+            reply.inspect(|&reply| store_word(reply, width, old));
+            return Ok(ptr::null_mut());
+        }
         let entered = (*ep).enter();
         let request =
             entered.submit(param, kind, |core| core.atomic((*ep).id, atomic, reply.is_some()))?;

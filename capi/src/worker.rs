@@ -23,7 +23,7 @@ use crate::wakeup::CallersSet;
 use crate::{endpoint, listener};
 
 /// Calls of `progress` in a row that find nothing, after which the waiting policy has a say.
-const IDLE_AFTER: u32 = 16;
+const IDLE_AFTER: u32 = 64;
 
 pub(crate) struct Worker {
     lock: Option<ReentrantMutex<()>>,
@@ -88,6 +88,9 @@ impl Entered<'_> {
             let mut state = self.state();
             if let Some((request, token)) = state.core.next_if_completed() {
                 self.complete(state, request, token);
+            } else if let Some((id, message)) = state.core.next_if_message() {
+                drop(state);
+                active::deliver(self, id, message);
             } else if state.core.has_events() {
                 drop(state);
                 self.announce_next();
@@ -121,7 +124,6 @@ impl Entered<'_> {
     unsafe fn announce_next(&self) {
         let Some(event) = self.state().core.next_event() else { return };
         match event {
-            Event::Message { id, message } => active::deliver(self, id, message),
             Event::ConnectionRequest(request) => listener::announce(self, request),
             Event::Disconnected { endpoint, error } => {
                 endpoint::announce_end(self, endpoint, &error)
@@ -174,6 +176,7 @@ pub(crate) unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_u
     }
     state.idle_polls = state.idle_polls.saturating_add(1);
     let idle_polls = state.idle_polls;
+
     drop(state);
     drop(entered);
     if idle_polls >= IDLE_AFTER && (*worker).yields_when_idle {

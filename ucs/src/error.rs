@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 
 use crate::Status;
+use crate::status::WideStatus;
 
 /// A result whose error is rucx's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -19,7 +20,7 @@ type Source = Arc<dyn std::error::Error + Send + Sync>;
 /// An error made from a bare [`Status`] does not allocate, and no clone does.
 #[derive(Clone)]
 pub struct Error {
-    status: Status,
+    status: WideStatus,
     detail: Option<Arc<Detail>>,
 }
 
@@ -69,55 +70,55 @@ impl Error {
     /// Attaches the error that led to this one.
     #[must_use]
     pub fn with_source(self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
-        Self::with_detail(self.status, self.cause().to_owned().into(), Some(Arc::new(source)))
+        Self::with_detail(self.status(), self.cause().to_owned().into(), Some(Arc::new(source)))
     }
 
     /// The same cause under another status.
     #[must_use]
     pub fn with_status(self, status: Status) -> Self {
-        Self { status, ..self }
+        Self { status: WideStatus::of(status), ..self }
     }
 
     /// Puts `context` in front of the cause.
     #[must_use]
     pub fn context(self, context: impl fmt::Display) -> Self {
         let source = self.detail.as_ref().and_then(|detail| detail.source.clone());
-        Self::with_detail(self.status, format!("{context}: {self}").into(), source)
+        Self::with_detail(self.status(), format!("{context}: {self}").into(), source)
     }
 
     /// The code to match on.
     #[inline]
     pub fn status(&self) -> Status {
-        self.status
+        self.status.narrow()
     }
 
     /// Whether the operation only has to be tried again after some progress.
     #[inline]
     pub fn is_no_resource(&self) -> bool {
-        self.status == Status::NoResource
+        self.status() == Status::NoResource
     }
 
     /// What went wrong, for a person. It includes the text of a failed system call.
     pub fn cause(&self) -> &str {
-        self.detail.as_ref().map_or(self.status.as_str(), |detail| &detail.cause)
+        self.detail.as_ref().map_or(self.status().as_str(), |detail| &detail.cause)
     }
 
     fn with_detail(status: Status, cause: Cow<'static, str>, source: Option<Source>) -> Self {
-        Self { status, detail: Some(Arc::new(Detail { cause, source })) }
+        Self { status: WideStatus::of(status), detail: Some(Arc::new(Detail { cause, source })) }
     }
 }
 
 impl From<Status> for Error {
     #[inline]
     fn from(status: Status) -> Self {
-        Self { status, detail: None }
+        Self { status: WideStatus::of(status), detail: None }
     }
 }
 
 impl From<Error> for io::Error {
     /// Keeps the error, which `io::Error::downcast` gives back.
     fn from(error: Error) -> Self {
-        let kind = match error.status {
+        let kind = match error.status() {
             Status::TimedOut => io::ErrorKind::TimedOut,
             Status::NoResource => io::ErrorKind::WouldBlock,
             Status::NoMemory => io::ErrorKind::OutOfMemory,
@@ -140,7 +141,7 @@ impl fmt::Display for Error {
 
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {}", self.status, self.cause())
+        write!(f, "{:?}: {}", self.status(), self.cause())
     }
 }
 

@@ -16,6 +16,30 @@ macro_rules! statuses {
             $($(#[$doc])* $name = $code,)*
         }
 
+        /// A status that fills a word. An error with a lone byte in it is moved in odd pieces, and
+        /// so is whatever shares a `Result` with it.
+        #[derive(Clone, Copy, PartialEq, Eq)]
+        #[repr(isize)]
+        pub(crate) enum WideStatus {
+            $($name = $code,)*
+        }
+
+        impl WideStatus {
+            #[inline]
+            pub(crate) const fn of(status: Status) -> Self {
+                match status {
+                    $(Status::$name => Self::$name,)*
+                }
+            }
+
+            #[inline]
+            pub(crate) const fn narrow(self) -> Status {
+                match self {
+                    $(Self::$name => Status::$name,)*
+                }
+            }
+        }
+
         impl Status {
             /// The status with this numeric value, if there is one.
             pub const fn from_code(code: i8) -> Option<Self> {

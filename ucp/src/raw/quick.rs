@@ -19,6 +19,19 @@ impl Core {
         self.try_send(endpoint, wire::TAG, tag, data)
     }
 
+    /// The quickest case of [`am_send`](Self::am_send) alone, for a message with no header.
+    #[inline(always)]
+    pub fn try_am_send(
+        &mut self,
+        endpoint: EndpointId,
+        id: u16,
+        flags: u16,
+        data: Span<'_>,
+    ) -> bool {
+        let word = zerocopy::transmute!(wire::ActiveWord { id, flags, header_len: 0 });
+        self.try_send(endpoint, wire::ACTIVE, word, data)
+    }
+
     #[inline(never)]
     pub(super) fn try_send(&mut self, id: EndpointId, kind: u8, word: u64, data: Span<'_>) -> bool {
         let len = data.len();
@@ -75,6 +88,8 @@ impl Core {
             assert!(buffer.try_copy_from(payload), "it fits, and both are host memory");
             return (envelope.header, envelope.len);
         }
+        // The receive that is posted next need not look again.
+        state.direct_receives_left = 0;
         (0, usize::MAX)
     }
 
@@ -125,7 +140,7 @@ impl Core {
 
     /// The quickest case of [`atomic`](Self::atomic) alone, on a mapped allocation. Gives the old value.
     #[inline(never)]
-    pub(super) fn try_atomic(&mut self, endpoint: EndpointId, atomic: &Atomic<'_>) -> Option<u64> {
+    pub fn try_atomic(&mut self, endpoint: EndpointId, atomic: &Atomic<'_>) -> Option<u64> {
         let (&Atomic { key, offset, op, width }, mut old) = (atomic, 0);
         let apply = |mut word: SpanMut<'_>| word.apply(op, width).map(|word| old = word).is_ok();
         self.access_mapped(endpoint, key, offset, width.bytes(), Access::ATOMIC, apply)?.atomics +=

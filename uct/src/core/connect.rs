@@ -191,10 +191,7 @@ impl Core {
         let id = self.endpoints.insert(entry);
         self.homes.resize(self.homes.len().max(id.index() + 1), 0);
         self.homes[id.index()] = interface.0.index() as u8;
-        self.round.watch(interface);
-        if self.interfaces.get_mut(interface.0).is_some_and(|it| it.backend.get().has_shortcuts()) {
-            self.express = interface.0.index();
-        }
+        self.watch(interface);
         EndpointId(id)
     }
 

@@ -41,8 +41,8 @@ pub(crate) enum Delivery {
 }
 
 pub(super) struct Round {
-    /// The interfaces, by index, that quick rounds ask.
-    in_use: u64,
+    /// The interfaces, by index, that quick rounds ask besides the one with shortcuts.
+    others: u64,
     quick_rounds_left: u32,
     /// The interfaces, by index, that may still have a message.
     ready: u64,
@@ -76,7 +76,7 @@ impl Current {
 impl Default for Round {
     fn default() -> Self {
         Self {
-            in_use: 0,
+            others: 0,
             quick_rounds_left: 0,
             ready: 0,
             budget: ROUND_BUDGET,
@@ -89,11 +89,6 @@ impl Default for Round {
 impl Round {
     pub(super) fn is_over(&self) -> bool {
         self.ready == 0 && self.current.is_none()
-    }
-
-    /// Has quick rounds ask this interface from now on.
-    pub(super) fn watch(&mut self, interface: InterfaceId) {
-        self.in_use |= 1 << interface.0.index();
     }
 
     /// Has the next round attend to everything.
@@ -207,7 +202,7 @@ impl Core {
                 break;
             }
             if !has_more {
-                let Quick::News(other, _) = self.ask_interface(self.express) else { break };
+                let Quick::News(other, _) = self.ask_express() else { break };
                 endpoint = other;
             }
         }
@@ -237,38 +232,50 @@ impl Core {
             return (None, EVERYTHING);
         }
         self.round.quick_rounds_left -= 1;
-        let express = 1_u64.unbounded_shl(self.express as u32);
-        let others = self.round.in_use & !express;
-        let rest = if others == 0 { 0 } else { self.ask_others(others) };
+        let rest = if self.round.others == 0 { 0 } else { self.ask_others() };
         // Last, so that nothing stands between a message and its delivery.
-        match self.ask_interface(self.express) {
+        match self.ask_express() {
             Quick::Idle => (None, rest),
             Quick::News(endpoint, is_alone) => (Some((endpoint, is_alone)), rest),
-            Quick::Busy => (None, rest | express),
+            Quick::Busy => (None, rest | 1 << self.express),
         }
     }
 
     /// Returns those that are not idle.
     #[inline(never)]
-    fn ask_others(&mut self, mut interfaces: u64) -> u64 {
-        let mut busy = 0;
-        while interfaces != 0 {
-            let index = interfaces.trailing_zeros() as usize;
-            interfaces &= interfaces - 1;
-            busy |= u64::from(!matches!(self.ask_interface(index), Quick::Idle)) << index;
+    fn ask_others(&mut self) -> u64 {
+        let (mut unasked, mut busy) = (self.round.others, 0);
+        while unasked != 0 {
+            let index = unasked.trailing_zeros() as usize;
+            unasked &= unasked - 1;
+            if let Some(interface) = self.interfaces.at_mut(index)
+                && !dispatch!(&interface.backend, transport => transport.is_idle())
+            {
+                busy |= 1 << index;
+            }
         }
         busy
     }
 
     #[inline(always)]
-    fn ask_interface(&mut self, index: usize) -> Quick {
-        match self.interfaces.at_mut(index) {
+    fn ask_express(&mut self) -> Quick {
+        match self.interfaces.at_mut(self.express) {
             Some(interface) if interface.directions == Directions::all() => {
                 dispatch!(&mut interface.backend, transport => transport.quick_progress())
             }
             Some(_) => Quick::Busy,
             None => Quick::Idle,
         }
+    }
+
+    /// Has quick rounds ask this interface from now on.
+    pub(super) fn watch(&mut self, interface: InterfaceId) {
+        let mut in_use = self.round.others | 1 << interface.0.index();
+        if self.interfaces.get_mut(interface.0).is_some_and(|it| it.backend.get().has_shortcuts()) {
+            in_use |= 1_u64.unbounded_shl(self.express as u32);
+            self.express = interface.0.index();
+        }
+        self.round.others = in_use & !1_u64.unbounded_shl(self.express as u32);
     }
 
     /// Whether nothing is being delivered, or must be before the next message.

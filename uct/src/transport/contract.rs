@@ -107,13 +107,6 @@ pub(crate) enum Quick {
     Busy,
 }
 
-impl Quick {
-    #[inline(always)]
-    pub(crate) fn idle_if(is_idle: bool) -> Self {
-        if is_idle { Self::Idle } else { Self::Busy }
-    }
-}
-
 /// What [`Transport::take_next`] took, and whether anything follows it.
 pub(crate) type Next<'a> = Option<(Arrival<'a>, bool)>;
 
@@ -173,7 +166,13 @@ pub(crate) trait Transport: Send {
     /// Releases the previous message, and returns the next that `progress` found.
     fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>>;
 
-    /// Whether it has the shortcuts that name an endpoint. A worker uses those of one interface.
+    /// Whether `progress` would do nothing, if that is quick to tell.
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        false
+    }
+
+    /// Whether it has the shortcuts below. A worker uses those of one interface.
     fn has_shortcuts(&self) -> bool {
         false
     }

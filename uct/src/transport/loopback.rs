@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::{Arrival, Backend, Domain, Events, Opened, Pieces, Quick, Remote, Setup, Transport};
+use super::{Arrival, Backend, Domain, Events, Opened, Pieces, Remote, Setup, Transport};
 use crate::memory::Registry;
 use crate::services::Services;
 use crate::{
@@ -130,8 +130,8 @@ impl Transport for Loopback {
     }
 
     #[inline(always)]
-    fn quick_progress(&mut self) -> Quick {
-        Quick::idle_if(self.filling.items.is_empty() && self.draining.items.is_empty())
+    fn is_idle(&self) -> bool {
+        self.filling.items.is_empty() && self.draining.items.is_empty()
     }
 
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {

@@ -34,6 +34,8 @@ pub trait Packer: Send {
 /// Describes the buffer of an operation. It borrows nothing: the call that takes it is `unsafe`.
 pub struct Data(Layout);
 
+/// With a tag of a whole word, it is moved as whole words.
+#[repr(usize)]
 enum Layout {
     Contiguous(Span<'static>),
     Vectored(Box<Pieces<Span<'static>>>, usize, MemoryKind),

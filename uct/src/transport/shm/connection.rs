@@ -51,6 +51,16 @@ fn fill(memory: SpanMut<'_>, offset: usize, payload: Span<'_>) {
     assert!(room.try_copy_from(payload), "both are host memory");
 }
 
+/// In an exchange of requests and replies, fetches the reply's line while the handler runs. The peer
+/// polls that line and soon takes it back, so this is best done late.
+#[inline(always)]
+fn expect_reply(has_sent: &mut bool, sender: &Sender, segment: &Rings) {
+    if *has_sent {
+        *has_sent = false;
+        segment.prefetch_for_write(sender.next_line::<Rings>());
+    }
+}
+
 impl Connection {
     pub(super) fn new(session: Session, link: Link) -> Self {
         let Session { segment, peer_board, bell, dialled, may_drop_fence } = session;
@@ -140,28 +150,23 @@ impl Connection {
     ) -> Next<'_> {
         self.settle_credits();
         let (Record { id, header, len, .. }, slot) = self.receiver.peek(&self.segment)?;
-        self.expect_reply();
         let resident = self.segment.bytes().as_span().get(slot.payload, len)?;
         let arrival = Arrival { endpoint, id, header, len, resident };
         if !accept(arrival) {
             return None;
         }
+        expect_reply(&mut self.has_sent, &self.sender, &self.segment);
         self.receiver.pass(slot);
         self.was_used = true;
         Some((arrival, self.has_news()))
     }
 
-    /// In an exchange of requests and replies, fetches the reply's line while the handler runs.
     #[inline(always)]
     pub(super) fn expect_reply(&mut self) {
-        if self.has_sent {
-            self.has_sent = false;
-            self.segment.prefetch_for_write(self.sender.next_line::<Rings>());
-        }
+        expect_reply(&mut self.has_sent, &self.sender, &self.segment);
     }
 
     #[cold]
-    #[inline(never)]
     fn hint(&mut self) {
         if let Some(bit) = self.sender.hint_request(&self.segment) {
             self.visitor.hint(&self.peer_board, bit);

@@ -14,7 +14,7 @@ use super::poller::{Poller, Watched};
 use super::{linger, sys};
 use crate::link::{Link, Opaque, keep_alive};
 use crate::services::Services;
-use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Quick, Remote, Transport};
+use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Transport};
 use crate::{
     AtomicOp, Directions, EndpointId, Handoff, MemoryKind, Posted, RemoteKey, Span, Width,
 };
@@ -208,10 +208,8 @@ impl Transport for Tcp {
     }
 
     #[inline(always)]
-    fn quick_progress(&mut self) -> Quick {
-        Quick::idle_if(
-            self.poller.is_empty() && self.readable.is_empty() && self.sending.is_empty(),
-        )
+    fn is_idle(&self) -> bool {
+        self.poller.is_empty() && self.readable.is_empty() && self.sending.is_empty()
     }
 
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
