@@ -98,8 +98,9 @@ pub(crate) enum News {
         bytes: usize,
         transport: String,
     },
-    /// What became of the numbered messages, or notified writes, that it has sent.
+    /// What became of a burst of numbered messages or notified writes, up to number `last`.
     Sent {
+        last: u32,
         succeeded: Vec<u32>,
         cancelled: Vec<u32>,
     },

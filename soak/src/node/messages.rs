@@ -85,7 +85,7 @@ impl<'a> Speaker<'a> {
             self.quarantine.keep(data);
         }
         task.did(Work::Messages, succeeded.len(), bytes, transport);
-        task.tell(News::Sent { succeeded, cancelled });
+        task.tell(News::Sent { last: self.last_number, succeeded, cancelled });
         outcome.map_err(|error| error.context("send"))
     }
 

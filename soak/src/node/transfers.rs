@@ -196,7 +196,11 @@ impl Issuer<'_> {
         }
         let transport = engine.statistics(self.name).and_then(|statistics| statistics.transport);
         task.did(Work::Transfers, count, bytes, transport.expect("it has been connected"));
-        task.tell(News::Sent { succeeded, cancelled: Vec::new() });
+        task.tell(News::Sent {
+            last: self.next.saturating_sub(1),
+            succeeded,
+            cancelled: Vec::new(),
+        });
         outcome.map_err(|error| error.context("transfer"))
     }
 

@@ -28,6 +28,8 @@ pub(super) struct Member {
     receipt: Option<Receipt>,
     succeeded: BTreeSet<u32>,
     cancelled: BTreeSet<u32>,
+    /// The last number of each burst. A burst starts when the one before has completed.
+    burst_ends: BTreeSet<u32>,
     signalled: u64,
 }
 
@@ -66,6 +68,7 @@ impl Activity {
             receipt: None,
             succeeded: BTreeSet::new(),
             cancelled: BTreeSet::new(),
+            burst_ends: BTreeSet::new(),
             signalled: 0,
         };
         Self { kind, members: lives.iter().map(member).collect(), faults: Vec::new(), last_news }
@@ -101,7 +104,8 @@ impl Activity {
         let member = member.expect("only members report");
         match news {
             News::Up => member.up_since = Some(at),
-            News::Sent { succeeded, cancelled } => {
+            News::Sent { last, succeeded, cancelled } => {
+                member.burst_ends.insert(last);
                 member.succeeded.extend(succeeded);
                 member.cancelled.extend(cancelled);
             }
@@ -178,8 +182,9 @@ impl Activity {
         // A send over tcp is complete once it is in the kernel, which may then lose the connection.
         let was_cut = self.faults.iter().any(|(_, fault)| matches!(fault, Fault::Cut(_)));
         let may_lose_tail = is_session && self.crosses_hosts() && (was_cut || sender.is_dead);
+        // Within a burst, the data of a large message may follow the messages after it.
         if let Some(&&first) = lost.first()
-            && !(may_lose_tail && distinct.last().is_none_or(|&last| last < first))
+            && !(may_lose_tail && distinct.last() <= sender.burst_ends.range(first..).next())
         {
             return complain(format!("{lost:?} succeeded, and never arrived"));
         }
@@ -205,7 +210,8 @@ mod tests {
         for (life, news) in [
             (SENDER, News::Up),
             (receiver, News::Up),
-            (SENDER, News::Sent { succeeded: vec![1, 2, 3], cancelled: vec![4] }),
+            (SENDER, News::Sent { last: 1, succeeded: vec![1], cancelled: vec![] }),
+            (SENDER, News::Sent { last: 4, succeeded: vec![2, 3], cancelled: vec![4] }),
             (SENDER, News::Signalled(2)),
             (receiver, News::Ended(receipt)),
         ] {
@@ -238,7 +244,8 @@ mod tests {
             session.judge()
         };
         assert_eq!(killed(STRANGER, &[1]).unwrap().lost_to_kills, 2);
-        assert!(killed(STRANGER, &[1, 3]).is_err() && killed(NEIGHBOUR, &[1]).is_err());
+        assert_eq!(killed(STRANGER, &[1, 3]).unwrap().lost_to_kills, 1);
+        assert!(killed(STRANGER, &[2, 3]).is_err() && killed(NEIGHBOUR, &[1]).is_err());
     }
 
     #[test]
