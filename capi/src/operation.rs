@@ -46,16 +46,34 @@ impl Param {
         self.has(UCP_OP_ATTR_FIELD_FLAGS) && (*self.raw).flags & flag != 0
     }
 
-    /// The buffer, if it is just bytes in host memory and the operation may end with no request.
+    /// The buffer, if it is just bytes in host memory, in an operation that may queue.
+    #[inline(always)]
+    pub(crate) unsafe fn plain_span<'a>(
+        self,
+        start: *const c_void,
+        count: usize,
+    ) -> Option<Span<'a>> {
+        self.host_span(start, count, UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+    }
+
+    /// The same, in an operation that may end with no request.
     #[inline(always)]
     pub(crate) unsafe fn immediate_span<'a>(
         self,
         start: *const c_void,
         count: usize,
     ) -> Option<Span<'a>> {
-        if self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-            || self.memory_type().is_some_and(|kind| kind != UCS_MEMORY_TYPE_HOST)
-        {
+        self.host_span(start, count, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+    }
+
+    #[inline(always)]
+    unsafe fn host_span<'a>(
+        self,
+        start: *const c_void,
+        count: usize,
+        unless: ucp_op_attr_t,
+    ) -> Option<Span<'a>> {
+        if self.has(unless) || self.memory_type().is_some_and(|kind| kind != UCS_MEMORY_TYPE_HOST) {
             return None;
         }
         let len = if let Some(datatype) = self.datatype() {

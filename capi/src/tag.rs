@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use rucx_ucp::Selector;
-use rucx_ucp::raw::{MessageId, SendMode};
+use rucx_ucp::raw::{Data, MessageId, SendMode};
 
 use crate::bindings::*;
 use crate::boundary::status_ptr;
@@ -67,18 +67,39 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let (given, selector) = (Param::new(param), Selector::masked(tag, mask));
-    if !given.has(UCP_OP_ATTR_FIELD_REQUEST)
-        && let Some(room) = given.immediate_span(buffer, count)
+    let given = Param::new(param);
+    let Some(room) = given.plain_span(buffer, count) else {
+        return receive(worker, buffer, count, tag, mask, param);
+    };
+    if !given.has(UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
         && let Some(mut state) = (*worker).unshared()
-        && let Some(found) = state.core.try_tag_recv(selector, writable(room))
+        && let Some(found) = state.core.try_tag_recv(Selector::masked(tag, mask), writable(room))
     {
         if let Some(info) = given.recv_info() {
             info.tag_info.write(ucp_tag_recv_info_t { sender_tag: found.tag, length: found.len });
         }
         return ptr::null_mut();
     }
-    receive(worker, buffer, count, tag, mask, param)
+    receive_plain(worker, buffer, room.len(), tag, mask, param)
+}
+
+/// Apart from the general case, the buffer's description stays in registers.
+#[inline(never)]
+unsafe fn receive_plain(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    len: usize,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    status_ptr(move || {
+        let entered = (*worker).enter();
+        let mut state = entered.state();
+        let posted =
+            state.core.tag_recv(Selector::masked(tag, mask), Data::host(buffer.cast(), len));
+        entered.conclude(state, Param::new(param), Kind::TagReceive, posted)
+    })
 }
 
 #[inline(never)]

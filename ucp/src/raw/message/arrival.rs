@@ -52,7 +52,7 @@ impl Core {
                 if let Some(TagInfo { tag: word, len }) = self.try_tag_recv(selector, room) {
                     return Ok(Posted::Done(Outcome { word, len, error: None }));
                 }
-                match self.state.try_post(&selector, &buffer) {
+                match self.state.try_post(selector, buffer) {
                     RequestId::NONE => Data::contiguous(buffer),
                     id => return Ok(Posted::Pending(id)),
                 }
@@ -178,15 +178,15 @@ impl State {
     }
 
     /// Posts a receive into host memory, if no message is waiting. `NONE` if it has not.
-    #[inline(never)]
-    fn try_post(&mut self, selector: &Selector, buffer: &Span<'_>) -> RequestId {
+    #[inline(always)]
+    fn try_post(&mut self, selector: Selector, buffer: Span<'_>) -> RequestId {
         if !self.unexpected.is_empty()
             || self.refuses_to_queue
             || selector.source != EndpointId::NONE && !self.count_tied_receive(selector.source)
         {
             return RequestId::NONE;
         }
-        let id = self.requests.insert_receive(selector.source, *buffer);
+        let id = self.requests.insert_receive(selector.source, buffer);
         self.expected.post(id.0, selector.pattern());
         id
     }
