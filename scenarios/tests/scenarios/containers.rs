@@ -19,7 +19,7 @@ crate::run!(by_default:
     a_refused_address_family_is_done_without_or_named,
 );
 crate::run!([uct_shm ucp_shm ucc_shm xfer_shm]: without_memfds_shm_alone_says_why);
-crate::run!(without_rdma: nothing_needs_proc_sys_or_dev);
+crate::run!(everywhere: nothing_needs_proc_sys_or_dev);
 crate::run!([uct_shm ucp_shm]: a_refused_membarrier_loses_no_wake_up);
 
 fn refuse(peer: &mut Peer, calls: &[libc::c_long]) {

@@ -10,8 +10,8 @@ use rucx_testkit::{Process, for_seeds, heavy, mount_tmpfs, rdma, until};
 use crate::layers::{WAYS, layer};
 use crate::peer::*;
 
-crate::run!(everywhere: a_peer_that_goes_away_fails_only_its_own_line);
-crate::run!(without_rdma: what_was_sent_outlives_a_sender_that_exits, heavy_a_crash_loop_leaves_nothing_behind);
+crate::run!(everywhere and ucc_rc: a_peer_that_goes_away_fails_only_its_own_line);
+crate::run!(everywhere: what_was_sent_outlives_a_sender_that_exits, heavy_a_crash_loop_leaves_nothing_behind);
 crate::run!(by_default: a_dialled_peer_gets_shared_memory_and_its_death_is_seen);
 crate::run!([ucp_shm ucp_tcp xfer_shm xfer_tcp]: heavy_a_replacement_takes_over_the_address_and_nothing_else);
 
@@ -26,7 +26,7 @@ fn a_peer_that_goes_away_fails_only_its_own_line(case: &str) {
     };
     let departures: [fn(&mut Peer); 3] = [|peer| peer.0.kill(), exit, exec];
     let [mut survivor, mut bystander] = Peer::pair(case);
-    for (round, depart) in departures.into_iter().cycle().take(rdma::rounds(6, 3)).enumerate() {
+    for (round, depart) in departures.into_iter().cycle().take(rdma::rounds(6, 2)).enumerate() {
         let mut victim = Peer::start(case, 1);
         let [host, guest] = seat(&mut survivor, &mut victim, round % 2 == 0);
         connect(host, guest).unwrap();

@@ -12,8 +12,9 @@ use rucx_ucp::{Access, Context};
 use crate::layers::{self, config, layer};
 use crate::peer::*;
 
-crate::run!(everywhere: a_child_that_drops_everything_does_no_harm, an_orphan_does_not_hide_its_parents_death);
-crate::run!(without_rdma: a_child_can_start_afresh);
+crate::run!(everywhere and ucp_rc ucp_ud: a_child_that_drops_everything_does_no_harm);
+crate::run!(everywhere and ucp_rc: an_orphan_does_not_hide_its_parents_death);
+crate::run!(everywhere: a_child_can_start_afresh);
 crate::run!([ucp_shm ucp_tcp]: a_child_can_drop_requests_and_messages_while_a_thread_has_the_worker);
 
 /// Runs `action` in a forked child, which then exits.

@@ -15,8 +15,8 @@ use rucx_ucs::{Status, log_to_stderr, spawn_without_signals};
 
 use crate::peer::*;
 
-crate::run!(everywhere: the_host_keeps_its_signals, nothing_moves_as_well_as_something_with_verbose_logs);
-crate::run!(without_rdma: closed_standard_streams_stay_out_of_connections);
+crate::run!(everywhere and ucp_rc: the_host_keeps_its_signals, nothing_moves_as_well_as_something_with_verbose_logs);
+crate::run!(everywhere: closed_standard_streams_stay_out_of_connections);
 
 static TICKS: AtomicUsize = AtomicUsize::new(0);
 static FAULTS: AtomicUsize = AtomicUsize::new(0);

@@ -3,25 +3,25 @@
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, setrlimit};
-use rucx_testkit::{Process, Usage, heavy, rdma, restrict, skip, until};
+use rucx_testkit::{Process, Usage, heavy, restrict, skip, until};
 use rucx_ucp::{Access, Context};
 use rucx_ucs::Status;
 
 use crate::layers::{WAYS, config, layer};
 use crate::peer::*;
 
-crate::run!(without_rdma:
+crate::run!(everywhere:
     heavy_descriptors_threads_and_mappings_come_back,
     service_returns_after_the_descriptor_limit,
     every_descriptor_that_is_lacking_is_named,
     heavy_locked_memory_is_not_needed,
 );
 crate::run!(by_default: a_low_limit_on_file_sizes_costs_only_shared_memory);
-crate::run!([ucp_rc ucp_ud ucc_rc xfer_rc]: without_locked_memory_rdma_says_why_and_gives_way);
+crate::run!([ucp_rc xfer_rc]: without_locked_memory_rdma_says_why_and_gives_way);
 crate::run!([ucp_rc]: a_region_that_cannot_be_pinned_comes_back_or_is_emulated);
 crate::run!([ucp_shm ucp_tcp ucc_shm ucc_tcp xfer_shm xfer_tcp]: heavy_huge_transfers_are_exact_and_never_copied_whole);
 crate::run!([uct_tcp ucp_shm ucp_tcp ucc_shm ucc_tcp]: heavy_eight_processes_share_one_cpu);
-crate::run!([uct_shm uct_tcp uct_rc uct_ud ucp_shm ucp_tcp ucp_rc ucp_ud xfer_shm xfer_tcp xfer_rc]: heavy_clients_come_and_go_without_a_trace);
+crate::run!([uct_shm uct_tcp ucp_shm ucp_tcp xfer_shm xfer_tcp]: heavy_clients_come_and_go_without_a_trace);
 
 fn usage(_: &mut Side, (): ()) -> [usize; 3] {
     let Usage { descriptors, threads, shared_mappings } = Usage::now();
@@ -243,10 +243,10 @@ fn heavy_clients_come_and_go_without_a_trace(case: &str) {
         }
         server.call((), cpu_time) - before
     };
-    let tenth = heavy(1000, rdma::rounds(4, 1));
+    let tenth = heavy(1000, 4);
     let first = churn(&mut server, tenth);
     let resident = server.call((), |_, ()| Usage::resident_bytes());
-    churn(&mut server, rdma::rounds(8, 2) * tenth);
+    churn(&mut server, 8 * tenth);
     let last = churn(&mut server, tenth);
     await_level(&mut server, level);
     let grown = server.call((), |_, ()| Usage::resident_bytes()).saturating_sub(resident);

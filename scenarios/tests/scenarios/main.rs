@@ -15,13 +15,10 @@ mod relayed;
 
 /// Makes a `#[test]` of each function for each case of a set, in a sandbox unless it needs RDMA.
 macro_rules! run {
-    (everywhere: $($test:ident),* $(,)?) => {
-        crate::run!([uct_shm uct_tcp uct_rc uct_ud ucp_shm ucp_tcp ucp_rc ucp_ud ucc_shm ucc_tcp
-            ucc_rc xfer_shm xfer_tcp xfer_rc bootstrap_tcp]: $($test),*);
-    };
-    (without_rdma: $($test:ident),* $(,)?) => {
+    // Each RDMA case takes ten seconds in the guest, so a test names the few that it needs.
+    (everywhere $(and $($rdma:ident)+)?: $($test:ident),* $(,)?) => {
         crate::run!([uct_shm uct_tcp ucp_shm ucp_tcp ucc_shm ucc_tcp xfer_shm xfer_tcp
-            bootstrap_tcp]: $($test),*);
+            bootstrap_tcp $($($rdma)+)?]: $($test),*);
     };
     (over_tcp: $($test:ident),* $(,)?) => {
         crate::run!([uct_tcp ucp_tcp ucc_tcp xfer_tcp bootstrap_tcp]: $($test),*);

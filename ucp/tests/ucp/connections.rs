@@ -183,9 +183,14 @@ fn closes_that_wait_for_each_other_take_back_what_is_unmatched(case: &str) {
         for close in sides.map(|side| side.close().start()) {
             pair.wait(close).unwrap();
         }
-        assert_eq!(offers.map(|send| status(pair.wait(send).0)), [Status::Canceled; 2]);
-        assert_eq!(synchronous.map(|send| status(pair.wait(send).0)), [Status::Canceled; 2]);
-        assert!([&pair.a, &pair.b].iter().all(|worker| worker.probe(7).now().unwrap().is_none()));
+        let offers = offers.map(|send| status(pair.wait(send).0));
+        for status in offers.into_iter().chain(synchronous.map(|send| status(pair.wait(send).0))) {
+            // The goodbye of a dialled endpoint may come before its answer.
+            assert!(matches!(status, Status::Canceled | Status::NotConnected), "{status}");
+        }
+        pair.until(|| {
+            [&pair.a, &pair.b].iter().all(|worker| worker.probe(7).now().unwrap().is_none())
+        });
         pair.ok(wanted);
         pattern::check(&pair.ok(receive).1, 1);
     }

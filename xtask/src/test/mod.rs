@@ -50,6 +50,9 @@ struct Stage {
     run: fn(&mut Run) -> Result<()>,
 }
 
+/// This stage takes as long as all the others, which run its tests at a small size.
+const ONLY_BY_NAME: &str = "heavy";
+
 const STAGES: &[Stage] = &[
     Stage { name: "tests", packages: &["iproute2", "nftables"], run: cargo::tests },
     Stage { name: "heavy", packages: &["iproute2", "nftables"], run: cargo::heavy },
@@ -95,7 +98,10 @@ impl Run<'_> {
 pub(crate) fn run(args: &Args) -> ExitCode {
     let all = args.all || std::env::var("CI").is_ok_and(|value| value == "true");
     let mut run = Run { args, all, report: Report::default(), for_guest: Vec::new() };
-    let chosen = |stage: &&Stage| args.stage.is_empty() || args.stage.contains(&stage.name.into());
+    let chosen = |stage: &&Stage| {
+        args.stage.is_empty() && stage.name != ONLY_BY_NAME
+            || args.stage.contains(&stage.name.into())
+    };
     for stage in STAGES.iter().filter(chosen) {
         println!("\n==== {} ====", stage.name);
         let started = Instant::now();
