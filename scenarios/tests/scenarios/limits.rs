@@ -68,6 +68,10 @@ fn service_returns_after_the_descriptor_limit(case: &str) {
         let invitation = host.invite().unwrap();
         begin_meeting(&mut host, &mut ours, invitation);
         outcome = ours.0.recv();
+        // The host may have heard the cause first, and left.
+        if outcome.as_ref().is_err_and(|(_, cause): &Failure| !cause.contains("RLIMIT_NOFILE")) {
+            outcome = host.0.recv();
+        }
         hosts.push(host);
     }
     assert_fails(outcome, Status::ExceedsLimit, "RLIMIT_NOFILE is 32");

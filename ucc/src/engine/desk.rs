@@ -31,6 +31,8 @@ pub(crate) struct Desk {
     pub(super) members: RefCell<Vec<Member>>,
     /// The collective that the engine wants run next.
     pub(super) next: Cell<Option<(Call<'static>, Option<Box<Layout>>)>>,
+    /// The collective has stopped of its own accord, and can go on without any other rank.
+    pub(super) is_pausing: Cell<bool>,
     /// A collective has been handed over and has not finished.
     pub(super) is_busy: Cell<bool>,
     /// Something has moved since the engine last asked.
@@ -55,6 +57,7 @@ impl Desk {
             fabric: RefCell::new(fabric),
             members: RefCell::default(),
             next: Cell::new(None),
+            is_pausing: Cell::new(false),
             is_busy: Cell::new(true),
             was_active: Cell::new(false),
             inquiry: RefCell::new(None),
@@ -150,6 +153,7 @@ impl Desk {
         let mut is_due = done >= burst;
         poll_fn(move |_| {
             self.was_active.set(true);
+            self.is_pausing.set(is_due);
             if std::mem::take(&mut is_due) { Poll::Pending } else { Poll::Ready(()) }
         })
     }

@@ -159,11 +159,12 @@ impl Engine {
         if news.is_none() && self.desk.fabric().left().is_empty() {
             return active | self.advance();
         }
-        // What had arrived before the news is delivered first.
+        // What had arrived before the news is delivered first, however many pauses that takes.
         let mut missing = self.inquire().into_iter();
         let has_left = missing.find(|rank| self.desk.fabric().left().contains(rank));
         if let Some(error) =
             news.or_else(|| has_left.map(|rank| lost(rank, Status::NotConnected.into())))
+            && !self.desk.is_pausing.get()
         {
             self.fail(error);
         }
