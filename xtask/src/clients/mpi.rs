@@ -1,10 +1,12 @@
 //! Open MPI and MPICH, under mpi4py's own test suite, and Open MPI's OpenSHMEM.
 
 use std::num::NonZero;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use nix::libc;
 
 use super::{Case, Library, PEERS, Release, TRANSPORTS, Transport, prefix, start};
 use crate::install::Peer;
@@ -12,6 +14,8 @@ use crate::shell::Run;
 use crate::{isolated, paths};
 
 const MPI4PY: &str = "4.1.2";
+/// The shortest time slice that Linux grants.
+const SLICE_NS: u64 = 100_000;
 
 /// For each number of ranks, the modules that are quick enough for every run.
 const QUICK: [(usize, &str); 3] = [
@@ -103,6 +107,7 @@ pub(super) fn launcher(peer: Peer, ranks: usize) -> Result<Command> {
     if launcher.get_program() == "taskset" {
         launcher.args(["--cpu-list", &nix::sched::sched_getcpu()?.to_string()]);
     }
+    shorten_time_slices(&mut launcher);
     launcher.arg(mpiexec).envs([("OPENBLAS_NUM_THREADS", "1"), ("UCX_MODULES", "cma")]);
     if peer == Peer::Ompi {
         let options = "--allow-run-as-root --map-by :OVERSUBSCRIBE --bind-to none \
@@ -113,6 +118,25 @@ pub(super) fn launcher(peer: Peer, ranks: usize) -> Result<Command> {
         launcher.envs([("MPIR_CVAR_CH4_NETMOD", "ucx"), ("MPIR_CVAR_NOLOCAL", "1")]);
     }
     Ok(launcher)
+}
+
+/// A yield forfeits the rest of a time slice, so beside busy programs a rank with long ones starves.
+/// Linux before 6.12 ignores the request.
+#[allow(unsafe_code)]
+fn shorten_time_slices(command: &mut Command) {
+    let request = || {
+        // SAFETY: the structure is plain numbers, and the kernel is told its size.
+        unsafe {
+            let mut attributes: libc::sched_attr = std::mem::zeroed();
+            attributes.size = size_of::<libc::sched_attr>() as u32;
+            attributes.sched_nice = libc::getpriority(libc::PRIO_PROCESS, 0);
+            attributes.sched_runtime = SLICE_NS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+        Ok(())
+    };
+    // SAFETY: the closure only makes system calls.
+    unsafe { command.pre_exec(request) };
 }
 
 fn has_free_cores(wanted: usize) -> bool {
