@@ -238,7 +238,7 @@ impl Stream {
             && self.failure.get().is_none()
             && let Err(error) = self.finalize(linger)
         {
-            tracing::debug!(%error, "leaving a communicator");
+            rucx_ucs::log!(debug, %error, "leaving a communicator");
         }
         let mut state = self.lock();
         // A helper that has been woken must get out of its sleep while the worker still exists.

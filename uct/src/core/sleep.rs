@@ -52,7 +52,7 @@ impl Sleepers {
 
     pub(super) fn unwatch(&self, descriptor: BorrowedFd<'_>) {
         if let Err(errno) = self.epoll.delete(descriptor) {
-            tracing::debug!(%errno, "a descriptor was not being watched");
+            rucx_ucs::log!(debug, %errno, "a descriptor was not being watched");
         }
     }
 

@@ -253,7 +253,8 @@ fn count_unhandled<M: Mode>(interface: &mut InterfaceState<M>, envelope: Envelop
     interface.unhandled += 1;
     // Ever more rarely, so that a peer cannot flood the log.
     if interface.unhandled.is_power_of_two() {
-        tracing::warn!(
+        rucx_ucs::log!(
+            warn,
             id = envelope.id,
             so_far = interface.unhandled,
             "dropped an active message whose id has no handler"

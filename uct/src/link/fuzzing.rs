@@ -74,6 +74,9 @@ impl Rogue {
         offer.bytes.splice(..0, INTRODUCTION);
         let mut rogue = Self::request(victim, &offer);
         let answer = await_frame(&mut rogue.channel, victim).unwrap().expect(Kind::Answer).unwrap();
+        if victim.address().transport == "shm" {
+            rogue.channel.send(Kind::Confirm, &[], &[]).unwrap();
+        }
         until("the connection", || {
             victim.progress();
             victim.is_connected()

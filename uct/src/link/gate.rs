@@ -220,7 +220,7 @@ impl Gate {
     fn log(&self, error: &Error) {
         let count = self.turned_away.fetch_add(1, Relaxed) + 1;
         if count.is_power_of_two() {
-            tracing::warn!("turned a connection away ({count} so far): {error}");
+            rucx_ucs::log!(warn, "turned a connection away ({count} so far): {error}");
         }
     }
 }

@@ -22,7 +22,7 @@ use crate::shell::{self, Run as _};
 const QUICK: &[(&str, &str, &str)] = &[
     ("rucx-ucp", "ucp", "futures::"),
     ("rucx-ucc", "jobs", "dropped"),
-    ("rucx-xfer", "engine", "dropped"),
+    ("rucx-xfer", "engine", "drop"),
 ];
 
 /// With `--full`, all the tests of these.

@@ -324,7 +324,7 @@ impl State {
         if self.lanes.get(lane).is_none()
             && let Err(error) = self.adopt(net, lane)
         {
-            tracing::debug!(%error, "a connection was turned away");
+            rucx_ucs::log!(debug, %error, "a connection was turned away");
             return net.close(lane);
         }
         self.on_connected(net, lane);
@@ -374,7 +374,7 @@ impl State {
                 (transport.fragment + 1).min(transport.rendezvous_from).min(transport.direct_from);
             endpoint.route = Some(Route { lane: id, transport: lane.transport, whole_below });
             (endpoint.dialling, endpoint.transport) = (None, Some(lane.transport));
-            tracing::debug!(peer = endpoint.peer_worker, transport = %transport.resource, "connected");
+            rucx_ucs::log!(debug, peer = endpoint.peer_worker, transport = %transport.resource, "connected");
             self.service(net, owner);
         }
     }
@@ -421,7 +421,7 @@ impl State {
             let options = rucx_uct::ConnectOptions::new().private_data(greeting.clone()).path(path);
             match net.connect(self.transports[transport].id, &address, &options) {
                 Ok(lane) => self.add_lane(net, id, lane, transport, true),
-                Err(error) => tracing::debug!(%error, "cannot stripe"),
+                Err(error) => rucx_ucs::log!(debug, %error, "cannot stripe"),
             }
         }
     }
