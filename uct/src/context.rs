@@ -3,8 +3,9 @@
 
 use std::sync::{Arc, OnceLock};
 
-use rucx_ucs::{AsyncContext, AsyncMode, Config, Error, Result, Status};
+use rucx_ucs::{AsyncContext, AsyncMode, Config, Error, Result, Status, log};
 
+use crate::link::network_devices;
 use crate::services::Services;
 use crate::transport::COMPONENTS;
 use crate::{
@@ -39,7 +40,11 @@ impl Context {
     pub fn with_async_context(config: Config, events: AsyncContext) -> Self {
         let domains = COMPONENTS.iter().map(|_| OnceLock::new()).collect();
         let services = Services { config, async_context: events, regions: Arc::default() };
-        Self(Arc::new(Inner { services, domains }))
+        let context = Self(Arc::new(Inner { services, domains }));
+        for name in context.absent_devices() {
+            log!(warn, "NET_DEVICES names {name:?}, but no such device is up; see `rucx info -d`");
+        }
+        context
     }
 
     /// The settings.
@@ -183,6 +188,19 @@ impl Context {
         &self.0.services
     }
 
+    /// The devices that the settings ask for in vain. Adapters are opened only for such a name as
+    /// no IP device has.
+    fn absent_devices(&self) -> impl Iterator<Item = &String> {
+        self.config().net_devices().requested().iter().filter(|name| {
+            let is_it = |device: &str| {
+                let adapter = device.split_once(':').map_or(device, |(adapter, _port)| adapter);
+                name.eq_ignore_ascii_case(device) || name.eq_ignore_ascii_case(adapter)
+            };
+            !network_devices().unwrap_or_default().iter().any(|it| is_it(&it.name))
+                && !self.domains().iter().flat_map(|it| it.resources()).any(|it| is_it(&it.device))
+        })
+    }
+
     fn component(&self, index: usize) -> &Result<Vec<MemoryDomain>> {
         let discover = || {
             Ok((COMPONENTS[index].discover)(self.services())?
@@ -191,5 +209,16 @@ impl Context {
                 .collect())
         };
         self.0.domains[index].get_or_init(discover)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_misspelt_device_is_noticed() {
+        let config = Config::default().with("NET_DEVICES", "LO, eht0").unwrap();
+        assert!(Context::new(config).unwrap().absent_devices().eq(["eht0"]));
     }
 }
