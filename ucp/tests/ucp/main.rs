@@ -9,6 +9,7 @@ mod flood;
 mod futures;
 mod harness;
 mod hosts;
+mod logging;
 mod model;
 mod quick;
 mod rma;

@@ -362,7 +362,7 @@ impl Core {
             }
             _ => return,
         }
-        tracing::debug!(?endpoint, %error, "disconnected");
+        rucx_ucs::log!(debug, ?endpoint, %error, "disconnected");
         self.detach(endpoint, &error);
         self.events.push(Event::Disconnected { endpoint, error });
     }

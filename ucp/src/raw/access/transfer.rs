@@ -301,7 +301,7 @@ impl State {
             };
             let attached = region.and_then(|region| domain.attach(&region).map(|()| region));
             *slot = attached
-                .inspect_err(|error| tracing::debug!(%error, "a large buffer will be copied"))
+                .inspect_err(|error| rucx_ucs::log!(debug, %error, "a large buffer will be copied"))
                 .ok();
         }
         slot.as_ref()

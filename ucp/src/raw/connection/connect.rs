@@ -374,7 +374,8 @@ impl State {
                 (transport.fragment + 1).min(transport.rendezvous_from).min(transport.direct_from);
             endpoint.route = Some(Route { lane: id, transport: lane.transport, whole_below });
             (endpoint.dialling, endpoint.transport) = (None, Some(lane.transport));
-            rucx_ucs::log!(debug, peer = endpoint.peer_worker, transport = %transport.resource, "connected");
+            let (peer, transport) = (endpoint.peer_worker, &transport.resource);
+            rucx_ucs::log!(debug, peer, %transport, "connected");
             self.service(net, owner);
         }
     }

@@ -377,7 +377,8 @@ impl State {
     #[inline(never)]
     fn grant_credit(&mut self, net: &mut Net, id: EndpointId) {
         if self.store.budget.held() > self.store.warn_at {
-            tracing::warn!(
+            rucx_ucs::log!(
+                warn,
                 bytes = self.store.budget.held(),
                 "messages are piling up; set RUCX_UNEXPECTED_LIMIT to make senders wait"
             );

@@ -422,7 +422,7 @@ impl Connection {
     fn note_write(&mut self, outcome: nix::Result<()>) {
         self.pace.note_write(Instant::now());
         if let Err(errno) = outcome {
-            tracing::debug!(%errno, "cannot write to a tcp peer");
+            rucx_ucs::log!(debug, %errno, "cannot write to a tcp peer");
             self.write_failed = true;
             self.report_loss();
         }
@@ -432,7 +432,7 @@ impl Connection {
     /// gone. If it closed the socket itself, its goodbye is on the way and settles the matter.
     pub(super) fn report_loss(&self) {
         if let Err(error) = self.link.send(Default::default()) {
-            tracing::debug!(%error, "cannot tell a tcp peer of a lost connection");
+            rucx_ucs::log!(debug, %error, "cannot tell a tcp peer of a lost connection");
         }
     }
 }

@@ -177,7 +177,7 @@ impl Transport for Tcp {
         if !connection.reading.has_ended
             && let Err(error) = keep_alive(&connection.socket, self.failure_timeout)
         {
-            tracing::debug!(%error, "a closing tcp connection has no timeout");
+            rucx_ucs::log!(debug, %error, "a closing tcp connection has no timeout");
         }
         connection.note_farewell(error);
         list_as_readable(connection, &mut self.readable);
