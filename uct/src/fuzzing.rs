@@ -70,7 +70,7 @@ impl Ledger {
 impl Sink for Ledger {
     fn message(&mut self, core: &mut Core, envelope: Envelope) {
         assert!(envelope.resident <= envelope.len && core.payload().len() == envelope.resident);
-        let wanted = if envelope.id % 2 == 0 { envelope.len } else { envelope.len / 2 };
+        let wanted = if envelope.id.is_multiple_of(2) { envelope.len } else { envelope.len / 2 };
         // SAFETY: `lend` keeps the buffer until the token completes or is cancelled.
         self.lend(wanted.min(REGION_BYTES), |pieces, token| unsafe {
             core.receive_payload(0, pieces, token)
