@@ -70,7 +70,8 @@ pub(crate) unsafe fn deliver(entered: &Entered<'_>, id: u16, message: MessageId)
     let (mut recv_attr, mut reply_ep) = (0, ptr::null_mut());
     if info.flags & WANTS_REPLY != 0 {
         recv_attr = UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
-        reply_ep = state.endpoints.get_or_make(entered.worker.handle(), info.endpoint);
+        let is_closed = state.core.is_connected(info.endpoint).is_err();
+        reply_ep = state.endpoints.lend(entered.worker.handle(), info.endpoint, is_closed);
     }
     drop(state);
     recv_attr |=

@@ -117,6 +117,21 @@ impl Handles {
         *self.by_id.entry(id).or_insert_with(make)
     }
 
+    /// A handle to reply on. Nothing will announce the end of an endpoint that `is_closed` already.
+    pub(crate) unsafe fn lend(
+        &mut self,
+        worker: ucp_worker_h,
+        id: EndpointId,
+        is_closed: bool,
+    ) -> ucp_ep_h {
+        let is_new = self.get(id).is_none();
+        let handle = self.get_or_make(worker, id);
+        if is_new && is_closed {
+            self.note_end(id);
+        }
+        handle
+    }
+
     pub(crate) fn ids(&self) -> impl Iterator<Item = EndpointId> {
         self.by_id.keys().copied()
     }

@@ -56,7 +56,8 @@ impl Param {
         self.host_span(start, count, UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
     }
 
-    /// The same, in an operation that may end with no request.
+    /// The same, in an operation that may end with no request. As in UCX, a send or an access that
+    /// does leaves a request of the caller's untouched, and needs no memory handle.
     #[inline(always)]
     pub(crate) unsafe fn immediate_span<'a>(
         self,

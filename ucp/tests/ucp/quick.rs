@@ -1,4 +1,4 @@
-//! Receives that take their message straight from a ring, and what they must not overtake or starve.
+//! Operations that are over within the call, and what they must not overtake or starve.
 
 use std::time::Duration;
 
@@ -75,4 +75,24 @@ fn a_peer_that_never_pauses_does_not_starve_another() {
         pair.ok(pair.b.recv(Selector::ANY, vec![0_u8; 0]).start()).0.tag == 2
     });
     assert!(is_heard);
+}
+
+#[test]
+fn a_put_does_not_overtake_a_flush_that_found_the_ring_full() {
+    // Some count of puts, of two lines each, leaves no line for the flush.
+    for (puts, padding) in (115..135).flat_map(|puts| [(puts, 0), (puts, 1)]) {
+        let pair = Pair::connected("shm");
+        let [live, revoked] =
+            [(); 2].map(|()| pair.b.context().expose(vec![0; 8], Access::ALL).unwrap());
+        let key = revoked.key();
+        drop(revoked);
+        (0..padding).for_each(|_| send(&pair.to_b, 7, b""));
+        (0..puts).for_each(|_| drop(pair.to_b.put(b"in time!", &live.key(), 0).start()));
+        let earlier = pair.to_b.flush().start();
+        (0..10).for_each(|_| _ = pair.b.progress());
+        drop(pair.to_b.put(b"too late", &key, 0).start());
+        let later = pair.to_b.flush().start();
+        let outcomes = [earlier, later].map(|flush| status(pair.wait(flush)));
+        assert_eq!(outcomes, [Status::Ok, Status::InvalidAddr], "{puts} puts");
+    }
 }

@@ -18,6 +18,7 @@ crate::on_every_transport!(
     a_fence_orders_accesses_on_different_paths,
     a_fence_keeps_messages_behind_accesses,
     a_fence_leaves_a_refusal_to_the_next_flush,
+    a_flush_does_not_wait_for_offers_to_be_received,
     a_signal_follows_its_data,
     flushing_the_worker_covers_its_endpoints,
     device_memory_is_source_destination_and_target,
@@ -249,6 +250,33 @@ fn a_fence_leaves_a_refusal_to_the_next_flush(case: &str) {
     pair.settle();
     // Within one process, the put itself finds out.
     assert!(pair.wait(put).0.is_err() || pair.wait(pair.to_b.flush().start()).is_err());
+}
+
+fn a_flush_does_not_wait_for_offers_to_be_received(case: &str) {
+    let a = context(case, 0).worker().unwrap();
+    let b = if case == "self" { a.clone() } else { context(case, 1).worker().unwrap() };
+    let endpoint = a.connect(&b.address()).unwrap();
+    let _offers = [(); 8].map(|()| endpoint.send(7, vec![0_u8; large()]).start());
+    let mut flush = endpoint.flush().start();
+    drive(&[&a, &b], || flush.is_done());
+    flush.wait(patience()).unwrap();
+}
+
+#[test]
+fn a_refusal_reaches_the_flush_past_a_fence_and_stalled_messages() {
+    let pair = Pair::connected("shm UNEXPECTED_LIMIT=1M");
+    let mut send = pair.to_b.send(7, b"").start();
+    while (0..1000).any(|_| pair.a.progress() + pair.b.progress() == 0 && send.is_done()) {
+        send = pair.to_b.send(7, b"").start();
+    }
+    let [live, revoked] =
+        [(); 2].map(|()| pair.b.context().expose(vec![0; 8], Access::ALL).unwrap());
+    let key = revoked.key();
+    drop(revoked);
+    let _get = pair.to_b.get(vec![0_u8; 8], &live.key(), 0).start();
+    let _put = pair.to_b.put(b"too late", &key, 0).start();
+    pair.to_b.fence().unwrap();
+    assert_eq!(status(pair.wait(pair.to_b.flush().start())), Status::InvalidAddr);
 }
 
 fn a_signal_follows_its_data(case: &str) {

@@ -231,7 +231,8 @@ impl State {
     fn raise_barrier(&mut self, net: &mut Net, id: EndpointId) {
         let barrier = Request::new(id, Role::Parent, Stage::Queued, Data::empty());
         let barrier = self.add_request(Request { fate: Fate::Detached, ..barrier });
-        self.enqueue_flush(id, Fate::Child(barrier));
+        let flush = self.enqueue_flush(id, Fate::Child(barrier));
+        self.requests.live(flush).into_iter().for_each(|flush| flush.leaves_refusal = true);
         if let Some(endpoint) = self.endpoints.get_mut(id.0) {
             endpoint.last_serial += 1;
             endpoint.messages.push_back((endpoint.last_serial, barrier));
@@ -244,8 +245,8 @@ impl State {
     pub(super) fn lower_barrier(&mut self, endpoint: EndpointId, id: RequestId) -> Result<()> {
         let barrier = self.requests.live(id).filter(|it| it.holds == 0).ok_or_else(blocked)?;
         let owner = self.endpoints.get_mut(endpoint.0).ok_or_else(blocked)?;
-        // A refusal is for the user's own flush to report.
-        owner.rma.fault = barrier.error.take().or(owner.rma.fault.take());
+        // If its flush has failed, that is for the user's own to report.
+        owner.rma.fault = owner.rma.fault.take().or(barrier.error.take());
         owner.messages.pop_front();
         self.finish(id);
         Ok(())

@@ -114,7 +114,10 @@ impl Core {
         offset: u64,
     ) -> Option<RequestId> {
         let (state, len) = (&mut self.state, data.len());
-        let endpoint = state.endpoints.get_mut(id.0).filter(|it| it.rma.is_clear_for_ordered())?;
+        let endpoint = state
+            .endpoints
+            .get_mut(id.0)
+            .filter(|it| it.control.is_empty() && it.rma.is_clear_for_ordered())?;
         let route = *endpoint.open_route()?;
         let (transport, lane) =
             (&state.transports[route.transport], state.lanes.get_mut(route.lane)?);

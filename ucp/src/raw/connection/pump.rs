@@ -99,7 +99,8 @@ impl State {
                 return;
             }
             messages = messages && self.step(net, id, Self::step_message);
-            accesses = accesses && self.step(net, id, Self::step_access);
+            // A flush may have been waiting for the message that has just left.
+            accesses = (accesses || messages) && self.step(net, id, Self::step_access);
             bulk = bulk && self.step(net, id, Self::step_bulk);
             if !(messages || accesses || bulk) {
                 return;

@@ -78,6 +78,8 @@ pub(super) struct Request {
     pub(super) is_offer: bool,
     /// Both buffers of a transfer are ones that a transport can stream between.
     pub(super) may_stream: bool,
+    /// A flush that is not the user's leaves a refusal for one that is.
+    pub(super) leaves_refusal: bool,
     /// Loans, children, and messages that are not handed off yet.
     pub(super) holds: u32,
     /// Answers that the peer owes. They are apart from `holds`, which no peer may undo.
@@ -136,6 +138,7 @@ impl Request {
             fate,
             is_offer,
             may_stream,
+            leaves_refusal: false,
             holds,
             awaited,
             word,
@@ -330,7 +333,7 @@ impl State {
         }
         let extra = request.extra.take();
         if let Some(endpoint) = self.endpoints.get_mut(request.endpoint.0) {
-            if request.role == Role::Flush && request.error.is_none() {
+            if request.role == Role::Flush && request.error.is_none() && !request.leaves_refusal {
                 error = endpoint.rma.fault.take();
             }
             extra.iter().for_each(|extra| endpoint.rma.forget(request.role, &extra.plan));
