@@ -224,6 +224,23 @@ fn a_close_takes_nothing_back_while_a_receive_can_still_come(case: &str) {
     pair.wait(second).unwrap();
     drop((pair.ok(receive), sends.map(|send| pair.ok(send))));
 
+    // The offer that `a` held when it began to close has been received when `b` closes.
+    let pair = Pair::connected(case);
+    let sends =
+        [&pair.to_b, &pair.to_a].map(|side| side.send(7, pattern::bytes(1, large())).start());
+    pair.get(pair.a.probe(7));
+    pair.get(pair.b.probe(7));
+    let region = pair.a.context().expose(vec![0_u8; large()], Access::ALL).unwrap();
+    let first = pair.to_b.close().start();
+    pair.ok(pair.a.recv(7, vec![0_u8; large()]).start());
+    let get = pair.to_a.get(vec![0_u8; large()], &region.key(), 0).start();
+    pair.wait(pair.to_a.close().start()).unwrap();
+    let mut receive = pair.b.recv(7, vec![0_u8; large()]).start();
+    drop((pair.ok(get), sends.map(|send| pair.ok(send))));
+    pair.wait(first).unwrap();
+    pair.until(|| receive.is_done());
+    pattern::check(&pair.ok(receive).1, 1);
+
     // Nobody waits for an endpoint that is dropped.
     let Pair { a, b, to_b, to_a } = Pair::connected(case);
     [to_b, to_a]

@@ -11,10 +11,10 @@ use super::connect::Series;
 use super::held::Class;
 use super::pump::Control;
 use super::request::{Request, Role, Stage};
-use super::{EndpointId, Net, State, wire};
+use super::{EndpointId, MessageId, Net, State, wire};
 
 bitflags! {
-    /// What one side knows. A fact is never taken back.
+    /// What holds for one side now.
     #[derive(Clone, Copy, Default, PartialEq, Eq)]
     struct Facts: u8 {
         /// Its user waits for a close that has operations to finish.
@@ -23,23 +23,27 @@ bitflags! {
         const HOLDS_OFFER = 2;
         /// It has messages that the other side's full budget keeps from leaving.
         const STALLED = 4;
+        /// It has found the deadlock. Its withdrawals will hide that from the other side.
+        const GIVES_WAY = 8;
     }
 }
 
 #[derive(Default)]
 pub(super) struct Standoff {
+    /// As last told.
     ours: Facts,
-    told: Facts,
     theirs: Facts,
-    has_given_way: bool,
+    is_closing: bool,
+    /// Whether an offer may be held, and the newest that was when last looked for.
+    may_hold_offer: bool,
+    offer: Option<MessageId>,
 }
 
 impl Standoff {
     /// Notes the arrival of an offer that no receive has matched, and says whether that matters.
     pub(super) fn note_offer(&mut self) -> bool {
-        let is_closing = self.ours.contains(Facts::CLOSING);
-        self.ours.set(Facts::HOLDS_OFFER, is_closing);
-        is_closing
+        self.may_hold_offer = true;
+        self.is_closing
     }
 
     fn is_deadlock(&self) -> bool {
@@ -47,7 +51,8 @@ impl Standoff {
             side.contains(Facts::CLOSING)
                 && (side.contains(Facts::STALLED) || other.contains(Facts::HOLDS_OFFER))
         };
-        is_stuck(self.ours, self.theirs) && is_stuck(self.theirs, self.ours)
+        self.theirs.contains(Facts::GIVES_WAY)
+            || is_stuck(self.ours, self.theirs) && is_stuck(self.theirs, self.ours)
     }
 }
 
@@ -59,15 +64,12 @@ impl State {
         if endpoint.requests == 0 || endpoint.pairing.series == Series::Worker(net.id()) {
             return;
         }
-        endpoint.standoff.ours |= Facts::CLOSING;
-        if !self.store.awaiting_match(id, |held| held.class == Class::Tagged).is_empty() {
-            endpoint.standoff.note_offer();
-        }
+        endpoint.standoff.is_closing = true;
     }
 
     pub(super) fn on_standoff(&mut self, id: EndpointId, word: u64) {
         if let Some(endpoint) = self.endpoints.get_mut(id.0) {
-            endpoint.standoff.theirs |= Facts::from_bits_truncate(word as u8);
+            endpoint.standoff.theirs = Facts::from_bits_truncate(word as u8);
             self.schedule(id);
         }
     }
@@ -76,19 +78,26 @@ impl State {
     pub(super) fn review_standoff(&mut self, net: &mut Net, id: EndpointId) {
         let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
         let (standoff, next) = (&mut endpoint.standoff, endpoint.messages.front());
-        if !standoff.ours.contains(Facts::CLOSING) || standoff.has_given_way {
+        if !standoff.is_closing || standoff.ours.contains(Facts::GIVES_WAY) {
             return;
+        }
+        let offer = standoff.offer.and_then(|offer| self.store.messages.get(offer.0));
+        if standoff.may_hold_offer && offer.is_none_or(|held| held.sender == 0) {
+            standoff.offer =
+                self.store.awaiting_match(id, |held| held.class == Class::Tagged).pop();
+            standoff.may_hold_offer = standoff.offer.is_some();
         }
         let next = next.and_then(|&(_, next)| self.requests.get(next));
         let is_stalled =
             endpoint.allowance.is_stalled() && next.is_some_and(|it| it.stage == Stage::Queued);
-        if is_stalled {
-            standoff.ours |= Facts::STALLED;
-        }
+        let told = std::mem::replace(&mut standoff.ours, Facts::CLOSING);
+        standoff.ours.set(Facts::HOLDS_OFFER, standoff.may_hold_offer);
+        standoff.ours.set(Facts::STALLED, is_stalled);
         // Messages that can still leave go first, since a posted receive may be waiting for them.
-        standoff.has_given_way = standoff.is_deadlock() && (is_stalled || next.is_none());
-        let (ours, gives_way) = (standoff.ours, standoff.has_given_way);
-        if std::mem::replace(&mut standoff.told, ours) != ours {
+        let gives_way = standoff.is_deadlock() && (is_stalled || next.is_none());
+        standoff.ours.set(Facts::GIVES_WAY, gives_way);
+        let ours = standoff.ours;
+        if ours != told {
             self.tell(net, id, Control::new(wire::STANDOFF, ours.bits().into(), &()));
         }
         if gives_way {

@@ -337,6 +337,7 @@ impl State {
             (it.peer_has_released || it.has_ended)
                 && it.claim == Claim::Unclaimed
                 && !it.account.holds_messages()
+                || it.claim == Claim::Closing
         }) {
             self.schedule(held.endpoint);
         }
