@@ -22,7 +22,7 @@ pub enum QuantMode {
 
 impl QuantMode {
     /// Every mode, in the order of their numbers.
-    pub const ALL: [Self; 5] = [Self::Fp8, Self::Int8, Self::MxFp8, Self::HiFloat8, Self::MxFp4];
+    pub const ALL: &[Self] = &[Self::Fp8, Self::Int8, Self::MxFp8, Self::HiFloat8, Self::MxFp4];
 
     /// The mode that CANN numbers so.
     pub const fn from_number(number: u8) -> Option<Self> {

@@ -1,13 +1,9 @@
-//! The operator's attributes, and the calls that start from them.
+//! The operator's attributes.
 
 use std::ops::RangeInclusive;
 
-use half::bf16;
-
-use crate::error::{fault, require, try_with_capacity};
-use crate::lengths::Lengths;
-use crate::problem::Problem;
-use crate::{Inputs, Kernel, Layout, Mask, Plan, QuantMode, Result, Sizes, Workspace};
+use crate::error::{fault, require};
+use crate::{Kernel, Layout, Mask, QuantMode, Result};
 
 const TOPK: RangeInclusive<usize> = 1..=8192;
 const CMP_RATIO: RangeInclusive<usize> = 1..=128;
@@ -25,18 +21,6 @@ pub struct Indexer {
     pub(crate) return_value: bool,
     pub(crate) threads: usize,
     pub(crate) kernel: Kernel,
-}
-
-/// What [`Indexer::select`] returns.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Selection {
-    /// The shape of both outputs, `[Q, 1, topk]`.
-    pub shape: Vec<usize>,
-    /// `sparse_indices`: for each query the positions of its best keys, best first, then -1.
-    pub indices: Vec<i32>,
-    /// `sparse_values`, if [`Indexer::return_value`] asked: their scores, then minus infinity.
-    pub values: Option<Vec<bf16>>,
 }
 
 impl Default for Indexer {
@@ -138,35 +122,7 @@ impl Indexer {
         Ok(true)
     }
 
-    /// Checks `inputs`, and plans runs on any inputs that have their heads and lengths.
-    pub fn plan(&self, inputs: &Inputs<'_>) -> Result<Plan> {
-        self.check()?;
-        let problem = Problem::check(self, inputs)?;
-        Plan::new(self, problem.heads, &problem.lengths)
-    }
-
-    /// Plans before there is any data, as CANN's Metadata operator does.
-    ///
-    /// Of `lengths` it reads only `cu_seqlens_*`, `seqused_*` and `cmp_residual_k`.
-    pub fn plan_from_sizes(&self, sizes: Sizes, lengths: &Inputs<'_>) -> Result<Plan> {
-        self.check()?;
-        Plan::new(self, sizes.heads, &Lengths::from_sizes(self, sizes, lengths)?)
-    }
-
-    /// Plans, makes a workspace and the outputs, and runs.
-    pub fn select(&self, inputs: &Inputs<'_>) -> Result<Selection> {
-        self.check()?;
-        let problem = Problem::check(self, inputs)?;
-        let plan = Plan::new(self, problem.heads, &problem.lengths)?;
-        let shape = [problem.query_axes.as_slice(), &[1, self.topk]].concat();
-        let len = problem.rows().saturating_mul(self.topk);
-        let mut indices = zeroed("sparse_indices", len)?;
-        let mut values = self.return_value.then(|| zeroed("sparse_values", len)).transpose()?;
-        plan.run(inputs, &mut Workspace::new(&plan)?, &mut indices, values.as_deref_mut())?;
-        Ok(Selection { shape, indices, values })
-    }
-
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         for (name, value, range) in [
             ("topk", self.topk, TOPK),
             ("cmp_ratio", self.cmp_ratio, CMP_RATIO),
@@ -195,10 +151,4 @@ impl Indexer {
         );
         Ok(())
     }
-}
-
-fn zeroed<T: Clone + Default>(name: &str, len: usize) -> Result<Vec<T>> {
-    let mut items = try_with_capacity(name, len)?;
-    items.resize(len, T::default());
-    Ok(items)
 }

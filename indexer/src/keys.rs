@@ -1,13 +1,11 @@
 //! Where a sequence's keys are, in any layout.
 
 use crate::error::require;
-use crate::kernel::RawKeys;
+use crate::kernel::{PAGE_UNIT, RawKeys};
 use crate::lengths::Lengths;
 use crate::tensor::Integers;
 use crate::{Result, Tensor};
 
-/// Page sizes are multiples of this, so a vector of keys never straddles two pages.
-pub(crate) const PAGE_UNIT: usize = 16;
 const MAX_PAGE_SIZE: usize = 1024;
 
 /// The bytes of `k` or `k_descale`. Keys that are not paged are all in page 0.

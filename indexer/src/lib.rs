@@ -31,6 +31,7 @@
 //! ```
 
 mod attributes;
+mod calls;
 mod error;
 mod formats;
 mod indexer;
@@ -51,9 +52,10 @@ mod workspace;
 mod tests;
 
 pub use attributes::{Layout, Mask, QuantMode};
+pub use calls::Selection;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-pub use indexer::{Indexer, Selection};
+pub use indexer::Indexer;
 pub use inputs::Inputs;
 pub use kernel::Kernel;
 pub use lengths::Sizes;

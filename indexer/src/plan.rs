@@ -7,15 +7,11 @@
 use std::fmt;
 use std::ops::Range;
 
-use half::bf16;
-
 use crate::error::{fault, require, try_with_capacity};
 use crate::kernel::{MAX_TILE_KEYS, Routines};
 use crate::lengths::{Lengths, Sequence};
 use crate::problem::Problem;
-use crate::run::{self, Outputs};
-use crate::workspace::Needs;
-use crate::{Indexer, Inputs, Result, Workspace};
+use crate::{Indexer, Result};
 
 /// The queries in a full block. Decoded, they take 256 KiB, and stay in the second-level cache.
 pub(crate) const BLOCK_QUERIES: usize = 8;
@@ -60,47 +56,7 @@ impl Plan {
         Ok(Self { indexer: *indexer, routines, heads, sequences, tasks })
     }
 
-    /// The memory of a [`Workspace`] for this plan. It does not depend on the number of keys.
-    pub fn workspace_bytes(&self) -> usize {
-        self.needs().bytes()
-    }
-
-    /// Writes each query's best keys to `indices`, and their scores to `values`.
-    ///
-    /// Both have `topk` elements for each query token, used or not. Pass `values` exactly when
-    /// [`Indexer::return_value`] is set. A run that succeeds allocates nothing, and one that fails
-    /// writes nothing.
-    pub fn run(
-        &self,
-        inputs: &Inputs<'_>,
-        workspace: &mut Workspace,
-        indices: &mut [i32],
-        values: Option<&mut [bf16]>,
-    ) -> Result<()> {
-        let problem = Problem::check(&self.indexer, inputs)?;
-        self.check_made_for(&problem)?;
-        require!(
-            workspace.fits(self),
-            Plan,
-            "workspace",
-            "was made for a smaller plan; call Workspace::reserve with this one"
-        );
-        let outputs = Outputs::check(&self.indexer, problem.rows(), indices, values)?;
-        run::run(self, &problem, workspace, outputs);
-        Ok(())
-    }
-
-    pub(crate) fn needs(&self) -> Needs {
-        let longest = self.sequences.iter().map(|sequence| sequence.queries).max();
-        Needs {
-            threads: self.indexer.threads,
-            queries: longest.unwrap_or(0).min(BLOCK_QUERIES),
-            query_words: self.routines.query_words(self.heads),
-            topk: self.indexer.topk,
-        }
-    }
-
-    fn check_made_for(&self, problem: &Problem<'_>) -> Result<()> {
+    pub(crate) fn check_made_for(&self, problem: &Problem<'_>) -> Result<()> {
         let (planned, given) = (self.heads, problem.heads);
         require!(planned == given, Plan, "plan", "is for {planned} heads, but q has {given}");
         let (planned, given) = (self.sequences.len(), problem.lengths.batch);

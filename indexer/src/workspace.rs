@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Mutex;
 
 use crate::kernel::{Query, Tile};
-use crate::plan::Block;
+use crate::plan::{BLOCK_QUERIES, Block};
 use crate::pool::Pool;
 use crate::select::Selector;
 use crate::{Plan, Result};
@@ -17,6 +17,18 @@ pub(crate) struct Needs {
     pub(crate) queries: usize,
     pub(crate) query_words: usize,
     pub(crate) topk: usize,
+}
+
+impl Plan {
+    pub(crate) fn needs(&self) -> Needs {
+        let longest = self.sequences.iter().map(|sequence| sequence.queries).max();
+        Needs {
+            threads: self.indexer.threads,
+            queries: longest.unwrap_or(0).min(BLOCK_QUERIES),
+            query_words: self.routines.query_words(self.heads),
+            topk: self.indexer.topk,
+        }
+    }
 }
 
 impl Needs {

@@ -10,7 +10,7 @@ use rucx_ucp::{MemoryKind, Span, SpanMut};
 use rucx_ucs::{Error, Result};
 
 use crate::ErrorClass;
-use crate::engine::Desk;
+use crate::desk::Desk;
 use crate::memory::{Sink, is_on_host};
 
 /// Host memory that stands in for one device buffer. It is kept for the next collective.

@@ -28,6 +28,7 @@
 mod api;
 mod call;
 mod datatype;
+mod desk;
 mod device;
 mod engine;
 mod error;

@@ -6,7 +6,7 @@
 
 use super::{Kernel, MAX_GROUP, MAX_TILE_KEYS, MAX_VECTORS, Query, RawKeys, Tile, score, tile};
 use crate::QuantMode;
-use crate::keys::PAGE_UNIT;
+use crate::kernel::PAGE_UNIT;
 use crate::simd::software::Portable;
 use crate::simd::{Packing, Simd};
 #[cfg(target_arch = "x86_64")]

@@ -22,6 +22,9 @@ pub(crate) use self::tile::{RawKeys, Tile};
 use crate::error::fault;
 use crate::{Error, HEAD_DIM, QuantMode, Result};
 
+/// Page sizes are multiples of this, so a vector of keys never straddles two pages.
+pub(crate) const PAGE_UNIT: usize = 16;
+
 /// The most vectors in a tile.
 pub(crate) const MAX_VECTORS: usize = 4;
 
@@ -50,11 +53,11 @@ pub enum Kernel {
 
 impl Kernel {
     /// Every kernel, the most preferred first.
-    pub const ALL: [Self; 4] = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
+    pub const ALL: &[Self] = &[Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
 
     /// The most preferred kernel that this CPU can run.
     pub fn best() -> Self {
-        Self::ALL.into_iter().find(|kernel| kernel.is_available()).unwrap_or(Self::Portable)
+        Self::ALL.iter().copied().find(|kernel| kernel.is_available()).unwrap_or(Self::Portable)
     }
 
     /// Whether this CPU can run it.
@@ -104,8 +107,8 @@ impl FromStr for Kernel {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|kernel| kernel.name() == name).ok_or_else(|| {
-            let known = Self::ALL.map(Self::name).join(", ");
+        Self::ALL.iter().copied().find(|kernel| kernel.name() == name).ok_or_else(|| {
+            let known = Vec::from_iter(Self::ALL.iter().map(|kernel| kernel.name())).join(", ");
             fault!(Attribute, "kernel", "is {name:?}, expected one of {known}")
         })
     }

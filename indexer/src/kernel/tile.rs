@@ -5,7 +5,7 @@ use crate::formats::{
     E2M1_DOUBLED, E4M3_MAGNITUDES, HIFLOAT8_MAGNITUDES, Magnitudes, finite_or_nan, read_f16,
     read_f32,
 };
-use crate::keys::PAGE_UNIT;
+use crate::kernel::PAGE_UNIT;
 use crate::simd::{Packing, Simd};
 use crate::{HEAD_DIM, QuantMode};
 

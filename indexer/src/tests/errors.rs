@@ -16,7 +16,7 @@ fn valid(mode: QuantMode, (layout_q, layout_k): (Layout, Layout)) -> Call {
 }
 
 fn every_valid_call() -> impl Iterator<Item = Call> {
-    QuantMode::ALL.into_iter().flat_map(|mode| LAYOUTS.map(|layouts| valid(mode, layouts)))
+    QuantMode::ALL.iter().copied().flat_map(|mode| LAYOUTS.map(|layouts| valid(mode, layouts)))
 }
 
 #[track_caller]
@@ -169,7 +169,7 @@ fn any_integers_give_a_result_or_an_error() {
 fn attributes_are_checked_as_values_and_as_text() {
     let call = valid(QuantMode::Fp8, LAYOUTS[0]);
     let mut indexer = call.indexer;
-    let missing_kernels = Kernel::ALL.into_iter().filter(|kernel| !kernel.is_available());
+    let missing_kernels = Kernel::ALL.iter().copied().filter(|kernel| !kernel.is_available());
     let wrong = [
         (indexer.topk(0), "topk"),
         (indexer.topk(8193), "topk"),

@@ -45,7 +45,7 @@ fn the_workspace_is_as_stated_and_does_not_grow_with_the_keys() {
 #[test]
 fn runs_allocate_nothing_and_leave_nothing_behind() {
     let rng = &mut rng();
-    for (mode, threads) in QuantMode::ALL.into_iter().zip([1, 2, 3, 1, 2]) {
+    for (mode, threads) in QuantMode::ALL.iter().copied().zip([1, 2, 3, 1, 2]) {
         let case = Case::random(mode, 64, &[(9, 400), (1, 2000)], rng).causal(2, rng);
         let (layout_q, layout_k) = LAYOUTS[threads];
         let call = case.lay_out(layout_q, layout_k, rng);

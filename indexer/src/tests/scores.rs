@@ -131,7 +131,7 @@ fn on_this_cpu(kernel: Kernel) {
     if !kernel.is_available() {
         skip!(hardware: "only its software model ran", format_args!("a CPU for the {kernel} kernel"));
     }
-    for mode in QuantMode::ALL {
+    for &mode in QuantMode::ALL {
         conforms(kernel.routines(mode).unwrap());
         assert!(kernel.measure_peak(mode, Duration::ZERO).unwrap().is_normal());
     }
@@ -140,7 +140,7 @@ fn on_this_cpu(kernel: Kernel) {
 }
 
 fn on_the_model(kernel: Kernel) {
-    for mode in QuantMode::ALL {
+    for &mode in QuantMode::ALL {
         conforms(models(mode).into_iter().find(|(modelled, _)| *modelled == kernel).unwrap().1);
     }
 }

@@ -75,7 +75,7 @@ fn one_long_query_selects_the_best_in_any_order_of_arrival() {
 #[test]
 fn neither_layout_nor_threads_nor_topk_changes_the_order() {
     for_seeds(2, |rng| {
-        for mode in QuantMode::ALL {
+        for &mode in QuantMode::ALL {
             let lengths =
                 [(rng.usize(9..20), rng.usize(300..700)), (3, 0), (0, 9), (1, 2500), (30, 5)];
             let case = Case::random(mode, 32, &lengths, rng).causal(rng.usize(1..4), rng);

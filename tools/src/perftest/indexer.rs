@@ -50,7 +50,8 @@ pub(super) struct IndexerParams {
     quant_mode: u8,
 
     /// The instructions to use [default: the first that this CPU has]
-    #[arg(long, value_name = "NAME", value_parser = Kernel::ALL.map(Kernel::name))]
+    #[arg(long, value_name = "NAME")]
+    #[arg(value_parser = Vec::from_iter(Kernel::ALL.iter().map(|kernel| kernel.name())))]
     kernel: Option<String>,
 }
 

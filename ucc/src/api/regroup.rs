@@ -9,7 +9,8 @@ use rucx_ucs::{Deadline, Error, Result, Status};
 
 use super::Communicator;
 use crate::ErrorClass;
-use crate::engine::{LETTER, MAX_RECORD, Seat};
+use crate::desk::{LETTER, MAX_RECORD};
+use crate::engine::Seat;
 use crate::error::{invalid_argument, timeout};
 
 /// How long a shrinking rank attends to its letters before it looks at its connections again.

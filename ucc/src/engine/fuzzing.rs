@@ -8,8 +8,8 @@ use rucx_ucs::fuzzing::{Script, check_error, until};
 
 use super::{Engine, Seat};
 use crate::call::{Call, Collective, Signature, Task};
+use crate::desk::Board;
 use crate::error::aborted;
-use crate::host::Board;
 use crate::memory::{Part, Sink, unbind};
 use crate::{DataType, ReduceOp};
 

@@ -4,9 +4,7 @@
 //! later ones have failed, and their buffers are free.
 #![allow(unsafe_code)]
 
-mod desk;
 mod driving;
-mod fabric;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod seat;
@@ -24,15 +22,13 @@ use rucx_ucp::Region;
 use rucx_ucp::raw::Sleep;
 use rucx_ucs::{Error, Result, Status};
 
-pub(crate) use self::desk::Desk;
 pub(crate) use self::driving::failing_on_panic;
-pub(crate) use self::fabric::{Fabric, LETTER, Lane};
 use self::seat::Card;
-pub(crate) use self::seat::{MAX_RECORD, Seat, allocate};
+pub(crate) use self::seat::Seat;
 pub(crate) use self::stream::{Stream, Ticket};
 use crate::call::{Call, Layout, Task};
+use crate::desk::{Board, Desk, Fabric, Lane};
 use crate::error::{lost, timeout};
-use crate::host::Board;
 
 /// A wait on shared memory looks at the worker only this often, as that may cost a system call.
 const POLLS_PER_PROGRESS: u32 = 100;

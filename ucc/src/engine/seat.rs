@@ -3,18 +3,15 @@
 use std::fs;
 
 use rucx_ucp::raw::Core;
-use rucx_ucp::{Access, Address, Context, Region, RemoteKey};
+use rucx_ucp::{Address, Context, Region, RemoteKey};
 use rucx_ucs::Result;
 use rucx_ucs::wire::{Reader, put_block};
 
-use crate::host::Board;
+use crate::desk::{Board, allocate};
 
 const MARK: u8 = b'C';
 /// Covers the card, the board, and every protocol of this crate.
 const VERSION: u8 = 1;
-
-/// More than a card needs, with all that travels beside it.
-pub(crate) const MAX_RECORD: usize = 16 << 10;
 
 pub(crate) struct Seat {
     pub(super) core: Core,
@@ -67,11 +64,6 @@ impl Card {
             place: reader.block()?.to_vec(),
         })
     }
-}
-
-/// Memory that the ranks of this host can map. It is not pinned, since no adapter touches it.
-pub(crate) fn allocate(context: &Context, len: usize) -> Result<Region> {
-    Ok(context.uct().expose(context.uct().allocate(len)?, Access::ALL)?)
 }
 
 #[cfg(test)]

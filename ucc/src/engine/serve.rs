@@ -7,12 +7,13 @@ use std::task::Poll;
 use rucx_ucp::Span;
 use rucx_ucs::{Result, Status};
 
-use super::Desk;
 use super::seat::Card;
 use crate::call::{Call, Collective, Layout, Signature};
+use crate::desk::Desk;
+use crate::desk::{Board, Member};
 use crate::device::Mirror;
 use crate::error::lost;
-use crate::host::{Board, Host, Member};
+use crate::host::Host;
 use crate::memory::{Sink, is_on_host};
 use crate::network::{Network, Topology};
 use crate::reduce::{InstructionSet, Reducer};

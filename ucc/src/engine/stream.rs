@@ -11,8 +11,9 @@ use rucx_ucs::fork::Origin;
 use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter, spawn_without_signals};
 
 use super::driving::{Turns, failing_on_panic};
-use super::{Engine, Fabric, Seat};
+use super::{Engine, Seat};
 use crate::call::{Collective, Task};
+use crate::desk::Fabric;
 use crate::error::{aborted, invalid_usage, timeout};
 
 /// The place of a task, or of a group, in the order of issue. The first is 1.

@@ -6,7 +6,6 @@
 //!
 //! Members are numbered from 0 in the order of their ranks, and a call's root is such a number.
 
-mod board;
 mod direct;
 mod staged;
 
@@ -14,23 +13,14 @@ use rucx_ucp::{Region, RegionSlice, RemoteKey, Span};
 use rucx_ucs::Result;
 use rucx_ucs::wire::Reader;
 
-use self::board::Note;
-pub(crate) use self::board::{Board, MAX_PAYLOAD};
 use crate::call::{Call, Header, agree};
-use crate::engine::{Desk, allocate};
+use crate::desk::{Desk, MAX_PAYLOAD, Member, Note, allocate};
 use crate::error::lost;
 use crate::memory::{Part, Sink, pieces};
 use crate::reduce::Reducer;
 
 /// The most bytes that are copied or reduced before a deadline or an abort gets its turn.
 const BURST: usize = 1 << 20;
-
-/// A rank of this host, this one included.
-#[derive(Clone)]
-pub(crate) struct Member {
-    pub(crate) rank: usize,
-    pub(crate) board: Board,
-}
 
 pub(crate) struct Host<'a> {
     desk: &'a Desk,

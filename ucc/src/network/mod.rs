@@ -16,7 +16,7 @@ use self::opening::Envelopes;
 use self::topology::Team;
 pub(crate) use self::topology::Topology;
 use crate::call::{Call, Collective, Layout, Signature};
-use crate::engine::{Desk, Lane};
+use crate::desk::{Desk, Lane};
 use crate::host::Host;
 use crate::memory::{Part, Scratch, Sink, pieces, share};
 use crate::reduce::{Form, Reducer};

@@ -10,11 +10,13 @@ use rucx_ucp::raw::{Core, Data, Event, Outcome, Posted, RequestId, SendMode};
 use rucx_ucp::{Address, EndpointId, RegionSlice, RemoteKey, Selector, Truncated};
 use rucx_ucs::{Error, Result, Status, WaitStep, Waiter};
 
-use super::seat::MAX_RECORD;
+use super::Board;
 use crate::DataType;
 use crate::call::{Buffer, Message};
 use crate::error::{disagreement, lost, notice};
-use crate::host::Board;
+
+/// More than a card needs, with all that travels beside it.
+pub(crate) const MAX_RECORD: usize = 16 << 10;
 
 /// How long a failing rank waits for room to send its notices.
 const NOTICE_PATIENCE: Duration = Duration::from_millis(100);
@@ -64,7 +66,7 @@ pub(crate) struct Fabric {
 }
 
 impl Fabric {
-    pub(super) fn new(
+    pub(crate) fn new(
         core: Core,
         board: Board,
         rank: usize,
@@ -88,7 +90,7 @@ impl Fabric {
         }
     }
 
-    pub(super) fn core(&mut self) -> &mut Core {
+    pub(crate) fn core(&mut self) -> &mut Core {
         &mut self.core
     }
 
@@ -97,16 +99,16 @@ impl Fabric {
     }
 
     #[inline]
-    pub(super) fn failure(&self) -> Option<&Error> {
+    pub(crate) fn failure(&self) -> Option<&Error> {
         self.failure.as_ref()
     }
 
-    pub(super) fn left(&self) -> &[usize] {
+    pub(crate) fn left(&self) -> &[usize] {
         &self.left
     }
 
     /// The endpoint to `rank`, made on first use.
-    pub(super) fn connect(&mut self, rank: usize) -> Result<EndpointId> {
+    pub(crate) fn connect(&mut self, rank: usize) -> Result<EndpointId> {
         let peer = &mut self.peers[rank];
         if let Some(endpoint) = peer.endpoint {
             return Ok(endpoint);
@@ -129,7 +131,7 @@ impl Fabric {
         Ok(endpoint)
     }
 
-    pub(super) fn is_connected(&mut self, rank: usize) -> Result<bool> {
+    pub(crate) fn is_connected(&mut self, rank: usize) -> Result<bool> {
         let endpoint = self.connect(rank)?;
         self.core.is_connected(endpoint).map_err(|error| lost(rank, error))
     }
@@ -154,7 +156,7 @@ impl Fabric {
     /// # Safety
     ///
     /// The buffer must stay valid until the lane has been reaped, or the fabric has failed.
-    pub(super) unsafe fn post(&mut self, lane: Lane, message: Message<'_>) -> Result<()> {
+    pub(crate) unsafe fn post(&mut self, lane: Lane, message: Message<'_>) -> Result<()> {
         let Message { peer, data_type, buffer } = message;
         let tag = (lane as u64) << 56 | data_type as u64;
         let endpoint = self.connect(peer).map_err(|error| self.fail(error))?;
@@ -179,7 +181,7 @@ impl Fabric {
 
     /// Whether all messages of `lane` have completed. An error means that the fabric has failed.
     #[inline]
-    pub(super) fn reap(&mut self, lane: Lane) -> Result<bool> {
+    pub(crate) fn reap(&mut self, lane: Lane) -> Result<bool> {
         let mut index = 0;
         while let Some(flight) = self.flights[lane as usize].get(index) {
             let Some(outcome) = outcome_of(&mut self.core, &flight.posted) else {
@@ -193,22 +195,22 @@ impl Fabric {
     }
 
     /// The ranks that messages in flight are waiting for.
-    pub(super) fn awaited(&self) -> impl Iterator<Item = usize> {
+    pub(crate) fn awaited(&self) -> impl Iterator<Item = usize> {
         self.flights.iter().flatten().map(|flight| flight.peer)
     }
 
     /// Says that something other than a message is waiting for [`progress`](Self::progress).
-    pub(super) fn expect_traffic(&mut self) {
+    pub(crate) fn expect_traffic(&mut self) {
         self.expects_traffic = true;
     }
 
     #[inline]
-    pub(super) fn needs_progress(&self) -> bool {
+    pub(crate) fn needs_progress(&self) -> bool {
         self.expects_traffic || self.flights.iter().any(|flights| !flights.is_empty())
     }
 
     /// Drives the worker, and says whether anything happened.
-    pub(super) fn progress(&mut self) -> bool {
+    pub(crate) fn progress(&mut self) -> bool {
         self.expects_traffic = false;
         let work = self.core.progress();
         self.read_events();
@@ -217,14 +219,14 @@ impl Fabric {
 
     /// The failure of another rank, if one has been heard of. A notice goes before a lost
     /// connection, which may only be its consequence.
-    pub(super) fn bad_news(&self) -> Option<Error> {
+    pub(crate) fn bad_news(&self) -> Option<Error> {
         self.first_notice.as_ref().or(self.first_loss.as_ref()).cloned()
     }
 
     /// Fails the fabric unless it has failed already, tells the other ranks, and lets go of every
     /// buffer. Returns the first cause.
     #[cold]
-    pub(super) fn fail(&mut self, error: Error) -> Error {
+    pub(crate) fn fail(&mut self, error: Error) -> Error {
         let is_first = self.failure.is_none();
         if is_first {
             self.read_events();

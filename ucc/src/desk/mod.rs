@@ -4,17 +4,20 @@
 //! the engine polls them until they end, and sleeps on the worker when they report no activity.
 #![allow(unsafe_code)]
 
+mod board;
+mod fabric;
+
 use std::cell::{Cell, RefCell, RefMut};
 use std::future::poll_fn;
 use std::task::Poll;
 
-use rucx_ucp::{Context, RegionSlice, RemoteKey, Span};
+use rucx_ucp::{Access, Context, Region, RegionSlice, RemoteKey, Span};
 use rucx_ucs::{Result, Waiter};
 
-use super::fabric::{Fabric, Lane};
+pub(crate) use self::board::{Board, MAX_PAYLOAD, Member, Note};
+pub(crate) use self::fabric::{Fabric, LETTER, Lane, MAX_RECORD};
 use crate::DataType;
 use crate::call::{Buffer, Call, Layout, Message};
-use crate::host::{Board, Member};
 use crate::memory::Sink;
 
 /// How often a new wait looks at a word before it returns to the engine. That takes about as long
@@ -28,21 +31,21 @@ pub(crate) struct Desk {
     pub(crate) board: Board,
     fabric: RefCell<Fabric>,
     /// The ranks of this host, once they are known.
-    pub(super) members: RefCell<Vec<Member>>,
+    pub(crate) members: RefCell<Vec<Member>>,
     /// The collective that the engine wants run next.
-    pub(super) next: Cell<Option<(Call<'static>, Option<Box<Layout>>)>>,
+    pub(crate) next: Cell<Option<(Call<'static>, Option<Box<Layout>>)>>,
     /// The collective has stopped of its own accord, and can go on without any other rank.
-    pub(super) is_pausing: Cell<bool>,
+    pub(crate) is_pausing: Cell<bool>,
     /// A collective has been handed over and has not finished.
-    pub(super) is_busy: Cell<bool>,
+    pub(crate) is_busy: Cell<bool>,
     /// Something has moved since the engine last asked.
-    pub(super) was_active: Cell<bool>,
+    pub(crate) was_active: Cell<bool>,
     /// While this is `Some`, a wait adds the ranks that it lacks.
-    pub(super) inquiry: RefCell<Option<Vec<usize>>>,
+    pub(crate) inquiry: RefCell<Option<Vec<usize>>>,
 }
 
 impl Desk {
-    pub(super) fn new(
+    pub(crate) fn new(
         fabric: Fabric,
         context: Context,
         board: Board,
@@ -164,4 +167,9 @@ impl Desk {
             awaited.extend(ranks);
         }
     }
+}
+
+/// Memory that the ranks of this host can map. It is not pinned, since no adapter touches it.
+pub(crate) fn allocate(context: &Context, len: usize) -> Result<Region> {
+    Ok(context.uct().expose(context.uct().allocate(len)?, Access::ALL)?)
 }

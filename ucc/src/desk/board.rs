@@ -41,6 +41,13 @@ pub(crate) enum Note {
 #[derive(Clone)]
 pub(crate) struct Board(Words);
 
+/// A rank of this host, this one included.
+#[derive(Clone)]
+pub(crate) struct Member {
+    pub(crate) rank: usize,
+    pub(crate) board: Board,
+}
+
 impl Board {
     pub(crate) const LEN: usize = CELLS + 2 * CELL_LEN;
 
