@@ -110,7 +110,7 @@ fn on_both(sides: &[Side; 2], start: impl Fn(&Side, &str) -> Result<Request>) ->
     while requests.iter().any(|request| matches!(request.state(), RequestState::Waiting)) {
         std::thread::sleep(Duration::from_millis(1));
     }
-    requests.iter().try_for_each(|request| request.wait(PATIENCE))
+    requests.into_iter().try_for_each(|request| request.wait(PATIENCE))
 }
 
 fn find_gpu() -> Result<Arc<dyn Device>> {

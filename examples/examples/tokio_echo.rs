@@ -44,8 +44,8 @@ async fn serve_one_client(listener: Listener<Shared>) -> Result<()> {
 /// Sends each message back under its tag, until the client closes or dies.
 async fn echo(client: Endpoint<Shared>) -> Result<()> {
     loop {
-        let (tag, bytes) = client.recv_vec(Selector::ANY, LONGEST).await?;
-        client.send(tag, bytes).await.0?;
+        let (info, bytes) = client.recv_vec(Selector::ANY, LONGEST).await?;
+        client.send(info.tag, bytes).await.0?;
     }
 }
 

@@ -23,6 +23,7 @@ pub mod cpus;
 mod error;
 pub use error::{Error, Result};
 
+#[doc(hidden)]
 pub mod fork;
 
 #[cfg(fuzzing)]

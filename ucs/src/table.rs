@@ -74,6 +74,7 @@ impl<T> Table<T> {
 
     /// The same, to read, and with its id.
     #[inline]
+    #[doc(hidden)]
     pub fn at(&self, index: usize) -> Option<(Id, &T)> {
         self.slots.get(index).map(|(id, value)| (*id, value))
     }

@@ -70,7 +70,7 @@ impl Request {
 
     /// Does the engine's work on this thread until it ends. At the deadline it times out, just as
     /// at the end of its own time.
-    pub fn wait(&self, deadline: impl Into<Deadline>) -> Result<()> {
+    pub fn wait(self, deadline: impl Into<Deadline>) -> Result<()> {
         self.test_until(deadline);
         self.end(State::time_out)
     }

@@ -113,7 +113,7 @@ fn heavy_transfers_wait_for_a_stopped_peer_and_then_complete() {
         // It is taken on after all of them, and so they have had their turn when it times out.
         assert!(engine.fence(&peer).timeout(patience() / 400).wait(patience()).is_err());
         target.resume();
-        requests.iter().for_each(|request| request.wait(patience()).unwrap());
+        requests.into_iter().for_each(|request| request.wait(patience()).unwrap());
 
         let copy = engine.register(vec![0; count], MemoryOptions::private()).unwrap();
         engine.read(&peer, [Piece::new(copy.at(0), remote.at(0), count)]).wait(patience()).unwrap();

@@ -13,7 +13,7 @@ use super::tag::Matched;
 use super::worker::Worker;
 use crate::{Selector, TagInfo, Truncated};
 
-/// A receive into a vector of just the message's length. Wait for it or await it; it yields the tag
+/// A receive into a vector of just the message's length. Wait for it or await it; it yields the envelope
 /// and the bytes.
 ///
 /// Dropping it loses nothing until a message has matched, and that message afterwards.
@@ -47,14 +47,14 @@ where
     Vec<u8>: Storable<M>,
 {
     /// Drives the worker until the whole message is here.
-    pub fn wait(self, deadline: impl Into<Deadline>) -> Result<(u64, Vec<u8>)> {
+    pub fn wait(self, deadline: impl Into<Deadline>) -> Result<(TagInfo, Vec<u8>)> {
         let deadline = deadline.into().start();
         let receive = match self.receive {
             Some(receive) => receive,
             None => start(&self.claim.wait(deadline)?, self.limit)?,
         };
         let (result, bytes) = receive.wait(deadline);
-        Ok((result?.tag, bytes))
+        Ok((result?, bytes))
     }
 }
 
@@ -62,7 +62,7 @@ impl<M: Mode> Future for RecvVec<'_, M>
 where
     Vec<u8>: Storable<M>,
 {
-    type Output = Result<(u64, Vec<u8>)>;
+    type Output = Result<(TagInfo, Vec<u8>)>;
 
     fn poll(self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
         let Self { claim, limit, receive } = self.get_mut();
@@ -71,7 +71,7 @@ where
             None => receive.insert(start(&ready!(Pin::new(claim).poll(context))?, *limit)?),
         };
         let (result, bytes) = ready!(Pin::new(receive).poll(context));
-        Poll::Ready(Ok((result?.tag, bytes)))
+        Poll::Ready(Ok((result?, bytes)))
     }
 }
 

@@ -29,6 +29,7 @@ pub(crate) use self::stager::{Stagers, Walk};
 
 /// Where an allocation is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Placement {
     /// On the accelerator with this ordinal.
     Device(u16),
@@ -38,6 +39,7 @@ pub enum Placement {
 
 /// Which way a copy goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Direction {
     /// From the device to staging memory.
     ToHost,

@@ -260,6 +260,7 @@ impl Core {
     /// The request and token of the oldest event, if that is an [`Event::Completed`]. It is quicker
     /// than [`next_event`](Self::next_event).
     #[inline(always)]
+    #[doc(hidden)]
     pub fn next_if_completed(&mut self) -> Option<(RequestId, u64)> {
         let &Event::Completed { request, token } = self.state.events.front()? else { return None };
         std::mem::forget(self.state.events.pop_front());
@@ -268,6 +269,7 @@ impl Core {
 
     /// The same for an [`Event::Message`].
     #[inline(always)]
+    #[doc(hidden)]
     pub fn next_if_message(&mut self) -> Option<(u16, MessageId)> {
         let &Event::Message { id, message } = self.state.events.front()? else { return None };
         std::mem::forget(self.state.events.pop_front());

@@ -15,12 +15,14 @@ pub(super) const DIRECT_RECEIVES: u32 = 256;
 impl Core {
     /// The quickest case of [`tag_send`](Self::tag_send) alone. False means that nothing was sent.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn try_tag_send(&mut self, endpoint: EndpointId, tag: u64, data: Span<'_>) -> bool {
         self.try_send(endpoint, wire::TAG, tag, data)
     }
 
     /// The quickest case of [`am_send`](Self::am_send) alone, for a message with no header.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn try_am_send(
         &mut self,
         endpoint: EndpointId,
@@ -49,6 +51,7 @@ impl Core {
     /// The quickest case of [`tag_recv`](Self::tag_recv) alone: takes the message straight from the
     /// ring of the peer that sent the last one. `None` means that nothing was received.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn try_tag_recv(&mut self, selector: Selector, mut buffer: SpanMut<'_>) -> Option<TagInfo> {
         let state = &self.state;
         if state.direct_receives_left == 0
@@ -95,6 +98,7 @@ impl Core {
 
     /// The quickest case of [`put`](Self::put) alone, into a mapped allocation.
     #[inline(never)]
+    #[doc(hidden)]
     pub fn try_put(
         &mut self,
         endpoint: EndpointId,
@@ -117,6 +121,7 @@ impl Core {
 
     /// The quickest case of [`get`](Self::get) alone, from a mapped allocation.
     #[inline(never)]
+    #[doc(hidden)]
     pub fn try_get(
         &mut self,
         endpoint: EndpointId,
@@ -140,6 +145,7 @@ impl Core {
 
     /// The quickest case of [`atomic`](Self::atomic) alone, on a mapped allocation. Gives the old value.
     #[inline(never)]
+    #[doc(hidden)]
     pub fn try_atomic(&mut self, endpoint: EndpointId, atomic: &Atomic<'_>) -> Option<u64> {
         let (&Atomic { key, offset, op, width }, mut old) = (atomic, 0);
         let apply = |mut word: SpanMut<'_>| word.apply(op, width).map(|word| old = word).is_ok();

@@ -159,7 +159,7 @@ fn a_vector_takes_any_length_up_to_its_limit(case: &str) {
                 outcome.is_some()
             });
             match outcome.unwrap() {
-                Ok((tag, bytes)) => assert!(limit == len && tag == 9 && bytes == sent),
+                Ok((info, bytes)) => assert!(limit == len && info.tag == 9 && bytes == sent),
                 Err(error) => assert!(limit < len && Truncated::of(&error).unwrap().len == len),
             }
             drive(&workers, || send.is_done());

@@ -22,6 +22,7 @@ pub fn parse_host(text: &str) -> Result<(&str, Option<u16>)> {
 }
 
 /// As [`parse_host`], where the port must be there.
+#[doc(hidden)]
 pub fn parse_host_and_port(text: &str) -> Result<(&str, u16)> {
     let (host, port) = parse_host(text)?;
     let problem = "it has no port; write `host:port`, or for IPv6 `[address]:port`";
@@ -29,6 +30,7 @@ pub fn parse_host_and_port(text: &str) -> Result<(&str, u16)> {
 }
 
 /// The first address that `host:port` stands for. Looking a name up may block.
+#[doc(hidden)]
 pub fn resolve(text: &str) -> Result<SocketAddr> {
     let found = parse_host_and_port(text)?.to_socket_addrs();
     let first = found.and_then(|mut all| all.next().ok_or(std::io::ErrorKind::NotFound.into()));

@@ -20,7 +20,7 @@ fn both_sides_connect_at_once_and_leave_independently(wire: Wire) {
         a.start_connect(b.name(), patience()).unwrap(),
         b.start_connect(a.name(), patience()).unwrap(),
     ];
-    requests.iter().for_each(|request| request.wait(patience()).unwrap());
+    requests.into_iter().for_each(|request| request.wait(patience()).unwrap());
     let expected =
         if wire.protocol == Protocol::RoceHost { "rc".into() } else { wire.protocol.to_string() };
     assert_eq!(a.statistics(b.name()).unwrap().transport, Some(&*expected));
@@ -71,7 +71,7 @@ fn requests_wait_in_order_for_an_engine_that_is_not_up_yet() {
         let late = Engine::new(peer).unwrap();
         let _cache = late.register(vec![0; 8], MemoryOptions::named("cache")).unwrap();
         assert_eq!(engine.find_memory(peer, "cache", patience()).unwrap().len(), 8);
-        [first, second, third].iter().for_each(|request| request.wait(patience()).unwrap());
+        [first, second, third].into_iter().for_each(|request| request.wait(patience()).unwrap());
         assert!(matches!(engine.connection(peer), ConnectionState::Connected));
         assert_eq!(engine.statistics(peer).unwrap().connections, 2);
     });

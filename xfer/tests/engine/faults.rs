@@ -62,8 +62,8 @@ fn a_stopped_target_times_out_and_never_gets_later_bytes(wire: Wire) {
         .timeout(Duration::from_millis(100))
         .start()
         .unwrap();
+    assert!(timed.test_until(patience()) && matches!(timed.state(), RequestState::TimedOut));
     assert_eq!(timed.wait(patience()).unwrap_err().status(), Status::TimedOut);
-    assert!(matches!(timed.state(), RequestState::TimedOut));
     // An adapter serves a stopped process, and cancelling on one costs the connection.
     if wire.protocol == Protocol::RoceHost {
         return;

@@ -180,7 +180,7 @@ fn notifications_keep_their_order_and_a_full_queue_is_an_error(wire: Wire) {
     let requests: Vec<_> =
         (0..102).map(|number| near.notify(far.name(), text(number)).start().unwrap()).collect();
     let refused: Vec<_> = requests
-        .iter()
+        .into_iter()
         .map(|request| request.wait(patience()).err().map(|error| error.status()))
         .collect();
     assert_eq!(refused, [vec![None; 100], vec![Some(Status::ExceedsLimit); 2]].concat());
