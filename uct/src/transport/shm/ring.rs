@@ -20,7 +20,10 @@ use super::words::Words;
 const KIND_SHIFT: u32 = 8;
 const LEN_SHIFT: u32 = 10;
 const STAMP_SHIFT: u32 = 32;
-const BULK_CREDIT_BATCH: u64 = 32 << 10;
+/// Returning credits takes a fence, which waits for the copy before it.
+const BULK_CREDIT_BATCH: u64 = 128 << 10;
+// Whatever is owed, and skipped at the ring's end, a sender finds room once all has been taken.
+const _: () = assert!(BULK_CREDIT_BATCH as usize + 2 * MAX_MESSAGE <= BULK_BYTES);
 
 /// The peer has written something that no sender or receiver would.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
