@@ -236,7 +236,7 @@ impl State {
         );
         let (rest, receiver, extra) =
             (request.moved..request.end, request.peer, request.extra.as_mut().ok_or_else(blocked)?);
-        let (transport, total) = (&self.transports[state.transport], rest.end);
+        let transport = &self.transports[state.transport];
         let most = rest.len().min(transport.fragment);
         let (offset, extents, mover) =
             (extra.plan.issued + rest.start, &mut extra.extents, &mut self.mover);
@@ -248,7 +248,7 @@ impl State {
             let mut len = most;
             if region.kind() == MemoryKind::Host {
                 mover.spans.extend(extents.walk(rest.start..rest.start + most).map(piece));
-                transport.fetch_ahead(&mover.spans, total);
+                transport.fetch_ahead(&mover.spans);
             } else {
                 // SAFETY: nothing is read ahead, since the region may go once this closure returns.
                 let staged = unsafe {

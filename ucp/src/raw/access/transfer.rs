@@ -339,7 +339,7 @@ impl State {
         self.mover.spans[..2].copy_from_slice(
             &[vector.as_bytes(), Extent::bytes(&self.extents)].map(|bytes| unbound(bytes.into())),
         );
-        self.transports[state.transport].fetch_ahead(&self.mover.spans, end);
+        self.transports[state.transport].fetch_ahead(&self.mover.spans);
         self.transmit(net, lane, (wire::PUT, id.to_bits()), 0, id)?;
         self.lanes.get_mut(lane).ok_or_else(blocked)?.written += 1;
         Ok(len)

@@ -10,7 +10,6 @@ use rucx_uct::{
 };
 
 use super::Net;
-use super::pieces::Piece;
 use crate::address::Entry;
 use crate::context::EVERY_DEVICE;
 use crate::{Address, Context};
@@ -24,9 +23,7 @@ pub(super) const REGISTER_FROM: usize = 256 << 10;
 /// Through a ring, fragments of this size keep both cores copying out of their caches.
 const RING_FRAGMENT: usize = 32 << 10;
 /// A stream costs a system call for each fragment.
-pub(super) const STREAM_FRAGMENT: usize = 256 << 10;
-/// A source this long is taken to lie in memory, and in no cache.
-pub(super) const COLD_FROM: usize = 4 << 20;
+const STREAM_FRAGMENT: usize = 256 << 10;
 /// What a fragment may carry besides its data.
 const PREFIX_ROOM: usize = 64;
 
@@ -84,17 +81,11 @@ impl Transport {
         self.attributes.capabilities.contains(wanted)
     }
 
-    /// Loads a fragment of a transfer of `total` bytes into the cache, if it is unlikely to be there
-    /// and the kernel is to copy it. The kernel's copy waits for its misses nearly one by one.
-    pub(super) fn fetch_ahead(&self, fragment: &[Span<'_>], total: usize) {
-        const STEP: usize = 1024;
-        let is_cold = total >= COLD_FROM || fragment.len() > Span::PREFETCH_AHEAD;
-        if is_cold && self.has(Capabilities::AM_STREAMED) {
-            for piece in fragment {
-                for start in (0..piece.len()).step_by(STEP) {
-                    piece.part(start, STEP.min(piece.len() - start)).prefetch();
-                }
-            }
+    /// Starts to load a fragment of many pieces into the cache, if the kernel is to copy it. That copy
+    /// would wait for one piece after the other.
+    pub(super) fn fetch_ahead(&self, fragment: &[Span<'_>]) {
+        if fragment.len() > Span::PREFETCH_AHEAD && self.has(Capabilities::AM_STREAMED) {
+            fragment.iter().for_each(Span::prefetch);
         }
     }
 

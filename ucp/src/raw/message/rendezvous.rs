@@ -13,7 +13,6 @@ use super::data::{unbound, writable};
 use super::held::Presence;
 use super::pump::{Control, Step, blocked};
 use super::request::{Loan, Purpose, Role, Stage};
-use super::transport::{COLD_FROM, STREAM_FRAGMENT};
 use super::{EndpointId, Extent, LaneId, MessageId, Net, RequestId, State, wire};
 use crate::matcher::Pattern;
 
@@ -209,9 +208,7 @@ impl State {
         let (offset, limits, spans) = (rest.start, transport.attributes.am, &mut self.mover.spans);
         spans.clear();
         if request.may_stream && transport.has(Capabilities::AM_STREAMED) {
-            // What is fetched ahead must still be in the cache when the kernel comes to it.
-            let fragment = if request.end < COLD_FROM { ZCOPY_FRAGMENT } else { STREAM_FRAGMENT };
-            let most = rest.len().min(fragment).min(limits.max_zcopy - size_of::<usize>());
+            let most = rest.len().min(ZCOPY_FRAGMENT).min(limits.max_zcopy - size_of::<usize>());
             request.data.walk(offset..offset + most, |piece| {
                 spans.push(piece);
                 Ok(spans.len() < limits.max_iov)
@@ -221,7 +218,7 @@ impl State {
                 if state.zcopies >= ZCOPIES_IN_FLIGHT {
                     return Err(blocked());
                 }
-                transport.fetch_ahead(spans, request.end);
+                transport.fetch_ahead(spans);
                 let posted = self.lend(
                     Loan { request: id, lane, purpose: Purpose::Send },
                     |state, token| {
