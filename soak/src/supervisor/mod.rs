@@ -129,7 +129,10 @@ impl Supervisor {
                 (!levels::is_back(&level, start)).then(complain)
             });
             match leak {
-                Some(leak) if self.awake > give_up => return Err(leak),
+                Some(leak) if self.awake > give_up => {
+                    let sockets = self.cluster.hosts.iter().map(|host| host.run("ss", "-tanpoe"));
+                    return Err(format!("{leak}\n{levels:?}\n{}", String::from_iter(sockets)));
+                }
                 Some(_) => {}
                 None => {
                     return (0..SLOTS).try_for_each(|slot| self.history.add(slot, levels[slot]));
