@@ -29,8 +29,8 @@ const QUICK: &[(&str, &str, &str)] = &[
 const FULL: &[&str] =
     &["rucx-ucs", "rucx-sys", "rucx-uct", "rucx-ucp", "rucx-ucc", "rucx-xfer", "rucx-indexer"];
 
-/// Tests of what the sanitizer itself changes: allocations, resident memory and system calls.
-const MEANINGLESS: &[&str] = &["costs::"];
+/// Tests of what this build itself changes: allocations, resident memory and system calls.
+const MEANINGLESS: &[&str] = &["costs::", "pool::tests::blocks_are_reused"];
 
 /// Tests leak and fault on purpose, and ask for more memory than there is.
 const OPTIONS: &str = "detect_leaks=0:handle_segv=0:handle_sigbus=0:handle_sigfpe=0:\
