@@ -23,7 +23,7 @@ pub fn collectives(input: &[u8]) {
     let script = &mut Script(input);
     let context = &CONTEXTS[usize::from(script.flag())];
     let memory = [(); 2].map(|()| {
-        let allocation = super::allocate(context, 2 * BUFFER_BYTES).unwrap();
+        let allocation = crate::desk::allocate(context, 2 * BUFFER_BYTES).unwrap();
         let plain = context.expose(vec![0; 2 * BUFFER_BYTES], rucx_ucp::Access::empty()).unwrap();
         [allocation, plain]
     });
