@@ -200,7 +200,7 @@ impl Transport for Tcp {
         drop(link);
         if lingers {
             outbox.withdraw_streams();
-            linger::close(&self.async_context, socket, outbox);
+            linger::close(&self.async_context, socket, outbox, self.failure_timeout);
         } else {
             // A forked child may hold a copy. This fails only if the connection is gone already.
             _ = socket.shutdown(Shutdown::Write);

@@ -3,7 +3,7 @@
 //! Bytes that reach a closed socket have the kernel reset the connection and drop what it still
 //! holds. So a socket with anything undelivered stays open on the async context, which writes the
 //! rest and discards what comes, until all is delivered or the connection ends. A peer that is slow
-//! to read is alive, so there is no timeout.
+//! to read is alive, so only the silence of its host ends this early.
 
 use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -27,14 +27,20 @@ struct Lingering {
     socket: Arc<CloseOnFork<TcpStream>>,
     outbox: Outbox,
     since: Instant,
+    failure_timeout: Duration,
     /// The handlers own this state, so dropping them ends it.
     handlers: Option<(Watch, Timer)>,
 }
 
 /// `outbox` must hold no loans.
-pub(super) fn close(events: &AsyncContext, socket: CloseOnFork<TcpStream>, outbox: Outbox) {
+pub(super) fn close(
+    events: &AsyncContext,
+    socket: CloseOnFork<TcpStream>,
+    outbox: Outbox,
+    failure_timeout: Duration,
+) {
     let (socket, since) = (Arc::new(socket), Instant::now());
-    let mut state = Lingering { socket, outbox, since, handlers: None };
+    let mut state = Lingering { socket, outbox, since, failure_timeout, handlers: None };
     if state.attend()
         && let Err(error) = linger(events, state)
     {
@@ -60,7 +66,8 @@ impl Lingering {
     fn step(&mut self) {
         let Some((watch, timer)) = self.handlers.take() else { return };
         if self.attend() && watch.set_interest(self.interest()).is_ok() {
-            timer.fire_at(Instant::now() + self.since.elapsed().max(CHECK_PAUSE));
+            let pause = self.since.elapsed().min(self.failure_timeout).max(CHECK_PAUSE);
+            timer.fire_at(Instant::now() + pause);
             self.handlers = Some((watch, timer));
         }
     }
@@ -74,6 +81,12 @@ impl Lingering {
         self.outbox.write(&self.socket).is_ok()
             && self.discard_input()
             && (!self.outbox.is_written() || sys::has_undelivered(&self.socket))
+            && !self.is_host_lost()
+    }
+
+    /// The kernel would go on trying for a quarter of an hour.
+    fn is_host_lost(&self) -> bool {
+        sys::silence(&self.socket).min(self.since.elapsed()) > self.failure_timeout
     }
 
     /// Says whether the peer's end is still open. Unread bytes would turn the close into a reset.

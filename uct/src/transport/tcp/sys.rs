@@ -4,6 +4,7 @@
 use std::marker::PhantomData;
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::libc;
@@ -142,6 +143,20 @@ pub(super) fn has_undelivered(socket: &TcpStream) -> bool {
     // SAFETY: both requests write one `int`.
     let outcome = unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) };
     outcome == 0 && bytes > 0
+}
+
+/// How long the peer's host has said nothing, if it has left the kernel's tries unanswered. Otherwise zero.
+pub(super) fn silence(socket: &TcpStream) -> Duration {
+    // SAFETY: the structure is all integers, and the kernel writes at most `len` bytes of it.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+        libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_INFO, (&raw mut info).cast(), &raw mut len);
+        info
+    };
+    // One probe of a full window may be on its way to a host that answers them all.
+    let is_unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
+    Duration::from_millis(if is_unanswered { info.tcpi_last_ack_recv.into() } else { 0 })
 }
 
 /// Appends a copy of `span`, without first filling the room with zeros.

@@ -169,6 +169,43 @@ fn everything_pending_fails_after(cut: fn(&Host)) {
 }
 
 #[test]
+fn a_closed_socket_waits_for_a_slow_reader_but_not_for_a_lost_host() {
+    if !has_program("nft") {
+        skip!("nft is missing", "install nftables");
+    }
+    sandbox((), |()| {
+        let hosts = Host::pair();
+        let mut pairs = [(); 2].map(|()| pair_on(&hosts, &impatient()));
+
+        let mut close = |index: usize| {
+            let near = &mut pairs[index].near;
+            let (endpoint, memory) =
+                (near.endpoint(), near.region(vec![0; 32 << 20], Access::READ));
+            near.send(0, &memory).unwrap();
+            near.core.close(endpoint);
+        };
+        // A socket whose descriptor has been closed has the inode zero.
+        let holding = || {
+            let table = hosts[0].enter(|| {
+                std::fs::read_to_string("/proc/thread-self/net/tcp").unwrap()
+                    + &std::fs::read_to_string("/proc/thread-self/net/tcp6").unwrap_or_default()
+            });
+            let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+            rows.filter(|row| {
+                row[1] != "local_address" && !row[4].starts_with("00000000:") && row[9] != "0"
+            })
+            .count()
+        };
+        close(0);
+        std::thread::sleep(Duration::from_secs(5));
+        assert_eq!(holding(), 1, "its peer is only slow");
+        hosts[1].silence();
+        close(1);
+        rucx_testkit::until("both sockets to be given up", || holding() == 0);
+    });
+}
+
+#[test]
 fn a_lost_link_fails_everything_pending() {
     sandbox((), |()| everything_pending_fails_after(|host| host.set_link("eth0", false)));
 }
