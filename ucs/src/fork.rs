@@ -6,8 +6,10 @@
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
+use std::net::TcpStream;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
@@ -93,8 +95,22 @@ pub struct CloseOnFork<S: AsFd> {
 #[derive(Debug)]
 struct Mark(usize);
 
-impl<S: AsFd> CloseOnFork<S> {
-    /// Marks `socket`, which must keep its descriptor for as long as it lives.
+/// A socket that keeps its descriptor for as long as it lives, even if it is leaked.
+///
+/// # Safety
+///
+/// It must. A mark that outlived its descriptor would have forks close somebody else's file.
+pub unsafe trait OwnsDescriptor: AsFd {}
+
+// SAFETY: each owns its descriptor, alone or by a count.
+unsafe impl OwnsDescriptor for OwnedFd {}
+// SAFETY: as above.
+unsafe impl OwnsDescriptor for Arc<OwnedFd> {}
+// SAFETY: as above.
+unsafe impl OwnsDescriptor for TcpStream {}
+
+impl<S: OwnsDescriptor> CloseOnFork<S> {
+    /// Marks `socket`.
     pub fn new(socket: S) -> Self {
         watch_forks();
         let number = socket.as_fd().as_raw_fd() as usize;

@@ -122,6 +122,10 @@ impl Listener {
     }
 }
 
+// SAFETY: either kind of listener owns its descriptor.
+#[allow(unsafe_code)]
+unsafe impl crate::fork::OwnsDescriptor for Listener {}
+
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match self {

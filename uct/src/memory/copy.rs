@@ -237,6 +237,7 @@ mod tests {
     #[test]
     fn every_copy_moves_exactly_its_range() {
         let source: Vec<u8> = (0..9000u32).map(|i| (i % 251) as u8 + 1).collect();
+        #[allow(unused_mut, reason = "only x86 has more")]
         let mut copies: Vec<unsafe fn(*const u8, *mut u8, usize)> =
             vec![super::racy, super::streaming];
         // Each method of x86, whichever this CPU is given.
