@@ -179,7 +179,8 @@ impl<const BY_SOURCE: bool> Chains<BY_SOURCE> {
 
     #[inline]
     fn remove(&mut self, id: Id) -> Option<Pattern> {
-        let node = self.nodes.get_mut(id.index()).filter(|node| node.id == id)?;
+        let node =
+            self.nodes.get_mut(id.index()).filter(|node| node.id == id && id != VACANT.id)?;
         node.id = VACANT.id;
         let pattern = node.pattern;
         self.len -= 1;
@@ -420,6 +421,18 @@ mod tests {
     fn random_pattern(rng: &mut Rng) -> Pattern {
         let mask = [u64::MAX, u64::MAX, u64::MAX, 0xff, 0x0f, 0xf0, 0][rng.usize(..7)];
         Pattern { tag: rng.u64(..200), mask, source: rng.u64(..3) }
+    }
+
+    /// A program passes this id when it receives the null message of a probe that found nothing.
+    #[test]
+    fn the_id_of_nothing_is_not_taken_for_a_vacant_node() {
+        let (mut queue, mut ids) = (Unexpected::default(), Table::default());
+        let [first, second] = [ids.insert(()), ids.insert(())];
+        queue.push(first, 1, 1);
+        queue.push(second, 2, 1);
+        assert!(queue.remove(first) && !queue.remove(VACANT.id));
+        assert_eq!(queue.find(VACANT.pattern), Some(second));
+        assert!(queue.remove(second) && queue.is_empty());
     }
 
     #[test]
