@@ -1,6 +1,6 @@
 //! `cargo xtask package`: uses rucx from outside the checkout, in each way that a user gets it.
 //!
-//! The builds are debug ones, and share the workspace's target folder for its dependencies.
+//! The builds are debug ones, and most share the workspace's target folder for its dependencies.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -52,6 +52,8 @@ fn check(args: &Args, scratch: &Path) -> Result<()> {
     })?;
     let repository = commit_a_copy(scratch)?;
     let from_git = install(scratch, "from-git", |cargo| {
+        // Cargo takes any earlier build of the workspace for that of a git checkout.
+        cargo.env("CARGO_TARGET_DIR", scratch.join("target"));
         cargo.args(["--locked", "--git", &format!("file://{}", repository.display()), "rucx"]);
     })?;
     for rucx in [&from_packages, &from_git] {
