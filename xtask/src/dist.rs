@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 use crate::paths;
-use crate::shell::{Run, cargo};
+use crate::shell::build_release;
 
 /// Install bin/rucx and lib/libucp.so.0
 #[derive(Debug, clap::Args)]
@@ -20,7 +20,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
-    cargo().args(["build", "--release", "--package", "rucx", "--package", "rucx-capi"]).run()?;
+    build_release(&["rucx"])?;
     let library = install(&paths::target().join("release"), &std::path::absolute(&args.prefix)?)?;
     println!("To run a program that was built for UCX on rucx: LD_PRELOAD={}", library.display());
     Ok(ExitCode::SUCCESS)

@@ -57,3 +57,11 @@ pub(crate) fn rerun_with_feature(task: &str, check: bool) -> Result<std::process
     let status = cargo.args(check.then_some("--check")).status()?;
     Ok(u8::from(!status.success()).into())
 }
+
+/// Builds `libucp` and the binaries of these names, in the release profile.
+pub(crate) fn build_release(binaries: &[&str]) -> Result<()> {
+    let mut cargo = cargo();
+    // The same packages each time, so that their dependencies get the same features.
+    cargo.args("build --release -p rucx -p rucx-bench -p rucx-capi --lib".split(' '));
+    cargo.args(binaries.iter().flat_map(|name| ["--bin", name])).run()
+}

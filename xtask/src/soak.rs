@@ -18,12 +18,12 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
-    Command::new(build()?).args(&args.options).run()?;
+    Command::new(build("heavy")?).args(&args.options).run()?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Builds the soak, optimised and with overflow checks, and says where it is.
-pub(crate) fn build() -> Result<PathBuf> {
-    shell::cargo().args(["build", "--profile", "heavy", "--package", "rucx-soak"]).run()?;
-    Ok(paths::target().join("heavy/rucx-soak"))
+/// Builds the soak in one of Cargo's profiles, and says where it is.
+pub(crate) fn build(profile: &str) -> Result<PathBuf> {
+    shell::cargo().args(["build", "--profile", profile, "--package", "rucx-soak"]).run()?;
+    Ok(paths::target().join(if profile == "dev" { "debug" } else { profile }).join("rucx-soak"))
 }

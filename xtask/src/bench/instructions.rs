@@ -52,7 +52,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let mut counts = Counts::new();
     if !args.ucx {
         if !args.no_build {
-            programs::build(&["rucx-paths"])?;
+            crate::shell::build_release(&["rucx-paths"])?;
         }
         counts = count(&programs::built("rucx-paths"), &args.filters, None, &folder)?;
     }

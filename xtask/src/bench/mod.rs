@@ -124,7 +124,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn build() -> Result<()> {
-    programs::build(&["rucx", "rucx-probe"])?;
+    crate::shell::build_release(&["rucx", "rucx-probe"])?;
     for peer in [Peer::Ompi, Peer::Mpich].into_iter().filter(|peer| peer.find().is_some()) {
         programs::on_mpi(peer)?;
     }

@@ -8,15 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::install::Peer;
 use crate::paths;
-use crate::shell::{Run, cargo};
-
-/// Builds `libucp` and the binaries of these names.
-pub(super) fn build(binaries: &[&str]) -> Result<()> {
-    let mut cargo = cargo();
-    // The same packages each time, so that their dependencies get the same features.
-    cargo.args("build --release -p rucx -p rucx-bench -p rucx-capi --lib".split(' '));
-    cargo.args(binaries.iter().flat_map(|name| ["--bin", name])).run()
-}
+use crate::shell::Run;
 
 pub(super) fn built(name: &str) -> PathBuf {
     paths::target().join("release").join(name)

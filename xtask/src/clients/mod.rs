@@ -23,7 +23,7 @@ pub(crate) use self::api::program as api_tests;
 use self::release::Release;
 use crate::install::{self, Peer};
 use crate::isolated::{self, Ended, Running};
-use crate::shell::{Run, cargo};
+use crate::shell::build_release;
 use crate::{dist, paths};
 
 /// The Debian packages that the cases need.
@@ -165,7 +165,7 @@ fn folder() -> PathBuf {
 
 /// Builds the library, and installs it as `cargo xtask dist` does, out of a later build's way.
 pub(crate) fn build_library() -> Result<PathBuf> {
-    cargo().args(["build", "--release", "--package", "rucx-capi"]).run()?;
+    build_release(&[])?;
     dist::install_library(&paths::target().join("release"), &folder())
 }
 
