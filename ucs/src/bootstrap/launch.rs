@@ -93,7 +93,7 @@ impl Launch {
         let invalid = |cause: String| Error::new(Status::InvalidParam, cause);
         match (config.rank(), config.size()) {
             (Some(rank), Some(size)) => {
-                let (member, job) = (Member::new(rank as usize, size as usize)?, String::new());
+                let (member, job) = (Member::new(rank, size)?, String::new());
                 let is_local = size == 1 || config.job().is_some();
                 return Ok(Some(Self {
                     launcher: "rucx run",

@@ -146,23 +146,26 @@ fn threshold(text: &str) -> Result<Threshold, Problem> {
 }
 
 /// A whole number from `MIN` to `MAX`.
-pub(super) struct Count<const MIN: u32, const MAX: u32>;
+pub(super) struct Count<T, const MIN: u32, const MAX: u32>(PhantomData<T>);
 
-impl<const MIN: u32, const MAX: u32> Kind for Count<MIN, MAX> {
-    type Value = u32;
-    type Output<'a> = u32;
+impl<T, const MIN: u32, const MAX: u32> Kind for Count<T, MIN, MAX>
+where
+    T: TryFrom<u32> + Copy + std::fmt::Debug + 'static,
+{
+    type Value = T;
+    type Output<'a> = T;
 
     fn syntax() -> String {
         format!("a number from {MIN} to {MAX}")
     }
 
-    fn parse(text: &str, _: &mut Vec<String>) -> Result<u32, Problem> {
+    fn parse(text: &str, _: &mut Vec<String>) -> Result<T, Problem> {
         let number: i128 = text.parse().map_err(|_| "it is not a whole number")?;
         let number = u32::try_from(number).ok().filter(|number| (MIN..=MAX).contains(number));
-        number.ok_or("it is out of range".into())
+        number.and_then(|number| number.try_into().ok()).ok_or("it is out of range".into())
     }
 
-    fn get(value: &u32) -> u32 {
+    fn get(value: &T) -> T {
         *value
     }
 }

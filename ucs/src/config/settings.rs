@@ -92,7 +92,7 @@ settings! {
     "UNEXPECTED_LIMIT" => unexpected_limit: usize as Size = "256M";
 
     /// The GID index of RDMA ports. With `auto`, it is chosen for each peer, RoCE v2 first.
-    "IB_GID_INDEX" [ucx] => ib_gid_index: Option<u32> as Auto<Count<0, 255>> = "auto";
+    "IB_GID_INDEX" [ucx] => ib_gid_index: Option<u32> as Auto<Count<u32, 0, 255>> = "auto";
 
     /// Whether to use an RDMA adapter's atomic operations where it has them.
     "IB_ATOMICS" => ib_atomics: bool as Flag = "yes";
@@ -108,8 +108,8 @@ settings! {
     "JOB" => job: Option<&str> as Text = "";
 
     /// This process's rank. `rucx run` sets it; it overrides other launchers' variables.
-    "RANK" => rank: Option<u32> as Optional<Count<0, 65535>> = "";
+    "RANK" => rank: Option<usize> as Optional<Count<usize, 0, 65535>> = "";
 
     /// The number of ranks. `rucx run` sets it; it overrides other launchers' variables.
-    "SIZE" => size: Option<u32> as Optional<Count<1, 65536>> = "";
+    "SIZE" => size: Option<usize> as Optional<Count<usize, 1, 65536>> = "";
 }

@@ -3,6 +3,7 @@
 mod connect;
 mod post;
 mod progress;
+mod quick;
 mod sleep;
 
 use std::os::fd::AsFd;

@@ -1,23 +1,20 @@
 //! Progress: a round of I/O on the interfaces, then the delivery of what it found.
 //!
-//! Most rounds are quick. They ask only the interfaces that have had an endpoint, and those that can
-//! offer their messages in place. Any that has more to do then gets a thorough round.
+//! This is the thorough round. Most rounds are [quick](super::quick), and need none of it.
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Error, Result, Status};
 
 use super::{Core, Interface};
-use crate::transport::{Arrival, Events, Next, Pieces, Quick, Report, Transport, dispatch};
-use crate::{
-    Directions, EndpointId, Envelope, Event, InterfaceId, MemoryKind, Posted, Span, SpanMut, Uptake,
-};
+use crate::transport::{Arrival, Events, Pieces, Report};
+use crate::{Directions, EndpointId, Envelope, Event, MemoryKind, Posted, Span, SpanMut, Uptake};
 
 /// The most messages that one interface delivers in a round, so that `progress` always returns.
 pub(crate) const ROUND_BUDGET: u32 = 128;
 /// The quick rounds between two that attend to everything, and in poll mode to the async context.
 const QUICK_ROUNDS: u32 = 63;
 /// As a set of interfaces: all of them, and the core's own affairs.
-const EVERYTHING: u64 = u64::MAX;
+pub(super) const EVERYTHING: u64 = u64::MAX;
 
 /// Receives what [`Core::progress`] finds. Messages and events come with the core, to post on.
 pub trait Sink {
@@ -28,6 +25,7 @@ pub trait Sink {
         let _ = (envelope, payload);
         Uptake::Declined
     }
+
     /// An active message. Its [payload](Core::payload) can be read until this returns.
     fn message(&mut self, core: &mut Core, envelope: Envelope);
 
@@ -42,21 +40,21 @@ pub(crate) enum Delivery {
 
 pub(super) struct Round {
     /// The interfaces, by index, that quick rounds ask besides the one with shortcuts.
-    others: u64,
-    quick_rounds_left: u32,
+    pub(super) others: u64,
+    pub(super) quick_rounds_left: u32,
     /// The interfaces, by index, that may still have a message.
     ready: u64,
     /// What the first of them may still deliver.
     budget: u32,
     /// The message being delivered.
-    current: Option<Current>,
+    pub(super) current: Option<Current>,
     /// Its envelope, while it waits behind events that came before it.
     held_back: Option<Envelope>,
 }
 
 /// A message whose transport keeps its resident bytes in place until this is cleared.
 #[derive(Clone, Copy)]
-struct Current {
+pub(super) struct Current {
     endpoint: EndpointId,
     len: usize,
     start: *const u8,
@@ -68,7 +66,7 @@ unsafe impl Send for Current {}
 
 impl Current {
     #[inline(always)]
-    fn of(Arrival { endpoint, len, resident, .. }: Arrival<'_>) -> Self {
+    pub(super) fn of(Arrival { endpoint, len, resident, .. }: Arrival<'_>) -> Self {
         Self { endpoint, len, start: resident.as_ptr(), resident: resident.len() }
     }
 }
@@ -141,76 +139,8 @@ impl Core {
         }
     }
 
-    /// Takes an endpoint's next message if it lies ready in shared memory and `accept` says so, and
-    /// does nothing else: this is no substitute for `progress`. The peer can change the payload.
-    #[inline(always)]
-    pub fn take_next(
-        &mut self,
-        endpoint: EndpointId,
-        accept: impl FnOnce(Envelope) -> bool,
-    ) -> Option<(Envelope, Span<'_>)> {
-        if !self.is_settled() {
-            return None;
-        }
-        let (arrival, _) = self.ask_endpoint(
-            endpoint,
-            #[inline(always)]
-            |arrival| accept(arrival.envelope()),
-        )?;
-        Some((arrival.envelope(), arrival.resident))
-    }
-
-    #[inline(always)]
-    fn ask_endpoint(
-        &mut self,
-        endpoint: EndpointId,
-        accept: impl FnOnce(Arrival<'_>) -> bool,
-    ) -> Next<'_> {
-        match self.interfaces.at_mut(self.express) {
-            Some(home) if home.directions.contains(Directions::RECEIVE) => {
-                dispatch!(&mut home.backend, transport => transport.take_next(endpoint, accept))
-            }
-            _ => None,
-        }
-    }
-
-    /// Goes on from a quick round that has found news.
     #[inline(never)]
-    fn offer_messages(
-        &mut self,
-        mut endpoint: EndpointId,
-        is_alone: bool,
-        mut rest: u64,
-        sink: &mut impl Sink,
-    ) -> usize {
-        let (mut count, mut uptake) = (0, Uptake::Taken);
-        loop {
-            let next = self.ask_endpoint(
-                endpoint,
-                #[inline(always)]
-                |arrival| {
-                    uptake = sink.offer(arrival.envelope(), arrival.resident);
-                    uptake != Uptake::Declined
-                },
-            );
-            let Some((_, has_more)) = next else {
-                rest |= 1 << self.express;
-                break;
-            };
-            count += 1;
-            if uptake == Uptake::Last || count == ROUND_BUDGET as usize || is_alone && !has_more {
-                break;
-            }
-            if !has_more {
-                let Quick::News(other, _) = self.ask_express() else { break };
-                endpoint = other;
-            }
-        }
-        if rest == 0 { count } else { count + self.thorough_round(rest, sink) }
-    }
-
-    #[inline(never)]
-    fn thorough_round(&mut self, interfaces: u64, sink: &mut impl Sink) -> usize {
+    pub(super) fn thorough_round(&mut self, interfaces: u64, sink: &mut impl Sink) -> usize {
         if !self.begin_round(interfaces) {
             return 0;
         }
@@ -223,83 +153,6 @@ impl Core {
             count += 1;
         }
         count.max(1)
-    }
-
-    /// The endpoint that has news, as in [`Quick::News`], and the interfaces that need a thorough round.
-    #[inline(always)]
-    pub(crate) fn quick_round(&mut self) -> (Option<(EndpointId, bool)>, u64) {
-        if self.round.quick_rounds_left == 0 || self.mailbox.has_mail() || !self.is_settled() {
-            return (None, EVERYTHING);
-        }
-        self.round.quick_rounds_left -= 1;
-        let rest = if self.round.others == 0 { 0 } else { self.ask_others() };
-        // Last, so that nothing stands between a message and its delivery.
-        match self.ask_express() {
-            Quick::Idle => (None, rest),
-            Quick::News(endpoint, is_alone) => (Some((endpoint, is_alone)), rest),
-            Quick::Busy => (None, rest | 1 << self.express),
-        }
-    }
-
-    /// Returns those that are not idle.
-    #[inline(never)]
-    fn ask_others(&mut self) -> u64 {
-        let (mut unasked, mut busy) = (self.round.others, 0);
-        while unasked != 0 {
-            let index = unasked.trailing_zeros() as usize;
-            unasked &= unasked - 1;
-            if let Some(interface) = self.interfaces.at_mut(index)
-                && !dispatch!(&interface.backend, transport => transport.is_idle())
-            {
-                busy |= 1 << index;
-            }
-        }
-        busy
-    }
-
-    #[inline(always)]
-    fn ask_express(&mut self) -> Quick {
-        match self.interfaces.at_mut(self.express) {
-            Some(interface) if interface.directions == Directions::all() => {
-                dispatch!(&mut interface.backend, transport => transport.quick_progress())
-            }
-            Some(_) => Quick::Busy,
-            None => Quick::Idle,
-        }
-    }
-
-    /// Has quick rounds ask this interface from now on.
-    pub(super) fn watch(&mut self, interface: InterfaceId) {
-        let mut in_use = self.round.others | 1 << interface.0.index();
-        if self.interfaces.get_mut(interface.0).is_some_and(|it| it.backend.get().has_shortcuts()) {
-            in_use |= 1_u64.unbounded_shl(self.express as u32);
-            self.express = interface.0.index();
-        }
-        self.round.others = in_use & !1_u64.unbounded_shl(self.express as u32);
-    }
-
-    /// Whether nothing is being delivered, or must be before the next message.
-    #[inline(always)]
-    fn is_settled(&self) -> bool {
-        self.round.current.is_none() && self.events.0.is_empty()
-    }
-
-    /// Makes the next message of an endpoint with news the current one, until
-    /// [`end_message`](Self::end_message), and says whether anything follows it. `None` calls for a
-    /// thorough round.
-    #[inline(always)]
-    pub(crate) fn begin_message(&mut self, endpoint: EndpointId) -> Option<(Envelope, bool)> {
-        let (arrival, has_more) = self.ask_endpoint(endpoint, |_| true)?;
-        let (current, envelope) = (Current::of(arrival), arrival.envelope());
-        self.round.current = Some(current);
-        Some((envelope, has_more))
-    }
-
-    /// Says whether another message may follow with no thorough round.
-    #[inline(always)]
-    pub(crate) fn end_message(&mut self) -> bool {
-        self.round.current = None;
-        self.is_settled()
     }
 
     /// Takes no more messages from the current one's interface in this call of `progress`. They stay
