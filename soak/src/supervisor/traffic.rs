@@ -49,15 +49,16 @@ impl Supervisor {
         let by_address = kind == Kind::Session
             && self.rng.bool()
             && !self.out_of_step.contains(&(members[0], members[1]));
+        // Before the orders, since a member may fail at once from a fault that is in force.
+        let mut activity = Activity::new(kind, members, self.awake);
+        self.faults.apply_to(&mut activity, self.awake);
+        self.activities.insert(id, activity);
         for (rank, &life) in members.iter().enumerate() {
             let peer = by_address.then(|| &self.cluster.nodes[members[1 - rank].slot]);
             let address = peer.and_then(|peer| Some(peer.ready.as_ref()?.0.clone()));
             let part = Part { activity: id, kind, seed, members: members.into(), rank, address };
             self.cluster.order(life, &Order::Begin(part));
         }
-        let mut activity = Activity::new(kind, members, self.awake);
-        self.faults.apply_to(&mut activity, self.awake);
-        self.activities.insert(id, activity);
     }
 
     pub(super) fn hear_news(&mut self, life: Life, id: u64, news: News) {
