@@ -43,7 +43,7 @@ pub(super) struct Round {
     pub(super) others: u64,
     pub(super) quick_rounds_left: u32,
     /// The interfaces, by index, that may still have a message.
-    ready: u64,
+    pub(super) ready: u64,
     /// What the first of them may still deliver.
     budget: u32,
     /// The message being delivered.

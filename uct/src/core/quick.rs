@@ -135,13 +135,20 @@ impl Core {
                 #[inline(always)]
                 |arrival| {
                     uptake = sink.offer(arrival.envelope(), arrival.resident);
-                    uptake != Uptake::Declined
+                    true
                 },
             );
-            let Some((_, has_more)) = next else {
+            let Some((arrival, has_more)) = next else {
                 rest |= 1 << self.express;
                 break;
             };
+            if uptake == Uptake::Declined {
+                let (current, envelope) = (Current::of(arrival), arrival.envelope());
+                uptake = self.deliver(current, envelope, sink);
+                if !self.is_settled() {
+                    (uptake, rest) = (Uptake::Last, rest | 1 << self.express);
+                }
+            }
             count += 1;
             if uptake == Uptake::Last || count == ROUND_BUDGET as usize || is_alone && !has_more {
                 break;
@@ -152,5 +159,15 @@ impl Core {
             }
         }
         if rest == 0 { count } else { count + self.thorough_round(rest, sink) }
+    }
+
+    /// Hands a message that the sink has declined in place to its ordinary method.
+    #[inline(never)]
+    fn deliver(&mut self, current: Current, envelope: Envelope, sink: &mut impl Sink) -> Uptake {
+        (self.round.ready, self.round.current) = (1 << self.express, Some(current));
+        sink.message(self, envelope);
+        self.round.current = None;
+        let has_paused = std::mem::take(&mut self.round.ready) == 0;
+        if has_paused { Uptake::Last } else { Uptake::Taken }
     }
 }
