@@ -247,7 +247,10 @@ fn a_fence_leaves_a_refusal_to_the_next_flush(case: &str) {
     let key = pair.b.context().expose(vec![0; 8], Access::ALL).unwrap().key();
     let put = pair.to_b.put(b"too late", &key, 0).start();
     pair.to_b.fence().unwrap();
-    pair.settle();
+    // An adapter answers a refused access by failing the connection, so no message gets past it.
+    if case != "rc" {
+        pair.settle();
+    }
     // Within one process, the put itself finds out.
     assert!(pair.wait(put).0.is_err() || pair.wait(pair.to_b.flush().start()).is_err());
 }
