@@ -95,6 +95,8 @@ fn count(
     valgrind.args(["--toggle-collect=*count_instructions", "--dump-before=*dump_instructions"]);
     valgrind.arg(format!("--callgrind-out-file={}/round", dumps.display()));
     valgrind.envs([("UCX_TLS", "sm,tcp"), ("UCX_NET_DEVICES", "lo")]).envs(ucx::QUICK_START);
+    // How often an idle `libucp` yields depends on the clock and on the machine's load.
+    valgrind.env("RUCX_IDLE_YIELD", "no");
     valgrind.envs(preload.map(|library| ("LD_PRELOAD", library)));
     let output = Running::start(valgrind.arg(program).args(arguments), PATIENCE)?.finish()?;
 
