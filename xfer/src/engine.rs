@@ -153,7 +153,8 @@ impl Engine {
         self.hub.look(|state| state.connection(clean(peer)))
     }
 
-    /// Every peer that this engine has been asked to connect to, with its state.
+    /// Every peer that this engine has been asked to connect to, with its state. Of those with no
+    /// connection, all but the latest 1,024 may have been forgotten, along with their statistics.
     pub fn connections(&self) -> Vec<(String, ConnectionState)> {
         self.hub.look(|state| state.connections())
     }

@@ -18,8 +18,13 @@ const DIAL_MARGIN: Duration = Duration::from_millis(20);
 /// The most requests to connect and disconnect that may wait for one peer.
 const MAX_QUEUED: usize = 256;
 
+/// The peers with no connection whose state and statistics are sure to be remembered.
+const IDLE_PEERS_KEPT: usize = 1024;
+
 #[derive(Default)]
 pub(super) struct Peer {
+    /// The number of the last request to connect or disconnect, among those for all peers.
+    last_request: usize,
     pub(super) link: Link,
     /// The requests to connect and disconnect. Only the first may have begun.
     queue: VecDeque<Id>,
@@ -91,7 +96,12 @@ impl State {
         // A peer that has just died must not pass for connected.
         self.core.progress();
         self.handle_events();
-        let queue = &mut self.peers.entry(name.clone()).or_default().queue;
+        self.connection_requests += 1;
+        if self.connection_requests.is_multiple_of(IDLE_PEERS_KEPT) {
+            self.forget_idle_peers();
+        }
+        let Peer { queue, last_request, .. } = self.peers.entry(name.clone()).or_default();
+        *last_request = self.connection_requests;
         if queue.len() == MAX_QUEUED {
             let cause = format!(
                 "{MAX_QUEUED} requests to connect to or disconnect from {name} are waiting already"
@@ -100,6 +110,25 @@ impl State {
         }
         queue.push_back(id);
         self.advance_connection(&name);
+    }
+
+    /// Peers come and go for as long as the engine lives, often under new names.
+    fn forget_idle_peers(&mut self) {
+        let is_idle = |peer: &Peer| {
+            matches!(peer.link, Link::None | Link::Failed(_))
+                && peer.queue.is_empty()
+                && peer.transfers.is_empty()
+        };
+        let mut ages: Vec<_> = self
+            .peers
+            .values()
+            .filter(|peer| is_idle(peer))
+            .map(|peer| peer.last_request)
+            .collect();
+        if let Some(excess) = ages.len().checked_sub(IDLE_PEERS_KEPT) {
+            let oldest_kept = *ages.select_nth_unstable(excess).1;
+            self.peers.retain(|_, peer| !is_idle(peer) || peer.last_request >= oldest_kept);
+        }
     }
 
     /// Whether a request to disconnect has been made, after which no transfer starts.

@@ -36,6 +36,7 @@ pub(crate) struct State {
     runnable: VecDeque<Id>,
     /// The engines that this one calls, by name, and their names by endpoint.
     peers: HashMap<Arc<str>, Peer>,
+    connection_requests: usize,
     outbound: FxHashMap<EndpointId, Arc<str>>,
     /// The engines that call this one.
     callers: FxHashMap<EndpointId, Caller>,
@@ -99,6 +100,7 @@ impl State {
             deadlines: BTreeSet::new(),
             runnable: VecDeque::new(),
             peers: HashMap::new(),
+            connection_requests: 0,
             outbound: FxHashMap::default(),
             callers: FxHashMap::default(),
             unsent: FxHashSet::default(),

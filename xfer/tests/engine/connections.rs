@@ -159,3 +159,15 @@ fn names_work_as_people_type_them() {
     }
     assert_eq!(Protocol::parse_list("'SHM', \"tcp\",").unwrap(), [Protocol::Shm, Protocol::Tcp]);
 }
+
+#[test]
+fn only_the_latest_peers_without_a_connection_are_remembered() {
+    let pair = Wire::new(Protocol::Shm, None).pair();
+    let name = |port: u16| format!("127.0.0.1:{port}");
+    // Disconnecting from a stranger sends nothing.
+    (1..=5000).for_each(|port| pair.near.disconnect(&name(port), patience()).unwrap());
+    assert!(pair.near.connections().len() <= 2049);
+    assert!(pair.near.statistics(&name(1)).is_none());
+    assert!(pair.near.statistics(&name(5000 - 1023)).is_some());
+    assert!(matches!(pair.near.connection(pair.peer()), ConnectionState::Connected));
+}
