@@ -281,7 +281,9 @@ impl State {
             dialling.expiry = Some(self.sockets.expiry(&self.context, id, dialling.timeout));
             return;
         }
-        let status = dialling.last_failure.filter(|&status| status == Status::ExceedsLimit);
+        // A spent limit is what the user can mend, whichever transport met it.
+        let mut statuses = endpoint.ruled_out.iter().map(|(_, error)| error.status());
+        let status = statuses.find(|&status| status == Status::ExceedsLimit);
         let reasons = endpoint.ruled_out.iter().chain(self.transports.unavailable());
         let error = explain(
             status.unwrap_or(Status::Unreachable),
