@@ -14,7 +14,6 @@ use rucx_ucs::fork::Origin;
 use rucx_ucs::{Error, Result, Status};
 
 use super::error::{check, created};
-use super::events::{DeviceEvent, Subject};
 
 /// An open device and the one protection domain that rucx uses on it.
 pub(crate) struct Device {
@@ -42,6 +41,29 @@ pub(crate) enum Atomics {
     Device,
     /// Also against the CPU's.
     Global,
+}
+
+/// Something that a device reports outside its completion queues.
+#[derive(Clone, Debug)]
+pub(crate) enum DeviceEvent {
+    /// The port went down or came up, or its addresses changed. Peers may be out of reach now.
+    PortChanged,
+    /// The queue pair with this number went into the error state.
+    QueuePairFailed(u32, Error),
+    /// The failed queue pair will take nothing more from its shared receive queue.
+    QueuePairDrained(u32),
+    /// The device or the interface's queues are beyond use.
+    Broken(Error),
+}
+
+/// Whom an event concerns.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Subject {
+    Nobody,
+    Device,
+    Port(u8),
+    /// The owner of the completion queue or shared receive queue at this address.
+    Queue(usize),
 }
 
 impl Device {

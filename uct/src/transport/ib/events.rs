@@ -4,34 +4,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use rucx_ucs::{AsyncContext, Error, Interest, Result, Watch};
+use rucx_ucs::{AsyncContext, Interest, Result, Watch};
 
-use super::device::Device;
+use super::device::{Device, DeviceEvent, Subject};
 use super::queues::Queues;
 use crate::Signaller;
-
-/// Something that a device reports outside its completion queues.
-#[derive(Clone, Debug)]
-pub(crate) enum DeviceEvent {
-    /// The port went down or came up, or its addresses changed. Peers may be out of reach now.
-    PortChanged,
-    /// The queue pair with this number went into the error state.
-    QueuePairFailed(u32, Error),
-    /// The failed queue pair will take nothing more from its shared receive queue.
-    QueuePairDrained(u32),
-    /// The device or the interface's queues are beyond use.
-    Broken(Error),
-}
-
-/// Whom an event concerns.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Subject {
-    Nobody,
-    Device,
-    Port(u8),
-    /// The owner of the completion queue or shared receive queue at this address.
-    Queue(usize),
-}
 
 /// The events that wait for one interface.
 #[derive(Debug)]

@@ -10,8 +10,8 @@ use rucx_ucs::wire::{Reader, random};
 use rucx_ucs::{Config, Error, Result, Status};
 use rustc_hash::FxHashSet;
 
-use super::connection::{RESERVED_SLOTS, Supplies};
-use super::{INLINE_BYTES, PIECES};
+use super::supplies::Supplies;
+use super::{INLINE_BYTES, PIECES, RESERVED_SLOTS};
 use crate::ConnectOptions;
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
 use crate::transport::ib::{

@@ -9,6 +9,7 @@ pub(crate) mod fuzzing;
 mod handshake;
 mod ledger;
 mod receive;
+mod supplies;
 mod teardown;
 mod transport;
 mod wire;
@@ -20,8 +21,9 @@ use std::time::Instant;
 use rucx_ucs::{Error, Result};
 use rustc_hash::FxHashMap;
 
-use self::connection::{Connection, Supplies};
+use self::connection::Connection;
 use self::handshake::Handshake;
+use self::supplies::Supplies;
 use self::teardown::Retired;
 use self::wire::{BUFFER_BYTES, HEADER_BYTES, MAX_PAYLOAD};
 use super::ib::{self, Atomics, Completions, IbDomain, Inbox, PoolShape, Port, Queues, Receiver};
@@ -30,6 +32,9 @@ use crate::link::Medium;
 use crate::{AtomicOps, Capabilities, EndpointId, InterfaceAttributes, Limits};
 
 const DEFAULT_QUEUE_DEPTH: usize = 256;
+/// Slots of the send queue that operations cannot take: two for credits and signals, and one for
+/// the request that drains the queue.
+const RESERVED_SLOTS: usize = 3;
 /// The least number of entries in the completion queue of sends.
 const SEND_ENTRIES: usize = (16 << 10) - 1;
 /// What a queue pair is asked to take inline, and in one request's list of pieces.

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use rucx_ucs::{Error, Status};
 
 use super::Rc;
-use super::connection::{Connection, Supplies};
+use super::connection::Connection;
 use super::handshake::Farewell;
+use super::supplies::Supplies;
 use crate::EndpointId;
 use crate::transport::Events;
 use crate::transport::ib::{DeviceEvent, QueuePair};

@@ -13,9 +13,7 @@ use super::frame::{Head, MAX_REQUESTS, Operation};
 use super::inbox::{Destination, Inbox};
 use super::outbox::{COALESCE_BYTES, Mark, Outbox, Queues};
 use super::pace::Pace;
-use super::poller::Watched;
 use super::pool::Pool;
-use super::receive::Reading;
 use crate::link::Link;
 use crate::memory::Registry;
 use crate::transport::{Events, Pieces};
@@ -64,6 +62,30 @@ pub(super) struct Listing {
     pub(super) as_readable: bool,
     pub(super) as_sending: bool,
     pub(super) watched: Watched,
+}
+
+/// What epoll watches a connection's socket for.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Watched {
+    #[default]
+    Not,
+    Input,
+    InputAndRoom,
+}
+
+/// The state of a connection's receiving half.
+#[derive(Default)]
+pub(super) struct Reading {
+    /// How many more reads this turn may take. Zero once the socket seems empty.
+    pub(super) reads_left: u8,
+    /// Whether nothing more will be read.
+    pub(super) has_ended: bool,
+    /// Why the control connection ended, if it has.
+    pub(super) farewell: Option<Error>,
+    /// Whether there are replies that no write has been tried for.
+    pub(super) has_new_replies: bool,
+    /// The first put or atomic that this side has refused since the peer's last flush.
+    pub(super) refusal: Option<Status>,
 }
 
 pub(super) struct Connection {

@@ -8,9 +8,9 @@ use std::time::Duration;
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 use rucx_ucs::{AsyncContext, Error, Result, Status};
 
-use super::connection::{Awaits, Common, Connection, Request};
+use super::connection::{Awaits, Common, Connection, Request, Watched};
 use super::frame::Operation;
-use super::poller::{Poller, Watched};
+use super::poller::Poller;
 use super::{linger, sys};
 use crate::link::{Link, Opaque, keep_alive};
 use crate::services::Services;

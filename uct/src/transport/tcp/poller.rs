@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use rucx_ucs::{Error, Result};
 
-use super::connection::Connection;
+use super::connection::{Connection, Watched};
 use crate::EndpointId;
 
 /// A socket is read directly after it alone has had input this many times in a row.
@@ -23,15 +23,6 @@ pub(super) struct Poller {
     direct: Option<EndpointId>,
     empty_reads: u32,
     streak: Option<(EndpointId, u32)>,
-}
-
-/// What epoll watches a connection's socket for.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Watched {
-    #[default]
-    Not,
-    Input,
-    InputAndRoom,
 }
 
 impl Poller {

@@ -24,21 +24,6 @@ pub(super) struct Message {
     pub(super) resident: usize,
 }
 
-/// The state of a connection's receiving half.
-#[derive(Default)]
-pub(super) struct Reading {
-    /// How many more reads this turn may take. Zero once the socket seems empty.
-    reads_left: u8,
-    /// Whether nothing more will be read.
-    pub(super) has_ended: bool,
-    /// Why the control connection ended, if it has.
-    farewell: Option<Error>,
-    /// Whether there are replies that no write has been tried for.
-    has_new_replies: bool,
-    /// The first put or atomic that this side has refused since the peer's last flush.
-    refusal: Option<Status>,
-}
-
 impl Connection {
     /// Lets the next `next_message` read.
     pub(super) fn expect_bytes(&mut self) {

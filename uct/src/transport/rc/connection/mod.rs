@@ -1,7 +1,6 @@
 //! The sending side of one connection: admitting operations, staging them and posting them.
 
 mod completion;
-mod supplies;
 
 use std::collections::VecDeque;
 
@@ -9,18 +8,15 @@ use rucx_ucs::{Error, Result, Status};
 
 use self::completion::Outcomes;
 pub(super) use self::completion::{Held, Reply, Request};
-pub(super) use self::supplies::Supplies;
+use super::RESERVED_SLOTS;
 use super::handshake::{Greeting, Session};
 use super::ledger::{Ledger, Urgency};
+use super::supplies::Supplies;
 use super::wire::{CREDIT_BATCH, CREDITS};
 use crate::link::Link;
 use crate::transport::Events;
 use crate::transport::ib::{Chain, Piece, QueuePair, Remote, SendFlags, Slot, Work};
 use crate::{EndpointId, Event, Span, SpanMut};
-
-/// Slots of the send queue that operations cannot take: two for credits and signals, and one for
-/// the request that drains the queue.
-pub(super) const RESERVED_SLOTS: usize = 3;
 
 bitflags::bitflags! {
     /// What refused operations lacked.

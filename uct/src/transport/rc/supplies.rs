@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use rucx_ucs::Result;
 
+use super::wire::BUFFER_BYTES;
 use crate::EndpointId;
 use crate::transport::ib::{BufferPool, Chunk, Device, Permissions, Piece, PoolShape};
-use crate::transport::rc::wire::BUFFER_BYTES;
 
 const BUFFERS: PoolShape = PoolShape { buffer_bytes: BUFFER_BYTES, step: 16, limit: 4096 };
 const WORDS: PoolShape = PoolShape { buffer_bytes: size_of::<u64>(), step: 64, limit: 16 << 10 };
