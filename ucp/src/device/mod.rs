@@ -4,6 +4,7 @@
 //! a [`DeviceBuffer`], or a [registered](crate::Context::expose_raw) region of device memory.
 #![allow(unsafe_code)]
 
+mod allocation;
 mod buffer;
 #[cfg(feature = "cuda")]
 mod cuda;

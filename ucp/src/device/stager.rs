@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryKind, Span, SpanMut};
 
-use super::buffer::Allocation;
+use super::allocation::Allocation;
 use super::{CopyQueue, Device, DeviceSlot, Direction, Placement};
 
 const READ_CHUNK: usize = 512 << 10;
