@@ -8,6 +8,8 @@ use std::sync::atomic::AtomicU64;
 use rucx_ucp::{MemoryKind, RegionSlice, Span, SpanMut};
 use rucx_ucs::Result;
 
+use crate::Element;
+
 /// A destination this large would only push everything else out of the cache.
 const STREAMING_FROM: usize = 16 << 20;
 
@@ -177,6 +179,21 @@ impl Scratch {
         let start = self.0.as_ptr().align_offset(64);
         Sink::from(&mut self.0[start..start + len])
     }
+}
+
+#[inline]
+pub(crate) fn span_of<T: Element>(elements: &[T]) -> Span<'_> {
+    // SAFETY: elements have no padding, and the span borrows them.
+    unsafe {
+        Span::from_raw_parts(elements.as_ptr().cast(), size_of_val(elements), MemoryKind::Host)
+    }
+}
+
+#[inline]
+pub(crate) fn span_of_mut<T: Element>(elements: &mut [T]) -> SpanMut<'_> {
+    let len = size_of_val(elements);
+    // SAFETY: any bytes are valid elements, and the span borrows them exclusively.
+    unsafe { SpanMut::from_raw_parts(elements.as_mut_ptr().cast(), len, MemoryKind::Host) }
 }
 
 /// `0..len`, cut into ranges of `step`.

@@ -7,20 +7,19 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rucx_ucp::{Access, Failed, MemoryKind, Region, RegionSlice};
+use rucx_ucp::{Failed, Region, RegionSlice};
 use rucx_ucs::{Error, Result, Status};
 
-use super::Communicator;
-use super::buffer::{span_of, span_of_mut};
 use crate::Element;
 use crate::error::invalid_argument;
+use crate::memory::{span_of, span_of_mut};
 
 /// The elements that pass through the stack at a time, which stay in the first-level cache.
 const BATCH: usize = 512;
 
-/// Elements in memory that was [allocated](Communicator::allocate) or
-/// [registered](Communicator::register). Clones and slices are the same memory, and dropping the
-/// last of them frees it.
+/// Elements in memory that was [allocated](crate::Communicator::allocate) or
+/// [registered](crate::Communicator::register). Clones and slices are the same memory, and dropping
+/// the last of them frees it.
 ///
 /// Other ranks and running operations may be using that memory, so it is no slice. Compute straight into
 /// it with [`fill_from`](Self::fill_from), and from it with [`iter`](Self::iter).
@@ -38,71 +37,8 @@ struct Backing {
     vector: Option<Box<dyn Any + Send + Sync>>,
 }
 
-/// Which of a communicator's two [staged buffers](Communicator::staged_buffer).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Staging {
-    /// The one for inputs.
-    Send,
-    /// The one for outputs.
-    Receive,
-}
-
-impl Communicator {
-    /// Allocates `count` zeros that the ranks of this host can map. A collective whose buffers are
-    /// such memory on all of them makes no staging copy. Each allocation holds one descriptor.
-    pub fn allocate<T: Element>(&self, count: usize) -> Result<Array<T>> {
-        Ok(Array::whole(self.context().allocate(bytes_in::<T>(count)?, Access::ALL)?, None))
-    }
-
-    /// Registers a vector with the RDMA adapters, which then use it without a copy.
-    /// [`Array::deregister`] hands it back.
-    pub fn register<T: Element>(&self, mut vector: Vec<T>) -> Result<Array<T>, Failed<Vec<T>>> {
-        let (start, len) = (vector.as_mut_ptr().cast(), size_of_val(&vector[..]));
-        // SAFETY: the backing keeps the vector, untouched, until the region and its slices are gone.
-        match unsafe { self.context().expose_raw(start, len, MemoryKind::Host, Access::READ) } {
-            Ok(region) => Ok(Array::whole(region, Some(Box::new(vector)))),
-            Err(error) => Err(Failed::new(error, vector)),
-        }
-    }
-
-    /// Registers foreign memory, on the host or on a device. Dropping the array deregisters it.
-    ///
-    /// # Safety
-    ///
-    /// The range must be initialised and writable memory of that kind. It must stay so, with no
-    /// Rust reference to it, until the array and all its clones and slices are gone.
-    pub unsafe fn register_raw<T: Element>(
-        &self,
-        start: *mut T,
-        count: usize,
-        kind: MemoryKind,
-    ) -> Result<Array<T>> {
-        // SAFETY: the caller's promise is the same.
-        let region = unsafe {
-            self.context().expose_raw(start.cast(), bytes_in::<T>(count)?, kind, Access::READ)
-        }?;
-        Ok(Array::whole(region, None))
-    }
-
-    /// The first `count` elements of a buffer that the communicator keeps until it is suspended.
-    /// It is [allocated](Self::allocate) on first use, and afresh when it is too short.
-    pub fn staged_buffer<T: Element>(&self, which: Staging, count: usize) -> Result<Array<T>> {
-        let (len, mut extras) = (bytes_in::<T>(count)?, self.extras());
-        let kept = &mut extras.staged[which as usize];
-        let buffer = match kept.take().filter(|buffer| buffer.len() >= len) {
-            Some(buffer) => kept.insert(buffer),
-            None => kept.insert(self.allocate(len)?),
-        };
-        Ok(Array {
-            bytes: buffer.bytes.slice(0, len)?,
-            backing: buffer.backing.clone(),
-            element: PhantomData,
-        })
-    }
-}
-
 impl<T: Element> Array<T> {
-    fn whole(region: Region, vector: Option<Box<dyn Any + Send + Sync>>) -> Self {
+    pub(super) fn whole(region: Region, vector: Option<Box<dyn Any + Send + Sync>>) -> Self {
         let bytes = RegionSlice::clone(&region);
         Self {
             bytes,
@@ -114,6 +50,11 @@ impl<T: Element> Array<T> {
     /// Another rank's memory.
     pub(super) fn mapped(bytes: RegionSlice) -> Self {
         Self { bytes, backing: None, element: PhantomData }
+    }
+
+    /// The same memory, as elements of another type.
+    pub(super) fn cast<U>(self) -> Array<U> {
+        Array { bytes: self.bytes, backing: self.backing, element: PhantomData }
     }
 
     #[inline]
@@ -206,7 +147,7 @@ impl<T: Element> Array<T> {
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len()) }
     }
 
-    /// Hands back the whole vector that was [registered](Communicator::register).
+    /// Hands back the whole vector that was [registered](crate::Communicator::register).
     ///
     /// Fails with [`Status::Busy`] while a clone or a slice of the array exists.
     pub fn deregister(mut self) -> Result<Vec<T>, Failed<Self>> {
@@ -235,7 +176,7 @@ impl<T: Element> fmt::Debug for Array<T> {
     }
 }
 
-fn bytes_in<T: Element>(count: usize) -> Result<usize> {
+pub(super) fn bytes_in<T: Element>(count: usize) -> Result<usize> {
     let too_many =
         || invalid_argument(format!("{count} elements of {} do not fit in memory", T::DATA_TYPE));
     count.checked_mul(size_of::<T>()).ok_or_else(too_many)

@@ -1,12 +1,11 @@
 //! What an operation can read from and write to.
-#![allow(unsafe_code)]
 
 use std::slice;
 
-use rucx_ucp::{MemoryKind, Result, Span, SpanMut};
+use rucx_ucp::{Result, Span, SpanMut};
 
 use super::Array;
-use crate::memory::Sink;
+use crate::memory::{Sink, span_of, span_of_mut};
 use crate::{DataType, Element};
 
 pub(super) mod sealed {
@@ -123,21 +122,6 @@ impl<'a> ViewMut<'a> {
     pub fn new(span: SpanMut<'a>, data_type: DataType) -> Self {
         Self { sink: span.into(), data_type }
     }
-}
-
-#[inline]
-pub(super) fn span_of<T: Element>(elements: &[T]) -> Span<'_> {
-    // SAFETY: elements have no padding, and the span borrows them.
-    unsafe {
-        Span::from_raw_parts(elements.as_ptr().cast(), size_of_val(elements), MemoryKind::Host)
-    }
-}
-
-#[inline]
-pub(super) fn span_of_mut<T: Element>(elements: &mut [T]) -> SpanMut<'_> {
-    let len = size_of_val(elements);
-    // SAFETY: any bytes are valid elements, and the span borrows them exclusively.
-    unsafe { SpanMut::from_raw_parts(elements.as_mut_ptr().cast(), len, MemoryKind::Host) }
 }
 
 macro_rules! inputs {

@@ -102,6 +102,14 @@ impl Builder {
     }
 }
 
+impl Communicator {
+    /// Joins the job that `rucx run`, `mpirun`, `srun` or `torchrun` started this process in, with
+    /// the settings of the environment. A [`Builder`] has the other ways.
+    pub fn from_env(deadline: impl Into<Deadline>) -> Result<Self> {
+        Builder::new(&Context::from_env()?).join_launcher(deadline)
+    }
+}
+
 fn check_member(rank: usize, size: usize) -> Result<()> {
     if rank < size && size <= MAX_RANKS {
         return Ok(());

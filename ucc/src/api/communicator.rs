@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use rucx_ucp::Context;
 use rucx_ucs::{Deadline, Error, Result};
 
-use super::{Array, Builder};
+use super::Array;
 use crate::call::Collective;
 use crate::engine::{Seat, Stream};
 use crate::error::aborted;
@@ -38,12 +38,6 @@ pub(super) struct Extras {
 }
 
 impl Communicator {
-    /// Joins the job that `rucx run`, `mpirun`, `srun` or `torchrun` started this process in, with
-    /// the settings of the environment. A [`Builder`] has the other ways.
-    pub fn from_env(deadline: impl Into<Deadline>) -> Result<Self> {
-        Builder::new(&Context::from_env()?).join_launcher(deadline)
-    }
-
     /// Meets the ranks that have these cards.
     pub(super) fn assemble(
         context: &Context,
@@ -76,7 +70,7 @@ impl Communicator {
         self.size
     }
 
-    /// The accelerator that this rank was [given](Builder::devices), if any.
+    /// The accelerator that this rank was [given](crate::Builder::devices), if any.
     pub fn device(&self) -> Option<u16> {
         self.device
     }

@@ -1,5 +1,6 @@
 //! What users hold. All of it is a thin layer over the [stream](crate::engine::Stream).
 
+mod allocation;
 mod array;
 mod buffer;
 mod builder;
@@ -11,7 +12,8 @@ mod regroup;
 mod shape;
 mod window;
 
-pub use self::array::{Array, Staging};
+pub use self::allocation::Staging;
+pub use self::array::Array;
 pub use self::buffer::{Buffers, Dynamic, InPlace, Input, Output, View, ViewMut};
 pub use self::builder::Builder;
 pub use self::communicator::Communicator;

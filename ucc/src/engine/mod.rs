@@ -4,7 +4,6 @@
 //! later ones have failed, and their buffers are free.
 #![allow(unsafe_code)]
 
-mod driving;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod seat;
@@ -22,10 +21,9 @@ use rucx_ucp::Region;
 use rucx_ucp::raw::Sleep;
 use rucx_ucs::{Error, Result, Status};
 
-pub(crate) use self::driving::failing_on_panic;
 use self::seat::Card;
 pub(crate) use self::seat::Seat;
-pub(crate) use self::stream::{Stream, Ticket};
+pub(crate) use self::stream::{Stream, Ticket, failing_on_panic};
 use crate::call::{Call, Layout, Task};
 use crate::desk::{Board, Desk, Fabric, Lane};
 use crate::error::{lost, timeout};

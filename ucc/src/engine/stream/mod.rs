@@ -1,5 +1,7 @@
 //! The engine behind its lock, as any thread may use it: issuing, waiting, failing and ending.
 
+mod driving;
+
 use std::any::Any;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
@@ -10,7 +12,8 @@ use std::time::Duration;
 use rucx_ucs::fork::Origin;
 use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter, spawn_without_signals};
 
-use super::driving::{Turns, failing_on_panic};
+use self::driving::Turns;
+pub(crate) use self::driving::failing_on_panic;
 use super::{Engine, Seat};
 use crate::call::{Collective, Task};
 use crate::desk::Fabric;
@@ -26,18 +29,18 @@ const NAP: Duration = Duration::from_micros(200);
 const MAX_UNFINISHED: u64 = 1 << 16;
 
 pub(crate) struct Stream {
-    pub(super) state: Mutex<State>,
-    pub(super) turns: Turns,
+    state: Mutex<State>,
+    turns: Turns,
     // The engine's two results, for threads that do not hold the lock.
-    pub(super) succeeded: AtomicU64,
-    pub(super) failure: OnceLock<Error>,
+    succeeded: AtomicU64,
+    failure: OnceLock<Error>,
     rank: usize,
     origin: Origin,
 }
 
-pub(super) struct State {
+struct State {
     /// `None` once the communicator has been destroyed.
-    pub(super) engine: Option<Engine>,
+    engine: Option<Engine>,
     phase: Phase,
     helper: Option<JoinHandle<()>>,
 }
@@ -49,7 +52,7 @@ enum Phase {
     Finalized,
 }
 
-pub(super) type Guard<'a> = MutexGuard<'a, State>;
+type Guard<'a> = MutexGuard<'a, State>;
 
 impl Stream {
     /// Meets the ranks with these cards.

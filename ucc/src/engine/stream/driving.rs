@@ -11,9 +11,9 @@ use std::thread;
 
 use rucx_ucs::{Deadline, Error, Status, WaitStep, Waiter};
 
-use super::stream::{Guard, State};
-use super::{Engine, Stream, Ticket};
+use super::{Guard, State, Stream, Ticket};
 use crate::ErrorClass;
+use crate::engine::Engine;
 
 #[derive(Default)]
 pub(super) struct Turns {
