@@ -134,7 +134,7 @@ impl<'a> Run<'a, '_> {
 
     fn enter(&self, block: &Block, scratch: &mut Scratch) {
         for (slot, row) in self.rows(block).enumerate() {
-            scratch.queries[slot].decode(&self.plan.routines, self.problem.query(row));
+            self.plan.routines.decode_query(self.problem.query(row), &mut scratch.queries[slot]);
             scratch.selectors[slot].reset(self.plan.indexer.topk);
         }
     }

@@ -7,6 +7,9 @@ use std::time::{Duration, Instant};
 
 use crate::{rdma, test_name};
 
+/// The exit code of a Rust program that panicked.
+pub(crate) const FAILED: i32 = 101;
+
 /// How long to wait for something that should happen at once, on a machine that may be loaded.
 pub fn patience() -> Duration {
     Duration::from_secs(crate::heavy(240, rdma::rounds(40, 120)))
@@ -54,7 +57,7 @@ pub fn watchdog_after(limit: Duration) -> Watchdog {
     thread::spawn(move || {
         if disarmed.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
             let _ = io::stderr().write_all(complaint.as_bytes());
-            std::process::exit(crate::entry::FAILED);
+            std::process::exit(FAILED);
         }
     });
     Watchdog { _disarm: disarm }

@@ -14,14 +14,15 @@ use std::{env, fs::File, mem, panic};
 
 use nix::libc;
 
+use crate::deadline::FAILED;
 use crate::{Channel, Value, test_name};
 
 /// Holds the result of [`locate_role`].
 pub(crate) const ENTRY: &str = "TESTKIT_ENTRY";
-/// The exit code of a Rust program that panicked.
-pub(crate) const FAILED: i32 = 101;
 
 pub(crate) static IN_CHILD: AtomicBool = AtomicBool::new(false);
+/// Whether this child has namespaces of its own.
+pub(crate) static IN_SANDBOX: AtomicBool = AtomicBool::new(false);
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -29,6 +30,11 @@ static CONSTRUCTOR: extern "C" fn() = take_over;
 
 /// A function that another process can be told to call, with the channel and some state.
 type Entry = fn(&mut Option<Channel>, &mut dyn Any);
+
+#[track_caller]
+pub(crate) fn assert_in_sandbox() {
+    assert!(IN_SANDBOX.load(Ordering::Relaxed), "call this from the body of a `sandbox`");
+}
 
 /// Names the function that receives an `A` and calls an `F` with it.
 pub(crate) fn locate_role<A: Value, F: Fn(Channel, A) + Copy>(role: F) -> usize {

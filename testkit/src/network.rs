@@ -8,7 +8,7 @@ use std::{panic, thread};
 
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::sandbox;
+use crate::entry::assert_in_sandbox;
 use crate::skip::find_program;
 
 /// A network namespace. [`Process::on`](crate::Process::on) starts a child there.
@@ -22,7 +22,7 @@ impl Host {
     #[track_caller]
     #[allow(clippy::new_without_default, reason = "it makes a namespace")]
     pub fn new() -> Self {
-        sandbox::assert_inside();
+        assert_in_sandbox();
         let host = on_another_thread(|| {
             unshare(CloneFlags::CLONE_NEWNET).expect("a network namespace");
             Self::current()
@@ -49,7 +49,7 @@ impl Host {
     /// The sandbox's own network.
     #[track_caller]
     pub fn current() -> Self {
-        sandbox::assert_inside();
+        assert_in_sandbox();
         Self { namespace: File::open("/proc/thread-self/ns/net").expect("/proc").into() }
     }
 

@@ -2,16 +2,15 @@
 
 use std::fs;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{getegid, geteuid};
 
+use crate::entry::{IN_SANDBOX, assert_in_sandbox};
 use crate::{Host, Value, has_program, patience, skip, spawn};
-
-static INSIDE: AtomicBool = AtomicBool::new(false);
 
 /// Runs `body` in a child with user, mount and network namespaces of its own, and waits for it.
 ///
@@ -32,7 +31,7 @@ pub fn sandbox_for<A: Value>(limit: Duration, argument: A, body: impl Fn(A) + Co
         if let Err(error) = enter() {
             skip!(format!("cannot make namespaces ({error})"), "allow user namespaces, or be root");
         }
-        INSIDE.store(true, Ordering::Relaxed);
+        IN_SANDBOX.store(true, Ordering::Relaxed);
         Host::current().ip("link set lo up");
         body(argument);
     })
@@ -54,15 +53,10 @@ fn enter() -> std::io::Result<()> {
     Ok(())
 }
 
-#[track_caller]
-pub(crate) fn assert_inside() {
-    assert!(INSIDE.load(Ordering::Relaxed), "call this from the body of a `sandbox`");
-}
-
 /// Covers `folder` with an empty tmpfs of `bytes`, for this [`sandbox`] and its children.
 #[track_caller]
 pub fn mount_tmpfs(folder: impl AsRef<Path>, bytes: usize) {
-    assert_inside();
+    assert_in_sandbox();
     let options = format!("size={bytes}");
     mount(Some("tmpfs"), folder.as_ref(), Some("tmpfs"), MsFlags::empty(), Some(options.as_str()))
         .expect("a tmpfs can be mounted");

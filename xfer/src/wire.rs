@@ -9,6 +9,8 @@ const VERSION: u8 = 1;
 /// The longest name of an engine or of memory.
 pub(crate) const MAX_NAME: usize = 255;
 pub(crate) const MAX_NOTIFICATION: usize = 16 << 10;
+/// The most registrations of an engine.
+pub(crate) const MAX_MEMORIES: usize = 1 << 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Message<'a> {

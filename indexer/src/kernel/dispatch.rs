@@ -4,7 +4,9 @@
 
 #![allow(unsafe_code)]
 
-use super::{Kernel, MAX_GROUP, MAX_TILE_KEYS, MAX_VECTORS, Query, RawKeys, Tile, score, tile};
+use super::{
+    Kernel, MAX_GROUP, MAX_TILE_KEYS, MAX_VECTORS, Query, RawKeys, RawQuery, Tile, score, tile,
+};
 use crate::QuantMode;
 use crate::kernel::PAGE_UNIT;
 use crate::simd::software::Portable;
@@ -41,6 +43,11 @@ impl Routines {
     /// The words that a decoded query of so many heads takes.
     pub(crate) fn query_words(&self, heads: usize) -> usize {
         heads.next_multiple_of(self.group) * self.packing.words()
+    }
+
+    /// Fills `query` in the order in which [`score`](Self::score) reads it.
+    pub(crate) fn decode_query(&self, raw: RawQuery<'_>, query: &mut Query) {
+        query.decode(self.mode, self.packing, self.group, raw);
     }
 }
 

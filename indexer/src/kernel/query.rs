@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{MAX_GROUP, Routines, SCALE_BLOCKS};
+use super::{MAX_GROUP, SCALE_BLOCKS};
 use crate::formats::{E2M1_DOUBLED, E4M3, HIFLOAT8, e8m0, read_f16, read_f32};
 use crate::simd::Packing;
 use crate::{HEAD_DIM, MAX_HEADS, QuantMode};
@@ -52,8 +52,13 @@ impl Query {
         &self.heads[..self.padded_heads]
     }
 
-    pub(crate) fn decode(&mut self, routines: &Routines, raw: RawQuery<'_>) {
-        let Routines { mode, packing, group, .. } = *routines;
+    pub(super) fn decode(
+        &mut self,
+        mode: QuantMode,
+        packing: Packing,
+        group: usize,
+        raw: RawQuery<'_>,
+    ) {
         self.padded_heads = raw.heads.next_multiple_of(group);
         for number in 0..self.padded_heads {
             let mut words = [0; HEAD_DIM];

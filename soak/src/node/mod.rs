@@ -3,9 +3,7 @@
 //! A wrong byte is a panic, which ends the process and with it the soak. An error is only reported:
 //! the supervisor knows whether it had a cause.
 
-mod accesses;
 mod job;
-mod messages;
 mod payload;
 mod session;
 mod task;

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rucx_ucp::{Error, Result, Status};
 
-use super::serving::MAX_MEMORIES;
 use crate::RemoteMemory;
 use crate::remote::Published;
+use crate::wire::MAX_MEMORIES;
 
 #[derive(Default)]
 pub(crate) struct Directory {

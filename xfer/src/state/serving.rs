@@ -14,10 +14,7 @@ use super::State;
 use super::connections::Link;
 use crate::Notification;
 use crate::remote::Published;
-use crate::wire::{self, Message};
-
-/// The most registrations of an engine.
-pub(super) const MAX_MEMORIES: usize = 1 << 16;
+use crate::wire::{self, MAX_MEMORIES, Message};
 
 pub(super) struct Caller {
     name: Arc<str>,

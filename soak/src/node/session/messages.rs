@@ -6,9 +6,9 @@ use std::time::Duration;
 use rucx_testkit::Rng;
 use rucx_ucp::{Deadline, Result, Selector, Status, TagInfo};
 
-use super::payload::{self, MAX_LEN, Quarantine};
-use super::session::Session;
-use super::task::{Purpose, Task};
+use super::Session;
+use crate::node::payload::{self, MAX_LEN, Quarantine};
+use crate::node::task::{Purpose, Task};
 use crate::protocol::{News, Work};
 
 /// The number of the message that opens a session.

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use rucx_testkit::Rng;
 use rucx_ucp::{Access, AtomicOp, Deadline, Extent, Region, RemoteKey, Result, Status};
 
-use super::payload::{self, MAX_LEN, Quarantine};
-use super::session::Session;
-use super::task::{Purpose, Task};
+use super::Session;
+use crate::node::payload::{self, MAX_LEN, Quarantine};
+use crate::node::task::{Purpose, Task};
 use crate::protocol::{News, Work};
 
 const COUNTER: u64 = 0;

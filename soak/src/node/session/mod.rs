@@ -2,13 +2,16 @@
 //!
 //! Most sessions end in good order. In the others, one side closes or aborts while its peer speaks.
 
+mod accesses;
+mod messages;
+
 use std::thread;
 
 use rucx_testkit::Rng;
 use rucx_ucp::{Address, Deadline, Endpoint, RemoteKey, Result, Shared};
 
-use super::accesses::{Accesses, Target};
-use super::messages::{self, Speaker};
+use self::accesses::{Accesses, Target};
+use self::messages::Speaker;
 use super::payload;
 use super::task::{Purpose, SLICE, Task};
 use crate::protocol::{News, Receipt, now};
@@ -20,10 +23,10 @@ enum Ending {
     Abort,
 }
 
-pub(super) struct Session<'a> {
-    pub(super) task: &'a Task<'a>,
-    pub(super) endpoint: Endpoint<Shared>,
-    pub(super) transport: &'static str,
+struct Session<'a> {
+    task: &'a Task<'a>,
+    endpoint: Endpoint<Shared>,
+    transport: &'static str,
 }
 
 pub(super) fn run(task: &Task<'_>, receipt: &mut Receipt) -> Result<()> {
