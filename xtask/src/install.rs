@@ -106,7 +106,6 @@ pub(crate) enum Peer {
 
 impl Peer {
     /// The peer's prefix (with `bin`, `lib` and `include` inside), if it is installed.
-    #[allow(dead_code, reason = "for the tasks that use peers")]
     pub(crate) fn find(self) -> Option<PathBuf> {
         self.prefix().ok().filter(|prefix| is_conda_environment(prefix))
     }
