@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use rucx_ucs::bootstrap::{Bootstrap, Launch};
+use rucx_ucs::config::canonical_transport;
 use rucx_ucs::{Config, Error, Result, Status};
 
 /// How long an example waits for any one step.
@@ -77,8 +78,7 @@ fn start(
     let mut peers = Vec::new();
     if Launch::from_env(&config)?.is_none() {
         let name = format!("{:x}", u128::from_le_bytes(rucx_ucs::wire::random()?));
-        let is_alone =
-            options.transport.as_deref().and_then(rucx_ucs::canonical_transport) == Some("self");
+        let is_alone = options.transport.as_deref().and_then(canonical_transport) == Some("self");
         let size = if is_alone { 1 } else { size };
         config = config.with("JOB", &name)?.with("RANK", 0)?.with("SIZE", size)?;
         for rank in 1..size {

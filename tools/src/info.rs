@@ -5,7 +5,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use rucx_ucs::config::Origin;
+use rucx_ucs::config::{Origin, canonical_transport};
 use rucx_uct::{Config, Context, InterfaceAttributes, Limits, MemoryDomain, Resource, Worker};
 use serde_json::{Map, Value, json};
 
@@ -63,7 +63,7 @@ fn devices(config: &Config, only: Option<&str>) -> Result<Map<String, Value>> {
     let context = Context::new(config.clone().with("TLS", "")?.with("NET_DEVICES", "")?)?;
     let worker = context.worker()?;
     let only = match only {
-        Some(name) => match rucx_ucs::canonical_transport(name) {
+        Some(name) => match canonical_transport(name) {
             Some(known) => Some(known),
             None => Some(context.find_resource(name, None)?.1.transport),
         },

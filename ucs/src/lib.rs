@@ -14,7 +14,7 @@ pub use async_context::{AsyncContext, AsyncMode, Interest, Timer, Watch, spawn_w
 pub mod bootstrap;
 
 pub mod config;
-pub use config::{Config, canonical_transport};
+pub use config::Config;
 
 // For the `rucx` command and the benchmarks, and no part of the API.
 #[doc(hidden)]

@@ -3,6 +3,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use rucx_ucs::config::canonical_transport;
 use rucx_ucs::{AsyncContext, AsyncMode, Config, Error, Result, Status, log};
 
 use crate::link::network_devices;
@@ -96,7 +97,7 @@ impl Context {
         transport: &str,
         device: Option<&str>,
     ) -> Result<(MemoryDomain, Resource)> {
-        let name = rucx_ucs::canonical_transport(transport).unwrap_or(transport);
+        let name = canonical_transport(transport).unwrap_or(transport);
         let mut problem = format!("there is no transport {transport:?}");
         if let Some(index) =
             COMPONENTS.iter().position(|component| component.transports.contains(&name))

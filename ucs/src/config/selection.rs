@@ -86,7 +86,7 @@ pub struct Transports(Vec<&'static str>);
 
 impl Transports {
     /// Whether the transport that rucx or UCX calls `name` is among them.
-    pub fn allows(&self, name: &str) -> bool {
+    pub(super) fn allows(&self, name: &str) -> bool {
         canonical_transport(name).is_some_and(|name| self.0.contains(&name))
     }
 
@@ -142,7 +142,7 @@ pub struct Devices(List);
 
 impl Devices {
     /// Whether the device called `name`, such as `eth0` or `mlx5_0:1`, is among them.
-    pub fn allows(&self, name: &str) -> bool {
+    pub(super) fn allows(&self, name: &str) -> bool {
         let adapter = name.split_once(':').map_or(name, |(adapter, _port)| adapter);
         (self.0.has(name) || self.0.has(adapter)) != self.0.excludes
     }

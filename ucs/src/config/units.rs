@@ -17,6 +17,7 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
 }
 
 /// Splits `node1`, `node1:7000`, `fd00::1` or `[fd00::1]:7000` into a host and perhaps a port.
+#[doc(hidden)]
 pub fn parse_host(text: &str) -> Result<(&str, Option<u16>)> {
     host(clean(text)).map_err(|problem| invalid("address", text, &problem))
 }
