@@ -86,7 +86,7 @@ impl Signature {
 
     #[inline]
     pub(crate) fn block_len(&self) -> usize {
-        self.count * self.data_type.size()
+        self.count * self.data_type.bytes()
     }
 
     /// The bytes that each sender has, among `size` ranks.

@@ -29,7 +29,7 @@ macro_rules! data_types {
 
             /// The bytes in one element.
             #[inline]
-            pub const fn size(self) -> usize {
+            pub const fn bytes(self) -> usize {
                 match self {
                     $(Self::$variant => size_of::<$type>()),*
                 }

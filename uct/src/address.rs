@@ -35,7 +35,7 @@ impl Address {
     }
 
     /// The random id of the interface's worker.
-    pub fn worker(&self) -> u64 {
+    pub fn worker_id(&self) -> u64 {
         self.identity.worker
     }
 

@@ -26,8 +26,8 @@ impl Builder {
     /// Gives rank `r` the accelerator `ordinals[r % ordinals.len()]`. It then refuses buffers on
     /// any other. Host memory always works.
     #[must_use]
-    pub fn devices(self, ordinals: &[u16]) -> Self {
-        Self { devices: ordinals.to_vec(), ..self }
+    pub fn devices(self, ordinals: impl IntoIterator<Item = u16>) -> Self {
+        Self { devices: ordinals.into_iter().collect(), ..self }
     }
 
     /// Joins as `rank` of `size`. One process [creates](UniqueId::create) the id and hands it to all.

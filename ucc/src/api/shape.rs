@@ -34,7 +34,7 @@ impl Communicator {
             Some(_) if receives => ("output", whole.len(), output_blocks),
             Some(input) => ("input", input.span.len(), input_blocks),
         };
-        let elements = len >> data_type.size().ilog2();
+        let elements = len >> data_type.bytes().ilog2();
         let count = if measured_blocks == 1 { elements } else { elements / measured_blocks };
         if count * measured_blocks != elements {
             let cause = format!(
@@ -55,7 +55,7 @@ impl Communicator {
         let input = if sends && !input.is_empty() { input } else { Sink::empty().span() };
         let output = if receives && count > 0 { output } else { Sink::empty() };
         if sends && input.len() != signature.input_len(size) {
-            let (has, needs) = (input.len() / data_type.size(), count * input_blocks);
+            let (has, needs) = (input.len() / data_type.bytes(), count * input_blocks);
             let cause =
                 format!("the input has {has} elements, but an output of {elements} needs {needs}");
             return Err(invalid_argument(cause).context(collective.name()));
@@ -84,7 +84,7 @@ impl Communicator {
             .filter(|input| !overlaps(input.span, output.sink.span()))
             .ok_or_else(|| overlap(collective))?;
         let in_bytes = |side: &str, ranges: &[Range<usize>], len: usize| {
-            let (size, elements) = (data_type.size(), len / data_type.size());
+            let (size, elements) = (data_type.bytes(), len / data_type.bytes());
             let problem = match ranges
                 .iter()
                 .find(|range| range.start > range.end || range.end > elements)
@@ -154,7 +154,7 @@ impl Communicator {
 
     #[inline]
     fn check_buffer(&self, span: Span<'_>, data_type: DataType) -> Result<()> {
-        if span.len() & (data_type.size() - 1) != 0 {
+        if span.len() & (data_type.bytes() - 1) != 0 {
             return Err(invalid_argument(format!(
                 "{} bytes are no whole number of {data_type}",
                 span.len()

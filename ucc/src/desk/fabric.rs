@@ -343,7 +343,7 @@ impl Flight {
         match self.expected {
             Some(expected) if expected != (sent_type, len) => {
                 let amount = |(data_type, len): (DataType, usize)| {
-                    format!("{} of {data_type}", len / data_type.size())
+                    format!("{} of {data_type}", len / data_type.bytes())
                 };
                 let (theirs, ours) = (amount((sent_type, len)), amount(expected));
                 Err(disagreement(

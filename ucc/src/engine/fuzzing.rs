@@ -110,7 +110,7 @@ fn signature(script: &mut Script<'_>) -> Signature {
     ]);
     let (data_type, op) =
         (script.any_of(DataType::ALL).unwrap(), script.any_of(ReduceOp::ALL).unwrap());
-    let (root, count) = (usize::from(script.flag()), script.size() / data_type.size());
+    let (root, count) = (usize::from(script.flag()), script.size() / data_type.bytes());
     Signature { collective, data_type, op, root, count }
 }
 

@@ -134,7 +134,7 @@ impl<'a> Host<'a> {
     }
 
     async fn keep_own(&self, call: Call<'_>, reducer: Option<&Reducer>) {
-        let size = call.signature.data_type.size();
+        let size = call.signature.data_type.bytes();
         for range in pieces(call.signature.count, BURST / size) {
             let input = call.input.elements(&range, size);
             match reducer {

@@ -76,7 +76,11 @@ impl Reducer {
 
     #[inline]
     fn size(&self, form: Form) -> usize {
-        if form == Form::Partial { self.data_type.partial().size() } else { self.data_type.size() }
+        if form == Form::Partial {
+            self.data_type.partial().bytes()
+        } else {
+            self.data_type.bytes()
+        }
     }
 
     /// Changes the form of a single source.

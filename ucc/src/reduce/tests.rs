@@ -69,14 +69,14 @@ fn vectors_give_the_bits_of_scalar_code(set: InstructionSet) {
     {
         for (count, sources) in [(0, 2), (1, 1), (67, 2), (130, 3), (1100, 2), (1100, 4)] {
             let random =
-                |_| Vec::from_iter((0..count * data_type.size()).map(|_| rng.u8(..) | rng.u8(..)));
+                |_| Vec::from_iter((0..count * data_type.bytes()).map(|_| rng.u8(..) | rng.u8(..)));
             let sources = Vec::from_iter((0..sources).map(random));
             let scalar = Reducer::new(baseline, data_type, op, 3);
             let one = |index| {
                 Vec::from_iter(
                     sources
                         .iter()
-                        .map(|bytes| bytes.chunks(data_type.size()).nth(index).unwrap().to_vec()),
+                        .map(|bytes| bytes.chunks(data_type.bytes()).nth(index).unwrap().to_vec()),
                 )
             };
             let expected = Vec::from_iter((0..count).flat_map(|index| fold(&scalar, &one(index))));

@@ -82,7 +82,7 @@ fn buffers_on_a_device_are_never_touched() {
         let context = context(transports);
         context.set_device(device::for_tests()).unwrap();
         each(
-            Builder::new(&context).devices(&[0]).all_in_process(3, patience()).unwrap(),
+            Builder::new(&context).devices([0]).all_in_process(3, patience()).unwrap(),
             |communicator| {
                 assert_eq!(communicator.device(), Some(0));
                 check_every_collective(&communicator, Memory::Device, &[0, 3, 40_001]);

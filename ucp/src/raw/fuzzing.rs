@@ -259,7 +259,7 @@ impl Pair {
         rucx_ucs::wire::put_block(&mut call, &self.rogue.address().to_bytes());
         rucx_ucs::wire::put_block(&mut call, script.bytes());
         let (context, (tell, told)) = (self.victim.context().uct(), std::sync::mpsc::channel());
-        let dial = sockaddr::Dial::new(address.to_string()).data(script.damage(call));
+        let dial = sockaddr::Dial::new(address).data(script.damage(call));
         let _dial =
             dial.start(context.async_context(), context.config(), move |it| drop(tell.send(it)));
         until("a refusal", || {

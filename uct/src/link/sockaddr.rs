@@ -17,7 +17,7 @@
 //! })?;
 //!
 //! let (tell, outcome) = mpsc::channel();
-//! let _pending = Dial::new(listener.local_addr().to_string())
+//! let _pending = Dial::new(listener.local_addr())
 //!     .data(b"hello")
 //!     .start(&events, &config, move |reply| tell.send(reply).unwrap())?;
 //! assert_eq!(outcome.recv().unwrap()?.data(), b"HELLO");
@@ -126,7 +126,7 @@ impl Request {
     }
 
     /// Where the client called from.
-    pub fn client_addr(&self) -> SocketAddr {
+    pub fn peer_addr(&self) -> SocketAddr {
         self.client
     }
 
@@ -189,7 +189,7 @@ impl Reply {
     }
 
     /// The address that answered.
-    pub fn server_addr(&self) -> SocketAddr {
+    pub fn peer_addr(&self) -> SocketAddr {
         self.server
     }
 
@@ -224,8 +224,8 @@ impl fmt::Debug for PendingDial {
 
 impl Dial {
     /// A dial to `destination`, such as `node7:13337`, `10.0.0.7:13337` or `[fd00::7]:13337`.
-    pub fn new(destination: impl Into<String>) -> Self {
-        let destination = clean(&destination.into()).to_owned();
+    pub fn new(destination: impl fmt::Display) -> Self {
+        let destination = clean(&destination.to_string()).to_owned();
         Self { destination, data: Vec::new(), timeout: None, retry: false, source: None }
     }
 

@@ -29,7 +29,7 @@ pub(crate) fn a_peer_that_makes_no_progress_accepts_and_gets_the_private_data(ca
 
     near.connect(&far.address, &ConnectOptions::new().private_data(pattern::bytes(9, limit)));
     near.send(Form::Short, 1, 8);
-    far.call(&mut near, (limit, far.address.worker()), |far, (limit, worker)| {
+    far.call(&mut near, (limit, far.address.worker_id()), |far, (limit, worker)| {
         let endpoint = far.accept();
         assert_eq!(far.core.peer(endpoint).unwrap().private_data, pattern::bytes(9, limit));
         assert_eq!(far.core.id(), worker);

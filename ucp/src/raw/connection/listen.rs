@@ -65,7 +65,7 @@ impl ConnectionRequest {
 
     /// Where the call came from.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.0.socket.client_addr()
+        self.0.socket.peer_addr()
     }
 
     /// The caller's [private data](ConnectOptions::private_data).
@@ -227,7 +227,7 @@ impl Core {
         }
         let id = self.state.add_endpoint(pairing, Claim::Claimed);
         let endpoint = self.state.endpoints.get_mut(id.0).ok_or(Status::NotConnected)?;
-        endpoint.sockets = Some(Box::new((socket.local_addr(), socket.client_addr())));
+        endpoint.sockets = Some(Box::new((socket.local_addr(), socket.peer_addr())));
         self.state.reach(&mut self.net, id, &address, None);
         let answered = match self.state.endpoint(id)?.error.clone() {
             Some(error) => {
@@ -268,7 +268,7 @@ impl State {
             return;
         };
         let address = reply.and_then(|reply| {
-            endpoint.sockets = Some(Box::new((reply.local_addr(), reply.server_addr())));
+            endpoint.sockets = Some(Box::new((reply.local_addr(), reply.peer_addr())));
             Address::from_bytes(reply.data())
         });
         match address {
@@ -294,7 +294,7 @@ mod version_1 {
         let context = crate::Context::new(crate::Config::default()).unwrap();
         let worker = context.worker().unwrap();
         let listener = worker.listen("127.0.0.1:0").unwrap();
-        let dial = sockaddr::Dial::new(listener.local_addr().to_string()).data(call);
+        let dial = sockaddr::Dial::new(listener.local_addr()).data(call);
         let _pending = dial.start(context.uct().async_context(), context.config(), drop).unwrap();
         let request = listener.request().wait(rucx_testkit::patience()).unwrap();
         assert_eq!(request.private_data(), hex!("aabb"));

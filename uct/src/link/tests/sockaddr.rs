@@ -38,19 +38,19 @@ fn the_largest_request_and_reply_travel_by_host_name() {
     let dial = Dial::new(format!("localhost:{}", listener.local_addr().port()));
     let (_pending, outcome) = office.start(dial.data([1; MAX_DATA]));
     let request = next(&requests);
-    let client: SocketAddr = request.client_addr();
+    let client: SocketAddr = request.peer_addr();
     assert_eq!(request.data(), [1; MAX_DATA]);
     request.accept(&[2; MAX_DATA]).unwrap();
     let reply = next(&outcome).unwrap();
     assert_eq!(reply.data(), [2; MAX_DATA]);
-    assert_eq!((reply.local_addr(), reply.server_addr()), (client, listener.local_addr()));
+    assert_eq!((reply.local_addr(), reply.peer_addr()), (client, listener.local_addr()));
 }
 
 #[test]
 fn a_request_can_be_rejected_dropped_or_left_waiting() {
     let office = Office::new("");
     let (listener, requests) = office.listen("127.0.0.1:0");
-    let dial = Dial::new(listener.local_addr().to_string());
+    let dial = Dial::new(listener.local_addr());
     let (_pending, outcome) = office.start(dial.clone());
     next(&requests).reject("closed for lunch");
     let error = next(&outcome).unwrap_err();
@@ -69,7 +69,7 @@ fn secrets_must_agree() {
     for (ours, theirs) in [("a", "b"), ("a", ""), ("", "b")] {
         let (server, client) = (Office::new(theirs), Office::new(ours));
         let (listener, requests) = server.listen("127.0.0.1:0");
-        let (_pending, outcome) = client.start(Dial::new(listener.local_addr().to_string()));
+        let (_pending, outcome) = client.start(Dial::new(listener.local_addr()));
         let error = next(&outcome).unwrap_err();
         assert_eq!(
             (error.status(), error.cause().contains("RUCX_SECRET")),
