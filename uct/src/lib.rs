@@ -43,6 +43,7 @@ mod memory;
 mod options;
 mod resource;
 mod services;
+mod sync;
 mod transport;
 
 pub use rucx_ucs::mode::{Local, Mode, Shared, Storable};

@@ -32,6 +32,7 @@ pub(crate) use self::established::Link;
 pub(crate) use self::socket::keep_alive;
 pub(crate) use self::switchboard::Switchboard;
 use crate::options::ConnectOptions;
+use crate::sync::lock;
 
 /// The most bytes in a [`Packet`].
 pub(crate) const MAX_PACKET_BYTES: usize = 4096;
@@ -175,9 +176,4 @@ pub(crate) enum LinkEvent {
         /// `None` if the peer said goodbye.
         error: Option<Error>,
     },
-}
-
-/// Locks without regard to poison: clean-up must go on after a handler has panicked.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -2,13 +2,14 @@
 //! it concerns.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use rucx_ucs::{AsyncContext, Interest, Result, Watch};
 
 use super::device::{Device, DeviceEvent, Subject};
 use super::queues::Queues;
 use crate::Signaller;
+use crate::sync::lock;
 
 /// The events that wait for one interface.
 #[derive(Debug)]
@@ -79,8 +80,4 @@ impl Monitor {
         inboxes.push(Arc::downgrade(&inbox));
         inbox
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,7 +3,7 @@
 //! Each side sends the other a `Greeting`. The only later packet is a farewell, in which a side
 //! that closes says how much it received, in case its adapter's last acknowledgements are lost.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rucx_ucs::wire::{Reader, random};
@@ -14,6 +14,7 @@ use super::supplies::Supplies;
 use super::{INLINE_BYTES, PIECES, RESERVED_SLOTS};
 use crate::ConnectOptions;
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
+use crate::sync::lock;
 use crate::transport::ib::{
     Atomics, Chunk, Device, IbDomain, Pairing, Permissions, Port, PortAddress, QueuePair, Queues,
     RETRIES, Remote, SendLimits,
@@ -232,10 +233,6 @@ impl Drop for Claim {
 fn timeout_exponent(failure_timeout: Duration) -> u8 {
     let units = failure_timeout.as_nanos() / (u128::from(RETRIES) + 2) / 4096;
     units.max(1).ilog2().clamp(12, 18) as u8
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]
