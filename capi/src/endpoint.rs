@@ -34,6 +34,8 @@ pub(crate) struct Endpoint {
     /// The program has made, accepted or modified it, and so will close it.
     pub(crate) is_owned: Cell<bool>,
     is_dialled: Cell<bool>,
+    /// It is in the list of departed endpoints.
+    has_departed: Cell<bool>,
     name: RefCell<Option<String>>,
     /// What `ucp_ep_query` has pointed to.
     strings: RefCell<Vec<CString>>,
@@ -145,7 +147,7 @@ impl Handles {
     }
 
     unsafe fn note_end(&mut self, id: EndpointId) {
-        if self.is_lent(id) {
+        if self.is_lent(id) && self.get(id).is_some_and(|ep| !(*ep).has_departed.replace(true)) {
             self.departed.push_back(id);
         }
         if self.departed.len() > MAX_DEPARTED
@@ -382,7 +384,8 @@ mod tests {
             ids[1..3].iter().for_each(|&id| handles.note_end(id));
             (*adopted).is_owned.set(true);
             for &id in &ids[3..] {
-                handles.get_or_make(std::ptr::null_mut(), id);
+                // Its end is known when it is lent, and is announced too.
+                handles.lend(std::ptr::null_mut(), id, true);
                 handles.note_end(id);
             }
         }

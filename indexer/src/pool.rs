@@ -39,12 +39,15 @@ struct Shared {
 pub(crate) struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
+    /// The process that the helpers run in.
+    owner: u32,
 }
 
 impl Pool {
     /// Starts threads until there are `helpers`.
     pub(crate) fn grow(&mut self, helpers: usize) -> Result<()> {
         while self.helpers.len() < helpers {
+            self.owner = std::process::id();
             let shared = Arc::clone(&self.shared);
             let helper = thread::Builder::new().name("rucx-indexer".into());
             let helper = helper.spawn(move || shared.help());
@@ -113,6 +116,10 @@ impl Shared {
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        // A forked child has no helpers, and one of them may have held the lock.
+        if self.owner != std::process::id() {
+            return std::mem::forget(std::mem::take(&mut self.helpers));
+        }
         lock(&self.shared.state).is_closing = true;
         self.shared.posted.notify_all();
         for helper in self.helpers.drain(..) {
@@ -127,6 +134,18 @@ mod tests {
     use std::sync::Barrier;
 
     use super::*;
+
+    #[test]
+    fn a_copy_in_another_process_is_dropped_without_its_lock() {
+        let mut pool = Pool::default();
+        pool.grow(1).unwrap();
+        pool.owner += 1;
+        let shared = Arc::clone(&pool.shared);
+        let mut state = lock(&shared.state);
+        drop(pool);
+        assert!(!std::mem::replace(&mut state.is_closing, true));
+        shared.posted.notify_all();
+    }
 
     #[test]
     fn a_panic_in_any_thread_reaches_the_caller_after_all_have_left_the_job() {

@@ -41,6 +41,9 @@ mod stdio;
 
 pub mod table;
 
+#[doc(hidden)]
+pub mod unwind;
+
 mod wait;
 pub use wait::{Deadline, WaitStep, Waiter, sleep_until_readable};
 

@@ -20,9 +20,7 @@ use crate::wire::printable;
 #[macro_export]
 macro_rules! log {
     ($level:ident, $($event:tt)*) => {{
-        let emit = ::std::panic::AssertUnwindSafe(|| ::tracing::$level!($($event)*));
-        // The panic's payload could panic when it is dropped.
-        ::std::mem::forget(::std::panic::catch_unwind(emit))
+        $crate::unwind::contain(|| ::tracing::$level!($($event)*));
     }};
 }
 

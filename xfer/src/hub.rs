@@ -4,7 +4,6 @@
 //! saves two wake-ups per transfer and leaves a core to the peer. A caller that has waited long
 //! enough to sleep hands the work back.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
@@ -195,9 +194,7 @@ impl Hub {
         if let Some(wakers) = news {
             self.announce();
             // A panic in one must cost neither the others their wake-up, nor the engine its thread.
-            wakers
-                .into_iter()
-                .for_each(|waker| drop(catch_unwind(AssertUnwindSafe(|| waker.wake()))));
+            wakers.into_iter().for_each(|waker| _ = rucx_ucs::unwind::contain(|| waker.wake()));
         }
         Some(outcome)
     }

@@ -1,7 +1,6 @@
 //! What can be the buffer of an operation.
 #![allow(unsafe_code)]
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -186,8 +185,8 @@ impl<P: Packer> Lent<P> {
     fn call<T>(&mut self, method: impl FnOnce(&mut P) -> Result<T>) -> Result<T> {
         // SAFETY: only an operation calls this, whose poster keeps the `Packed` and leaves it alone.
         let packer = unsafe { self.0.as_mut() };
-        catch_unwind(AssertUnwindSafe(|| method(packer)))
-            .unwrap_or_else(|_| Err(Error::new(Status::InvalidParam, "the packer panicked")))
+        rucx_ucs::unwind::contain(|| method(packer))
+            .unwrap_or_else(|| Err(Error::new(Status::InvalidParam, "the packer panicked")))
     }
 }
 

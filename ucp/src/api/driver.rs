@@ -30,10 +30,10 @@ impl Worker<Shared> {
             let serve = || worker.wait_until(Deadline::NEVER, || stopped.load(Ordering::SeqCst));
             loop {
                 // The panic of one handler has been reported, and must not strand every peer.
-                match std::panic::catch_unwind(std::panic::AssertUnwindSafe(serve)) {
-                    Ok(Ok(())) => return,
-                    Ok(Err(error)) => return log!(error, "the progress thread stops: {error}"),
-                    Err(_) => {}
+                match rucx_ucs::unwind::contain(serve) {
+                    Some(Ok(())) => return,
+                    Some(Err(error)) => return log!(error, "the progress thread stops: {error}"),
+                    None => {}
                 }
             }
         })?;

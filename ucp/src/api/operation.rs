@@ -110,11 +110,12 @@ impl<K: Kind, B: Operand> Operation<K, B> {
     /// whether it may have had an effect.
     #[inline(always)]
     pub fn wait(self, deadline: impl Into<Deadline>) -> Result<K::Output> {
-        let Self { kind, mut buffer, lend } = self;
+        // The conversion is the user's code, which must not unwind while the core has the buffer.
+        let (Self { kind, mut buffer, lend }, deadline) = (self, deadline.into());
         // SAFETY: `finish` ends the request before it returns or unwinds, and so before `buffer` drops.
         let outcome = match unsafe { post(&kind, lend(&mut buffer)) } {
             Posted::Done(outcome) => outcome,
-            Posted::Pending(id) => finish(kind.worker(), id, deadline.into()),
+            Posted::Pending(id) => finish(kind.worker(), id, deadline),
         };
         outcome.into_result().map(|(word, len)| K::output(word, len))
     }

@@ -119,14 +119,17 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
     /// At the deadline the operation is given up, as in [`Operation::wait`](crate::Operation::wait).
     #[inline(always)]
     pub fn wait(self, deadline: impl Into<Deadline>) -> B::With<T> {
+        let deadline = deadline.into();
         ManuallyDrop::new(self).wait_in_place(deadline)
     }
 
     #[inline(always)]
-    pub(super) fn wait_in_place(&mut self, deadline: impl Into<Deadline>) -> B::With<T> {
+    pub(super) fn wait_in_place(&mut self, deadline: Deadline) -> B::With<T> {
         let Some(Parts { worker, word, len, error, buffer, output, .. }) = self.parts.take() else {
             panic!("a request gives its result once");
         };
+        // Locking panics within a packer or a subscriber, and the core then still has the buffer.
+        let buffer = ManuallyDrop::new(buffer);
         let result = match (error, worker) {
             (Some(error), _) => Err(*error),
             (None, None) => Ok((word, len)),
@@ -135,10 +138,15 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
                 let taken = worker.lock().core.take(id);
                 match taken {
                     Some(outcome) => outcome.into_result(),
-                    None => finish(&worker.clone(), id, deadline.into()).into_result(),
+                    None => {
+                        let buffer = ManuallyDrop::into_inner(buffer);
+                        let outcome = finish(&worker.clone(), id, deadline).into_result();
+                        return buffer.with(outcome.map(|(word, len)| output(word, len)));
+                    }
                 }
             }
         };
+        let buffer = ManuallyDrop::into_inner(buffer);
         match result {
             Ok((word, len)) => buffer.with(Ok(output(word, len))),
             Err(error) => buffer.with(Err(error)),
@@ -188,7 +196,10 @@ fn dispose<B, M: Mode>(worker: Worker<M>, id: RequestId, buffer: B, wrap: fn(B) 
     if worker.is_inherited() {
         return;
     }
+    // Leaked if locking panics, as it does within a packer or a subscriber.
+    let buffer = ManuallyDrop::new(buffer);
     let _unneeded = worker.change(|state| {
+        let buffer = ManuallyDrop::into_inner(buffer);
         state.core.cancel_receive(id);
         if state.core.take(id).is_some() {
             return (Some(buffer), None);

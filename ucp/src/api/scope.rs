@@ -158,7 +158,7 @@ impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
     /// As [`Request::wait`].
     #[inline]
     pub fn wait(mut self, deadline: impl Into<Deadline>) -> B::With<T> {
-        self.request.wait_in_place(deadline)
+        self.request.wait_in_place(deadline.into())
     }
 
     /// As [`Request::cancel`].

@@ -5,7 +5,6 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -286,10 +285,10 @@ impl<M: Mode> Worker<M> {
         drop(guard);
         for heir in heirs {
             // A panic has been reported by its hook, and is no concern of this caller's.
-            std::mem::forget(catch_unwind(AssertUnwindSafe(|| match heir {
+            rucx_ucs::unwind::contain(|| match heir {
                 Heir::Task(waker) => waker.wake(),
                 Heir::Orphan(buffer) => drop(buffer),
-            })));
+            });
         }
     }
 

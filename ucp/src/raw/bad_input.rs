@@ -124,6 +124,31 @@ fn a_peer_that_ignores_its_credit_is_cut_off() {
     assert!(pair.victim.unexpected_bytes() < 2 << 20);
 }
 
+#[test]
+fn a_peer_cannot_end_a_flush_ahead_of_its_accesses() {
+    let mut pair = Pair::new("shm");
+    let region = pair.rogue.context().expose(vec![7; 8], Access::ALL).unwrap();
+    let (mut bytes, to) = ([0_u8; 8], pair.to_rogue);
+    // SAFETY: `bytes` outlives the flush, which covers the get.
+    let get = unsafe {
+        pair.victim.get(to, Data::host(bytes.as_mut_ptr(), 8), &region.key(), Place::At(0))
+    };
+    let (Ok(Posted::Pending(get)), Ok(Posted::Pending(flush))) = (get, pair.victim.flush(to))
+    else {
+        panic!("the target was not asked")
+    };
+    let refusal = wire::Reply { status: Status::Rejected.code().into(), value: 0 };
+    pair.inject(wire::REPLY, flush.to_bits(), refusal.as_bytes());
+    pair.inject(wire::TAG, 1, &[]);
+    until("the message behind the refusal", || {
+        pair.victim.progress();
+        pair.victim.probe(1.into()).unwrap().is_some()
+    });
+    assert!(!pair.victim.is_done(get) && !pair.victim.is_done(flush));
+    pair.until(|pair| pair.victim.is_done(flush));
+    assert_eq!(bytes, [7; 8]);
+}
+
 /// Words that are likely to mean something: ids, small numbers, and the edges of ranges.
 fn plausible(rng: &mut Rng, ids: &[u64]) -> u64 {
     match rng.u8(..8) {

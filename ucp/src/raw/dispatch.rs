@@ -106,7 +106,7 @@ impl State {
     }
 
     fn on_reply(&mut self, net: &mut Net, endpoint: EndpointId, word: u64, reply: wire::Reply) {
-        let Some((id, request)) = self.requests.named_by(endpoint, word) else { return };
+        let Some((id, request)) = self.requests.refusable_by(endpoint, word) else { return };
         if reply.status != 0 {
             return self.terminate(net, id, wire::refusal(reply.status));
         }

@@ -16,6 +16,7 @@ mod rma;
 mod streams;
 mod tags;
 mod threads;
+mod unwinding;
 
 #[global_allocator]
 static ALLOCATOR: rucx_testkit::CountingAllocator = rucx_testkit::CountingAllocator;

@@ -4,7 +4,6 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
@@ -202,14 +201,14 @@ impl Reactor {
         };
         state.running = Some(id);
         drop(state);
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
+        let outcome = crate::unwind::contain(|| {
             handler();
             // Otherwise it is dropped here, where a destructor's panic is caught too.
             if let Some(entry) = self.lock().entries.get_mut(id) {
                 entry.handler = Some(handler);
             }
-        }));
-        if outcome.is_err() {
+        });
+        if outcome.is_none() {
             crate::log!(error, "an async handler panicked and was removed");
             self.remove(id);
         }

@@ -90,7 +90,7 @@ impl<T: Send + 'static, M: Mode> Request<T, M> {
         let Some(Running { worker, endpoint, slot }) = self.running.take() else {
             return self.hand_back(Ok(None));
         };
-        let mut state = worker.lock();
+        let mut state = lock_or_leak(&worker, &mut self.value);
         let request = state.requests.remove(slot);
         if let Some(RequestState::Done(result)) = request {
             return self.hand_back(result.map(Some));
@@ -111,6 +111,18 @@ impl<T: Send + 'static, M: Mode> Request<T, M> {
             Err(error) => Err(Failed::new(error, value)),
         }
     }
+}
+
+/// Locking panics within a subscriber to the worker's log. The core still has the buffer then.
+#[inline]
+fn lock_or_leak<'a, T, M: Mode>(
+    worker: &'a Worker<M>,
+    buffer: &mut Option<T>,
+) -> M::Guard<'a, State<M>> {
+    let kept = std::mem::ManuallyDrop::new(buffer.take());
+    let state = worker.lock();
+    *buffer = std::mem::ManuallyDrop::into_inner(kept);
+    state
 }
 
 impl<T: Send + Unpin + 'static, M: Mode> Future for Request<T, M> {
@@ -144,7 +156,7 @@ impl<T: Send + 'static, M: Mode> Drop for Request<T, M> {
         if worker.is_inherited() {
             return;
         }
-        let mut state = worker.lock();
+        let mut state = lock_or_leak(worker, &mut self.value);
         let previous = match state.requests.get_mut(*slot) {
             Some(request @ RequestState::Running(_)) => Some(std::mem::replace(
                 request,

@@ -5,7 +5,6 @@
 
 use std::future::poll_fn;
 use std::os::fd::OwnedFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
@@ -103,7 +102,7 @@ impl Task {
     fn run(&self) {
         let Some(mut future) = lock(&self.future).take() else { return };
         let poll = || future.as_mut().poll(&mut Context::from_waker(Waker::noop()));
-        if let Ok(Poll::Pending) = catch_unwind(AssertUnwindSafe(poll)) {
+        if let Some(Poll::Pending) = rucx_ucs::unwind::contain(poll) {
             let mut slot = lock(&self.future);
             if !self.cancelled.load(SeqCst) {
                 *slot = Some(future);

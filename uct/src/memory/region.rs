@@ -138,10 +138,12 @@ mod tests {
     #[test]
     fn revocation_shuts_out_an_access_that_was_already_allowed() {
         let registry = Arc::default();
-        let region = Region::expose(&registry, vec![1; 8].into(), Access::WRITE).unwrap();
+        let region = Region::expose(&registry, vec![1; 8].into(), Access::ALL).unwrap();
         let id = region.key().id();
+        let for_reading = registry.resolve(id, 0, 8, Access::READ).unwrap();
+        assert_eq!(for_reading.write(|_| Ok(())).unwrap_err().status(), Status::Rejected);
         let target = registry.resolve(id, 2, 2, Access::WRITE).unwrap();
-        target.with(|mut range| range.copy_from((&[7, 7]).into())).unwrap();
+        target.write(|mut range| range.copy_from((&[7, 7]).into())).unwrap();
         assert_eq!(*region.revoke().unwrap(), [1, 1, 7, 7, 1, 1, 1, 1]);
         assert_eq!(target.with(|_| Ok(())).unwrap_err().status(), Status::InvalidAddr);
         assert_eq!(

@@ -40,6 +40,7 @@ pub struct Target {
     gate: Arc<Gate>,
     offset: usize,
     len: usize,
+    is_writable: bool,
 }
 
 impl Target {
@@ -53,11 +54,27 @@ impl Target {
         self.len == 0
     }
 
-    /// Runs one copy on the range, or fails with [`Status::InvalidAddr`] once it is revoked.
+    /// Runs one copy from the range, or fails with [`Status::InvalidAddr`] once it is revoked.
     ///
     /// Revocation waits for `copy`, which therefore must not block or revoke.
     #[inline]
-    pub fn with<T>(&self, copy: impl FnOnce(SpanMut<'_>) -> Result<T>) -> Result<T> {
+    pub fn read<T>(&self, copy: impl FnOnce(Span<'_>) -> Result<T>) -> Result<T> {
+        self.with(|range| copy(range.as_span()))
+    }
+
+    /// As [`read`](Self::read), for a copy to the range or an atomic. Fails with
+    /// [`Status::Rejected`] unless it was resolved with one of those rights.
+    #[inline]
+    pub fn write<T>(&self, copy: impl FnOnce(SpanMut<'_>) -> Result<T>) -> Result<T> {
+        if !self.is_writable {
+            return Err(Error::new(Status::Rejected, "the range was resolved only for reading"));
+        }
+        self.with(copy)
+    }
+
+    /// For transports, which write only what they have resolved for writing.
+    #[inline]
+    pub(crate) fn with<T>(&self, copy: impl FnOnce(SpanMut<'_>) -> Result<T>) -> Result<T> {
         let gate = read(&self.gate);
         let range = gate.ok_or_else(unknown_key)?.slice(self.offset, self.len)?;
         // SAFETY: the range is a region's, hence writable and free of references. The region closes
@@ -132,7 +149,8 @@ impl Registry {
         let entries = read(&self.0);
         let entry = entries.find(id)?;
         entry.key.check(offset, len, rights)?;
-        Ok(Target { gate: entry.gate.clone(), offset: offset as usize, len })
+        let is_writable = rights.intersects(Access::WRITE | Access::ATOMIC);
+        Ok(Target { gate: entry.gate.clone(), offset: offset as usize, len, is_writable })
     }
 
     /// The descriptor with which a peer maps the region.

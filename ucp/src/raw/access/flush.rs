@@ -383,7 +383,7 @@ impl State {
             owner.rma.fault.get_or_insert(error.clone());
         }
         if let Some((id, Request { stage: Stage::Accessing, .. })) =
-            self.requests.named_by(endpoint, word)
+            self.requests.refusable_by(endpoint, word)
         {
             self.terminate(net, id, error);
         }

@@ -58,7 +58,7 @@ impl State {
             return Err(wire::violation("a put whose extents and bytes differ in length"));
         }
         let written = self.resolve_extents(vector.region, Access::WRITE).and_then(|target| {
-            target.with(|mut region| {
+            target.write(|mut region| {
                 let mut position = 0;
                 let stored = self.extents.iter().try_for_each(|extent| {
                     let destination =
@@ -147,7 +147,7 @@ impl State {
             Access::ATOMIC,
         );
         let applied = target.and_then(|target| {
-            target.with(|mut memory| match memory.kind() {
+            target.write(|mut memory| match memory.kind() {
                 MemoryKind::Host => memory.apply(op, width),
                 _ => self.apply_on_device(memory, op, width),
             })
@@ -240,8 +240,8 @@ impl State {
         let most = rest.len().min(transport.fragment);
         let (offset, extents, mover) =
             (extra.plan.issued + rest.start, &mut extra.extents, &mut self.mover);
-        let (len, handoff) = extra.target.as_ref().ok_or_else(blocked)?.with(|region| {
-            let region = unbound(region.as_span());
+        let (len, handoff) = extra.target.as_ref().ok_or_else(blocked)?.read(|region| {
+            let region = unbound(region);
             let piece = |extent: Extent| region.part(extent.offset as usize, extent.len);
             mover.spans.clear();
             mover.spans.push(unbound(offset.as_bytes().into()));

@@ -119,6 +119,18 @@ impl Requests {
         Some((id, self.live(id).filter(|request| request.endpoint == endpoint)?))
     }
 
+    /// As [`named_by`](Self::named_by), if a peer may refuse it. A flush that ended early would give
+    /// back the buffers of the operations that it stands for.
+    #[inline]
+    pub(super) fn refusable_by(
+        &mut self,
+        endpoint: EndpointId,
+        word: u64,
+    ) -> Option<(RequestId, &mut Request)> {
+        self.named_by(endpoint, word)
+            .filter(|(_, it)| !matches!(it.role, Role::Flush | Role::Parent))
+    }
+
     /// Lists a request under the endpoint that it has just been given.
     pub(super) fn list_under(&mut self, endpoint: EndpointId, id: RequestId) {
         self.by_endpoint.assign(id.index(), endpoint.index());
