@@ -80,6 +80,8 @@ mod rma;
 mod target;
 #[path = "access/transfer.rs"]
 mod transfer;
+#[path = "access/whole.rs"]
+mod whole;
 
 // Operations in flight, and their buffers.
 #[path = "request/data.rs"]
@@ -130,6 +132,7 @@ use self::request::Loan;
 use self::roster::Roster;
 pub use self::selector::Selector;
 use self::slots::Requests;
+use self::target::Resolved;
 use self::throttled::Throttled;
 use self::transport::Transports;
 pub use self::types::{
@@ -167,6 +170,7 @@ struct State {
     readable_streams: FxHashSet<EndpointId>,
     /// The extents of the message that is being written or read.
     extents: Vec<Extent>,
+    last_resolved: Option<Resolved>,
     /// Where the last tagged message came from, and so where a new receive looks first.
     last_sender: Option<(LaneId, EndpointId)>,
     direct_receives_left: u32,
@@ -207,6 +211,7 @@ impl Core {
             throttled: Throttled::default(),
             readable_streams: FxHashSet::default(),
             extents: Vec::new(),
+            last_resolved: None,
             last_sender: None,
             direct_receives_left: 0,
             has_chores: false,

@@ -2,7 +2,7 @@
 //! payload that may start with one of the structures here. The version is in the connection's greeting.
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{AtomicOp, Span, SpanMut};
+use rucx_uct::{AtomicOp, RemoteKey, Span, SpanMut, Width};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const _: () = assert!(cfg!(all(target_endian = "little", target_pointer_width = "64")));
@@ -101,6 +101,23 @@ pub(super) struct Vector {
     pub(super) flags: u32,
 }
 
+/// A [`Vector`] with its only extent.
+#[derive(Clone, Copy, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Range {
+    vector: Vector,
+    offset: u64,
+    len: usize,
+}
+
+impl Range {
+    #[inline]
+    pub(super) fn new(key: &RemoteKey, offset: u64, len: usize) -> Self {
+        let vector = Vector { region: key.id().to_bytes(), position: 0, count: 1, flags: 0 };
+        Self { vector, offset, len }
+    }
+}
+
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Atomic {
@@ -110,6 +127,20 @@ pub(super) struct Atomic {
     pub(super) width: u8,
     pub(super) op: [u8; AtomicOp::PACKED_LEN],
     pub(super) padding: [u8; 2],
+}
+
+impl Atomic {
+    #[inline]
+    pub(super) fn new(
+        key: &RemoteKey,
+        offset: u64,
+        op: AtomicOp,
+        width: Width,
+        flags: u32,
+    ) -> Self {
+        let (region, op) = (key.id().to_bytes(), op.to_bytes());
+        Self { region, offset, flags, width: width as u8, op, padding: [0; 2] }
+    }
 }
 
 /// In `flags`: a refusal goes to the operation's request, instead of to the next flush.

@@ -202,7 +202,7 @@ impl RegionSlice {
 
     /// Whether the owner of a mapped allocation has withdrawn it. Ask after copying out of a
     /// peer's memory: if so, the bytes mean nothing.
-    #[inline]
+    #[inline(always)]
     pub fn is_revoked(&self) -> bool {
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
         self.owner.allocation().is_some_and(|allocation| !allocation.is_live())

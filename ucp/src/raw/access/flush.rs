@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::endpoint::{Endpoint, Lanes};
+use super::endpoint::{Claim, Endpoint, Lanes};
 use super::pump::{Control, blocked};
 use super::queue::Queue;
 use super::request::{Fate, Loan, Purpose, Request, Role, Stage};
@@ -73,13 +73,10 @@ impl Accesses {
         self.queue.is_empty() && self.fenced.0 <= Paths::NATIVE.0
     }
 
-    /// Whether an access may leave now as a message on the main connection.
-    pub(super) fn is_clear_for_ordered(&self) -> bool {
-        self.queue.is_empty() && self.fenced.0 & !Paths::ORDERED.0 == 0
-    }
-
-    pub(super) fn note_ordered(&mut self) {
-        self.used.add(Paths::ORDERED);
+    /// Whether an emulated access may take `path` now.
+    #[inline(always)]
+    pub(super) fn is_clear_for(&self, path: Paths) -> bool {
+        self.queue.is_empty() && self.fenced.0 & !(path.0 & Paths::ORDERED.0) == 0
     }
 
     /// Notes an access that was loads and stores.
@@ -218,6 +215,25 @@ impl State {
         let endpoint = self.endpoints.get_mut(id.0).expect("the access has just used it");
         endpoint.rma.note_native(is_write);
         &mut endpoint.counters
+    }
+
+    /// The same for one that has left as a message.
+    #[inline(always)]
+    pub(super) fn note_emulated(&mut self, id: EndpointId, path: Paths) -> &mut Counters {
+        let endpoint = self.endpoints.get_mut(id.0).expect("the access has just used it");
+        endpoint.rma.used.add(path);
+        endpoint.counters.emulated += 1;
+        &mut endpoint.counters
+    }
+
+    /// Has the endpoint serviced after the end of a request, unless that was its only access.
+    pub(super) fn move_past(&mut self, id: EndpointId, request: RequestId) {
+        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
+        endpoint.rma.in_flight.pop_front_if(|oldest| *oldest == request);
+        if endpoint.rma.is_busy() || endpoint.claim == Claim::Closing || endpoint.peer_has_released
+        {
+            self.schedule(id);
+        }
     }
 
     /// Whether an access has not been issued, or is not a write that later messages follow.

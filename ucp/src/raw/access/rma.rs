@@ -4,8 +4,7 @@
 //! worker where not. Accesses are started in the order of posting, and complete in any.
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Access, Capabilities, RegionSlice, RemoteKey, Span};
-use zerocopy::IntoBytes;
+use rucx_uct::{Access, Capabilities, RegionSlice, RemoteKey};
 
 use super::data::writable;
 use super::flush::Paths;
@@ -16,7 +15,7 @@ use super::transport::Transport;
 use super::types::rebuilt;
 use super::{
     Atomic, Core, Data, EndpointId, Extent, LaneId, Net, Outcome, Place, Posted, PutOptions,
-    RequestId, State, wire,
+    RequestId, State,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -104,43 +103,6 @@ impl Core {
         self.access(endpoint, Role::Put, data, Some((key, place)), options)
     }
 
-    /// Sends a put that must be emulated as one message, unless anything at all is in the way. The
-    /// request is `NONE` if the message has been handed off.
-    fn put_whole(
-        &mut self,
-        id: EndpointId,
-        data: Span<'_>,
-        key: &RemoteKey,
-        offset: u64,
-    ) -> Option<RequestId> {
-        let (state, len) = (&mut self.state, data.len());
-        let endpoint = state
-            .endpoints
-            .get_mut(id.0)
-            .filter(|it| it.control.is_empty() && it.rma.is_clear_for_ordered())?;
-        let route = *endpoint.open_route()?;
-        let (transport, lane) =
-            (&state.transports[route.transport], state.lanes.get_mut(route.lane)?);
-        if !(1..=transport.fragment).contains(&len)
-            || transport.has_rma && self.net.reaches(route.lane, key)
-            || key.check(offset, len, Access::WRITE).is_err()
-        {
-            return None;
-        }
-        let vector = wire::Vector { region: key.id().to_bytes(), position: 0, count: 1, flags: 0 };
-        let extent = [Extent { offset, len }];
-        // A name for the target to refuse it by, which is not zero and which no request has.
-        let name = lane.written % u64::from(u32::MAX) + 1;
-        let pieces = [vector.as_bytes().into(), Extent::bytes(&extent).into(), data];
-        let handoff = self.net.am_bcopy(route.lane, wire::PUT, name, &pieces).ok()?;
-        lane.written += 1;
-        lane.bulk_bytes += len as u64;
-        endpoint.rma.note_ordered();
-        endpoint.counters.emulated += 1;
-        endpoint.counters.bytes_put += len as u64;
-        Some(state.await_handoff(id, route.lane, handoff))
-    }
-
     /// Reads from a peer's region into `data`.
     ///
     /// # Safety
@@ -181,6 +143,11 @@ impl Core {
             self.state.note_immediate(endpoint, false).bytes_got += span.len() as u64;
             return Ok(RequestId::NONE);
         }
+        if let (Some(span), Place::At(offset)) = (data.as_host(), place)
+            && let Some(id) = self.get_whole(endpoint, span, key, offset)
+        {
+            return Ok(id);
+        }
         self.access(endpoint, Role::Get, data, Some((key, place)), PutOptions::default())
     }
 
@@ -220,6 +187,9 @@ impl Core {
                 word: if fetch { word } else { 0 },
                 ..Outcome::default()
             }));
+        }
+        if let Some(id) = self.atomic_whole(endpoint, atomic, fetch) {
+            return Ok(self.posted(id));
         }
         self.access(
             endpoint,

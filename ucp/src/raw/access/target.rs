@@ -17,6 +17,13 @@ use super::{Data, EndpointId, Extent, LaneId, Net, RequestId, State, wire};
 /// Gets that were given up no longer count at the initiator, so the target allows for more than the window.
 const MAX_SERVING: usize = 64 * GET_WINDOW;
 
+/// The start of a region, which a peer's access has been checked against. Revocation closes it.
+pub(super) struct Resolved {
+    region: [u8; 16],
+    rights: Access,
+    target: Target,
+}
+
 impl State {
     /// Copies a message's extents into `self.extents`, and returns their total length and the rest.
     fn read_extents<'a>(&mut self, payload: Span<'a>) -> Result<(wire::Vector, usize, Span<'a>)> {
@@ -33,16 +40,26 @@ impl State {
         ))
     }
 
+    /// Checks the first `end` bytes of a region, unless the last access was checked against as many.
+    #[inline]
+    fn resolve(&mut self, region: [u8; 16], end: u64, rights: Access) -> Result<Resolved> {
+        let is_enough = |last: &Resolved| {
+            (last.region, last.rights) == (region, rights) && end <= last.target.len() as u64
+        };
+        if let Some(last) = self.last_resolved.take().filter(is_enough) {
+            return Ok(last);
+        }
+        let target =
+            self.context.uct().resolve(RegionId::from_bytes(region), 0, end as usize, rights)?;
+        Ok(Resolved { region, rights, target })
+    }
+
     /// Checks `self.extents` against a region. They are then relative to its start, as the target is.
-    fn resolve_extents(&self, region: [u8; 16], rights: Access) -> Result<Target> {
+    #[inline]
+    fn resolve_extents(&mut self, region: [u8; 16], rights: Access) -> Result<Resolved> {
         let end =
             self.extents.iter().map(|extent| extent.offset.saturating_add(extent.len as u64)).max();
-        self.context.uct().resolve(
-            RegionId::from_bytes(region),
-            0,
-            end.unwrap_or(0) as usize,
-            rights,
-        )
+        self.resolve(region, end.unwrap_or(0), rights)
     }
 
     pub(super) fn on_put(
@@ -57,8 +74,8 @@ impl State {
         if len != bytes.len() {
             return Err(wire::violation("a put whose extents and bytes differ in length"));
         }
-        let written = self.resolve_extents(vector.region, Access::WRITE).and_then(|target| {
-            target.write(|mut region| {
+        let written = self.resolve_extents(vector.region, Access::WRITE).and_then(|resolved| {
+            let written = resolved.target.write(|mut region| {
                 let mut position = 0;
                 let stored = self.extents.iter().try_for_each(|extent| {
                     let destination =
@@ -79,7 +96,9 @@ impl State {
                 } else {
                     self.mover.stagers.settle().and(stored)
                 }
-            })
+            });
+            self.last_resolved = Some(resolved);
+            written
         });
         if let Err(error) = written {
             self.refuse(net, endpoint, lane, word, vector.flags, error.status());
@@ -140,17 +159,17 @@ impl State {
         if self.lanes.get(lane).is_some_and(|lane| lane.refused == word) {
             return Ok(());
         }
-        let target = self.context.uct().resolve(
-            RegionId::from_bytes(atomic.region),
-            atomic.offset,
-            width.bytes(),
-            Access::ATOMIC,
-        );
-        let applied = target.and_then(|target| {
-            target.write(|mut memory| match memory.kind() {
-                MemoryKind::Host => memory.apply(op, width),
-                _ => self.apply_on_device(memory, op, width),
-            })
+        let end = atomic.offset.saturating_add(width.bytes() as u64);
+        let applied = self.resolve(atomic.region, end, Access::ATOMIC).and_then(|resolved| {
+            let applied = resolved.target.write(|region| {
+                let mut memory = region.slice(atomic.offset as usize, width.bytes())?;
+                match memory.kind() {
+                    MemoryKind::Host => memory.apply(op, width),
+                    _ => self.apply_on_device(memory, op, width),
+                }
+            });
+            self.last_resolved = Some(resolved);
+            applied
         });
         match applied {
             Ok(old) if atomic.flags & wire::FETCH != 0 => {
@@ -197,17 +216,21 @@ impl State {
         {
             return Err(wire::violation("more gets than can be answered"));
         }
-        let target = match self.resolve_extents(vector.region, Access::READ) {
-            Ok(target) => target,
+        let resolved = match self.resolve_extents(vector.region, Access::READ) {
+            Ok(resolved) => resolved,
             Err(error) => {
                 self.tell(net, endpoint, Control::reply(word, error.status(), 0));
                 return Ok(());
             }
         };
+        if self.answer_whole(net, endpoint, word, vector.position, &resolved.target).is_some() {
+            self.last_resolved = Some(resolved);
+            return Ok(());
+        }
         let mut extra = self.requests.new_extra();
         extra.extents.list.extend_from_slice(&self.extents);
         (extra.target, extra.plan.weight, extra.plan.issued) =
-            (Some(target), weight, vector.position);
+            (Some(resolved.target), weight, vector.position);
         let request = Request::new(endpoint, Role::Serve, Stage::Pushing, Data::empty());
         let id = self.add_request(Request {
             fate: Fate::Detached,
@@ -221,6 +244,37 @@ impl State {
         owner.bulk.push_back(id);
         self.schedule(endpoint);
         Ok(())
+    }
+
+    /// Answers a get of one extent of host memory with one message, unless anything is in the way.
+    #[inline]
+    fn answer_whole(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        receiver: u64,
+        position: usize,
+        target: &Target,
+    ) -> Option<()> {
+        let owner = self.endpoints.get(endpoint.0)?;
+        let (route, &[Extent { offset, len }]) = (owner.route?, &self.extents[..]) else {
+            return None;
+        };
+        let is_clear = owner.control.is_empty() && owner.bulk.is_empty();
+        if !is_clear || len > self.transports[route.transport].fragment {
+            return None;
+        }
+        let answer = |region: Span<'_>| {
+            if region.kind() != MemoryKind::Host {
+                return Err(blocked());
+            }
+            let pieces = [position.as_bytes().into(), region.part(offset as usize, len)];
+            net.am_bcopy(route.lane, wire::DATA, receiver, &pieces)
+        };
+        let handoff = target.read(answer).ok()?;
+        self.note_handoff(route.lane, handoff, RequestId::NONE);
+        self.lanes.get_mut(route.lane).into_iter().for_each(|lane| lane.bulk_bytes += len as u64);
+        Some(())
     }
 
     /// Sends the next fragment of the answer to a get, whose `issued` is where that belongs.

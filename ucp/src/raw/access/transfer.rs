@@ -23,7 +23,7 @@ pub(super) const GET_WINDOW: usize = 64 << 10;
 const MAX_EXTENTS_PER_GET: usize = 2048;
 
 /// What a target spends on one request for `count` extents, in units of an extent.
-pub(super) fn weight_of(count: usize) -> usize {
+pub(super) const fn weight_of(count: usize) -> usize {
     count + 64
 }
 
@@ -415,14 +415,7 @@ impl State {
         let fetch = wants_answer && !is_signal;
         if !is_native {
             let flags = flag(wire::ANSWERED, wants_answer) | flag(wire::FETCH, fetch);
-            let atomic = wire::Atomic {
-                region: key.id().to_bytes(),
-                offset,
-                flags,
-                width: width as u8,
-                op: op.to_bytes(),
-                padding: [0; 2],
-            };
+            let atomic = wire::Atomic::new(&key, offset, op, width, flags);
             let handoff =
                 net.am_bcopy(route.lane, wire::ATOMIC, id.to_bits(), &[atomic.as_bytes().into()])?;
             self.note_handoff(route.lane, handoff, id);

@@ -4,7 +4,7 @@
 //! fragment at a time, so that none waits for another to finish.
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Handoff, Span};
+use rucx_uct::Handoff;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::connect::STRIPE_FROM;
@@ -166,11 +166,14 @@ impl State {
             let Some(endpoint) = self.endpoints.get_mut(id.0) else { return false };
             let Some(route) = &endpoint.route else { return false };
             let Some(&control) = endpoint.control.front() else { return true };
-            let (lane, body) = (
-                control.lane.unwrap_or(route.lane),
-                Span::from(&control.body[..control.len.into()]),
-            );
-            match net.am_bcopy(lane, control.kind, control.word, &[body]) {
+            let lane = control.lane.unwrap_or(route.lane);
+            match send_short(
+                net,
+                lane,
+                control.kind,
+                control.word,
+                &control.body[..control.len.into()],
+            ) {
                 Ok(handoff) => {
                     endpoint.control.pop_front();
                     self.note_handoff(lane, handoff, control.holder);
@@ -258,6 +261,21 @@ impl State {
         }
         Err(blocked())
     }
+}
+
+/// Sends a message of a few words.
+#[inline(never)]
+pub(super) fn send_short(
+    net: &mut Net,
+    lane: LaneId,
+    kind: u8,
+    word: u64,
+    body: &[u8],
+) -> Result<Handoff> {
+    if net.try_am_short(lane, kind, word, body.into()) {
+        return Ok(Handoff::Done);
+    }
+    net.am_bcopy(lane, kind, word, &[body.into()])
 }
 
 /// The request at the head of a queue, and how its next step went.

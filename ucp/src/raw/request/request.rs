@@ -307,7 +307,7 @@ impl State {
         {
             owner.requests -= 1;
             if owner.waits_for_requests() {
-                self.schedule(endpoint);
+                self.move_past(endpoint, id);
             }
         }
         self.activity = true;

@@ -45,6 +45,13 @@ impl Requests {
         (RequestId::from_bits(slot.id), &mut slot.request)
     }
 
+    /// The id that the next request will get.
+    #[inline(always)]
+    pub(super) fn next_id(&self) -> RequestId {
+        let reused = self.vacant.last().map(|&index| self.slots[index as usize].id);
+        RequestId::from_bits(reused.unwrap_or(GENERATION | self.slots.len() as u64))
+    }
+
     #[cold]
     fn grow(&mut self) -> u32 {
         let index = self.slots.len() as u32;

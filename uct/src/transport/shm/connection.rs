@@ -96,8 +96,8 @@ impl Connection {
         }
         // The next record is probably as long. Its first line is the one that the peer polls.
         let first = if std::mem::replace(&mut self.has_sent, true) { PREFETCH_LINES } else { 1 };
-        for ahead in first..first + lines - u64::from(first == 1 && lines == 1) {
-            let Some(line) = self.sender.free_line::<Rings>(ahead) else { break };
+        let ahead = first..first + lines - u64::from(first == 1 && lines == 1);
+        for line in self.sender.free_lines::<Rings>(ahead) {
             self.segment.prefetch_for_write(line);
         }
     }

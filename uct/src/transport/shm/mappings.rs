@@ -20,9 +20,10 @@ pub(super) struct Mappings {
 }
 
 impl Mappings {
-    #[inline]
+    #[inline(always)]
     pub(super) fn get(&self, id: RegionId) -> Option<&RegionSlice> {
-        self.ready.get(&id).filter(|mapping| !mapping.is_revoked())
+        let mapping = self.ready.get(&id)?;
+        if mapping.is_revoked() { None } else { Some(mapping) }
     }
 
     /// Why `get` found nothing. The first time, this asks the peer, and says "no resource".

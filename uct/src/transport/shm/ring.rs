@@ -9,6 +9,7 @@
 //! request after publishing, which needs a store-load fence. One that streams drops the fence and
 //! says so, and the receiver then pays with a heavy fence when it stops polling.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{
@@ -129,8 +130,13 @@ impl Sender {
     /// Publishes a record whose payload is in place. Returns whether `hint_request` must be called.
     #[inline(always)]
     pub(super) fn publish<W: Words>(&mut self, words: &W, slot: Slot, record: Record) -> bool {
-        for line in self.head.line + 1..slot.next.line {
-            self.dirty[line as usize % W::RING_LINES] = true;
+        if self.lines_of(slot) > 1 {
+            let first = self.head.line as usize % W::RING_LINES + 1;
+            let end = first + self.lines_of(slot) as usize - 1;
+            self.dirty[first..end.min(W::RING_LINES)].fill(true);
+            if let Some(wrapped @ 1..) = end.checked_sub(W::RING_LINES) {
+                self.dirty[..wrapped].fill(true);
+            }
         }
         if std::mem::take(&mut self.dirty[slot.next.line as usize % W::RING_LINES]) {
             words.store(slot.next.descriptor::<W>(self.lane), 0, Relaxed);
@@ -157,6 +163,14 @@ impl Sender {
         let position = Position { line: self.head.line + ahead, ..self.head };
         (position.line - self.freed.line < W::RING_LINES as u64)
             .then(|| position.descriptor::<W>(self.lane))
+    }
+
+    /// As [`free_line`](Self::free_line), for each of a range.
+    #[inline(always)]
+    pub(super) fn free_lines<W: Words>(&self, ahead: Range<u64>) -> impl Iterator<Item = usize> {
+        let end = (self.head.line + ahead.end).min(self.freed.line + W::RING_LINES as u64);
+        (self.head.line + ahead.start..end)
+            .map(|line| Position { line, ..self.head }.descriptor::<W>(self.lane))
     }
 
     /// The offset of the next record, if it can be one line and needs nothing but `publish_line`.
