@@ -21,11 +21,9 @@ impl Workers {
     pub fn connect(&self) -> Result<[Endpoint; 2]> {
         let [first, second] = &self.0;
         let ends = [first.connect(&second.address())?, second.connect(&first.address())?];
-        let mut sends = ends.each_ref().map(|end| end.send(0, vec![1_u8; 8]).start());
-        let mut receives = ends.each_ref().map(|end| end.recv(0, vec![0_u8; 8]).start());
-        self.drive(|| {
-            sends.iter_mut().all(Request::is_done) && receives.iter_mut().all(Request::is_done)
-        })?;
+        let sends = ends.each_ref().map(|end| end.send(0, vec![1_u8; 8]).start());
+        let receives = ends.each_ref().map(|end| end.recv(0, vec![0_u8; 8]).start());
+        self.drive(|| sends.iter().all(Request::is_done) && receives.iter().all(Request::is_done))?;
         receives.into_iter().try_for_each(|receive| receive.wait(PATIENCE).0.map(drop))?;
         Ok(ends)
     }
@@ -80,7 +78,7 @@ impl Matching {
         let send = |tag: u64| {
             let payload = [!tag];
             sender.worker().scope(PATIENCE, |scope| {
-                let mut request = sender.send(tag, &payload).start_in(scope);
+                let request = sender.send(tag, &payload).start_in(scope);
                 workers.drive(|| request.is_done())
             })
         };
@@ -97,7 +95,7 @@ impl Matching {
             workers.drive(|| !matches!(newest.now(), Ok(None)))?;
             (0..depth).rev().for_each(post);
         }
-        for mut receive in receives.drain(..) {
+        for receive in receives.drain(..) {
             workers.drive(|| receive.is_done())?;
             let (info, buffer) = receive.wait(PATIENCE);
             if buffer[0] != !info?.tag {

@@ -184,11 +184,8 @@ unsafe fn send(
             [false, true] => SendMode::Rendezvous,
             [true, true] => return Err(invalid("a message is either eager or sent by rendezvous")),
         };
-        let header = ActiveHeader {
-            id: message_id(id)?,
-            flags: flags(param),
-            bytes: array(header.cast(), header_len),
-        };
+        let header =
+            ActiveHeader::new(message_id(id)?, flags(param), array(header.cast(), header_len));
         let data = data(buffer, count, param, Use::Source)?;
         (*ep).enter().submit(param, Kind::Send, |core| core.am_send((*ep).id, header, data, mode))
     })

@@ -1,5 +1,10 @@
 //! `libucp.so.0`: the UCP API of UCX 1.22, as a thin layer over [`rucx_ucp::raw`].
 //!
+//! ```sh
+//! cargo xtask dist --prefix ~/rucx
+//! LD_PRELOAD=~/rucx/lib/libucp.so.0 ucx_perftest -l -t tag_lat
+//! ```
+//!
 //! UCX's headers document each function. Where they are silent it does what UCX does, as the C
 //! programs in `tests/c` check on both libraries.
 //!

@@ -231,7 +231,7 @@ pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
             }
             _ => return Err(invalid("there is no such atomic, or it needs `reply_buffer`")),
         };
-        let atomic = Atomic { key: &key.inner, offset: key.offset(address), op, width };
+        let atomic = Atomic::new(&key.inner, key.offset(address), op, width);
         let kind = reply.map_or(Kind::Send, |reply| Kind::Fetch(reply, width));
         if !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_REQUEST)
             && let Some(mut state) = (*(*ep).worker).unshared()

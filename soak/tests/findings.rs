@@ -15,7 +15,7 @@ fn a_senders_timeout_reaches_the_receiver_as_a_cancellation() {
         let endpoint = sender.connect(&receiver.address()).unwrap();
         let send = endpoint.send(7, vec![1_u8; LEN]).start();
         let target = context.expose(vec![0_u8; LEN], rucx_ucp::Access::ALL).unwrap();
-        let mut receive = receiver.recv(7, target.slice(0, LEN).unwrap()).start();
+        let receive = receiver.recv(7, target.slice(0, LEN).unwrap()).start();
         let drive_both = || _ = (sender.progress(), receiver.progress());
         until("the first bytes", || {
             drive_both();

@@ -114,6 +114,7 @@ impl Waiter {
 
     /// Whether other threads wanted this one's core at its last yield, so that spinning only delays them.
     #[inline]
+    #[doc(hidden)]
     pub fn is_crowded() -> bool {
         CROWDED.get()
     }

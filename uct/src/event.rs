@@ -38,6 +38,7 @@ pub struct Envelope {
 
 /// The answer to a message that is [offered](crate::Sink::offer).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Uptake {
     /// It has been dealt with.
     Taken,

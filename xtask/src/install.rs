@@ -107,13 +107,19 @@ pub(crate) enum Peer {
 impl Peer {
     /// The peer's prefix (with `bin`, `lib` and `include` inside), if it is installed.
     pub(crate) fn find(self) -> Option<PathBuf> {
-        self.prefix().ok().filter(|prefix| is_conda_environment(prefix))
+        self.place().ok().filter(|prefix| is_conda_environment(prefix))
+    }
+
+    /// The same, or an error that says how to install it.
+    pub(crate) fn prefix(self) -> Result<PathBuf> {
+        self.find()
+            .with_context(|| format!("`cargo xtask install {}` has not been run", self.name()))
     }
 
     /// The peer's prefix, after installing it if need be.
     pub(crate) fn install(self) -> Result<PathBuf> {
         let is_new = self.find().is_none();
-        let prefix = conda(self.prefix()?, self.packages())?;
+        let prefix = conda(self.place()?, self.packages())?;
         if is_new && !self.wheels().is_empty() {
             let mut pip = Command::new(prefix.join("bin/python"));
             pip.args(["-m", "pip", "install", "--quiet", "--no-deps"]).args(self.wheels());
@@ -132,7 +138,7 @@ impl Peer {
         }
     }
 
-    fn prefix(self) -> Result<PathBuf> {
+    fn place(self) -> Result<PathBuf> {
         Ok(paths::cache("peers")?.join(self.name()))
     }
 

@@ -33,7 +33,7 @@ pub(crate) fn paths(counter: &Counter) -> Result<()> {
 
 /// The result of `request`. The workers are driven only if it needs them.
 #[inline(always)]
-fn finish<T, B: Operand>(ends: &[Endpoint; 2], mut request: Request<T, B>) -> B::With<T> {
+fn finish<T, B: Operand>(ends: &[Endpoint; 2], request: Request<T, B>) -> B::With<T> {
     while !request.is_done() {
         ends.iter().for_each(|end| _ = end.worker().progress());
     }

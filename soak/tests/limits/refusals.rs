@@ -22,7 +22,7 @@ fn operations_that_wait_on_an_endpoint() {
     let endpoint = connect(&worker, &idle);
     let (mut waiting, send) = (Vec::new(), || endpoint.send(7, "").start());
     while waiting.len() < LIMIT {
-        let mut request = send();
+        let request = send();
         if request.is_done() {
             request.wait(patience()).0.unwrap();
         } else {

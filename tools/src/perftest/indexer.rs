@@ -8,7 +8,6 @@ use fastrand::Rng;
 use rucx_indexer::{
     DType, HEAD_DIM, Indexer, Inputs, Kernel, Mask, QuantMode, Tensor, Workspace, bf16, f16,
 };
-use serde::{Deserialize, Serialize};
 
 use super::{Measurement, Session, Sides, Test};
 
@@ -33,27 +32,6 @@ const DEFAULT_TIME: Duration = Duration::from_secs(1);
 const FEWEST_RUNS: usize = 3;
 /// How long the core's peak is measured after each run, so that both see the same clock speed.
 const PEAK_TIME: Duration = Duration::from_millis(3);
-
-#[derive(Clone, Debug, clap::Args, Serialize, Deserialize)]
-pub(super) struct IndexerParams {
-    /// The number of queries, instead of the test's own
-    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=1 << 16))]
-    queries: Option<u32>,
-
-    /// The number of keys, instead of the test's own
-    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=1 << 25))]
-    keys: Option<u32>,
-
-    /// 1 FP8, 2 INT8, 3 MXFP8, 4 HiFloat8 or 5 MXFP4
-    #[arg(long, value_name = "MODE", default_value_t = 1)]
-    #[arg(value_parser = clap::value_parser!(u8).range(1..=5))]
-    quant_mode: u8,
-
-    /// The instructions to use [default: the first that this CPU has]
-    #[arg(long, value_name = "NAME")]
-    #[arg(value_parser = Vec::from_iter(Kernel::ALL.iter().map(|kernel| kernel.name())))]
-    kernel: Option<String>,
-}
 
 fn measure(session: &mut Session, queries: u32, keys: u32) -> Result<()> {
     let (params, own) = (&session.params, &session.params.indexer);

@@ -129,7 +129,28 @@ pub(super) struct Params {
     pub(super) threads: Option<u16>,
 
     #[command(flatten, next_help_heading = "Indexer tests")]
-    pub(super) indexer: super::indexer::IndexerParams,
+    pub(super) indexer: IndexerParams,
+}
+
+#[derive(Clone, Debug, clap::Args, Serialize, Deserialize)]
+pub(super) struct IndexerParams {
+    /// The number of queries, instead of the test's own
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=1 << 16))]
+    pub(super) queries: Option<u32>,
+
+    /// The number of keys, instead of the test's own
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=1 << 25))]
+    pub(super) keys: Option<u32>,
+
+    /// 1 FP8, 2 INT8, 3 MXFP8, 4 HiFloat8 or 5 MXFP4
+    #[arg(long, value_name = "MODE", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=5))]
+    pub(super) quant_mode: u8,
+
+    /// The instructions to use [default: the first that this CPU has]
+    #[arg(long, value_name = "NAME")]
+    #[arg(value_parser = Vec::from_iter(rucx_indexer::Kernel::ALL.iter().map(|kernel| kernel.name())))]
+    pub(super) kernel: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, clap::Args)]

@@ -91,7 +91,7 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
 
     /// Whether the operation has ended. This does not drive the worker.
     #[inline(always)]
-    pub fn is_done(&mut self) -> bool {
+    pub fn is_done(&self) -> bool {
         self.in_core().is_none_or(|(worker, id)| worker.lock().core.is_done(id))
     }
 

@@ -146,13 +146,18 @@ pub struct Scoped<'scope, 'env, T, B: Operand + 'env = (), M: Mode = Local> {
 
 impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
     /// As [`Request::is_done`].
-    pub fn is_done(&mut self) -> bool {
+    pub fn is_done(&self) -> bool {
         self.request.is_done()
     }
 
     /// As [`Request::test`].
     pub fn test(&mut self) -> bool {
         self.request.test()
+    }
+
+    /// As [`Request::test_until`].
+    pub fn test_until(&mut self, deadline: impl Into<Deadline>) -> bool {
+        self.request.test_until(deadline)
     }
 
     /// As [`Request::wait`].

@@ -35,7 +35,7 @@ impl Sink for State {
         match if is_whole { self.offer(envelope, payload) } else { Uptake::Declined } {
             Uptake::Taken => {}
             Uptake::Last => net.pause(),
-            Uptake::Declined => self.on_message(net, id, envelope),
+            _ => self.on_message(net, id, envelope),
         }
     }
 

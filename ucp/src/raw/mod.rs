@@ -74,6 +74,8 @@ mod throttled;
 // Puts, gets and atomics.
 #[path = "access/flush.rs"]
 mod flush;
+#[path = "access/plan.rs"]
+mod plan;
 #[path = "access/rma.rs"]
 mod rma;
 #[path = "access/target.rs"]

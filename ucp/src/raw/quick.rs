@@ -3,14 +3,50 @@
 //! Each either does all of its work and says so, or changes nothing, and the general path is next.
 //! They are not inlined, and take and return scalars, which keeps them and their callers tight.
 
-use rucx_uct::{Access, RemoteKey, Span, SpanMut};
+use std::marker::PhantomData;
 
+use rucx_uct::{Access, MemoryKind, RemoteKey, Span, SpanMut};
+
+use super::data::writable;
 use super::{Atomic, Core, EndpointId, wire};
 use crate::{Counters, Selector, TagInfo};
 
 /// The receives in a row that may take their message from its ring. The next one waits for
 /// `progress`, so that a peer that never pauses cannot keep the worker from everything else.
 pub(super) const DIRECT_RECEIVES: u32 = 256;
+
+/// Host memory as two words, which a call passes in registers.
+#[derive(Clone, Copy)]
+struct Host<'a>(*const u8, usize, PhantomData<Span<'a>>);
+
+impl<'a> Host<'a> {
+    #[inline(always)]
+    fn of(span: Span<'a>) -> Option<Self> {
+        (span.kind() == MemoryKind::Host).then_some(Self(span.as_ptr(), span.len(), PhantomData))
+    }
+
+    #[inline(always)]
+    fn span(self) -> Span<'a> {
+        // SAFETY: these are the parts of a span of host memory with this lifetime.
+        unsafe { Span::from_raw_parts(self.0, self.1, MemoryKind::Host) }
+    }
+}
+
+/// The same, for writing.
+struct HostMut<'a>(Host<'a>);
+
+impl<'a> HostMut<'a> {
+    #[inline(always)]
+    fn of(span: SpanMut<'a>) -> Option<Self> {
+        Host::of(span.as_span()).map(Self)
+    }
+
+    #[inline(always)]
+    fn span(self) -> SpanMut<'a> {
+        // SAFETY: it was made from a writable span, which it has consumed.
+        unsafe { writable(self.0.span()) }
+    }
+}
 
 impl Core {
     /// The quickest case of [`tag_send`](Self::tag_send) alone. False means that nothing was sent.
@@ -34,13 +70,18 @@ impl Core {
         self.try_send(endpoint, wire::ACTIVE, word, data)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn try_send(&mut self, id: EndpointId, kind: u8, word: u64, data: Span<'_>) -> bool {
-        let len = data.len();
+        Host::of(data).is_some_and(|data| self.send_to_ring(id, kind, word, data))
+    }
+
+    #[inline(never)]
+    fn send_to_ring(&mut self, id: EndpointId, kind: u8, word: u64, data: Host<'_>) -> bool {
+        let (data, len) = (data.span(), data.span().len());
         if let Some(endpoint) = self.state.endpoints.get_mut(id.0)
             && let Some(route) = endpoint.clear_route(len)
             && len < route.whole_below
-            && self.net.try_am_short(route.lane, kind, word, data)
+            && self.net.try_am_bcopy(route.lane, kind, word, data)
         {
             endpoint.count_sent(len, len);
             return true;
@@ -52,7 +93,7 @@ impl Core {
     /// ring of the peer that sent the last one. `None` means that nothing was received.
     #[inline(always)]
     #[doc(hidden)]
-    pub fn try_tag_recv(&mut self, selector: Selector, mut buffer: SpanMut<'_>) -> Option<TagInfo> {
+    pub fn try_tag_recv(&mut self, selector: Selector, buffer: SpanMut<'_>) -> Option<TagInfo> {
         let state = &self.state;
         if state.direct_receives_left == 0
             || !state.expected.is_empty()
@@ -60,16 +101,15 @@ impl Core {
         {
             return None;
         }
-        let (tag, len) = self.take_from_ring(&selector, &mut buffer);
+        let (tag, len) = self.take_from_ring(&selector, HostMut::of(buffer)?);
         (len != usize::MAX).then_some(TagInfo { tag, len })
     }
 
     /// The length is `usize::MAX` if there is no message to take.
     #[inline(never)]
-    fn take_from_ring(&mut self, selector: &Selector, buffer: &mut SpanMut<'_>) -> (u64, usize) {
-        let Self { state, net } = self;
+    fn take_from_ring(&mut self, selector: &Selector, buffer: HostMut<'_>) -> (u64, usize) {
+        let (Self { state, net }, mut buffer) = (self, buffer.span());
         if let Some((lane, id)) = state.last_sender
-            && buffer.kind() == rucx_uct::MemoryKind::Host
             && let Some((envelope, payload)) = net.take_next(
                 lane,
                 #[inline(always)]
@@ -97,7 +137,7 @@ impl Core {
     }
 
     /// The quickest case of [`put`](Self::put) alone, into a mapped allocation.
-    #[inline(never)]
+    #[inline(always)]
     #[doc(hidden)]
     pub fn try_put(
         &mut self,
@@ -106,6 +146,19 @@ impl Core {
         key: &RemoteKey,
         offset: u64,
     ) -> bool {
+        key.is_mappable()
+            && Host::of(data).is_some_and(|it| self.put_mapped(endpoint, it, key, offset))
+    }
+
+    #[inline(never)]
+    fn put_mapped(
+        &mut self,
+        endpoint: EndpointId,
+        data: Host<'_>,
+        key: &RemoteKey,
+        offset: u64,
+    ) -> bool {
+        let data = data.span();
         self.access_mapped(
             endpoint,
             key,
@@ -120,15 +173,28 @@ impl Core {
     }
 
     /// The quickest case of [`get`](Self::get) alone, from a mapped allocation.
-    #[inline(never)]
+    #[inline(always)]
     #[doc(hidden)]
     pub fn try_get(
         &mut self,
         endpoint: EndpointId,
-        mut buffer: SpanMut<'_>,
+        buffer: SpanMut<'_>,
         key: &RemoteKey,
         offset: u64,
     ) -> bool {
+        key.is_mappable()
+            && HostMut::of(buffer).is_some_and(|it| self.get_mapped(endpoint, it, key, offset))
+    }
+
+    #[inline(never)]
+    fn get_mapped(
+        &mut self,
+        endpoint: EndpointId,
+        buffer: HostMut<'_>,
+        key: &RemoteKey,
+        offset: u64,
+    ) -> bool {
+        let mut buffer = buffer.span();
         let len = buffer.len();
         self.access_mapped(
             endpoint,

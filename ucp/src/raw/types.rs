@@ -71,6 +71,17 @@ pub enum Posted {
     Pending(RequestId),
 }
 
+impl Posted {
+    /// Of an operation that has been issued whole, and has a request only if it waits for something.
+    #[inline(always)]
+    pub(super) fn of(request: RequestId) -> Self {
+        match request {
+            RequestId::NONE => Self::Done(Outcome::default()),
+            id => Self::Pending(id),
+        }
+    }
+}
+
 /// Takes apart what a call has returned and puts it together again, so that a quicker path beside
 /// that call does not have to return through memory too.
 #[inline(always)]
@@ -157,6 +168,7 @@ pub enum SendMode {
 
 /// All of an active message but its data.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct ActiveHeader<'a> {
     /// Chooses the receiver's handler.
     pub id: u16,
@@ -164,6 +176,14 @@ pub struct ActiveHeader<'a> {
     pub flags: u16,
     /// At most [`MAX_HEADER`] bytes, which are copied.
     pub bytes: &'a [u8],
+}
+
+impl<'a> ActiveHeader<'a> {
+    /// The header `bytes` for the handler `id`.
+    #[inline(always)]
+    pub fn new(id: u16, flags: u16, bytes: &'a [u8]) -> Self {
+        Self { id, flags, bytes }
+    }
 }
 
 /// A message that the worker holds. The pointers are valid until it is released.
@@ -216,6 +236,7 @@ pub enum Place<'a> {
 
 /// An update of one word of a peer's region.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Atomic<'a> {
     /// The region.
     pub key: &'a RemoteKey,
@@ -225,6 +246,14 @@ pub struct Atomic<'a> {
     pub op: AtomicOp,
     /// The size of the word.
     pub width: Width,
+}
+
+impl<'a> Atomic<'a> {
+    /// Applies `op` to the word at `offset` of the region that `key` names.
+    #[inline(always)]
+    pub fn new(key: &'a RemoteKey, offset: u64, op: AtomicOp, width: Width) -> Self {
+        Self { key, offset, op, width }
+    }
 }
 
 /// What a put does besides writing.

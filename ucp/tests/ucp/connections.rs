@@ -45,7 +45,7 @@ fn closing_finishes_what_was_sent(case: &str) {
 
 fn aborting_fails_everything_at_once(case: &str) {
     let pair = Pair::connected(case);
-    let mut send = pair.to_b.send(7, vec![0_u8; large()]).start();
+    let send = pair.to_b.send(7, vec![0_u8; large()]).start();
     let theirs = pair.to_a.recv(8, vec![0_u8; 1]).start();
     pair.to_b.abort();
     assert!(send.is_done());
@@ -63,7 +63,7 @@ fn the_nth_endpoints_are_a_pair(case: &str) {
         [to_a].into_iter().chain((0..3).map(|_| b.connect(&a.address()).unwrap())).collect();
     (0..4).for_each(|n| drop(from_a[n].write(vec![n as u8]).start()));
     for (n, endpoint) in from_b.iter().enumerate().rev() {
-        let mut read = endpoint.read(vec![0_u8; 2]).start();
+        let read = endpoint.read(vec![0_u8; 2]).start();
         drive(&[&a, &b], || read.is_done());
         assert_eq!(read.wait(patience()).1, [n as u8, 0]);
     }
@@ -74,7 +74,7 @@ fn a_late_endpoint_finds_what_was_sent_to_it(case: &str) {
     let early = a.connect(&b.address()).unwrap();
     drop(early.write(b"stream").start());
     drop(early.send(7, b"tag").start());
-    let mut close = early.close().start();
+    let close = early.close().start();
     drive(&[&a, &b], || close.is_done() && b.probe(7).now().unwrap().is_some());
 
     let late = b.connect(&a.address()).unwrap();
@@ -99,7 +99,7 @@ fn each_direction_closes_by_itself(case: &str) {
 fn a_tied_receive_hears_only_its_peer(case: &str) {
     let pair = Pair::new(case);
     let other = pair.a.connect(&pair.b.address()).unwrap();
-    let mut tied = pair.to_a.recv(7, vec![0_u8; 5]).start();
+    let tied = pair.to_a.recv(7, vec![0_u8; 5]).start();
     pair.ok(other.send(7, b"other").start());
     pair.get(pair.b.probe(7));
     assert!(!tied.is_done() && pair.to_a.probe(7).now().unwrap().is_none());
@@ -235,7 +235,7 @@ fn a_close_takes_nothing_back_while_a_receive_can_still_come(case: &str) {
     pair.ok(pair.a.recv(7, vec![0_u8; large()]).start());
     let get = pair.to_a.get(vec![0_u8; large()], &region.key(), 0).start();
     pair.wait(pair.to_a.close().start()).unwrap();
-    let mut receive = pair.b.recv(7, vec![0_u8; large()]).start();
+    let receive = pair.b.recv(7, vec![0_u8; large()]).start();
     drop((pair.ok(get), sends.map(|send| pair.ok(send))));
     pair.wait(first).unwrap();
     pair.until(|| receive.is_done());
@@ -249,7 +249,7 @@ fn a_close_takes_nothing_back_while_a_receive_can_still_come(case: &str) {
     let mut rounds = 0..100;
     drive(&[&a, &b], || rounds.next().is_none());
     for worker in [&a, &b] {
-        let mut receive = worker.recv(7, vec![0_u8; large()]).start();
+        let receive = worker.recv(7, vec![0_u8; large()]).start();
         drive(&[&a, &b], || receive.is_done());
         pattern::check(&receive.wait(Duration::ZERO).1, 1);
     }

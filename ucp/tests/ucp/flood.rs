@@ -157,7 +157,7 @@ fn an_unbounded_worker_keeps_all_that_comes() {
 #[test]
 fn an_endpoint_refuses_to_queue_without_end() {
     let pair = Pair::connected("self");
-    let refused = |mut send: Request<(), &'static [u8; 0]>| {
+    let refused = |send: Request<(), &'static [u8; 0]>| {
         send.is_done() && status(send.wait(Duration::ZERO).0) == Status::NoResource
     };
     assert!((0..300_000).any(|_| refused(pair.to_b.send(1, b"").start())));

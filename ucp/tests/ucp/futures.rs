@@ -92,7 +92,7 @@ fn abandon_futures_after(steps: usize, is_leaked: bool, pair: &Pair, len: usize)
     let fresh = [(); 3].map(|()| vec![0x55_u8; len]);
     assert!(pair.ok(receive).1 == bytes);
     // A receive that was dropped before it matched has left its message.
-    let mut spare = pair.b.recv(2, vec![0_u8; len]).start();
+    let spare = pair.b.recv(2, vec![0_u8; len]).start();
     pair.ok(send);
     pair.wait(pair.to_b.flush().start()).unwrap();
     pair.settle();

@@ -105,7 +105,7 @@ impl Pair {
     }
 
     #[track_caller]
-    pub(crate) fn wait<T, B: Operand>(&self, mut request: Request<T, B>) -> B::With<T> {
+    pub(crate) fn wait<T, B: Operand>(&self, request: Request<T, B>) -> B::With<T> {
         self.until(|| request.is_done());
         request.wait(Duration::ZERO)
     }

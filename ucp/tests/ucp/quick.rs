@@ -26,7 +26,7 @@ fn a_message_in_the_ring_is_received_with_no_progress() {
     let pair = acquainted();
     for len in [0, 8, 48, 49, 2000, 5000] {
         send(&pair.to_b, 7, &vec![len as u8; len]);
-        let mut receive = pair.b.recv(7, vec![0_u8; len]).start();
+        let receive = pair.b.recv(7, vec![0_u8; len]).start();
         assert!(receive.is_done(), "{len} bytes");
         let (info, buffer) = pair.ok(receive);
         assert_eq!((info.tag, info.len, buffer), (7, len, vec![len as u8; len]));
@@ -52,11 +52,11 @@ fn it_goes_to_an_older_receive_and_behind_an_older_message() {
 fn it_is_matched_and_truncated_like_any_other() {
     let pair = acquainted();
     send(&pair.to_b, 8, b"long");
-    let mut other_tag = pair.b.recv(7, vec![0_u8; 4]).start();
+    let other_tag = pair.b.recv(7, vec![0_u8; 4]).start();
     assert!(!other_tag.is_done());
     drop(other_tag);
     let own = pair.b.connect(&pair.b.address()).unwrap();
-    let mut other_peer = own.recv(8, vec![0_u8; 4]).start();
+    let other_peer = own.recv(8, vec![0_u8; 4]).start();
     assert!(!other_peer.is_done());
     drop(other_peer);
     let (result, buffer) = pair.wait(pair.b.recv(8, vec![0_u8; 2]).start());

@@ -9,6 +9,7 @@ use rucx_ucp::*;
 use crate::harness::*;
 
 crate::on_every_transport!(
+    short_accesses_beyond_every_window_are_all_answered,
     every_size_is_put_and_got,
     regions_are_operands,
     thousands_of_pieces_move_in_one_call,
@@ -260,7 +261,7 @@ fn a_flush_does_not_wait_for_offers_to_be_received(case: &str) {
     let b = if case == "self" { a.clone() } else { context(case, 1).worker().unwrap() };
     let endpoint = a.connect(&b.address()).unwrap();
     let _offers = [(); 8].map(|()| endpoint.send(7, vec![0_u8; large()]).start());
-    let mut flush = endpoint.flush().start();
+    let flush = endpoint.flush().start();
     drive(&[&a, &b], || flush.is_done());
     flush.wait(patience()).unwrap();
 }
@@ -306,7 +307,7 @@ fn flushing_the_worker_covers_its_endpoints(case: &str) {
     let [heap, allocated] = regions(&pair, large());
     drop(pair.to_b.put(pattern::bytes(5, large()), &heap.key(), 0).start());
     drop(second.put(pattern::bytes(6, large()), &allocated.key(), 0).start());
-    let mut get = second.get(vec![0_u8; large()], &heap.key(), 0).start();
+    let get = second.get(vec![0_u8; large()], &heap.key(), 0).start();
     pair.wait(pair.a.flush().start()).unwrap();
     assert!(get.is_done());
     pattern::check(&contents(&heap), 5);
@@ -442,4 +443,25 @@ fn one_word_stays_atomic_for_peers_on_different_transports() {
         (0..ROUNDS).for_each(|_| _ = region.atomic_u64(0).unwrap().fetch_add(1, SeqCst));
     });
     assert_eq!(region.atomic_u64(0).unwrap().load(SeqCst), 3 * ROUNDS);
+}
+
+fn short_accesses_beyond_every_window_are_all_answered(case: &str) {
+    let (pair, count) = (Pair::connected(case), rdma::rounds(3000_u64, 100));
+    let words = Buffer::from_vec(Vec::from_iter(0..=count));
+    let region = pair.b.context().expose(words, Access::ALL).unwrap();
+    let (key, endpoint) = (region.key(), &pair.to_b);
+    // The target is not driven meanwhile, so the later ones find the ring full and have to queue.
+    let requests = Vec::from_iter((1..=count).map(|index| {
+        let fetch = endpoint.fetch(AtomicOp::Add(1), &key, 0).start();
+        (fetch, endpoint.get(vec![0_u64], &key, 8 * index).start())
+    }));
+    pair.wait(endpoint.flush().start()).unwrap();
+    assert!(requests.iter().all(|(fetch, get)| fetch.is_done() && get.is_done()));
+    for (index, (fetch, get)) in (1..).zip(requests) {
+        assert_eq!((pair.wait(fetch).unwrap(), pair.ok(get).1), (index - 1, vec![index]));
+    }
+
+    // The target has just checked an access to this region.
+    drop(region);
+    assert!(pair.wait(endpoint.get(vec![0_u64], &key, 8).start()).0.is_err());
 }

@@ -110,7 +110,7 @@ fn truncation_fills_the_buffer_and_gives_the_true_length(case: &str) {
 fn a_synchronous_send_waits_for_its_match(case: &str) {
     let pair = Pair::new(case);
     for len in [0, 8, 100_000, large()] {
-        let mut send = pair.to_b.send_sync(7, pattern::bytes(2, len)).start();
+        let send = pair.to_b.send_sync(7, pattern::bytes(2, len)).start();
         pair.settle();
         assert!(!send.is_done());
         pattern::check(&pair.ok(pair.b.recv(7, vec![0_u8; len]).start()).1, 2);
@@ -147,7 +147,7 @@ fn a_vector_takes_any_length_up_to_its_limit(case: &str) {
     for len in [0, 100, large()] {
         let sent = Vec::from_iter((0..len).map(|index| index as u8));
         for limit in [len.saturating_sub(1), len] {
-            let mut send = pair.to_b.send(9, sent.clone()).start();
+            let send = pair.to_b.send(9, sent.clone()).start();
             let (mut receive, mut outcome) = (pair.to_a.recv_vec(Selector::ANY, limit), None);
             let mut context = std::task::Context::from_waker(std::task::Waker::noop());
             drive(&workers, || {
@@ -203,7 +203,7 @@ fn a_receive_that_times_out_loses_nothing(case: &str) {
 fn a_receive_can_match_a_message_that_is_half_here(case: &str) {
     let pair = Pair::connected(&format!("{case} RNDV_THRESH=inf"));
     let len = rucx_testkit::rdma::rounds(15 << 20, 2 << 20);
-    let mut send = pair.to_b.send(7, pattern::bytes(4, len)).start();
+    let send = pair.to_b.send(7, pattern::bytes(4, len)).start();
     pair.get(pair.b.probe(7));
     assert!(!send.is_done());
     pattern::check(&pair.ok(pair.b.recv(7, vec![0_u8; len]).start()).1, 4);

@@ -13,7 +13,7 @@ use crate::{Address, ConnectOptions, EndpointAddress, EndpointId, Event, Interfa
 #[non_exhaustive]
 pub struct PeerInfo {
     /// The id of its worker.
-    pub worker: u64,
+    pub worker_id: u64,
     /// The connection's [pairing key](ConnectOptions::pairing_key).
     pub pairing_key: u128,
     /// The [private data](ConnectOptions::private_data) of the side that dialled.
@@ -225,8 +225,11 @@ impl Core {
         state: State,
     ) {
         let Some(entry) = self.endpoints.get_mut(endpoint.0) else { return };
-        entry.peer =
-            Some(PeerInfo { worker: pairing.peer.worker, pairing_key: pairing.key, private_data });
+        entry.peer = Some(PeerInfo {
+            worker_id: pairing.peer.worker,
+            pairing_key: pairing.key,
+            private_data,
+        });
         entry.attached = matches!(state, State::Up);
         entry.state = state;
         if let Some(nonce) = entry.nonce {

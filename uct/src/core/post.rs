@@ -12,6 +12,9 @@ use crate::{
     Span, SpanMut, Width,
 };
 
+/// The shortcut takes more than `am_short` may. Up to here, no limit needs looking up.
+const SURELY_SHORT: usize = 1024;
+
 impl Core {
     /// Sends a 64-bit header and a short payload to the handler `id`.
     #[inline(always)]
@@ -22,16 +25,28 @@ impl Core {
         header: u64,
         payload: &[u8],
     ) -> Result<Handoff> {
-        if self.try_am_short(endpoint, id, header, payload.into()) {
+        if self.try_am_short(endpoint, id, header, payload) {
             return Ok(Handoff::Done);
         }
         self.checked_am_short(endpoint, id, header, payload)
     }
 
-    /// The quickest case of [`am_short`](Self::am_short) alone, with no call and no error to return.
-    /// True means [`Handoff::Done`]. False means that nothing was sent, and that `am_short` is next.
     #[inline(always)]
-    pub fn try_am_short(
+    pub(crate) fn try_am_short(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: &[u8],
+    ) -> bool {
+        payload.len() <= SURELY_SHORT && self.try_am_bcopy(endpoint, id, header, payload.into())
+    }
+
+    /// The quickest case of [`am_bcopy`](Self::am_bcopy) alone, with no call and no error to return.
+    /// True means [`Handoff::Done`]. False means that nothing was sent, and that `am_bcopy` is next.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_am_bcopy(
         &mut self,
         endpoint: EndpointId,
         id: u8,
@@ -39,7 +54,7 @@ impl Core {
         payload: Span<'_>,
     ) -> bool {
         let Some(home) = self.interfaces.at_mut(self.express) else { return false };
-        dispatch!(&mut home.backend, transport => transport.try_am_short(endpoint, id, header, payload))
+        dispatch!(&mut home.backend, transport => transport.try_am_bcopy(endpoint, id, header, payload))
     }
 
     /// The quickest case of [`map`](Self::map) alone: the allocation, if it is mapped already.

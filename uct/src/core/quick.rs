@@ -89,6 +89,7 @@ impl Core {
     /// Takes an endpoint's next message if it lies ready in shared memory and `accept` says so, and
     /// does nothing else: this is no substitute for `progress`. The peer can change the payload.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn take_next(
         &mut self,
         endpoint: EndpointId,

@@ -152,7 +152,7 @@ impl<M: Mode> State<M> {
     ) -> Result<()> {
         if !M::IS_SHARED
             && self.pending.is_empty()
-            && self.core.try_am_short(endpoint, id, header, payload.into())
+            && self.core.try_am_short(endpoint, id, header, payload)
         {
             return Ok(());
         }

@@ -50,6 +50,7 @@ unsafe fn long(source: *const u8, destination: *mut u8, len: usize) {
         unsafe {
             match x86::Method::of_this_cpu() {
                 x86::Method::Library => {}
+                x86::Method::Mixed if !x86::FRAGMENTS.contains(&len) => {}
                 x86::Method::String if len < x86::STREAM_FROM => {
                     return x86::copy_string(source, destination, len);
                 }
@@ -111,11 +112,17 @@ mod x86 {
     /// A copy this long would only push everything else out of the cache.
     pub(super) const STREAM_FROM: usize = 16 << 20;
 
+    /// The lengths of what passes through a ring between two cores.
+    pub(super) const FRAGMENTS: std::ops::Range<usize> = 8 << 10..72 << 10;
+
     /// How long copies are best made.
     #[derive(Clone, Copy)]
     pub(super) enum Method {
         /// By `memmove`.
         Library,
+        /// On Intel, vectors that prefetch are a third faster on lines that another core has, and
+        /// `memmove` is faster on others.
+        Mixed,
         /// On AMD before Zen 5, the `rep movsb` in `memmove` runs at a tenth of its speed when the
         /// destination lies a few bytes further into its page than the source: from a ring into a
         /// large `Vec`, say.
@@ -132,7 +139,8 @@ mod x86 {
                 let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
                 let signature = __cpuid(1).eax;
                 match (signature >> 8 & 0xF) + (signature >> 20 & 0xFF) {
-                    _ if !is_amd || !is_x86_feature_detected!("avx") => Method::Library,
+                    _ if !is_x86_feature_detected!("avx") => Method::Library,
+                    _ if !is_amd => Method::Mixed,
                     ..ZEN_5 => Method::Vectors,
                     _ => Method::String,
                 }

@@ -1,31 +1,16 @@
 //! Counted ranges of memory that peers may change at any time.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Arc, OnceLock};
 
 use rucx_ucs::Result;
 
 use super::buffer::{Allocation, Storage};
+use super::pins::Pins;
 use super::plain::{Plain, bytes_of, bytes_of_mut};
 use super::{Span, SpanMut, Width};
-
-/// The registration of a region with one adapter.
-#[derive(Debug)]
-pub(crate) struct Pin {
-    /// The random id of the memory domain.
-    pub(crate) domain: u64,
-    pub(crate) local_key: u32,
-    pub(crate) remote_key: u32,
-    /// Dropping it deregisters.
-    pub(crate) _registration: Box<dyn Any + Send + Sync>,
-}
-
-/// A list that only grows, so that the fast path reads it without a lock.
-#[derive(Debug, Default)]
-pub(super) struct Pins(OnceLock<Box<(Pin, Pins)>>);
 
 /// Keeps a region's memory, and its registrations, for as long as any slice of it lives.
 #[derive(Debug)]
@@ -47,24 +32,7 @@ pub struct RegionSlice {
     range: Span<'static>,
 }
 
-impl Pins {
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Pin> {
-        std::iter::successors(self.0.get(), |node| node.1.0.get()).map(|node| &node.0)
-    }
-
-    pub(super) fn push(&self, pin: Pin) {
-        let (mut node, mut list) = (Box::new((pin, Self::default())), self);
-        while let Err(back) = list.0.set(node) {
-            (node, list) = (back, &list.0.get().expect("`set` found it full").1);
-        }
-    }
-}
-
 impl Owner {
-    pub(super) fn pin(&self, domain: u64) -> Option<&Pin> {
-        self.pins.iter().find(|pin| pin.domain == domain)
-    }
-
     #[inline]
     pub(super) fn allocation(&self) -> Option<&Allocation> {
         match &self.storage {
@@ -142,7 +110,7 @@ impl RegionSlice {
     #[inline]
     pub fn span_mut(&self) -> SpanMut<'_> {
         // SAFETY: the range is writable while `owner` lives, and only atomics refer to it.
-        unsafe { SpanMut::assume_writable(self.range) }.owned_by(&self.owner)
+        unsafe { SpanMut::assume_writable(self.range) }.pinned_by(&self.owner.pins)
     }
 
     /// Fills `destination` from `offset` on.

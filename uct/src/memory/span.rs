@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::slice::Owner;
+use super::pins::Pins;
 use super::{AtomicOp, Pin, Width, copy};
 
 /// Where memory lives.
@@ -31,7 +31,7 @@ pub struct Span<'a> {
     /// Zero for host memory, or one more than the ordinal. A whole word, since copying a span with
     /// padding in it defeats store forwarding.
     device: usize,
-    owner: *const Owner,
+    pins: *const Pins,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -41,7 +41,7 @@ pub struct Span<'a> {
 pub struct SpanMut<'a>(Span<'a>);
 
 // SAFETY: a span is a shared borrow of bytes that are only accessed through the racy copy or
-// atomics, and of an `Owner`, which is `Sync`.
+// atomics, and of `Pins`, which are `Sync`.
 unsafe impl Send for Span<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Span<'_> {}
@@ -58,7 +58,7 @@ impl<'a> Span<'a> {
             MemoryKind::Host => 0,
             MemoryKind::Device(ordinal) => usize::from(ordinal) + 1,
         };
-        Self { start, len, device, owner: ptr::null(), borrow: PhantomData }
+        Self { start, len, device, pins: ptr::null(), borrow: PhantomData }
     }
 
     /// The first byte.
@@ -104,6 +104,7 @@ impl<'a> Span<'a> {
     }
 
     /// How many pieces of a scattered list to [prefetch](Self::prefetch) ahead of the one being copied.
+    #[doc(hidden)]
     pub const PREFETCH_AHEAD: usize = 8;
 
     /// Starts to load its first kilobyte into the cache; the CPU foresees the rest by itself. It
@@ -120,14 +121,14 @@ impl<'a> Span<'a> {
 
     /// Whether it lies in a region that an adapter has [registered](crate::MemoryDomain::attach).
     pub fn is_attached(&self) -> bool {
-        // SAFETY: `owner` is null or came from a reference that lives for `'a`.
-        unsafe { self.owner.as_ref() }.is_some_and(|owner| owner.pins.iter().next().is_some())
+        // SAFETY: `pins` is null or came from a reference that lives for `'a`.
+        unsafe { self.pins.as_ref() }.is_some_and(|pins| pins.iter().next().is_some())
     }
 
     /// The registration of this memory with the adapter `domain`, if it has one.
     pub(crate) fn pin(&self, domain: u64) -> Option<&'a Pin> {
-        // SAFETY: `owner` is null or came from a reference that lives for `'a`.
-        unsafe { self.owner.as_ref() }?.pin(domain)
+        // SAFETY: `pins` is null or came from a reference that lives for `'a`.
+        unsafe { self.pins.as_ref() }?.find(domain)
     }
 
     /// Lets a transport keep these spans.
@@ -227,6 +228,7 @@ impl<'a> SpanMut<'a> {
     /// [`copy_from`](Self::copy_from) for hot paths: says whether it could, and makes no error.
     #[inline(always)]
     #[must_use]
+    #[doc(hidden)]
     pub fn try_copy_from(&mut self, source: Span<'_>) -> bool {
         let is_possible = self.0.device | source.device == 0 && source.len <= self.0.len;
         if is_possible {
@@ -237,6 +239,7 @@ impl<'a> SpanMut<'a> {
     }
 
     /// Like [`copy_from`](Self::copy_from), past the cache: for parts of a transfer larger than it.
+    #[doc(hidden)]
     pub fn stream_from(&mut self, source: Span<'_>) -> Result<()> {
         self.check_copy(source)?;
         // SAFETY: as in `copy_from`.
@@ -301,10 +304,10 @@ impl<'a> SpanMut<'a> {
         Ok(self.as_mut_ptr())
     }
 
-    /// Marks the span as lying in `owner`'s memory, whose registrations then apply to it.
+    /// Marks the span as lying in memory that has these registrations.
     #[inline]
-    pub(super) fn owned_by(self, owner: &'a Owner) -> Self {
-        Self(Span { owner, ..self.0 })
+    pub(super) fn pinned_by(self, pins: &'a Pins) -> Self {
+        Self(Span { pins, ..self.0 })
     }
 
     /// Lets a transport keep this span.
@@ -314,8 +317,8 @@ impl<'a> SpanMut<'a> {
     /// The memory must stay valid, and free of Rust references, for as long as the result is used.
     #[inline]
     pub(crate) unsafe fn detach(&mut self) -> SpanMut<'static> {
-        let Span { start, len, device, owner, .. } = self.0;
-        SpanMut(Span { start, len, device, owner, borrow: PhantomData })
+        let Span { start, len, device, pins, .. } = self.0;
+        SpanMut(Span { start, len, device, pins, borrow: PhantomData })
     }
 
     #[inline(always)]

@@ -204,10 +204,10 @@ pub(crate) trait Transport: Send {
         None
     }
 
-    /// A shortcut for `am_short`, as tiny, and taken before the core has checked anything. True if
+    /// A shortcut for `am_bcopy`, as tiny, and taken before the core has checked anything. True if
     /// the message has been handed off.
     #[inline(always)]
-    fn try_am_short(
+    fn try_am_bcopy(
         &mut self,
         endpoint: EndpointId,
         id: u8,

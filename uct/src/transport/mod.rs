@@ -23,7 +23,10 @@ pub(crate) const COMPONENTS: &[Component] = &[
     Component { transports: &["self"], discover: loopback::discover },
     Component { transports: &["shm"], discover: shm::discover },
     Component { transports: &["tcp"], discover: tcp::discover },
-    Component { transports: ib::TRANSPORTS, discover: ib::discover },
+    Component {
+        transports: &["rc", "ud"],
+        discover: |services| ib::discover(services, &[("rc", rc::open), ("ud", ud::open)]),
+    },
 ];
 
 macro_rules! backends {

@@ -164,7 +164,7 @@ impl State {
         endpoint: EndpointId,
         message: &[u8],
     ) -> Result<Option<RequestId>> {
-        let header = ActiveHeader { id: 0, flags: 0, bytes: message };
+        let header = ActiveHeader::new(0, 0, message);
         // SAFETY: the header is copied, and there is no data.
         match unsafe { self.core.am_send(endpoint, header, Data::empty(), SendMode::Auto) }? {
             Posted::Done(outcome) => outcome.into_result().map(|_| None),

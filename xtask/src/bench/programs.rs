@@ -28,10 +28,6 @@ pub(super) fn folder() -> Result<PathBuf> {
     Ok(folder)
 }
 
-pub(super) fn prefix(peer: Peer) -> Result<PathBuf> {
-    peer.find().with_context(|| format!("`cargo xtask install {}` has not been run", peer.name()))
-}
-
 /// `bench/peers/NAME.c`, built against UCX.
 pub(super) fn on_ucx(name: &str) -> Result<PathBuf> {
     compiled(name, Peer::Ompi, &["-lucp", "-lucs", "-pthread"])
@@ -48,7 +44,7 @@ fn compiled(name: &str, peer: Peer, libraries: &[&str]) -> Result<PathBuf> {
     let program = folder()?.join(format!("{name}_{}", peer.name()));
     let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
     if fs::read_dir(&sources)?.flatten().any(|file| modified(&file.path()) > modified(&program)) {
-        let (prefix, mut cc) = (prefix(peer)?, Command::new("cc"));
+        let (prefix, mut cc) = (peer.prefix()?, Command::new("cc"));
         cc.args(["-O3", "-Wall", "-Werror", "-isystem"]).arg(prefix.join("include"));
         cc.arg(sources.join(format!("{name}.c"))).arg("-o").arg(&program);
         let folder = prefix.join("lib").display().to_string();

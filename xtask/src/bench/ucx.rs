@@ -114,7 +114,7 @@ impl Heat {
 
 /// The time of one message, over the whole run.
 fn mean_us(lab: &Lab, settings: Settings, arguments: &str, iterations: u64) -> Result<f64> {
-    let program = programs::prefix(Peer::Ompi)?.join("bin/ucx_perftest");
+    let program = Peer::Ompi.prefix()?.join("bin/ucx_perftest");
     let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
     let warmup = (iterations / 4).clamp(2, 10_000);
     let side = |cpu: usize| -> Result<Command> {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 
 use super::examples::{CLIENT_AND_SERVER, Example, HELLO_WORLD};
-use super::{Case, Library, PEERS, Release, Transport, mpi, prefix, start};
+use super::{Case, Library, PEERS, Release, Transport, mpi, start};
 use crate::install::Peer;
 use crate::isolated::{Ended, tail};
 
@@ -57,7 +57,7 @@ fn server_of_ucx(rucx: &Library) -> Result<()> {
 }
 
 fn ranks(rucx: &Library, peer: Peer) -> Result<()> {
-    let python = prefix(peer)?.join("bin/python");
+    let python = peer.prefix()?.join("bin/python");
     let variables = rucx.variables(Transport::Tcp).into_iter();
     let mut launcher = mpi::launcher(peer, 2)?;
     launcher

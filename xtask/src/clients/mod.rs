@@ -148,10 +148,6 @@ fn new_port() -> u16 {
     NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed)
 }
 
-fn prefix(peer: Peer) -> Result<PathBuf> {
-    peer.find().with_context(|| format!("`cargo xtask install {}` has not been run", peer.name()))
-}
-
 /// Installs what the cases need.
 pub(crate) fn install_peers() -> Result<()> {
     install::debian(PACKAGES)?;

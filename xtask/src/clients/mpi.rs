@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use nix::libc;
 
-use super::{Case, Library, PEERS, Release, TRANSPORTS, Transport, prefix, start};
+use super::{Case, Library, PEERS, Release, TRANSPORTS, Transport, start};
 use crate::install::Peer;
 use crate::shell::Run;
 use crate::{isolated, paths};
@@ -54,7 +54,7 @@ pub(super) fn download_suite() -> Result<()> {
     if suite()?.is_file() {
         return Ok(());
     }
-    let (tools, folder) = (prefix(Peer::Ompi)?.join("bin"), paths::cache("sources")?);
+    let (tools, folder) = (Peer::Ompi.prefix()?.join("bin"), paths::cache("sources")?);
     let mut pip = Command::new(tools.join("python"));
     pip.args([
         "-m",
@@ -101,7 +101,7 @@ pub(super) fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
 
 /// The launcher, with the options that send all traffic through `libucp`.
 pub(super) fn launcher(peer: Peer, ranks: usize) -> Result<Command> {
-    let mpiexec = prefix(peer)?.join("bin/mpiexec");
+    let mpiexec = peer.prefix()?.join("bin/mpiexec");
     // A waiting rank yields its core. That brings the awaited one on only if it shares the core.
     let mut launcher = isolated::command(if has_free_cores(ranks) { "env" } else { "taskset" });
     if launcher.get_program() == "taskset" {
@@ -155,7 +155,7 @@ fn run(
 ) -> Result<()> {
     let mut launcher = launcher(peer, ranks)?;
     launcher.envs(library.variables(transport)).args(["-n", &ranks.to_string()]);
-    launcher.arg(prefix(peer)?.join("bin/python")).arg(suite()?);
+    launcher.arg(peer.prefix()?.join("bin/python")).arg(suite()?);
     launcher.args(["--verbose", "--failfast", "--no-builddir"]);
     let patterns = |flag, list: Vec<&'static str>| list.into_iter().flat_map(move |it| [flag, it]);
     match tests {

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 
-use super::{folder, prefix};
+use super::folder;
 use crate::install::Peer;
 use crate::shell::Run;
 
@@ -30,7 +30,7 @@ impl Release {
     pub(super) const ALL: [Self; 2] = [Self::Current, Self::Oldest];
 
     pub(super) fn prefix(self) -> Result<PathBuf> {
-        if self == Self::Current { prefix(Peer::Ompi) } else { Ok("/usr".into()) }
+        if self == Self::Current { Peer::Ompi.prefix() } else { Ok("/usr".into()) }
     }
 
     pub(super) fn examples(self) -> Result<PathBuf> {

@@ -147,7 +147,7 @@ where
     }
 
     #[inline(always)]
-    fn finish<T>(&self, mut request: Request<T, Vec<u64>, M>) -> Result<(T, Vec<u64>)> {
+    fn finish<T>(&self, request: Request<T, Vec<u64>, M>) -> Result<(T, Vec<u64>)> {
         let (worker, mut rounds) = (self.peers[0].worker(), 0_u32);
         while !request.is_done() {
             if worker.progress() == 0 {

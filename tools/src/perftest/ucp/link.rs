@@ -93,7 +93,7 @@ impl Link {
         })))
     }
 
-    fn finish<T, B: Operand>(&self, mut request: Request<T, B>) -> Result<B::With<T>> {
+    fn finish<T, B: Operand>(&self, request: Request<T, B>) -> Result<B::With<T>> {
         self.wait(|| request.is_done())?;
         Ok(request.wait(Deadline::NEVER))
     }
@@ -231,7 +231,7 @@ impl<T, B: Returned> Window<T, B> {
         if self.requests.len() == self.outstanding {
             self.make_room(link)?;
         }
-        let mut request = operation(self.buffer.clone());
+        let request = operation(self.buffer.clone());
         if self.requests.is_empty() && request.is_done() {
             self.latest = Some(B::result(request.wait(Deadline::NEVER))?);
         } else {
@@ -254,11 +254,11 @@ impl<T, B: Returned> Window<T, B> {
     fn make_room(&mut self, link: &Link) -> Result<()> {
         link.wait(
             #[inline(always)]
-            || self.requests.front_mut().is_none_or(Request::is_done),
+            || self.requests.front().is_none_or(Request::is_done),
         )?;
         while let Some(request) = self.requests.pop_front() {
             self.latest = Some(B::result(request.wait(Deadline::NEVER))?);
-            if !self.requests.front_mut().is_some_and(Request::is_done) {
+            if !self.requests.front().is_some_and(Request::is_done) {
                 break;
             }
         }

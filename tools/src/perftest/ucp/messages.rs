@@ -113,7 +113,7 @@ impl Inbox {
     #[inline(always)]
     fn is_complete(&self) -> bool {
         let mut fetching = self.fetching.borrow_mut();
-        while let Some(request) = fetching.pop_front_if(Request::is_done) {
+        while let Some(request) = fetching.pop_front_if(|request| request.is_done()) {
             if let (Err(error), _) = request.wait(Deadline::NEVER) {
                 self.failure.replace(Some(error));
             }

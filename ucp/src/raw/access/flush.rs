@@ -10,36 +10,12 @@ use std::collections::VecDeque;
 use rucx_ucs::{Error, Result, Status};
 
 use super::endpoint::{Claim, Endpoint, Lanes};
+use super::plan::{Paths, Plan};
 use super::pump::{Control, blocked};
 use super::queue::Queue;
 use super::request::{Fate, Loan, Purpose, Request, Role, Stage};
-use super::rma::Plan;
 use super::{Core, Data, EndpointId, LaneId, Net, Outcome, Posted, RequestId, State, wire};
 use crate::Counters;
-
-/// A set of the ways in which accesses reach the target.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Paths(u8);
-
-impl Paths {
-    /// The transport's own operations, which its fence orders.
-    pub(super) const NATIVE: Self = Self(1);
-    /// Messages on the main connection that the target acts on as they arrive.
-    pub(super) const ORDERED: Self = Self(2);
-    /// Striped puts, and gets that the target answers at its leisure.
-    pub(super) const UNORDERED: Self = Self(4);
-    const ALL: Self = Self(7);
-
-    #[inline(always)]
-    pub(super) fn has(self, other: Self) -> bool {
-        self.0 & other.0 != 0
-    }
-
-    #[inline(always)]
-    fn add(&mut self, other: Self) {
-        self.0 |= other.0;
-    }
-}
 
 /// An endpoint's remote accesses.
 #[derive(Default)]

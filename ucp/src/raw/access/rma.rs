@@ -4,52 +4,18 @@
 //! worker where not. Accesses are started in the order of posting, and complete in any.
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Access, Capabilities, RegionSlice, RemoteKey};
+use rucx_uct::{Access, Capabilities, RegionSlice, RemoteKey, Span, SpanMut};
 
 use super::data::writable;
-use super::flush::Paths;
+use super::plan::{Phase, Way};
 use super::pump::{Step, blocked};
 use super::request::{Request, Role, Stage};
-use super::transfer::Way;
 use super::transport::Transport;
 use super::types::rebuilt;
 use super::{
     Atomic, Core, Data, EndpointId, Extent, LaneId, Net, Outcome, Place, Posted, PutOptions,
     RequestId, State,
 };
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Phase {
-    #[default]
-    Begin,
-    Data(Way),
-    Atomic,
-    End,
-}
-
-/// How far an access has got.
-#[derive(Debug, Default)]
-pub(super) struct Plan {
-    pub(super) phase: Phase,
-    /// The paths that it has used.
-    pub(super) paths: Paths,
-    /// The bytes that have been put, or asked for.
-    pub(super) issued: usize,
-    /// What it counts for against the limit on extents that gets have asked for.
-    pub(super) weight: usize,
-    /// A put is acknowledged, or an atomic fetches.
-    pub(super) wants_answer: bool,
-    /// The transport has failed to reach the key.
-    pub(super) must_emulate: bool,
-    /// The adapter cannot use the buffer where it lies.
-    pub(super) must_copy: bool,
-}
-
-impl Plan {
-    pub(super) fn has_begun(&self) -> bool {
-        self.issued > 0 || matches!(self.phase, Phase::Atomic | Phase::End)
-    }
-}
 
 impl Core {
     /// Writes `data` to a peer's region. Unless it is acknowledged, completion means only that the
@@ -67,40 +33,39 @@ impl Core {
         place: Place<'_>,
         options: PutOptions<'_>,
     ) -> Result<Posted> {
-        if let (Some(span), Place::At(offset), false, None) =
-            (data.as_host(), place, options.acknowledged, options.signal)
-            && self.try_put(endpoint, span, key, offset)
-        {
-            std::mem::forget(data);
-            return Ok(Posted::Done(Outcome::default()));
-        }
-        self.post_put(endpoint, data, key, place, options).map(|id| self.posted(id))
+        let data = match (data.into_host(), place, options.acknowledged, options.signal) {
+            (Ok(span), Place::At(offset), false, None) => {
+                let posted = match self.try_put(endpoint, span, key, offset) {
+                    true => Some(RequestId::NONE),
+                    false => self.put_at_once(endpoint, span, key, offset),
+                };
+                match posted {
+                    Some(id) => return Ok(Posted::of(id)),
+                    None => Data::contiguous(span),
+                }
+            }
+            (data, ..) => data.map_or_else(|data| data, Data::contiguous),
+        };
+        let id = self.access(endpoint, Role::Put, data, Some((key, place)), options)?;
+        Ok(self.posted(id))
     }
 
+    /// Issues a plain put within the call, if nothing is in the way.
     #[inline(never)]
-    fn post_put(
+    fn put_at_once(
         &mut self,
         endpoint: EndpointId,
-        data: Data,
+        data: Span<'_>,
         key: &RemoteKey,
-        place: Place<'_>,
-        options: PutOptions<'_>,
-    ) -> Result<RequestId> {
-        if let (Some(span), Place::At(offset), false, None) =
-            (data.as_host(), place, options.acknowledged, options.signal)
-            && let Some((lane, _)) = self.immediate_lane(endpoint, key)
-            && self.net.put_bcopy(lane, &[span], key, offset).is_ok()
+        offset: u64,
+    ) -> Option<RequestId> {
+        if let Some((lane, _)) = self.immediate_lane(endpoint, key)
+            && self.net.put_bcopy(lane, &[data], key, offset).is_ok()
         {
-            self.state.note_immediate(endpoint, true).bytes_put += span.len() as u64;
-            return Ok(RequestId::NONE);
+            self.state.note_immediate(endpoint, true).bytes_put += data.len() as u64;
+            return Some(RequestId::NONE);
         }
-        if let (Some(span), Place::At(offset), false, None) =
-            (data.as_host(), place, options.acknowledged, options.signal)
-            && let Some(id) = self.put_whole(endpoint, span, key, offset)
-        {
-            return Ok(id);
-        }
-        self.access(endpoint, Role::Put, data, Some((key, place)), options)
+        self.put_whole(endpoint, data, key, offset)
     }
 
     /// Reads from a peer's region into `data`.
@@ -116,39 +81,42 @@ impl Core {
         key: &RemoteKey,
         place: Place<'_>,
     ) -> Result<Posted> {
-        if let (Some(span), Place::At(offset)) = (data.as_host(), place)
-            // SAFETY: the caller lends the memory for writing.
-            && self.try_get(endpoint, unsafe { writable(span) }, key, offset)
-        {
-            std::mem::forget(data);
-            return Ok(Posted::Done(Outcome::default()));
-        }
-        // SAFETY: passed on to the caller.
-        unsafe { self.post_get(endpoint, data, key, place) }.map(|id| self.posted(id))
+        let data = match (data.into_host(), place) {
+            (Ok(span), Place::At(offset)) => {
+                // SAFETY: the caller lends the memory for writing.
+                let posted = match self.try_get(endpoint, unsafe { writable(span) }, key, offset) {
+                    true => Some(RequestId::NONE),
+                    // SAFETY: as above.
+                    false => self.get_at_once(endpoint, unsafe { writable(span) }, key, offset),
+                };
+                match posted {
+                    Some(id) => return Ok(Posted::of(id)),
+                    None => Data::contiguous(span),
+                }
+            }
+            (data, _) => data.map_or_else(|data| data, Data::contiguous),
+        };
+        let id =
+            self.access(endpoint, Role::Get, data, Some((key, place)), PutOptions::default())?;
+        Ok(self.posted(id))
     }
 
+    /// The same for a get, which keeps `buffer` until its request completes.
     #[inline(never)]
-    unsafe fn post_get(
+    fn get_at_once(
         &mut self,
         endpoint: EndpointId,
-        data: Data,
+        mut buffer: SpanMut<'_>,
         key: &RemoteKey,
-        place: Place<'_>,
-    ) -> Result<RequestId> {
-        if let (Some(span), Place::At(offset)) = (data.as_host(), place)
-            && let Some((lane, _)) = self.immediate_lane(endpoint, key)
-            // SAFETY: the caller lends the memory for writing.
-            && self.net.get_short(lane, unsafe { writable(span) }, key, offset).is_ok()
+        offset: u64,
+    ) -> Option<RequestId> {
+        if let Some((lane, _)) = self.immediate_lane(endpoint, key)
+            && self.net.get_short(lane, buffer.reborrow(), key, offset).is_ok()
         {
-            self.state.note_immediate(endpoint, false).bytes_got += span.len() as u64;
-            return Ok(RequestId::NONE);
+            self.state.note_immediate(endpoint, false).bytes_got += buffer.len() as u64;
+            return Some(RequestId::NONE);
         }
-        if let (Some(span), Place::At(offset)) = (data.as_host(), place)
-            && let Some(id) = self.get_whole(endpoint, span, key, offset)
-        {
-            return Ok(id);
-        }
-        self.access(endpoint, Role::Get, data, Some((key, place)), PutOptions::default())
+        self.get_whole(endpoint, buffer.as_span(), key, offset)
     }
 
     /// Updates a word of a peer's region. With `fetch`, the outcome has its old value; without, it

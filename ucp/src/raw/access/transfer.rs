@@ -7,8 +7,8 @@ use zerocopy::IntoBytes;
 
 use super::connect::STRIPE_FROM;
 use super::data::{STREAMING_STORES_FROM, store, unbound, writable};
-use super::flush::Paths;
 use super::pieces::Piece;
+use super::plan::{Paths, Way};
 use super::pump::{Control, blocked};
 use super::request::{Loan, Purpose, Role};
 use super::transport::REGISTER_FROM;
@@ -25,13 +25,6 @@ const MAX_EXTENTS_PER_GET: usize = 2048;
 /// What a target spends on one request for `count` extents, in units of an extent.
 pub(super) const fn weight_of(count: usize) -> usize {
     count + 64
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Way {
-    Mapped,
-    Native,
-    Emulated,
 }
 
 fn flag(bit: u32, is_set: bool) -> u32 {

@@ -4,14 +4,14 @@
 //! its request, which is `NONE` if the message has been handed off and no answer is awaited.
 
 use rucx_ucs::Result;
-use rucx_uct::{Access, Handoff, RemoteKey, Span};
+use rucx_uct::{Access, Capabilities, Handoff, RemoteKey, Span};
 use zerocopy::IntoBytes;
 
-use super::flush::Paths;
+use super::plan::Paths;
 use super::pump::send_short;
 use super::request::{Request, Role, Stage};
 use super::transfer::{GET_WINDOW, weight_of};
-use super::{Atomic, Core, Data, EndpointId, LaneId, RequestId, wire};
+use super::{Atomic, Core, Data, EndpointId, LaneId, Net, RequestId, wire};
 
 /// Beyond this many unanswered accesses, an endpoint's further ones queue.
 const MAX_UNANSWERED: usize = GET_WINDOW / weight_of(1);
@@ -88,10 +88,11 @@ impl Core {
         let route = endpoint.open_route()?;
         let transport = &self.state.transports[route.transport];
         let is_clear = endpoint.control.is_empty() && endpoint.rma.is_clear_for(path);
-        (is_clear
-            && (1..=transport.fragment).contains(&len)
-            && !(transport.has_rma && self.net.reaches(route.lane, key)))
-        .then_some(route.lane)
+        let is_native = match transport.has(Capabilities::RMA_NEEDS_MAPPING) {
+            true => key.is_mappable(),
+            false => transport.has_rma && self.net.reaches(route.lane, key),
+        };
+        (is_clear && !is_native && (1..=transport.fragment).contains(&len)).then_some(route.lane)
     }
 
     /// Sends a write that only a flush confirms.
@@ -100,7 +101,7 @@ impl Core {
         &mut self,
         id: EndpointId,
         lane: LaneId,
-        send: impl FnOnce(&mut super::Net, u64) -> Result<Handoff>,
+        send: impl FnOnce(&mut Net, u64) -> Result<Handoff>,
     ) -> Option<RequestId> {
         let written = &mut self.state.lanes.get_mut(lane)?.written;
         // A name for the target to refuse it by, which is not zero and which no request has.
@@ -121,6 +122,7 @@ impl Core {
         let handoff = send_short(&mut self.net, lane, kind, id.to_bits(), body).ok()?;
         in_flight.push_back(id);
         state.add_request(request);
+        state.activity = true;
         state.note_handoff(lane, handoff, RequestId::NONE);
         Some(id)
     }

@@ -336,7 +336,7 @@ impl State {
     fn adopt(&mut self, net: &mut Net, lane: LaneId) -> Result<()> {
         let peer = net.peer(lane).ok_or(Status::NotConnected)?;
         let (peer_worker, (pairing, is_stripe)) =
-            (peer.worker, Pairing::from_greeting(peer.worker, &peer.private_data)?);
+            (peer.worker_id, Pairing::from_greeting(peer.worker_id, &peer.private_data)?);
         let transport =
             self.transports.position(net.interface_of(lane)?).ok_or(Status::NoDevice)?;
         let known = self.pairings.endpoints.get(&pairing).copied();

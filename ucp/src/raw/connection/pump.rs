@@ -272,7 +272,7 @@ pub(super) fn send_short(
     word: u64,
     body: &[u8],
 ) -> Result<Handoff> {
-    if net.try_am_short(lane, kind, word, body.into()) {
+    if net.try_am_bcopy(lane, kind, word, body.into()) {
         return Ok(Handoff::Done);
     }
     net.am_bcopy(lane, kind, word, &[body.into()])

@@ -12,8 +12,8 @@ use super::endpoint::Route;
 use super::pump::{Step, blocked};
 use super::request::{Request, Role, Stage};
 use super::{
-    ActiveHeader, Core, Data, EndpointId, LaneId, MAX_HEADER, Net, Outcome, Posted, RequestId,
-    SendMode, State, wire,
+    ActiveHeader, Core, Data, EndpointId, LaneId, MAX_HEADER, Net, Posted, RequestId, SendMode,
+    State, wire,
 };
 
 impl Core {
@@ -83,8 +83,7 @@ impl Core {
                     _ => self.send_whole(endpoint, kind, word, header, bytes),
                 };
                 match sent {
-                    Some(RequestId::NONE) => return Ok(Posted::Done(Outcome::default())),
-                    Some(id) => return Ok(Posted::Pending(id)),
+                    Some(id) => return Ok(Posted::of(id)),
                     None => Data::contiguous(bytes),
                 }
             }

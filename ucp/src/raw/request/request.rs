@@ -4,8 +4,8 @@ use rucx_ucs::{Error, Status};
 use rucx_uct::{AtomicOp, MemoryKind, Region, RemoteKey, Target, Width};
 
 use super::pieces::Pieces;
+use super::plan::Plan;
 use super::pump::Control;
-use super::rma::Plan;
 use super::{
     Core, Data, EndpointId, Event, Extent, LaneId, Net, Outcome, RequestId, SendMode, State, wire,
 };
@@ -179,7 +179,7 @@ impl Core {
     }
 
     /// Whether the request exists: it is in flight, or its outcome has not been taken.
-    pub fn has_request(&self, id: RequestId) -> bool {
+    pub(crate) fn has_request(&self, id: RequestId) -> bool {
         self.state.requests.get(id).is_some()
     }
 

@@ -5,8 +5,8 @@
 
 use rucx_uct::Span;
 
+use super::plan::Plan;
 use super::request::{Extra, Fate, Request, Role, Stage};
-use super::rma::Plan;
 use super::roster::Roster;
 use super::{Data, EndpointId, Outcome, RequestId};
 

@@ -12,23 +12,28 @@ use super::port::Port;
 use super::queues::Queues;
 use crate::memory::Pin;
 use crate::services::Services;
-use crate::transport::{Domain, Opened, Setup, rc, ud};
+use crate::transport::{Domain, Opened, Setup};
 use crate::{Access, DomainAttributes, DomainFlags, Region, RemoteKey, Resource, Signaller};
 
-pub(crate) const TRANSPORTS: &[&str] = &["rc", "ud"];
+/// A transport's name, and what opens it on a port.
+pub(crate) type Opener = (&'static str, fn(&IbDomain, &Port, Setup<'_>) -> Result<Opened>);
 
 pub(crate) struct IbDomain {
     /// Random. Keys and spans name the domain by it.
     pub(crate) id: u64,
     pub(crate) device: Arc<Device>,
     monitor: Monitor,
+    transports: &'static [Opener],
 }
 
 /// A domain for each device that opens. Without an active port on any, the error says why.
-pub(crate) fn discover(services: &Services) -> Result<Vec<Arc<dyn Domain>>> {
+pub(crate) fn discover(
+    services: &Services,
+    transports: &'static [Opener],
+) -> Result<Vec<Arc<dyn Domain>>> {
     let (mut domains, mut problems, mut usable) = (Vec::new(), Vec::new(), false);
     for device in Device::open_all()? {
-        match device.and_then(|device| IbDomain::new(device, services)) {
+        match device.and_then(|device| IbDomain::new(device, services, transports)) {
             Ok(domain) => {
                 for port in domain.ports() {
                     usable |= port.map_err(|error| problems.push(error.to_string())).is_ok();
@@ -43,9 +48,13 @@ pub(crate) fn discover(services: &Services) -> Result<Vec<Arc<dyn Domain>>> {
 }
 
 impl IbDomain {
-    fn new(device: Arc<Device>, services: &Services) -> Result<Self> {
+    fn new(
+        device: Arc<Device>,
+        services: &Services,
+        transports: &'static [Opener],
+    ) -> Result<Self> {
         let monitor = Monitor::start(&device, &services.async_context)?;
-        Ok(Self { id: u64::from_ne_bytes(random()?), device, monitor })
+        Ok(Self { id: u64::from_ne_bytes(random()?), device, monitor, transports })
     }
 
     /// Collects the device's events for an interface, and wakes its worker for each.
@@ -112,9 +121,9 @@ impl Domain for IbDomain {
 
     fn resources(&self) -> Vec<Resource> {
         let on = |port: Port| {
-            TRANSPORTS
+            self.transports
                 .iter()
-                .map(move |transport| Resource { transport, device: port.name.clone() })
+                .map(move |(transport, _)| Resource { transport, device: port.name.clone() })
         };
         self.ports().flatten().flat_map(on).collect()
     }
@@ -140,7 +149,8 @@ impl Domain for IbDomain {
         let gid_index = setup.services.config.ib_gid_index();
         let port = Port::query(&self.device, number.ok_or(Status::NoDevice)?, gid_index)?;
         let resource = setup.resource;
-        let open = if resource.transport == "rc" { rc::open } else { ud::open };
+        let wanted = self.transports.iter().find(|(name, _)| *name == resource.transport);
+        let (_, open) = wanted.ok_or(Status::NoDevice)?;
         open(self, &port, setup).map_err(|error| error.context(resource))
     }
 }

@@ -22,7 +22,7 @@ pub(super) use self::address_handle::AddressHandle;
 pub(super) use self::chain::{Chain, Piece, Remote, SendFlags, Work};
 pub(super) use self::completion::{Completion, Completions};
 pub(super) use self::device::{Atomics, Device, DeviceEvent};
-pub(super) use self::domain::{IbDomain, TRANSPORTS, discover};
+pub(super) use self::domain::{IbDomain, discover};
 pub(super) use self::events::Inbox;
 pub(super) use self::memory::Permissions;
 pub(super) use self::path::PortAddress;

@@ -7,10 +7,10 @@ use nix::sys::socket::{MsgFlags, recv, send};
 use rucx_ucs::Error;
 
 use super::board::{Board, Visitor};
-use super::layout::{Lane, MAX_INLINE, MAX_ONE_LINE, RECORD_HEADER, Rings};
+use super::layout::{Lane, MAX_ONE_LINE, RECORD_HEADER, Rings};
 use super::mappings::Mappings;
-use super::ring::{Kind, Receiver, Record, Sender, Slot};
-use super::stores::StoreChoice;
+use super::ring::{Corrupt, Kind, Receiver, Record, Sender, Slot};
+use super::stores::{CHOOSE_FROM, StoreChoice};
 use super::wireup::Session;
 use crate::link::Link;
 
@@ -19,6 +19,8 @@ use crate::{EndpointId, MemoryKind, Span, SpanMut};
 
 /// How far ahead of itself a sender fetches lines, while nothing comes back.
 const PREFETCH_LINES: u64 = 6;
+/// While nothing comes back, payloads from this length on take the bulk ring, which is deeper.
+const STREAM_IN_BULK_FROM: usize = 512;
 
 pub(super) struct Connection {
     pub(super) segment: Rings,
@@ -88,6 +90,12 @@ impl Connection {
         self.receiver.has_news(&self.segment) || self.ending.is_some()
     }
 
+    /// Finds room for a payload of `len` bytes.
+    #[inline(always)]
+    pub(super) fn reserve(&mut self, len: usize) -> Result<Option<Slot>, Corrupt> {
+        self.sender.reserve(&self.segment, len, self.has_sent && len >= STREAM_IN_BULK_FROM)
+    }
+
     #[inline(always)]
     pub(super) fn publish(&mut self, slot: Slot, record: Record) {
         let lines = self.sender.lines_of(slot);
@@ -102,7 +110,7 @@ impl Connection {
         }
     }
 
-    /// Sends a message that fits in a record, unless anything at all is in the way.
+    /// Sends a message whose stores need no choosing, unless anything at all is in the way.
     #[inline(always)]
     pub(super) fn try_send(&mut self, id: u8, header: u64, payload: Span<'_>) -> bool {
         if payload.kind() != MemoryKind::Host || self.ending.is_some() {
@@ -131,8 +139,9 @@ impl Connection {
     #[inline(never)]
     fn try_send_lines(&mut self, id: u8, header: u64, payload: Span<'_>) -> bool {
         let len = payload.len();
-        if len <= MAX_INLINE
-            && let Ok(Some(slot)) = self.sender.reserve(&self.segment, len)
+        if len < CHOOSE_FROM
+            && let Ok(Some(slot)) = self.reserve(len)
+            && (self.holds_bulk || !slot.is_in_bulk())
         {
             fill(self.segment.bytes(), slot.payload, payload);
             self.publish(slot, Record { kind: Kind::Message, id, header, len });

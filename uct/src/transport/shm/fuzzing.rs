@@ -37,7 +37,10 @@ pub fn ring(input: &[u8]) {
                 let (kind, len) = (script.pick([Kind::Message, Kind::Immediate]), script.size());
                 let record = Record { kind, id: script.u8(), header: 0, len: len.min(MAX_MESSAGE) };
                 for _ in 0..script.pick([1, 2, 15, 100]) {
-                    let Ok(Some(slot)) = sender.reserve(rings, record.len) else { break };
+                    let Ok(Some(slot)) = sender.reserve(rings, record.len, record.id % 2 == 1)
+                    else {
+                        break;
+                    };
                     sender.publish(rings, slot, record);
                 }
                 frontier = sender.free_line::<Rings>(0).unwrap_or(frontier);

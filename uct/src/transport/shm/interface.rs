@@ -8,7 +8,6 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::bulk::BulkRings;
 use super::connection::Connection;
-use super::layout::MAX_INLINE;
 use super::mappings::revoked;
 use super::polling::Poller;
 use super::ring::{Corrupt, Kind, Record};
@@ -65,7 +64,7 @@ impl Shm {
         payload: &[Span<'_>],
     ) -> Result<Handoff> {
         let connection = self.connections.require(endpoint)?;
-        let Ok(Some(slot)) = connection.sender.reserve(&connection.segment, record.len) else {
+        let Ok(Some(slot)) = connection.reserve(record.len) else {
             return Err(self.block(endpoint, record.len));
         };
         let mut room = connection.segment.bytes().slice(slot.payload, record.len)?;
@@ -75,7 +74,7 @@ impl Shm {
             connection.stores.copy(room, payload)?;
         }
         connection.publish(slot, record);
-        if record.len > MAX_INLINE && !std::mem::replace(&mut connection.holds_bulk, true) {
+        if slot.is_in_bulk() && !std::mem::replace(&mut connection.holds_bulk, true) {
             self.bulk_rings.add(endpoint, &mut self.connections);
         }
         Ok(Handoff::Done)
@@ -100,10 +99,7 @@ impl Shm {
     fn unblock(&mut self, events: &mut Events) {
         self.blocked.retain(|&endpoint| {
             let Some(connection) = self.connections.get_mut(endpoint) else { return false };
-            match connection
-                .sender
-                .reserve(&connection.segment, connection.blocked_len.unwrap_or(0))
-            {
+            match connection.reserve(connection.blocked_len.unwrap_or(0)) {
                 Ok(None) => return true,
                 Ok(Some(_)) => events.push(Event::Writable { endpoint }),
                 Err(Corrupt) => events.down(endpoint, corrupt()),
@@ -305,7 +301,7 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn try_am_short(
+    fn try_am_bcopy(
         &mut self,
         endpoint: EndpointId,
         id: u8,
@@ -346,9 +342,7 @@ impl Transport for Shm {
         _: Option<u64>,
     ) -> Result<Posted> {
         let connection = self.connections.require(endpoint)?;
-        if immediate.is_some()
-            && !matches!(connection.sender.reserve(&connection.segment, 0), Ok(Some(_)))
-        {
+        if immediate.is_some() && !matches!(connection.reserve(0), Ok(Some(_))) {
             return Err(self.block(endpoint, 0));
         }
         if remote.len > 0 || immediate.is_none() {

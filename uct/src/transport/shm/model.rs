@@ -123,12 +123,12 @@ fn send_all(world: &World, lens: &[usize], may_drop_fence: bool) {
         (Sender::new::<Model>(LANE, may_drop_fence), Owner::default(), Visitor::default());
     for (number, &len) in (1..).zip(lens) {
         let slot = loop {
-            if let Some(slot) = sender.reserve(segment, len).unwrap() {
+            if let Some(slot) = sender.reserve(segment, len, false).unwrap() {
                 break slot;
             }
             sender.want_space(segment, true);
             owner.fall_asleep(&sending.board);
-            if sender.reserve(segment, len).unwrap().is_none() {
+            if sender.reserve(segment, len, false).unwrap().is_none() {
                 sending.sleep();
             }
         };

@@ -17,10 +17,13 @@ use super::layout::{
 };
 use super::words::Words;
 
-// A descriptor holds, from its low end: the id, the kind, the length, and the record's line number.
+// A descriptor holds, from its low end: the id, the kind, the size, and the record's line number.
 const KIND_SHIFT: u32 = 8;
-const LEN_SHIFT: u32 = 10;
+const SIZE_SHIFT: u32 = 10;
 const STAMP_SHIFT: u32 = 32;
+/// Added to the length of a payload that lies in the bulk ring though a record could hold it.
+const DIVERTED: usize = MAX_MESSAGE + 1;
+const MAX_SIZE: usize = DIVERTED + MAX_INLINE;
 /// Returning credits takes a fence, which waits for the copy before it.
 const BULK_CREDIT_BATCH: u64 = 128 << 10;
 // Whatever is owed, and skipped at the ring's end, a sender finds room once all has been taken.
@@ -57,6 +60,9 @@ struct Position {
 pub(super) struct Slot {
     /// The offset of the payload in the segment.
     pub(super) payload: usize,
+    len: usize,
+    /// The length as the descriptor has it.
+    size: usize,
     next: Position,
 }
 
@@ -67,22 +73,27 @@ impl Position {
     }
 
     #[inline(always)]
-    fn slot<W: Words>(self, lane: Lane, len: usize) -> Slot {
-        if len <= MAX_ONE_LINE {
-            let payload = self.descriptor::<W>(lane) + RECORD_HEADER;
-            return Slot { payload, next: Self { line: self.line + 1, ..self } };
+    fn slot<W: Words>(self, lane: Lane, size: usize) -> Slot {
+        let payload = self.descriptor::<W>(lane) + RECORD_HEADER;
+        if size <= MAX_ONE_LINE {
+            return Slot { payload, len: size, size, next: Self { line: self.line + 1, ..self } };
         }
-        if len <= MAX_INLINE {
-            let line = self.line + (RECORD_HEADER + len).div_ceil(LINE) as u64;
-            return Slot {
-                payload: self.descriptor::<W>(lane) + RECORD_HEADER,
-                next: Self { line, ..self },
-            };
+        if size <= MAX_INLINE {
+            let line = self.line + (RECORD_HEADER + size).div_ceil(LINE) as u64;
+            return Slot { payload, len: size, size, next: Self { line, ..self } };
         }
+        let len = size.checked_sub(DIVERTED).unwrap_or(size);
         let fits = self.bulk as usize % BULK_BYTES + len <= BULK_BYTES;
         let start = if fits { self.bulk } else { self.bulk.next_multiple_of(BULK_BYTES as u64) };
         let next = Self { line: self.line + 1, bulk: start + len.next_multiple_of(LINE) as u64 };
-        Slot { payload: lane.bulk + start as usize % BULK_BYTES, next }
+        Slot { payload: lane.bulk + start as usize % BULK_BYTES, len, size, next }
+    }
+}
+
+impl Slot {
+    #[inline(always)]
+    pub(super) fn is_in_bulk(self) -> bool {
+        self.size > MAX_INLINE
     }
 }
 
@@ -111,13 +122,16 @@ impl Sender {
     }
 
     /// Finds room for a payload of `len` bytes, at most `MAX_MESSAGE`. It changes nothing shared.
+    /// With `prefers_bulk`, the room is in the bulk ring however short the payload is.
     #[inline(always)]
     pub(super) fn reserve<W: Words>(
         &mut self,
         words: &W,
         len: usize,
+        prefers_bulk: bool,
     ) -> Result<Option<Slot>, Corrupt> {
-        let slot = self.head.slot::<W>(self.lane, len);
+        let size = if prefers_bulk && len <= MAX_INLINE { len + DIVERTED } else { len };
+        let slot = self.head.slot::<W>(self.lane, size);
         if !self.fits::<W>(slot) {
             self.collect_credits(words)?;
             if !self.fits::<W>(slot) {
@@ -142,7 +156,7 @@ impl Sender {
             words.store(slot.next.descriptor::<W>(self.lane), 0, Relaxed);
         }
         let head = std::mem::replace(&mut self.head, slot.next);
-        self.announce(words, head, record)
+        self.announce(words, head, Record { len: slot.size, ..record })
     }
 
     /// The lines that a reserved record fills.
@@ -193,7 +207,7 @@ impl Sender {
     fn announce<W: Words>(&self, words: &W, position: Position, record: Record) -> bool {
         let at = position.descriptor::<W>(self.lane);
         let descriptor = position.line << STAMP_SHIFT
-            | (record.len as u64) << LEN_SHIFT
+            | (record.len as u64) << SIZE_SHIFT
             | (record.kind as u64) << KIND_SHIFT
             | u64::from(record.id);
         words.store(at + 8, record.header, Relaxed);
@@ -296,17 +310,17 @@ impl Receiver {
     pub(super) fn peek<W: Words>(&self, words: &W) -> Option<(Record, Slot)> {
         let at = self.tail.descriptor::<W>(self.lane);
         let descriptor = words.load(at, Acquire);
-        // One comparison checks all three fields: a wrong stamp or kind leaves a huge length.
+        // One comparison checks all three fields: a wrong stamp or kind leaves a huge size.
         let fields =
             (descriptor ^ self.tail.line << STAMP_SHIFT ^ (Kind::Message as u64) << KIND_SHIFT)
                 >> KIND_SHIFT;
-        let len = fields.rotate_right(LEN_SHIFT - KIND_SHIFT) as usize;
-        if len > MAX_MESSAGE {
+        let size = fields.rotate_right(SIZE_SHIFT - KIND_SHIFT) as usize;
+        if size > MAX_SIZE {
             return None;
         }
         let (id, header) = (descriptor as u8, words.load(at + 8, Relaxed));
-        let slot = self.tail.slot::<W>(self.lane, len);
-        Some((Record { kind: Kind::Message, id, header, len }, slot))
+        let slot = self.tail.slot::<W>(self.lane, size);
+        Some((Record { kind: Kind::Message, id, header, len: slot.len }, slot))
     }
 
     /// Moves past the next record. Its payload stays valid until credits are returned.
@@ -324,19 +338,19 @@ impl Receiver {
     /// The next record and the offset of its payload, which stays valid until credits are returned.
     pub(super) fn take<W: Words>(&mut self, words: &W) -> Result<Option<(Record, usize)>, Corrupt> {
         let Some(descriptor) = self.poll(words) else { return Ok(None) };
-        let len = (descriptor as u32 >> LEN_SHIFT) as usize;
+        let size = (descriptor as u32 >> SIZE_SHIFT) as usize;
         let kind = match descriptor >> KIND_SHIFT & 3 {
             1 => Kind::Message,
             2 => Kind::Immediate,
             _ => return Err(Corrupt),
         };
-        if (descriptor >> STAMP_SHIFT) as u32 != self.tail.line as u32 || len > MAX_MESSAGE {
+        if (descriptor >> STAMP_SHIFT) as u32 != self.tail.line as u32 || size > MAX_SIZE {
             return Err(Corrupt);
         }
         let header = words.load(self.tail.descriptor::<W>(self.lane) + 8, Relaxed);
-        let slot = self.tail.slot::<W>(self.lane, len);
+        let slot = self.tail.slot::<W>(self.lane, size);
         self.pass(slot);
-        Ok(Some((Record { kind, id: descriptor as u8, header, len }, slot.payload)))
+        Ok(Some((Record { kind, id: descriptor as u8, header, len: slot.len }, slot.payload)))
     }
 
     #[inline(always)]
@@ -393,7 +407,10 @@ mod tests {
     }
 
     fn send(segment: &Rings, sender: &mut Sender, payload: &[u8]) -> bool {
-        let Some(slot) = sender.reserve(segment, payload.len()).unwrap() else { return false };
+        let prefers_bulk = payload.len() % 7 == 3;
+        let reserved = sender.reserve(segment, payload.len(), prefers_bulk).unwrap();
+        let Some(slot) = reserved else { return false };
+        assert_eq!(slot.is_in_bulk(), prefers_bulk || payload.len() > MAX_INLINE);
         segment
             .bytes()
             .slice(slot.payload, payload.len())
@@ -463,7 +480,7 @@ mod tests {
 
     #[test]
     fn a_descriptor_or_a_credit_that_no_peer_would_write_is_corruption() {
-        let too_long = MESSAGE | (MAX_MESSAGE as u64 + 1) << LEN_SHIFT;
+        let too_long = MESSAGE | (MAX_SIZE as u64 + 1) << SIZE_SHIFT;
         for descriptor in
             [1, 3 << KIND_SHIFT, MESSAGE | 1 << STAMP_SHIFT, MESSAGE | 1 << 63, too_long]
         {
@@ -475,6 +492,6 @@ mod tests {
         let (segment, mut sender, _) = ring();
         while send(&segment, &mut sender, b"") {}
         segment.store(LANE.lines_freed(), RING_LINES as u64, Relaxed);
-        assert_eq!(sender.reserve(&segment, 0).unwrap_err(), Corrupt);
+        assert_eq!(sender.reserve(&segment, 0, false).unwrap_err(), Corrupt);
     }
 }

@@ -8,7 +8,6 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::bench::lab::{Lab, field};
-use crate::bench::programs;
 use crate::bench::row::Role::{self, Baseline, Limit, Ours};
 use crate::bench::row::Target::{Costs, Times};
 use crate::bench::row::{Heat, OURS, Unit};
@@ -67,7 +66,7 @@ fn timed(case: &'static str, name: &str, flags: &'static str) -> Heat {
 fn pytorch(heat: Heat, arguments: &str) -> Heat {
     let arguments = arguments.to_owned();
     heat.seldom().program(("PyTorch", Role::Peer, Some(Peer::Torch)), move |_, _| {
-        let mut python = isolated::command(programs::prefix(Peer::Torch)?.join("bin/python"));
+        let mut python = isolated::command(Peer::Torch.prefix()?.join("bin/python"));
         python.arg(paths::root().join("bench/peers/indexer_peer.py")).args(arguments.split(' '));
         Ok(python)
     })

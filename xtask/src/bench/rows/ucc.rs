@@ -47,7 +47,7 @@ fn row(test: &'static str, ranks: usize, bytes: usize, is_allocated: bool, targe
             let [first, second] = lab.cpus;
             let mut command = isolated::command("taskset");
             command.args(["-c", &format!("{first},{second}")]);
-            command.arg(programs::prefix(peer)?.join("bin/mpiexec"));
+            command.arg(peer.prefix()?.join("bin/mpiexec"));
             command.args(flags.split_whitespace()).args(placement(peer, ranks).split_whitespace());
             command.args(["-n", &ranks.to_string()]).arg(programs::on_mpi(peer)?);
             command.args([test, &bytes.to_string(), &lab.millis().to_string()]);

@@ -1,6 +1,5 @@
 //! The transfer engine with its defaults, against NIXL and Mooncake tuned by hand.
 
-use crate::bench::programs;
 use crate::bench::row::Role::{self, Limit, Ours};
 use crate::bench::row::Target::{Bound, Times};
 use crate::bench::row::{Heat, OURS, Unit};
@@ -48,7 +47,7 @@ pub(super) fn heats() -> Vec<Heat> {
 fn peer(heat: Heat, label: &'static str, arguments: String) -> Heat {
     // Its start and its checks take seconds, and a figure is already a median of batches.
     heat.seldom().program((label, Role::Peer, Some(Peer::Xfer)), move |lab, _| {
-        let mut python = isolated::command(programs::prefix(Peer::Xfer)?.join("bin/python"));
+        let mut python = isolated::command(Peer::Xfer.prefix()?.join("bin/python"));
         python.arg(paths::root().join("bench/peers/xfer_peers.py")).args(arguments.split(' '));
         python.arg(format!("--seconds={}", lab.time.as_secs_f64()));
         python.arg("--cpus").args(lab.cpus.map(|cpu| cpu.to_string()));
