@@ -93,6 +93,9 @@ fn count(
     let mut valgrind = isolated::command("valgrind");
     valgrind.args(["--quiet", "--tool=callgrind", "--dump-instr=yes", "--collect-atstart=no"]);
     valgrind.args(["--toggle-collect=*count_instructions", "--dump-before=*dump_instructions"]);
+    // Valgrind runs one thread at a time, and by default one that polls can keep out the thread
+    // that answers handshakes.
+    valgrind.arg("--fair-sched=yes");
     valgrind.arg(format!("--callgrind-out-file={}/round", dumps.display()));
     valgrind.envs([("UCX_TLS", "sm,tcp"), ("UCX_NET_DEVICES", "lo")]).envs(ucx::QUICK_START);
     // How often an idle `libucp` yields depends on the clock and on the machine's load.
