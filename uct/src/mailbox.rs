@@ -29,6 +29,7 @@ struct State {
     armed: bool,
     rung: bool,
     signalled: bool,
+    is_closed: bool,
 }
 
 /// Wakes a sleeping worker from any thread.
@@ -65,6 +66,9 @@ impl Mailbox {
 
     fn post(&self, interface: u64, event: LinkEvent) {
         let mut state = self.lock();
+        if state.is_closed {
+            return;
+        }
         if let LinkEvent::Notice { link, .. } = &event {
             let unread = state.notices.entry(*link).or_default();
             if *unread == MAX_NOTICES {
@@ -87,6 +91,13 @@ impl Mailbox {
         self.has_mail.store(false, Ordering::Relaxed);
         state.notices.clear();
         std::mem::take(&mut state.mail)
+    }
+
+    /// Drops the unread events, and all later ones. A link keeps its mailbox alive, so one that
+    /// stayed in here would never end, and its peer would wait for good.
+    pub(crate) fn close(&self) {
+        self.lock().is_closed = true;
+        drop(self.take());
     }
 
     /// Asks for the bell to be rung by the next event, unless one is waiting already.

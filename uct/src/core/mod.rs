@@ -304,6 +304,7 @@ impl Drop for Core {
         }
         let endpoints: Vec<_> = self.endpoints.iter().map(|(id, _)| EndpointId(id)).collect();
         endpoints.into_iter().for_each(|endpoint| self.close(endpoint));
+        self.mailbox.close();
     }
 }
 

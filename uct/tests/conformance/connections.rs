@@ -9,6 +9,7 @@ use crate::harness::{Case, Far, Form, Pair, Side, assert_fails};
 
 crate::group!(connections:
     a_peer_that_makes_no_progress_accepts_and_gets_the_private_data,
+    a_worker_that_is_dropped_before_it_has_seen_a_connection_ends_it,
     endpoints_connect_to_each_other,
     two_dials_with_one_key_make_one_connection,
     an_interface_can_connect_to_itself,
@@ -37,6 +38,17 @@ pub(crate) fn a_peer_that_makes_no_progress_accepts_and_gets_the_private_data(ca
         far.send(Form::Short, 2, 8);
     });
     near.expect(2, 8);
+}
+
+pub(crate) fn a_worker_that_is_dropped_before_it_has_seen_a_connection_ends_it(case: Case<'_>) {
+    let (mut near, unaware) = (Side::open(case, 0), Side::open(case, 1));
+    // It outlives the worker, and must not keep its connections.
+    let _signaller = unaware.core.signaller();
+    near.connect(unaware.core.address(unaware.interface).unwrap(), &ConnectOptions::new());
+    let Side { core, context: _context, .. } = unaware;
+    drop(core);
+    let error = near.disconnection();
+    assert!(error.status() == Status::NotConnected || error.status().is_peer_failure(), "{error}");
 }
 
 /// Both sides send and receive one message, and neither has been handed another connection.
