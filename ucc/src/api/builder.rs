@@ -8,7 +8,7 @@ use rucx_ucs::{Deadline, Error, Result};
 
 use super::Communicator;
 use crate::engine::Seat;
-use crate::error::invalid_argument;
+use crate::error::{ErrorClass, invalid_argument};
 
 /// Makes [`Communicator`]s. Each way of joining returns once all ranks are connected.
 #[derive(Clone, Debug)]
@@ -74,7 +74,7 @@ impl Builder {
         let deadline = deadline.into().start();
         let seats = (0..size).map(|_| Seat::new(&self.context)).collect::<Result<Vec<_>>>()?;
         let cards = &Vec::from_iter(seats.iter().map(Seat::card));
-        thread::scope(|scope| {
+        let outcomes: Vec<Result<_>> = thread::scope(|scope| {
             let start = |(rank, seat)| {
                 let meeting = thread::Builder::new()
                     .spawn_scoped(scope, move || self.assemble(seat, rank, cards, deadline));
@@ -87,7 +87,13 @@ impl Builder {
                     meeting?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
                 })
                 .collect()
-        })
+        });
+        // A rank's own failure says more than what the others saw of it.
+        let errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+        match errors.min_by_key(|error| ErrorClass::of(error) == ErrorClass::Remote) {
+            Some(cause) => Err(cause.clone()),
+            None => outcomes.into_iter().collect(),
+        }
     }
 
     fn assemble(

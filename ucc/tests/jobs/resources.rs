@@ -1,9 +1,11 @@
 //! What communicators cost, and that they give it back.
 
+use std::fs::File;
+
 use rucx_testkit::{
     CountingAllocator, Usage, allocations, group, patience, restrict, spawn, until,
 };
-use rucx_ucc::{Builder, Context, ErrorClass, Group, InPlace, ReduceOp, Status};
+use rucx_ucc::{Builder, Context, Deadline, ErrorClass, Group, InPlace, ReduceOp, Status};
 
 use crate::{ONE_HOST, context, join};
 
@@ -55,6 +57,28 @@ fn descriptors_threads_and_mappings_come_back() {
         held.clear();
         until("the counts to return to their level", is_level);
         create_use_and_drop(&context).unwrap();
+    })
+    .join_long();
+}
+
+/// The ranks race for the last descriptors, so each number is tried several times.
+#[test]
+fn ranks_that_run_out_of_descriptors_at_any_step_all_fail_and_say_so() {
+    spawn((), |_, ()| {
+        restrict::descriptors(128);
+        let context = context("all");
+        create_use_and_drop(&context).unwrap();
+        let mut failures = 0;
+        for spare in (0..40).flat_map(|spare| [spare; 10]) {
+            let mut taken = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+            taken.truncate(taken.len() - spare);
+            // With no deadline, a rank that waits for one that has failed never returns.
+            if let Err(error) = Builder::new(&context).all_in_process(2, Deadline::NEVER) {
+                assert!(error.to_string().contains("RLIMIT_NOFILE is 128"), "{spare}: {error}");
+                failures += 1;
+            }
+        }
+        assert!((1..400).contains(&failures), "{failures} of 400 failed");
     })
     .join_long();
 }

@@ -231,30 +231,36 @@ enum Visit {
     Attach(Ticket),
 }
 
-/// One descriptor that all gates hold in reserve, to tell diallers when the others are spent.
-struct Spare(Mutex<Option<EventFd>>);
+/// Descriptors that all gates hold in reserve, to tell diallers when the others are spent.
+struct Spare(Mutex<Vec<EventFd>>);
 
 impl Spare {
+    /// More than one, because another thread may take the one that is lent. With none left,
+    /// diallers wait until a descriptor is free, or their time is up.
+    const COUNT: usize = 4;
+
     fn shared() -> Result<Arc<Self>> {
         static SHARED: Mutex<Weak<Spare>> = Mutex::new(Weak::new());
         let mut shared = lock(&SHARED);
         let spare = shared.upgrade().unwrap_or_else(|| Arc::new(Self(Mutex::default())));
         *shared = Arc::downgrade(&spare);
-        if let slot @ None = &mut *lock(&spare.0) {
-            *slot = Some(Self::take().map_err(|errno| Error::os("listen", errno))?);
-        }
+        Self::refill(&mut lock(&spare.0)).map_err(|errno| Error::os("listen", errno))?;
         Ok(spare)
     }
 
-    fn take() -> nix::Result<EventFd> {
-        EventFd::from_flags(EfdFlags::EFD_CLOEXEC)
+    fn refill(held: &mut Vec<EventFd>) -> nix::Result<()> {
+        while held.len() < Self::COUNT {
+            held.push(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
+        }
+        Ok(())
     }
 
     fn lend<T>(&self, work: impl FnOnce() -> T) -> T {
-        let mut spare = lock(&self.0);
-        *spare = None;
+        let mut held = lock(&self.0);
+        held.pop();
         let outcome = work();
-        *spare = Self::take().ok();
+        // What cannot be had now is tried again at the next loan.
+        _ = Self::refill(&mut held);
         outcome
     }
 }

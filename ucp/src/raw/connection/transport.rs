@@ -129,16 +129,12 @@ impl Transports {
         }
         let missing = context.uct().missing_transports().into_iter();
         unavailable.extend(missing.map(|(name, error)| (name.to_owned(), error)));
-        if open.is_empty() {
-            let failure = unavailable
-                .iter()
-                .map(|(_, error)| error.status())
-                .find(|&status| status == Status::ExceedsLimit);
-            return Err(explain(
-                failure.unwrap_or(Status::Unreachable),
-                "no transport can be used",
-                &unavailable,
-            ));
+        let has_met_limit = unavailable.iter().any(|(_, why)| why.status() == Status::ExceedsLimit);
+        let reaches_others = open.iter().any(|it| it.has(Capabilities::CONNECT_TO_ENDPOINT));
+        // Peers could not learn why a worker is left with `self` alone, so its owner hears it now.
+        if open.is_empty() || has_met_limit && !reaches_others {
+            let status = if has_met_limit { Status::ExceedsLimit } else { Status::Unreachable };
+            return Err(explain(status, "no transport can be used", &unavailable));
         }
         open.sort_by(|a, b| a.cost().total_cmp(&b.cost()));
         Ok(Self { open, unavailable })
