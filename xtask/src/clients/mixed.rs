@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 
 use super::examples::{CLIENT_AND_SERVER, Example, HELLO_WORLD};
-use super::{Case, Library, PEERS, Release, Transport, mpi, start};
+use super::{Case, Library, PEERS, Release, Transport, folder, mpi, start};
 use crate::install::Peer;
 use crate::isolated::{Ended, tail};
 
@@ -58,20 +58,23 @@ fn server_of_ucx(rucx: &Library) -> Result<()> {
 
 fn ranks(rucx: &Library, peer: Peer) -> Result<()> {
     let python = peer.prefix()?.join("bin/python");
+    let pid_of_ucx = folder().join(format!("mixed-{}.pid", std::process::id()));
     let variables = rucx.variables(Transport::Tcp).into_iter();
     let mut launcher = mpi::launcher(peer, 2)?;
-    launcher
-        .args(["-n", "1", "env"])
-        .args(variables.map(|(name, it)| format!("{name}={}", it.display())));
+    launcher.args(["-n", "1", "sh", "-c", KILL_OTHER_ON_FAILURE]).arg(&pid_of_ucx).arg("env");
+    launcher.args(variables.map(|(name, it)| format!("{name}={}", it.display())));
     launcher.arg(&python).args(["-m", "mpi4py", "-c", SEND]);
     // Given our address, UCX would abort the job, perhaps before rucx has spoken.
-    launcher
-        .env("UCX_HANDLE_ERRORS", "freeze")
-        .args([":", "-n", "1"])
-        .arg(&python)
-        .args(["-m", "mpi4py", "-c", RECEIVE]);
-    expect_failure(&start(&mut launcher)?.wait()?, CAUSE)
+    launcher.env("UCX_HANDLE_ERRORS", "freeze");
+    launcher.args([":", "-n", "1", "sh", "-c", RECORD_PID]).arg(&pid_of_ucx);
+    launcher.arg(&python).args(["-m", "mpi4py", "-c", RECEIVE]);
+    let ended = start(&mut launcher)?.wait();
+    let _ = std::fs::remove_file(pid_of_ucx);
+    expect_failure(&ended?, CAUSE)
 }
 
+const RECORD_PID: &str = r#"echo $$ >"$0"; exec "$@""#;
+/// MPICH's launcher sometimes leaves the frozen rank alone, and then never ends.
+const KILL_OTHER_ON_FAILURE: &str = r#""$@" || { kill -KILL "$(cat "$0")"; exit 1; }"#;
 const SEND: &str = "from mpi4py import MPI; MPI.COMM_WORLD.send(0, 1)";
 const RECEIVE: &str = "from mpi4py import MPI; MPI.COMM_WORLD.recv()";
