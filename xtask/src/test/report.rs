@@ -9,11 +9,15 @@ use super::job::{Job, Kind, Output};
 
 /// Begins the remedy of a skip that no installation can mend.
 const HARDWARE: &str = "; needs hardware:";
+/// How much of each of a failed job's two streams the summary repeats.
+const LAST_LINES: usize = 25;
 
 #[derive(Debug, Default)]
 pub(super) struct Report {
     passed: usize,
     failures: Vec<String>,
+    /// What the failed jobs printed last, which is otherwise thousands of lines before the summary.
+    last_words: String,
     /// The skipped tests, by reason and remedy.
     skips: BTreeMap<String, Vec<String>>,
 }
@@ -44,6 +48,9 @@ impl Report {
             _ => output.stdout.lines().filter_map(parse_passed).sum(),
         };
         self.passed += returned.saturating_sub(skipped.len());
+        if !failed.is_empty() || output.failure.is_some() {
+            self.last_words += &last_words(job, output);
+        }
         for (test, _) in &failed {
             self.fail(format!("{}: {test}", job.name));
         }
@@ -90,12 +97,25 @@ impl Report {
             let verdict = if is_fatal(reason, strict) { "FAILED to run" } else { "Skipped" };
             text += &format!("\n{verdict}: {reason}\n    {}\n", tests.join("\n    "));
         }
+        text += &self.last_words;
         if !self.failures.is_empty() {
             text += &format!("\nFAILED:\n    {}\n", self.failures.join("\n    "));
         }
         let (failed, skipped) = self.counts(strict);
         text + &format!("\n{} passed, {failed} failed, {skipped} skipped\n", self.passed)
     }
+}
+
+/// The end of a job's output, without the tests that passed or were skipped.
+fn last_words(job: &Job, output: &Output) -> String {
+    let is_news =
+        |line: &&str| !line.is_empty() && !line.contains(" ... ok") && parse_skip(line).is_none();
+    let mut text = format!("\nThe last lines of {}:\n", job.name);
+    for stream in [&output.stderr, &output.stdout] {
+        let lines: Vec<_> = stream.lines().rev().filter(is_news).take(LAST_LINES).collect();
+        text.extend(lines.iter().rev().flat_map(|line| ["    ", line, "\n"]));
+    }
+    text
 }
 
 fn is_fatal(reason: &str, strict: bool) -> bool {
@@ -153,6 +173,19 @@ mod tests {
         assert!(failed.summary(false).ends_with("suite: a\n\n2 passed, 1 failed, 0 skipped\n"));
         let crashed = record(Kind::Harness, "test a ... ok", "", Some("signal: 11"));
         assert_eq!(crashed.failures, ["suite: signal: 11"]);
+    }
+
+    #[test]
+    fn the_summary_repeats_the_cause_of_a_failure_and_nothing_of_a_success() {
+        let stdout = "test a ... FAILED\n".to_owned() + &"test b ... ok\n".repeat(100);
+        let stderr = "the cause\n".to_owned() + &"SKIPPED c: no nft; install it\n".repeat(100);
+        let summary =
+            record(Kind::Harness, &stdout, &stderr, Some("exit status: 101")).summary(true);
+        assert!(
+            summary.contains("of suite:\n    the cause\n    test a ... FAILED\n\n"),
+            "{summary}"
+        );
+        assert!(!record(Kind::Program, "", &stderr, None).summary(true).contains("the cause"));
     }
 
     #[test]
