@@ -61,6 +61,16 @@ pub fn allocations(action: impl FnOnce()) -> usize {
     ALLOCATIONS.get() - before
 }
 
+/// Repeats `action` until a run of it allocates nothing, and panics after
+/// [`patience`](crate::patience).
+///
+/// Whenever the timing is new, a queue may grow or a stalled sender ask after its peer, so no fixed
+/// number of runs is enough. A cost per operation shows in every run.
+#[track_caller]
+pub fn until_no_allocation(mut action: impl FnMut()) {
+    crate::until("a run that allocates nothing", || allocations(&mut action) == 0);
+}
+
 /// The bytes that the whole process has allocated and not freed. Tests share their process, so
 /// this means something only in a child.
 #[track_caller]

@@ -8,7 +8,7 @@
 //! | wait without hanging | [`until`], [`watchdog`], [`patience`] |
 //! | build hosts, cables and private mounts | [`sandbox`], [`Host`], [`Switch`], [`Relay`] |
 //! | refuse system calls, lower limits | [`restrict`] |
-//! | count what something costs | [`allocations`], [`system_calls`], [`Usage`] |
+//! | count what something costs | [`allocations`], [`until_no_allocation`], [`system_calls`], [`Usage`] |
 //! | make data and check it | [`pattern`], [`for_seeds`] |
 //! | run small in a debug build, and at full size when optimised | [`heavy`] |
 //! | say why a test cannot run here | [`skip!`], [`require_rdma!`] |
@@ -44,7 +44,7 @@ mod skip;
 mod trace;
 mod usage;
 
-pub use allocator::{CountingAllocator, allocations, heap_bytes};
+pub use allocator::{CountingAllocator, allocations, heap_bytes, until_no_allocation};
 pub use channel::{Channel, Value};
 pub use deadline::{Watchdog, patience, until, watchdog, watchdog_after};
 pub use fastrand::Rng;

@@ -113,8 +113,15 @@ fn blocking_collectives_on_one_host_allocate_nothing() {
                 communicator.all_gather(InPlace, &mut numbers[..count]).wait(patience()).unwrap();
             }
         };
-        round();
-        assert_eq!(allocations(|| (0..20).for_each(|_| round())), 0);
+        // A queue may grow whenever the timing is new. The ranks must stop together.
+        until("a run in which no rank allocates", || {
+            let mut most = [allocations(|| (0..20).for_each(|_| round())) as u64];
+            communicator
+                .all_reduce(InPlace, &mut most[..], ReduceOp::Max)
+                .wait(patience())
+                .unwrap();
+            most == [0]
+        });
         member.barrier();
     });
 }

@@ -1,6 +1,6 @@
 //! What ucp allocates and keeps. Each test runs in a child, where nothing else is counted.
 
-use rucx_testkit::{Usage, allocations, heap_bytes, rdma, spawn};
+use rucx_testkit::{Usage, heap_bytes, rdma, spawn, until_no_allocation};
 use rucx_ucp::*;
 
 use crate::harness::*;
@@ -34,10 +34,7 @@ fn the_steady_state_allocates_nothing(case: &str) {
             })
         });
     };
-    // A pool or a queue may still grow when the timing is new; a cost per message would always show.
-    let fewest =
-        (0..rdma::rounds(30, 6)).map(|_| allocations(|| (0..3).for_each(|_| round()))).min();
-    assert_eq!(fewest, Some(0));
+    until_no_allocation(|| (0..3).for_each(|_| round()));
 }
 
 fn endpoints_come_and_go_without_a_trace(case: &str) {

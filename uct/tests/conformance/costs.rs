@@ -1,6 +1,6 @@
 //! In the steady state a message allocates nothing, and within one host it makes no system call.
 
-use rucx_testkit::{allocations, rdma, spawn, system_calls};
+use rucx_testkit::{rdma, spawn, system_calls, until_no_allocation};
 use rucx_uct::*;
 
 use crate::harness::{Case, Side};
@@ -58,9 +58,7 @@ pub(crate) fn a_message_costs_no_allocation_and_in_memory_no_system_call(case: C
         far.as_mut().map(Side::accept);
         let count = rdma::rounds(20_000, 500);
 
-        // Queues grow to their working size, which on a network depends a little on timing.
-        let steady = (0..6).any(|_| allocations(|| stream(&mut near, far.as_mut(), count)) == 0);
-        assert!(steady, "every stream of {count} messages allocates");
+        until_no_allocation(|| stream(&mut near, far.as_mut(), count));
         if !near.has(Capabilities::INTER_NODE) {
             assert_eq!(system_calls(|| stream(&mut near, far.as_mut(), count)), []);
         }

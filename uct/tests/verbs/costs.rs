@@ -3,11 +3,11 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use rucx_testkit::{allocations, patience, rdma, require_rdma, skip, spawn, system_calls};
+use rucx_testkit::{patience, rdma, require_rdma, skip, spawn, system_calls, until_no_allocation};
 use rucx_uct::{AtomicOp, Width};
 
 use crate::TRANSPORTS;
-use crate::side::{RECORDED, contents, drive, fill, pair};
+use crate::side::{RECORDED, contents, drive, pair};
 
 #[test]
 fn messages_allocate_nothing() {
@@ -30,11 +30,7 @@ fn messages_allocate_nothing() {
             }
             drive(&[&here, &there], "the messages", || arrived.get() == goal);
         };
-        // Takes every queue to its bound.
-        let sent = fill(|_| endpoint.am_bcopy(RECORDED, 0, &[(&payload).into()]));
-        drive(&[&here, &there], "the first messages", || arrived.get() == sent);
-        burst(200);
-        assert_eq!(allocations(|| (0..20).for_each(|_| burst(16))), 0, "{transport}");
+        until_no_allocation(|| (0..20).for_each(|_| burst(16)));
     }
 }
 
@@ -58,9 +54,12 @@ fn puts_gets_and_atomics_allocate_nothing() {
         fetch.wait(patience()).unwrap();
         endpoint.flush(patience()).unwrap();
     };
-    (0..20).for_each(round);
-    assert_eq!(allocations(|| (0..30).for_each(round)), 0);
-    assert_eq!(contents(&remote)[..8], 50u64.to_ne_bytes());
+    let mut rounds = 0_u64;
+    until_no_allocation(|| {
+        (0..30).for_each(round);
+        rounds += 30;
+    });
+    assert_eq!(contents(&remote)[..8], rounds.to_ne_bytes());
 }
 
 /// Soft-RoCE's doorbell is a system call, so it can be counted from outside.
