@@ -19,15 +19,21 @@ use crate::{Config, Error, Result, Status, spawn_without_signals};
 
 /// Past this many unfinished greetings, the oldest is dropped.
 const MAX_CALLERS: usize = 256;
+/// The time that greetings have left once a caller must wait for one of their descriptors.
+const GRACE: Duration = Duration::from_secs(1);
+/// Descriptors in reserve, for telling callers why the root has failed when no other is left.
+/// Another thread may take one as soon as it is released.
+const SPARES: usize = 4;
 /// How long a root waits for its first rank, so that an unused id does not cost a thread for ever.
 const UNUSED_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) fn start(listener: Listener, credentials: Credentials, config: &Config) -> Result<()> {
     let mut root = Root::new(listener, credentials, config);
-    // In reserve, for telling callers why the root has failed when no other is left.
-    let spare = EventFd::from_flags(EfdFlags::EFD_CLOEXEC)
+    let spares = (0..SPARES)
+        .map(|_| EventFd::from_flags(EfdFlags::EFD_CLOEXEC))
+        .collect::<nix::Result<_>>()
         .map_err(|errno| Error::os("start the job's root", errno))?;
-    spawn_without_signals("rucx-bootstrap", move || root.run(spare)).map(drop)
+    spawn_without_signals("rucx-bootstrap", move || root.run(spares)).map(drop)
 }
 
 /// A connection that has not proved itself.
@@ -56,6 +62,8 @@ pub(super) struct Root {
     credentials: Credentials,
     config: Config,
     callers: VecDeque<Caller>,
+    /// Whether accepting must wait until a caller has been seated or has gone.
+    is_full: bool,
     /// One for each rank, once the first hello has given their number.
     seats: Vec<Seat>,
 }
@@ -67,28 +75,33 @@ impl Root {
             credentials,
             config: config.clone(),
             callers: VecDeque::new(),
+            is_full: false,
             seats: Vec::new(),
         }
     }
 
-    fn run(&mut self, spare: EventFd) {
+    fn run(&mut self, spares: Vec<EventFd>) {
         let expires = Instant::now() + UNUSED_LIFETIME;
         while self.ranks().next().is_some() || (self.seats.is_empty() && Instant::now() < expires) {
             if let Err(error) = self.turn(self.seats.is_empty().then_some(expires)) {
                 crate::log!(error, "the bootstrap's root failed: {error}");
                 self.send_to_all(&Frame::encode_refusal(&error));
                 self.flush();
-                drop(spare);
-                return self.refuse_callers(&error);
+                return self.refuse_callers(&error, spares);
             }
         }
     }
 
-    fn refuse_callers(&mut self, error: &Error) {
+    fn refuse_callers(&mut self, error: &Error, mut spares: Vec<EventFd>) {
+        self.callers.drain(..).for_each(|caller| refuse(caller.channel, error));
         let Some(listener) = &self.listener else { return };
-        let waiting = std::iter::from_fn(|| listener.accept(self.config.failure_timeout()).ok());
-        let callers = self.callers.drain(..).map(|caller| caller.channel);
-        callers.chain(waiting.take(MAX_RANKS).map(Channel::new)).for_each(|it| refuse(it, error));
+        for _ in 0..MAX_RANKS + SPARES {
+            match listener.accept(self.config.failure_timeout()) {
+                Ok(socket) => refuse(Channel::new(socket), error),
+                Err(failure) if failure.kind() != ErrorKind::WouldBlock => drop(spares.pop()),
+                Err(_) => return,
+            }
+        }
     }
 
     fn ranks(&self) -> impl Iterator<Item = (usize, &Rank)> {
@@ -102,7 +115,8 @@ impl Root {
         let (indices, mut sockets): (Vec<_>, Vec<_>) =
             self.ranks().map(|(index, rank)| (index, rank.channel.interest())).unzip();
         sockets.extend(self.callers.iter().map(|caller| caller.channel.interest()));
-        sockets.extend(self.listener.iter().map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)));
+        let listener = self.listener.as_ref().filter(|_| !self.is_full);
+        sockets.extend(listener.map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)));
         let deadline =
             self.callers.front().map(|caller| caller.expires).into_iter().chain(expires).min();
         let mut ready = socket::wait(&mut sockets, deadline.into())?.into_iter();
@@ -113,11 +127,12 @@ impl Root {
                 self.vacate(index);
             }
         }
-        let now = Instant::now();
+        let (now, callers) = (Instant::now(), self.callers.len());
         for (caller, ready) in std::mem::take(&mut self.callers).into_iter().zip(&mut ready) {
             let waiting = if ready { self.hear(caller) } else { Some(caller) };
             self.callers.extend(waiting.filter(|caller| caller.expires > now));
         }
+        self.is_full &= self.callers.len() == callers;
         // Before the last welcome goes out, so that a next job can listen in the same place.
         if !self.seats.is_empty() && !self.seats.iter().any(|seat| matches!(seat, Seat::Empty(_))) {
             self.listener = None;
@@ -146,8 +161,14 @@ impl Root {
             Err(error) => {
                 let error = Error::os("accept a rank", error);
                 let is_spent = matches!(error.status(), Status::ExceedsLimit | Status::NoMemory);
+                if is_spent && self.callers.is_empty() {
+                    return Err(error);
+                }
+                // A caller may be a rank, and the others would wait for one that was turned away.
                 if is_spent {
-                    refuse(self.callers.pop_front().ok_or_else(|| error.clone())?.channel, &error);
+                    let soon = Instant::now() + GRACE;
+                    self.callers.iter_mut().for_each(|it| it.expires = it.expires.min(soon));
+                    self.is_full = true;
                 }
             }
         }

@@ -1,10 +1,11 @@
 //! Jobs of threads over loopback, and of processes on two hosts.
 
+use std::fs::File;
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::thread;
 
-use rucx_testkit::{Host, Process, sandbox};
+use rucx_testkit::{Child, Host, Process, restrict, sandbox, spawn, until};
 
 use super::*;
 
@@ -87,7 +88,7 @@ fn a_deadline_names_the_missing_ranks() {
 fn a_rank_that_dies_is_named_at_once() {
     let mut ranks = job(3);
     // Closes its socket with no goodbye, as SIGKILL would.
-    ranks[1].channel = Channel::new(std::fs::File::open("/dev/null").unwrap().into());
+    ranks[1].channel = Channel::new(File::open("/dev/null").unwrap().into());
     assert_fails(ranks[0].barrier(LONG), Status::ConnectionReset, "rank 1 has died");
     assert_fails(ranks[2].recv(1, 0, LONG), Status::ConnectionReset, "rank 1 has died");
 }
@@ -139,14 +140,64 @@ fn strangers_on_the_port_are_dropped_and_delay_nobody() {
 
 #[test]
 fn ranks_wait_for_a_late_root_and_can_meet_there_again() {
-    let root = [TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()];
-    let join = |rank, deadline| Bootstrap::join_at(&root, rank, 2, &Config::default(), deadline);
-    assert_fails(join(1, SHORT), Status::TimedOut, "waiting for rank 0: at 127.0.0.1");
-    each(vec![0, 1], |rank| {
-        thread::sleep(SHORT * (1 - rank as u32));
-        let mut jobs = [join(rank, LONG).unwrap(), join(rank, LONG).unwrap()];
-        assert_eq!(jobs[1].broadcast(1, b"again", LONG).unwrap(), b"again");
+    sandbox((), |()| {
+        let root = ["127.0.0.1:7000".parse().unwrap()];
+        let join =
+            |rank, deadline| Bootstrap::join_at(&root, rank, 2, &Config::default(), deadline);
+        assert_fails(join(1, SHORT), Status::TimedOut, "waiting for rank 0: at 127.0.0.1");
+        each(vec![0, 1], |rank| {
+            thread::sleep(SHORT * (1 - rank as u32));
+            let mut jobs = [join(rank, LONG).unwrap(), join(rank, LONG).unwrap()];
+            assert_eq!(jobs[1].broadcast(1, b"again", LONG).unwrap(), b"again");
+        });
     });
+}
+
+/// A root in a child that has descriptors for `room` connections.
+fn cramped_root(room: usize) -> (Child, UniqueId) {
+    let mut child = spawn(room, |mut parent, room| {
+        let id = UniqueId::create(&Config::default()).unwrap();
+        restrict::descriptors(64);
+        let all = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+        let _taken = Vec::from_iter(all.into_iter().skip(room));
+        parent.send(&id.to_bytes().to_vec());
+        parent.barrier();
+    });
+    let id = UniqueId::from_bytes(&child.recv::<Vec<u8>>()).unwrap();
+    (child, id)
+}
+
+#[test]
+fn every_rank_hears_that_the_root_is_one_descriptor_short() {
+    let (mut root, id) = cramped_root(2);
+    // Stopped, it finds all three waiting before any has greeted it.
+    root.stop();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            each(vec![0, 1, 2], |rank| {
+                let joined = Bootstrap::join(&id, rank, 3, &Config::default(), LONG);
+                assert_fails(joined, Status::ExceedsLimit, "RLIMIT_NOFILE");
+            })
+        });
+        until("three callers", || backlog(address(&id)) == 3);
+        root.resume();
+    });
+    root.barrier();
+}
+
+/// The connections to a port of IPv4 that have been made, as the callers' side lists them.
+fn backlog(listener: SocketAddr) -> usize {
+    let (sockets, port) = (std::fs::read_to_string("/proc/net/tcp").unwrap(), listener.port());
+    let rows = sockets.lines().map(|line| Vec::from_iter(line.split_whitespace()));
+    rows.filter(|row| row[2].ends_with(&format!(":{port:04X}")) && row[3] == "01").count()
+}
+
+#[test]
+fn silent_strangers_yield_the_last_descriptors_to_ranks() {
+    let (mut root, id) = cramped_root(3);
+    let _strangers = [(); 3].map(|()| TcpStream::connect(address(&id)).unwrap());
+    assert_eq!(join_all(&id, 2, &Config::default()).len(), 2);
+    root.barrier();
 }
 
 #[test]
