@@ -57,10 +57,10 @@ struct Gate {
 }
 
 /// Serves `listener` for as long as `tasks` lives.
-pub(super) fn open(tasks: &Tasks, listener: OwnedFd, rules: Rules) -> Result<()> {
+pub(super) fn open(tasks: &Tasks, listener: Arc<OwnedFd>, rules: Rules) -> Result<()> {
     let (unproven, awaited, turned_away) = Default::default();
     let gate = Arc::new(Gate { rules, unproven, awaited, turned_away, spare: Spare::shared()? });
-    let listener = CloseOnFork::new(Arc::new(listener));
+    let listener = CloseOnFork::new(listener);
     tasks.prepare(|io| gate.listen(io, listener)).wake();
     Ok(())
 }
@@ -86,10 +86,13 @@ impl Gate {
                 self.wait_for_room(&io).await;
                 match sys::accept(&listener) {
                     Ok(socket) => {
+                        self.spare.restock();
                         arrivals += 1;
                         self.start(&io, arrivals, Channel::new(Arc::new(socket)));
                     }
                     Err(Errno::EAGAIN) => break,
+                    // Its owner has shut it down.
+                    Err(Errno::EINVAL) => return,
                     Err(Errno::ECONNABORTED | Errno::EINTR) => {}
                     Err(errno) => {
                         if !self.relieve(&listener, errno) {
@@ -255,11 +258,15 @@ impl Spare {
         Ok(())
     }
 
+    fn restock(&self) {
+        _ = Self::refill(&mut lock(&self.0));
+    }
+
     fn lend<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut held = lock(&self.0);
         held.pop();
         let outcome = work();
-        // What cannot be had now is tried again at the next loan.
+        // What cannot be had now is tried again at the next loan or arrival.
         _ = Self::refill(&mut held);
         outcome
     }

@@ -26,19 +26,22 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::sync::mpsc;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
+use nix::sys::socket::{Shutdown, shutdown};
 use rucx_ucs::config::{clean, parse_host_and_port};
+use rucx_ucs::fork::Origin;
 use rucx_ucs::{AsyncContext, Config, Error, Result, Status, spawn_without_signals};
 
-use super::MAX_PACKET_BYTES;
 use super::channel::{Channel, Kind, MAX_BODY_BYTES};
 use super::gate::{self, Caller, Rules};
 use super::handshake::Secret;
 use super::race::{Failures, Proven, REDIALS, race};
 use super::socket::{self, Target};
 use super::task::{Io, Tasks, after, next_poll};
+use super::{MAX_PACKET_BYTES, lock};
 
 /// The most bytes in a request or a reply.
 pub const MAX_DATA: usize = MAX_PACKET_BYTES;
@@ -60,9 +63,11 @@ fn check_size(data: &[u8]) -> Result<()> {
     }
 }
 
-/// Listens until it is dropped.
+/// Listens until it is dropped, which frees its port at once.
 pub struct Listener {
     address: SocketAddr,
+    socket: Arc<OwnedFd>,
+    origin: Origin,
     _tasks: Tasks,
 }
 
@@ -84,13 +89,23 @@ impl Listener {
         });
         let (tasks, timeout) = (Tasks::new(events), config.connect_timeout());
         let rules = Rules { secret: secret(config), timeout, data_socket: false, admit };
-        gate::open(&tasks, listener, rules)?;
-        Ok(Self { address, _tasks: tasks })
+        let socket = Arc::new(listener);
+        gate::open(&tasks, Arc::clone(&socket), rules)?;
+        Ok(Self { address, socket, origin: Origin::here(), _tasks: tasks })
     }
 
     /// Where it listens, with the port filled in.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // The async thread, or a child that is being started, may hold the socket a little longer.
+        if !self.origin.is_inherited() {
+            _ = shutdown(self.socket.as_raw_fd(), Shutdown::Both);
+        }
     }
 }
 
@@ -213,7 +228,18 @@ pub struct Dial {
 /// A dial in progress. Dropping it abandons the dial, whose callback is then not started.
 #[must_use = "dropping it abandons the dial"]
 pub struct PendingDial {
+    ends: Arc<Ends>,
     _tasks: Tasks,
+}
+
+/// The local and the peer address of the socket on which a request was last sent.
+type Ends = Mutex<Option<(SocketAddr, SocketAddr)>>;
+
+impl PendingDial {
+    /// The local and the peer address, from before the listener gets the request.
+    pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        *lock(&self.ends)
+    }
 }
 
 impl fmt::Debug for PendingDial {
@@ -263,12 +289,14 @@ impl Dial {
         parse_host_and_port(&self.destination)?;
         let deadline = after(self.timeout.unwrap_or(config.connect_timeout()));
         let (tasks, secret) = (Tasks::new(events), secret(config));
-        let run = |io| async move { on_outcome(self.run(&io, &secret, deadline).await) };
+        let ends = Arc::<Ends>::default();
+        let shared = Arc::clone(&ends);
+        let run = |io| async move { on_outcome(self.run(&io, &secret, &shared, deadline).await) };
         tasks.prepare(run).wake();
-        Ok(PendingDial { _tasks: tasks })
+        Ok(PendingDial { ends, _tasks: tasks })
     }
 
-    async fn run(&self, io: &Io, secret: &Secret, deadline: Instant) -> Result<Reply> {
+    async fn run(&self, io: &Io, secret: &Secret, ends: &Ends, deadline: Instant) -> Result<Reply> {
         let late =
             |status, what| Error::new(status, format!("{} {what} in time", self.destination));
         let targets = io.within(deadline, self.resolve(io)).await;
@@ -276,7 +304,7 @@ impl Dial {
         let mut redials = 0..REDIALS;
         loop {
             let proven = self.find_listener(io, &targets, secret, deadline).await?;
-            match io.within(deadline, self.ask(io, proven)).await {
+            match io.within(deadline, self.ask(io, proven, ends)).await {
                 Some(Err(error))
                     if error.status() == Status::ConnectionReset && redials.next().is_some() => {}
                 Some(outcome) => return outcome.map_err(|error| error.context(&self.destination)),
@@ -333,10 +361,12 @@ impl Dial {
         }
     }
 
-    async fn ask(&self, io: &Io, Proven { mut channel, transcript, .. }: Proven) -> Result<Reply> {
+    async fn ask(&self, io: &Io, proven: Proven, ends: &Ends) -> Result<Reply> {
+        let Proven { mut channel, transcript, .. } = proven;
         let address = |found: nix::Result<_>| found.map_err(super::channel::lost);
         let server = address(socket::peer_address(channel.socket()))?;
         let client = address(socket::local_address(channel.socket()))?;
+        *lock(ends) = Some((client, server));
         transcript.send_request(&mut channel, &self.data.clone().into())?;
         let data = channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Answer)?.bytes;
         Ok(Reply { data, server, client })

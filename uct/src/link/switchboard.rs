@@ -81,7 +81,7 @@ impl Switchboard {
                 io.prepare(|io| Arc::clone(&answering).answer(io, caller)).run();
             }),
         };
-        gate::open(&tasks, listener, rules)?;
+        gate::open(&tasks, Arc::new(listener), rules)?;
         Ok(Self { tasks, vantage, desk })
     }
 

@@ -243,7 +243,7 @@ fn a_silent_host_fails_the_link_within_the_failure_timeout() {
     sandbox((), |()| {
         let hosts = Host::pair();
         let config = Config::default().with("FAILURE_TIMEOUT", "2s").unwrap();
-        let config = config.with("CONNECT_TIMEOUT", "1s").unwrap();
+        let config = config.with("CONNECT_TIMEOUT", "4s").unwrap();
         let [a, b] = hosts
             .each_ref()
             .map(|host| host.enter(|| Side::with(&TCP, AsyncMode::Thread, &config)));

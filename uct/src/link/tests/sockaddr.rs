@@ -36,10 +36,11 @@ fn the_largest_request_and_reply_travel_by_host_name() {
     let office = Office::new("sesame");
     let (listener, requests) = office.listen("127.0.0.1:0");
     let dial = Dial::new(format!("localhost:{}", listener.local_addr().port()));
-    let (_pending, outcome) = office.start(dial.data([1; MAX_DATA]));
+    let (pending, outcome) = office.start(dial.data([1; MAX_DATA]));
     let request = next(&requests);
     let client: SocketAddr = request.peer_addr();
     assert_eq!(request.data(), [1; MAX_DATA]);
+    assert_eq!(pending.addresses(), Some((client, listener.local_addr())));
     request.accept(&[2; MAX_DATA]).unwrap();
     let reply = next(&outcome).unwrap();
     assert_eq!(reply.data(), [2; MAX_DATA]);
@@ -48,6 +49,11 @@ fn the_largest_request_and_reply_travel_by_host_name() {
 
 #[test]
 fn a_request_can_be_rejected_dropped_or_left_waiting() {
+    // Where no other test forks, which would keep the caller's socket open for a moment.
+    rucx_testkit::spawn((), |_, ()| reject_drop_and_keep_waiting()).join();
+}
+
+fn reject_drop_and_keep_waiting() {
     let office = Office::new("");
     let (listener, requests) = office.listen("127.0.0.1:0");
     let dial = Dial::new(listener.local_addr());
@@ -91,6 +97,18 @@ fn a_dial_waits_for_a_late_listener_only_if_asked_to() {
         assert_eq!(next(&patient).unwrap().data(), b"here");
         let second = Listener::bind(&office.events, &office.config, listener.local_addr(), drop);
         assert_eq!(second.unwrap_err().status(), Status::Busy);
+    });
+}
+
+#[test]
+fn a_dropped_listener_frees_its_port_at_once() {
+    rucx_testkit::sandbox((), |()| {
+        let (office, address) = (Office::new(""), "127.0.0.1:7000".parse().unwrap());
+        for pause in 0..2000 {
+            let _listener = Listener::bind(&office.events, &office.config, address, drop).unwrap();
+            // Sooner or later this ends while the async thread is at work on the socket.
+            (0..pause).for_each(|_| std::hint::spin_loop());
+        }
     });
 }
 

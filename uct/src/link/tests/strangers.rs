@@ -79,9 +79,13 @@ fn a_wrong_listener_hears_only_a_nonce() {
         let (side, gone) = (Side::new(&TCP), Side::new(&TCP));
         let (card, port) = (gone.card(), port_of(&gone));
         drop(gone);
-        let listener = TcpListener::bind(port).unwrap();
+        let mut listener = None;
+        rucx_testkit::until("the port", || {
+            listener = TcpListener::bind(port).ok();
+            listener.is_some()
+        });
         side.dial(&card, 1, b"private");
-        let (mut stream, _) = listener.accept().unwrap();
+        let (mut stream, _) = listener.unwrap().accept().unwrap();
         stream.write_all(&[&b"rucx\x01\x01\x00\x20\x00"[..], &[0; 32]].concat()).unwrap();
         assert_eq!(last_words(stream).len(), 9 + 16);
         assert_eq!(side.dial_failure().status(), Status::Unreachable);
