@@ -3,7 +3,6 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ffi::{CString, c_char, c_void};
-use std::net::SocketAddr;
 
 use rucx_ucp::raw::{Core, Outcome, Posted};
 use rucx_ucp::{ConnectOptions, EndpointId, EndpointInfo, Error, Result, Status};
@@ -33,7 +32,6 @@ pub(crate) struct Endpoint {
     pub(crate) handles_failure: Cell<bool>,
     /// The program has made, accepted or modified it, and so will close it.
     pub(crate) is_owned: Cell<bool>,
-    is_dialled: Cell<bool>,
     /// It is in the list of departed endpoints.
     has_departed: Cell<bool>,
     name: RefCell<Option<String>>,
@@ -49,22 +47,6 @@ impl Endpoint {
 
     unsafe fn info(&self) -> Result<EndpointInfo> {
         self.enter().state().core.endpoint_info(self.id)
-    }
-
-    /// The server's connection can overtake its listener's reply, which is then waited for.
-    unsafe fn sockets(&self) -> Result<Option<(SocketAddr, SocketAddr)>> {
-        let entered = self.enter();
-        let mut state = entered.state();
-        loop {
-            let sockets = state.core.endpoint_info(self.id)?.sockets;
-            let is_up = state.core.is_connected(self.id).is_ok_and(|is_up| is_up);
-            if sockets.is_some() || !is_up || !self.is_dialled.get() {
-                return Ok(sockets);
-            }
-            state.rouse();
-            state.core.progress();
-            std::thread::yield_now();
-        }
     }
 
     unsafe fn adjust(&self, params: *const ucp_ep_params_t) {
@@ -236,7 +218,6 @@ pub(crate) unsafe extern "C" fn ucp_ep_create(
         state.rouse();
         let handle = state.endpoints.get_or_make(worker, id);
         (*handle).handles_failure.set(handles_failure);
-        (*handle).is_dialled.set(flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0);
         (*handle).adjust(params);
         ep.write(handle);
         Ok(())
@@ -317,7 +298,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_query(
         answer!(attr.name if UCP_EP_ATTR_FIELD_NAME => entity_name(&ep.name()));
         answer!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => ep.user_data.get());
         if (*attr).field_mask & u64::from(sockets) != 0 {
-            let ends = ep.sockets()?;
+            let ends = ep.info()?.sockets;
             lacks_sockets = ends.is_none();
             if let Some((local, remote)) = ends {
                 answer!(attr.local_sockaddr if UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR => socket_address(local));

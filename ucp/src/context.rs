@@ -25,6 +25,10 @@ struct Inner {
     device_atomics: Mutex<()>,
 }
 
+fn left_out_by(setting: &str) -> Error {
+    Error::new(Status::NoDevice, format!("RUCX_{setting} or UCX_{setting} leaves it out"))
+}
+
 impl Context {
     /// A context with the settings of the environment, such as `RUCX_TLS`.
     pub fn from_env() -> Result<Self> {
@@ -138,16 +142,14 @@ impl Context {
 
     /// Whether the settings allow a resource; if not, which one rules it out.
     pub(crate) fn allows(&self, resource: &Resource) -> Result<()> {
-        let setting = if !self.config().allows_transport(resource.transport) {
-            "TLS"
-        } else if !["memory", EVERY_DEVICE].contains(&&*resource.device)
-            && !self.config().allows_device(&resource.device)
-        {
-            "NET_DEVICES"
-        } else {
-            return Ok(());
-        };
-        Err(Error::new(Status::NoDevice, format!("RUCX_{setting} or UCX_{setting} leaves it out")))
+        self.allows_transport(resource.transport)?;
+        let is_allowed = ["memory", EVERY_DEVICE].contains(&&*resource.device)
+            || self.config().allows_device(&resource.device);
+        if is_allowed { Ok(()) } else { Err(left_out_by("NET_DEVICES")) }
+    }
+
+    pub(crate) fn allows_transport(&self, name: &str) -> Result<()> {
+        if self.config().allows_transport(name) { Ok(()) } else { Err(left_out_by("TLS")) }
     }
 
     pub(crate) fn lock_device_atomics(&self) -> MutexGuard<'_, ()> {

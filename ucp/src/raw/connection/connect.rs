@@ -218,7 +218,21 @@ impl State {
         address: &Address,
         timeout: Option<Duration>,
     ) {
-        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
+        if self.plan_dials(net, id, address, timeout) {
+            self.dial_next(net, id);
+        }
+    }
+
+    /// The first half of [`reach`](Self::reach). True if a transport is there to be dialled;
+    /// with none, the endpoint fails or waits for the peer's dial.
+    pub(super) fn plan_dials(
+        &mut self,
+        net: &mut Net,
+        id: EndpointId,
+        address: &Address,
+        timeout: Option<Duration>,
+    ) -> bool {
+        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return false };
         let allows_echo = matches!(endpoint.pairing.series, Series::Worker(_));
         let (candidates, ruled_out) = self.transports.candidates(net, address, allows_echo);
         (endpoint.ruled_out, endpoint.peer_worker) = (ruled_out, address.worker_id());
@@ -228,19 +242,24 @@ impl State {
         }
         let is_remote = (endpoint.sockets.as_deref())
             .is_some_and(|(own, peer)| own.ip() != peer.ip() && !peer.ip().is_loopback());
-        if endpoint.main.is_none() && endpoint.error.is_none() {
-            endpoint.dialling = Some(Box::new(Dialling {
-                candidates: candidates.into(),
-                timeout,
-                last_failure: None,
-                is_introduced_from_afar: is_remote && self.transports.shares_a_network(address),
-                expiry: None,
-            }));
+        if endpoint.main.is_some() || endpoint.error.is_some() {
+            return false;
+        }
+        let has_candidates = !candidates.is_empty();
+        endpoint.dialling = Some(Box::new(Dialling {
+            candidates: candidates.into(),
+            timeout,
+            last_failure: None,
+            is_introduced_from_afar: is_remote && self.transports.shares_a_network(address),
+            expiry: None,
+        }));
+        if !has_candidates {
             self.dial_next(net, id);
         }
+        has_candidates
     }
 
-    fn dial_next(&mut self, net: &mut Net, id: EndpointId) {
+    pub(super) fn dial_next(&mut self, net: &mut Net, id: EndpointId) {
         let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
         let Some(dialling) = endpoint.dialling.as_mut() else { return };
         let pairing = endpoint.pairing;
@@ -355,6 +374,7 @@ impl State {
         if !is_stripe {
             endpoint.main.get_or_insert(lane);
         }
+        self.note_sockets(id);
         self.add_lane(net, id, lane, transport, is_stripe);
         Ok(())
     }

@@ -228,7 +228,7 @@ impl Core {
         let id = self.state.add_endpoint(pairing, Claim::Claimed);
         let endpoint = self.state.endpoints.get_mut(id.0).ok_or(Status::NotConnected)?;
         endpoint.sockets = Some(Box::new((socket.local_addr(), socket.peer_addr())));
-        self.state.reach(&mut self.net, id, &address, None);
+        let can_dial = self.state.plan_dials(&mut self.net, id, &address, None);
         let answered = match self.state.endpoint(id)?.error.clone() {
             Some(error) => {
                 socket.reject(error.cause());
@@ -236,7 +236,12 @@ impl Core {
             }
             None => socket.accept(&self.state.address.to_bytes()),
         };
-        answered.map(|()| id).inspect_err(|_| self.release_silently(id))
+        answered.inspect_err(|_| self.release_silently(id))?;
+        // After the answer, from which the caller learns why its endpoint uses what it uses.
+        if can_dial {
+            self.state.dial_next(&mut self.net, id);
+        }
+        Ok(id)
     }
 }
 
@@ -258,6 +263,15 @@ impl State {
                 Letter::Answer(id, reply) => self.on_answer(net, id, reply),
                 Letter::Expiry(id) => self.on_expiry(net, id),
             }
+        }
+    }
+
+    /// Learns a dialled endpoint's sockets early: the listener's connection may overtake a lost answer.
+    pub(super) fn note_sockets(&mut self, id: EndpointId) {
+        if let Some((dial, _)) = self.sockets.dials.get(&id)
+            && let Some(endpoint) = self.endpoints.get_mut(id.0)
+        {
+            endpoint.sockets = dial.addresses().map(Box::new);
         }
     }
 

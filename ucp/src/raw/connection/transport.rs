@@ -128,7 +128,10 @@ impl Transports {
             }
         }
         let missing = context.uct().missing_transports().into_iter();
-        unavailable.extend(missing.map(|(name, error)| (name.to_owned(), error)));
+        let missing = missing.map(|(name, error)| {
+            (name.to_owned(), context.allows_transport(name).err().unwrap_or(error))
+        });
+        unavailable.extend(missing);
         let has_met_limit = unavailable.iter().any(|(_, why)| why.status() == Status::ExceedsLimit);
         let reaches_others = open.iter().any(|it| it.has(Capabilities::CONNECT_TO_ENDPOINT));
         // Peers could not learn why a worker is left with `self` alone, so its owner hears it now.
