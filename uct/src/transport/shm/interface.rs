@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use rucx_ucs::{Error, Result, Status};
@@ -12,6 +13,7 @@ use super::mappings::revoked;
 use super::polling::Poller;
 use super::ring::{Corrupt, Kind, Record};
 use super::stores::CHOOSE_FROM;
+use super::vigil::Vigil;
 use super::wireup::Wireup;
 use super::words::Words;
 use crate::link::{Link, Opaque};
@@ -30,6 +32,7 @@ const IDLE_PERIOD: u64 = 4096;
 pub(crate) struct Shm {
     connections: PerEndpoint<Connection>,
     poller: Poller,
+    vigil: Vigil,
     /// The endpoints that wait for room in their ring.
     blocked: Vec<EndpointId>,
     /// Since idle rings were last looked for.
@@ -46,6 +49,7 @@ impl Shm {
         Ok(Self {
             connections: PerEndpoint::default(),
             poller: Poller::new(board),
+            vigil: Vigil::default(),
             blocked: Vec::new(),
             rounds: 0,
             next_sweep: SWEEP_PERIOD,
@@ -284,6 +288,11 @@ impl Transport for Shm {
     }
 
     fn arm(&mut self, events: &mut Events) -> Result<bool> {
+        if self.connections.index_bound() > 0
+            && self.vigil.keep(Instant::now, || self.poller.begin_round(&mut self.connections))
+        {
+            return Ok(false);
+        }
         self.silence_bells();
         self.bulk_rings.reclaim(&mut self.connections);
         for &endpoint in &self.blocked {

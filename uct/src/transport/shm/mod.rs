@@ -19,6 +19,7 @@ mod ring;
 mod stores;
 #[cfg(test)]
 mod tests;
+mod vigil;
 mod wireup;
 mod words;
 
