@@ -40,9 +40,16 @@ impl IdlePeers {
             theirs.retry(PATIENCE, || peer.am_short(0, 0, &[]))?;
             ours.wait_until(PATIENCE, || received.get() == number).map(|()| peer)
         };
-        let peers = (1..=count).map(connect).collect::<Result<_>>()?;
-        // A peer counts as active for a while after its last message.
-        (0..1_000_000).for_each(|_| _ = ours.progress());
+        let peers: Vec<_> = (1..=count).map(connect).collect::<Result<_>>()?;
+        // A peer counts as active for a while after its last message, and a lone one stays so.
+        // Whether the waits above slept must not decide whether there is one.
+        let idle = || (0..500_000).for_each(|_| _ = ours.progress());
+        idle();
+        if let Some(peer) = peers.last() {
+            theirs.retry(PATIENCE, || peer.am_short(0, 0, &[]))?;
+            ours.wait_until(PATIENCE, || received.get() > count)?;
+        }
+        idle();
         Ok(Self { interface, _peers: peers })
     }
 

@@ -11,7 +11,7 @@ use rucx_xfer::{Engine, MemoryOptions, Piece};
 use crate::counter::Counter;
 
 /// Long enough for another thread to do what it can, and fall asleep.
-const SETTLING: Duration = Duration::from_millis(10);
+const SETTLING: Duration = Duration::from_millis(100);
 
 pub(crate) fn paths(counter: &Counter) -> Result<()> {
     all_reduce(counter)?;
