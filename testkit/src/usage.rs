@@ -29,24 +29,29 @@ impl Usage {
 
     /// The memory that this process has in RAM.
     pub fn resident_bytes() -> usize {
-        status_field("/proc/self/status", "VmRSS:") * 1024
+        own_field("VmRSS:") * 1024
     }
 
     /// The most that [`resident_bytes`](Self::resident_bytes) has ever been.
     pub fn peak_resident_bytes() -> usize {
-        status_field("/proc/self/status", "VmHWM:") * 1024
+        own_field("VmHWM:") * 1024
     }
 
     /// How often the threads of process `pid` have gone to sleep. It stands still while none wakes.
     pub fn sleeps(pid: u32) -> usize {
         let threads = fs::read_dir(format!("/proc/{pid}/task")).expect("the process exists");
-        let status = threads.flatten().map(|thread| thread.path().join("status"));
-        status.map(|file| status_field(file, "voluntary_ctxt_switches:")).sum()
+        // A thread that has been joined may be listed, and gone by the time that it is read.
+        let read = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status"));
+        let statuses = threads.flatten().flat_map(read);
+        statuses.map(|status| field(&status, "voluntary_ctxt_switches:")).sum()
     }
 }
 
-fn status_field(file: impl AsRef<std::path::Path>, name: &str) -> usize {
-    let status = fs::read_to_string(file).expect("/proc");
+fn own_field(name: &str) -> usize {
+    field(&fs::read_to_string("/proc/self/status").expect("/proc"), name)
+}
+
+fn field(status: &str, name: &str) -> usize {
     let value = status.lines().find_map(|line| line.strip_prefix(name)).expect("a known field");
     value.trim_end_matches("kB").trim().parse().expect("a number")
 }

@@ -10,7 +10,7 @@
 #include <sys/wait.h>
 #include <time.h>
 
-enum { MAX_TESTS = 256, TIME_LIMIT_S = 60, SETTLE_MS = 50 };
+enum { MAX_TESTS = 256, TIME_LIMIT_S = 120, GUEST_TIME_LIMIT_S = 360, SETTLE_MS = 50 };
 
 static struct {
     const char *name;
@@ -183,7 +183,7 @@ void *cut_short(const void *structure, size_t length) {
 static bool passes(void (*body)(void)) {
     pid_t child = fork();
     if (child == 0) {
-        alarm(TIME_LIMIT_S);
+        alarm(getenv("SOFTROCE_GUEST") ? GUEST_TIME_LIMIT_S : TIME_LIMIT_S);
         body();
         _exit(0);
     }

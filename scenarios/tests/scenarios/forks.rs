@@ -1,6 +1,7 @@
 //! Programs that fork, as Python's `multiprocessing` does.
 #![allow(unsafe_code, reason = "forking is unsafe")]
 
+use std::io::Read;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
@@ -78,7 +79,15 @@ fn an_orphan_does_not_hide_its_parents_death(case: &str) {
         connect(host, guest).unwrap();
         let address = parent.invite().unwrap();
         // It waits on the test's channel, and so ends when `parent` is dropped.
-        parent.call((), |_, ()| _ = in_fork(wait_for_the_test_to_end));
+        parent.call((), |_, ()| {
+            // A child closes its copies of the sockets when it first runs.
+            let (mut started, announcement) = std::io::pipe().unwrap();
+            in_fork(|| {
+                drop(announcement);
+                wait_for_the_test_to_end();
+            });
+            started.read_to_end(&mut Vec::new()).unwrap();
+        });
         parent.0.kill();
         assert_peer_failure(survivor.call((seed(0), 8), Side::recv));
         if matches!(layer(case), "ucp" | "xfer") {

@@ -84,10 +84,10 @@ fn a_dialled_peer_gets_shared_memory_and_its_death_is_seen() {
 }
 
 /// The result of the child's oldest receive, and the values that its buffer then has.
-fn finish_receive(far: &mut Far) -> (bool, Vec<u8>) {
-    far.call((), |side, ()| {
+fn finish_receive(far: &mut Far, is_due: bool) -> (bool, Vec<u8>) {
+    far.call(is_due, |side, is_due| {
         let mut receive = side.receives.remove(0);
-        if !receive.test_until(Duration::from_millis(300)) {
+        if !is_due && !receive.test_until(Duration::from_millis(300)) {
             receive.cancel();
         }
         let (result, buffer) = receive.wait(patience());
@@ -135,7 +135,7 @@ fn a_send_to_a_stopped_peer_gives_its_buffer_back(case: &str) {
         assert!(result.is_err() || is_under_way);
         memory.write(0, &vec![2; huge()]).unwrap();
         far.child.resume();
-        let (arrived, values) = finish_receive(&mut far);
+        let (arrived, values) = finish_receive(&mut far, result.is_ok());
         assert!(!arrived || values == [1], "a later write was delivered");
         assert!(arrived || result.is_err());
     }
@@ -152,9 +152,12 @@ fn a_cancel_that_races_a_receive_has_one_outcome(case: &str) {
         send.cancel();
         far.child.recv::<()>();
         match status(send.wait(patience()).0) {
-            Status::Ok => assert_eq!(finish_receive(&mut far), (true, vec![1])),
+            Status::Ok => assert_eq!(finish_receive(&mut far, true), (true, vec![1])),
             other => {
-                assert_eq!((other, finish_receive(&mut far)), (Status::Canceled, (false, vec![0])))
+                assert_eq!(
+                    (other, finish_receive(&mut far, false)),
+                    (Status::Canceled, (false, vec![0]))
+                )
             }
         }
     });
@@ -203,15 +206,19 @@ fn done_means_arrived(case: &str) {
 fn a_flush_towards_a_killed_target_fails(case: &str) {
     let mut far = Far::new(case);
     let key = far.expose(huge());
-    far.child.stop();
+    // An adapter serves a stopped process, so there the target is dead already, but unnoticed.
+    if case == "rc" {
+        far.child.kill()
+    } else {
+        far.child.stop()
+    }
     let put = far.endpoint.put(vec![1_u8; huge()], &key, 0).start();
     let get = far.endpoint.get(vec![0_u8; huge()], &key, 0).start();
     let mut flush = far.endpoint.flush().start();
-    // An adapter serves a stopped process.
     if case != "rc" {
         assert!(!flush.test_until(Duration::from_millis(20)));
+        far.child.kill();
     }
-    far.child.kill();
     assert!(status(flush.wait(patience())) != Status::Ok && get.wait(patience()).0.is_err());
     assert_eq!(put.wait(patience()).1.len(), huge());
     far.endpoint.disconnected().wait(patience()).unwrap();

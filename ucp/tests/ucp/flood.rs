@@ -36,13 +36,19 @@ fn receive_a_flood(case: &str) {
                             .start()
                     });
                     for mut send in batch.collect::<Vec<_>>() {
-                        has_waited |= !send.test_until(Duration::from_millis(100));
+                        if !has_waited && !send.test_until(Duration::from_millis(100)) {
+                            has_waited = true;
+                            parent.send(&true);
+                        }
                         send.wait(patience()).0.unwrap();
                     }
                     assert!(heap_bytes() < before + (2 << 20), "the sender's queues grow");
                     number += 64;
                 }
-                parent.send(&has_waited);
+                if !has_waited {
+                    parent.send(&false);
+                }
+                parent.send(&());
                 parent.barrier();
             },
         );
@@ -53,6 +59,10 @@ fn receive_a_flood(case: &str) {
     let (before, resident) = (heap_bytes(), Usage::resident_bytes());
     let mut senders: Vec<(Child, Endpoint)> = (0..5).map(start).collect();
     worker.wait_until(patience(), || worker.unexpected_bytes() >= limit).unwrap();
+    for (child, _) in &mut senders {
+        let has_waited: bool = child.recv_while(|| _ = worker.progress());
+        assert!(has_waited || rdma::emulated(), "a sender never had to wait");
+    }
     let mut grew = (Instant::now(), 0);
     drive(&[&worker], || {
         if worker.unexpected_bytes() > grew.1 {
@@ -88,10 +98,7 @@ fn receive_a_flood(case: &str) {
         assert!(heap_bytes() < before + allowed, "the heap has grown while draining");
     }
     for (mut child, _) in senders {
-        assert!(
-            child.recv_while::<bool>(|| _ = worker.progress()) || rdma::emulated(),
-            "a sender never had to wait"
-        );
+        child.recv_while::<()>(|| _ = worker.progress());
         child.barrier();
     }
 }

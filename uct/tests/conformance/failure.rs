@@ -62,22 +62,25 @@ fn leave_pending(near: &mut Side, memory: &Region, key: &RemoteKey) -> Vec<u64> 
     tokens
 }
 
-/// Stops the far side with [operations pending](leave_pending) towards it.
-fn stall(near: &mut Side, far: &mut Far) -> (Region, Vec<u64>) {
-    let len = rdma::rounds(4 << 20, 64 << 10);
+/// Starts a far side, and stops it with [operations pending](leave_pending) towards it.
+fn stall(case: Case<'_>, near: &mut Side) -> (Far, Region, Vec<u64>) {
+    let (mut far, len) = (Far::start(case), rdma::rounds(4 << 20, 64 << 10));
+    // The kernel destroys a dead process's newest verbs object first. Were that the region, its
+    // adapter could refuse the key before it falls silent.
     let key = RemoteKey::from_bytes(&far.call(near, len, Side::expose_target)).unwrap();
+    far.join(near);
     far.child.stop();
     let memory = near.operand(0, len);
     let tokens = leave_pending(near, &memory, &key);
-    (memory, tokens)
+    (far, memory, tokens)
 }
 
 pub(crate) fn a_killed_peer_fails_all_that_is_pending_and_harms_no_other(case: Case<'_>) {
     let spec = case.with(NO_TIMEOUT);
     let (mut near, mut bystander) = Pair::apart(Case::new(&spec));
-    let (healthy, mut victim) = (near.endpoint(), Far::start(Case::new(&spec)));
-    let doomed = victim.join(&mut near);
-    let (_memory, tokens) = stall(&mut near, &mut victim);
+    let healthy = near.endpoint();
+    let (mut victim, _memory, tokens) = stall(Case::new(&spec), &mut near);
+    let doomed = near.endpoint();
     victim.child.kill();
 
     let error = near.disconnection();
@@ -148,7 +151,9 @@ pub(crate) fn a_peer_killed_in_mid_stream_delivers_only_whole_messages(case: Cas
 }
 
 pub(crate) fn a_stopped_or_busy_peer_is_alive(case: Case<'_>) {
-    let spec = case.with("FAILURE_TIMEOUT=1s");
+    // An emulated adapter may itself pause for longer than the tries of a short timeout take.
+    let seconds = rdma::rounds(1, 5);
+    let spec = case.with(&format!("FAILURE_TIMEOUT={seconds}s"));
     let mut near = Side::open(Case::new(&spec), 0);
     let len = near.attributes.am.max_bcopy;
     let mut peers = [true, false].map(|stopped| {
@@ -160,7 +165,7 @@ pub(crate) fn a_stopped_or_busy_peer_is_alive(case: Case<'_>) {
         }
         (far, endpoint, near.fill_queue(len))
     });
-    let long_enough = Instant::now() + Duration::from_secs(3);
+    let long_enough = Instant::now() + Duration::from_secs(seconds + 2);
     while Instant::now() < long_enough {
         near.progress();
         std::thread::sleep(Duration::from_millis(2));
@@ -176,8 +181,8 @@ pub(crate) fn a_stopped_or_busy_peer_is_alive(case: Case<'_>) {
 }
 
 pub(crate) fn close_needs_no_help_from_a_stopped_peer(case: Case<'_>) {
-    let (mut near, mut far) = Pair::apart(case);
-    let (memory, tokens) = stall(&mut near, &mut far);
+    let mut near = Side::open(case, 0);
+    let (mut far, memory, tokens) = stall(case, &mut near);
     near.core.close(near.endpoint());
     pattern::check(&hands_off(&memory, &mut near, &mut far), 1);
     for outcome in tokens.into_iter().map(|token| near.complete(token)) {

@@ -181,7 +181,7 @@ pub(crate) fn signalled_increments_all_count(case: Case<'_>) {
 
 pub(crate) fn a_receiver_that_sees_the_flag_sees_the_data(case: Case<'_>) {
     on_two_ranks(case, |rank| {
-        let (rounds, mut first) = (rdma::rounds(10_000, SIGNAL_PERIOD + 8), 0);
+        let (rounds, mut first) = (rdma::rounds(10_000_u64, 72), 0);
         for flag in Flag::offered(&rank.side) {
             for round in first + 1..=first + rounds {
                 let block = round.to_ne_bytes().repeat(BLOCK / 8);
@@ -211,7 +211,7 @@ fn write_round(rank: &mut Rank, flag: Flag, round: u64, block: &[u8]) {
         core.put_zcopy(to, &[source.span()], key, 0, None, token)
     };
     let signalled = round
-        .is_multiple_of(SIGNAL_PERIOD)
+        .is_multiple_of(rdma::rounds(SIGNAL_PERIOD, 64))
         .then(|| side.post(|core, to, token| write(core, to, Some(token))).unwrap());
     if signalled.is_none() {
         let _ = side.retry(|core, to| write(core, to, None)).unwrap();

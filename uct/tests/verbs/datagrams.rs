@@ -3,22 +3,28 @@
 use std::cell::Cell;
 use std::process::Command;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rucx_testkit::{patience, pattern, require_rdma, skip, spawn};
+use rucx_testkit::{patience, pattern, require_rdma, skip, spawn, until};
 use rucx_uct::{Address, Status};
 
 use crate::failures::{Unplugged, impatient, require_cable};
-use crate::side::{RECORDED, Side, drive, pair};
+use crate::side::{RECORDED, Side, drive, pair, queue_pairs};
 
 /// Impairs both directions of the guest's cable, until it is dropped.
 pub(crate) struct Impaired;
 
 impl Impaired {
     pub(crate) fn new(netem: &str) -> Self {
+        let cable = Self;
+        cable.change(netem);
+        cable
+    }
+
+    pub(crate) fn change(&self, netem: &str) {
         Self::on_both_ends("qdisc replace", &format!("root netem {netem}"));
-        Self
     }
 
     pub(crate) fn dropped_packets(&self) -> u64 {
@@ -94,9 +100,19 @@ fn a_worker_that_sleeps_still_retransmits() {
     child.stop();
     let cable = Impaired::new("loss 100%");
     endpoint.am_short(RECORDED, 0, &[]).unwrap();
-    let asleep = side.worker.wait_until(Duration::from_secs(2), || false);
-    assert_eq!(asleep.unwrap_err().status(), Status::TimedOut);
-    assert!((4..30).contains(&cable.dropped_packets()), "{} tries", cable.dropped_packets());
+    let (start, signaller) = (Instant::now(), side.worker.signaller());
+    let has_retried = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            until("four tries", || cable.dropped_packets() >= 4);
+            has_retried.store(true, Ordering::SeqCst);
+            signaller.signal();
+        });
+        side.worker.wait_until(patience(), || has_retried.load(Ordering::SeqCst)).unwrap();
+    });
+    // The timeout doubles up to half a second.
+    let tries = cable.dropped_packets();
+    assert!(tries < 25 + 2 * start.elapsed().as_secs(), "{tries} tries");
     drop(cable);
     child.resume();
     endpoint.flush(patience()).unwrap();
@@ -149,16 +165,7 @@ fn small_messages_sent_just_before_a_close_arrive_though_their_datagrams_are_los
 #[test]
 fn every_peer_shares_one_queue_pair() {
     let [here, there] = pair("ud", require_cable!());
-    let queue_pairs = || {
-        Command::new("rdma")
-            .args(["resource", "show", "qp"])
-            .output()
-            .unwrap()
-            .stdout
-            .split(|&byte| byte == b'\n')
-            .count()
-    };
-    let before = queue_pairs();
+    let before = queue_pairs("UD");
     // Together their windows overrun the send queue and the receive buffers.
     let endpoints: Vec<_> = (0..24).map(|_| here.connect(there.interface.address())).collect();
     for header in 0..32 {
@@ -167,5 +174,5 @@ fn every_peer_shares_one_queue_pair() {
         });
     }
     drive(&[&here, &there], "every message", || there.messages() == 24 * 32);
-    assert!(before > 2 && queue_pairs() == before);
+    assert!(before.len() >= 2 && queue_pairs("UD").is_subset(&before));
 }

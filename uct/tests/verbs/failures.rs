@@ -9,7 +9,7 @@ use rucx_testkit::{patience, pattern, require_rdma, skip, spawn, until};
 use rucx_uct::{Address, Config, InterfaceOptions, RemoteKey, Status};
 
 use crate::TRANSPORTS;
-use crate::side::{RECORDED, Side, contents, drive, fill, pair};
+use crate::side::{RECORDED, Side, contents, drive, fill, pair, queue_pairs};
 
 const FAILURE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than anything that may wait, and shorter than a wait that only a deadline ends.
@@ -27,20 +27,20 @@ pub(crate) struct Unplugged;
 
 impl Unplugged {
     pub(crate) fn new() -> Self {
-        Self::set("down");
+        Self::ip("link set veth1 down");
         Self
     }
 
-    fn set(state: &str) {
-        assert!(
-            Command::new("ip").args(["link", "set", "veth1", state]).status().unwrap().success()
-        );
+    fn ip(arguments: &str) {
+        assert!(Command::new("ip").args(arguments.split(' ')).status().unwrap().success());
     }
 }
 
 impl Drop for Unplugged {
     fn drop(&mut self) {
-        Self::set("up");
+        Self::ip("link set veth1 up");
+        // The link has lost its fixed neighbour, and a verbs connection waits only a second for ARP.
+        Self::ip("neighbour replace 10.78.0.1 lladdr 02:00:00:00:00:01 dev veth1 nud permanent");
         until("both ports to come back", || {
             ["rxe0", "rxe1"].iter().all(|device| {
                 let read = |file| {
@@ -237,27 +237,20 @@ fn closed_connections_give_their_queue_pairs_back() {
             "`cargo xtask vm` has one"
         );
     }
-    let all = || -> Vec<String> {
-        let listing = Command::new("rdma").args(["resource", "show", "qp"]).output();
-        let listing = String::from_utf8(listing.unwrap().stdout).unwrap();
-        listing.lines().filter(|line| line.contains("type RC")).map(Into::into).collect()
-    };
-    // Earlier tests share the devices. A queue pair's line starts with its device and its number.
-    let name = |line: &String| line.split_whitespace().take(4).collect::<String>();
-    let others = all();
-    let queue_pairs =
-        || all().iter().filter(|line| others.iter().all(|other| name(other) != name(line))).count();
+    let others = queue_pairs("RC");
+    let new_queue_pairs = || queue_pairs("RC").difference(&others).count();
     for round in 0..20 {
         let endpoint = here.connect(there.interface.address());
         if round == 0 {
-            assert_eq!(queue_pairs(), 2);
+            assert_eq!(new_queue_pairs(), 2);
         }
         endpoint.am_short(RECORDED, round, &[]).unwrap();
+        endpoint.flush(patience()).unwrap();
         endpoint.close();
         let (error, messages) = there.next_disconnection();
         assert_eq!((error.status(), messages as u64), (Status::NotConnected, round + 1));
     }
-    drive(&[&here, &there], "the queue pairs to go", || queue_pairs() == 0);
+    drive(&[&here, &there], "the queue pairs to go", || new_queue_pairs() == 0);
 }
 
 #[test]

@@ -4,13 +4,13 @@ use rucx_testkit::{patience, pattern, require_rdma, skip};
 use rucx_uct::{AtomicOp, Status, Width};
 
 use crate::datagrams::Impaired;
-use crate::failures::{impatient, require_cable};
+use crate::failures::require_cable;
 use crate::side::{RECORDED, contents, drive, pair};
 
 #[test]
 fn every_operation_takes_effect_once_under_loss() {
     const ROUNDS: u64 = 70;
-    let [here, there] = require_cable!().map(|port| impatient("rc", port));
+    let [here, there] = pair("rc", require_cable!());
     let endpoint = here.connect(there.interface.address());
     let (source, data, counter) = (
         here.region(pattern::bytes(1, 5000)),
@@ -36,10 +36,11 @@ fn every_operation_takes_effect_once_under_loss() {
 fn a_peer_that_closes_confirms_what_it_received_and_no_more() {
     let [here, there] = pair("rc", require_cable!());
     let endpoint = here.connect(there.interface.address());
-    let _cable = Impaired::new("delay 2s");
+    let cable = Impaired::new("delay 2s");
     endpoint.am_short(RECORDED, 0, &[]).unwrap();
     let received = endpoint.start_flush().unwrap();
     there.worker.wait_until(patience(), || there.messages() == 1).unwrap();
+    cable.change("delay 2s loss 100%");
     endpoint.am_short(RECORDED, 1, &[]).unwrap();
     let too_late = endpoint.start_flush().unwrap();
     drop(there);

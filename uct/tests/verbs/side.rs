@@ -1,6 +1,8 @@
 //! One end of a connection, which records all that happens to it.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
+use std::process::Command;
 use std::rc::Rc;
 
 use rucx_testkit::{patience, until};
@@ -75,6 +77,14 @@ impl Side {
             .unwrap();
         self.seen.borrow_mut().disconnections.remove(0)
     }
+}
+
+/// The device and number of each queue pair of a type. Those of earlier tests may still be going.
+pub(crate) fn queue_pairs(kind: &str) -> HashSet<String> {
+    let listing = Command::new("rdma").args(["resource", "show", "qp"]).output();
+    let listing = String::from_utf8(listing.unwrap().stdout).unwrap();
+    let lines = listing.lines().filter(|line| line.contains(&format!("type {kind}")));
+    lines.map(|line| line.split_whitespace().take(4).collect()).collect()
 }
 
 /// A side on each of two ports.

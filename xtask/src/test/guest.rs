@@ -13,7 +13,8 @@ use crate::{paths, shell, vm};
 const NO_DEVICE: &str = "no RDMA device";
 /// Follows each job's output on both streams, with its exit status.
 const END_OF_JOB: &str = "---- exit status ";
-const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
+/// For a guest that has frozen. Each test has a limit of its own, and together they take 15 minutes.
+const TIME_LIMIT: Duration = Duration::from_secs(60 * 60);
 
 /// Whether a test that was skipped for `reason` can run in the guest.
 pub(super) fn can_help(reason: &str) -> bool {

@@ -107,15 +107,14 @@ fn a_dead_address_delays_the_next_only_briefly_and_each_cable_is_a_path() {
         until("the carriers are up", || {
             hosts.iter().all(|host| host.ip("link").matches("state UP").count() == 2)
         });
-        let mut pair =
-            pair_on(&hosts, &Config::default().with("CONNECT_TIMEOUT", "2500ms").unwrap());
+        let mut pair = pair_on(&hosts, &Config::default());
         assert_eq!(pair.near.core.paths(pair.near.interface, &pair.far.address()).unwrap(), 2);
         pair.dial(&ConnectOptions::new().path(1));
         assert_eq!(hosts[0].run("ss", "-Htn dst 10.78.0.2").lines().count(), 2);
         // Nobody answers for this address now, and finding that out takes three seconds.
         hosts[1].ip("address flush dev eth0");
         hosts[0].ip("neighbour flush all");
-        pair.dial(&ConnectOptions::new());
+        pair.dial(&ConnectOptions::new().timeout(Duration::from_millis(2500)));
         pair.exercise(&[8]);
     });
 }
