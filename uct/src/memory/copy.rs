@@ -104,8 +104,9 @@ pub(crate) fn prefetch(address: *const u8) {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::asm;
-    use std::arch::x86_64::__cpuid;
     use std::sync::LazyLock;
+
+    use crate::memory::Cpu;
 
     /// Below this, glibc copies with vectors itself.
     pub(super) const VECTOR_LOOP_FROM: usize = 2048;
@@ -134,16 +135,11 @@ mod x86 {
 
     impl Method {
         pub(super) fn of_this_cpu() -> Self {
-            const ZEN_5: u32 = 0x1A;
-            static METHOD: LazyLock<Method> = LazyLock::new(|| {
-                let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
-                let signature = __cpuid(1).eax;
-                match (signature >> 8 & 0xF) + (signature >> 20 & 0xFF) {
-                    _ if !is_x86_feature_detected!("avx") => Method::Library,
-                    _ if !is_amd => Method::Mixed,
-                    ..ZEN_5 => Method::Vectors,
-                    _ => Method::String,
-                }
+            static METHOD: LazyLock<Method> = LazyLock::new(|| match Cpu::here() {
+                _ if !is_x86_feature_detected!("avx") => Method::Library,
+                Cpu::Other => Method::Mixed,
+                Cpu::AmdBeforeZen5 => Method::Vectors,
+                Cpu::AmdFromZen5 => Method::String,
             });
             *METHOD
         }

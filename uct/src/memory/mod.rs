@@ -3,6 +3,7 @@
 mod atomic;
 mod buffer;
 pub(crate) mod copy;
+mod cpu;
 mod key;
 mod pins;
 mod plain;
@@ -15,6 +16,7 @@ mod span;
 pub use atomic::{AtomicOp, AtomicOps, Width};
 pub use buffer::Buffer;
 pub(crate) use buffer::max_allocation;
+pub(crate) use cpu::Cpu;
 pub use key::{Access, RegionId, RemoteKey};
 pub(crate) use pins::Pin;
 pub use plain::Plain;

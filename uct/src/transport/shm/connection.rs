@@ -11,9 +11,10 @@ use super::layout::{Lane, MAX_ONE_LINE, RECORD_HEADER, Rings};
 use super::mappings::Mappings;
 use super::ring::{Corrupt, Kind, Receiver, Record, Sender, Slot};
 use super::stores::{CHOOSE_FROM, StoreChoice};
+use super::wipe::Wiper;
 use super::wireup::Session;
 use crate::link::Link;
-
+use crate::memory::Cpu;
 use crate::transport::{Arrival, Next};
 use crate::{EndpointId, MemoryKind, Span, SpanMut};
 
@@ -40,6 +41,7 @@ pub(super) struct Connection {
     pub(super) link: Link,
     /// Whether a message has been sent since the last one came.
     has_sent: bool,
+    wiper: Wiper,
     peer_board: Board,
     visitor: Visitor,
 }
@@ -56,9 +58,10 @@ fn fill(memory: SpanMut<'_>, offset: usize, payload: Span<'_>) {
 /// In an exchange of requests and replies, fetches the reply's line while the handler runs. The peer
 /// polls that line and soon takes it back, so this is best done late.
 #[inline(always)]
-fn expect_reply(has_sent: &mut bool, sender: &Sender, segment: &Rings) {
+fn expect_reply(has_sent: &mut bool, wiper: &mut Wiper, sender: &Sender, segment: &Rings) {
     if *has_sent {
         *has_sent = false;
+        wiper.count_answer();
         segment.prefetch_for_write(sender.next_line::<Rings>());
     }
 }
@@ -81,6 +84,7 @@ impl Connection {
             link,
             peer_board: Board::new(peer_board),
             has_sent: false,
+            wiper: Wiper::new(Cpu::here()),
             visitor: Visitor::default(),
         }
     }
@@ -164,7 +168,7 @@ impl Connection {
         if !accept(arrival) {
             return None;
         }
-        expect_reply(&mut self.has_sent, &self.sender, &self.segment);
+        expect_reply(&mut self.has_sent, &mut self.wiper, &self.sender, &self.segment);
         self.receiver.pass(slot);
         self.was_used = true;
         Some((arrival, self.has_news()))
@@ -172,7 +176,7 @@ impl Connection {
 
     #[inline(always)]
     pub(super) fn expect_reply(&mut self) {
-        expect_reply(&mut self.has_sent, &self.sender, &self.segment);
+        expect_reply(&mut self.has_sent, &mut self.wiper, &self.sender, &self.segment);
     }
 
     #[cold]
@@ -193,6 +197,7 @@ impl Connection {
 
     #[cold]
     pub(super) fn return_credits(&mut self) {
+        self.wiper.wipe(&self.receiver, &self.segment);
         if self.receiver.return_credits(&self.segment) {
             self.wake_peer();
         }

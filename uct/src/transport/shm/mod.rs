@@ -20,6 +20,7 @@ mod stores;
 #[cfg(test)]
 mod tests;
 mod vigil;
+mod wipe;
 mod wireup;
 mod words;
 

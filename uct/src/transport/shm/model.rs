@@ -145,14 +145,19 @@ fn send_all(world: &World, lens: &[usize], may_drop_fence: bool) {
     }
 }
 
-fn receive_all(world: &World, lens: &[usize]) {
+fn receive_all(world: &World, lens: &[usize], wipes: bool) {
     let World { segment, sending, receiving } = world;
     let (mut receiver, mut owner, mut visitor) =
         (Receiver::new::<Model>(LANE), Owner::default(), Visitor::default());
     for (number, &len) in (1..).zip(lens) {
         let (record, payload) = loop {
-            if receiver.owes_credits() && receiver.return_credits(segment) {
-                sending.wake(&mut visitor);
+            if receiver.owes_credits() {
+                if wipes {
+                    receiver.taken_lines::<Model>().for_each(|at| segment.store(at, 0, Relaxed));
+                }
+                if receiver.return_credits(segment) {
+                    sending.wake(&mut visitor);
+                }
             }
             if let Some(taken) = receiver.take(segment).unwrap() {
                 break taken;
@@ -177,31 +182,36 @@ fn receive_all(world: &World, lens: &[usize]) {
     }
 }
 
-fn check(lens: &'static [usize], may_drop_fence: bool, preemptions: usize) {
+fn check(lens: &'static [usize], may_drop_fence: bool, wipes: bool, preemptions: usize) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(preemptions);
     model.check(move || {
         let world = world();
         let theirs = world.clone();
         let sender = thread::spawn(move || send_all(&theirs, lens, may_drop_fence));
-        receive_all(&world, lens);
+        receive_all(&world, lens, wipes);
         sender.join().unwrap();
     });
 }
 
 #[test]
 fn loom_a_sleeping_receiver_is_woken() {
-    check(&[0, 0], false, 3);
+    check(&[0, 0], false, false, 3);
 }
 
 #[test]
 fn loom_a_sleeping_receiver_is_woken_by_a_sender_with_no_fence() {
-    check(&[0, 0], true, 3);
+    check(&[0, 0], true, false, 3);
 }
 
 #[test]
 fn loom_a_full_ring_wraps_over_old_payload_and_wakes_its_sender() {
-    check(&[TWO_LINES, TWO_LINES, 0], false, 2);
+    check(&[TWO_LINES, TWO_LINES, 0], false, false, 2);
+}
+
+#[test]
+fn loom_wiping_spares_the_next_lap() {
+    check(&[TWO_LINES, TWO_LINES, 0], false, true, 2);
 }
 
 #[test]

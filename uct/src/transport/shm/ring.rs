@@ -358,6 +358,18 @@ impl Receiver {
         self.tail.line >= self.credits_due
     }
 
+    /// The offsets of the ring's lines that are taken and not yet freed. They may be set to zero.
+    pub(super) fn taken_lines<W: Words>(&self) -> impl Iterator<Item = usize> {
+        (self.credited.line..self.tail.line)
+            .map(|line| Position { line, ..self.tail }.descriptor::<W>(self.lane))
+    }
+
+    /// The same for the bulk ring.
+    pub(super) fn taken_bulk_lines(&self) -> impl Iterator<Item = usize> {
+        (self.credited.bulk / LINE as u64..self.tail.bulk / LINE as u64)
+            .map(|line| self.lane.bulk + line as usize * LINE % BULK_BYTES)
+    }
+
     /// Frees all that has been taken. Returns whether the sender waits for that.
     pub(super) fn return_credits<W: Words>(&mut self, words: &W) -> bool {
         if self.credited == self.tail {
@@ -391,9 +403,10 @@ mod tests {
     use rucx_testkit::pattern;
 
     use super::super::layout::{Rings, SEGMENT_BYTES};
+    use super::super::wipe::Wiper;
     use super::*;
     use crate::SpanMut;
-    use crate::memory::Segment;
+    use crate::memory::{Cpu, Segment};
 
     const LANE: Lane = Lane::new(true);
     const MESSAGE: u64 = (Kind::Message as u64) << KIND_SHIFT;
@@ -427,6 +440,10 @@ mod tests {
 
     fn receive(segment: &Rings, receiver: &mut Receiver) -> Option<Vec<u8>> {
         if receiver.owes_credits() {
+            // On every other lap, so that both wiped and stale lines are met.
+            if (receiver.tail.line / RING_LINES as u64) % 2 == 1 {
+                Wiper::new(Cpu::AmdBeforeZen5).wipe(receiver, segment);
+            }
             receiver.return_credits(segment);
         }
         let peeked = receiver.peek(segment);
@@ -475,6 +492,26 @@ mod tests {
             assert!(send(&segment, &mut sender, b"real"));
             assert_eq!(receive(&segment, &mut receiver).unwrap(), b"real");
             assert_eq!(receive(&segment, &mut receiver), None);
+        }
+    }
+
+    #[test]
+    fn streams_of_short_payloads_are_wiped_and_no_exchange_or_long_payload() {
+        for (len, is_exchange, is_wiped) in
+            [(8, false, true), (8, true, false), (4096, true, true), (32 << 10, false, false)]
+        {
+            let (segment, mut sender, mut receiver) = ring();
+            let (mut wiper, mut payload) = (Wiper::new(Cpu::AmdBeforeZen5), 0);
+            for _ in 0..4 {
+                assert!(send(&segment, &mut sender, &vec![1; len]));
+                payload = receiver.take(&segment).unwrap().unwrap().1;
+                if is_exchange {
+                    wiper.count_answer();
+                }
+            }
+            wiper.wipe(&receiver, &segment);
+            let line = (*segment).word(payload / LINE * LINE).load(Relaxed);
+            assert_eq!(line == 0, is_wiped, "{len} bytes");
         }
     }
 
