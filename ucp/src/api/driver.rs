@@ -80,8 +80,14 @@ impl<M: rucx_ucs::mode::Mode> Worker<M> {
             AsyncFd::register_with_interest(self.as_fd().as_raw_fd(), Interest::READABLE)
         };
         let fd = fd.map_err(|error| failed(error.into()))?;
+        let mut has_worked = false;
         loop {
-            if self.progress() == 0 {
+            if self.progress() > 0 {
+                has_worked = true;
+            } else if std::mem::take(&mut has_worked) {
+                // Arming may watch for a reply, so the tasks that were just woken go first.
+                tokio::task::yield_now().await;
+            } else {
                 let mut is_armed = false;
                 // Any wake-up ends the sleep: another user of the worker may have disarmed it.
                 std::future::poll_fn(|context| {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use rucx_ucs::fork::CloseOnFork;
+use rucx_ucs::fork::{CloseOnFork, Origin};
 use rucx_ucs::{Error, Interest, Result, Status, sleep_until_readable};
 
 use super::channel::{Channel, Kind, MAX_BODY_BYTES, broken};
@@ -235,7 +235,7 @@ enum Visit {
 }
 
 /// Descriptors that all gates hold in reserve, to tell diallers when the others are spent.
-struct Spare(Mutex<Vec<EventFd>>);
+struct Spare(Mutex<Vec<EventFd>>, Origin);
 
 impl Spare {
     /// More than one, because another thread may take the one that is lent. With none left,
@@ -245,7 +245,9 @@ impl Spare {
     fn shared() -> Result<Arc<Self>> {
         static SHARED: Mutex<Weak<Spare>> = Mutex::new(Weak::new());
         let mut shared = lock(&SHARED);
-        let spare = shared.upgrade().unwrap_or_else(|| Arc::new(Self(Mutex::default())));
+        // A forked child's copy may be locked for ever.
+        let ours = shared.upgrade().filter(|spare| !spare.1.is_inherited());
+        let spare = ours.unwrap_or_else(|| Arc::new(Self(Mutex::default(), Origin::here())));
         *shared = Arc::downgrade(&spare);
         Self::refill(&mut lock(&spare.0)).map_err(|errno| Error::os("listen", errno))?;
         Ok(spare)
