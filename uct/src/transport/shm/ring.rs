@@ -498,7 +498,7 @@ mod tests {
     #[test]
     fn streams_of_short_payloads_are_wiped_and_no_exchange_or_long_payload() {
         for (len, is_exchange, is_wiped) in
-            [(8, false, true), (8, true, false), (4096, true, true), (32 << 10, false, false)]
+            [(8, false, true), (8, true, false), (4096, true, true), (64 << 10, false, false)]
         {
             let (segment, mut sender, mut receiver) = ring();
             let (mut wiper, mut payload) = (Wiper::new(Cpu::AmdBeforeZen5), 0);

@@ -10,7 +10,7 @@ use super::ring::Receiver;
 use crate::memory::Cpu;
 
 /// The stores of a payload this long overlap by themselves, and wiping only adds to them.
-const LONG_PAYLOAD: usize = 16 << 10;
+const LONG_PAYLOAD: usize = 48 << 10;
 /// The messages among the answers of an exchange that are not answers, such as ucp's credits.
 const STRAYS: usize = 2;
 
