@@ -105,7 +105,8 @@ fn headlines(standings: &[Standing<'_>], usual: &str) -> String {
     }));
     let tally = Tally::of(standings);
     format!(
-        "{}The cores were {usual}: they {} a cache. Over all {} comparisons, at every size and placement, the\n\
+        "{}Unless a row says otherwise, the cores were {usual}: they {} a cache.\n\
+         Over all {} comparisons, at every size and placement, the\n\
          geometric mean is {}× where the peer is not at the machine's limit. rucx is slower in {}, at worst {}×.\n",
         Style::Document.table(&lines),
         if usual == "near" { "shared" } else { "did not share" },
