@@ -4,18 +4,23 @@ use std::num::NonZero;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::libc;
 
-use super::{Case, Library, PEERS, Release, TRANSPORTS, Transport, start};
+use super::{Case, Library, PATIENCE, PEERS, Release, TRANSPORTS, Transport, start};
 use crate::install::Peer;
+use crate::isolated::Running;
 use crate::shell::Run;
 use crate::{isolated, paths};
 
 const MPI4PY: &str = "4.1.2";
 /// The shortest time slice that Linux grants.
 const SLICE_NS: u64 = 100_000;
+/// How long one test of the whole suite may take. With 8 ranks on one core, over tcp, Open MPI's
+/// `testAccumulate` takes 5 minutes on rucx and several times that on UCX.
+const LONGEST_TEST: Duration = Duration::from_secs(30 * 60);
 
 /// For each number of ranks, the modules that are quick enough for every run.
 const QUICK: [(usize, &str); 3] = [
@@ -178,7 +183,8 @@ fn run(
         // It reaches the processes that it spawns by their network addresses alone.
         launcher.env("UCX_TLS", "sm,self,tcp");
     }
-    let ended = start(&mut launcher)?.wait()?.succeeded()?;
+    let patience = if matches!(tests, Tests::All) { LONGEST_TEST } else { PATIENCE };
+    let ended = Running::start(&mut launcher, patience)?.while_it_prints().wait()?.succeeded()?;
     let last = |start| ended.stderr.lines().rfind(|line| line.starts_with(start));
     let count = last("Ran ").filter(|line| !line.starts_with("Ran 0")).context("no test ran")?;
     println!("{count}: {}", last("OK").unwrap_or_default());
