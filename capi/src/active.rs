@@ -8,9 +8,9 @@ use rucx_ucp::{Result, Status};
 
 use crate::bindings::*;
 use crate::boundary::{array, invalid, status, status_ptr};
-use crate::datatype::{Use, data};
+use crate::datatype::Use;
 
-use crate::operation::Param;
+use crate::operation::{Param, data};
 use crate::request::Kind;
 use crate::worker::Entered;
 

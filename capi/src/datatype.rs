@@ -8,8 +8,6 @@ use rucx_ucp::{Error, MemoryKind, Result, Span, SpanMut, Status};
 
 use crate::bindings::*;
 use crate::boundary::{array, into_handle, invalid, status};
-use crate::memory::check_memory_type;
-use crate::operation::Param;
 
 const CLASS: u64 = UCP_DATATYPE_CLASS_MASK as u64;
 
@@ -34,20 +32,6 @@ pub(crate) enum Use {
     Destination,
 }
 
-#[inline(always)]
-pub(crate) unsafe fn data(
-    buffer: *const c_void,
-    count: usize,
-    param: Param,
-    usage: Use,
-) -> Result<Data> {
-    param.memory_type().map_or(Ok(()), check_memory_type)?;
-    let datatype = param.datatype().unwrap_or(contiguous(1));
-    let Some(element) = element(datatype) else { return scattered(buffer, count, datatype, usage) };
-    let len = element.checked_mul(count).ok_or_else(|| invalid("the buffer is too long"))?;
-    Ok(Data::contiguous(span(buffer, len, param.memh())?))
-}
-
 /// A range of host memory. With its memory handle, an adapter can use it where it lies.
 #[inline(always)]
 pub(crate) unsafe fn span<'a>(
@@ -69,7 +53,7 @@ pub(crate) unsafe fn writable(span: Span<'_>) -> SpanMut<'_> {
 }
 
 #[inline(never)]
-unsafe fn scattered(
+pub(crate) unsafe fn scattered(
     buffer: *const c_void,
     count: usize,
     datatype: ucp_datatype_t,

@@ -1,4 +1,4 @@
-//! Remote keys. Packed, one is ucp's key and then the address at which its owner sees the region.
+//! Remote keys.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -7,7 +7,6 @@ use rucx_ucp::{EndpointId, RegionSlice, RemoteKey};
 
 use crate::bindings::*;
 use crate::boundary::{give_bytes, into_handle, invalid, packed, status, unsupported};
-use crate::memory::Memory;
 use crate::worker::give_way;
 
 pub(crate) struct Key {
@@ -45,10 +44,6 @@ impl Key {
     }
 }
 
-pub(crate) fn pack(memory: &Memory) -> Vec<u8> {
-    [&memory.region.key().to_bytes()[..], &(memory.start.addr() as u64).to_le_bytes()].concat()
-}
-
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_rkey_pack(
     _: ucp_context_h,
@@ -56,7 +51,7 @@ pub(crate) unsafe extern "C" fn ucp_rkey_pack(
     buffer: *mut *mut c_void,
     len: *mut usize,
 ) -> ucs_status_t {
-    status(|| give_bytes(&pack(&*handle), buffer, len))
+    status(|| give_bytes(&(*handle).packed_key(), buffer, len))
 }
 
 #[unsafe(no_mangle)]
@@ -71,7 +66,7 @@ pub(crate) unsafe extern "C" fn ucp_memh_pack(
         if flags & u64::from(UCP_MEMH_PACK_FLAG_EXPORT) != 0 {
             return Err(unsupported("exported memory handles"));
         }
-        give_bytes(&pack(&*handle), buffer, len)
+        give_bytes(&(*handle).packed_key(), buffer, len)
     })
 }
 

@@ -9,7 +9,6 @@ use rucx_ucs::config::parse_size;
 
 use crate::bindings::*;
 use crate::boundary::{into_handle, invalid, print_report, status, text, unsupported};
-use crate::key;
 
 pub(crate) struct Memory {
     pub(crate) region: Region,
@@ -41,6 +40,11 @@ impl Memory {
     fn new(region: Region) -> Self {
         let start = if region.is_empty() { ptr::null_mut() } else { region.as_ptr().cast() };
         Self { region, start, is_second_mapping: false }
+    }
+
+    /// ucp's key, and then the address at which this process sees the region.
+    pub(crate) fn packed_key(&self) -> Vec<u8> {
+        [&self.region.key().to_bytes()[..], &(self.start.addr() as u64).to_le_bytes()].concat()
     }
 
     /// Allocates, and maps the allocation again at `start`, in place of whatever is there.
@@ -201,7 +205,7 @@ pub(crate) unsafe extern "C" fn ucp_mem_print_info(
             return Err(unsupported("device memory"));
         };
         let memory = Memory::new((*context).inner.allocate(parse_size(size)?, Access::ALL)?);
-        let (size, key_len) = (size.to_uppercase(), key::pack(&memory).len());
+        let (size, key_len) = (size.to_uppercase(), memory.packed_key().len());
         Ok(format!("allocated {size} at address {:p}\nrkey size: {key_len}", memory.start))
     };
     print_report(

@@ -4,12 +4,13 @@ use std::cell::RefMut;
 use std::ffi::c_void;
 use std::ptr;
 
-use rucx_ucp::raw::{Core, Outcome, Posted, RequestId};
+use rucx_ucp::raw::{Core, Data, Outcome, Posted, RequestId};
 use rucx_ucp::{MemoryKind, Result, Span};
 
 use crate::bindings::*;
-use crate::boundary::code;
-use crate::datatype::element;
+use crate::boundary::{code, invalid};
+use crate::datatype::{Use, contiguous, element, scattered, span};
+use crate::memory::check_memory_type;
 use crate::request::{self, Callback, Kind, Request};
 use crate::worker::{Entered, State};
 
@@ -122,6 +123,20 @@ impl Param {
         }
         Ok(ptr::null_mut())
     }
+}
+
+#[inline(always)]
+pub(crate) unsafe fn data(
+    buffer: *const c_void,
+    count: usize,
+    param: Param,
+    usage: Use,
+) -> Result<Data> {
+    param.memory_type().map_or(Ok(()), check_memory_type)?;
+    let datatype = param.datatype().unwrap_or(contiguous(1));
+    let Some(element) = element(datatype) else { return scattered(buffer, count, datatype, usage) };
+    let len = element.checked_mul(count).ok_or_else(|| invalid("the buffer is too long"))?;
+    Ok(Data::contiguous(span(buffer, len, param.memh())?))
 }
 
 impl Entered<'_> {

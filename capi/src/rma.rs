@@ -8,9 +8,9 @@ use rucx_ucp::{Access, AtomicOp, Result, Status, Width};
 
 use crate::bindings::*;
 use crate::boundary::{array, invalid, status, status_ptr};
-use crate::datatype::{Use, class, data, element, span, writable};
+use crate::datatype::{Use, class, element, span, writable};
 use crate::key::Key;
-use crate::operation::Param;
+use crate::operation::{Param, data};
 use crate::request::{Kind, store_word, ucp_request_free};
 
 #[unsafe(no_mangle)]

@@ -8,8 +8,8 @@ use rucx_ucp::raw::{Fill, Posted};
 use crate::active::Descriptor;
 use crate::bindings::*;
 use crate::boundary::status_ptr;
-use crate::datatype::{Use, data, element};
-use crate::operation::Param;
+use crate::datatype::{Use, element};
+use crate::operation::{Param, data};
 use crate::request::Kind;
 
 #[unsafe(no_mangle)]

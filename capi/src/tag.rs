@@ -10,8 +10,8 @@ use rucx_ucp::raw::{Data, MessageId, SendMode};
 
 use crate::bindings::*;
 use crate::boundary::status_ptr;
-use crate::datatype::{Use, data, writable};
-use crate::operation::Param;
+use crate::datatype::{Use, writable};
+use crate::operation::{Param, data};
 use crate::request::Kind;
 
 #[inline(never)]

@@ -7,10 +7,10 @@ use rucx_ucs::mode::{Mode, Storable};
 use rucx_ucs::{Deadline, Error, Result, Status};
 
 use super::buffer::{Operand, RecvBuffer, SendBuffer};
-use super::request::{Request, orphan};
+use super::request::{Request, finish, orphan};
 use super::scope::{Scope, Scoped};
 use super::worker::Worker;
-use crate::raw::{Core, Data, Outcome, Posted, RequestId};
+use crate::raw::{Core, Data, Posted};
 
 mod sealed {
     use super::*;
@@ -181,29 +181,6 @@ impl<K: Kind, B: Operand + Storable<K::Mode>> IntoFuture for Operation<K, B> {
     fn into_future(self) -> Self::IntoFuture {
         self.start()
     }
-}
-
-/// Waits for a request, and gives it up at the deadline or if a handler panics.
-#[inline(never)]
-pub(super) fn finish<M: Mode>(worker: &Worker<M>, id: RequestId, deadline: Deadline) -> Outcome {
-    struct Unfinished<'a, M: Mode>(&'a Worker<M>, RequestId);
-
-    impl<M: Mode> Drop for Unfinished<'_, M> {
-        fn drop(&mut self) {
-            give_up(self.0, self.1, Status::Canceled.into());
-        }
-    }
-
-    let unfinished = Unfinished(worker, id);
-    let waited = worker.wait_until(deadline, || worker.lock().core.is_done(id));
-    let outcome = worker.lock().core.take(id);
-    std::mem::forget(unfinished);
-    outcome.unwrap_or_else(|| give_up(worker, id, waited.err().unwrap_or(Status::TimedOut.into())))
-}
-
-#[cold]
-pub(super) fn give_up<M: Mode>(worker: &Worker<M>, id: RequestId, reason: Error) -> Outcome {
-    worker.change(|state| state.core.abandon(id, reason))
 }
 
 /// Defines a [`Kind`]: its fields, the path to its worker, how it is posted, and what it yields.

@@ -8,10 +8,9 @@ use std::pin::Pin;
 use std::task::{self, Poll, Waker};
 
 use rucx_ucs::mode::{Local, Mode, Storable, Stored};
-use rucx_ucs::{Deadline, Error};
+use rucx_ucs::{Deadline, Error, Status};
 
 use super::buffer::Operand;
-use super::operation::finish;
 use super::worker::{Heir, Worker};
 use crate::raw::{Outcome, Posted, RequestId};
 
@@ -172,6 +171,29 @@ impl<T, B: Operand, M: Mode> Future for Request<T, B, M> {
         }
         Poll::Ready(self.wait_in_place(Deadline::NEVER))
     }
+}
+
+/// Waits for a request, and gives it up at the deadline or if a handler panics.
+#[inline(never)]
+pub(super) fn finish<M: Mode>(worker: &Worker<M>, id: RequestId, deadline: Deadline) -> Outcome {
+    struct Unfinished<'a, M: Mode>(&'a Worker<M>, RequestId);
+
+    impl<M: Mode> Drop for Unfinished<'_, M> {
+        fn drop(&mut self) {
+            give_up(self.0, self.1, Status::Canceled.into());
+        }
+    }
+
+    let unfinished = Unfinished(worker, id);
+    let waited = worker.wait_until(deadline, || worker.lock().core.is_done(id));
+    let outcome = worker.lock().core.take(id);
+    std::mem::forget(unfinished);
+    outcome.unwrap_or_else(|| give_up(worker, id, waited.err().unwrap_or(Status::TimedOut.into())))
+}
+
+#[cold]
+pub(super) fn give_up<M: Mode>(worker: &Worker<M>, id: RequestId, reason: Error) -> Outcome {
+    worker.change(|state| state.core.abandon(id, reason))
 }
 
 /// Has `waker` woken when the request completes. False if it has already.

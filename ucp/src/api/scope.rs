@@ -9,8 +9,7 @@ use rucx_ucs::{Deadline, Error, Result, Status};
 use smallvec::SmallVec;
 
 use super::buffer::Operand;
-use super::operation::{finish, give_up};
-use super::request::Request;
+use super::request::{Request, finish, give_up};
 use super::worker::Worker;
 use crate::raw::RequestId;
 
