@@ -11,7 +11,7 @@ mod supervisor;
 use std::time::Duration;
 
 use clap::Parser;
-use rucx_testkit::{CountingAllocator, has_program, patience, sandbox_for, skip};
+use rucx_testkit::{CountingAllocator, patience, sandbox_for};
 use serde::{Deserialize, Serialize};
 
 #[global_allocator]
@@ -34,9 +34,7 @@ struct Options {
 
 fn main() {
     let options = Options::parse();
-    if !has_program("nft") {
-        skip!("there is no `nft`", "install nftables");
-    }
+    rucx_testkit::require_nft!();
     let limit = Duration::from_secs(options.seconds) + 10 * patience();
     sandbox_for(limit, options, |options| supervisor::run(&options));
 }

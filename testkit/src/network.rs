@@ -11,6 +11,16 @@ use nix::sched::{CloneFlags, setns, unshare};
 use crate::entry::assert_in_sandbox;
 use crate::skip::find_program;
 
+/// Skips the test unless [`Host::silence`] can work.
+#[macro_export]
+macro_rules! require_nft {
+    () => {
+        if !$crate::has_program("nft") {
+            $crate::skip!("there is no `nft`", "install nftables");
+        }
+    };
+}
+
 /// A network namespace. [`Process::on`](crate::Process::on) starts a child there.
 #[derive(Clone, Debug)]
 pub struct Host {
@@ -87,7 +97,9 @@ impl Host {
         self.ip(&format!("link set {device} {}", if up { "up" } else { "down" }));
     }
 
-    /// Drops every packet that arrives from outside, so that the host falls silent. Needs `nft`.
+    /// Drops every packet that arrives from outside, so that the host falls silent.
+    ///
+    /// Start the test with [`require_nft!`](crate::require_nft).
     pub fn silence(&self) {
         self.run(
             "nft",

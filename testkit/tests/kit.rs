@@ -103,9 +103,7 @@ fn a_container_is_process_one_and_mounts_stay_inside() {
 
 #[test]
 fn hosts_talk_until_one_is_silenced() {
-    if !has_program("nft") {
-        skip!("there is no `nft`", "install nftables");
-    }
+    rucx_testkit::require_nft!();
     sandbox((), |()| {
         let mut switch = Switch::new();
         let switched = [switch.add_host(), switch.add_host()];

@@ -117,6 +117,7 @@ fn an_ipv4_destination_is_unreachable_without_ipv4(case: &str) {
 }
 
 fn a_lost_link_fails_what_is_pending(case: &str) {
+    rucx_testkit::require_nft!();
     let hosts = Host::pair();
     let [mut host, mut guest] = start_on(&hosts, &format!("{case} FAILURE_TIMEOUT=2s"), IPV4);
     connect(&mut host, &mut guest).unwrap();

@@ -75,6 +75,7 @@ fn large_transfers_are_striped_over_two_devices() {
 
 #[test]
 fn a_peer_whose_link_is_cut_fails_all_that_is_pending() {
+    rucx_testkit::require_nft!();
     sandbox((), |()| {
         let (hosts, far) = far_host("tcp FAILURE_TIMEOUT=1s", &["wire"]);
         lose_the_peer(far, |_| hosts[1].silence());

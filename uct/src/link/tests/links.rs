@@ -237,9 +237,7 @@ fn spent_descriptors_are_named_on_either_side_and_service_returns() {
 
 #[test]
 fn a_silent_host_fails_the_link_within_the_failure_timeout() {
-    if !rucx_testkit::has_program("nft") {
-        rucx_testkit::skip!("nft is missing", "install nftables");
-    }
+    rucx_testkit::require_nft!();
     sandbox((), |()| {
         let hosts = Host::pair();
         let config = Config::default().with("FAILURE_TIMEOUT", "2s").unwrap();

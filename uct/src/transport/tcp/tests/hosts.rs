@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
-use rucx_testkit::{has_program, sandbox, skip};
+use rucx_testkit::sandbox;
 
 use super::*;
 
@@ -169,9 +169,7 @@ fn everything_pending_fails_after(cut: fn(&Host)) {
 
 #[test]
 fn a_closed_socket_waits_for_a_slow_reader_but_not_for_a_lost_host() {
-    if !has_program("nft") {
-        skip!("nft is missing", "install nftables");
-    }
+    rucx_testkit::require_nft!();
     sandbox((), |()| {
         let hosts = Host::pair();
         let mut pairs = [(); 2].map(|()| pair_on(&hosts, &impatient()));
@@ -211,8 +209,6 @@ fn a_lost_link_fails_everything_pending() {
 
 #[test]
 fn a_silent_link_fails_everything_pending() {
-    if !has_program("nft") {
-        skip!("nft is missing", "install nftables");
-    }
+    rucx_testkit::require_nft!();
     sandbox((), |()| everything_pending_fails_after(Host::silence));
 }
