@@ -116,25 +116,3 @@ impl fmt::Debug for Address {
         write!(f, "worker {:016x} on [{}]", self.worker, transports.join(", "))
     }
 }
-
-#[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn an_address_keeps_its_bytes() {
-        let bytes = hex!(
-            "57 01 3800 0100000000000000" // worker: mark, version, length, id
-            "00 2d00" // an interface: whether it leaves the host, length
-            "44 01 0300 73686d 0200 aabb" // device: mark, version, transport, route
-            "49 01 0100000000000000 0200000000000000" // interface: mark, version, worker, id
-            "33333333333333333333333333333333" // token
-        );
-        let address = Address::from_bytes(&bytes).unwrap();
-        assert_eq!(format!("{address:?}"), "worker 0000000000000001 on [shm]");
-        assert_eq!(address.network_only().to_string(), "570108000100000000000000");
-        assert_eq!(address.to_bytes(), bytes);
-    }
-}

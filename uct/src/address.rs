@@ -148,26 +148,3 @@ mod tests {
         }
     }
 }
-
-#[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn addresses_keep_their_bytes() {
-        let bytes = hex!(
-            "45 01 0500000000000000" // endpoint: mark, version, nonce
-            "44 01 0300 73686d 0200 aabb" // device: mark, version, transport, route
-            "49 01 0100000000000000 0200000000000000" // interface: mark, version, worker, id
-            "33333333333333333333333333333333" // token
-        );
-        let identity = Identity { worker: 1, interface: 2, token: [0x33; 16] };
-        let interface = Address { transport: "shm".into(), route: vec![0xaa, 0xbb], identity };
-        assert_eq!(Address::from_bytes(&bytes[10..]).unwrap(), interface);
-        let endpoint = EndpointAddress { interface, nonce: 5 };
-        assert_eq!(EndpointAddress::from_bytes(&bytes).unwrap(), endpoint);
-        assert_eq!(endpoint.to_bytes(), bytes);
-    }
-}

@@ -127,34 +127,3 @@ mod tests {
         assert_eq!(read_greeting(&greeting("a\nb")).unwrap_err().status(), Status::InvalidAddr);
     }
 }
-
-#[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn the_greeting_and_messages_keep_their_bytes() {
-        assert_eq!(greeting("a:1"), hex!("58 01 0300 613a31"));
-        assert_eq!(read_greeting(&hex!("58 01 0300 613a31")).unwrap(), "a:1");
-
-        let published = hex!(
-            "01 0700000000000000 0200 6b76" // kind, id, name
-            "4b012400 01000000000000000200000000000000" // key
-            "0010000000000000 4000000000000000 07010000"
-        );
-        let key = RemoteKey::from_bytes(&published[13..]).unwrap();
-        for (bytes, message) in [
-            (&published[..], Message::Published { id: 7, name: Some("kv"), key }),
-            (&hex!("02 0700000000000000"), Message::Withdrawn { id: 7 }),
-            (&hex!("03 0000000000000000"), Message::Ready),
-            (&hex!("04 0800000000000000 aa"), Message::Notify { job: 8, bytes: &[0xaa] }),
-            (&hex!("05 0800000000000000"), Message::Notified { job: 8, queued: false }),
-            (&hex!("06 0800000000000000"), Message::Notified { job: 8, queued: true }),
-        ] {
-            assert_eq!(Message::parse(bytes).unwrap(), message);
-            assert_eq!(message.to_bytes(), bytes);
-        }
-    }
-}

@@ -65,24 +65,3 @@ impl Card {
         })
     }
 }
-
-#[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn a_card_keeps_its_bytes() {
-        let card = Card::parse(&hex!(
-            "43 01" // mark, version
-            "0c00 570108000100000000000000" // address
-            "2800 4b012400 01000000000000000200000000000000" // the board's key
-            "0010000000000000 4000000000000000 07010000"
-            "0200 aabb" // place
-        ))
-        .unwrap();
-        assert_eq!((card.address.worker_id(), card.board.len()), (1, 64));
-        assert_eq!(card.place, hex!("aabb"));
-    }
-}

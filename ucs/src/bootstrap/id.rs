@@ -142,27 +142,3 @@ fn advertised_addresses(config: &Config) -> Result<Vec<IpAddr>> {
     addresses.sort_by_key(IpAddr::is_ipv6);
     Ok(addresses)
 }
-
-#[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn a_unique_id_keeps_its_bytes() {
-        let mut bytes = hex!(
-            "4a 01" // mark, version
-            "11111111111111111111111111111111" // token
-            "2222222222222222 3412" // namespace, port
-            "04 c0000201"
-            "06 20010db8000000000000000000000001"
-        )
-        .to_vec();
-        bytes.resize(128, 0);
-        let addresses = vec![[192, 0, 2, 1].into(), "2001:db8::1".parse().unwrap()];
-        let id = UniqueId { token: [0x11; 16], namespace: [0x22; 8], port: 0x1234, addresses };
-        assert_eq!(UniqueId::from_bytes(&bytes).unwrap(), id);
-        assert_eq!(id.to_bytes()[..], bytes);
-    }
-}

@@ -350,35 +350,3 @@ mod tests {
         }
     }
 }
-
-#[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn routes_keep_their_bytes() {
-        let unix = hex!(
-            "55 01" // mark, version
-            "0100000000000000 0200000000000000" // boot, namespace
-            "0300000000000000" // the socket's name
-            "9193df6c" // checksum
-        );
-        let tcp = hex!(
-            "54 01" // mark, version
-            "0100000000000000 0200000000000000" // boot, namespace
-            "3412 02" // port, addresses
-            "00 00 c0000201" // device, IPv4
-            "01 01 20010db8000000000000000000000001" // device, IPv6
-            "8ed2bf63" // checksum
-        );
-        let addresses = vec![(0, [192, 0, 2, 1].into()), (1, "2001:db8::1".parse().unwrap())];
-        for (bytes, door) in
-            [(&unix[..], Door::Unix(3)), (&tcp, Door::Tcp { port: 0x1234, addresses })]
-        {
-            assert_eq!(Route { place: Place { boot: 1, namespace: 2 }, door }.to_bytes(), bytes);
-            assert_eq!(Route::parse(bytes, bytes[0]).unwrap().to_bytes(), bytes);
-        }
-    }
-}

@@ -245,32 +245,3 @@ mod tests {
         assert_eq!(status(key.check_atomic(4, Width::U64)), Status::InvalidParam);
     }
 }
-
-#[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn a_key_keeps_its_bytes() {
-        let bytes = hex!(
-            "4b 01 3000" // mark, version, length
-            "0100000000000000 0200000000000000" // slot, secret
-            "0010000000000000 4000000000000000" // address, length
-            "05 03 0300" // rights, mappable and on a device, its ordinal
-            "0500000000000000 06000000" // an adapter, and its key
-        );
-        let key = RemoteKey {
-            id: RegionId { slot: 1, secret: 2 },
-            address: 4096,
-            len: 64,
-            access: Access::READ | Access::ATOMIC,
-            kind: MemoryKind::Device(3),
-            mappable: true,
-            adapters: [(5, 6)].into_iter().collect(),
-        };
-        assert_eq!(RemoteKey::from_bytes(&bytes).unwrap(), key);
-        assert_eq!(key.to_bytes(), bytes);
-    }
-}

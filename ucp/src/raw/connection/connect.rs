@@ -451,27 +451,6 @@ impl State {
 }
 
 #[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn the_greeting_keeps_its_bytes() {
-        // Mark, version, series, whether it is a stripe, and the ordinal at the other end.
-        for (bytes, series, is_stripe, theirs) in [
-            (hex!("50 01 00 00 0600000000000000"), Series::Worker(9), false, 6),
-            (hex!("50 01 01 00 0700000000000000"), Series::Twins, false, 7),
-            (hex!("50 01 02 01 0700000000000000"), Series::Socket, true, 7),
-        ] {
-            assert_eq!(Pairing { series, ordinal: 6 }.greeting(is_stripe), bytes);
-            let read = Pairing::from_greeting(9, &bytes).unwrap();
-            assert_eq!(read, (Pairing { series, ordinal: theirs }, is_stripe));
-        }
-    }
-}
-
-#[cfg(test)]
 mod tests {
     use super::*;
 

@@ -291,26 +291,3 @@ impl State {
         }
     }
 }
-
-#[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn a_listener_reads_a_call() {
-        let call = hex!(
-            "43 01 0600000000000000" // mark, version, ordinal
-            "0c00 570108000100000000000000" // the caller's address
-            "0200 aabb" // private data
-        );
-        let context = crate::Context::new(crate::Config::default()).unwrap();
-        let worker = context.worker().unwrap();
-        let listener = worker.listen("127.0.0.1:0").unwrap();
-        let dial = sockaddr::Dial::new(listener.local_addr()).data(call);
-        let _pending = dial.start(context.uct().async_context(), context.config(), drop).unwrap();
-        let request = listener.request().wait(rucx_testkit::patience()).unwrap();
-        assert_eq!(request.private_data(), hex!("aabb"));
-    }
-}

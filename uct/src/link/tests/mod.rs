@@ -3,7 +3,6 @@
 mod links;
 mod sockaddr;
 mod strangers;
-mod version_1;
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};

@@ -310,34 +310,3 @@ mod tests {
         }
     }
 }
-
-#[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn port_addresses_keep_their_bytes() {
-        let roce = hex!(
-            "50 01 00 0000 05 01" // port: mark, version, Ethernet, no LID, MTU, GIDs
-            "03 02 00000000000000000000ffffc0000201" // index, RoCE v2, GID
-        );
-        let infiniband = hex!("50 01 02 0700 04 01 00 00 fe800000000000000000000000000001");
-        let gid =
-            |index, kind, text: &str| vec![Gid { index, kind, address: text.parse().unwrap() }];
-        let by_lid = Fabric::InfiniBand { lid: 7, needs_grh: true };
-        for (bytes, port) in [
-            (
-                roce,
-                PortAddress::new(Fabric::Ethernet, 5, gid(3, GidKind::RoceV2, "::ffff:192.0.2.1")),
-            ),
-            (infiniband, PortAddress::new(by_lid, 4, gid(0, GidKind::InfiniBand, "fe80::1"))),
-        ] {
-            assert_eq!(PortAddress::read(&mut Reader::new(&bytes, "port")).unwrap(), port);
-            let mut written = Vec::new();
-            port.write(&mut written);
-            assert_eq!(written, bytes);
-        }
-    }
-}

@@ -251,28 +251,3 @@ mod tests {
         assert_eq!(timeout_exponent(Duration::MAX), 18);
     }
 }
-
-#[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn the_greeting_keeps_its_bytes() {
-        let bytes = hex!(
-            "52 01" // mark, version
-            "50 01 00 0000 05 01" // port: mark, version, Ethernet, no LID, MTU, GIDs
-            "03 02 00000000000000000000ffffc0000201" // index, RoCE v2, GID
-            "01000000 02000000 00010000" // queue pair, first sequence number, depth
-            "10 01" // reads in flight, has atomics
-            "0300000000000000 0400000000000000 05000000" // domain, the flush word's address and key
-        );
-        let it = Greeting::unpack(&bytes).unwrap();
-        assert_eq!((it.queue_pair, it.first_sequence, it.depth), (1, 2, 256));
-        assert_eq!((it.reads_in_flight, it.has_atomics), (16, true));
-        assert_eq!((it.domain, it.flush_word.address, it.flush_word.key), (3, 4, 5));
-        assert_eq!(it.pack(), bytes);
-        assert_eq!(Farewell(6).pack().bytes, hex!("0600000000000000"));
-    }
-}

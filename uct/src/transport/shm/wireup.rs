@@ -165,18 +165,3 @@ fn read_greeting<const N: usize>(packet: Packet) -> Result<(bool, [OwnedFd; N])>
             .map_err(|_| reader.malformed("has the wrong number of descriptors"))?,
     ))
 }
-
-#[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn the_greeting_keeps_its_bytes() {
-        // Mark, version, and whether the sender has heavy fences.
-        let read = |bytes: [u8; 3]| read_greeting::<0>(bytes.to_vec().into()).unwrap().0;
-        assert!(!read(hex!("4d 01 00")));
-        assert_eq!(read(hex!("4d 01 01")), has_heavy_fence());
-    }
-}

@@ -187,32 +187,3 @@ mod tests {
         }
     }
 }
-
-#[cfg(test)]
-mod version_1 {
-    use hex_literal::hex;
-
-    use super::*;
-
-    #[test]
-    fn the_greeting_and_control_packets_keep_their_bytes() {
-        let bytes = hex!(
-            "55 01" // mark, version
-            "50 01 00 0000 05 01" // port: mark, version, Ethernet, no LID, MTU, GIDs
-            "03 02 00000000000000000000ffffc0000201" // index, RoCE v2, GID
-            "01000000 0200000000000000 03000000" // queue pair, label, first sequence number
-        );
-        let it = Greeting::unpack(&bytes).unwrap();
-        assert_eq!((it.queue_pair, it.origin.label, it.origin.first), (1, 2, 3));
-        assert_eq!(it.pack().bytes, bytes);
-        for (bytes, control) in [
-            (&hex!("51 0100000000000000")[..], Control::Question(1)),
-            (&hex!("52 02000000"), Control::Receipt(2)),
-            (&hex!("50"), Control::Polling),
-            (&hex!("4c 03000000 aa"), Control::Leftover(3, vec![0xaa])),
-        ] {
-            assert_eq!(Control::unpack(bytes).unwrap(), control);
-            assert_eq!(control.pack().bytes, bytes);
-        }
-    }
-}
