@@ -5,13 +5,14 @@ use std::net::TcpStream;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use nix::sys::socket::{Shutdown, shutdown};
 use rucx_ucs::fork::{CloseOnFork, Origin};
 use rucx_ucs::{AsyncContext, Error, Interest, Result, Status, Watch};
 
 use super::channel::{Channel, Frame, Kind};
-use super::{LinkEvent, MAX_PACKET_BYTES, Negotiator, Packet, lock};
+use super::{LinkEvent, LinkHandler, MAX_PACKET_BYTES, Negotiator, Opaque, Packet, lock, sys};
 
 /// How many packets may wait for a peer that does not read.
 const MAX_UNSENT: usize = 1024;
@@ -34,6 +35,7 @@ pub(crate) struct Link {
 struct Shared {
     id: u64,
     owner: Arc<Owner>,
+    handler: Option<Arc<dyn LinkHandler>>,
     aborted: AtomicBool,
     ended: AtomicBool,
     /// `None` once the link has ended.
@@ -56,6 +58,36 @@ impl Liveness {
     }
 }
 
+/// A link as its handler uses it, from any thread. Once the link is dropped, this does nothing.
+pub(crate) struct WeakLink(Weak<Shared>);
+
+impl WeakLink {
+    /// As [`Link::send`].
+    pub(crate) fn send(&self, packet: Packet) -> Result<()> {
+        self.0.upgrade().map_or(Ok(()), |shared| shared.send(&packet))
+    }
+
+    /// Posts a notice for this side's worker.
+    pub(crate) fn notify(&self, notice: Opaque) {
+        if let Some(shared) = self.0.upgrade() {
+            (shared.owner.post)(LinkEvent::Notice { link: shared.id, notice });
+        }
+    }
+
+    /// How long the peer's host has been silent on a link that is up. Otherwise zero.
+    pub(crate) fn silence(&self) -> Duration {
+        let silence = self.0.upgrade().and_then(|it| lock(&it.open).as_ref().map(Open::silence));
+        silence.unwrap_or_default()
+    }
+
+    /// Ends the link with `error`.
+    pub(crate) fn fail(&self, error: Error) {
+        if let Some(shared) = self.0.upgrade() {
+            shared.end(Some(error));
+        }
+    }
+}
+
 impl Link {
     /// Must run on the async thread, so that the caller can post `Up` before any other event.
     pub(super) fn start(
@@ -67,7 +99,11 @@ impl Link {
     ) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let (id, (aborted, ended, open)) = (NEXT_ID.fetch_add(1, Relaxed), Default::default());
-        let shared = Arc::new(Shared { id, owner, aborted, ended, open });
+        let mut data_socket = data_socket.map(|socket| CloseOnFork::new(socket.into()));
+        let shared = Arc::new_cyclic(|link| {
+            let handler = owner.negotiator.handler(WeakLink(link.clone()), &mut data_socket);
+            Shared { id, owner, handler, aborted, ended, open }
+        });
         let watch = |fd, interest, handler: fn(&Shared)| {
             let shared = Arc::downgrade(&shared);
             events.watch(fd, interest, move || drop(shared.upgrade().inspect(|it| handler(it))))
@@ -81,7 +117,6 @@ impl Link {
             channel,
             interest,
         });
-        let data_socket = data_socket.map(|socket| CloseOnFork::new(socket.into()));
         Ok(Self { shared, data_socket, origin: Origin::here() })
     }
 
@@ -117,6 +152,12 @@ impl Link {
         self.shared.aborted.store(true, Relaxed);
     }
 
+    /// What the negotiator's `handler` made for this link.
+    pub(crate) fn handler<T: LinkHandler>(&self) -> Option<Arc<T>> {
+        let handler: Arc<dyn std::any::Any + Send + Sync> = self.shared.handler.clone()?;
+        handler.downcast().ok()
+    }
+
     /// The second connection, which is non-blocking and sends without delay.
     pub(crate) fn take_data_socket(&mut self) -> Option<CloseOnFork<TcpStream>> {
         self.data_socket.take()
@@ -144,6 +185,10 @@ impl fmt::Debug for Link {
 }
 
 impl Open {
+    fn silence(&self) -> Duration {
+        sys::silence(self.channel.socket())
+    }
+
     fn update_interest(&mut self) -> Result<()> {
         let wanted = self.channel.interest();
         if std::mem::replace(&mut self.interest, wanted) == wanted {
@@ -190,7 +235,10 @@ impl Shared {
         let negotiator = &self.owner.negotiator;
         let reaction = match frame.kind {
             Kind::Control => match frame.open() {
-                Ok(packet) => negotiator.control(packet)?,
+                Ok(packet) => match &self.handler {
+                    Some(handler) => handler.control(packet)?,
+                    None => negotiator.control(packet)?,
+                },
                 Err((bytes, error)) => negotiator.control_without_fds(bytes, error)?,
             },
             Kind::Goodbye => {
@@ -223,6 +271,9 @@ impl Shared {
         let Some(mut open) = self.close() else { return };
         if let Some(error) = error.as_ref().filter(|error| !error.status().is_peer_failure()) {
             open.channel.refuse(error);
+        }
+        if let Some(handler) = &self.handler {
+            handler.ended(error.as_ref(), open.silence());
         }
         open.hang_up();
         (self.owner.post)(LinkEvent::Down { link: self.id, error });

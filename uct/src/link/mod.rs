@@ -23,12 +23,16 @@ mod task;
 mod tests;
 
 use std::any::Any;
+use std::net::TcpStream;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
 
+use rucx_ucs::fork::CloseOnFork;
 use rucx_ucs::{Error, Result, Status};
 
 pub(crate) use self::devices::{Device, network_devices};
-pub(crate) use self::established::Link;
+pub(crate) use self::established::{Link, WeakLink};
 pub(crate) use self::socket::keep_alive;
 pub(crate) use self::switchboard::Switchboard;
 use crate::options::ConnectOptions;
@@ -115,6 +119,16 @@ pub(crate) trait Negotiator: Send + Sync {
         false
     }
 
+    /// A handler for one link, which takes the place of `control` there. It may take the link's data
+    /// socket, and so serve it before the worker has heard of the link.
+    fn handler(
+        &self,
+        _link: WeakLink,
+        _data_socket: &mut Option<CloseOnFork<TcpStream>>,
+    ) -> Option<Arc<dyn LinkHandler>> {
+        None
+    }
+
     /// Handles a packet on an established link. An error fails the link.
     fn control(&self, _packet: Packet) -> Result<Reaction> {
         Err(Error::new(Status::IoError, "the peer sent an unexpected control packet"))
@@ -124,6 +138,16 @@ pub(crate) trait Negotiator: Send + Sync {
     fn control_without_fds(&self, _bytes: Vec<u8>, error: Error) -> Result<Reaction> {
         Err(error)
     }
+}
+
+/// A transport's state for one link. Both methods run on the async thread.
+pub(crate) trait LinkHandler: Any + Send + Sync {
+    /// As [`Negotiator::control`].
+    fn control(&self, packet: Packet) -> Result<Reaction>;
+
+    /// The link has ended, with no error if the peer said goodbye, and `Down` follows. The peer's
+    /// host had been silent on it for `silence`.
+    fn ended(&self, error: Option<&Error>, silence: Duration);
 }
 
 /// What follows a control packet.
@@ -149,7 +173,7 @@ pub(crate) enum Medium {
     },
 }
 
-/// What a worker is told. A link's `Up` comes first, and nothing follows its `Down`.
+/// What a worker is told. A link's `Up` comes first, and only its handler's notices follow its `Down`.
 #[derive(Debug)]
 pub(crate) enum LinkEvent {
     Up {

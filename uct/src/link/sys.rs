@@ -84,3 +84,15 @@ pub(super) fn peer_process(socket: &OwnedFd) -> nix::Result<Option<OwnedFd>> {
         Err(_) => Ok(None),
     }
 }
+
+/// The time since a TCP socket's last acknowledgement from its peer. Zero for any other socket.
+pub(super) fn silence(socket: &OwnedFd) -> std::time::Duration {
+    // SAFETY: the structure is all integers, and the kernel writes at most `len` bytes of it.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+        libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_INFO, (&raw mut info).cast(), &raw mut len);
+        info
+    };
+    std::time::Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into())
+}
