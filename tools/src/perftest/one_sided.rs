@@ -160,7 +160,7 @@ impl<L: Connection, O: Operations> OneSided<'_, L, O> {
     fn check_word(&mut self) -> Result<()> {
         let target = &self.memory.target;
         let (word, mask) = match width(self.memory.local.len())? {
-            Width::U32 => (target.atomic_u32(0)?.load(Acquire).into(), u32::MAX.into()),
+            Width::U32 => (target.span_mut().apply(AtomicOp::Or(0), Width::U32)?, u32::MAX.into()),
             Width::U64 => (target.atomic_u64(0)?.load(Acquire), u64::MAX),
         };
         let expected = self.done & mask;

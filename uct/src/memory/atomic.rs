@@ -1,7 +1,9 @@
 //! The atomic operations that a peer can ask for, and their execution by the CPU.
+#![allow(unsafe_code)]
 
+use std::arch::asm;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// An atomic update of one word. A 32-bit operation uses the low half of its operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,19 +64,44 @@ impl Width {
     }
 }
 
-macro_rules! apply {
-    ($op:expr, $word:expr, $int:ty) => {
-        match $op {
-            AtomicOp::Add(value) => $word.fetch_add(value as $int, SeqCst),
-            AtomicOp::And(value) => $word.fetch_and(value as $int, SeqCst),
-            AtomicOp::Or(value) => $word.fetch_or(value as $int, SeqCst),
-            AtomicOp::Xor(value) => $word.fetch_xor(value as $int, SeqCst),
-            AtomicOp::Swap(value) => $word.swap(value as $int, SeqCst),
-            AtomicOp::CompareSwap { expected, new } => $word
-                .compare_exchange(expected as $int, new as $int, SeqCst, SeqCst)
-                .unwrap_or_else(|found| found),
-        }
-    };
+/// A sequentially consistent compare-and-swap, which returns what the word held.
+///
+/// A peer chooses the width of its atomics, and Rust's must not race with one of another size. The
+/// processor allows that, so the narrow ones are assembly.
+///
+/// # Safety
+///
+/// The word must be aligned and writable, and covered by no reference other than an atomic.
+#[inline]
+unsafe fn compare_swap_u32(word: *mut u32, expected: u32, new: u32) -> u32 {
+    let found: u32;
+    // SAFETY: the instructions touch only the word.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "lock cmpxchg dword ptr [{word}], {new:e}",
+            word = in(reg) word,
+            new = in(reg) new,
+            inout("eax") expected => found,
+            options(nostack),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "2: ldaxr {found:w}, [{word}]",
+            "cmp {found:w}, {expected:w}",
+            "b.ne 3f",
+            "stlxr {failed:w}, {new:w}, [{word}]",
+            "cbnz {failed:w}, 2b",
+            "3: clrex",
+            word = in(reg) word,
+            expected = in(reg) expected,
+            new = in(reg) new,
+            found = out(reg) found,
+            failed = out(reg) _,
+            options(nostack),
+        );
+    }
+    found
 }
 
 impl AtomicOp {
@@ -123,14 +150,44 @@ impl AtomicOp {
             .find(|op| op.kind().bits() == bytes[0])
     }
 
+    /// # Safety
+    ///
+    /// As for [`compare_swap_u32`].
     #[inline]
-    pub(super) fn apply_u32(self, word: &AtomicU32) -> u64 {
-        apply!(self, word, u32).into()
+    pub(super) unsafe fn apply_u32(self, word: *mut u32) -> u64 {
+        let mut old = 0_u32;
+        // SAFETY: passed on to the caller; `old` is a local of the same length.
+        unsafe { super::copy::racy(word.cast(), (&raw mut old).cast(), size_of::<u32>()) };
+        loop {
+            let new = match self {
+                Self::Add(value) => old.wrapping_add(value as u32),
+                Self::And(value) => old & value as u32,
+                Self::Or(value) => old | value as u32,
+                Self::Xor(value) => old ^ value as u32,
+                Self::Swap(value) => value as u32,
+                Self::CompareSwap { expected, new } if old == expected as u32 => new as u32,
+                Self::CompareSwap { .. } => old,
+            };
+            // SAFETY: passed on to the caller.
+            match unsafe { compare_swap_u32(word, old, new) } {
+                found if found == old => return old.into(),
+                found => old = found,
+            }
+        }
     }
 
     #[inline]
     pub(super) fn apply_u64(self, word: &AtomicU64) -> u64 {
-        apply!(self, word, u64)
+        match self {
+            Self::Add(value) => word.fetch_add(value, SeqCst),
+            Self::And(value) => word.fetch_and(value, SeqCst),
+            Self::Or(value) => word.fetch_or(value, SeqCst),
+            Self::Xor(value) => word.fetch_xor(value, SeqCst),
+            Self::Swap(value) => word.swap(value, SeqCst),
+            Self::CompareSwap { expected, new } => {
+                word.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|found| found)
+            }
+        }
     }
 }
 
@@ -151,10 +208,26 @@ mod tests {
         ];
         for (op, after) in cases {
             assert_eq!(AtomicOp::from_bytes(op.to_bytes()), Some(op));
-            let (narrow, wide) = (AtomicU32::new(12), AtomicU64::new(12));
-            assert_eq!((op.apply_u32(&narrow), op.apply_u64(&wide)), (12, 12));
-            assert_eq!((u64::from(narrow.into_inner()), wide.into_inner()), (after, after));
+            let (mut narrow, wide) = (12_u32, AtomicU64::new(12));
+            // SAFETY: the word is a local.
+            assert_eq!((unsafe { op.apply_u32(&raw mut narrow) }, op.apply_u64(&wide)), (12, 12));
+            assert_eq!((u64::from(narrow), wide.into_inner()), (after, after));
         }
         assert_eq!(AtomicOp::from_bytes([3; AtomicOp::PACKED_LEN]), None);
+    }
+
+    #[test]
+    fn atomics_of_both_sizes_on_one_word_lose_no_update() {
+        const ROUNDS: u64 = 50_000;
+        let word = AtomicU64::new(0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                (0..ROUNDS).for_each(|_| _ = AtomicOp::Add(1 << 32 | 1).apply_u64(&word))
+            });
+            // SAFETY: the low half of an atomic word is aligned and writable.
+            (0..ROUNDS)
+                .for_each(|_| _ = unsafe { AtomicOp::Add(1).apply_u32(word.as_ptr().cast()) });
+        });
+        assert_eq!(word.into_inner(), (ROUNDS << 32) + 2 * ROUNDS);
     }
 }

@@ -6,19 +6,22 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence, fence};
 use std::{fmt, slice};
 
 use nix::sys::mman::{MmapAdvise, madvise};
 use rucx_ucs::fork::Origin;
 use rucx_ucs::{Error, Result, Status};
 
+use super::fence::{has_heavy_fence, heavy_fence};
 use super::plain::{Plain, bytes_of, bytes_of_mut};
 use super::{Segment, SpanMut};
 
 /// An allocation's data starts here, on a page of any size. Before it is the word that says "live".
 const DATA_OFFSET: usize = 64 << 10;
 const LIVE: u64 = 1;
+/// Live, and the owner issues a heavy fence when it withdraws the allocation.
+const LIVE_WITH_HEAVY_FENCE: u64 = 3;
 
 /// Memory that can be exposed to peers: a [vector](Self::from_vec), or what
 /// [`Context::allocate`](crate::Context::allocate) returns.
@@ -59,6 +62,8 @@ pub(super) struct Allocation {
     /// Absent in a peer's mapping, and where the kernel refuses memfds.
     fd: Option<OwnedFd>,
     handed_out: AtomicBool,
+    /// The state in which this process needs no fence of its own between an access and the check.
+    needs_no_fence: u64,
     origin: Origin,
 }
 
@@ -85,19 +90,21 @@ impl Allocation {
             }
             Err(error) => return Err(error),
         };
-        let allocation =
-            Self { segment, fd, handed_out: AtomicBool::new(false), origin: Origin::here() };
-        allocation.state().store(LIVE, SeqCst);
+        let allocation = Self::of(segment, fd);
+        allocation
+            .state()
+            .store(if has_heavy_fence() { LIVE_WITH_HEAVY_FENCE } else { LIVE }, SeqCst);
         Ok(allocation)
     }
 
     pub(super) fn attach(fd: BorrowedFd<'_>) -> Result<Self> {
-        Ok(Self {
-            segment: Segment::attach_between(fd, DATA_OFFSET, DATA_OFFSET + max_allocation())?,
-            fd: None,
-            handed_out: AtomicBool::new(false),
-            origin: Origin::here(),
-        })
+        let segment = Segment::attach_between(fd, DATA_OFFSET, DATA_OFFSET + max_allocation())?;
+        Ok(Self::of(segment, None))
+    }
+
+    fn of(segment: Segment, fd: Option<OwnedFd>) -> Self {
+        let needs_no_fence = if has_heavy_fence() { LIVE_WITH_HEAVY_FENCE } else { u64::MAX };
+        Self { segment, fd, handed_out: false.into(), needs_no_fence, origin: Origin::here() }
     }
 
     pub(super) fn data(&self) -> SpanMut<'_> {
@@ -119,15 +126,28 @@ impl Allocation {
         Some(fd.try_clone().map_err(|error| Error::os("share an allocation", error)))
     }
 
+    /// Whether the accesses before this call came before any withdrawal.
+    ///
+    /// A store here and a withdrawal each write one word and then read the other's, so both need a
+    /// store-load fence. Where it can, the owner issues a heavy one for the two of them.
     #[inline]
     pub(super) fn is_live(&self) -> bool {
-        self.state().load(Acquire) == LIVE
+        fence(Acquire);
+        compiler_fence(SeqCst);
+        self.state().load(Acquire) == self.needs_no_fence || self.is_live_after_fence()
     }
 
-    /// Tells the peers that have mapped these pages to stop using them.
+    #[cold]
+    fn is_live_after_fence(&self) -> bool {
+        fence(SeqCst);
+        self.state().load(Acquire) & LIVE != 0
+    }
+
+    /// Tells the peers that have mapped these pages to stop using them. On return, every store
+    /// that a peer takes for successful can be read here.
     pub(super) fn withdraw(&self) {
-        if self.handed_out.load(SeqCst) {
-            self.state().store(0, SeqCst);
+        if self.handed_out.load(SeqCst) && self.state().swap(0, SeqCst) == LIVE_WITH_HEAVY_FENCE {
+            heavy_fence();
         }
     }
 

@@ -4,6 +4,7 @@ mod atomic;
 mod buffer;
 pub(crate) mod copy;
 mod cpu;
+pub(crate) mod fence;
 mod key;
 mod pins;
 mod plain;

@@ -177,6 +177,27 @@ mod tests {
     }
 
     #[test]
+    fn a_store_that_found_its_region_live_is_in_the_revoked_buffer() {
+        let registry = Arc::default();
+        for _ in 0..100 {
+            let region = allocated(&registry, Access::ALL);
+            let mapped =
+                RegionSlice::attach(registry.share(region.key().id()).unwrap().as_fd()).unwrap();
+            let writer = std::thread::spawn(move || {
+                let arrives = |value: &u64| {
+                    mapped.write(0, &value.to_ne_bytes()).unwrap();
+                    !mapped.is_revoked()
+                };
+                (1..).take_while(arrives).last().unwrap_or(0)
+            });
+            let word = region.atomic_u64(0).unwrap();
+            rucx_testkit::until("a store", || word.load(std::sync::atomic::Ordering::Relaxed) > 0);
+            let buffer = region.revoke().unwrap();
+            assert!(u64::from_ne_bytes(buffer[..8].try_into().unwrap()) >= writer.join().unwrap());
+        }
+    }
+
+    #[test]
     fn restricted_rights_are_never_mapped() {
         let registry = Arc::default();
         let region = allocated(&registry, Access::READ);

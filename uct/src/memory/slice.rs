@@ -3,7 +3,7 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU64;
 
 use rucx_ucs::Result;
 
@@ -138,19 +138,13 @@ impl RegionSlice {
         self.write(offset, bytes_of(source))
     }
 
-    /// The aligned 32-bit word at `offset`.
-    #[inline]
-    pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
-        let word = self.span_mut().slice(offset, 4)?.word(Width::U32)?;
-        // SAFETY: `word` checked kind and alignment; all else that touches it is atomic or a racy copy.
-        Ok(unsafe { AtomicU32::from_ptr(word.cast()) })
-    }
-
-    /// The aligned 64-bit word at `offset`.
+    /// The aligned 64-bit word at `offset`. Rust's atomics of two sizes must not overlap, so a 32-bit
+    /// word is reached with [`SpanMut::apply`].
     #[inline]
     pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
         let word = self.span_mut().slice(offset, 8)?.word(Width::U64)?;
-        // SAFETY: as in `atomic_u32`.
+        // SAFETY: `word` checked kind and alignment. All else that touches the word is an atomic of
+        // this size, or assembly.
         Ok(unsafe { AtomicU64::from_ptr(word.cast()) })
     }
 
@@ -168,11 +162,10 @@ impl RegionSlice {
         }
     }
 
-    /// Whether the owner of a mapped allocation has withdrawn it. Ask after copying out of a
-    /// peer's memory: if so, the bytes mean nothing.
+    /// Whether the owner of a mapped allocation has withdrawn it. Ask after each access to a
+    /// peer's memory: if so, what was read means nothing, and what was written may not have arrived.
     #[inline(always)]
     pub fn is_revoked(&self) -> bool {
-        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
         self.owner.allocation().is_some_and(|allocation| !allocation.is_live())
     }
 }

@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU64;
 
 use rucx_ucs::{Error, Result, Status};
 
@@ -287,9 +287,9 @@ impl<'a> SpanMut<'a> {
     #[inline]
     pub fn apply(&mut self, op: AtomicOp, width: Width) -> Result<u64> {
         Ok(match width {
-            // SAFETY: `word` checked bounds, kind and alignment; other accesses are racy copies or atomics.
-            Width::U32 => op.apply_u32(unsafe { AtomicU32::from_ptr(self.word(width)?.cast()) }),
-            // SAFETY: as above.
+            // SAFETY: `word` checked bounds, kind and alignment, and the span is writable.
+            Width::U32 => unsafe { op.apply_u32(self.word(width)?.cast()) },
+            // SAFETY: as above. Other accesses are atomics of this size, or assembly.
             Width::U64 => op.apply_u64(unsafe { AtomicU64::from_ptr(self.word(width)?.cast()) }),
         })
     }

@@ -64,7 +64,7 @@ impl Domain for ShmDomain {
     fn open(&self, setup: Setup<'_>) -> Result<Opened> {
         let (board, board_fd) = Segment::create(c"rucx-board", board::BOARD_BYTES)?;
         // Registering takes milliseconds, which are better spent here than in a handshake.
-        words::has_heavy_fence();
+        crate::memory::fence::has_heavy_fence();
         let wireup = Arc::new(Wireup {
             board: board_fd,
             regions: setup.services.regions.clone(),

@@ -12,8 +12,8 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::board::BOARD_BYTES;
 use super::layout::SEGMENT_BYTES;
-use super::words::has_heavy_fence;
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
+use crate::memory::fence::has_heavy_fence;
 use crate::memory::{Registry, Segment};
 use crate::{ConnectOptions, RegionId, RegionSlice};
 

@@ -1,12 +1,9 @@
 //! Shared memory as the ring and the doorbell see it, so that loom can stand in for it.
-#![allow(unsafe_code)]
 
-use std::sync::OnceLock;
 use std::sync::atomic::{Ordering, compiler_fence, fence};
 
-use nix::libc;
-
 use crate::memory::Window;
+use crate::memory::fence::heavy_fence;
 
 /// 64-bit words at byte offsets. A peer may store anything in any of them.
 pub(super) trait Words {
@@ -56,20 +53,6 @@ impl<const BYTES: usize> Words for Window<BYTES> {
     }
 
     fn heavy_fence(&self) {
-        if !membarrier(libc::MEMBARRIER_CMD_GLOBAL_EXPEDITED) {
-            // Refused after it once worked, by a new seccomp filter. No store stays buffered this long.
-            std::thread::sleep(std::time::Duration::from_millis(1));
-        }
+        heavy_fence();
     }
-}
-
-/// Whether this process can issue heavy fences, and is reached by those of others.
-pub(super) fn has_heavy_fence() -> bool {
-    static REGISTERED: OnceLock<bool> = OnceLock::new();
-    *REGISTERED.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED))
-}
-
-fn membarrier(command: libc::c_int) -> bool {
-    // SAFETY: the call takes no pointer and changes no memory.
-    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
 }

@@ -1,0 +1,25 @@
+//! Asymmetric fences: a rare, costly fence in one process spares the hot paths of the others theirs.
+#![allow(unsafe_code)]
+
+use std::sync::OnceLock;
+
+use nix::libc;
+
+/// Whether this process can issue heavy fences, and is reached by those of others.
+pub(crate) fn has_heavy_fence() -> bool {
+    static REGISTERED: OnceLock<bool> = OnceLock::new();
+    *REGISTERED.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED))
+}
+
+/// Acts as a store-load fence in every thread of every process that [has it](has_heavy_fence).
+pub(crate) fn heavy_fence() {
+    if !membarrier(libc::MEMBARRIER_CMD_GLOBAL_EXPEDITED) {
+        // Refused after it once worked, by a new seccomp filter. No store stays buffered this long.
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+}
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call takes no pointer and changes no memory.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
