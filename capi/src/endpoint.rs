@@ -264,9 +264,6 @@ pub(crate) unsafe extern "C" fn ucp_ep_close_nbx(
     status_ptr(|| {
         let (entered, id, param) = ((*ep).enter(), (*ep).id, Param::new(param));
         let is_forced = param.has_flag(UCP_EP_CLOSE_FLAG_FORCE);
-        if is_forced && !(*ep).handles_failure.get() {
-            return Err(invalid("closing by force needs UCP_ERR_HANDLING_MODE_PEER"));
-        }
         let mut state = entered.state();
         log_traffic(&state.core, id);
         state.endpoints.free(id);
@@ -274,6 +271,8 @@ pub(crate) unsafe extern "C" fn ucp_ep_close_nbx(
             state.core.abort(id);
             Ok(Posted::Done(Outcome::default()))
         } else {
+            // UCX's close waits for no receive, and `MPI_Finalize` counts on that.
+            state.core.hand_over_unmatched(id);
             state.core.close(id)
         };
         state.rouse();

@@ -4,6 +4,7 @@
 //! sender may start a message while it has any credit at all, and overdraws by at most that message.
 //! The receiver tops a peer up when half its window is spent. Once half the budget is in use it asks
 //! for envelopes only, and once all of it is, it gives credit only to peers that it holds little for.
+//! Since a new peer brings credit of its own, none is admitted while peers that have left fill the budget.
 
 /// What every peer may send before it has heard from the receiver.
 const FIRST_WINDOW: usize = 256 << 10;
@@ -77,12 +78,14 @@ pub(crate) struct Account {
     low_water: i64,
     held: usize,
     told: Pressure,
+    /// Once the peer has left: what is kept for it besides its messages.
+    overhead: Option<usize>,
 }
 
 impl Default for Account {
     fn default() -> Self {
         let credit = FIRST_WINDOW as i64;
-        Self { credit, low_water: credit / 2, held: 0, told: Pressure::Low }
+        Self { credit, low_water: credit / 2, held: 0, told: Pressure::Low, overhead: None }
     }
 }
 
@@ -120,11 +123,13 @@ impl Account {
 pub(crate) struct Budget {
     limit: usize,
     held: usize,
+    /// The part of `held` whose senders have left, and the records of those senders.
+    departed: usize,
 }
 
 impl Budget {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { limit, held: 0 }
+        Self { limit, held: 0, departed: 0 }
     }
 
     pub(crate) fn held(&self) -> usize {
@@ -145,19 +150,49 @@ impl Budget {
         self.limit.max(4 * FIRST_WINDOW)
     }
 
-    #[inline]
-    pub(crate) fn hold(&mut self, account: &mut Account, bytes: usize) {
-        self.held += bytes;
-        account.held += bytes;
+    /// Whether `bytes` more stay within the limit.
+    pub(crate) fn has_room_for(&self, bytes: usize) -> bool {
+        self.held.saturating_add(bytes) <= self.limit
     }
 
-    /// Undoes `hold`. The account is gone if its endpoint is.
+    /// Whether a new peer may connect.
+    #[expect(dead_code)]
+    pub(crate) fn admits_peers(&self) -> bool {
+        self.departed < self.largest_message()
+    }
+
+    /// Counts a message. The account is gone if its endpoint is.
+    #[inline]
+    pub(crate) fn hold(&mut self, account: Option<&mut Account>, bytes: usize) {
+        self.held += bytes;
+        if account.as_ref().is_none_or(|account| account.overhead.is_some()) {
+            self.departed += bytes;
+        }
+        account.into_iter().for_each(|account| account.held += bytes);
+    }
+
+    /// Undoes `hold`.
     #[inline]
     pub(crate) fn release(&mut self, account: Option<&mut Account>, bytes: usize) {
         self.held -= bytes;
-        if let Some(account) = account {
-            account.held -= bytes;
+        if account.as_ref().is_none_or(|account| account.overhead.is_some()) {
+            self.departed -= bytes;
         }
+        account.into_iter().for_each(|account| account.held -= bytes);
+    }
+
+    /// Notes that a peer will send no more. If messages of its are kept, so are `overhead` bytes.
+    pub(crate) fn note_departure(&mut self, account: &mut Account, overhead: usize) {
+        if account.overhead.is_none() {
+            let overhead = if account.holds_messages() { overhead } else { 0 };
+            account.overhead = Some(overhead);
+            self.departed += account.held + overhead;
+        }
+    }
+
+    /// Forgets a peer that has left. Its messages count until they are released.
+    pub(crate) fn close(&mut self, account: Account) {
+        self.departed -= account.overhead.unwrap_or(0);
     }
 
     /// What to tell one of `peers` peers, if anything.
@@ -202,7 +237,7 @@ mod tests {
             let len = if self.allowance.allows_eager(len) { len } else { 0 };
             self.allowance.spend(len);
             if kept {
-                budget.hold(&mut self.account, len + ENVELOPE);
+                budget.hold(Some(&mut self.account), len + ENVELOPE);
             }
             if self.account.charge(len) {
                 assert!(!self.account.was_overdrawn(len));

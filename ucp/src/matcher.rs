@@ -107,6 +107,18 @@ fn unlink<const RING: usize>(nodes: &mut [Node], head: &mut u32, index: u32) {
     }
 }
 
+/// Moves the last node of a ring to where its `order` belongs.
+fn sort_last<const RING: usize>(nodes: &mut [Node], head: &mut u32, index: u32) {
+    let order = nodes[index as usize].order;
+    let later = find::<RING>(nodes, *head, |node| node.order > order);
+    let Some(mut later) = later.map(|node| node.id.index() as u32) else { return };
+    unlink::<RING>(nodes, head, index);
+    link::<RING>(nodes, &mut later, index);
+    if *head == later {
+        *head = index;
+    }
+}
+
 #[inline]
 fn find<const RING: usize>(
     nodes: &[Node],
@@ -156,6 +168,12 @@ impl<const BY_SOURCE: bool> Chains<BY_SOURCE> {
         self.len += 1;
         let bucket = self.bucket(pattern);
         link::<BY_TAG>(&mut self.nodes, &mut self.buckets[bucket], id.index() as u32);
+    }
+
+    /// Moves the node that was inserted last to where its `order` belongs.
+    fn sort_last(&mut self, id: Id) {
+        let bucket = self.bucket(self.nodes[id.index()].pattern);
+        sort_last::<BY_TAG>(&mut self.nodes, &mut self.buckets[bucket], id.index() as u32);
     }
 
     #[cold]
@@ -313,9 +331,9 @@ struct Indexes {
 
 impl Indexes {
     #[cold]
-    fn insert(&mut self, id: Id, tag: u64, source: u64) {
+    fn insert(&mut self, id: Id, tag: u64, source: u64, order: u64) {
         for (shape, chains) in self.shapes.iter().zip(&mut self.chains) {
-            chains.insert(id, shape.around(tag, source), 0);
+            chains.insert(id, shape.around(tag, source), order);
         }
     }
 
@@ -340,13 +358,27 @@ impl Unexpected {
         self.oldest == NONE
     }
 
+    /// Queues a message whose `order` is greater than that of any other.
     #[inline]
-    pub(crate) fn push(&mut self, id: Id, tag: u64, source: u64) {
-        self.chains.insert(id, Pattern { tag, mask: u64::MAX, source }, 0);
+    pub(crate) fn push(&mut self, id: Id, tag: u64, source: u64, order: u64) {
+        self.chains.insert(id, Pattern { tag, mask: u64::MAX, source }, order);
         link::<BY_ARRIVAL>(&mut self.chains.nodes, &mut self.oldest, id.index() as u32);
         if !self.indexes.get_mut().shapes.is_empty() {
-            self.indexes.get_mut().insert(id, tag, source);
+            self.indexes.get_mut().insert(id, tag, source, order);
         }
+    }
+
+    /// Queues a message ahead of those with a greater `order`.
+    pub(crate) fn insert(&mut self, id: Id, tag: u64, source: u64, order: u64) {
+        self.push(id, tag, source, order);
+        sort_last::<BY_ARRIVAL>(&mut self.chains.nodes, &mut self.oldest, id.index() as u32);
+        self.chains.sort_last(id);
+        let Indexes { shapes, chains } = self.indexes.get_mut();
+        chains.iter_mut().take(shapes.len()).for_each(|chains| chains.sort_last(id));
+    }
+
+    pub(crate) fn contains(&self, id: Id) -> bool {
+        self.chains.nodes.get(id.index()).is_some_and(|node| node.id == id)
     }
 
     /// The oldest message that `pattern` accepts.
@@ -389,10 +421,14 @@ impl Unexpected {
         if position == shapes.len() {
             shapes.push(shape);
             chains.resize_with(chains.len().max(shapes.len()), Chains::default);
-            find::<BY_ARRIVAL>(&self.chains.nodes, self.oldest, |&Node { id, pattern, .. }| {
-                chains[position].insert(id, shape.around(pattern.tag, pattern.source), 0);
-                false
-            });
+            find::<BY_ARRIVAL>(
+                &self.chains.nodes,
+                self.oldest,
+                |&Node { id, pattern, order, .. }| {
+                    chains[position].insert(id, shape.around(pattern.tag, pattern.source), order);
+                    false
+                },
+            );
         }
         chains[position].find(pattern, accepted).map(|node| node.id)
     }
@@ -428,8 +464,8 @@ mod tests {
     fn the_id_of_nothing_is_not_taken_for_a_vacant_node() {
         let (mut queue, mut ids) = (Unexpected::default(), Table::default());
         let [first, second] = [ids.insert(()), ids.insert(())];
-        queue.push(first, 1, 1);
-        queue.push(second, 2, 1);
+        queue.push(first, 1, 1, 1);
+        queue.push(second, 2, 1, 2);
         assert!(queue.remove(first) && !queue.remove(VACANT.id));
         assert_eq!(queue.find(VACANT.pattern), Some(second));
         assert!(queue.remove(second) && queue.is_empty());
@@ -466,7 +502,7 @@ mod tests {
     fn waiting_messages_match_like_a_list() {
         for_seeds(20, |rng| {
             let (mut queue, mut ids) = (Unexpected::default(), Table::default());
-            let mut list: Vec<(Id, u64, u64)> = Vec::new();
+            let mut list: Vec<(Id, u64, u64, u64)> = Vec::new();
             for step in 0..3000 {
                 // The queue runs empty now and then, after which it is indexed anew.
                 if step % 1000 == 999 {
@@ -475,9 +511,14 @@ mod tests {
                 let pattern = random_pattern(rng);
                 if rng.u8(..3) > 0 {
                     let id = ids.insert(());
-                    list.push((id, pattern.tag, pattern.source + 1));
-                    queue.push(id, pattern.tag, pattern.source + 1);
+                    list.push((id, pattern.tag, pattern.source + 1, step));
+                    queue.push(id, pattern.tag, pattern.source + 1, step);
                     continue;
+                }
+                // A message that a cancelled receive puts back has its old place.
+                if let Some(&(id, tag, source, order)) = rng.choice(&list) {
+                    assert!(queue.remove(id) && !queue.contains(id));
+                    queue.insert(id, tag, source, order);
                 }
                 let position = list.iter().position(|entry| pattern.accepts(entry.1, entry.2));
                 let expected = position.map(|position| list.remove(position).0);

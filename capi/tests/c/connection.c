@@ -158,6 +158,26 @@ TEST(close_by_force_cancels_what_is_pending) {
     CHECK(seen.calls == 1 && a.errors == 0);
 }
 
+RUCX_TEST(close_by_force_works_in_the_default_mode_too) {
+    pair();
+    void *send = ucp_tag_send_nbx(a.ep, pattern(LARGE, 0), LARGE, 0, PLAIN);
+    settle();
+    OK(finish(ucp_ep_close_nbx(a.ep, FORCE)));
+    EQUAL(finish(send), UCS_ERR_CANCELED);
+}
+
+/* As in `MPI_Finalize`, after a send whose request was freed. */
+RUCX_TEST(close_waits_for_no_receive_and_the_message_outlives_its_sender) {
+    pair();
+    void *send = ucp_tag_send_nbx(a.ep, pattern(LARGE, 3), LARGE, 0, PLAIN);
+    OK(finish(ucp_ep_close_nbx(a.ep, PLAIN)));
+    OK(finish(send));
+    close_side(&a);
+    char *buffer = pattern(LARGE, 0);
+    OK(finish(ucp_tag_recv_nbx(b.worker, buffer, LARGE, 0, 0, PLAIN)));
+    CHECK(is_pattern(buffer, LARGE, 3));
+}
+
 TEST(close_of_an_endpoint_made_by_address_leaves_the_other_direction) {
     pair();
     say_hello(&a, &b);

@@ -4,8 +4,8 @@
 use std::collections::VecDeque;
 use std::{fmt, slice};
 
-use rucx_ucs::Result;
 use rucx_ucs::mode::{Local, Mode, Storable, Stored};
+use rucx_ucs::{Result, Status};
 use rustc_hash::FxHashMap;
 
 use super::buffer::{RecvBuffer, SendBuffer};
@@ -13,7 +13,7 @@ use super::condition::{Condition, Subject};
 use super::endpoint::Endpoint;
 use super::operation::{Operation, kind};
 use super::worker::{State, Worker};
-use crate::raw::{ActiveHeader, MessageId, MessageInfo, SendMode};
+use crate::raw::{ActiveHeader, Core, EndpointId, MessageId, MessageInfo, SendMode};
 
 type Handler<M> = Stored<M, dyn FnMut(Message<M>)>;
 
@@ -58,6 +58,19 @@ impl<M: Mode> Inbox<M> {
     #[inline(never)]
     fn keep(&mut self, id: u16, message: MessageId) {
         self.unhandled.entry(id).or_default().push_back(message);
+    }
+
+    /// Refuses the messages from an endpoint that nobody has taken yet.
+    pub(super) fn discard(&mut self, core: &mut Core, endpoint: EndpointId) {
+        let mut stays = |message: MessageId| {
+            let is_its = core.message(message).is_ok_and(|info| info.endpoint == endpoint);
+            if is_its {
+                core.refuse_message(message, Status::NotConnected);
+            }
+            !is_its
+        };
+        self.due.retain(|&(_, message)| stays(message));
+        self.unhandled.values_mut().for_each(|queue| queue.retain(|&message| stays(message)));
     }
 
     /// Puts `slot` in the place of `id`, and returns what was there.
@@ -229,7 +242,7 @@ impl<M: Mode> Message<M> {
     }
 
     /// Gets the data into `buffer`, and yields its length. Data that was still with the sender lands
-    /// there directly, and can be got once.
+    /// there directly, and can be got once. A receive that is dropped or times out does not count.
     pub fn recv<B: RecvBuffer>(&self, buffer: B) -> Operation<MessageRecv<'_, M>, B> {
         Operation::writing(MessageRecv { message: self }, buffer)
     }

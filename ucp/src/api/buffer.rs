@@ -1,15 +1,14 @@
 //! What can be the buffer of an operation.
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rucx_ucs::{Error, Result, Status};
+use rucx_ucs::Result;
 use rucx_uct::{Buffer, Plain, Region, RegionSlice, Span, SpanMut};
 
 use crate::device::DeviceBuffer;
-use crate::raw::{Data, Packer};
+use crate::raw::Data;
 
 /// Memory that an operation can read: a reference, an owned buffer, or part of a region.
 ///
@@ -144,91 +143,5 @@ unsafe impl<B: SendBuffer> SendBuffer for Vectored<B> {
 unsafe impl<B: RecvBuffer> RecvBuffer for Vectored<B> {
     fn destination(&mut self) -> Data {
         Data::concat(self.0.iter_mut().map(B::destination))
-    }
-}
-
-/// A value that is sent and received through its [`Packer`], a fragment at a time.
-#[derive(Debug)]
-pub struct Packed<P: Packer + 'static>(NonNull<P>);
-
-// SAFETY: it owns a `P` as a box would, and every `Packer` is `Send`.
-unsafe impl<P: Packer> Send for Packed<P> {}
-
-impl<P: Packer> Packed<P> {
-    /// Wraps the value.
-    pub fn new(value: P) -> Self {
-        Self(Box::leak(Box::new(value)).into())
-    }
-
-    /// Gives it back.
-    pub fn into_inner(self) -> P {
-        let this = std::mem::ManuallyDrop::new(self);
-        // SAFETY: `new` leaked this box, and `drop` will not run.
-        *unsafe { Box::from_raw(this.0.as_ptr()) }
-    }
-}
-
-impl<P: Packer> Drop for Packed<P> {
-    fn drop(&mut self) {
-        // SAFETY: `new` leaked this box.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
-    }
-}
-
-/// The worker's way to a [`Packed`] value. A panic in it fails the operation, and nothing else.
-struct Lent<P>(NonNull<P>, usize);
-
-// SAFETY: it stands for a `&mut P`, and every `Packer` is `Send`.
-unsafe impl<P: Packer> Send for Lent<P> {}
-
-impl<P: Packer> Lent<P> {
-    fn call<T>(&mut self, method: impl FnOnce(&mut P) -> Result<T>) -> Result<T> {
-        // SAFETY: only an operation calls this, whose poster keeps the `Packed` and leaves it alone.
-        let packer = unsafe { self.0.as_mut() };
-        rucx_ucs::unwind::contain(|| method(packer))
-            .unwrap_or_else(|| Err(Error::new(Status::InvalidParam, "the packer panicked")))
-    }
-}
-
-impl<P: Packer> Packer for Lent<P> {
-    fn packed_len(&self) -> usize {
-        self.1
-    }
-
-    fn pack(&mut self, offset: usize, fragment: &mut [u8]) -> Result<usize> {
-        self.call(|packer| packer.pack(offset, fragment))
-    }
-
-    fn unpack(&mut self, offset: usize, fragment: &[u8]) -> Result<()> {
-        self.call(|packer| packer.unpack(offset, fragment))
-    }
-}
-
-// SAFETY: the value is on the heap, and is reached only through this one.
-unsafe impl<P: Packer> SendBuffer for Packed<P> {
-    fn source(&mut self) -> Data {
-        // SAFETY: `self` owns the value, and is borrowed exclusively.
-        Data::packed(Box::new(Lent(self.0, unsafe { self.0.as_ref() }.packed_len())))
-    }
-}
-
-// SAFETY: as above.
-unsafe impl<P: Packer> RecvBuffer for Packed<P> {
-    fn destination(&mut self) -> Data {
-        self.source()
-    }
-}
-
-// SAFETY: as for the value itself, which the borrow keeps.
-unsafe impl<P: Packer> SendBuffer for &mut Packed<P> {
-    fn source(&mut self) -> Data {
-        (**self).source()
-    }
-}
-
-// SAFETY: as above.
-unsafe impl<P: Packer> RecvBuffer for &mut Packed<P> {
-    fn destination(&mut self) -> Data {
-        self.source()
     }
 }

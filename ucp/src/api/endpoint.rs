@@ -27,7 +27,10 @@ struct Claim<M: Mode>(Worker<M>, EndpointId);
 
 impl<M: Mode> Drop for Claim<M> {
     fn drop(&mut self) {
-        self.0.change(|state| state.core.release(self.1));
+        self.0.change(|state| {
+            state.core.discard_unread(self.1);
+            state.core.release(self.1);
+        });
     }
 }
 
@@ -81,7 +84,10 @@ impl<M: Mode> Worker<M> {
 kind! {
     /// See [`Endpoint::close`].
     Close<'a> { endpoint: &'a Endpoint<M> } on endpoint.worker;
-    post(this, core, _) => core.close(this.endpoint.id)
+    post(this, core, _) => {
+        core.discard_unread(this.endpoint.id);
+        core.close(this.endpoint.id)
+    }
 }
 
 impl<M: Mode> Endpoint<M> {
@@ -134,6 +140,9 @@ impl<M: Mode> Endpoint<M> {
     /// its own endpoint with [`connect`](Worker::connect) can go on sending to this worker. If the
     /// deadline passes, the endpoint is [aborted](Self::abort).
     ///
+    /// On a connection that was [dialled](Worker::dial) or accepted, the messages that have not been
+    /// received are discarded, as when a socket is closed.
+    ///
     /// A large or synchronous send needs its receive. If both sides close, and each waits for a
     /// receive that the other has not posted, those sends are cancelled and the closes succeed.
     pub fn close(&self) -> Operation<Close<'_, M>> {
@@ -141,8 +150,12 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Ends the connection at once, in both directions. All its operations fail, at both ends.
+    /// Unread messages are discarded as by [`close`](Self::close).
     pub fn abort(&self) {
-        self.worker.change(|state| state.core.abort(self.id));
+        self.worker.change(|state| {
+            state.core.discard_unread(self.id);
+            state.core.abort(self.id);
+        });
     }
 
     fn subject(&self) -> Subject<'static> {

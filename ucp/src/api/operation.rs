@@ -3,11 +3,12 @@
 
 use std::mem::ManuallyDrop;
 
+use maybe_dangling::MaybeDangling;
 use rucx_ucs::mode::{Mode, Storable};
 use rucx_ucs::{Deadline, Error, Result, Status};
 
 use super::buffer::{Operand, RecvBuffer, SendBuffer};
-use super::request::{Request, finish, orphan};
+use super::request::{Request, dispose, finish};
 use super::scope::{Scope, Scoped};
 use super::worker::Worker;
 use crate::raw::{Core, Data, Posted};
@@ -47,6 +48,14 @@ pub trait Kind: Post {
 /// | [`start`](Self::start) | owned | a [`Request`] |
 /// | [`start_in`](Self::start_in) | borrowed for the scope | a [`Scoped`] request |
 /// | `.await` | owned | the result and the buffer |
+///
+/// # Cancel safety
+///
+/// Receives and reads are cancel-safe, so they can be branches of `select!` or run under a timeout.
+/// If one is dropped before it has given its result, or its deadline passes, the message stays first
+/// in line. Any other operation that is dropped goes on in the background.
+///
+/// # Buffers
 ///
 /// A request can be leaked, so it cannot borrow its buffer:
 ///
@@ -107,7 +116,8 @@ impl<K: Kind, B: Operand> Operation<K, B> {
     /// Runs the operation to its end, and drives the worker meanwhile.
     ///
     /// At the deadline the operation is given up, without help from the peer, and the error says
-    /// whether it may have had an effect.
+    /// whether it may have had an effect. A receive or a read has had none: even if its message had
+    /// begun to arrive, that stays first in line.
     #[inline(always)]
     pub fn wait(self, deadline: impl Into<Deadline>) -> Result<K::Output> {
         // The conversion is the user's code, which must not unwind while the core has the buffer.
@@ -126,10 +136,11 @@ impl<K: Kind, B: Operand> Operation<K, B> {
     where
         B: Storable<K::Mode>,
     {
-        let (kind, lend, mut buffer) = (self.kind, self.lend, ManuallyDrop::new(self.buffer));
+        let (kind, lend, mut buffer) =
+            (self.kind, self.lend, ManuallyDrop::new(MaybeDangling::new(self.buffer)));
         // SAFETY: the request keeps the buffer, leaks it with itself, or leaves it to the worker.
         let posted = unsafe { post(&kind, lend(&mut buffer)) };
-        Request::new(kind.worker(), posted, buffer, K::output, Some(orphan))
+        Request::new(kind.worker(), posted, buffer, lend, K::output, Some(dispose))
     }
 
     /// Starts the operation on a borrowed buffer. It ends, at the latest, with `scope`.
@@ -141,7 +152,8 @@ impl<K: Kind, B: Operand> Operation<K, B> {
     where
         B: 'env,
     {
-        let (kind, lend, mut buffer) = (self.kind, self.lend, ManuallyDrop::new(self.buffer));
+        let (kind, lend, mut buffer) =
+            (self.kind, self.lend, ManuallyDrop::new(MaybeDangling::new(self.buffer)));
         let posted = if scope.worker().is(kind.worker()) {
             // SAFETY: borrowed memory outlives the scope, which ends all its requests. A buffer
             // that owns its memory stays with its request, or with the scope, until then.
@@ -151,7 +163,7 @@ impl<K: Kind, B: Operand> Operation<K, B> {
                 Error::new(Status::InvalidParam, "the scope belongs to another worker").into(),
             )
         };
-        scope.adopt(Request::new(kind.worker(), posted, buffer, K::output, None))
+        scope.adopt(Request::new(kind.worker(), posted, buffer, lend, K::output, None))
     }
 }
 

@@ -16,7 +16,7 @@ use crate::{Selector, TagInfo, Truncated};
 /// A receive into a vector of just the message's length. Wait for it or await it; it yields the envelope
 /// and the bytes.
 ///
-/// Dropping it loses nothing until a message has matched, and that message afterwards.
+/// It is cancel-safe: if it is dropped or times out, the message stays first in line.
 #[derive(Debug)]
 #[must_use = "a receive does nothing until `wait` or `.await`"]
 pub struct RecvVec<'a, M: Mode> {

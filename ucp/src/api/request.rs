@@ -6,19 +6,26 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{self, Poll, Waker};
+use std::time::Duration;
 
+use maybe_dangling::MaybeDangling;
 use rucx_ucs::mode::{Local, Mode, Storable, Stored};
 use rucx_ucs::{Deadline, Error, Status};
 
 use super::buffer::Operand;
 use super::worker::{Heir, Worker};
-use crate::raw::{Outcome, Posted, RequestId};
+use crate::raw::{Data, Outcome, Posted, Receipt, RequestId, Requeued};
+
+/// How long a receive that has timed out waits for the reads that an adapter has begun. Taking the
+/// buffer back from those would end the connection.
+const DRAIN_LIMIT: Duration = Duration::from_millis(250);
 
 /// An operation that yields a `T` and has the buffer `B` until then. Test it, wait for it or await it.
 ///
-/// Dropping a request never blocks. A receive that has not matched is cancelled; anything else goes
+/// Dropping a request never blocks. A receive or a read is cancel-safe: until it has given its result,
+/// dropping it leaves the message first in line, even if all of it had arrived. Anything else goes
 /// on, and the worker frees the buffer afterwards.
-#[must_use = "dropping a request cancels a receive, and loses the result of any operation"]
+#[must_use = "dropping a request cancels a receive, and loses the result of any other operation"]
 pub struct Request<T, B = (), M: Mode = Local> {
     /// `None` once the result has been given.
     parts: ManuallyDrop<Option<Parts<T, B, M>>>,
@@ -27,65 +34,61 @@ pub struct Request<T, B = (), M: Mode = Local> {
 /// Plain words that are written once, and whose address nothing takes. So they
 /// stay in registers; copying them through memory would cost as much as a small message.
 struct Parts<T, B, M: Mode> {
-    /// There if the core has a request, whose id is then `word`.
+    /// There if the core has a request, or if the operation has consumed a message.
     worker: Option<Worker<M>>,
+    /// `NONE` if the operation was over at once. The next four fields are then its outcome.
+    id: RequestId,
     word: u64,
     len: usize,
+    receipt: Receipt,
     error: Option<Box<Error>>,
-    buffer: B,
+    /// Moving a bare `Box` or `&mut` would invalidate the core's pointer.
+    buffer: MaybeDangling<B>,
+    lend: fn(&mut B) -> Data,
     output: fn(u64, usize) -> T,
-    /// Wraps the buffer for the worker to keep. A request in a scope has none.
-    bequeath: Option<fn(B) -> Heir<M>>,
+    /// A request in a scope has none.
+    dispose: Option<Dispose<B, M>>,
 }
 
-/// How an owned buffer outlives its request.
-pub(super) fn orphan<B: Storable<M>, M: Mode>(buffer: B) -> Heir<M> {
-    // SAFETY: `B` is `Storable<M>`, and the box is only ever dropped.
-    Heir::Orphan(unsafe { Stored::new(Box::new(buffer) as Box<dyn Any>) })
-}
+type Dispose<B, M> = fn(Worker<M>, Posted, MaybeDangling<B>, fn(&mut B) -> Data);
 
 impl<T, B: Operand, M: Mode> Request<T, B, M> {
     #[inline(always)]
     pub(super) fn new(
         worker: &Worker<M>,
         posted: Posted,
-        buffer: ManuallyDrop<B>,
+        buffer: ManuallyDrop<MaybeDangling<B>>,
+        lend: fn(&mut B) -> Data,
         output: fn(u64, usize) -> T,
-        bequeath: Option<fn(B) -> Heir<M>>,
+        dispose: Option<Dispose<B, M>>,
     ) -> Self {
-        let (worker, word, len, error) = match posted {
-            Posted::Pending(id) => (Some(worker.clone()), id.to_bits(), 0, None),
-            Posted::Done(Outcome { word, len, error }) => (None, word, len, error.map(Box::new)),
+        let (id, word, len, receipt, error) = match posted {
+            Posted::Pending(id) => (id, 0, 0, Receipt::NONE, None),
+            Posted::Done(Outcome { word, len, receipt, error }) => {
+                (RequestId::NONE, word, len, receipt, error.map(Box::new))
+            }
         };
+        let worker = (id != RequestId::NONE || receipt.is_some()).then(|| worker.clone());
         let buffer = ManuallyDrop::into_inner(buffer);
-        Self {
-            parts: ManuallyDrop::new(Some(Parts {
-                worker,
-                word,
-                len,
-                error,
-                buffer,
-                output,
-                bequeath,
-            })),
-        }
+        let parts = Parts { worker, id, word, len, receipt, error, buffer, lend, output, dispose };
+        Self { parts: ManuallyDrop::new(Some(parts)) }
     }
 
     /// The core's request, unless the operation was over at once.
     #[inline(always)]
     pub(super) fn in_core(&self) -> Option<(&Worker<M>, RequestId)> {
-        let parts = self.parts.as_ref()?;
-        Some((parts.worker.as_ref()?, RequestId::from_bits(parts.word)))
+        let parts = self.parts.as_ref().filter(|parts| parts.id != RequestId::NONE)?;
+        Some((parts.worker.as_ref()?, parts.id))
     }
 
     /// Gives up the result. The buffer comes too if the core may still have it, and the caller must
     /// then keep it until the core's request has ended.
     #[inline]
-    pub(super) fn surrender(&mut self) -> (Option<Box<Error>>, Option<B>) {
-        let Some(Parts { worker, error, buffer, .. }) = self.parts.take() else {
+    pub(super) fn surrender(&mut self) -> (Option<Box<Error>>, Option<MaybeDangling<B>>) {
+        let Some(Parts { id, error, buffer, .. }) = self.parts.take() else {
             return (None, None);
         };
-        (error, worker.map(|_| buffer))
+        (error, (id != RequestId::NONE).then_some(buffer))
     }
 
     /// Whether the operation has ended. This does not drive the worker.
@@ -124,28 +127,29 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
 
     #[inline(always)]
     pub(super) fn wait_in_place(&mut self, deadline: Deadline) -> B::With<T> {
-        let Some(Parts { worker, word, len, error, buffer, output, .. }) = self.parts.take() else {
+        let Some(Parts { worker, id, word, len, error, buffer, output, .. }) = self.parts.take()
+        else {
             panic!("a request gives its result once");
         };
         // Locking panics within a packer or a subscriber, and the core then still has the buffer.
         let buffer = ManuallyDrop::new(buffer);
-        let result = match (error, worker) {
+        let result = match (error, worker.filter(|_| id != RequestId::NONE)) {
             (Some(error), _) => Err(*error),
             (None, None) => Ok((word, len)),
             (None, Some(worker)) => {
-                let id = RequestId::from_bits(word);
                 let taken = worker.lock().core.take(id);
                 match taken {
                     Some(outcome) => outcome.into_result(),
                     None => {
                         let buffer = ManuallyDrop::into_inner(buffer);
                         let outcome = finish(&worker.clone(), id, deadline).into_result();
+                        let buffer = MaybeDangling::into_inner(buffer);
                         return buffer.with(outcome.map(|(word, len)| output(word, len)));
                     }
                 }
             }
         };
-        let buffer = ManuallyDrop::into_inner(buffer);
+        let buffer = MaybeDangling::into_inner(ManuallyDrop::into_inner(buffer));
         match result {
             Ok((word, len)) => buffer.with(Ok(output(word, len))),
             Err(error) => buffer.with(Err(error)),
@@ -187,13 +191,39 @@ pub(super) fn finish<M: Mode>(worker: &Worker<M>, id: RequestId, deadline: Deadl
     let unfinished = Unfinished(worker, id);
     let waited = worker.wait_until(deadline, || worker.lock().core.is_done(id));
     let outcome = worker.lock().core.take(id);
+    let outcome = outcome
+        .unwrap_or_else(|| time_out(worker, id, waited.err().unwrap_or(Status::TimedOut.into())));
     std::mem::forget(unfinished);
-    outcome.unwrap_or_else(|| give_up(worker, id, waited.err().unwrap_or(Status::TimedOut.into())))
+    outcome
 }
 
+/// As [`give_up`], but lets an adapter finish the reads that it has begun.
 #[cold]
-pub(super) fn give_up<M: Mode>(worker: &Worker<M>, id: RequestId, reason: Error) -> Outcome {
-    worker.change(|state| state.core.abandon(id, reason))
+fn time_out<M: Mode>(worker: &Worker<M>, id: RequestId, reason: Error) -> Outcome {
+    match worker.change(|state| state.core.requeue(id)) {
+        Requeued::No => worker.change(|state| state.core.abandon(id, reason)),
+        Requeued::Draining => {
+            let _ = worker.wait_until(DRAIN_LIMIT, || worker.lock().core.is_done(id));
+            worker.change(|state| state.core.abandon(id, reason.clone()));
+            requeued(&reason)
+        }
+        _ => requeued(&reason),
+    }
+}
+
+/// Ends a request now. The message of a receive stays in the worker.
+#[cold]
+pub(super) fn give_up<M: Mode>(worker: &Worker<M>, id: RequestId, reason: Error) {
+    worker.change(|state| {
+        if state.core.requeue(id) != Requeued::Now {
+            state.core.abandon(id, reason);
+        }
+    });
+}
+
+fn requeued(reason: &Error) -> Outcome {
+    Error::new(reason.status(), format!("{reason}; the message is kept for the next receive"))
+        .into()
 }
 
 /// Has `waker` woken when the request completes. False if it has already.
@@ -212,33 +242,55 @@ fn enlist<M: Mode>(worker: &Worker<M>, id: RequestId, waker: &Waker) -> bool {
 // The memory that a buffer lends does not move with the buffer.
 impl<T, B, M: Mode> Unpin for Request<T, B, M> {}
 
-/// Frees the buffer of a request that nobody will wait for, or leaves it to the worker.
+/// Takes care of an operation whose result nobody will ask for. A receive puts its message back,
+/// and the buffer of anything that goes on is left to the worker.
 #[inline(never)]
-fn dispose<B, M: Mode>(worker: Worker<M>, id: RequestId, buffer: B, wrap: fn(B) -> Heir<M>) {
+pub(super) fn dispose<B: Storable<M>, M: Mode>(
+    worker: Worker<M>,
+    posted: Posted,
+    buffer: MaybeDangling<B>,
+    lend: fn(&mut B) -> Data,
+) {
     if worker.is_inherited() {
         return;
     }
     // Leaked if locking panics, as it does within a packer or a subscriber.
     let buffer = ManuallyDrop::new(buffer);
-    let _unneeded = worker.change(|state| {
-        let buffer = ManuallyDrop::into_inner(buffer);
-        state.core.cancel_receive(id);
-        if state.core.take(id).is_some() {
-            return (Some(buffer), None);
-        }
-        state.core.watch(id, 0);
-        (None, state.heirs.insert(id, wrap(buffer)))
-    });
+    let (ended, _waker) = match posted {
+        Posted::Done(outcome) => (Some((outcome, ManuallyDrop::into_inner(buffer))), None),
+        Posted::Pending(id) => worker.change(|state| {
+            state.core.cancel_receive(id);
+            let is_requeued = state.core.requeue(id) == Requeued::Now;
+            let outcome = if is_requeued { Some(Outcome::default()) } else { state.core.take(id) };
+            let buffer = ManuallyDrop::into_inner(buffer);
+            if let Some(outcome) = outcome {
+                return (Some((outcome, buffer)), None);
+            }
+            state.core.watch(id, 0);
+            // SAFETY: `B` is `Storable<M>`, and the box is only ever dropped.
+            let orphan = unsafe { Stored::new(Box::new(buffer) as Box<dyn Any>) };
+            (None, state.heirs.insert(id, Heir::Orphan(orphan)))
+        }),
+    };
+    if let Some((outcome, mut buffer)) = ended.filter(|(outcome, _)| outcome.receipt.is_some()) {
+        let data = lend(&mut buffer);
+        // SAFETY: this is the operation's buffer, which stays here until the call has returned.
+        worker.change(|state| unsafe { state.core.put_back(&outcome, data) });
+    }
 }
 
 impl<T, B, M: Mode> Drop for Request<T, B, M> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the parts are not used again.
-        let parts = unsafe { ManuallyDrop::take(&mut self.parts) };
-        if let Some(Parts { worker: Some(worker), word, buffer, bequeath: Some(wrap), .. }) = parts
-        {
-            dispose(worker, RequestId::from_bits(word), buffer, wrap);
+        let Some(parts) = (unsafe { ManuallyDrop::take(&mut self.parts) }) else { return };
+        let Parts { worker, id, word, len, receipt, buffer, lend, dispose, .. } = parts;
+        if let (Some(worker), Some(dispose)) = (worker, dispose) {
+            let posted = match id {
+                RequestId::NONE => Posted::Done(Outcome { word, len, receipt, error: None }),
+                id => Posted::Pending(id),
+            };
+            dispose(worker, posted, buffer, lend);
         }
     }
 }

@@ -45,7 +45,8 @@ impl<M: Mode> Worker<M> {
     /// buffers, and then waits for those that it did not wait for itself.
     ///
     /// The result is the first error among them. At the deadline, on an error, and if `body` panics,
-    /// the rest are given up.
+    /// the rest are given up. A receive that is given up leaves its message first in line; one that had
+    /// completed has its message in its buffer, which its [`Scoped`] request tells.
     ///
     /// ```
     /// # use std::time::Duration;

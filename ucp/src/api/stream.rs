@@ -36,11 +36,15 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Reads some bytes from the peer's stream, and yields how many. Zero means that it has closed.
+    ///
+    /// It is [cancel-safe](Operation#cancel-safety).
     pub fn read<B: RecvBuffer>(&self, buffer: B) -> Operation<StreamRead<'_, M>, B> {
         Operation::writing(StreamRead { endpoint: self }, buffer)
     }
 
-    /// Fills `buffer` from the peer's stream. If that fails, the bytes that it had read are lost.
+    /// Fills `buffer` from the peer's stream. If that fails, the bytes stay in the stream.
+    ///
+    /// It is [cancel-safe](Operation#cancel-safety).
     pub fn read_exact<B: RecvBuffer>(&self, buffer: B) -> Operation<StreamReadExact<'_, M>, B> {
         Operation::writing(StreamReadExact { endpoint: self }, buffer)
     }

@@ -1,6 +1,8 @@
 //! Tagged messages: a receive takes the oldest message whose tag it selects.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use rucx_ucs::mode::{Local, Mode};
 use rucx_ucs::{Error, Result};
 
@@ -28,7 +30,7 @@ kind! {
 kind! {
     /// See [`Matched::recv`].
     MatchedRecv<'a> { message: &'a Matched<M> } on message.worker;
-    post(this, core, data) => core.recv_message(this.message.id, data);
+    post(this, core, data) => core.recv_message(this.message.take_id(), data);
     output (tag, len) -> TagInfo => TagInfo { tag, len }
 }
 
@@ -71,6 +73,7 @@ impl<M: Mode> Worker<M> {
     /// Receives a message from any peer. `selector` is a tag, or a [`Selector`] with a mask.
     ///
     /// A message that is longer than `buffer` fills it, and the receive fails with [`Truncated`].
+    /// The receive is [cancel-safe](Operation#cancel-safety).
     ///
     /// [`Truncated`]: crate::Truncated
     ///
@@ -102,7 +105,12 @@ impl<M: Mode> Worker<M> {
         let subject = Subject { selector: selector.into(), ..Subject::default() };
         Condition::new(self, subject, |worker, state, subject| {
             let found = state.core.claim(subject.selector).transpose()?;
-            Some(found.map(|(id, info)| Matched { worker: worker.clone(), id, info }))
+            Some(found.map(|(id, info)| Matched {
+                worker: worker.clone(),
+                id,
+                info,
+                is_taken: false.into(),
+            }))
         })
     }
 }
@@ -113,6 +121,8 @@ pub struct Matched<M: Mode = Local> {
     worker: Worker<M>,
     id: MessageId,
     info: TagInfo,
+    /// A receive has the message, and may have put it back for another to claim under the same id.
+    is_taken: AtomicBool,
 }
 
 impl<M: Mode> Matched<M> {
@@ -127,15 +137,20 @@ impl<M: Mode> Matched<M> {
         Ok(Endpoint::lent(&self.worker, id))
     }
 
-    /// Receives the message. That can be done once.
+    /// Receives the message. That can be done once. If the receive is dropped or times out, the
+    /// message is no longer claimed, and is first in line again.
     pub fn recv<B: RecvBuffer>(&self, buffer: B) -> Operation<MatchedRecv<'_, M>, B> {
         Operation::writing(MatchedRecv { message: self }, buffer)
+    }
+
+    fn take_id(&self) -> MessageId {
+        if self.is_taken.swap(true, Ordering::Relaxed) { MessageId::NONE } else { self.id }
     }
 }
 
 impl<M: Mode> Drop for Matched<M> {
     fn drop(&mut self) {
-        if self.worker.is_inherited() {
+        if self.worker.is_inherited() || *self.is_taken.get_mut() {
             return;
         }
         self.worker.change(|state| state.core.release_message(self.id));

@@ -267,6 +267,7 @@ impl<M: Mode> Worker<M> {
                     heirs.extend(heir);
                 }
                 Event::Message { id, message } => state.inbox.push(id, message),
+                Event::Discarded { endpoint } => state.inbox.discard(&mut state.core, endpoint),
                 Event::ConnectionRequest(request) => {
                     match state.callers.get_mut(&request.listener()) {
                         Some(callers) if callers.len() < raw::BACKLOG => callers.push_back(request),

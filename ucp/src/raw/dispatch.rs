@@ -29,8 +29,8 @@ impl Sink for State {
     #[inline]
     fn message(&mut self, net: &mut Net, envelope: Envelope) {
         let Some(id) = self.lanes.get(envelope.endpoint).map(|lane| lane.endpoint) else { return };
-        // Handlers read the payload before anything that could close its connection.
-        let payload = unbound(net.payload());
+        // SAFETY: handlers read the payload before anything that could close its connection.
+        let payload = unsafe { unbound(net.payload()) };
         let is_whole = envelope.resident == envelope.len;
         match if is_whole { self.offer(envelope, payload) } else { Uptake::Declined } {
             Uptake::Taken => {}
@@ -57,7 +57,8 @@ impl Sink for State {
 impl State {
     #[inline(never)]
     fn on_message(&mut self, net: &mut Net, id: EndpointId, envelope: Envelope) {
-        let payload = unbound(net.payload());
+        // SAFETY: handlers read the payload before anything that could close its connection.
+        let payload = unsafe { unbound(net.payload()) };
         if let Err(error) = self.dispatch(net, id, envelope, payload) {
             self.end(net, id, error);
         }
@@ -99,6 +100,8 @@ impl State {
             wire::SYNCED => self.on_synced(id, lane, word, wire::split(payload)?.0),
             wire::FAULT => self.on_fault(net, id, word, wire::refusal(wire::split(payload)?.0)),
             wire::STANDOFF => self.on_standoff(id, word),
+            wire::FETCH_UNMATCHED => self.on_fetch_unmatched(id),
+            wire::KEPT => self.on_kept(id, word),
             wire::WAKE => {}
             _ => return Err(wire::violation("an unknown kind of message")),
         }

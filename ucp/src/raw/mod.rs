@@ -106,8 +106,10 @@ mod dispatch;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod quick;
+mod requeue;
 mod selector;
 mod types;
+mod unmatched;
 mod wire;
 
 use std::collections::VecDeque;
@@ -131,6 +133,7 @@ pub use self::listen::ConnectionRequest;
 use self::listen::Sockets;
 pub use self::pieces::Extent;
 use self::request::Loan;
+pub use self::requeue::{Receipt, Requeued};
 use self::roster::Roster;
 pub use self::selector::Selector;
 use self::slots::Requests;
@@ -176,6 +179,8 @@ struct State {
     /// Where the last tagged message came from, and so where a new receive looks first.
     last_sender: Option<(LaneId, EndpointId)>,
     direct_receives_left: u32,
+    /// Counts the tagged messages that have arrived, for their receipts.
+    arrivals: u64,
     /// Whether `do_chores` has work.
     has_chores: bool,
     /// Whether memory was freed since the throttled endpoints were last looked at.
@@ -216,6 +221,7 @@ impl Core {
             last_resolved: None,
             last_sender: None,
             direct_receives_left: 0,
+            arrivals: 0,
             has_chores: false,
             has_room: false,
             is_quiet: true,

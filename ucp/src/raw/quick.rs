@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use rucx_uct::{Access, MemoryKind, RemoteKey, Span, SpanMut};
 
 use super::data::writable;
-use super::{Atomic, Core, EndpointId, wire};
+use super::{Atomic, Core, EndpointId, Receipt, wire};
 use crate::{Counters, Selector, TagInfo};
 
 /// The receives in a row that may take their message from its ring. The next one waits for
@@ -103,6 +103,15 @@ impl Core {
         }
         let (tag, len) = self.take_from_ring(&selector, HostMut::of(buffer)?);
         (len != usize::MAX).then_some(TagInfo { tag, len })
+    }
+
+    /// The receipt for the message that [`try_tag_recv`](Self::try_tag_recv) has just taken.
+    #[inline(always)]
+    pub(super) fn last_receipt(&mut self) -> Receipt {
+        let state = &mut self.state;
+        let id = state.last_sender.map_or(EndpointId::NONE, |(_, id)| id);
+        let endpoint = state.endpoints.get(id.0);
+        endpoint.map_or(Receipt::NONE, |it| Receipt::tagged(id, it, &mut state.arrivals))
     }
 
     /// The length is `usize::MAX` if there is no message to take.

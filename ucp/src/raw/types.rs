@@ -6,7 +6,7 @@ use rucx_ucs::table::Id;
 use rucx_ucs::{Error, Result};
 use rucx_uct::{AtomicOp, RemoteKey, Width};
 
-use super::{ConnectionRequest, Extent};
+use super::{ConnectionRequest, Extent, Receipt};
 
 /// The longest header of an active message.
 pub const MAX_HEADER: usize = 32 << 10;
@@ -88,8 +88,8 @@ impl Posted {
 pub(super) fn rebuilt(posted: Result<Posted>) -> Result<Posted> {
     match posted {
         Ok(Posted::Pending(id)) => Ok(Posted::Pending(id)),
-        Ok(Posted::Done(Outcome { word, len, error: None })) => {
-            Ok(Posted::Done(Outcome { word, len, error: None }))
+        Ok(Posted::Done(Outcome { word, len, receipt, error: None })) => {
+            Ok(Posted::Done(Outcome { word, len, receipt, error: None }))
         }
         failed => failed,
     }
@@ -103,6 +103,8 @@ pub struct Outcome {
     pub word: u64,
     /// The true length of a message that was received, or the bytes read from a stream.
     pub len: usize,
+    /// What a receive or a read has consumed, for [`put_back`](super::Core::put_back).
+    pub receipt: Receipt,
     /// Why it failed. After a truncation, the other fields hold too.
     pub error: Option<Error>,
 }
@@ -138,6 +140,12 @@ pub enum Event {
         id: u16,
         /// The message.
         message: MessageId,
+    },
+    /// The active messages of an endpoint are no longer wanted; see
+    /// [`discard_unread`](super::Core::discard_unread).
+    Discarded {
+        /// The endpoint.
+        endpoint: EndpointId,
     },
     /// Somebody has dialled a listener.
     ConnectionRequest(ConnectionRequest),

@@ -49,6 +49,10 @@ pub(super) const FAULT: u8 = 18;
 pub(super) const WAKE: u8 = 19;
 /// The word says what keeps a close from finishing; see `standoff`.
 pub(super) const STANDOFF: u8 = 20;
+/// The sender is closing, and asks that its unmatched messages be fetched.
+pub(super) const FETCH_UNMATCHED: u8 = 21;
+/// The message whose sender's request is the word is kept, though no receive has matched it.
+pub(super) const KEPT: u8 = 22;
 
 /// The word of an active message.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -184,6 +188,7 @@ pub(super) fn refusal(code: i64) -> Error {
     let status = status.map(|it| if it == Status::TimedOut { Status::Canceled } else { it });
     let cause = match status {
         Some(Status::Canceled) => "the sender took the message back".into(),
+        Some(Status::NotConnected) => "the peer closed its endpoint without receiving this".into(),
         Some(Status::InvalidAddr) => {
             "the key names no region of its target: it was revoked, or is another process's".into()
         }

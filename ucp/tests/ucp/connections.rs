@@ -345,4 +345,5 @@ fn stores_through_a_mapping_are_not_lost_when_their_target_leaves() {
     to_a.abort();
     to_b.disconnected().wait(patience()).unwrap();
     a.flush().wait(patience()).unwrap();
+    assert_eq!(contents(&region), b"12345678");
 }

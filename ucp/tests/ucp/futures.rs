@@ -91,13 +91,12 @@ fn abandon_futures_after(steps: usize, is_leaked: bool, pair: &Pair, len: usize)
 
     let fresh = [(); 3].map(|()| vec![0x55_u8; len]);
     assert!(pair.ok(receive).1 == bytes);
-    // A receive that was dropped before it matched has left its message.
-    let spare = pair.b.recv(2, vec![0_u8; len]).start();
+    if !is_leaked && pending[1] {
+        assert!(pair.ok(pair.b.recv(2, vec![0_u8; len]).start()).1 == bytes);
+    }
     pair.ok(send);
     pair.wait(pair.to_b.flush().start()).unwrap();
     pair.settle();
-    spare.cancel();
-    pair.until(|| spare.is_done());
     let leaked = if is_leaked { pending.iter().filter(|&&pending| pending).count() } else { 0 };
     pair.until(|| Rc::strong_count(&alive) == 1 + leaked);
     assert!(fresh == [(); 3].map(|()| vec![0x55; len]));

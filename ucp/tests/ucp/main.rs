@@ -2,6 +2,8 @@
 #![allow(unsafe_code, reason = "registering foreign memory is unsafe")]
 
 mod active;
+mod cancel;
+mod closing;
 mod connections;
 mod costs;
 mod failure;

@@ -233,6 +233,27 @@ impl Core {
         interface.backend.get().receive_rest(message.endpoint, rest, token)
     }
 
+    /// Moves a [`receive_payload`](Self::receive_payload) that is in progress to other memory, and
+    /// frees its old destination. The payload's last byte goes to the last byte of `destination`,
+    /// which must be at least as long. The bytes that have already arrived are not copied.
+    ///
+    /// # Safety
+    ///
+    /// As for `receive_payload`.
+    pub unsafe fn redirect_payload(
+        &mut self,
+        endpoint: EndpointId,
+        token: u64,
+        mut destination: SpanMut<'_>,
+    ) {
+        if let Ok(interface) = self.interface_of(endpoint)
+            && let Some(interface) = self.interfaces.get_mut(interface.0)
+        {
+            // SAFETY: the caller keeps the memory until the transport has let go of it.
+            interface.backend.get().redirect_rest(endpoint, token, unsafe { destination.detach() });
+        }
+    }
+
     /// Polls these interfaces, and says whether anything happened.
     pub(crate) fn begin_round(&mut self, interfaces: u64) -> bool {
         if self.round.held_back.is_some() {

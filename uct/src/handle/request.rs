@@ -4,6 +4,7 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use maybe_dangling::MaybeDangling;
 use rucx_ucs::mode::{Local, Mode};
 use rucx_ucs::table::Id;
 use rucx_ucs::{Deadline, Error, Result, Status};
@@ -18,8 +19,8 @@ use crate::{Core, EndpointId, Failed, Posted};
 /// dropped, the operation goes on and its buffer is freed afterwards.
 #[must_use = "the outcome of the operation is in the request"]
 pub struct Request<T: Send + 'static, M: Mode = Local> {
-    /// `None` once it has been handed back.
-    value: Option<T>,
+    /// `None` once it has been handed back. Moving a bare `Box` would invalidate the core's pointer.
+    value: Option<MaybeDangling<T>>,
     /// Puts what an atomic fetched into the value.
     fill: fn(&mut T, u64),
     /// `None` if the operation completed at once, or its outcome has been taken.
@@ -38,10 +39,11 @@ impl<T: Send + 'static, M: Mode> Request<T, M> {
     pub(super) fn start(
         worker: &Worker<M>,
         endpoint: EndpointId,
-        mut value: T,
+        value: T,
         fill: fn(&mut T, u64),
         post: impl FnOnce(&mut State<M>, &mut T, u64) -> Result<Posted>,
     ) -> Result<Self, Failed<T>> {
+        let mut value = MaybeDangling::new(value);
         let mut state = worker.lock();
         let slot = state.requests.insert(RequestState::Running(None));
         let running = match post(&mut state, &mut value, slot.to_bits()) {
@@ -53,7 +55,7 @@ impl<T: Send + 'static, M: Mode> Request<T, M> {
             }
             Err(error) => {
                 state.requests.remove(slot);
-                return Err(Failed::new(error, value));
+                return Err(Failed::new(error, MaybeDangling::into_inner(value)));
             }
         };
         Ok(Self { value: Some(value), fill, running })
@@ -102,7 +104,8 @@ impl<T: Send + 'static, M: Mode> Request<T, M> {
 
     #[inline]
     fn hand_back(&mut self, result: Result<Option<u64>>) -> Result<T, Failed<T>> {
-        let mut value = self.value.take().expect("a request is not polled after it has completed");
+        let value = self.value.take().expect("a request is not polled after it has completed");
+        let mut value = MaybeDangling::into_inner(value);
         match result {
             Ok(fetched) => {
                 fetched.into_iter().for_each(|fetched| (self.fill)(&mut value, fetched));

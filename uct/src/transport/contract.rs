@@ -228,6 +228,10 @@ pub(crate) trait Transport: Send {
         unsupported("streamed messages")
     }
 
+    /// Replaces the destination that `receive_rest` was given with `token`, if that is in progress,
+    /// with as many bytes at the end of `destination`.
+    fn redirect_rest(&mut self, endpoint: EndpointId, token: u64, destination: SpanMut<'static>) {}
+
     /// Readable, after a successful `arm`, once `progress` has something to do.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None

@@ -295,10 +295,12 @@ impl State {
         let (offset, extents, mover) =
             (extra.plan.issued + rest.start, &mut extra.extents, &mut self.mover);
         let (len, handoff) = extra.target.as_ref().ok_or_else(blocked)?.read(|region| {
-            let region = unbound(region);
+            // SAFETY: the pieces are sent before the region's lock is released.
+            let region = unsafe { unbound(region) };
             let piece = |extent: Extent| region.part(extent.offset as usize, extent.len);
             mover.spans.clear();
-            mover.spans.push(unbound(offset.as_bytes().into()));
+            // SAFETY: `offset` outlives the send below.
+            mover.spans.push(unsafe { unbound(offset.as_bytes().into()) });
             let mut len = most;
             if region.kind() == MemoryKind::Host {
                 mover.spans.extend(extents.walk(rest.start..rest.start + most).map(piece));
@@ -319,7 +321,8 @@ impl State {
                     )
                 }?;
                 len = most.min(staged.len());
-                mover.spans.push(unbound(staged.part(0, len)));
+                // SAFETY: the stagers are not used again before the send below.
+                mover.spans.push(unsafe { unbound(staged.part(0, len)) });
             }
             Ok((len, net.am_bcopy(lane, wire::DATA, receiver, &mover.spans)?))
         })?;

@@ -262,7 +262,9 @@ impl State {
         let request = self.requests.live(id).ok_or_else(blocked)?;
         let is_worth_it = request.end >= REGISTER_FROM && request.extra().registration.is_none();
         let span = is_worth_it.then(|| {
-            self.register_buffer(domain, id, Access::empty()).map(|region| unbound(region.span()))
+            let region = self.register_buffer(domain, id, Access::empty())?;
+            // SAFETY: the request keeps the registration for as long as it keeps the span.
+            Some(unsafe { unbound(region.span()) })
         });
         let request = self.requests.live(id).ok_or_else(blocked)?;
         match span.flatten() {
@@ -329,9 +331,9 @@ impl State {
             | flag(wire::SIGNALLED, extra.atomic.is_some())
             | flag(wire::HUGE, end >= STREAMING_STORES_FROM);
         let vector = wire::Vector { region, position, count: self.extents.len() as u32, flags };
-        self.mover.spans[..2].copy_from_slice(
-            &[vector.as_bytes(), Extent::bytes(&self.extents)].map(|bytes| unbound(bytes.into())),
-        );
+        let prefixes = [vector.as_bytes(), Extent::bytes(&self.extents)];
+        // SAFETY: both stay unchanged until `transmit` below has copied them.
+        self.mover.spans[..2].copy_from_slice(&prefixes.map(|it| unsafe { unbound(it.into()) }));
         self.transports[state.transport].fetch_ahead(&self.mover.spans);
         self.transmit(net, lane, (wire::PUT, id.to_bits()), 0, id)?;
         self.lanes.get_mut(lane).ok_or_else(blocked)?.written += 1;

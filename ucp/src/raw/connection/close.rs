@@ -8,9 +8,10 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::Capabilities;
 
 use super::connect::Series;
-use super::endpoint::{Claim, closed, peer_closed};
+use super::endpoint::{Claim, Endpoint, closed, peer_closed};
 use super::pump::Control;
 use super::request::{Fate, Request, Role, Stage};
+use super::unmatched::Unmatched;
 use super::{Core, Data, EndpointId, Event, LaneId, Net, Outcome, Posted, RequestId, State, wire};
 
 /// After one connection of an endpoint has failed, the most rounds in which the others deliver.
@@ -91,6 +92,7 @@ impl State {
 
     /// Fails the receives and reads that wait for a message on this endpoint.
     fn fail_receives(&mut self, net: &mut Net, id: EndpointId, error: &Error) {
+        self.fail_readers(net, id, error);
         if self.endpoints.get(id.0).is_some_and(|endpoint| endpoint.requests > 0) {
             for request in self.requests.of(id, |request| request.stage == Stage::Posted) {
                 self.terminate(net, request, error.clone());
@@ -101,6 +103,7 @@ impl State {
     pub(super) fn on_release(&mut self, net: &mut Net, id: EndpointId) {
         if let Some(endpoint) = self.endpoints.get_mut(id.0) {
             endpoint.peer_has_released = true;
+            self.store.budget.note_departure(&mut endpoint.account, size_of::<Endpoint>());
             let ends_now = endpoint.pairing.series == Series::Socket && endpoint.requests > 0;
             self.fail_receives(net, id, &peer_closed());
             let awaits_match = |request: &Request| {
@@ -153,6 +156,9 @@ impl State {
 
     /// Takes the next step towards the end of an endpoint, if one is due.
     pub(super) fn tend(&mut self, net: &mut Net, id: EndpointId) {
+        if self.endpoints.get(id.0).is_some_and(|it| it.unmatched != Unmatched::Keep) {
+            self.review_unmatched(net, id);
+        }
         let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
         if endpoint.has_ended {
             return self.free_if_unwanted(id);
@@ -167,6 +173,7 @@ impl State {
         if endpoint.requests > 0 || endpoint.route.is_none() {
             if endpoint.claim == Claim::Closing {
                 self.review_standoff(net, id);
+                self.review_handover(id);
             }
             return;
         }
@@ -200,6 +207,7 @@ impl State {
             return self.free_if_unwanted(id);
         }
         let error = endpoint.error.get_or_insert(error).clone();
+        self.store.budget.note_departure(&mut endpoint.account, size_of::<Endpoint>());
         let is_direct = |lane: &LaneId| {
             self.lanes
                 .get(*lane)
@@ -235,6 +243,7 @@ impl State {
         self.activity = true;
         let refusal = self.requests.live(closer).and_then(|request| request.error.take());
         self.abort_assembly(net, id, &error);
+        self.fail_readers(net, id, &error);
         for request in if has_requests { self.requests.of(id, |_| true) } else { Vec::new() } {
             self.terminate(net, request, error.clone());
         }
@@ -244,6 +253,7 @@ impl State {
             self.complete(closer);
         }
         self.drop_offers(id);
+        self.review_unmatched(net, id);
         if matches!(claim, Claim::Claimed | Claim::Unclaimed) {
             self.events.push_back(Event::Disconnected { endpoint: id, error });
         }
@@ -259,6 +269,7 @@ impl State {
         }
         self.discard_stream(id);
         if let Some(endpoint) = self.endpoints.remove(id.0) {
+            self.store.budget.close(endpoint.account);
             self.pairings.remove(endpoint.pairing, id);
         }
     }

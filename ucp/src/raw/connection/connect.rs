@@ -318,6 +318,7 @@ impl State {
         if self.endpoint(id).is_ok_and(|endpoint| endpoint.main.is_none()) {
             self.dial_next(net, id);
         }
+        self.on_handover_expiry(net, id);
     }
 
     fn add_lane(

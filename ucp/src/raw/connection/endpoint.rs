@@ -14,6 +14,7 @@ use super::queue::Queue;
 use super::request::{Role, Stage};
 use super::standoff::Standoff;
 use super::stream::Stream;
+use super::unmatched::{Handover, Unmatched};
 use super::{Core, EndpointId, LaneId, RequestId, State};
 use crate::credit::{Account, Allowance};
 use crate::{Address, Counters, EndpointInfo, PathInfo};
@@ -70,6 +71,8 @@ pub(super) struct Endpoint {
     pub(super) grace: Option<u32>,
     pub(super) closer: RequestId,
     pub(super) standoff: Standoff,
+    pub(super) unmatched: Unmatched,
+    pub(super) handover: Option<Box<Handover>>,
     pub(super) main: Option<LaneId>,
     /// The transport of `main`, which is remembered after the end.
     pub(super) transport: Option<usize>,
@@ -108,6 +111,8 @@ impl Endpoint {
             grace: None,
             closer: RequestId::NONE,
             standoff: Standoff::default(),
+            unmatched: Unmatched::Keep,
+            handover: None,
             main: None,
             transport: None,
             lanes: SmallVec::new(),
@@ -175,7 +180,7 @@ impl Endpoint {
 
     pub(super) fn clear_queues(&mut self) {
         (self.control, self.messages, self.bulk) = Default::default();
-        (self.rma.queue, self.rma.in_flight, self.stream.readers) = Default::default();
+        (self.rma.queue, self.rma.in_flight) = Default::default();
     }
 
     /// Takes a request out of the queue that its stage puts it in.

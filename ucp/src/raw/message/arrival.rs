@@ -4,15 +4,16 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryKind, RemoteKey, Span, Uptake};
 use zerocopy::transmute;
 
-use super::data::{unbound, writable};
-use super::endpoint::Endpoint;
+use super::data::writable;
+use super::endpoint::{Endpoint, closed};
 use super::held::{Class, Held, Presence, gone};
 use super::pump::Control;
 use super::request::{Request, Role, Stage};
 use super::types::rebuilt;
+use super::unmatched::Unmatched;
 use super::{
-    Core, Data, EndpointId, Event, MAX_HEADER, MessageId, Net, Outcome, Posted, RequestId, State,
-    wire,
+    Core, Data, EndpointId, Event, MAX_HEADER, MessageId, Net, Outcome, Posted, Receipt, RequestId,
+    State, wire,
 };
 use crate::{Selector, TagInfo, Truncated};
 
@@ -27,8 +28,18 @@ const MAX_LEN: usize = 1 << 56;
 #[derive(Clone, Copy)]
 pub(super) struct Assembly {
     destination: Destination,
-    filled: usize,
+    pub(super) filled: usize,
     len: usize,
+}
+
+impl Assembly {
+    /// The held message that it goes to, if no receive has matched it.
+    pub(super) fn held(&self) -> Option<MessageId> {
+        match self.destination {
+            Destination::Held(id) => Some(id),
+            Destination::Receive(_) => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -50,7 +61,8 @@ impl Core {
                 // SAFETY: this is the destination that the caller has just lent.
                 let room = unsafe { writable(buffer) };
                 if let Some(TagInfo { tag: word, len }) = self.try_tag_recv(selector, room) {
-                    return Ok(Posted::Done(Outcome { word, len, error: None }));
+                    let receipt = self.last_receipt();
+                    return Ok(Posted::Done(Outcome { word, len, receipt, error: None }));
                 }
                 match self.state.try_post(selector, buffer) {
                     RequestId::NONE => Data::contiguous(buffer),
@@ -82,7 +94,7 @@ impl Core {
         let found = self.state.unexpected.find(selector.pattern());
         match found.and_then(|id| Some((id, self.state.store.messages.get(id)?))) {
             Some((id, held)) => {
-                Ok(Some((MessageId(id), TagInfo { tag: held.word, len: held.len })))
+                Ok(Some((MessageId(id), TagInfo { tag: held.word, len: held.len + held.cut })))
             }
             None => self.state.check_source(selector).map(|()| None),
         }
@@ -112,10 +124,7 @@ impl Core {
         self.state.unexpected.remove(id.0);
         // SAFETY: passed on to the caller.
         let posted = unsafe { self.receive(id, data) };
-        if self.state.store.messages.get(id.0).is_some_and(|held| held.receiver == RequestId::NONE)
-        {
-            self.state.free_message(id);
-        }
+        self.state.free_unless_awaited(id);
         posted
     }
 
@@ -137,13 +146,14 @@ impl Core {
             let request = state.receive_later(&mut self.net, id, data)?;
             return Ok(self.posted(request));
         }
-        let (tag, len, capacity) = (held.tag(), held.len, data.len());
+        let (tag, len, capacity) = (held.tag(), held.len + held.cut, data.len().min(held.len));
         // SAFETY: this is the destination that the caller has just lent.
         let mut error = unsafe { data.write(&mut state.mover, 0, held.data().as_span()) }.err();
+        let receipt = if error.is_none() { held.receipt } else { Receipt::NONE };
         if len > capacity {
             error = error.or(Some(Truncated { tag, len, capacity }.into()));
         }
-        Ok(Posted::Done(Outcome { word: tag, len, error }))
+        Ok(Posted::Done(Outcome { word: tag, len, receipt, error }))
     }
 }
 
@@ -162,7 +172,7 @@ impl Endpoint {
 
 impl Held {
     #[inline(always)]
-    fn tag(&self) -> u64 {
+    pub(super) fn tag(&self) -> u64 {
         if self.class == Class::Tagged { self.word } else { 0 }
     }
 }
@@ -208,30 +218,51 @@ impl State {
         data: Data,
     ) -> Result<RequestId> {
         let held = self.store.messages.get_mut(message.0).ok_or_else(gone)?;
+        if held.copy != MessageId::NONE {
+            let copy = std::mem::take(&mut held.copy);
+            let id = self.receive_later(net, copy, data);
+            self.free_unless_awaited(copy);
+            return id;
+        }
         if held.presence == Presence::Pulled || held.receiver != RequestId::NONE {
             return Err(gone());
         }
-        let (endpoint, word, len, presence) = (held.endpoint, held.tag(), held.len, held.presence);
+        let endpoint = held.endpoint;
+        if held.presence == Presence::Offered
+            && let Err(error) = self
+                .endpoints
+                .get(endpoint.0)
+                .map_or_else(|| Err(closed()), |owner| owner.error.clone().map_or(Ok(()), Err))
+        {
+            (held.presence, held.sender) = (Presence::Pulled, 0);
+            return Err(error);
+        }
+        let id = self.add_request(Request::new(endpoint, Role::Recv, Stage::Assembling, data));
+        self.bind_to_held(net, id, message);
+        Ok(id)
+    }
+
+    /// Starts a receive on a held message that it has matched.
+    pub(super) fn bind_to_held(&mut self, net: &mut Net, id: RequestId, message: MessageId) {
+        let Some(held) = self.store.messages.get_mut(message.0) else { return };
+        let (endpoint, tag, len, presence) =
+            (held.endpoint, held.tag(), held.len + held.cut, held.presence);
         let (sender, source) = (std::mem::take(&mut held.sender), held.source.take());
         if presence == Presence::Offered {
+            let is_active = held.class == Class::Active;
+            let receipt = if is_active { Receipt::active(message) } else { held.receipt };
             held.presence = Presence::Pulled;
-            self.endpoint(endpoint)?.error.clone().map_or(Ok(()), Err)?;
+            self.attach(id, endpoint, tag, len, receipt);
+            return self.begin_rendezvous(net, id, sender, source.map(|source| *source));
         }
-        let id = self.add_request(Request {
-            word,
-            len,
-            ..Request::new(endpoint, Role::Recv, Stage::Assembling, data)
-        });
-        if presence == Presence::Offered {
-            self.begin_rendezvous(net, id, sender, source.map(|source| *source));
-            return Ok(id);
-        }
+        let receipt = held.receipt;
+        held.receiver = id;
+        self.attach(id, endpoint, tag, len, receipt);
+        self.requests.live(id).into_iter().for_each(|request| request.peer = message.to_bits());
         self.acknowledge(net, endpoint, sender, id);
-        self.store.messages.get_mut(message.0).ok_or_else(gone)?.receiver = id;
         if presence == Presence::Here {
-            self.hand_over(net, message);
+            self.hand_over(message);
         }
-        Ok(id)
     }
 
     /// Tells a synchronous sender that its message has matched.
@@ -247,18 +278,46 @@ impl State {
         }
     }
 
-    /// Copies a held message to the receive that it waits for.
-    fn hand_over(&mut self, net: &mut Net, message: MessageId) {
+    /// Copies a held message to the receive that waits for it.
+    pub(super) fn hand_over(&mut self, message: MessageId) {
         let Some(held) = self.store.messages.get_mut(message.0) else { return };
-        let (id, bytes) = (std::mem::take(&mut held.receiver), unbound(held.data().as_span()));
-        self.land(net, id, 0, bytes);
+        let id = std::mem::take(&mut held.receiver);
+        let Some(request) = self.requests.live(id) else { return };
+        // SAFETY: a held message's receiver is a receive, and this one has not completed.
+        let written = unsafe { request.data.write(&mut self.mover, 0, held.data().as_span()) };
+        if let Err(error) = written {
+            return self.fail_receiver(id, error);
+        }
+        if held.cut > 0 {
+            let capacity = held.len.min(request.data.len());
+            request.error =
+                Some(Truncated { tag: request.word, len: request.len, capacity }.into());
+        }
         self.finish(id);
     }
 
-    /// Stores bytes in a receive's buffer, unless it has been given up.
+    /// Fails a receive that waits for a held message, and so is in no queue and has no loan.
+    pub(super) fn fail_receiver(&mut self, id: RequestId, error: Error) {
+        if let Some(request) = self.requests.live(id) {
+            (request.error, request.receipt) = (Some(error), Receipt::NONE);
+            self.complete(id);
+        }
+    }
+
+    /// Stores bytes in a request's buffer, unless it has been given up.
+    ///
+    /// # Safety
+    ///
+    /// The request must be a receive, a read or a get, whose buffer was lent for writing.
     #[inline(always)]
-    pub(super) fn land(&mut self, net: &mut Net, id: RequestId, offset: usize, bytes: Span<'_>) {
-        // SAFETY: callers name receives and gets only, and this one has not completed.
+    pub(super) unsafe fn land(
+        &mut self,
+        net: &mut Net,
+        id: RequestId,
+        offset: usize,
+        bytes: Span<'_>,
+    ) {
+        // SAFETY: the caller vouches for the role, and a live request has not completed.
         let written = self
             .requests
             .live(id)
@@ -288,6 +347,7 @@ impl State {
             let copied = unsafe { writable(buffer) }.try_copy_from(payload);
             debug_assert!(copied);
             (request.stage, request.word, request.len) = (Stage::Done, tag, len);
+            request.receipt = Receipt::tagged(endpoint, owner, &mut self.arrivals);
             let (tied_to, fate) = (request.endpoint, request.fate);
             self.expected.pop_oldest();
             self.report(id, tied_to, fate);
@@ -322,16 +382,25 @@ impl State {
         payload: Span<'_>,
     ) -> Result<()> {
         self.charge(net, endpoint, payload.len(), payload.len())?;
+        let receipt = self.issue_receipt(endpoint);
         let Some(id) = self.expected.take(tag, endpoint.to_bits()).map(RequestId) else {
-            return self.keep_tag(endpoint, tag, payload);
+            return self.keep_tag(endpoint, tag, payload, receipt);
         };
         if let Some(request) = self.requests.live(id) {
             (request.stage, request.word, request.len) = (Stage::Assembling, tag, payload.len());
+            request.receipt = receipt;
         }
-        self.land(net, id, 0, payload);
+        // SAFETY: the matcher holds only receives.
+        unsafe { self.land(net, id, 0, payload) };
         self.complete(id);
         self.pause_if_sated(net);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn issue_receipt(&mut self, id: EndpointId) -> Receipt {
+        let endpoint = self.endpoints.get(id.0);
+        endpoint.map_or(Receipt::NONE, |endpoint| Receipt::tagged(id, endpoint, &mut self.arrivals))
     }
 
     /// Once no receive is left, further messages are better off in their ring than in the store.
@@ -343,10 +412,17 @@ impl State {
     }
 
     #[inline]
-    fn keep_tag(&mut self, endpoint: EndpointId, tag: u64, payload: Span<'_>) -> Result<()> {
+    fn keep_tag(
+        &mut self,
+        endpoint: EndpointId,
+        tag: u64,
+        payload: Span<'_>,
+        receipt: Receipt,
+    ) -> Result<()> {
         let (id, held) = self.hold(Held::new(endpoint, Class::Tagged, tag, payload.len()))?;
         held.data().copy_from(payload)?;
-        self.unexpected.push(id.0, tag, endpoint.to_bits());
+        held.receipt = receipt;
+        self.unexpected.push(id.0, tag, endpoint.to_bits(), receipt.order());
         Ok(())
     }
 
@@ -387,13 +463,14 @@ impl State {
         let len = header_len + if is_offer { 0 } else { start.len };
         self.charge(net, endpoint, len, start.len)?;
 
-        let matched = if class == Class::Tagged {
-            self.expected.take(word, endpoint.to_bits())
-        } else {
-            None
+        let (receipt, matched) = match class {
+            Class::Tagged => {
+                (self.issue_receipt(endpoint), self.expected.take(word, endpoint.to_bits()))
+            }
+            _ => (Receipt::NONE, None),
         };
         let destination = if let Some(id) = matched.map(RequestId) {
-            self.attach(id, endpoint, word, start.len);
+            self.attach(id, endpoint, word, start.len, receipt);
             if is_offer {
                 self.begin_rendezvous(net, id, start.sender, source);
                 return Ok(());
@@ -404,10 +481,11 @@ impl State {
             let mut held = Held::new(endpoint, class, word, start.len);
             (held.header_len, held.sender, held.source) =
                 (header_len as u32, start.sender, source.map(Box::new));
+            held.receipt = receipt;
             held.presence = if is_offer { Presence::Offered } else { Presence::Arriving };
             let (id, _) = self.hold(held)?;
             if class == Class::Tagged {
-                self.unexpected.push(id.0, word, endpoint.to_bits());
+                self.unexpected.push(id.0, word, endpoint.to_bits(), receipt.order());
             }
             Destination::Held(id)
         };
@@ -415,16 +493,22 @@ impl State {
     }
 
     /// Binds a posted receive to the message that it has matched.
-    fn attach(&mut self, id: RequestId, endpoint: EndpointId, tag: u64, len: usize) {
-        let (Some(request), Some(owner)) =
-            (self.requests.live(id), self.endpoints.get_mut(endpoint.0))
-        else {
-            return;
-        };
-        owner.requests += usize::from(request.endpoint == EndpointId::NONE);
-        (request.endpoint, request.stage, request.word, request.len) =
-            (endpoint, Stage::Assembling, tag, len);
-        self.requests.list_under(endpoint, id);
+    fn attach(
+        &mut self,
+        id: RequestId,
+        endpoint: EndpointId,
+        tag: u64,
+        len: usize,
+        receipt: Receipt,
+    ) {
+        let Some(request) = self.requests.live(id) else { return };
+        (request.stage, request.word, request.len) = (Stage::Assembling, tag, len);
+        request.receipt = receipt;
+        if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
+            owner.requests += usize::from(request.endpoint == EndpointId::NONE);
+            request.endpoint = endpoint;
+            self.requests.list_under(endpoint, id);
+        }
     }
 
     pub(super) fn on_more(
@@ -459,7 +543,8 @@ impl State {
         *slot = (!is_last).then_some(Assembly { filled: filled + bytes.len(), ..assembly });
         match destination {
             Destination::Receive(id) => {
-                self.land(net, id, filled, bytes);
+                // SAFETY: `on_start` took the request from the matcher, which holds only receives.
+                unsafe { self.land(net, id, filled, bytes) };
                 if is_last {
                     self.finish(id);
                     self.pause_if_sated(net);
@@ -478,8 +563,12 @@ impl State {
                         net.pause();
                     }
                 } else if is_last && held.receiver != RequestId::NONE {
-                    self.hand_over(net, id);
+                    self.hand_over(id);
                     self.free_message(id);
+                }
+                let owner = self.endpoints.get(endpoint.0);
+                if is_last && owner.is_some_and(|owner| owner.unmatched != Unmatched::Keep) {
+                    self.schedule(endpoint);
                 }
             }
         }

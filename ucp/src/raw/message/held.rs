@@ -5,12 +5,14 @@ use std::ptr::NonNull;
 use rucx_ucs::table::Table;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryKind, RemoteKey, Span, SpanMut};
+use rustc_hash::FxHashMap;
 
 use super::endpoint::Claim;
 use super::pieces::Piece;
 use super::pump::Control;
 use super::roster::Roster;
-use super::{Core, EndpointId, MessageId, MessageInfo, Net, RequestId, State, wire};
+use super::unmatched::Unmatched;
+use super::{Core, Data, EndpointId, MessageId, MessageInfo, Net, Receipt, RequestId, State, wire};
 use crate::WorkerOptions;
 use crate::credit::{Budget, ENVELOPE};
 use crate::pool::{self, Block, Pool};
@@ -40,6 +42,8 @@ enum Body {
     Inline([u8; INLINE]),
     /// The header, the headroom, and then the data at this offset.
     Block(Block, usize),
+    /// A filler has the block, which is this large.
+    Unfilled(usize),
 }
 
 pub(super) struct Held {
@@ -49,6 +53,11 @@ pub(super) struct Held {
     pub(super) header_len: u32,
     pub(super) word: u64,
     pub(super) len: usize,
+    /// The bytes at its end that a cancelled receive had no room for.
+    pub(super) cut: usize,
+    pub(super) receipt: Receipt,
+    /// Of an active message that was offered: the message that has its data by now.
+    pub(super) copy: MessageId,
     /// The sender's request, while that waits for the match.
     pub(super) sender: u64,
     /// The receive that matched it while it was arriving.
@@ -71,6 +80,9 @@ impl Held {
             header_len: 0,
             word,
             len,
+            cut: 0,
+            receipt: Receipt::NONE,
+            copy: MessageId::NONE,
             sender: 0,
             receiver,
             source: None,
@@ -85,7 +97,11 @@ impl Held {
 
     #[inline(always)]
     fn cost(&self) -> usize {
-        ENVELOPE + if let Body::Block(block, _) = &self.body { block.capacity() } else { 0 }
+        match &self.body {
+            Body::Inline(_) => ENVELOPE,
+            Body::Block(block, _) => ENVELOPE + block.capacity(),
+            Body::Unfilled(capacity) => ENVELOPE + capacity,
+        }
     }
 
     /// The room for the data that came with the message. It is filled once the message is `Here`.
@@ -98,6 +114,7 @@ impl Held {
             Body::Block(block, offset) => unsafe {
                 SpanMut::from_raw_parts(block.as_ptr().add(*offset), len, MemoryKind::Host)
             },
+            Body::Unfilled(_) => (&mut [][..]).into(),
         }
     }
 
@@ -120,6 +137,7 @@ impl Held {
         if let Body::Block(_, offset) = &mut self.body {
             *offset += count.min(self.len);
             self.len -= count.min(self.len);
+            self.receipt = self.receipt.advanced(count);
         }
     }
 }
@@ -129,7 +147,9 @@ pub(super) struct Store {
     /// The messages whose senders wait for the match.
     awaiting_by_endpoint: Roster,
     pub(super) budget: Budget,
-    pool: Pool,
+    pub(super) pool: Pool,
+    /// The block of each filler. A message can so be freed while its data is arriving.
+    filling: FxHashMap<RequestId, Block>,
     headroom: usize,
     alignment: usize,
     /// Where there is no limit: the amount that is worth a warning.
@@ -153,6 +173,7 @@ impl Store {
             awaiting_by_endpoint: Roster::default(),
             budget: Budget::new(limit),
             pool: Pool::default(),
+            filling: FxHashMap::default(),
             headroom,
             alignment,
             warn_at,
@@ -173,10 +194,18 @@ impl Store {
         all.into_iter().filter(|(_, held)| wanted(held)).map(|(id, _)| MessageId(id)).collect()
     }
 
+    /// Moves the block of a filler that has ended to its message, if that is still held.
+    pub(super) fn take_filled(&mut self, filler: RequestId, id: MessageId) -> Option<&Held> {
+        let (block, held) = (self.filling.remove(&filler)?, self.messages.get_mut(id.0)?);
+        (held.body, held.presence) = (Body::Block(block, 0), Presence::Here);
+        Some(held)
+    }
+
     #[inline(never)]
     fn make_room(&mut self, held: &Held) -> Result<Body> {
         let (len, most) = (held.data_len(), self.budget.largest_message());
-        if len > most {
+        // A long piece of a stream is one that a cancelled read has put back.
+        if len > most && held.class != Class::Stream {
             let cause = format!(
                 "the peer sent {len} bytes eagerly, and RUCX_UNEXPECTED_LIMIT allows {most}"
             );
@@ -206,7 +235,7 @@ impl Core {
         let held = self.state.store.messages.get(id.0).ok_or_else(gone)?;
         let (header, headroom_end) = match &held.body {
             Body::Block(block, offset) => (block.as_ptr(), block.as_ptr().wrapping_add(*offset)),
-            Body::Inline(_) => Default::default(),
+            Body::Inline(_) | Body::Unfilled(_) => Default::default(),
         };
         let header = NonNull::new(header).unwrap_or(NonNull::dangling());
         let headroom_end = NonNull::new(headroom_end).unwrap_or(NonNull::dangling());
@@ -218,19 +247,14 @@ impl Core {
             header_len: held.header_len as usize,
             data: (held.presence == Presence::Here && held.class != Class::Tagged)
                 .then_some(headroom_end),
-            len: held.len,
+            len: held.len + held.cut,
             headroom_end,
         })
     }
 
-    /// Frees a message. If its data is still with the sender, the send fails with `status`.
+    /// Frees a message. If its send waits for a receive, that fails with `status`.
     pub fn refuse_message(&mut self, id: MessageId, status: Status) {
-        let held = self.state.store.messages.get_mut(id.0);
-        if let Some(held) = held.filter(|held| held.presence == Presence::Offered) {
-            let (endpoint, sender) = (held.endpoint, std::mem::take(&mut held.sender));
-            self.state.tell(&mut self.net, endpoint, Control::reply(sender, status, 0));
-        }
-        self.release_message(id);
+        self.state.refuse_message(&mut self.net, id, status);
     }
 
     /// Frees a message. If its data has not been received, it is dropped and its send succeeds.
@@ -280,8 +304,10 @@ impl State {
             held.body = self.store.make_room(&held)?;
         }
         let endpoint = self.endpoints.get_mut(held.endpoint.0).ok_or(Status::NotConnected)?;
-        self.store.budget.hold(&mut endpoint.account, held.cost());
-        if held.sender != 0 && held.class == Class::Tagged && endpoint.standoff.note_offer() {
+        self.store.budget.hold(Some(&mut endpoint.account), held.cost());
+        if held.sender != 0 && held.class == Class::Tagged && endpoint.standoff.note_offer()
+            || endpoint.unmatched != Unmatched::Keep
+        {
             self.schedule(held.endpoint);
         }
         let (owner, awaits_match) = (held.endpoint, held.sender != 0);
@@ -290,6 +316,56 @@ impl State {
             self.store.awaiting_by_endpoint.assign(id.index(), owner.index());
         }
         Ok((id, self.store.messages.get_mut(id.0).ok_or(Status::NoElem)?))
+    }
+
+    /// Keeps a message that a receive has given back, whose endpoint may be gone.
+    pub(super) fn hold_restored(&mut self, mut held: Held, block: Option<Block>) -> MessageId {
+        if let Some(block) = block {
+            held.body = Body::Block(block, 0);
+        }
+        let account = self.endpoints.get_mut(held.endpoint.0).map(|it| &mut it.account);
+        self.store.budget.hold(account, held.cost());
+        MessageId(self.store.messages.insert(held))
+    }
+
+    /// Keeps a message whose data `filler` takes in, and returns the buffer for that request.
+    pub(super) fn hold_unfilled(
+        &mut self,
+        mut held: Held,
+        filler: RequestId,
+        block: Block,
+    ) -> (MessageId, Data) {
+        assert!(held.len <= block.capacity(), "the block was taken for this message");
+        // SAFETY: the range is within the block, which stays in `filling` until the filler has ended.
+        let room = unsafe { Data::host(block.as_ptr(), held.len) };
+        (held.presence, held.body) = (Presence::Arriving, Body::Unfilled(block.capacity()));
+        self.store.filling.insert(filler, block);
+        (self.hold_restored(held, None), room)
+    }
+
+    /// Frees a message that no receive has. A send that waits for the match fails with `status`.
+    pub(super) fn refuse_message(&mut self, net: &mut Net, id: MessageId, status: Status) {
+        let held = self.store.messages.get(id.0).filter(|held| held.receiver == RequestId::NONE);
+        let Some(&Held { endpoint, sender, .. }) = held else { return };
+        if sender != 0 {
+            self.tell(net, endpoint, Control::reply(sender, status, 0));
+        }
+        self.unexpected.remove(id.0);
+        self.free_message(id);
+    }
+
+    /// Frees a message that has been received, unless the receive still waits for its data.
+    #[inline(always)]
+    pub(super) fn free_unless_awaited(&mut self, id: MessageId) {
+        if self.store.messages.get(id.0).is_some_and(|held| held.receiver == RequestId::NONE) {
+            self.free_message(id);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn free_copy(&mut self, id: MessageId) {
+        self.free_message(id);
     }
 
     /// Accounts for and keeps a whole active message, unless that takes more than a copy.
@@ -306,7 +382,7 @@ impl State {
             (payload.part(0, header_len as usize), payload.part(header_len as usize, len));
         let (store, endpoint) = (&mut self.store, self.endpoints.get_mut(id.0)?);
         let (block, offset) = store.take_block(header_len, len).ok()?;
-        if !endpoint.try_admit(payload.len(), len) {
+        if endpoint.unmatched != Unmatched::Keep || !endpoint.try_admit(payload.len(), len) {
             store.pool.give(block);
             return None;
         }
@@ -317,7 +393,7 @@ impl State {
             };
             assert!(room.try_copy_from(bytes), "a payload is in host memory");
         }
-        store.budget.hold(&mut endpoint.account, ENVELOPE + block.capacity());
+        store.budget.hold(Some(&mut endpoint.account), ENVELOPE + block.capacity());
         let held = Held {
             header_len,
             body: Body::Block(block, offset),
@@ -347,6 +423,9 @@ impl State {
         }
         if let Body::Block(block, _) = held.body {
             self.store.pool.give(block);
+        }
+        if held.copy != MessageId::NONE {
+            self.free_copy(held.copy);
         }
     }
 

@@ -243,7 +243,8 @@ impl State {
             }
             spans.clear();
         }
-        spans.push(unbound(offset.as_bytes().into()));
+        // SAFETY: `offset` outlives `transmit` below, which copies it.
+        spans.push(unsafe { unbound(offset.as_bytes().into()) });
         let len = request.data.read(&mut self.mover, id.to_bits(), rest, transport.fragment)?;
         self.transmit(net, lane, (wire::DATA, receiver), 0, id).map(|()| len)
     }
@@ -282,13 +283,15 @@ impl State {
                 pieces.push(unsafe { writable(piece) });
                 Ok(true)
             })?;
-            let loan = Loan { request: id, lane: envelope.endpoint, purpose: Purpose::Move };
+            let purpose = Purpose::Receive { end: offset + len };
+            let loan = Loan { request: id, lane: envelope.endpoint, purpose };
             // SAFETY: the loan holds the request, and ending that early cancels the token.
             let _ = self.lend(loan, |_, token| unsafe {
                 net.receive_payload(size_of::<usize>(), &mut pieces, token)
             })?;
         } else {
-            self.land(net, id, offset, resident);
+            // SAFETY: the request is a receive or a get, as checked above.
+            unsafe { self.land(net, id, offset, resident) };
         }
         let Some(request) = self.requests.live(id) else { return Ok(()) };
         match request.stage {

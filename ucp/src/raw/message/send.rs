@@ -227,9 +227,9 @@ impl State {
             &header[header.len().min(request.moved)..header.len().min(request.moved + room)];
         let rest = request.moved.saturating_sub(header.len())..request.end - header.len();
         self.mover.spans.clear();
-        self.mover
-            .spans
-            .extend([start.as_bytes(), &key, header_part].map(|bytes| unbound(bytes.into())));
+        let prefixes = [start.as_bytes(), &key, header_part];
+        // SAFETY: all three stay unchanged until `transmit` below has copied them.
+        self.mover.spans.extend(prefixes.map(|bytes| unsafe { unbound(bytes.into()) }));
         let sent = header_part.len()
             + request.data.read(&mut self.mover, id.to_bits(), rest, room - header_part.len())?;
         let (word, end, is_last) = (request.word, request.end, request.moved + sent == request.end);

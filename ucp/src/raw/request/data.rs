@@ -56,11 +56,14 @@ impl Mover {
     }
 }
 
-/// Forgets how long a span is valid. Every use in this crate of what comes out lies within a call,
-/// or within an operation whose poster has promised the memory.
+/// Forgets how long a span is valid.
+///
+/// # Safety
+///
+/// The result must not be read or written once the memory is gone.
 #[inline(always)]
-pub(super) fn unbound(span: Span<'_>) -> Span<'static> {
-    // SAFETY: only a lifetime changes; see above.
+pub(super) unsafe fn unbound(span: Span<'_>) -> Span<'static> {
+    // SAFETY: only the lifetime changes, which the caller answers for.
     unsafe { transmute(span) }
 }
 
@@ -102,12 +105,14 @@ impl Data {
     /// For a destination, take [`SpanMut::as_span`].
     #[inline(always)]
     pub fn contiguous(span: Span<'_>) -> Self {
-        Self(Layout::Contiguous(unbound(span)))
+        // SAFETY: the memory is reached only through the `unsafe` calls that take a `Data`.
+        Self(Layout::Contiguous(unsafe { unbound(span) }))
     }
 
     /// Several ranges, one after the other.
     pub fn vectored<'a>(spans: impl IntoIterator<Item = Span<'a>>) -> Self {
-        let list: Vec<_> = spans.into_iter().map(unbound).collect();
+        // SAFETY: as in `contiguous`.
+        let list: Vec<_> = spans.into_iter().map(|span| unsafe { unbound(span) }).collect();
         if let [only] = list[..] {
             return Self::contiguous(only);
         }
@@ -268,7 +273,8 @@ impl Data {
                 staged.part(0, len.min(staged.len()))
             }
         };
-        mover.spans.push(unbound(span));
+        // SAFETY: the bounce buffer and the stagers keep the bytes until `mover` is used again.
+        mover.spans.push(unsafe { unbound(span) });
         Ok(span.len())
     }
 

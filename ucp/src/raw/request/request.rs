@@ -7,7 +7,8 @@ use super::pieces::Pieces;
 use super::plan::Plan;
 use super::pump::Control;
 use super::{
-    Core, Data, EndpointId, Event, Extent, LaneId, Net, Outcome, RequestId, SendMode, State, wire,
+    Core, Data, EndpointId, Event, Extent, LaneId, MessageId, Net, Outcome, Receipt, RequestId,
+    SendMode, State, wire,
 };
 use crate::Truncated;
 
@@ -65,6 +66,8 @@ pub(super) enum Fate {
     Watched(u64),
     Detached,
     Child(RequestId),
+    /// It is the worker's own receive for this held message.
+    Fills(MessageId),
 }
 
 pub(super) struct Request {
@@ -76,6 +79,8 @@ pub(super) struct Request {
     pub(super) fate: Fate,
     /// A message's data waits to be pulled.
     pub(super) is_offer: bool,
+    /// The peer keeps this message, though no receive has matched it.
+    pub(super) is_unmatched: bool,
     /// Both buffers of a transfer are ones that a transport can stream between.
     pub(super) may_stream: bool,
     /// A flush that is not the user's leaves a refusal for one that is.
@@ -90,8 +95,10 @@ pub(super) struct Request {
     /// How far the transfer is, and where it ends.
     pub(super) moved: usize,
     pub(super) end: usize,
-    /// The request at the other end of a transfer, or the endpoint that a parent closes.
+    /// The request at the other end of a transfer, the held message that a receive waits for, or the
+    /// endpoint that a parent closes.
     pub(super) peer: u64,
+    pub(super) receipt: Receipt,
     pub(super) error: Option<Error>,
     pub(super) extra: Option<Box<Extra>>,
 }
@@ -120,6 +127,10 @@ pub(super) struct Loan {
 pub(super) enum Purpose {
     Send,
     Move,
+    /// A streamed fragment that ends at this offset of the buffer.
+    Receive {
+        end: usize,
+    },
     Fetch,
     /// Confirms this many of the endpoint's native writes.
     Flush(u64),
@@ -137,6 +148,7 @@ impl Request {
             stage,
             fate,
             is_offer,
+            is_unmatched: false,
             may_stream,
             leaves_refusal: false,
             holds,
@@ -146,6 +158,7 @@ impl Request {
             moved,
             end,
             peer,
+            receipt: Receipt::NONE,
             error: None,
             extra: None,
         }
@@ -158,7 +171,9 @@ impl Request {
     /// Whether it can still be dropped with no effect on anything.
     fn is_untouched(&self) -> bool {
         match self.stage {
-            Stage::Posted | Stage::Queued => self.moved == 0,
+            // A read puts back the bytes that it has.
+            Stage::Posted => true,
+            Stage::Queued => self.moved == 0,
             Stage::Accessing => self.extra.as_ref().is_none_or(|extra| !extra.plan.has_begun()),
             _ => false,
         }
@@ -180,7 +195,7 @@ impl Core {
 
     /// Whether the request exists: it is in flight, or its outcome has not been taken.
     pub(crate) fn has_request(&self, id: RequestId) -> bool {
-        self.state.requests.get(id).is_some()
+        self.state.requests.get(id).is_some_and(|request| !matches!(request.fate, Fate::Fills(_)))
     }
 
     /// Asks for an [`Event::Completed`] with `token` when the request is over, or now if it is.
@@ -228,13 +243,14 @@ impl Core {
     /// Takes the outcome now. An operation that is not over fails with `reason`, which is extended
     /// to say whether it may have had an effect, and its buffer is free on return.
     ///
-    /// This needs nothing from the peer. On an adapter it may cost the connection.
+    /// This needs nothing from the peer. On an adapter it may cost the connection. A message that is
+    /// arriving is dropped, unless its receive is [requeued](Self::requeue) first.
     pub fn abandon(&mut self, id: RequestId, reason: Error) -> Outcome {
         if let Some(request) = self.state.requests.live(id) {
             let effect = match request.role {
                 Role::Recv if request.is_untouched() => "no message has matched",
                 _ if request.is_untouched() => "the operation has had no effect",
-                Role::Recv | Role::StreamRecv(_) | Role::Get => "what was arriving is lost",
+                Role::Recv | Role::Get => "what was arriving is lost",
                 _ => "delivery is unknown",
             };
             let error = Error::new(reason.status(), format!("{reason}; {effect}"));
@@ -314,7 +330,7 @@ impl State {
         match fate {
             Fate::Kept => {}
             Fate::Watched(token) => self.events.push_back(Event::Completed { request: id, token }),
-            Fate::Detached | Fate::Child(_) => self.forget(id, fate),
+            Fate::Detached | Fate::Child(_) | Fate::Fills(_) => self.forget(id, fate),
         }
     }
 
@@ -344,7 +360,9 @@ impl State {
 
     fn forget(&mut self, id: RequestId, fate: Fate) {
         let error = self.requests.take(id).and_then(|outcome| outcome.error);
-        if let Fate::Child(parent) = fate
+        if let Fate::Fills(message) = fate {
+            self.on_filled(id, message, error);
+        } else if let Fate::Child(parent) = fate
             && let Some(request) = self.requests.live(parent)
         {
             request.error = request.error.take().or(error);
@@ -378,11 +396,16 @@ impl State {
         let is_end_of_stream =
             request.role == Role::StreamRecv(true) && error.status() == Status::NotConnected;
         request.error = Some(error).filter(|_| !is_end_of_stream);
-        let (stage, role) = (request.stage, request.role);
-        if request.holds > 0 {
+        let (stage, role, is_held) = (request.stage, request.role, request.holds > 0);
+        let receipt = std::mem::take(&mut request.receipt);
+        let has_read = matches!(role, Role::StreamRecv(_)) && request.len > 0;
+        let read = has_read.then(|| {
+            (std::mem::replace(&mut request.data, Data::empty()), std::mem::take(&mut request.len))
+        });
+        if is_held {
             let its_own = |index| self.loans.at(index).filter(|(_, loan)| loan.request == id);
             for (token, loan) in self.loans_by_request.collect(id.index(), its_own) {
-                if matches!(loan.purpose, Purpose::Send | Purpose::Move) {
+                if matches!(loan.purpose, Purpose::Send | Purpose::Move | Purpose::Receive { .. }) {
                     net.cancel(loan.lane, token.to_bits());
                 }
             }
@@ -394,7 +417,13 @@ impl State {
             owner.dequeue(id, stage, role);
             self.schedule(endpoint);
         }
+        if let Some((mut data, len)) = read {
+            self.unread(endpoint, receipt, &mut data, len);
+        }
         self.complete(id);
+        if has_read {
+            self.feed_readers(endpoint);
+        }
         if tears_stream {
             let cause = "a write was given up partway, after which the stream cannot go on";
             self.doom(endpoint, Error::new(Status::IoError, cause), Some(0));

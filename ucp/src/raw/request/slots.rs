@@ -8,7 +8,7 @@ use rucx_uct::Span;
 use super::plan::Plan;
 use super::request::{Extra, Fate, Request, Role, Stage};
 use super::roster::Roster;
-use super::{Data, EndpointId, Outcome, RequestId};
+use super::{Data, EndpointId, Outcome, Receipt, RequestId};
 
 /// How many idle `Extra`s are kept for reuse.
 const SPARE_EXTRAS: usize = 256;
@@ -77,6 +77,7 @@ impl Requests {
         (request.is_offer, request.may_stream, request.holds, request.awaited) =
             (false, false, 0, 0);
         (request.word, request.len, request.moved) = (0, 0, 0);
+        (request.is_unmatched, request.receipt) = (false, Receipt::NONE);
         id
     }
 
@@ -112,7 +113,7 @@ impl Requests {
         self.vacant.push(id.index() as u32);
         let request = &mut slot.request;
         let error = if request.error.is_some() { request.error.take() } else { None };
-        Some(Outcome { word: request.word, len: request.len, error })
+        Some(Outcome { word: request.word, len: request.len, receipt: request.receipt, error })
     }
 
     /// The live request that a peer names, if it is that peer's business.

@@ -184,6 +184,17 @@ impl Inbox {
         Ok(None)
     }
 
+    /// Moves the stream that completes `token` to the end of `destination`.
+    pub(super) fn redirect(&mut self, token: u64, destination: SpanMut<'static>) {
+        if let Some(stream) = self.stream.as_mut().filter(|stream| stream.token == Some(token))
+            && let Destination::Lent(pieces) = &mut stream.destination
+        {
+            let len: usize = pieces.drain(..).map(|piece| piece.len()).sum();
+            let start = destination.len().checked_sub(len);
+            pieces.extend(start.and_then(|start| destination.slice(start, len).ok()));
+        }
+    }
+
     /// Drops the bytes that have not been taken.
     pub(super) fn discard(&mut self) {
         self.start = self.end;

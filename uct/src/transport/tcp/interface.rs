@@ -16,7 +16,7 @@ use crate::link::{Link, Opaque, keep_alive};
 use crate::services::Services;
 use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Transport};
 use crate::{
-    AtomicOp, Directions, EndpointId, Handoff, MemoryKind, Posted, RemoteKey, Span, Width,
+    AtomicOp, Directions, EndpointId, Handoff, MemoryKind, Posted, RemoteKey, Span, SpanMut, Width,
 };
 
 /// Up to this many full sockets are simply tried again. With more, epoll says which has room.
@@ -258,6 +258,12 @@ impl Transport for Tcp {
         token: u64,
     ) -> Result<Posted> {
         self.connections.require(endpoint)?.receive_rest(destination, token)
+    }
+
+    fn redirect_rest(&mut self, endpoint: EndpointId, token: u64, destination: SpanMut<'static>) {
+        if let Some(connection) = self.connections.get_mut(endpoint) {
+            connection.inbox.redirect(token, destination);
+        }
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
