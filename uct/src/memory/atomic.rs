@@ -224,9 +224,10 @@ mod tests {
             scope.spawn(|| {
                 (0..ROUNDS).for_each(|_| _ = AtomicOp::Add(1 << 32 | 1).apply_u64(&word))
             });
-            // SAFETY: the low half of an atomic word is aligned and writable.
-            (0..ROUNDS)
-                .for_each(|_| _ = unsafe { AtomicOp::Add(1).apply_u32(word.as_ptr().cast()) });
+            for _ in 0..ROUNDS {
+                // SAFETY: the low half of an atomic word is aligned and writable.
+                unsafe { AtomicOp::Add(1).apply_u32(word.as_ptr().cast()) };
+            }
         });
         assert_eq!(word.into_inner(), (ROUNDS << 32) + 2 * ROUNDS);
     }
