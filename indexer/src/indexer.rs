@@ -3,14 +3,14 @@
 use std::ops::RangeInclusive;
 
 use crate::error::{fault, require};
-use crate::{Kernel, Layout, Mask, QuantMode, Result};
+use crate::{Kernel, Layout, Mask, QuantMode, Result, spelling};
 
 const TOPK: RangeInclusive<usize> = 1..=8192;
 const CMP_RATIO: RangeInclusive<usize> = 1..=128;
 const THREADS: RangeInclusive<usize> = 1..=1024;
 
 /// The operator with its attributes. They are checked when it plans or selects.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Indexer {
     pub(crate) topk: usize,
     pub(crate) quant_mode: QuantMode,
@@ -120,6 +120,36 @@ impl Indexer {
             _ => return Ok(false),
         }
         Ok(true)
+    }
+
+    /// [Sets](Self::set) the attributes among a file's metadata, and ignores its other entries.
+    ///
+    /// A near miss of an attribute, such as `top_k` or `sparse_mode`, is an error unless its value
+    /// is the one in effect anyway, since ignoring it would compute something else than was meant.
+    pub fn set_from_metadata<'a>(
+        &mut self,
+        metadata: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<()> {
+        // Sorted, so that a file with several faults always gets the same message.
+        let (mut entries, mut others) = (Vec::from_iter(metadata), Vec::new());
+        entries.sort_unstable();
+        for (name, text) in entries {
+            if !self.set(name, text)? {
+                others.push((name, text));
+            }
+        }
+        for (name, text) in others {
+            for meant in spelling::meant_attributes(name, text) {
+                let mut as_meant = *self;
+                require!(
+                    as_meant.set(meant, text).is_ok() && as_meant == *self,
+                    Attribute,
+                    &name.escape_debug().to_string(),
+                    "is not an attribute; rename it to {meant}, or remove it if it means something else"
+                );
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The operator's input tensors, by name.
 
 use crate::error::{fault, require};
-use crate::{DType, HEAD_DIM, Result, Tensor};
+use crate::{DType, HEAD_DIM, Result, Tensor, spelling};
 
 macro_rules! inputs {
     ($($(#[$doc:meta])* $name:ident,)*) => {
@@ -28,9 +28,11 @@ macro_rules! inputs {
                 match name {
                     $(stringify!($name) => self.$name = Some(tensor),)*
                     _ => {
-                        let known = [$(stringify!($name)),*].join(", ");
-                        let fault = fault!(Unexpected, name, "is not an input; those are {known}");
-                        return Err(fault);
+                        let known = [$(stringify!($name)),*];
+                        return Err(match spelling::meant_input(name, &known) {
+                            Some(meant) => fault!(Unexpected, name, "is not an input; rename it to {meant}"),
+                            None => fault!(Unexpected, name, "is not an input; those are {}", known.join(", ")),
+                        });
                     }
                 }
                 Ok(())

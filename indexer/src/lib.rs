@@ -45,6 +45,7 @@ mod problem;
 mod run;
 mod select;
 mod simd;
+mod spelling;
 mod tensor;
 mod workspace;
 

@@ -1,7 +1,7 @@
 //! `rucx indexer`: runs the lightning indexer on a safetensors file.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::thread::available_parallelism;
@@ -12,6 +12,8 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use zerocopy::IntoBytes;
 
+use crate::replace::replace_file;
+
 const MOST_THREADS: u16 = 1024;
 
 /// Select each query's best keys with the quantised lightning indexer
@@ -20,7 +22,8 @@ const MOST_THREADS: u16 = 1024;
 /// cu_seqlens_k, seqused_q, seqused_k, cmp_residual_k, block_table and output_idx_offset.
 ///
 /// Its metadata may set topk (2048), quant_mode (1), mask_mode (0), cmp_ratio (1), layout_q (BSND),
-/// layout_k (BSND) and return_value (0).
+/// layout_k (BSND) and return_value (0). A near miss of these names is an error, and other
+/// metadata is ignored.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  rucx indexer --input in.safetensors --output out.safetensors")]
 pub(crate) struct Args {
@@ -48,21 +51,20 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         .threads(args.threads.map_or(cpus, usize::from))
         .kernel(args.kernel.unwrap_or_else(Kernel::best));
     let (input, output) = (args.input.display(), args.output.display());
+    if is_same_file(&args.input, &args.output) {
+        bail!("the output {output} is the same file as the input {input}; give --output another");
+    }
     let file = fs::read(&args.input).with_context(|| format!("cannot read {input}"))?;
     let selection = select(indexer, &file).with_context(|| input.to_string())?;
-    write(&args.output, &serialise(&selection)?)
+    replace_file(&args.output, &serialise(&selection)?)
         .with_context(|| format!("cannot write {output}"))?;
     Ok(ExitCode::SUCCESS)
 }
 
 fn select(mut indexer: Indexer, file: &[u8]) -> Result<Selection> {
     let (_, header) = SafeTensors::read_metadata(file).context("not a safetensors file")?;
-    // Sorted, so that a file with several faults always gets the same message.
-    let mut attributes: Vec<_> = header.metadata().iter().flatten().collect();
-    attributes.sort_unstable();
-    for (name, text) in attributes {
-        indexer.set(name, text)?;
-    }
+    let metadata = header.metadata().iter().flatten();
+    indexer.set_from_metadata(metadata.map(|(name, text)| (name.as_str(), text.as_str())))?;
     let tensors = SafeTensors::deserialize(file).context("not a safetensors file")?;
     let mut inputs = Inputs::new();
     // `metadata` is CANN's plan, which never changes a result.
@@ -95,11 +97,10 @@ fn serialise(selection: &Selection) -> Result<Vec<u8>> {
     Ok(safetensors::serialize(tensors, None)?)
 }
 
-/// Writes a whole file or none. The path may also be a pipe or a device.
-fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    let outcome = File::create(path)?.write_all(bytes);
-    if outcome.is_err() && path.symlink_metadata().is_ok_and(|file| file.is_file()) {
-        let _ = fs::remove_file(path);
-    }
-    Ok(outcome?)
+/// By any path or link. A terminal or a socket can be both input and output.
+fn is_same_file(input: &Path, output: &Path) -> bool {
+    let identity = |path| {
+        fs::metadata(path).ok().filter(fs::Metadata::is_file).map(|file| (file.dev(), file.ino()))
+    };
+    identity(input).is_some_and(|input| Some(input) == identity(output))
 }

@@ -12,6 +12,7 @@ mod doctor;
 mod indexer;
 mod info;
 mod perftest;
+mod replace;
 mod run;
 
 use std::process::ExitCode;

@@ -1,11 +1,13 @@
 //! `rucx indexer` on files that are written byte by byte, and the indexer's benchmarks.
 
 use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{Outcome, rucx};
+use crate::{Outcome, RUCX, rucx};
 
 /// A tensor's name, type, shape and bytes.
 type Entry = (&'static str, &'static str, Vec<usize>, Vec<u8>);
@@ -28,11 +30,16 @@ fn integers(name: &'static str, shape: &[usize], values: &[i32]) -> Entry {
     (name, "I32", shape.into(), values.iter().flat_map(|value| value.to_le_bytes()).collect())
 }
 
-/// Runs the command on `input`, and returns the file that it wrote, if any.
-fn select(input: &[u8]) -> (Outcome, Option<Vec<u8>>) {
+fn scratch_folder() -> PathBuf {
     let name = format!("{}-{}", rucx_testkit::test_name().replace(':', "-"), std::process::id());
     let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
     fs::create_dir_all(&folder).unwrap();
+    folder
+}
+
+/// Runs the command on `input`, and returns the file that it wrote, if any.
+fn select(input: &[u8]) -> (Outcome, Option<Vec<u8>>) {
+    let folder = scratch_folder();
     fs::write(folder.join("in"), input).unwrap();
     let outcome = Outcome::of(rucx("indexer --input in --output out").current_dir(&folder));
     let output = fs::read(folder.join("out")).ok();
@@ -119,7 +126,10 @@ fn a_fault_is_named_and_leaves_no_output() {
         (safetensors(json!({"topk": "many"}), &example), "topk is \"many\""),
         (safetensors(json!({"quant_mode": "2"}), &example), "q has dtype F8_E4M3, expected I8"),
         (safetensors(Value::Null, &example[..4]), "k_descale is missing"),
-        (with(integers("weights", &[1], &[0])), "weights is not an input"),
+        (with(integers("weights", &[1], &[0])), "weights is not an input; rename it to w"),
+        (with(integers("seq_used_K", &[1], &[0])), "rename it to seqused_k"),
+        (with(integers("block_tabel", &[1], &[0])), "rename it to block_table"),
+        (with(integers("v", &[1], &[0])), "v is not an input; those are q, k, w"),
         (with(("seqused_k", "I64", vec![2], vec![0; 16])), "seqused_k has dtype I64"),
         (with(integers("seqused_k", &[2], &[8, 9])), "seqused_k is 9"),
     ] {
@@ -129,6 +139,86 @@ fn a_fault_is_named_and_leaves_no_output() {
     }
     Outcome::of(&mut rucx("indexer --input absent --output out")).assert_fails(1, "read absent");
     Outcome::of(&mut rucx("indexer --input in")).assert_fails(2, "--output");
+}
+
+#[test]
+fn a_near_miss_of_an_attribute_is_refused_by_name() {
+    for (name, value, meant) in [
+        ("top_k", "4", "topk"),
+        ("TopK ", "4", "topk"),
+        ("tpok", "4", "topk"),
+        ("sparse_count", "4", "topk"),
+        ("index_topk", "4", "topk"),
+        ("sparse_mode", "3", "mask_mode"),
+        ("maskmode", "3", "mask_mode"),
+        ("mask_mdoe", "causal", "mask_mode"),
+        ("is_causal", "True", "mask_mode"),
+        ("quant-mode", "2", "quant_mode"),
+        ("compress_ratio", "4", "cmp_ratio"),
+        ("layout", "TND", "layout_q"),
+        ("layout_key", "PA_BSND", "layout_k"),
+        ("return_values", "1", "return_value"),
+    ] {
+        let (outcome, output) = select(&safetensors(json!({name: value}), &vendors_example()));
+        outcome.assert_fails(1, &format!("{name} is not an attribute; rename it to {meant},"));
+        assert_eq!(output, None);
+    }
+}
+
+#[test]
+fn other_metadata_and_near_misses_that_change_nothing_are_harmless() {
+    let with_others = json!({
+        "topk": "4", "top_k": "4", "sparse_mode": "0", "format": "pt", "top_p": "1", "top5": "93",
+        "layout": "row_major", "quant_method": "fp8", "quant_model": "v3.2", "max_seqlen_q": "4",
+        "topic": "7", "mode": "2", "seed": "3", "causal": "false", "": "",
+    });
+    let [plain, with_others] = [json!({"topk": "4"}), with_others]
+        .map(|metadata| outputs(&safetensors(metadata, &vendors_example())));
+    assert_eq!(plain, with_others);
+}
+
+#[test]
+fn the_input_is_never_the_output() {
+    let (folder, input) = (scratch_folder(), safetensors(Value::Null, &vendors_example()));
+    fs::write(folder.join("in"), &input).unwrap();
+    fs::hard_link(folder.join("in"), folder.join("hard")).unwrap();
+    symlink("in", folder.join("soft")).unwrap();
+    symlink(".", folder.join("here")).unwrap();
+    for output in ["in", "./in", "hard", "soft", "here/in"] {
+        Outcome::of(rucx(&format!("indexer -i in -o {output}")).current_dir(&folder))
+            .assert_fails(1, "is the same file as the input");
+        assert!(fs::read(folder.join("in")).unwrap() == input);
+    }
+    fs::remove_dir_all(folder).unwrap();
+}
+
+#[test]
+fn an_earlier_output_is_replaced_whole_or_not_at_all() {
+    let (folder, input) = (scratch_folder(), safetensors(Value::Null, &vendors_example()));
+    let out = folder.join("out");
+    fs::write(folder.join("in"), &input).unwrap();
+    fs::write(folder.join("bad"), "no tensors").unwrap();
+    fs::write(&out, "earlier").unwrap();
+    fs::set_permissions(&out, fs::Permissions::from_mode(0o640)).unwrap();
+    symlink("out", folder.join("link")).unwrap();
+    let run = |script: &str| {
+        Outcome::of(Command::new("sh").args(["-c", script, RUCX]).current_dir(&folder))
+    };
+    run(r#""$0" indexer -i bad -o link"#).assert_fails(1, "not a safetensors file");
+    // The limit stands in for a disk that fills up during the write.
+    run(r#"trap '' XFSZ; ulimit -f 8; "$0" indexer -i in -o link"#).assert_fails(1, "cannot write");
+    assert_eq!(fs::read(&out).unwrap(), b"earlier");
+
+    run(r#""$0" indexer -i in -o link"#).success();
+    let written = fs::read(&out).unwrap();
+    assert_eq!(fs::metadata(&out).unwrap().permissions().mode() & 0o777, 0o640);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 4);
+    for script in ["-o /dev/stdout >out", "-o /dev/stdout | cat >out"] {
+        run(&format!(r#""$0" indexer -i in {script}"#)).success();
+        assert!(fs::read(&out).unwrap() == written, "{script}");
+    }
+    fs::remove_dir_all(folder).unwrap();
+    assert!(select(&input).1 == Some(written));
 }
 
 #[test]
