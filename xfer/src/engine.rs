@@ -80,6 +80,11 @@ impl Engine {
                 }
             },
             Storage::Device(mut buffer) => {
+                if let Ok(device) = self.hub.context.device()
+                    && let Err(error) = rucx_ucp::device::check_owner(&**device, buffer.span())
+                {
+                    return Err(Failed::new(error, buffer.into()));
+                }
                 let memory = buffer.span_mut();
                 let (start, len, kind) = (memory.as_mut_ptr(), memory.len(), memory.kind());
                 // SAFETY: the registration owns the buffer, frees it after the region, and lends no slice.

@@ -161,7 +161,9 @@ impl Communicator {
             )));
         }
         let MemoryKind::Device(ordinal) = span.kind() else { return Ok(()) };
-        self.context().device().map_err(|error| invalid_argument(error.to_string()))?;
+        let device =
+            self.context().device().map_err(|error| invalid_argument(error.to_string()))?;
+        rucx_ucp::device::check_owner(&**device, span)?;
         match self.device() {
             Some(own) if own != ordinal => Err(invalid_argument(format!(
                 "the buffer is on device {ordinal}, but this rank has device {own}"

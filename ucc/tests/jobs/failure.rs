@@ -11,7 +11,7 @@ use std::time::Duration;
 use rucx_testkit::{Channel, Child, patience, spawn, until, watchdog};
 use rucx_ucc::{
     Builder, Communicator, DataType, Error, ErrorClass, Group, InPlace, MemoryKind, ReduceOp,
-    Status, UniqueId, ViewMut, ranks_to_blame,
+    SpanMut, Status, UniqueId, ViewMut, ranks_to_blame,
 };
 use rucx_ucp::device::{CopyQueue, Device, DeviceBuffer, FaultingDevice, Placement};
 
@@ -291,14 +291,37 @@ fn a_panic_in_a_group_fails_every_communicator_before_its_buffers_go() {
     let _watchdog = watchdog();
     let (bystanders, broken) = (ranks(2, ONE_HOST), ranks(1, ONE_HOST).remove(0));
     broken.context().set_device(Arc::new(Panicking)).unwrap();
-    let device: Arc<dyn Device> = Arc::new(FaultingDevice::default());
-    let mut on_device = DeviceBuffer::from_slice(&device, 0, &[0; 8]).unwrap();
+    let mut on_device = [0_u8; 8];
+    // SAFETY: the back end panics before it copies anything.
+    #[allow(unsafe_code)]
+    let on_device =
+        unsafe { SpanMut::from_raw_parts(on_device.as_mut_ptr(), 8, MemoryKind::Device(0)) };
     let mut borrowed = [0_u8; 8];
     let mut group = Group::new();
     group.add(bystanders[0].recv(&mut borrowed, 1));
-    group.add(broken.broadcast(InPlace, ViewMut::new(on_device.span_mut(), DataType::U8), 0));
+    group.add(broken.broadcast(InPlace, ViewMut::new(on_device, DataType::U8), 0));
     catch_unwind(AssertUnwindSafe(|| group.wait(patience()))).unwrap_err();
     for communicator in [&bystanders[0], &broken] {
         assert_eq!(ErrorClass::of(&communicator.async_error().unwrap_err()), ErrorClass::Internal);
     }
+}
+
+#[test]
+fn foreign_buffers_are_refused_and_a_stuck_back_end_fails_the_collective() {
+    let _watchdog = watchdog();
+    let config = rucx_ucc::Config::default().with("FAILURE_TIMEOUT", "1s").unwrap();
+    let context = rucx_ucc::Context::new(config.with("TLS", ONE_HOST).unwrap()).unwrap();
+    let [own, other] = [(); 2].map(|()| Arc::new(FaultingDevice::default()));
+    context.set_device(own.clone()).unwrap();
+    let alone = Builder::new(&context).all_in_process(1, patience()).unwrap().remove(0);
+    let reduce = |device: Arc<dyn Device>| {
+        let mut buffer = DeviceBuffer::from_slice(&device, 0, &[1; 8]).unwrap();
+        own.set_stuck(true);
+        let view = ViewMut::new(buffer.span_mut(), DataType::U8);
+        let error = alone.all_reduce(InPlace, view, ReduceOp::Sum).wait(patience()).unwrap_err();
+        own.set_stuck(false);
+        (error.status(), ErrorClass::of(&error))
+    };
+    assert_eq!(reduce(other), (Status::InvalidParam, ErrorClass::InvalidArgument));
+    assert_eq!(reduce(own.clone()), (Status::TimedOut, ErrorClass::Device));
 }

@@ -7,43 +7,60 @@ use std::sync::Arc;
 use rucx_ucs::Result;
 use rucx_uct::{MemoryKind, SpanMut};
 
-use super::{Device, Placement};
+use super::{Device, Placement, quarantine};
 
 #[derive(Debug)]
-pub(super) struct Allocation {
+pub(super) struct Allocation(Block);
+
+/// An allocation's memory, which the quarantine can keep after the allocation is gone.
+#[derive(Clone, Debug)]
+pub(super) struct Block {
     pub(super) device: Arc<dyn Device>,
     start: NonNull<u8>,
     len: usize,
     placement: Placement,
 }
 
-// SAFETY: an allocation owns its memory, and its device is `Send + Sync`.
-unsafe impl Send for Allocation {}
+// SAFETY: a block names memory that any thread may free, and its device is `Send + Sync`.
+unsafe impl Send for Block {}
 // SAFETY: as above; `&self` only gives out the address.
-unsafe impl Sync for Allocation {}
+unsafe impl Sync for Block {}
 
 impl Allocation {
     pub(super) fn new(device: &Arc<dyn Device>, len: usize, placement: Placement) -> Result<Self> {
         let start = NonZeroUsize::new(len)
             .map_or(Ok(NonNull::dangling()), |len| device.allocate(len, placement))?;
-        Ok(Self { device: device.clone(), start, len, placement })
+        Ok(Self(Block { device: device.clone(), start, len, placement }))
+    }
+
+    pub(super) fn device(&self) -> &Arc<dyn Device> {
+        &self.0.device
     }
 
     /// The memory. Whoever writes through the span must be the allocation's only user.
     pub(super) fn span(&self) -> SpanMut<'_> {
-        let kind = match self.placement {
+        let Block { device, start, len, placement } = &self.0;
+        let kind = match *placement {
             Placement::Device(ordinal) => MemoryKind::Device(ordinal),
             Placement::Staging => MemoryKind::Host,
         };
         // SAFETY: the device allocated this range, and no reference to it is ever made.
-        unsafe { SpanMut::from_raw_parts(self.start.as_ptr(), self.len, kind) }
+        unsafe { SpanMut::from_raw_parts(start.as_ptr(), *len, kind) }
+            .in_address_space(device.address_space())
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        quarantine::free(self.0.clone());
+    }
+}
+
+impl Block {
+    pub(super) fn free(self) {
         if let Some(len) = NonZeroUsize::new(self.len) {
-            // SAFETY: `new` allocated this, and nothing borrows it any more.
+            // SAFETY: only a dropped allocation gives its block away, to the quarantine, which calls
+            // this once, when no copy can touch it.
             unsafe { self.device.free(self.start, len, self.placement) };
         }
     }

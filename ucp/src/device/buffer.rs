@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use rucx_ucs::Result;
+use rucx_ucs::{Config, Result};
 use rucx_uct::{Span, SpanMut};
 
 use super::allocation::Allocation;
 use super::stager::Stager;
 use super::{Device, Placement};
 
-/// Memory on a device, which can be the buffer of any operation.
+/// Memory on a device, which can be the buffer of any operation of a context that has its back end.
+/// With another back end, the operation fails with [`InvalidParam`](crate::Status::InvalidParam).
 #[derive(Debug)]
 pub struct DeviceBuffer {
     memory: Allocation,
@@ -20,7 +21,7 @@ impl DeviceBuffer {
     /// A copy of `bytes` on the accelerator with this ordinal.
     pub fn from_slice(device: &Arc<dyn Device>, ordinal: u16, bytes: &[u8]) -> Result<Self> {
         let memory = Allocation::new(device, bytes.len(), Placement::Device(ordinal))?;
-        let mut stager = Stager::new(device, ordinal)?;
+        let mut stager = stager(device, ordinal)?;
         // SAFETY: the stager is settled, or dropped, before the memory.
         unsafe { stager.write(memory.span(), bytes.into()) }?;
         stager.settle()?;
@@ -30,7 +31,7 @@ impl DeviceBuffer {
     /// A copy of the contents in host memory.
     pub fn to_vec(&self) -> Result<Vec<u8>> {
         let (mut bytes, span) = (vec![0; self.len()], self.span());
-        let mut stager = Stager::new(&self.memory.device, self.ordinal)?;
+        let mut stager = stager(self.memory.device(), self.ordinal)?;
         let mut done = 0;
         while done < span.len() {
             let walk: super::Walk<'_> = &mut |offset, len, visit| visit(span.slice(offset, len)?);
@@ -61,4 +62,9 @@ impl DeviceBuffer {
     pub fn span_mut(&mut self) -> SpanMut<'_> {
         self.memory.span()
     }
+}
+
+/// A buffer belongs to no context, so its own copies have the default timeout.
+fn stager(device: &Arc<dyn Device>, ordinal: u16) -> Result<Stager> {
+    Stager::new(device, ordinal, Config::default().failure_timeout())
 }

@@ -140,6 +140,12 @@ unsafe impl Device for Cuda {
         "cuda"
     }
 
+    /// All instances work in the same primary contexts.
+    fn address_space(&self) -> usize {
+        static DRIVER: u64 = 0;
+        (&raw const DRIVER).addr()
+    }
+
     fn kind_of(&self, address: *const u8) -> MemoryKind {
         use sys::CUpointer_attribute::{
             CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,

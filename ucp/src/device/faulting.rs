@@ -6,6 +6,8 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
@@ -41,6 +43,14 @@ impl Shadows {
 #[derive(Debug, Default)]
 pub struct FaultingDevice {
     shadows: Arc<Shadows>,
+    is_stuck: Arc<AtomicBool>,
+}
+
+impl FaultingDevice {
+    /// While it is stuck, no copy finishes.
+    pub fn set_stuck(&self, is_stuck: bool) {
+        self.is_stuck.store(is_stuck, Relaxed);
+    }
 }
 
 // SAFETY: allocations are fresh mappings, and queues copy within the ranges that they are given.
@@ -76,12 +86,14 @@ unsafe impl Device for FaultingDevice {
     }
 
     fn open_queue(&self, _: u16) -> Result<Box<dyn CopyQueue>> {
-        Ok(Box::new(Queue { shadows: self.shadows.clone(), copies: Vec::new(), polled: false }))
+        let (shadows, is_stuck) = (self.shadows.clone(), self.is_stuck.clone());
+        Ok(Box::new(Queue { shadows, is_stuck, copies: Vec::new(), polled: false }))
     }
 }
 
 struct Queue {
     shadows: Arc<Shadows>,
+    is_stuck: Arc<AtomicBool>,
     copies: Vec<(*mut u8, *mut u8, usize, Direction)>,
     polled: bool,
 }
@@ -104,7 +116,7 @@ unsafe impl CopyQueue for Queue {
 
     fn poll(&mut self) -> Result<bool> {
         self.polled = !self.polled;
-        if self.polled {
+        if self.polled || self.is_stuck.load(Relaxed) {
             return Ok(false);
         }
         for (host, device, len, direction) in self.copies.drain(..) {

@@ -2,6 +2,14 @@
 //!
 //! Give a back end to [`Context::set_device`](crate::Context::set_device). Any operation then takes
 //! a [`DeviceBuffer`], or a [registered](crate::Context::expose_raw) region of device memory.
+//!
+//! # A device that is stuck
+//!
+//! An operation whose copy takes longer than `RUCX_FAILURE_TIMEOUT` fails with
+//! [`Status::TimedOut`]. A copy cannot be recalled, so until it ends, further copies on that
+//! accelerator fail at once, and a [`DeviceBuffer`] that is dropped stays allocated. Whoever lends
+//! device memory through an `unsafe` call must likewise synchronise or reset the device after that
+//! error, before freeing or reusing the memory.
 #![allow(unsafe_code)]
 
 mod allocation;
@@ -10,15 +18,17 @@ mod buffer;
 mod cuda;
 #[cfg(feature = "test-device")]
 mod faulting;
+mod quarantine;
 mod slot;
 mod stager;
+mod staging;
 
 use std::fmt;
 use std::num::NonZeroUsize;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
-use rucx_ucs::Result;
-use rucx_uct::MemoryKind;
+use rucx_ucs::{Error, Result, Status};
+use rucx_uct::{MemoryKind, Span};
 
 pub use self::buffer::DeviceBuffer;
 #[cfg(feature = "cuda")]
@@ -27,6 +37,7 @@ pub use self::cuda::Cuda;
 pub use self::faulting::FaultingDevice;
 pub(crate) use self::slot::DeviceSlot;
 pub(crate) use self::stager::{Stagers, Walk};
+pub use self::staging::StagingBuffer;
 
 /// Where an allocation is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,10 +64,18 @@ pub enum Direction {
 /// # Safety
 ///
 /// An allocation must be `len` bytes that nothing else uses, and staging memory must be
-/// initialised host memory that is aligned to at least 8 bytes.
+/// initialised host memory that is aligned to at least 8 bytes. Back ends with the same
+/// [address space](Self::address_space) must be able to copy each other's memory.
 pub unsafe trait Device: fmt::Debug + Send + Sync {
     /// Such as `cuda`.
     fn name(&self) -> &str;
+
+    /// Names the memory that this back end can copy, by the address of something that lives as long
+    /// as it does and is aligned to 8 bytes. By default that is the back end itself, so it copies
+    /// only its own [`DeviceBuffer`]s.
+    fn address_space(&self) -> usize {
+        ptr::from_ref(self).addr()
+    }
 
     /// Where the byte at `address` lives.
     fn kind_of(&self, address: *const u8) -> MemoryKind;
@@ -97,6 +116,19 @@ pub unsafe trait CopyQueue: Send {
 
     /// Whether every copy has finished. It must not block.
     fn poll(&mut self) -> Result<bool>;
+}
+
+/// Fails with [`Status::InvalidParam`] if `span` lies in a [`DeviceBuffer`] that `device` cannot copy.
+pub fn check_owner(device: &dyn Device, span: Span<'_>) -> Result<()> {
+    if span.may_be_in_address_space(device.address_space()) {
+        return Ok(());
+    }
+    let cause = format!(
+        "the device buffer belongs to another back end than this context's ({}); allocate it with \
+         the one that was given to `Context::set_device`",
+        device.name()
+    );
+    Err(Error::new(Status::InvalidParam, cause))
 }
 
 /// The back end that tests run on: a [`FaultingDevice`], or the GPUs if `RUCX_TEST_DEVICE` is `cuda`.

@@ -1,16 +1,16 @@
 //! The pipeline between device memory and the transports.
 //!
 //! Reading fetches a chunk ahead while the one before it is being sent. Writing returns as soon as
-//! a copy has started. The only waits are for the device, never for a peer.
+//! a copy has started. The only waits are for the device, never for a peer, and each has a timeout.
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryKind, Span, SpanMut};
 
-use super::allocation::Allocation;
-use super::{CopyQueue, Device, DeviceSlot, Direction, Placement};
+use super::{Device, DeviceSlot, Direction, StagingBuffer, check_owner};
 
 const READ_CHUNK: usize = 512 << 10;
 const READ_SLOTS: usize = 4;
@@ -20,42 +20,20 @@ const WRITE_AREA: usize = 2 << 20;
 pub(crate) type Walk<'a> =
     &'a mut dyn FnMut(usize, usize, &mut dyn FnMut(Span<'_>) -> Result<()>) -> Result<()>;
 
-/// Staging memory with a queue of its own.
 struct Slot {
-    queue: Box<dyn CopyQueue>,
-    memory: Allocation,
-    busy: bool,
+    buffer: StagingBuffer,
     /// Which bytes of whose buffer it has, or is getting.
     owner: u64,
     range: Range<usize>,
 }
 
 impl Slot {
-    fn new(device: &Arc<dyn Device>, ordinal: u16, len: usize) -> Result<Self> {
-        // The queue first, so that staging memory need not wake an accelerator that is not in use.
-        let queue = device.open_queue(ordinal)?;
-        let memory = Allocation::new(device, len, Placement::Staging)?;
-        Ok(Self { queue, memory, busy: false, owner: 0, range: 0..0 })
+    fn new(buffer: StagingBuffer) -> Self {
+        Self { buffer, owner: 0, range: 0..0 }
     }
 
     fn wait(&mut self) -> Result<()> {
-        let mut polls = 0_u32;
-        while std::mem::take(&mut self.busy) {
-            self.busy = !self.queue.poll().inspect_err(|_| self.range = 0..0)?;
-            polls += 1;
-            if polls.is_multiple_of(64) {
-                std::thread::yield_now();
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Slot {
-    fn drop(&mut self) {
-        if let Err(error) = self.wait() {
-            rucx_ucs::log!(debug, %error, "a device copy failed");
-        }
+        self.buffer.wait().inspect_err(|_| self.range = 0..0)
     }
 }
 
@@ -63,6 +41,7 @@ impl Drop for Slot {
 pub(super) struct Stager {
     device: Arc<dyn Device>,
     ordinal: u16,
+    timeout: Duration,
     /// The least recently used comes first.
     reads: Vec<Slot>,
     /// Its range is the part of its memory that copies may still be reading.
@@ -70,9 +49,9 @@ pub(super) struct Stager {
 }
 
 impl Stager {
-    pub(super) fn new(device: &Arc<dyn Device>, ordinal: u16) -> Result<Self> {
-        let writes = Slot::new(device, ordinal, WRITE_AREA)?;
-        Ok(Self { device: device.clone(), ordinal, reads: Vec::new(), writes })
+    pub(super) fn new(device: &Arc<dyn Device>, ordinal: u16, timeout: Duration) -> Result<Self> {
+        let writes = Slot::new(StagingBuffer::new(device, ordinal, WRITE_AREA, timeout)?);
+        Ok(Self { device: device.clone(), ordinal, timeout, reads: Vec::new(), writes })
     }
 
     /// A host copy of the start of `wanted`, in the buffer that `walk` describes. Reads with the
@@ -95,8 +74,8 @@ impl Stager {
         }
         let slot = &mut self.reads[position];
         slot.wait()?;
-        slot.memory
-            .span()
+        slot.buffer
+            .span()?
             .as_span()
             .slice(wanted.start - slot.range.start, end.min(wanted.end) - wanted.start)
     }
@@ -107,7 +86,8 @@ impl Stager {
             owner != 0 && slot.owner == owner && slot.range.contains(&wanted.start)
         });
         if found.is_none() && self.reads.len() < READ_SLOTS {
-            self.reads.insert(0, Slot::new(&self.device, self.ordinal, READ_CHUNK)?);
+            let buffer = StagingBuffer::new(&self.device, self.ordinal, READ_CHUNK, self.timeout)?;
+            self.reads.insert(0, Slot::new(buffer));
         }
         self.reads[found.unwrap_or(0)..].rotate_left(1);
         let last = self.reads.len() - 1;
@@ -116,23 +96,16 @@ impl Stager {
         }
         let (slot, len, mut filled) = (&mut self.reads[last], wanted.len().min(READ_CHUNK), 0);
         slot.wait()?;
-        (slot.busy, slot.range) = (true, 0..0);
+        slot.range = 0..0;
         let started = walk(wanted.start, len, &mut |piece| {
-            let mut staging = slot.memory.span().slice(filled, piece.len())?;
+            let offset = filled;
             filled += piece.len();
             if piece.kind() == MemoryKind::Host {
-                return staging.copy_from(piece);
+                return slot.buffer.span()?.slice(offset, piece.len())?.copy_from(piece);
             }
             // SAFETY: the slot waits before its memory is used again, and `read` waits for the copy
             // unless its caller keeps the piece valid.
-            unsafe {
-                slot.queue.start_copy(
-                    staging.as_mut_ptr(),
-                    piece.as_ptr().cast_mut(),
-                    piece.len(),
-                    Direction::ToHost,
-                )
-            }
+            unsafe { slot.buffer.start_copy(offset, piece, Direction::ToHost) }
         });
         if started.is_err() {
             slot.wait()?;
@@ -149,7 +122,7 @@ impl Stager {
     /// `destination` must stay valid until the next [`settle`](Self::settle).
     pub(super) unsafe fn write(
         &mut self,
-        mut destination: SpanMut<'_>,
+        destination: SpanMut<'_>,
         source: Span<'_>,
     ) -> Result<()> {
         let (slot, mut done) = (&mut self.writes, 0);
@@ -159,17 +132,13 @@ impl Stager {
                 slot.range = 0..0;
             }
             let len = (source.len() - done).min(WRITE_AREA - slot.range.end);
-            let mut staging = slot.memory.span().slice(slot.range.end, len)?;
-            staging.copy_from(source.slice(done, len)?)?;
-            let device = destination.reborrow().slice(done, len)?.as_mut_ptr();
-            slot.busy = true;
+            let (offset, device) = (slot.range.end, destination.as_span().slice(done, len)?);
+            slot.buffer.span()?.slice(offset, len)?.copy_from(source.slice(done, len)?)?;
             slot.range.end += len;
             done += len;
             // SAFETY: the slot waits before this part of its memory is used again, and the caller
             // keeps the destination valid.
-            unsafe {
-                slot.queue.start_copy(staging.as_mut_ptr(), device, len, Direction::ToDevice)
-            }?;
+            unsafe { slot.buffer.start_copy(offset, device, Direction::ToDevice) }?;
         }
         Ok(())
     }
@@ -185,14 +154,15 @@ impl Stager {
 /// A worker's pipelines, made on first use.
 pub(crate) struct Stagers {
     device: DeviceSlot,
+    timeout: Duration,
     open: Vec<Stager>,
     /// Writes of several operations share a queue, so a failure is held against all that follow.
     failure: Option<Error>,
 }
 
 impl Stagers {
-    pub(crate) fn new(device: &DeviceSlot) -> Self {
-        Self { device: device.clone(), open: Vec::new(), failure: None }
+    pub(crate) fn new(device: &DeviceSlot, timeout: Duration) -> Self {
+        Self { device: device.clone(), timeout, open: Vec::new(), failure: None }
     }
 
     fn of(&mut self, kind: MemoryKind) -> Result<&mut Stager> {
@@ -208,7 +178,7 @@ impl Stagers {
             .position(|stager| stager.ordinal == ordinal)
             .unwrap_or(self.open.len());
         if position == self.open.len() {
-            self.open.push(Stager::new(self.device.get()?, ordinal)?);
+            self.open.push(Stager::new(self.device.get()?, ordinal, self.timeout)?);
         }
         Ok(&mut self.open[position])
     }
@@ -233,6 +203,8 @@ impl Stagers {
         source: Span<'_>,
     ) -> Result<()> {
         let stager = self.of(destination.kind())?;
+        // Checked here too, since a wrong buffer must not be held against other operations.
+        check_owner(&*stager.device, destination.as_span())?;
         // SAFETY: passed on to the caller.
         unsafe { stager.write(destination, source) }
             .inspect_err(|error| self.failure = Some(error.clone()))

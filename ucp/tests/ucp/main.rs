@@ -6,6 +6,7 @@ mod cancel;
 mod closing;
 mod connections;
 mod costs;
+mod devices;
 mod failure;
 mod flood;
 mod futures;

@@ -23,13 +23,21 @@ pub enum MemoryKind {
     Device(u16),
 }
 
+/// The bits of [`Span::device`] that hold one more than the ordinal.
+const ORDINAL_BITS: u32 = 17;
+
+/// An address space as [`Span::device`] holds it. The address is aligned, and has at most 50 bits.
+fn address_space_bits(address_space: usize) -> usize {
+    address_space >> 3 << ORDINAL_BITS
+}
+
 /// Memory that an operation reads.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
     start: *const u8,
     len: usize,
-    /// Zero for host memory, or one more than the ordinal. A whole word, since copying a span with
-    /// padding in it defeats store forwarding.
+    /// Zero for host memory, or one more than the ordinal, with any address space in the bits above.
+    /// A whole word, since copying a span with padding in it defeats store forwarding.
     device: usize,
     pins: *const Pins,
     borrow: PhantomData<&'a [u8]>,
@@ -83,6 +91,12 @@ impl<'a> Span<'a> {
     #[inline]
     pub fn kind(&self) -> MemoryKind {
         self.device.checked_sub(1).map_or(MemoryKind::Host, |it| MemoryKind::Device(it as u16))
+    }
+
+    /// False if it is [known to be](SpanMut::in_address_space) in another address space.
+    pub fn may_be_in_address_space(&self, address_space: usize) -> bool {
+        [0, address_space_bits(address_space)]
+            .contains(&(self.device >> ORDINAL_BITS << ORDINAL_BITS))
     }
 
     /// The `len` bytes at `offset`, or [`Status::OutOfRange`].
@@ -190,6 +204,16 @@ impl<'a> SpanMut<'a> {
     #[inline]
     pub fn kind(&self) -> MemoryKind {
         self.0.kind()
+    }
+
+    /// Marks device memory as belonging to the back end that the aligned address `address_space`
+    /// names. Host memory, and memory that has a mark already, stay as they are.
+    #[must_use]
+    pub fn in_address_space(mut self, address_space: usize) -> Self {
+        if (1..1 << ORDINAL_BITS).contains(&self.0.device) {
+            self.0.device |= address_space_bits(address_space);
+        }
+        self
     }
 
     /// The same memory, for reading.

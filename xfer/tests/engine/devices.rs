@@ -121,3 +121,14 @@ fn memory_that_the_adapter_registers_is_never_staged() {
     memories.into_iter().for_each(|memory| drop(memory.deregister().unwrap()));
     pattern::check(&tensors[2], 5);
 }
+
+#[test]
+fn a_buffer_of_another_back_end_is_handed_back() {
+    let engine = Wire::new(Protocol::Shm, None).engine(0);
+    let other: Arc<dyn Device> = Arc::new(rucx_xfer::device::FaultingDevice::default());
+    let buffer = rucx_xfer::device::DeviceBuffer::from_slice(&other, 0, b"kv").unwrap();
+    let (error, storage) =
+        engine.register(buffer, MemoryOptions::private()).unwrap_err().into_parts();
+    assert!(error.status() == Status::InvalidParam && error.cause().contains("another back end"));
+    assert!(matches!(storage, Storage::Device(buffer) if buffer.to_vec().unwrap() == b"kv"));
+}

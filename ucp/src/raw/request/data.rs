@@ -52,7 +52,8 @@ pub(super) struct Mover {
 
 impl Mover {
     pub(super) fn new(context: &Context) -> Self {
-        Self { spans: Vec::new(), stagers: Stagers::new(context.device_slot()), bounce: Vec::new() }
+        let stagers = Stagers::new(context.device_slot(), context.config().failure_timeout());
+        Self { spans: Vec::new(), stagers, bounce: Vec::new() }
     }
 }
 
