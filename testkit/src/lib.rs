@@ -7,7 +7,8 @@
 //! | run a closure on several ranks | [`group`] |
 //! | wait without hanging | [`until`], [`watchdog`], [`patience`] |
 //! | build hosts, cables and private mounts | [`sandbox`], [`Host`], [`Switch`], [`Relay`] |
-//! | refuse system calls, lower limits | [`restrict`] |
+//! | refuse system calls, lower limits, become another user | [`restrict`], [`require_root!`] |
+//! | keep files for as long as a test | [`TempDir`] |
 //! | count what something costs | [`allocations`], [`until_no_allocation`], [`system_calls`], [`Usage`] |
 //! | make data and check it | [`pattern`], [`for_seeds`] |
 //! | run small in a debug build, and at full size when optimised | [`heavy`] |
@@ -41,6 +42,7 @@ pub mod restrict;
 mod sandbox;
 mod seed;
 mod skip;
+mod temp;
 mod trace;
 mod usage;
 
@@ -58,6 +60,7 @@ pub use relay::Relay;
 pub use remote::Server;
 pub use sandbox::{mount_tmpfs, sandbox, sandbox_for};
 pub use seed::{for_seeds, rng};
-pub use skip::{has_program, report_skip, test_name};
+pub use skip::{has_program, is_root, report_skip, test_name};
+pub use temp::TempDir;
 pub use trace::system_calls;
 pub use usage::Usage;

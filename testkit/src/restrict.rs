@@ -8,8 +8,10 @@ use std::collections::BTreeMap;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::prctl::{set_dumpable, set_pdeathsig};
 use nix::sys::resource::{Resource, setrlimit};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
+use nix::unistd::{Pid, setgid, setgroups, setuid};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -46,6 +48,17 @@ fn refuse_where(rules: BTreeMap<libc::c_long, Vec<SeccompRule>>, errno: Errno) {
     );
     let program = filter.and_then(BpfProgram::try_from).expect("the filter compiles");
     seccompiler::apply_filter_all_threads(&program).expect("the kernel takes the filter");
+}
+
+/// Becomes the user and the group `id`. The test must [be root](crate::require_root), and outside
+/// a sandbox, which has only one user.
+#[track_caller]
+pub fn user(id: u32) {
+    assert_in_child();
+    let changed = setgroups(&[]).and_then(|()| setgid(id.into())).and_then(|()| setuid(id.into()));
+    changed.expect("root can become any user");
+    // The change has cleared both.
+    set_dumpable(true).and_then(|()| set_pdeathsig(Signal::SIGKILL)).expect("flags can be set");
 }
 
 /// Lowers `RLIMIT_NOFILE`, soft and hard.

@@ -10,12 +10,13 @@ use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{getegid, geteuid};
 
 use crate::entry::{IN_SANDBOX, assert_in_sandbox};
-use crate::{Host, Value, has_program, patience, skip, spawn};
+use crate::{Host, Process, TempDir, Value, has_program, patience, skip};
 
 /// Runs `body` in a child with user, mount and network namespaces of its own, and waits for it.
 ///
 /// Only loopback exists there. The body may make [`Host`]s, mount things and start children in
-/// further namespaces. Where the machine allows none of that, the test is skipped.
+/// further namespaces, which all share a new home directory. Where the machine allows none of that,
+/// the test is skipped.
 #[track_caller]
 pub fn sandbox<A: Value>(argument: A, body: impl Fn(A) + Copy) {
     sandbox_for(10 * patience(), argument, body);
@@ -27,15 +28,21 @@ pub fn sandbox_for<A: Value>(limit: Duration, argument: A, body: impl Fn(A) + Co
     if !has_program("ip") {
         skip!("there is no `ip`", "install iproute2");
     }
-    spawn(argument, move |_parent, argument| {
-        if let Err(error) = enter() {
-            skip!(format!("cannot make namespaces ({error})"), "allow user namespaces, or be root");
-        }
-        IN_SANDBOX.store(true, Ordering::Relaxed);
-        Host::current().ip("link set lo up");
-        body(argument);
-    })
-    .join_within(limit);
+    let home = TempDir::new();
+    Process::new()
+        .env("HOME", home.path())
+        .spawn(argument, move |_parent, argument| {
+            if let Err(error) = enter() {
+                skip!(
+                    format!("cannot make namespaces ({error})"),
+                    "allow user namespaces, or be root"
+                );
+            }
+            IN_SANDBOX.store(true, Ordering::Relaxed);
+            Host::current().ip("link set lo up");
+            body(argument);
+        })
+        .join_within(limit);
 }
 
 fn enter() -> std::io::Result<()> {

@@ -22,6 +22,23 @@ macro_rules! skip {
     }};
 }
 
+/// Skips the test unless it can [run children as other users](crate::restrict::user).
+#[macro_export]
+macro_rules! require_root {
+    () => {
+        if !$crate::is_root() {
+            $crate::skip!("only root can start processes as other users", "run the test as root");
+        }
+    };
+}
+
+/// Whether this process is root of a user namespace that has the usual range of users.
+pub fn is_root() -> bool {
+    let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    let counts = map.split_whitespace().skip(2).step_by(3).filter_map(|it| it.parse::<u64>().ok());
+    nix::unistd::geteuid().is_root() && counts.sum::<u64>() > u64::from(u16::MAX)
+}
+
 /// Prints [`skip!`]'s line without returning.
 pub fn report_skip(why: impl std::fmt::Display, remedy: impl std::fmt::Display) {
     // One write, past the harness's capture, which would hide the line of a test that returns.

@@ -3,6 +3,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use rucx_ucs::net::Credentials;
+
 /// How to make a worker.
 #[derive(Clone, Debug, Default)]
 pub struct WorkerOptions {
@@ -46,6 +48,7 @@ pub struct ConnectOptions {
     pub(crate) private_data: Vec<u8>,
     pub(crate) no_loopback: bool,
     pub(crate) local_addr: Option<SocketAddr>,
+    pub(crate) credentials: Option<Credentials>,
 }
 
 impl ConnectOptions {
@@ -76,6 +79,13 @@ impl ConnectOptions {
     #[must_use]
     pub fn local_addr(self, address: SocketAddr) -> Self {
         Self { local_addr: Some(address), ..self }
+    }
+
+    /// When dialling, what to prove to, and demand of, a listener that
+    /// [has credentials](crate::raw::Core::listen_with).
+    #[must_use]
+    pub fn credentials(self, credentials: Credentials) -> Self {
+        Self { credentials: Some(credentials), ..self }
     }
 
     /// When a worker connects to itself, pairs this endpoint with the next or previous one that has

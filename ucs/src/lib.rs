@@ -34,6 +34,8 @@ pub use log::log_to_stderr;
 
 pub mod mode;
 
+pub mod net;
+
 mod status;
 pub use status::Status;
 

@@ -3,6 +3,7 @@
 //! A case is a layer, a transport and any settings, such as `ucp tcp FAILURE_TIMEOUT=2s`. The test
 //! process only directs: every side is a [`peer::Peer`], a child with a node of that layer.
 
+mod access;
 mod containers;
 mod crashes;
 mod forks;

@@ -1,17 +1,16 @@
 //! What a rank makes before it knows the others, and the card with which it introduces itself.
 
-use std::fs;
-
 use rucx_ucp::raw::Core;
 use rucx_ucp::{Address, Context, Region, RemoteKey};
 use rucx_ucs::Result;
+use rucx_ucs::net::HostId;
 use rucx_ucs::wire::{Reader, put_block};
 
 use crate::desk::{Board, allocate};
 
 const MARK: u8 = b'C';
 /// Covers the card, the board, and every protocol of this crate.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 pub(crate) struct Seat {
     pub(super) core: Core,
@@ -47,10 +46,7 @@ impl Seat {
         {
             return self.core.address().worker_id().to_le_bytes().to_vec();
         }
-        let mut place = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let namespace = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
-        place.extend(namespace.as_os_str().as_encoded_bytes());
-        place
+        HostId::current().to_bytes().to_vec()
     }
 }
 

@@ -1,16 +1,18 @@
 //! Fuzzing both ends of the bootstrap, and what launchers leave in the environment.
 
+use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use super::channel::{Channel, Encoded, Frame, Kind};
-use super::dial::Joined;
-use super::greeting::{Credentials, LONGEST, Member};
+use super::connection::{Connection, Kind, Message};
+use super::join::{Introduction, Joined, Member};
 use super::root::Root;
-use super::socket::{Listener, Place};
-use super::{Bootstrap, Launch, MAX_MESSAGE};
-use crate::fuzzing::{Script, check_error};
-use crate::{Config, Deadline, wire};
+use super::{Bootstrap, Launch};
+use crate::fuzzing::{Script, check_error, until};
+use crate::net::{self, Channel, Credentials, Encoded, Frame, ListenSocket, Service, Tasks};
+use crate::{AsyncContext, AsyncMode, Config, Deadline, wire};
 
 /// Feeds frames to a root or to a rank, or variables to the reader of launchers.
 pub fn bootstrap(input: &[u8]) {
@@ -19,69 +21,68 @@ pub fn bootstrap(input: &[u8]) {
 }
 
 fn frame(script: &mut Script<'_>) -> Encoded {
-    use Kind::*;
-    let kind = script.pick([Message, Part, Receipt, Gone, Goodbye, Refusal, Hello, Welcome]);
+    let kind = script.pick([Kind::Message, Kind::Part, Kind::Receipt, Kind::Gone, Kind::Goodbye]);
     let (rank, tag) = (script.word(&[0, 1, 2]) as u32, script.word(&[0, 1, 2]));
-    let encoded = Frame::encode(kind, rank, tag, script.bytes());
+    let encoded = match script.u8() % 8 {
+        0 => Frame::encode(net::Kind::Refusal, &[script.bytes()], 0),
+        _ => Message::encode(kind, rank, tag, script.bytes()),
+    };
     script.damage(encoded.to_vec()).into()
 }
 
-/// Three callers that know the job's token, and say anything before and after proving it.
+/// Three callers that know the job's token, and say anything after proving it.
 fn root(script: &mut Script<'_>) {
-    let config = Config::default();
-    let credentials = Credentials::new([0; 16], &config);
-    let name = u64::from_ne_bytes(wire::random().unwrap());
-    let place = Place::Local(format!("rucx-fuzz-{name:x}"));
-    let mut root = Root::new(Listener::at(&place).unwrap(), credentials.clone(), &config);
-    let mut callers = [None, None, None];
+    let credentials = Credentials::token(Service::Bootstrap, [0; 16]);
+    let socket = ListenSocket::unix(u64::from_ne_bytes(wire::random().unwrap())).unwrap();
+    let (target, events) = (socket.target(), AsyncContext::new(AsyncMode::Poll).unwrap());
+    let mut root = Root::new(socket, credentials.clone(), &Config::default()).unwrap();
+    let (tasks, mut callers) = (Tasks::new(&events), [None, None, None]);
     while let Some(step) = script.step(8) {
-        let slot = &mut callers[usize::from(script.u8() % 3)];
+        let slot: &mut Option<Connection> = &mut callers[usize::from(script.u8() % 3)];
         match (step, &mut *slot) {
-            (_, None) => *slot = place.connect(config.failure_timeout()).ok().map(Channel::new),
-            (0, _) => *slot = None,
-            (1..4, Some(caller)) => {
-                while let Ok(Some(frame)) = caller.receive(MAX_MESSAGE) {
-                    let (rank, size) = (script.word(&[1, 2]) as u32, script.word(&[3]) as u32);
-                    if let Ok((hello, _)) = credentials.hello(&frame, Member { rank, size }) {
-                        caller.queue(script.damage(hello.to_vec()).into());
-                    }
+            (_, None) => {
+                let (credentials, (finish, finished)) = (credentials.clone(), mpsc::channel());
+                let end = net::after(Duration::from_secs(40));
+                let dial = tasks.prepare(|io| async move {
+                    drop(finish.send(net::race(&io, &[target], &credentials, end).await.ok()));
+                });
+                dial.run();
+                let mut proven = None;
+                until("the handshake", || {
+                    root.turn(Some(Instant::now())).unwrap();
+                    events.poll();
+                    finished.try_recv().map(|outcome| proven = outcome).is_ok()
+                });
+                let (rank, size) = (script.word(&[1, 2]) as u32, script.word(&[3]) as u32);
+                let request = Introduction { member: Member { rank, size }, process: 0 };
+                if let Some(mut proven) = proven {
+                    _ = proven.send_request(&script.damage(request.to_bytes()).into());
+                    *slot = Some(Connection::new(proven.channel));
                 }
             }
+            (0, _) => *slot = None,
+            (1, Some(caller)) => while let Ok(Some(_)) = caller.receive() {},
             (_, Some(caller)) => caller.queue(frame(script)),
         }
-        slot.iter_mut().for_each(Channel::flush);
+        slot.iter_mut().for_each(Connection::flush);
         root.turn(Some(Instant::now())).unwrap();
     }
 }
 
-/// A root that says anything, from its challenge on.
+/// A root that says anything, once it has admitted the rank.
 fn rank(script: &mut Script<'_>) {
     const NOW: Duration = Duration::ZERO;
     let (config, member) = (Config::default(), Member { rank: 1, size: 2 });
-    let (ours, theirs) = UnixStream::pair().unwrap();
-    let [mut channel, mut root] = [ours, theirs].map(|socket| {
-        socket.set_nonblocking(true).unwrap();
-        Channel::new(socket.into())
-    });
-    let mut say = |frame: Encoded| {
-        root.queue(frame);
-        root.flush();
-    };
+    let (ours, mut root) = UnixStream::pair().unwrap();
+    [&ours, &root].into_iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+    let mut say = |frame: Encoded| drop(root.write(&frame));
 
-    let (challenge, nonce) = Credentials::challenge().unwrap();
-    say(script.damage(challenge.to_vec()).into());
-    let Ok(Some(first)) = channel.receive(LONGEST) else { return };
-    let credentials = Credentials::new([0; 16], &config);
-    let _ = credentials.hello(&first, member).inspect_err(check_error);
-    assert!(credentials.check_welcome(&first, &nonce).inspect_err(check_error).is_err());
-
-    let receipt = Frame::encode_receipt(crate::Status::Ok);
-    for frame in
-        [Frame::encode(Kind::Part, 0, 0, &[]), Frame::encode(Kind::Part, 1, 0, &[]), receipt]
-    {
+    let part = |rank| Message::encode(Kind::Part, rank, 0, &[]);
+    for frame in [part(0), part(1), Message::encode_receipt(crate::Status::Ok)] {
         say(script.damage(frame.to_vec()).into());
     }
-    let joined = Joined { channel, shares_process: false };
+    let connection = Connection::new(Channel::new(OwnedFd::from(ours).into()));
+    let joined = Joined { connection, shares_process: false };
     let met = Bootstrap::meet(joined, member, &config, Deadline::from(NOW).start());
     let Ok(mut job) = met.inspect_err(check_error) else { return };
     while let Some(step) = script.step(12) {

@@ -3,9 +3,9 @@
 
 use std::net::ToSocketAddrs;
 
-use super::greeting::{Member, digest};
-use super::socket::{Listener, Place};
+use super::join::Member;
 use crate::config::clean;
+use crate::net::{Credentials, ListenSocket, Target, digest};
 use crate::{Config, Error, Result, Status};
 
 /// Ports made from a job's name lie here, below those that Linux hands out.
@@ -71,7 +71,7 @@ pub struct Launch {
 /// Where the ranks of a job meet.
 #[derive(Debug)]
 pub(super) struct Meeting {
-    pub(super) places: Vec<Place>,
+    pub(super) targets: Vec<Target>,
     /// Rank 0 listens on every interface, since its name may mean loopback to itself alone.
     pub(super) everywhere: bool,
     pub(super) job: String,
@@ -150,14 +150,14 @@ impl Launch {
 
     pub(super) fn meeting(&self, config: &Config) -> Result<Meeting> {
         let job = config.job().unwrap_or(&self.job).to_owned();
-        let hash = u128::from_le_bytes(digest("place", &job));
+        let hash = digest(format!("job {job}"));
         let (host, port) = match (config.root(), &self.root.0) {
             (Some(root), _) => root,
             (None, _) if self.is_local => {
                 // A lone rank meets nobody, and others like it must not get in its way.
-                let lone = if self.size() == 1 { crate::wire::random()? } else { [0; 16] };
-                let name = format!("rucx-job-{:032x}", hash ^ u128::from_le_bytes(lone));
-                return Ok(Meeting { places: vec![Place::Local(name)], everywhere: false, job });
+                let lone = if self.size() == 1 { crate::wire::random()? } else { [0; 8] };
+                let name = hash ^ u64::from_le_bytes(lone);
+                return Ok(Meeting { targets: vec![Target::Unix(name)], everywhere: false, job });
             }
             (None, Some(host)) => (host.as_str(), None),
             (None, None) => {
@@ -168,7 +168,7 @@ impl Launch {
                 return Err(Error::new(Status::InvalidParam, cause));
             }
         };
-        let derived = DERIVED_PORTS.start + (hash % DERIVED_PORTS.len() as u128) as u16;
+        let derived = DERIVED_PORTS.start + (hash % DERIVED_PORTS.len() as u64) as u16;
         let port = port.or(self.root.1).unwrap_or(derived);
         let addresses = (host, port).to_socket_addrs().map_err(|error| {
             let cause = format!("cannot resolve rank 0's host {host:?}: {error}");
@@ -176,22 +176,28 @@ impl Launch {
         })?;
         let is_loopback = host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
             || host.eq_ignore_ascii_case("localhost");
-        Ok(Meeting { places: addresses.map(Place::Tcp).collect(), everywhere: !is_loopback, job })
+        Ok(Meeting {
+            targets: addresses.map(Target::from).collect(),
+            everywhere: !is_loopback,
+            job,
+        })
     }
 }
 
 impl Meeting {
-    /// Rank 0's listener, and where rank 0 itself finds it.
-    pub(super) fn listen(&self) -> Result<(Listener, Place)> {
+    /// Rank 0's socket.
+    pub(super) fn listen(&self, credentials: &Credentials) -> Result<ListenSocket> {
         let mut outcome = Err(Error::new(Status::InvalidParam, "the root has no address"));
-        for place in &self.places {
-            outcome = match place {
-                Place::Tcp(address) if address.port() == 0 => {
+        for &target in &self.targets {
+            outcome = match target {
+                Target::Tcp { remote, .. } if remote.port() == 0 => {
                     Err(Error::new(Status::InvalidParam, "the other ranks cannot guess port 0"))
                 }
-                Place::Tcp(address) if self.everywhere => Listener::everywhere(address.port())
-                    .map(|(listener, loopback)| (listener, Place::Tcp(loopback))),
-                _ => Listener::at(place).map(|listener| (listener, place.clone())),
+                Target::Tcp { remote, .. } if self.everywhere => {
+                    ListenSocket::everywhere(remote.port(), credentials)
+                }
+                Target::Tcp { remote, .. } => ListenSocket::tcp(remote, credentials),
+                Target::Unix(name) => ListenSocket::unix(name),
             };
             // `localhost` may stand for an address of a family that is switched off.
             match outcome.as_ref().map_err(Error::status) {

@@ -2,7 +2,10 @@
 //!
 //! One process, the root, runs a thread that relays small messages between all ranks. It must
 //! outlive their use of the bootstrap. Every call takes a deadline, and a failure names the ranks
-//! that were missing or had died. Where `RUCX_SECRET` is set, every rank must prove it.
+//! that were missing or had died.
+//!
+//! A [`UniqueId`] admits whoever has it. A job that meets by a launcher's variables or at a named
+//! port admits [the same user, and whoever proves the secret](Credentials::user).
 //!
 //! ```
 //! use std::time::Duration;
@@ -22,16 +25,14 @@
 //! # Ok::<(), rucx_ucs::Error>(())
 //! ```
 
-mod channel;
-mod dial;
+mod connection;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
-mod greeting;
 mod id;
+mod join;
 mod launch;
 mod ranks;
 mod root;
-mod socket;
 #[cfg(test)]
 mod tests;
 
@@ -40,16 +41,15 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use channel::{Channel, Frame, Kind};
-use dial::Joined;
-use greeting::{Credentials, Member};
+use connection::{Connection, Kind, Message};
 pub use id::UniqueId;
+use join::{Joined, Member};
 pub use launch::Launch;
 use launch::Meeting;
 pub use ranks::Ranks;
-use socket::Place;
 
 use crate::fork::Origin;
+use crate::net::{Credentials, Service, Target};
 use crate::{Config, Deadline, Error, Result, Status};
 
 /// The most ranks in one job. The root needs a descriptor for each.
@@ -61,7 +61,7 @@ const BUDGET: usize = 256 << 20;
 /// What a waiting message costs beyond its bytes.
 const MESSAGE_OVERHEAD: usize = 64;
 
-/// The tag of a collective's frames, so that ranks that disagree on the call notice.
+/// The tag of a collective's messages, so that ranks that disagree on the call notice.
 #[derive(Clone, Copy)]
 enum Collective {
     Barrier,
@@ -77,13 +77,13 @@ const COLLECTIVE_NAMES: [&str; 3] = ["barrier", "all-gather", "broadcast"];
 pub struct Bootstrap {
     rank: u32,
     size: u32,
-    channel: Channel,
+    connection: Connection,
     /// How long a drop may wait for the root to pass on what it holds, if it is in this process.
     linger: Option<Duration>,
-    /// Frames that no call has taken yet, by their kind and sender.
-    inbox: HashMap<(Kind, u32), VecDeque<Frame>>,
+    /// Messages that no call has taken yet, by their kind and sender.
+    inbox: HashMap<(Kind, u32), VecDeque<Message>>,
     inbox_bytes: usize,
-    /// The root's answer to the last frame sent, once it has come.
+    /// The root's answer to the last message sent, once it has come.
     receipt: Option<Status>,
     /// Ranks that have gone, and whether each said goodbye.
     gone: HashMap<u32, bool>,
@@ -102,8 +102,8 @@ impl Bootstrap {
         deadline: impl Into<Deadline>,
     ) -> Result<Self> {
         let (member, deadline) = (Member::new(rank, size)?, deadline.into().start());
-        let credentials = Credentials::new(id.token(), config);
-        let joined = dial::once(&id.places()?, member, &credentials, config, deadline)?;
+        let credentials = id.credentials(config);
+        let joined = join::once(&id.targets()?, member, &credentials, config, deadline)?;
         Self::meet(joined, member, config, deadline)
     }
 
@@ -118,9 +118,9 @@ impl Bootstrap {
         config: &Config,
         deadline: impl Into<Deadline>,
     ) -> Result<Self> {
-        let places: Vec<_> = root.iter().copied().map(Place::Tcp).collect();
+        let targets: Vec<_> = root.iter().copied().map(Target::from).collect();
         let everywhere = !root.iter().all(|address| address.ip().is_loopback());
-        let meeting = Meeting { places, everywhere, job: config.job().unwrap_or("").to_owned() };
+        let meeting = Meeting { targets, everywhere, job: config.job().unwrap_or("").to_owned() };
         Self::join_meeting(&meeting, Member::new(rank, size)?, config, deadline.into().start())
     }
 
@@ -144,13 +144,14 @@ impl Bootstrap {
         config: &Config,
         deadline: Deadline,
     ) -> Result<Self> {
-        let credentials = Credentials::new(greeting::digest("token", &meeting.job), config);
+        let credentials = Credentials::user(Service::Bootstrap, config).for_job(&meeting.job);
         let joined = if member.rank == 0 {
-            let (listener, place) = meeting.listen()?;
-            root::start(listener, credentials.clone(), config)?;
-            dial::once(&[place], member, &credentials, config, deadline)?
+            let socket = meeting.listen(&credentials)?;
+            let target = socket.target();
+            root::start(socket, credentials.clone(), config)?;
+            join::once(&[target], member, &credentials, config, deadline)?
         } else {
-            dial::until_listening(&meeting.places, member, &credentials, config, deadline)?
+            join::until_listening(&meeting.targets, member, &credentials, config, deadline)?
         };
         Self::meet(joined, member, config, deadline)
     }
@@ -159,7 +160,7 @@ impl Bootstrap {
         let mut job = Self {
             rank: member.rank,
             size: member.size,
-            channel: joined.channel,
+            connection: joined.connection,
             linger: joined.shares_process.then(|| config.connect_timeout()),
             inbox: HashMap::new(),
             inbox_bytes: 0,
@@ -207,10 +208,10 @@ impl Bootstrap {
         let deadline = deadline.into().start();
         let mut message = None;
         self.wait(deadline, |job| {
-            message = job.take(Kind::Message, from, |frame| frame.tag == tag);
+            message = job.take(Kind::Message, from, |message| message.tag == tag);
             Vec::from_iter(message.is_none().then_some(from))
         })?;
-        Ok(message.map(|frame| frame.body).unwrap_or_default())
+        Ok(message.map(|message| message.body).unwrap_or_default())
     }
 
     /// Every rank's bytes, in the order of their ranks. Their lengths may differ.
@@ -289,10 +290,10 @@ impl Bootstrap {
             let cause = format!("{} bytes exceed the bootstrap's {MAX_MESSAGE}", bytes.len());
             return Err(Error::new(Status::ExceedsLimit, cause));
         }
-        // A call that timed out may have left its frame on the way.
+        // A call that timed out may have left its message on the way.
         self.await_receipt(end)?;
         self.receipt = None;
-        self.channel.queue(Frame::encode(kind, to, tag, bytes));
+        self.connection.queue(Message::encode(kind, to, tag, bytes));
         match self.await_receipt(end)? {
             Status::Ok => Ok(()),
             Status::NotConnected => Err(self.departure(to)),
@@ -342,43 +343,47 @@ impl Bootstrap {
         if let Some(failure) = &self.root_failure {
             return Err(failure.clone());
         }
-        self.channel.flush();
-        socket::wait(&mut [self.channel.interest()], deadline)?;
-        // Frames that came before a failure are still delivered.
-        self.root_failure = self.file_frames().err();
+        self.connection.flush();
+        connection::wait(&mut [self.connection.interest()], deadline)?;
+        // Messages that came before a failure are still delivered.
+        self.root_failure = self.file_messages().err();
         Ok(!deadline.has_passed() || self.root_failure.is_some())
     }
 
-    fn file_frames(&mut self) -> Result<()> {
+    fn file_messages(&mut self) -> Result<()> {
         let lost = |error: Error| error.context("lost the job's root (usually rank 0)");
         while self.inbox_bytes <= BUDGET {
-            let Some(frame) = self.channel.receive(MAX_MESSAGE).map_err(lost)? else {
+            let Some(message) = self.connection.receive().map_err(lost)? else {
                 return Ok(());
             };
-            match frame.kind {
-                Kind::Message | Kind::Part if frame.rank < self.size => {
-                    self.inbox_bytes += frame.body.len() + MESSAGE_OVERHEAD;
-                    self.inbox.entry((frame.kind, frame.rank)).or_default().push_back(frame);
+            match message.kind {
+                Kind::Message | Kind::Part if message.rank < self.size => {
+                    self.inbox_bytes += message.body.len() + MESSAGE_OVERHEAD;
+                    self.inbox.entry((message.kind, message.rank)).or_default().push_back(message);
                 }
-                Kind::Receipt => self.receipt = Some(frame.status()),
-                Kind::Gone if frame.rank < self.size => {
-                    self.gone.insert(frame.rank, frame.tag != 0);
+                Kind::Receipt => self.receipt = Some(message.status()),
+                Kind::Gone if message.rank < self.size => {
+                    self.gone.insert(message.rank, message.tag != 0);
                 }
-                Kind::Refusal => return Err(frame.refusal()),
-                _ => return Err(lost(channel::protocol_error())),
+                _ => return Err(lost(connection::protocol_error())),
             }
         }
         Err(overfull("this rank"))
     }
 
-    fn take(&mut self, kind: Kind, from: u32, wanted: impl Fn(&Frame) -> bool) -> Option<Frame> {
+    fn take(
+        &mut self,
+        kind: Kind,
+        from: u32,
+        wanted: impl Fn(&Message) -> bool,
+    ) -> Option<Message> {
         let queue = self.inbox.get_mut(&(kind, from))?;
-        let frame = queue.remove(queue.iter().position(wanted)?)?;
+        let message = queue.remove(queue.iter().position(wanted)?)?;
         if queue.is_empty() {
             self.inbox.remove(&(kind, from));
         }
-        self.inbox_bytes -= frame.body.len() + MESSAGE_OVERHEAD;
-        Some(frame)
+        self.inbox_bytes -= message.body.len() + MESSAGE_OVERHEAD;
+        Some(message)
     }
 
     fn departure(&self, rank: u32) -> Error {
@@ -395,8 +400,8 @@ impl Drop for Bootstrap {
             return;
         }
         let was_idle = self.receipt.take().is_some();
-        self.channel.queue(Frame::encode(Kind::Goodbye, self.rank, 0, &[]));
-        self.channel.flush();
+        self.connection.queue(Message::encode(Kind::Goodbye, self.rank, 0, &[]));
+        self.connection.flush();
         if let (Some(linger), true) = (self.linger, was_idle)
             && let Err(error) = self.await_receipt(Deadline::from(linger).start())
         {

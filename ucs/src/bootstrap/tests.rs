@@ -3,11 +3,13 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::fd::OwnedFd;
 use std::thread;
 
 use rucx_testkit::{Child, Host, Process, restrict, sandbox, spawn, until};
 
 use super::*;
+use crate::net::Channel;
 
 const LONG: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_millis(50);
@@ -29,8 +31,10 @@ fn each<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R>
 }
 
 fn address(id: &UniqueId) -> SocketAddr {
-    let [Place::Tcp(address)] = id.places().unwrap()[..] else { panic!("not on loopback alone") };
-    address
+    let [Target::Tcp { remote, .. }] = id.targets().unwrap()[..] else {
+        panic!("not on loopback alone")
+    };
+    remote
 }
 
 #[track_caller]
@@ -88,7 +92,8 @@ fn a_deadline_names_the_missing_ranks() {
 fn a_rank_that_dies_is_named_at_once() {
     let mut ranks = job(3);
     // Closes its socket with no goodbye, as SIGKILL would.
-    ranks[1].channel = Channel::new(File::open("/dev/null").unwrap().into());
+    let nowhere = OwnedFd::from(File::open("/dev/null").unwrap());
+    ranks[1].connection = Connection::new(Channel::new(nowhere.into()));
     assert_fails(ranks[0].barrier(LONG), Status::ConnectionReset, "rank 1 has died");
     assert_fails(ranks[2].recv(1, 0, LONG), Status::ConnectionReset, "rank 1 has died");
 }
@@ -101,9 +106,9 @@ fn ranks_that_disagree_are_told_how() {
 
     let config = Config::default();
     let id = UniqueId::create(&config).unwrap();
-    let credentials = Credentials::new(id.token(), &config);
+    let credentials = id.credentials(&config);
     let first = Member::new(0, 2).unwrap();
-    let _seated = dial::once(&id.places().unwrap(), first, &credentials, &config, LONG.into());
+    let _seated = join::once(&id.targets().unwrap(), first, &credentials, &config, LONG.into());
     let join = |rank, size| Bootstrap::join(&id, rank, size, &config, LONG);
     assert_fails(join(1, 3), Status::InvalidParam, "counts 3 ranks, but the others count 2");
     assert_fails(join(0, 2), Status::AlreadyExists, "rank 0 has joined already");
@@ -117,7 +122,11 @@ fn only_ranks_with_the_secret_get_in() {
         let joined = Bootstrap::join(&id, 0, 2, &with_secret(wrong), LONG);
         assert_fails(joined, Status::Rejected, "RUCX_SECRET");
     }
-    assert_eq!(join_all(&id, 2, &with_secret("right")).len(), 2);
+    // Several records of the cipher, and more than a socket holds.
+    let part = |rank: usize| rucx_testkit::pattern::bytes(rank as u64, rank * 300_001);
+    each(join_all(&id, 2, &with_secret("right")), |mut job| {
+        assert_eq!(job.all_gather(&part(job.rank()), LONG).unwrap(), [part(0), part(1)]);
+    });
 }
 
 #[test]
@@ -129,11 +138,12 @@ fn strangers_on_the_port_are_dropped_and_delay_nobody() {
         stranger.write_all(greeting).unwrap();
         stranger
     };
-    let half = &Frame::encode(Kind::Hello, 0, 0, &[0; 63])[..30];
+    let half = &Message::encode(Kind::Message, 0, 0, &[])[..8];
     let _silent: Vec<_> = (0..50).flat_map(|_| [connect(b""), connect(half)]).collect();
-    let forged = Frame::encode(Kind::Message, 0, 0, b"hello");
+    let forged = Message::encode(Kind::Message, 0, 0, b"hello");
     for greeting in [b"GET / HTTP/1.1\r\n\r\n", &[0xb1; 64][..], &forged] {
-        connect(greeting).read_to_end(&mut Vec::new()).unwrap();
+        let end = connect(greeting).read_to_end(&mut Vec::new()).map_err(|error| error.kind());
+        assert!(matches!(end, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{end:?}");
     }
     assert_eq!(join_all(&id, 3, &Config::default()).len(), 3);
 }
@@ -144,7 +154,7 @@ fn ranks_wait_for_a_late_root_and_can_meet_there_again() {
         let root = ["127.0.0.1:7000".parse().unwrap()];
         let join =
             |rank, deadline| Bootstrap::join_at(&root, rank, 2, &Config::default(), deadline);
-        assert_fails(join(1, SHORT), Status::TimedOut, "waiting for rank 0: at 127.0.0.1");
+        assert_fails(join(1, SHORT), Status::TimedOut, "waiting for rank 0: 127.0.0.1");
         each(vec![0, 1], |rank| {
             thread::sleep(SHORT * (1 - rank as u32));
             let mut jobs = [join(rank, LONG).unwrap(), join(rank, LONG).unwrap()];
@@ -262,7 +272,7 @@ fn each_launcher_gives_rank_size_and_a_place() {
     let place = |variables: &str| {
         let (rank, size, meeting) = meeting(variables).unwrap();
         assert_eq!((rank, size), (1, 4), "{variables}");
-        meeting.places[0].clone()
+        meeting.targets[0]
     };
     let torch = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=127.0.0.2 MASTER_PORT=29500";
     assert_eq!(place(&format!("{torch} PMI_RANK=0 PMI_SIZE=2")).to_string(), "127.0.0.2:29501");
@@ -280,7 +290,7 @@ fn each_launcher_gives_rank_size_and_a_place() {
         "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=4",
         "RUCX_RANK=1 RUCX_SIZE=4 RUCX_JOB=x RANK=0 WORLD_SIZE=9",
     ] {
-        assert!(matches!(place(one_host), Place::Local(_)), "{one_host}");
+        assert!(matches!(place(one_host), Target::Unix(_)), "{one_host}");
     }
     assert_fails(meeting("RANK=one WORLD_SIZE=2"), Status::InvalidParam, "RANK=\"one\"");
     assert_fails(meeting("RANK=2 WORLD_SIZE=2"), Status::InvalidParam, "no rank 2");

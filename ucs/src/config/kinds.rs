@@ -104,6 +104,26 @@ fn level(text: &str) -> Result<LogLevel, Problem> {
     })
 }
 
+/// Whom a transfer engine, or a bootstrap that has no unique id, admits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Admission {
+    /// This user on this host, and whoever proves the secret.
+    User,
+    /// Also any peer that has this setting too.
+    Anyone,
+}
+
+copied_kind!(Admission => Admission, "`user` or `anyone`", admission);
+
+fn admission(text: &str) -> Result<Admission, Problem> {
+    match text.to_ascii_lowercase().as_str() {
+        "user" => Ok(Admission::User),
+        "anyone" => Ok(Admission::Anyone),
+        _ => Err("there is no such choice".into()),
+    }
+}
+
 /// A size at which a protocol changes, which may differ within a host and between hosts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Threshold {

@@ -25,7 +25,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use kinds::Kind;
-pub use kinds::{LogLevel, Threshold};
+pub use kinds::{Admission, LogLevel, Threshold};
 pub use selection::{Devices, Transports, canonical_transport};
 use settings::{SETTINGS, Values};
 pub use spelling::clean;

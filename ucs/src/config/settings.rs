@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::kinds::{Auto, Count, Flag, Level, Optional, RootAddress, Secret, Size, Text, Timeout};
 use super::selection::{DeviceList, TransportList};
-use super::{Config, Devices, Kind, LogLevel, Setting, Threshold, Transports};
+use super::{Admission, Config, Devices, Kind, LogLevel, Setting, Threshold, Transports};
 
 macro_rules! settings {
     ($(
@@ -79,9 +79,14 @@ settings! {
     /// only stopped or busy never does.
     "FAILURE_TIMEOUT" => failure_timeout: Duration as Timeout = "10s";
 
-    /// A shared secret that both sides of a listener or a bootstrap must prove they know. It is
-    /// never sent or printed. Traffic is not encrypted.
+    /// The secret that admits another user or host to a transfer engine or a bootstrap, in place
+    /// of the key file `~/.rucx/key`. Where it is set, listeners and unique ids demand it too. It
+    /// is never sent or printed. Make it long and random.
     "SECRET" => secret: Option<&[u8]> as Secret = "";
+
+    /// Whom a transfer engine or a launched bootstrap admits: with `user`, this user on this host
+    /// and whoever proves the secret. With `anyone` on both sides, nothing is checked.
+    "ADMIT" => admission: Admission as Admission = "user";
 
     /// Messages of at least this size go by rendezvous. With `auto`, the transport's attributes
     /// decide.

@@ -18,6 +18,9 @@ pub struct PeerInfo {
     pub pairing_key: u128,
     /// The [private data](ConnectOptions::private_data) of the side that dialled.
     pub private_data: Vec<u8>,
+    /// Whether the kernel says that the peer is this process's user, on this host. It is false
+    /// until the endpoint is connected, and on every transport but `self` and `shm`.
+    pub is_same_user: bool,
 }
 
 /// What makes a connection unique.
@@ -39,8 +42,8 @@ impl Core {
                 address.transport, local.address.transport
             ));
         }
-        match &local.switchboard {
-            Some(switchboard) => switchboard.check_route(&address.route),
+        match &local.manager {
+            Some(manager) => manager.check_route(&address.route),
             None if address.identity == local.address.identity => Ok(()),
             None => unreachable(format!("{} reaches only its own interface", address.transport)),
         }
@@ -51,9 +54,9 @@ impl Core {
         self.check_reachable(interface, address)?;
         Ok(self
             .interface(interface)?
-            .switchboard
+            .manager
             .as_ref()
-            .map_or(1, |switchboard| switchboard.paths(&address.route)))
+            .map_or(1, |manager| manager.paths(&address.route)))
     }
 
     /// Connects to an interface. [`Event::Connected`] or [`Event::Disconnected`] follows, and until
@@ -77,9 +80,19 @@ impl Core {
         Ok(endpoint)
     }
 
+    /// Has new connections from other workers fail with the status and cause of `refusal`, on every
+    /// interface, until this is called with `None`.
+    ///
+    /// Connections that are up go on, and so do this worker's own dials.
+    pub fn refuse_connections(&mut self, refusal: Option<Error>) {
+        let managers = self.interfaces.iter().filter_map(|(_, entry)| entry.manager.as_ref());
+        managers.for_each(|manager| manager.set_refusal(refusal.clone()));
+        self.refusal = refusal;
+    }
+
     /// Makes an endpoint that is to be [connected to another](Self::connect_to_endpoint).
     pub fn create_endpoint(&mut self, interface: InterfaceId) -> Result<EndpointId> {
-        if self.interface(interface)?.switchboard.is_none() {
+        if self.interface(interface)?.manager.is_none() {
             return crate::transport::unsupported("endpoint addresses; connect to the interface");
         }
         let nonce = u64::from_ne_bytes(random()?);
@@ -202,9 +215,9 @@ impl Core {
         address: &Address,
         options: &ConnectOptions,
     ) -> Result<()> {
-        let state = match &self.interface(pairing.interface)?.switchboard {
-            Some(switchboard) => {
-                switchboard.dial(address.identity, &address.route, pairing.key, options)?;
+        let state = match &self.interface(pairing.interface)?.manager {
+            Some(manager) => {
+                manager.dial(address.identity, &address.route, pairing.key, options)?;
                 State::Connecting
             }
             None => {
@@ -229,6 +242,8 @@ impl Core {
             worker_id: pairing.peer.worker,
             pairing_key: pairing.key,
             private_data,
+            // A connection with no link, which is up at once, is within this process.
+            is_same_user: matches!(state, State::Up),
         });
         entry.attached = matches!(state, State::Up);
         entry.state = state;
@@ -330,6 +345,7 @@ impl Core {
             return;
         };
         let link_id = link.id();
+        entry.peer.iter_mut().for_each(|peer| peer.is_same_user = link.is_same_user());
         match interface.backend.get().attach(endpoint, link, session) {
             Ok(()) => {
                 entry.link = Some(link_id);

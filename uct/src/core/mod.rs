@@ -24,7 +24,7 @@ pub(crate) use self::progress::{Delivery, ROUND_BUDGET};
 pub(crate) use self::sleep::Descriptor;
 pub use self::sleep::Sleep;
 use self::sleep::Sleepers;
-use crate::link::{Identity, Switchboard};
+use crate::link::{ConnectionManager, Identity};
 use crate::mailbox::Mailbox;
 use crate::options::MAX_PRIVATE_DATA;
 use crate::transport::{Backend, Events, Opened, Setup};
@@ -61,13 +61,15 @@ pub struct Core {
     armed: bool,
     armed_by: Option<std::thread::ThreadId>,
     polls_async_context: bool,
+    /// What other workers' dials fail with, while they are refused.
+    refusal: Option<Error>,
     context: Context,
     origin: Origin,
 }
 
 struct Interface {
     // Declared first, so that no handshake starts on a transport that is gone.
-    switchboard: Option<Switchboard>,
+    manager: Option<ConnectionManager>,
     backend: Backend,
     attributes: InterfaceAttributes,
     directions: Directions,
@@ -125,6 +127,7 @@ impl Core {
             armed: false,
             armed_by: None,
             polls_async_context: polled,
+            refusal: None,
             context: context.clone(),
             origin: Origin::here(),
         })
@@ -163,9 +166,9 @@ impl Core {
             token: random()?,
         };
         let (events, config) = (self.context.async_context(), self.context.config());
-        let switchboard = wireup
+        let manager = wireup
             .map(|(medium, negotiator)| {
-                Switchboard::open(
+                ConnectionManager::open(
                     events,
                     config,
                     medium,
@@ -174,9 +177,9 @@ impl Core {
                     self.mailbox.slot(identity.interface),
                 )
             })
-            .transpose()?;
-        let route =
-            switchboard.as_ref().map_or_else(Vec::new, |switchboard| switchboard.route().to_vec());
+            .transpose()?
+            .inspect(|manager| manager.set_refusal(self.refusal.clone()));
+        let route = manager.as_ref().map_or_else(Vec::new, |manager| manager.route().to_vec());
         let address = Address { transport: resource.transport.into(), route, identity };
 
         attributes.capabilities |=
@@ -184,7 +187,7 @@ impl Core {
         attributes.device_address_len = address.device_bytes().len();
         attributes.interface_address_len = address.interface_bytes().len();
         attributes.max_private_data = MAX_PRIVATE_DATA;
-        if switchboard.is_some() {
+        if manager.is_some() {
             attributes.capabilities |=
                 Capabilities::CONNECT_TO_ENDPOINT | Capabilities::PEER_FAILURE;
             attributes.endpoint_address_len =
@@ -197,7 +200,7 @@ impl Core {
         let has_adapter = domain.attributes().flags.contains(DomainFlags::NEED_MEMH);
         let directions = Directions::all();
         let interface = Interface {
-            switchboard,
+            manager,
             backend,
             attributes,
             directions,

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use nix::sys::socket::{Shutdown, shutdown};
 use rucx_ucs::fork::{CloseOnFork, Origin};
+use rucx_ucs::net::{Channel, Frame, Kind};
 use rucx_ucs::{AsyncContext, Error, Interest, Result, Status, Watch};
 
-use super::channel::{Channel, Frame, Kind};
-use super::{LinkEvent, LinkHandler, MAX_PACKET_BYTES, Negotiator, Opaque, Packet, lock, sys};
+use super::{LinkEvent, LinkHandler, MAX_PACKET_BYTES, Negotiator, Opaque, Packet, lock};
 
 /// How many packets may wait for a peer that does not read.
 const MAX_UNSENT: usize = 1024;
@@ -29,6 +29,7 @@ pub(super) struct Owner {
 pub(crate) struct Link {
     shared: Arc<Shared>,
     data_socket: Option<CloseOnFork<TcpStream>>,
+    is_same_user: bool,
     origin: Origin,
 }
 
@@ -108,7 +109,7 @@ impl Link {
             let shared = Arc::downgrade(&shared);
             events.watch(fd, interest, move || drop(shared.upgrade().inspect(|it| handler(it))))
         };
-        let interest = channel.interest();
+        let (interest, is_same_user) = (channel.interest(), channel.peer_is_same_user());
         *lock(&shared.open) = Some(Open {
             watch: watch(Arc::clone(channel.socket()), interest, |link| _ = link.serve())?,
             _process_watch: (peer_process.map(Arc::new))
@@ -117,7 +118,7 @@ impl Link {
             channel,
             interest,
         });
-        Ok(Self { shared, data_socket, origin: Origin::here() })
+        Ok(Self { shared, data_socket, is_same_user, origin: Origin::here() })
     }
 
     pub(super) fn liveness(&self) -> Liveness {
@@ -127,6 +128,11 @@ impl Link {
     /// Unique in the process.
     pub(crate) fn id(&self) -> u64 {
         self.shared.id
+    }
+
+    /// Whether the kernel says that the peer is this process's user, on this host.
+    pub(crate) fn is_same_user(&self) -> bool {
+        self.is_same_user
     }
 
     /// Whether `Down` has been posted, or is about to be.
@@ -186,7 +192,7 @@ impl fmt::Debug for Link {
 
 impl Open {
     fn silence(&self) -> Duration {
-        sys::silence(self.channel.socket())
+        self.channel.silence()
     }
 
     fn update_interest(&mut self) -> Result<()> {

@@ -5,28 +5,30 @@ use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, mpsc};
+use std::time::Duration;
 
 use nix::libc::linger;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{setsockopt, sockopt};
-use rucx_ucs::Config;
 use rucx_ucs::fuzzing::{Script, check_error, until};
+use rucx_ucs::net::{
+    Acceptor, Channel, Credentials, Frame, Kind, MAX_BODY_BYTES, Service, Target, Tasks, after,
+    race,
+};
+use rucx_ucs::{AsyncContext, AsyncMode, Config};
 use sha2::{Digest, Sha256};
 
-use super::channel::{Channel, Frame, Kind, MAX_BODY_BYTES};
-use super::handshake::{Secret, Transcript, WORD_BYTES, challenge};
-use super::route::Vantage;
-use super::socket::Target;
-use super::{Identity, MAX_PACKET_BYTES, Packet, sys};
+use super::route::Router;
+use super::{Identity, MAX_PACKET_BYTES, Packet};
 use crate::fuzzing::{REGION_BYTES, Victim};
 use crate::memory::Segment;
 use crate::{Address, InterfaceOptions};
 
 /// From where routes are judged: those of Unix sockets, and those of TCP.
-static VANTAGES: LazyLock<[Vantage; 2]> = LazyLock::new(|| {
-    let tcp = Vantage::listen_tcp(&Config::default(), Some("lo"), true);
-    [Vantage::listen_unix(), tcp].map(|listening| listening.unwrap().0)
+static ROUTERS: LazyLock<[Router; 2]> = LazyLock::new(|| {
+    let tcp = Router::listen_tcp(&Config::default(), Some("lo"), true, &credentials([0; _]));
+    [Router::listen_unix(), tcp].map(|listening| listening.unwrap().0)
 });
 
 /// A dialler's worker, interface and pairing key, and no private data.
@@ -38,19 +40,43 @@ pub(crate) struct Rogue {
     pub(crate) data_socket: Option<TcpStream>,
 }
 
+fn credentials(token: [u8; 16]) -> Credentials {
+    Credentials::token(Service::Interface, token)
+}
+
+fn target(victim: &Victim) -> Target {
+    let plan = ROUTERS.iter().find_map(|router| router.plan(&victim.address().route).ok());
+    plan.unwrap().targets[0]
+}
+
+/// Closing in good order would soon leave no port free.
+fn reset_on_close(socket: &impl std::os::fd::AsFd) {
+    setsockopt(socket, sockopt::Linger, &linger { l_onoff: 1, l_linger: 0 }).unwrap();
+}
+
+/// Runs the victim and the rogue's `events` until `receiver` has something.
+fn await_outcome<T>(victim: &mut Victim, events: &AsyncContext, receiver: &mpsc::Receiver<T>) -> T {
+    let mut outcome = None;
+    until("the handshake", || {
+        victim.progress();
+        events.poll();
+        outcome = receiver.try_recv().ok();
+        outcome.is_some()
+    });
+    outcome.unwrap()
+}
+
 fn connect(victim: &Victim) -> Channel {
-    let plan = VANTAGES.iter().find_map(|vantage| vantage.plan(&victim.address().route).ok());
-    let socket: OwnedFd = match plan.unwrap().targets[0] {
-        target @ Target::Unix(_) => {
-            let name = SocketAddr::from_abstract_name(&target.to_string()[1..]).unwrap();
-            let socket = UnixStream::connect_addr(&name).unwrap();
-            socket.set_nonblocking(true).map(|()| socket.into()).unwrap()
-        }
+    let socket: OwnedFd = match target(victim) {
         Target::Tcp { remote, .. } => {
             let socket = TcpStream::connect(remote).unwrap();
-            // Closing in good order would soon leave no port free.
-            setsockopt(&socket, sockopt::Linger, &linger { l_onoff: 1, l_linger: 0 }).unwrap();
+            reset_on_close(&socket);
             socket.set_nodelay(true).unwrap();
+            socket.set_nonblocking(true).map(|()| socket.into()).unwrap()
+        }
+        target => {
+            let name = SocketAddr::from_abstract_name(&target.to_string()[1..]).unwrap();
+            let socket = UnixStream::connect_addr(&name).unwrap();
             socket.set_nonblocking(true).map(|()| socket.into()).unwrap()
         }
     };
@@ -72,7 +98,7 @@ impl Rogue {
     /// Connects with a transport's honest `offer`, and also returns the answer.
     pub(crate) fn join(victim: &mut Victim, mut offer: Packet) -> (Self, Packet) {
         offer.bytes.splice(..0, INTRODUCTION);
-        let mut rogue = Self::request(victim, &offer);
+        let mut rogue = Self::request(victim, offer);
         let answer = await_frame(&mut rogue.channel, victim).unwrap().expect(Kind::Answer).unwrap();
         if victim.address().transport == "shm" {
             rogue.channel.send(Kind::Confirm, &[], &[]).unwrap();
@@ -85,38 +111,38 @@ impl Rogue {
     }
 
     /// Proves itself, and asks for anything.
-    fn request(victim: &mut Victim, request: &Packet) -> Self {
-        let (mut channel, nonce) = (connect(victim), [0; WORD_BYTES]);
-        channel.send(Kind::Hello, &[&nonce], &[]).unwrap();
-        let theirs = await_frame(&mut channel, victim).unwrap().expect(Kind::Challenge).unwrap();
-        let secret = Secret::Token(victim.address().identity.token);
-        let transcript = Transcript::new(&secret, &nonce, &theirs.bytes[..WORD_BYTES]);
-        transcript.send_request(&mut channel, request).unwrap();
-        let data_socket = (victim.address().transport == "tcp").then(|| {
-            let mut data = connect(victim);
-            data.send(Kind::Attach, &[&transcript.ticket()], &[]).unwrap();
-            await_frame(&mut data, victim);
-            data.into_socket().unwrap().into()
+    fn request(victim: &mut Victim, request: Packet) -> Self {
+        let (target, credentials) = (target(victim), credentials(victim.address().identity.token));
+        let has_data_socket = victim.address().transport == "tcp";
+        let events = AsyncContext::new(AsyncMode::Poll).unwrap();
+        let (tasks, (finish, finished)) = (Tasks::new(&events), mpsc::channel());
+        let dial = tasks.prepare(|io| async move {
+            let end = after(Duration::from_secs(40));
+            let mut proven = race(&io, &[target], &credentials, end).await.unwrap();
+            reset_on_close(proven.channel.socket());
+            proven.send_request(&request).unwrap();
+            let data_socket = match has_data_socket {
+                true => proven.open_data_socket(&io).await.ok().inspect(reset_on_close),
+                false => None,
+            };
+            let data_socket = data_socket.map(TcpStream::from);
+            drop(finish.send(Self { channel: proven.channel, data_socket }));
         });
-        Self { channel, data_socket }
+        dial.run();
+        await_outcome(victim, &events, &finished)
     }
 
     /// Has the victim dial, and proves itself to it.
     fn answer(victim: &mut Victim) -> Self {
-        let (vantage, listener) = Vantage::listen_unix().unwrap();
+        let (router, listener) = Router::listen_unix().unwrap();
         let identity = Identity { worker: 0, interface: 0, token: [0; _] };
-        victim.dial(&Address { transport: "shm".into(), route: vantage.route().into(), identity });
-        let mut socket = None;
-        until("the call", || {
-            victim.progress();
-            socket = sys::accept(&listener).ok();
-            socket.is_some()
-        });
-        let mut channel = Channel::new(Arc::new(socket.unwrap()));
-        let hello = await_frame(&mut channel, victim).unwrap().expect(Kind::Hello).unwrap();
-        let nonce = hello.bytes.try_into().unwrap();
-        challenge(&mut channel, &Secret::Token(identity.token), &nonce).unwrap();
-        await_frame(&mut channel, victim);
+        victim.dial(&Address { transport: "shm".into(), route: router.route().into(), identity });
+        let (events, (admit, callers)) =
+            (AsyncContext::new(AsyncMode::Poll).unwrap(), mpsc::channel());
+        let _acceptor = Acceptor::builder(credentials(identity.token), &Config::default())
+            .start(&events, listener, move |_, caller| drop(admit.send(caller)))
+            .unwrap();
+        let channel = await_outcome(victim, &events, &callers).channel;
         Self { channel, data_socket: None }
     }
 
@@ -167,17 +193,18 @@ pub fn handshake(input: &[u8]) {
     let mut rogue = match script.u8() % 3 {
         0 => Rogue { channel: connect(&victim), data_socket: None },
         1 if !is_tcp => Rogue::answer(&mut victim),
-        _ => Rogue::request(&mut victim, &packet(script, &INTRODUCTION)),
+        _ => Rogue::request(&mut victim, packet(script, &INTRODUCTION)),
     };
     while let Some(step) = script.step(8) {
         use Kind::*;
-        let kinds = [Answer, Control, Refusal, Hello, Request, Crossed, Attach, Goodbye, Confirm];
+        let kinds =
+            [Answer, Control, Refusal, Hello, Proof, Request, Crossed, Attach, Goodbye, Confirm];
         match step {
             0..3 => rogue.send(script.pick(kinds), packet(script, &[])),
             3 | 4 => rogue.send(script.pick(kinds), script.bytes().to_vec().into()),
             5 => {
                 let mut socket = UnixStream::from(rogue.channel.socket().try_clone().unwrap());
-                let header = script.damage(b"rucx\x01\x00\x00\x10\x00".into());
+                let header = script.damage(b"rucx\x02\x00\x00\x13\x00\x00\x00".into());
                 let _ = socket.write(&[&header, script.bytes()].concat());
             }
             _ => victim.act(script),
@@ -191,8 +218,8 @@ pub fn handshake(input: &[u8]) {
 /// Plans the way along a route whose checksum is right. Nothing is dialled.
 pub fn route(input: &[u8]) {
     let route = [input, &Sha256::digest(input)[..4]].concat();
-    for vantage in &*VANTAGES {
-        if let Ok(plan) = vantage.plan(&route).inspect_err(check_error) {
+    for router in &*ROUTERS {
+        if let Ok(plan) = router.plan(&route).inspect_err(check_error) {
             assert!(!plan.targets.is_empty());
         }
     }

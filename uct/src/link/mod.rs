@@ -1,47 +1,32 @@
-//! Control connections: how two interfaces meet, prove who they are, and notice each other's end.
+//! Links: how two interfaces meet, agree on a connection, and notice each other's end.
 //!
-//! Every transport but `self` uses this. A [`Switchboard`] listens and dials on the async thread, a
-//! [`Negotiator`] adds the transport's own part of the handshake, and the worker learns the outcome
-//! through its mailbox, as a [`LinkEvent`].
+//! Every transport but `self` uses this. A [`ConnectionManager`] listens and dials on the async
+//! thread, through [`rucx_ucs::net`]. A [`Negotiator`] adds the transport's own part of the
+//! handshake, and the worker learns the outcome through its mailbox, as a [`LinkEvent`].
 
-mod channel;
-mod devices;
 mod established;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
-mod gate;
-mod handshake;
+mod manager;
 mod pairing;
-mod race;
 mod route;
 pub mod sockaddr;
-mod socket;
-mod switchboard;
-mod sys;
-mod task;
 #[cfg(test)]
 mod tests;
 
 use std::any::Any;
 use std::net::TcpStream;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rucx_ucs::fork::CloseOnFork;
+pub(crate) use rucx_ucs::net::{Device, MAX_PACKET_BYTES, Packet, keep_alive, network_devices};
 use rucx_ucs::{Error, Result, Status};
 
-pub(crate) use self::devices::{Device, network_devices};
 pub(crate) use self::established::{Link, WeakLink};
-pub(crate) use self::socket::keep_alive;
-pub(crate) use self::switchboard::Switchboard;
+pub(crate) use self::manager::ConnectionManager;
 use crate::options::ConnectOptions;
 use crate::sync::lock;
-
-/// The most bytes in a [`Packet`].
-pub(crate) const MAX_PACKET_BYTES: usize = 4096;
-/// The most descriptors in a [`Packet`].
-pub(crate) const MAX_PACKET_FDS: usize = 4;
 
 /// What an interface's address says about it. Whoever knows the token may connect.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,33 +54,6 @@ impl std::fmt::Debug for Identity {
 pub(crate) struct Peer {
     pub(crate) worker: u64,
     pub(crate) interface: u64,
-}
-
-/// What one transport tells its counterpart. Only a Unix link carries descriptors.
-#[derive(Debug, Default)]
-pub(crate) struct Packet {
-    pub(crate) bytes: Vec<u8>,
-    pub(crate) fds: Vec<OwnedFd>,
-}
-
-impl Packet {
-    fn check_size(&self) -> Result<()> {
-        let (bytes, fds) = (self.bytes.len(), self.fds.len());
-        if bytes > MAX_PACKET_BYTES || fds > MAX_PACKET_FDS {
-            let cause = format!(
-                "a control message of {bytes} bytes and {fds} descriptors is over the limit of \
-                 {MAX_PACKET_BYTES} and {MAX_PACKET_FDS}"
-            );
-            return Err(Error::new(Status::InvalidParam, cause));
-        }
-        Ok(())
-    }
-}
-
-impl From<Vec<u8>> for Packet {
-    fn from(bytes: Vec<u8>) -> Self {
-        Self { bytes, fds: Vec::new() }
-    }
 }
 
 /// A transport's own state, which the link only carries.

@@ -8,9 +8,10 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use rucx_ucs::net::TaskRef;
+
 use super::Peer;
 use super::established::Liveness;
-use super::task::TaskRef;
 
 pub(super) type Pair = (Peer, u128);
 

@@ -1,15 +1,11 @@
-//! Where a switchboard listens, as bytes for its address, and which ways lead there from here.
+//! Where an interface listens, as bytes for its address, and which ways lead there from here.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
 
+use rucx_ucs::net::{Credentials, Device, HostId, ListenSocket, Subnet, Target, network_devices};
 use rucx_ucs::wire::{Reader, random};
 use rucx_ucs::{Config, Error, Result, Status};
 use sha2::{Digest, Sha256};
-
-use super::devices::{Device, Subnet, network_devices};
-use super::socket::{self, Target};
 
 const UNIX: u8 = b'U';
 const TCP: u8 = b'T';
@@ -19,36 +15,6 @@ const MAX_TARGETS: usize = 48;
 /// A route ends with a checksum, so that a damaged one never sends packets to a stranger.
 const CHECKSUM_BYTES: usize = 4;
 
-/// A running kernel and a network namespace in it. Either is zero where `/proc` does not tell.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Place {
-    boot: u64,
-    namespace: u64,
-}
-
-impl Place {
-    fn here() -> Self {
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id")
-            .map_or(0, |id| u64::from_le_bytes(digest(&id)));
-        let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
-        Self { boot, namespace }
-    }
-
-    /// How `other` is known to differ.
-    fn difference(self, other: Self) -> Option<&'static str> {
-        let differ = |ours, theirs| ours != 0 && theirs != 0 && ours != theirs;
-        if differ(self.boot, other.boot) {
-            Some("on another host")
-        } else {
-            differ(self.namespace, other.namespace).then_some("in another network namespace")
-        }
-    }
-
-    fn is_surely(self, other: Self) -> bool {
-        self == other && self.boot != 0 && self.namespace != 0
-    }
-}
-
 fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
     let digest = Sha256::digest(bytes);
     std::array::from_fn(|index| digest[index])
@@ -56,12 +22,12 @@ fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
 
 #[derive(Debug)]
 struct Route {
-    place: Place,
-    door: Door,
+    host_id: HostId,
+    listening: Listening,
 }
 
 #[derive(Debug)]
-enum Door {
+enum Listening {
     Unix(u64),
     /// Each address comes with a number that stands for its device.
     Tcp {
@@ -72,12 +38,12 @@ enum Door {
 
 impl Route {
     fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = vec![if matches!(self.door, Door::Unix(_)) { UNIX } else { TCP }, VERSION];
-        bytes.extend(self.place.boot.to_le_bytes());
-        bytes.extend(self.place.namespace.to_le_bytes());
-        match &self.door {
-            Door::Unix(name) => bytes.extend(name.to_le_bytes()),
-            Door::Tcp { port, addresses } => {
+        let mut bytes =
+            vec![if matches!(self.listening, Listening::Unix(_)) { UNIX } else { TCP }, VERSION];
+        bytes.extend(self.host_id.to_bytes());
+        match &self.listening {
+            Listening::Unix(name) => bytes.extend(name.to_le_bytes()),
+            Listening::Tcp { port, addresses } => {
                 bytes.extend(port.to_le_bytes());
                 bytes.push(addresses.len() as u8);
                 for &(device, ip) in addresses {
@@ -96,22 +62,22 @@ impl Route {
     fn parse(bytes: &[u8], mark: u8) -> Result<Self> {
         let mut reader = Reader::new(bytes, "address");
         reader.expect_format(mark, VERSION)?;
-        let place = Place { boot: reader.u64()?, namespace: reader.u64()? };
-        let door = if mark == UNIX {
-            Door::Unix(reader.u64()?)
+        let host_id = HostId::from_bytes(reader.array()?);
+        let listening = if mark == UNIX {
+            Listening::Unix(reader.u64()?)
         } else {
             let (port, count) = (reader.u16()?, reader.u8()?);
             let addresses = (0..count).map(|_| match reader.array()? {
                 [device, 0] => Ok((device, reader.array::<4>()?.into())),
                 [device, _] => Ok((device, reader.array::<16>()?.into())),
             });
-            Door::Tcp { port, addresses: addresses.collect::<Result<_>>()? }
+            Listening::Tcp { port, addresses: addresses.collect::<Result<_>>()? }
         };
         let (contents, checksum) = bytes.split_at(bytes.len() - reader.rest().len());
         if checksum != digest::<CHECKSUM_BYTES>(contents) {
             return Err(reader.malformed("is truncated or damaged"));
         }
-        Ok(Self { place, door })
+        Ok(Self { host_id, listening })
     }
 }
 
@@ -126,10 +92,10 @@ pub(super) struct Plan {
     pub(super) paths: Vec<Target>,
 }
 
-/// A switchboard's own position, from which it judges the routes of others.
+/// An interface's own host and devices, from which it plans the ways to its peers.
 #[derive(Debug)]
-pub(super) struct Vantage {
-    place: Place,
+pub(super) struct Router {
+    host_id: HostId,
     mark: u8,
     /// The devices that may be used.
     devices: Vec<Device>,
@@ -138,19 +104,20 @@ pub(super) struct Vantage {
     route: Vec<u8>,
 }
 
-impl Vantage {
-    pub(super) fn listen_unix() -> Result<(Self, OwnedFd)> {
-        let (place, name) = (Place::here(), u64::from_le_bytes(random()?));
-        let route = Route { place, door: Door::Unix(name) }.to_bytes();
-        let vantage = Self { place, mark: UNIX, devices: Vec::new(), own: Vec::new(), route };
-        Ok((vantage, socket::listen_unix(name)?))
+impl Router {
+    pub(super) fn listen_unix() -> Result<(Self, ListenSocket)> {
+        let (host_id, name) = (HostId::current(), u64::from_le_bytes(random()?));
+        let route = Route { host_id, listening: Listening::Unix(name) }.to_bytes();
+        let router = Self { host_id, mark: UNIX, devices: Vec::new(), own: Vec::new(), route };
+        Ok((router, ListenSocket::unix(name)?))
     }
 
     pub(super) fn listen_tcp(
         config: &Config,
         device: Option<&str>,
         carries_data: bool,
-    ) -> Result<(Self, OwnedFd)> {
+        credentials: &Credentials,
+    ) -> Result<(Self, ListenSocket)> {
         let all = network_devices()?;
         if let Some(name) = device.filter(|&name| all.iter().all(|device| device.name != name)) {
             let names: Vec<_> = all.iter().map(|device| &*device.name).collect();
@@ -161,32 +128,34 @@ impl Vantage {
         let any = !carries_data && !all.iter().any(|device| config.allows_device(&device.name));
         let allowed =
             |name: &str| device.map_or_else(|| any || config.allows_device(name), |it| it == name);
-        let mut vantage = Self::among(Place::here(), all, allowed);
-        let mut addresses = vantage.advertised();
-        let (listener, bound) = match addresses[..] {
+        let mut router = Self::among(HostId::current(), all, allowed);
+        let mut addresses = router.advertised();
+        let listen = |address| ListenSocket::tcp(address, credentials);
+        let listener = match addresses[..] {
             [] => {
                 let cause = "no allowed network device is up and has an address, not even loopback";
                 return Err(Error::new(Status::NoDevice, cause));
             }
             // Nobody else can call, so nobody else needs to see the port.
-            [(_, only)] if only.is_loopback() => socket::listen_tcp((only, 0).into())?,
+            [(_, only)] if only.is_loopback() => listen((only, 0).into())?,
             _ if addresses.iter().all(|(_, ip)| ip.is_ipv4()) => {
-                socket::listen_tcp((Ipv4Addr::UNSPECIFIED, 0).into())?
+                listen((Ipv4Addr::UNSPECIFIED, 0).into())?
             }
-            _ => socket::listen_tcp((Ipv6Addr::UNSPECIFIED, 0).into()).or_else(|_| {
+            _ => listen((Ipv6Addr::UNSPECIFIED, 0).into()).or_else(|_| {
                 addresses.retain(|(_, ip)| ip.is_ipv4());
-                socket::listen_tcp((Ipv4Addr::UNSPECIFIED, 0).into())
+                listen((Ipv4Addr::UNSPECIFIED, 0).into())
             })?,
         };
-        let door = Door::Tcp { port: bound.port(), addresses };
-        vantage.route = Route { place: vantage.place, door }.to_bytes();
-        Ok((vantage, listener))
+        let port = listener.local_addr().map_or(0, |address| address.port());
+        let listening = Listening::Tcp { port, addresses };
+        router.route = Route { host_id: router.host_id, listening }.to_bytes();
+        Ok((router, listener))
     }
 
-    fn among(place: Place, mut devices: Vec<Device>, allowed: impl Fn(&str) -> bool) -> Self {
+    fn among(host_id: HostId, mut devices: Vec<Device>, allowed: impl Fn(&str) -> bool) -> Self {
         let own = devices.iter().flat_map(|device| &device.addresses).map(|it| it.ip).collect();
         devices.retain(|device| allowed(&device.name));
-        Self { place, mark: TCP, devices, own, route: Vec::new() }
+        Self { host_id, mark: TCP, devices, own, route: Vec::new() }
     }
 
     /// One loopback address, then those of the allowed devices. A link-local one is a last resort.
@@ -209,12 +178,12 @@ impl Vantage {
     }
 
     pub(super) fn plan(&self, route: &[u8]) -> Result<Plan> {
-        let Route { place, door } = Route::parse(route, self.mark)?;
-        let difference = self.place.difference(place);
-        let plan = match door {
-            Door::Unix(_) if difference.is_some() => Plan::default(),
-            Door::Unix(name) => Plan { targets: vec![Target::Unix(name)], ..Plan::default() },
-            Door::Tcp { port, addresses } => self.plan_tcp(place, port, &addresses),
+        let Route { host_id, listening } = Route::parse(route, self.mark)?;
+        let difference = self.host_id.difference(host_id);
+        let plan = match listening {
+            Listening::Unix(_) if difference.is_some() => Plan::default(),
+            Listening::Unix(name) => Plan { targets: vec![Target::Unix(name)], ..Plan::default() },
+            Listening::Tcp { port, addresses } => self.plan_tcp(host_id, port, &addresses),
         };
         if plan.targets.is_empty() {
             let mut cause = format!("the peer is {}", difference.unwrap_or("on this host"));
@@ -229,17 +198,17 @@ impl Vantage {
         Ok(plan)
     }
 
-    fn plan_tcp(&self, place: Place, port: u16, addresses: &[(u8, IpAddr)]) -> Plan {
+    fn plan_tcp(&self, host_id: HostId, port: u16, addresses: &[(u8, IpAddr)]) -> Plan {
         let mut plan = Plan::default();
         let mut ranked = Vec::new();
         let (mut used_here, mut used_there) = (Vec::new(), Vec::new());
         for &(their_device, ip) in addresses {
             let remote = SocketAddr::new(ip, port);
             if ip.is_loopback() {
-                if self.place.difference(place).is_none() {
+                if self.host_id.difference(host_id).is_none() {
                     ranked.push((Rank::Loopback, remote));
                 }
-            } else if self.place.is_surely(place) {
+            } else if self.host_id.is_same(host_id) {
                 // Loopback will do.
             } else if self.own.contains(&ip) {
                 plan.shadowed.push(remote.into());
@@ -289,10 +258,12 @@ fn is_link_local(ip: IpAddr) -> bool {
 mod tests {
     use super::*;
 
-    const HERE: Place = Place { boot: 1, namespace: 1 };
+    fn id(boot: u64, namespace: u64) -> HostId {
+        HostId::from_bytes([boot, namespace].map(u64::to_le_bytes).concat().try_into().unwrap())
+    }
 
     /// A host with one address on each device. Nothing here touches a socket.
-    fn host(place: Place, addresses: &[&str]) -> Vantage {
+    fn host(host_id: HostId, addresses: &[&str]) -> Router {
         let devices = addresses.iter().zip(1..).map(|(ip, index)| {
             let ip: IpAddr = ip.parse().unwrap();
             let mask = if ip.is_ipv4() { "255.255.255.0" } else { "ffff:ffff::" }.parse().unwrap();
@@ -300,9 +271,9 @@ mod tests {
             let (name, addresses) = (format!("dev{index}"), vec![Subnet { ip, mask, scope }]);
             Device { name, is_loopback: ip.is_loopback(), is_running: true, addresses }
         });
-        let mut host = Vantage::among(place, devices.collect(), |_| true);
-        let door = Door::Tcp { port: 7, addresses: host.advertised() };
-        host.route = Route { place, door }.to_bytes();
+        let mut host = Router::among(host_id, devices.collect(), |_| true);
+        let listening = Listening::Tcp { port: 7, addresses: host.advertised() };
+        host.route = Route { host_id, listening }.to_bytes();
         host
     }
 
@@ -312,15 +283,15 @@ mod tests {
 
     #[test]
     fn the_same_namespace_uses_loopback_alone() {
-        let host = host(HERE, &["10.0.0.1", "::1", "127.0.0.1"]);
+        let host = host(id(1, 1), &["10.0.0.1", "::1", "127.0.0.1"]);
         assert_eq!(names(&host.plan(host.route()).unwrap().targets), ["127.0.0.1:7"]);
     }
 
     #[test]
     fn another_host_is_tried_nearest_first_and_never_at_a_shared_address() {
-        let ours = host(HERE, &["172.17.0.1", "10.0.0.1", "10.0.1.1", "fe80::1", "127.0.0.1"]);
+        let ours = host(id(1, 1), &["172.17.0.1", "10.0.0.1", "10.0.1.1", "fe80::1", "127.0.0.1"]);
         let theirs = host(
-            Place { boot: 2, ..HERE },
+            id(2, 1),
             &["fe80::2", "172.17.0.1", "10.9.9.9", "10.0.0.2", "10.0.0.3", "10.0.1.2", "127.0.0.1"],
         );
         let plan = ours.plan(theirs.route()).unwrap();
@@ -332,15 +303,15 @@ mod tests {
 
     #[test]
     fn loopback_does_not_lead_into_another_namespace() {
-        let theirs = host(Place { namespace: 2, ..HERE }, &["127.0.0.1"]);
-        let error = host(HERE, &["127.0.0.1"]).plan(theirs.route()).unwrap_err();
+        let theirs = host(id(1, 2), &["127.0.0.1"]);
+        let error = host(id(1, 1), &["127.0.0.1"]).plan(theirs.route()).unwrap_err();
         assert_eq!(error.status(), Status::Unreachable);
         assert!(error.cause().contains("another network namespace"), "{error}");
     }
 
     #[test]
     fn every_truncation_and_every_damaged_byte_is_caught() {
-        let host = host(HERE, &["10.0.0.1", "fd00::1", "127.0.0.1"]);
+        let host = host(id(1, 1), &["10.0.0.1", "fd00::1", "127.0.0.1"]);
         for index in 0..host.route().len() {
             let mut damaged = host.route().to_vec();
             damaged[index] ^= 1;

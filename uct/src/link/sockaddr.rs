@@ -1,8 +1,9 @@
 //! Meeting at a `host:port`: one request and one reply, such as two workers' addresses.
 //!
 //! A listener takes anyone who can reach it, unless `RUCX_SECRET` is set on both sides. Callers
-//! can test guesses at it offline, so make it long and random. Nothing here blocks, and callbacks
-//! run on the async context, so they should not block either.
+//! can test guesses at it offline, so make it long and random. For another rule, give both sides
+//! [`Credentials`]. Nothing here blocks, and callbacks run on the async context, so they should not
+//! block either.
 //!
 //! ```
 //! use std::sync::mpsc;
@@ -26,31 +27,23 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use nix::sys::socket::{Shutdown, shutdown};
 use rucx_ucs::config::{clean, parse_host_and_port};
-use rucx_ucs::fork::Origin;
+use rucx_ucs::net::{
+    Acceptor, Call, Caller, Channel, Credentials, Io, Kind, ListenSocket, Proven, Service, Target,
+    Tasks, after,
+};
 use rucx_ucs::{AsyncContext, Config, Error, Result, Status, spawn_without_signals};
 
-use super::channel::{Channel, Kind, MAX_BODY_BYTES};
-use super::gate::{self, Caller, Rules};
-use super::handshake::Secret;
-use super::race::{Failures, Proven, REDIALS, race};
-use super::socket::{self, Target};
-use super::task::{Io, Tasks, after, next_poll};
 use super::{MAX_PACKET_BYTES, lock};
 
 /// The most bytes in a request or a reply.
 pub const MAX_DATA: usize = MAX_PACKET_BYTES;
 
-const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(2);
-const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(200);
-
-fn secret(config: &Config) -> Secret {
-    Secret::Setting(config.secret().unwrap_or_default().into())
+fn default_credentials(config: &Config) -> Credentials {
+    Credentials::anyone(Service::Listener).and_secret(config)
 }
 
 fn check_size(data: &[u8]) -> Result<()> {
@@ -66,9 +59,7 @@ fn check_size(data: &[u8]) -> Result<()> {
 /// Listens until it is dropped, which frees its port at once.
 pub struct Listener {
     address: SocketAddr,
-    socket: Arc<OwnedFd>,
-    origin: Origin,
-    _tasks: Tasks,
+    _acceptor: Acceptor,
 }
 
 impl Listener {
@@ -81,31 +72,29 @@ impl Listener {
         address: SocketAddr,
         on_request: impl Fn(Request) + Send + Sync + 'static,
     ) -> Result<Self> {
-        let (listener, address) = socket::listen_tcp(address)?;
-        let admit = Box::new(move |_: &Io, caller| {
-            if let Some(request) = Request::new(caller) {
-                on_request(request);
-            }
-        });
-        let (tasks, timeout) = (Tasks::new(events), config.connect_timeout());
-        let rules = Rules { secret: secret(config), timeout, data_socket: false, admit };
-        let socket = Arc::new(listener);
-        gate::open(&tasks, Arc::clone(&socket), rules)?;
-        Ok(Self { address, socket, origin: Origin::here(), _tasks: tasks })
+        Self::bind_with(events, config, default_credentials(config), address, on_request)
+    }
+
+    /// Like [`bind`](Self::bind), for callers that prove [these credentials](Dial::credentials).
+    pub fn bind_with(
+        events: &AsyncContext,
+        config: &Config,
+        credentials: Credentials,
+        address: SocketAddr,
+        on_request: impl Fn(Request) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let socket = ListenSocket::tcp(address, &credentials)?;
+        let address = socket.local_addr().unwrap_or(address);
+        let _acceptor =
+            Acceptor::builder(credentials, config).start(events, socket, move |_, caller| {
+                Request::new(caller, address).into_iter().for_each(&on_request);
+            })?;
+        Ok(Self { address, _acceptor })
     }
 
     /// Where it listens, with the port filled in.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
-    }
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        // The async thread, or a child that is being started, may hold the socket a little longer.
-        if !self.origin.is_inherited() {
-            _ = shutdown(self.socket.as_raw_fd(), Shutdown::Both);
-        }
     }
 }
 
@@ -128,10 +117,10 @@ pub struct Request {
 
 impl Request {
     /// `None` if the client has gone already, or sent too much.
-    fn new(Caller { channel, request, .. }: Caller) -> Option<Self> {
+    fn new(Caller { channel, request, .. }: Caller, listener: SocketAddr) -> Option<Self> {
         check_size(&request.bytes).ok()?;
-        let client = socket::peer_address(channel.socket()).ok()?;
-        let server = socket::local_address(channel.socket()).ok()?;
+        let local = channel.peer_is_same_user().then_some((listener, listener));
+        let (server, client) = channel.addresses().or(local)?;
         Some(Self { channel: Some(channel), data: request.bytes, client, server })
     }
 
@@ -140,7 +129,7 @@ impl Request {
         &self.data
     }
 
-    /// Where the client called from.
+    /// Where the client called from. One that the kernel vouched for has the listener's address.
     pub fn peer_addr(&self) -> SocketAddr {
         self.client
     }
@@ -166,20 +155,24 @@ impl Request {
     }
 
     /// Has the client fail with `Rejected` and `reason`.
-    pub fn reject(mut self, reason: &str) {
-        self.refuse(reason);
+    pub fn reject(self, reason: &str) {
+        self.fail(&Error::new(Status::Rejected, reason.to_owned()));
     }
 
-    fn refuse(&mut self, reason: &str) {
+    /// Has the client fail with the status and the cause of `error`.
+    pub fn fail(mut self, error: &Error) {
         if let Some(mut channel) = self.channel.take() {
-            channel.refuse(&Error::new(Status::Rejected, reason.to_owned()));
+            channel.refuse(error);
         }
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
-        self.refuse("the listener did not accept the request");
+        if let Some(channel) = &mut self.channel {
+            channel
+                .refuse(&Error::new(Status::Rejected, "the listener did not accept the request"));
+        }
     }
 }
 
@@ -223,6 +216,7 @@ pub struct Dial {
     timeout: Option<Duration>,
     retry: bool,
     source: Option<SocketAddr>,
+    credentials: Option<Credentials>,
 }
 
 /// A dial in progress. Dropping it abandons the dial, whose callback is then not started.
@@ -252,7 +246,14 @@ impl Dial {
     /// A dial to `destination`, such as `node7:13337`, `10.0.0.7:13337` or `[fd00::7]:13337`.
     pub fn new(destination: impl fmt::Display) -> Self {
         let destination = clean(&destination.to_string()).to_owned();
-        Self { destination, data: Vec::new(), timeout: None, retry: false, source: None }
+        Self {
+            destination,
+            data: Vec::new(),
+            timeout: None,
+            retry: false,
+            source: None,
+            credentials: None,
+        }
     }
 
     /// What the request carries, at most [`MAX_DATA`] bytes.
@@ -275,6 +276,11 @@ impl Dial {
         Self { source: Some(address), ..self }
     }
 
+    /// What to prove to, and demand of, a listener that was [bound with them](Listener::bind_with).
+    pub fn credentials(self, credentials: Credentials) -> Self {
+        Self { credentials: Some(credentials), ..self }
+    }
+
     /// Starts the dial. `on_outcome` runs once, on the async context.
     ///
     /// The outcome is `Unreachable` if no listener was found, `Rejected` if it refused or has
@@ -288,29 +294,33 @@ impl Dial {
         check_size(&self.data)?;
         parse_host_and_port(&self.destination)?;
         let deadline = after(self.timeout.unwrap_or(config.connect_timeout()));
-        let (tasks, secret) = (Tasks::new(events), secret(config));
+        let credentials = self.credentials.clone().unwrap_or_else(|| default_credentials(config));
+        let tasks = Tasks::new(events);
         let ends = Arc::<Ends>::default();
         let shared = Arc::clone(&ends);
-        let run = |io| async move { on_outcome(self.run(&io, &secret, &shared, deadline).await) };
+        let run =
+            |io| async move { on_outcome(self.run(&io, &credentials, &shared, deadline).await) };
         tasks.prepare(run).wake();
         Ok(PendingDial { ends, _tasks: tasks })
     }
 
-    async fn run(&self, io: &Io, secret: &Secret, ends: &Ends, deadline: Instant) -> Result<Reply> {
-        let late =
-            |status, what| Error::new(status, format!("{} {what} in time", self.destination));
+    async fn run(
+        &self,
+        io: &Io,
+        credentials: &Credentials,
+        ends: &Ends,
+        deadline: Instant,
+    ) -> Result<Reply> {
+        let late = || format!("{} was not resolved in time", self.destination);
         let targets = io.within(deadline, self.resolve(io)).await;
-        let targets = targets.ok_or_else(|| late(Status::Unreachable, "was not resolved"))??;
-        let mut redials = 0..REDIALS;
-        loop {
-            let proven = self.find_listener(io, &targets, secret, deadline).await?;
-            match io.within(deadline, self.ask(io, proven, ends)).await {
-                Some(Err(error))
-                    if error.status() == Status::ConnectionReset && redials.next().is_some() => {}
-                Some(outcome) => return outcome.map_err(|error| error.context(&self.destination)),
-                None => return Err(late(Status::TimedOut, "did not reply")),
-            }
-        }
+        let targets = targets.ok_or_else(|| Error::new(Status::Unreachable, late()))??;
+        let call = Call::new(&targets, credentials, deadline).retry(self.retry);
+        let note_ends = |proven: &Proven| *lock(ends) = proven.addresses();
+        let (_, data) = call.send(io, &self.data, note_ends).await.map_err(|error| {
+            error.context(format_args!("cannot connect to {}", self.destination))
+        })?;
+        let (client, server) = lock(ends).ok_or(Status::ConnectionReset)?;
+        Ok(Reply { data, server, client })
     }
 
     /// Looks a name up on a thread of its own, since that may block for seconds.
@@ -326,53 +336,12 @@ impl Dial {
                 task.wake();
             }
         })?;
-        loop {
-            match told.try_recv() {
-                Ok(Ok(addresses)) => return Ok(addresses.map(target).collect()),
-                Ok(Err(error)) => {
-                    let error = Error::os(format_args!("resolve {}", self.destination), error);
-                    return Err(error.with_status(Status::Unreachable));
-                }
-                Err(_) => next_poll().await,
+        match io.until(move || told.try_recv().ok()).await {
+            Ok(addresses) => Ok(addresses.map(target).collect()),
+            Err(error) => {
+                let error = Error::os(format_args!("resolve {}", self.destination), error);
+                Err(error.with_status(Status::Unreachable))
             }
         }
     }
-
-    async fn find_listener(
-        &self,
-        io: &Io,
-        targets: &[Target],
-        secret: &Secret,
-        deadline: Instant,
-    ) -> Result<Proven> {
-        let mut pause = FIRST_RETRY_PAUSE;
-        loop {
-            let failures = match race(io, targets, secret, deadline).await {
-                Ok(proven) => return Ok(proven),
-                Err(failures) => failures,
-            };
-            let rejected = failures.any(Status::Rejected);
-            if rejected || !self.retry || !nobody_listens(&failures) || after(pause) >= deadline {
-                let error = failures.into_error(&self.destination);
-                return Err(if rejected { error.with_status(Status::Rejected) } else { error });
-            }
-            io.sleep(pause).await;
-            pause = (pause * 2).min(LONGEST_RETRY_PAUSE);
-        }
-    }
-
-    async fn ask(&self, io: &Io, proven: Proven, ends: &Ends) -> Result<Reply> {
-        let Proven { mut channel, transcript, .. } = proven;
-        let address = |found: nix::Result<_>| found.map_err(super::channel::lost);
-        let server = address(socket::peer_address(channel.socket()))?;
-        let client = address(socket::local_address(channel.socket()))?;
-        *lock(ends) = Some((client, server));
-        transcript.send_request(&mut channel, &self.data.clone().into())?;
-        let data = channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Answer)?.bytes;
-        Ok(Reply { data, server, client })
-    }
-}
-
-fn nobody_listens(failures: &Failures) -> bool {
-    failures.any(Status::Unreachable) || failures.any(Status::ConnectionReset)
 }

@@ -153,6 +153,7 @@ impl State {
                 });
                 let timeout = left.saturating_sub(DIAL_MARGIN).max(left / 2);
                 let options = ConnectOptions::new()
+                    .credentials(self.credentials.clone())
                     .retry(true)
                     .timeout(timeout)
                     .private_data(wire::greeting(&self.name));

@@ -16,6 +16,7 @@ use std::time::Instant;
 use rucx_ucp::raw::{Core, Event, RequestId, Sleep};
 use rucx_ucp::{EndpointId, Error, Result, Status, WorkerOptions};
 use rucx_ucs::Deadline;
+use rucx_ucs::net::{Credentials, Service};
 use rucx_ucs::table::{Id, Table};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -30,6 +31,8 @@ pub(crate) struct State {
     pub(crate) core: Core,
     pub(crate) id: u64,
     pub(crate) name: String,
+    /// What this engine proves to its peers and demands of them, whichever side dials.
+    credentials: Credentials,
     jobs: Table<Job>,
     deadlines: BTreeSet<(Instant, Id)>,
     /// The transfers that can issue more now.
@@ -91,11 +94,13 @@ impl Order {
 impl State {
     pub(crate) fn new(host: &str, address: SocketAddr, options: &EngineOptions) -> Result<Self> {
         let mut core = Core::new(&options.context()?, &WorkerOptions::new())?;
-        let (_, address) = core.listen(address)?;
+        let credentials = Credentials::user(Service::Engine, core.context().config());
+        let (_, address) = core.listen_with(address, credentials.clone())?;
         Ok(Self {
             core,
             id: u64::from_ne_bytes(rucx_ucs::wire::random()?),
             name: format!("{host}:{}", address.port()),
+            credentials,
             jobs: Table::default(),
             deadlines: BTreeSet::new(),
             runnable: VecDeque::new(),

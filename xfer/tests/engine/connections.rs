@@ -78,24 +78,6 @@ fn requests_wait_in_order_for_an_engine_that_is_not_up_yet() {
 }
 
 #[test]
-fn a_secret_keeps_strangers_out() {
-    let engine = |secret| {
-        let config = Config::default().with("SECRET", secret).unwrap();
-        Engine::with_options(ANY_PORT, &EngineOptions::new().config(config)).unwrap()
-    };
-    let guarded = engine("sesame");
-    let _cache = guarded.register(vec![0; 8], MemoryOptions::named("cache")).unwrap();
-    for stranger in [engine(""), engine("barley")] {
-        let error = stranger.connect(guarded.name(), patience()).unwrap_err();
-        assert!(
-            error.cause().contains("SECRET") && stranger.remote_memories(guarded.name()).is_err(),
-            "{error}"
-        );
-    }
-    engine("sesame").connect(guarded.name(), patience()).unwrap();
-}
-
-#[test]
 fn a_bad_or_taken_name_is_refused_with_its_cause() {
     let first = Engine::new(ANY_PORT).unwrap();
     assert_eq!(Engine::new(first.name()).unwrap_err().status(), Status::Busy);

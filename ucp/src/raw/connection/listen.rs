@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use rucx_ucs::net::{Credentials, Service};
 use rucx_ucs::table::Table;
 use rucx_ucs::wire::{Reader, put_block, random};
 use rucx_ucs::{Error, Result, Status, Timer};
@@ -89,12 +90,18 @@ enum Letter {
 struct Mail {
     letters: Mutex<Vec<Letter>>,
     is_waiting: AtomicBool,
+    /// What callers fail with, while they are refused.
+    refusal: Mutex<Option<Error>>,
     signaller: Signaller,
 }
 
 impl Mail {
     fn letters(&self) -> MutexGuard<'_, Vec<Letter>> {
         self.letters.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn refusal(&self) -> MutexGuard<'_, Option<Error>> {
+        self.refusal.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn post(&self, letter: Letter) {
@@ -115,6 +122,7 @@ impl Sockets {
         let mail = Arc::new(Mail {
             letters: Mutex::default(),
             is_waiting: AtomicBool::new(false),
+            refusal: Mutex::default(),
             signaller,
         });
         Self { mail, listeners: Table::default(), dials: FxHashMap::default() }
@@ -151,9 +159,24 @@ impl Core {
     /// Listens on `address`, and says where: port 0 picks a free one. Callers come as
     /// [`Event::ConnectionRequest`].
     pub fn listen(&mut self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
+        let config = self.state.context.config();
+        self.listen_with(address, Credentials::anyone(Service::Listener).and_secret(config))
+    }
+
+    /// Like [`listen`](Self::listen), for callers that prove
+    /// [these credentials](ConnectOptions::credentials).
+    pub fn listen_with(
+        &mut self,
+        address: SocketAddr,
+        credentials: Credentials,
+    ) -> Result<(ListenerId, SocketAddr)> {
         let (sockets, context) = (&mut self.state.sockets, self.state.context.uct());
         let (id, mail) = (ListenerId(sockets.listeners.insert(None)), sockets.mail.clone());
         let on_call = move |socket: sockaddr::Request| {
+            let refusal = mail.refusal().clone();
+            if let Some(refusal) = refusal {
+                return socket.fail(&refusal);
+            }
             if mail.letters().len() >= BACKLOG {
                 return socket.reject("too many callers are waiting");
             }
@@ -161,12 +184,20 @@ impl Core {
                 .into_iter()
                 .for_each(|request| mail.post(Letter::Call(request)));
         };
-        let listener =
-            sockaddr::Listener::bind(context.async_context(), context.config(), address, on_call)
-                .inspect_err(|_| drop(sockets.listeners.remove(id.0)))?;
+        let (events, config) = (context.async_context(), context.config());
+        let listener = sockaddr::Listener::bind_with(events, config, credentials, address, on_call)
+            .inspect_err(|_| drop(sockets.listeners.remove(id.0)))?;
         let address = listener.local_addr();
         *sockets.listeners.get_mut(id.0).ok_or(Status::NoElem)? = Some(listener);
         Ok((id, address))
+    }
+
+    /// Has other workers' new connections, by address or through a listener, fail with the status
+    /// and cause of `refusal`, until this is called with `None`.
+    ///
+    /// Connections that are up go on, and so do this worker's own dials.
+    pub fn refuse_connections(&mut self, refusal: Option<Error>) {
+        self.state.refuse_connections(&mut self.net, refusal);
     }
 
     /// Closes a listener's port, and rejects the callers that have not been reported yet.
@@ -203,6 +234,9 @@ impl Core {
         }
         if let Some(address) = options.local_addr {
             dial = dial.local_addr(address);
+        }
+        if let Some(credentials) = &options.credentials {
+            dial = dial.credentials(credentials.clone());
         }
         let id = state.add_endpoint(Pairing { series: Series::Socket, ordinal }, Claim::Claimed);
         let (mail, context) = (state.sockets.mail.clone(), state.context.uct());
@@ -246,6 +280,12 @@ impl Core {
 }
 
 impl State {
+    /// As [`Core::refuse_connections`].
+    pub(super) fn refuse_connections(&self, net: &mut Net, refusal: Option<Error>) {
+        self.sockets.mail.refusal().clone_from(&refusal);
+        net.refuse_connections(refusal);
+    }
+
     pub(super) fn read_socket_mail(&mut self, net: &mut Net) {
         if !self.sockets.has_mail() {
             return;

@@ -53,6 +53,25 @@ fn an_aborted_link_is_a_failure_and_a_refusal_keeps_its_cause() {
 }
 
 #[test]
+fn a_refusing_side_takes_only_connections_that_it_dials_too() {
+    for medium in &MEDIA {
+        let (a, b) = (Side::new(medium), Side::new(medium));
+        b.manager.set_refusal(Some(Error::new(Status::ExceedsLimit, "too much is unread")));
+        a.dial(&b.card(), 1, b"");
+        let error = a.dial_failure();
+        assert_eq!(error.status(), Status::ExceedsLimit);
+        assert!(error.cause().contains("too much is unread"), "{error}");
+        b.dial(&a.card(), 2, b"");
+        a.dial(&b.card(), 2, b"");
+        let (near, _far) = (a.up(), b.up());
+        assert_eq!(near.is_same_user(), matches!(medium, Medium::Unix));
+        b.manager.set_refusal(None);
+        a.dial(&b.card(), 1, b"");
+        let _links = (a.up(), b.up());
+    }
+}
+
+#[test]
 fn a_link_that_needs_confirmation_is_not_up_without_it() {
     let (a, b) = (Side::new(&MEDIA[2]), Side::new(&MEDIA[2]));
     a.dial(&b.card(), 1, b"regret");
@@ -62,7 +81,7 @@ fn a_link_that_needs_confirmation_is_not_up_without_it() {
 }
 
 #[test]
-fn a_wrong_token_or_a_closed_switchboard_is_unreachable() {
+fn a_wrong_token_or_a_closed_interface_is_unreachable() {
     for medium in &MEDIA {
         let (a, b) = (Side::new(medium), Side::new(medium));
         let (worker, _, route) = b.card();
@@ -138,7 +157,7 @@ fn a_key_can_be_used_again_as_soon_as_its_link_is_dropped() {
 #[test]
 fn a_burst_of_real_diallers_all_get_through() {
     let (a, b) = (Side::new(&TCP), Side::new(&TCP));
-    let count = 2 * gate::MAX_UNPROVEN as u128;
+    let count = 2 * rucx_ucs::net::MAX_UNPROVEN as u128;
     (0..count).for_each(|key| a.dial(&b.card(), key, b""));
     let links: Vec<_> = (0..count).map(|_| (a.up(), b.up())).collect();
     assert!(a.inbox.try_recv().is_err(), "{} links and then more", links.len());

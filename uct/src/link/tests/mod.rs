@@ -1,8 +1,7 @@
-//! Switchboards with a toy transport, whose events go to a channel.
+//! Connection managers with a toy transport, whose events go to a channel.
 
 mod links;
 mod sockaddr;
-mod strangers;
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
@@ -60,7 +59,7 @@ impl Negotiator for Echo {
 type Card = (u64, [u8; 16], Vec<u8>);
 
 struct Side {
-    switchboard: Switchboard,
+    manager: ConnectionManager,
     identity: Identity,
     events: AsyncContext,
     inbox: Receiver<LinkEvent>,
@@ -79,18 +78,18 @@ impl Side {
         let post = Box::new(move |event| drop(post.send(event)));
         let confirms = matches!(medium, Medium::Tcp { data_socket: false, .. });
         let owner = Owner { negotiator: Arc::new(Echo { confirms }), post };
-        let switchboard = Switchboard::open_for(&events, config, medium.clone(), identity, owner);
-        Self { switchboard: switchboard.unwrap(), identity, events, inbox }
+        let manager = ConnectionManager::open_for(&events, config, medium.clone(), identity, owner);
+        Self { manager: manager.unwrap(), identity, events, inbox }
     }
 
     fn card(&self) -> Card {
-        (self.identity.worker, self.identity.token, self.switchboard.route().to_vec())
+        (self.identity.worker, self.identity.token, self.manager.route().to_vec())
     }
 
     fn dial(&self, &(worker, token, ref route): &Card, key: u128, private_data: &[u8]) {
         let options = ConnectOptions { private_data: private_data.to_vec(), ..Default::default() };
         let peer = Identity { worker, interface: 0, token };
-        self.switchboard.dial(peer, route, key, &options).unwrap();
+        self.manager.dial(peer, route, key, &options).unwrap();
     }
 
     fn next(&self) -> LinkEvent {

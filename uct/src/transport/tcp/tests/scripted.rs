@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::super::TcpNegotiator;
 use super::super::frame::{Frame, Head, MAX_REQUESTS, Operation, Place};
 use super::*;
-use crate::link::{Identity, Link, LinkEvent, Medium, Switchboard};
+use crate::link::{ConnectionManager, Identity, Link, LinkEvent, Medium};
 use crate::mailbox::Mailbox;
 
 struct Script {
@@ -30,7 +30,7 @@ impl Script {
     fn new() -> Self {
         let (mut target, context) = (Node::new(), Context::new(Config::default()).unwrap());
         let (mailbox, address) = (Arc::new(Mailbox::new().unwrap()), target.address());
-        let switchboard = Switchboard::open(
+        let manager = ConnectionManager::open(
             context.async_context(),
             context.config(),
             Medium::Tcp { device: Some("lo".into()), data_socket: true },
@@ -38,8 +38,8 @@ impl Script {
             Arc::new(TcpNegotiator),
             mailbox.slot(1),
         );
-        let switchboard = switchboard.unwrap();
-        switchboard.dial(address.identity, &address.route, 1, &ConnectOptions::new()).unwrap();
+        let manager = manager.unwrap();
+        manager.dial(address.identity, &address.route, 1, &ConnectOptions::new()).unwrap();
         target.until("both are connected", |log| !log.connected.is_empty() && mailbox.has_mail());
         let Some((_, LinkEvent::Up { mut link, .. })) = mailbox.take().pop_front() else {
             panic!("no link")

@@ -3,24 +3,26 @@
 //! Tasks are polled only by the context's handlers, hence one at a time. A task may be polled
 //! for no reason, so whatever it waits for is checked again afterwards.
 
+use std::fmt;
 use std::future::poll_fn;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use rucx_ucs::fork::Origin;
-use rucx_ucs::table::{Id, Table};
-use rucx_ucs::{AsyncContext, Interest, Result, Timer};
-
 use super::lock;
+use crate::fork::Origin;
+use crate::table::{Id, Table};
+use crate::{
+    AsyncContext, AsyncMode, Deadline, Error, Interest, Result, Status, Timer, sleep_until_readable,
+};
 
 pub(super) type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// A group of tasks. Dropping it cancels them.
-pub(super) struct Tasks(Arc<Group>, Origin);
+pub struct Tasks(Arc<Group>, Origin);
 
 struct Group {
     events: AsyncContext,
@@ -39,17 +41,18 @@ struct Task {
 
 /// A task's means of waiting.
 #[derive(Clone)]
-pub(super) struct Io {
+pub struct Io {
     group: Arc<Group>,
     task: TaskRef,
 }
 
 /// Names a task without keeping it alive.
-#[derive(Clone)]
-pub(super) struct TaskRef(Weak<Task>);
+#[derive(Clone, Debug)]
+pub struct TaskRef(Weak<Task>);
 
 impl Tasks {
-    pub(super) fn new(events: &AsyncContext) -> Self {
+    /// An empty group, whose tasks run on `events`.
+    pub fn new(events: &AsyncContext) -> Self {
         Self(
             Arc::new(Group { events: events.clone(), members: Mutex::new(Some(Table::default())) }),
             Origin::here(),
@@ -57,7 +60,7 @@ impl Tasks {
     }
 
     /// Makes a task, which first runs once it is woken.
-    pub(super) fn prepare<F>(&self, work: impl FnOnce(Io) -> F) -> TaskRef
+    pub fn prepare<F>(&self, work: impl FnOnce(Io) -> F) -> TaskRef
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -102,7 +105,7 @@ impl Task {
     fn run(&self) {
         let Some(mut future) = lock(&self.future).take() else { return };
         let poll = || future.as_mut().poll(&mut Context::from_waker(Waker::noop()));
-        if let Some(Poll::Pending) = rucx_ucs::unwind::contain(poll) {
+        if let Some(Poll::Pending) = crate::unwind::contain(poll) {
             let mut slot = lock(&self.future);
             if !self.cancelled.load(SeqCst) {
                 *slot = Some(future);
@@ -124,21 +127,21 @@ impl Task {
 
 impl TaskRef {
     /// Has the task polled soon. Any thread may call this.
-    pub(super) fn wake(&self) {
+    pub fn wake(&self) {
         if let Some(task) = self.0.upgrade() {
             task.alarm.fire_at(Instant::now());
         }
     }
 
     /// Polls the task now. Only handlers and other tasks may call this.
-    pub(super) fn run(&self) {
+    pub fn run(&self) {
         if let Some(task) = self.0.upgrade() {
             task.run();
         }
     }
 
     /// Drops the task's future: at once, or after the poll in progress.
-    pub(super) fn cancel(&self) {
+    pub fn cancel(&self) {
         if let Some(task) = self.0.upgrade() {
             task.cancel();
         }
@@ -146,16 +149,18 @@ impl TaskRef {
 }
 
 impl Io {
-    pub(super) fn events(&self) -> &AsyncContext {
+    /// The context that the task runs on.
+    pub fn events(&self) -> &AsyncContext {
         &self.group.events
     }
 
-    pub(super) fn task(&self) -> TaskRef {
+    /// This task.
+    pub fn task(&self) -> TaskRef {
         self.task.clone()
     }
 
     /// As [`Tasks::prepare`], in this task's group.
-    pub(super) fn prepare<F>(&self, work: impl FnOnce(Io) -> F) -> TaskRef
+    pub fn prepare<F>(&self, work: impl FnOnce(Io) -> F) -> TaskRef
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -181,21 +186,60 @@ impl Io {
         }
     }
 
-    pub(super) async fn sleep(&self, wait: Duration) {
+    /// Waits until `wait` has passed.
+    pub async fn sleep(&self, wait: Duration) {
         self.sleep_until(after(wait)).await;
     }
 
+    /// Waits until `check` gives a value. Whoever changes its result [wakes](TaskRef::wake) the task.
+    pub async fn until<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
+        poll_fn(|_| check().map_or(Poll::Pending, Poll::Ready)).await
+    }
+
     /// The outcome of `work`, or `None` if it is still waiting at `deadline`.
-    pub(super) async fn within<T>(
-        &self,
-        deadline: Instant,
-        work: impl Future<Output = T>,
-    ) -> Option<T> {
+    pub async fn within<T>(&self, deadline: Instant, work: impl Future<Output = T>) -> Option<T> {
         let expiry = async {
             self.sleep_until(deadline).await;
             None
         };
         first(async { Some(work.await) }, expiry).await
+    }
+}
+
+impl fmt::Debug for Tasks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tasks").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Io {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Io").finish_non_exhaustive()
+    }
+}
+
+/// Runs one task to its end on the calling thread. The task keeps its own deadline.
+pub fn block_on<T, F>(work: impl FnOnce(Io) -> F) -> Result<T>
+where
+    T: Send + 'static,
+    F: Future<Output = Result<T>> + Send + 'static,
+{
+    let events = AsyncContext::new(AsyncMode::Poll)?;
+    let (tasks, (finish, outcome)) = (Tasks::new(&events), mpsc::channel());
+    let task = tasks.prepare(|io| {
+        let work = work(io);
+        async move { drop(finish.send(work.await)) }
+    });
+    task.run();
+    loop {
+        match outcome.try_recv() {
+            Ok(outcome) => return outcome,
+            Err(mpsc::TryRecvError::Empty) => {
+                sleep_until_readable(events.as_fd(), Deadline::NEVER)?;
+                events.poll();
+            }
+            Err(_) => return Err(Error::new(Status::IoError, "a connection's task panicked")),
+        }
     }
 }
 
@@ -213,13 +257,13 @@ pub(super) async fn first<T>(
 }
 
 /// Waits until the task is polled again, for whatever reason.
-pub(super) async fn next_poll() {
+async fn next_poll() {
     let mut polled = false;
     poll_fn(|_| if std::mem::replace(&mut polled, true) { Poll::Ready(()) } else { Poll::Pending })
         .await;
 }
 
 /// The instant `wait` from now. An endless wait is cut to a century, which the clock can hold.
-pub(super) fn after(wait: Duration) -> Instant {
+pub fn after(wait: Duration) -> Instant {
     Instant::now() + wait.min(Duration::from_secs(100 * 365 * 24 * 3600))
 }

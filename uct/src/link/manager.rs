@@ -5,40 +5,39 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use rucx_ucs::net::{
+    Acceptor, Caller, Channel, Credentials, Failures, Io, Kind, MAX_BODY_BYTES, Proven, Service,
+    after, race,
+};
 use rucx_ucs::wire::{Reader, put_block};
 use rucx_ucs::{AsyncContext, Config, Error, Result, Status};
 
-use super::channel::{Channel, Kind, MAX_BODY_BYTES};
 use super::established::Owner;
-use super::gate::{self, Caller, Rules};
-use super::handshake::Secret;
 use super::pairing::{Pair, Pairings, Progress, pause_after_crossing};
-use super::race::{Failures, Proven, race};
-use super::route::{Plan, Vantage};
-use super::socket::{self, Target};
-use super::task::{Io, Tasks, after};
-use super::{Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet, Peer, lock, sys};
+use super::route::{Plan, Router};
+use super::{Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet, Peer, lock};
 use crate::options::{ConnectOptions, MAX_PRIVATE_DATA};
 
 /// Makes the links of one interface. Dropping it stops listening and abandons dials, but leaves
 /// links that are up alone.
-pub(crate) struct Switchboard {
-    tasks: Tasks,
-    vantage: Vantage,
-    desk: Arc<Desk>,
+pub(crate) struct ConnectionManager {
+    acceptor: Acceptor,
+    router: Router,
+    shared: Arc<Shared>,
 }
 
-/// What the tasks of a switchboard share.
-struct Desk {
+/// What the tasks of a connection manager share.
+struct Shared {
     own: Peer,
     medium: Medium,
     connect_timeout: Duration,
     failure_timeout: Duration,
     owner: Arc<Owner>,
     pairings: Mutex<Pairings>,
+    refusal: Mutex<Option<Error>>,
 }
 
-impl Switchboard {
+impl ConnectionManager {
     pub(crate) fn open(
         events: &AsyncContext,
         config: &Config,
@@ -58,46 +57,49 @@ impl Switchboard {
         identity: Identity,
         owner: Owner,
     ) -> Result<Self> {
-        let (vantage, listener) = match &medium {
-            Medium::Unix => Vantage::listen_unix()?,
+        let credentials = Credentials::token(Service::Interface, identity.token);
+        let (router, listener) = match &medium {
+            Medium::Unix => Router::listen_unix()?,
             Medium::Tcp { device, data_socket } => {
-                Vantage::listen_tcp(config, device.as_deref(), *data_socket)?
+                Router::listen_tcp(config, device.as_deref(), *data_socket, &credentials)?
             }
         };
-        let desk = Arc::new(Desk {
+        let shared = Arc::new(Shared {
             own: identity.peer(),
             medium,
             connect_timeout: config.connect_timeout(),
             failure_timeout: config.failure_timeout(),
             owner: Arc::new(owner),
             pairings: Mutex::default(),
+            refusal: Mutex::default(),
         });
-        let (tasks, answering) = (Tasks::new(events), Arc::clone(&desk));
-        let rules = Rules {
-            secret: Secret::Token(identity.token),
-            timeout: config.connect_timeout(),
-            data_socket: desk.has_data_socket(),
-            admit: Box::new(move |io, caller| {
+        let answering = Arc::clone(&shared);
+        let acceptor = Acceptor::builder(credentials, config)
+            .data_socket(shared.has_data_socket())
+            .start(events, listener, move |io, caller| {
                 io.prepare(|io| Arc::clone(&answering).answer(io, caller)).run();
-            }),
-        };
-        gate::open(&tasks, Arc::new(listener), rules)?;
-        Ok(Self { tasks, vantage, desk })
+            })?;
+        Ok(Self { acceptor, router, shared })
     }
 
-    /// What a peer needs, besides the identity, to dial this switchboard.
+    /// Has other workers' dials fail with `refusal`, or with `None` takes them again.
+    pub(crate) fn set_refusal(&self, refusal: Option<Error>) {
+        *lock(&self.shared.refusal) = refusal;
+    }
+
+    /// What a peer needs, besides the identity, to dial this interface.
     pub(crate) fn route(&self) -> &[u8] {
-        self.vantage.route()
+        self.router.route()
     }
 
     /// Says without I/O why `route` cannot be dialled: `Unreachable`, or `InvalidAddr` if malformed.
     pub(crate) fn check_route(&self, route: &[u8]) -> Result<()> {
-        self.vantage.plan(route).map(drop)
+        self.router.plan(route).map(drop)
     }
 
     /// How many pairs of devices are worth striping over. It is at least one.
     pub(crate) fn paths(&self, route: &[u8]) -> usize {
-        self.vantage.plan(route).map_or(1, |plan| plan.paths.len().max(1))
+        self.router.plan(route).map_or(1, |plan| plan.paths.len().max(1))
     }
 
     /// Starts to connect, without blocking.
@@ -112,19 +114,19 @@ impl Switchboard {
         key: u128,
         options: &ConnectOptions,
     ) -> Result<()> {
-        let plan = narrow(self.vantage.plan(route)?, options.path)?;
-        let (state, offer) = self.desk.owner.negotiator.offer(options)?;
+        let plan = narrow(self.router.plan(route)?, options.path)?;
+        let (state, offer) = self.shared.owner.negotiator.offer(options)?;
         let request =
-            Request { from: self.desk.own, key, private_data: options.private_data.clone() };
+            Request { from: self.shared.own, key, private_data: options.private_data.clone() };
         let dial = Dial {
-            desk: Arc::clone(&self.desk),
+            shared: Arc::clone(&self.shared),
             pair: (peer.peer(), key),
-            secret: Secret::Token(peer.token),
+            credentials: Credentials::token(Service::Interface, peer.token),
             plan,
             request: request.pack(offer)?,
-            deadline: after(options.timeout.unwrap_or(self.desk.connect_timeout)),
+            deadline: after(options.timeout.unwrap_or(self.shared.connect_timeout)),
         };
-        let (pair, mut pairings) = (dial.pair, lock(&self.desk.pairings));
+        let (pair, mut pairings) = (dial.pair, lock(&self.shared.pairings));
         match pairings.get(&pair) {
             Some(Progress::Answered { .. }) => {
                 pairings.replace(pair, Progress::Answered { dialled: true });
@@ -137,8 +139,8 @@ impl Switchboard {
             }
             None => {}
         }
-        let task = self.tasks.prepare(|io| dial.run(io, state));
-        if pair.0 != self.desk.own {
+        let task = self.acceptor.tasks().prepare(|io| dial.run(io, state));
+        if pair.0 != self.shared.own {
             pairings.replace(pair, Progress::Dialling(task.clone()));
         }
         drop(pairings);
@@ -147,9 +149,11 @@ impl Switchboard {
     }
 }
 
-impl fmt::Debug for Switchboard {
+impl fmt::Debug for ConnectionManager {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Switchboard").field("medium", &self.desk.medium).finish_non_exhaustive()
+        f.debug_struct("ConnectionManager")
+            .field("medium", &self.shared.medium)
+            .finish_non_exhaustive()
     }
 }
 
@@ -208,24 +212,21 @@ impl Request {
     }
 }
 
-impl Desk {
+impl Shared {
     fn has_data_socket(&self) -> bool {
         matches!(self.medium, Medium::Tcp { data_socket: true, .. })
     }
 
     /// Arranges to learn of the peer's death. A descriptor that comes back is to be watched.
-    fn guard(&self, channel: &Channel) -> Result<Option<OwnedFd>> {
+    fn watch_peer(&self, channel: &Channel) -> Result<Option<OwnedFd>> {
         match self.medium {
-            Medium::Unix => sys::peer_process(channel.socket())
-                .map_err(|errno| Error::os("watch the peer's process", errno)),
-            Medium::Tcp { .. } => {
-                socket::keep_alive(channel.socket(), self.failure_timeout).map(|()| None)
-            }
+            Medium::Unix => channel.peer_process(),
+            Medium::Tcp { .. } => channel.keep_alive(self.failure_timeout).map(|()| None),
         }
     }
 
     async fn answer(self: Arc<Self>, io: Io, caller: Caller) {
-        let Caller { mut channel, request, data_socket } = caller;
+        let Caller { mut channel, request, data_socket, .. } = caller;
         let (request, process, session) = match self.negotiate(&mut channel, request) {
             Ok(Some(agreed)) => agreed,
             Ok(None) => return channel.send_last(Kind::Crossed, &[]),
@@ -270,7 +271,13 @@ impl Desk {
         if lock(&self.pairings).is_taken(&(request.from, request.key)) {
             return Ok(None);
         }
-        let process = self.guard(channel)?;
+        // A connection that this side is dialling too is one that it wants.
+        let is_wanted = request.from.worker == self.own.worker
+            || lock(&self.pairings).get(&(request.from, request.key)).is_some();
+        if let Some(refusal) = lock(&self.refusal).clone().filter(|_| !is_wanted) {
+            return Err(refusal);
+        }
+        let process = self.watch_peer(channel)?;
         let (session, answer) = self.owner.negotiator.answer(offer)?;
         answer.check_size()?;
         channel.send(Kind::Answer, &[&answer.bytes], &answer.fds)?;
@@ -293,21 +300,21 @@ impl Desk {
 }
 
 struct Dial {
-    desk: Arc<Desk>,
+    shared: Arc<Shared>,
     pair: Pair,
-    secret: Secret,
+    credentials: Credentials,
     plan: Plan,
     request: Packet,
     deadline: Instant,
 }
 
 /// A connection whose request is out. If it is dropped, the acceptor sees a goodbye.
-struct Asking(Option<Channel>);
+struct PendingRequest(Option<Proven>);
 
-impl Drop for Asking {
+impl Drop for PendingRequest {
     fn drop(&mut self) {
-        if let Some(channel) = &mut self.0 {
-            channel.send_last(Kind::Goodbye, &[]);
+        if let Some(proven) = &mut self.0 {
+            proven.channel.send_last(Kind::Goodbye, &[]);
         }
     }
 }
@@ -323,25 +330,25 @@ impl Dial {
     async fn run(self, io: Io, state: Opaque) {
         let outcome = self.obtain_answer(&io).await.and_then(|it| self.finish(&io, state, it));
         if let Err(error) = outcome {
-            lock(&self.desk.pairings).remove(&self.pair);
+            lock(&self.shared.pairings).remove(&self.pair);
             let (peer, key) = self.pair;
-            (self.desk.owner.post)(LinkEvent::DialFailed { peer, key, error });
+            (self.shared.owner.post)(LinkEvent::DialFailed { peer, key, error });
         }
     }
 
     async fn obtain_answer(&self, io: &Io) -> Result<Answered> {
         let (mut crossings, mut redials) = (0, 0);
         loop {
-            let proven = race(io, &self.plan.targets, &self.secret, self.deadline).await;
+            let proven = race(io, &self.plan.targets, &self.credentials, self.deadline).await;
             let proven = proven.map_err(|failures| self.unreachable(failures))?;
-            let target = proven.target;
-            self.desk.record(self.pair, Progress::Requested);
+            let target = proven.target();
+            self.shared.record(self.pair, Progress::Requested);
             let outcome = io.within(self.deadline, self.ask(io, proven)).await;
-            self.desk.record(self.pair, Progress::Dialling(io.task()));
+            self.shared.record(self.pair, Progress::Dialling(io.task()));
             let error = match outcome {
                 Some(Ok(Some(answered))) => return Ok(answered),
                 Some(Ok(None)) => {
-                    let pause = pause_after_crossing(self.desk.own, self.pair.0, crossings);
+                    let pause = pause_after_crossing(self.shared.own, self.pair.0, crossings);
                     crossings += 1;
                     if io.within(self.deadline, io.sleep(pause)).await.is_some() {
                         continue;
@@ -366,34 +373,39 @@ impl Dial {
 
     /// Sends the request. `None` means that it crossed.
     async fn ask(&self, io: &Io, proven: Proven) -> Result<Option<Answered>> {
-        let Proven { channel, transcript, target } = proven;
-        let process = self.desk.guard(&channel)?;
-        let mut asking = Asking(None);
-        let channel = asking.0.insert(channel);
-        transcript.send_request(channel, &self.request)?;
-        let data_socket = if self.desk.has_data_socket() {
-            Some(open_data_socket(io, target, &transcript.ticket()).await?)
+        let process = self.shared.watch_peer(&proven.channel)?;
+        let mut pending = PendingRequest(None);
+        let proven = pending.0.insert(proven);
+        proven.send_request(&self.request)?;
+        let data_socket = if self.shared.has_data_socket() {
+            Some(proven.open_data_socket(io).await?)
         } else {
             None
         };
+        let channel = &mut proven.channel;
         let frame = channel.receive(io, MAX_BODY_BYTES).await?;
         if frame.kind == Kind::Crossed {
             return Ok(None);
         }
         let answer = frame.expect(Kind::Answer).inspect_err(|error| channel.refuse(error))?;
-        Ok(asking.0.take().map(|channel| Answered { channel, answer, process, data_socket }))
+        Ok(pending.0.take().map(|Proven { channel, .. }| Answered {
+            channel,
+            answer,
+            process,
+            data_socket,
+        }))
     }
 
     fn finish(&self, io: &Io, state: Opaque, answered: Answered) -> Result<()> {
         let Answered { mut channel, answer, process, data_socket } = answered;
-        let owner = Arc::clone(&self.desk.owner);
+        let owner = Arc::clone(&self.shared.owner);
         let session =
             owner.negotiator.finish(state, answer).inspect_err(|it| channel.refuse(it))?;
         if owner.negotiator.needs_confirmation() {
             channel.send(Kind::Confirm, &[], &[])?;
         }
         let link = Link::start(io.events(), owner, channel, process, data_socket)?;
-        self.desk.announce(self.pair, None, link, session);
+        self.shared.announce(self.pair, None, link, session);
         Ok(())
     }
 
@@ -401,13 +413,6 @@ impl Dial {
         let shadowed =
             Error::new(Status::Unreachable, "not tried, as this side has that address too");
         failures.0.extend(self.plan.shadowed.iter().map(|&target| (target, shadowed.clone())));
-        failures.into_error("the peer")
+        failures.into_error().context("cannot reach the peer")
     }
-}
-
-async fn open_data_socket(io: &Io, target: Target, ticket: &[u8]) -> Result<OwnedFd> {
-    let mut channel = Channel::new(socket::connect(io, target).await?);
-    channel.send(Kind::Attach, &[ticket], &[])?;
-    channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Attached)?;
-    channel.into_socket()
 }

@@ -4,31 +4,37 @@ use std::net::IpAddr;
 
 use nix::ifaddrs::getifaddrs;
 use nix::net::if_::InterfaceFlags;
-use rucx_ucs::{Error, Result};
 
 use super::socket::internet_address;
+use crate::{Error, Result};
 
 /// A device that is up and has an IP address.
 #[derive(Clone, Debug)]
-pub(crate) struct Device {
-    pub(crate) name: String,
-    pub(crate) is_loopback: bool,
+pub struct Device {
+    /// Its name, such as `eth0`.
+    pub name: String,
+    /// Whether it is the loopback device.
+    pub is_loopback: bool,
     /// Whether it has a carrier.
-    pub(crate) is_running: bool,
-    pub(super) addresses: Vec<Subnet>,
+    pub is_running: bool,
+    /// Its IP addresses.
+    pub addresses: Vec<Subnet>,
 }
 
 /// One address of a device, and the network that it lies in.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Subnet {
-    pub(super) ip: IpAddr,
-    pub(super) mask: IpAddr,
+pub struct Subnet {
+    /// The address.
+    pub ip: IpAddr,
+    /// The network's mask.
+    pub mask: IpAddr,
     /// The device's index if the address is IPv6 link-local, else zero.
-    pub(super) scope: u32,
+    pub scope: u32,
 }
 
 impl Subnet {
-    pub(super) fn contains(&self, other: IpAddr) -> bool {
+    /// Whether `other` lies in this network.
+    pub fn contains(&self, other: IpAddr) -> bool {
         match (self.ip, self.mask, other) {
             (IpAddr::V4(ip), IpAddr::V4(mask), IpAddr::V4(other)) => ip & mask == other & mask,
             (IpAddr::V6(ip), IpAddr::V6(mask), IpAddr::V6(other)) => ip & mask == other & mask,
@@ -38,7 +44,7 @@ impl Subnet {
 }
 
 /// The devices that are up and have an address: those with a carrier first, loopback last.
-pub(crate) fn network_devices() -> Result<Vec<Device>> {
+pub fn network_devices() -> Result<Vec<Device>> {
     let mut devices: Vec<Device> = Vec::new();
     for entry in getifaddrs().map_err(|errno| Error::os("list the network devices", errno))? {
         let [Some(address), Some(mask)] =

@@ -1,26 +1,28 @@
-//! A listening socket that lets through only those who prove that they know the secret.
+//! The listener's side: it hands on only those callers who pass the handshake.
 //!
 //! Strangers cost a bounded number of descriptors, seconds and log lines, and running out of
 //! descriptors never makes it spin.
 
 use std::collections::{BTreeMap, HashMap};
-use std::os::fd::{AsFd, OwnedFd};
+use std::fmt;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use rucx_ucs::fork::{CloseOnFork, Origin};
-use rucx_ucs::{Error, Interest, Result, Status, sleep_until_readable};
+use nix::sys::socket::{Shutdown, shutdown};
 
-use super::channel::{Channel, Kind, MAX_BODY_BYTES, broken};
-use super::handshake::{self, Secret, Ticket, WORD_BYTES};
-use super::task::{Io, TaskRef, Tasks, after, first, next_poll};
-use super::{Packet, lock, sys};
+use super::frame::protocol_error;
+use super::handshake::{self, MAX_GREETING_BYTES, Ticket};
+use super::task::{Io, TaskRef, Tasks, after, first};
+use super::{Channel, Credentials, Kind, ListenSocket, MAX_BODY_BYTES, Packet, lock, sys};
+use crate::fork::{CloseOnFork, Origin};
+use crate::{AsyncContext, Config, Error, Interest, Result, Status, sleep_until_readable};
 
-/// How many connections may be unproven at once.
-pub(super) const MAX_UNPROVEN: usize = 64;
+/// How many callers of one acceptor may be in their handshake at once.
+pub const MAX_UNPROVEN: usize = 64;
 /// How long a connection is safe from eviction. Newcomers wait in the backlog meanwhile, so that a
 /// burst of real peers does not evict itself.
 const GRACE: Duration = Duration::from_millis(100);
@@ -30,25 +32,40 @@ const FAILURE_PAUSE: Duration = Duration::from_millis(50);
 const BATCH: usize = 32;
 
 /// A dialler that has proved itself and awaits an answer.
-pub(super) struct Caller {
-    pub(super) channel: Channel,
-    pub(super) request: Packet,
-    pub(super) data_socket: Option<OwnedFd>,
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Caller {
+    /// The connection, on which to send an answer or a refusal.
+    pub channel: Channel,
+    /// What the dialler asks.
+    pub request: Packet,
+    /// The second connection, if the acceptor demands one.
+    pub data_socket: Option<OwnedFd>,
+}
+
+/// Serves a listening socket until it is dropped, which frees the port at once.
+pub struct Acceptor {
+    tasks: Tasks,
+    sockets: Vec<Arc<OwnedFd>>,
+    origin: Origin,
+}
+
+/// How to make an [`Acceptor`].
+#[must_use = "nothing happens until `start`"]
+pub struct AcceptorBuilder {
+    credentials: Credentials,
+    timeout: Duration,
+    data_socket: bool,
+    on_exhaustion: Box<dyn Fn(&Error) + Send + Sync>,
 }
 
 type Admit = Box<dyn Fn(&Io, Caller) + Send + Sync>;
 
-/// Whom a gate lets through, and to where.
-pub(super) struct Rules {
-    pub(super) secret: Secret,
-    pub(super) timeout: Duration,
-    /// Whether a caller opens a second connection.
-    pub(super) data_socket: bool,
-    pub(super) admit: Admit,
-}
-
-struct Gate {
-    rules: Rules,
+/// What the tasks of an acceptor share.
+struct Shared {
+    rules: AcceptorBuilder,
+    admit: Admit,
+    arrivals: AtomicU64,
     /// By order of arrival.
     unproven: Mutex<BTreeMap<u64, (Instant, TaskRef)>>,
     awaited: Mutex<HashMap<Ticket, (TaskRef, Option<Channel>)>>,
@@ -56,13 +73,70 @@ struct Gate {
     spare: Arc<Spare>,
 }
 
-/// Serves `listener` for as long as `tasks` lives.
-pub(super) fn open(tasks: &Tasks, listener: Arc<OwnedFd>, rules: Rules) -> Result<()> {
-    let (unproven, awaited, turned_away) = Default::default();
-    let gate = Arc::new(Gate { rules, unproven, awaited, turned_away, spare: Spare::shared()? });
-    let listener = CloseOnFork::new(listener);
-    tasks.prepare(|io| gate.listen(io, listener)).wake();
-    Ok(())
+impl Acceptor {
+    /// An acceptor for callers that prove `credentials` within the connect timeout.
+    pub fn builder(credentials: Credentials, config: &Config) -> AcceptorBuilder {
+        let (timeout, on_exhaustion) = (config.connect_timeout(), Box::new(|_: &_| ()));
+        AcceptorBuilder { credentials, timeout, data_socket: false, on_exhaustion }
+    }
+
+    /// Its tasks. Others that join them end with the acceptor.
+    pub fn tasks(&self) -> &Tasks {
+        &self.tasks
+    }
+}
+
+impl AcceptorBuilder {
+    /// Whether each caller must [open a second connection](super::Proven::open_data_socket).
+    pub fn data_socket(self, data_socket: bool) -> Self {
+        Self { data_socket, ..self }
+    }
+
+    /// Calls `report` whenever a caller is refused because no descriptor is left.
+    pub fn on_exhaustion(self, report: impl Fn(&Error) + Send + Sync + 'static) -> Self {
+        Self { on_exhaustion: Box::new(report), ..self }
+    }
+
+    /// Starts to serve `socket`. `admit` gets each proven caller, on the async context.
+    pub fn start(
+        self,
+        events: &AsyncContext,
+        socket: ListenSocket,
+        admit: impl Fn(&Io, Caller) + Send + Sync + 'static,
+    ) -> Result<Acceptor> {
+        let (arrivals, unproven, awaited, turned_away) = Default::default();
+        let (rules, admit, spare) = (self, Box::new(admit), Spare::shared()?);
+        let shared =
+            Arc::new(Shared { rules, admit, arrivals, unproven, awaited, turned_away, spare });
+        let tasks = Tasks::new(events);
+        let sockets: Vec<_> = socket.sockets.into_iter().map(Arc::new).collect();
+        for socket in &sockets {
+            let socket = CloseOnFork::new(Arc::clone(socket));
+            tasks.prepare(|io| Arc::clone(&shared).listen(io, socket)).wake();
+        }
+        Ok(Acceptor { tasks, sockets, origin: Origin::here() })
+    }
+}
+
+impl Drop for Acceptor {
+    fn drop(&mut self) {
+        // The async thread, or a child that is being started, may hold a socket a little longer.
+        if !self.origin.is_inherited() {
+            self.sockets.iter().for_each(|it| _ = shutdown(it.as_raw_fd(), Shutdown::Both));
+        }
+    }
+}
+
+impl fmt::Debug for Acceptor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Acceptor").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for AcceptorBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AcceptorBuilder").field(&self.credentials).finish()
+    }
 }
 
 /// Runs a closure when dropped, which is how a cancelled task cleans up.
@@ -74,9 +148,8 @@ impl<F: FnMut()> Drop for Finally<F> {
     }
 }
 
-impl Gate {
+impl Shared {
     async fn listen(self: Arc<Self>, io: Io, listener: CloseOnFork<Arc<OwnedFd>>) {
-        let mut arrivals = 0;
         loop {
             if let Err(error) = io.ready(&listener, Interest::Read).await {
                 self.log(&error);
@@ -87,15 +160,14 @@ impl Gate {
                 match sys::accept(&listener) {
                     Ok(socket) => {
                         self.spare.restock();
-                        arrivals += 1;
-                        self.start(&io, arrivals, Channel::new(Arc::new(socket)));
+                        self.start(&io, Channel::new(Arc::new(socket)));
                     }
                     Err(Errno::EAGAIN) => break,
                     // Its owner has shut it down.
                     Err(Errno::EINVAL) => return,
                     Err(Errno::ECONNABORTED | Errno::EINTR) => {}
                     Err(errno) => {
-                        if !self.relieve(&listener, errno) {
+                        if !self.handle_accept_error(&listener, errno) {
                             io.sleep(FAILURE_PAUSE).await;
                         }
                         // At the limit `accept` fails even when nobody is waiting.
@@ -126,7 +198,7 @@ impl Gate {
     }
 
     /// Deals with a failed `accept`, and says whether trying again at once makes sense.
-    fn relieve(&self, listener: &OwnedFd, errno: Errno) -> bool {
+    fn handle_accept_error(&self, listener: &OwnedFd, errno: Errno) -> bool {
         let error = Error::os("accept a connection", errno);
         if error.status() != Status::ExceedsLimit {
             self.log(&error);
@@ -135,14 +207,19 @@ impl Gate {
         if !sleep_until_readable(listener.as_fd(), Duration::ZERO).unwrap_or(true) {
             return true;
         }
-        self.evict()
-            || self.spare.lend(|| {
-                self.log(&error);
-                sys::accept(listener).map(|it| Channel::new(Arc::new(it)).refuse(&error)).is_ok()
-            })
+        // A handshake in progress will end, or grow old enough to be evicted.
+        if !lock(&self.unproven).is_empty() {
+            return self.evict();
+        }
+        self.log(&error);
+        (self.rules.on_exhaustion)(&error);
+        self.spare.lend(|| {
+            sys::accept(listener).map(|it| Channel::new(Arc::new(it)).refuse(&error)).is_ok()
+        })
     }
 
-    fn start(self: &Arc<Self>, io: &Io, arrival: u64, channel: Channel) {
+    fn start(self: &Arc<Self>, io: &Io, channel: Channel) {
+        let arrival = self.arrivals.fetch_add(1, Relaxed);
         if lock(&self.unproven).len() >= MAX_UNPROVEN {
             self.evict();
         }
@@ -153,13 +230,14 @@ impl Gate {
 
     async fn serve(self: Arc<Self>, io: Io, arrival: u64, mut channel: Channel) {
         let timeout = self.rules.timeout;
-        let outcome = io.within(after(timeout), self.examine(&io, arrival, &mut channel)).await;
+        let outcome =
+            io.within(after(timeout), self.authenticate(&io, arrival, &mut channel)).await;
         let expired = || Error::new(Status::TimedOut, format!("no handshake within {timeout:?}"));
         match outcome.unwrap_or_else(|| Err(expired())) {
-            Ok(Visit::Request(request, data_socket)) => {
-                (self.rules.admit)(&io, Caller { channel, request, data_socket });
+            Ok(Arrival::Request(request, data_socket)) => {
+                (self.admit)(&io, Caller { channel, request, data_socket });
             }
-            Ok(Visit::Attach(ticket)) => self.attach(&ticket, channel),
+            Ok(Arrival::Attach(ticket)) => self.attach(&ticket, channel),
             // So ends each attempt of a dialler that found a quicker address.
             Err(error)
                 if matches!(error.status(), Status::ConnectionReset | Status::NotConnected) => {}
@@ -173,18 +251,18 @@ impl Gate {
         }
     }
 
-    async fn examine(&self, io: &Io, arrival: u64, channel: &mut Channel) -> Result<Visit> {
+    async fn authenticate(&self, io: &Io, arrival: u64, channel: &mut Channel) -> Result<Arrival> {
         let unproven = Finally(|| drop(lock(&self.unproven).remove(&arrival)));
-        let greeting = channel.receive(io, WORD_BYTES).await?;
+        let greeting = channel.receive(io, MAX_GREETING_BYTES).await?;
         let kind = if greeting.kind == Kind::Attach { Kind::Attach } else { Kind::Hello };
-        let word = greeting.expect(kind).ok().and_then(|packet| packet.bytes.try_into().ok());
-        let word = word.ok_or_else(|| broken("sent a malformed greeting"))?;
+        let malformed = || protocol_error("sent a malformed greeting");
+        let greeting = greeting.expect(kind).map_err(|_| malformed())?.bytes;
         if kind == Kind::Attach {
-            return Ok(Visit::Attach(word));
+            return greeting.try_into().map(Arrival::Attach).map_err(|_| malformed());
         }
-        let transcript = handshake::challenge(channel, &self.rules.secret, &word)?;
+        let transcript = handshake::challenge(channel, &self.rules.credentials, &greeting)?;
         if !self.rules.data_socket {
-            return Ok(Visit::Request(transcript.receive_request(io, channel).await?, None));
+            return Ok(Arrival::Request(transcript.receive_request(io, channel).await?, None));
         }
 
         let ticket = transcript.ticket();
@@ -193,25 +271,20 @@ impl Gate {
         let request = transcript.receive_request(io, channel).await?;
         drop(unproven);
         let hang_up = async { Err(channel.receive(io, MAX_BODY_BYTES).await?.into_error()) };
-        let data_socket = first(hang_up, self.data_socket(&ticket)).await?;
-        Ok(Visit::Request(request, Some(data_socket)))
+        let data_socket = first(hang_up, self.data_socket(io, &ticket)).await?;
+        Ok(Arrival::Request(request, Some(data_socket)))
     }
 
-    async fn data_socket(&self, ticket: &Ticket) -> Result<OwnedFd> {
-        loop {
-            let arrived = lock(&self.awaited).get_mut(ticket).and_then(|(_, data)| data.take());
-            if let Some(mut channel) = arrived {
-                channel.send(Kind::Attached, &[], &[])?;
-                return channel.into_socket();
-            }
-            next_poll().await;
-        }
+    async fn data_socket(&self, io: &Io, ticket: &Ticket) -> Result<OwnedFd> {
+        let mut channel = io.until(|| lock(&self.awaited).get_mut(ticket)?.1.take()).await;
+        channel.send(Kind::Attached, &[], &[])?;
+        channel.into_socket()
     }
 
     fn attach(&self, ticket: &Ticket, channel: Channel) {
         let mut awaited = lock(&self.awaited);
         let Some((task, slot @ None)) = awaited.get_mut(ticket) else {
-            return self.log(&broken("has a ticket that belongs to no handshake"));
+            return self.log(&protocol_error("has a ticket that belongs to no handshake"));
         };
         *slot = Some(channel);
         let task = task.clone();
@@ -223,18 +296,18 @@ impl Gate {
     fn log(&self, error: &Error) {
         let count = self.turned_away.fetch_add(1, Relaxed) + 1;
         if count.is_power_of_two() {
-            rucx_ucs::log!(warn, "turned a connection away ({count} so far): {error}");
+            crate::log!(warn, "turned a connection away ({count} so far): {error}");
         }
     }
 }
 
 /// What a connection turned out to be.
-enum Visit {
+enum Arrival {
     Request(Packet, Option<OwnedFd>),
     Attach(Ticket),
 }
 
-/// Descriptors that all gates hold in reserve, to tell diallers when the others are spent.
+/// Descriptors that all acceptors hold in reserve, to tell diallers when the others are spent.
 struct Spare(Mutex<Vec<EventFd>>, Origin);
 
 impl Spare {

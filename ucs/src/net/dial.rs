@@ -1,0 +1,236 @@
+//! The dialler's side. Every dial is a [`race`] of the peer's addresses, with staggered starts,
+//! which the first to prove itself wins.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use super::handshake::{self, Transcript};
+use super::socket::{self, Target};
+use super::task::{BoxFuture, Io, after};
+use super::{Channel, Credentials, Kind, MAX_BODY_BYTES, Packet};
+use crate::{Error, Result, Status};
+
+/// The head start of each address over the next.
+const STAGGER: Duration = Duration::from_millis(100);
+/// How often to come back to a listener that hangs up, as a crowded one does.
+const REDIALS: u32 = 4;
+const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+const MUTE: &str = "it accepted the connection but sent no handshake in time; it is stopped, or is \
+                    not rucx (rucx cannot talk to UCX itself)";
+
+/// A connection whose acceptor has proved itself, and has learnt nothing yet.
+pub struct Proven {
+    /// The connection.
+    pub channel: Channel,
+    transcript: Transcript,
+    target: Target,
+    addresses: Option<(SocketAddr, SocketAddr)>,
+}
+
+impl Proven {
+    /// The address that won.
+    pub fn target(&self) -> Target {
+        self.target
+    }
+
+    /// The local and the peer address with which a TCP port was reached.
+    pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        self.addresses
+    }
+
+    /// Proves this side, and sends `request`, of at most [`MAX_BODY_BYTES`]. Call it once.
+    pub fn send_request(&mut self, request: &Packet) -> Result<()> {
+        self.transcript.send_request(&mut self.channel, request)
+    }
+
+    /// Opens the second connection that an acceptor [may demand](super::AcceptorBuilder::data_socket).
+    pub async fn open_data_socket(&self, io: &Io) -> Result<OwnedFd> {
+        let mut channel = Channel::new(socket::connect(io, self.target).await?);
+        channel.send(Kind::Attach, &[&self.transcript.ticket()], &[])?;
+        channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Attached)?;
+        channel.into_socket()
+    }
+}
+
+impl fmt::Debug for Proven {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Proven").field(&self.target).finish()
+    }
+}
+
+/// Each address that failed, with its error.
+#[derive(Debug)]
+pub struct Failures(pub Vec<(Target, Error)>);
+
+impl Failures {
+    fn any(&self, status: Status) -> bool {
+        self.0.iter().any(|(_, error)| error.status() == status)
+    }
+
+    /// One error that lists them all. It is `Unreachable` unless a limit was hit.
+    pub fn into_error(self) -> Error {
+        let limited = self.any(Status::ExceedsLimit);
+        let list: Vec<_> = self.0.iter().map(|(to, error)| format!("{to}: {error}")).collect();
+        let status = if limited { Status::ExceedsLimit } else { Status::Unreachable };
+        Error::new(status, list.join("; "))
+    }
+}
+
+/// Finds the first of `targets` whose acceptor proves that it has `credentials`.
+pub async fn race(
+    io: &Io,
+    targets: &[Target],
+    credentials: &Credentials,
+    deadline: Instant,
+) -> Result<Proven, Failures> {
+    let mut errors: Vec<Option<Error>> = vec![None; targets.len()];
+    let connected: Vec<_> = targets.iter().map(|_| AtomicBool::new(false)).collect();
+    let mut running: Vec<(usize, BoxFuture<'_, Result<Proven>>)> = Vec::new();
+    let mut started = 0;
+    let mut stagger: BoxFuture<'_, ()> = Box::pin(async {});
+    let contest = poll_fn(|context| {
+        loop {
+            let mut winner = None;
+            running.retain_mut(|(index, attempt)| {
+                match attempt.as_mut().poll(context) {
+                    Poll::Pending => return true,
+                    Poll::Ready(Ok(proven)) => drop(winner.get_or_insert(proven)),
+                    Poll::Ready(Err(error)) => errors[*index] = Some(error),
+                }
+                false
+            });
+            if winner.is_some() || (running.is_empty() && started == targets.len()) {
+                return Poll::Ready(winner);
+            }
+            if started == targets.len()
+                || (!running.is_empty() && stagger.as_mut().poll(context).is_pending())
+            {
+                return Poll::Pending;
+            }
+            let attempt = attempt(io, targets[started], credentials, &connected[started]);
+            running.push((started, Box::pin(attempt)));
+            started += 1;
+            stagger = Box::pin(io.sleep_until(after(STAGGER)));
+        }
+    });
+    io.within(deadline, contest).await.flatten().ok_or_else(|| {
+        let errors = errors.into_iter().enumerate().map(|(index, error)| {
+            let cause = match (index < started, connected[index].load(Ordering::Relaxed)) {
+                (true, true) => MUTE,
+                (true, false) => "no answer in time",
+                (false, _) => "not tried in time",
+            };
+            error.unwrap_or_else(|| Error::new(Status::TimedOut, cause))
+        });
+        Failures(targets.iter().copied().zip(errors).collect())
+    })
+}
+
+async fn attempt(
+    io: &Io,
+    target: Target,
+    credentials: &Credentials,
+    connected: &AtomicBool,
+) -> Result<Proven> {
+    let mut redials = 0..REDIALS;
+    loop {
+        let mut channel = Channel::new(socket::connect(io, target).await?);
+        connected.store(true, Ordering::Relaxed);
+        let addresses = channel.addresses();
+        if credentials.admits_same_user()
+            && let Some(alias) = socket::connect_to_alias(io, channel.socket()).await?
+        {
+            channel = Channel::new(alias);
+        }
+        match handshake::greet(io, &mut channel, credentials).await {
+            Ok(transcript) => return Ok(Proven { channel, transcript, target, addresses }),
+            // Another release is listening, and trying again will not change that.
+            Err(error) if error.status() == Status::Unsupported => {
+                return Err(error.with_status(Status::Rejected));
+            }
+            Err(error) if error.status() != Status::ConnectionReset => return Err(error),
+            Err(error) => {
+                let hung_up = || Error::new(error.status(), "the listener hung up");
+                io.sleep(Duration::from_millis(1 << redials.next().ok_or_else(hung_up)?)).await;
+            }
+        }
+    }
+}
+
+/// One request to a listener, and its answer.
+#[derive(Debug)]
+#[must_use = "nothing happens until `send`"]
+pub struct Call<'a> {
+    targets: &'a [Target],
+    credentials: &'a Credentials,
+    deadline: Instant,
+    retry: bool,
+}
+
+impl<'a> Call<'a> {
+    /// A call to whichever of `targets` has `credentials`.
+    pub fn new(targets: &'a [Target], credentials: &'a Credentials, deadline: Instant) -> Self {
+        Self { targets, credentials, deadline, retry: false }
+    }
+
+    /// Whether to keep trying until the deadline while nobody listens. The default is not to.
+    pub fn retry(self, retry: bool) -> Self {
+        Self { retry, ..self }
+    }
+
+    /// Sends `request`, and gives the connection and the answer. `before_request` sees each
+    /// connection that the request is sent on.
+    ///
+    /// It fails with `Unreachable` if no listener was found, `Rejected` if the handshake failed,
+    /// `TimedOut` if the request got no answer, or else with the listener's own refusal.
+    pub async fn send(
+        self,
+        io: &Io,
+        request: &[u8],
+        mut before_request: impl FnMut(&Proven),
+    ) -> Result<(Channel, Vec<u8>)> {
+        let (request, mut redials) = (Packet::from(request.to_vec()), 0..REDIALS);
+        loop {
+            let mut proven = self.find_listener(io).await?;
+            before_request(&proven);
+            let answer = async {
+                proven.send_request(&request)?;
+                proven.channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Answer)
+            };
+            let late = || Err(Error::new(Status::TimedOut, "it did not reply in time"));
+            match io.within(self.deadline, answer).await.unwrap_or_else(late) {
+                Ok(answer) => return Ok((proven.channel, answer.bytes)),
+                Err(error)
+                    if error.status() == Status::ConnectionReset && redials.next().is_some() => {}
+                Err(error) => return Err(error.context(proven.target)),
+            }
+        }
+    }
+
+    async fn find_listener(&self, io: &Io) -> Result<Proven> {
+        let mut pause = FIRST_RETRY_PAUSE;
+        loop {
+            let failures = match race(io, self.targets, self.credentials, self.deadline).await {
+                Ok(proven) => return Ok(proven),
+                Err(failures) => failures,
+            };
+            if failures.any(Status::Rejected) {
+                return Err(failures.into_error().with_status(Status::Rejected));
+            }
+            let nobody_listens =
+                failures.any(Status::Unreachable) || failures.any(Status::ConnectionReset);
+            if !self.retry || !nobody_listens || after(pause) >= self.deadline {
+                return Err(failures.into_error());
+            }
+            io.sleep(pause).await;
+            pause = (pause * 2).min(LONGEST_RETRY_PAUSE);
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The handshake: mutual challenge and response over a key that itself never travels.
+//!
+//! ```text
+//! dialler                                    acceptor
+//!    Hello(nonce, service, waivers)    →
+//!                                      ←     Challenge(nonce, basis, proof)
+//!    Proof(proof)  Request(contents)   →
+//! ```
+//!
+//! A proof is an HMAC-SHA-256 of the job's name, the whole hello, the acceptor's nonce and basis,
+//! and the prover's role. So it serves one connection, one service and one direction, and cannot
+//! be replayed or reflected. The acceptor proves itself first, so the wrong listener learns nothing
+//! but a random number. Where the basis is a secret, all that follows the proofs is encrypted.
+
+use hmac::{Hmac, Mac};
+use sha2::Sha256;
+
+use super::channel::Channel;
+use super::cipher::Cipher;
+use super::credentials::{Basis, Credentials, Service, Waivers};
+use super::frame::{Kind, MAX_BODY_BYTES, Packet, protocol_error};
+use super::task::Io;
+use crate::wire::random;
+use crate::{Error, Result, Status};
+
+const NONCE_BYTES: usize = 16;
+const PROOF_BYTES: usize = 32;
+/// The nonce, the service and two waivers.
+const HELLO_BYTES: usize = NONCE_BYTES + 3;
+/// The longest body of a caller's first frame, which is a hello or a ticket.
+pub(super) const MAX_GREETING_BYTES: usize = PROOF_BYTES;
+
+/// Ties a data socket to the handshake of its control connection.
+pub(super) type Ticket = [u8; PROOF_BYTES];
+
+#[derive(Clone, Copy)]
+enum Role {
+    Dialler,
+    Acceptor,
+}
+
+/// What is derived from a transcript, for one role.
+#[derive(Clone, Copy)]
+enum Use {
+    Proof,
+    SendingKey,
+    Ticket,
+}
+
+/// The key of one connection, and all that its two ends have said before their proofs.
+pub(super) struct Transcript {
+    mac: Hmac<Sha256>,
+    basis: Basis,
+}
+
+impl Transcript {
+    fn new(key: &[u8], job: &str, hello: &[u8], nonce: &[u8], basis: Basis) -> Self {
+        let mac = <Hmac<Sha256>>::new_from_slice(key).expect("HMAC takes keys of any length");
+        // Only the job's name varies in length, so no two transcripts have the same bytes.
+        let parts = [b"rucx handshake", job.as_bytes(), hello, nonce, &[basis as u8]];
+        Self { mac: parts.into_iter().fold(mac, Mac::chain_update), basis }
+    }
+
+    fn labelled(&self, role: Role, purpose: Use) -> Hmac<Sha256> {
+        self.mac.clone().chain_update([role as u8, purpose as u8])
+    }
+
+    fn derive(&self, role: Role, purpose: Use) -> [u8; PROOF_BYTES] {
+        self.labelled(role, purpose).finalize().into_bytes().into()
+    }
+
+    /// Compares in constant time.
+    fn verify(&self, role: Role, proof: &[u8]) -> bool {
+        self.labelled(role, Use::Proof).verify_slice(proof).is_ok()
+    }
+
+    fn start_encryption(&self, channel: &mut Channel, ours: Role, theirs: Role) {
+        if self.basis.is_secret() {
+            let cipher = |role| Cipher::new(self.derive(role, Use::SendingKey));
+            channel.encrypt(cipher(ours), cipher(theirs));
+        }
+    }
+
+    pub(super) fn ticket(&self) -> Ticket {
+        self.derive(Role::Dialler, Use::Ticket)
+    }
+
+    /// The dialler's last step.
+    pub(super) fn send_request(&self, channel: &mut Channel, request: &Packet) -> Result<()> {
+        channel.send(Kind::Proof, &[&self.derive(Role::Dialler, Use::Proof)], &[])?;
+        self.start_encryption(channel, Role::Dialler, Role::Acceptor);
+        channel.send(Kind::Request, &[&request.bytes], &request.fds)
+    }
+
+    /// The acceptor's last step.
+    pub(super) async fn receive_request(&self, io: &Io, channel: &mut Channel) -> Result<Packet> {
+        let proof = channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Proof)?;
+        if !self.verify(Role::Dialler, &proof.bytes) {
+            return Err(protocol_error("does not know the token or the secret"));
+        }
+        self.start_encryption(channel, Role::Acceptor, Role::Dialler);
+        channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Request)
+    }
+}
+
+/// The dialler's first step: has the acceptor prove itself.
+pub(super) async fn greet(
+    io: &Io,
+    channel: &mut Channel,
+    credentials: &Credentials,
+) -> Result<Transcript> {
+    let waivers = credentials.waivers(channel);
+    let wishes =
+        [credentials.service as u8, waivers.same_user.into(), waivers.admits_anyone.into()];
+    let hello = [&random::<NONCE_BYTES>()?[..], &wishes].concat();
+    channel.send(Kind::Hello, &[&hello], &[])?;
+
+    let challenge = channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Challenge)?;
+    let fields = challenge.bytes.split_at_checked(NONCE_BYTES).and_then(|(nonce, rest)| {
+        let (&basis, proof) = rest.split_first()?;
+        Some((nonce, Basis::from_code(basis)?, proof))
+    });
+    let (nonce, basis, proof) =
+        fields.ok_or_else(|| protocol_error("sent a malformed challenge"))?;
+    let checked = credentials.approve(basis, waivers).and_then(|()| {
+        let key = credentials.key(basis).map_err(|error| match error.status() {
+            Status::ExceedsLimit => error,
+            _ => credentials.denial(format_args!("this side has no secret: {error}")),
+        })?;
+        let transcript = Transcript::new(&key, &credentials.job, &hello, nonce, basis);
+        let is_proven = transcript.verify(Role::Acceptor, proof);
+        is_proven.then_some(transcript).ok_or_else(|| credentials.mismatch(basis))
+    });
+    // The acceptor's log then says why nobody came. It may be a stranger, so it gets no details.
+    checked.inspect_err(|_| {
+        if basis.is_secret() {
+            channel.refuse(&credentials.denial("the two sides do not have the same secret"));
+        }
+    })
+}
+
+/// The acceptor's first step: answers a hello, or tells the dialler why it cannot.
+pub(super) fn challenge(
+    channel: &mut Channel,
+    credentials: &Credentials,
+    hello: &[u8],
+) -> Result<Transcript> {
+    let Ok(&[.., service, same_user, admits_anyone]) = <&[u8; HELLO_BYTES]>::try_from(hello) else {
+        return Err(protocol_error("sent a malformed greeting"));
+    };
+    if service != credentials.service as u8 {
+        let [ours, wanted] = [credentials.service as u8, service].map(Service::describe);
+        let error = Error::new(Status::Rejected, format!("this is {ours}, not {wanted}"));
+        channel.refuse(&error);
+        return Err(error);
+    }
+    let theirs = Waivers { same_user: same_user != 0, admits_anyone: admits_anyone != 0 };
+    let basis = credentials.choose(credentials.waivers(channel), theirs);
+    // The cause names this side's files, so only the log gets it.
+    let key = credentials.key(basis).inspect_err(|error| {
+        if error.status() != Status::ExceedsLimit {
+            let reason = "the side that listens has no usable key file (`rucx doctor` says why)";
+            channel.refuse(&credentials.denial(reason));
+        }
+    })?;
+    let nonce = random::<NONCE_BYTES>()?;
+    let transcript = Transcript::new(&key, &credentials.job, hello, &nonce, basis);
+    let proof = transcript.derive(Role::Acceptor, Use::Proof);
+    channel.send(Kind::Challenge, &[&nonce, &[basis as u8], &proof], &[])?;
+    Ok(transcript)
+}

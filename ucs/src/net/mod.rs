@@ -1,0 +1,80 @@
+//! Authenticated control connections: the one connection stack under every layer.
+//!
+//! The bootstrap, `uct`'s links and the listeners on named ports all meet through this module. An
+//! [`Acceptor`] serves a [`ListenSocket`], a dialler [races](race) the peer's addresses, both run
+//! one handshake over their [`Credentials`], and each is left with a [`Channel`] of frames.
+//!
+//! | To change | Go to |
+//! |---|---|
+//! | Which port or device a socket gets, and when a silent host has failed | `socket.rs`, where every socket is opened, bound and kept alive |
+//! | How addresses are tried, and how many at once | `dial.rs`, through which every dial goes |
+//! | What unauthenticated callers may cost | `acceptor.rs` |
+//! | Who is admitted | `credentials.rs` |
+//! | The bytes on the wire | `frame.rs`, `handshake.rs` and `cipher.rs` |
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use rucx_ucs::net::{self, Acceptor, Credentials, Kind, ListenSocket, Service};
+//! use rucx_ucs::{AsyncContext, AsyncMode, Config};
+//!
+//! let (events, config) = (AsyncContext::new(AsyncMode::Thread)?, Config::default());
+//! let credentials = Credentials::user(Service::Engine, &config);
+//! let socket = ListenSocket::tcp(([127, 0, 0, 1], 0).into(), &credentials)?;
+//! let target = socket.target();
+//! let _acceptor = Acceptor::builder(credentials.clone(), &config).start(&events, socket, |_, mut caller| {
+//!     let reply = caller.request.bytes.to_ascii_uppercase();
+//!     caller.channel.send_last(Kind::Answer, &[&reply]);
+//! })?;
+//!
+//! let deadline = net::after(Duration::from_secs(30));
+//! let (_channel, reply) = net::block_on(move |io| async move {
+//!     net::Call::new(&[target], &credentials, deadline).send(&io, b"hello", |_| ()).await
+//! })?;
+//! assert_eq!(reply, b"HELLO");
+//! # Ok::<(), rucx_ucs::Error>(())
+//! ```
+
+mod acceptor;
+mod channel;
+mod cipher;
+mod credentials;
+mod devices;
+mod dial;
+mod frame;
+mod handshake;
+mod host;
+pub mod key_file;
+mod socket;
+mod sys;
+mod task;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use sha2::{Digest, Sha256};
+
+pub use self::acceptor::{Acceptor, AcceptorBuilder, Caller, MAX_UNPROVEN};
+pub use self::channel::Channel;
+pub(crate) use self::channel::Outbox;
+pub use self::credentials::{Credentials, Service};
+pub use self::devices::{Device, Subnet, network_devices};
+pub use self::dial::{Call, Failures, Proven, race};
+pub(crate) use self::frame::Encoded;
+pub use self::frame::{Frame, Kind, MAX_BODY_BYTES, MAX_PACKET_BYTES, MAX_PACKET_FDS, Packet};
+pub use self::host::HostId;
+pub use self::socket::{ListenSocket, Target, keep_alive};
+pub(crate) use self::socket::{loopback, tolerate_slow_reader};
+pub use self::task::{Io, TaskRef, Tasks, after, block_on};
+
+/// Locks without regard to poison: clean-up must go on after a handler has panicked.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A number that stands for `text`.
+pub(crate) fn digest(text: impl AsRef<[u8]>) -> u64 {
+    let hash = Sha256::digest(text);
+    u64::from_le_bytes(std::array::from_fn(|index| hash[index]))
+}

@@ -1,0 +1,316 @@
+//! Where every control and data socket is opened, bound and kept alive. All are non-blocking and
+//! close-on-exec.
+//!
+//! TCP cannot tell who a local peer is, since the owner of a socket may be forwarding for anyone. So
+//! a TCP listener that admits its own user has an *alias*: an abstract Unix socket named after its
+//! address. A dialler that finds itself on the listener's host moves there.
+
+use std::fmt;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::socket::{
+    self as os, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, UnixAddr, getsockopt,
+    setsockopt, sockopt,
+};
+use nix::unistd::geteuid;
+
+use super::task::Io;
+use super::{Credentials, digest};
+use crate::{Error, Interest, Result, Status};
+
+/// How long to wait for room in a Unix listener's backlog, for which there is no event.
+const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
+/// How many milliseconds to wait for the last listener on a port to let go of its alias.
+const ALIAS_TRIES: usize = 500;
+
+/// Somewhere to connect to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Target {
+    /// The abstract Unix socket named after this number.
+    Unix(u64),
+    /// A TCP port.
+    Tcp {
+        /// The address to call.
+        remote: SocketAddr,
+        /// The address to call from, if the kernel is not to choose.
+        source: Option<SocketAddr>,
+    },
+}
+
+impl From<SocketAddr> for Target {
+    fn from(remote: SocketAddr) -> Self {
+        Self::Tcp { remote, source: None }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Unix(name) => write!(f, "@{}", unix_name(name)),
+            Self::Tcp { remote, .. } => remote.fmt(f),
+        }
+    }
+}
+
+fn unix_name(name: u64) -> String {
+    format!("rucx-{name:016x}")
+}
+
+fn unix_address(name: u64) -> nix::Result<UnixAddr> {
+    UnixAddr::new_abstract(unix_name(name).as_bytes())
+}
+
+fn open(family: AddressFamily) -> nix::Result<OwnedFd> {
+    crate::stdio::occupy_closed_streams();
+    os::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)
+}
+
+/// Accepted sockets inherit these options.
+fn open_tcp(address: SocketAddr) -> nix::Result<OwnedFd> {
+    let socket = open(if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 })?;
+    setsockopt(&socket, sockopt::TcpNoDelay, &true)?;
+    if address.is_ipv6() {
+        setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
+    }
+    Ok(socket)
+}
+
+/// A socket that listens, for an [`Acceptor`](super::Acceptor) to serve.
+#[derive(Debug)]
+pub struct ListenSocket {
+    /// The socket, and its alias if it has one.
+    pub(super) sockets: Vec<OwnedFd>,
+    target: Target,
+}
+
+impl ListenSocket {
+    /// Listens on the abstract Unix socket named after `name`, which leaves nothing behind.
+    pub fn unix(name: u64) -> Result<Self> {
+        let socket =
+            listen_unix(name).map_err(|errno| Error::os("listen on a Unix socket", errno))?;
+        Ok(Self { sockets: vec![socket], target: Target::Unix(name) })
+    }
+
+    /// Listens on `address` for callers with `credentials`.
+    ///
+    /// Port 0 picks a free one, and `[::]` takes IPv4 too. A port in use gives `Busy`.
+    pub fn tcp(address: SocketAddr, credentials: &Credentials) -> Result<Self> {
+        let failed = |errno| Error::os(format_args!("listen on {address}"), errno);
+        let socket = bind_tcp(address).map_err(failed)?;
+        let bound = local_address(&socket).map_err(failed)?;
+        // First, so that whoever gets through to the port finds the alias.
+        let alias = credentials.admits_same_user().then(|| listen_on_alias(bound)).transpose();
+        let alias = alias.map_err(failed)?.flatten();
+        os::listen(&socket, Backlog::MAXALLOWABLE).map_err(failed)?;
+        Ok(Self { sockets: [socket].into_iter().chain(alias).collect(), target: bound.into() })
+    }
+
+    /// Listens on `port` of every address, of IPv6 too if this host has it.
+    pub fn everywhere(port: u16, credentials: &Credentials) -> Result<Self> {
+        match Self::tcp((Ipv6Addr::UNSPECIFIED, port).into(), credentials) {
+            Err(error) if error.status() == Status::Unsupported => {
+                Self::tcp((Ipv4Addr::UNSPECIFIED, port).into(), credentials)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Its TCP address, with the port filled in.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        match self.target {
+            Target::Tcp { remote, .. } => Some(remote),
+            Target::Unix(_) => None,
+        }
+    }
+
+    /// Where a dialler on this host finds it.
+    pub fn target(&self) -> Target {
+        match self.local_addr() {
+            Some(address) if address.ip().is_unspecified() => loopback(address.port()).into(),
+            _ => self.target,
+        }
+    }
+}
+
+fn listen_unix(name: u64) -> nix::Result<OwnedFd> {
+    let socket = open(AddressFamily::Unix)?;
+    os::bind(socket.as_raw_fd(), &unix_address(name)?)?;
+    os::listen(&socket, Backlog::MAXALLOWABLE).map(|()| socket)
+}
+
+/// Every port that rucx listens on is taken here.
+fn bind_tcp(address: SocketAddr) -> nix::Result<OwnedFd> {
+    let socket = open_tcp(address)?;
+    setsockopt(&socket, sockopt::ReuseAddr, &(address.port() != 0))?;
+    os::bind(socket.as_raw_fd(), &SockaddrStorage::from(address))?;
+    // Accepted sockets inherit this, so that a successor can take the port while they linger.
+    setsockopt(&socket, sockopt::ReuseAddr, &true).map(|()| socket)
+}
+
+fn alias_name(address: SocketAddr) -> u64 {
+    let host = Some(address.ip()).filter(|ip| !ip.is_unspecified());
+    digest(format!("alias {} {}", host.map_or("*".into(), |ip| ip.to_string()), address.port()))
+}
+
+/// `None` if the listener has to do without. Its own user then proves the secret, like any other.
+fn listen_on_alias(address: SocketAddr) -> nix::Result<Option<OwnedFd>> {
+    let mut tries = 1..ALIAS_TRIES;
+    loop {
+        match listen_unix(alias_name(address)) {
+            Ok(socket) => return Ok(Some(socket)),
+            Err(Errno::EADDRINUSE) if tries.next().is_some() => {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            Err(errno @ (Errno::EMFILE | Errno::ENFILE)) => return Err(errno),
+            Err(errno) => {
+                crate::log!(
+                    warn,
+                    "cannot open the Unix socket that goes with {address} ({errno}), so even this \
+                     user's processes on this host must prove RUCX_SECRET or the key file"
+                );
+                return Ok(None);
+            }
+        }
+    }
+}
+
+/// A connection to the alias of the listener that `socket` has reached, if that is this user's.
+pub(super) async fn connect_to_alias(io: &Io, socket: &OwnedFd) -> Result<Option<Arc<OwnedFd>>> {
+    let (Ok(local), Ok(remote)) = (local_address(socket), peer_address(socket)) else {
+        return Ok(None);
+    };
+    if local.ip() != remote.ip() && !remote.ip().is_loopback() {
+        return Ok(None);
+    }
+    for listener in [remote, (Ipv4Addr::UNSPECIFIED, remote.port()).into()] {
+        match connect(io, Target::Unix(alias_name(listener))).await {
+            Ok(alias) if peer_is_same_user(&alias) => return Ok(Some(alias)),
+            Err(error) if error.status() == Status::ExceedsLimit => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(None)
+}
+
+/// Whether the kernel names this process's user as the peer of a Unix socket.
+pub(super) fn peer_is_same_user(socket: &OwnedFd) -> bool {
+    let Ok(peer) = getsockopt(socket, sockopt::PeerCredentials) else { return false };
+    let is_this_process = peer.pid().cast_unsigned() == std::process::id();
+    peer.uid() == geteuid().as_raw() && (is_this_process || !stands_for_many(peer.uid()))
+}
+
+/// A user namespace shows every user that it does not map as one, usually `nobody`.
+fn stands_for_many(user: u32) -> bool {
+    static OVERFLOW_USER: OnceLock<u32> = OnceLock::new();
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    let overflow = || read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65_534);
+    user == *OVERFLOW_USER.get_or_init(overflow)
+        && !read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
+}
+
+/// `port` on loopback: that of IPv4, unless this host has no route even to that.
+pub(crate) fn loopback(port: u16) -> SocketAddr {
+    let ipv4 = (Ipv4Addr::LOCALHOST, port).into();
+    // Connecting a datagram socket only looks up the route.
+    let route = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).and_then(|probe| probe.connect(ipv4));
+    match route.map_err(|error| error.raw_os_error().map(Errno::from_raw)) {
+        Err(Some(Errno::ENETUNREACH | Errno::EAFNOSUPPORT)) => (Ipv6Addr::LOCALHOST, port).into(),
+        _ => ipv4,
+    }
+}
+
+pub(super) async fn connect(io: &Io, target: Target) -> Result<Arc<OwnedFd>> {
+    let failed = |errno| Error::os("connect", errno);
+    match target {
+        Target::Unix(name) => {
+            let socket = open(AddressFamily::Unix).map_err(failed)?;
+            loop {
+                match os::connect(socket.as_raw_fd(), &unix_address(name).map_err(failed)?) {
+                    Err(Errno::EAGAIN) => io.sleep(BACKLOG_PAUSE).await,
+                    outcome => return outcome.map(|()| Arc::new(socket)).map_err(failed),
+                }
+            }
+        }
+        Target::Tcp { remote, source } => {
+            let socket = Arc::new(start_connecting(remote, source).map_err(failed)?);
+            while !is_connected(&socket).map_err(failed)? {
+                io.ready(&socket, Interest::Write).await?;
+            }
+            Ok(socket)
+        }
+    }
+}
+
+fn start_connecting(remote: SocketAddr, source: Option<SocketAddr>) -> nix::Result<OwnedFd> {
+    let socket = open_tcp(remote)?;
+    if let Some(source) = source {
+        setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
+        os::bind(socket.as_raw_fd(), &SockaddrStorage::from(source))?;
+    }
+    match os::connect(socket.as_raw_fd(), &SockaddrStorage::from(remote)) {
+        Ok(()) | Err(Errno::EINPROGRESS | Errno::EINTR) => Ok(socket),
+        Err(errno) => Err(errno),
+    }
+}
+
+fn is_connected(socket: &OwnedFd) -> nix::Result<bool> {
+    match peer_address(socket) {
+        // With nobody listening, TCP may pick the wanted port as its own and connect to itself.
+        Ok(peer) if peer == local_address(socket)? => Err(Errno::ECONNREFUSED),
+        Ok(_) => Ok(true),
+        Err(_) => match getsockopt(socket, sockopt::SocketError)? {
+            0 => Ok(false),
+            // It did connect. Reading will show what the listener said before it hung up.
+            code if matches!(Errno::from_raw(code), Errno::EPIPE | Errno::ECONNRESET) => Ok(true),
+            code => Err(Errno::from_raw(code)),
+        },
+    }
+}
+
+pub(super) fn local_address(socket: &OwnedFd) -> nix::Result<SocketAddr> {
+    internet_address(&os::getsockname(socket.as_raw_fd())?).ok_or(Errno::EAFNOSUPPORT)
+}
+
+pub(super) fn peer_address(socket: &OwnedFd) -> nix::Result<SocketAddr> {
+    internet_address(&os::getpeername(socket.as_raw_fd())?).ok_or(Errno::EAFNOSUPPORT)
+}
+
+/// An IPv4 address that was mapped into IPv6 comes back as IPv4.
+pub(super) fn internet_address(address: &SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = address.as_sockaddr_in().map(|&v4| SocketAddr::from(v4));
+    let mut address = v4.or_else(|| address.as_sockaddr_in6().map(|&v6| v6.into()))?;
+    address.set_ip(address.ip().to_canonical());
+    Some(address)
+}
+
+/// Has the kernel fail `socket` once the peer's host has been silent for `timeout`.
+///
+/// The kernel counts in whole seconds and needs two: one of silence and one for a probe.
+pub fn keep_alive(socket: &impl AsFd, timeout: Duration) -> Result<()> {
+    const LONGEST_SECONDS: u64 = 24 * 24 * 3600;
+    const LONGEST_IDLE_SECONDS: u32 = 32_767;
+    const MOST_PROBES: u32 = 127;
+    let seconds = timeout.as_secs().clamp(2, LONGEST_SECONDS) as u32;
+    let idle = (seconds / 2).min(LONGEST_IDLE_SECONDS);
+    let interval = (seconds - idle).div_ceil(MOST_PROBES).min(LONGEST_IDLE_SECONDS);
+    let set = || {
+        setsockopt(socket, sockopt::TcpKeepIdle, &idle)?;
+        setsockopt(socket, sockopt::TcpKeepInterval, &interval)?;
+        setsockopt(socket, sockopt::TcpKeepCount, &(seconds - idle).div_ceil(interval))?;
+        // This overrides the count and covers unacknowledged data too. It ends just before a probe.
+        setsockopt(socket, sockopt::TcpUserTimeout, &(seconds * 1000 - 100))?;
+        setsockopt(socket, sockopt::KeepAlive, &true)
+    };
+    set().map_err(|errno| Error::os("turn on TCP keepalive", errno))
+}
+
+/// Lifts the limit on unacknowledged data, which would also fail a peer that is only slow to read
+/// once its window is full. A Unix socket has no such limit, and refuses.
+pub(crate) fn tolerate_slow_reader(socket: &impl AsFd) {
+    _ = setsockopt(socket, sockopt::TcpUserTimeout, &0);
+}
