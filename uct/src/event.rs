@@ -51,7 +51,7 @@ pub enum Uptake {
 /// Where a message is when the call that sent it returns. Its buffer is free either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Handoff {
-    /// In the ring or the kernel: it arrives with no further call by the sender.
+    /// In the ring or the kernel: it arrives with no further call by the sender, even if that exits.
     Done,
     /// In the transport's own queue, until an [`Event::Sent`] counts it.
     Queued,

@@ -147,6 +147,12 @@ impl Core {
         self.endpoint(endpoint)?.state.check()
     }
 
+    /// Whether the connection has [ended](Event::Disconnected) with messages that were handed off,
+    /// and that the peer's host had not acknowledged.
+    pub fn has_lost_messages(&self, endpoint: EndpointId) -> bool {
+        self.endpoints.get(endpoint.0).is_some_and(|entry| entry.has_lost_messages)
+    }
+
     /// Who is at the other end, once that is known.
     pub fn peer(&self, endpoint: EndpointId) -> Option<&PeerInfo> {
         self.endpoints.get(endpoint.0)?.peer.as_ref()
@@ -196,6 +202,7 @@ impl Core {
             interface,
             state: State::Unbound,
             attached: false,
+            has_lost_messages: false,
             nonce,
             pairing: None,
             link: None,
@@ -377,7 +384,10 @@ impl Core {
     pub(super) fn disconnect(&mut self, endpoint: EndpointId, error: Error) {
         match self.endpoints.get_mut(endpoint.0) {
             Some(entry) if !matches!(entry.state, State::Down(_)) => {
-                entry.state = State::Down(error.clone())
+                entry.state = State::Down(error.clone());
+                let interface = self.interfaces.get_mut(entry.interface.0);
+                entry.has_lost_messages =
+                    interface.is_some_and(|it| it.backend.get().has_undelivered(endpoint));
             }
             _ => return,
         }

@@ -85,6 +85,7 @@ struct Endpoint {
     state: State,
     /// Whether the transport holds state for it.
     attached: bool,
+    has_lost_messages: bool,
     nonce: Option<u64>,
     pairing: Option<Pairing>,
     link: Option<u64>,

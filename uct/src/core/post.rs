@@ -306,7 +306,7 @@ impl Core {
     }
 
     /// Completes once the endpoint's earlier puts and atomics are in the target's memory, its gets
-    /// are done, and its messages will arrive with no further call.
+    /// are done, and the peer's host has its messages. Messages need no `progress` of the peer's.
     pub fn flush(&mut self, endpoint: EndpointId, token: u64) -> Result<Posted> {
         if matches!(self.endpoint(endpoint)?.state, State::Connecting | State::Unbound) {
             return Ok(Posted::Done(0));

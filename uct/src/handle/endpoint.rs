@@ -249,7 +249,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Starts a flush. It completes once earlier puts and atomics are in the target's memory, gets
-    /// are done, and messages will arrive with no further call.
+    /// are done, and the peer's host has the messages.
     pub fn start_flush(&self) -> Result<Request<(), M>> {
         Ok(self.start((), |core, _, token| core.flush(self.id, token))?)
     }

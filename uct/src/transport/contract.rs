@@ -155,6 +155,11 @@ pub(crate) trait Transport: Send {
         events.down(endpoint, error);
     }
 
+    /// Whether a message that was handed off may not have reached the peer's host.
+    fn has_undelivered(&mut self, endpoint: EndpointId) -> bool {
+        false
+    }
+
     /// Forgets the endpoint without waiting for the peer, and completes its operations with
     /// `cause`. If that is `Canceled` the user closed it: push out what is queued, and let the link
     /// say goodbye. Otherwise abort the link.
@@ -342,7 +347,7 @@ pub(crate) trait Transport: Send {
     fn wake_peer(&mut self, endpoint: EndpointId) {}
 
     /// Completes once earlier puts and atomics are in the target's memory, earlier gets are done,
-    /// and earlier messages are handed off. Never `NoResource`.
+    /// and the peer's host has the earlier messages, even if its worker is busy. Never `NoResource`.
     fn flush(&mut self, endpoint: EndpointId, token: u64) -> Result<Posted> {
         Ok(Posted::Done(0))
     }

@@ -72,6 +72,16 @@ impl Bulk {
         }
     }
 
+    /// The bytes that are left to write.
+    pub(super) fn bytes_left(&self) -> usize {
+        self.cursor.bytes_left(self.status[0])
+    }
+
+    /// Whether it reads memory that is not its own.
+    pub(super) fn is_loan(&self) -> bool {
+        !matches!(self.source, Source::Remnant(..))
+    }
+
     /// Takes its share of the `bytes` that were written, and says whether that ended it.
     pub(super) fn advance(&mut self, bytes: &mut usize) -> bool {
         loop {

@@ -1,28 +1,21 @@
-//! One peer: the operations posted to it, and when their bytes go to the kernel.
+//! One peer: the operations posted to it, and when they complete.
 
 use std::collections::VecDeque;
-use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rucx_ucs::fork::CloseOnFork;
 use rucx_ucs::{Error, Result, Status};
 
-use super::bulk::Bulk;
 use super::frame::{Head, MAX_REQUESTS, Operation};
 use super::inbox::{Destination, Inbox};
-use super::outbox::{COALESCE_BYTES, Mark, Outbox, Queues};
-use super::pace::Pace;
+use super::outbox::{Mark, Outbox, Queues};
 use super::pool::Pool;
+use super::sender::{Awaited, Sender};
+use super::socket::{DataSocket, TAKEOVER_DELAY};
 use crate::link::Link;
 use crate::memory::Registry;
 use crate::transport::{Events, Pieces};
 use crate::{EndpointId, Event, Handoff, Posted, Span};
-
-/// From this size on, a frame that is written at once is not copied first.
-const WRITE_THROUGH_BYTES: usize = 4 << 10;
-/// Beyond this size, a zcopy operation goes as a stream, which spares the receiver a copy.
-const UNSTREAMED_BYTES: usize = 64 << 10;
 
 /// What the connections of an interface have in common.
 pub(super) struct Common {
@@ -34,6 +27,19 @@ pub(super) struct Common {
     pub(super) round: u64,
     /// Whether the worker may be asleep, so that no `progress` is coming.
     pub(super) is_armed: bool,
+    /// What the send timers were last set for.
+    pub(super) tick: Instant,
+}
+
+impl Common {
+    /// When a send timer is due. Connections share the time, so that they share a wake-up.
+    pub(super) fn next_tick(&mut self) -> Instant {
+        let now = Instant::now();
+        if self.tick < now + TAKEOVER_DELAY / 2 {
+            self.tick = now + TAKEOVER_DELAY;
+        }
+        self.tick
+    }
 }
 
 /// A get, a fetching atomic or a flush that awaits its reply.
@@ -49,11 +55,23 @@ pub(super) enum Awaits {
     Acknowledgement,
 }
 
-/// Completes once this much has been written and this many replies have come.
+/// Completes once this much has been written, this many replies have come, and the peer's host has
+/// this many messages.
 struct Flush {
     token: u64,
     position: u64,
     replies: u64,
+    messages: u64,
+    proof: Proof,
+}
+
+/// How a flush learns that its messages have arrived.
+#[derive(Clone, Copy)]
+enum Proof {
+    /// The reply to its own frame, which follows them.
+    Reply,
+    /// TCP's acknowledgement.
+    Acknowledgement(Awaited),
 }
 
 /// What the interface has noted about a connection.
@@ -80,6 +98,8 @@ pub(super) struct Reading {
     pub(super) reads_left: u8,
     /// Whether nothing more will be read.
     pub(super) has_ended: bool,
+    /// Whether the async thread may have left something to read, of which epoll knows nothing.
+    pub(super) has_backlog: bool,
     /// Why the control connection ended, if it has.
     pub(super) farewell: Option<Error>,
     /// Whether there are replies that no write has been tried for.
@@ -90,15 +110,16 @@ pub(super) struct Reading {
 
 pub(super) struct Connection {
     pub(super) endpoint: EndpointId,
-    pub(super) socket: CloseOnFork<TcpStream>,
+    pub(super) socket: Arc<DataSocket>,
     pub(super) link: Link,
     pub(super) listing: Listing,
 
-    pub(super) outbox: Outbox,
-    write_failed: bool,
-    is_batching: bool,
+    /// Whether the outbox had anything to write or to report when the worker last used it.
+    pub(super) has_output: bool,
     was_refused: bool,
-    pace: Pace,
+    /// The messages that were posted, and of those the ones that a flush has seen delivered.
+    messages: u64,
+    delivered_messages: u64,
 
     pub(super) requests: VecDeque<Request>,
     requests_sent: u64,
@@ -119,17 +140,16 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(endpoint: EndpointId, socket: CloseOnFork<TcpStream>, link: Link) -> Self {
+    pub(super) fn new(endpoint: EndpointId, socket: Arc<DataSocket>, link: Link) -> Self {
         Self {
             endpoint,
             socket,
             link,
             listing: Listing::default(),
-            outbox: Outbox::default(),
-            write_failed: false,
-            is_batching: false,
+            has_output: false,
             was_refused: false,
-            pace: Pace::new(Instant::now()),
+            messages: 0,
+            delivered_messages: 0,
             requests: VecDeque::new(),
             requests_sent: 0,
             replies_received: 0,
@@ -144,6 +164,42 @@ impl Connection {
         }
     }
 
+    /// Lends the sender, and sees to it that what stays queued is written with no further call.
+    #[inline(always)]
+    pub(super) fn with_sender<T>(
+        &mut self,
+        common: &mut Common,
+        action: impl FnOnce(&mut Sender, &DataSocket, &mut Common) -> T,
+    ) -> T {
+        let mut sender = self.socket.sender();
+        let outcome = action(&mut sender, &self.socket, common);
+        sender.ensure_timer(&self.socket, common);
+        self.has_output = !sender.outbox.is_idle();
+        outcome
+    }
+
+    /// The same for an operation, which is refused unless it `is_allowed` and the outbox has room.
+    #[inline(always)]
+    fn admit<T>(
+        &mut self,
+        common: &mut Common,
+        is_allowed: bool,
+        operation: impl FnOnce(&mut Sender, &DataSocket, &mut Common) -> T,
+    ) -> Result<T> {
+        let outcome = self.with_sender(
+            common,
+            #[inline(always)]
+            |sender, socket, common| {
+                let has_room = is_allowed && sender.outbox.has_room();
+                if has_room { Some(operation(sender, socket, common)) } else { None }
+            },
+        );
+        outcome.ok_or_else(|| {
+            self.was_refused = true;
+            Status::NoResource.into()
+        })
+    }
+
     #[inline(always)]
     pub(super) fn message(
         &mut self,
@@ -153,13 +209,21 @@ impl Connection {
         payload: &[Span<'_>],
         len: usize,
     ) -> Result<Handoff> {
-        self.admit(self.has_room())?;
-        self.send(common, Operation::Message { id, header }, payload, len);
-        if self.outbox.is_written() {
-            return Ok(Handoff::Done);
-        }
-        self.outbox.mark(Mark::Message);
-        Ok(Handoff::Queued)
+        let handoff = self.admit(
+            common,
+            self.is_past_fence(),
+            #[inline(always)]
+            |sender, socket, common| {
+                sender.send(socket, common, Operation::Message { id, header }, payload, len);
+                if sender.outbox.is_written() {
+                    return Handoff::Done;
+                }
+                sender.outbox.mark(Mark::Message);
+                Handoff::Queued
+            },
+        )?;
+        self.messages += 1;
+        Ok(handoff)
     }
 
     pub(super) fn message_zcopy(
@@ -170,9 +234,12 @@ impl Connection {
         payload: &[Span<'static>],
         token: u64,
     ) -> Result<Posted> {
-        self.admit(self.has_room())?;
-        self.send_lent(common, operation, prefix, payload);
-        Ok(self.once_written(Some(token)))
+        let posted = self.admit(common, self.is_past_fence(), |sender, socket, common| {
+            sender.send_lent(socket, common, operation, prefix, payload);
+            once_written(&mut sender.outbox, Some(token))
+        })?;
+        self.messages += 1;
+        Ok(posted)
     }
 
     /// A put or an atomic that has no reply.
@@ -183,9 +250,10 @@ impl Connection {
         source: &[Span<'_>],
         len: usize,
     ) -> Result<()> {
-        self.admit(self.may_request())?;
+        self.admit(common, self.may_request(), |sender, socket, common| {
+            sender.send(socket, common, operation, source, len)
+        })?;
         self.is_unflushed = true;
-        self.send(common, operation, source, len);
         Ok(())
     }
 
@@ -196,11 +264,14 @@ impl Connection {
         source: &[Span<'static>],
         token: Option<u64>,
     ) -> Result<Posted> {
-        self.admit(self.may_request())?;
+        let posted = self.admit(common, self.may_request(), |sender, socket, common| {
+            sender.send_lent(socket, common, operation, &[], source);
+            // Even a put that was copied must wait for earlier streams: its completion frees them.
+            let outbox = &mut sender.outbox;
+            if outbox.has_streams() { once_written(outbox, token) } else { Posted::Done(0) }
+        })?;
         self.is_unflushed = true;
-        self.send_lent(common, operation, &[], source);
-        // Even a put that was copied must wait for earlier streams: its completion frees them.
-        Ok(if self.outbox.has_streams() { self.once_written(token) } else { Posted::Done(0) })
+        Ok(posted)
     }
 
     pub(super) fn request(
@@ -209,31 +280,56 @@ impl Connection {
         operation: Operation,
         request: Request,
     ) -> Result<Posted> {
-        self.admit(self.may_request())?;
+        self.admit(common, self.may_request(), |sender, socket, common| {
+            sender.send(socket, common, operation, &[], 0)
+        })?;
         self.await_reply(common, request);
-        self.send(common, operation, &[], 0);
         Ok(Posted::InProgress)
     }
 
     pub(super) fn flush(&mut self, common: &mut Common, token: u64) -> Result<Posted> {
-        self.pace.note_pause();
-        if std::mem::take(&mut self.is_unflushed) {
+        let has_updates = std::mem::take(&mut self.is_unflushed);
+        if has_updates {
             self.await_reply(common, Request { token: None, awaits: Awaits::Acknowledgement });
-            self.outbox.push(&mut common.queues, &Head::new(Operation::Flush, 0, None), &[]);
         }
-        self.write();
-        if self.outbox.is_idle()
+        let mut sender = self.socket.sender();
+        sender.begin_flush();
+        if self.delivered_messages < self.messages && sender.is_delivered(&self.socket) {
+            self.delivered_messages = self.messages;
+        }
+        let has_messages = self.delivered_messages < self.messages;
+        if has_updates || has_messages && sender.outbox.has_room() {
+            let operation = if has_updates { Operation::Flush } else { Operation::Ping };
+            sender.outbox.push(&mut common.queues, &Head::new(operation, 0, None), &[]);
+        }
+        sender.write(&self.socket);
+        let is_done = sender.outbox.is_idle()
             && self.flushes.is_empty()
             && self.replies_received == self.requests_sent
-        {
+            && !has_messages;
+        if !is_done {
+            let proof =
+                if has_updates { Proof::Reply } else { Proof::Acknowledgement(Awaited::Unwritten) };
+            let (position, replies) = (sender.outbox.end(), self.requests_sent);
+            let mut flush = Flush { token, position, replies, messages: self.messages, proof };
+            flush.note_written(&sender.outbox);
+            if has_messages && let Proof::Acknowledgement(awaited) = flush.proof {
+                sender.awaited.get_or_insert(awaited);
+            }
+            self.flushes.push_back(flush);
+        }
+        sender.outbox.release(&mut common.queues);
+        sender.ensure_timer(&self.socket, common);
+        self.has_output = !sender.outbox.is_idle();
+        if is_done {
             return self.flush_error.take().map_or(Ok(Posted::Done(0)), Err);
         }
-        self.flushes.push_back(Flush {
-            token,
-            position: self.outbox.end(),
-            replies: self.requests_sent,
-        });
         Ok(Posted::InProgress)
+    }
+
+    /// Whether the peer's host may lack a message.
+    pub(super) fn has_undelivered(&self) -> bool {
+        self.delivered_messages < self.messages && !self.socket.sender().is_delivered(&self.socket)
     }
 
     /// The target does all in order, except that it reads a long get's bytes only as it sends them.
@@ -241,11 +337,13 @@ impl Connection {
         self.fence = self.latest_get;
     }
 
-    pub(super) fn batch(&mut self, open: bool) {
-        self.is_batching = open;
-        if !open {
-            self.write();
-        }
+    pub(super) fn batch(&mut self, common: &mut Common, open: bool) {
+        self.with_sender(common, |sender, socket, _| {
+            sender.is_batching = open;
+            if !open {
+                sender.write(socket);
+            }
+        });
     }
 
     pub(super) fn cancel(&mut self, token: u64, events: &mut Events) {
@@ -260,7 +358,10 @@ impl Connection {
             }
         } else if let Some(index) = self.flushes.iter().position(|flush| flush.token == token) {
             self.flushes.remove(index);
-        } else if !self.outbox.cancel(token) {
+            // The next `report` finds what the other flushes wait for.
+            self.socket.sender().awaited = None;
+            self.socket.notify_worker();
+        } else if !self.socket.sender().outbox.cancel(token) {
             return;
         }
         let cause = "the operation was cancelled; delivery is unknown";
@@ -276,50 +377,33 @@ impl Connection {
     ) {
         self.was_refused = false;
         self.report(common, events);
+        let mut sender = self.socket.sender();
+        sender.awaited = None;
         let tokens = (self.inbox.stream.take().and_then(|stream| stream.token).into_iter())
             .chain(self.requests.drain(..).filter_map(|request| request.token))
-            .chain(self.outbox.drain_tokens())
+            .chain(sender.outbox.drain_tokens())
             .chain(self.flushes.drain(..).map(|flush| flush.token));
         tokens.for_each(|token| events.complete(token, Err(cause.clone())));
     }
 
-    /// Whether anything may be written. A write to a socket that the peer has closed would have its
-    /// kernel drop what it has yet to send us.
-    #[inline]
-    pub(super) fn can_write(&self) -> bool {
-        !self.write_failed && !self.link.has_ended()
-    }
-
     /// Writes what is queued, and says whether the kernel took anything.
-    pub(super) fn write(&mut self) -> bool {
-        if self.outbox.is_written() || !self.can_write() {
-            return false;
-        }
-        let outcome = self.outbox.write(&self.socket);
-        self.note_write(outcome.map(drop));
-        outcome == Ok(true)
-    }
-
-    /// Whether this `progress` is to leave what is queued for a later one.
-    pub(super) fn is_gathering(&mut self, common: &Common) -> bool {
-        if common.is_armed {
-            self.pace.note_pause();
-        }
-        self.pace.holds_through(common.round, Instant::now)
-            && !self.outbox.is_written()
-            && !self.outbox.is_stalled()
-            && !self.outbox.has_streams()
+    pub(super) fn write(&mut self, common: &mut Common) -> bool {
+        self.with_sender(common, |sender, socket, _| sender.write(socket))
     }
 
     /// Reports what has completed, and hands idle memory back.
     pub(super) fn report(&mut self, common: &mut Common, events: &mut Events) {
+        if !self.has_output && !self.was_refused && self.flushes.is_empty() {
+            return self.release_requests(common);
+        }
+        let mut sender = self.socket.sender();
         let (endpoint, mut count) = (self.endpoint, 0);
         let report_sent = |count: &mut usize, events: &mut Events| {
             if *count > 0 {
                 events.push(Event::Sent { endpoint, count: std::mem::take(count) });
             }
         };
-        while let Some(mark) = self.outbox.pop_passed() {
+        while let Some(mark) = sender.outbox.pop_passed() {
             match mark {
                 Mark::Message => count += 1,
                 Mark::Reply => self.unsent_replies -= 1,
@@ -330,38 +414,55 @@ impl Connection {
             }
         }
         report_sent(&mut count, events);
-        while let Some(flush) = self.flushes.pop_front_if(|flush| {
-            self.outbox.has_written(flush.position) && self.replies_received >= flush.replies
-        }) {
+        sender.awaited = None;
+        while let Some(flush) = self.flushes.front() {
+            if flush.messages > self.delivered_messages
+                && let Proof::Acknowledgement(awaited) = flush.proof
+            {
+                match awaited {
+                    Awaited::Bytes(len) if len <= sender.delivered_bytes(&self.socket) => {}
+                    Awaited::Unwritten if sender.outbox.has_written(flush.position) => {
+                        self.flushes.iter_mut().for_each(|it| it.note_written(&sender.outbox));
+                        continue;
+                    }
+                    _ => {
+                        sender.awaited = Some(awaited);
+                        break;
+                    }
+                }
+            }
+            if !sender.outbox.has_written(flush.position) || self.replies_received < flush.replies {
+                break;
+            }
+            self.delivered_messages = self.delivered_messages.max(flush.messages);
             events.complete(flush.token, self.flush_error.take().map_or(Ok(0), Err));
+            self.flushes.pop_front();
         }
-        if self.was_refused && self.may_request() {
+        if self.was_refused && self.may_request() && sender.outbox.has_room() {
             self.was_refused = false;
             events.push(Event::Writable { endpoint });
         }
-        self.outbox.release(&mut common.queues);
+        sender.outbox.release(&mut common.queues);
+        sender.ensure_timer(&self.socket, common);
+        self.has_output = !sender.outbox.is_idle();
+        drop(sender);
+        self.release_requests(common);
+    }
+
+    fn release_requests(&mut self, common: &mut Common) {
         if self.requests.is_empty() && self.requests.capacity() > 0 {
             common.requests.reclaim(&mut self.requests);
         }
     }
 
     #[inline(always)]
-    fn has_room(&self) -> bool {
-        self.outbox.has_room() && self.replies_received >= self.fence
+    fn is_past_fence(&self) -> bool {
+        self.replies_received >= self.fence
     }
 
     /// Puts ask this too, which bounds the flushes that can follow them.
     fn may_request(&self) -> bool {
-        self.has_room() && self.requests_sent - self.replies_received < MAX_REQUESTS as u64
-    }
-
-    #[inline(always)]
-    fn admit(&mut self, has_room: bool) -> Result<()> {
-        if has_room {
-            return Ok(());
-        }
-        self.was_refused = true;
-        Err(Status::NoResource.into())
+        self.is_past_fence() && self.requests_sent - self.replies_received < MAX_REQUESTS as u64
     }
 
     fn await_reply(&mut self, common: &mut Common, request: Request) {
@@ -374,87 +475,23 @@ impl Connection {
         }
         self.requests.push_back(request);
     }
+}
 
-    /// Sends a frame with `len` inline bytes, now or soon.
-    #[inline(always)]
-    fn send(&mut self, common: &mut Common, operation: Operation, inline: &[Span<'_>], len: usize) {
-        let head = Head::new(operation, len, None);
-        if self.should_wait(common, len) {
-            self.outbox.push(&mut common.queues, &head, inline);
-        } else {
-            self.send_now(common, &head, inline, len);
+impl Flush {
+    /// Fixes the bytes to wait for, once the kernel has them all.
+    fn note_written(&mut self, outbox: &Outbox) {
+        if let Proof::Acknowledgement(awaited @ Awaited::Unwritten) = &mut self.proof
+            && outbox.has_written(self.position)
+        {
+            *awaited = Awaited::Bytes(outbox.sent_bytes());
         }
     }
+}
 
-    #[inline(always)]
-    fn should_wait(&mut self, common: &Common, len: usize) -> bool {
-        let may_wait = self.pace.holds_operation(common.round, Instant::now) && !common.is_armed;
-        if self.outbox.is_stalled() {
-            return true;
-        }
-        self.outbox.unsent_bytes() + 2 * len < COALESCE_BYTES && (self.is_batching || may_wait)
+fn once_written(outbox: &mut Outbox, token: Option<u64>) -> Posted {
+    if outbox.is_written() {
+        return Posted::Done(0);
     }
-
-    fn send_now(&mut self, common: &mut Common, head: &Head, inline: &[Span<'_>], len: usize) {
-        if len > COALESCE_BYTES / 4 {
-            self.write();
-        }
-        if len >= WRITE_THROUGH_BYTES && self.outbox.is_written() && self.can_write() {
-            let outcome = self.outbox.write_through(&mut common.queues, &self.socket, head, inline);
-            self.note_write(outcome);
-        } else {
-            self.outbox.push(&mut common.queues, head, inline);
-            self.write();
-            self.outbox.release(&mut common.queues);
-        }
-    }
-
-    /// Sends `prefix` and `payload` in one frame if they fit, and otherwise `payload` as a stream.
-    fn send_lent(
-        &mut self,
-        common: &mut Common,
-        operation: Operation,
-        prefix: &[u8],
-        payload: &[Span<'static>],
-    ) {
-        let len = payload.iter().map(Span::len).sum::<usize>();
-        if prefix.len() + len <= UNSTREAMED_BYTES {
-            let mut pieces = smallvec::SmallVec::<[Span<'_>; 17]>::new();
-            pieces.push(prefix.into());
-            pieces.extend_from_slice(payload);
-            return self.send(common, operation, &pieces, prefix.len() + len);
-        }
-        let head = Head::new(operation, prefix.len(), Some(len));
-        self.outbox.push(&mut common.queues, &head, &[prefix.into()]);
-        self.outbox.push_stream(Bulk::lent(payload, len));
-        if !self.outbox.is_stalled() && !self.is_batching {
-            self.write();
-            self.outbox.release(&mut common.queues);
-        }
-    }
-
-    fn once_written(&mut self, token: Option<u64>) -> Posted {
-        if self.outbox.is_written() {
-            return Posted::Done(0);
-        }
-        token.inspect(|&token| self.outbox.mark(Mark::Token(token)));
-        Posted::InProgress
-    }
-
-    fn note_write(&mut self, outcome: nix::Result<()>) {
-        self.pace.note_write(Instant::now());
-        if let Err(errno) = outcome {
-            rucx_ucs::log!(debug, %errno, "cannot write to a tcp peer");
-            self.write_failed = true;
-            self.report_loss();
-        }
-    }
-
-    /// Has the peer fail the control connection, in case it does not know that the data socket is
-    /// gone. If it closed the socket itself, its goodbye is on the way and settles the matter.
-    pub(super) fn report_loss(&self) {
-        if let Err(error) = self.link.send(Default::default()) {
-            rucx_ucs::log!(debug, %error, "cannot tell a tcp peer of a lost connection");
-        }
-    }
+    token.inspect(|&token| outbox.mark(Mark::Token(token)));
+    Posted::InProgress
 }

@@ -34,6 +34,8 @@ const ATOMIC: u8 = 4;
 const FETCH: u8 = 5;
 const FLUSH: u8 = 6;
 const REPLY: u8 = 7;
+const PING: u8 = 8;
+const PONG: u8 = 9;
 
 /// A position in one of the receiver's regions, as claimed by the sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +76,9 @@ pub(super) enum Operation {
         status: Status,
         value: u64,
     },
+    /// Asks for a `Pong`, which carries TCP's acknowledgement of all before it, and wakes the worker.
+    Ping,
+    Pong,
 }
 
 /// A frame up to its inline bytes.
@@ -107,6 +112,8 @@ impl Head {
                 (if fetch { FETCH } else { ATOMIC }, width as u8, place.offset)
             }
             Operation::Flush => (FLUSH, 0, 0),
+            Operation::Ping => (PING, 0, 0),
+            Operation::Pong => (PONG, 0, 0),
             Operation::Reply { status, value } => (REPLY, status_byte(status), value),
         };
         let body = (head.len - HEADER + inline) as u32;
@@ -148,7 +155,7 @@ impl Frame {
         let [kind, tag, has_stream, zero, a, b, c, d, word @ ..] = *header;
         let (body_len, word) =
             (u32::from_le_bytes([a, b, c, d]) as usize, u64::from_le_bytes(word));
-        if !(MESSAGE..=REPLY).contains(&kind)
+        if !(MESSAGE..=PONG).contains(&kind)
             || has_stream > 1
             || zero != 0
             || body_len > MAX_FRAME - HEADER
@@ -190,6 +197,8 @@ impl Frame {
                 fetch: kind == FETCH,
             },
             (FLUSH, 0) => Operation::Flush,
+            (PING, 0) => Operation::Ping,
+            (PONG, 0) => Operation::Pong,
             (REPLY, status) => Operation::Reply { status: parse_status(status)?, value: word },
             _ => return Err(reader.malformed("has a tag that its kind lacks")),
         };
@@ -229,6 +238,12 @@ impl Cursor {
         self.offset += count;
         self.chunk_left -= count;
         count
+    }
+
+    /// The bytes that are left on the wire, statuses included, if `status` is the next.
+    pub(super) fn bytes_left(&self, status: u8) -> usize {
+        let later = if status == 0 { self.len - self.offset - self.chunk_left } else { 0 };
+        self.chunk_left + 1 + later + later.div_ceil(CHUNK)
     }
 
     /// Passes a status, and says whether the stream goes on.
@@ -314,6 +329,8 @@ mod tests {
             (Operation::Get { place, len: 1 << 33 }, 0, None),
             (Operation::Atomic { place, op, width: Width::U32, fetch: true }, 0, None),
             (Operation::Flush, 0, None),
+            (Operation::Ping, 0, None),
+            (Operation::Pong, 0, None),
             (Operation::Reply { status: Status::OutOfRange, value: 6 }, 0, None),
         ]
     }
@@ -338,7 +355,7 @@ mod tests {
             let mut bytes = bytes_of(rng.choice(samples()).unwrap());
             for _ in 0..rng.usize(1..4) {
                 let index = rng.usize(..bytes.len());
-                bytes[index] = if rng.bool() { rng.u8(..9) } else { rng.u8(..) };
+                bytes[index] = if rng.bool() { rng.u8(..11) } else { rng.u8(..) };
             }
             match Frame::parse(&bytes) {
                 Ok(Some(frame)) => {

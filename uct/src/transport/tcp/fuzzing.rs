@@ -55,7 +55,7 @@ fn frame(script: &mut Script<'_>, victim: &Victim) -> Vec<u8> {
             width: script.pick([Width::U32, Width::U64]),
             fetch: script.flag(),
         },
-        4 => Operation::Flush,
+        4 => script.pick([Operation::Flush, Operation::Ping, Operation::Pong]),
         _ => Operation::Reply { status: script.pick(statuses), value: 0 },
     };
     let inline = if script.flag() { script.size() } else { 0 };

@@ -1,12 +1,11 @@
 //! Reading a data socket: frames into a borrowed buffer, streams straight to where they belong.
 
-use std::net::TcpStream;
-
 use rucx_ucs::{Error, Result};
 
 use super::frame::{self, Cursor, Frame, MAX_FRAME, Window};
 use super::pool::Pool;
-use super::sys::{self, Scatter};
+use super::socket::DataSocket;
+use super::sys::Scatter;
 use crate::transport::Pieces;
 use crate::{Span, SpanMut, Target};
 
@@ -109,7 +108,7 @@ fn within<'a>(
 impl Inbox {
     /// Reads once. All complete frames, and all of a stream's bytes, must have been taken before.
     #[inline]
-    pub(super) fn read(&mut self, pool: &mut Pool<Box<[u8]>>, socket: &TcpStream) -> Read {
+    pub(super) fn read(&mut self, pool: &mut Pool<Box<[u8]>>, socket: &DataSocket) -> Read {
         if self.buffer.is_empty() {
             self.buffer = pool.take();
             if self.buffer.is_empty() {
@@ -126,14 +125,14 @@ impl Inbox {
             return read;
         }
         let room = &mut self.buffer[self.end..];
-        let outcome = sys::read(socket, room);
+        let outcome = socket.receiver().read(socket, room);
         let read = classify(outcome, room.len());
         self.end += outcome.ok().flatten().unwrap_or(0);
         read
     }
 
     /// `None` if the next bytes have nowhere to go but the buffer.
-    fn read_stream(&mut self, socket: &TcpStream) -> Option<Read> {
+    fn read_stream(&mut self, socket: &DataSocket) -> Option<Read> {
         let stream = self.stream.as_mut()?;
         let window = Window { offset: stream.cursor.offset, len: stream.cursor.chunk_left };
         let (is_at_status, lookahead) = (window.len == 0, &mut self.buffer[..LOOKAHEAD]);
@@ -147,7 +146,8 @@ impl Inbox {
                 scatter.push(lookahead.into());
             }
             let room = scatter.len();
-            Ok((direct > 0 || is_at_status).then(|| (scatter.read(socket), direct, room)))
+            let read = || (socket.receiver().read_scattered(socket, &mut scatter), direct, room);
+            Ok((direct > 0 || is_at_status).then(read))
         })??;
         let bytes = outcome.ok().flatten().unwrap_or(0);
         self.end = bytes - stream.cursor.pass_payload(bytes.min(direct));

@@ -3,16 +3,18 @@
 use std::collections::VecDeque;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::time::Instant;
 
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 use rucx_ucs::{AsyncContext, Error, Result, Status};
 
 use super::connection::{Awaits, Common, Connection, Request, Watched};
+use super::control::Control;
 use super::frame::Operation;
 use super::poller::Poller;
+use super::socket::DataSocket;
 use super::{linger, sys};
-use crate::link::{Link, Opaque, keep_alive};
+use crate::link::{Link, Opaque};
 use crate::services::Services;
 use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Transport};
 use crate::{
@@ -31,21 +33,19 @@ pub(crate) struct Tcp {
     /// The connections whose outbox is not idle.
     sending: Vec<EndpointId>,
     async_context: AsyncContext,
-    failure_timeout: Duration,
 }
 
 impl Tcp {
     pub(super) fn new(services: &Services) -> Result<Self> {
         let (buffers, queues, requests) = Default::default();
-        let regions = services.regions.clone();
+        let (regions, tick) = (services.regions.clone(), Instant::now());
         Ok(Self {
             connections: PerEndpoint::default(),
-            common: Common { regions, buffers, queues, requests, round: 1, is_armed: false },
+            common: Common { regions, buffers, queues, requests, round: 1, is_armed: false, tick },
             poller: Poller::new()?,
             readable: VecDeque::new(),
             sending: Vec::new(),
             async_context: services.async_context.clone(),
-            failure_timeout: services.config.failure_timeout(),
         })
     }
 
@@ -58,7 +58,7 @@ impl Tcp {
     ) -> Result<T> {
         let connection = self.connections.require(endpoint)?;
         let outcome = operation(connection, &mut self.common);
-        if !connection.outbox.is_idle() {
+        if connection.has_output {
             list_as_sending(connection, &mut self.sending);
             if self.common.is_armed {
                 self.poller.watch_room(connection, true);
@@ -73,18 +73,22 @@ impl Tcp {
         let mut moved = false;
         self.sending.retain(|&endpoint| {
             let Some(connection) = self.connections.get_mut(endpoint) else { return false };
-            if connection.is_gathering(&self.common) {
-                connection.report(&mut self.common, events);
+            let awaits_epoll = use_epoll && connection.listing.watched == Watched::InputAndRoom;
+            let has_more = connection.with_sender(&mut self.common, |sender, socket, common| {
+                if sender.is_coalescing(common) {
+                    return None;
+                }
+                if !(awaits_epoll && sender.outbox.is_stalled()) {
+                    moved |= sender.write(socket);
+                }
+                Some(sender.has_more(socket))
+            });
+            connection.report(&mut self.common, events);
+            let Some(has_more) = has_more else {
                 // The caller is to come again.
                 moved = true;
                 return true;
-            }
-            let is_watched = connection.listing.watched == Watched::InputAndRoom;
-            if !(use_epoll && is_watched && connection.outbox.is_stalled()) {
-                moved |= connection.write();
-            }
-            connection.report(&mut self.common, events);
-            let has_more = !connection.outbox.is_written() && connection.can_write();
+            };
             if use_epoll || !has_more {
                 self.poller.watch_room(connection, has_more);
             }
@@ -104,7 +108,7 @@ impl Tcp {
                 continue;
             };
             if may_send && event.events().contains(EpollFlags::EPOLLOUT) {
-                moved |= connection.write();
+                moved |= connection.write(&mut self.common);
             }
             if event.events() != EpollFlags::EPOLLOUT {
                 connection.expect_bytes();
@@ -138,7 +142,7 @@ impl Tcp {
         connection.listing.as_readable = false;
         if connection.reading.has_ended {
             self.poller.forget(connection);
-        } else if connection.is_abandoned() {
+        } else if connection.needs_reading() {
             // No event will come, so it is read until it is empty.
             connection.expect_bytes();
             list_as_readable(connection, &mut self.readable);
@@ -160,25 +164,35 @@ fn list_as_readable(connection: &mut Connection, readable: &mut VecDeque<Endpoin
 }
 
 impl Transport for Tcp {
-    fn attach(&mut self, endpoint: EndpointId, mut link: Link, _: Opaque) -> Result<()> {
-        let socket = link.take_data_socket().ok_or(Status::NotConnected)?;
-        sys::tune(&socket);
+    fn attach(&mut self, endpoint: EndpointId, link: Link, _: Opaque) -> Result<()> {
+        let socket = link.handler::<DataSocket>().ok_or(Status::NotConnected)?;
+        sys::tune(&socket.stream);
         let mut connection = Connection::new(endpoint, socket, link);
         self.poller.watch(&mut connection).inspect_err(|_| connection.link.abort())?;
         self.connections.insert(endpoint, connection);
         Ok(())
     }
 
+    /// The async thread has written or read for the worker, or has seen a flush delivered.
+    fn notice(&mut self, endpoint: EndpointId, _: Opaque, events: &mut Events) {
+        let Some(connection) = self.connections.get_mut(endpoint) else { return };
+        connection.socket.take_notice();
+        connection.report(&mut self.common, events);
+        connection.reading.has_backlog = true;
+        if connection.needs_reading() {
+            connection.expect_bytes();
+            list_as_readable(connection, &mut self.readable);
+        }
+    }
+
+    fn has_undelivered(&mut self, endpoint: EndpointId) -> bool {
+        self.connections.get_mut(endpoint).is_some_and(|connection| connection.has_undelivered())
+    }
+
     fn peer_gone(&mut self, endpoint: EndpointId, error: Error, events: &mut Events) {
         let Some(connection) = self.connections.get_mut(endpoint) else {
             return events.down(endpoint, error);
         };
-        // Nothing else is left to notice if the peer's host vanishes before its last bytes are here.
-        if !connection.reading.has_ended
-            && let Err(error) = keep_alive(&connection.socket, self.failure_timeout)
-        {
-            rucx_ucs::log!(debug, %error, "a closing tcp connection has no timeout");
-        }
         connection.note_farewell(error);
         list_as_readable(connection, &mut self.readable);
     }
@@ -188,22 +202,37 @@ impl Transport for Tcp {
         self.poller.forget(&mut connection);
         let is_orderly = cause.status() == Status::Canceled;
         if is_orderly {
-            connection.write();
+            connection.write(&mut self.common);
         }
         connection.fail_operations(&mut self.common, cause, events);
-        let lingers = is_orderly && connection.can_write();
-        let Connection { socket, link, mut outbox, .. } = connection;
+        let Connection { socket, link, reading, .. } = connection;
+        socket.receiver().close();
+        // The peer's flush may be waiting for it.
+        sys::acknowledge_now(&socket.stream);
+
+        let mut sender = socket.sender();
+        // Completed sends outlast an abort too, unless the peer has broken the protocol or gone.
+        let lingers = sender.can_write(&socket) && (is_orderly || !reading.has_ended);
+        sender.outbox.withdraw_streams();
+        let closing =
+            Control::Closing { len: sender.outbox.total_bytes(), silence: socket.silence() };
+        if !(lingers && is_orderly) {
+            sender.outbox.discard();
+        }
+        sender.has_stopped = !lingers;
+        drop(sender);
+
+        // The goodbye goes first, so that the peer stops writing and takes in the rest.
+        socket.tell_peer(closing);
         if !is_orderly {
             link.abort();
         }
-        // The goodbye goes first, so that the peer stops writing and knows why the socket ends.
         drop(link);
         if lingers {
-            outbox.withdraw_streams();
-            linger::close(&self.async_context, socket, outbox, self.failure_timeout);
+            linger::close(&self.async_context, socket);
         } else {
             // A forked child may hold a copy. This fails only if the connection is gone already.
-            _ = socket.shutdown(Shutdown::Write);
+            _ = socket.stream.shutdown(Shutdown::Write);
         }
     }
 
@@ -232,7 +261,7 @@ impl Transport for Tcp {
             let endpoint = *self.readable.front()?;
             if let Some(connection) = self.connections.get_mut(endpoint) {
                 let message = connection.next_message(&mut self.common, events);
-                if !connection.outbox.is_idle() {
+                if connection.has_output {
                     list_as_sending(connection, &mut self.sending);
                 }
                 if let Some(message) = message {
@@ -388,8 +417,8 @@ impl Transport for Tcp {
     }
 
     fn batch(&mut self, endpoint: EndpointId, open: bool) -> Result<()> {
-        self.post(endpoint, |it, _| {
-            it.batch(open);
+        self.post(endpoint, |it, common| {
+            it.batch(common, open);
             Ok(())
         })
     }

@@ -1,99 +1,130 @@
 //! Closing a data socket without losing what was sent on it.
 //!
 //! Bytes that reach a closed socket have the kernel reset the connection and drop what it still
-//! holds. So a socket with anything undelivered stays open on the async context, which writes the
-//! rest and discards what comes, until all is delivered or the connection ends. A peer that is slow
-//! to read is alive, so only the silence of its host ends this early.
+//! holds, and so does a peer that leaves its window shut for minutes. So a socket with anything
+//! undelivered stays open on the async context, which writes the rest and discards what comes, until
+//! all is delivered or the connection ends. A peer that is slow to read is alive, so only the silence
+//! of its host ends this early.
 
-use std::net::{Shutdown, TcpStream};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::net::Shutdown;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rucx_ucs::fork::CloseOnFork;
-use rucx_ucs::{AsyncContext, Interest, Result, Timer, Watch};
+use rucx_ucs::{AsyncContext, Interest, Result, Timer, Watch, spawn_without_signals};
 
-use super::outbox::Outbox;
+use super::socket::{DataSocket, MAX_PAUSE};
 use super::sys;
+use crate::sync::lock;
 
 /// No event says that the kernel's queue has emptied. Checks start this far apart.
 const CHECK_PAUSE: Duration = Duration::from_millis(1);
-/// This long after the goodbye, the peer has heard it and stopped writing, so the kernel can be left
-/// to deliver the rest. A context that ends sooner waits for that, or for the delivery.
-const GOODBYE_TIME: Duration = Duration::from_millis(200);
+/// A context that ends waits for the delivery. If the peer takes nothing for this long, as when it is
+/// stopped, a thread of the socket's own waits instead.
+const STALL_TIME: Duration = Duration::from_millis(200);
 /// The most reads in a row, so that a peer that keeps sending holds nobody up.
 const MAX_READS: usize = 256;
 
 struct Lingering {
-    socket: Arc<CloseOnFork<TcpStream>>,
-    outbox: Outbox,
+    socket: Arc<DataSocket>,
     since: Instant,
-    failure_timeout: Duration,
+    delivered_bytes: u64,
+    last_delivery: Instant,
+}
+
+/// A lingering socket on an async context.
+struct Registered {
+    lingering: Option<Lingering>,
     /// The handlers own this state, so dropping them ends it.
     handlers: Option<(Watch, Timer)>,
 }
 
-/// `outbox` must hold no loans.
-pub(super) fn close(
-    events: &AsyncContext,
-    socket: CloseOnFork<TcpStream>,
-    outbox: Outbox,
-    failure_timeout: Duration,
-) {
-    let (socket, since) = (Arc::new(socket), Instant::now());
-    let mut state = Lingering { socket, outbox, since, failure_timeout, handlers: None };
-    if state.attend()
-        && let Err(error) = linger(events, state)
+/// The socket's outbox must hold no loans.
+pub(super) fn close(events: &AsyncContext, socket: Arc<DataSocket>) {
+    let since = Instant::now();
+    let mut lingering = Lingering { socket, since, delivered_bytes: 0, last_delivery: since };
+    if lingering.attend()
+        && let Err(error) = register(events, lingering)
     {
-        rucx_ucs::log!(warn, %error, "closed a tcp connection before all was delivered");
+        rucx_ucs::log!(debug, %error, "a closing tcp connection is not on the async context");
     }
 }
 
-fn linger(events: &AsyncContext, state: Lingering) -> Result<()> {
-    let state = Arc::new(Mutex::new(state));
+fn register(events: &AsyncContext, lingering: Lingering) -> Result<()> {
+    let (socket, interest) = (Arc::clone(&lingering.socket), lingering.interest());
+    let state = Arc::new(Mutex::new(Registered { lingering: Some(lingering), handlers: None }));
     let handler = || {
         let state = Arc::clone(&state);
-        move || state.lock().unwrap_or_else(PoisonError::into_inner).step()
+        move || lock(&state).step()
     };
-    let mut locked = state.lock().unwrap_or_else(PoisonError::into_inner);
-    let watch = events.watch(Arc::clone(&locked.socket), locked.interest(), handler())?;
+    let mut locked = lock(&state);
+    let watch = events.watch(socket, interest, handler())?;
     let timer = events.timer(handler());
     timer.fire_at(Instant::now() + CHECK_PAUSE);
     locked.handlers = Some((watch, timer));
     Ok(())
 }
 
-impl Lingering {
+impl Registered {
     fn step(&mut self) {
         let Some((watch, timer)) = self.handlers.take() else { return };
-        if self.attend() && watch.set_interest(self.interest()).is_ok() {
-            let pause = self.since.elapsed().min(self.failure_timeout).max(CHECK_PAUSE);
-            timer.fire_at(Instant::now() + pause);
+        self.lingering.take_if(|lingering| !lingering.attend());
+        if let Some(lingering) = &self.lingering
+            && watch.set_interest(lingering.interest()).is_ok()
+        {
+            timer.fire_at(Instant::now() + lingering.pause());
             self.handlers = Some((watch, timer));
         }
     }
+}
 
+impl Drop for Registered {
+    /// The socket is still here only if the context is ending, or could not watch it.
+    fn drop(&mut self) {
+        let Some(mut lingering) = self.lingering.take() else { return };
+        while lingering.attend() {
+            if lingering.last_delivery.elapsed() > STALL_TIME {
+                return lingering.continue_on_thread();
+            }
+            std::thread::sleep(CHECK_PAUSE / 4);
+        }
+    }
+}
+
+impl Lingering {
     fn interest(&self) -> Interest {
-        if self.outbox.is_written() { Interest::Read } else { Interest::ReadOrWrite }
+        let is_written = self.socket.sender().outbox.is_written();
+        if is_written { Interest::Read } else { Interest::ReadOrWrite }
+    }
+
+    fn pause(&self) -> Duration {
+        self.last_delivery.elapsed().clamp(CHECK_PAUSE, MAX_PAUSE)
     }
 
     /// Says whether there is a reason to stay.
     fn attend(&mut self) -> bool {
-        self.outbox.write(&self.socket).is_ok()
-            && self.discard_input()
-            && (!self.outbox.is_written() || sys::has_undelivered(&self.socket))
+        let mut sender = self.socket.sender();
+        sender.write(&self.socket);
+        let delivered = sender.delivered_bytes(&self.socket);
+        if std::mem::replace(&mut self.delivered_bytes, delivered) != delivered {
+            self.last_delivery = Instant::now();
+        }
+        self.discard_input()
+            && sender.can_write(&self.socket)
+            && !sender.is_delivered(&self.socket)
             && !self.is_host_lost()
     }
 
     /// The kernel would go on trying for a quarter of an hour.
     fn is_host_lost(&self) -> bool {
-        sys::silence(&self.socket).min(self.since.elapsed()) > self.failure_timeout
+        let unanswered = sys::Info::of(&self.socket.stream).unanswered_for();
+        unanswered.min(self.since.elapsed()) > self.socket.failure_timeout
     }
 
     /// Says whether the peer's end is still open. Unread bytes would turn the close into a reset.
     fn discard_input(&self) -> bool {
         let mut scrap = [0; 16 << 10];
         for _ in 0..MAX_READS {
-            match sys::read(&self.socket, &mut scrap) {
+            match sys::read(&self.socket.stream, &mut scrap) {
                 Ok(Some(0)) | Err(_) => return false,
                 Ok(Some(_)) => {}
                 Ok(None) => break,
@@ -101,15 +132,23 @@ impl Lingering {
         }
         true
     }
+
+    fn continue_on_thread(mut self) {
+        let wait = move || {
+            while self.attend() {
+                std::thread::sleep(self.pause());
+            }
+        };
+        if let Err(error) = spawn_without_signals("rucx-linger", wait) {
+            rucx_ucs::log!(warn, %error, "closed a tcp connection before all was delivered");
+        }
+    }
 }
 
 impl Drop for Lingering {
     fn drop(&mut self) {
-        // It still has its handlers only if the context is ending.
-        while self.handlers.is_some() && self.attend() && self.since.elapsed() < GOODBYE_TIME {
-            std::thread::sleep(CHECK_PAUSE);
-        }
+        self.socket.sender().has_stopped = true;
         // A forked child may hold a copy. This fails only if the connection is gone already.
-        _ = self.socket.shutdown(Shutdown::Write);
+        _ = self.socket.stream.shutdown(Shutdown::Write);
     }
 }

@@ -5,6 +5,8 @@
 
 mod bulk;
 mod connection;
+mod control;
+mod exit;
 mod frame;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
@@ -16,18 +18,29 @@ mod pace;
 mod poller;
 mod pool;
 mod receive;
+mod receiver;
+mod sender;
+mod socket;
+mod spill;
 mod sys;
 #[cfg(test)]
 mod tests;
 
+use std::net::TcpStream;
 use std::sync::Arc;
+use std::time::Duration;
 
-use rucx_ucs::{Error, Result, Status};
+use rucx_ucs::fork::CloseOnFork;
+use rucx_ucs::{AsyncContext, Error, Result, Status};
 
 use self::frame::{MAX_INLINE, MAX_PREFIX};
 pub(crate) use self::interface::Tcp;
+use self::socket::DataSocket;
+use self::spill::Budget;
 use super::{Backend, Domain, Opened, Setup};
-use crate::link::{Device, Medium, Negotiator, Opaque, Packet, Reaction, network_devices};
+use crate::link::{
+    Device, LinkHandler, Medium, Negotiator, Opaque, Packet, WeakLink, network_devices,
+};
 use crate::services::Services;
 use crate::{
     AtomicOps, Capabilities, ConnectOptions, DomainAttributes, DomainFlags, InterfaceAttributes,
@@ -80,7 +93,12 @@ impl Domain for TcpDomain {
         let attributes = attributes(outward.map(bandwidth).reduce(f64::max));
         let backend = Backend::Tcp(Box::new(Tcp::new(setup.services)?));
         let medium = Medium::Tcp { device, data_socket: true };
-        Ok(Opened { backend, attributes, wireup: Some((medium, Arc::new(TcpNegotiator))) })
+        let negotiator = TcpNegotiator {
+            events: setup.services.async_context.clone(),
+            failure_timeout: setup.services.config.failure_timeout(),
+            budget: Budget::default(),
+        };
+        Ok(Opened { backend, attributes, wireup: Some((medium, Arc::new(negotiator))) })
     }
 }
 
@@ -114,7 +132,11 @@ fn attributes(outward_bandwidth: Option<f64>) -> InterfaceAttributes {
 }
 
 /// The data socket is all that a connection needs, so there is nothing to negotiate.
-struct TcpNegotiator;
+struct TcpNegotiator {
+    events: AsyncContext,
+    failure_timeout: Duration,
+    budget: Budget,
+}
 
 impl Negotiator for TcpNegotiator {
     fn offer(&self, _: &ConnectOptions) -> Result<(Opaque, Packet)> {
@@ -129,8 +151,12 @@ impl Negotiator for TcpNegotiator {
         Ok(state)
     }
 
-    /// The only control packet says that the peer's data socket has ended.
-    fn control(&self, _: Packet) -> Result<Reaction> {
-        Err(Error::new(Status::ConnectionReset, "the data connection was lost on the way"))
+    fn handler(
+        &self,
+        link: WeakLink,
+        data_socket: &mut Option<CloseOnFork<TcpStream>>,
+    ) -> Option<Arc<dyn LinkHandler>> {
+        let (stream, budget) = (data_socket.take()?, self.budget.clone());
+        Some(DataSocket::new(&self.events, stream, link, self.failure_timeout, budget))
     }
 }

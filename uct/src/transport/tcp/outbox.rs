@@ -46,6 +46,8 @@ pub(super) struct Outbox {
     start: usize,
     queued: u64,
     written: u64,
+    /// The bytes that the kernel has taken, those of streams included.
+    sent_bytes: u64,
     /// Whether the kernel had no room at the last try.
     is_stalled: bool,
 }
@@ -93,6 +95,25 @@ impl Outbox {
         self.written >= position
     }
 
+    pub(super) fn sent_bytes(&self) -> u64 {
+        self.sent_bytes
+    }
+
+    /// What `sent_bytes` will be once all is written.
+    pub(super) fn total_bytes(&self) -> u64 {
+        let streamed: usize = self.queues.streams.iter().map(|(_, it)| it.bytes_left()).sum();
+        self.sent_bytes + (self.unsent_bytes() + streamed) as u64
+    }
+
+    pub(super) fn has_loans(&self) -> bool {
+        self.queues.streams.iter().any(|(_, stream)| stream.is_loan())
+    }
+
+    /// Drops all that has not been written.
+    pub(super) fn discard(&mut self) {
+        *self = Self { sent_bytes: self.sent_bytes, ..Self::default() };
+    }
+
     /// Queues a copy of a frame.
     #[inline(always)]
     pub(super) fn push(&mut self, pool: &mut Pool<Queues>, head: &Head, inline: &[Span<'_>]) {
@@ -118,6 +139,7 @@ impl Outbox {
         inline.iter().for_each(|&piece| gather.push(piece));
         let outcome = gather.write(socket);
         let bytes = outcome.as_ref().map_or(0, |written| written.bytes);
+        self.sent_bytes += bytes as u64;
         let mut unsent = Window { offset: bytes, len: usize::MAX };
         let frame = [head.bytes().into()].into_iter().chain(inline.iter().copied());
         for rest in frame.map(|piece| unsent.cut(piece)).filter(|rest| !rest.is_empty()) {
@@ -232,6 +254,7 @@ impl Outbox {
     }
 
     fn advance(&mut self, mut bytes: usize) {
+        self.sent_bytes += bytes as u64;
         while bytes > 0 {
             let next_stream = self.queues.streams.front_mut();
             let ahead = next_stream.as_ref().map_or(self.queued, |(at, _)| *at) - self.written;

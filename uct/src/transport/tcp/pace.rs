@@ -2,7 +2,8 @@
 //!
 //! The first operation after a `progress` is written at once, and those that follow it closely wait
 //! for the next. A sender that goes on posting bursts between calls of `progress` is under load:
-//! its operations wait until a call follows no burst. Nothing waits once the last write is old.
+//! its operations wait until a call follows no burst. Nothing waits once the last write is old,
+//! and the [sender's](super::sender) timer writes what is waiting if no further call comes.
 
 use std::time::{Duration, Instant};
 
@@ -26,11 +27,20 @@ impl Pace {
         Self { last_write: now, round: 0, operations: 0, is_loaded: false }
     }
 
-    /// Counts an operation, and says whether it may wait. A lone one does not ask for the time.
+    /// Counts an operation, and says whether it may wait. A lone one does not ask for the time, and
+    /// in a burst that `is_holding` earlier ones, only every eighth does.
     #[inline(always)]
-    pub(super) fn holds_operation(&mut self, round: u64, now: impl FnOnce() -> Instant) -> bool {
+    pub(super) fn holds_operation(
+        &mut self,
+        round: u64,
+        is_holding: bool,
+        now: impl FnOnce() -> Instant,
+    ) -> bool {
         let is_first = std::mem::replace(&mut self.round, round) != round;
-        self.operations = if is_first { 1 } else { self.operations.saturating_add(1) };
+        self.operations = if is_first { 1 } else { self.operations.wrapping_add(1) };
+        if is_holding && self.operations > BURST && !self.operations.is_multiple_of(BURST) {
+            return true;
+        }
         let may_wait = (self.is_loaded || !is_first) && now() - self.last_write < PATIENCE;
         self.is_loaded &= may_wait || !is_first;
         may_wait
@@ -43,6 +53,10 @@ impl Pace {
         // A sender that waits for its peer after a burst is still under load.
         self.is_loaded = follows_burst || (was_loaded && self.operations >= BURST);
         was_loaded && follows_burst && now() - self.last_write < PATIENCE
+    }
+
+    pub(super) fn last_write(&self) -> Instant {
+        self.last_write
     }
 
     pub(super) fn note_write(&mut self, now: Instant) {
@@ -64,7 +78,7 @@ mod tests {
         let start = Instant::now();
         let (mut pace, now) = (Pace::new(start), || start + since_write);
         let outcome = |(round, &count)| {
-            let held = (0..count).filter(|_| pace.holds_operation(round, now)).count();
+            let held = (0..count).filter(|_| pace.holds_operation(round, false, now)).count();
             (held, pace.holds_through(round + 1, now))
         };
         (1..).zip(rounds).map(outcome).collect()
@@ -84,6 +98,14 @@ mod tests {
     fn repeated_bursts_wait_until_a_progress_follows_none() {
         let expected = [(15, false), (16, true), (0, false), (16, true), (1, false), (0, false)];
         assert_eq!(run(&[16, 16, 0, 16, 1, 1], Duration::ZERO), expected);
+    }
+
+    #[test]
+    fn a_burst_notices_within_eight_operations_that_the_last_write_is_old() {
+        let start = Instant::now();
+        let mut pace = Pace::new(start);
+        (0..100).for_each(|_| _ = pace.holds_operation(1, true, || start));
+        assert!((0..BURST).any(|_| !pace.holds_operation(1, true, || start + PATIENCE)));
     }
 
     #[test]

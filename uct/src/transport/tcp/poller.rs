@@ -52,7 +52,7 @@ impl Poller {
     pub(super) fn watch(&mut self, connection: &mut Connection) -> Result<()> {
         let event = event(connection, Watched::Input);
         self.epoll
-            .add(&connection.socket, event)
+            .add(&connection.socket.stream, event)
             .map_err(|errno| Error::os("watch a tcp socket", errno))?;
         connection.listing.watched = Watched::Input;
         self.watched += 1;
@@ -65,7 +65,7 @@ impl Poller {
         self.direct.take_if(|direct| *direct == connection.endpoint);
         if std::mem::take(&mut connection.listing.watched) != Watched::Not {
             self.watched -= 1;
-            if let Err(errno) = self.epoll.delete(&connection.socket) {
+            if let Err(errno) = self.epoll.delete(&connection.socket.stream) {
                 rucx_ucs::log!(warn, %errno, "cannot stop watching a tcp socket");
             }
         }
@@ -75,7 +75,7 @@ impl Poller {
     pub(super) fn watch_room(&self, connection: &mut Connection, room: bool) {
         let wanted = if room { Watched::InputAndRoom } else { Watched::Input };
         if ![wanted, Watched::Not].contains(&connection.listing.watched) {
-            match self.epoll.modify(&connection.socket, &mut event(connection, wanted)) {
+            match self.epoll.modify(&connection.socket.stream, &mut event(connection, wanted)) {
                 Ok(()) => connection.listing.watched = wanted,
                 Err(errno) => rucx_ucs::log!(warn, %errno, "cannot watch a tcp socket"),
             }

@@ -5,11 +5,12 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::bulk::Bulk;
 use super::connection::{Awaits, Common, Connection, Request};
+use super::control::Control;
 use super::frame::{self, Frame, Head, MAX_REQUESTS, Operation, Place, violation};
 use super::inbox::{Destination, Purpose, Read, Stream};
 use super::outbox::Mark;
 use crate::transport::{Events, Pieces};
-use crate::{Access, Event, Posted, Span, SpanMut, Target};
+use crate::{Access, Event, Posted, SpanMut, Target};
 
 /// The most reads in one turn of a connection.
 const MAX_READS: u8 = 8;
@@ -49,9 +50,16 @@ impl Connection {
 
     /// Whether the connection is to end as soon as its socket is empty. Only a peer that closed or
     /// died has a kernel that will end the data socket, after the last bytes.
-    pub(super) fn is_abandoned(&self) -> bool {
+    fn is_abandoned(&self) -> bool {
         let ends_itself = |status| matches!(status, Status::NotConnected | Status::ConnectionReset);
         self.reading.farewell.as_ref().is_some_and(|error| !ends_itself(error.status()))
+    }
+
+    /// Whether the next read has something to report, though epoll will not say so.
+    pub(super) fn needs_reading(&mut self) -> bool {
+        let reading = &mut self.reading;
+        reading.has_backlog = reading.has_backlog && self.socket.receiver().has_backlog();
+        reading.has_backlog || self.is_abandoned()
     }
 
     /// Acts on what has arrived, up to the next message. `None` ends this connection's turn.
@@ -65,8 +73,13 @@ impl Connection {
             self.give_up(error, events);
             None
         });
-        if std::mem::take(&mut self.reading.has_new_replies) && !self.outbox.is_stalled() {
-            self.write();
+        if std::mem::take(&mut self.reading.has_new_replies) {
+            self.with_sender(common, |sender, socket, common| {
+                if !sender.outbox.is_stalled() {
+                    sender.write(socket);
+                    sender.outbox.release(&mut common.queues);
+                }
+            });
         }
         if message.is_none() {
             self.end_turn(common, events);
@@ -97,7 +110,7 @@ impl Connection {
         if self.reading.has_ended
             && let Some(error) = self.reading.farewell.take()
         {
-            events.down(self.endpoint, error);
+            events.down(self.endpoint, self.socket.receiver().verdict(error));
         }
     }
 
@@ -138,7 +151,8 @@ impl Connection {
             if read == Read::Plenty { self.reading.reads_left - 1 } else { 0 };
         if read == Read::End {
             self.reading.has_ended = true;
-            self.report_loss();
+            // The peer may not know. If it closed the socket itself, its goodbye settles the matter.
+            self.socket.tell_peer(Control::Lost);
         }
         read != Read::Nothing
     }
@@ -168,7 +182,7 @@ impl Connection {
                 let target = resolve(common, place, len, Access::READ).and_then(in_host_memory);
                 if let Err(error) = target.and_then(|target| self.reply_with_bytes(common, target))
                 {
-                    self.reply(common, Err(error.status()), &[]);
+                    self.reply(common, Err(error.status()));
                 }
                 Ok(())
             }
@@ -177,7 +191,7 @@ impl Connection {
                 let old = target.and_then(|target| target.with(|mut word| word.apply(op, width)));
                 if fetch {
                     self.make_room_for_reply(common, events)?;
-                    self.reply(common, old.map_err(|error| error.status()), &[]);
+                    self.reply(common, old.map_err(|error| error.status()));
                 } else {
                     self.end_put(old.map(drop), None, events);
                 }
@@ -186,12 +200,23 @@ impl Connection {
             Operation::Flush => {
                 self.make_room_for_reply(common, events)?;
                 let outcome = self.reading.refusal.take().map_or(Ok(0), Err);
-                self.reply(common, outcome, &[]);
+                self.reply(common, outcome);
                 Ok(())
             }
             Operation::Reply { status, value } => {
                 self.take_reply(&frame, frame::outcome(status).map(|()| value), events)
             }
+            Operation::Ping => {
+                let outbox = &mut self.socket.sender().outbox;
+                // What fills the outbox acknowledges just as well.
+                if outbox.has_room() {
+                    outbox.push(&mut common.queues, &Head::new(Operation::Pong, 0, None), &[]);
+                    self.reading.has_new_replies = true;
+                }
+                Ok(())
+            }
+            // The end of the turn looks at the flushes.
+            Operation::Pong => Ok(()),
             Operation::Message { .. } => unreachable!("messages go to the caller"),
         }
     }
@@ -271,36 +296,38 @@ impl Connection {
     }
 
     fn reply_with_bytes(&mut self, common: &mut Common, target: Target) -> Result<()> {
-        if target.len() <= COPIED_GET_BYTES && self.outbox.has_room() {
-            return target.with(|range| {
-                self.reply(common, Ok(0), &[range.as_span()]);
+        let (reply, len) = (Operation::Reply { status: Status::Ok, value: 0 }, target.len());
+        let mut sender = self.socket.sender();
+        let outbox = &mut sender.outbox;
+        if len <= COPIED_GET_BYTES && outbox.has_room() {
+            target.with(|range| {
+                outbox.push(&mut common.queues, &Head::new(reply, len, None), &[range.as_span()]);
                 Ok(())
-            });
+            })?;
+        } else {
+            outbox.push(&mut common.queues, &Head::new(reply, 0, Some(len)), &[]);
+            outbox.push_stream(Bulk::of_region(target));
         }
-        let head =
-            Head::new(Operation::Reply { status: Status::Ok, value: 0 }, 0, Some(target.len()));
-        self.outbox.push(&mut common.queues, &head, &[]);
-        self.outbox.push_stream(Bulk::of_region(target));
-        self.mark_reply();
+        outbox.mark(Mark::Reply);
+        drop(sender);
+        self.count_reply();
         Ok(())
     }
 
-    fn reply(&mut self, common: &mut Common, outcome: Result<u64, Status>, bytes: &[Span<'_>]) {
+    fn reply(&mut self, common: &mut Common, outcome: Result<u64, Status>) {
         let (status, value) =
             outcome.map_or_else(|status| (status, 0), |value| (Status::Ok, value));
-        let len = bytes.iter().map(Span::len).sum();
-        self.outbox.push(
-            &mut common.queues,
-            &Head::new(Operation::Reply { status, value }, len, None),
-            bytes,
-        );
-        self.mark_reply();
+        let head = Head::new(Operation::Reply { status, value }, 0, None);
+        let mut sender = self.socket.sender();
+        sender.outbox.push(&mut common.queues, &head, &[]);
+        sender.outbox.mark(Mark::Reply);
+        drop(sender);
+        self.count_reply();
     }
 
-    fn mark_reply(&mut self) {
-        self.outbox.mark(Mark::Reply);
+    fn count_reply(&mut self) {
         self.unsent_replies += 1;
-        self.reading.has_new_replies = true;
+        (self.has_output, self.reading.has_new_replies) = (true, true);
     }
 }
 

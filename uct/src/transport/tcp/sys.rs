@@ -96,6 +96,18 @@ impl<'a> Scatter<'a> {
         self.0.bytes
     }
 
+    /// Fills the pieces from `bytes`, and says how many fitted.
+    pub(super) fn copy_from(&mut self, bytes: &[u8]) -> usize {
+        let mut rest = bytes;
+        for vector in &self.0.list {
+            let part;
+            (part, rest) = rest.split_at(vector.iov_len.min(rest.len()));
+            // SAFETY: the vector came from a span that is writable for `'a`, and `part` is no longer.
+            unsafe { copy::racy(part.as_ptr(), vector.iov_base.cast(), part.len()) };
+        }
+        bytes.len() - rest.len()
+    }
+
     /// As [`read`].
     pub(super) fn read(&mut self, socket: &TcpStream) -> nix::Result<Option<usize>> {
         // SAFETY: every vector came from a span that is writable for `'a`.
@@ -135,28 +147,76 @@ pub(super) fn tune(socket: &TcpStream) {
     }
 }
 
-/// Whether the kernel still holds bytes that the peer's host may not have.
-pub(super) fn has_undelivered(socket: &TcpStream) -> bool {
-    // Loopback loses nothing, so there it is enough that they were sent.
-    let request = if is_loopback(socket) { libc::SIOCOUTQNSD as _ } else { libc::TIOCOUTQ };
+/// The bytes that were written, and that the peer's host has not acknowledged.
+pub(super) fn unacknowledged_bytes(socket: &TcpStream) -> u64 {
     let mut bytes: libc::c_int = 0;
-    // SAFETY: both requests write one `int`.
-    let outcome = unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) };
-    outcome == 0 && bytes > 0
+    // SAFETY: the request writes one `int`.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    bytes.try_into().unwrap_or(0)
 }
 
-/// How long the peer's host has said nothing, if it has left the kernel's tries unanswered. Otherwise zero.
-pub(super) fn silence(socket: &TcpStream) -> Duration {
-    // SAFETY: the structure is all integers, and the kernel writes at most `len` bytes of it.
-    let info = unsafe {
-        let mut info: libc::tcp_info = std::mem::zeroed();
-        let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
-        libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_INFO, (&raw mut info).cast(), &raw mut len);
-        info
-    };
-    // One probe of a full window may be on its way to a host that answers them all.
-    let is_unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
-    Duration::from_millis(if is_unanswered { info.tcpi_last_ack_recv.into() } else { 0 })
+/// The bytes that the kernel has received, and that nobody has read.
+pub(super) fn unread_bytes(socket: &TcpStream) -> usize {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request writes one `int`.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::FIONREAD, &raw mut bytes) };
+    bytes.try_into().unwrap_or(0)
+}
+
+/// Sends an acknowledgement that the kernel has delayed. If this fails, it leaves within 200 ms.
+pub(super) fn acknowledge_now(socket: &TcpStream) {
+    let (fd, on): (_, libc::c_int) = (socket.as_raw_fd(), 1);
+    let len = size_of_val(&on) as libc::socklen_t;
+    // SAFETY: the option reads one `int`.
+    unsafe { libc::setsockopt(fd, libc::SOL_TCP, libc::TCP_QUICKACK, (&raw const on).cast(), len) };
+}
+
+/// Has keepalive, which must be on, probe after one second of silence.
+pub(super) fn probe_every_second(socket: &TcpStream) {
+    if let Err(errno) = setsockopt(socket, sockopt::TcpKeepIdle, &1) {
+        rucx_ucs::log!(debug, %errno, "a closing tcp connection is probed late");
+    }
+}
+
+/// The kernel's view of a connection.
+pub(super) struct Info(libc::tcp_info);
+
+impl Info {
+    pub(super) fn of(socket: &TcpStream) -> Self {
+        // SAFETY: the structure is all integers, and the kernel writes at most `len` bytes of it.
+        unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+            let to = (&raw mut info).cast();
+            libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_INFO, to, &raw mut len);
+            Self(info)
+        }
+    }
+
+    /// Whether neither side has closed or reset it.
+    pub(super) fn is_open(&self) -> bool {
+        const ESTABLISHED: u8 = 1;
+        self.0.tcpi_state == ESTABLISHED
+    }
+
+    /// How long the peer's host has said nothing.
+    pub(super) fn silence(&self) -> Duration {
+        Duration::from_millis(self.0.tcpi_last_ack_recv.min(self.0.tcpi_last_data_recv).into())
+    }
+
+    /// The same, if it has left the kernel's tries unanswered. Otherwise zero.
+    pub(super) fn unanswered_for(&self) -> Duration {
+        // One probe of a full window may be on its way to a host that answers them all.
+        let is_unanswered = self.0.tcpi_retransmits > 0 || self.0.tcpi_probes > 1;
+        Duration::from_millis(if is_unanswered { self.0.tcpi_last_ack_recv.into() } else { 0 })
+    }
+
+    /// A count that moves with new bytes and with answers. It leaves out repeated bytes, which a
+    /// peer sends because it hears nothing from this side.
+    pub(super) fn signs_of_life(&self) -> u64 {
+        let answers = self.0.tcpi_segs_in.wrapping_sub(self.0.tcpi_data_segs_in);
+        self.0.tcpi_bytes_received + u64::from(answers)
+    }
 }
 
 /// Appends a copy of `span`, without first filling the room with zeros.

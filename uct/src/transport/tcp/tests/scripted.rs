@@ -4,17 +4,34 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 
-use super::super::TcpNegotiator;
+use super::super::control::Control;
 use super::super::frame::{Frame, Head, MAX_REQUESTS, Operation, Place};
 use super::*;
-use crate::link::{ConnectionManager, Identity, Link, LinkEvent, Medium};
+use crate::link::{ConnectionManager, Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet};
 use crate::mailbox::Mailbox;
 
 struct Script {
     socket: TcpStream,
-    _link: Link,
+    link: Link,
     _context: Context,
     target: Node,
+}
+
+/// Leaves the data socket to the test, and fails the link at any control packet.
+struct Bare;
+
+impl Negotiator for Bare {
+    fn offer(&self, _: &ConnectOptions) -> Result<(Opaque, Packet)> {
+        Ok((Box::new(()), Packet::default()))
+    }
+
+    fn answer(&self, _: Packet) -> Result<(Opaque, Packet)> {
+        Ok((Box::new(()), Packet::default()))
+    }
+
+    fn finish(&self, state: Opaque, _: Packet) -> Result<Opaque> {
+        Ok(state)
+    }
 }
 
 fn frame(operation: Operation, inline: &[u8]) -> Vec<u8> {
@@ -35,7 +52,7 @@ impl Script {
             context.config(),
             Medium::Tcp { device: Some("lo".into()), data_socket: true },
             Identity { worker: 1, interface: 1, token: rucx_ucs::wire::random().unwrap() },
-            Arc::new(TcpNegotiator),
+            Arc::new(Bare),
             mailbox.slot(1),
         );
         let manager = manager.unwrap();
@@ -46,7 +63,7 @@ impl Script {
         };
         Self {
             socket: link.take_data_socket().unwrap().into_inner(),
-            _link: link,
+            link,
             _context: context,
             target,
         }
@@ -178,4 +195,20 @@ fn losing_the_data_socket_alone_ends_the_connection() {
     let Script { socket, target, .. } = &mut Script::new();
     socket.shutdown(Shutdown::Write).unwrap();
     assert_eq!(target.disconnection().status(), Status::ConnectionReset);
+}
+
+#[test]
+fn a_goodbye_is_a_clean_end_only_if_every_byte_came() {
+    let message = frame(Operation::Message { id: 0, header: 1 }, b"whole");
+    let sent = message.repeat(2);
+    for len in [0, 3, message.len(), sent.len() - 1, sent.len()] {
+        let Script { mut socket, link, mut target, _context } = Script::new();
+        socket.write_all(&sent[..len]).unwrap();
+        let closing = Control::Closing { len: sent.len() as u64, silence: Default::default() };
+        link.send(closing.pack()).unwrap();
+        drop((link, socket));
+        let status = if len == sent.len() { Status::NotConnected } else { Status::ConnectionReset };
+        assert_eq!(target.disconnection().status(), status, "after {len} bytes");
+        assert_eq!(target.log.messages.len(), len / message.len());
+    }
 }

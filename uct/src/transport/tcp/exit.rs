@@ -1,0 +1,140 @@
+//! Delivering completed sends when the process exits with connections still open.
+//!
+//! The kernel drops the unsent bytes of a process that has gone as soon as the peer writes to it. So
+//! `exit` asks each peer that is behind to drain its socket, and waits until its host has them all.
+//! It gives up on a peer that takes nothing for the failure timeout, since exit takes no deadline.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use rucx_ucs::fork::Origin;
+
+use super::control::Control;
+use super::socket::DataSocket;
+use super::sys;
+use crate::sync::lock;
+
+const CHECK_PAUSE: Duration = Duration::from_micros(250);
+const MAX_CHECK_PAUSE: Duration = Duration::from_millis(10);
+/// How long to try for the list's lock. A signal handler that exits may have interrupted its holder.
+const LOCK_TIME: Duration = Duration::from_secs(1);
+
+/// The data sockets of one process. A forked child makes its own, since the lock may be held.
+struct Sockets {
+    origin: Origin,
+    open: Mutex<BTreeMap<RawFd, Weak<DataSocket>>>,
+}
+
+static SOCKETS: AtomicPtr<Sockets> = AtomicPtr::new(std::ptr::null_mut());
+
+/// Unlike an `atexit` handler, this runs after all of the program's own, which may still send.
+#[used]
+// SAFETY: the section holds pointers to C functions that take no arguments.
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = at_exit;
+
+extern "C" fn at_exit() {
+    if let Some(sockets) = of_this_process(SOCKETS.load(Ordering::Acquire)) {
+        rucx_ucs::unwind::contain(|| deliver_all(sockets));
+    }
+}
+
+fn of_this_process(sockets: *mut Sockets) -> Option<&'static Sockets> {
+    // SAFETY: callers pass a value of `SOCKETS`, which is null or a box that is never freed.
+    unsafe { sockets.as_ref() }.filter(|sockets| !sockets.origin.is_inherited())
+}
+
+pub(super) fn register(socket: &Arc<DataSocket>) {
+    let sockets = loop {
+        let current = SOCKETS.load(Ordering::Acquire);
+        if let Some(sockets) = of_this_process(current) {
+            break sockets;
+        }
+        // The loser of a race leaks an empty list, and uses the winner's.
+        let new =
+            Box::into_raw(Box::new(Sockets { origin: Origin::here(), open: Mutex::default() }));
+        _ = SOCKETS.compare_exchange(current, new, Ordering::AcqRel, Ordering::Acquire);
+    };
+    lock(&sockets.open).insert(socket.stream.as_raw_fd(), Arc::downgrade(socket));
+}
+
+pub(super) fn unregister(socket: &DataSocket) {
+    if let Some(sockets) = of_this_process(SOCKETS.load(Ordering::Acquire)) {
+        lock(&sockets.open).remove(&socket.stream.as_raw_fd());
+    }
+}
+
+fn deliver_all(sockets: &Sockets) {
+    let start = Instant::now();
+    let open: Vec<_> = loop {
+        match sockets.open.try_lock() {
+            Ok(open) => break open.values().filter_map(Weak::upgrade).collect(),
+            Err(_) if start.elapsed() > LOCK_TIME => return,
+            Err(_) => std::thread::sleep(CHECK_PAUSE),
+        }
+    };
+    // A peer's flush may be waiting for an acknowledgement that the kernel has delayed.
+    open.iter().for_each(|socket| sys::acknowledge_now(&socket.stream));
+    let begin = |socket| Delivery { socket, len: None, delivered: 0, last_delivery: start };
+    let mut deliveries: Vec<_> = open.into_iter().map(begin).collect();
+    loop {
+        deliveries.retain_mut(Delivery::attend);
+        if deliveries.is_empty() {
+            return;
+        }
+        std::thread::sleep((start.elapsed() / 8).clamp(CHECK_PAUSE, MAX_CHECK_PAUSE));
+    }
+}
+
+struct Delivery {
+    socket: Arc<DataSocket>,
+    /// What is to be delivered. It is fixed once, since other threads may go on sending.
+    len: Option<u64>,
+    delivered: u64,
+    last_delivery: Instant,
+}
+
+impl Delivery {
+    /// Says whether there is a reason to wait.
+    fn attend(&mut self) -> bool {
+        let socket = &*self.socket;
+        if socket.is_peer_gone() || !sys::Info::of(&socket.stream).is_open() {
+            return false;
+        }
+        let Some(mut sender) = socket.try_sender() else {
+            return self.last_delivery.elapsed() < LOCK_TIME;
+        };
+        // The memory of an unfinished send may have gone with `main`.
+        sender.has_stopped |= sender.outbox.has_loans();
+        let is_first = self.len.is_none();
+        let len = *self.len.get_or_insert_with(|| match sender.has_stopped {
+            true => sender.outbox.sent_bytes(),
+            false => sender.outbox.total_bytes(),
+        });
+        sender.write(socket);
+        let delivered = sender.delivered_bytes(socket);
+        if std::mem::replace(&mut self.delivered, delivered) != delivered {
+            self.last_delivery = Instant::now();
+        }
+        if delivered >= len {
+            return false;
+        }
+        if is_first {
+            socket.tell_peer(Control::Drain { len });
+        }
+        let is_stalled = self.last_delivery.elapsed() > socket.failure_timeout;
+        if is_stalled {
+            let (bytes, timeout) = (len - delivered, socket.failure_timeout);
+            rucx_ucs::log!(
+                warn,
+                "exiting with {bytes} bytes undelivered: a tcp peer has taken none for {timeout:?}; \
+                 close the endpoint first to wait for longer"
+            );
+        }
+        !is_stalled
+    }
+}

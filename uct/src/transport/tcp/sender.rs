@@ -1,0 +1,264 @@
+//! The sending half of a data socket: when queued bytes go to the kernel, and whether the peer's
+//! host has acknowledged them.
+//!
+//! A timer is set while bytes are queued or a flush waits. It writes for a worker that has not
+//! tried for a millisecond, and asks a peer that is behind to drain its socket.
+
+use std::time::{Duration, Instant};
+
+use rucx_ucs::{Error, Status};
+
+use super::bulk::Bulk;
+use super::connection::Common;
+use super::control::Control;
+use super::frame::{Head, Operation};
+use super::outbox::{COALESCE_BYTES, Outbox};
+use super::pace::Pace;
+use super::socket::{DataSocket, MAX_PAUSE, TAKEOVER_DELAY};
+use super::sys;
+use crate::Span;
+
+/// From this size on, a frame that is written at once is not copied first.
+const WRITE_THROUGH_BYTES: usize = 4 << 10;
+/// Beyond this size, a zcopy operation goes as a stream, which spares the receiver a copy.
+const UNSTREAMED_BYTES: usize = 64 << 10;
+/// The longest pause of the timer while the worker itself keeps trying a full socket.
+const MAX_STANDBY_PAUSE: Duration = Duration::from_millis(8);
+
+pub(super) struct Sender {
+    pub(super) outbox: Outbox,
+    pub(super) pace: Pace,
+    pub(super) is_batching: bool,
+    /// Whether nothing more is to be written.
+    pub(super) has_stopped: bool,
+    /// What the oldest flush waits for the peer's host to acknowledge.
+    pub(super) awaited: Option<Awaited>,
+    /// Whether a `Drain` has had no answer. Only one is out, so a stopped peer gets no pile of them.
+    is_asking: bool,
+    /// The pause that the timer is set for, if it is set.
+    pause: Option<Duration>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Awaited {
+    /// Bytes that are still in the outbox.
+    Unwritten,
+    /// The first this many bytes of the socket.
+    Bytes(u64),
+}
+
+impl Sender {
+    pub(super) fn new() -> Self {
+        Self {
+            outbox: Outbox::default(),
+            pace: Pace::new(Instant::now()),
+            is_batching: false,
+            has_stopped: false,
+            awaited: None,
+            is_asking: false,
+            pause: None,
+        }
+    }
+
+    /// Whether anything may be written. A write to a socket that the peer has closed would have its
+    /// kernel drop what it has yet to send us.
+    #[inline]
+    pub(super) fn can_write(&self, socket: &DataSocket) -> bool {
+        !self.has_stopped && !socket.is_peer_gone()
+    }
+
+    /// Whether bytes are queued that can still be written.
+    #[inline]
+    pub(super) fn has_more(&self, socket: &DataSocket) -> bool {
+        !self.outbox.is_written() && self.can_write(socket)
+    }
+
+    /// Writes what is queued, and says whether the kernel took anything.
+    pub(super) fn write(&mut self, socket: &DataSocket) -> bool {
+        if !self.has_more(socket) {
+            return false;
+        }
+        let outcome = self.outbox.write(&socket.stream);
+        self.note_write(socket, outcome.map(drop));
+        outcome == Ok(true)
+    }
+
+    /// How many of the bytes ever written the peer's host has acknowledged.
+    pub(super) fn delivered_bytes(&self, socket: &DataSocket) -> u64 {
+        self.outbox.sent_bytes().saturating_sub(sys::unacknowledged_bytes(&socket.stream))
+    }
+
+    /// Whether the peer's host has all that was ever queued.
+    pub(super) fn is_delivered(&self, socket: &DataSocket) -> bool {
+        self.outbox.is_written() && sys::unacknowledged_bytes(&socket.stream) == 0
+    }
+
+    /// Whether this `progress` is to leave what is queued for a later one.
+    pub(super) fn is_coalescing(&mut self, common: &Common) -> bool {
+        if common.is_armed {
+            self.pace.note_pause();
+        }
+        self.pace.holds_through(common.round, Instant::now)
+            && !self.outbox.is_written()
+            && !self.outbox.is_stalled()
+            && !self.outbox.has_streams()
+    }
+
+    /// Sends a frame with `len` inline bytes, now or soon.
+    #[inline(always)]
+    pub(super) fn send(
+        &mut self,
+        socket: &DataSocket,
+        common: &mut Common,
+        operation: Operation,
+        inline: &[Span<'_>],
+        len: usize,
+    ) {
+        let head = Head::new(operation, len, None);
+        if self.should_wait(common, len) {
+            self.outbox.push(&mut common.queues, &head, inline);
+        } else {
+            self.send_now(socket, common, &head, inline, len);
+        }
+    }
+
+    /// Sends `prefix` and `payload` in one frame if they fit, and otherwise `payload` as a stream.
+    pub(super) fn send_lent(
+        &mut self,
+        socket: &DataSocket,
+        common: &mut Common,
+        operation: Operation,
+        prefix: &[u8],
+        payload: &[Span<'static>],
+    ) {
+        let len = payload.iter().map(Span::len).sum::<usize>();
+        if prefix.len() + len <= UNSTREAMED_BYTES {
+            let mut pieces = smallvec::SmallVec::<[Span<'_>; 17]>::new();
+            pieces.push(prefix.into());
+            pieces.extend_from_slice(payload);
+            return self.send(socket, common, operation, &pieces, prefix.len() + len);
+        }
+        let head = Head::new(operation, prefix.len(), Some(len));
+        self.outbox.push(&mut common.queues, &head, &[prefix.into()]);
+        self.outbox.push_stream(Bulk::lent(payload, len));
+        if !self.outbox.is_stalled() && !self.is_batching {
+            self.write(socket);
+            self.outbox.release(&mut common.queues);
+        }
+    }
+
+    /// Sets the timer, if the worker leaves anything behind. Under load it is set already.
+    #[inline(always)]
+    pub(super) fn ensure_timer(&mut self, socket: &DataSocket, common: &mut Common) {
+        if self.pause != Some(TAKEOVER_DELAY)
+            && (!self.outbox.is_written() || self.awaited.is_some())
+        {
+            self.set_timer(socket, common);
+        }
+    }
+
+    #[inline(never)]
+    fn set_timer(&mut self, socket: &DataSocket, common: &mut Common) {
+        // A longer pause stands while only the peer can help.
+        let waits_for_peer = self.outbox.is_stalled() || self.outbox.is_written();
+        if (self.pause.is_none() || !waits_for_peer) && self.can_write(socket) {
+            self.pause = Some(TAKEOVER_DELAY);
+            socket.send_timer.fire_at(common.next_tick());
+        }
+    }
+
+    /// Notes a new flush, which the timer is to attend to without a longer pause.
+    pub(super) fn begin_flush(&mut self) {
+        self.pace.note_pause();
+        self.pause.take_if(|pause| *pause != TAKEOVER_DELAY);
+    }
+
+    pub(super) fn on_timer(&mut self, socket: &DataSocket) {
+        let (now, pause) = (Instant::now(), self.pause.take().unwrap_or(TAKEOVER_DELAY));
+        // Half the delay, since the timer was set soon after the worker's last write.
+        let is_worker_away = now - self.pace.last_write() >= TAKEOVER_DELAY / 2;
+        let moved = is_worker_away && self.write(socket);
+        if moved {
+            socket.notify_worker();
+        }
+        self.check_delivery(socket);
+        if !self.can_write(socket) || self.outbox.is_written() && self.awaited.is_none() {
+            return;
+        }
+        let is_coalescing = !self.outbox.is_written() && !self.outbox.is_stalled();
+        let longest = if is_worker_away { MAX_PAUSE } else { MAX_STANDBY_PAUSE };
+        let pause = if moved || is_coalescing { TAKEOVER_DELAY } else { longest.min(2 * pause) };
+        self.pause = Some(pause);
+        socket.send_timer.fire_at(now + pause);
+    }
+
+    /// The peer has taken in what it was asked to, so there may be room or an end to a flush.
+    pub(super) fn on_drained(&mut self, socket: &DataSocket) {
+        self.is_asking = false;
+        if self.awaited.is_some() {
+            self.pause = Some(TAKEOVER_DELAY);
+            socket.send_timer.fire_at(Instant::now() + TAKEOVER_DELAY);
+            socket.notify_worker();
+        }
+    }
+
+    fn check_delivery(&mut self, socket: &DataSocket) {
+        let Some(awaited) = self.awaited else { return };
+        let delivered = self.delivered_bytes(socket);
+        if matches!(awaited, Awaited::Bytes(len) if len <= delivered)
+            || delivered == self.outbox.sent_bytes() && self.outbox.is_written()
+        {
+            self.awaited = None;
+            socket.notify_worker();
+        } else if !std::mem::replace(&mut self.is_asking, true) {
+            socket.tell_peer(Control::Drain { len: self.outbox.sent_bytes() });
+        } else if socket.silence() > socket.failure_timeout {
+            // An unacknowledged packet suspends keepalive, and the kernel would start to count anew.
+            let cause = "the peer's host has stopped answering";
+            socket.link.fail(Error::new(Status::EndpointTimeout, cause));
+        }
+    }
+
+    #[inline(always)]
+    fn should_wait(&mut self, common: &Common, len: usize) -> bool {
+        let is_holding = !self.outbox.is_written();
+        let may_wait =
+            self.pace.holds_operation(common.round, is_holding, Instant::now) && !common.is_armed;
+        if self.outbox.is_stalled() {
+            return true;
+        }
+        self.outbox.unsent_bytes() + 2 * len < COALESCE_BYTES && (self.is_batching || may_wait)
+    }
+
+    fn send_now(
+        &mut self,
+        socket: &DataSocket,
+        common: &mut Common,
+        head: &Head,
+        inline: &[Span<'_>],
+        len: usize,
+    ) {
+        if len > COALESCE_BYTES / 4 {
+            self.write(socket);
+        }
+        if len >= WRITE_THROUGH_BYTES && self.outbox.is_written() && self.can_write(socket) {
+            let outcome =
+                self.outbox.write_through(&mut common.queues, &socket.stream, head, inline);
+            self.note_write(socket, outcome);
+        } else {
+            self.outbox.push(&mut common.queues, head, inline);
+            self.write(socket);
+            self.outbox.release(&mut common.queues);
+        }
+    }
+
+    fn note_write(&mut self, socket: &DataSocket, outcome: nix::Result<()>) {
+        self.pace.note_write(Instant::now());
+        if let Err(errno) = outcome {
+            rucx_ucs::log!(debug, %errno, "cannot write to a tcp peer");
+            self.has_stopped = true;
+            // If the peer closed the socket itself, its goodbye is on the way and settles the matter.
+            socket.tell_peer(Control::Lost);
+        }
+    }
+}
