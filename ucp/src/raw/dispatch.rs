@@ -152,6 +152,9 @@ impl State {
         match result {
             Ok(value) if purpose == Purpose::Fetch => request.word = value,
             Ok(_) => {}
+            // A flush of messages alone has nothing to wait for once the peer has closed in good order.
+            Err(error)
+                if purpose == Purpose::Flush(0) && error.status() == Status::NotConnected => {}
             // The endpoint is about to end, and knows best what that means for each request.
             Err(_) if net.check_connected(lane).is_err() => return,
             Err(error) => return self.terminate(net, id, error),

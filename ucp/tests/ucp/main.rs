@@ -7,6 +7,7 @@ mod closing;
 mod connections;
 mod costs;
 mod devices;
+mod delivery;
 mod failure;
 mod flood;
 mod futures;

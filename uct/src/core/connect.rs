@@ -147,10 +147,15 @@ impl Core {
         self.endpoint(endpoint)?.state.check()
     }
 
-    /// Whether the connection has [ended](Event::Disconnected) with messages that were handed off,
-    /// and that the peer's host had not acknowledged.
-    pub fn has_lost_messages(&self, endpoint: EndpointId) -> bool {
-        self.endpoints.get(endpoint.0).is_some_and(|entry| entry.has_lost_messages)
+    /// Whether messages that were handed off have not reached the peer's host, so that a
+    /// [flush](Self::flush) would wait for them. Once the connection has [ended](Event::Disconnected),
+    /// whether it ended so.
+    pub fn has_undelivered(&mut self, endpoint: EndpointId) -> bool {
+        let Some(entry) = self.endpoints.get(endpoint.0) else { return false };
+        match self.interfaces.get_mut(entry.interface.0).filter(|_| entry.attached) {
+            Some(interface) => interface.backend.get().has_undelivered(endpoint),
+            None => entry.has_lost_messages,
+        }
     }
 
     /// Who is at the other end, once that is known.

@@ -11,6 +11,7 @@ crate::group!(failure:
     a_killed_peer_fails_all_that_is_pending_and_harms_no_other,
     a_peer_that_exits_without_closing_is_heard_out_first,
     a_peer_killed_in_mid_stream_delivers_only_whole_messages,
+    a_flush_needs_no_call_by_the_peer_and_outlasts_a_kill,
     a_stopped_or_busy_peer_is_alive,
     close_needs_no_help_from_a_stopped_peer,
     a_cancelled_send_never_delivers_later_bytes,
@@ -148,6 +149,24 @@ pub(crate) fn a_peer_killed_in_mid_stream_delivers_only_whole_messages(case: Cas
         }
         near.log.completed.clear();
     });
+}
+
+pub(crate) fn a_flush_needs_no_call_by_the_peer_and_outlasts_a_kill(case: Case<'_>) {
+    let (mut near, mut far) = Pair::apart(Case::new(&case.with(NO_TIMEOUT)));
+    let len = near.attributes.am.max_bcopy;
+    let count = far.child.call(len, |far: &mut Side, len| far.fill_queue(len));
+    far.child.start_call((), |far: &mut Side, ()| far.flush().unwrap());
+    // Only a worker acknowledges datagrams.
+    if case.transport() == "ud" {
+        far.finish::<()>(&mut near)
+    } else {
+        far.child.recv()
+    }
+    far.child.kill();
+    // An answer makes a dead sender's kernel drop what it still holds.
+    let _ = near.core.am_short(near.endpoint(), 0, 0, &[]);
+    assert!(near.disconnection().status().is_peer_failure());
+    (0..count).for_each(|seed| near.expect(seed, len));
 }
 
 pub(crate) fn a_stopped_or_busy_peer_is_alive(case: Case<'_>) {

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::endpoint::{Claim, Endpoint, Lanes};
+use super::endpoint::{Claim, Endpoint, Lanes, closed};
 use super::plan::{Paths, Plan};
 use super::pump::{Control, blocked};
 use super::queue::Queue;
@@ -36,6 +36,11 @@ pub(super) struct Accesses {
     pub(super) fault: Option<Error>,
     /// The connection ended with writes unconfirmed.
     pub(super) has_lost_writes: bool,
+    /// The connection failed with writes or messages that the peer may not have, and no flush has
+    /// said so.
+    pub(super) has_lost_data: bool,
+    /// Whether a close has queued its second flush.
+    has_final_flush: bool,
 }
 
 impl Accesses {
@@ -80,9 +85,35 @@ impl Endpoint {
             || lanes.any(|lane| lane.written > lane.confirmed)
     }
 
+    /// Whether the peer's host lacks something that a connection has been handed.
+    fn has_undelivered(&self, net: &mut Net) -> bool {
+        self.lanes.iter().any(|&lane| awaits_delivery(net, lane))
+    }
+
+    /// Notes whether a connection that ends with `error` loses what its user has sent.
+    pub(super) fn note_losses(&mut self, net: &mut Net, lanes: &Lanes, error: &Error) {
+        self.rma.has_lost_writes = self.is_dirty(lanes);
+        let has_lost_messages = self.counters.messages_sent > 0 && self.has_undelivered(net);
+        // A peer that closed in good order has taken all that it wanted.
+        self.rma.has_lost_data = error.status() != Status::NotConnected
+            && (self.rma.has_lost_writes || has_lost_messages);
+    }
+
+    /// Whether a send is still waiting to be handed off.
+    pub(super) fn has_unsent(&self, lanes: &Lanes) -> bool {
+        let mut lanes = self.lanes.iter().filter_map(|&lane| lanes.get(lane));
+        !self.messages.is_empty() || lanes.any(|lane| !lane.unsent.is_empty())
+    }
+
     fn is_quiescent(&self, lanes: &Lanes) -> bool {
         self.rma.in_flight.is_empty() && !self.is_dirty(lanes)
     }
+}
+
+/// A peer that has closed in good order wants nothing more.
+fn awaits_delivery(net: &mut Net, lane: LaneId) -> bool {
+    net.has_undelivered(lane)
+        && !net.check_connected(lane).is_err_and(|error| error.status() == Status::NotConnected)
 }
 
 impl Core {
@@ -119,10 +150,12 @@ impl Core {
     }
 
     /// Completes once the connection is up, the earlier puts and atomics are in the target's memory,
-    /// the earlier gets are done, and the earlier messages have left or been announced. It fails if
-    /// the target refused an access, and does not wait for a receiver whose budget is full.
+    /// the earlier gets are done, and the peer's host has the earlier messages or their
+    /// announcements, even if its program is busy. It fails if the target refused an access. Sends
+    /// that wait for a receiver whose budget is full stay pending, and it does not wait for those.
     pub fn flush(&mut self, endpoint: EndpointId) -> Result<Posted> {
-        let owner = self.state.endpoint(endpoint)?;
+        let owner = self.state.endpoints.get_mut(endpoint.0).ok_or_else(closed)?;
+        owner.rma.has_lost_data = false;
         if owner.has_ended
             && !owner.rma.has_lost_writes
             && owner.error.as_ref().is_some_and(|error| error.status() == Status::NotConnected)
@@ -135,13 +168,14 @@ impl Core {
         Ok(self.posted(id))
     }
 
-    /// A [flush](Self::flush) of every endpoint. One that has ended counts only if it lost writes.
+    /// A [flush](Self::flush) of every endpoint. One that has ended counts only if it lost data.
     pub fn flush_all(&mut self) -> Result<Posted> {
         let state = &mut self.state;
         let mut parent =
             Request::new(EndpointId::NONE, Role::Parent, Stage::Waiting, Data::empty());
         for (_, endpoint) in state.endpoints.iter_mut() {
-            if std::mem::take(&mut endpoint.rma.has_lost_writes) {
+            let rma = &mut endpoint.rma;
+            if std::mem::take(&mut rma.has_lost_writes) | std::mem::take(&mut rma.has_lost_data) {
                 parent.error = endpoint.error.clone();
             }
         }
@@ -158,7 +192,7 @@ impl Core {
                 || endpoint.is_dirty(&state.lanes)
         };
         let needs_flush = |endpoint: &Endpoint| match endpoint.check_open() {
-            Ok(()) => has_work(endpoint),
+            Ok(()) => has_work(endpoint) || endpoint.has_undelivered(&mut self.net),
             // One that is closing, or about to fail, may still have accesses under way.
             Err(_) => {
                 !endpoint.has_ended && (endpoint.rma.is_busy() || endpoint.is_dirty(&state.lanes))
@@ -176,7 +210,7 @@ impl Core {
 impl State {
     fn endpoints_where(
         &self,
-        wanted: impl Fn(&Endpoint) -> bool,
+        mut wanted: impl FnMut(&Endpoint) -> bool,
     ) -> smallvec::SmallVec<[EndpointId; 16]> {
         self.endpoints
             .iter()
@@ -267,7 +301,7 @@ impl State {
     ) -> Result<()> {
         let fenced = self.endpoint(endpoint)?.rma.fenced;
         if fenced != Paths::default() && (fenced != path || path == Paths::UNORDERED) {
-            self.retire_accesses(endpoint);
+            self.retire_accesses(net, endpoint);
             self.await_confirmation(net, endpoint, id, Paths::ALL)?;
             let owner = self
                 .endpoints
@@ -421,9 +455,53 @@ impl State {
             paths = Paths::ORDERED;
         }
         self.confirm(net, endpoint, id, paths)?;
+        // Otherwise the answers to the accesses are likely to settle it.
+        if self.endpoint(endpoint)?.rma.in_flight.is_empty() {
+            self.confirm_delivery(net, endpoint, id)?;
+        }
         self.leave_queue(endpoint, id);
-        self.retire_accesses(endpoint);
+        self.retire_accesses(net, endpoint);
         Ok(())
+    }
+
+    /// Makes a flush wait until the peer's host has all that the connections have been handed.
+    fn confirm_delivery(
+        &mut self,
+        net: &mut Net,
+        endpoint: EndpointId,
+        id: RequestId,
+    ) -> Result<()> {
+        let lanes = self.endpoint(endpoint)?.lanes.clone();
+        let request = self.requests.live(id).ok_or_else(blocked)?;
+        // What it already waits for on the only connection is behind the messages.
+        let is_covered = lanes.len() == 1 && request.holds + request.awaited > 0;
+        if is_covered || request.leaves_refusal {
+            return Ok(());
+        }
+        for lane in lanes {
+            if awaits_delivery(net, lane) {
+                let loan = Loan { request: id, lane, purpose: Purpose::Flush(0) };
+                let _ = self.lend(loan, |_, token| net.flush(lane, token))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues a second flush for a close whose operations are over, and says whether it did. The data
+    /// of a rendezvous leaves after the first.
+    pub(super) fn begin_final_flush(&mut self, net: &mut Net, id: EndpointId) -> bool {
+        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return false };
+        if endpoint.claim != Claim::Closing
+            || endpoint.rma.has_final_flush
+            || !endpoint.has_undelivered(net)
+        {
+            return false;
+        }
+        endpoint.rma.has_final_flush = true;
+        let closer = endpoint.closer;
+        self.enqueue_flush(id, Fate::Child(closer));
+        self.schedule(id);
+        true
     }
 
     /// Moves on from the head of the queue, which has been issued whole.
@@ -446,14 +524,18 @@ impl State {
     }
 
     /// Forgets the oldest accesses that have completed, and lets a flush that waited for them finish.
-    pub(super) fn retire_accesses(&mut self, endpoint: EndpointId) {
+    pub(super) fn retire_accesses(&mut self, net: &mut Net, endpoint: EndpointId) {
         while let Some(in_flight) =
             self.endpoints.get_mut(endpoint.0).map(|owner| &mut owner.rma.in_flight)
             && let Some(&id) = in_flight.front()
         {
             match self.requests.live(id).map(|request| request.stage) {
                 None => drop(in_flight.pop_front()),
-                Some(Stage::Waiting) => self.finish(id),
+                Some(Stage::Waiting) => match self.confirm_delivery(net, endpoint, id) {
+                    Ok(()) => self.finish(id),
+                    // Only a connection that is about to end refuses, and its end fails the flush.
+                    Err(_) => return,
+                },
                 Some(_) => return,
             }
         }

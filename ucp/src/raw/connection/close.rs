@@ -19,7 +19,9 @@ const GRACE_ROUNDS: u32 = 4096;
 
 impl Core {
     /// Gives up the claim on an endpoint. The request finishes the sends, flushes, and says goodbye;
-    /// it succeeds if the peer has left. Abandoning it [aborts](Self::abort) the endpoint.
+    /// it succeeds once the peer's host has everything, or if the peer has closed. It fails if the
+    /// connection loses something, unless a flush has reported that. Abandoning it
+    /// [aborts](Self::abort) the endpoint.
     ///
     /// Receives that are tied to the endpoint and have not matched are cancelled. So are the sends
     /// that no receive has matched, if the peer's close waits for this side in the same way.
@@ -35,8 +37,9 @@ impl Core {
                 return Err(Error::new(Status::Busy, "the endpoint is being closed already"));
             }
             Some((_, true)) => {
+                let error = state.loss_of(net, id);
                 self.abort(id);
-                return Ok(Posted::Done(Outcome::default()));
+                return Ok(Posted::Done(Outcome { error, ..Outcome::default() }));
             }
             _ => return Ok(Posted::Done(Outcome::default())),
         }
@@ -80,6 +83,16 @@ impl State {
         let error = Error::new(Status::Canceled, "the endpoint was aborted; delivery is unknown");
         self.terminate(net, closer, error.clone());
         self.end(net, id, error);
+    }
+
+    /// The error of an endpoint that has failed, if the peer may lack something that was sent.
+    fn loss_of(&mut self, net: &mut Net, id: EndpointId) -> Option<Error> {
+        let endpoint = self.endpoints.get_mut(id.0)?;
+        let error = endpoint.error.clone()?;
+        if !endpoint.has_ended {
+            endpoint.note_losses(net, &self.lanes, &error);
+        }
+        endpoint.rma.has_lost_data.then_some(error)
     }
 
     pub(super) fn abort_if_closed_by(&mut self, net: &mut Net, request: RequestId) {
@@ -177,6 +190,10 @@ impl State {
             }
             return;
         }
+        if self.begin_final_flush(net, id) {
+            return;
+        }
+        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
         if endpoint.claim == Claim::Closing {
             endpoint.claim = Claim::Released;
             let closer = endpoint.closer;
@@ -217,7 +234,9 @@ impl State {
             // Plain stores have landed, though no flush said so before the peer left.
             endpoint.rma.confirm_native(endpoint.rma.native_writes);
         }
-        endpoint.rma.has_lost_writes = endpoint.is_dirty(&self.lanes);
+        endpoint.note_losses(net, &self.lanes, &error);
+        let has_unsent = error.status() != Status::NotConnected && endpoint.has_unsent(&self.lanes);
+        let loss = (endpoint.rma.has_lost_data || has_unsent).then(|| error.clone());
         let is_cut_short = !endpoint.messages.is_empty();
         (endpoint.route, endpoint.dialling, endpoint.address) = (None, None, None);
         endpoint.clear_queues();
@@ -241,7 +260,7 @@ impl State {
         self.sockets.hang_up(id);
         self.throttled.remove(id);
         self.activity = true;
-        let refusal = self.requests.live(closer).and_then(|request| request.error.take());
+        let refusal = self.requests.live(closer).and_then(|request| request.error.take()).or(loss);
         self.abort_assembly(net, id, &error);
         self.fail_readers(net, id, &error);
         for request in if has_requests { self.requests.of(id, |_| true) } else { Vec::new() } {

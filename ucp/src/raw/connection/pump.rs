@@ -88,7 +88,7 @@ impl State {
     /// Does all that an endpoint can do now.
     pub(super) fn service(&mut self, net: &mut Net, id: EndpointId) {
         self.pump(net, id);
-        self.retire_accesses(id);
+        self.retire_accesses(net, id);
         self.tend(net, id);
     }
 

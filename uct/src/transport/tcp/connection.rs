@@ -292,12 +292,9 @@ impl Connection {
         if has_updates {
             self.await_reply(common, Request { token: None, awaits: Awaits::Acknowledgement });
         }
+        let has_messages = self.has_undelivered();
         let mut sender = self.socket.sender();
         sender.begin_flush();
-        if self.delivered_messages < self.messages && sender.is_delivered(&self.socket) {
-            self.delivered_messages = self.messages;
-        }
-        let has_messages = self.delivered_messages < self.messages;
         if has_updates || has_messages && sender.outbox.has_room() {
             let operation = if has_updates { Operation::Flush } else { Operation::Ping };
             sender.outbox.push(&mut common.queues, &Head::new(operation, 0, None), &[]);
@@ -328,8 +325,13 @@ impl Connection {
     }
 
     /// Whether the peer's host may lack a message.
-    pub(super) fn has_undelivered(&self) -> bool {
-        self.delivered_messages < self.messages && !self.socket.sender().is_delivered(&self.socket)
+    pub(super) fn has_undelivered(&mut self) -> bool {
+        if self.delivered_messages < self.messages
+            && self.socket.sender().is_delivered(&self.socket)
+        {
+            self.delivered_messages = self.messages;
+        }
+        self.delivered_messages < self.messages
     }
 
     /// The target does all in order, except that it reads a long get's bytes only as it sends them.

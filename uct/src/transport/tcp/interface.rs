@@ -186,7 +186,7 @@ impl Transport for Tcp {
     }
 
     fn has_undelivered(&mut self, endpoint: EndpointId) -> bool {
-        self.connections.get_mut(endpoint).is_some_and(|connection| connection.has_undelivered())
+        self.connections.get_mut(endpoint).is_some_and(Connection::has_undelivered)
     }
 
     fn peer_gone(&mut self, endpoint: EndpointId, error: Error, events: &mut Events) {

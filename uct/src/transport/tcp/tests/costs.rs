@@ -53,9 +53,31 @@ fn a_lone_message_goes_at_once_and_a_burst_shares_system_calls() {
     assert_eq!(send(), Handoff::Done);
     let queued = (0..1000).filter(|_| send() == Handoff::Queued).count();
     assert!(queued > 500, "only {queued} waited for company");
+    pair.far.until("all arrive with no call by the sender", |log| log.messages.len() == 1001);
     std::thread::sleep(Duration::from_millis(1));
-    assert_eq!(send(), Handoff::Done);
-    pair.far.until("all arrive with no call by the sender", |log| log.messages.len() == 1002);
+    assert_eq!(pair.near.core.am_short(endpoint, 0, 0, &[0; 8]).unwrap(), Handoff::Done);
+}
+
+#[test]
+fn no_thread_wakes_once_a_burst_and_a_flush_are_over() {
+    let mut child = spawn((), |mut parent, ()| {
+        let mut pair = Pair::new();
+        let (endpoint, core) = (pair.near.endpoint(), &mut pair.near.core);
+        (0..1000).for_each(|_| _ = core.am_short(endpoint, 0, 0, &[0; 1000]));
+        let flush = pair.near.flush();
+        pair.near.until("the flush completes", |log| log.results.contains_key(&flush));
+        parent.barrier();
+        parent.barrier();
+    });
+    child.barrier();
+    until("the process to stay asleep", || {
+        let before = Usage::sleeps(child.pid());
+        // Longer than any pause of tcp's timers.
+        std::thread::sleep(Duration::from_millis(600));
+        Usage::sleeps(child.pid()) == before
+    });
+    child.barrier();
+    child.join();
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
 use rucx_testkit::sandbox;
+use rucx_ucs::{AsyncContext, AsyncMode};
 
 use super::*;
 
@@ -172,7 +173,13 @@ fn a_closed_socket_waits_for_a_slow_reader_but_not_for_a_lost_host() {
     rucx_testkit::require_nft!();
     sandbox((), |()| {
         let hosts = Host::pair();
-        let mut pairs = [(); 2].map(|()| pair_on(&hosts, &impatient()));
+        // In poll mode, nothing drains the socket while the worker makes no call.
+        let deaf = || {
+            let events = AsyncContext::new(AsyncMode::Poll).unwrap();
+            Node::in_context(&Context::with_async_context(impatient(), events), "tcp".into())
+        };
+        let mut pairs = [(); 2]
+            .map(|()| Pair::connect(Node::on(&hosts[0], &impatient()), hosts[1].enter(deaf)));
 
         let mut close = |index: usize| {
             let near = &mut pairs[index].near;
@@ -211,4 +218,46 @@ fn a_lost_link_fails_everything_pending() {
 fn a_silent_link_fails_everything_pending() {
     rucx_testkit::require_nft!();
     sandbox((), |()| everything_pending_fails_after(Host::silence));
+}
+
+#[test]
+fn loss_in_one_direction_takes_one_failure_timeout_though_the_goodbye_arrives() {
+    const TIMEOUT: Duration = Duration::from_secs(4);
+    rucx_testkit::require_nft!();
+    sandbox((), |()| {
+        let hosts = Host::pair();
+        let config = Config::default().with("FAILURE_TIMEOUT", "4s").unwrap();
+        let mut pair = pair_on(&hosts, &config);
+        pair.exercise(&[8]);
+        hosts[1].silence();
+        let cut = Instant::now();
+        // With no acknowledgement, most of it stays in the far side's kernel.
+        let memory = pair.far.region(vec![0; 1 << 20], Access::READ);
+        pair.far.send(0, &memory).unwrap();
+        std::thread::sleep(TIMEOUT * 3 / 4);
+        pair.far.core.close(pair.far.endpoint());
+        let second_timeout = Instant::now() + TIMEOUT;
+
+        let error = pair.near.disconnection();
+        assert!(error.status().is_peer_failure() && error.status() != Status::NotConnected);
+        assert!(Instant::now() < second_timeout, "{error} after {:?}", cut.elapsed());
+    });
+}
+
+#[test]
+fn a_flush_does_not_restart_the_failure_timeout() {
+    const TIMEOUT: Duration = Duration::from_secs(4);
+    rucx_testkit::require_nft!();
+    sandbox((), |()| {
+        let hosts = Host::pair();
+        let config = Config::default().with("FAILURE_TIMEOUT", "4s").unwrap();
+        let Pair { mut near, far: _far } = pair_on(&hosts, &config);
+        hosts[1].silence();
+        near.core.am_short(near.endpoint(), 0, 0, b"lost").unwrap();
+        std::thread::sleep(TIMEOUT * 3 / 4);
+        let (flush, second_timeout) = (near.flush(), Instant::now() + TIMEOUT * 9 / 10);
+        assert_eq!(near.disconnection().status(), Status::EndpointTimeout);
+        assert!(Instant::now() < second_timeout && near.log.results[&flush].is_err());
+        assert!(near.core.has_undelivered(near.endpoint()));
+    });
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use rucx_testkit::for_seeds;
 use rucx_ucs::{AsyncContext, AsyncMode};
 
+use super::super::spill::MAX_CONNECTION_BYTES;
 use super::*;
 
 /// More than the kernel's buffers hold.
@@ -161,4 +162,31 @@ fn a_context_that_ends_outlasts_a_reply_that_crossed_its_goodbye() {
         }
         crossed
     });
+}
+
+#[test]
+fn a_stream_goes_on_with_no_call_by_its_sender() {
+    let Pair { mut near, mut far } = Pair::new();
+    let memory = near.region(pattern::bytes(1, LONG), Access::READ);
+    near.send(0, &memory).unwrap();
+    far.until("the message is whole", |log| !log.results.is_empty());
+    pattern::check(&contents(&far.log.messages[0].1), 1);
+}
+
+#[test]
+fn a_busy_receiver_takes_in_what_is_flushed_up_to_a_bound() {
+    let mut pair = Pair::new();
+    let lens = [MAX_CONNECTION_BYTES / 2, 3 * MAX_CONNECTION_BYTES];
+    let [fits, waits] = [0, 1].map(|seed| {
+        let memory = pair.near.region(pattern::bytes(seed, lens[seed as usize]), Access::READ);
+        pair.near.send(seed, &memory).unwrap();
+        pair.near.flush()
+    });
+    pair.near.until("the first flush completes", |log| log.results.contains_key(&fits));
+    let start = Instant::now();
+    pair.near.until("a while has passed", |_| start.elapsed() > Duration::from_secs(1));
+    assert!(pair.near.log.results[&fits].is_ok() && !pair.near.log.results.contains_key(&waits));
+
+    assert_eq!(pair.outcome(waits), Ok(0));
+    (0..2).for_each(|seed| pattern::check(&pair.next_message().1.unwrap(), seed));
 }
