@@ -121,10 +121,11 @@ fn a_close_or_flush_fails_if_the_network_has_lost_a_completed_send() {
             far.endpoint.send(1, b"lost").wait(patience()).unwrap();
         }
         let (flush, close) = (flushes.endpoint.flush().start(), closes.endpoint.close().start());
-        assert_eq!(status(flush.wait(patience())), Status::EndpointTimeout);
-        assert_eq!(status(close.wait(patience())), Status::EndpointTimeout);
+        let outcomes = [flush.wait(patience()), close.wait(patience())];
         let _ = closes_late.endpoint.disconnected().wait(patience());
         let close = closes_late.endpoint.close().wait(Duration::ZERO);
-        assert_eq!(status(close), Status::EndpointTimeout);
+        for outcome in outcomes.into_iter().chain([close]) {
+            assert!(matches!(status(outcome), Status::EndpointTimeout | Status::ConnectionReset));
+        }
     });
 }

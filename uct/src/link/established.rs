@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use nix::sys::socket::{Shutdown, shutdown};
+use nix::sys::socket::{Shutdown, setsockopt, shutdown, sockopt};
 use rucx_ucs::fork::{CloseOnFork, Origin};
 use rucx_ucs::net::{Channel, Frame, Kind};
 use rucx_ucs::{AsyncContext, Error, Interest, Result, Status, Watch};
@@ -81,9 +81,15 @@ impl WeakLink {
         silence.unwrap_or_default()
     }
 
-    /// Ends the link with `error`.
+    /// Ends the link with `error`, and resets it. Repeats of its unacknowledged packets would keep a
+    /// peer that can still hear this side from noticing.
     pub(crate) fn fail(&self, error: Error) {
         if let Some(shared) = self.0.upgrade() {
+            if let Some(open) = &*lock(&shared.open) {
+                let at_once = nix::libc::linger { l_onoff: 1, l_linger: 0 };
+                // Without it the socket closes in the ordinary way.
+                _ = setsockopt(open.channel.socket(), sockopt::Linger, &at_once);
+            }
             shared.end(Some(error));
         }
     }
@@ -135,12 +141,6 @@ impl Link {
         self.is_same_user
     }
 
-    /// Whether `Down` has been posted, or is about to be.
-    #[inline]
-    pub(crate) fn has_ended(&self) -> bool {
-        self.shared.ended.load(Relaxed)
-    }
-
     /// Whether this is a forked child's copy, which must not end its parent's connection.
     fn is_inherited(&self) -> bool {
         self.origin.is_inherited()
@@ -164,7 +164,8 @@ impl Link {
         handler.downcast().ok()
     }
 
-    /// The second connection, which is non-blocking and sends without delay.
+    /// The second connection, which is non-blocking and sends without delay, unless a handler took it.
+    #[cfg_attr(not(test), expect(dead_code, reason = "tcp's handler always does"))]
     pub(crate) fn take_data_socket(&mut self) -> Option<CloseOnFork<TcpStream>> {
         self.data_socket.take()
     }

@@ -17,6 +17,8 @@ use crate::link::keep_alive;
 
 /// The least wait for a peer's last bytes, since the control connection may have overtaken them.
 const MIN_WAIT: Duration = Duration::from_millis(500);
+/// A peer that sent no `Closing` has died or timed out. Its host gets time to answer one probe.
+const PROBE_WAIT: Duration = Duration::from_millis(1500);
 /// The most chunks that one run of the timer reads, so that other handlers get their turn.
 const MAX_CHUNKS: usize = 16;
 
@@ -30,7 +32,7 @@ pub(super) struct Receiver {
     wanted_bytes: Option<u64>,
     /// What the peer's `Closing` said. One that sent none has sent no bytes.
     final_bytes: u64,
-    peer_silence: Duration,
+    peer_silence: Option<Duration>,
     last_wait: Option<LastWait>,
     /// Whether the stream counts as ended once it is empty.
     has_timed_out: bool,
@@ -53,7 +55,7 @@ impl Receiver {
             checked_bytes: 0,
             wanted_bytes: None,
             final_bytes: 0,
-            peer_silence: Duration::ZERO,
+            peer_silence: None,
             last_wait: None,
             has_timed_out: false,
             is_closed: false,
@@ -127,7 +129,7 @@ impl Receiver {
     }
 
     pub(super) fn on_closing(&mut self, len: u64, silence: Duration) {
-        (self.final_bytes, self.peer_silence) = (len, silence);
+        (self.final_bytes, self.peer_silence) = (len, Some(silence));
     }
 
     /// Only a peer that closed or died has a kernel that may still deliver something.
@@ -148,7 +150,10 @@ impl Receiver {
             Err(error) => rucx_ucs::log!(debug, %error, "cannot probe a closing tcp connection"),
         }
         // The failure timeout goes on from where either side had got to.
-        let left = socket.failure_timeout.saturating_sub(silence.max(self.peer_silence));
+        let left = match self.peer_silence {
+            Some(theirs) => socket.failure_timeout.saturating_sub(silence.max(theirs)),
+            None => socket.failure_timeout.saturating_sub(silence).min(PROBE_WAIT),
+        };
         self.last_wait = Some(LastWait {
             deadline: Instant::now().checked_add(left.max(MIN_WAIT)),
             signs_of_life: sys::Info::of(&socket.stream).signs_of_life(),

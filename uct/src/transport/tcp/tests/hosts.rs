@@ -220,6 +220,14 @@ fn a_silent_link_fails_everything_pending() {
     sandbox((), |()| everything_pending_fails_after(Host::silence));
 }
 
+/// Waits until no socket has anything unacknowledged, such as the end of its handshake.
+fn await_acknowledgements(hosts: &[Host; 2]) {
+    let is_settled = |line: &str| line.split_whitespace().nth(2) == Some("0");
+    until("all is acknowledged", || {
+        hosts.iter().all(|host| host.run("ss", "-Htn").lines().all(is_settled))
+    });
+}
+
 #[test]
 fn loss_in_one_direction_takes_one_failure_timeout_though_the_goodbye_arrives() {
     const TIMEOUT: Duration = Duration::from_secs(4);
@@ -228,7 +236,7 @@ fn loss_in_one_direction_takes_one_failure_timeout_though_the_goodbye_arrives() 
         let hosts = Host::pair();
         let config = Config::default().with("FAILURE_TIMEOUT", "4s").unwrap();
         let mut pair = pair_on(&hosts, &config);
-        pair.exercise(&[8]);
+        await_acknowledgements(&hosts);
         hosts[1].silence();
         let cut = Instant::now();
         // With no acknowledgement, most of it stays in the far side's kernel.
@@ -251,12 +259,15 @@ fn a_flush_does_not_restart_the_failure_timeout() {
     sandbox((), |()| {
         let hosts = Host::pair();
         let config = Config::default().with("FAILURE_TIMEOUT", "4s").unwrap();
-        let Pair { mut near, far: _far } = pair_on(&hosts, &config);
+        // The far side's own timeout, which is longer, plays no part.
+        let far = Node::on(&hosts[1], &Config::default().with("FAILURE_TIMEOUT", "20m").unwrap());
+        let Pair { mut near, far: _far } = Pair::connect(Node::on(&hosts[0], &config), far);
+        await_acknowledgements(&hosts);
         hosts[1].silence();
         near.core.am_short(near.endpoint(), 0, 0, b"lost").unwrap();
         std::thread::sleep(TIMEOUT * 3 / 4);
         let (flush, second_timeout) = (near.flush(), Instant::now() + TIMEOUT * 9 / 10);
-        assert_eq!(near.disconnection().status(), Status::EndpointTimeout);
+        assert!(near.disconnection().status().is_peer_failure());
         assert!(Instant::now() < second_timeout && near.log.results[&flush].is_err());
         assert!(near.core.has_undelivered(near.endpoint()));
     });

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use super::super::control::Control;
 use super::super::frame::{Frame, Head, MAX_REQUESTS, Operation, Place};
 use super::*;
-use crate::link::{ConnectionManager, Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet};
+use crate::link::{
+    ConnectionManager, Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet,
+};
 use crate::mailbox::Mailbox;
 
 struct Script {
