@@ -35,7 +35,8 @@ fn values(config: &Config) -> String {
     let lists = (config.transports(), config.net_devices());
     let times = (config.connect_timeout(), config.failure_timeout());
     let sizes = (config.rndv_thresh(), config.unexpected_limit());
-    let choices = (config.log_level(), config.ib_gid_index(), config.ib_atomics());
+    let choices =
+        (config.log_level(), config.ib_gid_index(), config.ib_atomics(), config.admission());
     let job = (config.root(), config.rank(), config.size());
     format!("{:?}", (lists, times, sizes, choices, job)).to_ascii_lowercase()
 }

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use nix::sys::resource::{RLIM_INFINITY, Resource as Limit, getrlimit};
-use rucx_uct::{Config, Context, DomainFlags, Resource};
+use rucx_ucs::config::Admission;
+use rucx_ucs::net::key_file;
+use rucx_uct::{Config, Context, DomainFlags, Resource, Status};
 
 use crate::child;
 use crate::info::{count, excluding_setting};
@@ -21,10 +23,12 @@ const FEWEST_PEERS: u64 = 256;
 /// Receive buffers take a few MiB, and registered memory takes the rest.
 const LEAST_LOCKED: u64 = 8 << 20;
 const AMPLE_LOCKED: u64 = 1 << 30;
+/// Any caller can test guesses at the secret offline.
+const SHORTEST_SECRET: usize = 16;
 
-/// Try each transport between two local processes, and check the limits that rucx meets
+/// Try each transport between two local processes, and check the limits and the secret
 ///
-/// Exits 1 if something that this host has does not work.
+/// Makes the key file ~/.rucx/key if it is needed and missing. Exits 1 if something that this host has does not work.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  RUCX_TLS=shm,tcp rucx doctor")]
 pub(crate) struct Args {}
@@ -67,6 +71,7 @@ pub(crate) fn run(_: &Args, config: &Config) -> Result<ExitCode> {
     let pins_memory =
         domains.iter().any(|it| it.attributes().flags.contains(DomainFlags::NEED_MEMH));
     check_limits(&mut findings, pins_memory)?;
+    check_access(&mut findings, config);
 
     let [failures, warnings] = [Verdict::Failed, Verdict::Warning].map(|it| findings.count(it));
     say!("\n{} ok, {failures} failed, {warnings} with a warning", findings.count(Verdict::Ok));
@@ -206,6 +211,41 @@ fn check_limits(findings: &mut Findings, pins_memory: bool) -> Result<()> {
     };
     findings.add(verdict, "locked memory", &(limit + &comment));
     Ok(())
+}
+
+fn check_access(findings: &mut Findings, config: &Config) {
+    if config.admission() == Admission::Anyone {
+        let text =
+            "RUCX_ADMIT=anyone lets whoever reaches an engine or a job's port use its memory";
+        findings.add(Verdict::Warning, "access", text);
+    }
+    let (verdict, text) = match config.secret() {
+        Some(secret) if secret.len() < SHORTEST_SECRET => (
+            Verdict::Warning,
+            "RUCX_SECRET is short enough to guess; make one with `openssl rand -hex 32`".into(),
+        ),
+        Some(_) => (Verdict::Ok, "RUCX_SECRET is set; other hosts and users need the same".into()),
+        None => judge_key_file(),
+    };
+    findings.add(verdict, "secret", &text);
+}
+
+fn judge_key_file() -> (Verdict, String) {
+    match key_file::path().and_then(|path| Ok((key_file::load_or_create(&path)?, path))) {
+        Ok((secret, path)) => {
+            let fingerprint = key_file::fingerprint(&secret);
+            let text = format!(
+                "the key file {path:?} has the fingerprint {fingerprint}; other hosts need the same"
+            );
+            (Verdict::Ok, text)
+        }
+        Err(error) if error.status() == Status::InvalidParam => {
+            (Verdict::Failed, error.to_string())
+        }
+        Err(error) => {
+            (Verdict::Warning, format!("{error}; to reach other hosts without it, set RUCX_SECRET"))
+        }
+    }
 }
 
 #[cfg(test)]

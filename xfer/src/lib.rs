@@ -23,8 +23,8 @@
 //! # Ok::<(), rucx_xfer::Error>(())
 //! ```
 //!
-//! Without `RUCX_SECRET`, anyone who can reach an engine's port can read and write all that it has
-//! registered, as far as each registration's rights allow. Traffic is never encrypted.
+//! An engine talks only to the same user on this host, and to peers that prove the secret:
+//! `RUCX_SECRET`, or else the key file `~/.rucx/key`. Transfers are never encrypted.
 
 mod engine;
 #[cfg(fuzzing)]

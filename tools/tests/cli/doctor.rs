@@ -1,8 +1,20 @@
 //! `rucx doctor`.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
+use rucx_testkit::TempDir;
+
 use crate::{Outcome, RUCX, rucx};
+
+const NO_HOME: &str = "/nonexistent/home";
+
+fn doctor() -> Command {
+    let mut command = rucx("doctor");
+    command.env("HOME", NO_HOME).env_remove("RUCX_SECRET");
+    command
+}
 
 /// The line about `subject`, with single spaces.
 fn finding(report: &str, subject: &str) -> String {
@@ -13,7 +25,7 @@ fn finding(report: &str, subject: &str) -> String {
 
 #[test]
 fn it_tries_what_the_settings_allow() {
-    let report = Outcome::of(rucx("doctor").env("UCX_TLS", "sm,tcp")).success();
+    let report = Outcome::of(doctor().env("UCX_TLS", "sm,tcp")).success();
     assert!(finding(&report, "shm/").starts_with("ok "), "{report}");
     assert!(finding(&report, "tcp/").starts_with("ok "), "{report}");
     assert!(finding(&report, "self/").contains("UCX_TLS leaves it out"), "{report}");
@@ -22,7 +34,7 @@ fn it_tries_what_the_settings_allow() {
 #[test]
 fn settings_that_leave_nothing_fail_and_are_named() {
     let variables = [("RUCX_TLS", "tcp"), ("RUCX_NET_DEVICES", "absent7")];
-    let Outcome { status, stdout, .. } = Outcome::of(rucx("doctor").envs(variables));
+    let Outcome { status, stdout, .. } = Outcome::of(doctor().envs(variables));
     assert_eq!(status, Some(1));
     assert!(finding(&stdout, "settings").contains("absent7"), "{stdout}");
     assert!(finding(&stdout, "transports").starts_with("FAILED"), "{stdout}");
@@ -32,8 +44,43 @@ fn settings_that_leave_nothing_fail_and_are_named() {
 fn a_low_descriptor_limit_gets_its_remedy() {
     let mut shell = Command::new("sh");
     shell.args(["-c", "ulimit -Sn 12 && RUCX_TLS=shm exec \"$0\" doctor", RUCX]);
-    let Outcome { status, stdout, .. } = Outcome::of(&mut shell);
+    let Outcome { status, stdout, .. } = Outcome::of(shell.env("HOME", NO_HOME));
     assert_eq!(status, Some(1));
     assert!(finding(&stdout, "shm/").starts_with("FAILED"), "{stdout}");
     assert!(finding(&stdout, "descriptors").contains("ulimit -n"), "{stdout}");
+}
+
+#[test]
+fn it_makes_the_key_file_and_reports_on_the_secret_without_showing_it() {
+    let report = |name: &str, value: &std::ffi::OsStr| {
+        Outcome::of(doctor().env("RUCX_TLS", "shm").env(name, value))
+    };
+    let homes = [TempDir::new(), TempDir::new()];
+    let in_home = |index: usize| report("HOME", homes[index].path().as_os_str());
+    let fingerprint = |index| {
+        let line = finding(&in_home(index).success(), "secret");
+        line.split_once("fingerprint").unwrap_or_else(|| panic!("{line}")).1.to_owned()
+    };
+    let first = fingerprint(0);
+    assert_ne!(fingerprint(1), first);
+    let files = homes.each_ref().map(|home| home.path().join(".rucx/key"));
+    fs::copy(&files[0], &files[1]).unwrap();
+    assert_eq!(fingerprint(1), first);
+
+    fs::set_permissions(&files[0], Permissions::from_mode(0o640)).unwrap();
+    let Outcome { status, stdout, .. } = in_home(0);
+    let line = finding(&stdout, "secret");
+    assert!(
+        status == Some(1) && line.starts_with("FAILED") && line.contains("chmod 600"),
+        "{line}"
+    );
+
+    let stdout = report("RUCX_ADMIT", "anyone".as_ref()).success();
+    assert!(finding(&stdout, "access").starts_with("WARNING"), "{stdout}");
+    assert!(finding(&stdout, "secret").contains("set RUCX_SECRET"), "{stdout}");
+    let stdout = report("RUCX_SECRET", "hunter2".as_ref()).success();
+    assert!(
+        finding(&stdout, "secret").contains("short") && !stdout.contains("hunter2"),
+        "{stdout}"
+    );
 }

@@ -73,13 +73,19 @@ const COLLECTIVE_NAMES: [&str; 3] = ["barrier", "all-gather", "broadcast"];
 
 /// One rank's membership of a job. Dropping it says goodbye.
 ///
+/// In the root's process the drop also waits until the other ranks' sockets have taken all that the
+/// root holds for them, however busy those ranks are. If the last call timed out, it waits only
+/// for the connect timeout.
+///
 /// All ranks call the collectives in the same order. After one fails, all later ones do.
 pub struct Bootstrap {
     rank: u32,
     size: u32,
     connection: Connection,
-    /// How long a drop may wait for the root to pass on what it holds, if it is in this process.
+    /// Present if the root is in this process: how long a drop waits for it after a failure.
     linger: Option<Duration>,
+    /// Whether the last call gave up on a rank, which a drop then does too.
+    has_timed_out: bool,
     /// Messages that no call has taken yet, by their kind and sender.
     inbox: HashMap<(Kind, u32), VecDeque<Message>>,
     inbox_bytes: usize,
@@ -162,6 +168,7 @@ impl Bootstrap {
             size: member.size,
             connection: joined.connection,
             linger: joined.shares_process.then(|| config.connect_timeout()),
+            has_timed_out: false,
             inbox: HashMap::new(),
             inbox_bytes: 0,
             receipt: Some(Status::Ok),
@@ -292,7 +299,7 @@ impl Bootstrap {
         }
         // A call that timed out may have left its message on the way.
         self.await_receipt(end)?;
-        self.receipt = None;
+        (self.receipt, self.has_timed_out) = (None, false);
         self.connection.queue(Message::encode(kind, to, tag, bytes));
         match self.await_receipt(end)? {
             Status::Ok => Ok(()),
@@ -321,6 +328,7 @@ impl Bootstrap {
         let mut in_time = true;
         loop {
             let missing = missing(self);
+            self.has_timed_out = !in_time && !missing.is_empty();
             if missing.is_empty() {
                 return Ok(());
             }
@@ -402,9 +410,11 @@ impl Drop for Bootstrap {
         let was_idle = self.receipt.take().is_some();
         self.connection.queue(Message::encode(Kind::Goodbye, self.rank, 0, &[]));
         self.connection.flush();
-        if let (Some(linger), true) = (self.linger, was_idle)
-            && let Err(error) = self.await_receipt(Deadline::from(linger).start())
-        {
+        let Some(linger) = self.linger.filter(|_| was_idle) else { return };
+        let has_failed =
+            self.has_timed_out || self.collective_failure.is_some() || std::thread::panicking();
+        let deadline = if has_failed { Deadline::from(linger).start() } else { Deadline::NEVER };
+        if let Err(error) = self.await_receipt(deadline) {
             crate::log!(debug, "leaving the bootstrap with messages undelivered: {error}");
         }
     }

@@ -252,6 +252,39 @@ fn a_rank_that_is_slow_to_read_is_alive() {
     assert_eq!(ranks[1].recv(0, 0, LONG).unwrap().len(), 16 << 20);
 }
 
+/// Rank 0 and the root in a child that sends 16 MiB and exits, and rank 1 here.
+fn job_whose_root_leaves(gives_up: bool) -> (Child, Bootstrap) {
+    let mut root = spawn(gives_up, |mut parent, gives_up| {
+        let id = UniqueId::create(&Config::default()).unwrap();
+        parent.send(&id.to_bytes().to_vec());
+        let mut job = Bootstrap::join(&id, 0, 2, &Config::default(), LONG).unwrap();
+        job.linger = job.linger.and(Some(SHORT));
+        parent.barrier();
+        job.send(1, 0, &vec![7; 16 << 20], LONG).unwrap();
+        if gives_up {
+            assert_fails(job.recv(1, 0, SHORT), Status::TimedOut, "rank 1");
+        }
+        parent.barrier();
+    });
+    let id = UniqueId::from_bytes(&root.recv::<Vec<u8>>()).unwrap();
+    let job = Bootstrap::join(&id, 1, 2, &Config::default(), LONG).unwrap();
+    root.barrier();
+    root.barrier();
+    (root, job)
+}
+
+#[test]
+fn a_root_that_leaves_waits_for_a_busy_rank_unless_it_has_given_up_on_it() {
+    let (root, mut job) = job_whose_root_leaves(false);
+    thread::sleep(10 * SHORT);
+    assert_eq!(job.recv(0, 0, LONG).unwrap().len(), 16 << 20);
+    root.join();
+
+    let (root, mut job) = job_whose_root_leaves(true);
+    root.join();
+    assert_fails(job.recv(0, 0, LONG), Status::ConnectionReset, "lost the job's root");
+}
+
 #[test]
 fn damaged_ids_are_refused() {
     let bytes = UniqueId::create(&Config::default()).unwrap().to_bytes();

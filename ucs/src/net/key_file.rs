@@ -54,6 +54,11 @@ pub fn load_or_create(path: &Path) -> Result<String> {
     parse(&bytes).map_err(invalid)
 }
 
+/// A short name for a key file's secret, by which people can compare hosts without showing it.
+pub fn fingerprint(secret: &str) -> String {
+    format!("{:08x}", super::digest(format!("fingerprint {secret}")) as u32)
+}
+
 fn generate() -> Result<String> {
     let digits: String = random::<KEY_BYTES>()?.map(|byte| format!("{byte:02x}")).concat();
     Ok(format!("{PREFIX}{VERSION}:{digits}\n"))

@@ -331,3 +331,34 @@ impl State {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rucx_testkit::{patience, until};
+
+    use super::*;
+    use crate::Config;
+
+    #[test]
+    fn a_refusal_reaches_callers_by_address_and_by_port_until_it_is_lifted() {
+        let context = Context::new(Config::default().with("TLS", "shm,tcp").unwrap()).unwrap();
+        let (mut server, client) =
+            (Core::new(&context, &Default::default()).unwrap(), context.worker().unwrap());
+        let (_, port) = server.listen(([127, 0, 0, 1], 0).into()).unwrap();
+        let address = server.address().clone();
+        server.refuse_connections(Some(Error::new(Status::ExceedsLimit, "too much is unread")));
+        for endpoint in [client.connect(&address), client.dial(port)] {
+            let error = endpoint.unwrap().connected().wait(patience()).unwrap_err();
+            assert_eq!(error.status(), Status::ExceedsLimit, "{error}");
+            assert!(error.cause().contains("too much is unread"), "{error}");
+        }
+
+        server.refuse_connections(None);
+        client.connect(&address).unwrap().connected().wait(patience()).unwrap();
+        let _dialled = client.dial(port).unwrap();
+        until("the caller", || {
+            server.progress();
+            matches!(server.next_event(), Some(Event::ConnectionRequest(_)))
+        });
+    }
+}
