@@ -45,6 +45,8 @@ pub(crate) enum Kind {
     Job,
     /// The first one's engine writes to the second one's, and reads from it.
     Transfers,
+    /// The second sends to the first, which is busy, and then closes, drops its worker or exits.
+    Departure,
 }
 
 /// One member's part in an activity.
@@ -57,6 +59,8 @@ pub(crate) struct Part {
     pub(crate) rank: usize,
     /// The other worker's address, if a session connects by that and not through a listener.
     pub(crate) address: Option<Vec<u8>>,
+    /// Whether the sender of a departure leaves by the exit of its process.
+    pub(crate) exits: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,6 +71,8 @@ pub(crate) enum Order {
     Measure,
     /// Print the calls that have not returned.
     Explain,
+    /// Call `exit`, and close nothing first.
+    Exit,
 }
 
 /// News for a member of an activity.
@@ -104,6 +110,10 @@ pub(crate) enum News {
         succeeded: Vec<u32>,
         cancelled: Vec<u32>,
     },
+    /// A flush or a close has succeeded, so the peer has all that had succeeded before.
+    Flushed,
+    /// Its sends are over, and it waits for [`Order::Exit`].
+    ReadyToExit,
     /// So many of its signalled puts have been flushed.
     Signalled(u64),
     /// It is about to close or abort in mid-course.
@@ -111,6 +121,8 @@ pub(crate) enum News {
     Failed {
         at: Duration,
         error: String,
+        /// Whether the error says that the peer closed in good order.
+        is_clean_end: bool,
     },
     /// Every operation that it started has completed.
     Ended(Receipt),
@@ -123,6 +135,10 @@ pub(crate) enum Work {
     Collectives,
     Shrinks,
     Transfers,
+    /// The messages of a sender that left while the receiver was busy.
+    Departures,
+    /// Receives that were dropped, or timed out.
+    CancelledReceives,
 }
 
 /// What has reached a member from the other one.

@@ -3,6 +3,7 @@
 //! A wrong byte is a panic, which ends the process and with it the soak. An error is only reported:
 //! the supervisor knows whether it had a cause.
 
+mod departure;
 mod job;
 mod payload;
 mod session;
@@ -76,6 +77,7 @@ pub(crate) fn run(supervisor: Channel, life: Life) {
                     node.tidy();
                     node.report(&Report::Level(node.level()));
                 }
+                Order::Exit => process::exit(0),
                 Order::Explain => {
                     eprintln!("{life:?} is in {:?}", node.calls.lock().unwrap().values())
                 }
@@ -89,6 +91,8 @@ fn play(task: &Task<'_>) {
     let mut receipt = Receipt::default();
     let outcome = match (task.part.kind, task.part.rank) {
         (Kind::Session, _) => session::run(task, &mut receipt),
+        (Kind::Departure, 0) => departure::receive(task, &mut receipt),
+        (Kind::Departure, _) => departure::send(task),
         (Kind::Job, _) => job::run(task),
         (Kind::Transfers, 0) => transfers::issue(task),
         (Kind::Transfers, _) => transfers::serve(task, &mut receipt),

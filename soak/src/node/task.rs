@@ -71,7 +71,11 @@ impl<'a> Task<'a> {
 
     /// Reports an error, if that is what `result` is.
     pub(super) fn check<T>(&self, result: Result<T>) -> Option<T> {
-        result.map_err(|error| self.tell(News::Failed { at: now(), error: error.to_string() })).ok()
+        let report = |error: Error| {
+            let is_clean_end = error.status() == Status::NotConnected;
+            self.tell(News::Failed { at: now(), error: error.to_string(), is_clean_end })
+        };
+        result.map_err(report).ok()
     }
 
     pub(super) fn invitation(&self) -> Result<Vec<u8>> {
@@ -83,6 +87,11 @@ impl<'a> Task<'a> {
 
     pub(super) fn is_called_off(&self) -> bool {
         self.inbox.lock().unwrap().try_iter().any(|note| matches!(note, Note::CalledOff))
+    }
+
+    /// Sleeps until the activity is called off.
+    pub(super) fn await_call_off(&self) {
+        self.inbox.lock().unwrap().iter().find(|note| matches!(note, Note::CalledOff));
     }
 
     /// Repeats a wait of one [`SLICE`] while it times out, unless the activity is called off.

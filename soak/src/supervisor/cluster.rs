@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use rucx_testkit::{Child, Host, Process, Switch};
+use rucx_testkit::{Child, Exit, Host, Process, Switch};
 
 use crate::node;
 use crate::protocol::{FAILURE_TIMEOUT, Level, Life, MEETING_TIMEOUT, Order, Report};
@@ -51,11 +51,17 @@ impl Cluster {
         Node { life, ready: None, child }
     }
 
-    /// Kills a node and starts its successor. Returns the reports that it had still sent.
-    pub(super) fn replace(&mut self, slot: usize) -> Vec<Report> {
+    /// Kills a node, or has it exit, and starts its successor. Returns the reports that it had still
+    /// sent.
+    pub(super) fn replace(&mut self, slot: usize, exits: bool) -> Vec<Report> {
         let child = &mut self.nodes[slot].child;
-        child.kill();
+        if exits {
+            child.send(&Order::Exit)
+        } else {
+            child.kill()
+        }
         let last_words = std::iter::from_fn(|| child.recv_or_end()).collect();
+        assert!(!exits || child.wait() == Exit::Code(0), "a node failed as it exited");
         self.nodes[slot] = self.spawn(slot);
         last_words
     }

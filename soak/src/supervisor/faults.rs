@@ -1,11 +1,11 @@
-//! Killing and stopping nodes, and cutting hosts off. At most one stop and one cut last at a time.
+//! Killing, ending and stopping nodes, and cutting hosts off. At most one stop and one cut last at a time.
 
 use std::time::Duration;
 
 use super::Supervisor;
 use super::cluster::{ELDERS, HOSTS, SLOTS};
 use super::ledger::{Activity, Fault};
-use crate::protocol::{FAILURE_TIMEOUT, Life, now};
+use crate::protocol::{FAILURE_TIMEOUT, Kind, Life, now};
 
 const MEAN_BETWEEN_KILLS: Duration = Duration::from_millis(850);
 const MEAN_BETWEEN_STOPS: Duration = Duration::from_secs(4);
@@ -23,6 +23,8 @@ pub(super) struct Faults {
     cut: Option<Cut>,
     /// The host that was cut off last, and the end of the aftermath.
     healed: Option<(usize, Duration)>,
+    /// The node that is to exit as soon as it can.
+    pub(super) leaver: Option<Life>,
 }
 
 struct Cut {
@@ -96,20 +98,37 @@ impl Supervisor {
     fn kill(&mut self) {
         let slot = self.rng.usize(..SLOTS);
         let life = self.cluster.nodes[slot].life;
-        // A process that starts with its link down would have no address to offer, ever.
-        let is_down = |cut: &Cut| cut.is_link_down && cut.host == life.host();
-        if ELDERS.contains(&slot) || self.faults.cut.as_ref().is_some_and(is_down) {
-            return;
+        if !ELDERS.contains(&slot) && self.can_replace(life) {
+            self.replace(life, Fault::Kill(life));
+            self.summary.kills += 1;
+            self.faults.next_kill = self.about(MEAN_BETWEEN_KILLS);
         }
+    }
+
+    /// Has the node that is ready for it exit, unless it is stopped or has been killed meanwhile.
+    pub(super) fn let_exit(&mut self) {
+        let Some(life) = self.faults.leaver else { return };
+        let is_stopped = self.faults.stop.is_some_and(|(stopped, _)| stopped == life);
+        if !is_stopped && self.can_replace(life) {
+            self.replace(life, Fault::Exit(life));
+            self.summary.exits += 1;
+        }
+    }
+
+    /// A process that starts with its link down would have no address to offer, ever.
+    fn can_replace(&self, life: Life) -> bool {
+        !self.faults.cut.as_ref().is_some_and(|cut| cut.is_link_down && cut.host == life.host())
+    }
+
+    fn replace(&mut self, life: Life, fault: Fault) {
         let at = now();
-        for report in self.cluster.replace(slot) {
+        for report in self.cluster.replace(life.slot, fault == Fault::Exit(life)) {
             self.hear(life, report);
         }
         self.faults.stop.take_if(|&mut (stopped, _)| stopped == life);
-        self.inflict(at, Fault::Kill(life));
+        self.faults.leaver.take_if(|leaver| *leaver == life);
+        self.inflict(at, fault);
         self.call_off_for(life);
-        self.summary.kills += 1;
-        self.faults.next_kill = self.about(MEAN_BETWEEN_KILLS);
     }
 
     fn stop(&mut self) {
@@ -131,7 +150,10 @@ impl Supervisor {
         self.inflict(at, Fault::Cut(host));
         let is_long = self.summary.cuts.is_multiple_of(2);
         let is_witness = |activity: &Activity| {
-            activity.has_met() && activity.faults.contains(&(at, Fault::Cut(host)))
+            // The members of a departure make no call for much of the time.
+            activity.kind != Kind::Departure
+                && activity.has_met()
+                && activity.faults.contains(&(at, Fault::Cut(host)))
         };
         let witnesses =
             self.activities.iter().filter(|(_, activity)| is_long && is_witness(activity));

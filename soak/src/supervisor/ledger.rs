@@ -9,6 +9,8 @@ use crate::protocol::{Kind, Life, News, Receipt};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fault {
     Kill(Life),
+    /// The process called `exit`, with its connections open.
+    Exit(Life),
     Stop(Life),
     /// The host drops all that arrives, or has its link taken down.
     Cut(usize),
@@ -27,7 +29,11 @@ pub(super) struct Member {
     /// There once it has ended.
     receipt: Option<Receipt>,
     succeeded: BTreeSet<u32>,
+    /// Those of them that a flush or a close has covered.
+    flushed: BTreeSet<u32>,
     cancelled: BTreeSet<u32>,
+    /// Whether it has had an error that is no clean end.
+    has_seen_failure: bool,
     /// The last number of each burst. A burst starts when the one before has completed.
     burst_ends: BTreeSet<u32>,
     signalled: u64,
@@ -53,7 +59,7 @@ pub(super) struct Activity {
 pub(super) struct Audit {
     /// Successes that were found again at the receiver.
     pub(super) confirmed: usize,
-    /// Sends that were in the kernel when their tcp connection ended, by what ended it.
+    /// Unflushed sends that were in the kernel when their tcp connection ended, by what ended it.
     pub(super) lost_to_cuts: usize,
     pub(super) lost_to_kills: usize,
 }
@@ -67,7 +73,9 @@ impl Activity {
             is_dead: false,
             receipt: None,
             succeeded: BTreeSet::new(),
+            flushed: BTreeSet::new(),
             cancelled: BTreeSet::new(),
+            has_seen_failure: false,
             burst_ends: BTreeSet::new(),
             signalled: 0,
         };
@@ -85,7 +93,9 @@ impl Activity {
     /// Records a fault, if it concerns this activity.
     pub(super) fn suffer(&mut self, at: Duration, fault: Fault) {
         let is_concerned = match fault {
-            Fault::Kill(life) | Fault::Stop(life) | Fault::Quit(life) => self.has(life),
+            Fault::Kill(life) | Fault::Exit(life) | Fault::Stop(life) | Fault::Quit(life) => {
+                self.has(life)
+            }
             Fault::Cut(host) => {
                 self.crosses_hosts() && self.members.iter().any(|member| member.life.host() == host)
             }
@@ -95,7 +105,8 @@ impl Activity {
             self.faults.push((at, fault));
         }
         for member in &mut self.members {
-            member.is_dead |= fault == Fault::Kill(member.life);
+            member.is_dead |=
+                [Fault::Kill, Fault::Exit].map(|end| end(member.life)).contains(&fault);
         }
     }
 
@@ -111,9 +122,13 @@ impl Activity {
             }
             News::Signalled(count) => member.signalled = count,
             News::Quitting(at) => self.suffer(at, Fault::Quit(life)),
-            News::Failed { at, error } => member.failures.push((at, error)),
+            News::Flushed => member.flushed.clone_from(&member.succeeded),
+            News::Failed { at, error, is_clean_end } => {
+                member.failures.push((at, error));
+                member.has_seen_failure |= !is_clean_end;
+            }
             News::Ended(receipt) => member.receipt = Some(receipt),
-            News::Invitation(_) | News::Did { .. } => {}
+            News::Invitation(_) | News::ReadyToExit | News::Did { .. } => {}
         }
     }
 
@@ -156,12 +171,12 @@ impl Activity {
     fn compare(&self, sender: &Member, receiver: &Member, audit: &mut Audit) -> Result<(), String> {
         let Some(Receipt { received, signals }) = &receiver.receipt else { return Ok(()) };
         let complain = |what: String| Err(format!("from {:?}, {what}", sender.life));
-        let is_session = self.kind == Kind::Session;
+        let has_messages = self.kind != Kind::Transfers;
         let distinct = BTreeSet::from_iter(received.iter().copied());
         if distinct.len() < received.len() {
             return complain(format!("something arrived twice: {received:?}"));
         }
-        if is_session && !received.is_sorted() {
+        if has_messages && !received.is_sorted() {
             return complain(format!("messages arrived out of order: {received:?}"));
         }
         if let Some(number) = distinct.intersection(&sender.cancelled).next() {
@@ -172,21 +187,31 @@ impl Activity {
             return complain(format!("{} signals arrived as {signals}", sender.signalled));
         }
         let has_happened = |fault| self.faults.iter().any(|&(_, other)| other == fault);
-        if has_happened(Fault::Quit(receiver.life)) || is_session && receiver.up_since.is_none() {
+        if has_happened(Fault::Quit(receiver.life)) || has_messages && receiver.up_since.is_none() {
             return Ok(());
         }
         if *signals < sender.signalled {
             return complain(format!("{signals} of {} flushed signals arrived", sender.signalled));
         }
         let lost = Vec::from_iter(sender.succeeded.difference(&distinct));
-        // A send over tcp is complete once it is in the kernel, which may then lose the connection.
         let was_cut = self.faults.iter().any(|(_, fault)| matches!(fault, Fault::Cut(_)));
-        let may_lose_tail = is_session && self.crosses_hosts() && (was_cut || sender.is_dead);
-        // Within a burst, the data of a large message may follow the messages after it.
-        if let Some(&&first) = lost.first()
-            && !(may_lose_tail && distinct.last() <= sender.burst_ends.range(first..).next())
-        {
-            return complain(format!("{lost:?} succeeded, and never arrived"));
+        // In a session, other threads send on during the exit. And an exit does not wait for ever.
+        let has_left_early = has_happened(Fault::Exit(sender.life))
+            && (self.kind == Kind::Session || has_happened(Fault::Stop(receiver.life)));
+        let was_severed = has_messages
+            && self.crosses_hosts()
+            && (was_cut || has_happened(Fault::Kill(sender.life)) || has_left_early);
+        if let Some(&&first) = lost.first() {
+            // Within a burst, the data of a large message may follow the messages after it.
+            let is_tail = distinct.last() <= sender.burst_ends.range(first..).next();
+            if !(was_severed && is_tail) || sender.flushed.contains(&first) {
+                return complain(format!("{lost:?} succeeded, and never arrived"));
+            }
+            if !receiver.has_seen_failure {
+                return complain(format!(
+                    "{lost:?} never arrived, and the receiver saw a clean end"
+                ));
+            }
         }
         audit.confirmed += sender.succeeded.len() - lost.len() + sender.signalled as usize;
         *if was_cut { &mut audit.lost_to_cuts } else { &mut audit.lost_to_kills } += lost.len();
@@ -236,12 +261,22 @@ mod tests {
         }
     }
 
+    /// The verdict once `fault` has struck, and the receiver has had an error.
+    fn judge_after(
+        mut activity: Activity,
+        fault: Fault,
+        is_clean_end: bool,
+    ) -> Result<Audit, String> {
+        activity.suffer(START, fault);
+        let failure = News::Failed { at: START, error: "gone".into(), is_clean_end };
+        activity.record(activity.members[1].life, START, failure);
+        activity.judge()
+    }
+
     #[test]
     fn a_killed_sender_loses_only_its_last_messages_and_only_over_tcp() {
         let killed = |receiver, received: &[u32]| {
-            let mut session = session(receiver, received, 2);
-            session.suffer(START, Fault::Kill(SENDER));
-            session.judge()
+            judge_after(session(receiver, received, 2), Fault::Kill(SENDER), false)
         };
         assert_eq!(killed(STRANGER, &[1]).unwrap().lost_to_kills, 2);
         assert_eq!(killed(STRANGER, &[1, 3]).unwrap().lost_to_kills, 1);
@@ -249,10 +284,34 @@ mod tests {
     }
 
     #[test]
+    fn nothing_excuses_the_loss_of_what_was_flushed_or_a_clean_end_after_a_loss() {
+        for fault in [Fault::Kill(SENDER), Fault::Cut(0)] {
+            let verdict = judge_after(session(STRANGER, &[1], 2), fault, true).unwrap_err();
+            assert!(verdict.contains("clean end"), "{verdict}");
+            let mut flushed = session(STRANGER, &[1], 2);
+            flushed.record(SENDER, START, News::Flushed);
+            assert!(judge_after(flushed, fault, false).is_err());
+        }
+    }
+
+    #[test]
+    fn an_exit_loses_nothing_to_a_busy_receiver() {
+        let exited = |received: &[u32]| {
+            let departure = Activity { kind: Kind::Departure, ..session(STRANGER, received, 2) };
+            judge_after(departure, Fault::Exit(SENDER), false)
+        };
+        assert!(exited(&[1, 2, 3]).is_ok() && exited(&[1, 2]).is_err());
+    }
+
+    #[test]
     fn a_failure_needs_an_earlier_cause_and_a_stop_is_none() {
         let failed_after = |seconds, fault| {
             let mut session = session(NEIGHBOUR, &[1, 2, 3], 2);
-            let failure = News::Failed { at: Duration::from_secs(2), error: "reset".into() };
+            let failure = News::Failed {
+                at: Duration::from_secs(2),
+                error: "reset".into(),
+                is_clean_end: false,
+            };
             session.record(NEIGHBOUR, START, failure);
             session.suffer(Duration::from_secs(seconds), fault);
             session.judge().is_ok()

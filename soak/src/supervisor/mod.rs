@@ -156,6 +156,7 @@ impl Supervisor {
         }
         self.awake += gap.min(STALL);
         self.heal();
+        self.let_exit();
         self.retire_activities()?;
 
         let hangs = |activity: &Activity| self.awake > activity.last_news + patience();

@@ -28,6 +28,7 @@ impl Cause {
 pub(super) struct Summary {
     pub(super) activities: u64,
     pub(super) kills: usize,
+    pub(super) exits: usize,
     pub(super) stops: usize,
     pub(super) cuts: usize,
     audit: Audit,
@@ -47,6 +48,10 @@ impl Summary {
         self.audit.confirmed += audit.confirmed;
         self.audit.lost_to_cuts += audit.lost_to_cuts;
         self.audit.lost_to_kills += audit.lost_to_kills;
+        // The receiver of a departure makes no call in which to hear of a fault.
+        if activity.kind == Kind::Departure {
+            return;
+        }
         let place = if activity.crosses_hosts() { "between hosts" } else { "on one host" };
         for member in activity.members.iter().filter(|_| activity.has_met()) {
             let (Some(up_since), Some(&(at, _))) = (member.up_since, member.failures.first())
@@ -72,7 +77,8 @@ impl Summary {
 
     /// What has not happened yet, without which the run would prove nothing.
     pub(super) fn lack(&self) -> Option<String> {
-        for work in [Work::Messages, Work::Accesses, Work::Collectives, Work::Transfers] {
+        use Work::*;
+        for work in [Messages, Accesses, Collectives, Transfers, Departures, CancelledReceives] {
             for transport in ["shm", "tcp"] {
                 let is_done = |((done, over), total): (&(Work, String), &(usize, usize))| {
                     *done == work && over.ends_with(transport) && total.0 > 0
@@ -82,8 +88,13 @@ impl Summary {
                 }
             }
         }
-        let counts = [("kill", self.kills), ("stop", self.stops), ("cut", self.cuts)];
-        counts.iter().find(|(_, count)| *count == 0).map(|(fault, _)| format!("a {fault}"))
+        let counts = [
+            ("a kill", self.kills),
+            ("an exit", self.exits),
+            ("a stop", self.stops),
+            ("a cut", self.cuts),
+        ];
+        counts.iter().find(|(_, count)| *count == 0).map(|(fault, _)| fault.to_string())
     }
 
     pub(super) fn check_times(&self) -> Result<(), String> {
@@ -98,13 +109,16 @@ impl Summary {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { activities, kills, stops, cuts, audit, .. } = self;
-        writeln!(f, "{activities} activities, {kills} kills, {stops} stops, {cuts} cuts.")?;
+        let Self { activities, kills, exits, stops, cuts, audit, .. } = self;
+        writeln!(
+            f,
+            "{activities} activities, {kills} kills, {exits} exits, {stops} stops, {cuts} cuts."
+        )?;
         writeln!(f, "{} successes were found again at their receivers.", audit.confirmed)?;
         let Audit { lost_to_cuts, lost_to_kills, .. } = audit;
         writeln!(
             f,
-            "Sends lost in tcp's buffers: {lost_to_cuts} to cuts, {lost_to_kills} to kills."
+            "Unflushed sends that were lost, with an error at the receiver: {lost_to_cuts} to cuts, {lost_to_kills} to kills."
         )?;
 
         writeln!(f, "\n| Succeeded | Over | Count | MiB |\n|---|---|--:|--:|")?;

@@ -1,7 +1,7 @@
 //! Starting activities, passing their members' news on, and retiring them.
 
 use super::Supervisor;
-use super::cluster::SLOTS;
+use super::cluster::{ELDERS, SLOTS};
 use super::ledger::Activity;
 use crate::protocol::{Kind, Life, News, Note, Order, Part, now};
 
@@ -29,6 +29,9 @@ impl Supervisor {
         if !self.running(Kind::Transfers).any(is_in_the_way) {
             self.begin(Kind::Transfers, &[first, second]);
         }
+        if self.running(Kind::Departure).next().is_none() {
+            self.begin(Kind::Departure, &[first, second]);
+        }
         // A job that has lost a member before it met only waits for its deadline.
         let is_alive =
             |job: &&Activity| job.has_met() || job.members.iter().all(|it| !it.is_over());
@@ -49,6 +52,9 @@ impl Supervisor {
         let by_address = kind == Kind::Session
             && self.rng.bool()
             && !self.out_of_step.contains(&(members[0], members[1]));
+        let exits = kind == Kind::Departure
+            && !ELDERS.contains(&members[1].slot)
+            && (self.summary.exits == 0 || self.rng.u8(..6) == 0);
         // Before the orders, since a member may fail at once from a fault that is in force.
         let mut activity = Activity::new(kind, members, self.awake);
         self.faults.apply_to(&mut activity, self.awake);
@@ -56,7 +62,8 @@ impl Supervisor {
         for (rank, &life) in members.iter().enumerate() {
             let peer = by_address.then(|| &self.cluster.nodes[members[1 - rank].slot]);
             let address = peer.and_then(|peer| Some(peer.ready.as_ref()?.0.clone()));
-            let part = Part { activity: id, kind, seed, members: members.into(), rank, address };
+            let part =
+                Part { activity: id, kind, seed, members: members.into(), rank, address, exits };
             self.cluster.order(life, &Order::Begin(part));
         }
     }
@@ -73,6 +80,7 @@ impl Supervisor {
             News::Did { work, count, bytes, transport } => {
                 self.summary.count(*work, transport, *count, *bytes);
             }
+            News::ReadyToExit => self.faults.leaver = Some(life),
             _ => {}
         }
         let has_ended = matches!(news, News::Ended(_));
@@ -90,7 +98,8 @@ impl Supervisor {
             let Some(member) = activity.members.iter().find(|member| member.life == life) else {
                 continue;
             };
-            if member.is_over() && (member.up_since.is_none() || activity.kind == Kind::Transfers) {
+            let waits_for_it = matches!(activity.kind, Kind::Transfers | Kind::Departure);
+            if member.is_over() && (member.up_since.is_none() || waits_for_it) {
                 for other in activity.members.iter().filter(|other| !other.is_over()) {
                     self.cluster.order(other.life, &Order::Pass(id, Note::CalledOff));
                 }

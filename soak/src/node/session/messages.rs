@@ -86,7 +86,12 @@ impl<'a> Speaker<'a> {
         }
         task.did(Work::Messages, succeeded.len(), bytes, transport);
         task.tell(News::Sent { last: self.last_number, succeeded, cancelled });
-        outcome.map_err(|error| error.context("send"))
+        outcome.map_err(|error| error.context("send"))?;
+        if rng.bool() {
+            task.call("flush", || endpoint.flush().wait(Deadline::NEVER))?;
+            task.tell(News::Flushed);
+        }
+        Ok(())
     }
 
     pub(super) fn finish(self) -> Result<()> {
@@ -113,7 +118,11 @@ pub(super) fn listen(session: &Session<'_>) -> Vec<u32> {
             // Lets messages arrive with no receive posted.
             thread::sleep(Duration::from_millis(rng.u64(..5)));
         }
-        let round = if rng.bool() { listener.claim() } else { listener.window(&mut rng) };
+        let round = match rng.u8(..3) {
+            0 => listener.claim(),
+            1 => listener.window(&mut rng),
+            _ => listener.cancel_receives(&mut rng),
+        };
         // A receive also fails when its sender gives up, so only a probe shows the end.
         if let Err(error) = round
             && !listener.has_heard_all
@@ -176,6 +185,34 @@ impl Listener<'_> {
             }
         }
         outcome
+    }
+
+    /// Drops some receives, and lets others time out, before, during and after their message. It
+    /// must stay first in line.
+    fn cancel_receives(&mut self, rng: &mut Rng) -> Result<()> {
+        let Session { task, endpoint, transport } = self.session;
+        task.call("probe", || endpoint.probe(self.selector).wait(Deadline::NEVER))?;
+        for _ in 0..rng.u8(1..6) {
+            let buffer = self.spare.pop().unwrap_or_else(|| vec![0; MAX_LEN]);
+            let (receive, pause) =
+                (endpoint.recv(self.selector, buffer).start(), payload::short_deadline(rng));
+            if rng.bool() {
+                let _ = endpoint.disconnected().wait(pause);
+                drop(receive);
+            } else {
+                let (result, buffer) = task.call("receive", || Ok(receive.wait(pause)))?;
+                let result = result.map(|info| self.accept(info, &buffer));
+                self.quarantine.keep(buffer);
+                match result {
+                    Ok(()) if self.has_heard_all => break,
+                    Ok(()) => continue,
+                    Err(error) if error.status() == Status::TimedOut => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            task.did(Work::CancelledReceives, 1, 0, transport);
+        }
+        Ok(())
     }
 
     fn accept(&mut self, info: TagInfo, buffer: &[u8]) {
