@@ -1,13 +1,14 @@
 //! The inner loops, written once over fixed-size arrays and compiled for each instruction set.
 //!
 //! A kernel needs no alignment, and reads a vector before it writes one, so its result may be one
-//! of its sources. It makes no reference to a buffer, and nothing depends on the values but other
-//! values: a failed peer that scribbles on a source can only spoil a result that is thrown away.
+//! of its sources. It reaches a buffer only through [`racy`], and nothing depends on the values but
+//! other values: whoever writes to a buffer meanwhile can only spoil the result.
 
 use std::arch::asm;
 use std::array;
 
 use super::convert::{narrow_bf16, narrow_f16, widen_bf16, widen_f16};
+use super::racy::{self, Register, load, store};
 use crate::{DataType, ReduceOp};
 
 /// `(result, copy or null, left, right, count)`
@@ -154,7 +155,7 @@ fn prefetch(result: *const u8, [left, right]: [*const u8; 2]) {
 }
 
 #[inline(always)]
-unsafe fn combine<T: Number, const LANES: usize, const OP: u8>(
+unsafe fn combine<R: Register, T: Number, const LANES: usize, const OP: u8>(
     result: *mut T,
     copy: *mut T,
     left: *const T,
@@ -162,23 +163,23 @@ unsafe fn combine<T: Number, const LANES: usize, const OP: u8>(
     count: usize,
 ) {
     #[inline(always)]
-    unsafe fn vector<T: Number, const LANES: usize, const OP: u8>(
+    unsafe fn vector<R: Register, T: Number, const LANES: usize, const OP: u8>(
         [result, copy, left, right]: [*mut T; 4],
         at: usize,
     ) {
         // SAFETY: the caller has `LANES` numbers from `at` on in each buffer.
         unsafe {
-            let mut both = left.add(at).cast::<[T; LANES]>().read_unaligned();
-            let right = right.add(at).cast::<[T; LANES]>().read_unaligned();
+            let mut both = load::<R, [T; LANES]>(left.add(at).cast());
+            let right = load::<R, [T; LANES]>(right.add(at).cast());
             let mut lane = 0;
             // Unlike an iterator, this is bearable in a build without optimisation.
             while lane < LANES {
                 both[lane] = both[lane].apply::<OP>(right[lane]);
                 lane += 1;
             }
-            result.add(at).cast::<[T; LANES]>().write_unaligned(both);
+            store::<R, _>(result.add(at).cast(), both);
             if !copy.is_null() {
-                copy.add(at).cast::<[T; LANES]>().write_unaligned(both);
+                store::<R, _>(copy.add(at).cast(), both);
             }
         }
     }
@@ -193,17 +194,17 @@ unsafe fn combine<T: Number, const LANES: usize, const OP: u8>(
                     |buffer: *const T| buffer.add(index * LANES).cast::<u8>().wrapping_add(AHEAD);
                 prefetch(ahead(result), [ahead(left), ahead(right)]);
             }
-            vector::<T, LANES, OP>(buffers, index * LANES);
+            vector::<R, T, LANES, OP>(buffers, index * LANES);
         }
         for at in whole * LANES..count {
-            vector::<T, 1, OP>(buffers, at);
+            vector::<R, T, 1, OP>(buffers, at);
         }
     }
 }
 
 /// Applies `vector` to whole groups of `LANES` numbers, and `scalar` to the rest.
 #[inline(always)]
-unsafe fn map<T: Copy, U, const LANES: usize>(
+unsafe fn map<R: Register, T: Copy, U, const LANES: usize>(
     (result, source, count): (*mut u8, *const u8, usize),
     vector: impl Fn([T; LANES]) -> [U; LANES],
     scalar: impl Fn(T) -> U,
@@ -213,32 +214,32 @@ unsafe fn map<T: Copy, U, const LANES: usize>(
     unsafe {
         for index in 0..whole {
             keep_loop();
-            let numbers = source.cast::<[T; LANES]>().add(index).read_unaligned();
-            result.cast::<[U; LANES]>().add(index).write_unaligned(vector(numbers));
+            let numbers = load::<R, _>(source.cast::<[T; LANES]>().add(index));
+            store::<R, _>(result.cast::<[U; LANES]>().add(index), vector(numbers));
         }
         for at in whole * LANES..count {
-            result
-                .cast::<U>()
-                .add(at)
-                .write_unaligned(scalar(source.cast::<T>().add(at).read_unaligned()));
+            store::<R, _>(
+                result.cast::<U>().add(at),
+                scalar(load::<R, _>(source.cast::<T>().add(at))),
+            );
         }
     }
 }
 
 /// [`map`], with the vectors left to the compiler.
 #[inline(always)]
-unsafe fn map_each<T: Copy, U>(
+unsafe fn map_each<R: Register, T: Copy, U>(
     buffers: (*mut u8, *const u8, usize),
     scalar: impl Fn(T) -> U + Copy,
 ) {
     // SAFETY: passed on to the caller.
     unsafe {
-        map::<T, U, 16>(buffers, |numbers| array::from_fn(|lane| scalar(numbers[lane])), scalar)
+        map::<R, T, U, 16>(buffers, |numbers| array::from_fn(|lane| scalar(numbers[lane])), scalar)
     }
 }
 
 macro_rules! instruction_set {
-    ($name:ident, $(#[$features:meta])? f16: $f16:ident) => {
+    ($name:ident, $register:ty, $(#[$features:meta])? f16: $f16:ident) => {
         mod $name {
             use super::*;
 
@@ -247,25 +248,25 @@ macro_rules! instruction_set {
                 result: *mut u8, copy: *mut u8, left: *const u8, right: *const u8, count: usize,
             ) {
                 // SAFETY: passed on to the caller.
-                unsafe { super::combine::<T, LANES, OP>(result.cast(), copy.cast(), left.cast(), right.cast(), count) }
+                unsafe { super::combine::<$register, T, LANES, OP>(result.cast(), copy.cast(), left.cast(), right.cast(), count) }
             }
 
             $(#[$features])?
             unsafe fn divide<T: Number>(result: *mut u8, source: *const u8, count: usize, ranks: usize) {
                 // SAFETY: passed on to the caller.
-                unsafe { map_each((result, source, count), |sum: T| sum.divide(ranks)) }
+                unsafe { map_each::<$register, _, _>((result, source, count), |sum: T| sum.divide(ranks)) }
             }
 
             $(#[$features])?
             unsafe fn widen(result: *mut u8, source: *const u8, count: usize) {
                 // SAFETY: passed on to the caller.
-                unsafe { map_each((result, source, count), widen_bf16) }
+                unsafe { map_each::<$register, _, _>((result, source, count), widen_bf16) }
             }
 
             $(#[$features])?
             unsafe fn narrow(result: *mut u8, source: *const u8, count: usize) {
                 // SAFETY: passed on to the caller.
-                unsafe { map_each((result, source, count), narrow_bf16) }
+                unsafe { map_each::<$register, _, _>((result, source, count), narrow_bf16) }
             }
 
             fn of<T: Number, const LANES: usize>(op: ReduceOp) -> Kernels {
@@ -300,23 +301,23 @@ macro_rules! instruction_set {
     };
 }
 
-instruction_set!(baseline, f16: portable_f16);
+instruction_set!(baseline, racy::Baseline, f16: portable_f16);
 #[cfg(target_arch = "x86_64")]
-instruction_set!(avx2, #[target_feature(enable = "avx2")] f16: f16c);
+instruction_set!(avx2, racy::Avx, #[target_feature(enable = "avx2")] f16: f16c);
 #[cfg(target_arch = "x86_64")]
-instruction_set!(avx512, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")] f16: f16c);
+instruction_set!(avx512, racy::Avx512, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")] f16: f16c);
 
 mod portable_f16 {
     use super::*;
 
     pub(super) unsafe fn widen(result: *mut u8, source: *const u8, count: usize) {
         // SAFETY: passed on to the caller.
-        unsafe { map_each((result, source, count), widen_f16) }
+        unsafe { map_each::<racy::Baseline, _, _>((result, source, count), widen_f16) }
     }
 
     pub(super) unsafe fn narrow(result: *mut u8, source: *const u8, count: usize) {
         // SAFETY: passed on to the caller.
-        unsafe { map_each((result, source, count), narrow_f16) }
+        unsafe { map_each::<racy::Baseline, _, _>((result, source, count), narrow_f16) }
     }
 }
 
@@ -336,7 +337,7 @@ mod f16c {
             let vector = |bits| {
                 transmute::<__m256, [f32; 8]>(_mm256_cvtph_ps(transmute::<[u16; 8], __m128i>(bits)))
             };
-            map((result, source, count), vector, widen_f16);
+            map::<racy::Avx, _, _, 8>((result, source, count), vector, widen_f16);
         }
     }
 
@@ -351,7 +352,7 @@ mod f16c {
                 >(values));
                 transmute::<__m128i, [u16; 8]>(bits)
             };
-            map((result, source, count), vector, narrow_f16);
+            map::<racy::Avx, _, _, 8>((result, source, count), vector, narrow_f16);
         }
     }
 }

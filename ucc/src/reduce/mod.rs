@@ -6,13 +6,14 @@
 
 mod convert;
 mod kernels;
+mod racy;
 #[cfg(test)]
 mod tests;
 
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use rucx_ucp::Span;
+use rucx_ucp::{MemoryKind, Span, SpanMut};
 
 pub(crate) use self::kernels::InstructionSet;
 use self::kernels::Kernels;
@@ -175,13 +176,24 @@ impl Reducer {
                 }
                 match narrow {
                     Some(narrow) => narrow(out, so_far, len),
-                    None if so_far != out => ptr::copy(so_far, out, len * self.result_size()),
+                    None if so_far != out => copy_bytes(so_far, out, len * self.result_size()),
                     None => {}
                 }
                 if !copy.is_null() {
-                    ptr::copy(out, copy.add(offset), len * self.result_size());
+                    copy_bytes(out, copy.add(offset), len * self.result_size());
                 }
             }
         }
+    }
+}
+
+/// # Safety
+///
+/// Both must be host memory that is valid for `len` bytes, and the same range or apart.
+unsafe fn copy_bytes(source: *const u8, destination: *mut u8, len: usize) {
+    // SAFETY: passed on to the caller. Spans may cover memory that others are changing.
+    unsafe {
+        Sink::from(SpanMut::from_raw_parts(destination, len, MemoryKind::Host))
+            .write(Span::from_raw_parts(source, len, MemoryKind::Host));
     }
 }

@@ -117,3 +117,24 @@ fn a_window_has_what_earlier_operations_wrote_to_its_array() {
         assert!(window.to_vec().unwrap() == [2; 100_000]);
     });
 }
+
+#[test]
+fn writing_to_an_array_during_a_reduction_spoils_only_what_is_written() {
+    const COUNT: usize = 4099;
+    crate::each(crate::ranks(3, crate::ONE_HOST), |communicator| {
+        let array = communicator.allocate::<u32>(COUNT).unwrap();
+        for round in 0..20 {
+            array.fill_from(std::iter::repeat(round)).unwrap();
+            let sum = rucx_ucc::ReduceOp::Sum;
+            let request = communicator.all_reduce(rucx_ucc::InPlace, array.clone(), sum).start();
+            while !request.test() {
+                (0..COUNT).step_by(5).for_each(|index| array.write(index, &[u32::MAX]).unwrap());
+                std::thread::yield_now();
+            }
+            request.wait(rucx_testkit::patience()).0.unwrap();
+            let mut untouched =
+                array.iter().unwrap().enumerate().filter(|(index, _)| index % 5 != 0);
+            assert!(untouched.all(|(_, sum)| sum == 3 * round));
+        }
+    });
+}
