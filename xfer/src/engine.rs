@@ -170,12 +170,19 @@ impl Engine {
     }
 
     /// All that a connected peer has registered with any right, in the order of registration.
+    ///
+    /// It does not wait. It shows every change that the peer made before it sent a notification
+    /// that has arrived, and before the latest [`find_memory`](Self::find_memory) was called.
     pub fn remote_memories(&self, peer: &str) -> Result<Vec<RemoteMemory>> {
         self.hub.look(|state| Ok(state.directory(clean(peer))?.all().cloned().collect()))
     }
 
     /// A connected peer's memory with this name. Waits until the peer has registered it, and for
     /// a connection that is still being made.
+    ///
+    /// It asks the peer, so it never gives memory that was deregistered before this call, however
+    /// the caller has learnt of that. If the peer has not answered by the deadline, it gives what
+    /// was last heard, which is as new as the peer's latest notification.
     pub fn find_memory(
         &self,
         peer: &str,
@@ -183,11 +190,22 @@ impl Engine {
         deadline: impl Into<Deadline>,
     ) -> Result<RemoteMemory> {
         let peer = clean(peer);
-        let found = self.hub.wait(deadline.into(), |state| match state.connection(peer) {
-            ConnectionState::ConnectPending | ConnectionState::Connecting => None,
-            _ => state.directory(peer).map(|list| list.named(name).cloned()).transpose(),
+        let (mut sync, mut last_heard) = (None, None);
+        let found = self.hub.wait(deadline.into(), |state| {
+            if let ConnectionState::ConnectPending | ConnectionState::Connecting =
+                state.connection(peer)
+            {
+                last_heard = None;
+                return None;
+            }
+            let sync = *sync.get_or_insert_with(|| state.sync(peer));
+            let found = state.directory(peer).map(|directory| {
+                last_heard = directory.named(name).cloned();
+                last_heard.take_if(|_| directory.synced >= sync)
+            });
+            found.transpose()
         });
-        found.unwrap_or_else(|| {
+        found.or(last_heard.map(Ok)).unwrap_or_else(|| {
             let cause = match self.connection(peer) {
                 ConnectionState::Connected => {
                     format!("{peer} has registered no memory named {name:?}")
@@ -232,12 +250,18 @@ impl Engine {
 
     /// The notifications that have arrived, oldest first.
     pub fn take_notifications(&self) -> Vec<Notification> {
-        self.hub.look(|state| state.notifications.drain(..).collect())
+        self.hub.look(|state| state.notifications.queued.drain(..).collect())
     }
 
-    /// The oldest notification, as soon as there is one.
+    /// The oldest notification, as soon as there is one. All that its sender registered or
+    /// deregistered before sending it is known here by then, if this engine is connected to it.
+    ///
+    /// # Cancel safety
+    ///
+    /// A notification leaves the queue only by being returned. After a timeout, one that was
+    /// arriving is first in line for the next call.
     pub fn wait_notification(&self, deadline: impl Into<Deadline>) -> Result<Notification> {
-        let found = self.hub.wait(deadline.into(), |state| state.notifications.pop_front());
+        let found = self.hub.wait(deadline.into(), |state| state.notifications.queued.pop_front());
         found.ok_or_else(|| Error::new(Status::TimedOut, "no notification arrived"))
     }
 
@@ -246,7 +270,7 @@ impl Engine {
         self.hub.look(State::take_completions)
     }
 
-    /// Like [`take_completions`](Self::take_completions), as soon as there is one.
+    /// Like [`take_completions`](Self::take_completions), as soon as there is one. A timeout loses none.
     pub fn wait_completions(&self, deadline: impl Into<Deadline>) -> Result<Vec<Completion>> {
         let found = self.hub.wait(deadline.into(), |state| {
             Some(state.take_completions()).filter(|ended| !ended.is_empty())

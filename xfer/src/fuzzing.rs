@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rucx_ucs::fuzzing::{Script, check_error, until};
 
-use crate::wire::{self, Message};
+use crate::wire::{self, ListVersion, Message};
 use crate::{Config, ConnectionState, Engine, EngineOptions, MemoryOptions, Piece, Protocol};
 
 const PATIENCE: Duration = Duration::from_secs(40);
@@ -38,11 +38,14 @@ pub fn engine(input: &[u8]) {
                 let number = script.word(&[1, 2, 2 << 32, 3 << 32, 3 << 32 | 1]);
                 let name = String::from_utf8_lossy(script.bytes());
                 let (name, key) = (Some(&*name), theirs.registration.region.key());
-                let message = match script.u8() % 5 {
+                let list = ListVersion { engine: script.word(&[rogue.hub.id]), version: number };
+                let message = match script.u8() % 7 {
                     0 => Message::Published { id: number, name, key },
                     1 => Message::Withdrawn { id: number },
-                    2 => Message::Ready,
-                    3 => Message::Notify { job: number, bytes: script.bytes() },
+                    2 => Message::Ready(list),
+                    3 => Message::Notify { job: number, list, bytes: script.bytes() },
+                    4 => Message::Sync { number },
+                    5 => Message::Synced { number },
                     _ => Message::Notified { job: number, queued: script.flag() },
                 };
                 let (bytes, as_caller) = (script.damage(message.to_bytes()), script.flag());

@@ -32,6 +32,11 @@ pub enum RequestState {
 /// A transfer, a notification, or a request to connect or disconnect. Each has its own time limit.
 ///
 /// Poll it, wait for it, cancel it, or await it on any executor. Dropping it lets it go on.
+///
+/// # Cancel safety
+///
+/// Awaiting it is cancel-safe. If `&mut request` loses a `select!` or times out, the request goes on
+/// and keeps its result, and its notification keeps its place.
 pub struct Request {
     hub: Weak<Hub>,
     outcome: Arc<Outcome>,

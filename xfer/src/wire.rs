@@ -12,6 +12,15 @@ pub(crate) const MAX_NOTIFICATION: usize = 16 << 10;
 /// The most registrations of an engine.
 pub(crate) const MAX_MEMORIES: usize = 1 << 16;
 
+/// A state of an engine's list of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ListVersion {
+    /// The engine's random id.
+    pub(crate) engine: u64,
+    /// It grows by one with each `Published` and `Withdrawn` that follows.
+    pub(crate) version: u64,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Message<'a> {
     /// Served engine to caller: it has registered this memory.
@@ -19,11 +28,15 @@ pub(crate) enum Message<'a> {
     /// Served engine to caller: that memory is gone.
     Withdrawn { id: u64 },
     /// Served engine to caller: all that was registered at the time of connecting has been published.
-    Ready,
-    /// Caller to served engine.
-    Notify { job: u64, bytes: &'a [u8] },
+    Ready(ListVersion),
+    /// Caller to served engine, with the version of the caller's own list.
+    Notify { job: u64, list: ListVersion, bytes: &'a [u8] },
     /// The answer to `Notify`.
     Notified { job: u64, queued: bool },
+    /// Caller to served engine: asks for an answer behind all changes of its list so far.
+    Sync { number: u64 },
+    /// The answer to `Sync`.
+    Synced { number: u64 },
 }
 
 impl<'a> Message<'a> {
@@ -36,9 +49,16 @@ impl<'a> Message<'a> {
                 [bytes, key.to_bytes()].concat()
             }
             Self::Withdrawn { id } => start(2, *id),
-            Self::Ready => start(3, 0),
-            Self::Notify { job, bytes } => [&start(4, *job), *bytes].concat(),
+            Self::Ready(list) => {
+                [start(3, list.engine), list.version.to_le_bytes().into()].concat()
+            }
+            Self::Notify { job, list, bytes } => {
+                let list = [list.engine, list.version].map(u64::to_le_bytes);
+                [&start(4, *job), list.as_flattened(), bytes].concat()
+            }
             Self::Notified { job, queued } => start(5 + u8::from(*queued), *job),
+            Self::Sync { number } => start(7, *number),
+            Self::Synced { number } => start(8, *number),
         }
     }
 
@@ -51,11 +71,17 @@ impl<'a> Message<'a> {
                 Self::Published { id: number, name, key: RemoteKey::from_bytes(reader.rest())? }
             }
             2 => Self::Withdrawn { id: number },
-            3 => Self::Ready,
-            4 if reader.rest().len() <= MAX_NOTIFICATION => {
-                Self::Notify { job: number, bytes: reader.rest() }
+            3 => Self::Ready(ListVersion { engine: number, version: reader.u64()? }),
+            4 => {
+                let list = ListVersion { engine: reader.u64()?, version: reader.u64()? };
+                if reader.rest().len() > MAX_NOTIFICATION {
+                    return Err(reader.malformed("is too long for a notification"));
+                }
+                Self::Notify { job: number, list, bytes: reader.rest() }
             }
             5 | 6 => Self::Notified { job: number, queued: kind == 6 },
+            7 => Self::Sync { number },
+            8 => Self::Synced { number },
             _ => return Err(reader.malformed("is of no known kind")),
         })
     }
@@ -109,8 +135,10 @@ mod tests {
         let others = [
             Message::Published { id: 2, name: None, key },
             Message::Withdrawn { id: 3 },
-            Message::Ready,
-            Message::Notify { job: 4, bytes: b"" },
+            Message::Ready(ListVersion { engine: 7, version: 8 }),
+            Message::Sync { number: 9 },
+            Message::Synced { number: 10 },
+            Message::Notify { job: 4, list: ListVersion { engine: 7, version: 8 }, bytes: b"" },
             Message::Notified { job: 5, queued: false },
             Message::Notified { job: 6, queued: true },
         ];

@@ -171,8 +171,7 @@ impl State {
                 self.finish(id, Ok(()))
             }
             (Work::Disconnect, &Link::Up(endpoint, _)) if peer.transfers.is_empty() => {
-                peer.link = Link::Closing;
-                self.outbound.remove(&endpoint);
+                let link = std::mem::replace(&mut peer.link, Link::Closing);
                 match self.core.close(endpoint) {
                     Ok(Posted::Pending(request)) => {
                         job.requests.push((request, 0));
@@ -180,12 +179,13 @@ impl State {
                     }
                     _ => self.finish(id, Ok(())),
                 }
+                self.forget_link(link);
             }
             _ => {}
         }
     }
 
-    /// The peer has listed its memory.
+    /// The peer has confirmed the list of its memory.
     pub(super) fn on_ready(&mut self, name: &str) {
         let Some(peer) = self.peers.get_mut(name) else { return };
         peer.link = match std::mem::take(&mut peer.link) {
@@ -234,6 +234,19 @@ impl State {
         }
     }
 
+    /// No more news will come over this link, so no notification waits for it. Returns its endpoint.
+    fn forget_link(&mut self, link: Link) -> Option<EndpointId> {
+        let (Link::Dialling(endpoint, directory) | Link::Up(endpoint, directory)) = link else {
+            return None;
+        };
+        self.outbound.remove(&endpoint);
+        if let Some(list) = directory.list {
+            self.notifications.forget_copy(endpoint, list.engine);
+            self.release_notifications(list.engine);
+        }
+        Some(endpoint)
+    }
+
     /// Drops the connection by force, fails its transfers, and goes on to the next request.
     fn sever(&mut self, name: &str, after: Link) {
         let Some(peer) = self.peers.get_mut(name) else { return };
@@ -241,13 +254,12 @@ impl State {
             Link::Failed(error) => error.clone(),
             _ => Error::new(Status::Canceled, format!("the engine disconnected from {name}")),
         };
-        if let Link::Dialling(endpoint, _) | Link::Up(endpoint, _) =
-            std::mem::replace(&mut peer.link, after)
-        {
-            self.outbound.remove(&endpoint);
+        let (link, transfers) =
+            (std::mem::replace(&mut peer.link, after), std::mem::take(&mut peer.transfers));
+        if let Some(endpoint) = self.forget_link(link) {
             self.core.abort(endpoint);
         }
-        for id in std::mem::take(&mut peer.transfers).into_values() {
+        for id in transfers.into_values() {
             self.finish(id, Err(error.clone()));
         }
         self.note_news();

@@ -8,12 +8,20 @@ use rucx_ucp::{Error, Result, Status};
 
 use crate::RemoteMemory;
 use crate::remote::Published;
-use crate::wire::MAX_MEMORIES;
+use crate::wire::{ListVersion, MAX_MEMORIES};
 
 #[derive(Default)]
 pub(crate) struct Directory {
     memories: BTreeMap<u64, RemoteMemory>,
     names: HashMap<String, u64>,
+    /// Known once the peer has listed all that it had at the time of connecting.
+    pub(super) list: Option<ListVersion>,
+    /// The number of the latest `Sync` that the peer has answered.
+    pub(crate) synced: u64,
+    /// One `Sync` is in flight at a time, so that look-ups cannot pile them up at a stopped peer.
+    pub(super) is_syncing: bool,
+    /// A look-up has begun since that one was sent.
+    pub(super) wants_sync: bool,
 }
 
 impl Directory {

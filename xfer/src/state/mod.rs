@@ -2,6 +2,7 @@
 
 mod connections;
 mod directory;
+mod notifications;
 mod serving;
 mod transfers;
 
@@ -21,10 +22,11 @@ use rucx_ucs::table::{Id, Table};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::connections::Peer;
+use self::notifications::Notifications;
 use self::serving::{Caller, Catalogue};
 use crate::outcome::Outcome;
 use crate::plan::Plan;
-use crate::{Completion, EngineOptions, Notification};
+use crate::{Completion, EngineOptions};
 
 pub(crate) struct State {
     // Declared first: it lets go of every buffer before the jobs free them.
@@ -46,8 +48,9 @@ pub(crate) struct State {
     /// The messages that have not left yet.
     unsent: FxHashSet<RequestId>,
     catalogue: Catalogue,
-    pub(crate) notifications: VecDeque<Notification>,
-    max_notifications: usize,
+    /// How many `Sync` messages this engine has sent.
+    syncs: u64,
+    pub(crate) notifications: Notifications,
     completions: Vec<Completion>,
     pub(crate) outstanding: Arc<AtomicUsize>,
     /// Present if something has happened that a caller may be waiting for.
@@ -110,8 +113,8 @@ impl State {
             callers: FxHashMap::default(),
             unsent: FxHashSet::default(),
             catalogue: Catalogue::default(),
-            notifications: VecDeque::new(),
-            max_notifications: options.max_notifications,
+            syncs: 0,
+            notifications: Notifications::new(options.max_notifications),
             completions: Vec::new(),
             outstanding: Arc::default(),
             news: None,

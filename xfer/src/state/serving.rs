@@ -12,9 +12,10 @@ use rucx_ucs::table::Id;
 
 use super::State;
 use super::connections::Link;
+use super::notifications::Arrival;
 use crate::Notification;
 use crate::remote::Published;
-use crate::wire::{self, MAX_MEMORIES, Message};
+use crate::wire::{self, ListVersion, MAX_MEMORIES, Message};
 
 pub(super) struct Caller {
     name: Arc<str>,
@@ -26,6 +27,8 @@ pub(super) struct Catalogue {
     entries: BTreeMap<u64, (Option<String>, RemoteKey)>,
     names: HashSet<String>,
     last_id: u64,
+    /// How many changes callers have been told of.
+    version: u64,
 }
 
 impl Catalogue {
@@ -56,6 +59,7 @@ impl State {
         let id = catalogue.last_id;
         catalogue.entries.insert(id, (name, key));
         if let Some(announcement) = catalogue.announcement(id) {
+            catalogue.version += 1;
             self.tell_callers(&announcement);
         }
         Ok(id)
@@ -63,11 +67,16 @@ impl State {
 
     pub(crate) fn withdraw(&mut self, id: u64) {
         if self.catalogue.announcement(id).is_some() {
+            self.catalogue.version += 1;
             self.tell_callers(&Message::Withdrawn { id }.to_bytes());
         }
         if let Some((Some(name), _)) = self.catalogue.entries.remove(&id) {
             self.catalogue.names.remove(&name);
         }
+    }
+
+    pub(super) fn list_version(&self) -> ListVersion {
+        ListVersion { engine: self.id, version: self.catalogue.version }
     }
 
     pub(super) fn on_call(&mut self, request: ConnectionRequest) {
@@ -86,8 +95,8 @@ impl State {
             .keys()
             .filter_map(|&id| self.catalogue.announcement(id))
             .collect();
-        list.push(Message::Ready.to_bytes());
-        list.iter().for_each(|message| self.tell_caller(endpoint, message));
+        list.push(Message::Ready(self.list_version()).to_bytes());
+        list.iter().for_each(|message| self.tell(endpoint, message));
     }
 
     pub(super) fn on_message(&mut self, id: MessageId) {
@@ -121,41 +130,100 @@ impl State {
         else {
             return Ok(());
         };
-        match message {
-            Message::Published { id, name, key } => {
+        match (message, directory.list) {
+            (Message::Published { id, name, key }, _) => {
                 let (name, peer, is_withdrawn) = (name.map(Into::into), peer.clone(), false.into());
                 directory.insert(
                     id,
                     Published { key, name, peer, engine: self.id, connection, is_withdrawn },
                 )?;
             }
-            Message::Withdrawn { id } => directory.remove(id),
-            Message::Ready => self.on_ready(peer),
-            Message::Notified { job, queued } => {
-                self.on_notified(Id::from_bits(job), connection, queued)
+            (Message::Withdrawn { id }, _) => directory.remove(id),
+            (Message::Ready(list), None) => {
+                directory.list = Some(list);
+                self.notifications.update_copy(connection, list);
+                // Until now the peer's notifications were not held, and may have overtaken changes.
+                self.sync(peer);
+                return Ok(());
             }
-            Message::Notify { .. } => return Err(out_of_turn()),
+            (Message::Synced { number }, Some(_)) => {
+                (directory.synced, directory.is_syncing) = (number, false);
+                if directory.wants_sync {
+                    self.sync(peer);
+                }
+                self.on_ready(peer);
+                return Ok(());
+            }
+            (Message::Notified { job, queued }, _) => {
+                self.on_notified(Id::from_bits(job), connection, queued);
+                return Ok(());
+            }
+            _ => return Err(out_of_turn()),
+        }
+        // The list has changed.
+        if let Some(list) = &mut directory.list {
+            list.version = list.version.saturating_add(1);
+            let list = *list;
+            self.notifications.update_copy(connection, list);
+            self.release_notifications(list.engine);
         }
         Ok(())
     }
 
+    /// Asks a peer to confirm its list. The copy has every change made before this call once its
+    /// `synced` has reached the number that this returns.
+    pub(crate) fn sync(&mut self, peer: &str) -> u64 {
+        let number = self.syncs + 1;
+        if let Some(Link::Dialling(endpoint, directory) | Link::Up(endpoint, directory)) =
+            self.peers.get_mut(peer).map(|peer| &mut peer.link)
+        {
+            directory.wants_sync = std::mem::replace(&mut directory.is_syncing, true);
+            if !directory.wants_sync {
+                let endpoint = *endpoint;
+                self.syncs = number;
+                self.tell(endpoint, &Message::Sync { number }.to_bytes());
+                // A sleeping thread may have to see the message on its way.
+                self.core.wake_sleepers();
+            }
+        }
+        number
+    }
+
     /// A message from a caller.
     fn on_request(&mut self, endpoint: EndpointId, message: Message<'_>) -> Result<()> {
-        let (Some(caller), Message::Notify { job, bytes }) = (self.callers.get(&endpoint), message)
-        else {
-            return Err(out_of_turn());
-        };
-        let queued = self.notifications.len() < self.max_notifications;
-        if queued {
-            self.notifications
-                .push_back(Notification { from: caller.name.to_string(), bytes: bytes.to_vec() });
-            if let Some(peer) = self.peers.get_mut(&caller.name) {
-                peer.statistics.notifications_received += 1;
+        let caller = self.callers.get(&endpoint).ok_or_else(out_of_turn)?;
+        match message {
+            Message::Sync { number } => self.tell(endpoint, &Message::Synced { number }.to_bytes()),
+            Message::Notify { job, .. } if !self.notifications.has_room() => {
+                self.tell(endpoint, &Message::Notified { job, queued: false }.to_bytes());
             }
-            self.note_news();
+            Message::Notify { job, list, bytes } => {
+                let notification =
+                    Notification { from: caller.name.to_string(), bytes: bytes.to_vec() };
+                let arrival = Arrival { notification, list, caller: endpoint, job };
+                if let Some(arrival) = self.notifications.admit(arrival) {
+                    self.queue_notification(arrival);
+                }
+            }
+            _ => return Err(out_of_turn()),
         }
-        self.tell_caller(endpoint, &Message::Notified { job, queued }.to_bytes());
         Ok(())
+    }
+
+    /// Queues those of an engine's notifications that no longer wait for news of its memory.
+    pub(super) fn release_notifications(&mut self, engine: u64) {
+        while let Some(arrival) = self.notifications.release(engine) {
+            self.queue_notification(arrival);
+        }
+    }
+
+    fn queue_notification(&mut self, Arrival { notification, caller, job, .. }: Arrival) {
+        if let Some(peer) = self.peers.get_mut(notification.from.as_str()) {
+            peer.statistics.notifications_received += 1;
+        }
+        self.notifications.queued.push_back(notification);
+        self.note_news();
+        self.tell(caller, &Message::Notified { job, queued: true }.to_bytes());
     }
 
     /// Sends a message, and returns its request if it has not left yet.
@@ -176,23 +244,23 @@ impl State {
     #[cfg(fuzzing)]
     pub(crate) fn send_forged(&mut self, message: &[u8], as_caller: bool) {
         match self.outbound.keys().next() {
-            Some(&endpoint) if as_caller => self.tell_caller(endpoint, message),
+            Some(&endpoint) if as_caller => self.tell(endpoint, message),
             _ => self.tell_callers(message),
         }
     }
 
-    /// Says whether `request` was a message to a caller.
+    /// Says whether `request` was a message that belongs to no job.
     pub(super) fn note_sent(&mut self, request: RequestId) -> bool {
         self.unsent.remove(&request)
     }
 
     fn tell_callers(&mut self, message: &[u8]) {
         let endpoints: Vec<_> = self.callers.keys().copied().collect();
-        endpoints.into_iter().for_each(|endpoint| self.tell_caller(endpoint, message));
+        endpoints.into_iter().for_each(|endpoint| self.tell(endpoint, message));
     }
 
-    /// A caller whose queue is full loses its connection, since it would otherwise miss news.
-    fn tell_caller(&mut self, endpoint: EndpointId, message: &[u8]) {
+    /// Sends a message that belongs to no job. A peer whose queue is full loses its connection, since it would otherwise miss news.
+    fn tell(&mut self, endpoint: EndpointId, message: &[u8]) {
         match self.send(endpoint, message) {
             Ok(Some(request)) => {
                 self.core.watch(request, 0);

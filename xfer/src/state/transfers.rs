@@ -126,9 +126,9 @@ impl State {
         }
         let Some(bytes) = notification.take() else { return Ok(Step::Done) };
         job.awaits_answer = true;
-        if let Some(request) =
-            self.send(endpoint, &Message::Notify { job: id.to_bits(), bytes: &bytes }.to_bytes())?
-        {
+        let message =
+            Message::Notify { job: id.to_bits(), list: self.list_version(), bytes: &bytes };
+        if let Some(request) = self.send(endpoint, &message.to_bytes())? {
             return self.track(id, Posted::Pending(request), 0);
         }
         Ok(Step::Wait)

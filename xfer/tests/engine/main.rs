@@ -4,6 +4,7 @@ mod connections;
 mod devices;
 mod faults;
 mod harness;
+mod ordering;
 mod transfers;
 
 /// Runs each named function, which takes a [`harness::Wire`], once per protocol.
