@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use rucx_ucp::device::{Direction, StagingBuffer};
-use rucx_ucp::{MemoryKind, Span};
+use rucx_ucp::{Context, MemoryKind, Span};
 use rucx_ucs::{Error, Result};
 
 use crate::ErrorClass;
@@ -80,6 +80,23 @@ impl Drop for Copying<'_> {
             rucx_ucs::log!(debug, %error, "a device copy failed");
         }
     }
+}
+
+/// Copies host memory to memory of any kind and the same length, and waits for that.
+pub(crate) fn upload(context: &Context, source: Span<'_>, sink: Sink<'_>) -> Result<()> {
+    let MemoryKind::Device(ordinal) = sink.span().kind() else {
+        sink.write(source);
+        return Ok(());
+    };
+    let (device, timeout) = (context.device()?, context.config().failure_timeout());
+    let copy = || {
+        let mut buffer = StagingBuffer::new(device, ordinal, source.len(), timeout)?;
+        buffer.span()?.copy_from(source)?;
+        // SAFETY: a sink is writable, and the buffer waits for the copy before this returns.
+        unsafe { buffer.start_copy(0, sink.span(), Direction::ToDevice) }?;
+        buffer.wait()
+    };
+    copy().map_err(device_error)
 }
 
 fn device_error(error: Error) -> Error {

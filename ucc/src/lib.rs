@@ -37,6 +37,7 @@ mod memory;
 mod network;
 mod reduce;
 mod schedule;
+mod shrink;
 
 pub use half::{bf16, f16};
 pub use rucx_ucp::{Context, Failed, MemoryKind, Span, SpanMut};

@@ -98,6 +98,23 @@ impl Error {
         self.status() == Status::NoResource
     }
 
+    /// Whether a dial failed because a host answered that nothing listens there, which a silent or
+    /// unreachable host never does.
+    pub fn is_refused(&self) -> bool {
+        let source = self.detail.as_ref().and_then(|detail| detail.source.as_ref());
+        let os_error = source.and_then(|source| source.downcast_ref::<io::Error>());
+        os_error.is_some_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    }
+
+    /// Makes this summary of several dials count as [refused](Self::is_refused) if one of them was.
+    #[must_use]
+    pub fn refused_if_any<'a>(self, dials: impl IntoIterator<Item = &'a Self>) -> Self {
+        match dials.into_iter().any(Self::is_refused) {
+            true => self.with_source(io::Error::from(Errno::ECONNREFUSED)),
+            false => self,
+        }
+    }
+
     /// What went wrong, for a person. It includes the text of a failed system call.
     pub fn cause(&self) -> &str {
         self.detail.as_ref().map_or(self.status().as_str(), |detail| &detail.cause)

@@ -32,7 +32,7 @@ pub struct Array<T> {
 }
 
 struct Backing {
-    _region: Region,
+    region: Region,
     /// The `Vec<T>` that was registered.
     vector: Option<Box<dyn Any + Send + Sync>>,
 }
@@ -40,11 +40,7 @@ struct Backing {
 impl<T: Element> Array<T> {
     pub(super) fn whole(region: Region, vector: Option<Box<dyn Any + Send + Sync>>) -> Self {
         let bytes = RegionSlice::clone(&region);
-        Self {
-            bytes,
-            backing: Some(Arc::new(Backing { _region: region, vector })),
-            element: PhantomData,
-        }
+        Self { bytes, backing: Some(Arc::new(Backing { region, vector })), element: PhantomData }
     }
 
     /// Another rank's memory.
@@ -60,6 +56,16 @@ impl<T: Element> Array<T> {
     #[inline]
     pub(super) fn bytes(&self) -> &RegionSlice {
         &self.bytes
+    }
+
+    /// Whether a clone, another rank or the memory's foreign owner can see the elements too.
+    pub(super) fn is_shared(&self) -> bool {
+        let is_own =
+            |backing: &Backing| backing.vector.is_some() || backing.region.key().is_mappable();
+        !self
+            .backing
+            .as_ref()
+            .is_some_and(|backing| Arc::strong_count(backing) == 1 && is_own(backing))
     }
 
     /// The number of elements.

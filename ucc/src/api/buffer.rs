@@ -21,6 +21,9 @@ pub(super) mod sealed {
 
     pub trait Destination: Source {
         fn view_mut(&mut self) -> ViewMut<'_>;
+
+        /// Whether the memory can be seen other than through this value.
+        fn is_shared(&self) -> bool;
     }
 }
 
@@ -139,13 +142,19 @@ macro_rules! inputs {
 }
 
 macro_rules! outputs {
-    ($([$($generics:tt)*] $type:ty => |$this:ident| $span:expr;)*) => {$(
+    ($([$($generics:tt)*] $type:ty => |$this:ident| $span:expr, $is_shared:expr;)*) => {$(
         impl<T: Element, $($generics)*> Output<T> for $type {}
         impl<T: Element, $($generics)*> Destination for $type {
             #[inline]
             fn view_mut(&mut self) -> ViewMut<'_> {
                 let $this = self;
                 ViewMut::new($span, T::DATA_TYPE)
+            }
+
+            #[allow(unused_variables, reason = "it depends on the value only for an array")]
+            fn is_shared(&self) -> bool {
+                let $this = self;
+                $is_shared
             }
         }
     )*};
@@ -167,14 +176,14 @@ inputs! {
 }
 
 outputs! {
-    [] &mut T => |this| span_of_mut(slice::from_mut(*this));
-    [] &mut Array<T> => |this| this.bytes().span_mut();
-    [] &mut [T] => |this| span_of_mut(this);
-    [const N: usize] &mut [T; N] => |this| span_of_mut(*this);
-    [] &mut Vec<T> => |this| span_of_mut(this);
-    [] Vec<T> => |this| span_of_mut(this);
-    [] &Array<T> => |this| this.bytes().span_mut();
-    [] Array<T> => |this| this.bytes().span_mut();
+    [] &mut T => |this| span_of_mut(slice::from_mut(*this)), false;
+    [] &mut Array<T> => |this| this.bytes().span_mut(), Array::is_shared(this);
+    [] &mut [T] => |this| span_of_mut(this), false;
+    [const N: usize] &mut [T; N] => |this| span_of_mut(*this), false;
+    [] &mut Vec<T> => |this| span_of_mut(this), false;
+    [] Vec<T> => |this| span_of_mut(this), false;
+    [] &Array<T> => |this| this.bytes().span_mut(), true;
+    [] Array<T> => |this| this.bytes().span_mut(), Array::is_shared(this);
 }
 
 impl<T> Input<T> for InPlace {}
@@ -205,5 +214,9 @@ impl Destination for ViewMut<'_> {
     #[inline]
     fn view_mut(&mut self) -> ViewMut<'_> {
         ViewMut { sink: self.sink, data_type: self.data_type }
+    }
+
+    fn is_shared(&self) -> bool {
+        true
     }
 }

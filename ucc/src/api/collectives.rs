@@ -124,10 +124,12 @@ impl Communicator {
             kind: Kind::Message(to),
             buffers: input,
             operands: |input| (input.view(), None),
+            is_private_receive: |_| false,
         }
     }
 
-    /// Fills `output` with the next [send](Self::send) of rank `from`.
+    /// Fills `output` with the next [send](Self::send) of rank `from`. Dropping its request
+    /// [loses no message](crate::Request#cancel-safety).
     pub fn recv<T, O: Output<T>>(&self, output: O, from: usize) -> Operation<'_, O> {
         let kind = Kind::Message(from);
         Operation {
@@ -135,12 +137,19 @@ impl Communicator {
             kind,
             buffers: output,
             operands: |output| (None, Some(output.view_mut())),
+            is_private_receive: |output| !output.is_shared(),
         }
     }
 
     pub(super) fn without_buffers(&self, collective: Collective) -> Operation<'_, ()> {
         let kind = Kind::Collective(Signature::of(collective));
-        Operation { communicator: self, kind, buffers: (), operands: |()| (None, None) }
+        Operation {
+            communicator: self,
+            kind,
+            buffers: (),
+            operands: |()| (None, None),
+            is_private_receive: |_| false,
+        }
     }
 
     #[inline]
@@ -155,6 +164,7 @@ impl Communicator {
             kind: Kind::Collective(signature),
             buffers: (input, output),
             operands: |(input, output)| (input.view(), Some(output.view_mut())),
+            is_private_receive: |_| false,
         }
     }
 }

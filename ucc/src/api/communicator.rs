@@ -8,8 +8,9 @@ use rucx_ucs::{Deadline, Error, Result};
 
 use super::Array;
 use crate::call::Collective;
-use crate::engine::{Seat, Stream};
+use crate::engine::{MEETING, Seat, Stream, Tombstone};
 use crate::error::aborted;
+use crate::shrink::History;
 
 /// One rank's membership of a group of processes, or threads, that run collectives together.
 ///
@@ -28,6 +29,9 @@ pub struct Communicator {
     size: usize,
     device: Option<u16>,
     extras: Mutex<Extras>,
+    pub(super) shrinks: Mutex<History>,
+    /// Those of the communicators that were shrunk to make this one.
+    pub(super) tombstones: Vec<Arc<Tombstone>>,
 }
 
 #[derive(Default)]
@@ -46,16 +50,33 @@ impl Communicator {
         cards: &[Vec<u8>],
         deadline: Deadline,
     ) -> Result<Self> {
-        let stream = Stream::open(seat, rank, cards, deadline)
+        let stream = Stream::new(seat, rank, cards)
+            .and_then(|stream| stream.wait(MEETING, deadline).map(|()| stream))
             .map_err(|error| error.context("cannot form the communicator"))?;
-        Ok(Self {
+        Ok(Self::new(context, stream, (rank, device), cards.len()))
+    }
+
+    pub(super) fn new(
+        context: &Context,
+        stream: Arc<Stream>,
+        (rank, device): (usize, Option<u16>),
+        size: usize,
+    ) -> Self {
+        Self {
             stream,
             context: context.clone(),
             rank,
-            size: cards.len(),
+            size,
             device,
             extras: Mutex::default(),
-        })
+            shrinks: Mutex::default(),
+            tombstones: Vec::new(),
+        }
+    }
+
+    /// The tombstones that a communicator made from this one keeps too.
+    pub(super) fn inherited_tombstones(&self) -> Vec<Arc<Tombstone>> {
+        self.tombstones.iter().filter(|tombstone| tombstone.has_outsider()).cloned().collect()
     }
 
     /// This rank's number, from 0.
@@ -140,7 +161,9 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        self.stream.close(self.context.config().connect_timeout().into());
+        let history = self.shrinks.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let linger = self.context.config().connect_timeout();
+        self.stream.close(linger.into(), history.tombstone.upgrade());
     }
 }
 

@@ -49,15 +49,16 @@ impl<'a> Group<'a> {
     }
 
     /// Adds an operation. A wrong argument is reported when the group ends.
-    pub fn add<B: Send + 'a>(&mut self, mut operation: Operation<'_, B>) -> &mut Self {
+    pub fn add<B: Send + 'a>(&mut self, operation: Operation<'_, B>) -> &mut Self {
         let communicator = operation.communicator;
-        // SAFETY: the group keeps the buffers, and moving them does not move their memory. A stream
-        // has the task only during `wait`, or while the request from `start` has the buffers.
-        match communicator.note(unsafe { operation.task() }) {
+        // SAFETY: the group keeps the buffers. A stream has the task only during `wait`, or while
+        // the request from `start` has the buffers.
+        let (task, buffers) = unsafe { operation.into_task() };
+        match communicator.note(task) {
             Ok(task) => self.tasks_of(&communicator.stream).push(task),
             Err(error) => drop(self.error.get_or_insert((communicator.stream.clone(), error))),
         }
-        self.buffers.push(Box::new(operation.buffers));
+        self.buffers.push(Box::new(buffers));
         self
     }
 

@@ -7,6 +7,7 @@ mod builder;
 mod collectives;
 mod communicator;
 mod group;
+mod lent;
 mod operation;
 mod regroup;
 mod shape;
@@ -19,6 +20,4 @@ pub use self::builder::Builder;
 pub use self::communicator::Communicator;
 pub use self::group::Group;
 pub use self::operation::{Operation, Request};
-#[cfg(fuzzing)]
-pub(crate) use self::regroup::fuzz_roll;
 pub use self::window::Window;

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use rucx_ucs::{Deadline, Result};
 
+use super::lent::Lent;
 use super::{Buffers, Communicator, View, ViewMut};
-use crate::call::{Call, Layout, Signature, Task};
+use crate::call::{Call, Layout, Message, Signature, Task};
 use crate::engine::{Stream, Ticket};
 use crate::memory::{Sink, unbind};
 
@@ -31,6 +32,8 @@ pub struct Operation<'c, B> {
     pub(super) kind: Kind,
     pub(super) buffers: B,
     pub(super) operands: fn(&mut B) -> Operands<'_>,
+    /// Whether it is a receive whose message would be lost with its buffer.
+    pub(super) is_private_receive: fn(&B) -> bool,
 }
 
 impl<B> Operation<'_, B> {
@@ -38,11 +41,11 @@ impl<B> Operation<'_, B> {
     ///
     /// At the deadline the communicator fails, with an error that names the ranks it waited for.
     #[inline]
-    pub fn wait(mut self, deadline: impl Into<Deadline>) -> Result<()> {
-        // SAFETY: `self` keeps the buffers, and `run` is done with them when it returns.
-        let ran = unsafe { self.task() }
-            .and_then(|task| self.communicator.stream.run([task], deadline.into()));
-        self.communicator.note(ran)
+    pub fn wait(self, deadline: impl Into<Deadline>) -> Result<()> {
+        let communicator = self.communicator;
+        // SAFETY: the buffers are kept to the end of this call, and `run` is done with them by then.
+        let (task, _buffers) = unsafe { self.into_task() };
+        communicator.note(task.and_then(|task| communicator.stream.run([task], deadline.into())))
     }
 
     /// Issues the operation and returns at once. It proceeds in the background, and owns its buffers.
@@ -53,34 +56,57 @@ impl<B> Operation<'_, B> {
     /// std::mem::forget(communicator.recv(&mut numbers, 1).start());
     /// # }
     /// ```
-    pub fn start(mut self) -> Request<B>
+    pub fn start(self) -> Request<B>
     where
         B: Send + 'static,
     {
-        let stream = &self.communicator.stream;
-        // SAFETY: the request keeps the buffers until the ticket has ended, and moving them there
-        // does not move their memory.
-        let ticket = unsafe { self.task() }.and_then(|task| stream.start([task]));
-        Request::new(
-            vec![(stream.clone(), self.communicator.note(ticket))],
-            self.buffers,
-            Vec::new(),
-        )
+        let (communicator, stream) = (self.communicator, &self.communicator.stream);
+        let is_private_receive = (self.is_private_receive)(&self.buffers);
+        // SAFETY: the request keeps the buffers until the ticket has ended.
+        let (task, buffers) = unsafe { self.into_task() };
+        let receive = match task {
+            Ok(Task::Message(receive)) if is_private_receive => Some(receive),
+            _ => None,
+        };
+        let ticket = communicator.note(task.and_then(|task| stream.start([task])));
+        Request {
+            tickets: vec![(stream.clone(), ticket)],
+            buffers: Some(buffers),
+            kept: Vec::new(),
+            receive,
+        }
     }
 
+    /// The task, and the buffers that it points into. Moving those does not move their memory.
+    ///
     /// # Safety
     ///
     /// The buffers must stay alive and unused for as long as a stream has the task.
     #[inline]
-    pub(super) unsafe fn task(&mut self) -> Result<Task> {
-        let (communicator, (input, output)) =
-            (self.communicator, (self.operands)(&mut self.buffers));
+    pub(super) unsafe fn into_task(self) -> (Result<Task>, Lent<B>) {
+        let mut buffers = Lent::new(self.buffers);
+        // SAFETY: passed on to the caller.
+        let task = unsafe { self.kind.task(self.communicator, (self.operands)(buffers.get_mut())) };
+        (task, buffers)
+    }
+}
+
+impl Kind {
+    /// # Safety
+    ///
+    /// The operands' memory must stay valid for as long as a stream has the task.
+    #[inline]
+    unsafe fn task(
+        &self,
+        communicator: &Communicator,
+        (input, output): Operands<'_>,
+    ) -> Result<Task> {
         // SAFETY: passed on to the caller.
         let (input, output) = unsafe {
             let input = input.map(|view| View { span: unbind(view.span), ..view });
             (input, output.map(|view| ViewMut { sink: view.sink.unbind(), ..view }))
         };
-        Ok(match (&self.kind, output) {
+        Ok(match (self, output) {
             (Kind::Message(peer), output) => {
                 Task::Message(communicator.shape_message(*peer, input, output)?)
             }
@@ -111,13 +137,25 @@ impl<B> fmt::Debug for Operation<'_, B> {
 
 /// An operation or a group that has been issued, and has the buffers `B` until it ends.
 ///
-/// Dropping a request neither blocks nor cancels: the communicator frees the buffers afterwards.
+/// Dropping a request never blocks. The operation goes on, and the communicator frees the buffers
+/// afterwards.
+///
+/// # Cancel safety
+///
+/// Dropping a [receive](Communicator::recv) loses no message. If its buffer is a clone of an
+/// [`Array`](crate::Array) or a [`ViewMut`], the message arrives there. If the request was the only
+/// way to its buffer, as with a `Vec`, the receive is withdrawn, and the message stays first in line
+/// for the next receive from that rank. So to give up on a receive and carry on, call
+/// [`test_until`](Self::test_until) and then drop it. A deadline that passes in
+/// [`wait`](Self::wait) fails the communicator instead, on every rank.
 #[must_use = "dropping a request loses its result and its buffers"]
 pub struct Request<B: Send + 'static = ()> {
     tickets: Tickets,
-    buffers: Option<B>,
+    buffers: Option<Lent<B>>,
     /// A group's buffers, which are not handed back.
     kept: Vec<Box<dyn Send>>,
+    /// The receive to withdraw if the request is dropped.
+    receive: Option<Message<'static>>,
 }
 
 /// For each communicator, the ticket, or why nothing was issued.
@@ -125,7 +163,7 @@ pub(super) type Tickets = Vec<(Arc<Stream>, Result<Ticket>)>;
 
 impl<B: Send + 'static> Request<B> {
     pub(super) fn new(tickets: Tickets, buffers: B, kept: Vec<Box<dyn Send>>) -> Self {
-        Self { tickets, buffers: Some(buffers), kept }
+        Self { tickets, buffers: Some(Lent::new(buffers)), kept, receive: None }
     }
 
     /// Whether it has ended, so that [`wait`](Self::wait) would not block.
@@ -148,7 +186,7 @@ impl<B: Send + 'static> Request<B> {
     {
         let outcome = wait_for_all(&self.tickets, deadline.into());
         let buffers = self.buffers.take().expect("only this call and `drop` take them");
-        buffers.with(outcome)
+        buffers.into_inner().with(outcome)
     }
 
     fn running(&self) -> impl Iterator<Item = (&Arc<Stream>, Ticket)> {
@@ -169,12 +207,12 @@ pub(super) fn wait_for_all(tickets: &Tickets, deadline: Deadline) -> Result<()> 
 
 impl<B: Send + 'static> Drop for Request<B> {
     fn drop(&mut self) {
-        if let Some(buffers) = self.buffers.take() {
-            let buffers =
-                Arc::new(std::sync::Mutex::new((buffers, std::mem::take(&mut self.kept))));
-            self.running()
-                .for_each(|(stream, ticket)| stream.adopt(ticket, Box::new(buffers.clone())));
+        let Some(buffers) = self.buffers.take() else { return };
+        if let (Some(receive), [(stream, Ok(ticket))]) = (self.receive, &self.tickets[..]) {
+            return stream.requeue(*ticket, receive, Box::new(buffers));
         }
+        let buffers = Arc::new(std::sync::Mutex::new((buffers, std::mem::take(&mut self.kept))));
+        self.running().for_each(|(stream, ticket)| stream.adopt(ticket, Box::new(buffers.clone())));
     }
 }
 

@@ -4,13 +4,14 @@
 //! A rank that fails sends its first cause to every rank that it is connected to, and so do they.
 #![allow(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use rucx_ucp::raw::{Core, Data, Event, Outcome, Posted, RequestId, SendMode};
 use rucx_ucp::{Address, EndpointId, RegionSlice, RemoteKey, Selector, Truncated};
 use rucx_ucs::{Error, Result, Status, WaitStep, Waiter};
 
-use super::Board;
+use super::{Board, Inbox};
 use crate::DataType;
 use crate::call::{Buffer, Message};
 use crate::error::{disagreement, lost, notice};
@@ -33,10 +34,24 @@ pub(crate) enum Lane {
 
 /// A tag's top byte is its lane, or one of these. Its low byte is the type of the elements.
 const NOTICE: u64 = 0x10 << 56;
-pub(crate) const LETTER: u64 = 0x11 << 56;
+pub(crate) const SHRINK: u64 = 0x11 << 56;
+
+/// What has become of the connection to a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Connection {
+    Open,
+    /// The rank, or its host's kernel, has ended it.
+    ClosedByPeer,
+    /// The rank's host has stopped answering.
+    TimedOut,
+    /// There has been none, or this side has ended it.
+    None,
+}
 
 struct Peer {
     address: Address,
+    /// It runs on this kernel and in this network namespace, so no cut can hide it.
+    is_near: bool,
     endpoint: Option<EndpointId>,
     notice: Vec<u8>,
 }
@@ -62,7 +77,9 @@ pub(crate) struct Fabric {
     first_loss: Option<Error>,
     failure: Option<Error>,
     own_notice: Vec<u8>,
-    letter: Option<(Posted, Vec<u8>)>,
+    inbox: Inbox,
+    /// What a [retired](Self::retire) fabric answers to the messages of shrinks.
+    answer: Vec<u8>,
 }
 
 impl Fabric {
@@ -70,14 +87,20 @@ impl Fabric {
         core: Core,
         board: Board,
         rank: usize,
-        addresses: impl Iterator<Item = Address>,
+        peers: impl ExactSizeIterator<Item = (Address, bool)>,
     ) -> Self {
         Self {
             core,
             board,
             rank,
-            peers: addresses
-                .map(|address| Peer { address, endpoint: None, notice: Vec::new() })
+            inbox: Inbox::new(peers.len()),
+            peers: peers
+                .map(|(address, is_near)| Peer {
+                    address,
+                    is_near,
+                    endpoint: None,
+                    notice: Vec::new(),
+                })
                 .collect(),
             flights: Default::default(),
             left: Vec::new(),
@@ -86,7 +109,7 @@ impl Fabric {
             first_loss: None,
             failure: None,
             own_notice: Vec::new(),
-            letter: None,
+            answer: Vec::new(),
         }
     }
 
@@ -96,6 +119,20 @@ impl Fabric {
 
     pub(crate) fn address(&self, rank: usize) -> &Address {
         &self.peers[rank].address
+    }
+
+    pub(crate) fn is_near(&self, rank: usize) -> bool {
+        self.peers[rank].is_near
+    }
+
+    pub(crate) fn connection(&self, rank: usize) -> Connection {
+        let Some(endpoint) = self.peers[rank].endpoint else { return Connection::None };
+        match self.core.is_connected(endpoint).map_err(|error| error.status()) {
+            Ok(true) => Connection::Open,
+            Err(Status::ConnectionReset | Status::NotConnected) => Connection::ClosedByPeer,
+            Err(status) if status.is_peer_failure() => Connection::TimedOut,
+            _ => Connection::None,
+        }
     }
 
     #[inline]
@@ -194,6 +231,25 @@ impl Fabric {
         Ok(index == 0)
     }
 
+    /// Cancels the user's one receive in flight, and says whether it could: no message had matched.
+    pub(crate) fn cancel_receive(&mut self) -> bool {
+        let flights = &mut self.flights[Lane::Direct as usize];
+        let [Flight { posted: posted @ Posted::Pending(_), .. }] = &mut flights[..] else {
+            return false;
+        };
+        if let Posted::Pending(request) = *posted {
+            self.core.cancel_receive(request);
+        }
+        match outcome_of(&mut self.core, posted) {
+            Some(Outcome { error: Some(error), .. }) if error.status() == Status::Canceled => {
+                flights.clear();
+            }
+            Some(outcome) => *posted = Posted::Done(outcome),
+            None => {}
+        }
+        flights.is_empty()
+    }
+
     /// The ranks that messages in flight are waiting for.
     pub(crate) fn awaited(&self) -> impl Iterator<Item = usize> {
         self.flights.iter().flatten().map(|flight| flight.peer)
@@ -250,37 +306,48 @@ impl Fabric {
         error
     }
 
-    /// The next [`LETTER`] whose sender is still connected, from any worker. This goes on
-    /// working after a failure.
-    pub(crate) fn receive_letter(&mut self) -> Result<Option<Vec<u8>>> {
-        while self.letter.is_none() {
-            let Some((message, info)) = self.core.claim(LETTER.into())? else { return Ok(None) };
-            let sender = self.core.message(message)?.endpoint;
-            if info.len > self.peers.len() * MAX_RECORD || self.core.is_connected(sender).is_err() {
-                self.core.release_message(message);
-                continue;
+    /// The messages of shrinks that have come. This goes on working after a failure.
+    pub(crate) fn take_shrink_messages(&mut self) -> VecDeque<(EndpointId, Vec<u8>)> {
+        self.inbox.take(&mut self.core)
+    }
+
+    /// Says goodbye to every rank, and keeps the worker only to give `answer` to later shrinks.
+    pub(crate) fn retire(&mut self, answer: Vec<u8>) {
+        self.answer = answer;
+        for endpoint in self.peers.iter_mut().filter_map(|peer| peer.endpoint.take()) {
+            match self.failure {
+                Some(_) => self.core.abort(endpoint),
+                None => self.core.release(endpoint),
             }
-            let mut buffer = vec![0; info.len];
-            // SAFETY: `self.letter` keeps the buffer until the receive has ended.
-            let posted = unsafe {
-                self.core.recv_message(message, Data::host(buffer.as_mut_ptr(), info.len))
-            }?;
-            self.letter = Some((posted, buffer));
         }
-        let outcome =
-            self.letter.as_ref().and_then(|(posted, _)| outcome_of(&mut self.core, posted));
-        let letter =
-            outcome.and_then(|outcome| self.letter.take().filter(|_| outcome.error.is_none()));
-        Ok(letter.map(|(_, buffer)| buffer))
+    }
+
+    /// For a retired fabric. Says whether there were any.
+    pub(crate) fn answer_shrink_messages(&mut self) -> bool {
+        let messages = self.take_shrink_messages();
+        for &(sender, _) in &messages {
+            let data = Data::contiguous((&self.answer).into());
+            // SAFETY: the answer is set once, and outlives the core.
+            let sent = unsafe { self.core.tag_send(sender, SHRINK, data, SendMode::Eager) };
+            if let Ok(Posted::Pending(request)) = sent {
+                self.core.detach(request);
+            }
+        }
+        !messages.is_empty()
     }
 
     #[inline]
     fn read_events(&mut self) {
         while let Some(event) = self.core.next_event() {
-            if let Event::Completed { request, token } = event
-                && let Some(outcome) = self.core.take(request)
-            {
-                self.read_notice(token as usize, outcome);
+            match event {
+                Event::Completed { request, token } => {
+                    if let Some(outcome) = self.core.take(request) {
+                        self.read_notice(token as usize, outcome);
+                    }
+                }
+                // A rank that never shrinks would otherwise keep all that others sent about theirs.
+                Event::Disconnected { .. } => self.inbox.collect(&mut self.core),
+                _ => {}
             }
         }
     }
@@ -323,7 +390,7 @@ impl Fabric {
 }
 
 #[inline]
-fn outcome_of(core: &mut Core, posted: &Posted) -> Option<Outcome> {
+pub(super) fn outcome_of(core: &mut Core, posted: &Posted) -> Option<Outcome> {
     match posted {
         Posted::Done(outcome) => Some(outcome.clone()),
         Posted::Pending(request) => core.take(*request),
@@ -340,20 +407,25 @@ impl Flight {
             },
         };
         let sent_type = DataType::ALL.get(usize::from(tag as u8)).copied().unwrap_or(DataType::U8);
-        match self.expected {
-            Some(expected) if expected != (sent_type, len) => {
-                let amount = |(data_type, len): (DataType, usize)| {
-                    format!("{} of {data_type}", len / data_type.bytes())
-                };
-                let (theirs, ours) = (amount((sent_type, len)), amount(expected));
-                Err(disagreement(
-                    self.peer,
-                    &format!("sent {theirs}"),
-                    rank,
-                    &format!("expected {ours}"),
-                ))
-            }
-            _ => Ok(()),
-        }
+        self.expected
+            .map_or(Ok(()), |expected| check_message(self.peer, (sent_type, len), rank, expected))
     }
+}
+
+/// Checks the type and the bytes that `peer` has sent against those that `rank` expects.
+#[inline]
+pub(crate) fn check_message(
+    peer: usize,
+    sent: (DataType, usize),
+    rank: usize,
+    expected: (DataType, usize),
+) -> Result<()> {
+    if sent == expected {
+        return Ok(());
+    }
+    let amount =
+        |(data_type, len): (DataType, usize)| format!("{} of {data_type}", len / data_type.bytes());
+    let (theirs, ours) =
+        (format!("sent {}", amount(sent)), format!("expected {}", amount(expected)));
+    Err(disagreement(peer, &theirs, rank, &ours))
 }

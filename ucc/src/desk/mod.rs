@@ -6,6 +6,7 @@
 
 mod board;
 mod fabric;
+mod inbox;
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::future::poll_fn;
@@ -15,7 +16,8 @@ use rucx_ucp::{Access, Context, Region, RegionSlice, RemoteKey, Span};
 use rucx_ucs::{Result, Waiter};
 
 pub(crate) use self::board::{Board, MAX_PAYLOAD, Member, Note};
-pub(crate) use self::fabric::{Fabric, LETTER, Lane, MAX_RECORD};
+pub(crate) use self::fabric::{Connection, Fabric, Lane, MAX_RECORD, SHRINK, check_message};
+pub(crate) use self::inbox::Inbox;
 use crate::DataType;
 use crate::call::{Buffer, Call, Layout, Message};
 use crate::memory::Sink;

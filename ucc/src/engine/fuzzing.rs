@@ -30,7 +30,7 @@ pub fn collectives(input: &[u8]) {
     let mut forgeries = Vec::new();
     let seats = [(); 2].map(|()| Seat::new(context).unwrap());
     let cards = seats.each_ref().map(Seat::card);
-    crate::api::fuzz_roll(&script.fields(&[0, 1], &[&cards[1]]));
+    crate::shrink::fuzz_message(&script.fields(&[0, 1], &[&cards[1]]));
     // A damaged card is only parsed, since its address could lead anywhere.
     let _ = super::seat::Card::parse(&script.damage(cards[1].clone())).inspect_err(check_error);
     let mut seats = seats.into_iter();

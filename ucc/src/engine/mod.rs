@@ -6,9 +6,11 @@
 
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
+mod requeue;
 mod seat;
 mod serve;
 mod stream;
+mod tombstone;
 
 use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
@@ -21,9 +23,11 @@ use rucx_ucp::Region;
 use rucx_ucp::raw::Sleep;
 use rucx_ucs::{Error, Result, Status};
 
+use self::requeue::Requeued;
 use self::seat::Card;
 pub(crate) use self::seat::Seat;
-pub(crate) use self::stream::{Stream, Ticket, failing_on_panic};
+pub(crate) use self::stream::{MEETING, Stream, Ticket, failing_on_panic};
+pub(crate) use self::tombstone::Tombstone;
 use crate::call::{Call, Layout, Task};
 use crate::desk::{Board, Desk, Fabric, Lane};
 use crate::error::{lost, timeout};
@@ -46,6 +50,8 @@ struct Engine {
     collectives_issued: u64,
     /// The buffers of requests that were dropped.
     orphans: BTreeMap<Ticket, Box<dyn Any + Send>>,
+    /// Oldest first, for each sender.
+    requeued: Vec<Requeued>,
     idle_polls: u32,
     _board: Region,
 }
@@ -66,7 +72,7 @@ impl Engine {
             seat.core,
             board.clone(),
             rank,
-            cards.iter().map(|card| card.address.clone()),
+            cards.iter().map(|card| (card.address.clone(), card.place == cards[rank].place)),
         );
         let desk = Rc::new(Desk::new(fabric, context, board, rank, cards.len()));
         let served = desk.clone();
@@ -79,6 +85,7 @@ impl Engine {
             succeeded: 0,
             collectives_issued: 0,
             orphans: BTreeMap::new(),
+            requeued: Vec::new(),
             idle_polls: 0,
             _board: seat.board,
         })
@@ -109,6 +116,11 @@ impl Engine {
             Task::Collective(call, layout) => self.hand_over((call, layout)),
             Task::Message(_) if self.failure().is_some() => {}
             Task::Message(message) => {
+                if !self.requeued.is_empty()
+                    && let Some(received) = self.receive_requeued(message)
+                {
+                    return received.unwrap_or_else(|error| drop(self.desk.fabric().fail(error)));
+                }
                 // SAFETY: a task's memory is valid until its ticket has ended, which takes an empty
                 // lane or a failure. The fabric keeps a failure for `advance` to find.
                 let _ = unsafe { self.desk.fabric().post(Lane::Direct, message) };
@@ -233,6 +245,7 @@ impl Engine {
         self.protocols = None;
         self.desk.next.take();
         self.queue.clear();
+        self.requeued.clear();
         self.collectives.clear();
     }
 

@@ -19,7 +19,7 @@ use crate::reference::{Case, Collective};
 use crate::{A_HOST_EACH, ONE_HOST, context, each, near_and_far, ranks};
 
 /// Ranks 0 to 3. The `victim` is a child process that runs `role`, and the rest are returned.
-fn with_child(
+pub(crate) fn with_child(
     victim: usize,
     transports: &str,
     role: impl Fn(Channel, Communicator) + Copy,

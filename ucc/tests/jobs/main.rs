@@ -8,6 +8,7 @@ mod messages;
 mod network;
 mod reference;
 mod resources;
+mod shrink;
 
 use std::thread;
 

@@ -176,3 +176,52 @@ fn two_threads_can_wait_on_one_communicator() {
     }
     waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
 }
+
+#[test]
+fn a_receive_that_is_given_up_leaves_its_message_first_in_line() {
+    for (transports, len) in [(ONE_HOST, 2), (ONE_HOST, LARGE), (crate::A_HOST_EACH, LARGE)] {
+        let ranks = ranks(2, transports);
+        let receive = || ranks[1].recv(vec![0_u8; len], 0).start();
+        // Before any message: one that is posted, and one that waits behind it. Neither holds up a send.
+        let (posted, queued) = (ranks[1].recv(vec![0_f32; 7], 0).start(), receive());
+        assert!(!posted.test_until(std::time::Duration::from_millis(2)));
+        drop((queued, posted));
+        ranks[1].send(&[9_u8], 0).wait(patience()).unwrap();
+        ranks[0].recv(&mut [0_u8], 1).wait(patience()).unwrap();
+
+        let sends = [1, 2, 3, 4, 5].map(|value| ranks[0].send(vec![value as u8; len], 1).start());
+        // After their messages have arrived, and once more after one has been requeued.
+        let (first, second) = (receive(), receive());
+        assert!(second.test_until(patience()));
+        drop((first, second));
+        drop(receive());
+        for value in 1..=5 {
+            // From the third on, while the message is arriving.
+            drop(receive());
+            let (result, bytes) = receive().wait(patience());
+            assert!(result.is_ok() && bytes == vec![value; len], "{result:?}, not message {value}");
+        }
+        sends.into_iter().for_each(|send| send.wait(patience()).0.unwrap());
+    }
+}
+
+#[test]
+fn a_requeued_message_reaches_a_device_and_is_checked_like_any_other() {
+    let ranks = ranks(2, ONE_HOST);
+    let device = rucx_ucp::device::for_tests();
+    ranks[1].context().set_device(device.clone()).unwrap();
+    let requeue = || {
+        ranks[0].send(b"kv", 1).wait(patience()).unwrap();
+        assert!(
+            ranks[1].recv(ranks[1].allocate::<u8>(2).unwrap(), 0).start().test_until(patience())
+        );
+    };
+    requeue();
+    let mut buffer = DeviceBuffer::from_slice(&device, 0, b"..").unwrap();
+    let view = rucx_ucc::ViewMut::new(buffer.span_mut(), rucx_ucc::DataType::U8);
+    ranks[1].recv(view, 0).wait(patience()).unwrap();
+    assert_eq!(buffer.to_vec().unwrap(), b"kv");
+    requeue();
+    let error = ranks[1].recv(&mut [0_u8; 3], 0).wait(patience()).unwrap_err();
+    assert!(error.cause().ends_with("sent 2 of u8, but rank 1 expected 3 of u8"), "{error}");
+}

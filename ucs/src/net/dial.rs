@@ -79,7 +79,7 @@ impl Failures {
         let limited = self.any(Status::ExceedsLimit);
         let list: Vec<_> = self.0.iter().map(|(to, error)| format!("{to}: {error}")).collect();
         let status = if limited { Status::ExceedsLimit } else { Status::Unreachable };
-        Error::new(status, list.join("; "))
+        Error::new(status, list.join("; ")).refused_if_any(self.0.iter().map(|(_, error)| error))
     }
 }
 

@@ -14,13 +14,16 @@ use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter, spawn_without_
 
 use self::driving::Turns;
 pub(crate) use self::driving::failing_on_panic;
-use super::{Engine, Seat};
-use crate::call::{Collective, Task};
+use super::{Engine, Seat, Tombstone};
+use crate::call::{Collective, Message, Task};
 use crate::desk::Fabric;
 use crate::error::{aborted, invalid_usage, timeout};
 
 /// The place of a task, or of a group, in the order of issue. The first is 1.
 pub(crate) type Ticket = u64;
+
+/// The first ticket, in which the ranks meet.
+pub(crate) const MEETING: Ticket = 1;
 
 /// How often to look again at something that rings no doorbell, and is never urgent.
 const NAP: Duration = Duration::from_micros(200);
@@ -55,28 +58,21 @@ enum Phase {
 type Guard<'a> = MutexGuard<'a, State>;
 
 impl Stream {
-    /// Meets the ranks with these cards.
-    pub(crate) fn open(
-        seat: Seat,
-        rank: usize,
-        cards: &[Vec<u8>],
-        deadline: Deadline,
-    ) -> Result<Arc<Self>> {
+    /// Issues the [`MEETING`] of the ranks with these cards.
+    pub(crate) fn new(seat: Seat, rank: usize, cards: &[Vec<u8>]) -> Result<Arc<Self>> {
         let state = State {
             engine: Some(Engine::new(seat, rank, cards)?),
             phase: Phase::Active,
             helper: None,
         };
-        let stream = Arc::new(Self {
+        Ok(Arc::new(Self {
             state: Mutex::new(state),
             turns: Turns::default(),
             succeeded: AtomicU64::new(0),
             failure: OnceLock::new(),
             rank,
             origin: Origin::here(),
-        });
-        stream.wait(1, deadline)?;
-        Ok(stream)
+        }))
     }
 
     /// Issues `tasks` as one group and waits for it. Their memory is free on return.
@@ -172,6 +168,23 @@ impl Stream {
         self.unlock(state);
     }
 
+    /// Takes back a ticket whose only task is `receive`, so that its message stays first in line.
+    pub(crate) fn requeue(
+        &self,
+        ticket: Ticket,
+        receive: Message<'static>,
+        owner: Box<dyn Any + Send>,
+    ) {
+        if self.origin.is_inherited() {
+            return;
+        }
+        let mut state = self.lock();
+        if let Some(engine) = &mut state.engine {
+            engine.requeue(ticket, receive, owner);
+        }
+        self.unlock(state);
+    }
+
     /// Fails the stream unless it has failed already, and returns its failure.
     pub(crate) fn fail(&self, error: Error) -> Error {
         let mut state = self.lock();
@@ -227,8 +240,8 @@ impl Stream {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Aborts what is still running, says goodbye, and frees everything.
-    pub(crate) fn close(self: &Arc<Self>, linger: Deadline) {
+    /// Aborts what is still running, says goodbye, and frees all that `tombstone` does not keep.
+    pub(crate) fn close(self: &Arc<Self>, linger: Deadline, tombstone: Option<Arc<Tombstone>>) {
         if self.origin.is_inherited() {
             return std::mem::forget(self.clone());
         }
@@ -254,7 +267,11 @@ impl Stream {
         let (engine, helper) = (state.engine.take(), state.helper.take());
         drop(state);
         self.turns.unattended.notify_all();
-        drop(engine);
+        if let Some((engine, tombstone)) = engine.zip(tombstone)
+            && let Err(error) = tombstone.take_over(engine)
+        {
+            rucx_ucs::log!(warn, %error, "cannot answer the ranks that a shrink left out");
+        }
         // The helper itself gets here if an abandoned buffer owned the communicator.
         if let Some(helper) = helper.filter(|helper| helper.thread().id() != thread::current().id())
         {

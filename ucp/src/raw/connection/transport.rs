@@ -258,6 +258,8 @@ pub(super) fn explain<'a>(
     summary: &str,
     reasons: impl IntoIterator<Item = &'a (String, Error)>,
 ) -> Error {
-    let reasons: Vec<_> = reasons.into_iter().map(|(name, why)| format!("{name}: {why}")).collect();
-    Error::new(status, format!("{summary} ({})", reasons.join("; ")))
+    let reasons = Vec::from_iter(reasons);
+    let texts: Vec<_> = reasons.iter().map(|(name, why)| format!("{name}: {why}")).collect();
+    Error::new(status, format!("{summary} ({})", texts.join("; ")))
+        .refused_if_any(reasons.iter().map(|(_, why)| why))
 }

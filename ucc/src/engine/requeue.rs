@@ -1,0 +1,68 @@
+//! Receives whose request was dropped. Their messages go to the next receives from the same ranks.
+
+use std::any::Any;
+
+use rucx_ucs::Result;
+
+use super::{Engine, Ticket};
+use crate::call::{Buffer, Message, Task};
+use crate::desk::check_message;
+use crate::device::upload;
+
+/// A message that a dropped receive has, or is getting.
+pub(super) struct Requeued {
+    /// It came after the messages of all earlier tickets.
+    position: Ticket,
+    receive: Message<'static>,
+    /// Keeps the receive's buffer.
+    owner: Box<dyn Any + Send>,
+}
+
+impl Engine {
+    /// Takes back `ticket`, whose only task is `receive`, into host memory.
+    #[cold]
+    pub(super) fn requeue(
+        &mut self,
+        ticket: Ticket,
+        receive: Message<'static>,
+        owner: Box<dyn Any + Send>,
+    ) {
+        let has_no_message = match ticket.checked_sub(self.succeeded + 1) {
+            _ if self.protocols.is_none() => true,
+            None => false,
+            Some(0) => self.desk.fabric().cancel_receive(),
+            Some(_) => {
+                self.queue.retain(|(queued, _): &(Ticket, Task)| *queued != ticket);
+                true
+            }
+        };
+        if has_no_message {
+            self.orphans.insert(ticket, owner);
+        } else {
+            let index = self.requeued.iter().position(|other| other.position >= ticket);
+            let requeued = Requeued { position: ticket, receive, owner };
+            self.requeued.insert(index.unwrap_or(self.requeued.len()), requeued);
+        }
+        self.advance();
+    }
+
+    /// Completes `message` if it is a receive for which a message has been requeued. Tickets run in
+    /// order, so that message has arrived whole.
+    #[cold]
+    pub(super) fn receive_requeued(&mut self, message: Message<'static>) -> Option<Result<()>> {
+        let Buffer::Receive(sink) = message.buffer else { return None };
+        let is_from_peer = |requeued: &Requeued| requeued.receive.peer == message.peer;
+        let index = self.requeued.iter().position(is_from_peer)?;
+        let Requeued { receive, owner, .. } = self.requeued.remove(index);
+        let Buffer::Receive(source) = receive.buffer else { unreachable!("it was a receive") };
+        // If this receive is dropped too, its message is still ahead of the others.
+        let ticket = self.succeeded + 1;
+        self.requeued.iter_mut().filter(|it| is_from_peer(it)).for_each(|it| it.position = ticket);
+
+        let (sent, expected) = ((receive.data_type, source.len()), (message.data_type, sink.len()));
+        let copied = check_message(message.peer, sent, self.desk.rank, expected)
+            .and_then(|()| upload(&self.desk.context, source.span(), sink));
+        drop(owner);
+        Some(copied)
+    }
+}
