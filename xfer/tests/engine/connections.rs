@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use rucx_testkit::{Usage, patience, sandbox, until};
-use rucx_xfer::{
-    Config, ConnectionState, Engine, EngineOptions, MemoryOptions, Piece, Protocol, Status, Storage,
-};
+use rucx_xfer::{ConnectionState, Engine, MemoryOptions, Piece, Protocol, Status, Storage};
 
 use crate::harness::{ANY_PORT, Home, Wire};
 
