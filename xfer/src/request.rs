@@ -23,9 +23,11 @@ pub enum RequestState {
     Completed,
     /// It failed. Any part of it may have taken effect.
     Failed(Error),
-    /// Its time ran out. A write may still land, until a [fence](crate::Engine::fence).
+    /// Its time ran out. What had left of a write still lands, before any later transfer on its
+    /// connection. A [fence](crate::Engine::fence) waits for that.
     TimedOut,
-    /// It was cancelled. A write may still land, until a [fence](crate::Engine::fence).
+    /// It was cancelled. What had left of a write still lands, before any later transfer on its
+    /// connection. A [fence](crate::Engine::fence) waits for that.
     Canceled,
 }
 

@@ -25,7 +25,7 @@ use self::connections::Peer;
 use self::notifications::Notifications;
 use self::serving::{Caller, Catalogue};
 use crate::outcome::Outcome;
-use crate::plan::Plan;
+use crate::plan::{Direction, Plan};
 use crate::{Completion, EngineOptions};
 
 pub(crate) struct State {
@@ -260,6 +260,14 @@ impl State {
         }
         for (request, _) in requests {
             self.core.abandon(request, Status::Canceled.into());
+        }
+        // What has left of a write that ends early must not land on top of a later one.
+        if let (Err(_), Some((endpoint, _)), Work::Transfer { plan: Some(plan), .. }) =
+            (&result, place, &work)
+            && matches!(plan.direction, Direction::Write)
+        {
+            // It fails only with its connection.
+            let _ = self.core.fence(endpoint);
         }
         // Its plan goes before the outcome shows, so that the memory can be deregistered at once.
         match work {

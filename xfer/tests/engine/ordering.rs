@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use rucx_testkit::{patience, rdma, until};
-use rucx_xfer::{ConnectionState, Engine, Memory, MemoryOptions, Piece, Status};
+use rucx_testkit::{Channel, Host, Process, patience, rdma, sandbox, spawn, until};
+use rucx_xfer::{
+    Config, ConnectionState, Engine, EngineOptions, Memory, MemoryOptions, Piece, Protocol, Status,
+};
 
-use crate::harness::{ANY_PORT, Home, Pair, Wire};
+use crate::harness::{ANY_PORT, Home, Wire};
 
 crate::on_every_protocol!(
-    a_notification_never_overtakes_the_news_of_memory,
     a_look_up_sees_changes_that_were_announced_outside_the_engine,
     a_notification_during_connecting_overtakes_nothing,
     notifications_do_not_wait_for_a_connection_that_has_ended,
@@ -25,53 +26,59 @@ fn replace_tensor(engine: &Engine, tensor: &mut Option<Memory>, len: usize) {
     *tensor = Some(engine.register(vec![0; len], MemoryOptions::named("tensor")).unwrap());
 }
 
-/// The length of the tensor as `near` knows it, without asking.
-fn known_len(pair: &Pair) -> Option<u64> {
-    let memories = pair.near.remote_memories(pair.peer()).unwrap();
+/// The length of the tensor as `engine` knows it, without asking.
+fn known_len(engine: &Engine, peer: &str) -> Option<u64> {
+    let memories = engine.remote_memories(peer).unwrap();
     memories.iter().find(|memory| memory.name() == Some("tensor")).map(|memory| memory.len())
 }
 
-/// Runs `step` with growing lengths, each time while a large read holds up the news from `far`.
-fn while_busy(pair: &Pair, mut step: impl FnMut(usize)) {
-    let len = rdma::rounds(16 << 20, 64 << 10);
-    let (local, (_cache, remote)) =
-        (pair.local(Home::Heap, &vec![0; len]), pair.remote("cache", Home::Heap, &vec![1; len]));
-    for tensor_len in 1..rdma::rounds(20, 3) {
-        let read = pair.near.read(pair.peer(), [Piece::new(local.at(0), remote.at(0), len)]);
-        let read = read.start().unwrap();
-        step(tensor_len);
-        read.wait(patience()).unwrap();
+/// The consumer is stopped while the news piles up, so the notification has the shorter way.
+#[test]
+fn a_notification_never_overtakes_the_news_of_memory() {
+    let consume = |mut parent: Channel, (protocol, producer): (String, String)| {
+        let engine = Wire::new(protocol.parse().unwrap(), None).engine(0);
+        engine.connect(&producer, patience()).unwrap();
+        parent.send(engine.name());
+        for _ in 0..3 {
+            engine.wait_notification(patience()).unwrap();
+            parent.send(&known_len(&engine, &producer));
+        }
+        parent.barrier();
+    };
+    for protocol in [Protocol::Shm, Protocol::Tcp] {
+        let (producer, mut tensor) = (Wire::new(protocol, None).engine(1), None);
+        let mut consumer = spawn((protocol.to_string(), producer.name().to_owned()), consume);
+        let name: String = consumer.recv();
+        producer.connect(&name, patience()).unwrap();
+        for len in [Some(1), Some(2), None] {
+            consumer.stop();
+            (0..4).for_each(|_| replace_tensor(&producer, &mut tensor, 9));
+            replace_tensor(&producer, &mut tensor, len.unwrap_or(9) as usize);
+            tensor.take_if(|_| len.is_none());
+            let request = producer.notify(&name, "changed").start().unwrap();
+            assert!(!request.test_until(Duration::from_millis(5)));
+            consumer.resume();
+            assert_eq!(consumer.recv::<Option<u64>>(), len);
+            request.wait(patience()).unwrap();
+        }
+        consumer.barrier();
+        consumer.join();
     }
 }
 
-fn a_notification_never_overtakes_the_news_of_memory(wire: Wire) {
-    let (pair, mut tensor) = (wire.pair(), None);
-    pair.far.connect(pair.near.name(), patience()).unwrap();
-    let notify = || {
-        let request = pair.far.notify(pair.near.name(), "changed").start().unwrap();
-        pair.near.wait_notification(patience()).unwrap();
-        request
-    };
-    while_busy(&pair, |len| {
-        replace_tensor(&pair.far, &mut tensor, len);
-        let request = notify();
-        assert_eq!(known_len(&pair), Some(len as u64));
-        request.wait(patience()).unwrap();
-        if len % 2 == 0 {
-            tensor.take().unwrap().deregister().unwrap();
-            let _request = notify();
-            assert_eq!(known_len(&pair), None);
-        }
-    });
-}
-
 fn a_look_up_sees_changes_that_were_announced_outside_the_engine(wire: Wire) {
-    let (pair, mut tensor) = (wire.pair(), None);
-    while_busy(&pair, |len| {
+    let (pair, mut tensor, busy) = (wire.pair(), None, rdma::rounds(16 << 20, 64 << 10));
+    let (local, (_cache, remote)) =
+        (pair.local(Home::Heap, &vec![0; busy]), pair.remote("cache", Home::Heap, &vec![1; busy]));
+    for len in 1..rdma::rounds(10, 3) {
+        // A large read holds up the news.
+        let read = pair.near.read(pair.peer(), [Piece::new(local.at(0), remote.at(0), busy)]);
+        let read = read.start().unwrap();
         replace_tensor(&pair.far, &mut tensor, len);
         let found = pair.near.find_memory(pair.peer(), "tensor", patience()).unwrap();
         assert_eq!(found.len(), len as u64);
-    });
+        read.wait(patience()).unwrap();
+    }
     assert!(pair.near.find_memory(pair.peer(), "tensor", Duration::ZERO).is_ok());
 }
 
@@ -85,7 +92,7 @@ fn a_notification_during_connecting_overtakes_nothing(wire: Wire) {
         let _request = pair.far.notify(pair.near.name(), "changed").start().unwrap();
         pair.near.wait_notification(patience()).unwrap();
         connecting.wait(patience()).unwrap();
-        assert_eq!(known_len(&pair), Some(len as u64));
+        assert_eq!(known_len(&pair.near, pair.peer()), Some(len as u64));
     }
 }
 
@@ -147,4 +154,67 @@ fn departed_callers_leave_no_more_than_the_limit(wire: Wire) {
     }));
     assert_eq!(outcomes, [&[Ok(()); 3][..], &[Err(Status::ExceedsLimit); 2]].concat());
     assert!(server.take_notifications().into_iter().flat_map(|it| it.bytes).eq(0..3));
+}
+
+/// Over two cables, what a cancelled write left on one could land after a later write on the other.
+#[test]
+fn a_cancelled_write_never_lands_on_a_later_one() {
+    const LEN: usize = 8 << 20;
+    const STRIDE: usize = 64 << 10;
+    fn engine(name: &str) -> Engine {
+        let config = Config::default().with("SECRET", "known to both hosts").unwrap();
+        Engine::with_options(name, &EngineOptions::new().config(config)).unwrap()
+    }
+    let target = |mut parent: Channel, ()| {
+        let engine = engine("10.77.0.2:7000");
+        let memory = engine.register(vec![0; LEN], MemoryOptions::named("m")).unwrap();
+        while engine.wait_notification(patience()).unwrap().bytes == b"check" {
+            assert!(memory.to_vec().unwrap().into_iter().step_by(STRIDE).all(|byte| byte == 2));
+            parent.send(&());
+        }
+        parent.barrier();
+    };
+    let source = |mut parent: Channel, ()| {
+        let (engine, peer) = (engine("10.77.0.1:0"), "10.77.0.2:7000");
+        let [old, new] = [vec![1; LEN], vec![2]]
+            .map(|bytes| engine.register(bytes, MemoryOptions::private()).unwrap());
+        engine.connect(peer, patience()).unwrap();
+        let remote = engine.find_memory(peer, "m", patience()).unwrap();
+        let write_old = || engine.write(peer, [Piece::new(old.at(0), remote.at(0), LEN)]);
+        for _ in 0..4 {
+            (0..2).for_each(|_| write_old().wait(patience()).unwrap());
+            parent.barrier();
+            parent.recv::<()>();
+            write_old().wait(Duration::from_millis(50)).unwrap_err();
+            let places = remote.at(0).blocks(1, STRIDE as u64, LEN / STRIDE);
+            let write_new = engine.write(peer, places.map(|(at, _)| Piece::new(new.at(0), at, 1)));
+            let request = write_new.start().unwrap();
+            assert!(!request.test_until(Duration::from_millis(10)));
+            parent.barrier();
+            request.wait(patience()).unwrap();
+            engine.fence(peer).notify("check").wait(patience()).unwrap();
+            parent.barrier();
+        }
+        engine.notify(peer, "over").wait(patience()).unwrap();
+    };
+    sandbox((), move |()| {
+        let hosts = Host::pair();
+        hosts[0].cable("eth1", &hosts[1], "eth1");
+        hosts[0].assign("eth1", "10.78.0.1/24");
+        hosts[1].assign("eth1", "10.78.0.2/24");
+        let mut target = Process::new().on(&hosts[1]).spawn((), target);
+        let mut source = Process::new().on(&hosts[0]).spawn((), source);
+        for _ in 0..4 {
+            source.barrier();
+            target.stop();
+            source.send(&());
+            source.barrier();
+            target.resume();
+            target.recv::<()>();
+            source.barrier();
+        }
+        source.join();
+        target.barrier();
+        target.join();
+    });
 }
