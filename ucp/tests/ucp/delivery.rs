@@ -59,6 +59,7 @@ fn sender(case: &str, ending: &str, process: &Process) -> (Endpoint, Child) {
             "close" => endpoint.close().wait(patience()).unwrap(),
             "abort" => return endpoint.abort(),
             "drop" => return,
+            "drop the worker alone" => return std::mem::forget(worker.context().clone()),
             "exit" => std::process::exit(0),
             "wait" => parent.barrier(),
             other => unreachable!("{other}"),
@@ -78,7 +79,9 @@ fn sender(case: &str, ending: &str, process: &Process) -> (Endpoint, Child) {
 fn a_busy_receiver_gets_everything_however_the_sender_leaves() {
     sandbox((), |()| {
         let host = far_host();
-        for ending in ["flush", "flush the worker", "close", "exit", "drop", "abort"] {
+        for ending in
+            ["flush", "flush the worker", "close", "exit", "drop", "drop the worker alone", "abort"]
+        {
             let (endpoint, child) = sender("tcp", ending, &Process::new().on(&host));
             child.join();
             // Nothing that the sender's kernel still held could arrive now.

@@ -40,7 +40,8 @@ const MAX_INTERFACES: usize = 64;
 ///
 /// Nothing here blocks. An operation that cannot start now fails with
 /// [`NoResource`](Status::NoResource), and all that happens later is handed to the [`Sink`] of
-/// [`progress`](Self::progress). Dropping the core closes every endpoint.
+/// [`progress`](Self::progress). Dropping the core closes every endpoint, and waits while its
+/// peers take in what they have been sent.
 pub struct Core {
     id: u64,
     interfaces: Table<Interface>,

@@ -6,14 +6,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use nix::sys::epoll::{EpollEvent, EpollFlags};
-use rucx_ucs::{AsyncContext, Error, Result, Status};
+use rucx_ucs::{Error, Result, Status};
 
 use super::connection::{Awaits, Common, Connection, Request, Watched};
 use super::control::Control;
 use super::frame::Operation;
+use super::linger::Closing;
 use super::poller::Poller;
 use super::socket::DataSocket;
-use super::{linger, sys};
+use super::sys;
 use crate::link::{Link, Opaque};
 use crate::services::Services;
 use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Transport};
@@ -32,7 +33,7 @@ pub(crate) struct Tcp {
     readable: VecDeque<EndpointId>,
     /// The connections whose outbox is not idle.
     sending: Vec<EndpointId>,
-    async_context: AsyncContext,
+    closing: Closing,
 }
 
 impl Tcp {
@@ -45,7 +46,7 @@ impl Tcp {
             poller: Poller::new()?,
             readable: VecDeque::new(),
             sending: Vec::new(),
-            async_context: services.async_context.clone(),
+            closing: Closing::new(services.async_context.clone()),
         })
     }
 
@@ -229,7 +230,7 @@ impl Transport for Tcp {
         }
         drop(link);
         if lingers {
-            linger::close(&self.async_context, socket);
+            self.closing.add(socket);
         } else {
             // A forked child may hold a copy. This fails only if the connection is gone already.
             _ = socket.stream.shutdown(Shutdown::Write);

@@ -7,7 +7,7 @@
 //! of its host ends this early.
 
 use std::net::Shutdown;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use rucx_ucs::{AsyncContext, Interest, Result, Timer, Watch, spawn_without_signals};
@@ -18,8 +18,8 @@ use crate::sync::lock;
 
 /// No event says that the kernel's queue has emptied. Checks start this far apart.
 const CHECK_PAUSE: Duration = Duration::from_millis(1);
-/// A context that ends waits for the delivery. If the peer takes nothing for this long, as when it is
-/// stopped, a thread of the socket's own waits instead.
+/// An interface or a context that ends waits for the delivery, unless the peer takes nothing for this
+/// long, as when it is stopped. The socket then lingers on, if need be on a thread of its own.
 const STALL_TIME: Duration = Duration::from_millis(200);
 /// The most reads in a row, so that a peer that keeps sending holds nobody up.
 const MAX_READS: usize = 256;
@@ -38,18 +38,52 @@ struct Registered {
     handlers: Option<(Watch, Timer)>,
 }
 
-/// The socket's outbox must hold no loans.
-pub(super) fn close(events: &AsyncContext, socket: Arc<DataSocket>) {
-    let since = Instant::now();
-    let mut lingering = Lingering { socket, since, delivered_bytes: 0, last_delivery: since };
-    if lingering.attend()
-        && let Err(error) = register(events, lingering)
-    {
-        rucx_ucs::log!(debug, %error, "a closing tcp connection is not on the async context");
+/// The sockets that an interface has closed. Dropping this waits until they are delivered.
+pub(super) struct Closing {
+    events: AsyncContext,
+    sockets: Vec<Weak<Mutex<Registered>>>,
+}
+
+impl Closing {
+    pub(super) fn new(events: AsyncContext) -> Self {
+        Self { events, sockets: Vec::new() }
+    }
+
+    /// The socket's outbox must hold no loans.
+    pub(super) fn add(&mut self, socket: Arc<DataSocket>) {
+        let since = Instant::now();
+        let mut lingering = Lingering { socket, since, delivered_bytes: 0, last_delivery: since };
+        if !lingering.attend() {
+            return;
+        }
+        if self.sockets.len() == self.sockets.capacity() {
+            self.sockets.retain(|socket| socket.strong_count() > 0);
+        }
+        match register(&self.events, lingering) {
+            Ok(socket) => self.sockets.push(socket),
+            Err(error) => rucx_ucs::log!(debug, %error, "cannot watch a closing tcp connection"),
+        }
     }
 }
 
-fn register(events: &AsyncContext, lingering: Lingering) -> Result<()> {
+impl Drop for Closing {
+    fn drop(&mut self) {
+        let is_moving = |socket: Arc<Mutex<Registered>>| {
+            let mut registered = lock(&socket);
+            registered.step();
+            registered.lingering.as_ref().is_some_and(|lingering| !lingering.is_stalled())
+        };
+        loop {
+            self.sockets.retain(|socket| socket.upgrade().is_some_and(is_moving));
+            if self.sockets.is_empty() {
+                return;
+            }
+            std::thread::sleep(CHECK_PAUSE / 4);
+        }
+    }
+}
+
+fn register(events: &AsyncContext, lingering: Lingering) -> Result<Weak<Mutex<Registered>>> {
     let (socket, interest) = (Arc::clone(&lingering.socket), lingering.interest());
     let state = Arc::new(Mutex::new(Registered { lingering: Some(lingering), handlers: None }));
     let handler = || {
@@ -61,7 +95,7 @@ fn register(events: &AsyncContext, lingering: Lingering) -> Result<()> {
     let timer = events.timer(handler());
     timer.fire_at(Instant::now() + CHECK_PAUSE);
     locked.handlers = Some((watch, timer));
-    Ok(())
+    Ok(Arc::downgrade(&state))
 }
 
 impl Registered {
@@ -82,7 +116,7 @@ impl Drop for Registered {
     fn drop(&mut self) {
         let Some(mut lingering) = self.lingering.take() else { return };
         while lingering.attend() {
-            if lingering.last_delivery.elapsed() > STALL_TIME {
+            if lingering.is_stalled() {
                 return lingering.continue_on_thread();
             }
             std::thread::sleep(CHECK_PAUSE / 4);
@@ -94,6 +128,10 @@ impl Lingering {
     fn interest(&self) -> Interest {
         let is_written = self.socket.sender().outbox.is_written();
         if is_written { Interest::Read } else { Interest::ReadOrWrite }
+    }
+
+    fn is_stalled(&self) -> bool {
+        self.last_delivery.elapsed() > STALL_TIME
     }
 
     fn pause(&self) -> Duration {

@@ -141,27 +141,16 @@ fn what_is_in_the_kernel_outlives_its_sender_though_the_peer_replies() {
 }
 
 #[test]
-fn a_context_that_ends_outlasts_a_reply_that_crossed_its_goodbye() {
-    until("this thread is scheduled in time to cross the goodbye", || {
-        // In poll mode this side hears the goodbye only when it next makes progress.
-        let events = AsyncContext::new(AsyncMode::Poll).unwrap();
-        let deaf =
-            Node::in_context(&Context::with_async_context(Config::default(), events), "tcp".into());
-        let Pair { mut near, mut far } = Pair::connect(Node::new(), deaf);
-        let ((_, handed_off), endpoint) = (fill(&mut near), far.endpoint());
-        let (context, start) = (near.core.context().clone(), Instant::now());
-        drop(near);
-        let crossed = std::thread::scope(|scope| {
-            scope.spawn(move || drop(context));
-            std::thread::sleep(Duration::from_millis(10));
-            assert_eq!(far.core.am_short(endpoint, 0, 0, b"crossed").unwrap(), Handoff::Done);
-            start.elapsed() < Duration::from_millis(150)
-        });
-        if crossed {
-            expect_messages_then_goodbye(&mut far, handed_off);
-        }
-        crossed
-    });
+fn a_socket_outlasts_its_context_and_a_reply_that_crossed_its_goodbye() {
+    // In poll mode this side hears the goodbye, and reads, only when it next makes progress.
+    let events = AsyncContext::new(AsyncMode::Poll).unwrap();
+    let deaf =
+        Node::in_context(&Context::with_async_context(Config::default(), events), "tcp".into());
+    let Pair { mut near, mut far } = Pair::connect(Node::new(), deaf);
+    let ((all, _), endpoint) = (fill(&mut near), far.endpoint());
+    drop(near);
+    assert_eq!(far.core.am_short(endpoint, 0, 0, b"crossed").unwrap(), Handoff::Done);
+    expect_messages_then_goodbye(&mut far, all);
 }
 
 #[test]
