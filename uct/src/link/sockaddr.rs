@@ -316,9 +316,10 @@ impl Dial {
         let targets = targets.ok_or_else(|| Error::new(Status::Unreachable, late()))??;
         let call = Call::new(&targets, credentials, deadline).retry(self.retry);
         let note_ends = |proven: &Proven| *lock(ends) = proven.addresses();
-        let (_, data) = call.send(io, &self.data, note_ends).await.map_err(|error| {
-            error.context(format_args!("cannot connect to {}", self.destination))
-        })?;
+        // The error names each address that was tried, but not the name that they came from.
+        let is_name = self.destination.parse::<SocketAddr>().is_err();
+        let explain = |error: Error| if is_name { error.context(&self.destination) } else { error };
+        let (_, data) = call.send(io, &self.data, note_ends).await.map_err(explain)?;
         let (client, server) = lock(ends).ok_or(Status::ConnectionReset)?;
         Ok(Reply { data, server, client })
     }
