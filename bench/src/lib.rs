@@ -1,4 +1,4 @@
-//! Set-ups that the micro-benchmarks and `rucx-probe` share.
+//! Set-ups that the benchmark programs share.
 
 pub mod protocol;
 

@@ -4,17 +4,8 @@ use std::process::Command;
 
 #[test]
 fn every_probe_gives_its_figure() {
-    if rucx_ucs::cpus::allowed().unwrap().len() < 2 {
-        rucx_testkit::skip!(hardware: "there is one CPU", "two CPUs");
-    }
     for (arguments, field) in [
-        ("placement", "line_ns"),
-        ("memcpy 100K", "gb_per_s"),
-        ("stream 1100K", "gb_per_s"),
-        ("latency 100", "mean_us"),
-        ("tcp-stream 100", "million_per_s"),
-        ("tcp-latency 1M", "mean_us"),
-        ("tcp-stream 1M", "gb_per_s"),
+        ("memcpy-pieces 656 4 16 4", "median_us"),
         ("idle-progress 3", "ns"),
         ("matching posted 100", "ns"),
         ("matching unexpected 100", "ns"),

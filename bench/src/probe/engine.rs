@@ -10,9 +10,6 @@ use rucx_bench::PATIENCE;
 use rucx_ucs::Config;
 use rucx_xfer::{Engine, EngineOptions, MemoryOptions, Piece};
 
-use crate::cores::Bench;
-use crate::memory::buffers;
-
 const KILLS: usize = 10;
 const TARGET_BYTES: usize = 16 << 20;
 /// A transfer covers the target's memory this often, which takes far longer than killing it.
@@ -21,23 +18,24 @@ const PASSES: usize = 4096;
 /// `count` pieces of `bytes`, drawn afresh for each batch from lists of these lengths.
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub(crate) struct Pieces {
-    pub(crate) bytes: usize,
-    pub(crate) count: usize,
+    bytes: usize,
+    count: usize,
     source_items: usize,
     destination_items: usize,
 }
 
 /// The median nanoseconds in which one core copies a batch, chosen as `rucx perftest` chooses it.
-pub(crate) fn memcpy_pieces(bench: Bench, pieces: Pieces) -> Result<f64> {
+pub(crate) fn memcpy_pieces(time: Duration, pieces: Pieces) -> Result<f64> {
     let Pieces { bytes, count, source_items, destination_items } = pieces;
     ensure!((1..=source_items.min(destination_items)).contains(&count), "the lists are too short");
-    let source = buffers(bytes.saturating_mul(source_items))?.0;
-    let destination = buffers(bytes.saturating_mul(destination_items))?.1;
+    let source = on_a_page(bytes * source_items);
+    source.chunks_mut(bytes).zip((1..=251).cycle()).for_each(|(item, byte)| item.fill(byte));
+    let destination = on_a_page(bytes * destination_items);
     let mut lists = [source_items, destination_items].map(|items| {
         (0..items).step_by(if items == 2 * count { 2 } else { 1 }).collect::<Vec<_>>()
     });
-    let (mut rng, mut times) = (fastrand::Rng::with_seed(2), Vec::new());
-    bench.alone(|_| {
+    let mut rng = fastrand::Rng::with_seed(2);
+    let ns = crate::median_ns(time, || {
         for (list, items) in lists.iter_mut().zip([source_items, destination_items]) {
             for place in (0..count).filter(|_| items > count) {
                 let other = rng.usize(place..list.len());
@@ -49,15 +47,22 @@ pub(crate) fn memcpy_pieces(bench: Bench, pieces: Pieces) -> Result<f64> {
             black_box(&mut destination[to * bytes..][..bytes])
                 .copy_from_slice(&source[from * bytes..][..bytes]);
         }
-        times.push(start.elapsed());
-        Ok(())
+        Ok(start.elapsed())
     })?;
     let is_there = |(from, to): (&usize, &usize)| {
         destination[to * bytes..][..bytes] == source[from * bytes..][..bytes]
     };
     ensure!(lists[0].iter().zip(&lists[1]).take(count).all(is_there), "the copy is damaged");
-    times.sort();
-    Ok(times[times.len() / 2].as_nanos() as f64)
+    Ok(ns)
+}
+
+/// Zeroes that last as long as the process. They start on a page, because some CPUs copy ten times
+/// slower between buffers that start a few bytes apart within theirs.
+fn on_a_page(bytes: usize) -> &'static mut [u8] {
+    const PAGE: usize = 4096;
+    let memory = vec![0; bytes + PAGE].leak();
+    let start = memory.as_ptr().align_offset(PAGE);
+    &mut memory[start..start + bytes]
 }
 
 fn engine(name: &str, transport: &str) -> Result<Engine> {

@@ -1,36 +1,24 @@
-//! `rucx-probe`: the machine's limits, and the figures of rucx that `rucx perftest` does not take.
+//! `rucx-probe`: the figures that neither `rucx-turns` nor `rucx perftest` takes.
 //!
-//! Each probe prints a line of JSON for each size, with `rucx perftest`'s field names where they apply.
+//! Each probe prints a line of JSON, with `rucx perftest`'s field names where they apply.
 
-mod cores;
 mod engine;
 mod failure;
 mod footprint;
-mod memory;
-mod socket;
 
 use std::num::NonZero;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Parser;
 use rucx_bench::IdlePeers;
 use rucx_bench::protocol::{Matching, Queue};
-use rucx_ucs::config::{parse_duration, parse_size};
+use rucx_ucs::config::parse_duration;
 use serde_json::{Value, json};
 
-use cores::Bench;
-
-/// Long enough to outvote a few interrupted batches, and short beside a run.
-const PLACEMENT_TIME: Duration = Duration::from_millis(3);
-
-/// Probe the machine's limits
+/// Measure scaling, memory, the time to notice a failure, or one core's copy
 #[derive(Debug, Parser)]
 struct Args {
-    /// The two CPUs to use
-    #[arg(short, value_name = "FIRST,SECOND", value_delimiter = ',')]
-    cpus: Vec<usize>,
-
     /// About how long to measure
     #[arg(long, value_parser = parse_duration, default_value = "200ms")]
     time: Duration,
@@ -39,28 +27,12 @@ struct Args {
     probe: Probe,
 }
 
-#[derive(Debug, clap::Args)]
-struct Sizes {
-    #[arg(value_parser = parse_size, required = true)]
-    bytes: Vec<usize>,
-}
-
 #[derive(Debug, clap::Subcommand)]
 enum Probe {
-    /// How far apart the two cores are right now
-    Placement,
-    /// One-way time through a polled ring in memory
-    Latency(Sizes),
-    /// Two cores copying into and out of such a ring at once
-    Stream(Sizes),
-    /// One core's copy
-    Memcpy(Sizes),
+    /// The two CPUs that the benchmarks run on
+    Cpus,
     /// One core's copy of scattered pieces
     MemcpyPieces(engine::Pieces),
-    /// One-way time through a polled loopback socket
-    TcpLatency(Sizes),
-    /// Bandwidth of a polled loopback socket
-    TcpStream(Sizes),
     /// The cost of uct's progress with this many idle peers on shm
     IdleProgress { peers: usize },
     /// The cost of a tagged message on one core, with a queue of this depth
@@ -77,56 +49,39 @@ enum Probe {
     Target { transport: String, name: String },
 }
 
-fn main() {
-    match run(Args::parse()) {
-        Ok(Value::Null) => {}
-        Ok(figures) => println!("{figures}"),
-        Err(error) => fail(&error),
+fn main() -> Result<()> {
+    let figures = run(Args::parse())?;
+    if !figures.is_null() {
+        println!("{figures}");
     }
+    Ok(())
 }
 
-fn fail(error: &anyhow::Error) -> ! {
-    eprintln!("rucx-probe: {error:#}");
-    std::process::exit(1)
-}
-
-fn run(Args { cpus, time, probe }: Args) -> Result<Value> {
-    let cpus = match cpus[..] {
-        [] => rucx_ucs::cpus::two_apart()?,
-        [first, second] => [first, second],
-        _ => bail!("-c takes two CPUs"),
-    };
-    let bench = Bench { cpus, time };
+fn run(Args { time, probe }: Args) -> Result<Value> {
     Ok(match probe {
-        Probe::Placement => {
-            let batches = memory::line(Bench { cpus, time: PLACEMENT_TIME })?;
-            let line_ns = batches.median_ns(memory::LINE_BATCH);
-            json!({ "first_cpu": cpus[0], "second_cpu": cpus[1], "line_ns": line_ns })
-        }
-        Probe::Latency(sizes) => sweep(bench, sizes, memory::latency)?,
-        Probe::Stream(sizes) => sweep(bench, sizes, memory::stream)?,
-        Probe::Memcpy(sizes) => sweep(bench, sizes, memory::memcpy)?,
+        Probe::Cpus => json!(rucx_ucs::cpus::two_apart()?),
         Probe::MemcpyPieces(pieces) => {
-            let ns = engine::memcpy_pieces(bench, pieces)?;
-            json!({ "bytes": pieces.bytes * pieces.count, "median_us": ns / 1e3 })
+            json!({ "median_us": engine::memcpy_pieces(time, pieces)? / 1e3 })
         }
-        Probe::TcpLatency(sizes) => sweep(bench, sizes, socket::latency)?,
-        Probe::TcpStream(sizes) => sweep(bench, sizes, socket::stream)?,
         Probe::IdleProgress { peers } => {
             const BATCH: u64 = 10_000;
             let peers = IdlePeers::connect("shm", peers)?;
-            let batches = bench.alone(|_| {
+            let ns = median_ns(time, || {
+                let start = Instant::now();
                 (0..BATCH).for_each(|_| _ = peers.worker().progress());
-                Ok(())
+                Ok(start.elapsed())
             })?;
-            json!({ "ns": batches.median_ns(BATCH) })
+            json!({ "ns": ns / BATCH as f64 })
         }
         Probe::Matching { queue, depth } => {
             let (mut matching, rounds) =
                 (Matching::new(depth.get() as usize)?, 1000_u64.div_ceil(depth.get()));
-            let batches = bench
-                .alone(|_| Ok((0..rounds).try_for_each(|_| matching.fill_and_match(queue))?))?;
-            json!({ "ns": batches.median_ns(rounds * depth.get()) })
+            let ns = median_ns(time, || {
+                let start = Instant::now();
+                (0..rounds).try_for_each(|_| matching.fill_and_match(queue))?;
+                Ok(start.elapsed())
+            })?;
+            json!({ "ns": ns / (rounds * depth.get()) as f64 })
         }
         Probe::IdleEndpoint { transport } => {
             json!({ "kib": footprint::idle_endpoint(&transport)? })
@@ -140,17 +95,16 @@ fn run(Args { cpus, time, probe }: Args) -> Result<Value> {
     })
 }
 
-/// Prints the figures of each size, from the nanoseconds that `probe` takes for a message.
-fn sweep(bench: Bench, sizes: Sizes, probe: fn(Bench, usize) -> Result<f64>) -> Result<Value> {
-    for bytes in sizes.bytes {
-        let ns = probe(bench, bytes)?;
-        let (mean_us, gb_per_s, million_per_s) = (ns / 1e3, bytes as f64 / ns, 1e3 / ns);
-        let figures = json!({
-            "bytes": bytes, "mean_us": mean_us, "gb_per_s": gb_per_s, "million_per_s": million_per_s
-        });
-        println!("{figures}");
+/// The median of the times that `batch` reports, on one core, for about `time`. The first is left out.
+fn median_ns(time: Duration, mut batch: impl FnMut() -> Result<Duration>) -> Result<f64> {
+    rucx_ucs::cpus::pin(&rucx_ucs::cpus::two_apart()?[1..])?;
+    batch()?;
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.len() < 2 || start.elapsed() < time {
+        times.push(batch()?);
     }
-    Ok(Value::Null)
+    times.sort();
+    Ok(times[times.len() / 2].as_nanos() as f64)
 }
 
 /// The figures of times that are in ascending order.

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{programs, ucx};
+use super::programs;
 use crate::isolated::{self, Running};
 use crate::paths;
 
@@ -19,23 +19,26 @@ use crate::paths;
 pub(crate) const PACKAGES: &[&str] = &["gcc", "valgrind"];
 const RECORD: &str = "bench/instructions.txt";
 const RECORD_HEADER: &str = "\
-# Instructions for each operation on x86-64. `cargo xtask bench instructions --update` writes this.\n";
+# Instructions for each operation on x86-64: rucx's, and for the C API then UCX 1.22's.
+# `cargo xtask bench instructions --update` writes this.\n";
 const MOST_GROWTH: f64 = 0.1;
+/// The targets of the C API, beside UCX's counts: the most for delivering an active message, and
+/// what another posted receive or more peers may add to a path.
+const DELIVERY: (&str, u64) = ("libucp/shm/am/8/deliver", 250);
+const MOST_SURCHARGE_PERCENT: u64 = 15;
 const PATIENCE: Duration = Duration::from_secs(600);
 
 /// Count the instructions of each hot path, and fail if one has grown by a tenth
 ///
-/// Each path's profile is left in target/bench/instructions, for callgrind_annotate.
+/// It also says which paths of the C API meet their targets. Each path's profile is left in
+/// target/bench/instructions, for callgrind_annotate.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     /// Count only the paths whose names contain one of these
     filters: Vec<String>,
-    /// Write the counts to bench/instructions.txt
+    /// Count the C API's paths on UCX too, and write all counts to bench/instructions.txt
     #[arg(long)]
     update: bool,
-    /// Count the paths of libucp on UCX, for comparison
-    #[arg(long, conflicts_with = "update")]
-    ucx: bool,
     /// Use the programs in target/release as they are
     #[arg(long)]
     no_build: bool,
@@ -47,32 +50,31 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     ensure!(cfg!(target_arch = "x86_64"), "the recorded counts are those of x86-64");
     let is_chosen =
         |name: &str| args.filters.is_empty() || args.filters.iter().any(|it| name.contains(it));
-    let folder =
-        programs::folder()?.join(if args.ucx { "instructions-ucx" } else { "instructions" });
-    let mut counts = Counts::new();
-    if !args.ucx {
-        if !args.no_build {
-            crate::shell::build_release(&["rucx-paths"])?;
-        }
-        counts = count(&programs::built("rucx-paths"), &args.filters, None, &folder)?;
+    if !args.no_build {
+        crate::shell::build_release(&["rucx-paths"])?;
     }
-    let library = (!args.ucx).then(programs::libucp).transpose()?;
-    counts.extend(count(&programs::on_ucx("ucp_paths")?, &[], library, &folder)?);
-    counts.retain(|name, _| is_chosen(name));
+    let (folder, c_paths) = (programs::folder()?.join("instructions"), programs::ucp_paths()?);
+    let mut counts = count(&programs::built("rucx-paths"), &args.filters, None, &folder)?;
+    counts.extend(count(&c_paths, &args.filters, Some(programs::libucp()?), &folder)?);
     ensure!(!counts.is_empty(), "no path matches; {RECORD} names them");
-    if args.ucx {
-        print!("{}", format(&counts));
-        return Ok(ExitCode::SUCCESS);
-    }
 
     let path = paths::root().join(RECORD);
-    let all = parse(&fs::read_to_string(&path).unwrap_or_default()).context(RECORD)?;
+    let [all, mut ucx] = parse(&fs::read_to_string(&path).unwrap_or_default()).context(RECORD)?;
+    if args.update {
+        ucx.extend(count(&c_paths, &args.filters, None, &folder.join("ucx"))?);
+    }
     let (recorded, mut others): (Counts, Counts) = all.into_iter().partition(|it| is_chosen(&it.0));
     let (report, has_passed) = compare(&counts, &recorded);
+    others.extend(counts.clone());
+    for (name, count) in &counts {
+        if let Some(most) = target(name, &others, &ucx) {
+            let verdict = if *count <= most { "met" } else { "NOT MET" };
+            println!("target {name:44} {count:6}, at most {most:6}: {verdict}");
+        }
+    }
     print!("{report}");
     if args.update {
-        others.extend(counts);
-        fs::write(path, RECORD_HEADER.to_owned() + &format(&others)).context(RECORD)?;
+        fs::write(path, RECORD_HEADER.to_owned() + &format(&others, &ucx)).context(RECORD)?;
     } else if !has_passed {
         eprintln!("see the profiles in {}; --update accepts the counts", folder.display());
         return Ok(ExitCode::FAILURE);
@@ -97,7 +99,7 @@ fn count(
     // that answers handshakes.
     valgrind.arg("--fair-sched=yes");
     valgrind.arg(format!("--callgrind-out-file={}/round", dumps.display()));
-    valgrind.envs([("UCX_TLS", "sm,tcp"), ("UCX_NET_DEVICES", "lo")]).envs(ucx::QUICK_START);
+    valgrind.envs([("UCX_TLS", "sm,tcp"), ("UCX_NET_DEVICES", "lo")]).envs(programs::QUICK_START);
     // How often an idle `libucp` yields depends on the clock and on the machine's load.
     valgrind.env("RUCX_IDLE_YIELD", "no");
     valgrind.envs(preload.map(|library| ("LD_PRELOAD", library)));
@@ -126,17 +128,35 @@ fn count(
     Ok(counts)
 }
 
-fn format(counts: &Counts) -> String {
-    counts.iter().map(|(name, count)| format!("{name:40}{count:6}\n")).collect()
+/// The most instructions that a path of the C API should take. A path `NAME+SITUATION` is `NAME` in
+/// a harder situation.
+fn target(name: &str, ours: &Counts, ucx: &Counts) -> Option<u64> {
+    match name.split_once('+') {
+        Some((plain, _)) => Some(ours.get(plain)? * (100 + MOST_SURCHARGE_PERCENT) / 100),
+        None if name == DELIVERY.0 => Some(DELIVERY.1),
+        None => ucx.get(name).copied(),
+    }
 }
 
-fn parse(text: &str) -> Result<Counts> {
-    let entry = |line: &str| {
-        let (name, count) = line.split_once(' ')?;
-        Some((name.to_owned(), count.trim().parse().ok()?))
-    };
-    let lines = text.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
-    lines.map(|line| entry(line).with_context(|| format!("cannot read {line:?}"))).collect()
+fn format(ours: &Counts, ucx: &Counts) -> String {
+    let theirs = |name| ucx.get(name).map(|count| format!("{count:7}")).unwrap_or_default();
+    ours.iter().map(|(name, count)| format!("{name:44}{count:6}{}\n", theirs(name))).collect()
+}
+
+/// The two columns: rucx's counts and UCX's.
+fn parse(text: &str) -> Result<[Counts; 2]> {
+    let mut columns = [Counts::new(), Counts::new()];
+    for line in text.lines().filter(|line| !line.starts_with('#')) {
+        let mut words = line.split_whitespace();
+        let Some(name) = words.next() else { continue };
+        for (column, word) in columns.iter_mut().zip(words) {
+            column.insert(
+                name.into(),
+                word.parse().with_context(|| format!("cannot read {line:?}"))?,
+            );
+        }
+    }
+    Ok(columns)
 }
 
 /// A report in the form of Rust's test harness, which `cargo xtask test` reads, and whether each
@@ -153,7 +173,7 @@ fn compare(counts: &Counts, recorded: &Counts) -> (String, bool) {
             (Some(now), None) => (false, format!("{now:6} has no record")),
             (None, _) => (false, "is recorded, but was not counted".into()),
         };
-        report += &format!("test {name:40} {remark} ... {}\n", if is_ok { "ok" } else { "FAILED" });
+        report += &format!("test {name:44} {remark} ... {}\n", if is_ok { "ok" } else { "FAILED" });
         failed += usize::from(!is_ok);
     }
     let (verdict, passed) = (if failed == 0 { "ok" } else { "FAILED" }, names.len() - failed);
@@ -166,8 +186,7 @@ mod tests {
 
     #[test]
     fn growth_by_a_tenth_fails_and_so_does_a_path_on_one_side_only() {
-        let recorded = parse("# a comment\na/b   100\n").unwrap();
-        assert_eq!(parse(&format(&recorded)).unwrap(), recorded);
+        let [recorded, _] = parse("# a comment\na/b   100\n").unwrap();
         for (counts, passes) in [
             ("a/b 109", true),
             ("a/b 50", true),
@@ -175,7 +194,17 @@ mod tests {
             ("a/b 9\nc 1", false),
             ("", false),
         ] {
-            assert_eq!(compare(&parse(counts).unwrap(), &recorded).1, passes, "{counts}");
+            assert_eq!(compare(&parse(counts).unwrap()[0], &recorded).1, passes, "{counts}");
         }
+    }
+
+    #[test]
+    fn a_path_is_held_to_ucx_and_a_harder_one_to_the_plain_one() {
+        let [ours, ucx] = parse("a 200 150\na+b 300 999\nc 7\n").unwrap();
+        assert_eq!(parse(&format(&ours, &ucx)).unwrap(), [ours.clone(), ucx.clone()]);
+        assert_eq!(
+            ["a", "a+b", "c"].map(|it| target(it, &ours, &ucx)),
+            [Some(150), Some(230), None]
+        );
     }
 }

@@ -1,127 +1,173 @@
-//! Running a heat: its contenders in turn, with a probe of the cores' distance between any two.
+//! Measuring a group, by turns or by separate runs. Nothing is run again because of its figures.
 
-use std::collections::BTreeSet;
+use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 
-use super::lab::{Lab, Unfinished};
-use super::row::{Heat, Row};
-use super::samples::{Record, Sample};
+use super::comparison::{Comparison, Round, compare};
+use super::programs;
+use super::row::{Group, Identity, Method, Program, Role, Row, Unit};
+use super::runner::{Runner, field};
+use crate::install::Peer;
 
-/// Where the cores have moved too much to compare, this many more rounds fill the gaps.
-const EXTRA_ROUNDS: usize = 3;
+/// The share of the two cores' time that may go to other programs.
+const TOLERABLE_DISTURBANCE: f64 = 0.08;
 
-/// Adds to `records`, one for each row, until each contender has run `rounds` times at the
-/// placement of the moment, or has had that many tries. `probe` tells the placement.
-///
-/// A contender that fails or hangs keeps the rows that it had finished. It loses the next, and
-/// tries the others again.
-pub(super) fn run(
-    heat: &mut Heat,
-    lab: &Lab,
-    rounds: usize,
-    records: &mut [Record],
-    mut probe: impl FnMut() -> Result<f64>,
-) -> Result<()> {
-    let (mut before, mut lost) = (probe()?, BTreeSet::new());
-    for round in 0..rounds + EXTRA_ROUNDS {
-        for contender in &mut heat.contenders {
-            let label = contender.label;
-            let is_wanted = |&index: &usize| {
-                let (record, runs) = (&records[index], records[index].runs_at(label, before));
-                let has_gap = record.placements().is_empty() || record.failures.contains_key(label);
-                !lost.contains(&(label, heat.rows[index].bytes))
-                    && if round < rounds { runs < rounds } else { runs == 0 && has_gap }
-            };
-            let wanted: Vec<usize> = (0..heat.rows.len()).filter(is_wanted).collect();
-            let rows: Vec<&Row> = wanted.iter().map(|&index| &heat.rows[index]).collect();
-            let Some(last) = rows.last() else { continue };
-            let sizes = Vec::from_iter(BTreeSet::from_iter(rows.iter().filter_map(|it| it.bytes)));
-            let (output, failure) = match (contender.run)(lab, &sizes) {
-                Ok(output) => (output, None),
-                Err(error) => match error.downcast::<Unfinished>() {
-                    Ok(Unfinished { stdout, cause }) => (stdout, Some(cause)),
-                    Err(error) => (String::new(), Some(format!("{error:#}"))),
-                },
-            };
-            let line_ns = [before, probe()?];
-            before = line_ns[1];
+/// What one command has measured.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct Results {
+    pub(super) machine: String,
+    pub(super) comparisons: Vec<Comparison>,
+    /// What is missing: the reason, and the row.
+    pub(super) gaps: Vec<(String, String)>,
+    /// Whether a program of ours failed or hung.
+    pub(super) has_failed: bool,
+}
 
-            let unread = rows.iter().filter(|row| row.read(&output).is_none());
-            // A run that fails after its last line discredits that line.
-            let culprit = unread.min_by_key(|row| row.bytes).or(failure.as_ref().map(|_| last));
-            lost.extend(culprit.map(|row| (label, row.bytes)));
-            for (index, row) in wanted.into_iter().zip(&rows) {
-                let record = &mut records[index];
-                match row.read(&output).filter(|_| !lost.contains(&(label, row.bytes))) {
-                    Some(value) => {
-                        record.failures.remove(label);
-                        record.samples.push(Sample { label: label.into(), value, line_ns });
-                    }
-                    None => {
-                        let cause = failure.clone().unwrap_or(format!("no figure in {output:?}"));
-                        record.failures.insert(label.into(), cause);
-                    }
-                }
-            }
+/// How long each row's turns go on, and how often each separate run is made.
+#[derive(Clone, Copy)]
+pub(super) struct Effort {
+    pub(super) seconds: f64,
+    pub(super) rounds: u16,
+}
+
+/// The contenders that have figures, and each row's rounds.
+type Measured = (Vec<Identity>, Vec<Vec<Round>>);
+
+impl Results {
+    /// Measures `group`, with those of its contenders that are installed.
+    pub(super) fn measure(&mut self, group: Group, runner: &Runner, effort: Effort) -> Result<()> {
+        let (everyone, Group { rows, method }) = (group.contenders(), group);
+        let is_installed = |who: &Identity| who.2.is_none_or(|peer| peer.find().is_some());
+        for (label, ..) in everyone.iter().filter(|who| !is_installed(who)) {
+            self.note(format!("{label} is not installed"), &rows);
         }
+        let (started, lost) = (Instant::now(), runner.seconds_lost()?);
+        let (contenders, rounds) = match method {
+            Method::Turns { flags, time_share, mut contenders } => {
+                contenders.retain(|it| is_installed(&it.0));
+                let flags = format!("{flags} --time={:.0}ms", effort.seconds * time_share * 1e3);
+                turns(runner, &flags, contenders, &rows).unwrap_or_else(|error| {
+                    eprintln!("{}: {error:#}", rows[0].name);
+                    self.note("A contender failed or hung".into(), &rows);
+                    self.has_failed = true;
+                    Measured::default()
+                })
+            }
+            Method::SeparateRuns { rounds_share, mut contenders } => {
+                contenders.retain(|it| is_installed(&it.0));
+                let rounds = (f64::from(effort.rounds) * rounds_share).ceil() as usize;
+                self.separate_runs(runner, rounds, contenders, &rows)
+            }
+        };
+        // The kernel counts in hundredths of a second, which is too coarse for a very short group.
+        let core_seconds = 2.0 * started.elapsed().as_secs_f64().max(0.5);
+        let is_noisy = (runner.seconds_lost()? - lost) / core_seconds > TOLERABLE_DISTURBANCE;
+        let has_peers = everyone.iter().any(|who| who.1 == Role::Peer);
+        let has_ours = contenders.iter().any(|who| who.1 == Role::Ours);
+        for (row, rounds) in rows.iter().zip(rounds).filter(|_| has_ours) {
+            let comparisons = compare(row, &contenders, has_peers, &rounds, is_noisy);
+            if comparisons.is_empty() {
+                self.note("The cores held still for too few rounds".into(), [row]);
+            }
+            self.comparisons.extend(comparisons);
+        }
+        Ok(())
     }
-    Ok(())
+
+    fn note<'a>(&mut self, reason: String, rows: impl IntoIterator<Item = &'a Row>) {
+        self.gaps.extend(rows.into_iter().map(|row| (reason.clone(), row.name.clone())));
+    }
+
+    /// A contender that fails or hangs is left out of every round.
+    fn separate_runs(
+        &mut self,
+        runner: &Runner,
+        rounds: usize,
+        contenders: Vec<(Identity, Program)>,
+        rows: &[Row],
+    ) -> Measured {
+        let unit = rows[0].unit;
+        let mut contenders = Vec::from_iter(contenders.into_iter().map(|it| (it, Vec::new())));
+        for _ in 0..rounds {
+            contenders.retain_mut(|(((label, role, _), program), figures)| {
+                let figure = program(runner).and_then(|output| field(&output, unit.field));
+                let figure = figure.inspect_err(|error| {
+                    eprintln!("{}, {label}: {error:#}", rows[0].name);
+                    self.note(format!("{label} failed or hung"), rows);
+                    self.has_failed |= *role == Role::Ours;
+                });
+                figure.map(|figure| figures.push(figure * unit.scale)).is_ok()
+            });
+        }
+        let round = |round: usize| Round {
+            line_ns: None,
+            figures: contenders.iter().map(|it| it.1[round]).collect(),
+        };
+        (contenders.iter().map(|it| it.0.0).collect(), vec![(0..rounds).map(round).collect()])
+    }
+}
+
+fn turns(
+    runner: &Runner,
+    flags: &str,
+    contenders: Vec<(Identity, String)>,
+    rows: &[Row],
+) -> Result<Measured> {
+    #[derive(Deserialize)]
+    struct Line {
+        bytes: usize,
+        line_ns: [f64; 2],
+        ns: Vec<f64>,
+    }
+    let (contenders, words): (Vec<_>, Vec<_>) = contenders.into_iter().unzip();
+    if contenders.is_empty() {
+        return Ok(Measured::default());
+    }
+    let mut command = runner.program("rucx-turns");
+    command.args(flags.split_whitespace()).args(words).envs(programs::QUICK_START);
+    command.args(rows.iter().map(|row| format!("-s{}", row.bytes)));
+    if Peer::Ompi.find().is_some() {
+        command.arg("--plugin").arg(programs::contenders()?);
+    }
+    let mut rounds = Vec::from_iter(rows.iter().map(|_| Vec::new()));
+    // UCX writes its warnings to standard output.
+    for line in runner.output(&mut command)?.lines().filter(|line| line.starts_with('{')) {
+        let Line { bytes, line_ns, ns } = serde_json::from_str(line).context(line.to_owned())?;
+        let index = rows.iter().position(|row| row.bytes == bytes).context("an unknown size")?;
+        let figure = |ns: f64| match rows[index].unit {
+            unit if unit == Unit::GB_PER_S => bytes as f64 / ns,
+            unit if unit == Unit::MILLION_PER_S => 1e3 / ns,
+            _ => ns / 1e3,
+        };
+        rounds[index]
+            .push(Round { line_ns: Some(line_ns), figures: ns.into_iter().map(figure).collect() });
+    }
+    Ok((contenders, rounds))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
     use std::time::Duration;
 
-    use super::super::row::{OURS, Role, Unit};
+    use super::super::row::{OURS, Runs};
     use super::*;
 
-    const LAB: Lab = Lab { cpus: [0; 2], time: Duration::ZERO, patience: Duration::from_secs(60) };
-
-    fn sweep() -> Heat {
-        Heat::new([1, 2, 3].map(|bytes| Row::sized("a", bytes, Unit::MICROS)))
-    }
-
-    fn lines(sizes: &[usize]) -> String {
-        sizes.iter().map(|bytes| format!("{{\"bytes\": {bytes}, \"mean_us\": 1}}\n")).collect()
-    }
-
-    fn counts(records: &[Record], label: &str, line_ns: f64) -> Vec<usize> {
-        records.iter().map(|record| record.runs_at(label, line_ns)).collect()
-    }
-
     #[test]
-    fn a_peer_that_hangs_at_one_size_loses_that_size_alone() {
-        let mut heat = sweep()
-            .contender((OURS, Role::Ours, None), |_, sizes| Ok(lines(sizes)))
-            .contender(("peer", Role::Peer, None), |lab, sizes| {
-                let Some(bad) = sizes.iter().position(|&it| it == 2) else {
-                    return Ok(lines(sizes));
-                };
-                let mut shell = std::process::Command::new("sh");
-                shell.args(["-c", "echo \"$0\"; sleep 600", &lines(&sizes[..bad])]);
-                Lab { patience: Duration::from_secs(3), ..*lab }.output(&mut shell)
-            });
-        let mut records: [Record; 3] = Default::default();
-        run(&mut heat, &LAB, 1, &mut records, || Ok(70.0)).unwrap();
-        assert_eq!([OURS, "peer"].map(|it| counts(&records, it, 70.0)), [[1, 1, 1], [1, 0, 1]]);
-        assert_eq!(records.each_ref().map(|it| it.failures.len()), [0, 1, 0]);
-        assert!(records[1].failures["peer"].contains("did not get on"));
-    }
-
-    #[test]
-    fn only_the_runs_that_are_missing_at_the_present_placement_are_made_up() {
-        let mut heat = [OURS, "b", "c"].into_iter().fold(sweep(), |heat, label| {
-            heat.contender((label, Role::Ours, None), |_, sizes| Ok(lines(sizes)))
-        });
-        let mut records: [Record; 3] = Default::default();
-        // The cores part while the second contender runs.
-        let mut probes = [70.0, 70.0].into_iter();
-        run(&mut heat, &LAB, 1, &mut records, || Ok(probes.next().unwrap_or(300.0))).unwrap();
-        assert_eq!(records[0].samples.len(), 5);
-        assert_eq!(Vec::from_iter(records[0].placements().iter().map(|at| at.line_ns)), [300.0]);
-
-        run(&mut heat, &LAB, 1, &mut records, || Ok(70.0)).unwrap();
-        assert_eq!((records[0].samples.len(), records[0].placements().len()), (7, 2));
+    fn a_peer_that_hangs_is_left_out_and_named() {
+        let runner = Runner { cpus: [0; 2], patience: Duration::from_millis(100) };
+        let group = Runs::of("a/b", Unit::MICROS)
+            .contender((OURS, Role::Ours, None), |_| Ok(r#"{"median_us": 2}"#.into()))
+            .contender(("hangs", Role::Peer, None), |it| {
+                it.output(Command::new("sleep").arg("600"))
+            })
+            .contender(("works", Role::Peer, None), |_| Ok(r#"{"median_us": 6}"#.into()));
+        let mut results = Results::default();
+        results.measure(group.into(), &runner, Effort { seconds: 0.0, rounds: 3 }).unwrap();
+        let [result] = &results.comparisons[..] else { panic!("{results:?}") };
+        assert_eq!((result.ratio(), result.rounds, results.has_failed), (Some(3.0), 3, false));
+        assert_eq!(results.gaps, [("hangs failed or hung".into(), "a/b".into())]);
     }
 }

@@ -6,9 +6,23 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use super::rows::Part;
 use crate::install::Peer;
 use crate::paths;
 use crate::shell::Run;
+
+/// Looking for GPUs and adapters, and hooking `mmap`, only slow UCX's start: by 0.4 s.
+pub(super) const QUICK_START: [(&str, &str); 2] = [("UCX_MODULES", "cma"), ("UCX_MEM_EVENTS", "n")];
+
+/// Builds what the rows of `parts` run, so that no compiler disturbs them.
+pub(super) fn build(parts: &[Part]) -> Result<()> {
+    let own = parts.iter().map(|&part| if part == Part::Messages { "rucx-turns" } else { "rucx" });
+    crate::shell::build_release(&Vec::from_iter(own.chain(["rucx-probe"])))?;
+    for peer in [Peer::Ompi, Peer::Mpich].into_iter().filter(|peer| peer.find().is_some()) {
+        on_mpi(peer)?;
+    }
+    Peer::Ompi.find().map_or(Ok(()), |_| contenders().map(drop))
+}
 
 pub(super) fn built(name: &str) -> PathBuf {
     paths::target().join("release").join(name)
@@ -21,34 +35,40 @@ pub(super) fn libucp() -> Result<PathBuf> {
     Ok(library)
 }
 
-/// Where samples, profiles and compiled peers are kept.
+/// Where results, profiles and compiled peers are kept.
 pub(super) fn folder() -> Result<PathBuf> {
     let folder = paths::target().join("bench");
     fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
     Ok(folder)
 }
 
-/// `bench/peers/NAME.c`, built against UCX.
-pub(super) fn on_ucx(name: &str) -> Result<PathBuf> {
-    compiled(name, Peer::Ompi, &["-lucp", "-lucs", "-pthread"])
+/// The contenders in C, for `rucx-turns --plugin`.
+pub(super) fn contenders() -> Result<PathBuf> {
+    let flags = ["-shared", "-fPIC", "-luct", "-lucs", "-ldl"];
+    compiled(&["ucp_contender", "uct_contender"], Peer::Ompi, &flags)
+}
+
+/// `bench/peers/ucp_paths.c`, built against UCX.
+pub(super) fn ucp_paths() -> Result<PathBuf> {
+    compiled(&["ucp_paths"], Peer::Ompi, &["-lucp", "-lucs"])
 }
 
 /// `bench/peers/mpi_peer.c`, built against one of the MPIs.
 pub(super) fn on_mpi(peer: Peer) -> Result<PathBuf> {
-    compiled("mpi_peer", peer, &["-lmpi"])
+    compiled(&["mpi_peer"], peer, &["-lmpi"])
 }
 
-/// `bench/peers/NAME.c`, built against `peer`'s headers and libraries unless that has been done.
-fn compiled(name: &str, peer: Peer, libraries: &[&str]) -> Result<PathBuf> {
+/// Files of `bench/peers`, built against `peer`'s headers and libraries unless that has been done.
+fn compiled(names: &[&str], peer: Peer, flags: &[&str]) -> Result<PathBuf> {
     let sources = paths::root().join("bench/peers");
-    let program = folder()?.join(format!("{name}_{}", peer.name()));
+    let program = folder()?.join(format!("{}_{}", names[0], peer.name()));
     let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
     if fs::read_dir(&sources)?.flatten().any(|file| modified(&file.path()) > modified(&program)) {
         let (prefix, mut cc) = (peer.prefix()?, Command::new("cc"));
         cc.args(["-O3", "-Wall", "-Werror", "-isystem"]).arg(prefix.join("include"));
-        cc.arg(sources.join(format!("{name}.c"))).arg("-o").arg(&program);
+        cc.args(names.iter().map(|name| sources.join(format!("{name}.c")))).arg("-o").arg(&program);
         let folder = prefix.join("lib").display().to_string();
-        cc.args([format!("-L{folder}"), format!("-Wl,-rpath,{folder}")]).args(libraries).read()?;
+        cc.args([format!("-L{folder}"), format!("-Wl,-rpath,{folder}")]).args(flags).read()?;
     }
     Ok(program)
 }

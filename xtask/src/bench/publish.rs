@@ -1,120 +1,137 @@
-//! `cargo xtask bench --publish`: writes the kept samples into the manual and the README.
+//! `cargo xtask bench --publish`: writes a part's results into the manual and the README.
 //!
-//! A section `NAME` of a page is what lies between `<!-- bench: NAME -->` and `<!-- end -->`.
+//! A section `NAME` of a page is what lies between `<!-- bench: NAME -->` and `<!-- end -->`. Each
+//! part has sections of its own, which name their machine, so the other's stay as they are.
 
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
 
-use super::plot;
-use super::row::{Heat, OURS, Role};
-use super::rows::SWEEP;
-use super::samples::{Results, median};
-use super::standing::{self, Standing, figure, ratio};
-use super::summary::{self, Tally};
-use super::table::{self, Style};
+use super::comparison::{Comparison, Cores};
+use super::measure::Results;
+use super::row::{LIBUCP, Target};
+use super::rows::Part;
+use super::table::{self, Style, figure, ratio};
+use super::{plot, summary};
 use crate::paths;
 
+const PAGE: &str = "docs/performance.md";
+const README: &str = "README.md";
 const PLOTS: &str = "docs/plots";
-const OVERVIEW: &str = "overview.svg";
 
-/// The README's rows, whatever their figures.
-const HEADLINES: [(&str, &str); 9] = [
-    ("ucp/shm/tag_lat/8", "Latency of 8 B, shared memory"),
-    ("ucp/shm/tag_bw/8", "Rate of 8 B messages, shared memory"),
-    ("ucp/shm/tag_bw/1M", "Bandwidth at 1 MiB, shared memory"),
-    ("ucp/tcp/tag_lat/8", "Latency of 8 B, TCP"),
-    ("ucp/tcp/tag_bw/8", "Rate of 8 B messages, TCP"),
-    ("ucp/tcp/tag_bw/1M", "Bandwidth at 1 MiB, TCP"),
+// The rows that are shown, whatever their figures.
+const MESSAGE_ROWS: [&str; 24] = [
+    "shm/tag_lat/8",
+    "shm/tag_lat/2K",
+    "shm/tag_lat/256K",
+    "shm/tag_lat/4M",
+    "shm/tag_bw/8",
+    "shm/tag_bw/1M",
+    "shm/am_lat/8",
+    "shm/am_lat/1K",
+    "shm/am_bw/8",
+    "shm/get_heap/8",
+    "shm/put_allocated/8",
+    "shm/fadd_allocated/8",
+    "shm/uct_lat/8",
+    "shm/uct_bw/8",
+    "shm/busy/8",
+    "shm/busy/2K",
+    "shm/busy/64K",
+    "shm/control_lat/8",
+    "tcp/tag_lat/8",
+    "tcp/tag_bw/8",
+    "tcp/tag_bw/1M",
+    "tcp/put_heap/1M",
+    "tcp/get_heap/1M",
+    "tcp/control_bw/1M",
+];
+const MESSAGE_HEADLINES: [(&str, &str); 6] = [
+    ("shm/tag_lat/8", "Latency of 8 B, shared memory"),
+    ("shm/tag_bw/8", "Rate of 8 B messages, shared memory"),
+    ("shm/tag_bw/1M", "Bandwidth at 1 MiB, shared memory"),
+    ("tcp/tag_lat/8", "Latency of 8 B, TCP"),
+    ("tcp/tag_bw/8", "Rate of 8 B messages, TCP"),
+    ("tcp/tag_bw/1M", "Bandwidth at 1 MiB, TCP"),
+];
+const OTHER_HEADLINES: [(&str, &str); 3] = [
     ("ucc/2_ranks/heap/allreduce/1M", "All-reduce of 1 MiB, 2 ranks"),
     ("xfer/tcp/rows", "Reading 2,048 cache rows, TCP"),
     ("indexer/decode/from_fp8", "Indexer, decode from 131,072 FP8 keys"),
 ];
 
-pub(super) fn run(heats: &[Heat], results: &Results) -> Result<()> {
-    let standings = standing::all(heats, results);
-    ensure!(!standings.is_empty(), "there are no samples; `cargo xtask bench` takes them");
-    // The README shows the placement that was seen most.
-    let seen = |cores: &&str| standings.iter().filter(|it| it.cores() == *cores).count();
-    let usual = ["far", "near"].into_iter().max_by_key(seen).unwrap_or_default();
+pub(super) fn run(part: Part, results: &Results) -> Result<()> {
+    let (all, name) = (&results.comparisons, part.name());
+    ensure!(
+        !results.has_failed,
+        "a program failed in the last run of `{name}`; mend it and measure again"
+    );
+    let (verdict, losses) = (summary::verdict(results), summary::losses(results));
+    let losses = if losses.is_empty() { "None.".into() } else { losses };
+    let (body, headlines) = match part {
+        Part::Messages => {
+            let tables =
+                summary::messages(all, Style::Document) + &table::messages(all, &MESSAGE_ROWS);
+            (tables + &draw(all)?, message_headlines(results))
+        }
+        Part::Others => {
+            let is_shown = |it: &&Comparison| {
+                it.peer.is_some() || matches!(it.target, Some(Target::AtMost(_)))
+            };
+            (table::full(all.iter().filter(is_shown), Style::Document), other_headlines(results))
+        }
+    };
+    rewrite(PAGE, &[(name, verdict + &body), (&format!("losses of {name}"), losses)])?;
+    rewrite(README, &[(name, headlines)])
+}
 
-    let (folder, pictures) = (paths::root().join(PLOTS), plot::all(&standings));
+/// Replaces the plots, and returns the Markdown that shows them.
+fn draw(results: &[Comparison]) -> Result<String> {
+    let folder = paths::root().join(PLOTS);
     let _ = fs::remove_dir_all(&folder);
     fs::create_dir_all(&folder).context(PLOTS)?;
-    let overview = overview(&standings, usual).map(|picture| (OVERVIEW.to_owned(), picture));
-    for (name, picture) in pictures.iter().chain(&overview) {
-        fs::write(folder.join(name), picture).context(PLOTS)?;
-    }
-    let image = |(name, _): &(String, _)| {
-        format!("![Sweeps: {}](plots/{name})\n\n", name.trim_end_matches(".svg").replace('-', ", "))
+    let image = |(name, picture): (String, String)| {
+        fs::write(folder.join(&name), picture).context(PLOTS)?;
+        Ok(format!("![Ratios by size over {}](plots/{name})\n\n", name.trim_end_matches(".svg")))
     };
-    let rows = standings.iter().filter(|it| !it.row.name.starts_with(SWEEP));
-    let sections = [
-        ("summary", summary::render(&standings, Style::Document) + &distances(&standings)),
-        (
-            "table",
-            table::rows(rows, Style::Document) + &table::gaps(heats, results, Style::Document),
-        ),
-        (
-            "sweeps",
-            table::sweeps(&standings, Style::Document)
-                + &String::from_iter(pictures.iter().map(image)),
-        ),
-    ];
-    rewrite("docs/performance.md", &sections)?;
-    let picture = overview.map(|_| format!("\n![Tagged messages by size]({PLOTS}/{OVERVIEW})"));
-    rewrite(
-        "README.md",
-        &[("headlines", headlines(&standings, usual) + &picture.unwrap_or_default())],
-    )
+    plot::all(results).into_iter().map(image).collect()
 }
 
-fn overview(standings: &[Standing<'_>], cores: &str) -> Option<String> {
-    let choices = [
-        ("shm/heap/tag_bw", "Shared memory, bandwidth", usize::MAX),
-        ("tcp/heap/tag_bw", "TCP, bandwidth", usize::MAX),
-        ("shm/heap/tag_lat", "Shared memory, latency", 64 << 10),
-        ("tcp/heap/tag_lat", "TCP, latency", 64 << 10),
-    ];
-    let choices =
-        choices.map(|(series, title, most)| (format!("{SWEEP}{series}"), title.into(), most));
-    plot::picture(standings, &choices, cores)
+fn times(result: &Comparison) -> Option<String> {
+    Some(format!("{}×{}", ratio(result.ratio()?), if result.is_noisy { "?" } else { "" }))
 }
 
-fn distances(standings: &[Standing<'_>]) -> String {
-    let phrases = ["near", "far"].into_iter().filter_map(|cores| {
-        let there = standings.iter().filter(|it| it.cores() == cores);
-        let line_ns = median(there.map(|it| it.at.line_ns).collect())?;
-        Some(format!("{line_ns:.0} ns between {cores} cores"))
-    });
-    format!("A cache line took {}.\n", Vec::from_iter(phrases).join(", and "))
-}
-
-fn headlines(standings: &[Standing<'_>], usual: &str) -> String {
-    let mut lines = vec![["Case", "rucx", "Best peer", "Speed-up"].map(String::from).to_vec()];
-    lines.extend(HEADLINES.iter().filter_map(|&(name, case)| {
-        let placements = standings.iter().filter(|it| it.row.name == name);
-        let standing = placements.max_by_key(|it| it.cores() == usual)?;
-        let (ours, (peer, theirs)) = (standing.at.median(OURS)?, standing.best(Role::Peer)?);
-        let (unit, times) = (standing.row.unit.symbol, standing.over(OURS, Role::Peer)?);
-        let theirs = format!("{} {unit}, {peer}", figure(theirs));
-        let is_usual = ["", usual].contains(&standing.cores());
-        let case =
-            if is_usual { case.into() } else { format!("{case} (cores {})", standing.cores()) };
-        Some(vec![case, format!("{} {unit}", figure(ours)), theirs, ratio(times) + "×"])
-    }));
-    let tally = Tally::of(standings);
+fn message_headlines(Results { machine, comparisons, .. }: &Results) -> String {
+    let line = |(name, case): (&str, &str)| {
+        let cells = Cores::BOTH.map(|cores| {
+            let mut row = comparisons.iter().filter(|it| it.row == name && it.label == LIBUCP);
+            let it = row.find(|it| it.cores == Some(cores))?;
+            Some(format!("{} {}, {}", figure(it.figure), it.unit, times(it)?))
+        });
+        [case.into()].into_iter().chain(cells.map(Option::unwrap_or_default)).collect()
+    };
+    let headings = ["Case", "Cores that share a cache", "Cores that do not"];
+    let ratios = comparisons.iter().filter(|it| !it.is_control()).filter_map(Comparison::ratio);
     format!(
-        "{}Unless a row says otherwise, the cores were {usual}: they {} a cache.\n\
-         Over all {} comparisons, at every size and placement, the\n\
-         geometric mean is {}× where the peer is not at the machine's limit. rucx is slower in {}, at worst {}×.\n",
-        Style::Document.table(&lines),
-        if usual == "near" { "shared" } else { "did not share" },
-        tally.comparisons,
-        tally.geometric_mean().map_or("?".into(), ratio),
-        tally.slower,
-        tally.worst.as_ref().map_or("?".into(), |worst| ratio(worst.0)),
+        "Tagged messages through `libucp`, and the speed-up over UCX 1.22 at its best, on {machine}:\n\n\
+         {}Over all sizes and tests, rucx is slower in {} of {} comparisons, at worst {}×.",
+        Style::Document.table(&headings, MESSAGE_HEADLINES.into_iter().map(line)),
+        ratios.clone().filter(|&ratio| ratio < 1.0).count(),
+        ratios.clone().count(),
+        ratios.min_by(f64::total_cmp).map_or("?".into(), ratio),
     )
+}
+
+fn other_headlines(Results { machine, comparisons, .. }: &Results) -> String {
+    let line = |(name, case): (&str, &str)| {
+        let it = comparisons.iter().find(|it| it.row == name)?;
+        let (peer, unit) = (it.peer.as_ref()?, &it.unit);
+        let theirs = format!("{} {unit}, {}", figure(peer.figure), peer.label);
+        Some(vec![case.into(), format!("{} {unit}", figure(it.figure)), theirs, times(it)?])
+    };
+    let lines = OTHER_HEADLINES.into_iter().filter_map(line);
+    let table = Style::Document.table(&["Case", "rucx", "Best peer", "Speed-up"], lines);
+    format!("From separate runs, which are less exact, on {machine}:\n\n{table}")
 }
 
 fn rewrite(page: &str, sections: &[(&str, String)]) -> Result<()> {
@@ -149,13 +166,19 @@ mod tests {
     #[test]
     fn the_pages_have_their_sections_and_the_headlines_their_rows() {
         let page = |name| fs::read_to_string(paths::root().join(name)).unwrap();
-        for section in ["summary", "table", "sweeps"] {
-            assert!(replace(&page("docs/performance.md"), section, "").is_some(), "{section}");
+        for name in Part::BOTH.map(Part::name) {
+            let losses = format!("losses of {name}");
+            for (file, section) in [(PAGE, name), (PAGE, &losses), (README, name)] {
+                assert!(replace(&page(file), section, "").is_some(), "{file}: {section}");
+            }
         }
-        assert!(replace(&page("README.md"), "headlines", "").is_some());
-        let heats = super::super::rows::all();
-        for (name, _) in HEADLINES {
-            assert!(heats.iter().flat_map(|it| &it.rows).any(|row| row.name == name), "{name}");
+        let groups = Part::BOTH.map(Part::groups);
+        let headlines = MESSAGE_HEADLINES.iter().chain(&OTHER_HEADLINES).map(|it| it.0);
+        for name in headlines.chain(MESSAGE_ROWS) {
+            assert!(
+                groups.iter().flatten().flat_map(|it| &it.rows).any(|it| it.name == name),
+                "{name}"
+            );
         }
     }
 }

@@ -1,17 +1,19 @@
-//! What is measured. A row is one quantity with its target. A heat is the rows that come from the
-//! same runs, such as the sizes of a sweep, and those who compete on them.
+//! What is measured. A row is one quantity with its target. A group is the rows that are measured
+//! together, such as the sizes of a test, with their contenders.
 
 use std::process::Command;
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
-use super::lab::Lab;
+use super::runner::Runner;
 use crate::install::Peer;
 
-/// The label of rucx's own contender.
+/// The label of rucx's contender, where it has only one.
 pub(super) const OURS: &str = "rucx";
-/// The label of a second contender of ours: the peer's own program, with `libucp` preloaded.
+/// Its labels in the message rows.
 pub(super) const LIBUCP: &str = "libucp";
+pub(super) const RUST: &str = "Rust";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Unit {
@@ -24,7 +26,7 @@ pub(super) struct Unit {
 }
 
 impl Unit {
-    pub(super) const MICROS: Self = Self::cost("µs", "mean_us");
+    pub(super) const MICROS: Self = Self::cost("µs", "median_us");
     pub(super) const GB_PER_S: Self = Self::rate("GB/s", "gb_per_s");
     pub(super) const MILLION_PER_S: Self = Self::rate("M/s", "million_per_s");
 
@@ -42,51 +44,25 @@ impl Unit {
     }
 }
 
-/// What rucx should reach. Others are named by a part of their labels, and the best counts.
-#[derive(Clone, Debug)]
+/// What rucx should reach. A ratio is to the best peer, or where a row has none, to its limit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Target {
-    /// At least this many times better than those others.
-    Times(f64, &'static str),
-    /// A cost of at most this many times that of those others.
-    Costs(f64, &'static str),
-    /// No worse than this figure.
-    Bound(f64),
-    /// Applies only where the two cores share a cache.
-    Near(Box<Target>),
-    All(Vec<Target>),
-    Any(Vec<Target>),
+    Times(f64),
+    /// One ratio where the cores are near, and another where they are far.
+    NearAndFar(f64, f64),
+    /// A cost of no more than this figure.
+    AtMost(f64),
+    /// For a peer against itself: a ratio within 5% of 1.
+    Control,
 }
 
 pub(super) struct Row {
-    /// Such as `ucp/shm/tag_bw/64K`.
+    /// Such as `shm/tag_bw/64K`.
     pub(super) name: String,
     pub(super) unit: Unit,
-    /// Which line of a run's output is this row's. Without it, the last.
-    pub(super) bytes: Option<usize>,
+    /// The size of a message, in the message rows.
+    pub(super) bytes: usize,
     pub(super) target: Option<Target>,
-}
-
-impl Row {
-    /// The row of `series` at one size.
-    pub(super) fn sized(series: &str, bytes: usize, unit: Unit) -> Self {
-        let name = format!("{series}/{}", size_name(bytes));
-        Self { name, unit, bytes: Some(bytes), target: None }
-    }
-
-    /// The name without its size.
-    pub(super) fn series(&self) -> &str {
-        self.name.rsplit_once('/').map_or(&self.name, |(series, _)| series)
-    }
-
-    /// The row's figure in `output`, which has lines of JSON.
-    pub(super) fn read(&self, output: &str) -> Option<f64> {
-        let figure = |line| {
-            let line: serde_json::Value = serde_json::from_str(line).ok()?;
-            let is_ours = self.bytes.is_none_or(|bytes| line["bytes"] == bytes);
-            line[self.unit.field].as_f64().filter(|&value| is_ours && value > 0.0)
-        };
-        Some(output.lines().rev().find_map(figure)? * self.unit.scale)
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,111 +70,97 @@ pub(super) enum Role {
     Ours,
     /// Other people's software.
     Peer,
-    /// What the machine does with no library in the way.
+    /// What the machine does with no library in the way, or rucx on an easier task.
     Limit,
-    /// rucx on an easier task, which a target refers to.
-    Baseline,
 }
 
-/// Runs once at the given sizes, and returns lines of JSON.
-type Run = Box<dyn FnMut(&Lab, &[usize]) -> Result<String>>;
+/// A label, a role, and the package without which the contender is left out.
+pub(super) type Identity = (&'static str, Role, Option<Peer>);
 
-pub(super) struct Contender {
-    pub(super) label: &'static str,
-    pub(super) role: Role,
-    /// It is left out where this is not installed.
-    pub(super) needs: Option<Peer>,
-    pub(super) run: Run,
+/// Runs a program once, and returns its lines of JSON.
+pub(super) type Program = Box<dyn FnMut(&Runner) -> Result<String>>;
+
+pub(super) enum Method {
+    /// The contenders take turns inside `rucx-turns`, which knows each by these words.
+    Turns { flags: String, time_share: f64, contenders: Vec<(Identity, String)> },
+    /// Each contender is a program of its own, and the group has one row.
+    SeparateRuns { rounds_share: f64, contenders: Vec<(Identity, Program)> },
 }
 
-pub(super) struct Heat {
+pub(super) struct Group {
     pub(super) rows: Vec<Row>,
-    pub(super) contenders: Vec<Contender>,
-    pub(super) depends_on_placement: bool,
-    /// What it takes of the rounds that were asked for, and of the time for each run.
-    pub(super) rounds_share: f64,
-    pub(super) time_share: f64,
+    pub(super) method: Method,
 }
 
-impl Heat {
-    pub(super) fn new(rows: impl IntoIterator<Item = Row>) -> Self {
-        Self {
-            rows: rows.into_iter().collect(),
-            contenders: Vec::new(),
-            depends_on_placement: true,
-            rounds_share: 1.0,
-            time_share: 1.0,
+impl Group {
+    pub(super) fn contenders(&self) -> Vec<Identity> {
+        match &self.method {
+            Method::Turns { contenders, .. } => contenders.iter().map(|it| it.0).collect(),
+            Method::SeparateRuns { contenders, .. } => contenders.iter().map(|it| it.0).collect(),
         }
     }
+}
 
-    /// A heat of one row.
+/// Builds a group that is measured by separate runs.
+pub(super) struct Runs {
+    row: Row,
+    rounds_share: f64,
+    contenders: Vec<(Identity, Program)>,
+}
+
+impl From<Runs> for Group {
+    fn from(Runs { row, rounds_share, contenders }: Runs) -> Self {
+        Self { rows: vec![row], method: Method::SeparateRuns { rounds_share, contenders } }
+    }
+}
+
+impl Runs {
     pub(super) fn of(name: impl Into<String>, unit: Unit) -> Self {
-        Self::new([Row { name: name.into(), unit, bytes: None, target: None }])
+        let row = Row { name: name.into(), unit, bytes: 0, target: None };
+        Self { row, rounds_share: 1.0, contenders: Vec::new() }
     }
 
     pub(super) fn contender(
         mut self,
-        (label, role, needs): (&'static str, Role, Option<Peer>),
-        run: impl FnMut(&Lab, &[usize]) -> Result<String> + 'static,
+        who: Identity,
+        run: impl FnMut(&Runner) -> Result<String> + 'static,
     ) -> Self {
-        self.contenders.push(Contender { label, role, needs, run: Box::new(run) });
+        self.contenders.push((who, Box::new(run)));
         self
     }
 
-    /// Adds a contender that is one program.
-    pub(super) fn program(
+    /// Adds a contender that is one command.
+    pub(super) fn command(
         self,
-        who: (&'static str, Role, Option<Peer>),
-        command: impl Fn(&Lab, &[usize]) -> Result<Command> + 'static,
+        who: Identity,
+        command: impl Fn(&Runner) -> Result<Command> + 'static,
     ) -> Self {
-        self.contender(who, move |lab, sizes| lab.output(&mut command(lab, sizes)?))
-    }
-
-    /// Adds rucx, as `rucx perftest --pair ARGUMENTS` measures it.
-    pub(super) fn perftest(self, arguments: impl Into<String>) -> Self {
-        let arguments = format!("--pair {}", arguments.into());
-        self.program((OURS, Role::Ours, None), move |lab, sizes| {
-            Ok(lab.perftest(1, &arguments, sizes))
-        })
+        self.contender(who, move |runner| runner.output(&mut command(runner)?))
     }
 
     /// Adds rucx, as `rucx perftest ARGUMENTS` measures it on this many ranks.
-    pub(super) fn perftest_on(self, ranks: usize, arguments: String) -> Self {
-        self.program((OURS, Role::Ours, None), move |lab, sizes| {
-            Ok(lab.perftest(ranks, &arguments, sizes))
-        })
+    pub(super) fn perftest(self, ranks: usize, arguments: String) -> Self {
+        self.command((OURS, Role::Ours, None), move |runner| Ok(runner.perftest(ranks, &arguments)))
     }
 
-    /// Adds what `rucx-probe ARGUMENTS SIZE...` measures.
+    /// Adds what `rucx-probe ARGUMENTS` measures.
     pub(super) fn probe(self, label: &'static str, role: Role, arguments: impl ToString) -> Self {
         let arguments = arguments.to_string();
-        self.program((label, role, None), move |lab, sizes| {
-            let mut command = lab.program("rucx-probe");
-            command.args(lab.cpus_and_time()).args(arguments.split(' '));
-            command.args(sizes.iter().map(usize::to_string));
+        self.command((label, role, None), move |runner| {
+            let mut command = runner.program("rucx-probe");
+            command.arg(format!("--time={}ms", runner.millis())).args(arguments.split(' '));
             Ok(command)
         })
     }
 
-    /// Gives each row this target.
     pub(super) fn target(mut self, target: Target) -> Self {
-        self.rows.iter_mut().for_each(|row| row.target = Some(target.clone()));
+        self.row.target = Some(target);
         self
-    }
-
-    /// For a figure that the distance between the cores has no bearing on.
-    pub(super) fn anywhere(self) -> Self {
-        Self { depends_on_placement: false, ..self }
     }
 
     /// For a figure that is slow to take or varies little: a third of the rounds.
     pub(super) fn seldom(self) -> Self {
         Self { rounds_share: 1.0 / 3.0, ..self }
-    }
-
-    /// For many sizes: each is timed for a quarter as long.
-    pub(super) fn brief(self) -> Self {
-        Self { time_share: 0.25, ..self }
     }
 }
 

@@ -1,106 +1,96 @@
-//! The results against the goal: never slower than the best peer, twice as fast in the geometric
-//! mean, and within 20% of the limit.
+//! Results in brief: the typical ratio, the targets that are met, the losses and the gaps.
 
-use super::row::{LIBUCP, OURS, Role};
-use super::standing::{Standing, ratio};
-use super::table::Style;
+use std::collections::BTreeMap;
 
-/// Each part's name, and what its rows' names contain. A row is in the first part that it fits.
-const PARTS: [(&str, &str); 5] = [
-    ("Collectives", "ucc/"),
-    ("Transfer engine", "xfer/"),
-    ("Indexer", "indexer/"),
-    ("Messages over tcp", "/tcp/"),
-    ("Messages over shm", ""),
-];
+use super::comparison::{Comparison, Cores, quartiles};
+use super::measure::Results;
+use super::table::{Style, ratio};
 
-/// Comparisons with the best peer. A row has one for each placement and API.
-#[derive(Default)]
-pub(super) struct Tally {
-    pub(super) comparisons: usize,
-    pub(super) slower: usize,
-    slower_by_5_percent: usize,
-    /// The ratios of those whose peer is not within 20% of the limit.
-    in_the_mean: Vec<f64>,
-    pub(super) worst: Option<(f64, String)>,
-}
-
-impl Tally {
-    pub(super) fn of<'a>(standings: impl IntoIterator<Item = &'a Standing<'a>>) -> Self {
-        let mut tally = Self::default();
-        for standing in standings {
-            for (ours, through) in [(OURS, ""), (LIBUCP, " through libucp")] {
-                let Some(times) = standing.over(ours, Role::Peer) else { continue };
-                tally.comparisons += 1;
-                tally.slower += usize::from(times < 1.0);
-                tally.slower_by_5_percent += usize::from(times < 0.95);
-                tally.in_the_mean.extend((!standing.peer_is_near_the_limit()).then_some(times));
-                if tally.worst.as_ref().is_none_or(|worst| times < worst.0) {
-                    let place = format!("{}{through}, {}", standing.row.name, standing.cores());
-                    tally.worst = Some((times, place.trim_end_matches(", ").into()));
-                }
-            }
+/// The message rows, by transport, API and placement.
+pub(super) fn messages(results: &[Comparison], style: Style) -> String {
+    let mut sets = BTreeMap::<_, Vec<f64>>::new();
+    for it in results.iter().filter(|it| !it.is_control()) {
+        if let Some((cores, ratio)) = it.cores.zip(it.ratio()) {
+            let transport = it.row.split('/').next().unwrap_or_default();
+            sets.entry((transport, it.label.as_str(), cores)).or_default().push(ratio);
         }
-        tally
     }
+    let headings = ["Over", "Through", "Cores", "Rows", "Median ratio", "Worst", "Slower"];
+    let line = |((transport, label, cores), ratios): ((&str, &str, Cores), Vec<f64>)| {
+        vec![
+            transport.into(),
+            label.into(),
+            cores.name().into(),
+            ratios.len().to_string(),
+            ratio(quartiles(ratios.iter().copied())[1]),
+            ratio(ratios.iter().copied().fold(f64::INFINITY, f64::min)),
+            ratios.iter().filter(|&&ratio| ratio < 1.0).count().to_string(),
+        ]
+    };
+    style.table(&headings, sets.into_iter().map(line))
+}
 
-    pub(super) fn geometric_mean(&self) -> Option<f64> {
-        let logarithms: f64 = self.in_the_mean.iter().map(|times| times.ln()).sum();
-        (!self.in_the_mean.is_empty()).then(|| (logarithms / self.in_the_mean.len() as f64).exp())
+/// The machine, and how many targets are met.
+pub(super) fn verdict(Results { machine, comparisons, .. }: &Results) -> String {
+    let count = |is_in: fn(&&Comparison) -> bool| comparisons.iter().filter(is_in).count();
+    let mut text = format!("Measured on {machine}.\n");
+    for cores in Cores::BOTH {
+        let mut lines = comparisons.iter().filter(|it| it.cores == Some(cores)).peekable();
+        if lines.peek().is_some() {
+            let line_ns = quartiles(lines.filter_map(|it| it.line_ns))[1];
+            text += &format!("A cache line took {line_ns:.0} ns between {} cores.\n", cores.name());
+        }
     }
-
-    fn line(&self, name: &str) -> Option<Vec<String>> {
-        let (worst, place) = self.worst.as_ref()?;
-        Some(vec![
-            name.into(),
-            self.comparisons.to_string(),
-            self.geometric_mean().map(ratio).unwrap_or_default(),
-            self.in_the_mean.len().to_string(),
-            self.slower.to_string(),
-            self.slower_by_5_percent.to_string(),
-            format!("{} ({place})", ratio(*worst)),
-        ])
+    let (met, all) = (count(|it| it.is_met == Some(true)), count(|it| it.target.is_some()));
+    text += &format!("{met} of {all} results with a target meet it.\n");
+    match count(|it| it.is_noisy) {
+        0 => text + "\n",
+        noisy => text + &format!("Other programs were using the cores during {noisy} results.\n\n"),
     }
 }
 
-pub(super) fn render(standings: &[Standing<'_>], style: Style) -> String {
-    let headings =
-        ["", "Comparisons", "Geometric mean", "Rows in it", "Slower", "By over 5%", "Worst ratio"];
-    let mut lines = vec![headings.map(String::from).to_vec()];
-    lines.extend(Tally::of(standings).line("**All**"));
-    for (index, (name, _)) in PARTS.iter().enumerate().rev() {
-        let is_in = |it: &&Standing<'_>| {
-            PARTS.iter().position(|(_, mark)| it.row.name.contains(mark)) == Some(index)
-        };
-        lines.extend(Tally::of(standings.iter().filter(is_in)).line(name));
+/// A list of the rows that miss their target or are slower than a peer, and of those that lack a figure.
+pub(super) fn losses(Results { comparisons, gaps, .. }: &Results) -> String {
+    let is_slower = |it: &Comparison| !it.is_control() && it.ratio().is_some_and(|it| it < 1.0);
+    let lost: Vec<_> =
+        comparisons.iter().filter(|it| it.is_met == Some(false) || is_slower(it)).collect();
+    let mut text = String::new();
+    for series in lost.chunk_by(|a, b| a.series_and_size().0 == b.series_and_size().0) {
+        let ratios = series.iter().filter_map(|it| it.peer.as_ref().or(it.limit.as_ref()));
+        let worst = ratios.map(|it| it.ratios[1]).min_by(f64::total_cmp);
+        let worst = worst.map(|it| format!(": at worst {}", ratio(it))).unwrap_or_default();
+        text += &format!("- {}{worst}\n", names(series.iter().map(|it| it.row.as_str())));
     }
-    let judged = standings.iter().filter_map(|it| {
-        let target = it.row.target.as_ref().filter(|target| it.describe(target).is_some())?;
-        Some(it.meets(target) == Some(true) && !it.is_noisy)
+    let mut reasons = BTreeMap::<_, Vec<&str>>::new();
+    gaps.iter().for_each(|(reason, row)| reasons.entry(reason).or_default().push(row));
+    for (reason, rows) in reasons {
+        text += &format!("- {reason}: {}\n", names(rows.into_iter()));
+    }
+    text
+}
+
+/// Such as `a/8, 64K; b/1M`.
+fn names<'a>(rows: impl Iterator<Item = &'a str>) -> String {
+    let mut rows: Vec<_> = rows.filter_map(|row| row.rsplit_once('/')).collect();
+    rows.dedup();
+    let series = rows.chunk_by(|a, b| a.0 == b.0).map(|rows| {
+        format!("{}/{}", rows[0].0, Vec::from_iter(rows.iter().map(|row| row.1)).join(", "))
     });
-    let verdicts: Vec<_> = judged.collect();
-    let met = verdicts.iter().filter(|&&is_met| is_met).count();
-    let targets = format!("{met} of the table's {} targets are met.\n\n", verdicts.len());
-    style.table(&lines) + if verdicts.is_empty() { "" } else { &targets }
+    Vec::from_iter(series).join("; ")
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::standing::{self, tests::example};
+    use super::super::comparison::tests::example;
     use super::*;
 
     #[test]
-    fn a_peer_near_the_limit_is_out_of_the_mean_but_its_win_is_counted() {
-        let rows = [
-            example("a", [1.0, 9.0, 8.0, 0.5]),
-            example("b", [1.0, 2.0, 3.0, 0.5]),
-            example("c", [1.0, 0.59, 3.0, 0.5]),
-            example("d", [1.0, 0.97, 3.0, 0.9]),
-        ];
-        let standings = rows.iter().flat_map(|(heat, it)| standing::of(heat, &heat.rows[0], it));
-        let tally = Tally::of(&Vec::from_iter(standings));
-        assert!((tally.geometric_mean().unwrap() - 4.0).abs() < 1e-9);
-        assert_eq!([tally.comparisons, tally.slower, tally.slower_by_5_percent], [4, 2, 1]);
-        assert_eq!(tally.worst, Some((0.59, "c, far".into())));
+    fn every_loss_is_counted_and_named() {
+        let comparisons = vec![example(1, 0.5), example(2, 9.0), example(3, 0.99), example(4, 1.0)];
+        let results = Results { comparisons, ..Results::default() };
+        let summary = messages(&results.comparisons, Style::Document);
+        assert!(summary.contains("| shm | libucp | near | 4 | 0.99 | 0.50 | 2 |"), "{summary}");
+        assert_eq!(losses(&results), "- shm/a/1, 3: at worst 0.50\n");
+        assert!(verdict(&results).contains("2 of 4"));
     }
 }

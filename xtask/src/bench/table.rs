@@ -1,12 +1,7 @@
-//! The results in Markdown: the table of rows, the grid of sweeps, and what went wrong.
+//! Results as tables of Markdown.
 
-use super::row::{Heat, LIBUCP, OURS, Role, Row, size_name};
-use super::rows::SWEEP;
-use super::samples::Results;
-use super::standing::{Standing, figure, ratio};
-
-const HEADINGS: [&str; 10] =
-    ["Row", "Cores", "rucx", "Best peer", "Ratio", "libucp", "Limit", "Ratio", "Target", "Met"];
+use super::comparison::{Comparison, Cores, Rival};
+use super::row::{RUST, Target};
 
 /// How a table is written.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,144 +13,129 @@ pub(super) enum Style {
 }
 
 impl Style {
-    /// Nothing for a table with only its headings.
-    pub(super) fn table(self, lines: &[Vec<String>]) -> String {
-        let [headings, body @ ..] = lines else { return String::new() };
-        let width = |column: usize| match self {
-            Self::Terminal => lines.iter().map(|line| line[column].chars().count()).max(),
-            Self::Document => None,
+    /// Empty columns are left out, and so is an empty table.
+    pub(super) fn table(
+        self,
+        headings: &[&str],
+        body: impl Iterator<Item = Vec<String>>,
+    ) -> String {
+        let mut lines = vec![Vec::from_iter(headings.iter().map(|it| it.to_string()))];
+        lines.extend(body);
+        let is_used = |&column: &usize| lines[1..].iter().any(|line| !line[column].is_empty());
+        let width = |column: usize| {
+            let widest = lines.iter().map(|line| line[column].chars().count()).max();
+            (column, widest.filter(|_| self == Self::Terminal).unwrap_or(0))
         };
-        let widths: Vec<_> = (0..headings.len()).map(|it| width(it).unwrap_or(0)).collect();
-        let format = |cells: &Vec<String>| {
-            let padded =
-                cells.iter().zip(&widths).map(|(cell, &width)| format!(" {cell:width$} |"));
-            format!("|{}\n", padded.collect::<String>())
+        let columns: Vec<_> = (0..headings.len()).filter(is_used).map(width).collect();
+        let format = |line: &Vec<String>| {
+            let cells =
+                columns.iter().map(|&(column, width)| format!(" {:width$} |", line[column]));
+            format!("|{}\n", String::from_iter(cells))
         };
-        let rule = widths.iter().map(|&width| "-".repeat(width.max(3))).collect();
-        let text: String = [headings, &rule].into_iter().chain(body).map(format).collect();
-        if body.is_empty() { String::new() } else { text + "\n" }
+        let rule = columns.iter().map(|&(_, width)| "-".repeat((width + 2).max(3)) + "|");
+        let rest = String::from_iter(lines[1..].iter().map(format));
+        let text = format!("{}|{}\n{rest}\n", format(&lines[0]), String::from_iter(rule));
+        if columns.is_empty() { String::new() } else { text }
     }
 }
 
-/// A loss is bold, and a figure from a disturbed run has a question mark.
-fn over_the_peer(standing: &Standing<'_>, ours: &str) -> String {
-    let doubt = if standing.is_noisy { "?" } else { "" };
-    match standing.over(ours, Role::Peer) {
-        Some(times) if times < 1.0 => format!("**{}**{doubt}", ratio(times)),
-        Some(times) => format!("{}{doubt}", ratio(times)),
-        None => String::new(),
-    }
+/// Never rounded up.
+pub(super) fn ratio(value: f64) -> String {
+    let decimals = if value < 10.0 { 2 } else { 1 };
+    let scale = 10_f64.powi(decimals as i32);
+    format!("{:.decimals$}", (value * scale).floor() / scale)
 }
 
-/// A line for each of `standings`.
-pub(super) fn rows<'a>(standings: impl Iterator<Item = &'a Standing<'a>>, style: Style) -> String {
-    let headings = HEADINGS.map(String::from).to_vec();
-    style.table(&Vec::from_iter([headings].into_iter().chain(standings.map(line))))
+/// Three significant digits, or all those before the point.
+pub(super) fn figure(value: f64) -> String {
+    let decimals = (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize;
+    format!("{value:.decimals$}")
 }
 
-fn line(standing: &Standing<'_>) -> Vec<String> {
-    let Standing { row, at, is_noisy, .. } = standing;
-    let named = |role| standing.best(role).map(|(label, it)| format!("{} {label}", figure(it)));
-    let limit = if standing.best(Role::Limit).is_some() { Role::Limit } else { Role::Baseline };
-    let ours = at.median(OURS).map(|ours| format!("{} {}", figure(ours), row.unit.symbol));
-    let target = row.target.as_ref().and_then(|it| Some((standing.describe(it)?, it)));
-    let met = target.as_ref().map(|(_, it)| match standing.meets(it).filter(|_| !is_noisy) {
-        Some(true) => "yes",
-        Some(false) => "**no**",
-        None => "?",
-    });
-    vec![
-        row.name.clone(),
-        standing.cores().into(),
-        ours.unwrap_or("failed".into()),
-        named(Role::Peer).unwrap_or_default(),
-        over_the_peer(standing, OURS),
-        over_the_peer(standing, LIBUCP),
-        named(limit).unwrap_or_default(),
-        standing.over(OURS, limit).map(ratio).unwrap_or_default(),
-        target.as_ref().map(|it| it.0.clone()).unwrap_or_default(),
-        met.unwrap_or_default().into(),
-    ]
+/// The median and quartiles. A missed target is bold, and a disturbed row has a question mark.
+fn spread(result: &Comparison, rival: &Rival) -> String {
+    let [lower, median, upper] = rival.ratios.map(ratio);
+    let bold = if result.is_met == Some(false) { "**" } else { "" };
+    format!("{bold}{median}{bold}{} ({lower}–{upper})", if result.is_noisy { "?" } else { "" })
 }
 
-/// The sweeps' ratios to the best peer: a line for each series, placement and API.
-pub(super) fn sweeps(standings: &[Standing<'_>], style: Style) -> String {
-    let points: Vec<_> = standings.iter().filter(|it| it.row.name.starts_with(SWEEP)).collect();
-    let sizes = std::collections::BTreeSet::from_iter(points.iter().filter_map(|it| it.row.bytes));
-    let headings = ["Sweep", "Cores", "API"].map(String::from).into_iter();
-    let mut lines = vec![Vec::from_iter(headings.chain(sizes.iter().map(|&it| size_name(it))))];
-    for series in points.chunk_by(|a, b| a.row.series() == b.row.series()) {
-        for cores in
-            ["near", "far"].into_iter().filter(|&at| series.iter().any(|it| it.cores() == at))
-        {
-            for (ours, api) in [(OURS, "Rust"), (LIBUCP, "libucp")] {
-                let cell = |&bytes| {
-                    let mut series = series.iter().filter(|it| it.cores() == cores);
-                    let point = series.find(|it| it.row.bytes == Some(bytes));
-                    point.map(|it| over_the_peer(it, ours)).unwrap_or_default()
-                };
-                let name = &series[0].row.series()[SWEEP.len()..];
-                let start = [name, cores, api].map(String::from);
-                lines.push(start.into_iter().chain(sizes.iter().map(cell)).collect());
-            }
+fn target(result: &Comparison) -> String {
+    let times = |times: f64| format!("{}×", (times * 100.0).round() / 100.0);
+    result.target.map_or(String::new(), |target| match target {
+        Target::Times(ratio) => times(ratio),
+        Target::NearAndFar(near, far) => format!("{} near, {} far", times(near), times(far)),
+        Target::AtMost(bound) => format!("≤ {bound}"),
+        Target::Control => "1× ± 5%".into(),
+    })
+}
+
+/// A line for each result. The terminal has the rounds and the limit too.
+pub(super) fn full<'a>(results: impl Iterator<Item = &'a Comparison>, style: Style) -> String {
+    let headings =
+        ["Row", "Cores", "Rounds", "Through", "rucx", "Against", "Ratio", "Limit", "Target", "Met"];
+    let named = |rival: &Rival| format!("{} {}", figure(rival.figure), rival.label);
+    let detail = |text: String| if style == Style::Terminal { text } else { String::new() };
+    let line = |it: &Comparison| {
+        let rival = it.peer.as_ref().or(it.limit.as_ref());
+        let verdict =
+            it.target.map(|_| it.is_met.map_or("?", |is_met| ["no", "yes"][is_met as usize]));
+        vec![
+            it.row.clone(),
+            it.cores.map_or("", Cores::name).into(),
+            detail(it.rounds.to_string()),
+            it.cores.map(|_| it.label.clone()).unwrap_or_default(),
+            format!("{} {}", figure(it.figure), it.unit),
+            rival.map(named).unwrap_or_default(),
+            rival.map(|rival| spread(it, rival)).unwrap_or_default(),
+            detail(it.peer.as_ref().and(it.limit.as_ref()).map(named).unwrap_or_default()),
+            target(it),
+            verdict.unwrap_or_default().into(),
+        ]
+    };
+    style.table(&headings, results.map(line))
+}
+
+/// A line for each of the message rows `names`, with both APIs at both placements.
+pub(super) fn messages(results: &[Comparison], names: &[&str]) -> String {
+    let headings = [
+        "Row",
+        "UCX, near / far",
+        "libucp, near",
+        "libucp, far",
+        "Rust, near",
+        "Rust, far",
+        "Target",
+    ];
+    let line = |name: &&str| {
+        let row: Vec<_> = results.iter().filter(|it| it.row == *name).collect();
+        let at = |cores| row.iter().filter(move |it| it.cores == Some(cores));
+        let first = row.first()?;
+        let peer = Cores::BOTH.map(|cores| {
+            at(cores).find_map(|it| it.peer.as_ref()).map_or("–".into(), |it| figure(it.figure))
+        });
+        let mut cells = vec![name.to_string(), format!("{} {}", peer.join(" / "), first.unit)];
+        for is_rust in [false, true] {
+            cells.extend(Cores::BOTH.map(|cores| {
+                let result = at(cores).find(|it| (it.label == RUST) == is_rust);
+                result.and_then(|it| Some(spread(it, it.peer.as_ref()?))).unwrap_or_default()
+            }));
         }
-    }
-    style.table(&lines)
-}
-
-/// A list of the rows that lack a figure, each with the reason.
-pub(super) fn gaps(heats: &[Heat], results: &Results, style: Style) -> String {
-    let mut gaps: Vec<(String, Vec<&Row>)> = Vec::new();
-    for (heat, row) in heats.iter().flat_map(|heat| heat.rows.iter().map(move |row| (heat, row))) {
-        let mut note = |reason: String| match gaps.iter_mut().find(|gap| gap.0 == reason) {
-            Some((_, rows)) => rows.push(row),
-            None => gaps.push((reason, vec![row])),
-        };
-        let Some(record) = results.get(&row.name) else {
-            note("Not measured".into());
-            continue;
-        };
-        if record.placements().is_empty() && !record.samples.is_empty() {
-            note("The cores moved too often to compare".into());
-        }
-        if record.is_noisy() && style == Style::Terminal {
-            note("Other programs were using the cores".into());
-        }
-        for label in heat.contenders.iter().map(|it| it.label) {
-            match record.failures.get(label) {
-                // The cause has paths of this machine.
-                Some(_) if style == Style::Document => note(format!("{label} failed or hung")),
-                Some(cause) => note(format!("{label} failed ({cause})")),
-                None if record.samples.iter().any(|it| it.label == label) => {}
-                None => note(format!("{label} did not run")),
-            }
-        }
-    }
-    gaps.iter().map(|(reason, rows)| format!("- {reason}: {}\n", names(rows))).collect()
-}
-
-/// Such as `a/8, 64K; b/1M`.
-fn names(rows: &[&Row]) -> String {
-    let series = rows.chunk_by(|a, b| a.series() == b.series()).map(|rows| {
-        let ends = Vec::from_iter(rows.iter().map(|row| &row.name[row.series().len() + 1..]));
-        format!("{}/{}", rows[0].series(), ends.join(", "))
-    });
-    Vec::from_iter(series).join("; ")
+        Some([cells, vec![target(first)]].concat())
+    };
+    Style::Document.table(&headings, names.iter().filter_map(line))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::row::Target::Costs;
-    use super::super::standing::{self, tests::example};
+    use super::super::comparison::tests::example;
     use super::*;
 
     #[test]
-    fn a_ratio_is_never_rounded_up_and_a_loss_is_bold() {
-        for (peer, shown) in [(1.199, "1.20 UCX b|1.19"), (0.9999, "1.000 UCX b|**0.99**")] {
-            let (heat, record) = example("a/b", [1.0, 3.0, peer, 0.9]);
-            let heat = heat.target(Costs(1.15, "bare"));
-            let cells = line(&standing::of(&heat, &heat.rows[0], &record)[0]).join("|");
-            assert_eq!(cells, format!("a/b|far|1.00 µs|{shown}||0.900 bare|0.90|0.87× bare|yes"));
-        }
+    fn a_ratio_is_never_rounded_up_and_a_missed_target_is_bold() {
+        let table = messages(&[example(8, 0.9999), example(9, 1.199)], &["shm/a/8", "shm/a/9"]);
+        let expected = "| Row | UCX, near / far | libucp, near | Target |\n|---|---|---|---|\n\
+                        | shm/a/8 | 1.000 / – µs | **0.99** (0.99–0.99) | 1× |\n\
+                        | shm/a/9 | 1.20 / – µs | 1.19 (1.19–1.19) | 1× |\n\n";
+        assert_eq!(table, expected);
     }
 }

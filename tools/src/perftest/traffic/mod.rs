@@ -1,7 +1,7 @@
 //! Tagged messages as an application sends them, among the ranks of a launcher.
 //!
 //! Each message has a buffer of its own from the heap. All of it is written before the send, and
-//! read and checked after the receive. `bench/peers/ucp_peer.c` does the same through the C API.
+//! read and checked after the receive.
 
 mod lane;
 

@@ -7,10 +7,10 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use crate::bench::lab::{Lab, field};
-use crate::bench::row::Role::{self, Baseline, Limit, Ours};
-use crate::bench::row::Target::{Costs, Times};
-use crate::bench::row::{Heat, OURS, Unit};
+use crate::bench::row::Role::{self, Limit, Ours};
+use crate::bench::row::Target::Times;
+use crate::bench::row::{OURS, Runs, Unit};
+use crate::bench::runner::{Runner, field};
 use crate::install::Peer;
 use crate::{isolated, paths};
 
@@ -18,29 +18,29 @@ const MILLIS: Unit = Unit { scale: 1e-3, ..Unit::cost("ms", "median_us") };
 const GFLOPS: Unit = Unit::rate("GFLOP/s", "gflops");
 const WORKSPACE: Unit = Unit::cost("bytes", "workspace_bytes");
 
-pub(super) fn heats() -> Vec<Heat> {
-    let over_widened = Times(if has_bf16_instructions() { 1.5 } else { 1.1 }, "PyTorch");
-    let mut heats =
-        vec![pytorch(timed("decode", "from_fp8", ""), "decode fp8").target(Times(3.0, "PyTorch"))];
+pub(super) fn rows() -> Vec<Runs> {
+    let over_widened = Times(if has_bf16_instructions() { 1.5 } else { 1.1 });
+    let mut rows = vec![pytorch(timed("decode", "from_fp8", ""), "decode fp8").target(Times(3.0))];
     for case in ["decode", "prefill"] {
-        heats.extend([
-            pytorch(timed(case, "widened", ""), &format!("{case} widened"))
-                .target(over_widened.clone()),
-            rucx(timed(case, "2_threads", "-T 2"), ("one thread", Baseline), case, "")
-                .target(Times(1.8, "one thread")),
+        rows.extend([
+            pytorch(timed(case, "widened", ""), &format!("{case} widened")).target(over_widened),
+            rucx(timed(case, "2_threads", "-T 2"), ("one thread", Limit), case, "")
+                .target(Times(1.8)),
             timed(case, "2_threads_limit", "-T 2")
-                .contender(("two processes", Limit, None), move |lab, _| two_processes(lab, case)),
+                .contender(("two processes", Limit, None), move |runner| {
+                    two_processes(runner, case)
+                }),
         ]);
         let modes = (1..).zip(["fp8", "int8", "mxfp8", "hifloat8", "mxfp4"]);
-        heats.extend(modes.map(|(number, mode)| arithmetic(case, mode, number)));
+        rows.extend(modes.map(|(number, mode)| arithmetic(case, mode, number)));
     }
     for (name, unit, most) in [("10x_keys", MILLIS, 11.0), ("10x_keys_workspace", WORKSPACE, 1.0)] {
-        let heat = Heat::of(format!("indexer/decode/{name}"), unit).target(Costs(most, "1x keys"));
-        let heat = rucx(heat, (OURS, Ours), "decode", "--keys 1310720");
-        let heat = rucx(heat, ("1x keys", Baseline), "decode", "");
-        heats.push(if unit == WORKSPACE { heat.seldom() } else { heat });
+        let row = Runs::of(format!("indexer/decode/{name}"), unit).target(Times(1.0 / most));
+        let row = rucx(row, (OURS, Ours), "decode", "--keys 1310720");
+        let row = rucx(row, ("1x keys", Limit), "decode", "");
+        rows.push(if unit == WORKSPACE { row.seldom() } else { row });
     }
-    heats.into_iter().map(Heat::anywhere).collect()
+    rows
 }
 
 fn has_bf16_instructions() -> bool {
@@ -50,22 +50,22 @@ fn has_bf16_instructions() -> bool {
     false
 }
 
-fn perftest(lab: &Lab, case: &str, flags: &str) -> Command {
-    lab.perftest(1, &format!("-t indexer_{case} {flags}"), &[])
+fn perftest(runner: &Runner, case: &str, flags: &str) -> Command {
+    runner.perftest(1, &format!("-t indexer_{case} {flags}"))
 }
 
-fn rucx(heat: Heat, who: (&'static str, Role), case: &'static str, flags: &'static str) -> Heat {
-    heat.program((who.0, who.1, None), move |lab, _| Ok(perftest(lab, case, flags)))
+fn rucx(row: Runs, who: (&'static str, Role), case: &'static str, flags: &'static str) -> Runs {
+    row.command((who.0, who.1, None), move |runner| Ok(perftest(runner, case, flags)))
 }
 
-fn timed(case: &'static str, name: &str, flags: &'static str) -> Heat {
-    rucx(Heat::of(format!("indexer/{case}/{name}"), MILLIS), (OURS, Ours), case, flags)
+fn timed(case: &'static str, name: &str, flags: &'static str) -> Runs {
+    rucx(Runs::of(format!("indexer/{case}/{name}"), MILLIS), (OURS, Ours), case, flags)
 }
 
 /// It takes seconds to start and to choose its settings, and its figure is already a median.
-fn pytorch(heat: Heat, arguments: &str) -> Heat {
+fn pytorch(row: Runs, arguments: &str) -> Runs {
     let arguments = arguments.to_owned();
-    heat.seldom().program(("PyTorch", Role::Peer, Some(Peer::Torch)), move |_, _| {
+    row.seldom().command(("PyTorch", Role::Peer, Some(Peer::Torch)), move |_| {
         let mut python = isolated::command(Peer::Torch.prefix()?.join("bin/python"));
         python.arg(paths::root().join("bench/peers/indexer_peer.py")).args(arguments.split(' '));
         Ok(python)
@@ -74,26 +74,27 @@ fn pytorch(heat: Heat, arguments: &str) -> Heat {
 
 /// What two threads could reach on these cores, which may share one: the time for each run when
 /// two processes that share nothing run at once.
-fn two_processes(lab: &Lab, case: &str) -> Result<String> {
+fn two_processes(runner: &Runner, case: &str) -> Result<String> {
     let mut runs_per_us = 0.0;
-    for running in lab.cpus.map(|_| lab.start(&mut perftest(lab, case, ""))) {
+    for running in runner.cpus.map(|_| runner.start(&mut perftest(runner, case, ""))) {
         runs_per_us += 1.0 / field(&running?.finish()?, MILLIS.field)?;
     }
     Ok(json!({ MILLIS.field: 1.0 / runs_per_us }).to_string())
 }
 
 /// The rate of useful arithmetic, beside the peak that the same process probes between its runs.
-fn arithmetic(case: &'static str, mode: &str, number: u8) -> Heat {
+fn arithmetic(case: &'static str, mode: &str, number: u8) -> Runs {
     let probed = Rc::new(Cell::new(None));
     let peak = Rc::clone(&probed);
-    Heat::of(format!("indexer/{case}/arithmetic/{mode}"), GFLOPS)
-        .contender((OURS, Ours, None), move |lab, _| {
-            let output = lab.output(&mut perftest(lab, case, &format!("--quant-mode {number}")))?;
+    Runs::of(format!("indexer/{case}/arithmetic/{mode}"), GFLOPS)
+        .contender((OURS, Ours, None), move |runner| {
+            let output =
+                runner.output(&mut perftest(runner, case, &format!("--quant-mode {number}")))?;
             probed.set(Some(field(&output, "core_peak_gflops")?));
             Ok(output)
         })
-        .contender(("peak", Limit, None), move |_, _| {
+        .contender(("peak", Limit, None), move |_| {
             Ok(json!({ GFLOPS.field: peak.take().context("rucx did not run")? }).to_string())
         })
-        .target(Times(0.7, "peak"))
+        .target(Times(0.7))
 }

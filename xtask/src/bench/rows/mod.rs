@@ -1,42 +1,46 @@
-//! The rows of the table. A layer is one module, and one entry in [`all`].
+//! The rows. A layer is one module, and one entry in [`Part::groups`].
 
 mod indexer;
-mod libucp;
-mod sweeps;
-mod traffic;
+mod messages;
+mod scaling;
 mod ucc;
-mod ucp;
-mod uct;
 mod xfer;
 
-use super::row::Heat;
+use super::row::Group;
 
-/// The names of the sweeps' rows start with this. They stand in a grid and in plots.
-pub(super) const SWEEP: &str = "sweep/";
-
-pub(super) fn all() -> Vec<Heat> {
-    let layers = [uct::heats, ucp::heats, libucp::heats, traffic::heats];
-    let rest = [ucc::heats, xfer::heats, indexer::heats, sweeps::heats];
-    layers.into_iter().chain(rest).flat_map(|heats| heats()).collect()
+/// The rows that are kept and published together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum Part {
+    /// Messages and remote accesses, whose contenders take turns
+    Messages,
+    /// Everything else, from separate runs
+    Others,
 }
 
-/// The label and the probe of the limit for messages. From an allocation, one copy is enough.
-fn limit(transport: &str, is_allocated: bool, is_latency: bool) -> (&'static str, &'static str) {
-    match (transport, is_latency) {
-        ("tcp", true) => ("bare socket", "tcp-latency"),
-        ("tcp", false) => ("bare socket", "tcp-stream"),
-        (_, true) => ("bare ring", "latency"),
-        _ if is_allocated => ("memcpy", "memcpy"),
-        _ => ("bare ring", "stream"),
+impl Part {
+    pub(super) const BOTH: [Self; 2] = [Self::Messages, Self::Others];
+
+    pub(super) fn name(self) -> &'static str {
+        if self == Self::Messages { "messages" } else { "others" }
+    }
+
+    pub(super) fn groups(self) -> Vec<Group> {
+        let layers = [scaling::rows, ucc::rows, xfer::rows, indexer::rows];
+        match self {
+            Self::Messages => messages::groups(),
+            Self::Others => layers.into_iter().flat_map(|rows| rows()).map(Group::from).collect(),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::Part;
+
     #[test]
     fn no_two_rows_have_one_name() {
         let mut names = std::collections::BTreeSet::new();
-        for row in super::all().into_iter().flat_map(|heat| heat.rows) {
+        for row in Part::BOTH.into_iter().flat_map(Part::groups).flat_map(|group| group.rows) {
             assert!(names.insert(row.name.clone()), "{}", row.name);
         }
     }

@@ -1,15 +1,12 @@
 //! Collectives on one host, beside Open MPI (over its own shared memory, and over UCX) and MPICH.
 
+use crate::bench::programs;
 use crate::bench::row::Target::Times;
-use crate::bench::row::{Heat, Role, Unit, size_name};
-use crate::bench::{programs, ucx};
+use crate::bench::row::{Role, Runs, Unit, size_name};
 use crate::install::Peer;
 use crate::isolated;
 
-const MEDIAN: Unit = Unit::cost("µs", "median_us");
 const MIB: usize = 1 << 20;
-/// Every peer's label contains this.
-const MPI: &str = "MPI";
 
 /// Each label, its package, and the flags of its launcher.
 const PEERS: [(&str, Peer, &str); 3] = [
@@ -23,35 +20,35 @@ const PEERS: [(&str, Peer, &str); 3] = [
     ("MPICH", Peer::Mpich, ""),
 ];
 
-pub(super) fn heats() -> Vec<Heat> {
-    let mut heats = vec![row("allreduce", 2, 8, false, 1.0)];
-    heats.extend(
+pub(super) fn rows() -> Vec<Runs> {
+    let mut rows = vec![row("allreduce", 2, 8, false, 1.2)];
+    rows.extend(
         [64 << 10, MIB, 8 * MIB, 64 * MIB].map(|bytes| row("allreduce", 2, bytes, false, 1.5)),
     );
     let others = ["allgather", "reduce_scatter", "alltoall", "broadcast"];
-    heats.extend(others.map(|test| row(test, 2, MIB, false, 1.0)));
-    heats.extend(["allreduce"].into_iter().chain(others).map(|test| row(test, 2, MIB, true, 1.7)));
-    heats.extend([8, MIB].map(|bytes| row("allreduce", 8, bytes, false, 1.2)));
-    heats
+    rows.extend(others.map(|test| row(test, 2, MIB, false, 1.0)));
+    rows.extend(["allreduce"].into_iter().chain(others).map(|test| row(test, 2, MIB, true, 1.7)));
+    rows.extend([8, MIB].map(|bytes| row("allreduce", 8, bytes, false, 1.2)));
+    rows
 }
 
-/// All ranks share the lab's two cores. MPI has no memory of its own to be given.
-fn row(test: &'static str, ranks: usize, bytes: usize, is_allocated: bool, target: f64) -> Heat {
+/// All ranks share the runner's two cores. MPI has no memory of its own to be given.
+fn row(test: &'static str, ranks: usize, bytes: usize, is_allocated: bool, target: f64) -> Runs {
     let memory = if is_allocated { "allocated" } else { "heap" };
     let name = format!("ucc/{ranks}_ranks/{memory}/{test}/{}", size_name(bytes));
     let flags = format!("-t {test} -s {bytes} {}", if is_allocated { "--allocated" } else { "" });
-    let heat = Heat::of(name, MEDIAN).target(Times(target, MPI)).perftest_on(ranks, flags);
-    let heat = if bytes > 8 * MIB { heat.seldom() } else { heat };
-    PEERS.into_iter().fold(heat, |heat, (label, peer, flags)| {
-        heat.program((label, Role::Peer, Some(peer)), move |lab, _| {
-            let [first, second] = lab.cpus;
+    let row = Runs::of(name, Unit::MICROS).target(Times(target)).perftest(ranks, flags);
+    let row = if bytes > 8 * MIB { row.seldom() } else { row };
+    PEERS.into_iter().fold(row, |row, (label, peer, flags)| {
+        row.command((label, Role::Peer, Some(peer)), move |runner| {
+            let [first, second] = runner.cpus;
             let mut command = isolated::command("taskset");
             command.args(["-c", &format!("{first},{second}")]);
             command.arg(peer.prefix()?.join("bin/mpiexec"));
             command.args(flags.split_whitespace()).args(placement(peer, ranks).split_whitespace());
             command.args(["-n", &ranks.to_string()]).arg(programs::on_mpi(peer)?);
-            command.args([test, &bytes.to_string(), &lab.millis().to_string()]);
-            command.envs(ucx::QUICK_START);
+            command.args([test, &bytes.to_string(), &runner.millis().to_string()]);
+            command.envs(programs::QUICK_START);
             Ok(command)
         })
     })

@@ -1,12 +1,13 @@
 //! The transfer engine with its defaults, against NIXL and Mooncake tuned by hand.
 
+use crate::bench::programs;
 use crate::bench::row::Role::{self, Limit, Ours};
-use crate::bench::row::Target::{Bound, Times};
-use crate::bench::row::{Heat, OURS, Unit};
+use crate::bench::row::Target::{AtMost, Times};
+use crate::bench::row::{OURS, Runs, Unit};
 use crate::install::Peer;
 use crate::{isolated, paths};
 
-const BATCH: Unit = Unit::cost("µs", "median_us");
+const NIXL: (&str, Role) = ("tuned NIXL", Role::Peer);
 
 /// A test, its pieces as `rucx-probe` takes them, and its targets on one host and over tcp.
 const TESTS: [(&str, &str, f64, f64); 3] = [
@@ -15,42 +16,48 @@ const TESTS: [(&str, &str, f64, f64); 3] = [
     ("bulk", "268435456 1 1 1", 1.1, 1.2),
 ];
 
-pub(super) fn heats() -> Vec<Heat> {
-    let mut heats = Vec::new();
+pub(super) fn rows() -> Vec<Runs> {
+    let mut rows = Vec::new();
     for (test, pieces, on_one_host, over_tcp) in TESTS {
         let ours = |name: &str, flags: &str| {
-            Heat::of(format!("xfer/{name}/{test}"), BATCH)
-                .perftest(format!("-t xfer_{test} {flags}"))
+            Runs::of(format!("xfer/{name}/{test}"), Unit::MICROS)
+                .perftest(1, format!("--pair -t xfer_{test} {flags}"))
         };
-        let memcpy = |heat: Heat| heat.probe("memcpy", Limit, format!("memcpy-pieces {pieces}"));
+        let memcpy = |row: Runs| row.probe("memcpy", Limit, format!("memcpy-pieces {pieces}"));
         let nixl = format!("nixl {test} --prepared");
         // Mooncake's wheel has only TCP, so on one host it is no rival.
-        let tcp = peer(ours("tcp", "-x tcp"), "tuned NIXL", format!("{nixl} --tcp"));
-        heats.extend([
-            memcpy(peer(ours("shm", "-x shm"), "tuned NIXL", nixl))
-                .target(Times(on_one_host, "tuned")),
-            peer(tcp, "tuned Mooncake", format!("mooncake {test}"))
-                .target(Times(over_tcp, "tuned")),
-            memcpy(ours("allocated", "-x shm --allocated")).target(Times(0.8, "memcpy")).anywhere(),
+        let tcp = python(ours("tcp", "-x tcp"), NIXL, &format!("{nixl} --tcp"));
+        rows.extend([
+            memcpy(python(ours("shm", "-x shm"), NIXL, &nixl)).target(Times(on_one_host)),
+            python(tcp, ("tuned Mooncake", Role::Peer), &format!("mooncake {test}"))
+                .target(Times(over_tcp)),
+            memcpy(ours("allocated", "-x shm --allocated")).target(Times(0.8)),
         ]);
     }
-    heats.extend(["shm", "tcp"].map(|transport| {
-        Heat::of(format!("xfer/{transport}/killed_target"), Unit::cost("ms", "worst_ms"))
+    let on_libucp = Runs::of("xfer/nixl_on_libucp/rows", Unit::MICROS).target(Times(1.0));
+    let libraries = [(OURS, Ours), NIXL].into_iter();
+    rows.push(libraries.fold(on_libucp, |row, who| python(row, who, "nixl rows --prepared")));
+    rows.extend(["shm", "tcp"].map(|transport| {
+        Runs::of(format!("xfer/{transport}/killed_target"), Unit::cost("ms", "worst_ms"))
             .probe(OURS, Ours, format!("killed-target {transport}"))
-            .target(Bound(1000.0))
-            .anywhere()
+            .target(AtMost(1000.0))
             .seldom()
     }));
-    heats
+    rows
 }
 
-fn peer(heat: Heat, label: &'static str, arguments: String) -> Heat {
+/// Adds `xfer_peers.py ARGUMENTS`. As a contender of ours, it has `libucp` preloaded.
+fn python(row: Runs, (label, role): (&'static str, Role), arguments: &str) -> Runs {
+    let arguments = arguments.to_owned();
     // Its start and its checks take seconds, and a figure is already a median of batches.
-    heat.seldom().program((label, Role::Peer, Some(Peer::Xfer)), move |lab, _| {
+    row.seldom().command((label, role, Some(Peer::Xfer)), move |runner| {
         let mut python = isolated::command(Peer::Xfer.prefix()?.join("bin/python"));
         python.arg(paths::root().join("bench/peers/xfer_peers.py")).args(arguments.split(' '));
-        python.arg(format!("--seconds={}", lab.time.as_secs_f64()));
-        python.arg("--cpus").args(lab.cpus.map(|cpu| cpu.to_string()));
+        python.arg(format!("--seconds={}", runner.millis() as f64 / 1e3));
+        python.arg("--cpus").args(runner.cpus.map(|cpu| cpu.to_string()));
+        if role == Ours {
+            python.env("LD_PRELOAD", programs::libucp()?);
+        }
         Ok(python)
     })
 }

@@ -1,4 +1,4 @@
-//! Where contenders run: on two cores, with a time limit.
+//! Runs the contenders' programs: on two cores, with a time limit.
 
 use std::process::Command;
 use std::time::Duration;
@@ -10,38 +10,21 @@ use nix::sys::time::TimeValLike;
 use super::programs;
 use crate::isolated::{self, Running};
 
-#[derive(Clone, Copy)]
-pub(super) struct Lab {
-    /// The server's CPU and the client's.
+/// About how long a separate run is timed.
+const RUN_TIME: Duration = Duration::from_millis(100);
+
+pub(super) struct Runner {
     pub(super) cpus: [usize; 2],
-    /// About how long each size of a run should be timed.
-    pub(super) time: Duration,
-    /// A run that takes this much longer has hung.
+    /// A program that is silent for this long has hung.
     pub(super) patience: Duration,
 }
 
-/// The error of a run that failed or hung, with what it had printed by then.
-#[derive(Debug)]
-pub(super) struct Unfinished {
-    pub(super) stdout: String,
-    pub(super) cause: String,
-}
-
-impl std::fmt::Display for Unfinished {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.cause)
-    }
-}
-
-impl std::error::Error for Unfinished {}
-
-impl Lab {
-    pub(super) fn new(time: Duration, patience: Duration) -> Result<Self> {
-        let mut lab = Self { cpus: [0; 2], time, patience };
-        let placement = lab.output(lab.program("rucx-probe").arg("placement"))?;
-        lab.cpus = [field(&placement, "first_cpu")?, field(&placement, "second_cpu")?]
-            .map(|cpu| cpu as usize);
-        Ok(lab)
+impl Runner {
+    pub(super) fn new(patience: Duration) -> Result<Self> {
+        let mut runner = Self { cpus: [0; 2], patience };
+        let cpus = runner.output(runner.program("rucx-probe").arg("cpus"))?;
+        runner.cpus = serde_json::from_str(&cpus).context("cannot read the two CPUs")?;
+        Ok(runner)
     }
 
     /// One of the workspace's programs, with its default settings.
@@ -50,31 +33,18 @@ impl Lab {
     }
 
     /// `rucx perftest`, under `rucx run` if there are several ranks.
-    pub(super) fn perftest(&self, ranks: usize, arguments: &str, sizes: &[usize]) -> Command {
-        let mut command = self.program("rucx");
+    pub(super) fn perftest(&self, ranks: usize, arguments: &str) -> Command {
+        let (mut command, [first, second]) = (self.program("rucx"), self.cpus);
         if ranks > 1 {
             command.args(["run", "-n", &ranks.to_string()]).arg(programs::built("rucx"));
         }
-        command.args(["perftest", "--json"]).args(self.cpus_and_time());
-        command.args(arguments.split_whitespace());
-        command.args(sizes.iter().map(|bytes| format!("-s{bytes}")));
+        command.args(["perftest", "--json", &format!("-c{first},{second}")]);
+        command.arg(format!("--time={}ms", self.millis())).args(arguments.split_whitespace());
         command
     }
 
-    /// Flags that `rucx perftest` and `rucx-probe` share.
-    pub(super) fn cpus_and_time(&self) -> [String; 2] {
-        let [first, second] = self.cpus;
-        [format!("-c{first},{second}"), format!("--time={}ms", self.millis())]
-    }
-
     pub(super) fn millis(&self) -> u128 {
-        self.time.as_millis().max(1)
-    }
-
-    /// How long a cache line takes from one of the two cores to the other, right now.
-    pub(super) fn line_ns(&self) -> Result<f64> {
-        let [cpus, _] = self.cpus_and_time();
-        field(&self.output(self.program("rucx-probe").args([&cpus, "placement"]))?, "line_ns")
+        RUN_TIME.as_millis()
     }
 
     /// The seconds that other programs, or other virtual machines, have had of the two cores.
@@ -98,19 +68,32 @@ impl Lab {
 
     /// Starts `command`. It ends, with all that it has started, when the result is dropped.
     pub(super) fn start(&self, command: &mut Command) -> Result<Running> {
-        // No run has as many sizes as this.
-        Running::start(command, self.patience + 16 * self.time)
+        Ok(Running::start(command, self.patience)?.while_it_prints())
     }
 
     /// The standard output of `command`, which must succeed in time.
     pub(super) fn output(&self, command: &mut Command) -> Result<String> {
-        let ended = self.start(command)?.wait_or_kill()?;
-        let stdout = ended.stdout.clone();
-        match ended.succeeded() {
-            Ok(_) => Ok(stdout),
-            Err(error) => Err(Unfinished { stdout, cause: error.to_string() }.into()),
-        }
+        self.start(command)?.finish()
     }
+}
+
+/// The processor, for readers of the figures.
+pub(super) fn machine() -> String {
+    let description = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let entry = |name: &str| {
+        let mut entries = description.lines().filter_map(|line| line.split_once(':'));
+        entries.find(|entry| entry.0.trim() == name).map(|entry| entry.1.trim())
+    };
+    let is_virtual = entry("flags").is_some_and(|flags| flags.contains("hypervisor"));
+    let model = entry("cpu family").zip(entry("model"));
+    format!(
+        "two {}cores of {}{}",
+        if is_virtual { "virtual " } else { "" },
+        entry("model name").unwrap_or(std::env::consts::ARCH),
+        model
+            .map(|(family, model)| format!(" (family {family}, model {model})"))
+            .unwrap_or_default()
+    )
 }
 
 /// The number called `name` in the last line of JSON in `output` that has one.
