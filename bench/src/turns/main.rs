@@ -43,7 +43,7 @@ struct Args {
     #[arg(short, long, value_parser = parse_size, value_delimiter = ',', default_value = "8")]
     sizes: Vec<usize>,
 
-    /// How long the rounds of each size go on
+    /// How long the rounds of each size go on. From 256 KiB they take three times as long
     #[arg(long, value_parser = parse_duration, default_value = "1s")]
     time: Duration,
 

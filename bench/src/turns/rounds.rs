@@ -17,6 +17,8 @@ const BUSY_TURN: Duration = Duration::from_millis(20);
 /// Each size's time is spread over this many passes through the sizes, so that it is likely to
 /// meet both placements.
 const PASSES: u32 = 8;
+/// From this size on a window outlasts a turn, so enough rounds take this many times as long.
+const LARGE: (usize, u32) = (256 << 10, 3);
 /// Untimed rounds, in which memory is touched and the turns grow to their length.
 const CALIBRATION_ROUNDS: usize = 3;
 
@@ -55,7 +57,8 @@ pub(crate) fn run(args: &Args, pair: &Pair, contenders: Vec<Box<dyn Contender>>)
         for (turns, spent) in sizes.iter_mut().zip(&mut spent) {
             // Printing wakes the reader, so it waits until the rounds are over.
             let (mut lines, start) = (Vec::new(), Instant::now());
-            let allowed = (args.time * pass / PASSES).saturating_sub(*spent);
+            let time = args.time * if turns[0].size >= LARGE.0 { LARGE.1 } else { 1 };
+            let allowed = (time * pass / PASSES).saturating_sub(*spent);
             let goes_on = |is_first: bool| is_first || start.elapsed() < allowed;
             while pair.broadcast(goes_on(pass == 1 && lines.is_empty()).into()) == 1 {
                 writeln!(lines, "{}", rounds.round(turns)?)?;

@@ -52,8 +52,8 @@ pub(crate) struct Args {
     #[arg(long)]
     install_peers: bool,
 
-    /// How long the turns of each message row go on, in milliseconds
-    #[arg(long, default_value_t = 1500, value_parser = value_parser!(u32).range(1..=30_000))]
+    /// How long the turns of each message row go on, in milliseconds. Large messages take longer
+    #[arg(long, default_value_t = 900, value_parser = value_parser!(u32).range(1..=30_000))]
     millis: u32,
 
     /// How often each contender of the other rows runs. Slow rows take a third of this

@@ -94,7 +94,7 @@ fn group(
         Row { target: Some(target(&name)), name, unit, bytes }
     };
     // Beside a busy neighbour the turns are longer, so the rounds need more time.
-    let time_share = if flags.contains("--busy") { 4.0 } else { 1.0 };
+    let time_share = if flags.contains("--busy") { 8.0 } else { 1.0 };
     let method = Method::Turns { flags: format!("{flags} -x {transport}"), time_share, contenders };
     Group { rows: sizes.iter().map(row).collect(), method }
 }
