@@ -6,7 +6,7 @@ use rucx_ucp::{Context, MemoryKind, Span};
 use rucx_ucs::{Error, Result};
 
 use crate::ErrorClass;
-use crate::desk::Desk;
+use crate::local::LocalRank;
 use crate::memory::{Sink, is_on_host};
 
 /// Host memory that stands in for one device buffer. It is kept for the next collective.
@@ -21,31 +21,39 @@ struct Allocation {
 
 impl Mirror {
     /// Host memory with the contents of `input`.
-    pub(crate) async fn fetch<'a>(&'a mut self, desk: &Desk, input: Span<'a>) -> Result<Span<'a>> {
-        let Some(allocation) = self.fit(desk, input)? else { return Ok(input) };
-        allocation.copy(desk, input, Direction::ToHost).await?;
+    pub(crate) async fn fetch<'a>(
+        &'a mut self,
+        local: &LocalRank,
+        input: Span<'a>,
+    ) -> Result<Span<'a>> {
+        let Some(allocation) = self.fit(local, input)? else { return Ok(input) };
+        allocation.copy(local, input, Direction::ToHost).await?;
         Ok(allocation.first(input.len())?.span())
     }
 
     /// Host memory for what [`store`](Self::store) will copy to `output`.
-    pub(crate) fn stand_in<'a>(&'a mut self, desk: &Desk, output: Sink<'a>) -> Result<Sink<'a>> {
-        self.fit(desk, output.span())?
+    pub(crate) fn stand_in<'a>(
+        &'a mut self,
+        local: &LocalRank,
+        output: Sink<'a>,
+    ) -> Result<Sink<'a>> {
+        self.fit(local, output.span())?
             .map_or(Ok(output), |allocation| allocation.first(output.len()))
     }
 
-    pub(crate) async fn store(&mut self, desk: &Desk, output: Sink<'_>) -> Result<()> {
-        let Some(allocation) = self.fit(desk, output.span())? else { return Ok(()) };
-        allocation.copy(desk, output.span(), Direction::ToDevice).await
+    pub(crate) async fn store(&mut self, local: &LocalRank, output: Sink<'_>) -> Result<()> {
+        let Some(allocation) = self.fit(local, output.span())? else { return Ok(()) };
+        allocation.copy(local, output.span(), Direction::ToDevice).await
     }
 
     /// Room for `buffer`, unless it needs none.
-    fn fit(&mut self, desk: &Desk, buffer: Span<'_>) -> Result<Option<&mut Allocation>> {
+    fn fit(&mut self, local: &LocalRank, buffer: Span<'_>) -> Result<Option<&mut Allocation>> {
         let (kind, len) = (buffer.kind(), buffer.len());
         let (MemoryKind::Device(ordinal), 1..) = (kind, len) else { return Ok(None) };
         self.0.take_if(|allocation| allocation.kind != kind || allocation.len < len);
         if self.0.is_none() {
             let (device, timeout) =
-                (desk.context.device()?, desk.context.config().failure_timeout());
+                (local.context.device()?, local.context.config().failure_timeout());
             let buffer = StagingBuffer::new(device, ordinal, len, timeout).map_err(device_error)?;
             self.0 = Some(Allocation { buffer, kind, len });
         }
@@ -59,13 +67,18 @@ impl Allocation {
     }
 
     /// `ToDevice` needs a `buffer` that came from a [`Sink`].
-    async fn copy(&mut self, desk: &Desk, buffer: Span<'_>, direction: Direction) -> Result<()> {
+    async fn copy(
+        &mut self,
+        local: &LocalRank,
+        buffer: Span<'_>,
+        direction: Direction,
+    ) -> Result<()> {
         assert!(!is_on_host(buffer));
         let copying = Copying(&mut self.buffer);
         // SAFETY: both ranges are borrowed for this call, and `copying` sees the copy to its end.
         unsafe { copying.0.start_copy(0, buffer, direction) }.map_err(device_error)?;
         while !copying.0.poll().map_err(device_error)? {
-            desk.pause().await;
+            local.pause().await;
         }
         Ok(())
     }

@@ -145,6 +145,11 @@ pub(crate) fn aborted(rank: usize) -> Error {
     ErrorClass::InvalidUsage.blame(&[rank], error)
 }
 
+#[cold]
+pub(crate) fn panicked() -> Error {
+    ErrorClass::Internal.blame(&[], Error::new(Status::IoError, "a thread panicked inside rucx"))
+}
+
 /// The connection to `peer` ended with `error`.
 #[cold]
 pub(crate) fn lost(peer: usize, error: Error) -> Error {
@@ -163,7 +168,7 @@ pub(crate) fn lost(peer: usize, error: Error) -> Error {
 pub(crate) mod notice {
     use super::*;
 
-    pub(crate) const MAX_LEN: usize = 512;
+    const MAX_LEN: usize = 512;
     const MAX_RANKS: usize = 32;
 
     pub(crate) fn encode(error: &Error, rank: usize) -> Vec<u8> {
@@ -189,7 +194,7 @@ pub(crate) mod notice {
     /// The error that `peer` reports in a communicator of `size` ranks.
     pub(crate) fn decode(bytes: &[u8], peer: usize, size: usize) -> Error {
         let parse = || -> Result<Error> {
-            let mut reader = Reader::new(bytes, "notice of a failure");
+            let mut reader = Reader::new(&bytes[..bytes.len().min(MAX_LEN)], "notice of a failure");
             let [code, is_remote, count] = reader.array()?;
             let ranks = (0..count).map(|_| Ok(reader.u32()? as usize));
             let mut ranks = ranks.collect::<Result<Vec<_>>>()?;

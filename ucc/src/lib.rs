@@ -28,16 +28,17 @@
 mod api;
 mod call;
 mod datatype;
-mod desk;
 mod device;
 mod engine;
 mod error;
 mod host;
+mod local;
 mod memory;
 mod network;
 mod reduce;
 mod schedule;
 mod shrink;
+mod worker;
 
 pub use half::{bf16, f16};
 pub use rucx_ucp::{Context, Failed, MemoryKind, Span, SpanMut};

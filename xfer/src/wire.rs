@@ -4,7 +4,6 @@ use rucx_ucp::{Error, RemoteKey, Result, Status};
 use rucx_ucs::wire::{Reader, is_unprintable, put_block};
 
 const MARK: u8 = b'X';
-const VERSION: u8 = 1;
 
 /// The longest name of an engine or of memory.
 pub(crate) const MAX_NAME: usize = 255;
@@ -89,7 +88,7 @@ impl<'a> Message<'a> {
 
 /// What a caller presents when it dials.
 pub(crate) fn greeting(name: &str) -> Vec<u8> {
-    let mut bytes = vec![MARK, VERSION];
+    let mut bytes = vec![MARK];
     put_block(&mut bytes, name.as_bytes());
     bytes
 }
@@ -97,7 +96,9 @@ pub(crate) fn greeting(name: &str) -> Vec<u8> {
 /// The caller's name.
 pub(crate) fn read_greeting(bytes: &[u8]) -> Result<&str> {
     let mut reader = Reader::new(bytes, "engine's greeting");
-    reader.expect_format(MARK, VERSION)?;
+    if reader.u8()? != MARK {
+        return Err(reader.malformed("was not made by a transfer engine"));
+    }
     read_name(&mut reader)
 }
 

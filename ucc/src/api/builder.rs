@@ -7,10 +7,14 @@ use rucx_ucs::bootstrap::{Bootstrap, MAX_RANKS, UniqueId};
 use rucx_ucs::{Deadline, Error, Result};
 
 use super::Communicator;
-use crate::engine::Seat;
+use crate::engine::Resources;
 use crate::error::{ErrorClass, invalid_argument};
+use crate::worker::Worker;
 
 /// Makes [`Communicator`]s. Each way of joining returns once all ranks are connected.
+///
+/// The communicators that are made with one [`Context`], or split or shrunk from those, share their
+/// connections and one progress thread.
 #[derive(Clone, Debug)]
 pub struct Builder {
     context: Context,
@@ -58,9 +62,12 @@ impl Builder {
         job: &mut Bootstrap,
         deadline: impl Into<Deadline>,
     ) -> Result<Communicator> {
-        let (deadline, seat) = (deadline.into().start(), Seat::new(&self.context)?);
-        let cards = job.all_gather(&seat.card(), deadline)?;
-        self.assemble(seat, job.rank(), &cards, deadline)
+        let (deadline, worker) = (deadline.into().start(), Worker::reserve(&self.context)?);
+        let resources = Resources::new(&worker)?;
+        let addresses = job.all_gather(&resources.address(), deadline)?;
+        // Every rank has chosen its worker by now.
+        drop(worker);
+        self.assemble(resources, job.rank(), &addresses, deadline)
     }
 
     /// Makes all `size` ranks in this process. Drive them from a thread each, or with a
@@ -72,15 +79,21 @@ impl Builder {
     ) -> Result<Vec<Communicator>> {
         check_member(0, size)?;
         let deadline = deadline.into().start();
-        let seats = (0..size).map(|_| Seat::new(&self.context)).collect::<Result<Vec<_>>>()?;
-        let cards = &Vec::from_iter(seats.iter().map(Seat::card));
+        let workers =
+            (0..size).map(|_| Worker::reserve(&self.context)).collect::<Result<Vec<_>>>()?;
+        let all_resources = workers
+            .into_iter()
+            .map(|worker| Resources::new(&worker))
+            .collect::<Result<Vec<_>>>()?;
+        let addresses = &Vec::from_iter(all_resources.iter().map(Resources::address));
         let outcomes: Vec<Result<_>> = thread::scope(|scope| {
-            let start = |(rank, seat)| {
-                let meeting = thread::Builder::new()
-                    .spawn_scoped(scope, move || self.assemble(seat, rank, cards, deadline));
+            let start = |(rank, resources)| {
+                let meeting = thread::Builder::new().spawn_scoped(scope, move || {
+                    self.assemble(resources, rank, addresses, deadline)
+                });
                 meeting.map_err(|error| Error::os("start a thread", error))
             };
-            let meetings = Vec::from_iter(seats.into_iter().enumerate().map(start));
+            let meetings = Vec::from_iter(all_resources.into_iter().enumerate().map(start));
             meetings
                 .into_iter()
                 .map(|meeting| {
@@ -98,13 +111,13 @@ impl Builder {
 
     fn assemble(
         &self,
-        seat: Seat,
+        resources: Resources,
         rank: usize,
-        cards: &[Vec<u8>],
+        addresses: &[Vec<u8>],
         deadline: Deadline,
     ) -> Result<Communicator> {
         let device = rank.checked_rem(self.devices.len()).map(|index| self.devices[index]);
-        Communicator::assemble(&self.context, seat, (rank, device), cards, deadline)
+        Communicator::assemble(&self.context, resources, (rank, device), addresses, deadline)
     }
 }
 

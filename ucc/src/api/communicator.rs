@@ -8,7 +8,7 @@ use rucx_ucs::{Deadline, Error, Result};
 
 use super::Array;
 use crate::call::Collective;
-use crate::engine::{MEETING, Seat, Stream, Tombstone};
+use crate::engine::{MEETING, Resources, Stream, Tombstone};
 use crate::error::aborted;
 use crate::shrink::History;
 
@@ -42,18 +42,18 @@ pub(super) struct Extras {
 }
 
 impl Communicator {
-    /// Meets the ranks that have these cards.
+    /// Meets the ranks that have these addresses.
     pub(super) fn assemble(
         context: &Context,
-        seat: Seat,
+        resources: Resources,
         (rank, device): (usize, Option<u16>),
-        cards: &[Vec<u8>],
+        addresses: &[Vec<u8>],
         deadline: Deadline,
     ) -> Result<Self> {
-        let stream = Stream::new(seat, rank, cards)
+        let stream = Stream::new(resources, rank, addresses)
             .and_then(|stream| stream.wait(MEETING, deadline).map(|()| stream))
             .map_err(|error| error.context("cannot form the communicator"))?;
-        Ok(Self::new(context, stream, (rank, device), cards.len()))
+        Ok(Self::new(context, stream, (rank, device), addresses.len()))
     }
 
     pub(super) fn new(

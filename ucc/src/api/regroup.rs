@@ -7,9 +7,9 @@ use rucx_ucs::wire::Reader;
 use rucx_ucs::{Deadline, Result};
 
 use super::Communicator;
-use crate::desk::MAX_RECORD;
-use crate::engine::Seat;
+use crate::engine::Resources;
 use crate::error::invalid_argument;
+use crate::local::MAX_RECORD;
 use crate::shrink::{Shrink, Successor};
 
 impl Communicator {
@@ -23,30 +23,30 @@ impl Communicator {
     ) -> Result<Option<Self>> {
         let deadline = deadline.into().start();
         // The other ranks are waiting for this one's record.
-        let seat = color
-            .map(|_| Seat::new(self.context()))
+        let resources = color
+            .map(|_| Resources::new(&self.stream.worker()?))
             .transpose()
             .map_err(|error| self.stream.fail(error))?;
-        let record = |(color, seat): (u32, &Seat)| {
-            [&color.to_le_bytes()[..], &key.to_le_bytes(), &seat.card()].concat()
+        let record = |(color, resources): (u32, &Resources)| {
+            [&color.to_le_bytes()[..], &key.to_le_bytes(), &resources.address()].concat()
         };
         let records = self.all_gather_bytes(
-            &color.zip(seat.as_ref()).map(record).unwrap_or_default(),
+            &color.zip(resources.as_ref()).map(record).unwrap_or_default(),
             deadline,
         )?;
-        let Some(seat) = seat else { return Ok(None) };
+        let Some(resources) = resources else { return Ok(None) };
 
-        let mut cards = BTreeMap::from([((key, self.rank()), seat.card())]);
+        let mut addresses = BTreeMap::from([((key, self.rank()), resources.address())]);
         for (rank, record) in records.iter().enumerate().filter(|(_, record)| !record.is_empty()) {
             let mut reader = Reader::new(record, "colour of a rank");
             if Some(reader.u32()?) == color && rank != self.rank() {
-                cards.insert((reader.u64()? as i64, rank), reader.rest().to_vec());
+                addresses.insert((reader.u64()? as i64, rank), reader.rest().to_vec());
             }
         }
-        let rank = cards.range(..(key, self.rank())).count();
-        let cards = Vec::from_iter(cards.into_values());
+        let rank = addresses.range(..(key, self.rank())).count();
+        let addresses = Vec::from_iter(addresses.into_values());
         let mut part =
-            Self::assemble(self.context(), seat, (rank, self.device()), &cards, deadline)?;
+            Self::assemble(self.context(), resources, (rank, self.device()), &addresses, deadline)?;
         part.tombstones = self.inherited_tombstones();
         Ok(Some(part))
     }

@@ -2,15 +2,16 @@
 
 use std::sync::LazyLock;
 
-use rucx_ucp::raw::{Data, Posted, SendMode};
+use rucx_ucp::raw::{ActiveHeader, Data, Posted, SendMode};
 use rucx_ucp::{Context, Span};
 use rucx_ucs::fuzzing::{Script, check_error, until};
 
-use super::{Engine, Seat};
+use super::{Engine, Resources};
 use crate::call::{Call, Collective, Signature, Task};
-use crate::desk::Board;
 use crate::error::aborted;
+use crate::local::ControlBlock;
 use crate::memory::{Part, Sink, unbind};
+use crate::worker::{Tag, Worker};
 use crate::{DataType, ReduceOp};
 
 const BUFFER_BYTES: usize = 600_000;
@@ -18,31 +19,34 @@ const BUFFER_BYTES: usize = 600_000;
 /// For ranks that share memory, and for ranks that count as two hosts.
 static CONTEXTS: LazyLock<[Context; 2]> = LazyLock::new(rucx_ucp::raw::fuzzing::contexts);
 
-/// Runs collectives while rank 1 scribbles on its board, and forges messages and notices.
+/// Runs collectives while rank 1 scribbles on its control block, and forges messages and notices.
 pub fn collectives(input: &[u8]) {
     let script = &mut Script(input);
     let context = &CONTEXTS[usize::from(script.flag())];
     let memory = [(); 2].map(|()| {
-        let allocation = crate::desk::allocate(context, 2 * BUFFER_BYTES).unwrap();
+        let allocation = crate::worker::allocate(context, 2 * BUFFER_BYTES).unwrap();
         let plain = context.expose(vec![0; 2 * BUFFER_BYTES], rucx_ucp::Access::empty()).unwrap();
         [allocation, plain]
     });
     let mut forgeries = Vec::new();
-    let seats = [(); 2].map(|()| Seat::new(context).unwrap());
-    let cards = seats.each_ref().map(Seat::card);
-    crate::shrink::fuzz_message(&script.fields(&[0, 1], &[&cards[1]]));
-    // A damaged card is only parsed, since its address could lead anywhere.
-    let _ = super::seat::Card::parse(&script.damage(cards[1].clone())).inspect_err(check_error);
-    let mut seats = seats.into_iter();
-    let mut ranks = [0, 1].map(|rank| Engine::new(seats.next().unwrap(), rank, &cards).unwrap());
+    let workers = [(); 2].map(|()| Worker::reserve(context).unwrap());
+    let all_resources = workers.map(|worker| Resources::new(&worker).unwrap());
+    let addresses = all_resources.each_ref().map(Resources::address);
+    crate::shrink::fuzz_message(&script.fields(&[0, 1], &[&addresses[1]]));
+    // A damaged address is only parsed, since its address could lead anywhere.
+    let _ = super::resources::RankAddress::parse(&script.damage(addresses[1].clone()))
+        .inspect_err(check_error);
+    let mut all_resources = all_resources.into_iter();
+    let mut ranks =
+        [0, 1].map(|rank| Engine::new(all_resources.next().unwrap(), rank, &addresses).unwrap());
     let run = |ranks: &mut [Engine]| {
         context.uct().async_context().poll();
         ranks.iter_mut().for_each(|rank| _ = rank.progress());
     };
     until("the connections", || {
         run(&mut ranks[..1]);
-        ranks[1].desk.fabric().progress();
-        ranks[1].desk.fabric().is_connected(0).unwrap()
+        ranks[1].local.fabric().progress();
+        ranks[1].local.fabric().is_connected(0).unwrap()
     });
 
     let mut headers = vec![Signature { count: 1, ..Signature::of(Collective::AllGather) }.header()];
@@ -62,22 +66,32 @@ pub fn collectives(input: &[u8]) {
                 }
             }
             3..6 => {
-                let anywhere = script.size() % Board::LEN;
+                let anywhere = script.size() % ControlBlock::LEN;
                 let starts = [0, 128, 256, 1024, 2048, 3072, 4096, 8320, anywhere];
                 let offset = script.pick(starts) + 8 * usize::from(script.u8() % 8);
-                let _ = ranks[1]._board.write(offset, &script.fields(&known, &[]));
+                let _ = ranks[1]._control.write(offset, &script.fields(&known, &[]));
             }
             6 | 7 => {
-                let tag = script.pick([0, 1, 2, 0x10]) << 56 | u64::from(script.u8() % 12);
+                let (class, low) = (script.pick([0, 1, 2, 3]), script.u8() % 12);
                 let header = headers.last().unwrap().map(u64::to_le_bytes);
                 forgeries.push(script.fields(&known, &[header.as_flattened()]));
                 let data = Data::contiguous(Span::from(forgeries.last().unwrap()));
-                let mut fabric = ranks[1].desk.fabric();
+                let mut fabric = ranks[1].local.fabric();
                 let Ok(endpoint) = fabric.connect(0) else { break };
-                // SAFETY: the forgeries outlive the engines.
-                let sent = unsafe { fabric.core().tag_send(endpoint, tag, data, SendMode::Auto) };
+                let (from, to) = (fabric.member().id(), fabric.address(0).1);
+                let route = [from.0 << 16 | 1, to.0 << 16].map(u64::to_le_bytes);
+                let control = ActiveHeader::new(low.into(), 0, route.as_flattened());
+                let tag = Tag::new(to, 1).0 | class << 6 | u64::from(low);
+                let core = &mut fabric.member().worker().lock().core;
+                // SAFETY: the forgeries outlive the engines, and so their workers.
+                let sent = unsafe {
+                    match class {
+                        3 => core.am_send(endpoint, control, data, SendMode::Eager),
+                        _ => core.tag_send(endpoint, tag, data, SendMode::Auto),
+                    }
+                };
                 if let Ok(Posted::Pending(request)) = sent {
-                    fabric.core().detach(request);
+                    core.detach(request);
                 }
             }
             8 => run(&mut ranks[..1]),

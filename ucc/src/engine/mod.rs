@@ -7,7 +7,7 @@
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod requeue;
-mod seat;
+mod resources;
 mod serve;
 mod stream;
 mod tombstone;
@@ -17,6 +17,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{self, Poll, Waker};
 
 use rucx_ucp::Region;
@@ -24,13 +25,14 @@ use rucx_ucp::raw::Sleep;
 use rucx_ucs::{Error, Result, Status};
 
 use self::requeue::Requeued;
-use self::seat::Card;
-pub(crate) use self::seat::Seat;
+use self::resources::RankAddress;
+pub(crate) use self::resources::Resources;
 pub(crate) use self::stream::{MEETING, Stream, Ticket, failing_on_panic};
 pub(crate) use self::tombstone::Tombstone;
 use crate::call::{Call, Layout, Task};
-use crate::desk::{Board, Desk, Fabric, Lane};
-use crate::error::{lost, timeout};
+use crate::error::{aborted, lost, timeout};
+use crate::local::{ControlBlock, Fabric, LocalRank, Peer, TagClass};
+use crate::worker::Worker;
 
 /// A wait on shared memory looks at the worker only this often, as that may cost a system call.
 const POLLS_PER_PROGRESS: u32 = 100;
@@ -38,7 +40,7 @@ const POLLS_PER_PROGRESS: u32 = 100;
 struct Engine {
     /// `None` after a failure.
     protocols: Option<Pin<Box<dyn Future<Output = Result<Infallible>>>>>,
-    desk: Rc<Desk>,
+    local: Rc<LocalRank>,
     /// The tasks of the tickets behind the running one.
     queue: VecDeque<(Ticket, Task)>,
     /// The collectives of the running ticket that have not begun.
@@ -53,32 +55,36 @@ struct Engine {
     /// Oldest first, for each sender.
     requeued: Vec<Requeued>,
     idle_polls: u32,
-    _board: Region,
+    /// A thread sleeps on the worker for this engine, and the neighbours know it.
+    is_asleep: bool,
+    _control: Arc<Region>,
 }
 
-// SAFETY: both holders of the `Rc` are in here, so it moves as a whole. The desk and the protocols
+// SAFETY: both holders of the `Rc` are in here, so it moves as a whole. The local rank and the protocols
 // hold only `Send` values, and pointers to memory that is valid on any thread.
 unsafe impl Send for Engine {}
 
 impl Engine {
     /// Meeting the other ranks is the first ticket.
-    fn new(seat: Seat, rank: usize, cards: &[Vec<u8>]) -> Result<Self> {
-        let parse =
-            |(rank, card): (usize, &Vec<u8>)| Card::parse(card).map_err(|error| lost(rank, error));
-        let cards = cards.iter().enumerate().map(parse).collect::<Result<Vec<_>>>()?;
-        let (context, board) =
-            (seat.core.context().clone(), Board::new(seat.board.slice(0, Board::LEN)?)?);
-        let fabric = Fabric::new(
-            seat.core,
-            board.clone(),
-            rank,
-            cards.iter().map(|card| (card.address.clone(), card.place == cards[rank].place)),
-        );
-        let desk = Rc::new(Desk::new(fabric, context, board, rank, cards.len()));
-        let served = desk.clone();
+    fn new(resources: Resources, rank: usize, addresses: &[Vec<u8>]) -> Result<Self> {
+        let parse = |(rank, address): (usize, &Vec<u8>)| {
+            RankAddress::parse(address).map_err(|error| lost(rank, error))
+        };
+        let addresses = addresses.iter().enumerate().map(parse).collect::<Result<Vec<_>>>()?;
+        let Resources { member, control: (slab, offset) } = resources;
+        let context = member.worker().context().clone();
+        let control = ControlBlock::new(slab.slice(offset, ControlBlock::LEN)?)?;
+        let peers = addresses.iter().map(|peer| {
+            let (address, is_near) =
+                ((peer.worker.clone(), peer.id), peer.is_near(&addresses[rank]));
+            Peer::new(address, is_near, peer.unexpected_limit, addresses.len())
+        });
+        let fabric = Fabric::new(member, control.clone(), rank, peers.collect());
+        let local = Rc::new(LocalRank::new(fabric, context, control, rank, addresses.len()));
+        let served = local.clone();
         Ok(Self {
-            protocols: Some(Box::pin(async move { serve::serve(&served, cards).await })),
-            desk,
+            protocols: Some(Box::pin(async move { serve::serve(&served, addresses).await })),
+            local,
             queue: VecDeque::new(),
             collectives: VecDeque::new(),
             issued: 1,
@@ -87,7 +93,8 @@ impl Engine {
             orphans: BTreeMap::new(),
             requeued: Vec::new(),
             idle_polls: 0,
-            _board: seat.board,
+            is_asleep: false,
+            _control: slab,
         })
     }
 
@@ -110,7 +117,7 @@ impl Engine {
     fn begin(&mut self, task: Task) {
         self.idle_polls = 0;
         match task {
-            Task::Collective(call, layout) if self.desk.is_busy.get() => {
+            Task::Collective(call, layout) if self.local.is_busy.get() => {
                 self.collectives.push_back((call, layout))
             }
             Task::Collective(call, layout) => self.hand_over((call, layout)),
@@ -119,24 +126,28 @@ impl Engine {
                 if !self.requeued.is_empty()
                     && let Some(received) = self.receive_requeued(message)
                 {
-                    return received.unwrap_or_else(|error| drop(self.desk.fabric().fail(error)));
+                    return received.unwrap_or_else(|error| drop(self.local.fabric().fail(error)));
                 }
                 // SAFETY: a task's memory is valid until its ticket has ended, which takes an empty
-                // lane or a failure. The fabric keeps a failure for `advance` to find.
-                let _ = unsafe { self.desk.fabric().post(Lane::Direct, message) };
+                // class or a failure. The fabric keeps a failure for `advance` to find.
+                let _ = unsafe { self.local.fabric().post(TagClass::Direct, message) };
             }
         }
     }
 
     #[inline]
     fn hand_over(&self, collective: (Call<'static>, Option<Box<Layout>>)) {
-        self.desk.next.set(Some(collective));
-        self.desk.is_busy.set(true);
+        self.local.next.set(Some(collective));
+        self.local.is_busy.set(true);
+    }
+
+    fn worker(&self) -> Arc<Worker> {
+        self.local.fabric().member().worker().clone()
     }
 
     #[inline]
     fn failure(&self) -> Option<Error> {
-        self.desk.fabric().failure().cloned()
+        self.local.fabric().failure().cloned()
     }
 
     #[inline]
@@ -150,7 +161,7 @@ impl Engine {
         let mut active = self.advance();
         self.idle_polls += u32::from(!active);
         if self.has_work()
-            && (self.idle_polls >= POLLS_PER_PROGRESS || self.desk.fabric().needs_progress())
+            && (self.idle_polls >= POLLS_PER_PROGRESS || self.local.fabric().needs_progress())
         {
             active |= self.progress();
         }
@@ -160,21 +171,31 @@ impl Engine {
     /// [`poll`](Self::poll), with a look at the worker in any case.
     fn progress(&mut self) -> bool {
         self.idle_polls = 0;
-        let active = self.desk.fabric().progress();
-        let news = self.desk.fabric().bad_news();
-        if news.is_none() && self.desk.fabric().left().is_empty() {
-            return active | self.advance();
+        let active = self.local.fabric().progress();
+        active | self.act_on_news()
+    }
+
+    /// [`progress`](Self::progress), where another thread has driven the worker.
+    fn catch_up(&mut self) -> bool {
+        self.local.fabric().update();
+        self.act_on_news()
+    }
+
+    fn act_on_news(&mut self) -> bool {
+        if !self.local.fabric().has_news() {
+            return self.advance();
         }
+        let news = self.local.fabric().bad_news();
         // What had arrived before the news is delivered first, however many pauses that takes.
         let mut missing = self.inquire().into_iter();
-        let has_left = missing.find(|rank| self.desk.fabric().left().contains(rank));
+        let has_left = missing.find(|&rank| self.local.fabric().has_left(rank));
         if let Some(error) =
             news.or_else(|| has_left.map(|rank| lost(rank, Status::NotConnected.into())))
-            && !self.desk.is_pausing.get()
+            && !self.local.is_pausing.get()
         {
             self.fail(error);
         }
-        active | self.desk.was_active.take()
+        self.local.was_active.take()
     }
 
     #[inline]
@@ -182,31 +203,31 @@ impl Engine {
         if let Err(error) = self.run_tickets() {
             self.fail(error);
         }
-        self.desk.was_active.take()
+        self.local.was_active.take()
     }
 
     #[inline]
     fn run_tickets(&mut self) -> Result<()> {
         self.failure().map_or(Ok(()), Err)?;
         while let (true, Some(protocols)) = (self.succeeded < self.issued, &mut self.protocols) {
-            if self.desk.is_busy.get()
+            if self.local.is_busy.get()
                 && let Poll::Ready(Err(error)) =
                     protocols.as_mut().poll(&mut task::Context::from_waker(Waker::noop()))
             {
                 return Err(error);
             }
-            if self.desk.is_busy.get() {
-                return self.desk.fabric().reap(Lane::Direct).map(drop);
+            if self.local.is_busy.get() {
+                return self.local.fabric().reap(TagClass::Direct).map(drop);
             }
             if let Some(collective) = self.collectives.pop_front() {
                 self.hand_over(collective);
                 continue;
             }
-            if !self.desk.fabric().reap(Lane::Direct)? {
+            if !self.local.fabric().reap(TagClass::Direct)? {
                 break;
             }
             self.succeeded += 1;
-            self.desk.was_active.set(true);
+            self.local.was_active.set(true);
             while let Some((_, task)) =
                 self.queue.pop_front_if(|(ticket, _)| *ticket == self.succeeded + 1)
             {
@@ -219,10 +240,10 @@ impl Engine {
 
     /// Advances once more, and returns the ranks whose word in shared memory is still missing.
     fn inquire(&mut self) -> Vec<usize> {
-        self.desk.inquiry.replace(Some(Vec::new()));
+        self.local.inquiry.replace(Some(Vec::new()));
         let active = self.advance();
-        self.desk.was_active.set(active);
-        self.desk.inquiry.take().unwrap_or_default()
+        self.local.was_active.set(active);
+        self.local.inquiry.take().unwrap_or_default()
     }
 
     /// Fails, unless `ticket` succeeds at the last moment.
@@ -231,7 +252,7 @@ impl Engine {
         self.progress();
         let mut awaited = self.inquire();
         if self.succeeded < ticket {
-            awaited.extend(self.desk.fabric().awaited());
+            awaited.extend(self.local.fabric().awaited());
             awaited.sort_unstable();
             awaited.dedup();
             self.fail(timeout(&awaited));
@@ -241,9 +262,9 @@ impl Engine {
     #[cold]
     fn fail(&mut self, error: Error) {
         // First, so that no message is left in flight on memory that the protocols own.
-        self.desk.fabric().fail(error);
+        self.local.fabric().fail(error);
         self.protocols = None;
-        self.desk.next.take();
+        self.local.next.take();
         self.queue.clear();
         self.requeued.clear();
         self.collectives.clear();
@@ -254,25 +275,58 @@ impl Engine {
         if self.progress() {
             return None;
         }
-        let sleep = self.desk.fabric().core().prepare_sleep();
+        let sleep = self.worker().lock().core.prepare_sleep();
         let sleep = sleep.map_err(|error| self.fail(error)).ok()??;
-        // A word that changed before the worker was armed has woken nobody.
-        (!self.advance() && self.protocols.is_some()).then_some(sleep)
+        self.announce_sleep().then_some(sleep)
+    }
+
+    /// Asks the neighbours to wake the worker, which is armed. False if there is work after all.
+    fn announce_sleep(&mut self) -> bool {
+        self.is_asleep = true;
+        self.local.control.announce_sleep();
+        // A word that changed before the announcement has woken nobody.
+        let is_idle = !self.catch_up() && self.has_work();
+        if !is_idle {
+            self.end_sleep();
+        }
+        is_idle
+    }
+
+    fn end_sleep(&mut self) {
+        if std::mem::take(&mut self.is_asleep) {
+            self.local.control.end_sleep();
+        }
+    }
+
+    /// Ends the sleep of another thread, which must look at the engine again.
+    #[cold]
+    fn wake_sleeper(&mut self) {
+        self.end_sleep();
+        self.worker().lock().core.wake_sleepers();
     }
 
     /// The neighbours that may still be reading this rank's part of a finished collective.
     fn stragglers(&self) -> Vec<usize> {
-        let (finished, fabric) = (self.desk.board.finished(), self.desk.fabric());
-        let members = self.desk.members.borrow();
-        let behind = members
-            .iter()
-            .filter(|member| member.board.finished() < finished && !member.board.is_abandoned());
-        behind.map(|member| member.rank).filter(|rank| !fabric.left().contains(rank)).collect()
+        let (finished, fabric) = (self.local.control.finished(), self.local.fabric());
+        let members = self.local.members.borrow();
+        let behind = members.iter().filter(|member| {
+            member.control.finished() < finished && !member.control.is_abandoned()
+        });
+        behind.map(|member| member.rank).filter(|&rank| !fabric.has_left(rank)).collect()
     }
 
     fn take_freed_orphans(&mut self) -> BTreeMap<Ticket, Box<dyn Any + Send>> {
         let ended = if self.protocols.is_some() { self.succeeded } else { self.issued };
         let running = self.orphans.split_off(&(ended + 1));
         std::mem::replace(&mut self.orphans, running)
+    }
+}
+
+impl Drop for Engine {
+    /// The worker lives on, and must not keep a message on the protocols' memory.
+    fn drop(&mut self) {
+        if self.has_work() {
+            self.fail(aborted(self.local.rank));
+        }
     }
 }

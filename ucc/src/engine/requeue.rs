@@ -6,8 +6,8 @@ use rucx_ucs::Result;
 
 use super::{Engine, Ticket};
 use crate::call::{Buffer, Message, Task};
-use crate::desk::check_message;
 use crate::device::upload;
+use crate::local::check_message;
 
 /// A message that a dropped receive has, or is getting.
 pub(super) struct Requeued {
@@ -30,7 +30,7 @@ impl Engine {
         let has_no_message = match ticket.checked_sub(self.succeeded + 1) {
             _ if self.protocols.is_none() => true,
             None => false,
-            Some(0) => self.desk.fabric().cancel_receive(),
+            Some(0) => self.local.fabric().cancel_receive(),
             Some(_) => {
                 self.queue.retain(|(queued, _): &(Ticket, Task)| *queued != ticket);
                 true
@@ -60,8 +60,8 @@ impl Engine {
         self.requeued.iter_mut().filter(|it| is_from_peer(it)).for_each(|it| it.position = ticket);
 
         let (sent, expected) = ((receive.data_type, source.len()), (message.data_type, sink.len()));
-        let copied = check_message(message.peer, sent, self.desk.rank, expected)
-            .and_then(|()| upload(&self.desk.context, source.span(), sink));
+        let copied = check_message(message.peer, sent, self.local.rank, expected)
+            .and_then(|()| upload(&self.local.context, source.span(), sink));
         drop(owner);
         Some(copied)
     }

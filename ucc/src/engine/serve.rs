@@ -5,15 +5,15 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use rucx_ucp::Span;
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Error, Result, Status};
 
-use super::seat::Card;
+use super::resources::RankAddress;
 use crate::call::{Call, Collective, Layout, Signature};
-use crate::desk::Desk;
-use crate::desk::{Board, Member};
 use crate::device::Mirror;
-use crate::error::lost;
+use crate::error::{lost, name_ranks};
 use crate::host::Host;
+use crate::local::LocalRank;
+use crate::local::{ControlBlock, Neighbour};
 use crate::memory::{Sink, is_on_host};
 use crate::network::{Network, Topology};
 use crate::reduce::{InstructionSet, Reducer};
@@ -22,26 +22,30 @@ use crate::reduce::{InstructionSet, Reducer};
 /// In a larger job a rank starts with its host and the ranks 2^k away, which pass the news on.
 const FULL_MESH: usize = 64;
 
+/// The most connections that a rank is making at a time.
+const DIALS_IN_FLIGHT: usize = 16;
+
 struct Protocols<'a> {
-    desk: &'a Desk,
+    local: &'a LocalRank,
     host: Host<'a>,
     network: Network<'a>,
     instructions: InstructionSet,
 }
 
-pub(super) async fn serve(desk: &Desk, cards: Vec<Card>) -> Result<Infallible> {
+pub(super) async fn serve(local: &LocalRank, addresses: Vec<RankAddress>) -> Result<Infallible> {
     let mut protocols = Protocols {
-        desk,
-        host: Host::alone(desk),
-        network: Network::new(desk, Topology::new(0..desk.size)),
+        local,
+        host: Host::alone(local),
+        network: Network::new(local, Topology::new(0..local.size)),
         instructions: InstructionSet::best(),
     };
-    Box::pin(protocols.meet(cards)).await?;
+    Box::pin(protocols.meet(addresses)).await?;
     let mut mirrors = <[Mirror; 2]>::default();
     let mut finished = 0;
     loop {
-        desk.is_busy.set(false);
-        let (call, layout) = poll_fn(|_| desk.next.take().map_or(Poll::Pending, Poll::Ready)).await;
+        local.is_busy.set(false);
+        let (call, layout) =
+            poll_fn(|_| local.next.take().map_or(Poll::Pending, Poll::Ready)).await;
         if let Some(layout) = layout {
             protocols.all_to_all_v(call, &layout).await?;
         } else if is_on_host(call.input) && is_on_host(call.output.span()) {
@@ -59,7 +63,7 @@ pub(super) async fn serve(desk: &Desk, cards: Vec<Card>) -> Result<Infallible> {
             _ => {}
         }
         finished += 1;
-        desk.board.set_finished(finished);
+        local.control.set_finished(finished);
     }
 }
 
@@ -69,7 +73,7 @@ impl Protocols<'_> {
         let Signature { collective, data_type, op, .. } = call.signature;
         let reducer = collective
             .reduces()
-            .then(|| Reducer::new(self.instructions, data_type, op, self.desk.size));
+            .then(|| Reducer::new(self.instructions, data_type, op, self.local.size));
         if self.network.topology.hosts() == 1 {
             self.host.run(call, reducer.as_ref()).await
         } else {
@@ -78,10 +82,10 @@ impl Protocols<'_> {
     }
 
     async fn run_mirrored(&mut self, call: Call<'_>, [from, to]: &mut [Mirror; 2]) -> Result<()> {
-        let input = from.fetch(self.desk, call.input).await?;
-        let output = to.stand_in(self.desk, call.output)?;
+        let input = from.fetch(self.local, call.input).await?;
+        let output = to.stand_in(self.local, call.output)?;
         self.run(Call { input, output, ..call }).await?;
-        to.store(self.desk, call.output).await
+        to.store(self.local, call.output).await
     }
 
     async fn all_to_all_v(&mut self, call: Call<'_>, layout: &Layout) -> Result<()> {
@@ -90,9 +94,9 @@ impl Protocols<'_> {
     }
 
     /// Connects, and finds out which ranks share memory. Until then each counts as a host.
-    async fn meet(&mut self, cards: Vec<Card>) -> Result<()> {
-        let (desk, me, size) = (self.desk, self.desk.rank, self.desk.size);
-        let is_near = |rank: usize| cards[rank].place == cards[me].place;
+    async fn meet(&mut self, addresses: Vec<RankAddress>) -> Result<()> {
+        let (local, me, size) = (self.local, self.local.rank, self.local.size);
+        let is_near = |rank: usize| addresses[rank].is_near(&addresses[me]);
         let is_watched = |rank: usize| {
             let distance = rank.abs_diff(me);
             size <= FULL_MESH
@@ -100,23 +104,30 @@ impl Protocols<'_> {
                 || distance.is_power_of_two()
                 || (size - distance).is_power_of_two()
         };
-        let watched = Vec::from_iter((0..size).filter(|&rank| rank != me && is_watched(rank)));
-        watched.iter().try_for_each(|&rank| desk.fabric().connect(rank).map(drop))?;
-        for &rank in &watched {
-            desk.ask(rank, |fabric| Ok(fabric.is_connected(rank)?.then_some(()))).await?;
+        // Each rank starts with the next one, so that not all dial the same one at once.
+        let watched = Vec::from_iter((me + 1..size).chain(0..me).filter(|&rank| is_watched(rank)));
+        for ranks in watched.chunks(DIALS_IN_FLIGHT) {
+            ranks.iter().try_for_each(|&rank| local.fabric().connect(rank).map(drop))?;
+            for &rank in ranks {
+                local.ask(rank, |fabric| Ok(fabric.is_connected(rank)?.then_some(()))).await?;
+            }
         }
 
         let near = Vec::from_iter((0..size).filter(|&rank| is_near(rank)));
-        let mut members = Vec::new();
+        let (mut members, mut refusal) = (Vec::new(), None);
         for &rank in &near {
-            let board = match rank == me {
-                true => Ok(desk.board.clone()),
-                false => desk.map(rank, &cards[rank].board).await.and_then(Board::new),
+            let (key, offset) = &addresses[rank].control;
+            let control = match rank == me {
+                true => Ok(local.control.clone()),
+                false => local
+                    .map(rank, key)
+                    .await
+                    .and_then(|slab| ControlBlock::new(slab.slice(*offset, ControlBlock::LEN)?)),
             };
-            match board {
-                Ok(board) => members.push(Member { rank, board }),
+            match control {
+                Ok(control) => members.push(Neighbour { rank, control }),
                 Err(error) if error.status() == Status::Unsupported => {
-                    rucx_ucs::log!(debug, rank, %error, "a rank on this host shares no memory");
+                    refusal.get_or_insert(error.context(format_args!("cannot map rank {rank}")));
                 }
                 Err(error) => return Err(lost(rank, error)),
             }
@@ -132,26 +143,55 @@ impl Protocols<'_> {
         .await?;
         // The others relay this rank's answer too, and may have changed it.
         has_mapped_all[me] = mine[0];
-        self.network.topology = Topology::new(lowest_on_host(&cards, &has_mapped_all));
+        self.network.topology = Topology::new(lowest_on_host(&addresses, &has_mapped_all));
         let neighbours = self.network.topology.neighbours(me);
         members.retain(|member| neighbours.contains(&member.rank));
+        if let Some((ranks, cause)) = fall_back(&addresses, &has_mapped_all, me, refusal)
+            && local.fabric().member().worker().is_first_warning()
+        {
+            let ranks = name_ranks(&ranks);
+            rucx_ucs::log!(
+                warn,
+                "{ranks} run on one host but do not all share memory, so collectives are slower \
+                 and floating-point results can differ in their last bits: {cause}"
+            );
+        }
         let (hosts, instructions) = (self.network.topology.hosts(), self.instructions.name);
         rucx_ucs::log!(debug, rank = me, size, hosts, instructions, "the communicator is up");
-        desk.members.replace(members.clone());
+        local.members.replace(members.clone());
         self.host.join(members);
         Ok(())
     }
 }
 
 /// The ranks of one place are a host if each has mapped all the others, and a host each if not.
-fn lowest_on_host(cards: &[Card], has_mapped_all: &[u8]) -> Vec<usize> {
+fn lowest_on_host(addresses: &[RankAddress], has_mapped_all: &[u8]) -> Vec<usize> {
     let mut places = std::collections::HashMap::new();
-    for (rank, card) in cards.iter().enumerate() {
-        places.entry(&card.place).or_insert((rank, true)).1 &= has_mapped_all[rank] != 0;
+    for (rank, address) in addresses.iter().enumerate() {
+        places.entry(address.place()).or_insert((rank, true)).1 &= has_mapped_all[rank] != 0;
     }
-    let lowest = |(rank, card): (usize, &Card)| match places[&card.place] {
-        (lowest, true) => lowest,
+    let lowest = |(rank, address): (usize, &RankAddress)| match places[&address.place()] {
+        (lowest, true) if address.place().is_some() => lowest,
         _ => rank,
     };
-    cards.iter().enumerate().map(lowest).collect()
+    addresses.iter().enumerate().map(lowest).collect()
+}
+
+/// The ranks of this host that were meant to share memory, and why they do not. Only the first rank
+/// that is at fault gets an answer, since it knows the cause.
+fn fall_back(
+    addresses: &[RankAddress],
+    has_mapped_all: &[u8],
+    me: usize,
+    refusal: Option<Error>,
+) -> Option<(Vec<usize>, String)> {
+    let is_meant = |&rank: &usize| {
+        addresses[rank].allows_shm && addresses[rank].host.is_same(addresses[me].host)
+    };
+    let ranks = Vec::from_iter((0..addresses.len()).filter(is_meant));
+    let is_at_fault =
+        |&&rank: &&usize| addresses[rank].place().is_none() || has_mapped_all[rank] == 0;
+    let unshareable = || format!("rank {me} cannot allocate shared memory; `rucx doctor` says why");
+    (ranks.len() > 1 && ranks.iter().find(is_at_fault) == Some(&me))
+        .then(|| (ranks, refusal.map_or_else(unshareable, |error| error.to_string())))
 }

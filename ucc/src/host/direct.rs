@@ -7,7 +7,7 @@ use std::ops::Range;
 use rucx_ucp::{RegionSlice, Span};
 use rucx_ucs::Result;
 
-use super::{BURST, Host, Note, describe};
+use super::{BURST, Host, KeySlot, describe};
 use crate::call::{Call, Collective};
 use crate::memory::{Part, Sink, pieces, share};
 use crate::reduce::Reducer;
@@ -17,11 +17,11 @@ impl Host<'_> {
     pub(super) fn offer_buffers(&self, call: Call<'_>) -> Result<bool> {
         let output =
             (call.signature.collective == Collective::AllReduce).then_some(call.output.span());
-        for (note, buffer) in [(Note::Input, Some(call.input)), (Note::Output, output)] {
+        for (slot, buffer) in [(KeySlot::Input, Some(call.input)), (KeySlot::Output, output)] {
             let Some(buffer) = buffer.filter(|buffer| !buffer.is_empty()) else { continue };
-            let found = self.desk.context.uct().find_allocation(buffer.as_ptr(), buffer.len());
+            let found = self.local.context.uct().find_allocation(buffer.as_ptr(), buffer.len());
             let Some((_, key, offset)) = found else { return Ok(false) };
-            self.desk.board.write_note(note, &describe(&key, offset))?;
+            self.local.control.write_key(slot, &describe(&key, offset))?;
         }
         Ok(true)
     }
@@ -35,7 +35,7 @@ impl Host<'_> {
         if signature.receives(me) {
             let senders = signature.senders(size);
             let inputs =
-                self.map_all(senders.clone(), Note::Input, signature.input_len(size)).await?;
+                self.map_all(senders.clone(), KeySlot::Input, signature.input_len(size)).await?;
             let block_of = |member: usize| {
                 signature
                     .meant_for(inputs[member].as_ref().map_or(call.input, RegionSlice::span), me)
@@ -72,7 +72,7 @@ impl Host<'_> {
     ) -> Result<()> {
         let size = self.members.len();
         let share_of = |member| share(&(0..call.signature.count), member, size);
-        let outputs = self.map_all(0..size, Note::Output, call.output.len()).await?;
+        let outputs = self.map_all(0..size, KeySlot::Output, call.output.len()).await?;
         self.reduce_range(call, reducer, share_of(self.me), input_of).await;
         self.step_together().await;
         for member in self.others() {
@@ -97,14 +97,14 @@ impl Host<'_> {
             let piece = range.start + piece.start..range.start + piece.end;
             let source = |member| block_of(member).elements(&piece, reducer.source_size());
             reducer.fold(size, source, call.output.elements(&piece, reducer.result_size()), None);
-            self.desk.pause_after(piece.len(), burst).await;
+            self.local.pause_after(piece.len(), burst).await;
         }
     }
 
     async fn copy(&self, place: Sink<'_>, source: Span<'_>, total: usize) {
         for range in pieces(source.len(), BURST) {
             place.part(range.clone()).write_piece(source.part(range.clone()), total);
-            self.desk.pause_after(range.len(), BURST).await;
+            self.local.pause_after(range.len(), BURST).await;
         }
     }
 
@@ -112,12 +112,12 @@ impl Host<'_> {
     async fn map_all(
         &self,
         owners: Range<usize>,
-        note: Note,
+        slot: KeySlot,
         len: usize,
     ) -> Result<Vec<Option<RegionSlice>>> {
         let mut buffers = vec![None; self.members.len()];
         for owner in owners.filter(|&owner| owner != self.me) {
-            buffers[owner] = Some(self.map(owner, note, len).await?);
+            buffers[owner] = Some(self.map(owner, slot, len).await?);
         }
         Ok(buffers)
     }

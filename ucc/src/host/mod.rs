@@ -9,22 +9,26 @@
 mod direct;
 mod staged;
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+
 use rucx_ucp::{Region, RegionSlice, RemoteKey, Span};
 use rucx_ucs::Result;
 use rucx_ucs::wire::Reader;
 
 use crate::call::{Call, Header, agree};
-use crate::desk::{Desk, MAX_PAYLOAD, Member, Note, allocate};
 use crate::error::lost;
+use crate::local::{KeySlot, LocalRank, MAX_PAYLOAD, Neighbour};
 use crate::memory::{Part, Sink, pieces};
 use crate::reduce::Reducer;
+use crate::worker::allocate;
 
 /// The most bytes that are copied or reduced before a deadline or an abort gets its turn.
 const BURST: usize = 1 << 20;
 
 pub(crate) struct Host<'a> {
-    desk: &'a Desk,
-    members: Vec<Member>,
+    local: &'a LocalRank,
+    members: Vec<Neighbour>,
     me: usize,
     /// The longest input that travels with the opening, where every member reads all of them.
     small: usize,
@@ -38,10 +42,10 @@ pub(crate) struct Host<'a> {
 
 impl<'a> Host<'a> {
     /// A host with no other rank.
-    pub(crate) fn alone(desk: &'a Desk) -> Self {
+    pub(crate) fn alone(local: &'a LocalRank) -> Self {
         Self {
-            desk,
-            members: vec![Member { rank: desk.rank, board: desk.board.clone() }],
+            local,
+            members: vec![Neighbour { rank: local.rank, control: local.control.clone() }],
             me: 0,
             small: MAX_PAYLOAD,
             openings: 0,
@@ -53,13 +57,13 @@ impl<'a> Host<'a> {
     }
 
     /// Joins `members`, each of which has so far done alone what this rank has.
-    pub(crate) fn join(&mut self, members: Vec<Member>) {
-        self.me = members.partition_point(|member| member.rank < self.desk.rank);
+    pub(crate) fn join(&mut self, members: Vec<Neighbour>) {
+        self.me = members.partition_point(|member| member.rank < self.local.rank);
         self.small = (4 * MAX_PAYLOAD / members.len()).clamp(256, MAX_PAYLOAD);
         self.members = members;
     }
 
-    pub(crate) fn members(&self) -> &[Member] {
+    pub(crate) fn members(&self) -> &[Neighbour] {
         &self.members
     }
 
@@ -91,12 +95,12 @@ impl<'a> Host<'a> {
     pub(crate) async fn open(&mut self, header: Header, payload: Span<'_>) -> Result<()> {
         self.openings += 1;
         let number = self.openings;
-        self.desk.board.open(number, header, payload);
+        self.local.control.open(number, header, payload);
         self.wake_others();
-        self.desk.wait_for(&self.members, |board| board.has_opened(number)).await;
+        self.local.wait_for(&self.members, |control| control.has_opened(number)).await;
         for member in &self.members {
             if let Err(mismatch) =
-                agree(member.rank, member.board.header(number), self.desk.rank, header)
+                agree(member.rank, member.control.header(number), self.local.rank, header)
             {
                 self.confirm_payloads().await;
                 return Err(mismatch);
@@ -108,20 +112,20 @@ impl<'a> Host<'a> {
     /// The `len` bytes that `member` sent with the last opening.
     #[inline]
     pub(crate) fn payload(&self, member: usize, len: usize) -> Span<'_> {
-        self.members[member].board.payload(self.openings, len)
+        self.members[member].control.payload(self.openings, len)
     }
 
     /// Follows the reading of payloads. If a member was gone by then this never ends, and the news
     /// of why it went fails the communicator.
     #[inline]
     pub(crate) async fn confirm_payloads(&self) {
-        self.desk.wait_for(&self.members, |board| !board.is_gone()).await;
+        self.local.wait_for(&self.members, |control| !control.is_gone()).await;
     }
 
     pub(crate) fn allocate_staging(&mut self) -> Result<()> {
         if self.staging.is_none() && self.members.len() > 1 {
-            let staging = allocate(&self.desk.context, staged::memory_len(self.members.len()))?;
-            self.desk.board.write_note(Note::Staging, &describe(&staging.key(), 0))?;
+            let staging = allocate(&self.local.context, staged::memory_len(self.members.len()))?;
+            self.local.control.write_key(KeySlot::Staging, &describe(&staging.key(), 0))?;
             self.staging = Some(staging);
         }
         Ok(())
@@ -143,7 +147,7 @@ impl<'a> Host<'a> {
                 }
                 None => call.output.elements(&range, size).write(input),
             }
-            self.desk.pause_after(input.len(), BURST).await;
+            self.local.pause_after(input.len(), BURST).await;
         }
     }
 
@@ -153,14 +157,14 @@ impl<'a> Host<'a> {
         offer != [0]
     }
 
-    /// Maps the `len` bytes that `member` has named in `note`.
-    async fn map(&self, member: usize, note: Note, len: usize) -> Result<RegionSlice> {
-        let Member { rank, board } = &self.members[member];
+    /// Maps the `len` bytes that `member` has named in `slot`.
+    async fn map(&self, member: usize, slot: KeySlot, len: usize) -> Result<RegionSlice> {
+        let Neighbour { rank, control } = &self.members[member];
         let mapped = async {
-            let bytes = board.read_note(note)?;
+            let bytes = control.read_key(slot)?;
             let mut reader = Reader::new(&bytes, "key of a buffer");
             let offset = reader.u64()? as usize;
-            self.desk.map(*rank, &RemoteKey::from_bytes(reader.rest())?).await?.slice(offset, len)
+            self.local.map(*rank, &RemoteKey::from_bytes(reader.rest())?).await?.slice(offset, len)
         };
         let mapped = mapped.await;
         if mapped.is_err() {
@@ -171,19 +175,19 @@ impl<'a> Host<'a> {
 
     /// As [`confirm_payloads`](Self::confirm_payloads), for the members' other memory.
     async fn confirm_buffers(&self) {
-        self.desk.wait_for(&self.members, |board| !board.is_abandoned()).await;
+        self.local.wait_for(&self.members, |control| !control.is_abandoned()).await;
     }
 
     /// Tells the others that this member has done its part of the next step.
     fn take_step(&mut self) {
         self.steps += 1;
-        self.desk.board.set_steps(self.steps);
+        self.local.control.set_steps(self.steps);
         self.wake_others();
     }
 
     /// Waits until all have taken as many steps as this member.
     async fn await_step(&self) {
-        self.desk.wait_for(&self.members, |board| board.steps() >= self.steps).await;
+        self.local.wait_for(&self.members, |control| control.steps() >= self.steps).await;
     }
 
     async fn step_together(&mut self) {
@@ -193,9 +197,9 @@ impl<'a> Host<'a> {
 
     #[inline]
     fn wake_others(&self) {
-        let mut fabric = self.desk.fabric();
-        for member in self.members.iter().filter(|member| member.rank != self.desk.rank) {
-            fabric.wake(member.rank);
+        fence(SeqCst);
+        for member in self.members.iter().filter(|member| member.control.is_sleeping()) {
+            self.local.fabric().wake(member.rank);
         }
     }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rucx_ucs::Result;
 
-use super::{Host, Note};
+use super::{Host, KeySlot};
 use crate::call::{Call, Collective};
 use crate::memory::{Part, Sink, pieces, share};
 use crate::reduce::Reducer;
@@ -40,7 +40,7 @@ impl Host<'_> {
         while self.stages.len() < size {
             let stage = match &self.staging {
                 Some(own) if self.stages.len() == self.me => own.slice(0, own.len())?,
-                _ => self.map(self.stages.len(), Note::Staging, memory_len(size)).await?,
+                _ => self.map(self.stages.len(), KeySlot::Staging, memory_len(size)).await?,
             };
             self.stages.push(stage);
         }
@@ -53,7 +53,7 @@ impl Host<'_> {
         }
         if self.stages.iter().any(|stage| stage.is_revoked()) {
             self.confirm_buffers().await;
-            self.desk.wait_for(&self.members, |_| false).await;
+            self.local.wait_for(&self.members, |_| false).await;
         }
         Ok(())
     }
@@ -113,7 +113,7 @@ impl Host<'_> {
                 };
                 call.place_of(sender).part(range.clone()).write_piece(slot.span(), total);
             }
-            self.desk.pause().await;
+            self.local.pause().await;
         }
     }
 
@@ -129,7 +129,7 @@ impl Host<'_> {
                 if member == me { own } else { self.pair_slot(member, me, own.len()).span() }
             };
             reducer.fold(size, source, call.output.part(range), None);
-            self.desk.pause().await;
+            self.local.pause().await;
         }
     }
 
@@ -167,7 +167,7 @@ impl Host<'_> {
                     call.output.len(),
                 );
             }
-            self.desk.pause().await;
+            self.local.pause().await;
         }
     }
 }

@@ -16,8 +16,8 @@ use self::opening::Envelopes;
 use self::topology::Team;
 pub(crate) use self::topology::Topology;
 use crate::call::{Call, Collective, Layout, Signature};
-use crate::desk::{Desk, Lane};
 use crate::host::Host;
+use crate::local::{LocalRank, TagClass};
 use crate::memory::{Part, Scratch, Sink, pieces, share};
 use crate::reduce::{Form, Reducer};
 use crate::schedule::{Schedule, pairwise};
@@ -31,7 +31,7 @@ const SEGMENT: usize = 4 << 20;
 const WINDOW: usize = 16;
 
 pub(crate) struct Network<'a> {
-    desk: &'a Desk,
+    local: &'a LocalRank,
     pub(crate) topology: Topology,
     envelopes: Box<Envelopes>,
     partial: Scratch,
@@ -39,9 +39,9 @@ pub(crate) struct Network<'a> {
 }
 
 impl<'a> Network<'a> {
-    pub(crate) fn new(desk: &'a Desk, topology: Topology) -> Self {
+    pub(crate) fn new(local: &'a LocalRank, topology: Topology) -> Self {
         Self {
-            desk,
+            local,
             topology,
             envelopes: Box::default(),
             partial: Scratch::default(),
@@ -63,7 +63,7 @@ impl<'a> Network<'a> {
         if self.open(host, call, reducer).await? {
             return Ok(());
         }
-        let (signature, rank, size) = (call.signature, self.desk.rank, self.desk.size);
+        let (signature, rank, size) = (call.signature, self.local.rank, self.local.size);
         match (signature.collective, reducer) {
             (Collective::ReduceScatter, Some(reducer)) => self.reduce_scatter(call, reducer).await,
             (_, Some(reducer)) => self.reduce(host, call, reducer).await,
@@ -72,7 +72,7 @@ impl<'a> Network<'a> {
                 call.place_of(rank).write(call.input);
                 let team = Team::Ring(&self.topology);
                 let locate = |blocks: Range<usize>| call.place_of(team.rank_of(blocks.start));
-                follow(self.desk, &[Schedule::RingAllGather], team, locate, None).await
+                follow(self.local, &[Schedule::RingAllGather], team, locate, None).await
             }
             _ => {
                 let goes =
@@ -99,12 +99,12 @@ impl<'a> Network<'a> {
         sent_to: impl Fn(usize) -> Option<Span<'b>>,
         place_of: impl Fn(usize) -> Option<Sink<'b>>,
     ) -> Result<()> {
-        let (rank, size) = (self.desk.rank, self.desk.size);
+        let (rank, size) = (self.local.rank, self.local.size);
         for window in pieces(size, WINDOW) {
             let peers = window.map(|index| pairwise(rank, size, index));
             let sends = peers.clone().filter_map(|(to, _)| Some((to, sent_to(to)?)));
             let receives = peers.filter_map(|(_, from)| Some((from, place_of(from)?)));
-            self.desk.exchange(Lane::Collective, sends, receives).await?;
+            self.local.exchange(TagClass::Collective, sends, receives).await?;
         }
         Ok(())
     }
@@ -112,10 +112,10 @@ impl<'a> Network<'a> {
     async fn broadcast(&mut self, host: &mut Host<'_>, call: Call<'_>) -> Result<()> {
         let (root, team) =
             (call.signature.root, Team::Leaders(&self.topology, call.signature.root));
-        let leader = self.topology.leader(self.desk.rank, root);
+        let leader = self.topology.leader(self.local.rank, root);
         for range in pieces(call.output.len(), SEGMENT) {
             let output = call.output.part(range.clone());
-            if self.desk.rank == root {
+            if self.local.rank == root {
                 output.write(call.input.part(range));
             }
             let phases: &[_] = if output.len() < RINGS_FROM || team.len() == 2 {
@@ -123,8 +123,8 @@ impl<'a> Network<'a> {
             } else {
                 &[Schedule::TreeScatter, Schedule::RingAllGather]
             };
-            follow(self.desk, phases, team, shares(output, 1, team.len()), None).await?;
-            spread(host, leader, self.desk.rank, output).await?;
+            follow(self.local, phases, team, shares(output, 1, team.len()), None).await?;
+            spread(host, leader, self.local.rank, output).await?;
         }
         Ok(())
     }
@@ -136,11 +136,11 @@ impl<'a> Network<'a> {
         call: Call<'_>,
         reducer: &Reducer,
     ) -> Result<()> {
-        let (signature, desk) = (call.signature, self.desk);
+        let (signature, local) = (call.signature, self.local);
         let team = Team::Leaders(&self.topology, signature.root);
-        let leader = self.topology.leader(desk.rank, signature.root);
+        let leader = self.topology.leader(local.rank, signature.root);
         let (leads, receives) =
-            (team.member_of(desk.rank).is_some(), signature.receives(desk.rank));
+            (team.member_of(local.rank).is_some(), signature.receives(local.rank));
         let widen = reducer.between(Form::Element, Form::Partial);
         let (element_size, partial_size) = (widen.source_size(), widen.result_size());
         for range in pieces(signature.count, SEGMENT / partial_size) {
@@ -168,26 +168,27 @@ impl<'a> Network<'a> {
                 _ => &[Schedule::RingReduceScatter, Schedule::TreeGather],
             };
             let locate = shares(partial, partial_size, team.len());
-            follow(desk, phases, team, locate, Some((reducer, &mut self.incoming))).await?;
+            follow(local, phases, team, locate, Some((reducer, &mut self.incoming))).await?;
             if leads && receives {
                 reducer.between(Form::Partial, Form::Element).convert(partial.span(), output);
             }
             if signature.collective == Collective::AllReduce {
-                spread(host, leader, desk.rank, output).await?;
+                spread(host, leader, local.rank, output).await?;
             }
         }
         Ok(())
     }
 
     async fn reduce_scatter(&mut self, call: Call<'_>, reducer: &Reducer) -> Result<()> {
-        let (signature, desk, team) = (call.signature, self.desk, Team::Ring(&self.topology));
+        let (signature, local, team) = (call.signature, self.local, Team::Ring(&self.topology));
         let widen = reducer.between(Form::Element, Form::Partial);
         let (element_size, partial_size) = (widen.source_size(), widen.result_size());
-        for range in pieces(signature.count, (SEGMENT / desk.size).max(RINGS_FROM) / partial_size) {
+        for range in pieces(signature.count, (SEGMENT / local.size).max(RINGS_FROM) / partial_size)
+        {
             let block_len = range.len() * partial_size;
-            let partial = self.partial.take(desk.size * block_len);
+            let partial = self.partial.take(local.size * block_len);
             let block_of = |rank| partial.block(rank, block_len);
-            for rank in 0..desk.size {
+            for rank in 0..local.size {
                 widen.convert(
                     signature.meant_for(call.input, rank).elements(&range, element_size),
                     block_of(rank),
@@ -195,7 +196,7 @@ impl<'a> Network<'a> {
             }
             let locate = |blocks: Range<usize>| block_of(team.rank_of(blocks.start));
             follow(
-                desk,
+                local,
                 &[Schedule::RingReduceScatter],
                 team,
                 locate,
@@ -205,7 +206,7 @@ impl<'a> Network<'a> {
             let output = call.output.elements(&range, element_size);
             reducer
                 .between(Form::Partial, Form::Element)
-                .convert(block_of(desk.rank).span(), output);
+                .convert(block_of(local.rank).span(), output);
         }
         Ok(())
     }
@@ -234,26 +235,27 @@ fn shares<'a>(
 
 /// Takes this rank's steps of `phases`, if it is in `team`.
 async fn follow<'a>(
-    desk: &Desk,
+    local: &LocalRank,
     phases: &[Schedule],
     team: Team<'_>,
     locate: impl Fn(Range<usize>) -> Sink<'a>,
     mut reduction: Option<(&Reducer, &mut Scratch)>,
 ) -> Result<()> {
-    let Some(me) = team.member_of(desk.rank) else { return Ok(()) };
+    let Some(me) = team.member_of(local.rank) else { return Ok(()) };
     for step in phases.iter().flat_map(|phase| phase.steps(me, team.len())) {
         let send = step.send.map(|to| (team.rank_of(to.peer), locate(to.blocks).span()));
         match (step.receive, &mut reduction) {
             (Some(from), Some((reducer, scratch))) if step.combines => {
                 let place = locate(from.blocks);
                 let incoming = scratch.take(place.len());
-                desk.exchange(Lane::Collective, send, [(team.rank_of(from.peer), incoming)])
+                local
+                    .exchange(TagClass::Collective, send, [(team.rank_of(from.peer), incoming)])
                     .await?;
                 combine(reducer, place, incoming.span(), me < from.peer);
             }
             (from, _) => {
                 let receive = from.map(|from| (team.rank_of(from.peer), locate(from.blocks)));
-                desk.exchange(Lane::Collective, send, receive).await?;
+                local.exchange(TagClass::Collective, send, receive).await?;
             }
         }
     }

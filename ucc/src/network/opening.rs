@@ -11,8 +11,8 @@ use rucx_ucs::Result;
 use super::Network;
 use super::topology::Team;
 use crate::call::{Call, Header, Signature, agree};
-use crate::desk::{Lane, MAX_PAYLOAD};
 use crate::host::{Host, deliver};
+use crate::local::{MAX_PAYLOAD, TagClass};
 use crate::memory::{Part, Sink};
 use crate::reduce::{Form, Reducer};
 use crate::schedule::Schedule;
@@ -46,7 +46,7 @@ impl Network<'_> {
         call: Call<'_>,
         reducer: Option<&Reducer>,
     ) -> Result<bool> {
-        let (signature, rank, size) = (call.signature, self.desk.rank, self.desk.size);
+        let (signature, rank, size) = (call.signature, self.local.rank, self.local.size);
         let (header, small) = (signature.header(), image_len(&signature, size));
         let (len, input_len) = small.map_or((0, 0), |len| (len, signature.input_len(size)));
         let senders = signature.senders(size);
@@ -108,8 +108,8 @@ impl Network<'_> {
         len: usize,
         reducer: Option<&Reducer>,
     ) -> Result<()> {
-        let (desk, team) = (self.desk, Team::Leaders(&self.topology, 0));
-        let me = team.member_of(desk.rank).expect("only leaders get here");
+        let (local, team) = (self.local, Team::Leaders(&self.topology, 0));
+        let me = team.member_of(local.rank).expect("only leaders get here");
         let Envelopes(ours, theirs) = &mut *self.envelopes;
         ours[..HEADER_LEN].copy_from_slice(header.map(u64::to_le_bytes).as_flattened());
         for step in Schedule::Doubling.steps(me, team.len()) {
@@ -119,13 +119,13 @@ impl Network<'_> {
                 .receive
                 .as_ref()
                 .map(|from| (team.rank_of(from.peer), Sink::from(&mut theirs[..])));
-            desk.exchange(Lane::Opening, send, receive).await?;
+            local.exchange(TagClass::Opening, send, receive).await?;
             let Some(from) = step.receive else { continue };
             let words = theirs.as_chunks().0;
             agree(
                 team.rank_of(from.peer),
                 [words[0], words[1]].map(u64::from_le_bytes),
-                desk.rank,
+                local.rank,
                 header,
             )?;
             let (ours, theirs) = (&mut ours[HEADER_LEN..][..len], &theirs[HEADER_LEN..][..len]);

@@ -51,7 +51,7 @@ enum Phase {
 pub(super) struct Agreement {
     rank: usize,
     size: usize,
-    card: Vec<u8>,
+    address: Vec<u8>,
     /// What any rank knows of this, all learn.
     absent: BTreeMap<usize, Absence>,
     /// This rank's own suspicions, which can be wrong.
@@ -64,11 +64,11 @@ pub(super) struct Agreement {
 }
 
 impl Agreement {
-    pub(super) fn new(rank: usize, size: usize, card: Vec<u8>) -> Self {
+    pub(super) fn new(rank: usize, size: usize, address: Vec<u8>) -> Self {
         Self {
             rank,
             size,
-            card,
+            address,
             absent: BTreeMap::new(),
             unreachable: BTreeSet::new(),
             ballot: 0,
@@ -157,8 +157,8 @@ impl Agreement {
                 self.accepted = Some(proposal);
                 self.send(vec![from], Body::Accept);
             }
-            (Body::Promise { card, accepted }, Phase::Preparing { promises, latest }) => {
-                promises.insert(from, card);
+            (Body::Promise { address, accepted }, Phase::Preparing { promises, latest }) => {
+                promises.insert(from, address);
                 let ballot = |proposal: &Option<Proposal>| proposal.as_ref().map(|it| it.ballot);
                 if ballot(&accepted) > ballot(latest) {
                     *latest = accepted;
@@ -204,14 +204,14 @@ impl Agreement {
     }
 
     fn prepare(&mut self) {
-        let promises = Members::from([(self.rank, self.card.clone())]);
+        let promises = Members::from([(self.rank, self.address.clone())]);
         self.phase = Phase::Preparing { promises, latest: self.accepted.clone() };
         self.send(self.watched(), Body::Prepare);
     }
 
     fn promise(&mut self) {
         self.phase = Phase::Following;
-        let body = Body::Promise { card: self.card.clone(), accepted: self.accepted.clone() };
+        let body = Body::Promise { address: self.address.clone(), accepted: self.accepted.clone() };
         self.send(vec![self.coordinator()], body);
     }
 

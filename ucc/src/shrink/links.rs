@@ -1,20 +1,20 @@
 //! The connections of one call of `shrink`, and what their failures say about the other ranks.
 //!
-//! They go from a fresh worker to each rank's old one, so they work whatever has become of the old
+//! They go from a fresh worker to that of each rank, so they work whatever has become of the old
 //! connections. A link that fails is dialled again, and its last message is repeated.
-#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rucx_ucp::raw::{Core, Data, Posted, RequestId, SendMode};
-use rucx_ucp::{ConnectOptions, Context, EndpointId, Span};
+use rucx_ucp::raw::{Core, Event};
+use rucx_ucp::{ConnectOptions, Context, EndpointId};
 use rucx_ucs::{Error, Result};
 
 use super::agreement::Liveness;
 use crate::ErrorClass;
-use crate::desk::{Connection, Fabric, Inbox, SHRINK};
+use crate::local::{Connection, Fabric};
+use crate::worker::{Control, Kind, Outbox, Route};
 
 /// The pause between dials doubles from a millisecond up to this.
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -23,15 +23,18 @@ pub(super) struct Links {
     // Dropped first, which ends every operation on the buffers below.
     core: Core,
     links: BTreeMap<usize, Link>,
-    inbox: Inbox,
+    outbox: Outbox,
+    /// What tombstones have answered.
+    answers: Vec<Vec<u8>>,
 }
 
 struct Link {
     state: State,
     liveness: Liveness,
     pause: Duration,
+    /// Known from the first dial on.
+    route: Route,
     last_message: Option<Arc<[u8]>>,
-    sends: Vec<(RequestId, Arc<[u8]>)>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,29 +52,44 @@ enum State {
 }
 
 impl Links {
-    pub(super) fn new(context: &Context, size: usize) -> Result<Self> {
+    pub(super) fn new(context: &Context) -> Result<Self> {
         let core = Core::new(context, &Default::default())?;
-        Ok(Self { core, links: BTreeMap::new(), inbox: Inbox::new(size) })
+        Ok(Self { core, links: BTreeMap::new(), outbox: Outbox::default(), answers: Vec::new() })
     }
 
     /// Sends a message now, or as soon as `rank` has been dialled.
     pub(super) fn send(&mut self, rank: usize, message: Arc<[u8]>) {
         let link = self.links.entry(rank).or_insert_with(Link::new);
         link.last_message = Some(message);
-        link.post(&mut self.core);
+        link.post(&mut self.core, &mut self.outbox);
     }
 
     pub(super) fn progress(&mut self, old: &mut Fabric) -> Result<()> {
         self.core.progress();
-        while self.core.next_event().is_some() {}
-        self.links.iter_mut().try_for_each(|(&rank, link)| link.advance(&mut self.core, old, rank))
+        self.outbox.reap(&mut self.core);
+        for (&rank, link) in &mut self.links {
+            link.advance(&mut self.core, &mut self.outbox, old, rank)?;
+        }
+        while let Some(event) = self.core.next_event() {
+            let Event::Message { id, message } = event else { continue };
+            match Control::take(&mut self.core, id, message) {
+                Some(Control { kind: Kind::Shrink, endpoint, body, .. }) if body.is_empty() => {
+                    let links = self.links.values_mut();
+                    let left = links.filter(|link| link.endpoint() == Some(endpoint));
+                    left.for_each(|link| link.liveness = Liveness::Gone);
+                }
+                Some(Control { kind: Kind::Shrink, body, .. }) => self.answers.push(body),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
-    /// The messages that have come to the old worker, and the answers of tombstones.
+    /// The messages that have come to the old communicator, and the answers of tombstones.
     pub(super) fn take_messages(&mut self, old: &mut Fabric) -> Vec<Vec<u8>> {
-        let messages =
-            old.take_shrink_messages().into_iter().chain(self.inbox.take(&mut self.core));
-        messages.map(|(_, bytes)| bytes).collect()
+        let mut messages = old.take_shrink_messages();
+        messages.append(&mut self.answers);
+        messages
     }
 
     /// Asking about a rank starts to dial it.
@@ -83,7 +101,7 @@ impl Links {
     pub(super) fn is_flushed(&self) -> bool {
         self.links.values().all(|link| {
             link.liveness != Liveness::Alive
-                || matches!(link.state, State::Up(_)) && link.sends.is_empty()
+                || matches!(link.state, State::Up(endpoint) if !self.outbox.has_any_for(endpoint))
         })
     }
 }
@@ -95,36 +113,43 @@ impl Link {
             liveness: Liveness::Alive,
             pause: Duration::from_millis(1),
             last_message: None,
-            sends: Vec::new(),
+            route: Route::default(),
         }
     }
 
-    fn post(&mut self, core: &mut Core) {
-        let (State::Dialling { endpoint, .. } | State::Up(endpoint), Some(message)) =
-            (self.state, &self.last_message)
-        else {
-            return;
-        };
-        let data = Data::contiguous(Span::from(message));
-        // SAFETY: `sends` keeps the bytes until the request has been taken, or the core is gone.
-        let posted = unsafe { core.tag_send(endpoint, SHRINK, data, SendMode::Eager) };
-        // A send fails only with its endpoint, which `advance` sees.
-        if let Ok(Posted::Pending(request)) = posted {
-            self.sends.push((request, message.clone()));
+    fn endpoint(&self) -> Option<EndpointId> {
+        match self.state {
+            State::Dialling { endpoint, .. } | State::Up(endpoint) => Some(endpoint),
+            State::Down { .. } => None,
         }
     }
 
-    fn advance(&mut self, core: &mut Core, fabric: &mut Fabric, rank: usize) -> Result<()> {
-        self.sends.retain(|&(request, _)| core.take(request).is_none());
+    /// Sends the last message. With none it sends an empty one, so as to hear if the rank has left:
+    /// its worker may live on for other communicators.
+    fn post(&self, core: &mut Core, outbox: &mut Outbox) {
+        if let Some(endpoint) = self.endpoint() {
+            outbox.send(core, endpoint, (Kind::Shrink, self.route), self.last_message.clone());
+        }
+    }
+
+    fn advance(
+        &mut self,
+        core: &mut Core,
+        outbox: &mut Outbox,
+        fabric: &Fabric,
+        rank: usize,
+    ) -> Result<()> {
         match self.state {
             State::Down { until } if self.liveness != Liveness::Gone && until <= Instant::now() => {
                 let (old, since) = (fabric.connection(rank), Instant::now());
                 let options = ConnectOptions::new().timeout(dial_timeout(core, old));
-                match core.connect(fabric.address(rank), &options) {
+                let (address, id) = fabric.address(rank);
+                self.route.to = (id, rank);
+                match core.connect(address, &options) {
                     Ok(endpoint) => self.state = State::Dialling { endpoint, since, old },
                     Err(error) => self.on_dial_failed(error, old, fabric.is_near(rank), true)?,
                 }
-                self.post(core);
+                self.post(core, outbox);
             }
             State::Down { .. } => {}
             State::Dialling { endpoint, since, old } => match core.is_connected(endpoint) {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rucx_ucs::Result;
 use rucx_ucs::wire::{Reader, put_block};
 
-/// The ranks of a new communicator: each one's card, by its old rank.
+/// The ranks of a new communicator: each one's address, by its old rank.
 pub(super) type Members = BTreeMap<usize, Vec<u8>>;
 
 /// Why a rank has no vote.
@@ -31,7 +31,7 @@ pub(super) enum Body {
     Prepare,
     /// The sender takes part in no earlier ballot.
     Promise {
-        card: Vec<u8>,
+        address: Vec<u8>,
         accepted: Option<Proposal>,
     },
     Propose(Proposal),
@@ -71,9 +71,9 @@ impl Message {
         }
         match &self.body {
             Body::Prepare => out.push(0),
-            Body::Promise { card, accepted } => {
+            Body::Promise { address, accepted } => {
                 out.push(1);
-                put_block(&mut out, card);
+                put_block(&mut out, address);
                 accepted.iter().for_each(|proposal| put_proposal(&mut out, proposal));
             }
             Body::Propose(proposal) => {
@@ -105,10 +105,10 @@ impl Message {
         let body = match parser.reader.u8()? {
             0 => Body::Prepare,
             1 => {
-                let card = parser.reader.block()?.to_vec();
+                let address = parser.reader.block()?.to_vec();
                 let has_accepted = !parser.reader.rest().is_empty();
                 Body::Promise {
-                    card,
+                    address,
                     accepted: has_accepted.then(|| parser.proposal()).transpose()?,
                 }
             }
@@ -134,9 +134,9 @@ fn put_ranks(out: &mut Vec<u8>, ranks: &BTreeSet<usize>) {
 
 fn put_members(out: &mut Vec<u8>, members: &Members) {
     put_rank(out, members.len());
-    for (&rank, card) in members {
+    for (&rank, address) in members {
         put_rank(out, rank);
-        put_block(out, card);
+        put_block(out, address);
     }
 }
 

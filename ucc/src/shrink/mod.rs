@@ -21,9 +21,9 @@ use self::agreement::{Agreement, Liveness, Outcome};
 use self::links::Links;
 use self::message::{Absence, Body, Epoch, Members, Message};
 use crate::ErrorClass;
-use crate::desk::Connection;
-use crate::engine::{MEETING, Seat, Stream, Tombstone};
+use crate::engine::{MEETING, Resources, Stream, Tombstone};
 use crate::error::{name_ranks, timeout};
+use crate::local::Connection;
 
 /// How long a shrinking rank waits for messages before it looks at its links again.
 const TURN: Duration = Duration::from_millis(1);
@@ -43,7 +43,7 @@ pub(crate) struct History {
 }
 
 struct Attempt {
-    seat: Seat,
+    resources: Resources,
     agreement: Agreement,
     /// The collectives that had been issued at the latest call.
     collectives: u64,
@@ -86,7 +86,7 @@ impl<'a> Shrink<'a> {
         history: &'a mut History,
         deadline: Deadline,
     ) -> Result<Self> {
-        let (links, callers) = (Links::new(context, size)?, BTreeSet::new());
+        let (links, callers) = (Links::new(context)?, BTreeSet::new());
         Ok(Self { old, context, rank, size, history, links, callers, deadline })
     }
 
@@ -101,9 +101,9 @@ impl<'a> Shrink<'a> {
             let mut attempt = match self.history.undecided.take() {
                 Some(attempt) => Attempt { collectives: issued, ..attempt },
                 None => {
-                    let seat = Seat::new(self.context)?;
-                    let agreement = Agreement::new(self.rank, self.size, seat.card());
-                    Attempt { seat, agreement, collectives: issued }
+                    let resources = Resources::new(&self.old.worker()?)?;
+                    let agreement = Agreement::new(self.rank, self.size, resources.address());
+                    Attempt { resources, agreement, collectives: issued }
                 }
             };
             attempt.agreement.start(excluded);
@@ -127,11 +127,11 @@ impl<'a> Shrink<'a> {
 
     fn agree(&mut self, attempt: &mut Attempt) -> Result<Decision> {
         let epoch = Epoch { round: self.round(), collectives: attempt.collectives };
-        let (card, agreement) = (attempt.seat.card(), &mut attempt.agreement);
+        let (address, agreement) = (attempt.resources.address(), &mut attempt.agreement);
         let rank = self.rank;
         let decision = |epoch, members: Members| Decision {
             epoch,
-            includes_this_rank: members.get(&rank) == Some(&card),
+            includes_this_rank: members.get(&rank) == Some(&address),
             members,
         };
         let mut early = Vec::from_iter(std::mem::take(&mut self.history.early).into_values());
@@ -186,7 +186,7 @@ impl<'a> Shrink<'a> {
 
     /// Meets the other members, while still answering the ranks that lack the decision.
     fn form(mut self, attempt: Attempt, decision: &Decision) -> Result<Successor> {
-        let (Attempt { seat, agreement, .. }, members) = (attempt, &decision.members);
+        let (Attempt { resources, agreement, .. }, members) = (attempt, &decision.members);
         let new_rank = |rank| members.range(..rank).count();
         let outsiders = Vec::from_iter((0..self.size).filter(|rank| {
             !members.contains_key(rank) && agreement.absent().get(rank) != Some(&Absence::Gone)
@@ -197,8 +197,8 @@ impl<'a> Shrink<'a> {
             outsiders.iter().filter(has_hung_up).for_each(|&rank| _ = self.links.liveness(rank));
             Ok(Some(()))
         })?;
-        let cards = Vec::from_iter(members.values().cloned());
-        let stream = Stream::new(seat, new_rank(self.rank), &cards)?;
+        let addresses = Vec::from_iter(members.values().cloned());
+        let stream = Stream::new(resources, new_rank(self.rank), &addresses)?;
         let is_excluded = |rank: &&usize| agreement.absent().get(rank) == Some(&Absence::Excluded);
         if let Some(&rank) = members.keys().find(is_excluded) {
             stream.fail(excluded_too_late(new_rank(rank)));

@@ -8,6 +8,7 @@ mod messages;
 mod network;
 mod reference;
 mod resources;
+mod sharing;
 mod shrink;
 
 use std::thread;

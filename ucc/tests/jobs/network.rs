@@ -72,6 +72,14 @@ fn a_large_job_connects_on_demand_and_passes_the_news_on() {
         let ranks = ranks(66, crate::A_HOST_EACH);
         crate::each(ranks, |communicator| {
             Case::new(Collective::AllReduce, 3).check(&communicator);
+            // Rank 20 leaves a second communicator without ever having heard from rank 0.
+            let second = communicator.split(Some(0), 0, patience()).unwrap().unwrap();
+            let second = Some(second).filter(|second| second.rank() != 20);
+            communicator.barrier().wait(patience()).unwrap();
+            if let Some(second) = second.as_ref().filter(|second| second.rank() == 0) {
+                let error = second.recv(&mut [0_u8], 20).wait(patience()).unwrap_err();
+                assert_eq!(error.cause(), "rank 20 has left the communicator");
+            }
             Case { root: 7, ..Case::new(Collective::Gather, 100) }.check(&communicator);
             // The barrier ends on rank 9 only when all have finished the gather.
             let mut outcome = communicator.barrier().wait(patience());

@@ -14,7 +14,7 @@ use nix::errno::Errno;
 use crate::{Error, Result, Status};
 
 const MAGIC: &[u8; 4] = b"rucx";
-/// Covers the frames, the handshake and the bootstrap's messages.
+/// Covers the frames, the handshake, and the messages of the bootstrap, ucc and xfer.
 const VERSION: u8 = 2;
 pub(super) const HEADER_BYTES: usize = 11;
 const MAX_CAUSE_BYTES: usize = 1024;

@@ -1,19 +1,20 @@
 //! Who drives the engine, who sleeps, and how another thread gets a word in.
 //!
 //! A thread that waits for a ticket drives the engine itself, or follows the one that already does.
-//! Once a request has been left running, a helper thread drives whenever nobody else does, so that
-//! it progresses as on a device's stream.
+//! Once a request has been left running, the worker's progress thread drives whenever nobody else
+//! does, so that it progresses as on a device's stream.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Condvar, Mutex, PoisonError, TryLockError};
 use std::thread;
 
-use rucx_ucs::{Deadline, Error, Status, WaitStep, Waiter};
+use rucx_ucs::{Deadline, WaitStep, Waiter};
 
 use super::{Guard, State, Stream, Ticket};
-use crate::ErrorClass;
 use crate::engine::Engine;
+use crate::error::panicked;
+use crate::worker::{Background, Step};
 
 #[derive(Default)]
 pub(super) struct Turns {
@@ -25,8 +26,6 @@ pub(super) struct Turns {
     followers: AtomicUsize,
     /// Followers have a lock of their own, since the driver holds the stream's.
     news: (Mutex<()>, Condvar),
-    /// Tells the helper that there may be work for it.
-    pub(super) unattended: Condvar,
 }
 
 impl Turns {
@@ -82,11 +81,6 @@ pub(crate) fn failing_on_panic<'a, T>(
     output
 }
 
-#[cold]
-fn panicked() -> Error {
-    ErrorClass::Internal.blame(&[], Error::new(Status::IoError, "a thread panicked inside rucx"))
-}
-
 impl Stream {
     /// Returns once `ticket` has ended, or the deadline has passed.
     #[inline]
@@ -103,7 +97,7 @@ impl Stream {
             }
             state = self.follow(state, ticket, deadline);
         }
-        self.drive(state, deadline, |engine| engine.succeeded >= ticket)
+        self.drive(state, ticket, deadline)
     }
 
     #[cold]
@@ -122,20 +116,15 @@ impl Stream {
         state
     }
 
-    /// Drives the engine until `is_done` says so, it has no work, or the deadline passes.
+    /// Drives the engine until `ticket` has ended, or the deadline passes.
     #[inline]
-    fn drive<'a>(
-        &'a self,
-        mut state: Guard<'a>,
-        deadline: Deadline,
-        is_done: impl Fn(&Engine) -> bool,
-    ) -> Guard<'a> {
+    fn drive<'a>(&'a self, mut state: Guard<'a>, ticket: Ticket, deadline: Deadline) -> Guard<'a> {
         let mut waiter = Waiter::new(deadline);
         self.turns.has_driver.store(true, Relaxed);
         let _driver = Driver(&self.turns);
         while let Some(engine) = &mut state.engine {
             let active = engine.poll();
-            if !engine.has_work() || is_done(engine) {
+            if !engine.has_work() || engine.succeeded >= ticket {
                 break;
             }
             self.publish_successes(engine);
@@ -166,38 +155,28 @@ impl Stream {
         };
         drop(state);
         let slept = sleep.until(deadline);
-        let mut state = self.lock();
+        let mut state = self.lock_quietly();
         if let Some(engine) = &mut state.engine {
+            engine.end_sleep();
             slept.unwrap_or_else(|error| engine.fail(error));
             engine.progress();
         }
         state
     }
 
-    /// The helper thread. It steps aside for any thread that waits, which then drives for itself.
-    pub(super) fn help(&self) {
-        let turns = &self.turns;
-        let is_idle = |state: &mut State| {
-            let is_attended = turns.has_driver() || turns.has_followers();
-            state.engine.as_ref().is_some_and(|engine| !engine.has_work() || is_attended)
-        };
-        failing_on_panic([self], || {
-            loop {
-                let state =
-                    turns.unattended.wait_while(self.lock(), is_idle).unwrap_or_else(recover);
-                let Some(before) = state.engine.as_ref().map(|engine| engine.succeeded) else {
-                    return;
-                };
-                let is_done = |engine: &Engine| turns.has_followers() || engine.succeeded > before;
-                self.unlock(self.drive(state, Deadline::NEVER, is_done));
-            }
-        });
-    }
-
     /// Takes the lock from the driver, and wakes it if it sleeps, since anything may change now.
     #[inline]
     pub(super) fn lock(&self) -> Guard<'_> {
-        let state = match self.state.try_lock() {
+        let mut state = self.lock_quietly();
+        if let Some(engine) = state.engine.as_mut().filter(|engine| engine.is_asleep) {
+            engine.wake_sleeper();
+        }
+        state
+    }
+
+    #[inline]
+    fn lock_quietly(&self) -> Guard<'_> {
+        match self.state.try_lock() {
             Ok(state) => state,
             Err(TryLockError::Poisoned(poisoned)) => recover(poisoned),
             Err(TryLockError::WouldBlock) => {
@@ -206,24 +185,23 @@ impl Stream {
                 self.turns.contenders.fetch_sub(1, Relaxed);
                 state.unwrap_or_else(recover)
             }
-        };
-        if let Some(engine) = &state.engine {
-            engine.desk.fabric().core().wake_sleepers();
         }
-        state
     }
 
-    /// Publishes the engine's results, and leaves what remains to the helper.
+    /// Publishes the engine's results, and leaves what remains to the progress thread.
     #[inline]
     pub(super) fn unlock(&self, mut state: Guard<'_>) {
-        let Some(engine) = &mut state.engine else { return };
+        let State { engine: Some(engine), has_requests, is_scheduled, .. } = &mut *state else {
+            return;
+        };
         self.publish_successes(engine);
         if let Some(failure) = engine.failure() {
             engine.fail(failure.clone());
             self.failure.get_or_init(|| failure);
         }
-        if engine.has_work() && !self.turns.has_driver() {
-            self.turns.unattended.notify_one();
+        if engine.has_work() && !self.turns.has_driver() && *has_requests && !*is_scheduled {
+            *is_scheduled = true;
+            engine.worker().schedule(self.this.clone());
         }
         if !engine.orphans.is_empty() {
             // Their destructors are the user's code, and run unlocked.
@@ -239,6 +217,32 @@ impl Stream {
             self.succeeded.store(engine.succeeded, Release);
             self.turns.tell_followers();
         }
+    }
+}
+
+/// The progress thread steps aside for any thread that waits, which then drives for itself.
+impl Background for Stream {
+    fn advance(&self) -> Step {
+        failing_on_panic([self], || {
+            let (mut state, mut step) = (self.lock_quietly(), Step::Done);
+            if let Some(engine) = state.engine.as_mut().filter(|_| !self.turns.has_driver()) {
+                engine.end_sleep();
+                let active = engine.catch_up();
+                if engine.has_work() {
+                    step = if active { Step::Active } else { Step::Waiting };
+                }
+            }
+            state.is_scheduled = step != Step::Done;
+            self.unlock(state);
+            step
+        })
+    }
+
+    fn prepare_sleep(&self) -> bool {
+        failing_on_panic([self], || {
+            let mut state = self.lock_quietly();
+            !self.turns.has_driver() && state.engine.as_mut().is_some_and(Engine::announce_sleep)
+        })
     }
 }
 

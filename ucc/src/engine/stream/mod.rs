@@ -5,19 +5,20 @@ mod driving;
 use std::any::Any;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
+use std::thread;
 use std::time::Duration;
 
 use rucx_ucs::fork::Origin;
-use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter, spawn_without_signals};
+use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
 
 use self::driving::Turns;
 pub(crate) use self::driving::failing_on_panic;
-use super::{Engine, Seat, Tombstone};
+use super::{Engine, Resources, Tombstone};
 use crate::call::{Collective, Message, Task};
-use crate::desk::Fabric;
 use crate::error::{aborted, invalid_usage, timeout};
+use crate::local::Fabric;
+use crate::worker::Worker;
 
 /// The place of a task, or of a group, in the order of issue. The first is 1.
 pub(crate) type Ticket = u64;
@@ -39,13 +40,18 @@ pub(crate) struct Stream {
     failure: OnceLock<Error>,
     rank: usize,
     origin: Origin,
+    /// For the progress thread.
+    this: Weak<Self>,
 }
 
 struct State {
     /// `None` once the communicator has been destroyed.
     engine: Option<Engine>,
     phase: Phase,
-    helper: Option<JoinHandle<()>>,
+    /// A request has been started, so the worker has a progress thread.
+    has_requests: bool,
+    /// The progress thread has the stream on its list.
+    is_scheduled: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,20 +64,26 @@ enum Phase {
 type Guard<'a> = MutexGuard<'a, State>;
 
 impl Stream {
-    /// Issues the [`MEETING`] of the ranks with these cards.
-    pub(crate) fn new(seat: Seat, rank: usize, cards: &[Vec<u8>]) -> Result<Arc<Self>> {
+    /// Issues the [`MEETING`] of the ranks with these addresses.
+    pub(crate) fn new(
+        resources: Resources,
+        rank: usize,
+        addresses: &[Vec<u8>],
+    ) -> Result<Arc<Self>> {
         let state = State {
-            engine: Some(Engine::new(seat, rank, cards)?),
+            engine: Some(Engine::new(resources, rank, addresses)?),
             phase: Phase::Active,
-            helper: None,
+            has_requests: false,
+            is_scheduled: false,
         };
-        Ok(Arc::new(Self {
+        Ok(Arc::new_cyclic(|this| Self {
             state: Mutex::new(state),
             turns: Turns::default(),
             succeeded: AtomicU64::new(0),
             failure: OnceLock::new(),
             rank,
             origin: Origin::here(),
+            this: this.clone(),
         }))
     }
 
@@ -90,17 +102,17 @@ impl Stream {
     }
 
     /// Issues `tasks` as one group. Their memory must stay valid until the ticket has an outcome.
-    pub(crate) fn start(self: &Arc<Self>, tasks: impl IntoIterator<Item = Task>) -> Result<Ticket> {
-        failing_on_panic([&**self], || {
+    pub(crate) fn start(&self, tasks: impl IntoIterator<Item = Task>) -> Result<Ticket> {
+        failing_on_panic([self], || {
             let mut state = self.lock();
             let engine = state.engine.as_ref().ok_or_else(ended)?;
             if engine.has_work() && engine.issued - engine.succeeded >= MAX_UNFINISHED {
                 let cause = format!("{MAX_UNFINISHED} requests are unfinished; wait for one first");
                 return Err(Error::new(Status::NoResource, cause));
             }
-            if state.helper.is_none() {
-                let stream = self.clone();
-                state.helper = Some(spawn_without_signals("rucx-ucc", move || stream.help())?);
+            if !state.has_requests {
+                engine.worker().start_thread()?;
+                state.has_requests = true;
             }
             let ticket = self.submit(&mut state, tasks)?;
             state.engine.as_mut().map(Engine::poll);
@@ -195,17 +207,22 @@ impl Stream {
         self.failure.get().cloned().unwrap_or(error)
     }
 
+    /// The worker, for the communicators that are made from this one.
+    pub(crate) fn worker(&self) -> Result<Arc<Worker>> {
+        self.lock().engine.as_ref().map(Engine::worker).ok_or_else(ended)
+    }
+
     /// The ranks that share memory with this one, itself included.
     pub(crate) fn neighbours(&self) -> Vec<usize> {
         let ranks = |engine: &Engine| {
-            engine.desk.members.borrow().iter().map(|member| member.rank).collect()
+            engine.local.members.borrow().iter().map(|member| member.rank).collect()
         };
         self.lock().engine.as_ref().map(ranks).unwrap_or_default()
     }
 
     /// How many collectives this rank has issued, and how many of them it has finished.
     pub(crate) fn collective_counts(&self) -> (u64, u64) {
-        let counts = |engine: &Engine| (engine.collectives_issued, engine.desk.board.finished());
+        let counts = |engine: &Engine| (engine.collectives_issued, engine.local.control.finished());
         self.lock().engine.as_ref().map(counts).unwrap_or_default()
     }
 
@@ -217,7 +234,7 @@ impl Stream {
     ) -> Result<Option<T>> {
         self.nap_until(deadline, |engine| {
             engine.progress();
-            attempt(&mut engine.desk.fabric()).transpose()
+            attempt(&mut engine.local.fabric()).transpose()
         })?
         .transpose()
     }
@@ -258,24 +275,16 @@ impl Stream {
             rucx_ucs::log!(debug, %error, "leaving a communicator");
         }
         let mut state = self.lock();
-        // A helper that has been woken must get out of its sleep while the worker still exists.
+        // A driver that has been woken must get out of its sleep while the worker still exists.
         while self.turns.has_driver() {
             drop(state);
             thread::yield_now();
             state = self.lock();
         }
-        let (engine, helper) = (state.engine.take(), state.helper.take());
+        let engine = state.engine.take();
         drop(state);
-        self.turns.unattended.notify_all();
-        if let Some((engine, tombstone)) = engine.zip(tombstone)
-            && let Err(error) = tombstone.take_over(engine)
-        {
-            rucx_ucs::log!(warn, %error, "cannot answer the ranks that a shrink left out");
-        }
-        // The helper itself gets here if an abandoned buffer owned the communicator.
-        if let Some(helper) = helper.filter(|helper| helper.thread().id() != thread::current().id())
-        {
-            let _ = helper.join();
+        if let Some((engine, tombstone)) = engine.as_ref().zip(tombstone.as_ref()) {
+            tombstone.take_over(engine.local.fabric().member());
         }
     }
 

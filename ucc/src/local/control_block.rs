@@ -1,6 +1,6 @@
 //! The page of shared memory on which a rank tells its neighbours where it is.
 //!
-//! Only its owner writes to a board. What a neighbour reads there may be anything, so it is only
+//! Only its owner writes to a control block. What a neighbour reads there may be anything, so it is only
 //! ever compared, copied, or parsed from a copy.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -22,8 +22,10 @@ const STEPS: usize = 0;
 const FINISHED: usize = 128;
 /// Not zero once the owner has failed, and its buffers mean nothing.
 const ABANDONED: usize = 256;
-const NOTES: usize = 1024;
-const NOTE_LEN: usize = 1024;
+/// Not zero while the owner sleeps, or is about to.
+const SLEEPING: usize = ABANDONED + 8;
+const KEY_SLOTS: usize = 1024;
+const KEY_SLOT_LEN: usize = 1024;
 /// Two cells, used in turn: the number of an opening, its header, and its payload.
 const CELLS: usize = 4096;
 const CELL_LEN: usize = 128 + MAX_PAYLOAD;
@@ -32,24 +34,24 @@ const INLINE: usize = 24;
 
 /// Keys that a rank leaves for its neighbours.
 #[derive(Clone, Copy)]
-pub(crate) enum Note {
+pub(crate) enum KeySlot {
     Staging,
     Input,
     Output,
 }
 
 #[derive(Clone)]
-pub(crate) struct Board(Words);
+pub(crate) struct ControlBlock(Words);
 
 /// A rank of this host, this one included.
 #[derive(Clone)]
-pub(crate) struct Member {
+pub(crate) struct Neighbour {
     pub(crate) rank: usize,
-    pub(crate) board: Board,
+    pub(crate) control: ControlBlock,
 }
 
-impl Board {
-    pub(crate) const LEN: usize = CELLS + 2 * CELL_LEN;
+impl ControlBlock {
+    pub(crate) const LEN: usize = (CELLS + 2 * CELL_LEN).next_multiple_of(4096);
 
     pub(crate) fn new(memory: RegionSlice) -> Result<Self> {
         Words::new(&memory, Self::LEN).map(Self)
@@ -101,13 +103,29 @@ impl Board {
         self.word(FINISHED).load(Acquire)
     }
 
+    /// Call this before the last look at the neighbours' words that precedes a sleep.
+    pub(crate) fn announce_sleep(&self) {
+        self.word(SLEEPING).store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub(crate) fn end_sleep(&self) {
+        self.word(SLEEPING).store(0, Relaxed);
+    }
+
+    /// Whether the owner must be woken. Ask after a store that it waits for, and a full fence.
+    #[inline]
+    pub(crate) fn is_sleeping(&self) -> bool {
+        self.word(SLEEPING).load(Acquire) != 0
+    }
+
     /// Call this before handing buffers back that a neighbour may be reading.
     pub(crate) fn abandon(&self) {
         self.word(ABANDONED).store(1, Relaxed);
         fence(SeqCst);
     }
 
-    /// Whether the owner has freed the board. Ask after reading from it.
+    /// Whether the owner has freed the control block. Ask after reading from it.
     #[inline]
     pub(crate) fn is_gone(&self) -> bool {
         self.0.memory().is_revoked()
@@ -119,18 +137,18 @@ impl Board {
         self.word(ABANDONED).load(Acquire) != 0 || self.is_gone()
     }
 
-    /// Neighbours see the note with the next opening.
-    pub(crate) fn write_note(&self, note: Note, bytes: &[u8]) -> Result<()> {
-        let start = NOTES + note as usize * NOTE_LEN;
-        self.0.memory().slice(start, NOTE_LEN)?.write(8, bytes)?;
+    /// Neighbours see the key with the next opening.
+    pub(crate) fn write_key(&self, slot: KeySlot, bytes: &[u8]) -> Result<()> {
+        let start = KEY_SLOTS + slot as usize * KEY_SLOT_LEN;
+        self.0.memory().slice(start, KEY_SLOT_LEN)?.write(8, bytes)?;
         self.word(start).store(bytes.len() as u64, Relaxed);
         Ok(())
     }
 
-    pub(crate) fn read_note(&self, note: Note) -> Result<Vec<u8>> {
-        let start = NOTES + note as usize * NOTE_LEN;
+    pub(crate) fn read_key(&self, slot: KeySlot) -> Result<Vec<u8>> {
+        let start = KEY_SLOTS + slot as usize * KEY_SLOT_LEN;
         let len = self.word(start).load(Relaxed);
-        if len > NOTE_LEN as u64 - 8 {
+        if len > KEY_SLOT_LEN as u64 - 8 {
             return Err(Error::new(Status::InvalidAddr, "its shared memory is corrupt"));
         }
         let mut bytes = vec![0; len as usize];

@@ -4,20 +4,18 @@
 //! the engine polls them until they end, and sleeps on the worker when they report no activity.
 #![allow(unsafe_code)]
 
-mod board;
+mod control_block;
 mod fabric;
-mod inbox;
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::future::poll_fn;
 use std::task::Poll;
 
-use rucx_ucp::{Access, Context, Region, RegionSlice, RemoteKey, Span};
+use rucx_ucp::{Context, RegionSlice, RemoteKey, Span};
 use rucx_ucs::{Result, Waiter};
 
-pub(crate) use self::board::{Board, MAX_PAYLOAD, Member, Note};
-pub(crate) use self::fabric::{Connection, Fabric, Lane, MAX_RECORD, SHRINK, check_message};
-pub(crate) use self::inbox::Inbox;
+pub(crate) use self::control_block::{ControlBlock, KeySlot, MAX_PAYLOAD, Neighbour};
+pub(crate) use self::fabric::{Connection, Fabric, MAX_RECORD, Peer, TagClass, check_message};
 use crate::DataType;
 use crate::call::{Buffer, Call, Layout, Message};
 use crate::memory::Sink;
@@ -26,14 +24,14 @@ use crate::memory::Sink;
 /// as a cache line's journey between cores, which is all that ranks in step wait for.
 const FIRST_LOOKS: u32 = 1000;
 
-pub(crate) struct Desk {
+pub(crate) struct LocalRank {
     pub(crate) rank: usize,
     pub(crate) size: usize,
     pub(crate) context: Context,
-    pub(crate) board: Board,
+    pub(crate) control: ControlBlock,
     fabric: RefCell<Fabric>,
     /// The ranks of this host, once they are known.
-    pub(crate) members: RefCell<Vec<Member>>,
+    pub(crate) members: RefCell<Vec<Neighbour>>,
     /// The collective that the engine wants run next.
     pub(crate) next: Cell<Option<(Call<'static>, Option<Box<Layout>>)>>,
     /// The collective has stopped of its own accord, and can go on without any other rank.
@@ -46,11 +44,11 @@ pub(crate) struct Desk {
     pub(crate) inquiry: RefCell<Option<Vec<usize>>>,
 }
 
-impl Desk {
+impl LocalRank {
     pub(crate) fn new(
         fabric: Fabric,
         context: Context,
-        board: Board,
+        control: ControlBlock,
         rank: usize,
         size: usize,
     ) -> Self {
@@ -58,7 +56,7 @@ impl Desk {
             rank,
             size,
             context,
-            board,
+            control,
             fabric: RefCell::new(fabric),
             members: RefCell::default(),
             next: Cell::new(None),
@@ -74,23 +72,23 @@ impl Desk {
         self.fabric.borrow_mut()
     }
 
-    /// Waits until `ready` has held for the board of each of `members`.
+    /// Waits until `ready` has held for the control block of each of `members`.
     #[inline]
     pub(crate) fn wait_for(
         &self,
-        members: &[Member],
-        ready: impl Fn(&Board) -> bool,
+        members: &[Neighbour],
+        ready: impl Fn(&ControlBlock) -> bool,
     ) -> impl Future<Output = ()> {
         let (mut missing, mut looks) =
             (members, if Waiter::is_crowded() { 1 } else { FIRST_LOOKS });
         poll_fn(move |_| {
             while let [first, rest @ ..] = missing {
-                if !(0..looks).any(|_| ready(&first.board)) {
+                if !(0..looks).any(|_| ready(&first.control)) {
                     looks = 1;
                     self.report(
                         missing
                             .iter()
-                            .filter(|member| !ready(&member.board))
+                            .filter(|member| !ready(&member.control))
                             .map(|member| member.rank),
                     );
                     return Poll::Pending;
@@ -127,19 +125,21 @@ impl Desk {
     /// Posts messages to and from ranks, and waits for them all.
     pub(crate) async fn exchange<'a>(
         &self,
-        lane: Lane,
+        class: TagClass,
         sends: impl IntoIterator<Item = (usize, Span<'a>)>,
         receives: impl IntoIterator<Item = (usize, Sink<'a>)>,
     ) -> Result<()> {
         let receives = receives.into_iter().map(|(peer, sink)| (peer, Buffer::Receive(sink)));
         let sends = sends.into_iter().map(|(peer, span)| (peer, Buffer::Send(span)));
         for (peer, buffer) in receives.chain(sends) {
-            // SAFETY: the buffers outlive this future. It ends only once the lane is empty or the
+            // SAFETY: the buffers outlive this future. It ends only once the class is empty or the
             // fabric has failed, and the engine fails the fabric before it drops a busy protocol.
-            unsafe { self.fabric().post(lane, Message { peer, data_type: DataType::U8, buffer }) }?;
+            unsafe {
+                self.fabric().post(class, Message { peer, data_type: DataType::U8, buffer })
+            }?;
         }
         self.was_active.set(true);
-        poll_fn(|_| match self.fabric().reap(lane) {
+        poll_fn(|_| match self.fabric().reap(class) {
             Ok(false) => Poll::Pending,
             reaped => Poll::Ready(reaped),
         })
@@ -169,9 +169,4 @@ impl Desk {
             awaited.extend(ranks);
         }
     }
-}
-
-/// Memory that the ranks of this host can map. It is not pinned, since no adapter touches it.
-pub(crate) fn allocate(context: &Context, len: usize) -> Result<Region> {
-    Ok(context.uct().expose(context.uct().allocate(len)?, Access::ALL)?)
 }

@@ -1,0 +1,72 @@
+//! What a rank makes before it knows the others, and the address with which it introduces itself.
+
+use std::sync::Arc;
+
+use rucx_ucp::{Address, Region, RemoteKey};
+use rucx_ucs::Result;
+use rucx_ucs::net::HostId;
+use rucx_ucs::wire::{Reader, put_block};
+
+use crate::local::ControlBlock;
+use crate::worker::{CommunicatorId, Member, Worker};
+
+pub(crate) struct Resources {
+    pub(super) member: Member,
+    /// The memory that has the control block, and where.
+    pub(super) control: (Arc<Region>, usize),
+}
+
+/// It needs no version: a rank has passed the handshake before it sees another's.
+pub(super) struct RankAddress {
+    pub(super) worker: Address,
+    pub(super) id: CommunicatorId,
+    pub(super) control: (RemoteKey, usize),
+    /// The rank's `RUCX_UNEXPECTED_LIMIT`.
+    pub(super) unexpected_limit: u64,
+    pub(super) host: HostId,
+    /// Whether its settings let it share memory.
+    pub(super) allows_shm: bool,
+}
+
+impl Resources {
+    pub(crate) fn new(worker: &Arc<Worker>) -> Result<Self> {
+        Ok(Self { control: worker.allocate_block(ControlBlock::LEN)?, member: worker.add_member() })
+    }
+
+    pub(crate) fn address(&self) -> Vec<u8> {
+        let (worker, (slab, offset)) = (self.member.worker(), &self.control);
+        let config = worker.context().config();
+        let numbers = [self.member.id().0, *offset as u64, config.unexpected_limit() as u64];
+        let mut bytes = numbers.map(u64::to_le_bytes).concat();
+        bytes.extend(HostId::current().to_bytes());
+        bytes.push(config.allows_transport("shm").into());
+        put_block(&mut bytes, &worker.address().to_bytes());
+        put_block(&mut bytes, &slab.key().to_bytes());
+        bytes
+    }
+}
+
+impl RankAddress {
+    pub(super) fn parse(bytes: &[u8]) -> Result<Self> {
+        let mut reader = Reader::new(bytes, "address of a rank");
+        let (id, offset) = (CommunicatorId(reader.u64()?), reader.u64()? as usize);
+        Ok(Self {
+            id,
+            unexpected_limit: reader.u64()?,
+            host: HostId::from_bytes(reader.array()?),
+            allows_shm: reader.u8()? != 0,
+            worker: Address::from_bytes(reader.block()?)?,
+            control: (RemoteKey::from_bytes(reader.block()?)?, offset),
+        })
+    }
+
+    /// Ranks in different places cannot share memory. Those in one place have to try.
+    pub(super) fn place(&self) -> Option<[u8; 16]> {
+        (self.allows_shm && self.control.0.is_mappable()).then(|| self.host.to_bytes())
+    }
+
+    /// Whether `other` is this rank, or one that may share memory with it.
+    pub(super) fn is_near(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other) || self.place().is_some() && self.place() == other.place()
+    }
+}

@@ -1,0 +1,537 @@
+//! A communicator's messages, addressed by rank, on the worker that it shares with others.
+//!
+//! A rank that fails sends its first cause to every rank that it has talked to, and so do they. It
+//! takes back only its own messages, so the connections and the other communicators are unharmed.
+//!
+//! The user's messages have credits for each communicator and pair of ranks. A rank that does not
+//! receive thus holds up only the senders in that communicator.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rucx_ucp::raw::{Core, Data, Outcome, Posted, SendMode};
+use rucx_ucp::{Address, EndpointId, RegionSlice, RemoteKey, Selector, Truncated};
+use rucx_ucs::{Error, Result, Status, WaitStep, Waiter};
+
+use super::ControlBlock;
+use crate::DataType;
+use crate::call::{Buffer, Message};
+use crate::error::{disagreement, lost, notice};
+use crate::worker::{CommunicatorId, Member, News, Route, Tag};
+
+/// More than an address needs, with all that travels beside it.
+pub(crate) const MAX_RECORD: usize = 16 << 10;
+
+/// What a waiting message costs its receiver beyond its bytes.
+const ENVELOPE: u64 = 256;
+/// The credit of a sender, however low the receiver's limit and however large the job.
+const MIN_WINDOW: u64 = 256 << 10;
+
+/// Taking a buffer away from an adapter can cost the connection, which other communicators use. So a
+/// failing rank gives its transfers this long to end, or to be withdrawn.
+const ADAPTER_PATIENCE: Duration = Duration::from_millis(250);
+/// No shorter message is read by an adapter from where it lies.
+const ADAPTER_READS_FROM: usize = 4 << 10;
+
+/// The bits of a tag that hold the type of the elements. The two above them hold its class.
+const TYPE_BITS: u64 = 0x3f;
+
+/// What a message is for. Within a class, messages between two ranks match in order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum TagClass {
+    /// Its length is not checked, because its header is.
+    Opening,
+    Collective,
+    /// The user's sends and receives.
+    Direct,
+}
+
+/// What has become of the connection to a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Connection {
+    Open,
+    /// The rank, or its host's kernel, has ended it.
+    ClosedByPeer,
+    /// The rank's host has stopped answering.
+    TimedOut,
+    /// There has been none, or this side has ended it.
+    None,
+}
+
+pub(crate) struct Peer {
+    address: Address,
+    id: CommunicatorId,
+    /// It runs on this kernel and in this network namespace, so no cut can hide it.
+    is_near: bool,
+    endpoint: Option<EndpointId>,
+    /// The most bytes of the user's messages that may wait for it to receive them.
+    window: u64,
+    // The bytes of the user's messages to it, of those from it, and of those that it has credit for.
+    sent: u64,
+    received: u64,
+    credited: u64,
+    /// The sends that wait for credit.
+    deferred: VecDeque<(DataType, Data)>,
+}
+
+struct Flight {
+    posted: Posted,
+    peer: usize,
+    /// For a receive, the type and the length that it must get.
+    expected: Option<(DataType, usize)>,
+}
+
+pub(crate) struct Fabric {
+    member: Member,
+    control: ControlBlock,
+    rank: usize,
+    peers: Vec<Peer>,
+    flights: [Vec<Flight>; 3],
+    /// The peers that have deferred sends.
+    throttled: Vec<usize>,
+    news: News,
+    expects_traffic: bool,
+    failure: Option<Error>,
+}
+
+impl Peer {
+    /// A rank that keeps at most `unexpected_limit` bytes for the `size` ranks of a communicator.
+    pub(crate) fn new(
+        (address, id): (Address, CommunicatorId),
+        is_near: bool,
+        unexpected_limit: u64,
+        size: usize,
+    ) -> Self {
+        Self {
+            address,
+            id,
+            is_near,
+            endpoint: None,
+            window: (unexpected_limit / 2 / size as u64).max(MIN_WINDOW),
+            sent: 0,
+            received: 0,
+            credited: 0,
+            deferred: VecDeque::new(),
+        }
+    }
+}
+
+impl Fabric {
+    pub(crate) fn new(
+        member: Member,
+        control: ControlBlock,
+        rank: usize,
+        peers: Vec<Peer>,
+    ) -> Self {
+        member.worker().lock().set_size(member.id(), peers.len());
+        Self {
+            member,
+            control,
+            rank,
+            peers,
+            flights: Default::default(),
+            throttled: Vec::new(),
+            news: News::default(),
+            expects_traffic: false,
+            failure: None,
+        }
+    }
+
+    pub(crate) fn member(&self) -> &Member {
+        &self.member
+    }
+
+    /// The worker of `rank`, and this communicator's id there.
+    pub(crate) fn address(&self, rank: usize) -> (&Address, CommunicatorId) {
+        (&self.peers[rank].address, self.peers[rank].id)
+    }
+
+    pub(crate) fn is_near(&self, rank: usize) -> bool {
+        self.peers[rank].is_near
+    }
+
+    pub(crate) fn connection(&self, rank: usize) -> Connection {
+        let Some(endpoint) = self.peers[rank].endpoint else { return Connection::None };
+        let is_connected = self.on_endpoint(rank, |core| core.is_connected(endpoint));
+        match is_connected.map_err(|error| error.status()) {
+            Ok(true) => Connection::Open,
+            Err(Status::ConnectionReset | Status::NotConnected) => Connection::ClosedByPeer,
+            Err(status) if status.is_peer_failure() => Connection::TimedOut,
+            _ => Connection::None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    /// Whether `rank` has dropped its communicator.
+    pub(crate) fn has_left(&self, rank: usize) -> bool {
+        self.news.left.contains(&rank)
+    }
+
+    /// Whether any rank has failed, died or left.
+    #[inline]
+    pub(crate) fn has_news(&self) -> bool {
+        self.news.notice.is_some() || self.news.loss.is_some() || !self.news.left.is_empty()
+    }
+
+    /// The endpoint to `rank`. Its worker is dialled unless another communicator has done so.
+    #[inline]
+    pub(crate) fn connect(&mut self, rank: usize) -> Result<EndpointId> {
+        let peer = &mut self.peers[rank];
+        if let Some(endpoint) = peer.endpoint {
+            return Ok(endpoint);
+        }
+        let route = Route { from: (self.member.id(), self.rank), to: (peer.id, rank) };
+        let endpoint = self.member.worker().lock().connect(route, &peer.address);
+        Ok(*peer.endpoint.insert(endpoint.map_err(|error| lost(rank, error))?))
+    }
+
+    pub(crate) fn is_connected(&mut self, rank: usize) -> Result<bool> {
+        let endpoint = self.connect(rank)?;
+        let is_connected = self.on_endpoint(rank, |core| core.is_connected(endpoint));
+        is_connected.map_err(|error| lost(rank, error))
+    }
+
+    /// An allocation of `rank`, or `None` while that is being asked for.
+    pub(crate) fn map(&mut self, rank: usize, key: &RemoteKey) -> Result<Option<RegionSlice>> {
+        let endpoint = self.connect(rank)?;
+        self.on_endpoint(rank, |core| core.map(endpoint, key))
+    }
+
+    /// Wakes `rank`, so that it sees what this one has stored in shared memory.
+    #[cold]
+    pub(crate) fn wake(&self, rank: usize) {
+        if let Some(endpoint) = self.peers[rank].endpoint {
+            // The news reports a peer that has gone.
+            let _ = self.member.worker().lock().core.wake_peer(endpoint);
+        }
+    }
+
+    /// Starts a message. An error means that the fabric has failed.
+    ///
+    /// # Safety
+    ///
+    /// The buffer must stay valid until the class has been reaped, or the fabric has failed.
+    pub(crate) unsafe fn post(&mut self, class: TagClass, message: Message<'_>) -> Result<()> {
+        let Message { peer, data_type, buffer } = message;
+        // Also for a receive, so that this rank hears of the sender's end.
+        self.connect(peer).map_err(|error| self.fail(error))?;
+        let sink = match buffer {
+            Buffer::Receive(sink) => sink,
+            Buffer::Send(span) if class == TagClass::Direct && !self.may_send(peer) => {
+                if self.peers[peer].deferred.is_empty() {
+                    self.throttled.push(peer);
+                }
+                self.peers[peer].deferred.push_back((data_type, Data::contiguous(span)));
+                return Ok(());
+            }
+            // SAFETY: passed on to the caller.
+            Buffer::Send(span) => {
+                return unsafe { self.send(class, peer, data_type, Data::contiguous(span)) };
+            }
+        };
+        let tag = Tag::new(self.member.id(), peer).0 | (class as u64) << 6;
+        let (worker, selector) = (self.member.worker(), Selector::masked(tag, !TYPE_BITS));
+        let mut state = worker.lock();
+        if worker.has_adapter() && sink.len() >= ADAPTER_READS_FROM {
+            // Reading a buffer that a failed sender has withdrawn would cost the connection.
+            state.progress();
+        }
+        // SAFETY: passed on to the caller; `fail` abandons every flight.
+        let posted = unsafe { state.core.tag_recv(selector, Data::contiguous(sink.span())) };
+        drop(state);
+        let posted = posted.map_err(|error| self.fail(lost(peer, error)))?;
+        let expected = Some((data_type, sink.len()));
+        self.flights[class as usize].push(Flight { posted, peer, expected });
+        Ok(())
+    }
+
+    /// Whether all messages of `class` have completed. An error means that the fabric has failed.
+    #[inline]
+    pub(crate) fn reap(&mut self, class: TagClass) -> Result<bool> {
+        if self.is_empty(class) {
+            return Ok(true);
+        }
+        self.reap_flights(class).map_err(|error| self.fail(error))?;
+        Ok(self.is_empty(class))
+    }
+
+    /// Cancels the user's one receive in flight, and says whether it could: no message had matched.
+    pub(crate) fn cancel_receive(&mut self) -> bool {
+        let flights = &mut self.flights[TagClass::Direct as usize];
+        let [Flight { posted: Posted::Pending(request), .. }] = flights[..] else { return false };
+        let core = &mut self.member.worker().lock().core;
+        if core.is_done(request) {
+            return false;
+        }
+        core.cancel_receive(request);
+        if core.take(request).is_some() {
+            flights.clear();
+        }
+        flights.is_empty()
+    }
+
+    /// The ranks that messages in flight are waiting for.
+    pub(crate) fn awaited(&self) -> impl Iterator<Item = usize> {
+        let flights = self.flights.iter().flatten().map(|flight| flight.peer);
+        flights.chain(self.throttled.iter().copied())
+    }
+
+    /// Says that something other than a message is waiting for [`progress`](Self::progress).
+    pub(crate) fn expect_traffic(&mut self) {
+        self.expects_traffic = true;
+    }
+
+    #[inline]
+    pub(crate) fn needs_progress(&self) -> bool {
+        self.expects_traffic || self.awaited().next().is_some()
+    }
+
+    /// Drives the worker, and says whether anything happened.
+    pub(crate) fn progress(&mut self) -> bool {
+        self.expects_traffic = false;
+        let mut state = self.member.worker().lock();
+        let active = state.progress();
+        state.update(self.member.id(), &mut self.news);
+        active
+    }
+
+    /// Takes the news that other threads' progress has brought.
+    pub(crate) fn update(&mut self) {
+        let mut state = self.member.worker().lock();
+        state.read_events();
+        state.update(self.member.id(), &mut self.news);
+    }
+
+    /// The failure of another rank, if one has been heard of. A notice goes before a lost
+    /// connection, which may only be its consequence.
+    pub(crate) fn bad_news(&self) -> Option<Error> {
+        let notice = self.news.notice.as_ref();
+        let notice = notice.map(|(rank, bytes)| notice::decode(bytes, *rank, self.peers.len()));
+        notice.or_else(|| self.news.loss.clone())
+    }
+
+    /// Fails the fabric unless it has failed already, tells the other ranks, and lets go of every
+    /// buffer. Returns the first cause.
+    #[cold]
+    pub(crate) fn fail(&mut self, error: Error) -> Error {
+        let is_first = self.failure.is_none();
+        if is_first {
+            self.update();
+            // A peer that hung up may have said why.
+            let has_hung_up =
+                error.status().is_peer_failure() || error.status() == Status::NotConnected;
+            self.failure = self.bad_news().filter(|_| has_hung_up);
+        }
+        let error = self.failure.get_or_insert(error).clone();
+        let worker = self.member.worker();
+        if is_first {
+            self.control.abandon();
+            worker.lock().send_notice(self.member.id(), notice::encode(&error, self.rank));
+            rucx_ucs::log!(info, rank = self.rank, %error, "the communicator has failed");
+            if worker.has_adapter() {
+                self.withdraw();
+            }
+        }
+        // Each time, in case a panic cut the first one short.
+        self.throttled.drain(..).for_each(|rank| self.peers[rank].deferred.clear());
+        for flight in self.flights.iter_mut().flat_map(|flights| flights.drain(..)) {
+            if let Posted::Pending(request) = flight.posted {
+                worker.lock().core.abandon(request, Status::Canceled.into());
+            }
+        }
+        if is_first {
+            // The notices may have been queued behind those messages.
+            worker.lock().progress();
+            worker.attend();
+        }
+        error
+    }
+
+    /// The messages of shrinks that have come. This goes on working after a failure.
+    pub(crate) fn take_shrink_messages(&mut self) -> Vec<Vec<u8>> {
+        self.member.worker().lock().take_shrink_messages(self.member.id())
+    }
+
+    /// Runs `call` on the endpoint to `rank`. If that is gone, the error says why.
+    fn on_endpoint<T>(&self, rank: usize, call: impl FnOnce(&mut Core) -> Result<T>) -> Result<T> {
+        let mut state = self.member.worker().lock();
+        call(&mut state.core)
+            .map_err(|error| state.connection_error(self.member.id(), rank).unwrap_or(error))
+    }
+
+    #[inline]
+    fn is_empty(&self, class: TagClass) -> bool {
+        self.flights[class as usize].is_empty()
+            && (class != TagClass::Direct || self.throttled.is_empty())
+    }
+
+    #[inline]
+    fn may_send(&self, rank: usize) -> bool {
+        self.peers[rank].deferred.is_empty() && self.has_credit(rank)
+    }
+
+    /// A sender with any credit may overdraw by one message.
+    #[inline]
+    fn has_credit(&self, rank: usize) -> bool {
+        let received = self.news.credits.get(&rank).copied().unwrap_or(0);
+        self.peers[rank].sent.saturating_sub(received) < self.peers[rank].window
+    }
+
+    /// # Safety
+    ///
+    /// As for [`post`](Self::post), which has connected to `rank`.
+    unsafe fn send(
+        &mut self,
+        class: TagClass,
+        rank: usize,
+        data_type: DataType,
+        data: Data,
+    ) -> Result<()> {
+        let (id, peer) = (self.member.id(), &mut self.peers[rank]);
+        let tag = Tag::new(peer.id, self.rank).0 | (class as u64) << 6 | data_type as u64;
+        if class == TagClass::Direct {
+            peer.sent += data.len() as u64 + ENVELOPE;
+        }
+        let mut state = self.member.worker().lock();
+        // Under the same lock, since no message may follow the answer to the peer's goodbye.
+        state.update(id, &mut self.news);
+        let posted = match peer.endpoint.filter(|_| !self.news.left.contains(&rank)) {
+            // SAFETY: passed on to the caller; `fail` abandons every flight.
+            Some(endpoint) => unsafe { state.core.tag_send(endpoint, tag, data, SendMode::Auto) },
+            None => Err(Status::NotConnected.into()),
+        };
+        let posted = posted.map_err(|error| state.connection_error(id, rank).unwrap_or(error));
+        drop(state);
+        let posted = posted.map_err(|error| self.fail(lost(rank, error)))?;
+        self.flights[class as usize].push(Flight { posted, peer: rank, expected: None });
+        Ok(())
+    }
+
+    /// Sends the deferred messages that there is credit for.
+    #[cold]
+    fn send_deferred(&mut self) -> Result<()> {
+        for index in 0..self.throttled.len() {
+            let rank = self.throttled[index];
+            while (self.has_credit(rank) || self.has_left(rank))
+                && let Some((data_type, data)) = self.peers[rank].deferred.pop_front()
+            {
+                // SAFETY: the caller of `post` vouched for the buffer, and the class is not empty.
+                unsafe { self.send(TagClass::Direct, rank, data_type, data) }?;
+            }
+        }
+        self.throttled.retain(|&rank| !self.peers[rank].deferred.is_empty());
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn reap_flights(&mut self, class: TagClass) -> Result<()> {
+        if class == TagClass::Direct && !self.throttled.is_empty() {
+            self.send_deferred()?;
+        }
+        let (flights, mut state) = (&mut self.flights[class as usize], self.member.worker().lock());
+        let credit_from = self.peers[self.rank].window / 4;
+        let mut index = 0;
+        while let Some(flight) = flights.get_mut(index) {
+            let Some(outcome) = flight.poll(&mut state.core, self.news.left.contains(&flight.peer))
+            else {
+                index += 1;
+                continue;
+            };
+            let flight = flights.swap_remove(index);
+            flight.check(outcome, self.rank, class)?;
+            if let (TagClass::Direct, Some((_, len))) = (class, flight.expected) {
+                let peer = &mut self.peers[flight.peer];
+                peer.received += len as u64 + ENVELOPE;
+                if peer.received - peer.credited >= credit_from {
+                    peer.credited = peer.received;
+                    state.send_credit(self.member.id(), flight.peer, peer.received);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Cancels every flight, and gives those that have begun a moment to end.
+    fn withdraw(&self) {
+        let (worker, mut waiter) = (self.member.worker(), Waiter::new(ADAPTER_PATIENCE));
+        let requests = || {
+            self.flights.iter().flatten().filter_map(|flight| match flight.posted {
+                Posted::Pending(request) => Some(request),
+                Posted::Done(_) => None,
+            })
+        };
+        requests().for_each(|request| worker.lock().core.cancel(request));
+        while !requests().all(|request| worker.lock().core.is_done(request)) {
+            let active = worker.lock().progress();
+            match waiter.step(active) {
+                WaitStep::Poll => {}
+                WaitStep::Sleep => std::thread::sleep(ADAPTER_PATIENCE / 1000),
+                WaitStep::TimedOut => break,
+            }
+        }
+    }
+}
+
+impl Flight {
+    /// The outcome, once there is one. `has_left` says that the peer will send no more.
+    #[inline]
+    fn poll(&mut self, core: &mut Core, has_left: bool) -> Option<Outcome> {
+        let outcome = match &self.posted {
+            Posted::Done(outcome) => outcome.clone(),
+            &Posted::Pending(request) => {
+                if has_left {
+                    core.cancel_receive(request);
+                }
+                core.take(request)?
+            }
+        };
+        match &outcome.error {
+            Some(error) if error.status() == Status::Canceled && has_left => {
+                Some(Error::from(Status::NotConnected).into())
+            }
+            // The peer has failed and taken its message back. Its notice follows, with the cause.
+            Some(error) if error.status() == Status::Canceled => {
+                self.posted = Posted::Done(outcome);
+                None
+            }
+            _ => Some(outcome),
+        }
+    }
+
+    fn check(&self, outcome: Outcome, rank: usize, class: TagClass) -> Result<()> {
+        let expected = self.expected.filter(|_| class != TagClass::Opening);
+        let (tag, len) = match outcome.into_result() {
+            Ok(envelope) => envelope,
+            Err(error) => match expected.and(Truncated::of(&error)) {
+                Some(truncated) => (truncated.tag, truncated.len),
+                None => return Err(lost(self.peer, error)),
+            },
+        };
+        let sent_type = DataType::ALL.get((tag & TYPE_BITS) as usize).copied();
+        let sent = (sent_type.unwrap_or(DataType::U8), len);
+        expected.map_or(Ok(()), |expected| check_message(self.peer, sent, rank, expected))
+    }
+}
+
+/// Checks the type and the bytes that `peer` has sent against those that `rank` expects.
+#[inline]
+pub(crate) fn check_message(
+    peer: usize,
+    sent: (DataType, usize),
+    rank: usize,
+    expected: (DataType, usize),
+) -> Result<()> {
+    if sent == expected {
+        return Ok(());
+    }
+    let amount =
+        |(data_type, len): (DataType, usize)| format!("{} of {data_type}", len / data_type.bytes());
+    let (theirs, ours) =
+        (format!("sent {}", amount(sent)), format!("expected {}", amount(expected)));
+    Err(disagreement(peer, &theirs, rank, &ours))
+}

@@ -1,0 +1,296 @@
+//! A worker behind its lock: one connection to each other worker, and the members that use them.
+//!
+//! A connection outlives the communicators on it, so their ends are messages. A member that fails or
+//! leaves tells every peer that it has used or been used by, and answers those that come later.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rucx_ucp::raw::{Core, Event};
+use rucx_ucp::{Address, EndpointId, Selector};
+use rucx_ucs::{Error, Result, Status, WaitStep, Waiter};
+
+use super::member::MemberState;
+use super::{CommunicatorId, Control, Kind, News, Outbox, Route, Tag};
+
+/// How long a worker that is ending waits for room to send its last notices.
+const NOTICE_PATIENCE: Duration = Duration::from_millis(100);
+
+pub(crate) struct State {
+    // Dropped first, which ends every operation on the outbox's buffers.
+    pub(crate) core: Core,
+    outbox: Outbox,
+    /// By the peer's worker id. A connection stays until either worker ends, or it fails.
+    connections: HashMap<u64, EndpointId>,
+    members: BTreeMap<CommunicatorId, MemberState>,
+    /// What to tell the shrinks that call on members which have left.
+    pub(super) answers: BTreeMap<CommunicatorId, Arc<[u8]>>,
+    last_id: u64,
+    /// The members that have not left.
+    open: usize,
+    /// Counts the changes to any member's news.
+    generation: u64,
+    /// Counts the times that a communicator has locked the worker.
+    pub(super) uses: u64,
+}
+
+impl State {
+    pub(super) fn new(core: Core) -> Self {
+        Self {
+            core,
+            outbox: Outbox::default(),
+            connections: HashMap::new(),
+            members: BTreeMap::new(),
+            answers: BTreeMap::new(),
+            last_id: 0,
+            open: 0,
+            generation: 0,
+            uses: 0,
+        }
+    }
+
+    pub(super) fn add_member(&mut self) -> CommunicatorId {
+        (self.last_id, self.open) = (self.last_id + 1, self.open + 1);
+        self.members.insert(CommunicatorId(self.last_id), MemberState::default());
+        CommunicatorId(self.last_id)
+    }
+
+    pub(crate) fn set_size(&mut self, id: CommunicatorId, size: usize) {
+        self.member(id).size = size;
+    }
+
+    /// Whether the worker lives on, and has messages to send or members that have left to answer for.
+    pub(super) fn needs_attention(&self) -> bool {
+        let has_departed = self.open as u64 != self.last_id;
+        (self.open > 0 || !self.answers.is_empty()) && (has_departed || !self.outbox.is_empty())
+    }
+
+    /// The connection on which the member that `route` comes from reaches its peer, at `address`.
+    /// Call it once for each peer.
+    pub(crate) fn connect(&mut self, route: Route, address: &Address) -> Result<EndpointId> {
+        // A connection that has just been lost must not be given to a new member.
+        self.read_events();
+        let endpoint = match self.connections.get(&address.worker_id()) {
+            Some(&endpoint) => endpoint,
+            None => self.core.connect(address, &Default::default())?,
+        };
+        self.connections.insert(address.worker_id(), endpoint);
+        self.member(route.from.0).peer(route).outbound = Some(endpoint);
+        self.outbox.send(&mut self.core, endpoint, (Kind::Hello, route), None);
+        Ok(endpoint)
+    }
+
+    /// Why the connection from member `id` to `rank` has ended, if it has.
+    pub(crate) fn connection_error(&mut self, id: CommunicatorId, rank: usize) -> Option<Error> {
+        self.member(id).peers.get(&rank)?.error.clone()
+    }
+
+    /// Drives the worker, and says whether anything happened.
+    #[inline]
+    pub(crate) fn progress(&mut self) -> bool {
+        let work = self.core.progress();
+        self.read_events();
+        self.outbox.reap(&mut self.core);
+        work > 0
+    }
+
+    /// Brings `news`, a copy of that of member `id`, up to date.
+    #[inline]
+    pub(crate) fn update(&mut self, id: CommunicatorId, news: &mut News) {
+        if news.generation != self.generation {
+            let latest = &self.member(id).news;
+            if latest.generation > news.generation {
+                *news = latest.clone();
+            }
+            news.generation = self.generation;
+        }
+    }
+
+    /// Tells `rank` that member `id` has received `total` bytes of its messages.
+    pub(crate) fn send_credit(&mut self, id: CommunicatorId, rank: usize, total: u64) {
+        let peer = self.member(id).peers.get(&rank).filter(|peer| !peer.is_done);
+        if let Some((Some(endpoint), route)) = peer.map(|peer| (peer.endpoint(), peer.route)) {
+            let body = Some(total.to_le_bytes().into());
+            self.outbox.send(&mut self.core, endpoint, (Kind::Credit, route), body);
+        }
+    }
+
+    /// Tells the peers of member `id`, present and future, why it has failed.
+    pub(crate) fn send_notice(&mut self, id: CommunicatorId, notice: Vec<u8>) {
+        let notice = self.member(id).notice.insert(notice.into()).clone();
+        self.tell_peers(id, Kind::Notice, Some(notice));
+    }
+
+    /// The messages of shrinks that have come for member `id`.
+    pub(crate) fn take_shrink_messages(&mut self, id: CommunicatorId) -> Vec<Vec<u8>> {
+        std::mem::take(&mut self.member(id).shrink_messages).into()
+    }
+
+    pub(super) fn leave(&mut self, id: CommunicatorId) {
+        self.open -= 1;
+        let member = self.member(id);
+        (member.has_left, member.shrink_messages) = (true, Default::default());
+        for caller in std::mem::take(&mut member.shrink_callers) {
+            self.answer_shrink(caller, id);
+        }
+        self.tell_peers(id, Kind::Leave, None);
+        self.forget_if_finished(id);
+    }
+
+    /// Fails every member, for a fault of the worker itself.
+    #[cold]
+    pub(super) fn fail_members(&mut self, error: &Error) {
+        self.generation += 1;
+        for member in self.members.values_mut() {
+            member.news.loss.get_or_insert_with(|| error.clone());
+            member.news.generation = self.generation;
+        }
+        self.core.wake_sleepers();
+    }
+
+    #[inline]
+    pub(crate) fn read_events(&mut self) {
+        while let Some(event) = self.core.next_event() {
+            self.handle_event(event);
+        }
+    }
+
+    #[inline(never)]
+    fn handle_event(&mut self, event: Event) {
+        let generation = self.generation;
+        match event {
+            Event::Message { id, message } => {
+                if let Some(control) = Control::take(&mut self.core, id, message) {
+                    self.handle_control(control);
+                }
+            }
+            Event::Disconnected { endpoint, error } => self.handle_disconnect(endpoint, &error),
+            _ => {}
+        }
+        if self.generation != generation {
+            self.core.wake_sleepers();
+        }
+    }
+
+    fn handle_disconnect(&mut self, endpoint: EndpointId, error: &Error) {
+        self.connections.retain(|_, other| *other != endpoint);
+        // The messages that came over it stay.
+        self.core.abort(endpoint);
+        let mut affected = Vec::new();
+        for (&id, member) in &mut self.members {
+            if member.handle_disconnect(endpoint, error) {
+                self.generation += 1;
+                member.news.generation = self.generation;
+                affected.push(id);
+            }
+        }
+        affected.into_iter().for_each(|id| self.forget_if_finished(id));
+    }
+
+    fn handle_control(&mut self, Control { endpoint, kind, route, body }: Control) {
+        let ((id, _), (_, rank), back) = (route.to, route.from, route.reversed());
+        let mut answer =
+            |kind, body| self.outbox.send(&mut self.core, endpoint, (kind, back), body);
+        if kind == Kind::Shrink {
+            match self.members.get_mut(&id).filter(|member| !member.has_left) {
+                Some(member) => {
+                    member.shrink_callers.insert(endpoint);
+                    member.shrink_messages.extend(Some(body).filter(|body| !body.is_empty()));
+                }
+                None => self.answer_shrink(endpoint, id),
+            }
+            return;
+        }
+        if kind == Kind::Leave {
+            answer(Kind::LeaveAck, None);
+        }
+        let Some(member) = self.members.get_mut(&id) else {
+            match kind {
+                Kind::Hello => answer(Kind::Leave, None),
+                _ => self.discard(Tag::any_from(id, rank)),
+            }
+            return;
+        };
+        let peer = member.peer(back);
+        match kind {
+            Kind::Hello => {
+                peer.inbound = Some(endpoint);
+                // What was sent on another connection may have been lost with it.
+                let was_told = peer.outbound == Some(endpoint);
+                if let Some(notice) = member.notice.clone().filter(|_| !was_told) {
+                    answer(Kind::Notice, Some(notice));
+                }
+                if member.has_left && !was_told {
+                    answer(Kind::Leave, None);
+                }
+                return;
+            }
+            Kind::Credit => {
+                member.news.credits.insert(rank, body.try_into().map_or(0, u64::from_le_bytes));
+            }
+            Kind::Notice => {
+                peer.is_done = true;
+                member.news.notice.get_or_insert((rank, body.into()));
+            }
+            Kind::Leave | Kind::LeaveAck | Kind::Shrink => {
+                peer.is_done = true;
+                member.news.left.insert(rank);
+            }
+        }
+        self.generation += 1;
+        member.news.generation = self.generation;
+        // The peer has heard of this member's end by now, so the refusal cannot hide its cause.
+        if kind != Kind::Credit && (member.has_left || member.notice.is_some()) {
+            self.discard(Tag::any_from(id, rank));
+            self.forget_if_finished(id);
+        }
+    }
+
+    fn answer_shrink(&mut self, caller: EndpointId, id: CommunicatorId) {
+        let answer = self.answers.get(&id).cloned();
+        self.outbox.send(&mut self.core, caller, (Kind::Shrink, Route::default()), answer);
+    }
+
+    fn tell_peers(&mut self, id: CommunicatorId, kind: Kind, body: Option<Arc<[u8]>>) {
+        // A peer that has failed or left itself needs no news.
+        for peer in self.members[&id].peers.values().filter(|peer| !peer.is_done) {
+            if let Some(endpoint) = peer.endpoint() {
+                self.outbox.send(&mut self.core, endpoint, (kind, peer.route), body.clone());
+            }
+        }
+    }
+
+    fn forget_if_finished(&mut self, id: CommunicatorId) {
+        if self.members.get(&id).is_some_and(MemberState::is_finished) {
+            self.members.remove(&id);
+            self.discard(Tag::any_to(id));
+        }
+    }
+
+    /// Frees the messages that nobody will receive, and fails the sends that wait for that.
+    fn discard(&mut self, selector: Selector) {
+        while let Ok(Some((message, _))) = self.core.claim(selector) {
+            self.core.refuse_message(message, Status::NotConnected);
+        }
+    }
+
+    fn member(&mut self, id: CommunicatorId) -> &mut MemberState {
+        self.members.get_mut(&id).expect("a member's record stays until it has left")
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        self.outbox.withdraw_needless(&mut self.core);
+        let mut waiter = Waiter::new(NOTICE_PATIENCE);
+        while !self.outbox.is_empty() {
+            match waiter.step(self.core.progress() > 0) {
+                WaitStep::Poll => {}
+                WaitStep::Sleep => std::thread::sleep(NOTICE_PATIENCE / 100),
+                WaitStep::TimedOut => return self.outbox.abort(&mut self.core),
+            }
+            self.outbox.reap(&mut self.core);
+        }
+    }
+}
