@@ -229,8 +229,8 @@ impl Fabric {
                 self.peers[peer].deferred.push_back((data_type, Data::contiguous(span)));
                 return Ok(());
             }
-            // SAFETY: passed on to the caller.
             Buffer::Send(span) => {
+                // SAFETY: passed on to the caller.
                 return unsafe { self.send(class, peer, data_type, Data::contiguous(span)) };
             }
         };
