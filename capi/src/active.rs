@@ -3,14 +3,14 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 
-use rucx_ucp::raw::{ActiveHeader, MessageId, MessageInfo, SendMode};
-use rucx_ucp::{Result, Status};
+use rucx_ucp::raw::{ActiveHeader, InPlace, MessageId, MessageInfo, SendMode};
+use rucx_ucp::{EndpointId, Result, Status};
 
 use crate::bindings::*;
 use crate::boundary::{array, invalid, status, status_ptr};
 use crate::datatype::Use;
 
-use crate::operation::{Param, data};
+use crate::operation::{Param, data, post_buffer, post_inline};
 use crate::request::Kind;
 use crate::worker::Entered;
 
@@ -20,8 +20,61 @@ const WANTS_REPLY: u16 = 1;
 #[derive(Clone, Copy)]
 pub(crate) enum Handler {
     Current(ucp_am_recv_callback_t, *mut c_void),
+    /// One that does not ask to keep data, and so can be shown it where it arrived.
+    Transient(Transient),
     /// Of `ucp_worker_set_am_handler`, which knows neither headers nor rendezvous.
     Old(ucp_am_callback_t, *mut c_void),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Transient(ucp_am_recv_callback_t, *mut c_void);
+
+/// The handler for `id`, if it takes messages where they arrived.
+#[inline(always)]
+pub(crate) fn transient(handlers: &[Option<Handler>], id: u16) -> Option<Transient> {
+    match handlers.get(usize::from(id)) {
+        Some(&Some(Handler::Transient(handler))) => Some(handler),
+        _ => None,
+    }
+}
+
+/// What a handler is told besides the message's bytes.
+#[inline(always)]
+unsafe fn describe(entered: &Entered<'_>, endpoint: EndpointId, flags: u16) -> ucp_am_recv_param_t {
+    if flags & WANTS_REPLY == 0 {
+        return ucp_am_recv_param_t { recv_attr: 0, reply_ep: ptr::null_mut() };
+    }
+    let mut state = entered.state();
+    let is_closed = state.core.is_connected(endpoint).is_err();
+    let reply_ep = state.endpoints.lend(entered.worker.handle(), endpoint, is_closed);
+    ucp_am_recv_param_t { recv_attr: UCP_AM_RECV_ATTR_FIELD_REPLY_EP.into(), reply_ep }
+}
+
+/// Runs the handler of a message that is still in its transport. As in UCX, the data then lacks
+/// `UCP_AM_RECV_ATTR_FLAG_DATA`, and cannot be kept.
+#[inline(always)]
+pub(crate) unsafe fn deliver_in_place(
+    entered: &Entered<'_>,
+    Transient(callback, arg): Transient,
+    message: InPlace,
+) {
+    let InPlace { endpoint, flags, header, header_len, len, .. } = message;
+    let (param, data) =
+        (describe(entered, endpoint, flags), header.add(header_len).cast_mut().cast());
+    let header = if header_len == 0 { ptr::null() } else { header.cast() };
+    if callback.is_some_and(|it| {
+        it(arg, header, header_len, data, len, &raw const param) == UCS_INPROGRESS
+    }) {
+        warn_of_kept_data();
+    }
+    entered.state().core.release_in_place();
+}
+
+#[cold]
+fn warn_of_kept_data() {
+    tracing::error!(
+        "a handler has kept data that lacked UCP_AM_RECV_ATTR_FLAG_DATA; set it with UCP_AM_FLAG_PERSISTENT_DATA"
+    );
 }
 
 /// Lies in front of the data that a program is lent, and leads back to its message.
@@ -64,32 +117,30 @@ impl Descriptor {
 
 /// Runs a message's handler, and frees the message unless the handler keeps it.
 pub(crate) unsafe fn deliver(entered: &Entered<'_>, id: u16, message: MessageId) {
-    let mut state = entered.state();
+    let state = entered.state();
     let Ok(info) = state.core.message(message) else { return };
     let handler = state.handlers.get(usize::from(id)).copied().flatten();
-    let (mut recv_attr, mut reply_ep) = (0, ptr::null_mut());
-    if info.flags & WANTS_REPLY != 0 {
-        recv_attr = UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
-        let is_closed = state.core.is_connected(info.endpoint).is_err();
-        reply_ep = state.endpoints.lend(entered.worker.handle(), info.endpoint, is_closed);
-    }
     drop(state);
-    recv_attr |=
+    let mut param = describe(entered, info.endpoint, info.flags);
+    let place =
         if info.data.is_some() { UCP_AM_RECV_ATTR_FLAG_DATA } else { UCP_AM_RECV_ATTR_FLAG_RNDV };
+    param.recv_attr |= u64::from(place);
 
     let data = Descriptor::lend(message, &info, true);
     let verdict = match handler {
-        Some(Handler::Current(Some(callback), arg)) => {
+        Some(
+            Handler::Current(Some(callback), arg)
+            | Handler::Transient(Transient(Some(callback), arg)),
+        ) => {
             let header = if info.header_len == 0 {
                 ptr::null()
             } else {
                 info.header.as_ptr().cast_const().cast()
             };
-            let param = ucp_am_recv_param_t { recv_attr: recv_attr.into(), reply_ep };
             callback(arg, header, info.header_len, data, info.len, &raw const param)
         }
         Some(Handler::Old(Some(callback), arg)) if info.header_len == 0 && info.data.is_some() => {
-            callback(arg, data, info.len, reply_ep, UCP_CB_PARAM_FLAG_DATA)
+            callback(arg, data, info.len, param.reply_ep, UCP_CB_PARAM_FLAG_DATA)
         }
         _ => {
             tracing::warn!("dropping an active message: id {id} has no handler that can take it");
@@ -107,11 +158,12 @@ pub(crate) unsafe fn deliver(entered: &Entered<'_>, id: u16, message: MessageId)
     }
 }
 
+#[inline(always)]
 fn message_id(id: c_uint) -> Result<u16> {
     u16::try_from(id).map_err(|_| invalid("the id of an active message is at most 65535"))
 }
 
-/// Every handler gets whole messages and may keep their data, whatever its flags.
+/// Every handler gets whole messages, whatever its flags.
 pub(crate) unsafe fn set_handler(worker: ucp_worker_h, id: u16, handler: Handler) {
     let entered = (*worker).enter();
     let handlers = &mut entered.state().handlers;
@@ -130,7 +182,14 @@ pub(crate) unsafe extern "C" fn ucp_worker_set_am_recv_handler(
         let (id, callback) =
             id.zip(callback).ok_or_else(|| invalid("a handler needs `id` and `cb`"))?;
         let arg = given!(param.arg if UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or_default();
-        set_handler(worker, message_id(id)?, Handler::Current(callback, arg));
+        let flags = given!(param.flags if UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let needs_copy = flags & UCP_AM_FLAG_PERSISTENT_DATA != 0 || (*worker).aligns_messages;
+        let handler = if needs_copy || callback.is_none() {
+            Handler::Current(callback, arg)
+        } else {
+            Handler::Transient(Transient(callback, arg))
+        };
+        set_handler(worker, message_id(id)?, handler);
         Ok(())
     })
 }
@@ -146,17 +205,21 @@ pub(crate) unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let given = Param::new(param);
-    if header_len == 0
-        && !given.has_flag(UCP_AM_SEND_FLAG_RNDV)
-        && let Ok(id) = u16::try_from(id)
-        && let Some(bytes) = given.immediate_span(buffer, count)
-        && let Some(mut state) = (*(*ep).worker).unshared()
-        && state.core.try_am_send((*ep).id, id, flags(given), bytes)
-    {
-        return ptr::null_mut();
-    }
-    send(ep, id, header, header_len, buffer, count, param)
+    post_inline(
+        (*ep).worker,
+        (buffer, count),
+        param,
+        #[inline(always)]
+        |core, bytes| {
+            let (id, param) = (u16::try_from(id).ok()?, Param::new(param));
+            let header = ActiveHeader::new(id, flags(param), array(header.cast(), header_len));
+            (!param.has_flag(UCP_AM_SEND_FLAG_RNDV)).then(
+                #[inline(always)]
+                || core.am_send_inline((*ep).id, header, bytes),
+            )?
+        },
+    )
+    .unwrap_or_else(|| send(ep, id, header, header_len, buffer, count, param))
 }
 
 #[inline(always)]
@@ -174,21 +237,28 @@ unsafe fn send(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    status_ptr(|| {
-        let param = Param::new(param);
-        let mode = match [UCP_AM_SEND_FLAG_EAGER, UCP_AM_SEND_FLAG_RNDV]
-            .map(|flag| param.has_flag(flag))
-        {
-            [false, false] => SendMode::Auto,
-            [true, false] => SendMode::Eager,
-            [false, true] => SendMode::Rendezvous,
-            [true, true] => return Err(invalid("a message is either eager or sent by rendezvous")),
-        };
-        let header =
-            ActiveHeader::new(message_id(id)?, flags(param), array(header.cast(), header_len));
-        let data = data(buffer, count, param, Use::Source)?;
-        (*ep).enter().submit(param, Kind::Send, |core| core.am_send((*ep).id, header, data, mode))
-    })
+    post_buffer(
+        (*ep).worker,
+        (buffer, count, Use::Source),
+        param,
+        Kind::Send,
+        #[inline(always)]
+        move |core, data| {
+            let has = |flag| Param::new(param).has_flag(flag);
+            let mode = match (has(UCP_AM_SEND_FLAG_EAGER), has(UCP_AM_SEND_FLAG_RNDV)) {
+                (false, false) => SendMode::Auto,
+                (true, false) => SendMode::Eager,
+                (false, true) => SendMode::Rendezvous,
+                (true, true) => {
+                    return Err(invalid("a message is either eager or sent by rendezvous"));
+                }
+            };
+            let flags = flags(Param::new(param));
+            let header =
+                ActiveHeader::new(message_id(id)?, flags, array(header.cast(), header_len));
+            core.am_send((*ep).id, header, data, mode)
+        },
+    )
 }
 
 #[unsafe(no_mangle)]

@@ -37,10 +37,16 @@ pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> ucs_status_t {
 /// Runs the body of a function that returns a pointer or a status.
 #[inline(always)]
 pub(crate) fn status_ptr(body: impl FnOnce() -> Result<*mut c_void>) -> ucs_status_ptr_t {
-    let body = AssertUnwindSafe(|| body().unwrap_or_else(error_ptr));
+    let body = AssertUnwindSafe(|| returned(body()));
     catch_unwind(body).unwrap_or_else(|_| {
         error_ptr(Error::new(Status::IoError, "rucx has panicked; this is a bug"))
     })
+}
+
+/// What a function that returns a pointer or a status returns.
+#[inline(always)]
+pub(crate) fn returned(result: Result<*mut c_void>) -> ucs_status_ptr_t {
+    result.unwrap_or_else(error_ptr)
 }
 
 #[cold]

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use rucx_ucp::raw::{Data, Packer};
-use rucx_ucp::{Error, MemoryKind, Result, Span, SpanMut, Status};
+use rucx_ucp::{Error, MemoryKind, Result, Span, Status};
 
 use crate::bindings::*;
 use crate::boundary::{array, into_handle, invalid, status};
@@ -44,12 +44,6 @@ pub(crate) unsafe fn span<'a>(
         Some(memory) => memory.span(start, len),
         None => Ok(Span::from_raw_parts(start.cast(), len, MemoryKind::Host)),
     }
-}
-
-/// A buffer that the program has given to be written.
-#[inline(always)]
-pub(crate) unsafe fn writable(span: Span<'_>) -> SpanMut<'_> {
-    SpanMut::from_raw_parts(span.as_ptr().cast_mut(), span.len(), span.kind())
 }
 
 #[inline(never)]

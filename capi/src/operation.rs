@@ -2,17 +2,23 @@
 
 use std::cell::RefMut;
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::ptr;
 
 use rucx_ucp::raw::{Core, Data, Outcome, Posted, RequestId};
 use rucx_ucp::{MemoryKind, Result, Span};
 
 use crate::bindings::*;
-use crate::boundary::{code, invalid};
+use crate::boundary::{code, invalid, status_ptr};
 use crate::datatype::{Use, contiguous, element, scattered, span};
 use crate::memory::check_memory_type;
 use crate::request::{self, Callback, Kind, Request};
 use crate::worker::{Entered, State};
+
+/// With these attributes a send or an access is not tried in line. As in UCX, one that is over at
+/// once needs no memory handle.
+pub(crate) const NOT_INLINE: ucp_op_attr_t =
+    UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 
 /// The caller's `ucp_request_param_t`.
 #[derive(Clone, Copy)]
@@ -47,42 +53,23 @@ impl Param {
         self.has(UCP_OP_ATTR_FIELD_FLAGS) && (*self.raw).flags & flag != 0
     }
 
-    /// The buffer, if it is just bytes in host memory, in an operation that may queue.
+    /// The buffer, if it is just bytes in host memory and none of the attributes `unless` is set.
     #[inline(always)]
     pub(crate) unsafe fn plain_span<'a>(
         self,
         start: *const c_void,
         count: usize,
-    ) -> Option<Span<'a>> {
-        self.host_span(start, count, UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-    }
-
-    /// The same, in an operation that may end with no request. As in UCX, a send or an access that
-    /// does leaves a request of the caller's untouched, and needs no memory handle.
-    #[inline(always)]
-    pub(crate) unsafe fn immediate_span<'a>(
-        self,
-        start: *const c_void,
-        count: usize,
-    ) -> Option<Span<'a>> {
-        self.host_span(start, count, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-    }
-
-    #[inline(always)]
-    unsafe fn host_span<'a>(
-        self,
-        start: *const c_void,
-        count: usize,
         unless: ucp_op_attr_t,
     ) -> Option<Span<'a>> {
-        if self.has(unless) || self.memory_type().is_some_and(|kind| kind != UCS_MEMORY_TYPE_HOST) {
-            return None;
+        let mut len = count;
+        if self.has(unless | UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_DATATYPE) {
+            if self.has(unless) || self.memory_type().is_some_and(|it| it != UCS_MEMORY_TYPE_HOST) {
+                return None;
+            }
+            if let Some(datatype) = self.datatype() {
+                len = element(datatype)?.checked_mul(count)?;
+            }
         }
-        let len = if let Some(datatype) = self.datatype() {
-            element(datatype)?.checked_mul(count)?
-        } else {
-            count
-        };
         (len > 0).then(|| Span::from_raw_parts(start.cast(), len, MemoryKind::Host))
     }
 
@@ -139,6 +126,54 @@ pub(crate) unsafe fn data(
     Ok(Data::contiguous(span(buffer, len, param.memh())?))
 }
 
+/// Takes the first step of a send or an access on plain host memory, on a worker with no lock.
+/// `None` means that nothing has happened, and the operation is to be [posted](post_buffer).
+#[inline(always)]
+pub(crate) unsafe fn post_inline(
+    worker: ucp_worker_h,
+    (buffer, count): (*const c_void, usize),
+    param: *const ucp_request_param_t,
+    issue: impl FnOnce(&mut Core, Span<'_>) -> Option<RequestId>,
+) -> Option<ucs_status_ptr_t> {
+    let bytes = Param::new(param).plain_span(buffer, count, NOT_INLINE)?;
+    let id = issue(&mut (*worker).enter_unshared()?.state().core, bytes)?;
+    Some(if id == RequestId::NONE { ptr::null_mut() } else { track(worker, param, id) })
+}
+
+/// Makes the request for a send or an access that goes on.
+#[inline(never)]
+unsafe fn track(
+    worker: ucp_worker_h,
+    param: *const ucp_request_param_t,
+    id: RequestId,
+) -> ucs_status_ptr_t {
+    status_ptr(move || {
+        let entered = (*worker).enter();
+        entered.track(&mut entered.state(), Param::new(param), Kind::Send, id)
+    })
+}
+
+/// The body of a call that posts an operation on a buffer.
+#[inline(always)]
+pub(crate) unsafe fn post_buffer(
+    worker: ucp_worker_h,
+    (buffer, count, usage): (*const c_void, usize, Use),
+    param: *const ucp_request_param_t,
+    kind: Kind,
+    post: impl FnOnce(&mut Core, Data) -> Result<Posted>,
+) -> ucs_status_ptr_t {
+    status_ptr(move || {
+        let param = Param::new(param);
+        let data = data(buffer, count, param, usage)?;
+        (*worker).enter().submit(
+            param,
+            kind,
+            #[inline(always)]
+            |core| post(core, data),
+        )
+    })
+}
+
 impl Entered<'_> {
     /// Posts an operation, and gives its request, or null if it is over and needs none.
     #[inline(always)]
@@ -178,59 +213,75 @@ impl Entered<'_> {
                 drop(state);
                 self.complete_at_once(param, kind, outcome)
             }
-            Ok(Posted::Pending(id)) => match self.new_request(&mut state, param, kind, id) {
-                Ok(handle) => {
-                    state.core.watch(id, handle.expose_provenance() as u64);
-                    state.rouse();
-                    Ok(handle)
-                }
-                Err(error) => param.yield_now(kind, state.core.abandon(id, error)),
-            },
+            Ok(Posted::Pending(id)) => self.track(&mut state, param, kind, id),
             Err(error) => self.end_in_call(param, kind, error.into()),
         }
     }
 
-    /// Open MPI ignores what a receive returns, and tests the request that it brought.
+    /// Makes the request for an operation that goes on.
     #[inline(always)]
-    unsafe fn end_in_call(
-        &self,
-        param: Param,
-        kind: Kind,
-        outcome: Outcome,
-    ) -> Result<*mut c_void> {
-        if let Some(handle) = param.request() {
-            Request::of(handle).write(Request {
-                info: ucp_tag_recv_info_t { sender_tag: outcome.word, length: outcome.len },
-                status: outcome.error.as_ref().map_or(UCS_OK, code).into(),
-                ..self.describe(param, kind, RequestId::NONE)
-            });
-        }
-        param.yield_now(kind, outcome)
-    }
-
-    /// As in UCX, the callback runs before the program has seen the request.
-    #[inline(always)]
-    unsafe fn complete_at_once(
-        &self,
-        param: Param,
-        kind: Kind,
-        outcome: Outcome,
-    ) -> Result<*mut c_void> {
-        let handle = self.new_request(&mut self.state(), param, kind, RequestId::NONE)?;
-        request::complete(self, handle, outcome);
-        Ok(handle)
-    }
-
-    #[inline(always)]
-    unsafe fn new_request(
+    unsafe fn track(
         &self,
         state: &mut State,
         param: Param,
         kind: Kind,
         id: RequestId,
     ) -> Result<*mut c_void> {
-        let handle = param.request().map_or_else(|| state.requests.take(), Ok)?;
+        match param.request().map_or_else(|| state.requests.take(), Ok) {
+            Ok(handle) => Ok(self.track_in(state, handle, param, kind, id)),
+            Err(error) => param.yield_now(kind, state.core.abandon(id, error)),
+        }
+    }
+
+    /// As [`track`](Self::track), in the memory of `handle`.
+    #[inline(always)]
+    pub(crate) unsafe fn track_in(
+        &self,
+        state: &mut State,
+        handle: *mut c_void,
+        param: Param,
+        kind: Kind,
+        id: RequestId,
+    ) -> *mut c_void {
         Request::of(handle).write(self.describe(param, kind, id));
+        state.core.complete_into(id, Request::record(handle));
+        state.rouse();
+        handle
+    }
+
+    /// Open MPI ignores what a receive returns, and tests the request that it brought.
+    #[inline(always)]
+    pub(crate) unsafe fn end_in_call(
+        &self,
+        param: Param,
+        kind: Kind,
+        outcome: Outcome,
+    ) -> Result<*mut c_void> {
+        // As in UCX, a send that succeeds at once leaves the caller's request untouched.
+        let is_untouched = matches!(kind, Kind::Send) && outcome.error.is_none();
+        if let Some(handle) = param.request().filter(|_| !is_untouched) {
+            let status = outcome.error.as_ref().map_or(UCS_OK, code).into();
+            Request::of(handle)
+                .write(Request { status, ..self.describe(param, kind, RequestId::NONE) });
+            let mut recorded = Outcome::default();
+            (recorded.word, recorded.len) = (outcome.word, outcome.len);
+            Request::set_outcome(handle, recorded);
+        }
+        param.yield_now(kind, outcome)
+    }
+
+    /// As in UCX, the callback runs before the program has seen the request.
+    #[inline(never)]
+    unsafe fn complete_at_once(
+        &self,
+        param: Param,
+        kind: Kind,
+        outcome: Outcome,
+    ) -> Result<*mut c_void> {
+        let handle = param.request().map_or_else(|| self.state().requests.take(), Ok)?;
+        Request::of(handle).write(self.describe(param, kind, RequestId::NONE));
+        Request::set_outcome(handle, outcome);
+        request::complete(self, Request::record(handle));
         Ok(handle)
     }
 
@@ -242,7 +293,7 @@ impl Entered<'_> {
             kind,
             callback: param.cb().unwrap_or(Callback { send: None }),
             user_data: param.user_data().unwrap_or_default(),
-            info: ucp_tag_recv_info_t { sender_tag: 0, length: 0 },
+            outcome: MaybeUninit::uninit(),
             status: UCS_INPROGRESS.into(),
             is_released: false,
         }

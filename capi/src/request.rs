@@ -2,14 +2,16 @@
 
 use std::alloc::{self, Layout};
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicI8, Ordering};
 
-use rucx_ucp::raw::{Outcome, RequestId};
+use rucx_ucp::raw::{Completion, Outcome, RequestId};
 use rucx_ucp::{Result, Status, Width};
 
 use crate::bindings::*;
 use crate::boundary::{copy_text, invalid, report, status};
-use crate::worker::Entered;
+use crate::worker::{Entered, Worker};
 
 pub(crate) const MAX_DESCRIPTION: usize = 256;
 const ALIGNMENT: usize = 16;
@@ -27,14 +29,16 @@ pub(crate) enum Kind {
 
 pub(crate) type Callback = ucp_request_param_t__bindgen_ty_1;
 
+#[repr(C)]
 pub(crate) struct Request {
+    /// First, so that the core's pointer to it is one to the request. It is written when that ends.
+    pub(crate) outcome: MaybeUninit<Completion>,
     pub(crate) worker: ucp_worker_h,
     pub(crate) id: RequestId,
     pub(crate) kind: Kind,
     pub(crate) callback: Callback,
     pub(crate) user_data: *mut c_void,
-    pub(crate) info: ucp_tag_recv_info_t,
-    /// Any thread may read this without the worker's lock, and `info` once it is final.
+    /// Any thread may read this without the worker's lock, and `outcome` once it is final.
     pub(crate) status: AtomicI8,
     /// The program has let go of it, so it is in the pool, or returns there when it completes.
     pub(crate) is_released: bool,
@@ -48,6 +52,27 @@ impl Request {
     pub(crate) fn of(handle: *mut c_void) -> *mut Self {
         handle.wrapping_byte_sub(Self::SIZE).cast()
     }
+
+    /// Where the core is to write the outcome of the request with this handle.
+    #[inline(always)]
+    pub(crate) unsafe fn record(handle: *mut c_void) -> NonNull<Completion> {
+        NonNull::new_unchecked(Self::of(handle).cast())
+    }
+
+    /// Stores the outcome of an operation that the core has no request for.
+    #[inline(always)]
+    pub(crate) unsafe fn set_outcome(handle: *mut c_void, outcome: Outcome) {
+        let mut record = Completion::default();
+        (record.word, record.len, record.error) = (outcome.word, outcome.len, outcome.error);
+        Self::record(handle).write(record);
+    }
+
+    /// The tag and the length of a request that has ended.
+    #[inline(always)]
+    unsafe fn info(handle: *mut c_void) -> ucp_tag_recv_info_t {
+        let record = Self::record(handle).as_ptr();
+        ucp_tag_recv_info_t { sender_tag: (*record).word, length: (*record).len }
+    }
 }
 
 /// The program's part of each request.
@@ -60,7 +85,8 @@ pub(crate) struct UserSpace {
 
 /// A worker's requests. Their user space is initialised once and keeps its contents between uses.
 pub(crate) struct Pool {
-    free: Vec<*mut c_void>,
+    /// The free ones, linked through `user_data`.
+    free: *mut c_void,
     all: Vec<*mut c_void>,
     layout: Layout,
     user_space: UserSpace,
@@ -71,12 +97,25 @@ impl Pool {
         let layout =
             Layout::from_size_align(user_space.len.saturating_add(Request::SIZE), ALIGNMENT)
                 .map_err(|_| invalid("request_size is too large"))?;
-        Ok(Self { free: Vec::new(), all: Vec::new(), layout, user_space })
+        Ok(Self { free: std::ptr::null_mut(), all: Vec::new(), layout, user_space })
     }
 
     #[inline(always)]
     pub(crate) unsafe fn take(&mut self) -> Result<*mut c_void> {
-        self.free.pop().map_or_else(|| self.grow(), Ok)
+        self.pop().map_or_else(|| self.grow(), Ok)
+    }
+
+    /// A request, unless one would have to be allocated.
+    #[inline(always)]
+    pub(crate) unsafe fn pop(&mut self) -> Option<*mut c_void> {
+        let handle = NonNull::new(self.free)?.as_ptr();
+        self.free = (*Request::of(handle)).user_data;
+        Some(handle)
+    }
+
+    #[inline(always)]
+    unsafe fn give(&mut self, handle: *mut c_void) {
+        (*Request::of(handle)).user_data = std::mem::replace(&mut self.free, handle);
     }
 
     #[cold]
@@ -113,18 +152,31 @@ pub(crate) unsafe fn store_word(place: *mut c_void, width: Width, word: u64) {
     }
 }
 
-/// Records the outcome and runs the callback.
+/// Ends a request whose outcome has been written, and runs its callback.
 #[inline(always)]
-pub(crate) unsafe fn complete(entered: &Entered<'_>, handle: *mut c_void, outcome: Outcome) {
-    let request = Request::of(handle);
-    let Request { kind, callback, user_data, is_released, .. } = *request;
-    let Outcome { word, len, error, .. } = outcome;
-    let status = error.map_or(UCS_OK, |error| report(&error));
-    if let (Kind::Fetch(place, width), UCS_OK) = (kind, status) {
-        store_word(place, width, word);
+pub(crate) unsafe fn complete(entered: &Entered<'_>, record: NonNull<Completion>) {
+    let request = record.as_ptr().cast::<Request>();
+    let needs_more = (*request).callback.send.is_some()
+        || (*request).is_released
+        || matches!((*request).kind, Kind::Fetch(..))
+        || (*record.as_ptr()).error.is_some();
+    if needs_more {
+        return complete_with_callback(entered.worker, request);
     }
-    let info = ucp_tag_recv_info_t { sender_tag: word, length: len };
-    (*request).info = info;
+    (*request).status.store(UCS_OK, Ordering::Release);
+}
+
+#[inline(never)]
+unsafe fn complete_with_callback(worker: &Worker, request: *mut Request) {
+    let handle = request.byte_add(Request::SIZE).cast();
+    let (Request { kind, callback, user_data, is_released, .. }, info) =
+        (&*request, Request::info(handle));
+    let (kind, callback, user_data, is_released) = (*kind, *callback, *user_data, *is_released);
+    let status =
+        (*Request::record(handle).as_ptr()).error.take().map_or(UCS_OK, |error| report(&error));
+    if let (Kind::Fetch(place, width), UCS_OK) = (kind, status) {
+        store_word(place, width, info.sender_tag);
+    }
     // From here on the program may free or reuse the request, unless it has released it.
     (*request).status.store(status, Ordering::Release);
     match kind {
@@ -135,23 +187,31 @@ pub(crate) unsafe fn complete(entered: &Entered<'_>, handle: *mut c_void, outcom
         Kind::Send | Kind::Fetch(..) => callback.send.map(|it| it(handle, status, user_data)),
     };
     if is_released {
-        entered.state().requests.free.push(handle);
+        worker.enter().state().requests.give(handle);
     }
 }
 
 #[inline(always)]
 unsafe fn release(handle: *mut c_void, keeps_callback: bool) {
-    let request = Request::of(handle);
-    let entered = (*(*request).worker).enter();
-    // MPICH releases the first send to a new process twice, unless that completes at once.
-    if std::mem::replace(&mut (*request).is_released, true) {
-        return;
+    #[inline(always)]
+    unsafe fn release_in(entered: Entered<'_>, handle: *mut c_void, keeps_callback: bool) {
+        let request = Request::of(handle);
+        // MPICH releases the first send to a new process twice, unless that completes at once.
+        if std::mem::replace(&mut (*request).is_released, true) {
+            return;
+        }
+        if ucp_request_check_status(handle) != UCS_INPROGRESS {
+            entered.state().requests.give(handle);
+        } else if !keeps_callback {
+            (*request).callback.send = None;
+        }
     }
-    if ucp_request_check_status(handle) != UCS_INPROGRESS {
-        entered.state().requests.free.push(handle);
-    } else if !keeps_callback {
-        (*request).callback.send = None;
-    }
+
+    let worker = &*(*Request::of(handle)).worker;
+    worker.with_entered(
+        #[inline(always)]
+        move |entered| release_in(entered, handle, keeps_callback),
+    );
 }
 
 #[unsafe(no_mangle)]
@@ -187,7 +247,7 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_request_test(
 ) -> ucs_status_t {
     let status = ucp_request_check_status(request);
     if status != UCS_INPROGRESS {
-        info.write((*Request::of(request)).info);
+        info.write(Request::info(request));
     }
     status
 }
@@ -210,7 +270,7 @@ pub(crate) unsafe extern "C" fn ucp_stream_recv_request_test(
 ) -> ucs_status_t {
     let status = ucp_request_check_status(request);
     if status != UCS_INPROGRESS {
-        len.write((*Request::of(request)).info.length);
+        len.write(Request::info(request).length);
     }
     status
 }
@@ -219,10 +279,9 @@ pub(crate) unsafe extern "C" fn ucp_stream_recv_request_test(
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, handle: *mut c_void) {
     let entered = (*worker).enter();
-    let Request { id, kind: Kind::TagReceive, .. } = *Request::of(handle) else { return };
+    let &Request { id, kind: Kind::TagReceive, .. } = &*Request::of(handle) else { return };
     entered.state().core.cancel_receive(id);
-    let outcome = entered.state().core.take(id);
-    outcome.into_iter().for_each(|outcome| complete(&entered, handle, outcome));
+    entered.dispatch_completions();
 }
 
 #[unsafe(no_mangle)]

@@ -4,13 +4,13 @@ use std::ffi::c_void;
 use std::ptr;
 
 use rucx_ucp::raw::{Atomic, Core, Data, Outcome, Place, Posted, PutOptions};
-use rucx_ucp::{Access, AtomicOp, Result, Status, Width};
+use rucx_ucp::{Access, AtomicOp, MemoryKind, Result, SpanMut, Status, Width};
 
 use crate::bindings::*;
 use crate::boundary::{array, invalid, status, status_ptr};
-use crate::datatype::{Use, class, element, span, writable};
+use crate::datatype::{Use, class, element, span};
 use crate::key::Key;
-use crate::operation::{Param, data};
+use crate::operation::{Param, post_buffer, post_inline};
 use crate::request::{Kind, store_word, ucp_request_free};
 
 #[unsafe(no_mangle)]
@@ -22,14 +22,17 @@ pub(crate) unsafe extern "C" fn ucp_put_nbx(
     key: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    if let Some(bytes) = Param::new(param).immediate_span(buffer, count)
-        && let Some(key) = key.as_ref()
-        && let Some(mut state) = (*(*ep).worker).unshared()
-        && state.core.try_put((*ep).id, bytes, &key.inner, key.offset(address))
-    {
-        return ptr::null_mut();
-    }
-    put(ep, buffer, count, address, key, param)
+    post_inline(
+        (*ep).worker,
+        (buffer, count),
+        param,
+        #[inline(always)]
+        |core, bytes| {
+            let key = key.as_ref()?;
+            core.put_inline((*ep).id, bytes, &key.inner, key.offset(address))
+        },
+    )
+    .unwrap_or_else(|| put(ep, buffer, count, address, key, param))
 }
 
 #[inline(never)]
@@ -41,16 +44,20 @@ unsafe fn put(
     key: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    status_ptr(|| {
-        let param = Param::new(param);
-        if count == 0 {
-            return nothing(ep, param);
-        }
-        if param.datatype().map(class) == Some(UCP_DATATYPE_SGL) {
-            return put_list(ep, buffer.cast(), count, param);
-        }
-        let (data, key) = (data(buffer, count, param, Use::Source)?, remote_key(key)?);
-        (*ep).enter().submit(param, Kind::Send, |core| {
+    if count == 0 {
+        return nothing(ep, param);
+    }
+    if Param::new(param).datatype().map(class) == Some(UCP_DATATYPE_SGL) {
+        return status_ptr(|| put_list(ep, buffer.cast(), count, Param::new(param)));
+    }
+    post_buffer(
+        (*ep).worker,
+        (buffer, count, Use::Source),
+        param,
+        Kind::Send,
+        #[inline(always)]
+        move |core, data| {
+            let key = remote_key(key)?;
             core.put(
                 (*ep).id,
                 data,
@@ -58,8 +65,8 @@ unsafe fn put(
                 Place::At(key.offset(address)),
                 PutOptions::default(),
             )
-        })
-    })
+        },
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -71,14 +78,20 @@ pub(crate) unsafe extern "C" fn ucp_get_nbx(
     key: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    if let Some(bytes) = Param::new(param).immediate_span(buffer, count)
-        && let Some(key) = key.as_ref()
-        && let Some(mut state) = (*(*ep).worker).unshared()
-        && state.core.try_get((*ep).id, writable(bytes), &key.inner, key.offset(address))
-    {
-        return ptr::null_mut();
-    }
-    get(ep, buffer, count, address, key, param)
+    post_inline(
+        (*ep).worker,
+        (buffer, count),
+        param,
+        #[inline(always)]
+        |core, bytes| {
+            let (key, room) = (
+                key.as_ref()?,
+                SpanMut::from_raw_parts(buffer.cast(), bytes.len(), MemoryKind::Host),
+            );
+            core.get_inline((*ep).id, room, &key.inner, key.offset(address))
+        },
+    )
+    .unwrap_or_else(|| get(ep, buffer, count, address, key, param))
 }
 
 #[inline(never)]
@@ -90,22 +103,28 @@ unsafe fn get(
     key: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    status_ptr(|| {
-        let param = Param::new(param);
-        if count == 0 {
-            return nothing(ep, param);
-        }
-        let (data, key) = (data(buffer, count, param, Use::Destination)?, remote_key(key)?);
-        (*ep).enter().submit(param, Kind::Send, |core| {
+    if count == 0 {
+        return nothing(ep, param);
+    }
+    post_buffer(
+        (*ep).worker,
+        (buffer, count, Use::Destination),
+        param,
+        Kind::Send,
+        #[inline(always)]
+        move |core, data| {
+            let key = remote_key(key)?;
             core.get((*ep).id, data, &key.inner, Place::At(key.offset(address)))
-        })
-    })
+        },
+    )
 }
 
 /// An access of no bytes, which needs no key.
 #[cold]
-unsafe fn nothing(ep: ucp_ep_h, param: Param) -> Result<*mut c_void> {
-    (*ep).enter().submit(param, Kind::Send, |_| Ok(Posted::Done(Outcome::default())))
+#[inline(never)]
+unsafe fn nothing(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
+    let done = |_: &mut Core| Ok(Posted::Done(Outcome::default()));
+    status_ptr(|| (*ep).enter().submit(Param::new(param), Kind::Send, done))
 }
 
 #[inline(always)]
@@ -234,15 +253,19 @@ pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
         let atomic = Atomic::new(&key.inner, key.offset(address), op, width);
         let kind = reply.map_or(Kind::Send, |reply| Kind::Fetch(reply, width));
         if !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_REQUEST)
-            && let Some(mut state) = (*(*ep).worker).unshared()
-            && let Some(old) = state.core.try_atomic((*ep).id, &atomic)
+            && let Some(entered) = (*(*ep).worker).enter_unshared()
+            && let Some(old) = entered.state().core.atomic_mapped((*ep).id, atomic)
         {
             reply.inspect(|&reply| store_word(reply, width, old));
             return Ok(ptr::null_mut());
         }
         let entered = (*ep).enter();
-        let request =
-            entered.submit(param, kind, |core| core.atomic((*ep).id, atomic, reply.is_some()))?;
+        let request = entered.submit(
+            param,
+            kind,
+            #[inline(always)]
+            |core| core.atomic((*ep).id, atomic, reply.is_some()),
+        )?;
         // Programs ignore what an update with no reply returns, since UCX never gives it a request.
         let wants_request = UCP_OP_ATTR_FIELD_REPLY_BUFFER
             | UCP_OP_ATTR_FLAG_NO_IMM_CMPL

@@ -1,17 +1,15 @@
 //! Tagged messages.
-//!
-//! What is over within the call has a path of its own, with no lock, request or error.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use rucx_ucp::Selector;
-use rucx_ucp::raw::{Data, MessageId, SendMode};
+use rucx_ucp::raw::{Data, MessageId, Posted, SendMode};
 
 use crate::bindings::*;
-use crate::boundary::status_ptr;
-use crate::datatype::{Use, writable};
-use crate::operation::{Param, data};
+use crate::boundary::returned;
+use crate::datatype::Use;
+use crate::operation::{Param, post_buffer, post_inline};
 use crate::request::Kind;
 
 #[inline(never)]
@@ -20,13 +18,17 @@ unsafe fn send(
     buffer: *const c_void,
     count: usize,
     tag: ucp_tag_t,
-    param: Param,
+    param: *const ucp_request_param_t,
     mode: SendMode,
 ) -> ucs_status_ptr_t {
-    status_ptr(|| {
-        let data = data(buffer, count, param, Use::Source)?;
-        (*ep).enter().submit(param, Kind::Send, |core| core.tag_send((*ep).id, tag, data, mode))
-    })
+    post_buffer(
+        (*ep).worker,
+        (buffer, count, Use::Source),
+        param,
+        Kind::Send,
+        #[inline(always)]
+        move |core, data| core.tag_send((*ep).id, tag, data, mode),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -37,14 +39,14 @@ pub(crate) unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let param = Param::new(param);
-    if let Some(bytes) = param.immediate_span(buffer, count)
-        && let Some(mut state) = (*(*ep).worker).unshared()
-        && state.core.try_tag_send((*ep).id, tag, bytes)
-    {
-        return ptr::null_mut();
-    }
-    send(ep, buffer, count, tag, param, SendMode::Auto)
+    post_inline(
+        (*ep).worker,
+        (buffer, count),
+        param,
+        #[inline(always)]
+        |core, bytes| core.tag_send_inline((*ep).id, tag, bytes),
+    )
+    .unwrap_or_else(|| send(ep, buffer, count, tag, param, SendMode::Auto))
 }
 
 #[unsafe(no_mangle)]
@@ -55,7 +57,7 @@ pub(crate) unsafe extern "C" fn ucp_tag_send_sync_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    send(ep, buffer, count, tag, Param::new(param), SendMode::Synchronous)
+    send(ep, buffer, count, tag, param, SendMode::Synchronous)
 }
 
 #[unsafe(no_mangle)]
@@ -67,39 +69,56 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let given = Param::new(param);
-    let Some(room) = given.plain_span(buffer, count) else {
-        return receive(worker, buffer, count, tag, mask, param);
-    };
-    if !given.has(UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-        && let Some(mut state) = (*worker).unshared()
-        && let Some(found) = state.core.try_tag_recv(Selector::masked(tag, mask), writable(room))
+    let (given, selector) = (Param::new(param), Selector::masked(tag, mask));
+    let unusual = UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+    if let Some(room) = given.plain_span(buffer, count, unusual)
+        && let Some(entered) = (*worker).enter_unshared()
     {
-        if let Some(info) = given.recv_info() {
-            info.tag_info.write(ucp_tag_recv_info_t { sender_tag: found.tag, length: found.len });
+        let mut state = entered.state();
+        if let Some(message) = state.core.find_message(selector) {
+            drop(state);
+            return receive_found(worker, buffer, count, message, param, room.len());
         }
-        return ptr::null_mut();
+        if let Some(handle) = given.request().or_else(|| state.requests.pop()) {
+            let posted = state.core.post_recv(selector, Data::contiguous(room));
+            let Ok(id) = posted else {
+                unreachable!("a receive from anyone that may queue is posted")
+            };
+            return entered.track_in(&mut state, handle, given, Kind::TagReceive, id);
+        }
     }
-    receive_plain(worker, buffer, room.len(), tag, mask, param)
+    receive(worker, buffer, count, tag, mask, param)
 }
 
-/// Apart from the general case, the buffer's description stays in registers.
+/// Receives a message that has arrived into `len` bytes of host memory, on a worker with no lock.
 #[inline(never)]
-unsafe fn receive_plain(
+unsafe fn receive_found(
     worker: ucp_worker_h,
     buffer: *mut c_void,
-    len: usize,
-    tag: ucp_tag_t,
-    mask: ucp_tag_t,
+    count: usize,
+    message: MessageId,
     param: *const ucp_request_param_t,
+    len: usize,
 ) -> ucs_status_ptr_t {
-    status_ptr(move || {
-        let entered = (*worker).enter();
+    if let Some(entered) = (*worker).enter_unshared() {
         let mut state = entered.state();
-        let posted =
-            state.core.tag_recv(Selector::masked(tag, mask), Data::host(buffer.cast(), len));
-        entered.conclude(state, Param::new(param), Kind::TagReceive, posted)
-    })
+        let mut room = std::mem::ManuallyDrop::new(Data::host(buffer.cast(), len));
+        if let Some(outcome) = state.core.recv_message_inline(message, &mut room) {
+            return returned(entered.conclude(
+                state,
+                Param::new(param),
+                Kind::TagReceive,
+                Ok(Posted::Done(outcome)),
+            ));
+        }
+    }
+    ucp_tag_msg_recv_nbx(
+        worker,
+        buffer,
+        count,
+        ptr::without_provenance_mut(message.to_bits() as usize),
+        param,
+    )
 }
 
 #[inline(never)]
@@ -111,11 +130,14 @@ unsafe fn receive(
     mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let (param, selector) = (Param::new(param), Selector::masked(tag, mask));
-    status_ptr(|| {
-        let data = data(buffer, count, param, Use::Destination)?;
-        (*worker).enter().submit(param, Kind::TagReceive, |core| core.tag_recv(selector, data))
-    })
+    post_buffer(
+        worker,
+        (buffer, count, Use::Destination),
+        param,
+        Kind::TagReceive,
+        #[inline(always)]
+        move |core, data| core.tag_recv(Selector::masked(tag, mask), data),
+    )
 }
 
 /// The handle of a message is its id.
@@ -136,6 +158,7 @@ pub(crate) unsafe extern "C" fn ucp_tag_probe_nb(
 }
 
 #[unsafe(no_mangle)]
+#[inline(never)]
 pub(crate) unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     worker: ucp_worker_h,
     buffer: *mut c_void,
@@ -143,9 +166,12 @@ pub(crate) unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     message: ucp_tag_message_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    status_ptr(|| {
-        let (param, message) = (Param::new(param), MessageId::from_bits(message.addr() as u64));
-        let data = data(buffer, count, param, Use::Destination)?;
-        (*worker).enter().submit(param, Kind::TagReceive, |core| core.recv_message(message, data))
-    })
+    let message = MessageId::from_bits(message.addr() as u64);
+    post_buffer(
+        worker,
+        (buffer, count, Use::Destination),
+        param,
+        Kind::TagReceive,
+        move |core, data| core.recv_message(message, data),
+    )
 }

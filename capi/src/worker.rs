@@ -8,7 +8,7 @@ use std::ffi::c_uint;
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use rucx_ucp::raw::{Core, Event, ListenerId, RequestId};
+use rucx_ucp::raw::{Core, Event, ListenerId};
 use rucx_ucp::{Address, Deadline, MAX_HEADER, Result, Signaller, WorkerOptions};
 use rucx_ucs::{WaitStep, Waiter};
 use rustc_hash::FxHashMap;
@@ -23,7 +23,7 @@ use crate::wakeup::CallersSet;
 use crate::{endpoint, listener};
 
 /// Calls of `progress` in a row that find nothing, after which the waiting policy has a say.
-const IDLE_AFTER: u32 = 64;
+const IDLE_AFTER: u64 = 64;
 
 pub(crate) struct Worker {
     lock: Option<ReentrantMutex<()>>,
@@ -34,6 +34,8 @@ pub(crate) struct Worker {
     /// A signal that came while nobody slept still ends the next sleep.
     pub(crate) is_signalled: AtomicBool,
     pub(crate) client_id: u64,
+    /// The program wants the data of active messages aligned.
+    pub(crate) aligns_messages: bool,
     yields_when_idle: bool,
     thread_mode: ucs_thread_mode_t,
     name: String,
@@ -48,7 +50,7 @@ pub(crate) struct State {
     pub(crate) listeners: FxHashMap<ListenerId, ucp_listener_h>,
     /// The program has armed the descriptor, and may be asleep on it.
     pub(crate) is_armed: bool,
-    idle_polls: u32,
+    idle_polls: u64,
 }
 
 /// A thread's turn with a worker.
@@ -63,10 +65,24 @@ impl Worker {
         Entered { worker: self, _guard: self.lock.as_ref().map(ReentrantMutex::lock) }
     }
 
-    /// The state, if no other thread can be using the worker.
+    /// As [`enter`](Self::enter), if that takes no lock.
     #[inline(always)]
-    pub(crate) fn unshared(&self) -> Option<RefMut<'_, State>> {
-        if self.lock.is_some() { None } else { self.state.try_borrow_mut().ok() }
+    pub(crate) fn enter_unshared(&self) -> Option<Entered<'_>> {
+        if self.lock.is_some() { None } else { Some(Entered { worker: self, _guard: None }) }
+    }
+
+    /// Runs `body` within the worker. It is compiled once with the lock and once without.
+    #[inline(always)]
+    pub(crate) fn with_entered<T>(&self, body: impl FnOnce(Entered<'_>) -> T) -> T {
+        #[inline(never)]
+        fn locked<T>(worker: &Worker, body: impl FnOnce(Entered<'_>) -> T) -> T {
+            body(worker.enter())
+        }
+
+        match self.enter_unshared() {
+            Some(entered) => body(entered),
+            None => locked(self, body),
+        }
     }
 
     pub(crate) fn handle(&self) -> ucp_worker_h {
@@ -83,47 +99,39 @@ impl Entered<'_> {
     /// Runs the callbacks of all events, and counts them.
     #[inline(always)]
     unsafe fn dispatch(&self) -> usize {
-        let mut count = 0;
+        let count = self.dispatch_completions();
+        if self.state().core.has_events() {
+            count + Self::dispatch_events(self.worker)
+        } else {
+            count
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn dispatch_events(worker: &Worker) -> usize {
+        let (this, mut count) = (worker.enter(), 0);
         loop {
-            let mut state = self.state();
-            if let Some((request, token)) = state.core.next_if_completed() {
-                self.complete(state, request, token);
-            } else if let Some((id, message)) = state.core.next_if_message() {
-                drop(state);
-                active::deliver(self, id, message);
-            } else if state.core.has_events() {
-                drop(state);
-                self.announce_next();
-            } else {
-                return count;
-            }
+            count += this.dispatch_completions();
+            let Some(event) = this.state().core.next_event() else { return count };
+            this.announce(event);
             count += 1;
         }
     }
 
-    /// Runs only the callbacks of requests.
-    pub(crate) unsafe fn dispatch_completions(&self) {
+    /// Runs only the callbacks of requests, and counts them.
+    #[inline(always)]
+    pub(crate) unsafe fn dispatch_completions(&self) -> usize {
+        let mut count = 0;
         loop {
-            let mut state = self.state();
-            let Some(Event::Completed { request, token }) = state.core.next_completion() else {
-                return;
-            };
-            self.complete(state, request, token);
+            let Some(record) = self.state().core.next_completion() else { return count };
+            request::complete(self, record);
+            count += 1;
         }
     }
 
-    #[inline(always)]
-    unsafe fn complete(&self, mut state: RefMut<'_, State>, id: RequestId, token: u64) {
-        // A request that was cancelled has been completed already.
-        let Some(outcome) = state.core.take(id) else { return };
-        drop(state);
-        request::complete(self, std::ptr::with_exposed_provenance_mut(token as usize), outcome);
-    }
-
-    #[inline(never)]
-    unsafe fn announce_next(&self) {
-        let Some(event) = self.state().core.next_event() else { return };
+    unsafe fn announce(&self, event: Event) {
         match event {
+            Event::Message { id, message } => active::deliver(self, id, message),
             Event::ConnectionRequest(request) => listener::announce(self, request),
             Event::Disconnected { endpoint, error } => {
                 endpoint::announce_end(self, endpoint, &error)
@@ -139,9 +147,15 @@ impl State {
     pub(crate) fn rouse(&mut self) {
         self.core.wake_sleepers();
         if self.is_armed {
-            self.is_armed = false;
-            self.core.signaller().signal();
+            self.disarm();
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn disarm(&mut self) {
+        self.is_armed = false;
+        self.core.signaller().signal();
     }
 }
 
@@ -164,22 +178,36 @@ pub(crate) fn give_way(is_new_wait: bool) {
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
-    let entered = (*worker).enter();
-    let mut state = entered.state();
+    (*worker).with_entered(
+        #[inline(always)]
+        |entered| progress(entered),
+    )
+}
+
+#[inline(always)]
+unsafe fn progress(entered: Entered<'_>) -> c_uint {
+    let (worker, mut state, mut in_place) = (entered.worker, entered.state(), None);
     // UCX's progress leaves a worker armed. Ours does not, so the program must get to arm it again.
     state.rouse();
-    let work = state.core.progress();
+    let State { core, handlers, .. } = &mut *state;
+    let work = core.progress_in_place(
+        #[inline(always)]
+        |id| active::transient(handlers, id),
+        &mut in_place,
+    );
     if work > 0 || state.core.has_events() {
         state.idle_polls = 0;
         drop(state);
+        if let Some((handler, message)) = in_place {
+            active::deliver_in_place(&entered, handler, message);
+        }
         return work.max(entered.dispatch()) as c_uint;
     }
-    state.idle_polls = state.idle_polls.saturating_add(1);
+    state.idle_polls += 1;
     let idle_polls = state.idle_polls;
-
     drop(state);
     drop(entered);
-    if idle_polls >= IDLE_AFTER && (*worker).yields_when_idle {
+    if idle_polls >= IDLE_AFTER && worker.yields_when_idle {
         give_way(idle_polls == IDLE_AFTER);
     }
     0
@@ -198,11 +226,11 @@ pub(crate) unsafe extern "C" fn ucp_worker_create(
         if thread_mode >= UCS_THREAD_MODE_LAST {
             return Err(invalid("there is no such thread mode"));
         }
+        let alignment =
+            given!(params.am_alignment if UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT).unwrap_or(0);
         let options = WorkerOptions::new()
             .headroom(size_of::<Descriptor>())
-            .alignment(
-                given!(params.am_alignment if UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT).unwrap_or(0),
-            )
+            .alignment(alignment)
             .unbounded(!config.is_set("UNEXPECTED_LIMIT"));
         let core = Core::new(&context.inner, &options)?;
         let name = given!(params.name if UCP_WORKER_PARAM_FIELD_NAME).and_then(|name| text(name));
@@ -212,6 +240,7 @@ pub(crate) unsafe extern "C" fn ucp_worker_create(
             signaller: core.signaller(),
             is_signalled: AtomicBool::new(false),
             client_id: given!(params.client_id if UCP_WORKER_PARAM_FIELD_CLIENT_ID).unwrap_or(0),
+            aligns_messages: alignment > 1,
             yields_when_idle: config.idle_yield(),
             thread_mode,
             name: name.unwrap_or_else(|| format!("rucx:{}", std::process::id())),

@@ -73,8 +73,8 @@ impl Context {
     /// Allocates zeroed memory and opens it to the peers that are given its key.
     ///
     /// With [`Access::ALL`], a peer on this host maps it: its puts, gets and atomics need nothing
-    /// from this process, and a large message from it is copied once. Such a message gives its
-    /// receiver the key. An allocation holds one descriptor.
+    /// from this process, and a large message from it to a process of the same user is copied once.
+    /// An allocation holds one descriptor.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
         Ok(self.expose(self.0.uct.allocate(len)?, access)?)
     }

@@ -22,15 +22,28 @@
 //! A layer that builds on ucp can embed a [`raw::Core`] instead, and pay for no handle.
 
 mod address;
+mod am;
 mod api;
+mod buffer;
+mod collections;
 mod context;
 mod credit;
+mod descriptor;
 pub mod device;
+mod eager;
+mod endpoint;
+mod ids;
 mod info;
-mod matcher;
 mod options;
-mod pool;
 pub mod raw;
+mod request;
+mod rma;
+mod rndv;
+mod stream;
+mod tag;
+mod wire;
+mod wireup;
+mod worker;
 
 pub use rucx_ucs::bootstrap::{Bootstrap, UniqueId};
 pub use rucx_ucs::mode::{Local, Mode, Shared, Storable};

@@ -50,6 +50,8 @@ bitflags::bitflags! {
         const BATCH = 1 << 20;
         /// A long `am_zcopy` is dispatched before all of it has arrived.
         const AM_STREAMED = 1 << 21;
+        /// A message's payload can be [held](crate::Core::hold_payload) where it arrived.
+        const AM_HELD_IN_PLACE = 1 << 22;
     }
 }
 

@@ -36,18 +36,6 @@ pub struct Envelope {
     pub resident: usize,
 }
 
-/// The answer to a message that is [offered](crate::Sink::offer).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Uptake {
-    /// It has been dealt with.
-    Taken,
-    /// It has been dealt with, and those behind it are better left where they are for now.
-    Last,
-    /// It stays where it is, to be delivered in the ordinary way.
-    Declined,
-}
-
 /// Where a message is when the call that sent it returns. Its buffer is free either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Handoff {

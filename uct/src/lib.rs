@@ -57,14 +57,14 @@ pub use self::attributes::{
 pub use self::context::Context;
 pub use self::core::{Core, PeerInfo, Sink, Sleep};
 pub use self::domain::MemoryDomain;
-pub use self::event::{EndpointId, Envelope, Event, Handoff, InterfaceId, Posted, Uptake};
+pub use self::event::{EndpointId, Envelope, Event, Handoff, InterfaceId, Posted};
 pub use self::failed::Failed;
 pub use self::handle::{Endpoint, Interface, Message, Operand, Request, Retained, Worker};
 pub use self::link::sockaddr;
 pub use self::mailbox::Signaller;
 pub use self::memory::{
-    Access, AtomicOp, AtomicOps, Buffer, MemoryKind, Plain, Region, RegionId, RegionSlice,
-    RemoteKey, Span, SpanMut, Target, Width,
+    Access, AtomicOp, AtomicOps, Buffer, HostSpan, Mapping, MemoryKind, Plain, Region, RegionId,
+    RegionSlice, RemoteKey, Span, SpanMut, Target, Width,
 };
 pub use self::options::{ConnectOptions, Directions, InterfaceOptions};
 pub use self::resource::Resource;

@@ -318,3 +318,29 @@ fn an_endpoint_knows_whether_its_peer_is_the_same_user() {
         assert_eq!(is_same_user(&interface, &address), user == 0);
     }
 }
+
+/// A receiver reads such a message with the allocation's key, which opens all of the allocation.
+#[test]
+fn a_message_from_an_allocation_gives_its_key_only_to_the_same_user() {
+    const LEN: usize = 1 << 20;
+    require_root!();
+    let worker = rucx_ucp::Context::new(Config::default()).unwrap().worker().unwrap();
+    let region = worker.context().allocate(2 * LEN, rucx_ucp::Access::ALL).unwrap();
+    for user in [0, BOB] {
+        let mut child = Identity::user(user).spawn(|mut parent| {
+            let worker = rucx_ucp::Context::new(Config::default()).unwrap().worker().unwrap();
+            parent.send(&worker.address().to_bytes());
+            let address = rucx_ucp::Address::from_bytes(&parent.recv::<Vec<u8>>()).unwrap();
+            let endpoint = worker.connect(&address).unwrap();
+            worker.recv(7, &mut vec![0_u8; LEN]).wait(patience()).unwrap();
+            parent.send(&endpoint.info().unwrap().counters.direct_received);
+            parent.barrier();
+        });
+        let address = rucx_ucp::Address::from_bytes(&child.recv::<Vec<u8>>()).unwrap();
+        child.send(&worker.address().to_bytes());
+        let endpoint = worker.connect(&address).unwrap();
+        endpoint.send(7, region.slice(0, LEN).unwrap()).wait(patience()).unwrap();
+        assert_eq!(endpoint.info().unwrap().transport, Some("shm"));
+        assert_eq!(child.recv::<u64>(), u64::from(user == 0));
+    }
+}

@@ -18,6 +18,7 @@ use smallvec::SmallVec;
 
 use super::active::Inbox;
 use crate::raw::{self, Core, Event, ListenerId, RequestId};
+use crate::wireup::listen::BACKLOG;
 use crate::{Address, Context, Signaller, WorkerOptions};
 
 /// A place where communication happens: it owns endpoints and matches messages to receives.
@@ -119,9 +120,6 @@ impl<M: Mode> Worker<M> {
     #[inline(never)]
     fn follow_up(&self, mut state: M::Guard<'_, State<M>>, work: usize) -> usize {
         let work = work + usize::from(state.core.has_events() || state.inbox.is_due());
-        while let Some((id, message)) = state.core.next_if_message() {
-            state.inbox.push(id, message);
-        }
         if let Some(driver) = state.driver.take() {
             Self::announce(state);
             driver.wake();
@@ -270,7 +268,7 @@ impl<M: Mode> Worker<M> {
                 Event::Discarded { endpoint } => state.inbox.discard(&mut state.core, endpoint),
                 Event::ConnectionRequest(request) => {
                     match state.callers.get_mut(&request.listener()) {
-                        Some(callers) if callers.len() < raw::BACKLOG => callers.push_back(request),
+                        Some(callers) if callers.len() < BACKLOG => callers.push_back(request),
                         Some(_) => request.reject("too many callers are waiting"),
                         None => {}
                     }

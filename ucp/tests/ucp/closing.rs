@@ -79,6 +79,37 @@ fn messages_by_address_outlive_both_endpoints() {
     assert_eq!(b.recv_vec(1, 8).wait(patience()).unwrap().1, b"late");
 }
 
+#[test]
+fn no_peer_is_admitted_while_departed_ones_fill_the_budget() {
+    for case in ["shm UNEXPECTED_LIMIT=1M", "tcp UNEXPECTED_LIMIT=1M"] {
+        let server = context(case, 0).worker().unwrap();
+        let (listener, clients) = (server.listen("127.0.0.1:0").unwrap(), context(case, 1));
+        let visit = || {
+            let client = clients.worker().unwrap();
+            let endpoint = client.connect(&server.address()).unwrap();
+            let send = endpoint.send(7, vec![0_u8; 60_000]).start();
+            let close = endpoint.close().start();
+            drive(&[&server, &client], || close.is_done());
+            drop(client);
+            while server.progress() > 0 {}
+            send.wait(patience()).0
+        };
+        let admitted = (0..200).take_while(|_| visit().is_ok()).count();
+        assert!((16..40).contains(&admitted), "{admitted}");
+        let error = visit().unwrap_err();
+        assert_eq!(error.status(), Status::ExceedsLimit, "{error}");
+        assert!(error.cause().contains("RUCX_UNEXPECTED_LIMIT"), "{error}");
+        let caller = clients.worker().unwrap().dial(listener.local_addr()).unwrap();
+        assert_eq!(status(caller.connected().wait(patience())), Status::ExceedsLimit);
+
+        for _ in 0..admitted {
+            server.recv(7, &mut vec![0_u8; 60_000]).wait(patience()).unwrap();
+        }
+        server.progress();
+        visit().unwrap();
+    }
+}
+
 fn pending(posted: Result<Posted>) -> RequestId {
     let Ok(Posted::Pending(request)) = posted else {
         panic!("{posted:?} should wait for the peer")

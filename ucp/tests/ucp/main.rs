@@ -15,7 +15,7 @@ mod harness;
 mod hosts;
 mod logging;
 mod model;
-mod quick;
+mod ordering;
 mod rma;
 mod streams;
 mod tags;

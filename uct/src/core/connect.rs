@@ -3,6 +3,7 @@
 use rucx_ucs::wire::random;
 use rucx_ucs::{Error, Result, Status};
 
+use super::backends::Route;
 use super::{Core, Endpoint, State, closed};
 use crate::link::{Link, LinkEvent, Opaque, Peer};
 use crate::options::MAX_PRIVATE_DATA;
@@ -152,9 +153,9 @@ impl Core {
     /// whether it ended so.
     pub fn has_undelivered(&mut self, endpoint: EndpointId) -> bool {
         let Some(entry) = self.endpoints.get(endpoint.0) else { return false };
-        match self.interfaces.get_mut(entry.interface.0).filter(|_| entry.attached) {
-            Some(interface) => interface.backend.get().has_undelivered(endpoint),
-            None => entry.has_lost_messages,
+        match entry.attached {
+            true => self.backends.of(entry.interface).has_undelivered(endpoint),
+            false => entry.has_lost_messages,
         }
     }
 
@@ -214,9 +215,7 @@ impl Core {
             peer: None,
         };
         let id = self.endpoints.insert(entry);
-        self.homes.resize(self.homes.len().max(id.index() + 1), 0);
-        self.homes[id.index()] = interface.0.index() as u8;
-        self.watch(interface);
+        self.round.note_use(interface);
         EndpointId(id)
     }
 
@@ -266,6 +265,7 @@ impl Core {
         if *self.pairings.entry(pairing).or_insert(endpoint) == endpoint {
             entry.pairing = Some(pairing);
         }
+        self.update_route(endpoint);
     }
 
     /// Acts on what the async context has reported.
@@ -292,10 +292,8 @@ impl Core {
                     failures.push((Pairing { interface, peer, key }, error))
                 }
                 LinkEvent::Notice { link, notice } => {
-                    if let (Some(&endpoint), Some(entry)) =
-                        (self.links.get(&link), self.interfaces.get_mut(interface.0))
-                    {
-                        entry.backend.get().notice(endpoint, notice, &mut self.events);
+                    if let Some(&endpoint) = self.links.get(&link) {
+                        self.backends.of(interface).notice(endpoint, notice, &mut self.events);
                     }
                 }
                 LinkEvent::Down { link, error } => self.link_down(interface, link, error),
@@ -351,14 +349,10 @@ impl Core {
     ) {
         self.bind(endpoint, pairing, private_data, State::Up);
         self.events.push(event);
-        let (Some(entry), Some(interface)) =
-            (self.endpoints.get_mut(endpoint.0), self.interfaces.get_mut(pairing.interface.0))
-        else {
-            return;
-        };
+        let Some(entry) = self.endpoints.get_mut(endpoint.0) else { return };
         let link_id = link.id();
         entry.peer.iter_mut().for_each(|peer| peer.is_same_user = link.is_same_user());
-        match interface.backend.get().attach(endpoint, link, session) {
+        match self.backends.of(pairing.interface).attach(endpoint, link, session) {
             Ok(()) => {
                 entry.link = Some(link_id);
                 self.links.insert(link_id, endpoint);
@@ -366,6 +360,7 @@ impl Core {
             Err(error) => {
                 entry.attached = false;
                 entry.state = State::Draining(error.clone());
+                self.update_route(endpoint);
                 self.events.down(endpoint, error);
             }
         }
@@ -373,15 +368,12 @@ impl Core {
 
     fn link_down(&mut self, interface: InterfaceId, link: u64, error: Option<Error>) {
         let Some(&endpoint) = self.links.get(&link) else { return };
-        let (Some(entry), Some(interface)) =
-            (self.endpoints.get_mut(endpoint.0), self.interfaces.get_mut(interface.0))
-        else {
-            return;
-        };
+        let Some(entry) = self.endpoints.get_mut(endpoint.0) else { return };
         let error = error
             .unwrap_or_else(|| Error::new(Status::NotConnected, "the peer closed the connection"));
         entry.state = State::Draining(error.clone());
-        interface.backend.get().peer_gone(endpoint, error, &mut self.events);
+        self.update_route(endpoint);
+        self.backends.of(interface).peer_gone(endpoint, error, &mut self.events);
     }
 
     /// Ends a connection on which nothing more will arrive.
@@ -390,9 +382,8 @@ impl Core {
         match self.endpoints.get_mut(endpoint.0) {
             Some(entry) if !matches!(entry.state, State::Down(_)) => {
                 entry.state = State::Down(error.clone());
-                let interface = self.interfaces.get_mut(entry.interface.0);
                 entry.has_lost_messages =
-                    interface.is_some_and(|it| it.backend.get().has_undelivered(endpoint));
+                    self.backends.of(entry.interface).has_undelivered(endpoint);
             }
             _ => return,
         }
@@ -404,7 +395,7 @@ impl Core {
     /// Makes the transport let go of the endpoint.
     fn detach(&mut self, endpoint: EndpointId, cause: &Error) {
         self.wake_sleepers();
-        self.round.forget(endpoint);
+        self.forget_message_of(endpoint);
         let Some(entry) = self.endpoints.get_mut(endpoint.0) else { return };
         if let Some(pairing) = entry.pairing.take() {
             self.pairings.remove(&pairing);
@@ -412,13 +403,23 @@ impl Core {
         if let Some(link) = entry.link.take() {
             self.links.remove(&link);
         }
-        if let Some(interface) = self
-            .interfaces
-            .get_mut(entry.interface.0)
-            .filter(|_| std::mem::take(&mut entry.attached))
-        {
-            interface.backend.get().close(endpoint, cause, &mut self.events);
+        if std::mem::take(&mut entry.attached) {
+            self.backends.of(entry.interface).close(endpoint, cause, &mut self.events);
         }
+        self.update_route(endpoint);
+    }
+
+    /// Follows a change of an endpoint's state.
+    fn update_route(&mut self, endpoint: EndpointId) {
+        let Some(entry) = self.endpoints.get(endpoint.0) else { return };
+        let is_up = entry.attached && matches!(entry.state, State::Up);
+        let attributes = self.attributes(entry.interface).ok().filter(|_| is_up);
+        let below = attributes.map_or(0, |it| it.am.max_bcopy.saturating_add(1));
+        let bcopy_below = u32::try_from(below).unwrap_or(u32::MAX);
+        let route = Route { endpoint, bcopy_below, interface: entry.interface.0.index() as u8 };
+        self.routes
+            .resize(self.routes.len().max(endpoint.index() + 1), Route { bcopy_below: 0, ..route });
+        self.routes[endpoint.index()] = route;
     }
 }
 

@@ -1,9 +1,9 @@
 //! A worker's state: its interfaces and endpoints, driven through `&mut self` and ids.
 
+mod backends;
 mod connect;
 mod post;
 mod progress;
-mod quick;
 mod sleep;
 
 use std::os::fd::AsFd;
@@ -16,25 +16,23 @@ use rucx_ucs::wire::random;
 use rucx_ucs::{AsyncMode, Error, Result, Status};
 use rustc_hash::FxHashMap;
 
+use self::backends::{Backends, MAX_INTERFACES, Route};
 use self::connect::Pairing;
 pub use self::connect::PeerInfo;
+pub(crate) use self::progress::Delivery;
 use self::progress::Round;
 pub use self::progress::Sink;
-pub(crate) use self::progress::{Delivery, ROUND_BUDGET};
 pub(crate) use self::sleep::Descriptor;
 pub use self::sleep::Sleep;
 use self::sleep::Sleepers;
 use crate::link::{ConnectionManager, Identity};
 use crate::mailbox::Mailbox;
 use crate::options::MAX_PRIVATE_DATA;
-use crate::transport::{Backend, Events, Opened, Setup};
+use crate::transport::{Events, Opened, Setup};
 use crate::{
     Address, Capabilities, Context, Directions, DomainFlags, EndpointAddress, EndpointId,
     InterfaceAttributes, InterfaceId, InterfaceOptions, MemoryDomain, Resource,
 };
-
-/// `progress` keeps the interfaces that have messages in one word.
-const MAX_INTERFACES: usize = 64;
 
 /// The state of one worker, for a layer that embeds it. Programs use [`Worker`](crate::Worker).
 ///
@@ -44,13 +42,13 @@ const MAX_INTERFACES: usize = 64;
 /// peers take in what they have been sent.
 pub struct Core {
     id: u64,
+    // Declared first, so that no handshake starts on a transport that is gone.
     interfaces: Table<Interface>,
+    /// Each interface's transport, by the interface's index.
+    backends: Backends,
+    /// By the endpoint's index.
+    routes: Vec<Route>,
     endpoints: Table<Endpoint>,
-    /// The index of each endpoint's interface, by the endpoint's index.
-    homes: Vec<u8>,
-    /// The index of the interface whose shortcuts are taken. Not having to look it up by the
-    /// endpoint takes a third off the chain of loads that leads to a ring.
-    express: usize,
     pairings: FxHashMap<Pairing, EndpointId>,
     links: FxHashMap<u64, EndpointId>,
     /// The endpoints that wait for another endpoint, by their nonce.
@@ -69,9 +67,7 @@ pub struct Core {
 }
 
 struct Interface {
-    // Declared first, so that no handshake starts on a transport that is gone.
     manager: Option<ConnectionManager>,
-    backend: Backend,
     attributes: InterfaceAttributes,
     directions: Directions,
     /// Whether zcopy operands are read by an adapter, and so need not be host memory.
@@ -116,9 +112,9 @@ impl Core {
         Ok(Self {
             id: u64::from_ne_bytes(random()?),
             interfaces: Table::default(),
+            backends: Backends::default(),
+            routes: Vec::new(),
             endpoints: Table::default(),
-            homes: Vec::new(),
-            express: usize::MAX,
             pairings: FxHashMap::default(),
             links: FxHashMap::default(),
             unbound: FxHashMap::default(),
@@ -156,7 +152,7 @@ impl Core {
         }
         let (domain, resource) =
             self.context.find_resource(&options.transport, options.device.as_deref())?;
-        let Opened { mut backend, mut attributes, wireup } = domain.0.open(Setup {
+        let Opened { backend, mut attributes, wireup } = domain.0.open(Setup {
             services: self.context.services(),
             resource: &resource,
             options: &options,
@@ -195,23 +191,18 @@ impl Core {
             attributes.endpoint_address_len =
                 EndpointAddress { interface: address.clone(), nonce: 0 }.to_bytes().len();
         }
-        if let Some(descriptor) = backend.get().descriptor() {
+        if let Some(descriptor) = backend.descriptor() {
             self.sleepers.watch(descriptor)?;
         }
         self.wake_sleepers();
         let has_adapter = domain.attributes().flags.contains(DomainFlags::NEED_MEMH);
         let directions = Directions::all();
-        let interface = Interface {
-            manager,
-            backend,
-            attributes,
-            directions,
-            has_adapter,
-            address,
-            resource,
-            domain,
-        };
-        Ok(InterfaceId(self.interfaces.insert(interface)))
+        let interface =
+            Interface { manager, attributes, directions, has_adapter, address, resource, domain };
+        let id = InterfaceId(self.interfaces.insert(interface));
+        self.backends.set(id, backend);
+        self.round.enable(id, directions);
+        Ok(id)
     }
 
     /// Closes an interface and all its endpoints.
@@ -221,7 +212,9 @@ impl Core {
         }
         // A forked child may hold the descriptor open, so closing it would not take it off the list.
         let _ = self.set_progress(interface, Directions::empty());
-        self.interfaces.remove(interface.0);
+        if self.interfaces.remove(interface.0).is_some() {
+            self.backends.clear(interface);
+        }
     }
 
     /// What the interface can do.
@@ -255,7 +248,7 @@ impl Core {
         self.wake_sleepers();
         let entry = self.interfaces.get_mut(interface.0).ok_or_else(|| closed("interface"))?;
         let toggled = (entry.directions ^ directions).contains(Directions::RECEIVE);
-        match entry.backend.get().descriptor().filter(|_| toggled) {
+        match self.backends.of(interface).descriptor().filter(|_| toggled) {
             Some(descriptor) if directions.contains(Directions::RECEIVE) => {
                 self.sleepers.watch(descriptor)?
             }
@@ -263,6 +256,7 @@ impl Core {
             None => {}
         }
         entry.directions = directions;
+        self.round.enable(interface, directions);
         Ok(())
     }
 
@@ -270,12 +264,6 @@ impl Core {
     #[inline]
     pub fn interface_of(&self, endpoint: EndpointId) -> Result<InterfaceId> {
         Ok(self.endpoint(endpoint)?.interface)
-    }
-
-    /// The index of an open endpoint's interface.
-    #[inline(always)]
-    pub(crate) fn home_of(&self, endpoint: EndpointId) -> usize {
-        self.homes.get(endpoint.index()).map_or(usize::MAX, |&index| index.into())
     }
 
     /// Every open endpoint of an interface.
@@ -305,7 +293,10 @@ fn closed(what: &str) -> Error {
 impl Drop for Core {
     fn drop(&mut self) {
         if self.origin.is_inherited() {
-            return std::mem::forget(std::mem::take(&mut self.interfaces));
+            return std::mem::forget((
+                std::mem::take(&mut self.interfaces),
+                std::mem::take(&mut self.backends),
+            ));
         }
         let endpoints: Vec<_> = self.endpoints.iter().map(|(id, _)| EndpointId(id)).collect();
         endpoints.into_iter().for_each(|endpoint| self.close(endpoint));

@@ -6,14 +6,14 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::connect::refusal;
 use super::{Core, Interface, State};
-use crate::transport::{Pieces, Remote, Transport, dispatch};
+use crate::transport::{Pieces, Remote, Transport};
 use crate::{
-    Access, AtomicOp, Capabilities, EndpointId, Handoff, Limits, Posted, RegionSlice, RemoteKey,
-    Span, SpanMut, Width,
+    Access, AtomicOp, Capabilities, EndpointId, Handoff, Limits, Mapping, Posted, RemoteKey, Span,
+    SpanMut, Width,
 };
 
-/// The shortcut takes more than `am_short` may. Up to here, no limit needs looking up.
-const SURELY_SHORT: usize = 1024;
+/// No transport's `max_short` is below this, so no limit needs looking up for a payload this long.
+const MIN_SHORT_LIMIT: usize = 64;
 
 impl Core {
     /// Sends a 64-bit header and a short payload to the handler `id`.
@@ -25,44 +25,14 @@ impl Core {
         header: u64,
         payload: &[u8],
     ) -> Result<Handoff> {
-        if self.try_am_short(endpoint, id, header, payload) {
-            return Ok(Handoff::Done);
+        let sent = (payload.len() <= MIN_SHORT_LIMIT).then(
+            #[inline(always)]
+            || self.try_am_bcopy(endpoint, id, header, payload.into()),
+        );
+        match sent.flatten() {
+            Some(handoff) => Ok(handoff),
+            None => self.checked_am_short(endpoint, id, header, payload),
         }
-        self.checked_am_short(endpoint, id, header, payload)
-    }
-
-    #[inline(always)]
-    pub(crate) fn try_am_short(
-        &mut self,
-        endpoint: EndpointId,
-        id: u8,
-        header: u64,
-        payload: &[u8],
-    ) -> bool {
-        payload.len() <= SURELY_SHORT && self.try_am_bcopy(endpoint, id, header, payload.into())
-    }
-
-    /// The quickest case of [`am_bcopy`](Self::am_bcopy) alone, with no call and no error to return.
-    /// True means [`Handoff::Done`]. False means that nothing was sent, and that `am_bcopy` is next.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn try_am_bcopy(
-        &mut self,
-        endpoint: EndpointId,
-        id: u8,
-        header: u64,
-        payload: Span<'_>,
-    ) -> bool {
-        let Some(home) = self.interfaces.at_mut(self.express) else { return false };
-        dispatch!(&mut home.backend, transport => transport.try_am_bcopy(endpoint, id, header, payload))
-    }
-
-    /// The quickest case of [`map`](Self::map) alone: the allocation, if it is mapped already.
-    /// Ask it [afterwards](RegionSlice::is_revoked) whether an access reached the peer.
-    #[inline(always)]
-    pub fn mapping(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Option<&RegionSlice> {
-        let home = self.interfaces.at_mut(self.express)?;
-        dispatch!(&mut home.backend, transport => transport.mapping(endpoint, key))
     }
 
     #[inline(never)]
@@ -79,10 +49,28 @@ impl Core {
             payload.len(),
             interface.attributes.am.max_short,
         )?;
-        dispatch!(&mut interface.backend, transport => transport.am_short(endpoint, id, header, payload))
+        interface.backend.am_bcopy(endpoint, id, header, &[payload.into()], payload.len())
+    }
+
+    /// [`am_bcopy`](Self::am_bcopy) of one piece, for callers that queue what is refused and so need no
+    /// error. After `None` nothing has been sent, and `am_bcopy` says why.
+    #[inline(always)]
+    pub fn try_am_bcopy(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: Span<'_>,
+    ) -> Option<Handoff> {
+        let route = self.routes.get(endpoint.index())?;
+        if route.endpoint != endpoint || payload.len() >= route.bcopy_below as usize {
+            return None;
+        }
+        self.backends.at(route.interface.into()).am_send(endpoint, id, header, payload.as_host()?)
     }
 
     /// Sends a header and a copy of `payload`, its pieces joined.
+    #[inline]
     pub fn am_bcopy(
         &mut self,
         endpoint: EndpointId,
@@ -93,7 +81,7 @@ impl Core {
         let interface = self.ready(endpoint)?;
         let len = host_len(payload.iter().copied())?;
         interface.check(Capabilities::AM_BCOPY, len, interface.attributes.am.max_bcopy)?;
-        dispatch!(&mut interface.backend, transport => transport.am_bcopy(endpoint, id, header, payload, len))
+        interface.backend.am_bcopy(endpoint, id, header, payload, len)
     }
 
     /// Sends a header, a copy of `prefix`, and `payload` from where it lies. Completes once the
@@ -125,7 +113,7 @@ impl Core {
         )?;
         // SAFETY: the caller keeps the memory until the transport has let go of it.
         let payload = unsafe { Span::detach_all(payload) };
-        interface.backend.get().am_zcopy(endpoint, id, header, prefix, payload, token)
+        interface.backend.am_zcopy(endpoint, id, header, prefix, payload, token)
     }
 
     /// Writes a few bytes at `offset` of a peer's region. A flush says when they are there.
@@ -144,7 +132,7 @@ impl Core {
             interface.attributes.put.max_short,
         )?;
         let remote = remote(key, offset, source.len(), Access::WRITE)?;
-        dispatch!(&mut interface.backend, transport => transport.put_bcopy(endpoint, &[source.into()], remote))
+        interface.backend.put_bcopy(endpoint, &[source.into()], remote)
     }
 
     /// Writes a copy of `source`, its pieces joined. A flush says when the bytes are there.
@@ -159,11 +147,7 @@ impl Core {
         let interface = self.ready(endpoint)?;
         let len = host_len(source.iter().copied())?;
         interface.check(Capabilities::PUT_BCOPY, len, interface.attributes.put.max_bcopy)?;
-        interface.backend.get().put_bcopy(
-            endpoint,
-            source,
-            remote(key, offset, len, Access::WRITE)?,
-        )
+        interface.backend.put_bcopy(endpoint, source, remote(key, offset, len, Access::WRITE)?)
     }
 
     /// Writes `source` from where it lies. Completion means only that it may be reused; a flush says
@@ -191,7 +175,7 @@ impl Core {
             interface.check_zcopy(needed, &interface.attributes.put, 0, source.iter().copied())?;
         // SAFETY: the caller keeps the memory until the transport has let go of it.
         let source = unsafe { Span::detach_all(source) };
-        interface.backend.get().put_zcopy(
+        interface.backend.put_zcopy(
             endpoint,
             source,
             remote(key, offset, len, Access::WRITE)?,
@@ -214,7 +198,7 @@ impl Core {
         let remote = remote(key, offset, len, Access::READ)?;
         // SAFETY: a transport with `GET_SHORT` is done with the memory when it returns.
         let pieces = unsafe { detach(std::slice::from_mut(&mut destination)) };
-        interface.backend.get().get(endpoint, pieces, remote, false, 0).map(drop)
+        interface.backend.get(endpoint, pieces, remote, false, 0).map(drop)
     }
 
     /// Reads into any host memory, through the transport's own buffers if need be.
@@ -236,7 +220,7 @@ impl Core {
         interface.check(Capabilities::GET_BCOPY, len, interface.attributes.get.max_bcopy)?;
         let remote = remote(key, offset, len, Access::READ)?;
         // SAFETY: the caller keeps the memory until the transport has let go of it.
-        interface.backend.get().get(endpoint, unsafe { detach(destination) }, remote, false, token)
+        interface.backend.get(endpoint, unsafe { detach(destination) }, remote, false, token)
     }
 
     /// Reads straight into `destination`.
@@ -258,7 +242,7 @@ impl Core {
             interface.check_zcopy(Capabilities::GET_ZCOPY, &interface.attributes.get, 0, pieces)?;
         let remote = remote(key, offset, len, Access::READ)?;
         // SAFETY: the caller keeps the memory until the transport has let go of it.
-        interface.backend.get().get(endpoint, unsafe { detach(destination) }, remote, true, token)
+        interface.backend.get(endpoint, unsafe { detach(destination) }, remote, true, token)
     }
 
     /// Updates the word at `offset` of a peer's region, and wakes the peer if it sleeps and the
@@ -278,7 +262,7 @@ impl Core {
             return Err(interface.lacks(format_args!("{width:?} atomic {op:?}")));
         }
         key.check_atomic(offset, width)?;
-        interface.backend.get().atomic(
+        interface.backend.atomic(
             endpoint,
             op,
             width,
@@ -289,19 +273,24 @@ impl Core {
 
     /// Whether this endpoint's put, get and atomics can use `key`. False until it is connected.
     pub fn reaches(&mut self, endpoint: EndpointId, key: &RemoteKey) -> bool {
-        self.ready(endpoint).is_ok_and(|interface| interface.backend.get().reaches(endpoint, key))
+        self.ready(endpoint).is_ok_and(|interface| interface.backend.reaches(endpoint, key))
     }
 
     /// Maps a peer's allocation into this process. The first call for a key finds no resource
     /// while the peer's async context is asked for it.
-    pub fn map(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Result<RegionSlice> {
-        self.ready(endpoint)?.backend.get().map(endpoint, key)
+    pub fn map(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Result<Mapping> {
+        self.ready(endpoint)?.backend.map(endpoint, key)
+    }
+
+    /// The allocation, if [`map`](Self::map) would give it now. This never asks the peer.
+    pub fn mapped(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Option<Mapping> {
+        self.ready(endpoint).ok()?.backend.mapped(endpoint, key).cloned()
     }
 
     /// Wakes the peer's worker if it sleeps, so that it sees earlier puts, and stores through a mapping.
     #[inline]
     pub fn wake_peer(&mut self, endpoint: EndpointId) -> Result<()> {
-        dispatch!(&mut self.ready(endpoint)?.backend, transport => transport.wake_peer(endpoint));
+        self.ready(endpoint)?.backend.wake_peer(endpoint);
         Ok(())
     }
 
@@ -311,7 +300,7 @@ impl Core {
         if matches!(self.endpoint(endpoint)?.state, State::Connecting | State::Unbound) {
             return Ok(Posted::Done(0));
         }
-        self.ready(endpoint)?.backend.get().flush(endpoint, token)
+        self.ready(endpoint)?.backend.flush(endpoint, token)
     }
 
     /// Makes the endpoint's earlier operations take effect before its later ones.
@@ -319,18 +308,18 @@ impl Core {
         if matches!(self.endpoint(endpoint)?.state, State::Connecting | State::Unbound) {
             return Ok(());
         }
-        self.ready(endpoint)?.backend.get().fence(endpoint)
+        self.ready(endpoint)?.backend.fence(endpoint)
     }
 
     /// Lets the transport stage the operations that follow, until [`end_batch`](Self::end_batch).
     /// `progress`, `flush` and `arm` post what is staged too.
     pub fn begin_batch(&mut self, endpoint: EndpointId) -> Result<()> {
-        self.ready(endpoint)?.backend.get().batch(endpoint, true)
+        self.ready(endpoint)?.backend.batch(endpoint, true)
     }
 
     /// Posts the staged operations with one doorbell.
     pub fn end_batch(&mut self, endpoint: EndpointId) -> Result<()> {
-        self.ready(endpoint)?.backend.get().batch(endpoint, false)
+        self.ready(endpoint)?.backend.batch(endpoint, false)
     }
 
     /// Takes an operation's buffers back now, without the peer's help. Unless it has completed
@@ -338,23 +327,38 @@ impl Core {
     /// adapter this fails the connection.
     pub fn cancel(&mut self, endpoint: EndpointId, token: u64) {
         self.wake_sleepers();
-        let attached = self.endpoints.get(endpoint.0).filter(|entry| entry.attached);
-        if let Some(interface) =
-            attached.and_then(|entry| self.interfaces.get_mut(entry.interface.0))
-        {
-            interface.backend.get().cancel(endpoint, token, &mut self.events);
+        if let Some(entry) = self.endpoints.get(endpoint.0).filter(|entry| entry.attached) {
+            self.backends.of(entry.interface).cancel(endpoint, token, &mut self.events);
         }
     }
 
     /// The interface of an endpoint that can send.
     #[inline(always)]
-    fn ready(&mut self, endpoint: EndpointId) -> Result<&mut Interface> {
-        match self.endpoints.get(endpoint.0) {
-            Some(entry) if matches!(entry.state, State::Up) => {
-                self.interfaces.at_mut(entry.interface.0.index()).ok_or_else(|| refusal(None))
+    fn ready(&mut self, endpoint: EndpointId) -> Result<Ready<'_>> {
+        let route = self.routes.get(endpoint.index());
+        let route = route.filter(|route| route.endpoint == endpoint && route.bcopy_below > 0);
+        match route.and_then(|route| Some((route, self.interfaces.at_mut(route.interface.into())?)))
+        {
+            Some((route, interface)) => {
+                Ok(Ready { interface, backend: self.backends.at(route.interface.into()) })
             }
-            entry => Err(refusal(entry)),
+            None => Err(refusal(self.endpoints.get(endpoint.0))),
         }
+    }
+}
+
+/// An interface and its transport.
+struct Ready<'a> {
+    interface: &'a Interface,
+    backend: &'a mut dyn Transport,
+}
+
+impl std::ops::Deref for Ready<'_> {
+    type Target = Interface;
+
+    #[inline(always)]
+    fn deref(&self) -> &Interface {
+        self.interface
     }
 }
 
@@ -415,11 +419,14 @@ fn beyond(what: &str, count: usize, most: usize) -> Error {
 }
 
 /// The total length of pieces that the CPU is to copy.
-#[inline]
-fn host_len<'a>(mut pieces: impl Iterator<Item = Span<'a>>) -> Result<usize> {
-    pieces.try_fold(0usize, |sum, piece| {
-        piece.require_host().map(|()| sum.saturating_add(piece.len()))
-    })
+#[inline(always)]
+fn host_len<'a>(pieces: impl Iterator<Item = Span<'a>>) -> Result<usize> {
+    let mut sum = 0_usize;
+    for piece in pieces {
+        piece.require_host()?;
+        sum = sum.saturating_add(piece.len());
+    }
+    Ok(sum)
 }
 
 #[inline]

@@ -1,31 +1,22 @@
-//! Progress: a round of I/O on the interfaces, then the delivery of what it found.
-//!
-//! This is the thorough round. Most rounds are [quick](super::quick), and need none of it.
+//! Progress: a round of polling on the interfaces, then the delivery of what it found.
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::{Core, Interface};
-use crate::transport::{Arrival, Events, Pieces, Report};
-use crate::{Directions, EndpointId, Envelope, Event, MemoryKind, Posted, Span, SpanMut, Uptake};
+use super::Core;
+use super::backends::MAX_INTERFACES;
+use crate::transport::{Current, Phase, Pieces, Report};
+use crate::{
+    Directions, EndpointId, Envelope, Event, InterfaceId, MemoryKind, Posted, Span, SpanMut,
+};
 
 /// The most messages that one interface delivers in a round, so that `progress` always returns.
-pub(crate) const ROUND_BUDGET: u32 = 128;
-/// The quick rounds between two that attend to everything, and in poll mode to the async context.
-const QUICK_ROUNDS: u32 = 63;
-/// As a set of interfaces: all of them, and the core's own affairs.
-pub(super) const EVERYTHING: u64 = u64::MAX;
+const ROUND_BUDGET: u32 = 128;
+/// The rounds between two that poll the unused interfaces too, and in poll mode the async context.
+const ATTEND_PERIOD: i32 = 63;
 
 /// Receives what [`Core::progress`] finds. Messages and events come with the core, to post on.
 pub trait Sink {
-    /// A first look at a whole message that lies in shared memory, where the peer can change it.
-    /// Taking it here is quickest. One that is declined comes to [`message`](Self::message).
-    #[inline(always)]
-    fn offer(&mut self, envelope: Envelope, payload: Span<'_>) -> Uptake {
-        let _ = (envelope, payload);
-        Uptake::Declined
-    }
-
     /// An active message. Its [payload](Core::payload) can be read until this returns.
     fn message(&mut self, core: &mut Core, envelope: Envelope);
 
@@ -38,90 +29,44 @@ pub(crate) enum Delivery {
     Event(Event),
 }
 
+/// The sets of interfaces here have a bit for each index.
 pub(super) struct Round {
-    /// The interfaces, by index, that quick rounds ask besides the one with shortcuts.
-    pub(super) others: u64,
-    pub(super) quick_rounds_left: u32,
-    /// The interfaces, by index, that may still have a message.
-    pub(super) ready: u64,
-    /// What the first of them may still deliver.
+    /// Those that make progress.
+    enabled: u64,
+    /// Those that have had an endpoint.
+    used: u64,
+    /// Those that are in both sets. Every round polls them.
+    polled: u64,
+    directions: [Directions; MAX_INTERFACES],
+    /// The messages that the interface which was polled last may still deliver.
     budget: u32,
-    /// The message being delivered.
-    pub(super) current: Option<Current>,
-    /// Its envelope, while it waits behind events that came before it.
-    held_back: Option<Envelope>,
-}
-
-/// A message whose transport keeps its resident bytes in place until this is cleared.
-#[derive(Clone, Copy)]
-pub(super) struct Current {
-    endpoint: EndpointId,
-    len: usize,
-    start: *const u8,
-    resident: usize,
-}
-
-// SAFETY: `start` points into memory of a transport, which is `Send` and moves with it in the core.
-unsafe impl Send for Current {}
-
-impl Current {
-    #[inline(always)]
-    pub(super) fn of(Arrival { endpoint, len, resident, .. }: Arrival<'_>) -> Self {
-        Self { endpoint, len, start: resident.as_ptr(), resident: resident.len() }
-    }
+    /// The rounds until the next that attends to everything.
+    rounds_left: i32,
 }
 
 impl Default for Round {
     fn default() -> Self {
-        Self {
-            others: 0,
-            quick_rounds_left: 0,
-            ready: 0,
-            budget: ROUND_BUDGET,
-            current: None,
-            held_back: None,
-        }
+        let directions = [Directions::empty(); MAX_INTERFACES];
+        Self { enabled: 0, used: 0, polled: 0, directions, budget: 0, rounds_left: 0 }
     }
 }
 
 impl Round {
-    pub(super) fn is_over(&self) -> bool {
-        self.ready == 0 && self.current.is_none()
-    }
-
     /// Has the next round attend to everything.
-    pub(super) fn end_quick_rounds(&mut self) {
-        self.quick_rounds_left = 0;
+    pub(super) fn attend_next(&mut self) {
+        self.rounds_left = 0;
     }
 
-    /// Drops the current message if it came on `endpoint`, whose memory is about to be freed.
-    pub(super) fn forget(&mut self, endpoint: EndpointId) {
-        if self.current.take_if(|current| current.endpoint == endpoint).is_some() {
-            self.held_back = None;
-        }
+    pub(super) fn enable(&mut self, interface: InterfaceId, directions: Directions) {
+        let index = interface.0.index();
+        self.enabled = self.enabled & !(1 << index) | u64::from(!directions.is_empty()) << index;
+        (self.directions[index], self.polled, self.budget) =
+            (directions, self.used & self.enabled, 0);
     }
 
-    #[inline(always)]
-    fn begin_message(&mut self, arrival: Arrival<'_>) -> Envelope {
-        self.budget -= 1;
-        self.current = Some(Current::of(arrival));
-        arrival.envelope()
-    }
-
-    #[inline(always)]
-    fn next_interface(&mut self) {
-        self.ready &= self.ready - 1;
-        (self.budget, self.current) = (ROUND_BUDGET, None);
-    }
-}
-
-impl Interface {
-    /// Does a round of I/O, and says whether a message may be waiting for delivery.
-    #[inline]
-    fn progress(&mut self, events: &mut Events) -> bool {
-        !self.directions.is_empty()
-            && self.backend.get().progress(self.directions, events)
-            && self.directions.contains(Directions::RECEIVE)
+    pub(super) fn note_use(&mut self, interface: InterfaceId) {
+        self.used |= 1 << interface.0.index();
+        self.polled = self.used & self.enabled;
     }
 }
 
@@ -130,22 +75,17 @@ impl Core {
     /// endpoint. Returns zero if nothing happened.
     #[inline(always)]
     pub fn progress(&mut self, sink: &mut impl Sink) -> usize {
-        match self.quick_round() {
-            (None, 0) => 0,
-            (None, rest) => self.thorough_round(rest, sink),
-            (Some((endpoint, is_alone)), rest) => {
-                self.offer_messages(endpoint, is_alone, rest, sink)
-            }
+        let (mut unpolled, mut count) = (self.begin_round(), 0);
+        while let Some(interface) = self.poll(&mut unpolled) {
+            count += self.deliver(interface, sink);
         }
+        count
     }
 
     #[inline(never)]
-    pub(super) fn thorough_round(&mut self, interfaces: u64, sink: &mut impl Sink) -> usize {
-        if !self.begin_round(interfaces) {
-            return 0;
-        }
+    fn deliver(&mut self, interface: usize, sink: &mut impl Sink) -> usize {
         let mut count = 0;
-        while let Some(delivery) = self.next_delivery() {
+        while let Some(delivery) = self.next_delivery(interface) {
             match delivery {
                 Delivery::Message(envelope) => sink.message(self, envelope),
                 Delivery::Event(event) => sink.event(self, event),
@@ -157,23 +97,49 @@ impl Core {
 
     /// Takes no more messages from the current one's interface in this call of `progress`. They stay
     /// with their transport, and other interfaces still get their turn.
-    #[inline]
+    #[inline(always)]
     pub fn pause(&mut self) {
-        self.round.ready &= self.round.ready.wrapping_sub(1);
-        self.round.budget = ROUND_BUDGET;
+        self.round.budget = 0;
+    }
+
+    /// Drops the current message if it came on `endpoint`, whose memory is about to be freed.
+    pub(super) fn forget_message_of(&mut self, endpoint: EndpointId) {
+        if self.events.current.envelope.endpoint == endpoint {
+            self.events.current.phase = Phase::None;
+        }
+    }
+
+    /// Keeps the current message's [payload](Self::payload) where it is until
+    /// [`release_payload`](Self::release_payload), whatever is called meanwhile, and [pauses](Self::pause).
+    /// Its sender can fill the rest of the ring, and must then wait.
+    ///
+    /// The interface must have [`AM_HELD_IN_PLACE`](crate::Capabilities::AM_HELD_IN_PLACE). This
+    /// returns false, and does nothing, while another payload is held.
+    #[inline(always)]
+    pub fn hold_payload(&mut self, endpoint: EndpointId) -> bool {
+        let is_free = self.events.held.is_none();
+        if is_free {
+            self.events.held = Some(endpoint);
+            self.pause();
+        }
+        is_free
+    }
+
+    /// Undoes [`hold_payload`](Self::hold_payload).
+    #[inline(always)]
+    pub fn release_payload(&mut self) {
+        self.events.held = None;
     }
 
     /// The resident payload of the message that is being delivered. It may lie in memory that the
     /// peer can change, so copy a value out before checking it. Empty if there is no such message,
     /// or its endpoint has been closed.
-    #[inline]
+    #[inline(always)]
     pub fn payload(&self) -> Span<'_> {
-        let (start, len) = self
-            .round
-            .current
-            .map_or((std::ptr::dangling(), 0), |current| (current.start, current.resident));
-        // SAFETY: a transport keeps an arrival in place until its next `next_message`, `quick_progress` or
-        // `progress`, or the endpoint's `close`. Each needs `&mut self`, and replaces or clears `current`.
+        let Current { phase, envelope, start } = self.events.current;
+        let len = if phase == Phase::Delivered { envelope.resident } else { 0 };
+        // SAFETY: a transport keeps an arrival in place until its next `next_message` or
+        // `progress`, or the endpoint's `close`. Each needs `&mut self`, and ends that phase.
         unsafe { Span::from_raw_parts(start, len, MemoryKind::Host) }
     }
 
@@ -201,9 +167,10 @@ impl Core {
         destination: &mut [SpanMut<'_>],
         token: u64,
     ) -> Result<Posted> {
-        let (Some(message), resident) = (self.round.current, self.payload()) else {
+        if self.events.current.phase != Phase::Delivered {
             return Err(Error::new(Status::NoMessage, "no message is being delivered"));
-        };
+        }
+        let (message, resident) = (self.events.current.envelope, self.payload());
         let wanted = destination.iter().fold(0usize, |sum, piece| sum.saturating_add(piece.len()));
         if offset > resident.len() || wanted > message.len - offset {
             let cause = format!(
@@ -226,11 +193,10 @@ impl Core {
             return Ok(Posted::Done(0));
         }
         // The transport may reuse the resident part from here on, and takes only one destination.
-        (self.round.current, self.round.held_back) = (None, None);
+        self.events.current.phase = Phase::None;
         self.wake_sleepers();
         let interface = self.interface_of(message.endpoint)?;
-        let interface = self.interfaces.get_mut(interface.0).ok_or(Status::NotConnected)?;
-        interface.backend.get().receive_rest(message.endpoint, rest, token)
+        self.backends.of(interface).receive_rest(message.endpoint, rest, token)
     }
 
     /// Moves a [`receive_payload`](Self::receive_payload) that is in progress to other memory, and
@@ -246,80 +212,106 @@ impl Core {
         token: u64,
         mut destination: SpanMut<'_>,
     ) {
-        if let Ok(interface) = self.interface_of(endpoint)
-            && let Some(interface) = self.interfaces.get_mut(interface.0)
-        {
+        if let Ok(interface) = self.interface_of(endpoint) {
             // SAFETY: the caller keeps the memory until the transport has let go of it.
-            interface.backend.get().redirect_rest(endpoint, token, unsafe { destination.detach() });
+            self.backends
+                .of(interface)
+                .redirect_rest(endpoint, token, unsafe { destination.detach() });
         }
     }
 
-    /// Polls these interfaces, and says whether anything happened.
-    pub(crate) fn begin_round(&mut self, interfaces: u64) -> bool {
-        if self.round.held_back.is_some() {
-            return true;
+    /// Starts a round, and returns the interfaces to [poll](Self::poll).
+    #[inline(always)]
+    pub(crate) fn begin_round(&mut self) -> u64 {
+        self.round.rounds_left -= 1;
+        if self.round.rounds_left < 0 || self.mailbox.has_mail() {
+            return self.attend();
         }
-        if interfaces == EVERYTHING && !self.attend() {
-            return false;
+        self.events.current.phase = Phase::None;
+        self.round.polled
+    }
+
+    /// Does what few rounds need, and returns the interfaces to poll.
+    #[cold]
+    #[inline(never)]
+    fn attend(&mut self) -> u64 {
+        // A message that waited behind an event whose handler panicked goes first.
+        if self.events.current.phase == Phase::Waiting
+            || self.armed && self.events.reports.is_empty() && self.sleepers.skip_round()
+        {
+            self.round.attend_next();
+            return 0;
         }
-        self.round.current = None;
-        self.round.ready = 0;
-        for (id, interface) in self.interfaces.iter_mut() {
-            if interfaces >> id.index() & 1 != 0 && interface.progress(&mut self.events) {
-                self.round.ready |= 1 << id.index();
+        self.events.current.phase = Phase::None;
+        self.resume();
+        if self.round.rounds_left < 0 {
+            self.round.rounds_left = ATTEND_PERIOD;
+            if self.polls_async_context {
+                self.context.async_context().poll();
             }
         }
-        self.round.ready != 0 || !self.events.0.is_empty()
-    }
-
-    /// Does what few rounds need, and says whether the round goes on.
-    fn attend(&mut self) -> bool {
-        if self.armed && self.events.0.is_empty() && self.sleepers.skip_round() {
-            return false;
-        }
-        self.resume();
-        if self.round.quick_rounds_left == 0 && self.polls_async_context {
-            self.context.async_context().poll();
-        }
-        self.round.quick_rounds_left =
-            self.round.quick_rounds_left.checked_sub(1).unwrap_or(QUICK_ROUNDS);
         if self.mailbox.has_mail() {
             self.read_mail();
         }
-        true
+        self.round.enabled
     }
 
-    /// The next message or event of this round.
-    #[inline]
-    pub(crate) fn next_delivery(&mut self) -> Option<Delivery> {
-        loop {
-            while let Some(report) = self.events.0.pop_front() {
-                if let Some(event) = self.digest(report) {
-                    return Some(Delivery::Event(event));
-                }
-            }
-            if let Some(envelope) = self.round.held_back.take() {
-                return Some(Delivery::Message(envelope));
-            }
-            self.round.current = None;
-            if self.round.ready == 0 {
-                return None;
-            }
-            let interface = self.interfaces.at_mut(self.round.ready.trailing_zeros() as usize);
-            let interface = interface.filter(|_| self.round.budget > 0);
-            match interface
-                .and_then(|interface| interface.backend.get().next_message(&mut self.events))
-            {
-                // A transport may still hold messages of an endpoint that has been closed.
-                Some(arrival)
-                    if !self
-                        .endpoints
-                        .get(arrival.endpoint.0)
-                        .is_some_and(|entry| entry.attached) => {}
-                Some(arrival) => self.round.held_back = Some(self.round.begin_message(arrival)),
-                None => self.round.next_interface(),
+    /// Polls the `unpolled` interfaces until one has something, and returns its index for
+    /// [`next_delivery`](Self::next_delivery). The last turn of a round is for what is left to report.
+    #[inline(always)]
+    pub(crate) fn poll(&mut self, unpolled: &mut u64) -> Option<usize> {
+        while *unpolled != 0 {
+            let index = unpolled.trailing_zeros() as usize;
+            *unpolled &= *unpolled - 1;
+            let directions = self.round.directions[index];
+            if self.backends.at(index).progress(directions, &mut self.events) {
+                let receives = self.round.directions[index].contains(Directions::RECEIVE);
+                self.round.budget = if receives { ROUND_BUDGET } else { 0 };
+                return Some(index);
             }
         }
+        if self.events.reports.is_empty() && self.events.current.phase != Phase::Waiting {
+            return None;
+        }
+        self.pause();
+        Some(0)
+    }
+
+    /// The next event, or message of the interface that was polled.
+    #[inline(always)]
+    pub(crate) fn next_delivery(&mut self, interface: usize) -> Option<Delivery> {
+        if self.events.current.phase != Phase::Waiting {
+            self.events.current.phase = Phase::None;
+            if self.round.budget > 0 {
+                self.backends.at(interface).next_message(&mut self.events);
+            }
+        }
+        if !self.events.reports.is_empty()
+            && let Some(event) = self.next_event()
+        {
+            return Some(Delivery::Event(event));
+        }
+        if self.events.current.phase != Phase::Waiting {
+            return None;
+        }
+        self.events.current.phase = Phase::Delivered;
+        self.round.budget = self.round.budget.saturating_sub(1);
+        Some(Delivery::Message(self.events.current.envelope))
+    }
+
+    #[inline(never)]
+    fn next_event(&mut self) -> Option<Event> {
+        match self.events.current.phase {
+            Phase::Waiting => self.round.attend_next(),
+            // The transport has said that it has no more.
+            _ => self.pause(),
+        }
+        while let Some(report) = self.events.reports.pop_front() {
+            if let Some(event) = self.digest(report) {
+                return Some(event);
+            }
+        }
+        None
     }
 
     /// Acts on a transport's report, and returns it if it is an event that is still of interest.

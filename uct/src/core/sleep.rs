@@ -10,6 +10,7 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use rucx_ucs::{Deadline, Error, Result, sleep_until_readable};
 
 use super::Core;
+use crate::transport::Phase;
 use crate::{Directions, Signaller};
 
 /// The rounds that other threads skip before they disturb one that sleeps. It wakes for any event
@@ -74,20 +75,20 @@ impl Core {
     /// if there is work already: call `progress`, and try again. The next `progress` disarms.
     /// After posting anything, arm again or call [`wake_sleepers`](Self::wake_sleepers).
     pub fn arm(&mut self) -> Result<bool> {
-        if !self.round.is_over() || !self.events.0.is_empty() {
+        if self.events.current.phase != Phase::None || !self.events.reports.is_empty() {
             return Ok(false);
         }
         (self.armed, self.armed_by) = (true, Some(std::thread::current().id()));
-        self.round.end_quick_rounds();
+        self.round.attend_next();
         let mut idle = self.mailbox.arm();
-        for (_, interface) in self
+        for (id, _) in self
             .interfaces
             .iter_mut()
             .filter(|(_, entry)| entry.directions.contains(Directions::RECEIVE))
         {
-            idle = idle && interface.backend.get().arm(&mut self.events)?;
+            idle = idle && self.backends.at(id.index()).arm(&mut self.events)?;
         }
-        Ok(idle && self.events.0.is_empty())
+        Ok(idle && self.events.reports.is_empty())
     }
 
     /// Arms the worker for a sleep of this thread, or returns `None` if there is work already.
@@ -137,7 +138,7 @@ impl Core {
     fn disarm(&mut self, ring: bool) {
         self.armed = false;
         self.mailbox.disarm(ring);
-        self.interfaces.iter_mut().for_each(|(_, interface)| interface.backend.get().disarm());
+        self.interfaces.iter().for_each(|(id, _)| self.backends.at(id.index()).disarm());
     }
 
     pub(crate) fn descriptor(&self) -> Descriptor {

@@ -11,7 +11,7 @@ use super::state::{
     RequestState, State, thread_mark,
 };
 use super::{Endpoint, Message, Worker};
-use crate::core::{Delivery, ROUND_BUDGET};
+use crate::core::Delivery;
 use crate::{EndpointId, Envelope, Event, InterfaceId};
 
 type Locked<'a, M> = <M as Mode>::Guard<'a, State<M>>;
@@ -42,19 +42,20 @@ impl<M: Mode> Worker<M> {
         if state.dispatcher != 0 {
             return (!state.is_dispatching_here()).then_some(0);
         }
-        match state.core.quick_round() {
-            (None, 0) if state.retry.is_empty() => Some(0),
-            (news, rest) => Some(self.serve(state, news, rest)),
+        let mut unpolled = state.core.begin_round();
+        match state.core.poll(&mut unpolled) {
+            None if state.retry.is_empty() => Some(0),
+            found => Some(self.dispatch(state, found, unpolled)),
         }
     }
 
-    /// Goes on from a quick round.
+    /// Finishes a round that has found something.
     #[inline(never)]
-    fn serve<'a>(
+    fn dispatch<'a>(
         &'a self,
         state: Locked<'a, M>,
-        news: Option<(EndpointId, bool)>,
-        mut rest: u64,
+        mut found: Option<usize>,
+        mut unpolled: u64,
     ) -> usize {
         let recovery = OnPanic(|| {
             let mut state = self.lock();
@@ -66,41 +67,15 @@ impl<M: Mode> Worker<M> {
         let mut state = state;
         let mut count = 0;
         state.dispatcher = thread_mark::<M>();
-        if let Some((endpoint, mut is_all_there_is)) = news {
-            loop {
-                let Some((envelope, has_more)) = state.core.begin_message(endpoint) else {
-                    is_all_there_is = false;
-                    break;
+        while let Some(interface) = found {
+            while let Some(delivery) = state.core.next_delivery(interface) {
+                state = match delivery {
+                    Delivery::Message(envelope) => self.deliver(state, envelope),
+                    Delivery::Event(event) => self.react(state, event),
                 };
-                state = self.deliver(state, envelope);
                 count += 1;
-                if !(state.core.end_message() && has_more && count < ROUND_BUDGET as usize) {
-                    break;
-                }
             }
-            if !is_all_there_is {
-                rest |= 1 << (state.core.home_of(endpoint) % 64);
-            }
-        }
-        if rest != 0 || !state.retry.is_empty() {
-            count += self.dispatch(state, rest);
-        } else {
-            state.dispatcher = 0;
-        }
-        std::mem::forget(recovery);
-        count
-    }
-
-    /// A thorough round on these interfaces.
-    #[inline(never)]
-    fn dispatch<'a>(&'a self, mut state: Locked<'a, M>, interfaces: u64) -> usize {
-        let (is_busy, mut count) = (state.core.begin_round(interfaces), 0);
-        while is_busy && let Some(delivery) = state.core.next_delivery() {
-            state = match delivery {
-                Delivery::Message(envelope) => self.deliver(state, envelope),
-                Delivery::Event(event) => self.react(state, event),
-            };
-            count += 1;
+            found = state.core.poll(&mut unpolled);
         }
         let retries = state.retry.len();
         for _ in 0..retries {
@@ -108,14 +83,14 @@ impl<M: Mode> Worker<M> {
             state = self.run_pending(state, endpoint);
         }
         state.dispatcher = 0;
-        count.max(usize::from(is_busy || retries > 0))
+        std::mem::forget(recovery);
+        count.max(1)
     }
 
     #[inline(always)]
     fn deliver<'a>(&'a self, mut state: Locked<'a, M>, envelope: Envelope) -> Locked<'a, M> {
-        let home = state.core.home_of(envelope.endpoint);
-        let Some(Some(entry)) = state.interfaces.get_mut(home) else { return state };
-        let interface = entry.id;
+        let Ok(interface) = state.core.interface_of(envelope.endpoint) else { return state };
+        let Some(entry) = state.interface(interface) else { return state };
         let Some(mut handler) =
             entry.handlers.get_mut(usize::from(envelope.id)).and_then(Callback::start)
         else {

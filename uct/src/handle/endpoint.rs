@@ -233,7 +233,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Maps a peer's allocation into this process. The first call for a key finds no resource.
     pub fn map(&self, key: &RemoteKey) -> Result<RegionSlice> {
-        self.worker.lock().core.map(self.id, key)
+        self.worker.lock().core.map(self.id, key).map(Into::into)
     }
 
     /// Wakes the peer's worker if it sleeps, so that it sees earlier puts, and stores through a mapping.

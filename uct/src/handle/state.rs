@@ -141,7 +141,6 @@ impl<M: Mode> State<M> {
         outcome
     }
 
-    /// `post` for a short message, with the common case in line.
     #[inline(always)]
     pub(super) fn am_short(
         &mut self,
@@ -150,24 +149,11 @@ impl<M: Mode> State<M> {
         header: u64,
         payload: &[u8],
     ) -> Result<()> {
-        if !M::IS_SHARED
-            && self.pending.is_empty()
-            && self.core.try_am_short(endpoint, id, header, payload)
-        {
-            return Ok(());
-        }
-        self.post_short(endpoint, id, header, payload)
-    }
-
-    #[inline(never)]
-    fn post_short(
-        &mut self,
-        endpoint: EndpointId,
-        id: u8,
-        header: u64,
-        payload: &[u8],
-    ) -> Result<()> {
-        self.post(endpoint, |core| core.am_short(endpoint, id, header, payload).map(drop))
+        self.post(
+            endpoint,
+            #[inline(always)]
+            |core| core.am_short(endpoint, id, header, payload).map(drop),
+        )
     }
 
     #[cold]

@@ -118,11 +118,9 @@ impl AtomicOp {
     }
 
     /// The length of [`to_bytes`](Self::to_bytes).
-    #[doc(hidden)]
     pub const PACKED_LEN: usize = 17;
 
     /// The operation as it travels to a target.
-    #[doc(hidden)]
     pub fn to_bytes(self) -> [u8; Self::PACKED_LEN] {
         let (value, expected) = match self {
             Self::Add(value)
@@ -139,7 +137,6 @@ impl AtomicOp {
     }
 
     /// The operation that these bytes name, if any.
-    #[doc(hidden)]
     pub fn from_bytes(bytes: [u8; Self::PACKED_LEN]) -> Option<Self> {
         let value = u64::from_le_bytes(*bytes[1..].first_chunk()?);
         let expected = u64::from_le_bytes(*bytes.last_chunk()?);

@@ -63,7 +63,7 @@ pub(super) struct Allocation {
     fd: Option<OwnedFd>,
     handed_out: AtomicBool,
     /// The state in which this process needs no fence of its own between an access and the check.
-    needs_no_fence: u64,
+    pub(super) needs_no_fence: u64,
     origin: Origin,
 }
 
@@ -71,6 +71,21 @@ pub(super) struct Allocation {
 pub(crate) fn max_allocation() -> usize {
     nix::sys::sysinfo::sysinfo()
         .map_or(isize::MAX as usize / 2, |info| (info.ram_total() + info.swap_total()) as usize)
+}
+
+/// Whether the accesses before this call came before any withdrawal of the allocation.
+///
+/// A store here and a withdrawal each write one word and then read the other's, so both need a
+/// store-load fence. Where it can, the owner issues a heavy one for the two of them.
+#[inline(always)]
+pub(super) fn is_live(state: &AtomicU64, needs_no_fence: u64) -> bool {
+    fence(Acquire);
+    compiler_fence(SeqCst);
+    state.load(Acquire) == needs_no_fence || {
+        std::hint::cold_path();
+        fence(SeqCst);
+        state.load(Acquire) & LIVE != 0
+    }
 }
 
 impl Allocation {
@@ -126,21 +141,9 @@ impl Allocation {
         Some(fd.try_clone().map_err(|error| Error::os("share an allocation", error)))
     }
 
-    /// Whether the accesses before this call came before any withdrawal.
-    ///
-    /// A store here and a withdrawal each write one word and then read the other's, so both need a
-    /// store-load fence. Where it can, the owner issues a heavy one for the two of them.
     #[inline]
     pub(super) fn is_live(&self) -> bool {
-        fence(Acquire);
-        compiler_fence(SeqCst);
-        self.state().load(Acquire) == self.needs_no_fence || self.is_live_after_fence()
-    }
-
-    #[cold]
-    fn is_live_after_fence(&self) -> bool {
-        fence(SeqCst);
-        self.state().load(Acquire) & LIVE != 0
+        is_live(self.state(), self.needs_no_fence)
     }
 
     /// Tells the peers that have mapped these pages to stop using them. On return, every store
@@ -164,7 +167,7 @@ impl Allocation {
     }
 
     #[inline]
-    fn state(&self) -> &AtomicU64 {
+    pub(super) fn state(&self) -> &AtomicU64 {
         self.segment.word(0)
     }
 }

@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_void};
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
@@ -16,7 +17,7 @@ use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::unistd::ftruncate;
 use rucx_ucs::{Error, Result, Status};
 
-use super::{MemoryKind, SpanMut};
+use super::{MemoryKind, Span, SpanMut};
 
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
@@ -120,7 +121,14 @@ impl Segment {
 /// A segment of `BYTES` or more, whose first `BYTES` are reached with no bounds check: offsets wrap
 /// instead. `BYTES` is a power of two, and at least a cache line.
 #[derive(Debug)]
-pub(crate) struct Window<const BYTES: usize>(Segment);
+pub(crate) struct Window<const BYTES: usize> {
+    /// The segment's start again, which is one load nearer.
+    start: NonNull<c_void>,
+    segment: Arc<Segment>,
+}
+
+// SAFETY: as for the segment, which `start` points into.
+unsafe impl<const BYTES: usize> Send for Window<BYTES> {}
 
 impl<const BYTES: usize> Window<BYTES> {
     /// # Panics
@@ -128,14 +136,26 @@ impl<const BYTES: usize> Window<BYTES> {
     /// If the segment is too short.
     pub(crate) fn new(segment: Segment) -> Self {
         assert!(BYTES.is_power_of_two() && BYTES >= 64 && segment.len >= BYTES);
-        Self(segment)
+        Self { start: segment.start, segment: Arc::new(segment) }
+    }
+
+    /// A handle that keeps the segment mapped.
+    pub(crate) fn share(&self) -> Arc<Segment> {
+        self.segment.clone()
     }
 
     /// The word at byte `offset`. A peer may store anything in it.
     #[inline(always)]
     pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: the mask leaves an aligned offset below `BYTES`, which `new` found mapped.
-        unsafe { AtomicU64::from_ptr(self.0.start.as_ptr().byte_add(offset & (BYTES - 8)).cast()) }
+        unsafe { AtomicU64::from_ptr(self.start.as_ptr().byte_add(offset & (BYTES - 8)).cast()) }
+    }
+
+    /// The first two words of the cache line at byte `offset`.
+    #[inline(always)]
+    pub(crate) fn pair(&self, offset: usize) -> &[AtomicU64; 2] {
+        // SAFETY: as in `word`; the mask leaves the start of a whole line.
+        unsafe { &*self.start.as_ptr().byte_add(offset & (BYTES - 64)).cast() }
     }
 
     /// The cache line at byte `offset`.
@@ -144,10 +164,45 @@ impl<const BYTES: usize> Window<BYTES> {
         // SAFETY: as in `word` and `Segment::bytes`.
         unsafe {
             SpanMut::from_raw_parts(
-                self.0.start.as_ptr().byte_add(offset & (BYTES - 64)).cast(),
+                self.start.as_ptr().byte_add(offset & (BYTES - 64)).cast(),
                 64,
                 MemoryKind::Host,
             )
+        }
+    }
+
+    /// `len` bytes at `offset` of the whole segment.
+    ///
+    /// # Safety
+    ///
+    /// The range must lie within the segment, and must not be used once that is unmapped.
+    #[inline(always)]
+    pub(crate) unsafe fn range_unchecked<'a>(&self, offset: usize, len: usize) -> Span<'a> {
+        debug_assert!(offset + len <= self.segment.len);
+        // SAFETY: the caller vouches for the range.
+        unsafe {
+            Span::from_raw_parts(self.start.as_ptr().byte_add(offset).cast(), len, MemoryKind::Host)
+        }
+    }
+
+    /// Copies `pieces` of host memory one after the other into the cache line at byte `offset`, from
+    /// its byte `start` on.
+    ///
+    /// # Panics
+    ///
+    /// If they do not fit, or are not host memory.
+    #[inline(always)]
+    pub(crate) fn fill_line(&self, offset: usize, start: usize, pieces: &[Span<'_>]) {
+        let mut room = self.line(offset).get(start, 64 - start);
+        let mut append = |piece: &Span<'_>| {
+            let mut rest = room.take().expect("the pieces fit in a line");
+            assert!(rest.try_copy_from(*piece), "the pieces are host memory, and fit in a line");
+            let left = rest.len() - piece.len();
+            room = rest.get(piece.len(), left);
+        };
+        match pieces {
+            [only] => append(only),
+            _ => pieces.iter().for_each(append),
         }
     }
 
@@ -170,7 +225,7 @@ impl<const BYTES: usize> std::ops::Deref for Window<BYTES> {
 
     #[inline(always)]
     fn deref(&self) -> &Segment {
-        &self.0
+        &self.segment
     }
 }
 

@@ -54,7 +54,33 @@ unsafe impl Send for Span<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Span<'_> {}
 
+/// A [`Span`] of host memory as two words, which a call passes in registers.
+#[derive(Clone, Copy, Debug)]
+pub struct HostSpan<'a> {
+    start: *const u8,
+    len: usize,
+    borrow: PhantomData<Span<'a>>,
+}
+
+impl<'a> HostSpan<'a> {
+    /// The same memory. It does not remember a registration.
+    #[inline(always)]
+    pub fn span(self) -> Span<'a> {
+        Span { start: self.start, len: self.len, device: 0, pins: ptr::null(), borrow: PhantomData }
+    }
+}
+
 impl<'a> Span<'a> {
+    /// The same memory, if it is the host's.
+    #[inline(always)]
+    pub fn as_host(self) -> Option<HostSpan<'a>> {
+        (self.device == 0).then_some(HostSpan {
+            start: self.start,
+            len: self.len,
+            borrow: PhantomData,
+        })
+    }
+
     /// Describes `len` bytes at `start`.
     ///
     /// # Safety
@@ -118,7 +144,6 @@ impl<'a> Span<'a> {
     }
 
     /// How many pieces of a scattered list to [prefetch](Self::prefetch) ahead of the one being copied.
-    #[doc(hidden)]
     pub const PREFETCH_AHEAD: usize = 8;
 
     /// Starts to load its first kilobyte into the cache; the CPU foresees the rest by itself. It
@@ -252,7 +277,6 @@ impl<'a> SpanMut<'a> {
     /// [`copy_from`](Self::copy_from) for hot paths: says whether it could, and makes no error.
     #[inline(always)]
     #[must_use]
-    #[doc(hidden)]
     pub fn try_copy_from(&mut self, source: Span<'_>) -> bool {
         let is_possible = self.0.device | source.device == 0 && source.len <= self.0.len;
         if is_possible {
@@ -263,7 +287,6 @@ impl<'a> SpanMut<'a> {
     }
 
     /// Like [`copy_from`](Self::copy_from), past the cache: for parts of a transfer larger than it.
-    #[doc(hidden)]
     pub fn stream_from(&mut self, source: Span<'_>) -> Result<()> {
         self.check_copy(source)?;
         // SAFETY: as in `copy_from`.

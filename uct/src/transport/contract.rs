@@ -13,16 +13,16 @@ use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use rucx_ucs::table::Id;
 use rucx_ucs::{Error, Result, Status};
 use smallvec::SmallVec;
 
-use super::Backend;
 use crate::link::{Link, Medium, Negotiator, Opaque};
 use crate::memory::Pin;
 use crate::services::Services;
 use crate::{
-    AtomicOp, Directions, DomainAttributes, EndpointId, Envelope, Event, Handoff,
-    InterfaceAttributes, InterfaceOptions, Posted, Region, RegionSlice, RemoteKey, Resource, Span,
+    AtomicOp, Directions, DomainAttributes, EndpointId, Envelope, Event, Handoff, HostSpan,
+    InterfaceAttributes, InterfaceOptions, Mapping, Posted, Region, RemoteKey, Resource, Span,
     SpanMut, Width,
 };
 
@@ -58,7 +58,7 @@ pub(crate) struct Setup<'a> {
 }
 
 pub(crate) struct Opened {
-    pub(crate) backend: Backend,
+    pub(crate) backend: Box<dyn Transport>,
     /// The core adds the address lengths, the private data limit, and the flags that it provides.
     pub(crate) attributes: InterfaceAttributes,
     /// How connections are made. `None` for a transport that reaches only its own interface.
@@ -85,34 +85,49 @@ pub(crate) struct Arrival<'a> {
     pub(crate) header: u64,
     pub(crate) len: usize,
     /// The start of the payload, or all of it. The core goes on reading it after the borrow ends:
-    /// it must stay in place, whatever is sent meanwhile, until the next `next_message`,
-    /// `progress`, `quick_progress` or `take_next`, or the `close` of its endpoint.
+    /// it must stay in place, whatever is sent meanwhile, until the next `next_message` or
+    /// `progress`, or the `close` of its endpoint.
     pub(crate) resident: Span<'a>,
 }
 
-impl Arrival<'_> {
-    #[inline(always)]
-    pub(crate) fn envelope(self) -> Envelope {
-        let Self { endpoint, id, header, len, resident } = self;
-        Envelope { endpoint, id, header, len, resident: resident.len() }
+/// The message that is being delivered.
+pub(crate) struct Current {
+    pub(crate) phase: Phase,
+    pub(crate) envelope: Envelope,
+    /// The address of its resident bytes.
+    pub(crate) start: *const u8,
+}
+
+// SAFETY: `start` points into memory of a transport, which is `Send` and moves with it in the core.
+#[allow(unsafe_code)]
+unsafe impl Send for Current {}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// There is none, and the other fields are stale.
+    None,
+    /// It waits behind the reports that came before it.
+    Waiting,
+    Delivered,
+}
+
+impl Default for Current {
+    fn default() -> Self {
+        let endpoint = EndpointId(Id::from_bits(0));
+        let envelope = Envelope { endpoint, id: 0, header: 0, len: 0, resident: 0 };
+        Self { phase: Phase::None, envelope, start: std::ptr::dangling() }
     }
 }
 
-/// What [`Transport::quick_progress`] found.
-pub(crate) enum Quick {
-    Idle,
-    /// Something for `take_next`, and whether no other endpoint can have any.
-    News(EndpointId, bool),
-    /// Call `progress`.
-    Busy,
-}
-
-/// What [`Transport::take_next`] took, and whether anything follows it.
-pub(crate) type Next<'a> = Option<(Arrival<'a>, bool)>;
-
 /// What transports have to report, in order. The core delivers it before the next message.
 #[derive(Default)]
-pub(crate) struct Events(pub(crate) VecDeque<Report>);
+pub(crate) struct Events {
+    pub(crate) reports: VecDeque<Report>,
+    pub(crate) current: Current,
+    /// The endpoint whose last message must stay in place whatever happens, even if it is closed.
+    /// Only a transport with `AM_HELD_IN_PLACE` heeds this.
+    pub(crate) held: Option<EndpointId>,
+}
 
 pub(crate) enum Report {
     Event(Event),
@@ -120,8 +135,15 @@ pub(crate) enum Report {
 }
 
 impl Events {
+    /// Makes a message the current one. The core delivers it after the reports so far.
+    #[inline(always)]
+    pub(crate) fn present(&mut self, Arrival { endpoint, id, header, len, resident }: Arrival<'_>) {
+        let envelope = Envelope { endpoint, id, header, len, resident: resident.len() };
+        self.current = Current { phase: Phase::Waiting, envelope, start: resident.as_ptr() };
+    }
+
     pub(crate) fn push(&mut self, event: Event) {
-        self.0.push_back(Report::Event(event));
+        self.reports.push_back(Report::Event(event));
     }
 
     pub(crate) fn complete(&mut self, token: u64, result: Result<u64>) {
@@ -130,7 +152,7 @@ impl Events {
 
     /// Nothing more will arrive on `endpoint`. The core answers with `close`. Repeats do no harm.
     pub(crate) fn down(&mut self, endpoint: EndpointId, error: Error) {
-        self.0.push_back(Report::Down(endpoint, error));
+        self.reports.push_back(Report::Down(endpoint, error));
     }
 }
 
@@ -165,62 +187,13 @@ pub(crate) trait Transport: Send {
     /// say goodbye. Otherwise abort the link.
     fn close(&mut self, endpoint: EndpointId, cause: &Error, events: &mut Events);
 
-    /// Does one round of I/O. Says whether anything moved or a message may be waiting.
+    /// Does one round of I/O. Says whether anything moved or a message may be waiting. If it
+    /// receives, it may present the first message already.
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool;
 
-    /// Releases the previous message, and returns the next that `progress` found.
-    fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>>;
-
-    /// Whether `progress` would do nothing, if that is quick to tell.
-    #[inline(always)]
-    fn is_idle(&self) -> bool {
-        false
-    }
-
-    /// Whether it has the shortcuts below. A worker uses those of one interface.
-    fn has_shortcuts(&self) -> bool {
-        false
-    }
-
-    /// A shortcut for `progress`, when that has no I/O to do and nothing to report. It is inlined,
-    /// so it must be tiny.
-    #[inline(always)]
-    fn quick_progress(&mut self) -> Quick {
-        Quick::Busy
-    }
-
-    /// A shortcut for `next_message`, as tiny: takes an endpoint's next message if it lies ready
-    /// and whole, and `accept` says so.
-    #[inline(always)]
-    fn take_next(
-        &mut self,
-        endpoint: EndpointId,
-        accept: impl FnOnce(Arrival<'_>) -> bool,
-    ) -> Next<'_>
-    where
-        Self: Sized,
-    {
-        None
-    }
-
-    /// A shortcut for `map`, as tiny.
-    #[inline(always)]
-    fn mapping(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Option<&RegionSlice> {
-        None
-    }
-
-    /// A shortcut for `am_bcopy`, as tiny, and taken before the core has checked anything. True if
-    /// the message has been handed off.
-    #[inline(always)]
-    fn try_am_bcopy(
-        &mut self,
-        endpoint: EndpointId,
-        id: u8,
-        header: u64,
-        payload: Span<'_>,
-    ) -> bool {
-        false
-    }
+    /// Releases the previous message, and [presents](Events::present) the next if there is one. None is
+    /// of an endpoint that has been closed.
+    fn next_message(&mut self, events: &mut Events);
 
     /// Directs the next bytes of the current message, after its resident part, to `destination`.
     /// What no destination takes is discarded. Later messages wait their turn.
@@ -248,18 +221,20 @@ pub(crate) trait Transport: Send {
     /// Called before the first `progress` after an `arm`.
     fn disarm(&mut self) {}
 
-    #[inline]
-    fn am_short(
+    /// `am_bcopy` of one piece, with all its arguments and its result in registers. After `None`
+    /// nothing has been sent, and `am_bcopy` says why.
+    fn am_send(
         &mut self,
         endpoint: EndpointId,
         id: u8,
         header: u64,
-        payload: &[u8],
-    ) -> Result<Handoff> {
-        self.am_bcopy(endpoint, id, header, &[payload.into()], payload.len())
+        payload: HostSpan<'_>,
+    ) -> Option<Handoff> {
+        let payload = payload.span();
+        self.am_bcopy(endpoint, id, header, &[payload], payload.len()).ok()
     }
 
-    /// `len` is the total length of `payload`.
+    /// Serves `am_short` too. `len` is the total length of `payload`.
     fn am_bcopy(
         &mut self,
         endpoint: EndpointId,
@@ -339,8 +314,13 @@ pub(crate) trait Transport: Send {
     }
 
     /// Maps a peer's allocation.
-    fn map(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Result<RegionSlice> {
+    fn map(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Result<Mapping> {
         unsupported("mapping of a peer's memory")
+    }
+
+    /// What `map` has mapped, unless that has been revoked.
+    fn mapped(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Option<&Mapping> {
+        None
     }
 
     /// Wakes the peer's worker if it sleeps. Needed where writes land without the peer's `progress`.

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::{Arrival, Backend, Domain, Events, Opened, Pieces, Remote, Setup, Transport};
+use super::{Arrival, Domain, Events, Opened, Pieces, Remote, Setup, Transport};
 use crate::memory::Registry;
 use crate::services::Services;
 use crate::{
     Access, AtomicOp, AtomicOps, Capabilities, Directions, DomainAttributes, DomainFlags,
-    EndpointId, Event, Handoff, InterfaceAttributes, Limits, MemoryKind, Posted, RegionSlice,
-    RemoteKey, Resource, Signaller, Span, SpanMut, Width,
+    EndpointId, Event, Handoff, InterfaceAttributes, Limits, Mapping, MemoryKind, Posted,
+    RegionSlice, RemoteKey, Resource, Signaller, Span, SpanMut, Width,
 };
 
 const MAX_MESSAGE: usize = 64 << 10;
@@ -83,7 +83,7 @@ impl Domain for LoopbackDomain {
             armed: false,
             worker: setup.worker.clone(),
         };
-        Ok(Opened { backend: Backend::Loopback(Box::new(transport)), attributes, wireup: None })
+        Ok(Opened { backend: Box::new(transport), attributes, wireup: None })
     }
 }
 
@@ -129,11 +129,6 @@ impl Transport for Loopback {
         }
     }
 
-    #[inline(always)]
-    fn is_idle(&self) -> bool {
-        self.filling.items.is_empty() && self.draining.items.is_empty()
-    }
-
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
         if !self.filling.items.is_empty()
             && self.draining.items.is_empty()
@@ -145,15 +140,15 @@ impl Transport for Loopback {
         !self.draining.items.is_empty()
     }
 
-    fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>> {
-        loop {
-            match self.draining.items.pop_front()? {
+    fn next_message(&mut self, events: &mut Events) {
+        while let Some(item) = self.draining.items.pop_front() {
+            match item {
                 (endpoint, Item::Immediate(value)) => {
                     events.push(Event::Immediate { endpoint, value })
                 }
                 (endpoint, Item::Message { id, header, start, len }) => {
                     let resident = (&self.draining.payloads[start..][..len]).into();
-                    return Some(Arrival { endpoint, id, header, len, resident });
+                    return events.present(Arrival { endpoint, id, header, len, resident });
                 }
             }
         }
@@ -233,7 +228,7 @@ impl Transport for Loopback {
         key.kind() == MemoryKind::Host
     }
 
-    fn map(&mut self, _: EndpointId, key: &RemoteKey) -> Result<RegionSlice> {
-        RegionSlice::attach(self.regions.share(key.id())?.as_fd())
+    fn map(&mut self, _: EndpointId, key: &RemoteKey) -> Result<Mapping> {
+        Ok(Mapping::new(RegionSlice::attach(self.regions.share(key.id())?.as_fd())?, None))
     }
 }

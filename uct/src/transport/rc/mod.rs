@@ -27,7 +27,7 @@ use self::supplies::Supplies;
 use self::teardown::Retired;
 use self::wire::{BUFFER_BYTES, HEADER_BYTES, MAX_PAYLOAD};
 use super::ib::{self, Atomics, Completions, IbDomain, Inbox, PoolShape, Port, Queues, Receiver};
-use super::{Backend, Opened, PerEndpoint, Setup};
+use super::{Opened, PerEndpoint, Setup};
 use crate::link::Medium;
 use crate::{AtomicOps, Capabilities, EndpointId, InterfaceAttributes, Limits};
 
@@ -98,7 +98,7 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
         last_vain_wait: None,
     };
     Ok(Opened {
-        backend: Backend::Rc(Box::new(transport)),
+        backend: Box::new(transport),
         attributes: attributes(device, port, atomics),
         wireup: Some((Medium::Tcp { device: None, data_socket: false }, handshake)),
     })

@@ -89,7 +89,8 @@ impl Rc {
             self.current = Some(next);
             match immediate {
                 Some(value) => events.push(Event::Immediate { endpoint, value }),
-                None => break,
+                None if self.connections.get_mut(endpoint).is_some() => break,
+                None => {}
             }
         }
         let (endpoint, arrival) = self.current.as_ref()?;

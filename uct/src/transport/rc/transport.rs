@@ -12,7 +12,7 @@ use super::wire::{self, HEADER_BYTES};
 use super::{PIECES, RECEIVE_BUFFERS, Rc};
 use crate::link::{Link, Opaque};
 use crate::transport::ib::{self, Piece, Work};
-use crate::transport::{Arrival, Events, Pieces, Remote, Transport, unsupported};
+use crate::transport::{Events, Pieces, Remote, Transport, unsupported};
 use crate::{
     AtomicOp, Directions, EndpointId, Handoff, MemoryKind, Posted, RemoteKey, Span, SpanMut, Width,
 };
@@ -190,8 +190,10 @@ impl Transport for Rc {
     }
 
     #[inline]
-    fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>> {
-        self.deliver(events)
+    fn next_message(&mut self, events: &mut Events) {
+        if let Some(arrival) = self.deliver(events) {
+            events.present(arrival);
+        }
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

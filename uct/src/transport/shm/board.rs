@@ -14,7 +14,7 @@ pub(super) const HINT_BITS: usize = 64 * 64;
 pub(super) type Board = crate::memory::Window<BOARD_BYTES>;
 
 /// Odd while the worker sleeps, and different for each sleep.
-const SLEEP: usize = 0;
+pub(super) const SLEEP: usize = 0;
 /// A bit for each word of hints that is not zero.
 const SUMMARY: usize = 128;
 const HINTS: usize = 256;

@@ -7,19 +7,16 @@ use nix::sys::socket::{MsgFlags, recv, send};
 use rucx_ucs::Error;
 
 use super::board::{Board, Visitor};
-use super::layout::{Lane, MAX_ONE_LINE, RECORD_HEADER, Rings};
+use super::layout::{Lane, RECORD_HEADER, Rings};
 use super::mappings::Mappings;
-use super::ring::{Corrupt, Kind, Receiver, Record, Sender, Slot};
-use super::stores::{CHOOSE_FROM, StoreChoice};
+use super::ring::{Corrupt, LOOKAHEAD, Receiver, Record, Sender, Slot};
+use super::stores::StoreChoice;
 use super::wipe::Wiper;
 use super::wireup::Session;
 use crate::link::Link;
 use crate::memory::Cpu;
-use crate::transport::{Arrival, Next};
-use crate::{EndpointId, MemoryKind, Span, SpanMut};
+use crate::{Handoff, Span};
 
-/// How far ahead of itself a sender fetches lines, while nothing comes back.
-const PREFETCH_LINES: u64 = 6;
 /// While nothing comes back, payloads from this length on take the bulk ring, which is deeper.
 const STREAM_IN_BULK_FROM: usize = 512;
 
@@ -42,28 +39,8 @@ pub(super) struct Connection {
     /// Whether a message has been sent since the last one came.
     has_sent: bool,
     wiper: Wiper,
-    peer_board: Board,
+    pub(super) peer_board: Board,
     visitor: Visitor,
-}
-
-/// Copies a payload that has been checked to its place in a ring.
-#[inline(always)]
-fn fill(memory: SpanMut<'_>, offset: usize, payload: Span<'_>) {
-    let Some(mut room) = memory.get(offset, payload.len()) else {
-        unreachable!("the payload fits")
-    };
-    assert!(room.try_copy_from(payload), "both are host memory");
-}
-
-/// In an exchange of requests and replies, fetches the reply's line while the handler runs. The peer
-/// polls that line and soon takes it back, so this is best done late.
-#[inline(always)]
-fn expect_reply(has_sent: &mut bool, wiper: &mut Wiper, sender: &Sender, segment: &Rings) {
-    if *has_sent {
-        *has_sent = false;
-        wiper.count_answer();
-        segment.prefetch_for_write(sender.next_line::<Rings>());
-    }
 }
 
 impl Connection {
@@ -106,93 +83,58 @@ impl Connection {
         if self.sender.publish(&self.segment, slot, record) {
             self.hint();
         }
+        if lines == 1 && !slot.is_in_bulk() {
+            self.sender.look_ahead(&self.segment);
+        }
         // The next record is probably as long. Its first line is the one that the peer polls.
-        let first = if std::mem::replace(&mut self.has_sent, true) { PREFETCH_LINES } else { 1 };
+        let first = if std::mem::replace(&mut self.has_sent, true) { LOOKAHEAD } else { 1 };
         let ahead = first..first + lines - u64::from(first == 1 && lines == 1);
         for line in self.sender.free_lines::<Rings>(ahead) {
             self.segment.prefetch_for_write(line);
         }
     }
 
-    /// Sends a message whose stores need no choosing, unless anything at all is in the way.
+    /// Writes a record that fills one line, at the offset that `reserve_line` gave.
     #[inline(always)]
-    pub(super) fn try_send(&mut self, id: u8, header: u64, payload: Span<'_>) -> bool {
-        if payload.kind() != MemoryKind::Host || self.ending.is_some() {
-            return false;
-        }
-        let record = Record { kind: Kind::Message, id, header, len: payload.len() };
-        let at = match self.sender.reserve_line::<Rings>() {
-            Some(at) if record.len <= MAX_ONE_LINE => at,
-            _ => return self.try_send_lines(id, header, payload),
-        };
+    pub(super) fn send_line(
+        &mut self,
+        at: usize,
+        record: Record,
+        payload: &[Span<'_>],
+    ) -> Option<Handoff> {
         // A store waits for its line, and holds up all later ones; a prefetch waits alongside. In
         // an exchange of requests and replies it would only take away a line that the peer polls next.
-        if self.has_sent
-            && let Some(ahead) = self.sender.free_line::<Rings>(PREFETCH_LINES)
-        {
-            self.segment.prefetch_for_write(ahead);
+        if std::mem::replace(&mut self.has_sent, true) {
+            self.segment.prefetch_for_write(self.sender.line_ahead::<Rings>());
         }
-        self.has_sent = true;
-        fill(self.segment.line(at), RECORD_HEADER, payload);
+        self.segment.fill_line(at, RECORD_HEADER, payload);
         if self.sender.publish_line(&self.segment, record) {
-            self.hint();
+            return self.hint();
         }
-        true
+        Some(Handoff::Done)
     }
 
-    #[inline(never)]
-    fn try_send_lines(&mut self, id: u8, header: u64, payload: Span<'_>) -> bool {
-        let len = payload.len();
-        if len < CHOOSE_FROM
-            && let Ok(Some(slot)) = self.reserve(len)
-            && (self.holds_bulk || !slot.is_in_bulk())
-        {
-            fill(self.segment.bytes(), slot.payload, payload);
-            self.publish(slot, Record { kind: Kind::Message, id, header, len });
-            return true;
-        }
-        false
-    }
-
-    /// Takes the next message if `accept` says so. Its payload stays in place until the next call.
+    /// Notes that a record has been taken.
     #[inline(always)]
-    pub(super) fn take_next(
-        &mut self,
-        endpoint: EndpointId,
-        accept: impl FnOnce(Arrival<'_>) -> bool,
-    ) -> Next<'_> {
-        self.settle_credits();
-        let (Record { id, header, len, .. }, slot) = self.receiver.peek(&self.segment)?;
-        let resident = self.segment.bytes().as_span().get(slot.payload, len)?;
-        let arrival = Arrival { endpoint, id, header, len, resident };
-        if !accept(arrival) {
-            return None;
-        }
-        expect_reply(&mut self.has_sent, &mut self.wiper, &self.sender, &self.segment);
-        self.receiver.pass(slot);
+    pub(super) fn note_arrival(&mut self) {
         self.was_used = true;
-        Some((arrival, self.has_news()))
+        // In an exchange of requests and replies, this fetches the reply's line while the handler runs.
+        if self.has_sent {
+            self.has_sent = false;
+            self.wiper.count_answer();
+            self.segment.prefetch_for_write(self.sender.next_line::<Rings>());
+        }
     }
 
-    #[inline(always)]
-    pub(super) fn expect_reply(&mut self) {
-        expect_reply(&mut self.has_sent, &mut self.wiper, &self.sender, &self.segment);
-    }
-
+    /// It returns what a send does, so that one can end with this call.
     #[cold]
-    fn hint(&mut self) {
+    #[inline(never)]
+    fn hint(&mut self) -> Option<Handoff> {
         if let Some(bit) = self.sender.hint_request(&self.segment) {
             self.visitor.hint(&self.peer_board, bit);
             self.wake_peer();
         }
-    }
-
-    /// Returns credits if enough are owed to be worth it.
-    #[inline(always)]
-    pub(super) fn settle_credits(&mut self) {
-        if self.receiver.owes_credits() {
-            self.return_credits();
-        }
+        Some(Handoff::Done)
     }
 
     #[cold]

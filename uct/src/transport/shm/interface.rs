@@ -1,4 +1,5 @@
 //! An shm interface: the operations of the transport contract, over its connections.
+#![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -9,8 +10,9 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::bulk::BulkRings;
 use super::connection::Connection;
+use super::layout::{MAX_ONE_LINE, Rings};
 use super::mappings::revoked;
-use super::polling::Poller;
+use super::polling::{Polled, Poller};
 use super::ring::{Corrupt, Kind, Record};
 use super::stores::CHOOSE_FROM;
 use super::vigil::Vigil;
@@ -18,26 +20,32 @@ use super::wireup::Wireup;
 use super::words::Words;
 use crate::link::{Link, Opaque};
 use crate::memory::Segment;
-use crate::transport::{Arrival, Events, Next, PerEndpoint, Pieces, Quick, Remote, Transport};
+use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Transport};
 use crate::{
-    AtomicOp, Directions, EndpointId, Event, Handoff, Posted, RegionSlice, RemoteKey, Signaller,
-    Span, SpanMut, Width,
+    AtomicOp, Directions, EndpointId, Event, Handoff, HostSpan, Mapping, Posted, RemoteKey,
+    Signaller, Span, SpanMut, Width,
 };
 
-/// The fewest rounds between two sweeps. A sweep misses the cache, so one in every round would double its cost.
-const SWEEP_PERIOD: u64 = 32;
-/// The rounds that a ring may idle before it is no longer polled.
-const IDLE_PERIOD: u64 = 4096;
+/// The rounds between two sweeps. A sweep misses the cache, so one in every round would double its cost.
+const SWEEP_PERIOD: u32 = 64;
+/// The sweeps that a ring may idle for before it is no longer polled.
+const IDLE_SWEEPS: u32 = 64;
 
-pub(crate) struct Shm {
+pub(super) struct Shm {
     connections: PerEndpoint<Connection>,
     poller: Poller,
     vigil: Vigil,
     /// The endpoints that wait for room in their ring.
     blocked: Vec<EndpointId>,
-    /// Since idle rings were last looked for.
-    rounds: u64,
-    next_sweep: u64,
+    /// The rounds until the next that has chores.
+    rounds_left: u32,
+    /// While an endpoint is blocked every round has chores, and this counts towards the next sweep.
+    blocked_rounds: u32,
+    sweeps: u32,
+    /// The connection whose credits were kept back for a payload that is held.
+    withheld: Option<EndpointId>,
+    /// The rings of a closed connection, while a payload in them is held.
+    retired: Option<Arc<Segment>>,
     bulk_rings: BulkRings,
     bells: Epoll,
     wireup: Arc<Wireup>,
@@ -51,8 +59,11 @@ impl Shm {
             poller: Poller::new(board),
             vigil: Vigil::default(),
             blocked: Vec::new(),
-            rounds: 0,
-            next_sweep: SWEEP_PERIOD,
+            rounds_left: SWEEP_PERIOD,
+            blocked_rounds: 0,
+            sweeps: 0,
+            withheld: None,
+            retired: None,
             bulk_rings: BulkRings::default(),
             bells: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
                 .map_err(|errno| Error::os("open an shm interface", errno))?,
@@ -61,6 +72,20 @@ impl Shm {
         })
     }
 
+    #[inline(never)]
+    fn send_one(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: HostSpan<'_>,
+    ) -> Option<Handoff> {
+        let record = Record { kind: Kind::Message, id, header, len: payload.span().len() };
+        self.send(endpoint, record, &[payload.span()]).ok()
+    }
+
+    /// Sends a record of any length.
+    #[inline(always)]
     fn send(
         &mut self,
         endpoint: EndpointId,
@@ -92,6 +117,7 @@ impl Shm {
             .is_some_and(|connection| connection.blocked_len.replace(len).is_none())
         {
             self.blocked.push(endpoint);
+            self.rounds_left = 1;
             // Only arming asks the peer to ring for space, so whoever sleeps must arm again.
             if self.poller.is_asleep() {
                 self.worker.signal();
@@ -114,15 +140,94 @@ impl Shm {
         });
     }
 
+    /// A round of `progress` that has more to do than to poll.
     #[cold]
-    fn do_chores(&mut self) {
-        self.next_sweep = self.rounds + SWEEP_PERIOD;
+    #[inline(never)]
+    fn progress_with_chores(&mut self, directions: Directions, events: &mut Events) -> bool {
+        if self.poller.has_hints() {
+            self.poller.take_hints(&mut self.connections);
+        }
+        if self.rounds_left == 0 {
+            if directions.contains(Directions::SEND) {
+                self.unblock(events);
+            }
+            self.blocked_rounds += 1;
+            if self.blocked.is_empty() || self.blocked_rounds >= SWEEP_PERIOD {
+                self.sweep(events);
+            }
+            self.rounds_left = if self.blocked.is_empty() { SWEEP_PERIOD } else { 1 };
+        }
+        self.poller.find_news().is_some()
+    }
+
+    fn sweep(&mut self, events: &Events) {
+        (self.blocked_rounds, self.sweeps) = (0, (self.sweeps + 1) % IDLE_SWEEPS);
+        self.end_holding(events);
         self.poller.sweep(&mut self.connections);
-        if self.rounds >= IDLE_PERIOD {
-            (self.rounds, self.next_sweep) = (0, SWEEP_PERIOD);
-            self.poller.drop_idle(&mut self.connections);
+        if self.sweeps == 0 {
+            self.note_held(events);
+            self.poller.drop_idle(&mut self.connections, events.held);
             self.bulk_rings.reclaim(&mut self.connections);
         }
+    }
+
+    /// Remembers that the connection with a held payload, if any, owes credits.
+    fn note_held(&mut self, events: &Events) {
+        self.end_holding(events);
+        self.withheld = events.held;
+    }
+
+    /// Frees what was kept for a payload that is no longer held.
+    fn end_holding(&mut self, events: &Events) {
+        if let Some(endpoint) = self.withheld.take_if(|endpoint| events.held != Some(*endpoint)) {
+            self.retired = None;
+            self.connections.get_mut(endpoint).into_iter().for_each(Connection::return_credits);
+        }
+    }
+
+    /// Presents the next record of the ring that `choose` gives, and says whether there was one.
+    #[inline(always)]
+    fn take(
+        &mut self,
+        choose: impl FnOnce(&mut Poller) -> Option<&mut Polled>,
+        events: &mut Events,
+    ) -> bool {
+        let Some(ring) = choose(&mut self.poller) else { return false };
+        if let Some((endpoint, connection)) = self.connections.at_mut(ring.index as usize)
+            && !connection.receiver.owes_credits()
+            && let Some(taken) = connection.receiver.take_line(&connection.segment)
+        {
+            ring.advance(connection);
+            present(endpoint, connection, taken, events);
+            return true;
+        }
+        self.take_any(events)
+    }
+
+    /// As [`take`](Self::take), for a record of any length and kind.
+    #[inline(never)]
+    fn take_any(&mut self, events: &mut Events) -> bool {
+        self.note_held(events);
+        let Some(ring) = self.poller.current() else { return false };
+        let Some((endpoint, connection)) = self.connections.at_mut(ring.index as usize) else {
+            return false;
+        };
+        if connection.receiver.owes_credits() && events.held != Some(endpoint) {
+            connection.return_credits();
+        }
+        match connection.receiver.take(&connection.segment) {
+            Ok(Some(taken @ (Record { kind: Kind::Message, .. }, _))) => {
+                present(endpoint, connection, taken, events)
+            }
+            Ok(Some((record, _))) => {
+                connection.was_used = true;
+                events.push(Event::Immediate { endpoint, value: record.header as u32 });
+            }
+            Ok(None) => connection.ending.iter().for_each(|it| events.down(endpoint, it.clone())),
+            Err(Corrupt) => events.down(endpoint, corrupt()),
+        }
+        ring.advance(connection);
+        true
     }
 
     fn silence_bells(&mut self) {
@@ -140,11 +245,11 @@ impl Shm {
 
     /// Runs `access` on the peer's allocation.
     #[inline(always)]
-    fn mapped<T>(
+    fn with_mapping<T>(
         &mut self,
         endpoint: EndpointId,
         key: &RemoteKey,
-        access: impl FnOnce(&RegionSlice) -> Result<T>,
+        access: impl FnOnce(&Mapping) -> Result<T>,
     ) -> Result<T> {
         let Connection { mappings, link, .. } = self.connections.require(endpoint)?;
         let Some(mapping) = mappings.get(key.id()) else {
@@ -157,8 +262,22 @@ impl Shm {
 }
 
 #[inline(always)]
-fn range<'a>(mapping: &'a RegionSlice, remote: Remote<'_>) -> Result<SpanMut<'a>> {
-    mapping.span_mut().slice(remote.offset as usize, remote.len)
+fn present(
+    endpoint: EndpointId,
+    connection: &mut Connection,
+    (record, offset): (Record, usize),
+    events: &mut Events,
+) {
+    let Record { id, header, len, .. } = record;
+    // SAFETY: a receiver gives only ranges within the segment, which stays mapped until `close`.
+    let resident = unsafe { connection.segment.range_unchecked(offset, len) };
+    events.present(Arrival { endpoint, id, header, len, resident });
+    connection.note_arrival();
+}
+
+#[inline(always)]
+fn range<'a>(mapping: &'a Mapping, remote: Remote<'_>) -> Result<SpanMut<'a>> {
+    mapping.span().slice(remote.offset as usize, remote.len)
 }
 
 #[cold]
@@ -177,14 +296,16 @@ impl Transport for Shm {
         self.bells
             .add(&connection.bell, interest)
             .map_err(|errno| Error::os("watch a peer's doorbell", errno))?;
-        self.poller.add(endpoint, &mut connection);
+        // SAFETY: only `close` drops a connection, and it removes it from the poller.
+        unsafe { self.poller.add(endpoint, &mut connection) };
         self.connections.insert(endpoint, connection);
         Ok(())
     }
 
     fn notice(&mut self, endpoint: EndpointId, notice: Opaque, events: &mut Events) {
         if let Some(connection) = self.connections.get_mut(endpoint) {
-            connection.mappings.answered(*notice.downcast().expect("shm's negotiator made it"));
+            let mapped = *notice.downcast().expect("shm's negotiator made it");
+            connection.mappings.answered(mapped, &connection.peer_board);
             events.push(Event::Writable { endpoint });
         }
     }
@@ -192,11 +313,12 @@ impl Transport for Shm {
     fn peer_gone(&mut self, endpoint: EndpointId, error: Error, _: &mut Events) {
         if let Some(connection) = self.connections.get_mut(endpoint) {
             connection.ending = Some(error);
-            self.poller.add(endpoint, connection);
+            // SAFETY: as in `attach`.
+            unsafe { self.poller.add(endpoint, connection) };
         }
     }
 
-    fn close(&mut self, endpoint: EndpointId, cause: &Error, _: &mut Events) {
+    fn close(&mut self, endpoint: EndpointId, cause: &Error, events: &mut Events) {
         let Some(mut connection) = self.connections.remove(endpoint) else { return };
         if cause.status() != Status::Canceled {
             connection.link.abort();
@@ -204,83 +326,26 @@ impl Transport for Shm {
         // It is off the list already if the peer closed it first.
         let _ = self.bells.delete(&connection.bell);
         connection.mappings.abandon(&self.wireup);
-        if connection.is_polled {
-            self.poller.remove(endpoint);
+        self.poller.remove(endpoint, &mut connection);
+        if events.held == Some(endpoint) {
+            self.note_held(events);
+            self.retired = Some(connection.segment.share());
         }
         if connection.holds_bulk {
             self.bulk_rings.remove(endpoint);
         }
     }
 
-    fn has_shortcuts(&self) -> bool {
-        true
-    }
-
-    #[inline(always)]
-    fn quick_progress(&mut self) -> Quick {
-        self.rounds += 1;
-        if !self.blocked.is_empty() || self.poller.has_hints() {
-            return Quick::Busy;
-        }
-        self.poller.find_news(&mut self.connections)
-    }
-
-    #[inline(always)]
-    fn take_next(
-        &mut self,
-        endpoint: EndpointId,
-        accept: impl FnOnce(Arrival<'_>) -> bool,
-    ) -> Next<'_> {
-        self.connections.get_mut(endpoint)?.take_next(endpoint, accept)
-    }
-
-    #[inline(always)]
-    fn mapping(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Option<&RegionSlice> {
-        let connection = self.connections.get_mut(endpoint)?;
-        if connection.ending.is_some() { None } else { connection.mappings.get(key.id()) }
-    }
-
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
-        if !self.blocked.is_empty() && directions.contains(Directions::SEND) {
-            self.unblock(events);
+        self.rounds_left -= 1;
+        if self.rounds_left == 0 || directions != Directions::all() || self.poller.has_hints() {
+            return self.progress_with_chores(directions, events);
         }
-        self.rounds += 1;
-        if self.rounds >= self.next_sweep {
-            self.do_chores();
-        }
-        self.poller.begin_round(&mut self.connections)
+        self.take(Poller::find_news, events)
     }
 
-    fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>> {
-        let (endpoint, record, payload) = loop {
-            let (endpoint, connection) = self.connections.at_mut(self.poller.current()?)?;
-            connection.settle_credits();
-            match connection.receiver.take(&connection.segment) {
-                Ok(Some((record, payload))) => {
-                    connection.was_used = true;
-                    if record.kind == Kind::Message {
-                        break (endpoint, record, payload);
-                    }
-                    events.push(Event::Immediate { endpoint, value: record.header as u32 });
-                }
-                Ok(None) => {
-                    connection.ending.iter().for_each(|error| events.down(endpoint, error.clone()))
-                }
-                Err(Corrupt) => events.down(endpoint, corrupt()),
-            }
-            if !self.poller.pass_turn() {
-                return None;
-            }
-        };
-        let resident = self
-            .connections
-            .get_mut(endpoint)?
-            .segment
-            .bytes()
-            .as_span()
-            .slice(payload, record.len)
-            .ok()?;
-        Some(Arrival { endpoint, id: record.id, header: record.header, len: record.len, resident })
+    fn next_message(&mut self, events: &mut Events) {
+        self.take(Poller::current, events);
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -289,7 +354,7 @@ impl Transport for Shm {
 
     fn arm(&mut self, events: &mut Events) -> Result<bool> {
         if self.connections.index_bound() > 0
-            && self.vigil.keep(Instant::now, || self.poller.begin_round(&mut self.connections))
+            && self.vigil.keep(Instant::now, || self.poller.has_news(&mut self.connections))
         {
             return Ok(false);
         }
@@ -300,7 +365,8 @@ impl Transport for Shm {
                 connection.sender.want_space(&connection.segment, true);
             }
         }
-        let asleep = self.poller.fall_asleep(&mut self.connections);
+        self.note_held(events);
+        let asleep = self.poller.fall_asleep(&mut self.connections, events.held);
         self.unblock(events);
         Ok(asleep)
     }
@@ -309,16 +375,23 @@ impl Transport for Shm {
         self.poller.wake_up();
     }
 
-    #[inline(always)]
-    fn try_am_bcopy(
+    fn am_send(
         &mut self,
         endpoint: EndpointId,
         id: u8,
         header: u64,
-        payload: Span<'_>,
-    ) -> bool {
-        let Some(connection) = self.connections.get_mut(endpoint) else { return false };
-        connection.try_send(id, header, payload)
+        payload: HostSpan<'_>,
+    ) -> Option<Handoff> {
+        let (len, connection) =
+            (payload.span().len(), self.connections.at_mut(endpoint.index())?.1);
+        match connection.sender.reserve_line::<Rings>() {
+            Some(at) if len <= MAX_ONE_LINE => connection.send_line(
+                at,
+                Record { kind: Kind::Message, id, header, len },
+                &[payload.span()],
+            ),
+            _ => self.send_one(endpoint, id, header, payload),
+        }
     }
 
     fn am_bcopy(
@@ -329,7 +402,13 @@ impl Transport for Shm {
         payload: &[Span<'_>],
         len: usize,
     ) -> Result<Handoff> {
-        self.send(endpoint, Record { kind: Kind::Message, id, header, len }, payload)
+        let (connection, record) =
+            (self.connections.require(endpoint)?, Record { kind: Kind::Message, id, header, len });
+        match connection.sender.reserve_line::<Rings>() {
+            Some(at) if len <= MAX_ONE_LINE => _ = connection.send_line(at, record, payload),
+            _ => return self.send(endpoint, record, payload),
+        }
+        Ok(Handoff::Done)
     }
 
     #[inline(always)]
@@ -339,7 +418,7 @@ impl Transport for Shm {
         source: &[Span<'_>],
         remote: Remote<'_>,
     ) -> Result<()> {
-        self.mapped(endpoint, remote.key, |mapping| range(mapping, remote)?.gather(source))
+        self.with_mapping(endpoint, remote.key, |mapping| range(mapping, remote)?.gather(source))
     }
 
     fn put_zcopy(
@@ -375,7 +454,7 @@ impl Transport for Shm {
         _: bool,
         _: u64,
     ) -> Result<Posted> {
-        self.mapped(endpoint, remote.key, |mapping| {
+        self.with_mapping(endpoint, remote.key, |mapping| {
             SpanMut::scatter(&mut destination, range(mapping, remote)?.as_span())
         })?;
         Ok(Posted::Done(0))
@@ -389,8 +468,9 @@ impl Transport for Shm {
         remote: Remote<'_>,
         _: Option<u64>,
     ) -> Result<Posted> {
-        let old =
-            self.mapped(endpoint, remote.key, |mapping| range(mapping, remote)?.apply(op, width))?;
+        let old = self.with_mapping(endpoint, remote.key, |mapping| {
+            range(mapping, remote)?.apply(op, width)
+        })?;
         self.wake_peer(endpoint);
         Ok(Posted::Done(old))
     }
@@ -399,8 +479,12 @@ impl Transport for Shm {
         key.is_mappable()
     }
 
-    fn map(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Result<RegionSlice> {
-        self.mapped(endpoint, key, |mapping| Ok(mapping.clone()))
+    fn map(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Result<Mapping> {
+        self.with_mapping(endpoint, key, |mapping| Ok(mapping.clone()))
+    }
+
+    fn mapped(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Option<&Mapping> {
+        self.connections.get_mut(endpoint)?.mappings.get(key.id())
     }
 
     #[inline]

@@ -3,16 +3,17 @@
 use rucx_ucs::{Error, Status};
 use rustc_hash::FxHashMap;
 
+use super::board::{Board, SLEEP};
 use super::wireup::{Mapped, Question, Wireup};
 use crate::link::Link;
-use crate::{RegionId, RegionSlice, RemoteKey};
+use crate::{Mapping, RegionId, RemoteKey};
 
 /// The most requests that wait for the peer's answer.
 const MAX_ASKED: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Mappings {
-    ready: FxHashMap<RegionId, RegionSlice>,
+    ready: FxHashMap<RegionId, Mapping>,
     asked: Vec<Question>,
     refused: FxHashMap<RegionId, Error>,
     /// The number of entries at which the dead ones are next swept out.
@@ -21,7 +22,7 @@ pub(super) struct Mappings {
 
 impl Mappings {
     #[inline(always)]
-    pub(super) fn get(&self, id: RegionId) -> Option<&RegionSlice> {
+    pub(super) fn get(&self, id: RegionId) -> Option<&Mapping> {
         let mapping = self.ready.get(&id)?;
         if mapping.is_revoked() { None } else { Some(mapping) }
     }
@@ -54,7 +55,7 @@ impl Mappings {
         Status::NoResource.into()
     }
 
-    pub(super) fn answered(&mut self, Mapped(id, outcome): Mapped) {
+    pub(super) fn answered(&mut self, Mapped(id, outcome): Mapped, peer_board: &Board) {
         self.asked.retain(|asked| asked.id != id);
         if self.ready.len() + self.refused.len() >= self.sweep_at {
             self.ready.retain(|_, mapping| !mapping.is_revoked());
@@ -62,7 +63,9 @@ impl Mappings {
             self.sweep_at = 2 * self.ready.len() + 4 * MAX_ASKED;
         }
         match outcome {
-            Ok(mapping) => drop(self.ready.insert(id, mapping)),
+            Ok(memory) => {
+                drop(self.ready.insert(id, Mapping::new(memory, Some((peer_board.share(), SLEEP)))))
+            }
             Err(error) => drop(self.refused.insert(id, error)),
         }
     }

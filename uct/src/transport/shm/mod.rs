@@ -28,10 +28,10 @@ use std::sync::Arc;
 
 use rucx_ucs::Result;
 
-pub(crate) use self::interface::Shm;
+use self::interface::Shm;
 use self::layout::{MAX_INLINE, MAX_MESSAGE};
 use self::wireup::Wireup;
-use super::{Backend, Domain, Opened, Setup};
+use super::{Domain, Opened, Setup};
 use crate::link::Medium;
 use crate::memory::Segment;
 use crate::services::Services;
@@ -71,7 +71,9 @@ impl Domain for ShmDomain {
             asked: Default::default(),
         });
         let attributes = InterfaceAttributes {
-            capabilities: Capabilities::COPYING | Capabilities::RMA_NEEDS_MAPPING,
+            capabilities: Capabilities::COPYING
+                | Capabilities::RMA_NEEDS_MAPPING
+                | Capabilities::AM_HELD_IN_PLACE,
             am: Limits::of_copy(MAX_INLINE, MAX_MESSAGE),
             put: Limits::ANY_COPY,
             get: Limits::ANY_COPY,
@@ -82,8 +84,7 @@ impl Domain for ShmDomain {
             bandwidth: 16e9,
             ..InterfaceAttributes::default()
         };
-        let backend =
-            Backend::Shm(Box::new(Shm::new(board, wireup.clone(), setup.worker.clone())?));
+        let backend = Box::new(Shm::new(board, wireup.clone(), setup.worker.clone())?);
         Ok(Opened { backend, attributes, wireup: Some((Medium::Unix, wireup)) })
     }
 }

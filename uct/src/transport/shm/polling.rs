@@ -1,24 +1,64 @@
-//! Which rings `progress` looks at: those that were used lately, and those that a hint names.
+//! Which rings `progress` polls: those that were used lately, and those that a hint names.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::board::{Board, HINT_BITS, Owner};
 use super::connection::Connection;
+use super::ring::is_new_descriptor;
 use super::words::Words;
 use crate::EndpointId;
 use crate::memory::Segment;
-use crate::transport::{PerEndpoint, Quick};
+use crate::transport::PerEndpoint;
+
+/// What is polled for a connection whose peer has gone, so that it always has news.
+static ENDED: AtomicU64 = AtomicU64::new(1);
 
 pub(super) struct Poller {
     board: Board,
     owner: Owner,
-    /// The endpoints' indices.
-    polled: Vec<usize>,
-    /// The place in `polled` of the ring whose turn it is.
+    polled: Vec<Polled>,
+    /// The place in `polled` of the ring that was served last.
     turn: usize,
-    /// That ring may have been left unserved, so the next round starts with it.
-    keeps_turn: bool,
-    /// The rings that this round has not found empty yet.
-    unvisited: usize,
     swept: usize,
+}
+
+/// All that polling a ring reads. It is apart from the connections, so that many fit a cache line.
+pub(super) struct Polled {
+    /// The next descriptor. The entry is removed before its connection unmaps the ring.
+    descriptor: NonNull<AtomicU64>,
+    last_lap: u32,
+    /// The index of the endpoint.
+    pub(super) index: u32,
+}
+
+// SAFETY: the pointer leads to an atomic, in a mapping that belongs to no thread.
+unsafe impl Send for Polled {}
+
+impl Polled {
+    #[inline(always)]
+    fn of(index: usize, connection: &Connection) -> Self {
+        let (offset, last_lap) = connection.receiver.next_descriptor::<super::layout::Rings>();
+        let (descriptor, last_lap) = match connection.ending {
+            None => (&connection.segment.pair(offset)[0], last_lap),
+            Some(_) => (&ENDED, 1),
+        };
+        Self { descriptor: descriptor.into(), last_lap, index: index as u32 }
+    }
+
+    /// Follows its connection, from which a record has been taken.
+    #[inline(always)]
+    pub(super) fn advance(&mut self, connection: &Connection) {
+        *self = Self::of(self.index as usize, connection);
+    }
+
+    #[inline(always)]
+    fn has_news(&self) -> bool {
+        // SAFETY: `Poller::remove` drops the entry before the connection's segment is unmapped.
+        is_new_descriptor(unsafe { self.descriptor.as_ref() }.load(Relaxed), self.last_lap)
+    }
 }
 
 impl Poller {
@@ -28,18 +68,25 @@ impl Poller {
             owner: Owner::default(),
             polled: Vec::new(),
             turn: 0,
-            keeps_turn: false,
-            unvisited: 0,
             swept: 0,
         }
     }
 
-    pub(super) fn add(&mut self, endpoint: EndpointId, connection: &mut Connection) {
+    /// Polls a connection from now on, or notes that its peer has gone.
+    ///
+    /// # Safety
+    ///
+    /// Every connection that a poller is shown, here or in a table, must be
+    /// [removed](Self::remove) before it is dropped, unless the poller is not used again.
+    pub(super) unsafe fn add(&mut self, endpoint: EndpointId, connection: &mut Connection) {
+        self.remove(endpoint, connection);
         resume(&mut self.polled, endpoint, connection);
     }
 
-    pub(super) fn remove(&mut self, endpoint: EndpointId) {
-        self.polled.retain(|&other| other != endpoint.index());
+    pub(super) fn remove(&mut self, endpoint: EndpointId, connection: &mut Connection) {
+        if std::mem::take(&mut connection.is_polled) {
+            self.polled.retain(|other| other.index as usize != endpoint.index());
+        }
     }
 
     #[inline(always)]
@@ -47,75 +94,29 @@ impl Poller {
         self.owner.has_hints(&self.board)
     }
 
-    /// Takes the hints, and starts a round at the first ring with news after the last one served.
-    pub(super) fn begin_round(&mut self, connections: &mut PerEndpoint<Connection>) -> bool {
-        if self.has_hints() {
-            self.take_hints(connections);
-        }
-        for unvisited in (1..self.polled.len() + 1).rev() {
-            if !(std::mem::take(&mut self.keeps_turn) && self.turn < self.polled.len()) {
-                self.advance();
-            }
-            if let Some((_, connection)) =
-                self.current().and_then(|index| connections.at_mut(index))
-                && connection.has_news()
-            {
-                connection.expect_reply();
-                self.unvisited = unvisited;
-                return true;
+    /// Gives the turn to the first ring with news after the one that was served last, if there is any.
+    #[inline(always)]
+    pub(super) fn find_news(&mut self) -> Option<&mut Polled> {
+        let count = self.polled.len();
+        for _ in 0..count {
+            self.turn = if self.turn + 1 < count { self.turn + 1 } else { 0 };
+            if self.polled.get(self.turn).is_some_and(Polled::has_news) {
+                return self.polled.get_mut(self.turn);
             }
         }
-        false
+        None
     }
 
-    /// Finds the first ring with news after the last one served. Its turn lasts into the next round.
+    /// A ring with news. The one whose turn it is keeps that until it is empty.
     #[inline(always)]
-    pub(super) fn find_news(&mut self, connections: &mut PerEndpoint<Connection>) -> Quick {
-        if let [only] = self.polled[..] {
-            return match connections.at_mut(only) {
-                Some((endpoint, connection)) if connection.has_news() => {
-                    Quick::News(endpoint, true)
-                }
-                _ => Quick::Idle,
-            };
+    pub(super) fn current(&mut self) -> Option<&mut Polled> {
+        if self.polled.get(self.turn).is_some_and(Polled::has_news) {
+            return self.polled.get_mut(self.turn);
         }
-        for _ in 0..self.polled.len() {
-            self.advance();
-            if let Some((endpoint, connection)) =
-                self.current().and_then(|index| connections.at_mut(index))
-                && connection.has_news()
-            {
-                self.keeps_turn = true;
-                return Quick::News(endpoint, false);
-            }
-        }
-        Quick::Idle
+        if self.polled.len() > 1 { self.find_news() } else { None }
     }
 
-    /// The index of the ring whose turn it is.
-    #[inline(always)]
-    pub(super) fn current(&self) -> Option<usize> {
-        self.polled.get(self.turn).copied()
-    }
-
-    /// Moves on from a ring that is empty, and says whether the round goes on.
-    #[inline(always)]
-    pub(super) fn pass_turn(&mut self) -> bool {
-        let goes_on = self.unvisited > 1;
-        if goes_on {
-            self.unvisited -= 1;
-            self.advance();
-        }
-        goes_on
-    }
-
-    #[inline(always)]
-    fn advance(&mut self) {
-        self.turn = if self.turn + 1 < self.polled.len() { self.turn + 1 } else { 0 };
-    }
-
-    #[cold]
-    fn take_hints(&mut self, connections: &mut PerEndpoint<Connection>) {
+    pub(super) fn take_hints(&mut self, connections: &mut PerEndpoint<Connection>) {
         self.owner.take_hints(&self.board, |bit| {
             for index in (bit..connections.index_bound()).step_by(HINT_BITS) {
                 if let Some((endpoint, connection)) = connections.at_mut(index) {
@@ -123,6 +124,14 @@ impl Poller {
                 }
             }
         });
+    }
+
+    /// Takes the hints, and says whether any ring has news.
+    pub(super) fn has_news(&mut self, connections: &mut PerEndpoint<Connection>) -> bool {
+        if self.has_hints() {
+            self.take_hints(connections);
+        }
+        self.polled.iter().any(Polled::has_news)
     }
 
     /// Looks at one ring that is not polled, in case another peer has wiped its hint.
@@ -137,18 +146,26 @@ impl Poller {
 
     /// Stops polling the rings that were not used since the last call. A lone ring costs less to
     /// poll than to hint, and stays.
-    pub(super) fn drop_idle(&mut self, connections: &mut PerEndpoint<Connection>) {
+    pub(super) fn drop_idle(
+        &mut self,
+        connections: &mut PerEndpoint<Connection>,
+        held: Option<EndpointId>,
+    ) {
         if self.polled.len() > 1 {
-            self.stop_polling(connections, |connection| !std::mem::take(&mut connection.was_used));
+            self.stop_polling(connections, held, |it| !std::mem::take(&mut it.was_used));
         }
     }
 
     /// Makes every peer ring for its next record. False if there is news already.
-    pub(super) fn fall_asleep(&mut self, connections: &mut PerEndpoint<Connection>) -> bool {
-        if self.begin_round(connections) {
+    pub(super) fn fall_asleep(
+        &mut self,
+        connections: &mut PerEndpoint<Connection>,
+        held: Option<EndpointId>,
+    ) -> bool {
+        if self.has_news(connections) {
             return false;
         }
-        self.stop_polling(connections, |_| true);
+        self.stop_polling(connections, held, |_| true);
         self.owner.fall_asleep(&self.board);
         self.polled.is_empty() && !self.has_hints()
     }
@@ -161,16 +178,20 @@ impl Poller {
         self.owner.wake_up(&self.board);
     }
 
+    /// The ring of `held` has a payload that must stay, and so returns no credits.
     fn stop_polling(
         &mut self,
         connections: &mut PerEndpoint<Connection>,
+        held: Option<EndpointId>,
         mut chosen: impl FnMut(&mut Connection) -> bool,
     ) {
         let mut needs_heavy_fence = false;
-        for &index in &self.polled {
-            let Some((_, connection)) = connections.at_mut(index) else { continue };
+        for index in self.polled.iter().map(|ring| ring.index as usize) {
+            let Some((endpoint, connection)) = connections.at_mut(index) else { continue };
             if chosen(connection) {
-                connection.return_credits();
+                if held != Some(endpoint) {
+                    connection.return_credits();
+                }
                 connection.is_polled = false;
                 needs_heavy_fence |=
                     connection.receiver.stop_polling(&connection.segment, index % HINT_BITS);
@@ -179,8 +200,8 @@ impl Poller {
         if needs_heavy_fence {
             self.board.heavy_fence();
         }
-        self.polled.retain(|&index| {
-            connections.at_mut(index).is_some_and(|(_, connection)| {
+        self.polled.retain(|ring| {
+            connections.at_mut(ring.index as usize).is_some_and(|(_, connection)| {
                 if !connection.is_polled && connection.has_news() {
                     connection.is_polled = true;
                     connection.receiver.resume_polling(&connection.segment);
@@ -191,9 +212,9 @@ impl Poller {
     }
 }
 
-fn resume(polled: &mut Vec<usize>, endpoint: EndpointId, connection: &mut Connection) {
+fn resume(polled: &mut Vec<Polled>, endpoint: EndpointId, connection: &mut Connection) {
     if !std::mem::replace(&mut connection.is_polled, true) {
         connection.receiver.resume_polling(&connection.segment);
-        polled.push(endpoint.index());
+        polled.push(Polled::of(endpoint.index(), connection));
     }
 }

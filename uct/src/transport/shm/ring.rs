@@ -29,6 +29,9 @@ const BULK_CREDIT_BATCH: u64 = 128 << 10;
 // Whatever is owed, and skipped at the ring's end, a sender finds room once all has been taken.
 const _: () = assert!(BULK_CREDIT_BATCH as usize + 2 * MAX_MESSAGE <= BULK_BYTES);
 
+/// How far ahead of itself a sender fetches lines, while nothing comes back.
+pub(super) const LOOKAHEAD: u64 = 6;
+
 /// The peer has written something that no sender or receiver would.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Corrupt;
@@ -104,6 +107,8 @@ pub(super) struct Sender {
     /// The sends left until the fence is dropped; zero once it is.
     fenced_sends: u32,
     may_drop_fence: bool,
+    /// Up to this line, a record of one line is followed by lines that are free and clean.
+    clean_until: u64,
     /// The lines whose first word is not a descriptor of the last lap.
     dirty: [bool; RING_LINES],
 }
@@ -117,6 +122,7 @@ impl Sender {
             freed: start,
             fenced_sends: W::STREAK,
             may_drop_fence,
+            clean_until: 0,
             dirty: [false; RING_LINES],
         }
     }
@@ -156,6 +162,7 @@ impl Sender {
             words.store(slot.next.descriptor::<W>(self.lane), 0, Relaxed);
         }
         let head = std::mem::replace(&mut self.head, slot.next);
+        self.clean_until = 0;
         self.announce(words, head, Record { len: slot.size, ..record })
     }
 
@@ -172,14 +179,14 @@ impl Sender {
     }
 
     /// The offset of the line `ahead` lines after the next record's start, if it is free.
-    #[inline(always)]
+    #[cfg(fuzzing)]
     pub(super) fn free_line<W: Words>(&self, ahead: u64) -> Option<usize> {
         let position = Position { line: self.head.line + ahead, ..self.head };
         (position.line - self.freed.line < W::RING_LINES as u64)
             .then(|| position.descriptor::<W>(self.lane))
     }
 
-    /// As [`free_line`](Self::free_line), for each of a range.
+    /// The offsets of the free lines in a range that counts from the next record's start.
     #[inline(always)]
     pub(super) fn free_lines<W: Words>(&self, ahead: Range<u64>) -> impl Iterator<Item = usize> {
         let end = (self.head.line + ahead.end).min(self.freed.line + W::RING_LINES as u64);
@@ -188,11 +195,31 @@ impl Sender {
     }
 
     /// The offset of the next record, if it can be one line and needs nothing but `publish_line`.
+    /// The `LOOKAHEAD` lines after it are then free too.
     #[inline(always)]
     pub(super) fn reserve_line<W: Words>(&self) -> Option<usize> {
-        let clean = self.free_line::<W>(1).is_some()
-            && !self.dirty[(self.head.line + 1) as usize % W::RING_LINES];
-        clean.then(|| self.next_line::<W>())
+        (self.head.line < self.clean_until).then(|| self.next_line::<W>())
+    }
+
+    /// Finds out for how many records `reserve_line` will do.
+    pub(super) fn look_ahead<W: Words>(&mut self, words: &W) {
+        let head = self.head.line;
+        let room =
+            |freed: Position| (freed.line + W::RING_LINES as u64).saturating_sub(head + LOOKAHEAD);
+        if room(self.freed) == 0 {
+            // The next `reserve` that needs credits finds any corruption again.
+            let _ = self.collect_credits(words);
+        }
+        let lines = &self.dirty[(head + 1) as usize % W::RING_LINES..W::RING_LINES];
+        let lines = &lines[..lines.len().min(room(self.freed) as usize)];
+        let clean = lines.iter().position(|&is_dirty| is_dirty).unwrap_or(lines.len());
+        self.clean_until = head + clean as u64;
+    }
+
+    /// The offset of the line that lies `LOOKAHEAD` after the next record's start.
+    #[inline(always)]
+    pub(super) fn line_ahead<W: Words>(&self) -> usize {
+        Position { line: self.head.line + LOOKAHEAD, ..self.head }.descriptor::<W>(self.lane)
     }
 
     /// `publish`, after `reserve_line`.
@@ -210,8 +237,7 @@ impl Sender {
             | (record.len as u64) << SIZE_SHIFT
             | (record.kind as u64) << KIND_SHIFT
             | u64::from(record.id);
-        words.store(at + 8, record.header, Relaxed);
-        words.store(at, descriptor, Release);
+        words.store_pair(at, descriptor, record.header);
         words.light_fence();
         u64::from(self.fenced_sends) | words.load(self.lane.hint_request(), Relaxed) != 0
     }
@@ -273,6 +299,12 @@ impl Sender {
     }
 }
 
+/// Whether a polled word is neither zero nor the descriptor of the last lap.
+#[inline(always)]
+pub(super) fn is_new_descriptor(descriptor: u64, last_lap: u32) -> bool {
+    (descriptor >> STAMP_SHIFT) as u32 != last_lap && descriptor != 0
+}
+
 pub(super) struct Receiver {
     lane: Lane,
     tail: Position,
@@ -291,65 +323,55 @@ impl Receiver {
         }
     }
 
+    /// The offset of the next descriptor, and the stamp that it had on the last lap.
+    #[inline(always)]
+    pub(super) fn next_descriptor<W: Words>(&self) -> (usize, u32) {
+        let last_lap = (self.tail.line as u32).wrapping_sub(W::RING_LINES as u32);
+        (self.tail.descriptor::<W>(self.lane), last_lap)
+    }
+
     /// Whether `take` would find a record, or corruption.
     #[inline(always)]
-    pub(super) fn has_news(&self, words: &impl Words) -> bool {
-        self.poll(words).is_some()
+    pub(super) fn has_news<W: Words>(&self, words: &W) -> bool {
+        let (at, last_lap) = self.next_descriptor::<W>();
+        is_new_descriptor(words.load(at, Acquire), last_lap)
     }
 
+    /// The size in a descriptor of this kind. A wrong stamp or kind leaves a huge one, so one
+    /// comparison checks all three fields.
     #[inline(always)]
-    fn poll<W: Words>(&self, words: &W) -> Option<u64> {
-        let descriptor = words.load(self.tail.descriptor::<W>(self.lane), Acquire);
-
-        let last_lap = (self.tail.line as u32).wrapping_sub(W::RING_LINES as u32);
-        ((descriptor >> STAMP_SHIFT) as u32 != last_lap && descriptor != 0).then_some(descriptor)
+    fn size_in(&self, descriptor: u64, kind: Kind) -> usize {
+        let fields = descriptor ^ self.tail.line << STAMP_SHIFT ^ (kind as u64) << KIND_SHIFT;
+        (fields >> KIND_SHIFT).rotate_right(SIZE_SHIFT - KIND_SHIFT) as usize
     }
 
-    /// The next record, if it is a message. It stays in the ring until it is [passed](Self::pass).
+    /// As [`take`](Self::take), if the next record is a message of one line.
     #[inline(always)]
-    pub(super) fn peek<W: Words>(&self, words: &W) -> Option<(Record, Slot)> {
+    pub(super) fn take_line<W: Words>(&mut self, words: &W) -> Option<(Record, usize)> {
         let at = self.tail.descriptor::<W>(self.lane);
-        let descriptor = words.load(at, Acquire);
-        // One comparison checks all three fields: a wrong stamp or kind leaves a huge size.
-        let fields =
-            (descriptor ^ self.tail.line << STAMP_SHIFT ^ (Kind::Message as u64) << KIND_SHIFT)
-                >> KIND_SHIFT;
-        let size = fields.rotate_right(SIZE_SHIFT - KIND_SHIFT) as usize;
-        if size > MAX_SIZE {
-            return None;
-        }
-        let (id, header) = (descriptor as u8, words.load(at + 8, Relaxed));
-        let slot = self.tail.slot::<W>(self.lane, size);
-        Some((Record { kind: Kind::Message, id, header, len: slot.len }, slot))
-    }
-
-    /// Moves past the next record. Its payload stays valid until credits are returned.
-    #[inline(always)]
-    pub(super) fn pass(&mut self, slot: Slot) {
-        self.tail.line = slot.next.line;
-        if slot.next.bulk != self.tail.bulk {
-            self.tail.bulk = slot.next.bulk;
-            if self.tail.bulk - self.credited.bulk >= BULK_CREDIT_BATCH {
-                self.credits_due = 0;
-            }
-        }
+        let (descriptor, header) = words.load_pair(at);
+        let len = self.size_in(descriptor, Kind::Message);
+        (len <= MAX_ONE_LINE).then(|| {
+            self.tail.line += 1;
+            (Record { kind: Kind::Message, id: descriptor as u8, header, len }, at + RECORD_HEADER)
+        })
     }
 
     /// The next record and the offset of its payload, which stays valid until credits are returned.
+    #[inline(always)]
     pub(super) fn take<W: Words>(&mut self, words: &W) -> Result<Option<(Record, usize)>, Corrupt> {
-        let Some(descriptor) = self.poll(words) else { return Ok(None) };
-        let size = (descriptor as u32 >> SIZE_SHIFT) as usize;
-        let kind = match descriptor >> KIND_SHIFT & 3 {
-            1 => Kind::Message,
-            2 => Kind::Immediate,
-            _ => return Err(Corrupt),
+        let (at, last_lap) = self.next_descriptor::<W>();
+        let (descriptor, header) = words.load_pair(at);
+        let sized =
+            [Kind::Message, Kind::Immediate].map(|kind| (kind, self.size_in(descriptor, kind)));
+        let Some((kind, size)) = sized.into_iter().find(|&(_, size)| size <= MAX_SIZE) else {
+            return if is_new_descriptor(descriptor, last_lap) { Err(Corrupt) } else { Ok(None) };
         };
-        if (descriptor >> STAMP_SHIFT) as u32 != self.tail.line as u32 || size > MAX_SIZE {
-            return Err(Corrupt);
-        }
-        let header = words.load(self.tail.descriptor::<W>(self.lane) + 8, Relaxed);
         let slot = self.tail.slot::<W>(self.lane, size);
-        self.pass(slot);
+        self.tail = slot.next;
+        if self.tail.bulk - self.credited.bulk >= BULK_CREDIT_BATCH {
+            self.credits_due = 0;
+        }
         Ok(Some((Record { kind, id: descriptor as u8, header, len: slot.len }, slot.payload)))
     }
 
@@ -446,10 +468,7 @@ mod tests {
             }
             receiver.return_credits(segment);
         }
-        let peeked = receiver.peek(segment);
-        let taken = receiver.take(segment).unwrap();
-        assert_eq!(taken, peeked.map(|(record, slot)| (record, slot.payload)));
-        let (record, at) = taken?;
+        let (record, at) = receiver.take(segment).unwrap()?;
         let mut payload = vec![0; record.len];
         SpanMut::from(&mut payload)
             .copy_from(segment.bytes().as_span().slice(at, record.len).unwrap())
@@ -523,7 +542,6 @@ mod tests {
         {
             let (segment, _, mut receiver) = ring();
             segment.store(LANE.ring, descriptor, Relaxed);
-            assert!(receiver.peek(&segment).is_none());
             assert_eq!(receiver.take(&segment), Err(Corrupt), "{descriptor:#x}");
         }
         let (segment, mut sender, _) = ring();

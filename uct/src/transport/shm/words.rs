@@ -14,6 +14,19 @@ pub(super) trait Words {
 
     fn load(&self, offset: usize, order: Ordering) -> u64;
     fn store(&self, offset: usize, value: u64, order: Ordering);
+    /// Acquires the first word of the cache line at `offset`, and then loads the second.
+    #[inline(always)]
+    fn load_pair(&self, offset: usize) -> (u64, u64) {
+        (self.load(offset, Ordering::Acquire), self.load(offset + 8, Ordering::Relaxed))
+    }
+
+    /// Stores the second word of the cache line at `offset`, and then releases the first.
+    #[inline(always)]
+    fn store_pair(&self, offset: usize, first: u64, second: u64) {
+        self.store(offset + 8, second, Ordering::Relaxed);
+        self.store(offset, first, Ordering::Release);
+    }
+
     fn swap(&self, offset: usize, value: u64) -> u64;
     fn set_bits(&self, offset: usize, bits: u64);
     /// A store-load fence.
@@ -32,6 +45,19 @@ impl<const BYTES: usize> Words for Window<BYTES> {
     #[inline(always)]
     fn store(&self, offset: usize, value: u64, order: Ordering) {
         self.word(offset).store(value, order);
+    }
+
+    #[inline(always)]
+    fn load_pair(&self, offset: usize) -> (u64, u64) {
+        let [first, second] = self.pair(offset);
+        (first.load(Ordering::Acquire), second.load(Ordering::Relaxed))
+    }
+
+    #[inline(always)]
+    fn store_pair(&self, offset: usize, first: u64, second: u64) {
+        let pair = self.pair(offset);
+        pair[1].store(second, Ordering::Relaxed);
+        pair[0].store(first, Ordering::Release);
     }
 
     fn swap(&self, offset: usize, value: u64) -> u64 {

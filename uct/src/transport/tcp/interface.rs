@@ -237,12 +237,10 @@ impl Transport for Tcp {
         }
     }
 
-    #[inline(always)]
-    fn is_idle(&self) -> bool {
-        self.poller.is_empty() && self.readable.is_empty() && self.sending.is_empty()
-    }
-
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
+        if self.poller.is_empty() && self.readable.is_empty() && self.sending.is_empty() {
+            return false;
+        }
         self.common.round += 1;
         let (may_send, may_receive) =
             (directions.contains(Directions::SEND), directions.contains(Directions::RECEIVE));
@@ -257,9 +255,9 @@ impl Transport for Tcp {
     }
 
     #[inline]
-    fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>> {
+    fn next_message(&mut self, events: &mut Events) {
         let (endpoint, message) = loop {
-            let endpoint = *self.readable.front()?;
+            let Some(&endpoint) = self.readable.front() else { return };
             if let Some(connection) = self.connections.get_mut(endpoint) {
                 let message = connection.next_message(&mut self.common, events);
                 if connection.has_output {
@@ -271,14 +269,15 @@ impl Transport for Tcp {
             }
             self.end_turn();
         };
-        let resident = self.connections.get_mut(endpoint)?.inbox.inline(message.resident);
-        Some(Arrival {
+        let Some(connection) = self.connections.get_mut(endpoint) else { return };
+        let resident = connection.inbox.inline(message.resident);
+        events.present(Arrival {
             endpoint,
             id: message.id,
             header: message.header,
             len: message.len,
             resident,
-        })
+        });
     }
 
     fn receive_rest(
@@ -312,19 +311,6 @@ impl Transport for Tcp {
 
     fn disarm(&mut self) {
         self.common.is_armed = false;
-    }
-
-    #[inline]
-    fn am_short(
-        &mut self,
-        endpoint: EndpointId,
-        id: u8,
-        header: u64,
-        payload: &[u8],
-    ) -> Result<Handoff> {
-        self.post(endpoint, |it, common| {
-            it.message(common, id, header, &[payload.into()], payload.len())
-        })
     }
 
     fn am_bcopy(

@@ -37,7 +37,7 @@ use self::frame::{MAX_INLINE, MAX_PREFIX};
 pub(crate) use self::interface::Tcp;
 use self::socket::DataSocket;
 use self::spill::Budget;
-use super::{Backend, Domain, Opened, Setup};
+use super::{Domain, Opened, Setup};
 use crate::link::{
     Device, LinkHandler, Medium, Negotiator, Opaque, Packet, WeakLink, network_devices,
 };
@@ -91,7 +91,7 @@ impl Domain for TcpDomain {
         };
         let outward = self.devices.iter().filter(|it| !it.is_loopback && is_used(&it.name));
         let attributes = attributes(outward.map(bandwidth).reduce(f64::max));
-        let backend = Backend::Tcp(Box::new(Tcp::new(setup.services)?));
+        let backend = Box::new(Tcp::new(setup.services)?);
         let medium = Medium::Tcp { device, data_socket: true };
         let negotiator = TcpNegotiator {
             events: setup.services.async_context.clone(),

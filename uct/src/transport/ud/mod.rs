@@ -25,7 +25,7 @@ use self::outlet::Outlet;
 use self::receive::Item;
 use self::reliable::{HEADER_LEN, Pool, WINDOW};
 use super::ib::{GRH_BYTES, IbDomain, Inbox, PoolShape, Port, Queues, Receiver};
-use super::{Backend, Opened, PerEndpoint, Setup};
+use super::{Opened, PerEndpoint, Setup};
 use crate::link::Medium;
 use crate::{Capabilities, Directions, EndpointId, InterfaceAttributes, Limits};
 
@@ -101,7 +101,7 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
         broken: None,
     };
     Ok(Opened {
-        backend: Backend::Ud(Box::new(transport)),
+        backend: Box::new(transport),
         attributes,
         wireup: Some((Medium::Tcp { device: None, data_socket: false }, handshake)),
     })

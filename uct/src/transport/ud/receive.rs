@@ -185,6 +185,7 @@ impl Ud {
             let (endpoint, item) = self.backlog.pop_front()?;
             self.current = Some(item);
             match &self.current {
+                _ if self.connections.get_mut(endpoint).is_none() => {}
                 Some(Item::End(error)) => events.down(endpoint, error.clone()),
                 _ if self.current_message().len() < PREAMBLE_LEN => {
                     events.down(endpoint, broken_protocol())

@@ -11,7 +11,7 @@ use super::control::Control;
 use super::reliable::{Alarm, WINDOW};
 use crate::link::{Link, Opaque};
 use crate::transport::ib::DeviceEvent;
-use crate::transport::{Arrival, Events, Transport};
+use crate::transport::{Events, Transport};
 use crate::{Directions, EndpointId, Handoff, Posted, Span, SpanMut};
 
 impl Ud {
@@ -204,8 +204,10 @@ impl Transport for Ud {
     }
 
     #[inline]
-    fn next_message(&mut self, events: &mut Events) -> Option<Arrival<'_>> {
-        self.deliver(events)
+    fn next_message(&mut self, events: &mut Events) {
+        if let Some(arrival) = self.deliver(events) {
+            events.present(arrival);
+        }
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -1,0 +1,60 @@
+//! What an active message has besides its data.
+
+use zerocopy::transmute;
+
+use crate::ids::EndpointId;
+use crate::wire;
+
+/// The longest header of an active message.
+pub const MAX_HEADER: usize = 32 << 10;
+/// An active message this long ends the round, so that its handler finds it in the cache and the
+/// next one takes the same memory.
+pub(crate) const HANDLE_AT_ONCE_FROM: usize = 4096;
+
+/// All of an active message but its data.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ActiveHeader<'a> {
+    /// Chooses the receiver's handler.
+    pub id: u16,
+    /// Carried to the receiver, for a layer above to use.
+    pub flags: u16,
+    /// At most [`MAX_HEADER`] bytes, which are copied.
+    pub bytes: &'a [u8],
+}
+
+impl<'a> ActiveHeader<'a> {
+    /// The header `bytes` for the handler `id`.
+    #[inline(always)]
+    pub fn new(id: u16, flags: u16, bytes: &'a [u8]) -> Self {
+        Self { id, flags, bytes }
+    }
+}
+
+/// An active message whose bytes are still in its transport, where the peer could change them.
+/// They stay there until the message is [released](super::Core::release_in_place).
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct InPlace {
+    /// The endpoint that it arrived on.
+    pub endpoint: EndpointId,
+    /// What the sender passed.
+    pub flags: u16,
+    /// The header, which the data follows.
+    pub header: *const u8,
+    /// The length of the header.
+    pub header_len: usize,
+    /// The length of the data.
+    pub len: usize,
+}
+
+impl ActiveHeader<'_> {
+    #[inline(always)]
+    pub(super) fn word(self) -> u64 {
+        transmute!(wire::ActiveWord {
+            id: self.id,
+            flags: self.flags,
+            header_len: self.bytes.len() as u32
+        })
+    }
+}

@@ -1,0 +1,5 @@
+//! Active messages.
+
+pub(crate) mod header;
+mod recv;
+mod send;

@@ -1,0 +1,85 @@
+//! Lanes: the uct endpoints of a ucp endpoint.
+
+use std::collections::VecDeque;
+
+use rucx_uct::EndpointId as LaneId;
+
+use crate::ids::{EndpointId, RequestId};
+
+/// Shorter transfers stay on the main connection.
+pub(crate) const STRIPE_FROM: usize = 1 << 20;
+
+/// One connection of uct.
+pub(crate) struct Lane {
+    pub(crate) id: LaneId,
+    pub(crate) endpoint: EndpointId,
+    pub(crate) transport: usize,
+    pub(crate) is_up: bool,
+    pub(crate) is_stripe: bool,
+    /// Whether its transport can hold a payload where it arrived.
+    pub(crate) holds_in_place: bool,
+    /// The messages that the transport has queued, and of those the ones that it has handed off.
+    pub(crate) queued: u64,
+    pub(crate) sent: u64,
+    /// The requests that wait for a handoff, each with the count of `sent` that it needs.
+    pub(crate) unsent: VecDeque<(u64, RequestId)>,
+    /// The zcopy messages that the transport has.
+    pub(crate) zcopies: u32,
+    pub(crate) bulk_bytes: u64,
+    /// The emulated writes that were sent, and of those the ones that the target has confirmed.
+    pub(crate) written: u64,
+    pub(crate) confirmed: u64,
+    /// As a target: the last operation that was refused, and whether the next flush knows of one.
+    pub(crate) refused: u64,
+    pub(crate) has_reported_fault: bool,
+}
+
+/// The lanes, by the index of their id.
+#[derive(Default)]
+pub(crate) struct Lanes(Vec<Option<Lane>>);
+
+impl Lanes {
+    pub(crate) fn insert(
+        &mut self,
+        id: LaneId,
+        endpoint: EndpointId,
+        transport: usize,
+        is_stripe: bool,
+        holds_in_place: bool,
+    ) {
+        if id.index() >= self.0.len() {
+            self.0.resize_with(id.index() + 1, || None);
+        }
+        self.0[id.index()] = Some(Lane {
+            id,
+            endpoint,
+            transport,
+            is_up: false,
+            is_stripe,
+            holds_in_place,
+            queued: 0,
+            sent: 0,
+            unsent: VecDeque::new(),
+            zcopies: 0,
+            bulk_bytes: 0,
+            written: 0,
+            confirmed: 0,
+            refused: 0,
+            has_reported_fault: false,
+        });
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self, id: LaneId) -> Option<&Lane> {
+        self.0.get(id.index())?.as_ref().filter(|lane| lane.id == id)
+    }
+
+    #[inline(always)]
+    pub(crate) fn get_mut(&mut self, id: LaneId) -> Option<&mut Lane> {
+        self.0.get_mut(id.index())?.as_mut().filter(|lane| lane.id == id)
+    }
+
+    pub(crate) fn remove(&mut self, id: LaneId) -> Option<Lane> {
+        self.0.get_mut(id.index())?.take_if(|lane| lane.id == id)
+    }
+}

@@ -1,0 +1,247 @@
+//! What a worker knows about one peer.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use rucx_ucs::{Error, Result, Status, Timer};
+use rucx_uct::EndpointId as LaneId;
+use smallvec::SmallVec;
+
+use super::close_state::{DeadlockDetector, Handover, Unmatched};
+use super::control::Control;
+use crate::address::Address;
+use crate::collections::queue::Queue;
+use crate::credit::balance::{RxCredits, TxCredits};
+use crate::eager::assembly::Assembly;
+use crate::ids::RequestId;
+use crate::info::Counters;
+use crate::request::record::{Role, Stage};
+use crate::rma::state::Accesses;
+use crate::stream::state::Stream;
+use crate::wireup::pairing::Pairing;
+use crate::worker::transports::Candidate;
+
+/// The interest that this worker's user has in an endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Claim {
+    /// Only the peer has made it.
+    Unclaimed,
+    Claimed,
+    /// It is finishing its work, for the request that closes it.
+    Closing,
+    /// The peer has been told that nothing more will start here.
+    Released,
+}
+
+/// The main connection, once it can send, with what the fast paths ask of its transport.
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    pub(crate) lane: LaneId,
+    pub(crate) transport: usize,
+    /// Messages under this length are eager, and one fragment.
+    pub(crate) whole_below: usize,
+    /// Messages under this length can leave within the call. It is zero while anything is in the way.
+    pub(crate) inline_below: usize,
+}
+
+pub(crate) struct Endpoint {
+    pub(crate) route: Option<Route>,
+    pub(crate) claim: Claim,
+    pub(crate) tx_credits: TxCredits,
+    pub(crate) rx_credits: RxCredits,
+    pub(crate) counters: Counters,
+    /// Its live requests.
+    pub(crate) requests: usize,
+    /// Answers and notices, which need no credit and go first.
+    pub(crate) control: VecDeque<Control>,
+    /// Tagged, active and stream messages, in order, each with its serial number.
+    pub(crate) messages: Queue<(u64, RequestId)>,
+    pub(crate) last_serial: u64,
+    /// Transfers that the other side is ready for.
+    pub(crate) bulk: Queue<RequestId>,
+    pub(crate) rma: Accesses,
+    pub(crate) stream: Stream,
+    /// The message that is arriving in fragments.
+    pub(crate) assembly: Option<Assembly>,
+    pub(crate) is_scheduled: bool,
+    pub(crate) peer_has_released: bool,
+    /// Why it is ending, or has ended.
+    pub(crate) error: Option<Error>,
+    pub(crate) has_ended: bool,
+    /// While it is ending: how many more rounds its other connections get to deliver what they have.
+    pub(crate) grace: Option<u32>,
+    pub(crate) closer: RequestId,
+    pub(crate) deadlock: DeadlockDetector,
+    pub(crate) unmatched: Unmatched,
+    pub(crate) handover: Option<Box<Handover>>,
+    pub(crate) main: Option<LaneId>,
+    /// The transport of `main`, which is remembered after the end.
+    pub(crate) transport: Option<usize>,
+    pub(crate) lanes: SmallVec<[LaneId; 2]>,
+    /// The connections that are up and carry large transfers.
+    pub(crate) stripes: Vec<LaneId>,
+    pub(crate) has_tried_stripes: bool,
+    pub(crate) pairing: Pairing,
+    pub(crate) peer_worker: u64,
+    pub(crate) address: Option<Address>,
+    pub(crate) dialling: Option<Box<Dialling>>,
+    pub(crate) ruled_out: Vec<(String, Error)>,
+    pub(crate) sockets: Option<Box<(SocketAddr, SocketAddr)>>,
+}
+
+impl Endpoint {
+    pub(crate) fn new(pairing: Pairing, claim: Claim) -> Self {
+        Self {
+            route: None,
+            claim,
+            tx_credits: TxCredits::default(),
+            rx_credits: RxCredits::default(),
+            counters: Counters::default(),
+            requests: 0,
+            control: VecDeque::new(),
+            messages: Queue::default(),
+            last_serial: 0,
+            bulk: Queue::default(),
+            rma: Accesses::default(),
+            stream: Stream::default(),
+            assembly: None,
+            is_scheduled: false,
+            peer_has_released: false,
+            error: None,
+            has_ended: false,
+            grace: None,
+            closer: RequestId::NONE,
+            deadlock: DeadlockDetector::default(),
+            unmatched: Unmatched::Keep,
+            handover: None,
+            main: None,
+            transport: None,
+            lanes: SmallVec::new(),
+            stripes: Vec::new(),
+            has_tried_stripes: false,
+            pairing,
+            peer_worker: 0,
+            address: None,
+            dialling: None,
+            ruled_out: Vec::new(),
+            sockets: None,
+        }
+    }
+
+    /// The route, if the user may start something on it now.
+    #[inline(always)]
+    pub(crate) fn open_route(&self) -> Option<&Route> {
+        self.route.as_ref().filter(|_| matches!(self.claim, Claim::Claimed | Claim::Unclaimed))
+    }
+
+    /// What [`Route::inline_below`] is at most.
+    #[inline(always)]
+    pub(crate) fn inline_limit(&self) -> usize {
+        let is_clear = self.messages.is_empty() && self.control.is_empty();
+        let route = self.open_route().filter(|_| is_clear);
+        route.map_or(0, |route| route.whole_below.min(self.tx_credits.eager_below()))
+    }
+
+    /// Brings [`Route::inline_below`] up to date, after a change of the queues, the credit or the claim.
+    #[inline(always)]
+    pub(crate) fn review_route(&mut self) {
+        let limit = self.inline_limit();
+        self.route.iter_mut().for_each(|route| route.inline_below = limit);
+    }
+
+    /// Accounts for a message that costs credit for `cost` bytes and has `len` bytes of data.
+    #[inline(always)]
+    pub(crate) fn count_sent(&mut self, cost: usize, len: usize) {
+        self.counters.messages_sent += 1;
+        self.counters.bytes_sent += len as u64;
+        self.tx_credits.spend(cost);
+        if !self.tx_credits.can_send() {
+            self.route.iter_mut().for_each(|route| route.inline_below = 0);
+        }
+    }
+
+    /// Puts a request at the end of the queue of messages.
+    pub(crate) fn enqueue_message(&mut self, id: RequestId) {
+        self.last_serial += 1;
+        self.messages.push_back((self.last_serial, id));
+        self.review_route();
+    }
+
+    /// Changes the claim.
+    pub(crate) fn set_claim(&mut self, claim: Claim) {
+        self.claim = claim;
+        self.review_route();
+    }
+
+    /// Whether the user may post on it.
+    #[inline]
+    pub(crate) fn check_open(&self) -> Result<()> {
+        match (&self.error, self.claim) {
+            (Some(error), _) => Err(error.clone()),
+            (None, Claim::Closing | Claim::Released) => Err(closed()),
+            (None, _) => Ok(()),
+        }
+    }
+
+    /// Whether more messages can come.
+    #[inline]
+    pub(crate) fn check_receiving(&self) -> Result<()> {
+        match &self.error {
+            Some(error) if self.has_ended => Err(error.clone()),
+            _ if self.peer_has_released => Err(peer_closed()),
+            _ if matches!(self.claim, Claim::Closing | Claim::Released) => Err(closed()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the end of a request may let something else go on.
+    #[inline(always)]
+    pub(crate) fn waits_for_requests(&self) -> bool {
+        self.rma.is_busy()
+            || self.requests == 0 && (self.claim == Claim::Closing || self.peer_has_released)
+    }
+
+    pub(crate) fn clear_queues(&mut self) {
+        (self.control, self.messages, self.bulk) = Default::default();
+        (self.rma.queue, self.rma.in_flight) = Default::default();
+    }
+
+    /// Takes a request out of the queue that its stage puts it in.
+    pub(crate) fn dequeue(&mut self, id: RequestId, stage: Stage, role: Role) {
+        match stage {
+            Stage::Posted if role != Role::Recv => self.stream.readers.remove(id),
+            Stage::Queued | Stage::Sending => self.messages.remove(id),
+            Stage::Pushing | Stage::Fetching => self.bulk.remove(id),
+            Stage::Accessing => self.rma.queue.remove(id),
+            _ => {}
+        }
+    }
+}
+
+/// The transports that are left to try.
+pub(crate) struct Dialling {
+    pub(crate) candidates: VecDeque<Candidate>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) last_failure: Option<Status>,
+    /// Whether a listener has introduced another host, which may reach this one though not the reverse.
+    pub(crate) is_introduced_from_afar: bool,
+    /// Set once no transport is left, to end the wait for the peer's own dial.
+    pub(crate) expiry: Option<Timer>,
+}
+
+#[cold]
+pub(crate) fn closed() -> Error {
+    Error::new(Status::NotConnected, "the endpoint has been closed")
+}
+
+#[cold]
+pub(crate) fn peer_closed() -> Error {
+    Error::new(Status::NotConnected, "the peer has closed its endpoint")
+}
+
+/// The result of a step that has to wait for news.
+#[inline]
+pub(crate) fn blocked() -> Error {
+    Status::NoResource.into()
+}

@@ -1,0 +1,83 @@
+//! Completion records: outcomes that the core writes straight into its caller's request objects.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+
+use rucx_ucs::Error;
+
+/// The part of a caller's own request object that receives an outcome. See
+/// [`Core::complete_into`](super::Core::complete_into).
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Completion {
+    /// As [`Outcome::word`](super::Outcome::word).
+    pub word: u64,
+    /// As [`Outcome::len`](super::Outcome::len).
+    pub len: usize,
+    /// As [`Outcome::error`](super::Outcome::error).
+    pub error: Option<Error>,
+    next: Option<CompletionPtr>,
+}
+
+/// A record that its owner has lent to the core.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CompletionPtr(NonNull<Completion>);
+
+// SAFETY: only the core uses the record while it is lent, and a `Completion` is `Send`.
+unsafe impl Send for CompletionPtr {}
+
+// SAFETY: nothing is reached through a shared reference to the pointer.
+unsafe impl Sync for CompletionPtr {}
+
+impl CompletionPtr {
+    /// # Safety
+    ///
+    /// The record must stay valid, and unused by anything else, until [`Completed::pop`] has returned
+    /// it or the list is dropped. It may be pushed once.
+    #[inline(always)]
+    pub(crate) unsafe fn new(record: NonNull<Completion>) -> Self {
+        Self(record)
+    }
+}
+
+/// The records whose outcomes have been written, oldest first.
+#[derive(Default)]
+pub(crate) struct Completed {
+    oldest: Option<CompletionPtr>,
+    /// Stale while the list is empty.
+    newest: Option<CompletionPtr>,
+}
+
+impl Completed {
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.oldest.is_none()
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(
+        &mut self,
+        record: CompletionPtr,
+        word: u64,
+        len: usize,
+        error: Option<Error>,
+    ) {
+        // SAFETY: `CompletionPtr::new`'s caller keeps the record for the core, as it does those in the list.
+        unsafe {
+            record.0.write(Completion { word, len, error, next: None });
+            match (self.oldest, self.newest) {
+                (Some(_), Some(newest)) => (*newest.0.as_ptr()).next = Some(record),
+                _ => self.oldest = Some(record),
+            }
+        }
+        self.newest = Some(record);
+    }
+
+    #[inline(always)]
+    pub(crate) fn pop(&mut self) -> Option<NonNull<Completion>> {
+        let record = self.oldest?.0;
+        // SAFETY: a record in the list is still lent.
+        self.oldest = unsafe { (*record.as_ptr()).next };
+        Some(record)
+    }
+}

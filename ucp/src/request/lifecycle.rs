@@ -1,0 +1,340 @@
+//! Adding a request, completing it exactly once, and reporting its outcome.
+#![allow(unsafe_code)]
+
+use rucx_ucs::table::Id;
+use rucx_ucs::{Result, Status};
+use rucx_uct::{Core as Uct, MemoryKind, Span};
+
+use super::completion::{Completion, CompletionPtr};
+use super::outcome::{Outcome, Posted};
+use super::record::{CompletionTarget, Purpose, Request, Role, Stage, UctOp};
+use crate::buffer::data::Data;
+use crate::endpoint::state::blocked;
+use crate::ids::{EndpointId, RequestId};
+use crate::info::Truncated;
+use crate::wire;
+use crate::worker::event::Event;
+use crate::worker::state::{Core, State};
+
+impl Core {
+    /// While this is on, a send, receive or remote access that would keep its buffer beyond the call
+    /// fails with [`NoResource`](rucx_ucs::Status::NoResource) instead, and has no effect.
+    #[inline]
+    pub fn refuse_to_queue(&mut self, refuse: bool) {
+        self.state.refuses_to_queue = refuse;
+    }
+
+    /// Ends a call that made a request, or `NONE`. One that is over already need not be seen.
+    #[inline(always)]
+    pub(crate) fn posted(&mut self, id: RequestId) -> Posted {
+        if id == RequestId::NONE {
+            return Posted::Done(Outcome::default());
+        }
+        self.state.activity = true;
+        match self.take(id) {
+            Some(outcome) => Posted::Done(outcome),
+            None => Posted::Pending(id),
+        }
+    }
+
+    /// The outcome of a request that is over, after which its id means nothing.
+    #[inline(always)]
+    pub fn take(&mut self, id: RequestId) -> Option<Outcome> {
+        self.state.requests.take(id)
+    }
+
+    /// Whether the request is not in flight.
+    #[inline(always)]
+    pub fn is_done(&self, id: RequestId) -> bool {
+        self.state.requests.get(id).is_none_or(|request| request.stage == Stage::Done)
+    }
+
+    /// Whether the request exists: it is in flight, or its outcome has not been taken.
+    pub(crate) fn has_request(&self, id: RequestId) -> bool {
+        self.state
+            .requests
+            .get(id)
+            .is_some_and(|request| !matches!(request.target, CompletionTarget::Fills(_)))
+    }
+
+    /// Asks for an [`Event::Completed`] with `token` when the request is over, or now if it is.
+    #[inline(always)]
+    pub fn watch(&mut self, id: RequestId, token: u64) {
+        match self.state.requests.get_mut(id) {
+            Some(request) if request.stage != Stage::Done => {
+                request.target = CompletionTarget::Watched(token)
+            }
+            Some(_) => self.state.events.push_back(Event::Completed { request: id, token }),
+            None => {}
+        }
+    }
+
+    /// Has the outcome of a request written into `record` when it is over, or now if it is. The record
+    /// then comes out of [`next_completion`](Self::next_completion), and the id means nothing.
+    ///
+    /// # Safety
+    ///
+    /// `record` must be valid for writing, and unused by anything else, until it has come out or the
+    /// core is dropped. It need not be initialised.
+    #[inline(always)]
+    pub unsafe fn complete_into(&mut self, id: RequestId, record: std::ptr::NonNull<Completion>) {
+        // SAFETY: passed on to the caller. A request completes once.
+        let target = CompletionTarget::Recorded(unsafe { CompletionPtr::new(record) });
+        match self.state.requests.live(id) {
+            Some(request) => request.target = target,
+            None => self.state.notify(id, target),
+        }
+    }
+
+    /// Lets a request run to its end and be forgotten. Its buffer must last as long as that takes.
+    pub fn detach(&mut self, id: RequestId) {
+        match self.state.requests.live(id) {
+            Some(request) => request.target = CompletionTarget::Detached,
+            None => drop(self.take(id)),
+        }
+    }
+}
+
+impl State {
+    #[inline(always)]
+    pub(crate) fn check_queueing(&self) -> Result<()> {
+        if self.refuses_to_queue { Err(blocked()) } else { Ok(()) }
+    }
+
+    pub(crate) fn on_reply(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        word: u64,
+        reply: wire::Reply,
+    ) {
+        let Some((id, request)) = self.requests.refusable_by(endpoint, word) else { return };
+        if reply.status != 0 {
+            return self.terminate(uct, id, wire::refusal(reply.status));
+        }
+        if request.role == Role::Atomic {
+            request.word = reply.value;
+        }
+        request.awaited = request.awaited.saturating_sub(1);
+        self.advance_request(id);
+    }
+
+    pub(crate) fn on_completed(&mut self, uct: &mut Uct, token: u64, result: Result<u64>) {
+        let Some(UctOp { request: id, lane, purpose }) = self.uct_ops.remove(Id::from_bits(token))
+        else {
+            return;
+        };
+        if let Some(lane) = self.lanes.get_mut(lane) {
+            let owner = lane.endpoint;
+            match (purpose, self.endpoints.get_mut(owner.0)) {
+                (Purpose::Send, _) => lane.zcopies -= 1,
+                (Purpose::Flush(count), Some(endpoint)) if result.is_ok() => {
+                    endpoint.rma.confirm_native(count)
+                }
+                _ => {}
+            }
+            self.schedule(owner);
+        }
+        let Some(request) = self.requests.live(id) else { return };
+        match result {
+            Ok(value) if purpose == Purpose::Fetch => request.word = value,
+            Ok(_) => {}
+            // A flush of messages alone has nothing to wait for once the peer has closed in good order.
+            Err(error)
+                if purpose == Purpose::Flush(0) && error.status() == Status::NotConnected => {}
+            // The endpoint is about to end, and knows best what that means for each request.
+            Err(_) if uct.check_connected(lane).is_err() => return,
+            Err(error) => return self.terminate(uct, id, error),
+        }
+        if request.stage == Stage::Fetched && request.holds == 1 {
+            request.holds = 0;
+            return self.send_rtr(uct, id);
+        }
+        self.drop_hold(id);
+    }
+
+    #[inline(always)]
+    pub(crate) fn add_request(&mut self, request: Request) -> RequestId {
+        self.add_request_with(request.endpoint, || request)
+    }
+
+    /// Adds a request on `endpoint`, which `make` builds in its place.
+    #[inline(always)]
+    pub(crate) fn add_request_with(
+        &mut self,
+        endpoint: EndpointId,
+        make: impl FnOnce() -> Request,
+    ) -> RequestId {
+        let id = self.requests.insert_with(make);
+        if endpoint != EndpointId::NONE
+            && let Some(owner) = self.endpoints.get_mut(endpoint.0)
+        {
+            owner.requests += 1;
+            self.requests.list_under(endpoint, id);
+        }
+        id
+    }
+
+    /// Notes that a request has nothing more to do itself.
+    #[inline]
+    pub(crate) fn finish(&mut self, id: RequestId) {
+        if let Some(request) = self.requests.live(id) {
+            request.stage = Stage::Finishing;
+            self.advance_request(id);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn drop_hold(&mut self, id: RequestId) {
+        if let Some(request) = self.requests.live(id) {
+            request.holds -= 1;
+            self.advance_request(id);
+        }
+    }
+
+    /// Moves a request on after something that it waited for.
+    #[inline]
+    pub(crate) fn advance_request(&mut self, id: RequestId) {
+        let Some(request) =
+            self.requests.live(id).filter(|request| request.holds == 0 && request.awaited == 0)
+        else {
+            return;
+        };
+        match (request.stage, request.endpoint) {
+            (Stage::Finishing, _) => self.complete(id),
+            (Stage::Accessing | Stage::Queued, endpoint) => self.schedule(endpoint),
+            _ => {}
+        }
+    }
+
+    /// Ends a request that no queue and no transport refers to any more.
+    pub(crate) fn complete(&mut self, id: RequestId) {
+        let Some(request) = self.requests.live(id) else { return };
+        request.stage = Stage::Done;
+        let is_plain = request.data.as_host().is_some_and(|span| request.len <= span.len())
+            && request.extra.is_none();
+        if !is_plain || request.role == Role::Flush {
+            self.release_resources(id);
+        }
+        let Some(&Request { endpoint, target, word, len, ref error, .. }) = self.requests.get(id)
+        else {
+            return;
+        };
+        self.report(id, endpoint, target, error.is_none().then_some((word, len)));
+    }
+
+    /// Tells whoever waits for a request that has just become `Done` and owns nothing but its error.
+    /// `success` is its word and length, if it has no error.
+    #[inline(always)]
+    pub(crate) fn report(
+        &mut self,
+        id: RequestId,
+        endpoint: EndpointId,
+        target: CompletionTarget,
+        success: Option<(u64, usize)>,
+    ) {
+        self.activity = true;
+        if endpoint != EndpointId::NONE
+            && let Some(owner) = self.endpoints.get_mut(endpoint.0)
+        {
+            owner.requests -= 1;
+            if owner.waits_for_requests() {
+                self.move_past(endpoint, id);
+            }
+        }
+        match (target, success) {
+            (CompletionTarget::Recorded(record), Some((word, len))) => {
+                self.completed.push(record, word, len, None);
+                self.requests.free(id);
+            }
+            (CompletionTarget::Kept, _) => {}
+            _ => self.notify(id, target),
+        }
+    }
+
+    /// Lets go of all that a completed request owns, and adds the errors that only show now.
+    #[inline(never)]
+    fn release_resources(&mut self, id: RequestId) {
+        let Some(request) = self.requests.get_mut(id) else { return };
+        let data = std::mem::replace(&mut request.data, Data::empty());
+        let mut error = None;
+        if data.kind() != MemoryKind::Host {
+            error = self.scratch.stagers.settle().err();
+        }
+        if request.role == Role::Recv && request.len > data.len() {
+            error = error.or(Some(
+                Truncated { tag: request.word, len: request.len, capacity: data.len() }.into(),
+            ));
+        }
+        let extra = request.extra.take();
+        if let Some(endpoint) = self.endpoints.get_mut(request.endpoint.0) {
+            if request.role == Role::Flush && request.error.is_none() && !request.is_internal {
+                error = endpoint.rma.fault.take();
+            }
+            extra.iter().for_each(|extra| endpoint.rma.forget(request.role, &extra.plan));
+        }
+        request.error = request.error.take().or(error);
+        extra.into_iter().for_each(|extra| self.requests.recycle(extra));
+    }
+
+    /// Hands on the outcome of a request that is `Done`.
+    #[inline(never)]
+    fn notify(&mut self, id: RequestId, target: CompletionTarget) {
+        if let CompletionTarget::Watched(token) = target {
+            return self.events.push_back(Event::Completed { request: id, token });
+        }
+        let Some(Outcome { word, len, error, .. }) = self.requests.take(id) else { return };
+        if let CompletionTarget::Recorded(record) = target {
+            self.completed.push(record, word, len, error);
+        } else if let CompletionTarget::Fills(message) = target {
+            self.on_filled(id, message, error);
+        } else if let CompletionTarget::Child(parent) = target
+            && let Some(request) = self.requests.live(parent)
+        {
+            request.error = request.error.take().or(error);
+            self.drop_hold(parent);
+        }
+    }
+
+    /// Posts an operation of uct under a new token, and holds the request until it is over.
+    pub(crate) fn post_uct_op(
+        &mut self,
+        uct_op: UctOp,
+        post: impl FnOnce(&mut Self, u64) -> rucx_ucs::Result<rucx_uct::Posted>,
+    ) -> rucx_ucs::Result<rucx_uct::Posted> {
+        let id = uct_op.request;
+        let token = self.uct_ops.insert(uct_op);
+        let posted = post(self, token.to_bits());
+        match (&posted, self.requests.live(id)) {
+            (Ok(rucx_uct::Posted::InProgress), Some(request)) => {
+                request.holds += 1;
+                self.uct_ops_by_request.assign(token.index(), id.index());
+            }
+            _ => drop(self.uct_ops.remove(token)),
+        }
+        posted
+    }
+
+    /// Stores bytes in a request's buffer, unless it has been given up.
+    ///
+    /// # Safety
+    ///
+    /// The request must be a receive, a read or a get, whose buffer was lent for writing.
+    #[inline(always)]
+    pub(crate) unsafe fn unpack(
+        &mut self,
+        uct: &mut Uct,
+        id: RequestId,
+        offset: usize,
+        bytes: Span<'_>,
+    ) {
+        // SAFETY: the caller vouches for the role, and a live request has not completed.
+        let written = self
+            .requests
+            .live(id)
+            .map(|request| unsafe { request.data.write(&mut self.scratch, offset, bytes) });
+        if let Some(Err(error)) = written {
+            self.terminate(uct, id, error);
+        }
+    }
+}

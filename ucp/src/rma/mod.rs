@@ -1,0 +1,12 @@
+//! Remote memory access: puts, gets, atomics, fences and flushes.
+
+pub(crate) mod arguments;
+pub(crate) mod bound_keys;
+mod fence;
+mod flush;
+mod inline;
+mod post;
+pub(crate) mod protocol;
+pub(crate) mod state;
+mod target;
+mod transfer;

@@ -1,0 +1,151 @@
+//! The state of an endpoint's accesses, and of each access.
+
+use std::collections::VecDeque;
+
+use rucx_ucs::Error;
+use rucx_uct::{Access, Target};
+
+use crate::collections::queue::Queue;
+use crate::ids::RequestId;
+use crate::request::record::Role;
+
+/// Below this, an adapter's own buffers are quicker than a completion for the user's.
+pub(crate) const ZCOPY_FROM: usize = 512;
+/// The most weight that an endpoint's gets may have at the target: see [`weight_of`].
+pub(crate) const GET_WINDOW: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Phase {
+    #[default]
+    Begin,
+    Data(Method),
+    Atomic,
+    End,
+}
+
+/// How far an access has got.
+#[derive(Debug, Default)]
+pub(crate) struct Plan {
+    pub(crate) phase: Phase,
+    /// The paths that it has used.
+    pub(crate) paths: Paths,
+    /// The bytes that have been put, or asked for.
+    pub(crate) issued: usize,
+    /// What it counts for against the limit on extents that gets have asked for.
+    pub(crate) weight: usize,
+    /// A put is acknowledged, or an atomic fetches.
+    pub(crate) wants_answer: bool,
+    /// The transport has failed to reach the key.
+    pub(crate) must_emulate: bool,
+    /// The adapter cannot use the buffer where it lies.
+    pub(crate) must_copy: bool,
+}
+
+impl Plan {
+    pub(crate) fn has_begun(&self) -> bool {
+        self.issued > 0 || matches!(self.phase, Phase::Atomic | Phase::End)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Method {
+    Mapped,
+    Native,
+    Emulated,
+}
+
+/// A set of the paths by which accesses reach the target.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Paths(pub(crate) u8);
+
+impl Paths {
+    /// The transport's own operations, which its fence orders.
+    pub(crate) const NATIVE: Self = Self(1);
+    /// Messages on the main connection that the target acts on as they arrive.
+    pub(crate) const ORDERED: Self = Self(2);
+    /// Striped puts, and gets that the target answers at its leisure.
+    pub(crate) const UNORDERED: Self = Self(4);
+    pub(crate) const ALL: Self = Self(7);
+
+    #[inline(always)]
+    pub(crate) fn has(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn add(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+}
+
+/// The start of a region, which a peer's access has been checked against. Revocation closes it.
+pub(crate) struct Resolved {
+    pub(super) region: [u8; 16],
+    pub(super) rights: Access,
+    pub(super) target: Target,
+}
+
+/// What a target spends on one request for `count` extents, in units of an extent.
+pub(crate) const fn weight_of(count: usize) -> usize {
+    count + 64
+}
+
+/// An endpoint's remote accesses.
+#[derive(Default)]
+pub(crate) struct Accesses {
+    /// Those that have not been issued whole. `None` is a fence.
+    pub(crate) queue: Queue<Option<RequestId>>,
+    /// Those that have, oldest first. Some behind the first may have completed.
+    pub(crate) in_flight: VecDeque<RequestId>,
+    /// The paths in use since the last fence, and those before it that may not have drained.
+    pub(super) used: Paths,
+    pub(super) fenced: Paths,
+    pub(crate) native_writes: u64,
+    pub(super) native_confirmed: u64,
+    /// The weight of the gets that this side has asked for, and of those that it is answering.
+    pub(crate) asked: usize,
+    pub(crate) serving: usize,
+    /// The first refusal that no request or flush has reported.
+    pub(crate) fault: Option<Error>,
+    /// The connection ended with writes unconfirmed.
+    pub(crate) has_lost_writes: bool,
+    /// The connection failed with writes or messages that the peer may not have, and no flush has
+    /// said so.
+    pub(crate) has_lost_data: bool,
+    /// Whether a close has queued its second flush.
+    pub(super) has_final_flush: bool,
+}
+
+impl Accesses {
+    #[inline(always)]
+    pub(crate) fn is_busy(&self) -> bool {
+        !self.in_flight.is_empty() || !self.queue.is_empty()
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_clear_for_native(&self) -> bool {
+        self.queue.is_empty() && self.fenced.0 <= Paths::NATIVE.0
+    }
+
+    /// Whether an emulated access may take `path` now.
+    #[inline(always)]
+    pub(crate) fn is_clear_for(&self, path: Paths) -> bool {
+        self.queue.is_empty() && self.fenced.0 & !(path.0 & Paths::ORDERED.0) == 0
+    }
+
+    /// Notes an access that was loads and stores.
+    #[inline(always)]
+    pub(crate) fn note_native(&mut self, is_write: bool) {
+        self.used.add(Paths::NATIVE);
+        self.native_writes += u64::from(is_write);
+    }
+
+    pub(crate) fn confirm_native(&mut self, count: u64) {
+        self.native_confirmed = self.native_confirmed.max(count);
+    }
+
+    /// Takes a completed request's weight off.
+    pub(crate) fn forget(&mut self, role: Role, plan: &Plan) {
+        *(if role == Role::Serve { &mut self.serving } else { &mut self.asked }) -= plan.weight;
+    }
+}

@@ -1,0 +1,331 @@
+//! The target's side of emulated puts, gets and atomics.
+//!
+//! Every access is checked against the region table before memory is touched. One that is refused
+//! fails for its initiator, and leaves the connection as it was.
+#![allow(unsafe_code)]
+
+use rucx_ucs::{Result, Status};
+use rucx_uct::{
+    Access, AtomicOp, Core as Uct, EndpointId as LaneId, MemoryKind, RegionId, Span, SpanMut,
+    Target, Width,
+};
+use zerocopy::IntoBytes;
+
+use super::state::{GET_WINDOW, Resolved, weight_of};
+use crate::buffer::data::{Data, store, unbound};
+use crate::buffer::pieces::{Extent, Piece};
+use crate::endpoint::control::Control;
+use crate::endpoint::state::blocked;
+use crate::ids::{EndpointId, RequestId};
+use crate::request::record::{CompletionTarget, Request, Role, Stage};
+use crate::wire;
+use crate::worker::state::State;
+
+/// Gets that were given up no longer count at the initiator, so the target allows for more than the window.
+const MAX_SERVING: usize = 64 * GET_WINDOW;
+impl State {
+    /// Copies a message's extents into `self.extents`, and returns their total length and the rest.
+    fn read_extents<'a>(&mut self, payload: Span<'a>) -> Result<(wire::Vector, usize, Span<'a>)> {
+        let (vector, rest) = wire::split::<wire::Vector>(payload)?;
+        if vector.count == 0 || vector.count as usize > rest.len() / size_of::<Extent>() {
+            return Err(wire::violation("a list of extents that is not there"));
+        }
+        self.extents.resize(vector.count as usize, Extent::default());
+        let rest = wire::split_into(rest, Extent::bytes_mut(&mut self.extents))?;
+        Ok((
+            vector,
+            self.extents.iter().fold(0, |sum, extent| extent.len.saturating_add(sum)),
+            rest,
+        ))
+    }
+
+    /// Checks the first `end` bytes of a region, unless the last access was checked against as many.
+    #[inline]
+    fn resolve(&mut self, region: [u8; 16], end: u64, rights: Access) -> Result<Resolved> {
+        let is_enough = |last: &Resolved| {
+            (last.region, last.rights) == (region, rights) && end <= last.target.len() as u64
+        };
+        if let Some(last) = self.last_resolved.take().filter(is_enough) {
+            return Ok(last);
+        }
+        let target =
+            self.context.uct().resolve(RegionId::from_bytes(region), 0, end as usize, rights)?;
+        Ok(Resolved { region, rights, target })
+    }
+
+    /// Checks `self.extents` against a region. They are then relative to its start, as the target is.
+    #[inline]
+    fn resolve_extents(&mut self, region: [u8; 16], rights: Access) -> Result<Resolved> {
+        let end =
+            self.extents.iter().map(|extent| extent.offset.saturating_add(extent.len as u64)).max();
+        self.resolve(region, end.unwrap_or(0), rights)
+    }
+
+    pub(crate) fn on_put(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        lane: LaneId,
+        word: u64,
+        payload: Span<'_>,
+    ) -> Result<()> {
+        let (vector, len, bytes) = self.read_extents(payload)?;
+        if len != bytes.len() {
+            return Err(wire::violation("a put whose extents and bytes differ in length"));
+        }
+        let written = self.resolve_extents(vector.region, Access::WRITE).and_then(|resolved| {
+            let written = resolved.target.write(|mut region| {
+                let mut position = 0;
+                let stored = self.extents.iter().try_for_each(|extent| {
+                    let destination =
+                        region.reborrow().slice(extent.offset as usize, extent.len)?;
+                    position += extent.len;
+                    // SAFETY: the stagers are settled below, while the region is still there.
+                    unsafe {
+                        store(
+                            &mut self.scratch,
+                            destination,
+                            bytes.part(position - extent.len, extent.len),
+                            vector.flags & wire::HUGE != 0,
+                        )
+                    }
+                });
+                if region.kind() == MemoryKind::Host {
+                    stored
+                } else {
+                    self.scratch.stagers.settle().and(stored)
+                }
+            });
+            self.last_resolved = Some(resolved);
+            written
+        });
+        if let Err(error) = written {
+            self.refuse(uct, endpoint, lane, word, vector.flags, error.status());
+        }
+        Ok(())
+    }
+
+    /// Reports a refusal once: to the operation's request if that waits, and otherwise to the next flush.
+    fn refuse(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        id: LaneId,
+        word: u64,
+        flags: u32,
+        status: Status,
+    ) {
+        let Some(lane) = self.lanes.get_mut(id).filter(|lane| lane.refused != word) else { return };
+        lane.refused = word;
+        if flags & wire::ANSWERED != 0 {
+            self.send_control(uct, endpoint, Control::reply(word, status, 0).on(id));
+        } else if !std::mem::replace(&mut lane.has_reported_fault, true)
+            || flags & wire::SIGNALLED != 0
+        {
+            self.send_control(
+                uct,
+                endpoint,
+                Control::new(wire::FAULT, word, &i64::from(status.code())).on(id),
+            );
+        }
+    }
+
+    pub(crate) fn on_sync(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        lane: LaneId,
+        word: u64,
+        written: u64,
+    ) {
+        self.lanes.get_mut(lane).into_iter().for_each(|lane| lane.has_reported_fault = false);
+        self.send_control(uct, endpoint, Control::new(wire::SYNCED, word, &written).on(lane));
+    }
+
+    pub(crate) fn on_atomic(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        lane: LaneId,
+        word: u64,
+        atomic: wire::Atomic,
+    ) -> Result<()> {
+        let width = [Width::U32, Width::U64].into_iter().find(|&width| width as u8 == atomic.width);
+        let (op, width) = AtomicOp::from_bytes(atomic.op)
+            .zip(width)
+            .ok_or_else(|| wire::violation("an unknown atomic"))?;
+        // The signal of a put whose data was refused.
+        if self.lanes.get(lane).is_some_and(|lane| lane.refused == word) {
+            return Ok(());
+        }
+        let end = atomic.offset.saturating_add(width.bytes() as u64);
+        let applied = self.resolve(atomic.region, end, Access::ATOMIC).and_then(|resolved| {
+            let applied = resolved.target.write(|region| {
+                let mut memory = region.slice(atomic.offset as usize, width.bytes())?;
+                match memory.kind() {
+                    MemoryKind::Host => memory.apply(op, width),
+                    _ => self.apply_on_device(memory, op, width),
+                }
+            });
+            self.last_resolved = Some(resolved);
+            applied
+        });
+        match applied {
+            Ok(old) if atomic.flags & wire::FETCH != 0 => {
+                self.send_control(uct, endpoint, Control::reply(word, Status::Ok, old))
+            }
+            Ok(_) => {}
+            Err(error) => self.refuse(uct, endpoint, lane, word, atomic.flags, error.status()),
+        }
+        // Whoever waits for this word should see it before the next message changes it again.
+        uct.pause();
+        Ok(())
+    }
+
+    /// Atomic against every other peer, though not against the device's own kernels.
+    fn apply_on_device(&mut self, memory: SpanMut<'_>, op: AtomicOp, width: Width) -> Result<u64> {
+        let _turn = self.context.lock_device_atomics();
+        let (stagers, source, mut word) = (&mut self.scratch.stagers, memory.as_span(), 0_u64);
+        let mut copy = SpanMut::from(word.as_mut_bytes());
+        // SAFETY: nothing is read ahead.
+        copy.copy_from(unsafe {
+            stagers
+                .read(source.kind(), 0, 0..width.bytes(), false, &mut |_, _, visit| visit(source))
+        }?)?;
+        let old = copy.apply(op, width)?;
+        // SAFETY: the stagers are settled next, while the region is still there.
+        let written = unsafe { stagers.write(memory, copy.as_span().part(0, width.bytes())) };
+        stagers.settle().and(written).map(|()| old)
+    }
+
+    pub(crate) fn on_get(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        word: u64,
+        payload: Span<'_>,
+    ) -> Result<()> {
+        let (vector, len, _) = self.read_extents(payload)?;
+        let serving =
+            &mut self.endpoints.get_mut(endpoint.0).ok_or(Status::NotConnected)?.rma.serving;
+        let weight = weight_of(self.extents.len());
+        if len == 0
+            || vector.position.checked_add(len).is_none_or(|end| end > isize::MAX as usize)
+            || *serving > MAX_SERVING
+        {
+            return Err(wire::violation("more gets than can be answered"));
+        }
+        let resolved = match self.resolve_extents(vector.region, Access::READ) {
+            Ok(resolved) => resolved,
+            Err(error) => {
+                self.send_control(uct, endpoint, Control::reply(word, error.status(), 0));
+                return Ok(());
+            }
+        };
+        if self.answer_whole(uct, endpoint, word, vector.position, &resolved.target).is_some() {
+            self.last_resolved = Some(resolved);
+            return Ok(());
+        }
+        let mut extra = self.requests.new_extra();
+        extra.extents.list.extend_from_slice(&self.extents);
+        (extra.target, extra.plan.weight, extra.plan.issued) =
+            (Some(resolved.target), weight, vector.position);
+        let request = Request::new(endpoint, Role::Serve, Stage::Pushing, Data::empty());
+        let id = self.add_request(Request {
+            target: CompletionTarget::Detached,
+            peer: word,
+            end: len,
+            extra: Some(extra),
+            ..request
+        });
+        let owner = self.endpoints.get_mut(endpoint.0).ok_or(Status::NotConnected)?;
+        owner.rma.serving += weight;
+        owner.bulk.push_back(id);
+        self.schedule(endpoint);
+        Ok(())
+    }
+
+    /// Answers a get of one extent of host memory with one message, unless anything is in the way.
+    #[inline]
+    fn answer_whole(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        receiver: u64,
+        position: usize,
+        target: &Target,
+    ) -> Option<()> {
+        let owner = self.endpoints.get(endpoint.0)?;
+        let (route, &[Extent { offset, len }]) = (owner.route?, &self.extents[..]) else {
+            return None;
+        };
+        let is_clear = owner.control.is_empty() && owner.bulk.is_empty();
+        if !is_clear || len > self.transports[route.transport].fragment {
+            return None;
+        }
+        let answer = |region: Span<'_>| {
+            if region.kind() != MemoryKind::Host {
+                return Err(blocked());
+            }
+            let pieces = [position.as_bytes().into(), region.part(offset as usize, len)];
+            uct.am_bcopy(route.lane, wire::DATA, receiver, &pieces)
+        };
+        let handoff = target.read(answer).ok()?;
+        self.note_handoff(route.lane, handoff, RequestId::NONE);
+        self.lanes.get_mut(route.lane).into_iter().for_each(|lane| lane.bulk_bytes += len as u64);
+        Some(())
+    }
+
+    /// Sends the next fragment of the answer to a get, whose `issued` is where that belongs.
+    pub(crate) fn serve_fragment(
+        &mut self,
+        uct: &mut Uct,
+        lane: LaneId,
+        id: RequestId,
+    ) -> Result<usize> {
+        let (request, state) = (
+            self.requests.live(id).ok_or_else(blocked)?,
+            self.lanes.get(lane).ok_or_else(blocked)?,
+        );
+        let (rest, receiver, extra) =
+            (request.moved..request.end, request.peer, request.extra.as_mut().ok_or_else(blocked)?);
+        let transport = &self.transports[state.transport];
+        let most = rest.len().min(transport.fragment);
+        let (offset, extents, scratch) =
+            (extra.plan.issued + rest.start, &mut extra.extents, &mut self.scratch);
+        let (len, handoff) = extra.target.as_ref().ok_or_else(blocked)?.read(|region| {
+            // SAFETY: the pieces are sent before the region's lock is released.
+            let region = unsafe { unbound(region) };
+            let piece = |extent: Extent| region.part(extent.offset as usize, extent.len);
+            scratch.spans.clear();
+            // SAFETY: `offset` outlives the send below.
+            scratch.spans.push(unsafe { unbound(offset.as_bytes().into()) });
+            let mut len = most;
+            if region.kind() == MemoryKind::Host {
+                scratch.spans.extend(extents.walk(rest.start..rest.start + most).map(piece));
+                transport.fetch_ahead(&scratch.spans);
+            } else {
+                // SAFETY: nothing is read ahead, since the region may go once this closure returns.
+                let staged = unsafe {
+                    scratch.stagers.read(
+                        region.kind(),
+                        id.to_bits(),
+                        rest,
+                        false,
+                        &mut |start, len, visit| {
+                            extents
+                                .walk(start..start + len)
+                                .try_for_each(|extent| visit(piece(extent)))
+                        },
+                    )
+                }?;
+                len = most.min(staged.len());
+                // SAFETY: the stagers are not used again before the send below.
+                scratch.spans.push(unsafe { unbound(staged.part(0, len)) });
+            }
+            Ok((len, uct.am_bcopy(lane, wire::DATA, receiver, &scratch.spans)?))
+        })?;
+        self.note_handoff(lane, handoff, RequestId::NONE);
+        Ok(len)
+    }
+}

@@ -1,0 +1,176 @@
+//! The receiver's side of a rendezvous: reading the sender's memory, the RTR, and the data.
+#![allow(unsafe_code)]
+
+use rucx_ucs::{Result, Status};
+use rucx_uct::{Access, Core as Uct, EndpointId as LaneId, MemoryKind, RemoteKey, Span};
+use smallvec::SmallVec;
+
+use crate::buffer::data::writable;
+use crate::buffer::pieces::Extent;
+use crate::descriptor::record::DataState;
+use crate::endpoint::control::Control;
+use crate::ids::{EndpointId, MessageId, RequestId};
+use crate::request::record::{Purpose, Role, Stage, UctOp};
+use crate::tag::matcher::Pattern;
+use crate::wire;
+use crate::worker::state::State;
+
+impl State {
+    /// Drops the unmatched RTSs of a peer that can no longer send their data.
+    pub(crate) fn drop_unmatched_rts(&mut self, id: EndpointId) {
+        for message in
+            self.store.awaiting_match(id, |descriptor| descriptor.data_state == DataState::AtSender)
+        {
+            if self.unexpected.remove(message.0) {
+                self.free_message(message);
+            }
+        }
+    }
+
+    /// Starts to get the data of an RTS that a receive has matched.
+    pub(crate) fn begin_rendezvous(
+        &mut self,
+        uct: &mut Uct,
+        id: RequestId,
+        sender: u64,
+        source: Option<(RemoteKey, u64)>,
+    ) {
+        let extra = source.is_some().then(|| self.requests.new_extra());
+        let Some(request) = self.requests.live(id) else { return };
+        (request.peer, request.end) = (sender, request.len.min(request.data.len()));
+        let (endpoint, len) = (request.endpoint, request.end);
+        if let (Some((key, offset)), Some(mut extra), Some(owner)) =
+            (source, extra, self.endpoints.get_mut(endpoint.0))
+            && key.check(offset, len, Access::READ).is_ok()
+        {
+            extra.extents.list.push(Extent { offset, len });
+            extra.key = Some(key);
+            (request.extra, request.stage) = (Some(extra), Stage::Fetching);
+            owner.bulk.push_back(id);
+            return self.send_pending(uct, endpoint);
+        }
+        self.consider_striping(uct, endpoint, len);
+        self.send_rtr(uct, id);
+    }
+
+    /// Asks the sender for all that the receive has not read itself.
+    pub(crate) fn send_rtr(&mut self, uct: &mut Uct, id: RequestId) {
+        let Some(request) = self.requests.live(id) else { return };
+        let (from, to, is_complete) = (request.moved, request.end, request.moved == request.end);
+        let receiver = if to == 0 { 0 } else { id.to_bits() };
+        let rtr = wire::Rtr { receiver, from, to, in_place: request.data.is_in_place().into() };
+        request.awaited = (is_complete && to > 0).into();
+        request.stage = if is_complete { Stage::Finishing } else { Stage::Receiving };
+        let (endpoint, sender) = (request.endpoint, request.peer);
+        if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
+            owner.counters.direct_received += u64::from(from > 0);
+        }
+        let holder = if to == 0 { id } else { RequestId::NONE };
+        self.send_control(uct, endpoint, Control::new(wire::RTR, sender, &rtr).holding(holder));
+    }
+
+    pub(crate) fn on_withdraw(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        sender: u64,
+        tag: u64,
+    ) {
+        let pattern = Pattern { tag, mask: u64::MAX, source: endpoint.to_bits() };
+        let is_it = |id| {
+            self.store.messages.get(id).is_some_and(|descriptor| {
+                descriptor.sender == sender && descriptor.data_state != DataState::Arriving
+            })
+        };
+        if let Some(id) = self.unexpected.find_where(pattern, is_it).filter(|_| sender != 0) {
+            self.unexpected.remove(id);
+            self.free_message(MessageId(id));
+            self.send_control(uct, endpoint, Control::reply(sender, Status::Canceled, 0));
+        }
+    }
+
+    pub(crate) fn step_fetch(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        id: RequestId,
+    ) -> Result<()> {
+        let result = match self.native_method(uct, endpoint, id) {
+            Some(method) => self.move_natively(uct, endpoint, id, method),
+            None => Err(Status::Unsupported.into()),
+        };
+        let (Some(request), Some(owner)) =
+            (self.requests.live(id), self.endpoints.get_mut(endpoint.0))
+        else {
+            return Ok(());
+        };
+        match result {
+            Ok(false) => return Ok(()),
+            Ok(true) => request.moved = request.end,
+            Err(error) if error.is_no_resource() => return Err(error),
+            // The sender can still push it, or say why not.
+            Err(error) => rucx_ucs::log!(debug, %error, "cannot read the sender's memory"),
+        }
+        owner.bulk.pop_front();
+        request.stage = Stage::Fetched;
+        if request.holds == 0 {
+            self.send_rtr(uct, id);
+        }
+        Ok(())
+    }
+
+    /// Data for a receive or a get. If that has been given up, the transport discards it.
+    pub(crate) fn on_data(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        lane: LaneId,
+        word: u64,
+        len: usize,
+        payload: Span<'_>,
+    ) -> Result<()> {
+        let (offset, resident) = wire::split::<usize>(payload)?;
+        let len = len - size_of::<usize>();
+        let Some((id, request)) = self.requests.named_by(endpoint, word) else {
+            return Ok(());
+        };
+        let is_expected = matches!(
+            (request.role, request.stage),
+            (Role::Recv | Role::Get, Stage::Receiving) | (Role::Get, Stage::Accessing)
+        );
+        let is_streamed = resident.len() < len;
+        if !is_expected
+            || offset > request.end
+            || len > request.end - offset
+            || is_streamed && !request.data.is_in_place()
+        {
+            return Err(wire::violation("data that was not asked for"));
+        }
+        request.moved += len;
+        if is_streamed {
+            let mut pieces = SmallVec::<[_; 4]>::new();
+            request.data.walk(offset..offset + len, |piece| {
+                debug_assert_eq!(piece.kind(), MemoryKind::Host);
+                // SAFETY: the poster lent the memory for writing.
+                pieces.push(unsafe { writable(piece) });
+                Ok(true)
+            })?;
+            let purpose = Purpose::Receive { end: offset + len };
+            let uct_op = UctOp { request: id, lane, purpose };
+            // SAFETY: the uct operation holds the request, and ending that early cancels the token.
+            let _ = self.post_uct_op(uct_op, |_, token| unsafe {
+                uct.receive_payload(size_of::<usize>(), &mut pieces, token)
+            })?;
+        } else {
+            // SAFETY: the request is a receive or a get, as checked above.
+            unsafe { self.unpack(uct, id, offset, resident) };
+        }
+        let Some(request) = self.requests.live(id) else { return Ok(()) };
+        match request.stage {
+            Stage::Receiving if request.moved >= request.end => self.finish(id),
+            Stage::Accessing => self.schedule(endpoint),
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,6 @@
+//! Tagged messages.
+
+pub(crate) mod matcher;
+mod recv;
+pub(crate) mod selector;
+mod send;

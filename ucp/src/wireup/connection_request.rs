@@ -1,0 +1,69 @@
+//! A caller of a listener.
+
+use std::net::SocketAddr;
+
+use rucx_ucs::Error;
+use rucx_ucs::wire::Reader;
+use rucx_uct::sockaddr;
+
+use crate::address::Address;
+use crate::ids::ListenerId;
+
+pub(super) const MARK: u8 = b'C';
+pub(super) const VERSION: u8 = 1;
+
+/// A caller that waits for an answer. Any worker can [accept](Core::accept) it; dropping rejects it.
+#[derive(Debug)]
+pub struct ConnectionRequest(pub(super) Box<Caller>);
+
+#[derive(Debug)]
+pub(super) struct Caller {
+    listener: ListenerId,
+    pub(super) socket: sockaddr::Request,
+    pub(super) ordinal: u64,
+    pub(super) address: Address,
+    pub(super) private_data: Vec<u8>,
+}
+
+impl ConnectionRequest {
+    pub(super) fn parse(listener: ListenerId, socket: sockaddr::Request) -> Option<Self> {
+        let read = |bytes| {
+            let mut reader = Reader::new(bytes, "connection request");
+            reader.expect_format(MARK, VERSION)?;
+            Ok::<_, Error>((
+                reader.u64()?,
+                Address::from_bytes(reader.block()?)?,
+                reader.block()?.to_vec(),
+            ))
+        };
+        match read(socket.data()) {
+            Ok((ordinal, address, private_data)) => {
+                Some(Self(Box::new(Caller { listener, socket, ordinal, address, private_data })))
+            }
+            Err(error) => {
+                socket.reject(error.cause());
+                None
+            }
+        }
+    }
+
+    /// The listener that was called.
+    pub fn listener(&self) -> ListenerId {
+        self.0.listener
+    }
+
+    /// Where the call came from.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.0.socket.peer_addr()
+    }
+
+    /// The caller's [private data](ConnectOptions::private_data).
+    pub fn private_data(&self) -> &[u8] {
+        &self.0.private_data
+    }
+
+    /// Fails the caller's endpoint with [`Rejected`](Status::Rejected) and this reason.
+    pub fn reject(self, reason: &str) {
+        self.0.socket.reject(reason);
+    }
+}

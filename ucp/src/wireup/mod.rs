@@ -1,0 +1,7 @@
+//! Wire-up: making connections, by address or through a listener.
+
+pub(crate) mod connect;
+pub(crate) mod connection_request;
+pub(crate) mod listen;
+pub(crate) mod pairing;
+pub(crate) mod sockets;

@@ -1,0 +1,174 @@
+//! Pairing the endpoints at the two ends of a connection.
+//!
+//! The n-th endpoint that A makes to B and the n-th that B makes to A are a pair, and share one
+//! connection. Whichever side is second finds its endpoint there already, unclaimed, with whatever
+//! has arrived on it.
+
+use std::collections::BTreeSet;
+
+use rucx_ucs::Result;
+use rucx_ucs::wire::Reader;
+use rustc_hash::FxHashMap;
+
+use crate::ids::EndpointId;
+
+const GREETING: u8 = b'P';
+const PROTOCOL_VERSION: u8 = 1;
+/// A peer that has no endpoint may be alive and come back, so its count is kept until this many new
+/// peers have come. If it returns later, only which endpoints make a pair can differ.
+const REMEMBERED_PEERS: usize = 4096;
+
+/// The series that an endpoint is numbered in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Series {
+    /// Those to the worker with this id.
+    Worker(u64),
+    /// Those of a worker to itself that pair up with each other: 0 with 1, 2 with 3.
+    Twins,
+    /// Those that a listener introduced, under a random number and its twin.
+    Socket,
+}
+
+/// What an endpoint is to its peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Pairing {
+    pub(crate) series: Series,
+    pub(crate) ordinal: u64,
+}
+
+impl Pairing {
+    /// The private data of a connection, which names the endpoint that it is for at the other end.
+    pub(super) fn greeting(self, is_stripe: bool) -> Vec<u8> {
+        let (series, ordinal) = match self.series {
+            Series::Worker(_) => (0, self.ordinal),
+            Series::Twins => (1, self.ordinal ^ 1),
+            Series::Socket => (2, self.ordinal ^ 1),
+        };
+        [&[GREETING, PROTOCOL_VERSION, series, is_stripe.into()][..], &ordinal.to_le_bytes()]
+            .concat()
+    }
+
+    pub(super) fn from_greeting(peer_worker: u64, greeting: &[u8]) -> Result<(Self, bool)> {
+        let mut reader = Reader::new(greeting, "peer's greeting");
+        reader.expect_format(GREETING, PROTOCOL_VERSION)?;
+        let all = [Series::Worker(peer_worker), Series::Twins, Series::Socket];
+        let series = *all
+            .get(usize::from(reader.u8()?))
+            .ok_or_else(|| reader.malformed("names no endpoint"))?;
+        let is_stripe = reader.u8()? != 0;
+        Ok((Self { series, ordinal: reader.u64()? }, is_stripe))
+    }
+
+    /// Whether a listener introduced the two sides.
+    #[inline(always)]
+    pub(crate) fn is_dialled(self) -> bool {
+        self.series == Series::Socket
+    }
+
+    /// Whether this is the listener's side of a call.
+    pub(super) fn is_accepted(self) -> bool {
+        self.series == Series::Socket && self.ordinal % 2 == 1
+    }
+
+    /// The key under which the two sides' dials become one connection.
+    pub(super) fn key(self, is_same_worker: bool) -> u128 {
+        let (series, ordinal) = match self.series {
+            Series::Worker(_) => (0, self.ordinal),
+            Series::Twins => (1, self.ordinal),
+            Series::Socket => (2, if is_same_worker { self.ordinal } else { self.ordinal & !1 }),
+        };
+        series << 64 | u128::from(ordinal)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Pairings {
+    pub(super) endpoints: FxHashMap<Pairing, EndpointId>,
+    counts: FxHashMap<Series, Count>,
+    /// How many series there have been, which is the clock by which idle counts age.
+    series_seen: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Count {
+    next: u64,
+    pub(super) unclaimed: BTreeSet<u64>,
+    /// `series_seen` when it was last used.
+    used_at: usize,
+}
+
+impl Pairings {
+    pub(super) fn count(&mut self, series: Series) -> &mut Count {
+        if !self.counts.contains_key(&series) {
+            self.series_seen += 1;
+            if self.series_seen.is_multiple_of(REMEMBERED_PEERS) {
+                self.forget_idle_peers();
+            }
+        }
+        let count = self.counts.entry(series).or_default();
+        count.used_at = self.series_seen;
+        count
+    }
+
+    fn forget_idle_peers(&mut self) {
+        for pairing in self.endpoints.keys() {
+            self.counts.entry(pairing.series).and_modify(|count| count.used_at = self.series_seen);
+        }
+        self.counts.retain(|_, count| self.series_seen - count.used_at < REMEMBERED_PEERS);
+    }
+    /// The pairing of the next endpoint that the user makes in a series.
+    pub(super) fn next(&mut self, series: Series) -> Pairing {
+        let count = self.count(series);
+        let ordinal = count.unclaimed.first().map_or(count.next, |&oldest| oldest.min(count.next));
+        count.unclaimed.remove(&ordinal);
+        count.next = count.next.max(ordinal.saturating_add(1));
+        Pairing { series, ordinal }
+    }
+
+    /// Undoes `next` for an endpoint that its peer never saw, so that the two counts stay level.
+    pub(super) fn take_back(&mut self, pairing: Pairing) {
+        if let Some(count) =
+            self.counts.get_mut(&pairing.series).filter(|count| count.next - 1 == pairing.ordinal)
+        {
+            count.next = pairing.ordinal;
+        }
+    }
+
+    /// Forgets an endpoint. One that was never claimed uses up its number all the same.
+    pub(crate) fn remove(&mut self, pairing: Pairing, id: EndpointId) {
+        if self.endpoints.get(&pairing) != Some(&id) {
+            return;
+        }
+        self.endpoints.remove(&pairing);
+        let Some(count) = self.counts.get_mut(&pairing.series) else { return };
+        count.used_at = self.series_seen;
+        if count.unclaimed.remove(&pairing.ordinal) {
+            count.next = count.next.max(pairing.ordinal.saturating_add(1));
+            // The count outlives the peer, and an emptied set would keep its node.
+            if count.unclaimed.is_empty() {
+                count.unclaimed = BTreeSet::new();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_peers_that_have_long_had_no_endpoint_are_forgotten() {
+        let (mut pairings, [connected, regular]) =
+            (Pairings::default(), [0, 1].map(Series::Worker));
+        let pairing = pairings.next(connected);
+        pairings.endpoints.insert(pairing, EndpointId::NONE);
+        for visit in 0..25 {
+            assert_eq!(pairings.next(regular).ordinal, visit);
+            for stranger in 0..REMEMBERED_PEERS as u64 - 1 {
+                pairings.next(Series::Worker((visit + 1) << 32 | stranger));
+            }
+            assert!(pairings.counts.len() <= 2 * REMEMBERED_PEERS + 2);
+        }
+        assert_eq!(pairings.next(connected).ordinal, 1);
+    }
+}

@@ -1,0 +1,89 @@
+//! A worker's listeners and dials, and the events that the async context queues for them.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rucx_ucs::table::Table;
+use rucx_ucs::{Error, Result, Timer};
+use rucx_uct::{Signaller, sockaddr};
+use rustc_hash::FxHashMap;
+
+use super::connection_request::ConnectionRequest;
+use crate::context::Context;
+use crate::ids::EndpointId;
+
+pub(super) enum SocketEvent {
+    Call(ConnectionRequest),
+    Answer(EndpointId, Result<sockaddr::Reply>),
+    Expiry(EndpointId),
+}
+
+/// What the async context leaves for the worker.
+pub(super) struct SocketEvents {
+    queue: Mutex<Vec<SocketEvent>>,
+    pub(super) is_waiting: AtomicBool,
+    /// What callers fail with, while they are refused.
+    refusal: Mutex<Option<Error>>,
+    signaller: Signaller,
+}
+
+impl SocketEvents {
+    pub(super) fn queue(&self) -> MutexGuard<'_, Vec<SocketEvent>> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn refusal(&self) -> MutexGuard<'_, Option<Error>> {
+        self.refusal.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn post(&self, event: SocketEvent) {
+        self.queue().push(event);
+        self.is_waiting.store(true, Ordering::SeqCst);
+        self.signaller.signal();
+    }
+}
+
+pub(crate) struct Sockets {
+    pub(super) inbox: Arc<SocketEvents>,
+    pub(super) listeners: Table<Option<sockaddr::Listener>>,
+    pub(super) dials: FxHashMap<EndpointId, (sockaddr::PendingDial, Option<Duration>)>,
+}
+
+impl Sockets {
+    pub(crate) fn new(signaller: Signaller) -> Self {
+        let inbox = Arc::new(SocketEvents {
+            queue: Mutex::default(),
+            is_waiting: AtomicBool::new(false),
+            refusal: Mutex::default(),
+            signaller,
+        });
+        Self { inbox, listeners: Table::default(), dials: FxHashMap::default() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_events(&self) -> bool {
+        self.inbox.is_waiting.load(Ordering::Relaxed)
+    }
+
+    /// A timer that tells an endpoint when `timeout`, or else the connect timeout, has passed.
+    pub(crate) fn expiry(
+        &self,
+        context: &Context,
+        endpoint: EndpointId,
+        timeout: Option<Duration>,
+    ) -> Timer {
+        let inbox = self.inbox.clone();
+        let timer =
+            context.uct().async_context().timer(move || inbox.post(SocketEvent::Expiry(endpoint)));
+        Instant::now()
+            .checked_add(timeout.unwrap_or(context.config().connect_timeout()))
+            .into_iter()
+            .for_each(|due| timer.fire_at(due));
+        timer
+    }
+
+    pub(crate) fn cancel_dial(&mut self, endpoint: EndpointId) {
+        self.dials.remove(&endpoint);
+    }
+}

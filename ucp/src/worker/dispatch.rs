@@ -1,0 +1,175 @@
+//! Where everything that the transports report comes in.
+#![allow(unsafe_code)]
+
+use rucx_ucs::{Result, Status};
+use rucx_uct::{Core as Uct, EndpointId as LaneId, Envelope, Event, Sink};
+
+use super::protocol::{Incoming, Protocol};
+use super::state::State;
+use crate::am::header::InPlace;
+use crate::buffer::data::unbound;
+use crate::eager::protocol::Eager;
+use crate::endpoint::control::Control;
+use crate::endpoint::lane::Lane;
+use crate::ids::EndpointId;
+use crate::ids::RequestId;
+use crate::request::record::{Role, Stage};
+use crate::rma::protocol::Rma;
+use crate::rndv::protocol::Rendezvous;
+use crate::stream::protocol::Streams;
+use crate::wire;
+
+/// Defines the three functions that find the [`Protocol`] of a message or of a request.
+macro_rules! protocols {
+    ($($protocol:ty { messages: $kinds:pat, requests: $requests:pat $(,)? })*) => {
+        impl State {
+            #[inline(always)]
+            fn on_message(&mut self, uct: &mut Uct, message: Incoming<'_>) -> Result<()> {
+                match message.kind {
+                    $($kinds => <$protocol>::on_message(self, uct, message),)*
+                    _ => self.on_control(uct, message),
+                }
+            }
+
+            pub(crate) fn progress_request(
+                &mut self,
+                uct: &mut Uct,
+                endpoint: EndpointId,
+                id: RequestId,
+            ) -> Option<Result<()>> {
+                let request = self.requests.live(id)?;
+                Some(match (request.role, request.stage) {
+                    $($requests => <$protocol>::progress(self, uct, endpoint, id),)*
+                })
+            }
+
+            pub(crate) fn abort_notice(&self, id: RequestId, status: Status) -> Option<Control> {
+                let request = self.requests.get(id)?;
+                match (request.role, request.stage) {
+                    $($requests => <$protocol>::abort(request, id, status),)*
+                }
+            }
+        }
+    };
+}
+
+protocols! {
+    Eager {
+        messages: wire::TAG_START | wire::ACTIVE_START | wire::MORE | wire::ABORT,
+        requests: (Role::TagSend(_) | Role::ActiveSend(_), Stage::Queued | Stage::Sending),
+    }
+    Rendezvous {
+        messages: wire::RTR | wire::DATA | wire::WITHDRAW,
+        requests: (Role::TagSend(_) | Role::ActiveSend(_) | Role::Recv, _),
+    }
+    Rma {
+        messages: wire::PUT..=wire::WAKE,
+        requests: (Role::Put | Role::Get | Role::Atomic | Role::Serve | Role::Flush | Role::Parent, _),
+    }
+    Streams { messages: wire::STREAM, requests: (Role::StreamSend | Role::StreamRecv(_), _) }
+}
+
+/// Takes what one round of the transports finds.
+pub(crate) struct Delivery<'a, F, H> {
+    pub(crate) state: &'a mut State,
+    pub(crate) handler_for: F,
+    pub(crate) in_place: &'a mut Option<(H, InPlace)>,
+}
+
+impl<F: FnMut(u16) -> Option<H>, H> Sink for Delivery<'_, F, H> {
+    #[inline(always)]
+    fn message(&mut self, uct: &mut Uct, envelope: Envelope) {
+        let Some(&Lane { endpoint: id, holds_in_place, .. }) =
+            self.state.lanes.get(envelope.endpoint)
+        else {
+            return;
+        };
+        // SAFETY: handlers read the payload before anything that could close its connection.
+        let payload = unsafe { unbound(uct.payload()) };
+        let (state, Envelope { endpoint: lane, id: kind, header: word, len, resident, .. }) =
+            (&mut *self.state, envelope);
+        match kind {
+            wire::TAG if resident == len => state.on_tag(uct, id, word, payload),
+            wire::ACTIVE if resident == len => state.on_active(
+                uct,
+                id,
+                word,
+                payload,
+                #[inline(always)]
+                |uct, message_id, message| {
+                    let handler =
+                        if holds_in_place { (self.handler_for)(message_id) } else { None };
+                    let handler = handler.filter(|_| uct.hold_payload(lane));
+                    handler.map(|handler| *self.in_place = Some((handler, message))).is_some()
+                },
+            ),
+            _ => {
+                let handled = state.dispatch(uct, id, lane, kind, word, len);
+                state.check(uct, id, handled);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn event(&mut self, uct: &mut Uct, event: Event) {
+        self.state.on_event(uct, event);
+    }
+}
+
+impl State {
+    #[inline(never)]
+    fn on_event(&mut self, uct: &mut Uct, event: Event) {
+        match event {
+            Event::Accepted { endpoint } => self.on_accepted(uct, endpoint),
+            Event::Connected { endpoint } => self.on_connected(uct, endpoint),
+            Event::Writable { endpoint } => self
+                .schedule(self.lanes.get(endpoint).map_or(EndpointId::NONE, |lane| lane.endpoint)),
+            Event::Sent { endpoint, count } => self.on_sent(endpoint, count),
+            Event::Completed { token, result } => self.on_completed(uct, token, result),
+            Event::Disconnected { endpoint, error } => self.on_disconnected(uct, endpoint, error),
+            _ => {}
+        }
+    }
+
+    /// Ends the connection if its message could not be handled.
+    #[inline(always)]
+    fn check(&mut self, uct: &mut Uct, id: EndpointId, handled: Result<()>) {
+        if let Err(error) = handled {
+            self.end_endpoint(uct, id, error);
+        }
+    }
+
+    /// Hands a message to its protocol.
+    #[inline(never)]
+    fn dispatch(
+        &mut self,
+        uct: &mut Uct,
+        id: EndpointId,
+        lane: LaneId,
+        kind: u8,
+        word: u64,
+        len: usize,
+    ) -> Result<()> {
+        // SAFETY: handlers read the payload before anything that could close its connection.
+        let payload = unsafe { unbound(uct.payload()) };
+        if payload.len() < len && kind != wire::DATA {
+            return Err(wire::violation("a streamed message that is not data"));
+        }
+        self.on_message(uct, Incoming { endpoint: id, lane, kind, word, len, payload })
+    }
+
+    /// Handles the messages that are about an endpoint or any request, and belong to no protocol.
+    fn on_control(&mut self, uct: &mut Uct, message: Incoming<'_>) -> Result<()> {
+        let Incoming { endpoint: id, kind, word, payload, .. } = message;
+        match kind {
+            wire::REPLY => self.on_reply(uct, id, word, wire::split(payload)?.0),
+            wire::CREDIT => self.on_credit(id, word as u32, wire::split(payload)?.0)?,
+            wire::RELEASE => self.on_release(uct, id),
+            wire::CLOSE_FLAGS => self.on_close_flags(id, word),
+            wire::FETCH_UNMATCHED => self.on_fetch_unmatched(id),
+            wire::KEPT => self.on_kept(id, word),
+            _ => return Err(wire::violation("an unknown kind of message")),
+        }
+        Ok(())
+    }
+}

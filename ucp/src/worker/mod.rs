@@ -1,0 +1,12 @@
+//! The worker: its state, its transports, its progress loop and the table of protocols.
+
+#[cfg(test)]
+mod bad_input;
+mod dispatch;
+pub(crate) mod event;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+mod progress;
+pub(crate) mod protocol;
+pub(crate) mod state;
+pub(crate) mod transports;

@@ -1,0 +1,147 @@
+//! The progress loop, the work that it defers, and sleeping.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rucx_ucs::Result;
+use rucx_uct::{Core as Uct, Signaller, Sleep};
+
+use super::dispatch::Delivery;
+use super::event::Event;
+use super::state::{Core, State};
+use crate::am::header::InPlace;
+use crate::ids::EndpointId;
+use crate::request::completion::Completion;
+
+impl AsFd for Core {
+    /// Readable, after a successful [`arm`](Core::arm), once `progress` has something to do.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.uct.as_fd()
+    }
+}
+
+impl Core {
+    /// Does the work that is waiting, and disarms. Zero means that nothing happened.
+    #[inline(never)]
+    pub fn progress(&mut self) -> usize {
+        self.progress_in_place(|_| None::<()>, &mut None)
+    }
+
+    /// As [`progress`](Self::progress), but an active message is left where it arrived if that saves a
+    /// copy and `handler_for` gives a handler for its id. It is then put in `in_place`, and is older than every event.
+    /// Handle it, with the core free for any call, and then [release](Self::release_in_place) it.
+    #[inline(always)]
+    pub fn progress_in_place<H>(
+        &mut self,
+        handler_for: impl FnMut(u16) -> Option<H>,
+        in_place: &mut Option<(H, InPlace)>,
+    ) -> usize {
+        let mut work =
+            self.uct.progress(&mut Delivery { state: &mut self.state, handler_for, in_place });
+        if self.state.has_deferred_work | self.state.sockets.has_events() {
+            self.state.is_quiet = work == 0;
+            self.state.do_deferred_work(&mut self.uct);
+            work += 1;
+        }
+        if work > 0 {
+            self.state.activity = true;
+        }
+        work
+    }
+
+    /// Lets the sender reuse the memory of the message that was left [in place](Self::progress_in_place).
+    #[inline(always)]
+    pub fn release_in_place(&mut self) {
+        self.uct.release_payload();
+    }
+
+    /// The oldest event. Any call that takes `&mut self` may add some; take them all regularly.
+    #[inline(always)]
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.state.events.pop_front()
+    }
+
+    /// The oldest record that an outcome has been [written into](Self::complete_into). Take these
+    /// before the events, which may refer to the end of their operations.
+    #[inline(always)]
+    pub fn next_completion(&mut self) -> Option<std::ptr::NonNull<Completion>> {
+        self.state.completed.pop()
+    }
+
+    /// Whether [`next_event`](Self::next_event) or [`next_completion`](Self::next_completion) has one.
+    #[inline(always)]
+    pub fn has_events(&self) -> bool {
+        !self.state.events.is_empty() | !self.state.completed.is_empty()
+    }
+
+    /// Whether, since this was last asked, anything has happened or been posted that a thread which
+    /// sleeps on the worker should wake up for. See [`wake_sleepers`](Self::wake_sleepers).
+    #[inline]
+    pub fn take_activity(&mut self) -> bool {
+        std::mem::take(&mut self.state.activity)
+    }
+
+    /// Prepares the [descriptor](AsFd) to become readable at the next event. `false` means that
+    /// there is work already. After any other call on the core, arm again before sleeping.
+    pub fn arm(&mut self) -> Result<bool> {
+        Ok(self.is_idle() && self.uct.arm()?)
+    }
+
+    /// As [`arm`](Self::arm), for one of several threads, which can unlock the core before it sleeps.
+    pub fn prepare_sleep(&mut self) -> Result<Option<Sleep>> {
+        if self.is_idle() { self.uct.prepare_sleep() } else { Ok(None) }
+    }
+
+    /// Wakes the threads that [sleep](Self::prepare_sleep) on the worker. It is one branch if none does.
+    #[inline]
+    pub fn wake_sleepers(&mut self) {
+        self.uct.wake_sleepers();
+    }
+
+    /// A handle with which any thread wakes the worker.
+    pub fn signaller(&self) -> Signaller {
+        self.uct.signaller()
+    }
+
+    fn is_idle(&self) -> bool {
+        !self.state.has_deferred_work && !self.state.sockets.has_events() && !self.has_events()
+    }
+}
+
+impl State {
+    /// Has the endpoint serviced at the end of this round of progress, or in the next.
+    #[inline]
+    pub(crate) fn schedule(&mut self, id: EndpointId) {
+        if self
+            .endpoints
+            .get_mut(id.0)
+            .is_some_and(|endpoint| !std::mem::replace(&mut endpoint.is_scheduled, true))
+        {
+            self.runnable.push_back(id);
+            (self.has_deferred_work, self.activity) = (true, true);
+        }
+    }
+
+    #[inline(never)]
+    fn do_deferred_work(&mut self, uct: &mut Uct) {
+        self.handle_socket_events(uct);
+        if std::mem::take(&mut self.has_room) {
+            self.review_throttled(uct);
+        }
+        for _ in 0..self.runnable.len() {
+            let Some(id) = self.runnable.pop_front() else { break };
+            if let Some(endpoint) = self.endpoints.get_mut(id.0) {
+                endpoint.is_scheduled = false;
+                self.progress_endpoint(uct, id);
+            }
+        }
+        self.review_admission(uct);
+        self.has_deferred_work = self.has_room || !self.runnable.is_empty();
+    }
+
+    /// Does all that an endpoint can do now.
+    pub(crate) fn progress_endpoint(&mut self, uct: &mut Uct, id: EndpointId) {
+        self.send_pending(uct, id);
+        self.retire_accesses(uct, id);
+        self.advance_close(uct, id);
+    }
+}

@@ -1,0 +1,281 @@
+//! The worker's interfaces, what each is good for, and which of them reach a peer.
+//!
+//! Every choice here follows from capabilities and costs, and none from a transport's name.
+
+use std::ops::Index;
+
+use rucx_ucs::{Error, Result, Status};
+use rucx_uct::{
+    Capabilities, Core as Uct, DomainFlags, EndpointId as LaneId, InterfaceAttributes, InterfaceId,
+    MemoryDomain, RemoteKey, Resource, Span,
+};
+
+use crate::address::{Address, Entry};
+use crate::context::{Context, EVERY_DEVICE};
+use crate::rma::state::Method;
+
+/// Longer messages wait for their receive, so that they are never copied a third time.
+const EAGER_MOST: usize = 256 << 10;
+/// From here on, reading the sender's memory beats two copies through the transport.
+const MAPPED_DIRECT_FROM: usize = 32 << 10;
+/// The same where the memory must first be registered with an adapter.
+pub(crate) const REGISTER_FROM: usize = 256 << 10;
+/// Through a ring, fragments of this size keep both cores copying out of their caches.
+const RING_FRAGMENT: usize = 32 << 10;
+/// A stream costs a system call for each fragment.
+const STREAM_FRAGMENT: usize = 256 << 10;
+/// What a fragment may carry besides its data.
+const PREFIX_ROOM: usize = 64;
+
+pub(crate) struct Transport {
+    pub(crate) id: InterfaceId,
+    pub(crate) resource: Resource,
+    pub(crate) domain: MemoryDomain,
+    pub(crate) attributes: InterfaceAttributes,
+    /// The most data in one copied fragment.
+    pub(crate) fragment: usize,
+    pub(crate) rendezvous_from: usize,
+    /// The receiver does not read shorter messages from the sender's memory.
+    pub(crate) direct_from: usize,
+    /// Whether it has puts and gets that need nothing from the target.
+    pub(crate) has_rma: bool,
+    pub(crate) has_adapter: bool,
+}
+
+impl Transport {
+    fn open(uct: &mut Uct, context: &Context, resource: Resource) -> Result<Self> {
+        let id = uct.open_interface(&resource)?;
+        let (attributes, domain) = (uct.attributes(id)?.clone(), uct.domain(id)?.clone());
+        let has = |wanted| attributes.capabilities.contains(wanted);
+        let has_rma = has(Capabilities::PUT_BCOPY | Capabilities::GET_BCOPY)
+            && !has(Capabilities::RMA_NEEDS_PROGRESS);
+        let has_adapter = domain.attributes().flags.contains(DomainFlags::NEED_MEMH);
+        let wanted = if has(Capabilities::AM_STREAMED) { STREAM_FRAGMENT } else { RING_FRAGMENT };
+        let fragment = wanted.min(attributes.am.max_bcopy.saturating_sub(PREFIX_ROOM) & !63);
+
+        let chosen = context.config().rndv_thresh().bytes(!has(Capabilities::INTER_NODE));
+        // A sender assumes that the receiver's budget is like its own.
+        let affordable = (context.config().unexpected_limit() / 16).max(4096);
+        let rendezvous_from = chosen.unwrap_or(EAGER_MOST + 1).min(affordable);
+        let direct_from = match (has_rma, has_adapter) {
+            (false, _) => usize::MAX,
+            (true, true) => REGISTER_FROM,
+            (true, false) => MAPPED_DIRECT_FROM,
+        };
+        let direct_from = direct_from.max(chosen.map_or(0, |_| rendezvous_from));
+        Ok(Self {
+            id,
+            resource,
+            domain,
+            attributes,
+            fragment,
+            rendezvous_from,
+            direct_from,
+            has_rma,
+            has_adapter,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn has(&self, wanted: Capabilities) -> bool {
+        self.attributes.capabilities.contains(wanted)
+    }
+
+    /// Whether `len` bytes make one fragment.
+    #[inline]
+    pub(crate) fn fits(&self, len: usize) -> bool {
+        (1..=self.fragment).contains(&len)
+    }
+
+    /// How the accesses on one of its connections reach the region of `key`.
+    #[inline(always)]
+    pub(crate) fn method_for(&self, uct: &mut Uct, lane: LaneId, key: &RemoteKey) -> Method {
+        match (self.has_rma, self.has(Capabilities::RMA_NEEDS_MAPPING)) {
+            (true, true) if key.is_mappable() => Method::Mapped,
+            (true, false) if uct.reaches(lane, key) => Method::Native,
+            _ => Method::Emulated,
+        }
+    }
+
+    /// Starts to load a fragment of many pieces into the cache, if the kernel is to copy it. That copy
+    /// would wait for one piece after the other.
+    pub(crate) fn fetch_ahead(&self, fragment: &[Span<'_>]) {
+        if fragment.len() > Span::PREFETCH_AHEAD && self.has(Capabilities::AM_STREAMED) {
+            fragment.iter().for_each(Span::prefetch);
+        }
+    }
+
+    /// The time that a message of middling size takes, in nanoseconds.
+    fn cost(&self) -> f64 {
+        let InterfaceAttributes { latency_ns, overhead_ns, bandwidth, priority, .. } =
+            self.attributes;
+        latency_ns + overhead_ns + 4096e9 / bandwidth.max(1.0) - f64::from(priority) * 1e-3
+    }
+}
+
+/// A local interface, and a peer's interface that it can reach.
+#[derive(Clone)]
+pub(crate) struct Candidate {
+    pub(crate) transport: usize,
+    pub(crate) address: rucx_uct::Address,
+}
+
+pub(crate) struct Transports {
+    /// The cheapest comes first.
+    open: Vec<Transport>,
+    unavailable: Vec<(String, Error)>,
+}
+
+impl Transports {
+    pub(crate) fn open(uct: &mut Uct, context: &Context) -> Result<Self> {
+        let (mut open, mut unavailable) = (Vec::new(), Vec::new());
+        let covering = |domain: &MemoryDomain| {
+            let all = domain.resources();
+            all.iter()
+                .find(|resource| resource.device == EVERY_DEVICE)
+                .cloned()
+                .map_or(all, |one| vec![one])
+        };
+        for resource in context.uct().domains().iter().flat_map(covering) {
+            let name = resource.to_string();
+            match context.allows(&resource).and_then(|()| Transport::open(uct, context, resource)) {
+                Ok(transport) => open.push(transport),
+                Err(error) => unavailable.push((name, error)),
+            }
+        }
+        let missing = context.uct().missing_transports().into_iter();
+        let missing = missing.map(|(name, error)| {
+            (name.to_owned(), context.allows_transport(name).err().unwrap_or(error))
+        });
+        unavailable.extend(missing);
+        let has_met_limit = unavailable.iter().any(|(_, why)| why.status() == Status::ExceedsLimit);
+        let reaches_others = open.iter().any(|it| it.has(Capabilities::CONNECT_TO_ENDPOINT));
+        // Peers could not learn why a worker is left with `self` alone, so its owner hears it now.
+        if open.is_empty() || has_met_limit && !reaches_others {
+            let status = if has_met_limit { Status::ExceedsLimit } else { Status::Unreachable };
+            return Err(explain(status, "no transport can be used", &unavailable));
+        }
+        open.sort_by(|a, b| a.cost().total_cmp(&b.cost()));
+        Ok(Self { open, unavailable })
+    }
+
+    pub(crate) fn address(&self, uct: &Uct) -> Result<Address> {
+        let entry = |transport: &Transport| {
+            Ok(Entry {
+                address: uct.address(transport.id)?.clone(),
+                inter_node: transport.has(Capabilities::INTER_NODE),
+            })
+        };
+        Ok(Address::new(uct.id(), self.open.iter().map(entry).collect::<Result<Vec<_>>>()?))
+    }
+
+    pub(crate) fn unavailable(&self) -> &[(String, Error)] {
+        &self.unavailable
+    }
+
+    /// Whether `peer` has one of these transports that lead to other hosts.
+    pub(crate) fn shares_a_network(&self, peer: &Address) -> bool {
+        let mut networks =
+            self.open.iter().filter(|transport| transport.has(Capabilities::INTER_NODE));
+        networks.any(|transport| peer.on(transport.resource.transport).next().is_some())
+    }
+
+    /// Adds to a listener's refusal what it cannot know: why transports failed to open here.
+    pub(crate) fn add_failures(&self, error: Error) -> Error {
+        let has_failed = |(_, why): &&(String, Error)| why.status() != Status::NoDevice;
+        let mut failures = self.unavailable.iter().filter(has_failed).peekable();
+        if error.status() != Status::Rejected || failures.peek().is_none() {
+            return error;
+        }
+        explain(error.status(), &format!("{error}; this side lacks transports"), failures)
+    }
+
+    pub(crate) fn position(&self, interface: InterfaceId) -> Option<usize> {
+        self.open.iter().position(|transport| transport.id == interface)
+    }
+
+    /// The ways to `peer`, best first, and why the other transports are none. A transport that
+    /// returns a message to the endpoint that sent it serves only if `allows_echo`.
+    pub(crate) fn candidates(
+        &self,
+        uct: &Uct,
+        peer: &Address,
+        allows_echo: bool,
+    ) -> (Vec<Candidate>, Vec<(String, Error)>) {
+        let (mut found, mut ruled_out) = (Vec::new(), Vec::new());
+        for (index, transport) in self.open.iter().enumerate() {
+            let unreachable = |cause| Error::new(Status::Unreachable, cause);
+            let mut addresses: Vec<_> = peer.on(transport.resource.transport).collect();
+            let mut problem = unreachable("the peer does not have it");
+            if !allows_echo && !transport.has(Capabilities::CONNECT_TO_ENDPOINT) {
+                problem = unreachable("it reaches only the endpoint that sends");
+                addresses.clear();
+            }
+            // The n-th device is most likely to share a network with the peer's n-th.
+            let shift = self.rank(index) % addresses.len().max(1);
+            addresses.rotate_left(shift);
+            let before = found.len();
+            for address in addresses {
+                match uct.check_reachable(transport.id, address) {
+                    Ok(()) => found.push(Candidate { transport: index, address: address.clone() }),
+                    Err(error) => problem = error,
+                }
+            }
+            if found.len() == before {
+                ruled_out.push((transport.resource.to_string(), problem));
+            }
+        }
+        (found, ruled_out)
+    }
+
+    /// Every separate way to `peer` on the transport of `main`: device to device, and path by path.
+    pub(crate) fn stripes(
+        &self,
+        uct: &Uct,
+        main: usize,
+        peer: &Address,
+    ) -> Vec<(Candidate, usize)> {
+        let name = self.open[main].resource.transport;
+        let local = self
+            .open
+            .iter()
+            .enumerate()
+            .filter(|(_, transport)| transport.resource.transport == name);
+        let mut stripes = Vec::new();
+        for ((index, transport), address) in local.zip(peer.on(name)) {
+            let paths = uct.paths(transport.id, address).unwrap_or(0);
+            stripes.extend(
+                (0..paths)
+                    .map(|path| (Candidate { transport: index, address: address.clone() }, path)),
+            );
+        }
+        stripes
+    }
+
+    /// How many interfaces of the same transport come before this one.
+    fn rank(&self, index: usize) -> usize {
+        let name = self.open[index].resource.transport;
+        self.open[..index].iter().filter(|transport| transport.resource.transport == name).count()
+    }
+}
+
+impl Index<usize> for Transports {
+    type Output = Transport;
+
+    #[inline(always)]
+    fn index(&self, index: usize) -> &Transport {
+        &self.open[index]
+    }
+}
+
+/// An error that lists what stood in the way of each transport.
+pub(crate) fn explain<'a>(
+    status: Status,
+    summary: &str,
+    reasons: impl IntoIterator<Item = &'a (String, Error)>,
+) -> Error {
+    let reasons = Vec::from_iter(reasons);
+    let texts: Vec<_> = reasons.iter().map(|(name, why)| format!("{name}: {why}")).collect();
+    Error::new(status, format!("{summary} ({})", texts.join("; ")))
+        .refused_if_any(reasons.iter().map(|(_, why)| why))
+}

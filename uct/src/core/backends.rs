@@ -1,0 +1,75 @@
+//! What the hot paths need to reach a transport, resolved when an interface or a connection is set up.
+
+use rucx_ucs::{Error, Result, Status};
+
+use crate::transport::{Events, Transport};
+use crate::{Directions, EndpointId, Handoff, InterfaceId, Span};
+
+/// A set of interfaces fits in one word.
+pub(super) const MAX_INTERFACES: usize = 64;
+
+/// The transports of a worker's interfaces. Every place has one, so a look-up cannot fail.
+pub(super) struct Backends([Box<dyn Transport>; MAX_INTERFACES]);
+
+/// How an endpoint sends.
+#[derive(Clone, Copy)]
+pub(super) struct Route {
+    pub(super) endpoint: EndpointId,
+    /// Messages under this length can be copied. It is zero unless the connection is up.
+    pub(super) bcopy_below: u32,
+    pub(super) interface: u8,
+}
+
+impl Backends {
+    #[inline(always)]
+    pub(super) fn at(&mut self, index: usize) -> &mut dyn Transport {
+        &mut *self.0[index % MAX_INTERFACES]
+    }
+
+    #[inline(always)]
+    pub(super) fn of(&mut self, interface: InterfaceId) -> &mut dyn Transport {
+        self.at(interface.0.index())
+    }
+
+    pub(super) fn set(&mut self, interface: InterfaceId, transport: Box<dyn Transport>) {
+        self.0[interface.0.index()] = transport;
+    }
+
+    pub(super) fn clear(&mut self, interface: InterfaceId) {
+        self.set(interface, Box::new(Closed));
+    }
+}
+
+impl Default for Backends {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Box::new(Closed) as _))
+    }
+}
+
+/// The transport in a place that has no interface.
+struct Closed;
+
+impl Transport for Closed {
+    fn close(&mut self, _: EndpointId, _: &Error, _: &mut Events) {}
+
+    fn progress(&mut self, _: Directions, _: &mut Events) -> bool {
+        false
+    }
+
+    fn next_message(&mut self, _: &mut Events) {}
+
+    fn arm(&mut self, _: &mut Events) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn am_bcopy(
+        &mut self,
+        _: EndpointId,
+        _: u8,
+        _: u64,
+        _: &[Span<'_>],
+        _: usize,
+    ) -> Result<Handoff> {
+        Err(Status::NotConnected.into())
+    }
+}
