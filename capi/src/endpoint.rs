@@ -207,8 +207,9 @@ pub(crate) unsafe extern "C" fn ucp_ep_create(
             state.core.accept(*Box::from_raw(request))?
         } else if let Some(address) = given!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS) {
             handles_failure = mode.is_some_and(|mode| mode != UCP_ERR_HANDLING_MODE_NONE);
-            let options =
-                ConnectOptions::new().no_loopback(flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0);
+            let options = ConnectOptions::new()
+                .outlast_outages(!handles_failure)
+                .no_loopback(flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0);
             state.core.connect(&read_address(address)?, &options)?
         } else {
             return Err(invalid(

@@ -32,7 +32,8 @@ pub fn settings(input: &[u8]) {
 
 /// The values that are parsed, in a form that can be compared.
 fn values(config: &Config) -> String {
-    let lists = (config.transports(), config.net_devices());
+    let lists =
+        (config.transports(), config.net_devices(), config.tcp_port_range(), config.tcp_families());
     let times = (config.connect_timeout(), config.failure_timeout());
     let sizes = (config.rndv_thresh(), config.unexpected_limit());
     let choices =

@@ -30,6 +30,9 @@ struct Options {
     /// Also fail if a failure surfaces late. This needs an idle machine
     #[arg(long)]
     check_times: bool,
+    /// Only lose packets and have outages shorter than the failure timeout. Nothing may fail of them
+    #[arg(long)]
+    survivable: bool,
 }
 
 fn main() {

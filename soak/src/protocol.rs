@@ -9,6 +9,10 @@ use serde::{Deserialize, Serialize};
 pub(crate) const FAILURE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the members of an activity may take to meet, and their `RUCX_CONNECT_TIMEOUT`.
 pub(crate) const MEETING_TIMEOUT: Duration = Duration::from_secs(8);
+/// The same two where nothing may fail. All of this many probes are seldom lost by chance, and a
+/// meeting outlasts an outage and TCP's back-off after it.
+pub(crate) const SURVIVABLE_TIMEOUTS: [Duration; 2] =
+    [Duration::from_secs(8), Duration::from_secs(35)];
 
 /// The time on a clock that all processes share.
 pub(crate) fn now() -> Duration {

@@ -101,16 +101,38 @@ impl Host {
     ///
     /// Start the test with [`require_nft!`](crate::require_nft).
     pub fn silence(&self) {
-        self.run(
-            "nft",
-            "add table inet silence ; add chain inet silence input \
-             { type filter hook input priority 0 ; } ; add rule inet silence input iif != lo drop",
-        );
+        self.drop_input("");
     }
 
     /// Undoes [`silence`](Self::silence).
     pub fn unsilence(&self) {
         self.run("nft", "delete table inet silence");
+    }
+
+    /// Drops `percent` in a hundred of the packets that arrive from outside, until
+    /// [`unsilence`](Self::unsilence).
+    pub fn lose(&self, percent: u8) {
+        self.drop_input(&format!("numgen random mod 100 < {percent}"));
+    }
+
+    /// Drops the packets from outside that match a condition of `nft`'s, until
+    /// [`unsilence`](Self::unsilence).
+    pub fn drop_input(&self, condition: &str) {
+        let table = "add table inet silence ; add chain inet silence input \
+                     { type filter hook input priority 0 ; }";
+        self.run(
+            "nft",
+            &format!("{table} ; add rule inet silence input iif != lo {condition} drop"),
+        );
+    }
+
+    /// The bytes that `device` has sent and received.
+    pub fn bytes_carried(&self, device: &str) -> u64 {
+        let table =
+            self.enter(|| std::fs::read_to_string("/proc/thread-self/net/dev")).expect("/proc");
+        let row = table.lines().find_map(|row| row.trim().strip_prefix(device)?.strip_prefix(':'));
+        let counts = row.expect("the device exists").split_whitespace().step_by(8);
+        counts.map(|count| count.parse::<u64>().expect("a count")).sum()
     }
 
     /// The TCP ports on which something listens here.

@@ -169,7 +169,11 @@ fn settings(config: &Config) -> Value {
         json!({
             "name": format!("RUCX_{}", setting.name()),
             "value": value,
-            "set_by": if let Origin::Variable(name) = origin { Some(name) } else { None },
+            "set_by": match origin {
+                Origin::Variable(name) => Some(name.clone()),
+                Origin::File { variable, path } => Some(format!("{variable} in {path:?}")),
+                _ => None,
+            },
             "default": setting.default_text(),
             "meaning": setting.meaning(),
             "values": setting.syntax(),

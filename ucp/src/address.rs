@@ -8,7 +8,7 @@ use rucx_ucs::wire::{Reader, put_block};
 use rucx_ucs::{Error, Result, Status};
 
 const MARK: u8 = b'W';
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// Where a worker is, with the secret that lets a peer connect to it.
 ///
@@ -52,10 +52,17 @@ impl Address {
 
     /// The address as bytes, which carry their version and length.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut body = self.worker.to_le_bytes().to_vec();
-        for entry in self.interfaces.iter() {
-            body.push(entry.inter_node.into());
-            put_block(&mut body, &entry.address.to_bytes());
+        let mut body = Vec::new();
+        let addresses = self.interfaces.iter().map(|entry| &entry.address);
+        put_block(&mut body, &rucx_uct::Address::list_to_bytes(addresses));
+        for entries in self.interfaces.chunks(8) {
+            body.push(
+                entries.iter().rfold(0, |bits, entry| bits << 1 | u8::from(entry.inter_node)),
+            );
+        }
+        // Each interface's address has the id too.
+        if self.interfaces.is_empty() {
+            body.extend(self.worker.to_le_bytes());
         }
         let mut bytes = vec![MARK, VERSION];
         put_block(&mut bytes, &body);
@@ -74,12 +81,13 @@ impl Address {
         let mut outer = Reader::new(bytes, "worker address");
         outer.expect_format(MARK, VERSION)?;
         let mut body = Reader::new(outer.block()?, "worker address");
-        let (worker, mut interfaces) = (body.u64()?, Vec::new());
-        while !body.rest().is_empty() {
-            let inter_node = body.u8()? != 0;
-            interfaces
-                .push(Entry { inter_node, address: rucx_uct::Address::from_bytes(body.block()?)? });
-        }
+        let addresses = rucx_uct::Address::list_from_bytes(body.block()?)?;
+        let bits = body.bytes(addresses.len().div_ceil(8))?;
+        let worker = addresses.first().map_or_else(|| body.u64(), |it| Ok(it.worker_id()))?;
+        let interfaces = addresses.into_iter().enumerate().map(|(index, address)| Entry {
+            address,
+            inter_node: bits[index / 8] >> (index % 8) & 1 != 0,
+        });
         Ok(Self::new(worker, interfaces))
     }
 }

@@ -47,6 +47,7 @@ pub struct ConnectOptions {
     pub(crate) retry: bool,
     pub(crate) private_data: Vec<u8>,
     pub(crate) no_loopback: bool,
+    pub(crate) outlasts_outages: bool,
     pub(crate) local_addr: Option<SocketAddr>,
     pub(crate) credentials: Option<Credentials>,
 }
@@ -86,6 +87,13 @@ impl ConnectOptions {
     #[must_use]
     pub fn credentials(self, credentials: Credentials) -> Self {
         Self { credentials: Some(credentials), ..self }
+    }
+
+    /// When connecting by address, has both ends wait for a silent host as long as TCP does, except an
+    /// end whose `RUCX_FAILURE_TIMEOUT` is set. It suits a program that cannot recover from a failed peer.
+    #[must_use]
+    pub fn outlast_outages(self, outlasts_outages: bool) -> Self {
+        Self { outlasts_outages, ..self }
     }
 
     /// When a worker connects to itself, pairs this endpoint with the next or previous one that has

@@ -90,6 +90,7 @@ pub struct ConnectOptions {
     pub(crate) private_data: Vec<u8>,
     pub(crate) path: Option<usize>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) outlasts_outages: bool,
     pub(crate) queue_depth: Option<u32>,
     pub(crate) key: Option<u128>,
 }
@@ -116,6 +117,13 @@ impl ConnectOptions {
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Has both ends wait for a silent host as long as TCP does, except an end whose
+    /// `RUCX_FAILURE_TIMEOUT` is set. It suits a program that cannot recover from a failed peer.
+    #[must_use]
+    pub fn outlast_outages(self, outlasts_outages: bool) -> Self {
+        Self { outlasts_outages, ..self }
     }
 
     /// The depth of this endpoint's send queue, on transports that have one.

@@ -11,8 +11,10 @@ mod guest;
 mod layers;
 mod limits;
 mod networks;
+mod outages;
 mod peer;
 mod relayed;
+mod sites;
 
 /// Makes a `#[test]` of each function for each case of a set, in a sandbox unless it needs RDMA.
 macro_rules! run {

@@ -24,7 +24,7 @@ pub(crate) fn start_on(hosts: &[Host; 2], case: &str, addresses: [&str; 2]) -> [
     [0, 1].map(|side| Peer::start_as(&Process::new().on(&hosts[side]), case, side, addresses[side]))
 }
 
-const IPV4: [&str; 2] = ["10.77.0.1:0", "10.77.0.2:0"];
+pub(crate) const IPV4: [&str; 2] = ["10.77.0.1:0", "10.77.0.2:0"];
 
 fn the_same_bridge_address_on_both_hosts_misleads_nobody(case: &str) {
     let hosts = [Host::new(), Host::new()];

@@ -7,7 +7,7 @@ use rucx_ucc::{Builder, Communicator, Deadline, Group, ReduceOp, Result, UniqueI
 
 use super::payload;
 use super::task::{Purpose, Task};
-use crate::protocol::{MEETING_TIMEOUT, News, Work, now};
+use crate::protocol::{News, Work, now};
 
 /// The most communicators of one job.
 const GENERATIONS: u64 = 3;
@@ -22,7 +22,12 @@ pub(super) fn run(task: &Task<'_>) -> Result<()> {
         UniqueId::from_bytes(&task.invitation()?)?
     };
     let mut communicator = task.call("join", || {
-        Builder::new(&context).join(&id, part.rank, part.members.len(), MEETING_TIMEOUT)
+        Builder::new(&context).join(
+            &id,
+            part.rank,
+            part.members.len(),
+            context.config().connect_timeout(),
+        )
     })?;
     task.tell(News::Up);
     for generation in 0..GENERATIONS {

@@ -13,7 +13,7 @@ use rucx_xfer::{ConnectionState, Engine, Memory, MemoryOptions, Piece, RemoteMem
 
 use super::payload::{self, POISON};
 use super::task::{Purpose, SLICE, Task};
-use crate::protocol::{Life, MEETING_TIMEOUT, News, Receipt, Work};
+use crate::protocol::{Life, News, Receipt, Work};
 
 const BLOCKS: u32 = 48;
 const SLOT: usize = 128 << 10;
@@ -51,7 +51,7 @@ impl Depot {
                 thread::sleep(SLICE);
             }
         }
-        engine.connect(name, MEETING_TIMEOUT)?;
+        engine.connect(name, rucx_ucp::Config::from_env()?.connect_timeout())?;
         // If the peer has died, its successor may have answered.
         task.until_called_off(|| engine.find_memory(name, &cache_name(peer), SLICE))
             .inspect_err(|_| drop(engine.disconnect(name, FOR_EVER)))

@@ -7,7 +7,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rucx_testkit::{Child, Exit, Host, Process, Switch};
 
 use crate::node;
-use crate::protocol::{FAILURE_TIMEOUT, Level, Life, MEETING_TIMEOUT, Order, Report};
+use crate::protocol::{Level, Life, Order, Report};
 
 pub(super) const HOSTS: usize = 3;
 pub(super) const SLOTS: usize = 2 * HOSTS;
@@ -25,14 +25,16 @@ pub(super) struct Cluster {
     pub(super) nodes: Vec<Node>,
     pub(super) hosts: Vec<Host>,
     lives: u64,
+    /// The nodes' failure timeout and connect timeout.
+    timeouts: [Duration; 2],
     _switch: Switch,
 }
 
 impl Cluster {
-    pub(super) fn start() -> Self {
+    pub(super) fn start(timeouts: [Duration; 2]) -> Self {
         let mut switch = Switch::new();
         let hosts = (0..HOSTS).map(|_| switch.add_host()).collect();
-        let mut cluster = Self { nodes: Vec::new(), hosts, lives: 0, _switch: switch };
+        let mut cluster = Self { nodes: Vec::new(), hosts, lives: 0, timeouts, _switch: switch };
         cluster.nodes = (0..SLOTS).map(|slot| cluster.spawn(slot)).collect();
         cluster
     }
@@ -45,8 +47,8 @@ impl Cluster {
             // The free memory at the top of any further arena would stay resident.
             .env("MALLOC_ARENA_MAX", "1")
             .env("RUCX_TLS", "shm,tcp")
-            .env("RUCX_FAILURE_TIMEOUT", FAILURE_TIMEOUT.as_secs().to_string())
-            .env("RUCX_CONNECT_TIMEOUT", MEETING_TIMEOUT.as_secs().to_string())
+            .env("RUCX_FAILURE_TIMEOUT", self.timeouts[0].as_secs().to_string())
+            .env("RUCX_CONNECT_TIMEOUT", self.timeouts[1].as_secs().to_string())
             .spawn(life, node::run);
         Node { life, ready: None, child }
     }

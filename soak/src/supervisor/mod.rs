@@ -6,6 +6,7 @@ mod cluster;
 mod faults;
 mod ledger;
 mod levels;
+mod outages;
 mod summary;
 mod traffic;
 
@@ -19,9 +20,12 @@ use self::cluster::{Cluster, SLOTS};
 use self::faults::Faults;
 use self::ledger::{Activity, Fault};
 use self::levels::History;
+use self::outages::Outages;
 use self::summary::Summary;
 use crate::Options;
-use crate::protocol::{Level, Life, Order, Report, now};
+use crate::protocol::{
+    FAILURE_TIMEOUT, Level, Life, MEETING_TIMEOUT, Order, Report, SURVIVABLE_TIMEOUTS, now,
+};
 
 const STORM: Duration = Duration::from_secs(45);
 /// How often activities and faults may start.
@@ -35,6 +39,8 @@ struct Supervisor {
     rng: Rng,
     cluster: Cluster,
     faults: Faults,
+    /// If present, these take the place of the faults.
+    outages: Option<Outages>,
     activities: BTreeMap<u64, Activity>,
     /// The pairs of which one may have called `connect` more often than the other.
     out_of_step: HashSet<(Life, Life)>,
@@ -48,10 +54,13 @@ struct Supervisor {
 }
 
 pub(crate) fn run(options: &Options) {
+    let timeouts =
+        if options.survivable { SURVIVABLE_TIMEOUTS } else { [FAILURE_TIMEOUT, MEETING_TIMEOUT] };
     let mut supervisor = Supervisor {
         rng: Rng::with_seed(options.seed),
-        cluster: Cluster::start(),
+        cluster: Cluster::start(timeouts),
         faults: Faults::default(),
+        outages: options.survivable.then(Outages::default),
         activities: BTreeMap::new(),
         out_of_step: HashSet::new(),
         levels: [None; SLOTS],
@@ -91,15 +100,17 @@ impl Supervisor {
     /// Goes on beyond `end` if need be, until each kind of traffic and of fault has been seen.
     fn storm(&mut self, end: Duration) -> Result<(), String> {
         let give_up = self.awake + STORM + 2 * patience();
-        while now() < end || self.summary.lack().is_some() {
-            if let Some(lack) = self.summary.lack().filter(|_| self.awake > give_up) {
+        while now() < end || self.summary.lack(self.outages.is_some()).is_some() {
+            if let Some(lack) =
+                self.summary.lack(self.outages.is_some()).filter(|_| self.awake > give_up)
+            {
                 return Err(format!("the soak has not seen {lack}"));
             }
             self.start_activities();
             let is_overdue = |activity: &Activity| self.awake > activity.last_news + OVERDUE;
             if !self.activities.values().any(|activity| activity.has_met() && is_overdue(activity))
             {
-                self.hurt();
+                if self.outages.is_some() { self.disturb() } else { self.hurt() }
             }
             self.tick()?;
         }
@@ -108,7 +119,10 @@ impl Supervisor {
 
     /// Lets every activity end, and waits until each node holds no more than at its start.
     fn calm(&mut self) -> Result<(), String> {
-        while !(self.activities.is_empty() && self.faults.are_over()) {
+        while !(self.activities.is_empty()
+            && self.faults.are_over()
+            && self.outages.as_ref().is_none_or(Outages::are_over))
+        {
             self.tick()?;
         }
         let give_up = self.awake + patience();
@@ -156,6 +170,7 @@ impl Supervisor {
         }
         self.awake += gap.min(STALL);
         self.heal();
+        self.end_disturbance();
         self.let_exit();
         self.retire_activities()?;
 

@@ -8,6 +8,8 @@ use super::ledger::{Activity, Audit, Fault};
 use crate::protocol::{FAILURE_TIMEOUT, Kind, Work};
 
 const SECOND: Duration = Duration::from_secs(1);
+/// The kernel's rounding of its timers, and the 100 ms in which a node may make no call.
+const ROUNDING: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Cause {
@@ -19,7 +21,7 @@ impl Cause {
     fn bound(self) -> Duration {
         match self {
             Self::Kill => SECOND,
-            Self::Cut => FAILURE_TIMEOUT + SECOND,
+            Self::Cut => FAILURE_TIMEOUT + 2 * SECOND + ROUNDING,
         }
     }
 }
@@ -31,6 +33,9 @@ pub(super) struct Summary {
     pub(super) exits: usize,
     pub(super) stops: usize,
     pub(super) cuts: usize,
+    /// Outages shorter than the failure timeout, and periods of packet loss.
+    pub(super) outages: usize,
+    pub(super) losses: usize,
     audit: Audit,
     /// The operations that succeeded and their bytes, by transport.
     work: BTreeMap<(Work, String), (usize, usize)>,
@@ -76,7 +81,7 @@ impl Summary {
     }
 
     /// What has not happened yet, without which the run would prove nothing.
-    pub(super) fn lack(&self) -> Option<String> {
+    pub(super) fn lack(&self, is_survivable: bool) -> Option<String> {
         use Work::*;
         for work in [Messages, Accesses, Collectives, Transfers, Departures, CancelledReceives] {
             for transport in ["shm", "tcp"] {
@@ -94,6 +99,8 @@ impl Summary {
             ("a stop", self.stops),
             ("a cut", self.cuts),
         ];
+        let survivable = [("an outage", self.outages), ("packet loss", self.losses)];
+        let counts = if is_survivable { &survivable[..] } else { &counts };
         counts.iter().find(|(_, count)| *count == 0).map(|(fault, _)| fault.to_string())
     }
 
@@ -114,6 +121,7 @@ impl fmt::Display for Summary {
             f,
             "{activities} activities, {kills} kills, {exits} exits, {stops} stops, {cuts} cuts."
         )?;
+        writeln!(f, "{} short outages, {} periods of loss.", self.outages, self.losses)?;
         writeln!(f, "{} successes were found again at their receivers.", audit.confirmed)?;
         let Audit { lost_to_cuts, lost_to_kills, .. } = audit;
         writeln!(

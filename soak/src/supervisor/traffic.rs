@@ -53,6 +53,7 @@ impl Supervisor {
             && self.rng.bool()
             && !self.out_of_step.contains(&(members[0], members[1]));
         let exits = kind == Kind::Departure
+            && self.outages.is_none()
             && !ELDERS.contains(&members[1].slot)
             && (self.summary.exits == 0 || self.rng.u8(..6) == 0);
         // Before the orders, since a member may fail at once from a fault that is in force.

@@ -82,6 +82,8 @@ pub(crate) struct Endpoint {
     /// The connections that are up and carry large transfers.
     pub(crate) stripes: Vec<LaneId>,
     pub(crate) has_tried_stripes: bool,
+    /// See [`ConnectOptions::outlast_outages`](crate::ConnectOptions::outlast_outages).
+    pub(crate) outlasts_outages: bool,
     pub(crate) pairing: Pairing,
     pub(crate) peer_worker: u64,
     pub(crate) address: Option<Address>,
@@ -120,6 +122,7 @@ impl Endpoint {
             lanes: SmallVec::new(),
             stripes: Vec::new(),
             has_tried_stripes: false,
+            outlasts_outages: false,
             pairing,
             peer_worker: 0,
             address: None,

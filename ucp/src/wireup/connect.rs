@@ -30,6 +30,9 @@ impl Core {
         });
         let existing = state.pairings.endpoints.get(&pairing).copied();
         let id = existing.unwrap_or_else(|| state.add_endpoint(pairing, Claim::Claimed));
+        if let Some(endpoint) = state.endpoints.get_mut(id.0) {
+            endpoint.outlasts_outages = options.outlasts_outages;
+        }
         state.reach(uct, id, address, options.timeout);
         match state.endpoint(id)?.error.clone() {
             Some(error) if existing.is_none() => {
@@ -117,6 +120,7 @@ impl State {
         let Some(dialling) = endpoint.dialling.as_mut() else { return };
         let pairing = endpoint.pairing;
         let mut options = rucx_uct::ConnectOptions::new()
+            .outlast_outages(endpoint.outlasts_outages)
             .private_data(pairing.greeting(false))
             .pairing_key(pairing.key(endpoint.peer_worker == uct.id()));
         if let Some(timeout) = dialling.timeout {
@@ -295,9 +299,11 @@ impl State {
         if stripes.len() < 2 || endpoint.peer_worker == uct.id() {
             return;
         }
-        let greeting = endpoint.pairing.greeting(true);
+        let options = rucx_uct::ConnectOptions::new()
+            .outlast_outages(endpoint.outlasts_outages)
+            .private_data(endpoint.pairing.greeting(true));
         for (Candidate { transport, address }, path) in stripes.into_iter().take(MAX_STRIPES) {
-            let options = rucx_uct::ConnectOptions::new().private_data(greeting.clone()).path(path);
+            let options = options.clone().path(path);
             match uct.connect(self.transports[transport].id, &address, &options) {
                 Ok(lane) => self.add_lane(uct, id, lane, transport, true),
                 Err(error) => rucx_ucs::log!(debug, %error, "cannot stripe"),

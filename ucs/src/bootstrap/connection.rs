@@ -1,19 +1,18 @@
 //! The bootstrap's messages, and the connection between a rank and the root that carries them.
 
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use super::MAX_MESSAGE;
-use crate::net::{self, Channel, Encoded, Frame, Outbox};
+use crate::net::{self, Channel, Encoded, Frame, Outbox, Watchdog};
 use crate::wire::Reader;
 use crate::{Deadline, Error, Result, Status};
 
 /// Kind, rank and tag. They follow the body, which thus never has to be moved.
 const TRAILER_BYTES: usize = 1 + 4 + 8;
-/// Fewer bytes than this never fill a peer's receive window.
-const WITHIN_WINDOW: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
@@ -65,15 +64,20 @@ pub(super) fn protocol_error() -> Error {
 
 pub(super) struct Connection {
     channel: Channel,
-    /// The bytes written since the peer last sent a message, and so showed that it reads.
-    unanswered: usize,
-    /// Why writing failed. It is reported after the messages that came before.
+    /// Only a TCP connection has one.
+    watchdog: Option<Watchdog>,
+    /// Why writing, or the peer's host, has failed. It is reported after the messages that came before.
     failure: Option<Error>,
 }
 
 impl Connection {
-    pub(super) fn new(channel: Channel) -> Self {
-        Self { channel, unanswered: 0, failure: None }
+    pub(super) fn new(channel: Channel, watchdog: Option<Watchdog>) -> Self {
+        Self { channel, watchdog, failure: None }
+    }
+
+    /// When [`receive`](Self::receive) is to be called even if the socket is not ready.
+    pub(super) fn due(&self) -> Option<Instant> {
+        self.watchdog.as_ref()?.due()
     }
 
     pub(super) fn outbox(&mut self) -> &mut Outbox {
@@ -98,9 +102,8 @@ impl Connection {
         match self.channel.flush() {
             Ok(0) => {}
             Ok(bytes) => {
-                self.unanswered += bytes;
-                if self.unanswered > WITHIN_WINDOW {
-                    net::tolerate_slow_reader(self.channel.socket());
+                if let Some(watchdog) = &mut self.watchdog {
+                    watchdog.note_write(self.channel.socket(), bytes);
                 }
             }
             Err(error) => drop(self.failure.get_or_insert(error)),
@@ -109,20 +112,30 @@ impl Connection {
 
     /// The next message, if it has come.
     pub(super) fn receive(&mut self) -> Result<Option<Message>> {
+        if let Some(watchdog) = &mut self.watchdog
+            && watchdog.due().is_some_and(|due| due <= Instant::now())
+            && let Err(error) = watchdog.check(self.channel.socket(), Duration::MAX)
+        {
+            self.channel.reset_on_close();
+            self.failure.get_or_insert(error);
+        }
         match self.channel.try_receive(MAX_MESSAGE + TRAILER_BYTES) {
-            Ok(Some(frame)) => {
-                self.unanswered = 0;
-                Message::parse(frame).map(Some)
-            }
+            Ok(Some(frame)) => Message::parse(frame).map(Some),
             outcome => self.failure.clone().or(outcome.err()).map_or(Ok(None), Err),
         }
     }
 }
 
-/// Sleeps until one of `sockets` is ready, a signal comes or the deadline passes, and says which
-/// are ready.
-pub(super) fn wait(sockets: &mut [PollFd<'_>], deadline: Deadline) -> Result<Vec<bool>> {
-    match ppoll(sockets, deadline.remaining().map(Into::into), None) {
+/// Sleeps until one of `sockets` is ready, a signal comes, or `deadline` or `due` passes, and says
+/// which are ready.
+pub(super) fn wait(
+    sockets: &mut [PollFd<'_>],
+    deadline: Deadline,
+    due: Option<Instant>,
+) -> Result<Vec<bool>> {
+    let until_due = due.map(|due| due.saturating_duration_since(Instant::now()));
+    let left = deadline.remaining().into_iter().chain(until_due).min();
+    match ppoll(sockets, left.map(Into::into), None) {
         Ok(_) | Err(Errno::EINTR) => Ok(sockets.iter().map(|s| s.any() != Some(false)).collect()),
         Err(errno) => Err(Error::os("wait for the bootstrap's sockets", errno)),
     }

@@ -44,7 +44,10 @@ fn root(script: &mut Script<'_>) {
                 let (credentials, (finish, finished)) = (credentials.clone(), mpsc::channel());
                 let end = net::after(Duration::from_secs(40));
                 let dial = tasks.prepare(|io| async move {
-                    drop(finish.send(net::race(&io, &[target], &credentials, end).await.ok()));
+                    drop(
+                        finish
+                            .send(net::race(&io, &[target], &credentials, &end.into()).await.ok()),
+                    );
                 });
                 dial.run();
                 let mut proven = None;
@@ -57,7 +60,7 @@ fn root(script: &mut Script<'_>) {
                 let request = Introduction { member: Member { rank, size }, process: 0 };
                 if let Some(mut proven) = proven {
                     _ = proven.send_request(&script.damage(request.to_bytes()).into());
-                    *slot = Some(Connection::new(proven.channel));
+                    *slot = Some(Connection::new(proven.channel, None));
                 }
             }
             (0, _) => *slot = None,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use super::root;
-use crate::net::{self, Credentials, HostId, ListenSocket, Service, Target};
+use crate::net::{self, Credentials, DeviceChoice, HostId, ListenSocket, Service, Target};
 use crate::wire::{Reader, random};
 use crate::{Config, Error, Result, Status};
 
@@ -32,14 +32,16 @@ impl UniqueId {
     /// The id holds the addresses of the devices that `NET_DEVICES` allows, as many as fit: 18
     /// of IPv4, or 5 of IPv6. It serves one job, which must start within a day.
     pub fn create(config: &Config) -> Result<Self> {
-        let mut addresses = advertised_addresses(config)?;
+        let devices = DeviceChoice::for_control(config)?;
+        let global = devices.advertised().into_iter().filter(|(_, subnet)| subnet.scope == 0);
+        let mut addresses = Vec::from_iter(global.map(|(_, subnet)| subnet.ip));
         let mut room = Self::LEN - Self::FIXED_LEN;
         addresses.retain(|address| {
             let left = room.checked_sub(if address.is_ipv4() { 1 + 4 } else { 1 + 16 });
             left.inspect(|&left| room = left).is_some()
         });
         let mut id = Self { token: random()?, host: HostId::current(), port: 0, addresses };
-        let socket = ListenSocket::everywhere(0, &id.credentials(config))?;
+        let socket = ListenSocket::everywhere(0, &id.credentials(config), config)?;
         id.port = socket.local_addr().map_or(0, |address| address.port());
         root::start(socket, id.credentials(config), config)?;
         Ok(id)
@@ -83,14 +85,20 @@ impl UniqueId {
         Credentials::token(Service::Bootstrap, self.token).and_secret(config)
     }
 
-    pub(super) fn targets(&self) -> Result<Vec<Target>> {
+    pub(super) fn targets(&self, config: &Config) -> Result<Vec<Target>> {
         let loopback = || Target::from(net::loopback(self.port));
-        let advertised = self.addresses.iter().map(|&ip| SocketAddr::new(ip, self.port).into());
+        let advertised = || {
+            let devices = DeviceChoice::for_control(config).unwrap_or_default();
+            // An address that this side has too, like a container bridge's, most likely leads here.
+            let mut addresses = self.addresses.clone();
+            addresses.sort_by_key(|&ip| devices.own_addresses().any(|own| own == ip));
+            addresses.into_iter().map(move |ip| devices.target(SocketAddr::new(ip, self.port)))
+        };
         let here = HostId::current();
         match here.difference(self.host) {
             None if here.is_same(self.host) => Ok(vec![loopback()]),
             // Without /proc there is no telling, and the handshake has to.
-            None => Ok([loopback()].into_iter().chain(advertised).collect()),
+            None => Ok([loopback()].into_iter().chain(advertised()).collect()),
             Some(place) if self.addresses.is_empty() => {
                 let cause = format!(
                     "the job's root is {place}, and has no address on a device that its \
@@ -98,7 +106,7 @@ impl UniqueId {
                 );
                 Err(Error::new(Status::Unreachable, cause))
             }
-            Some(_) => Ok(advertised.collect()),
+            Some(_) => Ok(advertised().collect()),
         }
     }
 }
@@ -107,19 +115,4 @@ impl fmt::Debug for UniqueId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "UniqueId(port {} of {:?})", self.port, self.addresses)
     }
-}
-
-/// The addresses by which another host may reach this one, IPv4 first.
-fn advertised_addresses(config: &Config) -> Result<Vec<IpAddr>> {
-    let usable = net::network_devices()?.into_iter().filter(|device| !device.is_loopback);
-    let (allowed, others): (Vec<_>, Vec<_>) =
-        usable.partition(|device| config.allows_device(&device.name));
-    // A list of RDMA ports alone says nothing about which IP devices to use.
-    let requested = config.net_devices().requested();
-    let only_ports = !requested.is_empty() && requested.iter().all(|name| name.contains(':'));
-    let chosen = if only_ports { others } else { allowed };
-    let subnets = chosen.into_iter().flat_map(|device| device.addresses);
-    let mut addresses: Vec<_> = subnets.filter(|it| it.scope == 0).map(|it| it.ip).collect();
-    addresses.sort_by_key(IpAddr::is_ipv6);
-    Ok(addresses)
 }

@@ -1,15 +1,16 @@
 //! How a rank joins its job: it calls the root, and asks for its place.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::MAX_RANKS;
 use super::connection::Connection;
-use crate::net::{self, Call, Credentials, Target};
+use super::meeting::{Meeting, find_root};
+use crate::net::{self, Call, Channel, Credentials, DialTimeout, Target};
 use crate::wire::Reader;
 use crate::{Config, Deadline, Error, Result, Status};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(1);
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// How long to wait before looking rank 0's name up again.
+const RESOLVE_PAUSE: Duration = Duration::from_millis(250);
 
 /// A place in a job.
 #[derive(Clone, Copy, Debug)]
@@ -63,32 +64,38 @@ pub(super) fn once(
     config: &Config,
     deadline: Deadline,
 ) -> Result<Joined> {
-    attempt(targets, member, credentials, config, deadline)
-        .map_err(|error| error.context("cannot join the job's root"))
+    let (targets, credentials) = (targets.to_vec(), credentials.clone());
+    let (request, timeout) = (introduction(member), dial_timeout(config, deadline));
+    let outcome = net::block_on(|io| async move {
+        Call::new(&targets, &credentials, timeout).send(&io, &request, |_| ()).await
+    });
+    let outcome = outcome.map_err(|error| match error.status() {
+        Status::Unreachable if deadline.has_passed() => error.with_status(Status::TimedOut),
+        _ => error,
+    });
+    outcome.and_then(|it| joined(it, config)).map_err(|it| it.context("cannot join the job's root"))
 }
 
-/// Joins a root that may not have started yet.
+/// Joins a root that may not have started yet, on a host whose name may not resolve yet.
 pub(super) fn until_listening(
-    targets: &[Target],
+    meeting: &Meeting,
     member: Member,
     credentials: &Credentials,
     config: &Config,
     deadline: Deadline,
 ) -> Result<Joined> {
-    let mut pause = FIRST_PAUSE;
     loop {
-        let error = match attempt(targets, member, credentials, config, deadline) {
+        let error = match search(meeting, member, credentials, config, deadline) {
             Ok(joined) => return Ok(joined),
             Err(error) if is_final(&error) => return Err(error.context("cannot join rank 0")),
             Err(error) => error,
         };
-        std::thread::sleep(deadline.remaining().map_or(pause, |left| left.min(pause)));
+        std::thread::sleep(deadline.remaining().unwrap_or(RESOLVE_PAUSE).min(RESOLVE_PAUSE));
         if deadline.has_passed() {
             return Err(error
                 .context("timed out waiting for rank 0")
                 .with_status(Status::TimedOut));
         }
-        pause = (pause * 2).min(LONGEST_PAUSE);
     }
 }
 
@@ -98,24 +105,42 @@ fn is_final(error: &Error) -> bool {
     matches!(error.status(), Rejected | InvalidParam | AlreadyExists | ExceedsLimit | InvalidAddr)
 }
 
-fn attempt(
-    targets: &[Target],
+/// Looks for the root for the connect timeout, after which its name may stand for another address.
+fn search(
+    meeting: &Meeting,
     member: Member,
     credentials: &Credentials,
     config: &Config,
     deadline: Deadline,
 ) -> Result<Joined> {
-    let timeout = config.connect_timeout();
-    let end = net::after(deadline.remaining().map_or(timeout, |left| left.min(timeout)));
-    let (targets, credentials) = (targets.to_vec(), credentials.clone());
-    let request = Introduction { member, process: std::process::id() }.to_bytes();
+    let (ports, credentials) = (meeting.targets(config)?, credentials.clone());
+    let round = net::after(config.connect_timeout());
+    let end = end_of(deadline).map_or(round, |end| end.min(round));
+    let (request, owned) = (introduction(member).into(), config.clone());
     let outcome = net::block_on(|io| async move {
-        Call::new(&targets, &credentials, end).send(&io, &request, |_| ()).await
+        let mut root = find_root(&io, &ports, &credentials, end).await?;
+        let timeout = dial_timeout(&owned, deadline);
+        timeout.watch(root.channel.socket());
+        let answer = root.ask(&io, &request, &timeout).await;
+        let answer = answer.map_err(|error| error.context(root.target()))?;
+        Ok((root.channel, answer))
     });
-    let (channel, answer) = outcome.map_err(|error| match error.status() {
-        Status::Unreachable if deadline.has_passed() => error.with_status(Status::TimedOut),
-        _ => error,
-    })?;
-    channel.keep_alive(config.failure_timeout())?;
-    Ok(Joined { connection: Connection::new(channel), shares_process: answer == [1] })
+    joined(outcome?, config)
+}
+
+fn end_of(deadline: Deadline) -> Option<Instant> {
+    deadline.remaining().map(net::after)
+}
+
+fn dial_timeout(config: &Config, deadline: Deadline) -> DialTimeout {
+    DialTimeout::new(None, config, config.failure_timeout()).or_at(end_of(deadline))
+}
+
+fn introduction(member: Member) -> Vec<u8> {
+    Introduction { member, process: std::process::id() }.to_bytes()
+}
+
+fn joined((channel, answer): (Channel, Vec<u8>), config: &Config) -> Result<Joined> {
+    let watchdog = channel.watchdog(config.failure_timeout())?;
+    Ok(Joined { connection: Connection::new(channel, watchdog), shares_process: answer == [1] })
 }

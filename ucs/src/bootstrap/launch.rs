@@ -1,15 +1,20 @@
 //! What launchers tell a process through its environment: its rank, the number of ranks, and
 //! enough to agree on where rank 0 listens.
 
-use std::net::ToSocketAddrs;
+use std::ops::RangeInclusive;
 
 use super::join::Member;
+use super::meeting::{Meeting, Place};
 use crate::config::clean;
-use crate::net::{Credentials, ListenSocket, Target, digest};
+use crate::net::digest;
 use crate::{Config, Error, Result, Status};
 
 /// Ports made from a job's name lie here, below those that Linux hands out.
-const DERIVED_PORTS: std::ops::Range<u16> = 20_000..30_000;
+const DERIVED_PORTS: RangeInclusive<u16> = 20_000..=29_999;
+/// How many ports rank 0 may try, if none was named.
+const SERIES_LEN: usize = 8;
+/// The same within `TCP_PORT_RANGE`, where the workers of the host take their ports too.
+const SERIES_LEN_IN_RANGE: usize = 32;
 
 /// The variables that one launcher sets.
 struct Launcher {
@@ -23,14 +28,8 @@ struct Launcher {
 }
 
 /// Innermost first: `srun` may start `mpirun`, and either may start `torchrun`.
-const LAUNCHERS: [Launcher; 4] = [
-    Launcher {
-        name: "torchrun",
-        rank: "RANK",
-        size: "WORLD_SIZE",
-        local_size: "LOCAL_WORLD_SIZE",
-        job: &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
-    },
+const LAUNCHERS: [Launcher; 5] = [
+    TORCHRUN,
     Launcher {
         name: "Open MPI's mpirun",
         rank: "OMPI_COMM_WORLD_RANK",
@@ -39,6 +38,7 @@ const LAUNCHERS: [Launcher; 4] = [
         job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
     },
     HYDRA,
+    HYDRA_BY_PORT,
     Launcher {
         name: "srun",
         rank: "SLURM_PROCID",
@@ -48,13 +48,25 @@ const LAUNCHERS: [Launcher; 4] = [
     },
 ];
 
+const TORCHRUN: Launcher = Launcher {
+    name: "torchrun",
+    rank: "RANK",
+    size: "WORLD_SIZE",
+    local_size: "LOCAL_WORLD_SIZE",
+    job: &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
+};
+
 const HYDRA: Launcher = Launcher {
     name: "MPICH's mpiexec",
     rank: "PMI_RANK",
     size: "PMI_SIZE",
     local_size: "MPI_LOCALNRANKS",
-    job: &[],
+    // It names no job, but the scheduler around it may.
+    job: &["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"],
 };
+
+/// `mpiexec -pmi-port` leaves the size out, so its user has to give it.
+const HYDRA_BY_PORT: Launcher = Launcher { rank: "PMI_ID", ..HYDRA };
 
 /// This process's place in a job that a launcher started.
 #[derive(Clone, Debug)]
@@ -66,15 +78,6 @@ pub struct Launch {
     job: String,
     /// Rank 0's host and a port there, where the launcher gives them.
     root: (Option<String>, Option<u16>),
-}
-
-/// Where the ranks of a job meet.
-#[derive(Debug)]
-pub(super) struct Meeting {
-    pub(super) targets: Vec<Target>,
-    /// Rank 0 listens on every interface, since its name may mean loopback to itself alone.
-    pub(super) everywhere: bool,
-    pub(super) job: String,
 }
 
 impl Launch {
@@ -112,9 +115,29 @@ impl Launch {
                 && text(HYDRA.local_size).is_none()
                 && text("SLURM_STEP_NUM_TASKS").is_some()
         };
-        let is_present =
-            |it: &&Launcher| text(it.rank).and(text(it.size)).is_some() && !is_posing(it);
-        let Some(launcher) = LAUNCHERS.iter().find(is_present) else { return Ok(None) };
+        let is_present = |it: &&Launcher| {
+            let witness = if it.rank == HYDRA_BY_PORT.rank { "PMI_PORT" } else { it.size };
+            text(it.rank).and(text(witness)).is_some() && !is_posing(it)
+        };
+        // Without torchrun's own variable, RANK and WORLD_SIZE may be left over from a pod or a script
+        // that has started another launcher. But that one's processes may also have started more ranks.
+        let is_inner = |it: &&Launcher| {
+            let [size, world] = [it.size, TORCHRUN.size].map(|it| text(it)?.parse::<usize>().ok());
+            size != Some(1) && !(size < world && text("LOCAL_RANK").is_some())
+        };
+        let mut present = LAUNCHERS.iter().filter(is_present);
+        let launcher = match present.next() {
+            Some(first) if first.name == TORCHRUN.name && text(TORCHRUN.job[0]).is_none() => {
+                present.find(is_inner).unwrap_or(first)
+            }
+            Some(first) => first,
+            None => return Ok(None),
+        };
+        if text(launcher.size).is_none() {
+            let cause =
+                "`mpiexec -pmi-port` does not tell the number of ranks; add `-genv PMI_SIZE N`";
+            return Err(invalid(cause.into()));
+        }
         let number = |name: &str| {
             let value = text(name).unwrap_or_default();
             value.parse().map_err(|_| invalid(format!("{name}={value:?} is not a number")))
@@ -126,14 +149,15 @@ impl Launch {
         if launcher.name == HYDRA.name && is_local && config.root().is_none() {
             job.push(hydra_proxy().to_string());
         }
+        let master = text("MASTER_ADDR").map(|host| host.trim_matches(['[', ']']).to_owned());
         let root = match launcher.name {
             // torchrun's own store listens on MASTER_PORT.
             "torchrun" => (
-                text("MASTER_ADDR").map(|host| host.trim_matches(['[', ']']).to_owned()),
+                master,
                 number("MASTER_PORT").ok().and_then(|port| u16::try_from(port).ok()).map(next_port),
             ),
             "srun" => (text("SLURM_STEP_NODELIST").map(|list| first_slurm_host(&list)), None),
-            _ => (None, None),
+            _ => (master, None),
         };
         Ok(Some(Self { launcher: launcher.name, member, is_local, job: job.join(" "), root }))
     }
@@ -157,7 +181,7 @@ impl Launch {
                 // A lone rank meets nobody, and others like it must not get in its way.
                 let lone = if self.size() == 1 { crate::wire::random()? } else { [0; 8] };
                 let name = hash ^ u64::from_le_bytes(lone);
-                return Ok(Meeting { targets: vec![Target::Unix(name)], everywhere: false, job });
+                return Ok(Meeting { place: Place::Unix(name), job });
             }
             (None, Some(host)) => (host.as_str(), None),
             (None, None) => {
@@ -168,45 +192,20 @@ impl Launch {
                 return Err(Error::new(Status::InvalidParam, cause));
             }
         };
-        let derived = DERIVED_PORTS.start + (hash % DERIVED_PORTS.len() as u64) as u16;
-        let port = port.or(self.root.1).unwrap_or(derived);
-        let addresses = (host, port).to_socket_addrs().map_err(|error| {
-            let cause = format!("cannot resolve rank 0's host {host:?}: {error}");
-            Error::new(Status::Unreachable, cause)
-        })?;
-        let is_loopback = host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
-            || host.eq_ignore_ascii_case("localhost");
-        Ok(Meeting {
-            targets: addresses.map(Target::from).collect(),
-            everywhere: !is_loopback,
-            job,
-        })
+        let ports = match (port, config.tcp_port_range(), self.root.1) {
+            (Some(named), ..) => vec![named],
+            (None, Some(range), _) => series(range, hash, SERIES_LEN_IN_RANGE),
+            (None, None, Some(first)) => (first..=u16::MAX).take(SERIES_LEN).collect(),
+            (None, None, None) => series(DERIVED_PORTS, hash, SERIES_LEN),
+        };
+        Ok(Meeting { place: Place::Host { name: host.to_owned(), ports }, job })
     }
 }
 
-impl Meeting {
-    /// Rank 0's socket.
-    pub(super) fn listen(&self, credentials: &Credentials) -> Result<ListenSocket> {
-        let mut outcome = Err(Error::new(Status::InvalidParam, "the root has no address"));
-        for &target in &self.targets {
-            outcome = match target {
-                Target::Tcp { remote, .. } if remote.port() == 0 => {
-                    Err(Error::new(Status::InvalidParam, "the other ranks cannot guess port 0"))
-                }
-                Target::Tcp { remote, .. } if self.everywhere => {
-                    ListenSocket::everywhere(remote.port(), credentials)
-                }
-                Target::Tcp { remote, .. } => ListenSocket::tcp(remote, credentials),
-                Target::Unix(name) => ListenSocket::unix(name),
-            };
-            // `localhost` may stand for an address of a family that is switched off.
-            match outcome.as_ref().map_err(Error::status) {
-                Err(Status::InvalidAddr | Status::Unsupported) => {}
-                _ => break,
-            }
-        }
-        outcome
-    }
+/// Up to `len` ports of `range`, from the one that `hash` picks.
+fn series(range: RangeInclusive<u16>, hash: u64, len: usize) -> Vec<u16> {
+    let (start, len) = ((hash % range.len() as u64) as usize, len.min(range.len()));
+    range.cycle().skip(start).take(len).collect()
 }
 
 fn next_port(port: u16) -> u16 {

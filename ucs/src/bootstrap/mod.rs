@@ -31,6 +31,7 @@ pub(crate) mod fuzzing;
 mod id;
 mod join;
 mod launch;
+mod meeting;
 mod ranks;
 mod root;
 #[cfg(test)]
@@ -45,11 +46,11 @@ use connection::{Connection, Kind, Message};
 pub use id::UniqueId;
 use join::{Joined, Member};
 pub use launch::Launch;
-use launch::Meeting;
+use meeting::{Meeting, Place};
 pub use ranks::Ranks;
 
 use crate::fork::Origin;
-use crate::net::{Credentials, Service, Target};
+use crate::net::{Credentials, Service};
 use crate::{Config, Deadline, Error, Result, Status};
 
 /// The most ranks in one job. The root needs a descriptor for each.
@@ -109,7 +110,7 @@ impl Bootstrap {
     ) -> Result<Self> {
         let (member, deadline) = (Member::new(rank, size)?, deadline.into().start());
         let credentials = id.credentials(config);
-        let joined = join::once(&id.targets()?, member, &credentials, config, deadline)?;
+        let joined = join::once(&id.targets(config)?, member, &credentials, config, deadline)?;
         Self::meet(joined, member, config, deadline)
     }
 
@@ -124,9 +125,8 @@ impl Bootstrap {
         config: &Config,
         deadline: impl Into<Deadline>,
     ) -> Result<Self> {
-        let targets: Vec<_> = root.iter().copied().map(Target::from).collect();
-        let everywhere = !root.iter().all(|address| address.ip().is_loopback());
-        let meeting = Meeting { targets, everywhere, job: config.job().unwrap_or("").to_owned() };
+        let job = config.job().unwrap_or("").to_owned();
+        let meeting = Meeting { place: Place::Addresses(root.to_vec()), job };
         Self::join_meeting(&meeting, Member::new(rank, size)?, config, deadline.into().start())
     }
 
@@ -152,12 +152,12 @@ impl Bootstrap {
     ) -> Result<Self> {
         let credentials = Credentials::user(Service::Bootstrap, config).for_job(&meeting.job);
         let joined = if member.rank == 0 {
-            let socket = meeting.listen(&credentials)?;
+            let socket = meeting.listen(&credentials, config)?;
             let target = socket.target();
             root::start(socket, credentials.clone(), config)?;
             join::once(&[target], member, &credentials, config, deadline)?
         } else {
-            join::until_listening(&meeting.targets, member, &credentials, config, deadline)?
+            join::until_listening(meeting, member, &credentials, config, deadline)?
         };
         Self::meet(joined, member, config, deadline)
     }
@@ -352,7 +352,7 @@ impl Bootstrap {
             return Err(failure.clone());
         }
         self.connection.flush();
-        connection::wait(&mut [self.connection.interest()], deadline)?;
+        connection::wait(&mut [self.connection.interest()], deadline, self.connection.due())?;
         // Messages that came before a failure are still delivered.
         self.root_failure = self.file_messages().err();
         Ok(!deadline.has_passed() || self.root_failure.is_some())

@@ -94,14 +94,20 @@ impl Root {
     }
 
     pub(super) fn turn(&mut self, expires: Option<Instant>) -> Result<()> {
-        let (indices, mut sockets): (Vec<_>, Vec<_>) =
-            self.ranks().map(|(index, rank)| (index, rank.connection.interest())).unzip();
+        let (indices, mut sockets): (Vec<_>, Vec<_>) = self
+            .ranks()
+            .map(|(index, rank)| ((index, rank.connection.due()), rank.connection.interest()))
+            .unzip();
         let acceptor = self.listening.as_ref().map(|listening| listening.events.as_fd());
         sockets.extend(acceptor.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
-        let mut ready = connection::wait(&mut sockets, expires.into())?.into_iter();
+        let due = indices.iter().filter_map(|&(_, due)| due).min();
+        let mut ready = connection::wait(&mut sockets, expires.into(), due)?.into_iter();
 
-        for (index, _) in indices.into_iter().zip(&mut ready).filter(|&(_, ready)| ready) {
-            if let Err(error) = self.serve(index) {
+        let now = Instant::now();
+        for ((index, due), is_ready) in indices.into_iter().zip(&mut ready) {
+            if (is_ready || due.is_some_and(|due| due <= now))
+                && let Err(error) = self.serve(index)
+            {
                 crate::log!(debug, "rank {index} has gone: {error}");
                 self.vacate(index);
             }
@@ -124,12 +130,12 @@ impl Root {
 
     /// Gives a caller its rank, or tells it why not.
     fn admit(&mut self, Caller { mut channel, request, .. }: Caller) {
-        let claim = channel.keep_alive(self.failure_timeout).and_then(|()| {
+        let claim = channel.watchdog(self.failure_timeout).and_then(|watchdog| {
             let introduction = Introduction::parse(&request.bytes)?;
-            Ok((self.claim_slot(&introduction)?, introduction))
+            Ok((self.claim_slot(&introduction)?, introduction, watchdog))
         });
         match claim {
-            Ok((waiting, Introduction { member, process })) => {
+            Ok((waiting, Introduction { member, process }, watchdog)) => {
                 // The same number on another host only makes that rank's goodbye more patient.
                 let shares_process = process == std::process::id();
                 channel.outbox.push(Frame::encode(
@@ -138,7 +144,7 @@ impl Root {
                     0,
                 ));
                 channel.outbox.append(waiting);
-                let connection = Connection::new(channel);
+                let connection = Connection::new(channel, watchdog);
                 let rank = Rank { connection, shares_process, said_goodbye: false };
                 self.slots[member.rank as usize] = Slot::Taken(rank);
             }

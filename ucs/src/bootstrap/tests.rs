@@ -9,7 +9,7 @@ use std::thread;
 use rucx_testkit::{Child, Host, Process, restrict, sandbox, spawn, until};
 
 use super::*;
-use crate::net::Channel;
+use crate::net::{Channel, Target};
 
 const LONG: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_millis(50);
@@ -31,7 +31,7 @@ fn each<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R>
 }
 
 fn address(id: &UniqueId) -> SocketAddr {
-    let [Target::Tcp { remote, .. }] = id.targets().unwrap()[..] else {
+    let [Target::Tcp { remote, .. }] = id.targets(&Config::default()).unwrap()[..] else {
         panic!("not on loopback alone")
     };
     remote
@@ -93,7 +93,7 @@ fn a_rank_that_dies_is_named_at_once() {
     let mut ranks = job(3);
     // Closes its socket with no goodbye, as SIGKILL would.
     let nowhere = OwnedFd::from(File::open("/dev/null").unwrap());
-    ranks[1].connection = Connection::new(Channel::new(nowhere.into()));
+    ranks[1].connection = Connection::new(Channel::new(nowhere.into()), None);
     assert_fails(ranks[0].barrier(LONG), Status::ConnectionReset, "rank 1 has died");
     assert_fails(ranks[2].recv(1, 0, LONG), Status::ConnectionReset, "rank 1 has died");
 }
@@ -108,7 +108,13 @@ fn ranks_that_disagree_are_told_how() {
     let id = UniqueId::create(&config).unwrap();
     let credentials = id.credentials(&config);
     let first = Member::new(0, 2).unwrap();
-    let _seated = join::once(&id.targets().unwrap(), first, &credentials, &config, LONG.into());
+    let _seated = join::once(
+        &id.targets(&Config::default()).unwrap(),
+        first,
+        &credentials,
+        &config,
+        LONG.into(),
+    );
     let join = |rank, size| Bootstrap::join(&id, rank, size, &config, LONG);
     assert_fails(join(1, 3), Status::InvalidParam, "counts 3 ranks, but the others count 2");
     assert_fails(join(0, 2), Status::AlreadyExists, "rank 0 has joined already");
@@ -305,10 +311,13 @@ fn each_launcher_gives_rank_size_and_a_place() {
     let place = |variables: &str| {
         let (rank, size, meeting) = meeting(variables).unwrap();
         assert_eq!((rank, size), (1, 4), "{variables}");
-        meeting.targets[0]
+        meeting.targets(&Config::default()).unwrap()[0][0]
     };
     let torch = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=127.0.0.2 MASTER_PORT=29500";
-    assert_eq!(place(&format!("{torch} PMI_RANK=0 PMI_SIZE=2")).to_string(), "127.0.0.2:29501");
+    assert_eq!(
+        place(&format!("{torch} TORCHELASTIC_RUN_ID=none PMI_RANK=0 PMI_SIZE=2")).to_string(),
+        "127.0.0.2:29501"
+    );
     assert_eq!(place(&format!("{torch} RUCX_ROOT=[::1]:7")).to_string(), "[::1]:7");
 
     let slurm = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=2(x2) \
@@ -325,6 +334,15 @@ fn each_launcher_gives_rank_size_and_a_place() {
     ] {
         assert!(matches!(place(one_host), Target::Unix(_)), "{one_host}");
     }
+    let hydra = "PMI_RANK=1 PMI_SIZE=4 RUCX_ROOT=127.0.0.2";
+    assert_ne!(place(&format!("{hydra} PBS_JOBID=1")), place(&format!("{hydra} PBS_JOBID=2")));
+    assert_eq!(place(hydra), place(&format!("{hydra} RANK=0 WORLD_SIZE=2")));
+    assert_eq!(place(torch), place(&format!("{torch} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1")));
+    assert_eq!(place(&format!("{torch} UCX_TCP_PORT_RANGE=7-7")).to_string(), "127.0.0.2:7");
+    assert_eq!(place(hydra), place("PMI_ID=1 PMI_PORT=a:1 PMI_SIZE=4 RUCX_ROOT=127.0.0.2"));
+    assert_fails(meeting("PMI_ID=1 PMI_PORT=a:1"), Status::InvalidParam, "-genv PMI_SIZE");
+    let spawned = format!("{torch} LOCAL_RANK=1 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2");
+    assert_eq!(place(torch), place(&spawned));
     assert_fails(meeting("RANK=one WORLD_SIZE=2"), Status::InvalidParam, "RANK=\"one\"");
     assert_fails(meeting("RANK=2 WORLD_SIZE=2"), Status::InvalidParam, "no rank 2");
     assert_eq!(meeting("SLURM_PROCID=0 SLURM_NTASKS=4").unwrap_err().status(), Status::NoElem);

@@ -1,6 +1,8 @@
 //! The kinds of value that a setting can have: how each is typed, parsed and handed out.
 
 use std::marker::PhantomData;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::spelling::{clean, unquote};
@@ -57,6 +59,71 @@ fn timeout(text: &str) -> Result<Duration, Problem> {
     let allowed = Duration::from_millis(1)..=Duration::from_secs(24 * 3600);
     let time = units::duration(text)?;
     allowed.contains(&time).then_some(time).ok_or("it is not between 1 ms and a day".into())
+}
+
+/// A duration above zero; `inf` is `Duration::MAX`.
+pub(super) struct TimeoutOrNever;
+copied_kind!(
+    TimeoutOrNever => Duration,
+    "a time such as `500ms`, `10s` or `2m`, up to a day, or `inf`",
+    |text| if units::is_infinite(text) { Ok(Duration::MAX) } else { timeout(text) }
+);
+
+/// TCP ports, or `None` for those that the kernel hands out.
+pub(super) struct PortRange;
+
+impl Kind for PortRange {
+    type Value = Option<RangeInclusive<u16>>;
+    type Output<'a> = Self::Value;
+
+    fn syntax() -> String {
+        "a range such as `40000-40100`, one port, or `0`".into()
+    }
+
+    fn parse(text: &str, _: &mut Vec<String>) -> Result<Self::Value, Problem> {
+        let (first, last) = text.split_once(['-', '–', ':', ' ']).unwrap_or((text, text));
+        let port = |text: &str| {
+            let text = text.trim_matches(|c: char| c.is_whitespace() || "-–".contains(c));
+            text.parse::<u16>().map_err(|_| format!("{text:?} is not a port"))
+        };
+        match (port(first)?, port(last)?) {
+            (0, 0) => Ok(None),
+            (first, last) if first <= last => Ok(Some(first.max(1)..=last)),
+            _ => Err("it ends before it starts".into()),
+        }
+    }
+
+    fn get(value: &Self::Value) -> Self::Value {
+        value.clone()
+    }
+}
+
+/// The IP versions that the setting `TCP_AF_PRIO` allows, in its order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Families {
+    ipv4: Option<usize>,
+    ipv6: Option<usize>,
+}
+
+impl Families {
+    /// The place of `ip`'s version in the list, if it is there.
+    pub fn rank(self, ip: IpAddr) -> Option<usize> {
+        if ip.is_ipv4() { self.ipv4 } else { self.ipv6 }
+    }
+}
+
+copied_kind!(Families => Families, "a list of `inet` and `inet6`", families);
+
+fn families(text: &str) -> Result<Families, Problem> {
+    let mut families = Families::default();
+    for (rank, name) in text.split(',').map(clean).filter(|name| !name.is_empty()).enumerate() {
+        match name.to_ascii_lowercase().as_str() {
+            "inet" => families.ipv4.get_or_insert(rank),
+            "inet6" => families.ipv6.get_or_insert(rank),
+            _ => return Err(format!("{name:?} is not an address family")),
+        };
+    }
+    (families != Families::default()).then_some(families).ok_or("it is empty".into())
 }
 
 /// Yes or no.
@@ -155,7 +222,9 @@ fn threshold(text: &str) -> Result<Threshold, Problem> {
             "inter" => &mut inter,
             _ => return Err(format!("{scope:?} is neither `intra` nor `inter`")),
         };
-        if slot.replace(Auto::<Size>::parse(size.trim(), &mut Vec::new())?).is_some() {
+        // UCX reads this as the largest size.
+        let size = if size.trim() == "-1" { "inf" } else { size.trim() };
+        if slot.replace(Auto::<Size>::parse(size, &mut Vec::new())?).is_some() {
             return Err("it gives two sizes for the same case".into());
         }
     }

@@ -1,4 +1,5 @@
-//! Settings: what a program sets wins over `RUCX_<NAME>`, which wins over `UCX_<NAME>`.
+//! Settings: what a program sets wins over `RUCX_<NAME>`, which wins over `UCX_<NAME>`,
+//! which wins over `ucx.conf`.
 //!
 //! Letter case, stray spaces, quotes, trailing commas and empty values do no harm. A bad value is an
 //! error that names its variable.
@@ -12,30 +13,36 @@
 //! # Ok::<(), rucx_ucs::Error>(())
 //! ```
 
+mod file;
+mod foreign;
 mod kinds;
 mod selection;
 mod settings;
+mod sources;
 mod spelling;
 #[cfg(test)]
 mod tests;
 mod units;
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fmt;
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use kinds::Kind;
-pub use kinds::{Admission, LogLevel, Threshold};
+pub use kinds::{Admission, Families, LogLevel, Threshold};
 pub use selection::{Devices, Transports, canonical_transport};
 use settings::{SETTINGS, Values};
+pub use sources::Sources;
 pub use spelling::clean;
 use spelling::nearest_name;
+pub(crate) use units::is_loopback_name;
 pub use units::{parse_duration, parse_host, parse_host_and_port, parse_size, resolve};
 
 use crate::{Error, Result, Status};
 
-/// Variables with this prefix belong to tests and tooling, and are not settings.
-const RESERVED_PREFIX: &str = "RUCX_TEST_";
 const HIDDEN: &str = "<hidden>";
 
 /// What is wrong with a value, to follow the name of its variable.
@@ -100,6 +107,13 @@ pub enum Origin {
     Default,
     /// The environment variable of this name.
     Variable(String),
+    /// A line of a file, such as `ucx.conf`.
+    File {
+        /// The name that the line assigns to.
+        variable: String,
+        /// The file.
+        path: PathBuf,
+    },
     /// [`Config::set`] or [`Config::with`].
     Program,
 }
@@ -128,50 +142,16 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The defaults, changed by this process's environment.
+    /// The defaults, changed by [`ucx.conf`](Sources::new) and by this process's environment.
     pub fn from_env() -> Result<Self> {
-        Self::from_vars(std::env::vars_os())
+        Sources::new().read()
     }
 
-    /// The defaults, changed by these environment variables.
+    /// The defaults, changed by these environment variables alone.
     pub fn from_vars(
         variables: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
     ) -> Result<Self> {
-        let mut config = Self::default();
-        // Only the winning variable is parsed, so that RUCX_TLS can stand in for a bad UCX_TLS.
-        let mut chosen = vec![None; SETTINGS.len()];
-        for (variable, value) in variables {
-            let variable = variable.as_ref().to_string_lossy();
-            let upper = clean(&variable).to_ascii_uppercase();
-            let ours = upper.starts_with("RUCX_");
-            if !(ours || upper.starts_with("UCX_")) || upper.starts_with(RESERVED_PREFIX) {
-                continue;
-            }
-            let value = value.as_ref();
-            match position(&upper) {
-                Some(index) if ours || SETTINGS[index].reads_ucx_variable => {
-                    let priority = (ours, variable == upper);
-                    if !(SETTINGS[index].trim)(&value.to_string_lossy()).is_empty() {
-                        let candidate = Some((priority, variable.into_owned(), value.to_owned()));
-                        chosen[index] = chosen[index].take().max(candidate);
-                    }
-                }
-                None if ours => config.warn(unknown_setting(&variable)),
-                _ => {}
-            }
-        }
-        for (index, choice) in chosen.into_iter().enumerate() {
-            let Some((_, variable, value)) = choice else { continue };
-            let value = value.to_str().ok_or_else(|| {
-                Error::new(Status::InvalidParam, format!("{} is not valid UTF-8", clean(&variable)))
-            })?;
-            config.store(
-                index,
-                (SETTINGS[index].trim)(value),
-                Origin::Variable(clean(&variable).into()),
-            )?;
-        }
-        Ok(config)
+        Sources::new().read_from(&[], variables)
     }
 
     /// Changes one setting. An empty value restores its default.
@@ -192,7 +172,7 @@ impl Config {
         self.set(name, value).map(|()| self)
     }
 
-    /// Whether the program or the environment gave the setting `name` a value.
+    /// Whether the program, the environment or a file gave the setting `name` a value.
     pub fn is_set(&self, name: &str) -> bool {
         position(name).is_some_and(|index| self.inner.given[index].1 != Origin::Default)
     }
@@ -206,6 +186,27 @@ impl Config {
     /// What was ignored, such as a misspelt variable. Each has also been logged.
     pub fn warnings(&self) -> &[String] {
         &self.inner.warnings
+    }
+
+    /// Logs those [warnings](Self::warnings) that this process has not logged yet, such as the ones
+    /// from before its log was started.
+    pub fn log_warnings(&self) {
+        self.warnings().iter().for_each(|warning| log_once(warning));
+    }
+
+    /// How long a step of connecting may go unanswered: `CONNECT_TIMEOUT`, or what `auto` makes of
+    /// the failure timeout.
+    pub fn connect_timeout(&self) -> Duration {
+        let automatic = || Self::automatic_connect_timeout(self.failure_timeout());
+        self.connect_timeout_setting().unwrap_or_else(automatic)
+    }
+
+    /// Long enough to outlast any outage that a connection would.
+    pub(crate) fn automatic_connect_timeout(failure_timeout: Duration) -> Duration {
+        /// About as long as TCP repeats a SYN.
+        const UNLIMITED: Duration = Duration::from_secs(130);
+        let timeout = failure_timeout.checked_add(Duration::from_secs(2));
+        timeout.map_or(UNLIMITED, |timeout| timeout.max(Duration::from_secs(10)))
     }
 
     /// Whether `TLS` allows the transport called `name`.
@@ -223,6 +224,7 @@ impl Config {
         let shown = if setting.is_secret && !text.is_empty() { HIDDEN } else { text };
         let label = match &origin {
             Origin::Variable(variable) => format!("{variable}={shown:?}"),
+            Origin::File { variable, path } => format!("{variable}={shown:?} in {path:?}"),
             _ => format!("{}={shown:?}", setting.name),
         };
         let inner = Arc::make_mut(&mut self.inner);
@@ -239,8 +241,26 @@ impl Config {
     }
 
     fn warn(&mut self, warning: String) {
-        tracing::warn!("{warning}");
-        Arc::make_mut(&mut self.inner).warnings.push(warning);
+        if !self.inner.warnings.contains(&warning) {
+            log_once(&warning);
+            Arc::make_mut(&mut self.inner).warnings.push(warning);
+        }
+    }
+}
+
+/// A program may read its settings for each context that it makes.
+fn log_once(warning: &str) {
+    const REMEMBERED: usize = 256;
+    static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    // Waiting for the lock could hang a forked child.
+    let is_new = || {
+        LOGGED.try_lock().map_or(true, |mut logged| {
+            !logged.contains(warning)
+                && (logged.len() == REMEMBERED || logged.insert(warning.into()))
+        })
+    };
+    if tracing::enabled!(tracing::Level::WARN) && is_new() {
+        crate::log!(warn, "{warning}");
     }
 }
 

@@ -25,9 +25,15 @@ const TRANSPORTS: [Aliases; 5] = [
 #[rustfmt::skip]
 const LACKING: &[&str] = &[
     "cma", "knem", "cuda", "cuda_copy", "cuda_ipc", "gdr_copy", "rocm", "rocm_copy", "rocm_ipc",
-    "rocm_gdr", "ze", "ze_copy", "ze_ipc", "dc", "dc_x", "dc_mlx5", "gga", "gga_mlx5", "rc_gda",
-    "srd", "ugni", "ugni_rdma", "ugni_smsg", "ugni_udt", "rdmacm", "sockcm",
+    "rocm_gdr", "ze", "ze_copy", "ze_ipc", "ze_gdr", "gaudi", "gaudi_gdr", "gga", "gga_mlx5",
+    "rc_gda", "ugni", "ugni_rdma", "ugni_smsg", "ugni_udt", "rdmacm", "sockcm",
 ];
+
+/// Transports of UCX between hosts, and what takes their place so that a job keeps its network.
+const STAND_INS: [(&str, &str); 4] =
+    [("dc", "rc"), ("dc_x", "rc"), ("dc_mlx5", "rc"), ("srd", "tcp")];
+/// The most names that a list of devices may stand for.
+const MAX_DEVICES: usize = 4096;
 
 impl Aliases {
     fn names(&self) -> impl Iterator<Item = &'static str> {
@@ -107,7 +113,14 @@ impl Kind for TransportList {
     }
 
     fn parse(text: &str, warnings: &mut Vec<String>) -> Result<Transports, Problem> {
-        let list = List::parse(text)?;
+        let mut list = List::parse(text)?;
+        for (lacking, stand_in) in STAND_INS {
+            if list.has(lacking) && !list.excludes && !list.has(stand_in) {
+                warnings.push(format!("rucx has no `{lacking}`, and uses `{stand_in}` instead"));
+                list.names.push(stand_in.into());
+            }
+            list.names.retain(|name| name != lacking);
+        }
         // `ud:aux` asks UCX to use a transport only for setting up another.
         let names = list.names.iter().filter(|name| !name.ends_with(":aux"));
         for name in names.filter(|name| canonical_transport(name).is_none()) {
@@ -160,20 +173,46 @@ impl Kind for DeviceList {
     type Output<'a> = &'a Devices;
 
     fn syntax() -> String {
-        "`all`, a list of names, or `^` and those to leave out".into()
+        "`all`, a list of names that may hold a range such as `[0-3]`, or `^` and those to leave out".into()
     }
 
-    fn parse(text: &str, _: &mut Vec<String>) -> Result<Devices, Problem> {
-        let list = List::parse(text)?;
-        // No device has such a name, so it would silently match nothing.
-        let is_odd = |c: char| c.is_control() || "*?[]=\"'".contains(c);
-        match list.names.iter().find(|name| name.contains(is_odd)) {
-            Some(name) => Err(format!("{name:?} is not the name of a device")),
-            None => Ok(Devices(list)),
+    fn parse(text: &str, warnings: &mut Vec<String>) -> Result<Devices, Problem> {
+        let List { excludes, names: patterns } = List::parse(text)?;
+        let mut names = Vec::new();
+        for pattern in patterns {
+            if pattern.contains(|c: char| c.is_control() || "=\"'".contains(c)) {
+                return Err(format!("{pattern:?} is not the name of a device"));
+            }
+            match split_range(&pattern) {
+                Some((start, numbers, end)) => {
+                    let expanded = numbers.map(|number| format!("{start}{number}{end}"));
+                    names.extend(expanded.take(MAX_DEVICES + 1));
+                }
+                None if pattern.contains(['*', '?', '[', ']']) => {
+                    warnings.push(format!(
+                        "{pattern:?} matches no device; the only pattern is a range such as `[0-3]`"
+                    ));
+                    names.push(pattern);
+                }
+                None => names.push(pattern),
+            }
+            if names.len() > MAX_DEVICES {
+                return Err(format!("it names more than {MAX_DEVICES} devices"));
+            }
         }
+        Ok(Devices(List { excludes, names }))
     }
 
     fn get(value: &Devices) -> &Devices {
         value
     }
+}
+
+/// The parts of `mlx5_[0-3]:1`.
+fn split_range(pattern: &str) -> Option<(&str, std::ops::RangeInclusive<u32>, &str)> {
+    let (start, rest) = pattern.split_once('[')?;
+    let (range, end) = rest.split_once(']')?;
+    let (first, last) = range.split_once('-')?;
+    let numbers = first.parse().ok()?..=last.parse().ok()?;
+    (!numbers.is_empty()).then_some((start, numbers, end))
 }

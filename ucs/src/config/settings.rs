@@ -4,11 +4,15 @@
 //! `UCX_<NAME>` and the kind parses the text. After changing it, rewrite the manual with
 //! `RUCX_TEST_BLESS=1 cargo test -p rucx-ucs --lib config`.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::kinds::{Auto, Count, Flag, Level, Optional, RootAddress, Secret, Size, Text, Timeout};
+use super::kinds::{
+    Auto, Count, Flag, Level, Optional, PortRange, RootAddress, Secret, Size, Text, Timeout,
+    TimeoutOrNever,
+};
 use super::selection::{DeviceList, TransportList};
-use super::{Admission, Config, Devices, Kind, LogLevel, Setting, Threshold, Transports};
+use super::{Admission, Config, Devices, Families, Kind, LogLevel, Setting, Threshold, Transports};
 
 macro_rules! settings {
     ($(
@@ -64,20 +68,29 @@ settings! {
     /// them.
     "TLS" [ucx] => transports: &Transports as TransportList = "all";
 
-    /// The network devices that may be used, such as `eth0` or `mlx5_0:1`. An adapter's name
-    /// without a port stands for all its ports.
+    /// The network devices that may be used, such as `eth0`, `mlx5_0:1` or `mlx5_[0-3]:1`. An
+    /// adapter's name without a port stands for all its ports.
     "NET_DEVICES" [ucx] => net_devices: &Devices as DeviceList = "all";
+
+    /// The ports to listen on wherever the program names none. With `0`, the kernel chooses.
+    "TCP_PORT_RANGE" [ucx] => tcp_port_range: Option<RangeInclusive<u16>> as PortRange = "0";
+
+    /// The IP versions whose addresses a worker or a unique id offers to other hosts, best first.
+    "TCP_AF_PRIO" [ucx] => tcp_families: Families as Families = "inet,inet6";
 
     /// How much the `rucx` command and `libucp` log to standard error. Rust programs install a
     /// `tracing` subscriber instead.
     "LOG_LEVEL" [ucx] => log_level: LogLevel as Level = "warn";
 
-    /// How long connecting to a peer may take, handshake included.
-    "CONNECT_TIMEOUT" => connect_timeout: Duration as Timeout = "10s";
+    /// How long connecting to a peer may take, handshake included. With `auto`, a host may be
+    /// silent for the failure timeout plus 2 s, at least 10 s, and a stopped or busy peer is waited
+    /// for.
+    "CONNECT_TIMEOUT" => connect_timeout_setting: Option<Duration> as Auto<Timeout> = "auto";
 
-    /// How long a peer's host may stay silent before the peer counts as failed. A peer that is
-    /// only stopped or busy never does.
-    "FAILURE_TIMEOUT" => failure_timeout: Duration as Timeout = "10s";
+    /// The outage of the network or of a peer's host after which the peer counts as failed. A peer
+    /// that is only stopped or busy never does. `inf` waits as long as TCP does, and so do
+    /// `libucp`'s endpoints without error handling unless this is set.
+    "FAILURE_TIMEOUT" => failure_timeout: Duration as TimeoutOrNever = "20s";
 
     /// The secret that admits another user or host to a transfer engine or a bootstrap, in place
     /// of the key file `~/.rucx/key`. Where it is set, listeners and unique ids demand it too. It

@@ -53,7 +53,9 @@ fn sizes_times_and_flags_work_however_they_are_typed() {
 }
 
 /// For each setting that is parsed, a value that is not its default.
-const SAMPLES: [(&str, &str); 13] = [
+const SAMPLES: [(&str, &str); 15] = [
+    ("TCP_PORT_RANGE", "40000-40100"),
+    ("TCP_AF_PRIO", "inet6,inet"),
     ("TLS", "shm,tcp"),
     ("NET_DEVICES", "eth0,mlx5_0:1"),
     ("LOG_LEVEL", "debug"),
@@ -151,6 +153,41 @@ fn device_lists_match_ports_and_whole_adapters() {
     assert_eq!(allowed("MLX5_0:1, eth0,"), [true, true, false]);
     assert_eq!(allowed("eth0;mlx5_0:2"), [true, false, true]);
     assert_eq!(allowed("^mlx5_0"), [true, false, false]);
+    assert_eq!(allowed("mlx5_[0-3]:1,eth[1-2]"), [false, true, false]);
+    assert_eq!(allowed("^mlx5_0:[2-10]"), [true, true, false]);
+    assert!(with("NET_DEVICES", "mlx5_*").warnings()[0].contains("matches no device"));
+}
+
+#[test]
+fn a_network_that_rucx_lacks_has_a_stand_in() {
+    for (text, expected, warnings) in [
+        ("dc,sm,self", &["self", "shm", "rc"][..], 1),
+        ("dc_x,rc", &["rc"], 0),
+        ("srd", &["tcp"], 1),
+        ("^dc,srd,ud", &["self", "shm", "tcp", "rc"], 0),
+    ] {
+        let config = with("TLS", text);
+        assert_eq!((config.transports().names(), config.warnings().len()), (expected, warnings));
+    }
+}
+
+#[test]
+fn ports_and_timeouts_take_their_special_values() {
+    for text in ["40000-40100", "40000 - 40100", "40000:40100", "40000 40100"] {
+        assert_eq!(with("TCP_PORT_RANGE", text).tcp_port_range(), Some(40000..=40100));
+    }
+    assert_eq!(with("TCP_PORT_RANGE", "7").tcp_port_range(), Some(7..=7));
+    assert_eq!(with("TCP_PORT_RANGE", "0-0").tcp_port_range(), None);
+    assert_eq!(with("FAILURE_TIMEOUT", "Inf").failure_timeout(), Duration::MAX);
+    assert_eq!(with("FAILURE_TIMEOUT", "1m").connect_timeout(), Duration::from_secs(62));
+    assert_eq!(with("RNDV_THRESH", "-1").rndv_thresh().bytes(true), Some(usize::MAX));
+}
+
+#[test]
+fn only_a_setting_of_ucx_that_would_move_traffic_gets_a_warning() {
+    let warnings = |variable, value| environment(&[(variable, value)]).unwrap().warnings().len();
+    assert_eq!(warnings("UCX_IB_SL", "3") + warnings("UCX_RC_VERBS_PKEY", "0x8001"), 2);
+    assert_eq!(warnings("UCX_IB_SL", "AUTO") + warnings("UCX_MAX_RNDV_RAILS", "4"), 0);
 }
 
 #[test]
@@ -159,7 +196,10 @@ fn a_bad_value_is_refused_by_the_name_of_its_variable() {
         ("UCX_TLS", "cuda_copy"),
         ("RUCX_TLS", "tcp,^sm"),
         ("RUCX_NET_DEVICES", "^all"),
-        ("RUCX_NET_DEVICES", "mlx5_*"),
+        ("RUCX_NET_DEVICES", "eth[0-99999]"),
+        ("UCX_TCP_PORT_RANGE", "40100-40000"),
+        ("UCX_TCP_PORT_RANGE", "1-65536"),
+        ("UCX_TCP_AF_PRIO", "ipx"),
         ("RUCX_CONNECT_TIMEOUT", ",5"),
         ("UCX_RNDV_THRESH", "8 kilos"),
         ("UCX_RNDV_THRESH", "8,192"),
@@ -190,8 +230,8 @@ fn a_misspelt_variable_gets_the_nearest_name() {
     assert_eq!(
         config.unwrap().warnings(),
         [
-            "RUCX_TSL is not a setting; did you mean RUCX_TLS?",
             "RUCX_RNDV_THRESHOLD is not a setting; did you mean RUCX_RNDV_THRESH?",
+            "RUCX_TSL is not a setting; did you mean RUCX_TLS?",
             "RUCX_ZEBRA is not a setting; `rucx info -c` lists them",
         ]
     );

@@ -1,6 +1,6 @@
 //! Sizes, times and hosts, as people type them.
 
-use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use super::{Problem, clean};
@@ -30,14 +30,37 @@ pub fn parse_host_and_port(text: &str) -> Result<(&str, u16)> {
     port.map(|port| (host, port)).ok_or_else(|| invalid("address", text, problem))
 }
 
-/// The first address that `host:port` stands for. Looking a name up may block.
-#[doc(hidden)]
+/// Where to listen so that peers find this host at `host:port`. Looking a name up may block.
+///
+/// That is the first address that it stands for, with two exceptions, which give every address. Debian
+/// maps a host's name to loopback on that host alone. And this host's own name may not resolve yet, as in a
+/// pod that is not ready.
 pub fn resolve(text: &str) -> Result<SocketAddr> {
-    let found = parse_host_and_port(text)?.to_socket_addrs();
-    let first = found.and_then(|mut all| all.next().ok_or(std::io::ErrorKind::NotFound.into()));
-    first.map_err(|error| {
-        Error::os(format_args!("resolve {text:?}"), error).with_status(Status::InvalidAddr)
-    })
+    let (host, port) = parse_host_and_port(text)?;
+    let found = (host, port).to_socket_addrs();
+    let means_loopback = host.parse::<IpAddr>().is_ok() || is_loopback_name(host);
+    match found.and_then(|mut all| all.next().ok_or(std::io::ErrorKind::NotFound.into())) {
+        Ok(address) if means_loopback || !address.ip().is_loopback() => Ok(address),
+        Ok(SocketAddr::V6(_)) => Ok((Ipv6Addr::UNSPECIFIED, port).into()),
+        Err(error) if !is_own_name(host) => {
+            Err(Error::os(format_args!("resolve {text:?}"), error).with_status(Status::InvalidAddr))
+        }
+        _ => Ok((Ipv4Addr::UNSPECIFIED, port).into()),
+    }
+}
+
+/// Whether `name` means loopback on every host.
+pub(crate) fn is_loopback_name(name: &str) -> bool {
+    let names = ["localhost", "localhost4", "localhost6", "ip6-localhost", "ip6-loopback"];
+    let is_number = |label: &str| label.bytes().all(|byte| byte.is_ascii_digit());
+    name.split('.').any(|label| names.iter().any(|it| it.eq_ignore_ascii_case(label)))
+        || name.starts_with("127.") && name.split('.').all(is_number)
+}
+
+fn is_own_name(name: &str) -> bool {
+    let first_label = |name: &str| name.split('.').next().map(str::to_ascii_lowercase);
+    nix::unistd::gethostname()
+        .is_ok_and(|own| first_label(&own.to_string_lossy()) == first_label(name))
 }
 
 fn invalid(what: &str, text: &str, problem: &str) -> Error {
@@ -63,8 +86,12 @@ fn scaled(number: &str, scale: u64) -> Result<u64, Problem> {
     whole.and_then(|n| n.checked_mul(scale)?.checked_add(part)).ok_or("it is too large".into())
 }
 
+pub(super) fn is_infinite(text: &str) -> bool {
+    ["inf", "infinity", "unlimited"].iter().any(|word| text.eq_ignore_ascii_case(word))
+}
+
 pub(super) fn size(text: &str) -> Result<usize, Problem> {
-    if ["inf", "infinity", "unlimited"].iter().any(|word| text.eq_ignore_ascii_case(word)) {
+    if is_infinite(text) {
         return Ok(usize::MAX);
     }
     let (number, unit) = quantity(text)?;

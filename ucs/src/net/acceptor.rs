@@ -241,6 +241,8 @@ impl Shared {
             // So ends each attempt of a dialler that found a quicker address.
             Err(error)
                 if matches!(error.status(), Status::ConnectionReset | Status::NotConnected) => {}
+            // The ranks of a job try several ports, and the caller has been told.
+            Err(error) if error.status() == handshake::OTHER_SERVICE => {}
             Err(error) => {
                 self.log(&error);
                 // Only a rucx peer can get this far, and it should hear why.

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::io::{IoSlice, Read};
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use super::cipher::{Cipher, MAX_PLAINTEXT_BYTES};
 use super::frame::{Encoded, Frame, HEADER_BYTES, Header, Kind, Packet, protocol_error};
 use super::task::Io;
-use super::{MAX_PACKET_FDS, socket, sys};
+use super::{MAX_PACKET_FDS, Watchdog, socket, sys};
 use crate::fork::CloseOnFork;
 use crate::{Error, Interest, Result, Status};
 
@@ -153,15 +153,19 @@ impl Channel {
 
     /// How long the peer's host has been silent on a TCP connection. Zero for any other.
     pub fn silence(&self) -> Duration {
-        sys::silence(&self.socket)
+        sys::TcpInfo::of(self.socket.as_fd()).silence()
     }
 
-    /// As [`keep_alive`](super::keep_alive). A Unix socket needs none, and is left alone.
-    pub fn keep_alive(&self, timeout: Duration) -> Result<()> {
-        match socket::local_address(&self.socket) {
-            Ok(_) => socket::keep_alive(self.socket(), timeout),
-            Err(_) => Ok(()),
-        }
+    /// Starts to watch for the failure of the peer's host. A Unix socket needs no watchdog.
+    pub fn watchdog(&self, timeout: Duration) -> Result<Option<Watchdog>> {
+        let is_tcp = socket::local_address(&self.socket).is_ok();
+        is_tcp.then(|| Watchdog::start(self.socket(), timeout)).transpose()
+    }
+
+    /// Has closing reset the connection. Repeats of its unacknowledged bytes would keep a peer that
+    /// can still hear this side from noticing a failure.
+    pub fn reset_on_close(&self) {
+        socket::reset_on_close(self.socket());
     }
 
     /// Encrypts the frames that are sent or read from now on.

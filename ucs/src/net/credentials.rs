@@ -179,8 +179,9 @@ impl Credentials {
             (false, Basis::Setting) => "RUCX_SECRET is set only on the other side",
             (false, Basis::KeyFile) => "the two sides have different key files",
         };
-        match self.service {
-            Service::Bootstrap => self.denial(format_args!("{secrets}, or {other}")),
+        // The job's name has been compared already, but a unique id's token has not.
+        match (self.service, self.token) {
+            (Service::Bootstrap, Some(_)) => self.denial(format_args!("{secrets}, or {other}")),
             _ => self.denial(secrets),
         }
     }

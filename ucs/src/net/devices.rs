@@ -1,12 +1,22 @@
-//! The network devices of the calling thread's namespace.
+//! The network devices of the calling thread's namespace, and which of their addresses are used.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use nix::ifaddrs::getifaddrs;
 use nix::net::if_::InterfaceFlags;
 
-use super::socket::internet_address;
-use crate::{Error, Result};
+use super::socket::{Target, internet_address};
+use crate::config::Families;
+use crate::{Config, Error, Result};
+
+/// How container engines and hypervisors name the devices that lead only to their guests.
+#[rustfmt::skip]
+const GUEST_PREFIXES: [&str; 15] = [
+    "docker", "br-", "veth", "cni", "cali", "flannel", "cilium", "lxc", "lxd", "podman", "virbr",
+    "vnet", "kube-", "nodelocaldns", "tunl",
+];
+/// The addresses of such devices are offered only to fill a list up to this length.
+const MAX_WITH_GUEST_DEVICES: usize = 4;
 
 /// A device that is up and has an IP address.
 #[derive(Clone, Debug)]
@@ -19,6 +29,22 @@ pub struct Device {
     pub is_running: bool,
     /// Its IP addresses.
     pub addresses: Vec<Subnet>,
+}
+
+impl Device {
+    /// Its name without an alias's label: `eth0` for `eth0:1`.
+    pub fn link_name(&self) -> &str {
+        self.name.split_once(':').map_or(&self.name, |(link, _label)| link)
+    }
+
+    /// Whether other hosts may reach it. On a routed fabric, a host's address is on loopback.
+    pub fn leads_outward(&self) -> bool {
+        self.addresses.iter().any(|subnet| !subnet.ip.is_loopback())
+    }
+
+    fn leads_to_guests(&self) -> bool {
+        GUEST_PREFIXES.iter().any(|prefix| self.name.starts_with(prefix))
+    }
 }
 
 /// One address of a device, and the network that it lies in.
@@ -69,4 +95,89 @@ pub fn network_devices() -> Result<Vec<Device>> {
     }
     devices.sort_by_key(|device| (device.is_loopback, !device.is_running));
     Ok(devices)
+}
+
+/// A host's devices, and those of them that may be used.
+#[derive(Clone, Debug, Default)]
+pub struct DeviceChoice {
+    allowed: Vec<Device>,
+    others: Vec<Device>,
+    families: Families,
+}
+
+impl DeviceChoice {
+    /// Those of `devices` whose name `is_allowed`.
+    pub fn among(devices: Vec<Device>, config: &Config, is_allowed: impl Fn(&str) -> bool) -> Self {
+        let (mut allowed, mut others): (Vec<_>, Vec<_>) =
+            devices.into_iter().partition(|device| is_allowed(&device.name));
+        // The links of a routed fabric have link-local addresses alone, and carry the host's.
+        let outward = allowed.iter().filter(|device| device.leads_outward());
+        let scopes = Vec::from_iter(outward.flat_map(|it| &it.addresses).map(|it| it.scope));
+        if !scopes.is_empty() && !scopes.contains(&0) {
+            allowed.extend(others.extract_if(.., |it| it.is_loopback && it.leads_outward()));
+        }
+        Self { allowed, others, families: config.tcp_families() }
+    }
+
+    /// The devices for connections that carry no bulk data: those that `NET_DEVICES` allows, or all
+    /// of them if it names only RDMA adapters.
+    pub fn for_control(config: &Config) -> Result<Self> {
+        let devices = network_devices()?;
+        let any = !devices.iter().any(|device| config.allows_device(&device.name));
+        Ok(Self::among(devices, config, |name| any || config.allows_device(name)))
+    }
+
+    /// Whether a device that leads to other hosts is left out.
+    pub fn is_restricted(&self) -> bool {
+        self.others.iter().any(Device::leads_outward)
+    }
+
+    /// Each address of an allowed device.
+    pub fn subnets(&self) -> impl Iterator<Item = (&Device, &Subnet)> {
+        self.allowed.iter().flat_map(|device| device.addresses.iter().map(move |it| (device, it)))
+    }
+
+    /// The addresses of all devices, allowed or not.
+    pub fn own_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.allowed.iter().chain(&self.others).flat_map(|it| &it.addresses).map(|it| it.ip)
+    }
+
+    /// The addresses to offer to other hosts, best first, so that a list may be cut anywhere.
+    ///
+    /// Each device's first address comes before any second one. A link-local address is a last resort.
+    pub fn advertised(&self) -> Vec<(&Device, &Subnet)> {
+        let mut ranked = Vec::new();
+        for (device, subnet) in self.subnets().filter(|(_, subnet)| !subnet.ip.is_loopback()) {
+            let Some(family) = self.families.rank(subnet.ip) else { continue };
+            let is_sibling = |(_, other, its): &&(_, &Device, &Subnet)| {
+                other.link_name() == device.link_name() && its.ip.is_ipv4() == subnet.ip.is_ipv4()
+            };
+            let is_link_local = subnet.scope != 0;
+            let earlier = ranked.iter().filter(is_sibling).count();
+            ranked.push((
+                (device.leads_to_guests(), is_link_local, earlier, family),
+                device,
+                subnet,
+            ));
+        }
+        ranked.sort_by_key(|&(rank, ..)| rank);
+        let has_global = ranked.first().is_some_and(|(_, _, subnet)| subnet.scope == 0);
+        let mut chosen = Vec::new();
+        for ((leads_to_guests, is_link_local, ..), device, subnet) in ranked {
+            let is_spare = is_link_local && has_global
+                || leads_to_guests && chosen.len() >= MAX_WITH_GUEST_DEVICES;
+            chosen.extend((!is_spare).then_some((device, subnet)));
+        }
+        chosen
+    }
+
+    /// How to call `remote`: from an allowed device's address in its subnet, if devices were left out.
+    /// Rules that route by source then send the traffic through that device.
+    pub fn target(&self, remote: SocketAddr) -> Target {
+        let is_near = |(device, subnet): &(&Device, &Subnet)| {
+            !device.is_loopback && subnet.scope == 0 && subnet.contains(remote.ip())
+        };
+        let near = self.subnets().find(is_near).filter(|_| self.is_restricted());
+        Target::Tcp { remote, source: near.map(|(_, subnet)| (subnet.ip, 0).into()) }
+    }
 }

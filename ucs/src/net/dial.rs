@@ -6,17 +6,22 @@ use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::handshake::{self, Transcript};
 use super::socket::{self, Target};
 use super::task::{BoxFuture, Io, after};
-use super::{Channel, Credentials, Kind, MAX_BODY_BYTES, Packet};
+use super::{Channel, Credentials, DialTimeout, Kind, MAX_BODY_BYTES, Packet, lock};
 use crate::{Error, Result, Status};
 
 /// The head start of each address over the next.
 const STAGGER: Duration = Duration::from_millis(100);
+/// The head start of all other addresses over the first fallback. It outlasts a few lost packets.
+const FALLBACK_DELAY: Duration = Duration::from_secs(3);
+/// How long to wait after hearing that nobody answers for an address.
+const OUTAGE_PAUSE: Duration = Duration::from_millis(250);
 /// How often to come back to a listener that hangs up, as a crowded one does.
 const REDIALS: u32 = 4;
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(2);
@@ -50,9 +55,24 @@ impl Proven {
         self.transcript.send_request(&mut self.channel, request)
     }
 
+    /// Sends `request`, and waits for the answer.
+    pub async fn ask(
+        &mut self,
+        io: &Io,
+        request: &Packet,
+        timeout: &DialTimeout,
+    ) -> Result<Vec<u8>> {
+        let answer = async {
+            self.send_request(request)?;
+            Ok(self.channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Answer)?.bytes)
+        };
+        let late = || Err(Error::new(Status::TimedOut, "it did not reply in time"));
+        timeout.run(io, answer).await.unwrap_or_else(late)
+    }
+
     /// Opens the second connection that an acceptor [may demand](super::AcceptorBuilder::data_socket).
     pub async fn open_data_socket(&self, io: &Io) -> Result<OwnedFd> {
-        let mut channel = Channel::new(socket::connect(io, self.target).await?);
+        let mut channel = Channel::new(connect(io, self.target, |_| true).await?);
         channel.send(Kind::Attach, &[&self.transcript.ticket()], &[])?;
         channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Attached)?;
         channel.into_socket()
@@ -70,8 +90,23 @@ impl fmt::Debug for Proven {
 pub struct Failures(pub Vec<(Target, Error)>);
 
 impl Failures {
-    fn any(&self, status: Status) -> bool {
+    pub(crate) fn any(&self, status: Status) -> bool {
         self.0.iter().any(|(_, error)| error.status() == status)
+    }
+
+    /// Whether another job, or another of rucx's services, has one of the addresses.
+    pub(crate) fn has_other_service(&self) -> bool {
+        self.any(handshake::OTHER_SERVICE)
+    }
+
+    /// As [`into_error`](Self::into_error), but `Rejected` if a listener turned the dial away.
+    pub(crate) fn into_call_error(self) -> Error {
+        let is_rejected = self.any(Status::Rejected) || self.has_other_service();
+        if is_rejected {
+            self.into_error().with_status(Status::Rejected)
+        } else {
+            self.into_error()
+        }
     }
 
     /// One error that lists them all. It is `Unreachable` unless a limit was hit.
@@ -88,10 +123,25 @@ pub async fn race(
     io: &Io,
     targets: &[Target],
     credentials: &Credentials,
-    deadline: Instant,
+    timeout: &DialTimeout,
 ) -> Result<Proven, Failures> {
+    race_with_fallbacks(io, targets, &[], credentials, timeout).await
+}
+
+/// As [`race`]. It tries `fallbacks` too, once `preferred` have failed or have had seconds to answer.
+pub async fn race_with_fallbacks(
+    io: &Io,
+    preferred: &[Target],
+    fallbacks: &[Target],
+    credentials: &Credentials,
+    timeout: &DialTimeout,
+) -> Result<Proven, Failures> {
+    let targets = &[preferred, fallbacks].concat();
     let mut errors: Vec<Option<Error>> = vec![None; targets.len()];
-    let connected: Vec<_> = targets.iter().map(|_| AtomicBool::new(false)).collect();
+    // Why each attempt has not ended yet.
+    let delays = Vec::from_iter(targets.iter().map(|_| Mutex::new(late("not tried in time"))));
+    // Once the peer's host has turned one attempt away, there is no outage to wait out.
+    let is_host_up = AtomicBool::new(false);
     let mut running: Vec<(usize, BoxFuture<'_, Result<Proven>>)> = Vec::new();
     let mut started = 0;
     let mut stagger: BoxFuture<'_, ()> = Box::pin(async {});
@@ -102,7 +152,10 @@ pub async fn race(
                 match attempt.as_mut().poll(context) {
                     Poll::Pending => return true,
                     Poll::Ready(Ok(proven)) => drop(winner.get_or_insert(proven)),
-                    Poll::Ready(Err(error)) => errors[*index] = Some(error),
+                    Poll::Ready(Err(error)) => {
+                        is_host_up.fetch_or(error.is_refused(), Ordering::Relaxed);
+                        errors[*index] = Some(error);
+                    }
                 }
                 false
             });
@@ -114,41 +167,64 @@ pub async fn race(
             {
                 return Poll::Pending;
             }
-            let attempt = attempt(io, targets[started], credentials, &connected[started]);
+            let attempt =
+                attempt(io, targets[started], credentials, timeout, &delays[started], &is_host_up);
             running.push((started, Box::pin(attempt)));
             started += 1;
-            stagger = Box::pin(io.sleep_until(after(STAGGER)));
+            let head_start = if started == preferred.len() { FALLBACK_DELAY } else { STAGGER };
+            stagger = Box::pin(io.sleep_until(after(head_start)));
         }
     });
-    io.within(deadline, contest).await.flatten().ok_or_else(|| {
-        let errors = errors.into_iter().enumerate().map(|(index, error)| {
-            let cause = match (index < started, connected[index].load(Ordering::Relaxed)) {
-                (true, true) => MUTE,
-                (true, false) => "no answer in time",
-                (false, _) => "not tried in time",
-            };
-            error.unwrap_or_else(|| Error::new(Status::TimedOut, cause))
-        });
+    timeout.run(io, contest).await.flatten().ok_or_else(|| {
+        let errors = errors.into_iter().zip(&delays);
+        let errors = errors.map(|(error, delay)| error.unwrap_or_else(|| lock(delay).clone()));
         Failures(targets.iter().copied().zip(errors).collect())
     })
+}
+
+fn late(cause: &'static str) -> Error {
+    Error::new(Status::TimedOut, cause)
+}
+
+/// Connects, through an outage too for as long as `keeps_trying` agrees.
+async fn connect(
+    io: &Io,
+    target: Target,
+    keeps_trying: impl Fn(&Error) -> bool,
+) -> Result<Arc<OwnedFd>> {
+    loop {
+        match socket::connect(io, target).await {
+            Err(error) if socket::is_outage(&error) && keeps_trying(&error) => {}
+            outcome => return outcome,
+        }
+        io.sleep(OUTAGE_PAUSE).await;
+    }
 }
 
 async fn attempt(
     io: &Io,
     target: Target,
     credentials: &Credentials,
-    connected: &AtomicBool,
+    timeout: &DialTimeout,
+    delay: &Mutex<Error>,
+    is_host_up: &AtomicBool,
 ) -> Result<Proven> {
+    let keeps_trying = |error: &Error| {
+        *lock(delay) = error.clone();
+        !is_host_up.load(Ordering::Relaxed)
+    };
     let mut redials = 0..REDIALS;
     loop {
-        let mut channel = Channel::new(socket::connect(io, target).await?);
-        connected.store(true, Ordering::Relaxed);
+        *lock(delay) = late("no answer in time");
+        let mut channel = Channel::new(connect(io, target, keeps_trying).await?);
+        *lock(delay) = late(MUTE);
         let addresses = channel.addresses();
         if credentials.admits_same_user()
             && let Some(alias) = socket::connect_to_alias(io, channel.socket()).await?
         {
             channel = Channel::new(alias);
         }
+        timeout.watch(channel.socket());
         match handshake::greet(io, &mut channel, credentials).await {
             Ok(transcript) => return Ok(Proven { channel, transcript, target, addresses }),
             // Another release is listening, and trying again will not change that.
@@ -170,17 +246,21 @@ async fn attempt(
 pub struct Call<'a> {
     targets: &'a [Target],
     credentials: &'a Credentials,
-    deadline: Instant,
+    timeout: DialTimeout,
     retry: bool,
 }
 
 impl<'a> Call<'a> {
     /// A call to whichever of `targets` has `credentials`.
-    pub fn new(targets: &'a [Target], credentials: &'a Credentials, deadline: Instant) -> Self {
-        Self { targets, credentials, deadline, retry: false }
+    pub fn new(
+        targets: &'a [Target],
+        credentials: &'a Credentials,
+        timeout: impl Into<DialTimeout>,
+    ) -> Self {
+        Self { targets, credentials, timeout: timeout.into(), retry: false }
     }
 
-    /// Whether to keep trying until the deadline while nobody listens. The default is not to.
+    /// Whether to keep trying until the timeout while nobody listens. The default is not to.
     pub fn retry(self, retry: bool) -> Self {
         Self { retry, ..self }
     }
@@ -200,13 +280,8 @@ impl<'a> Call<'a> {
         loop {
             let mut proven = self.find_listener(io).await?;
             before_request(&proven);
-            let answer = async {
-                proven.send_request(&request)?;
-                proven.channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Answer)
-            };
-            let late = || Err(Error::new(Status::TimedOut, "it did not reply in time"));
-            match io.within(self.deadline, answer).await.unwrap_or_else(late) {
-                Ok(answer) => return Ok((proven.channel, answer.bytes)),
+            match proven.ask(io, &request, &self.timeout).await {
+                Ok(answer) => return Ok((proven.channel, answer)),
                 Err(error)
                     if error.status() == Status::ConnectionReset && redials.next().is_some() => {}
                 Err(error) => return Err(error.context(proven.target)),
@@ -217,19 +292,18 @@ impl<'a> Call<'a> {
     async fn find_listener(&self, io: &Io) -> Result<Proven> {
         let mut pause = FIRST_RETRY_PAUSE;
         loop {
-            let failures = match race(io, self.targets, self.credentials, self.deadline).await {
+            let failures = match race(io, self.targets, self.credentials, &self.timeout).await {
                 Ok(proven) => return Ok(proven),
                 Err(failures) => failures,
             };
-            if failures.any(Status::Rejected) {
-                return Err(failures.into_error().with_status(Status::Rejected));
+            if failures.any(Status::Rejected) || failures.has_other_service() {
+                return Err(failures.into_call_error());
             }
             let nobody_listens =
                 failures.any(Status::Unreachable) || failures.any(Status::ConnectionReset);
-            if !self.retry || !nobody_listens || after(pause) >= self.deadline {
+            if !self.retry || !nobody_listens || !self.timeout.pause(io, pause).await {
                 return Err(failures.into_error());
             }
-            io.sleep(pause).await;
             pause = (pause * 2).min(LONGEST_RETRY_PAUSE);
         }
     }

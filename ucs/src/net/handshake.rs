@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! dialler                                    acceptor
-//!    Hello(nonce, service, waivers)    →
+//!    Hello(nonce, job, service, waivers) →
 //!                                      ←     Challenge(nonce, basis, proof)
 //!    Proof(proof)  Request(contents)   →
 //! ```
@@ -18,6 +18,7 @@ use sha2::Sha256;
 use super::channel::Channel;
 use super::cipher::Cipher;
 use super::credentials::{Basis, Credentials, Service, Waivers};
+use super::digest;
 use super::frame::{Kind, MAX_BODY_BYTES, Packet, protocol_error};
 use super::task::Io;
 use crate::wire::random;
@@ -25,8 +26,10 @@ use crate::{Error, Result, Status};
 
 const NONCE_BYTES: usize = 16;
 const PROOF_BYTES: usize = 32;
-/// The nonce, the service and two waivers.
-const HELLO_BYTES: usize = NONCE_BYTES + 3;
+/// The nonce, a digest of the job's name, the service and two waivers.
+const HELLO_BYTES: usize = NONCE_BYTES + 8 + 3;
+/// The status of the refusal by another service or job. Unlike a denial, it says to look elsewhere.
+pub(super) const OTHER_SERVICE: Status = Status::NoElem;
 /// The longest body of a caller's first frame, which is a hello or a ticket.
 pub(super) const MAX_GREETING_BYTES: usize = PROOF_BYTES;
 
@@ -112,7 +115,8 @@ pub(super) async fn greet(
     let waivers = credentials.waivers(channel);
     let wishes =
         [credentials.service as u8, waivers.same_user.into(), waivers.admits_anyone.into()];
-    let hello = [&random::<NONCE_BYTES>()?[..], &wishes].concat();
+    let job = digest(&*credentials.job).to_le_bytes();
+    let hello = [&random::<NONCE_BYTES>()?[..], &job, &wishes].concat();
     channel.send(Kind::Hello, &[&hello], &[])?;
 
     let challenge = channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Challenge)?;
@@ -148,9 +152,14 @@ pub(super) fn challenge(
     let Ok(&[.., service, same_user, admits_anyone]) = <&[u8; HELLO_BYTES]>::try_from(hello) else {
         return Err(protocol_error("sent a malformed greeting"));
     };
-    if service != credentials.service as u8 {
-        let [ours, wanted] = [credentials.service as u8, service].map(Service::describe);
-        let error = Error::new(Status::Rejected, format!("this is {ours}, not {wanted}"));
+    let [ours, wanted] = [credentials.service as u8, service].map(Service::describe);
+    let mismatch = if service != credentials.service as u8 {
+        Some(format!("this is {ours}, not {wanted}"))
+    } else {
+        let is_our_job = hello[NONCE_BYTES..].starts_with(&digest(&*credentials.job).to_le_bytes());
+        (!is_our_job).then(|| credentials.mismatch(Basis::Nothing).cause().to_owned())
+    };
+    if let Some(error) = mismatch.map(|cause| Error::new(OTHER_SERVICE, cause)) {
         channel.refuse(&error);
         return Err(error);
     }

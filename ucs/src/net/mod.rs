@@ -6,7 +6,9 @@
 //!
 //! | To change | Go to |
 //! |---|---|
-//! | Which port or device a socket gets, and when a silent host has failed | `socket.rs`, where every socket is opened, bound and kept alive |
+//! | Which port a socket gets | `socket.rs`, where every socket is opened and bound |
+//! | Which devices and addresses are used | `devices.rs` |
+//! | When a silent host has failed | `liveness.rs`, and for a dial `timeout.rs` |
 //! | How addresses are tried, and how many at once | `dial.rs`, through which every dial goes |
 //! | What unauthenticated callers may cost | `acceptor.rs` |
 //! | Who is admitted | `credentials.rs` |
@@ -20,7 +22,7 @@
 //!
 //! let (events, config) = (AsyncContext::new(AsyncMode::Thread)?, Config::default());
 //! let credentials = Credentials::user(Service::Engine, &config);
-//! let socket = ListenSocket::tcp(([127, 0, 0, 1], 0).into(), &credentials)?;
+//! let socket = ListenSocket::tcp(([127, 0, 0, 1], 0).into(), &credentials, &config)?;
 //! let target = socket.target();
 //! let _acceptor = Acceptor::builder(credentials.clone(), &config).start(&events, socket, |_, mut caller| {
 //!     let reply = caller.request.bytes.to_ascii_uppercase();
@@ -45,11 +47,13 @@ mod frame;
 mod handshake;
 mod host;
 pub mod key_file;
+mod liveness;
 mod socket;
 mod sys;
 mod task;
 #[cfg(test)]
 mod tests;
+mod timeout;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -59,17 +63,19 @@ pub use self::acceptor::{Acceptor, AcceptorBuilder, Caller, MAX_UNPROVEN};
 pub use self::channel::Channel;
 pub(crate) use self::channel::Outbox;
 pub use self::credentials::{Credentials, Service};
-pub use self::devices::{Device, Subnet, network_devices};
-pub use self::dial::{Call, Failures, Proven, race};
+pub use self::devices::{Device, DeviceChoice, Subnet, network_devices};
+pub use self::dial::{Call, Failures, Proven, race, race_with_fallbacks};
 pub(crate) use self::frame::Encoded;
 pub use self::frame::{Frame, Kind, MAX_BODY_BYTES, MAX_PACKET_BYTES, MAX_PACKET_FDS, Packet};
 pub use self::host::HostId;
-pub use self::socket::{ListenSocket, Target, keep_alive};
-pub(crate) use self::socket::{loopback, tolerate_slow_reader};
+pub use self::liveness::{Watchdog, keep_alive};
+pub(crate) use self::socket::loopback;
+pub use self::socket::{ListenSocket, Target, reset_on_close};
 pub use self::task::{Io, TaskRef, Tasks, after, block_on};
+pub use self::timeout::DialTimeout;
 
 /// Locks without regard to poison: clean-up must go on after a handler has panicked.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

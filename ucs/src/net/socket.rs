@@ -1,4 +1,4 @@
-//! Where every control and data socket is opened, bound and kept alive. All are non-blocking and
+//! Where every control and data socket is opened and bound. All are non-blocking and
 //! close-on-exec.
 //!
 //! TCP cannot tell who a local peer is, since the owner of a socket may be forwarding for anyone. So
@@ -7,7 +7,7 @@
 
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -18,12 +18,16 @@ use nix::sys::socket::{
 };
 use nix::unistd::geteuid;
 
-use super::task::Io;
+use super::task::{Io, after};
 use super::{Credentials, digest};
-use crate::{Error, Interest, Result, Status};
+use crate::wire::random;
+use crate::{Config, Error, Interest, Result, Status};
 
 /// How long to wait for room in a Unix listener's backlog, for which there is no event.
 const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
+/// How long one socket waits for an answer to its SYN. A new one then asks every second again, where
+/// TCP would back off and miss the end of an outage.
+const SYN_TIME: Duration = Duration::from_millis(1900);
 /// How many milliseconds to wait for the last listener on a port to let go of its alias.
 const ALIAS_TRIES: usize = 500;
 
@@ -98,8 +102,34 @@ impl ListenSocket {
 
     /// Listens on `address` for callers with `credentials`.
     ///
-    /// Port 0 picks a free one, and `[::]` takes IPv4 too. A port in use gives `Busy`.
-    pub fn tcp(address: SocketAddr, credentials: &Credentials) -> Result<Self> {
+    /// Port 0 picks a free one from `RUCX_TCP_PORT_RANGE`, and `[::]` takes IPv4 too. A port in use
+    /// gives `Busy`.
+    pub fn tcp(
+        mut address: SocketAddr,
+        credentials: &Credentials,
+        config: &Config,
+    ) -> Result<Self> {
+        let Some(range) = config.tcp_port_range().filter(|_| address.port() == 0) else {
+            return Self::bind(address, credentials);
+        };
+        // A random start keeps the ranks of a host from all trying the same ports.
+        let start = usize::from(u16::from_ne_bytes(random()?)) % range.len();
+        for port in range.clone().cycle().skip(start).take(range.len()) {
+            address.set_port(port);
+            match Self::bind(address, credentials) {
+                Err(error) if error.status() == Status::Busy => {}
+                outcome => return outcome,
+            }
+        }
+        let cause = format!(
+            "every port from {} to {} is in use; widen UCX_TCP_PORT_RANGE or RUCX_TCP_PORT_RANGE",
+            range.start(),
+            range.end()
+        );
+        Err(Error::new(Status::ExceedsLimit, cause))
+    }
+
+    fn bind(address: SocketAddr, credentials: &Credentials) -> Result<Self> {
         let failed = |errno| Error::os(format_args!("listen on {address}"), errno);
         let socket = bind_tcp(address).map_err(failed)?;
         let bound = local_address(&socket).map_err(failed)?;
@@ -111,10 +141,10 @@ impl ListenSocket {
     }
 
     /// Listens on `port` of every address, of IPv6 too if this host has it.
-    pub fn everywhere(port: u16, credentials: &Credentials) -> Result<Self> {
-        match Self::tcp((Ipv6Addr::UNSPECIFIED, port).into(), credentials) {
+    pub fn everywhere(port: u16, credentials: &Credentials, config: &Config) -> Result<Self> {
+        match Self::tcp((Ipv6Addr::UNSPECIFIED, port).into(), credentials, config) {
             Err(error) if error.status() == Status::Unsupported => {
-                Self::tcp((Ipv4Addr::UNSPECIFIED, port).into(), credentials)
+                Self::tcp((Ipv4Addr::UNSPECIFIED, port).into(), credentials, config)
             }
             outcome => outcome,
         }
@@ -236,14 +266,27 @@ pub(super) async fn connect(io: &Io, target: Target) -> Result<Arc<OwnedFd>> {
                 }
             }
         }
-        Target::Tcp { remote, source } => {
+        Target::Tcp { remote, source } => loop {
             let socket = Arc::new(start_connecting(remote, source).map_err(failed)?);
-            while !is_connected(&socket).map_err(failed)? {
-                io.ready(&socket, Interest::Write).await?;
+            let answer = async {
+                while !is_connected(&socket).map_err(failed)? {
+                    io.ready(&socket, Interest::Write).await?;
+                }
+                Ok::<_, Error>(())
+            };
+            if let Some(outcome) = io.within(after(SYN_TIME), answer).await {
+                return outcome.map(|()| socket);
             }
-            Ok(socket)
-        }
+        },
     }
+}
+
+/// Whether `connect` failed in a way that an outage explains: nobody answered for the address.
+pub(super) fn is_outage(error: &Error) -> bool {
+    let source =
+        std::error::Error::source(error).and_then(|it| it.downcast_ref::<std::io::Error>());
+    let errno = source.and_then(std::io::Error::raw_os_error).map(Errno::from_raw);
+    matches!(errno, Some(Errno::EHOSTUNREACH | Errno::EHOSTDOWN | Errno::ETIMEDOUT))
 }
 
 fn start_connecting(remote: SocketAddr, source: Option<SocketAddr>) -> nix::Result<OwnedFd> {
@@ -288,29 +331,8 @@ pub(super) fn internet_address(address: &SockaddrStorage) -> Option<SocketAddr> 
     Some(address)
 }
 
-/// Has the kernel fail `socket` once the peer's host has been silent for `timeout`.
-///
-/// The kernel counts in whole seconds and needs two: one of silence and one for a probe.
-pub fn keep_alive(socket: &impl AsFd, timeout: Duration) -> Result<()> {
-    const LONGEST_SECONDS: u64 = 24 * 24 * 3600;
-    const LONGEST_IDLE_SECONDS: u32 = 32_767;
-    const MOST_PROBES: u32 = 127;
-    let seconds = timeout.as_secs().clamp(2, LONGEST_SECONDS) as u32;
-    let idle = (seconds / 2).min(LONGEST_IDLE_SECONDS);
-    let interval = (seconds - idle).div_ceil(MOST_PROBES).min(LONGEST_IDLE_SECONDS);
-    let set = || {
-        setsockopt(socket, sockopt::TcpKeepIdle, &idle)?;
-        setsockopt(socket, sockopt::TcpKeepInterval, &interval)?;
-        setsockopt(socket, sockopt::TcpKeepCount, &(seconds - idle).div_ceil(interval))?;
-        // This overrides the count and covers unacknowledged data too. It ends just before a probe.
-        setsockopt(socket, sockopt::TcpUserTimeout, &(seconds * 1000 - 100))?;
-        setsockopt(socket, sockopt::KeepAlive, &true)
-    };
-    set().map_err(|errno| Error::os("turn on TCP keepalive", errno))
-}
-
-/// Lifts the limit on unacknowledged data, which would also fail a peer that is only slow to read
-/// once its window is full. A Unix socket has no such limit, and refuses.
-pub(crate) fn tolerate_slow_reader(socket: &impl AsFd) {
-    _ = setsockopt(socket, sockopt::TcpUserTimeout, &0);
+/// Has closing `socket` reset its connection, and drop what is unacknowledged.
+pub fn reset_on_close(socket: &impl std::os::fd::AsFd) {
+    // If this fails, the socket closes in the ordinary way.
+    _ = setsockopt(socket, sockopt::Linger, &nix::libc::linger { l_onoff: 1, l_linger: 0 });
 }

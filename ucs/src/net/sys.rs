@@ -1,7 +1,8 @@
-//! The system calls that make descriptors and have no safe wrapper. All are close-on-exec.
+//! The system calls that have no safe wrapper. The descriptors that they make are close-on-exec.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::libc;
@@ -11,6 +12,8 @@ use super::MAX_PACKET_FDS;
 
 /// Since Linux 6.5, with this number on x86-64 and aarch64.
 const SO_PEERPIDFD: libc::c_int = 77;
+/// Since Linux 6.15.
+const TCP_RTO_MAX_MS: libc::c_int = 44;
 
 /// Takes a waiting connection, as a non-blocking socket.
 pub(super) fn accept(listener: &OwnedFd) -> nix::Result<OwnedFd> {
@@ -85,14 +88,63 @@ pub(super) fn peer_process(socket: &OwnedFd) -> nix::Result<Option<OwnedFd>> {
     }
 }
 
-/// The time since a TCP socket's last acknowledgement from its peer. Zero for any other socket.
-pub(super) fn silence(socket: &OwnedFd) -> std::time::Duration {
-    // SAFETY: the structure is all integers, and the kernel writes at most `len` bytes of it.
-    let info = unsafe {
-        let mut info: libc::tcp_info = std::mem::zeroed();
-        let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
-        libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_INFO, (&raw mut info).cast(), &raw mut len);
-        info
-    };
-    std::time::Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into())
+/// Has TCP try again at least this often, from a second to two minutes.
+pub(super) fn limit_backoff(socket: BorrowedFd<'_>, backoff: Duration) -> nix::Result<()> {
+    let (fd, millis) = (socket.as_raw_fd(), backoff.as_millis() as libc::c_int);
+    let (value, len) = ((&raw const millis).cast(), size_of_val(&millis) as libc::socklen_t);
+    // SAFETY: the option reads one `int`.
+    Errno::result(unsafe { libc::setsockopt(fd, libc::SOL_TCP, TCP_RTO_MAX_MS, value, len) })
+        .map(drop)
+}
+
+/// Whether bytes were written that the peer's host has not acknowledged.
+pub(super) fn has_unacknowledged(socket: BorrowedFd<'_>) -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request writes one `int`.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    bytes > 0
+}
+
+/// The kernel's view of a TCP connection. It is all zeros for any other socket.
+pub(super) struct TcpInfo(libc::tcp_info);
+
+impl TcpInfo {
+    pub(super) fn of(socket: BorrowedFd<'_>) -> Self {
+        // SAFETY: the structure is all integers, and the kernel writes at most `len` bytes of it.
+        unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+            let to = (&raw mut info).cast();
+            libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_INFO, to, &raw mut len);
+            Self(info)
+        }
+    }
+
+    /// The time since the peer's host last acknowledged anything, or sent new bytes.
+    pub(super) fn silence(&self) -> Duration {
+        Duration::from_millis(self.0.tcpi_last_ack_recv.min(self.0.tcpi_last_data_recv).into())
+    }
+
+    /// The time since bytes were last sent or repeated.
+    pub(super) fn since_last_send(&self) -> Duration {
+        Duration::from_millis(self.0.tcpi_last_data_sent.into())
+    }
+
+    pub(super) fn is_awaiting_acknowledgement(&self) -> bool {
+        self.0.tcpi_unacked > 0
+    }
+
+    /// The time between two retransmissions, as far as it has grown.
+    pub(super) fn retransmission_timeout(&self) -> Duration {
+        Duration::from_micros(self.0.tcpi_rto.into())
+    }
+
+    /// The time between two window probes, before the kernel's bound.
+    pub(super) fn probe_backoff(&self) -> Duration {
+        self.retransmission_timeout() * (1 << self.0.tcpi_backoff.min(16))
+    }
+
+    pub(super) fn unanswered_probes(&self) -> u8 {
+        self.0.tcpi_probes
+    }
 }

@@ -15,7 +15,7 @@ use crate::{AsyncContext, AsyncMode, Config, Error, Result, Status};
 
 const REQUEST: &[u8] = b"the dialler's address";
 const ANSWER: &[u8] = b"the acceptor's address";
-const HELLO_BYTES: usize = 11 + 19;
+const HELLO_BYTES: usize = 11 + 27;
 const CHALLENGE_BYTES: usize = 11 + 49;
 
 fn token() -> Credentials {
@@ -39,7 +39,8 @@ impl Server {
 
     /// Its socket has no alias, so every caller is treated as one from another host.
     fn with_timeout(credentials: Credentials, timeout: &str) -> Self {
-        let socket = ListenSocket::tcp(([127, 0, 0, 1], 0).into(), &token()).unwrap();
+        let socket =
+            ListenSocket::tcp(([127, 0, 0, 1], 0).into(), &token(), &Config::default()).unwrap();
         let (address, (post, requests)) = (socket.local_addr().unwrap(), channel());
         let config = Config::default().with("CONNECT_TIMEOUT", timeout).unwrap();
         let events = AsyncContext::new(AsyncMode::Thread).unwrap();
@@ -189,7 +190,8 @@ fn neither_side_can_talk_the_other_out_of_the_secret() {
         assert_eq!(heard, b"");
     }
     // A dialler that claims both waivers is still challenged on the setting.
-    let hello = frame(Kind::Hello, &[&[0; 16][..], &[Service::Engine as u8, 1, 1]].concat());
+    let job = digest("").to_le_bytes();
+    let hello = frame(Kind::Hello, &[&[0; 16][..], &job, &[Service::Engine as u8, 1, 1]].concat());
     let (server, mut challenge) = (Server::new(secret("sesame")), [0; CHALLENGE_BYTES]);
     server.greet(&hello).read_exact(&mut challenge).unwrap();
     assert_eq!(challenge[11 + 16], credentials::Basis::Setting as u8);

@@ -280,7 +280,8 @@ impl Core {
             let Some(interface) = found.map(|(id, _)| InterfaceId(id)) else { continue };
             match event {
                 LinkEvent::Up { peer, key, dialled, private_data, link, session } => {
-                    let answers_itself = !dialled && peer.interface == identity;
+                    let answers_itself =
+                        !dialled && peer == Peer { worker: self.id, interface: identity };
                     let pairing = Pairing { interface, peer, key };
                     if let Some((endpoint, event)) =
                         self.endpoint_for(pairing, dialled, answers_itself)

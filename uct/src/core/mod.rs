@@ -42,6 +42,9 @@ use crate::{
 /// peers take in what they have been sent.
 pub struct Core {
     id: u64,
+    /// The interfaces share it and are numbered, which keeps the worker's address short.
+    token: [u8; 16],
+    interfaces_opened: u64,
     // Declared first, so that no handshake starts on a transport that is gone.
     interfaces: Table<Interface>,
     /// Each interface's transport, by the interface's index.
@@ -111,6 +114,8 @@ impl Core {
         }
         Ok(Self {
             id: u64::from_ne_bytes(random()?),
+            token: random()?,
+            interfaces_opened: 0,
             interfaces: Table::default(),
             backends: Backends::default(),
             routes: Vec::new(),
@@ -158,11 +163,9 @@ impl Core {
             options: &options,
             worker: self.signaller(),
         })?;
-        let identity = Identity {
-            worker: self.id,
-            interface: u64::from_ne_bytes(random()?),
-            token: random()?,
-        };
+        self.interfaces_opened += 1;
+        let identity =
+            Identity { worker: self.id, interface: self.interfaces_opened, token: self.token };
         let (events, config) = (self.context.async_context(), self.context.config());
         let manager = wireup
             .map(|(medium, negotiator)| {

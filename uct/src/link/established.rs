@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use nix::sys::socket::{Shutdown, setsockopt, shutdown, sockopt};
+use nix::sys::socket::{Shutdown, shutdown};
 use rucx_ucs::fork::{CloseOnFork, Origin};
-use rucx_ucs::net::{Channel, Frame, Kind};
-use rucx_ucs::{AsyncContext, Error, Interest, Result, Status, Watch};
+use rucx_ucs::net::{Channel, Frame, Kind, Watchdog};
+use rucx_ucs::{AsyncContext, Error, Interest, Result, Status, Timer, Watch};
 
-use super::{LinkEvent, LinkHandler, MAX_PACKET_BYTES, Negotiator, Opaque, Packet, lock};
+use super::{LinkEvent, LinkHandler, MAX_PACKET_BYTES, Medium, Negotiator, Opaque, Packet, lock};
 
 /// How many packets may wait for a peer that does not read.
 const MAX_UNSENT: usize = 1024;
@@ -39,6 +39,8 @@ struct Shared {
     handler: Option<Arc<dyn LinkHandler>>,
     aborted: AtomicBool,
     ended: AtomicBool,
+    /// Set for when the watchdog is due.
+    timer: Timer,
     /// `None` once the link has ended.
     open: Mutex<Option<Open>>,
 }
@@ -47,7 +49,27 @@ struct Open {
     channel: Channel,
     interest: Interest,
     watch: Watch,
+    /// Only a link over TCP has one.
+    watchdog: Option<Watchdog>,
     _process_watch: Option<Watch>,
+}
+
+/// The means of learning of the peer's death.
+pub(super) struct PeerWatch {
+    /// Over a Unix socket, a descriptor for the peer's process.
+    process: Option<OwnedFd>,
+    failure_timeout: Duration,
+}
+
+impl PeerWatch {
+    pub(super) fn start(
+        medium: &Medium,
+        channel: &Channel,
+        failure_timeout: Duration,
+    ) -> Result<Self> {
+        let process = if matches!(medium, Medium::Unix) { channel.peer_process()? } else { None };
+        Ok(Self { process, failure_timeout })
+    }
 }
 
 /// Tells whether a link is still up, without keeping it so.
@@ -81,16 +103,13 @@ impl WeakLink {
         silence.unwrap_or_default()
     }
 
-    /// Ends the link with `error`, and resets it. Repeats of its unacknowledged packets would keep a
-    /// peer that can still hear this side from noticing.
-    pub(crate) fn fail(&self, error: Error) {
-        if let Some(shared) = self.0.upgrade() {
-            if let Some(open) = &*lock(&shared.open) {
-                let at_once = nix::libc::linger { l_onoff: 1, l_linger: 0 };
-                // Without it the socket closes in the ordinary way.
-                _ = setsockopt(open.channel.socket(), sockopt::Linger, &at_once);
-            }
-            shared.end(Some(error));
+    /// Has the [handler's socket](LinkHandler::silence) count as a sign of life, until the link has
+    /// [become idle](LinkHandler::became_idle).
+    pub(crate) fn note_traffic(&self) {
+        if let Some(shared) = self.0.upgrade()
+            && let Some(open) = &mut *lock(&shared.open)
+        {
+            open.tell_watchdog(&shared.timer, Watchdog::note_traffic);
         }
     }
 }
@@ -101,29 +120,36 @@ impl Link {
         events: &AsyncContext,
         owner: Arc<Owner>,
         channel: Channel,
-        peer_process: Option<OwnedFd>,
+        peer: PeerWatch,
         data_socket: Option<OwnedFd>,
     ) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let (id, (aborted, ended, open)) = (NEXT_ID.fetch_add(1, Relaxed), Default::default());
         let mut data_socket = data_socket.map(|socket| CloseOnFork::new(socket.into()));
-        let shared = Arc::new_cyclic(|link| {
-            let handler = owner.negotiator.handler(WeakLink(link.clone()), &mut data_socket);
-            Shared { id, owner, handler, aborted, ended, open }
+        let shared = Arc::new_cyclic(|link: &Weak<Shared>| {
+            let (weak, timeout) = (WeakLink(link.clone()), peer.failure_timeout);
+            let handler = owner.negotiator.handler(weak, timeout, &mut data_socket);
+            let link = link.clone();
+            let timer = events.timer(move || drop(link.upgrade().inspect(|it| it.check_host())));
+            Shared { id, owner, handler, aborted, ended, timer, open }
         });
         let watch = |fd, interest, handler: fn(&Shared)| {
             let shared = Arc::downgrade(&shared);
             events.watch(fd, interest, move || drop(shared.upgrade().inspect(|it| handler(it))))
         };
         let (interest, is_same_user) = (channel.interest(), channel.peer_is_same_user());
-        *lock(&shared.open) = Some(Open {
+        let mut open = Open {
             watch: watch(Arc::clone(channel.socket()), interest, |link| _ = link.serve())?,
-            _process_watch: (peer_process.map(Arc::new))
+            _process_watch: (peer.process.map(Arc::new))
                 .map(|process| watch(process, Interest::Read, Shared::peer_exited))
                 .transpose()?,
+            watchdog: channel.watchdog(peer.failure_timeout)?,
             channel,
             interest,
-        });
+        };
+        // The end of the handshake may not have been acknowledged.
+        open.tell_watchdog(&shared.timer, Watchdog::note_traffic);
+        *lock(&shared.open) = Some(open);
         Ok(Self { shared, data_socket, is_same_user, origin: Origin::here() })
     }
 
@@ -196,6 +222,15 @@ impl Open {
         self.channel.silence()
     }
 
+    fn tell_watchdog(&mut self, timer: &Timer, note: impl FnOnce(&mut Watchdog, &Arc<OwnedFd>)) {
+        let Some(watchdog) = &mut self.watchdog else { return };
+        let earlier = watchdog.due();
+        note(watchdog, self.channel.socket());
+        if let Some(due) = watchdog.due().filter(|&due| Some(due) != earlier) {
+            timer.fire_at(due);
+        }
+    }
+
     fn update_interest(&mut self) -> Result<()> {
         let wanted = self.channel.interest();
         if std::mem::replace(&mut self.interest, wanted) == wanted {
@@ -225,7 +260,23 @@ impl Shared {
             return Err(Status::NoResource.into());
         }
         open.channel.send(Kind::Control, &[&packet.bytes], &packet.fds)?;
+        open.tell_watchdog(&self.timer, |it, socket| it.note_write(socket, packet.bytes.len()));
         open.update_interest()
+    }
+
+    fn check_host(&self) {
+        let elsewhere = self.handler.as_ref().map_or(Duration::MAX, |handler| handler.silence());
+        let mut locked = lock(&self.open);
+        let Some(Open { channel, watchdog: Some(watchdog), .. }) = &mut *locked else { return };
+        match watchdog.check(channel.socket(), elsewhere).map(|()| watchdog.due()) {
+            Ok(Some(due)) => self.timer.fire_at(due),
+            Ok(None) => self.handler.iter().for_each(|handler| handler.became_idle()),
+            Err(error) => {
+                channel.reset_on_close();
+                drop(locked);
+                self.end(Some(error));
+            }
+        }
     }
 
     /// Handles a batch of frames, and says whether there may be more.
@@ -276,13 +327,20 @@ impl Shared {
 
     fn end(&self, error: Option<Error>) {
         let Some(mut open) = self.close() else { return };
+        let error = error.map(|error| match &open.watchdog {
+            Some(watchdog) => watchdog.explain(error, open.silence()),
+            None => error,
+        });
         if let Some(error) = error.as_ref().filter(|error| !error.status().is_peer_failure()) {
             open.channel.refuse(error);
         }
         if let Some(handler) = &self.handler {
             handler.ended(error.as_ref(), open.silence());
         }
-        open.hang_up();
+        // After a timeout the socket is reset. A FIN would look like a sign of life.
+        if error.as_ref().is_none_or(|error| error.status() != Status::EndpointTimeout) {
+            open.hang_up();
+        }
         (self.owner.post)(LinkEvent::Down { link: self.id, error });
     }
 

@@ -19,7 +19,7 @@ use rucx_ucs::net::{
 use rucx_ucs::{AsyncContext, AsyncMode, Config};
 use sha2::{Digest, Sha256};
 
-use super::route::Router;
+use super::router::Router;
 use super::{Identity, MAX_PACKET_BYTES, Packet};
 use crate::fuzzing::{REGION_BYTES, Victim};
 use crate::memory::Segment;
@@ -27,21 +27,22 @@ use crate::{Address, InterfaceOptions};
 
 /// From where routes are judged: those of Unix sockets, and those of TCP.
 static ROUTERS: LazyLock<[Router; 2]> = LazyLock::new(|| {
-    let tcp = Router::listen_tcp(&Config::default(), Some("lo"), true, &credentials([0; _]));
+    let tcp = Router::listen_tcp(
+        &Config::default(),
+        Some("lo"),
+        true,
+        &Credentials::anyone(Service::Interface),
+    );
     [Router::listen_unix(), tcp].map(|listening| listening.unwrap().0)
 });
 
-/// A dialler's worker, interface and pairing key, and no private data.
-const INTRODUCTION: [u8; 34] = [0; _];
+/// A dialler's worker, interface and pairing key, the usual timeout, and no private data.
+const INTRODUCTION: [u8; 35] = [0; _];
 
 /// A peer that knows the victim's token, and keeps to no rule.
 pub(crate) struct Rogue {
     channel: Channel,
     pub(crate) data_socket: Option<TcpStream>,
-}
-
-fn credentials(token: [u8; 16]) -> Credentials {
-    Credentials::token(Service::Interface, token)
 }
 
 fn target(victim: &Victim) -> Target {
@@ -112,13 +113,13 @@ impl Rogue {
 
     /// Proves itself, and asks for anything.
     fn request(victim: &mut Victim, request: Packet) -> Self {
-        let (target, credentials) = (target(victim), credentials(victim.address().identity.token));
+        let (target, credentials) = (target(victim), victim.address().identity.credentials());
         let has_data_socket = victim.address().transport == "tcp";
         let events = AsyncContext::new(AsyncMode::Poll).unwrap();
         let (tasks, (finish, finished)) = (Tasks::new(&events), mpsc::channel());
         let dial = tasks.prepare(|io| async move {
             let end = after(Duration::from_secs(40));
-            let mut proven = race(&io, &[target], &credentials, end).await.unwrap();
+            let mut proven = race(&io, &[target], &credentials, &end.into()).await.unwrap();
             reset_on_close(proven.channel.socket());
             proven.send_request(&request).unwrap();
             let data_socket = match has_data_socket {
@@ -139,7 +140,7 @@ impl Rogue {
         victim.dial(&Address { transport: "shm".into(), route: router.route().into(), identity });
         let (events, (admit, callers)) =
             (AsyncContext::new(AsyncMode::Poll).unwrap(), mpsc::channel());
-        let _acceptor = Acceptor::builder(credentials(identity.token), &Config::default())
+        let _acceptor = Acceptor::builder(identity.credentials(), &Config::default())
             .start(&events, listener, move |_, caller| drop(admit.send(caller)))
             .unwrap();
         let channel = await_outcome(victim, &events, &callers).channel;

@@ -2,19 +2,19 @@
 
 use std::fmt;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, Once};
+use std::time::Duration;
 
 use rucx_ucs::net::{
-    Acceptor, Caller, Channel, Credentials, Failures, Io, Kind, MAX_BODY_BYTES, Proven, Service,
-    after, race,
+    Acceptor, Caller, Channel, Credentials, DialTimeout, Failures, Io, Kind, MAX_BODY_BYTES,
+    Proven, race_with_fallbacks,
 };
 use rucx_ucs::wire::{Reader, put_block};
 use rucx_ucs::{AsyncContext, Config, Error, Result, Status};
 
-use super::established::Owner;
+use super::established::{Owner, PeerWatch};
 use super::pairing::{Pair, Pairings, Progress, pause_after_crossing};
-use super::route::{Plan, Router};
+use super::router::{Plan, Router};
 use super::{Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet, Peer, lock};
 use crate::options::{ConnectOptions, MAX_PRIVATE_DATA};
 
@@ -30,8 +30,7 @@ pub(crate) struct ConnectionManager {
 struct Shared {
     own: Peer,
     medium: Medium,
-    connect_timeout: Duration,
-    failure_timeout: Duration,
+    config: Config,
     owner: Arc<Owner>,
     pairings: Mutex<Pairings>,
     refusal: Mutex<Option<Error>>,
@@ -57,7 +56,7 @@ impl ConnectionManager {
         identity: Identity,
         owner: Owner,
     ) -> Result<Self> {
-        let credentials = Credentials::token(Service::Interface, identity.token);
+        let credentials = identity.credentials();
         let (router, listener) = match &medium {
             Medium::Unix => Router::listen_unix()?,
             Medium::Tcp { device, data_socket } => {
@@ -67,8 +66,7 @@ impl ConnectionManager {
         let shared = Arc::new(Shared {
             own: identity.peer(),
             medium,
-            connect_timeout: config.connect_timeout(),
-            failure_timeout: config.failure_timeout(),
+            config: config.clone(),
             owner: Arc::new(owner),
             pairings: Mutex::default(),
             refusal: Mutex::default(),
@@ -116,15 +114,18 @@ impl ConnectionManager {
     ) -> Result<()> {
         let plan = narrow(self.router.plan(route)?, options.path)?;
         let (state, offer) = self.shared.owner.negotiator.offer(options)?;
-        let request =
-            Request { from: self.shared.own, key, private_data: options.private_data.clone() };
+        let (private_data, outlasts_outages) =
+            (options.private_data.clone(), options.outlasts_outages);
+        let request = Request { from: self.shared.own, key, outlasts_outages, private_data };
+        let failure_timeout = self.shared.failure_timeout(&request);
         let dial = Dial {
             shared: Arc::clone(&self.shared),
             pair: (peer.peer(), key),
-            credentials: Credentials::token(Service::Interface, peer.token),
+            credentials: peer.credentials(),
             plan,
             request: request.pack(offer)?,
-            deadline: after(options.timeout.unwrap_or(self.shared.connect_timeout)),
+            timeout: DialTimeout::new(options.timeout, &self.shared.config, failure_timeout),
+            failure_timeout,
         };
         let (pair, mut pairings) = (dial.pair, lock(&self.shared.pairings));
         match pairings.get(&pair) {
@@ -176,6 +177,7 @@ fn narrow(plan: Plan, path: Option<usize>) -> Result<Plan> {
 struct Request {
     from: Peer,
     key: u128,
+    outlasts_outages: bool,
     private_data: Vec<u8>,
 }
 
@@ -185,6 +187,7 @@ impl Request {
         self.check_size()?;
         let mut bytes = [self.from.worker, self.from.interface].map(u64::to_le_bytes).concat();
         bytes.extend(self.key.to_le_bytes());
+        bytes.push(self.outlasts_outages.into());
         put_block(&mut bytes, &self.private_data);
         bytes.extend(offer.bytes);
         Ok(Packet { bytes, fds: offer.fds })
@@ -195,6 +198,7 @@ impl Request {
         let request = Self {
             from: Peer { worker: reader.u64()?, interface: reader.u64()? },
             key: u128::from_le_bytes(reader.array()?),
+            outlasts_outages: reader.u8()? != 0,
             private_data: reader.block()?.to_vec(),
         };
         request.check_size()?;
@@ -217,17 +221,14 @@ impl Shared {
         matches!(self.medium, Medium::Tcp { data_socket: true, .. })
     }
 
-    /// Arranges to learn of the peer's death. A descriptor that comes back is to be watched.
-    fn watch_peer(&self, channel: &Channel) -> Result<Option<OwnedFd>> {
-        match self.medium {
-            Medium::Unix => channel.peer_process(),
-            Medium::Tcp { .. } => channel.keep_alive(self.failure_timeout).map(|()| None),
-        }
+    fn failure_timeout(&self, request: &Request) -> Duration {
+        let is_unlimited = request.outlasts_outages && !self.config.is_set("FAILURE_TIMEOUT");
+        if is_unlimited { Duration::MAX } else { self.config.failure_timeout() }
     }
 
     async fn answer(self: Arc<Self>, io: Io, caller: Caller) {
         let Caller { mut channel, request, data_socket, .. } = caller;
-        let (request, process, session) = match self.negotiate(&mut channel, request) {
+        let (request, peer, session) = match self.negotiate(&mut channel, request) {
             Ok(Some(agreed)) => agreed,
             Ok(None) => return channel.send_last(Kind::Crossed, &[]),
             Err(error) => return channel.refuse(&error),
@@ -237,8 +238,8 @@ impl Shared {
             let own_dial = lock(&self.pairings).answered(pair);
             own_dial.inspect(|dial| dial.cancel());
         }
-        let link = self.confirmation(&io, &mut channel).await.and_then(|()| {
-            Link::start(io.events(), Arc::clone(&self.owner), channel, process, data_socket)
+        let link = self.confirmation(&io, &mut channel, &request).await.and_then(|()| {
+            Link::start(io.events(), Arc::clone(&self.owner), channel, peer, data_socket)
         });
         match link {
             Ok(link) => self.announce(pair, Some(request.private_data), link, session),
@@ -251,12 +252,13 @@ impl Shared {
         }
     }
 
-    async fn confirmation(&self, io: &Io, channel: &mut Channel) -> Result<()> {
+    async fn confirmation(&self, io: &Io, channel: &mut Channel, request: &Request) -> Result<()> {
         if !self.owner.negotiator.needs_confirmation() {
             return Ok(());
         }
-        let frame =
-            io.within(after(self.connect_timeout), channel.receive(io, MAX_BODY_BYTES)).await;
+        let timeout = DialTimeout::new(None, &self.config, self.failure_timeout(request));
+        timeout.watch(channel.socket());
+        let frame = timeout.run(io, channel.receive(io, MAX_BODY_BYTES)).await;
         let late = || Error::new(Status::Unreachable, "the peer did not end the handshake in time");
         frame.ok_or_else(late)??.expect(Kind::Confirm).map(drop)
     }
@@ -266,7 +268,7 @@ impl Shared {
         &self,
         channel: &mut Channel,
         request: Packet,
-    ) -> Result<Option<(Request, Option<OwnedFd>, Opaque)>> {
+    ) -> Result<Option<(Request, PeerWatch, Opaque)>> {
         let (request, offer) = Request::unpack(request)?;
         if lock(&self.pairings).is_taken(&(request.from, request.key)) {
             return Ok(None);
@@ -277,11 +279,11 @@ impl Shared {
         if let Some(refusal) = lock(&self.refusal).clone().filter(|_| !is_wanted) {
             return Err(refusal);
         }
-        let process = self.watch_peer(channel)?;
+        let peer = PeerWatch::start(&self.medium, channel, self.failure_timeout(&request))?;
         let (session, answer) = self.owner.negotiator.answer(offer)?;
         answer.check_size()?;
         channel.send(Kind::Answer, &[&answer.bytes], &answer.fds)?;
-        Ok(Some((request, process, session)))
+        Ok(Some((request, peer, session)))
     }
 
     /// Posts `Up`. Only a link that this side accepted has `private_data`.
@@ -305,7 +307,8 @@ struct Dial {
     credentials: Credentials,
     plan: Plan,
     request: Packet,
-    deadline: Instant,
+    timeout: DialTimeout,
+    failure_timeout: Duration,
 }
 
 /// A connection whose request is out. If it is dropped, the acceptor sees a goodbye.
@@ -322,7 +325,7 @@ impl Drop for PendingRequest {
 struct Answered {
     channel: Channel,
     answer: Packet,
-    process: Option<OwnedFd>,
+    peer: PeerWatch,
     data_socket: Option<OwnedFd>,
 }
 
@@ -337,20 +340,32 @@ impl Dial {
     }
 
     async fn obtain_answer(&self, io: &Io) -> Result<Answered> {
-        let (mut crossings, mut redials) = (0, 0);
+        let (Plan { targets, fallbacks, .. }, mut crossings, mut redials) = (&self.plan, 0, 0);
         loop {
-            let proven = race(io, &self.plan.targets, &self.credentials, self.deadline).await;
+            let proven =
+                race_with_fallbacks(io, targets, fallbacks, &self.credentials, &self.timeout).await;
             let proven = proven.map_err(|failures| self.unreachable(failures))?;
             let target = proven.target();
+            if let Some((local, _)) = proven.addresses().filter(|_| fallbacks.contains(&target)) {
+                static WARNED: Once = Once::new();
+                WARNED.call_once(|| {
+                    rucx_ucs::log!(
+                        warn,
+                        "no device that NET_DEVICES allows leads to {target}, so that traffic \
+                         leaves from {}",
+                        local.ip()
+                    );
+                });
+            }
             self.shared.record(self.pair, Progress::Requested);
-            let outcome = io.within(self.deadline, self.ask(io, proven)).await;
+            let outcome = self.timeout.run(io, self.ask(io, proven)).await;
             self.shared.record(self.pair, Progress::Dialling(io.task()));
             let error = match outcome {
                 Some(Ok(Some(answered))) => return Ok(answered),
                 Some(Ok(None)) => {
                     let pause = pause_after_crossing(self.shared.own, self.pair.0, crossings);
                     crossings += 1;
-                    if io.within(self.deadline, io.sleep(pause)).await.is_some() {
+                    if self.timeout.pause(io, pause).await {
                         continue;
                     }
                     Error::new(Status::Busy, "the peer still has a connection with this key")
@@ -360,7 +375,7 @@ impl Dial {
                 Some(Err(error)) => {
                     let pause = Duration::from_millis(1 << redials.min(7));
                     redials += 1;
-                    if io.within(self.deadline, io.sleep(pause)).await.is_some() {
+                    if self.timeout.pause(io, pause).await {
                         continue;
                     }
                     error
@@ -373,7 +388,7 @@ impl Dial {
 
     /// Sends the request. `None` means that it crossed.
     async fn ask(&self, io: &Io, proven: Proven) -> Result<Option<Answered>> {
-        let process = self.shared.watch_peer(&proven.channel)?;
+        let peer = PeerWatch::start(&self.shared.medium, &proven.channel, self.failure_timeout)?;
         let mut pending = PendingRequest(None);
         let proven = pending.0.insert(proven);
         proven.send_request(&self.request)?;
@@ -391,20 +406,20 @@ impl Dial {
         Ok(pending.0.take().map(|Proven { channel, .. }| Answered {
             channel,
             answer,
-            process,
+            peer,
             data_socket,
         }))
     }
 
     fn finish(&self, io: &Io, state: Opaque, answered: Answered) -> Result<()> {
-        let Answered { mut channel, answer, process, data_socket } = answered;
+        let Answered { mut channel, answer, peer, data_socket } = answered;
         let owner = Arc::clone(&self.shared.owner);
         let session =
             owner.negotiator.finish(state, answer).inspect_err(|it| channel.refuse(it))?;
         if owner.negotiator.needs_confirmation() {
             channel.send(Kind::Confirm, &[], &[])?;
         }
-        let link = Link::start(io.events(), owner, channel, process, data_socket)?;
+        let link = Link::start(io.events(), owner, channel, peer, data_socket)?;
         self.shared.announce(self.pair, None, link, session);
         Ok(())
     }

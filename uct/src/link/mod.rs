@@ -9,7 +9,8 @@ mod established;
 pub(crate) mod fuzzing;
 mod manager;
 mod pairing;
-mod route;
+pub(crate) mod route;
+mod router;
 pub mod sockaddr;
 #[cfg(test)]
 mod tests;
@@ -20,7 +21,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rucx_ucs::fork::CloseOnFork;
-pub(crate) use rucx_ucs::net::{Device, MAX_PACKET_BYTES, Packet, keep_alive, network_devices};
+use rucx_ucs::net::{Credentials, Service};
+pub(crate) use rucx_ucs::net::{Device, MAX_PACKET_BYTES, Packet, network_devices};
 use rucx_ucs::{Error, Result, Status};
 
 pub(crate) use self::established::{Link, WeakLink};
@@ -39,6 +41,11 @@ pub(crate) struct Identity {
 impl Identity {
     pub(crate) fn peer(&self) -> Peer {
         Peer { worker: self.worker, interface: self.interface }
+    }
+
+    /// A worker's interfaces share a token, so the proof names the interface too.
+    pub(crate) fn credentials(&self) -> Credentials {
+        Credentials::token(Service::Interface, self.token).for_job(&self.interface.to_string())
     }
 }
 
@@ -82,6 +89,7 @@ pub(crate) trait Negotiator: Send + Sync {
     fn handler(
         &self,
         _link: WeakLink,
+        _failure_timeout: Duration,
         _data_socket: &mut Option<CloseOnFork<TcpStream>>,
     ) -> Option<Arc<dyn LinkHandler>> {
         None
@@ -98,7 +106,7 @@ pub(crate) trait Negotiator: Send + Sync {
     }
 }
 
-/// A transport's state for one link. Both methods run on the async thread.
+/// A transport's state for one link. Its methods run on the async thread.
 pub(crate) trait LinkHandler: Any + Send + Sync {
     /// As [`Negotiator::control`].
     fn control(&self, packet: Packet) -> Result<Reaction>;
@@ -106,6 +114,12 @@ pub(crate) trait LinkHandler: Any + Send + Sync {
     /// The link has ended, with no error if the peer said goodbye, and `Down` follows. The peer's
     /// host had been silent on it for `silence`.
     fn ended(&self, error: Option<&Error>, silence: Duration);
+
+    /// How long the peer's host has been silent on the handler's own socket.
+    fn silence(&self) -> Duration;
+
+    /// The kernel watches the link again, until the next [traffic](WeakLink::note_traffic).
+    fn became_idle(&self);
 }
 
 /// What follows a control packet.

@@ -28,12 +28,12 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, Mutex, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rucx_ucs::config::{clean, parse_host_and_port};
 use rucx_ucs::net::{
-    Acceptor, Call, Caller, Channel, Credentials, Io, Kind, ListenSocket, Proven, Service, Target,
-    Tasks, after,
+    Acceptor, Call, Caller, Channel, Credentials, DeviceChoice, DialTimeout, Io, Kind,
+    ListenSocket, Proven, Service, Target, Tasks,
 };
 use rucx_ucs::{AsyncContext, Config, Error, Result, Status, spawn_without_signals};
 
@@ -41,6 +41,9 @@ use super::{MAX_PACKET_BYTES, lock};
 
 /// The most bytes in a request or a reply.
 pub const MAX_DATA: usize = MAX_PACKET_BYTES;
+
+/// How long to wait before looking a name up again.
+const RESOLVE_PAUSE: Duration = Duration::from_millis(250);
 
 fn default_credentials(config: &Config) -> Credentials {
     Credentials::anyone(Service::Listener).and_secret(config)
@@ -65,7 +68,7 @@ pub struct Listener {
 impl Listener {
     /// Listens on `address` and hands each request to `on_request`.
     ///
-    /// Port 0 picks a free one, and `[::]` takes IPv4 too. A port in use gives `Busy`.
+    /// Port 0 picks a free one from `RUCX_TCP_PORT_RANGE`, and `[::]` takes IPv4 too. A port in use gives `Busy`.
     pub fn bind(
         events: &AsyncContext,
         config: &Config,
@@ -83,7 +86,7 @@ impl Listener {
         address: SocketAddr,
         on_request: impl Fn(Request) + Send + Sync + 'static,
     ) -> Result<Self> {
-        let socket = ListenSocket::tcp(address, &credentials)?;
+        let socket = ListenSocket::tcp(address, &credentials, config)?;
         let address = socket.local_addr().unwrap_or(address);
         let _acceptor =
             Acceptor::builder(credentials, config).start(events, socket, move |_, caller| {
@@ -261,12 +264,13 @@ impl Dial {
         Self { data: data.into(), ..self }
     }
 
-    /// How long everything may take, up to the reply. The default is the connect timeout.
+    /// How long everything may take, up to the reply. The default is `RUCX_CONNECT_TIMEOUT`.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Whether to keep trying until the timeout while nobody listens. The default is not to.
+    /// Whether to keep trying until the timeout while nobody listens, or the name does not
+    /// resolve. The default is not to.
     pub fn retry(self, retry: bool) -> Self {
         Self { retry, ..self }
     }
@@ -293,13 +297,15 @@ impl Dial {
     ) -> Result<PendingDial> {
         check_size(&self.data)?;
         parse_host_and_port(&self.destination)?;
-        let deadline = after(self.timeout.unwrap_or(config.connect_timeout()));
+        let timeout = DialTimeout::new(self.timeout, config, config.failure_timeout());
+        let devices = DeviceChoice::for_control(config).unwrap_or_default();
         let credentials = self.credentials.clone().unwrap_or_else(|| default_credentials(config));
         let tasks = Tasks::new(events);
         let ends = Arc::<Ends>::default();
         let shared = Arc::clone(&ends);
-        let run =
-            |io| async move { on_outcome(self.run(&io, &credentials, &shared, deadline).await) };
+        let run = |io| async move {
+            on_outcome(self.run(&io, &credentials, &devices, &shared, timeout).await)
+        };
         tasks.prepare(run).wake();
         Ok(PendingDial { ends, _tasks: tasks })
     }
@@ -308,13 +314,24 @@ impl Dial {
         &self,
         io: &Io,
         credentials: &Credentials,
+        devices: &DeviceChoice,
         ends: &Ends,
-        deadline: Instant,
+        timeout: DialTimeout,
     ) -> Result<Reply> {
         let late = || format!("{} was not resolved in time", self.destination);
-        let targets = io.within(deadline, self.resolve(io)).await;
-        let targets = targets.ok_or_else(|| Error::new(Status::Unreachable, late()))??;
-        let call = Call::new(&targets, credentials, deadline).retry(self.retry);
+        let addresses = loop {
+            let outcome = timeout.run(io, self.resolve(io)).await;
+            match outcome.ok_or_else(|| Error::new(Status::Unreachable, late()))? {
+                Err(_) if self.retry && timeout.pause(io, RESOLVE_PAUSE).await => {}
+                outcome => break outcome?,
+            }
+        };
+        let target = |remote| match self.source {
+            None => devices.target(remote),
+            source => Target::Tcp { remote, source },
+        };
+        let targets = Vec::from_iter(addresses.into_iter().map(target));
+        let call = Call::new(&targets, credentials, timeout).retry(self.retry);
         let note_ends = |proven: &Proven| *lock(ends) = proven.addresses();
         // The error names each address that was tried, but not the name that they came from.
         let is_name = self.destination.parse::<SocketAddr>().is_err();
@@ -325,11 +342,10 @@ impl Dial {
     }
 
     /// Looks a name up on a thread of its own, since that may block for seconds.
-    async fn resolve(&self, io: &Io) -> Result<Vec<Target>> {
-        let target = |remote| Target::Tcp { remote, source: self.source };
+    async fn resolve(&self, io: &Io) -> Result<Vec<SocketAddr>> {
         let (host, port) = parse_host_and_port(&self.destination)?;
         if let Ok(address) = host.parse::<IpAddr>() {
-            return Ok(vec![target((address, port).into())]);
+            return Ok(vec![(address, port).into()]);
         }
         let ((tell, told), task, name) = (mpsc::channel(), io.task(), (host.to_owned(), port));
         spawn_without_signals("rucx-resolve", move || {
@@ -338,7 +354,7 @@ impl Dial {
             }
         })?;
         match io.until(move || told.try_recv().ok()).await {
-            Ok(addresses) => Ok(addresses.map(target).collect()),
+            Ok(addresses) => Ok(addresses.collect()),
             Err(error) => {
                 let error = Error::os(format_args!("resolve {}", self.destination), error);
                 Err(error.with_status(Status::Unreachable))

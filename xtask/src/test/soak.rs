@@ -1,4 +1,4 @@
-//! The stage that runs a short soak.
+//! The stage that runs two short soaks: one with every fault, and one in which nothing may fail.
 
 use anyhow::Result;
 
@@ -9,8 +9,10 @@ const NAME: &str = "soak";
 
 pub(super) fn run(run: &mut Run) -> Result<()> {
     if run.covers("rucx-soak") && NAME.contains(&run.args.filter) {
-        let job = Job::new(NAME, Kind::Program, crate::soak::build("dev")?);
-        run.execute(&job.args(["--seconds", "15"]));
+        let program = crate::soak::build("dev")?;
+        run.execute(&Job::new(NAME, Kind::Program, &program).args(["--seconds", "15"]));
+        let job = Job::new("soak --survivable", Kind::Program, &program);
+        run.execute(&job.args(["--seconds", "10", "--survivable"]));
     }
     Ok(())
 }

@@ -268,11 +268,47 @@ fn a_silent_host_fails_the_link_within_the_failure_timeout() {
         let _links = (a.up(), b.up());
         hosts[1].silence();
         let start = Instant::now();
-        assert_eq!(a.down(), Some(Status::EndpointTimeout));
+        // The deaf side's repeats and then its reset get through, so only it is sure to time out.
+        assert_eq!(b.down(), Some(Status::EndpointTimeout));
+        assert!(a.down().is_some_and(Status::is_peer_failure));
         assert!(start.elapsed() < Duration::from_secs(8), "the default timeout was used");
         a.dial(&b.card(), 2, b"");
         let error = a.dial_failure();
         assert!(error.cause().contains("10.77.0.2:"), "{error}");
         assert!(error.cause().contains("no answer in time"), "{error}");
+    });
+}
+
+#[test]
+fn a_link_that_outlasts_outages_is_probed_rarely_unless_a_timeout_is_set() {
+    sandbox((), |()| {
+        let hosts = Host::pair();
+        let configs =
+            [Config::default(), Config::default().with("FAILURE_TIMEOUT", "20s").unwrap()];
+        let side =
+            |host: usize, config| hosts[host].enter(|| Side::with(&TCP, AsyncMode::Thread, config));
+        for (config, is_limited) in configs.iter().zip([false, true]) {
+            let (a, b) = (side(0, &configs[0]), side(1, config));
+            let options = ConnectOptions::new().outlast_outages(true);
+            a.manager.dial(b.identity, b.manager.route(), 1, &options).unwrap();
+            let _links = (a.up(), b.up());
+            // `ss` shows the time to the next probe in seconds from ten on.
+            let probes_rarely = |host: &Host| {
+                let mut timer = None;
+                until("keepalive's timer", || {
+                    let sockets = host.run("ss", "-Htno state established");
+                    timer = sockets
+                        .split("keepalive,")
+                        .nth(1)
+                        .map(|it| it[..it.find(',').unwrap()].to_owned());
+                    timer.is_some()
+                });
+                timer.is_some_and(|it| {
+                    !it.contains('.')
+                        && (it.ends_with("sec") && it.len() > 4 || it.ends_with("min"))
+                })
+            };
+            assert_eq!(hosts.each_ref().map(probes_rarely), [true, !is_limited]);
+        }
     });
 }

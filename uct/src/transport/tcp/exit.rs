@@ -19,6 +19,7 @@ use super::sys;
 use crate::sync::lock;
 
 const CHECK_PAUSE: Duration = Duration::from_micros(250);
+const MIN_STALL_TIME: Duration = Duration::from_secs(2);
 const MAX_CHECK_PAUSE: Duration = Duration::from_millis(10);
 /// How long to try for the list's lock. A signal handler that exits may have interrupted its holder.
 const LOCK_TIME: Duration = Duration::from_secs(1);
@@ -102,7 +103,8 @@ impl Delivery {
     /// Says whether there is a reason to wait.
     fn attend(&mut self) -> bool {
         let socket = &*self.socket;
-        if socket.is_peer_gone() || !sys::Info::of(&socket.stream).is_open() {
+        let info = sys::Info::of(&socket.stream);
+        if socket.is_peer_gone() || !info.is_open() {
             return false;
         }
         let Some(mut sender) = socket.try_sender() else {
@@ -126,9 +128,12 @@ impl Delivery {
         if is_first {
             socket.tell_peer(Control::Drain { len });
         }
-        let is_stalled = self.last_delivery.elapsed() > socket.failure_timeout;
+        // After an outage, TCP's next try may be as far off as the outage was long.
+        let timeouts = if info.is_retransmitting() { 3 } else { 1 };
+        let timeout = socket.failure_timeout.max(MIN_STALL_TIME).saturating_mul(timeouts);
+        let is_stalled = self.last_delivery.elapsed() > timeout;
         if is_stalled {
-            let (bytes, timeout) = (len - delivered, socket.failure_timeout);
+            let bytes = len - delivered;
             rucx_ucs::log!(
                 warn,
                 "exiting with {bytes} bytes undelivered: a tcp peer has taken none for {timeout:?}; \

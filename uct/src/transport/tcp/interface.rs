@@ -216,7 +216,7 @@ impl Transport for Tcp {
         let lingers = sender.can_write(&socket) && (is_orderly || !reading.has_ended);
         sender.outbox.withdraw_streams();
         let closing =
-            Control::Closing { len: sender.outbox.total_bytes(), silence: socket.silence() };
+            Control::Closing { len: sender.outbox.total_bytes(), silence: socket.total_silence() };
         if !(lingers && is_orderly) {
             sender.outbox.discard();
         }

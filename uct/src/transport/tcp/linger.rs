@@ -10,6 +10,7 @@ use std::net::Shutdown;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use rucx_ucs::net::Watchdog;
 use rucx_ucs::{AsyncContext, Interest, Result, Timer, Watch, spawn_without_signals};
 
 use super::socket::{DataSocket, MAX_PAUSE};
@@ -26,6 +27,8 @@ const MAX_READS: usize = 256;
 
 struct Lingering {
     socket: Arc<DataSocket>,
+    /// It starts only if the delivery stalls.
+    watchdog: Option<Watchdog>,
     since: Instant,
     delivered_bytes: u64,
     last_delivery: Instant,
@@ -52,7 +55,8 @@ impl Closing {
     /// The socket's outbox must hold no loans.
     pub(super) fn add(&mut self, socket: Arc<DataSocket>) {
         let since = Instant::now();
-        let mut lingering = Lingering { socket, since, delivered_bytes: 0, last_delivery: since };
+        let mut lingering =
+            Lingering { socket, watchdog: None, since, delivered_bytes: 0, last_delivery: since };
         if !lingering.attend() {
             return;
         }
@@ -146,16 +150,24 @@ impl Lingering {
         if std::mem::replace(&mut self.delivered_bytes, delivered) != delivered {
             self.last_delivery = Instant::now();
         }
-        self.discard_input()
+        let is_undelivered = self.discard_input()
             && sender.can_write(&self.socket)
-            && !sender.is_delivered(&self.socket)
-            && !self.is_host_lost()
+            && !sender.is_delivered(&self.socket);
+        drop(sender);
+        is_undelivered && !self.is_host_lost()
     }
 
     /// The kernel would go on trying for a quarter of an hour.
-    fn is_host_lost(&self) -> bool {
-        let unanswered = sys::Info::of(&self.socket.stream).unanswered_for();
-        unanswered.min(self.since.elapsed()) > self.socket.failure_timeout
+    fn is_host_lost(&mut self) -> bool {
+        let stream = &self.socket.stream;
+        if self.watchdog.is_none() && self.is_stalled() {
+            self.watchdog = Watchdog::start(stream, self.socket.failure_timeout).ok();
+        }
+        self.watchdog.as_mut().is_some_and(|watchdog| {
+            // The peer's window may be full. The socket was not probed before the close.
+            watchdog.note_write(stream, usize::MAX);
+            watchdog.check(stream, self.since.elapsed()).is_err()
+        })
     }
 
     /// Says whether the peer's end is still open. Unread bytes would turn the close into a reset.

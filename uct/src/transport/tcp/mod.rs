@@ -89,13 +89,12 @@ impl Domain for TcpDomain {
             Some(only) => only == name,
             None => setup.services.config.allows_device(name),
         };
-        let outward = self.devices.iter().filter(|it| !it.is_loopback && is_used(&it.name));
+        let outward = self.devices.iter().filter(|it| it.leads_outward() && is_used(&it.name));
         let attributes = attributes(outward.map(bandwidth).reduce(f64::max));
         let backend = Box::new(Tcp::new(setup.services)?);
         let medium = Medium::Tcp { device, data_socket: true };
         let negotiator = TcpNegotiator {
             events: setup.services.async_context.clone(),
-            failure_timeout: setup.services.config.failure_timeout(),
             budget: Budget::default(),
         };
         Ok(Opened { backend, attributes, wireup: Some((medium, Arc::new(negotiator))) })
@@ -103,7 +102,7 @@ impl Domain for TcpDomain {
 }
 
 fn bandwidth(device: &Device) -> f64 {
-    let speed = std::fs::read_to_string(format!("/sys/class/net/{}/speed", device.name));
+    let speed = std::fs::read_to_string(format!("/sys/class/net/{}/speed", device.link_name()));
     let megabits = speed.ok().and_then(|text| text.trim().parse::<u32>().ok()).filter(|&it| it > 0);
     megabits.map_or(ASSUMED_BANDWIDTH, |megabits| f64::from(megabits) * 1e6 / 8.0)
 }
@@ -134,7 +133,6 @@ fn attributes(outward_bandwidth: Option<f64>) -> InterfaceAttributes {
 /// The data socket is all that a connection needs, so there is nothing to negotiate.
 struct TcpNegotiator {
     events: AsyncContext,
-    failure_timeout: Duration,
     budget: Budget,
 }
 
@@ -154,9 +152,10 @@ impl Negotiator for TcpNegotiator {
     fn handler(
         &self,
         link: WeakLink,
+        failure_timeout: Duration,
         data_socket: &mut Option<CloseOnFork<TcpStream>>,
     ) -> Option<Arc<dyn LinkHandler>> {
         let (stream, budget) = (data_socket.take()?, self.budget.clone());
-        Some(DataSocket::new(&self.events, stream, link, self.failure_timeout, budget))
+        Some(DataSocket::new(&self.events, stream, link, failure_timeout, budget))
     }
 }

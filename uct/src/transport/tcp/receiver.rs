@@ -7,18 +7,21 @@
 
 use std::time::{Duration, Instant};
 
+use rucx_ucs::net::{keep_alive, reset_on_close};
 use rucx_ucs::{Error, Status};
 
 use super::control::Control;
 use super::socket::{DataSocket, MAX_PAUSE, TAKEOVER_DELAY};
 use super::spill::{Budget, Spill};
 use super::sys::{self, Scatter};
-use crate::link::keep_alive;
 
 /// The least wait for a peer's last bytes, since the control connection may have overtaken them.
 const MIN_WAIT: Duration = Duration::from_millis(500);
-/// A peer that sent no `Closing` has died or timed out. Its host gets time to answer one probe.
-const PROBE_WAIT: Duration = Duration::from_millis(1500);
+/// A peer that sent no `Closing` has been killed or has timed out. Its last bytes get time for one
+/// retransmission, and each that comes extends the wait.
+const ABRUPT_END_WAIT: Duration = Duration::from_millis(250);
+/// An outage starts up to a second after one probe's answer, and ends up to a second before the next's.
+const PROBE_SLACK: Duration = Duration::from_millis(2100);
 /// The most chunks that one run of the timer reads, so that other handlers get their turn.
 const MAX_CHUNKS: usize = 16;
 
@@ -71,7 +74,7 @@ impl Receiver {
         buffer: &mut [u8],
     ) -> nix::Result<Option<usize>> {
         if self.spill.is_empty() {
-            return Ok(self.note_read(sys::read(&socket.stream, buffer)?));
+            return Ok(self.note_read(socket, sys::read(&socket.stream, buffer)?));
         }
         let mut scatter = Scatter::default();
         scatter.push(buffer.into());
@@ -85,14 +88,17 @@ impl Receiver {
         scatter: &mut Scatter<'_>,
     ) -> nix::Result<Option<usize>> {
         if self.spill.is_empty() {
-            return Ok(self.note_read(scatter.read(&socket.stream)?));
+            return Ok(self.note_read(socket, scatter.read(&socket.stream)?));
         }
         Ok(Some(self.spill.take(|bytes| scatter.copy_from(bytes))))
     }
 
     #[inline(always)]
-    fn note_read(&mut self, bytes: Option<usize>) -> Option<usize> {
-        self.read_bytes += bytes.unwrap_or(0) as u64;
+    fn note_read(&mut self, socket: &DataSocket, bytes: Option<usize>) -> Option<usize> {
+        if let Some(len) = bytes {
+            self.read_bytes += len as u64;
+            socket.note_traffic();
+        }
         bytes.or(self.has_timed_out.then_some(0))
     }
 
@@ -140,6 +146,9 @@ impl Receiver {
         silence: Duration,
     ) {
         self.wanted_bytes = None;
+        if error.is_some_and(|error| error.status() == Status::EndpointTimeout) {
+            reset_on_close(&socket.stream);
+        }
         if error.is_some_and(|error| error.status() != Status::ConnectionReset) {
             return;
         }
@@ -151,11 +160,11 @@ impl Receiver {
         }
         // The failure timeout goes on from where either side had got to.
         let left = match self.peer_silence {
-            Some(theirs) => socket.failure_timeout.saturating_sub(silence.max(theirs)),
-            None => socket.failure_timeout.saturating_sub(silence).min(PROBE_WAIT),
+            Some(theirs) => max_silence(socket).saturating_sub(silence.max(theirs)).max(MIN_WAIT),
+            None => ABRUPT_END_WAIT,
         };
         self.last_wait = Some(LastWait {
-            deadline: Instant::now().checked_add(left.max(MIN_WAIT)),
+            deadline: Instant::now().checked_add(left),
             signs_of_life: sys::Info::of(&socket.stream).signs_of_life(),
         });
         self.start_timer(socket);
@@ -217,7 +226,7 @@ impl Receiver {
         let (now, info) = (Instant::now(), sys::Info::of(&socket.stream));
         let signs_of_life = info.signs_of_life();
         if std::mem::replace(&mut wait.signs_of_life, signs_of_life) != signs_of_life {
-            wait.deadline = now.checked_add(socket.failure_timeout);
+            wait.deadline = now.checked_add(max_silence(socket));
             sys::acknowledge_now(&socket.stream);
         } else if has_read || sys::unread_bytes(&socket.stream) > 0 {
             // This side's full buffer may be what kept the peer silent.
@@ -231,4 +240,8 @@ impl Receiver {
             socket.notify_worker();
         }
     }
+}
+
+fn max_silence(socket: &DataSocket) -> Duration {
+    socket.failure_timeout.saturating_add(PROBE_SLACK)
 }

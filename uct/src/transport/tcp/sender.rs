@@ -6,8 +6,6 @@
 
 use std::time::{Duration, Instant};
 
-use rucx_ucs::{Error, Status};
-
 use super::bulk::Bulk;
 use super::connection::Common;
 use super::control::Control;
@@ -212,10 +210,6 @@ impl Sender {
             socket.notify_worker();
         } else if !std::mem::replace(&mut self.is_asking, true) {
             socket.tell_peer(Control::Drain { len: self.outbox.sent_bytes() });
-        } else if socket.silence() > socket.failure_timeout {
-            // An unacknowledged packet suspends keepalive, and the kernel would start to count anew.
-            let cause = "the peer's host has stopped answering";
-            socket.link.fail(Error::new(Status::EndpointTimeout, cause));
         }
     }
 
@@ -254,6 +248,7 @@ impl Sender {
 
     fn note_write(&mut self, socket: &DataSocket, outcome: nix::Result<()>) {
         self.pace.note_write(Instant::now());
+        socket.note_traffic();
         if let Err(errno) = outcome {
             rucx_ucs::log!(debug, %errno, "cannot write to a tcp peer");
             self.has_stopped = true;

@@ -39,6 +39,8 @@ pub(super) struct DataSocket {
     is_peer_gone: AtomicBool,
     /// Whether the worker has a notice that it has not read.
     has_notice: AtomicBool,
+    /// Whether the link's watchdog counts this socket's traffic as a sign of life.
+    is_watched: AtomicBool,
 }
 
 impl DataSocket {
@@ -55,14 +57,14 @@ impl DataSocket {
         let socket = Arc::new_cyclic(|socket| Self {
             stream,
             link,
-            // The control connection's keepalive cannot act sooner either.
-            failure_timeout: failure_timeout.max(Duration::from_secs(2)),
+            failure_timeout,
             send_timer: timer(socket.clone(), Self::on_send_timer),
             receive_timer: timer(socket.clone(), |socket| socket.receiver().on_timer(socket)),
             sender: Mutex::new(Sender::new()),
             receiver: Mutex::new(Receiver::new(budget)),
             is_peer_gone: AtomicBool::new(false),
             has_notice: AtomicBool::new(false),
+            is_watched: AtomicBool::new(false),
         });
         exit::register(&socket);
         socket
@@ -92,9 +94,23 @@ impl DataSocket {
         self.is_peer_gone.load(Ordering::Relaxed)
     }
 
+    /// Call it after a system call that moved bytes.
+    #[inline(always)]
+    pub(super) fn note_traffic(&self) {
+        if !self.is_watched.load(Ordering::Relaxed) {
+            self.start_watching();
+        }
+    }
+
+    #[cold]
+    fn start_watching(&self) {
+        self.is_watched.store(true, Ordering::Relaxed);
+        self.link.note_traffic();
+    }
+
     /// How long the peer's host has been silent on both connections.
-    pub(super) fn silence(&self) -> Duration {
-        self.link.silence().min(sys::Info::of(&self.stream).silence())
+    pub(super) fn total_silence(&self) -> Duration {
+        self.link.silence().min(self.silence())
     }
 
     /// Sends a packet on the control connection, if that is still up.
@@ -142,7 +158,15 @@ impl LinkHandler for DataSocket {
 
     fn ended(&self, error: Option<&Error>, silence: Duration) {
         self.is_peer_gone.store(true, Ordering::Relaxed);
-        self.receiver().on_link_ended(self, error, silence);
+        self.receiver().on_link_ended(self, error, silence.min(self.silence()));
+    }
+
+    fn silence(&self) -> Duration {
+        sys::Info::of(&self.stream).silence()
+    }
+
+    fn became_idle(&self) {
+        self.is_watched.store(false, Ordering::Relaxed);
     }
 }
 

@@ -204,11 +204,9 @@ impl Info {
         Duration::from_millis(self.0.tcpi_last_ack_recv.min(self.0.tcpi_last_data_recv).into())
     }
 
-    /// The same, if it has left the kernel's tries unanswered. Otherwise zero.
-    pub(super) fn unanswered_for(&self) -> Duration {
-        // One probe of a full window may be on its way to a host that answers them all.
-        let is_unanswered = self.0.tcpi_retransmits > 0 || self.0.tcpi_probes > 1;
-        Duration::from_millis(if is_unanswered { self.0.tcpi_last_ack_recv.into() } else { 0 })
+    /// Whether the kernel is repeating bytes that the peer's host has not acknowledged.
+    pub(super) fn is_retransmitting(&self) -> bool {
+        self.0.tcpi_retransmits > 0
     }
 
     /// A count that moves with new bytes and with answers. It leaves out repeated bytes, which a

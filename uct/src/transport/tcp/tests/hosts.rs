@@ -137,7 +137,7 @@ fn only_the_chosen_device_is_advertised() {
     });
 }
 
-fn everything_pending_fails_after(cut: fn(&Host)) {
+fn everything_pending_fails_after(cut: fn(&Host), statuses: &[Status]) {
     let hosts = Host::pair();
     let mut pair = pair_on(&hosts, &impatient());
     let (memory, target) = (
@@ -155,16 +155,17 @@ fn everything_pending_fails_after(cut: fn(&Host)) {
     ];
     cut(&hosts[1]);
     let start = Instant::now();
-    assert_eq!(near.disconnection().status(), Status::EndpointTimeout);
+    let error = near.disconnection();
+    assert!(statuses.contains(&error.status()), "{error}");
     assert!(start.elapsed() < Duration::from_secs(8), "the default timeout was used");
     for token in tokens {
         assert_eq!(
             near.log.results[&token.unwrap()].as_ref().unwrap_err().status(),
-            Status::EndpointTimeout
+            error.status()
         );
     }
     assert_eq!(near.log.messages.pop_front().unwrap().0, 77);
-    assert_eq!(near.send(0, &memory).unwrap_err().status(), Status::EndpointTimeout);
+    assert_eq!(near.send(0, &memory).unwrap_err().status(), error.status());
     assert!(pair.far.disconnection().status().is_peer_failure());
 }
 
@@ -211,13 +212,20 @@ fn a_closed_socket_waits_for_a_slow_reader_but_not_for_a_lost_host() {
 
 #[test]
 fn a_lost_link_fails_everything_pending() {
-    sandbox((), |()| everything_pending_fails_after(|host| host.set_link("eth0", false)));
+    sandbox((), |()| {
+        everything_pending_fails_after(
+            |host| host.set_link("eth0", false),
+            &[Status::EndpointTimeout],
+        )
+    });
 }
 
 #[test]
 fn a_silent_link_fails_everything_pending() {
     rucx_testkit::require_nft!();
-    sandbox((), |()| everything_pending_fails_after(Host::silence));
+    // The deaf side may time out first, and its reset gets through.
+    const STATUSES: [Status; 2] = [Status::EndpointTimeout, Status::ConnectionReset];
+    sandbox((), |()| everything_pending_fails_after(Host::silence, &STATUSES));
 }
 
 /// Waits until no socket has anything unacknowledged, such as the end of its handshake.
@@ -270,5 +278,30 @@ fn a_flush_does_not_restart_the_failure_timeout() {
         assert!(near.disconnection().status().is_peer_failure());
         assert!(Instant::now() < second_timeout && near.log.results[&flush].is_err());
         assert!(near.core.has_undelivered(near.endpoint()));
+    });
+}
+
+#[test]
+fn data_counts_as_life_while_the_control_connection_hears_nothing() {
+    rucx_testkit::require_nft!();
+    sandbox((), |()| {
+        let hosts = Host::pair();
+        let config = Config::default().with("FAILURE_TIMEOUT", "1s").unwrap();
+        let mut pair = pair_on(&hosts, &config);
+        await_acknowledgements(&hosts);
+        // Only the control connection has keepalive's timer.
+        let sockets = hosts[0].run("ss", "-Htno");
+        let control = sockets.lines().find(|line| line.contains("keepalive")).unwrap();
+        let port = control.split_whitespace().nth(3).unwrap().rsplit(':').next().unwrap();
+        hosts[0].drop_input(&format!("tcp dport {port}"));
+        let end = Instant::now() + Duration::from_secs(4);
+        while Instant::now() < end {
+            pair.near.core.am_short(pair.near.endpoint(), 0, 0, b"alive").unwrap();
+            pair.near.progress();
+            pair.far.progress();
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        pair.near.core.check_connected(pair.near.endpoint()).unwrap();
+        pair.far.core.check_connected(pair.far.endpoint()).unwrap();
     });
 }

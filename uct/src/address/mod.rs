@@ -1,5 +1,7 @@
 //! The addresses of devices, interfaces and endpoints, and their form as bytes.
 
+mod list;
+
 use std::fmt;
 
 use rucx_ucs::Result;
@@ -82,11 +84,16 @@ impl Address {
 
 fn read_device(reader: &mut Reader<'_>) -> Result<(String, Vec<u8>)> {
     reader.expect_format(DEVICE, VERSION)?;
+    Ok((read_transport(reader)?, reader.block()?.to_vec()))
+}
+
+fn read_transport(reader: &mut Reader<'_>) -> Result<String> {
+    const MAX_LEN: usize = 32;
     let transport = reader.block()?;
-    if !transport.iter().all(u8::is_ascii_graphic) {
+    if transport.len() > MAX_LEN || !transport.iter().all(u8::is_ascii_graphic) {
         return Err(reader.malformed("names no transport"));
     }
-    Ok((String::from_utf8_lossy(transport).into_owned(), reader.block()?.to_vec()))
+    Ok(String::from_utf8_lossy(transport).into_owned())
 }
 
 fn read_interface(reader: &mut Reader<'_>) -> Result<Identity> {

@@ -1,0 +1,55 @@
+//! UCX's settings that rucx does not have. Most only tune UCX, and are ignored in silence. Those that
+//! decide where traffic goes get a warning.
+
+use super::{Setting, clean};
+
+/// rucx's own settings that decide where traffic goes.
+const HONOURED: [&str; 5] = ["TLS", "NET_DEVICES", "TCP_PORT_RANGE", "TCP_AF_PRIO", "IB_GID_INDEX"];
+
+/// The end of each name, which follows a transport's prefix such as `IB_` or `RC_VERBS_`, and the
+/// values that ask for nothing or for what rucx does anyway.
+const LACKING: [(&str, &[&str]); 17] = [
+    ("SL", &["auto", "0"]),
+    ("TRAFFIC_CLASS", &["auto"]),
+    ("PKEY", &["auto"]),
+    ("SUBNET_PREFIX", &[]),
+    ("ADDR_TYPE", &["auto"]),
+    ("IS_GLOBAL", NO),
+    ("FLID_ROUTE", YES),
+    ("LID_PATH_BITS", &["0"]),
+    ("ROCE_LOCAL_SUBNET", NO),
+    ("ROCE_SUBNETS", &["all"]),
+    ("ROCE_SUBNET_PREFIX_LEN", &["auto"]),
+    ("ROCE_REACHABILITY_MODE", &["route"]),
+    ("CM_SOURCE_ADDRESS", &[]),
+    ("SHM_DEVICES", &["all", "memory"]),
+    ("SINGLE_NET_DEVICE", NO),
+    ("MAX_HCA_PER_GPU", &["inf", "auto"]),
+    ("TCP_EP_BIND_SRC_ADDR", &["try", "y", "yes", "on", "1"]),
+];
+const YES: &[&str] = &["y", "yes", "on", "1"];
+const NO: &[&str] = &["n", "no", "off", "0"];
+
+fn harmless_values(variable: &str) -> Option<&'static [&'static str]> {
+    let has_end = |end| variable.strip_suffix(end).is_some_and(|start| start.ends_with('_'));
+    LACKING.iter().find(|&&(end, _)| has_end(end)).map(|&(_, harmless)| harmless)
+}
+
+/// Whether `variable` decides where traffic goes, in rucx or in UCX.
+pub(super) fn steers_traffic(variable: &str) -> bool {
+    Setting::find(variable).is_some_and(|setting| HONOURED.contains(&setting.name))
+        || harmless_values(&variable.to_ascii_uppercase()).is_some()
+}
+
+/// What to say of a `variable`, in upper case, that is no setting of rucx.
+pub(super) fn warning(variable: &str, value: &str) -> Option<String> {
+    let (harmless, value) = (harmless_values(variable)?, clean(value));
+    let is_harmless = value.is_empty() || harmless.iter().any(|it| it.eq_ignore_ascii_case(value));
+    (!is_harmless).then(|| {
+        format!(
+            "{}={value:?} is ignored, since rucx has no such setting; traffic may take another \
+             path than on UCX",
+            variable.escape_debug()
+        )
+    })
+}
