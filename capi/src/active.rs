@@ -19,11 +19,11 @@ const WANTS_REPLY: u16 = 1;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Handler {
-    Current(ucp_am_recv_callback_t, *mut c_void),
+    Persistent(ucp_am_recv_callback_t, *mut c_void),
     /// One that does not ask to keep data, and so can be shown it where it arrived.
     Transient(Transient),
     /// Of `ucp_worker_set_am_handler`, which knows neither headers nor rendezvous.
-    Old(ucp_am_callback_t, *mut c_void),
+    Legacy(ucp_am_callback_t, *mut c_void),
 }
 
 #[derive(Clone, Copy)]
@@ -110,7 +110,7 @@ impl Descriptor {
         if !(*descriptor).is_in_handler {
             let mut state = entered.state();
             state.core.release_message((*descriptor).message);
-            state.rouse();
+            state.wake_sleepers();
         }
     }
 }
@@ -129,7 +129,7 @@ pub(crate) unsafe fn deliver(entered: &Entered<'_>, id: u16, message: MessageId)
     let data = Descriptor::lend(message, &info, true);
     let verdict = match handler {
         Some(
-            Handler::Current(Some(callback), arg)
+            Handler::Persistent(Some(callback), arg)
             | Handler::Transient(Transient(Some(callback), arg)),
         ) => {
             let header = if info.header_len == 0 {
@@ -139,7 +139,9 @@ pub(crate) unsafe fn deliver(entered: &Entered<'_>, id: u16, message: MessageId)
             };
             callback(arg, header, info.header_len, data, info.len, &raw const param)
         }
-        Some(Handler::Old(Some(callback), arg)) if info.header_len == 0 && info.data.is_some() => {
+        Some(Handler::Legacy(Some(callback), arg))
+            if info.header_len == 0 && info.data.is_some() =>
+        {
             callback(arg, data, info.len, param.reply_ep, UCP_CB_PARAM_FLAG_DATA)
         }
         _ => {
@@ -185,7 +187,7 @@ pub(crate) unsafe extern "C" fn ucp_worker_set_am_recv_handler(
         let flags = given!(param.flags if UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
         let needs_copy = flags & UCP_AM_FLAG_PERSISTENT_DATA != 0 || (*worker).aligns_messages;
         let handler = if needs_copy || callback.is_none() {
-            Handler::Current(callback, arg)
+            Handler::Persistent(callback, arg)
         } else {
             Handler::Transient(Transient(callback, arg))
         };

@@ -173,7 +173,7 @@ shims! {
     fn ucp_worker_set_am_handler(
         worker: Worker, id: u16, cb: ucp_am_callback_t, arg: Place, _flags: u32
     ) -> Code = {
-        set_handler(worker, id, Handler::Old(cb, arg));
+        set_handler(worker, id, Handler::Legacy(cb, arg));
         UCS_OK
     };
     fn ucp_am_send_nb(

@@ -216,7 +216,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_create(
                 "an endpoint needs an address, a socket address or a connection request",
             ));
         };
-        state.rouse();
+        state.wake_sleepers();
         let handle = state.endpoints.get_or_make(worker, id);
         (*handle).handles_failure.set(handles_failure);
         (*handle).adjust(params);
@@ -276,7 +276,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_close_nbx(
             state.core.hand_over_unmatched(id);
             state.core.close(id)
         };
-        state.rouse();
+        state.wake_sleepers();
         drop(state);
         // Programs free what their operations use as soon as the close is over.
         if !matches!(posted, Ok(Posted::Pending(_))) {

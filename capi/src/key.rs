@@ -7,7 +7,7 @@ use rucx_ucp::{EndpointId, RegionSlice, RemoteKey};
 
 use crate::bindings::*;
 use crate::boundary::{give_bytes, into_handle, invalid, packed, status, unsupported};
-use crate::worker::give_way;
+use crate::worker::yield_if_idle;
 
 pub(crate) struct Key {
     pub(crate) inner: RemoteKey,
@@ -33,10 +33,10 @@ impl Key {
             match state.core.map(self.endpoint, &self.inner).ok()? {
                 Some(mapping) => _ = self.mapping.set(mapping),
                 None => {
-                    state.rouse();
+                    state.wake_sleepers();
                     // Its events wait for the program's own call.
                     state.core.progress();
-                    give_way(std::mem::take(&mut is_new_wait));
+                    yield_if_idle(std::mem::take(&mut is_new_wait));
                 }
             }
         }

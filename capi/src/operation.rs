@@ -98,7 +98,7 @@ impl Param {
 
     /// Hands over what an operation yields when it needs no request.
     #[inline(always)]
-    unsafe fn yield_now(self, kind: Kind, outcome: Outcome) -> Result<*mut c_void> {
+    unsafe fn return_immediately(self, kind: Kind, outcome: Outcome) -> Result<*mut c_void> {
         let (word, length) = outcome.into_result()?;
         match (kind, self.recv_info()) {
             (Kind::Fetch(place, width), _) => request::store_word(place, width, word),
@@ -203,7 +203,7 @@ impl Entered<'_> {
     ) -> Result<*mut c_void> {
         // Even a receive that is over has freed room, which a sleeping thread must offer the sender.
         if state.core.take_activity() {
-            state.rouse();
+            state.wake_sleepers();
         }
         match posted {
             Ok(Posted::Done(outcome)) if !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
@@ -229,7 +229,7 @@ impl Entered<'_> {
     ) -> Result<*mut c_void> {
         match param.request().map_or_else(|| state.requests.take(), Ok) {
             Ok(handle) => Ok(self.track_in(state, handle, param, kind, id)),
-            Err(error) => param.yield_now(kind, state.core.abandon(id, error)),
+            Err(error) => param.return_immediately(kind, state.core.abandon(id, error)),
         }
     }
 
@@ -245,7 +245,7 @@ impl Entered<'_> {
     ) -> *mut c_void {
         Request::of(handle).write(self.describe(param, kind, id));
         state.core.complete_into(id, Request::record(handle));
-        state.rouse();
+        state.wake_sleepers();
         handle
     }
 
@@ -267,7 +267,7 @@ impl Entered<'_> {
             (recorded.word, recorded.len) = (outcome.word, outcome.len);
             Request::set_outcome(handle, recorded);
         }
-        param.yield_now(kind, outcome)
+        param.return_immediately(kind, outcome)
     }
 
     /// As in UCX, the callback runs before the program has seen the request.
@@ -310,7 +310,7 @@ impl State {
         let Ok(Posted::Pending(id)) = posted else { return posted };
         // It is a message that the transport has taken a copy of.
         self.core.detach(id);
-        self.rouse();
+        self.wake_sleepers();
         Ok(Posted::Done(Outcome::default()))
     }
 }

@@ -303,7 +303,7 @@ unsafe fn flush(
     status_ptr(|| {
         let entered = (*worker).enter();
         // That progress disarms the worker.
-        entered.state().rouse();
+        entered.state().wake_sleepers();
         entered.submit(Param::new(param).may_queue(), Kind::Send, post_and_serve)
     })
 }

@@ -144,7 +144,7 @@ impl Entered<'_> {
 impl State {
     /// Wakes whoever sleeps on the worker, so that they see new work through and arm it again.
     #[inline(always)]
-    pub(crate) fn rouse(&mut self) {
+    pub(crate) fn wake_sleepers(&mut self) {
         self.core.wake_sleepers();
         if self.is_armed {
             self.disarm();
@@ -162,7 +162,7 @@ impl State {
 /// Programs wait by calling `progress` in a loop. With more of them than cores, that only keeps
 /// the awaited peer from running.
 #[inline(never)]
-pub(crate) fn give_way(is_new_wait: bool) {
+pub(crate) fn yield_if_idle(is_new_wait: bool) {
     thread_local! {
         static WAITER: RefCell<Waiter> = RefCell::new(Waiter::new(Deadline::NEVER));
     }
@@ -171,7 +171,7 @@ pub(crate) fn give_way(is_new_wait: bool) {
             *waiter = Waiter::new(Deadline::NEVER);
         }
         if waiter.step(false) == WaitStep::Sleep {
-            std::thread::yield_now();
+            Waiter::yield_cpu();
         }
     });
 }
@@ -188,7 +188,7 @@ pub(crate) unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_u
 unsafe fn progress(entered: Entered<'_>) -> c_uint {
     let (worker, mut state, mut in_place) = (entered.worker, entered.state(), None);
     // UCX's progress leaves a worker armed. Ours does not, so the program must get to arm it again.
-    state.rouse();
+    state.wake_sleepers();
     let State { core, handlers, .. } = &mut *state;
     let work = core.progress_in_place(
         #[inline(always)]
@@ -208,7 +208,7 @@ unsafe fn progress(entered: Entered<'_>) -> c_uint {
     drop(state);
     drop(entered);
     if idle_polls >= IDLE_AFTER && worker.yields_when_idle {
-        give_way(idle_polls == IDLE_AFTER);
+        yield_if_idle(idle_polls == IDLE_AFTER);
     }
     0
 }

@@ -160,7 +160,7 @@ pub(crate) const HUGE: u32 = 4;
 pub(crate) const SIGNALLED: u32 = 8;
 
 /// Copies a structure out of the front of `payload`, where a peer could still change it.
-#[inline]
+#[inline(always)]
 pub(crate) fn split<T: FromBytes + IntoBytes>(payload: Span<'_>) -> Result<(T, Span<'_>)> {
     let mut value = T::new_zeroed();
     let rest = split_into(payload, value.as_mut_bytes())?;
@@ -168,7 +168,7 @@ pub(crate) fn split<T: FromBytes + IntoBytes>(payload: Span<'_>) -> Result<(T, S
 }
 
 /// Fills `front` from the front of `payload`, and returns the rest.
-#[inline]
+#[inline(always)]
 pub(crate) fn split_into<'a>(payload: Span<'a>, front: &mut [u8]) -> Result<Span<'a>> {
     let len = front.len();
     SpanMut::from(front)

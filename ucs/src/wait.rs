@@ -17,9 +17,15 @@ const CROWDED_SPINS: u32 = 1;
 const CROWDED_YIELD: Duration = Duration::from_nanos(1500);
 /// How long to alternate spinning and yielding before going to sleep.
 const AWAKE: Duration = Duration::from_micros(200);
+/// A yield that takes this long gave a whole time slice to a thread that does not yield.
+const LOST_SLICE: Duration = Duration::from_micros(500);
+/// How long a thread does not yield after it has lost a slice to another program.
+const YIELD_BACKOFF: Duration = Duration::from_millis(250);
 
 thread_local! {
     static CROWDED: Cell<bool> = const { Cell::new(false) };
+    static MAY_SHARE_CPU: Cell<bool> = const { Cell::new(true) };
+    static LAST_LOST_SLICE: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// When a blocking call gives up. Made from a [`Duration`], an [`Instant`], or [`Deadline::NEVER`].
@@ -114,9 +120,28 @@ impl Waiter {
 
     /// Whether other threads wanted this one's core at its last yield, so that spinning only delays them.
     #[inline]
-    #[doc(hidden)]
     pub fn is_crowded() -> bool {
         CROWDED.get()
+    }
+
+    /// Says whether this thread's peers may be waiting for its CPU. That is assumed until it is called.
+    #[inline]
+    pub fn set_peers_share_cpu(may_share: bool) {
+        MAY_SHARE_CPU.set(may_share);
+    }
+
+    /// Yields the CPU, unless that lately cost a time slice and no peer would gain from it.
+    pub fn yield_cpu() {
+        let now = Instant::now();
+        if !is_yield_useful(now) {
+            return CROWDED.set(false);
+        }
+        std::thread::yield_now();
+        let cost = now.elapsed();
+        CROWDED.set(cost >= CROWDED_YIELD);
+        if cost >= LOST_SLICE {
+            LAST_LOST_SLICE.set(Some(now + cost));
+        }
     }
 
     /// The deadline of this wait.
@@ -147,10 +172,13 @@ impl Waiter {
         if now - *self.idle_since.get_or_insert(now) >= AWAKE {
             return WaitStep::Sleep;
         }
-        std::thread::yield_now();
-        CROWDED.set(now.elapsed() >= CROWDED_YIELD);
+        Self::yield_cpu();
         WaitStep::Poll
     }
+}
+
+fn is_yield_useful(now: Instant) -> bool {
+    MAY_SHARE_CPU.get() || LAST_LOST_SLICE.get().is_none_or(|lost| now - lost >= YIELD_BACKOFF)
 }
 
 /// Sleeps until `fd` is readable or the deadline passes, and says whether it is readable.
@@ -178,6 +206,15 @@ mod tests {
 
     fn first_decision(mut waiter: Waiter, active: bool) -> WaitStep {
         std::iter::repeat_with(|| waiter.step(active)).find(|&step| step != WaitStep::Poll).unwrap()
+    }
+
+    #[test]
+    fn a_lost_slice_stops_the_yielding_for_a_while_if_the_peers_are_elsewhere() {
+        let now = Instant::now();
+        LAST_LOST_SLICE.set(Some(now));
+        assert!(is_yield_useful(now));
+        Waiter::set_peers_share_cpu(false);
+        assert!(!is_yield_useful(now + YIELD_BACKOFF / 2) && is_yield_useful(now + YIELD_BACKOFF));
     }
 
     #[test]

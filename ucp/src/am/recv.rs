@@ -34,7 +34,10 @@ impl State {
             return;
         };
         let message = InPlace { endpoint, flags, header: payload.as_ptr(), header_len, len };
-        if !(is_wanted && self.events.is_empty() && take_in_place(uct, id, message)) {
+        if !(is_wanted
+            && self.events.is_empty() & self.completed.is_empty()
+            && take_in_place(uct, id, message))
+        {
             self.keep_active(uct, endpoint, word);
         }
     }

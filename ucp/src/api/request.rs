@@ -13,7 +13,7 @@ use rucx_ucs::mode::{Local, Mode, Storable, Stored};
 use rucx_ucs::{Deadline, Error, Status};
 
 use super::buffer::Operand;
-use super::worker::{Heir, Worker};
+use super::worker::{OnCompletion, Worker};
 use crate::raw::{Data, Outcome, Posted, Receipt, RequestId, Requeued};
 
 /// How long a receive that has timed out waits for the reads that an adapter has begun. Taking the
@@ -31,7 +31,7 @@ pub struct Request<T, B = (), M: Mode = Local> {
     parts: ManuallyDrop<Option<Parts<T, B, M>>>,
 }
 
-/// Plain words that are written once, and whose address nothing takes. So they
+/// The fields are written once and nothing takes their address, so they
 /// stay in registers; copying them through memory would cost as much as a small message.
 struct Parts<T, B, M: Mode> {
     /// There if the core has a request, or if the operation has consumed a message.
@@ -48,6 +48,15 @@ struct Parts<T, B, M: Mode> {
     output: fn(u64, usize) -> T,
     /// A request in a scope has none.
     dispose: Option<Dispose<B, M>>,
+}
+
+/// An operation whose result nobody will ask for.
+pub(super) struct Unobserved<B> {
+    /// `NONE` if the operation was over at once, with `outcome`.
+    pub(super) id: RequestId,
+    pub(super) outcome: Outcome,
+    pub(super) buffer: MaybeDangling<B>,
+    pub(super) lend: fn(&mut B) -> Data,
 }
 
 type Dispose<B, M> = fn(Worker<M>, Posted, MaybeDangling<B>, fn(&mut B) -> Data);
@@ -81,14 +90,12 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
         Some((parts.worker.as_ref()?, parts.id))
     }
 
-    /// Gives up the result. The buffer comes too if the core may still have it, and the caller must
-    /// then keep it until the core's request has ended.
+    /// Gives up the result. The caller must keep the buffer until the core's request has ended.
     #[inline]
-    pub(super) fn surrender(&mut self) -> (Option<Box<Error>>, Option<MaybeDangling<B>>) {
-        let Some(Parts { id, error, buffer, .. }) = self.parts.take() else {
-            return (None, None);
-        };
-        (error, (id != RequestId::NONE).then_some(buffer))
+    pub(super) fn take_unobserved(&mut self) -> Option<Unobserved<B>> {
+        let Parts { id, word, len, receipt, error, buffer, lend, .. } = self.parts.take()?;
+        let outcome = Outcome { word, len, receipt, error: error.map(|error| *error) };
+        Some(Unobserved { id, outcome, buffer, lend })
     }
 
     /// Whether the operation has ended. This does not drive the worker.
@@ -170,7 +177,7 @@ impl<T, B: Operand, M: Mode> Future for Request<T, B, M> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if self.in_core().is_some_and(|(worker, id)| enlist(worker, id, context.waker())) {
+        if self.in_core().is_some_and(|(worker, id)| register_waker(worker, id, context.waker())) {
             return Poll::Pending;
         }
         Poll::Ready(self.wait_in_place(Deadline::NEVER))
@@ -192,33 +199,27 @@ pub(super) fn finish<M: Mode>(worker: &Worker<M>, id: RequestId, deadline: Deadl
     let waited = worker.wait_until(deadline, || worker.lock().core.is_done(id));
     let outcome = worker.lock().core.take(id);
     let outcome = outcome
-        .unwrap_or_else(|| time_out(worker, id, waited.err().unwrap_or(Status::TimedOut.into())));
+        .unwrap_or_else(|| give_up(worker, id, waited.err().unwrap_or(Status::TimedOut.into())));
     std::mem::forget(unfinished);
     outcome
 }
 
-/// As [`give_up`], but lets an adapter finish the reads that it has begun.
+/// Ends a request now, and returns its outcome. The message of a receive stays in the worker.
 #[cold]
-fn time_out<M: Mode>(worker: &Worker<M>, id: RequestId, reason: Error) -> Outcome {
+pub(super) fn give_up<M: Mode>(worker: &Worker<M>, id: RequestId, reason: Error) -> Outcome {
+    let abandon = |reason| worker.change(|state| state.core.abandon(id, reason));
     match worker.change(|state| state.core.requeue(id)) {
-        Requeued::No => worker.change(|state| state.core.abandon(id, reason)),
+        Requeued::No => abandon(reason),
         Requeued::Draining => {
-            let _ = worker.wait_until(DRAIN_LIMIT, || worker.lock().core.is_done(id));
-            worker.change(|state| state.core.abandon(id, reason.clone()));
-            requeued(&reason)
+            // Abandoning the reads that an adapter has begun would cost the connection.
+            let is_done = || worker.lock().core.is_done(id);
+            let has_drained =
+                !std::thread::panicking() && worker.wait_until(DRAIN_LIMIT, is_done).is_ok();
+            let outcome = abandon(reason.clone());
+            if has_drained { requeued(&reason) } else { outcome }
         }
         _ => requeued(&reason),
     }
-}
-
-/// Ends a request now. The message of a receive stays in the worker.
-#[cold]
-pub(super) fn give_up<M: Mode>(worker: &Worker<M>, id: RequestId, reason: Error) {
-    worker.change(|state| {
-        if state.core.requeue(id) != Requeued::Now {
-            state.core.abandon(id, reason);
-        }
-    });
 }
 
 fn requeued(reason: &Error) -> Outcome {
@@ -227,13 +228,13 @@ fn requeued(reason: &Error) -> Outcome {
 }
 
 /// Has `waker` woken when the request completes. False if it has already.
-fn enlist<M: Mode>(worker: &Worker<M>, id: RequestId, waker: &Waker) -> bool {
+fn register_waker<M: Mode>(worker: &Worker<M>, id: RequestId, waker: &Waker) -> bool {
     let waker = waker.clone();
     let mut state = worker.lock();
     let is_pending = !state.core.is_done(id);
     if is_pending {
         state.core.watch(id, 0);
-        let _previous = state.heirs.insert(id, Heir::Task(waker));
+        let _previous = state.on_completion.insert(id, OnCompletion::Task(waker));
         drop(state);
     }
     is_pending
@@ -269,7 +270,7 @@ pub(super) fn dispose<B: Storable<M>, M: Mode>(
             state.core.watch(id, 0);
             // SAFETY: `B` is `Storable<M>`, and the box is only ever dropped.
             let orphan = unsafe { Stored::new(Box::new(buffer) as Box<dyn Any>) };
-            (None, state.heirs.insert(id, Heir::Orphan(orphan)))
+            (None, state.on_completion.insert(id, OnCompletion::Orphan(orphan)))
         }),
     };
     if let Some((outcome, mut buffer)) = ended.filter(|(outcome, _)| outcome.receipt.is_some()) {

@@ -1,4 +1,5 @@
 //! Non-blocking operations on borrowed buffers.
+#![allow(unsafe_code)]
 
 use std::cell::RefCell;
 use std::fmt;
@@ -6,12 +7,13 @@ use std::marker::PhantomData;
 
 use rucx_ucs::mode::{Local, Mode};
 use rucx_ucs::{Deadline, Error, Result, Status};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::buffer::Operand;
-use super::request::{Request, finish, give_up};
+use super::request::{Request, Unobserved, finish, give_up};
 use super::worker::Worker;
-use crate::raw::RequestId;
+use crate::raw::{Data, Outcome, RequestId};
 
 /// A stretch of code in which operations may borrow their buffers. See [`Worker::scope`].
 pub struct Scope<'scope, 'env: 'scope, M: Mode = Local> {
@@ -27,6 +29,18 @@ struct Pending<'env, M: Mode> {
     first_error: RefCell<Option<Error>>,
     /// Of those that had not. As a field, it is dropped after the requests have been given up.
     buffers: RefCell<Vec<Box<dyn Anything + 'env>>>,
+    /// The receives that were dropped. If the scope fails, nobody learns what they got, so it is put back.
+    receives: RefCell<Vec<DroppedReceive<'env>>>,
+    /// What the scope's own waits have received.
+    received: RefCell<Vec<(RequestId, Outcome)>>,
+}
+
+struct DroppedReceive<'env> {
+    /// `NONE` if it was over at once, with `outcome`.
+    id: RequestId,
+    outcome: Outcome,
+    /// Owns the buffer.
+    lend: Box<dyn FnMut() -> Data + 'env>,
 }
 
 trait Anything {}
@@ -34,8 +48,18 @@ impl<T> Anything for T {}
 
 impl<M: Mode> Drop for Pending<'_, M> {
     fn drop(&mut self) {
+        let mut outcomes = FxHashMap::from_iter(self.received.take());
         for id in self.requests.take() {
-            give_up(self.worker, id, Status::Canceled.into());
+            let outcome = give_up(self.worker, id, Status::Canceled.into());
+            outcomes.entry(id).or_insert(outcome);
+        }
+        for DroppedReceive { id, outcome, lend } in self.receives.get_mut() {
+            let outcome = outcomes.get(id).unwrap_or(outcome);
+            if outcome.receipt.is_some() {
+                let data = lend();
+                // SAFETY: this is the receive's buffer, which `lend` keeps until after the call.
+                self.worker.change(|state| unsafe { state.core.put_back(outcome, data) });
+            }
         }
     }
 }
@@ -45,8 +69,8 @@ impl<M: Mode> Worker<M> {
     /// buffers, and then waits for those that it did not wait for itself.
     ///
     /// The result is the first error among them. At the deadline, on an error, and if `body` panics,
-    /// the rest are given up. A receive that is given up leaves its message first in line; one that had
-    /// completed has its message in its buffer, which its [`Scoped`] request tells.
+    /// the rest are given up. Every receive whose result `body` has not taken then leaves its message
+    /// first in line, even if it had completed.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -95,16 +119,22 @@ impl<M: Mode> Worker<M> {
             requests: RefCell::default(),
             first_error: RefCell::default(),
             buffers: RefCell::default(),
+            receives: RefCell::default(),
+            received: RefCell::default(),
         };
         let value = body(&Scope { pending: &pending, invariant: PhantomData })?;
         pending.first_error.take().map_or(Ok(()), Err)?;
         for &id in pending.requests.borrow().iter() {
             if self.lock().core.has_request(id) {
                 deadline = deadline.start();
-                finish(self, id, deadline).into_result()?;
+                let mut outcome = finish(self, id, deadline);
+                outcome.error.take().map_or(Ok(()), Err)?;
+                if outcome.receipt.is_some() {
+                    pending.received.borrow_mut().push((id, outcome));
+                }
             }
         }
-        pending.requests.borrow_mut().clear();
+        drop((pending.requests.take(), pending.received.take(), pending.receives.take()));
         Ok(value)
     }
 }
@@ -175,12 +205,20 @@ impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
 impl<T, B: Operand, M: Mode> Drop for Scoped<'_, '_, T, B, M> {
     #[inline]
     fn drop(&mut self) {
-        let (error, buffer) = self.request.surrender();
-        if let Some(error) = error {
-            self.pending.first_error.borrow_mut().get_or_insert(*error);
-        }
-        if let Some(buffer) = buffer.filter(|_| std::mem::needs_drop::<B>()) {
-            self.pending.buffers.borrow_mut().push(Box::new(buffer));
+        let in_core = self.request.in_core();
+        let is_receive = in_core.is_some_and(|(worker, id)| worker.lock().core.is_receive(id));
+        let Some(Unobserved { id, mut outcome, mut buffer, lend }) = self.request.take_unobserved()
+        else {
+            return;
+        };
+        let (pending, is_in_core) = (self.pending, id != RequestId::NONE);
+        if outcome.error.is_some() && pending.first_error.borrow().is_none() {
+            *pending.first_error.borrow_mut() = outcome.error.take();
+        } else if outcome.receipt.is_some() || is_receive {
+            let lend = Box::new(move || lend(&mut buffer));
+            pending.receives.borrow_mut().push(DroppedReceive { id, outcome, lend });
+        } else if is_in_core && std::mem::needs_drop::<B>() {
+            pending.buffers.borrow_mut().push(Box::new(buffer));
         }
     }
 }

@@ -45,7 +45,7 @@ pub struct Worker<M: Mode = Local> {
 }
 
 /// Who takes care of a request when it completes.
-pub(super) enum Heir<M: Mode> {
+pub(super) enum OnCompletion<M: Mode> {
     Task(Waker),
     /// The buffer of a request that was dropped.
     Orphan(Stored<M, dyn Any>),
@@ -54,7 +54,7 @@ pub(super) enum Heir<M: Mode> {
 pub(super) struct State<M: Mode> {
     // Dropped first, which ends every operation before its orphaned buffer is freed.
     pub(super) core: Core,
-    pub(super) heirs: FxHashMap<RequestId, Heir<M>>,
+    pub(super) on_completion: FxHashMap<RequestId, OnCompletion<M>>,
     pub(super) inbox: Inbox<M>,
     pub(super) callers: FxHashMap<ListenerId, VecDeque<raw::ConnectionRequest>>,
     /// Tasks and threads that want to look again whenever anything has happened.
@@ -82,7 +82,7 @@ impl<M: Mode> Worker<M> {
         let core = Core::new(context, options)?;
         let state = State {
             core,
-            heirs: FxHashMap::default(),
+            on_completion: FxHashMap::default(),
             inbox: Inbox::default(),
             callers: FxHashMap::default(),
             watchers: Vec::new(),
@@ -254,15 +254,15 @@ impl<M: Mode> Worker<M> {
     #[inline(never)]
     fn announce(mut guard: M::Guard<'_, State<M>>) {
         let state = &mut *guard;
-        let mut heirs = SmallVec::<[Heir<M>; 4]>::new();
+        let mut on_completion = SmallVec::<[OnCompletion<M>; 4]>::new();
         while let Some(event) = state.core.next_event() {
             match event {
                 Event::Completed { request, .. } => {
-                    let heir = state.heirs.remove(&request);
-                    if let Some(Heir::Orphan(_)) = heir {
+                    let action = state.on_completion.remove(&request);
+                    if let Some(OnCompletion::Orphan(_)) = action {
                         state.core.take(request);
                     }
-                    heirs.extend(heir);
+                    on_completion.extend(action);
                 }
                 Event::Message { id, message } => state.inbox.push(id, message),
                 Event::Discarded { endpoint } => state.inbox.discard(&mut state.core, endpoint),
@@ -277,16 +277,16 @@ impl<M: Mode> Worker<M> {
             }
         }
         if state.core.take_activity() {
-            heirs.extend(state.watchers.drain(..).map(Heir::Task));
-            heirs.extend(state.driver.take().map(Heir::Task));
+            on_completion.extend(state.watchers.drain(..).map(OnCompletion::Task));
+            on_completion.extend(state.driver.take().map(OnCompletion::Task));
             state.core.wake_sleepers();
         }
         drop(guard);
-        for heir in heirs {
+        for action in on_completion {
             // A panic has been reported by its hook, and is no concern of this caller's.
-            rucx_ucs::unwind::contain(|| match heir {
-                Heir::Task(waker) => waker.wake(),
-                Heir::Orphan(buffer) => drop(buffer),
+            rucx_ucs::unwind::contain(|| match action {
+                OnCompletion::Task(waker) => waker.wake(),
+                OnCompletion::Orphan(buffer) => drop(buffer),
             });
         }
     }

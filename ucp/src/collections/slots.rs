@@ -84,6 +84,10 @@ impl<T> Slots<T> {
         Some((Id::from_bits(slot.id), &slot.record))
     }
 
+    pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.slots.iter_mut().filter(|slot| slot.id & ISSUED != 0).map(|slot| &mut slot.record)
+    }
+
     /// Counts the records, one by one.
     pub(crate) fn len(&self) -> usize {
         self.slots.iter().filter(|slot| slot.id & ISSUED != 0).count()

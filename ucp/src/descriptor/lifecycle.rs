@@ -37,7 +37,7 @@ impl Core {
             data: (descriptor.data_state == DataState::Complete
                 && descriptor.class != Class::Tagged)
                 .then_some(headroom_end),
-            len: descriptor.len + descriptor.cut,
+            len: descriptor.len + descriptor.truncated_len,
             headroom_end,
         })
     }

@@ -45,7 +45,7 @@ impl Core {
     ) -> Option<Outcome> {
         let descriptor = self.state.store.messages.get_mut(id.0)?;
         let is_whole = descriptor.data_state == DataState::Complete
-            && descriptor.sender | descriptor.cut as u64 == 0;
+            && descriptor.sender | descriptor.truncated_len as u64 == 0;
         // SAFETY: passed on to the caller.
         if !(is_whole && unsafe { data.try_write(0, descriptor.data().as_span()) }) {
             return None;
@@ -95,8 +95,11 @@ impl Core {
             }
             return Ok(self.posted(request?));
         }
-        let (tag, len, capacity) =
-            (descriptor.tag(), descriptor.len + descriptor.cut, data.len().min(descriptor.len));
+        let (tag, len, capacity) = (
+            descriptor.tag(),
+            descriptor.len + descriptor.truncated_len,
+            data.len().min(descriptor.len),
+        );
         // SAFETY: this is the destination that the caller has just lent.
         let mut error =
             unsafe { data.write(&mut state.scratch, 0, descriptor.data().as_span()) }.err();
@@ -152,7 +155,7 @@ impl State {
         let (endpoint, tag, len, data_state) = (
             descriptor.endpoint,
             descriptor.tag(),
-            descriptor.len + descriptor.cut,
+            descriptor.len + descriptor.truncated_len,
             descriptor.data_state,
         );
         let (sender, source) = (std::mem::take(&mut descriptor.sender), descriptor.source.take());
@@ -169,7 +172,7 @@ impl State {
         self.requests.live(id).into_iter().for_each(|request| request.peer = message.to_bits());
         self.acknowledge(uct, endpoint, sender, id);
         if data_state == DataState::Complete {
-            self.hand_over(message);
+            self.complete_from_descriptor(message);
         }
     }
 
@@ -191,7 +194,7 @@ impl State {
     }
 
     /// Copies a kept message to the receive that waits for it.
-    pub(crate) fn hand_over(&mut self, message: MessageId) {
+    pub(crate) fn complete_from_descriptor(&mut self, message: MessageId) {
         let Some(descriptor) = self.store.messages.get_mut(message.0) else { return };
         let id = std::mem::take(&mut descriptor.receiver);
         let Some(request) = self.requests.live(id) else { return };
@@ -201,7 +204,7 @@ impl State {
         if let Err(error) = written {
             return self.fail_receiver(id, error);
         }
-        if descriptor.cut > 0 {
+        if descriptor.truncated_len > 0 {
             let capacity = descriptor.len.min(request.data.len());
             request.error =
                 Some(Truncated { tag: request.word, len: request.len, capacity }.into());

@@ -110,7 +110,7 @@ pub(crate) struct RecvDescriptor {
     pub(crate) word: u64,
     pub(crate) len: usize,
     /// The bytes at its end that a cancelled receive had no room for.
-    pub(crate) cut: usize,
+    pub(crate) truncated_len: usize,
     pub(crate) receipt: Receipt,
     /// Of an active message that came as an RTS: the message that has its data by now.
     pub(crate) copy: MessageId,
@@ -142,7 +142,7 @@ impl RecvDescriptor {
             header_len: 0,
             word,
             len,
-            cut: 0,
+            truncated_len: 0,
             receipt: Receipt::NONE,
             copy: MessageId::NONE,
             sender: 0,

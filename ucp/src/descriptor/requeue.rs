@@ -36,11 +36,17 @@ pub enum Requeued {
 }
 
 impl RecvDescriptor {
-    /// A record of `len` bytes that a receive had, with `cut` more that it had no room for.
-    fn restored(endpoint: EndpointId, receipt: Receipt, tag: u64, len: usize, cut: usize) -> Self {
+    /// A record of `len` bytes that a receive had, with `truncated_len` more that it had no room for.
+    fn restored(
+        endpoint: EndpointId,
+        receipt: Receipt,
+        tag: u64,
+        len: usize,
+        truncated_len: usize,
+    ) -> Self {
         let class = if receipt.kind() == ACTIVE { Class::Active } else { Class::Tagged };
         let mut descriptor = Self::new(endpoint, class, tag, len);
-        (descriptor.receipt, descriptor.cut) = (receipt, cut);
+        (descriptor.receipt, descriptor.truncated_len) = (receipt, truncated_len);
         descriptor
     }
 }
@@ -62,7 +68,7 @@ impl Core {
                 state.reinsert(uct, awaited);
                 Requeued::Now
             }
-            (Role::Recv, ..) => state.relocate(uct, id),
+            (Role::Recv, ..) => state.redirect_to_descriptor(uct, id),
             _ => Requeued::No,
         }
     }
@@ -151,7 +157,7 @@ impl State {
     }
 
     /// Turns a receive into the filler of its own message. It keeps its id, which the sender knows.
-    fn relocate(&mut self, uct: &mut Uct, id: RequestId) -> Requeued {
+    fn redirect_to_descriptor(&mut self, uct: &mut Uct, id: RequestId) -> Requeued {
         let Some(request) = self.requests.live(id) else { return Requeued::No };
         let (receipt, word, len, endpoint) =
             (request.receipt, request.word, request.len, request.endpoint);
@@ -169,7 +175,7 @@ impl State {
         let mut data = std::mem::replace(&mut request.data, Data::empty());
         let block = match self.read_back(&mut data, kept, filled.min(kept)) {
             Ok(block) => block,
-            Err(error) => return self.keep_as_lost(uct, id, &error),
+            Err(error) => return self.requeue_as_truncated(uct, id, &error),
         };
         self.redirect_uct_ops(uct, id, &block);
         let descriptor = RecvDescriptor::restored(endpoint, receipt, word, kept, len - kept);
@@ -205,13 +211,13 @@ impl State {
     /// redirected, so the old request lets them finish.
     fn restart_fetch(&mut self, uct: &mut Uct, id: RequestId) -> Requeued {
         let Some(request) = self.requests.live(id) else { return Requeued::No };
-        let (receipt, word, len, kept) = (request.receipt, request.word, request.len, request.end);
+        let (receipt, word, len) = (request.receipt, request.word, request.len);
         let (endpoint, sender, stage) = (request.endpoint, request.peer, request.stage);
         let extra = request.extra();
         let source = extra.key.clone().zip(extra.extents.list.first().map(|it| it.offset));
-        let block = match self.store.pool.take(kept) {
+        let block = match self.store.pool.take(len) {
             Ok(block) => block,
-            Err(error) => return self.keep_as_lost(uct, id, &error),
+            Err(error) => return self.requeue_as_truncated(uct, id, &error),
         };
         if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
             owner.dequeue(id, stage, Role::Recv);
@@ -219,7 +225,7 @@ impl State {
         if let Some(request) = self.requests.live(id) {
             (request.receipt, request.error) = (Receipt::NONE, Some(Status::Canceled.into()));
         }
-        let descriptor = RecvDescriptor::restored(endpoint, receipt, word, kept, len - kept);
+        let descriptor = RecvDescriptor::restored(endpoint, receipt, word, len, 0);
         let (message, filler) = self.add_filler(descriptor, block);
         self.finish(id);
         self.reinsert(uct, message);
@@ -229,7 +235,7 @@ impl State {
 
     fn add_filler(&mut self, descriptor: RecvDescriptor, block: Block) -> (MessageId, RequestId) {
         let (endpoint, word, len) =
-            (descriptor.endpoint, descriptor.word, descriptor.len + descriptor.cut);
+            (descriptor.endpoint, descriptor.word, descriptor.len + descriptor.truncated_len);
         let request = Request::new(endpoint, Role::Recv, Stage::Assembling, Data::empty());
         let filler = self.add_request(Request { word, len, ..request });
         let (message, room) = self.add_unfilled(descriptor, filler, block);
@@ -275,7 +281,7 @@ impl State {
 
     /// Leaves a record with no bytes, so that the next receive fails instead of missing the message.
     #[cold]
-    fn keep_as_lost(&mut self, uct: &mut Uct, id: RequestId, error: &Error) -> Requeued {
+    fn requeue_as_truncated(&mut self, uct: &mut Uct, id: RequestId, error: &Error) -> Requeued {
         log_loss(error);
         let Some(&Request { endpoint, receipt, word, len, .. }) = self.requests.get(id) else {
             return Requeued::No;
@@ -289,6 +295,7 @@ impl State {
 
     /// Gives a message to the oldest receive that accepts it, or else its old place in the queue.
     fn reinsert(&mut self, uct: &mut Uct, message: MessageId) {
+        self.spread_device_failure();
         let Some(descriptor) = self.store.messages.get(message.0) else { return };
         let (endpoint, receipt, tag) = (descriptor.endpoint, descriptor.receipt, descriptor.word);
         self.activity = true;
@@ -320,7 +327,7 @@ impl State {
         let receiver = descriptor.receiver;
         match error {
             None if receiver == RequestId::NONE => return,
-            None => self.hand_over(message),
+            None => self.complete_from_descriptor(message),
             Some(error) => self.fail_receiver(receiver, error),
         }
         self.unexpected.remove(message.0);

@@ -156,7 +156,7 @@ pub(crate) struct Stagers {
     device: DeviceSlot,
     timeout: Duration,
     open: Vec<Stager>,
-    /// Writes of several operations share a queue, so a failure is held against all that follow.
+    /// Writes of several operations share a queue, so a failure concerns all of them.
     failure: Option<Error>,
 }
 
@@ -210,7 +210,7 @@ impl Stagers {
             .inspect_err(|error| self.failure = Some(error.clone()))
     }
 
-    /// Waits for every copy, and fails if any write ever has.
+    /// Waits for every copy, and fails if a write has since the last `take_failure`.
     pub(crate) fn settle(&mut self) -> Result<()> {
         for stager in &mut self.open {
             if let Err(error) = stager.settle() {
@@ -218,5 +218,10 @@ impl Stagers {
             }
         }
         self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// The caller must fail every operation whose writes may have shared the queue.
+    pub(crate) fn take_failure(&mut self) -> Option<Error> {
+        self.failure.take()
     }
 }

@@ -73,7 +73,7 @@ impl StagingBuffer {
         };
         (self.is_busy, self.busy_since) = (true, None);
         // SAFETY: the memory is this back end's, and the caller lends it. After a timeout the
-        // quarantine keeps both ranges allocated and unused.
+        // quarantine keeps rucx's own allocations. Whoever lent other memory must reset the device first.
         unsafe { queue.start_copy(host, device.as_ptr().cast_mut(), device.len(), direction) }
     }
 

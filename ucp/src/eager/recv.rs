@@ -161,7 +161,7 @@ impl State {
                         uct.pause();
                     }
                 } else if is_last && descriptor.receiver != RequestId::NONE {
-                    self.hand_over(id);
+                    self.complete_from_descriptor(id);
                     self.free_message(id);
                 }
                 let owner = self.endpoints.get(endpoint.0);

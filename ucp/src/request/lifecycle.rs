@@ -49,6 +49,12 @@ impl Core {
         self.state.requests.get(id).is_none_or(|request| request.stage == Stage::Done)
     }
 
+    /// Whether the request is a receive or a read of a stream.
+    pub(crate) fn is_receive(&self, id: RequestId) -> bool {
+        let request = self.state.requests.get(id);
+        request.is_some_and(|request| matches!(request.role, Role::Recv | Role::StreamRecv(_)))
+    }
+
     /// Whether the request exists: it is in flight, or its outcome has not been taken.
     pub(crate) fn has_request(&self, id: RequestId) -> bool {
         self.state
@@ -275,6 +281,18 @@ impl State {
         }
         request.error = request.error.take().or(error);
         extra.into_iter().for_each(|extra| self.requests.recycle(extra));
+        self.spread_device_failure();
+    }
+
+    /// After a failed copy to a device, fails the operations that have written to device memory so far.
+    pub(crate) fn spread_device_failure(&mut self) {
+        let Some(error) = self.scratch.stagers.take_failure() else { return };
+        let may_have_written = |it: &&mut Request| {
+            it.data.kind() != MemoryKind::Host && (it.len > 0 || !it.is_untouched())
+        };
+        for request in self.requests.all_live().filter(may_have_written) {
+            request.error.get_or_insert_with(|| error.clone());
+        }
     }
 
     /// Hands on the outcome of a request that is `Done`.

@@ -113,6 +113,11 @@ impl Requests {
             .collect()
     }
 
+    /// Every request that has not completed.
+    pub(crate) fn all_live(&mut self) -> impl Iterator<Item = &mut Request> {
+        self.slots.values_mut().filter(|request| request.stage != Stage::Done)
+    }
+
     pub(crate) fn new_extra(&mut self) -> Box<Extra> {
         self.spare.pop().unwrap_or_default()
     }

@@ -113,7 +113,7 @@ impl Core {
         }
         key.check(offset, len, Access::WRITE).ok().filter(|()| transport.fits(len))?;
         let range = wire::Range::new(key, offset, len);
-        let request = self.write(id, lane, wire::PUT, &[range.as_bytes().into(), data])?;
+        let request = self.send_one_way(id, lane, wire::PUT, &[range.as_bytes().into(), data])?;
         self.state.lanes.get_mut(lane)?.bulk_bytes += len as u64;
         self.state.note_emulated(id, Paths::ORDERED).bytes_put += len as u64;
         Some(request)
@@ -174,7 +174,7 @@ impl Core {
         }
         key.check(offset, len, Access::READ).ok().filter(|()| transport.fits(len))?;
         let range = wire::Range::new(key, offset, len);
-        let request = self.ask(id, lane, wire::GET, range.as_bytes(), || {
+        let request = self.send_request(id, lane, wire::GET, range.as_bytes(), || {
             Request::new(id, Role::Get, Stage::Receiving, Data::contiguous(buffer.as_span()))
         })?;
         self.state.note_emulated(id, Paths::UNORDERED).bytes_got += len as u64;
@@ -221,12 +221,12 @@ impl Core {
         let flags = if fetch { wire::ANSWERED | wire::FETCH } else { 0 };
         let atomic = wire::Atomic::new(key, offset, op, width, flags);
         let request = if fetch {
-            self.ask(id, lane, wire::ATOMIC, atomic.as_bytes(), || Request {
+            self.send_request(id, lane, wire::ATOMIC, atomic.as_bytes(), || Request {
                 awaited: 1,
                 ..Request::new(id, Role::Atomic, Stage::Finishing, Data::empty())
             })
         } else {
-            self.write(id, lane, wire::ATOMIC, &[atomic.as_bytes().into()])
+            self.send_one_way(id, lane, wire::ATOMIC, &[atomic.as_bytes().into()])
         }?;
         self.state.note_emulated(id, Paths::ORDERED).atomics += 1;
         Some(request)
@@ -234,7 +234,7 @@ impl Core {
 
     /// Sends a write that only a flush confirms.
     #[inline(always)]
-    fn write(
+    fn send_one_way(
         &mut self,
         id: EndpointId,
         lane: LaneId,
@@ -251,7 +251,7 @@ impl Core {
 
     /// Sends a message that the target answers, and makes the request that waits for the answer.
     #[inline(always)]
-    fn ask(
+    fn send_request(
         &mut self,
         endpoint: EndpointId,
         lane: LaneId,

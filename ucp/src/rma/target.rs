@@ -115,6 +115,7 @@ impl State {
         flags: u32,
         status: Status,
     ) {
+        self.spread_device_failure();
         let Some(lane) = self.lanes.get_mut(id).filter(|lane| lane.refused != word) else { return };
         lane.refused = word;
         if flags & wire::ANSWERED != 0 {

@@ -69,7 +69,7 @@ impl Core {
         match found.and_then(|id| Some((id, self.state.store.messages.get(id)?))) {
             Some((id, descriptor)) => Ok(Some((
                 MessageId(id),
-                TagInfo { tag: descriptor.word, len: descriptor.len + descriptor.cut },
+                TagInfo { tag: descriptor.word, len: descriptor.len + descriptor.truncated_len },
             ))),
             None => self.state.check_source(selector).map(|()| None),
         }

@@ -338,3 +338,25 @@ fn select_and_timeout_lose_no_message() {
         sender.join().unwrap().unwrap();
     }
 }
+
+#[test]
+fn a_scope_that_fails_puts_back_what_its_dropped_receives_got() {
+    let pair = Pair::connected("shm");
+    pair.ok(pair.to_b.send(1, b"early").start());
+    pair.settle();
+    let mut buffers = [[0_u8; 5]; 4];
+    let failed = pair.b.scope(std::time::Duration::from_millis(50), |scope| {
+        // The first is over at once, the third never, and the others are on both sides of that one.
+        for (tag, buffer) in (1..).zip(&mut buffers) {
+            pair.b.recv(tag, buffer).start_in(scope);
+        }
+        pair.ok(pair.to_b.send(2, b"first").start());
+        pair.ok(pair.to_b.send(4, b"later").start());
+        Ok(())
+    });
+    assert_eq!(status(failed), Status::TimedOut);
+    for expected in [b"early", b"first", b"later"] {
+        assert_eq!(pair.ok(pair.b.recv(Selector::ANY, vec![0_u8; 5]).start()).1, expected);
+    }
+    assert_eq!(pair.b.unexpected_bytes(), 0);
+}

@@ -66,12 +66,17 @@ fn a_stuck_copy_times_out_and_keeps_its_memory_until_it_ends() {
         let receive = pair.a.recv(2, vec![0_u8; 2]).start();
         pair.ok(pair.to_a.send(2, b"ok").start());
         assert_eq!(pair.ok(receive).1, b"ok");
-        drop(pair);
 
         faulting.set_stuck(false);
         rucx_testkit::until("the copy to end, and its memory to be freed", || {
             DeviceBuffer::from_slice(&device, 0, &[]).is_ok()
                 && device.kind_of(address) == MemoryKind::Host
         });
+
+        // The same workers can use the device again.
+        let receive =
+            pair.b.recv(3, DeviceBuffer::from_slice(&device, 0, &[0; 64]).unwrap()).start();
+        pair.ok(pair.to_b.send(3, DeviceBuffer::from_slice(&device, 0, &[3; 64]).unwrap()).start());
+        assert_eq!(pair.ok(receive).1.to_vec().unwrap(), [3; 64]);
     }
 }

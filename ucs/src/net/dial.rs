@@ -114,7 +114,10 @@ impl Failures {
         let limited = self.any(Status::ExceedsLimit);
         let list: Vec<_> = self.0.iter().map(|(to, error)| format!("{to}: {error}")).collect();
         let status = if limited { Status::ExceedsLimit } else { Status::Unreachable };
-        Error::new(status, list.join("; ")).refused_if_any(self.0.iter().map(|(_, error)| error))
+        // A process that is alive may refuse at one address and be cut off at another.
+        let all_refused = self.0.iter().all(|(_, error)| error.is_refused());
+        let refusals = self.0.iter().map(|(_, error)| error).filter(|_| all_refused);
+        Error::new(status, list.join("; ")).refused_if_any(refusals)
     }
 }
 

@@ -13,7 +13,7 @@ use crate::{
 /// The most messages that one interface delivers in a round, so that `progress` always returns.
 const ROUND_BUDGET: u32 = 128;
 /// The rounds between two that poll the unused interfaces too, and in poll mode the async context.
-const ATTEND_PERIOD: i32 = 63;
+const FULL_ROUND_PERIOD: i32 = 63;
 
 /// Receives what [`Core::progress`] finds. Messages and events come with the core, to post on.
 pub trait Sink {
@@ -40,7 +40,7 @@ pub(super) struct Round {
     directions: [Directions; MAX_INTERFACES],
     /// The messages that the interface which was polled last may still deliver.
     budget: u32,
-    /// The rounds until the next that attends to everything.
+    /// The rounds until the next full one.
     rounds_left: i32,
 }
 
@@ -52,8 +52,8 @@ impl Default for Round {
 }
 
 impl Round {
-    /// Has the next round attend to everything.
-    pub(super) fn attend_next(&mut self) {
+    /// Makes the next round a full one.
+    pub(super) fn make_next_full(&mut self) {
         self.rounds_left = 0;
     }
 
@@ -111,7 +111,7 @@ impl Core {
 
     /// Keeps the current message's [payload](Self::payload) where it is until
     /// [`release_payload`](Self::release_payload), whatever is called meanwhile, and [pauses](Self::pause).
-    /// Its sender can fill the rest of the ring, and must then wait.
+    /// Its sender can fill the rest of the ring, and must then wait. So do not wait for that peer meanwhile.
     ///
     /// The interface must have [`AM_HELD_IN_PLACE`](crate::Capabilities::AM_HELD_IN_PLACE). This
     /// returns false, and does nothing, while another payload is held.
@@ -225,7 +225,7 @@ impl Core {
     pub(crate) fn begin_round(&mut self) -> u64 {
         self.round.rounds_left -= 1;
         if self.round.rounds_left < 0 || self.mailbox.has_mail() {
-            return self.attend();
+            return self.begin_full_round();
         }
         self.events.current.phase = Phase::None;
         self.round.polled
@@ -234,18 +234,18 @@ impl Core {
     /// Does what few rounds need, and returns the interfaces to poll.
     #[cold]
     #[inline(never)]
-    fn attend(&mut self) -> u64 {
+    fn begin_full_round(&mut self) -> u64 {
         // A message that waited behind an event whose handler panicked goes first.
         if self.events.current.phase == Phase::Waiting
             || self.armed && self.events.reports.is_empty() && self.sleepers.skip_round()
         {
-            self.round.attend_next();
+            self.round.make_next_full();
             return 0;
         }
         self.events.current.phase = Phase::None;
         self.resume();
         if self.round.rounds_left < 0 {
-            self.round.rounds_left = ATTEND_PERIOD;
+            self.round.rounds_left = FULL_ROUND_PERIOD;
             if self.polls_async_context {
                 self.context.async_context().poll();
             }
@@ -302,12 +302,12 @@ impl Core {
     #[inline(never)]
     fn next_event(&mut self) -> Option<Event> {
         match self.events.current.phase {
-            Phase::Waiting => self.round.attend_next(),
+            Phase::Waiting => self.round.make_next_full(),
             // The transport has said that it has no more.
             _ => self.pause(),
         }
         while let Some(report) = self.events.reports.pop_front() {
-            if let Some(event) = self.digest(report) {
+            if let Some(event) = self.handle_report(report) {
                 return Some(event);
             }
         }
@@ -315,7 +315,7 @@ impl Core {
     }
 
     /// Acts on a transport's report, and returns it if it is an event that is still of interest.
-    fn digest(&mut self, report: Report) -> Option<Event> {
+    fn handle_report(&mut self, report: Report) -> Option<Event> {
         let event = match report {
             Report::Event(event) => event,
             Report::Down(endpoint, error) => {

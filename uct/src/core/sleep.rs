@@ -79,7 +79,7 @@ impl Core {
             return Ok(false);
         }
         (self.armed, self.armed_by) = (true, Some(std::thread::current().id()));
-        self.round.attend_next();
+        self.round.make_next_full();
         let mut idle = self.mailbox.arm();
         for (id, _) in self
             .interfaces

@@ -137,6 +137,7 @@ impl AtomicOp {
     }
 
     /// The operation that these bytes name, if any.
+    #[inline]
     pub fn from_bytes(bytes: [u8; Self::PACKED_LEN]) -> Option<Self> {
         let value = u64::from_le_bytes(*bytes[1..].first_chunk()?);
         let expected = u64::from_le_bytes(*bytes.last_chunk()?);

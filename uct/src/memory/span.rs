@@ -331,7 +331,7 @@ impl<'a> SpanMut<'a> {
     }
 
     /// Applies `op` to the word at the start of this span, and returns what it held before.
-    #[inline]
+    #[inline(always)]
     pub fn apply(&mut self, op: AtomicOp, width: Width) -> Result<u64> {
         Ok(match width {
             // SAFETY: `word` checked bounds, kind and alignment, and the span is writable.
@@ -342,7 +342,7 @@ impl<'a> SpanMut<'a> {
     }
 
     /// The start of this span, if an aligned word of host memory is there.
-    #[inline]
+    #[inline(always)]
     pub(super) fn word(&self, width: Width) -> Result<*mut u8> {
         self.0.slice(0, width.bytes())?.require_host()?;
         if !self.0.start.addr().is_multiple_of(width.bytes()) {

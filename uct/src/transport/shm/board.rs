@@ -18,6 +18,8 @@ pub(super) const SLEEP: usize = 0;
 /// A bit for each word of hints that is not zero.
 const SUMMARY: usize = 128;
 const HINTS: usize = 256;
+/// The worker's CPU; see `placement`.
+pub(super) const PLACEMENT: usize = 1024;
 
 /// The owner's side.
 #[derive(Default)]

@@ -14,6 +14,7 @@ mod layout;
 mod mappings;
 #[cfg(all(test, loom))]
 mod model;
+mod placement;
 mod polling;
 mod ring;
 mod stores;

@@ -5,8 +5,12 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use nix::sched::sched_getcpu;
+use rucx_ucs::Waiter;
+
 use super::board::{Board, HINT_BITS, Owner};
 use super::connection::Connection;
+use super::placement::Placement;
 use super::ring::is_new_descriptor;
 use super::words::Words;
 use crate::EndpointId;
@@ -23,6 +27,7 @@ pub(super) struct Poller {
     /// The place in `polled` of the ring that was served last.
     turn: usize,
     swept: usize,
+    placement: Placement,
 }
 
 /// All that polling a ring reads. It is apart from the connections, so that many fit a cache line.
@@ -69,6 +74,7 @@ impl Poller {
             polled: Vec::new(),
             turn: 0,
             swept: 0,
+            placement: Placement::default(),
         }
     }
 
@@ -97,14 +103,11 @@ impl Poller {
     /// Gives the turn to the first ring with news after the one that was served last, if there is any.
     #[inline(always)]
     pub(super) fn find_news(&mut self) -> Option<&mut Polled> {
-        let count = self.polled.len();
-        for _ in 0..count {
-            self.turn = if self.turn + 1 < count { self.turn + 1 } else { 0 };
-            if self.polled.get(self.turn).is_some_and(Polled::has_news) {
-                return self.polled.get_mut(self.turn);
-            }
-        }
-        None
+        let first = self.polled.iter().position(Polled::has_news)?;
+        let later = self.polled.get(self.turn + 1..).filter(|_| first <= self.turn);
+        let later = later.and_then(|later| later.iter().position(Polled::has_news));
+        self.turn = later.map_or(first, |later| self.turn + 1 + later);
+        self.polled.get_mut(self.turn)
     }
 
     /// A ring with news. The one whose turn it is keeps that until it is empty.
@@ -134,9 +137,15 @@ impl Poller {
         self.polled.iter().any(Polled::has_news)
     }
 
-    /// Looks at one ring that is not polled, in case another peer has wiped its hint.
+    /// Looks at one ring that is not polled, in case another peer has wiped its hint, and at its CPU.
     pub(super) fn sweep(&mut self, connections: &mut PerEndpoint<Connection>) {
         self.swept = if self.swept + 1 < connections.index_bound() { self.swept + 1 } else { 0 };
+        if self.swept == 0 {
+            self.placement.begin_pass();
+        }
+        let peer = connections.at_mut(self.swept).map(|(_, connection)| &connection.peer_board);
+        let cpu = sched_getcpu().unwrap_or(0);
+        Waiter::set_peers_share_cpu(self.placement.review(cpu, &self.board, peer));
         if let Some((endpoint, connection)) =
             connections.at_mut(self.swept).filter(|found| found.1.has_news())
         {
