@@ -39,6 +39,8 @@ pub mod raw;
 mod request;
 mod rma;
 mod rndv;
+#[cfg(test)]
+mod simulation;
 mod stream;
 mod tag;
 mod wire;

@@ -23,6 +23,8 @@ struct Inner {
     services: Services,
     /// What each of `COMPONENTS` found, looked up on first use.
     domains: Vec<OnceLock<Result<Vec<MemoryDomain>>>>,
+    /// Whether `progress` does the async context's work.
+    is_polled: bool,
 }
 
 impl Context {
@@ -40,8 +42,9 @@ impl Context {
     /// so peers connect only while some worker calls it.
     pub fn with_async_context(config: Config, events: AsyncContext) -> Self {
         let domains = COMPONENTS.iter().map(|_| OnceLock::new()).collect();
+        let is_polled = events.mode() == AsyncMode::Poll;
         let services = Services { config, async_context: events, regions: Arc::default() };
-        let context = Self(Arc::new(Inner { services, domains }));
+        let context = Self(Arc::new(Inner { services, domains, is_polled }));
         for name in context.absent_devices() {
             log!(warn, "NET_DEVICES names {name:?}, but no such device is up; see `rucx info -d`");
         }
@@ -183,6 +186,26 @@ impl Context {
         len: usize,
     ) -> Option<(RegionSlice, RemoteKey, usize)> {
         self.0.services.regions.find_allocation(start.addr(), len)
+    }
+
+    /// A context whose only domain stands in for that of `transport`. Nothing serves its async context.
+    #[cfg(feature = "simulation")]
+    pub(crate) fn simulated(
+        config: Config,
+        transport: &str,
+        domain: impl FnOnce(&Services) -> Arc<dyn crate::transport::Domain>,
+    ) -> Result<Self> {
+        let async_context = AsyncContext::new(AsyncMode::Poll)?;
+        let services = Services { config, async_context, regions: Arc::default() };
+        let domain = MemoryDomain(domain(&services));
+        let found = |has_it: bool| Ok(Vec::from_iter(has_it.then(|| domain.clone()))).into();
+        let domains =
+            COMPONENTS.iter().map(|it| found(it.transports.contains(&transport))).collect();
+        Ok(Self(Arc::new(Inner { services, domains, is_polled: false })))
+    }
+
+    pub(crate) fn is_polled(&self) -> bool {
+        self.0.is_polled
     }
 
     pub(crate) fn services(&self) -> &Services {

@@ -68,3 +68,5 @@ pub use self::memory::{
 };
 pub use self::options::{ConnectOptions, Directions, InterfaceOptions};
 pub use self::resource::Resource;
+#[cfg(feature = "simulation")]
+pub use self::transport::simulation;

@@ -289,6 +289,17 @@ impl Core {
                         self.link_up(endpoint, pairing, private_data, link, session, event);
                     }
                 }
+                #[cfg(feature = "simulation")]
+                LinkEvent::Simulated { peer, key, dialled, private_data, link } => {
+                    let pairing = Pairing { interface, peer, key };
+                    if let Some((endpoint, event)) = self.endpoint_for(pairing, dialled, false) {
+                        self.bind(endpoint, pairing, private_data, State::Up);
+                        self.events.push(event);
+                        self.note_link(endpoint, link.id());
+                        let backend = self.backends.of(interface);
+                        backend.notice(endpoint, Box::new(link), &mut self.events);
+                    }
+                }
                 LinkEvent::DialFailed { peer, key, error } => {
                     failures.push((Pairing { interface, peer, key }, error))
                 }
@@ -354,10 +365,7 @@ impl Core {
         let link_id = link.id();
         entry.peer.iter_mut().for_each(|peer| peer.is_same_user = link.is_same_user());
         match self.backends.of(pairing.interface).attach(endpoint, link, session) {
-            Ok(()) => {
-                entry.link = Some(link_id);
-                self.links.insert(link_id, endpoint);
-            }
+            Ok(()) => self.note_link(endpoint, link_id),
             Err(error) => {
                 entry.attached = false;
                 entry.state = State::Draining(error.clone());
@@ -365,6 +373,11 @@ impl Core {
                 self.events.down(endpoint, error);
             }
         }
+    }
+
+    fn note_link(&mut self, endpoint: EndpointId, link: u64) {
+        self.endpoints.get_mut(endpoint.0).into_iter().for_each(|entry| entry.link = Some(link));
+        self.links.insert(link, endpoint);
     }
 
     fn link_down(&mut self, interface: InterfaceId, link: u64, error: Option<Error>) {

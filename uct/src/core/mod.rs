@@ -13,7 +13,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use rucx_ucs::fork::Origin;
 use rucx_ucs::table::Table;
 use rucx_ucs::wire::random;
-use rucx_ucs::{AsyncMode, Error, Result, Status};
+use rucx_ucs::{Error, Result, Status};
 use rustc_hash::FxHashMap;
 
 use self::backends::{Backends, MAX_INTERFACES, Route};
@@ -25,7 +25,7 @@ pub use self::progress::Sink;
 pub(crate) use self::sleep::Descriptor;
 pub use self::sleep::Sleep;
 use self::sleep::Sleepers;
-use crate::link::{ConnectionManager, Identity};
+use crate::link::{ConnectionManager, Connector, Identity};
 use crate::mailbox::Mailbox;
 use crate::options::MAX_PRIVATE_DATA;
 use crate::transport::{Events, Opened, Setup};
@@ -70,7 +70,7 @@ pub struct Core {
 }
 
 struct Interface {
-    manager: Option<ConnectionManager>,
+    manager: Option<Box<dyn Connector>>,
     attributes: InterfaceAttributes,
     directions: Directions,
     /// Whether zcopy operands are read by an adapter, and so need not be host memory.
@@ -108,7 +108,7 @@ impl Core {
             .map_err(|errno| Error::os("make a worker", errno))?;
         let (mailbox, sleepers) = (Mailbox::new()?, Sleepers::new(epoll));
         sleepers.watch(mailbox.as_fd())?;
-        let polled = context.async_context().mode() == AsyncMode::Poll;
+        let polled = context.is_polled();
         if polled {
             sleepers.watch(context.async_context().as_fd())?;
         }
@@ -167,19 +167,14 @@ impl Core {
         let identity =
             Identity { worker: self.id, interface: self.interfaces_opened, token: self.token };
         let (events, config) = (self.context.async_context(), self.context.config());
-        let manager = wireup
-            .map(|(medium, negotiator)| {
-                ConnectionManager::open(
-                    events,
-                    config,
-                    medium,
-                    identity,
-                    negotiator,
-                    self.mailbox.slot(identity.interface),
-                )
-            })
-            .transpose()?
-            .inspect(|manager| manager.set_refusal(self.refusal.clone()));
+        let post = self.mailbox.slot(identity.interface);
+        let manager: Option<Box<dyn Connector>> = match wireup {
+            Some((medium, negotiator)) => Some(Box::new(ConnectionManager::open(
+                events, config, medium, identity, negotiator, post,
+            )?)),
+            None => domain.0.connector(identity, Arc::new(post)),
+        };
+        manager.iter().for_each(|manager| manager.set_refusal(self.refusal.clone()));
         let route = manager.as_ref().map_or_else(Vec::new, |manager| manager.route().to_vec());
         let address = Address { transport: resource.transport.into(), route, identity };
 

@@ -15,7 +15,7 @@ use rucx_ucs::{AsyncContext, Config, Error, Result, Status};
 use super::established::{Owner, PeerWatch};
 use super::pairing::{Pair, Pairings, Progress, pause_after_crossing};
 use super::router::{Plan, Router};
-use super::{Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet, Peer, lock};
+use super::{Connector, Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet, Peer, lock};
 use crate::options::{ConnectOptions, MAX_PRIVATE_DATA};
 
 /// Makes the links of one interface. Dropping it stops listening and abandons dials, but leaves
@@ -79,33 +79,26 @@ impl ConnectionManager {
             })?;
         Ok(Self { acceptor, router, shared })
     }
+}
 
-    /// Has other workers' dials fail with `refusal`, or with `None` takes them again.
-    pub(crate) fn set_refusal(&self, refusal: Option<Error>) {
+impl Connector for ConnectionManager {
+    fn set_refusal(&self, refusal: Option<Error>) {
         *lock(&self.shared.refusal) = refusal;
     }
 
-    /// What a peer needs, besides the identity, to dial this interface.
-    pub(crate) fn route(&self) -> &[u8] {
+    fn route(&self) -> &[u8] {
         self.router.route()
     }
 
-    /// Says without I/O why `route` cannot be dialled: `Unreachable`, or `InvalidAddr` if malformed.
-    pub(crate) fn check_route(&self, route: &[u8]) -> Result<()> {
+    fn check_route(&self, route: &[u8]) -> Result<()> {
         self.router.plan(route).map(drop)
     }
 
-    /// How many pairs of devices are worth striping over. It is at least one.
-    pub(crate) fn paths(&self, route: &[u8]) -> usize {
+    fn paths(&self, route: &[u8]) -> usize {
         self.router.plan(route).map_or(1, |plan| plan.paths.len().max(1))
     }
 
-    /// Starts to connect, without blocking.
-    ///
-    /// One `Up` or `DialFailed` for the peer and key follows. If the peer's own dial with that key
-    /// wins, or has already made a link that is up, its `Up` is that one. An interface that dials
-    /// itself gets two, one for each end.
-    pub(crate) fn dial(
+    fn dial(
         &self,
         peer: Identity,
         route: &[u8],

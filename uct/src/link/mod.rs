@@ -63,6 +63,29 @@ pub(crate) struct Peer {
     pub(crate) interface: u64,
 }
 
+/// Makes the connections of one interface.
+pub(crate) trait Connector: Send {
+    /// Has other workers' dials fail with `refusal`, or with `None` takes them again.
+    fn set_refusal(&self, refusal: Option<Error>);
+
+    /// What a peer needs, besides the identity, to dial this interface.
+    fn route(&self) -> &[u8];
+
+    /// Says without I/O why `route` cannot be dialled: `Unreachable`, or `InvalidAddr` if malformed.
+    fn check_route(&self, route: &[u8]) -> Result<()>;
+
+    /// How many pairs of devices are worth striping over. It is at least one.
+    fn paths(&self, route: &[u8]) -> usize;
+
+    /// Starts to connect, without blocking.
+    ///
+    /// One `Up` or `DialFailed` for the peer and key follows. If the peer's own dial with that key
+    /// wins, or has already made a link that is up, its `Up` is that one. An interface that dials
+    /// itself gets two, one for each end.
+    fn dial(&self, peer: Identity, route: &[u8], key: u128, options: &ConnectOptions)
+    -> Result<()>;
+}
+
 /// A transport's own state, which the link only carries.
 pub(crate) type Opaque = Box<dyn Any + Send>;
 
@@ -157,6 +180,15 @@ pub(crate) enum LinkEvent {
         private_data: Vec<u8>,
         link: Link,
         session: Opaque,
+    },
+    /// As `Up`, in a simulated network.
+    #[cfg(feature = "simulation")]
+    Simulated {
+        peer: Peer,
+        key: u128,
+        dialled: bool,
+        private_data: Vec<u8>,
+        link: crate::simulation::SimLink,
     },
     DialFailed {
         peer: Peer,

@@ -17,7 +17,7 @@ use rucx_ucs::table::Id;
 use rucx_ucs::{Error, Result, Status};
 use smallvec::SmallVec;
 
-use crate::link::{Link, Medium, Negotiator, Opaque};
+use crate::link::{Connector, Identity, Link, LinkEvent, Medium, Negotiator, Opaque};
 use crate::memory::Pin;
 use crate::services::Services;
 use crate::{
@@ -46,6 +46,15 @@ pub(crate) trait Domain: Send + Sync {
     }
 
     fn open(&self, setup: Setup<'_>) -> Result<Opened>;
+
+    /// What connects the interface that was opened last, if it has no `wireup` of links.
+    fn connector(
+        &self,
+        _identity: Identity,
+        _post: Arc<dyn Fn(LinkEvent) + Send + Sync>,
+    ) -> Option<Box<dyn Connector>> {
+        None
+    }
 }
 
 /// What an interface is opened with.

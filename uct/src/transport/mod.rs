@@ -10,6 +10,8 @@ mod loopback;
 mod per_endpoint;
 mod rc;
 mod shm;
+#[cfg(feature = "simulation")]
+pub mod simulation;
 mod tcp;
 mod ud;
 

@@ -1,0 +1,64 @@
+//! Random programs on workers in a simulated network, each checked against ucp's promises.
+//!
+//! A seed chooses the network, the settings, the calls and the order of all events. To see the trace
+//! of one, set `TESTKIT_SEED`.
+
+mod calls;
+mod checks;
+mod run;
+
+use rucx_testkit::{Rng, for_seeds, heavy};
+
+use self::run::{Run, Upsets};
+
+fn simulate(count: u64, upsets: Upsets) {
+    let is_replay = std::env::var_os("TESTKIT_SEED").is_some();
+    for_seeds(count, |rng| drop(Run::new(rng.fork(), upsets, is_replay).execute()));
+}
+
+#[test]
+fn without_upsets_everything_arrives_in_order_and_closes() {
+    simulate(heavy(100_000, 1000), Upsets::None);
+}
+
+#[test]
+fn cancelling_loses_nothing_that_succeeded() {
+    simulate(heavy(100_000, 1000), Upsets::Cancels);
+}
+
+#[test]
+fn after_a_failure_nothing_hangs_or_leaks() {
+    simulate(heavy(100_000, 1000), Upsets::Failures);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let trace = |seed| Run::new(Rng::with_seed(seed), Upsets::Failures, true).execute();
+    let traces = Vec::from_iter((0..50).map(trace));
+    for (seed, first) in traces.iter().enumerate() {
+        assert!(*first == trace(seed as u64), "seed {seed} took another course");
+        assert!(!traces[..seed].contains(first), "seed {seed} took an earlier seed's course");
+    }
+}
+
+/// Guards the other tests against a change of thresholds that would leave them little to check.
+#[test]
+fn the_runs_reach_every_kind_of_message() {
+    let mut missing =
+        Vec::from_iter((0..crate::wire::KINDS).map(|kind| format!("delivers {kind},")));
+    // No access is refused, and no adapter needs a wake-up.
+    missing.retain(|it| {
+        [crate::wire::FAULT, crate::wire::WAKE]
+            .iter()
+            .all(|kind| *it != format!("delivers {kind},"))
+    });
+    missing.extend(["refuses", "is cut", "requeued: Now", "requeued: Draining"].map(String::from));
+    for seed in 0..2000 {
+        let trace = Run::new(Rng::with_seed(seed), Upsets::Failures, true).execute();
+        missing.retain(|line| !trace.contains(line));
+        if missing.is_empty() {
+            return;
+        }
+    }
+    panic!("no trace has {missing:?}");
+}
