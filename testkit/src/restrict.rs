@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::prctl::{set_dumpable, set_pdeathsig};
-use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, setgid, setgroups, setuid};
 use seccompiler::{
@@ -66,6 +66,15 @@ pub fn user(id: u32) {
 pub fn descriptors(limit: u64) {
     assert_in_child();
     setrlimit(Resource::RLIMIT_NOFILE, limit, limit).expect("a limit can be lowered");
+}
+
+/// Sets the soft `RLIMIT_NOFILE` to the usual 1,024, and returns the hard one.
+#[track_caller]
+pub fn usual_descriptors() -> u64 {
+    assert_in_child();
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).expect("a limit can be read");
+    setrlimit(Resource::RLIMIT_NOFILE, hard.min(1024), hard).expect("it is within the hard limit");
+    hard
 }
 
 /// Lowers `RLIMIT_MEMLOCK`, and gives up the capabilities with which root would ignore it.

@@ -182,17 +182,14 @@ fn judge_port(state: &str, link_layer: &str) -> (Verdict, String) {
 }
 
 fn check_limits(findings: &mut Findings, pins_memory: bool) -> Result<()> {
-    let (soft, hard) = getrlimit(Limit::RLIMIT_NOFILE)?;
-    let peers = soft / DESCRIPTORS_PER_PEER;
-    let text = format!("limit {soft}, enough for about {peers} peers");
+    let limit = rucx_ucs::descriptors::raise_limit();
+    let peers = limit / DESCRIPTORS_PER_PEER;
+    let text = format!("limit {limit}, enough for about {peers} peers");
     if peers >= FEWEST_PEERS {
         findings.add(Verdict::Ok, "descriptors", &text);
     } else {
-        let remedy = if hard > soft {
-            format!("`ulimit -n {hard}`")
-        } else {
-            "`nofile` in /etc/security/limits.conf".into()
-        };
+        let remedy = "`ulimit -n` as root, `nofile` in /etc/security/limits.conf, systemd's \
+                      LimitNOFILE or docker's --ulimit";
         findings.add(Verdict::Warning, "descriptors", &format!("{text}; raise it with {remedy}"));
     }
 

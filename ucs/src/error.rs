@@ -47,7 +47,7 @@ impl Error {
             Some(Errno::EMFILE | Errno::ETOOMANYREFS) => {
                 if let Ok((limit, _)) = getrlimit(Resource::RLIMIT_NOFILE) {
                     cause += &format!(
-                        "; RLIMIT_NOFILE is {limit}, raise it (`ulimit -n`) or close endpoints"
+                        "; RLIMIT_NOFILE is {limit}, raise it (`ulimit -n`, the hard limit too) or close endpoints"
                     );
                 }
                 Status::ExceedsLimit

@@ -18,7 +18,7 @@ use nix::libc;
 /// The number of forks between the first process that used rucx and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 /// A bit for each descriptor that a child closes. Linux allows no more unless `fs.nr_open` is raised.
-static MARKS: [AtomicU64; (1 << 20) / 64] = [const { AtomicU64::new(0) }; _];
+static MARKS: [AtomicU64; crate::descriptors::MAX_LIMIT / 64] = [const { AtomicU64::new(0) }; _];
 /// The words of `MARKS` that have been used.
 static MARKED_WORDS: AtomicUsize = AtomicUsize::new(0);
 

@@ -20,6 +20,8 @@ pub use config::Config;
 #[doc(hidden)]
 pub mod cpus;
 
+pub mod descriptors;
+
 mod error;
 pub use error::{Error, Result};
 
@@ -38,8 +40,6 @@ pub mod net;
 
 mod status;
 pub use status::Status;
-
-mod stdio;
 
 pub mod table;
 

@@ -1,12 +1,12 @@
 //! How other threads reach a worker: a queue, a flag that `progress` reads, and a doorbell.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
-use rucx_ucs::{Error, Result};
+use nix::unistd::{read, write};
+use rucx_ucs::{Error, Result, descriptors};
 use rustc_hash::FxHashMap;
 
 use crate::link::LinkEvent;
@@ -17,7 +17,7 @@ const MAX_NOTICES: usize = 1024;
 
 pub(crate) struct Mailbox {
     has_mail: AtomicBool,
-    bell: EventFd,
+    bell: OwnedFd,
     state: Mutex<State>,
 }
 
@@ -53,8 +53,8 @@ impl std::fmt::Debug for Signaller {
 
 impl Mailbox {
     pub(crate) fn new() -> Result<Self> {
-        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
-            .map_err(|errno| Error::os("make a worker's doorbell", errno))?;
+        let bell =
+            descriptors::eventfd().map_err(|errno| Error::os("make a worker's doorbell", errno))?;
         Ok(Self { has_mail: AtomicBool::new(false), bell, state: Mutex::default() })
     }
 
@@ -105,7 +105,7 @@ impl Mailbox {
         let mut state = self.lock();
         if std::mem::take(&mut state.rung) {
             // It cannot fail: the counter is not zero.
-            let _ = self.bell.read();
+            let _ = read(&self.bell, &mut [0; 8]);
         }
         state.armed = !std::mem::take(&mut state.signalled) && state.mail.is_empty();
         state.armed
@@ -123,7 +123,7 @@ impl Mailbox {
     fn ring_if_armed(&self, state: &mut State) {
         if std::mem::take(&mut state.armed) {
             // It cannot fail: the counter is at most one.
-            let _ = self.bell.write(1);
+            let _ = write(&self.bell, &1_u64.to_ne_bytes());
             state.rung = true;
         }
     }

@@ -14,6 +14,7 @@ crate::run!(everywhere:
     heavy_descriptors_threads_and_mappings_come_back,
     service_returns_after_the_descriptor_limit,
     every_descriptor_that_is_lacking_is_named,
+    the_numbers_that_select_takes_are_left_to_the_program,
     heavy_locked_memory_is_not_needed,
 );
 crate::run!(by_default: a_low_limit_on_file_sizes_costs_only_shared_memory);
@@ -103,6 +104,25 @@ fn every_descriptor_that_is_lacking_is_named(case: &str) {
         }
     }
     panic!("one connection needs over 60 descriptors");
+}
+
+fn the_numbers_that_select_takes_are_left_to_the_program(case: &str) {
+    fn low_descriptors(_: &mut Side, (): ()) -> Vec<String> {
+        let file = |number| std::fs::read_link(format!("/proc/self/fd/{number}")).ok();
+        (0..1024).filter_map(file).map(|path| path.display().to_string()).collect()
+    }
+    let mut ours = Peer::spawn(&Process::new());
+    if ours.call((), |_, ()| restrict::usual_descriptors()) < 2048 {
+        skip!("the hard limit on descriptors is under 2,048", "raise it");
+    }
+    let before = ours.call((), low_descriptors);
+    let mut theirs = Peer::start(case, 1);
+    open_and_connect(case, &mut ours, &mut theirs, true);
+    exchange(&mut ours, &mut theirs, large());
+    let mut added = ours.call((), low_descriptors);
+    added.retain(|file| !before.contains(file));
+    // The program may wait on the epoll sets of its async context and its worker.
+    assert!(added.len() <= 3 && added.iter().all(|it| it.contains("eventpoll")), "{added:?}");
 }
 
 fn limited_in_locked_memory(bytes: u64) -> Peer {

@@ -43,7 +43,7 @@ fn settings_that_leave_nothing_fail_and_are_named() {
 #[test]
 fn a_low_descriptor_limit_gets_its_remedy() {
     let mut shell = Command::new("sh");
-    shell.args(["-c", "ulimit -Sn 12 && RUCX_TLS=shm exec \"$0\" doctor", RUCX]);
+    shell.args(["-c", "ulimit -n 12 && RUCX_TLS=shm exec \"$0\" doctor", RUCX]);
     let Outcome { status, stdout, .. } = Outcome::of(shell.env("HOME", NO_HOME));
     assert_eq!(status, Some(1));
     assert!(finding(&stdout, "shm/").starts_with("FAILED"), "{stdout}");

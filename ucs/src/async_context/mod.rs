@@ -71,9 +71,11 @@ struct Owner {
 }
 
 impl AsyncContext {
-    /// Makes a context. It takes two descriptors and, in thread mode, one thread.
+    /// Makes a context. It takes two descriptors and, in thread mode, one thread. It also
+    /// [raises the limit on descriptors](crate::descriptors).
     pub fn new(mode: AsyncMode) -> Result<Self> {
-        crate::stdio::occupy_closed_streams();
+        crate::descriptors::raise_limit();
+        crate::descriptors::occupy_closed_streams();
         let reactor = Arc::new(Reactor::new()?);
         let thread = match mode {
             AsyncMode::Poll => None,

@@ -13,6 +13,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::Interest;
+use crate::descriptors::move_timer_high;
 use crate::fork::Origin;
 use crate::table::{Id, Table};
 use crate::{Error, Result};
@@ -58,7 +59,7 @@ impl Reactor {
         let failed = |errno| Error::os("make an async context", errno);
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
-        let clock = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags).map_err(failed)?;
+        let clock = move_timer_high(TimerFd::new(ClockId::CLOCK_MONOTONIC, flags).map_err(failed)?);
         epoll.add(&clock, EpollEvent::new(EpollFlags::EPOLLIN, CLOCK)).map_err(failed)?;
         let (state, handler_returned) = Default::default();
         Ok(Self { epoll, clock, origin: Origin::here(), state, handler_returned })

@@ -11,7 +11,6 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{Shutdown, shutdown};
 
 use super::frame::protocol_error;
@@ -310,7 +309,7 @@ enum Arrival {
 }
 
 /// Descriptors that all acceptors hold in reserve, to tell diallers when the others are spent.
-struct Spare(Mutex<Vec<EventFd>>, Origin);
+struct Spare(Mutex<Vec<OwnedFd>>, Origin);
 
 impl Spare {
     /// More than one, because another thread may take the one that is lent. With none left,
@@ -328,9 +327,9 @@ impl Spare {
         Ok(spare)
     }
 
-    fn refill(held: &mut Vec<EventFd>) -> nix::Result<()> {
+    fn refill(held: &mut Vec<OwnedFd>) -> std::io::Result<()> {
         while held.len() < Self::COUNT {
-            held.push(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
+            held.push(crate::descriptors::eventfd()?);
         }
         Ok(())
     }

@@ -18,6 +18,7 @@ use super::cipher::{Cipher, MAX_PLAINTEXT_BYTES};
 use super::frame::{Encoded, Frame, HEADER_BYTES, Header, Kind, Packet, protocol_error};
 use super::task::Io;
 use super::{MAX_PACKET_FDS, Watchdog, socket, sys};
+use crate::descriptors::duplicate;
 use crate::fork::CloseOnFork;
 use crate::{Error, Interest, Result, Status};
 
@@ -129,7 +130,7 @@ impl Channel {
     /// The socket, which nothing may be watching.
     pub fn into_socket(self) -> Result<OwnedFd> {
         Arc::try_unwrap(self.socket.into_inner())
-            .or_else(|shared| shared.try_clone())
+            .or_else(duplicate)
             .map_err(|error| Error::os("take over a socket", error))
     }
 
@@ -198,7 +199,7 @@ impl Channel {
         let sent = if is_idle { write(&self.socket, &[IoSlice::new(&frame)], fds)? } else { 0 };
         if sent < frame.len() {
             let unsent = if sent == 0 { fds } else { &[] };
-            let fds = unsent.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>();
+            let fds = unsent.iter().map(duplicate).collect::<Result<_, _>>();
             let fds = fds.map_err(|error| Error::os("queue a descriptor", error))?;
             self.outbox.push_with_fds(frame, fds);
             self.outbox.advance(sent);

@@ -21,7 +21,7 @@ use nix::unistd::geteuid;
 use super::task::{Io, after};
 use super::{Credentials, digest};
 use crate::wire::random;
-use crate::{Config, Error, Interest, Result, Status};
+use crate::{Config, Error, Interest, Result, Status, descriptors};
 
 /// How long to wait for room in a Unix listener's backlog, for which there is no event.
 const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
@@ -70,8 +70,9 @@ fn unix_address(name: u64) -> nix::Result<UnixAddr> {
 }
 
 fn open(family: AddressFamily) -> nix::Result<OwnedFd> {
-    crate::stdio::occupy_closed_streams();
+    descriptors::occupy_closed_streams();
     os::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)
+        .map(descriptors::move_high)
 }
 
 /// Accepted sockets inherit these options.

@@ -9,6 +9,7 @@ use nix::libc;
 use nix::sys::socket::{SockFlag, accept4, getsockopt, sockopt};
 
 use super::MAX_PACKET_FDS;
+use crate::descriptors::move_high;
 
 /// Since Linux 6.5, with this number on x86-64 and aarch64.
 const SO_PEERPIDFD: libc::c_int = 77;
@@ -19,7 +20,7 @@ const TCP_RTO_MAX_MS: libc::c_int = 44;
 pub(super) fn accept(listener: &OwnedFd) -> nix::Result<OwnedFd> {
     let fd = accept4(listener.as_raw_fd(), SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK)?;
     // SAFETY: the kernel just made this descriptor, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+    Ok(move_high(unsafe { OwnedFd::from_raw_fd(fd) }))
 }
 
 /// Reads into `bytes` and adds passed descriptors to `fds`. Also says whether any were lost.
@@ -52,7 +53,12 @@ pub(super) fn receive(
         let count =
             (rights.header.cmsg_len as usize - size_of::<libc::cmsghdr>()) / size_of::<RawFd>();
         // SAFETY: the kernel just installed these descriptors, so nothing else owns them.
-        fds.extend(rights.fds[..count].iter().map(|&fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        fds.extend(
+            rights.fds[..count]
+                .iter()
+                .map(|&fd| unsafe { OwnedFd::from_raw_fd(fd) })
+                .map(move_high),
+        );
     }
     Ok((len, message.msg_flags & libc::MSG_CTRUNC != 0))
 }
@@ -82,7 +88,7 @@ pub(super) fn peer_process(socket: &OwnedFd) -> nix::Result<Option<OwnedFd>> {
     };
     match outcome {
         // SAFETY: the kernel just made this descriptor, so nothing else owns it.
-        Ok(fd) => Ok(Some(unsafe { OwnedFd::from_raw_fd(fd) })),
+        Ok(fd) => Ok(Some(move_high(unsafe { OwnedFd::from_raw_fd(fd) }))),
         Err(errno @ (Errno::EMFILE | Errno::ENFILE)) => Err(errno),
         Err(_) => Ok(None),
     }

@@ -104,6 +104,7 @@ enum State {
 impl Core {
     /// A worker with no interface yet.
     pub fn new(context: &Context) -> Result<Self> {
+        // The program may `select` on this descriptor, so it keeps its low number.
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
             .map_err(|errno| Error::os("make a worker", errno))?;
         let (mailbox, sleepers) = (Mailbox::new()?, Sleepers::new(epoll));

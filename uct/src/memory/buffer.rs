@@ -10,15 +10,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence, fence};
 use std::{fmt, slice};
 
 use nix::sys::mman::{MmapAdvise, madvise};
+use rucx_ucs::descriptors::duplicate;
 use rucx_ucs::fork::Origin;
 use rucx_ucs::{Error, Result, Status};
 
 use super::fence::{has_heavy_fence, heavy_fence};
+use super::memfd::Memfd;
 use super::plain::{Plain, bytes_of, bytes_of_mut};
 use super::{Segment, SpanMut};
 
 /// An allocation's data starts here, on a page of any size. Before it is the word that says "live".
 const DATA_OFFSET: usize = 64 << 10;
+/// A revoked allocation moves in steps of this many bytes, and only one step exists twice.
+const MOVE_STEP: usize = 8 << 20;
 const LIVE: u64 = 1;
 /// Live, and the owner issues a heavy fence when it withdraws the allocation.
 const LIVE_WITH_HEAVY_FENCE: u64 = 3;
@@ -59,8 +63,8 @@ impl fmt::Debug for dyn Vector {
 #[derive(Debug)]
 pub(super) struct Allocation {
     segment: Segment,
-    /// Absent in a peer's mapping, and where the kernel refuses memfds.
-    fd: Option<OwnedFd>,
+    /// Absent in a peer's mapping, where the kernel refuses memfds, and when descriptors are scarce.
+    fd: Option<Memfd>,
     handed_out: AtomicBool,
     /// The state in which this process needs no fence of its own between an access and the check.
     pub(super) needs_no_fence: u64,
@@ -97,7 +101,7 @@ impl Allocation {
                 format!("cannot allocate {len} bytes: this machine has {most}"),
             ));
         }
-        let (segment, fd) = match Segment::create(c"rucx-region", DATA_OFFSET + len) {
+        let (segment, fd) = match Memfd::create(DATA_OFFSET + len) {
             Ok((segment, fd)) => (segment, Some(fd)),
             Err(error) if error.status() == Status::ShmemSegment => {
                 rucx_ucs::log!(debug, %error, "peers cannot map this allocation");
@@ -117,7 +121,7 @@ impl Allocation {
         Ok(Self::of(segment, None))
     }
 
-    fn of(segment: Segment, fd: Option<OwnedFd>) -> Self {
+    fn of(segment: Segment, fd: Option<Memfd>) -> Self {
         let needs_no_fence = if has_heavy_fence() { LIVE_WITH_HEAVY_FENCE } else { u64::MAX };
         Self { segment, fd, handed_out: false.into(), needs_no_fence, origin: Origin::here() }
     }
@@ -138,7 +142,7 @@ impl Allocation {
     pub(super) fn hand_out(&self) -> Option<Result<OwnedFd>> {
         let fd = self.fd.as_ref()?;
         self.handed_out.store(true, SeqCst);
-        Some(fd.try_clone().map_err(|error| Error::os("share an allocation", error)))
+        Some(duplicate(fd).map_err(|error| Error::os("share an allocation", error)))
     }
 
     #[inline]
@@ -154,15 +158,26 @@ impl Allocation {
         }
     }
 
-    /// The same bytes in memory that no peer has mapped.
+    /// The same bytes in memory that no peer has mapped. Pages that were never touched stay so.
     pub(super) fn into_private(self) -> Buffer {
-        if !self.handed_out.load(SeqCst) {
+        let Some(fd) = self.fd.as_ref().filter(|_| self.handed_out.load(SeqCst)) else {
             return Buffer(Storage::Pages(self));
-        }
+        };
         let data = self.data().as_span();
         let mut moved = Self::new(data.len())
             .map_or_else(|_| vec![0; data.len()].into(), |new| Buffer(Storage::Pages(new)));
-        SpanMut::from(&mut moved).copy_from(data).expect("both are host memory of one length");
+        for extent in fd.data_extents(DATA_OFFSET..self.segment.len()) {
+            for start in extent.clone().step_by(MOVE_STEP) {
+                let (offset, len) = (start - DATA_OFFSET, MOVE_STEP.min(extent.end - start));
+                let source = data.slice(offset, len).expect("an extent lies in the allocation");
+                SpanMut::from(&mut moved[offset..][..len])
+                    .copy_from(source)
+                    .expect("both are host memory of one length");
+                if !self.origin.is_inherited() {
+                    self.segment.discard(start, len);
+                }
+            }
+        }
         moved
     }
 

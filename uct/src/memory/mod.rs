@@ -7,6 +7,7 @@ mod cpu;
 pub(crate) mod fence;
 mod key;
 mod mapping;
+mod memfd;
 mod pins;
 mod plain;
 mod region;

@@ -198,6 +198,30 @@ mod tests {
     }
 
     #[test]
+    fn revoking_a_mapped_allocation_makes_no_second_copy_and_fills_no_hole() {
+        const LEN: usize = (96 << 20) + 5;
+        let all = vec![(0, LEN)];
+        let scattered = vec![(4095, 2), (20 << 20, 9 << 20), (LEN - 1, 1)];
+        for used in [all, scattered, Vec::new()] {
+            rucx_testkit::spawn(used, |_, used: Vec<(usize, usize)>| {
+                use rucx_testkit::Usage;
+                let (registry, mut buffer) = (Arc::default(), Buffer::allocate(LEN).unwrap());
+                used.iter().for_each(|&(start, len)| buffer[start..][..len].fill(7));
+                let region = Region::expose(&registry, buffer, Access::ALL).unwrap();
+                let _shared = registry.share(region.key().id()).unwrap();
+                let before = Usage::peak_resident_bytes();
+                let buffer = region.revoke().unwrap();
+                let grown = Usage::peak_resident_bytes().saturating_sub(before);
+                assert!(grown < 32 << 20, "revocation took {grown} bytes more");
+                let mut expected = vec![0; LEN];
+                used.iter().for_each(|&(start, len)| expected[start..][..len].fill(7));
+                assert!(*buffer == expected);
+            })
+            .join();
+        }
+    }
+
+    #[test]
     fn restricted_rights_are_never_mapped() {
         let registry = Arc::default();
         let region = allocated(&registry, Access::READ);

@@ -39,6 +39,7 @@ impl Segment {
         check_file_size_limit(len)?;
         let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
         let fd = memfd_create(name, flags).map_err(|errno| failure("memfd_create", errno))?;
+        let fd = rucx_ucs::descriptors::move_high(fd);
         ftruncate(&fd, len as i64).map_err(|errno| failure("ftruncate", errno))?;
         let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
         fcntl(&fd, FcntlArg::F_ADD_SEALS(seals)).map_err(|errno| failure("F_ADD_SEALS", errno))?;
@@ -68,11 +69,12 @@ impl Segment {
         Self::map(fd, len.min(most))
     }
 
-    /// Makes a segment that cannot be shared.
+    /// Makes a segment that no peer can attach. Like the others it is a shared mapping, which a
+    /// forked child keeps and which can be mapped a second time.
     pub(crate) fn private(len: usize) -> Result<Self> {
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let start =
-            unsafe { mmap_anonymous(None, non_zero(len), READ_WRITE, MapFlags::MAP_PRIVATE) };
+            unsafe { mmap_anonymous(None, non_zero(len), READ_WRITE, MapFlags::MAP_SHARED) };
         Ok(Self { start: start.map_err(|errno| failure("mmap", errno))?, len })
     }
 

@@ -66,6 +66,7 @@ impl Shm {
             retired: None,
             bulk_rings: BulkRings::default(),
             bells: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
+                .map(|epoll| Epoll(rucx_ucs::descriptors::move_high(epoll.0)))
                 .map_err(|errno| Error::os("open an shm interface", errno))?,
             wireup,
             worker,

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use rucx_ucs::descriptors::{duplicate, move_high};
 use rucx_ucs::wire::{Reader, printable};
 use rucx_ucs::{Error, Result, Status};
 
@@ -76,7 +77,7 @@ impl Wireup {
     }
 
     fn greeting(&self, mut fds: Vec<OwnedFd>) -> Result<Packet> {
-        fds.push(self.board.try_clone().map_err(|error| Error::os("pass a shared page", error))?);
+        fds.push(duplicate(&self.board).map_err(|error| Error::os("pass a shared page", error))?);
         Ok(Packet { bytes: vec![MARK, VERSION, has_heavy_fence().into()], fds })
     }
 
@@ -98,7 +99,10 @@ impl Negotiator for Wireup {
         let (segment, fd) = Segment::create(c"rucx-rings", SEGMENT_BYTES)?;
         let (own, theirs) =
             UnixStream::pair().map_err(|error| Error::os("make a doorbell", error))?;
-        Ok((Box::new((segment, OwnedFd::from(own))), self.greeting(vec![fd, theirs.into()])?))
+        Ok((
+            Box::new((segment, move_high(own.into()))),
+            self.greeting(vec![fd, move_high(theirs.into())])?,
+        ))
     }
 
     fn answer(&self, offer: Packet) -> Result<(Opaque, Packet)> {

@@ -29,6 +29,7 @@ impl Poller {
     pub(super) fn new() -> Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC);
         let epoll = epoll.map_err(|errno| Error::os("open a tcp interface", errno))?;
+        let epoll = Epoll(rucx_ucs::descriptors::move_high(epoll.0));
         Ok(Self { epoll, watched: 0, direct: None, empty_reads: 0, streak: None })
     }
 
