@@ -138,7 +138,7 @@ impl Run {
         options.keeps_trace = keeps_trace;
         let network = Network::new(rng.u64(..), options);
         let (threshold, limit) = (pick(&mut rng, [most / 8, most]), pick(&mut rng, ["64K", "64M"]));
-        let config = Config::default().with("RNDV_THRESH", &threshold.to_string()).unwrap();
+        let config = Config::default().with("RNDV_THRESH", threshold.to_string()).unwrap();
         let config = config.with("UNEXPECTED_LIMIT", limit).unwrap();
         network.note(format_args!("{options:?}, rendezvous from {threshold}, limit {limit}"));
 

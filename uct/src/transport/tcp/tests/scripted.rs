@@ -8,7 +8,7 @@ use super::super::control::Control;
 use super::super::frame::{Frame, Head, MAX_REQUESTS, Operation, Place};
 use super::*;
 use crate::link::{
-    ConnectionManager, Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet,
+    ConnectionManager, Connector, Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet,
 };
 use crate::mailbox::Mailbox;
 
