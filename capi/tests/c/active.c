@@ -79,6 +79,36 @@ RUCX_TEST(am_reply_endpoint_outlasts_its_peer_and_then_refuses) {
     EQUAL(ucp_tag_send_nbx(got.param.reply_ep, "", 1, 0, PLAIN), UCS_ERR_CONNECTION_RESET);
 }
 
+/* Does what could free or overwrite its message, and only then reads that. */
+static ucs_status_t meddle(void *arg, const void *header, size_t header_length, void *data, size_t length,
+                           const ucp_am_recv_param_t *param) {
+    if (got.calls++) return UCS_OK;
+    char *other = pattern(length, 2);
+    for (int round = 0; round < 1000; round++) {
+        void *send = ucp_am_send_nbx(a.ep, ID, NULL, 0, other, length, PLAIN);
+        if (UCS_PTR_IS_PTR(send)) ucp_request_free(send);
+        progress();
+    }
+    OK(finish(ucp_ep_close_nbx(b.ep, FLAGS(UCP_EP_CLOSE_FLAG_FORCE))));
+    close_side(&a);
+    settle();
+    got.intact = !strcmp(header, "head") && is_pattern(data, length, 1);
+    return UCS_OK;
+}
+
+RUCX_TEST(am_data_lasts_through_its_handler_whatever_that_does) {
+    pair();
+    OK(ucp_worker_set_am_recv_handler(b.worker, &(ucp_am_handler_param_t){15, ID, 0, meddle, NULL}));
+    /* Wire-up is over then, so no event is in the way of a delivery in place. */
+    OK(finish(ucp_ep_flush_nbx(a.ep, PLAIN)));
+    OK(finish(ucp_tag_send_nbx(a.ep, "", 1, 0, PLAIN)));
+    settle();
+    void *send = ucp_am_send_nbx(a.ep, ID, "head", 5, pattern(100, 1), 100, PLAIN);
+    if (UCS_PTR_IS_PTR(send)) ucp_request_free(send);
+    while (!got.calls) ucp_worker_progress(b.worker);
+    CHECK(got.intact);
+}
+
 RUCX_TEST(am_receive_that_fails_still_takes_the_message) {
     listen_with(0);
     verdict = UCS_INPROGRESS;

@@ -134,7 +134,9 @@ impl<M: Mode> Endpoint<M> {
         })
     }
 
-    /// Finishes what has been sent, flushes, and says goodbye. This succeeds if the peer has left.
+    /// Finishes what has been sent, waits until the peer's host has it, and says goodbye.
+    ///
+    /// This succeeds if the peer has left, unless the connection has lost a completed send.
     ///
     /// Receives that are tied to the endpoint and have not matched are cancelled. A peer that made
     /// its own endpoint with [`connect`](Worker::connect) can go on sending to this worker. If the
