@@ -107,7 +107,7 @@ impl Signature {
     }
 
     /// The part of a sender's `input` that is meant for `receiver`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn meant_for<'a>(&self, input: Span<'a>, receiver: usize) -> Span<'a> {
         input.block(if self.collective.scatters() { receiver } else { 0 }, self.block_len())
     }

@@ -2,6 +2,7 @@
 //! these is ever a Rust slice.
 #![allow(unsafe_code)]
 
+use std::arch::asm;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
@@ -19,7 +20,7 @@ pub(crate) trait Part: Sized {
     fn part(self, range: Range<usize>) -> Self;
 
     /// The `index`-th run of `len` bytes.
-    #[inline]
+    #[inline(always)]
     fn block(self, index: usize, len: usize) -> Self {
         self.part(index * len..(index + 1) * len)
     }
@@ -32,9 +33,10 @@ pub(crate) trait Part: Sized {
 }
 
 impl Part for Span<'_> {
-    #[inline]
+    #[inline(always)]
     fn part(self, range: Range<usize>) -> Self {
-        self.slice(range.start, range.len()).expect("the range was checked against the buffer")
+        self.get(range.start, range.end.wrapping_sub(range.start))
+            .expect("the range was checked against the buffer")
     }
 }
 
@@ -64,7 +66,7 @@ impl<'a> Sink<'a> {
     }
 
     /// Copies host memory to the start, unless it is there already.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(self, source: Span<'_>) {
         if source.as_ptr() != self.0.as_ptr() {
             self.span_mut().copy_from(source).expect("host memory with room for the source");
@@ -97,7 +99,7 @@ impl<'a> Sink<'a> {
 }
 
 impl Part for Sink<'_> {
-    #[inline]
+    #[inline(always)]
     fn part(self, range: Range<usize>) -> Self {
         Self(self.0.part(range))
     }
@@ -124,15 +126,15 @@ impl<'a> From<&'a RegionSlice> for Sink<'a> {
     }
 }
 
-/// Shared memory as atomic words. Its kind and alignment are checked once, and not at each access.
+/// `LEN` bytes of shared memory as atomic words. Its kind, length and alignment are checked once, and not at each access.
 #[derive(Clone)]
-pub(crate) struct Words(RegionSlice);
+pub(crate) struct Words<const LEN: usize>(RegionSlice);
 
-impl Words {
-    /// Fails unless `memory` has at least `len` bytes.
-    pub(crate) fn new(memory: &RegionSlice, len: usize) -> Result<Self> {
+impl<const LEN: usize> Words<LEN> {
+    /// Fails unless `memory` has at least `LEN` bytes.
+    pub(crate) fn new(memory: &RegionSlice) -> Result<Self> {
         memory.atomic_u64(0)?;
-        memory.slice(0, len).map(Self)
+        memory.slice(0, LEN).map(Self)
     }
 
     #[inline(always)]
@@ -140,10 +142,32 @@ impl Words {
         &self.0
     }
 
+    /// The `len` bytes at `offset`. Panics if they are out of bounds.
+    #[inline(always)]
+    pub(crate) fn bytes(&self, offset: usize, len: usize) -> Sink<'_> {
+        assert!(offset <= LEN && len <= LEN - offset);
+        // SAFETY: `new` found `LEN` bytes of writable host memory, which the slice keeps.
+        unsafe { SpanMut::from_raw_parts(self.0.as_ptr().add(offset), len, MemoryKind::Host) }
+            .into()
+    }
+
+    /// Starts to fetch the cache line of byte `offset` for writing.
+    #[inline(always)]
+    pub(crate) fn prefetch_for_write(&self, offset: usize) {
+        let address = self.0.as_ptr().wrapping_add(offset);
+        // SAFETY: a prefetch changes no memory and never faults.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+        }
+    }
+
     /// The word that holds byte `offset`. Panics if that is out of bounds.
     #[inline(always)]
     pub(crate) fn at(&self, offset: usize) -> &AtomicU64 {
-        assert!(offset / 8 < self.0.len() / 8);
+        assert!(offset / 8 < LEN / 8);
         // SAFETY: `new` found aligned host memory, which the slice keeps, and the word lies in it.
         // All else that touches a region is atomic or a racy copy.
         unsafe { AtomicU64::from_ptr(self.0.as_ptr().cast::<u64>().add(offset / 8)) }

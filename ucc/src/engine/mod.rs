@@ -29,7 +29,7 @@ use self::resources::RankAddress;
 pub(crate) use self::resources::Resources;
 pub(crate) use self::stream::{MEETING, Stream, Ticket, failing_on_panic};
 pub(crate) use self::tombstone::Tombstone;
-use crate::call::{Call, Layout, Task};
+use crate::call::{Call, Layout, Message, Task};
 use crate::error::{aborted, lost, timeout};
 use crate::local::{ControlBlock, Fabric, LocalRank, Peer, TagClass};
 use crate::worker::Worker;
@@ -113,7 +113,7 @@ impl Engine {
         self.issued
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin(&mut self, task: Task) {
         self.idle_polls = 0;
         match task {
@@ -121,18 +121,22 @@ impl Engine {
                 self.collectives.push_back((call, layout))
             }
             Task::Collective(call, layout) => self.hand_over((call, layout)),
-            Task::Message(_) if self.failure().is_some() => {}
-            Task::Message(message) => {
-                if !self.requeued.is_empty()
-                    && let Some(received) = self.receive_requeued(message)
-                {
-                    return received.unwrap_or_else(|error| drop(self.local.fabric().fail(error)));
-                }
-                // SAFETY: a task's memory is valid until its ticket has ended, which takes an empty
-                // class or a failure. The fabric keeps a failure for `advance` to find.
-                let _ = unsafe { self.local.fabric().post(TagClass::Direct, message) };
-            }
+            Task::Message(message) => self.begin_message(message),
         }
+    }
+
+    fn begin_message(&mut self, message: Message<'static>) {
+        if self.failure().is_some() {
+            return;
+        }
+        if !self.requeued.is_empty()
+            && let Some(received) = self.receive_requeued(message)
+        {
+            return received.unwrap_or_else(|error| drop(self.local.fabric().fail(error)));
+        }
+        // SAFETY: a task's memory is valid until its ticket has ended, which takes an empty class or
+        // a failure. The fabric keeps a failure for `advance` to find.
+        let _ = unsafe { self.local.fabric().post(TagClass::Direct, message) };
     }
 
     #[inline]

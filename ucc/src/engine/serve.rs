@@ -49,7 +49,7 @@ pub(super) async fn serve(local: &LocalRank, addresses: Vec<RankAddress>) -> Res
         if let Some(layout) = layout {
             protocols.all_to_all_v(call, &layout).await?;
         } else if is_on_host(call.input) && is_on_host(call.output.span()) {
-            protocols.run(call).await?;
+            protocols.run(&call).await?;
         } else {
             Box::pin(protocols.run_mirrored(call, &mut mirrors)).await?;
         }
@@ -69,7 +69,7 @@ pub(super) async fn serve(local: &LocalRank, addresses: Vec<RankAddress>) -> Res
 
 impl Protocols<'_> {
     #[inline]
-    async fn run(&mut self, call: Call<'_>) -> Result<()> {
+    async fn run(&mut self, call: &Call<'_>) -> Result<()> {
         let Signature { collective, data_type, op, .. } = call.signature;
         let reducer = collective
             .reduces()
@@ -77,19 +77,19 @@ impl Protocols<'_> {
         if self.network.topology.hosts() == 1 {
             self.host.run(call, reducer.as_ref()).await
         } else {
-            self.network.run(&mut self.host, call, reducer.as_ref()).await
+            self.network.run(&mut self.host, *call, reducer.as_ref()).await
         }
     }
 
     async fn run_mirrored(&mut self, call: Call<'_>, [from, to]: &mut [Mirror; 2]) -> Result<()> {
         let input = from.fetch(self.local, call.input).await?;
         let output = to.stand_in(self.local, call.output)?;
-        self.run(Call { input, output, ..call }).await?;
+        self.run(&Call { input, output, ..call }).await?;
         to.store(self.local, call.output).await
     }
 
     async fn all_to_all_v(&mut self, call: Call<'_>, layout: &Layout) -> Result<()> {
-        self.run(Call { input: Sink::empty().span(), output: Sink::empty(), ..call }).await?;
+        self.run(&Call { input: Sink::empty().span(), output: Sink::empty(), ..call }).await?;
         self.network.all_to_all_v(call, layout).await
     }
 
@@ -135,7 +135,7 @@ impl Protocols<'_> {
 
         let (mine, mut has_mapped_all) = ([u8::from(members.len() == near.len())], vec![0; size]);
         let signature = Signature { count: 1, ..Signature::of(Collective::AllGather) };
-        self.run(Call {
+        self.run(&Call {
             signature,
             input: Span::from(&mine),
             output: Sink::from(&mut has_mapped_all[..]),

@@ -9,8 +9,10 @@
 mod direct;
 mod staged;
 
+use std::future::poll_fn;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
+use std::task::{Poll, ready};
 
 use rucx_ucp::{Region, RegionSlice, RemoteKey, Span};
 use rucx_ucs::Result;
@@ -18,7 +20,7 @@ use rucx_ucs::wire::Reader;
 
 use crate::call::{Call, Header, agree};
 use crate::error::lost;
-use crate::local::{KeySlot, LocalRank, MAX_PAYLOAD, Neighbour};
+use crate::local::{KeySlot, LocalRank, MAX_PAYLOAD, Missing, Neighbour};
 use crate::memory::{Part, Sink, pieces};
 use crate::reduce::Reducer;
 use crate::worker::allocate;
@@ -68,49 +70,58 @@ impl<'a> Host<'a> {
     }
 
     /// Runs `call`. A reduction comes with its `reducer`.
-    pub(crate) async fn run(&mut self, call: Call<'_>, reducer: Option<&Reducer>) -> Result<()> {
-        let (signature, size) = (call.signature, self.members.len());
-        let input_len = signature.input_len(size);
-        if size == 1 {
-            self.keep_own(call, reducer).await;
+    #[inline]
+    pub(crate) async fn run(&mut self, call: &Call<'_>, reducer: Option<&Reducer>) -> Result<()> {
+        let input_len = call.signature.input_len(self.members.len());
+        if self.members.len() == 1 {
+            self.keep_own(*call, reducer).await;
         } else if input_len <= self.small {
-            self.open(signature.header(), call.input).await?;
+            self.open(call.signature.header(), call.input).await?;
+            let size = self.members.len();
             deliver(call, self.me, size, |member| self.payload(member, input_len), reducer);
             self.confirm_payloads().await;
         } else {
             self.allocate_staging()?;
-            let offer = [u8::from(self.offer_buffers(call)?)];
-            self.open(signature.header(), Span::from(&offer)).await?;
-            if (0..size).all(|member| self.has_offered(member)) {
-                self.run_direct(call, reducer).await?;
+            let offer = [u8::from(self.offer_buffers(*call)?)];
+            self.open(call.signature.header(), Span::from(&offer)).await?;
+            if (0..self.members.len()).all(|member| self.has_offered(member)) {
+                self.run_direct(*call, reducer).await?;
             } else {
-                self.run_staged(call, reducer).await?;
+                self.run_staged(*call, reducer).await?;
             }
         }
         Ok(())
     }
 
-    /// Publishes `header` and `payload`, waits for those of all members, and checks their headers.
-    #[inline]
-    pub(crate) async fn open(&mut self, header: Header, payload: Span<'_>) -> Result<()> {
+    /// Publishes `header` and `payload` now. The future waits for those of all members, and checks
+    /// their headers.
+    #[inline(always)]
+    pub(crate) fn open<'s>(
+        &'s mut self,
+        header: Header,
+        payload: Span<'_>,
+    ) -> impl Future<Output = Result<()>> + use<'s> {
         self.openings += 1;
-        let number = self.openings;
-        self.local.control.open(number, header, payload);
+        let (local, members, number) = (self.local, &self.members[..], self.openings);
+        local.control.open(number, header, payload);
         self.wake_others();
-        self.local.wait_for(&self.members, |control| control.has_opened(number)).await;
-        for member in &self.members {
-            if let Err(mismatch) =
-                agree(member.rank, member.control.header(number), self.local.rank, header)
-            {
-                self.confirm_payloads().await;
-                return Err(mismatch);
+        let mut missing = Missing::new(members);
+        poll_fn(move |_| {
+            ready!(missing.poll(local, |control| control.has_opened(number)));
+            local.control.prepare(number + 1);
+            for member in members {
+                let theirs = member.control.header(number);
+                if let Err(mismatch) = agree(member.rank, theirs, local.rank, header) {
+                    ready!(confirm_payloads(local, members));
+                    return Poll::Ready(Err(mismatch));
+                }
             }
-        }
-        Ok(())
+            Poll::Ready(Ok(()))
+        })
     }
 
     /// The `len` bytes that `member` sent with the last opening.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn payload(&self, member: usize, len: usize) -> Span<'_> {
         self.members[member].control.payload(self.openings, len)
     }
@@ -118,8 +129,8 @@ impl<'a> Host<'a> {
     /// Follows the reading of payloads. If a member was gone by then this never ends, and the news
     /// of why it went fails the communicator.
     #[inline]
-    pub(crate) async fn confirm_payloads(&self) {
-        self.local.wait_for(&self.members, |control| !control.is_gone()).await;
+    pub(crate) fn confirm_payloads(&self) -> impl Future<Output = ()> {
+        poll_fn(|_| confirm_payloads(self.local, &self.members))
     }
 
     pub(crate) fn allocate_staging(&mut self) -> Result<()> {
@@ -210,17 +221,29 @@ impl<'a> Host<'a> {
     }
 }
 
+#[inline(always)]
+fn confirm_payloads(local: &LocalRank, members: &[Neighbour]) -> Poll<()> {
+    let gone = || members.iter().filter(|member| member.control.is_gone());
+    if gone().next().is_none() {
+        return Poll::Ready(());
+    }
+    local.report(gone().map(|member| member.rank));
+    Poll::Pending
+}
+
 /// Makes the output of `call` on member `me` of `size`, given the input of each sender.
 #[inline]
 pub(crate) fn deliver<'a>(
-    call: Call<'_>,
+    call: &Call<'_>,
     me: usize,
     size: usize,
     input_of: impl Fn(usize) -> Span<'a>,
     reducer: Option<&Reducer>,
 ) {
-    let signature = call.signature;
-    let block_of = |sender| signature.meant_for(input_of(sender), me);
+    let signature = &call.signature;
+    let len = signature.block_len();
+    let start = if signature.collective.scatters() { me * len } else { 0 };
+    let block_of = |sender| input_of(sender).part(start..start + len);
     match reducer {
         _ if !signature.receives(me) => {}
         Some(reducer) => reducer.fold(size, block_of, call.output, None),

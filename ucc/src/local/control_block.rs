@@ -10,7 +10,7 @@ use rucx_ucp::{RegionSlice, Span};
 use rucx_ucs::{Error, Result, Status};
 
 use crate::call::Header;
-use crate::memory::{Part, Sink, Words};
+use crate::memory::{Sink, Words};
 
 /// The most bytes that travel with an opening.
 pub(crate) const MAX_PAYLOAD: usize = 4 << 10;
@@ -41,7 +41,7 @@ pub(crate) enum KeySlot {
 }
 
 #[derive(Clone)]
-pub(crate) struct ControlBlock(Words);
+pub(crate) struct ControlBlock(Words<{ ControlBlock::LEN }>);
 
 /// A rank of this host, this one included.
 #[derive(Clone)]
@@ -54,17 +54,24 @@ impl ControlBlock {
     pub(crate) const LEN: usize = (CELLS + 2 * CELL_LEN).next_multiple_of(4096);
 
     pub(crate) fn new(memory: RegionSlice) -> Result<Self> {
-        Words::new(&memory, Self::LEN).map(Self)
+        Words::new(&memory).map(Self)
     }
 
     /// Publishes opening `number`. Every neighbour must have published the one before.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open(&self, number: u64, header: Header, payload: Span<'_>) {
         let cell = Self::cell(number);
         self.payload_sink(number, payload.len()).write(payload);
         self.word(cell + 8).store(header[0], Relaxed);
         self.word(cell + 16).store(header[1], Relaxed);
         self.word(cell).store(number, Release);
+    }
+
+    /// Takes the cache line of opening `number` back from the neighbours ahead of time, which halves
+    /// the journeys between cores that it waits for. They must all have published the one before.
+    #[inline]
+    pub(crate) fn prepare(&self, number: u64) {
+        self.0.prefetch_for_write(Self::cell(number));
     }
 
     #[inline]
@@ -79,7 +86,7 @@ impl ControlBlock {
     }
 
     /// The payload of opening `number`, which is `len` bytes long.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn payload(&self, number: u64, len: usize) -> Span<'_> {
         self.payload_sink(number, len).span()
     }
@@ -161,10 +168,10 @@ impl ControlBlock {
         CELLS + number as usize % 2 * CELL_LEN
     }
 
-    #[inline]
+    #[inline(always)]
     fn payload_sink(&self, number: u64, len: usize) -> Sink<'_> {
         let start = Self::cell(number) + if len <= 64 - INLINE { INLINE } else { 64 };
-        Sink::from(self.0.memory()).part(start..start + len)
+        self.0.bytes(start, len)
     }
 
     #[inline(always)]

@@ -44,6 +44,49 @@ pub(crate) struct LocalRank {
     pub(crate) inquiry: RefCell<Option<Vec<usize>>>,
 }
 
+/// The neighbours that a wait has not yet seen ready.
+pub(crate) struct Missing<'a> {
+    members: &'a [Neighbour],
+    is_new: bool,
+}
+
+impl<'a> Missing<'a> {
+    #[inline]
+    pub(crate) fn new(members: &'a [Neighbour]) -> Self {
+        Self { members, is_new: true }
+    }
+
+    /// Ready once `ready` has held for the control block of each.
+    #[inline(always)]
+    pub(crate) fn poll(
+        &mut self,
+        local: &LocalRank,
+        ready: impl Fn(&ControlBlock) -> bool,
+    ) -> Poll<()> {
+        while let [first, rest @ ..] = self.members {
+            if !ready(&first.control) && !self.look_again(local, &ready) {
+                return Poll::Pending;
+            }
+            self.members = rest;
+            local.was_active.set(true);
+        }
+        Poll::Ready(())
+    }
+
+    /// Whether the first neighbour has become ready.
+    #[inline]
+    fn look_again(&mut self, local: &LocalRank, ready: &impl Fn(&ControlBlock) -> bool) -> bool {
+        let looks = if self.is_new && !Waiter::is_crowded() { FIRST_LOOKS } else { 0 };
+        if (0..looks).any(|_| ready(&self.members[0].control)) {
+            return true;
+        }
+        self.is_new = false;
+        let missing = self.members.iter().filter(|member| !ready(&member.control));
+        local.report(missing.map(|member| member.rank));
+        false
+    }
+}
+
 impl LocalRank {
     pub(crate) fn new(
         fabric: Fabric,
@@ -79,25 +122,8 @@ impl LocalRank {
         members: &[Neighbour],
         ready: impl Fn(&ControlBlock) -> bool,
     ) -> impl Future<Output = ()> {
-        let (mut missing, mut looks) =
-            (members, if Waiter::is_crowded() { 1 } else { FIRST_LOOKS });
-        poll_fn(move |_| {
-            while let [first, rest @ ..] = missing {
-                if !(0..looks).any(|_| ready(&first.control)) {
-                    looks = 1;
-                    self.report(
-                        missing
-                            .iter()
-                            .filter(|member| !ready(&member.control))
-                            .map(|member| member.rank),
-                    );
-                    return Poll::Pending;
-                }
-                missing = rest;
-            }
-            self.was_active.set(true);
-            Poll::Ready(())
-        })
+        let mut missing = Missing::new(members);
+        poll_fn(move |_| missing.poll(self, &ready))
     }
 
     /// Waits until `attempt`, which needs something of `rank`, has an answer.
@@ -163,8 +189,9 @@ impl LocalRank {
         })
     }
 
+    /// Names the ranks that a wait lacks, if the engine is asking.
     #[inline]
-    fn report(&self, ranks: impl IntoIterator<Item = usize>) {
+    pub(crate) fn report(&self, ranks: impl IntoIterator<Item = usize>) {
         if let Some(awaited) = &mut *self.inquiry.borrow_mut() {
             awaited.extend(ranks);
         }

@@ -158,7 +158,7 @@ impl<'a> Network<'a> {
                 ..signature
             };
             let input = call.input.elements(&range, element_size);
-            host.run(Call { signature: to_leader, input, output: partial }, Some(&widen)).await?;
+            host.run(&Call { signature: to_leader, input, output: partial }, Some(&widen)).await?;
 
             let is_small = partial.len() < RINGS_FROM;
             let phases: &[_] = match signature.collective {
@@ -217,7 +217,7 @@ async fn spread(host: &mut Host<'_>, leader: usize, rank: usize, buffer: Sink<'_
     let signature =
         Signature { root: leader, count: buffer.len(), ..Signature::of(Collective::Broadcast) };
     let input = if host.members()[leader].rank == rank { buffer } else { Sink::empty() };
-    host.run(Call { signature, input: input.span(), output: buffer }, None).await
+    host.run(&Call { signature, input: input.span(), output: buffer }, None).await
 }
 
 /// Finds runs of blocks in `buffer`, which is cut into `blocks` at multiples of `element_size`.

@@ -95,7 +95,7 @@ impl Network<'_> {
                 );
             }
             Some(_) => {}
-            None => deliver(call, rank, size, |sender| image.part(place(sender)..len), None),
+            None => deliver(&call, rank, size, |sender| image.part(place(sender)..len), None),
         }
         host.confirm_payloads().await;
         Ok(true)

@@ -107,9 +107,13 @@ macro_rules! floats {
                 let result = match OP {
                     SUM => self + other,
                     PRODUCT => self * other,
-                    MAX => return if other > self || self.is_nan() { other } else { self },
-                    _ => return if other < self || self.is_nan() { other } else { self },
+                    // Each is one instruction on x86.
+                    MAX => if other > self { other } else { self },
+                    _ => if other < self { other } else { self },
                 };
+                if OP == MAX || OP == MIN {
+                    return if self.is_nan() { other } else { result };
+                }
                 // Processors differ in which NaN they make, and all ranks must get the same bits.
                 Self::from_bits(if result.is_nan() { Self::NAN.to_bits() } else { result.to_bits() })
             }
@@ -239,7 +243,7 @@ unsafe fn map_each<R: Register, T: Copy, U>(
 }
 
 macro_rules! instruction_set {
-    ($name:ident, $register:ty, $(#[$features:meta])? f16: $f16:ident) => {
+    ($name:ident, $register:ty, $(#[$features:meta])? f16: $f16:ident, bf16: $widen:expr) => {
         mod $name {
             use super::*;
 
@@ -255,12 +259,6 @@ macro_rules! instruction_set {
             unsafe fn divide<T: Number>(result: *mut u8, source: *const u8, count: usize, ranks: usize) {
                 // SAFETY: passed on to the caller.
                 unsafe { map_each::<$register, _, _>((result, source, count), |sum: T| sum.divide(ranks)) }
-            }
-
-            $(#[$features])?
-            unsafe fn widen(result: *mut u8, source: *const u8, count: usize) {
-                // SAFETY: passed on to the caller.
-                unsafe { map_each::<$register, _, _>((result, source, count), widen_bf16) }
             }
 
             $(#[$features])?
@@ -292,7 +290,7 @@ macro_rules! instruction_set {
                     DataType::I64 => of::<i64, 8>(op),
                     DataType::U64 => of::<u64, 8>(op),
                     DataType::F16 => half($f16::widen, $f16::narrow),
-                    DataType::Bf16 => half(widen, narrow),
+                    DataType::Bf16 => half($widen, narrow),
                     DataType::F32 => of::<f32, 16>(op),
                     DataType::F64 => of::<f64, 8>(op),
                 }
@@ -301,11 +299,34 @@ macro_rules! instruction_set {
     };
 }
 
-instruction_set!(baseline, racy::Baseline, f16: portable_f16);
+instruction_set!(baseline, racy::Baseline, f16: portable_f16, bf16: widen_baseline);
 #[cfg(target_arch = "x86_64")]
-instruction_set!(avx2, racy::Avx, #[target_feature(enable = "avx2")] f16: f16c);
+instruction_set!(avx2, racy::Avx, #[target_feature(enable = "avx2")] f16: f16c, bf16: widen_avx2);
 #[cfg(target_arch = "x86_64")]
-instruction_set!(avx512, racy::Avx512, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")] f16: f16c);
+instruction_set!(avx512, racy::Avx512, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")] f16: f16c, bf16: widen_avx2);
+
+unsafe fn widen_baseline(result: *mut u8, source: *const u8, count: usize) {
+    // SAFETY: passed on to the caller.
+    unsafe { map_each::<racy::Baseline, _, _>((result, source, count), widen_bf16) }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn widen_avx2(result: *mut u8, source: *const u8, count: usize) {
+    let (results, sources) = (result.cast::<[racy::Avx; 2]>(), source.cast::<[u16; 8]>());
+    let whole = count / 16;
+    // SAFETY: the loop and the call cover the `count` numbers that the caller vouches for.
+    unsafe {
+        let widen = |at| {
+            std::arch::x86_64::_mm256_slli_epi32::<16>(racy::load_zero_extended(sources.add(at)))
+        };
+        for index in 0..whole {
+            store::<racy::Avx, _>(results.add(index), [widen(2 * index), widen(2 * index + 1)]);
+        }
+        let rest = (results.add(whole).cast(), sources.add(2 * whole).cast(), count % 16);
+        map_each::<racy::Avx, _, _>(rest, widen_bf16);
+    }
+}
 
 mod portable_f16 {
     use super::*;

@@ -99,14 +99,11 @@ impl Reducer {
         copy: Option<Sink<'_>>,
     ) {
         let count = result.len() >> self.result_size().ilog2();
-        let start = |span: Span<'_>, size: usize| {
-            assert!(is_on_host(span) && span.len() >= count * size);
-            span.as_ptr().cast_mut()
-        };
-        let source = |index| start(source(index), self.source_size()).cast_const();
-        let result = start(result.span(), self.result_size());
-        let copy = copy.map_or(ptr::null_mut(), |copy| start(copy.span(), self.result_size()));
-        // SAFETY: `start` checked each buffer, and sinks are writable.
+        let source_len = count * self.source_size();
+        let source = |index| start_of(source(index), source_len).cast_const();
+        let copy = copy.map_or(ptr::null_mut(), |copy| start_of(copy.span(), result.len()));
+        let result = start_of(result.span(), 0);
+        // SAFETY: `start_of` checked each buffer, and sinks are writable.
         unsafe {
             match self.needed_kernels() {
                 Kernels { combine, widen: None, divide: None, narrow: None } if sources == 2 => {
@@ -185,6 +182,13 @@ impl Reducer {
             }
         }
     }
+}
+
+/// The address of `len` bytes of host memory. Panics if `span` has fewer.
+#[inline(always)]
+fn start_of(span: Span<'_>, len: usize) -> *mut u8 {
+    assert!(is_on_host(span) && span.len() >= len);
+    span.as_ptr().cast_mut()
 }
 
 /// # Safety

@@ -42,7 +42,7 @@ macro_rules! registers {
 }
 
 #[cfg(target_arch = "x86_64")]
-pub(super) use self::x86::{Avx, Avx512, Baseline};
+pub(super) use self::x86::{Avx, Avx512, Baseline, load_zero_extended};
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
@@ -53,6 +53,22 @@ mod x86 {
     pub(in crate::reduce) type Baseline = __m128;
     pub(in crate::reduce) type Avx = __m256i;
     pub(in crate::reduce) type Avx512 = __m512i;
+
+    /// Loads eight 16-bit numbers as 32-bit ones. On AMD, extending them after the load takes twice as long.
+    ///
+    /// # Safety
+    ///
+    /// `source` must be readable, and the processor must have AVX2.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    pub(in crate::reduce) unsafe fn load_zero_extended(source: *const [u16; 8]) -> __m256i {
+        let value;
+        // SAFETY: the caller vouches for the bytes, and the instruction needs no alignment.
+        unsafe {
+            asm!("vpmovzxwd {0}, [{1}]", lateout(ymm_reg) value, in(reg) source, options(nostack, preserves_flags, readonly));
+        }
+        value
+    }
 
     // There are two of 16 bytes, since SSE's encoding is slow among AVX instructions.
     registers! {

@@ -41,9 +41,14 @@ impl Turns {
     #[inline]
     fn tell_followers(&self) {
         if self.has_followers() {
-            drop(self.news.0.lock());
-            self.news.1.notify_all();
+            self.notify();
         }
+    }
+
+    #[cold]
+    fn notify(&self) {
+        drop(self.news.0.lock());
+        self.news.1.notify_all();
     }
 }
 

@@ -32,6 +32,11 @@ const NAP: Duration = Duration::from_micros(200);
 /// With this many tickets unfinished, no request is started.
 const MAX_UNFINISHED: u64 = 1 << 16;
 
+/// The tasks of one ticket.
+pub(crate) trait Tasks: AsRef<[Task]> + IntoIterator<Item = Task> {}
+
+impl<T: AsRef<[Task]> + IntoIterator<Item = Task>> Tasks for T {}
+
 pub(crate) struct Stream {
     state: Mutex<State>,
     turns: Turns,
@@ -89,11 +94,7 @@ impl Stream {
 
     /// Issues `tasks` as one group and waits for it. Their memory is free on return.
     #[inline]
-    pub(crate) fn run(
-        &self,
-        tasks: impl IntoIterator<Item = Task>,
-        deadline: Deadline,
-    ) -> Result<()> {
+    pub(crate) fn run(&self, tasks: impl Tasks, deadline: Deadline) -> Result<()> {
         failing_on_panic([self], || {
             let mut state = self.lock();
             let ticket = self.submit(&mut state, tasks)?;
@@ -102,7 +103,7 @@ impl Stream {
     }
 
     /// Issues `tasks` as one group. Their memory must stay valid until the ticket has an outcome.
-    pub(crate) fn start(&self, tasks: impl IntoIterator<Item = Task>) -> Result<Ticket> {
+    pub(crate) fn start(&self, tasks: impl Tasks) -> Result<Ticket> {
         failing_on_panic([self], || {
             let mut state = self.lock();
             let engine = state.engine.as_ref().ok_or_else(ended)?;
@@ -289,12 +290,11 @@ impl Stream {
     }
 
     #[inline]
-    fn submit(&self, state: &mut State, tasks: impl IntoIterator<Item = Task>) -> Result<Ticket> {
+    fn submit(&self, state: &mut State, tasks: impl Tasks) -> Result<Ticket> {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
-        let mut tasks = tasks.into_iter().peekable();
-        let first = match tasks.peek() {
+        let first = match tasks.as_ref().first() {
             Some(Task::Collective(call, _)) => Some(call.signature.collective),
             _ => None,
         };
