@@ -79,6 +79,12 @@ impl<'a> Sink<'a> {
         if total < STREAMING_FROM || source.as_ptr() == self.0.as_ptr() {
             return self.write(source);
         }
+        self.write_past_cache(source);
+    }
+
+    /// Copies host memory to the start, with non-temporal stores.
+    #[inline]
+    pub(crate) fn write_past_cache(self, source: Span<'_>) {
         self.span_mut().stream_from(source).expect("host memory with room for the source");
     }
 

@@ -8,6 +8,7 @@
 
 mod direct;
 mod staged;
+mod stores;
 
 use std::future::poll_fn;
 use std::sync::atomic::Ordering::SeqCst;
@@ -18,6 +19,7 @@ use rucx_ucp::{Region, RegionSlice, RemoteKey, Span};
 use rucx_ucs::Result;
 use rucx_ucs::wire::Reader;
 
+use self::stores::StorePolicy;
 use crate::call::{Call, Header, agree};
 use crate::error::lost;
 use crate::local::{KeySlot, LocalRank, MAX_PAYLOAD, Missing, Neighbour};
@@ -40,6 +42,7 @@ pub(crate) struct Host<'a> {
     staging: Option<Region>,
     /// Every member's staging memory, once it has been needed.
     stages: Vec<RegionSlice>,
+    stores: StorePolicy,
 }
 
 impl<'a> Host<'a> {
@@ -55,6 +58,7 @@ impl<'a> Host<'a> {
             rounds: 0,
             staging: None,
             stages: Vec::new(),
+            stores: StorePolicy::default(),
         }
     }
 

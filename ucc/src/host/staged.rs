@@ -4,9 +4,11 @@
 //! has a step that all wait for. So whoever fills a slot knows that all have finished reading it.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use rucx_ucs::Result;
 
+use super::stores::Stores;
 use super::{Host, KeySlot};
 use crate::call::{Call, Collective};
 use crate::memory::{Part, Sink, pieces, share};
@@ -92,12 +94,19 @@ impl Host<'_> {
             _ if is_pairwise => slot_len(size),
             _ => 2 * slot_len(size),
         };
+        let is_root = sends && signature.collective == Collective::Broadcast;
+        let stores = if is_root { self.stores.choose(signature.block_len()) } else { None };
+        let timed = stores.map(|stores| (stores, Instant::now()));
         for range in pieces(signature.block_len(), piece_len) {
             self.rounds += 1;
             if sends && is_pairwise {
                 self.stage_blocks(call, &range);
             } else if sends && self.others().any(|member| signature.receives(member)) {
-                self.slot(me, 0, range.len()).write(call.input.part(range.clone()));
+                let (slot, piece) = (self.slot(me, 0, range.len()), call.input.part(range.clone()));
+                match stores {
+                    Some(Stores::NonTemporal) => slot.write_past_cache(piece),
+                    _ => slot.write(piece),
+                }
             }
             self.take_step();
             if sends && receives {
@@ -114,6 +123,9 @@ impl Host<'_> {
                 call.place_of(sender).part(range.clone()).write_piece(slot.span(), total);
             }
             self.local.pause().await;
+        }
+        if let Some((stores, start)) = timed {
+            self.stores.record(stores, signature.block_len(), start.elapsed());
         }
     }
 
