@@ -46,7 +46,8 @@ fn main() -> ExitCode {
 }
 
 fn settings() -> Result<Config> {
-    rucx_ucs::log_to_stderr(Config::from_env()?.log_level());
-    // Again, now that its warnings have somewhere to go.
-    Ok(Config::from_env()?)
+    let config = Config::from_env()?;
+    rucx_ucs::log_to_stderr(config.log_level());
+    config.log_warnings();
+    Ok(config)
 }

@@ -259,7 +259,7 @@ fn log_once(warning: &str) {
                 && (logged.len() == REMEMBERED || logged.insert(warning.into()))
         })
     };
-    if tracing::enabled!(tracing::Level::WARN) && is_new() {
+    if tracing::event_enabled!(tracing::Level::WARN) && is_new() {
         crate::log!(warn, "{warning}");
     }
 }
