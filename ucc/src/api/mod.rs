@@ -7,7 +7,6 @@ mod builder;
 mod collectives;
 mod communicator;
 mod group;
-mod lent;
 mod operation;
 mod regroup;
 mod shape;

@@ -4,9 +4,9 @@
 use std::fmt;
 use std::sync::Arc;
 
+use maybe_dangling::MaybeDangling;
 use rucx_ucs::{Deadline, Result};
 
-use super::lent::Lent;
 use super::{Buffers, Communicator, View, ViewMut};
 use crate::call::{Call, Layout, Message, Signature, Task};
 use crate::engine::{Stream, Ticket};
@@ -83,10 +83,10 @@ impl<B> Operation<'_, B> {
     ///
     /// The buffers must stay alive and unused for as long as a stream has the task.
     #[inline]
-    pub(super) unsafe fn into_task(self) -> (Result<Task>, Lent<B>) {
-        let mut buffers = Lent::new(self.buffers);
+    pub(super) unsafe fn into_task(self) -> (Result<Task>, MaybeDangling<B>) {
+        let mut buffers = MaybeDangling::new(self.buffers);
         // SAFETY: passed on to the caller.
-        let task = unsafe { self.kind.task(self.communicator, (self.operands)(buffers.get_mut())) };
+        let task = unsafe { self.kind.task(self.communicator, (self.operands)(&mut buffers)) };
         (task, buffers)
     }
 }
@@ -151,7 +151,7 @@ impl<B> fmt::Debug for Operation<'_, B> {
 #[must_use = "dropping a request loses its result and its buffers"]
 pub struct Request<B: Send + 'static = ()> {
     tickets: Tickets,
-    buffers: Option<Lent<B>>,
+    buffers: Option<MaybeDangling<B>>,
     /// A group's buffers, which are not handed back.
     kept: Vec<Box<dyn Send>>,
     /// The receive to withdraw if the request is dropped.
@@ -163,7 +163,7 @@ pub(super) type Tickets = Vec<(Arc<Stream>, Result<Ticket>)>;
 
 impl<B: Send + 'static> Request<B> {
     pub(super) fn new(tickets: Tickets, buffers: B, kept: Vec<Box<dyn Send>>) -> Self {
-        Self { tickets, buffers: Some(Lent::new(buffers)), kept, receive: None }
+        Self { tickets, buffers: Some(MaybeDangling::new(buffers)), kept, receive: None }
     }
 
     /// Whether it has ended, so that [`wait`](Self::wait) would not block.
@@ -186,7 +186,7 @@ impl<B: Send + 'static> Request<B> {
     {
         let outcome = wait_for_all(&self.tickets, deadline.into());
         let buffers = self.buffers.take().expect("only this call and `drop` take them");
-        buffers.into_inner().with(outcome)
+        MaybeDangling::into_inner(buffers).with(outcome)
     }
 
     fn running(&self) -> impl Iterator<Item = (&Arc<Stream>, Ticket)> {

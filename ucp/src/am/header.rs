@@ -32,7 +32,7 @@ impl<'a> ActiveHeader<'a> {
 }
 
 /// An active message whose bytes are still in its transport, where the peer could change them.
-/// They stay there until the message is [released](super::Core::release_in_place).
+/// They stay there until the message is [released](crate::raw::Core::release_in_place).
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct InPlace {

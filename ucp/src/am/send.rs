@@ -29,11 +29,11 @@ impl Core {
         )?
     }
 
-    /// Sends an active message, which the peer gets as an [`Event::Message`](super::Event::Message).
+    /// Sends an active message, which the peer gets as an [`Event::Message`](crate::raw::Event::Message).
     ///
     /// # Safety
     ///
-    /// See the [module](super).
+    /// See the [module](crate::raw#safety).
     #[inline(always)]
     pub unsafe fn am_send(
         &mut self,

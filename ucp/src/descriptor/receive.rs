@@ -20,7 +20,7 @@ impl Core {
     ///
     /// # Safety
     ///
-    /// See the [module](super).
+    /// See the [module](crate::raw#safety).
     #[inline(always)]
     pub unsafe fn recv_message(&mut self, id: MessageId, mut data: Data) -> Result<Posted> {
         // SAFETY: passed on to the caller.
@@ -65,7 +65,7 @@ impl Core {
     ///
     /// # Safety
     ///
-    /// See the [module](super).
+    /// See the [module](crate::raw#safety).
     pub unsafe fn copy_message(&mut self, id: MessageId, data: Data) -> Result<Posted> {
         // SAFETY: passed on to the caller.
         unsafe { self.receive(id, data, false) }

@@ -6,15 +6,15 @@ use std::ptr::NonNull;
 use rucx_ucs::Error;
 
 /// The part of a caller's own request object that receives an outcome. See
-/// [`Core::complete_into`](super::Core::complete_into).
+/// [`Core::complete_into`](crate::raw::Core::complete_into).
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Completion {
-    /// As [`Outcome::word`](super::Outcome::word).
+    /// As [`Outcome::word`](crate::raw::Outcome::word).
     pub word: u64,
-    /// As [`Outcome::len`](super::Outcome::len).
+    /// As [`Outcome::len`](crate::raw::Outcome::len).
     pub len: usize,
-    /// As [`Outcome::error`](super::Outcome::error).
+    /// As [`Outcome::error`](crate::raw::Outcome::error).
     pub error: Option<Error>,
     next: Option<CompletionPtr>,
 }

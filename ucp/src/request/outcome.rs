@@ -34,7 +34,7 @@ pub struct Outcome {
     pub word: u64,
     /// The true length of a message that was received, or the bytes read from a stream.
     pub len: usize,
-    /// What a receive or a read has consumed, for [`put_back`](super::Core::put_back).
+    /// What a receive or a read has consumed, for [`put_back`](crate::raw::Core::put_back).
     pub receipt: Receipt,
     /// Why it failed. After a truncation, the other fields hold too.
     pub error: Option<Error>,

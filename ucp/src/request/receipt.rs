@@ -10,7 +10,7 @@ pub(crate) const ACTIVE: u64 = 3;
 /// The connection came from a listener, so closing it discards its messages.
 pub(crate) const DIALLED: u64 = 4;
 
-/// Where a received message came from, for [`Core::put_back`].
+/// Where a received message came from, for [`Core::put_back`](crate::raw::Core::put_back).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Receipt {
     /// The endpoint, or the active message whose data was received.

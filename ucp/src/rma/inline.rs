@@ -123,7 +123,7 @@ impl Core {
     ///
     /// # Safety
     ///
-    /// See the [module](super).
+    /// See the [module](crate::raw#safety).
     #[inline(always)]
     pub unsafe fn get_inline(
         &mut self,

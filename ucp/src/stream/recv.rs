@@ -22,7 +22,7 @@ impl Core {
     ///
     /// # Safety
     ///
-    /// See the [module](super).
+    /// See the [module](crate::raw#safety).
     pub unsafe fn stream_recv(
         &mut self,
         endpoint: EndpointId,

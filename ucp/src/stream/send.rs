@@ -17,7 +17,7 @@ impl Core {
     ///
     /// # Safety
     ///
-    /// See the [module](super).
+    /// See the [module](crate::raw#safety).
     #[inline]
     pub unsafe fn stream_send(&mut self, endpoint: EndpointId, data: Data) -> Result<Posted> {
         if data.is_empty() {

@@ -19,7 +19,7 @@ impl Core {
     ///
     /// # Safety
     ///
-    /// See the [module](super).
+    /// See the [module](crate::raw#safety).
     #[inline(always)]
     pub unsafe fn tag_recv(&mut self, selector: Selector, data: Data) -> Result<Posted> {
         match self.find_message(selector) {
@@ -40,7 +40,7 @@ impl Core {
     ///
     /// # Safety
     ///
-    /// See the [module](super).
+    /// See the [module](crate::raw#safety).
     #[inline(always)]
     pub unsafe fn post_recv(&mut self, selector: Selector, data: Data) -> Result<RequestId> {
         self.state.check_source(selector)?;

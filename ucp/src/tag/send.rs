@@ -17,7 +17,7 @@ impl Core {
     ///
     /// # Safety
     ///
-    /// See the [module](super).
+    /// See the [module](crate::raw#safety).
     #[inline(always)]
     pub unsafe fn tag_send(
         &mut self,

@@ -12,7 +12,7 @@ use crate::ids::ListenerId;
 pub(super) const MARK: u8 = b'C';
 pub(super) const VERSION: u8 = 1;
 
-/// A caller that waits for an answer. Any worker can [accept](Core::accept) it; dropping rejects it.
+/// A caller that waits for an answer. Any worker can [accept](crate::raw::Core::accept) it; dropping rejects it.
 #[derive(Debug)]
 pub struct ConnectionRequest(pub(super) Box<Caller>);
 
@@ -57,12 +57,12 @@ impl ConnectionRequest {
         self.0.socket.peer_addr()
     }
 
-    /// The caller's [private data](ConnectOptions::private_data).
+    /// The caller's [private data](crate::ConnectOptions::private_data).
     pub fn private_data(&self) -> &[u8] {
         &self.0.private_data
     }
 
-    /// Fails the caller's endpoint with [`Rejected`](Status::Rejected) and this reason.
+    /// Fails the caller's endpoint with [`Rejected`](crate::Status::Rejected) and this reason.
     pub fn reject(self, reason: &str) {
         self.0.socket.reject(reason);
     }

@@ -1,5 +1,4 @@
 //! What a worker does with a peer that skips its checks or talks nonsense.
-
 #![allow(unsafe_code)]
 
 use rucx_testkit::{Rng, for_seeds, until};

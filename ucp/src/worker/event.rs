@@ -9,7 +9,7 @@ use crate::wireup::connection_request::ConnectionRequest;
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event {
-    /// A [watched](super::Core::watch) request is over, and its outcome can be taken.
+    /// A [watched](crate::raw::Core::watch) request is over, and its outcome can be taken.
     Completed {
         /// The request.
         request: RequestId,
@@ -24,7 +24,7 @@ pub enum Event {
         message: MessageId,
     },
     /// The active messages of an endpoint are no longer wanted; see
-    /// [`discard_unread`](super::Core::discard_unread).
+    /// [`discard_unread`](crate::raw::Core::discard_unread).
     Discarded {
         /// The endpoint.
         endpoint: EndpointId,

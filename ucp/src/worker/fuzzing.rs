@@ -1,6 +1,7 @@
 //! The fuzz target of this layer: a real worker, whose peer says anything. See the folder `fuzz`.
 //!
 //! Each buffer is freed the moment that its operation is over, so a sanitizer sees any later touch.
+#![allow(unsafe_code)]
 
 use std::sync::LazyLock;
 

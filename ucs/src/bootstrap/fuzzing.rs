@@ -84,7 +84,7 @@ fn rank(script: &mut Script<'_>) {
     for frame in [part(0), part(1), Message::encode_receipt(crate::Status::Ok)] {
         say(script.damage(frame.to_vec()).into());
     }
-    let connection = Connection::new(Channel::new(OwnedFd::from(ours).into()));
+    let connection = Connection::new(Channel::new(OwnedFd::from(ours).into()), None);
     let joined = Joined { connection, shares_process: false };
     let met = Bootstrap::meet(joined, member, &config, Deadline::from(NOW).start());
     let Ok(mut job) = met.inspect_err(check_error) else { return };
