@@ -8,15 +8,15 @@ use std::fmt;
 use std::io::{IoSlice, Read};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 use super::cipher::{Cipher, MAX_PLAINTEXT_BYTES};
 use super::frame::{Encoded, Frame, HEADER_BYTES, Header, Kind, Packet, protocol_error};
-use super::task::Io;
+use super::task::{Io, after};
 use super::{MAX_PACKET_FDS, Watchdog, socket, sys};
 use crate::descriptors::duplicate;
 use crate::fork::CloseOnFork;
@@ -27,6 +27,37 @@ const READ_AHEAD_BYTES: usize = 64 << 10;
 const FRAMES_PER_WRITE: usize = 64;
 /// What a queued frame costs beyond its bytes.
 const FRAME_OVERHEAD_BYTES: usize = 64;
+
+/// The kernel lets a user's processes have only as many descriptors in flight as one may have open.
+/// They drain as their receivers read, but no event says so, and a sender can only try again.
+#[derive(Default)]
+struct Throttle {
+    since: Option<Instant>,
+}
+
+impl Throttle {
+    const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+    const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+    const WARN_AFTER: Duration = Duration::from_secs(10);
+
+    fn note_refusal(&mut self) {
+        static WARNED: Once = Once::new();
+        if self.since.get_or_insert_with(Instant::now).elapsed() >= Self::WARN_AFTER {
+            WARNED.call_once(|| {
+                crate::log!(
+                    warn,
+                    "still waiting to pass a descriptor to a peer: this user has more of them \
+                     unread on Unix sockets than RLIMIT_NOFILE allows; resume the processes that \
+                     are stopped, or raise the limit (`ulimit -n`)"
+                );
+            });
+        }
+    }
+
+    fn pause(&self) -> Option<Duration> {
+        self.since.map(|since| since.elapsed().clamp(Self::SHORTEST_PAUSE, Self::LONGEST_PAUSE))
+    }
+}
 
 /// Frames that wait for a socket, which need not exist yet.
 #[derive(Default)]
@@ -112,14 +143,16 @@ pub struct Channel {
     socket: CloseOnFork<Arc<OwnedFd>>,
     incoming: Incoming,
     pub(crate) outbox: Outbox,
+    throttle: Throttle,
     encryption: Option<Box<Encryption>>,
 }
 
 impl Channel {
     /// Frames on a connected, non-blocking stream socket.
     pub fn new(socket: Arc<OwnedFd>) -> Self {
-        let (socket, (incoming, outbox, encryption)) = (CloseOnFork::new(socket), <_>::default());
-        Self { socket, incoming, outbox, encryption }
+        let (socket, (incoming, outbox, throttle, encryption)) =
+            (CloseOnFork::new(socket), <_>::default());
+        Self { socket, incoming, outbox, throttle, encryption }
     }
 
     /// The socket, to watch it.
@@ -196,7 +229,11 @@ impl Channel {
         }
         // Writing first spares copies of the descriptors, for which there may be no room.
         let is_idle = self.outbox.frames.is_empty();
-        let sent = if is_idle { write(&self.socket, &[IoSlice::new(&frame)], fds)? } else { 0 };
+        let sent = if is_idle {
+            write(&self.socket, &[IoSlice::new(&frame)], fds, &mut self.throttle)?
+        } else {
+            0
+        };
         if sent < frame.len() {
             let unsent = if sent == 0 { fds } else { &[] };
             let fds = unsent.iter().map(duplicate).collect::<Result<_, _>>();
@@ -238,7 +275,8 @@ impl Channel {
     fn write_some(&mut self) -> Result<usize> {
         let Some(Encryption { sending, unsent, .. }) = self.encryption.as_deref_mut() else {
             let Some((slices, fds)) = self.outbox.next_write() else { return Ok(0) };
-            return write(&self.socket, &slices, fds).inspect(|&sent| self.outbox.advance(sent));
+            return write(&self.socket, &slices, fds, &mut self.throttle)
+                .inspect(|&sent| self.outbox.advance(sent));
         };
         if unsent.is_empty() {
             if self.outbox.frames.is_empty() {
@@ -246,23 +284,33 @@ impl Channel {
             }
             *unsent = sending.encrypt(self.outbox.take(MAX_PLAINTEXT_BYTES));
         }
-        let sent = write(&self.socket, &[IoSlice::new(unsent)], &[])?;
+        let sent = write(&self.socket, &[IoSlice::new(unsent)], &[], &mut self.throttle)?;
         *unsent = unsent.split_off(sent);
         Ok(sent)
     }
 
     /// What to wait for once `flush` has run and `try_receive` has found nothing.
     pub fn interest(&self) -> Interest {
-        if self.unsent_frames() == 0 { Interest::Read } else { Interest::ReadOrWrite }
+        let waits_for_room = self.unsent_frames() > 0 && self.throttle.since.is_none();
+        if waits_for_room { Interest::ReadOrWrite } else { Interest::Read }
+    }
+
+    /// When to call `flush` again, if the kernel takes no more of this user's descriptors for now.
+    pub fn retry_at(&self) -> Option<Instant> {
+        self.throttle.pause().map(after)
     }
 
     /// The next frame, whose body may have `limit` bytes. Abandoning the wait loses nothing.
     pub async fn receive(&mut self, io: &Io, limit: usize) -> Result<Frame> {
         loop {
             self.flush()?;
-            match self.try_receive(limit)? {
-                Some(frame) => return Ok(frame),
-                None => io.ready(&self.socket, self.interest()).await?,
+            if let Some(frame) = self.try_receive(limit)? {
+                return Ok(frame);
+            }
+            let ready = io.ready(&self.socket, self.interest());
+            match self.retry_at() {
+                Some(time) => io.within(time, ready).await.unwrap_or(Ok(()))?,
+                None => ready.await?,
             }
         }
     }
@@ -366,16 +414,26 @@ fn read(
     }
 }
 
-fn write(socket: &OwnedFd, slices: &[IoSlice<'_>], fds: &[OwnedFd]) -> Result<usize> {
+fn write(
+    socket: &OwnedFd,
+    slices: &[IoSlice<'_>],
+    fds: &[OwnedFd],
+    throttle: &mut Throttle,
+) -> Result<usize> {
     let fds: Vec<_> = fds.iter().map(AsRawFd::as_raw_fd).collect();
     let rights = [ControlMessage::ScmRights(&fds)];
     let control = if fds.is_empty() { &[] } else { &rights[..] };
-    match sendmsg::<()>(socket.as_raw_fd(), slices, control, MsgFlags::MSG_NOSIGNAL, None) {
+    let outcome = sendmsg::<()>(socket.as_raw_fd(), slices, control, MsgFlags::MSG_NOSIGNAL, None);
+    match outcome {
+        Err(Errno::ETOOMANYREFS) => throttle.note_refusal(),
+        _ => throttle.since = None,
+    }
+    match outcome {
         Ok(sent) => Ok(sent),
-        Err(Errno::EAGAIN | Errno::EINTR) => Ok(0),
+        Err(Errno::EAGAIN | Errno::EINTR | Errno::ETOOMANYREFS) => Ok(0),
         // Reading reports this, after whatever the peer said last.
         Err(Errno::EPIPE | Errno::ECONNRESET) => Ok(slices.iter().map(|it| it.len()).sum()),
-        Err(errno @ (Errno::ETOOMANYREFS | Errno::ENOMEM | Errno::ENOBUFS)) => {
+        Err(errno @ (Errno::ENOMEM | Errno::ENOBUFS)) => {
             Err(Error::os("send a control message", errno))
         }
         Err(errno) => Err(lost(errno)),

@@ -39,7 +39,7 @@ struct Shared {
     handler: Option<Arc<dyn LinkHandler>>,
     aborted: AtomicBool,
     ended: AtomicBool,
-    /// Set for when the watchdog is due.
+    /// Set for when the watchdog is due, or on a Unix socket for when to pass descriptors again.
     timer: Timer,
     /// `None` once the link has ended.
     open: Mutex<Option<Open>>,
@@ -130,7 +130,7 @@ impl Link {
             let (weak, timeout) = (WeakLink(link.clone()), peer.failure_timeout);
             let handler = owner.negotiator.handler(weak, timeout, &mut data_socket);
             let link = link.clone();
-            let timer = events.timer(move || drop(link.upgrade().inspect(|it| it.check_host())));
+            let timer = events.timer(move || drop(link.upgrade().inspect(|it| it.on_timer())));
             Shared { id, owner, handler, aborted, ended, timer, open }
         });
         let watch = |fd, interest, handler: fn(&Shared)| {
@@ -231,7 +231,8 @@ impl Open {
         }
     }
 
-    fn update_interest(&mut self) -> Result<()> {
+    fn update_interest(&mut self, timer: &Timer) -> Result<()> {
+        self.channel.retry_at().inspect(|&time| timer.fire_at(time));
         let wanted = self.channel.interest();
         if std::mem::replace(&mut self.interest, wanted) == wanted {
             return Ok(());
@@ -239,9 +240,9 @@ impl Open {
         self.watch.set_interest(wanted)
     }
 
-    fn next_frame(&mut self) -> Result<Option<Frame>> {
+    fn next_frame(&mut self, timer: &Timer) -> Result<Option<Frame>> {
         self.channel.flush()?;
-        self.update_interest()?;
+        self.update_interest(timer)?;
         self.channel.try_receive(MAX_PACKET_BYTES)
     }
 
@@ -261,7 +262,14 @@ impl Shared {
         }
         open.channel.send(Kind::Control, &[&packet.bytes], &packet.fds)?;
         open.tell_watchdog(&self.timer, |it, socket| it.note_write(socket, packet.bytes.len()));
-        open.update_interest()
+        open.update_interest(&self.timer)
+    }
+
+    fn on_timer(&self) {
+        if lock(&self.open).as_ref().is_some_and(|open| open.channel.retry_at().is_some()) {
+            self.serve();
+        }
+        self.check_host();
     }
 
     fn check_host(&self) {
@@ -282,7 +290,8 @@ impl Shared {
     /// Handles a batch of frames, and says whether there may be more.
     fn serve(&self) -> bool {
         (0..BATCH).all(|_| {
-            let frame = lock(&self.open).as_mut().map_or(Ok(None), Open::next_frame);
+            let frame =
+                lock(&self.open).as_mut().map_or(Ok(None), |open| open.next_frame(&self.timer));
             let outcome = frame.and_then(|it| it.map_or(Ok(false), |frame| self.handle(frame)));
             outcome.map_err(|error| self.end(Some(error))).unwrap_or(false)
         })
