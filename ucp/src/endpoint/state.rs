@@ -226,11 +226,20 @@ impl Endpoint {
 pub(crate) struct Dialling {
     pub(crate) candidates: VecDeque<Candidate>,
     pub(crate) timeout: Option<Duration>,
+    /// The best transport that was tried, and why it failed.
+    pub(crate) first_failure: Option<(usize, Error)>,
     pub(crate) last_failure: Option<Status>,
     /// Whether a listener has introduced another host, which may reach this one though not the reverse.
     pub(crate) is_introduced_from_afar: bool,
     /// Set once no transport is left, to end the wait for the peer's own dial.
     pub(crate) expiry: Option<Timer>,
+}
+
+impl Dialling {
+    pub(crate) fn note_failure(&mut self, transport: usize, error: &Error) {
+        self.first_failure.get_or_insert_with(|| (transport, error.clone()));
+        self.last_failure = Some(error.status());
+    }
 }
 
 #[cold]

@@ -106,6 +106,7 @@ impl State {
             candidates: candidates.into(),
             timeout,
             last_failure: None,
+            first_failure: None,
             is_introduced_from_afar: is_remote && self.transports.shares_a_network(address),
             expiry: None,
         }));
@@ -133,7 +134,7 @@ impl State {
                     return self.add_lane(uct, id, lane, transport, false);
                 }
                 Err(error) => {
-                    dialling.last_failure = Some(error.status());
+                    dialling.note_failure(transport, &error);
                     endpoint
                         .ruled_out
                         .push((self.transports[transport].resource.to_string(), error));
@@ -255,9 +256,13 @@ impl State {
                 (transport.fragment + 1).min(transport.rendezvous_from).min(transport.direct_from);
             endpoint.route =
                 Some(Route { lane: id, transport: lane.transport, whole_below, inline_below: 0 });
-            (endpoint.dialling, endpoint.transport) = (None, Some(lane.transport));
+            endpoint.transport = Some(lane.transport);
             let (peer, transport) = (endpoint.peer_worker, &transport.resource);
             rucx_ucs::log!(debug, peer, %transport, "connected");
+            if let Some((failed, error)) = endpoint.dialling.take().and_then(|it| it.first_failure)
+            {
+                self.transports.warn_of_fallback(failed, &error, lane.transport);
+            }
             self.progress_endpoint(uct, owner);
         }
     }
@@ -275,7 +280,7 @@ impl State {
         let name = self.transports[transport].resource.to_string();
         match endpoint.dialling.as_mut().filter(|_| endpoint.main == Some(lane)) {
             Some(dialling) => {
-                dialling.last_failure = Some(error.status());
+                dialling.note_failure(transport, &error);
                 endpoint.ruled_out.push((name, error));
                 (endpoint.main, endpoint.transport) = (None, None);
                 self.dial_next(uct, id);

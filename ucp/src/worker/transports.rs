@@ -3,6 +3,7 @@
 //! Every choice here follows from capabilities and costs, and none from a transport's name.
 
 use std::ops::Index;
+use std::sync::Once;
 
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{
@@ -124,6 +125,8 @@ pub(crate) struct Transports {
     /// The cheapest comes first.
     open: Vec<Transport>,
     unavailable: Vec<(String, Error)>,
+    /// The transports whose failed dials have been warned of, each with the status.
+    warned: Vec<(&'static str, Status)>,
 }
 
 impl Transports {
@@ -143,6 +146,8 @@ impl Transports {
                 Err(error) => unavailable.push((name, error)),
             }
         }
+        let failed = unavailable.iter().filter(|(_, why)| why.status() != Status::NoDevice);
+        let failed = Vec::from_iter(failed.cloned());
         let missing = context.uct().missing_transports().into_iter();
         let missing = missing.map(|(name, error)| {
             (name.to_owned(), context.allows_transport(name).err().unwrap_or(error))
@@ -156,7 +161,23 @@ impl Transports {
             return Err(explain(status, "no transport can be used", &unavailable));
         }
         open.sort_by(|a, b| a.cost().total_cmp(&b.cost()));
-        Ok(Self { open, unavailable })
+        if !failed.is_empty() {
+            static WARNED: Once = Once::new();
+            let warning = explain(Status::NoDevice, "some transports could not be opened", &failed);
+            WARNED.call_once(|| rucx_ucs::log!(warn, "{}; the others take over", warning.cause()));
+        }
+        Ok(Self { open, unavailable, warned: Vec::new() })
+    }
+
+    /// Logs that a peer is on the transport `used` because the dial on `failed` was not successful,
+    /// if `used` is a slower kind. All peers with the same trouble share one warning.
+    pub(crate) fn warn_of_fallback(&mut self, failed: usize, error: &Error, used: usize) {
+        let (better, slower) = (&self.open[failed].resource, &self.open[used].resource);
+        let key = (better.transport, error.status());
+        if failed < used && better.transport != slower.transport && !self.warned.contains(&key) {
+            self.warned.push(key);
+            rucx_ucs::log!(warn, "a peer is reached over {slower}, since {better} failed: {error}");
+        }
     }
 
     pub(crate) fn address(&self, uct: &Uct) -> Result<Address> {
