@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
+use rucx_ucs::descriptors::duplicate;
 use rucx_ucs::net::{
     Acceptor, Caller, Channel, Credentials, DialTimeout, Failures, Io, Kind, MAX_BODY_BYTES,
     Proven, race_with_fallbacks,
@@ -274,9 +275,19 @@ impl Shared {
         }
         let peer = PeerWatch::start(&self.medium, channel, self.failure_timeout(&request))?;
         let (session, answer) = self.owner.negotiator.answer(offer)?;
+        let answer = self.for_peer(channel, &answer)?.unwrap_or(answer);
         answer.check_size()?;
         channel.send(Kind::Answer, &[&answer.bytes], &answer.fds)?;
         Ok(Some((request, peer, session)))
+    }
+
+    /// A copy of `packet` with the negotiator's descriptor for the same user, if the peer is to have one.
+    fn for_peer(&self, channel: &Channel, packet: &Packet) -> Result<Option<Packet>> {
+        let extra = self.owner.negotiator.same_user_fd().filter(|_| channel.peer_is_same_user());
+        let Some(extra) = extra else { return Ok(None) };
+        let fds = packet.fds.iter().chain([extra]).map(duplicate).collect::<Result<_, _>>();
+        let fds = fds.map_err(|error| Error::os("pass a descriptor", error))?;
+        Ok(Some(Packet { bytes: packet.bytes.clone(), fds }))
     }
 
     /// Posts `Up`. Only a link that this side accepted has `private_data`.
@@ -384,7 +395,9 @@ impl Dial {
         let peer = PeerWatch::start(&self.shared.medium, &proven.channel, self.failure_timeout)?;
         let mut pending = PendingRequest(None);
         let proven = pending.0.insert(proven);
-        proven.send_request(&self.request)?;
+        proven.send_request(
+            self.shared.for_peer(&proven.channel, &self.request)?.as_ref().unwrap_or(&self.request),
+        )?;
         let data_socket = if self.shared.has_data_socket() {
             Some(proven.open_data_socket(io).await?)
         } else {

@@ -17,6 +17,7 @@ mod tests;
 
 use std::any::Any;
 use std::net::TcpStream;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -101,6 +102,11 @@ pub(crate) trait Negotiator: Send + Sync {
 
     /// The dialler's session.
     fn finish(&self, state: Opaque, answer: Packet) -> Result<Opaque>;
+
+    /// A descriptor to add at the end of the offer or the answer, only if the peer is this user.
+    fn same_user_fd(&self) -> Option<&OwnedFd> {
+        None
+    }
 
     /// Whether the acceptor's `Up` must wait until the dialler has run `finish`.
     fn needs_confirmation(&self) -> bool {

@@ -1,24 +1,47 @@
 //! One peer: its two rings, its doorbell and its mapped allocations.
 
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
 
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv, send};
-use rucx_ucs::Error;
+use rucx_ucs::{Error, Result, Status};
 
 use super::board::{Board, Visitor};
-use super::layout::{Lane, RECORD_HEADER, Rings};
+use super::layout::{Lane, MAX_MESSAGE, RECORD_HEADER, Rings};
 use super::mappings::Mappings;
-use super::ring::{Corrupt, LOOKAHEAD, Receiver, Record, Sender, Slot};
-use super::stores::StoreChoice;
+use super::pool::Leases;
+use super::ring::{Corrupt, Kind, LOOKAHEAD, Receiver, Record, Sender, Slot};
+use super::stores::{CHOOSE_FROM, StoreChoice};
 use super::wipe::Wiper;
 use super::wireup::Session;
+use super::words::Words;
 use crate::link::Link;
-use crate::memory::Cpu;
-use crate::{Handoff, Span};
+use crate::memory::{Cpu, Segment};
+use crate::{Handoff, Span, SpanMut};
 
 /// While nothing comes back, payloads from this length on take the bulk ring, which is deeper.
 const STREAM_IN_BULK_FROM: usize = 512;
+
+/// The payload of a pooled record: a word with the message's offset and, above that, its length.
+const POOLED_BYTES: usize = 8;
+
+/// Where a connection puts the payloads that are too long for a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum BulkPath {
+    Undecided,
+    Ring,
+    Pool,
+}
+
+/// What outlives a connection while either side may still read a payload.
+pub(super) struct Closed {
+    pub(super) rings: Rings,
+    #[expect(dead_code, reason = "it stays mapped for a payload that is held")]
+    pub(super) peer_pool: Option<Segment>,
+    pub(super) bell: OwnedFd,
+    pub(super) leases: Leases,
+}
 
 pub(super) struct Connection {
     pub(super) segment: Rings,
@@ -31,8 +54,13 @@ pub(super) struct Connection {
     pub(super) was_used: bool,
     /// The length of the message that last found no room.
     pub(super) blocked_len: Option<usize>,
+    pub(super) bulk_path: BulkPath,
+    /// Whether the bulk ring has pages.
     pub(super) holds_bulk: bool,
-    pub(super) stores: StoreChoice,
+    pub(super) leases: Leases,
+    /// Only two processes of one user have each other's pools.
+    pub(super) peer_pool: Option<Segment>,
+    stores: StoreChoice,
     pub(super) mappings: Mappings,
     pub(super) bell: OwnedFd,
     pub(super) link: Link,
@@ -45,7 +73,7 @@ pub(super) struct Connection {
 
 impl Connection {
     pub(super) fn new(session: Session, link: Link) -> Self {
-        let Session { segment, peer_board, bell, dialled, may_drop_fence } = session;
+        let Session { segment, peer_board, peer_pool, bell, dialled, may_drop_fence } = session;
         Self {
             segment: Rings::new(segment),
             receiver: Receiver::new::<Rings>(Lane::new(!dialled)),
@@ -54,7 +82,10 @@ impl Connection {
             is_polled: false,
             was_used: false,
             blocked_len: None,
+            bulk_path: BulkPath::Undecided,
             holds_bulk: false,
+            leases: Leases::new(Lane::new(dialled)),
+            peer_pool: peer_pool.filter(|_| link.is_same_user()),
             stores: StoreChoice::default(),
             mappings: Mappings::default(),
             bell,
@@ -66,6 +97,12 @@ impl Connection {
         }
     }
 
+    /// Ends the link.
+    pub(super) fn close(self) -> Closed {
+        let Self { segment: rings, peer_pool, bell, leases, .. } = self;
+        Closed { rings, peer_pool, bell, leases }
+    }
+
     #[inline(always)]
     pub(super) fn has_news(&self) -> bool {
         self.receiver.has_news(&self.segment) || self.ending.is_some()
@@ -74,11 +111,45 @@ impl Connection {
     /// Finds room for a payload of `len` bytes.
     #[inline(always)]
     pub(super) fn reserve(&mut self, len: usize) -> Result<Option<Slot>, Corrupt> {
-        self.sender.reserve(&self.segment, len, self.has_sent && len >= STREAM_IN_BULK_FROM)
+        let prefers_bulk =
+            len >= STREAM_IN_BULK_FROM && self.has_sent && self.bulk_path != BulkPath::Pool;
+        self.sender.reserve(&self.segment, len, prefers_bulk)
+    }
+
+    /// Copies a payload to the room that `reserve` gave, and publishes its record.
+    #[inline(always)]
+    pub(super) fn write(&mut self, slot: Slot, record: Record, payload: &[Span<'_>]) -> Result<()> {
+        copy(&mut self.stores, self.segment.bytes().slice(slot.payload, record.len)?, payload)?;
+        self.publish(slot, record);
+        Ok(())
+    }
+
+    /// Finds room for the record of a pooled message.
+    pub(super) fn reserve_pooled(&mut self) -> Result<Option<Slot>, Corrupt> {
+        self.reserve(POOLED_BYTES)
+    }
+
+    /// Copies a payload to its room in the pool.
+    pub(super) fn fill(&mut self, room: SpanMut<'_>, payload: &[Span<'_>]) -> Result<()> {
+        copy(&mut self.stores, room, payload)
+    }
+
+    /// Publishes a message whose payload lies at `offset` of this side's pool.
+    pub(super) fn publish_pooled(&mut self, slot: Slot, record: Record, offset: usize) {
+        self.segment.store(slot.payload, (record.len as u64) << 32 | offset as u64, Relaxed);
+        self.publish(slot, Record { kind: Kind::Pooled, len: POOLED_BYTES, ..record });
+    }
+
+    /// The message that a pooled record names, unless no sender would have written that record.
+    pub(super) fn pooled_payload(&self, record: Record, at: usize) -> Option<Span<'_>> {
+        let word = (record.len == POOLED_BYTES).then(|| self.segment.load(at, Relaxed))?;
+        let (offset, len) = (word as u32 as usize, (word >> 32) as usize);
+        let pool = self.peer_pool.as_ref().filter(|_| len <= MAX_MESSAGE)?;
+        pool.bytes().as_span().slice(offset, len).ok()
     }
 
     #[inline(always)]
-    pub(super) fn publish(&mut self, slot: Slot, record: Record) {
+    fn publish(&mut self, slot: Slot, record: Record) {
         let lines = self.sender.lines_of(slot);
         if self.sender.publish(&self.segment, slot, record) {
             self.hint();
@@ -153,12 +224,25 @@ impl Connection {
                 send(self.bell.as_raw_fd(), &[0], MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
         }
     }
+}
 
-    /// Silences the doorbell, and says whether it can ring again.
-    pub(super) fn silence_bell(&self) -> bool {
-        matches!(
-            recv(self.bell.as_raw_fd(), &mut [0; 64], MsgFlags::MSG_DONTWAIT),
-            Ok(1..) | Err(Errno::EAGAIN | Errno::EINTR)
-        )
-    }
+#[inline(always)]
+fn copy(stores: &mut StoreChoice, mut room: SpanMut<'_>, payload: &[Span<'_>]) -> Result<()> {
+    if room.len() < CHOOSE_FROM { room.gather(payload) } else { stores.copy(room, payload) }
+}
+
+/// Silences a doorbell, and says whether it can ring again.
+pub(super) fn silence_bell(bell: &OwnedFd) -> bool {
+    matches!(
+        recv(bell.as_raw_fd(), &mut [0; 64], MsgFlags::MSG_DONTWAIT),
+        Ok(1..) | Err(Errno::EAGAIN | Errno::EINTR)
+    )
+}
+
+#[cold]
+pub(super) fn corrupt() -> Error {
+    Error::new(
+        Status::IoError,
+        "the shared ring is corrupt: the peer has written something that rucx never would",
+    )
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use rucx_ucs::fuzzing::Script;
 
 use super::board::{BOARD_BYTES, Board, Visitor};
-use super::layout::{LINE, Lane, MAX_MESSAGE, RING_LINES, Rings};
+use super::layout::{LINE, Lane, MAX_MESSAGE, POOL_BYTES, RING_LINES, Rings};
 use super::ring::{Kind, Receiver, Record, Sender};
 use super::wireup::Wireup;
 use crate::fuzzing::Victim;
@@ -20,8 +20,10 @@ pub fn ring(input: &[u8]) {
     let script = &mut Script(input);
     let mut victim = Victim::new("shm".into());
     let (_, board) = Segment::create(c"fuzz", BOARD_BYTES).unwrap();
-    let wireup = Wireup { board, regions: Default::default(), asked: Default::default() };
-    let (state, offer) = wireup.offer(&Default::default()).unwrap();
+    let (_, pool) = Segment::create(c"fuzz", POOL_BYTES).unwrap();
+    let wireup = Wireup { board, pool, regions: Default::default(), asked: Default::default() };
+    let (state, mut offer) = wireup.offer(&Default::default()).unwrap();
+    offer.fds.push(wireup.pool);
     let (segment, _bell) = *state.downcast::<(Segment, OwnedFd)>().unwrap();
     let (mut rogue, answer) = Rogue::join(&mut victim, offer);
     let board = Board::new(Segment::attach(answer.fds[0].as_fd(), BOARD_BYTES).unwrap());
@@ -64,6 +66,14 @@ pub fn ring(input: &[u8]) {
                 let word = script.pick([lines, bulk, others[0], others[1], others[2], anywhere]);
                 let before = rings.word(word).load(Relaxed);
                 rings.word(word).store(before.wrapping_add(script.word(&[1, 64])), SeqCst);
+            }
+            11 => {
+                if let Ok(Some(slot)) = sender.reserve(rings, 8, false) {
+                    let word = (script.size() as u64) << 32 | script.word(&[0, POOL_BYTES as u64]);
+                    rings.word(slot.payload).store(word, SeqCst);
+                    let record = Record { kind: Kind::Pooled, id: script.u8(), header: 0, len: 8 };
+                    sender.publish(rings, slot, record);
+                }
             }
             8 => board.word(script.size() * 8).store(script.word(&[]), SeqCst),
             9 | 10 => {

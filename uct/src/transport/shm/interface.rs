@@ -8,13 +8,12 @@ use std::time::Instant;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use rucx_ucs::{Error, Result, Status};
 
-use super::bulk::BulkRings;
-use super::connection::Connection;
+use super::connection::{BulkPath, Closed, Connection, corrupt, silence_bell};
 use super::layout::{MAX_ONE_LINE, Rings};
 use super::mappings::revoked;
 use super::polling::{Polled, Poller};
 use super::ring::{Corrupt, Kind, Record};
-use super::stores::CHOOSE_FROM;
+use super::sending::SendSpace;
 use super::vigil::Vigil;
 use super::wireup::Wireup;
 use super::words::Words;
@@ -35,36 +34,41 @@ pub(super) struct Shm {
     connections: PerEndpoint<Connection>,
     poller: Poller,
     vigil: Vigil,
-    /// The endpoints that wait for room in their ring.
-    blocked: Vec<EndpointId>,
+    space: SendSpace,
+    /// The connections whose payloads in their peers' pools have been taken, and not yet freed.
+    owing: Vec<EndpointId>,
     /// The rounds until the next that has chores.
     rounds_left: u32,
-    /// While an endpoint is blocked every round has chores, and this counts towards the next sweep.
-    blocked_rounds: u32,
+    /// While an endpoint is blocked or owes, every round has chores. This counts towards a sweep.
+    busy_rounds: u32,
     sweeps: u32,
     /// The connection whose credits were kept back for a payload that is held.
     withheld: Option<EndpointId>,
-    /// The rings of a closed connection, while a payload in them is held.
-    retired: Option<Arc<Segment>>,
-    bulk_rings: BulkRings,
+    /// A closed connection, while a payload of it is held.
+    retired: Option<Closed>,
     bells: Epoll,
     wireup: Arc<Wireup>,
     worker: Signaller,
 }
 
 impl Shm {
-    pub(super) fn new(board: Segment, wireup: Arc<Wireup>, worker: Signaller) -> Result<Self> {
+    pub(super) fn new(
+        board: Segment,
+        space: SendSpace,
+        wireup: Arc<Wireup>,
+        worker: Signaller,
+    ) -> Result<Self> {
         Ok(Self {
             connections: PerEndpoint::default(),
             poller: Poller::new(board),
             vigil: Vigil::default(),
-            blocked: Vec::new(),
+            space,
+            owing: Vec::new(),
             rounds_left: SWEEP_PERIOD,
-            blocked_rounds: 0,
+            busy_rounds: 0,
             sweeps: 0,
             withheld: None,
             retired: None,
-            bulk_rings: BulkRings::default(),
             bells: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
                 .map(|epoll| Epoll(rucx_ucs::descriptors::move_high(epoll.0)))
                 .map_err(|errno| Error::os("open an shm interface", errno))?,
@@ -97,27 +101,18 @@ impl Shm {
         let Ok(Some(slot)) = connection.reserve(record.len) else {
             return Err(self.block(endpoint, record.len));
         };
-        let mut room = connection.segment.bytes().slice(slot.payload, record.len)?;
-        if record.len < CHOOSE_FROM {
-            room.gather(payload)?;
-        } else {
-            connection.stores.copy(room, payload)?;
-        }
-        connection.publish(slot, record);
-        if slot.is_in_bulk() && !std::mem::replace(&mut connection.holds_bulk, true) {
-            self.bulk_rings.add(endpoint, &mut self.connections);
+        if !slot.is_in_bulk() || connection.bulk_path == BulkPath::Ring {
+            connection.write(slot, record, payload)?;
+        } else if !self.space.send_long(endpoint, &mut self.connections, record, payload)? {
+            return Err(self.block(endpoint, record.len));
         }
         Ok(Handoff::Done)
     }
 
-    /// Remembers a send that found no room. If corrupt credits are why, `unblock` finds them again.
+    /// Remembers a send that found no room.
     fn block(&mut self, endpoint: EndpointId, len: usize) -> Error {
-        if self
-            .connections
-            .get_mut(endpoint)
-            .is_some_and(|connection| connection.blocked_len.replace(len).is_none())
-        {
-            self.blocked.push(endpoint);
+        let connection = self.connections.get_mut(endpoint);
+        if connection.is_some_and(|connection| self.space.block(endpoint, connection, len)) {
             self.rounds_left = 1;
             // Only arming asks the peer to ring for space, so whoever sleeps must arm again.
             if self.poller.is_asleep() {
@@ -125,20 +120,6 @@ impl Shm {
             }
         }
         Status::NoResource.into()
-    }
-
-    fn unblock(&mut self, events: &mut Events) {
-        self.blocked.retain(|&endpoint| {
-            let Some(connection) = self.connections.get_mut(endpoint) else { return false };
-            match connection.reserve(connection.blocked_len.unwrap_or(0)) {
-                Ok(None) => return true,
-                Ok(Some(_)) => events.push(Event::Writable { endpoint }),
-                Err(Corrupt) => events.down(endpoint, corrupt()),
-            }
-            connection.sender.want_space(&connection.segment, false);
-            connection.blocked_len = None;
-            false
-        });
     }
 
     /// A round of `progress` that has more to do than to poll.
@@ -150,25 +131,37 @@ impl Shm {
         }
         if self.rounds_left == 0 {
             if directions.contains(Directions::SEND) {
-                self.unblock(events);
+                self.space.unblock(&mut self.connections, events);
             }
-            self.blocked_rounds += 1;
-            if self.blocked.is_empty() || self.blocked_rounds >= SWEEP_PERIOD {
+            let is_early = !self.owing.is_empty() || self.space.has_blocked();
+            self.free_pooled(events);
+            self.busy_rounds += 1;
+            if !is_early || self.busy_rounds >= SWEEP_PERIOD {
                 self.sweep(events);
             }
-            self.rounds_left = if self.blocked.is_empty() { SWEEP_PERIOD } else { 1 };
+            self.rounds_left = if self.space.has_blocked() { 1 } else { SWEEP_PERIOD };
         }
         self.poller.find_news().is_some()
     }
 
     fn sweep(&mut self, events: &Events) {
-        (self.blocked_rounds, self.sweeps) = (0, (self.sweeps + 1) % IDLE_SWEEPS);
+        (self.busy_rounds, self.sweeps) = (0, (self.sweeps + 1) % IDLE_SWEEPS);
         self.end_holding(events);
         self.poller.sweep(&mut self.connections);
         if self.sweeps == 0 {
             self.note_held(events);
             self.poller.drop_idle(&mut self.connections, events.held);
-            self.bulk_rings.reclaim(&mut self.connections);
+        }
+        if self.sweeps == 0 || self.space.has_overflow() {
+            self.space.reclaim(&mut self.connections);
+        }
+    }
+
+    /// Frees the pooled payloads that have been delivered, since their senders' other peers may be
+    /// waiting for that room.
+    fn free_pooled(&mut self, events: &Events) {
+        for endpoint in self.owing.extract_if(.., |endpoint| events.held != Some(*endpoint)) {
+            self.connections.get_mut(endpoint).into_iter().for_each(Connection::return_credits);
         }
     }
 
@@ -181,7 +174,7 @@ impl Shm {
     /// Frees what was kept for a payload that is no longer held.
     fn end_holding(&mut self, events: &Events) {
         if let Some(endpoint) = self.withheld.take_if(|endpoint| events.held != Some(*endpoint)) {
-            self.retired = None;
+            self.retired.take().into_iter().for_each(|closed| self.space.linger(closed));
             self.connections.get_mut(endpoint).into_iter().for_each(Connection::return_credits);
         }
     }
@@ -220,6 +213,13 @@ impl Shm {
             Ok(Some(taken @ (Record { kind: Kind::Message, .. }, _))) => {
                 present(endpoint, connection, taken, events)
             }
+            Ok(Some((record @ Record { kind: Kind::Pooled, .. }, at))) => {
+                present_pooled(endpoint, connection, (record, at), events);
+                if !self.owing.contains(&endpoint) {
+                    self.owing.push(endpoint);
+                }
+                self.rounds_left = 1;
+            }
             Ok(Some((record, _))) => {
                 connection.was_used = true;
                 events.push(Event::Immediate { endpoint, value: record.header as u32 });
@@ -237,7 +237,7 @@ impl Shm {
         let count = self.bells.wait(&mut rung, EpollTimeout::ZERO).unwrap_or(0);
         for event in &rung[..count] {
             if let Some((_, connection)) = self.connections.at_mut(event.data() as usize)
-                && !connection.silence_bell()
+                && !silence_bell(&connection.bell)
             {
                 let _ = self.bells.delete(&connection.bell);
             }
@@ -276,17 +276,25 @@ fn present(
     connection.note_arrival();
 }
 
+#[inline(never)]
+fn present_pooled(
+    endpoint: EndpointId,
+    connection: &mut Connection,
+    (record, at): (Record, usize),
+    events: &mut Events,
+) {
+    let Some(payload) = connection.pooled_payload(record, at) else {
+        return events.down(endpoint, corrupt());
+    };
+    let (Record { id, header, .. }, len) = (record, payload.len());
+    events.present(Arrival { endpoint, id, header, len, resident: payload });
+    connection.note_arrival();
+    connection.receiver.hasten_credits();
+}
+
 #[inline(always)]
 fn range<'a>(mapping: &'a Mapping, remote: Remote<'_>) -> Result<SpanMut<'a>> {
     mapping.span().slice(remote.offset as usize, remote.len)
-}
-
-#[cold]
-fn corrupt() -> Error {
-    Error::new(
-        Status::IoError,
-        "the shared ring is corrupt: the peer has written something that rucx never would",
-    )
 }
 
 impl Transport for Shm {
@@ -328,12 +336,12 @@ impl Transport for Shm {
         let _ = self.bells.delete(&connection.bell);
         connection.mappings.abandon(&self.wireup);
         self.poller.remove(endpoint, &mut connection);
+        self.space.remove(endpoint, &connection);
         if events.held == Some(endpoint) {
             self.note_held(events);
-            self.retired = Some(connection.segment.share());
-        }
-        if connection.holds_bulk {
-            self.bulk_rings.remove(endpoint);
+            self.retired = Some(connection.close());
+        } else {
+            self.space.linger(connection.close());
         }
     }
 
@@ -360,15 +368,12 @@ impl Transport for Shm {
             return Ok(false);
         }
         self.silence_bells();
-        self.bulk_rings.reclaim(&mut self.connections);
-        for &endpoint in &self.blocked {
-            if let Some(connection) = self.connections.get_mut(endpoint) {
-                connection.sender.want_space(&connection.segment, true);
-            }
-        }
+        self.space.reclaim(&mut self.connections);
+        self.space.want_space(&mut self.connections);
         self.note_held(events);
         let asleep = self.poller.fall_asleep(&mut self.connections, events.held);
-        self.unblock(events);
+        self.space.unblock(&mut self.connections, events);
+        self.space.set_alarm();
         Ok(asleep)
     }
 

@@ -11,6 +11,8 @@ pub(super) const MAX_INLINE: usize = 2048 - RECORD_HEADER;
 /// 64 KiB, and room for the prefix of the layer above.
 pub(super) const MAX_MESSAGE: usize = 65 << 10;
 pub(super) const BULK_BYTES: usize = 1 << 20;
+/// The size of an interface's pool, which is a segment of its own.
+pub(super) const POOL_BYTES: usize = 2 << 20;
 
 /// Words with different writers lie this far apart, since CPUs fetch lines in pairs.
 const APART: usize = 128;

@@ -1,8 +1,8 @@
 //! `shm`: a ring per direction and peer, in a sealed memfd that the control socket carries.
 //!
 //! It needs no `/dev/shm` and no shared PID or IPC namespace, and leaves nothing behind. A message
-//! is copied into its ring at once. Put, get and atomics are loads and stores on the peer's
-//! allocation, which is mapped on first use.
+//! is copied at once, into its ring or into the sender's pool. Put, get and atomics are loads and
+//! stores on the peer's allocation, which is mapped on first use.
 
 mod board;
 mod bulk;
@@ -16,7 +16,9 @@ mod mappings;
 mod model;
 mod placement;
 mod polling;
+mod pool;
 mod ring;
+mod sending;
 mod stores;
 #[cfg(test)]
 mod tests;
@@ -30,7 +32,8 @@ use std::sync::Arc;
 use rucx_ucs::Result;
 
 use self::interface::Shm;
-use self::layout::{MAX_INLINE, MAX_MESSAGE};
+use self::layout::{MAX_INLINE, MAX_MESSAGE, POOL_BYTES};
+use self::sending::SendSpace;
 use self::wireup::Wireup;
 use super::{Domain, Opened, Setup};
 use crate::link::Medium;
@@ -64,10 +67,12 @@ impl Domain for ShmDomain {
 
     fn open(&self, setup: Setup<'_>) -> Result<Opened> {
         let (board, board_fd) = Segment::create(c"rucx-board", board::BOARD_BYTES)?;
+        let (pool, pool_fd) = Segment::create(c"rucx-pool", POOL_BYTES)?;
         // Registering takes milliseconds, which are better spent here than in a handshake.
         crate::memory::fence::has_heavy_fence();
         let wireup = Arc::new(Wireup {
             board: board_fd,
+            pool: pool_fd,
             regions: setup.services.regions.clone(),
             asked: Default::default(),
         });
@@ -85,7 +90,10 @@ impl Domain for ShmDomain {
             bandwidth: 16e9,
             ..InterfaceAttributes::default()
         };
-        let backend = Box::new(Shm::new(board, wireup.clone(), setup.worker.clone())?);
+        let worker = setup.worker.clone();
+        let space =
+            SendSpace::new(pool, setup.services.async_context.timer(move || worker.signal()));
+        let backend = Box::new(Shm::new(board, space, wireup.clone(), setup.worker.clone())?);
         Ok(Opened { backend, attributes, wireup: Some((Medium::Unix, wireup)) })
     }
 }

@@ -41,6 +41,8 @@ pub(super) enum Kind {
     Message = 1,
     /// The header is the value of a put with immediate.
     Immediate = 2,
+    /// A message whose payload lies in the sender's pool. The record's own is a word that says where.
+    Pooled = 3,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -266,6 +268,11 @@ impl Sender {
         words.store(self.lane.wants_space(), wanted.into(), Relaxed);
     }
 
+    /// The lines sent so far.
+    pub(super) fn lines_sent(&self) -> u64 {
+        self.head.line
+    }
+
     /// The bulk bytes sent so far.
     pub(super) fn bulk_sent(&self) -> u64 {
         self.head.bulk
@@ -362,8 +369,8 @@ impl Receiver {
     pub(super) fn take<W: Words>(&mut self, words: &W) -> Result<Option<(Record, usize)>, Corrupt> {
         let (at, last_lap) = self.next_descriptor::<W>();
         let (descriptor, header) = words.load_pair(at);
-        let sized =
-            [Kind::Message, Kind::Immediate].map(|kind| (kind, self.size_in(descriptor, kind)));
+        let sized = [Kind::Message, Kind::Immediate, Kind::Pooled]
+            .map(|kind| (kind, self.size_in(descriptor, kind)));
         let Some((kind, size)) = sized.into_iter().find(|&(_, size)| size <= MAX_SIZE) else {
             return if is_new_descriptor(descriptor, last_lap) { Err(Corrupt) } else { Ok(None) };
         };
@@ -373,6 +380,11 @@ impl Receiver {
             self.credits_due = 0;
         }
         Ok(Some((Record { kind, id: descriptor as u8, header, len: slot.len }, slot.payload)))
+    }
+
+    /// Makes credits due for what has been taken, however little.
+    pub(super) fn hasten_credits(&mut self) {
+        self.credits_due = 0;
     }
 
     #[inline(always)]
@@ -538,7 +550,7 @@ mod tests {
     fn a_descriptor_or_a_credit_that_no_peer_would_write_is_corruption() {
         let too_long = MESSAGE | (MAX_SIZE as u64 + 1) << SIZE_SHIFT;
         for descriptor in
-            [1, 3 << KIND_SHIFT, MESSAGE | 1 << STAMP_SHIFT, MESSAGE | 1 << 63, too_long]
+            [1, 1 << SIZE_SHIFT, MESSAGE | 1 << STAMP_SHIFT, MESSAGE | 1 << 63, too_long]
         {
             let (segment, _, mut receiver) = ring();
             segment.store(LANE.ring, descriptor, Relaxed);

@@ -1,6 +1,7 @@
 //! shm's part of the handshake, and the handing out of allocations. It runs on the async context.
 //!
-//! The dialler makes the segment and the doorbell, and the two sides swap their boards.
+//! The dialler makes the segment and the doorbell, and the two sides swap their boards. Two
+//! processes of one user swap their pools too.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -12,15 +13,15 @@ use rucx_ucs::wire::{Reader, printable};
 use rucx_ucs::{Error, Result, Status};
 
 use super::board::BOARD_BYTES;
-use super::layout::SEGMENT_BYTES;
+use super::layout::{POOL_BYTES, SEGMENT_BYTES};
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
 use crate::memory::fence::has_heavy_fence;
 use crate::memory::{Registry, Segment};
 use crate::{ConnectOptions, RegionId, RegionSlice};
 
 const MARK: u8 = b'M';
-/// Covers the layout of the segment and of the board.
-const VERSION: u8 = 1;
+/// Covers the layout of the segment, the board and the pool.
+const VERSION: u8 = 2;
 
 const MAP: u8 = 1;
 const MAPPED: u8 = 2;
@@ -28,6 +29,7 @@ const NOT_MAPPED: u8 = 3;
 
 pub(super) struct Wireup {
     pub(super) board: OwnedFd,
+    pub(super) pool: OwnedFd,
     pub(super) regions: Arc<Registry>,
     /// The allocations that have been asked for. No other answer is taken, which bounds the mailbox.
     pub(super) asked: Mutex<Vec<Question>>,
@@ -37,6 +39,7 @@ pub(super) struct Wireup {
 pub(super) struct Session {
     pub(super) segment: Segment,
     pub(super) peer_board: Segment,
+    pub(super) peer_pool: Option<Segment>,
     /// A socket, since a send on one can neither block nor raise a signal, whatever the peer does.
     pub(super) bell: OwnedFd,
     pub(super) dialled: bool,
@@ -106,22 +109,41 @@ impl Negotiator for Wireup {
     }
 
     fn answer(&self, offer: Packet) -> Result<(Opaque, Packet)> {
-        let (may_drop_fence, [segment, bell, board]) = read_greeting(offer)?;
+        let (may_drop_fence, [segment, bell, board], peer_pool) = read_greeting(offer)?;
         let (segment, peer_board) = (
             Segment::attach(segment.as_fd(), SEGMENT_BYTES)?,
             Segment::attach(board.as_fd(), BOARD_BYTES)?,
         );
         Ok((
-            Box::new(Session { segment, peer_board, bell, dialled: false, may_drop_fence }),
+            Box::new(Session {
+                segment,
+                peer_board,
+                peer_pool,
+                bell,
+                dialled: false,
+                may_drop_fence,
+            }),
             self.greeting(Vec::new())?,
         ))
     }
 
     fn finish(&self, state: Opaque, answer: Packet) -> Result<Opaque> {
         let (segment, bell) = *state.downcast::<(Segment, OwnedFd)>().expect("`offer` made it");
-        let (may_drop_fence, [board]) = read_greeting(answer)?;
+        let (may_drop_fence, [board], peer_pool) = read_greeting(answer)?;
         let peer_board = Segment::attach(board.as_fd(), BOARD_BYTES)?;
-        Ok(Box::new(Session { segment, peer_board, bell, dialled: true, may_drop_fence }))
+        Ok(Box::new(Session {
+            segment,
+            peer_board,
+            peer_pool,
+            bell,
+            dialled: true,
+            may_drop_fence,
+        }))
+    }
+
+    /// Whoever maps the pool can read what is sent to all the others.
+    fn same_user_fd(&self) -> Option<&OwnedFd> {
+        Some(&self.pool)
     }
 
     /// A dialler that cannot map the board tries its next transport, and so must this side.
@@ -156,16 +178,20 @@ fn about(kind: u8, Question { id, number }: Question) -> Packet {
     Packet { bytes: [&[kind][..], &id.to_bytes(), &number.to_le_bytes()].concat(), fds: Vec::new() }
 }
 
-/// Whether both sides have heavy fences, and the peer's descriptors.
-fn read_greeting<const N: usize>(packet: Packet) -> Result<(bool, [OwnedFd; N])> {
+/// Whether both sides have heavy fences, the peer's descriptors, and its pool if it has passed that.
+fn read_greeting<const N: usize>(
+    mut packet: Packet,
+) -> Result<(bool, [OwnedFd; N], Option<Segment>)> {
     let mut reader = Reader::new(&packet.bytes, "shm greeting");
     reader.expect_format(MARK, VERSION)?;
     let may_drop_fence = reader.u8()? != 0 && has_heavy_fence();
+    let pool = if packet.fds.len() > N { packet.fds.pop() } else { None };
     Ok((
         may_drop_fence,
         packet
             .fds
             .try_into()
             .map_err(|_| reader.malformed("has the wrong number of descriptors"))?,
+        pool.map(|pool| Segment::attach(pool.as_fd(), POOL_BYTES)).transpose()?,
     ))
 }
