@@ -77,6 +77,17 @@ pub fn usual_descriptors() -> u64 {
     hard
 }
 
+/// Lowers `RLIMIT_DATA`, so that the process can allocate only `bytes` more.
+#[track_caller]
+pub fn further_memory(bytes: u64) {
+    assert_in_child();
+    let status = std::fs::read_to_string("/proc/self/status").expect("/proc");
+    let field = status.lines().find_map(|line| line.strip_prefix("VmData:")?.strip_suffix("kB"));
+    let kib: u64 = field.and_then(|it| it.trim().parse().ok()).expect("the kernel has that line");
+    let limit = (kib << 10) + bytes;
+    setrlimit(Resource::RLIMIT_DATA, limit, limit).expect("a limit can be lowered");
+}
+
 /// Lowers `RLIMIT_MEMLOCK`, and gives up the capabilities with which root would ignore it.
 ///
 /// Capabilities belong to threads, so call this before starting any.

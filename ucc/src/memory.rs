@@ -202,12 +202,12 @@ pub(crate) struct Scratch(Vec<u8>);
 
 impl Scratch {
     /// `len` bytes at the start of a cache line, with whatever they last held.
-    pub(crate) fn take(&mut self, len: usize) -> Sink<'_> {
+    pub(crate) fn take(&mut self, len: usize) -> rucx_ucs::Result<Sink<'_>> {
         if self.0.len() < len + 64 {
-            self.0 = vec![0; len + 64];
+            self.0 = rucx_ucs::heap::zeroed(len + 64)?;
         }
         let start = self.0.as_ptr().align_offset(64);
-        Sink::from(&mut self.0[start..start + len])
+        Ok(Sink::from(&mut self.0[start..start + len]))
     }
 }
 

@@ -31,6 +31,8 @@ pub mod fork;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 
+pub mod heap;
+
 mod log;
 pub use log::log_to_stderr;
 

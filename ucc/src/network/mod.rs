@@ -148,7 +148,7 @@ impl<'a> Network<'a> {
                 if receives { call.output.elements(&range, element_size) } else { Sink::empty() };
             let partial = match leads {
                 true if receives && partial_size == element_size => output,
-                true => self.partial.take(range.len() * partial_size),
+                true => self.partial.take(range.len() * partial_size)?,
                 false => Sink::empty(),
             };
             let to_leader = Signature {
@@ -186,7 +186,7 @@ impl<'a> Network<'a> {
         for range in pieces(signature.count, (SEGMENT / local.size).max(RINGS_FROM) / partial_size)
         {
             let block_len = range.len() * partial_size;
-            let partial = self.partial.take(local.size * block_len);
+            let partial = self.partial.take(local.size * block_len)?;
             let block_of = |rank| partial.block(rank, block_len);
             for rank in 0..local.size {
                 widen.convert(
@@ -247,7 +247,7 @@ async fn follow<'a>(
         match (step.receive, &mut reduction) {
             (Some(from), Some((reducer, scratch))) if step.combines => {
                 let place = locate(from.blocks);
-                let incoming = scratch.take(place.len());
+                let incoming = scratch.take(place.len())?;
                 local
                     .exchange(TagClass::Collective, send, [(team.rank_of(from.peer), incoming)])
                     .await?;

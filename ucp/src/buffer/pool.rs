@@ -4,7 +4,8 @@
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
-use rucx_ucs::{Error, Result, Status};
+use rucx_ucs::Result;
+use rucx_ucs::heap::{Headroom, out_of_memory};
 
 /// Every block starts on this boundary.
 pub(crate) const ALIGNMENT: usize = 16;
@@ -24,13 +25,13 @@ pub(crate) struct Block {
 unsafe impl Send for Block {}
 
 impl Block {
-    fn allocate(capacity: usize) -> Result<Self> {
+    #[inline(never)]
+    fn allocate(capacity: usize, headroom: &mut Headroom) -> Result<Self> {
+        headroom.spend(capacity)?;
         let layout = Layout::from_size_align(capacity, ALIGNMENT).ok();
         // SAFETY: `Pool::take` never asks for less than `SMALLEST` bytes.
         let start = layout.and_then(|layout| NonNull::new(unsafe { alloc::alloc(layout) }));
-        start.map(|start| Self { start, capacity }).ok_or_else(|| {
-            Error::new(Status::NoMemory, format!("cannot allocate {capacity} bytes for a message"))
-        })
+        start.map(|start| Self { start, capacity }).ok_or_else(|| out_of_memory(capacity))
     }
 
     #[inline]
@@ -61,6 +62,7 @@ impl Drop for Block {
 pub(crate) struct Pool {
     classes: Vec<Vec<Block>>,
     idle_bytes: usize,
+    pub(crate) headroom: Headroom,
 }
 
 /// The class that serves `len` bytes, and the capacity of its blocks.
@@ -76,7 +78,7 @@ impl Pool {
     #[inline]
     pub(crate) fn take(&mut self, len: usize) -> Result<Block> {
         if len > LARGEST {
-            return Block::allocate(len);
+            return Block::allocate(len, &mut self.headroom);
         }
         let (class, capacity) = class_of(len);
         match self.classes.get_mut(class).and_then(Vec::pop) {
@@ -84,7 +86,7 @@ impl Pool {
                 self.idle_bytes -= capacity;
                 Ok(block)
             }
-            None => Block::allocate(capacity),
+            None => Block::allocate(capacity, &mut self.headroom),
         }
     }
 
@@ -125,6 +127,6 @@ mod tests {
         let start = block.as_ptr();
         pool.give(block);
         assert_eq!(pool.take(999).unwrap().as_ptr(), start);
-        assert_eq!(pool.take(usize::MAX).unwrap_err().status(), Status::NoMemory);
+        assert_eq!(pool.take(usize::MAX).unwrap_err().status(), rucx_ucs::Status::NoMemory);
     }
 }

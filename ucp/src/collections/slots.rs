@@ -33,7 +33,7 @@ impl<T: Default> Slots<T> {
     /// Adds the record that `make` returns.
     #[inline(always)]
     pub(crate) fn insert_with(&mut self, make: impl FnOnce() -> T) -> (Id, &mut T) {
-        if self.vacant as usize >= self.slots.len() {
+        if self.is_full() {
             self.grow();
         }
         let (id, slot) =
@@ -53,6 +53,12 @@ impl<T: Default> Slots<T> {
 }
 
 impl<T> Slots<T> {
+    /// Whether the next record needs a new slot.
+    #[inline(always)]
+    pub(crate) fn is_full(&self) -> bool {
+        self.vacant as usize >= self.slots.len()
+    }
+
     /// The id that the next record will get.
     #[inline(always)]
     pub(crate) fn next_id(&self) -> Id {

@@ -99,6 +99,9 @@ impl State {
             envelope;
         let (awaits_match, data_len) =
             (sender != 0, if data_state == DataState::AtSender { 0 } else { len });
+        if self.store.messages.is_full() {
+            self.store.admit_slot()?;
+        }
         let block = match class != Class::Tagged || data_len > INLINE {
             true => Some(self.store.make_room(class, header_len, data_len)?),
             false => None,

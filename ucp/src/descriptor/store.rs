@@ -8,7 +8,7 @@ use crate::buffer::pool;
 use crate::buffer::pool::{Block, Pool};
 use crate::collections::owner_index::OwnerIndex;
 use crate::collections::slots::Slots;
-use crate::credit::balance::Budget;
+use crate::credit::balance::{Budget, ENVELOPE};
 use crate::ids::{EndpointId, MessageId, RequestId};
 use crate::options::WorkerOptions;
 
@@ -76,6 +76,13 @@ impl DescriptorStore {
         let (block, descriptor) = (self.filling.remove(&filler)?, self.messages.get_mut(id.0)?);
         (descriptor.body, descriptor.data_state) = (Body::Block(block, 0), DataState::Complete);
         Some(descriptor)
+    }
+
+    /// Checks that there is memory for one more descriptor, and its entries in the worker's queues.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn admit_slot(&mut self) -> Result<()> {
+        self.pool.headroom.grow_tables(ENVELOPE)
     }
 
     /// A block for a message's bytes, and the offset of its data.

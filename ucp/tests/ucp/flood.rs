@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rucx_testkit::{Child, Usage, heap_bytes, heavy, patience, pattern, rdma, spawn};
+use rucx_testkit::{Child, Usage, heap_bytes, heavy, patience, pattern, rdma, restrict, spawn};
 use rucx_ucp::*;
 
 use crate::harness::*;
@@ -12,6 +12,38 @@ crate::on_every_transport!(
     a_wanted_message_gets_past_unwanted_data
 );
 crate::on_every_transport!(connections: heavy_a_flood_stays_within_the_budget_and_in_order);
+
+#[test]
+fn a_receiver_that_runs_out_of_memory_loses_the_sender_and_lives() {
+    let kinds = [("tag", 8), ("tag", 200), ("tag", 30_000), ("active", 8), ("stream", 100)];
+    let over_shm = kinds.map(|(kind, len)| ("shm", kind, len));
+    for (transport, kind, len) in over_shm.into_iter().chain([("tcp", "tag", 30_000_usize)]) {
+        let mut child = spawn(format!("{transport} UNEXPECTED_LIMIT=8G"), |mut parent, case| {
+            let worker = context(&case, 1).worker().unwrap();
+            let address: String = parent.exchange(&worker.address().to_string());
+            let endpoint = worker.connect(&address.parse().unwrap()).unwrap();
+            endpoint.connected().wait(patience()).unwrap();
+            restrict::further_memory(8 << 20);
+            parent.barrier();
+            let error = endpoint.disconnected().wait(patience()).unwrap();
+            assert_eq!(error.status(), Status::NoMemory, "{error}");
+        });
+        let worker = context(transport, 0).worker().unwrap();
+        let address: String = child.exchange(&worker.address().to_string());
+        let endpoint = worker.connect(&address.parse().unwrap()).unwrap();
+        endpoint.connected().wait(patience()).unwrap();
+        child.barrier();
+        let payload = vec![7; len];
+        let send = || match kind {
+            "tag" => endpoint.send(1, &payload[..]).wait(patience()).map(drop),
+            "active" => endpoint.send_message(1, &[], &payload[..]).wait(patience()).map(drop),
+            _ => endpoint.write(&payload[..]).wait(patience()).map(drop),
+        };
+        let error = (0..1_000_000).find_map(|_| send().err()).expect("the receiver kept it all");
+        assert_ne!(error.status(), Status::TimedOut, "{transport}, {kind}, {len}");
+        child.join();
+    }
+}
 
 fn heavy_a_flood_stays_within_the_budget_and_in_order(case: &str) {
     // In a child, where no other test's allocations are counted.

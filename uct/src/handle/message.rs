@@ -160,7 +160,9 @@ impl<'a, M: Mode> Message<'a, M> {
                 "the message is still arriving: use `receive_into`",
             ));
         }
-        let mut bytes = vec![0; headroom + self.len()];
+        let (mut bytes, len) = (Vec::new(), headroom.saturating_add(self.len()));
+        bytes.try_reserve_exact(len).map_err(|_| rucx_ucs::heap::out_of_memory(len))?;
+        bytes.resize(len, 0);
         self.read(0, &mut bytes[headroom..])?;
         Ok(bytes)
     }

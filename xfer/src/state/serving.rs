@@ -194,7 +194,7 @@ impl State {
         let caller = self.callers.get(&endpoint).ok_or_else(out_of_turn)?;
         match message {
             Message::Sync { number } => self.tell(endpoint, &Message::Synced { number }.to_bytes()),
-            Message::Notify { job, .. } if !self.notifications.has_room() => {
+            Message::Notify { job, bytes, .. } if !self.notifications.has_room_for(bytes.len()) => {
                 self.tell(endpoint, &Message::Notified { job, queued: false }.to_bytes());
             }
             Message::Notify { job, list, bytes } => {

@@ -1,6 +1,6 @@
 //! Reading a data socket: frames into a borrowed buffer, streams straight to where they belong.
 
-use rucx_ucs::{Error, Result};
+use rucx_ucs::{Error, Result, heap};
 
 use super::frame::{self, Cursor, Frame, MAX_FRAME, Window};
 use super::pool::Pool;
@@ -108,11 +108,11 @@ fn within<'a>(
 impl Inbox {
     /// Reads once. All complete frames, and all of a stream's bytes, must have been taken before.
     #[inline]
-    pub(super) fn read(&mut self, pool: &mut Pool<Box<[u8]>>, socket: &DataSocket) -> Read {
+    pub(super) fn read(&mut self, pool: &mut Pool<Box<[u8]>>, socket: &DataSocket) -> Result<Read> {
         if self.buffer.is_empty() {
             self.buffer = pool.take();
             if self.buffer.is_empty() {
-                self.buffer = vec![0; BUFFER_BYTES].into();
+                self.buffer = heap::zeroed(BUFFER_BYTES)?.into();
             }
         }
         if self.start == self.end {
@@ -122,13 +122,13 @@ impl Inbox {
             (self.start, self.end) = (0, self.end - self.start);
         }
         if let Some(read) = self.stream.is_some().then(|| self.read_stream(socket)).flatten() {
-            return read;
+            return Ok(read);
         }
         let room = &mut self.buffer[self.end..];
         let outcome = socket.receiver().read(socket, room);
         let read = classify(outcome, room.len());
         self.end += outcome.ok().flatten().unwrap_or(0);
-        read
+        Ok(read)
     }
 
     /// `None` if the next bytes have nowhere to go but the buffer.

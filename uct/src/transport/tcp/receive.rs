@@ -35,7 +35,8 @@ impl Connection {
     #[inline]
     pub(super) fn poll(&mut self, common: &mut Common) -> bool {
         self.expect_bytes();
-        let found = !self.reading.has_ended && self.read(common);
+        // `next_message` meets a lack of memory again, and reports it.
+        let found = !self.reading.has_ended && self.read(common).unwrap_or(true);
         if !found {
             self.inbox.release(&mut common.buffers);
         }
@@ -134,7 +135,7 @@ impl Connection {
                 let len = frame.inline + frame.stream.unwrap_or(0);
                 return Ok(Some(Message { id, header, len, resident: frame.inline }));
             }
-            if self.reading.reads_left == 0 || self.reading.has_ended || !self.read(common) {
+            if self.reading.reads_left == 0 || self.reading.has_ended || !self.read(common)? {
                 return Ok(None);
             }
         }
@@ -142,8 +143,8 @@ impl Connection {
 
     /// Says whether anything came, the end included.
     #[inline]
-    fn read(&mut self, common: &mut Common) -> bool {
-        let read = match self.inbox.read(&mut common.buffers, &self.socket) {
+    fn read(&mut self, common: &mut Common) -> Result<bool> {
+        let read = match self.inbox.read(&mut common.buffers, &self.socket)? {
             Read::Nothing if self.is_abandoned() => Read::End,
             read => read,
         };
@@ -154,7 +155,7 @@ impl Connection {
             // The peer may not know. If it closed the socket itself, its goodbye settles the matter.
             self.socket.tell_peer(Control::Lost);
         }
-        read != Read::Nothing
+        Ok(read != Read::Nothing)
     }
 
     fn serve(&mut self, frame: Frame, common: &mut Common, events: &mut Events) -> Result<()> {

@@ -5,6 +5,8 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use rucx_ucs::heap;
+
 use super::sys;
 
 /// The most that one connection holds: many times a kernel's usual send buffer.
@@ -42,7 +44,7 @@ impl Spill {
     pub(super) fn fill(&mut self, socket: &TcpStream, wanted: usize) -> usize {
         let room = (MAX_CONNECTION_BYTES.saturating_sub(self.held))
             .min(MAX_INTERFACE_BYTES.saturating_sub(self.budget.0.load(Relaxed)));
-        let mut chunk = vec![0; wanted.min(MAX_CHUNK_BYTES).min(room)];
+        let mut chunk = heap::zeroed(wanted.min(MAX_CHUNK_BYTES).min(room)).unwrap_or_default();
         if chunk.is_empty() {
             return 0;
         }
