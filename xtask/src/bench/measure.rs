@@ -57,7 +57,7 @@ impl Results {
             }
             Method::SeparateRuns { rounds_share, mut contenders } => {
                 contenders.retain(|it| is_installed(&it.0));
-                let rounds = (f64::from(effort.rounds) * rounds_share).ceil() as usize;
+                let rounds = (f64::from(effort.rounds) * rounds_share).ceil().max(1.0) as usize;
                 self.separate_runs(runner, rounds, contenders, &rows)
             }
         };
@@ -88,24 +88,27 @@ impl Results {
         contenders: Vec<(Identity, Program)>,
         rows: &[Row],
     ) -> Measured {
-        let unit = rows[0].unit;
+        let read = |output: String| -> Result<Vec<f64>> {
+            rows.iter().map(|row| Ok(field(&output, row.unit.field)? * row.unit.scale)).collect()
+        };
         let mut contenders = Vec::from_iter(contenders.into_iter().map(|it| (it, Vec::new())));
         for _ in 0..rounds {
             contenders.retain_mut(|(((label, role, _), program), figures)| {
-                let figure = program(runner).and_then(|output| field(&output, unit.field));
+                let figure = program(runner).and_then(read);
                 let figure = figure.inspect_err(|error| {
                     eprintln!("{}, {label}: {error:#}", rows[0].name);
                     self.note(format!("{label} failed or hung"), rows);
                     self.has_failed |= *role == Role::Ours;
                 });
-                figure.map(|figure| figures.push(figure * unit.scale)).is_ok()
+                figure.map(|figure| figures.push(figure)).is_ok()
             });
         }
-        let round = |round: usize| Round {
+        let round = |row: usize, round: usize| Round {
             line_ns: None,
-            figures: contenders.iter().map(|it| it.1[round]).collect(),
+            figures: contenders.iter().map(|it| it.1[round][row]).collect(),
         };
-        (contenders.iter().map(|it| it.0.0).collect(), vec![(0..rounds).map(round).collect()])
+        let of_row = |row| (0..rounds).map(|index| round(row, index)).collect();
+        (contenders.iter().map(|it| it.0.0).collect(), (0..rows.len()).map(of_row).collect())
     }
 }
 

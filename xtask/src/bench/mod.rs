@@ -104,7 +104,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
             let bench = ["bench", "--package", "rucx-bench", "--bench", "micro", "--"];
             cargo().args(bench).args(arguments).run()?;
         }
-        Some(Task::Build) => programs::build(&Part::BOTH)?,
+        Some(Task::Build) => programs::build(&Part::ALL)?,
         Some(Task::Instructions(args)) => return instructions::run(args),
         None if args.show.is_empty() && args.publish.is_empty() => return measure(args),
         None => {
@@ -127,7 +127,7 @@ fn select(args: &Args) -> Result<Vec<Selection>> {
         format!("{}/{}$", part.name(), row.name).contains(filter)
     };
     let mut unknown: Vec<_> = args.filters.iter().collect();
-    let selections = Part::BOTH.map(|part| {
+    let selections = Part::ALL.map(|part| {
         let (mut groups, mut is_whole) = (part.groups(), true);
         groups.retain_mut(|Group { rows, .. }| {
             rows.retain(|row| {

@@ -16,12 +16,16 @@ pub(super) const QUICK_START: [(&str, &str); 2] = [("UCX_MODULES", "cma"), ("UCX
 
 /// Builds what the rows of `parts` run, so that no compiler disturbs them.
 pub(super) fn build(parts: &[Part]) -> Result<()> {
-    let own = parts.iter().map(|&part| if part == Part::Messages { "rucx-turns" } else { "rucx" });
+    let own = parts.iter().filter_map(|part| match part {
+        Part::Messages => Some("rucx-turns"),
+        Part::Others => Some("rucx"),
+        Part::Scale => None,
+    });
     crate::shell::build_release(&Vec::from_iter(own.chain(["rucx-probe"])))?;
     for peer in [Peer::Ompi, Peer::Mpich].into_iter().filter(|peer| peer.find().is_some()) {
         on_mpi(peer)?;
     }
-    Peer::Ompi.find().map_or(Ok(()), |_| contenders().map(drop))
+    Peer::Ompi.find().map_or(Ok(()), |_| contenders().and(mpi_scale()).map(drop))
 }
 
 pub(super) fn built(name: &str) -> PathBuf {
@@ -56,6 +60,11 @@ pub(super) fn ucp_paths() -> Result<PathBuf> {
 /// `bench/peers/mpi_peer.c`, built against one of the MPIs.
 pub(super) fn on_mpi(peer: Peer) -> Result<PathBuf> {
     compiled(&["mpi_peer"], peer, &["-lmpi"])
+}
+
+/// `bench/peers/mpi_scale.c`, built against Open MPI.
+pub(super) fn mpi_scale() -> Result<PathBuf> {
+    compiled(&["mpi_scale"], Peer::Ompi, &["-lmpi"])
 }
 
 /// Files of `bench/peers`, built against `peer`'s headers and libraries unless that has been done.

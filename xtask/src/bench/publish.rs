@@ -72,17 +72,19 @@ pub(super) fn run(part: Part, results: &Results) -> Result<()> {
         Part::Messages => {
             let tables =
                 summary::messages(all, Style::Document) + &table::messages(all, &MESSAGE_ROWS);
-            (tables + &draw(all)?, message_headlines(results))
+            (tables + &draw(all)?, Some(message_headlines(results)))
         }
         Part::Others => {
             let is_shown = |it: &&Comparison| {
                 it.peer.is_some() || matches!(it.target, Some(Target::AtMost(_)))
             };
-            (table::full(all.iter().filter(is_shown), Style::Document), other_headlines(results))
+            let table = table::full(all.iter().filter(is_shown), Style::Document);
+            (table, Some(other_headlines(results)))
         }
+        Part::Scale => (table::scale(all), None),
     };
     rewrite(PAGE, &[(name, verdict + &body), (&format!("losses of {name}"), losses)])?;
-    rewrite(README, &[(name, headlines)])
+    headlines.map_or(Ok(()), |headlines| rewrite(README, &[(name, headlines)]))
 }
 
 /// Replaces the plots, and returns the Markdown that shows them.
@@ -166,13 +168,14 @@ mod tests {
     #[test]
     fn the_pages_have_their_sections_and_the_headlines_their_rows() {
         let page = |name| fs::read_to_string(paths::root().join(name)).unwrap();
-        for name in Part::BOTH.map(Part::name) {
+        for name in Part::ALL.map(Part::name) {
             let losses = format!("losses of {name}");
-            for (file, section) in [(PAGE, name), (PAGE, &losses), (README, name)] {
+            let headlines = (name != Part::Scale.name()).then_some((README, name));
+            for (file, section) in [(PAGE, name), (PAGE, &losses)].into_iter().chain(headlines) {
                 assert!(replace(&page(file), section, "").is_some(), "{file}: {section}");
             }
         }
-        let groups = Part::BOTH.map(Part::groups);
+        let groups = Part::ALL.map(Part::groups);
         let headlines = MESSAGE_HEADLINES.iter().chain(&OTHER_HEADLINES).map(|it| it.0);
         for name in headlines.chain(MESSAGE_ROWS) {
             assert!(

@@ -83,7 +83,7 @@ pub(super) type Program = Box<dyn FnMut(&Runner) -> Result<String>>;
 pub(super) enum Method {
     /// The contenders take turns inside `rucx-turns`, which knows each by these words.
     Turns { flags: String, time_share: f64, contenders: Vec<(Identity, String)> },
-    /// Each contender is a program of its own, and the group has one row.
+    /// Each contender is a program of its own, whose output has a figure for each row.
     SeparateRuns { rounds_share: f64, contenders: Vec<(Identity, Program)> },
 }
 
@@ -103,21 +103,26 @@ impl Group {
 
 /// Builds a group that is measured by separate runs.
 pub(super) struct Runs {
-    row: Row,
+    rows: Vec<Row>,
     rounds_share: f64,
     contenders: Vec<(Identity, Program)>,
 }
 
 impl From<Runs> for Group {
-    fn from(Runs { row, rounds_share, contenders }: Runs) -> Self {
-        Self { rows: vec![row], method: Method::SeparateRuns { rounds_share, contenders } }
+    fn from(Runs { rows, rounds_share, contenders }: Runs) -> Self {
+        Self { rows, method: Method::SeparateRuns { rounds_share, contenders } }
     }
 }
 
 impl Runs {
     pub(super) fn of(name: impl Into<String>, unit: Unit) -> Self {
-        let row = Row { name: name.into(), unit, bytes: 0, target: None };
-        Self { row, rounds_share: 1.0, contenders: Vec::new() }
+        Self { rows: Vec::new(), rounds_share: 1.0, contenders: Vec::new() }.and(name, unit)
+    }
+
+    /// Adds a row that the same runs measure.
+    pub(super) fn and(mut self, name: impl Into<String>, unit: Unit) -> Self {
+        self.rows.push(Row { name: name.into(), unit, bytes: 0, target: None });
+        self
     }
 
     pub(super) fn contender(
@@ -153,14 +158,20 @@ impl Runs {
         })
     }
 
+    /// Sets the target of the row that was added last.
     pub(super) fn target(mut self, target: Target) -> Self {
-        self.row.target = Some(target);
+        self.rows.last_mut().expect("`of` added one").target = Some(target);
         self
     }
 
     /// For a figure that is slow to take or varies little: a third of the rounds.
     pub(super) fn seldom(self) -> Self {
         Self { rounds_share: 1.0 / 3.0, ..self }
+    }
+
+    /// For a run that takes many seconds: one round, however many the others have.
+    pub(super) fn once(self) -> Self {
+        Self { rounds_share: 0.0, ..self }
     }
 }
 

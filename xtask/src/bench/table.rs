@@ -125,10 +125,39 @@ pub(super) fn messages(results: &[Comparison], names: &[&str]) -> String {
     Style::Document.table(&headings, names.iter().filter_map(line))
 }
 
+/// A line for each size of job, and a column for each quantity: rucx's figure, and then its peer's.
+pub(super) fn scale(results: &[Comparison]) -> String {
+    let split = |it: &Comparison| {
+        let (job, quantity) = it.row.split_once('/').unwrap_or_default();
+        (job.replace('_', " "), format!("{} ({})", quantity.replace('_', " "), it.unit))
+    };
+    let cell = |it: &Comparison| {
+        let bold = if it.is_met == Some(false) { "**" } else { "" };
+        let peer = it.peer.as_ref().map_or("–".into(), |peer| figure(peer.figure));
+        format!("{bold}{}{bold}{} / {peer}", figure(it.figure), if it.is_noisy { "?" } else { "" })
+    };
+    let jobs = || results.chunk_by(|a, b| split(a).0 == split(b).0);
+    let quantities = Vec::from_iter(jobs().take(1).flatten().map(|it| split(it).1));
+    let headings = ["rucx / UCX"].into_iter().chain(quantities.iter().map(String::as_str));
+    let line =
+        |job: &[Comparison]| [split(&job[0]).0].into_iter().chain(job.iter().map(cell)).collect();
+    Style::Document.table(&Vec::from_iter(headings), jobs().map(line))
+}
+
 #[cfg(test)]
 mod tests {
     use super::super::comparison::tests::example;
     use super::*;
+
+    #[test]
+    fn the_scale_table_has_a_line_for_each_size_of_job() {
+        let rows = ["8_ranks/start_up", "8_ranks/size", "32_ranks/start_up", "32_ranks/size"];
+        let results = rows.map(|row| Comparison { row: row.into(), ..example(8, 2.0) });
+        let expected = "| rucx / UCX | start up (µs) | size (µs) |\n|---|---|---|\n\
+                        | 8 ranks | 1.00 / 2.00 | 1.00 / 2.00 |\n\
+                        | 32 ranks | 1.00 / 2.00 | 1.00 / 2.00 |\n\n";
+        assert_eq!(scale(&results), expected);
+    }
 
     #[test]
     fn a_ratio_is_never_rounded_up_and_a_missed_target_is_bold() {

@@ -2,6 +2,7 @@
 
 mod indexer;
 mod messages;
+mod scale;
 mod scaling;
 mod ucc;
 mod xfer;
@@ -13,15 +14,21 @@ use super::row::Group;
 pub(super) enum Part {
     /// Messages and remote accesses, whose contenders take turns
     Messages,
-    /// Everything else, from separate runs
+    /// Collectives, transfers and the rest, from separate runs
     Others,
+    /// What an MPI job costs as it grows
+    Scale,
 }
 
 impl Part {
-    pub(super) const BOTH: [Self; 2] = [Self::Messages, Self::Others];
+    pub(super) const ALL: [Self; 3] = [Self::Messages, Self::Others, Self::Scale];
 
     pub(super) fn name(self) -> &'static str {
-        if self == Self::Messages { "messages" } else { "others" }
+        match self {
+            Self::Messages => "messages",
+            Self::Others => "others",
+            Self::Scale => "scale",
+        }
     }
 
     pub(super) fn groups(self) -> Vec<Group> {
@@ -29,6 +36,7 @@ impl Part {
         match self {
             Self::Messages => messages::groups(),
             Self::Others => layers.into_iter().flat_map(|rows| rows()).map(Group::from).collect(),
+            Self::Scale => scale::rows().into_iter().map(Group::from).collect(),
         }
     }
 }
@@ -40,7 +48,7 @@ mod tests {
     #[test]
     fn no_two_rows_have_one_name() {
         let mut names = std::collections::BTreeSet::new();
-        for row in Part::BOTH.into_iter().flat_map(Part::groups).flat_map(|group| group.rows) {
+        for row in Part::ALL.into_iter().flat_map(Part::groups).flat_map(|group| group.rows) {
             assert!(names.insert(row.name.clone()), "{}", row.name);
         }
     }

@@ -55,7 +55,7 @@ fn row(test: &'static str, ranks: usize, bytes: usize, is_allocated: bool, targe
 }
 
 /// A core for each rank where there are enough, and polite waiting where there are not.
-fn placement(peer: Peer, ranks: usize) -> &'static str {
+pub(super) fn placement(peer: Peer, ranks: usize) -> &'static str {
     match (peer, ranks) {
         (Peer::Ompi, ..=2) => "--allow-run-as-root --use-hwthread-cpus --bind-to hwthread",
         (Peer::Ompi, _) => {
