@@ -16,8 +16,6 @@ pub mod bootstrap;
 pub mod config;
 pub use config::Config;
 
-// For the `rucx` command and the benchmarks, and no part of the API.
-#[doc(hidden)]
 pub mod cpus;
 
 pub mod descriptors;
@@ -25,7 +23,6 @@ pub mod descriptors;
 mod error;
 pub use error::{Error, Result};
 
-#[doc(hidden)]
 pub mod fork;
 
 #[cfg(fuzzing)]
@@ -45,7 +42,6 @@ pub use status::Status;
 
 pub mod table;
 
-#[doc(hidden)]
 pub mod unwind;
 
 mod wait;

@@ -72,9 +72,8 @@ impl<T> Table<T> {
         self.slots.get_mut(index).map(|slot| &mut slot.1)
     }
 
-    /// The same, to read, and with its id.
+    /// The entry whose id has this [index](Id::index), with that id.
     #[inline]
-    #[doc(hidden)]
     pub fn at(&self, index: usize) -> Option<(Id, &T)> {
         self.slots.get(index).map(|(id, value)| (*id, value))
     }

@@ -104,14 +104,12 @@ pub fn put_block(out: &mut Vec<u8>, block: &[u8]) {
 }
 
 /// Whether `c` could break a line, steer a terminal or turn the text around it backwards.
-#[doc(hidden)]
 pub fn is_unprintable(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// A peer's text, fit for an error or a log: what is [unprintable](is_unprintable) is escaped.
-#[doc(hidden)]
 pub fn printable(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for c in String::from_utf8_lossy(bytes).chars() {

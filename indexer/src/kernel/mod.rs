@@ -77,7 +77,6 @@ impl Kernel {
 
     /// Measures this core's limit for the instruction that the kernel multiplies with in `mode`, in
     /// operations a second, by running nothing else for `duration`. A multiply-add counts as two.
-    #[doc(hidden)]
     pub fn measure_peak(self, mode: QuantMode, duration: Duration) -> Result<f64> {
         let routines = self.routines(mode)?;
         let per_instruction = 2 * routines.lanes * HEAD_DIM / routines.packing.words();

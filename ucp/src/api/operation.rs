@@ -36,7 +36,7 @@ pub trait Kind: Post {
     /// The worker that runs the operation.
     fn worker(&self) -> &Worker<Self::Mode>;
 
-    #[doc(hidden)]
+    /// The output for the word and the length of a successful [`Outcome`](crate::raw::Outcome).
     fn output(word: u64, len: usize) -> Self::Output;
 }
 

@@ -137,7 +137,6 @@ pub fn check_owner(device: &dyn Device, span: Span<'_>) -> Result<()> {
 ///
 /// If the variable names a back end that this build or this machine lacks.
 #[cfg(feature = "test-device")]
-#[doc(hidden)]
 pub fn for_tests() -> std::sync::Arc<dyn Device> {
     match std::env::var("RUCX_TEST_DEVICE").unwrap_or_default().as_str() {
         "" => std::sync::Arc::new(FaultingDevice::default()),

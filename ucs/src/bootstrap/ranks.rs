@@ -3,7 +3,6 @@
 use std::fmt;
 
 /// Ascending ranks, which print as `rank 3` or `ranks 1, 4-7`.
-#[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct Ranks(Vec<usize>);
 

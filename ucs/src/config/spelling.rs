@@ -9,7 +9,6 @@ pub(super) fn is_blank(c: char) -> bool {
 
 /// Drops the spaces, quotes and trailing commas that env files, job scripts and pasting leave
 /// around a name, a number or a list.
-#[doc(hidden)]
 pub fn clean(text: &str) -> &str {
     let is_trimming = |c| is_blank(c) || QUOTES.contains(&c);
     text.trim_start_matches(is_trimming).trim_end_matches(|c| is_trimming(c) || c == ',')

@@ -17,13 +17,11 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
 }
 
 /// Splits `node1`, `node1:7000`, `fd00::1` or `[fd00::1]:7000` into a host and perhaps a port.
-#[doc(hidden)]
 pub fn parse_host(text: &str) -> Result<(&str, Option<u16>)> {
     host(clean(text)).map_err(|problem| invalid("address", text, &problem))
 }
 
 /// As [`parse_host`], where the port must be there.
-#[doc(hidden)]
 pub fn parse_host_and_port(text: &str) -> Result<(&str, u16)> {
     let (host, port) = parse_host(text)?;
     let problem = "it has no port; write `host:port`, or for IPv6 `[address]:port`";
