@@ -10,6 +10,7 @@
 //! | refuse system calls, lower limits, become another user | [`restrict`], [`require_root!`] |
 //! | keep files for as long as a test | [`TempDir`] |
 //! | count what something costs | [`allocations`], [`until_no_allocation`], [`system_calls`], [`Usage`] |
+//! | see what is logged | [`Log`] |
 //! | make data and check it | [`pattern`], [`for_seeds`] |
 //! | run small in a debug build, and at full size when optimised | [`heavy`] |
 //! | say why a test cannot run here | [`skip!`], [`require_rdma!`] |
@@ -32,6 +33,7 @@ mod deadline;
 mod entry;
 mod group;
 mod heavy;
+mod log;
 mod network;
 pub mod pattern;
 mod process;
@@ -52,6 +54,7 @@ pub use deadline::{Watchdog, patience, until, watchdog, watchdog_after};
 pub use fastrand::Rng;
 pub use group::{Member, group};
 pub use heavy::heavy;
+pub use log::{Entry, Log};
 pub use network::{Host, Switch};
 pub use nix::errno::Errno;
 pub use nix::libc;

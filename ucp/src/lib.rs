@@ -43,6 +43,7 @@ mod rndv;
 mod simulation;
 mod stream;
 mod tag;
+mod trace;
 mod wire;
 mod wireup;
 mod worker;

@@ -13,6 +13,7 @@ use crate::info::Truncated;
 use crate::request::outcome::{Outcome, Posted};
 use crate::request::receipt::Receipt;
 use crate::request::record::{Request, Role, Stage};
+use crate::trace::Traces;
 use crate::worker::state::{Core, State};
 
 impl Core {
@@ -44,8 +45,11 @@ impl Core {
         data: &mut Data,
     ) -> Option<Outcome> {
         let descriptor = self.state.store.messages.get_mut(id.0)?;
+        // A worker that traces takes the long way. One test for all three keeps this path short.
         let is_whole = descriptor.data_state == DataState::Complete
-            && descriptor.sender | descriptor.truncated_len as u64 == 0;
+            && descriptor.sender
+                | (descriptor.truncated_len | self.state.traces.kept_bound()) as u64
+                == 0;
         // SAFETY: passed on to the caller.
         if !(is_whole && unsafe { data.try_write(0, descriptor.data().as_span()) }) {
             return None;
@@ -107,6 +111,9 @@ impl Core {
         if len > capacity {
             error = error.or(Some(Truncated { tag, len, capacity }.into()));
         }
+        if let Some(name) = state.traces.name_of(id) {
+            Traces::received(name, error.as_ref());
+        }
         if frees {
             state.unexpected.remove(id.0);
             state.free_message(id);
@@ -151,6 +158,7 @@ impl State {
 
     /// Starts a receive on a kept message that it has matched.
     pub(super) fn bind_to_descriptor(&mut self, uct: &mut Uct, id: RequestId, message: MessageId) {
+        self.traces.name_of(message).into_iter().for_each(|name| self.traces.matched(id, name));
         let Some(descriptor) = self.store.messages.get_mut(message.0) else { return };
         let (endpoint, tag, len, data_state) = (
             descriptor.endpoint,

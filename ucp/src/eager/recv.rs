@@ -1,5 +1,5 @@
 //! Receiving a message that has more than a tag and bytes: one in fragments, a synchronous one,
-//! or the RTS of a rendezvous.
+//! or the RTS of a rendezvous. A traced message comes this way too.
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Error, Result, Status};
@@ -13,6 +13,7 @@ use crate::endpoint::close_state::Unmatched;
 use crate::ids::{EndpointId, RequestId};
 use crate::request::receipt::Receipt;
 use crate::request::record::Stage;
+use crate::trace::Envelope;
 use crate::wire;
 use crate::worker::event::Event;
 use crate::worker::state::State;
@@ -31,10 +32,16 @@ impl State {
     ) -> Result<()> {
         let active: wire::ActiveWord = transmute!(word);
         let (class, header_len) = match kind {
-            wire::TAG_START => (Class::Tagged, 0),
+            wire::TAG | wire::TAG_START => (Class::Tagged, 0),
             _ => (Class::Active, active.header_len as usize),
         };
-        let (start, mut bytes) = wire::split::<wire::Start>(payload)?;
+        let (start, mut bytes) = match kind {
+            wire::TAG | wire::ACTIVE => {
+                let len = payload.len().wrapping_sub(header_len);
+                (wire::Start { len, ..Default::default() }, payload)
+            }
+            _ => wire::split::<wire::Start>(payload)?,
+        };
         let (is_rndv, key_len) = (start.is_rndv != 0, start.key_len as usize);
         if header_len > MAX_HEADER
             || start.len > MAX_LEN
@@ -60,8 +67,12 @@ impl State {
         }) else {
             return Ok(());
         };
+        let name = self.endpoints.get(endpoint.0).filter(|it| it.is_traced).map(|owner| {
+            self.traces.arrived(owner, Envelope { is_tagged, word, len: start.len, is_rndv })
+        });
         let matched = is_tagged.then(|| self.expected.take(word, endpoint.to_bits())).flatten();
         let destination = if let Some(id) = matched.map(RequestId) {
+            name.into_iter().for_each(|name| self.traces.matched(id, name));
             self.attach(id, endpoint, word, start.len, receipt);
             if is_rndv {
                 self.begin_rendezvous(uct, id, start.sender, source);
@@ -82,6 +93,7 @@ impl State {
                 sender,
             })?;
             (descriptor.receipt, descriptor.source) = (receipt, source.map(Box::new));
+            name.into_iter().for_each(|name| self.traces.keep(id, name));
             if class == Class::Tagged {
                 self.unexpected.push(id.0, word, endpoint.to_bits(), receipt.order());
             }

@@ -14,6 +14,7 @@ use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
 use crate::request::outcome::Posted;
 use crate::request::record::{Request, Role, Stage};
+use crate::trace::Envelope;
 use crate::wire;
 use crate::worker::state::{Core, State};
 
@@ -28,15 +29,9 @@ impl Core {
         header: &[u8],
         data: Data,
     ) -> Result<Posted> {
-        let may_go_whole = match role {
-            Role::TagSend(mode) | Role::ActiveSend(mode) => {
-                matches!(mode, SendMode::Auto | SendMode::Eager)
-            }
-            _ => true,
-        };
         let data = match data.into_host() {
             Ok(bytes) => {
-                match may_go_whole
+                match may_go_whole(role)
                     .then(
                         #[inline(always)]
                         || self.send_inline(endpoint, kind, word, header, bytes),
@@ -49,7 +44,7 @@ impl Core {
             }
             Err(data) => data,
         };
-        let id = self.enqueue(endpoint, role, word, header, data)?;
+        let id = self.enqueue(endpoint, role, (kind, word), header, data)?;
         Ok(self.posted(id))
     }
 
@@ -75,16 +70,45 @@ impl Core {
         Some(self.state.await_handoff(id, lane, handoff))
     }
 
+    /// [`send_inline`](Self::send_inline) on a traced endpoint, which has no inline limit otherwise.
+    #[cold]
+    fn send_inline_traced(
+        &mut self,
+        id: EndpointId,
+        (kind, word): (u8, u64),
+        header: &[u8],
+        data: Span<'_>,
+    ) -> Option<RequestId> {
+        let endpoint = self.state.endpoints.get_mut(id.0)?;
+        endpoint.route.as_mut()?.inline_below = endpoint.inline_limit();
+        let request = self.send_inline(id, kind, word, header, data);
+        let endpoint = self.state.endpoints.get_mut(id.0)?;
+        endpoint.review_route();
+        if kind != wire::STREAM {
+            let (is_tagged, len) = (kind == wire::TAG, data.len());
+            let envelope = Envelope { is_tagged, word, len, is_rndv: false };
+            self.state.traces.sent(endpoint, request?, envelope);
+        }
+        request
+    }
+
     #[inline(never)]
     fn enqueue(
         &mut self,
         endpoint: EndpointId,
         role: Role,
-        word: u64,
+        (kind, word): (u8, u64),
         header: &[u8],
         data: Data,
     ) -> Result<RequestId> {
-        let state = &mut self.state;
+        let is_traced = self.state.endpoint(endpoint).is_ok_and(|it| it.is_traced);
+        if is_traced
+            && let Some(bytes) = data.as_host().filter(|_| may_go_whole(role))
+            && let Some(id) = self.send_inline_traced(endpoint, (kind, word), header, bytes)
+        {
+            return Ok(id);
+        }
+        let (state, len) = (&mut self.state, data.len());
         state.check_queueing()?;
         state.endpoint_with_room(endpoint)?;
         let mut request = Request { word, ..Request::new(endpoint, role, Stage::Queued, data) };
@@ -92,6 +116,10 @@ impl Core {
             request.extra.insert(state.requests.new_extra()).header.extend_from_slice(header);
         }
         let id = state.add_request(request);
+        if is_traced && kind != wire::STREAM {
+            let is_tagged = kind == wire::TAG;
+            state.traces.queued(id, Envelope { is_tagged, word, len, is_rndv: false });
+        }
         let owner = state.open_endpoint(endpoint)?;
         owner.enqueue_message(id);
         if owner.messages.len() == 1 {
@@ -172,6 +200,13 @@ impl State {
             owner.counters.rendezvous_sent += u64::from(start.is_rndv);
             request.is_rndv = start.is_rndv != 0;
             request.awaited = (start.sender != 0 && !request.is_rndv).into();
+            if owner.is_traced {
+                let (is_tagged, is_rndv) = (whole == wire::TAG, request.is_rndv);
+                self.traces.sent(owner, id, Envelope { is_tagged, word, len, is_rndv });
+            }
+            if request.is_rndv {
+                self.traces.begin_rendezvous(id, "sender", len);
+            }
         }
         (request.stage, request.moved) = (Stage::Sending, request.moved + sent);
         if is_last {
@@ -184,6 +219,16 @@ impl State {
             }
         }
         Ok(())
+    }
+}
+
+#[inline(always)]
+fn may_go_whole(role: Role) -> bool {
+    match role {
+        Role::TagSend(mode) | Role::ActiveSend(mode) => {
+            matches!(mode, SendMode::Auto | SendMode::Eager)
+        }
+        _ => true,
     }
 }
 

@@ -262,6 +262,7 @@ impl State {
             self.pairings.remove(endpoint.pairing, id);
         }
         rucx_ucs::log!(debug, peer = endpoint.peer_worker, %error, "the endpoint has ended");
+        self.traces.end_wireup(id, &error);
         self.sockets.cancel_dial(id);
         self.throttled.remove(id);
         self.bound_keys.remove(id);

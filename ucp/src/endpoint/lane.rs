@@ -36,7 +36,14 @@ pub(crate) struct Lane {
 
 /// The lanes, by the index of their id.
 #[derive(Default)]
-pub(crate) struct Lanes(Vec<Option<Lane>>);
+pub(crate) struct Lanes(Vec<Slot>);
+
+/// One test of this tells the path of small messages that a lane exists and is not traced.
+enum Slot {
+    Vacant,
+    Untraced(Lane),
+    Traced(Lane),
+}
 
 impl Lanes {
     pub(crate) fn insert(
@@ -48,9 +55,10 @@ impl Lanes {
         holds_in_place: bool,
     ) {
         if id.index() >= self.0.len() {
-            self.0.resize_with(id.index() + 1, || None);
+            self.0.resize_with(id.index() + 1, || Slot::Vacant);
         }
-        self.0[id.index()] = Some(Lane {
+        let slot = if crate::trace::is_on() { Slot::Traced } else { Slot::Untraced };
+        self.0[id.index()] = slot(Lane {
             id,
             endpoint,
             transport,
@@ -70,16 +78,32 @@ impl Lanes {
     }
 
     #[inline(always)]
+    pub(crate) fn get_untraced(&self, id: LaneId) -> Option<&Lane> {
+        match self.0.get(id.index())? {
+            Slot::Untraced(lane) if lane.id == id => Some(lane),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
     pub(crate) fn get(&self, id: LaneId) -> Option<&Lane> {
-        self.0.get(id.index())?.as_ref().filter(|lane| lane.id == id)
+        match self.0.get(id.index())? {
+            Slot::Untraced(lane) | Slot::Traced(lane) => Some(lane).filter(|lane| lane.id == id),
+            Slot::Vacant => None,
+        }
     }
 
     #[inline(always)]
     pub(crate) fn get_mut(&mut self, id: LaneId) -> Option<&mut Lane> {
-        self.0.get_mut(id.index())?.as_mut().filter(|lane| lane.id == id)
+        match self.0.get_mut(id.index())? {
+            Slot::Untraced(lane) | Slot::Traced(lane) => Some(lane).filter(|lane| lane.id == id),
+            Slot::Vacant => None,
+        }
     }
 
-    pub(crate) fn remove(&mut self, id: LaneId) -> Option<Lane> {
-        self.0.get_mut(id.index())?.take_if(|lane| lane.id == id)
+    pub(crate) fn remove(&mut self, id: LaneId) {
+        if self.get(id).is_some() {
+            self.0[id.index()] = Slot::Vacant;
+        }
     }
 }

@@ -65,6 +65,8 @@ pub(crate) struct Endpoint {
     /// The message that is arriving in fragments.
     pub(crate) assembly: Option<Assembly>,
     pub(crate) is_scheduled: bool,
+    /// Whether events follow its messages; see `trace`.
+    pub(crate) is_traced: bool,
     pub(crate) peer_has_released: bool,
     /// Why it is ending, or has ended.
     pub(crate) error: Option<Error>,
@@ -109,6 +111,7 @@ impl Endpoint {
             stream: Stream::default(),
             assembly: None,
             is_scheduled: false,
+            is_traced: crate::trace::is_on(),
             peer_has_released: false,
             error: None,
             has_ended: false,
@@ -149,7 +152,7 @@ impl Endpoint {
     /// Brings [`Route::inline_below`] up to date, after a change of the queues, the credit or the claim.
     #[inline(always)]
     pub(crate) fn review_route(&mut self) {
-        let limit = self.inline_limit();
+        let limit = if self.is_traced { 0 } else { self.inline_limit() };
         self.route.iter_mut().for_each(|route| route.inline_below = limit);
     }
 

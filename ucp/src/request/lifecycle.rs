@@ -222,10 +222,14 @@ impl State {
         if !is_plain || request.role == Role::Flush {
             self.release_resources(id);
         }
-        let Some(&Request { endpoint, target, word, len, ref error, .. }) = self.requests.get(id)
+        let Some(&Request { endpoint, role, target, word, len, ref error, .. }) =
+            self.requests.get(id)
         else {
             return;
         };
+        if self.traces.follows_requests() {
+            self.traces.complete(id, role, error.as_ref());
+        }
         self.report(id, endpoint, target, error.is_none().then_some((word, len)));
     }
 

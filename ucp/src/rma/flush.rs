@@ -262,10 +262,10 @@ impl State {
             target,
             ..Request::new(endpoint, Role::Flush, Stage::Accessing, Data::empty())
         });
-        self.endpoints
-            .get_mut(endpoint.0)
-            .into_iter()
-            .for_each(|owner| owner.rma.queue.push_back(Some(id)));
+        if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
+            owner.rma.queue.push_back(Some(id));
+            self.traces.begin_flush(id, owner.peer_worker);
+        }
         if let CompletionTarget::Child(parent) = target {
             self.requests.live(parent).into_iter().for_each(|parent| parent.holds += 1);
         }

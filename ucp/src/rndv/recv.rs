@@ -39,6 +39,7 @@ impl State {
         let Some(request) = self.requests.live(id) else { return };
         (request.peer, request.end) = (sender, request.len.min(request.data.len()));
         let (endpoint, len) = (request.endpoint, request.end);
+        self.traces.begin_rendezvous(id, "receiver", len);
         if let (Some((key, offset)), Some(mut extra), Some(owner)) =
             (source, extra, self.endpoints.get_mut(endpoint.0))
             && key.check(offset, len, Access::READ).is_ok()
@@ -65,6 +66,7 @@ impl State {
         if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
             owner.counters.direct_received += u64::from(from > 0);
         }
+        self.traces.step(id, "RTR sent");
         let holder = if to == 0 { id } else { RequestId::NONE };
         self.send_control(uct, endpoint, Control::new(wire::RTR, sender, &rtr).holding(holder));
     }

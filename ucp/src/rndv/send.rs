@@ -59,6 +59,7 @@ impl State {
         if request.stage != Stage::AwaitingRtr || rtr.from > rtr.to || rtr.to > request.data.len() {
             return Err(wire::violation("an RTR that fits no RTS"));
         }
+        self.traces.step(id, "RTR arrived");
         (request.peer, request.moved, request.end) = (rtr.receiver, rtr.from, rtr.to);
         if rtr.from < rtr.to {
             (request.stage, request.may_stream) =

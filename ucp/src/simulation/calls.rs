@@ -6,9 +6,10 @@ use rucx_testkit::pattern;
 use super::run::{Kind, Operation, Run, Upsets, pick};
 use crate::endpoint::state::Claim;
 use crate::raw::{
-    ActiveHeader, Atomic, Data, EndpointId, Fill, MessageId, Place, Posted, PutOptions, RequestId,
-    Requeued, SendMode,
+    ActiveHeader, Atomic, Core, Data, EndpointId, Fill, MessageId, Place, Posted, PutOptions,
+    RequestId, Requeued, SendMode,
 };
+use crate::request::record::Stage;
 use crate::{AtomicOp, Selector, Status, Width};
 
 /// A tag is the index of its send, and then this many bits that receives select by.
@@ -37,11 +38,14 @@ impl Run {
             28..44 if self.upsets >= Upsets::Cancels => self.cancel_one(host, choice >= 34),
             44 | 45 if self.upsets == Upsets::Failures => self.break_link(host, peer),
             46 if self.upsets == Upsets::Failures && living.len() > 1 => self.kill(host),
+            47 if self.upsets == Upsets::Failures && living.len() > 1 => self.exit(host),
             47..50 => self.flush(host, None),
+            98..102 => _ = self.receive_unexpected(host),
             _ if !is_open => {}
             50 if self.upsets == Upsets::Failures => self.abort(host, peer),
             51..55 => self.close(host, peer, choice == 51 && self.upsets >= Upsets::Cancels),
-            55..63 => self.flush(host, Some(peer)),
+            55 => self.release(host, peer),
+            56..63 => self.flush(host, Some(peer)),
             63..67 => self.fence(host, peer),
             67..75 => self.post(host, Some(peer), Kind::ActiveSend { mode }, len),
             75..81 => {
@@ -71,7 +75,7 @@ impl Run {
 
     /// The endpoint of `host` for `peer`, which is made on first use.
     fn endpoint(&mut self, host: usize, peer: usize) -> EndpointId {
-        let address = self.hosts[peer].core.address().clone();
+        let address = self.hosts[peer].address.clone();
         let own = &mut self.hosts[host];
         *own.peers[peer].endpoint.get_or_insert_with(|| {
             self.network.note(format_args!("host {host} connects to {peer}"));
@@ -198,6 +202,13 @@ impl Run {
         self.post(host, Some(peer), Kind::Close, 0);
     }
 
+    fn release(&mut self, host: usize, peer: usize) {
+        let endpoint = self.endpoint(host, peer);
+        self.network.note(format_args!("host {host} releases its endpoint to {peer}"));
+        self.hosts[host].peers[peer].is_closed = true;
+        self.hosts[host].core.release(endpoint);
+    }
+
     /// Posts a read, unless the stream has one or has ended.
     fn read(&mut self, host: usize, peer: usize, takes_any: bool, len: usize) -> bool {
         let is_read =
@@ -224,6 +235,14 @@ impl Run {
         true
     }
 
+    fn receive_unexpected(&mut self, host: usize) -> bool {
+        let before = self.operations.len();
+        while self.hosts[host].core.probe(Selector::ANY).unwrap().is_some() {
+            self.post(host, None, Kind::TagRecv { class: None }, self.most);
+        }
+        self.operations.len() > before
+    }
+
     pub(super) fn receive_active_messages(&mut self) -> bool {
         self.living().into_iter().filter(|&host| self.receive_active_message(host)).count() > 0
     }
@@ -235,17 +254,29 @@ impl Run {
             self.cancel(index);
         }
         for host in self.living() {
-            while self.hosts[host].core.probe(Selector::ANY).unwrap().is_some() {
-                has_posted = true;
-                self.post(host, None, Kind::TagRecv { class: None }, self.most);
-            }
+            has_posted |= self.receive_unexpected(host);
             for peer in 0..self.hosts.len() {
+                has_posted |= self.discard_unclaimed_stream(host, peer);
                 let unread = self.hosts[peer].peers[host].stream_written
                     - self.hosts[host].peers[peer].stream_read;
                 has_posted |= unread > 0 && self.read(host, peer, true, unread);
             }
         }
         has_posted
+    }
+
+    /// Once a host's own endpoint has ended, the peer's connection makes a second, which a run never claims.
+    fn discard_unclaimed_stream(&mut self, host: usize, peer: usize) -> bool {
+        let worker = self.hosts[peer].address.worker_id();
+        let own = &mut self.hosts[host];
+        let second = own.core.state.endpoints.iter().find(|(_, it)| {
+            (it.claim, it.peer_worker) == (Claim::Unclaimed, worker)
+                && it.rx_credits.holds_messages()
+        });
+        let second =
+            second.map(|(id, _)| EndpointId(id)).filter(|_| own.peers[peer].endpoint.is_some());
+        let piece = second.and_then(|id| own.core.stream_take(id).ok().flatten());
+        piece.map(|piece| own.core.release_message(piece)).is_some()
     }
 
     fn cancel(&mut self, index: usize) {
@@ -259,23 +290,35 @@ impl Run {
         }
     }
 
-    /// Cancels an operation, or takes its buffer back at once, as a wait does whose deadline has passed.
     fn cancel_one(&mut self, host: usize, at_once: bool) {
         // Without a write, the position of later bytes in the stream would be unknown.
         let pending = self.indices(|it| {
             (it.host == host && it.status.is_none() && !it.is_cancelled)
                 && !matches!(it.kind, Kind::Write { .. } | Kind::ActiveRecv { .. })
         });
-        let is_matched = |&index: &usize| {
-            let request = self.hosts[host].core.state.requests.get(self.operations[index].request);
-            request.is_some_and(|it| it.role == crate::request::record::Role::Recv && it.len > 0)
-        };
-        // A receive is in the middle of its message only briefly.
-        let matched = pending.iter().copied().find(is_matched);
-        let Some(index) = matched.or_else(|| self.rng.choice(pending)) else { return };
-        if !at_once {
-            return self.cancel(index);
+        match self.rng.choice(pending) {
+            Some(index) if at_once => self.give_up(index),
+            Some(index) => self.cancel(index),
+            None => {}
         }
+    }
+
+    /// Gives up a receive that is in the middle of its message, which a random call would seldom meet.
+    pub(super) fn give_up_matched(&mut self, host: usize) {
+        let is_matched = |it: &Operation| {
+            let request = || self.hosts[host].core.state.requests.get(it.request);
+            (it.host == host && !it.is_cancelled && matches!(it.kind, Kind::TagRecv { .. }))
+                && request().is_some_and(|request| request.stage != Stage::Posted)
+        };
+        if let Some(index) = self.operations.iter().position(is_matched) {
+            self.give_up(index);
+            self.take_events(host);
+        }
+    }
+
+    /// Takes an operation's buffer back at once, as a wait does whose deadline has passed.
+    fn give_up(&mut self, index: usize) {
+        let host = self.operations[index].host;
         let (operation, core) = (&mut self.operations[index], &mut self.hosts[host].core);
         let (request, peer, is_close) =
             (operation.request, operation.peer, operation.kind == Kind::Close);
@@ -322,6 +365,18 @@ impl Run {
         self.network.kill(host);
     }
 
+    /// Drops a worker with no close, which must lose none of the sends that have completed.
+    fn exit(&mut self, host: usize) {
+        self.network.note(format_args!("host {host} exits"));
+        for peer in 0..self.hosts.len() {
+            self.disturb(host, peer);
+            self.hosts[host].peers[peer].is_aborted = true;
+        }
+        let idle = self.network.add_host(Default::default()).unwrap().into();
+        self.hosts[host].core = Core::new(&idle, &Default::default()).unwrap();
+        self.hosts[host].is_dead = true;
+    }
+
     fn abort(&mut self, host: usize, peer: usize) {
         let endpoint = self.endpoint(host, peer);
         self.network.note(format_args!("host {host} aborts its endpoint to {peer}"));
@@ -344,19 +399,6 @@ impl Run {
                 if own.endpoint.is_some() && !own.is_closed {
                     self.close(host, peer, false);
                 }
-            }
-        }
-        self.settle();
-        // A stream waits for whoever claims its endpoint, which is nobody if this side's own has failed.
-        for host in self.living() {
-            let own = &mut self.hosts[host];
-            let unclaimed =
-                own.core.state.endpoints.iter().filter(|(_, it)| {
-                    it.claim == Claim::Unclaimed && it.rx_credits.holds_messages()
-                });
-            for id in Vec::from_iter(unclaimed.map(|(id, _)| EndpointId(id))) {
-                assert!(own.peers.iter().any(|it| it.is_disturbed || it.is_closed));
-                own.core.abort(id);
             }
         }
         self.settle();

@@ -277,6 +277,7 @@ impl Run {
                 ("requests", core.state.requests.len()),
                 ("uct operations", core.state.uct_ops.len()),
                 ("descriptors", core.state.store.messages.len()),
+                ("traced requests", core.state.traces.follows_requests().into()),
                 ("bytes", core.unexpected_bytes()),
             ];
             assert!(left.iter().all(|it| it.1 == 0), "host {host} still has {left:?}");

@@ -7,7 +7,7 @@ mod calls;
 mod checks;
 mod run;
 
-use rucx_testkit::{Rng, for_seeds, heavy};
+use rucx_testkit::{Entry, Log, Rng, for_seeds, heavy, spawn};
 
 use self::run::{Run, Upsets};
 
@@ -61,4 +61,26 @@ fn the_runs_reach_every_kind_of_message() {
         }
     }
     panic!("no trace has {missing:?}");
+}
+
+#[test]
+fn tracing_names_each_message_alike_on_both_sides_and_changes_no_promise() {
+    let child = spawn((), |_, ()| {
+        let (log, mut arrivals) = (Log::install(), 0);
+        for_seeds(100, |rng| {
+            Run::new(rng.fork(), Upsets::Failures, false).execute();
+            let events = log.take_events();
+            let said =
+                |it: &'_ Entry| ["id", "tag", "len"].map(|name| it.get(name).map(str::to_owned));
+            let sent = Vec::from_iter(events.iter().filter(|it| it.text == "sent").map(said));
+            for event in events.iter().filter(|it| it.text == "arrived") {
+                assert!(sent.contains(&said(event)), "{event:?} was never sent");
+                arrivals += 1;
+            }
+        });
+        assert!(arrivals > 0 && log.spans().iter().all(|span| span.is_closed));
+        log.panic_every(3);
+        simulate(100, Upsets::Failures);
+    });
+    child.join();
 }

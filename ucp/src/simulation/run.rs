@@ -4,7 +4,7 @@ use rucx_testkit::{Rng, pattern};
 use rucx_uct::simulation::{Network, Options, Style};
 
 use crate::raw::{Core, EndpointId, Event, MessageId, RequestId, SendMode};
-use crate::{Access, Config, Context, Region, Status};
+use crate::{Access, Address, Config, Context, Region, Status};
 
 /// The pattern of the regions that gets read. That of an operation's own bytes is its index.
 pub(super) const READABLE: u64 = u64::MAX;
@@ -23,6 +23,8 @@ pub(super) struct Run {
     pub(super) rng: Rng,
     pub(super) network: Network,
     pub(super) upsets: Upsets,
+    /// Whether receives are often given up halfway.
+    is_impatient: bool,
     /// The length of the longest operation.
     pub(super) most: usize,
     // Before the operations, so that the workers let go of the buffers first.
@@ -32,6 +34,7 @@ pub(super) struct Run {
 
 pub(super) struct Host {
     pub(super) core: Core,
+    pub(super) address: Address,
     pub(super) is_dead: bool,
     /// How often it makes progress, against the others and the network.
     speed: u32,
@@ -145,8 +148,10 @@ impl Run {
         let count = pick(&mut rng, [2, 2, 3]);
         let host = |_| {
             let context = Context::from(network.add_host(config.clone()).unwrap());
+            let core = Core::new(&context, &Default::default()).unwrap();
             Host {
-                core: Core::new(&context, &Default::default()).unwrap(),
+                address: core.address().clone(),
+                core,
                 is_dead: false,
                 speed: 1 << rng.u32(..4),
                 peers: (0..count).map(|_| Peer::default()).collect(),
@@ -159,7 +164,8 @@ impl Run {
             }
         };
         let hosts = (0..count).map(host).collect();
-        Self { rng, network, upsets, most, hosts, operations: Vec::new() }
+        let is_impatient = upsets >= Upsets::Cancels && rng.u8(..3) == 0;
+        Self { rng, network, upsets, is_impatient, most, hosts, operations: Vec::new() }
     }
 
     /// Runs every phase, and returns the trace.
@@ -225,6 +231,9 @@ impl Run {
         self.network.note(format_args!("host {host} makes progress"));
         let work = self.hosts[host].core.progress();
         self.take_events(host);
+        if self.is_impatient && self.rng.u8(..4) == 0 {
+            self.give_up_matched(host);
+        }
         work > 0
     }
 

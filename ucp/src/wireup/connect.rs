@@ -119,6 +119,7 @@ impl State {
     pub(super) fn dial_next(&mut self, uct: &mut Uct, id: EndpointId) {
         let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
         let Some(dialling) = endpoint.dialling.as_mut() else { return };
+        self.traces.begin_wireup(id, endpoint.peer_worker);
         let pairing = endpoint.pairing;
         let mut options = rucx_uct::ConnectOptions::new()
             .outlast_outages(endpoint.outlasts_outages)
@@ -259,6 +260,7 @@ impl State {
             endpoint.transport = Some(lane.transport);
             let (peer, transport) = (endpoint.peer_worker, &transport.resource);
             rucx_ucs::log!(debug, peer, %transport, "connected");
+            self.traces.end_wireup(owner, transport);
             if let Some((failed, error)) = endpoint.dialling.take().and_then(|it| it.first_failure)
             {
                 self.transports.warn_of_fallback(failed, &error, lane.transport);

@@ -40,9 +40,9 @@ impl Pairing {
     /// The private data of a connection, which names the endpoint that it is for at the other end.
     pub(super) fn greeting(self, is_stripe: bool) -> Vec<u8> {
         let (series, ordinal) = match self.series {
-            Series::Worker(_) => (0, self.ordinal),
-            Series::Twins => (1, self.ordinal ^ 1),
-            Series::Socket => (2, self.ordinal ^ 1),
+            Series::Worker(_) => (0, self.peer_ordinal()),
+            Series::Twins => (1, self.peer_ordinal()),
+            Series::Socket => (2, self.peer_ordinal()),
         };
         [&[GREETING, PROTOCOL_VERSION, series, is_stripe.into()][..], &ordinal.to_le_bytes()]
             .concat()
@@ -57,6 +57,11 @@ impl Pairing {
             .ok_or_else(|| reader.malformed("names no endpoint"))?;
         let is_stripe = reader.u8()? != 0;
         Ok((Self { series, ordinal: reader.u64()? }, is_stripe))
+    }
+
+    /// The ordinal of the endpoint at the other end.
+    pub(crate) fn peer_ordinal(self) -> u64 {
+        self.ordinal ^ u64::from(!matches!(self.series, Series::Worker(_)))
     }
 
     /// Whether a listener introduced the two sides.

@@ -55,7 +55,7 @@ macro_rules! protocols {
 
 protocols! {
     Eager {
-        messages: wire::TAG_START | wire::ACTIVE_START | wire::MORE | wire::ABORT,
+        messages: wire::TAG | wire::ACTIVE | wire::TAG_START..=wire::ABORT,
         requests: (Role::TagSend(_) | Role::ActiveSend(_), Stage::Queued | Stage::Sending),
     }
     Rendezvous {
@@ -80,9 +80,10 @@ impl<F: FnMut(u16) -> Option<H>, H> Sink for Delivery<'_, F, H> {
     #[inline(always)]
     fn message(&mut self, uct: &mut Uct, envelope: Envelope) {
         let Some(&Lane { endpoint: id, holds_in_place, .. }) =
-            self.state.lanes.get(envelope.endpoint)
+            self.state.lanes.get_untraced(envelope.endpoint)
         else {
-            return;
+            let Envelope { endpoint: lane, id: kind, header: word, len, .. } = envelope;
+            return self.state.dispatch_traced(uct, lane, kind, word, len);
         };
         // SAFETY: handlers read the payload before anything that could close its connection.
         let payload = unsafe { unbound(uct.payload()) };
@@ -136,6 +137,16 @@ impl State {
     fn check(&mut self, uct: &mut Uct, id: EndpointId, handled: Result<()>) {
         if let Err(error) = handled {
             self.end_endpoint(uct, id, error);
+        }
+    }
+
+    /// Whole messages go to the eager protocol too, which logs their steps.
+    #[cold]
+    #[inline(never)]
+    fn dispatch_traced(&mut self, uct: &mut Uct, lane: LaneId, kind: u8, word: u64, len: usize) {
+        if let Some(id) = self.lanes.get(lane).map(|lane| lane.endpoint) {
+            let handled = self.dispatch(uct, id, lane, kind, word, len);
+            self.check(uct, id, handled);
         }
     }
 

@@ -27,6 +27,7 @@ use crate::request::table::Requests;
 use crate::rma::bound_keys::BoundKeys;
 use crate::rma::state::Resolved;
 use crate::tag::matcher::{Expected, Unexpected};
+use crate::trace::Traces;
 use crate::wireup::pairing::Pairings;
 use crate::wireup::sockets::Sockets;
 
@@ -73,6 +74,7 @@ pub(crate) struct State {
     pub(crate) is_unbounded: bool,
     pub(crate) refuses_to_queue: bool,
     pub(crate) refuses_peers: bool,
+    pub(crate) traces: Traces,
     pub(crate) address: Address,
     pub(crate) context: Context,
 }
@@ -122,6 +124,7 @@ impl Core {
             is_unbounded: options.unbounded,
             refuses_to_queue: false,
             refuses_peers: false,
+            traces: Traces::new(uct.id()),
             context: context.clone(),
         };
         Ok(Self { uct, state })

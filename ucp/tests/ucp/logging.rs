@@ -1,45 +1,99 @@
-//! What is logged. A program's subscriber runs in the middle of operations, and cannot upset them.
+//! What a program's subscriber is told, and that it cannot upset the operations that it runs in.
 
-use std::sync::Mutex;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
+use rucx_testkit::{Entry, Errno, Log, libc, patience, restrict, spawn};
+use rucx_ucp::raw::{Core, Data, Posted, SendMode};
+use rucx_ucp::{Config, Context, Status};
 
-use rucx_testkit::{Errno, libc, patience, restrict};
-use rucx_ucp::{Config, Context};
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
+fn context(transport: &str) -> Context {
+    Context::new(Config::default().with("TLS", transport).unwrap()).unwrap()
+}
 
-static EVENTS: AtomicUsize = AtomicUsize::new(0);
+/// What the events say of the one message that was sent with `tag`.
+fn course(events: &[Entry], tag: &str) -> Vec<String> {
+    let sent = events.iter().find(|it| it.text == "sent" && it.get("tag") == Some(tag)).unwrap();
+    let is_its = |it: &&Entry| it.get("id") == Some(sent.get("id").unwrap());
+    events.iter().filter(is_its).map(|it| it.text.clone()).collect()
+}
 
-/// As one that prints does, once its pipe is closed.
-struct Panicking;
+#[test]
+fn one_id_follows_a_message_on_both_sides() {
+    let child = spawn((), |_, ()| {
+        let log = Log::install();
+        for transport in ["shm", "tcp"] {
+            let context = context(transport);
+            let (near, far) = (context.worker().unwrap(), context.worker().unwrap());
+            let endpoint = near.connect(&far.address()).unwrap();
+            endpoint.connected().wait(patience()).unwrap();
 
-impl Subscriber for Panicking {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
-    }
+            let posted = far.recv(1, vec![0_u8; 8]).start();
+            endpoint.send(2, b"early").wait(patience()).unwrap();
+            endpoint.send(1, b"awaited").wait(patience()).unwrap();
+            posted.wait(patience()).0.unwrap();
+            far.recv(2, &mut [0_u8; 8]).wait(patience()).unwrap();
+            let long = far.recv(3, vec![0_u8; 1 << 20]).start();
+            let send = endpoint.send(3, vec![7_u8; 1 << 20]).start();
+            let flush = endpoint.flush().start();
+            rucx_testkit::until("the rendezvous", || {
+                near.progress();
+                far.progress();
+                long.is_done() && send.is_done() && flush.is_done()
+            });
 
-    fn event(&self, _: &Event<'_>) {
-        EVENTS.fetch_add(1, SeqCst);
-        std::panic::resume_unwind(Box::new(()));
-    }
+            let events = log.take_events();
+            let small = |third| ["sent", "send completed", "arrived", third, "receive completed"];
+            let mut courses = ["1", "2", "3"].map(|tag| course(&events, tag));
+            // The two sides end in either order.
+            courses
+                .iter_mut()
+                .for_each(|course| course.sort_by_key(|it| it != "sent" && it != "send completed"));
+            assert_eq!(courses[0], small("matched"));
+            assert_eq!(courses[1], small("kept for the program"));
+            assert_eq!(courses[2][..4], small("matched")[..4]);
+            assert_eq!(courses[2][4..], ["RTR sent", "RTR arrived", "receive completed"]);
+            for (event, span) in [("RTR sent", "rendezvous"), ("flush completed", "flush")] {
+                let event = events.iter().find(|it| it.text == event).unwrap();
+                assert_eq!(event.parent.as_deref(), Some(span));
+            }
+        }
+        let spans = log.spans();
+        assert!(spans.iter().all(|span| span.is_closed));
+        let outcomes = |name: &str| {
+            let spans = spans.iter().filter(|span| span.text == name);
+            Vec::from_iter(
+                spans.map(|span| span.get("outcome").unwrap_or("none").split('/').next().unwrap()),
+            )
+        };
+        assert_eq!(outcomes("wire-up"), ["shm", "tcp"]);
+        assert_eq!(outcomes("rendezvous"), ["ok"; 4]);
+        assert_eq!(outcomes("flush")[0], "ok");
+    });
+    child.join();
+}
 
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
+#[test]
+fn a_traced_send_still_leaves_within_its_call() {
+    let child = spawn((), |_, ()| {
+        let log = Log::install();
+        let mut core = Core::new(&context("self"), &Default::default()).unwrap();
+        let endpoint = core.connect(&core.address().clone(), &Default::default()).unwrap();
+        core.progress();
+        core.refuse_to_queue(true);
+        // SAFETY: the bytes are static.
+        let mut send = |mode| unsafe { core.tag_send(endpoint, 1, Data::host(&7, 1), mode) };
+        assert!(matches!(send(SendMode::Auto), Ok(Posted::Done(_))));
+        assert_eq!(send(SendMode::Rendezvous).unwrap_err().status(), Status::NoResource);
+        assert_eq!(course(&log.take_events(), "1"), ["sent", "send completed"]);
+    });
+    child.join();
 }
 
 #[test]
 fn a_subscriber_that_panics_loses_only_its_events() {
-    let child = rucx_testkit::spawn((), |_, ()| {
-        tracing::subscriber::set_global_default(Panicking).unwrap();
+    let child = spawn((), |_, ()| {
+        let log = Log::install();
+        log.panic_every(1);
         for transport in ["shm", "tcp"] {
-            let context = Context::new(Config::default().with("TLS", transport).unwrap()).unwrap();
+            let context = context(transport);
             let (near, far) = (context.worker().unwrap(), context.worker().unwrap());
             let endpoint = near.connect(&far.address()).unwrap();
             endpoint.send(1, b"first").wait(patience()).unwrap();
@@ -48,45 +102,23 @@ fn a_subscriber_that_panics_loses_only_its_events() {
             while endpoint.send(1, &vec![0_u8; 100_000]).wait(patience()).is_ok() {}
             endpoint.disconnected().wait(patience()).unwrap();
         }
-        assert!(EVENTS.load(SeqCst) >= 4);
+        assert!(log.take_events().len() >= 4);
     });
     child.join();
 }
 
-static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
-
-struct Recording;
-
-impl Subscriber for Recording {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() <= tracing::Level::WARN
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        WARNINGS.lock().unwrap().push(format!("{event:?}"));
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
-}
-
 #[test]
 fn falling_back_to_a_slower_transport_gives_one_warning_with_the_cause() {
-    let child = rucx_testkit::spawn((), |_, ()| {
-        tracing::subscriber::set_global_default(Recording).unwrap();
-        let context = Context::new(Config::default().with("TLS", "shm,tcp").unwrap()).unwrap();
+    let child = spawn((), |_, ()| {
+        let log = Log::install();
+        let context = context("shm,tcp");
         let (near, far) = (context.worker().unwrap(), context.worker().unwrap());
         let connect_thrice = |worker: &rucx_ucp::Worker| {
             for _ in 0..3 {
                 worker.connect(&far.address()).unwrap().connected().wait(patience()).unwrap();
             }
-            std::mem::take(&mut *WARNINGS.lock().unwrap())
+            let warnings = log.take_events().into_iter().filter(|event| event.is_warning);
+            Vec::from_iter(warnings.map(|event| format!("{event:?}")))
         };
         assert_eq!(connect_thrice(&near), [""; 0]);
 

@@ -61,7 +61,7 @@ impl Domain for SimDomain {
     }
 
     fn open(&self, _: Setup<'_>) -> Result<Opened> {
-        if lock(&self.network.0).hosts[self.host].listener.is_some() {
+        if lock(&self.network.0).hosts[self.host].worker.is_some() {
             return Err(Error::new(Status::AlreadyExists, "a simulated host has one interface"));
         }
         let options = self.network.options();
@@ -88,9 +88,9 @@ impl Domain for SimDomain {
         post: Arc<dyn Fn(LinkEvent) + Send + Sync>,
     ) -> Option<Box<dyn Connector>> {
         let (network, host) = (self.network.clone(), self.host);
-        let listener =
-            Listener { network: network.clone(), own: identity.peer(), post, refusal: None };
-        lock(&network.0).hosts[host].listener = Some(listener);
+        let listener = Listener { network: network.clone(), post, refusal: None };
+        let entry = &mut lock(&self.network.0).hosts[host];
+        (entry.worker, entry.listener) = (Some(identity.peer()), Some(listener));
         Some(Box::new(SimConnector { network, host, route: host.to_le_bytes() }))
     }
 }

@@ -29,12 +29,13 @@ pub(super) struct State {
 pub(super) struct Host {
     regions: Arc<Registry>,
     is_dead: bool,
+    pub(super) worker: Option<Peer>,
+    /// Goes with the worker.
     pub(super) listener: Option<Listener>,
 }
 
 pub(super) struct Listener {
     pub(super) network: Network,
-    pub(super) own: Peer,
     pub(super) post: Post,
     pub(super) refusal: Option<Error>,
 }
@@ -67,7 +68,7 @@ impl State {
     }
 
     pub(super) fn add_host(&mut self, regions: Arc<Registry>) -> usize {
-        self.hosts.push(Host { regions, is_dead: false, listener: None });
+        self.hosts.push(Host { regions, is_dead: false, worker: None, listener: None });
         self.hosts.len() - 1
     }
 
@@ -159,8 +160,8 @@ impl State {
     fn announce(&mut self, index: usize, private_data: Vec<u8>) -> Mail {
         self.ends[index].is_announced = true;
         let End { host, key, .. } = self.ends[index];
-        let peer = self.hosts[self.ends[index ^ 1].host].listener.as_ref().map(|it| it.own);
-        let (Some(listener), Some(peer)) = (&self.hosts[host].listener, peer) else {
+        let (own, peer) = (&self.hosts[host], &self.hosts[self.ends[index ^ 1].host]);
+        let (Some(listener), Some(peer)) = (&own.listener, peer.worker) else {
             self.close(index, Some(reset()));
             return Mail::new();
         };
