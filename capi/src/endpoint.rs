@@ -34,9 +34,15 @@ pub(crate) struct Endpoint {
     pub(crate) is_owned: Cell<bool>,
     /// It is in the list of departed endpoints.
     has_departed: Cell<bool>,
-    name: RefCell<Option<String>>,
+    /// Boxed, since few endpoints have any.
+    texts: RefCell<Option<Box<Texts>>>,
+}
+
+#[derive(Default)]
+struct Texts {
+    name: Option<String>,
     /// What `ucp_ep_query` has pointed to.
-    strings: RefCell<Vec<CString>>,
+    strings: Vec<CString>,
 }
 
 impl Endpoint {
@@ -61,16 +67,18 @@ impl Endpoint {
                 .update(|it| it.map(|handler| ucp_err_handler_t { arg: user_data, ..handler }));
         }
         if let Some(name) = given!(params.name if UCP_EP_PARAM_FIELD_NAME) {
-            self.name.replace(text(name));
+            self.texts.borrow_mut().get_or_insert_default().name = text(name);
         }
     }
 
     fn name(&self) -> String {
-        self.name.borrow().clone().unwrap_or_else(|| format!("{self:p}"))
+        let name = self.texts.borrow().as_ref().and_then(|texts| texts.name.clone());
+        name.unwrap_or_else(|| format!("{self:p}"))
     }
 
     fn keep(&self, text: &str) -> *const c_char {
-        let mut strings = self.strings.borrow_mut();
+        let mut texts = self.texts.borrow_mut();
+        let strings = &mut texts.get_or_insert_default().strings;
         let known = strings.iter().position(|string| string.as_bytes() == text.as_bytes());
         let index = known.unwrap_or_else(|| {
             strings.push(CString::new(text).unwrap_or_default());
@@ -210,7 +218,12 @@ pub(crate) unsafe extern "C" fn ucp_ep_create(
             let options = ConnectOptions::new()
                 .outlast_outages(!handles_failure)
                 .no_loopback(flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0);
-            state.core.connect(&read_address(address)?, &options)?
+            // Only a connection can tell a program that wants to know of its peer's end.
+            if handles_failure || has_handler(params) {
+                state.core.connect(&read_address(address)?, &options)?
+            } else {
+                state.core.connect_lazily(&read_address(address)?, &options)?
+            }
         } else {
             return Err(invalid(
                 "an endpoint needs an address, a socket address or a connection request",
@@ -223,6 +236,10 @@ pub(crate) unsafe extern "C" fn ucp_ep_create(
         ep.write(handle);
         Ok(())
     })
+}
+
+unsafe fn has_handler(params: *const ucp_ep_params_t) -> bool {
+    given!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER).is_some_and(|it| it.cb.is_some())
 }
 
 unsafe fn dial(
@@ -251,8 +268,13 @@ pub(crate) unsafe extern "C" fn ucp_ep_modify_nb(
         if (*params).field_mask & u64::from(fixed) != 0 {
             return Err(invalid("an endpoint's peer and error mode cannot change"));
         }
-        let _entered = (*ep).enter();
+        let entered = (*ep).enter();
         (*ep).adjust(params);
+        if has_handler(params) {
+            let mut state = entered.state();
+            state.core.dial_now((*ep).id);
+            state.wake_sleepers();
+        }
         Ok(std::ptr::null_mut())
     })
 }

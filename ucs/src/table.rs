@@ -48,6 +48,15 @@ impl<T> Table<T> {
         id
     }
 
+    /// As [`insert`](Self::insert), for large entries: a full table grows by a sixteenth, where it
+    /// would double.
+    pub fn insert_large(&mut self, value: T) -> Id {
+        if self.slots.len() == self.slots.capacity() {
+            self.slots.reserve_exact(self.slots.len() / 16 + 4);
+        }
+        self.insert(value)
+    }
+
     /// The entry, unless it has been removed.
     #[inline(always)]
     pub fn get(&self, id: Id) -> Option<&T> {

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashSet;
 
+use super::lazy_box::Empty;
 use crate::ids::RequestId;
 
 /// An entry of a [`Queue`].
@@ -40,6 +41,16 @@ pub(crate) struct Queue<T> {
 
 impl<T> Default for Queue<T> {
     fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<T: 'static> Empty for Queue<T> {
+    const EMPTY: &'static Self = &Self::new();
+}
+
+impl<T> Queue<T> {
+    pub(crate) const fn new() -> Self {
         Self { entries: VecDeque::new(), left: None }
     }
 }

@@ -108,8 +108,8 @@ impl Core {
         {
             return Ok(id);
         }
+        self.prepare_to_queue(endpoint)?;
         let (state, len) = (&mut self.state, data.len());
-        state.check_queueing()?;
         state.endpoint_with_room(endpoint)?;
         let mut request = Request { word, ..Request::new(endpoint, role, Stage::Queued, data) };
         if !header.is_empty() {

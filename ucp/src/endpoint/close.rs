@@ -35,6 +35,10 @@ impl Core {
 
     fn begin_close(&mut self, id: EndpointId, is_awaited: bool) -> Result<Posted> {
         let (state, uct) = (&mut self.state, &mut self.uct);
+        if state.endpoints.get(id.0).is_some_and(|endpoint| endpoint.is_idle) {
+            self.abort(id);
+            return Ok(Posted::Done(Outcome::default()));
+        }
         match state.endpoints.get(id.0).map(|endpoint| (endpoint.claim, endpoint.error.is_some())) {
             Some((Claim::Claimed | Claim::Unclaimed, false)) => {}
             Some((Claim::Closing, _)) => {
@@ -83,6 +87,9 @@ impl Core {
 impl State {
     fn abort(&mut self, uct: &mut Uct, id: EndpointId) {
         let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
+        if std::mem::take(&mut endpoint.is_idle) {
+            self.pairings.note_idle_close(endpoint.pairing);
+        }
         endpoint.set_claim(Claim::Released);
         let closer = std::mem::take(&mut endpoint.closer);
         let error = Error::new(Status::Canceled, "the endpoint was aborted; delivery is unknown");
@@ -264,6 +271,7 @@ impl State {
         rucx_ucs::log!(debug, peer = endpoint.peer_worker, %error, "the endpoint has ended");
         self.traces.end_wireup(id, &error);
         self.sockets.cancel_dial(id);
+        self.note_dial_end();
         self.throttled.remove(id);
         self.bound_keys.remove(id);
         self.activity = true;

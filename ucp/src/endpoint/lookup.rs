@@ -24,22 +24,30 @@ impl Core {
     /// The endpoint's transport, why each better one is not in use, and its counters.
     pub fn endpoint_info(&self, endpoint: EndpointId) -> Result<EndpointInfo> {
         let (state, endpoint) = (&self.state, self.state.endpoint(endpoint)?);
-        let lanes =
-            endpoint.main.iter().chain(&endpoint.stripes).filter_map(|&lane| state.lanes.get(lane));
+        let lanes = endpoint
+            .main
+            .iter()
+            .chain(&*endpoint.stripes)
+            .filter_map(|&lane| state.lanes.get(lane));
         let path = |lane: &Lane| PathInfo {
             resource: state.transports[lane.transport].resource.clone(),
             bulk_bytes: lane.bulk_bytes,
         };
         let main = endpoint.transport.map(|transport| &state.transports[transport]);
+        let mut paths = Vec::from_iter(lanes.map(path));
+        // One that has not been dialled yet shows the way that it will try first.
+        if let Some(main) = main.filter(|_| endpoint.main.is_none() && endpoint.error.is_none()) {
+            paths.push(PathInfo { resource: main.resource.clone(), bulk_bytes: 0 });
+        }
+        let mut ruled_out = match endpoint.is_idle.then(|| endpoint.peer_address()).flatten() {
+            Some(address) => state.transports.candidates(&self.uct, &address, true).1,
+            None => endpoint.ruled_out.clone(),
+        };
+        ruled_out.extend_from_slice(state.transports.unavailable());
         Ok(EndpointInfo {
             transport: main.map(|main| main.resource.transport),
-            paths: lanes.map(path).collect(),
-            ruled_out: endpoint
-                .ruled_out
-                .iter()
-                .chain(state.transports.unavailable())
-                .cloned()
-                .collect(),
+            paths,
+            ruled_out,
             peer_worker: endpoint.peer_worker,
             sockets: endpoint.sockets.as_deref().copied(),
             rendezvous_threshold: main.map_or(usize::MAX, |main| main.rendezvous_from),

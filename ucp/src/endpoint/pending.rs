@@ -91,7 +91,7 @@ impl State {
             .endpoints
             .get(id.0)
             .into_iter()
-            .flat_map(|endpoint| endpoint.main.iter().chain(&endpoint.stripes));
+            .flat_map(|endpoint| endpoint.main.iter().chain(&*endpoint.stripes));
         lanes.into_iter().any(|&lane| uct.check_connected(lane).is_err())
     }
 
@@ -147,7 +147,10 @@ impl State {
     fn send_pending_control(&mut self, uct: &mut Uct, id: EndpointId) -> bool {
         loop {
             let Some(endpoint) = self.endpoints.get_mut(id.0) else { return false };
-            let Some(main) = endpoint.route.map(|route| route.lane) else { return false };
+            let Some(main) = endpoint.route.map(|route| route.lane) else {
+                self.dial_if_idle(uct, id);
+                return false;
+            };
             let Some(&control) = endpoint.control.front() else {
                 endpoint.review_route();
                 return true;

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::close_state::{DeadlockDetector, Handover, Unmatched};
 use super::control::Control;
 use crate::address::Address;
+use crate::collections::lazy_box::LazyBox;
 use crate::collections::queue::Queue;
 use crate::credit::balance::{RxCredits, TxCredits};
 use crate::eager::assembly::Assembly;
@@ -45,6 +46,7 @@ pub(crate) struct Route {
     pub(crate) inline_below: usize,
 }
 
+/// MPI makes one for every rank, so what few endpoints need is boxed.
 pub(crate) struct Endpoint {
     pub(crate) route: Option<Route>,
     pub(crate) claim: Claim,
@@ -59,9 +61,9 @@ pub(crate) struct Endpoint {
     pub(crate) messages: Queue<(u64, RequestId)>,
     pub(crate) last_serial: u64,
     /// Transfers that the other side is ready for.
-    pub(crate) bulk: Queue<RequestId>,
+    pub(crate) bulk: LazyBox<Queue<RequestId>>,
     pub(crate) rma: Accesses,
-    pub(crate) stream: Stream,
+    pub(crate) stream: LazyBox<Stream>,
     /// The message that is arriving in fragments.
     pub(crate) assembly: Option<Assembly>,
     pub(crate) is_scheduled: bool,
@@ -82,15 +84,18 @@ pub(crate) struct Endpoint {
     pub(crate) transport: Option<usize>,
     pub(crate) lanes: SmallVec<[LaneId; 2]>,
     /// The connections that are up and carry large transfers.
-    pub(crate) stripes: Vec<LaneId>,
+    pub(crate) stripes: LazyBox<Vec<LaneId>>,
     pub(crate) has_tried_stripes: bool,
     /// See [`ConnectOptions::outlast_outages`](crate::ConnectOptions::outlast_outages).
     pub(crate) outlasts_outages: bool,
     pub(crate) pairing: Pairing,
     pub(crate) peer_worker: u64,
-    pub(crate) address: Option<Address>,
+    /// The peer's address as bytes, which take less room than the parsed one.
+    pub(crate) address: Option<Box<[u8]>>,
+    /// It is [lazy](crate::raw::Core::connect_lazily), and neither side has used it yet.
+    pub(crate) is_idle: bool,
     pub(crate) dialling: Option<Box<Dialling>>,
-    pub(crate) ruled_out: Vec<(String, Error)>,
+    pub(crate) ruled_out: LazyBox<Vec<(String, Error)>>,
     pub(crate) sockets: Option<Box<(SocketAddr, SocketAddr)>>,
 }
 
@@ -106,9 +111,9 @@ impl Endpoint {
             control: VecDeque::new(),
             messages: Queue::default(),
             last_serial: 0,
-            bulk: Queue::default(),
+            bulk: LazyBox::default(),
             rma: Accesses::default(),
-            stream: Stream::default(),
+            stream: LazyBox::default(),
             assembly: None,
             is_scheduled: false,
             is_traced: crate::trace::is_on(),
@@ -123,16 +128,22 @@ impl Endpoint {
             main: None,
             transport: None,
             lanes: SmallVec::new(),
-            stripes: Vec::new(),
+            stripes: LazyBox::default(),
             has_tried_stripes: false,
             outlasts_outages: false,
             pairing,
             peer_worker: 0,
             address: None,
+            is_idle: false,
             dialling: None,
-            ruled_out: Vec::new(),
+            ruled_out: LazyBox::default(),
             sockets: None,
         }
+    }
+
+    /// Where the peer is, if the user has said so and the endpoint has not ended.
+    pub(crate) fn peer_address(&self) -> Option<Address> {
+        Address::from_bytes(self.address.as_deref()?).ok()
     }
 
     /// The route, if the user may start something on it now.

@@ -19,7 +19,8 @@ impl Core {
     /// before its later messages arrive.
     pub fn fence(&mut self, endpoint: EndpointId) -> Result<()> {
         let (state, uct) = (&mut self.state, &mut self.uct);
-        if state.open_endpoint(endpoint)?.rma.queue.back() == Some(&None) {
+        let owner = state.open_endpoint(endpoint)?;
+        if owner.is_idle || owner.rma.queue.back() == Some(&None) {
             return Ok(());
         }
         if state.could_message_overtake(endpoint) {

@@ -68,7 +68,8 @@ impl Core {
         Ok(self.posted(id))
     }
 
-    /// A [flush](Self::flush) of every endpoint. One that has ended counts only if it lost data.
+    /// A [flush](Self::flush) of every endpoint that is in use. One that has ended counts only if it
+    /// lost data.
     pub fn flush_all(&mut self) -> Result<Posted> {
         let state = &mut self.state;
         let mut parent =
@@ -92,6 +93,7 @@ impl Core {
                 || endpoint.is_dirty(&state.lanes)
         };
         let needs_flush = |endpoint: &Endpoint| match endpoint.check_open() {
+            Ok(()) if endpoint.is_idle => false,
             Ok(()) => has_work(endpoint) || endpoint.has_undelivered(&mut self.uct),
             // One that is closing, or about to fail, may still have accesses under way.
             Err(_) => {

@@ -100,7 +100,10 @@ impl Core {
     /// Maps a peer's [allocation](crate::Context::allocate) into this process. `None` means not yet:
     /// ask again after some progress. The peer need not make any.
     pub fn map(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Result<Option<RegionSlice>> {
-        let Some(route) = self.state.open_endpoint(endpoint)?.route else { return Ok(None) };
+        let Some(route) = self.state.open_endpoint(endpoint)?.route else {
+            self.dial_now(endpoint);
+            return Ok(None);
+        };
         match self.uct.map(route.lane, key) {
             Err(error) if error.is_no_resource() => Ok(None),
             mapped => mapped.map(|mapping| Some(mapping.into())),
@@ -125,7 +128,7 @@ impl Core {
         target: Option<(&RemoteKey, Place<'_>)>,
         options: PutOptions<'_>,
     ) -> Result<RequestId> {
-        let (state, len) = (&mut self.state, data.len());
+        let len = data.len();
         if let Some((key, place)) = target {
             check_place(
                 key,
@@ -137,7 +140,8 @@ impl Core {
         options
             .signal
             .map_or(Ok(()), |atomic| atomic.key.check_atomic(atomic.offset, atomic.width))?;
-        state.check_queueing()?;
+        self.prepare_to_queue(endpoint)?;
+        let state = &mut self.state;
         let counters = &mut state.endpoint_with_room(endpoint)?.counters;
         *(if role == Role::Put { &mut counters.bytes_put } else { &mut counters.bytes_got }) +=
             len as u64;

@@ -30,6 +30,10 @@ impl Core {
         fill: Fill,
     ) -> Result<Posted> {
         let (state, uct) = (&mut self.state, &mut self.uct);
+        if state.endpoint(endpoint)?.is_idle {
+            // Only a connection tells a reader that the peer has gone.
+            state.dial_if_idle(uct, endpoint);
+        }
         let is_open = state.endpoint(endpoint)?.check_receiving();
         if data.is_empty() {
             return Ok(Posted::Done(Outcome::default()));
@@ -62,7 +66,10 @@ impl Core {
     /// must be released. Fails if there is none and none can come.
     pub fn stream_take(&mut self, endpoint: EndpointId) -> Result<Option<MessageId>> {
         match self.state.pop_piece(endpoint) {
-            None => self.state.endpoint(endpoint)?.check_receiving().map(|()| None),
+            None => {
+                self.dial_now(endpoint);
+                self.state.endpoint(endpoint)?.check_receiving().map(|()| None)
+            }
             piece => Ok(piece),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::collections::lazy_box::Empty;
 use crate::collections::queue::Queue;
 use crate::ids::{MessageId, RequestId};
 use crate::request::receipt::Receipt;
@@ -28,6 +29,15 @@ pub(crate) struct Stream {
     /// Where a read went on beyond bytes that another read had, and to where. Putting bytes back
     /// around those of a read that is not cancelled leaves such a gap.
     pub(super) gaps: VecDeque<(u64, Receipt)>,
+}
+
+impl Empty for Stream {
+    const EMPTY: &'static Self = &Self {
+        pieces: VecDeque::new(),
+        readers: Queue::new(),
+        position: 0,
+        gaps: VecDeque::new(),
+    };
 }
 
 impl Fill {

@@ -7,11 +7,13 @@ use rucx_uct::{Capabilities, Core as Uct, EndpointId as LaneId};
 
 use super::pairing::{Pairing, Series};
 use crate::address::Address;
+use crate::endpoint::control::Control;
 use crate::endpoint::lane::STRIPE_FROM;
 use crate::endpoint::state::closed;
 use crate::endpoint::state::{Claim, Dialling, Endpoint, Route};
 use crate::ids::EndpointId;
 use crate::options::ConnectOptions;
+use crate::wire;
 use crate::worker::event::Event;
 use crate::worker::state::{Core, State};
 use crate::worker::transports::{Candidate, explain};
@@ -20,14 +22,23 @@ const MAX_STRIPES: usize = 8;
 impl Core {
     /// Starts to connect to a worker, and claims the endpoint until it is closed or aborted.
     /// Fails at once if no transport can reach the address.
+    ///
+    /// Only so many dials are in flight at once. Progress starts the others, and the timeout of each
+    /// runs from its start.
     pub fn connect(&mut self, address: &Address, options: &ConnectOptions) -> Result<EndpointId> {
+        let is_twin = options.no_loopback && address.worker_id() == self.uct.id();
+        let series = if is_twin { Series::Twins } else { Series::Worker(address.worker_id()) };
+        let pairing = self.state.pairings.next(series);
+        self.connect_as(pairing, address, options)
+    }
+
+    pub(super) fn connect_as(
+        &mut self,
+        pairing: Pairing,
+        address: &Address,
+        options: &ConnectOptions,
+    ) -> Result<EndpointId> {
         let (state, uct) = (&mut self.state, &mut self.uct);
-        let is_twin = options.no_loopback && address.worker_id() == uct.id();
-        let pairing = state.pairings.next(if is_twin {
-            Series::Twins
-        } else {
-            Series::Worker(address.worker_id())
-        });
         let existing = state.pairings.endpoints.get(&pairing).copied();
         let id = existing.unwrap_or_else(|| state.add_endpoint(pairing, Claim::Claimed));
         if let Some(endpoint) = state.endpoints.get_mut(id.0) {
@@ -54,10 +65,10 @@ impl Core {
 
 impl State {
     pub(super) fn add_endpoint(&mut self, pairing: Pairing, claim: Claim) -> EndpointId {
-        let id = EndpointId(self.endpoints.insert(Endpoint::new(pairing, claim)));
+        let id = EndpointId(self.endpoints.insert_large(Endpoint::new(pairing, claim)));
         self.pairings.endpoints.insert(pairing, id);
         if claim == Claim::Unclaimed {
-            self.pairings.count(pairing.series).unclaimed.insert(pairing.ordinal);
+            self.pairings.add_unclaimed(pairing);
         }
         id
     }
@@ -75,7 +86,7 @@ impl State {
         timeout: Option<Duration>,
     ) {
         if self.plan_dials(uct, id, address, timeout) {
-            self.dial_next(uct, id);
+            self.dial_in_turn(uct, id);
         }
     }
 
@@ -91,8 +102,8 @@ impl State {
         let Some(endpoint) = self.endpoints.get_mut(id.0) else { return false };
         let allows_echo = matches!(endpoint.pairing.series, Series::Worker(_));
         let (candidates, ruled_out) = self.transports.candidates(uct, address, allows_echo);
-        (endpoint.ruled_out, endpoint.peer_worker) = (ruled_out, address.worker_id());
-        endpoint.address = Some(address.clone());
+        (*endpoint.ruled_out, endpoint.peer_worker) = (ruled_out, address.worker_id());
+        endpoint.address = Some(address.to_bytes().into());
         if endpoint.claim == Claim::Unclaimed {
             endpoint.claim = Claim::Claimed;
         }
@@ -102,6 +113,7 @@ impl State {
             return false;
         }
         let has_candidates = !candidates.is_empty();
+        endpoint.transport = candidates.first().map(|candidate| candidate.transport);
         endpoint.dialling = Some(Box::new(Dialling {
             candidates: candidates.into(),
             timeout,
@@ -120,6 +132,7 @@ impl State {
         let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
         let Some(dialling) = endpoint.dialling.as_mut() else { return };
         self.traces.begin_wireup(id, endpoint.peer_worker);
+        endpoint.transport = None;
         let pairing = endpoint.pairing;
         let mut options = rucx_uct::ConnectOptions::new()
             .outlast_outages(endpoint.outlasts_outages)
@@ -227,8 +240,14 @@ impl State {
             None if is_stripe || pairing.series == Series::Socket => {
                 return Err(closed());
             }
+            None if self.pairings.was_closed_idle(pairing) => {
+                let id = self.add_endpoint(pairing, Claim::Released);
+                self.send_control(uct, id, Control::new(wire::RELEASE, 0, &()));
+                id
+            }
             None => self.add_endpoint(pairing, Claim::Unclaimed),
         };
+        self.end_idleness(uct, id);
         let endpoint = self.endpoints.get_mut(id.0).ok_or(Status::NotConnected)?;
         endpoint.peer_worker = peer_worker;
         endpoint.has_tried_stripes |= is_stripe;
@@ -265,6 +284,7 @@ impl State {
             {
                 self.transports.warn_of_fallback(failed, &error, lane.transport);
             }
+            self.note_dial_end();
             self.progress_endpoint(uct, owner);
         }
     }
@@ -296,13 +316,10 @@ impl State {
         let Some(endpoint) = self.endpoints.get_mut(id.0).filter(|_| len >= STRIPE_FROM) else {
             return;
         };
-        let (Some(route), Some(address), false) =
-            (&endpoint.route, &endpoint.address, endpoint.has_tried_stripes)
-        else {
-            return;
-        };
+        let (Some(route), false) = (endpoint.route, endpoint.has_tried_stripes) else { return };
+        let Some(address) = endpoint.peer_address() else { return };
         endpoint.has_tried_stripes = true;
-        let stripes = self.transports.stripes(uct, route.transport, address);
+        let stripes = self.transports.stripes(uct, route.transport, &address);
         if stripes.len() < 2 || endpoint.peer_worker == uct.id() {
             return;
         }

@@ -2,6 +2,8 @@
 
 pub(crate) mod connect;
 pub(crate) mod connection_request;
+pub(crate) mod dial_queue;
+pub(crate) mod lazy;
 pub(crate) mod listen;
 pub(crate) mod pairing;
 pub(crate) mod sockets;

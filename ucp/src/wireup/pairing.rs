@@ -16,10 +16,10 @@ const GREETING: u8 = b'P';
 const PROTOCOL_VERSION: u8 = 1;
 /// A peer that has no endpoint may be alive and come back, so its count is kept until this many new
 /// peers have come. If it returns later, only which endpoints make a pair can differ.
-const REMEMBERED_PEERS: usize = 4096;
+const REMEMBERED_PEERS: u32 = 4096;
 
 /// The series that an endpoint is numbered in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Series {
     /// Those to the worker with this id.
     Worker(u64),
@@ -30,7 +30,7 @@ pub(crate) enum Series {
 }
 
 /// What an endpoint is to its peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Pairing {
     pub(crate) series: Series,
     pub(crate) ordinal: u64,
@@ -90,22 +90,24 @@ impl Pairing {
 pub(crate) struct Pairings {
     pub(super) endpoints: FxHashMap<Pairing, EndpointId>,
     counts: FxHashMap<Series, Count>,
-    /// How many series there have been, which is the clock by which idle counts age.
-    series_seen: usize,
+    unclaimed: BTreeSet<Pairing>,
+    /// How many series there have been, which is the clock by which idle counts age. It wraps.
+    series_seen: u32,
 }
 
 #[derive(Default)]
-pub(super) struct Count {
+struct Count {
     next: u64,
-    pub(super) unclaimed: BTreeSet<u64>,
     /// `series_seen` when it was last used.
-    used_at: usize,
+    used_at: u32,
+    /// Whether an endpoint was closed before it had a connection on which to tell the peer.
+    has_idle_close: bool,
 }
 
 impl Pairings {
-    pub(super) fn count(&mut self, series: Series) -> &mut Count {
+    fn count(&mut self, series: Series) -> &mut Count {
         if !self.counts.contains_key(&series) {
-            self.series_seen += 1;
+            self.series_seen = self.series_seen.wrapping_add(1);
             if self.series_seen.is_multiple_of(REMEMBERED_PEERS) {
                 self.forget_idle_peers();
             }
@@ -119,14 +121,35 @@ impl Pairings {
         for pairing in self.endpoints.keys() {
             self.counts.entry(pairing.series).and_modify(|count| count.used_at = self.series_seen);
         }
-        self.counts.retain(|_, count| self.series_seen - count.used_at < REMEMBERED_PEERS);
+        self.counts
+            .retain(|_, count| self.series_seen.wrapping_sub(count.used_at) < REMEMBERED_PEERS);
     }
+
+    /// Notes an endpoint that only the peer has made, for the user's next one to take over.
+    pub(super) fn add_unclaimed(&mut self, pairing: Pairing) {
+        self.count(pairing.series);
+        self.unclaimed.insert(pairing);
+    }
+
+    /// Notes the close of an endpoint that the peer has not heard of, and may yet dial.
+    pub(crate) fn note_idle_close(&mut self, pairing: Pairing) {
+        self.count(pairing.series).has_idle_close = true;
+    }
+
+    /// For a pairing with no endpoint: whether the user has made one for it, and closed it unused.
+    pub(super) fn was_closed_idle(&self, pairing: Pairing) -> bool {
+        let count = self.counts.get(&pairing.series);
+        count.is_some_and(|count| count.has_idle_close && pairing.ordinal < count.next)
+    }
+
     /// The pairing of the next endpoint that the user makes in a series.
     pub(super) fn next(&mut self, series: Series) -> Pairing {
+        let oldest = self.unclaimed.range(Pairing { series, ordinal: 0 }..).next();
+        let oldest = oldest.filter(|it| it.series == series).map_or(u64::MAX, |it| it.ordinal);
         let count = self.count(series);
-        let ordinal = count.unclaimed.first().map_or(count.next, |&oldest| oldest.min(count.next));
-        count.unclaimed.remove(&ordinal);
+        let ordinal = oldest.min(count.next);
         count.next = count.next.max(ordinal.saturating_add(1));
+        self.unclaimed.remove(&Pairing { series, ordinal });
         Pairing { series, ordinal }
     }
 
@@ -145,14 +168,11 @@ impl Pairings {
             return;
         }
         self.endpoints.remove(&pairing);
+        let was_unclaimed = self.unclaimed.remove(&pairing);
         let Some(count) = self.counts.get_mut(&pairing.series) else { return };
         count.used_at = self.series_seen;
-        if count.unclaimed.remove(&pairing.ordinal) {
+        if was_unclaimed {
             count.next = count.next.max(pairing.ordinal.saturating_add(1));
-            // The count outlives the peer, and an emptied set would keep its node.
-            if count.unclaimed.is_empty() {
-                count.unclaimed = BTreeSet::new();
-            }
         }
     }
 }
@@ -169,10 +189,10 @@ mod tests {
         pairings.endpoints.insert(pairing, EndpointId::NONE);
         for visit in 0..25 {
             assert_eq!(pairings.next(regular).ordinal, visit);
-            for stranger in 0..REMEMBERED_PEERS as u64 - 1 {
+            for stranger in 0..u64::from(REMEMBERED_PEERS) - 1 {
                 pairings.next(Series::Worker((visit + 1) << 32 | stranger));
             }
-            assert!(pairings.counts.len() <= 2 * REMEMBERED_PEERS + 2);
+            assert!(pairings.counts.len() <= 2 * REMEMBERED_PEERS as usize + 2);
         }
         assert_eq!(pairings.next(connected).ordinal, 1);
     }

@@ -16,6 +16,7 @@ use crate::ids::EndpointId;
 pub(super) enum SocketEvent {
     Call(ConnectionRequest),
     Answer(EndpointId, Result<sockaddr::Reply>),
+    /// With `NONE`, it is the dial queue's timer.
     Expiry(EndpointId),
 }
 
@@ -73,14 +74,18 @@ impl Sockets {
         endpoint: EndpointId,
         timeout: Option<Duration>,
     ) -> Timer {
-        let inbox = self.inbox.clone();
-        let timer =
-            context.uct().async_context().timer(move || inbox.post(SocketEvent::Expiry(endpoint)));
+        let timer = self.timer(context, endpoint);
         Instant::now()
             .checked_add(timeout.unwrap_or(context.config().connect_timeout()))
             .into_iter()
             .for_each(|due| timer.fire_at(due));
         timer
+    }
+
+    /// As [`expiry`](Self::expiry), but not set yet.
+    pub(super) fn timer(&self, context: &Context, endpoint: EndpointId) -> Timer {
+        let inbox = self.inbox.clone();
+        context.uct().async_context().timer(move || inbox.post(SocketEvent::Expiry(endpoint)))
     }
 
     pub(crate) fn cancel_dial(&mut self, endpoint: EndpointId) {

@@ -134,6 +134,9 @@ impl State {
                 self.progress_endpoint(uct, id);
             }
         }
+        if self.dial_queue.has_waiting() {
+            self.start_waiting_dials(uct);
+        }
         self.review_admission(uct);
         self.has_deferred_work = self.has_room || !self.runnable.is_empty();
     }

@@ -28,6 +28,7 @@ use crate::rma::bound_keys::BoundKeys;
 use crate::rma::state::Resolved;
 use crate::tag::matcher::{Expected, Unexpected};
 use crate::trace::Traces;
+use crate::wireup::dial_queue::DialQueue;
 use crate::wireup::pairing::Pairings;
 use crate::wireup::sockets::Sockets;
 
@@ -51,6 +52,7 @@ pub(crate) struct State {
     pub(crate) lanes: Lanes,
     pub(crate) transports: Transports,
     pub(crate) pairings: Pairings,
+    pub(crate) dial_queue: DialQueue,
     pub(crate) sockets: Sockets,
     pub(crate) events: VecDeque<Event>,
     pub(crate) completed: Completed,
@@ -107,6 +109,7 @@ impl Core {
             address: transports.address(&uct)?,
             transports,
             pairings: Pairings::default(),
+            dial_queue: DialQueue::default(),
             sockets: Sockets::new(uct.signaller()),
             events: VecDeque::new(),
             completed: Completed::default(),

@@ -17,6 +17,7 @@ mod logging;
 mod model;
 mod ordering;
 mod rma;
+mod scale;
 mod streams;
 mod tags;
 mod threads;
