@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 
 use super::job::{Job, Kind};
-use super::{Run, guest};
+use super::{Run, guest, unprivileged};
 use crate::{install, paths, shell};
 
 /// The examples that are run again, and on which transports.
@@ -34,8 +34,11 @@ const WITH_HEAVY_TESTS: &[(&str, &str)] =
 
 pub(super) fn tests(run: &mut Run) -> Result<()> {
     for artifact in build(shell::cargo().args(selection(run)))? {
-        if artifact.profile.test {
-            run.execute(&artifact.harness().args([&run.args.filter]));
+        let job = artifact.harness().args([&run.args.filter]);
+        if artifact.name() == "scenarios" {
+            unprivileged::execute(run, &job)?;
+        } else if artifact.profile.test {
+            run.execute(&job);
         }
     }
     Ok(())

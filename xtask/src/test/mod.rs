@@ -11,6 +11,7 @@ mod launchers;
 mod report;
 mod sanitizer;
 mod soak;
+mod unprivileged;
 
 use std::process::ExitCode;
 use std::time::Instant;

@@ -1,9 +1,10 @@
-//! The stage that runs two short soaks: one with every fault, and one in which nothing may fail.
+//! The stage that runs two short soaks: one with every fault, and one in which nothing may fail,
+//! as an ordinary user.
 
 use anyhow::Result;
 
-use super::Run;
 use super::job::{Job, Kind};
+use super::{Run, unprivileged};
 
 const NAME: &str = "soak";
 
@@ -12,7 +13,7 @@ pub(super) fn run(run: &mut Run) -> Result<()> {
         let program = crate::soak::build("dev")?;
         run.execute(&Job::new(NAME, Kind::Program, &program).args(["--seconds", "15"]));
         let job = Job::new("soak --survivable", Kind::Program, &program);
-        run.execute(&job.args(["--seconds", "10", "--survivable"]));
+        unprivileged::execute(run, &job.args(["--seconds", "10", "--survivable"]))?;
     }
     Ok(())
 }
