@@ -53,7 +53,7 @@ fn server_of_ucx(rucx: &Library) -> Result<()> {
     let server = start(server.env_remove("RUCX_LOG_LEVEL"))?.listening_on(port)?;
     expect_failure(&start(&mut client)?.wait()?, "")?;
     server.signal(Signal::SIGKILL);
-    expect_failure(&server.wait()?, "does not speak rucx's protocol")
+    expect_failure(&server.wait()?, "of rucx's protocol; it is another program")
 }
 
 fn ranks(rucx: &Library, peer: Peer) -> Result<()> {
