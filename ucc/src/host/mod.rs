@@ -16,8 +16,8 @@ use std::sync::atomic::fence;
 use std::task::{Poll, ready};
 
 use rucx_ucp::{Region, RegionSlice, RemoteKey, Span};
-use rucx_ucs::Result;
 use rucx_ucs::wire::Reader;
+use rucx_ucs::{Error, Result, Status};
 
 use self::stores::StorePolicy;
 use crate::call::{Call, Header, agree};
@@ -140,6 +140,11 @@ impl<'a> Host<'a> {
     pub(crate) fn allocate_staging(&mut self) -> Result<()> {
         if self.staging.is_none() && self.members.len() > 1 {
             let staging = allocate(&self.local.context, staged::memory_len(self.members.len()))?;
+            if !staging.key().is_mappable() {
+                let cause = "cannot allocate the shared memory that a large collective needs; raise \
+                             the limit on descriptors (`ulimit -Hn`) or on file sizes (`ulimit -f`)";
+                return Err(Error::new(Status::ExceedsLimit, cause));
+            }
             self.local.control.write_key(KeySlot::Staging, &describe(&staging.key(), 0))?;
             self.staging = Some(staging);
         }

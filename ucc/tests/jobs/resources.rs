@@ -5,14 +5,16 @@ use std::fs::File;
 use rucx_testkit::{
     CountingAllocator, Usage, allocations, group, patience, restrict, spawn, until,
 };
-use rucx_ucc::{Builder, Context, Deadline, ErrorClass, Group, InPlace, ReduceOp, Status};
+use rucx_ucc::{
+    Builder, Communicator, Context, Deadline, ErrorClass, Group, InPlace, ReduceOp, Status,
+};
 
 use crate::{ONE_HOST, context, join};
 
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
-fn create_use_and_drop(context: &Context) -> rucx_ucc::Result<()> {
+fn create_and_use(context: &Context) -> rucx_ucc::Result<Vec<Communicator>> {
     let ranks = Builder::new(context).all_in_process(2, patience())?;
     let mut buffers = [[1_u8; 9000]; 2];
     let mut group = Group::new();
@@ -21,7 +23,7 @@ fn create_use_and_drop(context: &Context) -> rucx_ucc::Result<()> {
     }
     group.wait(patience())?;
     assert!(buffers == [[2; 9000]; 2]);
-    Ok(())
+    Ok(ranks)
 }
 
 /// The "Descriptors come back" scenario.
@@ -30,7 +32,7 @@ fn descriptors_threads_and_mappings_come_back() {
     spawn((), |_, ()| {
         restrict::descriptors(128);
         let context = context("all");
-        create_use_and_drop(&context).unwrap();
+        create_and_use(&context).unwrap();
         let level = Usage::now();
         let is_level = || {
             let now = Usage::now();
@@ -38,25 +40,22 @@ fn descriptors_threads_and_mappings_come_back() {
                 && now.threads <= level.threads
                 && now.shared_mappings <= level.shared_mappings
         };
-        (0..1000).for_each(|_| create_use_and_drop(&context).unwrap());
+        (0..1000).for_each(|_| drop(create_and_use(&context).unwrap()));
         until("the counts to return to their level", is_level);
 
+        // Each takes a descriptor for its staging memory.
         let mut held = Vec::new();
-        let error = loop {
-            match Builder::new(&context).all_in_process(2, patience()) {
-                Ok(ranks) => held.push(ranks),
-                Err(error) => break error,
-            }
-        };
+        let error = (0..128).find_map(|_| create_and_use(&context).map(|it| held.push(it)).err());
+        let error = error.expect("128 descriptors have been enough for 128 communicators");
         assert_eq!(
             (error.status(), ErrorClass::of(&error)),
             (Status::ExceedsLimit, ErrorClass::System),
             "{error}"
         );
-        assert!(error.cause().contains("RLIMIT_NOFILE is 128"), "{error}");
+        assert!(error.cause().contains("ulimit -Hn"), "{error}");
         held.clear();
         until("the counts to return to their level", is_level);
-        create_use_and_drop(&context).unwrap();
+        create_and_use(&context).unwrap();
     })
     .join_long();
 }
@@ -67,7 +66,7 @@ fn ranks_that_run_out_of_descriptors_at_any_step_all_fail_and_say_so() {
     spawn((), |_, ()| {
         restrict::descriptors(128);
         let context = context("all");
-        create_use_and_drop(&context).unwrap();
+        create_and_use(&context).unwrap();
         let mut failures = 0;
         for spare in (0..40).flat_map(|spare| [spare; 10]) {
             let mut taken = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));

@@ -172,8 +172,9 @@ fn ranks_wait_for_a_late_root_and_can_meet_there_again() {
 /// A root in a child that has descriptors for `room` connections.
 fn cramped_root(room: usize) -> (Child, UniqueId) {
     let mut child = spawn(room, |mut parent, room| {
-        let id = UniqueId::create(&Config::default()).unwrap();
+        // First, since the root's reserve is of use only if its numbers are under the limit.
         restrict::descriptors(64);
+        let id = UniqueId::create(&Config::default()).unwrap();
         let all = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
         let _taken = Vec::from_iter(all.into_iter().skip(room));
         parent.send(&id.to_bytes().to_vec());

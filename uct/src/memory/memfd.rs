@@ -16,8 +16,8 @@ use super::Segment;
 /// How many this process holds.
 static COUNT: AtomicU64 = AtomicU64::new(0);
 
-/// An allocation's file. Together they take at most half of the descriptors that the process may
-/// have, which leaves the rest to connections and to the program.
+/// An allocation's file. Together they take at most three quarters of the descriptors that the
+/// process may have, which leaves the rest to connections and to the program.
 #[derive(Debug)]
 pub(super) struct Memfd(OwnedFd);
 
@@ -25,12 +25,12 @@ impl Memfd {
     /// Makes a segment that peers can map. [`Status::ShmemSegment`] means that a private one has to do.
     pub(super) fn create(len: usize) -> Result<(Segment, Self)> {
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
-        if COUNT.load(Relaxed) >= limit / 2 {
+        if COUNT.load(Relaxed) >= limit / 4 * 3 {
             static WARNED: Once = Once::new();
             let cause = format!(
-                "allocations hold half of the descriptors, so peers on this host reach further ones \
-                 by messages, which is slower; RLIMIT_NOFILE is {limit}, raise it (`ulimit -n`, the \
-                 hard limit too)"
+                "allocations hold three quarters of the descriptors, so peers on this host reach \
+                 further ones by messages, which is slower; RLIMIT_NOFILE is {limit}, raise it \
+                 (`ulimit -n`, the hard limit too)"
             );
             WARNED.call_once(|| rucx_ucs::log!(warn, "{cause}"));
             return Err(Error::new(Status::ShmemSegment, cause));
