@@ -25,19 +25,19 @@ struct Entries {
 #[derive(Debug)]
 struct Entry {
     key: RemoteKey,
-    gate: Arc<Gate>,
+    lock: Arc<RevocationLock>,
     owner: Weak<Owner>,
 }
 
 /// The region's memory until it is revoked. Each copy for a peer holds the read lock.
-type Gate = RwLock<Option<Span<'static>>>;
+type RevocationLock = RwLock<Option<Span<'static>>>;
 
 /// A range of a local region that a peer has been allowed to access.
 ///
 /// It does not keep the region alive or delay its revocation by more than one copy.
 #[derive(Clone, Debug)]
 pub struct Target {
-    gate: Arc<Gate>,
+    lock: Arc<RevocationLock>,
     offset: usize,
     len: usize,
     is_writable: bool,
@@ -75,10 +75,10 @@ impl Target {
     /// For transports, which write only what they have resolved for writing.
     #[inline]
     pub(crate) fn with<T>(&self, copy: impl FnOnce(SpanMut<'_>) -> Result<T>) -> Result<T> {
-        let gate = read(&self.gate);
-        let range = gate.ok_or_else(unknown_key)?.slice(self.offset, self.len)?;
+        let memory = read(&self.lock);
+        let range = memory.ok_or_else(unknown_key)?.slice(self.offset, self.len)?;
         // SAFETY: the range is a region's, hence writable and free of references. The region closes
-        // the gate before it lets go of the memory, and cannot while this guard lives.
+        // the lock before it lets go of the memory, and cannot while this guard lives.
         copy(unsafe {
             SpanMut::from_raw_parts(range.as_ptr().cast_mut(), range.len(), range.kind())
         })
@@ -88,7 +88,7 @@ impl Target {
 impl Registry {
     /// Lets peers in. The caller must keep `memory` until it has called [`remove`](Self::remove).
     pub(super) fn insert(&self, memory: &RegionSlice, access: Access, secret: u64) -> RemoteKey {
-        // SAFETY: `remove` empties the gate while the caller still holds the memory.
+        // SAFETY: `remove` empties the lock while the caller still holds the memory.
         let range = unsafe { memory.span_mut().detach() }.as_span();
         let shareable =
             memory.owner.allocation().is_some_and(|allocation| allocation.is_mappable());
@@ -102,9 +102,9 @@ impl Registry {
             adapters: Default::default(),
         };
         let mut entries = write(&self.0);
-        let gate = Arc::new(RwLock::new(Some(range)));
+        let lock = Arc::new(RwLock::new(Some(range)));
         let slot =
-            entries.regions.insert(Entry { key, gate, owner: Arc::downgrade(&memory.owner) });
+            entries.regions.insert(Entry { key, lock, owner: Arc::downgrade(&memory.owner) });
         let key = &mut entries.regions.get_mut(slot).expect("just inserted").key;
         key.id.slot = slot.to_bits();
         let key = key.clone();
@@ -132,7 +132,7 @@ impl Registry {
             entries.allocations.remove(&entry.key.address);
         }
         drop(entries);
-        *write(&entry.gate) = None;
+        *write(&entry.lock) = None;
         if let Some(allocation) = memory.owner.allocation() {
             allocation.withdraw();
         }
@@ -150,7 +150,7 @@ impl Registry {
         let entry = entries.find(id)?;
         entry.key.check(offset, len, rights)?;
         let is_writable = rights.intersects(Access::WRITE | Access::ATOMIC);
-        Ok(Target { gate: entry.gate.clone(), offset: offset as usize, len, is_writable })
+        Ok(Target { lock: entry.lock.clone(), offset: offset as usize, len, is_writable })
     }
 
     /// The descriptor with which a peer maps the region.

@@ -10,7 +10,7 @@ use rucx_ucs::wire::{Reader, random};
 use rucx_ucs::{Config, Error, Result, Status};
 use rustc_hash::FxHashSet;
 
-use super::supplies::Supplies;
+use super::tx_pools::TxPools;
 use super::{INLINE_BYTES, PIECES, RESERVED_SLOTS};
 use crate::ConnectOptions;
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
@@ -95,7 +95,7 @@ impl Handshake {
 
     fn max_depth(&self) -> usize {
         let device = (self.device.limits().max_qp_wr as usize).saturating_sub(RESERVED_SLOTS);
-        device.min(Supplies::share_of_operations(self.queues.send_entries()))
+        device.min(TxPools::share_of_operations(self.queues.send_entries()))
     }
 
     fn check_depth(&self, depth: usize) -> Result<()> {

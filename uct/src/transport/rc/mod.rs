@@ -7,11 +7,11 @@ mod connection;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod handshake;
-mod ledger;
+mod outstanding;
 mod receive;
-mod supplies;
 mod teardown;
 mod transport;
+mod tx_pools;
 mod wire;
 
 use std::collections::VecDeque;
@@ -23,8 +23,8 @@ use rustc_hash::FxHashMap;
 
 use self::connection::Connection;
 use self::handshake::Handshake;
-use self::supplies::Supplies;
 use self::teardown::Retired;
+use self::tx_pools::TxPools;
 use self::wire::{BUFFER_BYTES, HEADER_BYTES, MAX_PAYLOAD};
 use super::ib::{self, Atomics, Completions, IbDomain, Inbox, PoolShape, Port, Queues, Receiver};
 use super::{Opened, PerEndpoint, Setup};
@@ -51,7 +51,7 @@ pub(crate) struct Rc {
     /// The endpoints whose queue pairs are running, by the numbers of those.
     by_number: FxHashMap<u32, EndpointId>,
     retired: Vec<Retired>,
-    supplies: Supplies,
+    pools: TxPools,
     sent: Completions,
     receiver: Receiver,
     /// What waits to be delivered, oldest first.
@@ -76,14 +76,14 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
     let depth = options.queue_depth.map_or(DEFAULT_QUEUE_DEPTH, |depth| depth as usize);
     let entries = SEND_ENTRIES.max(depth.saturating_mul(2));
     let (queues, sent, receiver) = Queues::open(device, entries, RECEIVE_BUFFERS, &options.cpus)?;
-    let supplies = Supplies::new(device, queues.send_entries())?;
+    let pools = TxPools::new(device, queues.send_entries())?;
     let handshake = Arc::new(Handshake::new(domain, port.number, &queues, depth, config)?);
     let atomics = if config.ib_atomics() { device.atomics() } else { Atomics::None };
     let transport = Rc {
         connections: PerEndpoint::default(),
         by_number: FxHashMap::default(),
         retired: Vec::new(),
-        supplies,
+        pools,
         sent,
         receiver,
         backlog: VecDeque::new(),

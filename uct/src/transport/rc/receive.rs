@@ -44,7 +44,7 @@ impl Rc {
         };
         if !completion.succeeded() {
             connection
-                .fail(&mut self.supplies, (!completion.was_flushed()).then(|| completion.error()));
+                .fail(&mut self.pools, (!completion.was_flushed()).then(|| completion.error()));
             return self.receiver.recycle(arrival);
         }
         connection.received += 1;
@@ -68,7 +68,7 @@ impl Rc {
             }
         };
         connection.fail(
-            &mut self.supplies,
+            &mut self.pools,
             Some(Error::new(Status::IoError, format!("the peer {offence}"))),
         );
         self.by_number.remove(&number);
@@ -110,7 +110,7 @@ impl Rc {
         if let Some((endpoint, arrival)) = self.current.take() {
             self.receiver.recycle(arrival);
             if let Some(connection) = self.connections.get_mut(endpoint) {
-                connection.delivered(&mut self.supplies);
+                connection.delivered(&mut self.pools);
             }
         }
     }

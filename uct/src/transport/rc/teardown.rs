@@ -8,7 +8,7 @@ use rucx_ucs::{Error, Status};
 use super::Rc;
 use super::connection::Connection;
 use super::handshake::Farewell;
-use super::supplies::Supplies;
+use super::tx_pools::TxPools;
 use crate::EndpointId;
 use crate::transport::Events;
 use crate::transport::ib::{DeviceEvent, QueuePair};
@@ -35,7 +35,7 @@ impl Rc {
         else {
             return;
         };
-        let drained = connection.begin_drain(&mut self.supplies)
+        let drained = connection.begin_drain(&mut self.pools)
             && self.complete_sends_until(endpoint, DRAIN_LIMIT, events, |connection, _| {
                 connection.is_drained()
             });
@@ -47,8 +47,8 @@ impl Rc {
         let queue_pair = connection.queue_pair.take().filter(|_| drained);
         let until = Instant::now() + RETIREMENT;
         self.retired.extend(queue_pair.map(|queue_pair| Retired { queue_pair, until }));
-        connection.abandon_requests(&mut self.supplies, events);
-        connection.fail(&mut self.supplies, None);
+        connection.abandon_requests(&mut self.pools, events);
+        connection.fail(&mut self.pools, None);
     }
 
     /// Polls until `done` holds, for at most `limit`.
@@ -57,7 +57,7 @@ impl Rc {
         endpoint: EndpointId,
         limit: Duration,
         events: &mut Events,
-        done: impl Fn(&mut Connection, &mut Supplies) -> bool,
+        done: impl Fn(&mut Connection, &mut TxPools) -> bool,
     ) -> bool {
         let started = Instant::now();
         while self.broken.is_none() {
@@ -66,7 +66,7 @@ impl Rc {
             if self
                 .connections
                 .get_mut(endpoint)
-                .is_none_or(|connection| done(connection, &mut self.supplies))
+                .is_none_or(|connection| done(connection, &mut self.pools))
             {
                 return true;
             }
@@ -93,8 +93,8 @@ impl Rc {
             // Closing many endpoints whose peers are dead must not wait for each.
             let patient = self.last_vain_wait.is_none_or(|then| then.elapsed() > LINGER);
             let limit = if patient { LINGER } else { LINGER / 100 };
-            if !self.complete_sends_until(endpoint, limit, events, |it, supplies| {
-                !it.push_out_copies(supplies)
+            if !self.complete_sends_until(endpoint, limit, events, |it, pools| {
+                !it.push_out_copies(pools)
             }) {
                 self.last_vain_wait = Some(Instant::now());
             }
@@ -114,7 +114,7 @@ impl Rc {
         if let Some(connection) = self.connections.get_mut(endpoint) {
             // The link knows better than a timeout why the peer is silent, but not what it refused.
             connection.failure.take_if(|failure| failure.status() == Status::EndpointTimeout);
-            connection.fail(&mut self.supplies, Some(error));
+            connection.fail(&mut self.pools, Some(error));
         }
         self.attend(events);
     }
@@ -130,7 +130,7 @@ impl Rc {
             && connection.is_lent(token)
         {
             let cause = "an operation was cancelled while the adapter had its buffer, which ends the connection";
-            connection.fail(&mut self.supplies, Some(Error::new(Status::EndpointFailure, cause)));
+            connection.fail(&mut self.pools, Some(Error::new(Status::EndpointFailure, cause)));
             self.stop(endpoint, events);
         }
         if let Some(connection) = self.connections.get_mut(endpoint) {
@@ -143,7 +143,7 @@ impl Rc {
     pub(super) fn break_down(&mut self, error: Error) {
         let error = self.broken.get_or_insert(error.with_status(Status::LinkFailure));
         for (_, connection) in self.connections.iter_mut() {
-            connection.fail(&mut self.supplies, Some(error.clone()));
+            connection.fail(&mut self.pools, Some(error.clone()));
         }
     }
 
@@ -156,7 +156,7 @@ impl Rc {
                 DeviceEvent::PortChanged => {
                     self.connections
                         .iter_mut()
-                        .for_each(|(_, connection)| connection.probe(&mut self.supplies));
+                        .for_each(|(_, connection)| connection.probe(&mut self.pools));
                 }
                 DeviceEvent::QueuePairFailed(number, error) => {
                     self.stop_numbered(number, Some(error), events)
@@ -182,7 +182,7 @@ impl Rc {
         // A completion that the drain finds says more than the event.
         self.stop(endpoint, events);
         if let Some(connection) = self.connections.get_mut(endpoint) {
-            connection.fail(&mut self.supplies, error);
+            connection.fail(&mut self.pools, error);
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use rucx_ucs::{Error, Result, Status};
 use smallvec::SmallVec;
 
-use super::connection::{Connection, Held, Reply};
+use super::connection::{Connection, HeldSlot, Reply};
 use super::handshake::Farewell;
 use super::wire::{self, HEADER_BYTES};
 use super::{PIECES, RECEIVE_BUFFERS, Rc};
@@ -41,7 +41,7 @@ impl Rc {
                     if let Some((_, connection)) =
                         connection.filter(|it| it.1.number == completion.queue_pair())
                     {
-                        connection.complete(&mut self.supplies, &completion, events);
+                        connection.complete(&mut self.pools, &completion, events);
                     }
                     any = true;
                 }
@@ -56,25 +56,25 @@ impl Rc {
 
     #[inline]
     pub(super) fn attend(&mut self, events: &mut Events) {
-        if !self.supplies.needing_attention.is_empty() {
+        if !self.pools.needing_attention.is_empty() {
             self.attend_to_listed(events);
         }
     }
 
     fn attend_to_listed(&mut self, events: &mut Events) {
-        if !self.supplies.has_room_for_operation() {
+        if !self.pools.has_room_for_operation() {
             // Idle connections may be sitting on unsignalled requests.
             self.connections
                 .iter_mut()
-                .for_each(|(_, connection)| connection.reclaim_slots(&mut self.supplies));
+                .for_each(|(_, connection)| connection.reclaim_slots(&mut self.pools));
         }
         // The list may grow meanwhile.
         let (mut next, mut kept) = (0, 0);
-        while let Some(&endpoint) = self.supplies.needing_attention.get(next) {
+        while let Some(&endpoint) = self.pools.needing_attention.get(next) {
             next += 1;
             let Some(connection) = self.connections.get_mut(endpoint) else { continue };
-            if connection.attend(&mut self.supplies, events) {
-                self.supplies.needing_attention[kept] = endpoint;
+            if connection.attend(&mut self.pools, events) {
+                self.pools.needing_attention[kept] = endpoint;
                 kept += 1;
             } else if connection.failing && connection.queue_pair.is_some() {
                 self.stop(endpoint, events);
@@ -82,7 +82,7 @@ impl Rc {
                 events.down(endpoint, connection.cause_of_failure());
             }
         }
-        self.supplies.needing_attention.truncate(kept);
+        self.pools.needing_attention.truncate(kept);
     }
 
     /// Sends a copy of a message.
@@ -96,9 +96,9 @@ impl Rc {
         reply: Reply,
     ) -> Result<()> {
         let connection = self.connections.require(endpoint)?;
-        connection.admit(&mut self.supplies, true)?;
+        connection.admit(&mut self.pools, true)?;
         let head = wire::header(connection.owed_credits, id, header);
-        connection.start_copy(&mut self.supplies, Work::Send, &head, body, reply)?;
+        connection.start_copy(&mut self.pools, Work::Send, &head, body, reply)?;
         connection.owed_credits = 0;
         Ok(())
     }
@@ -173,9 +173,8 @@ impl Transport for Rc {
         self.completes_sends = directions.contains(Directions::SEND);
         let mut moved = false;
         if self.broken.is_none() {
-            moved = self.completes_sends
-                && self.supplies.outstanding > 0
-                && self.complete_sends(events);
+            moved =
+                self.completes_sends && self.pools.outstanding > 0 && self.complete_sends(events);
             if !self.early.is_empty() {
                 self.take_early_arrivals();
             }
@@ -242,7 +241,7 @@ impl Transport for Rc {
         token: u64,
     ) -> Result<Posted> {
         let mut pieces = self.registered(payload.iter().copied())?;
-        let (connection, supplies) = (self.connections.require(endpoint)?, &mut self.supplies);
+        let (connection, pools) = (self.connections.require(endpoint)?, &mut self.pools);
         let len = prefix.len() + payload.iter().map(Span::len).sum::<usize>();
         if connection.fits_inline(HEADER_BYTES + len) && is_host(payload) {
             let body: SmallVec<[Span<'_>; PIECES]> =
@@ -250,18 +249,18 @@ impl Transport for Rc {
             self.send_copy(endpoint, id, header, (&body, len), Reply::Token(token))?;
             return Ok(Posted::InProgress);
         }
-        connection.admit(supplies, true)?;
-        let slot = connection.take_buffer(supplies)?;
+        connection.admit(pools, true)?;
+        let slot = connection.take_buffer(pools)?;
         let head = wire::header(std::mem::take(&mut connection.owed_credits), id, header);
-        let (front, rest) = supplies.buffers.bytes_mut(&slot).split_at_mut(HEADER_BYTES);
+        let (front, rest) = pools.buffers.bytes_mut(&slot).split_at_mut(HEADER_BYTES);
         front.copy_from_slice(&head);
         rest[..prefix.len()].copy_from_slice(prefix);
-        pieces.insert(0, supplies.buffers.piece(&slot, HEADER_BYTES + prefix.len()));
+        pieces.insert(0, pools.buffers.piece(&slot, HEADER_BYTES + prefix.len()));
         connection.start(
-            supplies,
+            pools,
             Work::Send,
             &pieces,
-            Held::Buffer(slot),
+            HeldSlot::Buffer(slot),
             true,
             Reply::Token(token),
         );
@@ -277,8 +276,8 @@ impl Transport for Rc {
     ) -> Result<()> {
         let connection = self.connections.require(endpoint)?;
         let work = Work::Write(target(connection, remote)?);
-        connection.admit(&mut self.supplies, false)?;
-        connection.start_copy(&mut self.supplies, work, &[], (source, remote.len), Reply::None)
+        connection.admit(&mut self.pools, false)?;
+        connection.start_copy(&mut self.pools, work, &[], (source, remote.len), Reply::None)
     }
 
     fn put_zcopy(
@@ -290,14 +289,14 @@ impl Transport for Rc {
         token: Option<u64>,
     ) -> Result<Posted> {
         let pieces = self.registered(source.iter().copied())?;
-        let (connection, supplies) = (self.connections.require(endpoint)?, &mut self.supplies);
+        let (connection, pools) = (self.connections.require(endpoint)?, &mut self.pools);
         let at = target(connection, remote)?;
         let work = immediate.map_or(Work::Write(at), |value| Work::WriteWithImmediate(at, value));
-        connection.admit(supplies, immediate.is_some())?;
+        connection.admit(pools, immediate.is_some())?;
         if connection.fits_inline(remote.len) && is_host(source) {
-            connection.start_copy(supplies, work, &[], (source, remote.len), Reply::of(token))?;
+            connection.start_copy(pools, work, &[], (source, remote.len), Reply::of(token))?;
         } else {
-            connection.start(supplies, work, &pieces, Held::Nothing, true, Reply::of(token));
+            connection.start(pools, work, &pieces, HeldSlot::Nothing, true, Reply::of(token));
         }
         Ok(Posted::InProgress)
     }
@@ -312,22 +311,22 @@ impl Transport for Rc {
     ) -> Result<Posted> {
         let pieces =
             zcopy.then(|| self.registered(destination.iter().map(SpanMut::as_span))).transpose()?;
-        let (connection, supplies) = (self.connections.require(endpoint)?, &mut self.supplies);
+        let (connection, pools) = (self.connections.require(endpoint)?, &mut self.pools);
         let work = Work::Read(target(connection, remote)?);
         if remote.len == 0 {
             return Ok(Posted::Done(0));
         }
-        connection.admit(supplies, false)?;
+        connection.admit(pools, false)?;
         if let Some(pieces) = pieces {
-            connection.start(supplies, work, &pieces, Held::Nothing, true, Reply::Token(token));
+            connection.start(pools, work, &pieces, HeldSlot::Nothing, true, Reply::Token(token));
         } else {
-            let slot = connection.take_buffer(supplies)?;
-            let piece = supplies.buffers.piece(&slot, remote.len);
+            let slot = connection.take_buffer(pools)?;
+            let piece = pools.buffers.piece(&slot, remote.len);
             connection.start(
-                supplies,
+                pools,
                 work,
                 &[piece],
-                Held::Buffer(slot),
+                HeldSlot::Buffer(slot),
                 false,
                 Reply::Scatter(token, destination),
             );
@@ -343,7 +342,7 @@ impl Transport for Rc {
         remote: Remote<'_>,
         token: Option<u64>,
     ) -> Result<Posted> {
-        let (connection, supplies) = (self.connections.require(endpoint)?, &mut self.supplies);
+        let (connection, pools) = (self.connections.require(endpoint)?, &mut self.pools);
         if !connection.peer.has_atomics {
             return Err(Error::new(Status::Unsupported, "the peer's adapter has no atomics"));
         }
@@ -355,15 +354,15 @@ impl Transport for Rc {
             }
             _ => return unsupported("such atomic"),
         };
-        connection.admit(supplies, false)?;
+        connection.admit(pools, false)?;
         let (piece, held) = match token {
             Some(_) => {
-                let slot = connection.take_word(supplies)?;
-                (supplies.words.piece(&slot, width.bytes()), Held::Word(slot))
+                let slot = connection.take_word(pools)?;
+                (pools.words.piece(&slot, width.bytes()), HeldSlot::Word(slot))
             }
-            None => (supplies.sink, Held::Nothing),
+            None => (pools.sink, HeldSlot::Nothing),
         };
-        connection.start(supplies, work, &[piece], held, false, Reply::of(token));
+        connection.start(pools, work, &[piece], held, false, Reply::of(token));
         Ok(Posted::InProgress)
     }
 
@@ -374,7 +373,7 @@ impl Transport for Rc {
     }
 
     fn flush(&mut self, endpoint: EndpointId, token: u64) -> Result<Posted> {
-        let waits = self.connections.require(endpoint)?.flush(&mut self.supplies, token)?;
+        let waits = self.connections.require(endpoint)?.flush(&mut self.pools, token)?;
         Ok(if waits { Posted::InProgress } else { Posted::Done(0) })
     }
 
@@ -384,11 +383,11 @@ impl Transport for Rc {
 
     fn wake_peer(&mut self, endpoint: EndpointId) {
         if let Some(connection) = self.connections.get_mut(endpoint) {
-            connection.wake_peer(&mut self.supplies);
+            connection.wake_peer(&mut self.pools);
         }
     }
 
     fn batch(&mut self, endpoint: EndpointId, open: bool) -> Result<()> {
-        self.connections.require(endpoint)?.set_batching(&mut self.supplies, open)
+        self.connections.require(endpoint)?.set_batching(&mut self.pools, open)
     }
 }

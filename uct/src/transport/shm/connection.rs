@@ -7,12 +7,12 @@ use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv, send};
 use rucx_ucs::{Error, Result, Status};
 
-use super::board::{Board, Visitor};
 use super::layout::{Lane, MAX_MESSAGE, RECORD_HEADER, Rings};
 use super::mappings::Mappings;
 use super::pool::Leases;
 use super::ring::{Corrupt, Kind, LOOKAHEAD, Receiver, Record, Sender, Slot};
 use super::stores::{CHOOSE_FROM, StoreChoice};
+use super::wake_page::{PeerSide, WakePage};
 use super::wipe::Wiper;
 use super::wireup::Session;
 use super::words::Words;
@@ -67,13 +67,13 @@ pub(super) struct Connection {
     /// Whether a message has been sent since the last one came.
     has_sent: bool,
     wiper: Wiper,
-    pub(super) peer_board: Board,
-    visitor: Visitor,
+    pub(super) peer_wake_page: WakePage,
+    peer_side: PeerSide,
 }
 
 impl Connection {
     pub(super) fn new(session: Session, link: Link) -> Self {
-        let Session { segment, peer_board, peer_pool, bell, dialled, may_drop_fence } = session;
+        let Session { segment, peer_wake_page, peer_pool, bell, dialled, may_drop_fence } = session;
         Self {
             segment: Rings::new(segment),
             receiver: Receiver::new::<Rings>(Lane::new(!dialled)),
@@ -90,10 +90,10 @@ impl Connection {
             mappings: Mappings::default(),
             bell,
             link,
-            peer_board: Board::new(peer_board),
+            peer_wake_page: WakePage::new(peer_wake_page),
             has_sent: false,
             wiper: Wiper::new(Cpu::here()),
-            visitor: Visitor::default(),
+            peer_side: PeerSide::default(),
         }
     }
 
@@ -202,7 +202,7 @@ impl Connection {
     #[inline(never)]
     fn hint(&mut self) -> Option<Handoff> {
         if let Some(bit) = self.sender.hint_request(&self.segment) {
-            self.visitor.hint(&self.peer_board, bit);
+            self.peer_side.hint(&self.peer_wake_page, bit);
             self.wake_peer();
         }
         Some(Handoff::Done)
@@ -218,7 +218,7 @@ impl Connection {
 
     #[inline]
     pub(super) fn wake_peer(&mut self) {
-        if self.visitor.must_ring(&self.peer_board) {
+        if self.peer_side.must_ring(&self.peer_wake_page) {
             // A full socket has rung already, and a dead peer is the link's to report.
             let _ =
                 send(self.bell.as_raw_fd(), &[0], MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);

@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rucx_ucs::fuzzing::Script;
 
-use super::board::{BOARD_BYTES, Board, Visitor};
 use super::layout::{LINE, Lane, MAX_MESSAGE, POOL_BYTES, RING_LINES, Rings};
 use super::ring::{Kind, Receiver, Record, Sender};
+use super::wake_page::{PeerSide, WAKE_PAGE_BYTES, WakePage};
 use super::wireup::Wireup;
 use crate::fuzzing::Victim;
 use crate::link::fuzzing::{Rogue, descriptors};
@@ -15,18 +15,18 @@ use crate::link::{Negotiator, Packet};
 use crate::memory::Segment;
 
 /// Sends and receives as a peer should, and in between scribbles on the rings, their control words
-/// and the victim's board, and answers its requests for allocations with anything.
+/// and the victim's wake page, and answers its requests for allocations with anything.
 pub fn ring(input: &[u8]) {
     let script = &mut Script(input);
     let mut victim = Victim::new("shm".into());
-    let (_, board) = Segment::create(c"fuzz", BOARD_BYTES).unwrap();
+    let (_, wake_page) = Segment::create(c"fuzz", WAKE_PAGE_BYTES).unwrap();
     let (_, pool) = Segment::create(c"fuzz", POOL_BYTES).unwrap();
-    let wireup = Wireup { board, pool, regions: Default::default(), asked: Default::default() };
+    let wireup = Wireup { wake_page, pool, regions: Default::default(), asked: Default::default() };
     let (state, mut offer) = wireup.offer(&Default::default()).unwrap();
     offer.fds.push(wireup.pool);
     let (segment, _bell) = *state.downcast::<(Segment, OwnedFd)>().unwrap();
     let (mut rogue, answer) = Rogue::join(&mut victim, offer);
-    let board = Board::new(Segment::attach(answer.fds[0].as_fd(), BOARD_BYTES).unwrap());
+    let wake_page = WakePage::new(Segment::attach(answer.fds[0].as_fd(), WAKE_PAGE_BYTES).unwrap());
     let (rings, out, back) = (&Rings::new(segment), Lane::new(true), Lane::new(false));
     let (mut sender, mut receiver) =
         (Sender::new::<Rings>(out, false), Receiver::new::<Rings>(back));
@@ -46,7 +46,9 @@ pub fn ring(input: &[u8]) {
                     sender.publish(rings, slot, record);
                 }
                 frontier = sender.free_line::<Rings>(0).unwrap_or(frontier);
-                sender.hint_request(rings).inspect(|&bit| Visitor::default().hint(&board, bit));
+                sender
+                    .hint_request(rings)
+                    .inspect(|&bit| PeerSide::default().hint(&wake_page, bit));
             }
             3 => {
                 while let Ok(Some(_)) = receiver.take(rings) {}
@@ -75,7 +77,7 @@ pub fn ring(input: &[u8]) {
                     sender.publish(rings, slot, record);
                 }
             }
-            8 => board.word(script.size() * 8).store(script.word(&[]), SeqCst),
+            8 => wake_page.word(script.size() * 8).store(script.word(&[]), SeqCst),
             9 | 10 => {
                 // What it asked, or else a question about one of its own regions.
                 let asked = rogue.hear().map(|packet| packet.bytes).unwrap_or_else(|| {

@@ -8,13 +8,13 @@ use std::time::Instant;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use rucx_ucs::{Error, Result, Status};
 
+use super::adaptive_spin::AdaptiveSpin;
 use super::connection::{BulkPath, Closed, Connection, corrupt, silence_bell};
 use super::layout::{MAX_ONE_LINE, Rings};
 use super::mappings::revoked;
 use super::polling::{Polled, Poller};
 use super::ring::{Corrupt, Kind, Record};
 use super::sending::SendSpace;
-use super::vigil::Vigil;
 use super::wireup::Wireup;
 use super::words::Words;
 use crate::link::{Link, Opaque};
@@ -33,7 +33,7 @@ const IDLE_SWEEPS: u32 = 64;
 pub(super) struct Shm {
     connections: PerEndpoint<Connection>,
     poller: Poller,
-    vigil: Vigil,
+    spin: AdaptiveSpin,
     space: SendSpace,
     /// The connections whose payloads in their peers' pools have been taken, and not yet freed.
     owing: Vec<EndpointId>,
@@ -53,15 +53,15 @@ pub(super) struct Shm {
 
 impl Shm {
     pub(super) fn new(
-        board: Segment,
+        wake_page: Segment,
         space: SendSpace,
         wireup: Arc<Wireup>,
         worker: Signaller,
     ) -> Result<Self> {
         Ok(Self {
             connections: PerEndpoint::default(),
-            poller: Poller::new(board),
-            vigil: Vigil::default(),
+            poller: Poller::new(wake_page),
+            spin: AdaptiveSpin::default(),
             space,
             owing: Vec::new(),
             rounds_left: SWEEP_PERIOD,
@@ -314,7 +314,7 @@ impl Transport for Shm {
     fn notice(&mut self, endpoint: EndpointId, notice: Opaque, events: &mut Events) {
         if let Some(connection) = self.connections.get_mut(endpoint) {
             let mapped = *notice.downcast().expect("shm's negotiator made it");
-            connection.mappings.answered(mapped, &connection.peer_board);
+            connection.mappings.answered(mapped, &connection.peer_wake_page);
             events.push(Event::Writable { endpoint });
         }
     }
@@ -363,7 +363,7 @@ impl Transport for Shm {
 
     fn arm(&mut self, events: &mut Events) -> Result<bool> {
         if self.connections.index_bound() > 0
-            && self.vigil.keep(Instant::now, || self.poller.has_news(&mut self.connections))
+            && self.spin.until(Instant::now, || self.poller.has_news(&mut self.connections))
         {
             return Ok(false);
         }

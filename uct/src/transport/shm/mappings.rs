@@ -3,7 +3,7 @@
 use rucx_ucs::{Error, Status};
 use rustc_hash::FxHashMap;
 
-use super::board::{Board, SLEEP};
+use super::wake_page::{SLEEP, WakePage};
 use super::wireup::{Mapped, Question, Wireup};
 use crate::link::Link;
 use crate::{Mapping, RegionId, RemoteKey};
@@ -55,7 +55,7 @@ impl Mappings {
         Status::NoResource.into()
     }
 
-    pub(super) fn answered(&mut self, Mapped(id, outcome): Mapped, peer_board: &Board) {
+    pub(super) fn answered(&mut self, Mapped(id, outcome): Mapped, peer_wake_page: &WakePage) {
         self.asked.retain(|asked| asked.id != id);
         if self.ready.len() + self.refused.len() >= self.sweep_at {
             self.ready.retain(|_, mapping| !mapping.is_revoked());
@@ -63,9 +63,9 @@ impl Mappings {
             self.sweep_at = 2 * self.ready.len() + 4 * MAX_ASKED;
         }
         match outcome {
-            Ok(memory) => {
-                drop(self.ready.insert(id, Mapping::new(memory, Some((peer_board.share(), SLEEP)))))
-            }
+            Ok(memory) => drop(
+                self.ready.insert(id, Mapping::new(memory, Some((peer_wake_page.share(), SLEEP)))),
+            ),
             Err(error) => drop(self.refused.insert(id, error)),
         }
     }

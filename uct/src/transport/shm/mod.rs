@@ -4,7 +4,7 @@
 //! is copied at once, into its ring or into the sender's pool. Put, get and atomics are loads and
 //! stores on the peer's allocation, which is mapped on first use.
 
-mod board;
+mod adaptive_spin;
 mod bulk;
 mod connection;
 #[cfg(fuzzing)]
@@ -22,7 +22,7 @@ mod sending;
 mod stores;
 #[cfg(test)]
 mod tests;
-mod vigil;
+mod wake_page;
 mod wipe;
 mod wireup;
 mod words;
@@ -66,12 +66,13 @@ impl Domain for ShmDomain {
     }
 
     fn open(&self, setup: Setup<'_>) -> Result<Opened> {
-        let (board, board_fd) = Segment::create(c"rucx-board", board::BOARD_BYTES)?;
+        let (wake_page, wake_page_fd) =
+            Segment::create(c"rucx-wake-page", wake_page::WAKE_PAGE_BYTES)?;
         let (pool, pool_fd) = Segment::create(c"rucx-pool", POOL_BYTES)?;
         // Registering takes milliseconds, which are better spent here than in a handshake.
         crate::memory::fence::has_heavy_fence();
         let wireup = Arc::new(Wireup {
-            board: board_fd,
+            wake_page: wake_page_fd,
             pool: pool_fd,
             regions: setup.services.regions.clone(),
             asked: Default::default(),
@@ -93,7 +94,7 @@ impl Domain for ShmDomain {
         let worker = setup.worker.clone();
         let space =
             SendSpace::new(pool, setup.services.async_context.timer(move || worker.signal()));
-        let backend = Box::new(Shm::new(board, space, wireup.clone(), setup.worker.clone())?);
+        let backend = Box::new(Shm::new(wake_page, space, wireup.clone(), setup.worker.clone())?);
         Ok(Opened { backend, attributes, wireup: Some((Medium::Unix, wireup)) })
     }
 }

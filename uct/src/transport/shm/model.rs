@@ -10,9 +10,9 @@ use loom::sync::atomic::{AtomicU64, fence};
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
 
-use super::board::{Owner, Visitor};
 use super::layout::{LINE, Lane};
 use super::ring::{Kind, Receiver, Record, Sender};
+use super::wake_page::{OwnerSide, PeerSide};
 use super::words::Words;
 
 const LANE: Lane = Lane::new(false);
@@ -65,19 +65,19 @@ impl Words for Model {
     }
 }
 
-/// One worker's board and doorbell.
+/// One worker's wake page and doorbell.
 struct Side {
-    board: Model,
+    wake_page: Model,
     bell: (Mutex<bool>, Condvar),
 }
 
 impl Side {
     fn new() -> Self {
-        Self { board: Model::new([0, 128, 256]), bell: Default::default() }
+        Self { wake_page: Model::new([0, 128, 256]), bell: Default::default() }
     }
 
-    fn wake(&self, visitor: &mut Visitor) {
-        if visitor.must_ring(&self.board) {
+    fn wake(&self, peer_side: &mut PeerSide) {
+        if peer_side.must_ring(&self.wake_page) {
             *self.bell.0.lock().unwrap() = true;
             self.bell.1.notify_one();
         }
@@ -119,15 +119,15 @@ const TWO_LINES: usize = LINE - 8;
 
 fn send_all(world: &World, lens: &[usize], may_drop_fence: bool) {
     let World { segment, sending, receiving } = world;
-    let (mut sender, mut owner, mut visitor) =
-        (Sender::new::<Model>(LANE, may_drop_fence), Owner::default(), Visitor::default());
+    let (mut sender, mut owner, mut peer_side) =
+        (Sender::new::<Model>(LANE, may_drop_fence), OwnerSide::default(), PeerSide::default());
     for (number, &len) in (1..).zip(lens) {
         let slot = loop {
             if let Some(slot) = sender.reserve(segment, len, false).unwrap() {
                 break slot;
             }
             sender.want_space(segment, true);
-            owner.fall_asleep(&sending.board);
+            owner.fall_asleep(&sending.wake_page);
             if sender.reserve(segment, len, false).unwrap().is_none() {
                 sending.sleep();
             }
@@ -139,16 +139,16 @@ fn send_all(world: &World, lens: &[usize], may_drop_fence: bool) {
         if sender.publish(segment, slot, record)
             && let Some(bit) = sender.hint_request(segment)
         {
-            visitor.hint(&receiving.board, bit);
-            receiving.wake(&mut visitor);
+            peer_side.hint(&receiving.wake_page, bit);
+            receiving.wake(&mut peer_side);
         }
     }
 }
 
 fn receive_all(world: &World, lens: &[usize], wipes: bool) {
     let World { segment, sending, receiving } = world;
-    let (mut receiver, mut owner, mut visitor) =
-        (Receiver::new::<Model>(LANE), Owner::default(), Visitor::default());
+    let (mut receiver, mut owner, mut peer_side) =
+        (Receiver::new::<Model>(LANE), OwnerSide::default(), PeerSide::default());
     for (number, &len) in (1..).zip(lens) {
         let (record, payload) = loop {
             if receiver.owes_credits() {
@@ -156,7 +156,7 @@ fn receive_all(world: &World, lens: &[usize], wipes: bool) {
                     receiver.taken_lines::<Model>().for_each(|at| segment.store(at, 0, Relaxed));
                 }
                 if receiver.return_credits(segment) {
-                    sending.wake(&mut visitor);
+                    sending.wake(&mut peer_side);
                 }
             }
             if let Some(taken) = receiver.take(segment).unwrap() {
@@ -167,11 +167,11 @@ fn receive_all(world: &World, lens: &[usize], wipes: bool) {
             }
             let mut polled = receiver.has_news(segment);
             while !polled {
-                owner.fall_asleep(&receiving.board);
-                if !owner.has_hints(&receiving.board) {
+                owner.fall_asleep(&receiving.wake_page);
+                if !owner.has_hints(&receiving.wake_page) {
                     receiving.sleep();
                 }
-                owner.take_hints(&receiving.board, |_| polled = true);
+                owner.take_hints(&receiving.wake_page, |_| polled = true);
             }
             receiver.resume_polling(segment);
         };
@@ -221,9 +221,9 @@ fn loom_a_worker_that_waits_on_a_word_is_woken() {
         let theirs = world.clone();
         let writer = thread::spawn(move || {
             theirs.segment.store(LANE.ring, 1, Relaxed);
-            theirs.receiving.wake(&mut Visitor::default());
+            theirs.receiving.wake(&mut PeerSide::default());
         });
-        Owner::default().fall_asleep(&world.receiving.board);
+        OwnerSide::default().fall_asleep(&world.receiving.wake_page);
         if world.segment.load(LANE.ring, Relaxed) == 0 {
             world.receiving.sleep();
         }

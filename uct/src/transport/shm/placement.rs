@@ -1,11 +1,11 @@
 //! Finding out whether a peer runs on this thread's CPU, which decides whether waiting should yield.
 //!
-//! Each worker publishes its CPU on its board, and reads one peer's in each sweep. It also publishes
+//! Each worker publishes its CPU on its wake page, and reads one peer's in each sweep. It also publishes
 //! whether it shares that CPU, so that all of an oversubscribed job learns of it.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::board::PLACEMENT;
+use super::wake_page::PLACEMENT;
 use super::words::Words;
 
 const SHARES_CPU: u64 = 1;
@@ -50,20 +50,21 @@ impl Placement {
 
 #[cfg(test)]
 mod tests {
-    use super::super::board::{BOARD_BYTES, Board};
+    use super::super::wake_page::{WAKE_PAGE_BYTES, WakePage};
     use super::*;
     use crate::memory::Segment;
 
     #[test]
     fn sharing_is_seen_one_peer_away_and_forgotten_after_a_move() {
-        let boards = [(); 3].map(|()| Board::new(Segment::create(c"test", BOARD_BYTES).unwrap().0));
+        let wake_pages =
+            [(); 3].map(|()| WakePage::new(Segment::create(c"test", WAKE_PAGE_BYTES).unwrap().0));
         let mut workers = [(); 3].map(|()| Placement::default());
         // Each has the next as its only peer, and the last has the one before.
         let mut settle = |cpus: [usize; 3]| {
             let mut pass = || {
                 [(0, 1), (1, 2), (2, 1)].map(|(own, peer)| {
                     workers[own].begin_pass();
-                    workers[own].review(cpus[own], &boards[own], Some(&boards[peer]))
+                    workers[own].review(cpus[own], &wake_pages[own], Some(&wake_pages[peer]))
                 })
             };
             (0..8).map(|_| pass()).last().unwrap()

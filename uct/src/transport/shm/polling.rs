@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use nix::sched::sched_getcpu;
 use rucx_ucs::Waiter;
 
-use super::board::{Board, HINT_BITS, Owner};
 use super::connection::Connection;
 use super::placement::Placement;
 use super::ring::is_new_descriptor;
+use super::wake_page::{HINT_BITS, OwnerSide, WakePage};
 use super::words::Words;
 use crate::EndpointId;
 use crate::memory::Segment;
@@ -21,8 +21,8 @@ use crate::transport::PerEndpoint;
 static ENDED: AtomicU64 = AtomicU64::new(1);
 
 pub(super) struct Poller {
-    board: Board,
-    owner: Owner,
+    wake_page: WakePage,
+    owner: OwnerSide,
     polled: Vec<Polled>,
     /// The place in `polled` of the ring that was served last.
     turn: usize,
@@ -67,10 +67,10 @@ impl Polled {
 }
 
 impl Poller {
-    pub(super) fn new(board: Segment) -> Self {
+    pub(super) fn new(wake_page: Segment) -> Self {
         Self {
-            board: Board::new(board),
-            owner: Owner::default(),
+            wake_page: WakePage::new(wake_page),
+            owner: OwnerSide::default(),
             polled: Vec::new(),
             turn: 0,
             swept: 0,
@@ -97,7 +97,7 @@ impl Poller {
 
     #[inline(always)]
     pub(super) fn has_hints(&self) -> bool {
-        self.owner.has_hints(&self.board)
+        self.owner.has_hints(&self.wake_page)
     }
 
     /// Gives the turn to the first ring with news after the one that was served last, if there is any.
@@ -120,7 +120,7 @@ impl Poller {
     }
 
     pub(super) fn take_hints(&mut self, connections: &mut PerEndpoint<Connection>) {
-        self.owner.take_hints(&self.board, |bit| {
+        self.owner.take_hints(&self.wake_page, |bit| {
             for index in (bit..connections.index_bound()).step_by(HINT_BITS) {
                 if let Some((endpoint, connection)) = connections.at_mut(index) {
                     resume(&mut self.polled, endpoint, connection);
@@ -143,9 +143,9 @@ impl Poller {
         if self.swept == 0 {
             self.placement.begin_pass();
         }
-        let peer = connections.at_mut(self.swept).map(|(_, connection)| &connection.peer_board);
+        let peer = connections.at_mut(self.swept).map(|(_, connection)| &connection.peer_wake_page);
         let cpu = sched_getcpu().unwrap_or(0);
-        Waiter::set_peers_share_cpu(self.placement.review(cpu, &self.board, peer));
+        Waiter::set_peers_share_cpu(self.placement.review(cpu, &self.wake_page, peer));
         if let Some((endpoint, connection)) =
             connections.at_mut(self.swept).filter(|found| found.1.has_news())
         {
@@ -175,7 +175,7 @@ impl Poller {
             return false;
         }
         self.stop_polling(connections, held, |_| true);
-        self.owner.fall_asleep(&self.board);
+        self.owner.fall_asleep(&self.wake_page);
         self.polled.is_empty() && !self.has_hints()
     }
 
@@ -184,7 +184,7 @@ impl Poller {
     }
 
     pub(super) fn wake_up(&mut self) {
-        self.owner.wake_up(&self.board);
+        self.owner.wake_up(&self.wake_page);
     }
 
     /// The ring of `held` has a payload that must stay, and so returns no credits.
@@ -207,7 +207,7 @@ impl Poller {
             }
         }
         if needs_heavy_fence {
-            self.board.heavy_fence();
+            self.wake_page.heavy_fence();
         }
         self.polled.retain(|ring| {
             connections.at_mut(ring.index as usize).is_some_and(|(_, connection)| {

@@ -1,6 +1,6 @@
 //! shm's part of the handshake, and the handing out of allocations. It runs on the async context.
 //!
-//! The dialler makes the segment and the doorbell, and the two sides swap their boards. Two
+//! The dialler makes the segment and the doorbell, and the two sides swap their wake pages. Two
 //! processes of one user swap their pools too.
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,15 +12,15 @@ use rucx_ucs::descriptors::{duplicate, move_high};
 use rucx_ucs::wire::{Reader, printable};
 use rucx_ucs::{Error, Result, Status};
 
-use super::board::BOARD_BYTES;
 use super::layout::{POOL_BYTES, SEGMENT_BYTES};
+use super::wake_page::WAKE_PAGE_BYTES;
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
 use crate::memory::fence::has_heavy_fence;
 use crate::memory::{Registry, Segment};
 use crate::{ConnectOptions, RegionId, RegionSlice};
 
 const MARK: u8 = b'M';
-/// Covers the layout of the segment, the board and the pool.
+/// Covers the layout of the segment, the wake page and the pool.
 const VERSION: u8 = 2;
 
 const MAP: u8 = 1;
@@ -28,7 +28,7 @@ const MAPPED: u8 = 2;
 const NOT_MAPPED: u8 = 3;
 
 pub(super) struct Wireup {
-    pub(super) board: OwnedFd,
+    pub(super) wake_page: OwnedFd,
     pub(super) pool: OwnedFd,
     pub(super) regions: Arc<Registry>,
     /// The allocations that have been asked for. No other answer is taken, which bounds the mailbox.
@@ -38,7 +38,7 @@ pub(super) struct Wireup {
 /// A connection, ready for the worker.
 pub(super) struct Session {
     pub(super) segment: Segment,
-    pub(super) peer_board: Segment,
+    pub(super) peer_wake_page: Segment,
     pub(super) peer_pool: Option<Segment>,
     /// A socket, since a send on one can neither block nor raise a signal, whatever the peer does.
     pub(super) bell: OwnedFd,
@@ -80,7 +80,9 @@ impl Wireup {
     }
 
     fn greeting(&self, mut fds: Vec<OwnedFd>) -> Result<Packet> {
-        fds.push(duplicate(&self.board).map_err(|error| Error::os("pass a shared page", error))?);
+        fds.push(
+            duplicate(&self.wake_page).map_err(|error| Error::os("pass a shared page", error))?,
+        );
         Ok(Packet { bytes: vec![MARK, VERSION, has_heavy_fence().into()], fds })
     }
 
@@ -109,15 +111,15 @@ impl Negotiator for Wireup {
     }
 
     fn answer(&self, offer: Packet) -> Result<(Opaque, Packet)> {
-        let (may_drop_fence, [segment, bell, board], peer_pool) = read_greeting(offer)?;
-        let (segment, peer_board) = (
+        let (may_drop_fence, [segment, bell, wake_page], peer_pool) = read_greeting(offer)?;
+        let (segment, peer_wake_page) = (
             Segment::attach(segment.as_fd(), SEGMENT_BYTES)?,
-            Segment::attach(board.as_fd(), BOARD_BYTES)?,
+            Segment::attach(wake_page.as_fd(), WAKE_PAGE_BYTES)?,
         );
         Ok((
             Box::new(Session {
                 segment,
-                peer_board,
+                peer_wake_page,
                 peer_pool,
                 bell,
                 dialled: false,
@@ -129,11 +131,11 @@ impl Negotiator for Wireup {
 
     fn finish(&self, state: Opaque, answer: Packet) -> Result<Opaque> {
         let (segment, bell) = *state.downcast::<(Segment, OwnedFd)>().expect("`offer` made it");
-        let (may_drop_fence, [board], peer_pool) = read_greeting(answer)?;
-        let peer_board = Segment::attach(board.as_fd(), BOARD_BYTES)?;
+        let (may_drop_fence, [wake_page], peer_pool) = read_greeting(answer)?;
+        let peer_wake_page = Segment::attach(wake_page.as_fd(), WAKE_PAGE_BYTES)?;
         Ok(Box::new(Session {
             segment,
-            peer_board,
+            peer_wake_page,
             peer_pool,
             bell,
             dialled: true,
@@ -146,7 +148,7 @@ impl Negotiator for Wireup {
         Some(&self.pool)
     }
 
-    /// A dialler that cannot map the board tries its next transport, and so must this side.
+    /// A dialler that cannot map the wake page tries its next transport, and so must this side.
     fn needs_confirmation(&self) -> bool {
         true
     }

@@ -4,6 +4,7 @@
 //! own table of regions. An idle connection holds no buffer.
 
 mod bulk;
+mod coalescing;
 mod connection;
 mod control;
 mod exit;
@@ -14,7 +15,6 @@ mod inbox;
 mod interface;
 mod linger;
 mod outbox;
-mod pace;
 mod poller;
 mod pool;
 mod receive;

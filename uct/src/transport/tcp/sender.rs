@@ -7,11 +7,11 @@
 use std::time::{Duration, Instant};
 
 use super::bulk::Bulk;
+use super::coalescing::Coalescing;
 use super::connection::Common;
 use super::control::Control;
 use super::frame::{Head, Operation};
 use super::outbox::{COALESCE_BYTES, Outbox};
-use super::pace::Pace;
 use super::socket::{DataSocket, MAX_PAUSE, TAKEOVER_DELAY};
 use super::sys;
 use crate::Span;
@@ -25,7 +25,7 @@ const MAX_STANDBY_PAUSE: Duration = Duration::from_millis(8);
 
 pub(super) struct Sender {
     pub(super) outbox: Outbox,
-    pub(super) pace: Pace,
+    pub(super) coalescing: Coalescing,
     pub(super) is_batching: bool,
     /// Whether nothing more is to be written.
     pub(super) has_stopped: bool,
@@ -49,7 +49,7 @@ impl Sender {
     pub(super) fn new() -> Self {
         Self {
             outbox: Outbox::default(),
-            pace: Pace::new(Instant::now()),
+            coalescing: Coalescing::new(Instant::now()),
             is_batching: false,
             has_stopped: false,
             awaited: None,
@@ -94,9 +94,9 @@ impl Sender {
     /// Whether this `progress` is to leave what is queued for a later one.
     pub(super) fn is_coalescing(&mut self, common: &Common) -> bool {
         if common.is_armed {
-            self.pace.note_pause();
+            self.coalescing.note_pause();
         }
-        self.pace.holds_through(common.round, Instant::now)
+        self.coalescing.holds_through(common.round, Instant::now)
             && !self.outbox.is_written()
             && !self.outbox.is_stalled()
             && !self.outbox.has_streams()
@@ -167,14 +167,14 @@ impl Sender {
 
     /// Notes a new flush, which the timer is to attend to without a longer pause.
     pub(super) fn begin_flush(&mut self) {
-        self.pace.note_pause();
+        self.coalescing.note_pause();
         self.pause.take_if(|pause| *pause != TAKEOVER_DELAY);
     }
 
     pub(super) fn on_timer(&mut self, socket: &DataSocket) {
         let (now, pause) = (Instant::now(), self.pause.take().unwrap_or(TAKEOVER_DELAY));
         // Half the delay, since the timer was set soon after the worker's last write.
-        let is_worker_away = now - self.pace.last_write() >= TAKEOVER_DELAY / 2;
+        let is_worker_away = now - self.coalescing.last_write() >= TAKEOVER_DELAY / 2;
         let moved = is_worker_away && self.write(socket);
         if moved {
             socket.notify_worker();
@@ -216,8 +216,8 @@ impl Sender {
     #[inline(always)]
     fn should_wait(&mut self, common: &Common, len: usize) -> bool {
         let is_holding = !self.outbox.is_written();
-        let may_wait =
-            self.pace.holds_operation(common.round, is_holding, Instant::now) && !common.is_armed;
+        let may_wait = self.coalescing.holds_operation(common.round, is_holding, Instant::now)
+            && !common.is_armed;
         if self.outbox.is_stalled() {
             return true;
         }
@@ -247,7 +247,7 @@ impl Sender {
     }
 
     fn note_write(&mut self, socket: &DataSocket, outcome: nix::Result<()>) {
-        self.pace.note_write(Instant::now());
+        self.coalescing.note_write(Instant::now());
         socket.note_traffic();
         if let Err(errno) = outcome {
             rucx_ucs::log!(debug, %errno, "cannot write to a tcp peer");

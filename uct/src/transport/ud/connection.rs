@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use rucx_ucs::{Error, Status};
 
 use super::control::{Control, Session};
-use super::outlet::{Destination, Outlet};
 use super::reliable::{Channel, Pool, WINDOW};
+use super::send_queue::{Destination, SendQueue};
 use crate::link::Link;
 use crate::transport::Events;
 use crate::{EndpointId, Event};
@@ -63,11 +63,11 @@ impl Connection {
 
     /// Stages what the channel has to transmit, as far as the send queue has room.
     #[inline]
-    pub(super) fn transmit(&mut self, now: Instant, outlet: &mut Outlet) {
-        while outlet.has_room()
+    pub(super) fn transmit(&mut self, now: Instant, send_queue: &mut SendQueue) {
+        while send_queue.has_room()
             && let Some(datagram) = self.channel.poll_transmit(now)
         {
-            outlet.stage(&mut self.destination, datagram);
+            send_queue.stage(&mut self.destination, datagram);
         }
     }
 
@@ -77,11 +77,11 @@ impl Connection {
         &mut self,
         endpoint: EndpointId,
         now: Instant,
-        outlet: &mut Outlet,
+        send_queue: &mut SendQueue,
         events: Option<&mut Events>,
     ) -> bool {
         self.receipt.store(self.channel.receipt(), Relaxed);
-        self.transmit(now, outlet);
+        self.transmit(now, send_queue);
         self.is_due = self.channel.wants_to_transmit() || events.is_none();
         if let Some(events) = events {
             self.report(endpoint, events);
@@ -134,7 +134,7 @@ impl Connection {
     pub(super) fn close(
         mut self,
         cause: &Error,
-        outlet: &mut Outlet,
+        send_queue: &mut SendQueue,
         pool: &mut Pool,
         events: &mut Events,
     ) {
@@ -152,7 +152,7 @@ impl Connection {
             self.link.abort();
         }
         self.flushes.drain(..).for_each(|(_, token)| events.complete(token, Err(cause.clone())));
-        outlet.retire(self.destination);
+        send_queue.retire(self.destination);
         self.channel.close(pool);
     }
 }

@@ -9,8 +9,8 @@ use rucx_ucs::wire::{Reader, random};
 use rucx_ucs::{Config, Error, Result, Status};
 use rustc_hash::FxHashMap;
 
-use super::outlet::Destination;
 use super::reliable::Origin;
+use super::send_queue::Destination;
 use crate::ConnectOptions;
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
 use crate::transport::ib::{AddressHandle, Device, Port, PortAddress};

@@ -7,9 +7,9 @@ mod connection;
 mod control;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
-mod outlet;
 mod receive;
 mod reliable;
+mod send_queue;
 mod transport;
 
 use std::collections::VecDeque;
@@ -21,9 +21,9 @@ use rustc_hash::FxHashMap;
 
 use self::connection::Connection;
 use self::control::Handshake;
-use self::outlet::Outlet;
 use self::receive::Item;
 use self::reliable::{HEADER_LEN, Pool, WINDOW};
+use self::send_queue::SendQueue;
 use super::ib::{GRH_BYTES, IbDomain, Inbox, PoolShape, Port, Queues, Receiver};
 use super::{Opened, PerEndpoint, Setup};
 use crate::link::Medium;
@@ -37,7 +37,7 @@ const EARLY_BUDGET: usize = 16 * WINDOW;
 /// One interface.
 pub(crate) struct Ud {
     // First, so that the queue pair goes before the address handles and buffers that it uses.
-    outlet: Outlet,
+    send_queue: SendQueue,
     receiver: Receiver,
     connections: PerEndpoint<Connection>,
     /// The endpoints that may still receive, by the label that their datagrams carry.
@@ -73,13 +73,13 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
     let (config, mtu) = (&setup.services.config, port.address.mtu());
     let buffers = PoolShape { buffer_bytes: GRH_BYTES + mtu, step: 2 * WINDOW, limit: 16 * WINDOW };
     let (queues, sent, receiver) =
-        Queues::open(&domain.device, outlet::DEPTH, buffers, &setup.options.cpus)?;
-    let outlet = Outlet::new(&domain.device, &queues, port, sent)?;
-    let handshake = Arc::new(Handshake::new(&domain.device, port, outlet.queue_pair(), config));
+        Queues::open(&domain.device, send_queue::DEPTH, buffers, &setup.options.cpus)?;
+    let send_queue = SendQueue::new(&domain.device, &queues, port, sent)?;
+    let handshake = Arc::new(Handshake::new(&domain.device, port, send_queue.queue_pair(), config));
     let attributes = attributes(port);
     let worker = setup.worker.clone();
     let transport = Ud {
-        outlet,
+        send_queue,
         receiver,
         connections: PerEndpoint::default(),
         by_label: FxHashMap::default(),
@@ -116,7 +116,7 @@ fn attributes(port: &Port) -> InterfaceAttributes {
             | Capabilities::BATCH
             | Capabilities::INTER_NODE,
         am: Limits {
-            max_short: outlet::INLINE_BYTES - OVERHEAD,
+            max_short: send_queue::INLINE_BYTES - OVERHEAD,
             max_bcopy: mtu - OVERHEAD,
             mtu,
             ..Limits::default()

@@ -19,12 +19,12 @@ impl Ud {
     #[inline]
     fn push_out(&mut self, endpoint: EndpointId) -> Result<()> {
         let connection = self.connections.require(endpoint)?;
-        connection.transmit(Instant::now(), &mut self.outlet);
+        connection.transmit(Instant::now(), &mut self.send_queue);
         if connection.channel.wants_to_transmit() {
             connection.enlist(endpoint, &mut self.due);
         }
         self.deadline = earlier(self.deadline, connection.channel.deadline());
-        self.outlet.post()
+        self.send_queue.post()
     }
 
     /// Transmits and reports for the connections that are due, and posts it all as one chain.
@@ -37,16 +37,16 @@ impl Ud {
         if self.deadline.is_some_and(|deadline| deadline <= now) {
             self.handle_timeouts(now, events);
         }
-        let reclaimed = self.outlet.reclaim();
+        let reclaimed = self.send_queue.reclaim();
         let reports = self.directions.contains(Directions::SEND);
         self.due.retain(|&endpoint| {
             let Some(connection) = self.connections.get_mut(endpoint) else { return false };
             let stays =
-                connection.serve(endpoint, now, &mut self.outlet, reports.then_some(events));
+                connection.serve(endpoint, now, &mut self.send_queue, reports.then_some(events));
             self.deadline = earlier(self.deadline, connection.channel.deadline());
             stays
         });
-        if let Err(error) = reclaimed.and(self.outlet.post()) {
+        if let Err(error) = reclaimed.and(self.send_queue.post()) {
             self.break_down(error, events);
         }
     }
@@ -93,7 +93,7 @@ impl Ud {
         }
         for event in if self.inbox.has_events() { self.inbox.take() } else { Vec::new() } {
             let outcome = match event {
-                DeviceEvent::QueuePairFailed(_, error) => self.outlet.restart(&error),
+                DeviceEvent::QueuePairFailed(_, error) => self.send_queue.restart(&error),
                 DeviceEvent::Broken(error) => Err(error),
                 // To datagrams, a port that is down is loss, and may pass.
                 DeviceEvent::PortChanged => {
@@ -105,7 +105,7 @@ impl Ud {
                 }
                 // Soft-RoCE says no more than this when it stops a queue pair whose link went down.
                 DeviceEvent::QueuePairDrained(_) => {
-                    self.outlet.restart(&Status::LinkFailure.into())
+                    self.send_queue.restart(&Status::LinkFailure.into())
                 }
             };
             if let Err(error) = outcome {
@@ -148,8 +148,8 @@ impl Ud {
 
     /// Asks the adapter for an event. False if there is work already.
     fn arm_queues(&mut self) -> Result<bool> {
-        let waits_for_room = !self.due.is_empty() && !self.outlet.has_room();
-        Ok((!waits_for_room || self.outlet.arm()?) && self.receiver.arm()?)
+        let waits_for_room = !self.due.is_empty() && !self.send_queue.has_room();
+        Ok((!waits_for_room || self.send_queue.arm()?) && self.receiver.arm()?)
     }
 }
 
@@ -180,7 +180,7 @@ impl Transport for Ud {
     fn close(&mut self, endpoint: EndpointId, cause: &Error, events: &mut Events) {
         if let Some(connection) = self.connections.remove(endpoint) {
             self.by_label.remove(&connection.label);
-            connection.close(cause, &mut self.outlet, &mut self.pool, events);
+            connection.close(cause, &mut self.send_queue, &mut self.pool, events);
         }
     }
 

@@ -7,14 +7,14 @@ use std::collections::VecDeque;
 
 use rucx_ucs::{Error, Status};
 
-use super::{Connection, Supplies};
+use super::{Connection, TxPools};
 use crate::transport::ib::{Completion, Slot, Work};
-use crate::transport::rc::ledger::Urgency;
+use crate::transport::rc::outstanding::Urgency;
 use crate::transport::{Events, Pieces};
 use crate::{Event, SpanMut};
 
-/// What a request has from the supplies.
-pub(crate) enum Held {
+/// What a request has from the pools.
+pub(crate) enum HeldSlot {
     Nothing,
     Buffer(Slot),
     /// Where an atomic's old value lands.
@@ -32,7 +32,7 @@ pub(crate) enum Reply {
 }
 
 pub(crate) struct Request {
-    held: Held,
+    held: HeldSlot,
     pub(super) reply: Reply,
     /// Whether the adapter uses the caller's memory.
     lent: bool,
@@ -72,7 +72,7 @@ impl Reply {
 
 impl Request {
     #[inline]
-    pub(super) fn new(work: &Work<'_>, held: Held, lent: bool, reply: Reply) -> Self {
+    pub(super) fn new(work: &Work<'_>, held: HeldSlot, lent: bool, reply: Reply) -> Self {
         let takes_receive = matches!(work, Work::Send | Work::WriteWithImmediate(..));
         let has_answer = !takes_receive && !matches!(work, Work::Write(_));
         Self { held, reply, lent, takes_receive, has_answer }
@@ -81,7 +81,7 @@ impl Request {
     #[inline]
     pub(super) fn urgency(&self) -> Urgency {
         match (&self.reply, &self.held) {
-            (Reply::None, Held::Nothing) => Urgency::Never,
+            (Reply::None, HeldSlot::Nothing) => Urgency::Never,
             (Reply::None | Reply::Sent, _) => Urgency::Soon,
             _ => Urgency::Now,
         }
@@ -116,29 +116,29 @@ impl Connection {
     #[inline]
     pub(crate) fn complete(
         &mut self,
-        supplies: &mut Supplies,
+        pools: &mut TxPools,
         completion: &Completion,
         events: &mut Events,
     ) {
-        let Some(number) = self.ledger.find(completion.id() as u32) else { return };
+        let Some(number) = self.outstanding.find(completion.id() as u32) else { return };
         if !completion.succeeded() {
             self.outcomes.fail_from(number);
-            self.fail(supplies, (!completion.was_flushed()).then(|| completion.error()));
+            self.fail(pools, (!completion.was_flushed()).then(|| completion.error()));
         }
-        self.end_before(number + 1, supplies, events);
-        if self.ledger.lacks_signal() {
-            self.list(supplies);
+        self.end_before(number + 1, pools, events);
+        if self.outstanding.lacks_signal() {
+            self.list(pools);
         }
     }
 
     /// Ends every request, once the queue pair has been destroyed.
-    pub(crate) fn abandon_requests(&mut self, supplies: &mut Supplies, events: &mut Events) {
-        self.outcomes.fail_from(self.ledger.ended());
-        self.end_before(u64::MAX, supplies, events);
+    pub(crate) fn abandon_requests(&mut self, pools: &mut TxPools, events: &mut Events) {
+        self.outcomes.fail_from(self.outstanding.ended());
+        self.end_before(u64::MAX, pools, events);
     }
 
     #[inline]
-    fn end_before(&mut self, until: u64, supplies: &mut Supplies, events: &mut Events) {
+    fn end_before(&mut self, until: u64, pools: &mut TxPools, events: &mut Events) {
         let (endpoint, outcomes) = (self.endpoint, &mut self.outcomes);
         let mut sent = 0;
         let report_sent = |sent: &mut usize, events: &mut Events| {
@@ -146,8 +146,8 @@ impl Connection {
                 events.push(Event::Sent { endpoint, count: std::mem::take(sent) });
             }
         };
-        while let Some((number, request)) = self.ledger.pop_before(until) {
-            supplies.outstanding -= 1;
+        while let Some((number, request)) = self.outstanding.pop_before(until) {
+            pools.outstanding -= 1;
             outcomes.receives_taken += u64::from(request.takes_receive);
             let succeeded = number < outcomes.failed_from
                 || (number < outcomes.confirmed_until && !request.has_answer);
@@ -156,15 +156,15 @@ impl Connection {
                 (reply, _) if !succeeded => outcomes.failed_tokens.extend(reply.token()),
                 (Reply::None, _) => {}
                 (Reply::Sent, _) => sent += 1,
-                (Reply::Scatter(token, mut pieces), Held::Buffer(slot)) => {
+                (Reply::Scatter(token, mut pieces), HeldSlot::Buffer(slot)) => {
                     report_sent(&mut sent, events);
-                    let copied = SpanMut::scatter(&mut pieces, supplies.buffers.bytes(slot).into());
+                    let copied = SpanMut::scatter(&mut pieces, pools.buffers.bytes(slot).into());
                     events.complete(token, copied.map(|()| 0));
                 }
                 (Reply::Token(token) | Reply::Scatter(token, _), held) => {
                     report_sent(&mut sent, events);
-                    let old = if let Held::Word(slot) = held {
-                        supplies.words.bytes(slot).first_chunk()
+                    let old = if let HeldSlot::Word(slot) = held {
+                        pools.words.bytes(slot).first_chunk()
                     } else {
                         None
                     };
@@ -172,9 +172,9 @@ impl Connection {
                 }
             }
             match request.held {
-                Held::Nothing => {}
-                Held::Buffer(slot) => supplies.buffers.give_back(slot),
-                Held::Word(slot) => supplies.words.give_back(slot),
+                HeldSlot::Nothing => {}
+                HeldSlot::Buffer(slot) => pools.buffers.give_back(slot),
+                HeldSlot::Word(slot) => pools.words.give_back(slot),
             }
             while let Some((_, token)) =
                 outcomes.flushes.pop_front_if(|flush| flush.0 <= number + 1 && !outcomes.any_failed)
@@ -189,7 +189,7 @@ impl Connection {
     /// Takes the word of a peer that closes for how many sends and immediates it received.
     pub(crate) fn confirm(&mut self, received: u64) {
         let Some(skipped) = received.checked_sub(self.outcomes.receives_taken + 1) else { return };
-        let mut takers = self.ledger.iter_mut().filter(|(_, request)| request.takes_receive);
+        let mut takers = self.outstanding.iter_mut().filter(|(_, request)| request.takes_receive);
         if let Some((number, _)) = takers.nth(skipped as usize) {
             self.outcomes.confirmed_until = number + 1;
         }
@@ -197,7 +197,7 @@ impl Connection {
 
     /// Whether the adapter may be using the memory of the operation with this token.
     pub(crate) fn is_lent(&mut self, token: u64) -> bool {
-        self.ledger
+        self.outstanding
             .iter_mut()
             .any(|(_, request)| request.lent && request.reply.token() == Some(token))
     }
@@ -215,7 +215,7 @@ impl Connection {
         self.outcomes.failed_tokens.retain(|&failed| failed != token);
         let mut found = count(self) < before;
         if let Some((_, request)) =
-            self.ledger.iter_mut().find(|(_, it)| it.reply.token() == Some(token))
+            self.outstanding.iter_mut().find(|(_, it)| it.reply.token() == Some(token))
         {
             (request.reply, found) = (Reply::None, true);
         }

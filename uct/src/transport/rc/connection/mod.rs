@@ -7,11 +7,11 @@ use std::collections::VecDeque;
 use rucx_ucs::{Error, Result, Status};
 
 use self::completion::Outcomes;
-pub(super) use self::completion::{Held, Reply, Request};
+pub(super) use self::completion::{HeldSlot, Reply, Request};
 use super::RESERVED_SLOTS;
 use super::handshake::{Greeting, Session};
-use super::ledger::{Ledger, Urgency};
-use super::supplies::Supplies;
+use super::outstanding::{Outstanding, Urgency};
+use super::tx_pools::TxPools;
 use super::wire::{CREDIT_BATCH, CREDITS};
 use crate::link::Link;
 use crate::transport::Events;
@@ -38,7 +38,7 @@ pub(crate) struct Connection {
     pub(super) number: u32,
     depth: usize,
     inline_bytes: usize,
-    ledger: Ledger<Request>,
+    outstanding: Outstanding<Request>,
     outcomes: Outcomes,
     staged: Chain,
     batching: bool,
@@ -80,7 +80,7 @@ impl Connection {
             queue_pair: Some(session.queue_pair),
             depth,
             inline_bytes: limits.inline_bytes,
-            ledger: Ledger::new(depth),
+            outstanding: Outstanding::new(depth),
             outcomes: Outcomes::default(),
             staged: Chain::default(),
             batching: false,
@@ -104,13 +104,13 @@ impl Connection {
 
     /// Checks that one more operation fits, and that there is a credit if it needs one.
     #[inline]
-    pub(super) fn admit(&mut self, supplies: &mut Supplies, needs_credit: bool) -> Result<()> {
+    pub(super) fn admit(&mut self, pools: &mut TxPools, needs_credit: bool) -> Result<()> {
         self.check_running()?;
-        if !self.has_room(supplies) {
-            return Err(self.refuse(supplies, Shortage::ROOM));
+        if !self.has_room(pools) {
+            return Err(self.refuse(pools, Shortage::ROOM));
         }
         if needs_credit && self.credits == 0 {
-            return Err(self.refuse(supplies, Shortage::CREDIT));
+            return Err(self.refuse(pools, Shortage::CREDIT));
         }
         Ok(())
     }
@@ -127,23 +127,23 @@ impl Connection {
     }
 
     #[inline]
-    fn has_room(&self, supplies: &Supplies) -> bool {
-        self.ledger.len() < self.depth && supplies.has_room_for_operation()
+    fn has_room(&self, pools: &TxPools) -> bool {
+        self.outstanding.len() < self.depth && pools.has_room_for_operation()
     }
 
     #[inline]
-    pub(super) fn take_buffer(&mut self, supplies: &mut Supplies) -> Result<Slot> {
-        supplies.buffers.take().ok_or_else(|| self.refuse(supplies, Shortage::BUFFER))
+    pub(super) fn take_buffer(&mut self, pools: &mut TxPools) -> Result<Slot> {
+        pools.buffers.take().ok_or_else(|| self.refuse(pools, Shortage::BUFFER))
     }
 
     #[inline]
-    pub(super) fn take_word(&mut self, supplies: &mut Supplies) -> Result<Slot> {
-        supplies.words.take().ok_or_else(|| self.refuse(supplies, Shortage::WORD))
+    pub(super) fn take_word(&mut self, pools: &mut TxPools) -> Result<Slot> {
+        pools.words.take().ok_or_else(|| self.refuse(pools, Shortage::WORD))
     }
 
-    fn refuse(&mut self, supplies: &mut Supplies, shortage: Shortage) -> Error {
+    fn refuse(&mut self, pools: &mut TxPools, shortage: Shortage) -> Error {
         self.shortage |= shortage;
-        self.list(supplies);
+        self.list(pools);
         Status::NoResource.into()
     }
 
@@ -157,7 +157,7 @@ impl Connection {
     #[inline]
     pub(super) fn start_copy(
         &mut self,
-        supplies: &mut Supplies,
+        pools: &mut TxPools,
         work: Work<'_>,
         head: &[u8],
         (body, len): (&[Span<'_>], usize),
@@ -170,14 +170,14 @@ impl Connection {
             SpanMut::from(rest).gather(body).expect("the core checked the pieces");
         };
         if self.fits_inline(len) {
-            let (id, flags) = self.enter_operation(supplies, &work, Held::Nothing, false, reply);
+            let (id, flags) = self.enter_operation(pools, &work, HeldSlot::Nothing, false, reply);
             fill(self.staged.push_inline(id, work, flags, len));
-            self.post_unless_batching(supplies);
+            self.post_unless_batching(pools);
         } else {
-            let slot = self.take_buffer(supplies)?;
-            fill(supplies.buffers.bytes_mut(&slot));
-            let piece = supplies.buffers.piece(&slot, len);
-            self.start(supplies, work, &[piece], Held::Buffer(slot), false, reply);
+            let slot = self.take_buffer(pools)?;
+            fill(pools.buffers.bytes_mut(&slot));
+            let piece = pools.buffers.piece(&slot, len);
+            self.start(pools, work, &[piece], HeldSlot::Buffer(slot), false, reply);
         }
         Ok(())
     }
@@ -186,36 +186,36 @@ impl Connection {
     #[inline]
     pub(super) fn start(
         &mut self,
-        supplies: &mut Supplies,
+        pools: &mut TxPools,
         work: Work<'_>,
         pieces: &[Piece],
-        held: Held,
+        held: HeldSlot,
         lent: bool,
         reply: Reply,
     ) {
-        let (id, flags) = self.enter_operation(supplies, &work, held, lent, reply);
+        let (id, flags) = self.enter_operation(pools, &work, held, lent, reply);
         self.staged.push(id, work, flags, pieces);
-        self.post_unless_batching(supplies);
+        self.post_unless_batching(pools);
     }
 
     #[inline]
     fn enter_operation(
         &mut self,
-        supplies: &mut Supplies,
+        pools: &mut TxPools,
         work: &Work<'_>,
-        held: Held,
+        held: HeldSlot,
         lent: bool,
         reply: Reply,
     ) -> (u64, SendFlags) {
         let request = Request::new(work, held, lent, reply);
         self.credits -= u8::from(request.takes_receive);
         self.has_unflushed_writes |= !matches!(work, Work::Send | Work::Read(_));
-        self.operations_until = self.ledger.next_number() + 1;
+        self.operations_until = self.outstanding.next_number() + 1;
         if !lent && request.reply.token().is_none() {
             self.copies_until = self.operations_until;
         }
         let urgency = request.urgency();
-        let (id, flags) = self.enter(supplies, request, urgency);
+        let (id, flags) = self.enter(pools, request, urgency);
         (id, flags | std::mem::replace(&mut self.flags, SendFlags::empty()))
     }
 
@@ -223,63 +223,64 @@ impl Connection {
     #[inline]
     fn enter(
         &mut self,
-        supplies: &mut Supplies,
+        pools: &mut TxPools,
         request: Request,
         urgency: Urgency,
     ) -> (u64, SendFlags) {
-        let id = (self.endpoint.index() as u64) << 32 | u64::from(self.ledger.next_number() as u32);
-        supplies.outstanding += 1;
-        let signalled = self.ledger.push(request, urgency);
+        let id =
+            (self.endpoint.index() as u64) << 32 | u64::from(self.outstanding.next_number() as u32);
+        pools.outstanding += 1;
+        let signalled = self.outstanding.push(request, urgency);
         (id, if signalled { SendFlags::SIGNALLED } else { SendFlags::empty() })
     }
 
     /// Stages a signalled request of the transport's own.
-    fn stage_own(&mut self, supplies: &mut Supplies, work: Work<'_>, pieces: &[Piece]) {
-        let request = Request::new(&work, Held::Nothing, false, Reply::None);
-        let (id, flags) = self.enter(supplies, request, Urgency::Now);
+    fn stage_own(&mut self, pools: &mut TxPools, work: Work<'_>, pieces: &[Piece]) {
+        let request = Request::new(&work, HeldSlot::Nothing, false, Reply::None);
+        let (id, flags) = self.enter(pools, request, Urgency::Now);
         self.staged.push(id, work, flags, pieces);
     }
 
     /// An empty write needs no key and no buffer at the peer. All that it does is complete.
-    fn stage_signal(&mut self, supplies: &mut Supplies) {
+    fn stage_signal(&mut self, pools: &mut TxPools) {
         self.wants_probe = false;
-        self.stage_own(supplies, Work::Write(Remote::default()), &[]);
+        self.stage_own(pools, Work::Write(Remote::default()), &[]);
     }
 
-    fn has_room_for_own(&self, supplies: &Supplies) -> bool {
-        self.ledger.len() + 1 < self.depth + RESERVED_SLOTS && supplies.has_room_for_own()
+    fn has_room_for_own(&self, pools: &TxPools) -> bool {
+        self.outstanding.len() + 1 < self.depth + RESERVED_SLOTS && pools.has_room_for_own()
     }
 
     #[inline]
-    fn post_unless_batching(&mut self, supplies: &mut Supplies) {
+    fn post_unless_batching(&mut self, pools: &mut TxPools) {
         if !self.batching {
-            self.post(supplies);
+            self.post(pools);
         }
     }
 
     /// Posts what is staged. If that fails, the operations end with the connection.
     #[inline]
     #[allow(unsafe_code)]
-    fn post(&mut self, supplies: &mut Supplies) {
+    fn post(&mut self, pools: &mut TxPools) {
         let (count, Some(queue_pair)) = (self.staged.len(), &mut self.queue_pair) else { return };
-        if self.ledger.signal_before_post(count) {
+        if self.outstanding.signal_before_post(count) {
             self.staged.signal_last();
         }
-        // SAFETY: the ledger keeps each request's buffer until it has ended, the caller's memory is
+        // SAFETY: `outstanding` keeps each request's buffer until it has ended, the caller's memory is
         // lent until we say that it has, and nothing reads the sink.
         if let Err(error) = unsafe { queue_pair.post(&mut self.staged) } {
-            self.outcomes.fail_from(self.ledger.next_number() - count as u64);
-            self.fail(supplies, Some(error.with_status(Status::EndpointFailure)));
+            self.outcomes.fail_from(self.outstanding.next_number() - count as u64);
+            self.fail(pools, Some(error.with_status(Status::EndpointFailure)));
         }
     }
 
-    pub(super) fn set_batching(&mut self, supplies: &mut Supplies, batching: bool) -> Result<()> {
+    pub(super) fn set_batching(&mut self, pools: &mut TxPools, batching: bool) -> Result<()> {
         self.batching = batching;
         self.check_running()?;
         if batching {
-            self.list(supplies);
+            self.list(pools);
         } else {
-            self.post(supplies);
+            self.post(pools);
         }
         Ok(())
     }
@@ -293,40 +294,40 @@ impl Connection {
     ///
     /// An acknowledged write may still be on its way from the peer's adapter to its memory. A read
     /// cannot pass it there, so one follows.
-    pub(super) fn flush(&mut self, supplies: &mut Supplies, token: u64) -> Result<bool> {
+    pub(super) fn flush(&mut self, pools: &mut TxPools, token: u64) -> Result<bool> {
         self.check_running()?;
         if self.has_unflushed_writes {
             self.unposted_flushes.push_back(token);
-        } else if self.operations_until > self.ledger.ended() {
+        } else if self.operations_until > self.outstanding.ended() {
             self.outcomes.add_flush(self.operations_until, token);
-            self.ledger.await_until(self.operations_until);
+            self.outstanding.await_until(self.operations_until);
         } else {
             return Ok(false);
         }
-        self.push_out(supplies, true);
-        self.list(supplies);
+        self.push_out(pools, true);
+        self.list(pools);
         Ok(true)
     }
 
     /// Asks for an acknowledgement of all that has been posted, or of something new if nothing has.
-    pub(super) fn probe(&mut self, supplies: &mut Supplies) {
+    pub(super) fn probe(&mut self, pools: &mut TxPools) {
         self.wants_probe = true;
-        self.list(supplies);
+        self.list(pools);
     }
 
     /// Has every slot freed, without a further operation.
-    pub(super) fn reclaim_slots(&mut self, supplies: &mut Supplies) {
-        self.ledger.await_until(self.ledger.next_number());
-        if self.ledger.lacks_signal() {
-            self.list(supplies);
+    pub(super) fn reclaim_slots(&mut self, pools: &mut TxPools) {
+        self.outstanding.await_until(self.outstanding.next_number());
+        if self.outstanding.lacks_signal() {
+            self.list(pools);
         }
     }
 
     /// Hurries the operations that the caller takes for done, and says whether any is under way.
-    pub(super) fn push_out_copies(&mut self, supplies: &mut Supplies) -> bool {
-        self.ledger.await_until(self.copies_until);
-        self.push_out(supplies, true);
-        !self.failing && self.copies_until > self.ledger.ended()
+    pub(super) fn push_out_copies(&mut self, pools: &mut TxPools) -> bool {
+        self.outstanding.await_until(self.copies_until);
+        self.push_out(pools, true);
+        !self.failing && self.copies_until > self.outstanding.ended()
     }
 
     /// Takes credits back. False if the peer returns more than it had.
@@ -338,19 +339,19 @@ impl Connection {
 
     /// Notes that a message or an immediate has been delivered.
     #[inline]
-    pub(super) fn delivered(&mut self, supplies: &mut Supplies) {
+    pub(super) fn delivered(&mut self, pools: &mut TxPools) {
         self.undelivered -= 1;
         self.owed_credits += 1;
         if self.owed_credits >= CREDIT_BATCH || self.failing {
-            self.list(supplies);
+            self.list(pools);
         }
     }
 
     /// Ends the peer's sleep once the earlier writes have landed, which by themselves do not.
-    pub(super) fn wake_peer(&mut self, supplies: &mut Supplies) {
+    pub(super) fn wake_peer(&mut self, pools: &mut TxPools) {
         self.owes_wake = true;
-        self.list(supplies);
-        self.push_out(supplies, false);
+        self.list(pools);
+        self.push_out(pools, false);
     }
 
     fn must_return_credits(&self) -> bool {
@@ -359,27 +360,27 @@ impl Connection {
 
     /// Has the connection stopped at the next opportunity. The first `error` is the one that counts.
     #[cold]
-    pub(super) fn fail(&mut self, supplies: &mut Supplies, error: Option<Error>) {
+    pub(super) fn fail(&mut self, pools: &mut TxPools, error: Option<Error>) {
         self.failing = true;
         self.failure = self.failure.take().or(error);
-        self.list(supplies);
+        self.list(pools);
     }
 
     #[inline]
-    fn list(&mut self, supplies: &mut Supplies) {
+    fn list(&mut self, pools: &mut TxPools) {
         if !std::mem::replace(&mut self.listed, true) {
-            supplies.needing_attention.push(self.endpoint);
+            pools.needing_attention.push(self.endpoint);
         }
     }
 
     /// Does what no operation has done in passing. True if the connection needs further attention.
-    pub(super) fn attend(&mut self, supplies: &mut Supplies, events: &mut Events) -> bool {
-        self.push_out(supplies, false);
+    pub(super) fn attend(&mut self, pools: &mut TxPools, events: &mut Events) -> bool {
+        self.push_out(pools, false);
         let mut relieved = Shortage::empty();
-        relieved.set(Shortage::ROOM, self.has_room(supplies));
+        relieved.set(Shortage::ROOM, self.has_room(pools));
         relieved.set(Shortage::CREDIT, self.credits > 0);
-        relieved.set(Shortage::BUFFER, supplies.buffers.has_more());
-        relieved.set(Shortage::WORD, supplies.words.has_more());
+        relieved.set(Shortage::BUFFER, pools.buffers.has_more());
+        relieved.set(Shortage::WORD, pools.words.has_more());
         if self.shortage.intersects(relieved) && !self.failing {
             self.shortage -= relieved;
             events.push(Event::Writable { endpoint: self.endpoint });
@@ -390,59 +391,60 @@ impl Connection {
                 || self.must_return_credits()
                 || !self.shortage.is_empty()
                 || !self.unposted_flushes.is_empty()
-                || (self.ledger.lacks_signal() && !self.ledger.is_signal_under_way()));
+                || (self.outstanding.lacks_signal() && !self.outstanding.is_signal_under_way()));
         self.listed
     }
 
     /// Posts what is staged, and as far as there is room the transport's own requests. Unless it is
     /// `urgent`, a missing signal waits for the one under way, as an operation may bring it.
-    fn push_out(&mut self, supplies: &mut Supplies, urgent: bool) {
+    fn push_out(&mut self, pools: &mut TxPools, urgent: bool) {
         if self.failing {
             return;
         }
-        if self.must_return_credits() && self.has_room_for_own(supplies) {
+        if self.must_return_credits() && self.has_room_for_own(pools) {
             self.owes_wake = false;
-            let piece = supplies.number(std::mem::take(&mut self.owed_credits));
-            self.stage_own(supplies, Work::Send, &[piece]);
+            let piece = pools.number(std::mem::take(&mut self.owed_credits));
+            self.stage_own(pools, Work::Send, &[piece]);
         }
-        if !self.unposted_flushes.is_empty() && self.has_room_for_own(supplies) {
-            self.stage_own(supplies, Work::Read(self.peer.flush_word), &[supplies.sink]);
-            (self.has_unflushed_writes, self.operations_until) = (false, self.ledger.next_number());
+        if !self.unposted_flushes.is_empty() && self.has_room_for_own(pools) {
+            self.stage_own(pools, Work::Read(self.peer.flush_word), &[pools.sink]);
+            (self.has_unflushed_writes, self.operations_until) =
+                (false, self.outstanding.next_number());
             for token in self.unposted_flushes.drain(..) {
                 self.outcomes.add_flush(self.operations_until, token);
             }
         }
-        self.post(supplies);
+        self.post(pools);
         let signal_is_due =
-            self.ledger.lacks_signal() && (urgent || !self.ledger.is_signal_under_way());
-        if (signal_is_due || self.wants_probe) && !self.failing && self.has_room_for_own(supplies) {
-            self.stage_signal(supplies);
-            self.post(supplies);
+            self.outstanding.lacks_signal() && (urgent || !self.outstanding.is_signal_under_way());
+        if (signal_is_due || self.wants_probe) && !self.failing && self.has_room_for_own(pools) {
+            self.stage_signal(pools);
+            self.post(pools);
         }
     }
 
     /// Puts the queue pair into the error state, and posts a request behind all others. Once that
     /// has ended, so have they. False if no completion can be expected.
-    pub(super) fn begin_drain(&mut self, supplies: &mut Supplies) -> bool {
+    pub(super) fn begin_drain(&mut self, pools: &mut TxPools) -> bool {
         self.failing = true;
-        self.outcomes.fail_from(self.ledger.next_number() - self.staged.len() as u64);
+        self.outcomes.fail_from(self.outstanding.next_number() - self.staged.len() as u64);
         self.staged.clear();
         let Some(queue_pair) = &mut self.queue_pair else { return false };
         if let Err(error) = queue_pair.fail() {
             rucx_ucs::log!(warn, "{error}");
             return false;
         }
-        if self.ledger.len() > 0 {
+        if self.outstanding.len() > 0 {
             // A failure to post is no cause for the connection's end, which has one already.
             let failure = self.failure.clone();
-            self.stage_signal(supplies);
-            self.post(supplies);
+            self.stage_signal(pools);
+            self.post(pools);
             self.failure = failure;
         }
         true
     }
 
     pub(super) fn is_drained(&self) -> bool {
-        self.ledger.len() == 0
+        self.outstanding.len() == 0
     }
 }

@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::words::Words;
 
-pub(super) const BOARD_BYTES: usize = 4096;
+pub(super) const WAKE_PAGE_BYTES: usize = 4096;
 pub(super) const HINT_BITS: usize = 64 * 64;
 
-pub(super) type Board = crate::memory::Window<BOARD_BYTES>;
+pub(super) type WakePage = crate::memory::Window<WAKE_PAGE_BYTES>;
 
 /// Odd while the worker sleeps, and different for each sleep.
 pub(super) const SLEEP: usize = 0;
@@ -23,60 +23,60 @@ pub(super) const PLACEMENT: usize = 1024;
 
 /// The owner's side.
 #[derive(Default)]
-pub(super) struct Owner {
+pub(super) struct OwnerSide {
     sleep: u64,
 }
 
-impl Owner {
+impl OwnerSide {
     #[inline(always)]
-    pub(super) fn has_hints(&self, board: &impl Words) -> bool {
-        board.load(SUMMARY, Relaxed) != 0
+    pub(super) fn has_hints(&self, wake_page: &impl Words) -> bool {
+        wake_page.load(SUMMARY, Relaxed) != 0
     }
 
     /// Clears the hints, and passes each to `hinted`.
-    pub(super) fn take_hints(&self, board: &impl Words, mut hinted: impl FnMut(usize)) {
-        for word in ones(board.swap(SUMMARY, 0)) {
-            ones(board.swap(HINTS + 8 * word, 0)).for_each(|bit| hinted(64 * word + bit));
+    pub(super) fn take_hints(&self, wake_page: &impl Words, mut hinted: impl FnMut(usize)) {
+        for word in ones(wake_page.swap(SUMMARY, 0)) {
+            ones(wake_page.swap(HINTS + 8 * word, 0)).for_each(|bit| hinted(64 * word + bit));
         }
     }
 
     /// From now on peers ring. Whatever they did without ringing is visible after this.
-    pub(super) fn fall_asleep(&mut self, board: &impl Words) {
+    pub(super) fn fall_asleep(&mut self, wake_page: &impl Words) {
         self.sleep = (self.sleep + 1) | 1;
-        board.store(SLEEP, self.sleep, Relaxed);
-        board.fence();
+        wake_page.store(SLEEP, self.sleep, Relaxed);
+        wake_page.fence();
     }
 
     pub(super) fn is_asleep(&self) -> bool {
         self.sleep % 2 == 1
     }
 
-    pub(super) fn wake_up(&mut self, board: &impl Words) {
+    pub(super) fn wake_up(&mut self, wake_page: &impl Words) {
         if self.is_asleep() {
             self.sleep += 1;
-            board.store(SLEEP, self.sleep, Relaxed);
+            wake_page.store(SLEEP, self.sleep, Relaxed);
         }
     }
 }
 
 /// A peer's side.
 #[derive(Default)]
-pub(super) struct Visitor {
+pub(super) struct PeerSide {
     rung_for: u64,
 }
 
-impl Visitor {
-    pub(super) fn hint(&self, board: &impl Words, bit: u64) {
+impl PeerSide {
+    pub(super) fn hint(&self, wake_page: &impl Words, bit: u64) {
         let bit = bit as usize % HINT_BITS;
-        board.set_bits(HINTS + 8 * (bit / 64), 1 << (bit % 64));
-        board.set_bits(SUMMARY, 1 << (bit / 64));
+        wake_page.set_bits(HINTS + 8 * (bit / 64), 1 << (bit % 64));
+        wake_page.set_bits(SUMMARY, 1 << (bit / 64));
     }
 
     /// Whether the owner must be rung to see what this thread has stored so far.
     #[inline]
-    pub(super) fn must_ring(&mut self, board: &impl Words) -> bool {
-        board.fence();
-        let sleep = board.load(SLEEP, Relaxed);
+    pub(super) fn must_ring(&mut self, wake_page: &impl Words) -> bool {
+        wake_page.fence();
+        let sleep = wake_page.load(SLEEP, Relaxed);
         sleep % 2 == 1 && std::mem::replace(&mut self.rung_for, sleep) != sleep
     }
 }

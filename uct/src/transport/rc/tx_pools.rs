@@ -13,7 +13,7 @@ const WORDS: PoolShape = PoolShape { buffer_bytes: size_of::<u64>(), step: 64, l
 /// The constants hold every value of a byte, and then the sink.
 const SINK_OFFSET: usize = 256;
 
-pub(crate) struct Supplies {
+pub(crate) struct TxPools {
     /// For copies that do not fit inline.
     pub(crate) buffers: BufferPool,
     /// For the old values of atomics.
@@ -27,7 +27,7 @@ pub(crate) struct Supplies {
     pub(crate) needing_attention: Vec<EndpointId>,
 }
 
-impl Supplies {
+impl TxPools {
     #[allow(unsafe_code)]
     pub(crate) fn new(device: &Arc<Device>, entries: usize) -> Result<Self> {
         let constants =

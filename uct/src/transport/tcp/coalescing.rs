@@ -1,4 +1,4 @@
-//! When small operations wait for company, so that many share a system call. No I/O happens here.
+//! When small operations are held back, so that many share a system call. No I/O happens here.
 //!
 //! The first operation after a `progress` is written at once, and those that follow it closely wait
 //! for the next. A sender that goes on posting bursts between calls of `progress` is under load:
@@ -8,12 +8,12 @@
 use std::time::{Duration, Instant};
 
 /// Operations may wait for this long after a write.
-const PATIENCE: Duration = Duration::from_micros(50);
+const WINDOW: Duration = Duration::from_micros(50);
 /// This many operations between two calls of `progress` are a burst.
 const BURST: u32 = 8;
 
 /// A round is the time between two calls of `progress`.
-pub(super) struct Pace {
+pub(super) struct Coalescing {
     last_write: Instant,
     /// The round of the latest operation, and how many it has had.
     round: u64,
@@ -22,7 +22,7 @@ pub(super) struct Pace {
     is_loaded: bool,
 }
 
-impl Pace {
+impl Coalescing {
     pub(super) fn new(now: Instant) -> Self {
         Self { last_write: now, round: 0, operations: 0, is_loaded: false }
     }
@@ -41,7 +41,7 @@ impl Pace {
         if is_holding && self.operations > BURST && !self.operations.is_multiple_of(BURST) {
             return true;
         }
-        let may_wait = (self.is_loaded || !is_first) && now() - self.last_write < PATIENCE;
+        let may_wait = (self.is_loaded || !is_first) && now() - self.last_write < WINDOW;
         self.is_loaded &= may_wait || !is_first;
         may_wait
     }
@@ -52,7 +52,7 @@ impl Pace {
         let was_loaded = self.is_loaded;
         // A sender that waits for its peer after a burst is still under load.
         self.is_loaded = follows_burst || (was_loaded && self.operations >= BURST);
-        was_loaded && follows_burst && now() - self.last_write < PATIENCE
+        was_loaded && follows_burst && now() - self.last_write < WINDOW
     }
 
     pub(super) fn last_write(&self) -> Instant {
@@ -76,10 +76,10 @@ mod tests {
     /// How many operations of each round wait, and whether the `progress` after it holds them.
     fn run(rounds: &[u32], since_write: Duration) -> Vec<(usize, bool)> {
         let start = Instant::now();
-        let (mut pace, now) = (Pace::new(start), || start + since_write);
+        let (mut coalescing, now) = (Coalescing::new(start), || start + since_write);
         let outcome = |(round, &count)| {
-            let held = (0..count).filter(|_| pace.holds_operation(round, false, now)).count();
-            (held, pace.holds_through(round + 1, now))
+            let held = (0..count).filter(|_| coalescing.holds_operation(round, false, now)).count();
+            (held, coalescing.holds_through(round + 1, now))
         };
         (1..).zip(rounds).map(outcome).collect()
     }
@@ -103,13 +103,13 @@ mod tests {
     #[test]
     fn a_burst_notices_within_eight_operations_that_the_last_write_is_old() {
         let start = Instant::now();
-        let mut pace = Pace::new(start);
-        (0..100).for_each(|_| _ = pace.holds_operation(1, true, || start));
-        assert!((0..BURST).any(|_| !pace.holds_operation(1, true, || start + PATIENCE)));
+        let mut coalescing = Coalescing::new(start);
+        (0..100).for_each(|_| _ = coalescing.holds_operation(1, true, || start));
+        assert!((0..BURST).any(|_| !coalescing.holds_operation(1, true, || start + WINDOW)));
     }
 
     #[test]
     fn nothing_waits_once_the_last_write_is_old() {
-        assert_eq!(run(&[16, 16, 16], PATIENCE), [(0, false); 3]);
+        assert_eq!(run(&[16, 16, 16], WINDOW), [(0, false); 3]);
     }
 }

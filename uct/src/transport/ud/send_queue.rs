@@ -21,7 +21,7 @@ pub(super) const INLINE_BYTES: usize = 128;
 /// One request in this many is signalled, and frees those before it.
 const SIGNAL_PERIOD: u64 = 16;
 
-/// A peer's queue pair. It goes back through [`Outlet::retire`], since requests point into it.
+/// A peer's queue pair. It goes back through [`SendQueue::retire`], since requests point into it.
 pub(super) struct Destination {
     port: AddressHandle,
     queue_pair: u32,
@@ -35,7 +35,7 @@ impl Destination {
     }
 }
 
-pub(super) struct Outlet {
+pub(super) struct SendQueue {
     // First, so that it goes before all that its requests point to.
     queue_pair: QueuePair,
     port: u8,
@@ -51,7 +51,7 @@ pub(super) struct Outlet {
     retired: Vec<Destination>,
 }
 
-impl Outlet {
+impl SendQueue {
     pub(super) fn new(
         device: &Arc<Device>,
         queues: &Queues,

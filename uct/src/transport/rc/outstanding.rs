@@ -18,7 +18,7 @@ pub(super) enum Urgency {
 }
 
 #[derive(Debug)]
-pub(super) struct Ledger<T> {
+pub(super) struct Outstanding<T> {
     requests: VecDeque<T>,
     /// The number of the oldest request.
     oldest: u64,
@@ -28,7 +28,7 @@ pub(super) struct Ledger<T> {
     signal_period: u64,
 }
 
-impl<T> Ledger<T> {
+impl<T> Outstanding<T> {
     pub(super) fn new(depth: usize) -> Self {
         let signal_period = (depth as u64 / 4).max(1);
         Self {
@@ -125,46 +125,50 @@ mod tests {
     use super::*;
 
     /// Posts one request alone, and says whether it is signalled.
-    fn post(ledger: &mut Ledger<()>, urgency: Urgency) -> bool {
-        ledger.push((), urgency) | ledger.signal_before_post(1)
+    fn post(outstanding: &mut Outstanding<()>, urgency: Urgency) -> bool {
+        outstanding.push((), urgency) | outstanding.signal_before_post(1)
     }
 
     #[test]
     fn a_full_queue_always_has_a_signal_under_way() {
         for depth in 1..70 {
-            let mut ledger = Ledger::new(depth);
-            let signals = (0..depth).filter(|_| post(&mut ledger, Urgency::Never)).count();
-            assert!(ledger.is_signal_under_way() && signals <= 7, "{signals} at depth {depth}");
+            let mut outstanding = Outstanding::new(depth);
+            let signals = (0..depth).filter(|_| post(&mut outstanding, Urgency::Never)).count();
+            assert!(
+                outstanding.is_signal_under_way() && signals <= 7,
+                "{signals} at depth {depth}"
+            );
         }
     }
 
     #[test]
     fn messages_behind_a_signal_share_the_next() {
-        let mut ledger = Ledger::new(256);
-        assert_eq!([(); 3].map(|()| post(&mut ledger, Urgency::Soon)), [true, false, false]);
-        assert_eq!(ledger.pop_before(1), Some((0, ())));
-        assert_eq!(ledger.pop_before(1), None);
-        assert!(ledger.lacks_signal() && !ledger.is_signal_under_way());
-        assert!(post(&mut ledger, Urgency::Never));
-        assert!(!ledger.lacks_signal());
+        let mut outstanding = Outstanding::new(256);
+        assert_eq!([(); 3].map(|()| post(&mut outstanding, Urgency::Soon)), [true, false, false]);
+        assert_eq!(outstanding.pop_before(1), Some((0, ())));
+        assert_eq!(outstanding.pop_before(1), None);
+        assert!(outstanding.lacks_signal() && !outstanding.is_signal_under_way());
+        assert!(post(&mut outstanding, Urgency::Never));
+        assert!(!outstanding.lacks_signal());
     }
 
     #[test]
     fn a_batch_has_one_signal_if_any_of_it_is_waited_for() {
         for (first, signalled) in [(Urgency::Soon, true), (Urgency::Never, false)] {
-            let mut ledger = Ledger::new(256);
-            assert!(!ledger.push((), first) && !ledger.push((), Urgency::Never));
-            assert_eq!(ledger.signal_before_post(2), signalled);
+            let mut outstanding = Outstanding::new(256);
+            assert!(!outstanding.push((), first) && !outstanding.push((), Urgency::Never));
+            assert_eq!(outstanding.signal_before_post(2), signalled);
         }
     }
 
     #[test]
     fn low_bits_find_their_request_across_the_wrap() {
         let start = u64::from(u32::MAX);
-        let mut ledger = Ledger { oldest: start, signalled_until: start, ..Ledger::new(8) };
-        post(&mut ledger, Urgency::Now);
-        post(&mut ledger, Urgency::Now);
-        let found = [u32::MAX - 1, u32::MAX, 0, 1].map(|bits| ledger.find(bits));
+        let mut outstanding =
+            Outstanding { oldest: start, signalled_until: start, ..Outstanding::new(8) };
+        post(&mut outstanding, Urgency::Now);
+        post(&mut outstanding, Urgency::Now);
+        let found = [u32::MAX - 1, u32::MAX, 0, 1].map(|bits| outstanding.find(bits));
         assert_eq!(found, [None, Some(start), Some(start + 1), None]);
     }
 }
