@@ -82,6 +82,7 @@ RUCX_TEST(am_reply_endpoint_outlasts_its_peer_and_then_refuses) {
 /* Does what could free or overwrite its message, and only then reads that. */
 static ucs_status_t meddle(void *arg, const void *header, size_t header_length, void *data, size_t length,
                            const ucp_am_recv_param_t *param) {
+    (void)arg, (void)header_length, (void)param;
     if (got.calls++) return UCS_OK;
     char *other = pattern(length, 2);
     for (int round = 0; round < 1000; round++) {

@@ -198,9 +198,9 @@ fn the_messages_of_dropped_communicators_are_freed() {
             pair.get(index % 3).into_iter().for_each(Communicator::abort);
         };
         (0..10).for_each(round);
-        let level = Usage::resident_bytes();
+        let level = rucx_testkit::heap_bytes();
         (0..100).for_each(round);
-        assert!(Usage::resident_bytes() < level + (16 << 20), "40 MB were sent");
+        assert!(rucx_testkit::heap_bytes() < level + (16 << 20), "40 MB were sent");
         drop(kept);
     })
     .join_long();
