@@ -171,7 +171,7 @@ pub(crate) fn yield_if_idle(is_new_wait: bool) {
             *waiter = Waiter::new(Deadline::NEVER);
         }
         if waiter.step(false) == WaitStep::Sleep {
-            Waiter::yield_cpu();
+            waiter.back_off();
         }
     });
 }

@@ -21,6 +21,14 @@ const AWAKE: Duration = Duration::from_micros(200);
 const LOST_SLICE: Duration = Duration::from_micros(500);
 /// How long a thread does not yield after it has lost a slice to another program.
 const YIELD_BACKOFF: Duration = Duration::from_millis(250);
+/// A yield that takes this long has passed through dozens of other waiters, or lost a slice.
+const QUEUED_YIELD: Duration = Duration::from_micros(50);
+/// How long a wait without a doorbell must have been idle before it sleeps between polls.
+const BACKOFF_AFTER: Duration = Duration::from_millis(10);
+/// The longest of those sleeps.
+const MAX_BACKOFF: Duration = Duration::from_millis(1);
+/// The scheduler favours a thread that has slept, so its next few yields say nothing about the queue.
+const QUICK_YIELDS: u32 = 16;
 
 thread_local! {
     static CROWDED: Cell<bool> = const { Cell::new(false) };
@@ -109,13 +117,15 @@ pub struct Waiter {
     polls: u32,
     active: bool,
     idle_since: Option<Instant>,
+    yields_to_ignore: u32,
 }
 
 impl Waiter {
     /// Starts a wait. It does not read the clock.
     #[inline]
     pub fn new(deadline: impl Into<Deadline>) -> Self {
-        Self { deadline: deadline.into(), polls: 0, active: false, idle_since: None }
+        let deadline = deadline.into();
+        Self { deadline, polls: 0, active: false, idle_since: None, yields_to_ignore: 0 }
     }
 
     /// Whether other threads wanted this one's core at its last yield, so that spinning only delays them.
@@ -130,11 +140,29 @@ impl Waiter {
         MAY_SHARE_CPU.set(may_share);
     }
 
-    /// Yields the CPU, unless that lately cost a time slice and no peer would gain from it.
-    pub fn yield_cpu() {
+    /// What a wait that has no doorbell does in place of [`WaitStep::Sleep`]. It yields, and on a core
+    /// with a long queue it also sleeps for up to a millisecond.
+    ///
+    /// A thread that only yields keeps its share of the core. Among a hundred such threads, the one
+    /// that they all wait for would get a hundredth.
+    pub fn back_off(&mut self) {
         let now = Instant::now();
+        let cost = Self::yield_cpu(now);
+        if let Some(pause) = self.idle_since.and_then(|since| backoff(now - since, cost)) {
+            std::thread::sleep(pause);
+            self.yields_to_ignore = QUICK_YIELDS;
+        } else if self.yields_to_ignore > 0 {
+            self.yields_to_ignore -= 1;
+            CROWDED.set(true);
+        }
+    }
+
+    /// Yields the CPU, unless that lately cost a time slice and no peer would gain from it.
+    /// Returns how long it took.
+    fn yield_cpu(now: Instant) -> Duration {
         if !is_yield_useful(now) {
-            return CROWDED.set(false);
+            CROWDED.set(false);
+            return Duration::ZERO;
         }
         std::thread::yield_now();
         let cost = now.elapsed();
@@ -142,6 +170,7 @@ impl Waiter {
         if cost >= LOST_SLICE {
             LAST_LOST_SLICE.set(Some(now + cost));
         }
+        cost
     }
 
     /// The deadline of this wait.
@@ -172,13 +201,19 @@ impl Waiter {
         if now - *self.idle_since.get_or_insert(now) >= AWAKE {
             return WaitStep::Sleep;
         }
-        Self::yield_cpu();
+        Self::yield_cpu(now);
         WaitStep::Poll
     }
 }
 
 fn is_yield_useful(now: Instant) -> bool {
     MAY_SHARE_CPU.get() || LAST_LOST_SLICE.get().is_none_or(|lost| now - lost >= YIELD_BACKOFF)
+}
+
+/// The sleep follows the cost of the yield, so that a program which computes between its polls loses
+/// no more than a few times what the crowded core has taken from it anyway.
+fn backoff(idle: Duration, yield_cost: Duration) -> Option<Duration> {
+    (idle >= BACKOFF_AFTER && yield_cost >= QUEUED_YIELD).then(|| (4 * yield_cost).min(MAX_BACKOFF))
 }
 
 /// Sleeps until `fd` is readable or the deadline passes, and says whether it is readable.
@@ -215,6 +250,15 @@ mod tests {
         assert!(is_yield_useful(now));
         Waiter::set_peers_share_cpu(false);
         assert!(!is_yield_useful(now + YIELD_BACKOFF / 2) && is_yield_useful(now + YIELD_BACKOFF));
+    }
+
+    #[test]
+    fn only_a_long_wait_on_a_crowded_core_backs_off() {
+        let micros = Duration::from_micros;
+        assert_eq!(backoff(BACKOFF_AFTER / 2, LOST_SLICE), None);
+        assert_eq!(backoff(Duration::from_secs(60), CROWDED_YIELD), None);
+        assert_eq!(backoff(BACKOFF_AFTER, micros(100)), Some(micros(400)));
+        assert_eq!(backoff(BACKOFF_AFTER, Duration::from_secs(1)), Some(MAX_BACKOFF));
     }
 
     #[test]
