@@ -99,6 +99,8 @@ pub struct EndpointInfo {
     pub ruled_out: Vec<(String, Error)>,
     /// The id of the peer's worker; zero until it is known.
     pub peer_worker: u64,
+    /// Whether the kernel has vouched that the peer is this user on this host.
+    pub is_same_user: bool,
     /// This side's and the peer's socket address, if a listener introduced them.
     pub sockets: Option<(SocketAddr, SocketAddr)>,
     /// Messages of at least this length go by rendezvous.

@@ -9,6 +9,7 @@ use nix::sched::{CloneFlags, unshare};
 use rucx_testkit::{
     Channel, Child, Host, Process, TempDir, patience, require_root, restrict, sandbox, skip, until,
 };
+use rucx_ucc::{Builder, InPlace, ReduceOp, UniqueId};
 use rucx_ucs::bootstrap::{Bootstrap, Launch};
 use rucx_ucs::{Config, Result, Status};
 use rucx_uct::Context;
@@ -342,5 +343,41 @@ fn a_message_from_an_allocation_gives_its_key_only_to_the_same_user() {
         endpoint.send(7, region.slice(0, LEN).unwrap()).wait(patience()).unwrap();
         assert_eq!(endpoint.info().unwrap().transport, Some("shm"));
         assert_eq!(child.recv::<u64>(), u64::from(user == 0));
+    }
+}
+
+#[test]
+fn a_collective_maps_an_allocation_only_for_the_same_user() {
+    const LEN: usize = 37 << 20;
+    /// Runs a rank, and counts the allocations of that length which it has mapped by then.
+    fn count_mappings(id: &UniqueId, rank: usize) -> usize {
+        let context = rucx_ucc::Context::new(Config::default()).unwrap();
+        let ranks = Builder::new(&context).join(id, rank, 2, patience()).unwrap();
+        let array = ranks.allocate::<u8>(LEN).unwrap();
+        let mut part = array.slice(0..1 << 20).unwrap();
+        part.write(0, &[1 + rank as u8]).unwrap();
+        ranks.all_reduce(InPlace, &mut part, ReduceOp::Sum).wait(patience()).unwrap();
+        assert_eq!(part.to_vec().unwrap()[0], 3);
+        let count = (fs::read_to_string("/proc/self/maps").unwrap().lines())
+            .filter_map(|line| line.split(' ').next()?.split_once('-'))
+            .map(|(start, end)| [start, end].map(|it| usize::from_str_radix(it, 16).unwrap()))
+            .filter(|[start, end]| (LEN..LEN + (1 << 20)).contains(&(end - start)))
+            .count();
+        ranks.barrier().wait(patience()).unwrap();
+        count
+    }
+    require_root!();
+    for (user, expected) in [(ALICE, 2), (BOB, 1)] {
+        let mut root = Identity::user(ALICE).spawn(|mut parent| {
+            let id = UniqueId::create(&Config::default()).unwrap();
+            parent.send(&id.to_bytes().to_vec());
+            parent.send(&count_mappings(&id, 0));
+        });
+        let mut other = Identity::user(user).spawn(|mut parent| {
+            let id = UniqueId::from_bytes(&parent.recv::<Vec<u8>>()).unwrap();
+            parent.send(&count_mappings(&id, 1));
+        });
+        other.send(&root.recv::<Vec<u8>>());
+        assert_eq!([root.recv::<usize>(), other.recv()], [expected; 2]);
     }
 }

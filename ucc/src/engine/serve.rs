@@ -125,7 +125,10 @@ impl Protocols<'_> {
                     .and_then(|slab| ControlBlock::new(slab.slice(*offset, ControlBlock::LEN)?)),
             };
             match control {
-                Ok(control) => members.push(Neighbour { rank, control }),
+                Ok(control) => {
+                    let is_same_user = rank == me || local.fabric().is_same_user(rank);
+                    members.push(Neighbour { rank, control, is_same_user });
+                }
                 Err(error) if error.status() == Status::Unsupported => {
                     refusal.get_or_insert(error.context(format_args!("cannot map rank {rank}")));
                 }

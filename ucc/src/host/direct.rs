@@ -15,6 +15,10 @@ use crate::reduce::Reducer;
 impl Host<'_> {
     /// Leaves the keys of the buffers that others would read, and says whether all have one.
     pub(super) fn offer_buffers(&self, call: Call<'_>) -> Result<bool> {
+        // A key opens the whole allocation, for writing too, so another user must not get it.
+        if !self.members.iter().all(|member| member.is_same_user) {
+            return Ok(false);
+        }
         let output =
             (call.signature.collective == Collective::AllReduce).then_some(call.output.span());
         for (slot, buffer) in [(KeySlot::Input, Some(call.input)), (KeySlot::Output, output)] {

@@ -50,7 +50,11 @@ impl<'a> Host<'a> {
     pub(crate) fn alone(local: &'a LocalRank) -> Self {
         Self {
             local,
-            members: vec![Neighbour { rank: local.rank, control: local.control.clone() }],
+            members: vec![Neighbour {
+                rank: local.rank,
+                control: local.control.clone(),
+                is_same_user: true,
+            }],
             me: 0,
             small: MAX_PAYLOAD,
             openings: 0,
@@ -179,7 +183,7 @@ impl<'a> Host<'a> {
 
     /// Maps the `len` bytes that `member` has named in `slot`.
     async fn map(&self, member: usize, slot: KeySlot, len: usize) -> Result<RegionSlice> {
-        let Neighbour { rank, control } = &self.members[member];
+        let Neighbour { rank, control, .. } = &self.members[member];
         let mapped = async {
             let bytes = control.read_key(slot)?;
             let mut reader = Reader::new(&bytes, "key of a buffer");

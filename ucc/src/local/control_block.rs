@@ -48,6 +48,7 @@ pub(crate) struct ControlBlock(Words<{ ControlBlock::LEN }>);
 pub(crate) struct Neighbour {
     pub(crate) rank: usize,
     pub(crate) control: ControlBlock,
+    pub(crate) is_same_user: bool,
 }
 
 impl ControlBlock {

@@ -196,6 +196,14 @@ impl Fabric {
         is_connected.map_err(|error| lost(rank, error))
     }
 
+    /// Whether `rank`, which is connected, is this user on this host.
+    pub(crate) fn is_same_user(&self, rank: usize) -> bool {
+        self.peers[rank].endpoint.is_some_and(|endpoint| {
+            let info = self.member.worker().lock().core.endpoint_info(endpoint);
+            info.is_ok_and(|info| info.is_same_user)
+        })
+    }
+
     /// An allocation of `rank`, or `None` while that is being asked for.
     pub(crate) fn map(&mut self, rank: usize, key: &RemoteKey) -> Result<Option<RegionSlice>> {
         let endpoint = self.connect(rank)?;

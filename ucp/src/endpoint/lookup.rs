@@ -49,6 +49,8 @@ impl Core {
             paths,
             ruled_out,
             peer_worker: endpoint.peer_worker,
+            is_same_user: (endpoint.main.and_then(|lane| self.uct.peer(lane)))
+                .is_some_and(|peer| peer.is_same_user),
             sockets: endpoint.sockets.as_deref().copied(),
             rendezvous_threshold: main.map_or(usize::MAX, |main| main.rendezvous_from),
             counters: endpoint.counters,

@@ -87,26 +87,26 @@ impl UniqueId {
 
     pub(super) fn targets(&self, config: &Config) -> Result<Vec<Target>> {
         let loopback = || Target::from(net::loopback(self.port));
-        let advertised = || {
-            let devices = DeviceChoice::for_control(config).unwrap_or_default();
-            // An address that this side has too, like a container bridge's, most likely leads here.
-            let mut addresses = self.addresses.clone();
-            addresses.sort_by_key(|&ip| devices.own_addresses().any(|own| own == ip));
-            addresses.into_iter().map(move |ip| devices.target(SocketAddr::new(ip, self.port)))
-        };
+        let devices = DeviceChoice::for_control(config).unwrap_or_default();
+        // An address that this side has too, like a container bridge's, leads here. Whoever listens
+        // on it could pass the call on to the root, and read it.
+        let is_foreign = |&&ip: &&IpAddr| devices.own_addresses().all(|own| own != ip);
+        let advertised = (self.addresses.iter().filter(is_foreign))
+            .map(|&ip| devices.target(SocketAddr::new(ip, self.port)));
+        let advertised = Vec::from_iter(advertised);
         let here = HostId::current();
         match here.difference(self.host) {
             None if here.is_same(self.host) => Ok(vec![loopback()]),
             // Without /proc there is no telling, and the handshake has to.
-            None => Ok([loopback()].into_iter().chain(advertised()).collect()),
-            Some(place) if self.addresses.is_empty() => {
+            None => Ok([loopback()].into_iter().chain(advertised).collect()),
+            Some(place) if advertised.is_empty() => {
                 let cause = format!(
-                    "the job's root is {place}, and has no address on a device that its \
-                     RUCX_NET_DEVICES allows"
+                    "the job's root is {place}, and has no address of its own on a device that \
+                     its RUCX_NET_DEVICES allows"
                 );
                 Err(Error::new(Status::Unreachable, cause))
             }
-            Some(_) => Ok(advertised().collect()),
+            Some(_) => Ok(advertised),
         }
     }
 }
