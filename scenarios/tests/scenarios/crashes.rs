@@ -12,6 +12,7 @@ use crate::peer::*;
 
 crate::run!(everywhere and ucc_rc: a_peer_that_goes_away_fails_only_its_own_line);
 crate::run!(everywhere: what_was_sent_outlives_a_sender_that_exits, heavy_a_crash_loop_leaves_nothing_behind);
+crate::run!([ucp_tcp]: exit_waits_for_a_receiver_that_is_stopped);
 crate::run!(by_default: a_dialled_peer_gets_shared_memory_and_its_death_is_seen);
 crate::run!([ucp_shm ucp_tcp xfer_shm xfer_tcp]: heavy_a_replacement_takes_over_the_address_and_nothing_else);
 
@@ -55,6 +56,24 @@ fn what_was_sent_outlives_a_sender_that_exits(case: &str) {
         receiver.call((seed, len), Side::recv).unwrap();
         sender.0.join();
     }
+}
+
+/// The messages fit in the sender's kernel and its first credit, but not in the receiver's window.
+fn exit_waits_for_a_receiver_that_is_stopped(case: &str) {
+    const COUNT: u64 = 25;
+    let [mut sender, mut receiver] = Peer::pair(&format!("{case} FAILURE_TIMEOUT=1s"));
+    exchange(&mut sender, &mut receiver, 8);
+    receiver.0.stop();
+    sender.begin((), |side, ()| {
+        (0..COUNT).for_each(|number| side.send((number * WAYS, 8000)).unwrap());
+        std::process::exit(0)
+    });
+    std::thread::sleep(Duration::from_secs(3));
+    let status = fs::read_to_string(format!("/proc/{}/status", sender.0.pid())).unwrap();
+    assert!(!status.contains("zombie"), "the sender has left its messages behind");
+    receiver.0.resume();
+    (0..COUNT).for_each(|number| receiver.call((number * WAYS, 8000), Side::recv).unwrap());
+    sender.0.join();
 }
 
 fn heavy_a_crash_loop_leaves_nothing_behind(case: &str) {

@@ -2,7 +2,7 @@
 //!
 //! The kernel drops the unsent bytes of a process that has gone as soon as the peer writes to it. So
 //! `exit` asks each peer that is behind to drain its socket, and waits until its host has them all.
-//! It gives up on a peer that takes nothing for the failure timeout, since exit takes no deadline.
+//! A peer that is stopped is alive, so only its end or the silence of its host ends this early.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -14,12 +14,16 @@ use std::time::{Duration, Instant};
 use rucx_ucs::fork::Origin;
 
 use super::control::Control;
+use super::linger::HostWatch;
 use super::socket::DataSocket;
 use super::sys;
 use crate::sync::lock;
 
 const CHECK_PAUSE: Duration = Duration::from_micros(250);
-const MIN_STALL_TIME: Duration = Duration::from_secs(2);
+/// How long a peer may take nothing before the log says why the process is still there.
+const WARN_AFTER: Duration = Duration::from_secs(10);
+/// How long a peer may take nothing before this process drops what comes in.
+const DISCARD_AFTER: Duration = Duration::from_secs(1);
 const MAX_CHECK_PAUSE: Duration = Duration::from_millis(10);
 /// How long to try for the list's lock. A signal handler that exits may have interrupted its holder.
 const LOCK_TIME: Duration = Duration::from_secs(1);
@@ -80,12 +84,25 @@ fn deliver_all(sockets: &Sockets) {
     };
     // A peer's flush may be waiting for an acknowledgement that the kernel has delayed.
     open.iter().for_each(|socket| sys::acknowledge_now(&socket.stream));
-    let begin = |socket| Delivery { socket, len: None, delivered: 0, last_delivery: start };
-    let mut deliveries: Vec<_> = open.into_iter().map(begin).collect();
+    let begin = |socket| Delivery {
+        socket,
+        len: None,
+        delivered: 0,
+        last_delivery: start,
+        host: HostWatch::new(),
+        has_warned: false,
+    };
+    let mut deliveries: Vec<_> = open.iter().cloned().map(begin).collect();
     loop {
         deliveries.retain_mut(Delivery::attend);
         if deliveries.is_empty() {
             return;
+        }
+        // The peers may be exiting too, and waiting for this process to take what they have sent.
+        if deliveries.iter().any(|it| it.last_delivery.elapsed() > DISCARD_AFTER) {
+            for socket in &open {
+                socket.try_receiver().iter_mut().for_each(|receiver| receiver.discard(socket));
+            }
         }
         std::thread::sleep((start.elapsed() / 8).clamp(CHECK_PAUSE, MAX_CHECK_PAUSE));
     }
@@ -97,6 +114,8 @@ struct Delivery {
     len: Option<u64>,
     delivered: u64,
     last_delivery: Instant,
+    host: HostWatch,
+    has_warned: bool,
 }
 
 impl Delivery {
@@ -128,18 +147,15 @@ impl Delivery {
         if is_first {
             socket.tell_peer(Control::Drain { len });
         }
-        // After an outage, TCP's next try may be as far off as the outage was long.
-        let timeouts = if info.is_retransmitting() { 3 } else { 1 };
-        let timeout = socket.failure_timeout.max(MIN_STALL_TIME).saturating_mul(timeouts);
-        let is_stalled = self.last_delivery.elapsed() > timeout;
-        if is_stalled {
+        drop(sender);
+        let stalled_for = self.last_delivery.elapsed();
+        if stalled_for > WARN_AFTER && !std::mem::replace(&mut self.has_warned, true) {
             let bytes = len - delivered;
             rucx_ucs::log!(
                 warn,
-                "exiting with {bytes} bytes undelivered: a tcp peer has taken none for {timeout:?}; \
-                 close the endpoint first to wait for longer"
+                "waiting to exit until a tcp peer takes the last {bytes} bytes; it may be stopped"
             );
         }
-        !is_stalled
+        !self.host.is_lost(socket, stalled_for)
     }
 }

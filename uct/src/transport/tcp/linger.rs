@@ -25,11 +25,35 @@ const STALL_TIME: Duration = Duration::from_millis(200);
 /// The most reads in a row, so that a peer that keeps sending holds nobody up.
 const MAX_READS: usize = 256;
 
-struct Lingering {
-    socket: Arc<DataSocket>,
+/// Notices the loss of a peer's host during a last delivery. The kernel would go on trying for a
+/// quarter of an hour.
+pub(super) struct HostWatch {
     /// It starts only if the delivery stalls.
     watchdog: Option<Watchdog>,
     since: Instant,
+}
+
+impl HostWatch {
+    pub(super) fn new() -> Self {
+        Self { watchdog: None, since: Instant::now() }
+    }
+
+    pub(super) fn is_lost(&mut self, socket: &DataSocket, stalled_for: Duration) -> bool {
+        let stream = &socket.stream;
+        if self.watchdog.is_none() && stalled_for >= STALL_TIME {
+            self.watchdog = Watchdog::start(stream, socket.failure_timeout).ok();
+        }
+        self.watchdog.as_mut().is_some_and(|watchdog| {
+            // The peer's window may be full. The socket was not probed before.
+            watchdog.note_write(stream, usize::MAX);
+            watchdog.check(stream, self.since.elapsed()).is_err()
+        })
+    }
+}
+
+struct Lingering {
+    socket: Arc<DataSocket>,
+    host: HostWatch,
     delivered_bytes: u64,
     last_delivery: Instant,
 }
@@ -54,9 +78,12 @@ impl Closing {
 
     /// The socket's outbox must hold no loans.
     pub(super) fn add(&mut self, socket: Arc<DataSocket>) {
-        let since = Instant::now();
-        let mut lingering =
-            Lingering { socket, watchdog: None, since, delivered_bytes: 0, last_delivery: since };
+        let mut lingering = Lingering {
+            socket,
+            host: HostWatch::new(),
+            delivered_bytes: 0,
+            last_delivery: Instant::now(),
+        };
         if !lingering.attend() {
             return;
         }
@@ -150,37 +177,11 @@ impl Lingering {
         if std::mem::replace(&mut self.delivered_bytes, delivered) != delivered {
             self.last_delivery = Instant::now();
         }
-        let is_undelivered = self.discard_input()
+        let is_undelivered = discard_input(&self.socket)
             && sender.can_write(&self.socket)
             && !sender.is_delivered(&self.socket);
         drop(sender);
-        is_undelivered && !self.is_host_lost()
-    }
-
-    /// The kernel would go on trying for a quarter of an hour.
-    fn is_host_lost(&mut self) -> bool {
-        let stream = &self.socket.stream;
-        if self.watchdog.is_none() && self.is_stalled() {
-            self.watchdog = Watchdog::start(stream, self.socket.failure_timeout).ok();
-        }
-        self.watchdog.as_mut().is_some_and(|watchdog| {
-            // The peer's window may be full. The socket was not probed before the close.
-            watchdog.note_write(stream, usize::MAX);
-            watchdog.check(stream, self.since.elapsed()).is_err()
-        })
-    }
-
-    /// Says whether the peer's end is still open. Unread bytes would turn the close into a reset.
-    fn discard_input(&self) -> bool {
-        let mut scrap = [0; 16 << 10];
-        for _ in 0..MAX_READS {
-            match sys::read(&self.socket.stream, &mut scrap) {
-                Ok(Some(0)) | Err(_) => return false,
-                Ok(Some(_)) => {}
-                Ok(None) => break,
-            }
-        }
-        true
+        is_undelivered && !self.host.is_lost(&self.socket, self.last_delivery.elapsed())
     }
 
     fn continue_on_thread(mut self) {
@@ -193,6 +194,19 @@ impl Lingering {
             rucx_ucs::log!(warn, %error, "closed a tcp connection before all was delivered");
         }
     }
+}
+
+/// Says whether the peer's end is still open. Unread bytes would turn the close into a reset.
+pub(super) fn discard_input(socket: &DataSocket) -> bool {
+    let mut scrap = [0; 16 << 10];
+    for _ in 0..MAX_READS {
+        match sys::read(&socket.stream, &mut scrap) {
+            Ok(Some(0)) | Err(_) => return false,
+            Ok(Some(_)) => {}
+            Ok(None) => break,
+        }
+    }
+    true
 }
 
 impl Drop for Lingering {

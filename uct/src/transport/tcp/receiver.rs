@@ -11,6 +11,7 @@ use rucx_ucs::net::{keep_alive, reset_on_close};
 use rucx_ucs::{Error, Status};
 
 use super::control::Control;
+use super::linger::discard_input;
 use super::socket::{DataSocket, MAX_PAUSE, TAKEOVER_DELAY};
 use super::spill::{Budget, Spill};
 use super::sys::{self, Scatter};
@@ -40,6 +41,8 @@ pub(super) struct Receiver {
     /// Whether the stream counts as ended once it is empty.
     has_timed_out: bool,
     is_closed: bool,
+    /// Whether bytes have been dropped, so that nothing after them may be read.
+    has_gap: bool,
     pause: Duration,
 }
 
@@ -62,6 +65,7 @@ impl Receiver {
             last_wait: None,
             has_timed_out: false,
             is_closed: false,
+            has_gap: false,
             pause: TAKEOVER_DELAY,
         }
     }
@@ -73,7 +77,7 @@ impl Receiver {
         socket: &DataSocket,
         buffer: &mut [u8],
     ) -> nix::Result<Option<usize>> {
-        if self.spill.is_empty() {
+        if self.spill.is_empty() && !self.has_gap {
             return Ok(self.note_read(socket, sys::read(&socket.stream, buffer)?));
         }
         let mut scatter = Scatter::default();
@@ -87,6 +91,9 @@ impl Receiver {
         socket: &DataSocket,
         scatter: &mut Scatter<'_>,
     ) -> nix::Result<Option<usize>> {
+        if self.has_gap {
+            return Ok(None);
+        }
         if self.spill.is_empty() {
             return Ok(self.note_read(socket, scatter.read(&socket.stream)?));
         }
@@ -124,6 +131,13 @@ impl Receiver {
     pub(super) fn close(&mut self) {
         self.spill.clear();
         self.is_closed = true;
+    }
+
+    /// Drops what has come, for a process that exits. Its other threads find nothing more to read.
+    pub(super) fn discard(&mut self, socket: &DataSocket) {
+        self.close();
+        self.has_gap = true;
+        discard_input(socket);
     }
 
     pub(super) fn on_drain(&mut self, socket: &DataSocket, len: u64) {

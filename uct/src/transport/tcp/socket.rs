@@ -77,11 +77,12 @@ impl DataSocket {
 
     /// The sender, unless another thread is using it.
     pub(super) fn try_sender(&self) -> Option<MutexGuard<'_, Sender>> {
-        match self.sender.try_lock() {
-            Ok(sender) => Some(sender),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
+        try_lock(&self.sender)
+    }
+
+    /// The receiver, unless another thread is using it.
+    pub(super) fn try_receiver(&self) -> Option<MutexGuard<'_, Receiver>> {
+        try_lock(&self.receiver)
     }
 
     #[inline(always)]
@@ -138,6 +139,14 @@ impl DataSocket {
             Some(mut sender) => sender.on_timer(self),
             None => self.send_timer.fire_at(Instant::now() + TAKEOVER_DELAY),
         }
+    }
+}
+
+fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
     }
 }
 

@@ -204,11 +204,6 @@ impl Info {
         Duration::from_millis(self.0.tcpi_last_ack_recv.min(self.0.tcpi_last_data_recv).into())
     }
 
-    /// Whether the kernel is repeating bytes that the peer's host has not acknowledged.
-    pub(super) fn is_retransmitting(&self) -> bool {
-        self.0.tcpi_retransmits > 0
-    }
-
     /// A count that moves with new bytes and with answers. It leaves out repeated bytes, which a
     /// peer sends because it hears nothing from this side.
     pub(super) fn signs_of_life(&self) -> u64 {
