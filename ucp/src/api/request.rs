@@ -212,14 +212,25 @@ pub(super) fn give_up<M: Mode>(worker: &Worker<M>, id: RequestId, reason: Error)
         Requeued::No => abandon(reason),
         Requeued::Draining => {
             // Abandoning the reads that an adapter has begun would cost the connection.
-            let is_done = || worker.lock().core.is_done(id);
-            let has_drained =
-                !std::thread::panicking() && worker.wait_until(DRAIN_LIMIT, is_done).is_ok();
+            let has_drained = !std::thread::panicking() && drain(worker, id);
             let outcome = abandon(reason.clone());
             if has_drained { requeued(&reason) } else { outcome }
         }
         _ => requeued(&reason),
     }
+}
+
+/// Waits a little for a request, and says whether it has ended. A handler's panic stays here, since
+/// unwinding would end the borrows of buffers that the core still has.
+fn drain<M: Mode>(worker: &Worker<M>, id: RequestId) -> bool {
+    let (deadline, is_done) =
+        (Deadline::from(DRAIN_LIMIT).start(), || worker.lock().core.is_done(id));
+    while !is_done() && !deadline.has_passed() {
+        if rucx_ucs::unwind::contain(|| worker.wait_until(deadline, is_done)).is_some() {
+            break;
+        }
+    }
+    is_done()
 }
 
 fn requeued(reason: &Error) -> Outcome {

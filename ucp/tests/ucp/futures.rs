@@ -16,6 +16,7 @@ crate::on_every_transport!(
     a_dropped_or_leaked_future_keeps_its_buffer_until_the_end,
     a_scope_lends_buffers_and_reports_the_first_error,
     a_scope_gives_up_at_its_deadline_and_on_a_panic,
+    a_handler_that_panics_does_not_cut_a_scopes_end_short,
     requests_can_outlive_every_handle,
 );
 
@@ -149,6 +150,23 @@ fn a_scope_gives_up_at_its_deadline_and_on_a_panic(case: &str) {
     pair.ok(pair.to_b.send(7, b"x").start());
     pair.get(pair.b.probe(7));
     assert_eq!(buffer, [0]);
+}
+
+/// Over `rc`, the end of the scope makes progress while the adapter's reads drain.
+fn a_handler_that_panics_does_not_cut_a_scopes_end_short(case: &str) {
+    let pair = Pair::new(case);
+    pair.ok(pair.to_b.send_message(1, &[], b"x").start());
+    let _send = pair.to_b.send(7, pattern::bytes(1, large())).start();
+    pair.get(pair.b.probe(7));
+    let (mut first, mut second) = (vec![0_u8; large()], [0_u8; 1]);
+    let ended = pair.b.scope(patience(), |scope| -> Result<()> {
+        pair.b.recv(7, &mut first).start_in(scope);
+        pair.b.recv(8, &mut second).start_in(scope);
+        pair.b.set_handler(1, |_| panic!("a handler's bug"));
+        Err(Status::Canceled.into())
+    });
+    assert_eq!(status(ended), Status::Canceled);
+    assert_eq!(second, [0]);
 }
 
 fn requests_can_outlive_every_handle(case: &str) {
