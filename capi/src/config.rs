@@ -2,8 +2,8 @@
 
 use std::ffi::c_char;
 
-use rucx_ucp::{Config, Result, Status};
-use rucx_ucs::config::{LogLevel, Origin, Sources, clean};
+use rucx_ucp::{Config, Result};
+use rucx_ucs::config::{LogLevel, Origin, Sources};
 use rucx_ucs::log_to_stderr;
 
 use crate::bindings::*;
@@ -39,18 +39,7 @@ pub(crate) unsafe extern "C" fn ucp_config_modify(
     value: *const c_char,
 ) -> ucs_status_t {
     let (name, value) = (text(name).unwrap_or_default(), text(value).unwrap_or_default());
-    status(|| match (*config).set(&name, value) {
-        // UCX has hundreds more, which programs set to tune it.
-        Err(error) if error.status() == Status::NoElem => {
-            if clean(&name).to_ascii_uppercase().starts_with("RUCX_") {
-                tracing::warn!("{error}");
-            } else {
-                tracing::debug!("ignoring UCX's setting {name}");
-            }
-            Ok(())
-        }
-        result => result,
-    })
+    status(|| (*config).set_as_ucx(&name, &value))
 }
 
 #[unsafe(no_mangle)]

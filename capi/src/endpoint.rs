@@ -205,19 +205,19 @@ pub(crate) unsafe extern "C" fn ucp_ep_create(
         let mut state = entered.state();
         let flags = given!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
         let mode = given!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE);
+        let is_recoverable = mode.is_some_and(|mode| mode != UCP_ERR_HANDLING_MODE_NONE);
+        let options = ConnectOptions::new().outlast_outages(!is_recoverable);
         let mut handles_failure = true;
         let id = if flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0 {
             let client_id =
                 (flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0).then_some((*worker).client_id);
-            dial(&mut state.core, params, client_id)?
+            dial(&mut state.core, params, options, client_id)?
         } else if let Some(request) = given!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST)
         {
-            state.core.accept(*Box::from_raw(request))?
+            state.core.accept(Box::from_raw(request).outlast_outages(!is_recoverable))?
         } else if let Some(address) = given!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS) {
-            handles_failure = mode.is_some_and(|mode| mode != UCP_ERR_HANDLING_MODE_NONE);
-            let options = ConnectOptions::new()
-                .outlast_outages(!handles_failure)
-                .no_loopback(flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0);
+            handles_failure = is_recoverable;
+            let options = options.no_loopback(flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0);
             // Only a connection can tell a program that wants to know of its peer's end.
             if handles_failure || has_handler(params) {
                 state.core.connect(&read_address(address)?, &options)?
@@ -245,11 +245,12 @@ unsafe fn has_handler(params: *const ucp_ep_params_t) -> bool {
 unsafe fn dial(
     core: &mut Core,
     params: *const ucp_ep_params_t,
+    options: ConnectOptions,
     client_id: Option<u64>,
 ) -> Result<EndpointId> {
     let server = given!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR);
     let server = read_socket_address(server.ok_or_else(|| invalid("a client needs `sockaddr`"))?)?;
-    let mut options = ConnectOptions::new().private_data(client_id.unwrap_or(0).to_le_bytes());
+    let mut options = options.private_data(client_id.unwrap_or(0).to_le_bytes());
     if let Some(local) = given!(params.local_sockaddr if UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR) {
         options = options.local_addr(read_socket_address(local)?);
     }

@@ -59,7 +59,7 @@ pub(crate) unsafe fn announce(entered: &Entered<'_>, request: ConnectionRequest)
             callback(into_handle(request), arg)
         }
         Handler::Accept(ucp_listener_accept_handler_t { cb: Some(callback), arg }) => {
-            let accepted = entered.state().core.accept(request);
+            let accepted = entered.state().core.accept(request.outlast_outages(true));
             let worker = entered.worker.handle();
             match accepted.map(|id| entered.state().endpoints.get_or_make(worker, id)) {
                 Ok(ep) => {

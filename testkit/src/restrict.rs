@@ -80,12 +80,23 @@ pub fn usual_descriptors() -> u64 {
 /// Lowers `RLIMIT_DATA`, so that the process can allocate only `bytes` more.
 #[track_caller]
 pub fn further_memory(bytes: u64) {
+    allow_further(Resource::RLIMIT_DATA, "VmData:", bytes);
+}
+
+/// Lowers `RLIMIT_AS`, which counts shared mappings too, so that the process can map only `bytes` more.
+#[track_caller]
+pub fn further_addresses(bytes: u64) {
+    allow_further(Resource::RLIMIT_AS, "VmSize:", bytes);
+}
+
+#[track_caller]
+fn allow_further(resource: Resource, usage: &str, bytes: u64) {
     assert_in_child();
     let status = std::fs::read_to_string("/proc/self/status").expect("/proc");
-    let field = status.lines().find_map(|line| line.strip_prefix("VmData:")?.strip_suffix("kB"));
+    let field = status.lines().find_map(|line| line.strip_prefix(usage)?.strip_suffix("kB"));
     let kib: u64 = field.and_then(|it| it.trim().parse().ok()).expect("the kernel has that line");
     let limit = (kib << 10) + bytes;
-    setrlimit(Resource::RLIMIT_DATA, limit, limit).expect("a limit can be lowered");
+    setrlimit(resource, limit, limit).expect("a limit can be lowered");
 }
 
 /// Lowers `RLIMIT_MEMLOCK`, and gives up the capabilities with which root would ignore it.

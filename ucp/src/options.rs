@@ -89,7 +89,7 @@ impl ConnectOptions {
         Self { credentials: Some(credentials), ..self }
     }
 
-    /// When connecting by address, has both ends wait for a silent host as long as TCP does, except an
+    /// Has both ends wait for a silent host as long as TCP does, except an
     /// end whose `RUCX_FAILURE_TIMEOUT` is set. It suits a program that cannot recover from a failed peer.
     #[must_use]
     pub fn outlast_outages(self, outlasts_outages: bool) -> Self {

@@ -17,18 +17,18 @@ const LEAST_COST_BYTES: usize = 4096;
 
 /// Counts the allocations of a store of messages, and checks now and then that more would succeed.
 #[derive(Debug)]
-pub struct Headroom {
+pub struct MemoryReserve {
     until_check: usize,
     table_bytes: usize,
 }
 
-impl Default for Headroom {
+impl Default for MemoryReserve {
     fn default() -> Self {
         Self { until_check: STEP_BYTES, table_bytes: 0 }
     }
 }
 
-impl Headroom {
+impl MemoryReserve {
     /// Call this before allocating `bytes`. It fails with [`Status::NoMemory`] if they would not
     /// leave the reserve, and room for the tables to double.
     pub fn spend(&mut self, bytes: usize) -> Result<()> {
@@ -85,12 +85,12 @@ mod tests {
 
     #[test]
     fn an_impossible_length_is_an_error_and_spoils_nothing() {
-        let mut headroom = Headroom::default();
+        let mut reserve = MemoryReserve::default();
         for len in [1 << 60, usize::MAX] {
             assert_eq!(zeroed(len).unwrap_err().status(), Status::NoMemory);
-            assert_eq!(headroom.spend(len).unwrap_err().status(), Status::NoMemory);
+            assert_eq!(reserve.spend(len).unwrap_err().status(), Status::NoMemory);
         }
-        headroom.spend(2 * STEP_BYTES).unwrap();
+        reserve.spend(2 * STEP_BYTES).unwrap();
         assert_eq!((zeroed(0).unwrap(), zeroed(3).unwrap()), (vec![], vec![0; 3]));
     }
 }

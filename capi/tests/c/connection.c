@@ -1,5 +1,6 @@
 /* Listeners, closing, peer failure and waking up. */
 #include <arpa/inet.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
@@ -99,6 +100,35 @@ RUCX_TEST(listener_is_called_from_the_address_that_the_client_chose) {
     ucp_conn_request_attr_t who = {.field_mask = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR};
     OK(ucp_conn_request_query(caller, &who));
     CHECK(!memcmp(&who.client_address, &local, 8));
+}
+
+/* How many of this process's sockets are probed only once a minute. */
+static int count_rarely_probed(void) {
+    int count = 0;
+    for (int fd = 0; fd < 2048; fd++) {
+        int seconds = 0;
+        getsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &seconds, &(socklen_t){sizeof seconds});
+        count += seconds == 60;
+    }
+    return count;
+}
+
+RUCX_TEST(listener_endpoints_without_error_handling_outlast_outages) {
+    setenv("UCX_TLS", "tcp", true);
+    pair_through_listener();
+    EQUAL(count_rarely_probed(), 0);
+    caller = NULL;
+    OK(make_ep(&a,
+               (ucp_ep_params_t){.field_mask = UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS,
+                                 .flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER,
+                                 .sockaddr = {(struct sockaddr *)&port, sizeof port}},
+               UCP_ERR_HANDLING_MODE_NONE));
+    UNTIL(caller);
+    OK(make_ep(&b, (ucp_ep_params_t){.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = caller},
+               UCP_ERR_HANDLING_MODE_NONE));
+    say_hello(&a, &b);
+    say_hello(&b, &a);
+    CHECK(count_rarely_probed() >= 2);
 }
 
 TEST(listener_with_an_accept_handler_makes_the_endpoint) {

@@ -42,16 +42,19 @@ fn an_outage_shorter_than_the_timeout_fails_nothing(case: &str) {
 
 fn a_meeting_outlasts_an_outage(case: &str) {
     require_nft!();
-    let hosts = Host::pair();
-    let [mut host, mut guest] = start_on(&hosts, &format!("{case} CONNECT_TIMEOUT=auto"), IPV4);
-    let invitation = host.invite().unwrap();
-    // With no answer to ARP, the kernel reports the host as unreachable after three seconds.
-    hosts[0].ip("link set eth0 arp off");
-    begin_meeting(&mut host, &mut guest, invitation);
-    sleep(Duration::from_millis(3500));
-    hosts[0].ip("link set eth0 arp on");
-    both([&mut host, &mut guest], |_| true).unwrap();
-    exchange(&mut host, &mut guest, 8);
+    // With no answer to ARP, the kernel reports the host as unreachable after three seconds. With
+    // the caller's device down, it reports the network as unreachable at once.
+    for (side, off, on, millis) in [(0, "arp off", "arp on", 3500), (1, "down", "up", 500)] {
+        let hosts = Host::pair();
+        let [mut host, mut guest] = start_on(&hosts, &format!("{case} CONNECT_TIMEOUT=auto"), IPV4);
+        let invitation = host.invite().unwrap();
+        hosts[side].ip(&format!("link set eth0 {off}"));
+        begin_meeting(&mut host, &mut guest, invitation);
+        sleep(Duration::from_millis(millis));
+        hosts[side].ip(&format!("link set eth0 {on}"));
+        both([&mut host, &mut guest], |_| true).unwrap();
+        exchange(&mut host, &mut guest, 8);
+    }
 }
 
 fn lost_packets_fail_nothing(case: &str) {

@@ -5,7 +5,7 @@ use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
 use rucx_ucs::Result;
-use rucx_ucs::heap::{Headroom, out_of_memory};
+use rucx_ucs::heap::{MemoryReserve, out_of_memory};
 
 /// Every block starts on this boundary.
 pub(crate) const ALIGNMENT: usize = 16;
@@ -26,8 +26,8 @@ unsafe impl Send for Block {}
 
 impl Block {
     #[inline(never)]
-    fn allocate(capacity: usize, headroom: &mut Headroom) -> Result<Self> {
-        headroom.spend(capacity)?;
+    fn allocate(capacity: usize, reserve: &mut MemoryReserve) -> Result<Self> {
+        reserve.spend(capacity)?;
         let layout = Layout::from_size_align(capacity, ALIGNMENT).ok();
         // SAFETY: `Pool::take` never asks for less than `SMALLEST` bytes.
         let start = layout.and_then(|layout| NonNull::new(unsafe { alloc::alloc(layout) }));
@@ -62,7 +62,7 @@ impl Drop for Block {
 pub(crate) struct Pool {
     classes: Vec<Vec<Block>>,
     idle_bytes: usize,
-    pub(crate) headroom: Headroom,
+    pub(crate) reserve: MemoryReserve,
 }
 
 /// The class that serves `len` bytes, and the capacity of its blocks.
@@ -78,7 +78,7 @@ impl Pool {
     #[inline]
     pub(crate) fn take(&mut self, len: usize) -> Result<Block> {
         if len > LARGEST {
-            return Block::allocate(len, &mut self.headroom);
+            return Block::allocate(len, &mut self.reserve);
         }
         let (class, capacity) = class_of(len);
         match self.classes.get_mut(class).and_then(Vec::pop) {
@@ -86,7 +86,7 @@ impl Pool {
                 self.idle_bytes -= capacity;
                 Ok(block)
             }
-            None => Block::allocate(capacity, &mut self.headroom),
+            None => Block::allocate(capacity, &mut self.reserve),
         }
     }
 

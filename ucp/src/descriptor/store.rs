@@ -82,7 +82,7 @@ impl DescriptorStore {
     #[cold]
     #[inline(never)]
     pub(super) fn admit_slot(&mut self) -> Result<()> {
-        self.pool.headroom.grow_tables(ENVELOPE)
+        self.pool.reserve.grow_tables(ENVELOPE)
     }
 
     /// A block for a message's bytes, and the offset of its data.

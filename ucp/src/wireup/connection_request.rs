@@ -23,6 +23,7 @@ pub(super) struct Caller {
     pub(super) ordinal: u64,
     pub(super) address: Address,
     pub(super) private_data: Vec<u8>,
+    pub(super) outlasts_outages: bool,
 }
 
 impl ConnectionRequest {
@@ -37,9 +38,14 @@ impl ConnectionRequest {
             ))
         };
         match read(socket.data()) {
-            Ok((ordinal, address, private_data)) => {
-                Some(Self(Box::new(Caller { listener, socket, ordinal, address, private_data })))
-            }
+            Ok((ordinal, address, private_data)) => Some(Self(Box::new(Caller {
+                listener,
+                socket,
+                ordinal,
+                address,
+                private_data,
+                outlasts_outages: false,
+            }))),
             Err(error) => {
                 socket.reject(error.cause());
                 None
@@ -60,6 +66,13 @@ impl ConnectionRequest {
     /// The caller's [private data](crate::ConnectOptions::private_data).
     pub fn private_data(&self) -> &[u8] {
         &self.0.private_data
+    }
+
+    /// As [`ConnectOptions::outlast_outages`](crate::ConnectOptions::outlast_outages), for the endpoint that accepts this.
+    #[must_use]
+    pub fn outlast_outages(mut self, outlasts_outages: bool) -> Self {
+        self.0.outlasts_outages = outlasts_outages;
+        self
     }
 
     /// Fails the caller's endpoint with [`Rejected`](crate::Status::Rejected) and this reason.

@@ -98,6 +98,7 @@ impl Core {
             dial = dial.credentials(credentials.clone());
         }
         let id = state.add_endpoint(Pairing { series: Series::Socket, ordinal }, Claim::Claimed);
+        state.open_endpoint(id)?.outlasts_outages = options.outlasts_outages;
         let (inbox, context) = (state.sockets.inbox.clone(), state.context.uct());
         match dial.start(context.async_context(), context.config(), move |reply| {
             inbox.post(SocketEvent::Answer(id, reply))
@@ -113,7 +114,7 @@ impl Core {
 
     /// Connects a caller to this worker, and claims the endpoint until it is closed or aborted.
     pub fn accept(&mut self, request: ConnectionRequest) -> Result<EndpointId> {
-        let Caller { socket, ordinal, address, .. } = *request.0;
+        let Caller { socket, ordinal, address, outlasts_outages, .. } = *request.0;
         let pairing = Pairing { series: Series::Socket, ordinal: ordinal ^ 1 };
         if self.state.has_pairing(pairing) {
             return Err(Error::new(Status::AlreadyExists, "the caller has been accepted already"));
@@ -121,6 +122,7 @@ impl Core {
         let id = self.state.add_endpoint(pairing, Claim::Claimed);
         let endpoint = self.state.endpoints.get_mut(id.0).ok_or(Status::NotConnected)?;
         endpoint.sockets = Some(Box::new((socket.local_addr(), socket.peer_addr())));
+        endpoint.outlasts_outages = outlasts_outages;
         let can_dial = self.state.plan_dials(&mut self.uct, id, &address, None);
         let answered = match self.state.endpoint(id)?.error.clone() {
             Some(error) => {

@@ -77,7 +77,9 @@ impl Meeting {
             outcome = listen_on(loopback.as_deref(), port, credentials, config);
             let is_busy = outcome.as_ref().is_err_and(|error| error.status() == Status::Busy);
             // The other ranks could not tell two roots with one name apart.
-            if !is_busy || ports.len() > 1 && has_namesake(loopback.as_deref(), port, credentials) {
+            if !is_busy
+                || ports.len() > 1 && has_root_of_same_job(loopback.as_deref(), port, credentials)
+            {
                 break;
             }
         }
@@ -121,7 +123,11 @@ fn listen_on(
 }
 
 /// Whether the root of a job with the same name has `port` of this host.
-fn has_namesake(loopback: Option<&[SocketAddr]>, port: u16, credentials: &Credentials) -> bool {
+fn has_root_of_same_job(
+    loopback: Option<&[SocketAddr]>,
+    port: u16,
+    credentials: &Credentials,
+) -> bool {
     let addresses = loopback.map_or_else(|| vec![net::loopback(port)], Vec::from);
     let targets = Vec::from_iter(addresses.into_iter().map(|it| with_port(it, port).into()));
     let credentials = credentials.clone();

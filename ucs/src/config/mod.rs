@@ -167,6 +167,26 @@ impl Config {
         }
     }
 
+    /// [`set`](Self::set), for a program that was written for UCX. UCX's other settings are ignored,
+    /// with a warning if they decide where traffic goes. So is a list of transports or devices that
+    /// rucx cannot use, as it is in the environment.
+    pub fn set_as_ucx(&mut self, name: &str, value: &str) -> Result<()> {
+        let Err(error) = self.set(name, value) else { return Ok(()) };
+        let upper = clean(name).to_ascii_uppercase();
+        let variable = format!("UCX_{}", upper.trim_start_matches("UCX_"));
+        match error.status() {
+            Status::NoElem if upper.starts_with("RUCX_") => self.warn(error.to_string()),
+            Status::NoElem => {
+                foreign::warning(&variable, value).into_iter().for_each(|it| self.warn(it))
+            }
+            _ if foreign::steers_traffic(name) => {
+                self.warn(format!("{error}; going on without it"))
+            }
+            _ => return Err(error),
+        }
+        Ok(())
+    }
+
     /// [`set`](Self::set), for chains.
     pub fn with(mut self, name: &str, value: impl fmt::Display) -> Result<Self> {
         self.set(name, value).map(|()| self)

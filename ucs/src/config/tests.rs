@@ -271,3 +271,18 @@ fn the_manual_lists_exactly_the_table() {
         assert!(manual == expected, "docs/settings.md is out of date; run `{remedy}`");
     }
 }
+
+#[test]
+fn a_program_for_ucx_is_warned_of_what_it_would_be_in_the_environment() {
+    let mut config = Config::default();
+    config.set_as_ucx("MAX_RNDV_RAILS", "1").unwrap();
+    assert!(config.warnings().is_empty());
+    config.set_as_ucx("IB_SL", "3").unwrap();
+    config.set_as_ucx("TLS", "no_such_transport").unwrap();
+    let [service_level, transports] = config.warnings() else { panic!("{:?}", config.warnings()) };
+    assert!(service_level.contains("UCX_IB_SL") && transports.contains("no_such_transport"));
+    assert_eq!(
+        config.set_as_ucx("RNDV_THRESH", "plenty").unwrap_err().status(),
+        Status::InvalidParam
+    );
+}

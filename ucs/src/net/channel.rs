@@ -336,7 +336,9 @@ impl Channel {
                     let filled = *received - HEADER_BYTES;
                     if filled == packet.bytes.len() {
                         let more = (header.body_bytes - filled).min(READ_AHEAD_BYTES);
-                        packet.bytes.append(&mut vec![0; more]);
+                        (packet.bytes.try_reserve(more))
+                            .map_err(|_| crate::heap::out_of_memory(header.body_bytes))?;
+                        packet.bytes.resize(filled + more, 0);
                     }
                     &mut packet.bytes[filled..]
                 }

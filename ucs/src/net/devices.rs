@@ -11,12 +11,12 @@ use crate::{Config, Error, Result};
 
 /// How container engines and hypervisors name the devices that lead only to their guests.
 #[rustfmt::skip]
-const GUEST_PREFIXES: [&str; 15] = [
+const CONTAINER_PREFIXES: [&str; 15] = [
     "docker", "br-", "veth", "cni", "cali", "flannel", "cilium", "lxc", "lxd", "podman", "virbr",
     "vnet", "kube-", "nodelocaldns", "tunl",
 ];
 /// The addresses of such devices are offered only to fill a list up to this length.
-const MAX_WITH_GUEST_DEVICES: usize = 4;
+const MAX_WITH_CONTAINER_DEVICES: usize = 4;
 
 /// A device that is up and has an IP address.
 #[derive(Clone, Debug)]
@@ -42,8 +42,8 @@ impl Device {
         self.addresses.iter().any(|subnet| !subnet.ip.is_loopback())
     }
 
-    fn leads_to_guests(&self) -> bool {
-        GUEST_PREFIXES.iter().any(|prefix| self.name.starts_with(prefix))
+    fn is_container_device(&self) -> bool {
+        CONTAINER_PREFIXES.iter().any(|prefix| self.name.starts_with(prefix))
     }
 }
 
@@ -95,6 +95,15 @@ pub fn network_devices() -> Result<Vec<Device>> {
     }
     devices.sort_by_key(|device| (device.is_loopback, !device.is_running));
     Ok(devices)
+}
+
+/// Whether a device with an address of `remote`'s family has been set down, which removes its routes.
+pub(super) fn has_device_down(remote: IpAddr) -> bool {
+    getifaddrs().into_iter().flatten().any(|entry| {
+        let address = entry.address.as_ref().and_then(internet_address);
+        !entry.flags.intersects(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_LOOPBACK)
+            && address.is_some_and(|it| it.is_ipv4() == remote.is_ipv4())
+    })
 }
 
 /// A host's devices, and those of them that may be used.
@@ -155,7 +164,7 @@ impl DeviceChoice {
             let is_link_local = subnet.scope != 0;
             let earlier = ranked.iter().filter(is_sibling).count();
             ranked.push((
-                (device.leads_to_guests(), is_link_local, earlier, family),
+                (device.is_container_device(), is_link_local, earlier, family),
                 device,
                 subnet,
             ));
@@ -163,9 +172,9 @@ impl DeviceChoice {
         ranked.sort_by_key(|&(rank, ..)| rank);
         let has_global = ranked.first().is_some_and(|(_, _, subnet)| subnet.scope == 0);
         let mut chosen = Vec::new();
-        for ((leads_to_guests, is_link_local, ..), device, subnet) in ranked {
+        for ((is_container_device, is_link_local, ..), device, subnet) in ranked {
             let is_spare = is_link_local && has_global
-                || leads_to_guests && chosen.len() >= MAX_WITH_GUEST_DEVICES;
+                || is_container_device && chosen.len() >= MAX_WITH_CONTAINER_DEVICES;
             chosen.extend((!is_spare).then_some((device, subnet)));
         }
         chosen

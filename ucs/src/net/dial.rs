@@ -197,7 +197,7 @@ async fn connect(
 ) -> Result<Arc<OwnedFd>> {
     loop {
         match socket::connect(io, target).await {
-            Err(error) if socket::is_outage(&error) && keeps_trying(&error) => {}
+            Err(error) if socket::is_outage(&error, target) && keeps_trying(&error) => {}
             outcome => return outcome,
         }
         io.sleep(OUTAGE_PAUSE).await;

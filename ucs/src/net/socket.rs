@@ -6,7 +6,7 @@
 //! address. A dialler that finds itself on the listener's host moves there.
 
 use std::fmt;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -18,6 +18,7 @@ use nix::sys::socket::{
 };
 use nix::unistd::geteuid;
 
+use super::devices::has_device_down;
 use super::task::{Io, after};
 use super::{Credentials, digest};
 use crate::wire::random;
@@ -247,9 +248,7 @@ fn stands_for_many(user: u32) -> bool {
 /// `port` on loopback: that of IPv4, unless this host has no route even to that.
 pub(crate) fn loopback(port: u16) -> SocketAddr {
     let ipv4 = (Ipv4Addr::LOCALHOST, port).into();
-    // Connecting a datagram socket only looks up the route.
-    let route = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).and_then(|probe| probe.connect(ipv4));
-    match route.map_err(|error| error.raw_os_error().map(Errno::from_raw)) {
+    match probe_route(ipv4).map_err(|error| error.raw_os_error().map(Errno::from_raw)) {
         Err(Some(Errno::ENETUNREACH | Errno::EAFNOSUPPORT)) => (Ipv6Addr::LOCALHOST, port).into(),
         _ => ipv4,
     }
@@ -282,12 +281,24 @@ pub(super) async fn connect(io: &Io, target: Target) -> Result<Arc<OwnedFd>> {
     }
 }
 
-/// Whether `connect` failed in a way that an outage explains: nobody answered for the address.
-pub(super) fn is_outage(error: &Error) -> bool {
+/// Whether `connect` failed in a way that an outage explains: nobody answered for the address, a
+/// router has lost its route, or a device is down. Any other lack of a route will last.
+pub(super) fn is_outage(error: &Error, target: Target) -> bool {
+    let Target::Tcp { remote, .. } = target else { return false };
     let source =
         std::error::Error::source(error).and_then(|it| it.downcast_ref::<std::io::Error>());
     let errno = source.and_then(std::io::Error::raw_os_error).map(Errno::from_raw);
-    matches!(errno, Some(Errno::EHOSTUNREACH | Errno::EHOSTDOWN | Errno::ETIMEDOUT))
+    match errno {
+        Some(Errno::ENETUNREACH) => probe_route(remote).is_ok() || has_device_down(remote.ip()),
+        _ => matches!(errno, Some(Errno::EHOSTUNREACH | Errno::EHOSTDOWN | Errno::ETIMEDOUT)),
+    }
+}
+
+/// Connecting a datagram socket only looks up the route.
+fn probe_route(remote: SocketAddr) -> std::io::Result<()> {
+    let any: IpAddr =
+        if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    UdpSocket::bind((any, 0))?.connect(remote)
 }
 
 fn start_connecting(remote: SocketAddr, source: Option<SocketAddr>) -> nix::Result<OwnedFd> {

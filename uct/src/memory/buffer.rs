@@ -12,7 +12,7 @@ use std::{fmt, slice};
 use nix::sys::mman::{MmapAdvise, madvise};
 use rucx_ucs::descriptors::duplicate;
 use rucx_ucs::fork::Origin;
-use rucx_ucs::{Error, Result, Status};
+use rucx_ucs::{Error, Result, Status, heap};
 
 use super::fence::{has_heavy_fence, heavy_fence};
 use super::memfd::Memfd;
@@ -158,14 +158,26 @@ impl Allocation {
         }
     }
 
+    /// The pages that [`into_private`](Self::into_private) will need, if any.
+    pub(super) fn prepare_move(&self) -> Result<Option<Buffer>> {
+        self.handed_out.load(SeqCst).then(|| self.blank_copy()).transpose()
+    }
+
+    fn blank_copy(&self) -> Result<Buffer> {
+        let len = self.data().len();
+        Self::new(len)
+            .map(|new| Buffer(Storage::Pages(new)))
+            .or_else(|error| heap::zeroed(len).map(Buffer::from).map_err(|_| error))
+    }
+
     /// The same bytes in memory that no peer has mapped. Pages that were never touched stay so.
-    pub(super) fn into_private(self) -> Buffer {
+    pub(super) fn into_private(self, prepared: Option<Buffer>) -> Buffer {
         let Some(fd) = self.fd.as_ref().filter(|_| self.handed_out.load(SeqCst)) else {
             return Buffer(Storage::Pages(self));
         };
         let data = self.data().as_span();
-        let mut moved = Self::new(data.len())
-            .map_or_else(|_| vec![0; data.len()].into(), |new| Buffer(Storage::Pages(new)));
+        // The first peer may have come just after the preparation.
+        let mut moved = prepared.unwrap_or_else(|| vec![0; data.len()].into());
         for extent in fd.data_extents(DATA_OFFSET..self.segment.len()) {
             for start in extent.clone().step_by(MOVE_STEP) {
                 let (offset, len) = (start - DATA_OFFSET, MOVE_STEP.min(extent.end - start));

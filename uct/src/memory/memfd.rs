@@ -25,7 +25,7 @@ impl Memfd {
     /// Makes a segment that peers can map. [`Status::ShmemSegment`] means that a private one has to do.
     pub(super) fn create(len: usize) -> Result<(Segment, Self)> {
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
-        if COUNT.load(Relaxed) >= limit / 4 * 3 {
+        if COUNT.load(Relaxed) >= quota(limit) {
             static WARNED: Once = Once::new();
             let cause = format!(
                 "allocations hold three quarters of the descriptors, so peers on this host reach \
@@ -57,6 +57,12 @@ impl Memfd {
             (start < range.start).then_some(start..range.start)
         })
     }
+}
+
+/// Where the limit allows it, the numbers that `select` can take are left to the program.
+fn quota(limit: u64) -> u64 {
+    let usable = if limit >= 2048 { limit - 1024 } else { limit };
+    usable / 4 * 3
 }
 
 impl AsFd for Memfd {

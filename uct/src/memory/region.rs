@@ -68,8 +68,17 @@ impl Region {
     /// Shuts every peer out and hands the memory back; for foreign memory, an empty buffer.
     ///
     /// An allocation that a peer has mapped moves to new pages. Fails with [`Status::Busy`],
-    /// changing nothing, while a [`RegionSlice`] of the region exists.
+    /// changing nothing, while a [`RegionSlice`] of the region exists, and likewise with
+    /// [`Status::NoMemory`] if there are no addresses for the new pages.
     pub fn revoke(self) -> Result<Buffer, Failed<Self>> {
+        let prepared = match &self.memory.owner.storage {
+            Some(Storage::Pages(allocation)) => allocation.prepare_move(),
+            _ => Ok(None),
+        };
+        let prepared = match prepared {
+            Ok(prepared) => prepared,
+            Err(error) => return Err(Failed::new(error.context("cannot revoke the region"), self)),
+        };
         if !self.registry.remove(self.key.id, &self.memory, true) {
             let cause = "the region is in use: finish its operations and drop its slices before revoking it";
             return Err(Failed::new(Error::new(Status::Busy, cause), self));
@@ -79,7 +88,7 @@ impl Region {
         let Owner { pins, storage } = Arc::into_inner(owner).expect("`remove` saw no other slice");
         drop(pins);
         Ok(match storage {
-            Some(Storage::Pages(allocation)) => allocation.into_private(),
+            Some(Storage::Pages(allocation)) => allocation.into_private(prepared),
             Some(heap) => Buffer(heap),
             None => Vec::new().into(),
         })
@@ -195,6 +204,20 @@ mod tests {
             let buffer = region.revoke().unwrap();
             assert!(u64::from_ne_bytes(buffer[..8].try_into().unwrap()) >= writer.join().unwrap());
         }
+    }
+
+    #[test]
+    fn revoking_with_no_room_for_the_new_pages_fails_and_changes_nothing() {
+        rucx_testkit::spawn((), |_, ()| {
+            let (registry, buffer) = (Arc::default(), Buffer::allocate(256 << 20).unwrap());
+            let region = Region::expose(&registry, buffer, Access::ALL).unwrap();
+            let _shared = registry.share(region.key().id()).unwrap();
+            rucx_testkit::restrict::further_addresses(32 << 20);
+            let (error, region) = region.revoke().unwrap_err().into_parts();
+            assert_eq!(error.status(), Status::NoMemory);
+            registry.share(region.key().id()).unwrap();
+        })
+        .join();
     }
 
     #[test]

@@ -77,8 +77,8 @@ impl Target {
     pub(crate) fn with<T>(&self, copy: impl FnOnce(SpanMut<'_>) -> Result<T>) -> Result<T> {
         let memory = read(&self.lock);
         let range = memory.ok_or_else(unknown_key)?.slice(self.offset, self.len)?;
-        // SAFETY: the range is a region's, hence writable and free of references. The region closes
-        // the lock before it lets go of the memory, and cannot while this guard lives.
+        // SAFETY: the range is a region's, hence writable and free of references. Before the region
+        // lets go of the memory, it takes this value out under the write lock, which the guard prevents.
         copy(unsafe {
             SpanMut::from_raw_parts(range.as_ptr().cast_mut(), range.len(), range.kind())
         })

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use rucx_ucp::EndpointId;
-use rucx_ucs::heap::Headroom;
+use rucx_ucs::heap::MemoryReserve;
 use rustc_hash::FxHashMap;
 
 use crate::Notification;
@@ -28,7 +28,7 @@ pub(crate) struct Notifications {
     held: FxHashMap<u64, VecDeque<Arrival>>,
     held_count: usize,
     capacity: usize,
-    headroom: Headroom,
+    reserve: MemoryReserve,
     /// The version of each copy of a list, by the engine and the connection to it. An engine can be
     /// connected to under several names.
     copies: BTreeMap<(u64, u64), u64>,
@@ -37,12 +37,12 @@ pub(crate) struct Notifications {
 impl Notifications {
     pub(super) fn new(capacity: usize) -> Self {
         let (queued, held, copies) = Default::default();
-        Self { queued, held, held_count: 0, capacity, headroom: Headroom::default(), copies }
+        Self { queued, held, held_count: 0, capacity, reserve: MemoryReserve::default(), copies }
     }
 
     /// Whether the queue, and the process's memory, have room for a notification of `len` bytes.
     pub(super) fn has_room_for(&mut self, len: usize) -> bool {
-        self.queued.len() + self.held_count < self.capacity && self.headroom.spend(len).is_ok()
+        self.queued.len() + self.held_count < self.capacity && self.reserve.spend(len).is_ok()
     }
 
     /// Returns the arrival if it can be queued at once.

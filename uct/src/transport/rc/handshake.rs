@@ -229,10 +229,11 @@ impl Drop for Claim {
     }
 }
 
-/// The longest retransmission timeout, from 17 ms to 1 s, whose tries all fit in `failure_timeout`.
+/// The shortest retransmission timeout, from 17 ms to 4.3 s, whose last try comes after
+/// `failure_timeout`. The control connection reports a lost host before the adapter gives up.
 fn timeout_exponent(failure_timeout: Duration) -> u8 {
-    let units = failure_timeout.as_nanos() / (u128::from(RETRIES) + 2) / 4096;
-    units.max(1).ilog2().clamp(12, 18) as u8
+    let units = failure_timeout.as_nanos() / u128::from(RETRIES) / 4096;
+    (units.max(1).ilog2() + 1).clamp(12, 20) as u8
 }
 
 #[cfg(test)]
@@ -240,11 +241,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn all_tries_fit_in_the_failure_timeout() {
-        for millis in [200, 1000, 2500, 10_000, 3_600_000] {
+    fn the_tries_outlast_the_failure_timeout() {
+        for millis in [200, 1000, 2500, 10_000, 20_000, 30_000] {
             let timeout = Duration::from_millis(millis);
             let each = Duration::from_nanos(4096 << timeout_exponent(timeout));
-            assert!(each * (u32::from(RETRIES) + 1) < timeout, "{timeout:?}");
+            assert!((timeout..2 * timeout).contains(&(each * u32::from(RETRIES))), "{timeout:?}");
         }
         // Zero would turn retransmission off.
         assert_eq!(timeout_exponent(Duration::ZERO), 12);

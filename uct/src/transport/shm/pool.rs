@@ -1,7 +1,7 @@
 //! The pool: one segment that holds a sender's long payloads for all the peers of its own user.
 //!
 //! A payload takes a run of pages, which a record in the connection's ring names. The pages are
-//! free again once the receiver has freed that record's line. Only the sender keeps the books, so
+//! free again once the receiver has freed that record's line. Only the sender tracks the free pages, so
 //! no peer can corrupt them, and one that dies leaves nothing locked.
 
 use std::collections::VecDeque;
