@@ -43,7 +43,7 @@ fn the_same_bridge_address_on_both_hosts_misleads_nobody(case: &str) {
 
     drop((decoys, guest));
     let mut guest = Peer::start_as(&Process::new().on(&hosts[1]), case, 1, IPV4[1]);
-    hosts[1].set_link("eth0", false);
+    hosts[1].ip("address flush dev eth0");
     assert_unreachable(case, &mut guest, host.invite().unwrap(), "10.77.0.1");
 }
 
