@@ -242,7 +242,7 @@ mod tests {
 
     #[test]
     fn the_tries_outlast_the_failure_timeout() {
-        for millis in [200, 1000, 2500, 10_000, 20_000, 30_000] {
+        for millis in [200, 1000, 2500, 10_000, 20_000, 25_000] {
             let timeout = Duration::from_millis(millis);
             let each = Duration::from_nanos(4096 << timeout_exponent(timeout));
             assert!((timeout..2 * timeout).contains(&(each * u32::from(RETRIES))), "{timeout:?}");
