@@ -36,7 +36,7 @@ impl Key {
                     state.wake_sleepers();
                     // Its events wait for the program's own call.
                     state.core.progress();
-                    yield_if_idle(std::mem::take(&mut is_new_wait));
+                    yield_if_idle(std::mem::take(&mut is_new_wait), || false);
                 }
             }
         }

@@ -162,7 +162,7 @@ impl State {
 /// Programs wait by calling `progress` in a loop. With more of them than cores, that only keeps
 /// the awaited peer from running.
 #[inline(never)]
-pub(crate) fn yield_if_idle(is_new_wait: bool) {
+pub(crate) fn yield_if_idle(is_new_wait: bool, may_sleep: impl FnOnce() -> bool) {
     thread_local! {
         static WAITER: RefCell<Waiter> = RefCell::new(Waiter::new(Deadline::NEVER));
     }
@@ -171,7 +171,7 @@ pub(crate) fn yield_if_idle(is_new_wait: bool) {
             *waiter = Waiter::new(Deadline::NEVER);
         }
         if waiter.step(false) == WaitStep::Sleep {
-            waiter.back_off();
+            waiter.back_off(may_sleep);
         }
     });
 }
@@ -208,7 +208,8 @@ unsafe fn progress(entered: Entered<'_>) -> c_uint {
     drop(state);
     drop(entered);
     if idle_polls >= IDLE_AFTER && worker.yields_when_idle {
-        yield_if_idle(idle_polls == IDLE_AFTER);
+        // A program with no request here is waiting for something else, which a sleep would delay.
+        yield_if_idle(idle_polls == IDLE_AFTER, || worker.enter().state().core.has_requests());
     }
     0
 }

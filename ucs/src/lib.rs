@@ -30,6 +30,8 @@ pub mod fuzzing;
 
 pub mod heap;
 
+mod load;
+
 mod log;
 pub use log::log_to_stderr;
 

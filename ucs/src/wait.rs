@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
-use crate::{Error, Result};
+use crate::{Error, Result, load};
 
 /// Idle polls between two looks at the clock, when the thread has a core to itself.
 const SPINS: u32 = 128;
@@ -21,14 +21,11 @@ const AWAKE: Duration = Duration::from_micros(200);
 const LOST_SLICE: Duration = Duration::from_micros(500);
 /// How long a thread does not yield after it has lost a slice to another program.
 const YIELD_BACKOFF: Duration = Duration::from_millis(250);
-/// A yield that takes this long has passed through dozens of other waiters, or lost a slice.
-const QUEUED_YIELD: Duration = Duration::from_micros(50);
-/// How long a wait without a doorbell must have been idle before it sleeps between polls.
-const BACKOFF_AFTER: Duration = Duration::from_millis(10);
-/// The longest of those sleeps.
-const MAX_BACKOFF: Duration = Duration::from_millis(1);
-/// The scheduler favours a thread that has slept, so its next few yields say nothing about the queue.
-const QUICK_YIELDS: u32 = 16;
+/// How long a wait without a doorbell must have been idle before it looks at the host's load, and
+/// how long it then polls if the host is not overloaded.
+const LOAD_PERIOD: Duration = Duration::from_millis(10);
+/// The longest sleep of such a wait.
+const MAX_BACKOFF: Duration = Duration::from_millis(8);
 
 thread_local! {
     static CROWDED: Cell<bool> = const { Cell::new(false) };
@@ -117,15 +114,21 @@ pub struct Waiter {
     polls: u32,
     active: bool,
     idle_since: Option<Instant>,
-    yields_to_ignore: u32,
+    /// The idle time at which [`back_off`](Self::back_off) next looks at the load.
+    load_check_at: Duration,
 }
 
 impl Waiter {
     /// Starts a wait. It does not read the clock.
     #[inline]
     pub fn new(deadline: impl Into<Deadline>) -> Self {
-        let deadline = deadline.into();
-        Self { deadline, polls: 0, active: false, idle_since: None, yields_to_ignore: 0 }
+        Self {
+            deadline: deadline.into(),
+            polls: 0,
+            active: false,
+            idle_since: None,
+            load_check_at: LOAD_PERIOD,
+        }
     }
 
     /// Whether other threads wanted this one's core at its last yield, so that spinning only delays them.
@@ -140,29 +143,33 @@ impl Waiter {
         MAY_SHARE_CPU.set(may_share);
     }
 
-    /// What a wait that has no doorbell does in place of [`WaitStep::Sleep`]. It yields, and on a core
-    /// with a long queue it also sleeps for up to a millisecond.
+    /// What a wait that has no doorbell does in place of [`WaitStep::Sleep`]: it yields.
     ///
-    /// A thread that only yields keeps its share of the core. Among a hundred such threads, the one
-    /// that they all wait for would get a hundredth.
-    pub fn back_off(&mut self) {
-        let now = Instant::now();
-        let cost = Self::yield_cpu(now);
-        if let Some(pause) = self.idle_since.and_then(|since| backoff(now - since, cost)) {
-            std::thread::sleep(pause);
-            self.yields_to_ignore = QUICK_YIELDS;
-        } else if self.yields_to_ignore > 0 {
-            self.yields_to_ignore -= 1;
-            CROWDED.set(true);
+    /// But a thread that yields keeps its share of the core, and among a hundred such threads the one
+    /// that they all wait for gets a hundredth. So on an overloaded host this sleeps instead, if
+    /// `may_sleep` agrees: for a sixteenth of the wait so far, and at most 8 ms.
+    pub fn back_off(&mut self, may_sleep: impl FnOnce() -> bool) {
+        self.back_off_if(|| load::is_overloaded() && may_sleep());
+    }
+
+    fn back_off_if(&mut self, should_sleep: impl FnOnce() -> bool) {
+        let idle = self.idle_since.map_or(Duration::ZERO, |since| since.elapsed());
+        if idle >= self.load_check_at {
+            if should_sleep() {
+                // The next poll comes here too.
+                CROWDED.set(true);
+                return std::thread::sleep((idle / 16).min(MAX_BACKOFF));
+            }
+            self.load_check_at = idle + LOAD_PERIOD;
         }
+        Self::yield_cpu();
     }
 
     /// Yields the CPU, unless that lately cost a time slice and no peer would gain from it.
-    /// Returns how long it took.
-    fn yield_cpu(now: Instant) -> Duration {
+    fn yield_cpu() {
+        let now = Instant::now();
         if !is_yield_useful(now) {
-            CROWDED.set(false);
-            return Duration::ZERO;
+            return CROWDED.set(false);
         }
         std::thread::yield_now();
         let cost = now.elapsed();
@@ -170,7 +177,6 @@ impl Waiter {
         if cost >= LOST_SLICE {
             LAST_LOST_SLICE.set(Some(now + cost));
         }
-        cost
     }
 
     /// The deadline of this wait.
@@ -201,19 +207,13 @@ impl Waiter {
         if now - *self.idle_since.get_or_insert(now) >= AWAKE {
             return WaitStep::Sleep;
         }
-        Self::yield_cpu(now);
+        Self::yield_cpu();
         WaitStep::Poll
     }
 }
 
 fn is_yield_useful(now: Instant) -> bool {
     MAY_SHARE_CPU.get() || LAST_LOST_SLICE.get().is_none_or(|lost| now - lost >= YIELD_BACKOFF)
-}
-
-/// The sleep follows the cost of the yield, so that a program which computes between its polls loses
-/// no more than a few times what the crowded core has taken from it anyway.
-fn backoff(idle: Duration, yield_cost: Duration) -> Option<Duration> {
-    (idle >= BACKOFF_AFTER && yield_cost >= QUEUED_YIELD).then(|| (4 * yield_cost).min(MAX_BACKOFF))
 }
 
 /// Sleeps until `fd` is readable or the deadline passes, and says whether it is readable.
@@ -253,12 +253,15 @@ mod tests {
     }
 
     #[test]
-    fn only_a_long_wait_on_a_crowded_core_backs_off() {
-        let micros = Duration::from_micros;
-        assert_eq!(backoff(BACKOFF_AFTER / 2, LOST_SLICE), None);
-        assert_eq!(backoff(Duration::from_secs(60), CROWDED_YIELD), None);
-        assert_eq!(backoff(BACKOFF_AFTER, micros(100)), Some(micros(400)));
-        assert_eq!(backoff(BACKOFF_AFTER, Duration::from_secs(1)), Some(MAX_BACKOFF));
+    fn only_a_long_wait_backs_off_and_it_goes_on_until_the_load_has_passed() {
+        let mut waiter = Waiter::new(Deadline::NEVER);
+        waiter.back_off_if(|| panic!("a new wait has looked at the load"));
+        let (start, idle) = (Instant::now(), 20 * LOAD_PERIOD);
+        waiter.idle_since = Some(start - idle);
+        (0..2).for_each(|_| waiter.back_off_if(|| true));
+        assert!(start.elapsed() >= 2 * MAX_BACKOFF && Waiter::is_crowded());
+        waiter.back_off_if(|| false);
+        assert!(waiter.load_check_at > idle + LOAD_PERIOD);
     }
 
     #[test]

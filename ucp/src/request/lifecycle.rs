@@ -55,6 +55,11 @@ impl Core {
         request.is_some_and(|request| matches!(request.role, Role::Recv | Role::StreamRecv(_)))
     }
 
+    /// Whether any request is in flight, or has an outcome that has not been taken. It walks their table.
+    pub fn has_requests(&self) -> bool {
+        self.state.requests.len() > 0
+    }
+
     /// Whether the request exists: it is in flight, or its outcome has not been taken.
     pub(crate) fn has_request(&self, id: RequestId) -> bool {
         self.state
