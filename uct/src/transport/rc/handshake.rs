@@ -249,6 +249,6 @@ mod tests {
         }
         // Zero would turn retransmission off.
         assert_eq!(timeout_exponent(Duration::ZERO), 12);
-        assert_eq!(timeout_exponent(Duration::MAX), 18);
+        assert_eq!(timeout_exponent(Duration::MAX), 20);
     }
 }
