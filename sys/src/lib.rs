@@ -1,4 +1,4 @@
-//! Raw bindings to libibverbs.
+//! Raw bindings to libibverbs, and in [`cuda`] to NVIDIA's driver.
 //!
 //! The library is loaded at run time, so one binary builds and runs with or without RDMA. Call
 //! [`load`] first; the functions then have the names and contracts of their man pages. With the
@@ -18,6 +18,8 @@
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings;
 pub use bindings::*;
+
+pub mod cuda;
 
 mod data_path;
 pub use data_path::{

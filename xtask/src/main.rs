@@ -11,6 +11,7 @@ mod install;
 mod isolated;
 mod package;
 mod paths;
+mod ptx;
 mod shell;
 mod soak;
 mod test;
@@ -29,6 +30,8 @@ enum Task {
     Install(install::Args),
     /// Regenerate the checked-in bindings
     Bindgen(bindgen::Args),
+    /// Regenerate the PTX of the GPU kernels
+    Ptx(ptx::Args),
     Soak(soak::Args),
     /// Regenerate the listings of the public API
     Api(api::Args),
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
         Task::Bench(args) => bench::run(&args),
         Task::Install(args) => install::run(&args),
         Task::Bindgen(args) => bindgen::run(&args),
+        Task::Ptx(args) => ptx::run(&args),
         Task::Api(args) => api::run(&args),
         Task::Package(args) => package::run(&args),
         Task::Clients(args) => clients::run(&args),
