@@ -127,8 +127,8 @@ impl Reference {
         };
         let (memories, mut stream) = ([allocate(0)?, allocate(1)?], ptr::null_mut());
         // SAFETY: the result goes to a writable variable.
-        context()?
-            .enter(|| unsafe { cuda::cuStreamCreate(&mut stream, cuda::CU_STREAM_NON_BLOCKING) })?;
+        let create = || unsafe { cuda::cuStreamCreate(&mut stream, cuda::CU_STREAM_NON_BLOCKING) };
+        context()?.enter(create)?;
         Ok(Self { memories, stream, item: row.shape.item, is_read: row.is_read() })
     }
 
