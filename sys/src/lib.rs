@@ -33,6 +33,30 @@ pub use library::LoadError;
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
+/// Calls `ibv_reg_dmabuf_mr`. Before rdma-core 34, which lacks it, this fails with `EOPNOTSUPP`.
+///
+/// # Safety
+///
+/// The arguments must be what the function's man page asks for.
+pub unsafe fn ibv_reg_dmabuf_mr(
+    pd: *mut ibv_pd,
+    offset: u64,
+    len: usize,
+    iova: u64,
+    fd: c_int,
+    access: c_int,
+) -> *mut ibv_mr {
+    type Function = unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+    // SAFETY: `verbs.h` declares the symbol with this type, and the caller keeps its contract.
+    unsafe {
+        let Some(address) = library::optional_symbol(c"ibv_reg_dmabuf_mr") else {
+            *libc::__errno_location() = libc::EOPNOTSUPP;
+            return std::ptr::null_mut();
+        };
+        std::mem::transmute::<*const (), Function>(address)(pd, offset, len, iova, fd, access)
+    }
+}
+
 functions! {
     fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device;
     fn ibv_free_device_list(list: *mut *mut ibv_device) -> ();

@@ -14,6 +14,17 @@ impl fmt::Display for LoadError {
 
 impl std::error::Error for LoadError {}
 
+/// A function that only later releases of libibverbs have, if the library is loaded and has it.
+pub(crate) fn optional_symbol(name: &std::ffi::CStr) -> Option<*const ()> {
+    // SAFETY: both names are C strings, and the library stays loaded after this handle is closed.
+    unsafe {
+        let handle = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        let address = libc::dlsym(std::ptr::NonNull::new(handle)?.as_ptr(), name.as_ptr());
+        libc::dlclose(handle);
+        (!address.is_null()).then_some(address.cast_const().cast())
+    }
+}
+
 #[cfg(not(feature = "link"))]
 pub(crate) use run_time::Library;
 

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUcontext};
+use rucx_sys::cuda::{self as sys, CUcontext};
 use rucx_testkit::{Process, pattern, skip};
 use rucx_ucp::device::{Cuda, Device, DeviceBuffer, Placement};
 use rucx_ucp::{MemoryKind, Status};
@@ -23,7 +23,7 @@ macro_rules! require_gpu {
 fn current_context() -> CUcontext {
     let mut context = ptr::null_mut();
     // SAFETY: the driver has been initialised, and the variable is writable.
-    unsafe { sys::cuCtxGetCurrent(&mut context) }.result().unwrap();
+    unsafe { sys::cuCtxGetCurrent(&mut context) }.unwrap();
     context
 }
 
@@ -32,8 +32,7 @@ fn no_driver_or_no_visible_gpu_is_an_error_that_says_which() {
     let hidden = Process::new().env("CUDA_VISIBLE_DEVICES", "");
     let child = hidden.spawn((), |_, ()| {
         let error = Cuda::new().unwrap_err();
-        // SAFETY: it only tries to load the driver.
-        let cause = if unsafe { sys::is_culib_present() } { "cuInit" } else { "no CUDA driver" };
+        let cause = if Cuda::has_driver() { "cuInit" } else { "no CUDA driver" };
         assert!(error.status() == Status::NoDevice && error.cause().contains(cause), "{error}");
     });
     child.join();
@@ -94,13 +93,13 @@ fn the_callers_context_is_left_alone() {
     let (mut device, mut own) = (0, ptr::null_mut());
     // SAFETY: the results go to writable variables, and the context may have no parameters.
     unsafe {
-        sys::cuDeviceGet(&mut device, 0).result().unwrap();
-        sys::cuCtxCreate_v4(&mut own, ptr::null_mut(), 0, device).result().unwrap();
+        sys::cuDeviceGet(&mut device, 0).unwrap();
+        sys::cuCtxCreate_v2(&mut own, 0, device).unwrap();
     }
     assert_eq!(current_context(), own);
     exercise();
     // SAFETY: the context is this test's own.
-    unsafe { sys::cuCtxDestroy_v2(own) }.result().unwrap();
+    unsafe { sys::cuCtxDestroy_v2(own) }.unwrap();
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What the workers of a process share: settings, the async context, domains and regions.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use rucx_ucs::config::canonical_transport;
 use rucx_ucs::{AsyncContext, AsyncMode, Config, Error, Result, Status, log};
@@ -11,7 +11,7 @@ use crate::services::Services;
 use crate::transport::COMPONENTS;
 use crate::{
     Access, Buffer, Failed, MemoryDomain, MemoryKind, Region, RegionId, RegionSlice, RemoteKey,
-    Resource, SpanMut, Target,
+    Resource, RevocationObserver, SpanMut, Target,
 };
 
 /// The root of everything in uct. Clones are cheap, and any thread may use them.
@@ -177,6 +177,11 @@ impl Context {
     /// Checks a peer's access to a region of this context: its id, its rights and its bounds.
     pub fn resolve(&self, id: RegionId, offset: u64, len: usize, rights: Access) -> Result<Target> {
         self.0.services.regions.resolve(id, offset, len, rights)
+    }
+
+    /// Tells `observer` of each region that is revoked, for as long as it lives.
+    pub fn observe_revocations(&self, observer: Weak<dyn RevocationObserver>) {
+        self.0.services.regions.observe(observer);
     }
 
     /// If this range lies in a mappable region: the range, the region's key, and the range's offset.

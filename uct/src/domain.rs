@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rucx_ucs::Result;
 
 use crate::transport::Domain;
-use crate::{DomainAttributes, Region, Resource};
+use crate::{DmaBuf, DomainAttributes, Region, Resource};
 
 /// A set of resources that share registrations, such as the ports of one adapter.
 #[derive(Clone)]
@@ -32,7 +32,17 @@ impl MemoryDomain {
     ///
     /// An adapter pins the memory; other domains have nothing to do. A second call changes nothing.
     pub fn attach(&self, region: &Region) -> Result<()> {
-        if let Some(pin) = self.0.pin(region)? {
+        self.pin(region, None)
+    }
+
+    /// As [`attach`](Self::attach), for device memory that `dma_buf` holds. The adapter keeps a
+    /// reference of its own to the buffer.
+    pub fn attach_dma_buf(&self, region: &Region, dma_buf: &DmaBuf) -> Result<()> {
+        self.pin(region, Some(dma_buf))
+    }
+
+    fn pin(&self, region: &Region, dma_buf: Option<&DmaBuf>) -> Result<()> {
+        if let Some(pin) = self.0.pin(region, dma_buf)? {
             region.add_pin(pin);
         }
         Ok(())

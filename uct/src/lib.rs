@@ -63,8 +63,8 @@ pub use self::handle::{Endpoint, Interface, Message, Operand, Request, Retained,
 pub use self::link::sockaddr;
 pub use self::mailbox::Signaller;
 pub use self::memory::{
-    Access, AtomicOp, AtomicOps, Buffer, HostSpan, Mapping, MemoryKind, Plain, Region, RegionId,
-    RegionSlice, RemoteKey, Span, SpanMut, Target, Width,
+    Access, AtomicOp, AtomicOps, Buffer, DmaBuf, HostSpan, Mapping, MemoryKind, Plain, Region,
+    RegionId, RegionSlice, RemoteKey, RevocationObserver, Span, SpanMut, Target, Width,
 };
 pub use self::options::{ConnectOptions, Directions, InterfaceOptions};
 pub use self::resource::Resource;

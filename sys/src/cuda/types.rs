@@ -40,6 +40,7 @@ pub const CU_STREAM_WAIT_VALUE_GEQ: c_uint = 0;
 
 pub const CU_POINTER_ATTRIBUTE_CONTEXT: c_int = 1;
 pub const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
+pub const CU_POINTER_ATTRIBUTE_DEVICE_POINTER: c_int = 3;
 pub const CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: c_int = 6;
 pub const CU_POINTER_ATTRIBUTE_BUFFER_ID: c_int = 7;
 pub const CU_POINTER_ATTRIBUTE_IS_MANAGED: c_int = 8;

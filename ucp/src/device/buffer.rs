@@ -6,8 +6,10 @@ use rucx_ucs::{Config, Result};
 use rucx_uct::{Span, SpanMut};
 
 use super::allocation::Allocation;
-use super::stager::Stager;
-use super::{Device, Placement};
+use super::{Device, Direction, Placement, StagingBuffer};
+
+/// The most staging memory for filling or reading a buffer.
+const CHUNK: usize = 4 << 20;
 
 /// Memory on a device, which can be the buffer of any operation of a context that has its back end.
 /// With another back end, the operation fails with [`InvalidParam`](crate::Status::InvalidParam).
@@ -18,27 +20,35 @@ pub struct DeviceBuffer {
 }
 
 impl DeviceBuffer {
+    /// `len` bytes on the accelerator with this ordinal, with whatever they last held.
+    pub fn new(device: &Arc<dyn Device>, ordinal: u16, len: usize) -> Result<Self> {
+        Ok(Self { memory: Allocation::new(device, len, Placement::Device(ordinal))?, ordinal })
+    }
+
     /// A copy of `bytes` on the accelerator with this ordinal.
     pub fn from_slice(device: &Arc<dyn Device>, ordinal: u16, bytes: &[u8]) -> Result<Self> {
         let memory = Allocation::new(device, bytes.len(), Placement::Device(ordinal))?;
-        let mut stager = stager(device, ordinal)?;
-        // SAFETY: the stager is settled, or dropped, before the memory.
-        unsafe { stager.write(memory.span(), bytes.into()) }?;
-        stager.settle()?;
+        let mut staging = staging(device, ordinal, bytes.len())?;
+        for (index, chunk) in bytes.chunks(CHUNK).enumerate() {
+            staging.span()?.copy_from(chunk.into())?;
+            let part = memory.span().as_span().slice(index * CHUNK, chunk.len())?;
+            // SAFETY: the staging buffer waits, here or when it is dropped before the memory.
+            unsafe { staging.start_copy(0, part, Direction::ToDevice) }?;
+            staging.wait()?;
+        }
         Ok(Self { memory, ordinal })
     }
 
     /// A copy of the contents in host memory.
     pub fn to_vec(&self) -> Result<Vec<u8>> {
         let (mut bytes, span) = (vec![0; self.len()], self.span());
-        let mut stager = stager(self.memory.device(), self.ordinal)?;
-        let mut done = 0;
-        while done < span.len() {
-            let walk: super::Walk<'_> = &mut |offset, len, visit| visit(span.slice(offset, len)?);
-            // SAFETY: the stager is dropped before this borrow of the memory ends.
-            let staged = unsafe { stager.read(1, done..span.len(), true, walk) }?;
-            SpanMut::from(&mut bytes[done..]).copy_from(staged)?;
-            done += staged.len();
+        let mut staging = staging(self.memory.device(), self.ordinal, span.len())?;
+        for (index, chunk) in bytes.chunks_mut(CHUNK).enumerate() {
+            let len = chunk.len();
+            // SAFETY: the staging buffer waits before this borrow of the memory ends.
+            unsafe { staging.start_copy(0, span.slice(index * CHUNK, len)?, Direction::ToHost) }?;
+            staging.wait()?;
+            SpanMut::from(chunk).copy_from(staging.span()?.as_span().slice(0, len)?)?;
         }
         Ok(bytes)
     }
@@ -65,6 +75,6 @@ impl DeviceBuffer {
 }
 
 /// A buffer belongs to no context, so its own copies have the default timeout.
-fn stager(device: &Arc<dyn Device>, ordinal: u16) -> Result<Stager> {
-    Stager::new(device, ordinal, Config::default().failure_timeout())
+fn staging(device: &Arc<dyn Device>, ordinal: u16, len: usize) -> Result<StagingBuffer> {
+    StagingBuffer::new(device, ordinal, len.min(CHUNK), Config::default().failure_timeout())
 }

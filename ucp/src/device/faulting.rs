@@ -124,7 +124,7 @@ unsafe impl CopyQueue for Queue {
             self.shadows.with(device.addr(), len, |shadow| unsafe {
                 match direction {
                     Direction::ToHost => host.copy_from_nonoverlapping(shadow.as_ptr(), len),
-                    Direction::ToDevice => host.copy_to_nonoverlapping(shadow.as_mut_ptr(), len),
+                    _ => host.copy_to_nonoverlapping(shadow.as_mut_ptr(), len),
                 }
             })?;
         }

@@ -1,7 +1,7 @@
-//! Device memory. rucx never dereferences it: it moves through host buffers, by way of a [`Device`].
+//! Device memory. rucx never dereferences it: a [`Device`] copies it, or an adapter does.
 //!
-//! Give a back end to [`Context::set_device`](crate::Context::set_device). Any operation then takes
-//! a [`DeviceBuffer`], or a [registered](crate::Context::expose_raw) region of device memory.
+//! Any operation takes a [`DeviceBuffer`], or a [registered](crate::Context::expose_raw) region of
+//! device memory. A context's back end is CUDA, unless it is [given](crate::Context::set_device) another.
 //!
 //! # A device that is stuck
 //!
@@ -14,30 +14,37 @@
 
 mod allocation;
 mod buffer;
+mod copier;
 #[cfg(feature = "cuda")]
 mod cuda;
 #[cfg(feature = "test-device")]
 mod faulting;
+mod ipc;
 mod quarantine;
 mod slot;
 mod stager;
 mod staging;
+mod writer;
 
+use std::any::Any;
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{MemoryKind, Span};
+use rucx_uct::{DmaBuf, MemoryKind, Span};
 
 pub use self::buffer::DeviceBuffer;
+pub use self::copier::Copier;
 #[cfg(feature = "cuda")]
-pub use self::cuda::Cuda;
+pub use self::cuda::{Cuda, CudaEvent};
 #[cfg(feature = "test-device")]
 pub use self::faulting::FaultingDevice;
+pub use self::ipc::{Export, Import};
 pub(crate) use self::slot::DeviceSlot;
-pub(crate) use self::stager::{Stagers, Walk};
+pub(crate) use self::stager::Stagers;
 pub use self::staging::StagingBuffer;
+pub(crate) use self::writer::SharedWriters;
 
 /// Where an allocation is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,19 +60,48 @@ pub enum Placement {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Direction {
-    /// From the device to staging memory.
+    /// From the device to staging or pinned memory.
     ToHost,
-    /// From staging memory to the device.
+    /// From staging or pinned memory to the device.
     ToDevice,
+    /// From device memory, which may be [imported](Device::import), to device memory.
+    OnDevice,
 }
 
-/// The accelerators of one vendor.
+/// One copy of a batch.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct CopyRange {
+    /// Where the bytes go.
+    pub destination: *mut u8,
+    /// Where they come from.
+    pub source: *const u8,
+    /// How many there are.
+    pub len: usize,
+}
+
+impl CopyRange {
+    /// The copy of `source` to `destination`, as far as both reach.
+    pub fn new(destination: Span<'_>, source: Span<'_>) -> Self {
+        let len = source.len().min(destination.len());
+        Self { destination: destination.as_ptr().cast_mut(), source: source.as_ptr(), len }
+    }
+}
+
+/// Work on a device, for whose end an operation can [wait](crate::Operation::after).
+pub trait Event: fmt::Debug + Send + Sync {
+    /// Whether the work is done. It must not block.
+    fn is_done(&self) -> Result<bool>;
+}
+
+/// The accelerators of one vendor. With only the required methods, all data is staged on the host.
 ///
 /// # Safety
 ///
 /// An allocation must be `len` bytes that nothing else uses, and staging memory must be
 /// initialised host memory that is aligned to at least 8 bytes. Back ends with the same
-/// [address space](Self::address_space) must be able to copy each other's memory.
+/// [address space](Self::address_space) must be able to copy each other's memory. One that pins or
+/// imports memory must have queues that can copy it.
 pub unsafe trait Device: fmt::Debug + Send + Sync {
     /// Such as `cuda`.
     fn name(&self) -> &str;
@@ -92,6 +128,45 @@ pub unsafe trait Device: fmt::Debug + Send + Sync {
 
     /// Opens a queue for copies to and from the accelerator with this ordinal.
     fn open_queue(&self, ordinal: u16) -> Result<Box<dyn CopyQueue>>;
+
+    /// Makes sure that what the program's synchronous calls write to the allocation at `address`,
+    /// before and after this one, is there for queues, peers and adapters once they return.
+    fn prepare(&self, _address: *const u8) -> Result<()> {
+        Ok(())
+    }
+
+    /// An accelerator in use that can copy this host memory where it lies, if it is pinned.
+    fn pinned_for(&self, _memory: Span<'_>) -> Option<u16> {
+        None
+    }
+
+    /// Pins host memory for the accelerator with this ordinal, until the result is dropped.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay mapped for as long, and no copy of it be under way at the end.
+    unsafe fn pin(&self, _memory: Span<'_>, _ordinal: u16) -> Result<Box<dyn Any + Send + Sync>> {
+        Err(Status::Unsupported.into())
+    }
+
+    /// A handle with which other processes on this host can open the allocation around `address`.
+    fn export(&self, _address: *const u8) -> Result<Export> {
+        Err(Status::Unsupported.into())
+    }
+
+    /// Opens an export for the queues of the accelerator with this ordinal.
+    ///
+    /// # Safety
+    ///
+    /// It must come from a process of this user, on this host.
+    unsafe fn import(&self, _export: &Export, _ordinal: u16) -> Result<Import> {
+        Err(Status::Unsupported.into())
+    }
+
+    /// The dma-buf with which an adapter can register this device memory.
+    fn dma_buf(&self, _memory: Span<'_>) -> Result<DmaBuf> {
+        Err(Status::Unsupported.into())
+    }
 }
 
 /// Copies that run in the background, in the order in which they were started: a CUDA stream.
@@ -113,6 +188,24 @@ pub unsafe trait CopyQueue: Send {
         len: usize,
         direction: Direction,
     ) -> Result<()>;
+
+    /// Starts several copies, which may run in any order among themselves.
+    ///
+    /// # Safety
+    ///
+    /// Each range must be memory as `direction` says, valid and left alone until
+    /// [`poll`](Self::poll) returns `true` or an error.
+    unsafe fn start_batch(&mut self, copies: &[CopyRange], direction: Direction) -> Result<()> {
+        copies.iter().try_for_each(|&CopyRange { destination, source, len }| {
+            let (host, device) = match direction {
+                Direction::ToHost => (destination, source.cast_mut()),
+                Direction::ToDevice => (source.cast_mut(), destination),
+                Direction::OnDevice => return Err(Status::Unsupported.into()),
+            };
+            // SAFETY: passed on to the caller.
+            unsafe { self.start_copy(host, device, len, direction) }
+        })
+    }
 
     /// Whether every copy has finished. It must not block.
     fn poll(&mut self) -> Result<bool>;

@@ -16,7 +16,19 @@ impl DeviceSlot {
     }
 
     pub(crate) fn get(&self) -> Result<&Arc<dyn Device>> {
-        let cause = "device memory needs a back end: call `Context::set_device` first";
-        self.0.get().ok_or_else(|| Error::new(Status::Unsupported, cause))
+        self.0.get().map_or_else(default, Ok)
     }
+}
+
+#[cfg(feature = "cuda")]
+fn default<'a>() -> Result<&'a Arc<dyn Device>> {
+    static CUDA: OnceLock<Arc<dyn Device>> = OnceLock::new();
+    Ok(CUDA.get_or_init(|| Arc::new(super::Cuda::ON_DEMAND)))
+}
+
+#[cfg(not(feature = "cuda"))]
+fn default<'a>() -> Result<&'a Arc<dyn Device>> {
+    let cause = "device memory needs a back end: turn the feature `cuda` on, or call \
+                 `Context::set_device`";
+    Err(Error::new(Status::Unsupported, cause))
 }

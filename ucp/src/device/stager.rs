@@ -1,7 +1,7 @@
 //! The pipeline between device memory and the transports.
 //!
-//! Reading fetches a chunk ahead while the one before it is being sent. Writing returns as soon as
-//! a copy has started. The only waits are for the device, never for a peer, and each has a timeout.
+//! Reading fetches a chunk ahead while the one before it is being sent. Writing is left to the
+//! [writers](super::writer). The only waits are for the device, never for a peer, and each has a timeout.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,11 +10,10 @@ use std::time::Duration;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryKind, Span, SpanMut};
 
-use super::{Device, DeviceSlot, Direction, StagingBuffer, check_owner};
+use super::{Device, DeviceSlot, Direction, SharedWriters, StagingBuffer};
 
 const READ_CHUNK: usize = 512 << 10;
 const READ_SLOTS: usize = 4;
-const WRITE_AREA: usize = 2 << 20;
 
 /// Calls its visitor with each piece of the `len` bytes at `offset` of a buffer.
 pub(crate) type Walk<'a> =
@@ -37,30 +36,23 @@ impl Slot {
     }
 }
 
-/// The pipeline of one accelerator.
-pub(super) struct Stager {
+/// The reads from one accelerator.
+struct Reader {
     device: Arc<dyn Device>,
     ordinal: u16,
     timeout: Duration,
     /// The least recently used comes first.
     reads: Vec<Slot>,
-    /// Its range is the part of its memory that copies may still be reading.
-    writes: Slot,
 }
 
-impl Stager {
-    pub(super) fn new(device: &Arc<dyn Device>, ordinal: u16, timeout: Duration) -> Result<Self> {
-        let writes = Slot::new(StagingBuffer::new(device, ordinal, WRITE_AREA, timeout)?);
-        Ok(Self { device: device.clone(), ordinal, timeout, reads: Vec::new(), writes })
-    }
-
+impl Reader {
     /// A host copy of the start of `wanted`, in the buffer that `walk` describes. Reads with the
     /// same `owner`, unless it is zero, share what has been fetched.
     ///
     /// # Safety
     ///
-    /// With `ahead`, the buffer must stay valid until the next [`settle`](Self::settle).
-    pub(super) unsafe fn read(
+    /// With `ahead`, the buffer must stay valid until the reads are next [settled](Stagers::settle_reads).
+    unsafe fn read(
         &mut self,
         owner: u64,
         wanted: Range<usize>,
@@ -97,16 +89,18 @@ impl Stager {
         let (slot, len, mut filled) = (&mut self.reads[last], wanted.len().min(READ_CHUNK), 0);
         slot.wait()?;
         slot.range = 0..0;
-        let started = walk(wanted.start, len, &mut |piece| {
+        let mut copies = Vec::new();
+        walk(wanted.start, len, &mut |piece| {
             let offset = filled;
             filled += piece.len();
             if piece.kind() == MemoryKind::Host {
                 return slot.buffer.span()?.slice(offset, piece.len())?.copy_from(piece);
             }
-            // SAFETY: the slot waits before its memory is used again, and `read` waits for the copy
-            // unless its caller keeps the piece valid.
-            unsafe { slot.buffer.start_copy(offset, piece, Direction::ToHost) }
-        });
+            slot.buffer.range(offset, piece, Direction::ToHost).map(|range| copies.push(range))
+        })?;
+        // SAFETY: the slot waits before its memory is used again, and `read` waits for the copies
+        // unless its caller keeps the pieces valid.
+        let started = unsafe { slot.buffer.copier.start(&copies, Direction::ToHost) };
         if started.is_err() {
             slot.wait()?;
         }
@@ -114,76 +108,28 @@ impl Stager {
         (slot.owner, slot.range) = (owner, wanted.start..wanted.start + len);
         Ok(last)
     }
-
-    /// Starts to copy the host bytes of `source`, which is free on return, to `destination`.
-    ///
-    /// # Safety
-    ///
-    /// `destination` must stay valid until the next [`settle`](Self::settle).
-    pub(super) unsafe fn write(
-        &mut self,
-        destination: SpanMut<'_>,
-        source: Span<'_>,
-    ) -> Result<()> {
-        let (slot, mut done) = (&mut self.writes, 0);
-        while done < source.len() {
-            if slot.range.end == WRITE_AREA {
-                slot.wait()?;
-                slot.range = 0..0;
-            }
-            let len = (source.len() - done).min(WRITE_AREA - slot.range.end);
-            let (offset, device) = (slot.range.end, destination.as_span().slice(done, len)?);
-            slot.buffer.span()?.slice(offset, len)?.copy_from(source.slice(done, len)?)?;
-            slot.range.end += len;
-            done += len;
-            // SAFETY: the slot waits before this part of its memory is used again, and the caller
-            // keeps the destination valid.
-            unsafe { slot.buffer.start_copy(offset, device, Direction::ToDevice) }?;
-        }
-        Ok(())
-    }
-
-    /// Waits for every copy.
-    pub(super) fn settle(&mut self) -> Result<()> {
-        // A read that failed is fetched again by its owner, who then gets the error.
-        self.reads.iter_mut().for_each(|slot| drop(slot.wait()));
-        self.writes.wait().inspect(|()| self.writes.range = 0..0)
-    }
 }
 
 /// A worker's pipelines, made on first use.
 pub(crate) struct Stagers {
     device: DeviceSlot,
     timeout: Duration,
-    open: Vec<Stager>,
-    /// Writes of several operations share a queue, so a failure concerns all of them.
-    failure: Option<Error>,
+    readers: Vec<Reader>,
+    /// `None` spares a worker that uses no device the lock.
+    writers: Option<Arc<SharedWriters>>,
 }
 
 impl Stagers {
     pub(crate) fn new(device: &DeviceSlot, timeout: Duration) -> Self {
-        Self { device: device.clone(), timeout, open: Vec::new(), failure: None }
+        let device = device.clone();
+        Self { device, timeout, readers: Vec::new(), writers: None }
     }
 
-    fn of(&mut self, kind: MemoryKind) -> Result<&mut Stager> {
-        let MemoryKind::Device(ordinal) = kind else {
-            return Err(Error::new(
-                Status::Unsupported,
-                format!("there is no way to copy memory of kind {kind:?}"),
-            ));
-        };
-        let position = self
-            .open
-            .iter()
-            .position(|stager| stager.ordinal == ordinal)
-            .unwrap_or(self.open.len());
-        if position == self.open.len() {
-            self.open.push(Stager::new(self.device.get()?, ordinal, self.timeout)?);
-        }
-        Ok(&mut self.open[position])
+    pub(crate) fn writers(&mut self) -> &Arc<SharedWriters> {
+        self.writers.get_or_insert_with(|| Arc::new(SharedWriters::new(&self.device, self.timeout)))
     }
 
-    /// See [`Stager::read`], whose safety condition applies.
+    /// See [`Reader::read`], whose safety condition applies.
     pub(crate) unsafe fn read(
         &mut self,
         kind: MemoryKind,
@@ -192,36 +138,63 @@ impl Stagers {
         ahead: bool,
         walk: Walk<'_>,
     ) -> Result<Span<'_>> {
+        let (ordinal, readers) = (ordinal_of(kind)?, &mut self.readers);
+        let position = readers.iter().position(|it| it.ordinal == ordinal).unwrap_or(readers.len());
+        if position == readers.len() {
+            let (device, timeout) = (self.device.get()?.clone(), self.timeout);
+            readers.push(Reader { device, ordinal, timeout, reads: Vec::new() });
+        }
         // SAFETY: passed on to the caller.
-        unsafe { self.of(kind)?.read(owner, wanted, ahead, walk) }
+        unsafe { readers[position].read(owner, wanted, ahead, walk) }
     }
 
-    /// See [`Stager::write`], whose safety condition applies.
+    /// Copies the host bytes of `source`, which is free on return, to a device.
+    ///
+    /// # Safety
+    ///
+    /// `destination` must stay valid until the writers have finished, as after [`settle`](Self::settle).
     pub(crate) unsafe fn write(
         &mut self,
         destination: SpanMut<'_>,
         source: Span<'_>,
     ) -> Result<()> {
-        let stager = self.of(destination.kind())?;
-        // Checked here too, since a wrong buffer must not be held against other operations.
-        check_owner(&*stager.device, destination.as_span())?;
         // SAFETY: passed on to the caller.
-        unsafe { stager.write(destination, source) }
-            .inspect_err(|error| self.failure = Some(error.clone()))
+        unsafe { self.writers().lock().write(ordinal_of(destination.kind())?, destination, source) }
+    }
+
+    /// Waits for what is being read ahead. A read that failed is fetched again by its owner, who
+    /// then gets the error.
+    pub(crate) fn settle_reads(&mut self) {
+        self.readers.iter_mut().flat_map(|it| &mut it.reads).for_each(|slot| drop(slot.wait()));
     }
 
     /// Waits for every copy, and fails if a write has since the last `take_failure`.
     pub(crate) fn settle(&mut self) -> Result<()> {
-        for stager in &mut self.open {
-            if let Err(error) = stager.settle() {
-                self.failure.get_or_insert(error);
-            }
-        }
-        self.failure.clone().map_or(Ok(()), Err)
+        self.settle_reads();
+        self.writers.as_ref().map_or(Ok(()), |writers| {
+            let mut writers = writers.lock();
+            writers.settle();
+            writers.check()
+        })
     }
 
     /// The caller must fail every operation whose writes may have shared the queue.
     pub(crate) fn take_failure(&mut self) -> Option<Error> {
-        self.failure.take()
+        self.writers.as_ref()?.lock().take_failure()
     }
+}
+
+impl Drop for Stagers {
+    /// A thread that is revoking a region may keep the writers beyond this.
+    fn drop(&mut self) {
+        let _ = self.settle();
+    }
+}
+
+fn ordinal_of(kind: MemoryKind) -> Result<u16> {
+    let MemoryKind::Device(ordinal) = kind else {
+        let cause = format!("there is no way to copy memory of kind {kind:?}");
+        return Err(Error::new(Status::Unsupported, cause));
+    };
+    Ok(ordinal)
 }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
@@ -13,7 +14,15 @@ use super::slice::Owner;
 use super::{Access, RegionId, RegionSlice, RemoteKey, Span, SpanMut};
 
 #[derive(Debug, Default)]
-pub(crate) struct Registry(RwLock<Entries>, Origin);
+pub(crate) struct Registry(RwLock<Entries>, Origin, RwLock<Vec<Weak<dyn RevocationObserver>>>);
+
+/// A layer above that goes on using regions after [`Target::write`] has returned, as a device's
+/// copies do.
+pub trait RevocationObserver: Send + Sync {
+    /// Called by the thread that revokes the region at these addresses, once no new access can
+    /// start. The memory is handed back when this returns.
+    fn on_revoked(&self, addresses: Range<u64>);
+}
 
 #[derive(Debug, Default)]
 struct Entries {
@@ -133,10 +142,19 @@ impl Registry {
         }
         drop(entries);
         *write(&entry.lock) = None;
+        let observers = Vec::from_iter(read(&self.2).iter().filter_map(Weak::upgrade));
+        let RemoteKey { address, len, .. } = entry.key;
+        observers.iter().for_each(|observer| observer.on_revoked(address..address + len));
         if let Some(allocation) = memory.owner.allocation() {
             allocation.withdraw();
         }
         true
+    }
+
+    pub(crate) fn observe(&self, observer: Weak<dyn RevocationObserver>) {
+        let mut observers = write(&self.2);
+        observers.retain(|old| old.strong_count() > 0);
+        observers.push(observer);
     }
 
     pub(crate) fn resolve(

@@ -158,6 +158,11 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// Whether it was taken from a region.
+    pub fn is_in_region(&self) -> bool {
+        !self.pins.is_null()
+    }
+
     /// Whether it lies in a region that an adapter has [registered](crate::MemoryDomain::attach).
     pub fn is_attached(&self) -> bool {
         // SAFETY: `pins` is null or came from a reference that lives for `'a`.

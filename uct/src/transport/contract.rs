@@ -41,7 +41,7 @@ pub(crate) trait Domain: Send + Sync {
     fn resources(&self) -> Vec<Resource>;
 
     /// Registers the region with the adapter, unless that is needless or done already.
-    fn pin(&self, _region: &Region) -> Result<Option<Pin>> {
+    fn pin(&self, _region: &Region, _dma_buf: Option<&crate::DmaBuf>) -> Result<Option<Pin>> {
         Ok(None)
     }
 

@@ -13,7 +13,9 @@ use super::queues::Queues;
 use crate::memory::Pin;
 use crate::services::Services;
 use crate::transport::{Domain, Opened, Setup};
-use crate::{Access, DomainAttributes, DomainFlags, Region, RemoteKey, Resource, Signaller};
+use crate::{
+    Access, DmaBuf, DomainAttributes, DomainFlags, Region, RemoteKey, Resource, Signaller,
+};
 
 /// A transport's name, and what opens it on a port.
 pub(crate) type Opener = (&'static str, fn(&IbDomain, &Port, Setup<'_>) -> Result<Opened>);
@@ -67,7 +69,7 @@ impl IbDomain {
     }
 
     #[allow(unsafe_code)]
-    fn register(&self, region: &Region) -> Result<MemoryRegion> {
+    fn register(&self, region: &Region, dma_buf: Option<&DmaBuf>) -> Result<MemoryRegion> {
         let atomics = self.device.atomics() != Atomics::None;
         let mut for_peers = Permissions::empty();
         for (right, permission) in [
@@ -85,7 +87,11 @@ impl IbDomain {
         // SAFETY: the pin that will hold the registration is dropped before the region's memory,
         // and peers get only the rights that the region grants.
         let register = |permissions| unsafe {
-            MemoryRegion::register(&self.device, region.as_ptr(), region.len(), permissions)
+            let (device, start, len) = (&self.device, region.as_ptr(), region.len());
+            match dma_buf {
+                Some(it) => MemoryRegion::register_dma_buf(device, it, start, len, permissions),
+                None => MemoryRegion::register(device, start, len, permissions),
+            }
         };
         register(for_peers | Permissions::LOCAL_WRITE).or_else(|error| {
             // Foreign memory may be mapped read-only.
@@ -128,12 +134,13 @@ impl Domain for IbDomain {
         self.ports().flatten().flat_map(on).collect()
     }
 
-    fn pin(&self, region: &Region) -> Result<Option<Pin>> {
+    fn pin(&self, region: &Region, dma_buf: Option<&DmaBuf>) -> Result<Option<Pin>> {
         if region.span().pin(self.id).is_some() {
             return Ok(None);
         }
         // Verbs refuse an empty range, and an empty access needs no key.
-        let registration = (!region.is_empty()).then(|| self.register(region)).transpose()?;
+        let registration =
+            (!region.is_empty()).then(|| self.register(region, dma_buf)).transpose()?;
         let keys = registration.as_ref().map(|region| (region.local_key(), region.remote_key()));
         let (local_key, remote_key) = keys.unwrap_or_default();
         Ok(Some(Pin {

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use rucx_ucs::Result;
 
 use super::device::Device;
 use super::error::pinned;
+use crate::DmaBuf;
 
 bitflags::bitflags! {
     /// What the device may do with a region, besides read it for local sends.
@@ -51,6 +53,38 @@ impl MemoryRegion {
         let (domain, access) = (device.protection_domain(), permissions.bits() as i32);
         // SAFETY: the domain is live, and the caller vouches for the memory.
         let raw = unsafe { sys::ibv_reg_mr(domain, start.cast(), len, access) };
+        // SAFETY: it is the result of a registration.
+        unsafe { Self::new(device, raw, len) }
+    }
+
+    /// As [`register`](Self::register), for memory that `dma_buf` holds.
+    ///
+    /// # Safety
+    ///
+    /// The same.
+    pub(crate) unsafe fn register_dma_buf(
+        device: &Arc<Device>,
+        DmaBuf { fd, offset }: &DmaBuf,
+        start: *mut u8,
+        len: usize,
+        permissions: Permissions,
+    ) -> Result<Self> {
+        let (domain, access) = (device.protection_domain(), permissions.bits() as i32);
+        let (address, fd) = (start.addr() as u64, fd.as_raw_fd());
+        // SAFETY: the domain is live, and the caller vouches for the memory.
+        unsafe {
+            Self::new(
+                device,
+                sys::ibv_reg_dmabuf_mr(domain, *offset, len, address, fd, access),
+                len,
+            )
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `raw` must be null or a new region of `device`.
+    unsafe fn new(device: &Arc<Device>, raw: *mut sys::ibv_mr, len: usize) -> Result<Self> {
         let raw = pinned(raw, len, format_args!("register memory with {}", device.name()))?;
         // SAFETY: the region was just made.
         let region = unsafe { raw.as_ref() };

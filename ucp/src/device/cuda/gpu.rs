@@ -1,0 +1,118 @@
+//! What the process keeps for each GPU that it uses.
+
+use std::ptr;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use rucx_sys::cuda as sys;
+use rucx_ucs::{Error, Result, Status};
+
+use super::pointer::Pointer;
+use super::{address_of, error, ordering};
+use crate::device::Placement;
+
+/// A GPU's primary context.
+#[derive(Debug)]
+pub(super) struct Gpu {
+    pub(super) ordinal: u16,
+    context: Arc<sys::Context>,
+    /// The address and the id of an allocation that lasts until the program resets the GPU.
+    sentinel: (u64, u64),
+    copy_kernel: OnceLock<Option<sys::Kernel>>,
+}
+
+fn in_use() -> MutexGuard<'static, Vec<Arc<Gpu>>> {
+    static IN_USE: Mutex<Vec<Arc<Gpu>>> = Mutex::new(Vec::new());
+    IN_USE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Initialises the driver, and counts the GPUs.
+pub(super) fn count() -> Result<usize> {
+    let mut count = 0;
+    // SAFETY: `count` is writable.
+    unsafe { sys::cuInit(0).and_then(|()| sys::cuDeviceGetCount(&mut count)) }
+        .map_err(|failure| error(failure).with_status(Status::NoDevice))?;
+    Ok(count as usize)
+}
+
+impl Gpu {
+    /// The GPU with this ordinal. Its context is created if the program has not done so.
+    pub(super) fn get(ordinal: u16) -> Result<Arc<Self>> {
+        let mut gpus = in_use();
+        gpus.retain(|gpu| gpu.ordinal != ordinal || gpu.is_intact());
+        if let Some(gpu) = gpus.iter().find(|gpu| gpu.ordinal == ordinal) {
+            return Ok(gpu.clone());
+        }
+        let gpu = Arc::new(Self::open(ordinal)?);
+        gpus.push(gpu.clone());
+        Ok(gpu)
+    }
+
+    /// Staging memory is portable, so any GPU in use will do for it.
+    pub(super) fn serving(placement: Placement) -> Result<Arc<Self>> {
+        let ordinal = match placement {
+            Placement::Device(ordinal) => ordinal,
+            Placement::Staging => in_use().last().map_or(0, |gpu| gpu.ordinal),
+        };
+        Self::get(ordinal)
+    }
+
+    fn open(ordinal: u16) -> Result<Self> {
+        let count = count()?;
+        if usize::from(ordinal) >= count {
+            let cause = format!("there is no GPU {ordinal}: this machine has {count}");
+            return Err(Error::new(Status::NoDevice, cause));
+        }
+        let (context, mut start) = (sys::Context::retain(ordinal).map_err(error)?, ptr::null_mut());
+        // SAFETY: the context has just been retained.
+        unsafe { ordering::prepare_context(context.raw()) }?;
+        // SAFETY: the result goes to a writable variable.
+        context.enter(|| unsafe { sys::cuMemHostAlloc(&mut start, 1, 0) }).map_err(error)?;
+        let id = Pointer::at(address_of(start)).map_or(0, |pointer| pointer.id);
+        let sentinel = (address_of(start), id);
+        Ok(Self { ordinal, context: Arc::new(context), sentinel, copy_kernel: OnceLock::new() })
+    }
+
+    /// False after `cudaDeviceReset`, at the driver's exit, and in a forked child. The driver does
+    /// not check handles from before, and may crash on them.
+    pub(super) fn is_intact(&self) -> bool {
+        Pointer::at(self.sentinel.0).is_some_and(|pointer| pointer.id == self.sentinel.1)
+    }
+
+    pub(super) fn context(&self) -> sys::CUcontext {
+        self.context.raw()
+    }
+
+    /// Runs `action` with this context current.
+    pub(super) fn enter<T>(&self, action: impl FnOnce() -> sys::Result<T>) -> Result<T> {
+        self.context.enter(action).map_err(error)
+    }
+
+    /// Has `destroy` give `what` back to the driver, unless that is gone already.
+    pub(super) fn release(&self, what: &str, destroy: impl FnOnce() -> sys::Result) {
+        if self.is_intact()
+            && let Err(error) = self.enter(destroy)
+        {
+            rucx_ucs::log!(debug, %error, "cannot release {what}");
+        }
+    }
+
+    /// The kernel of `copy.cu`, unless the driver cannot compile it.
+    pub(super) fn copy_kernel(&self) -> Option<&sys::Kernel> {
+        let load =
+            || sys::Module::load(&self.context, include_str!("copy.ptx"))?.kernel(c"rucx_copy");
+        let warn = |error: &sys::Error| {
+            rucx_ucs::log!(
+                warn,
+                "each piece of GPU memory is copied by a call of its own: {error}"
+            );
+        };
+        self.copy_kernel.get_or_init(|| load().inspect_err(warn).ok()).as_ref()
+    }
+}
+
+impl Drop for Gpu {
+    /// Only a GPU that has been reset is dropped, and its module must not be unloaded again.
+    fn drop(&mut self) {
+        std::mem::forget(self.copy_kernel.take());
+    }
+}

@@ -1,0 +1,178 @@
+//! CUDA IPC, with the handles of both sides cached by buffer id.
+//!
+//! An open handle keeps its allocation from being freed, even by its owner. So a thread closes those
+//! that nothing has used for a second, and ends when none is left.
+
+use std::collections::HashMap;
+use std::ptr;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rucx_sys::cuda as sys;
+use rucx_ucs::spawn_without_signals;
+use rucx_ucs::{Error, Result, Status};
+
+use super::gpu::Gpu;
+use super::pointer::Pointer;
+use super::{error, ordering};
+use crate::device::{Export, Import};
+
+const MAX_IDLE: Duration = Duration::from_secs(1);
+/// The cache of exports starts afresh at this size, since nothing says which have been freed.
+const MAX_EXPORTS: usize = 4096;
+
+/// Tells a process from all others. Process ids repeat between containers.
+type ProcessToken = [u8; 8];
+
+#[derive(Default)]
+struct Exports {
+    /// Chosen with the first export, and so after any fork that CUDA allows.
+    process: Option<ProcessToken>,
+    handles: HashMap<u64, sys::CUipcMemHandle>,
+}
+
+#[derive(Default)]
+struct Imports {
+    /// By process, buffer id and the GPU that reads it.
+    open: HashMap<(ProcessToken, u64, u16), Entry>,
+    has_closer: bool,
+}
+
+struct Entry {
+    mapping: Arc<Mapping>,
+    export: Export,
+    last_used: Instant,
+}
+
+/// An open handle.
+struct Mapping {
+    gpu: Arc<Gpu>,
+    start: u64,
+}
+
+static EXPORTS: LazyLock<Mutex<Exports>> = LazyLock::new(Mutex::default);
+static IMPORTS: LazyLock<Mutex<Imports>> = LazyLock::new(Mutex::default);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn export(address: u64) -> Result<Export> {
+    let pointer = Pointer::at(address).filter(|it| it.is_on_gpu() && it.is_exportable());
+    let pointer = pointer.ok_or_else(|| {
+        Error::new(Status::Unsupported, "only memory from `cudaMalloc` has an IPC handle")
+    })?;
+    let known = lock(&EXPORTS).handles.get(&pointer.id).copied();
+    let ipc = known.map_or_else(|| new_handle(&pointer), Ok)?;
+    let mut exports = lock(&EXPORTS);
+    if exports.handles.len() == MAX_EXPORTS {
+        exports.handles.clear();
+    }
+    exports.handles.insert(pointer.id, ipc);
+    let process = exports.process.map_or_else(rucx_ucs::wire::random, Ok)?;
+    exports.process = Some(process);
+    let handle = zerocopy::transmute!(Handle(ipc.0, process));
+    Ok(Export { start: pointer.start, len: pointer.len as u64, id: pointer.id, handle })
+}
+
+/// What [`Export::handle`] holds.
+#[derive(zerocopy::FromBytes, zerocopy::IntoBytes)]
+#[repr(C)]
+struct Handle([u8; 64], ProcessToken);
+
+fn new_handle(pointer: &Pointer) -> Result<sys::CUipcMemHandle> {
+    ordering::prepare(pointer)?;
+    let mut handle = sys::CUipcMemHandle([0; 64]);
+    // SAFETY: the allocation keeps its context, and the result goes to a writable variable.
+    unsafe { sys::enter(pointer.context, || sys::cuIpcGetMemHandle(&mut handle, pointer.start)) }
+        .map_err(error)?;
+    Ok(handle)
+}
+
+pub(super) fn import(export: &Export, ordinal: u16) -> Result<Import> {
+    let Handle(ipc, process) = zerocopy::transmute!(export.handle);
+    let (start, mapping) = if lock(&EXPORTS).process == Some(process) {
+        // The driver does not open a process's own handles.
+        let is_it =
+            |it: Pointer| it.id == export.id && it.contains(export.start, export.len as usize);
+        Pointer::at(export.start).filter(|&it| is_it(it)).ok_or_else(freed)?;
+        (export.start, None)
+    } else {
+        let mapping = lock(&IMPORTS).find_or_open(export, (ipc, process), ordinal)?;
+        (mapping.start, Some(mapping as _))
+    };
+    // SAFETY: the driver has confirmed the length of the memory at `start`.
+    Ok(unsafe { Import::new(export, ordinal, ptr::without_provenance(start as usize), mapping) })
+}
+
+fn freed() -> Error {
+    Error::new(Status::InvalidAddr, "the peer's GPU memory is not as its handle says; it was freed")
+}
+
+impl Imports {
+    fn find_or_open(
+        &mut self,
+        export: &Export,
+        (ipc, process): ([u8; 64], ProcessToken),
+        ordinal: u16,
+    ) -> Result<Arc<Mapping>> {
+        let (key, now) = ((process, export.id, ordinal), Instant::now());
+        if let Some(entry) = self.open.get_mut(&key) {
+            entry.last_used = now;
+            return (entry.export.len == export.len)
+                .then(|| entry.mapping.clone())
+                .ok_or_else(freed);
+        }
+        // What its owner had at these addresses before has been freed.
+        let new = export.addresses();
+        self.open.retain(|&(owner, id, _), entry| {
+            let old = entry.export.addresses();
+            owner != process || id == export.id || old.end <= new.start || new.end <= old.start
+        });
+        let mapping = Arc::new(Mapping::open(ipc, export.len, ordinal)?);
+        if !self.has_closer {
+            spawn_without_signals("rucx-cuda-ipc", close_idle)?;
+            self.has_closer = true;
+        }
+        self.open.insert(key, Entry { mapping: mapping.clone(), export: *export, last_used: now });
+        Ok(mapping)
+    }
+}
+
+/// Closes the handles that only the cache has held for a while.
+fn close_idle() {
+    loop {
+        std::thread::sleep(MAX_IDLE / 2);
+        let (mut imports, now) = (lock(&IMPORTS), Instant::now());
+        // Closing can take long, but a handle must not be opened again meanwhile.
+        imports.open.retain(|_, entry| {
+            if Arc::strong_count(&entry.mapping) > 1 {
+                entry.last_used = now;
+            }
+            now.duration_since(entry.last_used) < MAX_IDLE
+        });
+        if imports.open.is_empty() {
+            return imports.has_closer = false;
+        }
+    }
+}
+
+impl Mapping {
+    fn open(ipc: [u8; 64], len: u64, ordinal: u16) -> Result<Self> {
+        let (gpu, handle, mut start) = (Gpu::get(ordinal)?, sys::CUipcMemHandle(ipc), 0);
+        // SAFETY: the driver checks the handle, and the result goes to a writable variable.
+        gpu.enter(|| unsafe {
+            sys::cuIpcOpenMemHandle_v2(&mut start, handle, sys::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        })?;
+        let mapping = Self { gpu, start };
+        let is_whole = Pointer::at(start).is_some_and(|it| it.contains(start, len as usize));
+        is_whole.then_some(mapping).ok_or_else(freed)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this value opened it, and each copy from it has held a clone.
+        self.gpu.release("an IPC handle", || unsafe { sys::cuIpcCloseMemHandle(self.start) });
+    }
+}
