@@ -36,6 +36,12 @@ export! {
         context.set(lock()?.stream(stream)?.1.context)
     }
 
+    fn cuStreamIsCapturing(stream: Handle, status: Out<c_uint>) {
+        // Nothing can begin a capture.
+        lock()?.stream(stream)?;
+        status.set(0)
+    }
+
     fn cuStreamQuery(stream: Handle) {
         let mut driver = lock()?;
         let (stream, owner) = driver.stream(stream)?;
