@@ -12,8 +12,8 @@ use rucx_ucs::config::Admission;
 use rucx_ucs::net::key_file;
 use rucx_uct::{Config, Context, DomainFlags, Resource, Status};
 
-use crate::child;
 use crate::info::{count, excluding_setting};
+use crate::{child, gpus};
 
 /// How long one trial may take beyond the timeout for connecting.
 const PATIENCE: Duration = Duration::from_secs(50);
@@ -26,7 +26,7 @@ const AMPLE_LOCKED: u64 = 1 << 30;
 /// Any caller can test guesses at the secret offline.
 const SHORTEST_SECRET: usize = 16;
 
-/// Try each transport between two local processes, and check the limits and the secret
+/// Try each transport between two local processes, and check the GPUs, the limits and the secret
 ///
 /// Makes the key file ~/.rucx/key if it is needed and missing. Exits 1 if something that this host has does not work.
 #[derive(Debug, clap::Args)]
@@ -68,6 +68,7 @@ pub(crate) fn run(_: &Args, config: &Config) -> Result<ExitCode> {
         findings.add(Verdict::Skipped, transport, why.cause());
     }
     check_ports(&mut findings, Path::new("/sys/class/infiniband"));
+    check_gpus(&mut findings);
     let pins_memory =
         domains.iter().any(|it| it.attributes().flags.contains(DomainFlags::NEED_MEMH));
     check_limits(&mut findings, pins_memory)?;
@@ -179,6 +180,30 @@ fn judge_port(state: &str, link_layer: &str) -> (Verdict, String) {
         _ => "check the cable and the switch",
     };
     (Verdict::Warning, format!("its state is {state:?}; {remedy}"))
+}
+
+fn check_gpus(findings: &mut Findings) {
+    match gpus::survey() {
+        Ok(driver) => {
+            findings.add(
+                Verdict::Ok,
+                "cuda",
+                &format!("the driver supports CUDA {}", driver.version),
+            );
+            for gpu in driver.gpus {
+                let text = format!("{}, compute capability {}", gpu.name, gpu.compute_capability);
+                findings.add(Verdict::Ok, format!("GPU {}", gpu.ordinal), &text);
+            }
+        }
+        Err(error) if error.code() == rucx_sys::cuda::CUDA_ERROR_NO_DEVICE => {
+            findings.add(Verdict::Skipped, "cuda", &gpus::explain(error));
+        }
+        // Host memory works all the same.
+        Err(error) => {
+            let text = format!("{}; check the driver with `nvidia-smi`", gpus::explain(error));
+            findings.add(Verdict::Warning, "cuda", &text);
+        }
+    }
 }
 
 fn check_limits(findings: &mut Findings, pins_memory: bool) -> Result<()> {

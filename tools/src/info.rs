@@ -1,4 +1,4 @@
-//! `rucx info`: the version, what each transport can do here, and the settings.
+//! `rucx info`: the version, what each transport can do here, the GPUs, and the settings.
 //!
 //! Each section is gathered as JSON, and the text is printed from that, so that they agree.
 
@@ -9,9 +9,11 @@ use rucx_ucs::config::{Origin, canonical_transport};
 use rucx_uct::{Config, Context, InterfaceAttributes, Limits, MemoryDomain, Resource, Worker};
 use serde_json::{Map, Value, json};
 
-/// Show the version, the transports and the settings
+use crate::gpus;
+
+/// Show the version, the transports, the GPUs and the settings
 ///
-/// With no flag, shows the version and the transports.
+/// With no flag, shows all but the settings.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  rucx info -d -t shm\n  rucx info -c --json")]
 pub(crate) struct Args {
@@ -19,7 +21,7 @@ pub(crate) struct Args {
     #[arg(short)]
     version: bool,
 
-    /// Show every memory domain, transport and device, and why any transport is missing
+    /// Show every memory domain, transport, device and GPU, and why any is missing
     #[arg(short)]
     devices: bool,
 
@@ -45,6 +47,10 @@ pub(crate) fn run(args: &Args, config: &Config) -> Result<ExitCode> {
     }
     if args.devices || by_default {
         report.extend(devices(config, args.transport.as_deref())?);
+        if args.transport.is_none() {
+            let unavailable = |error| json!({ "unavailable": gpus::explain(error) });
+            report.insert("cuda".into(), gpus::survey().map_or_else(unavailable, |it| json!(it)));
+        }
     }
     if args.config {
         report.insert("settings".into(), settings(config));
@@ -199,6 +205,15 @@ fn print(report: &Value) {
     }
     for missing in each(&report["missing"]) {
         say!("\nNo transport {}: {}", text(&missing["transport"]), text(&missing["reason"]));
+    }
+    if let Some(reason) = report["cuda"]["unavailable"].as_str() {
+        say!("\nNo CUDA: {reason}");
+    } else if let Some(version) = report["cuda"]["version"].as_str() {
+        say!("\nCUDA driver: {version}");
+    }
+    for gpu in each(&report["cuda"]["gpus"]) {
+        say!("\n  GPU {}: {}", gpu["ordinal"], text(&gpu["name"]));
+        print_fields(&gpu, 4, &["ordinal", "name"]);
     }
     for setting in each(&report["settings"]) {
         let field = |name: &str| text(&setting[name]);

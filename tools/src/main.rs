@@ -9,6 +9,7 @@ mod output;
 mod child;
 mod completions;
 mod doctor;
+mod gpus;
 mod indexer;
 mod info;
 mod perftest;

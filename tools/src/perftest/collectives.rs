@@ -6,9 +6,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rucx_ucc::{Array, Builder, Communicator, Context, InPlace, Input, Output, ReduceOp};
+use rucx_ucc::{
+    Array, Builder, Communicator, Context, DataType, InPlace, Input, Output, ReduceOp, View,
+    ViewMut,
+};
+use rucx_ucp::SpanMut;
+use zerocopy::IntoBytes;
 
-use super::{Measurement, Session, Sides, Test};
+use super::{Measurement, Session, Sides, Test, gpu};
 
 macro_rules! tests {
     ($($name:literal $collective:ident $about:literal;)*) => {
@@ -46,11 +51,20 @@ enum Collective {
 enum Buffer {
     Heap(Vec<f32>),
     Allocated(Array<f32>),
+    /// The GPU's memory, and a copy through which it is filled and checked.
+    Gpu(SpanMut<'static>, Vec<f32>),
 }
 
 impl Buffer {
-    fn new(ranks: &Communicator, count: usize, is_allocated: bool) -> Result<Self> {
-        Ok(if is_allocated {
+    fn new(
+        ranks: &Communicator,
+        count: usize,
+        is_on_gpu: bool,
+        is_allocated: bool,
+    ) -> Result<Self> {
+        Ok(if is_on_gpu {
+            Self::Gpu(gpu::allocate(count * size_of::<f32>())?, vec![0.0; count])
+        } else if is_allocated {
             Self::Allocated(ranks.allocate(count)?)
         } else {
             Self::Heap(vec![0.0; count])
@@ -63,17 +77,40 @@ impl Buffer {
     )]
     fn elements(&mut self) -> &mut [f32] {
         match self {
-            Self::Heap(vector) => vector,
+            Self::Heap(vector) | Self::Gpu(_, vector) => vector,
             // SAFETY: the array has no clone, and every operation on it has been waited for.
             Self::Allocated(array) => unsafe { array.as_mut_slice() },
+        }
+    }
+
+    fn fill(&mut self, value: f32) -> Result<()> {
+        self.elements().fill(value);
+        let Self::Gpu(memory, copy) = self else { return Ok(()) };
+        gpu::copy(memory.reborrow(), copy.as_bytes().into())
+    }
+
+    fn read(&mut self) -> Result<&[f32]> {
+        if let Self::Gpu(memory, copy) = self {
+            gpu::copy(copy.as_mut_bytes().into(), memory.as_span())?;
+        }
+        Ok(self.elements())
+    }
+
+    fn span(&mut self) -> SpanMut<'_> {
+        match self {
+            Self::Gpu(memory, _) => memory.reborrow(),
+            _ => self.elements().as_mut_bytes().into(),
         }
     }
 }
 
 fn sweep(session: &mut Session, collective: Collective) -> Result<()> {
     session.params.expect_one_thread()?;
-    let builder = Builder::new(&Context::new(session.restricted_config()?)?);
-    let ranks = builder.join_launcher(PATIENCE)?;
+    let context = Context::new(session.restricted_config()?)?;
+    if session.params.on_gpu()?.contains(&true) {
+        context.set_device(gpu::device()?)?;
+    }
+    let ranks = Builder::new(&context).join_launcher(PATIENCE)?;
     // As MPI's launchers do, give each rank a core of its own while there are enough.
     if let Some(&cpu) =
         session.cpus.get(ranks.rank()).filter(|_| session.cpus.len() >= ranks.size())
@@ -103,14 +140,16 @@ fn measure(
     use Collective::*;
     let params = &session.params;
     let blocks = |many: [Collective; 2]| if many.contains(&collective) { ranks.size() } else { 1 };
-    let mut input =
-        Buffer::new(ranks, count * blocks([ReduceScatter, AllToAll]), params.allocated)?;
-    let mut output = Buffer::new(ranks, count * blocks([AllGather, AllToAll]), params.allocated)?;
+    let on_gpu = params.on_gpu()?;
+    let buffer =
+        |many, is_on_gpu| Buffer::new(ranks, count * blocks(many), is_on_gpu, params.allocated);
+    let mut input = buffer([ReduceScatter, AllToAll], on_gpu[0])?;
+    let mut output = buffer([AllGather, AllToAll], on_gpu[1])?;
     let (mut micros, began) = (Vec::new(), Instant::now());
     let mut goes_on = [1_u8];
     while goes_on == [1] {
         let salt = (micros.len() % 64) as f32;
-        input.elements().fill(ranks.rank() as f32 + salt);
+        input.fill(ranks.rank() as f32 + salt)?;
         let is_root = collective == Broadcast && ranks.rank() == 0;
         let target = if is_root { &mut input } else { &mut output };
         let time = match (collective, target) {
@@ -119,6 +158,14 @@ fn measure(
             }
             (Broadcast, Buffer::Allocated(buffer)) => {
                 timed(ranks, || ranks.broadcast(InPlace, &*buffer, 0).wait(PATIENCE))
+            }
+            (Broadcast, Buffer::Gpu(memory, _)) => {
+                let view = ViewMut::new(memory.reborrow(), DataType::F32);
+                timed(ranks, || ranks.broadcast(InPlace, view, 0).wait(PATIENCE))
+            }
+            _ if on_gpu.contains(&true) => {
+                let input = View::new(input.span().as_span(), DataType::F32);
+                run(ranks, collective, input, ViewMut::new(output.span(), DataType::F32))
             }
             _ => match (&input, &mut output) {
                 (Buffer::Allocated(input), Buffer::Allocated(output)) => {
@@ -138,18 +185,18 @@ fn measure(
         goes_on = [wants_more.into()];
         ranks.broadcast(InPlace, &mut goes_on, 0).wait(PATIENCE)?;
         if !is_root {
-            check(ranks, collective, output.elements(), salt, goes_on == [0])?;
+            check(ranks, collective, output.read()?, salt, goes_on == [0])?;
         }
     }
     ranks.all_reduce(InPlace, &mut micros, ReduceOp::Max).wait(PATIENCE)?;
     Ok(micros)
 }
 
-fn run(
+fn run<T>(
     ranks: &Communicator,
     collective: Collective,
-    input: impl Input<f32>,
-    output: impl Output<f32>,
+    input: impl Input<T>,
+    output: impl Output<T>,
 ) -> Result<Duration> {
     timed(ranks, || match collective {
         Collective::AllReduce => ranks.all_reduce(input, output, ReduceOp::Sum).wait(PATIENCE),

@@ -6,6 +6,7 @@
 
 mod clock;
 mod collectives;
+mod gpu;
 mod indexer;
 mod meter;
 mod one_sided;
@@ -30,6 +31,9 @@ use session::{Session, Workload};
 
 const FAMILIES: &[&[Test]] =
     &[uct::TESTS, ucp::TESTS, traffic::TESTS, collectives::TESTS, xfer::TESTS, indexer::TESTS];
+
+/// The families that take `-m cuda`.
+const WITH_GPU_MEMORY: &[&[Test]] = &[ucp::TESTS, collectives::TESTS, xfer::TESTS];
 
 /// One value of `-t`.
 struct Test {
@@ -68,6 +72,18 @@ fn find(name: &str) -> Result<&'static Test> {
 
 pub(crate) fn run(options: Options, config: Config) -> Result<ExitCode> {
     let mut session = Session::open(options, config)?;
-    let outcome = find(session.test_name()).and_then(|test| (test.run)(&mut session));
+    let outcome = run_test(&mut session);
     session.close(outcome)
+}
+
+fn run_test(session: &mut Session) -> Result<()> {
+    let test = find(session.test_name())?;
+    let takes_gpu_memory = WITH_GPU_MEMORY.iter().copied().flatten().any(|it| it.name == test.name);
+    if session.params.on_gpu()?.contains(&true) && !takes_gpu_memory {
+        misuse!(
+            "{} takes only host memory; -m cuda is for UCP, collective and xfer tests",
+            test.name
+        );
+    }
+    (test.run)(session)
 }

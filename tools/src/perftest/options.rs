@@ -120,7 +120,11 @@ pub(super) struct Params {
     #[arg(short = 'C')]
     pub(super) wildcard: bool,
 
-    /// Use memory that rucx allocated instead of the heap
+    /// Memory type: one for both sides, or the sender's and the receiver's [default: host]
+    #[arg(short = 'm', value_name = "TYPE", value_delimiter = ',', ignore_case = true)]
+    memory_types: Vec<MemoryType>,
+
+    /// Use host memory that rucx allocated instead of the heap
     #[arg(long)]
     pub(super) allocated: bool,
 
@@ -185,6 +189,14 @@ pub(super) enum Layout {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+enum MemoryType {
+    /// The CPU's memory
+    Host,
+    /// The memory of the first visible NVIDIA GPU
+    Cuda,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub(super) enum WaitMode {
     /// Call progress in a loop
     Poll,
@@ -222,6 +234,17 @@ impl Params {
     pub(super) fn sizes(&self) -> Vec<Size> {
         let sizes: Vec<_> = self.sizes.iter().flat_map(|sweep| sweep.0.clone()).collect();
         if sizes.is_empty() { vec![Size(vec![8])] } else { sizes }
+    }
+
+    /// Whether `-m` puts the sender's memory on the GPU, and the receiver's.
+    pub(super) fn on_gpu(&self) -> anyhow::Result<[bool; 2]> {
+        let types = match self.memory_types[..] {
+            [] => [MemoryType::Host; 2],
+            [both] => [both; 2],
+            [sender, receiver] => [sender, receiver],
+            _ => misuse!("-m takes one memory type for the sender and one for the receiver"),
+        };
+        Ok(types.map(|it| it == MemoryType::Cuda))
     }
 
     /// For a test that has no use for `-T`.

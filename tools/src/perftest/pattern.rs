@@ -2,7 +2,9 @@
 //! shifted or missing shows.
 
 use anyhow::{Result, bail};
-use rucx_uct::RegionSlice;
+use rucx_uct::{RegionSlice, SpanMut};
+
+use super::gpu;
 
 /// A region is filled and checked through a buffer of this size.
 const CHUNK: usize = 64 << 10;
@@ -22,20 +24,17 @@ pub(super) fn fill(bytes: &mut [u8], offset: usize, seed: u64) {
 
 /// Writes the pattern of `seed` to `memory` or, with no seed, clears it.
 pub(super) fn fill_region(memory: &RegionSlice, seed: Option<u64>) -> Result<()> {
-    fill_with(memory.len(), seed, |offset, chunk| memory.write(offset, chunk))
+    fill_span(memory.span_mut(), seed)
 }
 
-/// Likewise for `len` bytes of any memory, in which `write` stores each chunk at its offset.
-pub(super) fn fill_with(
-    len: usize,
-    seed: Option<u64>,
-    write: impl Fn(usize, &[u8]) -> rucx_ucs::Result<()>,
-) -> Result<()> {
+/// Likewise for any memory.
+pub(super) fn fill_span(mut memory: SpanMut<'_>, seed: Option<u64>) -> Result<()> {
+    let len = memory.len();
     let mut buffer = vec![0; CHUNK.min(len)];
     for offset in (0..len).step_by(CHUNK) {
         let chunk = &mut buffer[..CHUNK.min(len - offset)];
         seed.into_iter().for_each(|seed| fill(chunk, offset, seed));
-        write(offset, chunk)?;
+        gpu::copy(memory.reborrow().slice(offset, chunk.len())?, (&*chunk).into())?;
     }
     Ok(())
 }
@@ -46,7 +45,7 @@ pub(super) fn check_region(memory: &RegionSlice, len: usize, seed: u64) -> Resul
     for offset in (0..len).step_by(CHUNK) {
         let size = CHUNK.min(len - offset);
         let (found, expected) = (&mut found[..size], &mut expected[..size]);
-        memory.read(offset, found)?;
+        gpu::copy((&mut *found).into(), memory.span().slice(offset, size)?)?;
         fill(expected, offset, seed);
         if found != expected {
             let index = found.iter().zip(&*expected).take_while(|(a, b)| a == b).count();

@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
+use rucx_ucp::SpanMut;
 use rucx_ucs::config::parse_host;
-use rucx_xfer::{Engine, EngineOptions, Memory, MemoryOptions, Piece, RemoteMemory};
+use rucx_xfer::device::DeviceBuffer;
+use rucx_xfer::{Engine, EngineOptions, Memory, MemoryOptions, Piece, RemoteMemory, Storage};
 
-use super::{Measurement, Session, Test, pattern};
+use super::{Measurement, Session, Test, gpu, pattern};
 
 #[rustfmt::skip]
 pub(super) const TESTS: &[Test] = &[
@@ -71,7 +73,8 @@ impl Work {
             for offset in (0..self.item).step_by(CHUNK) {
                 let len = CHUNK.min(self.item - offset);
                 let (found, expected) = (&mut found[..len], &mut expected[..len]);
-                destination.read(index * self.item + offset, found)?;
+                let piece = span(destination).slice(index * self.item + offset, len)?;
+                gpu::copy((&mut *found).into(), piece.as_span())?;
                 match origin {
                     Some(origin) => pattern::fill(expected, origin * self.item + offset, SEED),
                     None => expected.fill(0),
@@ -88,12 +91,22 @@ fn run(session: &mut Session, work: Work) -> Result<()> {
     if session.is_client() && session.is_server() {
         misuse!("this test needs two processes: use --pair instead of -l");
     }
-    let options = EngineOptions::new().config(session.restricted_config()?).timeout(PATIENCE);
+    let side = usize::from(session.is_server());
+    let is_on_gpu = session.params.on_gpu()?[side];
+    let mut options = EngineOptions::new().config(session.restricted_config()?).timeout(PATIENCE);
+    if is_on_gpu {
+        options = options.device(gpu::device()?);
+    }
     let address = SocketAddr::new(own_address(session)?, 0);
     let engine = Engine::with_options(&address.to_string(), &options)?;
-    let len = work.item * work.items[usize::from(session.is_server())];
-    let storage =
-        if session.params.allocated { engine.allocate(len)? } else { vec![0; len].into() };
+    let len = work.item * work.items[side];
+    let storage: Storage = if is_on_gpu {
+        DeviceBuffer::from_slice(&gpu::device()?, 0, &vec![0; len])?.into()
+    } else if session.params.allocated {
+        engine.allocate(len)?.into()
+    } else {
+        vec![0; len].into()
+    };
     let memory = engine.register(storage, MemoryOptions::named("items"))?;
     let is_source = work.is_read == session.is_server();
     if is_source {
@@ -143,7 +156,13 @@ fn own_address(session: &mut Session) -> Result<IpAddr> {
 
 /// Writes the pattern of `seed` to `memory` or, with no seed, clears it.
 fn fill(memory: &Memory, seed: Option<u64>) -> Result<()> {
-    pattern::fill_with(memory.len(), seed, |offset, chunk| memory.write(offset, chunk))
+    pattern::fill_span(span(memory), seed)
+}
+
+#[allow(unsafe_code, reason = "`Memory::read` and `write` take only host memory")]
+fn span(memory: &Memory) -> SpanMut<'_> {
+    // SAFETY: the registration keeps the memory, to which there is no reference.
+    unsafe { SpanMut::from_raw_parts(memory.as_ptr(), memory.len(), memory.kind()) }
 }
 
 struct Client<'a> {

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod doctor;
+mod gpus;
 mod indexer;
 mod info;
 mod perftest;

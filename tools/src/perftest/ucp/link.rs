@@ -12,9 +12,9 @@ use rucx_ucp::{
     Request, SendBuffer, Worker,
 };
 
-use crate::perftest::Session;
 use crate::perftest::one_sided::Connection;
 use crate::perftest::options::{Layout, Size, WaitMode};
+use crate::perftest::{Session, gpu};
 
 const SIGNAL_TAG: u64 = 0;
 const PAGE: usize = 4096;
@@ -27,6 +27,8 @@ pub(super) struct Link {
     transport: &'static str,
     /// The sender's and the receiver's.
     layouts: [Layout; 2],
+    /// Whether the sender's memory is on the GPU, and the receiver's.
+    on_gpu: [bool; 2],
     is_allocated: bool,
     sleeps: bool,
     rounds: Cell<u16>,
@@ -44,7 +46,12 @@ impl Link {
         if !layouts.iter().all(|layout| matches!(layout, Layout::Contig | Layout::Iov)) {
             misuse!("UCP tests take the layouts contig and iov with -D");
         }
-        let worker = Context::new(session.restricted_config()?)?.worker()?;
+        let (context, on_gpu) =
+            (Context::new(session.restricted_config()?)?, session.params.on_gpu()?);
+        if on_gpu.contains(&true) {
+            context.set_device(gpu::device()?)?;
+        }
+        let worker = context.worker()?;
         let address = Address::from_bytes(&session.exchange(worker.address().to_bytes())?)?;
         let endpoint = worker.connect(&address)?;
         endpoint.connected().wait(Deadline::NEVER)?;
@@ -60,16 +67,28 @@ impl Link {
             endpoint,
             transport,
             layouts,
+            on_gpu,
             is_allocated,
             sleeps,
             rounds: Cell::new(0),
         })
     }
 
-    /// A region with room for `bytes` and up to a whole word, and the offset of its first whole
-    /// page. `ucx_perftest`'s buffers start on a page too.
-    pub(super) fn region(&self, bytes: usize) -> Result<(Region, usize)> {
+    /// The sender's region and the receiver's. Each has room for `bytes` and up to a whole word from
+    /// the offset that comes with it, which starts a page, as `ucx_perftest`'s buffers do.
+    pub(super) fn regions(&self, bytes: usize) -> Result<[(Region, usize); 2]> {
+        Ok([self.region(bytes, self.on_gpu[0])?, self.region(bytes, self.on_gpu[1])?])
+    }
+
+    fn region(&self, bytes: usize, is_on_gpu: bool) -> Result<(Region, usize)> {
         let (context, len) = (self.worker.context(), bytes.max(1).next_multiple_of(8));
+        if is_on_gpu {
+            let memory = gpu::allocate(len)?;
+            // SAFETY: the memory is never freed, and the region is its only user.
+            let region =
+                unsafe { context.expose_raw(memory.as_mut_ptr(), len, memory.kind(), Access::ALL) };
+            return Ok((region?, 0));
+        }
         if self.is_allocated {
             return Ok((context.allocate(len, Access::ALL)?, 0));
         }

@@ -41,8 +41,7 @@ pub(super) fn run(
             Shape::PingPong => (true, true),
             Shape::Stream => (is_client, is_server),
         };
-        let (source_region, source_start) = link.region(bytes)?;
-        let (target_region, target_start) = link.region(bytes)?;
+        let [(source_region, source_start), (target_region, target_start)] = link.regions(bytes)?;
         let source = source_region.slice(source_start, bytes)?;
         let target = target_region.slice(target_start, bytes)?;
         let destination = link.buffer(&target, &size, false)?;

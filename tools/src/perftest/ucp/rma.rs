@@ -8,12 +8,15 @@ use crate::perftest::Session;
 use crate::perftest::one_sided::{self, Kind, Memory, Operations};
 
 pub(super) fn run(session: &mut Session, kind: Kind, outstanding: usize) -> Result<()> {
+    if session.params.on_gpu()?.contains(&true) && !matches!(kind, Kind::Put | Kind::Get) {
+        misuse!("atomics and ucp_put_lat take only host memory; leave out -m cuda");
+    }
     let link = &Link::connect(session)?;
     let outstanding = session.params.outstanding(outstanding);
     for size in session.params.sizes() {
         let bytes = size.bytes();
         let width = if kind.is_atomic() { one_sided::width(bytes)? } else { Width::U64 };
-        let ((local, local_start), (target, start)) = (link.region(bytes)?, link.region(bytes)?);
+        let [(local, local_start), (target, start)] = link.regions(bytes)?;
         let (key, offset) = session.exchange((target.key().to_bytes(), start as u64))?;
         let memory = Memory {
             local: local.slice(local_start, bytes)?,
