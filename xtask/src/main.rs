@@ -7,6 +7,7 @@ mod bench;
 mod bindgen;
 mod clients;
 mod dist;
+mod gpu_kit;
 mod install;
 mod isolated;
 mod package;
@@ -39,6 +40,7 @@ enum Task {
     Vm(vm::Args),
     Clients(clients::Args),
     Dist(dist::Args),
+    GpuKit(gpu_kit::Args),
 }
 
 fn main() -> ExitCode {
@@ -53,6 +55,7 @@ fn main() -> ExitCode {
         Task::Clients(args) => clients::run(&args),
         Task::Soak(args) => soak::run(&args),
         Task::Dist(args) => dist::run(&args),
+        Task::GpuKit(args) => gpu_kit::run(&args),
         Task::Vm(args) => Ok(vm::run(&args)),
     };
     outcome.unwrap_or_else(|error| {
