@@ -26,7 +26,7 @@ export! {
         let handle = driver.primaries[device].context;
         context.set(handle)?;
         driver.primaries[device].references += 1;
-        if driver.primaries[device].references == 1 {
+        if !driver.contexts.contains_key(&handle) {
             driver.create_context(handle, device, 0);
         }
         Ok(())
@@ -37,7 +37,18 @@ export! {
         let device = driver.device(device)?;
         let primary = &mut driver.primaries[device];
         primary.references = primary.references.checked_sub(1).ok_or(Error::InvalidContext)?;
-        if let (0, context) = (primary.references, primary.context) {
+        if let (0, context) = (primary.references, primary.context)
+            && driver.contexts.contains_key(&context)
+        {
+            driver.destroy_context(context);
+        }
+        Ok(())
+    }
+
+    fn cuDevicePrimaryCtxReset_v2(device: c_int) {
+        let mut driver = lock()?;
+        let context = driver.primaries[driver.device(device)?].context;
+        if driver.contexts.contains_key(&context) {
             driver.destroy_context(context);
         }
         Ok(())
