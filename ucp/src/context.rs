@@ -4,9 +4,11 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rucx_ucs::{Config, Error, Result, Status};
-use rucx_uct::{Access, Buffer, DomainFlags, Failed, MemoryDomain, MemoryKind, Region, Resource};
+use rucx_uct::{
+    Access, Buffer, DomainFlags, Failed, MemoryDomain, MemoryKind, Region, Resource, Span,
+};
 
-use crate::device::{Device, DeviceSlot};
+use crate::device::{Device, DeviceSlot, prepare};
 
 /// The device of a resource that stands for all the others of its transport.
 pub(crate) const EVERY_DEVICE: &str = "all";
@@ -40,7 +42,8 @@ impl Context {
         Ok(rucx_uct::Context::new(config)?.into())
     }
 
-    /// Names the back end that copies [device memory](MemoryKind::Device). A context has one.
+    /// Names the back end that copies [device memory](MemoryKind::Device). A context has one,
+    /// which is CUDA unless this is called before device memory is first used.
     pub fn set_device(&self, device: Arc<dyn Device>) -> Result<()> {
         self.0.device.set(device)
     }
@@ -108,11 +111,9 @@ impl Context {
         kind: MemoryKind,
         access: Access,
     ) -> Result<Region> {
-        if kind != MemoryKind::Host {
-            self.device()?;
-        }
         // SAFETY: the caller's promise is the same.
         let region = unsafe { self.0.uct.expose_raw(start, len, kind, access) }?;
+        self.prepare(region.span())?;
         self.attach(&region).map(|()| region)
     }
 
@@ -126,7 +127,7 @@ impl Context {
             (self.0.uct.domains().into_iter().filter(in_use))
                 .partition(|domain| domain.attributes().flags.contains(DomainFlags::NEED_MEMH));
         for adapter in adapters {
-            match adapter.attach(region) {
+            match self.attach_to(&adapter, region) {
                 Ok(()) => {}
                 Err(error) if others.is_empty() && region.span().kind() == MemoryKind::Host => {
                     return Err(error);
@@ -138,6 +139,23 @@ impl Context {
             }
         }
         Ok(())
+    }
+
+    /// Makes memory of any kind fit for peers and adapters to use.
+    pub(crate) fn prepare(&self, memory: Span<'_>) -> Result<()> {
+        if memory.kind() == MemoryKind::Host { Ok(()) } else { prepare(&**self.device()?, memory) }
+    }
+
+    /// Registers a region with one adapter: device memory by dma-buf, or else by its address, which
+    /// needs a module such as `nvidia-peermem`.
+    pub(crate) fn attach_to(&self, adapter: &MemoryDomain, region: &Region) -> Result<()> {
+        if region.span().kind() != MemoryKind::Host
+            && let Some(dma_buf) = self.device()?.dma_buf(region.span())?
+            && adapter.attach_dma_buf(region, &dma_buf).is_ok()
+        {
+            return Ok(());
+        }
+        adapter.attach(region)
     }
 
     /// Whether the settings allow a resource; if not, which one rules it out.

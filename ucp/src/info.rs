@@ -75,6 +75,8 @@ pub struct Counters {
     pub atomics: u64,
     /// The puts, gets and atomics that needed the target's progress.
     pub emulated: u64,
+    /// The receives, puts and gets whose data a device copied from one process to the other.
+    pub by_device_ipc: u64,
 }
 
 /// One of the connections that an endpoint sends on.

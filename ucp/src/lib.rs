@@ -34,6 +34,7 @@ mod eager;
 mod endpoint;
 mod ids;
 mod info;
+mod ipc;
 mod options;
 pub mod raw;
 mod request;
@@ -58,9 +59,9 @@ pub use rucx_uct::{
 
 pub use self::address::Address;
 pub use self::api::{
-    Condition, ConnectionRequest, Endpoint, Kind, Listener, Matched, Message, Operand, Operation,
-    Packed, ProgressThread, RecvBuffer, RecvVec, Request, Scope, Scoped, SendBuffer, Vectored,
-    Worker, kind,
+    Condition, ConnectionRequest, Deferrable, Endpoint, Kind, Listener, Matched, Message, Operand,
+    Operation, Packed, ProgressThread, RecvBuffer, RecvVec, Request, Scope, Scoped, SendBuffer,
+    Vectored, Worker, kind,
 };
 pub use self::context::Context;
 pub use self::info::{Counters, EndpointInfo, PathInfo, TagInfo, Truncated};

@@ -2,7 +2,7 @@
 //! payload that may start with one of the structures here. The version is in the connection's greeting.
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{AtomicOp, RemoteKey, Span, SpanMut, Width};
+use rucx_uct::{AtomicOp, RegionId, RemoteKey, Span, SpanMut, Width};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const _: () = assert!(cfg!(all(target_endian = "little", target_pointer_width = "64")));
@@ -53,9 +53,21 @@ pub(crate) const CLOSE_FLAGS: u8 = 20;
 pub(crate) const FETCH_UNMATCHED: u8 = 21;
 /// The message whose sender's request is the word is kept, though no receive has matched it.
 pub(crate) const KEPT: u8 = 22;
+/// A [`Bind`], and for puts the export of a source.
+pub(crate) const IPC_BIND: u8 = 23;
+/// The same `Bind`, and for gets the export of its region. The word is zero for a refusal.
+pub(crate) const IPC_BOUND: u8 = 24;
+/// As [`PUT`], with an export and the address of each extent's source in place of the bytes.
+pub(crate) const IPC_PUT: u8 = 25;
+/// The id of a region that the request which is the word has read. A [`REPLY`] says if it still exists.
+pub(crate) const IPC_CHECK: u8 = 26;
+/// The end of the addresses that start at the word, where the sender has revoked a region.
+pub(crate) const IPC_CLOSE: u8 = 27;
+/// Likewise, where the sender pins an allocation of the receiver's, and wants to hear of its end.
+pub(crate) const IPC_PINNED: u8 = 28;
 /// How many kinds there are.
 #[cfg(any(test, fuzzing))]
-pub(crate) const KINDS: u8 = 23;
+pub(crate) const KINDS: u8 = 29;
 
 /// The word of an active message.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -75,7 +87,9 @@ pub(crate) struct Start {
     pub(crate) sender: u64,
     /// Where the data is in the region of the key that follows.
     pub(crate) offset: u64,
-    pub(crate) key_len: u32,
+    pub(crate) key_len: u16,
+    /// If not zero, the key is an export of device memory, and the offset an address.
+    pub(crate) is_export: u16,
     /// If not zero, this is an RTS: the data stays with the sender until the RTR.
     pub(crate) is_rndv: u32,
 }
@@ -106,6 +120,34 @@ pub(crate) struct Vector {
     pub(crate) position: usize,
     pub(crate) count: u32,
     pub(crate) flags: u32,
+}
+
+/// A region, and what is to reach it by IPC.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Bind {
+    region: [u8; 16],
+    is_put: u16,
+    /// The initiator's accelerator, since only some pairs of them reach each other.
+    ordinal: u16,
+}
+
+impl Bind {
+    pub(crate) fn new(region: RegionId, is_put: bool, ordinal: u16) -> Self {
+        Self { region: region.to_bytes(), is_put: is_put.into(), ordinal }
+    }
+
+    pub(crate) fn region(&self) -> RegionId {
+        RegionId::from_bytes(self.region)
+    }
+
+    pub(crate) fn is_put(&self) -> bool {
+        self.is_put != 0
+    }
+
+    pub(crate) fn ordinal(&self) -> u16 {
+        self.ordinal
+    }
 }
 
 /// A [`Vector`] with its only extent.
@@ -158,6 +200,8 @@ pub(crate) const FETCH: u32 = 2;
 pub(crate) const HUGE: u32 = 4;
 /// In `flags`: the put has a signal, which its initiator may be holding back until it hears.
 pub(crate) const SIGNALLED: u32 = 8;
+/// In `flags`: the source lies in a region, whose end the initiator will announce.
+pub(crate) const FROM_REGION: u32 = 16;
 
 /// Copies a structure out of the front of `payload`, where a peer could still change it.
 #[inline(always)]

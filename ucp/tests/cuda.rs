@@ -1,14 +1,17 @@
 //! The CUDA back end by itself. `RUCX_TEST_DEVICE=cuda` runs the other tests of device memory on it.
 #![allow(unsafe_code, reason = "these tests call the driver")]
 
+use std::ffi::{CStr, c_char};
 use std::num::NonZeroUsize;
 use std::ptr;
 use std::sync::Arc;
 
 use rucx_sys::cuda::{self as sys, CUcontext};
-use rucx_testkit::{Process, pattern, skip};
-use rucx_ucp::device::{Cuda, Device, DeviceBuffer, Placement};
-use rucx_ucp::{MemoryKind, Status};
+use rucx_testkit::{Process, patience, pattern, skip};
+use rucx_ucp::device::{Cuda, CudaEvent, Device, DeviceBuffer, Placement};
+use rucx_ucp::{
+    Access, Config, Context, Endpoint, Extent, MemoryKind, RemoteKey, Span, SpanMut, Status,
+};
 
 /// Gives the back end and the number of GPUs, or skips the test.
 macro_rules! require_gpu {
@@ -117,4 +120,230 @@ fn memory_is_freed_and_outlives_other_users_of_the_gpu() {
         // SAFETY: it was just allocated.
         unsafe { cuda.free(start, len, Placement::Device(0)) };
     }
+}
+
+/// How often this process has called `function`, if the driver is the stand-in, which counts.
+fn calls(function: &CStr) -> Option<u64> {
+    // SAFETY: the names are C strings, and the stand-in exports the symbol with this type.
+    unsafe {
+        let driver = nix::libc::dlopen(c"libcuda.so.1".as_ptr(), nix::libc::RTLD_LAZY);
+        let count: Option<unsafe extern "C" fn(*const c_char) -> u64> =
+            std::mem::transmute(nix::libc::dlsym(driver, c"rucx_stand_in_calls".as_ptr()));
+        count.map(|count| count(function.as_ptr()))
+    }
+}
+
+/// An endpoint from a new worker to itself.
+fn looped(transports: &str) -> Endpoint {
+    let context = Context::new(Config::default().with("TLS", transports).unwrap()).unwrap();
+    let worker = context.worker().unwrap();
+    worker.connect(&worker.address()).unwrap()
+}
+
+/// Connects to the process at the other end of `channel`, over `shm`.
+fn meet(channel: &mut rucx_testkit::Channel) -> Endpoint {
+    let context = Context::new(Config::default().with("TLS", "shm").unwrap()).unwrap();
+    let worker = context.worker().unwrap();
+    let address: String = channel.exchange(&worker.address().to_string());
+    worker.connect(&address.parse().unwrap()).unwrap()
+}
+
+/// Makes GPU 0's context current, as the runtime does, and allocates in it.
+fn allocate_as_a_program(len: usize) -> (sys::Context, u64) {
+    let (context, mut start) = (sys::Context::retain(0).unwrap(), 0);
+    // SAFETY: the context is retained, and the result goes to a writable variable.
+    unsafe { sys::cuCtxPushCurrent_v2(context.raw()).and(sys::cuMemAlloc_v2(&mut start, len)) }
+        .unwrap();
+    (context, start)
+}
+
+/// # Safety
+///
+/// The range must be GPU 0's, and outlive the result.
+unsafe fn on_gpu<'a>(start: u64, len: usize) -> SpanMut<'a> {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        SpanMut::from_raw_parts(
+            ptr::without_provenance_mut(start as usize),
+            len,
+            MemoryKind::Device(0),
+        )
+    }
+}
+
+/// The bytes that arrive when `endpoint` sends `source` to its own worker.
+fn echo(endpoint: &Endpoint, source: Span<'_>) -> Vec<u8> {
+    let receive = endpoint.worker().recv(1, vec![0_u8; source.len()]).start();
+    endpoint.send(1, source).wait(patience()).unwrap();
+    let (result, bytes) = receive.wait(patience());
+    result.map(|_| bytes).unwrap()
+}
+
+#[test]
+fn what_a_synchronous_call_wrote_is_never_read_stale() {
+    require_gpu!();
+    let child = Process::new().spawn((), |_, ()| {
+        const LEN: usize = 64 << 20;
+        let (endpoint, (_context, start)) = (looped("self"), allocate_as_a_program(2 * LEN));
+        // The first round's calls come before rucx has seen the GPU.
+        for value in 1..4 {
+            // SAFETY: both halves are allocated, and are never freed.
+            let tail = unsafe {
+                sys::cuMemsetD8_v2(start, value, LEN).unwrap();
+                sys::cuMemcpyDtoD_v2(start + LEN as u64, start, LEN).unwrap();
+                on_gpu(start + 2 * LEN as u64 - 64, 64).as_span()
+            };
+            assert_eq!(echo(&endpoint, tail), [value; 64]);
+        }
+    });
+    child.join();
+}
+
+#[test]
+fn a_send_waits_for_the_programs_stream() {
+    require_gpu!();
+    let child = Process::new().spawn((), |_, ()| {
+        const LEN: usize = 256 << 20;
+        let (endpoint, (_context, start)) = (looped("self"), allocate_as_a_program(LEN));
+        let mut stream = ptr::null_mut();
+        // SAFETY: the result goes to a writable variable.
+        unsafe { sys::cuStreamCreate(&mut stream, sys::CU_STREAM_NON_BLOCKING) }.unwrap();
+        for value in 1..4 {
+            // SAFETY: the memory and the stream are never freed.
+            let (event, tail) = unsafe {
+                sys::cuMemsetD8Async(start, value, LEN, stream).unwrap();
+                (CudaEvent::record(stream).unwrap(), on_gpu(start + LEN as u64 - 64, 64))
+            };
+            endpoint.send(1, tail).after(Arc::new(event)).wait(patience()).unwrap();
+            let mut bytes = [0_u8; 64];
+            endpoint.worker().recv(1, &mut bytes).wait(patience()).unwrap();
+            assert_eq!(bytes, [value; 64]);
+        }
+    });
+    child.join();
+}
+
+#[test]
+fn many_pieces_of_any_alignment_go_as_a_batch_through_one_open_handle() {
+    const LEN: usize = 4 << 20;
+    let (_, cuda) = require_gpu!();
+    let mut child = Process::new().spawn((), |mut parent, ()| {
+        let (endpoint, cuda) =
+            (meet(&mut parent), Arc::new(Cuda::new().unwrap()) as Arc<dyn Device>);
+        let key = RemoteKey::from_bytes(&parent.recv::<Vec<u8>>()).unwrap();
+        let (source, mut rng) = (pattern::bytes(1, LEN), rucx_testkit::Rng::with_seed(3));
+        for step in [1, 4, 16] {
+            let extent = |_| Extent {
+                offset: (rng.usize(..(LEN - 9000) / step) * step) as u64,
+                len: rng.usize(1..9000 / step) * step,
+            };
+            let extents = Vec::from_iter((0..1000).map(extent));
+            let wanted = extents.iter().flat_map(|it| &source[it.offset as usize..][..it.len]);
+            let wanted = Vec::from_iter(wanted.copied());
+            let mut room = DeviceBuffer::from_slice(&cuda, 0, &vec![0; wanted.len()]).unwrap();
+            let counts = || [c"cuMemcpyAsync", c"cuLaunchKernel"].map(|it| calls(it).unwrap_or(0));
+            let before = counts();
+            endpoint.get_vectored(&mut room, &key, &extents).wait(patience()).unwrap();
+            let [copies, launches] = [0, 1].map(|index| counts()[index] - before[index]);
+            assert!(room.to_vec().unwrap() == wanted);
+            assert!(
+                matches!((copies, launches), (0, 0..=1)) || calls(c"cuLaunchKernel") == Some(0)
+            );
+        }
+        assert_eq!(calls(c"cuIpcOpenMemHandle_v2").unwrap_or(1), 1);
+        parent.send(&endpoint.info().unwrap().counters.by_device_ipc);
+    });
+    let endpoint = meet(&mut child);
+    let mut buffer = DeviceBuffer::from_slice(&cuda, 0, &pattern::bytes(1, LEN)).unwrap();
+    let (context, start) = (endpoint.worker().context(), buffer.span_mut().as_mut_ptr());
+    // SAFETY: the buffer outlives the region.
+    let region =
+        unsafe { context.expose_raw(start, LEN, MemoryKind::Device(0), Access::READ) }.unwrap();
+    child.send(&region.key().to_bytes());
+    assert_eq!(child.recv_while::<u64>(|| _ = endpoint.worker().progress()), 3);
+}
+
+#[test]
+fn a_process_gets_no_context_for_a_peers_gpu_memory_and_reads_it_directly_into_pinned_memory() {
+    const LEN: usize = 1 << 20;
+    let (count, cuda) = require_gpu!();
+    let mut child = Process::new().spawn(count, |mut parent, count: u16| {
+        let (endpoint, mut heap) = (meet(&mut parent), vec![0_u8; LEN]);
+        endpoint.recv(1, &mut heap).wait(patience()).unwrap();
+        pattern::check(&heap, 1);
+        // SAFETY: the result goes to a writable variable.
+        let uninitialised = unsafe { sys::cuDeviceGetCount(&mut 0) }.unwrap_err();
+        assert_eq!(uninitialised.code(), sys::CUDA_ERROR_NOT_INITIALIZED);
+
+        let (_context, mut pinned) = (allocate_as_a_program(1), ptr::null_mut());
+        // SAFETY: the memory is never freed, and is read only after the receive.
+        unsafe {
+            sys::cuMemHostAlloc(&mut pinned, LEN, 0).unwrap();
+            let room = SpanMut::from_raw_parts(pinned.cast(), LEN, MemoryKind::Host);
+            endpoint.recv(2, room).wait(patience()).unwrap();
+            pattern::check(std::slice::from_raw_parts(pinned.cast(), LEN), 2);
+        }
+        assert_eq!(endpoint.info().unwrap().counters.by_device_ipc, 1);
+        for ordinal in 1..count {
+            let (mut flags, mut is_active) = (0, 0);
+            // SAFETY: the results go to writable variables.
+            unsafe { sys::cuDevicePrimaryCtxGetState(ordinal.into(), &mut flags, &mut is_active) }
+                .unwrap();
+            assert_eq!(is_active, 0);
+        }
+    });
+    let endpoint = meet(&mut child);
+    for tag in [1, 2] {
+        let buffer = DeviceBuffer::from_slice(&cuda, 0, &pattern::bytes(tag, LEN)).unwrap();
+        endpoint.send(tag, buffer).wait(patience()).unwrap();
+    }
+    child.join();
+}
+
+#[test]
+fn memory_of_a_second_gpu_and_managed_memory_reach_another_process() {
+    const LEN: usize = (1 << 20) + 1;
+    let (count, cuda) = require_gpu!();
+    let mut child = Process::new().spawn((), |mut parent, ()| {
+        let (endpoint, cuda) =
+            (meet(&mut parent), Arc::new(Cuda::new().unwrap()) as Arc<dyn Device>);
+        for placement in [Placement::Device(0), Placement::Managed(0)] {
+            for tag in [1, 2] {
+                let mut room = DeviceBuffer::placed(&cuda, placement, LEN).unwrap();
+                endpoint.recv(tag, &mut room).wait(patience()).unwrap();
+                pattern::check(&room.to_vec().unwrap(), tag);
+            }
+        }
+    });
+    let endpoint = meet(&mut child);
+    let last = DeviceBuffer::from_slice(&cuda, count - 1, &pattern::bytes(1, LEN)).unwrap();
+    let mut managed = DeviceBuffer::placed(&cuda, Placement::Managed(0), LEN).unwrap();
+    // SAFETY: the CPU may write managed memory, and nothing else uses it.
+    pattern::fill(
+        unsafe { std::slice::from_raw_parts_mut(managed.span_mut().as_mut_ptr(), LEN) },
+        2,
+    );
+    assert!(cuda.dma_buf(managed.span()).is_err());
+    for (tag, buffer) in [(1, &last), (2, &managed), (1, &last), (2, &managed)] {
+        endpoint.send(tag, buffer).wait(patience()).unwrap();
+    }
+    child.join();
+}
+
+#[test]
+fn a_worker_can_be_dropped_after_the_program_has_reset_its_gpu() {
+    require_gpu!();
+    let child = Process::new().spawn((), |_, ()| {
+        for value in 1..3 {
+            let (endpoint, (_context, start)) = (looped("self"), allocate_as_a_program(64));
+            // SAFETY: the memory is not used after the reset, nor is the context current then.
+            unsafe {
+                sys::cuMemsetD8_v2(start, value, 64).unwrap();
+                assert_eq!(echo(&endpoint, on_gpu(start, 64).as_span()), [value; 64]);
+                sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()).unwrap();
+                sys::cuDevicePrimaryCtxReset_v2(0).unwrap();
+            }
+        }
+    });
+    child.join();
 }

@@ -179,6 +179,11 @@ impl Context {
         self.0.services.regions.resolve(id, offset, len, rights)
     }
 
+    /// As [`resolve`](Self::resolve), for all of the region.
+    pub fn resolve_whole(&self, id: RegionId, rights: Access) -> Result<Target> {
+        self.resolve(id, 0, self.0.services.regions.len_of(id)?, rights)
+    }
+
     /// Tells `observer` of each region that is revoked, for as long as it lives.
     pub fn observe_revocations(&self, observer: Weak<dyn RevocationObserver>) {
         self.0.services.regions.observe(observer);

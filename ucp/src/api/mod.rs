@@ -1,6 +1,7 @@
 //! The safe API: thin handles on a [`raw::Core`](crate::raw::Core), for one thread or for many.
 
 mod active;
+mod after;
 mod buffer;
 mod condition;
 mod context;
@@ -18,6 +19,7 @@ mod tag;
 mod worker;
 
 pub use self::active::Message;
+pub use self::after::Deferrable;
 pub use self::buffer::{Operand, RecvBuffer, SendBuffer, Vectored};
 pub use self::condition::Condition;
 pub use self::driver::ProgressThread;
@@ -34,6 +36,7 @@ pub use self::worker::Worker;
 /// The kinds of [`Operation`]. Programs seldom need to name them.
 pub mod kind {
     pub use super::active::{MessageRecv, MessageSend};
+    pub use super::after::After;
     pub use super::endpoint::Close;
     pub use super::rma::{Fetch, Flush, FlushAll, Get, Put, Update};
     pub use super::stream::{StreamRead, StreamReadExact, StreamWrite};

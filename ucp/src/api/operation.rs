@@ -90,6 +90,12 @@ pub struct Operation<K, B = ()> {
     lend: fn(&mut B) -> Data,
 }
 
+impl<K, B> Operation<K, B> {
+    pub(super) fn map_kind<L>(self, map: impl FnOnce(K) -> L) -> Operation<L, B> {
+        Operation { kind: map(self.kind), buffer: self.buffer, lend: self.lend }
+    }
+}
+
 impl<K: Kind> Operation<K> {
     #[inline(always)]
     pub(super) fn bare(kind: K) -> Self {

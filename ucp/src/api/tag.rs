@@ -27,6 +27,12 @@ kind! {
     output (tag, len) -> TagInfo => TagInfo { tag, len }
 }
 
+impl<M: Mode> TagRecv<'_, M> {
+    pub(super) fn selector(&self) -> Selector {
+        self.selector
+    }
+}
+
 kind! {
     /// See [`Matched::recv`].
     MatchedRecv<'a> { message: &'a Matched<M> } on message.worker;

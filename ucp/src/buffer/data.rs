@@ -6,13 +6,14 @@
 use std::fmt;
 use std::mem::transmute;
 use std::ops::Range;
+use std::sync::Arc;
 
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryKind, Span, SpanMut};
 
 use super::pieces::{Piece, Pieces};
 use crate::context::Context;
-use crate::device::Stagers;
+use crate::device::{Event, Stagers};
 
 /// A destination this large would only push everything else out of the cache.
 pub(crate) const STREAMING_STORES_FROM: usize = 8 << 20;
@@ -41,6 +42,8 @@ enum Layout {
     Contiguous(Span<'static>),
     Vectored(Box<Pieces<Span<'static>>>, usize, MemoryKind),
     Packed(Box<dyn Packer>, usize),
+    /// It turns into its data once the event has happened.
+    After(Box<(Data, Arc<dyn Event>)>, usize),
 }
 
 /// What a worker needs to move any [`Data`].
@@ -128,7 +131,7 @@ impl Data {
     ///
     /// # Panics
     ///
-    /// If one of them is packed.
+    /// If one of them is packed, or waits for an event.
     pub fn concat(parts: impl IntoIterator<Item = Self>) -> Self {
         let parts = parts.into_iter();
         let mut spans = Vec::with_capacity(parts.size_hint().0);
@@ -136,7 +139,9 @@ impl Data {
             match part.0 {
                 Layout::Contiguous(span) => spans.push(span),
                 Layout::Vectored(pieces, ..) => spans.extend(pieces.list),
-                Layout::Packed(..) => panic!("packed data cannot be a piece of a vector"),
+                _ => panic!(
+                    "data that is packed or waits for an event cannot be a piece of a vector"
+                ),
             }
         }
         Self::vectored(spans)
@@ -148,12 +153,37 @@ impl Data {
         Self(Layout::Packed(packer, len))
     }
 
+    /// The same data, which a send, a put or a get leaves alone until `event` has happened. A
+    /// receive refuses it; see [`Core::tag_recv_after`](crate::raw::Core::tag_recv_after).
+    #[must_use]
+    pub fn after(self, event: Arc<dyn Event>) -> Self {
+        let len = self.len();
+        Self(Layout::After(Box::new((self, event)), len))
+    }
+
+    /// Whether it waits for no event any more.
+    #[inline(always)]
+    pub(crate) fn is_ready(&mut self) -> Result<bool> {
+        if matches!(self.0, Layout::After(..)) { self.poll_event() } else { Ok(true) }
+    }
+
+    #[cold]
+    fn poll_event(&mut self) -> Result<bool> {
+        while let Layout::After(waiting, _) = &mut self.0 {
+            if !waiting.1.is_done()? {
+                return Ok(false);
+            }
+            *self = std::mem::replace(&mut waiting.0, Self::empty());
+        }
+        Ok(true)
+    }
+
     /// The length in bytes.
     #[inline(always)]
     pub fn len(&self) -> usize {
         match &self.0 {
             Layout::Contiguous(span) => span.len(),
-            Layout::Vectored(_, len, _) | Layout::Packed(_, len) => *len,
+            Layout::Vectored(_, len, _) | Layout::Packed(_, len) | Layout::After(_, len) => *len,
         }
     }
 
@@ -168,7 +198,7 @@ impl Data {
         match &self.0 {
             Layout::Contiguous(span) => span.kind(),
             Layout::Vectored(_, _, kind) => *kind,
-            Layout::Packed(..) => MemoryKind::Host,
+            Layout::Packed(..) | Layout::After(..) => MemoryKind::Host,
         }
     }
 
@@ -179,6 +209,28 @@ impl Data {
             Layout::Contiguous(span) if span.kind() == MemoryKind::Host => Some(span),
             _ => None,
         }
+    }
+
+    /// The data as one range of any memory, if it is that.
+    #[inline]
+    pub(crate) fn as_contiguous(&self) -> Option<Span<'static>> {
+        if let Layout::Contiguous(span) = self.0 { Some(span) } else { None }
+    }
+
+    /// Its ranges. Packed data has none.
+    pub(crate) fn pieces(&self) -> &[Span<'static>] {
+        match &self.0 {
+            Layout::Contiguous(span) => std::slice::from_ref(span),
+            Layout::Vectored(pieces, ..) => &pieces.list,
+            Layout::Packed(..) | Layout::After(..) => &[],
+        }
+    }
+
+    /// What is left of the range that holds the byte at `position`.
+    pub(crate) fn piece_at(&mut self, position: usize) -> Option<Span<'static>> {
+        let mut found = None;
+        self.walk(position..self.len(), |piece| Ok(found.replace(piece).is_some())).ok()?;
+        found
     }
 
     /// As [`as_host`](Self::as_host). A hot path that takes data apart with this, and rebuilds it
@@ -205,11 +257,7 @@ impl Data {
 
     /// Whether an adapter has registered all of it, so that it needs no staging even on a device.
     pub(crate) fn is_attached(&self) -> bool {
-        match &self.0 {
-            Layout::Contiguous(span) => span.is_attached(),
-            Layout::Vectored(pieces, ..) => pieces.list.iter().all(Span::is_attached),
-            Layout::Packed(..) => false,
-        }
+        !self.is_packed() && self.pieces().iter().all(Span::is_attached)
     }
 
     /// Visits the pieces of `range` until `visit` says no. Packed data has none.
@@ -230,6 +278,9 @@ impl Data {
                 Ok(())
             }
             Layout::Packed(..) => Ok(()),
+            Layout::After(..) => {
+                Err(Error::new(Status::InvalidParam, "this receive cannot wait for an event"))
+            }
         }
     }
 
@@ -266,6 +317,9 @@ impl Data {
                 return Ok(len);
             }
             _ => {
+                if rest.start == 0 {
+                    scratch.stagers.prepare(self.pieces())?;
+                }
                 // SAFETY: the stagers are settled before an operation on device memory completes.
                 let staged = unsafe {
                     scratch.stagers.read(kind, owner, rest, true, &mut |offset, len, visit| {
@@ -331,6 +385,9 @@ impl Data {
             let fragment = room(&mut scratch.bounce, len);
             SpanMut::from(&mut *fragment).copy_from(source.part(0, len))?;
             return packer.unpack(offset, fragment);
+        }
+        if offset == 0 && self.kind() != MemoryKind::Host {
+            scratch.stagers.prepare(self.pieces())?;
         }
         let mut done = 0;
         self.walk(offset..offset + len, |piece| {

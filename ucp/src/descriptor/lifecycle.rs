@@ -179,7 +179,7 @@ impl State {
 
     /// Frees a message that has been received, unless the receive still waits for its data.
     #[inline(always)]
-    pub(super) fn free_unless_awaited(&mut self, id: MessageId) {
+    pub(crate) fn free_unless_awaited(&mut self, id: MessageId) {
         if self
             .store
             .messages

@@ -157,7 +157,7 @@ impl State {
     }
 
     /// Starts a receive on a kept message that it has matched.
-    pub(super) fn bind_to_descriptor(&mut self, uct: &mut Uct, id: RequestId, message: MessageId) {
+    pub(crate) fn bind_to_descriptor(&mut self, uct: &mut Uct, id: RequestId, message: MessageId) {
         self.traces.name_of(message).into_iter().for_each(|name| self.traces.matched(id, name));
         let Some(descriptor) = self.store.messages.get_mut(message.0) else { return };
         let (endpoint, tag, len, data_state) = (

@@ -4,12 +4,13 @@
 use std::ptr::NonNull;
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{MemoryKind, RemoteKey, Span, SpanMut};
+use rucx_uct::{MemoryKind, Span, SpanMut};
 
 use crate::buffer::pool::Block;
 use crate::credit::balance::ENVELOPE;
 use crate::ids::{EndpointId, MessageId, RequestId};
 use crate::request::receipt::Receipt;
+use crate::rndv::source::Source;
 
 /// A tagged message up to this length lies in its record.
 pub(super) const INLINE: usize = 24;
@@ -119,7 +120,7 @@ pub(crate) struct RecvDescriptor {
     /// The receive that matched it while it was arriving.
     pub(crate) receiver: RequestId,
     /// Where the sender lets its data be read.
-    pub(crate) source: Option<Box<(RemoteKey, u64)>>,
+    pub(crate) source: Option<Box<Source>>,
     pub(super) body: Body,
 }
 

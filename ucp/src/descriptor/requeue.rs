@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Core as Uct, MemoryKind, RemoteKey, SpanMut};
+use rucx_uct::{Core as Uct, MemoryKind, SpanMut};
 
 use super::record::{Class, DataState, RecvDescriptor};
 use crate::buffer::data::Data;
@@ -16,6 +16,7 @@ use crate::ids::{EndpointId, MessageId, RequestId};
 use crate::request::outcome::Outcome;
 use crate::request::receipt::{ACTIVE, DIALLED, KIND_BITS, Receipt, STREAM, TAGGED};
 use crate::request::record::{CompletionTarget, Purpose, Request, Role, Stage};
+use crate::rndv::source::Source;
 use crate::worker::event::Event;
 use crate::worker::state::{Core, State};
 
@@ -214,7 +215,9 @@ impl State {
         let (receipt, word, len) = (request.receipt, request.word, request.len);
         let (endpoint, sender, stage) = (request.endpoint, request.peer, request.stage);
         let extra = request.extra();
-        let source = extra.key.clone().zip(extra.extents.list.first().map(|it| it.offset));
+        // The store is not pinned, so no device could read into it.
+        let offset = extra.extents.list.first().map(|extent| extent.offset);
+        let source = extra.key.clone().zip(offset).map(|(key, offset)| Source::Region(key, offset));
         let block = match self.store.pool.take(len) {
             Ok(block) => block,
             Err(error) => return self.requeue_as_truncated(uct, id, &error),
@@ -251,7 +254,7 @@ impl State {
         uct: &mut Uct,
         rts: MessageId,
         block: Block,
-        (sender, source): (u64, Option<(RemoteKey, u64)>),
+        (sender, source): (u64, Option<Source>),
     ) {
         let Some(descriptor) = self.store.messages.get_mut(rts.0) else { return };
         let is_active = descriptor.class == Class::Active;

@@ -41,7 +41,7 @@ impl Allocation {
     pub(super) fn span(&self) -> SpanMut<'_> {
         let Block { device, start, len, placement } = &self.0;
         let kind = match *placement {
-            Placement::Device(ordinal) => MemoryKind::Device(ordinal),
+            Placement::Device(ordinal) | Placement::Managed(ordinal) => MemoryKind::Device(ordinal),
             Placement::Staging => MemoryKind::Host,
         };
         // SAFETY: the device allocated this range, and no reference to it is ever made.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rucx_ucs::{Config, Result};
+use rucx_ucs::{Config, Error, Result, Status};
 use rucx_uct::{Span, SpanMut};
 
 use super::allocation::Allocation;
@@ -20,9 +20,12 @@ pub struct DeviceBuffer {
 }
 
 impl DeviceBuffer {
-    /// `len` bytes on the accelerator with this ordinal, with whatever they last held.
-    pub fn new(device: &Arc<dyn Device>, ordinal: u16, len: usize) -> Result<Self> {
-        Ok(Self { memory: Allocation::new(device, len, Placement::Device(ordinal))?, ordinal })
+    /// `len` bytes on an accelerator, with whatever they last held.
+    pub fn placed(device: &Arc<dyn Device>, placement: Placement, len: usize) -> Result<Self> {
+        let (Placement::Device(ordinal) | Placement::Managed(ordinal)) = placement else {
+            return Err(Error::new(Status::InvalidParam, "a device buffer is not staging memory"));
+        };
+        Ok(Self { memory: Allocation::new(device, len, placement)?, ordinal })
     }
 
     /// A copy of `bytes` on the accelerator with this ordinal.

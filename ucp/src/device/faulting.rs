@@ -65,7 +65,7 @@ unsafe impl Device for FaultingDevice {
 
     fn allocate(&self, len: NonZeroUsize, placement: Placement) -> Result<NonNull<u8>> {
         let protection = match placement {
-            Placement::Device(_) => ProtFlags::PROT_NONE,
+            Placement::Device(_) | Placement::Managed(_) => ProtFlags::PROT_NONE,
             Placement::Staging => ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
         };
         // SAFETY: the kernel chooses the address, so no existing mapping is touched.

@@ -32,7 +32,8 @@ use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{DmaBuf, MemoryKind, Span};
+pub use rucx_uct::DmaBuf;
+use rucx_uct::{MemoryKind, Span};
 
 pub use self::buffer::DeviceBuffer;
 pub use self::copier::Copier;
@@ -44,7 +45,7 @@ pub use self::ipc::{Export, Import};
 pub(crate) use self::slot::DeviceSlot;
 pub(crate) use self::stager::Stagers;
 pub use self::staging::StagingBuffer;
-pub(crate) use self::writer::SharedWriters;
+pub(crate) use self::writer::{SharedWriters, Writers};
 
 /// Where an allocation is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +53,8 @@ pub(crate) use self::writer::SharedWriters;
 pub enum Placement {
     /// On the accelerator with this ordinal.
     Device(u16),
+    /// Likewise, but the CPU can touch it too, as with `cudaMallocManaged`.
+    Managed(u16),
     /// In host memory that copies to and from the device are fast with: pinned, as a rule.
     Staging,
 }
@@ -66,6 +69,12 @@ pub enum Direction {
     ToDevice,
     /// From device memory, which may be [imported](Device::import), to device memory.
     OnDevice,
+}
+
+impl Direction {
+    pub(crate) fn from_device_to(kind: MemoryKind) -> Self {
+        if kind == MemoryKind::Host { Self::ToHost } else { Self::OnDevice }
+    }
 }
 
 /// One copy of a batch.
@@ -163,9 +172,10 @@ pub unsafe trait Device: fmt::Debug + Send + Sync {
         Err(Status::Unsupported.into())
     }
 
-    /// The dma-buf with which an adapter can register this device memory.
-    fn dma_buf(&self, _memory: Span<'_>) -> Result<DmaBuf> {
-        Err(Status::Unsupported.into())
+    /// The dma-buf with which an adapter can register this device memory. With none, the adapter is
+    /// given its address. After an error it is not asked.
+    fn dma_buf(&self, _memory: Span<'_>) -> Result<Option<DmaBuf>> {
+        Ok(None)
     }
 }
 
@@ -222,6 +232,12 @@ pub fn check_owner(device: &dyn Device, span: Span<'_>) -> Result<()> {
         device.name()
     );
     Err(Error::new(Status::InvalidParam, cause))
+}
+
+/// Makes device memory fit for queues, peers and adapters to use.
+pub(crate) fn prepare(device: &dyn Device, memory: Span<'_>) -> Result<()> {
+    check_owner(device, memory)?;
+    if memory.is_empty() { Ok(()) } else { device.prepare(memory.as_ptr()) }
 }
 
 /// The back end that tests run on: a [`FaultingDevice`], or the GPUs if `RUCX_TEST_DEVICE` is `cuda`.

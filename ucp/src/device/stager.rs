@@ -129,6 +129,15 @@ impl Stagers {
         self.writers.get_or_insert_with(|| Arc::new(SharedWriters::new(&self.device, self.timeout)))
     }
 
+    /// [Prepares](Device::prepare) an operation's buffer. A region's was prepared when it was exposed.
+    pub(crate) fn prepare(&self, pieces: &[Span<'_>]) -> Result<()> {
+        let is_new = |it: &&Span<'_>| it.kind() != MemoryKind::Host && !it.is_in_region();
+        pieces
+            .iter()
+            .filter(is_new)
+            .try_for_each(|&piece| super::prepare(&**self.device.get()?, piece))
+    }
+
     /// See [`Reader::read`], whose safety condition applies.
     pub(crate) unsafe fn read(
         &mut self,

@@ -89,6 +89,7 @@ impl SharedWriters {
             open: Vec::new(),
             imports: Vec::new(),
             tickets: Tickets::default(),
+            peers_writes: 0,
             batches: 0,
             failed: None,
             is_failure_new: false,
@@ -116,6 +117,8 @@ pub(crate) struct Writers {
     /// What unfinished copies read, each with the last ticket that does.
     imports: Vec<(Import, u64)>,
     tickets: Tickets,
+    /// The tickets from here on are not for a region.
+    peers_writes: u64,
     /// How many have been started since the devices were last idle.
     batches: u32,
     /// Operations share a queue, so a failure concerns all the tickets that were unfinished.
@@ -208,6 +211,18 @@ impl Writers {
         }
         self.start();
         self.tickets.finished < self.tickets.taken
+    }
+
+    /// Notes that the copies so far include some into regions.
+    pub(crate) fn note_peers_writes(&mut self) {
+        self.peers_writes = self.tickets.taken;
+    }
+
+    /// Waits for the copies into regions.
+    pub(crate) fn settle_for_peers(&mut self) {
+        if self.tickets.finished < self.peers_writes {
+            self.settle();
+        }
     }
 
     /// Waits for every copy.

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Core as Uct, RemoteKey, Span};
+use rucx_uct::{Core as Uct, Span};
 use zerocopy::transmute;
 
 use super::assembly::{Assembly, Destination};
@@ -13,6 +13,7 @@ use crate::endpoint::close_state::Unmatched;
 use crate::ids::{EndpointId, RequestId};
 use crate::request::receipt::Receipt;
 use crate::request::record::Stage;
+use crate::rndv::source::Source;
 use crate::trace::Envelope;
 use crate::wire;
 use crate::worker::event::Event;
@@ -54,7 +55,7 @@ impl State {
         if key_len > 0 {
             let key = &mut [0; MAX_KEY][..key_len];
             bytes = wire::split_into(bytes, key)?;
-            source = Some((RemoteKey::from_bytes(key)?, start.offset));
+            source = Some(Source::unpack(&start, key)?);
         }
         let len = header_len + if is_rndv { 0 } else { start.len };
         let is_tagged = class == Class::Tagged;

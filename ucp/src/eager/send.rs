@@ -156,15 +156,17 @@ impl State {
         if is_first {
             let is_large = len >= self.transports[route.transport].rendezvous_from
                 || len >= owner.tx_credits.eager_below();
-            let source =
-                if mode == SendMode::Eager { None } else { self.direct_source(uct, route, id) };
+            let source = if mode == SendMode::Eager {
+                None
+            } else {
+                self.direct_source(uct, (endpoint, route), id)
+            };
             let is_rndv = mode == SendMode::Rendezvous
                 || mode != SendMode::Eager && (is_large || source.is_some());
             start.sender = if is_rndv || mode == SendMode::Synchronous { id.to_bits() } else { 0 };
             start.is_rndv = is_rndv.into();
-            if let Some((source, offset)) = source {
-                key = source.to_bytes();
-                (start.offset, start.key_len) = (offset, key.len() as u32);
+            if let Some(source) = source {
+                key = source.pack(&mut start);
             }
         }
 

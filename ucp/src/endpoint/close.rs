@@ -251,6 +251,7 @@ impl State {
         let loss = (endpoint.rma.has_lost_data || has_unsent).then(|| error.clone());
         let is_cut_short = !endpoint.messages.is_empty();
         (endpoint.route, endpoint.dialling, endpoint.address) = (None, None, None);
+        endpoint.ipc = None;
         endpoint.clear_queues();
         let (claim, closer, has_requests) =
             (endpoint.claim, endpoint.closer, endpoint.requests > 0);

@@ -1,6 +1,7 @@
 //! Lanes: the uct endpoints of a ucp endpoint.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use rucx_uct::EndpointId as LaneId;
 
@@ -32,6 +33,8 @@ pub(crate) struct Lane {
     /// As a target: the last operation that was refused, and whether the next flush knows of one.
     pub(crate) refused: u64,
     pub(crate) has_reported_fault: bool,
+    /// As a target: the writers' tickets for its puts that no `SYNC` has seen end.
+    pub(crate) device_writes: Range<u64>,
 }
 
 /// The lanes, by the index of their id.
@@ -74,6 +77,7 @@ impl Lanes {
             confirmed: 0,
             refused: 0,
             has_reported_fault: false,
+            device_writes: 0..0,
         });
     }
 

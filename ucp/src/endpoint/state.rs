@@ -17,6 +17,7 @@ use crate::credit::balance::{RxCredits, TxCredits};
 use crate::eager::assembly::Assembly;
 use crate::ids::RequestId;
 use crate::info::Counters;
+use crate::ipc::state::Ipc;
 use crate::request::record::{Role, Stage};
 use crate::rma::state::Accesses;
 use crate::stream::state::Stream;
@@ -63,6 +64,7 @@ pub(crate) struct Endpoint {
     /// Transfers that the other side is ready for.
     pub(crate) bulk: LazyBox<Queue<RequestId>>,
     pub(crate) rma: Accesses,
+    pub(crate) ipc: Option<Box<Ipc>>,
     pub(crate) stream: LazyBox<Stream>,
     /// The message that is arriving in fragments.
     pub(crate) assembly: Option<Assembly>,
@@ -113,6 +115,7 @@ impl Endpoint {
             last_serial: 0,
             bulk: LazyBox::default(),
             rma: Accesses::default(),
+            ipc: None,
             stream: LazyBox::default(),
             assembly: None,
             is_scheduled: false,

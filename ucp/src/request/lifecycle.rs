@@ -272,9 +272,14 @@ impl State {
     fn release_resources(&mut self, id: RequestId) {
         let Some(request) = self.requests.get_mut(id) else { return };
         let data = std::mem::replace(&mut request.data, Data::empty());
-        let mut error = None;
-        if data.kind() != MemoryKind::Host {
-            error = self.scratch.stagers.settle().err();
+        let (stagers, mut error) = (&mut self.scratch.stagers, None);
+        let is_read_by_device = request.extra.as_ref().is_some_and(|it| it.plan.is_read_by_device);
+        match request.role {
+            // Waiting for later copies too would keep them from gathering.
+            _ if is_read_by_device && request.holds == 0 => {}
+            _ if !is_read_by_device && data.kind() == MemoryKind::Host => {}
+            Role::Recv | Role::StreamRecv(_) | Role::Get => error = stagers.settle().err(),
+            _ => stagers.settle_reads(),
         }
         if request.role == Role::Recv && request.len > data.len() {
             error = error.or(Some(
@@ -297,7 +302,9 @@ impl State {
     pub(crate) fn spread_device_failure(&mut self) {
         let Some(error) = self.scratch.stagers.take_failure() else { return };
         let may_have_written = |it: &&mut Request| {
-            it.data.kind() != MemoryKind::Host && (it.len > 0 || !it.is_untouched())
+            // Those that the device reads for learn of a failure by their ticket.
+            let is_staged = it.extra.as_ref().is_none_or(|extra| !extra.plan.is_read_by_device);
+            is_staged && it.data.kind() != MemoryKind::Host && (it.len > 0 || !it.is_untouched())
         };
         for request in self.requests.all_live().filter(may_have_written) {
             request.error.get_or_insert_with(|| error.clone());

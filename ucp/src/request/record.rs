@@ -7,6 +7,7 @@ use super::completion::CompletionPtr;
 use super::receipt::Receipt;
 use crate::buffer::data::Data;
 use crate::buffer::pieces::{Extent, Pieces};
+use crate::device::Export;
 use crate::eager::mode::SendMode;
 use crate::ids::{EndpointId, MessageId, RequestId};
 use crate::rma::state::Plan;
@@ -111,6 +112,8 @@ pub(crate) struct Extra {
     /// A registration of the buffer for this operation alone.
     pub(crate) registration: Option<Region>,
     pub(crate) key: Option<RemoteKey>,
+    /// What a receive reads in place of a key's region.
+    pub(crate) export: Option<Box<Export>>,
     pub(crate) extents: Pieces<Extent>,
     pub(crate) atomic: Option<(RemoteKey, u64, AtomicOp, Width)>,
     pub(crate) target: Option<Target>,

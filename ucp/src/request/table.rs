@@ -129,7 +129,7 @@ impl Requests {
             extra.extents.clear();
             extra.extents.list.shrink_to(4096);
             (extra.registration, extra.key, extra.atomic, extra.target) = (None, None, None, None);
-            extra.plan = Plan::default();
+            (extra.export, extra.plan) = (None, Plan::default());
             self.spare.push(extra);
         }
     }

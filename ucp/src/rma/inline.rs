@@ -59,7 +59,7 @@ impl Core {
             self.state.transports[route.transport].method_for(&mut self.uct, route.lane, key);
         let is_clear = match method {
             Method::Mapped | Method::Native => endpoint.rma.is_clear_for_native(),
-            Method::Emulated => endpoint.control.is_empty() && endpoint.rma.is_clear_for(path),
+            _ => endpoint.control.is_empty() && endpoint.rma.is_clear_for(path),
         };
         if is_clear && method == Method::Mapped {
             self.state.bound_keys.set(id, key, self.uct.mapped(route.lane, key));
@@ -101,9 +101,9 @@ impl Core {
         key: &RemoteKey,
         offset: u64,
     ) -> Option<RequestId> {
-        let data = data.span();
+        let (data, path) = (data.span(), Paths::of_put(key));
         let (len, (Route { lane, transport, .. }, method)) =
-            (data.len(), self.inline_method(id, key, Paths::ORDERED)?);
+            (data.len(), self.inline_method(id, key, path)?);
         let transport = &self.state.transports[transport];
         if method != Method::Emulated {
             let is_worth_copying = !transport.has_adapter || len < ZCOPY_FROM;
@@ -115,7 +115,7 @@ impl Core {
         let range = wire::Range::new(key, offset, len);
         let request = self.send_one_way(id, lane, wire::PUT, &[range.as_bytes().into(), data])?;
         self.state.lanes.get_mut(lane)?.bulk_bytes += len as u64;
-        self.state.note_emulated(id, Paths::ORDERED).bytes_put += len as u64;
+        self.state.note_emulated(id, path).bytes_put += len as u64;
         Some(request)
     }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use rucx_ucs::Error;
-use rucx_uct::{Access, Target};
+use rucx_uct::{Access, MemoryKind, RemoteKey, Target};
 
 use crate::collections::queue::Queue;
 use crate::ids::RequestId;
@@ -39,6 +39,8 @@ pub(crate) struct Plan {
     pub(crate) must_emulate: bool,
     /// The adapter cannot use the buffer where it lies.
     pub(crate) must_copy: bool,
+    /// A device copies from the peer's memory to the buffer, and holds the request meanwhile.
+    pub(crate) is_read_by_device: bool,
 }
 
 impl Plan {
@@ -52,6 +54,8 @@ pub(crate) enum Method {
     Mapped,
     Native,
     Emulated,
+    /// The side that owns the destination has its device read the source.
+    Ipc,
 }
 
 /// A set of the paths by which accesses reach the target.
@@ -63,9 +67,15 @@ impl Paths {
     pub(crate) const NATIVE: Self = Self(1);
     /// Messages on the main connection that the target acts on as they arrive.
     pub(crate) const ORDERED: Self = Self(2);
-    /// Striped puts, and gets that the target answers at its leisure.
+    /// Puts that are striped or that a device carries out, and gets that the target answers at its leisure.
     pub(crate) const UNORDERED: Self = Self(4);
     pub(crate) const ALL: Self = Self(7);
+
+    /// The path of a put that is one message on the main connection.
+    #[inline(always)]
+    pub(crate) fn of_put(key: &RemoteKey) -> Self {
+        if key.kind() == MemoryKind::Host { Self::ORDERED } else { Self::UNORDERED }
+    }
 
     #[inline(always)]
     pub(crate) fn has(self, other: Self) -> bool {
@@ -82,7 +92,7 @@ impl Paths {
 pub(crate) struct Resolved {
     pub(super) region: [u8; 16],
     pub(super) rights: Access,
-    pub(super) target: Target,
+    pub(crate) target: Target,
 }
 
 /// What a target spends on one request for `count` extents, in units of an extent.

@@ -12,20 +12,24 @@ use rucx_uct::{
 use zerocopy::IntoBytes;
 
 use super::state::{GET_WINDOW, Resolved, weight_of};
-use crate::buffer::data::{Data, store, unbound};
+use crate::buffer::data::{Data, unbound};
 use crate::buffer::pieces::{Extent, Piece};
 use crate::endpoint::control::Control;
 use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
 use crate::request::record::{CompletionTarget, Request, Role, Stage};
 use crate::wire;
+use crate::worker::devices::Waiter;
 use crate::worker::state::State;
 
 /// Gets that were given up no longer count at the initiator, so the target allows for more than the window.
 const MAX_SERVING: usize = 64 * GET_WINDOW;
 impl State {
     /// Copies a message's extents into `self.extents`, and returns their total length and the rest.
-    fn read_extents<'a>(&mut self, payload: Span<'a>) -> Result<(wire::Vector, usize, Span<'a>)> {
+    pub(crate) fn read_extents<'a>(
+        &mut self,
+        payload: Span<'a>,
+    ) -> Result<(wire::Vector, usize, Span<'a>)> {
         let (vector, rest) = wire::split::<wire::Vector>(payload)?;
         if vector.count == 0 || vector.count as usize > rest.len() / size_of::<Extent>() {
             return Err(wire::violation("a list of extents that is not there"));
@@ -55,7 +59,7 @@ impl State {
 
     /// Checks `self.extents` against a region. They are then relative to its start, as the target is.
     #[inline]
-    fn resolve_extents(&mut self, region: [u8; 16], rights: Access) -> Result<Resolved> {
+    pub(crate) fn resolve_extents(&mut self, region: [u8; 16], rights: Access) -> Result<Resolved> {
         let end =
             self.extents.iter().map(|extent| extent.offset.saturating_add(extent.len as u64)).max();
         self.resolve(region, end.unwrap_or(0), rights)
@@ -74,27 +78,14 @@ impl State {
             return Err(wire::violation("a put whose extents and bytes differ in length"));
         }
         let written = self.resolve_extents(vector.region, Access::WRITE).and_then(|resolved| {
-            let written = resolved.target.write(|mut region| {
-                let mut position = 0;
-                let stored = self.extents.iter().try_for_each(|extent| {
-                    let destination =
-                        region.reborrow().slice(extent.offset as usize, extent.len)?;
-                    position += extent.len;
-                    // SAFETY: the stagers are settled below, while the region is still there.
-                    unsafe {
-                        store(
-                            &mut self.scratch,
-                            destination,
-                            bytes.part(position - extent.len, extent.len),
-                            vector.flags & wire::HUGE != 0,
-                        )
+            let written = resolved.target.write(|region| match region.kind() {
+                MemoryKind::Device(ordinal) => self.stage_put(lane, ordinal, region, bytes),
+                _ => scatter(&self.extents, region, bytes, |mut destination, source| {
+                    match vector.flags & wire::HUGE != 0 && source.len() >= 4096 {
+                        true => destination.stream_from(source),
+                        false => destination.copy_from(source),
                     }
-                });
-                if region.kind() == MemoryKind::Host {
-                    stored
-                } else {
-                    self.scratch.stagers.settle().and(stored)
-                }
+                }),
             });
             self.last_resolved = Some(resolved);
             written
@@ -105,8 +96,27 @@ impl State {
         Ok(())
     }
 
+    /// Does not wait for the device, so that a put's fragments overlap and go to it in batches.
+    #[inline(never)]
+    fn stage_put(
+        &mut self,
+        lane: LaneId,
+        ordinal: u16,
+        region: SpanMut<'_>,
+        bytes: Span<'_>,
+    ) -> Result<()> {
+        self.watch_revocations();
+        let extents = std::mem::take(&mut self.extents);
+        let staged = self.write_behind(lane, |writers| {
+            // SAFETY: revoking the region waits for the writers.
+            scatter(&extents, region, bytes, |to, from| unsafe { writers.write(ordinal, to, from) })
+        });
+        self.extents = extents;
+        staged
+    }
+
     /// Reports a refusal once: to the operation's request if that waits, and otherwise to the next flush.
-    fn refuse(
+    pub(crate) fn refuse(
         &mut self,
         uct: &mut Uct,
         endpoint: EndpointId,
@@ -139,7 +149,33 @@ impl State {
         word: u64,
         written: u64,
     ) {
-        self.lanes.get_mut(lane).into_iter().for_each(|lane| lane.has_reported_fault = false);
+        let Some(state) = self.lanes.get_mut(lane) else { return };
+        state.has_reported_fault = false;
+        if !state.device_writes.is_empty() {
+            let tickets = state.device_writes.clone();
+            return self.await_copies(tickets, Waiter::Sync(endpoint, lane, word, written));
+        }
+        self.send_control(uct, endpoint, Control::new(wire::SYNCED, word, &written).on(lane));
+    }
+
+    /// Answers a `SYNC` that has waited for a device's copies, up to the ticket `end`.
+    pub(crate) fn on_writes_ended(
+        &mut self,
+        uct: &mut Uct,
+        (endpoint, lane): (EndpointId, LaneId),
+        end: u64,
+        (word, written): (u64, u64),
+        result: Result<()>,
+    ) {
+        let Some(state) = self.lanes.get_mut(lane) else { return };
+        state.device_writes.start = state.device_writes.start.max(end);
+        if let Err(error) = result {
+            rucx_ucs::log!(warn, %error, "a peer's put has not reached device memory");
+            // The first is for a put that waits, and the second for those that only a flush confirms.
+            let fault = Control::new(wire::FAULT, word, &i64::from(error.status().code()));
+            self.send_control(uct, endpoint, Control::reply(word, error.status(), 0).on(lane));
+            self.send_control(uct, endpoint, fault.on(lane));
+        }
         self.send_control(uct, endpoint, Control::new(wire::SYNCED, word, &written).on(lane));
     }
 
@@ -187,6 +223,7 @@ impl State {
     fn apply_on_device(&mut self, memory: SpanMut<'_>, op: AtomicOp, width: Width) -> Result<u64> {
         let _turn = self.context.lock_device_atomics();
         let (stagers, source, mut word) = (&mut self.scratch.stagers, memory.as_span(), 0_u64);
+        stagers.settle()?;
         let mut copy = SpanMut::from(word.as_mut_bytes());
         // SAFETY: nothing is read ahead.
         copy.copy_from(unsafe {
@@ -329,4 +366,19 @@ impl State {
         self.note_handoff(lane, handoff, RequestId::NONE);
         Ok(len)
     }
+}
+
+/// Has `copy` store `bytes` in the `extents` of `region`, one after the other.
+#[inline(always)]
+fn scatter(
+    extents: &[Extent],
+    mut region: SpanMut<'_>,
+    bytes: Span<'_>,
+    mut copy: impl FnMut(SpanMut<'_>, Span<'_>) -> Result<()>,
+) -> Result<()> {
+    let mut position = 0;
+    extents.iter().try_for_each(|&Extent { offset, len }| {
+        position += len;
+        copy(region.reborrow().slice(offset as usize, len)?, bytes.part(position - len, len))
+    })
 }

@@ -36,14 +36,19 @@ impl State {
         let (transport, extra) = (&self.transports[route.transport], request.extra.as_ref()?);
         match transport.method_for(uct, route.lane, extra.key.as_ref()?) {
             _ if extra.plan.must_emulate => return None,
-            Method::Emulated => return None,
             Method::Mapped => return Some(Method::Mapped),
             Method::Native => {}
+            _ => return None,
         }
-        let is_direct =
-            || request.role == Role::Get && transport.has_adapter && request.data.is_attached();
-        (request.role == Role::Put || request.data.is_in_place() || is_direct())
-            .then_some(Method::Native)
+        if request.role == Role::Put || request.data.is_in_place() {
+            return Some(Method::Native);
+        }
+        // An adapter can read into device memory only where that is registered.
+        if transport.has_adapter && !extra.plan.must_copy && !request.data.is_attached() {
+            self.prepare_for_adapter(&transport.domain.clone(), id).ok()?;
+        }
+        let is_attached = self.requests.live(id)?.data.is_attached();
+        (self.transports[route.transport].has_adapter && is_attached).then_some(Method::Native)
     }
 
     /// Chooses the method of a put or a get, and waits until the last fence allows it.
@@ -53,22 +58,34 @@ impl State {
         endpoint: EndpointId,
         id: RequestId,
     ) -> Result<Method> {
-        let method = self.native_method(uct, endpoint, id).unwrap_or(Method::Emulated);
-        let (role, len) = self
-            .requests
-            .live(id)
-            .map(|request| (request.role, request.end))
-            .ok_or_else(blocked)?;
-        let mut path = Paths::NATIVE;
-        if method == Method::Emulated {
-            self.consider_striping(uct, endpoint, len);
-            // Stripes that are still connecting may join in halfway.
-            let may_stripe = len >= STRIPE_FROM && self.endpoint(endpoint)?.lanes.len() > 2;
-            path = if role == Role::Get || may_stripe { Paths::UNORDERED } else { Paths::ORDERED };
+        let method = match self.native_method(uct, endpoint, id) {
+            Some(method) => method,
+            None if self.goes_by_ipc(uct, endpoint, id)? => Method::Ipc,
+            None => Method::Emulated,
+        };
+        let request = self.requests.live(id).ok_or_else(blocked)?;
+        let (role, len, extra) = (request.role, request.end, request.extra());
+        let mut path = extra.key.as_ref().map_or(Paths::ORDERED, Paths::of_put);
+        match method {
+            Method::Mapped | Method::Native => path = Paths::NATIVE,
+            Method::Ipc => {
+                // The source of a put is lent until its target has read it.
+                extra.plan.wants_answer |= role == Role::Put;
+                path = Paths::UNORDERED;
+            }
+            Method::Emulated => {
+                self.consider_striping(uct, endpoint, len);
+                // Stripes that are still connecting may join in halfway.
+                let may_stripe = len >= STRIPE_FROM && self.endpoint(endpoint)?.lanes.len() > 2;
+                if role == Role::Get || may_stripe {
+                    path = Paths::UNORDERED;
+                }
+            }
         }
         self.pass_fence(uct, endpoint, id, path)?;
-        self.endpoints.get_mut(endpoint.0).ok_or_else(blocked)?.counters.emulated +=
-            u64::from(method == Method::Emulated);
+        let counters = &mut self.endpoints.get_mut(endpoint.0).ok_or_else(blocked)?.counters;
+        counters.emulated += u64::from(matches!(method, Method::Emulated | Method::Ipc));
+        counters.by_device_ipc += u64::from(method == Method::Ipc);
         Ok(method)
     }
 
@@ -89,6 +106,8 @@ impl State {
                     state.put_fragment(uct, lane, id)
                 })?
             }
+            (Method::Ipc, Role::Put) => self.put_by_ipc(uct, endpoint, id)?,
+            (Method::Ipc, _) => return self.get_by_ipc(uct, endpoint, id).map(|()| true),
             (Method::Emulated, _) => self.ask_for_extents(uct, endpoint, id)?,
             _ => {
                 self.endpoints.get_mut(endpoint.0).ok_or_else(blocked)?.rma.native_writes +=
@@ -120,7 +139,13 @@ impl State {
                 .and_then(|request| request.extra().key.as_ref())
                 .ok_or_else(blocked)?;
             let mapping = uct.map(route.lane, key)?;
-            return self.copy_mapped(id, &mapping).map(|()| true);
+            let is_on_device =
+                self.requests.live(id).is_some_and(|it| it.data.kind() != MemoryKind::Host);
+            if !(is_on_device && self.copy_pinned(uct, endpoint, id, &mapping)?) {
+                self.copy_mapped(id, &mapping)?;
+            }
+            let revoked = || wire::refusal(Status::InvalidAddr.code().into());
+            return if mapping.is_revoked() { Err(revoked()) } else { Ok(true) };
         }
         uct.begin_batch(route.lane)?;
         let mut issued = Ok(false);
@@ -173,11 +198,7 @@ impl State {
             }
             *position += extent.len;
         }
-        if mapping.is_revoked() {
-            Err(wire::refusal(Status::InvalidAddr.code().into()))
-        } else {
-            Ok(())
-        }
+        Ok(())
     }
 
     /// Hands the transport the next run of bytes that is contiguous on both sides.
@@ -273,7 +294,7 @@ impl State {
         access: Access,
     ) -> Option<&Region> {
         let request = self.requests.live(id)?;
-        let (span, slot) = (request.data.as_host()?, &mut request.extra().registration);
+        let (span, slot) = (request.data.as_contiguous()?, &mut request.extra().registration);
         if slot.is_none() {
             // SAFETY: the poster lent the memory until completion, which drops the region first.
             // Peers get no right to write, and the adapter writes only to a get's destination.
@@ -281,11 +302,15 @@ impl State {
                 self.context.uct().expose_raw(
                     span.as_ptr().cast_mut(),
                     span.len(),
-                    MemoryKind::Host,
+                    span.kind(),
                     access,
                 )
             };
-            let attached = region.and_then(|region| domain.attach(&region).map(|()| region));
+            let attached = self
+                .context
+                .prepare(span)
+                .and(region)
+                .and_then(|region| self.context.attach_to(domain, &region).map(|()| region));
             *slot = attached
                 .inspect_err(|error| rucx_ucs::log!(debug, %error, "a large buffer will be copied"))
                 .ok();
@@ -293,7 +318,12 @@ impl State {
         slot.as_ref()
     }
 
-    fn put_fragment(&mut self, uct: &mut Uct, lane: LaneId, id: RequestId) -> Result<usize> {
+    pub(crate) fn put_fragment(
+        &mut self,
+        uct: &mut Uct,
+        lane: LaneId,
+        id: RequestId,
+    ) -> Result<usize> {
         let (request, state) = (
             self.requests.live(id).ok_or_else(blocked)?,
             self.lanes.get(lane).ok_or_else(blocked)?,

@@ -7,3 +7,4 @@
 pub(crate) mod protocol;
 mod recv;
 mod send;
+pub(crate) mod source;

@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Result, Status};
-use rucx_uct::{Access, Core as Uct, EndpointId as LaneId, MemoryKind, RemoteKey, Span};
+use rucx_uct::{Access, Core as Uct, EndpointId as LaneId, MemoryKind, Span};
 use smallvec::SmallVec;
 
+use super::source::Source;
 use crate::buffer::data::writable;
 use crate::buffer::pieces::Extent;
 use crate::descriptor::record::DataState;
@@ -33,19 +34,26 @@ impl State {
         uct: &mut Uct,
         id: RequestId,
         sender: u64,
-        source: Option<(RemoteKey, u64)>,
+        source: Option<Source>,
     ) {
         let extra = source.is_some().then(|| self.requests.new_extra());
         let Some(request) = self.requests.live(id) else { return };
         (request.peer, request.end) = (sender, request.len.min(request.data.len()));
         let (endpoint, len) = (request.endpoint, request.end);
         self.traces.begin_rendezvous(id, "receiver", len);
-        if let (Some((key, offset)), Some(mut extra), Some(owner)) =
+        let source = source.filter(|source| match source {
+            Source::Region(key, offset) => key.check(*offset, len, Access::READ).is_ok(),
+            Source::Device(export, address) => export.contains(*address, len),
+        });
+        if let (Some(source), Some(mut extra), Some(owner)) =
             (source, extra, self.endpoints.get_mut(endpoint.0))
-            && key.check(offset, len, Access::READ).is_ok()
         {
+            let (Source::Region(_, offset) | Source::Device(_, offset)) = source;
             extra.extents.list.push(Extent { offset, len });
-            extra.key = Some(key);
+            match source {
+                Source::Region(key, _) => extra.key = Some(key),
+                Source::Device(export, _) => extra.export = Some(Box::new(export)),
+            }
             (request.extra, request.stage) = (Some(extra), Stage::Fetching);
             owner.bulk.push_back(id);
             return self.send_pending(uct, endpoint);
@@ -97,9 +105,11 @@ impl State {
         endpoint: EndpointId,
         id: RequestId,
     ) -> Result<()> {
-        let result = match self.native_method(uct, endpoint, id) {
-            Some(method) => self.move_natively(uct, endpoint, id, method),
-            None => Err(Status::Unsupported.into()),
+        let export = self.requests.live(id).and_then(|it| it.extra().export.as_deref().copied());
+        let result = match (export, self.native_method(uct, endpoint, id)) {
+            (Some(export), _) => self.fetch_by_ipc(uct, endpoint, id, &export).map(|()| true),
+            (None, Some(method)) => self.move_natively(uct, endpoint, id, method),
+            (None, None) => Err(Status::Unsupported.into()),
         };
         let (Some(request), Some(owner)) =
             (self.requests.live(id), self.endpoints.get_mut(endpoint.0))
@@ -108,7 +118,10 @@ impl State {
         };
         match result {
             Ok(false) => return Ok(()),
-            Ok(true) => request.moved = request.end,
+            Ok(true) => {
+                request.moved = request.end;
+                owner.counters.by_device_ipc += u64::from(export.is_some());
+            }
             Err(error) if error.is_no_resource() => return Err(error),
             // The sender can still push it, or say why not.
             Err(error) => rucx_ucs::log!(debug, %error, "cannot read the sender's memory"),

@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Result, Status};
-use rucx_uct::{Access, Capabilities, Core as Uct, EndpointId as LaneId, Posted, RemoteKey, Span};
+use rucx_uct::{Access, Capabilities, Core as Uct, EndpointId as LaneId, MemoryKind, Posted, Span};
 use zerocopy::IntoBytes;
 
+use super::source::Source;
 use crate::buffer::data::unbound;
 use crate::endpoint::control::Control;
 use crate::endpoint::state::{Route, blocked};
@@ -19,28 +20,28 @@ const ZCOPY_FRAGMENT: usize = 1 << 20;
 const ZCOPY_FROM: usize = 16 << 10;
 const ZCOPIES_IN_FLIGHT: u32 = 4;
 impl State {
-    /// The key and offset with which the receiver could read a send's data itself.
+    /// How the receiver could read a send's data itself.
     pub(crate) fn direct_source(
         &mut self,
         uct: &Uct,
-        route: Route,
+        (endpoint, route): (EndpointId, Route),
         id: RequestId,
-    ) -> Option<(RemoteKey, u64)> {
+    ) -> Option<Source> {
         let transport = &self.transports[route.transport];
-        let span = self
-            .requests
-            .live(id)?
-            .data
-            .as_host()
-            .filter(|span| span.len() >= transport.direct_from)?;
+        let span = self.requests.live(id)?.data.as_contiguous();
+        let span = span.filter(|span| span.len() >= transport.direct_from)?;
+        if span.kind() != MemoryKind::Host && self.allows_ipc(uct, endpoint) {
+            return Some(Source::Device(self.export(span).ok()?, span.as_ptr().addr() as u64));
+        }
         if transport.has(Capabilities::RMA_NEEDS_MAPPING) {
             // The key opens the whole allocation, for writing too, so another user must not get it.
             uct.peer(route.lane).filter(|peer| peer.is_same_user)?;
             let (_, key, offset) = self.context.uct().find_allocation(span.as_ptr(), span.len())?;
-            return Some((key, offset as u64));
+            return Some(Source::Region(key, offset as u64));
         }
+        (transport.has_adapter || span.kind() == MemoryKind::Host).then_some(())?;
         let domain = transport.domain.clone();
-        Some((self.register_buffer(&domain, id, Access::READ)?.key(), 0))
+        Some(Source::Region(self.register_buffer(&domain, id, Access::READ)?.key(), 0))
     }
 
     pub(crate) fn on_rtr(

@@ -1,5 +1,6 @@
 //! Tagged messages.
 
+pub(crate) mod after;
 pub(crate) mod matcher;
 mod recv;
 pub(crate) mod selector;

@@ -83,7 +83,7 @@ impl Core {
 
 impl State {
     #[inline(always)]
-    fn check_source(&self, selector: Selector) -> Result<()> {
+    pub(super) fn check_source(&self, selector: Selector) -> Result<()> {
         if selector.source == EndpointId::NONE {
             Ok(())
         } else {

@@ -1,5 +1,6 @@
 //! A worker's listeners and dials, and the events that the async context queues for them.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -13,15 +14,17 @@ use super::connection_request::ConnectionRequest;
 use crate::context::Context;
 use crate::ids::EndpointId;
 
-pub(super) enum SocketEvent {
+pub(crate) enum SocketEvent {
     Call(ConnectionRequest),
     Answer(EndpointId, Result<sockaddr::Reply>),
     /// With `NONE`, it is the dial queue's timer.
     Expiry(EndpointId),
+    /// A region at these addresses, which peers may hold open, is no more.
+    Revoked(Range<u64>),
 }
 
 /// What the async context leaves for the worker.
-pub(super) struct SocketEvents {
+pub(crate) struct SocketEvents {
     queue: Mutex<Vec<SocketEvent>>,
     pub(super) is_waiting: AtomicBool,
     /// What callers fail with, while they are refused.
@@ -38,7 +41,7 @@ impl SocketEvents {
         self.refusal.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn post(&self, event: SocketEvent) {
+    pub(crate) fn post(&self, event: SocketEvent) {
         self.queue().push(event);
         self.is_waiting.store(true, Ordering::SeqCst);
         self.signaller.signal();
@@ -46,7 +49,7 @@ impl SocketEvents {
 }
 
 pub(crate) struct Sockets {
-    pub(super) inbox: Arc<SocketEvents>,
+    pub(crate) inbox: Arc<SocketEvents>,
     pub(super) listeners: Table<Option<sockaddr::Listener>>,
     pub(super) dials: FxHashMap<EndpointId, (sockaddr::PendingDial, Option<Duration>)>,
 }

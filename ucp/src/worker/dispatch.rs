@@ -38,6 +38,15 @@ macro_rules! protocols {
                 id: RequestId,
             ) -> Option<Result<()>> {
                 let request = self.requests.live(id)?;
+                match request.data.is_ready() {
+                    Ok(true) => {}
+                    // An event cannot wake the worker, so it is polled.
+                    Ok(false) => {
+                        self.schedule(endpoint);
+                        return None;
+                    }
+                    Err(error) => return Some(Err(error)),
+                }
                 Some(match (request.role, request.stage) {
                     $($requests => <$protocol>::progress(self, uct, endpoint, id),)*
                 })
@@ -179,6 +188,7 @@ impl State {
             wire::CLOSE_FLAGS => self.on_close_flags(id, word),
             wire::FETCH_UNMATCHED => self.on_fetch_unmatched(id),
             wire::KEPT => self.on_kept(id, word),
+            wire::IPC_BIND..=wire::IPC_PINNED => self.on_ipc_message(uct, message)?,
             _ => return Err(wire::violation("an unknown kind of message")),
         }
         Ok(())

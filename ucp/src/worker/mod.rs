@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod bad_input;
+pub(crate) mod devices;
 mod dispatch;
 pub(crate) mod event;
 #[cfg(fuzzing)]

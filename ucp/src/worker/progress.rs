@@ -127,6 +127,9 @@ impl State {
         if std::mem::take(&mut self.has_room) {
             self.review_throttled(uct);
         }
+        if self.devices.is_active {
+            self.progress_devices(uct);
+        }
         for _ in 0..self.runnable.len() {
             let Some(id) = self.runnable.pop_front() else { break };
             if let Some(endpoint) = self.endpoints.get_mut(id.0) {
@@ -138,11 +141,15 @@ impl State {
             self.start_waiting_dials(uct);
         }
         self.review_admission(uct);
-        self.has_deferred_work = self.has_room || !self.runnable.is_empty();
+        self.has_deferred_work =
+            self.has_room || self.devices.is_active || !self.runnable.is_empty();
     }
 
     /// Does all that an endpoint can do now.
     pub(crate) fn progress_endpoint(&mut self, uct: &mut Uct, id: EndpointId) {
+        if self.endpoints.get(id.0).is_some_and(|endpoint| endpoint.ipc.is_some()) {
+            self.answer_binds(uct, id);
+        }
         self.send_pending(uct, id);
         self.retire_accesses(uct, id);
         self.advance_close(uct, id);

@@ -8,6 +8,7 @@ use rucx_ucs::table::Table;
 use rucx_uct::Core as Uct;
 use rustc_hash::FxHashSet;
 
+use super::devices::DeviceWork;
 use super::event::Event;
 use super::transports::Transports;
 use crate::address::Address;
@@ -64,6 +65,7 @@ pub(crate) struct State {
     pub(crate) extents: Vec<Extent>,
     pub(crate) last_resolved: Option<Resolved>,
     pub(crate) bound_keys: BoundKeys,
+    pub(crate) devices: DeviceWork,
     /// Counts the tagged messages that have arrived, for their receipts.
     pub(crate) arrivals: u64,
     /// Whether `do_deferred_work` has work.
@@ -119,6 +121,7 @@ impl Core {
             extents: Vec::new(),
             last_resolved: None,
             bound_keys: BoundKeys::default(),
+            devices: DeviceWork::default(),
             arrivals: 0,
             has_deferred_work: false,
             has_room: false,

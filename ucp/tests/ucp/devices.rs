@@ -1,9 +1,14 @@
-//! Device buffers of the wrong back end, and devices that stop copying.
+//! Device buffers of the wrong back end, devices that stop copying, and ones that only adapters reach.
 
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use rucx_ucp::device::{Device, DeviceBuffer, FaultingDevice};
-use rucx_ucp::{MemoryKind, Status};
+use rucx_testkit::pattern;
+use rucx_ucp::device::{CopyQueue, Device, DeviceBuffer, DmaBuf, FaultingDevice, Placement};
+use rucx_ucp::{MemoryKind, Result, Span, SpanMut, Status};
 
 use crate::harness::{Pair, large, status};
 
@@ -14,6 +19,57 @@ fn faulting_pair(case: &str) -> (Pair, Arc<FaultingDevice>, Arc<dyn Device>) {
         worker.context().set_device(device.clone()).unwrap();
     }
     (pair, device.clone(), device)
+}
+
+/// Claims that heap memory is on a device, which an adapter can register and nothing can copy. Its
+/// dma-bufs are none, so the adapter refuses them.
+#[derive(Debug, Default)]
+struct OnlyForAdapters {
+    dma_bufs: AtomicUsize,
+}
+
+// SAFETY: it allocates nothing.
+unsafe impl Device for OnlyForAdapters {
+    fn name(&self) -> &str {
+        "only for adapters"
+    }
+
+    fn kind_of(&self, _: *const u8) -> MemoryKind {
+        MemoryKind::Device(0)
+    }
+
+    fn allocate(&self, _: NonZeroUsize, _: Placement) -> Result<NonNull<u8>> {
+        Err(Status::Unsupported.into())
+    }
+
+    unsafe fn free(&self, _: NonNull<u8>, _: NonZeroUsize, _: Placement) {}
+
+    fn open_queue(&self, _: u16) -> Result<Box<dyn CopyQueue>> {
+        Err(Status::Unsupported.into())
+    }
+
+    fn dma_buf(&self, _: Span<'_>) -> Result<Option<DmaBuf>> {
+        self.dma_bufs.fetch_add(1, Relaxed);
+        Ok(Some(DmaBuf::new(std::fs::File::open("/dev/null").unwrap().into(), 0)))
+    }
+}
+
+#[test]
+fn a_large_message_goes_from_device_to_device_through_the_adapters_alone() {
+    rucx_testkit::require_rdma!();
+    let (pair, device) = (Pair::connected("rc"), Arc::new(OnlyForAdapters::default()));
+    for worker in [&pair.a, &pair.b] {
+        worker.context().set_device(device.clone()).unwrap();
+    }
+    let mut tensors = [pattern::bytes(1, large()), vec![0; large()]];
+    // SAFETY: the tensors are left alone until both requests have ended.
+    let [source, room] = tensors.each_mut().map(|tensor| unsafe {
+        SpanMut::from_raw_parts(tensor.as_mut_ptr(), tensor.len(), MemoryKind::Device(0))
+    });
+    let (receive, send) = (pair.b.recv(1, room).start(), pair.to_b.send(1, source).start());
+    drop((pair.ok(receive), pair.ok(send)));
+    pattern::check(&tensors[1], 1);
+    assert_eq!(device.dma_bufs.load(Relaxed), 2);
 }
 
 #[test]

@@ -91,10 +91,9 @@ impl Pair {
     /// Gives both contexts the device, whose memory faults.
     pub(crate) fn with_device(case: &str) -> (Self, Arc<dyn Device>) {
         let (pair, device) = (Self::new(case), device::for_tests());
-        for context in
-            [pair.a.context(), pair.b.context()].iter().filter(|context| context.device().is_err())
-        {
-            context.set_device(device.clone()).unwrap();
+        pair.a.context().set_device(device.clone()).unwrap();
+        if !case.starts_with("self") {
+            pair.b.context().set_device(device.clone()).unwrap();
         }
         (pair, device)
     }
@@ -156,6 +155,7 @@ pub(crate) struct Side {
     pub(crate) endpoint: Endpoint,
     pub(crate) regions: Vec<Region>,
     pub(crate) receives: Vec<Request<TagInfo, Vec<u8>>>,
+    pub(crate) buffers: Vec<device::DeviceBuffer>,
 }
 
 /// A worker here, and one in a child that makes progress between the calls that it is sent.
@@ -175,7 +175,8 @@ impl Far {
             let worker = context(&case, 1).worker().unwrap();
             let address: String = parent.exchange(&worker.address().to_string());
             let endpoint = worker.connect(&address.parse().unwrap()).unwrap();
-            let mut side = Side { worker, endpoint, regions: Vec::new(), receives: Vec::new() };
+            let (regions, receives, buffers) = Default::default();
+            let mut side = Side { worker, endpoint, regions, receives, buffers };
             let mut server = Server::new(parent);
             loop {
                 progress_until_readable(&side.worker, server.as_fd());

@@ -7,6 +7,8 @@ mod closing;
 mod connections;
 mod costs;
 mod delivery;
+mod device_ipc;
+mod device_order;
 mod devices;
 mod failure;
 mod flood;

@@ -280,8 +280,9 @@ fn device_memory_is_never_touched(case: &str) {
         pair.ok(pair.to_b.send(8, halves(&bytes)).start());
         assert!(pair.ok(receive).1.0.iter().flat_map(|half| half.to_vec().unwrap()).eq(bytes));
     }
-    let pair = Pair::new(case);
-    let error = pair.wait(pair.to_b.send(1, on_device(b"x")).start()).0.unwrap_err();
+    let (pair, other) = (Pair::new(case), std::sync::Arc::new(device::FaultingDevice::default()));
+    let buffer = DeviceBuffer::from_slice(&(other as _), 0, b"x").unwrap();
+    let error = pair.wait(pair.to_b.send(1, buffer).start()).0.unwrap_err();
     assert!(error.cause().contains("set_device"), "{error}");
 }
 

@@ -24,10 +24,13 @@ const TRANSPORTS: [Aliases; 5] = [
 /// Transports of UCX that rucx has no counterpart for.
 #[rustfmt::skip]
 const LACKING: &[&str] = &[
-    "cma", "knem", "cuda", "cuda_copy", "cuda_ipc", "gdr_copy", "rocm", "rocm_copy", "rocm_ipc",
+    "cma", "knem", "gdr_copy", "rocm", "rocm_copy", "rocm_ipc",
     "rocm_gdr", "ze", "ze_copy", "ze_ipc", "ze_gdr", "gaudi", "gaudi_gdr", "gga", "gga_mlx5",
     "rc_gda", "ugni", "ugni_rdma", "ugni_smsg", "ugni_udt", "rdmacm", "sockcm",
 ];
+
+/// UCX's names for the ways to move GPU memory, which here are no transports.
+const CUDA: [&str; 3] = ["cuda", "cuda_copy", "cuda_ipc"];
 
 /// Transports of UCX between hosts, and what takes their place so that a job keeps its network.
 const STAND_INS: [(&str, &str); 4] =
@@ -88,17 +91,26 @@ impl List {
 
 /// The transports that the setting `TLS` allows.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Transports(Vec<&'static str>);
+pub struct Transports {
+    names: Vec<&'static str>,
+    has_cuda_ipc: bool,
+}
 
 impl Transports {
     /// Whether the transport that rucx or UCX calls `name` is among them.
     pub(super) fn allows(&self, name: &str) -> bool {
-        canonical_transport(name).is_some_and(|name| self.0.contains(&name))
+        canonical_transport(name).is_some_and(|name| self.names.contains(&name))
     }
 
     /// Their names.
     pub fn names(&self) -> &[&'static str] {
-        &self.0
+        &self.names
+    }
+
+    /// Whether GPU memory may move between processes by CUDA IPC. As in UCX, it may not if `cuda_ipc`
+    /// or `cuda` is left out with `^`, or if a list has `cuda_copy` and neither of those.
+    pub fn allows_cuda_ipc(&self) -> bool {
+        self.has_cuda_ipc
     }
 }
 
@@ -123,6 +135,7 @@ impl Kind for TransportList {
         }
         // `ud:aux` asks UCX to use a transport only for setting up another.
         let names = list.names.iter().filter(|name| !name.ends_with(":aux"));
+        let names = names.filter(|name| !CUDA.contains(&name.as_str()));
         for name in names.filter(|name| canonical_transport(name).is_none()) {
             if LACKING.contains(&name.as_str()) {
                 tracing::info!("rucx has no transport `{name}`; skipping it");
@@ -141,7 +154,10 @@ impl Kind for TransportList {
             warnings.push("it leaves no transport that rucx has".into());
             return Err(warnings.join("; "));
         }
-        Ok(Transports(allowed))
+        let names_ipc = list.has("cuda_ipc") || list.has("cuda");
+        let has_cuda_ipc =
+            if list.excludes { !names_ipc } else { names_ipc || !list.has("cuda_copy") };
+        Ok(Transports { names: allowed, has_cuda_ipc })
     }
 
     fn get(value: &Transports) -> &Transports {

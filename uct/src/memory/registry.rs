@@ -157,6 +157,10 @@ impl Registry {
         observers.push(observer);
     }
 
+    pub(crate) fn len_of(&self, id: RegionId) -> Result<usize> {
+        read(&self.0).find(id).map(|entry| entry.key.len as usize)
+    }
+
     pub(crate) fn resolve(
         &self,
         id: RegionId,

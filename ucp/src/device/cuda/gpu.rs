@@ -50,7 +50,7 @@ impl Gpu {
     /// Staging memory is portable, so any GPU in use will do for it.
     pub(super) fn serving(placement: Placement) -> Result<Arc<Self>> {
         let ordinal = match placement {
-            Placement::Device(ordinal) => ordinal,
+            Placement::Device(ordinal) | Placement::Managed(ordinal) => ordinal,
             Placement::Staging => in_use().last().map_or(0, |gpu| gpu.ordinal),
         };
         Self::get(ordinal)

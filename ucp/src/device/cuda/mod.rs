@@ -109,20 +109,26 @@ unsafe impl Device for Cuda {
         let (mut on_device, mut on_host) = (0, ptr::null_mut());
         // SAFETY: the results go to writable variables, and only what was just allocated is zeroed.
         let start = Gpu::serving(placement)?.enter(|| unsafe {
-            if placement != Placement::Staging {
-                return sys::cuMemAlloc_v2(&mut on_device, len.get())
-                    .map(|()| ptr::without_provenance_mut(on_device as usize));
+            match placement {
+                Placement::Device(_) => sys::cuMemAlloc_v2(&mut on_device, len.get())?,
+                Placement::Managed(_) => {
+                    sys::cuMemAllocManaged(&mut on_device, len.get(), sys::CU_MEM_ATTACH_GLOBAL)?;
+                }
+                Placement::Staging => {
+                    sys::cuMemHostAlloc(&mut on_host, len.get(), sys::CU_MEMHOSTALLOC_PORTABLE)?;
+                    on_host.cast::<u8>().write_bytes(0, len.get());
+                    return Ok(on_host.cast());
+                }
             }
-            sys::cuMemHostAlloc(&mut on_host, len.get(), sys::CU_MEMHOSTALLOC_PORTABLE)?;
-            on_host.cast::<u8>().write_bytes(0, len.get());
-            Ok(on_host.cast())
+            Ok(ptr::with_exposed_provenance_mut(on_device as usize))
         })?;
         let start = NonNull::new(start).ok_or_else(|| {
             Error::new(Status::NoMemory, "the CUDA driver returned a null pointer")
         })?;
-        // SAFETY: it has just been allocated so.
-        self.prepare(start.as_ptr())
-            .inspect_err(|_| unsafe { self.free(start, len, placement) })?;
+        self.prepare(start.as_ptr()).inspect_err(|_| {
+            // SAFETY: it has just been allocated so.
+            unsafe { self.free(start, len, placement) }
+        })?;
         Ok(start)
     }
 
@@ -132,8 +138,8 @@ unsafe impl Device for Cuda {
         // SAFETY: the caller passes an unused allocation of this placement, which keeps its context.
         let freed = unsafe {
             sys::enter(pointer.context, || match placement {
-                Placement::Device(_) => sys::cuMemFree_v2(pointer.start),
                 Placement::Staging => sys::cuMemFreeHost(start.as_ptr().cast()),
+                _ => sys::cuMemFree_v2(address_of(start.as_ptr())),
             })
         };
         if let Err(error) = freed {
@@ -179,10 +185,14 @@ unsafe impl Device for Cuda {
         ipc::import(export, ordinal)
     }
 
-    fn dma_buf(&self, memory: Span<'_>) -> Result<DmaBuf> {
+    fn dma_buf(&self, memory: Span<'_>) -> Result<Option<DmaBuf>> {
         let MemoryKind::Device(ordinal) = memory.kind() else {
             return Err(Status::InvalidParam.into());
         };
+        if self.is_managed(memory.as_ptr()) {
+            let cause = "managed memory moves, and an adapter would be left with its old pages";
+            return Err(Error::new(Status::Unsupported, cause));
+        }
         // The driver takes whole pages of the host.
         let (address, page) = (address_of(memory.as_ptr()), page_size());
         let (offset, mut fd): (_, c_int) = (address % page, -1);
@@ -191,8 +201,8 @@ unsafe impl Device for Cuda {
             ((&raw mut fd).cast::<c_void>(), sys::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
         // SAFETY: a handle of this kind is an `int`, and a new descriptor that nothing else owns.
         Gpu::get(ordinal)?.enter(|| unsafe {
-            sys::cuMemGetHandleForAddressRange(handle, address - offset, len, kind, 0)?;
-            Ok(DmaBuf::new(OwnedFd::from_raw_fd(fd), offset))
+            let made = sys::cuMemGetHandleForAddressRange(handle, address - offset, len, kind, 0);
+            Ok(made.ok().map(|()| DmaBuf::new(OwnedFd::from_raw_fd(fd), offset)))
         })
     }
 }

@@ -1,0 +1,100 @@
+//! What an endpoint holds of its peer's memory, and what the peer holds of this side's.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use rucx_uct::Core as Uct;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::device::{Export, Import};
+use crate::endpoint::control::Control;
+use crate::ids::EndpointId;
+use crate::rma::pinned::PinnedMappings;
+use crate::wire;
+use crate::worker::state::{Core, State};
+
+#[derive(Default)]
+pub(crate) struct Ipc {
+    pub(super) bindings: FxHashMap<wire::Bind, Binding>,
+    /// The peer's requests for a binding, each with the source of its put if it is for one.
+    pub(super) unanswered: VecDeque<(wire::Bind, Option<Export>)>,
+    /// The allocations of the peer's regions, by their id and the accelerator that reads them. They
+    /// stay open until the peer says that it has revoked one. Other imports soon close by themselves.
+    pub(super) imports: FxHashMap<(u64, u16), (Range<u64>, Import)>,
+    pub(crate) pinned: PinnedMappings,
+    /// The addresses here that the peer keeps open or pinned.
+    pub(super) lent: FxHashSet<Range<u64>>,
+}
+
+/// Whether accesses to one of the peer's regions can go by IPC.
+#[derive(Clone, Copy)]
+pub(super) enum Binding {
+    Asked,
+    Refused,
+    Put,
+    Get(Export),
+}
+
+pub(crate) fn overlap(one: &Range<u64>, other: &Range<u64>) -> bool {
+    one.start < other.end && other.start < one.end
+}
+
+impl Core {
+    /// Whether device memory may move between this process and the endpoint's peer with no copy
+    /// through the host. It is false until the endpoint is connected.
+    pub fn allows_device_ipc(&self, endpoint: EndpointId) -> bool {
+        self.state.allows_ipc(&self.uct, endpoint)
+    }
+}
+
+impl State {
+    /// Whether handles may pass on this endpoint. Each opens a whole allocation, for writing too.
+    pub(crate) fn allows_ipc(&self, uct: &Uct, id: EndpointId) -> bool {
+        let route = self.endpoints.get(id.0).and_then(|endpoint| endpoint.route);
+        self.context.config().transports().allows_cuda_ipc()
+            && route.and_then(|route| uct.peer(route.lane)).is_some_and(|peer| peer.is_same_user)
+    }
+
+    pub(crate) fn ipc(&mut self, id: EndpointId) -> Option<&mut Ipc> {
+        let endpoint = self.endpoints.get_mut(id.0).filter(|endpoint| !endpoint.has_ended)?;
+        Some(endpoint.ipc.get_or_insert_default())
+    }
+
+    /// Notes that the peer must hear when a region at these addresses is revoked.
+    pub(super) fn lend(&mut self, id: EndpointId, addresses: Range<u64>) {
+        self.watch_revocations();
+        self.ipc(id).map(|ipc| ipc.lent.insert(addresses));
+    }
+
+    /// Tells the peers that hold memory at these addresses to let go, so that it can be freed.
+    pub(crate) fn recall(&mut self, uct: &mut Uct, revoked: &Range<u64>) {
+        let mut notices = Vec::new();
+        for (id, endpoint) in self.endpoints.iter_mut() {
+            let Some(ipc) = &mut endpoint.ipc else { continue };
+            notices.extend(ipc.lent.extract_if(|it| overlap(it, revoked)).map(|it| (id, it)));
+        }
+        for (id, Range { start, end }) in notices {
+            self.send_control(uct, EndpointId(id), Control::new(wire::IPC_CLOSE, start, &end));
+        }
+    }
+
+    /// The allocation may have been revoked before this notice arrived.
+    pub(super) fn on_pinned(&mut self, uct: &mut Uct, id: EndpointId, addresses: Range<u64>) {
+        self.watch_revocations();
+        let Range { start, end } = addresses;
+        let (first, len) = (std::ptr::without_provenance(start as usize), end.wrapping_sub(start));
+        match self.context.uct().find_allocation(first, len as usize) {
+            Some((_, key, _)) => self.lend(id, key.address()..key.address() + key.len()),
+            None => self.send_control(uct, id, Control::new(wire::IPC_CLOSE, start, &end)),
+        }
+    }
+
+    pub(super) fn on_ipc_close(&mut self, id: EndpointId, addresses: &Range<u64>) {
+        let Some(ipc) = self.ipc(id) else { return };
+        ipc.imports.retain(|_, (held, _)| !overlap(held, addresses));
+        ipc.bindings.retain(
+            |_, binding| !matches!(binding, Binding::Get(it) if overlap(&it.addresses(), addresses)),
+        );
+        ipc.pinned.remove(addresses);
+    }
+}
