@@ -6,8 +6,8 @@ use rucx_ucp::Config;
 
 use crate::bindings::*;
 use crate::boundary::{entity_name, into_handle, print_report, status, text};
-use crate::config;
 use crate::request::{Request, UserSpace};
+use crate::{config, gpu};
 
 pub(crate) struct Context {
     pub(crate) inner: rucx_ucp::Context,
@@ -70,6 +70,7 @@ pub(crate) unsafe extern "C" fn ucp_init_version(
             );
         }
         let inner = rucx_ucp::Context::new(config)?;
+        gpu::look_for_drivers();
         tracing::info!("libucp is rucx {}", env!("CARGO_PKG_VERSION"));
         let user_space = UserSpace {
             len: given!(params.request_size if UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
@@ -100,7 +101,7 @@ pub(crate) unsafe extern "C" fn ucp_context_query(
 ) -> ucs_status_t {
     answer!(attr.request_size if UCP_ATTR_FIELD_REQUEST_SIZE => Request::SIZE);
     answer!(attr.thread_mode if UCP_ATTR_FIELD_THREAD_MODE => (*context).thread_mode);
-    answer!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES => 1 << UCS_MEMORY_TYPE_HOST);
+    answer!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES => gpu::memory_types());
     answer!(attr.name if UCP_ATTR_FIELD_NAME => entity_name(&(*context).name));
     answer!(attr.device_counter_size if UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE => size_of::<u64>());
     UCS_OK

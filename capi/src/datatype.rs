@@ -4,10 +4,11 @@ use std::ffi::c_void;
 use std::ptr;
 
 use rucx_ucp::raw::{Data, Packer};
-use rucx_ucp::{Error, MemoryKind, Result, Span, Status};
+use rucx_ucp::{Error, Result, Span, Status};
 
 use crate::bindings::*;
 use crate::boundary::{array, into_handle, invalid, status};
+use crate::gpu;
 
 const CLASS: u64 = UCP_DATATYPE_CLASS_MASK as u64;
 
@@ -32,17 +33,18 @@ pub(crate) enum Use {
     Destination,
 }
 
-/// A range of host memory. With its memory handle, an adapter can use it where it lies.
+/// A range of memory of the type `given`. With its memory handle, an adapter can use it where it lies.
 #[inline(always)]
 pub(crate) unsafe fn span<'a>(
     start: *const c_void,
     len: usize,
     handle: Option<ucp_mem_h>,
+    given: Option<ucs_memory_type_t>,
 ) -> Result<Span<'a>> {
     match handle.and_then(|handle| handle.as_ref()) {
         _ if len == 0 => Ok(Span::from(&[])),
         Some(memory) => memory.span(start, len),
-        None => Ok(Span::from_raw_parts(start.cast(), len, MemoryKind::Host)),
+        None => Ok(Span::from_raw_parts(start.cast(), len, gpu::kind_of(start, given)?)),
     }
 }
 
@@ -51,16 +53,14 @@ pub(crate) unsafe fn scattered(
     buffer: *const c_void,
     count: usize,
     datatype: ucp_datatype_t,
-    usage: Use,
+    (usage, given): (Use, Option<ucs_memory_type_t>),
 ) -> Result<Data> {
     match class(datatype) {
         UCP_DATATYPE_IOV => {
             let pieces =
                 array(buffer.cast::<ucp_dt_iov_t>(), count).iter().filter(|piece| piece.length > 0);
-            let span = |piece: &ucp_dt_iov_t| {
-                Span::from_raw_parts(piece.buffer.cast(), piece.length, MemoryKind::Host)
-            };
-            Ok(Data::vectored(pieces.map(span)))
+            let spans = pieces.map(|piece| span(piece.buffer, piece.length, None, given));
+            spans.collect::<Result<Vec<_>>>().map(Data::vectored)
         }
         UCP_DATATYPE_GENERIC => {
             Ok(Data::packed(Box::new((*Generic::of(datatype)).start(buffer, count, usage)?)))
@@ -166,7 +166,9 @@ pub(crate) unsafe extern "C" fn ucp_dt_query(
             given!(attr.buffer if UCP_DATATYPE_ATTR_FIELD_BUFFER).filter(|it| !it.is_null());
         answer!(attr.packed_size if UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE => match (element(datatype), buffer) {
             (Some(element), _) => element.saturating_mul(count),
-            (None, Some(buffer)) => scattered(buffer, count, datatype, Use::Source)?.len(),
+            (None, Some(buffer)) => {
+                scattered(buffer, count, datatype, (Use::Source, Some(UCS_MEMORY_TYPE_HOST)))?.len()
+            }
             (None, None) => return Err(invalid("the size of this datatype depends on its buffer")),
         });
         Ok(())

@@ -1,14 +1,13 @@
-//! The host's half of the API for GPU kernels. There are no such kernels here, but counters in host
-//! memory work.
+//! The host's half of the API for GPU kernels. There are no such kernels here, but counters work.
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rucx_ucp::Result;
+use rucx_ucp::{MemoryKind, Result};
 
 use crate::bindings::*;
 use crate::boundary::{status, unsupported};
-use crate::memory::check_memory_type;
+use crate::gpu;
 
 const LISTS: &str = "memory lists for GPU kernels";
 
@@ -37,13 +36,13 @@ pub(crate) unsafe extern "C" fn ucp_device_get_mem_list_length(_: *const c_void)
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_device_mem_list_release(_: *mut c_void) {}
 
-unsafe fn counter<'a>(
+/// The counter, unless it is on a GPU.
+unsafe fn on_host<'a>(
     params: *const ucp_device_counter_params_t,
     place: *mut c_void,
-) -> Result<&'a AtomicU64> {
-    given!(params.mem_type if UCP_DEVICE_COUNTER_PARAMS_FIELD_MEM_TYPE)
-        .map_or(Ok(()), check_memory_type)?;
-    Ok(AtomicU64::from_ptr(place.cast()))
+) -> Result<Option<&'a AtomicU64>> {
+    let given = given!(params.mem_type if UCP_DEVICE_COUNTER_PARAMS_FIELD_MEM_TYPE);
+    Ok((gpu::kind_of(place, given)? == MemoryKind::Host).then(|| AtomicU64::from_ptr(place.cast())))
 }
 
 #[unsafe(no_mangle)]
@@ -52,7 +51,13 @@ pub(crate) unsafe extern "C" fn ucp_device_counter_init(
     params: *const ucp_device_counter_params_t,
     place: *mut c_void,
 ) -> ucs_status_t {
-    status(|| counter(params, place).map(|counter| counter.store(0, Ordering::Release)))
+    status(|| match on_host(params, place)? {
+        Some(counter) => {
+            counter.store(0, Ordering::Release);
+            Ok(())
+        }
+        None => gpu::store(place, &mut [0; 8]),
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -61,5 +66,10 @@ pub(crate) unsafe extern "C" fn ucp_device_counter_read(
     params: *const ucp_device_counter_params_t,
     place: *mut c_void,
 ) -> u64 {
-    counter(params, place).map_or(0, |counter| counter.load(Ordering::Acquire))
+    let mut word = [0; 8];
+    let read = on_host(params, place).and_then(|counter| match counter {
+        Some(counter) => Ok(counter.load(Ordering::Acquire)),
+        None => gpu::load(place, &mut word).map(|()| u64::from_ne_bytes(word)),
+    });
+    read.unwrap_or(0)
 }

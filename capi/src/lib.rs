@@ -32,12 +32,14 @@ mod device;
 mod endpoint;
 #[cfg(test)]
 mod exports;
+mod gpu;
 mod key;
 mod listener;
 mod memory;
 mod operation;
 mod request;
 mod rma;
+mod rocm;
 mod stream;
 mod tag;
 mod wakeup;

@@ -4,31 +4,21 @@ use std::ffi::{c_char, c_void};
 use std::ptr;
 
 use nix::errno::Errno;
-use rucx_ucp::{Access, Error, MemoryKind, Region, Result, Span};
+use rucx_ucp::device::DeviceBuffer;
+use rucx_ucp::{Access, Context, Error, MemoryKind, Region, Result, Span};
 use rucx_ucs::config::parse_size;
 
 use crate::bindings::*;
 use crate::boundary::{into_handle, invalid, print_report, status, text, unsupported};
+use crate::gpu;
 
 pub(crate) struct Memory {
     pub(crate) region: Region,
     /// Where the program sees the region. With `UCP_MEM_MAP_FIXED` that is a second mapping of it.
     pub(crate) start: *mut c_void,
     is_second_mapping: bool,
-}
-
-/// Accepts the memory that the CPU can reach.
-#[inline]
-pub(crate) fn check_memory_type(kind: ucs_memory_type_t) -> Result<()> {
-    match kind {
-        UCS_MEMORY_TYPE_HOST
-        | UCS_MEMORY_TYPE_UNKNOWN
-        | UCS_MEMORY_TYPE_CUDA_MANAGED
-        | UCS_MEMORY_TYPE_ROCM_MANAGED
-        | UCS_MEMORY_TYPE_ZE_HOST
-        | UCS_MEMORY_TYPE_ZE_MANAGED => Ok(()),
-        _ => Err(unsupported("device memory")),
-    }
+    /// What `UCP_MEM_MAP_ALLOCATE` has made on a GPU. It is freed after the region.
+    _on_gpu: Option<DeviceBuffer>,
 }
 
 fn page_size() -> usize {
@@ -39,7 +29,14 @@ fn page_size() -> usize {
 impl Memory {
     fn new(region: Region) -> Self {
         let start = if region.is_empty() { ptr::null_mut() } else { region.as_ptr().cast() };
-        Self { region, start, is_second_mapping: false }
+        Self { region, start, is_second_mapping: false, _on_gpu: None }
+    }
+
+    unsafe fn on_gpu(context: &Context, mut buffer: DeviceBuffer, access: Access) -> Result<Self> {
+        let all = buffer.span_mut();
+        let (start, len, kind) = (all.as_mut_ptr(), all.len(), all.kind());
+        let region = context.expose_raw(start, len, kind, access)?;
+        Ok(Self { region, start: start.cast(), is_second_mapping: false, _on_gpu: Some(buffer) })
     }
 
     /// ucp's key, and then the address at which this process sees the region.
@@ -59,7 +56,7 @@ impl Memory {
         Errno::result(libc::mmap(start, len, libc::PROT_NONE, placeholder, -1, 0))
             .map_err(failed)?;
         let region = allocate().inspect_err(|_| _ = libc::munmap(start, len))?;
-        let memory = Self { region, start, is_second_mapping: true };
+        let memory = Self { region, start, is_second_mapping: true, _on_gpu: None };
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
         Errno::result(libc::mremap(memory.region.as_ptr().cast(), 0, len, flags, start))
             .map_err(failed)?;
@@ -78,7 +75,9 @@ impl Memory {
     /// Passes advice on to the kernel, which is free to ignore it.
     unsafe fn advise(&self, start: *mut c_void, len: usize, advice: i32) {
         let skew = start.addr() % page_size();
-        libc::madvise(start.wrapping_byte_sub(skew), len + skew, advice);
+        if self.region.span().kind() == MemoryKind::Host {
+            libc::madvise(start.wrapping_byte_sub(skew), len + skew, advice);
+        }
     }
 }
 
@@ -112,8 +111,7 @@ pub(crate) unsafe extern "C" fn ucp_mem_map(
         if exported.is_some_and(|buffer| !buffer.is_null()) {
             return Err(unsupported("exported memory handles"));
         }
-        given!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
-            .map_or(Ok(()), check_memory_type)?;
+        let given = given!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
         let len = given!(params.length if UCP_MEM_MAP_PARAM_FIELD_LENGTH)
             .ok_or_else(|| invalid("mapping memory needs `length`"))?;
         let address = given!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
@@ -129,6 +127,11 @@ pub(crate) unsafe extern "C" fn ucp_mem_map(
             Memory::new(context.expose(Vec::new(), access)?)
         } else if lock && lazy {
             return Err(invalid("UCP_MEM_MAP_LOCK and UCP_MEM_MAP_NONBLOCK exclude each other"));
+        } else if allocate && let Some(buffer) = gpu::allocate(len, given)? {
+            if fixed {
+                return Err(invalid("UCP_MEM_MAP_FIXED is for host memory"));
+            }
+            Memory::on_gpu(context, buffer, access)?
         } else if fixed {
             if !allocate || address.is_null() || !address.addr().is_multiple_of(page_size()) {
                 return Err(invalid(
@@ -141,7 +144,8 @@ pub(crate) unsafe extern "C" fn ucp_mem_map(
         } else if address.is_null() {
             return Err(invalid("mapping memory needs an address or UCP_MEM_MAP_ALLOCATE"));
         } else {
-            Memory::new(context.expose_raw(address.cast(), len, MemoryKind::Host, access)?)
+            let kind = gpu::kind_of(address, given)?;
+            Memory::new(context.expose_raw(address.cast(), len, kind, access)?)
         };
         if lock {
             memory.advise(memory.start, len, libc::MADV_POPULATE_WRITE);
@@ -167,7 +171,7 @@ pub(crate) unsafe extern "C" fn ucp_mem_query(
     let memory = &*handle;
     answer!(attr.address if UCP_MEM_ATTR_FIELD_ADDRESS => memory.start);
     answer!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH => memory.region.len());
-    answer!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE => UCS_MEMORY_TYPE_HOST);
+    answer!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE => gpu::type_of(memory.region.span()));
     UCS_OK
 }
 
@@ -201,10 +205,17 @@ pub(crate) unsafe extern "C" fn ucp_mem_print_info(
 ) {
     let spec = text(spec).unwrap_or_default();
     let describe = || {
-        let (size, "host") = spec.split_once(',').unwrap_or((&spec, "host")) else {
-            return Err(unsupported("device memory"));
+        let (size, given) = match spec.split_once(',').unwrap_or((&spec, "host")) {
+            (size, "host") => (size, UCS_MEMORY_TYPE_HOST),
+            (size, "cuda") => (size, UCS_MEMORY_TYPE_CUDA),
+            (size, "cuda-managed") => (size, UCS_MEMORY_TYPE_CUDA_MANAGED),
+            _ => return Err(unsupported("any memory but `host`, `cuda` and `cuda-managed`")),
         };
-        let memory = Memory::new((*context).inner.allocate(parse_size(size)?, Access::ALL)?);
+        let (context, len) = (&(*context).inner, parse_size(size)?);
+        let memory = match gpu::allocate(len, Some(given))? {
+            Some(buffer) => Memory::on_gpu(context, buffer, Access::ALL)?,
+            None => Memory::new(context.allocate(len, Access::ALL)?),
+        };
         let (size, key_len) = (size.to_uppercase(), memory.packed_key().len());
         Ok(format!("allocated {size} at address {:p}\nrkey size: {key_len}", memory.start))
     };

@@ -11,7 +11,7 @@ use rucx_ucp::{MemoryKind, Result, Span};
 use crate::bindings::*;
 use crate::boundary::{code, invalid, status_ptr};
 use crate::datatype::{Use, contiguous, element, scattered, span};
-use crate::memory::check_memory_type;
+use crate::gpu::{self, MAY_BE_ON_GPU};
 use crate::request::{self, Callback, Kind, Request};
 use crate::worker::{Entered, State};
 
@@ -62,8 +62,12 @@ impl Param {
         unless: ucp_op_attr_t,
     ) -> Option<Span<'a>> {
         let mut len = count;
-        if self.has(unless | UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_DATATYPE) {
-            if self.has(unless) || self.memory_type().is_some_and(|it| it != UCS_MEMORY_TYPE_HOST) {
+        let mask = self.mask | gpu::detection();
+        let doubts = unless | UCP_OP_ATTR_FIELD_MEMORY_TYPE | MAY_BE_ON_GPU;
+        if mask & (doubts | UCP_OP_ATTR_FIELD_DATATYPE) != 0 {
+            if mask & doubts != 0
+                && (self.has(unless) || self.memory_type() != Some(UCS_MEMORY_TYPE_HOST))
+            {
                 return None;
             }
             if let Some(datatype) = self.datatype() {
@@ -101,7 +105,7 @@ impl Param {
     unsafe fn return_immediately(self, kind: Kind, outcome: Outcome) -> Result<*mut c_void> {
         let (word, length) = outcome.into_result()?;
         match (kind, self.recv_info()) {
-            (Kind::Fetch(place, width), _) => request::store_word(place, width, word),
+            (Kind::Fetch(place, width), _) => request::store_word(place, width, word)?,
             (Kind::TagReceive, Some(info)) => {
                 info.tag_info.write(ucp_tag_recv_info_t { sender_tag: word, length });
             }
@@ -119,11 +123,12 @@ pub(crate) unsafe fn data(
     param: Param,
     usage: Use,
 ) -> Result<Data> {
-    param.memory_type().map_or(Ok(()), check_memory_type)?;
-    let datatype = param.datatype().unwrap_or(contiguous(1));
-    let Some(element) = element(datatype) else { return scattered(buffer, count, datatype, usage) };
+    let (datatype, given) = (param.datatype().unwrap_or(contiguous(1)), param.memory_type());
+    let Some(element) = element(datatype) else {
+        return scattered(buffer, count, datatype, (usage, given));
+    };
     let len = element.checked_mul(count).ok_or_else(|| invalid("the buffer is too long"))?;
-    Ok(Data::contiguous(span(buffer, len, param.memh())?))
+    Ok(Data::contiguous(span(buffer, len, param.memh(), given)?))
 }
 
 /// Takes the first step of a send or an access on plain host memory, on a worker with no lock.

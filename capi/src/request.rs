@@ -11,6 +11,7 @@ use rucx_ucp::{Result, Status, Width};
 
 use crate::bindings::*;
 use crate::boundary::{copy_text, invalid, report, status};
+use crate::gpu;
 use crate::worker::{Entered, Worker};
 
 pub(crate) const MAX_DESCRIPTION: usize = 256;
@@ -145,10 +146,10 @@ impl Drop for Pool {
 
 /// Stores what an atomic has fetched.
 #[inline(always)]
-pub(crate) unsafe fn store_word(place: *mut c_void, width: Width, word: u64) {
+pub(crate) unsafe fn store_word(place: *mut c_void, width: Width, word: u64) -> Result<()> {
     match width {
-        Width::U32 => place.cast::<u32>().write_unaligned(word as u32),
-        Width::U64 => place.cast::<u64>().write_unaligned(word),
+        Width::U32 => gpu::store(place, &mut (word as u32).to_ne_bytes()),
+        Width::U64 => gpu::store(place, &mut word.to_ne_bytes()),
     }
 }
 
@@ -172,10 +173,11 @@ unsafe fn complete_with_callback(worker: &Worker, request: *mut Request) {
     let (Request { kind, callback, user_data, is_released, .. }, info) =
         (&*request, Request::info(handle));
     let (kind, callback, user_data, is_released) = (*kind, *callback, *user_data, *is_released);
-    let status =
+    let mut status =
         (*Request::record(handle).as_ptr()).error.take().map_or(UCS_OK, |error| report(&error));
     if let (Kind::Fetch(place, width), UCS_OK) = (kind, status) {
-        store_word(place, width, info.sender_tag);
+        status =
+            store_word(place, width, info.sender_tag).map_or_else(|it| report(&it), |()| UCS_OK);
     }
     // From here on the program may free or reuse the request, unless it has released it.
     (*request).status.store(status, Ordering::Release);

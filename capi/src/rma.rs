@@ -9,6 +9,7 @@ use rucx_ucp::{Access, AtomicOp, MemoryKind, Result, SpanMut, Status, Width};
 use crate::bindings::*;
 use crate::boundary::{array, invalid, status, status_ptr};
 use crate::datatype::{Use, class, element, span};
+use crate::gpu;
 use crate::key::Key;
 use crate::operation::{Param, post_buffer, post_inline};
 use crate::request::{Kind, store_word, ucp_request_free};
@@ -203,7 +204,12 @@ unsafe fn read_lists<'a>(
     let put = |index: usize| {
         let (stride, handle) = (strides.map_or(0, |all| all[index]), handles.map(|all| all[index]));
         let block = |block: usize| {
-            span(buffers[index].wrapping_byte_add(block * stride), lengths[index], handle)
+            span(
+                buffers[index].wrapping_byte_add(block * stride),
+                lengths[index],
+                handle,
+                param.memory_type(),
+            )
         };
         let blocks: Result<Vec<_>> = (0..counts.map_or(1, |all| all[index])).map(block).collect();
         let (data, key) = (Data::vectored(blocks?), remote_key(keys[index])?);
@@ -214,11 +220,13 @@ unsafe fn read_lists<'a>(
 }
 
 #[inline(always)]
-unsafe fn load_word(place: *const c_void, width: Width) -> u64 {
+unsafe fn load_word(place: *const c_void, width: Width) -> Result<u64> {
+    let mut word = [0; 8];
     match width {
-        Width::U32 => place.cast::<u32>().read_unaligned().into(),
-        Width::U64 => place.cast::<u64>().read_unaligned(),
+        Width::U32 => gpu::load(place, &mut word[..4]),
+        Width::U64 => gpu::load(place, &mut word),
     }
+    .map(|()| u64::from_le_bytes(word))
 }
 
 #[unsafe(no_mangle)]
@@ -238,7 +246,7 @@ pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
             (Some(8), 1) => Width::U64,
             _ => return Err(invalid("an atomic takes one contiguous element of 4 or 8 bytes")),
         };
-        let (operand, reply) = (load_word(buffer, width), param.reply_buffer());
+        let (operand, reply) = (load_word(buffer, width)?, param.reply_buffer());
         let op = match (opcode, reply) {
             (UCP_ATOMIC_OP_ADD, _) => AtomicOp::Add(operand),
             (UCP_ATOMIC_OP_AND, _) => AtomicOp::And(operand),
@@ -246,7 +254,7 @@ pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
             (UCP_ATOMIC_OP_XOR, _) => AtomicOp::Xor(operand),
             (UCP_ATOMIC_OP_SWAP, _) => AtomicOp::Swap(operand),
             (UCP_ATOMIC_OP_CSWAP, Some(reply)) => {
-                AtomicOp::CompareSwap { expected: operand, new: load_word(reply, width) }
+                AtomicOp::CompareSwap { expected: operand, new: load_word(reply, width)? }
             }
             _ => return Err(invalid("there is no such atomic, or it needs `reply_buffer`")),
         };
@@ -256,7 +264,7 @@ pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
             && let Some(entered) = (*(*ep).worker).enter_unshared()
             && let Some(old) = entered.state().core.atomic_mapped((*ep).id, atomic)
         {
-            reply.inspect(|&reply| store_word(reply, width, old));
+            reply.map(|reply| store_word(reply, width, old)).transpose()?;
             return Ok(ptr::null_mut());
         }
         let entered = (*ep).enter();
