@@ -100,8 +100,7 @@ impl Engine {
         }
     }
 
-    /// Registers memory that something else owns, such as a tensor. An engine that has a
-    /// [device](EngineOptions::device) checks `kind`.
+    /// Registers memory that something else owns, such as a tensor. It checks `kind`.
     ///
     /// # Safety
     ///

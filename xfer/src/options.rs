@@ -106,7 +106,7 @@ impl EngineOptions {
         Self { protocols: Some(protocols.into_iter().collect()), ..self }
     }
 
-    /// The back end for device memory.
+    /// A back end for device memory other than CUDA.
     #[must_use]
     pub fn device(self, device: Arc<dyn Device>) -> Self {
         Self { device: Some(device), ..self }

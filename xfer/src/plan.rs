@@ -17,7 +17,9 @@ pub(crate) const MAX_PIECES: usize = 1 << 24;
 /// The most bytes in one access. It bounds how long a direct copy keeps the engine from all else,
 /// and is large enough for stores that bypass the cache.
 const CHUNK_BYTES: usize = 16 << 20;
-/// Likewise for ranges.
+/// Between devices a byte takes about this many times less, so it counts for that much less.
+const DEVICE_SPEEDUP: usize = 16;
+/// The most ranges in one access.
 const CHUNK_RANGES: usize = 16 << 10;
 
 /// `len` bytes to move between a local and a remote place.
@@ -48,6 +50,8 @@ pub(crate) struct Chunk {
     pub(crate) remote: Arc<Published>,
     pub(crate) extents: Vec<Extent>,
     pub(crate) data: Data,
+    /// The bytes that take as long in host memory.
+    pub(crate) weight: usize,
 }
 
 #[derive(Debug)]
@@ -72,6 +76,7 @@ struct Draft<'a> {
     /// The local range that follows `spans`, and may still grow.
     last: Option<(&'a Registration, Range<usize>)>,
     bytes: usize,
+    speedup: usize,
 }
 
 struct Planner<'a, 'p> {
@@ -123,6 +128,7 @@ impl Plan {
         let chunks: Vec<_> = (drafts.into_iter().filter(|draft| draft.bytes > 0))
             .map(|draft| Chunk {
                 remote: draft.remote.clone(),
+                weight: draft.bytes / draft.speedup,
                 extents: draft.extents,
                 data: Data::vectored(draft.spans),
             })
@@ -156,13 +162,12 @@ impl<'a> Planner<'a, '_> {
         let mut done = 0;
         while done < len {
             let draft = &mut self.drafts[self.last.2];
-            if draft.bytes == CHUNK_BYTES
-                || draft.extents.len().max(draft.spans.len()) == CHUNK_RANGES
-            {
+            let room = CHUNK_BYTES * draft.speedup - draft.bytes;
+            if room == 0 || draft.extents.len().max(draft.spans.len()) == CHUNK_RANGES {
                 self.start_draft(published, whole.kind());
                 continue;
             }
-            let part = (len - done).min(CHUNK_BYTES - draft.bytes);
+            let part = (len - done).min(room);
             draft.push(
                 memory,
                 local.offset + done,
@@ -200,8 +205,9 @@ impl<'a> Planner<'a, '_> {
         let room = std::mem::take(&mut self.expected);
         self.last.2 = self.drafts.len();
         self.open.insert((Arc::as_ptr(remote), kind), self.drafts.len());
+        let speedup = if remote.has_ipc && kind != MemoryKind::Host { DEVICE_SPEEDUP } else { 1 };
         let (extents, spans) = (Vec::with_capacity(room), Vec::with_capacity(room));
-        self.drafts.push(Draft { remote, extents, spans, last: None, bytes: 0 });
+        self.drafts.push(Draft { remote, extents, spans, last: None, bytes: 0, speedup });
     }
 }
 

@@ -18,6 +18,8 @@ pub(crate) struct Published {
     pub(crate) engine: u64,
     pub(crate) connection: EndpointId,
     pub(crate) is_withdrawn: AtomicBool,
+    /// It is device memory that a device of this process may reach directly.
+    pub(crate) has_ipc: bool,
 }
 
 /// A place in [`RemoteMemory`].

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rucx_ucp::device::Event;
 use rucx_ucp::{Deadline, Error, Result, Status};
 
 use crate::Request;
@@ -23,18 +24,26 @@ pub struct Transfer<'a> {
     notification: Option<Vec<u8>>,
     timeout: Option<Duration>,
     tag: Option<u64>,
+    after: Option<Arc<dyn Event>>,
 }
 
 impl<'a> Transfer<'a> {
     pub(crate) fn new(hub: &'a Arc<Hub>, peer: &'a str, plan: Option<Result<Plan>>) -> Self {
         let peer = rucx_ucs::config::clean(peer);
-        Self { hub, peer, plan, is_fence: false, notification: None, timeout: None, tag: None }
+        let (is_fence, notification, timeout, tag, after) = Default::default();
+        Self { hub, peer, plan, is_fence, notification, timeout, tag, after }
     }
 
     /// Sends the peer up to 16 KiB once the data is in its destination, and never if that fails.
     /// A timeout or a cancellation after that moment does not call the notification back.
     pub fn notify(self, bytes: impl Into<Vec<u8>>) -> Self {
         Self { notification: Some(bytes.into()), ..self }
+    }
+
+    /// Moves nothing until `event` has happened, such as the end of the kernel that fills its source.
+    /// Other transfers go on meanwhile, and its timeout runs.
+    pub fn after(self, event: Arc<dyn Event>) -> Self {
+        Self { after: Some(event), ..self }
     }
 
     /// How long it may take once [started](Self::start), instead of the [engine's timeout](crate::EngineOptions::timeout).
@@ -62,7 +71,7 @@ impl<'a> Transfer<'a> {
     }
 
     fn submit(self, deadline: Deadline) -> Result<Request> {
-        let Self { hub, peer, plan, is_fence, notification, tag, .. } = self;
+        let Self { hub, peer, plan, is_fence, notification, tag, after, .. } = self;
         if let Some(len) = notification.as_ref().map(Vec::len).filter(|&len| len > MAX_NOTIFICATION)
         {
             let cause = format!(
@@ -70,7 +79,7 @@ impl<'a> Transfer<'a> {
             );
             return Err(Error::new(Status::InvalidParam, cause));
         }
-        let work = Work::Transfer { plan: plan.transpose()?, is_fence, notification };
+        let work = Work::Transfer { plan: plan.transpose()?, is_fence, notification, after };
         Request::submit(hub, Order::new(peer, work, deadline, tag))
     }
 }

@@ -15,7 +15,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use rucx_ucp::raw::{Core, Event, RequestId, Sleep};
-use rucx_ucp::{EndpointId, Error, Result, Status, WorkerOptions};
+use rucx_ucp::{EndpointId, Error, Result, Status, WorkerOptions, device};
 use rucx_ucs::Deadline;
 use rucx_ucs::net::{Credentials, Service};
 use rucx_ucs::table::{Id, Table};
@@ -69,7 +69,12 @@ pub(crate) struct Order {
 pub(crate) enum Work {
     Connect,
     Disconnect,
-    Transfer { plan: Option<Plan>, is_fence: bool, notification: Option<Vec<u8>> },
+    Transfer {
+        plan: Option<Plan>,
+        is_fence: bool,
+        notification: Option<Vec<u8>>,
+        after: Option<Arc<dyn device::Event>>,
+    },
 }
 
 /// An order that has been taken on.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rucx_ucp::raw::{
     ActiveHeader, ConnectionRequest, Data, MessageId, Posted, RequestId, SendMode,
 };
-use rucx_ucp::{Access, EndpointId, Error, RemoteKey, Result, Status};
+use rucx_ucp::{Access, EndpointId, Error, MemoryKind, RemoteKey, Result, Status};
 use rucx_ucs::table::Id;
 
 use super::State;
@@ -133,9 +133,12 @@ impl State {
         match (message, directory.list) {
             (Message::Published { id, name, key }, _) => {
                 let (name, peer, is_withdrawn) = (name.map(Into::into), peer.clone(), false.into());
+                let has_ipc =
+                    key.kind() != MemoryKind::Host && self.core.allows_device_ipc(connection);
+                let engine = self.id;
                 directory.insert(
                     id,
-                    Published { key, name, peer, engine: self.id, connection, is_withdrawn },
+                    Published { key, name, peer, engine, connection, is_withdrawn, has_ipc },
                 )?;
             }
             (Message::Withdrawn { id }, _) => directory.remove(id),

@@ -23,6 +23,8 @@ enum Step {
     Issued(usize),
     /// Something else will make it runnable again.
     Wait,
+    /// It waits for a device's event, which wakes nobody.
+    Poll,
     Done,
 }
 
@@ -73,6 +75,7 @@ impl State {
             match self.step(id) {
                 Ok(Step::Issued(bytes)) => issued += bytes,
                 Ok(Step::Wait) => return,
+                Ok(Step::Poll) => break,
                 Ok(Step::Done) => return self.finish(id, Ok(())),
                 Err(error) => return self.finish(id, Err(error)),
             }
@@ -84,20 +87,26 @@ impl State {
         let Some(job) = self.jobs.get_mut(id).filter(|job| !job.awaits_answer) else {
             return Ok(Step::Wait);
         };
-        let (Some((endpoint, _)), Work::Transfer { plan, is_fence, notification }) =
+        let (Some((endpoint, _)), Work::Transfer { plan, is_fence, notification, after }) =
             (job.place, &mut job.order.work)
         else {
             return Ok(Step::Wait);
         };
+        if let Some(event) = after {
+            if !event.is_done()? {
+                return Ok(Step::Poll);
+            }
+            *after = None;
+        }
         if job.requests.len() >= WINDOW_CHUNKS
             || job.requests.iter().map(|request| request.1).sum::<usize>() >= WINDOW_BYTES
         {
             return Ok(Step::Wait);
         }
         if let Some(plan) = plan
-            && let Some(Chunk { remote, extents, data }) = plan.chunks.next()
+            && let Some(Chunk { remote, extents, data, weight }) = plan.chunks.next()
         {
-            let (bytes, key, place) = (data.len(), &remote.key, Place::Extents(&extents));
+            let (key, place) = (&remote.key, Place::Extents(&extents));
             let acknowledged = PutOptions::ACKNOWLEDGED;
             // SAFETY: the data lies in regions, which are writable and free of references. The job's plan
             // keeps them until `finish`, which first abandons every request that has not completed.
@@ -107,7 +116,7 @@ impl State {
                     Direction::Write => self.core.put(endpoint, data, key, place, acknowledged),
                 }
             };
-            return self.track(id, posted?, bytes);
+            return self.track(id, posted?, weight);
         }
         if !job.requests.is_empty() {
             return Ok(Step::Wait);

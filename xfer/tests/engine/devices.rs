@@ -4,9 +4,11 @@
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rucx_testkit::{patience, pattern, rdma, require_rdma};
-use rucx_xfer::device::{CopyQueue, Device, Placement};
+use rucx_xfer::device::{CopyQueue, Device, Event, Placement};
 use rucx_xfer::{MemoryKind, MemoryOptions, Piece, Protocol, Result, Status, Storage};
 
 use crate::harness::{Home, Wire};
@@ -15,6 +17,7 @@ crate::on_every_protocol!(
     a_large_transfer_goes_from_device_to_device_and_back,
     foreign_device_memory_is_registered_by_its_true_kind,
     a_cancelled_read_leaves_device_memory_alone,
+    a_transfer_waits_for_its_device_event_and_lets_others_pass,
 );
 
 fn a_large_transfer_goes_from_device_to_device_and_back(wire: Wire) {
@@ -70,6 +73,31 @@ fn a_cancelled_read_leaves_device_memory_alone(wire: Wire) {
     // On an adapter the connection may be gone instead, after which nothing arrives either.
     let _ = pair.near.fence(pair.peer()).wait(patience());
     assert!(local.to_vec().unwrap() == at_the_end);
+}
+
+fn a_transfer_waits_for_its_device_event_and_lets_others_pass(wire: Wire) {
+    #[derive(Debug, Default)]
+    struct Manual(AtomicBool);
+
+    impl Event for Manual {
+        fn is_done(&self) -> Result<bool> {
+            Ok(self.0.load(SeqCst))
+        }
+    }
+
+    let (pair, event) = (wire.pair(), Arc::new(Manual::default()));
+    let local = pair.local(Home::Heap, b"..b");
+    let (memory, remote) = pair.remote("m", Home::Device, b"---");
+    let write = |at, len| {
+        pair.near.write(pair.peer(), [Piece::new(local.at(at), remote.at(at as u64), len)])
+    };
+    let request = write(0, 2).after(event.clone()).start().unwrap();
+    write(2, 1).wait(patience()).unwrap();
+    assert_eq!(memory.to_vec().unwrap(), b"--b");
+    local.write(0, b"aa").unwrap();
+    event.0.store(true, SeqCst);
+    request.wait(patience()).unwrap();
+    assert_eq!(memory.to_vec().unwrap(), b"aab");
 }
 
 /// Claims that all memory is on a device, which an adapter can register and nothing can copy.
