@@ -85,7 +85,8 @@ fn a_failed_event_fails_its_operation_alone(case: &str) {
     assert_eq!(status(pair.wait(receive).0), Status::IoError);
     let send = pair.to_b.send(1, b"no").after(never.clone()).start();
     let receive = pair.b.recv(1, vec![0_u8; 3]).after(never).start();
-    (send.cancel(), receive.cancel());
+    send.cancel();
+    receive.cancel();
     assert_eq!([status(pair.wait(send).0), status(pair.wait(receive).0)], [Status::Canceled; 2]);
     let receive = pair.b.recv(1, vec![0_u8; 3]).start();
     pair.ok(pair.to_b.send(1, b"yes").start());

@@ -67,7 +67,8 @@ fn a_large_message_goes_from_device_to_device_through_the_adapters_alone() {
         SpanMut::from_raw_parts(tensor.as_mut_ptr(), tensor.len(), MemoryKind::Device(0))
     });
     let (receive, send) = (pair.b.recv(1, room).start(), pair.to_b.send(1, source).start());
-    drop((pair.ok(receive), pair.ok(send)));
+    pair.ok(receive);
+    pair.ok(send);
     pattern::check(&tensors[1], 1);
     assert_eq!(device.dma_bufs.load(Relaxed), 2);
 }
