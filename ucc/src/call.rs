@@ -5,8 +5,9 @@ use std::ops::Range;
 use rucx_ucp::Span;
 use rucx_ucs::{Error, Result};
 
+use crate::device::Session;
 use crate::error::disagreement;
-use crate::memory::{Part, Sink};
+use crate::memory::{Part, Sink, is_on_host};
 use crate::{DataType, ReduceOp};
 
 macro_rules! collectives {
@@ -151,6 +152,11 @@ pub(crate) struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
+    /// For an opening that carries no data.
+    pub(crate) fn without_buffers(self) -> Self {
+        Self { input: Sink::empty().span(), output: Sink::empty(), ..self }
+    }
+
     /// Where the block from `sender` goes.
     #[inline]
     pub(crate) fn place_of(&self, sender: usize) -> Sink<'a> {
@@ -173,11 +179,55 @@ pub(crate) enum Buffer<'a> {
     Receive(Sink<'a>),
 }
 
+impl<'a> Buffer<'a> {
+    #[inline]
+    pub(crate) fn span(self) -> Span<'a> {
+        match self {
+            Self::Send(span) => span,
+            Self::Receive(sink) => sink.span(),
+        }
+    }
+}
+
 /// Anything that a communicator can be asked to do. The memory stays valid until it has ended.
 #[derive(Debug)]
 pub(crate) enum Task {
     Collective(Call<'static>, Option<Box<Layout>>),
     Message(Message<'static>),
+    /// It is the only task of its ticket.
+    Ordered(Box<Ordered>),
+}
+
+/// Collectives and messages that have a place in a stream of the program.
+#[derive(Debug)]
+pub(crate) struct Ordered {
+    pub(crate) session: Session,
+    pub(crate) tasks: Vec<Task>,
+}
+
+impl Task {
+    #[inline]
+    pub(crate) fn collectives(&self) -> u64 {
+        match self {
+            Self::Collective(..) => 1,
+            Self::Message(_) => 0,
+            Self::Ordered(ordered) => {
+                ordered.tasks.iter().filter(|task| matches!(task, Self::Collective(..))).count()
+                    as u64
+            }
+        }
+    }
+
+    /// Those of a collective or a message.
+    #[inline]
+    pub(crate) fn device_buffers(&self) -> impl Iterator<Item = Span<'static>> + use<> {
+        let buffers = match self {
+            Self::Collective(call, _) => [Some(call.input), Some(call.output.span())],
+            Self::Message(message) => [Some(message.buffer.span()), None],
+            Self::Ordered(_) => [None; 2],
+        };
+        buffers.into_iter().flatten().filter(|&span| !is_on_host(span) && !span.is_empty())
+    }
 }
 
 /// Checks that `peer` passed the same as `rank`.

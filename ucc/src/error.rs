@@ -10,7 +10,7 @@ use rucx_ucs::{Error, Result, Status};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorClass {
-    /// A copy to or from device memory failed.
+    /// A copy or a kernel failed on a device.
     Device = 1,
     /// A system call failed, or a limit of the system was reached.
     System = 2,

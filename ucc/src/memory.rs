@@ -50,6 +50,13 @@ impl<'a> Sink<'a> {
         Self(Span::from(&[]))
     }
 
+    /// # Safety
+    ///
+    /// `span` must lie in a sink.
+    pub(crate) unsafe fn from_span(span: Span<'a>) -> Self {
+        Self(span)
+    }
+
     #[inline]
     pub(crate) fn span(self) -> Span<'a> {
         self.0

@@ -2,6 +2,7 @@
 //! launched rightly, and says nothing about the kernel's own code.
 
 mod copy;
+mod jobs;
 
 use crate::backing::Bytes;
 use crate::memory::{Memory, Owner};
@@ -9,7 +10,8 @@ use crate::memory::{Memory, Owner};
 pub(crate) type Model = fn(&Launch, &Gpu<'_>) -> Result<(), Fault>;
 
 /// A name that ends in `*` stands for all that begin so.
-const MODELS: &[(&str, Model)] = &[("rucx_copy", copy::run)];
+const MODELS: &[(&str, Model)] =
+    &[("rucx_copy", copy::run), ("rucx_run", jobs::run), ("rucx_serve", jobs::serve)];
 
 pub(crate) fn find(kernel: &str) -> Option<Model> {
     let matches = |name: &str| match name.strip_suffix('*') {

@@ -125,6 +125,7 @@ impl Communicator {
             buffers: input,
             operands: |input| (input.view(), None),
             is_private_receive: |_| false,
+            stream: None,
         }
     }
 
@@ -138,6 +139,7 @@ impl Communicator {
             buffers: output,
             operands: |output| (None, Some(output.view_mut())),
             is_private_receive: |output| !output.is_shared(),
+            stream: None,
         }
     }
 
@@ -149,6 +151,7 @@ impl Communicator {
             buffers: (),
             operands: |()| (None, None),
             is_private_receive: |_| false,
+            stream: None,
         }
     }
 
@@ -165,6 +168,7 @@ impl Communicator {
             buffers: (input, output),
             operands: |(input, output)| (input.view(), Some(output.view_mut())),
             is_private_receive: |_| false,
+            stream: None,
         }
     }
 }

@@ -9,7 +9,9 @@ use rucx_ucs::{Deadline, Error, Result};
 use super::operation::{Tickets, wait_for_all};
 use super::{Operation, Request};
 use crate::call::Task;
+use crate::device::RawStream;
 use crate::engine::{Stream, failing_on_panic};
+use crate::error::invalid_argument;
 
 /// What lies between NCCL's group start and group end. It borrows its operations' buffers for `'a`.
 ///
@@ -36,10 +38,19 @@ use crate::engine::{Stream, failing_on_panic};
 #[derive(Default)]
 #[must_use = "a group does nothing until `wait` or `start`"]
 pub struct Group<'a> {
-    parts: Vec<(Arc<Stream>, Vec<Task>)>,
+    parts: Vec<Part>,
+    /// For the parts that have none of their own.
+    on: Option<RawStream>,
     buffers: Vec<Box<dyn Send + 'a>>,
     /// The first wrong argument. With one, nothing is issued.
     error: Option<(Arc<Stream>, Error)>,
+}
+
+/// The operations of one communicator.
+struct Part {
+    stream: Arc<Stream>,
+    tasks: Vec<Task>,
+    on: Option<RawStream>,
 }
 
 impl<'a> Group<'a> {
@@ -48,14 +59,29 @@ impl<'a> Group<'a> {
         Self::default()
     }
 
+    /// Gives the group a place in a CUDA stream; see [`Operation::on_stream`].
+    ///
+    /// The operations of one communicator have one place between them: in the stream that any of
+    /// them names, or else in this one. Communicators that share a stream run one after the other,
+    /// in the order of their first operations, so ranks that depend on each other need one each.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a `CUstream` or a `cudaStream_t` that exists until the group is issued.
+    #[cfg(feature = "cuda")]
+    pub unsafe fn on_stream(&mut self, stream: *mut std::ffi::c_void) -> &mut Self {
+        self.on = Some(RawStream(stream.expose_provenance()));
+        self
+    }
+
     /// Adds an operation. A wrong argument is reported when the group ends.
     pub fn add<B: Send + 'a>(&mut self, operation: Operation<'_, B>) -> &mut Self {
-        let communicator = operation.communicator;
+        let (communicator, on) = (operation.communicator, operation.stream);
         // SAFETY: the group keeps the buffers. A stream has the task only during `wait`, or while
         // the request from `start` has the buffers.
         let (task, buffers) = unsafe { operation.into_task() };
         match communicator.note(task) {
-            Ok(task) => self.tasks_of(&communicator.stream).push(task),
+            Ok(task) => self.tasks_of(&communicator.stream, on).push(task),
             Err(error) => drop(self.error.get_or_insert((communicator.stream.clone(), error))),
         }
         self.buffers.push(Box::new(buffers));
@@ -64,7 +90,9 @@ impl<'a> Group<'a> {
 
     /// Adds all of another group, as an inner group start and end would.
     pub fn nest(&mut self, inner: Group<'a>) -> &mut Self {
-        inner.parts.into_iter().for_each(|(stream, tasks)| self.tasks_of(&stream).extend(tasks));
+        for Part { stream, tasks, on } in inner.parts {
+            self.tasks_of(&stream, on.or(inner.on)).extend(tasks);
+        }
         self.buffers.extend(inner.buffers);
         self.error = self.error.take().or(inner.error);
         self
@@ -73,7 +101,9 @@ impl<'a> Group<'a> {
     /// Runs the group to its end. At the deadline, each communicator that has not finished fails.
     pub fn wait(mut self, deadline: impl Into<Deadline>) -> Result<()> {
         let deadline = deadline.into();
-        if let ([(stream, tasks)], None) = (&mut self.parts[..], &self.error) {
+        if let ([Part { stream, tasks, on: None }], None, None) =
+            (&mut self.parts[..], self.on, &self.error)
+        {
             return stream.run(tasks.drain(..), deadline);
         }
         let streams = self.streams();
@@ -81,23 +111,35 @@ impl<'a> Group<'a> {
     }
 
     fn streams(&self) -> Vec<Arc<Stream>> {
-        self.parts.iter().map(|(stream, _)| stream.clone()).collect()
+        self.parts.iter().map(|part| part.stream.clone()).collect()
     }
 
     fn issue(&mut self) -> Tickets {
         if let Some((stream, error)) = self.error.take() {
             return vec![(stream, Err(error))];
         }
-        self.parts.drain(..).map(|(stream, tasks)| (stream.clone(), stream.start(tasks))).collect()
+        let start = |Part { stream, tasks, on }| {
+            let ticket = match on.or(self.on) {
+                None => stream.start(tasks),
+                Some(on) => stream.start_on(on, tasks),
+            };
+            (stream, ticket)
+        };
+        self.parts.drain(..).map(start).collect()
     }
 
-    fn tasks_of(&mut self, stream: &Arc<Stream>) -> &mut Vec<Task> {
-        let known = self.parts.iter().position(|(other, _)| Arc::ptr_eq(other, stream));
+    fn tasks_of(&mut self, stream: &Arc<Stream>, on: Option<RawStream>) -> &mut Vec<Task> {
+        let known = self.parts.iter().position(|part| Arc::ptr_eq(&part.stream, stream));
         let index = known.unwrap_or_else(|| {
-            self.parts.push((stream.clone(), Vec::new()));
+            self.parts.push(Part { stream: stream.clone(), tasks: Vec::new(), on });
             self.parts.len() - 1
         });
-        &mut self.parts[index].1
+        let part = &mut self.parts[index];
+        if on.is_some_and(|on| *part.on.get_or_insert(on) != on) {
+            let cause = "a group has operations of one communicator on two streams".to_owned();
+            self.error.get_or_insert((stream.clone(), invalid_argument(cause)));
+        }
+        &mut part.tasks
     }
 }
 

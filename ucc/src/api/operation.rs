@@ -9,6 +9,7 @@ use rucx_ucs::{Deadline, Result};
 
 use super::{Buffers, Communicator, View, ViewMut};
 use crate::call::{Call, Layout, Message, Signature, Task};
+use crate::device::RawStream;
 use crate::engine::{Stream, Ticket};
 use crate::memory::{Sink, unbind};
 
@@ -34,18 +35,40 @@ pub struct Operation<'c, B> {
     pub(super) operands: fn(&mut B) -> Operands<'_>,
     /// Whether it is a receive whose message would be lost with its buffer.
     pub(super) is_private_receive: fn(&B) -> bool,
+    pub(super) stream: Option<RawStream>,
 }
 
 impl<B> Operation<'_, B> {
+    /// Gives the operation a place in a CUDA stream, as NCCL's calls have.
+    ///
+    /// It begins after the work that is in `stream` when it is issued, and later work there sees its
+    /// result. [`start`](Self::start) waits for neither. A failure releases the stream too, so look
+    /// at the request or at [`Communicator::async_error`] before trusting the output.
+    ///
+    /// All streams of one communicator must be on one GPU, which also has the device buffers. The
+    /// operation is refused in a stream that is capturing a graph, and while the communicator has a
+    /// request on device memory that is on no stream. A receive on a stream is never withdrawn.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a `CUstream` or a `cudaStream_t` that exists until the operation is issued.
+    #[cfg(feature = "cuda")]
+    pub unsafe fn on_stream(self, stream: *mut std::ffi::c_void) -> Self {
+        Self { stream: Some(RawStream(stream.expose_provenance())), ..self }
+    }
+
     /// Runs the operation, after all that were issued before it.
     ///
     /// At the deadline the communicator fails, with an error that names the ranks it waited for.
     #[inline]
     pub fn wait(self, deadline: impl Into<Deadline>) -> Result<()> {
-        let communicator = self.communicator;
+        let (communicator, on) = (self.communicator, self.stream);
         // SAFETY: the buffers are kept to the end of this call, and `run` is done with them by then.
         let (task, _buffers) = unsafe { self.into_task() };
-        communicator.note(task.and_then(|task| communicator.stream.run([task], deadline.into())))
+        communicator.note(task.and_then(|task| match on {
+            None => communicator.stream.run([task], deadline.into()),
+            Some(on) => communicator.stream.run_on(on, vec![task], deadline.into()),
+        }))
     }
 
     /// Issues the operation and returns at once. It proceeds in the background, and owns its buffers.
@@ -61,14 +84,18 @@ impl<B> Operation<'_, B> {
         B: Send + 'static,
     {
         let (communicator, stream) = (self.communicator, &self.communicator.stream);
-        let is_private_receive = (self.is_private_receive)(&self.buffers);
+        let on = self.stream;
+        let is_private_receive = on.is_none() && (self.is_private_receive)(&self.buffers);
         // SAFETY: the request keeps the buffers until the ticket has ended.
         let (task, buffers) = unsafe { self.into_task() };
         let receive = match task {
             Ok(Task::Message(receive)) if is_private_receive => Some(receive),
             _ => None,
         };
-        let ticket = communicator.note(task.and_then(|task| stream.start([task])));
+        let ticket = communicator.note(task.and_then(|task| match on {
+            None => stream.start([task]),
+            Some(on) => stream.start_on(on, vec![task]),
+        }));
         Request {
             tickets: vec![(stream.clone(), ticket)],
             buffers: Some(buffers),

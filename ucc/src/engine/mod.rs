@@ -6,6 +6,7 @@
 
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
+mod ordered;
 mod requeue;
 mod resources;
 mod serve;
@@ -45,6 +46,8 @@ struct Engine {
     queue: VecDeque<(Ticket, Task)>,
     /// The collectives of the running ticket that have not begun.
     collectives: VecDeque<(Call<'static>, Option<Box<Layout>>)>,
+    /// Set if the running ticket is on a stream of the program.
+    ordered: Option<ordered::Phase>,
     issued: Ticket,
     /// The ticket behind this one is running, if it has been issued.
     succeeded: Ticket,
@@ -60,7 +63,7 @@ struct Engine {
     _control: Arc<Region>,
 }
 
-// SAFETY: both holders of the `Rc` are in here, so it moves as a whole. The local rank and the protocols
+// SAFETY: all holders of the `Rc` are in here, so it moves as a whole. The local rank and the protocols
 // hold only `Send` values, and pointers to memory that is valid on any thread.
 unsafe impl Send for Engine {}
 
@@ -87,6 +90,7 @@ impl Engine {
             local,
             queue: VecDeque::new(),
             collectives: VecDeque::new(),
+            ordered: None,
             issued: 1,
             succeeded: 0,
             collectives_issued: 0,
@@ -103,7 +107,7 @@ impl Engine {
     fn submit(&mut self, tasks: impl IntoIterator<Item = Task>) -> Ticket {
         self.issued += 1;
         for task in tasks {
-            self.collectives_issued += u64::from(matches!(task, Task::Collective(..)));
+            self.collectives_issued += task.collectives();
             if self.issued == self.succeeded + 1 {
                 self.begin(task);
             } else {
@@ -122,6 +126,7 @@ impl Engine {
             }
             Task::Collective(call, layout) => self.hand_over((call, layout)),
             Task::Message(message) => self.begin_message(message),
+            Task::Ordered(ordered) => self.begin_ordered(*ordered),
         }
     }
 
@@ -230,6 +235,12 @@ impl Engine {
             if !self.local.fabric().reap(TagClass::Direct)? {
                 break;
             }
+            if self.ordered.is_some() {
+                if self.advance_ordered()? {
+                    continue;
+                }
+                break;
+            }
             self.succeeded += 1;
             self.local.was_active.set(true);
             while let Some((_, task)) =
@@ -268,6 +279,7 @@ impl Engine {
         // First, so that no message is left in flight on memory that the protocols own.
         self.local.fabric().fail(error);
         self.protocols = None;
+        self.abort_device();
         self.local.next.take();
         self.queue.clear();
         self.requeued.clear();

@@ -9,12 +9,12 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::resources::RankAddress;
 use crate::call::{Call, Collective, Layout, Signature};
-use crate::device::Mirror;
+use crate::device::{download, store};
 use crate::error::{lost, name_ranks};
 use crate::host::Host;
 use crate::local::LocalRank;
 use crate::local::{ControlBlock, Neighbour};
-use crate::memory::{Sink, is_on_host};
+use crate::memory::{Part, Sink, is_on_host};
 use crate::network::{Network, Topology};
 use crate::reduce::{InstructionSet, Reducer};
 
@@ -40,7 +40,6 @@ pub(super) async fn serve(local: &LocalRank, addresses: Vec<RankAddress>) -> Res
         instructions: InstructionSet::best(),
     };
     Box::pin(protocols.meet(addresses)).await?;
-    let mut mirrors = <[Mirror; 2]>::default();
     let mut finished = 0;
     loop {
         local.is_busy.set(false);
@@ -51,13 +50,13 @@ pub(super) async fn serve(local: &LocalRank, addresses: Vec<RankAddress>) -> Res
         } else if is_on_host(call.input) && is_on_host(call.output.span()) {
             protocols.run(&call).await?;
         } else {
-            Box::pin(protocols.run_mirrored(call, &mut mirrors)).await?;
+            Box::pin(protocols.run_on_device(call)).await?;
         }
         match call.signature.collective {
             Collective::Suspend => {
                 protocols.host.free_staging();
                 protocols.network.free_scratch();
-                mirrors = Default::default();
+                local.accelerator.free_staging();
             }
             Collective::Resume => protocols.host.allocate_staging()?,
             _ => {}
@@ -69,11 +68,16 @@ pub(super) async fn serve(local: &LocalRank, addresses: Vec<RankAddress>) -> Res
 
 impl Protocols<'_> {
     #[inline]
-    async fn run(&mut self, call: &Call<'_>) -> Result<()> {
+    fn reducer(&self, call: &Call<'_>) -> Option<Reducer> {
         let Signature { collective, data_type, op, .. } = call.signature;
-        let reducer = collective
+        collective
             .reduces()
-            .then(|| Reducer::new(self.instructions, data_type, op, self.local.size));
+            .then(|| Reducer::new(self.instructions, data_type, op, self.local.size))
+    }
+
+    #[inline]
+    async fn run(&mut self, call: &Call<'_>) -> Result<()> {
+        let reducer = self.reducer(call);
         if self.network.topology.hosts() == 1 {
             self.host.run(call, reducer.as_ref()).await
         } else {
@@ -81,16 +85,35 @@ impl Protocols<'_> {
         }
     }
 
-    async fn run_mirrored(&mut self, call: Call<'_>, [from, to]: &mut [Mirror; 2]) -> Result<()> {
-        let input = from.fetch(self.local, call.input).await?;
-        let output = to.stand_in(self.local, call.output)?;
-        self.run(&Call { input, output, ..call }).await?;
-        to.store(self.local, call.output).await
+    async fn run_on_device(&mut self, call: Call<'_>) -> Result<()> {
+        let reducer = self.reducer(&call);
+        self.local.accelerator.prepare(&self.local.context, &call)?;
+        if self.network.topology.hosts() == 1 {
+            self.host.run_on_device(call, reducer.as_ref()).await
+        } else {
+            self.network.run_on_device(&mut self.host, call, reducer.as_ref()).await
+        }
     }
 
     async fn all_to_all_v(&mut self, call: Call<'_>, layout: &Layout) -> Result<()> {
-        self.run(&Call { input: Sink::empty().span(), output: Sink::empty(), ..call }).await?;
+        self.run(&call.without_buffers()).await?;
+        if self.local.accelerator.is_in_session() {
+            return Box::pin(self.all_to_all_v_on_heap(call, layout)).await;
+        }
         self.network.all_to_all_v(call, layout).await
+    }
+
+    /// In a session ucp must not copy device memory.
+    async fn all_to_all_v_on_heap(&self, call: Call<'_>, layout: &Layout) -> Result<()> {
+        let mut sent = rucx_ucs::heap::zeroed(call.input.len())?;
+        let mut received = rucx_ucs::heap::zeroed(call.output.len())?;
+        download(self.local, call.input, &mut sent).await?;
+        let (input, output) = (Span::from(&sent), Sink::from(&mut received[..]));
+        self.network.all_to_all_v(Call { input, output, ..call }, layout).await?;
+        for range in &layout.output {
+            store(self.local, &received[range.clone()], call.output.part(range.clone())).await?;
+        }
+        Ok(())
     }
 
     /// Connects, and finds out which ranks share memory. Until then each counts as a host.

@@ -3,10 +3,12 @@
 //! Each begins with an opening, in which every member publishes its signature and reads everyone
 //! else's. A small input travels with it. A large one is read where it lies if rucx allocated it on
 //! every member (`direct`), and passes through staging memory otherwise (`staged`).
+//! GPUs read each other's memory likewise (`ipc`).
 //!
 //! Members are numbered from 0 in the order of their ranks, and a call's root is such a number.
 
 mod direct;
+mod ipc;
 mod staged;
 mod stores;
 
@@ -29,6 +31,14 @@ use crate::worker::allocate;
 
 /// The most bytes that are copied or reduced before a deadline or an abort gets its turn.
 const BURST: usize = 1 << 20;
+
+/// The buffers that a member offers the others to read, in the opening of a large collective.
+#[derive(Clone, Copy)]
+enum Offer {
+    Nothing,
+    Host,
+    Device,
+}
 
 pub(crate) struct Host<'a> {
     local: &'a LocalRank,
@@ -90,9 +100,10 @@ impl<'a> Host<'a> {
             self.confirm_payloads().await;
         } else {
             self.allocate_staging()?;
-            let offer = [u8::from(self.offer_buffers(*call)?)];
+            let offer =
+                [if self.offer_buffers(*call)? { Offer::Host } else { Offer::Nothing } as u8];
             self.open(call.signature.header(), Span::from(&offer)).await?;
-            if (0..self.members.len()).all(|member| self.has_offered(member)) {
+            if self.have_all_offered(Offer::Host) {
                 self.run_direct(*call, reducer).await?;
             } else {
                 self.run_staged(*call, reducer).await?;
@@ -175,10 +186,12 @@ impl<'a> Host<'a> {
         }
     }
 
-    fn has_offered(&self, member: usize) -> bool {
-        let mut offer = [0];
-        Sink::from(&mut offer[..]).write(self.payload(member, 1));
-        offer != [0]
+    fn have_all_offered(&self, wanted: Offer) -> bool {
+        (0..self.members.len()).all(|member| {
+            let mut offer = [0];
+            Sink::from(&mut offer[..]).write(self.payload(member, 1));
+            offer == [wanted as u8]
+        })
     }
 
     /// Maps the `len` bytes that `member` has named in `slot`.

@@ -10,7 +10,7 @@ use rucx_ucs::Result;
 
 use super::stores::Stores;
 use super::{Host, KeySlot};
-use crate::call::{Call, Collective};
+use crate::call::{Call, Collective, Signature};
 use crate::memory::{Part, Sink, pieces, share};
 use crate::reduce::Reducer;
 
@@ -32,7 +32,34 @@ pub(super) fn memory_len(members: usize) -> usize {
     2 * members * slot_len(members)
 }
 
+/// Whether a sender stages a piece for each receiver. Otherwise all read one copy.
+fn is_pairwise(signature: &Signature, members: usize) -> bool {
+    signature.collective.scatters() || signature.senders(members).len() == 2
+}
+
+/// The bytes of each block in one round of a collective that does not reduce.
+fn piece_len(signature: &Signature, members: usize) -> usize {
+    match (members, signature.senders(members).len()) {
+        (2, 1) => ONE_WAY_PIECE,
+        _ if is_pairwise(signature, members) => slot_len(members),
+        _ => 2 * slot_len(members),
+    }
+}
+
 impl Host<'_> {
+    /// The elements of each block in one round. A member may run a collective in several parts, if
+    /// it cuts them at multiples of this.
+    pub(super) fn round(&self, signature: &Signature, reducer: Option<&Reducer>) -> usize {
+        let (size, element) = (self.members.len(), signature.data_type.bytes());
+        match reducer {
+            None => piece_len(signature, size) / element,
+            Some(_) if signature.collective == Collective::ReduceScatter => {
+                slot_len(size) / element
+            }
+            Some(reducer) => size * (slot_len(size) / reducer.result_size()),
+        }
+    }
+
     pub(super) async fn run_staged(
         &mut self,
         call: Call<'_>,
@@ -87,13 +114,7 @@ impl Host<'_> {
         let (signature, me, size) = (call.signature, self.me, self.members.len());
         let (senders, total) = (signature.senders(size), call.output.len());
         let (sends, receives) = (senders.contains(&me), signature.receives(me));
-        // Otherwise all read one copy.
-        let is_pairwise = signature.collective.scatters() || senders.len() == 2;
-        let piece_len = match (size, senders.len()) {
-            (2, 1) => ONE_WAY_PIECE,
-            _ if is_pairwise => slot_len(size),
-            _ => 2 * slot_len(size),
-        };
+        let (is_pairwise, piece_len) = (is_pairwise(&signature, size), piece_len(&signature, size));
         let is_root = sends && signature.collective == Collective::Broadcast;
         let stores = if is_root { self.stores.choose(signature.block_len()) } else { None };
         let timed = stores.map(|stores| (stores, Instant::now()));
@@ -154,7 +175,7 @@ impl Host<'_> {
         let keeper = |member| {
             if source_size == result_size { (member + 1) % size } else { member }
         };
-        for round in pieces(signature.count, size * (slot_len(size) / result_size)) {
+        for round in pieces(signature.count, self.round(&signature, Some(reducer))) {
             self.rounds += 1;
             let share_of = |member| share(&round, member, size);
             for member in self.others() {

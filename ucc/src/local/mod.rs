@@ -18,6 +18,7 @@ pub(crate) use self::control_block::{ControlBlock, KeySlot, MAX_PAYLOAD, Neighbo
 pub(crate) use self::fabric::{Connection, Fabric, MAX_RECORD, Peer, TagClass, check_message};
 use crate::DataType;
 use crate::call::{Buffer, Call, Layout, Message};
+use crate::device::Accelerator;
 use crate::memory::Sink;
 
 /// How often a new wait looks at a word before it returns to the engine. That takes about as long
@@ -30,6 +31,7 @@ pub(crate) struct LocalRank {
     pub(crate) context: Context,
     pub(crate) control: ControlBlock,
     fabric: RefCell<Fabric>,
+    pub(crate) accelerator: Accelerator,
     /// The ranks of this host, once they are known.
     pub(crate) members: RefCell<Vec<Neighbour>>,
     /// The collective that the engine wants run next.
@@ -101,6 +103,7 @@ impl LocalRank {
             context,
             control,
             fabric: RefCell::new(fabric),
+            accelerator: Accelerator::default(),
             members: RefCell::default(),
             next: Cell::new(None),
             is_pausing: Cell::new(false),

@@ -12,13 +12,14 @@ use std::ops::Range;
 use rucx_ucp::Span;
 use rucx_ucs::Result;
 
-use self::opening::Envelopes;
+use self::opening::{Envelopes, image_len};
 use self::topology::Team;
 pub(crate) use self::topology::Topology;
 use crate::call::{Call, Collective, Layout, Signature};
+use crate::device::run_in_chunks;
 use crate::host::Host;
 use crate::local::{LocalRank, TagClass};
-use crate::memory::{Part, Scratch, Sink, pieces, share};
+use crate::memory::{Part, Scratch, Sink, is_on_host, pieces, share};
 use crate::reduce::{Form, Reducer};
 use crate::schedule::{Schedule, pairwise};
 
@@ -63,13 +64,52 @@ impl<'a> Network<'a> {
         if self.open(host, call, reducer).await? {
             return Ok(());
         }
+        self.run_opened(host, call, reducer).await
+    }
+
+    /// [`run`](Self::run), for a call with a buffer on a device.
+    pub(crate) async fn run_on_device(
+        &mut self,
+        host: &mut Host<'_>,
+        call: Call<'_>,
+        reducer: Option<&Reducer>,
+    ) -> Result<()> {
+        let (local, signature) = (self.local, call.signature);
+        if image_len(&signature, local.size).is_some() {
+            let run = async |chunk: &Call<'_>| self.run(host, *chunk, reducer).await;
+            return run_in_chunks(local, call, signature.count, run).await;
+        }
+        self.open(host, call.without_buffers(), reducer).await?;
+        let round = match signature.collective {
+            Collective::Broadcast => SEGMENT / signature.data_type.bytes(),
+            collective if collective.reduces() => segment(&signature, local.size),
+            _ if local.accelerator.is_in_session() => signature.count,
+            // These only send and receive, and ucp moves device memory itself.
+            _ => return self.run_opened(host, call, reducer).await,
+        };
+        let run = async |chunk: &Call<'_>| self.run_opened(host, *chunk, reducer).await;
+        run_in_chunks(local, call, round, run).await
+    }
+
+    async fn run_opened(
+        &mut self,
+        host: &mut Host<'_>,
+        call: Call<'_>,
+        reducer: Option<&Reducer>,
+    ) -> Result<()> {
         let (signature, rank, size) = (call.signature, self.local.rank, self.local.size);
         match (signature.collective, reducer) {
             (Collective::ReduceScatter, Some(reducer)) => self.reduce_scatter(call, reducer).await,
             (_, Some(reducer)) => self.reduce(host, call, reducer).await,
             (Collective::Broadcast, _) => self.broadcast(host, call).await,
             (Collective::AllGather, _) => {
-                call.place_of(rank).write(call.input);
+                let own = call.place_of(rank);
+                if is_on_host(own.span()) && is_on_host(call.input) {
+                    own.write(call.input);
+                } else if own.span().as_ptr() != call.input.as_ptr() {
+                    let (send, receive) = ([(rank, call.input)], [(rank, own)]);
+                    self.local.exchange(TagClass::Collective, send, receive).await?;
+                }
                 let team = Team::Ring(&self.topology);
                 let locate = |blocks: Range<usize>| call.place_of(team.rank_of(blocks.start));
                 follow(self.local, &[Schedule::RingAllGather], team, locate, None).await
@@ -143,7 +183,7 @@ impl<'a> Network<'a> {
             (team.member_of(local.rank).is_some(), signature.receives(local.rank));
         let widen = reducer.between(Form::Element, Form::Partial);
         let (element_size, partial_size) = (widen.source_size(), widen.result_size());
-        for range in pieces(signature.count, SEGMENT / partial_size) {
+        for range in pieces(signature.count, segment(&signature, local.size)) {
             let output =
                 if receives { call.output.elements(&range, element_size) } else { Sink::empty() };
             let partial = match leads {
@@ -183,8 +223,7 @@ impl<'a> Network<'a> {
         let (signature, local, team) = (call.signature, self.local, Team::Ring(&self.topology));
         let widen = reducer.between(Form::Element, Form::Partial);
         let (element_size, partial_size) = (widen.source_size(), widen.result_size());
-        for range in pieces(signature.count, (SEGMENT / local.size).max(RINGS_FROM) / partial_size)
-        {
+        for range in pieces(signature.count, segment(&signature, local.size)) {
             let block_len = range.len() * partial_size;
             let partial = self.partial.take(local.size * block_len)?;
             let block_of = |rank| partial.block(rank, block_len);
@@ -210,6 +249,13 @@ impl<'a> Network<'a> {
         }
         Ok(())
     }
+}
+
+/// The elements of each block that a reduction among `size` ranks works on at a time.
+fn segment(signature: &Signature, size: usize) -> usize {
+    let len =
+        if signature.collective.scatters() { (SEGMENT / size).max(RINGS_FROM) } else { SEGMENT };
+    len / signature.data_type.partial().bytes()
 }
 
 /// Broadcasts `buffer` within the host, from its member `leader`.

@@ -29,7 +29,7 @@ impl Default for Envelopes {
 }
 
 /// The length of the image, if the collective is small.
-fn image_len(signature: &Signature, size: usize) -> Option<usize> {
+pub(super) fn image_len(signature: &Signature, size: usize) -> Option<usize> {
     let copies = if signature.collective.reduces() {
         signature.data_type.partial().bytes() / signature.data_type.bytes()
     } else {

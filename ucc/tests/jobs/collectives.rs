@@ -3,8 +3,7 @@
 use std::sync::Mutex;
 
 use rucx_testkit::{Rng, group, patience};
-use rucx_ucc::{Builder, Communicator, ErrorClass, InPlace, ReduceOp, Status, f16};
-use rucx_ucp::device;
+use rucx_ucc::{Communicator, ErrorClass, InPlace, ReduceOp, Status, f16};
 
 use crate::reference::Collective::{AllGather, Broadcast, Reduce, ReduceScatter};
 use crate::reference::{COLLECTIVES, Case, Memory, check_every_collective, check_every_reduction};
@@ -74,22 +73,6 @@ fn buffers_larger_than_a_segment_and_the_cache_work() {
             Case { root: 1, ..Case::new(collective, count) }.check(&communicator);
         }
     });
-}
-
-#[test]
-fn buffers_on_a_device_are_never_touched() {
-    for transports in [ONE_HOST, A_HOST_EACH] {
-        let context = context(transports);
-        context.set_device(device::for_tests()).unwrap();
-        each(
-            Builder::new(&context).devices([0]).all_in_process(3, patience()).unwrap(),
-            |communicator| {
-                assert_eq!(communicator.device(), Some(0));
-                check_every_collective(&communicator, Memory::Device, &[0, 3, 40_001]);
-                crate::messages::check_on_device(&communicator);
-            },
-        );
-    }
 }
 
 /// The "Zero length" scenario.

@@ -1,6 +1,7 @@
 //! Real jobs: ranks in processes and threads, on one host and on several.
 
 mod collectives;
+mod device;
 mod failure;
 mod lifecycle;
 mod memory;

@@ -33,6 +33,8 @@ pub(crate) enum Memory {
     Device,
     /// Allocated on even ranks, and on the heap on odd ones.
     Mixed,
+    /// On the device on even ranks, and on the heap on odd ones.
+    DeviceAndHeap,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -208,10 +210,10 @@ impl Case {
         };
         let context = communicator.context();
         match (self.memory, communicator.rank() % 2) {
-            (Memory::Heap, _) | (Memory::Mixed, 1) => {
+            (Memory::Heap, _) | (Memory::Mixed | Memory::DeviceAndHeap, 1) => {
                 run(input.as_ref().map(Span::from), (&mut output).into())
             }
-            (Memory::Device, _) => {
+            (Memory::Device | Memory::DeviceAndHeap, _) => {
                 let upload = |bytes: &[u8]| {
                     DeviceBuffer::from_slice(context.device().unwrap(), 0, bytes).unwrap()
                 };

@@ -1,6 +1,7 @@
 //! The engine behind its lock, as any thread may use it: issuing, waiting, failing and ending.
 
 mod driving;
+mod ordering;
 
 use std::any::Any;
 use std::sync::atomic::AtomicU64;
@@ -16,6 +17,7 @@ use self::driving::Turns;
 pub(crate) use self::driving::failing_on_panic;
 use super::{Engine, Resources, Tombstone};
 use crate::call::{Collective, Message, Task};
+use crate::device::Launcher;
 use crate::error::{aborted, invalid_usage, timeout};
 use crate::local::Fabric;
 use crate::worker::Worker;
@@ -47,6 +49,8 @@ pub(crate) struct Stream {
     origin: Origin,
     /// For the progress thread.
     this: Weak<Self>,
+    /// It is locked before the state.
+    launcher: Mutex<Launcher>,
 }
 
 struct State {
@@ -57,6 +61,8 @@ struct State {
     has_requests: bool,
     /// The progress thread has the stream on its list.
     is_scheduled: bool,
+    /// The last request that has device memory and is on no stream of the program.
+    last_unordered: Ticket,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -80,6 +86,7 @@ impl Stream {
             phase: Phase::Active,
             has_requests: false,
             is_scheduled: false,
+            last_unordered: 0,
         };
         Ok(Arc::new_cyclic(|this| Self {
             state: Mutex::new(state),
@@ -89,6 +96,7 @@ impl Stream {
             rank,
             origin: Origin::here(),
             this: this.clone(),
+            launcher: Mutex::default(),
         }))
     }
 
@@ -115,7 +123,12 @@ impl Stream {
                 engine.worker().start_thread()?;
                 state.has_requests = true;
             }
+            let is_on_device =
+                tasks.as_ref().iter().flat_map(Task::device_buffers).next().is_some();
             let ticket = self.submit(&mut state, tasks)?;
+            if is_on_device {
+                state.last_unordered = ticket;
+            }
             state.engine.as_mut().map(Engine::poll);
             self.unlock(state);
             Ok(ticket)
@@ -287,6 +300,8 @@ impl Stream {
         if let Some((engine, tombstone)) = engine.as_ref().zip(tombstone.as_ref()) {
             tombstone.take_over(engine.local.fabric().member());
         }
+        // Freeing its memory can wait for the GPU, so that must not be left to the progress thread.
+        drop(self.launcher.lock().map(|mut launcher| std::mem::take(&mut *launcher)));
     }
 
     #[inline]

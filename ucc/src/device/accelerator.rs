@@ -1,0 +1,281 @@
+//! A rank's copies and kernels.
+//!
+//! They outlive the protocols that start them: the engine [settles](Accelerator::abort) them before
+//! it reports a failure. In a [`Session`] they all run on its kernel, with no call of the driver.
+#![allow(unsafe_code)]
+
+use std::cell::{RefCell, RefMut};
+use std::sync::Arc;
+use std::thread;
+
+use rucx_ucp::device::{Direction, Export, Import, StagingBuffer};
+use rucx_ucp::{Context, MemoryKind, Span};
+use rucx_ucs::{Error, Result, Status};
+
+use super::importer::{Handles, Importer};
+use super::job::{Executor, Job};
+use super::queue::{Queue, await_local_readers};
+use super::{Session, device_error, open_executor};
+use crate::call::Call;
+use crate::local::LocalRank;
+use crate::memory::{Part, Sink, is_on_host};
+
+/// The staging memory of each direction: two slots of this length.
+pub(super) const SLOT: usize = 4 << 20;
+
+#[derive(Default)]
+pub(crate) struct Accelerator(RefCell<Box<State>>);
+
+#[derive(Default)]
+struct State {
+    /// For [`Direction::ToHost`] and the other way, with the ordinal.
+    staging: [Option<(u16, StagingBuffer)>; 2],
+    /// The kernels of collectives that are on no stream.
+    own: Option<Queue>,
+    session: Option<(Session, Queue)>,
+    importer: Option<Importer>,
+    /// Other ranks may be reading this one's buffers.
+    is_lending: bool,
+}
+
+impl State {
+    fn queue(&mut self) -> &mut Queue {
+        let in_session = self.session.as_mut().map(|(_, queue)| queue);
+        in_session.or(self.own.as_mut()).expect("`choose_gpu` has found one")
+    }
+
+    fn buffer(
+        &mut self,
+        context: &Context,
+        direction: Direction,
+        ordinal: u16,
+    ) -> Result<&mut StagingBuffer> {
+        let place = &mut self.staging[usize::from(direction != Direction::ToHost)];
+        place.take_if(|(other, _)| *other != ordinal);
+        let (_, buffer) = match place {
+            Some(existing) => existing,
+            none => {
+                let (device, timeout) = (context.device()?, context.config().failure_timeout());
+                none.insert((ordinal, StagingBuffer::new(device, ordinal, 2 * SLOT, timeout)?))
+            }
+        };
+        Ok(buffer)
+    }
+
+    fn poll(&mut self) -> Result<bool> {
+        if let Some((_, queue)) = &mut self.session {
+            return queue.poll();
+        }
+        let mut is_done = self.own.as_mut().map_or(Ok(true), Queue::poll)?;
+        for (_, buffer) in self.staging.iter_mut().flatten() {
+            is_done &= buffer.poll()?;
+        }
+        Ok(is_done)
+    }
+}
+
+impl Accelerator {
+    fn state(&self) -> RefMut<'_, Box<State>> {
+        self.0.borrow_mut()
+    }
+
+    pub(crate) fn is_in_session(&self) -> bool {
+        self.state().session.is_some()
+    }
+
+    pub(crate) fn begin_session(&self, context: &Context, session: Session) -> Result<()> {
+        let queue = Queue::new(context, session.executor()).inspect_err(|_| session.close());
+        self.state().session = Some((session, queue.map_err(device_error)?));
+        Ok(())
+    }
+
+    /// Whether the work before the session in its stream has ended.
+    pub(super) fn has_session_arrived(&self) -> bool {
+        self.state().session.as_ref().is_some_and(|(session, _)| session.has_arrived())
+    }
+
+    /// Lets the stream go on.
+    pub(super) fn end_session(&self) {
+        if let Some((session, mut queue)) = self.state().session.take() {
+            queue.settle();
+            session.close();
+        }
+    }
+
+    /// Ends all use of this rank's buffers, which it has abandoned, and lets every stream go on.
+    #[cold]
+    pub(crate) fn abort<'a>(&self, context: &Context, later: impl Iterator<Item = &'a Session>) {
+        // First, since the rank's other work may be queued behind these kernels.
+        self.end_session();
+        later.for_each(Session::close);
+        let mut state = self.state();
+        if let Some(queue) = &mut state.own {
+            queue.settle();
+            queue.imports.clear();
+        }
+        for (_, buffer) in state.staging.iter_mut().flatten() {
+            if let Err(error) = buffer.wait() {
+                rucx_ucs::log!(debug, %error, "a device copy failed");
+            }
+        }
+        if std::mem::take(&mut state.is_lending) {
+            await_local_readers(context.config().failure_timeout());
+        }
+    }
+
+    pub(crate) fn free_staging(&self) {
+        self.state().staging = Default::default();
+    }
+
+    /// Makes what the program has written to the buffers of `call` visible. A stream does that itself.
+    pub(crate) fn prepare(&self, context: &Context, call: &Call<'_>) -> Result<()> {
+        let buffers = [call.input, call.output.span()].into_iter();
+        let mut buffers = buffers.filter(|&span| !is_on_host(span) && !self.is_in_session());
+        buffers.try_for_each(|span| context.device()?.prepare(span.as_ptr())).map_err(device_error)
+    }
+
+    /// The two slots for copies in `direction`. They stay until another ordinal is asked for.
+    pub(super) fn staging(
+        &self,
+        context: &Context,
+        direction: Direction,
+        ordinal: u16,
+    ) -> Result<Sink<'static>> {
+        let mut state = self.state();
+        let memory = match &state.session {
+            Some((session, _)) => session.staging(direction),
+            None => {
+                let buffer = state.buffer(context, direction, ordinal).map_err(device_error)?;
+                buffer.span().map_err(device_error)?.into()
+            }
+        };
+        // SAFETY: only a collective uses it, and nothing frees it while one is running.
+        Ok(unsafe { memory.unbind() })
+    }
+
+    /// Queues a copy between `device` and the [staging](Self::staging) memory at `offset`.
+    ///
+    /// # Safety
+    ///
+    /// `device` must be a task's device memory, and come from a [`Sink`] if it is written.
+    pub(super) unsafe fn copy(
+        &self,
+        context: &Context,
+        offset: usize,
+        device: Span<'_>,
+        direction: Direction,
+    ) -> Result<()> {
+        let mut state = self.state();
+        if let Some((session, queue)) = &mut state.session {
+            let host = session.staging(direction).part(offset..offset + device.len());
+            // SAFETY: the session has checked its tasks' reach. They end only after `finish` or `abort`.
+            unsafe {
+                match direction {
+                    Direction::ToHost => queue.copy(host, device),
+                    _ => queue.copy(Sink::from_span(device), host.span()),
+                }
+            }
+            return Ok(());
+        }
+        let MemoryKind::Device(ordinal) = device.kind() else { unreachable!("it is on a device") };
+        let buffer = state.buffer(context, direction, ordinal).map_err(device_error)?;
+        // SAFETY: a task ends only after `finish` or `abort`.
+        unsafe { buffer.start_copy(offset, device, direction) }.map_err(device_error)
+    }
+
+    /// Starts what is queued, and says whether all has finished.
+    pub(super) fn poll(&self) -> Result<bool> {
+        self.state().poll().map_err(device_error)
+    }
+
+    /// Waits for every copy and job, or for its timeout.
+    pub(crate) async fn finish(&self, local: &LocalRank) -> Result<()> {
+        while !self.poll()? {
+            thread::yield_now();
+            local.pause().await;
+        }
+        Ok(())
+    }
+
+    /// Makes the GPU that has the buffers of `call` the one that jobs run on, if there is one.
+    pub(crate) fn choose_gpu(&self, context: &Context, call: &Call<'_>) -> Result<()> {
+        let buffers = [call.input, call.output.span()].into_iter().filter(|span| !span.is_empty());
+        let kind = buffers
+            .clone()
+            .map(|span| span.kind())
+            .reduce(|first, second| if first == second { first } else { MemoryKind::Host });
+        let unsupported = |cause| Err(Error::new(Status::Unsupported, cause));
+        let Some(MemoryKind::Device(ordinal)) = kind else {
+            return unsupported("the input and the output are not on one GPU");
+        };
+        let mut state = self.state();
+        if state.session.is_some() {
+            return Ok(());
+        }
+        if state.own.as_ref().is_none_or(|queue| queue.executor.ordinal() != ordinal) {
+            state.own = Some(Queue::new(context, open_executor(&**context.device()?, ordinal)?)?);
+        }
+        let executor: &Arc<dyn Executor> = &state.queue().executor;
+        match buffers.clone().all(|span| executor.reaches(span)) {
+            true => Ok(()),
+            false => unsupported("a buffer is not in its GPU's primary context"),
+        }
+    }
+
+    /// Lends the allocation around `buffer` to the other ranks, until [`end_reading`](Self::end_reading).
+    pub(crate) fn export(&self, context: &Context, buffer: Span<'_>) -> Result<Export> {
+        let mut state = self.state();
+        state.is_lending = true;
+        let export = match &state.session {
+            Some((session, _)) => session.export_of(buffer),
+            None => Some(context.device()?.export(buffer.as_ptr())?),
+        };
+        let export = export.filter(|it| it.contains(buffer.as_ptr().addr() as u64, buffer.len()));
+        export.ok_or_else(|| Error::new(Status::Unsupported, "a buffer has no IPC handle"))
+    }
+
+    /// Opens `exports` on the chosen GPU, until [`end_reading`](Self::end_reading).
+    pub(crate) async fn import(
+        &self,
+        local: &LocalRank,
+        exports: Vec<Export>,
+    ) -> Result<Vec<Import>> {
+        let (device, executor) =
+            (local.context.device()?.clone(), self.state().queue().executor.clone());
+        let handles = Handles { device, executor, exports };
+        let imports = if self.is_in_session() && !handles.exports.is_empty() {
+            let importer = self.state().importer.take().map_or_else(Importer::spawn, Ok)?;
+            self.state().importer.insert(importer).start(handles)?;
+            loop {
+                if let Some(answer) = self.state().importer.as_mut().and_then(Importer::poll) {
+                    break answer?;
+                }
+                thread::yield_now();
+                local.pause().await;
+            }
+        } else {
+            handles.open()?
+        };
+        self.state().queue().imports.clone_from(&imports);
+        Ok(imports)
+    }
+
+    /// Starts a job on the imports if their owners still lend them, and says whether they do.
+    ///
+    /// # Safety
+    ///
+    /// Earlier work must have [finished](Self::finish). The job may read only the imports and the
+    /// buffers for which the GPU was chosen, and write only the output.
+    pub(crate) unsafe fn read(&self, job: &Job, is_lent: impl Fn() -> bool) -> Result<bool> {
+        // SAFETY: passed on to the caller. A task ends only after `finish` or `abort`.
+        unsafe { self.state().queue().read(job, is_lent) }.map_err(device_error)
+    }
+
+    /// No rank reads another's buffers any more.
+    pub(crate) fn end_reading(&self) {
+        let state = &mut **self.state();
+        state.is_lending = false;
+        let queues = state.own.iter_mut().chain(state.session.iter_mut().map(|(_, queue)| queue));
+        queues.for_each(|queue| queue.imports.clear());
+    }
+}

@@ -1,0 +1,81 @@
+//! Opens the IPC handles of other ranks.
+//!
+//! While a stream waits for a collective, any call of the driver may block until that has ended: the
+//! program may be in `cudaFree`, for one. So in a session another thread makes the calls, and the
+//! collective is staged if that takes too long.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::time::Duration;
+
+use rucx_ucp::device::{Device, Export, Import};
+use rucx_ucs::spawn_without_signals;
+use rucx_ucs::{Deadline, Error, Result, Status};
+
+use super::job::Executor;
+
+/// For each handle. Opening one takes milliseconds.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// The handles of one collective.
+pub(super) struct Handles {
+    pub(super) device: Arc<dyn Device>,
+    pub(super) executor: Arc<dyn Executor>,
+    pub(super) exports: Vec<Export>,
+}
+
+impl Handles {
+    pub(super) fn open(&self) -> Result<Vec<Import>> {
+        let open = |export: &Export| {
+            // SAFETY: only ranks of the same user send exports, and `Queue::read` keeps a local one
+            // from being freed under a job.
+            let import = unsafe { self.device.import(export, self.executor.ordinal()) }?;
+            let whole = import.span(export.start, export.len as usize)?;
+            if import.is_local() && !self.executor.reaches(whole) {
+                let cause = "another rank of this process has its buffer on another GPU";
+                return Err(Error::new(Status::Unsupported, cause));
+            }
+            Ok(import)
+        };
+        self.exports.iter().map(open).collect()
+    }
+}
+
+/// The thread, which ends when this is dropped.
+pub(super) struct Importer {
+    requests: Sender<Handles>,
+    answers: Receiver<Result<Vec<Import>>>,
+    /// That of the request which has not been answered.
+    deadline: Option<Deadline>,
+}
+
+impl Importer {
+    pub(super) fn spawn() -> Result<Self> {
+        let ((requests, inbox), (outbox, answers)) = (mpsc::channel::<Handles>(), mpsc::channel());
+        spawn_without_signals("rucx-ucc-import", move || {
+            inbox.into_iter().for_each(|handles| drop(outbox.send(handles.open())));
+        })?;
+        Ok(Self { requests, answers, deadline: None })
+    }
+
+    /// Fails while the thread is still blocked in an earlier request.
+    pub(super) fn start(&mut self, handles: Handles) -> Result<()> {
+        if self.deadline.is_some() && matches!(self.answers.try_recv(), Err(TryRecvError::Empty)) {
+            return Err(blocked());
+        }
+        self.deadline = Some(Deadline::from(PATIENCE * handles.exports.len() as u32).start());
+        self.requests.send(handles).map_err(|_| blocked())
+    }
+
+    pub(super) fn poll(&mut self) -> Option<Result<Vec<Import>>> {
+        let is_late = self.deadline.is_none_or(Deadline::has_passed);
+        let Ok(answer) = self.answers.try_recv() else { return is_late.then(|| Err(blocked())) };
+        self.deadline = None;
+        Some(answer)
+    }
+}
+
+fn blocked() -> Error {
+    Error::new(Status::Busy, "the driver is blocked, and has not opened an IPC handle in time")
+}

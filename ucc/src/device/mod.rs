@@ -1,0 +1,86 @@
+//! Device memory in collectives: copies to and from the host, kernels, and the order of a stream.
+//!
+//! The ranks of one host read each other's GPU memory where it lies (`host::ipc`). All else is
+//! `staged`. Operations on a stream run in a `session`.
+#![allow(unsafe_code)]
+#![cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA has kernels"))]
+
+mod accelerator;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod importer;
+mod job;
+mod queue;
+mod session;
+mod staged;
+
+use std::sync::Arc;
+
+use rucx_ucp::device::{Device, Direction, StagingBuffer};
+use rucx_ucp::{Context, MemoryKind, Span};
+use rucx_ucs::{Error, Result, Status};
+
+pub(crate) use self::accelerator::Accelerator;
+#[cfg(feature = "cuda")]
+pub(crate) use self::cuda::Launcher;
+use self::job::Executor;
+pub(crate) use self::job::{Job, MAX_PARTS};
+pub(crate) use self::session::{Mirrors, RawStream, Session};
+pub(crate) use self::staged::{download, run_in_chunks, store};
+use crate::ErrorClass;
+use crate::memory::Sink;
+
+/// Without CUDA no operation can be given a stream.
+#[cfg(not(feature = "cuda"))]
+#[derive(Default)]
+pub(crate) struct Launcher(());
+
+#[cfg(not(feature = "cuda"))]
+impl Launcher {
+    pub(crate) fn prepare(
+        &self,
+        _: &Context,
+        _: RawStream,
+        _: &[crate::call::Task],
+    ) -> Result<Session> {
+        Err(Status::Unsupported.into())
+    }
+
+    pub(crate) fn launch(&mut self, _: RawStream) -> Result<()> {
+        Err(Status::Unsupported.into())
+    }
+}
+
+/// An executor with a stream of its own, on a GPU that has one of this rank's buffers.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+fn open_executor(device: &dyn Device, ordinal: u16) -> Result<Arc<dyn Executor>> {
+    #[cfg(feature = "cuda")]
+    if cuda::is_back_end(device) {
+        return Ok(Arc::new(cuda::OwnStream::new(ordinal)?));
+    }
+    Err(Error::new(Status::Unsupported, format!("the back end {} has no kernels", device.name())))
+}
+
+/// Copies host memory to memory of any kind and the same length, and waits for that.
+pub(crate) fn upload(context: &Context, source: Span<'_>, sink: Sink<'_>) -> Result<()> {
+    let (MemoryKind::Device(ordinal), 1..) = (sink.span().kind(), sink.len()) else {
+        if sink.len() > 0 {
+            sink.write(source);
+        }
+        return Ok(());
+    };
+    let (device, timeout) = (context.device()?, context.config().failure_timeout());
+    let copy = || {
+        device.prepare(sink.as_ptr())?;
+        let mut buffer = StagingBuffer::new(device, ordinal, source.len(), timeout)?;
+        buffer.span()?.copy_from(source)?;
+        // SAFETY: a sink is writable, and the buffer waits for the copy before this returns.
+        unsafe { buffer.start_copy(0, sink.span(), Direction::ToDevice) }?;
+        buffer.wait()
+    };
+    copy().map_err(device_error)
+}
+
+pub(crate) fn device_error(error: Error) -> Error {
+    ErrorClass::Device.blame(&[], error.context("cannot work on device memory"))
+}

@@ -1,0 +1,127 @@
+//! A ticket's place in a stream of the program.
+//!
+//! The call that issues the ticket enqueues one kernel there. When the stream reaches it, the kernel
+//! says so in pinned memory, runs the jobs that it finds there, and ends when the session is closed.
+//! So nothing is submitted to the GPU later, where it could queue behind work that waits for this.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+use std::thread;
+
+use rucx_ucp::Span;
+use rucx_ucp::device::{Direction, Export};
+use rucx_ucs::Result;
+
+use super::accelerator::SLOT;
+use super::job::Executor;
+use super::{download, store};
+use crate::call::{Buffer, Task};
+use crate::local::LocalRank;
+use crate::memory::{Part, Sink, is_on_host};
+
+/// The address of a `CUstream` that the program has vouched for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RawStream(pub(crate) usize);
+
+/// The kernels of one communicator's sessions, which run one after the other. No method calls the driver.
+pub(super) trait Resident: Executor {
+    fn has_arrived(&self, session: u64) -> bool;
+
+    /// Ends the kernels up to this one's, whether or not they have begun.
+    fn close(&self, session: u64);
+
+    /// Four slots of pinned memory that jobs can reach.
+    fn staging(&self) -> Sink<'_>;
+}
+
+pub(crate) struct Session {
+    pub(super) kernel: Arc<dyn Resident>,
+    pub(super) number: u64,
+    /// The handles of the collectives' buffers, as far as they have any.
+    pub(super) exports: Vec<Export>,
+}
+
+impl Session {
+    pub(super) fn executor(&self) -> Arc<dyn Executor> {
+        self.kernel.clone()
+    }
+
+    pub(super) fn has_arrived(&self) -> bool {
+        self.kernel.has_arrived(self.number)
+    }
+
+    pub(super) fn close(&self) {
+        self.kernel.close(self.number);
+    }
+
+    pub(super) fn staging(&self, direction: Direction) -> Sink<'_> {
+        self.kernel.staging().block(usize::from(direction != Direction::ToHost), 2 * SLOT)
+    }
+
+    pub(super) fn export_of(&self, buffer: Span<'_>) -> Option<Export> {
+        let address = buffer.as_ptr().addr() as u64;
+        self.exports.iter().find(|export| export.contains(address, buffer.len())).copied()
+    }
+}
+
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Session({})", self.number)
+    }
+}
+
+/// Host copies of a session's messages, since ucp would submit copies of its own. That of a receive
+/// comes with its destination.
+pub(crate) struct Mirrors(Vec<(Vec<u8>, Option<Sink<'static>>)>);
+
+impl Mirrors {
+    /// Waits for the stream, and points the messages among `tasks` at host copies.
+    /// The tasks must end before the result is dropped.
+    #[allow(unsafe_code)]
+    pub(crate) async fn enter(local: &LocalRank, tasks: &mut [Task]) -> Result<Self> {
+        poll_fn(|_| {
+            // The GPU rings no doorbell. This is no pause either, so bad news ends the wait.
+            local.was_active.set(true);
+            if local.accelerator.has_session_arrived() {
+                return Poll::Ready(());
+            }
+            local.fabric().expect_traffic();
+            thread::yield_now();
+            Poll::Pending
+        })
+        .await;
+        let mut mirrors = Vec::new();
+        for task in tasks {
+            let Task::Message(message) = task else { continue };
+            let span = message.buffer.span();
+            if is_on_host(span) {
+                continue;
+            }
+            let mut copy = rucx_ucs::heap::zeroed(span.len())?;
+            if let Buffer::Send(span) = message.buffer {
+                download(local, span, &mut copy).await?;
+            }
+            // SAFETY: the vector's memory does not move, and the caller keeps it for the task.
+            let mirror = unsafe { Sink::from(&mut copy[..]).unbind() };
+            let (buffer, destination) = match message.buffer {
+                Buffer::Send(_) => (Buffer::Send(mirror.span()), None),
+                Buffer::Receive(sink) => (Buffer::Receive(mirror), Some(sink)),
+            };
+            message.buffer = buffer;
+            mirrors.push((copy, destination));
+        }
+        Ok(Self(mirrors))
+    }
+
+    /// Stores what has been received, and lets the stream go on.
+    pub(crate) async fn leave(self, local: &LocalRank) -> Result<()> {
+        for (copy, destination) in self.0 {
+            if let Some(sink) = destination {
+                store(local, &copy, sink).await?;
+            }
+        }
+        local.accelerator.end_session();
+        Ok(())
+    }
+}
