@@ -10,6 +10,7 @@ macro_rules! pages {
 pages! {
     Readme "README.md"
     Collectives "docs/collectives.md"
+    Gpu "docs/gpu.md"
     Guide "docs/guide.md"
     Indexer "docs/indexer.md"
     TransferEngine "docs/transfer-engine.md"
