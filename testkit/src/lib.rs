@@ -10,6 +10,7 @@
 //! | refuse system calls, lower limits, become another user | [`restrict`], [`require_root!`] |
 //! | keep files for as long as a test | [`TempDir`] |
 //! | count what something costs | [`allocations`], [`until_no_allocation`], [`system_calls`], [`Usage`] |
+//! | count verbs, or meet the limits of other adapters | [`verbs_shim`] |
 //! | see what is logged | [`Log`] |
 //! | make data and check it | [`pattern`], [`for_seeds`] |
 //! | run small in a debug build, and at full size when optimised | [`heavy`] |
@@ -47,6 +48,7 @@ mod skip;
 mod temp;
 mod trace;
 mod usage;
+pub mod verbs_shim;
 
 pub use allocator::{CountingAllocator, allocations, heap_bytes, until_no_allocation};
 pub use channel::{Channel, Value};

@@ -15,10 +15,18 @@ use anyhow::{Context, Result, bail, ensure};
 
 use self::cpio::Archive;
 use self::image::Image;
+use crate::paths;
+use crate::shell::Run;
 
 /// The Debian packages that the guest needs on the host.
-pub(crate) const PACKAGES: &[&str] =
-    &["qemu-system-x86", "busybox-static", "kmod", "iproute2", "ibverbs-providers"];
+pub(crate) const PACKAGES: &[&str] = &[
+    "qemu-system-x86",
+    "busybox-static",
+    "kmod",
+    "iproute2",
+    "ibverbs-providers",
+    "libibverbs-dev",
+];
 
 const TIMED_OUT: u8 = 124;
 const GUEST_FAILED: u8 = 125;
@@ -28,7 +36,8 @@ const GUEST_FAILED: u8 = 125;
 /// The devices, rxe0 on veth0 (10.78.0.1) and rxe1 on veth1 (10.78.0.2), are joined by a virtual
 /// cable. The guest has no other network and needs no KVM. It sees the host's files read-only and
 /// starts in the current directory; what it writes to /tmp, /run and /dev/shm is discarded.
-/// SOFTROCE_GUEST=1 is set, and the variables of Rust, Cargo, rucx and UCX are passed on.
+/// SOFTROCE_GUEST=1 is set, VERBS_SHIM_FOLDER holds the verbs shim, and the variables of Rust,
+/// Cargo, rucx and UCX are passed on.
 ///
 /// The exit status is the command's, 124 on a timeout, or 125 if the guest could not run it.
 #[derive(clap::Args, Debug)]
@@ -140,6 +149,12 @@ fn boot(args: &Args) -> Result<u8> {
     bail!("the guest stopped without an exit status\n{tail}")
 }
 
+/// Builds the verbs shim here, since the guest is slow and cannot write, and gives its folder.
+pub(crate) fn build_shim() -> Result<String> {
+    let folder = Command::new(paths::root().join("verbs-shim/folder.sh")).read()?;
+    Ok(folder.trim_end().to_owned())
+}
+
 /// A shell command that runs the program in this directory, with the variables that tests read.
 fn job(args: &Args) -> Result<Vec<u8>> {
     const NAMES: [&str; 7] = ["PATH", "HOME", "LANG", "TERM", "NO_COLOR", "LD_LIBRARY_PATH", "CI"];
@@ -147,6 +162,7 @@ fn job(args: &Args) -> Result<Vec<u8>> {
 
     let mut words: Vec<OsString> = ["exec", "env", "-i", "-C"].map(Into::into).into();
     words.extend([env::current_dir()?.into(), "SOFTROCE_GUEST=1".into()]);
+    words.push(format!("VERBS_SHIM_FOLDER={}", build_shim()?).into());
     for (name, value) in env::vars_os() {
         let Some(text) = name.to_str() else { continue };
         if NAMES.contains(&text)
