@@ -91,7 +91,9 @@ fn assemble(kit: &Path) -> Result<()> {
     add(&release.join("libucp.so"), "lib/libucp.so.0")?;
     // The C tests are compiled against UCX's headers.
     Peer::Ompi.install()?;
-    add(&clients::api_tests()?, "bin/libucp-tests")?;
+    let c_tests = clients::api_tests()?;
+    add(&c_tests, "bin/libucp-tests")?;
+    fs::write(kit.join("libucp-tests.txt"), c_tests_on_gpus(&c_tests)?)?;
     add(&paths::target().join("debug/deps/libcuda_stand_in.so"), "stand-in/libcuda.so.1")?;
 
     fs::copy(paths::root().join("bench/peers/indexer_peer.py"), kit.join("bin/indexer_peer.py"))?;
@@ -100,6 +102,14 @@ fn assemble(kit: &Path) -> Result<()> {
     fs::write(kit.join("commit"), commit.unwrap_or_else(|_| "unknown".into()))?;
     fs::write(kit.join("run"), SCRIPT)?;
     Ok(fs::set_permissions(kit.join("run"), fs::Permissions::from_mode(0o755))?)
+}
+
+/// The names of the C tests on GPU pointers, a line each. The macro that defines a test also defines
+/// a function `add_NAME`.
+fn c_tests_on_gpus(program: &Path) -> Result<String> {
+    let symbols = Command::new("nm").arg("--format=just-symbols").arg(program).read()?;
+    let names = symbols.lines().filter_map(|symbol| symbol.strip_prefix("add_gpu_"));
+    Ok(names.map(|name| format!("gpu_{name}\n")).collect())
 }
 
 fn add_stripped(program: &Path, copy: &Path) -> Result<()> {

@@ -20,19 +20,22 @@ END
 # Each line is a kind of step, its name, its time limit in seconds, and its command.
 steps() {
     local program filter transport case
+    # It is first, so that tests which hang cannot use up its time.
+    step benchmark bench/transfers 90 "$kit/bin/rucx-bench-gpu" ${stand_in:+--quick}
     for program in "$kit"/tests/*/*; do
         filter=$(basename "$(dirname "$program")")
         step tests "test/${program##*/}" 150 "$program" "${filter#all}"
     done
+    # Each C test starts CUDA anew, which takes about a second, so several run at once.
     for transport in sm tcp; do
-        step tests "test/libucp-$transport" 120 env UCX_TLS=$transport,self \
-            LD_PRELOAD="$kit/lib/libucp.so.0" "$kit/bin/libucp-tests" gpu_
+        step tests "test/libucp-$transport" 120 \
+            xargs -r -n 1 -P $((($(nproc) + 1) / 2)) -a "$kit/libucp-tests.txt" \
+            env UCX_TLS=$transport,self LD_PRELOAD="$kit/lib/libucp.so.0" "$kit/bin/libucp-tests"
     done
     step example test/engine_pair 30 "$kit/bin/engine_pair"
     step program test/perftest-tag 30 "$kit/bin/rucx" perftest --pair -t tag_bw "${brief[@]}"
     step program test/perftest-allreduce 30 "$kit/bin/rucx" run -n 2 \
         "$kit/bin/rucx" perftest -t allreduce "${brief[@]}"
-    step benchmark bench/transfers 90 "$kit/bin/rucx-bench-gpu" ${stand_in:+--quick}
     for case in decode prefill; do
         step indexer "bench/indexer-$case" 30 "$kit/bin/indexer-bench" $case
         step torch "bench/torch-$case" 75 python3 "$kit/bin/indexer_peer.py" $case fp8 --device cuda
@@ -193,9 +196,9 @@ steps
 
 ((${#skipped[@]} == 0)) || printf '%s\n' "" "==== skipped ====" "${skipped[@]}" >>"$report"
 say "" "==== summary ====$last_words"
-[[ -z $figures ]] || say "$figures"
 ((${#skipped[@]} == 0)) || say "$(printf '%s\n' "${skipped[@]}" |
     sed -E 's/^([^ ]+: )+//' | sort | uniq -c | sed -E 's/^ *([0-9]+)/skipped \1 x/')"
 ((${#failed[@]} == 0)) || say "${failed[@]/#/FAILED }"
+[[ -z $figures ]] || say "" "$figures"
 say "$passed passed, ${#failed[@]} failed, ${#skipped[@]} skipped, in $SECONDS s. The report is $report." "$banner"
 ((${#failed[@]} == 0))
