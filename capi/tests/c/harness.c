@@ -15,16 +15,22 @@ enum { MAX_TESTS = 256, TIME_LIMIT_S = 120, GUEST_TIME_LIMIT_S = 360, SETTLE_MS 
 static struct {
     const char *name;
     void (*body)(void);
-    bool only_rucx;
+    needs_t needs;
 } tests[MAX_TESTS];
 static int test_count;
+static const char *running;
 
 side_t a, b;
 bool on_rucx;
 
-void add_test(const char *name, void (*body)(void), bool only_rucx) {
+void add_test(const char *name, void (*body)(void), needs_t needs) {
     CHECK(test_count < MAX_TESTS);
-    tests[test_count++] = (__typeof__(tests[0])){name, body, only_rucx};
+    tests[test_count++] = (__typeof__(tests[0])){name, body, needs};
+}
+
+void skip(const char *why, const char *hardware) {
+    fprintf(stderr, "SKIPPED %s: %s; needs hardware: %s\n", running, why, hardware);
+    _exit(0);
 }
 
 void check_equal(long long actual, long long expected, const char *what, const char *file, int line) {
@@ -66,7 +72,7 @@ ucs_status_t make_ep(side_t *side, ucp_ep_params_t params, ucp_err_handling_mode
     return ucp_ep_create(side->worker, &params, &side->ep);
 }
 
-static void connect_by_address(side_t *side, const void *address, ucp_err_handling_mode_t mode) {
+void connect_by_address(side_t *side, const void *address, ucp_err_handling_mode_t mode) {
     ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_USER_DATA,
                               .address = address,
                               .user_data = side};
@@ -199,8 +205,11 @@ int main(int argc, char **argv) {
     on_rucx = dlsym(RTLD_DEFAULT, "rucx_version") != NULL;
     /* The loader only warns about a preload that fails. */
     CHECK(on_rucx || !getenv("LD_PRELOAD"));
+    bool on_gpu = !strcmp(getenv("RUCX_TEST_DEVICE") ?: "", "cuda");
+    needs_t available = !on_rucx ? NEEDS_NOTHING : on_gpu ? NEEDS_GPU : NEEDS_RUCX;
     for (int i = 0; i < test_count; i++) {
-        if ((argc > 1 && !strstr(tests[i].name, argv[1])) || (tests[i].only_rucx && !on_rucx)) continue;
+        if ((argc > 1 && !strstr(tests[i].name, argv[1])) || tests[i].needs > available) continue;
+        running = tests[i].name;
         bool ok = passes(tests[i].body);
         printf("test %s ... %s\n", tests[i].name, ok ? "ok" : "FAILED");
         *(ok ? &passed : &failed) += 1;

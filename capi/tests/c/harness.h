@@ -9,12 +9,14 @@
 #include <unistd.h>
 
 /* Defines a test, which runs in a process of its own. */
-#define TEST(name) DEFINE_TEST(name, false)
+#define TEST(name) DEFINE_TEST(name, NEEDS_NOTHING)
 /* A test of something that rucx promises and UCX does not. */
-#define RUCX_TEST(name) DEFINE_TEST(name, true)
-#define DEFINE_TEST(name, only_rucx)                                                               \
+#define RUCX_TEST(name) DEFINE_TEST(name, NEEDS_RUCX)
+/* A test of rucx on GPU memory. It runs if RUCX_TEST_DEVICE is `cuda`. */
+#define GPU_TEST(name) DEFINE_TEST(name, NEEDS_GPU)
+#define DEFINE_TEST(name, needs)                                                                   \
     static void name(void);                                                                        \
-    __attribute__((constructor)) static void add_##name(void) { add_test(#name, name, only_rucx); } \
+    __attribute__((constructor)) static void add_##name(void) { add_test(#name, name, needs); }    \
     static void name(void)
 
 #define EQUAL(actual, expected)                                                                    \
@@ -29,6 +31,8 @@
 #define WITH(field) UCP_OP_ATTR_FIELD_##field
 #define EXACT UINT64_MAX
 #define EACH(item, list) for (__typeof__(&list[0]) item = list; item < list + sizeof list / sizeof *list; item++)
+
+typedef enum { NEEDS_NOTHING, NEEDS_RUCX, NEEDS_GPU } needs_t;
 
 enum { LARGE = 1 << 20 };
 /* One for each protocol, and around the edges. */
@@ -55,7 +59,9 @@ typedef struct {
 extern side_t a, b;
 extern bool on_rucx;
 
-void add_test(const char *name, void (*body)(void), bool only_rucx);
+void add_test(const char *name, void (*body)(void), needs_t needs);
+/* Ends the test, which needs this hardware. */
+void skip(const char *why, const char *hardware);
 void check_equal(long long actual, long long expected, const char *what, const char *file, int line);
 
 /* Makes a context with every feature, and a worker. Either argument may be NULL. */
@@ -64,6 +70,7 @@ void open_side(side_t *side, const ucp_params_t *context, const ucp_worker_param
 void close_side(side_t *side);
 /* Makes `side->ep` from `params`, with an error handler unless the mode is the default. */
 ucs_status_t make_ep(side_t *side, ucp_ep_params_t params, ucp_err_handling_mode_t mode);
+void connect_by_address(side_t *side, const void *address, ucp_err_handling_mode_t mode);
 void connect_to(side_t *from, side_t *to, ucp_err_handling_mode_t mode);
 /* Opens whichever of `a` and `b` is not open, and connects each to the other. */
 void pair(void);

@@ -294,14 +294,14 @@ RUCX_TEST(memory_keys_are_ordered) {
     CHECK(same == 0 && forward != 0 && backward == -forward);
 }
 
-RUCX_TEST(memory_on_devices_is_refused_and_counters_in_host_memory_work) {
+RUCX_TEST(memory_of_other_vendors_gpus_is_refused_and_counters_in_host_memory_work) {
     pair();
     ucp_mem_h handle;
     ucp_device_local_mem_list_h list;
     uint64_t counter = 9;
     EQUAL(ucp_mem_map(b.context, &(ucp_mem_map_params_t){RANGE | FIELD(MEMORY_TYPE), &counter, 8,
-                                                         .memory_type = UCS_MEMORY_TYPE_CUDA}, &handle), UCS_ERR_UNSUPPORTED);
-    EQUAL(ucp_tag_send_nbx(a.ep, (void *)8, 8, 0, PARAM(.op_attr_mask = WITH(MEMORY_TYPE), .memory_type = UCS_MEMORY_TYPE_CUDA)),
+                                                         .memory_type = UCS_MEMORY_TYPE_ROCM}, &handle), UCS_ERR_UNSUPPORTED);
+    EQUAL(ucp_tag_send_nbx(a.ep, (void *)8, 8, 0, PARAM(.op_attr_mask = WITH(MEMORY_TYPE), .memory_type = UCS_MEMORY_TYPE_ROCM)),
           UCS_ERR_UNSUPPORTED);
     EQUAL(ucp_device_local_mem_list_create(&(ucp_device_mem_list_params_t){0}, &list), UCS_ERR_UNSUPPORTED);
     EQUAL(ucp_device_counter_read(a.worker, &(ucp_device_counter_params_t){0}, &counter), 9);
