@@ -66,6 +66,16 @@ fn a_primary_context_ends_with_its_last_reference_and_takes_its_memory() {
 }
 
 #[test]
+fn a_reset_ends_a_primary_contexts_objects_and_keeps_its_handle() {
+    run(|| unsafe {
+        let (context, stream) = (use_gpu(0), stream(0));
+        assert_eq!((code(cuDevicePrimaryCtxReset_v2(0)), is_active(0)), (0, false));
+        assert_eq!((use_gpu(0), is_active(0)), (context, true));
+        assert_eq!(code(cuStreamQuery(stream)), INVALID_HANDLE);
+    });
+}
+
+#[test]
 fn a_context_is_current_to_one_thread_and_only_queries_need_none() {
     run(|| {
         let pointer = device(LEN);
