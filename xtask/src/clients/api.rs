@@ -30,7 +30,8 @@ pub(crate) fn program() -> Result<PathBuf> {
         std::fs::read_dir(paths::root().join("capi/tests/c"))?.flatten().map(|file| file.path());
     let sources: Vec<_> =
         files.filter(|file| file.extension().is_some_and(|it| it == "c")).collect();
-    let flags = ["-g", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Werror"];
+    let flags =
+        ["-g", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Werror", "-Wl,--as-needed"];
     Release::Current.compile("api_tests", &sources, &flags)
 }
 

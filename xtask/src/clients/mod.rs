@@ -5,6 +5,7 @@
 
 mod api;
 mod examples;
+mod gpu;
 mod mixed;
 mod mpi;
 mod perftest;
@@ -20,6 +21,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 pub(crate) use self::api::program as api_tests;
+pub(crate) use self::gpu::Driver;
 use self::release::Release;
 use crate::install::{self, Peer};
 use crate::isolated::{self, Ended, Running};
@@ -32,7 +34,7 @@ pub(crate) const PEERS: [Peer; 2] = [Peer::Ompi, Peer::Mpich];
 /// How long a program may print nothing.
 const PATIENCE: Duration = Duration::from_secs(240);
 
-/// Run UCX's tools and examples, both MPIs and the C tests on libucp
+/// Run UCX's tools and examples, both MPIs, NIXL and the C tests on libucp
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example: cargo xtask clients --full mpich/shm")]
 pub(crate) struct Args {
@@ -166,9 +168,9 @@ pub(crate) fn build_library() -> Result<PathBuf> {
 }
 
 fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
-    let mixed = if on_ucx { Vec::new() } else { mixed::cases() };
+    let (mixed, gpu) = if on_ucx { Default::default() } else { (mixed::cases(), gpu::cases()) };
     let groups =
-        [api::cases(), perftest::cases(), examples::cases(), mixed, mpi::cases(full, on_ucx)];
+        [api::cases(), perftest::cases(), examples::cases(), mixed, gpu, mpi::cases(full, on_ucx)];
     groups.into_iter().flatten().collect()
 }
 
@@ -189,6 +191,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     ensure!(!cases.is_empty(), "no case matches; `cargo xtask clients --list` names them");
     if !args.isolated {
         install_peers()?;
+        gpu::prepare(&cases)?;
         if !args.ucx && args.library.is_none() {
             build_library()?;
         }

@@ -25,9 +25,6 @@ const ON_OTHER_TRANSPORTS: &[(&str, &[&str])] = &[
     ("engine_pair", &["shm", "tcp", "roce:host"]),
 ];
 
-/// The packages whose tests of device memory, which have `device` in their names, also run on a GPU.
-const WITH_DEVICE_TESTS: &[&str] = &["rucx-ucp", "rucx-ucc", "rucx-xfer", "rucx-examples"];
-
 /// The suites that have tests with `heavy` in their names, and their packages.
 const WITH_HEAVY_TESTS: &[(&str, &str)] =
     &[("scenarios", "rucx-scenarios"), ("ucp", "rucx-ucp"), ("limits", "rucx-soak")];
@@ -79,17 +76,13 @@ pub(super) fn doc_tests(run: &mut Run) -> Result<()> {
 pub(super) fn examples(run: &mut Run) -> Result<()> {
     for artifact in build(shell::cargo().args(selection(run)))? {
         let name = &artifact.target.name;
-        if artifact.target.kind != ["example"] || !name.contains(&run.args.filter) {
+        if !artifact.is_example() || !name.contains(&run.args.filter) {
             continue;
         }
-        let example = |arguments: &[&str]| {
-            let title = [&["example", name], arguments].concat().join(" ");
-            Job::new(title, Kind::Program, &artifact.executable).args(arguments.iter().copied())
-        };
-        run.execute(&example(&[]));
+        run.execute(&artifact.example(&[]));
         let rows = ON_OTHER_TRANSPORTS.iter().filter(|row| row.0 == name);
         for &transport in rows.flat_map(|row| row.1) {
-            let job = example(&["--transport", transport]);
+            let job = artifact.example(&["--transport", transport]);
             match transport {
                 "rc" | "ud" | "roce:host" => run.for_guest.push(job),
                 _ => run.execute(&job),
@@ -135,39 +128,8 @@ pub(super) fn link(run: &mut Run) -> Result<()> {
     Ok(())
 }
 
-/// Runs the tests of the CUDA back end and, given a GPU, every test of device memory again on it.
-pub(super) fn cuda(run: &mut Run) -> Result<()> {
-    if !run.covers("rucx-ucp") || !run.args.filter.is_empty() {
-        return Ok(());
-    }
-    let back_end = ["test", "--package", "rucx-ucp", "--features", "cuda", "--test", "cuda"];
-    for artifact in build(shell::cargo().args(back_end))? {
-        run.execute(&artifact.harness());
-    }
-    if !Path::new("/dev/nvidiactl").exists() {
-        let reason = "there is no NVIDIA driver; needs hardware: an NVIDIA GPU";
-        run.report.skip("the device tests on CUDA".into(), reason);
-        return Ok(());
-    }
-    let mut cargo = shell::cargo();
-    cargo.args(["test", "--features", "rucx-ucp/cuda,rucx-examples/cuda"]);
-    cargo.args(WITH_DEVICE_TESTS.iter().flat_map(|package| ["--package", package]));
-    for artifact in build(&mut cargo)? {
-        let job = match artifact.target.name.as_str() {
-            "engine_pair" => Job::new("example engine_pair", Kind::Program, &artifact.executable),
-            _ if artifact.target.kind == ["test"] => artifact.harness().args(["device"]),
-            _ => continue,
-        };
-        run.execute(&Job {
-            name: format!("{} (CUDA)", job.name),
-            ..job.env("RUCX_TEST_DEVICE", "cuda")
-        });
-    }
-    Ok(())
-}
-
 /// `test`, for the packages that were asked for.
-fn selection(run: &Run) -> Vec<String> {
+pub(super) fn selection(run: &Run) -> Vec<String> {
     let packages = run.args.package.iter().map(|name| format!("--package={name}"));
     let everything = run.args.package.is_empty().then(|| "--workspace".to_owned());
     ["test".to_owned()].into_iter().chain(packages).chain(everything).collect()
@@ -212,6 +174,25 @@ impl Artifact {
         &self.target.name
     }
 
+    fn folder(&self) -> &Path {
+        self.manifest_path.parent().expect("a manifest is in a folder")
+    }
+
+    /// The name of its package's folder.
+    pub(super) fn package(&self) -> String {
+        self.folder().file_name().unwrap_or_default().display().to_string()
+    }
+
+    pub(super) fn is_example(&self) -> bool {
+        self.target.kind == ["example"]
+    }
+
+    /// Runs it as an example.
+    pub(super) fn example(&self, arguments: &[&str]) -> Job {
+        let title = [&["example", self.name()], arguments].concat().join(" ");
+        Job::new(title, Kind::Program, &self.executable).args(arguments.iter().copied())
+    }
+
     /// The names of its tests.
     pub(super) fn tests(&self) -> Result<Vec<String>> {
         if !self.profile.test {
@@ -225,8 +206,7 @@ impl Artifact {
 
     /// Runs a test binary as Cargo would: in its package's folder.
     pub(super) fn harness(&self) -> Job {
-        let folder = self.manifest_path.parent().expect("a manifest is in a folder");
-        let package = folder.file_name().unwrap_or_default().display();
+        let (folder, package) = (self.folder(), self.package());
         let job =
             Job::new(format!("{package}/{}", self.target.name), Kind::Harness, &self.executable);
         Job { folder: folder.into(), ..job.env("CARGO_MANIFEST_DIR", folder.to_string_lossy()) }

@@ -5,12 +5,14 @@ use anyhow::Result;
 use super::Run;
 use super::job::{Job, Kind};
 use crate::clients::{self, PACKAGES, PEERS};
-use crate::{install, shell};
+use crate::install::{self, Peer};
+use crate::shell;
 
 /// Each has a time limit of its own. Together they match every case.
-const GROUPS: [&[&str]; 4] = [
+const GROUPS: [&[&str]; 5] = [
     &["exports", "api/", "perftest/"],
     &["hello_world/", "client_server/", "mixed/"],
+    &["gpu/"],
     &["mpi/ompi/"],
     &["mpi/mpich/"],
 ];
@@ -19,9 +21,10 @@ pub(super) fn run(run: &mut Run) -> Result<()> {
     if !run.covers("rucx-capi") || !run.args.filter.is_empty() {
         return Ok(());
     }
-    let lacks_peer = PEERS.iter().any(|peer| peer.find().is_none());
+    let lacks_peer = PEERS.iter().chain(&[Peer::Xfer]).any(|peer| peer.find().is_none());
     if !run.all && (lacks_peer || !install::missing_debian(PACKAGES).is_empty()) {
-        let reason = "UCX and the MPIs are not installed; `cargo xtask clients` installs them";
+        let reason =
+            "UCX, the MPIs and NIXL are not installed; `cargo xtask clients` installs them";
         run.report.skip("clients".into(), reason);
         return Ok(());
     }

@@ -4,6 +4,7 @@
 
 mod cargo;
 mod clients;
+mod cuda;
 mod guest;
 mod instructions;
 mod job;
@@ -66,7 +67,7 @@ const STAGES: &[Stage] = &[
     Stage { name: "link", packages: install::LINK_PACKAGES, run: cargo::link },
     Stage { name: "clients", packages: crate::clients::PACKAGES, run: clients::run },
     Stage { name: "instructions", packages: instructions::PACKAGES, run: instructions::run },
-    Stage { name: "cuda", packages: &[], run: cargo::cuda },
+    Stage { name: "cuda", packages: &[], run: cuda::run },
     // Last, because the others leave it their work.
     Stage { name: "guest", packages: vm::PACKAGES, run: guest::run },
 ];

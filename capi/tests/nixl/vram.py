@@ -1,0 +1,127 @@
+"""Has NIXL write and read GPU memory of another process, and checks every byte.
+
+Run it with libucp preloaded. It calls the CUDA driver itself, so it needs no toolkit.
+"""
+
+import ctypes
+import itertools
+import multiprocessing
+import random
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+PIECE, PIECES = 20_000, 64
+SIZE = PIECE * PIECES
+KINDS = ("VRAM", "DRAM")
+CASES = list(itertools.product(("WRITE", "READ"), KINDS, KINDS))
+PATIENCE_S = 120
+
+
+class Side:
+    """An agent with one registered buffer of each kind."""
+
+    def __init__(self, name: str, link: Connection) -> None:
+        from nixl_cu12._api import nixl_agent, nixl_agent_config
+
+        self.driver = ctypes.CDLL("libcuda.so.1")
+        context, on_gpu = ctypes.c_void_p(), ctypes.c_uint64()
+        self.cuda("cuInit", 0)
+        self.cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+        self.cuda("cuCtxSetCurrent", context)
+        self.cuda("cuMemAlloc_v2", ctypes.byref(on_gpu), ctypes.c_size_t(SIZE))
+        self.on_host = ctypes.create_string_buffer(SIZE)
+        self.starts = {"VRAM": on_gpu.value, "DRAM": ctypes.addressof(self.on_host)}
+
+        config = nixl_agent_config(enable_prog_thread=name == "target")
+        self.agent: Any = nixl_agent(name, config)
+        self.regions = [
+            self.agent.register_memory([(start, SIZE, 0, "")], kind)
+            for kind, start in self.starts.items()
+        ]
+        self.link = link
+        link.send((self.agent.get_agent_metadata(), self.starts))
+        metadata, self.peer_starts = link.recv()
+        self.peer = self.agent.add_remote_agent(metadata)
+
+    def cuda(self, function: str, *arguments: Any) -> None:
+        if code := getattr(self.driver, function)(*arguments):
+            raise RuntimeError(f"{function} gave {code}")
+
+    def store(self, kind: str, data: bytes) -> None:
+        start = ctypes.c_uint64(self.starts[kind])
+        self.cuda("cuMemcpy", start, data, ctypes.c_size_t(SIZE))
+
+    def load(self, kind: str) -> bytes:
+        copy, start = ctypes.create_string_buffer(SIZE), self.starts[kind]
+        self.cuda("cuMemcpy", copy, ctypes.c_uint64(start), ctypes.c_size_t(SIZE))
+        return copy.raw
+
+    def barrier(self) -> None:
+        self.link.send(None)
+        self.link.recv()
+
+    def transfer(self, operation: str, local: str, remote: str) -> None:
+        """Moves the pieces so that their order is reversed."""
+        offsets = range(0, SIZE, PIECE)
+        ours = [(self.starts[local] + at, PIECE, 0) for at in offsets]
+        theirs = [(self.peer_starts[remote] + at, PIECE, 0) for at in offsets[::-1]]
+        describe = self.agent.get_xfer_descs
+        request = self.agent.initialize_xfer(
+            operation, describe(ours, local), describe(theirs, remote), self.peer, b"!"
+        )
+        state, deadline = self.agent.transfer(request), time.monotonic() + PATIENCE_S
+        while state == "PROC" and time.monotonic() < deadline:
+            state = self.agent.check_xfer_state(request)
+        assert state == "DONE", f"{operation} of {local} and {remote}: {state}"
+        request.release()
+
+    def await_notification(self) -> None:
+        deadline = time.monotonic() + PATIENCE_S
+        while not self.agent.get_new_notifs():
+            assert time.monotonic() < deadline, "no notification came"
+            time.sleep(0.001)
+
+    def close(self) -> None:
+        self.barrier()
+        self.agent.remove_remote_agent(self.peer)
+        self.barrier()
+        for region in self.regions:
+            self.agent.deregister_memory(region)
+        self.agent = None
+
+
+def run(name: str, link: Connection) -> None:
+    side, initiates = Side(name, link), name == "initiator"
+    for seed, (operation, local, remote) in enumerate(CASES):
+        data = random.Random(seed).randbytes(SIZE)
+        kind = local if initiates else remote
+        is_source = initiates == (operation == "WRITE")
+        side.store(kind, data if is_source else bytes(SIZE))
+        side.barrier()
+        if initiates:
+            side.transfer(operation, local, remote)
+        else:
+            side.await_notification()
+        if not is_source:
+            pieces = [data[at : at + PIECE] for at in range(0, SIZE, PIECE)]
+            is_right = side.load(kind) == b"".join(reversed(pieces))
+            assert is_right, f"{operation} of {local} and {remote} gave wrong bytes"
+            print(f"{operation} of local {local} and remote {remote}: ok", flush=True)
+        side.barrier()
+    side.close()
+
+
+def main() -> None:
+    processes = multiprocessing.get_context("spawn")
+    ours, theirs = processes.Pipe()
+    target = processes.Process(target=run, args=("target", theirs), daemon=True)
+    target.start()
+    theirs.close()
+    run("initiator", ours)
+    target.join()
+    assert target.exitcode == 0, f"the target ended with {target.exitcode}"
+
+
+if __name__ == "__main__":
+    main()
