@@ -129,6 +129,7 @@ unsafe fn copy_word(
     let MemoryKind::Device(ordinal) = kind else { return Err(invalid("it is no GPU's memory")) };
     CUDA.prepare(place.cast())?;
     let mut all = STAGING.lock().unwrap_or_else(PoisonError::into_inner);
+    all.retain(|(_, staging)| !staging.is_lost());
     let position = all.iter().position(|staging| staging.0 == kind).unwrap_or(all.len());
     if position == all.len() {
         let timeout = Config::default().failure_timeout();

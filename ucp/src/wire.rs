@@ -53,17 +53,17 @@ pub(crate) const CLOSE_FLAGS: u8 = 20;
 pub(crate) const FETCH_UNMATCHED: u8 = 21;
 /// The message whose sender's request is the word is kept, though no receive has matched it.
 pub(crate) const KEPT: u8 = 22;
-/// A [`Bind`], and for puts the export of a source.
-pub(crate) const IPC_BIND: u8 = 23;
-/// The same `Bind`, and for gets the export of its region. The word is zero for a refusal.
-pub(crate) const IPC_BOUND: u8 = 24;
+/// A [`Query`], and for puts the export of a source and the key of the initiator's withdrawals.
+pub(crate) const IPC_QUERY: u8 = 23;
+/// The same `Query`, and for gets the export of its region. The word is zero for a refusal.
+pub(crate) const IPC_ANSWER: u8 = 24;
 /// As [`PUT`], with an export and the address of each extent's source in place of the bytes.
 pub(crate) const IPC_PUT: u8 = 25;
 /// The id of a region that the request which is the word has read. A [`REPLY`] says if it still exists.
 pub(crate) const IPC_CHECK: u8 = 26;
-/// The end of the addresses that start at the word, where the sender has revoked a region.
+/// A range of addresses, from the word to the payload, in which the sender has revoked a region.
 pub(crate) const IPC_CLOSE: u8 = 27;
-/// Likewise, where the sender pins an allocation of the receiver's, and wants to hear of its end.
+/// The range of an allocation of the receiver's that the sender pins. It asks for an [`IPC_CLOSE`].
 pub(crate) const IPC_PINNED: u8 = 28;
 /// How many kinds there are.
 #[cfg(any(test, fuzzing))]
@@ -125,14 +125,14 @@ pub(crate) struct Vector {
 /// A region, and what is to reach it by IPC.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Bind {
+pub(crate) struct Query {
     region: [u8; 16],
     is_put: u16,
     /// The initiator's accelerator, since only some pairs of them reach each other.
     ordinal: u16,
 }
 
-impl Bind {
+impl Query {
     pub(crate) fn new(region: RegionId, is_put: bool, ordinal: u16) -> Self {
         Self { region: region.to_bytes(), is_put: is_put.into(), ordinal }
     }

@@ -331,15 +331,21 @@ fn memory_of_a_second_gpu_and_managed_memory_reach_another_process() {
 }
 
 #[test]
-fn a_worker_can_be_dropped_after_the_program_has_reset_its_gpu() {
+fn workers_and_buffers_outlast_a_reset_of_their_gpu_and_free_nothing_of_the_programs() {
     require_gpu!();
     let child = Process::new().spawn((), |_, ()| {
-        for value in 1..3 {
-            let (endpoint, (_context, start)) = (looped("self"), allocate_as_a_program(64));
+        let (endpoint, cuda) = (looped("self"), Arc::new(Cuda::new().unwrap()) as Arc<dyn Device>);
+        let mut left_over = None;
+        for value in 1..4 {
+            // It may get the address of the buffer that is left over.
+            let (_context, start) = allocate_as_a_program(64);
+            drop(left_over.take());
             // SAFETY: the memory is not used after the reset, nor is the context current then.
             unsafe {
                 sys::cuMemsetD8_v2(start, value, 64).unwrap();
                 assert_eq!(echo(&endpoint, on_gpu(start, 64).as_span()), [value; 64]);
+                sys::cuMemFree_v2(start).unwrap();
+                left_over = Some(DeviceBuffer::from_slice(&cuda, 0, &[0; 64]).unwrap());
                 sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()).unwrap();
                 sys::cuDevicePrimaryCtxReset_v2(0).unwrap();
             }

@@ -119,6 +119,7 @@ impl Engine {
             && let actual = device.kind_of(start)
             && actual != kind
             && len > 0
+            && !(kind == MemoryKind::Host && device.is_managed(start))
         {
             let cause = format!("the memory at {start:p} is of the kind {actual:?}, not {kind:?}");
             return Err(Error::new(Status::InvalidParam, cause));

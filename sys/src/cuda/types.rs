@@ -23,6 +23,7 @@ pub const CUDA_ERROR_NO_DEVICE: c_int = 100;
 pub const CUDA_ERROR_INVALID_DEVICE: c_int = 101;
 pub const CUDA_ERROR_NOT_READY: c_int = 600;
 pub const CUDA_ERROR_NOT_SUPPORTED: c_int = 801;
+pub const CUDA_ERROR_STREAM_CAPTURE_IMPLICIT: c_int = 906;
 
 pub const CU_CTX_SYNC_MEMOPS: c_uint = 0x80;
 pub const CU_EVENT_DISABLE_TIMING: c_uint = 2;

@@ -215,8 +215,8 @@ impl State {
         let (receipt, word, len) = (request.receipt, request.word, request.len);
         let (endpoint, sender, stage) = (request.endpoint, request.peer, request.stage);
         let extra = request.extra();
-        // The store is not pinned, so no device could read into it.
         let offset = extra.extents.list.first().map(|extent| extent.offset);
+        // An export of device memory is dropped, since no device could copy into the store.
         let source = extra.key.clone().zip(offset).map(|(key, offset)| Source::Region(key, offset));
         let block = match self.store.pool.take(len) {
             Ok(block) => block,

@@ -39,6 +39,7 @@ impl Copier {
     ///
     /// As for [`CopyQueue::start_batch`], until [`poll`](Self::poll) returns `true` or an error.
     pub unsafe fn start(&mut self, copies: &[CopyRange], direction: Direction) -> Result<()> {
+        self.check_usable()?;
         quarantine::check(&*self.device, self.ordinal)?;
         let queue = match &mut self.queue {
             Some(queue) => queue,
@@ -77,11 +78,23 @@ impl Copier {
         Ok(())
     }
 
-    /// Fails while a copy that timed out may still be using its memory.
-    pub(super) fn check_overdue(&self) -> Result<()> {
-        self.queue
-            .as_ref()
-            .map_or_else(|| quarantine::check(&*self.device, self.ordinal), |_| Ok(()))
+    /// See [`CopyQueue::is_lost`].
+    pub fn is_lost(&self) -> bool {
+        self.queue.as_ref().is_some_and(|queue| queue.is_lost())
+    }
+
+    /// Fails if memory that was allocated with this queue is gone, or a copy that timed out may
+    /// still be using it.
+    pub(super) fn check_usable(&self) -> Result<()> {
+        match &self.queue {
+            Some(queue) if queue.is_lost() => {
+                let cause =
+                    format!("{} device {} has been reset", self.device.name(), self.ordinal);
+                Err(Error::new(Status::IoError, cause))
+            }
+            Some(_) => Ok(()),
+            None => quarantine::check(&*self.device, self.ordinal),
+        }
     }
 
     /// An accelerator that is known to be stuck is not waited for again.

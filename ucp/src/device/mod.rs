@@ -13,6 +13,7 @@
 #![allow(unsafe_code)]
 
 mod allocation;
+mod batcher;
 mod buffer;
 mod copier;
 #[cfg(feature = "cuda")]
@@ -24,7 +25,6 @@ mod quarantine;
 mod slot;
 mod stager;
 mod staging;
-mod writer;
 
 use std::any::Any;
 use std::fmt;
@@ -35,6 +35,7 @@ use rucx_ucs::{Error, Result, Status};
 pub use rucx_uct::DmaBuf;
 use rucx_uct::{MemoryKind, Span};
 
+pub(crate) use self::batcher::{Batcher, SharedBatcher};
 pub use self::buffer::DeviceBuffer;
 pub use self::copier::Copier;
 #[cfg(feature = "cuda")]
@@ -45,7 +46,6 @@ pub use self::ipc::{Export, Import};
 pub(crate) use self::slot::DeviceSlot;
 pub(crate) use self::stager::Stagers;
 pub use self::staging::StagingBuffer;
-pub(crate) use self::writer::{SharedWriters, Writers};
 
 /// Where an allocation is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,6 +124,11 @@ pub unsafe trait Device: fmt::Debug + Send + Sync {
 
     /// Where the byte at `address` lives.
     fn kind_of(&self, address: *const u8) -> MemoryKind;
+
+    /// Whether the byte at `address` is managed memory: it has a device's kind, but the CPU can touch it.
+    fn is_managed(&self, _address: *const u8) -> bool {
+        false
+    }
 
     /// Allocates memory.
     fn allocate(&self, len: NonZeroUsize, placement: Placement) -> Result<NonNull<u8>>;
@@ -219,6 +224,11 @@ pub unsafe trait CopyQueue: Send {
 
     /// Whether every copy has finished. It must not block.
     fn poll(&mut self) -> Result<bool>;
+
+    /// Whether the program has reset the accelerator, which ends its queues and frees its staging memory.
+    fn is_lost(&self) -> bool {
+        false
+    }
 }
 
 /// Fails with [`Status::InvalidParam`] if `span` lies in a [`DeviceBuffer`] that `device` cannot copy.

@@ -1,7 +1,7 @@
 //! The pipeline between device memory and the transports.
 //!
 //! Reading fetches a chunk ahead while the one before it is being sent. Writing is left to the
-//! [writers](super::writer). The only waits are for the device, never for a peer, and each has a timeout.
+//! [batcher](super::batcher). The only waits are for the device, never for a peer, and each has a timeout.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryKind, Span, SpanMut};
 
-use super::{Device, DeviceSlot, Direction, SharedWriters, StagingBuffer};
+use super::{Device, DeviceSlot, Direction, SharedBatcher, StagingBuffer};
 
 const READ_CHUNK: usize = 512 << 10;
 const READ_SLOTS: usize = 4;
@@ -74,6 +74,9 @@ impl Reader {
 
     /// Makes the last slot one that has, or is getting, the start of `wanted`, and returns its position.
     fn fetch(&mut self, owner: u64, wanted: Range<usize>, walk: Walk<'_>) -> Result<usize> {
+        if wanted.start == 0 {
+            self.reads.retain(|slot| !slot.buffer.is_lost());
+        }
         let found = self.reads.iter().position(|slot| {
             owner != 0 && slot.owner == owner && slot.range.contains(&wanted.start)
         });
@@ -116,17 +119,17 @@ pub(crate) struct Stagers {
     timeout: Duration,
     readers: Vec<Reader>,
     /// `None` spares a worker that uses no device the lock.
-    writers: Option<Arc<SharedWriters>>,
+    batcher: Option<Arc<SharedBatcher>>,
 }
 
 impl Stagers {
     pub(crate) fn new(device: &DeviceSlot, timeout: Duration) -> Self {
         let device = device.clone();
-        Self { device, timeout, readers: Vec::new(), writers: None }
+        Self { device, timeout, readers: Vec::new(), batcher: None }
     }
 
-    pub(crate) fn writers(&mut self) -> &Arc<SharedWriters> {
-        self.writers.get_or_insert_with(|| Arc::new(SharedWriters::new(&self.device, self.timeout)))
+    pub(crate) fn batcher(&mut self) -> &Arc<SharedBatcher> {
+        self.batcher.get_or_insert_with(|| Arc::new(SharedBatcher::new(&self.device, self.timeout)))
     }
 
     /// [Prepares](Device::prepare) an operation's buffer. A region's was prepared when it was exposed.
@@ -161,14 +164,14 @@ impl Stagers {
     ///
     /// # Safety
     ///
-    /// `destination` must stay valid until the writers have finished, as after [`settle`](Self::settle).
+    /// `destination` must stay valid until the batcher has finished, as after [`settle`](Self::settle).
     pub(crate) unsafe fn write(
         &mut self,
         destination: SpanMut<'_>,
         source: Span<'_>,
     ) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { self.writers().lock().write(ordinal_of(destination.kind())?, destination, source) }
+        unsafe { self.batcher().lock().write(ordinal_of(destination.kind())?, destination, source) }
     }
 
     /// Waits for what is being read ahead. A read that failed is fetched again by its owner, who
@@ -180,21 +183,21 @@ impl Stagers {
     /// Waits for every copy, and fails if a write has since the last `take_failure`.
     pub(crate) fn settle(&mut self) -> Result<()> {
         self.settle_reads();
-        self.writers.as_ref().map_or(Ok(()), |writers| {
-            let mut writers = writers.lock();
-            writers.settle();
-            writers.check()
+        self.batcher.as_ref().map_or(Ok(()), |batcher| {
+            let mut batcher = batcher.lock();
+            batcher.settle();
+            batcher.check()
         })
     }
 
     /// The caller must fail every operation whose writes may have shared the queue.
     pub(crate) fn take_failure(&mut self) -> Option<Error> {
-        self.writers.as_ref()?.lock().take_failure()
+        self.batcher.as_ref()?.lock().take_failure()
     }
 }
 
 impl Drop for Stagers {
-    /// A thread that is revoking a region may keep the writers beyond this.
+    /// A thread that is revoking a region may keep the batcher beyond this.
     fn drop(&mut self) {
         let _ = self.settle();
     }

@@ -35,7 +35,7 @@ impl StagingBuffer {
 
     /// The memory. It fails while a copy that timed out may still be using it.
     pub fn span(&self) -> Result<SpanMut<'_>> {
-        self.copier.check_overdue().map(|()| self.memory.span())
+        self.copier.check_usable().map(|()| self.memory.span())
     }
 
     /// Starts a copy between all of `device` and as many bytes at `offset` in this buffer.
@@ -68,6 +68,11 @@ impl StagingBuffer {
             Direction::ToHost => CopyRange::new(host, device),
             _ => CopyRange::new(device, host),
         })
+    }
+
+    /// See [`CopyQueue::is_lost`](super::CopyQueue::is_lost). A lost buffer may only be dropped.
+    pub fn is_lost(&self) -> bool {
+        self.copier.is_lost()
     }
 
     /// See [`Copier::poll`].

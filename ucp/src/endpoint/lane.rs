@@ -33,7 +33,7 @@ pub(crate) struct Lane {
     /// As a target: the last operation that was refused, and whether the next flush knows of one.
     pub(crate) refused: u64,
     pub(crate) has_reported_fault: bool,
-    /// As a target: the writers' tickets for its puts that no `SYNC` has seen end.
+    /// As a target: the batcher's tickets for its puts that no `SYNC` has seen end.
     pub(crate) device_writes: Range<u64>,
 }
 

@@ -2,10 +2,11 @@
 //!
 //! Only the owner of a buffer ever writes to it: a receive, a get and the target of a put each read
 //! the other side's memory. A copy cannot be recalled, so a peer that wrote could do so after the
-//! memory was handed back. One that reads only has to learn afterwards that it was still lent.
+//! memory was handed back. One that reads only has to check that the source has not been taken back.
 
-pub(crate) mod bind;
 pub(crate) mod protocol;
 pub(crate) mod put;
+pub(crate) mod query;
 pub(crate) mod read;
 pub(crate) mod state;
+mod withdrawals;

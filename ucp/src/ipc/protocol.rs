@@ -1,8 +1,9 @@
 //! The entry point for IPC's messages. Its requests are those of rendezvous and remote access.
 
 use rucx_ucs::Result;
-use rucx_uct::{Core as Uct, Span};
+use rucx_uct::{Core as Uct, RemoteKey, Span};
 
+use super::state::PutSource;
 use crate::device::Export;
 use crate::wire;
 use crate::worker::protocol::Incoming;
@@ -13,13 +14,19 @@ impl State {
     pub(crate) fn on_ipc_message(&mut self, uct: &mut Uct, message: Incoming<'_>) -> Result<()> {
         let Incoming { endpoint: id, lane, kind, word, payload, .. } = message;
         match kind {
-            wire::IPC_BIND => {
-                let (bind, source) = read_binding(payload)?;
-                self.on_bind(id, bind, source)?;
+            wire::IPC_QUERY => {
+                let (query, export, rest) = read_query(payload)?;
+                let mut key = vec![0; rest.len()];
+                wire::split_into(rest, &mut key)?;
+                let source = |export| {
+                    RemoteKey::from_bytes(&key).map(|withdrawals| PutSource { export, withdrawals })
+                };
+                let source = export.map(source).transpose()?;
+                self.on_query(id, query, source)?;
             }
-            wire::IPC_BOUND => {
-                let (bind, region) = read_binding(payload)?;
-                self.on_bound(id, word != 0, bind, region);
+            wire::IPC_ANSWER => {
+                let (query, region, _) = read_query(payload)?;
+                self.on_answer_to_query(id, word != 0, query, region);
             }
             wire::IPC_PUT => self.on_ipc_put(uct, (id, lane), word, payload)?,
             wire::IPC_CHECK => self.on_check(uct, id, word, wire::split(payload)?.0),
@@ -30,8 +37,12 @@ impl State {
     }
 }
 
-fn read_binding(payload: Span<'_>) -> Result<(wire::Bind, Option<Export>)> {
-    let (bind, rest) = wire::split(payload)?;
-    let export = (!rest.is_empty()).then(|| wire::split(rest)).transpose()?;
-    Ok((bind, export.map(|(bytes, _)| Export::from_bytes(bytes))))
+/// A query, the export behind it if there is one, and the rest.
+fn read_query(payload: Span<'_>) -> Result<(wire::Query, Option<Export>, Span<'_>)> {
+    let (query, rest) = wire::split(payload)?;
+    if rest.is_empty() {
+        return Ok((query, None, rest));
+    }
+    let (export, rest) = wire::split(rest)?;
+    Ok((query, Some(Export::from_bytes(export)), rest))
 }

@@ -62,9 +62,20 @@ impl State {
         self.note_handoff(route.lane, handoff, id);
         self.lanes.get_mut(route.lane).ok_or_else(blocked)?.written += 1;
         if first.is_in_region() {
-            self.lend(endpoint, export.addresses());
+            self.note_peer_mapping(endpoint, export.addresses());
         }
         Ok(len)
+    }
+
+    /// Keeps the target from starting to read the source of a put that ends early. A read that it has
+    /// started cannot be stopped, so later accesses wait for its end, lest it overwrite them.
+    #[cold]
+    pub(crate) fn withdraw_put(&mut self, endpoint: EndpointId, id: RequestId) {
+        let Some(owner) = self.endpoints.get_mut(endpoint.0) else { return };
+        if let Some(withdrawals) = owner.ipc.as_ref().and_then(|ipc| ipc.withdrawals.as_ref()) {
+            withdrawals.withdraw(id);
+            owner.rma.fence_unordered();
+        }
     }
 
     pub(super) fn on_ipc_put(
@@ -78,11 +89,18 @@ impl State {
         let (export, rest) = wire::split(rest)?;
         let (export, mut sources) = (Export::from_bytes(export), vec![0_u64; self.extents.len()]);
         wire::split_into(rest, sources.as_mut_bytes())?;
-        self.watch_revocations();
+        let withdrawals = self.ipc(endpoint).and_then(|ipc| ipc.peers_withdrawals.as_ref());
+        let withdrawals =
+            withdrawals.ok_or_else(|| wire::violation("a put by IPC with no query"))?;
+        if withdrawals.has(RequestId::from_bits(word)) {
+            // Its signal, if that has left, must not be applied either.
+            self.lanes.get_mut(lane).into_iter().for_each(|lane| lane.refused = word);
+            return Ok(());
+        }
         let started = self.resolve_extents(vector.region, Access::WRITE).and_then(|resolved| {
             let started = resolved.target.write(|region| {
                 let (region, is_kept) = (region.as_span(), vector.flags & wire::FROM_REGION != 0);
-                let ordinal = self.writer_of(region)?;
+                let ordinal = self.device_for_span(region)?;
                 let import = self.import(uct, endpoint, (&export, ordinal), is_kept)?;
                 let copy = |(&Extent { offset, len }, &source): (&Extent, &u64)| {
                     Ok(CopyRange::new(
@@ -93,9 +111,9 @@ impl State {
                 let copies: Vec<_> =
                     self.extents.iter().zip(&sources).map(copy).collect::<Result<_>>()?;
                 let direction = Direction::from_device_to(region.kind());
-                // SAFETY: the region is writable, and revoking it waits for the writers.
-                self.write_behind(lane, |writers| unsafe {
-                    writers.copy(ordinal, &copies, direction, Some(&import))
+                // SAFETY: the region is writable, and revoking it waits for the batcher.
+                self.write_behind(lane, |batcher| unsafe {
+                    batcher.copy(ordinal, &copies, direction, Some(&import))
                 })
             });
             self.last_resolved = Some(resolved);

@@ -4,7 +4,7 @@
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Access, Core as Uct, MemoryKind, RegionId, Span};
 
-use super::state::Binding;
+use super::state::{Reachability, warn_of_staging};
 use crate::buffer::pieces::{Extent, Piece};
 use crate::device::{CopyRange, Direction, Export, Import, check_owner};
 use crate::endpoint::control::Control;
@@ -16,8 +16,8 @@ use crate::worker::devices::Waiter;
 use crate::worker::state::State;
 
 impl State {
-    /// The accelerator that can write to `memory` where it lies.
-    pub(super) fn writer_of(&self, memory: Span<'_>) -> Result<u16> {
+    /// The accelerator whose copies reach `memory` where it lies.
+    pub(super) fn device_for_span(&self, memory: Span<'_>) -> Result<u16> {
         let device = self.context.device()?;
         match memory.kind() {
             MemoryKind::Device(ordinal) => check_owner(&**device, memory).map(|()| ordinal),
@@ -30,15 +30,15 @@ impl State {
         }
     }
 
-    /// The accelerator that can read into all of a request's buffer.
-    pub(crate) fn reader_for(&self, id: RequestId) -> Option<u16> {
+    /// The accelerator whose copies reach all of a request's buffer.
+    pub(crate) fn device_for_request(&self, id: RequestId) -> Option<u16> {
         let pieces = self.requests.get(id)?.data.pieces();
         self.scratch.stagers.prepare(pieces).ok()?;
         let mut pieces = pieces.iter().filter(|piece| !piece.is_empty());
         let &first = pieces.next()?;
-        let ordinal = self.writer_of(first).ok()?;
+        let ordinal = self.device_for_span(first).ok()?;
         let is_alike =
-            |&piece: &Span<'_>| piece.kind() == first.kind() && self.writer_of(piece).is_ok();
+            |&piece: &Span<'_>| piece.kind() == first.kind() && self.device_for_span(piece).is_ok();
         pieces.all(is_alike).then_some(ordinal)
     }
 
@@ -50,13 +50,10 @@ impl State {
         (export, ordinal): (&Export, u16),
         is_region: bool,
     ) -> Result<Import> {
-        let kept = self.ipc(endpoint).and_then(|ipc| ipc.imports.get(&(export.id, ordinal)));
-        if let Some((_, import)) = kept {
-            return Ok(import.clone());
-        }
         self.allows_ipc(uct, endpoint).then_some(()).ok_or(Status::Rejected)?;
         // SAFETY: the peer is this user on this host.
-        let import = unsafe { self.context.device()?.import(export, ordinal) }?;
+        let import = unsafe { self.context.device()?.import(export, ordinal) }
+            .inspect_err(warn_of_staging)?;
         if let Some(ipc) = self.ipc(endpoint).filter(|_| is_region && !import.is_local()) {
             ipc.imports.insert((export.id, ordinal), (export.addresses(), import.clone()));
         }
@@ -71,32 +68,32 @@ impl State {
         id: RequestId,
         export: &Export,
     ) -> Result<()> {
-        let ordinal = self.reader_for(id).ok_or(Status::Unsupported)?;
+        let ordinal = self.device_for_request(id).ok_or(Status::Unsupported)?;
         let import = self.import(uct, endpoint, (export, ordinal), false)?;
         self.start_read(id, ordinal, &import, 0)
     }
 
-    /// Starts a get whose key is bound.
+    /// Starts a get from a region that the target has exported.
     pub(crate) fn get_by_ipc(
         &mut self,
         uct: &Uct,
         endpoint: EndpointId,
         id: RequestId,
     ) -> Result<()> {
-        let (bind, _) = self.bind_for(uct, endpoint, id).ok_or(Status::Unsupported)?;
-        let Some(&Binding::Get(export)) = self.ipc(endpoint).and_then(|it| it.bindings.get(&bind))
+        let (query, _) = self.query_for(uct, endpoint, id).ok_or(Status::Unsupported)?;
+        let Some(&Reachability::Get(export)) =
+            self.ipc(endpoint).and_then(|it| it.answers.get(&query))
         else {
             return Err(Status::Unsupported.into());
         };
         let import =
-            self.import(uct, endpoint, (&export, bind.ordinal()), true).map_err(|error| {
-                rucx_ucs::log!(info, %error, "gets from a peer's region are staged on the host");
-                self.ipc(endpoint).map(|ipc| ipc.bindings.insert(bind, Binding::Refused));
+            self.import(uct, endpoint, (&export, query.ordinal()), true).map_err(|error| {
+                self.ipc(endpoint).map(|ipc| ipc.answers.insert(query, Reachability::Refused));
                 error.with_status(Status::Unsupported)
             })?;
         let request = self.requests.live(id).ok_or_else(blocked)?;
         let start = request.extra().key.as_ref().ok_or_else(blocked)?.address();
-        self.start_read(id, bind.ordinal(), &import, start)
+        self.start_read(id, query.ordinal(), &import, start)
     }
 
     /// Starts the copies from a request's extents, which are relative to the peer's address `start`.
@@ -119,13 +116,13 @@ impl State {
             })?;
         }
         let direction = Direction::from_device_to(request.data.kind());
-        let mut writers = self.scratch.stagers.writers().lock();
-        let ticket = writers.next_ticket();
+        let mut batcher = self.scratch.stagers.batcher().lock();
+        let ticket = batcher.next_ticket();
         // SAFETY: the poster lent the buffer for writing, and the request waits for the ticket, even
-        // if it is ended early. `reader_for` has found the buffer within this accelerator's reach.
-        unsafe { writers.copy(ordinal, &copies, direction, Some(import)) }?;
-        writers.start();
-        drop(writers);
+        // if it is ended early. `device_for_request` has found the buffer within this accelerator's reach.
+        unsafe { batcher.copy(ordinal, &copies, direction, Some(import)) }?;
+        batcher.start();
+        drop(batcher);
         (request.holds, request.moved) = (request.holds + 1, end);
         (extra.plan.issued, extra.plan.is_read_by_device) = (end, true);
         self.await_copies(ticket..ticket + 1, Waiter::Read(id));

@@ -2,10 +2,13 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Once;
 
-use rucx_uct::Core as Uct;
+use rucx_ucs::{Error, Status};
+use rucx_uct::{Core as Uct, RemoteKey};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::withdrawals::{PeersWithdrawals, Withdrawals};
 use crate::device::{Export, Import};
 use crate::endpoint::control::Control;
 use crate::ids::EndpointId;
@@ -15,24 +18,43 @@ use crate::worker::state::{Core, State};
 
 #[derive(Default)]
 pub(crate) struct Ipc {
-    pub(super) bindings: FxHashMap<wire::Bind, Binding>,
-    /// The peer's requests for a binding, each with the source of its put if it is for one.
-    pub(super) unanswered: VecDeque<(wire::Bind, Option<Export>)>,
+    pub(super) answers: FxHashMap<wire::Query, Reachability>,
+    /// The peer's queries, each with the source of its put if it is for one.
+    pub(super) unanswered: VecDeque<(wire::Query, Option<PutSource>)>,
+    pub(super) withdrawals: Option<Withdrawals>,
+    pub(super) peers_withdrawals: Option<PeersWithdrawals>,
     /// The allocations of the peer's regions, by their id and the accelerator that reads them. They
     /// stay open until the peer says that it has revoked one. Other imports soon close by themselves.
     pub(super) imports: FxHashMap<(u64, u16), (Range<u64>, Import)>,
     pub(crate) pinned: PinnedMappings,
     /// The addresses here that the peer keeps open or pinned.
-    pub(super) lent: FxHashSet<Range<u64>>,
+    pub(super) mapped_by_peer: FxHashSet<Range<u64>>,
 }
 
 /// Whether accesses to one of the peer's regions can go by IPC.
 #[derive(Clone, Copy)]
-pub(super) enum Binding {
+pub(super) enum Reachability {
     Asked,
     Refused,
     Put,
     Get(Export),
+}
+
+/// What the target of a put must be able to open.
+#[derive(Clone)]
+pub(super) struct PutSource {
+    pub(super) export: Export,
+    pub(super) withdrawals: RemoteKey,
+}
+
+/// All causes share one warning, since they tend to hold for every buffer.
+#[cold]
+pub(crate) fn warn_of_staging(error: &Error) {
+    static WARNED: Once = Once::new();
+    // A back end with no IPC at all gives the bare status.
+    if error.cause() != Status::Unsupported.as_str() {
+        WARNED.call_once(|| rucx_ucs::log!(warn, "some GPU memory is staged on the host: {error}"));
+    }
 }
 
 pub(crate) fn overlap(one: &Range<u64>, other: &Range<u64>) -> bool {
@@ -61,17 +83,20 @@ impl State {
     }
 
     /// Notes that the peer must hear when a region at these addresses is revoked.
-    pub(super) fn lend(&mut self, id: EndpointId, addresses: Range<u64>) {
-        self.watch_revocations();
-        self.ipc(id).map(|ipc| ipc.lent.insert(addresses));
+    pub(super) fn note_peer_mapping(&mut self, id: EndpointId, addresses: Range<u64>) {
+        if self.ipc(id).is_some_and(|ipc| ipc.mapped_by_peer.insert(addresses.clone())) {
+            self.watch_revocations().report(addresses);
+        }
     }
 
     /// Tells the peers that hold memory at these addresses to let go, so that it can be freed.
-    pub(crate) fn recall(&mut self, uct: &mut Uct, revoked: &Range<u64>) {
+    pub(crate) fn announce_revocation(&mut self, uct: &mut Uct, revoked: &Range<u64>) {
         let mut notices = Vec::new();
         for (id, endpoint) in self.endpoints.iter_mut() {
             let Some(ipc) = &mut endpoint.ipc else { continue };
-            notices.extend(ipc.lent.extract_if(|it| overlap(it, revoked)).map(|it| (id, it)));
+            notices.extend(
+                ipc.mapped_by_peer.extract_if(|it| overlap(it, revoked)).map(|it| (id, it)),
+            );
         }
         for (id, Range { start, end }) in notices {
             self.send_control(uct, EndpointId(id), Control::new(wire::IPC_CLOSE, start, &end));
@@ -80,20 +105,22 @@ impl State {
 
     /// The allocation may have been revoked before this notice arrived.
     pub(super) fn on_pinned(&mut self, uct: &mut Uct, id: EndpointId, addresses: Range<u64>) {
-        self.watch_revocations();
         let Range { start, end } = addresses;
         let (first, len) = (std::ptr::without_provenance(start as usize), end.wrapping_sub(start));
-        match self.context.uct().find_allocation(first, len as usize) {
-            Some((_, key, _)) => self.lend(id, key.address()..key.address() + key.len()),
-            None => self.send_control(uct, id, Control::new(wire::IPC_CLOSE, start, &end)),
+        let find = |state: &Self| state.context.uct().find_allocation(first, len as usize);
+        if let Some((_, key, _)) = find(self) {
+            self.note_peer_mapping(id, key.address()..key.address() + key.len());
+        }
+        if find(self).is_none() {
+            self.send_control(uct, id, Control::new(wire::IPC_CLOSE, start, &end));
         }
     }
 
     pub(super) fn on_ipc_close(&mut self, id: EndpointId, addresses: &Range<u64>) {
         let Some(ipc) = self.ipc(id) else { return };
         ipc.imports.retain(|_, (held, _)| !overlap(held, addresses));
-        ipc.bindings.retain(
-            |_, binding| !matches!(binding, Binding::Get(it) if overlap(&it.addresses(), addresses)),
+        ipc.answers.retain(
+            |_, answer| !matches!(answer, Reachability::Get(it) if overlap(&it.addresses(), addresses)),
         );
         ipc.pinned.remove(addresses);
     }

@@ -74,6 +74,9 @@ impl State {
         let read = has_read.then(|| {
             (std::mem::replace(&mut request.data, Data::empty()), std::mem::take(&mut request.len))
         });
+        if role == Role::Put {
+            self.withdraw_put(endpoint, id);
+        }
         if is_held {
             let its_own = |index| self.uct_ops.at(index).filter(|(_, uct_op)| uct_op.request == id);
             for (token, uct_op) in self.uct_ops_by_request.collect(id.index(), its_own) {

@@ -121,7 +121,13 @@ impl State {
     ) {
         let Some((id, request)) = self.requests.refusable_by(endpoint, word) else { return };
         if reply.status != 0 {
-            return self.terminate(uct, id, wire::refusal(reply.status));
+            let error = wire::refusal(reply.status);
+            if request.extra.as_ref().is_some_and(|extra| extra.plan.is_answer_forced)
+                && let Some(owner) = self.endpoints.get_mut(endpoint.0)
+            {
+                owner.rma.fault.get_or_insert(error.clone());
+            }
+            return self.terminate(uct, id, error);
         }
         if request.role == Role::Atomic {
             request.word = reply.value;

@@ -16,7 +16,7 @@ use crate::device::{CopyRange, Device, Direction};
 use crate::endpoint::control::Control;
 use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
-use crate::ipc::state::overlap;
+use crate::ipc::state::{overlap, warn_of_staging};
 use crate::request::record::Role;
 use crate::wire;
 use crate::worker::state::State;
@@ -63,7 +63,9 @@ impl PinnedMapping {
             if *bytes >= memory.len() / SHARE {
                 // SAFETY: the mapping outlasts its windows, and each copy is waited for at once.
                 let pinned = unsafe { device.pin(memory, ordinal) };
-                *window = pinned.map_or(Window::Refused, |_pin| Window::Pinned { _pin });
+                *window = pinned
+                    .inspect_err(warn_of_staging)
+                    .map_or(Window::Refused, |_pin| Window::Pinned { _pin });
             }
         }
         matches!(window, Window::Pinned { .. })
@@ -89,7 +91,7 @@ impl State {
         id: RequestId,
         mapping: &Mapping,
     ) -> Result<bool> {
-        let Some(ordinal) = self.reader_for(id) else { return Ok(false) };
+        let Some(ordinal) = self.device_for_request(id) else { return Ok(false) };
         let key =
             self.requests.live(id).and_then(|it| it.extra().key.clone()).ok_or_else(blocked)?;
         let addresses = key.address()..key.address() + key.len();
@@ -125,7 +127,7 @@ impl State {
         let direction = if is_put { Direction::ToHost } else { Direction::ToDevice };
         // SAFETY: the poster lent the buffer, the windows are pinned, and this waits for the copies.
         let started = unsafe {
-            self.scratch.stagers.writers().lock().copy(ordinal, &copies, direction, None)
+            self.scratch.stagers.batcher().lock().copy(ordinal, &copies, direction, None)
         };
         extra.plan.issued = request.end;
         started.and(self.scratch.stagers.settle()).map(|()| true)

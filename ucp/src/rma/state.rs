@@ -35,6 +35,8 @@ pub(crate) struct Plan {
     pub(crate) weight: usize,
     /// A put is acknowledged, or an atomic fetches.
     pub(crate) wants_answer: bool,
+    /// A put by IPC waits for an answer though its user did not ask, so a flush reports its refusal too.
+    pub(crate) is_answer_forced: bool,
     /// The transport has failed to reach the key.
     pub(crate) must_emulate: bool,
     /// The adapter cannot use the buffer where it lies.
@@ -54,7 +56,7 @@ pub(crate) enum Method {
     Mapped,
     Native,
     Emulated,
-    /// The side that owns the destination has its device read the source.
+    /// CUDA IPC: the side that owns the destination has its GPU copy from the other's memory.
     Ipc,
 }
 
@@ -148,6 +150,11 @@ impl Accesses {
     pub(crate) fn note_native(&mut self, is_write: bool) {
         self.used.add(Paths::NATIVE);
         self.native_writes += u64::from(is_write);
+    }
+
+    /// Makes the next access wait until all earlier ones are confirmed.
+    pub(crate) fn fence_unordered(&mut self) {
+        self.fenced.add(Paths::UNORDERED);
     }
 
     pub(crate) fn confirm_native(&mut self, count: u64) {

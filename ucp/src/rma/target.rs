@@ -107,9 +107,9 @@ impl State {
     ) -> Result<()> {
         self.watch_revocations();
         let extents = std::mem::take(&mut self.extents);
-        let staged = self.write_behind(lane, |writers| {
-            // SAFETY: revoking the region waits for the writers.
-            scatter(&extents, region, bytes, |to, from| unsafe { writers.write(ordinal, to, from) })
+        let staged = self.write_behind(lane, |batcher| {
+            // SAFETY: revoking the region waits for the batcher.
+            scatter(&extents, region, bytes, |to, from| unsafe { batcher.write(ordinal, to, from) })
         });
         self.extents = extents;
         staged

@@ -70,7 +70,9 @@ impl State {
             Method::Mapped | Method::Native => path = Paths::NATIVE,
             Method::Ipc => {
                 // The source of a put is lent until its target has read it.
-                extra.plan.wants_answer |= role == Role::Put;
+                let is_forced = role == Role::Put && !extra.plan.wants_answer;
+                extra.plan.is_answer_forced |= is_forced;
+                extra.plan.wants_answer |= is_forced;
                 path = Paths::UNORDERED;
             }
             Method::Emulated => {

@@ -30,8 +30,11 @@ impl State {
         let transport = &self.transports[route.transport];
         let span = self.requests.live(id)?.data.as_contiguous();
         let span = span.filter(|span| span.len() >= transport.direct_from)?;
-        if span.kind() != MemoryKind::Host && self.allows_ipc(uct, endpoint) {
-            return Some(Source::Device(self.export(span).ok()?, span.as_ptr().addr() as u64));
+        if span.kind() != MemoryKind::Host
+            && self.allows_ipc(uct, endpoint)
+            && let Ok(export) = self.export(span)
+        {
+            return Some(Source::Device(export, span.as_ptr().addr() as u64));
         }
         if transport.has(Capabilities::RMA_NEEDS_MAPPING) {
             // The key opens the whole allocation, for writing too, so another user must not get it.

@@ -169,7 +169,7 @@ impl State {
                 SocketEvent::Call(_) => {}
                 SocketEvent::Answer(id, reply) => self.on_answer(uct, id, reply),
                 SocketEvent::Expiry(id) => self.on_expiry(uct, id),
-                SocketEvent::Revoked(addresses) => self.recall(uct, &addresses),
+                SocketEvent::Revoked(addresses) => self.announce_revocation(uct, &addresses),
             }
         }
     }

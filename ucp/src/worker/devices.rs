@@ -1,15 +1,17 @@
-//! What a worker waits for on its devices: copies that run behind it, and the program's events.
+//! What a worker waits for on its devices: asynchronous copies, and the program's events.
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rucx_ucs::Result;
 use rucx_uct::{Core as Uct, EndpointId as LaneId, RevocationObserver};
+use rustc_hash::FxHashSet;
 
 use super::state::State;
-use crate::device::{Event, SharedWriters, Writers};
+use crate::device::{Batcher, Event, SharedBatcher};
 use crate::ids::{EndpointId, RequestId};
+use crate::ipc::state::overlap;
 use crate::tag::selector::Selector;
 use crate::wireup::sockets::{SocketEvent, SocketEvents};
 
@@ -17,7 +19,7 @@ use crate::wireup::sockets::{SocketEvent, SocketEvents};
 pub(crate) struct DeviceWork {
     /// Whether there is anything to poll. A device cannot wake the worker, which so stays awake.
     pub(crate) is_active: bool,
-    /// Each with the writers' tickets that it waits for, in the order of their ends.
+    /// Each with the batcher's tickets that it waits for, in the order of their ends.
     waiters: VecDeque<(Range<u64>, Waiter)>,
     /// Receives that are posted once their event has happened.
     pub(crate) receives: Vec<(RequestId, Selector, Arc<dyn Event>)>,
@@ -33,45 +35,58 @@ pub(crate) enum Waiter {
 }
 
 /// Holds a revocation up until the copies into its region have ended, and then tells the worker.
-struct Observer {
-    writers: Arc<SharedWriters>,
+pub(crate) struct Observer {
+    batcher: Arc<SharedBatcher>,
+    /// The addresses that peers have mapped. Other revocations do not wake the worker.
+    reported: Mutex<FxHashSet<Range<u64>>>,
     inbox: Arc<SocketEvents>,
+}
+
+impl Observer {
+    /// Tells the worker of the next revocation within `addresses`.
+    pub(crate) fn report(&self, addresses: Range<u64>) {
+        self.reported.lock().unwrap_or_else(PoisonError::into_inner).insert(addresses);
+    }
 }
 
 impl RevocationObserver for Observer {
     fn on_revoked(&self, addresses: Range<u64>) {
-        self.writers.lock().settle_for_peers();
-        self.inbox.post(SocketEvent::Revoked(addresses));
+        self.batcher.lock().settle_for_peers();
+        let mut reported = self.reported.lock().unwrap_or_else(PoisonError::into_inner);
+        if reported.extract_if(|it| overlap(it, &addresses)).count() > 0 {
+            self.inbox.post(SocketEvent::Revoked(addresses));
+        }
     }
 }
 
 impl State {
-    /// Must come before a region is first lent to a peer, or written [behind](Self::write_behind).
-    pub(crate) fn watch_revocations(&mut self) {
-        if self.devices.observer.is_none() {
-            let (writers, inbox) =
-                (self.scratch.stagers.writers().clone(), self.sockets.inbox.clone());
-            let observer = self.devices.observer.insert(Arc::new(Observer { writers, inbox }));
-            self.context.uct().observe_revocations(Arc::downgrade(observer) as _);
-        }
+    /// Must come before a peer first maps a region, or one is written [behind](Self::write_behind).
+    pub(crate) fn watch_revocations(&mut self) -> &Observer {
+        self.devices.observer.get_or_insert_with(|| {
+            let (batcher, inbox) =
+                (self.scratch.stagers.batcher().clone(), self.sockets.inbox.clone());
+            let observer = Arc::new(Observer { batcher, reported: Mutex::default(), inbox });
+            self.context.uct().observe_revocations(Arc::downgrade(&observer) as _);
+            observer
+        })
     }
 
     /// Has `write` gather the copies of a peer's put. The next `SYNC` on `lane` waits for them.
     pub(crate) fn write_behind(
         &mut self,
         lane: LaneId,
-        write: impl FnOnce(&mut Writers) -> Result<()>,
+        write: impl FnOnce(&mut Batcher) -> Result<()>,
     ) -> Result<()> {
-        let mut writers = self.scratch.stagers.writers().lock();
-        let first = writers.next_ticket();
-        let written = write(&mut writers);
-        writers.note_peers_writes();
+        let mut batcher = self.scratch.stagers.batcher().lock();
+        let first = batcher.next_ticket();
+        let written = write(&mut batcher);
+        batcher.note_peers_writes();
         if let Some(lane) = self.lanes.get_mut(lane) {
             let start =
                 if lane.device_writes.is_empty() { first } else { lane.device_writes.start };
-            lane.device_writes = start..writers.next_ticket();
+            lane.device_writes = start..batcher.next_ticket();
         }
-        drop(writers);
+        drop(batcher);
         self.activate_devices();
         written
     }
@@ -88,11 +103,11 @@ impl State {
     /// Starts the copies that this round has gathered, and goes on with whatever has ended.
     #[cold]
     pub(super) fn progress_devices(&mut self, uct: &mut Uct) {
-        let writers = self.scratch.stagers.writers().clone();
-        self.devices.is_active = writers.lock().progress();
+        let batcher = self.scratch.stagers.batcher().clone();
+        self.devices.is_active = batcher.lock().progress();
         self.spread_device_failure();
         while let Some((tickets, _)) = self.devices.waiters.front() {
-            let Some(result) = writers.lock().outcome(tickets) else { break };
+            let Some(result) = batcher.lock().outcome(tickets) else { break };
             match self.devices.waiters.pop_front() {
                 Some((_, Waiter::Read(id))) => self.on_read(uct, id, result),
                 Some((tickets, Waiter::Sync(endpoint, lane, word, written))) => {

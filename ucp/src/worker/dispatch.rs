@@ -188,7 +188,7 @@ impl State {
             wire::CLOSE_FLAGS => self.on_close_flags(id, word),
             wire::FETCH_UNMATCHED => self.on_fetch_unmatched(id),
             wire::KEPT => self.on_kept(id, word),
-            wire::IPC_BIND..=wire::IPC_PINNED => self.on_ipc_message(uct, message)?,
+            wire::IPC_QUERY..=wire::IPC_PINNED => self.on_ipc_message(uct, message)?,
             _ => return Err(wire::violation("an unknown kind of message")),
         }
         Ok(())

@@ -148,7 +148,7 @@ impl State {
     /// Does all that an endpoint can do now.
     pub(crate) fn progress_endpoint(&mut self, uct: &mut Uct, id: EndpointId) {
         if self.endpoints.get(id.0).is_some_and(|endpoint| endpoint.ipc.is_some()) {
-            self.answer_binds(uct, id);
+            self.answer_queries(uct, id);
         }
         self.send_pending(uct, id);
         self.retire_accesses(uct, id);

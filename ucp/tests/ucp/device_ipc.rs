@@ -119,6 +119,9 @@ fn a_revoked_region_refuses_accesses_and_is_let_go() {
             let get = far.endpoint.get(&mut buffer, &key, 0).wait(patience());
             let put = far.endpoint.put(&buffer, &key, 0).acknowledged().wait(patience());
             assert_eq!([status(get), status(put)], [Status::InvalidAddr; 2]);
+            // Nobody waits for this put, so the flush must tell.
+            drop(far.endpoint.put(buffer, &key, 0).start());
+            assert_eq!(status(far.endpoint.flush().wait(patience())), Status::InvalidAddr);
             rucx_testkit::until("both sides to close their handles", || {
                 !far.call((), |_, ()| has_open_handles()) && !has_open_handles()
             });

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rucx_testkit::pattern;
-use rucx_ucp::device::{Device, DeviceBuffer, Event};
+use rucx_ucp::device::{Device, DeviceBuffer, Direction, Event, StagingBuffer};
 use rucx_ucp::*;
 
 use crate::harness::{Pair, contents, large, status};
@@ -158,4 +158,29 @@ fn a_send_from_a_device_that_was_given_up_is_not_delivered() {
     assert_eq!(status(sent), Status::TimedOut);
     let receive = pair.b.recv(1, filled(&device, 0, large())).start();
     assert_eq!(status(pair.wait(receive).0), Status::Canceled);
+}
+
+#[test]
+fn a_put_from_a_device_that_was_given_up_never_delivers_later_bytes() {
+    for is_aborted in [false, true] {
+        let (pair, device) = Pair::with_device("shm");
+        let (mut target, mut source) = (filled(&device, 0, 20_000), filled(&device, 1, 20_000));
+        let region = expose(&pair.b, &mut target);
+        pair.ok(pair.to_b.put(filled(&device, 1, 20_000), &region.key(), 0).acknowledged().start());
+        if is_aborted {
+            let put = pair.to_b.put(source, &region.key(), 0).start();
+            pair.to_b.abort();
+            source = put.wait(rucx_testkit::patience()).1;
+        } else {
+            let _ = pair.to_b.put(&source, &region.key(), 0).wait(std::time::Duration::ZERO);
+        }
+        let mut staging = StagingBuffer::new(&device, 0, 20_000, rucx_testkit::patience()).unwrap();
+        staging.span().unwrap().copy_from(Span::from(&pattern::bytes(2, 20_000))).unwrap();
+        // SAFETY: the copy is waited for at once.
+        unsafe { staging.start_copy(0, source.span_mut().as_span(), Direction::ToDevice) }.unwrap();
+        staging.wait().unwrap();
+        spin(&pair);
+        drop(region);
+        pattern::check(&target.to_vec().unwrap(), 1);
+    }
 }

@@ -37,14 +37,17 @@ pub(super) fn count() -> Result<usize> {
 impl Gpu {
     /// The GPU with this ordinal. Its context is created if the program has not done so.
     pub(super) fn get(ordinal: u16) -> Result<Arc<Self>> {
-        let mut gpus = in_use();
-        gpus.retain(|gpu| gpu.ordinal != ordinal || gpu.is_intact());
-        if let Some(gpu) = gpus.iter().find(|gpu| gpu.ordinal == ordinal) {
-            return Ok(gpu.clone());
+        let find = |gpus: &mut Vec<Arc<Self>>| {
+            gpus.retain(|gpu| gpu.ordinal != ordinal || gpu.is_intact());
+            gpus.iter().find(|gpu| gpu.ordinal == ordinal).cloned()
+        };
+        if let Some(gpu) = find(&mut in_use()) {
+            return Ok(gpu);
         }
+        // Without the lock, since this waits for the GPU.
         let gpu = Arc::new(Self::open(ordinal)?);
-        gpus.push(gpu.clone());
-        Ok(gpu)
+        let mut gpus = in_use();
+        Ok(find(&mut gpus).unwrap_or_else(|| gpus.push_mut(gpu).clone()))
     }
 
     /// Staging memory is portable, so any GPU in use will do for it.
@@ -111,7 +114,7 @@ impl Gpu {
 }
 
 impl Drop for Gpu {
-    /// Only a GPU that has been reset is dropped, and its module must not be unloaded again.
+    /// A GPU that has a module is dropped only after a reset, and the module must not be unloaded again.
     fn drop(&mut self) {
         std::mem::forget(self.copy_kernel.take());
     }

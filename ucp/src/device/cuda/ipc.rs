@@ -1,7 +1,8 @@
 //! CUDA IPC, with the handles of both sides cached by buffer id.
 //!
-//! An open handle keeps its allocation from being freed, even by its owner. So a thread closes those
-//! that nothing has used for a second, and ends when none is left.
+//! If its owner frees an allocation that is open here, the driver keeps the memory until the handle is
+//! closed. NVIDIA does not promise that, but UCX's cache relies on it too. So a thread closes the
+//! handles that nothing has used for a second, and ends when none is left.
 
 use std::collections::HashMap;
 use std::ptr;
@@ -117,7 +118,7 @@ impl Imports {
         ordinal: u16,
     ) -> Result<Arc<Mapping>> {
         let (key, now) = ((process, export.id, ordinal), Instant::now());
-        if let Some(entry) = self.open.get_mut(&key) {
+        if let Some(entry) = self.open.get_mut(&key).filter(|it| it.mapping.gpu.is_intact()) {
             entry.last_used = now;
             return (entry.export.len == export.len)
                 .then(|| entry.mapping.clone())

@@ -3,6 +3,7 @@
 //! It works in each GPU's primary context, the one that the CUDA runtime and PyTorch use, and leaves
 //! the calling thread's current context as it was. It touches a GPU only for memory that is on it.
 
+mod allocations;
 mod event;
 mod gpu;
 mod ipc;
@@ -80,11 +81,6 @@ impl Cuda {
         // SAFETY: the result goes to a writable variable.
         unsafe { sys::cuCtxGetDevice(&mut device) }.ok().map(|()| device as u16)
     }
-
-    /// Whether the byte at `address` is managed memory, whose kind is that of its GPU.
-    pub fn is_managed(&self, address: *const u8) -> bool {
-        Pointer::at(address_of(address)).is_some_and(|pointer| pointer.is_managed())
-    }
 }
 
 // SAFETY: allocations come fresh from the driver; staging memory is page-aligned, and zeroed here.
@@ -103,6 +99,10 @@ unsafe impl Device for Cuda {
     #[inline]
     fn kind_of(&self, address: *const u8) -> MemoryKind {
         pointer::kind_of(address_of(address))
+    }
+
+    fn is_managed(&self, address: *const u8) -> bool {
+        Pointer::at(address_of(address)).is_some_and(|pointer| pointer.is_managed())
     }
 
     fn allocate(&self, len: NonZeroUsize, placement: Placement) -> Result<NonNull<u8>> {
@@ -125,6 +125,7 @@ unsafe impl Device for Cuda {
         let start = NonNull::new(start).ok_or_else(|| {
             Error::new(Status::NoMemory, "the CUDA driver returned a null pointer")
         })?;
+        allocations::note(address_of(start.as_ptr()));
         self.prepare(start.as_ptr()).inspect_err(|_| {
             // SAFETY: it has just been allocated so.
             unsafe { self.free(start, len, placement) }
@@ -133,8 +134,7 @@ unsafe impl Device for Cuda {
     }
 
     unsafe fn free(&self, start: NonNull<u8>, _: NonZeroUsize, placement: Placement) {
-        // The driver knows it no more if the program has reset the GPU.
-        let Some(pointer) = Pointer::at(address_of(start.as_ptr())) else { return };
+        let Some(pointer) = allocations::take(address_of(start.as_ptr())) else { return };
         // SAFETY: the caller passes an unused allocation of this placement, which keeps its context.
         let freed = unsafe {
             sys::enter(pointer.context, || match placement {

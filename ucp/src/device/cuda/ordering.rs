@@ -46,15 +46,15 @@ pub(super) fn prepare(pointer: &Pointer) -> Result<()> {
 ///
 /// The context must exist.
 pub(super) unsafe fn prepare_context(context: sys::CUcontext) -> Result<bool> {
-    let mut prepared = PREPARED.lock().unwrap_or_else(PoisonError::into_inner);
+    let prepared = || PREPARED.lock().unwrap_or_else(PoisonError::into_inner);
     let mut flags = 0;
     // SAFETY: the caller vouches for the context, and the flags go to a writable variable.
     unsafe { sys::enter(context, || sys::cuCtxGetFlags(&mut flags)) }.map_err(error)?;
     // A new context may have the address of an old one, but not its flag.
-    if flags & sys::CU_CTX_SYNC_MEMOPS != 0 && prepared.contains(&context.addr()) {
+    if flags & sys::CU_CTX_SYNC_MEMOPS != 0 && prepared().contains(&context.addr()) {
         return Ok(true);
     }
-    prepared.retain(|&other| other != context.addr());
+    prepared().retain(|&other| other != context.addr());
     // SAFETY: as above.
     if unsafe { sys::enter(context, || sys::cuCtxSetFlags(flags | sys::CU_CTX_SYNC_MEMOPS)) }
         .is_err()
@@ -63,7 +63,7 @@ pub(super) unsafe fn prepare_context(context: sys::CUcontext) -> Result<bool> {
     }
     // SAFETY: as above.
     unsafe { await_default_stream(context) }?;
-    prepared.push(context.addr());
+    prepared().push(context.addr());
     Ok(true)
 }
 
@@ -71,12 +71,21 @@ pub(super) unsafe fn prepare_context(context: sys::CUcontext) -> Result<bool> {
 ///
 /// The context must exist.
 unsafe fn await_default_stream(context: sys::CUcontext) -> Result<()> {
-    // SAFETY: every context has a legacy stream.
-    let event = unsafe { CudaEvent::record_in(context, sys::CU_STREAM_LEGACY) }?;
     let (start, timeout) = (Instant::now(), Config::default().failure_timeout());
+    // Using the legacy stream while a blocking one is being captured would break the capture.
+    // SAFETY: the result goes to a writable variable.
+    let is_capturing = || unsafe {
+        let asked = sys::enter(context, || sys::cuStreamIsCapturing(sys::CU_STREAM_LEGACY, &mut 0));
+        asked.is_err_and(|error| error.code() == sys::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+    };
+    let mut event = None;
     loop {
         let waited = start.elapsed();
-        if event.is_done()? {
+        if event.is_none() && !is_capturing() {
+            // SAFETY: every context has a legacy stream.
+            event = Some(unsafe { CudaEvent::record_in(context, sys::CU_STREAM_LEGACY) }?);
+        }
+        if event.as_ref().map_or(Ok(false), CudaEvent::is_done)? {
             return Ok(());
         }
         if waited > timeout {

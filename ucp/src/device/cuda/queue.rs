@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use rucx_sys::cuda as sys;
-use rucx_ucs::Result;
+use rucx_ucs::{Error, Result, Status};
 
 use super::address_of;
 use super::gpu::Gpu;
@@ -172,10 +172,17 @@ unsafe impl CopyQueue for Stream {
     fn poll(&mut self) -> Result<bool> {
         // SAFETY: the stream is this value's own.
         let query = || sys::is_done(unsafe { sys::cuStreamQuery(self.stream) });
+        if self.is_busy && self.is_lost() {
+            return Err(Error::new(Status::IoError, "the GPU was reset during a copy"));
+        }
         if self.is_busy && self.gpu.enter(query)? {
             (self.is_busy, self.filled, self.launched) = (false, 0, 0);
         }
         Ok(!self.is_busy)
+    }
+
+    fn is_lost(&self) -> bool {
+        !self.gpu.is_intact()
     }
 }
 

@@ -1,4 +1,4 @@
-//! A worker's copies that run behind its back: staged writes to a device, and direct copies.
+//! A worker's asynchronous copies: staged writes to a device, and direct copies.
 //!
 //! Copies are gathered, and go to the device in batches. Each call that adds some takes the next
 //! ticket, by which its caller learns of their end. The lock is for a thread that revokes a region,
@@ -20,7 +20,7 @@ const STAGED_BATCH: usize = 256 << 10;
 const BATCHES_IN_FLIGHT: u32 = 2;
 
 /// The copies of one accelerator.
-struct Writer {
+struct Queue {
     ordinal: u16,
     staging: StagingBuffer,
     /// The bytes of `staging` that copies may still read, and of those the ones not yet started.
@@ -30,10 +30,10 @@ struct Writer {
     direction: Direction,
 }
 
-// SAFETY: the gathered ranges name memory that was lent to the writer, on any thread.
-unsafe impl Send for Writer {}
+// SAFETY: the gathered ranges name memory that was lent to the queue, on any thread.
+unsafe impl Send for Queue {}
 
-impl Writer {
+impl Queue {
     fn gather(&mut self, range: CopyRange, direction: Direction) -> Result<()> {
         if direction != self.direction {
             self.start()?;
@@ -47,7 +47,7 @@ impl Writer {
         if self.gathered.is_empty() {
             return Ok(());
         }
-        // SAFETY: `Writers` gathers only what its callers lend until it has finished or failed.
+        // SAFETY: `Batcher` gathers only what its callers lend until it has finished or failed.
         let started = unsafe { self.staging.copier.start(&self.gathered, self.direction) };
         self.gathered.clear();
         self.unstarted = 0;
@@ -78,12 +78,12 @@ impl Writer {
     }
 }
 
-/// The writers of one worker.
-pub(crate) struct SharedWriters(Mutex<Writers>);
+/// The batcher of one worker.
+pub(crate) struct SharedBatcher(Mutex<Batcher>);
 
-impl SharedWriters {
+impl SharedBatcher {
     pub(crate) fn new(device: &DeviceSlot, timeout: Duration) -> Self {
-        Self(Mutex::new(Writers {
+        Self(Mutex::new(Batcher {
             device: device.clone(),
             timeout,
             open: Vec::new(),
@@ -96,12 +96,12 @@ impl SharedWriters {
         }))
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Writers> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Batcher> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// Counts of tickets, each at least the next.
+/// Counts of tickets: `taken >= started >= finished`.
 #[derive(Default)]
 struct Tickets {
     taken: u64,
@@ -109,11 +109,11 @@ struct Tickets {
     finished: u64,
 }
 
-pub(crate) struct Writers {
+pub(crate) struct Batcher {
     device: DeviceSlot,
     timeout: Duration,
     // Before the imports, so that the copies end first.
-    open: Vec<Writer>,
+    open: Vec<Queue>,
     /// What unfinished copies read, each with the last ticket that does.
     imports: Vec<(Import, u64)>,
     tickets: Tickets,
@@ -126,7 +126,7 @@ pub(crate) struct Writers {
     is_failure_new: bool,
 }
 
-impl Writers {
+impl Batcher {
     /// The ticket that the next copies get.
     pub(crate) fn next_ticket(&self) -> u64 {
         self.tickets.taken
@@ -145,7 +145,7 @@ impl Writers {
     ) -> Result<()> {
         // Checked first, since a wrong buffer must not be held against other operations.
         super::check_owner(&**self.device.get()?, destination.as_span())?;
-        self.add(ordinal, |writer| writer.stage(destination.as_span(), source))
+        self.add(ordinal, |queue| queue.stage(destination.as_span(), source))
     }
 
     /// Has the accelerator `ordinal` make `copies`, whose sources lie in `import` if there is one.
@@ -162,22 +162,23 @@ impl Writers {
     ) -> Result<()> {
         self.imports.extend(import.map(|import| (import.clone(), self.tickets.taken)));
         let must_go_singly = import.is_some_and(Import::is_local);
-        self.add(ordinal, |writer| {
+        self.add(ordinal, |queue| {
             copies.iter().try_for_each(|&copy| match must_go_singly {
                 // SAFETY: passed on to the caller.
-                true => unsafe { writer.staging.copier.start(&[copy], direction) },
-                false => writer.gather(copy, direction),
+                true => unsafe { queue.staging.copier.start(&[copy], direction) },
+                false => queue.gather(copy, direction),
             })
         })
     }
 
-    fn add(&mut self, ordinal: u16, add: impl FnOnce(&mut Writer) -> Result<()>) -> Result<()> {
-        let position = self.open.iter().position(|writer| writer.ordinal == ordinal);
+    fn add(&mut self, ordinal: u16, add: impl FnOnce(&mut Queue) -> Result<()>) -> Result<()> {
+        self.open.retain(|queue| !queue.staging.is_lost());
+        let position = self.open.iter().position(|queue| queue.ordinal == ordinal);
         if position.is_none() {
             let staging =
                 StagingBuffer::new(self.device.get()?, ordinal, STAGING_AREA, self.timeout)?;
             let (gathered, direction) = (Vec::new(), Direction::ToDevice);
-            self.open.push(Writer { ordinal, staging, used: 0, unstarted: 0, gathered, direction });
+            self.open.push(Queue { ordinal, staging, used: 0, unstarted: 0, gathered, direction });
         }
         let position = position.unwrap_or(self.open.len() - 1);
         self.tickets.taken += 1;
@@ -194,15 +195,14 @@ impl Writers {
     fn start_all(&mut self) {
         if self.tickets.started < self.tickets.taken {
             (self.tickets.started, self.batches) = (self.tickets.taken, self.batches + 1);
-            let _ =
-                self.open.iter_mut().try_for_each(Writer::start).inspect_err(|it| self.fail(it));
+            let _ = self.open.iter_mut().try_for_each(Queue::start).inspect_err(|it| self.fail(it));
         }
     }
 
     /// Notes what has finished and starts more, and says whether anything is left.
     pub(crate) fn progress(&mut self) -> bool {
         if self.tickets.finished < self.tickets.started {
-            let all = |all: bool, writer: &mut Writer| Ok(writer.staging.poll()? && all);
+            let all = |all: bool, queue: &mut Queue| Ok(queue.staging.poll()? && all);
             match self.open.iter_mut().try_fold(true, all) {
                 Ok(true) => self.note_idle(),
                 Ok(false) => {}
@@ -228,7 +228,7 @@ impl Writers {
     /// Waits for every copy.
     pub(crate) fn settle(&mut self) {
         self.start_all();
-        match self.open.iter_mut().try_for_each(|writer| writer.staging.wait()) {
+        match self.open.iter_mut().try_for_each(|queue| queue.staging.wait()) {
             Ok(()) => self.note_idle(),
             Err(error) => self.fail(&error),
         }
@@ -237,16 +237,16 @@ impl Writers {
     fn note_idle(&mut self) {
         (self.tickets.finished, self.batches) = (self.tickets.started, 0);
         self.imports.retain(|&(_, ticket)| ticket >= self.tickets.finished);
-        self.open.iter_mut().filter(|it| it.unstarted == 0).for_each(|writer| writer.used = 0);
+        self.open.iter_mut().filter(|it| it.unstarted == 0).for_each(|queue| queue.used = 0);
     }
 
     /// Ends every unfinished ticket with `error`, once no copy is running.
     #[cold]
     fn fail(&mut self, error: &Error) {
         let mut is_stuck = error.status() == Status::TimedOut;
-        for writer in &mut self.open {
-            (writer.gathered, writer.unstarted) = (Vec::new(), 0);
-            is_stuck |= writer.staging.wait().is_err_and(|it| it.status() == Status::TimedOut);
+        for queue in &mut self.open {
+            (queue.gathered, queue.unstarted) = (Vec::new(), 0);
+            is_stuck |= queue.staging.wait().is_err_and(|it| it.status() == Status::TimedOut);
         }
         if is_stuck {
             // A copy that cannot be recalled may still read them.
