@@ -15,6 +15,7 @@ use rucx_ucs::{AsyncContext, Config, Error, Result, Status};
 
 use super::established::{Owner, PeerWatch};
 use super::pairing::{Pair, Pairings, Progress, pause_after_crossing};
+use super::probe;
 use super::router::{Plan, Router};
 use super::{Connector, Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet, Peer, lock};
 use crate::options::{ConnectOptions, MAX_PRIVATE_DATA};
@@ -222,7 +223,7 @@ impl Shared {
 
     async fn answer(self: Arc<Self>, io: Io, caller: Caller) {
         let Caller { mut channel, request, data_socket, .. } = caller;
-        let (request, peer, session) = match self.negotiate(&mut channel, request) {
+        let (request, peer, mut session) = match self.negotiate(&mut channel, request) {
             Ok(Some(agreed)) => agreed,
             Ok(None) => return channel.send_last(Kind::Crossed, &[]),
             Err(error) => return channel.refuse(&error),
@@ -232,7 +233,8 @@ impl Shared {
             let own_dial = lock(&self.pairings).answered(pair);
             own_dial.inspect(|dial| dial.cancel());
         }
-        let link = self.confirmation(&io, &mut channel, &request).await.and_then(|()| {
+        let confirmed = self.confirmation(&io, &mut channel, &request, &mut session).await;
+        let link = confirmed.and_then(|()| {
             Link::start(io.events(), Arc::clone(&self.owner), channel, peer, data_socket)
         });
         match link {
@@ -246,15 +248,16 @@ impl Shared {
         }
     }
 
-    async fn confirmation(&self, io: &Io, channel: &mut Channel, request: &Request) -> Result<()> {
+    async fn confirmation(&self, io: &Io, channel: &mut Channel, request: &Request, session: &mut Opaque) -> Result<()> {
         if !self.owner.negotiator.needs_confirmation() {
             return Ok(());
         }
         let timeout = DialTimeout::new(None, &self.config, self.failure_timeout(request));
         timeout.watch(channel.socket());
-        let frame = timeout.run(io, channel.receive(io, MAX_BODY_BYTES)).await;
+        let answers = probe::answer_until_confirmed(io, channel, &*self.owner.negotiator, session);
         let late = || Error::new(Status::Unreachable, "the peer did not end the handshake in time");
-        frame.ok_or_else(late)??.expect(Kind::Confirm).map(drop)
+        let outcome = timeout.run(io, answers).await.ok_or_else(late)?;
+        outcome.inspect_err(|error| channel.refuse(error))
     }
 
     /// Sends the answer to `request`, unless it has crossed.
@@ -335,7 +338,10 @@ struct Answered {
 
 impl Dial {
     async fn run(self, io: Io, state: Opaque) {
-        let outcome = self.obtain_answer(&io).await.and_then(|it| self.finish(&io, state, it));
+        let outcome = match self.obtain_answer(&io).await {
+            Ok(answered) => self.finish(&io, state, answered).await,
+            Err(error) => Err(error),
+        };
         if let Err(error) = outcome {
             lock(&self.shared.pairings).remove(&self.pair);
             let (peer, key) = self.pair;
@@ -417,11 +423,19 @@ impl Dial {
         }))
     }
 
-    fn finish(&self, io: &Io, state: Opaque, answered: Answered) -> Result<()> {
+    async fn finish(&self, io: &Io, state: Opaque, answered: Answered) -> Result<()> {
         let Answered { mut channel, answer, peer, data_socket } = answered;
         let owner = Arc::clone(&self.shared.owner);
         let session =
             owner.negotiator.finish(state, answer).inspect_err(|it| channel.refuse(it))?;
+        let probe = owner.negotiator.probe(&session, false).inspect_err(|it| channel.refuse(it))?;
+        if let Some(probe) = probe {
+            // The peer has answered this dial, so no dial of its own may replace it meanwhile.
+            self.shared.record(self.pair, Progress::Requested);
+            let late = || Error::new(Status::Unreachable, "the handshake did not end in time");
+            let outcome = self.timeout.run(io, probe::run(io, &mut channel, probe)).await;
+            outcome.unwrap_or_else(|| Err(late())).inspect_err(|error| channel.refuse(error))?;
+        }
         if owner.negotiator.needs_confirmation() {
             channel.send(Kind::Confirm, &[], &[])?;
         }

@@ -9,6 +9,7 @@ mod established;
 pub(crate) mod fuzzing;
 mod manager;
 mod pairing;
+pub(crate) mod probe;
 pub(crate) mod route;
 mod router;
 pub mod sockaddr;
@@ -111,6 +112,12 @@ pub(crate) trait Negotiator: Send + Sync {
     /// Whether the acceptor's `Up` must wait until the dialler has run `finish`.
     fn needs_confirmation(&self) -> bool {
         false
+    }
+
+    /// A test of the path that `session` will use, before the dialler confirms. The dialler needs none
+    /// for a path that is known to work. The acceptor `is_asked` for its half.
+    fn probe(&self, _session: &Opaque, _is_asked: bool) -> Result<Option<Box<dyn probe::Probe>>> {
+        Ok(None)
     }
 
     /// A handler for one link, which takes the place of `control` there. It may take the link's data

@@ -9,6 +9,7 @@ use super::device::{Atomics, Device};
 use super::events::{Inbox, Monitor};
 use super::memory::{MemoryRegion, Permissions};
 use super::port::Port;
+use super::probe::PathCache;
 use super::queues::Queues;
 use crate::memory::Pin;
 use crate::services::Services;
@@ -24,6 +25,7 @@ pub(crate) struct IbDomain {
     /// Random. Keys and spans name the domain by it.
     pub(crate) id: u64,
     pub(crate) device: Arc<Device>,
+    pub(crate) paths: Arc<PathCache>,
     monitor: Monitor,
     transports: &'static [Opener],
 }
@@ -56,7 +58,7 @@ impl IbDomain {
         transports: &'static [Opener],
     ) -> Result<Self> {
         let monitor = Monitor::start(&device, &services.async_context)?;
-        Ok(Self { id: u64::from_ne_bytes(random()?), device, monitor, transports })
+        Ok(Self { id: u64::from_ne_bytes(random()?), device, paths: Arc::default(), monitor, transports })
     }
 
     /// Collects the device's events for an interface, and wakes its worker for each.

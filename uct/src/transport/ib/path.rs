@@ -51,6 +51,14 @@ impl Gid {
         (self.kind, !link_local, self.is_ipv4())
     }
 
+    /// The LID by which InfiniBand routers forward to this port's switch, if its prefix names one.
+    fn floating_lid(&self) -> Option<u16> {
+        match self.address.segments() {
+            [0xfec0, 0, lid, ..] if lid != 0 => Some(lid),
+            _ => None,
+        }
+    }
+
     fn common_prefix_bits(&self, other: &Self) -> u32 {
         (self.address.to_bits() ^ other.address.to_bits()).leading_zeros()
     }
@@ -127,6 +135,20 @@ impl PortAddress {
             ) => {
                 let (source, destination) = (self.gids[0], peer.gids[0]);
                 let other_subnet = source.common_prefix_bits(&destination) < 64;
+                let lid = match (other_subnet, source.floating_lid(), destination.floating_lid()) {
+                    (false, ..) => lid,
+                    // Such prefixes end with the number of their subnet.
+                    (_, Some(_), Some(floating)) => {
+                        let subnet = |gid: Gid| gid.address.segments()[3];
+                        if subnet(source) == subnet(destination) { lid } else { floating }
+                    }
+                    _ => {
+                        return Err(unreachable(format!(
+                            "this port ({self}) and the peer's ({peer}) have different subnet \
+                             prefixes, and no floating LID leads from one subnet to the other"
+                        )));
+                    }
+                };
                 (lid, (source, destination), here || there || other_subnet)
             }
             (Fabric::Ethernet, Fabric::Ethernet) => {
@@ -267,9 +289,22 @@ mod tests {
         let here = infiniband(3, false, "fe80::1");
         let local = here.path_to(2, &infiniband(7, false, "fe80::2")).unwrap().attributes();
         assert_eq!((local.dlid, local.is_global, local.port_num), (7, 0, 2));
-        for peer in [infiniband(7, true, "fe80::2"), infiniband(7, false, "fec0::2")] {
-            let routed = here.path_to(2, &peer).unwrap().attributes();
-            assert_eq!((routed.dlid, routed.is_global), (7, 1));
+        let routed = here.path_to(2, &infiniband(7, true, "fe80::2")).unwrap().attributes();
+        assert_eq!((routed.dlid, routed.is_global), (7, 1));
+    }
+
+    #[test]
+    fn another_subnet_is_reached_only_by_a_floating_lid() {
+        let way = |from, to| {
+            let path = infiniband(3, false, from).path_to(1, &infiniband(7, false, to));
+            path.map(|path| (path.attributes().dlid, path.attributes().is_global))
+        };
+        assert_eq!(way("fec0:0:20:1::1", "fec0:0:30:2::2").unwrap(), (0x30, 1));
+        assert_eq!(way("fec0:0:20:1::1", "fec0:0:30:1::2").unwrap(), (7, 1));
+        for (from, to) in [("fe80::1", "fec0::2"), ("fec0:0:0:1::1", "fec0:0:30:2::2")] {
+            for error in [way(from, to).unwrap_err(), way(to, from).unwrap_err()] {
+                assert!(error.status() == Status::Unreachable && error.cause().contains("prefix"));
+            }
         }
     }
 

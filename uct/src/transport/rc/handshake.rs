@@ -13,15 +13,16 @@ use rustc_hash::FxHashSet;
 use super::tx_pools::TxPools;
 use super::{INLINE_BYTES, PIECES, RESERVED_SLOTS};
 use crate::ConnectOptions;
+use crate::link::probe::Probe;
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
 use crate::sync::lock;
 use crate::transport::ib::{
-    Atomics, Chunk, Device, IbDomain, Pairing, Permissions, Port, PortAddress, QueuePair, Queues,
+    Atomics, Chunk, Device, IbDomain, Pairing, Path, PathCache, Permissions, Port, PortAddress, QueuePair, Queues,
     RETRIES, Remote, SendLimits,
 };
 
 const MARK: u8 = b'R';
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// Queue pair numbers and packet sequence numbers have 24 bits.
 const LOW_24_BITS: u32 = 0xff_ffff;
 const MAX_READS_IN_FLIGHT: i32 = 16;
@@ -31,6 +32,7 @@ pub(super) struct Handshake {
     domain: u64,
     port: u8,
     gid_index: Option<u32>,
+    paths: Arc<PathCache>,
     queues: Queues,
     depth: usize,
     timeout_exponent: u8,
@@ -57,6 +59,8 @@ pub(super) struct Session {
     pub(super) queue_pair: QueuePair,
     /// Our own greeting until the queue pair is connected, and then the peer's.
     pub(super) greeting: Greeting,
+    /// Known once the queue pair is connected.
+    path: Option<Path>,
     _claim: Claim,
 }
 
@@ -79,6 +83,7 @@ impl Handshake {
             domain: domain.id,
             port,
             gid_index: config.ib_gid_index(),
+            paths: domain.paths.clone(),
             queues: queues.clone(),
             depth,
             timeout_exponent: timeout_exponent(config.failure_timeout()),
@@ -141,20 +146,22 @@ impl Handshake {
         lock(&self.unattached).insert(queue_pair.number());
         let claim = Claim(queue_pair.number(), self.unattached.clone());
         let packet = greeting.pack().into();
-        Ok((Session { queue_pair, greeting, _claim: claim }, packet))
+        Ok((Session { queue_pair, greeting, path: None, _claim: claim }, packet))
     }
 
     fn connect(&self, mut session: Session, peer: Greeting) -> Result<Opaque> {
         let own = &session.greeting;
-        session.queue_pair.connect(&Pairing {
-            path: own.port.path_to(self.port, &peer.port)?,
+        let path = own.port.path_to(self.port, &peer.port)?;
+        let pairing = Pairing {
+            path,
             peer_number: peer.queue_pair,
             send_sequence: own.first_sequence,
             receive_sequence: peer.first_sequence,
             reads_in_flight: own.reads_in_flight.min(peer.reads_in_flight),
             timeout_exponent: self.timeout_exponent,
-        })?;
-        session.greeting = peer;
+        };
+        self.paths.unless_failed(&path, || session.queue_pair.connect(&pairing))?;
+        (session.greeting, session.path) = (peer, Some(path));
         Ok(Box::new(session))
     }
 }
@@ -180,6 +187,11 @@ impl Negotiator for Handshake {
 
     fn needs_confirmation(&self) -> bool {
         true
+    }
+
+    fn probe(&self, session: &Opaque, is_asked: bool) -> Result<Option<Box<dyn Probe>>> {
+        let Session { path, .. } = session.downcast_ref().expect("the handshake made a session");
+        path.map_or(Ok(None), |path| self.paths.probe(&self.device, self.port, &path, is_asked))
     }
 
     fn control(&self, packet: Packet) -> Result<Reaction> {

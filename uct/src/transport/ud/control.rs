@@ -12,11 +12,12 @@ use rustc_hash::FxHashMap;
 use super::reliable::Origin;
 use super::send_queue::Destination;
 use crate::ConnectOptions;
+use crate::link::probe::Probe;
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
-use crate::transport::ib::{AddressHandle, Device, Port, PortAddress};
+use crate::transport::ib::{AddressHandle, Device, IbDomain, Path, PathCache, Port, PortAddress};
 
 const MARK: u8 = b'U';
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// A packet on an established connection.
 #[derive(Debug, PartialEq, Eq)]
@@ -62,6 +63,7 @@ pub(super) struct Session {
     pub(super) destination: Destination,
     /// Where the worker keeps its channel's receipt, for the async thread to read.
     pub(super) receipt: Arc<AtomicU32>,
+    path: Path,
 }
 
 /// What one side says about itself.
@@ -73,6 +75,7 @@ pub(super) struct Greeting {
 
 pub(super) struct Handshake {
     device: Arc<Device>,
+    paths: Arc<PathCache>,
     port: u8,
     gid_index: Option<u32>,
     /// The MTU that the interface's buffers and attributes were made for.
@@ -82,9 +85,10 @@ pub(super) struct Handshake {
 }
 
 impl Handshake {
-    pub(super) fn new(device: &Arc<Device>, port: &Port, queue_pair: u32, config: &Config) -> Self {
-        let (device, gid_index, mtu) = (device.clone(), config.ib_gid_index(), port.address.mtu());
-        Self { device, port: port.number, gid_index, mtu, queue_pair, receipts: Mutex::default() }
+    pub(super) fn new(domain: &IbDomain, port: &Port, queue_pair: u32, config: &Config) -> Self {
+        let (device, paths) = (domain.device.clone(), domain.paths.clone());
+        let (gid_index, mtu) = (config.ib_gid_index(), port.address.mtu());
+        Self { device, paths, port: port.number, gid_index, mtu, queue_pair, receipts: Mutex::default() }
     }
 
     /// The port as it is now, unless it is down.
@@ -108,15 +112,15 @@ impl Handshake {
                 format!("ud needs one MTU on both ports, and they have {here} and {there}; use rc");
             return Err(Error::new(Status::Unreachable, cause));
         }
-        let destination =
-            Destination::new(AddressHandle::new(&self.device, &path)?, peer.queue_pair);
+        let handle = self.paths.unless_failed(&path, || AddressHandle::new(&self.device, &path))?;
+        let destination = Destination::new(handle, peer.queue_pair);
         let receipt = Arc::new(AtomicU32::new(peer.origin.first));
         let mut receipts = self.receipts();
         if receipts.len() == receipts.capacity() {
             receipts.retain(|_, receipt| receipt.strong_count() > 0);
         }
         receipts.insert(own.origin.label, Arc::downgrade(&receipt));
-        Ok(Box::new(Session { ours: own.origin, theirs: peer.origin, destination, receipt }))
+        Ok(Box::new(Session { ours: own.origin, theirs: peer.origin, destination, receipt, path }))
     }
 
     fn receipts(&self) -> MutexGuard<'_, FxHashMap<u64, Weak<AtomicU32>>> {
@@ -138,6 +142,15 @@ impl Negotiator for Handshake {
 
     fn finish(&self, state: Opaque, answer: Packet) -> Result<Opaque> {
         self.session(state.downcast_ref().expect("`offer` made a greeting"), &answer.bytes)
+    }
+
+    fn needs_confirmation(&self) -> bool {
+        true
+    }
+
+    fn probe(&self, session: &Opaque, is_asked: bool) -> Result<Option<Box<dyn Probe>>> {
+        let Session { path, .. } = session.downcast_ref().expect("the handshake made a session");
+        self.paths.probe(&self.device, self.port, path, is_asked)
     }
 
     fn control(&self, packet: Packet) -> Result<Reaction> {

@@ -75,7 +75,7 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
     let (queues, sent, receiver) =
         Queues::open(&domain.device, send_queue::DEPTH, buffers, &setup.options.cpus)?;
     let send_queue = SendQueue::new(&domain.device, &queues, port, sent)?;
-    let handshake = Arc::new(Handshake::new(&domain.device, port, send_queue.queue_pair(), config));
+    let handshake = Arc::new(Handshake::new(domain, port, send_queue.queue_pair(), config));
     let attributes = attributes(port);
     let worker = setup.worker.clone();
     let transport = Ud {

@@ -1,0 +1,164 @@
+//! Proves that packets pass between two ports, and remembers the outcome for a while.
+//!
+//! The test has a datagram queue pair of its own, since every adapter has those and the worker may
+//! not be polling. Its packets fill the path's MTU, so a switch with a smaller one fails it too.
+
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rucx_ucs::wire::{Reader, random};
+use rucx_ucs::{Error, Result, Status};
+
+use super::address_handle::AddressHandle;
+use super::chain::{Chain, SendFlags, Work};
+use super::device::Device;
+use super::path::Path;
+use super::pool::{BufferPool, PoolShape, Slot};
+use super::queue_pair::{QueuePair, SendLimits};
+use super::queues::Queues;
+use super::receive::{GRH_BYTES, Receiver};
+use crate::link::{Packet, probe};
+use crate::sync::lock;
+
+/// How long an outcome holds. That covers the start of a job, and lets a mended path serve again.
+const OUTCOME_LIFETIME: Duration = Duration::from_secs(60);
+const RECEIVE_BUFFERS: usize = 8;
+
+/// What is known about the paths from one device.
+#[derive(Default)]
+pub(crate) struct PathCache(Mutex<Vec<(Path, Instant, Result<()>)>>);
+
+impl PathCache {
+    /// Runs `connect` unless the path has failed lately, and remembers if it finds no way there.
+    pub(crate) fn unless_failed<T>(
+        &self,
+        path: &Path,
+        connect: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.get(path).transpose()?;
+        connect().inspect_err(|error| {
+            if error.status() == Status::Unreachable {
+                self.set(path, Err(error.clone()));
+            }
+        })
+    }
+
+    /// A test of `path` from `port`, unless the path is proven and the peer has not asked for one.
+    pub(crate) fn probe(
+        self: &Arc<Self>,
+        device: &Arc<Device>,
+        port: u8,
+        path: &Path,
+        is_asked: bool,
+    ) -> Result<Option<Box<dyn probe::Probe>>> {
+        if !is_asked && self.get(path).transpose()?.is_some() {
+            return Ok(None);
+        }
+        let shape = |buffer_bytes, count| PoolShape { buffer_bytes, step: count, limit: count };
+        // The sends are never polled: the queues have room for all that there can be.
+        let depth = probe::ROUNDS;
+        let (queues, _, receiver) =
+            Queues::open(device, depth, shape(GRH_BYTES + path.mtu(), RECEIVE_BUFFERS), &[])?;
+        let limits = SendLimits { depth, pieces: 1, inline_bytes: 0 };
+        let mut buffers = BufferPool::new(device, shape(path.mtu(), 1))?;
+        Ok(Some(Box::new(Probe {
+            queue_pair: QueuePair::datagram(&queues, port, limits)?,
+            destination: AddressHandle::new(device, path)?,
+            receiver,
+            slot: buffers.take().ok_or(Status::NoMemory)?,
+            buffers,
+            nonce: random()?,
+            has_heard: false,
+            was_heard: false,
+            path: *path,
+            cache: self.clone(),
+        })))
+    }
+
+    fn get(&self, path: &Path) -> Option<Result<()>> {
+        let known = lock(&self.0);
+        let (_, when, outcome) = known.iter().find(|(other, ..)| other == path)?;
+        (when.elapsed() < OUTCOME_LIFETIME).then(|| outcome.clone())
+    }
+
+    fn set(&self, path: &Path, outcome: Result<()>) {
+        let (mut known, now) = (lock(&self.0), Instant::now());
+        known.retain(|(other, when, _)| other != path && now - *when < OUTCOME_LIFETIME);
+        known.push((*path, now, outcome));
+    }
+}
+
+struct Probe {
+    // First, so that it goes before all that its requests point to.
+    queue_pair: QueuePair,
+    destination: AddressHandle,
+    receiver: Receiver,
+    buffers: BufferPool,
+    slot: Slot,
+    /// The peer's packets begin with this, which no packet for an earlier queue pair does.
+    nonce: [u8; 8],
+    has_heard: bool,
+    was_heard: bool,
+    path: Path,
+    cache: Arc<PathCache>,
+}
+
+impl Probe {
+    fn listen(&mut self) -> Result<()> {
+        for _ in 0..RECEIVE_BUFFERS {
+            let Some(arrival) = self.receiver.next()? else { break };
+            let payload = self.receiver.bytes(&arrival).get(GRH_BYTES..).unwrap_or_default();
+            self.has_heard |= payload.starts_with(&self.nonce);
+            self.receiver.recycle(arrival);
+        }
+        Ok(())
+    }
+}
+
+impl probe::Probe for Probe {
+    fn report(&mut self) -> Result<Packet> {
+        self.listen()?;
+        let number = self.queue_pair.number().to_le_bytes();
+        Ok([&number[..], &self.nonce, &[self.has_heard.into()]].concat().into())
+    }
+
+    fn handle_report(&mut self, report: Packet) -> Result<bool> {
+        let mut reader = Reader::new(&report.bytes, "report of a path's test");
+        let (queue_pair, nonce) = (reader.u32()? & 0xff_ffff, reader.array::<8>()?);
+        self.was_heard = reader.u8()? != 0;
+        if !self.was_heard {
+            self.buffers.bytes_mut(&self.slot)[..nonce.len()].copy_from_slice(&nonce);
+            let mut chain = Chain::default();
+            let work = Work::SendTo { port: &self.destination, queue_pair };
+            let piece = self.buffers.piece(&self.slot, self.path.mtu());
+            chain.push(0, work, SendFlags::empty(), &[piece]);
+            // SAFETY: a send writes nothing, and the address handle outlives the queue pair.
+            unsafe { self.queue_pair.post(&mut chain) }?;
+        }
+        self.listen()?;
+        let is_proven = self.has_heard && self.was_heard;
+        if is_proven {
+            self.cache.set(&self.path, Ok(()));
+        }
+        Ok(is_proven)
+    }
+
+    fn give_up(&mut self) -> Error {
+        let direction = match (self.was_heard, self.has_heard) {
+            (false, false) => "to or from",
+            (false, true) => "to",
+            (true, _) => "from",
+        };
+        let cause = format!(
+            "the peer answers over TCP, but no RDMA packet of {} bytes passes {direction} its {}; \
+             check that both ports are on one fabric, and the switches' MTU and filters",
+            self.path.mtu(),
+            self.path
+        );
+        let error = Error::new(Status::Unreachable, cause);
+        self.cache.set(&self.path, Err(error.clone()));
+        error
+    }
+}
