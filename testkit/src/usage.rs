@@ -32,6 +32,11 @@ impl Usage {
         own_field("VmRSS:") * 1024
     }
 
+    /// The memory that adapters have pinned for this process.
+    pub fn pinned_bytes() -> usize {
+        own_field("VmPin:") * 1024
+    }
+
     /// The most that [`resident_bytes`](Self::resident_bytes) has ever been.
     pub fn peak_resident_bytes() -> usize {
         own_field("VmHWM:") * 1024

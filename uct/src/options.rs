@@ -25,6 +25,7 @@ pub struct InterfaceOptions {
     pub(crate) retain_limit: usize,
     pub(crate) cpus: Vec<usize>,
     pub(crate) queue_depth: Option<u32>,
+    pub(crate) is_on_demand: bool,
 }
 
 impl InterfaceOptions {
@@ -38,6 +39,7 @@ impl InterfaceOptions {
             retain_limit: 64 << 20,
             cpus: Vec::new(),
             queue_depth: None,
+            is_on_demand: false,
         }
     }
 
@@ -69,6 +71,13 @@ impl InterfaceOptions {
     #[must_use]
     pub fn queue_depth(self, operations: u32) -> Self {
         Self { queue_depth: Some(operations), ..self }
+    }
+
+    /// Has an adapter's queues and buffers made for the interface's first connection, so that it
+    /// locks no memory until then. A lack of them fails that connection, and not the opening.
+    #[must_use]
+    pub fn on_demand(self) -> Self {
+        Self { is_on_demand: true, ..self }
     }
 }
 

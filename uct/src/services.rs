@@ -6,7 +6,7 @@ use rucx_ucs::{AsyncContext, Config};
 
 use crate::memory::Registry;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Services {
     pub(crate) config: Config,
     pub(crate) async_context: AsyncContext,

@@ -8,7 +8,7 @@ use std::sync::Once;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{
     Capabilities, Core as Uct, DomainFlags, EndpointId as LaneId, InterfaceAttributes, InterfaceId,
-    MemoryDomain, RemoteKey, Resource, Span,
+    InterfaceOptions, MemoryDomain, RemoteKey, Resource, Span,
 };
 
 use crate::address::{Address, Entry};
@@ -45,7 +45,7 @@ pub(crate) struct Transport {
 
 impl Transport {
     fn open(uct: &mut Uct, context: &Context, resource: Resource) -> Result<Self> {
-        let id = uct.open_interface(&resource)?;
+        let id = uct.open_interface(InterfaceOptions::from(&resource).on_demand())?;
         let (attributes, domain) = (uct.attributes(id)?.clone(), uct.domain(id)?.clone());
         let has = |wanted| attributes.capabilities.contains(wanted);
         let has_rma = has(Capabilities::PUT_BCOPY | Capabilities::GET_BCOPY)
@@ -170,11 +170,12 @@ impl Transports {
     }
 
     /// Logs that a peer is on the transport `used` because the dial on `failed` was not successful,
-    /// if `used` is a slower kind. All peers with the same trouble share one warning.
+    /// if `used` is a slower kind or another adapter. All peers with the same trouble share one warning.
     pub(crate) fn warn_of_fallback(&mut self, failed: usize, error: &Error, used: usize) {
         let (better, slower) = (&self.open[failed].resource, &self.open[used].resource);
         let key = (better.transport, error.status());
-        if failed < used && better.transport != slower.transport && !self.warned.contains(&key) {
+        let is_fallback = failed < used || self.open[failed].has_adapter;
+        if is_fallback && !self.warned.contains(&key) {
             self.warned.push(key);
             rucx_ucs::log!(warn, "a peer is reached over {slower}, since {better} failed: {error}");
         }

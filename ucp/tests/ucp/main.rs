@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "registering foreign memory is unsafe")]
 
 mod active;
+mod adapters;
 mod cancel;
 mod closing;
 mod connections;

@@ -46,8 +46,8 @@ impl Default for Backends {
     }
 }
 
-/// The transport in a place that has no interface.
-struct Closed;
+/// The transport in a place that has no interface, or one that waits for its first connection.
+pub(super) struct Closed;
 
 impl Transport for Closed {
     fn close(&mut self, _: EndpointId, _: &Error, _: &mut Events) {}

@@ -4,10 +4,11 @@ use rucx_ucs::wire::random;
 use rucx_ucs::{Error, Result, Status};
 
 use super::backends::Route;
+use super::on_demand::Wrapped;
 use super::{Core, Endpoint, State, closed};
 use crate::link::{Link, LinkEvent, Opaque, Peer};
 use crate::options::MAX_PRIVATE_DATA;
-use crate::{Address, ConnectOptions, EndpointAddress, EndpointId, Event, InterfaceId};
+use crate::{Address, ConnectOptions, Directions, EndpointAddress, EndpointId, Event, InterfaceId};
 
 /// Who is at the other end of an endpoint.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -361,10 +362,13 @@ impl Core {
     ) {
         self.bind(endpoint, pairing, private_data, State::Up);
         self.events.push(event);
+        let session = self.install_transport(pairing.interface, session);
         let Some(entry) = self.endpoints.get_mut(endpoint.0) else { return };
         let link_id = link.id();
         entry.peer.iter_mut().for_each(|peer| peer.is_same_user = link.is_same_user());
-        match self.backends.of(pairing.interface).attach(endpoint, link, session) {
+        let backend = self.backends.of(pairing.interface);
+        let session = session.inspect_err(|_| link.abort());
+        match session.and_then(|session| backend.attach(endpoint, link, session)) {
             Ok(()) => self.note_link(endpoint, link_id),
             Err(error) => {
                 entry.attached = false;
@@ -373,6 +377,22 @@ impl Core {
                 self.events.down(endpoint, error);
             }
         }
+    }
+
+    /// Gives the interface the transport that was opened on demand for `session`, if it lacks it.
+    fn install_transport(&mut self, interface: InterfaceId, session: Opaque) -> Result<Opaque> {
+        let wrapped = match session.downcast::<Wrapped>() {
+            Ok(wrapped) => wrapped,
+            Err(session) => return Ok(session),
+        };
+        let entry = self.interfaces.get_mut(interface.0).ok_or_else(|| closed("interface"))?;
+        let receives = entry.directions.contains(Directions::RECEIVE);
+        let backend = wrapped.instance.take_backend(|descriptor| {
+            if receives { self.sleepers.watch(descriptor) } else { Ok(()) }
+        })?;
+        backend.into_iter().for_each(|backend| self.backends.set(interface, backend));
+        entry.instance = Some(wrapped.instance);
+        Ok(wrapped.inner)
     }
 
     fn note_link(&mut self, endpoint: EndpointId, link: u64) {

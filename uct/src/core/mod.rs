@@ -2,6 +2,7 @@
 
 mod backends;
 mod connect;
+mod on_demand;
 mod post;
 mod progress;
 mod sleep;
@@ -16,9 +17,10 @@ use rucx_ucs::wire::random;
 use rucx_ucs::{Error, Result, Status};
 use rustc_hash::FxHashMap;
 
-use self::backends::{Backends, MAX_INTERFACES, Route};
+use self::backends::{Backends, Closed, MAX_INTERFACES, Route};
 use self::connect::Pairing;
 pub use self::connect::PeerInfo;
+use self::on_demand::{Instance, OnDemand};
 pub(crate) use self::progress::Delivery;
 use self::progress::Round;
 pub use self::progress::Sink;
@@ -78,6 +80,8 @@ struct Interface {
     address: Address,
     resource: Resource,
     domain: MemoryDomain,
+    /// What was opened on demand, once a connection has come of it.
+    instance: Option<Arc<Instance>>,
 }
 
 struct Endpoint {
@@ -158,12 +162,8 @@ impl Core {
         }
         let (domain, resource) =
             self.context.find_resource(&options.transport, options.device.as_deref())?;
-        let Opened { backend, mut attributes, wireup } = domain.0.open(Setup {
-            services: self.context.services(),
-            resource: &resource,
-            options: &options,
-            worker: self.signaller(),
-        })?;
+        let Opened { backend, mut attributes, wireup } =
+            self.open_transport(&domain, &resource, options)?;
         self.interfaces_opened += 1;
         let identity =
             Identity { worker: self.id, interface: self.interfaces_opened, token: self.token };
@@ -196,12 +196,46 @@ impl Core {
         self.wake_sleepers();
         let has_adapter = domain.attributes().flags.contains(DomainFlags::NEED_MEMH);
         let directions = Directions::all();
-        let interface =
-            Interface { manager, attributes, directions, has_adapter, address, resource, domain };
+        let interface = Interface {
+            manager,
+            attributes,
+            directions,
+            has_adapter,
+            address,
+            resource,
+            domain,
+            instance: None,
+        };
         let id = InterfaceId(self.interfaces.insert(interface));
         self.backends.set(id, backend);
         self.round.enable(id, directions);
         Ok(id)
+    }
+
+    fn open_transport(
+        &self,
+        domain: &MemoryDomain,
+        resource: &Resource,
+        options: InterfaceOptions,
+    ) -> Result<Opened> {
+        let (services, worker) = (self.context.services(), self.signaller());
+        let setup = || Setup { services, resource, options: &options, worker: worker.clone() };
+        let description = if options.is_on_demand { domain.0.describe(setup())? } else { None };
+        let Some((attributes, medium)) = description else { return domain.0.open(setup()) };
+        let (domain, services, resource) = (domain.clone(), services.clone(), resource.clone());
+        let promised = attributes.am.max_bcopy;
+        let negotiator = OnDemand::new(move || {
+            let (services, resource, options) = (&services, &resource, &options);
+            let opened =
+                domain.0.open(Setup { services, resource, options, worker: worker.clone() })?;
+            if opened.attributes.am.max_bcopy < promised {
+                let cause = format!("the MTU of {resource} has shrunk since the worker was made");
+                return Err(Error::new(Status::Unreachable, cause));
+            }
+            Ok(opened)
+        });
+        let wireup = Some((medium, Arc::new(negotiator) as _));
+        Ok(Opened { backend: Box::new(Closed), attributes, wireup })
     }
 
     /// Closes an interface and all its endpoints.

@@ -248,7 +248,13 @@ impl Shared {
         }
     }
 
-    async fn confirmation(&self, io: &Io, channel: &mut Channel, request: &Request, session: &mut Opaque) -> Result<()> {
+    async fn confirmation(
+        &self,
+        io: &Io,
+        channel: &mut Channel,
+        request: &Request,
+        session: &mut Opaque,
+    ) -> Result<()> {
         if !self.owner.negotiator.needs_confirmation() {
             return Ok(());
         }

@@ -47,6 +47,12 @@ pub(crate) trait Domain: Send + Sync {
 
     fn open(&self, setup: Setup<'_>) -> Result<Opened>;
 
+    /// What `open` would give, if the interface may be opened for its first connection instead. Its
+    /// negotiator must then need no link handler and pass no descriptor.
+    fn describe(&self, _setup: Setup<'_>) -> Result<Option<(InterfaceAttributes, Medium)>> {
+        Ok(None)
+    }
+
     /// What connects the interface that was opened last, if it has no `wireup` of links.
     fn connector(
         &self,

@@ -27,6 +27,11 @@ pub(crate) const COMPONENTS: &[Component] = &[
     Component { transports: &["tcp"], discover: tcp::discover },
     Component {
         transports: &["rc", "ud"],
-        discover: |services| ib::discover(services, &[("rc", rc::open), ("ud", ud::open)]),
+        discover: |services| {
+            ib::discover(
+                services,
+                &[("rc", rc::open, rc::attributes), ("ud", ud::open, ud::attributes)],
+            )
+        },
     },
 ];

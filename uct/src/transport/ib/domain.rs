@@ -3,23 +3,33 @@
 use std::sync::Arc;
 
 use rucx_ucs::wire::random;
-use rucx_ucs::{Error, Result, Status};
+use rucx_ucs::{Config, Error, Result, Status};
 
 use super::device::{Atomics, Device};
+use super::error::locked_memory_limit;
 use super::events::{Inbox, Monitor};
 use super::memory::{MemoryRegion, Permissions};
 use super::port::Port;
 use super::probe::PathCache;
 use super::queues::Queues;
+use crate::link::Medium;
 use crate::memory::Pin;
 use crate::services::Services;
 use crate::transport::{Domain, Opened, Setup};
 use crate::{
-    Access, DmaBuf, DomainAttributes, DomainFlags, Region, RemoteKey, Resource, Signaller,
+    Access, DmaBuf, DomainAttributes, DomainFlags, InterfaceAttributes, Region, RemoteKey,
+    Resource, Signaller,
 };
 
-/// A transport's name, and what opens it on a port.
-pub(crate) type Opener = (&'static str, fn(&IbDomain, &Port, Setup<'_>) -> Result<Opened>);
+/// Below this limit on locked memory, an interface's first queues and buffers may not fit.
+const DOUBTFUL_LOCK_LIMIT: u64 = 4 << 20;
+
+/// A transport's name, what opens it on a port, and what gives its attributes there.
+pub(crate) type Opener = (
+    &'static str,
+    fn(&IbDomain, &Port, Setup<'_>) -> Result<Opened>,
+    fn(&Device, &Port, &Config) -> InterfaceAttributes,
+);
 
 pub(crate) struct IbDomain {
     /// Random. Keys and spans name the domain by it.
@@ -58,7 +68,13 @@ impl IbDomain {
         transports: &'static [Opener],
     ) -> Result<Self> {
         let monitor = Monitor::start(&device, &services.async_context)?;
-        Ok(Self { id: u64::from_ne_bytes(random()?), device, paths: Arc::default(), monitor, transports })
+        Ok(Self {
+            id: u64::from_ne_bytes(random()?),
+            device,
+            paths: Arc::default(),
+            monitor,
+            transports,
+        })
     }
 
     /// Collects the device's events for an interface, and wakes its worker for each.
@@ -68,6 +84,15 @@ impl IbDomain {
 
     fn ports(&self) -> impl Iterator<Item = Result<Port>> {
         (1..=self.device.limits().phys_port_cnt).map(|port| Port::query(&self.device, port, None))
+    }
+
+    /// The port and the transport that an interface is to be opened on.
+    fn find(&self, setup: &Setup<'_>) -> Result<(Port, Opener)> {
+        let number = setup.resource.device.rsplit(':').next().and_then(|port| port.parse().ok());
+        let gid_index = setup.services.config.ib_gid_index();
+        let port = Port::query(&self.device, number.ok_or(Status::NoDevice)?, gid_index)?;
+        let wanted = self.transports.iter().find(|(name, ..)| *name == setup.resource.transport);
+        Ok((port, *wanted.ok_or(Status::NoDevice)?))
     }
 
     #[allow(unsafe_code)]
@@ -131,7 +156,7 @@ impl Domain for IbDomain {
         let on = |port: Port| {
             self.transports
                 .iter()
-                .map(move |(transport, _)| Resource { transport, device: port.name.clone() })
+                .map(move |(transport, ..)| Resource { transport, device: port.name.clone() })
         };
         self.ports().flatten().flat_map(on).collect()
     }
@@ -154,13 +179,18 @@ impl Domain for IbDomain {
     }
 
     fn open(&self, setup: Setup<'_>) -> Result<Opened> {
-        let number = setup.resource.device.rsplit(':').next().and_then(|port| port.parse().ok());
-        let gid_index = setup.services.config.ib_gid_index();
-        let port = Port::query(&self.device, number.ok_or(Status::NoDevice)?, gid_index)?;
-        let resource = setup.resource;
-        let wanted = self.transports.iter().find(|(name, _)| *name == resource.transport);
-        let (_, open) = wanted.ok_or(Status::NoDevice)?;
+        let (resource, (port, (_, open, _))) = (setup.resource, self.find(&setup)?);
         open(self, &port, setup).map_err(|error| error.context(resource))
+    }
+
+    fn describe(&self, setup: Setup<'_>) -> Result<Option<(InterfaceAttributes, Medium)>> {
+        let (port, (_, _, attributes)) = self.find(&setup)?;
+        let attributes = attributes(&self.device, &port, &setup.services.config);
+        // A worker that could never connect should neither offer the interface nor keep its owner guessing.
+        if locked_memory_limit().is_some_and(|limit| limit < DOUBTFUL_LOCK_LIMIT) {
+            self.open(setup)?;
+        }
+        Ok(Some((attributes, Medium::Tcp { device: None, data_socket: false })))
     }
 }
 

@@ -51,7 +51,7 @@ fn explain_limit(wanted: u64, pinned: u64, limit: u64) -> Option<String> {
     })
 }
 
-fn locked_memory_limit() -> Option<u64> {
+pub(super) fn locked_memory_limit() -> Option<u64> {
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
     (limit != RLIM_INFINITY).then_some(limit)
 }

@@ -17,8 +17,8 @@ use crate::link::probe::Probe;
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
 use crate::sync::lock;
 use crate::transport::ib::{
-    Atomics, Chunk, Device, IbDomain, Pairing, Path, PathCache, Permissions, Port, PortAddress, QueuePair, Queues,
-    RETRIES, Remote, SendLimits,
+    Atomics, Chunk, Device, IbDomain, Pairing, Path, PathCache, Permissions, Port, PortAddress,
+    QueuePair, Queues, RETRIES, Remote, SendLimits,
 };
 
 const MARK: u8 = b'R';

@@ -18,7 +18,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rucx_ucs::{Error, Result};
+use rucx_ucs::{Config, Error, Result};
 use rustc_hash::FxHashMap;
 
 use self::connection::Connection;
@@ -78,7 +78,6 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
     let (queues, sent, receiver) = Queues::open(device, entries, RECEIVE_BUFFERS, &options.cpus)?;
     let pools = TxPools::new(device, queues.send_entries())?;
     let handshake = Arc::new(Handshake::new(domain, port.number, &queues, depth, config)?);
-    let atomics = if config.ib_atomics() { device.atomics() } else { Atomics::None };
     let transport = Rc {
         connections: PerEndpoint::default(),
         by_number: FxHashMap::default(),
@@ -99,12 +98,13 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
     };
     Ok(Opened {
         backend: Box::new(transport),
-        attributes: attributes(device, port, atomics),
+        attributes: attributes(device, port, config),
         wireup: Some((Medium::Tcp { device: None, data_socket: false }, handshake)),
     })
 }
 
-fn attributes(device: &ib::Device, port: &Port, atomics: Atomics) -> InterfaceAttributes {
+pub(super) fn attributes(device: &ib::Device, port: &Port, config: &Config) -> InterfaceAttributes {
+    let atomics = if config.ib_atomics() { device.atomics() } else { Atomics::None };
     let pieces = PIECES.min(device.limits().max_sge as usize);
     let put = Limits {
         max_short: INLINE_BYTES,

@@ -88,7 +88,15 @@ impl Handshake {
     pub(super) fn new(domain: &IbDomain, port: &Port, queue_pair: u32, config: &Config) -> Self {
         let (device, paths) = (domain.device.clone(), domain.paths.clone());
         let (gid_index, mtu) = (config.ib_gid_index(), port.address.mtu());
-        Self { device, paths, port: port.number, gid_index, mtu, queue_pair, receipts: Mutex::default() }
+        Self {
+            device,
+            paths,
+            port: port.number,
+            gid_index,
+            mtu,
+            queue_pair,
+            receipts: Mutex::default(),
+        }
     }
 
     /// The port as it is now, unless it is down.

@@ -16,7 +16,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rucx_ucs::{Error, Result, Timer};
+use rucx_ucs::{Config, Error, Result, Timer};
 use rustc_hash::FxHashMap;
 
 use self::connection::Connection;
@@ -24,7 +24,7 @@ use self::control::Handshake;
 use self::receive::Item;
 use self::reliable::{HEADER_LEN, Pool, WINDOW};
 use self::send_queue::SendQueue;
-use super::ib::{GRH_BYTES, IbDomain, Inbox, PoolShape, Port, Queues, Receiver};
+use super::ib::{Device, GRH_BYTES, IbDomain, Inbox, PoolShape, Port, Queues, Receiver};
 use super::{Opened, PerEndpoint, Setup};
 use crate::link::Medium;
 use crate::{Capabilities, Directions, EndpointId, InterfaceAttributes, Limits};
@@ -76,7 +76,7 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
         Queues::open(&domain.device, send_queue::DEPTH, buffers, &setup.options.cpus)?;
     let send_queue = SendQueue::new(&domain.device, &queues, port, sent)?;
     let handshake = Arc::new(Handshake::new(domain, port, send_queue.queue_pair(), config));
-    let attributes = attributes(port);
+    let attributes = attributes(&domain.device, port, config);
     let worker = setup.worker.clone();
     let transport = Ud {
         send_queue,
@@ -107,7 +107,7 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
     })
 }
 
-fn attributes(port: &Port) -> InterfaceAttributes {
+pub(super) fn attributes(_: &Device, port: &Port, _: &Config) -> InterfaceAttributes {
     const OVERHEAD: usize = HEADER_LEN + PREAMBLE_LEN;
     let mtu = port.address.mtu();
     InterfaceAttributes {
