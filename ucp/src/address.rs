@@ -7,8 +7,10 @@ use std::sync::Arc;
 use rucx_ucs::wire::{Reader, put_block};
 use rucx_ucs::{Error, Result, Status};
 
+use crate::worker::rails::Rail;
+
 const MARK: u8 = b'W';
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 
 /// Where a worker is, with the secret that lets a peer connect to it.
 ///
@@ -23,6 +25,7 @@ pub struct Address {
 pub(crate) struct Entry {
     pub(crate) address: rucx_uct::Address,
     pub(crate) inter_node: bool,
+    pub(crate) rail: Rail,
 }
 
 impl Address {
@@ -41,13 +44,12 @@ impl Address {
         Self::new(self.worker, self.interfaces.iter().filter(|entry| entry.inter_node).cloned())
     }
 
-    /// The addresses of the worker's interfaces on `transport`.
+    /// The worker's interfaces on `transport`.
     pub(crate) fn on<'a>(
         &'a self,
         transport: &'a str,
-    ) -> impl Iterator<Item = &'a rucx_uct::Address> {
-        let all = self.interfaces.iter().map(|entry| &entry.address);
-        all.filter(move |address| address.transport() == transport)
+    ) -> impl Iterator<Item = &'a Entry> {
+        self.interfaces.iter().filter(move |entry| entry.address.transport() == transport)
     }
 
     /// The address as bytes, which carry their version and length.
@@ -63,6 +65,12 @@ impl Address {
         // Each interface's address has the id too.
         if self.interfaces.is_empty() {
             body.extend(self.worker.to_le_bytes());
+        }
+        for (Entry { rail, .. }, index) in self.interfaces.iter().zip(0..) {
+            if *rail != Rail::default() {
+                body.extend([index, rail.preference, rail.is_slow.into()]);
+                body.extend(rail.subnet.to_le_bytes());
+            }
         }
         let mut bytes = vec![MARK, VERSION];
         put_block(&mut bytes, &body);
@@ -87,7 +95,15 @@ impl Address {
         let interfaces = addresses.into_iter().enumerate().map(|(index, address)| Entry {
             address,
             inter_node: bits[index / 8] >> (index % 8) & 1 != 0,
+            rail: Rail::default(),
         });
+        let mut interfaces = Vec::from_iter(interfaces);
+        while !body.rest().is_empty() {
+            let ([index, preference, is_slow], subnet) = (body.array()?, body.u16()?);
+            let entry = interfaces.get_mut(usize::from(index));
+            let entry = entry.ok_or_else(|| body.malformed("ranks an interface that it lacks"))?;
+            entry.rail = Rail { preference, is_slow: is_slow != 0, subnet };
+        }
         Ok(Self::new(worker, interfaces))
     }
 }

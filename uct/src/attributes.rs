@@ -125,6 +125,8 @@ pub struct InterfaceAttributes {
     pub bandwidth: f64,
     /// Breaks ties between interfaces of equal cost; higher is better.
     pub priority: u8,
+    /// For an adapter, a hash of its port's subnet: ports with the same one probably reach each other.
+    pub subnet: u16,
 }
 
 impl InterfaceAttributes {
@@ -190,6 +192,10 @@ pub struct DomainAttributes {
     pub memory_kinds: MemoryKinds,
     /// The CPUs that are closest to it.
     pub local_cpus: Vec<usize>,
+    /// An adapter's folder under `/sys/devices`, whose path names the bridges above it.
+    pub device_path: Option<std::path::PathBuf>,
+    /// The limit on the memory that adapters pin for this process, if it has one.
+    pub max_pinned: Option<u64>,
 }
 
 impl DomainAttributes {
@@ -207,6 +213,8 @@ impl DomainAttributes {
             },
             packed_key_len: crate::RemoteKey::BASE_LEN,
             memory_kinds: MemoryKinds::HOST,
+            device_path: None,
+            max_pinned: None,
             local_cpus: (0..nix::sched::CpuSet::count())
                 .filter(|&cpu| cpus.is_set(cpu) == Ok(true))
                 .collect(),

@@ -327,7 +327,7 @@ impl State {
             .outlast_outages(endpoint.outlasts_outages)
             .private_data(endpoint.pairing.greeting(true));
         for (Candidate { transport, address }, path) in stripes.into_iter().take(MAX_STRIPES) {
-            let options = options.clone().path(path);
+            let options = path.map_or_else(|| options.clone(), |path| options.clone().path(path));
             match uct.connect(self.transports[transport].id, &address, &options) {
                 Ok(lane) => self.add_lane(uct, id, lane, transport, true),
                 Err(error) => rucx_ucs::log!(debug, %error, "cannot stripe"),

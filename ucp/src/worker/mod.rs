@@ -9,5 +9,6 @@ pub(crate) mod event;
 pub mod fuzzing;
 mod progress;
 pub(crate) mod protocol;
+pub(crate) mod rails;
 pub(crate) mod state;
 pub(crate) mod transports;

@@ -3,7 +3,8 @@
 //! Every choice here follows from capabilities and costs, and none from a transport's name.
 
 use std::ops::Index;
-use std::sync::Once;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Once, OnceLock};
 
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{
@@ -11,6 +12,7 @@ use rucx_uct::{
     InterfaceOptions, MemoryDomain, RemoteKey, Resource, Span,
 };
 
+use super::rails::{self, Rail};
 use crate::address::{Address, Entry};
 use crate::context::{Context, EVERY_DEVICE};
 use crate::rma::state::Method;
@@ -27,6 +29,8 @@ const RING_FRAGMENT: usize = 32 << 10;
 const STREAM_FRAGMENT: usize = 256 << 10;
 /// What a fragment may carry besides its data.
 const PREFIX_ROOM: usize = 64;
+/// A rail's queues and buffers pin a quarter of this at first. The rest is left for registrations.
+const LOCK_LIMIT_PER_RAIL: u64 = 16 << 20;
 
 pub(crate) struct Transport {
     pub(crate) id: InterfaceId,
@@ -41,6 +45,9 @@ pub(crate) struct Transport {
     /// Whether it has puts and gets that need nothing from the target.
     pub(crate) has_rma: bool,
     pub(crate) has_adapter: bool,
+    /// Whether it is close to a CPU that the worker's thread could run on when it made the worker.
+    pub(crate) is_near: bool,
+    rail: Rail,
 }
 
 impl Transport {
@@ -74,6 +81,8 @@ impl Transport {
             direct_from,
             has_rma,
             has_adapter,
+            is_near: true,
+            rail: Rail::default(),
         })
     }
 
@@ -166,7 +175,9 @@ impl Transports {
             let warning = explain(Status::NoDevice, "some transports could not be opened", &failed);
             WARNED.call_once(|| rucx_ucs::log!(warn, "{}; the others take over", warning.cause()));
         }
-        Ok(Self { open, unavailable, warned: Vec::new() })
+        let mut transports = Self { open, unavailable, warned: Vec::new() };
+        transports.rank_adapters(uct.id());
+        Ok(transports)
     }
 
     /// Logs that a peer is on the transport `used` because the dial on `failed` was not successful,
@@ -186,6 +197,7 @@ impl Transports {
             Ok(Entry {
                 address: uct.address(transport.id)?.clone(),
                 inter_node: transport.has(Capabilities::INTER_NODE),
+                rail: transport.rail,
             })
         };
         Ok(Address::new(uct.id(), self.open.iter().map(entry).collect::<Result<Vec<_>>>()?))
@@ -225,60 +237,97 @@ impl Transports {
         allows_echo: bool,
     ) -> (Vec<Candidate>, Vec<(String, Error)>) {
         let (mut found, mut ruled_out) = (Vec::new(), Vec::new());
-        for (index, transport) in self.open.iter().enumerate() {
+        for (first, transport) in self.open.iter().enumerate() {
+            let (local, own_rails) = self.like(first);
+            if local[0] != first {
+                continue;
+            }
             let unreachable = |cause| Error::new(Status::Unreachable, cause);
-            let mut addresses: Vec<_> = peer.on(transport.resource.transport).collect();
+            let (mut addresses, mut peer_rails) = interfaces_of(peer, transport);
             let mut problem = unreachable("the peer does not have it");
             if !allows_echo && !transport.has(Capabilities::CONNECT_TO_ENDPOINT) {
                 problem = unreachable("it reaches only the endpoint that sends");
-                addresses.clear();
+                (addresses, peer_rails) = Default::default();
             }
-            // The n-th device is most likely to share a network with the peer's n-th.
-            let shift = self.rank(index) % addresses.len().max(1);
-            addresses.rotate_left(shift);
-            let before = found.len();
-            for address in addresses {
-                match uct.check_reachable(transport.id, address) {
-                    Ok(()) => found.push(Candidate { transport: index, address: address.clone() }),
+            let (before, leads) = (found.len(), uct.id() <= peer.worker_id());
+            for (ours, theirs) in rails::ranked_pairs(&own_rails, &peer_rails, leads) {
+                let (transport, address) = (local[ours], addresses[theirs]);
+                match uct.check_reachable(self.open[transport].id, address) {
+                    Ok(()) => found.push(Candidate { transport, address: address.clone() }),
                     Err(error) => problem = error,
                 }
             }
             if found.len() == before {
-                ruled_out.push((transport.resource.to_string(), problem));
+                let name = |&index: &usize| self.open[index].resource.to_string();
+                ruled_out.extend(local.iter().map(|index| (name(index), problem.clone())));
             }
         }
         (found, ruled_out)
     }
 
     /// Every separate way to `peer` on the transport of `main`: device to device, and path by path.
+    /// A pair of adapters is one way, whichever path its control connection takes.
     pub(crate) fn stripes(
         &self,
         uct: &Uct,
         main: usize,
         peer: &Address,
-    ) -> Vec<(Candidate, usize)> {
-        let name = self.open[main].resource.transport;
-        let local = self
-            .open
-            .iter()
-            .enumerate()
-            .filter(|(_, transport)| transport.resource.transport == name);
-        let mut stripes = Vec::new();
-        for ((index, transport), address) in local.zip(peer.on(name)) {
-            let paths = uct.paths(transport.id, address).unwrap_or(0);
-            stripes.extend(
-                (0..paths)
-                    .map(|path| (Candidate { transport: index, address: address.clone() }, path)),
-            );
+    ) -> Vec<(Candidate, Option<usize>)> {
+        let ((local, own_rails), mut stripes) = (self.like(main), Vec::new());
+        let (addresses, peer_rails) = interfaces_of(peer, &self.open[main]);
+        for (ours, theirs) in rails::disjoint_pairs(&own_rails, &peer_rails) {
+            let (transport, address) = (&self.open[local[ours]], addresses[theirs]);
+            let candidate = Candidate { transport: local[ours], address: address.clone() };
+            match uct.paths(transport.id, address) {
+                Ok(_) if transport.has_adapter => stripes.push((candidate, None)),
+                Ok(paths) => stripes.extend((0..paths).map(|path| (candidate.clone(), Some(path)))),
+                Err(_) => {}
+            }
+        }
+        if let Some(limit) = self.open[main].domain.attributes().max_pinned {
+            stripes.truncate((limit / LOCK_LIMIT_PER_RAIL) as usize);
         }
         stripes
     }
 
-    /// How many interfaces of the same transport come before this one.
-    fn rank(&self, index: usize) -> usize {
+    /// The interfaces of the same transport as this one, and their rails.
+    fn like(&self, index: usize) -> (Vec<usize>, Vec<Rail>) {
         let name = self.open[index].resource.transport;
-        self.open[..index].iter().filter(|transport| transport.resource.transport == name).count()
+        let all = self.open.iter().enumerate().filter(|(_, it)| it.resource.transport == name);
+        all.map(|(index, transport)| (index, transport.rail)).unzip()
     }
+
+    /// Decides which adapters this worker prefers, by the CPUs that its thread may run on.
+    fn rank_adapters(&mut self, worker_id: u64) {
+        // The workers of a process take turns. Where they start is random, which spreads processes.
+        static NEXT_TURN: OnceLock<AtomicUsize> = OnceLock::new();
+        let next_turn = NEXT_TURN.get_or_init(|| usize::from(worker_id as u16).into());
+        let turn = next_turn.fetch_add(1, Relaxed);
+        let cpus = rucx_ucs::cpus::allowed().unwrap_or_default();
+        for transport in &mut self.open {
+            let near = transport.has_adapter.then(|| transport.domain.attributes().local_cpus);
+            transport.is_near = near.is_none_or(|near| near.iter().any(|cpu| cpus.contains(cpu)));
+        }
+        for first in 0..self.open.len() {
+            let (local, _) = self.like(first);
+            if local[0] != first || !self.open[first].has_adapter {
+                continue;
+            }
+            let devices = local.iter().map(|&it| (self.open[it].cost(), self.open[it].is_near));
+            let preferences = rails::preferences(&Vec::from_iter(devices), turn);
+            let fastest = self.open[first].attributes.bandwidth;
+            for (index, preference) in local.into_iter().zip(preferences) {
+                let InterfaceAttributes { bandwidth, subnet, .. } = self.open[index].attributes;
+                let is_slow = bandwidth < 0.75 * fastest;
+                self.open[index].rail = Rail { preference, is_slow, subnet };
+            }
+        }
+    }
+}
+
+/// The peer's interfaces of the same transport as ours, and their rails.
+fn interfaces_of<'a>(peer: &'a Address, ours: &Transport) -> (Vec<&'a rucx_uct::Address>, Vec<Rail>) {
+    peer.on(ours.resource.transport).map(|entry| (&entry.address, entry.rail)).unzip()
 }
 
 impl Index<usize> for Transports {

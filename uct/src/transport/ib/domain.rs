@@ -143,7 +143,10 @@ impl Domain for IbDomain {
         let largest = usize::try_from(self.device.limits().max_mr_size).unwrap_or(usize::MAX);
         attributes.max_registration = attributes.max_registration.min(largest);
         attributes.packed_key_len += RemoteKey::ADAPTER_LEN;
-        let list = format!("/sys/class/infiniband/{}/device/local_cpulist", self.name());
+        attributes.max_pinned = locked_memory_limit();
+        let folder = format!("/sys/class/infiniband/{}/device", self.name());
+        attributes.device_path = std::fs::canonicalize(&folder).ok();
+        let list = format!("{folder}/local_cpulist");
         if let Some(cpus) =
             std::fs::read_to_string(list).ok().and_then(|list| parse_cpu_list(&list))
         {
@@ -180,12 +183,15 @@ impl Domain for IbDomain {
 
     fn open(&self, setup: Setup<'_>) -> Result<Opened> {
         let (resource, (port, (_, open, _))) = (setup.resource, self.find(&setup)?);
-        open(self, &port, setup).map_err(|error| error.context(resource))
+        let mut opened = open(self, &port, setup).map_err(|error| error.context(resource))?;
+        opened.attributes.subnet = port.address.subnet();
+        Ok(opened)
     }
 
     fn describe(&self, setup: Setup<'_>) -> Result<Option<(InterfaceAttributes, Medium)>> {
         let (port, (_, _, attributes)) = self.find(&setup)?;
-        let attributes = attributes(&self.device, &port, &setup.services.config);
+        let mut attributes = attributes(&self.device, &port, &setup.services.config);
+        attributes.subnet = port.address.subnet();
         // A worker that could never connect should neither offer the interface nor keep its owner guessing.
         if locked_memory_limit().is_some_and(|limit| limit < DOUBTFUL_LOCK_LIMIT) {
             self.open(setup)?;

@@ -87,6 +87,14 @@ impl PortAddress {
         128 << self.mtu_code
     }
 
+    /// A hash of the subnet of the best GID. A GID has no netmask, so IPv4 counts as a /24.
+    pub(super) fn subnet(&self) -> u16 {
+        let Gid { address, .. } = self.gids[0];
+        let prefix = &address.octets()[..if self.gids[0].is_ipv4() { 15 } else { 8 }];
+        let [low, high, ..] = crate::link::route::checksum(prefix);
+        u16::from_le_bytes([low, high]) ^ u16::from(self.fabric == Fabric::Ethernet)
+    }
+
     pub(crate) fn write(&self, out: &mut Vec<u8>) {
         let (fabric, lid) = match self.fabric {
             Fabric::Ethernet => (0, 0),
