@@ -230,6 +230,7 @@ pub(crate) unsafe extern "C" fn ucp_worker_create(
         let alignment =
             given!(params.am_alignment if UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT).unwrap_or(0);
         let options = WorkerOptions::new()
+            .passive_targets(true)
             .headroom(size_of::<Descriptor>())
             .alignment(alignment)
             .unbounded(!config.is_set("UNEXPECTED_LIMIT"));

@@ -45,10 +45,7 @@ impl Address {
     }
 
     /// The worker's interfaces on `transport`.
-    pub(crate) fn on<'a>(
-        &'a self,
-        transport: &'a str,
-    ) -> impl Iterator<Item = &'a Entry> {
+    pub(crate) fn on<'a>(&'a self, transport: &'a str) -> impl Iterator<Item = &'a Entry> {
         self.interfaces.iter().filter(move |entry| entry.address.transport() == transport)
     }
 

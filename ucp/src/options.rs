@@ -11,6 +11,7 @@ pub struct WorkerOptions {
     pub(crate) headroom: usize,
     pub(crate) alignment: usize,
     pub(crate) unbounded: bool,
+    pub(crate) passive_targets: bool,
 }
 
 impl WorkerOptions {
@@ -37,6 +38,14 @@ impl WorkerOptions {
     #[must_use]
     pub fn unbounded(self, unbounded: bool) -> Self {
         Self { unbounded, ..self }
+    }
+
+    /// Has this worker's emulated atomics on host memory complete at a target that makes no progress:
+    /// after about 10 ms, they are sent to its async thread. A timer wakes this worker meanwhile.
+    /// They still wait behind emulated puts, and on `ud`.
+    #[must_use]
+    pub fn passive_targets(self, passive_targets: bool) -> Self {
+        Self { passive_targets, ..self }
     }
 }
 

@@ -190,6 +190,12 @@ impl Atomic {
         let (region, op) = (key.id().to_bytes(), op.to_bytes());
         Self { region, offset, flags, width: width as u8, op, padding: [0; 2] }
     }
+
+    #[inline]
+    pub(crate) fn operation(&self) -> Result<(AtomicOp, Width)> {
+        let width = [Width::U32, Width::U64].into_iter().find(|&width| width as u8 == self.width);
+        AtomicOp::from_bytes(self.op).zip(width).ok_or_else(|| violation("an unknown atomic"))
+    }
 }
 
 /// In `flags`: a refusal goes to the operation's request, instead of to the next flush.

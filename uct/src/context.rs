@@ -27,6 +27,15 @@ struct Inner {
     is_polled: bool,
 }
 
+/// A context that may have been dropped.
+pub(crate) struct WeakContext(std::sync::Weak<Inner>);
+
+impl WeakContext {
+    pub(crate) fn upgrade(&self) -> Option<Context> {
+        self.0.upgrade().map(Context)
+    }
+}
+
 impl Context {
     /// A context with the environment's settings and an async thread of its own.
     pub fn from_env() -> Result<Self> {
@@ -216,6 +225,10 @@ impl Context {
 
     pub(crate) fn is_polled(&self) -> bool {
         self.0.is_polled
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakContext {
+        WeakContext(Arc::downgrade(&self.0))
     }
 
     pub(crate) fn services(&self) -> &Services {

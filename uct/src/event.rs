@@ -69,6 +69,13 @@ pub enum Event {
         /// The endpoint.
         endpoint: EndpointId,
     },
+    /// The peer's async thread has answered an [out-of-band request](crate::Core::request_out_of_band).
+    Answered {
+        /// The endpoint that the request was sent on.
+        endpoint: EndpointId,
+        /// What the peer's responder returned.
+        answer: Box<[u8]>,
+    },
     /// An operation that found no resource is worth trying again. After every such refusal comes
     /// this, `Connected` or `Disconnected`.
     Writable {

@@ -60,6 +60,7 @@ pub use self::domain::MemoryDomain;
 pub use self::event::{EndpointId, Envelope, Event, Handoff, InterfaceId, Posted};
 pub use self::failed::Failed;
 pub use self::handle::{Endpoint, Interface, Message, Operand, Request, Retained, Worker};
+pub use self::link::responder::Responder;
 pub use self::link::sockaddr;
 pub use self::mailbox::Signaller;
 pub use self::memory::{

@@ -41,6 +41,11 @@ impl Control {
         Self { lane: Some(lane), ..self }
     }
 
+    /// Whether it is the `SYNC` of the request `word` on `lane`.
+    pub(crate) fn is_sync(&self, word: u64, lane: LaneId) -> bool {
+        (self.kind, self.word, self.lane) == (wire::SYNC, word, Some(lane))
+    }
+
     /// Keeps `holder` from completing until this has been handed off.
     pub(crate) fn holding(self, holder: RequestId) -> Self {
         Self { holder, ..self }

@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
 use rucx_uct::EndpointId as LaneId;
 
 use crate::ids::{EndpointId, RequestId};
+use crate::rma::passive::{AtomicResponder, Unconfirmed};
 
 /// Shorter transfers stay on the main connection.
 pub(crate) const STRIPE_FROM: usize = 1 << 20;
@@ -30,11 +32,15 @@ pub(crate) struct Lane {
     /// The emulated writes that were sent, and of those the ones that the target has confirmed.
     pub(crate) written: u64,
     pub(crate) confirmed: u64,
+    /// The emulated atomics that may have to be repeated out of band.
+    pub(crate) unconfirmed: Option<Box<Unconfirmed>>,
     /// As a target: the last operation that was refused, and whether the next flush knows of one.
     pub(crate) refused: u64,
     pub(crate) has_reported_fault: bool,
     /// As a target: the batcher's tickets for its puts that no `SYNC` has seen end.
     pub(crate) device_writes: Range<u64>,
+    /// As a target: what it shares with the async thread, from the first atomic on.
+    pub(crate) responder: Option<Arc<AtomicResponder>>,
 }
 
 /// The lanes, by the index of their id.
@@ -75,9 +81,11 @@ impl Lanes {
             bulk_bytes: 0,
             written: 0,
             confirmed: 0,
+            unconfirmed: None,
             refused: 0,
             has_reported_fault: false,
             device_writes: 0..0,
+            responder: None,
         });
     }
 

@@ -189,6 +189,9 @@ impl State {
                 continue;
             };
             self.requests.live(id).ok_or_else(blocked)?.awaited += 1;
+            if let Some(atomics) = self.unconfirmed(lane) {
+                atomics.note_sync(id.to_bits(), written);
+            }
             self.send_control(
                 uct,
                 endpoint,
@@ -228,6 +231,13 @@ impl State {
         if let Some(lane) = self.lanes.get_mut(lane) {
             lane.confirmed = lane.confirmed.max(written.min(lane.written));
         }
+        if self.claim_sync(lane, (word, written)) {
+            self.end_sync(endpoint, word);
+        }
+    }
+
+    /// Lets the request `word` go on after one of its `SYNC`s.
+    pub(super) fn end_sync(&mut self, endpoint: EndpointId, word: u64) {
         if let Some((id, request)) = self.requests.named_by(endpoint, word) {
             request.awaited = request.awaited.saturating_sub(1);
             self.advance_request(id);

@@ -218,6 +218,9 @@ impl Core {
             return None;
         };
         key.check_atomic(offset, width).ok()?;
+        if self.state.lanes.get(lane)?.unconfirmed.as_ref().is_some_and(|it| it.diverts()) {
+            return None;
+        }
         let flags = if fetch { wire::ANSWERED | wire::FETCH } else { 0 };
         let atomic = wire::Atomic::new(key, offset, op, width, flags);
         let request = if fetch {
@@ -228,6 +231,7 @@ impl Core {
         } else {
             self.send_one_way(id, lane, wire::ATOMIC, &[atomic.as_bytes().into()])
         }?;
+        self.state.note_atomic(lane, request, atomic);
         self.state.note_emulated(id, Paths::ORDERED).atomics += 1;
         Some(request)
     }

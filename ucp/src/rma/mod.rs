@@ -5,6 +5,7 @@ pub(crate) mod bound_keys;
 mod fence;
 mod flush;
 mod inline;
+pub(crate) mod passive;
 pub(crate) mod pinned;
 mod post;
 pub(crate) mod protocol;

@@ -187,13 +187,32 @@ impl State {
         word: u64,
         atomic: wire::Atomic,
     ) -> Result<()> {
-        let width = [Width::U32, Width::U64].into_iter().find(|&width| width as u8 == atomic.width);
-        let (op, width) = AtomicOp::from_bytes(atomic.op)
-            .zip(width)
-            .ok_or_else(|| wire::violation("an unknown atomic"))?;
+        let responder = self.lanes.get_mut(lane).and_then(|lane| lane.responder.take());
+        let responder = responder.or_else(|| uct.responder(lane));
+        let mut apply = || self.apply_atomic(uct, endpoint, lane, word, atomic);
+        let outcome = match &responder {
+            Some(responder) => responder.on_message(apply),
+            None => apply().map(drop),
+        };
+        if let Some(lane) = self.lanes.get_mut(lane) {
+            lane.responder = responder;
+        }
+        outcome
+    }
+
+    /// Says whether the atomic took effect.
+    fn apply_atomic(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        lane: LaneId,
+        word: u64,
+        atomic: wire::Atomic,
+    ) -> Result<bool> {
+        let (op, width) = atomic.operation()?;
         // The signal of a put whose data was refused.
         if self.lanes.get(lane).is_some_and(|lane| lane.refused == word) {
-            return Ok(());
+            return Ok(false);
         }
         let end = atomic.offset.saturating_add(width.bytes() as u64);
         let applied = self.resolve(atomic.region, end, Access::ATOMIC).and_then(|resolved| {
@@ -207,6 +226,7 @@ impl State {
             self.last_resolved = Some(resolved);
             applied
         });
+        let has_effect = applied.is_ok();
         match applied {
             Ok(old) if atomic.flags & wire::FETCH != 0 => {
                 self.send_control(uct, endpoint, Control::reply(word, Status::Ok, old))
@@ -216,7 +236,7 @@ impl State {
         }
         // Whoever waits for this word should see it before the next message changes it again.
         uct.pause();
-        Ok(())
+        Ok(has_effect)
     }
 
     /// Atomic against every other peer, though not against the device's own kernels.

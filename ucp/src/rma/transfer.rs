@@ -423,7 +423,15 @@ impl State {
             && !extra.plan.must_emulate
             && transport.attributes.atomics(width).contains(op.kind())
             && transport.method_for(uct, route.lane, &key) != Method::Emulated;
-        let path = if is_native { Paths::NATIVE } else { Paths::ORDERED };
+        // A signal follows its emulated data on the same connection.
+        let is_diverted = !is_native
+            && data_paths != Paths::ORDERED
+            && self.should_divert(route.lane, key.kind())?;
+        let path = match (is_native, is_diverted) {
+            (true, _) => Paths::NATIVE,
+            (false, true) => Paths::UNORDERED,
+            (false, false) => Paths::ORDERED,
+        };
         if data_paths != Paths::default() && (data_paths != Paths::ORDERED || is_native) {
             self.await_confirmation(uct, endpoint, id, data_paths)?;
         }
@@ -433,12 +441,16 @@ impl State {
         if !is_native {
             let flags = flag(wire::ANSWERED, wants_answer) | flag(wire::FETCH, fetch);
             let atomic = wire::Atomic::new(&key, offset, op, width, flags);
+            if is_diverted {
+                return self.divert_atomic(uct, (endpoint, route.lane), id, atomic);
+            }
             let handoff =
                 uct.am_bcopy(route.lane, wire::ATOMIC, id.to_bits(), &[atomic.as_bytes().into()])?;
             self.note_handoff(route.lane, handoff, id);
             self.requests.live(id).ok_or_else(blocked)?.awaited += u32::from(fetch);
             self.lanes.get_mut(route.lane).ok_or_else(blocked)?.written += u64::from(!fetch);
             self.endpoints.get_mut(endpoint.0).ok_or_else(blocked)?.counters.emulated += 1;
+            self.note_atomic(route.lane, id, atomic);
             return Ok(());
         }
         let uct_op = UctOp { request: id, lane: route.lane, purpose: Purpose::Fetch };

@@ -170,6 +170,7 @@ impl State {
                 SocketEvent::Answer(id, reply) => self.on_answer(uct, id, reply),
                 SocketEvent::Expiry(id) => self.on_expiry(uct, id),
                 SocketEvent::Revoked(addresses) => self.announce_revocation(uct, &addresses),
+                SocketEvent::AtomicsDue => self.on_atomics_due(uct),
             }
         }
     }

@@ -21,6 +21,8 @@ pub(crate) enum SocketEvent {
     Expiry(EndpointId),
     /// A region at these addresses, which peers may hold open, is no more.
     Revoked(Range<u64>),
+    /// It is time to look for atomics that a target has left waiting.
+    AtomicsDue,
 }
 
 /// What the async context leaves for the worker.

@@ -135,6 +135,9 @@ impl State {
             Event::Writable { endpoint } => self
                 .schedule(self.lanes.get(endpoint).map_or(EndpointId::NONE, |lane| lane.endpoint)),
             Event::Sent { endpoint, count } => self.on_sent(endpoint, count),
+            Event::Answered { endpoint, answer } => {
+                self.on_out_of_band_answer(uct, endpoint, &answer)
+            }
             Event::Completed { token, result } => self.on_completed(uct, token, result),
             Event::Disconnected { endpoint, error } => self.on_disconnected(uct, endpoint, error),
             _ => {}

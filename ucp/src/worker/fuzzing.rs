@@ -250,7 +250,8 @@ impl Pair {
     fn introduce(&mut self, script: &mut Script<'_>) {
         if script.u8() != 1 {
             let transport = &self.rogue.state.transports[0];
-            let address = self.victim.address().on(transport.resource.transport).next().unwrap();
+            let address =
+                &self.victim.address().on(transport.resource.transport).next().unwrap().address;
             let mut greeting = vec![b'P', 1, script.u8() % 3, script.u8() % 2];
             greeting.extend(script.word(&[]).to_le_bytes());
             let options = rucx_uct::ConnectOptions::new().private_data(script.damage(greeting));

@@ -20,7 +20,9 @@ pub(crate) struct Rail {
 /// Workers with successive `turn`s begin with successive ones among equals.
 pub(crate) fn preferences(devices: &[(f64, bool)], turn: usize) -> Vec<u8> {
     let mut order = Vec::from_iter(0..devices.len());
-    order.sort_by(|&a, &b| devices[a].0.total_cmp(&devices[b].0).then(devices[b].1.cmp(&devices[a].1)));
+    order.sort_by(|&a, &b| {
+        devices[a].0.total_cmp(&devices[b].0).then(devices[b].1.cmp(&devices[a].1))
+    });
     for equals in order.chunk_by_mut(|&a, &b| devices[a] == devices[b]) {
         equals.rotate_left(turn % equals.len());
     }
@@ -43,7 +45,8 @@ pub(crate) fn ranked_pairs(own: &[Rail], peer: &[Rail], leads: bool) -> Vec<(usi
     pairs.sort_by_key(|&pair @ (ours, theirs)| {
         let (here, there) = (own[ours], peer[theirs]);
         let sum = u16::from(here.preference) + u16::from(there.preference);
-        let tie = if leads { (here.preference, ours, theirs) } else { (there.preference, theirs, ours) };
+        let tie =
+            if leads { (here.preference, ours, theirs) } else { (there.preference, theirs, ours) };
         // A slow management network is often the only one that is a single subnet.
         (is_apart(pair) && ours != theirs, here.is_slow || there.is_slow, is_apart(pair), sum, tie)
     });

@@ -26,6 +26,7 @@ use crate::request::completion::Completed;
 use crate::request::record::UctOp;
 use crate::request::table::Requests;
 use crate::rma::bound_keys::BoundKeys;
+use crate::rma::passive::{AtomicResponder, Watchlist};
 use crate::rma::state::Resolved;
 use crate::tag::matcher::{Expected, Unexpected};
 use crate::trace::Traces;
@@ -66,6 +67,8 @@ pub(crate) struct State {
     pub(crate) last_resolved: Option<Resolved>,
     pub(crate) bound_keys: BoundKeys,
     pub(crate) devices: DeviceWork,
+    /// `None` unless atomics are to reach passive targets.
+    pub(crate) watchlist: Option<Box<Watchlist>>,
     /// Counts the tagged messages that have arrived, for their receipts.
     pub(crate) arrivals: u64,
     /// Whether `do_deferred_work` has work.
@@ -97,6 +100,8 @@ impl Core {
     /// Opens every transport that the context allows. Fails if that leaves none.
     pub fn new(context: &Context, options: &WorkerOptions) -> Result<Self> {
         let mut uct = Uct::new(context.uct())?;
+        let signaller = uct.signaller();
+        uct.set_responders(move || AtomicResponder::new(signaller.clone()));
         let transports = Transports::open(&mut uct, context)?;
         let state = State {
             scratch: CopyScratch::new(context),
@@ -122,6 +127,7 @@ impl Core {
             last_resolved: None,
             bound_keys: BoundKeys::default(),
             devices: DeviceWork::default(),
+            watchlist: options.passive_targets.then(Box::default),
             arrivals: 0,
             has_deferred_work: false,
             has_room: false,

@@ -326,7 +326,10 @@ impl Transports {
 }
 
 /// The peer's interfaces of the same transport as ours, and their rails.
-fn interfaces_of<'a>(peer: &'a Address, ours: &Transport) -> (Vec<&'a rucx_uct::Address>, Vec<Rail>) {
+fn interfaces_of<'a>(
+    peer: &'a Address,
+    ours: &Transport,
+) -> (Vec<&'a rucx_uct::Address>, Vec<Rail>) {
     peer.on(ours.resource.transport).map(|entry| (&entry.address, entry.rail)).unzip()
 }
 

@@ -19,6 +19,7 @@ mod hosts;
 mod logging;
 mod model;
 mod ordering;
+mod passive;
 mod rma;
 mod scale;
 mod streams;

@@ -6,6 +6,7 @@ use rucx_ucs::{Error, Result, Status};
 use super::backends::Route;
 use super::on_demand::Wrapped;
 use super::{Core, Endpoint, State, closed};
+use crate::link::responder::Answer;
 use crate::link::{Link, LinkEvent, Opaque, Peer};
 use crate::options::MAX_PRIVATE_DATA;
 use crate::{Address, ConnectOptions, Directions, EndpointAddress, EndpointId, Event, InterfaceId};
@@ -213,6 +214,7 @@ impl Core {
             nonce,
             pairing: None,
             link: None,
+            control: None,
             peer: None,
         };
         let id = self.endpoints.insert(entry);
@@ -305,8 +307,12 @@ impl Core {
                     failures.push((Pairing { interface, peer, key }, error))
                 }
                 LinkEvent::Notice { link, notice } => {
-                    if let Some(&endpoint) = self.links.get(&link) {
-                        self.backends.of(interface).notice(endpoint, notice, &mut self.events);
+                    let Some(&endpoint) = self.links.get(&link) else { continue };
+                    match notice.downcast::<Answer>() {
+                        Ok(it) => self.events.push(Event::Answered { endpoint, answer: it.0 }),
+                        Err(notice) => {
+                            self.backends.of(interface).notice(endpoint, notice, &mut self.events)
+                        }
                     }
                 }
                 LinkEvent::Down { link, error } => self.link_down(interface, link, error),
@@ -365,6 +371,7 @@ impl Core {
         let session = self.install_transport(pairing.interface, session);
         let Some(entry) = self.endpoints.get_mut(endpoint.0) else { return };
         let link_id = link.id();
+        entry.control = Some(link.downgrade());
         entry.peer.iter_mut().for_each(|peer| peer.is_same_user = link.is_same_user());
         let backend = self.backends.of(pairing.interface);
         let session = session.inspect_err(|_| link.abort());

@@ -3,6 +3,7 @@
 mod backends;
 mod connect;
 mod on_demand;
+mod out_of_band;
 mod post;
 mod progress;
 mod sleep;
@@ -27,7 +28,8 @@ pub use self::progress::Sink;
 pub(crate) use self::sleep::Descriptor;
 pub use self::sleep::Sleep;
 use self::sleep::Sleepers;
-use crate::link::{ConnectionManager, Connector, Identity};
+use crate::link::responder::Responders;
+use crate::link::{ConnectionManager, Connector, Identity, WeakLink};
 use crate::mailbox::Mailbox;
 use crate::options::MAX_PRIVATE_DATA;
 use crate::transport::{Events, Opened, Setup};
@@ -67,6 +69,7 @@ pub struct Core {
     polls_async_context: bool,
     /// What other workers' dials fail with, while they are refused.
     refusal: Option<Error>,
+    responders: Option<Arc<Responders>>,
     context: Context,
     origin: Origin,
 }
@@ -93,6 +96,7 @@ struct Endpoint {
     nonce: Option<u64>,
     pairing: Option<Pairing>,
     link: Option<u64>,
+    control: Option<WeakLink>,
     peer: Option<PeerInfo>,
 }
 
@@ -136,6 +140,7 @@ impl Core {
             armed_by: None,
             polls_async_context: polled,
             refusal: None,
+            responders: None,
             context: context.clone(),
             origin: Origin::here(),
         })
@@ -171,7 +176,13 @@ impl Core {
         let post = self.mailbox.slot(identity.interface);
         let manager: Option<Box<dyn Connector>> = match wireup {
             Some((medium, negotiator)) => Some(Box::new(ConnectionManager::open(
-                events, config, medium, identity, negotiator, post,
+                events,
+                config,
+                medium,
+                identity,
+                negotiator,
+                self.responders.clone(),
+                post,
             )?)),
             None => domain.0.connector(identity, Arc::new(post)),
         };

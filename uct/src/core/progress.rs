@@ -328,6 +328,7 @@ impl Core {
             Event::Accepted { endpoint }
             | Event::Connected { endpoint }
             | Event::Writable { endpoint }
+            | Event::Answered { endpoint, .. }
             | Event::Sent { endpoint, .. }
             | Event::Immediate { endpoint, .. }
             | Event::Disconnected { endpoint, .. } => self.endpoints.get(endpoint.0).is_some(),

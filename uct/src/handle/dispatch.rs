@@ -142,7 +142,7 @@ impl<M: Mode> Worker<M> {
             Event::Connected { endpoint } | Event::Writable { endpoint } => {
                 self.run_pending(state, endpoint)
             }
-            Event::Sent { .. } => state,
+            Event::Sent { .. } | Event::Answered { .. } => state,
             Event::Completed { token, result } => {
                 let Some(request) = state.requests.get_mut(Id::from_bits(token)) else {
                     return state;

@@ -12,7 +12,10 @@ use rucx_ucs::fork::{CloseOnFork, Origin};
 use rucx_ucs::net::{Channel, Frame, Kind, Watchdog};
 use rucx_ucs::{AsyncContext, Error, Interest, Result, Status, Timer, Watch};
 
-use super::{LinkEvent, LinkHandler, MAX_PACKET_BYTES, Medium, Negotiator, Opaque, Packet, lock};
+use super::responder::{Answer, LazyResponder, Responder, Responders};
+use super::{
+    LinkEvent, LinkHandler, MAX_PACKET_BYTES, Medium, Negotiator, Opaque, Packet, Reaction, lock,
+};
 
 /// How many packets may wait for a peer that does not read.
 const MAX_UNSENT: usize = 1024;
@@ -22,6 +25,7 @@ const BATCH: usize = 64;
 /// Where a link's packets and events go.
 pub(super) struct Owner {
     pub(super) negotiator: Arc<dyn Negotiator>,
+    pub(super) responders: Option<Arc<Responders>>,
     pub(super) post: Box<dyn Fn(LinkEvent) + Send + Sync>,
 }
 
@@ -37,6 +41,7 @@ struct Shared {
     id: u64,
     owner: Arc<Owner>,
     handler: Option<Arc<dyn LinkHandler>>,
+    responder: LazyResponder,
     aborted: AtomicBool,
     ended: AtomicBool,
     /// Set for when the watchdog is due, or on a Unix socket for when to pass descriptors again.
@@ -90,6 +95,17 @@ impl WeakLink {
         self.0.upgrade().map_or(Ok(()), |shared| shared.send(&packet))
     }
 
+    /// Sends a request to the peer's responder, as `send` does a packet to its negotiator.
+    pub(crate) fn request(&self, packet: Packet) -> Result<()> {
+        self.0.upgrade().map_or(Ok(()), |shared| shared.send_as(Kind::Request, &packet))
+    }
+
+    /// What answers the peer's requests, if the worker has responders.
+    pub(crate) fn responder(&self) -> Option<Arc<dyn Responder>> {
+        let shared = self.0.upgrade()?;
+        Some(shared.responder.get(shared.owner.responders.as_ref()?).clone())
+    }
+
     /// Posts a notice for this side's worker.
     pub(crate) fn notify(&self, notice: Opaque) {
         if let Some(shared) = self.0.upgrade() {
@@ -131,7 +147,16 @@ impl Link {
             let handler = owner.negotiator.handler(weak, timeout, &mut data_socket);
             let link = link.clone();
             let timer = events.timer(move || drop(link.upgrade().inspect(|it| it.on_timer())));
-            Shared { id, owner, handler, aborted, ended, timer, open }
+            Shared {
+                id,
+                owner,
+                handler,
+                responder: LazyResponder::default(),
+                aborted,
+                ended,
+                timer,
+                open,
+            }
         });
         let watch = |fd, interest, handler: fn(&Shared)| {
             let shared = Arc::downgrade(&shared);
@@ -155,6 +180,10 @@ impl Link {
 
     pub(super) fn liveness(&self) -> Liveness {
         Liveness(Arc::downgrade(&self.shared))
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakLink {
+        WeakLink(Arc::downgrade(&self.shared))
     }
 
     /// Unique in the process.
@@ -255,12 +284,16 @@ impl Open {
 
 impl Shared {
     fn send(&self, packet: &Packet) -> Result<()> {
+        self.send_as(Kind::Control, packet)
+    }
+
+    fn send_as(&self, kind: Kind, packet: &Packet) -> Result<()> {
         packet.check_size()?;
         let Some(open) = &mut *lock(&self.open) else { return Ok(()) };
         if open.channel.unsent_frames() >= MAX_UNSENT {
             return Err(Status::NoResource.into());
         }
-        open.channel.send(Kind::Control, &[&packet.bytes], &packet.fds)?;
+        open.channel.send(kind, &[&packet.bytes], &packet.fds)?;
         open.tell_watchdog(&self.timer, |it, socket| it.note_write(socket, packet.bytes.len()));
         open.update_interest(&self.timer)
     }
@@ -300,7 +333,18 @@ impl Shared {
     /// Says whether the link goes on.
     fn handle(&self, frame: Frame) -> Result<bool> {
         let negotiator = &self.owner.negotiator;
+        let reply_kind = if frame.kind == Kind::Request { Kind::Answer } else { Kind::Control };
         let reaction = match frame.kind {
+            Kind::Request if let Some(responders) = &self.owner.responders => {
+                let Some(context) = responders.context.upgrade() else { return Ok(true) };
+                let request = frame.expect(Kind::Request)?;
+                let answer = self.responder.get(responders).answer(&context, &request.bytes)?;
+                Reaction { reply: Some(answer.into()), notice: None }
+            }
+            Kind::Answer if self.owner.responders.is_some() => {
+                let answer = Answer(frame.expect(Kind::Answer)?.bytes.into());
+                Reaction { reply: None, notice: Some(Box::new(answer)) }
+            }
             Kind::Control => match frame.open() {
                 Ok(packet) => match &self.handler {
                     Some(handler) => handler.control(packet)?,
@@ -318,7 +362,7 @@ impl Shared {
         if let Some(notice) = reaction.notice {
             (self.owner.post)(LinkEvent::Notice { link: self.id, notice });
         }
-        match reaction.reply.map_or(Ok(()), |reply| self.send(&reply)) {
+        match reaction.reply.map_or(Ok(()), |reply| self.send_as(reply_kind, &reply)) {
             Err(error) if error.is_no_resource() => {
                 Err(Error::new(Status::ExceedsLimit, "the peer asks but does not read the replies"))
             }

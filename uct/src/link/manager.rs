@@ -16,6 +16,7 @@ use rucx_ucs::{AsyncContext, Config, Error, Result, Status};
 use super::established::{Owner, PeerWatch};
 use super::pairing::{Pair, Pairings, Progress, pause_after_crossing};
 use super::probe;
+use super::responder::Responders;
 use super::router::{Plan, Router};
 use super::{Connector, Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet, Peer, lock};
 use crate::options::{ConnectOptions, MAX_PRIVATE_DATA};
@@ -45,10 +46,11 @@ impl ConnectionManager {
         medium: Medium,
         identity: Identity,
         negotiator: Arc<dyn Negotiator>,
+        responders: Option<Arc<Responders>>,
         post: impl Fn(LinkEvent) + Send + Sync + 'static,
     ) -> Result<Self> {
         let post = Box::new(post);
-        Self::open_for(events, config, medium, identity, Owner { negotiator, post })
+        Self::open_for(events, config, medium, identity, Owner { negotiator, responders, post })
     }
 
     pub(super) fn open_for(

@@ -10,6 +10,7 @@ pub(crate) mod fuzzing;
 mod manager;
 mod pairing;
 pub(crate) mod probe;
+pub(crate) mod responder;
 pub(crate) mod route;
 mod router;
 pub mod sockaddr;

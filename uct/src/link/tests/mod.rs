@@ -77,7 +77,7 @@ impl Side {
         let (post, inbox) = channel();
         let post = Box::new(move |event| drop(post.send(event)));
         let confirms = matches!(medium, Medium::Tcp { data_socket: false, .. });
-        let owner = Owner { negotiator: Arc::new(Echo { confirms }), post };
+        let owner = Owner { negotiator: Arc::new(Echo { confirms }), responders: None, post };
         let manager = ConnectionManager::open_for(&events, config, medium.clone(), identity, owner);
         Self { manager: manager.unwrap(), identity, events, inbox }
     }

@@ -67,7 +67,7 @@ impl Sink for Log {
             }
             Event::Immediate { value, .. } => self.immediates.push(value),
             Event::Disconnected { error, .. } => self.disconnected = Some(error),
-            Event::Writable { .. } | Event::Sent { .. } => {}
+            Event::Writable { .. } | Event::Sent { .. } | Event::Answered { .. } => {}
         }
     }
 }

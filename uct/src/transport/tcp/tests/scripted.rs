@@ -55,6 +55,7 @@ impl Script {
             Medium::Tcp { device: Some("lo".into()), data_socket: true },
             Identity { worker: 1, interface: 1, token: rucx_ucs::wire::random().unwrap() },
             Arc::new(Bare),
+            None,
             mailbox.slot(1),
         );
         let manager = manager.unwrap();

@@ -1,0 +1,239 @@
+//! The initiator's side: the atomics that may still be waiting, and when to repeat them.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use rucx_ucs::{Result, Timer};
+use rucx_uct::{Core as Uct, EndpointId as LaneId, MemoryKind};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{Applied, Item, MAX_ITEMS, Summary};
+use crate::endpoint::lane::Lane;
+use crate::endpoint::state::blocked;
+use crate::ids::{EndpointId, RequestId};
+use crate::request::table::Requests;
+use crate::wire;
+use crate::wireup::sockets::SocketEvent;
+use crate::worker::state::State;
+
+/// An atomic is repeated once it has been the oldest for this long. A target that polls answers
+/// far sooner, and so its async thread is left asleep.
+const PERIOD: Duration = Duration::from_millis(5);
+/// Older atomics are forgotten, and then all wait for the target's worker to reach those.
+const MAX_REMEMBERED: usize = 1024;
+/// The most atomics that are out of band alone and unanswered.
+const MAX_DIVERTED: usize = 256;
+
+/// A worker's lanes that have unconfirmed atomics, and the timer that runs while there are any.
+#[derive(Default)]
+pub(crate) struct Watchlist {
+    lanes: Vec<LaneId>,
+    timer: Option<Timer>,
+}
+
+/// A lane's emulated atomics.
+#[derive(Default)]
+pub(crate) struct Unconfirmed {
+    /// Those that were sent as messages, oldest first.
+    sent: VecDeque<Sent>,
+    last_number: u64,
+    /// The lane's count of writes after the last atomic, and after the last put before that.
+    written: u64,
+    last_put: u64,
+    is_watched: bool,
+    /// The oldest one's number at the last tick, and at the last repetition.
+    oldest_seen: u64,
+    oldest_repeated: u64,
+    /// The `SYNC`s that have no answer yet, and those whose answer is to be ignored.
+    syncs: Vec<(u64, u64)>,
+    settled_syncs: Vec<(u64, u64)>,
+    /// Whether the target's worker was behind its async thread in the last answer.
+    is_passive: bool,
+    diverted: usize,
+}
+
+struct Sent {
+    item: Item,
+    /// The lane's count of writes with this atomic, and with the last put that it must not overtake.
+    written: u64,
+    last_put: u64,
+}
+
+impl Unconfirmed {
+    /// Whether the next atomic cannot simply be sent as a message.
+    #[inline]
+    pub(crate) fn diverts(&self) -> bool {
+        self.is_passive || self.diverted > 0
+    }
+
+    pub(crate) fn note_sync(&mut self, word: u64, written: u64) {
+        self.syncs.push((word, written));
+    }
+
+    /// Forgets the oldest atomics that have been answered, or confirmed by a `SYNC`.
+    fn trim(&mut self, requests: &Requests, confirmed: u64) {
+        let is_over = |sent: &mut Sent| match sent.item.atomic.flags & wire::FETCH {
+            0 => sent.written <= confirmed,
+            _ => {
+                requests.get(RequestId::from_bits(sent.item.word)).is_none_or(|it| it.awaited == 0)
+            }
+        };
+        while self.sent.pop_front_if(is_over).is_some() {}
+    }
+}
+
+impl State {
+    pub(crate) fn unconfirmed(&mut self, lane: LaneId) -> Option<&mut Unconfirmed> {
+        self.lanes.get_mut(lane)?.unconfirmed.as_deref_mut()
+    }
+
+    /// Remembers an atomic that has left as a message, for the request `id`.
+    pub(crate) fn note_atomic(&mut self, lane: LaneId, id: RequestId, atomic: wire::Atomic) {
+        let (Some(_), Some(state)) = (&self.watchlist, self.lanes.get_mut(lane)) else { return };
+        let (written, atomics) = (state.written, state.unconfirmed.get_or_insert_default());
+        atomics.trim(&self.requests, state.confirmed);
+        if atomics.sent.len() == MAX_REMEMBERED {
+            atomics.sent.pop_front();
+        }
+        let written_before = written - u64::from(atomic.flags & wire::FETCH == 0);
+        if written_before > std::mem::replace(&mut atomics.written, written) {
+            atomics.last_put = written_before;
+        }
+        atomics.last_number += 1;
+        let item = Item { number: atomics.last_number, word: id.to_bits(), atomic };
+        atomics.sent.push_back(Sent { item, written, last_put: atomics.last_put });
+        self.watch_atomics(lane);
+    }
+
+    fn watch_atomics(&mut self, lane: LaneId) {
+        let atomics = self.lanes.get_mut(lane).and_then(|lane| lane.unconfirmed.as_mut());
+        let (Some(watchlist), Some(atomics)) = (&mut self.watchlist, atomics) else { return };
+        if atomics.sent.is_empty() || std::mem::replace(&mut atomics.is_watched, true) {
+            return;
+        }
+        watchlist.lanes.push(lane);
+        if watchlist.lanes.len() == 1 {
+            let timer = watchlist.timer.get_or_insert_with(|| {
+                let (inbox, events) =
+                    (self.sockets.inbox.clone(), self.context.uct().async_context());
+                events.timer(move || inbox.post(SocketEvent::AtomicsDue))
+            });
+            timer.fire_at(Instant::now() + PERIOD);
+        }
+    }
+
+    /// Repeats the atomics of each lane that has made no headway since the last tick.
+    pub(crate) fn on_atomics_due(&mut self, uct: &mut Uct) {
+        let watched = self.watchlist.as_mut().map(|it| std::mem::take(&mut it.lanes));
+        for lane in watched.unwrap_or_default() {
+            let Some(Lane { unconfirmed: Some(atomics), confirmed, .. }) = self.lanes.get_mut(lane)
+            else {
+                continue;
+            };
+            atomics.is_watched = false;
+            atomics.trim(&self.requests, *confirmed);
+            let oldest = atomics.sent.front().map_or(0, |sent| sent.item.number);
+            if std::mem::replace(&mut atomics.oldest_seen, oldest) == oldest {
+                self.repeat_atomics(uct, lane);
+            } else {
+                self.watch_atomics(lane);
+            }
+        }
+    }
+
+    /// Sends the oldest atomics out of band, once, as far as no emulated put is ahead of them.
+    fn repeat_atomics(&mut self, uct: &mut Uct, lane: LaneId) -> Option<()> {
+        let (confirmed, atomics) = (self.lanes.get(lane)?.confirmed, self.unconfirmed(lane)?);
+        let ready = atomics.sent.iter().take_while(|sent| sent.last_put <= confirmed);
+        let items = Vec::from_iter(ready.take(MAX_ITEMS).map(|sent| sent.item));
+        let oldest =
+            items.first().map(|it| it.number).filter(|&it| it > atomics.oldest_repeated)?;
+        // Without a control socket, or room on it, the atomics wait for the target's worker.
+        uct.request_out_of_band(lane, items.as_bytes()).ok()?;
+        atomics.oldest_repeated = oldest;
+        Some(())
+    }
+
+    /// Whether an atomic on memory of this kind is to go out of band alone. It is blocked while it
+    /// could overtake one that took the other way.
+    pub(crate) fn should_divert(&mut self, lane: LaneId, kind: MemoryKind) -> Result<bool> {
+        let Some(atomics) = self.unconfirmed(lane) else { return Ok(false) };
+        let diverts = atomics.is_passive && atomics.sent.is_empty() && kind == MemoryKind::Host;
+        let most = if diverts { MAX_DIVERTED } else { 1 };
+        if atomics.diverted < most { Ok(diverts) } else { Err(blocked()) }
+    }
+
+    /// Sends an atomic out of band alone. Its request waits for the answer.
+    pub(crate) fn divert_atomic(
+        &mut self,
+        uct: &mut Uct,
+        (endpoint, lane): (EndpointId, LaneId),
+        id: RequestId,
+        atomic: wire::Atomic,
+    ) -> Result<()> {
+        uct.request_out_of_band(lane, Item { number: 0, word: id.to_bits(), atomic }.as_bytes())?;
+        self.requests.live(id).ok_or_else(blocked)?.awaited += 1;
+        self.unconfirmed(lane).ok_or_else(blocked)?.diverted += 1;
+        self.endpoints.get_mut(endpoint.0).ok_or_else(blocked)?.counters.emulated += 1;
+        Ok(())
+    }
+
+    pub(crate) fn on_out_of_band_answer(&mut self, uct: &mut Uct, lane: LaneId, answer: &[u8]) {
+        let Some(endpoint) = self.lanes.get(lane).map(|lane| lane.endpoint) else { return };
+        if self.take_in_answer(uct, endpoint, lane, answer).is_none() {
+            self.fail_endpoint(endpoint, wire::violation("an answer to no atomic"), Some(0));
+        }
+        self.schedule(endpoint);
+    }
+
+    fn take_in_answer(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        lane: LaneId,
+        answer: &[u8],
+    ) -> Option<()> {
+        let (Summary { applied, received }, results) = Summary::read_from_prefix(answer).ok()?;
+        for bytes in results.chunks(size_of::<Applied>()) {
+            let Applied { number, word, flags, mut reply } =
+                Applied::read_from_bytes(bytes).ok()?;
+            let atomics = self.unconfirmed(lane)?;
+            atomics.diverted = atomics.diverted.checked_sub(usize::from(number == 0))?;
+            if reply.status != 0 && flags as u32 & wire::ANSWERED == 0 {
+                let rma = &mut self.endpoints.get_mut(endpoint.0)?.rma;
+                rma.fault.get_or_insert(wire::refusal(std::mem::take(&mut reply.status)));
+            }
+            if number == 0 || flags as u32 & wire::FETCH != 0 || reply.status != 0 {
+                self.on_reply(uct, endpoint, word, reply);
+            }
+        }
+        let (owner, state) = (self.endpoints.get_mut(endpoint.0)?, self.lanes.get_mut(lane)?);
+        let atomics = state.unconfirmed.as_mut()?;
+        atomics.is_passive = received < applied;
+        while let Some(sent) = atomics.sent.pop_front_if(|sent| sent.item.number <= applied) {
+            state.confirmed = state.confirmed.max(sent.written);
+        }
+        let confirmed = state.confirmed;
+        let syncs = Vec::from_iter(atomics.syncs.extract_if(.., |sync| sync.1 <= confirmed));
+        for &(word, written) in &syncs {
+            // One that has found no room would hold up all that follows.
+            let queued = owner.control.iter().position(|control| control.is_sync(word, lane));
+            if queued.and_then(|index| owner.control.remove(index)).is_none() {
+                atomics.settled_syncs.push((word, written));
+            }
+        }
+        syncs.into_iter().for_each(|(word, _)| self.end_sync(endpoint, word));
+        self.repeat_atomics(uct, lane);
+        Some(())
+    }
+
+    /// Notes the answer to a `SYNC`, and says whether its request still waits for it.
+    pub(crate) fn claim_sync(&mut self, lane: LaneId, sync: (u64, u64)) -> bool {
+        let Some(atomics) = self.unconfirmed(lane) else { return true };
+        atomics.syncs.retain(|other| *other != sync);
+        let is_settled = atomics.settled_syncs.extract_if(.., |other| *other == sync).count() > 0;
+        // The puts that were ahead of some atomics may be confirmed now.
+        self.watch_atomics(lane);
+        !is_settled
+    }
+}
