@@ -1,5 +1,8 @@
 //! `rucx doctor`: what works on this host, what does not, and the remedy.
 
+mod pair;
+mod trial;
+
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -7,6 +10,7 @@ use std::process::{ExitCode, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
+use clap::builder::RangedU64ValueParser;
 use nix::sys::resource::{RLIM_INFINITY, Resource as Limit, getrlimit};
 use rucx_ucs::config::Admission;
 use rucx_ucs::net::key_file;
@@ -25,13 +29,35 @@ const LEAST_LOCKED: u64 = 8 << 20;
 const AMPLE_LOCKED: u64 = 1 << 30;
 /// Any caller can test guesses at the secret offline.
 const SHORTEST_SECRET: usize = 16;
+/// The longest message of a trial between two hosts.
+const MAX_SIZE: usize = 64 << 20;
 
 /// Try each transport between two local processes, and check the GPUs, the limits and the secret
 ///
 /// Makes the key file ~/.rucx/key if it is needed and missing. Exits 1 if something that this host has does not work.
+///
+/// With --listen on one host and its name on another, tries each adapter between the two instead, and prints its latency
+/// and bandwidth in a form that can be pasted into a bug report. Both hosts need the same secret.
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Example:\n  RUCX_TLS=shm,tcp rucx doctor")]
-pub(crate) struct Args {}
+#[command(
+    after_help = "Example:\n  RUCX_TLS=shm,tcp rucx doctor\n  node1$ rucx doctor --listen\n  node2$ rucx doctor node1"
+)]
+pub(crate) struct Args {
+    /// The host where `rucx doctor --listen` waits, with an optional port
+    host: Option<String>,
+
+    /// Wait for `rucx doctor HOST` on another host
+    #[arg(short, long, conflicts_with = "host")]
+    listen: bool,
+
+    /// The TCP port on which the two hosts meet
+    #[arg(short, long, default_value_t = 13338, value_parser = clap::value_parser!(u16).range(1..))]
+    port: u16,
+
+    /// The bytes in each message with which HOST's bandwidth is measured
+    #[arg(short, long, default_value_t = 1 << 20, value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_SIZE as u64))]
+    size: usize,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Verdict {
@@ -57,7 +83,10 @@ impl Findings {
     }
 }
 
-pub(crate) fn run(_: &Args, config: &Config) -> Result<ExitCode> {
+pub(crate) fn run(args: &Args, config: &Config) -> Result<ExitCode> {
+    if args.listen || args.host.is_some() {
+        return pair::run(args, config);
+    }
     let context = Context::new(config.clone().with("TLS", "")?.with("NET_DEVICES", "")?)?;
     let domains = context.domains();
     let resources: Vec<_> = domains.iter().flat_map(|domain| domain.resources()).collect();

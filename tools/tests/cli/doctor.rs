@@ -2,9 +2,9 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use rucx_testkit::TempDir;
+use rucx_testkit::{TempDir, require_rdma};
 
 use crate::{Outcome, RUCX, rucx};
 
@@ -83,4 +83,45 @@ fn it_makes_the_key_file_and_reports_on_the_secret_without_showing_it() {
         finding(&stdout, "secret").contains("short") && !stdout.contains("hunter2"),
         "{stdout}"
     );
+}
+
+/// The outcomes of a client and a server on this host, each with its own settings.
+fn between_two(settings: [&[(&str, &str)]; 2]) -> [Outcome; 2] {
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let start = |arguments: &str, settings: &[(&str, &str)]| {
+        let mut command = doctor();
+        command.args(arguments.split(' ')).arg(format!("--port={port}"));
+        command.env("RUCX_CONNECT_TIMEOUT", "120s").envs(settings.iter().copied());
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let server = start("--listen", settings[1]);
+    [start("127.0.0.1 --size=20000", settings[0]), server]
+        .map(|side| side.wait_with_output().unwrap().into())
+}
+
+#[test]
+fn two_hosts_print_the_same_report() {
+    let [client, server] = between_two([&[("RUCX_TLS", "shm,tcp")]; 2]).map(Outcome::success);
+    let rows = Vec::from_iter(client.lines().filter(|line| line.contains(" µs | ")));
+    assert!(matches!(rows[..], [row] if row.starts_with("| tcp | any | any | ")), "{client}");
+    assert_eq!(client, server);
+
+    for side in between_two([&[("RUCX_TLS", "tcp")], &[("RUCX_TLS", "shm")]]) {
+        assert!(side.status == Some(1) && side.stdout.contains("no transport in common"));
+    }
+}
+
+#[test]
+fn two_hosts_try_each_adapter_and_show_its_rate() {
+    let [near, far] = require_rdma!();
+    let settings = [near, far].map(|port| [("RUCX_TLS", "rc,ud"), ("RUCX_NET_DEVICES", port)]);
+    let [report, _] = between_two([&settings[0], &settings[1]]).map(Outcome::success);
+    for transport in ["rc", "ud"] {
+        let start = format!("| {transport} | {near} | {far} | ");
+        let row = report.lines().find(|line| line.starts_with(&start));
+        assert!(
+            row.is_some_and(|it| it.matches("Gb/s").count() == 2 && it.ends_with("% |")),
+            "{report}"
+        );
+    }
 }
