@@ -178,6 +178,21 @@ TEST(atomic_without_a_reply_needs_no_request) {
     EQUAL(ucp_atomic_op_nbx(a.ep, UCP_ATOMIC_OP_ADD, &two, 1, window.at, window.key, &param), UCS_ERR_INVALID_PARAM);
 }
 
+/* As in MPI_Win_lock and MPI_Win_unlock. These calls drive only `a`. */
+RUCX_TEST(atomic_needs_no_progress_of_its_target) {
+    /* On ud every message waits for its receiver's progress, so that run takes the adapter's rc. */
+    if (!strcmp(getenv("UCX_TLS") ?: "", "ud,self")) setenv("UCX_TLS", "rc,self", 1);
+    pair();
+    window_t window = open_window(8, false);
+    for (int round = 0; round < 40; round++) {
+        uint64_t old;
+        CHECK(ucp_atomic_fadd64(a.ep, 1, window.at, window.key, &old) == UCS_OK && old == 0);
+        OK(ucp_atomic_post(a.ep, UCP_ATOMIC_POST_OP_ADD, -1, 8, window.at, window.key));
+        OK(ucp_ep_flush(a.ep));
+        EQUAL(*(volatile uint64_t *)window.bytes, 0);
+    }
+}
+
 /* These calls drive only their own worker, so it is its own peer here. */
 TEST(rma_old_blocking_calls) {
     open_side(&a, NULL, NULL);
