@@ -5,6 +5,9 @@
 // All devices are taken to have one provider.
 static struct ibv_context_ops real;
 
+// One call of post_send in this many fails.
+static uint64_t refusal_period;
+
 static uint64_t length_of(const struct ibv_send_wr *request)
 {
     uint64_t bytes = 0;
@@ -45,9 +48,31 @@ static void count_post(struct ibv_qp *qp, const struct ibv_send_wr *request)
         counts.inline_bytes += bytes;
 }
 
+static bool is_allowed(struct ibv_qp *qp, const struct ibv_send_wr *request)
+{
+    unsigned flags = request->send_flags;
+    if (flags & IBV_SEND_INLINE && profile->max_inline && length_of(request) > profile->max_inline)
+        return false;
+    if (profile->fabric == EFA)
+        return (flags & IBV_SEND_SIGNALED || qp->qp_context == SIGNALS_ALL) &&
+               !(flags & ~(IBV_SEND_SIGNALED | IBV_SEND_INLINE));
+    return !profile->lacks_atomics || (request->opcode != IBV_WR_ATOMIC_CMP_AND_SWP &&
+                                       request->opcode != IBV_WR_ATOMIC_FETCH_AND_ADD);
+}
+
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_send_wr **refused)
 {
-    counts.post_calls++;
+    uint64_t call = ++counts.post_calls;
+    if (refusal_period && call % refusal_period == 0) {
+        *refused = first;
+        return EINVAL;
+    }
+    for (struct ibv_send_wr *request = first; request; request = request->next) {
+        if (!is_allowed(qp, request)) {
+            *refused = first;
+            return EINVAL;
+        }
+    }
     int code = real.post_send(qp, first, refused);
     for (; first && !(code && first == *refused); first = first->next)
         count_post(qp, first);
@@ -84,13 +109,22 @@ static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *entries)
         else
             counts.send_completions++;
     }
+    // EFA ends sends in any order, and datagrams overtake each other.
+    if (profile->fabric == EFA && count > 1) {
+        struct ibv_wc oldest = entries[0];
+        entries[0] = entries[count - 1];
+        entries[count - 1] = oldest;
+    }
     return count;
 }
 
 void hook_data_path(struct ibv_context *context)
 {
-    if (!real.post_send)
+    if (!real.post_send) {
+        const char *period = getenv("VERBS_SHIM_REFUSE_EVERY");
+        refusal_period = period ? atoi(period) : 0;
         real = context->ops;
+    }
     if (real.post_send != context->ops.post_send)
         die("devices have different providers", context->device->name);
     context->ops.post_send = post_send;

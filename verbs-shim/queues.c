@@ -1,4 +1,4 @@
-// Making and destroying queues.
+// Making, changing and destroying queues.
 
 #include "shim.h"
 
@@ -46,6 +46,10 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *cq)
 
 EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *wanted)
 {
+    if (profile->lacks_srq) {
+        errno = EOPNOTSUPP;
+        return NULL;
+    }
     size_t entry_bytes = power_of_two(PIECE_BYTES * (1 + wanted->attr.max_sge));
     size_t bytes = ring_bytes(wanted->attr.max_wr + 1, entry_bytes);
     if (!charge(bytes))
@@ -60,9 +64,27 @@ EXPORT int ibv_destroy_srq(struct ibv_srq *srq)
     return destroyed(srq, REAL(ibv_destroy_srq)(srq));
 }
 
+static bool exceeds(uint32_t wanted, uint32_t limit)
+{
+    return limit && wanted > limit;
+}
+
 EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
 {
     struct ibv_qp_cap cap = wanted->cap;
+    if (profile->fabric == EFA && wanted->qp_type != IBV_QPT_UD) {
+        errno = EOPNOTSUPP;
+        return NULL;
+    }
+    if (exceeds(cap.max_inline_data, profile->max_inline) ||
+        exceeds(cap.max_send_sge, profile->max_pieces) ||
+        exceeds(cap.max_recv_sge, profile->max_pieces) ||
+        exceeds(cap.max_send_wr, profile->max_requests) ||
+        exceeds(cap.max_recv_wr, profile->max_requests)) {
+        if (!profile->refuses_silently)
+            errno = EINVAL;
+        return NULL;
+    }
     size_t pieces = PIECE_BYTES * cap.max_send_sge;
     size_t request = ENTRY_BYTES + (pieces > cap.max_inline_data ? pieces : cap.max_inline_data);
     size_t blocks = (request + ENTRY_BYTES - 1) / ENTRY_BYTES;
@@ -73,7 +95,33 @@ EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *
         return NULL;
     struct ibv_qp *qp = REAL(ibv_create_qp)(pd, wanted);
     counts.queue_pairs += !!qp;
+    if (exceeds(wanted->cap.max_inline_data, profile->max_inline))
+        wanted->cap.max_inline_data = profile->max_inline;
+    if (qp && profile->fabric == EFA && wanted->sq_sig_all)
+        qp->qp_context = SIGNALS_ALL;
     return settle(qp, bytes);
+}
+
+EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *wanted, int mask)
+{
+    struct ibv_qp_attr change = *wanted;
+    if (mask & IBV_QP_PKEY_INDEX && profile->fabric == INFINIBAND) {
+        counts.last_partition_index = change.pkey_index;
+        change.pkey_index = 0;
+    }
+    if (mask & IBV_QP_AV && !translate_address(qp->context, &change.ah_attr))
+        return EINVAL;
+    if (mask & IBV_QP_MAX_QP_RD_ATOMIC && exceeds(change.max_rd_atomic, profile->max_reads))
+        return EINVAL;
+    int code = REAL(ibv_modify_qp)(qp, &change, mask);
+    // Like mlx5, a reset discards the completions that wait. Other queue pairs would lose theirs.
+    if (!code && profile->vendor && mask & IBV_QP_STATE && change.qp_state == IBV_QPS_RESET) {
+        counts.resets++;
+        for (struct ibv_wc entry; ibv_poll_cq(qp->recv_cq, 1, &entry) > 0;)
+            if (entry.qp_num != qp->qp_num)
+                die("a queue pair that shares its queues was reset", qp->context->device->name);
+    }
+    return code;
 }
 
 EXPORT int ibv_destroy_qp(struct ibv_qp *qp)

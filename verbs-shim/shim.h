@@ -29,6 +29,30 @@
 void *real_symbol(const char *name);
 _Noreturn void die(const char *problem, const char *subject);
 
+enum fabric { ROCE, INFINIBAND, EFA, IWARP };
+
+// The ways in which an adapter differs from Soft-RoCE. A limit of zero is Soft-RoCE's.
+struct profile {
+    const char *name;
+    enum fabric fabric;
+    uint32_t vendor;
+    int max_pieces, max_requests, max_reads;
+    uint32_t max_inline;
+    // Whether a queue pair beyond the limits is refused without setting errno.
+    bool refuses_silently;
+    bool lacks_srq, lacks_atomics, lacks_windows;
+    uint16_t partitions[4];
+};
+
+// The one that VERBS_SHIM_PROFILE names.
+extern const struct profile *profile;
+
+// On EFA, the qp_context of a queue pair that signals every send. rucx has no use for the field.
+#define SIGNALS_ALL ((void *)&profile)
+
+// Turns an address on the imitated fabric into Soft-RoCE's. False if it leads nowhere.
+bool translate_address(struct ibv_context *context, struct ibv_ah_attr *address);
+
 // Totals since the process began, except where a comment says otherwise.
 #define COUNTS(X)                                                                  \
     X(registrations) X(registered_bytes) X(deregistrations)                        \
@@ -37,7 +61,9 @@ _Noreturn void die(const char *problem, const char *subject);
     X(sends) X(writes) X(reads) X(atomics) X(binds) X(invalidations)               \
     X(posted_receives) X(completions) X(send_completions) X(receive_completions)   \
     X(locked_bytes) /* Now. */                                                     \
-    X(last_read_address) /* In the peer's memory. */
+    X(last_read_address) /* In the peer's memory. */                               \
+    X(last_partition_index) X(last_service_level) X(last_traffic_class)            \
+    X(resets) X(fork_inits)
 
 #define FIELD(name) _Atomic uint64_t name;
 extern struct counts { COUNTS(FIELD) } counts;

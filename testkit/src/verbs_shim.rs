@@ -23,9 +23,14 @@ use crate::Process;
 
 /// A child that loads the shim with this profile, as its own children will.
 pub fn process(profile: &str) -> Process {
+    variables(profile).into_iter().fold(Process::new(), |it, (name, value)| it.env(name, value))
+}
+
+/// The environment that makes any program load the shim with this profile.
+pub fn variables(profile: &str) -> [(&'static str, String); 2] {
     let folder = env::var("VERBS_SHIM_FOLDER").unwrap_or_else(|_| build());
     let inherited = env::var("LD_LIBRARY_PATH").map_or(String::new(), |path| format!(":{path}"));
-    Process::new().env("LD_LIBRARY_PATH", folder + &inherited).env("VERBS_SHIM_PROFILE", profile)
+    [("LD_LIBRARY_PATH", folder + &inherited), ("VERBS_SHIM_PROFILE", profile.into())]
 }
 
 /// One of this process's counts, which `verbs-shim/shim.h` lists. `posted_bytes:rxe1` is that
