@@ -2,8 +2,10 @@
 
 use libc::{pthread_cond_t, pthread_mutex_t};
 
+pub type __u16 = ::std::os::raw::c_ushort;
 pub type __u32 = ::std::os::raw::c_uint;
 pub type __u64 = ::std::os::raw::c_ulonglong;
+pub type __be16 = __u16;
 pub type __be32 = __u32;
 pub type __be64 = __u64;
 pub const IB_UVERBS_QPF_GRH_REQUIRED: ib_uverbs_query_port_flags = 1;
@@ -1114,6 +1116,12 @@ unsafe extern "C" {
         flags: u32,
         entry_size: usize,
     ) -> isize;
+    pub fn ibv_query_pkey(
+        context: *mut ibv_context,
+        port_num: u8,
+        index: ::std::os::raw::c_int,
+        pkey: *mut __be16,
+    ) -> ::std::os::raw::c_int;
     pub fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd;
     pub fn ibv_dealloc_pd(pd: *mut ibv_pd) -> ::std::os::raw::c_int;
     pub fn ibv_reg_mr_iova2(
@@ -1157,6 +1165,7 @@ unsafe extern "C" {
     pub fn ibv_destroy_qp(qp: *mut ibv_qp) -> ::std::os::raw::c_int;
     pub fn ibv_create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah;
     pub fn ibv_destroy_ah(ah: *mut ibv_ah) -> ::std::os::raw::c_int;
+    pub fn ibv_fork_init() -> ::std::os::raw::c_int;
     pub fn ibv_port_state_str(port_state: ibv_port_state) -> *const ::std::os::raw::c_char;
     pub fn ibv_event_type_str(event: ibv_event_type) -> *const ::std::os::raw::c_char;
 }

@@ -57,7 +57,20 @@ pub unsafe fn ibv_reg_dmabuf_mr(
     }
 }
 
+/// Whether `ibv_is_fork_initialized` says that this kernel needs no `ibv_fork_init`. Before
+/// rdma-core 35, which lacks the function, the answer is no.
+pub fn fork_init_is_unneeded() -> bool {
+    const IBV_FORK_UNNEEDED: c_uint = 2;
+    library::optional_symbol(c"ibv_is_fork_initialized").is_some_and(|address| {
+        // SAFETY: `verbs.h` declares the symbol with this type, and it has no preconditions.
+        let status =
+            unsafe { std::mem::transmute::<*const (), extern "C" fn() -> c_uint>(address) };
+        status() == IBV_FORK_UNNEEDED
+    })
+}
+
 functions! {
+    fn ibv_fork_init() -> c_int;
     fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device;
     fn ibv_free_device_list(list: *mut *mut ibv_device) -> ();
     fn ibv_get_device_name(device: *mut ibv_device) -> *const c_char;
@@ -67,6 +80,7 @@ functions! {
     fn ibv_query_port(
         context: *mut ibv_context, port: u8, attr: *mut _compat_ibv_port_attr
     ) -> c_int;
+    fn ibv_query_pkey(context: *mut ibv_context, port: u8, index: c_int, key: *mut __be16) -> c_int;
     fn _ibv_query_gid_table(
         context: *mut ibv_context, entries: *mut ibv_gid_entry, capacity: usize, flags: u32,
         entry_size: usize

@@ -21,6 +21,7 @@ use crate::{child, gpus};
 
 /// How long one trial may take beyond the timeout for connecting.
 const PATIENCE: Duration = Duration::from_secs(50);
+const ADAPTERS: &str = "/sys/class/infiniband";
 /// Each connected peer costs at most this many descriptors.
 const DESCRIPTORS_PER_PEER: u64 = 3;
 const FEWEST_PEERS: u64 = 256;
@@ -96,7 +97,8 @@ pub(crate) fn run(args: &Args, config: &Config) -> Result<ExitCode> {
     for (transport, why) in context.missing_transports() {
         findings.add(Verdict::Skipped, transport, why.cause());
     }
-    check_ports(&mut findings, Path::new("/sys/class/infiniband"));
+    check_adapters(&mut findings, &context, Path::new(ADAPTERS));
+    check_ports(&mut findings, Path::new(ADAPTERS));
     check_gpus(&mut findings);
     let pins_memory =
         domains.iter().any(|it| it.attributes().flags.contains(DomainFlags::NEED_MEMH));
@@ -179,15 +181,38 @@ fn try_transport(Resource { transport, device, .. }: &Resource, config: &Config)
     Ok(format!("8 B and 256 KiB arrive intact {between}; 8 B take about {micros:.1} µs"))
 }
 
+/// The names in a folder, in order.
+fn list(folder: &Path) -> Vec<String> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.map(|it| it.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    names
+}
+
+/// Names each of the kernel's adapters that rucx cannot use, or only in part.
+fn check_adapters(findings: &mut Findings, context: &Context, adapters: &Path) {
+    let unusable = context.unusable_devices();
+    for name in list(adapters) {
+        let subject = format!("adapter {name}");
+        if let Some((_, why)) = unusable.iter().find(|(device, _)| *device == name) {
+            findings.add(Verdict::Warning, subject, why.cause());
+        } else if let Ok(domain) = context.domain(&name) {
+            let resources = domain.resources();
+            if !resources.is_empty() && resources.iter().all(|it| it.transport == "ud") {
+                let text = "it has no reliable queue pairs, so it carries ud but not rc";
+                findings.add(Verdict::Skipped, subject, text);
+            }
+        } else if !context.missing_transports().iter().any(|(_, why)| why.cause().contains(&name)) {
+            let text = "libibverbs does not offer it; install its provider (on Debian, \
+                        ibverbs-providers), and give a container /dev/infiniband";
+            findings.add(Verdict::Warning, subject, text);
+        }
+    }
+}
+
 /// Reads sysfs, which lists adapters even where libibverbs is missing.
 fn check_ports(findings: &mut Findings, adapters: &Path) {
-    let list = |folder: &Path| {
-        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-        let mut names: Vec<_> =
-            entries.map(|it| it.file_name().to_string_lossy().into_owned()).collect();
-        names.sort();
-        names
-    };
     for adapter in list(adapters) {
         let ports = adapters.join(&adapter).join("ports");
         for port in list(&ports) {

@@ -52,7 +52,12 @@ impl Context {
     pub fn with_async_context(config: Config, events: AsyncContext) -> Self {
         let domains = COMPONENTS.iter().map(|_| OnceLock::new()).collect();
         let is_polled = events.mode() == AsyncMode::Poll;
-        let services = Services { config, async_context: events, regions: Arc::default() };
+        let services = Services {
+            config,
+            async_context: events,
+            regions: Arc::default(),
+            unusable_devices: Default::default(),
+        };
         let context = Self(Arc::new(Inner { services, domains, is_polled }));
         for name in context.absent_devices() {
             log!(warn, "NET_DEVICES names {name:?}, but no such device is up; see `rucx info -d`");
@@ -100,6 +105,13 @@ impl Context {
             }
         }
         missing
+    }
+
+    /// The devices that no transport can use, each with its name and the reason.
+    pub fn unusable_devices(&self) -> Vec<(String, Error)> {
+        // Discovery fills the list.
+        self.domains();
+        crate::sync::lock(&self.0.services.unusable_devices).clone()
     }
 
     /// The resource with this transport and device, or with no device the transport's first, and
@@ -215,7 +227,12 @@ impl Context {
         domain: impl FnOnce(&Services) -> Arc<dyn crate::transport::Domain>,
     ) -> Result<Self> {
         let async_context = AsyncContext::new(AsyncMode::Poll)?;
-        let services = Services { config, async_context, regions: Arc::default() };
+        let services = Services {
+            config,
+            async_context,
+            regions: Arc::default(),
+            unusable_devices: Default::default(),
+        };
         let domain = MemoryDomain(domain(&services));
         let found = |has_it: bool| Ok(Vec::from_iter(has_it.then(|| domain.clone()))).into();
         let domains =

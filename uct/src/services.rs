@@ -1,8 +1,8 @@
 //! What a context lends to its transports.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use rucx_ucs::{AsyncContext, Config};
+use rucx_ucs::{AsyncContext, Config, Error};
 
 use crate::memory::Registry;
 
@@ -11,4 +11,6 @@ pub(crate) struct Services {
     pub(crate) config: Config,
     pub(crate) async_context: AsyncContext,
     pub(crate) regions: Arc<Registry>,
+    /// The devices that discovery has passed over, each with the reason.
+    pub(crate) unusable_devices: Arc<Mutex<Vec<(String, Error)>>>,
 }

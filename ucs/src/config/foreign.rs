@@ -4,10 +4,20 @@
 use super::{Setting, clean};
 
 /// rucx's own settings that decide where traffic goes.
-const HONOURED: [&str; 5] = ["TLS", "NET_DEVICES", "TCP_PORT_RANGE", "TCP_AF_PRIO", "IB_GID_INDEX"];
+const HONOURED: [&str; 8] = [
+    "TLS",
+    "NET_DEVICES",
+    "TCP_PORT_RANGE",
+    "TCP_AF_PRIO",
+    "IB_GID_INDEX",
+    "IB_PKEY",
+    "IB_SL",
+    "IB_TRAFFIC_CLASS",
+];
 
 /// The end of each name, which follows a transport's prefix such as `IB_` or `RC_VERBS_`, and the
-/// values that ask for nothing or for what rucx does anyway.
+/// values that ask for nothing or for what rucx does anyway. rucx has the first three only
+/// with `IB_`, for all transports at once.
 const LACKING: [(&str, &[&str]); 17] = [
     ("SL", &["auto", "0"]),
     ("TRAFFIC_CLASS", &["auto"]),

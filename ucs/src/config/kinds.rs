@@ -138,6 +138,27 @@ fn flag(text: &str) -> Result<bool, Problem> {
     }
 }
 
+/// Whether to try something whose failure is no error.
+pub(super) struct Attempt;
+copied_kind!(Attempt => bool, "`try` (also `yes`) or `no`", attempt);
+
+fn attempt(text: &str) -> Result<bool, Problem> {
+    if text.eq_ignore_ascii_case("try") { Ok(true) } else { flag(text) }
+}
+
+/// An InfiniBand partition key, less the bit that marks a full member.
+pub(super) struct Partition;
+copied_kind!(Partition => u16, "a key from `0x1` to `0x7fff`; a 16th bit is ignored", partition);
+
+fn partition(text: &str) -> Result<u16, Problem> {
+    let text = text.to_ascii_lowercase();
+    let key = text.strip_prefix("0x").and_then(|digits| u16::from_str_radix(digits, 16).ok());
+    match key.ok_or("it is not `0x` and up to four hexadecimal digits")? & 0x7fff {
+        0 => Err("no partition has the number 0".into()),
+        number => Ok(number),
+    }
+}
+
 /// How much to log, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]

@@ -8,8 +8,8 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::kinds::{
-    Auto, Count, Flag, Level, Optional, PortRange, RootAddress, Secret, Size, Text, Timeout,
-    TimeoutOrNever,
+    Attempt, Auto, Count, Flag, Level, Optional, Partition, PortRange, RootAddress, Secret, Size,
+    Text, Timeout, TimeoutOrNever,
 };
 use super::selection::{DeviceList, TransportList};
 use super::{Admission, Config, Devices, Families, Kind, LogLevel, Setting, Threshold, Transports};
@@ -111,6 +111,21 @@ settings! {
 
     /// The GID index of RDMA ports. With `auto`, it is chosen for each peer, RoCE v2 first.
     "IB_GID_INDEX" [ucx] => ib_gid_index: Option<u32> as Auto<Count<u32, 0, 255>> = "auto";
+
+    /// The InfiniBand partition. With `auto`, it is the first of which the port is a full member,
+    /// or else its first.
+    "IB_PKEY" [ucx] => ib_partition: Option<u16> as Auto<Partition> = "auto";
+
+    /// The service level on InfiniBand, and the Ethernet priority on RoCE. `auto` is 0.
+    "IB_SL" [ucx] => ib_service_level: Option<u8> as Auto<Count<u8, 0, 15>> = "auto";
+
+    /// The traffic class of RDMA packets, whose top six bits are the DSCP. With `auto`, RoCE v2
+    /// takes the port's global class or else 106, and other fabrics take 0.
+    "IB_TRAFFIC_CLASS" [ucx] => ib_traffic_class: Option<u8> as Auto<Count<u8, 0, 255>> = "auto";
+
+    /// Whether to call `ibv_fork_init` where the kernel needs it, as those before Linux 5.12 do.
+    /// A forked child then lacks the pages of registered memory.
+    "IB_FORK_INIT" [ucx] => ib_fork_init: bool as Attempt = "try";
 
     /// Whether to use an RDMA adapter's atomic operations where it has them.
     "IB_ATOMICS" => ib_atomics: bool as Flag = "yes";

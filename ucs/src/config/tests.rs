@@ -53,7 +53,7 @@ fn sizes_times_and_flags_work_however_they_are_typed() {
 }
 
 /// For each setting that is parsed, a value that is not its default.
-const SAMPLES: [(&str, &str); 15] = [
+const SAMPLES: [(&str, &str); 19] = [
     ("TCP_PORT_RANGE", "40000-40100"),
     ("TCP_AF_PRIO", "inet6,inet"),
     ("TLS", "shm,tcp"),
@@ -64,6 +64,10 @@ const SAMPLES: [(&str, &str); 15] = [
     ("RNDV_THRESH", "intra:8k,inter:inf"),
     ("UNEXPECTED_LIMIT", "8kib"),
     ("IB_GID_INDEX", "3"),
+    ("IB_PKEY", "0x8a01"),
+    ("IB_SL", "3"),
+    ("IB_TRAFFIC_CLASS", "98"),
+    ("IB_FORK_INIT", "n"),
     ("IB_ATOMICS", "off"),
     ("IDLE_YIELD", "n"),
     ("ROOT", "[fd00::a]:7000"),
@@ -186,8 +190,9 @@ fn ports_and_timeouts_take_their_special_values() {
 #[test]
 fn only_a_setting_of_ucx_that_would_move_traffic_gets_a_warning() {
     let warnings = |variable, value| environment(&[(variable, value)]).unwrap().warnings().len();
-    assert_eq!(warnings("UCX_IB_SL", "3") + warnings("UCX_RC_VERBS_PKEY", "0x8001"), 2);
-    assert_eq!(warnings("UCX_IB_SL", "AUTO") + warnings("UCX_MAX_RNDV_RAILS", "4"), 0);
+    assert_eq!(warnings("UCX_DC_MLX5_SL", "3") + warnings("UCX_RC_VERBS_PKEY", "0x8001"), 2);
+    assert_eq!(warnings("UCX_IB_SL", "3") + warnings("UCX_DC_MLX5_SL", "AUTO"), 0);
+    assert_eq!(warnings("UCX_MAX_RNDV_RAILS", "4"), 0);
 }
 
 #[test]
@@ -207,6 +212,9 @@ fn a_bad_value_is_refused_by_the_name_of_its_variable() {
         ("RUCX_UNEXPECTED_LIMIT", "99999999999T"),
         ("RUCX_CONNECT_TIMEOUT", "0"),
         ("RUCX_IB_GID_INDEX", "256"),
+        ("UCX_IB_PKEY", "12"),
+        ("UCX_IB_PKEY", "0x8000"),
+        ("UCX_IB_SL", "16"),
         ("RUCX_IB_ATOMICS", "maybe"),
         ("RUCX_ROOT", "node1:99999"),
         ("RUCX_ROOT", "[node1]:1"),
@@ -277,10 +285,10 @@ fn a_program_for_ucx_is_warned_of_what_it_would_be_in_the_environment() {
     let mut config = Config::default();
     config.set_as_ucx("MAX_RNDV_RAILS", "1").unwrap();
     assert!(config.warnings().is_empty());
-    config.set_as_ucx("IB_SL", "3").unwrap();
+    config.set_as_ucx("DC_MLX5_SL", "3").unwrap();
     config.set_as_ucx("TLS", "no_such_transport").unwrap();
     let [service_level, transports] = config.warnings() else { panic!("{:?}", config.warnings()) };
-    assert!(service_level.contains("UCX_IB_SL") && transports.contains("no_such_transport"));
+    assert!(service_level.contains("UCX_DC_MLX5_SL") && transports.contains("no_such_transport"));
     assert_eq!(
         config.set_as_ucx("RNDV_THRESH", "plenty").unwrap_err().status(),
         Status::InvalidParam

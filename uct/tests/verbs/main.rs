@@ -8,6 +8,7 @@ mod memory;
 mod queues;
 mod settings;
 mod side;
+mod vendors;
 
 #[global_allocator]
 static ALLOCATOR: rucx_testkit::CountingAllocator = rucx_testkit::CountingAllocator;

@@ -13,6 +13,10 @@ impl Piece {
     pub(crate) fn new(start: *const u8, len: u32, local_key: u32) -> Self {
         Self(sys::ibv_sge { addr: start.expose_provenance() as u64, length: len, lkey: local_key })
     }
+
+    pub(crate) fn first_byte(self) -> Self {
+        Self(sys::ibv_sge { length: 1, ..self.0 })
+    }
 }
 
 /// A place in a peer's registered memory.

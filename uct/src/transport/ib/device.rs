@@ -11,13 +11,20 @@ use std::{fmt, io};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rucx_sys as sys;
 use rucx_ucs::fork::Origin;
-use rucx_ucs::{Error, Result, Status};
+use rucx_ucs::{Config, Error, Result, Status};
 
 use super::error::{check, created};
+use super::fork;
+
+const AMAZON: u32 = 0x1d0f;
+
+/// A device's name, and the device or why it cannot be used.
+type Found = (String, Result<Arc<Device>>);
 
 /// An open device and the one protection domain that rucx uses on it.
 pub(crate) struct Device {
     name: String,
+    is_efa: bool,
     limits: sys::ibv_device_attr,
     domain: NonNull<sys::ibv_pd>,
     context: OpenContext,
@@ -68,7 +75,7 @@ pub(super) enum Subject {
 
 impl Device {
     /// Opens every device. The error says why there is no device at all.
-    pub(crate) fn open_all() -> Result<Vec<Result<Arc<Self>>>> {
+    pub(crate) fn open_all(config: &Config) -> Result<Vec<Found>> {
         sys::load().map_err(|error| Error::new(Status::NoDevice, error.to_string()))?;
         let mut count = 0;
         // SAFETY: the library is loaded.
@@ -83,12 +90,16 @@ impl Device {
             };
             return Err(Error::new(Status::NoDevice, cause));
         }
+        if count > 0 && config.ib_fork_init() {
+            fork::prepare();
+        }
         // SAFETY: the list has `count` devices. Those that we open outlive it.
         let devices = unsafe {
             let devices = std::slice::from_raw_parts(list, count as usize).iter();
             let opened = devices
                 .map(|&device| {
-                    Self::open(device, text(sys::ibv_get_device_name(device))).map(Arc::new)
+                    let name = text(sys::ibv_get_device_name(device));
+                    (name.clone(), Self::open(device, name).map(Arc::new))
                 })
                 .collect();
             sys::ibv_free_device_list(list);
@@ -107,19 +118,32 @@ impl Device {
     unsafe fn open(device: *mut sys::ibv_device, name: String) -> Result<Self> {
         // SAFETY: the caller vouches for `device`, and `context` is checked before it is used.
         unsafe {
-            if (*device).transport_type != sys::IBV_TRANSPORT_IB {
-                let cause = format!("{name} is neither InfiniBand nor RoCE");
-                return Err(Error::new(Status::Unsupported, cause));
-            }
+            let unsupported = |what| {
+                let cause = format!("{name} is {what}; tcp can use its network interface");
+                Error::new(Status::Unsupported, cause)
+            };
+            let unknown = "neither InfiniBand, RoCE nor EFA";
+            let is_efa = match (*device).transport_type {
+                sys::IBV_TRANSPORT_IB => false,
+                // Older releases of rdma-core call EFA's transport unknown.
+                sys::IBV_TRANSPORT_UNSPECIFIED | sys::IBV_TRANSPORT_UNKNOWN => true,
+                sys::IBV_TRANSPORT_IWARP => {
+                    return Err(unsupported("an iWARP adapter, which connects only by librdmacm"));
+                }
+                _ => return Err(unsupported(unknown)),
+            };
             let opened = sys::ibv_open_device(device);
             let raw = created(opened, format_args!("open {name}"))?;
             let context = OpenContext { raw, origin: Origin::here() };
             set_non_blocking(BorrowedFd::borrow_raw((*opened).async_fd))?;
             let mut limits = sys::ibv_device_attr::default();
             check(sys::ibv_query_device(opened, &mut limits), format_args!("query {name}"))?;
+            if is_efa && limits.vendor_id != AMAZON {
+                return Err(unsupported(unknown));
+            }
             let domain = sys::ibv_alloc_pd(opened);
             let domain = created(domain, format_args!("make a protection domain on {name}"))?;
-            Ok(Self { name, limits, domain, context })
+            Ok(Self { name, is_efa, limits, domain, context })
         }
     }
 
@@ -130,6 +154,13 @@ impl Device {
 
     pub(crate) fn limits(&self) -> &sys::ibv_device_attr {
         &self.limits
+    }
+
+    /// Amazon's adapter has datagram queue pairs but no reliable ones. It signals every send, ends
+    /// sends in any order, and keeps a queue pair running when one fails.
+    #[inline]
+    pub(crate) fn is_efa(&self) -> bool {
+        self.is_efa
     }
 
     pub(crate) fn atomics(&self) -> Atomics {

@@ -9,12 +9,13 @@ use super::device::{Atomics, Device};
 use super::error::locked_memory_limit;
 use super::events::{Inbox, Monitor};
 use super::memory::{MemoryRegion, Permissions};
-use super::port::Port;
+use super::port::{Port, PortSettings};
 use super::probe::PathCache;
 use super::queues::Queues;
 use crate::link::Medium;
 use crate::memory::Pin;
 use crate::services::Services;
+use crate::sync::lock;
 use crate::transport::{Domain, Opened, Setup};
 use crate::{
     Access, DmaBuf, DomainAttributes, DomainFlags, InterfaceAttributes, Region, RemoteKey,
@@ -46,7 +47,7 @@ pub(crate) fn discover(
     transports: &'static [Opener],
 ) -> Result<Vec<Arc<dyn Domain>>> {
     let (mut domains, mut problems, mut usable) = (Vec::new(), Vec::new(), false);
-    for device in Device::open_all()? {
+    for (name, device) in Device::open_all(&services.config)? {
         match device.and_then(|device| IbDomain::new(device, services, transports)) {
             Ok(domain) => {
                 for port in domain.ports() {
@@ -54,7 +55,10 @@ pub(crate) fn discover(
                 }
                 domains.push(Arc::new(domain) as Arc<dyn Domain>);
             }
-            Err(error) => problems.push(error.to_string()),
+            Err(error) => {
+                problems.push(error.to_string());
+                lock(&services.unusable_devices).push((name, error));
+            }
         }
     }
     problems.iter().for_each(|problem| rucx_ucs::log!(info, "{problem}"));
@@ -83,14 +87,15 @@ impl IbDomain {
     }
 
     fn ports(&self) -> impl Iterator<Item = Result<Port>> {
-        (1..=self.device.limits().phys_port_cnt).map(|port| Port::query(&self.device, port, None))
+        (1..=self.device.limits().phys_port_cnt)
+            .map(|port| Port::query(&self.device, port, PortSettings::default()))
     }
 
     /// The port and the transport that an interface is to be opened on.
     fn find(&self, setup: &Setup<'_>) -> Result<(Port, Opener)> {
         let number = setup.resource.device.rsplit(':').next().and_then(|port| port.parse().ok());
-        let gid_index = setup.services.config.ib_gid_index();
-        let port = Port::query(&self.device, number.ok_or(Status::NoDevice)?, gid_index)?;
+        let settings = PortSettings::from(&setup.services.config);
+        let port = Port::query(&self.device, number.ok_or(Status::NoDevice)?, settings)?;
         let wanted = self.transports.iter().find(|(name, ..)| *name == setup.resource.transport);
         Ok((port, *wanted.ok_or(Status::NoDevice)?))
     }
@@ -159,6 +164,7 @@ impl Domain for IbDomain {
         let on = |port: Port| {
             self.transports
                 .iter()
+                .filter(|opener| opener.0 == "ud" || !self.device.is_efa())
                 .map(move |(transport, ..)| Resource { transport, device: port.name.clone() })
         };
         self.ports().flatten().flat_map(on).collect()
@@ -168,9 +174,10 @@ impl Domain for IbDomain {
         if region.span().pin(self.id).is_some() {
             return Ok(None);
         }
-        // Verbs refuse an empty range, and an empty access needs no key.
-        let registration =
-            (!region.is_empty()).then(|| self.register(region, dma_buf)).transpose()?;
+        // Verbs refuse an empty range, and an empty access needs no key. Nor do EFA's datagrams.
+        let registration = (!region.is_empty() && !self.device.is_efa())
+            .then(|| self.register(region, dma_buf))
+            .transpose()?;
         let keys = registration.as_ref().map(|region| (region.local_key(), region.remote_key()));
         let (local_key, remote_key) = keys.unwrap_or_default();
         Ok(Some(Pin {

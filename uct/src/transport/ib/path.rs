@@ -11,15 +11,44 @@ use rucx_ucs::wire::Reader;
 use rucx_ucs::{Error, Result, Status};
 
 const MARK: u8 = b'P';
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// An address carries only the most promising GIDs.
 const MAX_GIDS: usize = 8;
 const HOP_LIMIT: u8 = 64;
+/// The bit of a partition key that marks a full member.
+pub(super) const FULL_MEMBER: u16 = 0x8000;
+/// DSCP 26, which RoCE fabrics usually keep lossless, and the mark of a sender that heeds ECN.
+const ROCE_V2_TRAFFIC_CLASS: u8 = 106;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fabric {
     InfiniBand { lid: u16, needs_grh: bool },
     Ethernet,
+    Efa,
+}
+
+/// How a port sends. Of all this, a peer learns only the partition key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Service {
+    pub(super) partition_key: u16,
+    /// Where that key is in the port's table.
+    pub(super) partition_index: u16,
+    pub(super) level: u8,
+    /// `None` leaves it to the kind of GID.
+    pub(super) traffic_class: Option<u8>,
+}
+
+impl Default for Service {
+    fn default() -> Self {
+        Self { partition_key: 0xffff, partition_index: 0, level: 0, traffic_class: None }
+    }
+}
+
+/// The port and the partition that a queue pair is bound to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LocalPort {
+    pub(super) number: u8,
+    pub(super) partition_index: u16,
 }
 
 /// From the least wanted to the most.
@@ -70,16 +99,17 @@ pub(crate) struct PortAddress {
     fabric: Fabric,
     mtu_code: u8,
     gids: Vec<Gid>,
+    pub(super) service: Service,
 }
 
 impl PortAddress {
     pub(super) fn new(fabric: Fabric, mtu_code: u8, mut gids: Vec<Gid>) -> Self {
         match fabric {
             Fabric::Ethernet => gids.sort_by_key(|gid| Reverse(gid.merit())),
-            Fabric::InfiniBand { .. } => gids.truncate(1),
+            Fabric::InfiniBand { .. } | Fabric::Efa => gids.truncate(1),
         }
         gids.truncate(MAX_GIDS);
-        Self { fabric, mtu_code, gids }
+        Self { fabric, mtu_code, gids, service: Service::default() }
     }
 
     /// The port's largest packet payload.
@@ -98,10 +128,12 @@ impl PortAddress {
     pub(crate) fn write(&self, out: &mut Vec<u8>) {
         let (fabric, lid) = match self.fabric {
             Fabric::Ethernet => (0, 0),
+            Fabric::Efa => (3, 0),
             Fabric::InfiniBand { lid, needs_grh } => (1 + u8::from(needs_grh), lid),
         };
         out.extend([MARK, VERSION, fabric]);
         out.extend(lid.to_le_bytes());
+        out.extend(self.service.partition_key.to_le_bytes());
         out.extend([self.mtu_code, self.gids.len() as u8]);
         for gid in &self.gids {
             out.extend([gid.index, gid.kind as u8]);
@@ -113,9 +145,11 @@ impl PortAddress {
         reader.expect_format(MARK, VERSION)?;
         let fabric = match (reader.u8()?, reader.u16()?) {
             (0, _) => Fabric::Ethernet,
+            (3, _) => Fabric::Efa,
             (code @ (1 | 2), lid) => Fabric::InfiniBand { lid, needs_grh: code == 2 },
             _ => return Err(reader.malformed("names an unknown fabric")),
         };
+        let service = Service { partition_key: reader.u16()?, ..Service::default() };
         let [mtu_code, count] = reader.array()?;
         if !(sys::IBV_MTU_256..=sys::IBV_MTU_4096).contains(&mtu_code.into()) {
             return Err(reader.malformed("has an impossible MTU"));
@@ -130,7 +164,7 @@ impl PortAddress {
             let kind = kind.ok_or_else(|| reader.malformed("has a GID of an unknown kind"))?;
             Ok(Gid { index, kind, address: reader.array()?.into() })
         });
-        Ok(Self { fabric, mtu_code, gids: gids.collect::<Result<_>>()? })
+        Ok(Self { fabric, mtu_code, gids: gids.collect::<Result<_>>()?, service })
     }
 
     /// The way from this port, which has the number `port`, to `peer`; or why there is none.
@@ -168,10 +202,40 @@ impl PortAddress {
                 })?;
                 (0, pair, true)
             }
-            _ => return Err(unreachable("one port is InfiniBand and the other RoCE".into())),
+            (Fabric::Efa, Fabric::Efa) => (0, (self.gids[0], peer.gids[0]), true),
+            (here, there) => {
+                return Err(unreachable(format!(
+                    "this port is on {here} and the peer's on {there}"
+                )));
+            }
         };
+        self.check_partition(peer).map_err(unreachable)?;
+        let Service { partition_index, level, traffic_class, .. } = self.service;
+        let usual_class = if source.kind == GidKind::RoceV2 { ROCE_V2_TRAFFIC_CLASS } else { 0 };
         let gids = global.then_some((source.index, destination.address));
-        Ok(Path { port, lid, gids, mtu_code: self.mtu_code.min(peer.mtu_code) })
+        Ok(Path {
+            port: LocalPort { number: port, partition_index },
+            lid,
+            gids,
+            mtu_code: self.mtu_code.min(peer.mtu_code),
+            service_level: level,
+            traffic_class: traffic_class.unwrap_or(usual_class),
+        })
+    }
+
+    fn check_partition(&self, peer: &Self) -> Result<(), String> {
+        let (here, there) = (self.service.partition_key, peer.service.partition_key);
+        let problem = if here | FULL_MEMBER != there | FULL_MEMBER {
+            "name different partitions"
+        } else if (here | there) & FULL_MEMBER == 0 {
+            "are both those of limited members"
+        } else {
+            return Ok(());
+        };
+        Err(format!(
+            "this port's partition key ({here:#06x}) and the peer's ({there:#06x}) {problem}; \
+             check IB_PKEY on both sides"
+        ))
     }
 
     fn best_pair(&self, peer: &Self) -> Option<(Gid, Gid)> {
@@ -179,6 +243,16 @@ impl PortAddress {
         pairs.filter(|(own, its)| own.merit() == its.merit()).max_by_key(|(own, its)| {
             let same_on_both_sides = (own.address.min(its.address), own.address.max(its.address));
             (own.merit(), own.common_prefix_bits(its), Reverse(same_on_both_sides))
+        })
+    }
+}
+
+impl fmt::Display for Fabric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::InfiniBand { .. } => "InfiniBand",
+            Self::Ethernet => "RoCE",
+            Self::Efa => "EFA",
         })
     }
 }
@@ -193,11 +267,13 @@ impl fmt::Display for PortAddress {
 /// The way from a local port to a peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Path {
-    port: u8,
+    pub(super) port: LocalPort,
     lid: u16,
     /// The index of the local GID and the peer's GID, where packets need a routing header.
     gids: Option<(u8, Ipv6Addr)>,
     mtu_code: u8,
+    service_level: u8,
+    traffic_class: u8,
 }
 
 impl Path {
@@ -211,13 +287,18 @@ impl Path {
     }
 
     pub(super) fn attributes(&self) -> sys::ibv_ah_attr {
-        let mut attributes =
-            sys::ibv_ah_attr { dlid: self.lid, port_num: self.port, ..Default::default() };
+        let mut attributes = sys::ibv_ah_attr {
+            dlid: self.lid,
+            port_num: self.port.number,
+            sl: self.service_level,
+            ..Default::default()
+        };
         if let Some((source_index, destination)) = self.gids {
             attributes.is_global = 1;
             attributes.grh.dgid.raw = destination.octets();
             attributes.grh.sgid_index = source_index;
             attributes.grh.hop_limit = HOP_LIMIT;
+            attributes.grh.traffic_class = self.traffic_class;
         }
         attributes
     }
@@ -314,6 +395,35 @@ mod tests {
                 assert!(error.status() == Status::Unreachable && error.cause().contains("prefix"));
             }
         }
+    }
+
+    #[test]
+    fn only_roce_v2_has_a_traffic_class_unless_one_is_set() {
+        let marks = |port: &PortAddress| {
+            let attributes = port.path_to(1, port).unwrap().attributes();
+            (attributes.sl, attributes.grh.traffic_class)
+        };
+        for (mut port, class) in [
+            (roce(&[(RoceV2, "fe80::1")]), 106),
+            (roce(&[(RoceV1, "fe80::1")]), 0),
+            (infiniband(1, true, "fe80::1"), 0),
+        ] {
+            assert_eq!(marks(&port), (0, class));
+            port.service = Service { level: 3, traffic_class: Some(98), ..port.service };
+            assert_eq!(marks(&port), (3, 98));
+        }
+    }
+
+    #[test]
+    fn ports_must_share_a_partition_and_one_must_be_a_full_member() {
+        let member = |partition_key| PortAddress {
+            service: Service { partition_key, ..Service::default() },
+            ..infiniband(1, false, "fe80::1")
+        };
+        let way = |here, there| member(here).path_to(1, &member(there));
+        assert!(way(0x8001, 0x0001).is_ok() && way(0x0001, 0x8001).is_ok());
+        assert!(way(0x8001, 0x8002).unwrap_err().cause().contains("different partitions"));
+        assert!(way(0x7fff, 0x7fff).unwrap_err().cause().contains("limited members"));
     }
 
     #[test]

@@ -45,11 +45,10 @@ impl PathCache {
         })
     }
 
-    /// A test of `path` from `port`, unless the path is proven and the peer has not asked for one.
+    /// A test of `path`, unless the path is proven and the peer has not asked for one.
     pub(crate) fn probe(
         self: &Arc<Self>,
         device: &Arc<Device>,
-        port: u8,
         path: &Path,
         is_asked: bool,
     ) -> Result<Option<Box<dyn probe::Probe>>> {
@@ -59,12 +58,12 @@ impl PathCache {
         let shape = |buffer_bytes, count| PoolShape { buffer_bytes, step: count, limit: count };
         // The sends are never polled: the queues have room for all that there can be.
         let depth = probe::ROUNDS;
-        let (queues, _, receiver) =
-            Queues::open(device, depth, shape(GRH_BYTES + path.mtu(), RECEIVE_BUFFERS), &[])?;
+        let (queues, _, mut receiver) =
+            Queues::datagram(device, depth, shape(GRH_BYTES + path.mtu(), RECEIVE_BUFFERS), &[])?;
         let limits = SendLimits { depth, pieces: 1, inline_bytes: 0 };
         let mut buffers = BufferPool::new(device, shape(path.mtu(), 1))?;
         Ok(Some(Box::new(Probe {
-            queue_pair: QueuePair::datagram(&queues, port, limits)?,
+            queue_pair: QueuePair::datagram(&queues, &mut receiver, path.port, limits)?,
             destination: AddressHandle::new(device, path)?,
             receiver,
             slot: buffers.take().ok_or(Status::NoMemory)?,

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use rucx_sys as sys;
@@ -14,14 +15,18 @@ use super::completion::ENTRY_BYTES;
 use super::device::Atomics;
 use super::error::{check, pinned};
 use super::memory::Permissions;
-use super::path::Path;
+use super::path::{LocalPort, Path};
 use super::queues::Queues;
+use super::receive::Receiver;
+use super::receive_queue::{OwnQueue, ReceiveQueue, Ring};
 
 /// 7 would mean "for ever" to Soft-RoCE, and a dead peer would go unnoticed.
 pub(crate) const RETRIES: u8 = 6;
 /// A receiver that has no buffer is alive, so its senders try for ever, every 0.64 ms.
 const NOT_READY_RETRIES: u8 = 7;
 const NOT_READY_DELAY: u8 = 12;
+/// The inline sizes to fall back to. Broadcom and Intel take 96 bytes, and EFA takes 32.
+const INLINE_FALLBACKS: [usize; 4] = [96, 64, 32, 0];
 
 /// What a send queue holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +57,7 @@ pub(crate) struct QueuePair {
     number: u32,
     limits: SendLimits,
     queues: Queues,
+    ring: Option<Arc<Ring>>,
 }
 
 // SAFETY: libibverbs lets any thread use a queue pair.
@@ -59,7 +65,7 @@ unsafe impl Send for QueuePair {}
 
 impl QueuePair {
     /// A reliable queue pair that waits for [`connect`](Self::connect).
-    pub(crate) fn reliable(queues: &Queues, port: u8, wanted: SendLimits) -> Result<Self> {
+    pub(crate) fn reliable(queues: &Queues, port: LocalPort, wanted: SendLimits) -> Result<Self> {
         let mut pair = Self::create(queues, sys::IBV_QPT_RC, wanted)?;
         let mut permissions = Permissions::REMOTE_READ | Permissions::REMOTE_WRITE;
         if queues.device.atomics() != Atomics::None {
@@ -68,31 +74,42 @@ impl QueuePair {
         let qp_access_flags = permissions.bits();
         pair.enter(
             sys::IBV_QPS_INIT,
-            sys::ibv_qp_attr { port_num: port, qp_access_flags, ..Default::default() },
+            sys::ibv_qp_attr { qp_access_flags, ..bound_to(port) },
             sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS,
         )?;
+        pair.ring.iter().try_for_each(|ring| ring.fill())?;
         Ok(pair)
     }
 
     /// A datagram queue pair that is ready to send and receive.
-    pub(crate) fn datagram(queues: &Queues, port: u8, wanted: SendLimits) -> Result<Self> {
+    pub(crate) fn datagram(
+        queues: &Queues,
+        receiver: &mut Receiver,
+        port: LocalPort,
+        wanted: SendLimits,
+    ) -> Result<Self> {
         let mut pair = Self::create(queues, sys::IBV_QPT_UD, wanted)?;
-        pair.start_datagram(port).map(|()| pair)
+        pair.start_datagram(receiver, port).map(|()| pair)
     }
 
     /// Makes a datagram queue pair that has failed ready again. It keeps its number, and its
     /// outstanding requests end without a completion.
-    pub(crate) fn restart_datagram(&mut self, port: u8) -> Result<()> {
+    pub(crate) fn restart_datagram(
+        &mut self,
+        receiver: &mut Receiver,
+        port: LocalPort,
+    ) -> Result<()> {
         self.enter(sys::IBV_QPS_RESET, Default::default(), 0)?;
-        self.start_datagram(port)
+        self.start_datagram(receiver, port)
     }
 
-    fn start_datagram(&mut self, port: u8) -> Result<()> {
+    fn start_datagram(&mut self, receiver: &mut Receiver, port: LocalPort) -> Result<()> {
         self.enter(
             sys::IBV_QPS_INIT,
-            sys::ibv_qp_attr { port_num: port, qkey: QUEUE_KEY, ..Default::default() },
+            sys::ibv_qp_attr { qkey: QUEUE_KEY, ..bound_to(port) },
             sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_QKEY,
         )?;
+        receiver.refill()?;
         self.enter(sys::IBV_QPS_RTR, Default::default(), 0)?;
         self.enter(sys::IBV_QPS_RTS, Default::default(), sys::IBV_QP_SQ_PSN)
     }
@@ -104,23 +121,40 @@ impl QueuePair {
             pieces: wanted.pieces.min(device.max_sge as usize),
             inline_bytes: wanted.inline_bytes,
         };
+        let (mut srq, mut ring) = (ptr::null_mut(), None);
+        let receives = match &queues.receive_queue {
+            ReceiveQueue::Shared(queue) => {
+                srq = queue.raw();
+                0
+            }
+            ReceiveQueue::Single(_, depth) => *depth,
+            ReceiveQueue::Rings(rings) => ring.insert(rings.add()?).depth(),
+        };
         loop {
             let mut request = sys::ibv_qp_init_attr {
                 send_cq: queues.sends.raw(),
                 recv_cq: queues.receives.raw(),
-                srq: queues.shared.raw(),
+                srq,
+                sq_sig_all: queues.device.is_efa().into(),
                 qp_type: kind,
                 ..Default::default()
             };
             request.cap.max_send_wr = limits.depth as u32;
             request.cap.max_send_sge = limits.pieces as u32;
             request.cap.max_inline_data = limits.inline_bytes as u32;
+            request.cap.max_recv_wr = receives as u32;
+            request.cap.max_recv_sge = (receives > 0).into();
+            // Broadcom's provider refuses what is beyond its limits without setting `errno`.
+            Errno::EINVAL.set();
             // SAFETY: the domain and the queues are live.
             let raw =
                 unsafe { sys::ibv_create_qp(queues.device.protection_domain(), &mut request) };
             // No verb tells a device's inline limit. One that is asked for more refuses.
-            if raw.is_null() && Errno::last() == Errno::EINVAL && limits.inline_bytes > 0 {
-                limits.inline_bytes /= 2;
+            if raw.is_null()
+                && let Some(fewer) =
+                    INLINE_FALLBACKS.into_iter().find(|&it| it < limits.inline_bytes)
+            {
+                limits.inline_bytes = fewer;
                 continue;
             }
             let ring_bytes = limits.depth * (ENTRY_BYTES + limits.inline_bytes).next_power_of_two();
@@ -128,7 +162,17 @@ impl QueuePair {
             limits.inline_bytes = limits.inline_bytes.min(request.cap.max_inline_data as usize);
             // SAFETY: the queue pair was just made.
             let number = unsafe { raw.as_ref() }.qp_num;
-            return Ok(Self { raw, number, limits, queues: queues.clone() });
+            let pair = Self { raw, number, limits, queues: queues.clone(), ring };
+            // SAFETY: dropping the pair detaches the queue.
+            pair.own_queue().inspect(|queue| unsafe { queue.attach(raw) });
+            return Ok(pair);
+        }
+    }
+
+    fn own_queue(&self) -> Option<&OwnQueue> {
+        match &self.queues.receive_queue {
+            ReceiveQueue::Single(queue, _) => Some(queue),
+            _ => self.ring.as_ref().map(|ring| &ring.queue),
         }
     }
 
@@ -214,8 +258,13 @@ impl QueuePair {
     }
 }
 
+fn bound_to(LocalPort { number, partition_index }: LocalPort) -> sys::ibv_qp_attr {
+    sys::ibv_qp_attr { port_num: number, pkey_index: partition_index, ..Default::default() }
+}
+
 impl Drop for QueuePair {
     fn drop(&mut self) {
+        self.own_queue().inspect(|queue| queue.detach());
         // SAFETY: `self` owns the queue pair.
         self.queues
             .device

@@ -6,8 +6,12 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::completion::{Channel, CompletionQueue, Completions};
 use super::device::Device;
-use super::pool::{BufferPool, PoolShape};
-use super::receive::{Receiver, SharedReceiveQueue};
+use super::pool::PoolShape;
+use super::receive::Receiver;
+use super::receive_queue::{ReceiveQueue, Rings, SharedQueue};
+
+/// The entries of the completion queue of receives, where each queue pair has its own buffers.
+const RING_ENTRIES: usize = (16 << 10) - 1;
 
 /// What a queue pair is attached to. The async thread may hold it to make queue pairs.
 #[derive(Clone, Debug)]
@@ -15,29 +19,59 @@ pub(crate) struct Queues {
     pub(super) device: Arc<Device>,
     pub(super) sends: Arc<CompletionQueue>,
     pub(super) receives: Arc<CompletionQueue>,
-    pub(super) shared: Arc<SharedReceiveQueue>,
+    pub(super) receive_queue: ReceiveQueue,
     channel: Arc<Channel>,
     send_entries: usize,
 }
 
 impl Queues {
-    /// Makes the queues, no larger than the device allows, and the worker's ends of them: the
-    /// completions of sends, and the receiver with its first buffers posted. Interrupts go to
-    /// the vector of the first of `cpus`.
-    pub(crate) fn open(
+    /// Makes the queues for reliable queue pairs, no larger than the device allows, and the
+    /// worker's ends of them: the completions of sends, and the receiver. Without a shared receive
+    /// queue, each queue pair gets one step of `buffers`. Interrupts go to the vector of the first
+    /// of `cpus`.
+    pub(crate) fn reliable(
         device: &Arc<Device>,
         send_entries: usize,
         mut buffers: PoolShape,
         cpus: &[usize],
     ) -> Result<(Self, Completions, Receiver)> {
         let limits = device.limits();
-        buffers.limit = buffers.limit.min(limits.max_srq_wr.min(limits.max_cqe) as usize);
-        if limits.max_srq == 0 || buffers.limit < buffers.step {
-            let cause = format!("{} has no shared receive queues", device.name());
+        let queue = if limits.max_srq > 0 && limits.max_srq_wr as usize >= buffers.step {
+            buffers.limit = buffers.limit.min(limits.max_srq_wr.min(limits.max_cqe) as usize);
+            ReceiveQueue::Shared(Arc::new(SharedQueue::new(device, buffers.limit)?))
+        } else {
+            buffers.limit = RING_ENTRIES.min(limits.max_cqe as usize);
+            ReceiveQueue::Rings(Arc::new(Rings::new(device, buffers, buffers.limit)))
+        };
+        Self::open(device, send_entries, queue, buffers, cpus)
+    }
+
+    /// As [`reliable`](Self::reliable), for one datagram queue pair.
+    pub(crate) fn datagram(
+        device: &Arc<Device>,
+        send_entries: usize,
+        mut buffers: PoolShape,
+        cpus: &[usize],
+    ) -> Result<(Self, Completions, Receiver)> {
+        let limits = device.limits();
+        buffers.limit = buffers.limit.min(limits.max_qp_wr.min(limits.max_cqe) as usize);
+        let queue = ReceiveQueue::Single(Arc::default(), buffers.limit);
+        Self::open(device, send_entries, queue, buffers, cpus)
+    }
+
+    fn open(
+        device: &Arc<Device>,
+        send_entries: usize,
+        receive_queue: ReceiveQueue,
+        buffers: PoolShape,
+        cpus: &[usize],
+    ) -> Result<(Self, Completions, Receiver)> {
+        if buffers.limit < buffers.step {
+            let cause =
+                format!("the queues of {} hold under {} receives", device.name(), buffers.step);
             return Err(Error::new(Status::Unsupported, cause));
         }
-        let send_entries = send_entries.min(limits.max_cqe as usize);
-        let pool = BufferPool::new(device, buffers)?;
+        let send_entries = send_entries.min(device.limits().max_cqe as usize);
         let channel = Arc::new(Channel::new(device)?);
         let cpu = cpus.first().copied().unwrap_or(0);
         let queues = Self {
@@ -45,13 +79,13 @@ impl Queues {
             sends: Arc::new(CompletionQueue::new(&channel, send_entries, cpu)?),
             // With an entry for every buffer that there can ever be, it cannot overrun.
             receives: Arc::new(CompletionQueue::new(&channel, buffers.limit, cpu)?),
-            shared: Arc::new(SharedReceiveQueue::new(device, buffers.limit)?),
+            receive_queue,
             channel,
             send_entries,
         };
         let sent = Completions::new(&queues.sends);
         let arrivals = Completions::new(&queues.receives);
-        let receiver = Receiver::new(&queues.shared, arrivals, pool, buffers)?;
+        let receiver = Receiver::new(device, &queues.receive_queue, arrivals, buffers)?;
         Ok((queues, sent, receiver))
     }
 
@@ -72,6 +106,10 @@ impl Queues {
 
     /// The addresses by which the device's events name these queues.
     pub(super) fn addresses(&self) -> [usize; 3] {
-        [self.sends.raw().addr(), self.receives.raw().addr(), self.shared.raw().addr()]
+        let shared = match &self.receive_queue {
+            ReceiveQueue::Shared(queue) => queue.raw().addr(),
+            ReceiveQueue::Single(..) | ReceiveQueue::Rings(_) => 0,
+        };
+        [self.sends.raw().addr(), self.receives.raw().addr(), shared]
     }
 }

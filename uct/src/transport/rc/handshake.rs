@@ -18,7 +18,7 @@ use crate::link::{Negotiator, Opaque, Packet, Reaction};
 use crate::sync::lock;
 use crate::transport::ib::{
     Atomics, Chunk, Device, IbDomain, Pairing, Path, PathCache, Permissions, Port, PortAddress,
-    QueuePair, Queues, RETRIES, Remote, SendLimits,
+    PortSettings, QueuePair, Queues, RETRIES, Remote, SendLimits,
 };
 
 const MARK: u8 = b'R';
@@ -31,7 +31,7 @@ pub(super) struct Handshake {
     device: Arc<Device>,
     domain: u64,
     port: u8,
-    gid_index: Option<u32>,
+    settings: PortSettings,
     paths: Arc<PathCache>,
     queues: Queues,
     depth: usize,
@@ -82,7 +82,7 @@ impl Handshake {
             device: domain.device.clone(),
             domain: domain.id,
             port,
-            gid_index: config.ib_gid_index(),
+            settings: config.into(),
             paths: domain.paths.clone(),
             queues: queues.clone(),
             depth,
@@ -117,14 +117,14 @@ impl Handshake {
         let depth = chosen_depth.map_or(self.depth, |depth| depth as usize);
         self.check_depth(depth)?;
         // The port's state and addresses may have changed since the interface was opened.
-        let port = Port::query(&self.device, self.port, self.gid_index)
+        let port = Port::query(&self.device, self.port, self.settings)
             .map_err(|error| error.with_status(Status::Unreachable))?;
         let wanted = SendLimits {
             depth: depth + RESERVED_SLOTS,
             pieces: PIECES,
             inline_bytes: INLINE_BYTES,
         };
-        let queue_pair = QueuePair::reliable(&self.queues, self.port, wanted)?;
+        let queue_pair = QueuePair::reliable(&self.queues, port.local(), wanted)?;
         let limits = self.device.limits();
         let greeting = Greeting {
             port: port.address,
@@ -191,7 +191,7 @@ impl Negotiator for Handshake {
 
     fn probe(&self, session: &Opaque, is_asked: bool) -> Result<Option<Box<dyn Probe>>> {
         let Session { path, .. } = session.downcast_ref().expect("the handshake made a session");
-        path.map_or(Ok(None), |path| self.paths.probe(&self.device, self.port, &path, is_asked))
+        path.map_or(Ok(None), |path| self.paths.probe(&self.device, &path, is_asked))
     }
 
     fn control(&self, packet: Packet) -> Result<Reaction> {

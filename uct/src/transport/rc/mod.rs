@@ -1,4 +1,5 @@
-//! `rc`: a reliable queue pair for each connection, and one shared receive queue for them all.
+//! `rc`: a reliable queue pair for each connection, and one shared receive queue for them all
+//! where the adapter has those.
 //!
 //! The adapter carries out put, get and atomics with no help from the target. Messages and
 //! immediates take a receive buffer there, and so need a credit.
@@ -75,7 +76,8 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
     let (device, options, config) = (&domain.device, setup.options, &setup.services.config);
     let depth = options.queue_depth.map_or(DEFAULT_QUEUE_DEPTH, |depth| depth as usize);
     let entries = SEND_ENTRIES.max(depth.saturating_mul(2));
-    let (queues, sent, receiver) = Queues::open(device, entries, RECEIVE_BUFFERS, &options.cpus)?;
+    let (queues, sent, receiver) =
+        Queues::reliable(device, entries, RECEIVE_BUFFERS, &options.cpus)?;
     let pools = TxPools::new(device, queues.send_entries())?;
     let handshake = Arc::new(Handshake::new(domain, port.number, &queues, depth, config)?);
     let transport = Rc {

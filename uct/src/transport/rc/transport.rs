@@ -14,7 +14,8 @@ use crate::link::{Link, Opaque};
 use crate::transport::ib::{self, Piece, Work};
 use crate::transport::{Events, Pieces, Remote, Transport, unsupported};
 use crate::{
-    AtomicOp, Directions, EndpointId, Handoff, MemoryKind, Posted, RemoteKey, Span, SpanMut, Width,
+    Access, AtomicOp, Directions, EndpointId, Handoff, MemoryKind, Posted, RemoteKey, Span,
+    SpanMut, Width,
 };
 
 /// Up to this many peers, there is a receive buffer for every credit. Beyond, buffers follow the
@@ -125,6 +126,11 @@ fn target(connection: &Connection, remote: Remote<'_>) -> Result<ib::Remote> {
             "the key is another process's, or was taken before its region was attached to the peer's adapter",
         )),
     }
+}
+
+#[inline]
+fn is_readable_gpu_range(Remote { key, len, .. }: Remote<'_>) -> bool {
+    key.kind() != MemoryKind::Host && len > 0 && key.access().contains(Access::READ)
 }
 
 fn is_host(spans: &[Span<'_>]) -> bool {
@@ -275,9 +281,19 @@ impl Transport for Rc {
         remote: Remote<'_>,
     ) -> Result<()> {
         let connection = self.connections.require(endpoint)?;
-        let work = Work::Write(target(connection, remote)?);
+        let at = target(connection, remote)?;
         connection.admit(&mut self.pools, false)?;
-        connection.start_copy(&mut self.pools, work, &[], (source, remote.len), Reply::None)
+        connection.start_copy(
+            &mut self.pools,
+            Work::Write(at),
+            &[],
+            (source, remote.len),
+            Reply::None,
+        )?;
+        if is_readable_gpu_range(remote) {
+            connection.wrote_to_gpu(at, remote.len);
+        }
+        Ok(())
     }
 
     fn put_zcopy(
@@ -297,6 +313,9 @@ impl Transport for Rc {
             connection.start_copy(pools, work, &[], (source, remote.len), Reply::of(token))?;
         } else {
             connection.start(pools, work, &pieces, HeldSlot::Nothing, true, Reply::of(token));
+        }
+        if immediate.is_none() && is_readable_gpu_range(remote) {
+            connection.wrote_to_gpu(at, remote.len);
         }
         Ok(Posted::InProgress)
     }

@@ -14,7 +14,9 @@ use super::send_queue::Destination;
 use crate::ConnectOptions;
 use crate::link::probe::Probe;
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
-use crate::transport::ib::{AddressHandle, Device, IbDomain, Path, PathCache, Port, PortAddress};
+use crate::transport::ib::{
+    AddressHandle, Device, IbDomain, Path, PathCache, Port, PortAddress, PortSettings,
+};
 
 const MARK: u8 = b'U';
 const VERSION: u8 = 2;
@@ -77,7 +79,7 @@ pub(super) struct Handshake {
     device: Arc<Device>,
     paths: Arc<PathCache>,
     port: u8,
-    gid_index: Option<u32>,
+    settings: PortSettings,
     /// The MTU that the interface's buffers and attributes were made for.
     mtu: usize,
     queue_pair: u32,
@@ -87,12 +89,12 @@ pub(super) struct Handshake {
 impl Handshake {
     pub(super) fn new(domain: &IbDomain, port: &Port, queue_pair: u32, config: &Config) -> Self {
         let (device, paths) = (domain.device.clone(), domain.paths.clone());
-        let (gid_index, mtu) = (config.ib_gid_index(), port.address.mtu());
+        let (settings, mtu) = (config.into(), port.address.mtu());
         Self {
             device,
             paths,
             port: port.number,
-            gid_index,
+            settings,
             mtu,
             queue_pair,
             receipts: Mutex::default(),
@@ -101,7 +103,7 @@ impl Handshake {
 
     /// The port as it is now, unless it is down.
     pub(super) fn port(&self) -> Result<Port> {
-        Port::query(&self.device, self.port, self.gid_index)
+        Port::query(&self.device, self.port, self.settings)
     }
 
     fn greeting(&self) -> Result<Greeting> {
@@ -158,7 +160,7 @@ impl Negotiator for Handshake {
 
     fn probe(&self, session: &Opaque, is_asked: bool) -> Result<Option<Box<dyn Probe>>> {
         let Session { path, .. } = session.downcast_ref().expect("the handshake made a session");
-        self.paths.probe(&self.device, self.port, path, is_asked)
+        self.paths.probe(&self.device, path, is_asked)
     }
 
     fn control(&self, packet: Packet) -> Result<Reaction> {

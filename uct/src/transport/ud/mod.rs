@@ -72,9 +72,9 @@ pub(crate) struct Ud {
 pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<Opened> {
     let (config, mtu) = (&setup.services.config, port.address.mtu());
     let buffers = PoolShape { buffer_bytes: GRH_BYTES + mtu, step: 2 * WINDOW, limit: 16 * WINDOW };
-    let (queues, sent, receiver) =
-        Queues::open(&domain.device, send_queue::DEPTH, buffers, &setup.options.cpus)?;
-    let send_queue = SendQueue::new(&domain.device, &queues, port, sent)?;
+    let (queues, sent, mut receiver) =
+        Queues::datagram(&domain.device, send_queue::DEPTH, buffers, &setup.options.cpus)?;
+    let send_queue = SendQueue::new(&domain.device, &queues, &mut receiver, port, sent)?;
     let handshake = Arc::new(Handshake::new(domain, port, send_queue.queue_pair(), config));
     let attributes = attributes(&domain.device, port, config);
     let worker = setup.worker.clone();

@@ -37,6 +37,14 @@ impl Ud {
         let mut clock = None;
         for _ in 0..count {
             match self.receiver.next() {
+                // The queue pair has stopped, as Soft-RoCE's does when its link goes down.
+                Ok(Some(arrival)) if arrival.completion.was_flushed() => {
+                    let cause = arrival.completion.error();
+                    self.receiver.recycle(arrival);
+                    if let Err(error) = self.send_queue.restart(&mut self.receiver, &cause) {
+                        return self.break_down(error, events);
+                    }
+                }
                 Ok(Some(arrival)) => self.take_in(
                     *clock.get_or_insert_with(Instant::now),
                     Item::InPlace(arrival),

@@ -6,13 +6,14 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 
 use rucx_ucs::{Error, Result};
 
 use crate::transport::ib::{
-    AddressHandle, BufferPool, Chain, Completions, Device, PoolShape, Port, QueuePair, Queues,
-    SendFlags, SendLimits, Slot, Work,
+    AddressHandle, BufferPool, Chain, Completions, Device, LocalPort, PoolShape, Port, QueuePair,
+    Queues, Receiver, SendFlags, SendLimits, Slot, Work,
 };
 
 pub(super) const DEPTH: usize = 256;
@@ -38,7 +39,7 @@ impl Destination {
 pub(super) struct SendQueue {
     // First, so that it goes before all that its requests point to.
     queue_pair: QueuePair,
-    port: u8,
+    port: LocalPort,
     completions: Completions,
     chain: Chain,
     buffers: BufferPool,
@@ -46,6 +47,8 @@ pub(super) struct SendQueue {
     completed: u64,
     /// The later ones, each with its buffer unless it is inline.
     outstanding: VecDeque<Option<Slot>>,
+    /// On a device that ends requests in any order, which of those are over, by their numbers.
+    ended_early: Option<Box<[bool; DEPTH]>>,
     /// A buffer for the next datagram, which `has_room` has set aside.
     spare: Option<Slot>,
     retired: Vec<Destination>,
@@ -55,19 +58,21 @@ impl SendQueue {
     pub(super) fn new(
         device: &Arc<Device>,
         queues: &Queues,
+        receiver: &mut Receiver,
         port: &Port,
         completions: Completions,
     ) -> Result<Self> {
         let wanted = SendLimits { depth: DEPTH, pieces: 1, inline_bytes: INLINE_BYTES };
         let shape = PoolShape { buffer_bytes: port.address.mtu(), step: DEPTH / 4, limit: DEPTH };
         Ok(Self {
-            queue_pair: QueuePair::datagram(queues, port.number, wanted)?,
-            port: port.number,
+            queue_pair: QueuePair::datagram(queues, receiver, port.local(), wanted)?,
+            port: port.local(),
             completions,
             chain: Chain::default(),
             buffers: BufferPool::new(device, shape)?,
             completed: 0,
             outstanding: VecDeque::with_capacity(DEPTH),
+            ended_early: device.is_efa().then(|| Box::new([false; DEPTH])),
             spare: None,
             retired: Vec::new(),
         })
@@ -111,23 +116,31 @@ impl SendQueue {
 
     /// Posts what is staged, with one doorbell. An error means that the queue pair is beyond use.
     #[inline]
-    pub(super) fn post(&mut self) -> Result<()> {
+    pub(super) fn post(&mut self, receiver: &mut Receiver) -> Result<()> {
         // SAFETY: sends write nothing, and `retire` keeps a handle until its last request is over.
-        unsafe { self.queue_pair.post(&mut self.chain) }.or_else(|error| self.restart(&error))
+        unsafe { self.queue_pair.post(&mut self.chain) }
+            .or_else(|error| self.restart(receiver, &error))
     }
 
     /// Frees the requests that are over. An error means that the queues are beyond use.
     #[inline]
-    pub(super) fn reclaim(&mut self) -> Result<()> {
+    pub(super) fn reclaim(&mut self, receiver: &mut Receiver) -> Result<()> {
         while !self.outstanding.is_empty()
             && let Some(completion) = self.completions.next()?
         {
             // Those of requests from before a restart may still turn up.
             if completion.id() > self.completed {
-                match completion.succeeded() {
-                    true => self.release((completion.id() - self.completed) as usize),
-                    false => self.restart(&completion.error())?,
-                }
+                let last = match &mut self.ended_early {
+                    None if completion.succeeded() => completion.id(),
+                    // There, a request that fails is only a lost datagram.
+                    Some(ended) if !completion.was_flushed() => {
+                        ended[completion.id() as usize % DEPTH] = true;
+                        let is_over = |next: &u64| mem::take(&mut ended[*next as usize % DEPTH]);
+                        (self.completed + 1..).take_while(is_over).last().unwrap_or(self.completed)
+                    }
+                    _ => return self.restart(receiver, &completion.error()),
+                };
+                self.release((last - self.completed) as usize);
             }
         }
         Ok(())
@@ -147,10 +160,11 @@ impl SendQueue {
     /// One failed request stops a queue pair, which all peers share. It starts again under the
     /// same number, and what it held counts as lost on the way.
     #[cold]
-    pub(super) fn restart(&mut self, cause: &Error) -> Result<()> {
+    pub(super) fn restart(&mut self, receiver: &mut Receiver, cause: &Error) -> Result<()> {
         rucx_ucs::log!(debug, %cause, "restarting the datagram queue pair");
         self.chain.clear();
-        self.queue_pair.restart_datagram(self.port)?;
+        self.queue_pair.restart_datagram(receiver, self.port)?;
+        self.ended_early.iter_mut().for_each(|ended| ended.fill(false));
         while self.completions.next()?.is_some() {}
         self.release(self.outstanding.len());
         Ok(())

@@ -24,7 +24,7 @@ impl Ud {
             connection.enlist(endpoint, &mut self.due);
         }
         self.deadline = earlier(self.deadline, connection.channel.deadline());
-        self.send_queue.post()
+        self.send_queue.post(&mut self.receiver)
     }
 
     /// Transmits and reports for the connections that are due, and posts it all as one chain.
@@ -37,7 +37,7 @@ impl Ud {
         if self.deadline.is_some_and(|deadline| deadline <= now) {
             self.handle_timeouts(now, events);
         }
-        let reclaimed = self.send_queue.reclaim();
+        let reclaimed = self.send_queue.reclaim(&mut self.receiver);
         let reports = self.directions.contains(Directions::SEND);
         self.due.retain(|&endpoint| {
             let Some(connection) = self.connections.get_mut(endpoint) else { return false };
@@ -46,7 +46,7 @@ impl Ud {
             self.deadline = earlier(self.deadline, connection.channel.deadline());
             stays
         });
-        if let Err(error) = reclaimed.and(self.send_queue.post()) {
+        if let Err(error) = reclaimed.and(self.send_queue.post(&mut self.receiver)) {
             self.break_down(error, events);
         }
     }
@@ -93,7 +93,9 @@ impl Ud {
         }
         for event in if self.inbox.has_events() { self.inbox.take() } else { Vec::new() } {
             let outcome = match event {
-                DeviceEvent::QueuePairFailed(_, error) => self.send_queue.restart(&error),
+                DeviceEvent::QueuePairFailed(_, error) => {
+                    self.send_queue.restart(&mut self.receiver, &error)
+                }
                 DeviceEvent::Broken(error) => Err(error),
                 // To datagrams, a port that is down is loss, and may pass.
                 DeviceEvent::PortChanged => {
@@ -103,10 +105,8 @@ impl Ud {
                     self.deadline = earlier(self.deadline, self.port_deadline);
                     Ok(())
                 }
-                // Soft-RoCE says no more than this when it stops a queue pair whose link went down.
-                DeviceEvent::QueuePairDrained(_) => {
-                    self.send_queue.restart(&Status::LinkFailure.into())
-                }
+                // Only a queue pair with a shared receive queue reports this.
+                DeviceEvent::QueuePairDrained(_) => Ok(()),
             };
             if let Err(error) = outcome {
                 self.break_down(error, events);

@@ -51,6 +51,8 @@ pub(crate) struct Connection {
     copies_until: u64,
     /// Whether a write has been posted since the last read that flushed.
     has_unflushed_writes: bool,
+    /// The last byte of the newest of them that went to a GPU, unless a message has followed it.
+    gpu_byte: Option<Remote>,
     /// Flushes that wait for room for their read.
     unposted_flushes: VecDeque<u64>,
     wants_probe: bool,
@@ -90,6 +92,7 @@ impl Connection {
             operations_until: 0,
             copies_until: 0,
             has_unflushed_writes: false,
+            gpu_byte: None,
             unposted_flushes: VecDeque::new(),
             wants_probe: false,
             listed: false,
@@ -209,6 +212,10 @@ impl Connection {
     ) -> (u64, SendFlags) {
         let request = Request::new(work, held, lent, reply);
         self.credits -= u8::from(request.takes_receive);
+        if request.takes_receive {
+            // The peer may take it for the signal to revoke the key.
+            self.gpu_byte = None;
+        }
         self.has_unflushed_writes |= !matches!(work, Work::Send | Work::Read(_));
         self.operations_until = self.outstanding.next_number() + 1;
         if !lent && request.reply.token().is_none() {
@@ -288,6 +295,12 @@ impl Connection {
     /// Writes and sends are carried out in order. Only reads and atomics can be overtaken.
     pub(super) fn fence(&mut self) {
         self.flags = SendFlags::FENCE;
+    }
+
+    /// Notes a write of `len` bytes to a GPU. A read of host memory does not wait for that on the
+    /// peer's bus, so the next flush reads the write's last byte.
+    pub(super) fn wrote_to_gpu(&mut self, at: Remote, len: usize) {
+        self.gpu_byte = Some(Remote { address: at.address + len as u64 - 1, ..at });
     }
 
     /// Starts a flush. False if there is nothing to wait for.
@@ -407,7 +420,9 @@ impl Connection {
             self.stage_own(pools, Work::Send, &[piece]);
         }
         if !self.unposted_flushes.is_empty() && self.has_room_for_own(pools) {
-            self.stage_own(pools, Work::Read(self.peer.flush_word), &[pools.sink]);
+            // Any read makes the peer's adapter finish its earlier writes to host memory.
+            let at = self.gpu_byte.take().unwrap_or(self.peer.flush_word);
+            self.stage_own(pools, Work::Read(at), &[pools.sink.first_byte()]);
             (self.has_unflushed_writes, self.operations_until) =
                 (false, self.outstanding.next_number());
             for token in self.unposted_flushes.drain(..) {
