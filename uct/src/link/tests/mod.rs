@@ -1,6 +1,7 @@
 //! Connection managers with a toy transport, whose events go to a channel.
 
 mod links;
+mod probes;
 mod sockaddr;
 
 use std::sync::Arc;
@@ -47,6 +48,11 @@ impl Negotiator for Echo {
 
     fn needs_confirmation(&self) -> bool {
         self.confirms
+    }
+
+    fn probe(&self, session: &Opaque, is_asked: bool) -> Result<Option<Box<dyn probe::Probe>>> {
+        let offer = session.downcast_ref::<Packet>().map(|packet| &packet.bytes[..]);
+        Ok(probes::Scripted::of(offer, is_asked))
     }
 
     fn control(&self, packet: Packet) -> Result<Reaction> {
