@@ -151,7 +151,7 @@ impl<K: Kind, B: Operand> Operation<K, B> {
     }
 
     /// Starts the operation on a borrowed buffer. It ends, at the latest, with `scope`.
-    #[inline]
+    #[inline(always)]
     pub fn start_in<'scope, 'env>(
         self,
         scope: &'scope Scope<'scope, 'env, K::Mode>,

@@ -91,7 +91,7 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
     }
 
     /// Gives up the result. The caller must keep the buffer until the core's request has ended.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_unobserved(&mut self) -> Option<Unobserved<B>> {
         let Parts { id, word, len, receipt, error, buffer, lend, .. } = self.parts.take()?;
         let outcome = Outcome { word, len, receipt, error: error.map(|error| *error) };

@@ -4,6 +4,7 @@
 use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 
 use rucx_ucs::mode::{Local, Mode};
 use rucx_ucs::{Deadline, Error, Result, Status};
@@ -140,25 +141,54 @@ impl<M: Mode> Worker<M> {
 }
 
 impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
+    #[inline(always)]
     pub(super) fn worker(&self) -> &Worker<M> {
         self.pending.worker
     }
 
+    #[inline(always)]
     pub(super) fn adopt<T, B: Operand>(
         &self,
         request: Request<T, B, M>,
     ) -> Scoped<'scope, 'env, T, B, M> {
+        // Unwinding has nothing to drop, so the request can stay in registers.
+        let request = ManuallyDrop::new(request);
         if let Some((_, id)) = request.in_core() {
-            let mut requests = self.pending.requests.borrow_mut();
-            if requests.len() == requests.capacity() {
-                let state = self.worker().lock();
-                requests.retain(|id| state.core.has_request(*id));
-                let kept = requests.len();
-                requests.reserve(kept);
-            }
-            requests.push(id);
+            self.pending.add(id);
         }
         Scoped { request, pending: self.pending }
+    }
+}
+
+impl<'env, M: Mode> Pending<'env, M> {
+    #[inline(never)]
+    fn add(&self, id: RequestId) {
+        let mut requests = self.requests.borrow_mut();
+        if requests.len() == requests.capacity() {
+            let state = self.worker.lock();
+            requests.retain(|id| state.core.has_request(*id));
+            let kept = requests.len();
+            requests.reserve(kept);
+        }
+        requests.push(id);
+    }
+
+    /// Takes over a request that was dropped before it gave its result.
+    #[inline(never)]
+    fn adopt_unobserved<B: 'env>(&self, unobserved: Unobserved<B>) {
+        // Locking panics within a packer or a subscriber, and the core then still has the buffer.
+        let unobserved = ManuallyDrop::new(unobserved);
+        let is_in_core = unobserved.id != RequestId::NONE;
+        let is_receive = is_in_core && self.worker.lock().core.is_receive(unobserved.id);
+        let Unobserved { id, mut outcome, mut buffer, lend } = ManuallyDrop::into_inner(unobserved);
+        if outcome.error.is_some() && self.first_error.borrow().is_none() {
+            *self.first_error.borrow_mut() = outcome.error.take();
+        } else if outcome.receipt.is_some() || is_receive {
+            let lend = Box::new(move || lend(&mut buffer));
+            self.receives.borrow_mut().push(DroppedReceive { id, outcome, lend });
+        } else if is_in_core && std::mem::needs_drop::<B>() {
+            self.buffers.borrow_mut().push(Box::new(buffer));
+        }
     }
 }
 
@@ -170,12 +200,14 @@ impl<M: Mode> fmt::Debug for Scope<'_, '_, M> {
 
 /// A [`Request`] within a [`Scope`]. If it is dropped, the scope waits for it and reports its error.
 pub struct Scoped<'scope, 'env, T, B: Operand + 'env = (), M: Mode = Local> {
-    request: Request<T, B, M>,
+    /// Dropping the `Scoped` hands what is left of it to the scope.
+    request: ManuallyDrop<Request<T, B, M>>,
     pending: &'scope Pending<'env, M>,
 }
 
 impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
     /// As [`Request::is_done`].
+    #[inline(always)]
     pub fn is_done(&self) -> bool {
         self.request.is_done()
     }
@@ -191,9 +223,10 @@ impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
     }
 
     /// As [`Request::wait`].
-    #[inline]
-    pub fn wait(mut self, deadline: impl Into<Deadline>) -> B::With<T> {
-        self.request.wait_in_place(deadline.into())
+    #[inline(always)]
+    pub fn wait(self, deadline: impl Into<Deadline>) -> B::With<T> {
+        let deadline = deadline.into();
+        ManuallyDrop::new(self).request.wait_in_place(deadline)
     }
 
     /// As [`Request::cancel`].
@@ -203,22 +236,13 @@ impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
 }
 
 impl<T, B: Operand, M: Mode> Drop for Scoped<'_, '_, T, B, M> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        let in_core = self.request.in_core();
-        let is_receive = in_core.is_some_and(|(worker, id)| worker.lock().core.is_receive(id));
-        let Some(Unobserved { id, mut outcome, mut buffer, lend }) = self.request.take_unobserved()
-        else {
-            return;
+        let has_more_to_do = |it: &Unobserved<B>| {
+            it.id != RequestId::NONE || it.outcome.error.is_some() || it.outcome.receipt.is_some()
         };
-        let (pending, is_in_core) = (self.pending, id != RequestId::NONE);
-        if outcome.error.is_some() && pending.first_error.borrow().is_none() {
-            *pending.first_error.borrow_mut() = outcome.error.take();
-        } else if outcome.receipt.is_some() || is_receive {
-            let lend = Box::new(move || lend(&mut buffer));
-            pending.receives.borrow_mut().push(DroppedReceive { id, outcome, lend });
-        } else if is_in_core && std::mem::needs_drop::<B>() {
-            pending.buffers.borrow_mut().push(Box::new(buffer));
+        if let Some(unobserved) = self.request.take_unobserved().filter(has_more_to_do) {
+            self.pending.adopt_unobserved(unobserved);
         }
     }
 }

@@ -70,6 +70,14 @@ impl<M: Mode> State<M> {
         }
     }
 
+    /// Moves the active messages at the head of the core's events to the inbox, which wakes nobody.
+    #[inline(always)]
+    fn take_messages(&mut self) {
+        while let Some((id, message)) = self.core.next_message() {
+            self.inbox.push(id, message);
+        }
+    }
+
     #[inline(always)]
     fn has_news(&self) -> bool {
         self.core.has_events() || !self.watchers.is_empty() || self.driver.is_some()
@@ -120,6 +128,7 @@ impl<M: Mode> Worker<M> {
     #[inline(never)]
     fn follow_up(&self, mut state: M::Guard<'_, State<M>>, work: usize) -> usize {
         let work = work + usize::from(state.core.has_events() || state.inbox.is_due());
+        state.take_messages();
         if let Some(driver) = state.driver.take() {
             Self::announce(state);
             driver.wake();
@@ -262,7 +271,7 @@ impl<M: Mode> Worker<M> {
                     if let Some(OnCompletion::Orphan(_)) = action {
                         state.core.take(request);
                     }
-                    on_completion.extend(action);
+                    action.into_iter().for_each(|action| on_completion.push(action));
                 }
                 Event::Message { id, message } => state.inbox.push(id, message),
                 Event::Discarded { endpoint } => state.inbox.discard(&mut state.core, endpoint),
@@ -277,8 +286,9 @@ impl<M: Mode> Worker<M> {
             }
         }
         if state.core.take_activity() {
-            on_completion.extend(state.watchers.drain(..).map(OnCompletion::Task));
-            on_completion.extend(state.driver.take().map(OnCompletion::Task));
+            for waker in state.watchers.drain(..).chain(state.driver.take()) {
+                on_completion.push(OnCompletion::Task(waker));
+            }
             state.core.wake_sleepers();
         }
         drop(guard);

@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::mem::transmute;
+use std::mem::{ManuallyDrop, transmute};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -43,7 +43,18 @@ enum Layout {
     Vectored(Box<Pieces<Span<'static>>>, usize, MemoryKind),
     Packed(Box<dyn Packer>, usize),
     /// It turns into its data once the event has happened.
-    After(Box<(Data, Arc<dyn Event>)>, usize),
+    After(Waiting, usize),
+}
+
+/// It is dropped out of line. Otherwise dropping any data would be recursive, and so never inlined.
+struct Waiting(ManuallyDrop<Box<(Data, Arc<dyn Event>)>>);
+
+impl Drop for Waiting {
+    #[inline(never)]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.0) }
+    }
 }
 
 /// What a worker needs to move any [`Data`].
@@ -158,7 +169,7 @@ impl Data {
     #[must_use]
     pub fn after(self, event: Arc<dyn Event>) -> Self {
         let len = self.len();
-        Self(Layout::After(Box::new((self, event)), len))
+        Self(Layout::After(Waiting(ManuallyDrop::new(Box::new((self, event)))), len))
     }
 
     /// Whether it waits for no event any more.
@@ -169,7 +180,7 @@ impl Data {
 
     #[cold]
     fn poll_event(&mut self) -> Result<bool> {
-        while let Layout::After(waiting, _) = &mut self.0 {
+        while let Layout::After(Waiting(waiting), _) = &mut self.0 {
             if !waiting.1.is_done()? {
                 return Ok(false);
             }

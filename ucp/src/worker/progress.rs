@@ -9,7 +9,7 @@ use super::dispatch::Delivery;
 use super::event::Event;
 use super::state::{Core, State};
 use crate::am::header::InPlace;
-use crate::ids::EndpointId;
+use crate::ids::{EndpointId, MessageId};
 use crate::request::completion::Completion;
 
 impl AsFd for Core {
@@ -58,6 +58,15 @@ impl Core {
     #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
         self.state.events.pop_front()
+    }
+
+    /// The oldest event's id and message, if it is an [`Event::Message`].
+    #[inline(always)]
+    pub(crate) fn next_message(&mut self) -> Option<(u16, MessageId)> {
+        let &Event::Message { id, message } = self.state.events.front()? else { return None };
+        // It owns nothing.
+        std::mem::forget(self.state.events.pop_front());
+        Some((id, message))
     }
 
     /// The oldest record that an outcome has been [written into](Self::complete_into). Take these
