@@ -20,6 +20,17 @@ pub struct Selection {
     pub values: Option<Vec<bf16>>,
 }
 
+impl Selection {
+    pub(crate) fn zeroed(indexer: &Indexer, problem: &Problem<'_>) -> Result<Self> {
+        let len = problem.rows().saturating_mul(indexer.topk);
+        Ok(Self {
+            shape: [problem.query_axes.as_slice(), &[1, indexer.topk]].concat(),
+            indices: zeroed("sparse_indices", len)?,
+            values: indexer.return_value.then(|| zeroed("sparse_values", len)).transpose()?,
+        })
+    }
+}
+
 impl Indexer {
     /// Checks `inputs`, and plans runs on any inputs that have their heads and lengths.
     pub fn plan(&self, inputs: &Inputs<'_>) -> Result<Plan> {
@@ -41,12 +52,10 @@ impl Indexer {
         self.check()?;
         let problem = Problem::check(self, inputs)?;
         let plan = Plan::new(self, problem.heads, &problem.lengths)?;
-        let shape = [problem.query_axes.as_slice(), &[1, self.topk]].concat();
-        let len = problem.rows().saturating_mul(self.topk);
-        let mut indices = zeroed("sparse_indices", len)?;
-        let mut values = self.return_value.then(|| zeroed("sparse_values", len)).transpose()?;
-        plan.run(inputs, &mut Workspace::new(&plan)?, &mut indices, values.as_deref_mut())?;
-        Ok(Selection { shape, indices, values })
+        let mut selection = Selection::zeroed(self, &problem)?;
+        let Selection { indices, values, .. } = &mut selection;
+        plan.run(inputs, &mut Workspace::new(&plan)?, indices, values.as_deref_mut())?;
+        Ok(selection)
     }
 }
 

@@ -25,6 +25,8 @@ pub enum ErrorKind {
     Plan,
     /// The system refused memory or a thread.
     Resource,
+    /// There is no usable GPU, or its driver reported a failure.
+    Gpu,
 }
 
 /// Why a call was refused. No output has been written.

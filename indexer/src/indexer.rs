@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use crate::error::{fault, require};
 use crate::{Kernel, Layout, Mask, QuantMode, Result, spelling};
 
-const TOPK: RangeInclusive<usize> = 1..=8192;
+pub(crate) const TOPK: RangeInclusive<usize> = 1..=8192;
 const CMP_RATIO: RangeInclusive<usize> = 1..=128;
 const THREADS: RangeInclusive<usize> = 1..=1024;
 
@@ -149,6 +149,18 @@ impl Indexer {
                 );
             }
         }
+        Ok(())
+    }
+
+    pub(crate) fn check_values_given(&self, is_given: bool) -> Result<()> {
+        let name = "sparse_values";
+        require!(
+            self.return_value || !is_given,
+            Unexpected,
+            name,
+            "is given, but return_value is 0"
+        );
+        require!(!self.return_value || is_given, Missing, name, "is missing: return_value is 1");
         Ok(())
     }
 

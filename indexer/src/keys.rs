@@ -28,8 +28,8 @@ impl<'a> Strided<'a> {
 pub(crate) struct Paging<'a> {
     table: Integers<'a>,
     entries_per_sequence: usize,
-    pages: usize,
-    page_size: usize,
+    pub(crate) pages: usize,
+    pub(crate) page_size: usize,
 }
 
 impl<'a> Paging<'a> {
@@ -56,10 +56,15 @@ impl<'a> Paging<'a> {
         self.entries_per_sequence * self.page_size
     }
 
+    /// The table's entries for the first `keys` keys of a sequence.
+    pub(crate) fn used_pages(self, sequence: usize, keys: usize) -> impl Iterator<Item = i32> {
+        let first = sequence * self.entries_per_sequence;
+        (0..keys.div_ceil(self.page_size)).map(move |entry| self.table.get(first + entry))
+    }
+
     pub(crate) fn check_used_pages(&self, lengths: &Lengths<'_>) -> Result<()> {
         for (number, sequence) in lengths.sequences().enumerate() {
-            for entry in 0..sequence.keys.div_ceil(self.page_size) {
-                let page = self.table.get(number * self.entries_per_sequence + entry);
+            for (entry, page) in self.used_pages(number, sequence.keys).enumerate() {
                 require!(
                     usize::try_from(page).is_ok_and(|page| page < self.pages),
                     Value,

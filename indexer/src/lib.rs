@@ -1,8 +1,9 @@
-//! The quantised lightning indexer of DeepSeek-style sparse attention, on the CPU.
+//! The quantised lightning indexer of DeepSeek-style sparse attention, on the CPU or a GPU.
 //!
 //! For each query token it scores the keys that the token may see and returns the positions of the
-//! best `topk`. The contract is that of CANN's `QuantLightningIndexerV2`. Scoring and selection are
-//! fused, so no score matrix exists, and the result does not depend on the number of threads.
+//! best `topk`. The contract is that of CANN's `QuantLightningIndexerV2`. On the CPU, scoring and
+//! selection are fused, so no score matrix exists, and the result does not depend on the number of
+//! threads. With the default feature `cuda`, a `Gpu` runs the FP8 mode on tensor cores.
 //!
 //! ```
 //! use rucx_indexer::{Indexer, Inputs, Tensor, Workspace};
@@ -34,6 +35,8 @@ mod attributes;
 mod calls;
 mod error;
 mod formats;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod indexer;
 mod inputs;
 mod kernel;
@@ -55,6 +58,8 @@ mod tests;
 pub use attributes::{Layout, Mask, QuantMode};
 pub use calls::Selection;
 pub use error::{Error, ErrorKind, Result};
+#[cfg(feature = "cuda")]
+pub use gpu::{Gpu, GpuPointers};
 pub use half::{bf16, f16};
 pub use indexer::Indexer;
 pub use inputs::Inputs;

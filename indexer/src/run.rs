@@ -40,13 +40,9 @@ impl<'a> Outputs<'a> {
             Ok(())
         };
         check_len("sparse_indices", indices.len())?;
-        let name = "sparse_values";
-        match &values {
-            Some(values) => {
-                require!(indexer.return_value, Unexpected, name, "is given, but return_value is 0");
-                check_len(name, values.len())?;
-            }
-            None => require!(!indexer.return_value, Missing, name, "is missing: return_value is 1"),
+        indexer.check_values_given(values.is_some())?;
+        if let Some(values) = &values {
+            check_len("sparse_values", values.len())?;
         }
         Ok(Self { topk, indices, values })
     }

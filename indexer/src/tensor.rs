@@ -80,12 +80,14 @@ pub struct Tensor<'a> {
     shape: Shape,
     bytes: &'a [u8],
     page_stride: Option<usize>,
+    /// The elements are in a GPU's memory, so `bytes` means nothing.
+    is_on_gpu: bool,
 }
 
 impl<'a> Tensor<'a> {
     /// A tensor of any type, from little-endian bytes of any alignment.
     pub fn new(dtype: DType, shape: &[usize], bytes: &'a [u8]) -> Self {
-        Self { dtype, shape: Shape::join(shape, &[]), bytes, page_stride: None }
+        Self { dtype, shape: Shape::join(shape, &[]), bytes, page_stride: None, is_on_gpu: false }
     }
 
     /// A tensor of FP8 E4M3 numbers.
@@ -123,6 +125,11 @@ impl<'a> Tensor<'a> {
     #[must_use]
     pub fn page_stride(self, bytes: usize) -> Self {
         Self { page_stride: Some(bytes), ..self }
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn on_gpu(self) -> Self {
+        Self { is_on_gpu: true, ..self }
     }
 
     pub(crate) fn shape(&self) -> &[usize] {
@@ -172,6 +179,11 @@ impl<'a> Tensor<'a> {
             "has a page stride of {stride} bytes, expected at least a page, {page} bytes"
         );
         let needed = stride.saturating_mul(shape[0] - 1).saturating_add(page);
+        if self.is_on_gpu {
+            let fits = needed < 1 << 56;
+            require!(fits, Shape, name, "has shape {shape:?}, which does not fit in any memory");
+            return Ok((&[], stride));
+        }
         let held = self.bytes.len();
         if held == needed || (held > needed && self.page_stride.is_some()) {
             return Ok((self.bytes, stride));

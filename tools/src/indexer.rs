@@ -43,6 +43,10 @@ pub(crate) struct Args {
     /// avx512-bf16, avx512, avx2 or portable [default: the first that this CPU has]
     #[arg(long, value_name = "NAME")]
     kernel: Option<Kernel>,
+
+    /// Run on this NVIDIA GPU, counted from 0, instead of the CPU. Only quant_mode 1 can
+    #[arg(long, value_name = "N", conflicts_with_all = ["threads", "kernel"])]
+    gpu: Option<u16>,
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
@@ -55,13 +59,13 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         bail!("the output {output} is the same file as the input {input}; give --output another");
     }
     let file = fs::read(&args.input).with_context(|| format!("cannot read {input}"))?;
-    let selection = select(indexer, &file).with_context(|| input.to_string())?;
+    let selection = select(indexer, args.gpu, &file).with_context(|| input.to_string())?;
     replace_file(&args.output, &serialise(&selection)?)
         .with_context(|| format!("cannot write {output}"))?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn select(mut indexer: Indexer, file: &[u8]) -> Result<Selection> {
+fn select(mut indexer: Indexer, gpu: Option<u16>, file: &[u8]) -> Result<Selection> {
     let (_, header) = SafeTensors::read_metadata(file).context("not a safetensors file")?;
     let metadata = header.metadata().iter().flatten();
     indexer.set_from_metadata(metadata.map(|(name, text)| (name.as_str(), text.as_str())))?;
@@ -72,7 +76,10 @@ fn select(mut indexer: Indexer, file: &[u8]) -> Result<Selection> {
         let view = tensors.tensor(name)?;
         inputs.set(name, Tensor::new(dtype(name, view.dtype())?, view.shape(), view.data()))?;
     }
-    Ok(indexer.select(&inputs)?)
+    Ok(match gpu {
+        Some(ordinal) => indexer.select_on_gpu(ordinal, &inputs)?,
+        None => indexer.select(&inputs)?,
+    })
 }
 
 fn dtype(name: &str, dtype: Dtype) -> Result<DType> {

@@ -260,7 +260,6 @@ impl Call {
         self.select_with(self.indexer.kernel.routines(self.indexer.quant_mode).unwrap())
     }
 
-    /// The rows of the used queries, having checked that all else is filled in.
     pub(super) fn select_with(&self, routines: Routines) -> Vec<Row> {
         let mut plan = self.indexer.plan(&self.inputs()).unwrap();
         plan.routines = routines;
@@ -269,7 +268,12 @@ impl Call {
         let (mut indices, mut values) = (vec![-2; len], vec![bf16::ONE; len]);
         let workspace = &mut Workspace::new(&plan).unwrap();
         plan.run(&self.inputs(), workspace, &mut indices, Some(&mut values)).unwrap();
+        self.used_rows(indices, values)
+    }
 
+    /// The rows of the used queries in these outputs, having checked that all else is filled in.
+    pub(super) fn used_rows(&self, indices: Vec<i32>, values: Vec<bf16>) -> Vec<Row> {
+        let topk = self.indexer.topk;
         let pairs: Row = indices.into_iter().zip(values.into_iter().map(bf16::to_bits)).collect();
         let mut rows: Vec<Row> = pairs.chunks(topk).map(Vec::from).collect();
         for row in &mut rows {

@@ -2,6 +2,8 @@
 //! model of a kernel in its place.
 
 mod case;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod errors;
 mod planning;
 mod reference;

@@ -5,34 +5,41 @@ use std::time::Duration;
 
 use rucx_testkit::{for_seeds, rng, skip};
 
-use super::case::{Case, Head, LAYOUTS, Row, number};
+use super::case::{Call, Case, Head, LAYOUTS, Row, number};
 use super::reference::{self, NAN};
 use crate::kernel::{Routines, models};
 use crate::{Kernel, QuantMode};
 
-fn checked(case: &Case, routines: Routines) -> Vec<Row> {
-    let rows = case.padded().select_with(routines);
+/// What is tested: one mode of a kernel, of its model, or of a GPU.
+#[derive(Clone, Copy)]
+pub(super) struct Subject<'a> {
+    pub(super) mode: QuantMode,
+    pub(super) select: &'a dyn Fn(&Call) -> Vec<Row>,
+}
+
+fn checked(case: &Case, subject: Subject<'_>) -> Vec<Row> {
+    let rows = (subject.select)(&case.padded());
     reference::check(case, &rows);
     rows
 }
 
-fn random_batches(routines: Routines) {
+fn random_batches(subject: Subject<'_>) {
     for_seeds(12, |rng| {
         let heads = [1, 64, rng.usize(2..64)][rng.usize(..3)];
         let lengths: Vec<_> =
             (0..rng.usize(1..4)).map(|_| (rng.usize(..11), rng.usize(..110))).collect();
-        let mut case = Case::random(routines.mode, heads, &lengths, rng);
+        let mut case = Case::random(subject.mode, heads, &lengths, rng);
         if rng.bool() {
             case = case.causal([1, 2, 4, 128][rng.usize(..4)], rng);
         }
         let (layout_q, layout_k) = LAYOUTS[rng.usize(..4)];
-        reference::check(&case, &case.lay_out(layout_q, layout_k, rng).select_with(routines));
+        reference::check(&case, &(subject.select)(&case.lay_out(layout_q, layout_k, rng)));
     });
 }
 
 /// One byte alone in its head cannot hide in the tolerance. Both signs pass the rectifier.
-fn every_byte_alone(routines: Routines) {
-    let (mode, rng) = (routines.mode, &mut rng());
+fn every_byte_alone(subject: Subject<'_>) {
+    let (mode, rng) = (subject.mode, &mut rng());
     let mut case = Case::random(mode, 1, &[(2, 256), (256, 2)], rng);
     let alone = |byte: usize, head: &mut Head| {
         head.elements.fill(0);
@@ -45,12 +52,12 @@ fn every_byte_alone(routines: Routines) {
         keys.queries[sign][0].elements.fill(byte);
         queries.keys[sign].elements.fill(byte);
     }
-    checked(&case, routines);
+    checked(&case, subject);
 }
 
-fn largest_products(routines: Routines) {
-    let mut case = Case::random(routines.mode, 64, &[(2, 2)], &mut rng());
-    let extremes = match routines.mode {
+fn largest_products(subject: Subject<'_>) {
+    let mut case = Case::random(subject.mode, 64, &[(2, 2)], &mut rng());
+    let extremes = match subject.mode {
         QuantMode::Fp8 | QuantMode::MxFp8 => [0x7E, 0xFE],
         QuantMode::Int8 => [0x7F, 0x80],
         QuantMode::HiFloat8 => [0x6E, 0xEE],
@@ -61,22 +68,22 @@ fn largest_products(routines: Routines) {
         let heads = sequence.queries[token].iter_mut().chain([&mut sequence.keys[token]]);
         heads.for_each(|head| head.elements.fill(byte));
     }
-    checked(&case, routines);
+    checked(&case, subject);
 }
 
-fn opposite_block_scales_cancel(routines: Routines) {
-    let mut case = Case::random(routines.mode, 3, &[(1, 20)], &mut rng());
+fn opposite_block_scales_cancel(subject: Subject<'_>) {
+    let mut case = Case::random(subject.mode, 3, &[(1, 20)], &mut rng());
     let sequence = &mut case.sequences[0];
     sequence.queries[0].iter_mut().for_each(|head| head.scales = vec![254, 0, 30, 225]);
     sequence.keys.iter_mut().for_each(|key| key.scales = vec![0, 254, 224, 30]);
-    checked(&case, routines);
+    checked(&case, subject);
 }
 
 type Flaw = Box<dyn Fn(&mut Head)>;
 
 /// Even where a rectifier, a zero or another infinity could swallow it.
-fn whatever_is_not_finite_gives_nan(routines: Routines) {
-    let mode = routines.mode;
+fn whatever_is_not_finite_gives_nan(subject: Subject<'_>) {
+    let mode = subject.mode;
     let mut flaws: Vec<Flaw> = Vec::new();
     for byte in (0..=255).filter(|byte| !reference::elements(mode, &[*byte])[0].is_finite()) {
         for at in [0, 41, 86, 127] {
@@ -99,32 +106,36 @@ fn whatever_is_not_finite_gives_nan(routines: Routines) {
         flaw(&mut sequence.queries[at + 2][at % 6]);
         flaw(&mut sequence.keys[2 * at]);
     }
-    let row = &checked(&case, routines)[1];
+    let row = &checked(&case, subject)[1];
     assert!(row[0].1 != NAN && row[row.len() - 1].1 == NAN);
     for scales in [[f32::INFINITY, 1.0], [1.0, f32::NEG_INFINITY]] {
-        checked(&Case { shared_scales: scales, ..case.clone() }, routines);
+        checked(&Case { shared_scales: scales, ..case.clone() }, subject);
     }
 }
 
-fn equal_keys_tie(routines: Routines) {
+fn equal_keys_tie(subject: Subject<'_>) {
     let rng = &mut rng();
-    let mut case = Case::random(routines.mode, 64, &[(3, 101)], rng);
-    let key = Head::random(routines.mode, rng);
+    let mut case = Case::random(subject.mode, 64, &[(3, 101)], rng);
+    let key = Head::random(subject.mode, rng);
     case.sequences[0].keys.fill(key);
-    for row in checked(&case, routines) {
+    for row in checked(&case, subject) {
         assert!(row.iter().copied().eq((0..101).map(|position| (position, row[0].1))));
     }
 }
 
-fn conforms(routines: Routines) {
-    random_batches(routines);
-    every_byte_alone(routines);
-    largest_products(routines);
-    whatever_is_not_finite_gives_nan(routines);
-    equal_keys_tie(routines);
-    if routines.mode.has_block_scales() {
-        opposite_block_scales_cancel(routines);
+pub(super) fn conforms(subject: Subject<'_>) {
+    random_batches(subject);
+    every_byte_alone(subject);
+    largest_products(subject);
+    whatever_is_not_finite_gives_nan(subject);
+    equal_keys_tie(subject);
+    if subject.mode.has_block_scales() {
+        opposite_block_scales_cancel(subject);
     }
+}
+
+fn routines_conform(routines: Routines) {
+    conforms(Subject { mode: routines.mode, select: &|call| call.select_with(routines) });
 }
 
 fn on_this_cpu(kernel: Kernel) {
@@ -132,7 +143,7 @@ fn on_this_cpu(kernel: Kernel) {
         skip!(hardware: "only its software model ran", format_args!("a CPU for the {kernel} kernel"));
     }
     for &mode in QuantMode::ALL {
-        conforms(kernel.routines(mode).unwrap());
+        routines_conform(kernel.routines(mode).unwrap());
         assert!(kernel.measure_peak(mode, Duration::ZERO).unwrap().is_normal());
     }
     // Past the harness's capture, so that a log shows which kernels ran.
@@ -141,7 +152,9 @@ fn on_this_cpu(kernel: Kernel) {
 
 fn on_the_model(kernel: Kernel) {
     for &mode in QuantMode::ALL {
-        conforms(models(mode).into_iter().find(|(modelled, _)| *modelled == kernel).unwrap().1);
+        routines_conform(
+            models(mode).into_iter().find(|(modelled, _)| *modelled == kernel).unwrap().1,
+        );
     }
 }
 

@@ -8,7 +8,7 @@ use super::reference::{self, NAN};
 use crate::{DType, Indexer, Inputs, Layout, QuantMode, Tensor};
 
 /// One query and a key for each of `scores`, which are exact before the last rounding.
-fn with_scores(scores: &[f32]) -> Case {
+pub(super) fn with_scores(scores: &[f32]) -> Case {
     let mut case = Case::random(QuantMode::Fp8, 1, &[(1, 1)], &mut rng());
     let (sequence, one) = (&mut case.sequences[0], number(QuantMode::Fp8, 1.0));
     let head = &mut sequence.queries[0][0];

@@ -39,9 +39,14 @@ fn scratch_folder() -> PathBuf {
 
 /// Runs the command on `input`, and returns the file that it wrote, if any.
 fn select(input: &[u8]) -> (Outcome, Option<Vec<u8>>) {
+    select_with(&[], input)
+}
+
+fn select_with(flags: &[&str], input: &[u8]) -> (Outcome, Option<Vec<u8>>) {
     let folder = scratch_folder();
     fs::write(folder.join("in"), input).unwrap();
-    let outcome = Outcome::of(rucx("indexer --input in --output out").current_dir(&folder));
+    let outcome =
+        Outcome::of(rucx("indexer --input in --output out").args(flags).current_dir(&folder));
     let output = fs::read(folder.join("out")).ok();
     fs::remove_dir_all(folder).unwrap();
     (outcome, output)
@@ -80,6 +85,27 @@ fn a_file_with_no_attributes_gets_the_defaults() {
     let row: Vec<_> = (0..2048).map(|at| if at < 8 { at } else { -1 }).collect();
     let expected = integers("sparse_indices", &[2, 4, 1, 2048], &row.repeat(8));
     assert_eq!(outputs(&safetensors(Value::Null, &vendors_example())), [owned(expected)]);
+}
+
+#[test]
+fn cuda_writes_the_same_file_as_the_cpu() {
+    let input = safetensors(json!({"return_value": "1"}), &vendors_example());
+    if let Err(error) = rucx_indexer::Gpu::open(0) {
+        rucx_testkit::skip!(hardware: error, "an NVIDIA GPU");
+    }
+    let (outcome, file) = select_with(&["--gpu", "0"], &input);
+    assert_eq!(outcome.success(), "");
+    assert_eq!(file, select(&input).1);
+}
+
+#[test]
+fn cuda_refuses_another_mode_and_a_gpu_that_is_not_there() {
+    for (mode, cause) in [("2", "quant_mode is 2, expected 1"), ("1", "gpu 999 cannot be opened")] {
+        let input = safetensors(json!({"quant_mode": mode}), &vendors_example());
+        let (outcome, file) = select_with(&["--gpu", "999"], &input);
+        outcome.assert_fails(1, cause);
+        assert_eq!(file, None);
+    }
 }
 
 #[test]
