@@ -79,10 +79,8 @@ fn assemble(kit: &Path) -> Result<()> {
             _ => {}
         }
     }
-    if paths::root().join("indexer/benches").exists() {
-        for built in build(&["--bench", "gpu"])?.iter().filter(|it| it.target.kind == ["bench"]) {
-            add(&built.executable, "bin/indexer-bench")?;
-        }
+    for built in build(&["--bench", "gpu"])?.iter().filter(|it| it.target.kind == ["bench"]) {
+        add(&built.executable, "bin/indexer-bench")?;
     }
 
     shell::build_release(&["rucx-bench-gpu"])?;

@@ -77,7 +77,6 @@ benchmark() {
 
 indexer() {
     [[ -z $stand_in ]] || { skip "the stand-in runs no tensor-core kernel; needs hardware: an NVIDIA GPU" && return; }
-    [[ -x $1 ]] || { skip "the kit was built without it" && return; }
     limited "$@" && ((++passed)) && read_median || return
     indexer_us[$2]=$median_us
     figures+="indexer $2: $median_us us"$'\n'
