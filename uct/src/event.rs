@@ -39,7 +39,8 @@ pub struct Envelope {
 /// Where a message is when the call that sent it returns. Its buffer is free either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Handoff {
-    /// In the ring or the kernel: it arrives with no further call by the sender, even if that exits.
+    /// In the ring, the kernel or the adapter: it arrives with no further call by the sender, even if
+    /// that exits.
     Done,
     /// In the transport's own queue, until an [`Event::Sent`] counts it.
     Queued,

@@ -41,6 +41,7 @@ mod link;
 mod mailbox;
 mod memory;
 mod options;
+mod per_process;
 mod resource;
 mod services;
 mod sync;

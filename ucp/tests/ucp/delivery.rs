@@ -43,6 +43,14 @@ fn far_host() -> Host {
 
 /// A process that, once told to, completes its sends and then leaves as `ending` says.
 fn sender(case: &str, ending: &str, process: &Process) -> (Endpoint, Child) {
+    let (endpoint, mut child) = connect_sender(case, ending, process);
+    child.barrier();
+    child.barrier();
+    (endpoint, child)
+}
+
+/// As [`sender`], which is connected, and waits at a barrier before its sends and at one after them.
+fn connect_sender(case: &str, ending: &str, process: &Process) -> (Endpoint, Child) {
     let argument = (case.to_owned(), ending.to_owned());
     let mut child = process.spawn(argument, |mut parent, (case, ending)| {
         let worker = context(&case, 1).worker().unwrap();
@@ -50,9 +58,11 @@ fn sender(case: &str, ending: &str, process: &Process) -> (Endpoint, Child) {
         let endpoint = worker.connect(&address.parse().unwrap()).unwrap();
         endpoint.connected().wait(patience()).unwrap();
         parent.barrier();
+        parent.barrier();
         for seed in 0..COUNT {
             endpoint.send(1, pattern::bytes(seed, LEN)).wait(patience()).unwrap();
         }
+        parent.barrier();
         match ending.as_str() {
             "flush" => endpoint.flush().wait(patience()).unwrap(),
             "flush the worker" => worker.flush().wait(patience()).unwrap(),
@@ -61,6 +71,10 @@ fn sender(case: &str, ending: &str, process: &Process) -> (Endpoint, Child) {
             "drop" => return,
             "drop the worker alone" => return std::mem::forget(worker.context().clone()),
             "exit" => std::process::exit(0),
+            "drop and exit" => {
+                drop((endpoint, worker));
+                std::process::exit(0)
+            }
             "wait" => parent.barrier(),
             other => unreachable!("{other}"),
         }
@@ -95,6 +109,50 @@ fn a_busy_receiver_gets_everything_however_the_sender_leaves() {
             rucx_testkit::until("the carrier", || host.ip("link show wire").contains("state UP"));
         }
     });
+}
+
+#[test]
+fn a_small_send_on_rc_completes_within_the_call() {
+    rucx_testkit::require_rdma!();
+    let pair = Pair::connected("rc");
+    for len in [0, 8, 4096] {
+        assert!(pair.to_b.send(1, vec![7_u8; len]).start().is_done());
+        assert_eq!(pair.ok(pair.b.recv(1, vec![0_u8; len]).start()).1, vec![7; len]);
+    }
+}
+
+/// Drops every packet that the guest's second adapter sends, or none.
+fn lose_packets(is_on: bool) {
+    let rule = if is_on { "replace dev veth1 root netem loss 100%" } else { "del dev veth1 root" };
+    let tc = std::process::Command::new("tc").arg("qdisc").args(rule.split(' ')).status();
+    assert!(tc.unwrap().success());
+}
+
+#[test]
+fn completed_sends_on_rc_outlast_an_outage_however_the_sender_leaves() {
+    rucx_testkit::require_rdma!();
+    if std::env::var_os("SOFTROCE_GUEST").is_none() {
+        rucx_testkit::skip!(
+            rucx_testkit::rdma::NO_DEVICE.to_owned() + " on a cable that can be cut",
+            "`cargo xtask vm` has one"
+        );
+    }
+    for ending in ["flush", "close", "exit", "drop and exit"] {
+        // The tries are a second apart.
+        let (endpoint, mut child) =
+            connect_sender("rc FAILURE_TIMEOUT=6s", ending, &Process::new());
+        lose_packets(true);
+        child.barrier();
+        child.barrier();
+        std::thread::sleep(Duration::from_millis(400));
+        lose_packets(false);
+        child.join();
+        for seed in 0..COUNT {
+            let (result, bytes) = endpoint.recv(1, vec![0_u8; LEN]).start().wait(patience());
+            result.unwrap_or_else(|error| panic!("message {seed} after {ending}: {error}"));
+            pattern::check(&bytes, seed);
+        }
+    }
 }
 
 #[test]

@@ -32,7 +32,7 @@ impl Backends {
     }
 
     pub(super) fn set(&mut self, interface: InterfaceId, transport: Box<dyn Transport>) {
-        self.0[interface.0.index()] = transport;
+        std::mem::replace(&mut self.0[interface.0.index()], transport).shut_down();
     }
 
     pub(super) fn clear(&mut self, interface: InterfaceId) {
@@ -43,6 +43,12 @@ impl Backends {
 impl Default for Backends {
     fn default() -> Self {
         Self(std::array::from_fn(|_| Box::new(Closed) as _))
+    }
+}
+
+impl Drop for Backends {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|place| std::mem::replace(place, Box::new(Closed)).shut_down());
     }
 }
 

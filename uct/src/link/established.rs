@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::net::TcpStream;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{Shutdown, shutdown};
 use rucx_ucs::fork::{CloseOnFork, Origin};
 use rucx_ucs::net::{Channel, Frame, Kind, Watchdog};
@@ -78,11 +79,21 @@ impl PeerWatch {
 }
 
 /// Tells whether a link is still up, without keeping it so.
-pub(super) struct Liveness(Weak<Shared>);
+pub(crate) struct Liveness(Weak<Shared>);
 
 impl Liveness {
     pub(super) fn is_up(&self) -> bool {
         self.0.upgrade().is_some_and(|shared| !shared.ended.load(Relaxed))
+    }
+
+    /// As `is_up`, but asks the socket too, since nothing may be serving the async context.
+    pub(crate) fn is_peer_connected(&self) -> bool {
+        let socket =
+            |shared: Arc<Shared>| Some(lock(&shared.open).as_ref()?.channel.socket().clone());
+        self.0.upgrade().and_then(socket).is_some_and(|socket| {
+            let hang_up = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
+            poll(&mut [PollFd::new(socket.as_fd(), hang_up)], PollTimeout::ZERO) != Ok(1)
+        })
     }
 }
 
@@ -178,7 +189,7 @@ impl Link {
         Ok(Self { shared, data_socket, is_same_user, origin: Origin::here() })
     }
 
-    pub(super) fn liveness(&self) -> Liveness {
+    pub(crate) fn liveness(&self) -> Liveness {
         Liveness(Arc::downgrade(&self.shared))
     }
 

@@ -28,7 +28,7 @@ use rucx_ucs::net::{Credentials, Service};
 pub(crate) use rucx_ucs::net::{Device, MAX_PACKET_BYTES, Packet, network_devices};
 use rucx_ucs::{Error, Result, Status};
 
-pub(crate) use self::established::{Link, WeakLink};
+pub(crate) use self::established::{Link, Liveness, WeakLink};
 pub(crate) use self::manager::ConnectionManager;
 use crate::options::ConnectOptions;
 use crate::sync::lock;

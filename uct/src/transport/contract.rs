@@ -202,6 +202,9 @@ pub(crate) trait Transport: Send {
     /// say goodbye. Otherwise abort the link.
     fn close(&mut self, endpoint: EndpointId, cause: &Error, events: &mut Events);
 
+    /// Drops the interface, whose endpoints have been closed. It may go on delivering what they sent.
+    fn shut_down(self: Box<Self>) {}
+
     /// Does one round of I/O. Says whether anything moved or a message may be waiting. If it
     /// receives, it may present the first message already.
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool;

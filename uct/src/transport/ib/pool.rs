@@ -76,7 +76,7 @@ impl BufferPool {
     }
 
     #[inline]
-    pub(super) fn free_count(&self) -> usize {
+    pub(crate) fn free_count(&self) -> usize {
         self.free.len()
     }
 

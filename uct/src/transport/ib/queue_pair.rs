@@ -227,6 +227,10 @@ impl QueuePair {
         check(code, format_args!("move a queue pair to {name}"))
     }
 
+    pub(super) fn raw(&self) -> NonNull<sys::ibv_qp> {
+        self.raw
+    }
+
     #[inline]
     pub(crate) fn number(&self) -> u32 {
         self.number

@@ -8,6 +8,7 @@ mod connection;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod handshake;
+mod linger;
 mod outstanding;
 mod receive;
 mod teardown;
@@ -51,6 +52,7 @@ pub(crate) struct Rc {
     connections: PerEndpoint<Connection>,
     /// The endpoints whose queue pairs are running, by the numbers of those.
     by_number: FxHashMap<u32, EndpointId>,
+    lingering: Vec<Connection>,
     retired: Vec<Retired>,
     pools: TxPools,
     sent: Completions,
@@ -83,6 +85,7 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
     let transport = Rc {
         connections: PerEndpoint::default(),
         by_number: FxHashMap::default(),
+        lingering: Vec::new(),
         retired: Vec::new(),
         pools,
         sent,

@@ -7,7 +7,6 @@ use rucx_ucs::{Error, Status};
 
 use super::Rc;
 use super::connection::Connection;
-use super::handshake::Farewell;
 use super::tx_pools::TxPools;
 use crate::EndpointId;
 use crate::transport::Events;
@@ -15,7 +14,8 @@ use crate::transport::ib::{DeviceEvent, QueuePair};
 
 /// An adapter drains a queue pair in microseconds. After this long, it is destroyed instead.
 const DRAIN_LIMIT: Duration = Duration::from_secs(2);
-/// How long a close waits for the peer's adapter to acknowledge the last messages.
+/// How long a close waits for the peer's adapter to acknowledge the last messages. After
+/// that, the connection lingers.
 const LINGER: Duration = Duration::from_millis(200);
 /// How long a stopped queue pair is kept if its device does not say that it is done with it.
 const RETIREMENT: Duration = Duration::from_millis(500);
@@ -30,8 +30,7 @@ impl Rc {
     /// Stops the connection's queue pair, if it runs, and takes in all that it had received.
     #[cold]
     pub(super) fn stop(&mut self, endpoint: EndpointId, events: &mut Events) {
-        let Some(connection) =
-            self.connections.get_mut(endpoint).filter(|it| it.queue_pair.is_some())
+        let Some(connection) = self.connections.get_mut(endpoint).filter(|it| !it.is_stopped())
         else {
             return;
         };
@@ -44,11 +43,15 @@ impl Rc {
         }
         let Some(connection) = self.connections.get_mut(endpoint) else { return };
         self.by_number.remove(&connection.number);
-        let queue_pair = connection.queue_pair.take().filter(|_| drained);
-        let until = Instant::now() + RETIREMENT;
-        self.retired.extend(queue_pair.map(|queue_pair| Retired { queue_pair, until }));
+        let queue_pair = connection.take_queue_pair().filter(|_| drained);
         connection.abandon_requests(&mut self.pools, events);
         connection.fail(&mut self.pools, None);
+        self.retire_queue_pair(queue_pair);
+    }
+
+    pub(super) fn retire_queue_pair(&mut self, queue_pair: Option<QueuePair>) {
+        let until = Instant::now() + RETIREMENT;
+        self.retired.extend(queue_pair.map(|queue_pair| Retired { queue_pair, until }));
     }
 
     /// Polls until `done` holds, for at most `limit`.
@@ -97,16 +100,17 @@ impl Rc {
                 !it.push_out_copies(pools)
             }) {
                 self.last_vain_wait = Some(Instant::now());
+                if self.connections.get_mut(endpoint).is_some_and(|it| !it.has_loans())
+                    && let Some(connection) = self.connections.remove(endpoint)
+                {
+                    return self.linger(connection, cause, events);
+                }
             }
         }
         self.stop(endpoint, events);
         let Some(mut connection) = self.connections.remove(endpoint) else { return };
         connection.report_failures(cause, events);
-        if !orderly {
-            connection.link.abort();
-        } else if let Err(error) = connection.link.send(Farewell(connection.received).pack()) {
-            rucx_ucs::log!(debug, %error, "no farewell");
-        }
+        if orderly { connection.say_goodbye() } else { connection.link.abort() }
     }
 
     pub(super) fn lose_peer(&mut self, endpoint: EndpointId, error: Error, events: &mut Events) {
@@ -169,6 +173,9 @@ impl Rc {
                 }
                 DeviceEvent::Broken(error) => self.break_down(error),
             }
+        }
+        if !self.lingering.is_empty() {
+            self.review_lingering(events);
         }
         let now = Instant::now();
         if self.retired.iter().any(|retired| retired.until <= now) {

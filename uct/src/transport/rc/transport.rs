@@ -39,10 +39,9 @@ impl Rc {
             match self.sent.next() {
                 Ok(Some(completion)) => {
                     let connection = self.connections.at_mut((completion.id() >> 32) as usize);
-                    if let Some((_, connection)) =
-                        connection.filter(|it| it.1.number == completion.queue_pair())
-                    {
-                        connection.complete(&mut self.pools, &completion, events);
+                    match connection.filter(|it| it.1.number == completion.queue_pair()) {
+                        Some((_, it)) => it.complete(&mut self.pools, &completion, events),
+                        None => self.complete_lingering(&completion, events),
                     }
                     any = true;
                 }
@@ -63,7 +62,7 @@ impl Rc {
     }
 
     fn attend_to_listed(&mut self, events: &mut Events) {
-        if !self.pools.has_room_for_operation() {
+        if !self.pools.has_room_for_operation() || !self.pools.buffers.has_more() {
             // Idle connections may be sitting on unsignalled requests.
             self.connections
                 .iter_mut()
@@ -77,7 +76,7 @@ impl Rc {
             if connection.attend(&mut self.pools, events) {
                 self.pools.needing_attention[kept] = endpoint;
                 kept += 1;
-            } else if connection.failing && connection.queue_pair.is_some() {
+            } else if connection.failing && !connection.is_stopped() {
                 self.stop(endpoint, events);
             } else if connection.failing && connection.undelivered == 0 {
                 events.down(endpoint, connection.cause_of_failure());
@@ -94,14 +93,19 @@ impl Rc {
         id: u8,
         header: u64,
         body: (&[Span<'_>], usize),
-        reply: Reply,
-    ) -> Result<()> {
+        token: Option<u64>,
+    ) -> Result<Handoff> {
         let connection = self.connections.require(endpoint)?;
         connection.admit(&mut self.pools, true)?;
+        // The adapter delivers what is posted, but a batch needs a further call.
+        let (reply, handoff) = match token {
+            None if connection.is_batching() => (Reply::Sent, Handoff::Queued),
+            token => (Reply::of(token), Handoff::Done),
+        };
         let head = wire::header(connection.owed_credits, id, header);
         connection.start_copy(&mut self.pools, Work::Send, &head, body, reply)?;
         connection.owed_credits = 0;
-        Ok(())
+        Ok(handoff)
     }
 
     /// Names the caller's memory as the adapter knows it.
@@ -169,6 +173,14 @@ impl Transport for Rc {
         self.close_connection(endpoint, cause, events);
     }
 
+    fn shut_down(self: Box<Self>) {
+        self.linger_on_thread();
+    }
+
+    fn has_undelivered(&mut self, endpoint: EndpointId) -> bool {
+        self.connections.get_mut(endpoint).is_some_and(|it| it.has_undelivered())
+    }
+
     fn cancel(&mut self, endpoint: EndpointId, token: u64, events: &mut Events) {
         self.cancel_operation(endpoint, token, events);
     }
@@ -187,7 +199,7 @@ impl Transport for Rc {
             // Also when nothing is to be delivered: sending needs the credits.
             moved |= self.take_arrivals();
         }
-        if self.inbox.has_events() | !self.retired.is_empty() {
+        if self.inbox.has_events() | !self.retired.is_empty() | !self.lingering.is_empty() {
             self.keep_house(events);
         }
         self.attend(events);
@@ -210,6 +222,9 @@ impl Transport for Rc {
         self.queues.channel().clear();
         if self.completes_sends && self.broken.is_none() {
             self.complete_sends(events);
+        }
+        if !self.lingering.is_empty() {
+            self.review_lingering(events);
         }
         self.attend(events);
         if !self.backlog.is_empty() || self.inbox.has_events() {
@@ -234,7 +249,7 @@ impl Transport for Rc {
         payload: &[Span<'_>],
         len: usize,
     ) -> Result<Handoff> {
-        self.send_copy(endpoint, id, header, (payload, len), Reply::Sent).map(|()| Handoff::Queued)
+        self.send_copy(endpoint, id, header, (payload, len), None)
     }
 
     fn am_zcopy(
@@ -252,7 +267,7 @@ impl Transport for Rc {
         if connection.fits_inline(HEADER_BYTES + len) && is_host(payload) {
             let body: SmallVec<[Span<'_>; PIECES]> =
                 [prefix.into()].into_iter().chain(payload.iter().copied()).collect();
-            self.send_copy(endpoint, id, header, (&body, len), Reply::Token(token))?;
+            self.send_copy(endpoint, id, header, (&body, len), Some(token))?;
             return Ok(Posted::InProgress);
         }
         connection.admit(pools, true)?;

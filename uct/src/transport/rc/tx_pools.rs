@@ -10,6 +10,8 @@ use crate::transport::ib::{BufferPool, Chunk, Device, Permissions, Piece, PoolSh
 
 const BUFFERS: PoolShape = PoolShape { buffer_bytes: BUFFER_BYTES, step: 16, limit: 4096 };
 const WORDS: PoolShape = PoolShape { buffer_bytes: size_of::<u64>(), step: 64, limit: 16 << 10 };
+/// While no more buffers than this are in use, nobody asks for them back.
+const LAZY_BUFFERS: usize = 64;
 /// The constants hold every value of a byte, and then the sink.
 const SINK_OFFSET: usize = 256;
 
@@ -57,6 +59,12 @@ impl TxPools {
     #[inline]
     pub(crate) fn has_room_for_operation(&self) -> bool {
         self.outstanding < Self::share_of_operations(self.entries)
+    }
+
+    /// Whether a buffer should come back without waiting for a later operation's completion.
+    #[inline]
+    pub(super) fn wants_buffers_back(&self) -> bool {
+        self.buffers.capacity() - self.buffers.free_count() > LAZY_BUFFERS
     }
 
     /// The last entry is for the one queue pair that is being drained.

@@ -79,9 +79,10 @@ impl Request {
     }
 
     #[inline]
-    pub(super) fn urgency(&self) -> Urgency {
+    pub(super) fn urgency(&self, pools: &TxPools) -> Urgency {
         match (&self.reply, &self.held) {
             (Reply::None, HeldSlot::Nothing) => Urgency::Never,
+            (Reply::None, HeldSlot::Buffer(_)) if !pools.wants_buffers_back() => Urgency::Never,
             (Reply::None | Reply::Sent, _) => Urgency::Soon,
             _ => Urgency::Now,
         }
@@ -126,6 +127,10 @@ impl Connection {
             self.fail(pools, (!completion.was_flushed()).then(|| completion.error()));
         }
         self.end_before(number + 1, pools, events);
+        if let Some(guard) = self.exit_guard.as_ref().filter(|_| number + 1 >= self.messages_until)
+        {
+            guard.set(false);
+        }
         if self.outstanding.lacks_signal() {
             self.list(pools);
         }
@@ -193,6 +198,27 @@ impl Connection {
         if let Some((number, _)) = takers.nth(skipped as usize) {
             self.outcomes.confirmed_until = number + 1;
         }
+    }
+
+    /// Whether the peer's adapter may lack a message whose send has completed.
+    pub(crate) fn has_undelivered(&self) -> bool {
+        let acknowledged = self.outstanding.ended().min(self.outcomes.failed_from);
+        self.messages_until > acknowledged.max(self.outcomes.confirmed_until)
+    }
+
+    /// Whether the adapter may be using any of the caller's memory.
+    pub(crate) fn has_loans(&mut self) -> bool {
+        self.outstanding.iter_mut().any(|(_, request)| request.lent)
+    }
+
+    /// Lets the requests go on with nobody waiting for them. Their operations count as failed.
+    pub(crate) fn disown_requests(&mut self) {
+        for (_, request) in self.outstanding.iter_mut() {
+            let reply = std::mem::replace(&mut request.reply, Reply::None);
+            self.outcomes.failed_tokens.extend(reply.token());
+        }
+        // It has no endpoint to be listed by.
+        self.listed = true;
     }
 
     /// Whether the adapter may be using the memory of the operation with this token.

@@ -9,13 +9,13 @@ use rucx_ucs::{Error, Result, Status};
 use self::completion::Outcomes;
 pub(super) use self::completion::{HeldSlot, Reply, Request};
 use super::RESERVED_SLOTS;
-use super::handshake::{Greeting, Session};
+use super::handshake::{Farewell, Greeting, Session};
 use super::outstanding::{Outstanding, Urgency};
 use super::tx_pools::TxPools;
 use super::wire::{CREDIT_BATCH, CREDITS};
 use crate::link::Link;
 use crate::transport::Events;
-use crate::transport::ib::{Chain, Piece, QueuePair, Remote, SendFlags, Slot, Work};
+use crate::transport::ib::{Chain, ExitGuard, Piece, QueuePair, Remote, SendFlags, Slot, Work};
 use crate::{EndpointId, Event, Span, SpanMut};
 
 bitflags::bitflags! {
@@ -33,8 +33,10 @@ pub(crate) struct Connection {
     pub(super) endpoint: EndpointId,
     pub(super) link: Link,
     pub(super) peer: Greeting,
+    // Before the queue pair, which must outlast it.
+    exit_guard: Option<ExitGuard>,
     /// `None` once it is stopped, when the adapter has let go of every buffer.
-    pub(super) queue_pair: Option<QueuePair>,
+    queue_pair: Option<QueuePair>,
     pub(super) number: u32,
     depth: usize,
     inline_bytes: usize,
@@ -49,6 +51,8 @@ pub(crate) struct Connection {
     /// One past the newest operation, and one past the newest that its caller was done with at once.
     operations_until: u64,
     copies_until: u64,
+    /// One past the newest message among those.
+    messages_until: u64,
     /// Whether a write has been posted since the last read that flushed.
     has_unflushed_writes: bool,
     /// The last byte of the newest of them that went to a GPU, unless a message has followed it.
@@ -71,10 +75,14 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
+    #[allow(unsafe_code)]
     pub(super) fn new(endpoint: EndpointId, link: Link, session: Session) -> Self {
         let limits = session.queue_pair.limits();
         let depth = limits.depth - RESERVED_SLOTS;
+        // SAFETY: the order of the fields and `take_queue_pair` both drop the guard first.
+        let exit_guard = Some(unsafe { ExitGuard::new(&session.queue_pair, link.liveness()) });
         Self {
+            exit_guard,
             endpoint,
             link,
             peer: session.greeting,
@@ -91,6 +99,7 @@ impl Connection {
             shortage: Shortage::empty(),
             operations_until: 0,
             copies_until: 0,
+            messages_until: 0,
             has_unflushed_writes: false,
             gpu_byte: None,
             unposted_flushes: VecDeque::new(),
@@ -103,6 +112,29 @@ impl Connection {
             owed_credits: 0,
             owes_wake: false,
         }
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        self.queue_pair.is_none()
+    }
+
+    pub(super) fn take_queue_pair(&mut self) -> Option<QueuePair> {
+        self.exit_guard = None;
+        self.queue_pair.take()
+    }
+
+    /// Ends the link of a stopped connection. A peer that lacks a message must not see a clean end.
+    pub(super) fn say_goodbye(self) {
+        if self.has_undelivered() {
+            self.link.abort();
+        } else if let Err(error) = self.link.send(Farewell(self.received).pack()) {
+            rucx_ucs::log!(debug, %error, "no farewell");
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_batching(&self) -> bool {
+        self.batching
     }
 
     /// Checks that one more operation fits, and that there is a credit if it needs one.
@@ -220,8 +252,12 @@ impl Connection {
         self.operations_until = self.outstanding.next_number() + 1;
         if !lent && request.reply.token().is_none() {
             self.copies_until = self.operations_until;
+            if let (Work::Send, Some(guard)) = (work, &self.exit_guard) {
+                self.messages_until = self.operations_until;
+                guard.set(true);
+            }
         }
-        let urgency = request.urgency();
+        let urgency = request.urgency(pools);
         let (id, flags) = self.enter(pools, request, urgency);
         (id, flags | std::mem::replace(&mut self.flags, SendFlags::empty()))
     }
@@ -338,6 +374,10 @@ impl Connection {
 
     /// Hurries the operations that the caller takes for done, and says whether any is under way.
     pub(super) fn push_out_copies(&mut self, pools: &mut TxPools) -> bool {
+        if self.copies_until > self.outstanding.ended() && !self.link.liveness().is_peer_connected()
+        {
+            return false;
+        }
         self.outstanding.await_until(self.copies_until);
         self.push_out(pools, true);
         !self.failing && self.copies_until > self.outstanding.ended()
