@@ -23,7 +23,8 @@ pub mod cuda;
 
 mod data_path;
 pub use data_path::{
-    ibv_poll_cq, ibv_post_recv, ibv_post_send, ibv_post_srq_recv, ibv_req_notify_cq,
+    ibv_alloc_mw, ibv_dealloc_mw, ibv_poll_cq, ibv_post_recv, ibv_post_send, ibv_post_srq_recv,
+    ibv_req_notify_cq,
 };
 
 // Declares its functions here, where they take the place of the declarations in `bindings`.

@@ -52,6 +52,8 @@ bitflags::bitflags! {
         const AM_STREAMED = 1 << 21;
         /// A message's payload can be [held](crate::Core::hold_payload) where it arrived.
         const AM_HELD_IN_PLACE = 1 << 22;
+        /// [`open_window`](crate::Core::open_window).
+        const WINDOWS = 1 << 23;
     }
 }
 

@@ -4,14 +4,16 @@
 use std::sync::{Arc, OnceLock, Weak};
 
 use rucx_ucs::config::canonical_transport;
+use rucx_ucs::fork::LeakOnFork;
 use rucx_ucs::{AsyncContext, AsyncMode, Config, Error, Result, Status, log};
 
 use crate::link::network_devices;
+use crate::memory::Cache;
 use crate::services::Services;
 use crate::transport::COMPONENTS;
 use crate::{
     Access, Buffer, Failed, MemoryDomain, MemoryKind, Region, RegionId, RegionSlice, RemoteKey,
-    Resource, RevocationObserver, SpanMut, Target,
+    Resource, RevocationObserver, Span, SpanMut, Target,
 };
 
 /// The root of everything in uct. Clones are cheap, and any thread may use them.
@@ -25,6 +27,8 @@ struct Inner {
     domains: Vec<OnceLock<Result<Vec<MemoryDomain>>>>,
     /// Whether `progress` does the async context's work.
     is_polled: bool,
+    /// Opened on first use, if it can be.
+    cache: LeakOnFork<OnceLock<Option<Cache>>>,
 }
 
 /// A context that may have been dropped.
@@ -58,7 +62,8 @@ impl Context {
             regions: Arc::default(),
             unusable_devices: Default::default(),
         };
-        let context = Self(Arc::new(Inner { services, domains, is_polled }));
+        let cache = LeakOnFork::new(OnceLock::new());
+        let context = Self(Arc::new(Inner { services, domains, is_polled, cache }));
         for name in context.absent_devices() {
             log!(warn, "NET_DEVICES names {name:?}, but no such device is up; see `rucx info -d`");
         }
@@ -195,6 +200,33 @@ impl Context {
         )
     }
 
+    /// `memory` as an operand of zcopy on each of `adapters`. Peers get no access by this.
+    ///
+    /// An allocation that is attached to them serves as it is. Other memory goes through the process's
+    /// registration cache, which takes private anonymous host memory, up to half of `RLIMIT_MEMLOCK`.
+    /// It declines while another thread is unmapping, and always where `userfaultfd` is refused.
+    ///
+    /// # Safety
+    ///
+    /// `memory` must stay valid until the result and its slices are gone. They may be written
+    /// through only if it is writable and has no Rust reference to it.
+    pub unsafe fn register_cached(
+        &self,
+        memory: Span<'_>,
+        adapters: &[&MemoryDomain],
+    ) -> Option<RegionSlice> {
+        (memory.kind() == MemoryKind::Host && !memory.is_empty()).then_some(())?;
+        if let Some((slice, ..)) = self.find_allocation(memory.as_ptr(), memory.len()) {
+            return adapters.iter().all(|it| it.is_attached(slice.span())).then_some(slice);
+        }
+        let open = || {
+            let opened = self.config().reg_cache().then(Cache::open)?;
+            opened.inspect_err(|error| log!(info, %error, "registrations will not be cached")).ok()
+        };
+        // SAFETY: it is host memory, and the caller keeps it.
+        unsafe { self.0.cache.get_or_init(open).as_ref()?.register(memory, adapters) }
+    }
+
     /// Checks a peer's access to a region of this context: its id, its rights and its bounds.
     pub fn resolve(&self, id: RegionId, offset: u64, len: usize, rights: Access) -> Result<Target> {
         self.0.services.regions.resolve(id, offset, len, rights)
@@ -237,7 +269,8 @@ impl Context {
         let found = |has_it: bool| Ok(Vec::from_iter(has_it.then(|| domain.clone()))).into();
         let domains =
             COMPONENTS.iter().map(|it| found(it.transports.contains(&transport))).collect();
-        Ok(Self(Arc::new(Inner { services, domains, is_polled: false })))
+        let cache = LeakOnFork::new(OnceLock::new());
+        Ok(Self(Arc::new(Inner { services, domains, is_polled: false, cache })))
     }
 
     pub(crate) fn is_polled(&self) -> bool {

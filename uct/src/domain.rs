@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rucx_ucs::Result;
 
 use crate::transport::Domain;
-use crate::{DmaBuf, DomainAttributes, Region, Resource};
+use crate::{DmaBuf, DomainAttributes, Region, Resource, Span};
 
 /// A set of resources that share registrations, such as the ports of one adapter.
 #[derive(Clone)]
@@ -39,6 +39,11 @@ impl MemoryDomain {
     /// reference of its own to the buffer.
     pub fn attach_dma_buf(&self, region: &Region, dma_buf: &DmaBuf) -> Result<()> {
         self.pin(region, Some(dma_buf))
+    }
+
+    /// Whether `memory` is part of a region that this adapter has registered.
+    pub fn is_attached(&self, memory: Span<'_>) -> bool {
+        self.0.has_pinned(memory)
     }
 
     fn pin(&self, region: &Region, dma_buf: Option<&DmaBuf>) -> Result<()> {

@@ -159,7 +159,7 @@ impl State {
             let source = if mode == SendMode::Eager {
                 None
             } else {
-                self.direct_source(uct, (endpoint, route), id)
+                self.direct_source(uct, (endpoint, route), id)?
             };
             let is_rndv = mode == SendMode::Rendezvous
                 || mode != SendMode::Eager && (is_large || source.is_some());

@@ -80,8 +80,10 @@ impl State {
         if is_held {
             let its_own = |index| self.uct_ops.at(index).filter(|(_, uct_op)| uct_op.request == id);
             for (token, uct_op) in self.uct_ops_by_request.collect(id.index(), its_own) {
-                if matches!(uct_op.purpose, Purpose::Send | Purpose::Move | Purpose::Receive { .. })
-                {
+                if matches!(
+                    uct_op.purpose,
+                    Purpose::Send | Purpose::Move | Purpose::Window | Purpose::Receive { .. }
+                ) {
                     uct.cancel(uct_op.lane, token.to_bits());
                 }
             }

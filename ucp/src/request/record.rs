@@ -1,7 +1,7 @@
 //! The state of an operation in flight.
 
 use rucx_ucs::Error;
-use rucx_uct::{AtomicOp, EndpointId as LaneId, Region, RemoteKey, Target, Width};
+use rucx_uct::{AtomicOp, EndpointId as LaneId, Region, RegionSlice, RemoteKey, Target, Width};
 
 use super::completion::CompletionPtr;
 use super::receipt::Receipt;
@@ -111,6 +111,8 @@ pub(crate) struct Extra {
     pub(crate) header: Vec<u8>,
     /// A registration of the buffer for this operation alone.
     pub(crate) registration: Option<Region>,
+    /// The cached registrations that it uses.
+    pub(crate) cached: Vec<RegionSlice>,
     pub(crate) key: Option<RemoteKey>,
     /// What a receive reads in place of a key's region.
     pub(crate) export: Option<Box<Export>>,
@@ -131,6 +133,8 @@ pub(crate) struct UctOp {
 pub(crate) enum Purpose {
     Send,
     Move,
+    /// The peer may read the buffer.
+    Window,
     /// A streamed fragment that ends at this offset of the buffer.
     Receive {
         end: usize,

@@ -9,6 +9,7 @@ pub(crate) mod passive;
 pub(crate) mod pinned;
 mod post;
 pub(crate) mod protocol;
+pub(crate) mod registration;
 pub(crate) mod state;
 mod target;
 mod transfer;

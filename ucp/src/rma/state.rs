@@ -41,6 +41,10 @@ pub(crate) struct Plan {
     pub(crate) must_emulate: bool,
     /// The adapter cannot use the buffer where it lies.
     pub(crate) must_copy: bool,
+    /// How many of a send's holds are windows.
+    pub(crate) windows: u32,
+    /// A receive has read its message with a key that the sender ends before it takes its buffer back.
+    pub(crate) is_confirmed: bool,
     /// A device copies from the peer's memory to the buffer, and holds the request meanwhile.
     pub(crate) is_read_by_device: bool,
 }

@@ -4,13 +4,12 @@
 
 use rucx_ucs::{Result, Status};
 use rucx_uct::{
-    Access, Capabilities, Core as Uct, EndpointId as LaneId, Mapping, MemoryDomain, MemoryKind,
-    Posted, Region, Span,
+    Access, Capabilities, Core as Uct, EndpointId as LaneId, Mapping, MemoryKind, Posted, Span,
 };
 use zerocopy::IntoBytes;
 
 use super::state::{GET_WINDOW, Method, Paths, ZCOPY_FROM, weight_of};
-use crate::buffer::data::{Data, STREAMING_STORES_FROM, store, unbound, writable};
+use crate::buffer::data::{STREAMING_STORES_FROM, store, unbound, writable};
 use crate::buffer::pieces::{Extent, Piece};
 use crate::endpoint::control::Control;
 use crate::endpoint::lane::STRIPE_FROM;
@@ -19,7 +18,6 @@ use crate::ids::{EndpointId, RequestId};
 use crate::request::record::{Purpose, Role, UctOp};
 use crate::wire;
 use crate::worker::state::State;
-use crate::worker::transports::REGISTER_FROM;
 
 /// The most operations that one step hands to a transport.
 const BATCH: usize = 64;
@@ -269,55 +267,6 @@ impl State {
         };
         self.requests.live(id).ok_or_else(blocked)?.extra().plan.issued += len;
         Ok(position + len == end)
-    }
-
-    /// The adapter does not know the buffer: registers it if that pays, and otherwise turns to copying.
-    fn prepare_for_adapter(&mut self, domain: &MemoryDomain, id: RequestId) -> Result<()> {
-        let request = self.requests.live(id).ok_or_else(blocked)?;
-        let is_worth_it = request.end >= REGISTER_FROM && request.extra().registration.is_none();
-        let span = is_worth_it.then(|| {
-            let region = self.register_buffer(domain, id, Access::empty())?;
-            // SAFETY: the request keeps the registration for as long as it keeps the span.
-            Some(unsafe { unbound(region.span()) })
-        });
-        let request = self.requests.live(id).ok_or_else(blocked)?;
-        match span.flatten() {
-            Some(span) => request.data = Data::contiguous(span),
-            None => request.extra().plan.must_copy = true,
-        }
-        Ok(())
-    }
-
-    /// Registers a request's contiguous buffer until the request completes. Nothing is cached.
-    pub(crate) fn register_buffer(
-        &mut self,
-        domain: &MemoryDomain,
-        id: RequestId,
-        access: Access,
-    ) -> Option<&Region> {
-        let request = self.requests.live(id)?;
-        let (span, slot) = (request.data.as_contiguous()?, &mut request.extra().registration);
-        if slot.is_none() {
-            // SAFETY: the poster lent the memory until completion, which drops the region first.
-            // Peers get no right to write, and the adapter writes only to a get's destination.
-            let region = unsafe {
-                self.context.uct().expose_raw(
-                    span.as_ptr().cast_mut(),
-                    span.len(),
-                    span.kind(),
-                    access,
-                )
-            };
-            let attached = self
-                .context
-                .prepare(span)
-                .and(region)
-                .and_then(|region| self.context.attach_to(domain, &region).map(|()| region));
-            *slot = attached
-                .inspect_err(|error| rucx_ucs::log!(debug, %error, "a large buffer will be copied"))
-                .ok();
-        }
-        slot.as_ref()
     }
 
     pub(crate) fn put_fragment(

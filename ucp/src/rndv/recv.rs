@@ -66,16 +66,17 @@ impl State {
     pub(crate) fn send_rtr(&mut self, uct: &mut Uct, id: RequestId) {
         let Some(request) = self.requests.live(id) else { return };
         let (from, to, is_complete) = (request.moved, request.end, request.moved == request.end);
-        let receiver = if to == 0 { 0 } else { id.to_bits() };
+        let is_over = to == 0 || request.extra.as_ref().is_some_and(|it| it.plan.is_confirmed);
+        let receiver = if is_over { 0 } else { id.to_bits() };
         let rtr = wire::Rtr { receiver, from, to, in_place: request.data.is_in_place().into() };
-        request.awaited = (is_complete && to > 0).into();
+        request.awaited = (is_complete && !is_over).into();
         request.stage = if is_complete { Stage::Finishing } else { Stage::Receiving };
         let (endpoint, sender) = (request.endpoint, request.peer);
         if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
             owner.counters.direct_received += u64::from(from > 0);
         }
         self.traces.step(id, "RTR sent");
-        let holder = if to == 0 { id } else { RequestId::NONE };
+        let holder = if is_over { id } else { RequestId::NONE };
         self.send_control(uct, endpoint, Control::new(wire::RTR, sender, &rtr).holding(holder));
     }
 
@@ -120,6 +121,8 @@ impl State {
             Ok(false) => return Ok(()),
             Ok(true) => {
                 request.moved = request.end;
+                let has_adapter = owner.transport.is_some_and(|it| self.transports[it].has_adapter);
+                request.extra().plan.is_confirmed = has_adapter && export.is_none();
                 owner.counters.by_device_ipc += u64::from(export.is_some());
             }
             Err(error) if error.is_no_resource() => return Err(error),

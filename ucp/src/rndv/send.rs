@@ -11,6 +11,7 @@ use crate::endpoint::control::Control;
 use crate::endpoint::state::{Route, blocked};
 use crate::ids::{EndpointId, RequestId};
 use crate::request::record::{Purpose, Stage, UctOp};
+use crate::rma::registration::REGISTER_FROM;
 use crate::wire;
 use crate::worker::state::State;
 
@@ -23,26 +24,48 @@ impl State {
     /// How the receiver could read a send's data itself.
     pub(crate) fn direct_source(
         &mut self,
-        uct: &Uct,
+        uct: &mut Uct,
         (endpoint, route): (EndpointId, Route),
         id: RequestId,
-    ) -> Option<Source> {
+    ) -> Result<Option<Source>> {
         let transport = &self.transports[route.transport];
-        let span = self.requests.live(id)?.data.as_contiguous();
-        let span = span.filter(|span| span.len() >= transport.direct_from)?;
+        let has_windows = transport.has(Capabilities::WINDOWS);
+        let span = self.requests.live(id).and_then(|request| request.data.as_contiguous());
+        let Some(span) = span.filter(|span| span.len() >= transport.direct_from) else {
+            return Ok(None);
+        };
         if span.kind() != MemoryKind::Host
             && self.allows_ipc(uct, endpoint)
             && let Ok(export) = self.export(span)
         {
-            return Some(Source::Device(export, span.as_ptr().addr() as u64));
+            return Ok(Some(Source::Device(export, span.as_ptr().addr() as u64)));
         }
+        if has_windows && let Some(key) = self.window_key(uct, (endpoint, route), id, span)? {
+            return Ok(Some(Source::Region(key, 0)));
+        }
+        Ok(self.region_source(uct, route, id, span))
+    }
+
+    /// The region of an allocation that the receiver may map, or else one for this send alone.
+    fn region_source(
+        &mut self,
+        uct: &Uct,
+        route: Route,
+        id: RequestId,
+        span: Span<'_>,
+    ) -> Option<Source> {
+        let transport = &self.transports[route.transport];
         if transport.has(Capabilities::RMA_NEEDS_MAPPING) {
             // The key opens the whole allocation, for writing too, so another user must not get it.
             uct.peer(route.lane).filter(|peer| peer.is_same_user)?;
             let (_, key, offset) = self.context.uct().find_allocation(span.as_ptr(), span.len())?;
             return Some(Source::Region(key, offset as u64));
         }
-        (transport.has_adapter || span.kind() == MemoryKind::Host).then_some(())?;
+        match transport.has_adapter {
+            true => span.len() >= REGISTER_FROM,
+            false => span.kind() == MemoryKind::Host,
+        }
+        .then_some(())?;
         let domain = transport.domain.clone();
         Some(Source::Region(self.register_buffer(&domain, id, Access::READ)?.key(), 0))
     }
@@ -64,6 +87,10 @@ impl State {
             return Err(wire::violation("an RTR that fits no RTS"));
         }
         self.traces.step(id, "RTR arrived");
+        if request.holds > 0 {
+            self.close_windows(uct, id);
+        }
+        let Some(request) = self.requests.live(id) else { return Ok(()) };
         (request.peer, request.moved, request.end) = (rtr.receiver, rtr.from, rtr.to);
         if rtr.from < rtr.to {
             (request.stage, request.may_stream) =

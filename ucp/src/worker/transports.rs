@@ -15,14 +15,13 @@ use rucx_uct::{
 use super::rails::{self, Rail};
 use crate::address::{Address, Entry};
 use crate::context::{Context, EVERY_DEVICE};
+use crate::rma::registration::REGISTERED_FROM;
 use crate::rma::state::Method;
 
 /// Longer messages wait for their receive, so that they are never copied a third time.
 const EAGER_MOST: usize = 256 << 10;
 /// From here on, reading the sender's memory beats two copies through the transport.
 const MAPPED_DIRECT_FROM: usize = 32 << 10;
-/// The same where the memory must first be registered with an adapter.
-pub(crate) const REGISTER_FROM: usize = 256 << 10;
 /// Through a ring, fragments of this size keep both cores copying out of their caches.
 const RING_FRAGMENT: usize = 32 << 10;
 /// A stream costs a system call for each fragment.
@@ -67,7 +66,7 @@ impl Transport {
         let rendezvous_from = chosen.unwrap_or(EAGER_MOST + 1).min(affordable);
         let direct_from = match (has_rma, has_adapter) {
             (false, _) => usize::MAX,
-            (true, true) => REGISTER_FROM,
+            (true, true) => REGISTERED_FROM,
             (true, false) => MAPPED_DIRECT_FROM,
         };
         let direct_from = direct_from.max(chosen.map_or(0, |_| rendezvous_from));

@@ -138,9 +138,9 @@ fn completed_sends_on_rc_outlast_an_outage_however_the_sender_leaves() {
         );
     }
     for ending in ["flush", "close", "exit", "drop and exit"] {
-        // The tries are a second apart.
+        // The tries are half a second apart.
         let (endpoint, mut child) =
-            connect_sender("rc FAILURE_TIMEOUT=6s", ending, &Process::new());
+            connect_sender("rc FAILURE_TIMEOUT=3s", ending, &Process::new());
         lose_packets(true);
         child.barrier();
         child.barrier();

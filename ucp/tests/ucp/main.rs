@@ -20,6 +20,7 @@ mod logging;
 mod model;
 mod ordering;
 mod passive;
+mod registration;
 mod rma;
 mod scale;
 mod streams;

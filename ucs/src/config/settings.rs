@@ -130,6 +130,10 @@ settings! {
     /// Whether to use an RDMA adapter's atomic operations where it has them.
     "IB_ATOMICS" => ib_atomics: bool as Flag = "yes";
 
+    /// Whether buffers stay registered with RDMA adapters between operations, until their pages
+    /// are replaced.
+    "REG_CACHE" => reg_cache: bool as Flag = "yes";
+
     /// Whether `libucp` yields the core to other threads while a program polls an idle worker.
     "IDLE_YIELD" => idle_yield: bool as Flag = "yes";
 

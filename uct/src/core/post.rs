@@ -276,6 +276,38 @@ impl Core {
         self.ready(endpoint).is_ok_and(|interface| interface.backend.reaches(endpoint, key))
     }
 
+    /// Lets the peer read `memory`, which is attached to the interface's adapter, and nothing beside
+    /// it. The key works on this connection alone, and on those of `others`, which is an earlier
+    /// result for the same memory. The peer may use it after any later message on this endpoint, or
+    /// once a later flush has completed.
+    ///
+    /// The token completes, with success, when the peer has no more access: soon after
+    /// [`close_window`](Self::close_window), or when it is cancelled or the connection ends.
+    ///
+    /// # Safety
+    ///
+    /// The memory and its registration must stay valid until the token completes or is cancelled,
+    /// or the endpoint is closed.
+    pub unsafe fn open_window(
+        &mut self,
+        endpoint: EndpointId,
+        memory: Span<'_>,
+        others: Option<&RemoteKey>,
+        token: u64,
+    ) -> Result<RemoteKey> {
+        let mut key = others.cloned().unwrap_or_else(|| RemoteKey::of_windows(memory));
+        // SAFETY: the caller keeps the memory until the transport has let go of it.
+        let memory = unsafe { Span::detach_all(std::slice::from_ref(&memory)) }[0];
+        self.ready(endpoint)?.backend.open_window(endpoint, memory, &mut key, token).map(|()| key)
+    }
+
+    /// Starts to close a window. A read that comes too late fails the connection.
+    pub fn close_window(&mut self, endpoint: EndpointId, token: u64) {
+        if let Some(entry) = self.endpoints.get(endpoint.0).filter(|entry| entry.attached) {
+            self.backends.of(entry.interface).close_window(endpoint, token);
+        }
+    }
+
     /// Maps a peer's allocation into this process. The first call for a key finds no resource
     /// while the peer's async context is asked for it.
     pub fn map(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Result<Mapping> {

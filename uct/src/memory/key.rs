@@ -5,7 +5,7 @@ use rucx_ucs::{Error, Result, Status};
 use smallvec::SmallVec;
 
 use super::span::{misaligned, out_of_range};
-use super::{MemoryKind, Width};
+use super::{MemoryKind, Span, Width};
 
 const MARK: u8 = b'K';
 const VERSION: u8 = 1;
@@ -70,6 +70,24 @@ impl RemoteKey {
     pub(crate) const BASE_LEN: usize = 40;
     /// What each adapter adds to that.
     pub(crate) const ADAPTER_LEN: usize = 12;
+
+    /// A key that names no region, for reading `memory` through the windows that will be added.
+    pub(crate) fn of_windows(memory: Span<'_>) -> Self {
+        Self {
+            id: RegionId { slot: u64::MAX, secret: 0 },
+            address: memory.as_ptr().addr() as u64,
+            len: memory.len() as u64,
+            access: Access::READ,
+            kind: memory.kind(),
+            mappable: false,
+            adapters: SmallVec::new(),
+        }
+    }
+
+    /// `connection` takes the place of an adapter's id, since a window opens to only one.
+    pub(crate) fn add_window(&mut self, connection: u64, key: u32) {
+        self.adapters.push((connection, key));
+    }
 
     /// The key as bytes, which carry their version and length.
     pub fn to_bytes(&self) -> Vec<u8> {

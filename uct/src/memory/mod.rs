@@ -2,6 +2,7 @@
 
 mod atomic;
 mod buffer;
+mod cache;
 pub(crate) mod copy;
 mod cpu;
 mod dma_buf;
@@ -20,6 +21,7 @@ mod span;
 pub use atomic::{AtomicOp, AtomicOps, Width};
 pub use buffer::Buffer;
 pub(crate) use buffer::max_allocation;
+pub(crate) use cache::Cache;
 pub(crate) use cpu::Cpu;
 pub use dma_buf::DmaBuf;
 pub use key::{Access, RegionId, RemoteKey};

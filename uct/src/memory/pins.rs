@@ -11,7 +11,7 @@ pub(crate) struct Pin {
     pub(crate) local_key: u32,
     pub(crate) remote_key: u32,
     /// Dropping it deregisters.
-    pub(crate) _registration: Box<dyn Any + Send + Sync>,
+    pub(crate) registration: Box<dyn Any + Send + Sync>,
 }
 
 /// A list that only grows, so that the fast path reads it without a lock.

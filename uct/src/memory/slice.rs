@@ -74,6 +74,17 @@ impl RegionSlice {
         Some(Self { owner, range })
     }
 
+    /// Other memory with the same registrations, which must cover it.
+    ///
+    /// # Safety
+    ///
+    /// `range` must stay valid for as long as the result is used.
+    pub(super) unsafe fn with_range(self, range: Span<'_>) -> Self {
+        // SAFETY: passed on to the caller.
+        let range = unsafe { Span::from_raw_parts(range.as_ptr(), range.len(), range.kind()) };
+        Self { range, ..self }
+    }
+
     pub(crate) fn shares_region_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.owner, &other.owner)
     }

@@ -45,6 +45,21 @@ pub(crate) trait Domain: Send + Sync {
         Ok(None)
     }
 
+    /// Whether the span has a registration with the adapter.
+    fn has_pinned(&self, _memory: Span<'_>) -> bool {
+        false
+    }
+
+    /// As `pin`, with no right for peers.
+    ///
+    /// # Safety
+    ///
+    /// The pin may be used only for bytes that have been mapped ever since this call.
+    #[allow(unsafe_code)]
+    unsafe fn pin_locally(&self, _memory: Span<'_>) -> Result<Option<Pin>> {
+        unsupported("registration")
+    }
+
     fn open(&self, setup: Setup<'_>) -> Result<Opened>;
 
     /// What `open` would give, if the interface may be opened for its first connection instead. Its
@@ -330,6 +345,21 @@ pub(crate) trait Transport: Send {
     fn reaches(&mut self, endpoint: EndpointId, key: &RemoteKey) -> bool {
         false
     }
+
+    /// Lets the peer read `memory`, and adds to `key` what it needs for that. The token completes
+    /// once that right has ended, and never with an error.
+    fn open_window(
+        &mut self,
+        endpoint: EndpointId,
+        memory: Span<'static>,
+        key: &mut RemoteKey,
+        token: u64,
+    ) -> Result<()> {
+        unsupported("windows")
+    }
+
+    /// Starts to end that right. `cancel` ends it at once.
+    fn close_window(&mut self, endpoint: EndpointId, token: u64) {}
 
     /// Maps a peer's allocation.
     fn map(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Result<Mapping> {

@@ -1,8 +1,11 @@
 //! Registration, and the limit on locked memory.
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
-use rucx_testkit::{patience, pattern, require_rdma, restrict, spawn};
-use rucx_uct::{Access, Config, Context, Error, InterfaceOptions, MemoryKind, Status};
+use rucx_testkit::{patience, pattern, rdma, require_rdma, restrict, skip, spawn, until};
+use rucx_uct::{
+    Access, Capabilities, Config, Context, Core, EndpointId, Envelope, Error, Event,
+    InterfaceOptions, MemoryKind, Posted, RemoteKey, Sink, Status,
+};
 
 use crate::TRANSPORTS;
 use crate::side::{RECORDED, contents, drive, pair};
@@ -61,9 +64,10 @@ fn eight_mebibytes_of_locked_memory_serve_both_ends_even_when_spent() {
         restrict::locked_memory(8 << 20);
         for &transport in TRANSPORTS {
             let [sender, receiver] = pair(transport, [&ports[0], &ports[1]]);
+            // Proving the path takes locked memory for a moment.
+            let endpoint = sender.connect(receiver.interface.address());
             // The pools cannot grow now.
             let _rest = sender.region(vec![0; ((8 << 10) - pinned_kibibytes() - 16) << 10]);
-            let endpoint = sender.connect(receiver.interface.address());
             let payload = vec![7; sender.interface.attributes().am.max_bcopy];
             let mut sent = 0;
             drive(&[&sender, &receiver], "every message", || {
@@ -119,4 +123,68 @@ fn read_only_pages_can_be_exposed_for_reading() {
     let bytes =
         endpoint.get_bcopy(vec![1u8; 4096], &source.key(), 0).unwrap().wait(patience()).unwrap();
     assert_eq!(bytes, [0; 4096]);
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_window_can_be_read_only_until_it_is_closed() {
+    let ports = require_rdma!();
+    // Soft-RoCE checks a read against the bounds of the registration, and not of the window.
+    let abuses = ["after closing", "after cancelling", "beyond its end"];
+    for abuse in abuses.into_iter().take(rdma::rounds(3, 2)) {
+        let reader = crate::side::Side::new("rc", ports[0]);
+        let context = Context::new(Config::default()).unwrap();
+        let (adapter, resource) = context.find_resource("rc", Some(ports[1])).unwrap();
+        let region = context.expose(pattern::bytes(1, 4096), Access::empty()).unwrap();
+        adapter.attach(&region).unwrap();
+        let mut core = Core::new(&context).unwrap();
+        let interface = core.open_interface(&resource).unwrap();
+        if !core.attributes(interface).unwrap().capabilities.contains(Capabilities::WINDOWS) {
+            skip!(hardware: "the adapter has no memory windows", "one that has");
+        }
+        let endpoint = reader.connect(core.address(interface).unwrap());
+        let mut seen = Seen::default();
+        until("the connection", || (core.progress(&mut seen), seen.accepted.is_some()).1);
+        let (accepted, part) = (seen.accepted.unwrap(), region.span().slice(100, 200).unwrap());
+        // SAFETY: the region outlives the core.
+        let key = unsafe { core.open_window(accepted, part, None, 1) }.unwrap();
+        if core.flush(accepted, 2).unwrap() == Posted::InProgress {
+            until("the opening", || (core.progress(&mut seen), seen.completed.contains(&2)).1);
+        }
+        let read = |key: &RemoteKey| {
+            let request = endpoint.get_bcopy(vec![0_u8; key.len() as usize], key, 0).unwrap();
+            request.wait(patience()).map_err(|failed| failed.error().status())
+        };
+        assert_eq!(read(&key).unwrap(), contents(&region)[100..300]);
+
+        let mut packed = key.to_bytes();
+        match abuse {
+            // The length follows a mark, a version, a count, an id and an address.
+            "beyond its end" => packed[28] += 1,
+            "after closing" => core.close_window(accepted, 1),
+            _ => core.cancel(accepted, 1),
+        }
+        if abuse != "beyond its end" {
+            until("the closing", || (core.progress(&mut seen), seen.completed.contains(&1)).1);
+        }
+        assert!(read(&RemoteKey::from_bytes(&packed).unwrap()).is_err(), "{abuse}");
+    }
+}
+
+#[derive(Default)]
+struct Seen {
+    accepted: Option<EndpointId>,
+    completed: Vec<u64>,
+}
+
+impl Sink for Seen {
+    fn message(&mut self, _: &mut Core, _: Envelope) {}
+
+    fn event(&mut self, _: &mut Core, event: Event) {
+        match event {
+            Event::Accepted { endpoint } => self.accepted = Some(endpoint),
+            Event::Completed { token, result: Ok(_) } => self.completed.push(token),
+            _ => {}
+        }
+    }
 }

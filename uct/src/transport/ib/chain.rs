@@ -3,6 +3,7 @@
 use rucx_sys as sys;
 
 use super::address_handle::{AddressHandle, QUEUE_KEY};
+use super::window::Binding;
 
 /// Registered local memory, as a work request names it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,6 +45,10 @@ pub(crate) enum Work<'a> {
         expected: u64,
         new: u64,
     },
+    /// The window and its region must live until the request completes.
+    Bind(&'a Binding),
+    /// Closes the window with this key.
+    Invalidate(u32),
 }
 
 bitflags::bitflags! {
@@ -201,6 +206,14 @@ fn request(id: u64, work: Work<'_>, flags: u32, pieces: usize) -> sys::ibv_send_
         Work::CompareSwap { at, expected, new } => {
             request.wr.atomic = atomic(at, expected, new);
             sys::IBV_WR_ATOMIC_CMP_AND_SWP
+        }
+        Work::Bind(binding) => {
+            request.__bindgen_anon_2.bind_mw = binding.0;
+            sys::IBV_WR_BIND_MW
+        }
+        Work::Invalidate(key) => {
+            request.__bindgen_anon_1.invalidate_rkey = key;
+            sys::IBV_WR_LOCAL_INV
         }
     };
     request

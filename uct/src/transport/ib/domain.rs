@@ -12,14 +12,15 @@ use super::memory::{MemoryRegion, Permissions};
 use super::port::{Port, PortSettings};
 use super::probe::PathCache;
 use super::queues::Queues;
+use super::window::MemoryWindow;
 use crate::link::Medium;
 use crate::memory::Pin;
 use crate::services::Services;
 use crate::sync::lock;
 use crate::transport::{Domain, Opened, Setup};
 use crate::{
-    Access, DmaBuf, DomainAttributes, DomainFlags, InterfaceAttributes, Region, RemoteKey,
-    Resource, Signaller,
+    Access, Capabilities, DmaBuf, DomainAttributes, DomainFlags, InterfaceAttributes, Region,
+    RemoteKey, Resource, Signaller, Span,
 };
 
 /// Below this limit on locked memory, an interface's first queues and buffers may not fit.
@@ -37,6 +38,7 @@ pub(crate) struct IbDomain {
     pub(crate) id: u64,
     pub(crate) device: Arc<Device>,
     pub(crate) paths: Arc<PathCache>,
+    has_windows: bool,
     monitor: Monitor,
     transports: &'static [Opener],
 }
@@ -74,6 +76,7 @@ impl IbDomain {
         let monitor = Monitor::start(&device, &services.async_context)?;
         Ok(Self {
             id: u64::from_ne_bytes(random()?),
+            has_windows: MemoryWindow::is_supported(&device),
             device,
             paths: Arc::default(),
             monitor,
@@ -98,6 +101,24 @@ impl IbDomain {
         let port = Port::query(&self.device, number.ok_or(Status::NoDevice)?, settings)?;
         let wanted = self.transports.iter().find(|(name, ..)| *name == setup.resource.transport);
         Ok((port, *wanted.ok_or(Status::NoDevice)?))
+    }
+
+    /// Adds to a transport's attributes what the port and the provider library decide.
+    fn complete(&self, attributes: &mut InterfaceAttributes, port: &Port) {
+        attributes.subnet = port.address.subnet();
+        if !self.has_windows {
+            attributes.capabilities.remove(Capabilities::WINDOWS);
+        }
+    }
+
+    /// What this process may do with memory that is writable.
+    fn own_permissions(&self) -> Permissions {
+        if self.has_windows { Permissions::BIND_WINDOWS } else { Permissions::LOCAL_WRITE }
+    }
+
+    fn pin_of(&self, region: MemoryRegion) -> Pin {
+        let (local_key, remote_key) = (region.local_key(), region.remote_key());
+        Pin { domain: self.id, local_key, remote_key, registration: Box::new(region) }
     }
 
     #[allow(unsafe_code)]
@@ -125,7 +146,7 @@ impl IbDomain {
                 None => MemoryRegion::register(device, start, len, permissions),
             }
         };
-        register(for_peers | Permissions::LOCAL_WRITE).or_else(|error| {
+        register(for_peers | self.own_permissions()).or_else(|error| {
             // Foreign memory may be mapped read-only.
             if for_peers.contains(Permissions::LOCAL_WRITE) {
                 Err(error)
@@ -171,34 +192,45 @@ impl Domain for IbDomain {
     }
 
     fn pin(&self, region: &Region, dma_buf: Option<&DmaBuf>) -> Result<Option<Pin>> {
-        if region.span().pin(self.id).is_some() {
+        if self.has_pinned(region.span()) {
             return Ok(None);
         }
         // Verbs refuse an empty range, and an empty access needs no key. Nor do EFA's datagrams.
-        let registration = (!region.is_empty() && !self.device.is_efa())
-            .then(|| self.register(region, dma_buf))
-            .transpose()?;
-        let keys = registration.as_ref().map(|region| (region.local_key(), region.remote_key()));
-        let (local_key, remote_key) = keys.unwrap_or_default();
-        Ok(Some(Pin {
-            domain: self.id,
-            local_key,
-            remote_key,
-            _registration: Box::new(registration),
-        }))
+        if region.is_empty() || self.device.is_efa() {
+            let registration = Box::new(());
+            return Ok(Some(Pin { domain: self.id, local_key: 0, remote_key: 0, registration }));
+        }
+        Ok(Some(self.pin_of(self.register(region, dma_buf)?)))
+    }
+
+    fn has_pinned(&self, memory: Span<'_>) -> bool {
+        memory.pin(self.id).is_some()
+    }
+
+    #[allow(unsafe_code)]
+    unsafe fn pin_locally(&self, memory: Span<'_>) -> Result<Option<Pin>> {
+        if self.has_pinned(memory) {
+            return Ok(None);
+        }
+        let (start, permissions) = (memory.as_ptr().cast_mut(), self.own_permissions());
+        // SAFETY: peers get no right, and the caller uses the keys only while the pages are the same.
+        // Pages that are unmapped meanwhile just stay pinned.
+        let region =
+            unsafe { MemoryRegion::register(&self.device, start, memory.len(), permissions) }?;
+        Ok(Some(self.pin_of(region)))
     }
 
     fn open(&self, setup: Setup<'_>) -> Result<Opened> {
         let (resource, (port, (_, open, _))) = (setup.resource, self.find(&setup)?);
         let mut opened = open(self, &port, setup).map_err(|error| error.context(resource))?;
-        opened.attributes.subnet = port.address.subnet();
+        self.complete(&mut opened.attributes, &port);
         Ok(opened)
     }
 
     fn describe(&self, setup: Setup<'_>) -> Result<Option<(InterfaceAttributes, Medium)>> {
         let (port, (_, _, attributes)) = self.find(&setup)?;
         let mut attributes = attributes(&self.device, &port, &setup.services.config);
-        attributes.subnet = port.address.subnet();
+        self.complete(&mut attributes, &port);
         // A worker that could never connect should neither offer the interface nor keep its owner guessing.
         if locked_memory_limit().is_some_and(|limit| limit < DOUBTFUL_LOCK_LIMIT) {
             self.open(setup)?;

@@ -7,11 +7,12 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rucx_sys as sys;
-use rucx_ucs::Result;
+use rucx_ucs::{Result, Status};
 
 use super::device::Device;
 use super::error::pinned;
 use crate::DmaBuf;
+use crate::memory::Cache;
 
 bitflags::bitflags! {
     /// What the device may do with a region, besides read it for local sends.
@@ -22,6 +23,8 @@ bitflags::bitflags! {
         // Verbs demand local write with these two.
         const REMOTE_WRITE = sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_LOCAL_WRITE;
         const REMOTE_ATOMIC = sys::IBV_ACCESS_REMOTE_ATOMIC | sys::IBV_ACCESS_LOCAL_WRITE;
+        // The kernel pins for writing with this.
+        const BIND_WINDOWS = sys::IBV_ACCESS_MW_BIND | sys::IBV_ACCESS_LOCAL_WRITE;
     }
 }
 
@@ -31,6 +34,7 @@ pub(crate) struct MemoryRegion {
     raw: NonNull<sys::ibv_mr>,
     local_key: u32,
     remote_key: u32,
+    permissions: Permissions,
     device: Arc<Device>,
 }
 
@@ -52,9 +56,13 @@ impl MemoryRegion {
     ) -> Result<Self> {
         let (domain, access) = (device.protection_domain(), permissions.bits() as i32);
         // SAFETY: the domain is live, and the caller vouches for the memory.
-        let raw = unsafe { sys::ibv_reg_mr(domain, start.cast(), len, access) };
-        // SAFETY: it is the result of a registration.
-        unsafe { Self::new(device, raw, len) }
+        let attempt = || unsafe {
+            Self::new(device, sys::ibv_reg_mr(domain, start.cast(), len, access), len, permissions)
+        };
+        attempt().or_else(|error| {
+            let has_made_room = error.status() == Status::ExceedsLimit && Cache::evict_idle();
+            if has_made_room { attempt() } else { Err(error) }
+        })
     }
 
     /// As [`register`](Self::register), for memory that `dma_buf` holds.
@@ -77,6 +85,7 @@ impl MemoryRegion {
                 device,
                 sys::ibv_reg_dmabuf_mr(domain, *offset, len, address, fd, access),
                 len,
+                permissions,
             )
         }
     }
@@ -84,11 +93,30 @@ impl MemoryRegion {
     /// # Safety
     ///
     /// `raw` must be null or a new region of `device`.
-    unsafe fn new(device: &Arc<Device>, raw: *mut sys::ibv_mr, len: usize) -> Result<Self> {
+    unsafe fn new(
+        device: &Arc<Device>,
+        raw: *mut sys::ibv_mr,
+        len: usize,
+        permissions: Permissions,
+    ) -> Result<Self> {
         let raw = pinned(raw, len, format_args!("register memory with {}", device.name()))?;
         // SAFETY: the region was just made.
         let region = unsafe { raw.as_ref() };
-        Ok(Self { raw, local_key: region.lkey, remote_key: region.rkey, device: device.clone() })
+        Ok(Self {
+            raw,
+            local_key: region.lkey,
+            remote_key: region.rkey,
+            permissions,
+            device: device.clone(),
+        })
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_mr {
+        self.raw.as_ptr()
+    }
+
+    pub(super) fn allows_windows(&self) -> bool {
+        self.permissions.contains(Permissions::BIND_WINDOWS)
     }
 
     #[inline]
@@ -103,7 +131,7 @@ impl MemoryRegion {
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        // SAFETY: `self` owns the region. With no memory window bound to it, this fails only when
+        // SAFETY: `self` owns the region. Its windows have been closed, so this fails only when
         // the device is gone, and that ends its access too.
         self.device.destroy("memory region", || unsafe { sys::ibv_dereg_mr(self.raw.as_ptr()) });
     }

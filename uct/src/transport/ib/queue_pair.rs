@@ -149,6 +149,11 @@ impl QueuePair {
             // SAFETY: the domain and the queues are live.
             let raw =
                 unsafe { sys::ibv_create_qp(queues.device.protection_domain(), &mut request) };
+            let errno = Errno::last();
+            if raw.is_null() && errno == Errno::ENOMEM && crate::memory::Cache::evict_idle() {
+                continue;
+            }
+            errno.set();
             // No verb tells a device's inline limit. One that is asked for more refuses.
             if raw.is_null()
                 && let Some(fewer) =

@@ -44,7 +44,7 @@ pub(super) struct Handshake {
 /// What one side says about itself.
 pub(super) struct Greeting {
     port: PortAddress,
-    queue_pair: u32,
+    pub(super) queue_pair: u32,
     first_sequence: u32,
     /// The queue depth that the dialler chose for this connection, or zero.
     depth: u32,

@@ -134,6 +134,7 @@ pub(super) fn attributes(device: &ib::Device, port: &Port, config: &Config) -> I
         capabilities: (Capabilities::COPYING - lacking)
             | Capabilities::INTER_NODE
             | Capabilities::BATCH
+            | Capabilities::WINDOWS
             | coherence,
         am: Limits {
             max_short: INLINE_BYTES - HEADER_BYTES,

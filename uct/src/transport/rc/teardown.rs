@@ -43,6 +43,7 @@ impl Rc {
         }
         let Some(connection) = self.connections.get_mut(endpoint) else { return };
         self.by_number.remove(&connection.number);
+        connection.destroy_windows(events);
         let queue_pair = connection.take_queue_pair().filter(|_| drained);
         connection.abandon_requests(&mut self.pools, events);
         connection.fail(&mut self.pools, None);
@@ -129,9 +130,12 @@ impl Rc {
         token: u64,
         events: &mut Events,
     ) {
-        self.complete_sends(events);
+        // A request that names a window needs only the adapter, unless it is stuck behind others.
+        let is_stuck = !self.complete_sends_until(endpoint, LINGER, events, |it, pools| {
+            !it.is_window_busy(pools, token)
+        });
         if let Some(connection) = self.connections.get_mut(endpoint)
-            && connection.is_lent(token)
+            && (is_stuck || connection.is_lent(token))
         {
             let cause = "an operation was cancelled while the adapter had its buffer, which ends the connection";
             connection.fail(&mut self.pools, Some(Error::new(Status::EndpointFailure, cause)));

@@ -11,7 +11,7 @@ use super::handshake::Farewell;
 use super::wire::{self, HEADER_BYTES};
 use super::{PIECES, RECEIVE_BUFFERS, Rc};
 use crate::link::{Link, Opaque};
-use crate::transport::ib::{self, Piece, Work};
+use crate::transport::ib::{self, MemoryWindow, Piece, Work};
 use crate::transport::{Events, Pieces, Remote, Transport, unsupported};
 use crate::{
     Access, AtomicOp, Directions, EndpointId, Handoff, MemoryKind, Posted, RemoteKey, Span,
@@ -119,10 +119,22 @@ impl Rc {
     }
 }
 
+/// What stands for a connection in the key of a window that the side with this queue pair opens.
+fn window_id(domain: u64, queue_pair: u32) -> u64 {
+    domain ^ u64::from(queue_pair)
+}
+
+/// What the peer's adapter takes for `key` on this connection.
+#[inline]
+fn adapter_key(connection: &Connection, key: &RemoteKey) -> Option<u32> {
+    let (domain, queue_pair) = (connection.peer.domain, connection.peer.queue_pair);
+    key.adapter_key(domain).or_else(|| key.adapter_key(window_id(domain, queue_pair)))
+}
+
 /// Names a range of a peer's region as its adapter knows it.
 #[inline]
 fn target(connection: &Connection, remote: Remote<'_>) -> Result<ib::Remote> {
-    match remote.key.adapter_key(connection.peer.domain) {
+    match adapter_key(connection, remote.key) {
         Some(key) => Ok(ib::Remote { address: remote.key.address() + remote.offset, key }),
         None if remote.len == 0 => Ok(ib::Remote::default()),
         None => Err(Error::new(
@@ -403,7 +415,31 @@ impl Transport for Rc {
     fn reaches(&mut self, endpoint: EndpointId, key: &RemoteKey) -> bool {
         self.connections
             .get_mut(endpoint)
-            .is_some_and(|connection| key.adapter_key(connection.peer.domain).is_some())
+            .is_some_and(|connection| adapter_key(connection, key).is_some())
+    }
+
+    fn open_window(
+        &mut self,
+        endpoint: EndpointId,
+        memory: Span<'static>,
+        key: &mut RemoteKey,
+        token: u64,
+    ) -> Result<()> {
+        let Some(region) = MemoryWindow::region_for(memory, self.domain) else {
+            return unsupported(
+                "window on memory that is not attached, is read-only or exceeds 2 GiB",
+            );
+        };
+        let connection = self.connections.require(endpoint)?;
+        let window = connection.open_window(&mut self.pools, (region, memory), token)?;
+        key.add_window(window_id(self.domain, connection.number), window);
+        Ok(())
+    }
+
+    fn close_window(&mut self, endpoint: EndpointId, token: u64) {
+        if let Some(connection) = self.connections.get_mut(endpoint) {
+            connection.close_window(&mut self.pools, token);
+        }
     }
 
     fn flush(&mut self, endpoint: EndpointId, token: u64) -> Result<Posted> {

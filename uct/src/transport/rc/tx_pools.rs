@@ -6,12 +6,15 @@ use rucx_ucs::Result;
 
 use super::wire::BUFFER_BYTES;
 use crate::EndpointId;
-use crate::transport::ib::{BufferPool, Chunk, Device, Permissions, Piece, PoolShape};
+use crate::transport::ib::{
+    BufferPool, Chunk, Device, MemoryWindow, Permissions, Piece, PoolShape,
+};
 
 const BUFFERS: PoolShape = PoolShape { buffer_bytes: BUFFER_BYTES, step: 16, limit: 4096 };
 const WORDS: PoolShape = PoolShape { buffer_bytes: size_of::<u64>(), step: 64, limit: 16 << 10 };
 /// While no more buffers than this are in use, nobody asks for them back.
 const LAZY_BUFFERS: usize = 64;
+const SPARE_WINDOWS: usize = 256;
 /// The constants hold every value of a byte, and then the sink.
 const SINK_OFFSET: usize = 256;
 
@@ -23,6 +26,8 @@ pub(crate) struct TxPools {
     /// Takes the eight-byte results that nobody wants.
     pub(crate) sink: Piece,
     constants: Chunk,
+    windows: Vec<MemoryWindow>,
+    device: Arc<Device>,
     /// The requests of all connections. Each may come to need an entry of the completion queue.
     pub(crate) outstanding: usize,
     entries: usize,
@@ -43,10 +48,23 @@ impl TxPools {
             words: BufferPool::new(device, WORDS)?,
             sink: Piece::new(sink, size_of::<u64>() as u32, constants.region().local_key()),
             constants,
+            windows: Vec::new(),
+            device: device.clone(),
             outstanding: 0,
             entries,
             needing_attention: Vec::new(),
         })
+    }
+
+    pub(super) fn take_window(&mut self) -> Result<MemoryWindow> {
+        self.windows.pop().map_or_else(|| MemoryWindow::new(&self.device), Ok)
+    }
+
+    /// The window must have been invalidated.
+    pub(super) fn give_back_window(&mut self, window: MemoryWindow) {
+        if self.windows.len() < SPARE_WINDOWS {
+            self.windows.push(window);
+        }
     }
 
     /// How many of a completion queue's entries operations may take. The rest are for credits and

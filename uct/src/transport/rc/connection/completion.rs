@@ -29,6 +29,8 @@ pub(crate) enum Reply {
     Token(u64),
     /// The held buffer is copied to the pieces first.
     Scatter(u64, Pieces),
+    /// It closes the window with this token.
+    Window(u64),
 }
 
 pub(crate) struct Request {
@@ -65,7 +67,7 @@ impl Reply {
     pub(super) fn token(&self) -> Option<u64> {
         match self {
             Self::Token(token) | Self::Scatter(token, _) => Some(*token),
-            Self::None | Self::Sent => None,
+            Self::None | Self::Sent | Self::Window(_) => None,
         }
     }
 }
@@ -161,6 +163,7 @@ impl Connection {
                 (reply, _) if !succeeded => outcomes.failed_tokens.extend(reply.token()),
                 (Reply::None, _) => {}
                 (Reply::Sent, _) => sent += 1,
+                (Reply::Window(token), _) => self.windows.recycle(token, pools, events),
                 (Reply::Scatter(token, mut pieces), HeldSlot::Buffer(slot)) => {
                     report_sent(&mut sent, events);
                     let copied = SpanMut::scatter(&mut pieces, pools.buffers.bytes(slot).into());
@@ -230,6 +233,7 @@ impl Connection {
 
     /// Completes an operation whose memory is not lent, or no longer, as cancelled.
     pub(crate) fn cancel(&mut self, token: u64, events: &mut Events) {
+        self.destroy_window(token, events);
         let count = |this: &Self| {
             this.unposted_flushes.len()
                 + this.outcomes.flushes.len()

@@ -1,6 +1,7 @@
 //! The sending side of one connection: admitting operations, staging them and posting them.
 
 mod completion;
+mod windows;
 
 use std::collections::VecDeque;
 
@@ -8,6 +9,7 @@ use rucx_ucs::{Error, Result, Status};
 
 use self::completion::Outcomes;
 pub(super) use self::completion::{HeldSlot, Reply, Request};
+use self::windows::Windows;
 use super::RESERVED_SLOTS;
 use super::handshake::{Farewell, Greeting, Session};
 use super::outstanding::{Outstanding, Urgency};
@@ -33,7 +35,8 @@ pub(crate) struct Connection {
     pub(super) endpoint: EndpointId,
     pub(super) link: Link,
     pub(super) peer: Greeting,
-    // Before the queue pair, which must outlast it.
+    // Both before the queue pair, which must outlast them.
+    windows: Windows,
     exit_guard: Option<ExitGuard>,
     /// `None` once it is stopped, when the adapter has let go of every buffer.
     queue_pair: Option<QueuePair>,
@@ -82,6 +85,7 @@ impl Connection {
         // SAFETY: the order of the fields and `take_queue_pair` both drop the guard first.
         let exit_guard = Some(unsafe { ExitGuard::new(&session.queue_pair, link.liveness()) });
         Self {
+            windows: Windows::default(),
             exit_guard,
             endpoint,
             link,
@@ -444,6 +448,7 @@ impl Connection {
                 || self.must_return_credits()
                 || !self.shortage.is_empty()
                 || !self.unposted_flushes.is_empty()
+                || !self.windows.closing.is_empty()
                 || (self.outstanding.lacks_signal() && !self.outstanding.is_signal_under_way()));
         self.listed
     }
@@ -469,6 +474,7 @@ impl Connection {
                 self.outcomes.add_flush(self.operations_until, token);
             }
         }
+        self.stage_invalidations(pools);
         self.post(pools);
         let signal_is_due =
             self.outstanding.lacks_signal() && (urgent || !self.outstanding.is_signal_under_way());
