@@ -125,3 +125,15 @@ fn two_hosts_try_each_adapter_and_show_its_rate() {
         );
     }
 }
+
+#[test]
+fn an_adapter_that_cannot_be_used_or_only_in_part_is_named() {
+    require_rdma!();
+    for (profile, verdict, reason) in [("iwarp", "WARNING", "iWARP"), ("efa", "skipped", "not rc")]
+    {
+        let mut command = doctor();
+        command.envs(rucx_testkit::verbs_shim::variables(profile)).env("RUCX_TLS", "self");
+        let line = finding(&Outcome::of(&mut command).stdout, "adapter");
+        assert!(line.starts_with(verdict) && line.contains(reason), "{line}");
+    }
+}

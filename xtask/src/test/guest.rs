@@ -5,8 +5,8 @@ use std::{fs, mem};
 
 use anyhow::Result;
 
-use super::Run;
 use super::job::{Job, Kind, Output};
+use super::{Run, profiles};
 use crate::{paths, shell, vm};
 
 /// The reason that the test kit's `require_rdma!` gives.
@@ -26,7 +26,8 @@ pub(super) fn run(run: &mut Run) -> Result<()> {
         let hardware = if cfg!(target_arch = "x86_64") { "" } else { "needs hardware: " };
         give_up(run, &format!("{hardware}{error}"));
     }
-    let jobs = mem::take(&mut run.for_guest);
+    let mut jobs = mem::take(&mut run.for_guest);
+    jobs.extend(profiles::jobs(&jobs, run.args.full)?);
     if jobs.is_empty() {
         return Ok(());
     }

@@ -9,6 +9,7 @@ mod guest;
 mod instructions;
 mod job;
 mod launchers;
+mod profiles;
 mod report;
 mod sanitizer;
 mod soak;
@@ -34,7 +35,8 @@ pub(crate) struct Args {
     /// Run only this stage. `guest` runs what the stages before it could not
     #[arg(short, long, value_parser = PossibleValuesParser::new(STAGES.iter().map(|s| s.name)))]
     stage: Vec<String>,
-    /// In the stage `sanitizer`, run every suite and the C tests, and not only the quick part
+    /// In the stage `sanitizer`, run every suite and the C tests, and in `guest` the whole
+    /// conformance suite as each imitated adapter, and not only the quick parts
     #[arg(long)]
     full: bool,
     /// Test only this package
