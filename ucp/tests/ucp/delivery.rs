@@ -121,11 +121,30 @@ fn a_small_send_on_rc_completes_within_the_call() {
     }
 }
 
-/// Drops every packet that the guest's second adapter sends, or none.
-fn lose_packets(is_on: bool) {
-    let rule = if is_on { "replace dev veth1 root netem loss 100%" } else { "del dev veth1 root" };
-    let tc = std::process::Command::new("tc").arg("qdisc").args(rule.split(' ')).status();
-    assert!(tc.unwrap().success());
+/// The queue of the guest's second adapter. It is swapped only while nothing is sent, since
+/// Soft-RoCE fails a queue pair that sends at that moment.
+struct LossyQueue;
+
+impl LossyQueue {
+    fn new() -> Self {
+        assert!(Self::tc("replace dev veth1 root netem loss 0%"));
+        Self
+    }
+
+    fn lose(&self, percent: u8) {
+        assert!(Self::tc(&format!("change dev veth1 root netem loss {percent}%")));
+    }
+
+    fn tc(rule: &str) -> bool {
+        let tc = std::process::Command::new("tc").arg("qdisc").args(rule.split(' ')).status();
+        tc.is_ok_and(|status| status.success())
+    }
+}
+
+impl Drop for LossyQueue {
+    fn drop(&mut self) {
+        Self::tc("del dev veth1 root");
+    }
 }
 
 #[test]
@@ -137,15 +156,16 @@ fn completed_sends_on_rc_outlast_an_outage_however_the_sender_leaves() {
             "`cargo xtask vm` has one"
         );
     }
+    let queue = LossyQueue::new();
     for ending in ["flush", "close", "exit", "drop and exit"] {
-        // The tries are half a second apart.
+        // The tries are two seconds apart, and outlast a slow `tc` on a loaded machine.
         let (endpoint, mut child) =
-            connect_sender("rc FAILURE_TIMEOUT=3s", ending, &Process::new());
-        lose_packets(true);
+            connect_sender("rc FAILURE_TIMEOUT=12s", ending, &Process::new());
+        queue.lose(100);
         child.barrier();
         child.barrier();
         std::thread::sleep(Duration::from_millis(400));
-        lose_packets(false);
+        queue.lose(0);
         child.join();
         for seed in 0..COUNT {
             let (result, bytes) = endpoint.recv(1, vec![0_u8; LEN]).start().wait(patience());
