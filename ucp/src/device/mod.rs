@@ -29,6 +29,7 @@ mod staging;
 use std::any::Any;
 use std::fmt;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::ptr::{self, NonNull};
 
 use rucx_ucs::{Error, Result, Status};
@@ -175,6 +176,12 @@ pub unsafe trait Device: fmt::Debug + Send + Sync {
     /// It must come from a process of this user, on this host.
     unsafe fn import(&self, _export: &Export, _ordinal: u16) -> Result<Import> {
         Err(Status::Unsupported.into())
+    }
+
+    /// The folder under `/sys/devices` of the accelerator with this ordinal. Large transfers of its
+    /// memory take the adapters whose folders are nearest.
+    fn device_path(&self, _ordinal: u16) -> Option<PathBuf> {
+        None
     }
 
     /// The dma-buf with which an adapter can register this device memory. With none, the adapter is

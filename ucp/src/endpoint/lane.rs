@@ -32,6 +32,9 @@ pub(crate) struct Lane {
     /// The emulated writes that were sent, and of those the ones that the target has confirmed.
     pub(crate) written: u64,
     pub(crate) confirmed: u64,
+    /// The same for native writes on a stripe. The endpoint counts those on its main connection.
+    pub(crate) striped_writes: u64,
+    pub(crate) striped_confirmed: u64,
     /// The emulated atomics that may have to be repeated out of band.
     pub(crate) unconfirmed: Option<Box<Unconfirmed>>,
     /// As a target: the last operation that was refused, and whether the next flush knows of one.
@@ -81,6 +84,8 @@ impl Lanes {
             bulk_bytes: 0,
             written: 0,
             confirmed: 0,
+            striped_writes: 0,
+            striped_confirmed: 0,
             unconfirmed: None,
             refused: 0,
             has_reported_fault: false,

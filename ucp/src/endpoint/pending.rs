@@ -208,6 +208,11 @@ impl State {
         }
     }
 
+    /// One if an endpoint's main connection stays out of striped transfers. On an adapter it is a rail.
+    pub(crate) fn spare_lanes(&self, endpoint: &Endpoint) -> usize {
+        endpoint.transport.is_none_or(|main| !self.transports[main].has_adapter).into()
+    }
+
     /// Offers the next fragment of a transfer of `len` bytes to each connection that may carry it,
     /// the one that has carried least first, until `send` finds room and says how many bytes it sent.
     pub(crate) fn send_bulk(
@@ -218,7 +223,9 @@ impl State {
     ) -> Result<usize> {
         let endpoint = self.endpoint(id)?;
         let mut lanes = smallvec::SmallVec::<[LaneId; 8]>::new();
-        if len >= STRIPE_FROM && endpoint.stripes.len() > 1 {
+        let spare = self.spare_lanes(endpoint);
+        if len >= STRIPE_FROM && endpoint.stripes.len() > spare {
+            lanes.extend(endpoint.main.filter(|_| spare == 0));
             lanes.extend_from_slice(&endpoint.stripes);
             lanes.sort_by_key(|&lane| self.lanes.get(lane).map(|lane| lane.bulk_bytes));
         } else {

@@ -145,6 +145,9 @@ impl State {
             let owner = lane.endpoint;
             match (purpose, self.endpoints.get_mut(owner.0)) {
                 (Purpose::Send, _) => lane.zcopies -= 1,
+                (Purpose::FlushStripe(count), _) if result.is_ok() => {
+                    lane.striped_confirmed = lane.striped_confirmed.max(count)
+                }
                 (Purpose::Flush(count), Some(endpoint)) if result.is_ok() => {
                     endpoint.rma.confirm_native(count)
                 }

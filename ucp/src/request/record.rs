@@ -142,6 +142,8 @@ pub(crate) enum Purpose {
     Fetch,
     /// Confirms this many of the endpoint's native writes.
     Flush(u64),
+    /// The same for the writes on a stripe.
+    FlushStripe(u64),
 }
 
 impl Default for Request {

@@ -107,7 +107,7 @@ impl State {
         path: Paths,
     ) -> Result<()> {
         let fenced = self.endpoint(endpoint)?.rma.fenced;
-        if fenced != Paths::default() && (fenced != path || path == Paths::UNORDERED) {
+        if fenced != Paths::default() && (fenced != path || path.has(Paths::UNORDERED)) {
             self.retire_accesses(uct, endpoint);
             self.await_confirmation(uct, endpoint, id, Paths::ALL)?;
             let owner = self

@@ -20,7 +20,7 @@ impl Endpoint {
     pub(crate) fn is_dirty(&self, lanes: &Lanes) -> bool {
         let mut lanes = self.lanes.iter().filter_map(|&lane| lanes.get(lane));
         self.rma.native_writes > self.rma.native_confirmed
-            || lanes.any(|lane| lane.written > lane.confirmed)
+            || lanes.any(|it| it.written > it.confirmed || it.striped_writes > it.striped_confirmed)
     }
 
     /// Whether the peer's host lacks something that a connection has been handed.
@@ -180,6 +180,7 @@ impl State {
             self.flush_lane(uct, endpoint, id, main)?;
         }
         for lane in lanes.into_iter().filter(|_| paths != Paths::NATIVE) {
+            self.confirm_stripe(uct, id, lane)?;
             let Some(written) = self
                 .lanes
                 .get(lane)

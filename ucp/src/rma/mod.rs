@@ -11,5 +11,6 @@ mod post;
 pub(crate) mod protocol;
 pub(crate) mod registration;
 pub(crate) mod state;
+mod striping;
 mod target;
 mod transfer;

@@ -75,6 +75,8 @@ impl Paths {
     pub(crate) const ORDERED: Self = Self(2);
     /// Puts that are striped or that a device carries out, and gets that the target answers at its leisure.
     pub(crate) const UNORDERED: Self = Self(4);
+    /// The transport's own operations, on several connections.
+    pub(crate) const STRIPED: Self = Self(Self::NATIVE.0 | Self::UNORDERED.0);
     pub(crate) const ALL: Self = Self(7);
 
     /// The path of a put that is one message on the main connection.

@@ -65,7 +65,8 @@ impl State {
         let (role, len, extra) = (request.role, request.end, request.extra());
         let mut path = extra.key.as_ref().map_or(Paths::ORDERED, Paths::of_put);
         match method {
-            Method::Mapped | Method::Native => path = Paths::NATIVE,
+            Method::Mapped => path = Paths::NATIVE,
+            Method::Native => path = self.native_paths(uct, endpoint, len),
             Method::Ipc => {
                 // The source of a put is lent until its target has read it.
                 let is_forced = role == Role::Put && !extra.plan.wants_answer;
@@ -76,7 +77,9 @@ impl State {
             Method::Emulated => {
                 self.consider_striping(uct, endpoint, len);
                 // Stripes that are still connecting may join in halfway.
-                let may_stripe = len >= STRIPE_FROM && self.endpoint(endpoint)?.lanes.len() > 2;
+                let owner = self.endpoint(endpoint)?;
+                let may_stripe =
+                    len >= STRIPE_FROM && owner.lanes.len() > self.spare_lanes(owner) + 1;
                 if role == Role::Get || may_stripe {
                     path = Paths::UNORDERED;
                 }
@@ -147,15 +150,16 @@ impl State {
             let revoked = || wire::refusal(Status::InvalidAddr.code().into());
             return if mapping.is_revoked() { Err(revoked()) } else { Ok(true) };
         }
-        uct.begin_batch(route.lane)?;
+        let rails = self.choose_rails(uct, (endpoint, route), id)?;
+        rails.iter().try_for_each(|rail| uct.begin_batch(rail.0))?;
         let mut issued = Ok(false);
         for _ in 0..BATCH {
-            issued = self.issue_piece(uct, route.lane, route.transport, id);
+            issued = self.issue_on_rail(uct, (route.lane, &rails), id);
             if !matches!(issued, Ok(false)) {
                 break;
             }
         }
-        uct.end_batch(route.lane).and(issued)
+        rails.iter().fold(issued, |issued, rail| uct.end_batch(rail.0).and(issued))
     }
 
     fn copy_mapped(&mut self, id: RequestId, mapping: &Mapping) -> Result<()> {
@@ -201,20 +205,20 @@ impl State {
         Ok(())
     }
 
-    /// Hands the transport the next run of bytes that is contiguous on both sides.
-    fn issue_piece(
+    /// Hands the transport the next run of bytes that is contiguous on both sides, up to `until`.
+    pub(super) fn issue_piece(
         &mut self,
         uct: &mut Uct,
-        lane: LaneId,
-        transport: usize,
+        (lane, transport): (LaneId, usize),
         id: RequestId,
+        until: usize,
     ) -> Result<bool> {
         let (request, transport) =
             (self.requests.live(id).ok_or_else(blocked)?, &self.transports[transport]);
         let (is_put, end, extra) =
             (request.role == Role::Put, request.end, request.extra.as_mut().ok_or_else(blocked)?);
         let position = extra.plan.issued;
-        let Some(extent) = extra.extents.walk(position..end).next() else { return Ok(true) };
+        let Some(extent) = extra.extents.walk(position..until).next() else { return Ok(true) };
         let (key, limits) = (
             extra.key.clone().ok_or_else(blocked)?,
             if is_put { transport.attributes.put } else { transport.attributes.get },

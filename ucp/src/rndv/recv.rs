@@ -56,6 +56,7 @@ impl State {
             }
             (request.extra, request.stage) = (Some(extra), Stage::Fetching);
             owner.bulk.push_back(id);
+            self.consider_striping(uct, endpoint, len);
             return self.send_pending(uct, endpoint);
         }
         self.consider_striping(uct, endpoint, len);

@@ -307,7 +307,10 @@ impl State {
                 (endpoint.main, endpoint.transport) = (None, None);
                 self.dial_next(uct, id);
             }
-            None => endpoint.ruled_out.push((format!("a stripe on {name}"), error)),
+            None => {
+                self.transports.warn_of_lost_rail(transport, &error);
+                endpoint.ruled_out.push((format!("a stripe on {name}"), error));
+            }
         }
     }
 
@@ -319,8 +322,9 @@ impl State {
         let (Some(route), false) = (endpoint.route, endpoint.has_tried_stripes) else { return };
         let Some(address) = endpoint.peer_address() else { return };
         endpoint.has_tried_stripes = true;
-        let stripes = self.transports.stripes(uct, route.transport, &address);
-        if stripes.len() < 2 || endpoint.peer_worker == uct.id() {
+        let stripes = self.transports.stripes(uct, route, &address);
+        let has_adapter = self.transports[route.transport].has_adapter;
+        if stripes.len() + usize::from(has_adapter) < 2 || endpoint.peer_worker == uct.id() {
             return;
         }
         let options = rucx_uct::ConnectOptions::new()
@@ -330,7 +334,7 @@ impl State {
             let options = path.map_or_else(|| options.clone(), |path| options.clone().path(path));
             match uct.connect(self.transports[transport].id, &address, &options) {
                 Ok(lane) => self.add_lane(uct, id, lane, transport, true),
-                Err(error) => rucx_ucs::log!(debug, %error, "cannot stripe"),
+                Err(error) => self.transports.warn_of_lost_rail(transport, &error),
             }
         }
     }

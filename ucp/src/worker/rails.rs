@@ -2,6 +2,8 @@
 //!
 //! Two workers rank their pairs alike, so dials that cross make one connection.
 
+use std::path::Path;
+
 /// The most pairs of one transport that a dial tries. Each that fails can take two seconds.
 const MAX_PAIRS: usize = 16;
 
@@ -29,6 +31,11 @@ pub(crate) fn preferences(devices: &[(f64, bool)], turn: usize) -> Vec<u8> {
     let mut places = vec![0; devices.len()];
     order.into_iter().zip(0..).for_each(|(device, place)| places[device] = place);
     places
+}
+
+/// How far two devices' folders under `/sys/devices` agree. More means a nearer common bridge.
+pub(crate) fn shared_bridges(one: &Path, other: &Path) -> usize {
+    one.components().zip(other.components()).take_while(|(one, other)| one == other).count()
 }
 
 fn all_pairs(own: &[Rail], peer: &[Rail]) -> Vec<(usize, usize)> {
@@ -60,12 +67,17 @@ pub(crate) fn ranked_pairs(own: &[Rail], peer: &[Rail], leads: bool) -> Vec<(usi
     pairs
 }
 
-/// The pairs to stripe over, the preferred first. No device is in two, and none is slow.
-pub(crate) fn disjoint_pairs(own: &[Rail], peer: &[Rail]) -> Vec<(usize, usize)> {
+/// The pairs to stripe over, the preferred first. No device is in two, or in the pair that is
+/// `taken`, and none is slow.
+pub(crate) fn disjoint_pairs(
+    own: &[Rail],
+    peer: &[Rail],
+    taken: Option<(usize, usize)>,
+) -> Vec<(usize, usize)> {
     let (mut pairs, mut chosen) = (all_pairs(own, peer), Vec::<(usize, usize)>::new());
     pairs.sort_by_key(|&(ours, theirs)| (own[ours].subnet != peer[theirs].subnet, ours != theirs));
     for (ours, theirs) in pairs {
-        let is_free = chosen.iter().all(|pair| pair.0 != ours && pair.1 != theirs);
+        let is_free = chosen.iter().chain(&taken).all(|pair| pair.0 != ours && pair.1 != theirs);
         if is_free && !own[ours].is_slow && !peer[theirs].is_slow {
             chosen.push((ours, theirs));
         }
@@ -111,6 +123,19 @@ mod tests {
     fn stripes_follow_subnets_and_leave_slow_adapters_out() {
         let (mut own, peer) = (rails(&[(1, 1), (0, 2), (2, 3)]), rails(&[(0, 2), (1, 1), (2, 3)]));
         own[2].is_slow = true;
-        assert_eq!(disjoint_pairs(&own, &peer), [(1, 0), (0, 1)]);
+        assert_eq!(disjoint_pairs(&own, &peer, None), [(1, 0), (0, 1)]);
+        let alike = rails(&[(0, 7), (1, 7), (2, 7)]);
+        assert_eq!(disjoint_pairs(&alike, &alike, Some((0, 2))), [(1, 1), (2, 0)]);
+    }
+
+    #[test]
+    fn an_adapter_behind_a_gpus_own_switch_is_nearest() {
+        let gpu = "/sys/devices/pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:00.0/0000:13:00.0";
+        let adapters = [
+            "/sys/devices/pci0000:80/0000:80:01.0/0000:81:00.0",
+            "/sys/devices/pci0000:10/0000:10:02.0/0000:20:00.0",
+            "/sys/devices/pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:04.0/0000:14:00.0",
+        ];
+        assert_eq!(adapters.map(|it| shared_bridges(gpu.as_ref(), it.as_ref())), [3, 4, 6]);
     }
 }

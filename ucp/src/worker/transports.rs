@@ -3,18 +3,21 @@
 //! Every choice here follows from capabilities and costs, and none from a transport's name.
 
 use std::ops::Index;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Once, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{
-    Capabilities, Core as Uct, DomainFlags, EndpointId as LaneId, InterfaceAttributes, InterfaceId,
-    InterfaceOptions, MemoryDomain, RemoteKey, Resource, Span,
+    Capabilities, Core as Uct, DomainAttributes, DomainFlags, EndpointId as LaneId,
+    InterfaceAttributes, InterfaceId, InterfaceOptions, MemoryDomain, RemoteKey, Resource, Span,
 };
+use rustc_hash::FxHashMap;
 
 use super::rails::{self, Rail};
 use crate::address::{Address, Entry};
 use crate::context::{Context, EVERY_DEVICE};
+use crate::endpoint::state::Route;
 use crate::rma::registration::REGISTERED_FROM;
 use crate::rma::state::Method;
 
@@ -45,7 +48,8 @@ pub(crate) struct Transport {
     pub(crate) has_rma: bool,
     pub(crate) has_adapter: bool,
     /// Whether it is close to a CPU that the worker's thread could run on when it made the worker.
-    pub(crate) is_near: bool,
+    is_near: bool,
+    device_path: Option<PathBuf>,
     rail: Rail,
 }
 
@@ -56,7 +60,8 @@ impl Transport {
         let has = |wanted| attributes.capabilities.contains(wanted);
         let has_rma = has(Capabilities::PUT_BCOPY | Capabilities::GET_BCOPY)
             && !has(Capabilities::RMA_NEEDS_PROGRESS);
-        let has_adapter = domain.attributes().flags.contains(DomainFlags::NEED_MEMH);
+        let DomainAttributes { flags, device_path, .. } = domain.attributes();
+        let has_adapter = flags.contains(DomainFlags::NEED_MEMH);
         let wanted = if has(Capabilities::AM_STREAMED) { STREAM_FRAGMENT } else { RING_FRAGMENT };
         let fragment = wanted.min(attributes.am.max_bcopy.saturating_sub(PREFIX_ROOM) & !63);
 
@@ -81,6 +86,7 @@ impl Transport {
             has_rma,
             has_adapter,
             is_near: true,
+            device_path,
             rail: Rail::default(),
         })
     }
@@ -114,6 +120,12 @@ impl Transport {
         }
     }
 
+    /// Greater is nearer to a buffer: on the GPU with this folder in sysfs, or else the thread's own.
+    pub(crate) fn closeness(&self, gpu: Option<&Path>) -> (usize, bool) {
+        let both = gpu.zip(self.device_path.as_deref());
+        (both.map_or(0, |(gpu, adapter)| rails::shared_bridges(gpu, adapter)), self.is_near)
+    }
+
     /// The time that a message of middling size takes, in nanoseconds.
     fn cost(&self) -> f64 {
         let InterfaceAttributes { latency_ns, overhead_ns, bandwidth, priority, .. } =
@@ -135,6 +147,8 @@ pub(crate) struct Transports {
     unavailable: Vec<(String, Error)>,
     /// The transports whose failed dials have been warned of, each with the status.
     warned: Vec<(&'static str, Status)>,
+    /// The folders in sysfs of the GPUs that have been asked about, by ordinal.
+    gpu_paths: FxHashMap<u16, Option<Arc<Path>>>,
 }
 
 impl Transports {
@@ -174,7 +188,8 @@ impl Transports {
             let warning = explain(Status::NoDevice, "some transports could not be opened", &failed);
             WARNED.call_once(|| rucx_ucs::log!(warn, "{}; the others take over", warning.cause()));
         }
-        let mut transports = Self { open, unavailable, warned: Vec::new() };
+        let mut transports =
+            Self { open, unavailable, warned: Vec::new(), gpu_paths: FxHashMap::default() };
         transports.rank_adapters(uct.id());
         Ok(transports)
     }
@@ -188,6 +203,18 @@ impl Transports {
         if is_fallback && !self.warned.contains(&key) {
             self.warned.push(key);
             rucx_ucs::log!(warn, "a peer is reached over {slower}, since {better} failed: {error}");
+        }
+    }
+
+    /// Logs that a stripe on `failed` could not be connected: for an adapter, as a warning, once.
+    pub(crate) fn warn_of_lost_rail(&mut self, failed: usize, error: &Error) {
+        let Transport { resource, has_adapter, .. } = &self.open[failed];
+        let key = (resource.transport, error.status());
+        if *has_adapter && !self.warned.contains(&key) {
+            self.warned.push(key);
+            rucx_ucs::log!(warn, "large transfers to a peer do without {resource}: {error}");
+        } else {
+            rucx_ucs::log!(debug, %error, "cannot stripe");
         }
     }
 
@@ -221,6 +248,11 @@ impl Transports {
             return error;
         }
         explain(error.status(), &format!("{error}; this side lacks transports"), failures)
+    }
+
+    pub(crate) fn gpu_path(&mut self, context: &Context, ordinal: u16) -> Option<Arc<Path>> {
+        let look_up = || Some(context.device().ok()?.device_path(ordinal)?.into());
+        self.gpu_paths.entry(ordinal).or_insert_with(look_up).clone()
     }
 
     pub(crate) fn position(&self, interface: InterfaceId) -> Option<usize> {
@@ -265,16 +297,19 @@ impl Transports {
     }
 
     /// Every separate way to `peer` on the transport of `main`: device to device, and path by path.
-    /// A pair of adapters is one way, whichever path its control connection takes.
+    /// A pair of adapters is one way, whichever path its control connection takes, and `main` is one already.
     pub(crate) fn stripes(
         &self,
         uct: &Uct,
-        main: usize,
+        Route { lane, transport: main, .. }: Route,
         peer: &Address,
     ) -> Vec<(Candidate, Option<usize>)> {
         let ((local, own_rails), mut stripes) = (self.like(main), Vec::new());
         let (addresses, peer_rails) = interfaces_of(peer, &self.open[main]);
-        for (ours, theirs) in rails::disjoint_pairs(&own_rails, &peer_rails) {
+        let taken = (local.iter().position(|&index| index == main))
+            .zip(addresses.iter().position(|address| uct.leads_to(lane, address)))
+            .filter(|_| self.open[main].has_adapter);
+        for (ours, theirs) in rails::disjoint_pairs(&own_rails, &peer_rails, taken) {
             let (transport, address) = (&self.open[local[ours]], addresses[theirs]);
             let candidate = Candidate { transport: local[ours], address: address.clone() };
             match uct.paths(transport.id, address) {
@@ -284,7 +319,7 @@ impl Transports {
             }
         }
         if let Some(limit) = self.open[main].domain.attributes().max_pinned {
-            stripes.truncate((limit / LOCK_LIMIT_PER_RAIL) as usize);
+            stripes.truncate((limit / LOCK_LIMIT_PER_RAIL).saturating_sub(1) as usize);
         }
         stripes
     }

@@ -1,11 +1,18 @@
 //! Hosts with several adapters, some of which lead nowhere.
 
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use rucx_testkit::{Log, Usage, patience, rdma, require_rdma, skip, spawn, until};
-use rucx_ucp::{Config, Context, Endpoint, Status, Worker};
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use rucx_testkit::{
+    Log, TempDir, Usage, heavy, patience, pattern, rdma, require_rdma, skip, spawn, until,
+};
+use rucx_ucp::{Access, AtomicOp, Config, Context, Endpoint, Status, Worker};
 
-use crate::harness::drive;
+use crate::harness::{contents, drive};
 
 macro_rules! require_guest {
     () => {{
@@ -147,6 +154,140 @@ fn an_idle_worker_locks_nothing_and_a_busy_one_only_on_its_adapter() {
         assert_eq!(Usage::pinned_bytes(), 0);
         let _endpoint = talk(&near, &far);
         assert!((1 << 20..5 << 20).contains(&Usage::pinned_bytes()), "{}", Usage::pinned_bytes());
+    });
+    child.join_long();
+}
+
+/// Has this process see adapter n as near to the CPUs in `cpus[n]`. It must have one thread.
+fn make_up_topology(cpus: &[&str]) -> TempDir {
+    const CLASS: &str = "/sys/class/infiniband";
+    let class = TempDir::new();
+    for (index, list) in cpus.iter().enumerate() {
+        let (name, folder) = (format!("rxr{index}"), class.path().join(format!("rxr{index}")));
+        fs::create_dir_all(folder.join("device")).unwrap();
+        fs::write(folder.join("device/local_cpulist"), list).unwrap();
+        let real = fs::read_dir(fs::canonicalize(format!("{CLASS}/{name}")).unwrap()).unwrap();
+        for entry in real.flatten().filter(|entry| entry.file_name() != "device") {
+            symlink(entry.path(), folder.join(entry.file_name())).unwrap();
+        }
+    }
+    unshare(CloneFlags::CLONE_NEWNS).unwrap();
+    mount(Some(class.path()), CLASS, None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
+    class
+}
+
+/// Each of four adapters' percentage of the packets that `transfer` sends.
+fn shares(transfer: impl FnOnce()) -> [u64; 4] {
+    let sent = || {
+        // The kernel answers with the same counts for 10 ms.
+        std::thread::sleep(std::time::Duration::from_millis(30));
+        [0, 1, 2, 3].map(|index| {
+            let file = format!("/sys/class/infiniband/rxr{index}/ports/1/hw_counters/sent_pkts");
+            fs::read_to_string(file).unwrap().trim().parse::<u64>().unwrap()
+        })
+    };
+    let before = sent();
+    transfer();
+    let after = sent();
+    let packets: [u64; 4] = std::array::from_fn(|index| after[index] - before[index]);
+    packets.map(|count| 100 * count / packets.iter().sum::<u64>())
+}
+
+/// Has a first large transfer dial the other rails, and waits until both sides have four.
+fn connect_rails(near: &Worker, far: &Worker) -> Endpoint {
+    let (endpoint, back) = (talk(near, far), far.connect(&near.address()).unwrap());
+    let region = far.context().expose(vec![0_u8; 1 << 20], Access::ALL).unwrap();
+    endpoint.put(&vec![0_u8; 1 << 20], &region.key(), 0).acknowledged().wait(patience()).unwrap();
+    drive(&[near, far], || [&endpoint, &back].iter().all(|it| it.info().unwrap().paths.len() == 4));
+    endpoint
+}
+
+#[test]
+fn heavy_four_rails_share_reads_writes_and_rendezvous() {
+    require_guest!();
+    let (adapters, len) = (Adapters::new(4), heavy(64 << 20, 2 << 20));
+    let (near, far) = (worker("rc", &adapters.names()), worker("rc", &adapters.names()));
+    let endpoint = connect_rails(&near, &far);
+    let region = far.context().expose(vec![0_u8; len], Access::ALL).unwrap();
+    let flag = far.context().expose(vec![0_u8; 8], Access::ALL).unwrap();
+    let (key, flag_key) = (region.key(), flag.key());
+    let (first, second) = (pattern::bytes(1, len), pattern::bytes(2, len));
+    let assert_even = |what: &str, shares: [u64; 4]| {
+        println!("{what} of {len} bytes: {shares:?}%");
+        assert!(shares.iter().all(|share| (20..30).contains(share)), "{what}: {shares:?}");
+    };
+    assert_even(
+        "put",
+        shares(|| {
+            endpoint.put(&first, &key, 0).wait(patience()).unwrap();
+            endpoint.flush().wait(patience()).unwrap();
+            assert!(contents(&region) == first);
+        }),
+    );
+    assert_even(
+        "signalled put",
+        shares(|| {
+            let put = endpoint
+                .put(second.clone(), &key, 0)
+                .signal(AtomicOp::Add(1), &flag_key, 0)
+                .start();
+            drive(&[&near, &far], || contents(&flag)[0] == 1);
+            assert!(contents(&region) == second);
+            // The signal is emulated, so the target's worker confirms it.
+            let flush = endpoint.flush().start();
+            drive(&[&near, &far], || flush.is_done());
+            put.wait(patience()).0.unwrap();
+        }),
+    );
+    assert_even(
+        "get",
+        shares(|| {
+            let mut copy = vec![0_u8; len];
+            endpoint.get(&mut copy, &key, 0).wait(patience()).unwrap();
+            assert!(copy == second);
+        }),
+    );
+    assert_even(
+        "rendezvous",
+        shares(|| {
+            let (send, receive) =
+                (endpoint.send(2, first.clone()).start(), far.recv(2, vec![0_u8; len]).start());
+            drive(&[&near, &far], || send.is_done() && receive.is_done());
+            assert!(receive.wait(patience()).1 == first);
+        }),
+    );
+
+    // The short put takes the main connection, and the end of the long one another.
+    let long = endpoint.put(first, &key, 0).start();
+    endpoint.fence().unwrap();
+    endpoint.put(&[7_u8; 8], &key, len as u64 - 8).wait(patience()).unwrap();
+    endpoint.flush().wait(patience()).unwrap();
+    assert!(long.is_done() && contents(&region)[len - 8..] == [7; 8]);
+}
+
+#[test]
+fn workers_share_the_adapters_near_their_cpus() {
+    require_guest!();
+    let adapters = Adapters::new(4);
+    let child = spawn(adapters.names(), |_, names| {
+        let _topology = make_up_topology(&["1", "0", "1", "0"]);
+        rucx_ucs::cpus::pin(&[0]).unwrap();
+        let workers = [(); 2].map(|()| worker("rc", &names));
+        // Connected to itself, a worker has no peer's preference to weigh.
+        let used = workers.each_ref().map(|it| {
+            let options = rucx_ucp::ConnectOptions::new().no_loopback(true);
+            main_path(&it.connect_with(&it.address(), &options).unwrap())
+        });
+        assert_eq!(BTreeSet::from(used), ["rc/rxr1:1", "rc/rxr3:1"].map(String::from).into());
+
+        let [near, far] = &workers;
+        let endpoint = connect_rails(near, far);
+        let region = far.context().expose(vec![0_u8; 1 << 20], Access::ALL).unwrap();
+        let put = || {
+            let (bytes, key) = (vec![1_u8; 1 << 20], region.key());
+            endpoint.put(&bytes, &key, 0).acknowledged().wait(patience()).unwrap();
+        };
+        assert!(matches!(shares(put), [0, 45..=55, 0, 45..=55]));
     });
     child.join_long();
 }

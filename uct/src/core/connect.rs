@@ -161,6 +161,12 @@ impl Core {
         }
     }
 
+    /// Whether the endpoint connects, or is connecting, to the interface at `address`.
+    pub fn leads_to(&self, endpoint: EndpointId, address: &Address) -> bool {
+        let pairing = self.endpoints.get(endpoint.0).and_then(|entry| entry.pairing);
+        pairing.is_some_and(|pairing| pairing.peer == address.identity.peer())
+    }
+
     /// Who is at the other end, once that is known.
     pub fn peer(&self, endpoint: EndpointId) -> Option<&PeerInfo> {
         self.endpoints.get(endpoint.0)?.peer.as_ref()

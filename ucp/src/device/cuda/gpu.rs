@@ -85,6 +85,17 @@ impl Gpu {
         self.context.raw()
     }
 
+    /// Its PCI address, as sysfs writes it.
+    pub(super) fn pci_address(&self) -> Option<String> {
+        let get = |attribute| self.context.attribute(attribute).ok();
+        Some(format!(
+            "{:04x}:{:02x}:{:02x}.0",
+            get(sys::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
+            get(sys::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+            get(sys::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?
+        ))
+    }
+
     /// Runs `action` with this context current.
     pub(super) fn enter<T>(&self, action: impl FnOnce() -> sys::Result<T>) -> Result<T> {
         self.context.enter(action).map_err(error)

@@ -185,6 +185,11 @@ unsafe impl Device for Cuda {
         ipc::import(export, ordinal)
     }
 
+    fn device_path(&self, ordinal: u16) -> Option<std::path::PathBuf> {
+        let address = Gpu::get(ordinal).ok()?.pci_address()?;
+        std::fs::canonicalize(format!("/sys/bus/pci/devices/{address}")).ok()
+    }
+
     fn dma_buf(&self, memory: Span<'_>) -> Result<Option<DmaBuf>> {
         let MemoryKind::Device(ordinal) = memory.kind() else {
             return Err(Status::InvalidParam.into());
