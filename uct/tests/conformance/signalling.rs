@@ -20,7 +20,8 @@ crate::group!(signalling:
 const WORDS: usize = 65_536;
 /// The flag is the word after the data.
 const FLAG: usize = 8 * WORDS;
-const QUEUE_DEPTH: u32 = 8192;
+/// Several signal periods, and no more than Intel's adapters take.
+const QUEUE_DEPTH: u32 = 4000;
 const SIGNAL_PERIOD: u64 = 1024;
 
 /// One of two ranks. Rank 0 writes to rank 1.
