@@ -44,8 +44,9 @@ fn a_seed_replays_exactly() {
 /// Guards the other tests against a change of thresholds that would leave them little to check.
 #[test]
 fn the_runs_reach_every_kind_of_message() {
+    // The kinds from this one on are for device memory, which the runs have none of.
     let mut missing =
-        Vec::from_iter((0..crate::wire::KINDS).map(|kind| format!("delivers {kind},")));
+        Vec::from_iter((0..crate::wire::IPC_QUERY).map(|kind| format!("delivers {kind},")));
     // No access is refused, and no adapter needs a wake-up.
     missing.retain(|it| {
         [crate::wire::FAULT, crate::wire::WAKE]
