@@ -86,7 +86,7 @@ impl Chain {
 
     /// Stages a send or write whose `len` bytes travel in the request, and returns them to fill in.
     /// `len` is at most the queue pair's inline limit.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_inline(
         &mut self,
         id: u64,
@@ -158,7 +158,7 @@ impl std::fmt::Debug for Chain {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn request(id: u64, work: Work<'_>, flags: u32, pieces: usize) -> sys::ibv_send_wr {
     let mut request = sys::ibv_send_wr {
         wr_id: id,

@@ -58,7 +58,7 @@ impl<T> Outstanding<T> {
     }
 
     /// Enters a request, and says whether to signal it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, request: T, urgency: Urgency) -> bool {
         self.requests.push_back(request);
         let until = self.next_number();

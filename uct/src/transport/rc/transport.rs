@@ -86,7 +86,7 @@ impl Rc {
     }
 
     /// Sends a copy of a message.
-    #[inline]
+    #[inline(always)]
     fn send_copy(
         &mut self,
         endpoint: EndpointId,
@@ -252,7 +252,7 @@ impl Transport for Rc {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn am_bcopy(
         &mut self,
         endpoint: EndpointId,

@@ -73,14 +73,14 @@ impl Reply {
 }
 
 impl Request {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(work: &Work<'_>, held: HeldSlot, lent: bool, reply: Reply) -> Self {
         let takes_receive = matches!(work, Work::Send | Work::WriteWithImmediate(..));
         let has_answer = !takes_receive && !matches!(work, Work::Write(_));
         Self { held, reply, lent, takes_receive, has_answer }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn urgency(&self, pools: &TxPools) -> Urgency {
         match (&self.reply, &self.held) {
             (Reply::None, HeldSlot::Nothing) => Urgency::Never,

@@ -142,7 +142,7 @@ impl Connection {
     }
 
     /// Checks that one more operation fits, and that there is a credit if it needs one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(&mut self, pools: &mut TxPools, needs_credit: bool) -> Result<()> {
         self.check_running()?;
         if !self.has_room(pools) {
@@ -193,7 +193,7 @@ impl Connection {
 
     /// Starts an admitted send or write of a copy of `head` and the `len` bytes of `body`, which
     /// are host memory.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start_copy(
         &mut self,
         pools: &mut TxPools,
@@ -203,18 +203,13 @@ impl Connection {
         reply: Reply,
     ) -> Result<()> {
         let len = head.len() + len;
-        let fill = |bytes: &mut [u8]| {
-            let (front, rest) = bytes.split_at_mut(head.len());
-            front.copy_from_slice(head);
-            SpanMut::from(rest).gather(body).expect("the core checked the pieces");
-        };
         if self.fits_inline(len) {
             let (id, flags) = self.enter_operation(pools, &work, HeldSlot::Nothing, false, reply);
-            fill(self.staged.push_inline(id, work, flags, len));
+            fill(self.staged.push_inline(id, work, flags, len), head, body);
             self.post_unless_batching(pools);
         } else {
             let slot = self.take_buffer(pools)?;
-            fill(pools.buffers.bytes_mut(&slot));
+            fill(pools.buffers.bytes_mut(&slot), head, body);
             let piece = pools.buffers.piece(&slot, len);
             self.start(pools, work, &[piece], HeldSlot::Buffer(slot), false, reply);
         }
@@ -222,7 +217,7 @@ impl Connection {
     }
 
     /// Starts an admitted operation on registered memory, some of which is the caller's if `lent`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(
         &mut self,
         pools: &mut TxPools,
@@ -237,7 +232,7 @@ impl Connection {
         self.post_unless_batching(pools);
     }
 
-    #[inline]
+    #[inline(always)]
     fn enter_operation(
         &mut self,
         pools: &mut TxPools,
@@ -267,7 +262,7 @@ impl Connection {
     }
 
     /// The id and flags with which to stage `request`.
-    #[inline]
+    #[inline(always)]
     fn enter(
         &mut self,
         pools: &mut TxPools,
@@ -508,4 +503,11 @@ impl Connection {
     pub(super) fn is_drained(&self) -> bool {
         self.outstanding.len() == 0
     }
+}
+
+#[inline(always)]
+fn fill(bytes: &mut [u8], head: &[u8], body: &[Span<'_>]) {
+    let (front, rest) = bytes.split_at_mut(head.len());
+    front.copy_from_slice(head);
+    SpanMut::from(rest).gather(body).expect("the core checked the pieces");
 }
