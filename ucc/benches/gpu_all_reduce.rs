@@ -1,7 +1,8 @@
 //! `cargo bench -p rucx-ucc --bench gpu_all_reduce`: an all-reduce of `f32` between two ranks, as
 //! processes and as threads, on two GPUs or else on one.
 //!
-//! Memory from a pool has no IPC handle, and so is staged. The contenders take turns.
+//! Memory from a pool has no IPC handle, and so is staged. The contenders take turns. Threads that
+//! share a GPU use no stream, since one's kernel could queue behind the other's.
 #![allow(unsafe_code)]
 
 use std::error::Error;
@@ -66,12 +67,16 @@ fn measure(communicator: &Communicator, ranks: &str) -> Result {
         sys::cuCtxPushCurrent_v2(gpu.raw())?;
         sys::cuStreamCreate(&mut stream, sys::CU_STREAM_NON_BLOCKING)?;
     }
+    let may_use_stream = ranks != "threads" || Cuda::new()?.count() > 1;
+    let contenders = Vec::from_iter(
+        CONTENDERS.into_iter().filter(|&(.., is_on_stream)| may_use_stream || !is_on_stream),
+    );
     for len in [1 << 20, 256 << 20] {
         let numbers = Vec::from_iter((0..len / 4).map(|index| (index % 1021) as f32));
         let [plain, pooled] = [false, true].map(|is_pooled| upload(&numbers, is_pooled, stream));
         let (starts, mut times) = ([plain?, pooled?], CONTENDERS.map(|_| Vec::new()));
         for _ in 0..ROUNDS {
-            for (&(_, is_pooled, is_on_stream), times) in CONTENDERS.iter().zip(&mut times) {
+            for (&(_, is_pooled, is_on_stream), times) in contenders.iter().zip(&mut times) {
                 let [input, output] = [0, len].map(|offset| {
                     let start = ptr::without_provenance_mut(
                         starts[usize::from(is_pooled)] as usize + offset,
@@ -89,9 +94,10 @@ fn measure(communicator: &Communicator, ranks: &str) -> Result {
                 if is_on_stream {
                     // SAFETY: the stream is never destroyed.
                     let request = unsafe { sum.on_stream(stream) }.start();
+                    // The request first, since only that wait has a deadline.
+                    request.wait(PATIENCE).0?;
                     // SAFETY: as above.
                     unsafe { sys::cuStreamSynchronize(stream) }?;
-                    request.wait(PATIENCE).0?;
                 } else {
                     sum.wait(PATIENCE)?;
                 }
@@ -107,7 +113,7 @@ fn measure(communicator: &Communicator, ranks: &str) -> Result {
             assert!(sums.iter().zip(&numbers).all(|(&sum, number)| sum == 2.0 * number));
         }
         for ((name, ..), mut times) in
-            CONTENDERS.into_iter().zip(times).filter(|_| communicator.rank() == 0)
+            contenders.iter().zip(times).filter(|_| communicator.rank() == 0)
         {
             times.sort_unstable();
             println!("{ranks:9} {:3} MiB  {name:20} {:>10.1?}", len >> 20, times[ROUNDS / 2]);
