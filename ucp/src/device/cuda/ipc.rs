@@ -3,10 +3,13 @@
 //! If its owner frees an allocation that is open here, the driver keeps the memory until the handle is
 //! closed. NVIDIA does not promise that, but UCX's cache relies on it too. So a thread closes the
 //! handles that nothing has used for a second, and ends when none is left.
+//!
+//! Opening and closing may wait for running kernels, so neither holds the cache's lock. The driver
+//! counts the references to a handle that is opened twice.
 
 use std::collections::HashMap;
 use std::ptr;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use rucx_sys::cuda as sys;
@@ -32,10 +35,12 @@ struct Exports {
     handles: HashMap<u64, sys::CUipcMemHandle>,
 }
 
+/// The process, the buffer id and the GPU that reads it.
+type Key = (ProcessToken, u64, u16);
+
 #[derive(Default)]
 struct Imports {
-    /// By process, buffer id and the GPU that reads it.
-    open: HashMap<(ProcessToken, u64, u16), Entry>,
+    open: HashMap<Key, Entry>,
     has_closer: bool,
 }
 
@@ -53,6 +58,8 @@ struct Mapping {
 
 static EXPORTS: LazyLock<Mutex<Exports>> = LazyLock::new(Mutex::default);
 static IMPORTS: LazyLock<Mutex<Imports>> = LazyLock::new(Mutex::default);
+/// Shared by the threads that are closing handles.
+static CLOSING: RwLock<()> = RwLock::new(());
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -99,7 +106,7 @@ pub(super) fn import(export: &Export, ordinal: u16) -> Result<Import> {
         Pointer::at(export.start).filter(|&it| is_it(it)).ok_or_else(freed)?;
         (export.start, None)
     } else {
-        let mapping = lock(&IMPORTS).find_or_open(export, (ipc, process), ordinal)?;
+        let mapping = find_or_open(export, (ipc, process), ordinal)?;
         (mapping.start, Some(mapping as _))
     };
     // SAFETY: the driver has confirmed the length of the memory at `start`.
@@ -110,48 +117,62 @@ fn freed() -> Error {
     Error::new(Status::InvalidAddr, "the peer's GPU memory is not as its handle says; it was freed")
 }
 
-impl Imports {
-    fn find_or_open(
-        &mut self,
-        export: &Export,
-        (ipc, process): ([u8; 64], ProcessToken),
-        ordinal: u16,
-    ) -> Result<Arc<Mapping>> {
-        let (key, now) = ((process, export.id, ordinal), Instant::now());
-        if let Some(entry) = self.open.get_mut(&key).filter(|it| it.mapping.gpu.is_intact()) {
-            entry.last_used = now;
-            return (entry.export.len == export.len)
-                .then(|| entry.mapping.clone())
-                .ok_or_else(freed);
-        }
-        // What its owner had at these addresses before has been freed.
-        let new = export.addresses();
-        self.open.retain(|&(owner, id, _), entry| {
-            let old = entry.export.addresses();
-            owner != process || id == export.id || old.end <= new.start || new.end <= old.start
-        });
-        let mapping = Arc::new(Mapping::open(ipc, export.len, ordinal)?);
-        if !self.has_closer {
-            spawn_without_signals("rucx-cuda-ipc", close_idle)?;
-            self.has_closer = true;
-        }
-        self.open.insert(key, Entry { mapping: mapping.clone(), export: *export, last_used: now });
-        Ok(mapping)
+fn find_or_open(
+    export: &Export,
+    (ipc, process): ([u8; 64], ProcessToken),
+    ordinal: u16,
+) -> Result<Arc<Mapping>> {
+    let key = (process, export.id, ordinal);
+    let known = lock(&IMPORTS).open.get_mut(&key).map(|entry| {
+        entry.last_used = Instant::now();
+        (entry.mapping.clone(), entry.export.len)
+    });
+    if let Some((mapping, len)) = known.filter(|(mapping, _)| mapping.gpu.is_intact()) {
+        return (len == export.len).then_some(mapping).ok_or_else(freed);
     }
+    // What its owner had at these addresses before has been freed.
+    let new = export.addresses();
+    close_where(|&(owner, id, _), entry| {
+        let old = entry.export.addresses();
+        owner == process && id != export.id && old.start < new.end && new.start < old.end
+    });
+    let open = || Mapping::open(ipc, export.len, ordinal);
+    let mapping = Arc::new(open().or_else(|_| {
+        // The driver may refuse these addresses until another thread has closed their old handle.
+        drop(CLOSING.write());
+        open()
+    })?);
+    let mut imports = lock(&IMPORTS);
+    if !imports.has_closer {
+        spawn_without_signals("rucx-cuda-ipc", close_idle)?;
+        imports.has_closer = true;
+    }
+    let entry = Entry { mapping: mapping.clone(), export: *export, last_used: Instant::now() };
+    let replaced = imports.open.insert(key, entry);
+    drop(imports);
+    drop(replaced);
+    Ok(mapping)
+}
+
+/// Takes entries out of the cache, which closes those that nothing else holds.
+fn close_where(is_unwanted: impl FnMut(&Key, &mut Entry) -> bool) {
+    let _closing = CLOSING.read();
+    let unwanted = Vec::from_iter(lock(&IMPORTS).open.extract_if(is_unwanted));
+    drop(unwanted);
 }
 
 /// Closes the handles that only the cache has held for a while.
 fn close_idle() {
     loop {
         std::thread::sleep(MAX_IDLE / 2);
-        let (mut imports, now) = (lock(&IMPORTS), Instant::now());
-        // Closing can take long, but a handle must not be opened again meanwhile.
-        imports.open.retain(|_, entry| {
+        let now = Instant::now();
+        close_where(|_, entry| {
             if Arc::strong_count(&entry.mapping) > 1 {
                 entry.last_used = now;
             }
-            now.duration_since(entry.last_used) < MAX_IDLE
+            now.duration_since(entry.last_used) >= MAX_IDLE
         });
+        let mut imports = lock(&IMPORTS);
         if imports.open.is_empty() {
             return imports.has_closer = false;
         }
