@@ -1,7 +1,9 @@
 //! A GPU's primary context, which the CUDA runtime and PyTorch use too.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::{Mutex, PoisonError};
 
 use super::*;
 
@@ -10,6 +12,51 @@ use super::*;
 pub struct Context {
     device: CUdevice,
     raw: CUcontext,
+    sentinel: Sentinel,
+}
+
+/// An allocation that lasts until its context is reset or destroyed. Its id is never used again.
+#[derive(Clone, Copy, Debug, Default)]
+struct Sentinel {
+    address: CUdeviceptr,
+    id: Option<u64>,
+}
+
+impl Sentinel {
+    /// There is one for each GPU, since allocating and freeing can wait for running kernels.
+    ///
+    /// # Safety
+    ///
+    /// `context` must be the primary context of `device`, and be retained.
+    unsafe fn of(device: CUdevice, context: CUcontext) -> Result<Self> {
+        static LATEST: Mutex<BTreeMap<CUdevice, Sentinel>> = Mutex::new(BTreeMap::new());
+        let latest = || LATEST.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = latest().get(&device).copied();
+        if let Some(sentinel) = known.filter(Self::exists) {
+            return Ok(sentinel);
+        }
+        let mut start = ptr::null_mut();
+        // SAFETY: the caller vouches for the context, and the result goes to a writable variable.
+        unsafe { enter(context, || cuMemHostAlloc(&mut start, 1, 0)) }?;
+        let address = start.addr() as CUdeviceptr;
+        let sentinel = Self { address, id: buffer_id(address) };
+        latest().insert(device, sentinel);
+        Ok(sentinel)
+    }
+
+    fn exists(&self) -> bool {
+        buffer_id(self.address).is_some_and(|id| Some(id) == self.id)
+    }
+}
+
+/// `None` for memory that the driver does not know.
+fn buffer_id(address: CUdeviceptr) -> Option<u64> {
+    let (mut memory_type, mut id) = (0_u32, 0_u64);
+    let attributes = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_BUFFER_ID];
+    let answers = [(&raw mut memory_type).cast(), (&raw mut id).cast()];
+    // SAFETY: each answer has its attribute's type, and any address may be asked about.
+    unsafe { cuPointerGetAttributes(2, attributes.as_ptr(), answers.as_ptr(), address) }.ok()?;
+    (memory_type != 0).then_some(id)
 }
 
 // SAFETY: the driver lets any thread use a context.
@@ -27,7 +74,17 @@ impl Context {
             cuDeviceGet(&mut device, ordinal.into())?;
             cuDevicePrimaryCtxRetain(&mut raw, device)?;
         }
-        Ok(Self { device, raw })
+        // It exists first, so that an error releases the context.
+        let mut context = Self { device, raw, sentinel: Sentinel::default() };
+        // SAFETY: the context has just been retained.
+        context.sentinel = unsafe { Sentinel::of(device, raw) }?;
+        Ok(context)
+    }
+
+    /// False after `cudaDeviceReset`, at the driver's exit, and in a forked child. The driver does
+    /// not check handles from before, and may crash on them.
+    pub fn is_intact(&self) -> bool {
+        self.sentinel.exists()
     }
 
     /// The driver's handle.
@@ -42,8 +99,12 @@ impl Context {
         unsafe { cuDeviceGetAttribute(&mut value, attribute, self.device) }.map(|()| value)
     }
 
-    /// Runs `action` in this context; see [`enter`].
+    /// Runs `action` in this context; see [`enter`]. It fails unless the context is
+    /// [intact](Self::is_intact), so no stale handle gets to the driver.
     pub fn enter<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<T> {
+        if !self.is_intact() {
+            return Err(Error::RESET);
+        }
         // SAFETY: `self` retains the context.
         unsafe { enter(self.raw, action) }
     }

@@ -17,6 +17,11 @@ pub struct Error {
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
 impl Error {
+    pub(super) const RESET: Self = Self {
+        function: "entering a context that was reset",
+        code: CUDA_ERROR_CONTEXT_IS_DESTROYED,
+    };
+
     /// The driver's `CUresult`. It is [`CUDA_ERROR_NO_DEVICE`] where there is no driver, and
     /// [`CUDA_ERROR_NOT_SUPPORTED`] where the driver lacks the function.
     pub fn code(self) -> c_int {

@@ -22,6 +22,7 @@ pub const CUDA_ERROR_NOT_INITIALIZED: c_int = 3;
 pub const CUDA_ERROR_NO_DEVICE: c_int = 100;
 pub const CUDA_ERROR_INVALID_DEVICE: c_int = 101;
 pub const CUDA_ERROR_NOT_READY: c_int = 600;
+pub const CUDA_ERROR_CONTEXT_IS_DESTROYED: c_int = 709;
 pub const CUDA_ERROR_NOT_SUPPORTED: c_int = 801;
 pub const CUDA_ERROR_STREAM_CAPTURE_IMPLICIT: c_int = 906;
 
@@ -32,6 +33,7 @@ pub const CU_MEM_ATTACH_GLOBAL: c_uint = 1;
 pub const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: c_int = 1;
 pub const CU_MEMHOSTALLOC_PORTABLE: c_uint = 1;
 pub const CU_MEMHOSTREGISTER_PORTABLE: c_uint = 1;
+pub const CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
 pub const CU_MEMORYTYPE_HOST: c_uint = 1;
 pub const CU_MEMORYTYPE_DEVICE: c_uint = 2;
 pub const CU_STREAM_CAPTURE_MODE_RELAXED: c_int = 2;

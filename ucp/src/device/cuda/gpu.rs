@@ -1,13 +1,11 @@
 //! What the process keeps for each GPU that it uses.
 
-use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rucx_sys::cuda as sys;
 use rucx_ucs::{Error, Result, Status};
 
-use super::pointer::Pointer;
-use super::{address_of, error, ordering};
+use super::{error, ordering};
 use crate::device::Placement;
 
 /// A GPU's primary context.
@@ -15,8 +13,6 @@ use crate::device::Placement;
 pub(super) struct Gpu {
     pub(super) ordinal: u16,
     context: Arc<sys::Context>,
-    /// The address and the id of an allocation that lasts until the program resets the GPU.
-    sentinel: (u64, u64),
     copy_kernel: OnceLock<Option<sys::Kernel>>,
 }
 
@@ -65,20 +61,15 @@ impl Gpu {
             let cause = format!("there is no GPU {ordinal}: this machine has {count}");
             return Err(Error::new(Status::NoDevice, cause));
         }
-        let (context, mut start) = (sys::Context::retain(ordinal).map_err(error)?, ptr::null_mut());
+        let context = sys::Context::retain(ordinal).map_err(error)?;
         // SAFETY: the context has just been retained.
         unsafe { ordering::prepare_context(context.raw()) }?;
-        // SAFETY: the result goes to a writable variable.
-        context.enter(|| unsafe { sys::cuMemHostAlloc(&mut start, 1, 0) }).map_err(error)?;
-        let id = Pointer::at(address_of(start)).map_or(0, |pointer| pointer.id);
-        let sentinel = (address_of(start), id);
-        Ok(Self { ordinal, context: Arc::new(context), sentinel, copy_kernel: OnceLock::new() })
+        Ok(Self { ordinal, context: Arc::new(context), copy_kernel: OnceLock::new() })
     }
 
-    /// False after `cudaDeviceReset`, at the driver's exit, and in a forked child. The driver does
-    /// not check handles from before, and may crash on them.
+    /// See [`sys::Context::is_intact`].
     pub(super) fn is_intact(&self) -> bool {
-        Pointer::at(self.sentinel.0).is_some_and(|pointer| pointer.id == self.sentinel.1)
+        self.context.is_intact()
     }
 
     pub(super) fn context(&self) -> sys::CUcontext {
@@ -96,9 +87,11 @@ impl Gpu {
         ))
     }
 
-    /// Runs `action` with this context current.
+    /// Runs `action` with this context current. Every poll comes here, so it does not ask whether
+    /// that is intact.
     pub(super) fn enter<T>(&self, action: impl FnOnce() -> sys::Result<T>) -> Result<T> {
-        self.context.enter(action).map_err(error)
+        // SAFETY: the context is retained.
+        unsafe { sys::enter(self.context(), action) }.map_err(error)
     }
 
     /// Has `destroy` give `what` back to the driver, unless that is gone already.
@@ -121,12 +114,5 @@ impl Gpu {
             );
         };
         self.copy_kernel.get_or_init(|| load().inspect_err(warn).ok()).as_ref()
-    }
-}
-
-impl Drop for Gpu {
-    /// A GPU that has a module is dropped only after a reset, and the module must not be unloaded again.
-    fn drop(&mut self) {
-        std::mem::forget(self.copy_kernel.take());
     }
 }
