@@ -4,6 +4,8 @@
 //! The stand-in driver runs a stream only while a thread waits for it, so the tests do that first.
 #![allow(unsafe_code)]
 
+use std::ffi::CStr;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -41,6 +43,18 @@ fn has_kernels() -> bool {
     !std::env::var("CUDA_STAND_IN").is_ok_and(|words| words.contains("no-kernels"))
 }
 
+/// How often this process has called `function`, if the driver is the stand-in.
+fn calls(function: &CStr) -> Option<u64> {
+    use rucx_testkit::libc::{RTLD_LAZY, c_char, dlopen, dlsym};
+    // SAFETY: the names are C strings, and the stand-in's function has this type.
+    unsafe {
+        let driver = dlopen(c"libcuda.so.1".as_ptr(), RTLD_LAZY);
+        let count: Option<unsafe extern "C" fn(*const c_char) -> u64> =
+            std::mem::transmute(dlsym(driver, c"rucx_stand_in_calls".as_ptr()));
+        count.map(|count| count(function.as_ptr()))
+    }
+}
+
 /// A process with a current context, a stream and a communicator, but no `set_device`.
 struct Rank {
     communicator: Communicator,
@@ -50,7 +64,11 @@ struct Rank {
 }
 
 fn run(size: usize, transports: &str, role: impl Fn(&mut Rank) + Copy) {
-    let process = Process::new().env("CUDA_DEVICE_MAX_CONNECTIONS", "1");
+    run_in(Process::new(), size, transports, role);
+}
+
+fn run_in(process: Process, size: usize, transports: &str, role: impl Fn(&mut Rank) + Copy) {
+    let process = process.env("CUDA_DEVICE_MAX_CONNECTIONS", "1");
     Process::group(
         &vec![process; size],
         transports.to_owned(),
@@ -181,7 +199,15 @@ impl Rank {
     /// The first operation on a stream may wait for the GPU.
     fn warm_up(&self) {
         Cuda::ON_DEMAND.prepare(self.allocate(16, false).span().as_ptr()).unwrap();
-        let request = self.on_stream(self.communicator.barrier()).start();
+        self.barrier_on_stream(&self.communicator);
+    }
+
+    fn duplicate(&self) -> Communicator {
+        self.communicator.split(Some(0), 0, patience()).unwrap().unwrap()
+    }
+
+    fn barrier_on_stream(&self, communicator: &Communicator) {
+        let request = self.on_stream(communicator.barrier()).start();
         self.synchronize();
         request.wait(patience()).unwrap();
     }
@@ -400,10 +426,8 @@ fn a_deadline_ends_the_wait_for_a_device_stream_and_the_communicator_can_go() {
     require_kernels!();
     run(1, ONE_HOST, |rank| {
         rank.warm_up();
-        let other = rank.communicator.split(Some(0), 0, patience()).unwrap().unwrap();
-        let request = rank.on_stream(other.barrier()).start();
-        rank.synchronize();
-        request.wait(patience()).unwrap();
+        let other = rank.duplicate();
+        rank.barrier_on_stream(&other);
         let release = rank.hold();
         let error = rank.on_stream(other.barrier()).wait(Duration::from_millis(50)).unwrap_err();
         assert_eq!(error.status(), Status::TimedOut);
@@ -452,5 +476,128 @@ fn what_cannot_be_ordered_on_a_device_stream_is_refused_and_harms_nothing() {
             None => communicator.send(&[1_u8; 64], peer).wait(patience()).unwrap(),
         }
         rank.warm_up();
+    });
+}
+
+#[test]
+fn a_fault_earlier_in_a_device_stream_fails_the_operation_on_every_rank() {
+    require_kernels!();
+    // Without `abort`, the stand-in lives on after a fault.
+    run_in(Process::new().env("CUDA_STAND_IN", "gpus=1"), 2, ONE_HOST, |rank| {
+        let context = Arc::new(sys::Context::retain(0).unwrap());
+        let module = sys::Module::load(&context, include_str!("../src/device/cuda/jobs.ptx"));
+        let kernel = module.unwrap().kernel(c"rucx_serve").unwrap();
+        rank.warm_up();
+        if rank.number() == 0 {
+            let (release, null) = (rank.hold(), 0_u64);
+            let shape = sys::Launch { grid: [1; 3], threads: 512, shared_bytes: 0 };
+            // SAFETY: it reads address zero, which breaks only this process's context.
+            unsafe { kernel.launch(shape, rank.stream, &[(&raw const null).cast(); 2]) }.unwrap();
+            let request = rank.on_stream(rank.communicator.barrier()).start();
+            release();
+            let error = request.wait(patience()).unwrap_err();
+            assert_eq!(ErrorClass::of(&error), ErrorClass::Device, "{error}");
+        } else {
+            let error = rank.communicator.barrier().wait(patience()).unwrap_err();
+            assert_ne!(error.status(), Status::TimedOut, "{error}");
+        }
+        rank.member.barrier();
+    });
+}
+
+#[test]
+fn dropping_a_communicator_frees_nothing_while_another_is_on_a_device_stream() {
+    require_kernels!();
+    run(2, ONE_HOST, |rank| {
+        rank.warm_up();
+        let (first, buffer) = (rank.duplicate(), rank.allocate(100_000, true));
+        first.all_reduce(InPlace, buffer.output(), ReduceOp::Max).wait(patience()).unwrap();
+        rank.barrier_on_stream(&first);
+        rank.member.barrier();
+        let frees = || [c"cuMemFreeHost", c"cuMemHostUnregister"].map(calls);
+        let (before, release) = (frees(), rank.hold());
+        let request = rank.on_stream(rank.communicator.barrier()).start();
+        first.abort();
+        drop(first);
+        assert_eq!(frees(), before);
+        release();
+        rank.synchronize();
+        request.wait(patience()).unwrap();
+
+        // The next communicator takes over the mailbox, and frees the staging memory.
+        let (second, registered) = (rank.duplicate(), calls(c"cuMemHostRegister_v2"));
+        rank.barrier_on_stream(&second);
+        assert_eq!(calls(c"cuMemHostRegister_v2"), registered);
+        second.all_reduce(InPlace, buffer.output(), ReduceOp::Max).wait(patience()).unwrap();
+        assert!(before[0].is_none() || frees()[0] > before[0]);
+        rank.member.barrier();
+    });
+}
+
+#[test]
+fn a_communicator_can_be_dropped_after_a_reset_of_its_device_and_a_new_one_works() {
+    require_kernels!();
+    run(2, ONE_HOST, |rank| {
+        let mut old = None;
+        for _ in 0..2 {
+            let (communicator, buffer) = (rank.duplicate(), rank.allocate(100_000, false));
+            rank.fill(buffer, rank.number() + 1);
+            rank.barrier_on_stream(&communicator);
+            communicator
+                .all_reduce(InPlace, buffer.output(), ReduceOp::Sum)
+                .wait(patience())
+                .unwrap();
+            drop(old.replace(communicator));
+            assert!(buffer.is_all(3));
+            rank.member.barrier();
+            // SAFETY: nothing from before is used again, and the context is retained for good.
+            unsafe {
+                sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()).unwrap();
+                sys::cuDevicePrimaryCtxReset_v2(0).unwrap();
+                let gpu = Box::leak(Box::new(sys::Context::retain(0).unwrap()));
+                sys::cuCtxPushCurrent_v2(gpu.raw()).unwrap();
+            }
+            rank.stream = new_stream();
+            rank.member.barrier();
+        }
+        let old = old.unwrap();
+        let error = rank.on_stream(old.barrier()).wait(patience()).unwrap_err();
+        assert!(error.to_string().contains("was reset"), "{error}");
+    });
+}
+
+#[test]
+fn communicators_of_one_worker_do_not_mix_operations_on_and_off_a_device_stream() {
+    require_kernels!();
+    run(2, ONE_HOST, |rank| {
+        rank.warm_up();
+        let (other, buffer) = (rank.duplicate(), rank.allocate(64, false));
+        let max = || other.all_reduce(InPlace, buffer.output(), ReduceOp::Max);
+        let is_refused = |result: rucx_ucc::Result<()>| {
+            result.is_err_and(|error| ErrorClass::of(&error) == ErrorClass::InvalidUsage)
+        };
+        let release = rank.hold();
+        let request = rank.on_stream(rank.communicator.barrier()).start();
+        assert!(is_refused(max().wait(patience())));
+        assert!(is_refused(max().start().wait(patience()).0));
+        other.barrier().wait(patience()).unwrap();
+        release();
+        rank.synchronize();
+        max().wait(patience()).unwrap();
+        request.wait(patience()).unwrap();
+
+        let early = (rank.number() == 0).then(|| max().start());
+        if early.is_some() {
+            assert!(is_refused(rank.on_stream(rank.communicator.barrier()).wait(patience())));
+        }
+        rank.member.barrier();
+        early.unwrap_or_else(|| max().start()).wait(patience()).0.unwrap();
+
+        let mut group = Group::new();
+        group.add(rank.on_stream(other.barrier()));
+        group.add(rank.on_stream(rank.communicator.barrier()));
+        let request = group.start();
+        rank.synchronize();
+        request.wait(patience()).unwrap();
     });
 }

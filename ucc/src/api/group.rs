@@ -1,8 +1,8 @@
 //! Operations that are issued at once and progress together.
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, mem};
 
 use rucx_ucs::{Deadline, Error, Result};
 
@@ -118,14 +118,25 @@ impl<'a> Group<'a> {
         if let Some((stream, error)) = self.error.take() {
             return vec![(stream, Err(error))];
         }
-        let start = |Part { stream, tasks, on }| {
-            let ticket = match on.or(self.on) {
-                None => stream.start(tasks),
-                Some(on) => stream.start_on(on, tasks),
+        // Preparing can wait for the GPU, so it comes before any launch. It takes a lock, and so goes
+        // in the same order in every thread.
+        let mut by_address = Vec::from_iter(self.parts.iter_mut().enumerate());
+        by_address.sort_unstable_by_key(|(_, part)| Arc::as_ptr(&part.stream));
+        let prepare = by_address.into_iter().map(|(index, Part { stream, tasks, on })| {
+            let stream = &*stream;
+            let prepared = on.or(self.on).map(|on| stream.prepare_on(on, mem::take(tasks)));
+            (index, stream, tasks, prepared)
+        });
+        let mut prepared = Vec::from_iter(prepare);
+        prepared.sort_unstable_by_key(|&(index, ..)| index);
+        let tickets = prepared.into_iter().map(|(_, stream, tasks, prepared)| {
+            let ticket = match prepared {
+                None => stream.start(mem::take(tasks)),
+                Some(prepared) => prepared.and_then(|prepared| prepared.start()),
             };
-            (stream, ticket)
-        };
-        self.parts.drain(..).map(start).collect()
+            (stream.clone(), ticket)
+        });
+        tickets.collect()
     }
 
     fn tasks_of(&mut self, stream: &Arc<Stream>, on: Option<RawStream>) -> &mut Vec<Task> {

@@ -46,8 +46,9 @@ impl<B> Operation<'_, B> {
     /// at the request or at [`Communicator::async_error`] before trusting the output.
     ///
     /// All streams of one communicator must be on one GPU, which also has the device buffers. The
-    /// operation is refused in a stream that is capturing a graph, and while the communicator has a
-    /// request on device memory that is on no stream. A receive on a stream is never withdrawn.
+    /// operation is refused in a stream that is capturing a graph, and while any communicator with
+    /// the same progress thread runs an operation on device memory that is on no stream. Such
+    /// operations are refused in turn until this one has ended. A receive on a stream is never withdrawn.
     ///
     /// # Safety
     ///

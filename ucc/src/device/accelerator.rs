@@ -15,7 +15,8 @@ use rucx_ucs::{Error, Result, Status};
 use super::importer::{Handles, Importer};
 use super::job::{Executor, Job};
 use super::queue::{Queue, await_local_readers};
-use super::{Session, device_error, open_executor};
+use super::session::Resident;
+use super::{Session, deferred, device_error, open_executor};
 use crate::call::Call;
 use crate::local::LocalRank;
 use crate::memory::{Part, Sink, is_on_host};
@@ -51,15 +52,20 @@ impl State {
         ordinal: u16,
     ) -> Result<&mut StagingBuffer> {
         let place = &mut self.staging[usize::from(direction != Direction::ToHost)];
-        place.take_if(|(other, _)| *other != ordinal);
+        place.take_if(|(other, _)| *other != ordinal).into_iter().for_each(deferred::free);
         let (_, buffer) = match place {
             Some(existing) => existing,
             none => {
+                deferred::collect();
                 let (device, timeout) = (context.device()?, context.config().failure_timeout());
                 none.insert((ordinal, StagingBuffer::new(device, ordinal, 2 * SLOT, timeout)?))
             }
         };
         Ok(buffer)
+    }
+
+    fn free_staging(&mut self) {
+        self.staging.iter_mut().filter_map(Option::take).for_each(deferred::free);
     }
 
     fn poll(&mut self) -> Result<bool> {
@@ -71,6 +77,13 @@ impl State {
             is_done &= buffer.poll()?;
         }
         Ok(is_done)
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        self.free_staging();
+        self.own.take().into_iter().for_each(deferred::free);
     }
 }
 
@@ -89,16 +102,18 @@ impl Accelerator {
         Ok(())
     }
 
-    /// Whether the work before the session in its stream has ended.
-    pub(super) fn has_session_arrived(&self) -> bool {
-        self.state().session.as_ref().is_some_and(|(session, _)| session.has_arrived())
+    /// The kernel of the running session, and that session's number.
+    pub(super) fn session_kernel(&self) -> (Arc<dyn Resident>, u64) {
+        let state = self.state();
+        let (session, _) = state.session.as_ref().expect("a session has begun");
+        (session.kernel.clone(), session.number)
     }
 
     /// Lets the stream go on.
     pub(super) fn end_session(&self) {
         if let Some((session, mut queue)) = self.state().session.take() {
             queue.settle();
-            session.close();
+            session.end();
         }
     }
 
@@ -124,7 +139,7 @@ impl Accelerator {
     }
 
     pub(crate) fn free_staging(&self) {
-        self.state().staging = Default::default();
+        self.state().free_staging();
     }
 
     /// Makes what the program has written to the buffers of `call` visible. A stream does that itself.
@@ -213,7 +228,8 @@ impl Accelerator {
             return Ok(());
         }
         if state.own.as_ref().is_none_or(|queue| queue.executor.ordinal() != ordinal) {
-            state.own = Some(Queue::new(context, open_executor(&**context.device()?, ordinal)?)?);
+            let queue = Queue::new(context, open_executor(&**context.device()?, ordinal)?)?;
+            state.own.replace(queue).into_iter().for_each(deferred::free);
         }
         let executor: &Arc<dyn Executor> = &state.queue().executor;
         match buffers.clone().all(|span| executor.reaches(span)) {

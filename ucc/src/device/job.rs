@@ -87,4 +87,7 @@ pub(crate) trait Executor: Send + Sync {
     unsafe fn start(&self, job: &Job) -> Result<()>;
 
     fn is_idle(&self) -> Result<bool>;
+
+    /// Whether the GPU has been reset, which ends every job. It asks the driver.
+    fn is_lost(&self) -> bool;
 }

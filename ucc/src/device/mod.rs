@@ -6,8 +6,10 @@
 #![cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA has kernels"))]
 
 mod accelerator;
+mod claim;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod deferred;
 mod importer;
 mod job;
 mod queue;
@@ -21,6 +23,7 @@ use rucx_ucp::{Context, MemoryKind, Span};
 use rucx_ucs::{Error, Result, Status};
 
 pub(crate) use self::accelerator::Accelerator;
+pub(crate) use self::claim::{Claim, Claims};
 #[cfg(feature = "cuda")]
 pub(crate) use self::cuda::Launcher;
 use self::job::Executor;
@@ -42,6 +45,7 @@ impl Launcher {
         _: &Context,
         _: RawStream,
         _: &[crate::call::Task],
+        _: Claim,
     ) -> Result<Session> {
         Err(Status::Unsupported.into())
     }
@@ -76,7 +80,9 @@ pub(crate) fn upload(context: &Context, source: Span<'_>, sink: Sink<'_>) -> Res
         buffer.span()?.copy_from(source)?;
         // SAFETY: a sink is writable, and the buffer waits for the copy before this returns.
         unsafe { buffer.start_copy(0, sink.span(), Direction::ToDevice) }?;
-        buffer.wait()
+        let copied = buffer.wait();
+        deferred::free(buffer);
+        copied
     };
     copy().map_err(device_error)
 }

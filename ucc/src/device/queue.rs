@@ -4,6 +4,8 @@
 use std::collections::VecDeque;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{fmt, thread};
@@ -19,6 +21,7 @@ pub(super) struct Queue {
     pub(super) executor: Arc<dyn Executor>,
     /// It copies nothing, but times the running job.
     timer: Copier,
+    has_given_up: Arc<AtomicBool>,
     pending: VecDeque<Job>,
     /// The running job is listed in [`local_readers`].
     reads_locally: bool,
@@ -44,12 +47,18 @@ pub(super) fn await_local_readers(timeout: Duration) {
 
 impl Queue {
     pub(super) fn new(context: &Context, executor: Arc<dyn Executor>) -> Result<Self> {
-        let watched = Watched { device: context.device()?.clone(), executor: executor.clone() };
+        let has_given_up = Arc::<AtomicBool>::default();
+        let watched = Watched {
+            device: context.device()?.clone(),
+            executor: executor.clone(),
+            has_given_up: has_given_up.clone(),
+        };
         let (watched, timeout) = (Arc::new(watched) as _, context.config().failure_timeout());
         let timer = Copier::new(&watched, executor.ordinal(), timeout)?;
         Ok(Self {
             executor,
             timer,
+            has_given_up,
             pending: VecDeque::new(),
             reads_locally: false,
             imports: Vec::new(),
@@ -90,7 +99,7 @@ impl Queue {
 
     /// Whether every job has finished.
     pub(super) fn poll(&mut self) -> Result<bool> {
-        while self.timer.poll().inspect_err(|_| self.leak_imports())? {
+        while self.timer.poll().inspect_err(|_| self.give_up())? {
             self.unlist();
             let Some(job) = self.pending.pop_front() else { return Ok(true) };
             // SAFETY: the executor is idle, and the caller of `copy` vouched for the memory.
@@ -104,7 +113,7 @@ impl Queue {
         self.pending.clear();
         if let Err(error) = self.timer.wait() {
             rucx_ucs::log!(debug, %error, "a kernel failed");
-            self.leak_imports();
+            self.give_up();
         }
         self.unlist();
     }
@@ -122,8 +131,9 @@ impl Queue {
         }
     }
 
-    /// A job that has timed out may still read them.
-    fn leak_imports(&mut self) {
+    /// Leaks the imports, since a job that has timed out may still read them.
+    fn give_up(&mut self) {
+        self.has_given_up.store(true, Relaxed);
         std::mem::forget(std::mem::take(&mut self.imports));
     }
 
@@ -146,6 +156,8 @@ impl Drop for Queue {
 struct Watched {
     device: Arc<dyn Device>,
     executor: Arc<dyn Executor>,
+    /// Only then may a poll call the driver, to learn of the reset that ends the quarantine.
+    has_given_up: Arc<AtomicBool>,
 }
 
 // SAFETY: it allocates nothing and copies nothing.
@@ -180,7 +192,7 @@ unsafe impl CopyQueue for Watched {
     }
 
     fn poll(&mut self) -> Result<bool> {
-        self.executor.is_idle()
+        Ok(self.executor.is_idle()? || self.has_given_up.load(Relaxed) && self.executor.is_lost())
     }
 }
 

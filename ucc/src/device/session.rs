@@ -7,26 +7,36 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
-use std::thread;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use rucx_ucp::Span;
 use rucx_ucp::device::{Direction, Export};
-use rucx_ucs::Result;
+use rucx_ucs::{Deadline, Result, spawn_without_signals};
 
 use super::accelerator::SLOT;
+use super::deferred::Deferral;
 use super::job::Executor;
-use super::{download, store};
+use super::{Claim, device_error, download, store};
 use crate::call::{Buffer, Task};
+use crate::error::panicked;
 use crate::local::LocalRank;
 use crate::memory::{Part, Sink, is_on_host};
+
+/// How often to ask the driver about a stream that has not got to its session.
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The address of a `CUstream` that the program has vouched for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RawStream(pub(crate) usize);
 
-/// The kernels of one communicator's sessions, which run one after the other. No method calls the driver.
+/// The kernels of one communicator's sessions, which run one after the other.
 pub(super) trait Resident: Executor {
+    /// Whether the work before the session in its stream has ended.
     fn has_arrived(&self, session: u64) -> bool;
+
+    /// Fails if no kernel can run any more. Of these methods only this calls the driver.
+    fn probe(&self) -> Result<()>;
 
     /// Ends the kernels up to this one's, whether or not they have begun.
     fn close(&self, session: u64);
@@ -40,6 +50,8 @@ pub(crate) struct Session {
     pub(super) number: u64,
     /// The handles of the collectives' buffers, as far as they have any.
     pub(super) exports: Vec<Export>,
+    pub(super) claim: Claim,
+    pub(super) _deferral: Deferral,
 }
 
 impl Session {
@@ -47,8 +59,10 @@ impl Session {
         self.kernel.clone()
     }
 
-    pub(super) fn has_arrived(&self) -> bool {
-        self.kernel.has_arrived(self.number)
+    /// Closes it. The claim goes first, so a program that has waited for its stream is refused nothing.
+    pub(super) fn end(self) {
+        drop(self.claim);
+        self.kernel.close(self.number);
     }
 
     pub(super) fn close(&self) {
@@ -71,6 +85,34 @@ impl std::fmt::Debug for Session {
     }
 }
 
+/// Waits until the stream has got to the session, or never will because an earlier kernel has faulted.
+async fn await_arrival(local: &LocalRank) -> Result<()> {
+    let (kernel, session) = local.accelerator.session_kernel();
+    let mut next_probe = Deadline::from(PROBE_INTERVAL).start();
+    // On a thread of its own, since the driver may block until the session has ended.
+    let mut probe: Option<JoinHandle<Result<()>>> = None;
+    // Not `LocalRank::pause`, during which the engine puts off another rank's failure.
+    poll_fn(|_| {
+        // The GPU cannot wake a thread, so the engine must not sleep.
+        local.was_active.set(true);
+        if kernel.has_arrived(session) {
+            return Poll::Ready(Ok(()));
+        }
+        if let Some(finished) = probe.take_if(|probe| probe.is_finished()) {
+            finished.join().unwrap_or_else(|_| Err(panicked()))?;
+        }
+        if probe.is_none() && next_probe.has_passed() {
+            let kernel = kernel.clone();
+            probe = spawn_without_signals("rucx-ucc-probe", move || kernel.probe()).ok();
+            next_probe = Deadline::from(PROBE_INTERVAL).start();
+        }
+        local.fabric().expect_traffic();
+        thread::yield_now();
+        Poll::Pending
+    })
+    .await
+}
+
 /// Host copies of a session's messages, since ucp would submit copies of its own. That of a receive
 /// comes with its destination.
 pub(crate) struct Mirrors(Vec<(Vec<u8>, Option<Sink<'static>>)>);
@@ -80,17 +122,7 @@ impl Mirrors {
     /// The tasks must end before the result is dropped.
     #[allow(unsafe_code)]
     pub(crate) async fn enter(local: &LocalRank, tasks: &mut [Task]) -> Result<Self> {
-        poll_fn(|_| {
-            // The GPU rings no doorbell. This is no pause either, so bad news ends the wait.
-            local.was_active.set(true);
-            if local.accelerator.has_session_arrived() {
-                return Poll::Ready(());
-            }
-            local.fabric().expect_traffic();
-            thread::yield_now();
-            Poll::Pending
-        })
-        .await;
+        await_arrival(local).await.map_err(device_error)?;
         let mut mirrors = Vec::new();
         for task in tasks {
             let Task::Message(message) = task else { continue };

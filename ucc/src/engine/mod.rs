@@ -31,6 +31,7 @@ pub(crate) use self::resources::Resources;
 pub(crate) use self::stream::{MEETING, Stream, Ticket, failing_on_panic};
 pub(crate) use self::tombstone::Tombstone;
 use crate::call::{Call, Layout, Message, Task};
+use crate::device::Claim;
 use crate::error::{aborted, lost, timeout};
 use crate::local::{ControlBlock, Fabric, LocalRank, Peer, TagClass};
 use crate::worker::Worker;
@@ -48,6 +49,8 @@ struct Engine {
     collectives: VecDeque<(Call<'static>, Option<Box<Layout>>)>,
     /// Set if the running ticket is on a stream of the program.
     ordered: Option<ordered::Phase>,
+    /// The last unfinished ticket that has device memory and is on no CUDA stream.
+    off_stream: Option<(Ticket, Claim)>,
     issued: Ticket,
     /// The ticket behind this one is running, if it has been issued.
     succeeded: Ticket,
@@ -91,6 +94,7 @@ impl Engine {
             queue: VecDeque::new(),
             collectives: VecDeque::new(),
             ordered: None,
+            off_stream: None,
             issued: 1,
             succeeded: 0,
             collectives_issued: 0,
@@ -242,6 +246,7 @@ impl Engine {
                 break;
             }
             self.succeeded += 1;
+            self.off_stream.take_if(|(last, _)| *last == self.succeeded);
             self.local.was_active.set(true);
             while let Some((_, task)) =
                 self.queue.pop_front_if(|(ticket, _)| *ticket == self.succeeded + 1)
@@ -280,6 +285,7 @@ impl Engine {
         self.local.fabric().fail(error);
         self.protocols = None;
         self.abort_device();
+        self.off_stream = None;
         self.local.next.take();
         self.queue.clear();
         self.requeued.clear();

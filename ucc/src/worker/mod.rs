@@ -27,6 +27,7 @@ pub(crate) use self::member::{CommunicatorId, News, Tag};
 use self::progress::Queue;
 pub(crate) use self::progress::{Background, Step};
 pub(crate) use self::state::State;
+use crate::device::Claims;
 use crate::error::panicked;
 
 /// The control blocks that share one allocation, and so one descriptor and one mapping.
@@ -40,6 +41,7 @@ pub(crate) struct Worker {
     context: Context,
     address: Address,
     has_adapter: bool,
+    pub(crate) claims: Claims,
     thread: Mutex<Option<JoinHandle<()>>>,
     /// The newest slab of control blocks, and how many it has given out.
     slab: Mutex<(Weak<Region>, usize)>,
@@ -94,6 +96,7 @@ impl Worker {
                 state: Mutex::new(State::new(core)),
                 queue: Queue::default(),
             }),
+            claims: Claims::default(),
             thread: Mutex::default(),
             slab: Mutex::default(),
             is_reserved: AtomicBool::new(true),

@@ -45,7 +45,7 @@ impl Kernels {
         match &*loaded {
             Loaded::Refused(error) => return Err(error.clone()),
             Loaded::Kernels(kernels) => {
-                if let Some(kernels) = kernels.upgrade() {
+                if let Some(kernels) = kernels.upgrade().filter(|it| it.context.is_intact()) {
                     return Ok(kernels);
                 }
             }

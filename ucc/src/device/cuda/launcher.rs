@@ -2,26 +2,28 @@
 //!
 //! It runs on the thread that issues them, and makes all the calls of the driver that they depend on.
 
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
-use std::{ptr, thread};
+use std::ptr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rucx_sys::cuda as sys;
 use rucx_ucp::{Context, MemoryKind};
-use rucx_ucs::{Deadline, Result};
+use rucx_ucs::Result;
 
 use super::kernels::Kernels;
 use super::mailbox::Mailbox;
 use super::{error, is_back_end};
 use crate::call::Task;
-use crate::device::{RawStream, Session, device_error};
+use crate::device::deferred::Deferral;
+use crate::device::job::Executor;
+use crate::device::{Claim, RawStream, Session, device_error};
 use crate::error::invalid_argument;
 
-/// How long a communicator that is dropped waits for its last kernel to end.
-const LINGER: Duration = Duration::from_millis(100);
-
-/// Mailboxes whose communicators have gone while a kernel was still in a stream.
-static RETIRED: Mutex<Vec<Sessions>> = Mutex::new(Vec::new());
+/// The mailboxes of communicators that have gone, for later ones. Freeing one would wait for the
+/// kernels of other communicators, which may be waiting for the thread that frees.
+fn retired() -> MutexGuard<'static, Vec<Sessions>> {
+    static RETIRED: Mutex<Vec<Sessions>> = Mutex::new(Vec::new());
+    RETIRED.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 #[derive(Default)]
 pub(crate) struct Launcher(Option<Sessions>);
@@ -29,12 +31,7 @@ pub(crate) struct Launcher(Option<Sessions>);
 struct Sessions {
     mailbox: Arc<Mailbox>,
     launched: u64,
-    /// Follows the last kernel.
-    event: sys::CUevent,
 }
-
-// SAFETY: the driver lets any thread use an event.
-unsafe impl Send for Sessions {}
 
 impl Launcher {
     /// The next session, for `tasks` on `stream`. Nothing is enqueued yet.
@@ -43,6 +40,7 @@ impl Launcher {
         context: &Context,
         stream: RawStream,
         tasks: &[Task],
+        claim: Claim,
     ) -> Result<Session> {
         let device = context.device()?;
         if !is_back_end(&**device) {
@@ -60,7 +58,7 @@ impl Launcher {
                 let ordinal = of_buffers.map_or_else(|| gpu_of(stream), Ok)?;
                 let kernels = Kernels::of(ordinal).map_err(device_error)?;
                 check_stream(&kernels, stream)?;
-                none.insert(Sessions::new(kernels).map_err(device_error)?)
+                none.insert(Sessions::reused_or_new(kernels).map_err(device_error)?)
             }
         };
         let kernels = &sessions.mailbox.kernels;
@@ -74,63 +72,48 @@ impl Launcher {
         let collectives = tasks.iter().filter(|task| matches!(task, Task::Collective(_, None)));
         let exports = collectives.flat_map(Task::device_buffers);
         let exports = exports.filter_map(|span| device.export(span.as_ptr()).ok()).collect();
-        Ok(Session { kernel: sessions.mailbox.clone(), number: sessions.launched + 1, exports })
+        Ok(Session {
+            kernel: sessions.mailbox.clone(),
+            number: sessions.launched + 1,
+            exports,
+            claim,
+            _deferral: Deferral::new(),
+        })
     }
 
     /// Enqueues the session that was last prepared, for this stream. The engine must have it.
     pub(crate) fn launch(&mut self, stream: RawStream) -> Result<()> {
         let sessions = self.0.as_mut().expect("a session has been prepared");
         sessions.launched += 1;
-        let (Sessions { mailbox, launched, event }, stream) = (&*sessions, handle(stream));
-        // SAFETY: `prepare` has checked the stream. It waits for the session before, and the mailbox
-        // is kept until the event has happened.
-        let launch = || unsafe {
-            if *launched > 1 {
-                mailbox.kernels.enter(|| sys::cuStreamWaitEvent(stream, *event, 0))?;
-            }
-            mailbox.launch(*launched, stream)?;
-            mailbox.kernels.enter(|| sys::cuEventRecord(*event, stream))
-        };
-        launch().map_err(device_error)
+        // SAFETY: `prepare` has checked the stream, and only a reset of the GPU frees the mailbox.
+        unsafe { sessions.mailbox.launch(sessions.launched, handle(stream)) }.map_err(device_error)
     }
 }
 
 impl Drop for Launcher {
     fn drop(&mut self) {
-        let Some(sessions) = self.0.take() else { return };
-        let deadline = Deadline::from(LINGER).start();
-        while sessions.is_running() && !deadline.has_passed() {
-            thread::yield_now();
+        if let Some(sessions) = self.0.take() {
+            retired().push(sessions);
         }
-        let mut retired = RETIRED.lock().unwrap_or_else(PoisonError::into_inner);
-        retired.push(sessions);
-        let ended = Vec::from_iter(retired.extract_if(.., |sessions| !sessions.is_running()));
-        // Freeing can wait for the GPU.
-        drop(retired);
-        drop(ended);
     }
 }
 
 impl Sessions {
-    fn new(kernels: Arc<Kernels>) -> Result<Self> {
-        let (mailbox, mut event) = (Arc::new(Mailbox::new(kernels)?), ptr::null_mut());
-        // SAFETY: the result goes to a writable variable.
-        let create = || unsafe { sys::cuEventCreate(&mut event, sys::CU_EVENT_DISABLE_TIMING) };
-        mailbox.kernels.enter(create)?;
-        Ok(Self { mailbox, launched: 0, event })
-    }
-
-    fn is_running(&self) -> bool {
-        // SAFETY: the event is this value's own.
-        let query = || sys::is_done(unsafe { sys::cuEventQuery(self.event) });
-        matches!(self.mailbox.kernels.enter(query), Ok(false))
-    }
-}
-
-impl Drop for Sessions {
-    fn drop(&mut self) {
-        // SAFETY: the event is this value's own.
-        let _ = self.mailbox.kernels.enter(|| unsafe { sys::cuEventDestroy_v2(self.event) });
+    fn reused_or_new(kernels: Arc<Kernels>) -> Result<Self> {
+        // The driver may block, so it is asked without the lock.
+        let mut all = std::mem::take(&mut *retired());
+        all.retain(|sessions| !sessions.mailbox.is_lost());
+        let is_free = |Self { mailbox, .. }: &Self| {
+            Arc::ptr_eq(&mailbox.kernels, &kernels)
+                && Arc::strong_count(mailbox) == 1
+                && matches!((mailbox.has_ended(), mailbox.is_idle()), (Ok(true), Ok(true)))
+        };
+        let reused = all.iter().position(is_free).map(|index| all.swap_remove(index));
+        retired().append(&mut all);
+        match reused {
+            Some(sessions) => Ok(sessions),
+            None => Ok(Self { mailbox: Arc::new(Mailbox::new(kernels)?), launched: 0 }),
+        }
     }
 }
 

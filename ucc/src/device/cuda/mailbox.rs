@@ -1,5 +1,8 @@
 //! The pinned memory through which the host drives the kernel `rucx_serve`.
+//!
+//! It is registered, not the driver's own, so that it can still be read after a reset of the GPU.
 
+use std::alloc::{self, Layout};
 use std::cell::UnsafeCell;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -8,9 +11,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rucx_sys::cuda as sys;
 use rucx_ucp::{MemoryKind, Span, SpanMut};
-use rucx_ucs::{Result, Status};
+use rucx_ucs::{Error, Result, Status};
 
-use super::error;
 use super::kernels::{Kernels, shape};
 use crate::device::accelerator::SLOT;
 use crate::device::job::{Executor, Job};
@@ -21,6 +23,11 @@ const MAX_BLOCKS: usize = 32;
 /// Where the staging memory begins.
 const STAGING: usize = size_of::<Words>().next_multiple_of(4096);
 const LEN: usize = STAGING + 4 * SLOT;
+/// Whole pages of any size that a host with CUDA has, since the driver pins those.
+const LAYOUT: Layout = match Layout::from_size_align(LEN, 64 << 10) {
+    Ok(layout) => layout.pad_to_align(),
+    Err(_) => unreachable!(),
+};
 
 /// `Mailbox` of `jobs.cu`. The host writes the first two words and the job, and each block its own two.
 #[repr(C)]
@@ -40,38 +47,67 @@ pub(super) struct Mailbox {
     pub(super) kernels: Arc<Kernels>,
     memory: NonNull<Words>,
     blocks: usize,
+    /// Follows the last kernel.
+    event: sys::CUevent,
 }
 
-// SAFETY: the words are atomic, and only the caller of `start` writes the job.
+// SAFETY: the words are atomic, only the caller of `start` writes the job, and the driver lets any
+// thread use an event.
 unsafe impl Send for Mailbox {}
 // SAFETY: as above.
 unsafe impl Sync for Mailbox {}
 
 impl Mailbox {
     pub(super) fn new(kernels: Arc<Kernels>) -> Result<Self> {
-        let mut start = ptr::null_mut();
-        // SAFETY: the result goes to a writable variable.
-        kernels.enter(|| unsafe { sys::cuMemHostAlloc(&mut start, LEN, 0) })?;
+        // SAFETY: the layout is not empty.
+        let start = unsafe { alloc::alloc_zeroed(LAYOUT) };
         let memory = NonNull::new(start.cast::<Words>()).ok_or(Status::NoMemory)?;
-        // SAFETY: it has just been allocated with this length.
-        unsafe { memory.cast::<u8>().write_bytes(0, LEN) };
         // All blocks must run at once, beside the program's kernels and other communicators'.
         let blocks = (kernels.multiprocessors as usize / 4).clamp(1, MAX_BLOCKS);
-        Ok(Self { kernels, memory, blocks })
+        let mut mailbox = Self { kernels, memory, blocks, event: ptr::null_mut() };
+        let (address, mut on_gpu) = (start.expose_provenance() as u64, 0_u64);
+        let (attribute, answer) =
+            (sys::CU_POINTER_ATTRIBUTE_DEVICE_POINTER, (&raw mut on_gpu).cast());
+        // SAFETY: the memory is unregistered before it is freed, and the results go to writable
+        // variables of their types.
+        mailbox.kernels.enter(|| unsafe {
+            sys::cuMemHostRegister_v2(
+                start.cast(),
+                LAYOUT.size(),
+                sys::CU_MEMHOSTREGISTER_DEVICEMAP,
+            )?;
+            sys::cuPointerGetAttributes(1, &attribute, &answer, address)?;
+            sys::cuEventCreate(&mut mailbox.event, sys::CU_EVENT_DISABLE_TIMING)
+        })?;
+        if on_gpu != address {
+            let cause = "the GPU cannot reach registered memory at the host's addresses";
+            return Err(Error::new(Status::Unsupported, cause));
+        }
+        Ok(mailbox)
     }
 
-    /// Enqueues the kernel of `session`.
+    /// Enqueues the kernel of `session`, behind that of the session before.
     ///
     /// # Safety
     ///
-    /// `stream` must belong to the kernels' context, and wait for the kernel of the session before.
-    /// The mailbox must be kept until the kernel has ended.
+    /// `stream` must belong to the kernels' context. The mailbox must be kept until the kernel has ended.
     pub(super) unsafe fn launch(&self, session: u64, stream: sys::CUstream) -> Result<()> {
         let address = self.memory.as_ptr().expose_provenance() as u64;
         let arguments = [(&raw const address).cast(), (&raw const session).cast()];
         // SAFETY: these are the parameters of `rucx_serve`; the rest is passed on to the caller.
-        unsafe { self.kernels.serve.launch(shape(self.blocks as u32), stream, &arguments) }
-            .map_err(error)
+        self.kernels.enter(|| unsafe {
+            if session > 1 {
+                sys::cuStreamWaitEvent(stream, self.event, 0)?;
+            }
+            self.kernels.serve.launch(shape(self.blocks as u32), stream, &arguments)?;
+            sys::cuEventRecord(self.event, stream)
+        })
+    }
+
+    /// Whether every kernel has ended. It asks the driver.
+    pub(super) fn has_ended(&self) -> Result<bool> {
+        // SAFETY: the event is this value's own.
+        self.kernels.enter(|| sys::is_done(unsafe { sys::cuEventQuery(self.event) }))
     }
 
     fn words(&self) -> &Words {
@@ -103,11 +139,19 @@ impl Executor for Mailbox {
     fn is_idle(&self) -> Result<bool> {
         Ok(self.all_reached(&self.words().finished, self.words().posted.load(Relaxed)))
     }
+
+    fn is_lost(&self) -> bool {
+        !self.kernels.context.is_intact()
+    }
 }
 
 impl Resident for Mailbox {
     fn has_arrived(&self, session: u64) -> bool {
         self.all_reached(&self.words().arrived, session)
+    }
+
+    fn probe(&self) -> Result<()> {
+        self.has_ended().map(drop)
     }
 
     fn close(&self, session: u64) {
@@ -125,7 +169,15 @@ impl Resident for Mailbox {
 
 impl Drop for Mailbox {
     fn drop(&mut self) {
-        // SAFETY: the launcher has kept the mailbox until its last kernel ended.
-        let _ = self.kernels.enter(|| unsafe { sys::cuMemFreeHost(self.memory.as_ptr().cast()) });
+        // SAFETY: all are this value's own, and the launcher has kept it while a kernel could run.
+        unsafe {
+            let _ = self.kernels.enter(|| {
+                if !self.event.is_null() {
+                    let _ = sys::cuEventDestroy_v2(self.event);
+                }
+                sys::cuMemHostUnregister(self.memory.as_ptr().cast())
+            });
+            alloc::dealloc(self.memory.as_ptr().cast(), LAYOUT);
+        }
     }
 }

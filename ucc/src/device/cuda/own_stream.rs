@@ -53,6 +53,10 @@ impl Executor for OwnStream {
         // SAFETY: the stream is this value's own.
         self.kernels.enter(|| sys::is_done(unsafe { sys::cuStreamQuery(self.stream) }))
     }
+
+    fn is_lost(&self) -> bool {
+        !self.kernels.context.is_intact()
+    }
 }
 
 impl Drop for OwnStream {

@@ -61,8 +61,6 @@ struct State {
     has_requests: bool,
     /// The progress thread has the stream on its list.
     is_scheduled: bool,
-    /// The last request that has device memory and is on no stream of the program.
-    last_unordered: Ticket,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,7 +84,6 @@ impl Stream {
             phase: Phase::Active,
             has_requests: false,
             is_scheduled: false,
-            last_unordered: 0,
         };
         Ok(Arc::new_cyclic(|this| Self {
             state: Mutex::new(state),
@@ -123,12 +120,7 @@ impl Stream {
                 engine.worker().start_thread()?;
                 state.has_requests = true;
             }
-            let is_on_device =
-                tasks.as_ref().iter().flat_map(Task::device_buffers).next().is_some();
             let ticket = self.submit(&mut state, tasks)?;
-            if is_on_device {
-                state.last_unordered = ticket;
-            }
             state.engine.as_mut().map(Engine::poll);
             self.unlock(state);
             Ok(ticket)
@@ -300,7 +292,8 @@ impl Stream {
         if let Some((engine, tombstone)) = engine.as_ref().zip(tombstone.as_ref()) {
             tombstone.take_over(engine.local.fabric().member());
         }
-        // Freeing its memory can wait for the GPU, so that must not be left to the progress thread.
+        // A request may keep `self` for long, and the mailbox can serve another communicator.
+        drop(engine);
         drop(self.launcher.lock().map(|mut launcher| std::mem::take(&mut *launcher)));
     }
 
@@ -313,7 +306,7 @@ impl Stream {
             Some(Task::Collective(call, _)) => Some(call.signature.collective),
             _ => None,
         };
-        state.phase = match (state.phase, first) {
+        let phase = match (state.phase, first) {
             (Phase::Finalized, _) => return Err(ended()),
             (Phase::Suspended, Some(Collective::Resume)) => Phase::Active,
             (Phase::Suspended, _) => {
@@ -325,7 +318,12 @@ impl Stream {
             (Phase::Active, Some(Collective::Suspend)) => Phase::Suspended,
             (Phase::Active, _) => Phase::Active,
         };
-        Ok(state.engine.as_mut().ok_or_else(ended)?.submit(tasks))
+        let engine = state.engine.as_mut().ok_or_else(ended)?;
+        if tasks.as_ref().iter().any(|task| task.device_buffers().next().is_some()) {
+            engine.off_stream = Some((engine.issued + 1, engine.worker().claims.off_stream()?));
+        }
+        state.phase = phase;
+        Ok(engine.submit(tasks))
     }
 
     #[inline]

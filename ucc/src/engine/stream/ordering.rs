@@ -1,13 +1,20 @@
 //! Issues a ticket into a CUDA stream.
 
-use std::sync::PoisonError;
+use std::sync::{MutexGuard, PoisonError};
 
 use rucx_ucs::{Deadline, Result};
 
 use super::{Stream, Ticket, ended, failing_on_panic};
 use crate::call::{Ordered, Task};
-use crate::device::RawStream;
-use crate::error::invalid_usage;
+use crate::device::{Launcher, RawStream};
+
+/// A ticket that lacks only its launch. Until then, its communicator puts no other on a CUDA stream.
+pub(crate) struct Prepared<'a> {
+    owner: &'a Stream,
+    launcher: MutexGuard<'a, Launcher>,
+    stream: RawStream,
+    ordered: Ordered,
+}
 
 impl Stream {
     /// [`run`](Self::run), in `stream`.
@@ -25,25 +32,30 @@ impl Stream {
     /// [`start`](Self::start), after the work that is in `stream` and before all that follows there.
     #[cold]
     pub(crate) fn start_on(&self, stream: RawStream, tasks: Vec<Task>) -> Result<Ticket> {
+        self.prepare_on(stream, tasks)?.start()
+    }
+
+    /// The half of [`start_on`](Self::start_on) that may wait for the GPU.
+    #[cold]
+    pub(crate) fn prepare_on(&self, stream: RawStream, tasks: Vec<Task>) -> Result<Prepared<'_>> {
         // Not the engine's lock: the driver may block until earlier tickets have ended.
         let mut launcher = self.launcher.lock().unwrap_or_else(PoisonError::into_inner);
         let state = self.lock();
-        let engine = state.engine.as_ref().ok_or_else(ended)?;
-        let (context, is_clear) =
-            (engine.local.context.clone(), engine.succeeded >= state.last_unordered);
+        let worker = state.engine.as_ref().ok_or_else(ended)?.worker();
         self.unlock(state);
         self.failure().cloned().map_or(Ok(()), Err)?;
-        if !is_clear {
-            // Its copies could queue behind the stream, which would wait for it in turn.
-            return Err(invalid_usage(
-                "a request on device memory that is on no stream is still running; wait for it \
-                 first, or put it on a stream too",
-            ));
-        }
-        let session = launcher.prepare(&context, stream, &tasks)?;
-        let ticket = self.start([Task::Ordered(Box::new(Ordered { session, tasks }))])?;
-        if let Err(error) = failing_on_panic([self], || launcher.launch(stream)) {
-            self.fail(error);
+        let claim = worker.claims.on_stream()?;
+        let session = launcher.prepare(worker.context(), stream, &tasks, claim)?;
+        Ok(Prepared { owner: self, launcher, stream, ordered: Ordered { session, tasks } })
+    }
+}
+
+impl Prepared<'_> {
+    pub(crate) fn start(self) -> Result<Ticket> {
+        let Self { owner, mut launcher, stream, ordered } = self;
+        let ticket = owner.start([Task::Ordered(Box::new(ordered))])?;
+        if let Err(error) = failing_on_panic([owner], || launcher.launch(stream)) {
+            owner.fail(error);
         }
         Ok(ticket)
     }

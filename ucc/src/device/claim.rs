@@ -1,0 +1,59 @@
+//! Keeps operations on CUDA streams apart from other operations on device memory.
+//!
+//! The second kind calls the driver, which may wait for the kernel of the first. That kernel waits
+//! for the worker's progress thread, which may be the one in the driver.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicIsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rucx_ucs::Result;
+
+use crate::error::invalid_usage;
+
+/// The claims on one worker. Those on a stream count up, and the others down.
+#[derive(Default)]
+pub(crate) struct Claims(Arc<AtomicIsize>);
+
+/// While this lives, the worker refuses the other kind of operation.
+pub(crate) struct Claim {
+    count: Arc<AtomicIsize>,
+    step: isize,
+}
+
+impl Claims {
+    pub(crate) fn on_stream(&self) -> Result<Claim> {
+        self.add(1).ok_or_else(|| {
+            invalid_usage(
+                "an operation on device memory that is on no stream is still running; wait for it \
+                 first, or put it on a stream too",
+            )
+        })
+    }
+
+    pub(crate) fn off_stream(&self) -> Result<Claim> {
+        self.add(-1).ok_or_else(|| {
+            invalid_usage(
+                "an operation on a stream is still running; wait for it first, or put this one on \
+                 a stream too",
+            )
+        })
+    }
+
+    fn add(&self, step: isize) -> Option<Claim> {
+        let mut count = self.0.load(SeqCst);
+        while count.signum() != -step {
+            match self.0.compare_exchange(count, count + step, SeqCst, SeqCst) {
+                Ok(_) => return Some(Claim { count: self.0.clone(), step }),
+                Err(current) => count = current,
+            }
+        }
+        None
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.count.fetch_sub(self.step, SeqCst);
+    }
+}
