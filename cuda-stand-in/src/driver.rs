@@ -7,11 +7,11 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use crate::error::{Error, Result};
-use crate::memory::{Kind, Memory, Owner};
+use crate::memory::{Allocation, Kind, Memory, Owner};
 use crate::models::Model;
 use crate::queue::{Action, Queue, Ticket};
 use crate::settings::Settings;
-use crate::thread;
+use crate::{snapshot, thread};
 
 /// A context, stream, event, module or function. None is given out twice, except that a GPU's
 /// primary context keeps its own.
@@ -42,6 +42,15 @@ pub(crate) fn lock() -> Result<MutexGuard<'static, Driver>> {
     match DRIVER.get() {
         Some(Ok(driver)) if !FORKED.load(Relaxed) => Ok(driver.lock().unwrap()),
         _ => Err(Error::NotInitialized),
+    }
+}
+
+/// The allocation around `address`. It does not wait for a kernel that has taken a snapshot.
+pub(crate) fn describe(address: u64) -> Result<Option<Allocation>> {
+    Error::NotInitialized.unless(!FORKED.load(Relaxed))?;
+    match snapshot::find(address) {
+        Some(found) => Ok(found),
+        None => Ok(lock()?.memory.find(address).map(Allocation::description)),
     }
 }
 

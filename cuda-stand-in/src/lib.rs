@@ -19,4 +19,5 @@ mod models;
 mod ptx;
 mod queue;
 mod settings;
+mod snapshot;
 mod thread;

@@ -52,6 +52,11 @@ pub(crate) struct Owner {
 }
 
 impl Allocation {
+    /// A copy without the contents.
+    pub(crate) fn description(&self) -> Self {
+        Self { contents: None, ..*self }
+    }
+
     pub(crate) fn is_host(&self) -> bool {
         matches!(self.kind, Kind::Pinned | Kind::Registered { .. })
     }

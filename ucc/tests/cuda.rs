@@ -269,15 +269,20 @@ fn a_collective_on_a_device_stream_follows_earlier_work_and_precedes_later_work(
 fn a_collective_on_a_device_stream_goes_by_ipc() {
     require_kernels!();
     run(2, ONE_HOST, |rank| {
-        let buffer = rank.allocate(1 << 20, false);
-        // The stand-in opens no handle while a kernel runs, so this keeps it in the cache.
-        let export = Cuda::ON_DEMAND.export(buffer.span().as_ptr()).unwrap();
-        let theirs =
-            rank.member.all_gather(&export.to_bytes().to_vec()).remove(1 - rank.member.rank);
-        // SAFETY: the other rank keeps its memory.
-        let _open =
+        let [buffer, spare] = [(); 2].map(|()| rank.allocate(1 << 20, false));
+        rank.warm_up();
+        // The stand-in opens no handle while a kernel runs, so this keeps one in the cache.
+        let [_open, unused] = [buffer, spare].map(|buffer| {
+            let export = Cuda::ON_DEMAND.export(buffer.span().as_ptr()).unwrap();
+            let theirs =
+                rank.member.all_gather(&export.to_bytes().to_vec()).remove(1 - rank.member.rank);
+            // SAFETY: the other rank keeps its memory.
             unsafe { Cuda::ON_DEMAND.import(&Export::from_bytes(theirs.try_into().unwrap()), 0) }
-                .unwrap();
+                .unwrap()
+        });
+        // Rank 0 closes this handle while its kernel waits for rank 1, which must hold up no import.
+        drop(unused);
+        thread::sleep(Duration::from_millis(1700) * rank.number().into());
         rank.fill(buffer, rank.number() + 1);
         let sum = || {
             rank.on_stream(rank.communicator.all_reduce(InPlace, buffer.output(), ReduceOp::Sum))
@@ -488,6 +493,7 @@ fn a_fault_earlier_in_a_device_stream_fails_the_operation_on_every_rank() {
         let module = sys::Module::load(&context, include_str!("../src/device/cuda/jobs.ptx"));
         let kernel = module.unwrap().kernel(c"rucx_serve").unwrap();
         rank.warm_up();
+        rank.member.barrier();
         if rank.number() == 0 {
             let (release, null) = (rank.hold(), 0_u64);
             let shape = sys::Launch { grid: [1; 3], threads: 512, shared_bytes: 0 };

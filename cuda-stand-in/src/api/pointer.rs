@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use super::Out;
-use crate::driver::lock;
+use crate::driver::{describe, lock};
 use crate::error::{Error, Result};
 use crate::memory::{Allocation, Kind};
 
@@ -48,19 +48,17 @@ export! {
     fn cuPointerGetAttributes(
         count: c_uint, attributes: *const c_int, answers: *const *mut c_void, pointer: u64
     ) {
-        let driver = lock()?;
+        let found = describe(pointer)?;
         Error::InvalidValue.unless(count > 0 && !attributes.is_null() && !answers.is_null())?;
-        let found = driver.memory.find(pointer);
         (0..count as usize).try_for_each(|index| {
             // SAFETY: the caller passes two arrays of `count` elements.
             let (out, attribute) = unsafe { (*answers.add(index), *attributes.add(index)) };
-            answer(out, attribute, found, pointer)
+            answer(out, attribute, found.as_ref(), pointer)
         })
     }
 
     fn cuPointerGetAttribute(out: *mut c_void, attribute: c_int, pointer: u64) {
-        let driver = lock()?;
-        answer(out, attribute, Some(driver.memory.find(pointer).ok_or(Error::InvalidValue)?), pointer)
+        answer(out, attribute, Some(&describe(pointer)?.ok_or(Error::InvalidValue)?), pointer)
     }
 
     fn cuPointerSetAttribute(value: *const c_uint, attribute: c_int, pointer: u64) {

@@ -1,12 +1,13 @@
 //! `rucx_run` and `rucx_serve` of `ucc/src/device/cuda/jobs.cu`: copies and reductions.
 //!
 //! `rucx_serve` keeps the driver's lock until its session is closed. So every other call blocks
-//! meanwhile, which is the worst that a real driver can do.
+//! meanwhile, which is the worst that a real driver can do. Only questions about pointers are answered.
 
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Duration;
 
 use super::{Fault, Gpu, Launch};
+use crate::snapshot;
 
 const THREADS: u32 = 512;
 const MAX_PARTS: usize = 32;
@@ -31,6 +32,10 @@ pub(super) fn run(launch: &Launch, gpu: &Gpu<'_>) -> Result<(), Fault> {
 }
 
 pub(super) fn serve(launch: &Launch, gpu: &Gpu<'_>) -> Result<(), Fault> {
+    snapshot::during(gpu.memory, || serve_until_closed(launch, gpu))
+}
+
+fn serve_until_closed(launch: &Launch, gpu: &Gpu<'_>) -> Result<(), Fault> {
     check_shape(launch, MAX_BLOCKS)?;
     let [mailbox, session] = [launch.argument(0)?, launch.argument(1)?].map(u64::from_ne_bytes);
     let load = |field| {
