@@ -8,7 +8,7 @@ use rucx_ucs::{Deadline, Error, Result};
 
 use super::Array;
 use crate::call::Collective;
-use crate::engine::{MEETING, Resources, Stream, Tombstone};
+use crate::engine::{MEETING, Resources, Sequencer, Tombstone};
 use crate::error::aborted;
 use crate::shrink::History;
 
@@ -23,7 +23,7 @@ use crate::shrink::History;
 ///
 /// Dropping it leaves in good order, after [aborting](Self::abort) if requests are still running.
 pub struct Communicator {
-    pub(super) stream: Arc<Stream>,
+    pub(super) sequencer: Arc<Sequencer>,
     context: Context,
     rank: usize,
     size: usize,
@@ -50,20 +50,20 @@ impl Communicator {
         addresses: &[Vec<u8>],
         deadline: Deadline,
     ) -> Result<Self> {
-        let stream = Stream::new(resources, rank, addresses)
-            .and_then(|stream| stream.wait(MEETING, deadline).map(|()| stream))
+        let sequencer = Sequencer::new(resources, rank, addresses)
+            .and_then(|sequencer| sequencer.wait(MEETING, deadline).map(|()| sequencer))
             .map_err(|error| error.context("cannot form the communicator"))?;
-        Ok(Self::new(context, stream, (rank, device), addresses.len()))
+        Ok(Self::new(context, sequencer, (rank, device), addresses.len()))
     }
 
     pub(super) fn new(
         context: &Context,
-        stream: Arc<Stream>,
+        sequencer: Arc<Sequencer>,
         (rank, device): (usize, Option<u16>),
         size: usize,
     ) -> Self {
         Self {
-            stream,
+            sequencer,
             context: context.clone(),
             rank,
             size,
@@ -98,7 +98,7 @@ impl Communicator {
 
     /// The ranks that share memory with this one, itself included, in ascending order.
     pub fn local_ranks(&self) -> Vec<usize> {
-        self.stream.neighbours()
+        self.sequencer.neighbours()
     }
 
     /// The settings and the memory that this communicator shares with those made from it.
@@ -109,12 +109,12 @@ impl Communicator {
     /// Looks for news, without blocking. The error is the communicator's failure if it has failed,
     /// and [`InProgress`](crate::Status::InProgress) while operations are running.
     pub fn async_error(&self) -> Result<()> {
-        self.stream.check()
+        self.sequencer.check()
     }
 
     /// The communicator's failure, or else the last error that an operation was refused with.
     pub fn last_error(&self) -> Option<Error> {
-        self.stream.failure().cloned().or_else(|| self.extras().last_error.clone())
+        self.sequencer.failure().cloned().or_else(|| self.extras().last_error.clone())
     }
 
     /// Gives back the staging and scratch memory. All ranks call it, and then only
@@ -132,7 +132,7 @@ impl Communicator {
 
     /// Refuses new operations, and waits until those issued have ended and no rank needs this one.
     pub fn finalize(&self, deadline: impl Into<Deadline>) -> Result<()> {
-        self.note(self.stream.finalize(deadline.into()))
+        self.note(self.sequencer.finalize(deadline.into()))
     }
 
     /// [Finalizes](Self::finalize) the communicator and frees it.
@@ -145,7 +145,7 @@ impl Communicator {
     /// Pending operations end with [`Canceled`](crate::Status::Canceled), and their buffers are
     /// free on return. The other ranks get an error that names this one.
     pub fn abort(&self) {
-        self.stream.fail(aborted(self.rank));
+        self.sequencer.fail(aborted(self.rank));
     }
 
     /// Remembers an error for [`last_error`](Self::last_error).
@@ -163,7 +163,7 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         let history = self.shrinks.get_mut().unwrap_or_else(PoisonError::into_inner);
         let linger = self.context.config().connect_timeout();
-        self.stream.close(linger.into(), history.tombstone.upgrade());
+        self.sequencer.close(linger.into(), history.tombstone.upgrade());
     }
 }
 

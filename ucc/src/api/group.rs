@@ -9,8 +9,8 @@ use rucx_ucs::{Deadline, Error, Result};
 use super::operation::{Tickets, wait_for_all};
 use super::{Operation, Request};
 use crate::call::Task;
-use crate::device::RawStream;
-use crate::engine::{Stream, failing_on_panic};
+use crate::device::CudaStream;
+use crate::engine::{Sequencer, failing_on_panic};
 use crate::error::invalid_argument;
 
 /// What lies between NCCL's group start and group end. It borrows its operations' buffers for `'a`.
@@ -38,19 +38,19 @@ use crate::error::invalid_argument;
 #[derive(Default)]
 #[must_use = "a group does nothing until `wait` or `start`"]
 pub struct Group<'a> {
-    parts: Vec<Part>,
-    /// For the parts that have none of their own.
-    on: Option<RawStream>,
+    batches: Vec<Batch>,
+    /// For the batches that have none of their own.
+    stream: Option<CudaStream>,
     buffers: Vec<Box<dyn Send + 'a>>,
     /// The first wrong argument. With one, nothing is issued.
-    error: Option<(Arc<Stream>, Error)>,
+    error: Option<(Arc<Sequencer>, Error)>,
 }
 
 /// The operations of one communicator.
-struct Part {
-    stream: Arc<Stream>,
+struct Batch {
+    sequencer: Arc<Sequencer>,
     tasks: Vec<Task>,
-    on: Option<RawStream>,
+    stream: Option<CudaStream>,
 }
 
 impl<'a> Group<'a> {
@@ -70,19 +70,19 @@ impl<'a> Group<'a> {
     /// `stream` must be a `CUstream` or a `cudaStream_t` that exists until the group is issued.
     #[cfg(feature = "cuda")]
     pub unsafe fn on_stream(&mut self, stream: *mut std::ffi::c_void) -> &mut Self {
-        self.on = Some(RawStream(stream.expose_provenance()));
+        self.stream = Some(CudaStream(stream.expose_provenance()));
         self
     }
 
     /// Adds an operation. A wrong argument is reported when the group ends.
     pub fn add<B: Send + 'a>(&mut self, operation: Operation<'_, B>) -> &mut Self {
-        let (communicator, on) = (operation.communicator, operation.stream);
-        // SAFETY: the group keeps the buffers. A stream has the task only during `wait`, or while
+        let (communicator, stream) = (operation.communicator, operation.stream);
+        // SAFETY: the group keeps the buffers. A sequencer has the task only during `wait`, or while
         // the request from `start` has the buffers.
         let (task, buffers) = unsafe { operation.into_task() };
         match communicator.note(task) {
-            Ok(task) => self.tasks_of(&communicator.stream, on).push(task),
-            Err(error) => drop(self.error.get_or_insert((communicator.stream.clone(), error))),
+            Ok(task) => self.tasks_of(&communicator.sequencer, stream).push(task),
+            Err(error) => drop(self.error.get_or_insert((communicator.sequencer.clone(), error))),
         }
         self.buffers.push(Box::new(buffers));
         self
@@ -90,8 +90,8 @@ impl<'a> Group<'a> {
 
     /// Adds all of another group, as an inner group start and end would.
     pub fn nest(&mut self, inner: Group<'a>) -> &mut Self {
-        for Part { stream, tasks, on } in inner.parts {
-            self.tasks_of(&stream, on.or(inner.on)).extend(tasks);
+        for Batch { sequencer, tasks, stream } in inner.batches {
+            self.tasks_of(&sequencer, stream.or(inner.stream)).extend(tasks);
         }
         self.buffers.extend(inner.buffers);
         self.error = self.error.take().or(inner.error);
@@ -101,56 +101,63 @@ impl<'a> Group<'a> {
     /// Runs the group to its end. At the deadline, each communicator that has not finished fails.
     pub fn wait(mut self, deadline: impl Into<Deadline>) -> Result<()> {
         let deadline = deadline.into();
-        if let ([Part { stream, tasks, on: None }], None, None) =
-            (&mut self.parts[..], self.on, &self.error)
+        if let ([Batch { sequencer, tasks, stream: None }], None, None) =
+            (&mut self.batches[..], self.stream, &self.error)
         {
-            return stream.run(tasks.drain(..), deadline);
+            return sequencer.run(tasks.drain(..), deadline);
         }
-        let streams = self.streams();
-        failing_on_panic(streams.iter().map(Arc::as_ref), || wait_for_all(&self.issue(), deadline))
+        let sequencers = self.sequencers();
+        failing_on_panic(sequencers.iter().map(Arc::as_ref), || {
+            wait_for_all(&self.issue(), deadline)
+        })
     }
 
-    fn streams(&self) -> Vec<Arc<Stream>> {
-        self.parts.iter().map(|part| part.stream.clone()).collect()
+    fn sequencers(&self) -> Vec<Arc<Sequencer>> {
+        self.batches.iter().map(|batch| batch.sequencer.clone()).collect()
     }
 
     fn issue(&mut self) -> Tickets {
-        if let Some((stream, error)) = self.error.take() {
-            return vec![(stream, Err(error))];
+        if let Some((sequencer, error)) = self.error.take() {
+            return vec![(sequencer, Err(error))];
         }
         // Preparing can wait for the GPU, so it comes before any launch. It takes a lock, and so goes
         // in the same order in every thread.
-        let mut by_address = Vec::from_iter(self.parts.iter_mut().enumerate());
-        by_address.sort_unstable_by_key(|(_, part)| Arc::as_ptr(&part.stream));
-        let prepare = by_address.into_iter().map(|(index, Part { stream, tasks, on })| {
-            let stream = &*stream;
-            let prepared = on.or(self.on).map(|on| stream.prepare_on(on, mem::take(tasks)));
-            (index, stream, tasks, prepared)
+        let mut by_address = Vec::from_iter(self.batches.iter_mut().enumerate());
+        by_address.sort_unstable_by_key(|(_, batch)| Arc::as_ptr(&batch.sequencer));
+        let prepare = by_address.into_iter().map(|(index, Batch { sequencer, tasks, stream })| {
+            let sequencer = &*sequencer;
+            let prepared =
+                stream.or(self.stream).map(|stream| sequencer.prepare_on(stream, mem::take(tasks)));
+            (index, sequencer, tasks, prepared)
         });
         let mut prepared = Vec::from_iter(prepare);
         prepared.sort_unstable_by_key(|&(index, ..)| index);
-        let tickets = prepared.into_iter().map(|(_, stream, tasks, prepared)| {
+        let tickets = prepared.into_iter().map(|(_, sequencer, tasks, prepared)| {
             let ticket = match prepared {
-                None => stream.start(mem::take(tasks)),
+                None => sequencer.start(mem::take(tasks)),
                 Some(prepared) => prepared.and_then(|prepared| prepared.start()),
             };
-            (stream.clone(), ticket)
+            (sequencer.clone(), ticket)
         });
         tickets.collect()
     }
 
-    fn tasks_of(&mut self, stream: &Arc<Stream>, on: Option<RawStream>) -> &mut Vec<Task> {
-        let known = self.parts.iter().position(|part| Arc::ptr_eq(&part.stream, stream));
+    fn tasks_of(
+        &mut self,
+        sequencer: &Arc<Sequencer>,
+        stream: Option<CudaStream>,
+    ) -> &mut Vec<Task> {
+        let known = self.batches.iter().position(|batch| Arc::ptr_eq(&batch.sequencer, sequencer));
         let index = known.unwrap_or_else(|| {
-            self.parts.push(Part { stream: stream.clone(), tasks: Vec::new(), on });
-            self.parts.len() - 1
+            self.batches.push(Batch { sequencer: sequencer.clone(), tasks: Vec::new(), stream });
+            self.batches.len() - 1
         });
-        let part = &mut self.parts[index];
-        if on.is_some_and(|on| *part.on.get_or_insert(on) != on) {
+        let batch = &mut self.batches[index];
+        if stream.is_some_and(|stream| *batch.stream.get_or_insert(stream) != stream) {
             let cause = "a group has operations of one communicator on two streams".to_owned();
-            self.error.get_or_insert((stream.clone(), invalid_argument(cause)));
+            self.error.get_or_insert((sequencer.clone(), invalid_argument(cause)));
         }
-        &mut part.tasks
+        &mut batch.tasks
     }
 }
 
@@ -158,8 +165,8 @@ impl Group<'static> {
     /// Issues the group and returns at once. Its buffers are dropped when the request has ended,
     /// so give it clones of [`Array`](crate::Array)s for its outputs.
     pub fn start(mut self) -> Request {
-        let streams = self.streams();
-        let tickets = failing_on_panic(streams.iter().map(Arc::as_ref), || self.issue());
+        let sequencers = self.sequencers();
+        let tickets = failing_on_panic(sequencers.iter().map(Arc::as_ref), || self.issue());
         Request::new(tickets, (), self.buffers)
     }
 }

@@ -9,8 +9,8 @@ use rucx_ucs::{Deadline, Result};
 
 use super::{Buffers, Communicator, View, ViewMut};
 use crate::call::{Call, Layout, Message, Signature, Task};
-use crate::device::RawStream;
-use crate::engine::{Stream, Ticket};
+use crate::device::CudaStream;
+use crate::engine::{Sequencer, Ticket};
 use crate::memory::{Sink, unbind};
 
 /// An operation, apart from its buffers.
@@ -35,7 +35,7 @@ pub struct Operation<'c, B> {
     pub(super) operands: fn(&mut B) -> Operands<'_>,
     /// Whether it is a receive whose message would be lost with its buffer.
     pub(super) is_private_receive: fn(&B) -> bool,
-    pub(super) stream: Option<RawStream>,
+    pub(super) stream: Option<CudaStream>,
 }
 
 impl<B> Operation<'_, B> {
@@ -55,7 +55,7 @@ impl<B> Operation<'_, B> {
     /// `stream` must be a `CUstream` or a `cudaStream_t` that exists until the operation is issued.
     #[cfg(feature = "cuda")]
     pub unsafe fn on_stream(self, stream: *mut std::ffi::c_void) -> Self {
-        Self { stream: Some(RawStream(stream.expose_provenance())), ..self }
+        Self { stream: Some(CudaStream(stream.expose_provenance())), ..self }
     }
 
     /// Runs the operation, after all that were issued before it.
@@ -63,12 +63,12 @@ impl<B> Operation<'_, B> {
     /// At the deadline the communicator fails, with an error that names the ranks it waited for.
     #[inline]
     pub fn wait(self, deadline: impl Into<Deadline>) -> Result<()> {
-        let (communicator, on) = (self.communicator, self.stream);
+        let (communicator, stream) = (self.communicator, self.stream);
         // SAFETY: the buffers are kept to the end of this call, and `run` is done with them by then.
         let (task, _buffers) = unsafe { self.into_task() };
-        communicator.note(task.and_then(|task| match on {
-            None => communicator.stream.run([task], deadline.into()),
-            Some(on) => communicator.stream.run_on(on, vec![task], deadline.into()),
+        communicator.note(task.and_then(|task| match stream {
+            None => communicator.sequencer.run([task], deadline.into()),
+            Some(stream) => communicator.sequencer.run_on(stream, vec![task], deadline.into()),
         }))
     }
 
@@ -84,21 +84,21 @@ impl<B> Operation<'_, B> {
     where
         B: Send + 'static,
     {
-        let (communicator, stream) = (self.communicator, &self.communicator.stream);
-        let on = self.stream;
-        let is_private_receive = on.is_none() && (self.is_private_receive)(&self.buffers);
+        let (communicator, sequencer) = (self.communicator, &self.communicator.sequencer);
+        let stream = self.stream;
+        let is_private_receive = stream.is_none() && (self.is_private_receive)(&self.buffers);
         // SAFETY: the request keeps the buffers until the ticket has ended.
         let (task, buffers) = unsafe { self.into_task() };
         let receive = match task {
             Ok(Task::Message(receive)) if is_private_receive => Some(receive),
             _ => None,
         };
-        let ticket = communicator.note(task.and_then(|task| match on {
-            None => stream.start([task]),
-            Some(on) => stream.start_on(on, vec![task]),
+        let ticket = communicator.note(task.and_then(|task| match stream {
+            None => sequencer.start([task]),
+            Some(stream) => sequencer.start_on(stream, vec![task]),
         }));
         Request {
-            tickets: vec![(stream.clone(), ticket)],
+            tickets: vec![(sequencer.clone(), ticket)],
             buffers: Some(buffers),
             kept: Vec::new(),
             receive,
@@ -109,7 +109,7 @@ impl<B> Operation<'_, B> {
     ///
     /// # Safety
     ///
-    /// The buffers must stay alive and unused for as long as a stream has the task.
+    /// The buffers must stay alive and unused for as long as a sequencer has the task.
     #[inline]
     pub(super) unsafe fn into_task(self) -> (Result<Task>, MaybeDangling<B>) {
         let mut buffers = MaybeDangling::new(self.buffers);
@@ -122,7 +122,7 @@ impl<B> Operation<'_, B> {
 impl Kind {
     /// # Safety
     ///
-    /// The operands' memory must stay valid for as long as a stream has the task.
+    /// The operands' memory must stay valid for as long as a sequencer has the task.
     #[inline]
     unsafe fn task(
         &self,
@@ -187,7 +187,7 @@ pub struct Request<B: Send + 'static = ()> {
 }
 
 /// For each communicator, the ticket, or why nothing was issued.
-pub(super) type Tickets = Vec<(Arc<Stream>, Result<Ticket>)>;
+pub(super) type Tickets = Vec<(Arc<Sequencer>, Result<Ticket>)>;
 
 impl<B: Send + 'static> Request<B> {
     pub(super) fn new(tickets: Tickets, buffers: B, kept: Vec<Box<dyn Send>>) -> Self {
@@ -202,7 +202,7 @@ impl<B: Send + 'static> Request<B> {
     /// Waits for it to end, and says whether it has. It goes on if not.
     pub fn test_until(&self, deadline: impl Into<Deadline>) -> bool {
         let deadline = deadline.into().start();
-        self.running().all(|(stream, ticket)| stream.test_until(ticket, deadline))
+        self.running().all(|(sequencer, ticket)| sequencer.test_until(ticket, deadline))
     }
 
     /// Waits for it to end, and hands the [buffers](Buffers) back with the result.
@@ -217,30 +217,32 @@ impl<B: Send + 'static> Request<B> {
         MaybeDangling::into_inner(buffers).with(outcome)
     }
 
-    fn running(&self) -> impl Iterator<Item = (&Arc<Stream>, Ticket)> {
+    fn running(&self) -> impl Iterator<Item = (&Arc<Sequencer>, Ticket)> {
         let issued = self
             .tickets
             .iter()
-            .filter_map(|(stream, ticket)| Some((stream, *ticket.as_ref().ok()?)));
-        issued.filter(|(stream, ticket)| stream.outcome(*ticket).is_none())
+            .filter_map(|(sequencer, ticket)| Some((sequencer, *ticket.as_ref().ok()?)));
+        issued.filter(|(sequencer, ticket)| sequencer.outcome(*ticket).is_none())
     }
 }
 
 /// Every ticket has ended when this returns the first error.
 pub(super) fn wait_for_all(tickets: &Tickets, deadline: Deadline) -> Result<()> {
     let deadline = deadline.start();
-    let outcomes = tickets.iter().map(|(stream, ticket)| stream.wait(ticket.clone()?, deadline));
+    let outcomes =
+        tickets.iter().map(|(sequencer, ticket)| sequencer.wait(ticket.clone()?, deadline));
     outcomes.reduce(Result::and).unwrap_or(Ok(()))
 }
 
 impl<B: Send + 'static> Drop for Request<B> {
     fn drop(&mut self) {
         let Some(buffers) = self.buffers.take() else { return };
-        if let (Some(receive), [(stream, Ok(ticket))]) = (self.receive, &self.tickets[..]) {
-            return stream.requeue(*ticket, receive, Box::new(buffers));
+        if let (Some(receive), [(sequencer, Ok(ticket))]) = (self.receive, &self.tickets[..]) {
+            return sequencer.requeue(*ticket, receive, Box::new(buffers));
         }
         let buffers = Arc::new(std::sync::Mutex::new((buffers, std::mem::take(&mut self.kept))));
-        self.running().for_each(|(stream, ticket)| stream.adopt(ticket, Box::new(buffers.clone())));
+        self.running()
+            .for_each(|(sequencer, ticket)| sequencer.adopt(ticket, Box::new(buffers.clone())));
     }
 }
 

@@ -24,9 +24,9 @@ impl Communicator {
         let deadline = deadline.into().start();
         // The other ranks are waiting for this one's record.
         let resources = color
-            .map(|_| Resources::new(&self.stream.worker()?))
+            .map(|_| Resources::new(&self.sequencer.worker()?))
             .transpose()
-            .map_err(|error| self.stream.fail(error))?;
+            .map_err(|error| self.sequencer.fail(error))?;
         let record = |(color, resources): (u32, &Resources)| {
             [&color.to_le_bytes()[..], &key.to_le_bytes(), &resources.address()].concat()
         };
@@ -77,10 +77,10 @@ impl Communicator {
             }
             let (deadline, place) = (deadline.into().start(), (self.rank(), self.size()));
             let mut history = self.shrinks.lock().unwrap_or_else(PoisonError::into_inner);
-            let Successor { stream, rank, size, tombstone } =
-                Shrink::new(&self.stream, self.context(), place, &mut history, deadline)?
+            let Successor { sequencer, rank, size, tombstone } =
+                Shrink::new(&self.sequencer, self.context(), place, &mut history, deadline)?
                     .run(excluded)?;
-            let mut successor = Self::new(self.context(), stream, (rank, self.device()), size);
+            let mut successor = Self::new(self.context(), sequencer, (rank, self.device()), size);
             successor.tombstones = self.inherited_tombstones();
             successor.tombstones.extend(tombstone);
             Ok(successor)

@@ -35,7 +35,7 @@ impl Communicator {
             self.context().uct().find_allocation(array.bytes().as_ptr(), array.bytes().len())
         };
         // The other ranks are waiting for this one, so they must hear of any failure.
-        let fail = |error| self.stream.fail(error);
+        let fail = |error| self.sequencer.fail(error);
         let is_copy = find(array).is_none();
         let own = if is_copy { self.allocate(array.len()).map_err(fail)? } else { array.clone() };
 
@@ -67,7 +67,7 @@ impl Communicator {
         }
         let mut parts = vec![None; self.size()];
         parts[self.rank()] = Some(own.clone());
-        for rank in self.stream.neighbours().into_iter().filter(|&rank| rank != self.rank()) {
+        for rank in self.sequencer.neighbours().into_iter().filter(|&rank| rank != self.rank()) {
             let Ok(offset) = places[rank].u64() else { continue };
             let mapped = self.map(rank, places[rank].rest(), deadline);
             let part = mapped.and_then(|whole| whole.slice(offset as usize, own.bytes().len()));
@@ -89,7 +89,7 @@ impl Communicator {
     fn map(&self, rank: usize, key: &[u8], deadline: Deadline) -> Result<rucx_ucp::RegionSlice> {
         let key = RemoteKey::from_bytes(key)?;
         let mapped = self
-            .stream
+            .sequencer
             .ask(deadline, |fabric| fabric.map(rank, &key).map_err(|error| lost(rank, error)))?;
         mapped.ok_or_else(|| timeout(&[rank]))
     }

@@ -1,6 +1,6 @@
 //! A rank's copies and kernels.
 //!
-//! They outlive the protocols that start them: the engine [settles](Accelerator::abort) them before
+//! They outlive the protocols that start them: the engine [ends](Accelerator::abort) them before
 //! it reports a failure. In a [`Session`] they all run on its kernel, with no call of the driver.
 #![allow(unsafe_code)]
 
@@ -36,7 +36,7 @@ struct State {
     session: Option<(Session, Queue)>,
     importer: Option<Importer>,
     /// Other ranks may be reading this one's buffers.
-    is_lending: bool,
+    has_exported: bool,
 }
 
 impl State {
@@ -112,7 +112,7 @@ impl Accelerator {
     /// Lets the stream go on.
     pub(super) fn end_session(&self) {
         if let Some((session, mut queue)) = self.state().session.take() {
-            queue.settle();
+            queue.cancel_and_wait();
             session.end();
         }
     }
@@ -125,7 +125,7 @@ impl Accelerator {
         later.for_each(Session::close);
         let mut state = self.state();
         if let Some(queue) = &mut state.own {
-            queue.settle();
+            queue.cancel_and_wait();
             queue.imports.clear();
         }
         for (_, buffer) in state.staging.iter_mut().flatten() {
@@ -133,7 +133,7 @@ impl Accelerator {
                 rucx_ucs::log!(debug, %error, "a device copy failed");
             }
         }
-        if std::mem::take(&mut state.is_lending) {
+        if std::mem::take(&mut state.has_exported) {
             await_local_readers(context.config().failure_timeout());
         }
     }
@@ -232,7 +232,7 @@ impl Accelerator {
             state.own.replace(queue).into_iter().for_each(deferred::free);
         }
         let executor: &Arc<dyn Executor> = &state.queue().executor;
-        match buffers.clone().all(|span| executor.reaches(span)) {
+        match buffers.clone().all(|span| executor.can_access(span)) {
             true => Ok(()),
             false => unsupported("a buffer is not in its GPU's primary context"),
         }
@@ -241,7 +241,7 @@ impl Accelerator {
     /// Lends the allocation around `buffer` to the other ranks, until [`end_reading`](Self::end_reading).
     pub(crate) fn export(&self, context: &Context, buffer: Span<'_>) -> Result<Export> {
         let mut state = self.state();
-        state.is_lending = true;
+        state.has_exported = true;
         let export = match &state.session {
             Some((session, _)) => session.export_of(buffer),
             None => Some(context.device()?.export(buffer.as_ptr())?),
@@ -282,15 +282,19 @@ impl Accelerator {
     ///
     /// Earlier work must have [finished](Self::finish). The job may read only the imports and the
     /// buffers for which the GPU was chosen, and write only the output.
-    pub(crate) unsafe fn read(&self, job: &Job, is_lent: impl Fn() -> bool) -> Result<bool> {
+    pub(crate) unsafe fn start_on_imports(
+        &self,
+        job: &Job,
+        is_lent: impl Fn() -> bool,
+    ) -> Result<bool> {
         // SAFETY: passed on to the caller. A task ends only after `finish` or `abort`.
-        unsafe { self.state().queue().read(job, is_lent) }.map_err(device_error)
+        unsafe { self.state().queue().start_on_imports(job, is_lent) }.map_err(device_error)
     }
 
     /// No rank reads another's buffers any more.
     pub(crate) fn end_reading(&self) {
         let state = &mut **self.state();
-        state.is_lending = false;
+        state.has_exported = false;
         let queues = state.own.iter_mut().chain(state.session.iter_mut().map(|(_, queue)| queue));
         queues.for_each(|queue| queue.imports.clear());
     }

@@ -28,11 +28,11 @@ pub(super) struct Handles {
 impl Handles {
     pub(super) fn open(&self) -> Result<Vec<Import>> {
         let open = |export: &Export| {
-            // SAFETY: only ranks of the same user send exports, and `Queue::read` keeps a local one
+            // SAFETY: only ranks of the same user send exports, and `Queue::start_on_imports` keeps a local one
             // from being freed under a job.
             let import = unsafe { self.device.import(export, self.executor.ordinal()) }?;
             let whole = import.span(export.start, export.len as usize)?;
-            if import.is_local() && !self.executor.reaches(whole) {
+            if import.is_local() && !self.executor.can_access(whole) {
                 let cause = "another rank of this process has its buffer on another GPU";
                 return Err(Error::new(Status::Unsupported, cause));
             }

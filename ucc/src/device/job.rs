@@ -10,9 +10,10 @@ use crate::{DataType, ReduceOp};
 /// The most copies in a job, and the most sources of a reduction.
 pub(crate) const MAX_PARTS: usize = 32;
 
+/// Those of one copy, or of one source of a reduction. It is `Part` of `jobs.cu`.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Part {
+struct Operands {
     destination: u64,
     source: u64,
     len: u64,
@@ -26,7 +27,7 @@ pub(crate) struct Job {
     reduces: u32,
     data_type: u32,
     op: u32,
-    parts: [Part; MAX_PARTS],
+    parts: [Operands; MAX_PARTS],
 }
 
 impl Job {
@@ -56,7 +57,7 @@ impl Job {
     /// Panics if the job is full, or the lengths differ.
     pub(super) fn push(&mut self, destination: Sink<'_>, source: Span<'_>) {
         assert_eq!(destination.len(), source.len());
-        self.parts[self.count as usize] = Part {
+        self.parts[self.count as usize] = Operands {
             destination: destination.as_ptr().expose_provenance() as u64,
             source: source.as_ptr().expose_provenance() as u64,
             len: source.len() as u64,
@@ -79,7 +80,7 @@ pub(crate) trait Executor: Send + Sync {
     fn ordinal(&self) -> u16;
 
     /// Whether a job may touch this device memory. It asks the driver.
-    fn reaches(&self, memory: Span<'_>) -> bool;
+    fn can_access(&self, memory: Span<'_>) -> bool;
 
     /// # Safety
     ///

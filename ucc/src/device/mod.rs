@@ -28,7 +28,7 @@ pub(crate) use self::claim::{Claim, Claims};
 pub(crate) use self::cuda::Launcher;
 use self::job::Executor;
 pub(crate) use self::job::{Job, MAX_PARTS};
-pub(crate) use self::session::{Mirrors, RawStream, Session};
+pub(crate) use self::session::{CudaStream, Mirrors, Session};
 pub(crate) use self::staged::{download, run_in_chunks, store};
 use crate::ErrorClass;
 use crate::memory::Sink;
@@ -43,14 +43,14 @@ impl Launcher {
     pub(crate) fn prepare(
         &self,
         _: &Context,
-        _: RawStream,
+        _: CudaStream,
         _: &[crate::call::Task],
         _: Claim,
     ) -> Result<Session> {
         Err(Status::Unsupported.into())
     }
 
-    pub(crate) fn launch(&mut self, _: RawStream) -> Result<()> {
+    pub(crate) fn launch(&mut self, _: CudaStream) -> Result<()> {
         Err(Status::Unsupported.into())
     }
 }

@@ -20,7 +20,7 @@ use crate::memory::Sink;
 pub(super) struct Queue {
     pub(super) executor: Arc<dyn Executor>,
     /// It copies nothing, but times the running job.
-    timer: Copier,
+    watchdog: Copier,
     has_given_up: Arc<AtomicBool>,
     pending: VecDeque<Job>,
     /// The running job is listed in [`local_readers`].
@@ -48,16 +48,16 @@ pub(super) fn await_local_readers(timeout: Duration) {
 impl Queue {
     pub(super) fn new(context: &Context, executor: Arc<dyn Executor>) -> Result<Self> {
         let has_given_up = Arc::<AtomicBool>::default();
-        let watched = Watched {
+        let device = ExecutorAsDevice {
             device: context.device()?.clone(),
             executor: executor.clone(),
             has_given_up: has_given_up.clone(),
         };
-        let (watched, timeout) = (Arc::new(watched) as _, context.config().failure_timeout());
-        let timer = Copier::new(&watched, executor.ordinal(), timeout)?;
+        let (device, timeout) = (Arc::new(device) as _, context.config().failure_timeout());
+        let watchdog = Copier::new(&device, executor.ordinal(), timeout)?;
         Ok(Self {
             executor,
-            timer,
+            watchdog,
             has_given_up,
             pending: VecDeque::new(),
             reads_locally: false,
@@ -69,7 +69,7 @@ impl Queue {
     ///
     /// # Safety
     ///
-    /// Both must be within the executor's reach, and stay valid until the queue is empty or settled.
+    /// Both must be within the executor's reach, and stay valid until the queue is empty or cancelled.
     pub(super) unsafe fn copy(&mut self, destination: Sink<'_>, source: Span<'_>) {
         if self.pending.back().is_none_or(Job::is_full) {
             self.pending.push_back(Job::default());
@@ -82,7 +82,11 @@ impl Queue {
     /// # Safety
     ///
     /// The queue must be empty. The job's other memory must be as for [`copy`](Self::copy).
-    pub(super) unsafe fn read(&mut self, job: &Job, is_lent: impl Fn() -> bool) -> Result<bool> {
+    pub(super) unsafe fn start_on_imports(
+        &mut self,
+        job: &Job,
+        is_lent: impl Fn() -> bool,
+    ) -> Result<bool> {
         // An owner abandons its buffers before it takes this lock, so it misses no reader.
         let readers = self.imports.iter().any(Import::is_local).then(local_readers);
         if !is_lent() {
@@ -99,7 +103,7 @@ impl Queue {
 
     /// Whether every job has finished.
     pub(super) fn poll(&mut self) -> Result<bool> {
-        while self.timer.poll().inspect_err(|_| self.give_up())? {
+        while self.watchdog.poll().inspect_err(|_| self.give_up())? {
             self.unlist();
             let Some(job) = self.pending.pop_front() else { return Ok(true) };
             // SAFETY: the executor is idle, and the caller of `copy` vouched for the memory.
@@ -109,9 +113,9 @@ impl Queue {
     }
 
     /// Drops the jobs that have not begun, and waits for the running one, or for its timeout.
-    pub(super) fn settle(&mut self) {
+    pub(super) fn cancel_and_wait(&mut self) {
         self.pending.clear();
-        if let Err(error) = self.timer.wait() {
+        if let Err(error) = self.watchdog.wait() {
             rucx_ucs::log!(debug, %error, "a kernel failed");
             self.give_up();
         }
@@ -127,7 +131,7 @@ impl Queue {
         }
         // SAFETY: there is no copy; the rest is passed on to the caller.
         unsafe {
-            self.timer.start(&[], Direction::OnDevice).and_then(|()| self.executor.start(job))
+            self.watchdog.start(&[], Direction::OnDevice).and_then(|()| self.executor.start(job))
         }
     }
 
@@ -146,14 +150,14 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.settle();
+        self.cancel_and_wait();
     }
 }
 
 /// Shows an executor to a [`Copier`] as a queue of its back end. A job that is overdue then keeps
 /// that back end's memory from being freed, as a copy does.
 #[derive(Clone)]
-struct Watched {
+struct ExecutorAsDevice {
     device: Arc<dyn Device>,
     executor: Arc<dyn Executor>,
     /// Only then may a poll call the driver, to learn of the reset that ends the quarantine.
@@ -161,7 +165,7 @@ struct Watched {
 }
 
 // SAFETY: it allocates nothing and copies nothing.
-unsafe impl Device for Watched {
+unsafe impl Device for ExecutorAsDevice {
     fn name(&self) -> &str {
         self.device.name()
     }
@@ -186,7 +190,7 @@ unsafe impl Device for Watched {
 }
 
 // SAFETY: as above.
-unsafe impl CopyQueue for Watched {
+unsafe impl CopyQueue for ExecutorAsDevice {
     unsafe fn start_copy(&mut self, _: *mut u8, _: *mut u8, _: usize, _: Direction) -> Result<()> {
         Err(Status::Unsupported.into())
     }
@@ -196,7 +200,7 @@ unsafe impl CopyQueue for Watched {
     }
 }
 
-impl fmt::Debug for Watched {
+impl fmt::Debug for ExecutorAsDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.device.fmt(f)
     }

@@ -28,7 +28,7 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The address of a `CUstream` that the program has vouched for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct RawStream(pub(crate) usize);
+pub(crate) struct CudaStream(pub(crate) usize);
 
 /// The kernels of one communicator's sessions, which run one after the other.
 pub(super) trait Resident: Executor {

@@ -1,4 +1,4 @@
-//! The stream of one rank: tasks run in the order of issue, and those of one group together.
+//! The engine of one rank: tasks run in the order of issue, and those of one group together.
 //!
 //! Each group, or lone task, has a ticket. Tickets succeed in order until something fails; then all
 //! later ones have failed, and their buffers are free.
@@ -9,8 +9,8 @@ pub(crate) mod fuzzing;
 mod ordered;
 mod requeue;
 mod resources;
+mod sequencer;
 mod serve;
-mod stream;
 mod tombstone;
 
 use std::any::Any;
@@ -28,7 +28,7 @@ use rucx_ucs::{Error, Result, Status};
 use self::requeue::Requeued;
 use self::resources::RankAddress;
 pub(crate) use self::resources::Resources;
-pub(crate) use self::stream::{MEETING, Stream, Ticket, failing_on_panic};
+pub(crate) use self::sequencer::{MEETING, Sequencer, Ticket, failing_on_panic};
 pub(crate) use self::tombstone::Tombstone;
 use crate::call::{Call, Layout, Message, Task};
 use crate::device::Claim;

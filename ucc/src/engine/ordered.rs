@@ -60,7 +60,7 @@ impl Engine {
         Ok(true)
     }
 
-    /// Settles the device's work after a failure, and releases every stream.
+    /// Ends the device's work after a failure, and releases every stream.
     pub(super) fn abort_device(&mut self) {
         self.ordered = None;
         let later = self.queue.iter().filter_map(|(_, task)| match task {

@@ -173,7 +173,7 @@ impl Host<'_> {
         let is_lent = || !self.members.iter().any(|member| member.control.is_abandoned());
         // SAFETY: the job before has finished, and `run_ipc` makes jobs from the imports and the
         // call's buffers, of which they write only the output.
-        if !unsafe { self.local.accelerator.read(job, is_lent) }? {
+        if !unsafe { self.local.accelerator.start_on_imports(job, is_lent) }? {
             self.confirm_buffers().await;
             self.local.wait_for(&self.members, |_| false).await;
         }

@@ -21,7 +21,7 @@ use self::agreement::{Agreement, Liveness, Outcome};
 use self::links::Links;
 use self::message::{Absence, Body, Epoch, Members, Message};
 use crate::ErrorClass;
-use crate::engine::{MEETING, Resources, Stream, Tombstone};
+use crate::engine::{MEETING, Resources, Sequencer, Tombstone};
 use crate::error::{name_ranks, timeout};
 use crate::local::Connection;
 
@@ -58,16 +58,16 @@ struct Decision {
 
 /// This rank's part of the new communicator.
 pub(crate) struct Successor {
-    pub(crate) stream: Arc<Stream>,
+    pub(crate) sequencer: Arc<Sequencer>,
     pub(crate) rank: usize,
     pub(crate) size: usize,
     /// To be kept for as long as the new communicator, if it has left out a rank that may be alive.
     pub(crate) tombstone: Option<Arc<Tombstone>>,
 }
 
-/// One call of `shrink` on the communicator whose stream is `old`.
+/// One call of `shrink` on the communicator whose sequencer is `old`.
 pub(crate) struct Shrink<'a> {
-    old: &'a Stream,
+    old: &'a Sequencer,
     context: &'a Context,
     rank: usize,
     size: usize,
@@ -80,7 +80,7 @@ pub(crate) struct Shrink<'a> {
 
 impl<'a> Shrink<'a> {
     pub(crate) fn new(
-        old: &'a Stream,
+        old: &'a Sequencer,
         context: &'a Context,
         (rank, size): (usize, usize),
         history: &'a mut History,
@@ -198,19 +198,19 @@ impl<'a> Shrink<'a> {
             Ok(Some(()))
         })?;
         let addresses = Vec::from_iter(members.values().cloned());
-        let stream = Stream::new(resources, new_rank(self.rank), &addresses)?;
+        let sequencer = Sequencer::new(resources, new_rank(self.rank), &addresses)?;
         let is_excluded = |rank: &&usize| agreement.absent().get(rank) == Some(&Absence::Excluded);
         if let Some(&rank) = members.keys().find(is_excluded) {
-            stream.fail(excluded_too_late(new_rank(rank)));
+            sequencer.fail(excluded_too_late(new_rank(rank)));
         }
         while let Ok(messages) = self.receive(Duration::ZERO) {
             messages.into_iter().for_each(|(epoch, message)| self.keep_for_later(epoch, message));
-            if stream.test_until(MEETING, TURN.into()) || self.deadline.has_passed() {
+            if sequencer.test_until(MEETING, TURN.into()) || self.deadline.has_passed() {
                 break;
             }
         }
         // If they have met, every member has the decision.
-        let has_met = stream.wait(MEETING, self.deadline).is_ok();
+        let has_met = sequencer.wait(MEETING, self.deadline).is_ok();
         if !has_met {
             self.send(members.keys().copied(), decision.to_bytes(self.rank, Body::Decide));
         }
@@ -224,7 +224,7 @@ impl<'a> Shrink<'a> {
             self.history.tombstone = Arc::downgrade(&tombstone);
             tombstone
         });
-        Ok(Successor { stream, rank: new_rank(self.rank), size: members.len(), tombstone })
+        Ok(Successor { sequencer, rank: new_rank(self.rank), size: members.len(), tombstone })
     }
 
     /// The messages that come within `wait`. Those of a round that is over get its decision instead.

@@ -4,7 +4,7 @@
 //! The ranks of one communicator are always on different workers, so ranks that are threads do not
 //! wait for each other's lock.
 //!
-//! Locks are taken in the order stream, worker. Nobody waits for a peer while holding the worker's.
+//! Locks are taken in the order sequencer, worker. Nobody waits for a peer while holding the worker's.
 
 mod control;
 mod member;

@@ -84,7 +84,7 @@ impl Kernels {
     }
 
     /// Whether a kernel may touch `memory`. Anything else would break the program's context.
-    pub(super) fn reach(&self, memory: Span<'_>) -> bool {
+    pub(super) fn can_access(&self, memory: Span<'_>) -> bool {
         let is_here = |address: usize| {
             let (mut context, mut kind, mut ordinal) = (ptr::null_mut::<c_void>(), 0_u32, -1_i32);
             let attributes = [

@@ -15,7 +15,7 @@ use super::{error, is_back_end};
 use crate::call::Task;
 use crate::device::deferred::Deferral;
 use crate::device::job::Executor;
-use crate::device::{Claim, RawStream, Session, device_error};
+use crate::device::{Claim, CudaStream, Session, device_error};
 use crate::error::invalid_argument;
 
 /// The mailboxes of communicators that have gone, for later ones. Freeing one would wait for the
@@ -38,7 +38,7 @@ impl Launcher {
     pub(crate) fn prepare(
         &mut self,
         context: &Context,
-        stream: RawStream,
+        stream: CudaStream,
         tasks: &[Task],
         claim: Claim,
     ) -> Result<Session> {
@@ -63,7 +63,7 @@ impl Launcher {
         };
         let kernels = &sessions.mailbox.kernels;
         check_stream(kernels, stream)?;
-        if !buffers().all(|span| kernels.reach(span)) {
+        if !buffers().all(|span| kernels.can_access(span)) {
             return Err(invalid_argument(format!(
                 "a buffer is not on GPU {}, which has this communicator's streams",
                 kernels.ordinal
@@ -82,7 +82,7 @@ impl Launcher {
     }
 
     /// Enqueues the session that was last prepared, for this stream. The engine must have it.
-    pub(crate) fn launch(&mut self, stream: RawStream) -> Result<()> {
+    pub(crate) fn launch(&mut self, stream: CudaStream) -> Result<()> {
         let sessions = self.0.as_mut().expect("a session has been prepared");
         sessions.launched += 1;
         // SAFETY: `prepare` has checked the stream, and only a reset of the GPU frees the mailbox.
@@ -117,12 +117,12 @@ impl Sessions {
     }
 }
 
-fn handle(stream: RawStream) -> sys::CUstream {
+fn handle(stream: CudaStream) -> sys::CUstream {
     ptr::with_exposed_provenance_mut(stream.0)
 }
 
 /// A default stream is that of the thread's current context.
-fn gpu_of(stream: RawStream) -> Result<u16> {
+fn gpu_of(stream: CudaStream) -> Result<u16> {
     let (mut context, mut device) = (ptr::null_mut(), 0);
     // SAFETY: the program vouches for the stream, which keeps its context.
     let found = unsafe {
@@ -133,7 +133,7 @@ fn gpu_of(stream: RawStream) -> Result<u16> {
     found.map(|()| device as u16).map_err(refuse)
 }
 
-fn check_stream(kernels: &Kernels, stream: RawStream) -> Result<()> {
+fn check_stream(kernels: &Kernels, stream: CudaStream) -> Result<()> {
     let (mut context, mut capture, stream) = (ptr::null_mut(), 0, handle(stream));
     // SAFETY: the program vouches for the stream, and the results go to writable variables.
     let asked = kernels.enter(|| unsafe {

@@ -125,8 +125,8 @@ impl Executor for Mailbox {
         self.kernels.ordinal
     }
 
-    fn reaches(&self, memory: Span<'_>) -> bool {
-        self.kernels.reach(memory)
+    fn can_access(&self, memory: Span<'_>) -> bool {
+        self.kernels.can_access(memory)
     }
 
     unsafe fn start(&self, job: &Job) -> Result<()> {

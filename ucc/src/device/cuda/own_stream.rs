@@ -36,8 +36,8 @@ impl Executor for OwnStream {
         self.kernels.ordinal
     }
 
-    fn reaches(&self, memory: Span<'_>) -> bool {
-        self.kernels.reach(memory)
+    fn can_access(&self, memory: Span<'_>) -> bool {
+        self.kernels.can_access(memory)
     }
 
     unsafe fn start(&self, job: &Job) -> Result<()> {

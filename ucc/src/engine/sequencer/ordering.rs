@@ -4,24 +4,24 @@ use std::sync::{MutexGuard, PoisonError};
 
 use rucx_ucs::{Deadline, Result};
 
-use super::{Stream, Ticket, ended, failing_on_panic};
+use super::{Sequencer, Ticket, ended, failing_on_panic};
 use crate::call::{Ordered, Task};
-use crate::device::{Launcher, RawStream};
+use crate::device::{CudaStream, Launcher};
 
 /// A ticket that lacks only its launch. Until then, its communicator puts no other on a CUDA stream.
 pub(crate) struct Prepared<'a> {
-    owner: &'a Stream,
+    sequencer: &'a Sequencer,
     launcher: MutexGuard<'a, Launcher>,
-    stream: RawStream,
+    stream: CudaStream,
     ordered: Ordered,
 }
 
-impl Stream {
+impl Sequencer {
     /// [`run`](Self::run), in `stream`.
     #[cold]
     pub(crate) fn run_on(
         &self,
-        stream: RawStream,
+        stream: CudaStream,
         tasks: Vec<Task>,
         deadline: Deadline,
     ) -> Result<()> {
@@ -31,13 +31,13 @@ impl Stream {
 
     /// [`start`](Self::start), after the work that is in `stream` and before all that follows there.
     #[cold]
-    pub(crate) fn start_on(&self, stream: RawStream, tasks: Vec<Task>) -> Result<Ticket> {
+    pub(crate) fn start_on(&self, stream: CudaStream, tasks: Vec<Task>) -> Result<Ticket> {
         self.prepare_on(stream, tasks)?.start()
     }
 
     /// The half of [`start_on`](Self::start_on) that may wait for the GPU.
     #[cold]
-    pub(crate) fn prepare_on(&self, stream: RawStream, tasks: Vec<Task>) -> Result<Prepared<'_>> {
+    pub(crate) fn prepare_on(&self, stream: CudaStream, tasks: Vec<Task>) -> Result<Prepared<'_>> {
         // Not the engine's lock: the driver may block until earlier tickets have ended.
         let mut launcher = self.launcher.lock().unwrap_or_else(PoisonError::into_inner);
         let state = self.lock();
@@ -46,16 +46,16 @@ impl Stream {
         self.failure().cloned().map_or(Ok(()), Err)?;
         let claim = worker.claims.on_stream()?;
         let session = launcher.prepare(worker.context(), stream, &tasks, claim)?;
-        Ok(Prepared { owner: self, launcher, stream, ordered: Ordered { session, tasks } })
+        Ok(Prepared { sequencer: self, launcher, stream, ordered: Ordered { session, tasks } })
     }
 }
 
 impl Prepared<'_> {
     pub(crate) fn start(self) -> Result<Ticket> {
-        let Self { owner, mut launcher, stream, ordered } = self;
-        let ticket = owner.start([Task::Ordered(Box::new(ordered))])?;
-        if let Err(error) = failing_on_panic([owner], || launcher.launch(stream)) {
-            owner.fail(error);
+        let Self { sequencer, mut launcher, stream, ordered } = self;
+        let ticket = sequencer.start([Task::Ordered(Box::new(ordered))])?;
+        if let Err(error) = failing_on_panic([sequencer], || launcher.launch(stream)) {
+            sequencer.fail(error);
         }
         Ok(ticket)
     }

@@ -11,7 +11,7 @@ use std::thread;
 
 use rucx_ucs::{Deadline, WaitStep, Waiter};
 
-use super::{Guard, State, Stream, Ticket};
+use super::{Guard, Sequencer, State, Ticket};
 use crate::engine::Engine;
 use crate::error::panicked;
 use crate::worker::{Background, Step};
@@ -20,11 +20,11 @@ use crate::worker::{Background, Step};
 pub(super) struct Turns {
     /// A thread is driving the engine, or asleep on its worker.
     has_driver: AtomicBool,
-    /// The threads that are waiting for the stream's lock.
+    /// The threads that are waiting for the sequencer's lock.
     contenders: AtomicUsize,
     /// The threads that are waiting for the driver to finish their tickets, or to leave.
     followers: AtomicUsize,
-    /// Followers have a lock of their own, since the driver holds the stream's.
+    /// Followers have a lock of their own, since the driver holds the sequencer's.
     news: (Mutex<()>, Condvar),
 }
 
@@ -63,30 +63,30 @@ impl Drop for Driver<'_> {
     }
 }
 
-/// Runs `action`. If it panics, `streams` fail before the unwinding frees their tasks' memory.
+/// Runs `action`. If it panics, `sequencers` fail before the unwinding frees their tasks' memory.
 #[inline]
 pub(crate) fn failing_on_panic<'a, T>(
-    streams: impl IntoIterator<Item = &'a Stream>,
+    sequencers: impl IntoIterator<Item = &'a Sequencer>,
     action: impl FnOnce() -> T,
 ) -> T {
-    struct Armed<'a, I: Iterator<Item = &'a Stream>>(Option<I>);
+    struct Armed<'a, I: Iterator<Item = &'a Sequencer>>(Option<I>);
 
-    impl<'a, I: Iterator<Item = &'a Stream>> Drop for Armed<'a, I> {
+    impl<'a, I: Iterator<Item = &'a Sequencer>> Drop for Armed<'a, I> {
         #[inline]
         fn drop(&mut self) {
-            if let Some(streams) = self.0.take() {
-                streams.for_each(|stream| drop(stream.fail(panicked())));
+            if let Some(sequencers) = self.0.take() {
+                sequencers.for_each(|sequencer| drop(sequencer.fail(panicked())));
             }
         }
     }
 
-    let mut armed = Armed(Some(streams.into_iter()));
+    let mut armed = Armed(Some(sequencers.into_iter()));
     let output = action();
     armed.0 = None;
     output
 }
 
-impl Stream {
+impl Sequencer {
     /// Returns once `ticket` has ended, or the deadline has passed.
     #[inline]
     pub(super) fn see_through<'a>(
@@ -226,7 +226,7 @@ impl Stream {
 }
 
 /// The progress thread steps aside for any thread that waits, which then drives for itself.
-impl Background for Stream {
+impl Background for Sequencer {
     fn advance(&self) -> Step {
         failing_on_panic([self], || {
             let (mut state, mut step) = (self.lock_quietly(), Step::Done);

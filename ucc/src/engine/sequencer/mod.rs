@@ -39,7 +39,7 @@ pub(crate) trait Tasks: AsRef<[Task]> + IntoIterator<Item = Task> {}
 
 impl<T: AsRef<[Task]> + IntoIterator<Item = Task>> Tasks for T {}
 
-pub(crate) struct Stream {
+pub(crate) struct Sequencer {
     state: Mutex<State>,
     turns: Turns,
     // The engine's two results, for threads that do not hold the lock.
@@ -59,7 +59,7 @@ struct State {
     phase: Phase,
     /// A request has been started, so the worker has a progress thread.
     has_requests: bool,
-    /// The progress thread has the stream on its list.
+    /// The progress thread has the sequencer on its list.
     is_scheduled: bool,
 }
 
@@ -72,7 +72,7 @@ enum Phase {
 
 type Guard<'a> = MutexGuard<'a, State>;
 
-impl Stream {
+impl Sequencer {
     /// Issues the [`MEETING`] of the ranks with these addresses.
     pub(crate) fn new(
         resources: Resources,
@@ -138,7 +138,7 @@ impl Stream {
         }
     }
 
-    /// Waits for `ticket`. At the deadline the stream fails.
+    /// Waits for `ticket`. At the deadline the sequencer fails.
     pub(crate) fn wait(&self, ticket: Ticket, deadline: Deadline) -> Result<()> {
         self.outcome(ticket).unwrap_or_else(|| {
             failing_on_panic([self], || self.finish(self.lock(), ticket, deadline))
@@ -155,7 +155,7 @@ impl Stream {
         self.outcome(ticket).is_some()
     }
 
-    /// Looks for news. An error is the stream's failure, or else [`Status::InProgress`].
+    /// Looks for news. An error is the sequencer's failure, or else [`Status::InProgress`].
     pub(crate) fn check(&self) -> Result<()> {
         let mut state = self.lock();
         let has_work = state.engine.as_mut().is_some_and(|engine| {
@@ -203,7 +203,7 @@ impl Stream {
         self.unlock(state);
     }
 
-    /// Fails the stream unless it has failed already, and returns its failure.
+    /// Fails the sequencer unless it has failed already, and returns its failure.
     pub(crate) fn fail(&self, error: Error) -> Error {
         let mut state = self.lock();
         if let Some(engine) = &mut state.engine {
@@ -335,7 +335,7 @@ impl Stream {
             engine.time_out(ticket);
         }
         self.unlock(state);
-        self.outcome(ticket).expect("the ticket has succeeded, or the stream has failed")
+        self.outcome(ticket).expect("the ticket has succeeded, or the sequencer has failed")
     }
 
     fn nap_until<T>(
