@@ -41,7 +41,7 @@ pub(crate) struct Launcher(());
 #[cfg(not(feature = "cuda"))]
 impl Launcher {
     pub(crate) fn prepare(
-        &self,
+        &mut self,
         _: &Context,
         _: CudaStream,
         _: &[crate::call::Task],
