@@ -10,7 +10,7 @@ use rucx_sys as sys;
 use rucx_ucs::{Error, Result, Status};
 
 use super::device::{Device, set_non_blocking, text};
-use super::error::{check, created, pinned};
+use super::error::{check, created, pinned, with_eviction};
 
 /// What an entry takes in an adapter's ring, for the message about the locked-memory limit.
 pub(super) const ENTRY_BYTES: usize = 64;
@@ -82,10 +82,13 @@ impl CompletionQueue {
     pub(super) fn new(channel: &Arc<Channel>, entries: usize, cpu: usize) -> Result<Self> {
         let (context, events) = (channel.device.context(), channel.raw.as_ptr());
         let vector = (cpu % channel.device.interrupt_vectors()) as i32;
-        // SAFETY: the context and the channel are live, and the vector exists.
-        let raw =
-            unsafe { sys::ibv_create_cq(context, entries as i32, ptr::null_mut(), events, vector) };
-        let raw = pinned(raw, entries * ENTRY_BYTES, "make a completion queue")?;
+        let raw = with_eviction(|| {
+            // SAFETY: the context and the channel are live, and the vector exists.
+            let raw = unsafe {
+                sys::ibv_create_cq(context, entries as i32, ptr::null_mut(), events, vector)
+            };
+            pinned(raw, entries * ENTRY_BYTES, "make a completion queue")
+        })?;
         Ok(Self { raw, channel: channel.clone() })
     }
 

@@ -146,6 +146,10 @@ impl IbDomain {
                 None => MemoryRegion::register(device, start, len, permissions),
             }
         };
+        if dma_buf.is_some() {
+            // The kernel binds no window to a dma-buf, and refuses the permission.
+            return register(for_peers | Permissions::LOCAL_WRITE);
+        }
         register(for_peers | self.own_permissions()).or_else(|error| {
             // Foreign memory may be mapped read-only.
             if for_peers.contains(Permissions::LOCAL_WRITE) {

@@ -9,6 +9,8 @@ use nix::errno::Errno;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use rucx_ucs::{Error, Result, Status};
 
+use crate::memory::Cache;
+
 /// For a verb that returns null and sets `errno`.
 pub(super) fn created<T>(object: *mut T, action: impl Display) -> Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(|| Error::os(action, Errno::last()))
@@ -26,6 +28,14 @@ pub(super) fn pinned<T>(object: *mut T, bytes: usize, action: impl Display) -> R
                 .with_source(errno),
             None => Error::os(action, errno),
         }
+    })
+}
+
+/// Calls `attempt` once more if it met the limit on locked memory and the cache could give some up.
+pub(super) fn with_eviction<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    attempt().or_else(|error| {
+        let has_made_room = error.status() == Status::ExceedsLimit && Cache::evict_idle();
+        if has_made_room { attempt() } else { Err(error) }
     })
 }
 

@@ -7,12 +7,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rucx_sys as sys;
-use rucx_ucs::{Result, Status};
+use rucx_ucs::Result;
 
 use super::device::Device;
-use super::error::pinned;
+use super::error::{pinned, with_eviction};
 use crate::DmaBuf;
-use crate::memory::Cache;
 
 bitflags::bitflags! {
     /// What the device may do with a region, besides read it for local sends.
@@ -56,12 +55,8 @@ impl MemoryRegion {
     ) -> Result<Self> {
         let (domain, access) = (device.protection_domain(), permissions.bits() as i32);
         // SAFETY: the domain is live, and the caller vouches for the memory.
-        let attempt = || unsafe {
+        with_eviction(|| unsafe {
             Self::new(device, sys::ibv_reg_mr(domain, start.cast(), len, access), len, permissions)
-        };
-        attempt().or_else(|error| {
-            let has_made_room = error.status() == Status::ExceedsLimit && Cache::evict_idle();
-            if has_made_room { attempt() } else { Err(error) }
         })
     }
 

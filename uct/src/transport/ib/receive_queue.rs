@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::completion::ENTRY_BYTES;
 use super::device::Device;
-use super::error::{check, pinned};
+use super::error::{check, pinned, with_eviction};
 use super::pool::{BufferPool, PoolShape, Slot};
 use crate::sync::lock;
 
@@ -40,9 +40,11 @@ impl SharedQueue {
     pub(super) fn new(device: &Arc<Device>, depth: usize) -> Result<Self> {
         let mut wanted = sys::ibv_srq_init_attr::default();
         (wanted.attr.max_wr, wanted.attr.max_sge) = (depth as u32, 1);
-        // SAFETY: the domain is live.
-        let raw = unsafe { sys::ibv_create_srq(device.protection_domain(), &mut wanted) };
-        let raw = pinned(raw, depth * ENTRY_BYTES, "make a shared receive queue")?;
+        let raw = with_eviction(|| {
+            // SAFETY: the domain is live.
+            let raw = unsafe { sys::ibv_create_srq(device.protection_domain(), &mut wanted) };
+            pinned(raw, depth * ENTRY_BYTES, "make a shared receive queue")
+        })?;
         Ok(Self { raw, device: device.clone() })
     }
 
