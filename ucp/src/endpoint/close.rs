@@ -149,6 +149,10 @@ impl State {
             return uct.close(lane);
         };
         let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
+        if was_up && error.status() != Status::NotConnected && endpoint.main == Some(lane) {
+            // A stripe's goodbye must not hide that the main connection has lost messages.
+            endpoint.error.take_if(|earlier| earlier.status() == Status::NotConnected);
+        }
         if !was_up {
             endpoint.lanes.retain(|other| *other != lane);
             self.lanes.remove(lane);

@@ -48,6 +48,7 @@ impl State {
             self.open_windows(uct, route, &rails, id)?;
         }
         let request = self.requests.live(id).ok_or_else(blocked)?;
+        // Each window is one hold. Any other is a flush that the RTS must wait for.
         if request.holds > request.extra().plan.windows {
             return Err(blocked());
         }
