@@ -1,6 +1,6 @@
 //! Recognising the memory of AMD's GPUs, so that it is refused instead of touched.
 //!
-//! This has run only against a mock of the HSA runtime.
+//! This has never run with the HSA runtime. Its test has a mock in that place.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -50,7 +50,10 @@ pub(crate) fn is_loaded() -> bool {
 }
 
 pub(crate) fn is_on_gpu(address: *const u8) -> bool {
-    let Some(runtime) = RUNTIME.get() else { return false };
+    RUNTIME.get().is_some_and(|runtime| belongs_to_gpu(runtime, address))
+}
+
+fn belongs_to_gpu(runtime: &Runtime, address: *const u8) -> bool {
     let mut info = PointerInfo { size: size_of::<PointerInfo>() as u32, ..PointerInfo::default() };
     let (mut device, none) = (0, ptr::null());
     // SAFETY: any address may be asked about, and the answers go to writable variables.
@@ -59,5 +62,50 @@ pub(crate) fn is_on_gpu(address: *const u8) -> bool {
             && ALLOCATED.contains(&info.kind)
             && (runtime.agent_info)(info.owner, AGENT_INFO_DEVICE, &mut device) == 0
             && device == DEVICE_TYPE_GPU
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CPU: usize = 0;
+    const GPU: usize = DEVICE_TYPE_GPU as usize;
+
+    /// An address's low byte is its kind, and the next one its owner. Null is an error.
+    unsafe extern "C" fn pointer_info(
+        address: *const u8,
+        info: *mut PointerInfo,
+        _: Null,
+        _: Null,
+        _: Null,
+    ) -> c_int {
+        // SAFETY: the caller passes a variable.
+        let info = unsafe { &mut *info };
+        (info.kind, info.owner) = (address.addr() as u8 as c_int, address.addr() as u64 >> 8);
+        address.is_null().into()
+    }
+
+    unsafe extern "C" fn agent_info(agent: u64, attribute: c_int, value: *mut c_int) -> c_int {
+        // SAFETY: the caller passes a variable.
+        unsafe { value.write(agent as c_int) };
+        (attribute != AGENT_INFO_DEVICE).into()
+    }
+
+    #[test]
+    fn only_what_was_allocated_for_a_gpu_is_on_one() {
+        let runtime = Runtime { pointer_info, agent_info };
+        let (unknown, allocated, locked, imported) = (0, 1, 2, 4);
+        for (owner, kind, is_on_gpu) in [
+            (GPU, allocated, true),
+            (GPU, imported, true),
+            (GPU, locked, false),
+            (GPU, unknown, false),
+            (CPU, allocated, false),
+            (CPU, unknown, false),
+        ] {
+            let address = ptr::without_provenance(owner << 8 | kind);
+            assert_eq!(belongs_to_gpu(&runtime, address), is_on_gpu, "{owner} {kind}");
+        }
     }
 }
