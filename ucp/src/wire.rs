@@ -44,6 +44,7 @@ pub(crate) const SYNC: u8 = 16;
 /// The answer to [`SYNC`], with the same word.
 pub(crate) const SYNCED: u8 = 17;
 /// The status with which the operation that is the word was refused, if it waits for no answer.
+/// For an atomic whose refusal also goes out of band, its number follows.
 pub(crate) const FAULT: u8 = 18;
 /// Nothing, but it ends the peer's sleep.
 pub(crate) const WAKE: u8 = 19;

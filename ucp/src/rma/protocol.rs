@@ -23,7 +23,11 @@ impl Protocol for Rma {
             wire::SYNC => state.on_sync(uct, endpoint, lane, word, wire::split(payload)?.0),
             wire::SYNCED => state.on_synced(endpoint, lane, word, wire::split(payload)?.0),
             wire::FAULT => {
-                state.on_fault(uct, endpoint, word, wire::refusal(wire::split(payload)?.0))
+                // An atomic's number follows if the refusal was also sent out of band.
+                let (status, number) = wire::split(payload)?;
+                if number.is_empty() || state.claim_refusal(lane, wire::split(number)?.0) {
+                    state.on_fault(uct, endpoint, word, wire::refusal(status))
+                }
             }
             // `WAKE` has done its work by arriving.
             _ => {}

@@ -192,12 +192,20 @@ impl State {
         let mut apply = || self.apply_atomic(uct, endpoint, lane, word, atomic);
         let outcome = match &responder {
             Some(responder) => responder.on_message(apply),
-            None => apply().map(drop),
+            None => apply().map(|_| None),
         };
         if let Some(lane) = self.lanes.get_mut(lane) {
             lane.responder = responder;
         }
-        outcome
+        if let Some((number, status)) = outcome? {
+            let code = i64::from(status.code());
+            let refusal = match atomic.flags & wire::ANSWERED {
+                0 => Control::new(wire::FAULT, word, &[code, number as i64]),
+                _ => Control::reply(word, status, 0),
+            };
+            self.send_control(uct, endpoint, refusal.on(lane));
+        }
+        Ok(())
     }
 
     /// Says whether the atomic took effect.

@@ -84,11 +84,29 @@ fn a_flush_reports_what_a_sleeping_target_refuses(case: &str) {
     sides.endpoint.flush().wait(patience()).unwrap();
 }
 
+/// The news comes by two routes, and may race with the worker's answer to the flush.
+fn one_flush_reports_a_refusal_when_the_target_wakes(case: &str) {
+    let sides = Sides::new(case);
+    let revoked = sides.target.context().expose(vec![0_u8; 8], Access::ALL).unwrap().key();
+    sides.catch_up();
+    for key in [&revoked, &sides.region.key()] {
+        sides.endpoint.update(AtomicOp::Add(1), key, 0).wait(patience()).unwrap();
+    }
+    let flush = sides.endpoint.flush().start();
+    drive(&[&sides.initiator], || sides.word(0) == 1);
+    drive(&[&sides.target, &sides.initiator], || flush.is_done());
+    assert_eq!(status(flush.wait(patience())), Status::InvalidAddr);
+    sides.catch_up();
+    assert_eq!(sides.fetch_add(1), 1);
+    sides.endpoint.flush().wait(patience()).unwrap();
+}
+
 #[test]
 fn on_shm_and_tcp() {
     for case in ["shm", "tcp"] {
         atomics_complete_at_a_target_that_sleeps(case);
         a_flush_reports_what_a_sleeping_target_refuses(case);
+        one_flush_reports_a_refusal_when_the_target_wakes(case);
     }
 }
 

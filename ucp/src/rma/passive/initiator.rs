@@ -16,8 +16,8 @@ use crate::wire;
 use crate::wireup::sockets::SocketEvent;
 use crate::worker::state::State;
 
-/// An atomic is repeated once it has been the oldest for this long. A target that polls answers
-/// far sooner, and so its async thread is left asleep.
+/// An atomic is repeated once it has been the oldest for this long. That includes an update which a
+/// polling target has applied, since only a `SYNC` would tell.
 const PERIOD: Duration = Duration::from_millis(5);
 /// Older atomics are forgotten, and then all wait for the target's worker to reach those.
 const MAX_REMEMBERED: usize = 1024;
@@ -32,6 +32,11 @@ pub(crate) struct Watchlist {
 }
 
 /// A lane's emulated atomics.
+///
+/// They take effect in the order of issue, so they are never under way by both routes: one goes out
+/// of band alone only while `sent` is empty, and as a message only while `diverted` is zero. `sent`
+/// has consecutive numbers up to `last_number`. One of them is repeated, or confirmed by an answer
+/// out of band, only once its `last_put` is confirmed.
 #[derive(Default)]
 pub(crate) struct Unconfirmed {
     /// Those that were sent as messages, oldest first.
@@ -44,6 +49,8 @@ pub(crate) struct Unconfirmed {
     /// The oldest one's number at the last tick, and at the last repetition.
     oldest_seen: u64,
     oldest_repeated: u64,
+    /// The number of the newest one that the target's async thread is known to have refused.
+    last_refused: u64,
     /// The `SYNC`s that have no answer yet, and those whose answer is to be ignored.
     syncs: Vec<(u64, u64)>,
     settled_syncs: Vec<(u64, u64)>,
@@ -200,8 +207,10 @@ impl State {
             let atomics = self.unconfirmed(lane)?;
             atomics.diverted = atomics.diverted.checked_sub(usize::from(number == 0))?;
             if reply.status != 0 && flags as u32 & wire::ANSWERED == 0 {
-                let rma = &mut self.endpoints.get_mut(endpoint.0)?.rma;
-                rma.fault.get_or_insert(wire::refusal(std::mem::take(&mut reply.status)));
+                let error = wire::refusal(std::mem::take(&mut reply.status));
+                if number == 0 || self.claim_refusal(lane, number) {
+                    self.endpoints.get_mut(endpoint.0)?.rma.fault.get_or_insert(error);
+                }
             }
             if number == 0 || flags as u32 & wire::FETCH != 0 || reply.status != 0 {
                 self.on_reply(uct, endpoint, word, reply);
@@ -210,7 +219,11 @@ impl State {
         let (owner, state) = (self.endpoints.get_mut(endpoint.0)?, self.lanes.get_mut(lane)?);
         let atomics = state.unconfirmed.as_mut()?;
         atomics.is_passive = received < applied;
-        while let Some(sent) = atomics.sent.pop_front_if(|sent| sent.item.number <= applied) {
+        // The answer says nothing about puts, which may be refused or still on their way to a GPU.
+        while let Some(sent) = atomics
+            .sent
+            .pop_front_if(|sent| sent.item.number <= applied && sent.last_put <= state.confirmed)
+        {
             state.confirmed = state.confirmed.max(sent.written);
         }
         let confirmed = state.confirmed;
@@ -225,6 +238,15 @@ impl State {
         syncs.into_iter().for_each(|(word, _)| self.end_sync(endpoint, word));
         self.repeat_atomics(uct, lane);
         Some(())
+    }
+
+    /// Says whether this is the first news of the refusal of the atomic `number`. It comes both out
+    /// of band and as a message, and each way in the order of the numbers.
+    pub(crate) fn claim_refusal(&mut self, lane: LaneId, number: u64) -> bool {
+        let Some(atomics) = self.unconfirmed(lane) else { return true };
+        let is_new = number > atomics.last_refused;
+        atomics.last_refused = atomics.last_refused.max(number);
+        is_new
     }
 
     /// Notes the answer to a `SYNC`, and says whether its request still waits for it.

@@ -1,5 +1,6 @@
 //! The target's side: what its worker and its async thread share about one connection.
 
+use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rucx_ucs::{Result, Status};
@@ -8,6 +9,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Applied, Item, MAX_ITEMS, Summary};
 use crate::wire;
+
+/// With this many refusals that the worker has yet to repeat, the async thread leaves it the rest.
+const MAX_REFUSALS: usize = 1024;
 
 pub(crate) struct AtomicResponder {
     counts: Mutex<Counts>,
@@ -21,6 +25,8 @@ struct Counts {
     /// The worker has refused an atomic. No answer may overtake that news, so the async thread
     /// vouches for no message from then on.
     has_refused: bool,
+    /// The messages that the async thread has refused and the worker has not reached, by number.
+    refusals: VecDeque<(u64, Status)>,
 }
 
 impl AtomicResponder {
@@ -30,14 +36,21 @@ impl AtomicResponder {
 
     /// Has the worker `apply` the next atomic message, unless the async thread has done so. `apply`
     /// says whether the atomic took effect.
-    pub(crate) fn on_message(&self, apply: impl FnOnce() -> Result<bool>) -> Result<()> {
+    ///
+    /// If the async thread has refused it, this gives its number and the reason. The worker must
+    /// repeat those, since its next `SYNCED` can overtake the async thread's answer.
+    pub(crate) fn on_message(
+        &self,
+        apply: impl FnOnce() -> Result<bool>,
+    ) -> Result<Option<(u64, Status)>> {
         let mut counts = self.lock();
         counts.received += 1;
         if counts.received > counts.applied {
             counts.applied = counts.received;
             counts.has_refused |= !apply()?;
         }
-        Ok(())
+        let received = counts.received;
+        Ok(counts.refusals.pop_front_if(|(number, _)| *number == received))
     }
 
     fn lock(&self) -> MutexGuard<'_, Counts> {
@@ -54,6 +67,9 @@ impl Responder for AtomicResponder {
             if number != 0 && (number != counts.applied + 1 || counts.has_refused) {
                 continue;
             }
+            if number != 0 && counts.refusals.len() == MAX_REFUSALS {
+                break;
+            }
             let (op, width) = atomic.operation()?;
             let region = RegionId::from_bytes(atomic.region);
             let target = context.resolve(region, atomic.offset, width.bytes(), Access::ATOMIC);
@@ -67,6 +83,9 @@ impl Responder for AtomicResponder {
             let status = old.as_ref().map_or_else(|error| error.status(), |_| Status::Ok);
             if number != 0 && status == Status::Unsupported {
                 break;
+            }
+            if number != 0 && status != Status::Ok {
+                counts.refusals.push_back((number, status));
             }
             counts.applied = counts.applied.max(number);
             let reply = wire::Reply { status: status.code().into(), value: old.unwrap_or(0) };
