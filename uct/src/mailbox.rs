@@ -11,8 +11,9 @@ use rustc_hash::FxHashMap;
 
 use crate::link::LinkEvent;
 
-/// The most unread notices of one link; later ones are dropped. Only ud's repeated questions to a
-/// worker that makes no progress get this far, and those are asked again.
+/// The most unread notices of one link; later ones are dropped. ud's questions to a worker that makes
+/// no progress get this far, and are asked again. Answers to out-of-band requests are notices too,
+/// and come only once, so a requester must keep fewer than this unanswered.
 const MAX_NOTICES: usize = 1024;
 
 pub(crate) struct Mailbox {

@@ -30,7 +30,8 @@ pub(super) struct Owner {
     pub(super) post: Box<dyn Fn(LinkEvent) + Send + Sync>,
 }
 
-/// One end of a control connection. Dropping it says goodbye and closes it, without blocking.
+/// One end of a control connection. Dropping it says goodbye and closes it, without waiting
+/// for the peer.
 pub(crate) struct Link {
     shared: Arc<Shared>,
     data_socket: Option<CloseOnFork<TcpStream>>,
@@ -43,6 +44,8 @@ struct Shared {
     owner: Arc<Owner>,
     handler: Option<Arc<dyn LinkHandler>>,
     responder: LazyResponder,
+    /// Held from a request's effect until its answer is sent, so that the goodbye cannot come between.
+    answering: Mutex<()>,
     aborted: AtomicBool,
     ended: AtomicBool,
     /// Set for when the watchdog is due, or on a Unix socket for when to pass descriptors again.
@@ -163,6 +166,7 @@ impl Link {
                 owner,
                 handler,
                 responder: LazyResponder::default(),
+                answering: Mutex::default(),
                 aborted,
                 ended,
                 timer,
@@ -242,7 +246,11 @@ impl Drop for Link {
         if self.is_inherited() {
             return;
         }
-        if let Some(mut open) = self.shared.close() {
+        let open = {
+            let _answering = lock(&self.shared.answering);
+            self.shared.close()
+        };
+        if let Some(mut open) = open {
             if !self.shared.aborted.load(Relaxed) {
                 open.channel.send_last(Kind::Goodbye, &[]);
             }
@@ -344,13 +352,16 @@ impl Shared {
     /// Says whether the link goes on.
     fn handle(&self, frame: Frame) -> Result<bool> {
         let negotiator = &self.owner.negotiator;
-        let reply_kind = if frame.kind == Kind::Request { Kind::Answer } else { Kind::Control };
         let reaction = match frame.kind {
             Kind::Request if let Some(responders) = &self.owner.responders => {
                 let Some(context) = responders.context.upgrade() else { return Ok(true) };
                 let request = frame.expect(Kind::Request)?;
+                let _answering = lock(&self.answering);
+                if self.ended.load(Relaxed) {
+                    return Ok(false);
+                }
                 let answer = self.responder.get(responders).answer(&context, &request.bytes)?;
-                Reaction { reply: Some(answer.into()), notice: None }
+                return self.reply(Kind::Answer, &answer.into()).map(|()| true);
             }
             Kind::Answer if self.owner.responders.is_some() => {
                 let answer = Answer(frame.expect(Kind::Answer)?.bytes.into());
@@ -373,11 +384,15 @@ impl Shared {
         if let Some(notice) = reaction.notice {
             (self.owner.post)(LinkEvent::Notice { link: self.id, notice });
         }
-        match reaction.reply.map_or(Ok(()), |reply| self.send_as(reply_kind, &reply)) {
+        reaction.reply.map_or(Ok(()), |reply| self.reply(Kind::Control, &reply)).map(|()| true)
+    }
+
+    fn reply(&self, kind: Kind, packet: &Packet) -> Result<()> {
+        match self.send_as(kind, packet) {
             Err(error) if error.is_no_resource() => {
                 Err(Error::new(Status::ExceedsLimit, "the peer asks but does not read the replies"))
             }
-            outcome => outcome.map(|()| true),
+            outcome => outcome,
         }
     }
 
