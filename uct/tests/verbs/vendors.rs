@@ -130,6 +130,28 @@ fn a_flush_reads_back_from_a_gpu_unless_a_message_has_followed_the_write() {
 }
 
 #[test]
+#[allow(unsafe_code)]
+fn a_gpu_region_may_be_revoked_on_a_flag_in_another_region() {
+    require_rdma!();
+    run(verbs_shim::process("soft-roce"), |ports| {
+        let [here, there] = pair("rc", ports);
+        let (endpoint, flag) = (here.connect(there.interface.address()), there.region(vec![0]));
+        let start = vec![0u8; 64].leak().as_mut_ptr();
+        // SAFETY: the memory is never freed, and only the adapter touches it.
+        let data =
+            unsafe { there.context.expose_raw(start, 64, MemoryKind::Device(0), Access::ALL) };
+        let data = data.unwrap();
+        there.interface.domain().attach(&data).unwrap();
+        endpoint.put_short(&[1; 4], &data.key(), 60).unwrap();
+        endpoint.put_short(&[1], &flag.key(), 0).unwrap();
+        drive(&[&here, &there], "the flag", || contents(&flag) == [1]);
+        assert_eq!(count("last_read_address"), start.addr() as u64 + 63);
+        drop(data);
+        endpoint.flush(patience()).unwrap();
+    });
+}
+
+#[test]
 fn a_datagram_queue_pair_gets_all_its_buffers_back_at_each_restart() {
     const COUNT: usize = 60;
     require_rdma!();

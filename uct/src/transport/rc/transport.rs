@@ -310,6 +310,9 @@ impl Transport for Rc {
         let connection = self.connections.require(endpoint)?;
         let at = target(connection, remote)?;
         connection.admit(&mut self.pools, false)?;
+        if !is_readable_gpu_range(remote) {
+            connection.read_back_before(&mut self.pools, at);
+        }
         connection.start_copy(
             &mut self.pools,
             Work::Write(at),
@@ -336,6 +339,9 @@ impl Transport for Rc {
         let at = target(connection, remote)?;
         let work = immediate.map_or(Work::Write(at), |value| Work::WriteWithImmediate(at, value));
         connection.admit(pools, immediate.is_some())?;
+        if immediate.is_none() && !is_readable_gpu_range(remote) {
+            connection.read_back_before(pools, at);
+        }
         if connection.fits_inline(remote.len) && is_host(source) {
             connection.start_copy(pools, work, &[], (source, remote.len), Reply::of(token))?;
         } else {
@@ -408,6 +414,7 @@ impl Transport for Rc {
             }
             None => (pools.sink, HeldSlot::Nothing),
         };
+        connection.read_back_before(pools, at);
         connection.start(pools, work, &[piece], held, false, Reply::of(token));
         Ok(Posted::InProgress)
     }

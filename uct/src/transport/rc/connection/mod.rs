@@ -58,7 +58,7 @@ pub(crate) struct Connection {
     messages_until: u64,
     /// Whether a write has been posted since the last read that flushed.
     has_unflushed_writes: bool,
-    /// The last byte of the newest of them that went to a GPU, unless a message has followed it.
+    /// The last byte of the newest of them that went to a GPU, unless a possible signal has followed it.
     gpu_byte: Option<Remote>,
     /// Flushes that wait for room for their read.
     unposted_flushes: VecDeque<u64>,
@@ -336,6 +336,18 @@ impl Connection {
     /// peer's bus, so the next flush reads the write's last byte.
     pub(super) fn wrote_to_gpu(&mut self, at: Remote, len: usize) {
         self.gpu_byte = Some(Remote { address: at.address + len as u64 - 1, ..at });
+    }
+
+    /// Precedes an admitted write or atomic that will not replace the GPU's byte. Under another key it
+    /// may be the flag on which the peer revokes the GPU's, so the byte is read before it lands.
+    #[inline]
+    pub(super) fn read_back_before(&mut self, pools: &mut TxPools, next: Remote) {
+        if let Some(at) = self.gpu_byte.take_if(|at| at.key != next.key) {
+            // With the admitted operation, this takes at most one of the reserved slots.
+            self.stage_own(pools, Work::Read(at), &[pools.sink.first_byte()]);
+            self.post_unless_batching(pools);
+            self.fence();
+        }
     }
 
     /// Starts a flush. False if there is nothing to wait for.
