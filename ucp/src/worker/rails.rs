@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-/// The most pairs of one transport that a dial tries. Each that fails can take two seconds.
+/// The most pairs of one transport that a dial tries. Each that fails can take three seconds.
 const MAX_PAIRS: usize = 16;
 
 /// What a worker's address says about one of its adapters. Other devices have the default.
@@ -51,11 +51,13 @@ pub(crate) fn ranked_pairs(own: &[Rail], peer: &[Rail], leads: bool) -> Vec<(usi
     let is_apart = |(ours, theirs): (usize, usize)| own[ours].subnet != peer[theirs].subnet;
     pairs.sort_by_key(|&pair @ (ours, theirs)| {
         let (here, there) = (own[ours], peer[theirs]);
-        let sum = u16::from(here.preference) + u16::from(there.preference);
-        let tie =
+        let preference = u16::from(here.preference) + u16::from(there.preference);
+        let tie_break =
             if leads { (here.preference, ours, theirs) } else { (there.preference, theirs, ours) };
-        // A slow management network is often the only one that is a single subnet.
-        (is_apart(pair) && ours != theirs, here.is_slow || there.is_slow, is_apart(pair), sum, tie)
+        let crosses_rails = is_apart(pair) && ours != theirs;
+        let is_slow = here.is_slow || there.is_slow;
+        // Speed comes before the subnet: a slow management network is often the only single one.
+        (crosses_rails, is_slow, is_apart(pair), preference, tie_break)
     });
     if let [_, rest @ ..] = &mut pairs[..] {
         rest.sort_by_key(|&pair @ (ours, theirs)| {

@@ -24,6 +24,8 @@ use crate::sync::lock;
 
 /// How long an outcome holds. That covers the start of a job, and lets a mended path serve again.
 const OUTCOME_LIFETIME: Duration = Duration::from_secs(60);
+/// The kernel waits a second for a neighbour's answer, which can be late when a whole job starts.
+const LOOKUPS: usize = 3;
 const RECEIVE_BUFFERS: usize = 8;
 
 /// What is known about the paths from one device.
@@ -32,13 +34,27 @@ pub(crate) struct PathCache(Mutex<Vec<(Path, Instant, Result<()>)>>);
 
 impl PathCache {
     /// Runs `connect` unless the path has failed lately, and remembers if it finds no way there.
+    /// It gets further tries in the first quarter of `timeout`, as the peer may need as long.
     pub(crate) fn unless_failed<T>(
         &self,
         path: &Path,
-        connect: impl FnOnce() -> Result<T>,
+        timeout: Duration,
+        mut connect: impl FnMut() -> Result<T>,
     ) -> Result<T> {
         self.get(path).transpose()?;
-        connect().inspect_err(|error| {
+        let start = Instant::now();
+        for _ in 1..LOOKUPS {
+            match connect() {
+                Err(error)
+                    if error.status() == Status::Unreachable && start.elapsed() < timeout / 4 => {}
+                outcome => return self.note_failure(path, outcome),
+            }
+        }
+        self.note_failure(path, connect())
+    }
+
+    fn note_failure<T>(&self, path: &Path, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|error| {
             if error.status() == Status::Unreachable {
                 self.set(path, Err(error.clone()));
             }
@@ -159,5 +175,31 @@ impl probe::Probe for Probe {
         let error = Error::new(Status::Unreachable, cause);
         self.cache.set(&self.path, Err(error.clone()));
         error
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::path::{Fabric, Gid, GidKind, PortAddress};
+    use super::*;
+
+    #[test]
+    fn a_path_counts_as_failed_only_after_several_lookups() {
+        let gid = Gid { index: 0, kind: GidKind::RoceV2, address: std::net::Ipv6Addr::LOCALHOST };
+        let port = PortAddress::new(Fabric::Ethernet, 5, vec![gid]);
+        let path = port.path_to(1, &port).unwrap();
+        let connect = |cache: &PathCache, timeout, failures| {
+            let mut tries = 0;
+            let outcome = cache.unless_failed(&path, timeout, || {
+                tries += 1;
+                if tries > failures { Ok(()) } else { Err(Status::Unreachable.into()) }
+            });
+            (outcome.is_ok(), tries)
+        };
+        let cache = PathCache::default();
+        assert_eq!(connect(&cache, Duration::MAX, 2), (true, 3));
+        assert_eq!(connect(&cache, Duration::MAX, 3), (false, 3));
+        assert_eq!(connect(&cache, Duration::MAX, 0), (false, 0));
+        assert_eq!(connect(&PathCache::default(), Duration::ZERO, 1), (false, 1));
     }
 }

@@ -33,6 +33,7 @@ pub(super) struct Handshake {
     port: u8,
     settings: PortSettings,
     paths: Arc<PathCache>,
+    connect_timeout: Duration,
     queues: Queues,
     depth: usize,
     timeout_exponent: u8,
@@ -84,6 +85,7 @@ impl Handshake {
             port,
             settings: config.into(),
             paths: domain.paths.clone(),
+            connect_timeout: config.connect_timeout(),
             queues: queues.clone(),
             depth,
             timeout_exponent: timeout_exponent(config.failure_timeout()),
@@ -160,7 +162,8 @@ impl Handshake {
             reads_in_flight: own.reads_in_flight.min(peer.reads_in_flight),
             timeout_exponent: self.timeout_exponent,
         };
-        self.paths.unless_failed(&path, || session.queue_pair.connect(&pairing))?;
+        self.paths
+            .unless_failed(&path, self.connect_timeout, || session.queue_pair.connect(&pairing))?;
         (session.greeting, session.path) = (peer, Some(path));
         Ok(Box::new(session))
     }

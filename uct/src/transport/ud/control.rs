@@ -4,6 +4,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 use rucx_ucs::wire::{Reader, random};
 use rucx_ucs::{Config, Error, Result, Status};
@@ -78,6 +79,7 @@ pub(super) struct Greeting {
 pub(super) struct Handshake {
     device: Arc<Device>,
     paths: Arc<PathCache>,
+    connect_timeout: Duration,
     port: u8,
     settings: PortSettings,
     /// The MTU that the interface's buffers and attributes were made for.
@@ -93,6 +95,7 @@ impl Handshake {
         Self {
             device,
             paths,
+            connect_timeout: config.connect_timeout(),
             port: port.number,
             settings,
             mtu,
@@ -122,7 +125,9 @@ impl Handshake {
                 format!("ud needs one MTU on both ports, and they have {here} and {there}; use rc");
             return Err(Error::new(Status::Unreachable, cause));
         }
-        let handle = self.paths.unless_failed(&path, || AddressHandle::new(&self.device, &path))?;
+        let handle = self.paths.unless_failed(&path, self.connect_timeout, || {
+            AddressHandle::new(&self.device, &path)
+        })?;
         let destination = Destination::new(handle, peer.queue_pair);
         let receipt = Arc::new(AtomicU32::new(peer.origin.first));
         let mut receipts = self.receipts();
