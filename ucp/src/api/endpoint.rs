@@ -84,7 +84,7 @@ impl<M: Mode> Worker<M> {
 kind! {
     /// See [`Endpoint::close`].
     Close<'a> { endpoint: &'a Endpoint<M> } on endpoint.worker;
-    post(this, core, _) => {
+    post(this, core) => {
         core.discard_unread(this.endpoint.id);
         core.close(this.endpoint.id)
     }

@@ -207,7 +207,7 @@ macro_rules! kind {
     (
         $(#[$doc:meta])*
         $name:ident<$life:lifetime> { $($field:ident: $type:ty),* } on $($worker:ident).+;
-        post($this:ident, $core:ident, $data:pat) => $post:expr
+        post($this:ident, $core:ident $(, $data:ident)?) => $post:expr
         $(; output $parts:tt -> $output:ty => $make:expr)?
     ) => {
         $(#[$doc])*
@@ -220,9 +220,11 @@ macro_rules! kind {
             unsafe fn post(
                 &self,
                 $core: &mut $crate::raw::Core,
-                $data: $crate::raw::Data,
+                data: $crate::raw::Data,
             ) -> Result<$crate::raw::Posted> {
-                let $this = self;
+                // A kind with no buffer gets empty data, and spares the call that would drop it.
+                let ($this, _data) = (self, std::mem::ManuallyDrop::new(data));
+                $(let $data = std::mem::ManuallyDrop::into_inner(_data);)?
                 // SAFETY: the core asks of `data` what this function's caller has promised.
                 unsafe { $post }
             }

@@ -29,26 +29,26 @@ kind! {
 kind! {
     /// See [`Endpoint::fetch`].
     Fetch<'a> { endpoint: &'a Endpoint<M>, atomic: Atomic<'a> } on endpoint.worker;
-    post(this, core, _) => core.atomic(this.endpoint.id, this.atomic, true);
+    post(this, core) => core.atomic(this.endpoint.id, this.atomic, true);
     output (old, _) -> u64 => old
 }
 
 kind! {
     /// See [`Endpoint::update`].
     Update<'a> { endpoint: &'a Endpoint<M>, atomic: Atomic<'a> } on endpoint.worker;
-    post(this, core, _) => core.atomic(this.endpoint.id, this.atomic, false)
+    post(this, core) => core.atomic(this.endpoint.id, this.atomic, false)
 }
 
 kind! {
     /// See [`Endpoint::flush`].
     Flush<'a> { endpoint: &'a Endpoint<M> } on endpoint.worker;
-    post(this, core, _) => core.flush(this.endpoint.id)
+    post(this, core) => core.flush(this.endpoint.id)
 }
 
 kind! {
     /// See [`Worker::flush`].
     FlushAll<'a> { worker: &'a Worker<M> } on worker;
-    post(_this, core, _) => core.flush_all()
+    post(_this, core) => core.flush_all()
 }
 
 impl<M: Mode> Endpoint<M> {

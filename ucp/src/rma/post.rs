@@ -33,14 +33,17 @@ impl Core {
         place: Place<'_>,
         options: PutOptions<'_>,
     ) -> Result<Posted> {
-        let data = match (data.into_host(), place, options.acknowledged, options.signal) {
-            (Ok(span), Place::At(offset), false, None) => {
-                match self.put_inline(endpoint, span, key, offset) {
-                    Some(id) => return Ok(Posted::of(id)),
-                    None => Data::contiguous(span),
+        let data = match data.into_host() {
+            Ok(span) => {
+                if let (Place::At(offset), false, None) =
+                    (place, options.acknowledged, &options.signal)
+                    && let Some(id) = self.put_inline(endpoint, span, key, offset)
+                {
+                    return Ok(Posted::of(id));
                 }
+                Data::contiguous(span)
             }
-            (data, ..) => data.map_or_else(|data| data, Data::contiguous),
+            Err(data) => data,
         };
         let id = self.access(endpoint, Role::Put, data, Some((key, place)), options)?;
         Ok(self.posted(id))
@@ -59,15 +62,17 @@ impl Core {
         key: &RemoteKey,
         place: Place<'_>,
     ) -> Result<Posted> {
-        let data = match (data.into_host(), place) {
-            (Ok(span), Place::At(offset)) => {
-                // SAFETY: the caller lends the memory for writing.
-                match unsafe { self.get_inline(endpoint, writable(span), key, offset) } {
-                    Some(id) => return Ok(Posted::of(id)),
-                    None => Data::contiguous(span),
+        let data = match data.into_host() {
+            Ok(span) => {
+                if let Place::At(offset) = place
+                    // SAFETY: the caller lends the memory for writing.
+                    && let Some(id) = unsafe { self.get_inline(endpoint, writable(span), key, offset) }
+                {
+                    return Ok(Posted::of(id));
                 }
+                Data::contiguous(span)
             }
-            (data, _) => data.map_or_else(|data| data, Data::contiguous),
+            Err(data) => data,
         };
         let id =
             self.access(endpoint, Role::Get, data, Some((key, place)), PutOptions::default())?;
