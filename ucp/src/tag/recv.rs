@@ -1,6 +1,8 @@
 //! Posting tagged receives, and matching a message that has arrived whole.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
+
 use rucx_ucs::Result;
 use rucx_uct::{Core as Uct, Span};
 
@@ -43,21 +45,18 @@ impl Core {
     /// See the [module](crate::raw#safety).
     #[inline(always)]
     pub unsafe fn post_recv(&mut self, selector: Selector, data: Data) -> Result<RequestId> {
-        self.state.check_source(selector)?;
-        self.state.check_queueing()?;
-        // Nothing below fails, and so there is nothing for unwinding to drop.
-        let (source, data) = (selector.source, std::mem::ManuallyDrop::new(data));
+        // Only a refusal drops the data, and does so from a copy. So it can stay in registers.
+        let (source, data) = (selector.source, ManuallyDrop::new(data));
+        if let Err(error) =
+            self.state.check_source(selector).and_then(|()| self.state.check_queueing())
+        {
+            drop(ManuallyDrop::into_inner(data));
+            return Err(error);
+        }
         let id = self.state.add_request_with(
             source,
             #[inline(always)]
-            move || {
-                Request::new(
-                    source,
-                    Role::Recv,
-                    Stage::Posted,
-                    std::mem::ManuallyDrop::into_inner(data),
-                )
-            },
+            move || Request::new(source, Role::Recv, Stage::Posted, ManuallyDrop::into_inner(data)),
         );
         self.state.expected.post(id.0, selector.pattern());
         Ok(id)
