@@ -113,8 +113,11 @@ fn a_revoked_region_refuses_accesses_and_is_let_go() {
             let (key, context) = (expose(&mut far, 1, LEN), far.worker.context());
             let mut buffer = filled(&context, 2, LEN);
             far.endpoint.put(&buffer, &key, 0).wait(patience()).unwrap();
-            far.endpoint.get(&mut buffer, &key, 0).wait(patience()).unwrap();
-            assert_eq!(has_open_handles(), has_ipc(&far, "shm"));
+            // A new thread has no name until it has run, and an idle handle is closed.
+            rucx_testkit::until("a get to leave a handle open, if it goes by IPC", || {
+                far.endpoint.get(&mut buffer, &key, 0).wait(patience()).unwrap();
+                has_open_handles() == has_ipc(&far, "shm")
+            });
             far.call((), |side, ()| (side.regions.clear(), side.buffers.clear()));
             let get = far.endpoint.get(&mut buffer, &key, 0).wait(patience());
             let put = far.endpoint.put(&buffer, &key, 0).acknowledged().wait(patience());
