@@ -163,18 +163,6 @@ pub(crate) unsafe fn packed<'a>(
     Ok(array(start, len))
 }
 
-/// The one function of `libucs` that UCP's headers declare, so that a program can link with us alone.
-#[unsafe(no_mangle)]
-pub(crate) unsafe extern "C" fn ucs_status_string(status: ucs_status_t) -> *const c_char {
-    static TEXTS: std::sync::LazyLock<Vec<std::ffi::CString>> = std::sync::LazyLock::new(|| {
-        let text = |code| Status::from_code(code).map_or("Unknown error", Status::as_str);
-        (i8::MIN..=i8::MAX)
-            .map(|code| std::ffi::CString::new(text(code)).unwrap_or_default())
-            .collect()
-    });
-    TEXTS[status.abs_diff(i8::MIN) as usize].as_ptr()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -189,15 +177,5 @@ mod tests {
         assert_eq!(status_of(status_ptr(|| Err(Status::Busy.into()))), UCS_ERR_BUSY);
         assert_eq!(status_of(ptr::null_mut()), UCS_OK);
         assert_eq!(status_of(ptr::dangling_mut()), UCS_INPROGRESS);
-    }
-
-    #[test]
-    fn each_status_has_its_text() {
-        // SAFETY: the function returns a string that lasts.
-        let text = |status| unsafe { text(ucs_status_string(status)) }.unwrap();
-        assert_eq!(
-            [text(0), text(-9), text(99)],
-            ["Success", "Message truncated", "Unknown error"]
-        );
     }
 }

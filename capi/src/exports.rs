@@ -14,9 +14,6 @@ exports! {
     active: [
         ucp_am_data_release ucp_am_recv_data_nbx ucp_am_send_nbx ucp_worker_set_am_recv_handler
     ]
-    boundary: [
-        ucs_status_string
-    ]
     compat: [
         ucp_am_send_nb ucp_atomic_add32 ucp_atomic_add64 ucp_atomic_cswap32 ucp_atomic_cswap64
         ucp_atomic_fadd32 ucp_atomic_fadd64 ucp_atomic_fetch_nb ucp_atomic_post ucp_atomic_swap32
@@ -48,6 +45,9 @@ exports! {
     key: [
         ucp_ep_rkey_unpack ucp_memh_buffer_release ucp_memh_pack ucp_rkey_buffer_release
         ucp_rkey_compare ucp_rkey_destroy ucp_rkey_pack ucp_rkey_ptr
+    ]
+    libucs: [
+        ucs_status_string
     ]
     listener: [
         ucp_conn_request_query ucp_listener_create ucp_listener_destroy ucp_listener_query

@@ -34,6 +34,7 @@ mod endpoint;
 mod exports;
 mod gpu;
 mod key;
+mod libucs;
 mod listener;
 mod memory;
 mod operation;
@@ -42,6 +43,7 @@ mod rma;
 mod rocm;
 mod stream;
 mod tag;
+mod variadic;
 mod wakeup;
 mod worker;
 
