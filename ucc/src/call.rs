@@ -32,6 +32,8 @@ collectives! {
     AllGather = "all-gather",
     AllToAll = "all-to-all",
     AllToAllV = "all-to-all-v",
+    AllGatherV = "all-gather-v",
+    ReduceScatterV = "reduce-scatter-v",
     Suspend = "suspend",
     Resume = "resume",
 }
@@ -65,6 +67,7 @@ pub(crate) struct Signature {
     pub(crate) collective: Collective,
     pub(crate) data_type: DataType,
     pub(crate) op: ReduceOp,
+    /// For all-gather-v and reduce-scatter-v, which have no root, a 32-bit checksum of the counts.
     pub(crate) root: usize,
     /// The elements in one block.
     pub(crate) count: usize,
@@ -117,6 +120,7 @@ impl Signature {
 /// Says in which respect the header of `peer` differs from that of `rank`.
 #[cold]
 pub(crate) fn mismatch(peer: usize, theirs: Header, rank: usize, ours: Header) -> Error {
+    const UNEVEN: [u8; 2] = [Collective::AllGatherV as u8, Collective::ReduceScatterV as u8];
     fn named(names: &[impl ToString], code: u8) -> String {
         names.get(usize::from(code)).map_or_else(|| format!("number {code}"), ToString::to_string)
     }
@@ -125,7 +129,10 @@ pub(crate) fn mismatch(peer: usize, theirs: Header, rank: usize, ours: Header) -
             format!("called {}", named(NAMES, kinds as u8)),
             format!("passed type {}", named(DataType::ALL, (kinds >> 8) as u8)),
             format!("passed operation {}", named(ReduceOp::ALL, (kinds >> 16) as u8)),
-            format!("passed root {}", kinds >> 32),
+            match UNEVEN.contains(&(kinds as u8)) {
+                true => format!("passed counts with checksum {:#x}", kinds >> 32),
+                false => format!("passed root {}", kinds >> 32),
+            },
             format!("passed count {count}"),
             format!("sent header {kinds:#x}"),
         ]
@@ -135,7 +142,7 @@ pub(crate) fn mismatch(peer: usize, theirs: Header, rank: usize, ours: Header) -
     disagreement(peer, &theirs, rank, &ours)
 }
 
-/// The byte ranges of an all-to-all-v, by peer.
+/// The byte ranges of an uneven collective, by peer. A buffer with a single block has none.
 #[derive(Debug)]
 pub(crate) struct Layout {
     pub(crate) input: Vec<Range<usize>>,
@@ -155,6 +162,11 @@ impl<'a> Call<'a> {
     /// For an opening that carries no data.
     pub(crate) fn without_buffers(self) -> Self {
         Self { input: Sink::empty().span(), output: Sink::empty(), ..self }
+    }
+
+    #[inline]
+    pub(crate) fn is_on_host(&self) -> bool {
+        is_on_host(self.input) && is_on_host(self.output.span())
     }
 
     /// Where the block from `sender` goes.

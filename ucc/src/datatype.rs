@@ -14,8 +14,35 @@ pub trait Element: sealed::Sealed + Copy + Default + Send + Sync + fmt::Debug + 
     const DATA_TYPE: DataType;
 }
 
+/// A truth value in one byte. Unlike a `bool` it may hold any byte, and all but zero are true.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
+pub struct Bool(u8);
+
+impl From<bool> for Bool {
+    fn from(value: bool) -> Self {
+        Self(value.into())
+    }
+}
+
+impl From<Bool> for bool {
+    fn from(value: Bool) -> Self {
+        value.0 != 0
+    }
+}
+
+/// A complex number, laid out as in C, NumPy and PyTorch.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Complex<T> {
+    /// The real part.
+    pub re: T,
+    /// The imaginary part.
+    pub im: T,
+}
+
 macro_rules! data_types {
-    ($($variant:ident = $type:ident),*) => {
+    ($($variant:ident = $type:ty),*) => {
         /// An [`Element`] type, as a value.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -63,14 +90,34 @@ data_types!(
     F16 = f16,
     Bf16 = bf16,
     F32 = f32,
-    F64 = f64
+    F64 = f64,
+    I16 = i16,
+    U16 = u16,
+    Bool = Bool,
+    ComplexF16 = Complex<f16>,
+    ComplexF32 = Complex<f32>,
+    ComplexF64 = Complex<f64>
 );
 
 impl DataType {
     /// The type in which partial results accumulate and travel.
     #[inline]
     pub(crate) fn partial(self) -> Self {
-        if matches!(self, Self::F16 | Self::Bf16) { Self::F32 } else { self }
+        match self {
+            Self::F16 | Self::Bf16 => Self::F32,
+            Self::ComplexF16 => Self::ComplexF32,
+            _ => self,
+        }
+    }
+
+    #[inline]
+    fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+    }
+
+    #[inline]
+    fn is_complex(self) -> bool {
+        matches!(self, Self::ComplexF16 | Self::ComplexF32 | Self::ComplexF64)
     }
 }
 
@@ -78,9 +125,9 @@ impl DataType {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ReduceOp {
-    /// The sum. Integers wrap.
+    /// The sum. Integers wrap. For [`Bool`], whether any is true.
     Sum,
-    /// The product. Integers wrap.
+    /// The product. Integers wrap. For [`Bool`], whether all are true.
     Product,
     /// The greatest. NaN loses against any number.
     Max,
@@ -88,11 +135,66 @@ pub enum ReduceOp {
     Min,
     /// The sum, divided by the number of ranks. Integers wrap first, and then round towards zero.
     Average,
+    /// The greatest, or NaN if any rank has one, as with `torch.maximum`.
+    Maximum,
+    /// The least, or NaN if any rank has one, as with `torch.minimum`.
+    Minimum,
+    /// The bits that all ranks have set.
+    BitAnd,
+    /// The bits that any rank has set.
+    BitOr,
+    /// The bits that an odd number of ranks have set.
+    BitXor,
 }
 
 impl ReduceOp {
     /// Every operation.
-    pub const ALL: &[Self] = &[Self::Sum, Self::Product, Self::Max, Self::Min, Self::Average];
+    pub const ALL: &[Self] = &[
+        Self::Sum,
+        Self::Product,
+        Self::Max,
+        Self::Min,
+        Self::Average,
+        Self::Maximum,
+        Self::Minimum,
+        Self::BitAnd,
+        Self::BitOr,
+        Self::BitXor,
+    ];
+
+    /// Whether it can reduce elements of `data_type`. Complex numbers have only sums and averages,
+    /// [`Bool`] has no average, and floats have no bitwise operations.
+    #[inline]
+    pub fn supports(self, data_type: DataType) -> bool {
+        match self {
+            Self::Sum => true,
+            Self::Average => data_type != DataType::Bool,
+            Self::BitAnd | Self::BitOr | Self::BitXor => {
+                !data_type.is_float() && !data_type.is_complex()
+            }
+            _ => !data_type.is_complex(),
+        }
+    }
+
+    /// The type and the operation of the kernel that reduces `data_type`. An element is a whole
+    /// number of that type's values, and the kernels need no other combinations.
+    #[inline]
+    pub(crate) fn kernel_for(self, data_type: DataType) -> (DataType, Self) {
+        match (data_type, self) {
+            (DataType::ComplexF16, _) => (DataType::F16, self),
+            (DataType::ComplexF32, _) => (DataType::F32, self),
+            (DataType::ComplexF64, _) => (DataType::F64, self),
+            _ if data_type.is_float() => (data_type, self),
+            (_, Self::BitAnd | Self::BitOr | Self::BitXor) => (DataType::U8, self),
+            (DataType::Bool, Self::Product | Self::Min | Self::Minimum) => {
+                (DataType::U8, Self::Min)
+            }
+            (DataType::Bool, _) => (DataType::U8, Self::Max),
+            (_, Self::Maximum) => (data_type, Self::Max),
+            (_, Self::Minimum) => (data_type, Self::Min),
+            _ => (data_type, self),
+        }
+    }
 }
 
 impl fmt::Display for ReduceOp {
@@ -103,6 +205,11 @@ impl fmt::Display for ReduceOp {
             Self::Max => "max",
             Self::Min => "min",
             Self::Average => "average",
+            Self::Maximum => "maximum",
+            Self::Minimum => "minimum",
+            Self::BitAnd => "bitwise and",
+            Self::BitOr => "bitwise or",
+            Self::BitXor => "bitwise xor",
         })
     }
 }

@@ -49,7 +49,7 @@ pub use self::api::{
     Array, Buffers, Builder, Communicator, Dynamic, Group, InPlace, Input, Operation, Output,
     Request, Staging, View, ViewMut, Window,
 };
-pub use self::datatype::{DataType, Element, ReduceOp};
+pub use self::datatype::{Bool, Complex, DataType, Element, ReduceOp};
 #[cfg(fuzzing)]
 pub use self::engine::fuzzing::collectives as fuzz_collectives;
 pub use self::error::{ErrorClass, ranks_to_blame};

@@ -25,6 +25,11 @@ const PRODUCT: u32 = 1;
 const MAX: u32 = 2;
 const MIN: u32 = 3;
 const AVERAGE: u32 = 4;
+const MAXIMUM: u32 = 5;
+const MINIMUM: u32 = 6;
+const AND: u32 = 7;
+const OR: u32 = 8;
+const XOR: u32 = 9;
 
 pub(super) fn run(launch: &Launch, gpu: &Gpu<'_>) -> Result<(), Fault> {
     check_shape(launch, u64::MAX)?;
@@ -93,8 +98,11 @@ fn run_job(job: &[u8], gpu: &Gpu<'_>) -> Result<(), Fault> {
                 <$type>::from_ne_bytes,
                 |a, b| match op {
                     PRODUCT => a.wrapping_mul(b),
-                    MAX => a.max(b),
-                    MIN => a.min(b),
+                    MAX | MAXIMUM => a.max(b),
+                    MIN | MINIMUM => a.min(b),
+                    AND => a & b,
+                    OR => a | b,
+                    XOR => a ^ b,
                     _ => a.wrapping_add(b),
                 },
                 |total| {
@@ -111,7 +119,10 @@ fn run_job(job: &[u8], gpu: &Gpu<'_>) -> Result<(), Fault> {
                 $widen,
                 |a: $type, b| match op {
                     MAX | MIN if a.is_nan() || (op == MAX && b > a) || (op == MIN && b < a) => b,
-                    MAX | MIN => a,
+                    MAXIMUM | MINIMUM if a.is_nan() || b.is_nan() => <$type>::NAN,
+                    MAXIMUM if b > a => b,
+                    MINIMUM if b < a => b,
+                    MAX | MIN | MAXIMUM | MINIMUM => a,
                     _ => Some(if op == PRODUCT { a * b } else { a + b })
                         .filter(|result| !result.is_nan())
                         .unwrap_or(<$type>::NAN),
@@ -121,6 +132,7 @@ fn run_job(job: &[u8], gpu: &Gpu<'_>) -> Result<(), Fault> {
         };
     }
     let result = match data_type {
+        _ if op >= AND => integer!(u8),
         0 => integer!(i8),
         1 => integer!(u8),
         2 => integer!(i32),
@@ -131,6 +143,8 @@ fn run_job(job: &[u8], gpu: &Gpu<'_>) -> Result<(), Fault> {
         7 => float!(f32, widen_bf16, narrow_bf16),
         8 => float!(f32, f32::from_ne_bytes, f32::to_ne_bytes),
         9 => float!(f64, f64::from_ne_bytes, f64::to_ne_bytes),
+        10 => integer!(i16),
+        11 => integer!(u16),
         _ => return Err(Fault(format!("there is no type {data_type}"))),
     };
     gpu.bytes(destination, len).map(|place| place.write(&result))

@@ -109,6 +109,32 @@ impl Communicator {
         Operation { kind, ..self.all_to_all(input, output) }
     }
 
+    /// [`all_gather`](Self::all_gather), where rank `r` has `counts[r]` elements. The blocks lie back
+    /// to back in `output`. All ranks pass the same counts.
+    pub fn all_gather_v<T, I: Input<T>, O: Output<T>>(
+        &self,
+        input: I,
+        output: O,
+        counts: &[usize],
+    ) -> Operation<'_, (I, O)> {
+        let kind = Kind::Uneven(Signature::of(Collective::AllGatherV), counts.into());
+        Operation { kind, ..self.all_gather(input, output) }
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter), where rank `r` gets `counts[r]` elements. The blocks
+    /// lie back to back in `input`. All ranks pass the same counts.
+    pub fn reduce_scatter_v<T, I: Input<T>, O: Output<T>>(
+        &self,
+        input: I,
+        output: O,
+        counts: &[usize],
+        op: ReduceOp,
+    ) -> Operation<'_, (I, O)> {
+        let signature = Signature { op, ..Signature::of(Collective::ReduceScatterV) };
+        let kind = Kind::Uneven(signature, counts.into());
+        Operation { kind, ..self.reduce_scatter(input, output, op) }
+    }
+
     /// Ends once every rank has begun it.
     pub fn barrier(&self) -> Operation<'_, ()> {
         self.without_buffers(Collective::Barrier)

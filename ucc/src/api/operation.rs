@@ -19,6 +19,8 @@ pub(super) enum Kind {
     Collective(Signature),
     /// The ranges count elements.
     AllToAllV(Box<Layout>),
+    /// An all-gather-v or a reduce-scatter-v, with each rank's count.
+    Uneven(Signature, Box<[usize]>),
     /// A send to, or a receive from, this rank.
     Message(usize),
 }
@@ -145,6 +147,12 @@ impl Kind {
                 Call { signature: *signature, input: Sink::empty().span(), output: Sink::empty() },
                 None,
             ),
+            (Kind::Uneven(signature, counts), output) => {
+                let output = output.expect("it has two buffers");
+                let (call, layout) =
+                    communicator.shape_uneven(*signature, counts, input, output)?;
+                Task::Collective(call, Some(Box::new(layout)))
+            }
             (Kind::AllToAllV(layout), output) => {
                 let (call, layout) = communicator.shape_varying(
                     layout,

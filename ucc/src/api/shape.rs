@@ -23,6 +23,7 @@ impl Communicator {
         let (collective, rank, size) = (signature.collective, self.rank(), self.size());
         self.check_rank("root", signature.root)?;
         let data_type = self.common_type(input, &output)?;
+        check_op(signature, data_type)?;
         let (sends, receives) = (signature.senders(size).contains(&rank), signature.receives(rank));
         let blocks = |has_many| if has_many { size } else { 1 };
         let (input_blocks, output_blocks) =
@@ -110,6 +111,61 @@ impl Communicator {
         Ok((Call { signature, input: input.span, output: output.sink }, layout))
     }
 
+    /// An all-gather-v or a reduce-scatter-v, with the byte ranges of its blocks.
+    pub(super) fn shape_uneven<'a>(
+        &self,
+        signature: Signature,
+        counts: &[usize],
+        input: Option<View<'a>>,
+        output: ViewMut<'a>,
+    ) -> Result<(Call<'a>, Layout)> {
+        let (collective, rank, size) = (signature.collective, self.rank(), self.size());
+        let refuse = |cause| Err(invalid_argument(cause).context(collective.name()));
+        let data_type = self.common_type(input, &output)?;
+        check_op(signature, data_type)?;
+        if counts.len() != size {
+            return refuse(format!("there are {} counts for {size} ranks", counts.len()));
+        }
+        let mut total = 0_usize;
+        let blocks = Vec::from_iter(counts.iter().map(|count| {
+            let start = total;
+            total = total.saturating_add(count.saturating_mul(data_type.bytes()));
+            start..total
+        }));
+
+        let (gathers, own) = (collective == Collective::AllGatherV, blocks[rank].clone());
+        let (input_len, output_len) = if gathers { (own.len(), total) } else { (total, own.len()) };
+        let lens = match input {
+            Some(input) => {
+                [("input", input.span.len(), input_len), ("output", output.sink.len(), output_len)]
+            }
+            None => [("buffer", output.sink.len(), total); 2],
+        };
+        if let Some((side, has, needs)) = lens.into_iter().find(|(_, has, needs)| has != needs) {
+            let [has, needs] = [has, needs].map(|len| len / data_type.bytes());
+            return refuse(format!("the {side} has {has} elements, but the counts need {needs}"));
+        }
+        let (input, output) = match (input, output.sink) {
+            (Some(input), output) => (input.span, output),
+            (None, whole) if gathers => (whole.part(own.clone()).span(), whole),
+            (None, whole) => (whole.span(), whole.part(own.clone())),
+        };
+        let (one, all) = if gathers { (input, output.span()) } else { (output.span(), input) };
+        if overlaps(one, all) && one.as_ptr() != all.part(own).as_ptr() {
+            return Err(overlap(collective));
+        }
+
+        // An empty buffer is host memory, wherever it came from.
+        let input = if input.is_empty() { Sink::empty().span() } else { input };
+        let output = if output.len() == 0 { Sink::empty() } else { output };
+        let signature = Signature { data_type, root: checksum(counts) as usize, ..signature };
+        let layout = match gathers {
+            true => Layout { input: Vec::new(), output: blocks },
+            false => Layout { input: blocks, output: Vec::new() },
+        };
+        Ok((Call { signature, input, output }, layout))
+    }
+
     /// A send of `input` if there is no `output`, and else a receive.
     pub(super) fn shape_message<'a>(
         &self,
@@ -171,6 +227,22 @@ impl Communicator {
             _ => Ok(()),
         }
     }
+}
+
+#[inline]
+fn check_op(Signature { collective, op, .. }: Signature, data_type: DataType) -> Result<()> {
+    if op.supports(data_type) {
+        return Ok(());
+    }
+    Err(invalid_argument(format!("the type {data_type} has no {op}")).context(collective.name()))
+}
+
+/// The same on every host, which the standard library's hashers do not promise.
+fn checksum(counts: &[usize]) -> u32 {
+    let mix = |sum: u64, &count: &usize| {
+        (sum.rotate_left(29) ^ count as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    };
+    (counts.iter().fold(1, mix) >> 32) as u32
 }
 
 #[inline]

@@ -48,6 +48,7 @@ impl Job {
         sources: impl IntoIterator<Item = Span<'a>>,
         result: Sink<'_>,
     ) -> Self {
+        let (data_type, op) = op.kernel_for(data_type);
         let mut job =
             Self { reduces: 1, data_type: data_type as u32, op: op as u32, ..Self::default() };
         sources.into_iter().for_each(|source| job.push(result, source));

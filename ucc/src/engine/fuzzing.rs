@@ -124,6 +124,7 @@ fn signature(script: &mut Script<'_>) -> Signature {
     ]);
     let (data_type, op) =
         (script.any_of(DataType::ALL).unwrap(), script.any_of(ReduceOp::ALL).unwrap());
+    let op = if op.supports(data_type) { op } else { ReduceOp::Sum };
     let (root, count) = (usize::from(script.flag()), script.size() / data_type.bytes());
     Signature { collective, data_type, op, root, count }
 }

@@ -12,6 +12,7 @@ mod resources;
 mod sequencer;
 mod serve;
 mod tombstone;
+mod uneven;
 
 use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};

@@ -8,13 +8,12 @@ use rucx_ucp::Span;
 use rucx_ucs::{Error, Result, Status};
 
 use super::resources::RankAddress;
-use crate::call::{Call, Collective, Layout, Signature};
-use crate::device::{download, store};
+use crate::call::{Call, Collective, Signature};
 use crate::error::{lost, name_ranks};
 use crate::host::Host;
 use crate::local::LocalRank;
 use crate::local::{ControlBlock, Neighbour};
-use crate::memory::{Part, Sink, is_on_host};
+use crate::memory::Sink;
 use crate::network::{Network, Topology};
 use crate::reduce::{InstructionSet, Reducer};
 
@@ -25,10 +24,10 @@ const FULL_MESH: usize = 64;
 /// The most connections that a rank is making at a time.
 const DIALS_IN_FLIGHT: usize = 16;
 
-struct Protocols<'a> {
-    local: &'a LocalRank,
+pub(super) struct Protocols<'a> {
+    pub(super) local: &'a LocalRank,
     host: Host<'a>,
-    network: Network<'a>,
+    pub(super) network: Network<'a>,
     instructions: InstructionSet,
 }
 
@@ -46,8 +45,8 @@ pub(super) async fn serve(local: &LocalRank, addresses: Vec<RankAddress>) -> Res
         let (call, layout) =
             poll_fn(|_| local.next.take().map_or(Poll::Pending, Poll::Ready)).await;
         if let Some(layout) = layout {
-            protocols.all_to_all_v(call, &layout).await?;
-        } else if is_on_host(call.input) && is_on_host(call.output.span()) {
+            Box::pin(protocols.run_uneven(call, &layout)).await?;
+        } else if call.is_on_host() {
             protocols.run(&call).await?;
         } else {
             Box::pin(protocols.run_on_device(call)).await?;
@@ -76,7 +75,7 @@ impl Protocols<'_> {
     }
 
     #[inline]
-    async fn run(&mut self, call: &Call<'_>) -> Result<()> {
+    pub(super) async fn run(&mut self, call: &Call<'_>) -> Result<()> {
         let reducer = self.reducer(call);
         if self.network.topology.hosts() == 1 {
             self.host.run(call, reducer.as_ref()).await
@@ -85,7 +84,7 @@ impl Protocols<'_> {
         }
     }
 
-    async fn run_on_device(&mut self, call: Call<'_>) -> Result<()> {
+    pub(super) async fn run_on_device(&mut self, call: Call<'_>) -> Result<()> {
         let reducer = self.reducer(&call);
         self.local.accelerator.prepare(&self.local.context, &call)?;
         if self.network.topology.hosts() == 1 {
@@ -93,27 +92,6 @@ impl Protocols<'_> {
         } else {
             self.network.run_on_device(&mut self.host, call, reducer.as_ref()).await
         }
-    }
-
-    async fn all_to_all_v(&mut self, call: Call<'_>, layout: &Layout) -> Result<()> {
-        self.run(&call.without_buffers()).await?;
-        if self.local.accelerator.is_in_session() {
-            return Box::pin(self.all_to_all_v_on_heap(call, layout)).await;
-        }
-        self.network.all_to_all_v(call, layout).await
-    }
-
-    /// In a session ucp must not copy device memory.
-    async fn all_to_all_v_on_heap(&self, call: Call<'_>, layout: &Layout) -> Result<()> {
-        let mut sent = rucx_ucs::heap::zeroed(call.input.len())?;
-        let mut received = rucx_ucs::heap::zeroed(call.output.len())?;
-        download(self.local, call.input, &mut sent).await?;
-        let (input, output) = (Span::from(&sent), Sink::from(&mut received[..]));
-        self.network.all_to_all_v(Call { input, output, ..call }, layout).await?;
-        for range in &layout.output {
-            store(self.local, &received[range.clone()], call.output.part(range.clone())).await?;
-        }
-        Ok(())
     }
 
     /// Connects, and finds out which ranks share memory. Until then each counts as a host.

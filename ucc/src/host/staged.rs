@@ -24,8 +24,8 @@ const HALF: usize = 512 << 10;
 const ONE_WAY_PIECE: usize = SLOT / 2;
 
 fn slot_len(members: usize) -> usize {
-    // 512 bytes are the 64 largest elements, which `share` deals out at least.
-    (HALF / members / 512 * 512).clamp(512, SLOT)
+    // `share` rounds up to 64 elements, and 64 of the largest type take 1,024 bytes.
+    (HALF / members / 1024 * 1024).clamp(1024, SLOT)
 }
 
 pub(super) fn memory_len(members: usize) -> usize {

@@ -27,6 +27,12 @@ pub(super) struct Kernels {
     pub(super) narrow: Option<Convert>,
 }
 
+impl Kernels {
+    fn only(combine: Combine) -> Self {
+        Self { combine, divide: None, widen: None, narrow: None }
+    }
+}
+
 /// Vector instructions that this processor has.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct InstructionSet {
@@ -58,6 +64,7 @@ impl InstructionSet {
         Self::available().next().expect("the baseline is always there")
     }
 
+    /// The arguments come from [`ReduceOp::kernel_for`].
     #[inline]
     pub(super) fn kernels(self, data_type: DataType, op: ReduceOp) -> Kernels {
         (self.kernels)(data_type, op)
@@ -73,6 +80,11 @@ const SUM: u8 = 0;
 const PRODUCT: u8 = 1;
 const MAX: u8 = 2;
 const MIN: u8 = 3;
+const MAXIMUM: u8 = 4;
+const MINIMUM: u8 = 5;
+const AND: u8 = 6;
+const OR: u8 = 7;
+const XOR: u8 = 8;
 
 macro_rules! integers {
     ($($type:ty => $wide:ty),*) => {$(
@@ -83,6 +95,9 @@ macro_rules! integers {
                     SUM => self.wrapping_add(other),
                     PRODUCT => self.wrapping_mul(other),
                     MAX => self.max(other),
+                    AND => self & other,
+                    OR => self | other,
+                    XOR => self ^ other,
                     _ => self.min(other),
                 }
             }
@@ -97,7 +112,7 @@ macro_rules! integers {
 
 // A float that holds the dividend exactly never rounds a quotient up to the next integer, and
 // unlike an integer division it has a vector instruction.
-integers!(i8 => f32, u8 => f32, i32 => f64, u32 => f64, i64 => i64, u64 => u64);
+integers!(i8 => f32, u8 => f32, i16 => f32, u16 => f32, i32 => f64, u32 => f64, i64 => i64, u64 => u64);
 
 macro_rules! floats {
     ($($type:ty),*) => {$(
@@ -108,14 +123,15 @@ macro_rules! floats {
                     SUM => self + other,
                     PRODUCT => self * other,
                     // Each is one instruction on x86.
-                    MAX => if other > self { other } else { self },
+                    MAX | MAXIMUM => if other > self { other } else { self },
                     _ => if other < self { other } else { self },
                 };
                 if OP == MAX || OP == MIN {
                     return if self.is_nan() { other } else { result };
                 }
+                let is_nan = result.is_nan() | (matches!(OP, MAXIMUM | MINIMUM) & other.is_nan());
                 // Processors differ in which NaN they make, and all ranks must get the same bits.
-                Self::from_bits(if result.is_nan() { Self::NAN.to_bits() } else { result.to_bits() })
+                Self::from_bits(if is_nan { Self::NAN.to_bits() } else { result.to_bits() })
             }
 
             #[inline(always)]
@@ -273,26 +289,47 @@ macro_rules! instruction_set {
                     ReduceOp::Product => combine::<T, LANES, PRODUCT>,
                     ReduceOp::Max => combine::<T, LANES, MAX>,
                     ReduceOp::Min => combine::<T, LANES, MIN>,
+                    _ => unreachable!("`kernel_for` gives no {op} for this type"),
                 };
                 let divide = (op == ReduceOp::Average).then_some(divide::<T> as Divide);
-                Kernels { combine, divide, widen: None, narrow: None }
+                Kernels { divide, ..Kernels::only(combine) }
+            }
+
+            fn of_bytes(op: ReduceOp) -> Kernels {
+                match op {
+                    ReduceOp::BitAnd => Kernels::only(combine::<u8, 64, AND>),
+                    ReduceOp::BitOr => Kernels::only(combine::<u8, 64, OR>),
+                    ReduceOp::BitXor => Kernels::only(combine::<u8, 64, XOR>),
+                    _ => of::<u8, 64>(op),
+                }
+            }
+
+            fn of_floats<T: Number, const LANES: usize>(op: ReduceOp) -> Kernels {
+                match op {
+                    ReduceOp::Maximum => Kernels::only(combine::<T, LANES, MAXIMUM>),
+                    ReduceOp::Minimum => Kernels::only(combine::<T, LANES, MINIMUM>),
+                    _ => of::<T, LANES>(op),
+                }
             }
 
             pub(super) fn kernels(data_type: DataType, op: ReduceOp) -> Kernels {
                 let half = |widen: Convert, narrow: Convert| {
-                    Kernels { widen: Some(widen), narrow: Some(narrow), ..of::<f32, 16>(op) }
+                    Kernels { widen: Some(widen), narrow: Some(narrow), ..of_floats::<f32, 16>(op) }
                 };
                 match data_type {
                     DataType::I8 => of::<i8, 64>(op),
-                    DataType::U8 => of::<u8, 64>(op),
+                    DataType::U8 => of_bytes(op),
+                    DataType::I16 => of::<i16, 32>(op),
+                    DataType::U16 => of::<u16, 32>(op),
                     DataType::I32 => of::<i32, 16>(op),
                     DataType::U32 => of::<u32, 16>(op),
                     DataType::I64 => of::<i64, 8>(op),
                     DataType::U64 => of::<u64, 8>(op),
                     DataType::F16 => half($f16::widen, $f16::narrow),
                     DataType::Bf16 => half($widen, narrow),
-                    DataType::F32 => of::<f32, 16>(op),
-                    DataType::F64 => of::<f64, 8>(op),
+                    DataType::F32 => of_floats::<f32, 16>(op),
+                    DataType::F64 => of_floats::<f64, 8>(op),
+                    _ => unreachable!("`kernel_for` gives no {data_type}"),
                 }
             }
         }

@@ -39,7 +39,10 @@ pub(crate) enum Form {
 #[derive(Clone, Copy)]
 pub(crate) struct Reducer {
     kernels: Kernels,
-    data_type: DataType,
+    /// The kernels' type.
+    scalar: DataType,
+    /// The scalars in one element: two in a complex number, and its bytes for a bitwise operation.
+    scalars_per_element: usize,
     ranks: usize,
     from: Form,
     to: Form,
@@ -54,8 +57,10 @@ impl Reducer {
         op: ReduceOp,
         ranks: usize,
     ) -> Self {
-        let kernels = set.kernels(data_type, op);
-        Self { kernels, data_type, ranks, from: Form::Element, to: Form::Element }
+        let (scalar, op) = op.kernel_for(data_type);
+        let scalars_per_element = data_type.bytes() >> scalar.bytes().ilog2();
+        let kernels = set.kernels(scalar, op);
+        Self { kernels, scalar, scalars_per_element, ranks, from: Form::Element, to: Form::Element }
     }
 
     #[inline]
@@ -63,25 +68,21 @@ impl Reducer {
         Self { from, to, ..self }
     }
 
-    /// The bytes in one number of a source.
+    /// The bytes in one element of a source.
     #[inline]
     pub(crate) fn source_size(&self) -> usize {
-        self.size(self.from)
+        self.scalars_per_element * self.scalar_size(self.from)
     }
 
-    /// The bytes in one number of the result.
+    /// The bytes in one element of the result.
     #[inline]
     pub(crate) fn result_size(&self) -> usize {
-        self.size(self.to)
+        self.scalars_per_element * self.scalar_size(self.to)
     }
 
     #[inline]
-    fn size(&self, form: Form) -> usize {
-        if form == Form::Partial {
-            self.data_type.partial().bytes()
-        } else {
-            self.data_type.bytes()
-        }
+    fn scalar_size(&self, form: Form) -> usize {
+        if form == Form::Partial { self.scalar.partial().bytes() } else { self.scalar.bytes() }
     }
 
     /// Changes the form of a single source.
@@ -98,8 +99,8 @@ impl Reducer {
         result: Sink<'_>,
         copy: Option<Sink<'_>>,
     ) {
-        let count = result.len() >> self.result_size().ilog2();
-        let source_len = count * self.source_size();
+        let count = result.len() >> self.scalar_size(self.to).ilog2();
+        let source_len = count * self.scalar_size(self.from);
         let source = |index| start_of(source(index), source_len).cast_const();
         let copy = copy.map_or(ptr::null_mut(), |copy| start_of(copy.span(), result.len()));
         let result = start_of(result.span(), 0);
@@ -127,7 +128,7 @@ impl Reducer {
 
     /// # Safety
     ///
-    /// Each buffer must be valid for `count` numbers, unless `copy` is null.
+    /// Each buffer must be valid for `count` scalars, unless `copy` is null.
     #[inline(never)]
     unsafe fn fold_blocks(
         &self,
@@ -138,22 +139,23 @@ impl Reducer {
     ) {
         let Kernels { widen, divide, narrow, .. } = self.needed_kernels();
         let needs_finish = narrow.is_some() || divide.is_some();
+        let (source_size, result_size) = (self.scalar_size(self.from), self.scalar_size(self.to));
 
         let mut blocks = [const { Block(MaybeUninit::uninit()) }; 2];
         let [total, widened] = blocks.each_mut().map(|block| block.0.as_mut_ptr().cast::<u8>());
-        for range in pieces(count, BLOCK >> self.size(Form::Partial).ilog2()) {
+        for range in pieces(count, BLOCK >> self.scalar_size(Form::Partial).ilog2()) {
             let len = range.len();
             // SAFETY: the caller vouches for `count` numbers, of which `range` is a part.
             // A block holds `len` partial results, and is written before it is read.
             unsafe {
                 let load = |index, block: *mut u8| {
-                    let numbers = source(index).add(range.start * self.source_size());
+                    let numbers = source(index).add(range.start * source_size);
                     widen.map_or(numbers, |widen| {
                         widen(block, numbers, len);
                         block
                     })
                 };
-                let offset = range.start * self.result_size();
+                let offset = range.start * result_size;
                 let out = result.add(offset);
                 let mut so_far = load(0, total);
                 for index in 1..sources {
@@ -173,11 +175,11 @@ impl Reducer {
                 }
                 match narrow {
                     Some(narrow) => narrow(out, so_far, len),
-                    None if so_far != out => copy_bytes(so_far, out, len * self.result_size()),
+                    None if so_far != out => copy_bytes(so_far, out, len * result_size),
                     None => {}
                 }
                 if !copy.is_null() {
-                    copy_bytes(out, copy.add(offset), len * self.result_size());
+                    copy_bytes(out, copy.add(offset), len * result_size);
                 }
             }
         }

@@ -64,9 +64,8 @@ fn narrowing_rounds_to_nearest_even_around_boundaries() {
 /// Random bytes include NaNs, infinities and subnormals. A single number takes the scalar path.
 fn vectors_give_the_bits_of_scalar_code(set: InstructionSet) {
     let (mut rng, baseline) = (rng(), InstructionSet::available().last().unwrap());
-    for (&data_type, &op) in
-        DataType::ALL.iter().flat_map(|t| ReduceOp::ALL.iter().map(move |op| (t, op)))
-    {
+    let pairs = DataType::ALL.iter().flat_map(|&it| ReduceOp::ALL.iter().map(move |&op| (it, op)));
+    for (data_type, op) in pairs.filter(|&(data_type, op)| op.supports(data_type)) {
         for (count, sources) in [(0, 2), (1, 1), (67, 2), (130, 3), (1100, 2), (1100, 4)] {
             let random =
                 |_| Vec::from_iter((0..count * data_type.bytes()).map(|_| rng.u8(..) | rng.u8(..)));
@@ -132,6 +131,11 @@ fn integer_averages_truncate_for_any_number_of_ranks() {
         let bytes = Vec::from_iter(0..=u8::MAX);
         let signed = bytes.iter().map(|&byte| (i64::from(byte as i8) / ranks as i64) as u8);
         assert_eq!(average(DataType::I8, bytes.clone()), Vec::from_iter(signed));
+        let sums = || (i16::MIN..=i16::MAX).step_by(257);
+        let expected =
+            sums().flat_map(|sum| ((i32::from(sum) / ranks as i32) as i16).to_ne_bytes());
+        let sums = Vec::from_iter(sums().flat_map(i16::to_ne_bytes));
+        assert_eq!(average(DataType::I16, sums), Vec::from_iter(expected));
         let words = [u32::MAX, u32::MAX / ranks as u32 * ranks as u32 - 1, rng.u32(..)];
         let expected = words.map(|word| (word / ranks as u32).to_ne_bytes()).concat();
         assert_eq!(average(DataType::U32, words.map(u32::to_ne_bytes).concat()), expected);
@@ -146,4 +150,21 @@ fn nan_loses_against_any_number() {
         let result = fold(&Reducer::new(InstructionSet::best(), DataType::F32, op, 2), &sources);
         assert_eq!(result, [2.0_f32, 1.0].map(f32::to_ne_bytes).concat());
     }
+}
+
+#[test]
+fn a_nan_on_any_rank_is_the_maximum_and_the_minimum() {
+    let nan = f32::NAN;
+    let sources = [[-nan, 1.0, 1.0, 1.0], [2.0, -nan, 2.0, 3.0], [3.0, 3.0, -nan, 2.0]]
+        .map(|numbers| numbers.map(f32::to_ne_bytes).concat());
+    for (op, last) in [(ReduceOp::Maximum, 3.0), (ReduceOp::Minimum, 1.0)] {
+        let result = fold(&Reducer::new(InstructionSet::best(), DataType::F32, op, 3), &sources);
+        assert_eq!(result, [nan, nan, nan, last].map(f32::to_ne_bytes).concat());
+    }
+}
+
+#[test]
+fn the_sum_of_256_true_values_is_true() {
+    let reducer = Reducer::new(InstructionSet::best(), DataType::Bool, ReduceOp::Sum, 256);
+    assert_eq!(fold(&reducer, &vec![vec![1, 0]; 256]), [1, 0]);
 }

@@ -201,6 +201,20 @@ fn a_wrong_argument_is_named_and_does_no_harm() {
             "1..3",
         );
         refused(c.all_to_all_v(&[0; 2], &[], &mut [0; 2], &[]).wait(patience()), "0 ranges for 2");
+        refused(c.all_gather_v(&[0], &mut [0], &[1]).wait(patience()), "1 counts for 2 ranks");
+        refused(
+            c.all_gather_v(&[0], &mut [0; 3], &[1, 1]).wait(patience()),
+            "the output has 3 elements, but the counts need 2",
+        );
+        refused(
+            c.reduce_scatter_v(InPlace, &mut [0; 3], &[usize::MAX, 4], sum).wait(patience()),
+            "the buffer has 3 elements",
+        );
+        refused(c.all_gather_v(part(1..3), part(0..4), &[2, 2]).wait(patience()), "overlap");
+        refused(
+            c.all_reduce(InPlace, &mut [0.0_f32], ReduceOp::BitXor).wait(patience()),
+            "the type f32 has no bitwise xor",
+        );
 
         // NCCL's way of saying "in place".
         let own = part(4 * c.rank()..4 * c.rank() + 4);

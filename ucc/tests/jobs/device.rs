@@ -20,12 +20,12 @@ fn context_with_device(transports: &str) -> Context {
     context
 }
 
-fn ranks(size: usize, transports: &str) -> Vec<Communicator> {
+pub(crate) fn ranks(size: usize, transports: &str) -> Vec<Communicator> {
     let builder = Builder::new(&context_with_device(transports)).devices([0]);
     builder.all_in_process(size, patience()).unwrap()
 }
 
-fn upload(communicator: &Communicator, bytes: &[u8]) -> DeviceBuffer {
+pub(crate) fn upload(communicator: &Communicator, bytes: &[u8]) -> DeviceBuffer {
     DeviceBuffer::from_slice(communicator.context().device().unwrap(), 0, bytes).unwrap()
 }
 
@@ -122,9 +122,7 @@ fn awkward_numbers(seed: u64, len: usize) -> Vec<u8> {
 fn a_device_gives_the_same_bits_as_the_host_at_any_alignment() {
     for transports in [ONE_HOST, A_HOST_EACH] {
         each(ranks(3, transports), |communicator| {
-            let pairs =
-                DataType::ALL.iter().flat_map(|&it| ReduceOp::ALL.iter().map(move |&op| (it, op)));
-            for (turn, (data_type, op)) in pairs.enumerate() {
+            for (turn, (data_type, op)) in crate::reference::reductions().enumerate() {
                 let (rank, len) = (communicator.rank(), 6007 * data_type.bytes());
                 let numbers = awkward_numbers((3 * turn + rank) as u64, len);
                 let reduce = |input: Span<'_>, output: rucx_ucc::SpanMut<'_>| {

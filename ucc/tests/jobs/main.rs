@@ -11,6 +11,7 @@ mod reference;
 mod resources;
 mod sharing;
 mod shrink;
+mod uneven;
 
 use std::thread;
 

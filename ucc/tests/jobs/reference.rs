@@ -2,8 +2,8 @@
 
 use rucx_testkit::patience;
 use rucx_ucc::{
-    Communicator, DataType, Element, InPlace, Input, Output, ReduceOp, Span, View, ViewMut, bf16,
-    f16,
+    Bool, Communicator, Complex, DataType, Element, InPlace, Input, Output, ReduceOp, Span, View,
+    ViewMut, bf16, f16,
 };
 use rucx_ucp::device::DeviceBuffer;
 
@@ -49,7 +49,7 @@ pub(crate) struct Case {
     pub(crate) memory: Memory,
 }
 
-trait Sample: Element + PartialEq {
+trait Sample: Element {
     fn sample(noise: u64, op: ReduceOp) -> Self;
     fn reduce(values: impl ExactSizeIterator<Item = Self>, op: ReduceOp) -> Self;
     fn append_to(self, bytes: &mut Vec<u8>);
@@ -67,8 +67,11 @@ macro_rules! integers {
                 let divisor = if op == ReduceOp::Average { values.len() as i128 } else { 1 };
                 let total = values.reduce(match op {
                     ReduceOp::Product => Self::wrapping_mul,
-                    ReduceOp::Max => Self::max,
-                    ReduceOp::Min => Self::min,
+                    ReduceOp::Max | ReduceOp::Maximum => Self::max,
+                    ReduceOp::Min | ReduceOp::Minimum => Self::min,
+                    ReduceOp::BitAnd => |a, b| a & b,
+                    ReduceOp::BitOr => |a, b| a | b,
+                    ReduceOp::BitXor => |a, b| a ^ b,
                     _ => Self::wrapping_add,
                 });
                 (i128::from(total.unwrap()) / divisor) as Self
@@ -81,7 +84,7 @@ macro_rules! integers {
     )*};
 }
 
-integers!(i8, u8, i32, u32, i64, u64);
+integers!(i8, u8, i16, u16, i32, u32, i64, u64);
 
 macro_rules! floats {
     ($($type:ty => $wide:ty, $narrow:expr);*) => {$(
@@ -98,8 +101,8 @@ macro_rules! floats {
                 let divisor = if op == ReduceOp::Average { values.len() as $wide } else { 1.0 };
                 let total = values.map(<$wide>::from).reduce(|a, b| match op {
                     ReduceOp::Product => a * b,
-                    ReduceOp::Max => a.max(b),
-                    ReduceOp::Min => a.min(b),
+                    ReduceOp::Max | ReduceOp::Maximum => a.max(b),
+                    ReduceOp::Min | ReduceOp::Minimum => a.min(b),
                     _ => a + b,
                 });
                 $narrow(total.unwrap() / divisor)
@@ -113,6 +116,44 @@ macro_rules! floats {
 }
 
 floats!(f16 => f32, f16::from_f32; bf16 => f32, bf16::from_f32; f32 => f32, f32::from; f64 => f64, f64::from);
+
+impl Sample for Bool {
+    fn sample(noise: u64, _: ReduceOp) -> Self {
+        noise.is_multiple_of(2).into()
+    }
+
+    fn reduce(values: impl ExactSizeIterator<Item = Self>, op: ReduceOp) -> Self {
+        let total = values.map(bool::from).reduce(|a, b| match op {
+            ReduceOp::Sum | ReduceOp::Max | ReduceOp::Maximum | ReduceOp::BitOr => a || b,
+            ReduceOp::BitXor => a != b,
+            _ => a && b,
+        });
+        total.unwrap().into()
+    }
+
+    fn append_to(self, bytes: &mut Vec<u8>) {
+        bytes.push(bool::from(self).into());
+    }
+}
+
+impl<T: Sample> Sample for Complex<T>
+where
+    Self: Element,
+{
+    fn sample(noise: u64, op: ReduceOp) -> Self {
+        Self { re: T::sample(noise, op), im: T::sample(noise >> 20, op) }
+    }
+
+    fn reduce(values: impl ExactSizeIterator<Item = Self>, op: ReduceOp) -> Self {
+        let (re, im): (Vec<T>, Vec<T>) = values.map(|value| (value.re, value.im)).unzip();
+        Self { re: T::reduce(re.into_iter(), op), im: T::reduce(im.into_iter(), op) }
+    }
+
+    fn append_to(self, bytes: &mut Vec<u8>) {
+        self.re.append_to(bytes);
+        self.im.append_to(bytes);
+    }
+}
 
 /// Data repeats after this many elements, which keeps the reference quick. It is prime, so a piece
 /// in the wrong place still shows.
@@ -136,6 +177,12 @@ impl Case {
             DataType::Bf16 => self.check_as::<bf16>(communicator),
             DataType::F32 => self.check_as::<f32>(communicator),
             DataType::F64 => self.check_as::<f64>(communicator),
+            DataType::I16 => self.check_as::<i16>(communicator),
+            DataType::U16 => self.check_as::<u16>(communicator),
+            DataType::Bool => self.check_as::<Bool>(communicator),
+            DataType::ComplexF16 => self.check_as::<Complex<f16>>(communicator),
+            DataType::ComplexF32 => self.check_as::<Complex<f32>>(communicator),
+            DataType::ComplexF64 => self.check_as::<Complex<f64>>(communicator),
             other => panic!("no reference for {other}"),
         }
     }
@@ -270,19 +317,24 @@ pub(crate) fn check_every_collective(
     {
         for in_place in [false, true] {
             turn += 1;
-            let (data_type, op) = (DataType::ALL[turn * 3 % 10], ReduceOp::ALL[turn / 2 % 5]);
+            let data_type = DataType::ALL[turn * 3 % DataType::ALL.len()];
+            let ops = ReduceOp::ALL.iter().filter(|op| op.supports(data_type));
+            let op = *ops.cycle().nth(turn / 2).unwrap();
             Case { collective, data_type, op, count, root: turn, in_place, memory }
                 .check(communicator);
         }
     }
 }
 
+/// Every type with every operation that it has.
+pub(crate) fn reductions() -> impl Iterator<Item = (DataType, ReduceOp)> {
+    let pairs = DataType::ALL.iter().flat_map(|&it| ReduceOp::ALL.iter().map(move |&op| (it, op)));
+    pairs.filter(|&(data_type, op)| op.supports(data_type))
+}
+
 /// Every type with every operation, at each count. The three reductions take turns.
 pub(crate) fn check_every_reduction(communicator: &Communicator, counts: &[usize]) {
-    let pairs = DataType::ALL
-        .iter()
-        .flat_map(|&data_type| ReduceOp::ALL.iter().map(move |&op| (data_type, op)));
-    for (turn, (data_type, op)) in pairs.enumerate() {
+    for (turn, (data_type, op)) in reductions().enumerate() {
         for (index, &count) in counts.iter().enumerate() {
             let collective = REDUCTIONS[(turn + index + communicator.size()) % 3];
             Case { data_type, op, root: turn, ..Case::new(collective, count) }.check(communicator);

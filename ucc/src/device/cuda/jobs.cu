@@ -7,9 +7,9 @@ constexpr unsigned MAX_PARTS = 32, MAX_BLOCKS = 32, THREADS = 512;
 // The bytes that a thread loads at a time.
 constexpr unsigned PACK = 16;
 
-// In the order of `DataType` and `ReduceOp`.
-enum Type : unsigned { I8, U8, I32, U32, I64, U64, F16, BF16, F32, F64 };
-enum Op : unsigned { SUM, PRODUCT, MAX, MIN, AVERAGE };
+// In the order of `DataType` and `ReduceOp`. A job has only what `ReduceOp::kernel_for` gives.
+enum Type : unsigned { I8, U8, I32, U32, I64, U64, F16, BF16, F32, F64, I16, U16 };
+enum Op : unsigned { SUM, PRODUCT, MAX, MIN, AVERAGE, MAXIMUM, MINIMUM, AND, OR, XOR };
 
 struct Part {
     Size destination, source, len;
@@ -96,6 +96,7 @@ template <typename T, typename Wide, typename Unsigned>
 struct Integer {
     using Stored = T;
     using Partial = T;
+    static constexpr bool HAS_NAN = false;
     static __device__ T widen(T value) { return value; }
     static __device__ T narrow(T value) { return value; }
     static __device__ T divide(T sum, unsigned ranks) { return Wide(sum) / Wide(ranks); }
@@ -112,11 +113,13 @@ template <typename T>
 struct Float {
     using Stored = T;
     using Partial = T;
+    static constexpr bool HAS_NAN = true;
     static __device__ T widen(T value) { return value; }
     static __device__ T narrow(T value) { return value; }
     static __device__ T divide(T sum, unsigned ranks) { return sum != sum ? sum : sum / T(ranks); }
     static __device__ T apply(Op op, T a, T b) {
         if (op == MAX || op == MIN) return a != a || (op == MAX ? b > a : b < a) ? b : a;
+        if (op == MAXIMUM || op == MINIMUM) return a != a || b != b ? canonical_nan(a) : (op == MAXIMUM ? b > a : b < a) ? b : a;
         const T result = op == PRODUCT ? a * b : a + b;
         return result != result ? canonical_nan(result) : result;
     }
@@ -200,11 +203,29 @@ __device__ void reduce(const Job &job) {
             case PRODUCT: total.template apply<PRODUCT>(other); break;
             case MAX: total.template apply<MAX>(other); break;
             case MIN: total.template apply<MIN>(other); break;
+            case MAXIMUM: total.template apply<Number::HAS_NAN ? MAXIMUM : MAX>(other); break;
+            case MINIMUM: total.template apply<Number::HAS_NAN ? MINIMUM : MIN>(other); break;
             default: total.template apply<SUM>(other);
             }
         }
         if (job.op == AVERAGE) total.divide(job.count);
         store(job.parts[0].destination + at, len - at, total.pack());
+    }
+}
+
+// `reduce` for the bitwise operations, which need no lanes.
+__device__ void reduce_bits(const Job &job) {
+    const Size len = job.parts[0].len;
+    const auto apply = [op = job.op](Size a, Size b) { return op == AND ? a & b : op == OR ? a | b : a ^ b; };
+#pragma unroll 1
+    for (Size at = first_offset(); at < len; at += stride()) {
+        ulonglong2 total = load(job.parts[0].source + at, len - at);
+#pragma unroll 1
+        for (unsigned index = 1; index < job.count; index++) {
+            const ulonglong2 other = load(job.parts[index].source + at, len - at);
+            total = {apply(total.x, other.x), apply(total.y, other.y)};
+        }
+        store(job.parts[0].destination + at, len - at, total);
     }
 }
 
@@ -223,9 +244,12 @@ __device__ __noinline__ void run() {
         for (unsigned index = 0; index < current.count; index++) copy(current.parts[index]);
         return;
     }
+    if (current.op >= AND) return reduce_bits(current);
     switch (current.type) {
     case I8: return reduce<Integer<signed char, int, unsigned>>(current);
     case U8: return reduce<Integer<unsigned char, unsigned, unsigned>>(current);
+    case I16: return reduce<Integer<short, int, unsigned>>(current);
+    case U16: return reduce<Integer<unsigned short, unsigned, unsigned>>(current);
     case I32: return reduce<Integer<int, int, unsigned>>(current);
     case U32: return reduce<Integer<unsigned, unsigned, unsigned>>(current);
     case I64: return reduce<Integer<long long, long long, Size>>(current);

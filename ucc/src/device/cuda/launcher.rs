@@ -12,7 +12,7 @@ use rucx_ucs::Result;
 use super::kernels::Kernels;
 use super::mailbox::Mailbox;
 use super::{error, is_back_end};
-use crate::call::Task;
+use crate::call::{Collective, Task};
 use crate::device::deferred::Deferral;
 use crate::device::job::Executor;
 use crate::device::{Claim, CudaStream, Session, device_error};
@@ -69,7 +69,7 @@ impl Launcher {
                 kernels.ordinal
             )));
         }
-        let collectives = tasks.iter().filter(|task| matches!(task, Task::Collective(_, None)));
+        let collectives = tasks.iter().filter(|task| matches!(task, Task::Collective(call, _) if call.signature.collective != Collective::AllToAllV));
         let exports = collectives.flat_map(Task::device_buffers);
         let exports = exports.filter_map(|span| device.export(span.as_ptr()).ok()).collect();
         Ok(Session {
