@@ -124,10 +124,6 @@ impl Handles {
         handle
     }
 
-    pub(crate) fn ids(&self) -> impl Iterator<Item = EndpointId> {
-        self.by_id.keys().copied()
-    }
-
     unsafe fn free(&mut self, id: EndpointId) {
         self.by_id.remove(&id).into_iter().for_each(|ep| drop(Box::from_raw(ep)));
     }
@@ -177,20 +173,6 @@ pub(crate) unsafe fn announce_end(entered: &Entered<'_>, id: EndpointId, error: 
             tracing::info!("endpoint {} has ended: {error}", (*ep).name())
         }
         _ => tracing::error!("endpoint {} has failed: {error}", (*ep).name()),
-    }
-}
-
-/// Says what an endpoint has carried, which shows that a program really uses rucx.
-pub(crate) fn log_traffic(core: &Core, id: EndpointId) {
-    if let Ok(EndpointInfo { transport: Some(transport), counters, .. }) = core.endpoint_info(id) {
-        tracing::info!(
-            sent = counters.messages_sent,
-            received = counters.messages_received,
-            bytes_put = counters.bytes_put,
-            bytes_got = counters.bytes_got,
-            atomics = counters.atomics,
-            "traffic over {transport}:"
-        );
     }
 }
 
@@ -289,7 +271,6 @@ pub(crate) unsafe extern "C" fn ucp_ep_close_nbx(
         let (entered, id, param) = ((*ep).enter(), (*ep).id, Param::new(param));
         let is_forced = param.has_flag(UCP_EP_CLOSE_FLAG_FORCE);
         let mut state = entered.state();
-        log_traffic(&state.core, id);
         state.endpoints.free(id);
         let posted = if is_forced {
             state.core.abort(id);

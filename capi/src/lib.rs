@@ -2,7 +2,7 @@
 //!
 //! ```sh
 //! cargo xtask dist --prefix ~/rucx
-//! LD_PRELOAD=~/rucx/lib/libucp.so.0 ucx_perftest -l -t tag_lat
+//! ~/rucx/bin/rucx exec -- ucx_perftest -l -t tag_lat
 //! ```
 //!
 //! UCX's headers document each function. Where they are silent it does what UCX does, as the C
@@ -43,6 +43,7 @@ mod rma;
 mod rocm;
 mod stream;
 mod tag;
+mod usage;
 mod variadic;
 mod wakeup;
 mod worker;

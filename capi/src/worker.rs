@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicBool;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use rucx_ucp::raw::{Core, Event, ListenerId};
 use rucx_ucp::{Address, Deadline, MAX_HEADER, Result, Signaller, WorkerOptions};
+use rucx_ucs::usage::{self, Usage};
 use rucx_ucs::{WaitStep, Waiter};
 use rustc_hash::FxHashMap;
 
@@ -231,10 +232,12 @@ pub(crate) unsafe extern "C" fn ucp_worker_create(
             given!(params.am_alignment if UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT).unwrap_or(0);
         let options = WorkerOptions::new()
             .passive_targets(true)
+            .log_traffic(true)
             .headroom(size_of::<Descriptor>())
             .alignment(alignment)
             .unbounded(!config.is_set("UNEXPECTED_LIMIT"));
         let core = Core::new(&context.inner, &options)?;
+        usage::report(Usage::Worker);
         let name = given!(params.name if UCP_WORKER_PARAM_FIELD_NAME).and_then(|name| text(name));
         worker.write(into_handle(Worker {
             lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default),
@@ -265,7 +268,6 @@ pub(crate) unsafe extern "C" fn ucp_worker_create(
 pub(crate) unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
     let mut worker = Box::from_raw(worker);
     let state = worker.state.get_mut();
-    state.endpoints.ids().for_each(|id| endpoint::log_traffic(&state.core, id));
     state.listeners.drain().for_each(|(_, handle)| drop(Box::from_raw(handle)));
 }
 

@@ -9,6 +9,7 @@ mod output;
 mod child;
 mod completions;
 mod doctor;
+mod exec;
 mod gpus;
 mod indexer;
 mod info;
@@ -21,29 +22,43 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use rucx_ucs::Config;
+use rucx_ucs::config::Sources;
 
 #[derive(Debug, Parser)]
-#[command(name = "rucx", version, about = "Inspect, check and measure rucx, and start local jobs")]
+#[command(
+    name = "rucx",
+    version,
+    about = "Inspect, check and measure rucx, and run programs on it"
+)]
 enum Command {
     Info(info::Args),
     Doctor(doctor::Args),
     Perftest(Box<perftest::Options>),
     Run(run::Args),
+    Exec(exec::Args),
     Indexer(indexer::Args),
     Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
-    let command = Command::parse();
-    let outcome = settings().and_then(|config| match command {
+    run(Command::parse()).unwrap_or_else(|error| output::fail(&error))
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    // The program's own libucp reports on the settings, and is more lenient with UCX's.
+    let config = match command {
+        Command::Exec(_) => Sources::new().replaces_ucx(true).read()?,
+        _ => settings()?,
+    };
+    match command {
         Command::Info(args) => info::run(&args, &config),
         Command::Doctor(args) => doctor::run(&args, &config),
         Command::Perftest(options) => perftest::run(*options, config),
         Command::Run(args) => run::run(&args),
+        Command::Exec(args) => exec::run(&args, &config),
         Command::Indexer(args) => indexer::run(&args),
         Command::Completions(args) => completions::run(&args, Command::command()),
-    });
-    outcome.unwrap_or_else(|error| output::fail(&error))
+    }
 }
 
 fn settings() -> Result<Config> {

@@ -77,6 +77,13 @@ pub struct Counters {
     pub emulated: u64,
     /// The receives, puts and gets whose data a device copied from one process to the other.
     pub by_device_ipc: u64,
+    /// The bytes of the peer's puts that this side has stored. An access that an adapter or the
+    /// peer's own mapping carries out is counted by the peer alone.
+    pub peer_bytes_put: u64,
+    /// The bytes of the peer's gets that this side has served.
+    pub peer_bytes_got: u64,
+    /// The peer's atomic operations that this side has applied.
+    pub peer_atomics: u64,
 }
 
 /// One of the connections that an endpoint sends on.

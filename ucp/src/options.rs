@@ -12,6 +12,7 @@ pub struct WorkerOptions {
     pub(crate) alignment: usize,
     pub(crate) unbounded: bool,
     pub(crate) passive_targets: bool,
+    pub(crate) logs_traffic: bool,
 }
 
 impl WorkerOptions {
@@ -46,6 +47,13 @@ impl WorkerOptions {
     #[must_use]
     pub fn passive_targets(self, passive_targets: bool) -> Self {
         Self { passive_targets, ..self }
+    }
+
+    /// Logs each endpoint's [counters](crate::Counters) at the level `info`, when it or the worker
+    /// ends. That includes the endpoints that only a peer has made.
+    #[must_use]
+    pub fn log_traffic(self, logs_traffic: bool) -> Self {
+        Self { logs_traffic, ..self }
     }
 }
 

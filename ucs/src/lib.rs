@@ -46,6 +46,8 @@ pub mod table;
 
 pub mod unwind;
 
+pub mod usage;
+
 mod wait;
 pub use wait::{Deadline, WaitStep, Waiter, sleep_until_readable};
 

@@ -21,8 +21,10 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     build_release(&["rucx"])?;
-    let library = install(&paths::target().join("release"), &std::path::absolute(&args.prefix)?)?;
-    println!("To run a program that was built for UCX on rucx: LD_PRELOAD={}", library.display());
+    let prefix = std::path::absolute(&args.prefix)?;
+    install(&paths::target().join("release"), &prefix)?;
+    let rucx = prefix.join("bin/rucx");
+    println!("To run a program that was built for UCX on rucx: {} exec -- PROGRAM", rucx.display());
     Ok(ExitCode::SUCCESS)
 }
 

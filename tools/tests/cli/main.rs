@@ -2,6 +2,7 @@
 
 mod collectives;
 mod doctor;
+mod exec;
 mod gpus;
 mod indexer;
 mod info;
@@ -87,5 +88,6 @@ fn bash_completes_subcommands_and_flags() {
         Outcome::of(&mut bash).success()
     };
     assert_eq!(complete("rucx perf"), "perftest\n");
+    assert_eq!(complete("rucx exec --lib"), "--library\n");
     assert_eq!(complete("rucx perftest --pai"), "--pair\n");
 }

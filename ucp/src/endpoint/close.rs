@@ -235,10 +235,14 @@ impl State {
     /// or else with `error`.
     #[cold]
     pub(crate) fn end_endpoint(&mut self, uct: &mut Uct, id: EndpointId, error: Error) {
-        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
-        if std::mem::replace(&mut endpoint.has_ended, true) {
+        let Some(endpoint) = self.endpoints.get(id.0) else { return };
+        if endpoint.has_ended {
             return self.free_if_unwanted(id);
         }
+        self.log_traffic(uct, endpoint);
+        let counters = self.counters(uct, endpoint);
+        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
+        (endpoint.has_ended, endpoint.counters) = (true, counters);
         let error = endpoint.error.get_or_insert(error).clone();
         self.store.budget.note_departure(&mut endpoint.rx_credits, size_of::<Endpoint>());
         let is_direct = |lane: &LaneId| {

@@ -53,7 +53,7 @@ impl Core {
                 .is_some_and(|peer| peer.is_same_user),
             sockets: endpoint.sockets.as_deref().copied(),
             rendezvous_threshold: main.map_or(usize::MAX, |main| main.rendezvous_from),
-            counters: endpoint.counters,
+            counters: state.counters(&self.uct, endpoint),
             latency_ns: main
                 .map_or(0.0, |main| main.attributes.latency_ns + main.attributes.overhead_ns),
             bandwidth: main.map_or(0.0, |main| main.attributes.bandwidth),

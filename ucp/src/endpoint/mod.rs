@@ -8,4 +8,5 @@ pub(crate) mod lane;
 mod lookup;
 mod pending;
 pub(crate) mod state;
+mod traffic;
 mod unmatched;

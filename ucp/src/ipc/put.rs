@@ -85,7 +85,7 @@ impl State {
         word: u64,
         payload: Span<'_>,
     ) -> Result<()> {
-        let (vector, _, rest) = self.read_extents(payload)?;
+        let (vector, len, rest) = self.read_extents(payload)?;
         let (export, rest) = wire::split(rest)?;
         let (export, mut sources) = (Export::from_bytes(export), vec![0_u64; self.extents.len()]);
         wire::split_into(rest, sources.as_mut_bytes())?;
@@ -122,6 +122,8 @@ impl State {
         if let Err(error) = started {
             rucx_ucs::log!(debug, %error, "cannot read the source of a peer's put");
             self.refuse(uct, endpoint, lane, word, vector.flags, error.status());
+        } else {
+            self.count(endpoint, |counters| counters.peer_bytes_put += len as u64);
         }
         Ok(())
     }

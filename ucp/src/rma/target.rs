@@ -90,8 +90,9 @@ impl State {
             self.last_resolved = Some(resolved);
             written
         });
-        if let Err(error) = written {
-            self.refuse(uct, endpoint, lane, word, vector.flags, error.status());
+        match written {
+            Ok(()) => self.count(endpoint, |counters| counters.peer_bytes_put += len as u64),
+            Err(error) => self.refuse(uct, endpoint, lane, word, vector.flags, error.status()),
         }
         Ok(())
     }
@@ -235,6 +236,7 @@ impl State {
             applied
         });
         let has_effect = applied.is_ok();
+        self.count(endpoint, |counters| counters.peer_atomics += u64::from(has_effect));
         match applied {
             Ok(old) if atomic.flags & wire::FETCH != 0 => {
                 self.send_control(uct, endpoint, Control::reply(word, Status::Ok, old))
@@ -288,6 +290,7 @@ impl State {
                 return Ok(());
             }
         };
+        self.count(endpoint, |it| it.peer_bytes_got = it.peer_bytes_got.wrapping_add(len as u64));
         if self.answer_whole(uct, endpoint, word, vector.position, &resolved.target).is_some() {
             self.last_resolved = Some(resolved);
             return Ok(());

@@ -81,6 +81,7 @@ pub(crate) struct State {
     pub(crate) is_unbounded: bool,
     pub(crate) refuses_to_queue: bool,
     pub(crate) refuses_peers: bool,
+    pub(crate) logs_traffic: bool,
     pub(crate) traces: Traces,
     pub(crate) address: Address,
     pub(crate) context: Context,
@@ -93,6 +94,13 @@ impl fmt::Debug for Core {
             .field("requests", &self.state.requests.len())
             .field("unexpected_bytes", &self.unexpected_bytes())
             .finish()
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        let open = self.state.endpoints.iter().filter(|(_, endpoint)| !endpoint.has_ended);
+        open.for_each(|(_, endpoint)| self.state.log_traffic(&self.uct, endpoint));
     }
 }
 
@@ -136,6 +144,7 @@ impl Core {
             is_unbounded: options.unbounded,
             refuses_to_queue: false,
             refuses_peers: false,
+            logs_traffic: options.logs_traffic,
             traces: Traces::new(uct.id()),
             context: context.clone(),
         };

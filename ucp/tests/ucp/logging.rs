@@ -2,7 +2,9 @@
 
 use rucx_testkit::{Entry, Errno, Log, libc, patience, restrict, spawn};
 use rucx_ucp::raw::{Core, Data, Posted, SendMode};
-use rucx_ucp::{Config, Context, Status};
+use rucx_ucp::{Access, AtomicOp, Config, Context, Status, Worker, WorkerOptions};
+
+use crate::harness::drive;
 
 fn context(transport: &str) -> Context {
     Context::new(Config::default().with("TLS", transport).unwrap()).unwrap()
@@ -128,6 +130,45 @@ fn falling_back_to_a_slower_transport_gives_one_warning_with_the_cause() {
         for warnings in [failed_dials, failed_opening] {
             let [warning] = &warnings[..] else { panic!("{warnings:?}") };
             assert!(warning.contains("shm") && warning.contains("EPERM"), "{warning}");
+        }
+    });
+    child.join();
+}
+
+#[test]
+fn a_passive_target_logs_what_it_served_once() {
+    let child = spawn((), |_, ()| {
+        let log = Log::install();
+        for (transport, peer_leaves_first) in [("shm", true), ("tcp", true), ("shm", false)] {
+            let options = WorkerOptions::new().passive_targets(true);
+            let near = Worker::new(&context(transport), &options).unwrap();
+            let far = Worker::new(&context(transport), &options.log_traffic(true)).unwrap();
+            let region = far.context().expose(vec![0_u8; 100], Access::ALL).unwrap();
+            let (endpoint, key) = (near.connect(&far.address()).unwrap(), region.key());
+            let fetch = || endpoint.fetch(AtomicOp::Add(1), &key, 0);
+            // The target's async thread applies the first two, and its worker the third.
+            (0..2).for_each(|_| _ = fetch().wait(patience()).unwrap());
+            let put = endpoint.put(vec![1_u8; 30], &key, 8).start();
+            let get = endpoint.get(vec![0_u8; 50], &key, 8).start();
+            let (atomic, flush) = (fetch().start(), endpoint.flush().start());
+            drive(&[&near, &far], || atomic.is_done() && get.is_done() && flush.is_done());
+            drop((put, get, atomic, flush));
+
+            let mut lines = Vec::new();
+            let mut collect = || {
+                let is_traffic = |it: &Entry| it.text == format!("traffic over {transport}:");
+                lines.extend(log.take_events().into_iter().filter(is_traffic));
+                !lines.is_empty()
+            };
+            if peer_leaves_first {
+                drop((endpoint, near));
+                drive(&[&far], &mut collect);
+            }
+            drop((region, far));
+            collect();
+            let fields = ["peer_bytes_put", "peer_bytes_got", "peer_atomics", "bytes_put"];
+            let counts = lines.iter().map(|line| fields.map(|name| line.get(name).unwrap()));
+            assert_eq!(Vec::from_iter(counts), [["30", "50", "3", "0"]], "{transport}");
         }
     });
     child.join();

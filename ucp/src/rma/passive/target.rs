@@ -22,6 +22,8 @@ pub(crate) struct AtomicResponder {
 struct Counts {
     applied: u64,
     received: u64,
+    /// The atomics that took effect on the async thread.
+    out_of_band: u64,
     /// The worker has refused an atomic. No answer may overtake that news, so the async thread
     /// vouches for no message from then on.
     has_refused: bool,
@@ -51,6 +53,10 @@ impl AtomicResponder {
         }
         let received = counts.received;
         Ok(counts.refusals.pop_front_if(|(number, _)| *number == received))
+    }
+
+    pub(crate) fn applied_out_of_band(&self) -> u64 {
+        self.lock().out_of_band
     }
 
     fn lock(&self) -> MutexGuard<'_, Counts> {
@@ -88,6 +94,7 @@ impl Responder for AtomicResponder {
                 counts.refusals.push_back((number, status));
             }
             counts.applied = counts.applied.max(number);
+            counts.out_of_band += u64::from(status == Status::Ok);
             let reply = wire::Reply { status: status.code().into(), value: old.unwrap_or(0) };
             answer.extend(Applied { number, word, flags: atomic.flags.into(), reply }.as_bytes());
         }
