@@ -63,4 +63,12 @@ pub(crate) unsafe extern "C" fn ucp_config_print(
         let prefix = if setting.reads_ucx_variable() { "UCX" } else { "RUCX" };
         print(stream, &format!("{comment}{prefix}_{}={value}\n", setting.name()));
     }
+    for (variable, value) in (*config).foreign_entries().filter(|_| wants(UCS_CONFIG_PRINT_CONFIG))
+    {
+        if wants(UCS_CONFIG_PRINT_DOC) {
+            print(stream, "\n#\n# A setting of UCX, which has no effect on rucx.\n#\n");
+        }
+        // Programs read each line as one setting.
+        print(stream, &(format!("{variable}={value}").replace(char::is_control, " ") + "\n"));
+    }
 }

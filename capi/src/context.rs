@@ -6,11 +6,17 @@ use rucx_ucp::Config;
 
 use crate::bindings::*;
 use crate::boundary::{entity_name, into_handle, print_report, status, text};
+use crate::registrations::Registrations;
 use crate::request::{Request, UserSpace};
 use crate::{config, gpu};
 
+/// The release of UCX 1 whose API this is. 1.23 has the functions and structures of the bindings' 1.22,
+/// and adds gets of lists.
+const MINOR: c_uint = 23;
+
 pub(crate) struct Context {
     pub(crate) inner: rucx_ucp::Context,
+    pub(crate) registrations: Registrations,
     pub(crate) user_space: UserSpace,
     thread_mode: ucs_thread_mode_t,
     name: String,
@@ -38,13 +44,13 @@ pub(crate) unsafe extern "C" fn ucp_get_version(
     minor: *mut c_uint,
     release: *mut c_uint,
 ) {
-    (*major, *minor, *release) = (UCP_API_MAJOR, UCP_API_MINOR, 0);
+    (*major, *minor, *release) = (UCP_API_MAJOR, MINOR, 0);
 }
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_get_version_string() -> *const c_char {
-    const { assert!(UCP_API_MAJOR == 1 && UCP_API_MINOR == 22) };
-    c"1.22.0".as_ptr()
+    const { assert!(UCP_API_MAJOR == 1 && UCP_API_MINOR <= MINOR && MINOR == 23) };
+    c"1.23.0".as_ptr()
 }
 
 #[unsafe(no_mangle)]
@@ -64,9 +70,9 @@ pub(crate) unsafe extern "C" fn ucp_init_version(
 ) -> ucs_status_t {
     status(|| {
         let config = config.as_ref().cloned().map_or_else(|| config::read(None, None), Ok)?;
-        if major != UCP_API_MAJOR || minor > UCP_API_MINOR {
+        if major != UCP_API_MAJOR || minor > MINOR {
             tracing::warn!(
-                "the program was built for UCX {major}.{minor}; libucp has the API of 1.22"
+                "the program was built for UCX {major}.{minor}; libucp has the API of 1.{MINOR}"
             );
         }
         let inner = rucx_ucp::Context::new(config)?;
@@ -84,7 +90,8 @@ pub(crate) unsafe extern "C" fn ucp_init_version(
         };
         let name = given!(params.name if UCP_PARAM_FIELD_NAME).and_then(|name| text(name));
         let name = name.unwrap_or_else(|| "rucx".into());
-        context.write(into_handle(Context { inner, user_space, thread_mode, name }));
+        let registrations = Registrations::default();
+        context.write(into_handle(Context { inner, registrations, user_space, thread_mode, name }));
         Ok(())
     })
 }

@@ -72,6 +72,13 @@ fn detect(start: *const u8, given: ucs_memory_type_t) -> Result<MemoryKind> {
     }
 }
 
+/// Tells the GPU allocations apart that have been at these addresses. Host memory gives 0.
+pub(crate) fn allocation_id(start: *const u8, len: usize, kind: MemoryKind) -> u64 {
+    // A range from `cuMemMap` may be several allocations.
+    let id_at = |offset| CUDA.allocation_id(start.wrapping_add(offset)).unwrap_or(0);
+    if kind == MemoryKind::Host { 0 } else { id_at(0) ^ id_at(len - 1).rotate_left(32) }
+}
+
 /// What UCX calls the type of this memory.
 pub(crate) fn type_of(memory: Span<'_>) -> ucs_memory_type_t {
     match memory.kind() {

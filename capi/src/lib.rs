@@ -1,4 +1,4 @@
-//! `libucp.so.0`: the UCP API of UCX 1.22, as a thin layer over [`rucx_ucp::raw`].
+//! `libucp.so.0`: the UCP API of UCX 1.23, as a thin layer over [`rucx_ucp::raw`].
 //!
 //! ```sh
 //! cargo xtask dist --prefix ~/rucx
@@ -38,9 +38,11 @@ mod libucs;
 mod listener;
 mod memory;
 mod operation;
+mod registrations;
 mod request;
 mod rma;
 mod rocm;
+mod sgl;
 mod stream;
 mod tag;
 mod usage;

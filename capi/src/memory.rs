@@ -11,9 +11,10 @@ use rucx_ucs::config::parse_size;
 use crate::bindings::*;
 use crate::boundary::{into_handle, invalid, print_report, status, text, unsupported};
 use crate::gpu;
+use crate::registrations::Registration;
 
 pub(crate) struct Memory {
-    pub(crate) region: Region,
+    region: Registration,
     /// Where the program sees the region. With `UCP_MEM_MAP_FIXED` that is a second mapping of it.
     pub(crate) start: *mut c_void,
     is_second_mapping: bool,
@@ -27,7 +28,8 @@ fn page_size() -> usize {
 }
 
 impl Memory {
-    fn new(region: Region) -> Self {
+    fn new(region: impl Into<Registration>) -> Self {
+        let region = region.into();
         let start = if region.is_empty() { ptr::null_mut() } else { region.as_ptr().cast() };
         Self { region, start, is_second_mapping: false, _on_gpu: None }
     }
@@ -35,7 +37,7 @@ impl Memory {
     unsafe fn on_gpu(context: &Context, mut buffer: DeviceBuffer, access: Access) -> Result<Self> {
         let all = buffer.span_mut();
         let (start, len, kind) = (all.as_mut_ptr(), all.len(), all.kind());
-        let region = context.expose_raw(start, len, kind, access)?;
+        let region = context.expose_raw(start, len, kind, access)?.into();
         Ok(Self { region, start: start.cast(), is_second_mapping: false, _on_gpu: Some(buffer) })
     }
 
@@ -55,7 +57,7 @@ impl Memory {
         let placeholder = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         Errno::result(libc::mmap(start, len, libc::PROT_NONE, placeholder, -1, 0))
             .map_err(failed)?;
-        let region = allocate().inspect_err(|_| _ = libc::munmap(start, len))?;
+        let region = allocate().inspect_err(|_| _ = libc::munmap(start, len))?.into();
         let memory = Self { region, start, is_second_mapping: true, _on_gpu: None };
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
         Errno::result(libc::mremap(memory.region.as_ptr().cast(), 0, len, flags, start))
@@ -122,9 +124,13 @@ pub(crate) unsafe extern "C" fn ucp_mem_map(
             [UCP_MEM_MAP_ALLOCATE, UCP_MEM_MAP_FIXED, UCP_MEM_MAP_LOCK, UCP_MEM_MAP_NONBLOCK]
                 .map(|flag| flags & flag != 0);
 
-        let context = &(*context).inner;
+        let (registrations, context) = (&(*context).registrations, &(*context).inner);
         let memory = if len == 0 {
-            Memory::new(context.expose(Vec::new(), access)?)
+            Memory::new(registrations.register(
+                context,
+                (ptr::dangling_mut(), 0, MemoryKind::Host),
+                access,
+            )?)
         } else if lock && lazy {
             return Err(invalid("UCP_MEM_MAP_LOCK and UCP_MEM_MAP_NONBLOCK exclude each other"));
         } else if allocate && let Some(buffer) = gpu::allocate(len, given)? {
@@ -145,7 +151,7 @@ pub(crate) unsafe extern "C" fn ucp_mem_map(
             return Err(invalid("mapping memory needs an address or UCP_MEM_MAP_ALLOCATE"));
         } else {
             let kind = gpu::kind_of(address, given)?;
-            Memory::new(context.expose_raw(address.cast(), len, kind, access)?)
+            Memory::new(registrations.register(context, (address.cast(), len, kind), access)?)
         };
         if lock {
             memory.advise(memory.start, len, libc::MADV_POPULATE_WRITE);

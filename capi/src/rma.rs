@@ -3,16 +3,17 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use rucx_ucp::raw::{Atomic, Core, Data, Outcome, Place, Posted, PutOptions};
-use rucx_ucp::{Access, AtomicOp, MemoryKind, Result, SpanMut, Status, Width};
+use rucx_ucp::raw::{Atomic, Core, Outcome, Place, Posted, PutOptions};
+use rucx_ucp::{AtomicOp, MemoryKind, Result, SpanMut, Width};
 
 use crate::bindings::*;
-use crate::boundary::{array, invalid, status, status_ptr};
-use crate::datatype::{Use, class, element, span};
+use crate::boundary::{invalid, status, status_ptr};
+use crate::datatype::{Use, class, element};
 use crate::gpu;
 use crate::key::Key;
 use crate::operation::{Param, post_buffer, post_inline};
 use crate::request::{Kind, store_word, ucp_request_free};
+use crate::sgl::access_list;
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_put_nbx(
@@ -49,7 +50,9 @@ unsafe fn put(
         return nothing(ep, param);
     }
     if Param::new(param).datatype().map(class) == Some(UCP_DATATYPE_SGL) {
-        return status_ptr(|| put_list(ep, buffer.cast(), count, Param::new(param)));
+        return status_ptr(|| {
+            access_list(ep, (buffer.cast(), count, Use::Source), Param::new(param))
+        });
     }
     post_buffer(
         (*ep).worker,
@@ -107,6 +110,10 @@ unsafe fn get(
     if count == 0 {
         return nothing(ep, param);
     }
+    if Param::new(param).datatype().map(class) == Some(UCP_DATATYPE_SGL) {
+        let list = (buffer.cast_const().cast(), count, Use::Destination);
+        return status_ptr(|| access_list(ep, list, Param::new(param)));
+    }
     post_buffer(
         (*ep).worker,
         (buffer, count, Use::Destination),
@@ -129,94 +136,8 @@ unsafe fn nothing(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status
 }
 
 #[inline(always)]
-unsafe fn remote_key<'a>(key: ucp_rkey_h) -> Result<&'a Key> {
+pub(crate) unsafe fn remote_key<'a>(key: ucp_rkey_h) -> Result<&'a Key> {
     key.as_ref().ok_or_else(|| invalid("a remote access needs a key"))
-}
-
-/// One put for each element of two lists. If any is not done at once, a flush stands for them all.
-#[inline(never)]
-unsafe fn put_list(
-    ep: ucp_ep_h,
-    local: *const ucp_dt_local_sgl_t,
-    count: usize,
-    param: Param,
-) -> Result<*mut c_void> {
-    if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-        return Err(Status::NoResource.into());
-    }
-    let puts = read_lists(local, count, param)?;
-    (*ep).enter().submit(param, Kind::Send, |core| {
-        let mut pending = Vec::new();
-        let put = |(data, key, offset): (Data, &Key, u64)| {
-            match core.put((*ep).id, data, &key.inner, Place::At(offset), PutOptions::default())? {
-                Posted::Done(outcome) => drop(outcome.into_result()?),
-                Posted::Pending(id) => pending.push(id),
-            }
-            Ok(())
-        };
-        let posted = puts.into_iter().try_for_each(put).and_then(|()| {
-            if pending.is_empty() {
-                Ok(Posted::Done(Outcome::default()))
-            } else {
-                core.flush((*ep).id)
-            }
-        });
-        for id in pending {
-            match &posted {
-                Ok(_) => core.detach(id),
-                // An error hands every buffer back.
-                Err(error) => drop(core.abandon(id, error.clone())),
-            }
-        }
-        posted
-    })
-}
-
-/// The source, key and offset of each element, all checked before any is put.
-unsafe fn read_lists<'a>(
-    local: *const ucp_dt_local_sgl_t,
-    count: usize,
-    param: Param,
-) -> Result<Vec<(Data, &'a Key, u64)>> {
-    let mismatch =
-        || invalid("the two lists must be complete, and agree in their counts and lengths");
-    let is_alike = param.remote_datatype().map(class) == Some(UCP_DATATYPE_SGL)
-        && param.remote_count() == Some(count);
-    let remote =
-        param.remote().filter(|remote| is_alike && !remote.is_null()).ok_or_else(mismatch)?;
-    let remote = remote.cast::<ucp_dt_remote_sgl_t>();
-    macro_rules! column {
-        ($($field:tt)*) => { given!($($field)*).filter(|it| !it.is_null()).map(|it| array(it, count)) };
-    }
-    let buffers = column!(local.buffers if UCP_DT_LOCAL_SGL_FIELD_BUFFERS).ok_or_else(mismatch)?;
-    let lengths = column!(local.lengths if UCP_DT_LOCAL_SGL_FIELD_LENGTHS).ok_or_else(mismatch)?;
-    let handles = column!(local.memhs if UCP_DT_LOCAL_SGL_FIELD_MEMHS);
-    let counts = column!(local.counts if UCP_DT_LOCAL_SGL_FIELD_COUNTS);
-    let strides = column!(local.strides if UCP_DT_LOCAL_SGL_FIELD_STRIDES);
-    let addresses = column!(remote.remote_addrs if UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS)
-        .ok_or_else(mismatch)?;
-    let keys = column!(remote.rkeys if UCP_DT_REMOTE_SGL_FIELD_RKEYS).ok_or_else(mismatch)?;
-    if column!(remote.lengths if UCP_DT_REMOTE_SGL_FIELD_LENGTHS)
-        .is_some_and(|theirs| theirs != lengths)
-    {
-        return Err(mismatch());
-    }
-    let put = |index: usize| {
-        let (stride, handle) = (strides.map_or(0, |all| all[index]), handles.map(|all| all[index]));
-        let block = |block: usize| {
-            span(
-                buffers[index].wrapping_byte_add(block * stride),
-                lengths[index],
-                handle,
-                param.memory_type(),
-            )
-        };
-        let blocks: Result<Vec<_>> = (0..counts.map_or(1, |all| all[index])).map(block).collect();
-        let (data, key) = (Data::vectored(blocks?), remote_key(keys[index])?);
-        let offset = key.offset(addresses[index]);
-        key.inner.check(offset, data.len(), Access::WRITE).map(|()| (data, key, offset))
-    };
-    (0..count).map(put).collect()
 }
 
 #[inline(always)]

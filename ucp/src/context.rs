@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rucx_ucs::{Config, Error, Result, Status};
 use rucx_uct::{
-    Access, Buffer, DomainFlags, Failed, MemoryDomain, MemoryKind, Region, Resource, Span,
+    Access, Buffer, DomainFlags, Failed, KeyKind, MemoryDomain, MemoryKind, Region, Resource, Span,
 };
 
 use crate::device::{Device, DeviceSlot, prepare};
@@ -112,7 +112,24 @@ impl Context {
         access: Access,
     ) -> Result<Region> {
         // SAFETY: the caller's promise is the same.
-        let region = unsafe { self.0.uct.expose_raw(start, len, kind, access) }?;
+        unsafe { self.expose_raw_with(start, len, kind, access, KeyKind::Unique) }
+    }
+
+    /// As [`expose_raw`](Self::expose_raw), with a key of the given kind.
+    ///
+    /// # Safety
+    ///
+    /// As for `expose_raw`.
+    pub unsafe fn expose_raw_with(
+        &self,
+        start: *mut u8,
+        len: usize,
+        kind: MemoryKind,
+        access: Access,
+        key: KeyKind,
+    ) -> Result<Region> {
+        // SAFETY: the caller's promise is the same.
+        let region = unsafe { self.0.uct.expose_raw_with(start, len, kind, access, key) }?;
         self.prepare(region.span())?;
         self.attach(&region).map(|()| region)
     }

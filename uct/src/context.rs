@@ -12,8 +12,8 @@ use crate::memory::Cache;
 use crate::services::Services;
 use crate::transport::COMPONENTS;
 use crate::{
-    Access, Buffer, Failed, MemoryDomain, MemoryKind, Region, RegionId, RegionSlice, RemoteKey,
-    Resource, RevocationObserver, Span, SpanMut, Target,
+    Access, Buffer, Failed, KeyKind, MemoryDomain, MemoryKind, Region, RegionId, RegionSlice,
+    RemoteKey, Resource, RevocationObserver, Span, SpanMut, Target,
 };
 
 /// The root of everything in uct. Clones are cheap, and any thread may use them.
@@ -183,6 +183,23 @@ impl Context {
         kind: MemoryKind,
         access: Access,
     ) -> Result<Region> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.expose_raw_with(start, len, kind, access, KeyKind::Unique) }
+    }
+
+    /// As [`expose_raw`](Self::expose_raw), with a key of the given kind.
+    ///
+    /// # Safety
+    ///
+    /// As for `expose_raw`.
+    pub unsafe fn expose_raw_with(
+        &self,
+        start: *mut u8,
+        len: usize,
+        kind: MemoryKind,
+        access: Access,
+        key: KeyKind,
+    ) -> Result<Region> {
         if (start.is_null() && len > 0)
             || len > isize::MAX as usize
             || start.addr().checked_add(len).is_none()
@@ -197,6 +214,7 @@ impl Context {
             &self.0.services.regions,
             unsafe { SpanMut::from_raw_parts(start, len, kind) },
             access,
+            key,
         )
     }
 

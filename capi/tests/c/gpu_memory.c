@@ -51,6 +51,39 @@ GPU_TEST(gpu_memory_map_finds_the_type_or_takes_it) {
     close_side(&a);
 }
 
+static bool has_key(ucp_mem_h handle, const void *key, size_t length) {
+    void *packed;
+    size_t its_length;
+    OK(ucp_rkey_pack(a.context, handle, &packed, &its_length));
+    return its_length == length && !memcmp(packed, key, length);
+}
+
+/* A peer may still have the old allocation open. */
+GPU_TEST(gpu_memory_has_one_key_for_as_long_as_it_is_one_allocation) {
+    use_gpu(0);
+    setenv("UCX_TLS", "sm,self", true);
+    open_side(&a, NULL, NULL);
+    buffer_t buffer = new_buffer(DEVICE, 5000, 1);
+    ucp_mem_map_params_t params = {FIELD(ADDRESS) | FIELD(LENGTH), buffer.bytes, 5000};
+    ucp_mem_h first, second;
+    void *key;
+    size_t length;
+    OK(ucp_mem_map(a.context, &params, &first));
+    OK(ucp_rkey_pack(a.context, first, &key, &length));
+    OK(ucp_mem_map(a.context, &params, &second));
+    CHECK(has_key(second, key, length));
+    OK(ucp_mem_unmap(a.context, first));
+    OK(ucp_mem_unmap(a.context, second));
+    OK(ucp_mem_map(a.context, &params, &first));
+    CHECK(has_key(first, key, length));
+    OK(ucp_mem_unmap(a.context, first));
+
+    free_buffer(buffer);
+    params.address = new_buffer(DEVICE, 5000, 1).bytes;
+    OK(ucp_mem_map(a.context, &params, &first));
+    CHECK(!has_key(first, key, length));
+}
+
 GPU_PAIR_TEST(gpu_memory_map_allocates_and_unmap_frees) {
     const ucs_memory_type_t types[] = {UCS_MEMORY_TYPE_CUDA, UCS_MEMORY_TYPE_CUDA_MANAGED};
     use_gpu(0);

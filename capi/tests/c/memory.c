@@ -13,18 +13,20 @@ typedef struct {
     ucp_rkey_h key;
     char *bytes;
     uint64_t at;
+    void *packed;
+    size_t length;
 } window_t;
 
 static window_t map_window(ucp_mem_map_params_t params) {
     window_t window;
     ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS | UCP_MEM_ATTR_FIELD_LENGTH | UCP_MEM_ATTR_FIELD_MEM_TYPE};
     void *packed;
-    size_t length;
     OK(ucp_mem_map(b.context, &params, &window.handle));
     OK(ucp_mem_query(window.handle, &attr));
     CHECK(attr.length >= params.length && attr.mem_type == UCS_MEMORY_TYPE_HOST);
-    OK(ucp_rkey_pack(b.context, window.handle, &packed, &length));
-    OK(ucp_ep_rkey_unpack(a.ep, cut_short(packed, length), &window.key));
+    OK(ucp_rkey_pack(b.context, window.handle, &packed, &window.length));
+    window.packed = cut_short(packed, window.length);
+    OK(ucp_ep_rkey_unpack(a.ep, window.packed, &window.key));
     ucp_rkey_buffer_release(packed);
     window.bytes = attr.address;
     window.at = (uintptr_t)attr.address;
@@ -143,6 +145,25 @@ RUCX_TEST(rma_put_scatters_a_list_over_several_keys) {
     EQUAL(ucp_put_nbx(a.ep, &local, 1, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &param), UCS_ERR_INVALID_PARAM);
 }
 
+RUCX_TEST(rma_get_gathers_a_list_from_several_keys) {
+    pair();
+    window_t first = open_window(16, false), second = open_window(LARGE, true);
+    strcpy(first.bytes, "abc");
+    memcpy(second.bytes, pattern(LARGE, 2), LARGE);
+    char small[4] = "", *large = malloc(LARGE);
+    size_t lengths[] = {3, LARGE};
+    ucp_dt_local_sgl_t local = {UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS, (void *[]){small, large}, lengths};
+    ucp_dt_remote_sgl_t remote = {7, (uint64_t[]){first.at + 1, second.at}, lengths, (ucp_rkey_h[]){first.key, second.key}};
+    ucp_request_param_t param = {
+        .op_attr_mask = WITH(DATATYPE) | WITH(REMOTE_DATATYPE) | WITH(REMOTE) | WITH(REMOTE_COUNT),
+        .datatype = ucp_dt_make_sgl(), .remote_datatype = ucp_dt_make_sgl(), .remote = &remote, .remote_count = 2};
+    OK(finish(ucp_get_nbx(a.ep, &local, 2, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &param)));
+    CHECK(!strcmp(small, "bc") && is_pattern(large, LARGE, 2));
+
+    OK(ucp_mem_unmap(b.context, first.handle));
+    CHECK(finish(ucp_get_nbx(a.ep, &local, 2, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &param)) != UCS_OK);
+}
+
 static uint64_t atomic(window_t window, size_t width, ucp_atomic_op_t op, uint64_t operand, uint64_t reply) {
     OK(finish(ucp_atomic_op_nbx(a.ep, op, &operand, 1, window.at, window.key,
                                 PARAM(.op_attr_mask = WITH(DATATYPE) | WITH(REPLY_BUFFER),
@@ -237,6 +258,55 @@ RUCX_TEST(rma_outside_the_key_or_its_rights_fails) {
     /* Last, since an adapter's refusal ends the connection. */
     OK(ucp_mem_unmap(b.context, window.handle));
     EQUAL(finish(ucp_get_nbx(a.ep, &byte, 1, window.at, window.key, PLAIN)), UCS_ERR_INVALID_ADDR);
+}
+
+/* As NIXL posts a batch. */
+RUCX_TEST(rma_flush_reports_the_refusal_of_a_get_whose_request_was_freed) {
+    pair();
+    char byte;
+    window_t window = open_window(64, false);
+    OK(ucp_mem_unmap(b.context, window.handle));
+    void *request = ucp_get_nbx(a.ep, &byte, 1, window.at, window.key, PLAIN);
+    CHECK(UCS_PTR_IS_PTR(request));
+    ucp_request_free(request);
+    CHECK(finish(ucp_ep_flush_nbx(a.ep, PLAIN)) != UCS_OK);
+}
+
+static bool is_on_adapter(void) {
+    ucp_transport_entry_t entries[8];
+    ucp_ep_attr_t attr = {.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS, .transports = {entries, 8, sizeof *entries}};
+    OK(ucp_ep_query(a.ep, &attr));
+    return strstr(entries[0].transport_name, "_verbs");
+}
+
+/* NIXL refuses a second key for a range unless it has the bytes of the first. */
+RUCX_TEST(memory_that_is_mapped_twice_or_anew_has_one_key_which_works_only_while_it_is_mapped) {
+    pair();
+    char byte = 0;
+    window_t first = open_window(64, false);
+    ucp_mem_map_params_t same = {RANGE, strcpy(first.bytes, "k"), 64};
+    window_t second = map_window(same);
+    OK(ucp_mem_unmap(b.context, first.handle));
+    CHECK(finish(ucp_get_nbx(a.ep, &byte, 1, second.at, second.key, PLAIN)) == UCS_OK && byte == 'k');
+    /* There each registration has a key of the adapter's. */
+    if (is_on_adapter()) return;
+    CHECK(first.length == second.length && !memcmp(first.packed, second.packed, first.length));
+
+    for (int was_refused = 0; was_refused < 2; was_refused++) {
+        OK(ucp_mem_unmap(b.context, second.handle));
+        if (was_refused) {
+            map_window((ucp_mem_map_params_t){RANGE, first.bytes, 32});
+            map_window((ucp_mem_map_params_t){RANGE | FIELD(PROT), first.bytes, 64, .prot = UCP_MEM_MAP_PROT_REMOTE_READ});
+            OK(finish(ucp_put_nbx(a.ep, "x", 1, first.at, first.key, PLAIN)));
+            EQUAL(finish(ucp_get_nbx(a.ep, &byte, 1, first.at, first.key, PLAIN)), UCS_ERR_INVALID_ADDR);
+            EQUAL(finish(ucp_ep_flush_nbx(a.ep, PLAIN)), UCS_ERR_INVALID_ADDR);
+        }
+        second = map_window(same);
+        CHECK(!memcmp(first.packed, second.packed, first.length));
+        byte = 0;
+        CHECK(finish(ucp_get_nbx(a.ep, &byte, 1, first.at, first.key, PLAIN)) == UCS_OK && byte == 'k');
+    }
+    flush();
 }
 
 TEST(memory_of_a_peer_on_this_host_has_a_pointer_if_it_was_allocated) {

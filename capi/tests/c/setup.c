@@ -16,11 +16,13 @@
 /* A structure that ends before `field`, where touching more is a crash. */
 #define BEFORE(field, type, ...) ((type *)cut_short(&(type){__VA_ARGS__}, offsetof(type, field)))
 
-TEST(setup_version_is_that_of_the_headers) {
+TEST(setup_version_is_at_least_that_of_the_headers) {
     unsigned major, minor, release;
     ucp_lib_attr_t attr = {.field_mask = UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL};
     ucp_get_version(&major, &minor, &release);
-    CHECK(major == UCP_API_MAJOR && minor == UCP_API_MINOR && !strncmp(ucp_get_version_string(), "1.22.", 5));
+    char text[32];
+    snprintf(text, sizeof text, "%u.%u.%u", major, minor, release);
+    CHECK(major == UCP_API_MAJOR && minor >= UCP_API_MINOR && !strcmp(ucp_get_version_string(), text));
     OK(ucp_lib_query(&attr));
     EQUAL(attr.max_thread_level, UCS_THREAD_MODE_MULTI);
 }
@@ -38,6 +40,39 @@ TEST(setup_settings_come_from_a_prefix_or_a_call) {
     ucp_config_release(config);
     char *info = PRINTED(ucp_context_print_info(context, stream));
     CHECK(strstr(info, " tcp/") && !strstr(info, "/memory"));
+}
+
+/* What ucp_init logs for a program that was built with the headers of UCX 1.`minor`. */
+static char *logged_for(unsigned minor) {
+    FILE *log = tmpfile();
+    char *text = calloc(1, 4096);
+    int original = dup(STDERR_FILENO);
+    dup2(fileno(log), STDERR_FILENO);
+    ucs_status_t status = ucp_init_version(1, minor, &(ucp_params_t){0}, NULL, &a.context);
+    dup2(original, STDERR_FILENO);
+    CHECK(status == UCS_OK && pread(fileno(log), text, 4095, 0) >= 0);
+    return text;
+}
+
+RUCX_TEST(setup_only_a_program_for_a_later_release_gets_a_warning) {
+    CHECK(!strstr(logged_for(23), "built for UCX"));
+    CHECK(strstr(logged_for(24), "built for UCX 1.24"));
+}
+
+TEST(setup_settings_that_only_tune_ucx_are_read_back) {
+    ucp_config_t *config;
+    setenv("UCX_SEG_SIZE", "2M", true);
+    setenv("UCX_SECRET", "sesame", true);
+    OK(ucp_config_read(NULL, NULL, &config));
+    CHECK(strstr(PRINTED(ucp_config_print(config, stream, NULL, UCS_CONFIG_PRINT_CONFIG)), "\nUCX_SEG_SIZE=2M\n"));
+    OK(ucp_config_modify(config, "SEG_SIZE", "3M"));
+    OK(ucp_config_modify(config, "RNDV_SCHEME", "get_zcopy"));
+    OK(ucp_config_modify(config, "ZCOPY_THRESH", "-1"));
+    OK(ucp_config_modify(config, "BCOPY_THRESH", "auto"));
+    EQUAL(ucp_config_modify(config, "SEG_SIZE", "plenty"), UCS_ERR_INVALID_PARAM);
+    char *all = PRINTED(ucp_config_print(config, stream, NULL, UCS_CONFIG_PRINT_CONFIG));
+    CHECK(strstr(all, "\nUCX_SEG_SIZE=3M\n") && strstr(all, "\nUCX_RNDV_SCHEME=get_zcopy\n"));
+    CHECK(!strstr(all, "SEG_SIZE=2M") && !strstr(all, "sesame"));
 }
 
 TEST(setup_resources_are_printed_as_open_mpi_reads_them) {

@@ -4,7 +4,7 @@ use rucx_ucs::{Error, Status};
 use rucx_uct::Core as Uct;
 
 use super::outcome::Outcome;
-use super::record::{Purpose, Role, Stage};
+use super::record::{CompletionTarget, Purpose, Role, Stage};
 use crate::buffer::data::Data;
 use crate::endpoint::control::Control;
 use crate::ids::RequestId;
@@ -67,6 +67,14 @@ impl State {
         let tears_stream = (request.stage, request.role) == (Stage::Sending, Role::StreamSend);
         let is_end_of_stream =
             request.role == Role::StreamRecv(true) && error.status() == Status::NotConnected;
+        // The program may have let go of a get, and rely on a flush to learn of its end.
+        if request.role == Role::Get
+            && !matches!(request.target, CompletionTarget::Kept | CompletionTarget::Watched(_))
+            && matches!(error.status(), Status::InvalidAddr | Status::OutOfRange | Status::Rejected)
+            && let Some(owner) = self.endpoints.get_mut(endpoint.0)
+        {
+            owner.rma.fault.get_or_insert_with(|| error.clone());
+        }
         request.error = Some(error).filter(|_| !is_end_of_stream);
         let (stage, role, is_held) = (request.stage, request.role, request.holds > 0);
         let receipt = std::mem::take(&mut request.receipt);

@@ -97,6 +97,23 @@ impl Core {
         }
     }
 
+    /// One request in place of several, whose ids then mean nothing. It is over once they all are, and
+    /// fails as the first of them did. Abandoning it does not end them.
+    pub fn join(&mut self, ids: impl IntoIterator<Item = RequestId>) -> Posted {
+        let state = &mut self.state;
+        let parent = Request::new(EndpointId::NONE, Role::Parent, Stage::Waiting, Data::empty());
+        let parent = state.add_request(parent);
+        for id in ids {
+            state.requests.live(parent).into_iter().for_each(|parent| parent.holds += 1);
+            match state.requests.live(id) {
+                Some(request) => request.target = CompletionTarget::Child(parent),
+                None => state.notify(id, CompletionTarget::Child(parent)),
+            }
+        }
+        state.finish(parent);
+        self.posted(parent)
+    }
+
     /// Lets a request run to its end and be forgotten. Its buffer must last as long as that takes.
     pub fn detach(&mut self, id: RequestId) {
         match self.state.requests.live(id) {

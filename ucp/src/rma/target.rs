@@ -47,7 +47,9 @@ impl State {
     #[inline]
     fn resolve(&mut self, region: [u8; 16], end: u64, rights: Access) -> Result<Resolved> {
         let is_enough = |last: &Resolved| {
-            (last.region, last.rights) == (region, rights) && end <= last.target.len() as u64
+            (last.region, last.rights) == (region, rights)
+                && end <= last.target.len() as u64
+                && !last.target.is_revoked()
         };
         if let Some(last) = self.last_resolved.take().filter(is_enough) {
             return Ok(last);

@@ -1,7 +1,27 @@
 //! UCX's settings that rucx does not have. Most only tune UCX, and are ignored in silence. Those that
 //! decide where traffic goes get a warning.
 
-use super::{Setting, clean};
+use super::{Setting, clean, parse_size};
+use crate::Result;
+
+/// The settings of UCP that take a size.
+const SIZES: [&str; 15] = [
+    "BCOPY_THRESH",
+    "MIN_RMA_CHUNK_SIZE",
+    "MIN_RNDV_CHUNK_SIZE",
+    "RKEY_PTR_SEG_SIZE",
+    "RMA_ZCOPY_MAX_SEG_SIZE",
+    "RNDV_ALIGN_THRESH",
+    "RNDV_MEMTYPE_DIRECT_SIZE",
+    "RNDV_PIPELINE_SEND_THRESH",
+    "RNDV_SEND_NBR_THRESH",
+    "RNDV_THRESH_FALLBACK",
+    "SEG_SIZE",
+    "TM_FORCE_THRESH",
+    "TM_MAX_BB_SIZE",
+    "TM_THRESH",
+    "ZCOPY_THRESH",
+];
 
 /// rucx's own settings that decide where traffic goes.
 const HONOURED: [&str; 8] = [
@@ -49,6 +69,17 @@ fn harmless_values(variable: &str) -> Option<&'static [&'static str]> {
 pub(super) fn steers_traffic(variable: &str) -> bool {
     Setting::find(variable).is_some_and(|setting| HONOURED.contains(&setting.name))
         || harmless_values(&variable.to_ascii_uppercase()).is_some()
+}
+
+/// Refuses what is no size where UCX would, since programs rely on that to check their users' input.
+pub(super) fn check(variable: &str, value: &str) -> Result<()> {
+    let is_size = variable.strip_prefix("UCX_").is_some_and(|name| SIZES.contains(&name));
+    // UCX reads a negative number as a huge one.
+    let value = clean(value).trim_start_matches(['-', '+']);
+    if !is_size || value.eq_ignore_ascii_case("auto") || value.parse::<u64>().is_ok() {
+        return Ok(());
+    }
+    parse_size(value).map(drop).map_err(|error| error.context(variable))
 }
 
 /// What to say of a `variable`, in upper case, that is no setting of rucx.

@@ -24,7 +24,7 @@ mod spelling;
 mod tests;
 mod units;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fmt;
 use std::path::PathBuf;
@@ -129,6 +129,8 @@ struct Inner {
     values: Values,
     /// The text and origin of each row of the table.
     given: Vec<(String, Origin)>,
+    /// The values of UCX's settings that rucx lacks, by their variables.
+    foreign: BTreeMap<String, String>,
     warnings: Vec<String>,
 }
 
@@ -136,7 +138,8 @@ impl Default for Config {
     /// The defaults, whatever the environment says.
     fn default() -> Self {
         let given = SETTINGS.iter().map(|row| (row.default.to_owned(), Origin::Default)).collect();
-        let inner = Inner { values: Values::defaults(), given, warnings: Vec::new() };
+        let (foreign, warnings) = Default::default();
+        let inner = Inner { values: Values::defaults(), given, foreign, warnings };
         Self { inner: Arc::new(inner) }
     }
 }
@@ -167,9 +170,9 @@ impl Config {
         }
     }
 
-    /// [`set`](Self::set), for a program that was written for UCX. UCX's other settings are ignored,
-    /// with a warning if they decide where traffic goes. So is a list of transports or devices that
-    /// rucx cannot use, as it is in the environment.
+    /// [`set`](Self::set), for a program that was written for UCX. UCX's other settings are
+    /// [kept](Self::foreign_entries) and have no effect, with a warning if they decide where traffic goes.
+    /// A list of transports or devices that rucx cannot use gets one too, as it does in the environment.
     pub fn set_as_ucx(&mut self, name: &str, value: &str) -> Result<()> {
         let Err(error) = self.set(name, value) else { return Ok(()) };
         let upper = clean(name).to_ascii_uppercase();
@@ -177,7 +180,8 @@ impl Config {
         match error.status() {
             Status::NoElem if upper.starts_with("RUCX_") => self.warn(error.to_string()),
             Status::NoElem => {
-                foreign::warning(&variable, value).into_iter().for_each(|it| self.warn(it))
+                foreign::check(&variable, value)?;
+                self.keep_foreign(variable, value);
             }
             _ if foreign::steers_traffic(name) => {
                 self.warn(format!("{error}; going on without it"))
@@ -201,6 +205,11 @@ impl Config {
     pub fn entries(&self) -> impl Iterator<Item = (&'static Setting, &str, &Origin)> {
         let given = &self.inner.given;
         SETTINGS.iter().zip(given).map(|(setting, (text, origin))| (setting, &**text, origin))
+    }
+
+    /// Each variable of UCX that was given a value and is no setting of rucx, with that value.
+    pub fn foreign_entries(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.inner.foreign.iter().map(|(variable, value)| (&**variable, &**value))
     }
 
     /// What was ignored, such as a misspelt variable. Each has also been logged.
@@ -258,6 +267,12 @@ impl Config {
             self.warn(format!("{label}: {warning}"));
         }
         Ok(())
+    }
+
+    /// `variable` is in upper case.
+    fn keep_foreign(&mut self, variable: String, value: &str) {
+        foreign::warning(&variable, value).into_iter().for_each(|it| self.warn(it));
+        Arc::make_mut(&mut self.inner).foreign.insert(variable, clean(value).into());
     }
 
     fn warn(&mut self, warning: String) {

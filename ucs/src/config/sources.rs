@@ -167,7 +167,9 @@ impl Given {
                     }
                 }
                 None if ours => config.warn(unknown_setting(variable)),
-                _ => foreign::warning(&upper, &text).into_iter().for_each(|it| config.warn(it)),
+                None => config.keep_foreign(upper, &text),
+                // It may be a secret, under the wrong prefix.
+                Some(_) => {}
             }
         }
         for (index, choice) in chosen.into_iter().enumerate() {

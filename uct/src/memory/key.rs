@@ -30,7 +30,21 @@ bitflags::bitflags! {
     }
 }
 
-/// Names a region to its owner. Half of it is random, so it cannot be guessed or outlive the region.
+/// Whether the key of foreign memory outlives its region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum KeyKind {
+    /// It is refused for good once the region is revoked.
+    Unique,
+    /// It is refused once the region is revoked, and works again while the context exposes the same
+    /// range with the same rights. Of two such regions at once, the second has another key. An
+    /// adapter's part of a key is new for each region.
+    Stable {
+        /// Tells apart the allocations that have had this address, where a peer may keep one open.
+        allocation: u64,
+    },
+}
+
+/// Names a region to its owner. It cannot be guessed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RegionId {
     pub(super) slot: u64,

@@ -24,7 +24,7 @@ pub(crate) use buffer::max_allocation;
 pub(crate) use cache::Cache;
 pub(crate) use cpu::Cpu;
 pub use dma_buf::DmaBuf;
-pub use key::{Access, RegionId, RemoteKey};
+pub use key::{Access, KeyKind, RegionId, RemoteKey};
 pub use mapping::Mapping;
 pub(crate) use pins::Pin;
 pub use plain::Plain;

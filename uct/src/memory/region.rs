@@ -8,7 +8,7 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::buffer::{Allocation, Storage};
 use super::slice::Owner;
-use super::{Access, Buffer, Pin, RegionSlice, Registry, RemoteKey, SpanMut};
+use super::{Access, Buffer, KeyKind, Pin, RegionId, RegionSlice, Registry, RemoteKey, SpanMut};
 use crate::Failed;
 
 /// Memory that peers with its [key](Self::key) can reach. It derefs to a slice of all of it.
@@ -35,7 +35,10 @@ impl Region {
         access: Access,
     ) -> Result<Self, Failed<Buffer>> {
         match random() {
-            Ok(secret) => Ok(Self::new(registry, RegionSlice::owning(buffer.0), access, secret)),
+            Ok(bytes) => {
+                let memory = RegionSlice::owning(buffer.0);
+                Ok(Self::new(registry, memory, access, RegionId::from_bytes(bytes)))
+            }
             Err(error) => Err(Failed::new(error, buffer)),
         }
     }
@@ -44,12 +47,19 @@ impl Region {
         registry: &Arc<Registry>,
         memory: SpanMut<'static>,
         access: Access,
+        key: KeyKind,
     ) -> Result<Self> {
-        Ok(Self::new(registry, RegionSlice::foreign(memory), access, random()?))
+        let id = match key {
+            KeyKind::Unique => RegionId::from_bytes(random()?),
+            KeyKind::Stable { allocation } => {
+                registry.stable_id(memory.as_span(), access, allocation)?
+            }
+        };
+        Ok(Self::new(registry, RegionSlice::foreign(memory), access, id))
     }
 
-    fn new(registry: &Arc<Registry>, memory: RegionSlice, access: Access, secret: [u8; 8]) -> Self {
-        let key = Box::new(registry.insert(&memory, access, u64::from_ne_bytes(secret)));
+    fn new(registry: &Arc<Registry>, memory: RegionSlice, access: Access, id: RegionId) -> Self {
+        let key = Box::new(registry.insert(&memory, access, id));
         Self { key, registry: registry.clone(), memory }
     }
 
@@ -159,6 +169,28 @@ mod tests {
             registry.resolve(id, 0, 0, Access::WRITE).unwrap_err().status(),
             Status::InvalidAddr
         );
+    }
+
+    #[test]
+    #[allow(unsafe_code)]
+    fn a_stable_key_works_only_while_its_memory_is_exposed_in_the_same_way() {
+        let (registry, start) = (Arc::<Registry>::default(), vec![0_u8; 8].leak().as_mut_ptr());
+        let expose = |registry: &Arc<Registry>, len, access, allocation| {
+            // SAFETY: the memory is leaked, and has no reference to it.
+            let memory = unsafe { SpanMut::from_raw_parts(start, len, crate::MemoryKind::Host) };
+            Region::foreign(registry, memory, access, KeyKind::Stable { allocation }).unwrap()
+        };
+        let key = expose(&registry, 8, Access::ALL, 0).key();
+        let works = || registry.resolve(key.id(), 0, 1, Access::READ).is_ok();
+        let _others = [(7, Access::ALL, 0), (8, Access::READ, 0), (8, Access::ALL, 1)]
+            .map(|(len, access, allocation)| expose(&registry, len, access, allocation));
+        assert!(!works());
+        assert_ne!(expose(&Arc::default(), 8, Access::ALL, 0).key().id(), key.id());
+
+        let [again, twice] = [(); 2].map(|()| expose(&registry, 8, Access::ALL, 0));
+        assert!(again.key() == key && twice.key() != key && works());
+        again.revoke().unwrap();
+        assert!(!works() && registry.resolve(twice.key().id(), 0, 1, Access::READ).is_ok());
     }
 
     #[test]

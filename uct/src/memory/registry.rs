@@ -2,19 +2,29 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry::Occupied;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
 use rucx_ucs::fork::Origin;
-use rucx_ucs::table::{Id, Table};
+use rucx_ucs::wire::random;
 use rucx_ucs::{Error, Result, Status};
+use rustc_hash::FxHashMap;
+use sha2::{Digest, Sha256};
 
 use super::slice::Owner;
-use super::{Access, RegionId, RegionSlice, RemoteKey, Span, SpanMut};
+use super::{Access, MemoryKind, RegionId, RegionSlice, RemoteKey, Span, SpanMut};
 
 #[derive(Debug, Default)]
-pub(crate) struct Registry(RwLock<Entries>, Origin, RwLock<Vec<Weak<dyn RevocationObserver>>>);
+pub(crate) struct Registry {
+    entries: RwLock<Entries>,
+    origin: Origin,
+    observers: RwLock<Vec<Weak<dyn RevocationObserver>>>,
+    /// The secret from which stable ids are derived.
+    seed: OnceLock<[u8; 16]>,
+}
 
 /// A layer above that goes on using regions after [`Target::write`] has returned, as a device's
 /// copies do.
@@ -26,9 +36,10 @@ pub trait RevocationObserver: Send + Sync {
 
 #[derive(Debug, Default)]
 struct Entries {
-    regions: Table<Entry>,
-    /// The mappable regions, by their first address.
-    allocations: BTreeMap<u64, Id>,
+    /// By the slot of their ids.
+    regions: FxHashMap<u64, Entry>,
+    /// The slots of the mappable regions, by their first address.
+    allocations: BTreeMap<u64, u64>,
 }
 
 #[derive(Debug)]
@@ -38,8 +49,13 @@ struct Entry {
     owner: Weak<Owner>,
 }
 
-/// The region's memory until it is revoked. Each copy for a peer holds the read lock.
-type RevocationLock = RwLock<Option<Span<'static>>>;
+#[derive(Debug)]
+struct RevocationLock {
+    /// The region's memory until it is revoked. Each copy for a peer holds the read lock.
+    memory: RwLock<Option<Span<'static>>>,
+    /// Set before the region's id is free for another.
+    is_revoked: AtomicBool,
+}
 
 /// A range of a local region that a peer has been allowed to access.
 ///
@@ -63,6 +79,12 @@ impl Target {
         self.len == 0
     }
 
+    /// Whether its region is revoked. A [stable](super::KeyKind::Stable) key may then lead to another.
+    #[inline]
+    pub fn is_revoked(&self) -> bool {
+        self.lock.is_revoked.load(Ordering::Acquire)
+    }
+
     /// Runs one copy from the range, or fails with [`Status::InvalidAddr`] once it is revoked.
     ///
     /// Revocation waits for `copy`, which therefore must not block or revoke.
@@ -84,7 +106,7 @@ impl Target {
     /// For transports, which write only what they have resolved for writing.
     #[inline]
     pub(crate) fn with<T>(&self, copy: impl FnOnce(SpanMut<'_>) -> Result<T>) -> Result<T> {
-        let memory = read(&self.lock);
+        let memory = read(&self.lock.memory);
         let range = memory.ok_or_else(unknown_key)?.slice(self.offset, self.len)?;
         // SAFETY: the range is a region's, hence writable and free of references. Before the region
         // lets go of the memory, it takes this value out under the write lock, which the guard prevents.
@@ -95,14 +117,46 @@ impl Target {
 }
 
 impl Registry {
-    /// Lets peers in. The caller must keep `memory` until it has called [`remove`](Self::remove).
-    pub(super) fn insert(&self, memory: &RegionSlice, access: Access, secret: u64) -> RemoteKey {
+    /// The id that this context always gives to `memory` with these rights. Without the seed, it is as
+    /// hard to guess as a random one.
+    pub(super) fn stable_id(
+        &self,
+        memory: Span<'_>,
+        access: Access,
+        allocation: u64,
+    ) -> Result<RegionId> {
+        let seed = match self.seed.get() {
+            Some(seed) => seed,
+            None => random().map(|seed| self.seed.get_or_init(|| seed))?,
+        };
+        let kind = match memory.kind() {
+            MemoryKind::Host => u64::MAX,
+            MemoryKind::Device(ordinal) => ordinal.into(),
+        };
+        let (start, len) = (memory.as_ptr().addr() as u64, memory.len() as u64);
+        let words = [start, len, kind, access.bits().into(), allocation].map(u64::to_le_bytes);
+        let digest = Sha256::new_with_prefix(seed).chain_update(words.as_flattened()).finalize();
+        Ok(RegionId::from_bytes(*digest.first_chunk().expect("a digest has 32 bytes")))
+    }
+
+    /// Lets peers in, under `id` or, if its slot is taken, under the next that is free. The caller must
+    /// keep `memory` until it has called [`remove`](Self::remove).
+    pub(super) fn insert(
+        &self,
+        memory: &RegionSlice,
+        access: Access,
+        mut id: RegionId,
+    ) -> RemoteKey {
         // SAFETY: `remove` empties the lock while the caller still holds the memory.
         let range = unsafe { memory.span_mut().detach() }.as_span();
         let shareable =
             memory.owner.allocation().is_some_and(|allocation| allocation.is_mappable());
+        let mut entries = write(&self.entries);
+        while entries.regions.contains_key(&id.slot) {
+            id.slot = id.slot.wrapping_add(1);
+        }
         let key = RemoteKey {
-            id: RegionId { slot: 0, secret },
+            id,
             address: range.as_ptr().addr() as u64,
             len: range.len() as u64,
             access,
@@ -110,39 +164,42 @@ impl Registry {
             mappable: shareable && access.contains(Access::ALL),
             adapters: Default::default(),
         };
-        let mut entries = write(&self.0);
-        let lock = Arc::new(RwLock::new(Some(range)));
-        let slot =
-            entries.regions.insert(Entry { key, lock, owner: Arc::downgrade(&memory.owner) });
-        let key = &mut entries.regions.get_mut(slot).expect("just inserted").key;
-        key.id.slot = slot.to_bits();
-        let key = key.clone();
+        let lock = RevocationLock { memory: RwLock::new(Some(range)), is_revoked: false.into() };
+        let (lock, owner) = (Arc::new(lock), Arc::downgrade(&memory.owner));
+        entries.regions.insert(id.slot, Entry { key: key.clone(), lock, owner });
         if key.mappable {
-            entries.allocations.insert(key.address, slot);
+            entries.allocations.insert(key.address, id.slot);
         }
         key
     }
 
     /// Whether this is a forked child's copy, whose allocations are still the parent's.
     pub(super) fn is_inherited(&self) -> bool {
-        self.1.is_inherited()
+        self.origin.is_inherited()
     }
 
     /// Shuts peers out, and waits for the copies that are under way. With `sole`, does so only if
     /// `memory` is the last slice of its region, and says whether it was.
     pub(super) fn remove(&self, id: RegionId, memory: &RegionSlice, sole: bool) -> bool {
-        let mut entries = write(&self.0);
+        let mut entries = write(&self.entries);
         // New slices come only from existing ones or, under this lock, from `find_allocation`.
         if sole && Arc::strong_count(&memory.owner) > 1 {
             return false;
         }
-        let Some(entry) = entries.regions.remove(Id::from_bits(id.slot)) else { return true };
+        // A region that was revoked is removed again as it is dropped, when another may have its id.
+        let entry = match entries.regions.entry(id.slot) {
+            Occupied(entry) if entry.get().owner.as_ptr() == Arc::as_ptr(&memory.owner) => {
+                entry.remove()
+            }
+            _ => return true,
+        };
         if entry.key.mappable {
             entries.allocations.remove(&entry.key.address);
         }
+        entry.lock.is_revoked.store(true, Ordering::Release);
         drop(entries);
-        *write(&entry.lock) = None;
-        let observers = Vec::from_iter(read(&self.2).iter().filter_map(Weak::upgrade));
+        *write(&entry.lock.memory) = None;
+        let observers = Vec::from_iter(read(&self.observers).iter().filter_map(Weak::upgrade));
         let RemoteKey { address, len, .. } = entry.key;
         observers.iter().for_each(|observer| observer.on_revoked(address..address + len));
         if let Some(allocation) = memory.owner.allocation() {
@@ -152,13 +209,13 @@ impl Registry {
     }
 
     pub(crate) fn observe(&self, observer: Weak<dyn RevocationObserver>) {
-        let mut observers = write(&self.2);
+        let mut observers = write(&self.observers);
         observers.retain(|old| old.strong_count() > 0);
         observers.push(observer);
     }
 
     pub(crate) fn len_of(&self, id: RegionId) -> Result<usize> {
-        read(&self.0).find(id).map(|entry| entry.key.len as usize)
+        read(&self.entries).find(id).map(|entry| entry.key.len as usize)
     }
 
     pub(crate) fn resolve(
@@ -168,7 +225,7 @@ impl Registry {
         len: usize,
         rights: Access,
     ) -> Result<Target> {
-        let entries = read(&self.0);
+        let entries = read(&self.entries);
         let entry = entries.find(id)?;
         entry.key.check(offset, len, rights)?;
         let is_writable = rights.intersects(Access::WRITE | Access::ATOMIC);
@@ -177,7 +234,7 @@ impl Registry {
 
     /// The descriptor with which a peer maps the region.
     pub(crate) fn share(&self, id: RegionId) -> Result<OwnedFd> {
-        let entries = read(&self.0);
+        let entries = read(&self.entries);
         let entry = entries.find(id)?;
         let owner = entry.owner.upgrade().filter(|_| entry.key.mappable);
         owner.and_then(|owner| owner.allocation()?.hand_out()).unwrap_or_else(|| {
@@ -194,9 +251,9 @@ impl Registry {
         address: usize,
         len: usize,
     ) -> Option<(RegionSlice, RemoteKey, usize)> {
-        let entries = read(&self.0);
+        let entries = read(&self.entries);
         let (&start, &slot) = entries.allocations.range(..=address as u64).next_back()?;
-        let (entry, offset) = (entries.regions.get(slot)?, address as u64 - start);
+        let (entry, offset) = (entries.regions.get(&slot)?, address as u64 - start);
         if offset.checked_add(len as u64)? > entry.key.len {
             return None;
         }
@@ -208,10 +265,7 @@ impl Registry {
 
 impl Entries {
     fn find(&self, id: RegionId) -> Result<&Entry> {
-        self.regions
-            .get(Id::from_bits(id.slot))
-            .filter(|entry| entry.key.id == id)
-            .ok_or_else(unknown_key)
+        self.regions.get(&id.slot).filter(|entry| entry.key.id == id).ok_or_else(unknown_key)
     }
 }
 

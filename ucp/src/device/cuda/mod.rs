@@ -75,6 +75,11 @@ impl Cuda {
         gpu::count().unwrap_or(0)
     }
 
+    /// The driver's id of the allocation around `address`, which the process never uses again.
+    pub fn allocation_id(&self, address: *const u8) -> Option<u64> {
+        Pointer::at(address.addr() as u64).map(|pointer| pointer.id)
+    }
+
     /// The GPU of the calling thread's context, if it has one.
     pub fn current(&self) -> Option<u16> {
         let mut device = 0;
