@@ -9,8 +9,13 @@ use rucx_ucs::{Error, Result, Status};
 
 use crate::worker::rails::Rail;
 
-const MARK: u8 = b'W';
-const VERSION: u8 = 3;
+/// UCX aborts on an address whose format it does not know. So it must read ours as one of its first
+/// format, which it refuses as unreachable: this header byte, eight bytes that it skips as a
+/// worker's id, and `0xff` for "no transports". None of UCX's own addresses has this header.
+const MARK: u8 = 0x80;
+const VERSION: u8 = 4;
+/// The rest of that, after the mark, the version and the length.
+const FOR_UCX: [u8; 6] = *b"rucx\0\xff";
 
 /// Where a worker is, with the secret that lets a peer connect to it.
 ///
@@ -51,6 +56,13 @@ impl Address {
 
     /// The address as bytes, which carry their version and length.
     pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = vec![MARK, VERSION];
+        put_block(&mut bytes, &[&FOR_UCX, &self.to_body()[..]].concat());
+        bytes
+    }
+
+    /// The bytes after the header, which a process need not keep for itself.
+    pub(crate) fn to_body(&self) -> Vec<u8> {
         let mut body = Vec::new();
         let addresses = self.interfaces.iter().map(|entry| &entry.address);
         put_block(&mut body, &rucx_uct::Address::list_to_bytes(addresses));
@@ -69,9 +81,7 @@ impl Address {
                 body.extend(rail.subnet.to_le_bytes());
             }
         }
-        let mut bytes = vec![MARK, VERSION];
-        put_block(&mut bytes, &body);
-        bytes
+        body
     }
 
     /// The length of the address that starts with these four bytes.
@@ -85,7 +95,13 @@ impl Address {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let mut outer = Reader::new(bytes, "worker address");
         outer.expect_format(MARK, VERSION)?;
-        let mut body = Reader::new(outer.block()?, "worker address");
+        let body = outer.block()?.strip_prefix(&FOR_UCX);
+        Self::from_body(body.ok_or_else(|| outer.malformed("was not made by rucx"))?)
+    }
+
+    /// Reads what [`to_body`](Self::to_body) wrote.
+    pub(crate) fn from_body(body: &[u8]) -> Result<Self> {
+        let mut body = Reader::new(body, "worker address");
         let addresses = rucx_uct::Address::list_from_bytes(body.block()?)?;
         let bits = body.bytes(addresses.len().div_ceil(8))?;
         let worker = addresses.first().map_or_else(|| body.u64(), |it| Ok(it.worker_id()))?;

@@ -146,7 +146,7 @@ impl Endpoint {
 
     /// Where the peer is, if the user has said so and the endpoint has not ended.
     pub(crate) fn peer_address(&self) -> Option<Address> {
-        Address::from_bytes(self.address.as_deref()?).ok()
+        Address::from_body(self.address.as_deref()?).ok()
     }
 
     /// The route, if the user may start something on it now.

@@ -103,7 +103,7 @@ impl State {
         let allows_echo = matches!(endpoint.pairing.series, Series::Worker(_));
         let (candidates, ruled_out) = self.transports.candidates(uct, address, allows_echo);
         (*endpoint.ruled_out, endpoint.peer_worker) = (ruled_out, address.worker_id());
-        endpoint.address = Some(address.to_bytes().into());
+        endpoint.address = Some(address.to_body().into());
         if endpoint.claim == Claim::Unclaimed {
             endpoint.claim = Claim::Claimed;
         }

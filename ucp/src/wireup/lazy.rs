@@ -51,7 +51,7 @@ impl Core {
         (endpoint.is_idle, endpoint.peer_worker) = (true, peer_worker);
         endpoint.transport = Some(best.transport);
         endpoint.outlasts_outages = options.outlasts_outages;
-        endpoint.address = Some(address.to_bytes().into());
+        endpoint.address = Some(address.to_body().into());
         Ok(id)
     }
 

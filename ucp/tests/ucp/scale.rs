@@ -45,9 +45,9 @@ fn read(cores: [&mut Core; 2], endpoint: EndpointId) -> Result<u8> {
 
 /// The address of a worker like that of `model`, with another id. Nothing may dial it.
 fn renamed(model: &Address, worker: u64) -> Address {
-    // The list of interfaces follows the format and two lengths, and has a checksum of its own.
+    // The list of interfaces follows a header and its length, and has a checksum of its own.
     let (mut bytes, old) = (model.to_bytes(), model.worker_id().to_le_bytes());
-    let list = 6..6 + usize::from(u16::from_le_bytes([bytes[4], bytes[5]]));
+    let list = 12..12 + usize::from(u16::from_le_bytes([bytes[10], bytes[11]]));
     let mut interfaces = rucx_uct::Address::list_from_bytes(&bytes[list.clone()]).unwrap();
     for interface in &mut interfaces {
         let mut bytes = interface.to_bytes();

@@ -1,12 +1,14 @@
-//! Jobs in which only some processes run on rucx. They must fail, and rucx must say why.
+//! Jobs in which only some processes run on rucx. Connecting must fail with an error on either side,
+//! and rucx must say why.
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 
 use super::examples::{CLIENT_AND_SERVER, Example, HELLO_WORLD};
-use super::{Case, Library, PEERS, Release, Transport, folder, mpi, start};
+use super::{Case, Library, PEERS, Release, Transport, mpi, start};
 use crate::install::Peer;
 use crate::isolated::{Ended, tail};
+use crate::paths;
 
 const CAUSE: &str = "rucx cannot talk to UCX itself";
 
@@ -15,9 +17,21 @@ pub(super) fn cases() -> Vec<Case> {
         case("address_of_ucx", |rucx| client_of_ucx(rucx, &HELLO_WORLD, "-b")),
         case("listener_of_ucx", |rucx| client_of_ucx(rucx, &CLIENT_AND_SERVER, "-c tag")),
         case("caller_on_ucx", server_of_ucx),
+        case("address_of_rucx/nixl", agent_on_ucx),
     ];
+    cases.extend(Release::ALL.map(|release| {
+        case(&format!("address_of_rucx/{release}"), move |rucx| worker_on_ucx(rucx, release))
+    }));
     cases.extend(PEERS.map(|peer| case(peer.name(), move |rucx| ranks(rucx, peer))));
     cases
+}
+
+/// Does what needs the network, which the cases have none of.
+pub(super) fn prepare(cases: &[Case]) -> Result<()> {
+    if cases.iter().any(|case| case.name == "mixed/address_of_rucx/nixl") {
+        Peer::Xfer.install()?;
+    }
+    Ok(())
 }
 
 fn case(name: &str, run: impl Fn(&Library) -> Result<()> + 'static) -> Case {
@@ -56,25 +70,54 @@ fn server_of_ucx(rucx: &Library) -> Result<()> {
     expect_failure(&server.wait()?, "of rucx's protocol; it is another program")
 }
 
-fn ranks(rucx: &Library, peer: Peer) -> Result<()> {
-    let python = peer.prefix()?.join("bin/python");
-    let pid_of_ucx = folder().join(format!("mixed-{}.pid", std::process::id()));
-    let variables = rucx.variables(Transport::Tcp).into_iter();
-    let mut launcher = mpi::launcher(peer, 2)?;
-    launcher.args(["-n", "1", "sh", "-c", KILL_OTHER_ON_FAILURE]).arg(&pid_of_ucx).arg("env");
-    launcher.args(variables.map(|(name, it)| format!("{name}={}", it.display())));
-    launcher.arg(&python).args(["-m", "mpi4py", "-c", SEND]);
-    // Given our address, UCX would abort the job, perhaps before rucx has spoken.
-    launcher.env("UCX_HANDLE_ERRORS", "freeze");
-    launcher.args([":", "-n", "1", "sh", "-c", RECORD_PID]).arg(&pid_of_ucx);
-    launcher.arg(&python).args(["-m", "mpi4py", "-c", RECEIVE]);
-    let ended = start(&mut launcher)?.wait();
-    let _ = std::fs::remove_file(pid_of_ucx);
-    expect_failure(&ended?, CAUSE)
+fn worker_on_ucx(rucx: &Library, release: Release) -> Result<()> {
+    let source = paths::root().join("capi/tests/mixed/address.c");
+    let program = release.compile("address", &[source], &[])?;
+    let address = start(&mut rucx.command(&program, Transport::Tcp))?.finish()?;
+    // Each of these changes how UCX reads an address.
+    let settings = [
+        ("UCX_ADDRESS_VERSION", "v1"),
+        ("UCX_ADDRESS_VERSION", "v2"),
+        ("UCX_ADDRESS_DEBUG_INFO", "y"),
+        ("UCX_UNIFIED_MODE", "y"),
+    ];
+    for (name, value) in settings {
+        let mut ucx = Library::Ucx.command(&program, Transport::Shm);
+        let output = start(ucx.arg(&address).env(name, value))?.finish()?;
+        let unreachable = output.lines().filter(|&line| line == "status -6").count();
+        ensure!(unreachable == 2, "with {name}={value}, UCX did not find it unreachable: {output}");
+    }
+    Ok(())
 }
 
-const RECORD_PID: &str = r#"echo $$ >"$0"; exec "$@""#;
-/// MPICH's launcher sometimes leaves the frozen rank alone, and then never ends.
-const KILL_OTHER_ON_FAILURE: &str = r#""$@" || { kill -KILL "$(cat "$0")"; exit 1; }"#;
+/// NIXL's wheel has a UCX of its own.
+fn agent_on_ucx(rucx: &Library) -> Result<()> {
+    let agent = |library: &Library| {
+        let mut python = library.command(Peer::Xfer.prefix()?.join("bin/python"), Transport::Tcp);
+        python.arg(paths::root().join("capi/tests/mixed/agent.py"));
+        python.envs([("UCX_NET_DEVICES", "lo"), ("NIXL_LOG_LEVEL", "ERROR")]);
+        anyhow::Ok(python)
+    };
+    let metadata = start(&mut agent(rucx)?)?.finish()?;
+    let metadata = metadata.lines().last().unwrap_or_default();
+    let output = start(agent(&Library::Ucx)?.arg(metadata))?.finish()?;
+    ensure!(output.lines().any(|line| line == "refused"), "NIXL took the metadata: {output}");
+    Ok(())
+}
+
+fn ranks(rucx: &Library, peer: Peer) -> Result<()> {
+    let python = peer.prefix()?.join("bin/python");
+    let variables = rucx.variables(Transport::Tcp).into_iter();
+    let mut launcher = mpi::launcher(peer, 2)?;
+    launcher.args(["-n", "1", "env"]);
+    launcher.args(variables.map(|(name, it)| format!("{name}={}", it.display())));
+    launcher.arg(&python).args(["-m", "mpi4py", "-c", SEND]);
+    launcher.args([":", "-n", "1"]).arg(&python).args(["-m", "mpi4py", "-c", RECEIVE]);
+    let mut ended = start(&mut launcher)?.wait()?;
+    // The first rank to fail ends the job, perhaps before the other has spoken.
+    ended.stderr += &ended.stdout;
+    expect_failure(&ended, CAUSE).or_else(|_| expect_failure(&ended, "is unreachable"))
+}
+
 const SEND: &str = "from mpi4py import MPI; MPI.COMM_WORLD.send(0, 1)";
 const RECEIVE: &str = "from mpi4py import MPI; MPI.COMM_WORLD.recv()";

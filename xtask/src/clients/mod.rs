@@ -6,6 +6,7 @@
 mod api;
 mod examples;
 mod gpu;
+mod loading;
 mod mixed;
 mod mpi;
 mod perftest;
@@ -169,8 +170,15 @@ pub(crate) fn build_library() -> Result<PathBuf> {
 
 fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
     let (mixed, gpu) = if on_ucx { Default::default() } else { (mixed::cases(), gpu::cases()) };
-    let groups =
-        [api::cases(), perftest::cases(), examples::cases(), mixed, gpu, mpi::cases(full, on_ucx)];
+    let groups = [
+        api::cases(),
+        loading::cases(),
+        perftest::cases(),
+        examples::cases(),
+        mixed,
+        gpu,
+        mpi::cases(full, on_ucx),
+    ];
     groups.into_iter().flatten().collect()
 }
 
@@ -192,6 +200,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     if !args.isolated {
         install_peers()?;
         gpu::prepare(&cases)?;
+        mixed::prepare(&cases)?;
         if !args.ucx && args.library.is_none() {
             build_library()?;
         }

@@ -10,7 +10,7 @@ use crate::shell;
 
 /// Each has a time limit of its own. Together they match every case.
 const GROUPS: [&[&str]; 5] = [
-    &["exports", "api/", "perftest/"],
+    &["exports", "api/", "loading/", "perftest/"],
     &["hello_world/", "client_server/", "mixed/"],
     &["gpu/"],
     &["mpi/ompi/"],
