@@ -1,21 +1,25 @@
-//! The engine's public face.
+//! The engine's public API: memory, connections, transfers and events.
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use rucx_ucp::{Buffer, Deadline, Error, Failed, MemoryKind, Region, Result, Status};
+use rucx_ucp::{Buffer, Deadline, EndpointId, Error, Failed, MemoryKind, Region, Result, Status};
 use rucx_ucs::config::{clean, resolve};
 
-use crate::hub::{Hub, ProgressThread};
-use crate::memory::Listing;
+use crate::driver::{Driver, ProgressThread};
+use crate::identity::ConnectionId;
+use crate::inbox::{Inbox, Queues};
+use crate::memory::Publication;
 use crate::plan::{Direction, Plan};
 use crate::registration::{Registration, Source};
-use crate::state::{Order, State, Work};
+use crate::slice::BorrowCount;
+use crate::state::{Command, Route, State, Work};
 use crate::wire::check_name;
 use crate::{
-    Completion, ConnectionState, EngineOptions, Memory, MemoryOptions, Notification, Piece,
-    RemoteMemory, Request, Statistics, Storage, Transfer,
+    Caller, Completion, ConnectionState, EngineId, EngineOptions, Event, Memory, MemoryOptions,
+    Next, Notification, Piece, Request, Statistics, Storage, Transfer,
 };
 
 /// One end of transfers. A thread of its own serves its peers, and sleeps when idle.
@@ -24,7 +28,7 @@ use crate::{
 /// what is in progress, and closes the port and every connection.
 #[derive(Clone)]
 pub struct Engine {
-    pub(crate) hub: Arc<Hub>,
+    pub(crate) driver: Arc<Driver>,
     _thread: Arc<ProgressThread>,
 }
 
@@ -35,26 +39,38 @@ impl Engine {
     }
 
     /// An engine that listens on `name`, and on no other address. Port 0 picks a free one.
+    ///
+    /// On `0.0.0.0` or `[::]` it listens on every address, and is named by this host's best one,
+    /// unless it [advertises](EngineOptions::advertise) another name.
     pub fn with_options(name: &str, options: &EngineOptions) -> Result<Self> {
         let name = clean(name);
         check_name("an engine", name)?;
         let address = resolve(name).map_err(|error| {
             error.context("an engine is named host:port").with_status(Status::InvalidAddr)
         })?;
-        let host = name.rsplit_once(':').map_or(name, |(host, _)| host.trim_end());
-        let hub = Hub::new(State::new(host, address, options)?, options.timeout);
-        Ok(Self { _thread: Arc::new(ProgressThread::start(hub.clone())?), hub })
+        let driver = Driver::new(State::new(name, address, options)?, options.timeout);
+        Ok(Self { _thread: Arc::new(ProgressThread::start(driver.clone())?), driver })
     }
 
     /// The name by which peers connect to it, with the port that it got.
     pub fn name(&self) -> &str {
-        &self.hub.name
+        &self.driver.name
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.driver.local_addr
+    }
+
+    /// Its id, by which peers tell it from an earlier engine of the same name.
+    pub fn id(&self) -> EngineId {
+        self.driver.id
     }
 
     /// Allocates zeroed memory to [register](Self::register). A peer on this host maps it, so a
     /// transfer is one copy that needs nothing of this engine.
     pub fn allocate(&self, len: usize) -> Result<Buffer> {
-        self.hub.context.uct().allocate(len)
+        self.driver.context.uct().allocate(len)
     }
 
     /// Registers a `Vec<u8>`, an allocation or a device buffer, at any time. Connected peers
@@ -72,24 +88,24 @@ impl Engine {
             buffer.prefer_huge_pages();
         }
         match storage {
-            Storage::Host(buffer) => match self.hub.context.expose(buffer, options.access) {
-                Ok(region) => self.list(region, Source::Host, options),
+            Storage::Host(buffer) => match self.driver.context.expose(buffer, options.access) {
+                Ok(region) => self.publish(region, Source::Host, options),
                 Err(failed) => {
                     let (error, buffer) = failed.into_parts();
                     Err(Failed::new(error, buffer.into()))
                 }
             },
             Storage::Device(mut buffer) => {
-                if let Ok(device) = self.hub.context.device()
+                if let Ok(device) = self.driver.context.device()
                     && let Err(error) = rucx_ucp::device::check_owner(&**device, buffer.span())
                 {
                     return Err(Failed::new(error, buffer.into()));
                 }
                 let memory = buffer.span_mut();
                 let (start, len, kind) = (memory.as_mut_ptr(), memory.len(), memory.kind());
-                // SAFETY: the registration owns the buffer, frees it after the region, and lends no slice.
-                match unsafe { self.hub.context.expose_raw(start, len, kind, options.access) } {
-                    Ok(region) => self.list(region, Source::Device(buffer), options),
+                // SAFETY: the registration owns the buffer, frees it after the region, and lends no slice of it.
+                match unsafe { self.driver.context.expose_raw(start, len, kind, options.access) } {
+                    Ok(region) => self.publish(region, Source::Device(buffer), options),
                     Err(error) => Err(Failed::new(error, buffer.into())),
                 }
             }
@@ -115,7 +131,7 @@ impl Engine {
         options: MemoryOptions,
     ) -> Result<Memory> {
         // A wrong kind would be a segmentation fault, or a failed copy, at some later transfer.
-        if let Ok(device) = self.hub.context.device()
+        if let Ok(device) = self.driver.context.device()
             && let actual = device.kind_of(start)
             && actual != kind
             && len > 0
@@ -125,21 +141,23 @@ impl Engine {
             return Err(Error::new(Status::InvalidParam, cause));
         }
         // SAFETY: the caller's promise covers the life of the region.
-        let region = unsafe { self.hub.context.expose_raw(start, len, kind, options.access) }?;
-        Ok(self.list(region, Source::Foreign, options)?)
+        let region = unsafe { self.driver.context.expose_raw(start, len, kind, options.access) }?;
+        Ok(self.publish(region, Source::Foreign, options)?)
     }
 
     /// Connects to the engine with this name, which need not be up yet. It does nothing if connected.
     ///
-    /// A connection carries this engine's transfers and notifications. For the peer's own, the peer
-    /// connects too, before, after or at the same moment.
+    /// A connection carries this engine's transfers, and notifications both ways. For transfers of its
+    /// own, the peer connects too, before, after or at the same moment.
+    ///
+    /// Names that lead to the same engine share one connection.
     pub fn connect(&self, peer: &str, deadline: impl Into<Deadline>) -> Result<()> {
         self.start_connect(peer, deadline)?.wait(Deadline::NEVER)
     }
 
     /// Like [`connect`](Self::connect), without waiting.
     pub fn start_connect(&self, peer: &str, deadline: impl Into<Deadline>) -> Result<Request> {
-        self.order(peer, Work::Connect, deadline.into())
+        self.start_connection_job(peer, |name| Work::Connect { name }, deadline.into())
     }
 
     /// Lets the transfers with a peer finish, and disconnects. At the deadline, or when the request
@@ -150,70 +168,33 @@ impl Engine {
 
     /// Like [`disconnect`](Self::disconnect), without waiting.
     pub fn start_disconnect(&self, peer: &str, deadline: impl Into<Deadline>) -> Result<Request> {
-        self.order(peer, Work::Disconnect, deadline.into())
+        self.start_connection_job(peer, |name| Work::Disconnect { name }, deadline.into())
     }
 
     /// The state of the connection to a peer.
     pub fn connection(&self, peer: &str) -> ConnectionState {
-        self.hub.look(|state| state.connection(clean(peer)))
+        self.driver.inspect(|state| state.connection(peer))
     }
 
     /// Every peer that this engine has been asked to connect to, with its state. Of those with no
     /// connection, all but the latest 1,024 may have been forgotten, along with their statistics.
     pub fn connections(&self) -> Vec<(String, ConnectionState)> {
-        self.hub.look(|state| state.connections())
+        self.driver.inspect(|state| state.connections())
     }
 
     /// What this engine has done with a peer that it has been asked to connect to.
     pub fn statistics(&self, peer: &str) -> Option<Statistics> {
-        self.hub.look(|state| state.statistics(clean(peer)))
+        self.driver.inspect(|state| state.statistics(peer))
     }
 
-    /// All that a connected peer has registered with any right, in the order of registration.
-    ///
-    /// It does not wait. It shows every change that the peer made before it sent a notification
-    /// that has arrived, and before the latest [`find_memory`](Self::find_memory) was called.
-    pub fn remote_memories(&self, peer: &str) -> Result<Vec<RemoteMemory>> {
-        self.hub.look(|state| Ok(state.directory(clean(peer))?.all().cloned().collect()))
+    /// The id of a connected peer. It differs from the last connection's if the peer has restarted.
+    pub fn peer_id(&self, peer: &str) -> Result<EngineId> {
+        self.driver.inspect(|state| state.peer_id(peer))
     }
 
-    /// A connected peer's memory with this name. Waits until the peer has registered it, and for
-    /// a connection that is still being made.
-    ///
-    /// It asks the peer, so it never gives memory that was deregistered before this call, however
-    /// the caller has learnt of that. If the peer has not answered by the deadline, it gives what
-    /// was last heard, which is as new as the peer's latest notification.
-    pub fn find_memory(
-        &self,
-        peer: &str,
-        name: &str,
-        deadline: impl Into<Deadline>,
-    ) -> Result<RemoteMemory> {
-        let peer = clean(peer);
-        let (mut sync, mut last_heard) = (None, None);
-        let found = self.hub.wait(deadline.into(), |state| {
-            if let ConnectionState::ConnectPending | ConnectionState::Connecting =
-                state.connection(peer)
-            {
-                last_heard = None;
-                return None;
-            }
-            let sync = *sync.get_or_insert_with(|| state.sync(peer));
-            let found = state.directory(peer).map(|directory| {
-                last_heard = directory.named(name).cloned();
-                last_heard.take_if(|_| directory.synced >= sync)
-            });
-            found.transpose()
-        });
-        found.or(last_heard.map(Ok)).unwrap_or_else(|| {
-            let cause = match self.connection(peer) {
-                ConnectionState::Connected => {
-                    format!("{peer} has registered no memory named {name:?}")
-                }
-                _ => format!("the connection to {peer} is not up yet"),
-            };
-            Err(Error::new(Status::TimedOut, cause))
-        })
+    /// The engines that are connected to this one, oldest first. [Events](Event) report each change.
+    pub fn callers(&self) -> Vec<Caller> {
+        self.driver.inspect(|state| state.callers())
     }
 
     /// Reads each piece from the peer into local memory.
@@ -234,23 +215,36 @@ impl Engine {
         self.transfer(peer, Direction::Write, pieces.into_iter())
     }
 
-    /// A notification alone. Such ones arrive in the order in which they were started. It completes
-    /// once the peer has queued it, and fails with [`Status::ExceedsLimit`] if that queue is full.
+    /// A notification alone. Those on one connection arrive in the order in which they were started. It
+    /// completes once the peer has queued it, and fails with [`Status::ExceedsLimit`] if that queue is full.
     pub fn notify<'a>(&'a self, peer: &'a str, bytes: impl Into<Vec<u8>>) -> Transfer<'a> {
-        Transfer::new(&self.hub, peer, None).notify(bytes)
+        Transfer::new(&self.driver, self.driver.names.resolve(peer), None).notify(bytes)
+    }
+
+    /// Like [`notify`](Self::notify), to a caller, over the connection that it made. It fails if that
+    /// has ended, and so never reaches a restarted engine of the same name.
+    pub fn notify_caller<'a>(&'a self, caller: &Caller, bytes: impl Into<Vec<u8>>) -> Transfer<'a> {
+        self.notify_over(caller.name(), Route::Caller, caller.connection()).notify(bytes)
+    }
+
+    /// Like [`notify`](Self::notify), back over the connection on which `to` arrived, whichever side made it.
+    pub fn reply<'a>(&'a self, to: &Notification, bytes: impl Into<Vec<u8>>) -> Transfer<'a> {
+        let route = if to.caller.is_some() { Route::Caller } else { Route::Outbound };
+        self.notify_over(&to.from, route, to.connection).notify(bytes)
     }
 
     /// Completes once every earlier transfer on this connection is over, and no write of a cancelled
     /// or timed-out one can still land. Its [notification](Transfer::notify) tells the peer so.
     pub fn fence<'a>(&'a self, peer: &'a str) -> Transfer<'a> {
-        let mut fence = Transfer::new(&self.hub, peer, None);
+        let mut fence = Transfer::new(&self.driver, self.driver.names.resolve(peer), None);
         fence.is_fence = true;
         fence
     }
 
     /// The notifications that have arrived, oldest first.
     pub fn take_notifications(&self) -> Vec<Notification> {
-        self.hub.look(|state| state.notifications.queued.drain(..).collect())
+        let mut queues = self.driver.inbox.lock();
+        std::iter::from_fn(|| queues.pop_notification()).collect()
     }
 
     /// The oldest notification, as soon as there is one. All that its sender registered or
@@ -261,21 +255,74 @@ impl Engine {
     /// A notification leaves the queue only by being returned. After a timeout, one that was
     /// arriving is first in line for the next call.
     pub fn wait_notification(&self, deadline: impl Into<Deadline>) -> Result<Notification> {
-        let found = self.hub.wait(deadline.into(), |state| state.notifications.queued.pop_front());
-        found.ok_or_else(|| Error::new(Status::TimedOut, "no notification arrived"))
+        self.wait_for(deadline.into(), "no notification arrived", Queues::pop_notification)
+    }
+
+    /// Like [`wait_notification`](Self::wait_notification), to await.
+    pub fn next_notification(&self) -> Next<Notification> {
+        Next::new(&self.driver.inbox, |_, queues| queues.pop_notification())
+    }
+
+    /// The events that have happened, oldest first. They include the notifications that no other call has taken.
+    ///
+    /// Once a caller's first event has been taken, its last is never lost. Of the ended connections
+    /// that the program has taken no event of, the latest 4,096 are kept.
+    pub fn take_events(&self) -> Vec<Event> {
+        let mut queues = self.driver.inbox.lock();
+        std::iter::from_fn(|| queues.pop_event()).collect()
+    }
+
+    /// The oldest [event](Self::take_events), as soon as there is one. A timeout loses none.
+    pub fn wait_event(&self, deadline: impl Into<Deadline>) -> Result<Event> {
+        self.wait_for(deadline.into(), "no event arrived", Queues::pop_event)
+    }
+
+    /// Like [`wait_event`](Self::wait_event), to await.
+    pub fn next_event(&self) -> Next<Event> {
+        Next::new(&self.driver.inbox, |_, queues| queues.pop_event())
     }
 
     /// The [tagged](Transfer::tag) transfers that have ended. Until it is taken, each counts as outstanding.
     pub fn take_completions(&self) -> Vec<Completion> {
-        self.hub.look(State::take_completions)
+        // Under the engine's lock, so that a request which shows its result has its completion here.
+        let take = |state: &mut State| state.inbox.take_completions(&mut state.inbox.lock());
+        self.driver.inspect(take).unwrap_or_default()
     }
 
     /// Like [`take_completions`](Self::take_completions), as soon as there is one. A timeout loses none.
     pub fn wait_completions(&self, deadline: impl Into<Deadline>) -> Result<Vec<Completion>> {
-        let found = self.hub.wait(deadline.into(), |state| {
-            Some(state.take_completions()).filter(|ended| !ended.is_empty())
+        let take = |queues: &mut Queues| self.driver.inbox.take_completions(queues);
+        self.wait_for(deadline.into(), "no tagged transfer ended", take)
+    }
+
+    /// Like [`wait_completions`](Self::wait_completions), to await.
+    pub fn next_completions(&self) -> Next<Vec<Completion>> {
+        Next::new(&self.driver.inbox, Inbox::take_completions)
+    }
+
+    fn wait_for<T>(
+        &self,
+        deadline: Deadline,
+        otherwise: &'static str,
+        take: impl Fn(&mut Queues) -> Option<T>,
+    ) -> Result<T> {
+        let found = self.driver.wait(deadline, |state| take(&mut state.inbox.lock()));
+        found.ok_or_else(|| Error::new(Status::TimedOut, otherwise))
+    }
+
+    fn notify_over(
+        &self,
+        name: &str,
+        route: fn(EndpointId) -> Route,
+        connection: ConnectionId,
+    ) -> Transfer<'_> {
+        let refusal = (connection.owner != self.id()).then(|| {
+            let cause = format!("the connection with {name} is another engine's");
+            Err(Error::new(Status::InvalidParam, cause))
         });
-        found.ok_or_else(|| Error::new(Status::TimedOut, "no tagged transfer ended"))
+        let mut transfer = Transfer::new(&self.driver, name.into(), refusal);
+        transfer.route = route(connection.endpoint);
+        transfer
     }
 
     fn transfer<'a, 'b>(
@@ -284,31 +331,39 @@ impl Engine {
         direction: Direction,
         pieces: impl Iterator<Item = Piece<'b>>,
     ) -> Transfer<'a> {
-        Transfer::new(&self.hub, peer, Some(Plan::new(self.hub.id, clean(peer), direction, pieces)))
+        let peer = self.driver.names.resolve(peer);
+        let plan = Plan::new(self.driver.id, &peer, direction, pieces);
+        Transfer::new(&self.driver, peer, Some(plan))
     }
 
-    fn order(&self, peer: &str, work: Work, deadline: Deadline) -> Result<Request> {
-        let peer = clean(peer);
-        check_name("a peer", peer)?;
-        let request = Request::submit(&self.hub, Order::new(peer, work, deadline, None))?;
-        // Takes the order on now, so that `connection` shows it.
-        self.hub.change(|_| ());
+    fn start_connection_job(
+        &self,
+        peer: &str,
+        work: fn(Arc<str>) -> Work,
+        deadline: Deadline,
+    ) -> Result<Request> {
+        let name = Arc::<str>::from(clean(peer));
+        check_name("a peer", &name)?;
+        let command = Command::new(name.clone(), work(name), deadline, None);
+        let request = Request::submit(&self.driver, command)?;
+        // Taking the lock accepts the command, so `connection` shows it from now on.
+        self.driver.update(|_| ());
         Ok(request)
     }
 
-    fn list(
+    fn publish(
         &self,
         region: Region,
         source: Source,
         options: MemoryOptions,
     ) -> Result<Memory, Failed<Storage>> {
-        let registration = Registration { region, source, engine: self.hub.id };
-        let listed = (options.name.as_deref().map_or(Ok(()), |name| check_name("memory", name)))
-            .and_then(|()| {
-                self.hub.change(|state| state.publish(options.name, registration.region.key()))
-            });
-        match listed {
-            Ok(id) => Ok(Memory::new(registration, Listing { hub: Arc::downgrade(&self.hub), id })),
+        let borrows = BorrowCount::default();
+        let registration = Registration { region, source, engine: self.driver.id, borrows };
+        match self.driver.update(|state| state.publish(options, registration.region.key())) {
+            Ok(id) => Ok(Memory::new(
+                registration,
+                Publication { driver: Arc::downgrade(&self.driver), id },
+            )),
             Err(error) => {
                 Err(Failed::new(error, registration.revoke().expect("nothing has used it")))
             }
@@ -318,6 +373,6 @@ impl Engine {
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.hub.fmt(f)
+        self.driver.fmt(f)
     }
 }

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use rucx_ucs::fuzzing::{Script, check_error, until};
 
-use crate::wire::{self, ListVersion, Message};
-use crate::{Config, ConnectionState, Engine, EngineOptions, MemoryOptions, Piece, Protocol};
+use crate::wire::{self, Fragment, ListVersion, Message};
+use crate::{
+    Config, ConnectionState, Engine, EngineId, EngineOptions, MemoryOptions, Piece, Protocol,
+};
 
 const PATIENCE: Duration = Duration::from_secs(40);
 
@@ -13,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(40);
 pub fn engine(input: &[u8]) {
     let script = &mut Script(input);
     let bytes = script.bytes();
-    let _ = wire::read_greeting(bytes).inspect_err(check_error);
+    let _ = wire::read_hello(bytes).inspect_err(check_error);
     if let Ok(message) = Message::parse(bytes).inspect_err(check_error) {
         assert_eq!(Message::parse(&message.to_bytes()).unwrap(), message);
     }
@@ -38,20 +40,37 @@ pub fn engine(input: &[u8]) {
                 let number = script.word(&[1, 2, 2 << 32, 3 << 32, 3 << 32 | 1]);
                 let name = String::from_utf8_lossy(script.bytes());
                 let (name, key) = (Some(&*name), theirs.registration.region.key());
-                let list = ListVersion { engine: script.word(&[rogue.hub.id]), version: number };
+                let list = ListVersion {
+                    engine: EngineId(script.word(&[rogue.id().0, victim.id().0])),
+                    version: number,
+                };
                 let message = match script.u8() % 7 {
                     0 => Message::Published { id: number, name, key },
                     1 => Message::Withdrawn { id: number },
                     2 => Message::Ready(list),
-                    3 => Message::Notify { job: number, list, bytes: script.bytes() },
+                    3 => {
+                        let (bytes, offset) = (script.bytes(), usize::from(script.u8() % 4));
+                        let len = offset + bytes.len() + usize::from(script.u8() % 4);
+                        Message::Notify(Fragment {
+                            job: number,
+                            version: number,
+                            len,
+                            offset,
+                            bytes,
+                        })
+                    }
                     4 => Message::Sync { number },
                     5 => Message::Synced { number },
                     _ => Message::Notified { job: number, queued: script.flag() },
                 };
                 let (bytes, as_caller) = (script.damage(message.to_bytes()), script.flag());
-                rogue.hub.change(|state| state.send_forged(&bytes, as_caller));
+                rogue.driver.update(|state| state.send_forged(&bytes, as_caller));
             }
-            5 => requests.extend(victim.notify(&peer, "note").start()),
+            5 => {
+                requests.extend(victim.notify(&peer, "note").start());
+                let arrived = victim.take_notifications();
+                requests.extend(arrived.iter().flat_map(|it| victim.reply(it, "reply").start()));
+            }
             _ => {
                 let memories = victim.remote_memories(&peer).unwrap_or_default();
                 let Some(memory) = script.any_of(&memories) else { continue };
@@ -63,7 +82,7 @@ pub fn engine(input: &[u8]) {
                 requests.extend(transfer.notify("done").start());
             }
         }
-        victim.hub.change(|state| state.work());
+        victim.driver.update(|state| state.work());
     }
 
     drop(rogue);

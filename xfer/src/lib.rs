@@ -23,14 +23,22 @@
 //! # Ok::<(), rucx_xfer::Error>(())
 //! ```
 //!
+//! A server learns of its callers, their notifications and their deaths from one queue of
+//! [`Event`]s, which it can wait for or await, and [replies](Engine::reply) over the caller's connection.
+//!
 //! An engine talks only to the same user on this host, and to peers that prove the secret:
 //! `RUCX_SECRET`, or else the key file `~/.rucx/key`. Transfers are never encrypted.
 
+mod driver;
 mod engine;
+mod event;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-mod hub;
+mod identity;
+mod inbox;
+mod lookup;
 mod memory;
+mod names;
 mod options;
 mod outcome;
 mod peer;
@@ -39,6 +47,7 @@ mod prepared;
 mod registration;
 mod remote;
 mod request;
+mod slice;
 mod state;
 mod transfer;
 mod wire;
@@ -48,13 +57,18 @@ pub use rucx_ucp::{
 };
 
 pub use self::engine::Engine;
+pub use self::event::{Completion, Event, Notification};
+pub use self::identity::{Caller, EngineId};
+pub use self::inbox::Next;
+pub use self::lookup::Lookup;
 pub use self::memory::{Memory, Storage};
 pub use self::options::{EngineOptions, MemoryOptions, Protocol};
-pub use self::outcome::Completion;
-pub use self::peer::{ConnectionState, Notification, Statistics};
+pub use self::peer::{ConnectionState, Statistics};
 pub use self::plan::Piece;
 pub use self::prepared::Prepared;
 pub use self::registration::LocalPlace;
 pub use self::remote::{RemoteMemory, RemotePlace};
 pub use self::request::{Request, RequestState};
+pub use self::slice::{MemoryMut, MemoryRef};
 pub use self::transfer::Transfer;
+pub use self::wire::MAX_NOTIFICATION;

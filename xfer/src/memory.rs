@@ -5,8 +5,9 @@ use std::sync::{Arc, Weak};
 use rucx_ucp::device::DeviceBuffer;
 use rucx_ucp::{Buffer, Error, Failed, MemoryKind, Result, Span, SpanMut, Status};
 
-use crate::hub::Hub;
+use crate::driver::Driver;
 use crate::registration::{LocalPlace, Registration, Source};
+use crate::slice::AccessGuard;
 
 /// Memory that an engine owns while it is registered.
 #[derive(Debug)]
@@ -20,19 +21,20 @@ pub enum Storage {
     Foreign,
 }
 
-/// Registered memory of this engine. Peers may change it at any time, so it offers copies, and no slice.
+/// Registered memory of this engine. Peers may change it at any time, so it offers copies. Only private
+/// memory [lends a slice](Self::as_slice).
 ///
 /// Dropping it deregisters it once its transfers are over.
 #[derive(Debug)]
 pub struct Memory {
     pub(crate) registration: Arc<Registration>,
-    _listing: Listing,
+    _publication: Publication,
 }
 
 /// The memory's entry in its engine's list, which peers are told of. Dropping it withdraws that.
 #[derive(Debug)]
-pub(crate) struct Listing {
-    pub(crate) hub: Weak<Hub>,
+pub(crate) struct Publication {
+    pub(crate) driver: Weak<Driver>,
     pub(crate) id: u64,
 }
 
@@ -55,14 +57,24 @@ impl From<DeviceBuffer> for Storage {
 }
 
 impl Memory {
-    pub(crate) fn new(registration: Registration, listing: Listing) -> Self {
-        Self { registration: Arc::new(registration), _listing: listing }
+    pub(crate) fn new(registration: Registration, publication: Publication) -> Self {
+        Self { registration: Arc::new(registration), _publication: publication }
     }
 
     /// The place `offset` bytes in. It is checked when a transfer uses it.
     #[inline]
     pub fn at(&self, offset: usize) -> LocalPlace<'_> {
         LocalPlace { memory: &self.registration, offset }
+    }
+
+    /// The place that has this address.
+    pub fn at_address(&self, address: *const u8) -> Result<LocalPlace<'_>> {
+        let (start, len) = (self.as_ptr(), self.len());
+        let offset = address.addr().checked_sub(start.addr()).filter(|&offset| offset <= len);
+        offset.map(|offset| self.at(offset)).ok_or_else(|| {
+            let cause = format!("{address:p} is not in the {len} bytes at {start:p}");
+            Error::new(Status::OutOfRange, cause)
+        })
     }
 
     /// The length in bytes.
@@ -92,6 +104,7 @@ impl Memory {
 
     /// Stores `source` at `offset`. For host memory.
     pub fn write(&self, offset: usize, source: &[u8]) -> Result<()> {
+        let _guard = AccessGuard::new(&self.registration)?;
         self.registration.region.write(offset, source)
     }
 
@@ -118,11 +131,11 @@ impl Memory {
                 memory,
             )
         };
-        let Self { registration, _listing } = self;
+        let Self { registration, _publication } = self;
         match Arc::try_unwrap(registration).map(Registration::revoke) {
             Ok(Ok(storage)) => Ok(storage),
-            Ok(Err(registration)) => Err(busy(Self::new(*registration, _listing))),
-            Err(registration) => Err(busy(Self { registration, _listing })),
+            Ok(Err(registration)) => Err(busy(Self::new(*registration, _publication))),
+            Err(registration) => Err(busy(Self { registration, _publication })),
         }
     }
 
@@ -139,16 +152,16 @@ impl Registration {
             (Ok(_), Source::Device(buffer)) => Ok(Storage::Device(buffer)),
             (Ok(_), Source::Foreign) => Ok(Storage::Foreign),
             (Err(failed), source) => {
-                Err(Box::new(Self { region: failed.into_parts().1, source, engine: self.engine }))
+                Err(Box::new(Self { region: failed.into_parts().1, source, ..self }))
             }
         }
     }
 }
 
-impl Drop for Listing {
+impl Drop for Publication {
     fn drop(&mut self) {
-        if let Some(hub) = self.hub.upgrade() {
-            hub.change_if_running(|state| state.withdraw(self.id));
+        if let Some(driver) = self.driver.upgrade() {
+            driver.update_if_running(|state| state.withdraw(self.id));
         }
     }
 }

@@ -72,6 +72,7 @@ pub struct EngineOptions {
     config: Option<Config>,
     protocols: Option<Vec<Protocol>>,
     device: Option<Arc<dyn Device>>,
+    pub(crate) advertise: Option<String>,
     pub(crate) timeout: Duration,
     pub(crate) max_notifications: usize,
 }
@@ -82,6 +83,7 @@ impl Default for EngineOptions {
             config: None,
             protocols: None,
             device: None,
+            advertise: None,
             timeout: Duration::from_secs(30),
             max_notifications: 4096,
         }
@@ -112,6 +114,13 @@ impl EngineOptions {
         Self { device: Some(device), ..self }
     }
 
+    /// The engine's [name](crate::Engine::name), where peers reach it at another address than it listens on.
+    /// It is `host:port`, or a host alone for the port that the engine got.
+    #[must_use]
+    pub fn advertise(self, name: impl Into<String>) -> Self {
+        Self { advertise: Some(name.into()), ..self }
+    }
+
     /// How long a [started](crate::Transfer::start) transfer may take, unless it says otherwise. The default is 30 s.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
@@ -119,6 +128,7 @@ impl EngineOptions {
     }
 
     /// How many notifications may wait unread before senders get an error. The default is 4,096.
+    /// Together they may hold 256 MiB, or 64 KiB times `count` if that is more.
     #[must_use]
     pub fn max_notifications(self, count: usize) -> Self {
         Self { max_notifications: count, ..self }
@@ -149,11 +159,12 @@ impl EngineOptions {
 pub struct MemoryOptions {
     pub(crate) name: Option<String>,
     pub(crate) access: Access,
+    pub(crate) replaces: bool,
 }
 
 impl Default for MemoryOptions {
     fn default() -> Self {
-        Self { name: None, access: Access::ALL }
+        Self { name: None, access: Access::ALL, replaces: false }
     }
 }
 
@@ -166,6 +177,14 @@ impl MemoryOptions {
     /// Memory for this engine's own transfers, of which peers never hear.
     pub fn private() -> Self {
         Self::default().access(Access::empty())
+    }
+
+    /// Takes the name over from any memory that has it, in one step: a peer that looks the name up
+    /// always finds one of the two. The old memory stays registered, without a name, so transfers
+    /// with it go on until its owner deregisters it.
+    #[must_use]
+    pub fn replace(self) -> Self {
+        Self { replaces: true, ..self }
     }
 
     /// What peers may do. Only with [`Access::ALL`] does an allocation get the direct path.

@@ -6,22 +6,16 @@ use std::task::Waker;
 use rucx_ucp::Result;
 use rucx_ucs::table::Id;
 
-/// The end of a [tagged](crate::Transfer::tag) transfer.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Completion {
-    /// The transfer's tag.
-    pub tag: u64,
-    /// How it ended.
-    pub result: Result<()>,
-}
+use crate::RemoteMemory;
 
 #[derive(Debug, Default)]
 pub(crate) struct Outcome {
     pub(crate) result: OnceLock<Result<()>>,
     pub(crate) waker: Mutex<Option<Waker>>,
-    /// The job's id, once the engine has taken it on.
+    /// The job's id, once the engine has accepted its command.
     pub(crate) job: OnceLock<Id>,
+    /// What a look-up has found. It is set before the result.
+    pub(crate) found: OnceLock<RemoteMemory>,
 }
 
 impl Outcome {

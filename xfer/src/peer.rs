@@ -14,22 +14,12 @@ pub enum ConnectionState {
     Connecting,
     /// Transfers can start.
     Connected,
-    /// The connection could not be made, or was lost. Connecting again is all that it takes.
+    /// The connection could not be made, or was lost. `connect` makes a new one.
     Failed(Error),
     /// A request to disconnect waits for earlier requests or transfers.
     DisconnectPending,
-    /// Saying goodbye.
+    /// The connection is being closed.
     Disconnecting,
-}
-
-/// A message from a peer.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Notification {
-    /// The name that the sending engine gives itself.
-    pub from: String,
-    /// What it sent.
-    pub bytes: Vec<u8>,
 }
 
 /// What this engine has done with one peer, over all its connections to it.

@@ -10,7 +10,8 @@ use rustc_hash::FxHashMap;
 
 use crate::registration::Registration;
 use crate::remote::Published;
-use crate::{LocalPlace, RemotePlace};
+use crate::slice::AccessGuard;
+use crate::{EngineId, LocalPlace, RemotePlace};
 
 /// The most pieces in a transfer.
 pub(crate) const MAX_PIECES: usize = 1 << 24;
@@ -65,11 +66,11 @@ pub(crate) struct Plan {
     pub(crate) ranges: usize,
     pub(crate) bytes: usize,
     /// Keeps the memory of every chunk's data.
-    _memories: Vec<Arc<Registration>>,
+    _memories: Vec<AccessGuard>,
 }
 
 /// A chunk that is being filled.
-struct Draft<'a> {
+struct ChunkBuilder<'a> {
     remote: &'a Arc<Published>,
     extents: Vec<Extent>,
     spans: Vec<Span<'a>>,
@@ -80,21 +81,21 @@ struct Draft<'a> {
 }
 
 struct Planner<'a, 'p> {
-    engine: u64,
+    engine: EngineId,
     peer: &'p str,
     rights: Access,
-    drafts: Vec<Draft<'a>>,
-    /// The draft that takes the pieces of each remote memory and kind of local memory.
+    builders: Vec<ChunkBuilder<'a>>,
+    /// The builder that takes the pieces of each remote memory and kind of local memory.
     open: FxHashMap<(*const Published, MemoryKind), usize>,
     memories: FxHashMap<*const Registration, &'a Arc<Registration>>,
-    /// The memories of the last piece, and its draft. Most pieces have the same.
+    /// The memories of the last piece, and its builder. Most pieces have the same.
     last: (*const Registration, *const Published, usize),
     expected: usize,
 }
 
 impl Plan {
     pub(crate) fn new<'a>(
-        engine: u64,
+        engine: EngineId,
         peer: &str,
         direction: Direction,
         pieces: impl Iterator<Item = Piece<'a>>,
@@ -103,7 +104,7 @@ impl Plan {
             engine,
             peer,
             rights: if direction == Direction::Read { Access::READ } else { Access::WRITE },
-            drafts: Vec::new(),
+            builders: Vec::new(),
             open: FxHashMap::default(),
             memories: FxHashMap::default(),
             last: (std::ptr::null(), std::ptr::null(), 0),
@@ -120,20 +121,20 @@ impl Plan {
             planner.add(piece).map_err(|error| error.context(format_args!("piece {count}")))?;
             count += 1;
         }
-        let Planner { mut drafts, memories, .. } = planner;
-        drafts.iter_mut().try_for_each(Draft::close_span)?;
-        let connection = drafts.first().map(|draft| draft.remote.connection);
-        let ranges = drafts.iter().map(|draft| draft.extents.len()).sum();
-        let bytes = drafts.iter().map(|draft| draft.bytes).sum();
-        let chunks: Vec<_> = (drafts.into_iter().filter(|draft| draft.bytes > 0))
-            .map(|draft| Chunk {
-                remote: draft.remote.clone(),
-                weight: draft.bytes / draft.speedup,
-                extents: draft.extents,
-                data: Data::vectored(draft.spans),
+        let Planner { mut builders, memories, .. } = planner;
+        builders.iter_mut().try_for_each(ChunkBuilder::close_span)?;
+        let connection = builders.first().map(|builder| builder.remote.connection);
+        let ranges = builders.iter().map(|builder| builder.extents.len()).sum();
+        let bytes = builders.iter().map(|builder| builder.bytes).sum();
+        let chunks: Vec<_> = (builders.into_iter().filter(|builder| builder.bytes > 0))
+            .map(|builder| Chunk {
+                remote: builder.remote.clone(),
+                weight: builder.bytes / builder.speedup,
+                extents: builder.extents,
+                data: Data::vectored(builder.spans),
             })
             .collect();
-        let _memories = memories.into_values().cloned().collect();
+        let _memories = memories.into_values().map(AccessGuard::new).collect::<Result<_>>()?;
         Ok(Self {
             direction,
             connection,
@@ -161,14 +162,14 @@ impl<'a> Planner<'a, '_> {
             .map_err(|error| error.context("in the remote memory"))?;
         let mut done = 0;
         while done < len {
-            let draft = &mut self.drafts[self.last.2];
-            let room = CHUNK_BYTES * draft.speedup - draft.bytes;
-            if room == 0 || draft.extents.len().max(draft.spans.len()) == CHUNK_RANGES {
-                self.start_draft(published, whole.kind());
+            let builder = &mut self.builders[self.last.2];
+            let room = CHUNK_BYTES * builder.speedup - builder.bytes;
+            if room == 0 || builder.extents.len().max(builder.spans.len()) == CHUNK_RANGES {
+                self.start_chunk(published, whole.kind());
                 continue;
             }
             let part = (len - done).min(room);
-            draft.push(
+            builder.push(
                 memory,
                 local.offset + done,
                 Extent { offset: remote.offset + done as u64, len: part },
@@ -184,7 +185,10 @@ impl<'a> Planner<'a, '_> {
         published: &'a Arc<Published>,
     ) -> Result<()> {
         check_owner(self.engine, self.peer, memory, published)?;
-        if self.drafts.first().is_some_and(|draft| draft.remote.connection != published.connection)
+        if self
+            .builders
+            .first()
+            .is_some_and(|builder| builder.remote.connection != published.connection)
         {
             return Err(Error::new(
                 Status::InvalidAddr,
@@ -196,22 +200,22 @@ impl<'a> Planner<'a, '_> {
         let kind = memory.region.span().kind();
         match self.open.get(&(Arc::as_ptr(published), kind)) {
             Some(&index) => self.last.2 = index,
-            None => self.start_draft(published, kind),
+            None => self.start_chunk(published, kind),
         }
         Ok(())
     }
 
-    fn start_draft(&mut self, remote: &'a Arc<Published>, kind: MemoryKind) {
+    fn start_chunk(&mut self, remote: &'a Arc<Published>, kind: MemoryKind) {
         let room = std::mem::take(&mut self.expected);
-        self.last.2 = self.drafts.len();
-        self.open.insert((Arc::as_ptr(remote), kind), self.drafts.len());
+        self.last.2 = self.builders.len();
+        self.open.insert((Arc::as_ptr(remote), kind), self.builders.len());
         let speedup = if remote.has_ipc && kind != MemoryKind::Host { DEVICE_SPEEDUP } else { 1 };
         let (extents, spans) = (Vec::with_capacity(room), Vec::with_capacity(room));
-        self.drafts.push(Draft { remote, extents, spans, last: None, bytes: 0, speedup });
+        self.builders.push(ChunkBuilder { remote, extents, spans, last: None, bytes: 0, speedup });
     }
 }
 
-impl<'a> Draft<'a> {
+impl<'a> ChunkBuilder<'a> {
     /// Appends a range. Each side is merged with its neighbour on its own.
     #[inline]
     fn push(&mut self, memory: &'a Registration, offset: usize, extent: Extent) -> Result<()> {
@@ -241,9 +245,9 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// Checks that both memories belong to this engine's dealings with `peer`.
+/// Checks that the local memory is this engine's, and that it found the remote memory at `peer`.
 fn check_owner(
-    engine: u64,
+    engine: EngineId,
     peer: &str,
     memory: &Registration,
     published: &Published,

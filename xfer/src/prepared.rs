@@ -56,7 +56,7 @@ impl Engine {
             });
         Ok(Prepared {
             engine: self.clone(),
-            peer: rucx_ucs::config::clean(peer).into(),
+            peer: peer.into(),
             memories,
             local,
             remote: remote.collect::<Result<_>>()?,
@@ -67,19 +67,27 @@ impl Engine {
 impl Prepared {
     /// Reads each of the `remote` blocks into the `local` block at the same place in its list.
     pub fn read(&self, local: &[usize], remote: &[usize]) -> Transfer<'_> {
-        Transfer::new(&self.engine.hub, &self.peer, Some(self.plan(Direction::Read, local, remote)))
+        self.transfer(Direction::Read, local, remote)
     }
 
     /// Writes each of the `local` blocks to the `remote` block at the same place in its list.
     pub fn write(&self, local: &[usize], remote: &[usize]) -> Transfer<'_> {
-        Transfer::new(
-            &self.engine.hub,
-            &self.peer,
-            Some(self.plan(Direction::Write, local, remote)),
-        )
+        self.transfer(Direction::Write, local, remote)
     }
 
-    fn plan(&self, direction: Direction, local: &[usize], remote: &[usize]) -> Result<Plan> {
+    fn transfer(&self, direction: Direction, local: &[usize], remote: &[usize]) -> Transfer<'_> {
+        let peer = self.engine.driver.names.resolve(&self.peer);
+        let plan = self.plan(&peer, direction, local, remote);
+        Transfer::new(&self.engine.driver, peer, Some(plan))
+    }
+
+    fn plan(
+        &self,
+        peer: &str,
+        direction: Direction,
+        local: &[usize],
+        remote: &[usize],
+    ) -> Result<Plan> {
         let invalid = |cause: String| Error::new(Status::InvalidParam, cause);
         if local.len() != remote.len() {
             return Err(invalid(format!(
@@ -117,7 +125,7 @@ impl Prepared {
                 .map_err(|error| failure = Err(error.context(format_args!("piece {index}"))))
                 .ok()
         });
-        let plan = Plan::new(self.engine.hub.id, &self.peer, direction, pieces)?;
+        let plan = Plan::new(self.engine.driver.id, peer, direction, pieces)?;
         failure.map(|()| plan)
     }
 }

@@ -5,12 +5,16 @@ use std::sync::Arc;
 use rucx_ucp::Region;
 use rucx_ucp::device::DeviceBuffer;
 
+use crate::EngineId;
+use crate::slice::BorrowCount;
+
 #[derive(Debug)]
 pub(crate) struct Registration {
     // Declared first: peers are shut out before the device's memory is freed.
     pub(crate) region: Region,
     pub(crate) source: Source,
-    pub(crate) engine: u64,
+    pub(crate) engine: EngineId,
+    pub(crate) borrows: BorrowCount,
 }
 
 /// Where a region's memory came from.

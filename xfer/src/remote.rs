@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rucx_ucp::{Access, EndpointId, Error, MemoryKind, RemoteKey, Result, Status};
+
+use crate::EngineId;
 
 /// Registered memory of a peer. It is valid for one connection, so a restarted peer never gets
 /// what was meant for its predecessor. Clones are cheap.
@@ -15,8 +18,10 @@ pub(crate) struct Published {
     pub(crate) key: RemoteKey,
     pub(crate) name: Option<String>,
     pub(crate) peer: Arc<str>,
-    pub(crate) engine: u64,
+    pub(crate) engine: EngineId,
     pub(crate) connection: EndpointId,
+    /// Newer memory has taken its name.
+    pub(crate) is_replaced: AtomicBool,
     pub(crate) is_withdrawn: AtomicBool,
     /// It is device memory that a device of this process may reach directly.
     pub(crate) has_ipc: bool,
@@ -46,9 +51,14 @@ impl RemoteMemory {
         })
     }
 
-    /// The name that it was registered under.
+    /// The name that it was registered under, until other memory [replaces](crate::MemoryOptions::replace) it.
     pub fn name(&self) -> Option<&str> {
-        self.0.name.as_deref()
+        self.0.name.as_deref().filter(|_| !self.0.is_replaced.load(Relaxed))
+    }
+
+    /// Whether the peer has neither replaced nor deregistered it, as far as this engine has heard.
+    pub fn is_current(&self) -> bool {
+        !self.0.is_replaced.load(Relaxed) && !self.0.is_withdrawn.load(Relaxed)
     }
 
     /// Where it starts in the peer's process.

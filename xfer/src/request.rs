@@ -8,9 +8,10 @@ use std::task::{Context, Poll};
 use rucx_ucp::{Deadline, Error, Result, Status};
 use rucx_ucs::table::Id;
 
-use crate::hub::Hub;
+use crate::RemoteMemory;
+use crate::driver::Driver;
 use crate::outcome::{Outcome, lock};
-use crate::state::{Order, State};
+use crate::state::{Command, State};
 
 /// How far a [`Request`] has come. After any state but `Waiting`, the engine no longer touches the
 /// request's local memory.
@@ -40,15 +41,15 @@ pub enum RequestState {
 /// Awaiting it is cancel-safe. If `&mut request` loses a `select!` or times out, the request goes on
 /// and keeps its result, and its notification keeps its place.
 pub struct Request {
-    hub: Weak<Hub>,
+    driver: Weak<Driver>,
     outcome: Arc<Outcome>,
 }
 
 impl Request {
-    pub(crate) fn submit(hub: &Arc<Hub>, order: Order) -> Result<Self> {
-        let outcome = order.outcome.clone();
-        hub.submit(order)?;
-        Ok(Self { hub: Arc::downgrade(hub), outcome })
+    pub(crate) fn submit(driver: &Arc<Driver>, command: Command) -> Result<Self> {
+        let outcome = command.outcome.clone();
+        driver.submit(command)?;
+        Ok(Self { driver: Arc::downgrade(driver), outcome })
     }
 
     /// Its state. Asking costs one load, and a final state can be read any number of times.
@@ -69,8 +70,8 @@ impl Request {
 
     /// Does the engine's work on this thread until it ends, and says whether it has. It goes on if not.
     pub fn test_until(&self, deadline: impl Into<Deadline>) -> bool {
-        if let Some(hub) = self.hub.upgrade() {
-            hub.wait(deadline.into(), |_| self.test().then_some(()));
+        if let Some(driver) = self.driver.upgrade() {
+            driver.wait(deadline.into(), |_| self.test().then_some(()));
         }
         self.test()
     }
@@ -78,8 +79,7 @@ impl Request {
     /// Does the engine's work on this thread until it ends. At the deadline it times out, just as
     /// at the end of its own time.
     pub fn wait(self, deadline: impl Into<Deadline>) -> Result<()> {
-        self.test_until(deadline);
-        self.end(State::time_out)
+        self.wait_in_place(deadline.into())
     }
 
     /// Ends it now, with no help from the peer, and returns how it ended: with [`Status::Canceled`],
@@ -88,16 +88,30 @@ impl Request {
         self.end(State::cancel)
     }
 
+    pub(crate) fn wait_in_place(&self, deadline: Deadline) -> Result<()> {
+        self.test_until(deadline);
+        self.end(State::time_out)
+    }
+
+    /// The memory of a look-up that has succeeded.
+    pub(crate) fn found(&self) -> RemoteMemory {
+        self.outcome.found.get().expect("a look-up sets its memory before its result").clone()
+    }
+
     fn end(&self, force: fn(&mut State, Id)) -> Result<()> {
+        self.force_end(force);
+        // An engine that has gone ended all its requests first.
+        self.outcome.result.wait().clone()
+    }
+
+    pub(crate) fn force_end(&self, force: fn(&mut State, Id)) {
         if !self.test()
-            && let Some(hub) = self.hub.upgrade()
+            && let Some(driver) = self.driver.upgrade()
         {
-            hub.change_if_running(|state| {
+            driver.update_if_running(|state| {
                 self.outcome.job.get().into_iter().for_each(|&job| force(state, job))
             });
         }
-        // An engine that has gone ended all its requests first.
-        self.outcome.result.wait().clone()
     }
 }
 

@@ -7,9 +7,9 @@ use rucx_ucp::device::Event;
 use rucx_ucp::{Deadline, Error, Result, Status};
 
 use crate::Request;
-use crate::hub::Hub;
+use crate::driver::Driver;
 use crate::plan::Plan;
-use crate::state::{Order, Work};
+use crate::state::{Command, Route, Work};
 use crate::wire::MAX_NOTIFICATION;
 
 /// A read, a write, a notification or a fence. Nothing moves until [`wait`](Self::wait) or
@@ -17,8 +17,9 @@ use crate::wire::MAX_NOTIFICATION;
 #[must_use = "nothing happens until `wait` or `start`"]
 #[derive(Debug)]
 pub struct Transfer<'a> {
-    hub: &'a Arc<Hub>,
-    peer: &'a str,
+    driver: &'a Arc<Driver>,
+    peer: Arc<str>,
+    pub(crate) route: Route,
     plan: Option<Result<Plan>>,
     pub(crate) is_fence: bool,
     notification: Option<Vec<u8>>,
@@ -28,13 +29,12 @@ pub struct Transfer<'a> {
 }
 
 impl<'a> Transfer<'a> {
-    pub(crate) fn new(hub: &'a Arc<Hub>, peer: &'a str, plan: Option<Result<Plan>>) -> Self {
-        let peer = rucx_ucs::config::clean(peer);
+    pub(crate) fn new(driver: &'a Arc<Driver>, peer: Arc<str>, plan: Option<Result<Plan>>) -> Self {
         let (is_fence, notification, timeout, tag, after) = Default::default();
-        Self { hub, peer, plan, is_fence, notification, timeout, tag, after }
+        Self { driver, peer, route: Route::Peer, plan, is_fence, notification, timeout, tag, after }
     }
 
-    /// Sends the peer up to 16 KiB once the data is in its destination, and never if that fails.
+    /// Sends the peer up to [`MAX_NOTIFICATION`] bytes once the data is in its destination, and never if that fails.
     /// A timeout or a cancellation after that moment does not call the notification back.
     pub fn notify(self, bytes: impl Into<Vec<u8>>) -> Self {
         Self { notification: Some(bytes.into()), ..self }
@@ -58,9 +58,9 @@ impl<'a> Transfer<'a> {
 
     /// Hands it to the engine's thread, and never blocks. Fails, with nothing moved, if a piece is wrong.
     pub fn start(self) -> Result<Request> {
-        let hub = self.hub;
-        let timeout = self.timeout.unwrap_or(hub.timeout);
-        self.submit(timeout.into()).inspect(|_| hub.wake())
+        let driver = self.driver;
+        let timeout = self.timeout.unwrap_or(driver.timeout);
+        self.submit(timeout.into()).inspect(|_| driver.wake())
     }
 
     /// Does it on this thread, and returns when the bytes are there. At the deadline it times out.
@@ -71,7 +71,7 @@ impl<'a> Transfer<'a> {
     }
 
     fn submit(self, deadline: Deadline) -> Result<Request> {
-        let Self { hub, peer, plan, is_fence, notification, tag, after, .. } = self;
+        let Self { driver, peer, route, plan, is_fence, notification, tag, after, .. } = self;
         if let Some(len) = notification.as_ref().map(Vec::len).filter(|&len| len > MAX_NOTIFICATION)
         {
             let cause = format!(
@@ -79,7 +79,7 @@ impl<'a> Transfer<'a> {
             );
             return Err(Error::new(Status::InvalidParam, cause));
         }
-        let work = Work::Transfer { plan: plan.transpose()?, is_fence, notification, after };
-        Request::submit(hub, Order::new(peer, work, deadline, tag))
+        let work = Work::Transfer { route, plan: plan.transpose()?, is_fence, notification, after };
+        Request::submit(driver, Command::new(peer, work, deadline, tag))
     }
 }

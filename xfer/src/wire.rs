@@ -1,38 +1,69 @@
 //! What engines say to each other. Each message is the header of an active message with no data.
 
-use rucx_ucp::{Error, RemoteKey, Result, Status};
+use rucx_ucp::{Error, MAX_HEADER, RemoteKey, Result, Status};
 use rucx_ucs::wire::{Reader, is_unprintable, put_block};
 
+use crate::EngineId;
+
 const MARK: u8 = b'X';
+const VERSION: u8 = 2;
 
 /// The longest name of an engine or of memory.
 pub(crate) const MAX_NAME: usize = 255;
-pub(crate) const MAX_NOTIFICATION: usize = 16 << 10;
+/// The most bytes in a notification: 16 MiB.
+pub const MAX_NOTIFICATION: usize = 16 << 20;
+/// The most bytes of a notification in one message. The rest of the header holds the other fields.
+const MAX_FRAGMENT: usize = MAX_HEADER - 64;
 /// The most registrations of an engine.
 pub(crate) const MAX_MEMORIES: usize = 1 << 16;
 
 /// A state of an engine's list of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ListVersion {
-    /// The engine's random id.
-    pub(crate) engine: u64,
+    pub(crate) engine: EngineId,
     /// It grows by one with each `Published` and `Withdrawn` that follows.
     pub(crate) version: u64,
 }
 
+/// A part of a notification of `len` bytes. Most notifications have one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fragment<'a> {
+    /// The sender's job, which the acknowledgement names.
+    pub(crate) job: u64,
+    /// The version of the sender's list of memory.
+    pub(crate) version: u64,
+    pub(crate) len: usize,
+    pub(crate) offset: usize,
+    pub(crate) bytes: &'a [u8],
+}
+
+impl<'a> Fragment<'a> {
+    /// The fragments of a notification. An empty one has one too.
+    pub(crate) fn split(job: u64, version: u64, whole: &'a [u8]) -> impl Iterator<Item = Self> {
+        let len = whole.len();
+        (0..len.max(1)).step_by(MAX_FRAGMENT).map(move |offset| Self {
+            job,
+            version,
+            len,
+            offset,
+            bytes: &whole[offset..len.min(offset + MAX_FRAGMENT)],
+        })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Message<'a> {
-    /// Served engine to caller: it has registered this memory.
+    /// Target to caller: it has registered this memory, which takes its name over from any other.
     Published { id: u64, name: Option<&'a str>, key: RemoteKey },
-    /// Served engine to caller: that memory is gone.
+    /// Target to caller: that memory is gone.
     Withdrawn { id: u64 },
-    /// Served engine to caller: all that was registered at the time of connecting has been published.
+    /// Target to caller: all that was registered at the time of connecting has been published.
     Ready(ListVersion),
-    /// Caller to served engine, with the version of the caller's own list.
-    Notify { job: u64, list: ListVersion, bytes: &'a [u8] },
-    /// The answer to `Notify`.
+    /// In either direction.
+    Notify(Fragment<'a>),
+    /// The acknowledgement of a whole notification, or its refusal.
     Notified { job: u64, queued: bool },
-    /// Caller to served engine: asks for an answer behind all changes of its list so far.
+    /// Caller to target: asks for an answer behind all changes of its list so far.
     Sync { number: u64 },
     /// The answer to `Sync`.
     Synced { number: u64 },
@@ -49,11 +80,11 @@ impl<'a> Message<'a> {
             }
             Self::Withdrawn { id } => start(2, *id),
             Self::Ready(list) => {
-                [start(3, list.engine), list.version.to_le_bytes().into()].concat()
+                [start(3, list.engine.0), list.version.to_le_bytes().into()].concat()
             }
-            Self::Notify { job, list, bytes } => {
-                let list = [list.engine, list.version].map(u64::to_le_bytes);
-                [&start(4, *job), list.as_flattened(), bytes].concat()
+            &Self::Notify(Fragment { job, version, len, offset, bytes }) => {
+                let fields = [job, version, len as u64, offset as u64].map(u64::to_le_bytes);
+                [&[4], fields.as_flattened(), bytes].concat()
             }
             Self::Notified { job, queued } => start(5 + u8::from(*queued), *job),
             Self::Sync { number } => start(7, *number),
@@ -70,13 +101,16 @@ impl<'a> Message<'a> {
                 Self::Published { id: number, name, key: RemoteKey::from_bytes(reader.rest())? }
             }
             2 => Self::Withdrawn { id: number },
-            3 => Self::Ready(ListVersion { engine: number, version: reader.u64()? }),
+            3 => Self::Ready(ListVersion { engine: EngineId(number), version: reader.u64()? }),
             4 => {
-                let list = ListVersion { engine: reader.u64()?, version: reader.u64()? };
-                if reader.rest().len() > MAX_NOTIFICATION {
+                let (version, len, offset) = (reader.u64()?, reader.u64()?, reader.u64()?);
+                let bytes = reader.rest();
+                if len > MAX_NOTIFICATION as u64 || offset.saturating_add(bytes.len() as u64) > len
+                {
                     return Err(reader.malformed("is too long for a notification"));
                 }
-                Self::Notify { job: number, list, bytes: reader.rest() }
+                let (len, offset) = (len as usize, offset as usize);
+                Self::Notify(Fragment { job: number, version, len, offset, bytes })
             }
             5 | 6 => Self::Notified { job: number, queued: kind == 6 },
             7 => Self::Sync { number },
@@ -86,20 +120,18 @@ impl<'a> Message<'a> {
     }
 }
 
-/// What a caller presents when it dials.
-pub(crate) fn greeting(name: &str) -> Vec<u8> {
-    let mut bytes = vec![MARK];
+/// The private data with which a caller dials.
+pub(crate) fn hello(id: EngineId, name: &str) -> Vec<u8> {
+    let mut bytes = [&[MARK, VERSION][..], &id.0.to_le_bytes()].concat();
     put_block(&mut bytes, name.as_bytes());
     bytes
 }
 
-/// The caller's name.
-pub(crate) fn read_greeting(bytes: &[u8]) -> Result<&str> {
-    let mut reader = Reader::new(bytes, "engine's greeting");
-    if reader.u8()? != MARK {
-        return Err(reader.malformed("was not made by a transfer engine"));
-    }
-    read_name(&mut reader)
+/// The caller's id and name.
+pub(crate) fn read_hello(bytes: &[u8]) -> Result<(EngineId, &str)> {
+    let mut reader = Reader::new(bytes, "transfer engine's hello");
+    reader.expect_format(MARK, VERSION)?;
+    Ok((EngineId(reader.u64()?), read_name(&mut reader)?))
 }
 
 pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {
@@ -116,7 +148,7 @@ fn read_name<'a>(reader: &mut Reader<'a>) -> Result<&'a str> {
     let name = str::from_utf8(reader.block()?)
         .ok()
         .filter(|name| name.is_empty() || check_name("", name).is_ok());
-    name.ok_or_else(|| reader.malformed("holds a name that is none"))
+    name.ok_or_else(|| reader.malformed("holds an invalid name"))
 }
 
 #[cfg(test)]
@@ -136,10 +168,10 @@ mod tests {
         let others = [
             Message::Published { id: 2, name: None, key },
             Message::Withdrawn { id: 3 },
-            Message::Ready(ListVersion { engine: 7, version: 8 }),
+            Message::Ready(ListVersion { engine: EngineId(7), version: 8 }),
             Message::Sync { number: 9 },
             Message::Synced { number: 10 },
-            Message::Notify { job: 4, list: ListVersion { engine: 7, version: 8 }, bytes: b"" },
+            Message::Notify(Fragment { job: 4, version: 8, len: 9, offset: 7, bytes: b"ab" }),
             Message::Notified { job: 5, queued: false },
             Message::Notified { job: 6, queued: true },
         ];
@@ -152,7 +184,17 @@ mod tests {
 
     #[test]
     fn a_name_that_could_forge_a_log_line_is_refused() {
-        assert_eq!(read_greeting(&greeting("node7:1")).unwrap(), "node7:1");
-        assert_eq!(read_greeting(&greeting("a\nb")).unwrap_err().status(), Status::InvalidAddr);
+        let id = EngineId(7);
+        assert_eq!(read_hello(&hello(id, "node7:1")).unwrap(), (id, "node7:1"));
+        assert_eq!(read_hello(&hello(id, "a\nb")).unwrap_err().status(), Status::InvalidAddr);
+    }
+
+    #[test]
+    fn a_fragment_that_lies_outside_its_notification_is_refused() {
+        for (len, offset) in [(1, 0), (9, 8), (9, usize::MAX), (MAX_NOTIFICATION + 1, 0)] {
+            let message =
+                Message::Notify(Fragment { job: 1, version: 1, len, offset, bytes: b"ab" });
+            assert!(Message::parse(&message.to_bytes()).is_err(), "{len} {offset}");
+        }
     }
 }

@@ -141,7 +141,7 @@ impl Owner {
 fn serve(mut parent: Channel) {
     let engine = Engine::new(&std::env::var("ENGINE").unwrap()).unwrap();
     let _cache = engine.register(vec![7; 8], MemoryOptions::named("cache")).unwrap();
-    parent.send(&engine.name().replace("0.0.0.0", "127.0.0.1"));
+    parent.send(engine.name());
     parent.send(&report(engine.wait_notification(10 * patience()).map(drop)));
     parent.barrier();
 }

@@ -1,4 +1,7 @@
 //! The connections that this engine makes. The requests for one peer run in order.
+//!
+//! One engine can have several names. A dial that reaches an engine which has a connection already is
+//! dropped, and its name becomes an alias of that peer until the peer is dialled again.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -10,7 +13,8 @@ use rucx_ucs::table::Id;
 
 use super::directory::Directory;
 use super::{State, Work};
-use crate::{ConnectionState, Statistics, wire};
+use crate::wire::{self, ListVersion};
+use crate::{ConnectionState, EngineId, Event, Statistics};
 
 /// The dial gives up this much before its job does, so that its better reason is the one reported.
 const DIAL_MARGIN: Duration = Duration::from_millis(20);
@@ -26,12 +30,14 @@ pub(super) struct Peer {
     /// The number of the last request to connect or disconnect, among those for all peers.
     last_request: usize,
     pub(super) link: Link,
+    /// The other names that have been found to lead to this engine.
+    aliases: Vec<Arc<str>>,
     /// The requests to connect and disconnect. Only the first may have begun.
     queue: VecDeque<Id>,
     /// The transfers in progress, by the order of their starting.
     pub(super) transfers: BTreeMap<u64, Id>,
     pub(super) started: u64,
-    /// The number of the last transfer that has got its turn, and how many of those go on.
+    /// The number of the last transfer that has been allowed to issue, and how many of those are in progress.
     pub(super) released: u64,
     pub(super) issuing: usize,
     pub(super) statistics: Statistics,
@@ -45,6 +51,18 @@ pub(super) enum Link {
     Dialling(EndpointId, Directory),
     Up(EndpointId, Directory),
     Closing,
+}
+
+impl Link {
+    /// The connection, from the start of its dial until it is closed.
+    pub(super) fn live_mut(&mut self) -> Option<(EndpointId, &mut Directory)> {
+        match self {
+            Self::Dialling(endpoint, directory) | Self::Up(endpoint, directory) => {
+                Some((*endpoint, directory))
+            }
+            _ => None,
+        }
+    }
 }
 
 impl Peer {
@@ -64,11 +82,16 @@ pub(super) fn not_connected(name: &str) -> Error {
 
 impl State {
     pub(crate) fn connection(&self, name: &str) -> ConnectionState {
-        let Some(peer) = self.peers.get(name) else { return ConnectionState::NotConnected };
-        let latest = peer.queue.back().and_then(|&id| self.jobs.get(id)).map(|job| &job.order.work);
+        let Some(peer) = self.peers.get(&self.names.resolve(name)) else {
+            return ConnectionState::NotConnected;
+        };
+        let latest =
+            peer.queue.back().and_then(|&id| self.jobs.get(id)).map(|job| &job.command.work);
         match (latest, &peer.link) {
-            (Some(Work::Connect), _) if peer.queue.len() > 1 => ConnectionState::ConnectPending,
-            (Some(Work::Connect), _) => ConnectionState::Connecting,
+            (Some(Work::Connect { .. }), _) if peer.queue.len() > 1 => {
+                ConnectionState::ConnectPending
+            }
+            (Some(Work::Connect { .. }), _) => ConnectionState::Connecting,
             (Some(_), Link::Closing) if peer.queue.len() == 1 => ConnectionState::Disconnecting,
             (Some(_), _) => ConnectionState::DisconnectPending,
             (None, Link::Up(..)) => ConnectionState::Connected,
@@ -82,17 +105,22 @@ impl State {
     }
 
     pub(crate) fn statistics(&self, name: &str) -> Option<Statistics> {
-        self.peers.get(name).map(|peer| peer.statistics)
+        self.peers.get(&self.names.resolve(name)).map(|peer| peer.statistics)
+    }
+
+    pub(crate) fn peer_id(&self, name: &str) -> Result<EngineId> {
+        self.directory(name)?.list.map(|list| list.engine).ok_or_else(|| not_connected(name))
     }
 
     pub(crate) fn directory(&self, name: &str) -> Result<&Directory> {
-        Ok(self.peers.get(name).ok_or_else(|| not_connected(name))?.open_link(name)?.1)
+        Ok(self.open_link(&self.names.resolve(name))?.1)
     }
 
-    pub(super) fn queue_connection_job(&mut self, id: Id) {
-        let Some(name) = self.jobs.get(id).map(|job| Arc::<str>::from(&*job.order.peer)) else {
-            return;
-        };
+    pub(super) fn open_link(&self, key: &str) -> Result<(EndpointId, &Directory)> {
+        self.peers.get(key).ok_or_else(|| not_connected(key))?.open_link(key)
+    }
+
+    pub(super) fn admit_connection_job(&mut self, id: Id) {
         // A peer that has just died must not pass for connected.
         self.core.progress();
         self.handle_events();
@@ -100,7 +128,20 @@ impl State {
         if self.connection_requests.is_multiple_of(IDLE_PEERS_KEPT) {
             self.forget_idle_peers();
         }
-        let Peer { queue, last_request, .. } = self.peers.entry(name.clone()).or_default();
+        self.enqueue_connection_job(id);
+    }
+
+    /// Queues a request at the peer that its name leads to now.
+    fn enqueue_connection_job(&mut self, id: Id) {
+        let Some(command) = self.jobs.get_mut(id).map(|job| &mut job.command) else { return };
+        let (Work::Connect { name } | Work::Disconnect { name }) = &command.work else { return };
+        let name = self.names.resolve(name);
+        command.peer = name.clone();
+        let Peer { queue, last_request, .. } =
+            self.peers.entry(name.clone()).or_insert_with(|| {
+                self.names.insert(&name, &name);
+                Peer::default()
+            });
         *last_request = self.connection_requests;
         if queue.len() == MAX_QUEUED {
             let cause = format!(
@@ -127,7 +168,11 @@ impl State {
             .collect();
         if let Some(excess) = ages.len().checked_sub(IDLE_PEERS_KEPT) {
             let oldest_kept = *ages.select_nth_unstable(excess).1;
-            self.peers.retain(|_, peer| !is_idle(peer) || peer.last_request >= oldest_kept);
+            let old =
+                self.peers.extract_if(|_, peer| is_idle(peer) && peer.last_request < oldest_kept);
+            for (key, peer) in old {
+                peer.aliases.iter().chain([&key]).for_each(|name| self.names.remove(name));
+            }
         }
     }
 
@@ -136,19 +181,25 @@ impl State {
         peer.queue
             .iter()
             .filter_map(|&id| self.jobs.get(id))
-            .any(|job| matches!(job.order.work, Work::Disconnect))
+            .any(|job| matches!(job.command.work, Work::Disconnect { .. }))
     }
 
     /// Takes the peer's first request as far as it can go now.
-    pub(super) fn advance_connection(&mut self, name: &str) {
+    pub(super) fn advance_connection(&mut self, name: &Arc<str>) {
         let Some(peer) = self.peers.get_mut(name) else { return };
         let Some((id, job)) = peer.queue.front().and_then(|&id| Some((id, self.jobs.get_mut(id)?)))
         else {
             return;
         };
-        match (&job.order.work, &peer.link) {
-            (Work::Connect, Link::None | Link::Failed(_)) => {
-                let left = job.order.deadline.map_or(Duration::MAX, |deadline| {
+        match (&job.command.work, &peer.link) {
+            // Another engine may have any of the names by now.
+            (Work::Connect { .. }, Link::None | Link::Failed(_)) if !peer.aliases.is_empty() => {
+                peer.aliases.drain(..).for_each(|alias| self.names.remove(&alias));
+                let queue = std::mem::take(&mut peer.queue);
+                queue.into_iter().for_each(|id| self.enqueue_connection_job(id));
+            }
+            (Work::Connect { name: destination }, Link::None | Link::Failed(_)) => {
+                let left = job.command.deadline.map_or(Duration::MAX, |deadline| {
                     deadline.saturating_duration_since(Instant::now())
                 });
                 let timeout = left.saturating_sub(DIAL_MARGIN).max(left / 2);
@@ -156,21 +207,20 @@ impl State {
                     .credentials(self.credentials.clone())
                     .retry(true)
                     .timeout(timeout)
-                    .private_data(wire::greeting(&self.name));
-                match self.core.dial(name, &options) {
+                    .private_data(wire::hello(self.id, &self.name));
+                match self.core.dial(destination, &options) {
                     Ok(endpoint) => {
                         peer.link = Link::Dialling(endpoint, Directory::default());
-                        self.outbound.insert(endpoint, name.into());
+                        self.outbound.insert(endpoint, name.clone());
                     }
                     Err(error) => {
                         self.finish(id, Err(error.context(format_args!("connecting to {name}"))))
                     }
                 }
             }
-            (Work::Connect, Link::Up(..)) | (Work::Disconnect, Link::None | Link::Failed(_)) => {
-                self.finish(id, Ok(()))
-            }
-            (Work::Disconnect, &Link::Up(endpoint, _)) if peer.transfers.is_empty() => {
+            (Work::Connect { .. }, Link::Up(..))
+            | (Work::Disconnect { .. }, Link::None | Link::Failed(_)) => self.finish(id, Ok(())),
+            (Work::Disconnect { .. }, &Link::Up(endpoint, _)) if peer.transfers.is_empty() => {
                 let link = std::mem::replace(&mut peer.link, Link::Closing);
                 match self.core.close(endpoint) {
                     Ok(Posted::Pending(request)) => {
@@ -185,8 +235,33 @@ impl State {
         }
     }
 
+    /// The peer has said who it is, and listed its memory.
+    pub(super) fn on_list_complete(&mut self, name: &Arc<str>, list: ListVersion) {
+        if let Some(key) = self.connected_engines.get(&list.engine).cloned() {
+            return self.merge_peer(name, &key);
+        }
+        let link = self.peers.get_mut(name).and_then(|peer| peer.link.live_mut());
+        let Some((_, directory)) = link else { return };
+        directory.list = Some(list);
+        self.connected_engines.insert(list.engine, name.clone());
+        self.notifications.set_known_version(list);
+        // Until now the peer's notifications were not held, and may have overtaken changes.
+        self.sync(name);
+    }
+
+    /// Drops the dial to `alias`, which has reached the peer `key`, and moves its requests there.
+    fn merge_peer(&mut self, alias: &Arc<str>, key: &Arc<str>) {
+        let Some(Peer { link, queue, .. }) = self.peers.remove(alias) else { return };
+        if let Some(endpoint) = self.forget_link(link) {
+            self.core.abort(endpoint);
+        }
+        self.names.insert(alias, key);
+        self.peers.get_mut(key).into_iter().for_each(|peer| peer.aliases.push(alias.clone()));
+        queue.into_iter().for_each(|id| self.enqueue_connection_job(id));
+    }
+
     /// The peer has confirmed the list of its memory.
-    pub(super) fn on_ready(&mut self, name: &str) {
+    pub(super) fn on_established(&mut self, name: &Arc<str>) {
         let Some(peer) = self.peers.get_mut(name) else { return };
         peer.link = match std::mem::take(&mut peer.link) {
             Link::Dialling(endpoint, directory) => {
@@ -201,54 +276,56 @@ impl State {
     }
 
     /// The connection has failed, or the peer has closed it.
-    pub(super) fn lose_connection(&mut self, name: &str, error: &Error) {
+    pub(super) fn lose_connection(&mut self, name: &Arc<str>, error: &Error) {
         let Some(peer) = self.peers.get(name) else { return };
-        match (&peer.link, peer.queue.front()) {
-            (Link::Dialling(..), Some(&id)) => {
-                self.finish(id, Err(error.clone().context(format_args!("connecting to {name}"))))
-            }
-            _ => self.sever(
-                name,
-                Link::Failed(
-                    error.clone().context(format_args!("the connection to {name} has ended")),
-                ),
-            ),
+        if let (Link::Dialling(..), Some(&id)) = (&peer.link, peer.queue.front()) {
+            return self
+                .finish(id, Err(error.clone().context(format_args!("connecting to {name}"))));
         }
+        let error = error.clone().context(format_args!("the connection to {name} has ended"));
+        self.abort_connection(name, Link::Failed(error.clone()));
+        self.push_event(Event::ConnectionLost { peer: name.to_string(), error });
     }
 
     pub(super) fn retire_connection_job(
         &mut self,
-        name: &str,
+        name: &Arc<str>,
         id: Id,
         work: &Work,
         result: &Result<()>,
     ) {
         let Some(peer) = self.peers.get_mut(name) else { return };
+        self.lookups_are_due = true;
         let had_begun = peer.queue.front() == Some(&id);
         peer.queue.retain(|&other| other != id);
         match (work, result) {
             _ if !had_begun => {}
-            (Work::Connect, Ok(())) => self.advance_connection(name),
-            (Work::Connect, Err(error)) => self.sever(name, Link::Failed(error.clone())),
-            _ => self.sever(name, Link::None),
+            (Work::Connect { .. }, Ok(())) => self.advance_connection(name),
+            (Work::Connect { .. }, Err(error)) => {
+                self.abort_connection(name, Link::Failed(error.clone()))
+            }
+            _ => self.abort_connection(name, Link::None),
         }
     }
 
-    /// No more news will come over this link, so no notification waits for it. Returns its endpoint.
+    /// No more changes of memory will come over this link, so no notification waits for them. Returns its endpoint.
     fn forget_link(&mut self, link: Link) -> Option<EndpointId> {
         let (Link::Dialling(endpoint, directory) | Link::Up(endpoint, directory)) = link else {
             return None;
         };
         self.outbound.remove(&endpoint);
+        self.notifications.discard_partial(endpoint);
+        self.lookups_are_due = true;
         if let Some(list) = directory.list {
-            self.notifications.forget_copy(endpoint, list.engine);
-            self.release_notifications(list.engine);
+            self.connected_engines.remove(&list.engine);
+            self.notifications.forget_version(list.engine);
+            self.release_held(list.engine);
         }
         Some(endpoint)
     }
 
     /// Drops the connection by force, fails its transfers, and goes on to the next request.
-    fn sever(&mut self, name: &str, after: Link) {
+    fn abort_connection(&mut self, name: &Arc<str>, after: Link) {
         let Some(peer) = self.peers.get_mut(name) else { return };
         let error = match &after {
             Link::Failed(error) => error.clone(),
@@ -262,7 +339,6 @@ impl State {
         for id in transfers.into_values() {
             self.finish(id, Err(error.clone()));
         }
-        self.note_news();
         self.advance_connection(name);
     }
 }

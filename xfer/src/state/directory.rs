@@ -1,12 +1,13 @@
-//! What a peer has registered, as its messages tell.
+//! What a peer has registered, as learnt from its messages.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rucx_ucp::{Error, Result, Status};
 
 use crate::RemoteMemory;
+use crate::lookup::Query;
 use crate::remote::Published;
 use crate::wire::{ListVersion, MAX_MEMORIES};
 
@@ -14,10 +15,12 @@ use crate::wire::{ListVersion, MAX_MEMORIES};
 pub(crate) struct Directory {
     memories: BTreeMap<u64, RemoteMemory>,
     names: HashMap<String, u64>,
+    /// The start address and the id of each memory.
+    addresses: BTreeSet<(u64, u64)>,
     /// Known once the peer has listed all that it had at the time of connecting.
     pub(super) list: Option<ListVersion>,
     /// The number of the latest `Sync` that the peer has answered.
-    pub(crate) synced: u64,
+    pub(super) synced: u64,
     /// One `Sync` is in flight at a time, so that look-ups cannot pile them up at a stopped peer.
     pub(super) is_syncing: bool,
     /// A look-up has begun since that one was sent.
@@ -29,8 +32,17 @@ impl Directory {
         self.memories.values()
     }
 
-    pub(crate) fn named(&self, name: &str) -> Option<&RemoteMemory> {
-        self.memories.get(self.names.get(name)?)
+    pub(super) fn find(&self, query: &Query) -> Option<&RemoteMemory> {
+        match *query {
+            Query::Name(ref name) => self.memories.get(self.names.get(name)?),
+            Query::Range { address, len } => {
+                let earlier = self.addresses.range(..=(address, u64::MAX)).rev();
+                earlier.filter_map(|(_, id)| self.memories.get(id)).find(|memory| {
+                    let end = (address - memory.address()).checked_add(len);
+                    end.is_some_and(|end| end <= memory.len())
+                })
+            }
+        }
     }
 
     pub(super) fn insert(&mut self, id: u64, published: Published) -> Result<()> {
@@ -40,7 +52,11 @@ impl Directory {
                 "the peer lists the same memory twice, or more than an engine can have",
             ));
         }
-        self.names.extend(published.name.clone().map(|name| (name, id)));
+        let replaced = published.name.clone().and_then(|name| self.names.insert(name, id));
+        if let Some(replaced) = replaced.and_then(|old| self.memories.get(&old)) {
+            replaced.0.is_replaced.store(true, Relaxed);
+        }
+        self.addresses.insert((published.key.address(), id));
         self.memories.insert(id, RemoteMemory(Arc::new(published)));
         Ok(())
     }
@@ -48,6 +64,7 @@ impl Directory {
     pub(super) fn remove(&mut self, id: u64) {
         let Some(memory) = self.memories.remove(&id) else { return };
         memory.0.is_withdrawn.store(true, Relaxed);
+        self.addresses.remove(&(memory.address(), id));
         if let Some(name) = memory.name() {
             self.names.remove(name);
         }

@@ -1,65 +1,79 @@
 //! All that an engine knows, driven through `&mut self`. Nothing here blocks or runs users' code.
 
+mod callers;
+mod catalogue;
 mod connections;
 mod directory;
+mod lookups;
+mod messages;
 mod notifications;
-mod serving;
 mod transfers;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Instant;
 
-use rucx_ucp::raw::{Core, Event, RequestId, Sleep};
+use rucx_ucp::raw::{self, Core, RequestId, Sleep};
 use rucx_ucp::{EndpointId, Error, Result, Status, WorkerOptions, device};
 use rucx_ucs::Deadline;
 use rucx_ucs::net::{Credentials, Service};
 use rucx_ucs::table::{Id, Table};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::callers::Inbound;
+use self::catalogue::Catalogue;
 use self::connections::Peer;
 use self::notifications::Notifications;
-use self::serving::{Caller, Catalogue};
+use crate::inbox::{Inbox, Queues};
+use crate::lookup::Query;
+use crate::names::{self, PeerNames};
 use crate::outcome::Outcome;
 use crate::plan::{Direction, Plan};
-use crate::{Completion, EngineOptions};
+use crate::{Completion, EngineId, EngineOptions, Event};
 
 pub(crate) struct State {
     // Declared first: it lets go of every buffer before the jobs free them.
     pub(crate) core: Core,
-    pub(crate) id: u64,
+    pub(crate) id: EngineId,
     pub(crate) name: String,
+    pub(crate) local_addr: SocketAddr,
     /// What this engine proves to its peers and demands of them, whichever side dials.
     credentials: Credentials,
     jobs: Table<Job>,
     deadlines: BTreeSet<(Instant, Id)>,
     /// The transfers that can issue more now.
     runnable: VecDeque<Id>,
-    /// The engines that this one calls, by name, and their names by endpoint.
+    lookups: BTreeSet<Id>,
+    /// A list of memory or a connection has changed since the look-ups were last checked.
+    lookups_are_due: bool,
+    /// The engines that this one calls, by their keys in `names`.
     peers: HashMap<Arc<str>, Peer>,
+    pub(crate) names: Arc<PeerNames>,
     connection_requests: usize,
+    /// The keys of the peers that have a connection, by its endpoint and by their ids.
     outbound: FxHashMap<EndpointId, Arc<str>>,
+    connected_engines: FxHashMap<EngineId, Arc<str>>,
     /// The engines that call this one.
-    callers: FxHashMap<EndpointId, Caller>,
-    /// The messages that have not left yet.
+    inbound: FxHashMap<EndpointId, Inbound>,
+    callers_reported: u64,
+    /// The control messages that have not left yet.
     unsent: FxHashSet<RequestId>,
     catalogue: Catalogue,
     /// How many `Sync` messages this engine has sent.
     syncs: u64,
-    pub(crate) notifications: Notifications,
-    completions: Vec<Completion>,
-    pub(crate) outstanding: Arc<AtomicUsize>,
-    /// Present if something has happened that a caller may be waiting for.
-    news: Option<Vec<Waker>>,
+    notifications: Notifications,
+    pub(crate) inbox: Arc<Inbox>,
+    /// The futures to wake. It is present if anything has happened that a thread may be waiting for.
+    wakers: Option<Vec<Waker>>,
 }
 
-/// What a caller asks for.
-pub(crate) struct Order {
-    peer: String,
+/// What the program asks for.
+pub(crate) struct Command {
+    /// The peer's key. A look-up keeps the name that it was given, and so does a notification to a caller.
+    peer: Arc<str>,
     work: Work,
     deadline: Option<Instant>,
     tag: Option<u64>,
@@ -67,9 +81,20 @@ pub(crate) struct Order {
 }
 
 pub(crate) enum Work {
-    Connect,
-    Disconnect,
+    /// `name` is the one that the program gave, which may come to lead to another peer.
+    Connect {
+        name: Arc<str>,
+    },
+    Disconnect {
+        name: Arc<str>,
+    },
+    /// `sync` is the connection on which the peer has been asked, and the number of that `Sync`.
+    Find {
+        query: Query,
+        sync: Option<(EndpointId, u64)>,
+    },
     Transfer {
+        route: Route,
         plan: Option<Plan>,
         is_fence: bool,
         notification: Option<Vec<u8>>,
@@ -77,20 +102,31 @@ pub(crate) enum Work {
     },
 }
 
-/// An order that has been taken on.
-struct Job {
-    order: Order,
-    /// Its operations in the layer below, each with its bytes.
-    requests: Vec<(RequestId, usize)>,
-    /// The connection that a transfer runs on, and its place among that one's transfers.
-    place: Option<(EndpointId, u64)>,
-    awaits_answer: bool,
+/// The connection that a transfer takes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Route {
+    /// This engine's current one to the peer.
+    Peer,
+    /// The same, only if it is still this one.
+    Outbound(EndpointId),
+    /// A caller's.
+    Caller(EndpointId),
 }
 
-impl Order {
-    pub(crate) fn new(peer: &str, work: Work, deadline: Deadline, tag: Option<u64>) -> Self {
+/// A command that has been accepted.
+struct Job {
+    command: Command,
+    /// Its operations in ucp, each with its bytes.
+    requests: Vec<(RequestId, usize)>,
+    /// The connection that a transfer runs on, and its number among that one's transfers.
+    place: Option<(EndpointId, u64)>,
+    awaits_ack: bool,
+}
+
+impl Command {
+    pub(crate) fn new(peer: Arc<str>, work: Work, deadline: Deadline, tag: Option<u64>) -> Self {
         Self {
-            peer: peer.into(),
+            peer,
             work,
             deadline: deadline.remaining().and_then(|left| Instant::now().checked_add(left)),
             tag,
@@ -100,52 +136,61 @@ impl Order {
 }
 
 impl State {
-    pub(crate) fn new(host: &str, address: SocketAddr, options: &EngineOptions) -> Result<Self> {
+    pub(crate) fn new(listen: &str, address: SocketAddr, options: &EngineOptions) -> Result<Self> {
         let mut core = Core::new(&options.context()?, &WorkerOptions::new())?;
         let credentials = Credentials::user(Service::Engine, core.context().config());
-        let (_, address) = core.listen_with(address, credentials.clone())?;
+        let (_, local_addr) = core.listen_with(address, credentials.clone())?;
+        let advertise = options.advertise.as_deref();
+        let name =
+            names::advertised(listen, advertise, local_addr.port(), core.context().config())?;
         Ok(Self {
             core,
-            id: u64::from_ne_bytes(rucx_ucs::wire::random()?),
-            name: format!("{host}:{}", address.port()),
+            id: EngineId::random()?,
+            name,
+            local_addr,
             credentials,
             jobs: Table::default(),
             deadlines: BTreeSet::new(),
             runnable: VecDeque::new(),
+            lookups: BTreeSet::new(),
+            lookups_are_due: false,
             peers: HashMap::new(),
+            names: Arc::default(),
             connection_requests: 0,
             outbound: FxHashMap::default(),
-            callers: FxHashMap::default(),
+            connected_engines: FxHashMap::default(),
+            inbound: FxHashMap::default(),
+            callers_reported: 0,
             unsent: FxHashSet::default(),
             catalogue: Catalogue::default(),
             syncs: 0,
             notifications: Notifications::new(options.max_notifications),
-            completions: Vec::new(),
-            outstanding: Arc::default(),
-            news: None,
+            inbox: Arc::default(),
+            wakers: None,
         })
     }
 
-    pub(crate) fn accept(&mut self, order: Order) {
-        let (deadline, outcome) = (order.deadline, order.outcome.clone());
-        let is_transfer = matches!(order.work, Work::Transfer { .. });
-        let id = self.jobs.insert(Job {
-            order,
-            requests: Vec::new(),
-            place: None,
-            awaits_answer: false,
-        });
+    pub(crate) fn accept(&mut self, command: Command) {
+        let (deadline, outcome) = (command.deadline, command.outcome.clone());
+        let admit = match command.work {
+            Work::Connect { .. } | Work::Disconnect { .. } => Self::admit_connection_job,
+            Work::Find { .. } => Self::admit_lookup,
+            Work::Transfer { .. } => Self::admit_transfer,
+        };
+        let id =
+            self.jobs.insert(Job { command, requests: Vec::new(), place: None, awaits_ack: false });
         outcome.job.get_or_init(|| id);
         self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
-        // A thread that sleeps has the old first deadline.
+        // A sleeping thread must pick up the new deadline.
         self.core.wake_sleepers();
-        if is_transfer { self.admit_transfer(id) } else { self.queue_connection_job(id) }
+        admit(self, id);
     }
 
     /// Does a round of work, and says whether there was any.
     pub(crate) fn work(&mut self) -> bool {
         let mut is_active = self.core.progress() > 0;
         is_active |= self.handle_events();
+        is_active |= self.advance_lookups();
         if let Some(id) = self.runnable.pop_front() {
             self.advance_transfer(id);
             is_active = true;
@@ -163,7 +208,7 @@ impl State {
 
     /// Permission to sleep, and until when.
     pub(crate) fn prepare_sleep(&mut self) -> Option<(Sleep, Option<Instant>)> {
-        if !self.runnable.is_empty() {
+        if !self.runnable.is_empty() || self.lookups_are_due && !self.lookups.is_empty() {
             return None;
         }
         let sleep = self
@@ -179,36 +224,42 @@ impl State {
     }
 
     pub(crate) fn time_out(&mut self, id: Id) {
+        if self.lookups.contains(&id) {
+            return self.time_out_lookup(id);
+        }
         self.end_early(id, Status::TimedOut, "timed out");
     }
 
-    pub(crate) fn cancel_all(&mut self) {
+    pub(crate) fn shut_down(&mut self) {
         let ids: Vec<_> = self.jobs.iter().map(|(id, _)| id).collect();
         ids.into_iter()
             .for_each(|id| self.end_early(id, Status::Canceled, "ended with its engine"));
-    }
-
-    pub(crate) fn take_completions(&mut self) -> Vec<Completion> {
-        self.outstanding.fetch_sub(self.completions.len(), Relaxed);
-        std::mem::take(&mut self.completions)
+        self.inbound.values().for_each(|inbound| inbound.caller.mark_disconnected());
+        self.update_inbox(Queues::close);
     }
 
     /// If something has happened since the last call, the futures to wake.
-    pub(crate) fn take_news(&mut self) -> Option<Vec<Waker>> {
-        self.news.take()
+    pub(crate) fn take_wakers(&mut self) -> Option<Vec<Waker>> {
+        self.wakers.take()
     }
 
-    fn note_news(&mut self) -> &mut Vec<Waker> {
-        self.news.get_or_insert_default()
+    fn push_event(&mut self, event: Event) {
+        self.update_inbox(|queues| queues.push_event(event));
+    }
+
+    fn update_inbox(&mut self, update: impl FnOnce(&mut Queues)) {
+        let mut queues = self.inbox.lock();
+        update(&mut queues);
+        self.wakers.get_or_insert_default().extend(queues.drain_wakers());
     }
 
     fn handle_events(&mut self) -> bool {
         let had_events = self.core.has_events();
         while let Some(event) = self.core.next_event() {
             match event {
-                Event::Completed { request, token } => {
+                raw::Event::Completed { request, token } => {
                     let Some(outcome) = self.core.take(request) else { continue };
-                    if !self.note_sent(request) {
+                    if !self.unsent.remove(&request) {
                         self.on_completed(
                             Id::from_bits(token),
                             request,
@@ -216,9 +267,11 @@ impl State {
                         );
                     }
                 }
-                Event::Message { message, .. } => self.on_message(message),
-                Event::ConnectionRequest(request) => self.on_call(request),
-                Event::Disconnected { endpoint, error } => self.on_disconnected(endpoint, &error),
+                raw::Event::Message { message, .. } => self.on_message(message),
+                raw::Event::ConnectionRequest(request) => self.on_connection_request(request),
+                raw::Event::Disconnected { endpoint, error } => {
+                    self.on_disconnected(endpoint, &error)
+                }
                 _ => {}
             }
         }
@@ -228,38 +281,39 @@ impl State {
     fn on_completed(&mut self, id: Id, request: RequestId, result: Result<()>) {
         let Some(job) = self.jobs.get_mut(id) else { return };
         job.requests.retain(|other| other.0 != request);
-        match (&job.order.work, result) {
+        match (&job.command.work, result) {
             (Work::Transfer { .. }, Ok(())) => self.runnable.push_back(id),
             (Work::Transfer { .. }, failure) => self.finish(id, failure),
-            // The goodbye is over, one way or the other.
+            // A close that fails has still disconnected.
             _ => self.finish(id, Ok(())),
         }
     }
 
     fn on_disconnected(&mut self, endpoint: EndpointId, error: &Error) {
-        if self.callers.remove(&endpoint).is_some() {
-            self.core.abort(endpoint);
+        if let Some(inbound) = self.inbound.remove(&endpoint) {
+            self.remove_caller(inbound, error);
         } else if let Some(name) = self.outbound.get(&endpoint).cloned() {
             self.lose_connection(&name, error);
         }
     }
 
     fn end_early(&mut self, id: Id, status: Status, how: &str) {
-        let Some(Job { order, .. }) = self.jobs.get(id) else { return };
-        let what = match &order.work {
-            Work::Connect => "connecting to",
-            Work::Disconnect => "disconnecting from",
+        let Some(Job { command, .. }) = self.jobs.get(id) else { return };
+        let what = match &command.work {
+            Work::Connect { .. } => "connecting to",
+            Work::Disconnect { .. } => "disconnecting from",
+            Work::Find { .. } => "a look-up at",
             Work::Transfer { plan: Some(_), .. } => "a transfer with",
             Work::Transfer { is_fence: true, .. } => "a fence with",
             Work::Transfer { .. } => "a notification to",
         };
-        self.finish(id, Err(Error::new(status, format!("{what} {} {how}", order.peer))));
+        self.finish(id, Err(Error::new(status, format!("{what} {} {how}", command.peer))));
     }
 
-    /// Ends a job. The layer below lets go of its memory first.
+    /// Ends a job. ucp lets go of its memory first.
     fn finish(&mut self, id: Id, result: Result<()>) {
-        let Some(Job { order, requests, place, .. }) = self.jobs.remove(id) else { return };
-        let Order { peer, work, deadline, tag, outcome } = order;
+        let Some(Job { command, requests, place, .. }) = self.jobs.remove(id) else { return };
+        let Command { peer, work, deadline, tag, outcome } = command;
         if let Some(deadline) = deadline {
             self.deadlines.remove(&(deadline, id));
         }
@@ -276,14 +330,23 @@ impl State {
         }
         // Its plan goes before the outcome shows, so that the memory can be deregistered at once.
         match work {
+            Work::Transfer { route: Route::Caller(endpoint), .. } => {
+                if let Some(inbound) = self.inbound.get_mut(&endpoint) {
+                    inbound.jobs.remove(&id);
+                }
+            }
+            Work::Find { .. } => _ = self.lookups.remove(&id),
             Work::Transfer { plan, .. } => self.retire_transfer(&peer, place, plan, result.is_ok()),
             work => self.retire_connection_job(&peer, id, &work, &result),
         }
-        match tag {
-            Some(tag) => self.completions.push(Completion { tag, result: result.clone() }),
-            None => _ = self.outstanding.fetch_sub(1, Relaxed),
+        // The request shows its result by the time its completion can be taken.
+        let completion = tag.map(|tag| Completion { tag, result: result.clone() });
+        if completion.is_none() {
+            self.inbox.outstanding.fetch_sub(1, Relaxed);
         }
-        let waker = outcome.set(result);
-        self.note_news().extend(waker);
+        self.wakers.get_or_insert_default().extend(outcome.set(result));
+        if let Some(completion) = completion {
+            self.update_inbox(|queues| queues.push_completion(completion));
+        }
     }
 }

@@ -1,23 +1,25 @@
 //! A transfer's steps: its chunks, a few at a time; for a fence, a flush; then its notification.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use rucx_ucp::raw::{Place, Posted, PutOptions};
 use rucx_ucp::{EndpointId, Error, Result, Status};
 use rucx_ucs::table::Id;
 
 use super::connections::{Peer, not_connected};
-use super::{State, Work};
+use super::{Job, Route, State, Work};
 use crate::plan::{Chunk, Direction, Plan};
-use crate::wire::Message;
+use crate::wire::{Fragment, Message};
 
 /// What one transfer may have in flight. It keeps the link full, and lets other transfers in.
 const WINDOW_BYTES: usize = 32 << 20;
 const WINDOW_CHUNKS: usize = 128;
 /// The most transfers that issue on one connection at a time. The rest wait their turn here, so
-/// that with full windows they stay within what an endpoint of the layer below queues.
+/// that with full windows they stay within what an endpoint of ucp queues.
 const MAX_ISSUING: usize = 1024;
 /// What one transfer issues before the engine looks at anything else.
-const TURN_BYTES: usize = 1 << 20;
+const BURST_BYTES: usize = 1 << 20;
 
 enum Step {
     Issued(usize),
@@ -47,21 +49,34 @@ impl State {
 
     fn place_transfer(&mut self, id: Id) -> Result<()> {
         let Some(job) = self.jobs.get(id) else { return Ok(()) };
-        let name = job.order.peer.as_str();
+        let (name, Work::Transfer { route, plan, .. }) = (&*job.command.peer, &job.command.work)
+        else {
+            return Ok(());
+        };
+        if let Route::Caller(endpoint) = *route {
+            let gone = || Error::new(Status::NotConnected, format!("the caller {name} has gone"));
+            self.inbound.get_mut(&endpoint).ok_or_else(gone)?.jobs.insert(id);
+            self.jobs.get_mut(id).into_iter().for_each(|job| job.place = Some((endpoint, 0)));
+            self.runnable.push_back(id);
+            return Ok(());
+        }
         let peer = self
             .peers
             .get(name)
             .filter(|peer| !self.is_leaving(peer))
             .ok_or_else(|| not_connected(name))?;
         let (endpoint, _) = peer.open_link(name)?;
-        if matches!(&job.order.work, Work::Transfer { plan: Some(plan), .. } if plan.connection.is_some_and(|old| old != endpoint))
-        {
+        if matches!(*route, Route::Outbound(old) if old != endpoint) {
+            let cause = format!("the connection to {name} that the notification came on has ended");
+            return Err(Error::new(Status::NotConnected, cause));
+        }
+        if plan.as_ref().and_then(|plan| plan.connection).is_some_and(|old| old != endpoint) {
             let cause =
                 format!("the remote memory is of an earlier connection to {name}: find it again");
             return Err(Error::new(Status::InvalidAddr, cause));
         }
         let Some(job) = self.jobs.get_mut(id) else { return Ok(()) };
-        let Some(peer) = self.peers.get_mut(job.order.peer.as_str()) else { return Ok(()) };
+        let Some(peer) = self.peers.get_mut(&job.command.peer) else { return Ok(()) };
         peer.started += 1;
         peer.transfers.insert(peer.started, id);
         job.place = Some((endpoint, peer.started));
@@ -71,7 +86,7 @@ impl State {
 
     pub(super) fn advance_transfer(&mut self, id: Id) {
         let mut issued = 0;
-        while issued < TURN_BYTES {
+        while issued < BURST_BYTES {
             match self.step(id) {
                 Ok(Step::Issued(bytes)) => issued += bytes,
                 Ok(Step::Wait) => return,
@@ -84,11 +99,11 @@ impl State {
     }
 
     fn step(&mut self, id: Id) -> Result<Step> {
-        let Some(job) = self.jobs.get_mut(id).filter(|job| !job.awaits_answer) else {
+        let Some(job) = self.jobs.get_mut(id).filter(|job| !job.awaits_ack) else {
             return Ok(Step::Wait);
         };
-        let (Some((endpoint, _)), Work::Transfer { plan, is_fence, notification, after }) =
-            (job.place, &mut job.order.work)
+        let (Some((endpoint, _)), Work::Transfer { plan, is_fence, notification, after, .. }) =
+            (job.place, &mut job.command.work)
         else {
             return Ok(Step::Wait);
         };
@@ -122,10 +137,8 @@ impl State {
             return Ok(Step::Wait);
         }
         if *is_fence {
-            let oldest = self
-                .peers
-                .get(job.order.peer.as_str())
-                .and_then(|peer| peer.transfers.values().next());
+            let oldest =
+                self.peers.get(&job.command.peer).and_then(|peer| peer.transfers.values().next());
             if oldest != Some(&id) {
                 return Ok(Step::Wait);
             }
@@ -134,11 +147,12 @@ impl State {
             return self.track(id, posted, 0);
         }
         let Some(bytes) = notification.take() else { return Ok(Step::Done) };
-        job.awaits_answer = true;
-        let message =
-            Message::Notify { job: id.to_bits(), list: self.list_version(), bytes: &bytes };
-        if let Some(request) = self.send(endpoint, &message.to_bytes())? {
-            return self.track(id, Posted::Pending(request), 0);
+        job.awaits_ack = true;
+        // All fragments are posted together, so those of two notifications never interleave.
+        for fragment in Fragment::split(id.to_bits(), self.list_version().version, &bytes) {
+            if let Some(request) = self.send(endpoint, &Message::Notify(fragment).to_bytes())? {
+                self.track(id, Posted::Pending(request), 0)?;
+            }
         }
         Ok(Step::Wait)
     }
@@ -157,33 +171,30 @@ impl State {
         Ok(Step::Issued(bytes))
     }
 
-    /// The peer's answer to a notification.
-    pub(super) fn on_notified(&mut self, id: Id, connection: EndpointId, queued: bool) {
-        let waits = |job: &&mut super::Job| {
-            job.awaits_answer && job.place.is_some_and(|place| place.0 == connection)
-        };
+    /// The peer's acknowledgement of a notification.
+    pub(super) fn on_notified(&mut self, job: u64, connection: EndpointId, queued: bool) {
+        let id = Id::from_bits(job);
+        let waits =
+            |job: &&mut Job| job.awaits_ack && job.place.is_some_and(|place| place.0 == connection);
         let Some(job) = self.jobs.get_mut(id).filter(waits) else { return };
-        // The message has arrived, though its send may not know that yet.
+        if !queued {
+            let peer = &job.command.peer;
+            let cause = format!(
+                "{peer} refused the notification: it has too many unread ones, and must take some"
+            );
+            return self.finish(id, Err(Error::new(Status::ExceedsLimit, cause)));
+        }
+        // Every fragment has arrived, though ucp may not have completed its send yet.
         job.requests.drain(..).for_each(|(request, _)| self.core.detach(request));
-        let result = match self.peers.get_mut(job.order.peer.as_str()).filter(|_| queued) {
-            Some(peer) => {
-                peer.statistics.notifications_sent += 1;
-                Ok(())
-            }
-            None => {
-                let cause = format!(
-                    "{} dropped the notification: its queue is full, and it must take some",
-                    job.order.peer
-                );
-                Err(Error::new(Status::ExceedsLimit, cause))
-            }
-        };
-        self.finish(id, result);
+        if let Some(peer) = self.outbound.get(&connection).and_then(|key| self.peers.get_mut(key)) {
+            peer.statistics.notifications_sent += 1;
+        }
+        self.finish(id, Ok(()));
     }
 
     pub(super) fn retire_transfer(
         &mut self,
-        name: &str,
+        name: &Arc<str>,
         place: Option<(EndpointId, u64)>,
         plan: Option<Plan>,
         succeeded: bool,
@@ -212,7 +223,7 @@ impl State {
         match peer.transfers.values().next() {
             Some(&oldest) => {
                 let is_fence = self.jobs.get(oldest).is_some_and(|job| {
-                    matches!(job.order.work, Work::Transfer { is_fence: true, .. })
+                    matches!(job.command.work, Work::Transfer { is_fence: true, .. })
                 });
                 self.runnable.extend(is_fence.then_some(oldest));
             }

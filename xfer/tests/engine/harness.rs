@@ -103,6 +103,21 @@ impl Wire {
     }
 }
 
+/// Runs a future on tokio, and fails if it has not ended in time.
+pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    runtime.block_on(async {
+        // Biased towards the timer: its wake-up must not rescue a future whose own was lost.
+        let mut timer = std::pin::pin!(tokio::time::sleep(patience()));
+        let mut future = std::pin::pin!(future);
+        std::future::poll_fn(|context| {
+            assert!(timer.as_mut().poll(context).is_pending(), "the future was never woken");
+            future.as_mut().poll(context)
+        })
+        .await
+    })
+}
+
 impl Pair {
     pub(crate) fn peer(&self) -> &str {
         self.far.name()

@@ -1,9 +1,13 @@
 //! The engine's promises, on every protocol.
 
+mod callers;
 mod connections;
 mod devices;
 mod faults;
 mod harness;
+mod memory;
+mod names;
+mod notifications;
 mod ordering;
 mod transfers;
 

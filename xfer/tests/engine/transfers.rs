@@ -192,7 +192,10 @@ fn notifications_keep_their_order_and_a_full_queue_is_an_error(wire: Wire) {
     );
     near.notify(far.name(), []).wait(patience()).unwrap();
     assert_eq!(
-        near.notify(far.name(), vec![0; 16385]).wait(patience()).unwrap_err().status(),
+        near.notify(far.name(), vec![0; rucx_xfer::MAX_NOTIFICATION + 1])
+            .wait(patience())
+            .unwrap_err()
+            .status(),
         Status::InvalidParam
     );
 }

@@ -1,9 +1,10 @@
 //! How threads share an engine's state.
 //!
-//! The engine's own thread does the work, except while a caller waits: then that caller does, which
-//! saves two wake-ups per transfer and leaves a core to the peer. A caller that has waited long
-//! enough to sleep hands the work back.
+//! The progress thread drives the engine, except while a user's thread is in a blocking call. Then that
+//! thread does, which saves two wake-ups per transfer and leaves a core to the peer. Once it has
+//! polled long enough to sleep, the progress thread takes over again.
 
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
@@ -14,8 +15,11 @@ use rucx_ucp::{Context, Deadline, Error, Result, Signaller, Status};
 use rucx_ucs::fork::Origin;
 use rucx_ucs::{WaitStep, Waiter};
 
+use crate::EngineId;
+use crate::inbox::Inbox;
+use crate::names::PeerNames;
 use crate::outcome::lock;
-use crate::state::{Order, State};
+use crate::state::{Command, State};
 
 /// The most requests that may be outstanding.
 const MAX_REQUESTS: usize = 1 << 20;
@@ -23,23 +27,26 @@ const MAX_REQUESTS: usize = 1 << 20;
 /// blocking call would cost more than a short transfer does.
 const STANDBY: Duration = Duration::from_millis(1);
 
-pub(crate) struct Hub {
-    pub(crate) id: u64,
+/// An engine's state behind its lock, and all that threads can use without that lock.
+pub(crate) struct Driver {
+    pub(crate) id: EngineId,
     pub(crate) name: String,
+    pub(crate) local_addr: SocketAddr,
     pub(crate) context: Context,
     pub(crate) timeout: Duration,
+    pub(crate) inbox: Arc<Inbox>,
+    pub(crate) names: Arc<PeerNames>,
     /// `None` once the engine has shut down.
     state: Mutex<Option<State>>,
-    /// Orders wait here, so that starting a transfer never waits for a copy.
-    inbox: Mutex<Vec<Order>>,
-    has_orders: AtomicBool,
-    outstanding: Arc<AtomicUsize>,
-    /// The threads that wait for the lock, to which the working thread gives way.
-    knocking: AtomicUsize,
-    /// The callers that are doing the work.
-    workers: AtomicUsize,
-    /// Counts the rounds in which something happened that a caller may be sleeping for.
-    news: (Mutex<u64>, Condvar),
+    /// Commands wait here, so that starting a transfer never waits for a copy.
+    commands: Mutex<Vec<Command>>,
+    has_commands: AtomicBool,
+    /// The threads that wait for the lock, to which the polling thread yields.
+    lock_waiters: AtomicUsize,
+    /// The user's threads that are driving progress.
+    pollers: AtomicUsize,
+    /// Counts the rounds in which something happened that a sleeping thread may be waiting for.
+    changes: (Mutex<u64>, Condvar),
     sleepers: AtomicUsize,
     signaller: Signaller,
     thread: OnceLock<Thread>,
@@ -47,19 +54,21 @@ pub(crate) struct Hub {
     origin: Origin,
 }
 
-impl Hub {
+impl Driver {
     pub(crate) fn new(state: State, timeout: Duration) -> Arc<Self> {
         Arc::new(Self {
             id: state.id,
             name: state.name.clone(),
             context: state.core.context().clone(),
             timeout,
-            inbox: Mutex::default(),
-            has_orders: AtomicBool::new(false),
-            outstanding: state.outstanding.clone(),
-            knocking: AtomicUsize::new(0),
-            workers: AtomicUsize::new(0),
-            news: Default::default(),
+            local_addr: state.local_addr,
+            inbox: state.inbox.clone(),
+            names: state.names.clone(),
+            commands: Mutex::default(),
+            has_commands: AtomicBool::new(false),
+            lock_waiters: AtomicUsize::new(0),
+            pollers: AtomicUsize::new(0),
+            changes: Default::default(),
             sleepers: AtomicUsize::new(0),
             signaller: state.core.signaller(),
             thread: OnceLock::new(),
@@ -69,9 +78,10 @@ impl Hub {
         })
     }
 
-    /// Queues an order. The caller then waits for it, or [wakes](Self::wake) the engine's thread.
-    pub(crate) fn submit(&self, order: Order) -> Result<()> {
+    /// Queues a command. The caller then waits for it, or [wakes](Self::wake) the engine's thread.
+    pub(crate) fn submit(&self, command: Command) -> Result<()> {
         if self
+            .inbox
             .outstanding
             .fetch_update(Relaxed, Relaxed, |count| (count < MAX_REQUESTS).then_some(count + 1))
             .is_err()
@@ -81,8 +91,8 @@ impl Hub {
             );
             return Err(Error::new(Status::ExceedsLimit, cause));
         }
-        lock(&self.inbox).push(order);
-        self.has_orders.store(true, SeqCst);
+        lock(&self.commands).push(command);
+        self.has_commands.store(true, SeqCst);
         Ok(())
     }
 
@@ -93,36 +103,36 @@ impl Hub {
     }
 
     /// Runs something on the state that gives the engine no work. Only an `Engine` may call it.
-    pub(crate) fn look<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
-        self.knock(action).expect("an engine shuts down when its last handle is dropped")
+    pub(crate) fn inspect<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
+        self.with_state(action).expect("an engine shuts down when its last handle is dropped")
     }
 
-    /// Like `look`, for something that may give it work.
-    pub(crate) fn change<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
-        let outcome = self.look(action);
+    /// Like `inspect`, for something that may give it work.
+    pub(crate) fn update<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
+        let outcome = self.inspect(action);
         self.wake();
         outcome
     }
 
-    /// Like `change`, for what may outlive its engine. It does nothing then, nor in a forked child.
-    pub(crate) fn change_if_running(&self, action: impl FnOnce(&mut State)) {
+    /// Like `update`, for what may outlive its engine. It does nothing then, nor in a forked child.
+    pub(crate) fn update_if_running(&self, action: impl FnOnce(&mut State)) {
         if self.origin.is_inherited() {
             return;
         }
-        self.knock(action);
+        self.with_state(action);
         self.wake();
     }
 
-    /// Works, and then sleeps, until `found` has something. `None` at the deadline, or at shutdown.
+    /// Drives progress, and then sleeps, until `found` has something. `None` at the deadline, or at shutdown.
     pub(crate) fn wait<T>(
         &self,
         deadline: Deadline,
         mut found: impl FnMut(&mut State) -> Option<T>,
     ) -> Option<T> {
         let mut waiter = Waiter::new(deadline);
-        self.workers.fetch_add(1, SeqCst);
+        self.pollers.fetch_add(1, SeqCst);
         let (outcome, needs_thread) = loop {
-            let round = self.take_turn(|state| {
+            let round = self.poll_state(|state| {
                 let is_active = state.work();
                 (found(state), is_active, state.has_work_left())
             });
@@ -136,7 +146,7 @@ impl Hub {
                 },
             }
         };
-        self.workers.fetch_sub(1, SeqCst);
+        self.pollers.fetch_sub(1, SeqCst);
         if needs_thread {
             self.wake();
         }
@@ -150,31 +160,34 @@ impl Hub {
     ) -> Option<T> {
         self.sleepers.fetch_add(1, SeqCst);
         let outcome = loop {
-            let seen = *lock(&self.news.0);
-            match self.knock(&mut found) {
+            let seen = *lock(&self.changes.0);
+            match self.with_state(&mut found) {
                 Some(None) if !deadline.has_passed() => {}
                 outcome => break outcome.flatten(),
             }
-            let (count, unchanged) = (lock(&self.news.0), |count: &mut u64| *count == seen);
+            let (count, unchanged) = (lock(&self.changes.0), |count: &mut u64| *count == seen);
             match deadline.remaining() {
-                Some(timeout) => drop(self.news.1.wait_timeout_while(count, timeout, unchanged)),
-                None => drop(self.news.1.wait_while(count, unchanged)),
+                Some(timeout) => drop(self.changes.1.wait_timeout_while(count, timeout, unchanged)),
+                None => drop(self.changes.1.wait_while(count, unchanged)),
             }
         };
         self.sleepers.fetch_sub(1, SeqCst);
         outcome
     }
 
-    fn knock<T>(&self, action: impl FnOnce(&mut State) -> T) -> Option<T> {
-        self.knocking.fetch_add(1, Relaxed);
+    fn with_state<T>(&self, action: impl FnOnce(&mut State) -> T) -> Option<T> {
+        self.lock_waiters.fetch_add(1, Relaxed);
         let state = lock(&self.state);
-        self.knocking.fetch_sub(1, Relaxed);
+        self.lock_waiters.fetch_sub(1, Relaxed);
         self.run(state, action)
     }
 
-    /// One turn of a loop that would otherwise take the lock back before a woken thread can.
-    fn take_turn<T>(&self, action: impl FnOnce(&mut State) -> T) -> Option<T> {
-        (0..64).take_while(|_| self.knocking.load(Relaxed) > 0).for_each(|_| thread::yield_now());
+    /// Like `with_state`, for a polling loop. It first yields to the threads that wait for the lock, since
+    /// it would otherwise retake the lock before they have woken.
+    fn poll_state<T>(&self, action: impl FnOnce(&mut State) -> T) -> Option<T> {
+        (0..64)
+            .take_while(|_| self.lock_waiters.load(Relaxed) > 0)
+            .for_each(|_| thread::yield_now());
         self.run(lock(&self.state), action)
     }
 
@@ -184,36 +197,36 @@ impl Hub {
         action: impl FnOnce(&mut State) -> T,
     ) -> Option<T> {
         let state = guard.as_mut()?;
-        if self.has_orders.load(Relaxed) && self.has_orders.swap(false, SeqCst) {
-            let orders = std::mem::take(&mut *lock(&self.inbox));
-            orders.into_iter().for_each(|order| state.accept(order));
+        if self.has_commands.load(Relaxed) && self.has_commands.swap(false, SeqCst) {
+            let commands = std::mem::take(&mut *lock(&self.commands));
+            commands.into_iter().for_each(|command| state.accept(command));
         }
         let outcome = action(state);
-        let news = state.take_news();
+        let wakers = state.take_wakers();
         drop(guard);
-        if let Some(wakers) = news {
-            self.announce();
-            // A panic in one must cost neither the others their wake-up, nor the engine its thread.
+        if let Some(wakers) = wakers {
+            self.wake_sleepers();
+            // A waker that panics must not skip the other wakers, or end the progress thread.
             wakers.into_iter().for_each(|waker| _ = rucx_ucs::unwind::contain(|| waker.wake()));
         }
         Some(outcome)
     }
 
-    fn announce(&self) {
-        *lock(&self.news.0) += 1;
+    fn wake_sleepers(&self) {
+        *lock(&self.changes.0) += 1;
         if self.sleepers.load(SeqCst) > 0 {
-            self.news.1.notify_all();
+            self.changes.1.notify_all();
         }
     }
 
-    fn serve(&self) {
+    fn progress_loop(&self) {
         let mut waiter = Waiter::new(Deadline::NEVER);
         while !self.is_stopping.load(SeqCst) {
-            if self.workers.load(SeqCst) > 0 {
+            if self.pollers.load(SeqCst) > 0 {
                 thread::park_timeout(STANDBY);
                 waiter = Waiter::new(Deadline::NEVER);
-            } else if waiter.step(self.take_turn(State::work) == Some(true)) == WaitStep::Sleep
-                && let Some(Some((sleep, deadline))) = self.take_turn(State::prepare_sleep)
+            } else if waiter.step(self.poll_state(State::work) == Some(true)) == WaitStep::Sleep
+                && let Some(Some((sleep, deadline))) = self.poll_state(State::prepare_sleep)
                 && let Err(error) = sleep.until(deadline)
             {
                 rucx_ucs::log!(warn, %error, "the engine's thread cannot sleep on its descriptor");
@@ -223,36 +236,36 @@ impl Hub {
     }
 
     fn shut_down(&self) {
-        self.knock(State::cancel_all);
+        self.with_state(State::shut_down);
         let state = lock(&self.state).take();
         drop(state);
-        self.announce();
+        self.wake_sleepers();
     }
 }
 
 /// The engine's own thread. Dropping it shuts the engine down.
 pub(crate) struct ProgressThread {
-    hub: Arc<Hub>,
+    driver: Arc<Driver>,
     handle: Option<JoinHandle<()>>,
 }
 
 impl ProgressThread {
-    pub(crate) fn start(hub: Arc<Hub>) -> Result<Self> {
-        let served = hub.clone();
-        let handle = rucx_ucs::spawn_without_signals("rucx-xfer", move || served.serve())?;
-        hub.thread.get_or_init(|| handle.thread().clone());
-        Ok(Self { hub, handle: Some(handle) })
+    pub(crate) fn start(driver: Arc<Driver>) -> Result<Self> {
+        let shared = driver.clone();
+        let handle = rucx_ucs::spawn_without_signals("rucx-xfer", move || shared.progress_loop())?;
+        driver.thread.get_or_init(|| handle.thread().clone());
+        Ok(Self { driver, handle: Some(handle) })
     }
 }
 
 impl Drop for ProgressThread {
     fn drop(&mut self) {
-        if self.hub.origin.is_inherited() {
-            return std::mem::forget((self.handle.take(), self.hub.clone()));
+        if self.driver.origin.is_inherited() {
+            return std::mem::forget((self.handle.take(), self.driver.clone()));
         }
-        self.hub.is_stopping.store(true, SeqCst);
-        self.hub.wake();
-        self.hub.shut_down();
+        self.driver.is_stopping.store(true, SeqCst);
+        self.driver.wake();
+        self.driver.shut_down();
         // A waker that ran on that very thread may have held the last handle.
         if let Some(handle) =
             self.handle.take().filter(|handle| handle.thread().id() != thread::current().id())
@@ -262,7 +275,7 @@ impl Drop for ProgressThread {
     }
 }
 
-impl std::fmt::Debug for Hub {
+impl std::fmt::Debug for Driver {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Engine").field(&self.name).finish()
     }

@@ -1,0 +1,121 @@
+//! Private memory as a Rust slice, and the count that keeps slices and transfers apart.
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::AtomicIsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rucx_ucp::{Access, Error, Result, Status};
+
+use crate::Memory;
+use crate::registration::{Registration, Source};
+
+/// Above zero, the transfers and writes that use a registration. Below zero, its slices.
+#[derive(Debug, Default)]
+pub(crate) struct BorrowCount(AtomicIsize);
+
+impl BorrowCount {
+    const ACCESS: isize = 1;
+    const SLICE: isize = -1;
+
+    /// Counts one more of a kind, unless there is one of the other.
+    fn acquire(&self, kind: isize) -> bool {
+        let add = |count: isize| count.checked_add(kind).filter(|_| count.signum() != -kind);
+        self.0.fetch_update(Acquire, Relaxed, add).is_ok()
+    }
+
+    fn release(&self, kind: isize) {
+        self.0.fetch_sub(kind, Release);
+    }
+}
+
+/// Keeps a registration alive, and free of slices, for a transfer or a write.
+#[derive(Debug)]
+pub(crate) struct AccessGuard(Arc<Registration>);
+
+impl AccessGuard {
+    pub(crate) fn new(memory: &Arc<Registration>) -> Result<Self> {
+        if !memory.borrows.acquire(BorrowCount::ACCESS) {
+            let cause = "the local memory is lent as a slice: drop that first";
+            return Err(Error::new(Status::Busy, cause));
+        }
+        Ok(Self(memory.clone()))
+    }
+}
+
+impl Drop for AccessGuard {
+    fn drop(&mut self) {
+        self.0.borrows.release(BorrowCount::ACCESS);
+    }
+}
+
+/// The bytes of a [`Memory`], from [`Memory::as_slice`]. It derefs to `[u8]`.
+#[derive(Debug)]
+pub struct MemoryRef<'a>(&'a Registration);
+
+/// The bytes of a [`Memory`], from [`Memory::as_mut_slice`]. It derefs to a mutable `[u8]`.
+#[derive(Debug)]
+pub struct MemoryMut<'a>(MemoryRef<'a>);
+
+impl Memory {
+    /// Lends the bytes of [private](crate::MemoryOptions::private) host memory that the engine owns, with no copy.
+    ///
+    /// Fails with [`Status::Busy`] while a transfer has the memory, from its description to its end.
+    /// Until the result is dropped, transfers and [`write`](Self::write) fail in the same way.
+    pub fn as_slice(&self) -> Result<MemoryRef<'_>> {
+        let memory = &*self.registration;
+        let (status, cause) = match memory.source {
+            Source::Device(_) => (Status::InvalidParam, "it is on a device"),
+            Source::Foreign => (Status::InvalidParam, "its owner may change it at any time"),
+            Source::Host if memory.region.access().intersects(Access::ALL) => (
+                Status::InvalidParam,
+                "peers can reach it; register it with `MemoryOptions::private()`",
+            ),
+            Source::Host if memory.borrows.acquire(BorrowCount::SLICE) => {
+                return Ok(MemoryRef(memory));
+            }
+            Source::Host => (Status::Busy, "a transfer is using it; wait for that, or cancel it"),
+        };
+        Err(Error::new(status, format!("the memory cannot be lent as a slice: {cause}")))
+    }
+
+    /// Like [`as_slice`](Self::as_slice), to change the bytes.
+    pub fn as_mut_slice(&mut self) -> Result<MemoryMut<'_>> {
+        self.as_slice().map(MemoryMut)
+    }
+}
+
+impl Deref for MemoryRef<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: `as_slice` checked that this is host memory of the engine's, to which no peer has any
+        // right. All else that writes to it holds an `AccessGuard`, which the count rules out, or a
+        // `MemoryMut`, which has the only borrow of the `Memory`.
+        unsafe { self.0.region.as_slice() }
+    }
+}
+
+impl Drop for MemoryRef<'_> {
+    fn drop(&mut self) {
+        self.0.borrows.release(BorrowCount::SLICE);
+    }
+}
+
+impl Deref for MemoryMut<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for MemoryMut<'_> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let region = &self.0.0.region;
+        // SAFETY: as for `MemoryRef`. Nothing reads the bytes either: this has the only borrow of the
+        // `Memory`, and the count rules out transfers. The pointer is that of an owned, writable buffer.
+        unsafe { std::slice::from_raw_parts_mut(region.as_ptr(), region.len()) }
+    }
+}

@@ -1,0 +1,126 @@
+//! What a target learns of its callers, and a caller of its target.
+
+use rucx_testkit::{Child, patience};
+use rucx_xfer::{Caller, Engine, Error, Event, MemoryOptions, Protocol, Status};
+
+use crate::harness::{ANY_PORT, Wire};
+
+crate::on_every_protocol!(
+    a_killed_caller_is_reported_after_its_notifications_and_its_successor_is_another,
+    a_caller_that_reconnects_keeps_its_id,
+    a_caller_learns_that_its_target_has_died_and_restarted,
+);
+
+fn connected(engine: &Engine) -> Caller {
+    match engine.wait_event(patience()).unwrap() {
+        Event::CallerConnected(caller) => caller,
+        other => panic!("{other:?}"),
+    }
+}
+
+fn disconnected(engine: &Engine) -> (Caller, Option<Error>) {
+    match engine.wait_event(patience()).unwrap() {
+        Event::CallerDisconnected { caller, error } => (caller, error),
+        other => panic!("{other:?}"),
+    }
+}
+
+/// Makes the child's engine connect to `server` and notify it, and returns that engine's id.
+fn call(child: &mut Child, server: &Engine) -> u64 {
+    let notify = |(engine, _): &mut (Engine, rucx_xfer::Memory), server: String| {
+        engine.connect(&server, patience()).unwrap();
+        engine.notify(&server, "pages, please").wait(patience()).unwrap();
+        engine.id().to_bits()
+    };
+    child.call(server.name().to_owned(), notify)
+}
+
+fn a_killed_caller_is_reported_after_its_notifications_and_its_successor_is_another(wire: Wire) {
+    let (server, (mut child, name)) = (wire.engine(0), wire.target(ANY_PORT, 8));
+    let id = call(&mut child, &server);
+    let [listed] = &server.callers()[..] else { panic!("{:?}", server.callers()) };
+    assert!(listed.is_connected() && listed.address().ip().is_loopback());
+    assert_eq!((listed.name(), listed.engine_id().to_bits()), (&*name, id));
+
+    child.stop();
+    let unanswered = server.notify_caller(listed, "too late").start().unwrap();
+    child.kill();
+    let error = unanswered.wait(patience()).unwrap_err();
+    assert!(error.status().is_peer_failure() || error.status() == Status::NotConnected, "{error}");
+
+    assert_eq!(&connected(&server), listed);
+    let Event::Notification(request) = server.wait_event(patience()).unwrap() else { panic!() };
+    assert_eq!(request.caller.as_ref(), Some(listed));
+    let (gone, error) = disconnected(&server);
+    assert!(gone == *listed && !gone.is_connected() && server.callers().is_empty());
+    assert!(error.unwrap().status().is_peer_failure());
+
+    let mut child = wire.target(&name, 8).0;
+    call(&mut child, &server);
+    let successor = connected(&server);
+    assert_eq!(successor.name(), name);
+    assert!(successor != gone && successor.engine_id() != gone.engine_id());
+    let error = server.reply(&request, "for the dead one").wait(patience()).unwrap_err();
+    assert_eq!(error.status(), Status::NotConnected);
+    server.notify_caller(&successor, "welcome").wait(patience()).unwrap();
+    let received = child.call((), |(engine, _): &mut (Engine, rucx_xfer::Memory), ()| {
+        Vec::from_iter(engine.take_notifications().into_iter().map(|it| it.bytes))
+    });
+    assert_eq!(received, [b"welcome"]);
+}
+
+fn a_caller_that_reconnects_keeps_its_id(wire: Wire) {
+    let pair = wire.pair();
+    let first = connected(&pair.far);
+    pair.near.disconnect(pair.peer(), patience()).unwrap();
+    assert!(matches!(disconnected(&pair.far), (caller, None) if caller == first));
+    pair.near.connect(pair.peer(), patience()).unwrap();
+    let second = connected(&pair.far);
+    assert!(second != first && !first.is_connected() && second.is_connected());
+    assert_eq!([first.engine_id(), second.engine_id()], [pair.near.id(); 2]);
+    assert!(pair.near.take_events().is_empty(), "its own disconnect is no loss");
+
+    let error = pair.near.notify_caller(&second, "not mine").start().unwrap_err();
+    assert_eq!(error.status(), Status::InvalidParam);
+    drop(pair.near);
+    assert_eq!(disconnected(&pair.far).0, second);
+}
+
+fn a_caller_learns_that_its_target_has_died_and_restarted(wire: Wire) {
+    let (engine, (mut target, name)) = (wire.engine(0), wire.target(ANY_PORT, 8));
+    engine.connect(&name, patience()).unwrap();
+    let first = engine.peer_id(&name).unwrap();
+    target.kill();
+    let event = engine.wait_event(patience()).unwrap();
+    let Event::ConnectionLost { peer, error } = event else { panic!("{event:?}") };
+    assert!(peer == name && error.status().is_peer_failure() && engine.peer_id(&name).is_err());
+    let _target = wire.target(&name, 8);
+    engine.connect(&name, patience()).unwrap();
+    assert_ne!(engine.peer_id(&name).unwrap(), first);
+}
+
+/// The server is stopped while changes of memory pile up, so the notification is held behind them.
+#[test]
+fn a_departure_never_overtakes_a_held_notification() {
+    let serve = |mut parent: rucx_testkit::Channel, client: String| {
+        let engine = Wire::new(Protocol::Shm, None).engine(0);
+        engine.connect(&client, patience()).unwrap();
+        parent.send(engine.name());
+        connected(&engine);
+        let event = engine.wait_event(patience()).unwrap();
+        assert!(matches!(event, Event::Notification(_)), "{event:?}");
+        disconnected(&engine);
+    };
+    let client = Wire::new(Protocol::Shm, None).engine(1);
+    let mut server = rucx_testkit::spawn(client.name().to_owned(), serve);
+    let name: String = server.recv();
+    client.connect(&name, patience()).unwrap();
+    server.stop();
+    (0..3000).for_each(|_| drop(client.register(vec![0], MemoryOptions::default()).unwrap()));
+    let soon = std::time::Duration::from_millis(50);
+    client.notify(&name, "last words").wait(soon).unwrap_err();
+    let leaving = client.start_disconnect(&name, patience()).unwrap();
+    leaving.test_until(soon);
+    server.resume();
+    server.join();
+}
