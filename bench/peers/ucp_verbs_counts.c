@@ -1,4 +1,4 @@
-// What a tagged message costs in verbs, as the shim of `verbs-shim/` counts it for both ends together.
+// What a tagged message costs in verbs, as the shim of `testing/verbs-shim/` counts it for both ends together.
 // Two workers in this process play ping-pong with the same buffers. The arguments are their ports.
 // Without the shim, it marks the send and the receive of 8 bytes for callgrind instead.
 #define _GNU_SOURCE

@@ -1,4 +1,4 @@
-//! `cargo xtask soak`: builds the program in the folder `soak`, and runs it.
+//! `cargo xtask soak`: builds the program in `testing/soak`, and runs it.
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};

@@ -151,7 +151,7 @@ fn boot(args: &Args) -> Result<u8> {
 
 /// Builds the verbs shim here, since the guest is slow and cannot write, and gives its folder.
 pub(crate) fn build_shim() -> Result<String> {
-    let folder = Command::new(paths::root().join("verbs-shim/folder.sh")).read()?;
+    let folder = Command::new(paths::root().join("testing/verbs-shim/folder.sh")).read()?;
     Ok(folder.trim_end().to_owned())
 }
 

@@ -114,7 +114,7 @@ fn filled(value: u8) -> u64 {
 #[test]
 fn every_function_that_rucx_binds_is_exported() {
     run(|| {
-        let bindings = include_str!("../../../sys/src/cuda/functions.rs");
+        let bindings = include_str!("../../../../sys/src/cuda/functions.rs");
         let names =
             bindings.lines().filter_map(|line| line.strip_prefix("    fn cu")?.split_once('('));
         let names: Vec<_> =

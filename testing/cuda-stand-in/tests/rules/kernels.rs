@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::*;
 
-const PTX: &str = include_str!("../../../ucp/src/device/cuda/copy.ptx");
+const PTX: &str = include_str!("../../../../ucp/src/device/cuda/copy.ptx");
 const ILLEGAL_ADDRESS: c_int = 700;
 
 fn module(ptx: &str) -> Result<Arc<Module>> {

@@ -2,7 +2,7 @@
 //!
 //! ```sh
 //! cargo install cargo-fuzz
-//! RUSTC_BOOTSTRAP=1 cargo fuzz run ucp -- -max_total_time=60 -malloc_limit_mb=64
+//! RUSTC_BOOTSTRAP=1 cargo fuzz run --fuzz-dir testing/fuzz ucp -- -max_total_time=60 -malloc_limit_mb=64
 //! ```
 //!
 //! A target is a function of some bytes, and a panic is a finding. Those that need a crate's
@@ -23,7 +23,10 @@ macro_rules! program {
 
         #[cfg(not(fuzzing))]
         fn main() -> Result<(), &'static str> {
-            Err(concat!("this is a fuzz target: cargo fuzz run ", stringify!($name)))
+            Err(concat!(
+                "this is a fuzz target: cargo fuzz run --fuzz-dir testing/fuzz ",
+                stringify!($name)
+            ))
         }
     };
 }

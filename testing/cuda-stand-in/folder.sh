@@ -1,7 +1,7 @@
 #!/bin/sh
 # Builds the stand-in, and prints a folder for LD_LIBRARY_PATH in which it is libcuda.so.1.
 set -eu
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 cargo build --quiet --package rucx-cuda-stand-in
 folder=$(realpath "${CARGO_TARGET_DIR:-target}")/debug/cuda-stand-in
 mkdir -p "$folder"

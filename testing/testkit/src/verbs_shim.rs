@@ -1,4 +1,4 @@
-//! The `libibverbs.so.1` of `verbs-shim/`, which counts calls and imitates other adapters.
+//! The `libibverbs.so.1` of `testing/verbs-shim/`, which counts calls and imitates other adapters.
 //!
 //! A process has it from its start or not at all, so a test's body runs in a child:
 //!
@@ -33,7 +33,7 @@ pub fn variables(profile: &str) -> [(&'static str, String); 2] {
     [("LD_LIBRARY_PATH", folder + &inherited), ("VERBS_SHIM_PROFILE", profile.into())]
 }
 
-/// One of this process's counts, which `verbs-shim/shim.h` lists. `posted_bytes:rxe1` is that
+/// One of this process's counts, which `testing/verbs-shim/shim.h` lists. `posted_bytes:rxe1` is that
 /// device's share of `posted_bytes`.
 pub fn count(name: &str) -> u64 {
     type Count = unsafe extern "C" fn(*const c_char) -> u64;
