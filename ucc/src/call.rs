@@ -6,6 +6,7 @@ use rucx_ucp::Span;
 use rucx_ucs::{Error, Result};
 
 use crate::device::Session;
+use crate::engine::TaggedMessage;
 use crate::error::disagreement;
 use crate::memory::{Part, Sink, is_on_host};
 use crate::{DataType, ReduceOp};
@@ -206,6 +207,8 @@ impl<'a> Buffer<'a> {
 pub(crate) enum Task {
     Collective(Call<'static>, Option<Box<Layout>>),
     Message(Message<'static>),
+    /// It has no ticket, unless it is on a stream.
+    Tagged(Box<TaggedMessage>),
     /// It is the only task of its ticket.
     Ordered(Box<Ordered>),
 }
@@ -222,7 +225,7 @@ impl Task {
     pub(crate) fn collectives(&self) -> u64 {
         match self {
             Self::Collective(..) => 1,
-            Self::Message(_) => 0,
+            Self::Message(_) | Self::Tagged(_) => 0,
             Self::Ordered(ordered) => {
                 ordered.tasks.iter().filter(|task| matches!(task, Self::Collective(..))).count()
                     as u64
@@ -236,6 +239,7 @@ impl Task {
         let buffers = match self {
             Self::Collective(call, _) => [Some(call.input), Some(call.output.span())],
             Self::Message(message) => [Some(message.buffer.span()), None],
+            Self::Tagged(message) => [Some(message.buffer.span()), None],
             Self::Ordered(_) => [None; 2],
         };
         buffers.into_iter().flatten().filter(|&span| !is_on_host(span) && !span.is_empty())

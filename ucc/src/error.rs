@@ -146,6 +146,16 @@ pub(crate) fn aborted(rank: usize) -> Error {
 }
 
 #[cold]
+pub(crate) fn canceled() -> Error {
+    Error::new(Status::Canceled, "the receive was cancelled, and has taken no message")
+}
+
+#[cold]
+pub(crate) fn nobody_left() -> Error {
+    Error::new(Status::NotConnected, "every other rank has left the communicator")
+}
+
+#[cold]
 pub(crate) fn panicked() -> Error {
     ErrorClass::Internal.blame(&[], Error::new(Status::IoError, "a thread panicked inside rucx"))
 }

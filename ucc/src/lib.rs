@@ -47,7 +47,7 @@ pub use rucx_ucs::{Config, Deadline, Error, Result, Status};
 
 pub use self::api::{
     Array, Buffers, Builder, Communicator, Dynamic, Group, InPlace, Input, Operation, Output,
-    Request, Staging, View, ViewMut, Window,
+    Received, Request, Staging, View, ViewMut, Window,
 };
 pub use self::datatype::{Bool, Complex, DataType, Element, ReduceOp};
 #[cfg(fuzzing)]

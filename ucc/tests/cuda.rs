@@ -191,7 +191,7 @@ impl Rank {
         unsafe { sys::cuStreamSynchronize(self.stream) }.unwrap();
     }
 
-    fn on_stream<'c, B>(&self, operation: Operation<'c, B>) -> Operation<'c, B> {
+    fn on_stream<'c, B, R>(&self, operation: Operation<'c, B, R>) -> Operation<'c, B, R> {
         // SAFETY: the stream is never destroyed.
         unsafe { operation.on_stream(self.stream) }
     }
@@ -260,6 +260,38 @@ fn a_collective_on_a_device_stream_follows_earlier_work_and_precedes_later_work(
                 rank.synchronize();
                 assert!(sum.is_all(3) && input.is_all(9));
                 first.wait(patience()).0.and(second.wait(patience()).0).unwrap();
+            }
+        });
+    }
+}
+
+#[test]
+fn tagged_messages_and_uneven_collectives_keep_their_place_in_a_device_stream() {
+    require_kernels!();
+    for transports in [ONE_HOST, A_HOST_EACH] {
+        run(2, transports, |rank| {
+            rank.warm_up();
+            for len in [100, 200_000] {
+                let (c, counts) = (&rank.communicator, [len, len + 1]);
+                let (mine, all) =
+                    (rank.allocate(counts[c.rank()], false), rank.allocate(2 * len + 1, false));
+                rank.fill(mine, rank.number() + 1);
+                // The message is one byte shorter than its receive.
+                let (send, receive) = match c.rank() {
+                    0 => (Some(rank.on_stream(c.send_tagged(mine.input(), 1, 5)).start()), None),
+                    _ => {
+                        (None, Some(rank.on_stream(c.recv_tagged(mine.output(), None, 5)).start()))
+                    }
+                };
+                let gather =
+                    rank.on_stream(c.all_gather_v(mine.input(), all.output(), &counts)).start();
+                rank.synchronize();
+                assert!(all.read() == [vec![1; 2 * len], vec![2]].concat());
+                gather.finish(patience()).unwrap();
+                assert!(send.is_none_or(|send| send.finish(patience()).is_ok()));
+                assert!(
+                    receive.is_none_or(|receive| receive.finish(patience()).unwrap().count == len)
+                );
             }
         });
     }

@@ -42,28 +42,30 @@ pub trait Output<T>: Destination {}
 /// | no buffer | `Result<()>` |
 /// | one buffer, or [`InPlace`] and one | `(Result<()>, buffer)` |
 /// | two buffers | `(Result<()>, (input, output))` |
+///
+/// The result of a tagged receive is a [`Received`](crate::Received) in place of `()`.
 pub trait Buffers: Sealed {
-    /// What the request gives.
-    type With;
+    /// What the request gives, if its result is an `R`.
+    type With<R>;
 
     /// Puts the result and the buffers together.
-    fn with(self, result: Result<()>) -> Self::With;
+    fn with<R>(self, result: Result<R>) -> Self::With<R>;
 }
 
 impl Sealed for () {}
 impl Buffers for () {
-    type With = Result<()>;
+    type With<R> = Result<R>;
 
-    fn with(self, result: Result<()>) -> Result<()> {
+    fn with<R>(self, result: Result<R>) -> Result<R> {
         result
     }
 }
 
 impl<O> Sealed for (InPlace, O) {}
 impl<O: Destination> Buffers for (InPlace, O) {
-    type With = (Result<()>, O);
+    type With<R> = (Result<R>, O);
 
-    fn with(self, result: Result<()>) -> Self::With {
+    fn with<R>(self, result: Result<R>) -> Self::With<R> {
         (result, self.1)
     }
 }
@@ -77,9 +79,9 @@ macro_rules! handed_back {
     (@ [$($generics:tt)*] $type:ty) => {
         impl<$($generics)*> Sealed for $type {}
         impl<$($generics)*> Buffers for $type {
-            type With = (Result<()>, Self);
+            type With<R> = (Result<R>, Self);
 
-            fn with(self, result: Result<()>) -> Self::With {
+            fn with<R>(self, result: Result<R>) -> Self::With<R> {
                 (result, self)
             }
         }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::operation::Kind;
+use super::operation::{Kind, Operands};
 use super::{Communicator, Input, Operation, Output};
 use crate::ReduceOp;
 use crate::call::{Collective, Layout, Signature};
@@ -143,42 +143,24 @@ impl Communicator {
     /// Sends `input` to rank `to`, whose next receive from this rank must have the same type and count.
     ///
     /// It may not end before that receive has begun. Put sends and receives that depend on each
-    /// other, such as those to this rank itself, in one [`Group`](crate::Group).
+    /// other, such as those to this rank itself, in one [`Group`](crate::Group), or use
+    /// [`send_tagged`](Self::send_tagged).
     pub fn send<T, I: Input<T>>(&self, input: I, to: usize) -> Operation<'_, I> {
-        Operation {
-            communicator: self,
-            kind: Kind::Message(to),
-            buffers: input,
-            operands: |input| (input.view(), None),
-            is_private_receive: |_| false,
-            stream: None,
-        }
+        Operation::new(self, Kind::Message(to), input, |input| (input.view(), None))
     }
 
     /// Fills `output` with the next [send](Self::send) of rank `from`. Dropping its request
     /// [loses no message](crate::Request#cancel-safety).
     pub fn recv<T, O: Output<T>>(&self, output: O, from: usize) -> Operation<'_, O> {
-        let kind = Kind::Message(from);
+        let operands: fn(&mut O) -> Operands<'_> = |output| (None, Some(output.view_mut()));
         Operation {
-            communicator: self,
-            kind,
-            buffers: output,
-            operands: |output| (None, Some(output.view_mut())),
             is_private_receive: |output| !output.is_shared(),
-            stream: None,
+            ..Operation::new(self, Kind::Message(from), output, operands)
         }
     }
 
     pub(super) fn without_buffers(&self, collective: Collective) -> Operation<'_, ()> {
-        let kind = Kind::Collective(Signature::of(collective));
-        Operation {
-            communicator: self,
-            kind,
-            buffers: (),
-            operands: |()| (None, None),
-            is_private_receive: |_| false,
-            stream: None,
-        }
+        Operation::new(self, Kind::Collective(Signature::of(collective)), (), |()| (None, None))
     }
 
     #[inline]
@@ -188,13 +170,8 @@ impl Communicator {
         input: I,
         output: O,
     ) -> Operation<'_, (I, O)> {
-        Operation {
-            communicator: self,
-            kind: Kind::Collective(signature),
-            buffers: (input, output),
-            operands: |(input, output)| (input.view(), Some(output.view_mut())),
-            is_private_receive: |_| false,
-            stream: None,
-        }
+        Operation::new(self, Kind::Collective(signature), (input, output), |(input, output)| {
+            (input.view(), Some(output.view_mut()))
+        })
     }
 }

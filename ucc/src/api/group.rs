@@ -4,9 +4,10 @@
 use std::sync::Arc;
 use std::{fmt, mem};
 
+use maybe_dangling::MaybeDangling;
 use rucx_ucs::{Deadline, Error, Result};
 
-use super::operation::{Tickets, wait_for_all};
+use super::request::{Handles, Issued};
 use super::{Operation, Request};
 use crate::call::Task;
 use crate::device::CudaStream;
@@ -74,8 +75,9 @@ impl<'a> Group<'a> {
         self
     }
 
-    /// Adds an operation. A wrong argument is reported when the group ends.
-    pub fn add<B: Send + 'a>(&mut self, operation: Operation<'_, B>) -> &mut Self {
+    /// Adds an operation. A wrong argument is reported when the group ends. A tagged message begins
+    /// with the group, and does not wait for its turn unless it is on a CUDA stream.
+    pub fn add<B: Send + 'a, R>(&mut self, operation: Operation<'_, B, R>) -> &mut Self {
         let (communicator, stream) = (operation.communicator, operation.stream);
         // SAFETY: the group keeps the buffers. A sequencer has the task only during `wait`, or while
         // the request from `start` has the buffers.
@@ -101,22 +103,32 @@ impl<'a> Group<'a> {
     /// Runs the group to its end. At the deadline, each communicator that has not finished fails.
     pub fn wait(mut self, deadline: impl Into<Deadline>) -> Result<()> {
         let deadline = deadline.into();
-        if let ([Batch { sequencer, tasks, stream: None }], None, None) =
-            (&mut self.batches[..], self.stream, &self.error)
-        {
+        if let Some(Batch { sequencer, tasks, .. }) = self.only_ticket() {
             return sequencer.run(tasks.drain(..), deadline);
         }
         let sequencers = self.sequencers();
         failing_on_panic(sequencers.iter().map(Arc::as_ref), || {
-            wait_for_all(&self.issue(), deadline)
+            Issued::new(self.issue(), None).wait(deadline).map(drop)
         })
+    }
+
+    /// The group's only batch, if that is one ticket on no stream.
+    fn only_ticket(&mut self) -> Option<&mut Batch> {
+        match (&mut self.batches[..], self.stream, &self.error) {
+            ([batch], None, None)
+                if batch.stream.is_none() && !batch.tasks.iter().any(is_tagged) =>
+            {
+                Some(batch)
+            }
+            _ => None,
+        }
     }
 
     fn sequencers(&self) -> Vec<Arc<Sequencer>> {
         self.batches.iter().map(|batch| batch.sequencer.clone()).collect()
     }
 
-    fn issue(&mut self) -> Tickets {
+    fn issue(&mut self) -> Handles {
         if let Some((sequencer, error)) = self.error.take() {
             return vec![(sequencer, Err(error))];
         }
@@ -132,14 +144,21 @@ impl<'a> Group<'a> {
         });
         let mut prepared = Vec::from_iter(prepare);
         prepared.sort_unstable_by_key(|&(index, ..)| index);
-        let tickets = prepared.into_iter().map(|(_, sequencer, tasks, prepared)| {
-            let ticket = match prepared {
-                None => sequencer.start(mem::take(tasks)),
-                Some(prepared) => prepared.and_then(|prepared| prepared.start()),
-            };
-            (sequencer.clone(), ticket)
-        });
-        tickets.collect()
+        let mut handles = Handles::new();
+        for (_, sequencer, tasks, prepared) in prepared {
+            let mut add = |handle| handles.push((sequencer.clone(), handle));
+            if let Some(prepared) = prepared {
+                add(prepared.and_then(|prepared| prepared.start()));
+                continue;
+            }
+            for message in tasks.extract_if(.., |task| is_tagged(task)) {
+                add(sequencer.start([message], None));
+            }
+            if !tasks.is_empty() {
+                add(sequencer.start(mem::take(tasks), None));
+            }
+        }
+        handles
     }
 
     fn tasks_of(
@@ -166,9 +185,29 @@ impl Group<'static> {
     /// so give it clones of [`Array`](crate::Array)s for its outputs.
     pub fn start(mut self) -> Request {
         let sequencers = self.sequencers();
-        let tickets = failing_on_panic(sequencers.iter().map(Arc::as_ref), || self.issue());
-        Request::new(tickets, (), self.buffers)
+        let handles = failing_on_panic(sequencers.iter().map(Arc::as_ref), || self.issue());
+        self.into_request(handles)
     }
+
+    /// [`start`](Self::start) and [`Request::test_until`] in one step; see [`Operation::start_and_test`].
+    pub fn start_and_test(mut self, deadline: impl Into<Deadline>) -> Request {
+        let Some(Batch { sequencer, tasks, .. }) = self.only_ticket() else {
+            let request = self.start();
+            request.test_until(deadline);
+            return request;
+        };
+        let handle = sequencer.start(mem::take(tasks), Some(deadline.into()));
+        let handles = vec![(sequencer.clone(), handle)];
+        self.into_request(handles)
+    }
+
+    fn into_request(self, handles: Handles) -> Request {
+        Request::new(Issued::new(handles, None), MaybeDangling::new(()), drop).keeping(self.buffers)
+    }
+}
+
+fn is_tagged(task: &Task) -> bool {
+    matches!(task, Task::Tagged(_))
 }
 
 impl fmt::Debug for Group<'_> {

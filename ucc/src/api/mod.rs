@@ -9,7 +9,9 @@ mod communicator;
 mod group;
 mod operation;
 mod regroup;
+mod request;
 mod shape;
+mod tagged;
 mod window;
 
 pub use self::allocation::Staging;
@@ -18,5 +20,7 @@ pub use self::buffer::{Buffers, Dynamic, InPlace, Input, Output, View, ViewMut};
 pub use self::builder::Builder;
 pub use self::communicator::Communicator;
 pub use self::group::Group;
-pub use self::operation::{Operation, Request};
+pub use self::operation::Operation;
+pub use self::request::Request;
+pub use self::tagged::Received;
 pub use self::window::Window;

@@ -1,4 +1,4 @@
-//! An operation that has been described, and one that is running.
+//! An operation that has been described but not issued.
 #![allow(unsafe_code)]
 
 use std::fmt;
@@ -7,10 +7,11 @@ use std::sync::Arc;
 use maybe_dangling::MaybeDangling;
 use rucx_ucs::{Deadline, Result};
 
-use super::{Buffers, Communicator, View, ViewMut};
-use crate::call::{Call, Layout, Message, Signature, Task};
+use super::request::Issued;
+use super::{Buffers, Communicator, Received, Request, View, ViewMut};
+use crate::call::{Call, Layout, Signature, Task};
 use crate::device::CudaStream;
-use crate::engine::{Sequencer, Ticket};
+use crate::engine::{TaggedMessage, TaggedState, Withdrawal};
 use crate::memory::{Sink, unbind};
 
 /// An operation, apart from its buffers.
@@ -23,14 +24,16 @@ pub(super) enum Kind {
     Uneven(Signature, Box<[usize]>),
     /// A send to, or a receive from, this rank.
     Message(usize),
+    /// The same with a tag. A receive may name no rank.
+    Tagged(Option<usize>, u64),
 }
 
 pub(super) type Operands<'a> = (Option<View<'a>>, Option<ViewMut<'a>>);
 
 /// A collective, a send or a receive on the buffers `B`. Nothing has happened yet: [wait](Self::wait)
-/// for it, [start](Self::start) it, or add it to a [`Group`](crate::Group).
+/// for it, [start](Self::start) it, or add it to a [`Group`](crate::Group). Its result is an `R`.
 #[must_use = "an operation does nothing until `wait`, `start` or `Group::add`"]
-pub struct Operation<'c, B> {
+pub struct Operation<'c, B, R = ()> {
     pub(super) communicator: &'c Communicator,
     pub(super) kind: Kind,
     pub(super) buffers: B,
@@ -38,9 +41,31 @@ pub struct Operation<'c, B> {
     /// Whether it is a receive whose message would be lost with its buffer.
     pub(super) is_private_receive: fn(&B) -> bool,
     pub(super) stream: Option<CudaStream>,
+    /// Makes the result of an operation that has succeeded.
+    pub(super) result: fn(Option<Received>) -> R,
 }
 
-impl<B> Operation<'_, B> {
+impl<'c, B> Operation<'c, B> {
+    #[inline]
+    pub(super) fn new(
+        communicator: &'c Communicator,
+        kind: Kind,
+        buffers: B,
+        operands: fn(&mut B) -> Operands<'_>,
+    ) -> Self {
+        Self {
+            communicator,
+            kind,
+            buffers,
+            operands,
+            is_private_receive: |_| false,
+            stream: None,
+            result: drop,
+        }
+    }
+}
+
+impl<B, R> Operation<'_, B, R> {
     /// Gives the operation a place in a CUDA stream, as NCCL's calls have.
     ///
     /// It begins after the work that is in `stream` when it is issued, and later work there sees its
@@ -50,7 +75,8 @@ impl<B> Operation<'_, B> {
     /// All streams of one communicator must be on one GPU, which also has the device buffers. The
     /// operation is refused in a stream that is capturing a graph, and while any communicator with
     /// the same progress thread runs an operation on device memory that is on no stream. Such
-    /// operations are refused in turn until this one has ended. A receive on a stream is never withdrawn.
+    /// operations are refused in turn until this one has ended. A receive on a stream is never withdrawn,
+    /// and a tagged message on one takes its turn in the order of issue.
     ///
     /// # Safety
     ///
@@ -60,18 +86,20 @@ impl<B> Operation<'_, B> {
         Self { stream: Some(CudaStream(stream.expose_provenance())), ..self }
     }
 
-    /// Runs the operation, after all that were issued before it.
+    /// Runs the operation, after all that were issued before it unless it is a tagged message.
     ///
     /// At the deadline the communicator fails, with an error that names the ranks it waited for.
     #[inline]
-    pub fn wait(self, deadline: impl Into<Deadline>) -> Result<()> {
-        let (communicator, stream) = (self.communicator, self.stream);
+    pub fn wait(self, deadline: impl Into<Deadline>) -> Result<R> {
+        let (communicator, stream, result) = (self.communicator, self.stream, self.result);
         // SAFETY: the buffers are kept to the end of this call, and `run` is done with them by then.
         let (task, _buffers) = unsafe { self.into_task() };
+        let tagged = tagged_state(&task);
         communicator.note(task.and_then(|task| match stream {
             None => communicator.sequencer.run([task], deadline.into()),
             Some(stream) => communicator.sequencer.run_on(stream, vec![task], deadline.into()),
-        }))
+        }))?;
+        Ok(result(tagged.and_then(|state| state.received())))
     }
 
     /// Issues the operation and returns at once. It proceeds in the background, and owns its buffers.
@@ -82,29 +110,56 @@ impl<B> Operation<'_, B> {
     /// std::mem::forget(communicator.recv(&mut numbers, 1).start());
     /// # }
     /// ```
-    pub fn start(self) -> Request<B>
+    pub fn start(self) -> Request<B, R>
+    where
+        B: Send + 'static,
+    {
+        self.issue(None)
+    }
+
+    /// [`start`](Self::start) and [`Request::test_until`] in one step.
+    ///
+    /// The calling thread does the work, and the progress thread is woken only if the deadline passes.
+    /// So it is as quick as [`wait`](Self::wait), for a caller that must look at something else now and
+    /// then, such as a signal.
+    #[inline]
+    pub fn start_and_test(self, deadline: impl Into<Deadline>) -> Request<B, R>
+    where
+        B: Send + 'static,
+    {
+        self.issue(Some(deadline.into()))
+    }
+
+    #[inline]
+    fn issue(self, test_until: Option<Deadline>) -> Request<B, R>
     where
         B: Send + 'static,
     {
         let (communicator, sequencer) = (self.communicator, &self.communicator.sequencer);
-        let stream = self.stream;
+        let (stream, result) = (self.stream, self.result);
         let is_private_receive = stream.is_none() && (self.is_private_receive)(&self.buffers);
-        // SAFETY: the request keeps the buffers until the ticket has ended.
+        // SAFETY: the request keeps the buffers until the operation has ended.
         let (task, buffers) = unsafe { self.into_task() };
-        let receive = match task {
-            Ok(Task::Message(receive)) if is_private_receive => Some(receive),
+        let tagged = tagged_state(&task);
+        let receive = match &task {
+            Ok(Task::Message(receive)) if is_private_receive => {
+                Some(Withdrawal::Untagged(*receive))
+            }
+            Ok(Task::Tagged(receive)) if is_private_receive => {
+                Some(Withdrawal::Tagged(receive.buffer.span()))
+            }
             _ => None,
         };
-        let ticket = communicator.note(task.and_then(|task| match stream {
-            None => sequencer.start([task]),
+        let handle = communicator.note(task.and_then(|task| match stream {
+            None => sequencer.start([task], test_until),
             Some(stream) => sequencer.start_on(stream, vec![task]),
         }));
-        Request {
-            tickets: vec![(sequencer.clone(), ticket)],
-            buffers: Some(buffers),
-            kept: Vec::new(),
-            receive,
+        let issued = Issued::new(vec![(sequencer.clone(), handle)], tagged);
+        let request = Request::new(issued, buffers, result).withdrawing(receive);
+        if let (Some(_), Some(deadline)) = (stream, test_until) {
+            request.test_until(deadline);
         }
+        request
     }
 
     /// The task, and the buffers that it points into. Moving those does not move their memory.
@@ -140,6 +195,15 @@ impl Kind {
             (Kind::Message(peer), output) => {
                 Task::Message(communicator.shape_message(*peer, input, output)?)
             }
+            (&Kind::Tagged(peer, tag), output) => {
+                let message = communicator.shape_message(peer.unwrap_or(0), input, output)?;
+                Task::Tagged(Box::new(TaggedMessage {
+                    data_type: message.data_type,
+                    buffer: message.buffer,
+                    state: TaggedState::new(peer, tag),
+                    claim: None,
+                }))
+            }
             (Kind::Collective(signature), Some(output)) => {
                 Task::Collective(communicator.shape(*signature, input, output)?, None)
             }
@@ -165,97 +229,25 @@ impl Kind {
     }
 }
 
-impl<B> fmt::Debug for Operation<'_, B> {
+/// Awaiting an operation [starts](Operation::start) it.
+impl<B: Buffers + Send + 'static, R> IntoFuture for Operation<'_, B, R> {
+    type Output = B::With<R>;
+    type IntoFuture = Request<B, R>;
+
+    fn into_future(self) -> Request<B, R> {
+        self.start()
+    }
+}
+
+impl<B, R> fmt::Debug for Operation<'_, B, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Operation").field(&self.kind).finish()
     }
 }
 
-/// An operation or a group that has been issued, and has the buffers `B` until it ends.
-///
-/// Dropping a request never blocks. The operation goes on, and the communicator frees the buffers
-/// afterwards.
-///
-/// # Cancel safety
-///
-/// Dropping a [receive](Communicator::recv) loses no message. If its buffer is a clone of an
-/// [`Array`](crate::Array) or a [`ViewMut`], the message arrives there. If the request was the only
-/// way to its buffer, as with a `Vec`, the receive is withdrawn, and the message stays first in line
-/// for the next receive from that rank. So to give up on a receive and carry on, call
-/// [`test_until`](Self::test_until) and then drop it. A deadline that passes in
-/// [`wait`](Self::wait) fails the communicator instead, on every rank.
-#[must_use = "dropping a request loses its result and its buffers"]
-pub struct Request<B: Send + 'static = ()> {
-    tickets: Tickets,
-    buffers: Option<MaybeDangling<B>>,
-    /// A group's buffers, which are not handed back.
-    kept: Vec<Box<dyn Send>>,
-    /// The receive to withdraw if the request is dropped.
-    receive: Option<Message<'static>>,
-}
-
-/// For each communicator, the ticket, or why nothing was issued.
-pub(super) type Tickets = Vec<(Arc<Sequencer>, Result<Ticket>)>;
-
-impl<B: Send + 'static> Request<B> {
-    pub(super) fn new(tickets: Tickets, buffers: B, kept: Vec<Box<dyn Send>>) -> Self {
-        Self { tickets, buffers: Some(MaybeDangling::new(buffers)), kept, receive: None }
-    }
-
-    /// Whether it has ended, so that [`wait`](Self::wait) would not block.
-    pub fn test(&self) -> bool {
-        self.running().next().is_none()
-    }
-
-    /// Waits for it to end, and says whether it has. It goes on if not.
-    pub fn test_until(&self, deadline: impl Into<Deadline>) -> bool {
-        let deadline = deadline.into().start();
-        self.running().all(|(sequencer, ticket)| sequencer.test_until(ticket, deadline))
-    }
-
-    /// Waits for it to end, and hands the [buffers](Buffers) back with the result.
-    ///
-    /// At the deadline the communicator fails, as in [`Operation::wait`].
-    pub fn wait(mut self, deadline: impl Into<Deadline>) -> B::With
-    where
-        B: Buffers,
-    {
-        let outcome = wait_for_all(&self.tickets, deadline.into());
-        let buffers = self.buffers.take().expect("only this call and `drop` take them");
-        MaybeDangling::into_inner(buffers).with(outcome)
-    }
-
-    fn running(&self) -> impl Iterator<Item = (&Arc<Sequencer>, Ticket)> {
-        let issued = self
-            .tickets
-            .iter()
-            .filter_map(|(sequencer, ticket)| Some((sequencer, *ticket.as_ref().ok()?)));
-        issued.filter(|(sequencer, ticket)| sequencer.outcome(*ticket).is_none())
-    }
-}
-
-/// Every ticket has ended when this returns the first error.
-pub(super) fn wait_for_all(tickets: &Tickets, deadline: Deadline) -> Result<()> {
-    let deadline = deadline.start();
-    let outcomes =
-        tickets.iter().map(|(sequencer, ticket)| sequencer.wait(ticket.clone()?, deadline));
-    outcomes.reduce(Result::and).unwrap_or(Ok(()))
-}
-
-impl<B: Send + 'static> Drop for Request<B> {
-    fn drop(&mut self) {
-        let Some(buffers) = self.buffers.take() else { return };
-        if let (Some(receive), [(sequencer, Ok(ticket))]) = (self.receive, &self.tickets[..]) {
-            return sequencer.requeue(*ticket, receive, Box::new(buffers));
-        }
-        let buffers = Arc::new(std::sync::Mutex::new((buffers, std::mem::take(&mut self.kept))));
-        self.running()
-            .for_each(|(sequencer, ticket)| sequencer.adopt(ticket, Box::new(buffers.clone())));
-    }
-}
-
-impl<B: Send + 'static> fmt::Debug for Request<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").field("has_ended", &self.test()).finish_non_exhaustive()
+fn tagged_state(task: &Result<Task>) -> Option<Arc<TaggedState>> {
+    match task {
+        Ok(Task::Tagged(message)) => Some(message.state.clone()),
+        _ => None,
     }
 }

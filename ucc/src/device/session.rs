@@ -18,7 +18,7 @@ use super::accelerator::SLOT;
 use super::deferred::Deferral;
 use super::job::Executor;
 use super::{Claim, device_error, download, store};
-use crate::call::{Buffer, Task};
+use crate::call::{Buffer, Message, Task};
 use crate::error::panicked;
 use crate::local::LocalRank;
 use crate::memory::{Part, Sink, is_on_host};
@@ -125,22 +125,30 @@ impl Mirrors {
         await_arrival(local).await.map_err(device_error)?;
         let mut mirrors = Vec::new();
         for task in tasks {
-            let Task::Message(message) = task else { continue };
-            let span = message.buffer.span();
+            // A tagged message may be shorter than its receive, whose other bytes must stay.
+            let (buffer, is_read) = match task {
+                Task::Message(Message { buffer, .. }) => {
+                    let is_send = matches!(buffer, Buffer::Send(_));
+                    (buffer, is_send)
+                }
+                Task::Tagged(message) => (&mut message.buffer, true),
+                _ => continue,
+            };
+            let span = buffer.span();
             if is_on_host(span) {
                 continue;
             }
             let mut copy = rucx_ucs::heap::zeroed(span.len())?;
-            if let Buffer::Send(span) = message.buffer {
+            if is_read {
                 download(local, span, &mut copy).await?;
             }
             // SAFETY: the vector's memory does not move, and the caller keeps it for the task.
             let mirror = unsafe { Sink::from(&mut copy[..]).unbind() };
-            let (buffer, destination) = match message.buffer {
+            let (mirrored, destination) = match *buffer {
                 Buffer::Send(_) => (Buffer::Send(mirror.span()), None),
                 Buffer::Receive(sink) => (Buffer::Receive(mirror), Some(sink)),
             };
-            message.buffer = buffer;
+            *buffer = mirrored;
             mirrors.push((copy, destination));
         }
         Ok(Self(mirrors))

@@ -1,20 +1,22 @@
 //! The engine of one rank: tasks run in the order of issue, and those of one group together.
 //!
 //! Each group, or lone task, has a ticket. Tickets succeed in order until something fails; then all
-//! later ones have failed, and their buffers are free.
+//! later ones have failed, and their buffers are free. Tagged messages stand outside that order.
 #![allow(unsafe_code)]
 
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
+mod matcher;
 mod ordered;
 mod requeue;
 mod resources;
 mod sequencer;
 mod serve;
+mod tagged;
 mod tombstone;
 mod uneven;
+mod watchers;
 
-use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -29,8 +31,13 @@ use rucx_ucs::{Error, Result, Status};
 use self::requeue::Requeued;
 use self::resources::RankAddress;
 pub(crate) use self::resources::Resources;
-pub(crate) use self::sequencer::{MEETING, Sequencer, Ticket, failing_on_panic};
+pub(crate) use self::sequencer::{
+    Handle, MEETING, Sequencer, Ticket, Withdrawal, failing_on_panic,
+};
+use self::tagged::Tagged;
+pub(crate) use self::tagged::{TaggedMessage, TaggedState};
 pub(crate) use self::tombstone::Tombstone;
+pub(crate) use self::watchers::Watchers;
 use crate::call::{Call, Layout, Message, Task};
 use crate::device::Claim;
 use crate::error::{aborted, lost, timeout};
@@ -57,8 +64,11 @@ struct Engine {
     succeeded: Ticket,
     /// Unlike tickets, these count the same on every rank.
     collectives_issued: u64,
-    /// The buffers of requests that were dropped.
-    orphans: BTreeMap<Ticket, Box<dyn Any + Send>>,
+    tagged: Tagged,
+    /// Those of the tickets that have not ended.
+    watchers: BTreeMap<Ticket, Watchers>,
+    /// The watchers of all that has ended, until the sequencer releases them.
+    due: Watchers,
     /// Oldest first, for each sender.
     requeued: Vec<Requeued>,
     idle_polls: u32,
@@ -99,7 +109,9 @@ impl Engine {
             issued: 1,
             succeeded: 0,
             collectives_issued: 0,
-            orphans: BTreeMap::new(),
+            tagged: Tagged::default(),
+            watchers: BTreeMap::new(),
+            due: Watchers::default(),
             requeued: Vec::new(),
             idle_polls: 0,
             is_asleep: false,
@@ -131,6 +143,7 @@ impl Engine {
             }
             Task::Collective(call, layout) => self.hand_over((call, layout)),
             Task::Message(message) => self.begin_message(message),
+            Task::Tagged(message) => self.begin_tagged(*message),
             Task::Ordered(ordered) => self.begin_ordered(*ordered),
         }
     }
@@ -166,7 +179,31 @@ impl Engine {
 
     #[inline]
     fn has_work(&self) -> bool {
-        self.succeeded < self.issued && self.protocols.is_some()
+        self.unfinished() > 0 && self.protocols.is_some()
+    }
+
+    /// The tickets and tagged messages that have not ended.
+    #[inline]
+    fn unfinished(&self) -> u64 {
+        self.issued - self.succeeded + self.tagged.pending as u64
+    }
+
+    #[inline]
+    fn is_running(&self, handle: &Handle) -> bool {
+        self.protocols.is_some()
+            && match handle {
+                Handle::Ticket(ticket) => self.succeeded < *ticket,
+                Handle::Tagged(state) => state.outcome().is_none(),
+            }
+    }
+
+    /// Keeps `watchers` until the operation has ended.
+    fn watch(&mut self, handle: &Handle, watchers: Watchers) {
+        match handle {
+            _ if !self.is_running(handle) => self.due.append(watchers),
+            Handle::Ticket(ticket) => self.watchers.entry(*ticket).or_default().append(watchers),
+            Handle::Tagged(state) => state.watchers().append(watchers),
+        }
     }
 
     /// Does what can be done without waiting, and says whether anything happened.
@@ -175,7 +212,9 @@ impl Engine {
         let mut active = self.advance();
         self.idle_polls += u32::from(!active);
         if self.has_work()
-            && (self.idle_polls >= POLLS_PER_PROGRESS || self.local.fabric().needs_progress())
+            && (self.idle_polls >= POLLS_PER_PROGRESS
+                || self.tagged.pending > 0
+                || self.local.fabric().needs_progress())
         {
             active |= self.progress();
         }
@@ -214,6 +253,9 @@ impl Engine {
 
     #[inline]
     fn advance(&mut self) -> bool {
+        if self.tagged.pending > 0 {
+            self.advance_tagged();
+        }
         if let Err(error) = self.run_tickets() {
             self.fail(error);
         }
@@ -248,6 +290,11 @@ impl Engine {
             }
             self.succeeded += 1;
             self.off_stream.take_if(|(last, _)| *last == self.succeeded);
+            if let Some(entry) =
+                self.watchers.first_entry().filter(|it| *it.key() == self.succeeded)
+            {
+                self.due.append(entry.remove());
+            }
             self.local.was_active.set(true);
             while let Some((_, task)) =
                 self.queue.pop_front_if(|(ticket, _)| *ticket == self.succeeded + 1)
@@ -267,13 +314,21 @@ impl Engine {
         self.local.inquiry.take().unwrap_or_default()
     }
 
-    /// Fails, unless `ticket` succeeds at the last moment.
+    /// Fails, unless the operation ends at the last moment.
     #[cold]
-    fn time_out(&mut self, ticket: Ticket) {
+    fn time_out(&mut self, handle: &Handle) {
         self.progress();
         let mut awaited = self.inquire();
-        if self.succeeded < ticket {
-            awaited.extend(self.local.fabric().awaited());
+        if self.is_running(handle) {
+            let awaited_by =
+                |state: &Arc<TaggedState>| state.awaited(self.local.rank, self.local.size);
+            match handle {
+                Handle::Tagged(state) => awaited = awaited_by(state),
+                Handle::Ticket(_) => {
+                    awaited.extend(self.local.fabric().awaited());
+                    awaited.extend(self.tagged_on_stream().flat_map(awaited_by));
+                }
+            }
             awaited.sort_unstable();
             awaited.dedup();
             self.fail(timeout(&awaited));
@@ -291,6 +346,8 @@ impl Engine {
         self.queue.clear();
         self.requeued.clear();
         self.collectives.clear();
+        self.abort_tagged();
+        std::mem::take(&mut self.watchers).into_values().for_each(|it| self.due.append(it));
     }
 
     /// Permission to sleep, unless there is work.
@@ -336,12 +393,6 @@ impl Engine {
             member.control.finished() < finished && !member.control.is_abandoned()
         });
         behind.map(|member| member.rank).filter(|&rank| !fabric.has_left(rank)).collect()
-    }
-
-    fn take_freed_orphans(&mut self) -> BTreeMap<Ticket, Box<dyn Any + Send>> {
-        let ended = if self.protocols.is_some() { self.succeeded } else { self.issued };
-        let running = self.orphans.split_off(&(ended + 1));
-        std::mem::replace(&mut self.orphans, running)
     }
 }
 

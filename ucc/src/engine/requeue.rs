@@ -4,7 +4,7 @@ use std::any::Any;
 
 use rucx_ucs::Result;
 
-use super::{Engine, Ticket};
+use super::{Engine, Handle, Ticket, Watchers};
 use crate::call::{Buffer, Message, Task};
 use crate::device::upload;
 use crate::local::check_message;
@@ -37,7 +37,7 @@ impl Engine {
             }
         };
         if has_no_message {
-            self.orphans.insert(ticket, owner);
+            self.watch(&Handle::Ticket(ticket), Watchers::of_buffers(owner));
         } else {
             let index = self.requeued.iter().position(|other| other.position >= ticket);
             let requeued = Requeued { position: ticket, receive, owner };

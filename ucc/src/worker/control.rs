@@ -11,7 +11,7 @@ use rucx_ucs::{Result, Status};
 
 use super::CommunicatorId;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
     /// The sender is about to use the receiver, and must be told if that fails or leaves.
     Hello,
@@ -26,10 +26,22 @@ pub(crate) enum Kind {
     /// A message of a shrink. An empty one asks to be told when the receiver has left, and an empty
     /// answer says that it has.
     Shrink,
+    /// As `Credit`, for the user's tagged messages.
+    TaggedCredit,
+    /// One of the user's tagged messages, with an [`Envelope`](super::Envelope) for its header.
+    Tagged,
 }
 
-const KINDS: [Kind; 6] =
-    [Kind::Hello, Kind::Credit, Kind::Notice, Kind::Leave, Kind::LeaveAck, Kind::Shrink];
+/// Those of control messages, by their number.
+const KINDS: [Kind; 7] = [
+    Kind::Hello,
+    Kind::Credit,
+    Kind::Notice,
+    Kind::Leave,
+    Kind::LeaveAck,
+    Kind::Shrink,
+    Kind::TaggedCredit,
+];
 
 /// Both ends of a message, each a member and its rank. So a member that has left can still answer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,12 +74,11 @@ impl Route {
         Self { from: self.to, to: self.from }
     }
 
-    fn to_bytes(self) -> [[u8; 8]; 2] {
+    pub(super) fn to_bytes(self) -> [[u8; 8]; 2] {
         [self.from, self.to].map(|(id, rank)| (id.0 << 16 | rank as u64).to_le_bytes())
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self> {
-        let mut reader = Reader::new(bytes, "control message");
+    pub(super) fn read(reader: &mut Reader<'_>) -> Result<Self> {
         let mut end =
             || reader.u64().map(|end| (CommunicatorId(end >> 16), usize::from(end as u16)));
         Ok(Self { from: end()?, to: end()? })
@@ -86,7 +97,8 @@ impl Control {
                     std::slice::from_raw_parts(info.data?.as_ptr(), info.len),
                 )
             };
-            let (kind, route) = (*KINDS.get(usize::from(id))?, Route::parse(header).ok()?);
+            let kind = *KINDS.get(usize::from(id))?;
+            let route = Route::read(&mut Reader::new(header, "control message")).ok()?;
             Some(Self { endpoint: info.endpoint, kind, route, body: body.to_vec() })
         };
         let control = read();

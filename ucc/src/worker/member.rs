@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use rucx_ucp::raw::MessageId;
 use rucx_ucp::{EndpointId, Selector};
 use rucx_ucs::bootstrap::MAX_RANKS;
 use rucx_ucs::{Error, Status};
 
-use super::Route;
+use super::{Kind, Route, TaggedEvent};
 use crate::error::lost;
 
 /// More than any rank sends in a round. Beyond it the oldest go, which are of rounds that are over.
@@ -49,8 +50,8 @@ pub(crate) struct News {
     pub(crate) loss: Option<Error>,
     /// The ranks that have dropped their communicators.
     pub(crate) left: BTreeSet<usize>,
-    /// By rank: the bytes of this rank's messages that it has received.
-    pub(crate) credits: BTreeMap<usize, u64>,
+    /// By kind of credit and by rank: the bytes of this rank's messages that it has received.
+    pub(crate) credits: BTreeMap<(Kind, usize), u64>,
     /// The worker's count of news when this was last changed, or copied.
     pub(super) generation: u64,
 }
@@ -62,6 +63,12 @@ pub(super) struct MemberState {
     /// By rank: those that this one has used, or that have used it.
     pub(super) peers: BTreeMap<usize, Peer>,
     pub(super) news: News,
+    /// Those that the communicator has not fetched yet, oldest first.
+    pub(super) events: Vec<TaggedEvent>,
+    /// The user's tagged messages that ucp holds, by sender and serial.
+    pub(super) unreceived: BTreeMap<(usize, u64), MessageId>,
+    /// The serial of the last of those.
+    pub(super) arrivals: u64,
     /// Why the communicator has failed, if it has.
     pub(super) notice: Option<Arc<[u8]>>,
     /// The record then stays until every peer is done, so that their last messages are discarded.
@@ -127,7 +134,12 @@ impl MemberState {
         is_news
     }
 
-    /// Whether the record has served its purpose.
+    /// Whether the communicator has failed or left, and so receives nothing more.
+    pub(super) fn has_ended(&self) -> bool {
+        self.has_left || self.notice.is_some()
+    }
+
+    /// Whether the member has left and every peer is done, so that the record can go.
     pub(super) fn is_finished(&self) -> bool {
         self.has_left && self.peers.values().all(|peer| peer.is_done)
     }

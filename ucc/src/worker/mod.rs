@@ -7,6 +7,7 @@
 //! Locks are taken in the order sequencer, worker. Nobody waits for a peer while holding the worker's.
 
 mod control;
+mod envelope;
 mod member;
 mod progress;
 mod state;
@@ -23,9 +24,10 @@ use rucx_ucs::fork::Origin;
 use rucx_ucs::{Result, spawn_without_signals};
 
 pub(crate) use self::control::{Control, Kind, Outbox, Route};
+pub(crate) use self::envelope::{Envelope, TaggedEvent};
 pub(crate) use self::member::{CommunicatorId, News, Tag};
 use self::progress::Queue;
-pub(crate) use self::progress::{Background, Step};
+pub(crate) use self::progress::{Background, Step, Urgency};
 pub(crate) use self::state::State;
 use crate::device::Claims;
 use crate::error::panicked;
@@ -168,9 +170,9 @@ impl Worker {
         Ok(())
     }
 
-    /// Hands `work` to the progress thread, which must have been started.
-    pub(crate) fn schedule(&self, work: Weak<dyn Background>) {
-        self.shared.notify(|mail| mail.work.push(work));
+    /// Wakes the progress thread, which must have been started, and hands it any new `work`.
+    pub(crate) fn schedule(&self, work: Option<Weak<dyn Background>>, urgency: Urgency) {
+        self.shared.notify(urgency, |commands| commands.work.extend(work));
     }
 
     /// Has the progress thread see to the worker, if peers may need it while no thread calls.
@@ -179,7 +181,7 @@ impl Worker {
             return;
         }
         match self.start_thread() {
-            Ok(()) => self.shared.notify(|_| {}),
+            Ok(()) => self.shared.notify(Urgency::Now, |_| {}),
             Err(error) => {
                 rucx_ucs::log!(warn, %error, "other ranks may be late to learn that this one has left");
             }
@@ -193,7 +195,7 @@ impl Drop for Worker {
         if self.origin.is_inherited() {
             return std::mem::forget((thread, self.shared.clone()));
         }
-        self.shared.notify(|mail| mail.is_stopping = true);
+        self.shared.notify(Urgency::Now, |commands| commands.is_stopping = true);
         // The thread itself gets here if an abandoned buffer owned the last communicator.
         if let Some(thread) = thread.filter(|it| it.thread().id() != thread::current().id()) {
             let _ = thread.join();

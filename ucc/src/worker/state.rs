@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rucx_ucp::raw::{Core, Event};
+use rucx_ucp::raw::{Core, Event, MessageId};
 use rucx_ucp::{Address, EndpointId, Selector};
 use rucx_ucs::{Error, Result, Status, WaitStep, Waiter};
 
 use super::member::MemberState;
-use super::{CommunicatorId, Control, Kind, News, Outbox, Route, Tag};
+use super::{CommunicatorId, Control, Envelope, Kind, News, Outbox, Route, Tag, TaggedEvent};
 
 /// How long a worker that is ending waits for room to send its last notices.
 const NOTICE_PATIENCE: Duration = Duration::from_millis(100);
@@ -29,7 +29,7 @@ pub(crate) struct State {
     last_id: u64,
     /// The members that have not left.
     open: usize,
-    /// Counts the changes to any member's news.
+    /// Counts the changes to any member's news or events.
     generation: u64,
     /// Counts the times that a communicator has locked the worker.
     pub(super) uses: u64,
@@ -95,24 +95,39 @@ impl State {
         work > 0
     }
 
-    /// Brings `news`, a copy of that of member `id`, up to date.
+    /// Brings `news`, a copy of that of member `id`, up to date, and appends its `events`.
     #[inline]
-    pub(crate) fn update(&mut self, id: CommunicatorId, news: &mut News) {
+    pub(crate) fn update(
+        &mut self,
+        id: CommunicatorId,
+        news: &mut News,
+        events: &mut Vec<TaggedEvent>,
+    ) {
         if news.generation != self.generation {
-            let latest = &self.member(id).news;
-            if latest.generation > news.generation {
-                *news = latest.clone();
+            let member = self.member(id);
+            if member.news.generation > news.generation {
+                *news = member.news.clone();
             }
+            events.append(&mut member.events);
             news.generation = self.generation;
         }
     }
 
+    /// Hands over a tagged message to member `id`. `None` if its sender has failed and taken it back.
+    pub(crate) fn take_message(
+        &mut self,
+        id: CommunicatorId,
+        envelope: &Envelope,
+    ) -> Option<MessageId> {
+        self.member(id).unreceived.remove(&(envelope.sender, envelope.serial))
+    }
+
     /// Tells `rank` that member `id` has received `total` bytes of its messages.
-    pub(crate) fn send_credit(&mut self, id: CommunicatorId, rank: usize, total: u64) {
+    pub(crate) fn send_credit(&mut self, id: CommunicatorId, kind: Kind, rank: usize, total: u64) {
         let peer = self.member(id).peers.get(&rank).filter(|peer| !peer.is_done);
         if let Some((Some(endpoint), route)) = peer.map(|peer| (peer.endpoint(), peer.route)) {
             let body = Some(total.to_le_bytes().into());
-            self.outbox.send(&mut self.core, endpoint, (Kind::Credit, route), body);
+            self.outbox.send(&mut self.core, endpoint, (kind, route), body);
         }
     }
 
@@ -160,6 +175,12 @@ impl State {
     fn handle_event(&mut self, event: Event) {
         let generation = self.generation;
         match event {
+            Event::Message { id, message } if id == Kind::Tagged as u16 => {
+                self.handle_tagged(message)
+            }
+            Event::Completed { request, token } => {
+                self.add_event(CommunicatorId(token), TaggedEvent::Completed(request));
+            }
             Event::Message { id, message } => {
                 if let Some(control) = Control::take(&mut self.core, id, message) {
                     self.handle_control(control);
@@ -170,6 +191,27 @@ impl State {
         }
         if self.generation != generation {
             self.core.wake_sleepers();
+        }
+    }
+
+    fn handle_tagged(&mut self, message: MessageId) {
+        let addressed = Envelope::read(&self.core, message).and_then(|(route, envelope)| {
+            let member = self.members.get_mut(&route.to.0)?;
+            (envelope.sender < member.size).then_some((route.to.0, member, envelope))
+        });
+        let Some((id, member, mut envelope)) = addressed else {
+            return self.core.refuse_message(message, Status::NotConnected);
+        };
+        member.arrivals += 1;
+        envelope.serial = member.arrivals;
+        member.unreceived.insert((envelope.sender, envelope.serial), message);
+        self.add_event(id, TaggedEvent::Arrived(envelope));
+    }
+
+    fn add_event(&mut self, id: CommunicatorId, event: TaggedEvent) {
+        if let Some(member) = self.members.get_mut(&id).filter(|member| !member.has_ended()) {
+            member.events.push(event);
+            self.generation += 1;
         }
     }
 
@@ -226,8 +268,12 @@ impl State {
                 }
                 return;
             }
-            Kind::Credit => {
-                member.news.credits.insert(rank, body.try_into().map_or(0, u64::from_le_bytes));
+            Kind::Tagged => return,
+            Kind::Credit | Kind::TaggedCredit => {
+                member
+                    .news
+                    .credits
+                    .insert((kind, rank), body.try_into().map_or(0, u64::from_le_bytes));
             }
             Kind::Notice => {
                 peer.is_done = true;
@@ -240,8 +286,23 @@ impl State {
         }
         self.generation += 1;
         member.news.generation = self.generation;
+        if matches!(kind, Kind::Credit | Kind::TaggedCredit) {
+            return;
+        }
+        // A peer that has failed takes its buffers back, so data that is still there cannot be fetched.
+        let has_ended = member.has_ended();
+        if has_ended || kind == Kind::Notice {
+            let is_here =
+                |core: &Core, message| core.message(message).is_ok_and(|it| it.data.is_some());
+            let is_lost =
+                |_: &_, message: &mut MessageId| has_ended || !is_here(&self.core, *message);
+            let lost = member.unreceived.extract_if((rank, 0)..=(rank, u64::MAX), is_lost);
+            for (_, message) in Vec::from_iter(lost) {
+                self.core.refuse_message(message, Status::NotConnected);
+            }
+        }
         // The peer has heard of this member's end by now, so the refusal cannot hide its cause.
-        if kind != Kind::Credit && (member.has_left || member.notice.is_some()) {
+        if has_ended {
             self.discard(Tag::any_from(id, rank));
             self.forget_if_finished(id);
         }
@@ -263,7 +324,9 @@ impl State {
 
     fn forget_if_finished(&mut self, id: CommunicatorId) {
         if self.members.get(&id).is_some_and(MemberState::is_finished) {
-            self.members.remove(&id);
+            let unreceived = self.members.remove(&id).into_iter().flat_map(|it| it.unreceived);
+            unreceived
+                .for_each(|(_, message)| self.core.refuse_message(message, Status::NotConnected));
             self.discard(Tag::any_to(id));
         }
     }

@@ -8,9 +8,11 @@ mod memory;
 mod messages;
 mod network;
 mod reference;
+mod requests;
 mod resources;
 mod sharing;
 mod shrink;
+mod tagged;
 mod uneven;
 
 use std::thread;

@@ -4,6 +4,7 @@
 //! Once a request has been left running, the worker's progress thread drives whenever nobody else
 //! does, so that it progresses as on a device's stream.
 
+use std::mem::take;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Condvar, Mutex, PoisonError, TryLockError};
@@ -11,10 +12,10 @@ use std::thread;
 
 use rucx_ucs::{Deadline, WaitStep, Waiter};
 
-use super::{Guard, Sequencer, State, Ticket};
-use crate::engine::Engine;
+use super::{Guard, Handle, Sequencer, State};
+use crate::engine::{Engine, Watchers};
 use crate::error::panicked;
-use crate::worker::{Background, Step};
+use crate::worker::{Background, Step, Urgency};
 
 #[derive(Default)]
 pub(super) struct Turns {
@@ -87,31 +88,31 @@ pub(crate) fn failing_on_panic<'a, T>(
 }
 
 impl Sequencer {
-    /// Returns once `ticket` has ended, or the deadline has passed.
+    /// Returns once the operation has ended, or the deadline has passed.
     #[inline]
-    pub(super) fn see_through<'a>(
+    pub(super) fn wait_locked<'a>(
         &'a self,
         mut state: Guard<'a>,
-        ticket: Ticket,
+        handle: &Handle,
         mut deadline: Deadline,
     ) -> Guard<'a> {
         while self.turns.has_driver() {
             deadline = deadline.start();
-            if self.outcome(ticket).is_some() || deadline.has_passed() {
+            if self.outcome(handle).is_some() || deadline.has_passed() {
                 return state;
             }
-            state = self.follow(state, ticket, deadline);
+            state = self.follow(state, handle, deadline);
         }
-        self.drive(state, ticket, deadline)
+        self.drive(state, handle, deadline)
     }
 
     #[cold]
-    fn follow<'a>(&'a self, state: Guard<'a>, ticket: Ticket, deadline: Deadline) -> Guard<'a> {
+    fn follow<'a>(&'a self, state: Guard<'a>, handle: &Handle, deadline: Deadline) -> Guard<'a> {
         self.turns.followers.fetch_add(1, Relaxed);
         drop(state);
         let (lock, news) = &self.turns.news;
         let held = lock.lock().unwrap_or_else(PoisonError::into_inner);
-        let goes_on = |_: &mut ()| self.turns.has_driver() && self.outcome(ticket).is_none();
+        let goes_on = |_: &mut ()| self.turns.has_driver() && self.outcome(handle).is_none();
         match deadline.remaining() {
             Some(timeout) => drop(news.wait_timeout_while(held, timeout, goes_on)),
             None => drop(news.wait_while(held, goes_on)),
@@ -121,18 +122,20 @@ impl Sequencer {
         state
     }
 
-    /// Drives the engine until `ticket` has ended, or the deadline passes.
+    /// Drives the engine until the operation has ended, or the deadline passes.
     #[inline]
-    fn drive<'a>(&'a self, mut state: Guard<'a>, ticket: Ticket, deadline: Deadline) -> Guard<'a> {
+    fn drive<'a>(&'a self, mut state: Guard<'a>, handle: &Handle, deadline: Deadline) -> Guard<'a> {
         let mut waiter = Waiter::new(deadline);
         self.turns.has_driver.store(true, Relaxed);
         let _driver = Driver(&self.turns);
         while let Some(engine) = &mut state.engine {
             let active = engine.poll();
-            if !engine.has_work() || engine.succeeded >= ticket {
+            if !engine.is_running(handle) {
                 break;
             }
-            self.publish_successes(engine);
+            if self.publish(engine) && !engine.due.is_empty() {
+                self.schedule(&mut state, Urgency::Now);
+            }
             match waiter.step(active) {
                 WaitStep::Poll if self.turns.contenders.load(Relaxed) == 0 => {}
                 WaitStep::Poll => state = self.give_way(state),
@@ -193,35 +196,61 @@ impl Sequencer {
         }
     }
 
-    /// Publishes the engine's results, and leaves what remains to the progress thread.
+    /// Publishes the engine's results, and leaves what remains to the progress thread. That includes
+    /// the callbacks, since the caller may hold other locks.
     #[inline]
-    pub(super) fn unlock(&self, mut state: Guard<'_>) {
+    pub(super) fn unlock(&self, state: Guard<'_>) {
+        self.unlock_and_release(state, |due| Watchers {
+            buffers: take(&mut due.buffers),
+            callbacks: Vec::new(),
+        });
+    }
+
+    /// [`unlock`](Self::unlock), for a thread that can run the callbacks itself.
+    #[inline]
+    pub(super) fn unlock_and_call_back(&self, state: Guard<'_>) {
+        self.unlock_and_release(state, take);
+    }
+
+    #[inline]
+    fn unlock_and_release(&self, mut state: Guard<'_>, select: fn(&mut Watchers) -> Watchers) {
         let State { engine: Some(engine), has_requests, is_scheduled, .. } = &mut *state else {
             return;
         };
-        self.publish_successes(engine);
+        self.publish(engine);
         if let Some(failure) = engine.failure() {
             engine.fail(failure.clone());
             self.failure.get_or_init(|| failure);
         }
-        if engine.has_work() && !self.turns.has_driver() && *has_requests && !*is_scheduled {
-            *is_scheduled = true;
-            engine.worker().schedule(self.this.clone());
+        let released = (!engine.due.is_empty()).then(|| select(&mut engine.due));
+        if !engine.due.is_empty() {
+            self.schedule(&mut state, Urgency::Now);
+        } else if engine.has_work() && !self.turns.has_driver() && *has_requests && !*is_scheduled {
+            self.schedule(&mut state, Urgency::Soon);
         }
-        if !engine.orphans.is_empty() {
-            // Their destructors are the user's code, and run unlocked.
-            let freed = engine.take_freed_orphans();
-            drop(state);
-            drop(freed);
+        drop(state);
+        if let Some(released) = released {
+            released.release();
         }
     }
 
+    /// Has the progress thread look at this sequencer.
+    pub(super) fn schedule(&self, state: &mut State, urgency: Urgency) {
+        let Some(engine) = &state.engine else { return };
+        let is_new = !std::mem::replace(&mut state.is_scheduled, true);
+        engine.worker().schedule(is_new.then(|| self.this.clone() as _), urgency);
+    }
+
+    /// Tells other threads of the operations that have ended since the last call, and says if any has.
     #[inline]
-    fn publish_successes(&self, engine: &Engine) {
-        if self.succeeded.load(Relaxed) != engine.succeeded {
+    fn publish(&self, engine: &mut Engine) -> bool {
+        let has_ended_any = take(&mut engine.tagged.has_ended_any)
+            || self.succeeded.load(Relaxed) != engine.succeeded;
+        if has_ended_any {
             self.succeeded.store(engine.succeeded, Release);
             self.turns.tell_followers();
         }
+        has_ended_any
     }
 }
 
@@ -229,16 +258,19 @@ impl Sequencer {
 impl Background for Sequencer {
     fn advance(&self) -> Step {
         failing_on_panic([self], || {
-            let (mut state, mut step) = (self.lock_quietly(), Step::Done);
+            let (mut state, mut step) = (self.lock_quietly(), Step::TakenOver);
             if let Some(engine) = state.engine.as_mut().filter(|_| !self.turns.has_driver()) {
                 engine.end_sleep();
-                let active = engine.catch_up();
-                if engine.has_work() {
-                    step = if active { Step::Active } else { Step::Waiting };
-                }
+                let (had_work, active) = (engine.has_work(), engine.catch_up());
+                step = match (engine.has_work(), active) {
+                    (true, true) => Step::Active,
+                    (true, false) => Step::Waiting,
+                    (false, _) if had_work => Step::Done,
+                    (false, _) => Step::TakenOver,
+                };
             }
-            state.is_scheduled = step != Step::Done;
-            self.unlock(state);
+            state.is_scheduled = matches!(step, Step::Active | Step::Waiting);
+            self.unlock_and_call_back(state);
             step
         })
     }

@@ -10,31 +10,47 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
+use rucx_ucp::Span;
 use rucx_ucs::fork::Origin;
 use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
 
 use self::driving::Turns;
 pub(crate) use self::driving::failing_on_panic;
-use super::{Engine, Resources, Tombstone};
+use super::{Engine, Resources, TaggedMessage, TaggedState, Tombstone, Watchers};
 use crate::call::{Collective, Message, Task};
 use crate::device::Launcher;
 use crate::error::{aborted, invalid_usage, timeout};
 use crate::local::Fabric;
-use crate::worker::Worker;
+use crate::worker::{Urgency, Worker};
 
 /// The place of a task, or of a group, in the order of issue. The first is 1.
 pub(crate) type Ticket = u64;
 
+/// Names an operation that has been issued.
+#[derive(Clone)]
+pub(crate) enum Handle {
+    Ticket(Ticket),
+    Tagged(Arc<TaggedState>),
+}
+
+/// A receive into host memory that is taken back if its request is dropped.
+#[derive(Clone, Copy)]
+pub(crate) enum Withdrawal {
+    Untagged(Message<'static>),
+    /// With its buffer.
+    Tagged(Span<'static>),
+}
+
 /// The first ticket, in which the ranks meet.
-pub(crate) const MEETING: Ticket = 1;
+pub(crate) const MEETING: &Handle = &Handle::Ticket(1);
 
 /// How often to look again at something that rings no doorbell, and is never urgent.
 const NAP: Duration = Duration::from_micros(200);
 
-/// With this many tickets unfinished, no request is started.
+/// With this many operations unfinished, no request is started.
 const MAX_UNFINISHED: u64 = 1 << 16;
 
-/// The tasks of one ticket.
+/// The tasks of one ticket, or else one tagged message.
 pub(crate) trait Tasks: AsRef<[Task]> + IntoIterator<Item = Task> {}
 
 impl<T: AsRef<[Task]> + IntoIterator<Item = Task>> Tasks for T {}
@@ -102,17 +118,20 @@ impl Sequencer {
     pub(crate) fn run(&self, tasks: impl Tasks, deadline: Deadline) -> Result<()> {
         failing_on_panic([self], || {
             let mut state = self.lock();
-            let ticket = self.submit(&mut state, tasks)?;
-            self.finish(state, ticket, deadline)
+            let handle = self.submit(&mut state, tasks)?;
+            self.finish(state, &handle, deadline)
         })
     }
 
-    /// Issues `tasks` as one group. Their memory must stay valid until the ticket has an outcome.
-    pub(crate) fn start(&self, tasks: impl Tasks) -> Result<Ticket> {
+    /// Issues `tasks` as one group. Their memory must stay valid until the handle has an outcome.
+    ///
+    /// This thread drives them until `test_until`, if given. The progress thread does the rest.
+    #[inline]
+    pub(crate) fn start(&self, tasks: impl Tasks, test_until: Option<Deadline>) -> Result<Handle> {
         failing_on_panic([self], || {
             let mut state = self.lock();
             let engine = state.engine.as_ref().ok_or_else(ended)?;
-            if engine.has_work() && engine.issued - engine.succeeded >= MAX_UNFINISHED {
+            if engine.has_work() && engine.unfinished() >= MAX_UNFINISHED {
                 let cause = format!("{MAX_UNFINISHED} requests are unfinished; wait for one first");
                 return Err(Error::new(Status::NoResource, cause));
             }
@@ -120,39 +139,43 @@ impl Sequencer {
                 engine.worker().start_thread()?;
                 state.has_requests = true;
             }
-            let ticket = self.submit(&mut state, tasks)?;
-            state.engine.as_mut().map(Engine::poll);
-            self.unlock(state);
-            Ok(ticket)
+            let handle = self.submit(&mut state, tasks)?;
+            if let Some(deadline) = test_until {
+                self.unlock_and_call_back(self.wait_locked(state, &handle, deadline));
+            } else {
+                state.engine.as_mut().map(Engine::poll);
+                self.unlock(state);
+            }
+            Ok(handle)
         })
     }
 
     #[inline]
-    pub(crate) fn outcome(&self, ticket: Ticket) -> Option<Result<()>> {
+    pub(crate) fn outcome(&self, handle: &Handle) -> Option<Result<()>> {
         // In this order, because the last success is published before the failure.
         let failure = self.failure.get();
-        if self.succeeded.load(Acquire) >= ticket {
-            Some(Ok(()))
-        } else {
-            failure.cloned().map(Err)
-        }
+        let own = match handle {
+            Handle::Ticket(ticket) => (self.succeeded.load(Acquire) >= *ticket).then_some(Ok(())),
+            Handle::Tagged(state) => state.outcome().cloned(),
+        };
+        own.or_else(|| failure.cloned().map(Err))
     }
 
-    /// Waits for `ticket`. At the deadline the sequencer fails.
-    pub(crate) fn wait(&self, ticket: Ticket, deadline: Deadline) -> Result<()> {
-        self.outcome(ticket).unwrap_or_else(|| {
-            failing_on_panic([self], || self.finish(self.lock(), ticket, deadline))
+    /// Waits for an operation. At the deadline the sequencer fails.
+    pub(crate) fn wait(&self, handle: &Handle, deadline: Deadline) -> Result<()> {
+        self.outcome(handle).unwrap_or_else(|| {
+            failing_on_panic([self], || self.finish(self.lock(), handle, deadline))
         })
     }
 
-    /// Waits for `ticket`, and says whether it has ended. It goes on if not.
-    pub(crate) fn test_until(&self, ticket: Ticket, deadline: Deadline) -> bool {
-        if self.outcome(ticket).is_none() {
+    /// Waits for an operation, and says whether it has ended. It goes on if not.
+    pub(crate) fn test_until(&self, handle: &Handle, deadline: Deadline) -> bool {
+        if self.outcome(handle).is_none() {
             failing_on_panic([self], || {
-                self.unlock(self.see_through(self.lock(), ticket, deadline))
+                self.unlock_and_call_back(self.wait_locked(self.lock(), handle, deadline))
             });
         }
-        self.outcome(ticket).is_some()
+        self.outcome(handle).is_some()
     }
 
     /// Looks for news. An error is the sequencer's failure, or else [`Status::InProgress`].
@@ -174,33 +197,49 @@ impl Sequencer {
         self.failure.get()
     }
 
-    /// Keeps `buffers` until `ticket` has ended.
-    pub(crate) fn adopt(&self, ticket: Ticket, buffers: Box<dyn Any + Send>) {
+    /// Keeps `watchers` until the operation has ended.
+    pub(crate) fn watch(&self, handle: &Handle, watchers: Watchers) {
         if self.origin.is_inherited() {
             return;
         }
         let mut state = self.lock();
-        if let Some(engine) = &mut state.engine {
-            engine.orphans.insert(ticket, buffers);
+        let Some(engine) = state.engine.as_mut().filter(|engine| engine.is_running(handle)) else {
+            self.unlock(state);
+            return watchers.release();
+        };
+        let has_callback = !watchers.callbacks.is_empty();
+        engine.watch(handle, watchers);
+        if has_callback && !self.turns.has_driver() {
+            self.schedule(&mut state, Urgency::Now);
         }
         self.unlock(state);
     }
 
-    /// Takes back a ticket whose only task is `receive`, so that its message stays first in line.
-    pub(crate) fn requeue(
-        &self,
-        ticket: Ticket,
-        receive: Message<'static>,
-        owner: Box<dyn Any + Send>,
-    ) {
+    /// Takes back an operation that is only `receive`, so that its message stays first in line.
+    pub(crate) fn requeue(&self, handle: &Handle, receive: Withdrawal, owner: Box<dyn Any + Send>) {
         if self.origin.is_inherited() {
             return;
         }
         let mut state = self.lock();
-        if let Some(engine) = &mut state.engine {
-            engine.requeue(ticket, receive, owner);
+        match (&mut state.engine, handle, receive) {
+            (None, ..) => {}
+            (Some(engine), Handle::Ticket(ticket), Withdrawal::Untagged(receive)) => {
+                engine.requeue(*ticket, receive, owner)
+            }
+            (Some(engine), Handle::Tagged(receive), Withdrawal::Tagged(buffer)) => {
+                engine.requeue_tagged(receive, buffer, owner);
+            }
+            _ => unreachable!("the handle is that of the receive"),
         }
         self.unlock(state);
+    }
+
+    /// Cancels a tagged receive, and says whether it could: no message had matched.
+    pub(crate) fn cancel(&self, receive: &Arc<TaggedState>) -> bool {
+        let mut state = self.lock();
+        let is_canceled = state.engine.as_mut().is_some_and(|engine| engine.cancel_tagged(receive));
+        self.unlock(state);
+        is_canceled
     }
 
     /// Fails the sequencer unless it has failed already, and returns its failure.
@@ -250,7 +289,12 @@ impl Sequencer {
         let (deadline, mut state) = (deadline.start(), self.lock());
         state.phase = Phase::Finalized;
         let last = state.engine.as_ref().map_or(0, |engine| engine.issued);
-        self.finish(state, last, deadline)?;
+        let tagged = state.engine.as_ref().map(Engine::pending_tagged).unwrap_or_default();
+        self.finish(state, &Handle::Ticket(last), deadline)?;
+        for state in tagged {
+            // A message's own error goes to its request. The sequencer's is returned below.
+            let _ = self.wait(&Handle::Tagged(state), deadline);
+        }
         let mut stragglers = Vec::new();
         let settled = self.nap_until(deadline, |engine| {
             stragglers = engine.stragglers();
@@ -269,11 +313,17 @@ impl Sequencer {
             return std::mem::forget(self.clone());
         }
         let mut state = self.lock();
-        if let Some(engine) = state.engine.as_mut().filter(|engine| engine.has_work()) {
-            engine.fail(aborted(self.rank));
+        if let Some(engine) = &mut state.engine {
+            // No other rank knows of a receive that has matched nothing, so that needs no abort.
+            if engine.succeeded == engine.issued {
+                engine.cancel_all_tagged();
+            }
+            if engine.has_work() {
+                engine.fail(aborted(self.rank));
+            }
         }
         let was_finalized = state.phase == Phase::Finalized;
-        self.unlock(state);
+        self.unlock_and_call_back(state);
         if !was_finalized
             && self.failure.get().is_none()
             && let Err(error) = self.finalize(linger)
@@ -287,8 +337,11 @@ impl Sequencer {
             thread::yield_now();
             state = self.lock();
         }
-        let engine = state.engine.take();
+        let mut engine = state.engine.take();
         drop(state);
+        if let Some(engine) = &mut engine {
+            std::mem::take(&mut engine.due).release();
+        }
         if let Some((engine, tombstone)) = engine.as_ref().zip(tombstone.as_ref()) {
             tombstone.take_over(engine.local.fabric().member());
         }
@@ -298,7 +351,7 @@ impl Sequencer {
     }
 
     #[inline]
-    fn submit(&self, state: &mut State, tasks: impl Tasks) -> Result<Ticket> {
+    fn submit(&self, state: &mut State, tasks: impl Tasks) -> Result<Handle> {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
@@ -319,23 +372,29 @@ impl Sequencer {
             (Phase::Active, _) => Phase::Active,
         };
         let engine = state.engine.as_mut().ok_or_else(ended)?;
-        if tasks.as_ref().iter().any(|task| task.device_buffers().next().is_some()) {
-            engine.off_stream = Some((engine.issued + 1, engine.worker().claims.off_stream()?));
+        let is_on_device = tasks.as_ref().iter().any(|task| task.device_buffers().next().is_some());
+        let claim = is_on_device.then(|| engine.worker().claims.off_stream()).transpose()?;
+        if let [Task::Tagged(_)] = tasks.as_ref() {
+            let Some(Task::Tagged(message)) = tasks.into_iter().next() else { unreachable!() };
+            let handle = Handle::Tagged(message.state.clone());
+            engine.begin_tagged(TaggedMessage { claim, ..*message });
+            return Ok(handle);
+        }
+        if let Some(claim) = claim {
+            engine.off_stream = Some((engine.issued + 1, claim));
         }
         state.phase = phase;
-        Ok(engine.submit(tasks))
+        Ok(Handle::Ticket(engine.submit(tasks)))
     }
 
     #[inline]
-    fn finish(&self, state: Guard<'_>, ticket: Ticket, deadline: Deadline) -> Result<()> {
-        let mut state = self.see_through(state, ticket, deadline);
-        if let Some(engine) =
-            state.engine.as_mut().filter(|engine| engine.has_work() && engine.succeeded < ticket)
-        {
-            engine.time_out(ticket);
+    fn finish(&self, state: Guard<'_>, handle: &Handle, deadline: Deadline) -> Result<()> {
+        let mut state = self.wait_locked(state, handle, deadline);
+        if let Some(engine) = state.engine.as_mut().filter(|engine| engine.is_running(handle)) {
+            engine.time_out(handle);
         }
-        self.unlock(state);
-        self.outcome(ticket).expect("the ticket has succeeded, or the sequencer has failed")
+        self.unlock_and_call_back(state);
+        self.outcome(handle).expect("the operation has ended, or the sequencer has failed")
     }
 
     fn nap_until<T>(

@@ -4,7 +4,7 @@ use std::sync::{MutexGuard, PoisonError};
 
 use rucx_ucs::{Deadline, Result};
 
-use super::{Sequencer, Ticket, ended, failing_on_panic};
+use super::{Handle, Sequencer, ended, failing_on_panic};
 use crate::call::{Ordered, Task};
 use crate::device::{CudaStream, Launcher};
 
@@ -26,12 +26,12 @@ impl Sequencer {
         deadline: Deadline,
     ) -> Result<()> {
         let deadline = deadline.start();
-        self.wait(self.start_on(stream, tasks)?, deadline)
+        self.wait(&self.start_on(stream, tasks)?, deadline)
     }
 
     /// [`start`](Self::start), after the work that is in `stream` and before all that follows there.
     #[cold]
-    pub(crate) fn start_on(&self, stream: CudaStream, tasks: Vec<Task>) -> Result<Ticket> {
+    pub(crate) fn start_on(&self, stream: CudaStream, tasks: Vec<Task>) -> Result<Handle> {
         self.prepare_on(stream, tasks)?.start()
     }
 
@@ -51,12 +51,12 @@ impl Sequencer {
 }
 
 impl Prepared<'_> {
-    pub(crate) fn start(self) -> Result<Ticket> {
+    pub(crate) fn start(self) -> Result<Handle> {
         let Self { sequencer, mut launcher, stream, ordered } = self;
-        let ticket = sequencer.start([Task::Ordered(Box::new(ordered))])?;
+        let handle = sequencer.start([Task::Ordered(Box::new(ordered))], None)?;
         if let Err(error) = failing_on_panic([sequencer], || launcher.launch(stream)) {
             sequencer.fail(error);
         }
-        Ok(ticket)
+        Ok(handle)
     }
 }

@@ -7,10 +7,12 @@
 //! receive thus holds up only the senders in that communicator.
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
+mod tagged;
+
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use rucx_ucp::raw::{Core, Data, Outcome, Posted, SendMode};
+use rucx_ucp::raw::{Core, Data, Outcome, Posted, RequestId, SendMode};
 use rucx_ucp::{Address, EndpointId, RegionSlice, RemoteKey, Selector, Truncated};
 use rucx_ucs::{Error, Result, Status, WaitStep, Waiter};
 
@@ -18,7 +20,7 @@ use super::ControlBlock;
 use crate::DataType;
 use crate::call::{Buffer, Message};
 use crate::error::{disagreement, lost, notice};
-use crate::worker::{CommunicatorId, Member, News, Route, Tag};
+use crate::worker::{CommunicatorId, Kind, Member, News, Route, Tag, TaggedEvent};
 
 /// More than an address needs, with all that travels beside it.
 pub(crate) const MAX_RECORD: usize = 16 << 10;
@@ -43,7 +45,7 @@ pub(crate) enum TagClass {
     /// Its length is not checked, because its header is.
     Opening,
     Collective,
-    /// The user's sends and receives.
+    /// The user's untagged sends and receives.
     Direct,
 }
 
@@ -67,12 +69,31 @@ pub(crate) struct Peer {
     endpoint: Option<EndpointId>,
     /// The most bytes of the user's messages that may wait for it to receive them.
     window: u64,
-    // The bytes of the user's messages to it, of those from it, and of those that it has credit for.
-    sent: u64,
-    received: u64,
-    credited: u64,
+    /// Untagged and tagged messages have a window each, so that neither kind holds up the other.
+    untagged: Credits,
+    tagged: Credits,
     /// The sends that wait for credit.
     deferred: VecDeque<(DataType, Data)>,
+}
+
+/// The bytes of the user's messages of one kind between this rank and a peer.
+#[derive(Default)]
+struct Credits {
+    sent: u64,
+    received: u64,
+    /// How many of those received the peer has been told of.
+    credited: u64,
+}
+
+impl Credits {
+    /// Counts a message into this rank's `window`. Returns the total, if the sender is due to be told.
+    fn receive(&mut self, len: usize, window: u64) -> Option<u64> {
+        self.received += len as u64 + ENVELOPE;
+        (self.received - self.credited >= window / 4).then(|| {
+            self.credited = self.received;
+            self.credited
+        })
+    }
 }
 
 struct Flight {
@@ -90,6 +111,9 @@ pub(crate) struct Fabric {
     flights: [Vec<Flight>; 3],
     /// The peers that have deferred sends.
     throttled: Vec<usize>,
+    /// The transfers of the user's tagged messages.
+    tagged: BTreeSet<RequestId>,
+    events: Vec<TaggedEvent>,
     news: News,
     expects_traffic: bool,
     failure: Option<Error>,
@@ -109,9 +133,8 @@ impl Peer {
             is_near,
             endpoint: None,
             window: (unexpected_limit / 2 / size as u64).max(MIN_WINDOW),
-            sent: 0,
-            received: 0,
-            credited: 0,
+            untagged: Credits::default(),
+            tagged: Credits::default(),
             deferred: VecDeque::new(),
         }
     }
@@ -132,6 +155,8 @@ impl Fabric {
             peers,
             flights: Default::default(),
             throttled: Vec::new(),
+            tagged: BTreeSet::new(),
+            events: Vec::new(),
             news: News::default(),
             expects_traffic: false,
             failure: None,
@@ -170,6 +195,11 @@ impl Fabric {
     /// Whether `rank` has dropped its communicator.
     pub(crate) fn has_left(&self, rank: usize) -> bool {
         self.news.left.contains(&rank)
+    }
+
+    /// How many ranks have dropped their communicators.
+    pub(crate) fn departures(&self) -> usize {
+        self.news.left.len()
     }
 
     /// Whether any rank has failed, died or left.
@@ -304,7 +334,7 @@ impl Fabric {
         self.expects_traffic = false;
         let mut state = self.member.worker().lock();
         let active = state.progress();
-        state.update(self.member.id(), &mut self.news);
+        state.update(self.member.id(), &mut self.news, &mut self.events);
         active
     }
 
@@ -312,7 +342,7 @@ impl Fabric {
     pub(crate) fn update(&mut self) {
         let mut state = self.member.worker().lock();
         state.read_events();
-        state.update(self.member.id(), &mut self.news);
+        state.update(self.member.id(), &mut self.news, &mut self.events);
     }
 
     /// The failure of another rank, if one has been heard of. A notice goes before a lost
@@ -347,11 +377,11 @@ impl Fabric {
         }
         // Each time, in case a panic cut the first one short.
         self.throttled.drain(..).for_each(|rank| self.peers[rank].deferred.clear());
-        for flight in self.flights.iter_mut().flat_map(|flights| flights.drain(..)) {
-            if let Posted::Pending(request) = flight.posted {
-                worker.lock().core.abandon(request, Status::Canceled.into());
-            }
+        for request in self.requests() {
+            worker.lock().core.abandon(request, Status::Canceled.into());
         }
+        self.flights.iter_mut().for_each(Vec::clear);
+        self.tagged.clear();
         if is_first {
             // The notices may have been queued behind those messages.
             worker.lock().progress();
@@ -386,8 +416,8 @@ impl Fabric {
     /// A sender with any credit may overdraw by one message.
     #[inline]
     fn has_credit(&self, rank: usize) -> bool {
-        let received = self.news.credits.get(&rank).copied().unwrap_or(0);
-        self.peers[rank].sent.saturating_sub(received) < self.peers[rank].window
+        let received = self.news.credits.get(&(Kind::Credit, rank)).copied().unwrap_or(0);
+        self.peers[rank].untagged.sent.saturating_sub(received) < self.peers[rank].window
     }
 
     /// # Safety
@@ -403,11 +433,11 @@ impl Fabric {
         let (id, peer) = (self.member.id(), &mut self.peers[rank]);
         let tag = Tag::new(peer.id, self.rank).0 | (class as u64) << 6 | data_type as u64;
         if class == TagClass::Direct {
-            peer.sent += data.len() as u64 + ENVELOPE;
+            peer.untagged.sent += data.len() as u64 + ENVELOPE;
         }
         let mut state = self.member.worker().lock();
         // Under the same lock, since no message may follow the answer to the peer's goodbye.
-        state.update(id, &mut self.news);
+        state.update(id, &mut self.news, &mut self.events);
         let posted = match peer.endpoint.filter(|_| !self.news.left.contains(&rank)) {
             // SAFETY: passed on to the caller; `fail` abandons every flight.
             Some(endpoint) => unsafe { state.core.tag_send(endpoint, tag, data, SendMode::Auto) },
@@ -442,7 +472,7 @@ impl Fabric {
             self.send_deferred()?;
         }
         let (flights, mut state) = (&mut self.flights[class as usize], self.member.worker().lock());
-        let credit_from = self.peers[self.rank].window / 4;
+        let window = self.peers[self.rank].window;
         let mut index = 0;
         while let Some(flight) = flights.get_mut(index) {
             let Some(outcome) = flight.poll(&mut state.core, self.news.left.contains(&flight.peer))
@@ -452,29 +482,29 @@ impl Fabric {
             };
             let flight = flights.swap_remove(index);
             flight.check(outcome, self.rank, class)?;
-            if let (TagClass::Direct, Some((_, len))) = (class, flight.expected) {
-                let peer = &mut self.peers[flight.peer];
-                peer.received += len as u64 + ENVELOPE;
-                if peer.received - peer.credited >= credit_from {
-                    peer.credited = peer.received;
-                    state.send_credit(self.member.id(), flight.peer, peer.received);
-                }
+            if let (TagClass::Direct, Some((_, len))) = (class, flight.expected)
+                && let Some(total) = self.peers[flight.peer].untagged.receive(len, window)
+            {
+                state.send_credit(self.member.id(), Kind::Credit, flight.peer, total);
             }
         }
         Ok(())
     }
 
+    /// The requests of ucp that have a buffer of this communicator.
+    fn requests(&self) -> impl Iterator<Item = RequestId> {
+        let untagged = self.flights.iter().flatten().filter_map(|flight| match flight.posted {
+            Posted::Pending(request) => Some(request),
+            Posted::Done(_) => None,
+        });
+        untagged.chain(self.tagged.iter().copied())
+    }
+
     /// Cancels every flight, and gives those that have begun a moment to end.
     fn withdraw(&self) {
         let (worker, mut waiter) = (self.member.worker(), Waiter::new(ADAPTER_PATIENCE));
-        let requests = || {
-            self.flights.iter().flatten().filter_map(|flight| match flight.posted {
-                Posted::Pending(request) => Some(request),
-                Posted::Done(_) => None,
-            })
-        };
-        requests().for_each(|request| worker.lock().core.cancel(request));
-        while !requests().all(|request| worker.lock().core.is_done(request)) {
+        self.requests().for_each(|request| worker.lock().core.cancel(request));
+        while !self.requests().all(|request| worker.lock().core.is_done(request)) {
             let active = worker.lock().progress();
             match waiter.step(active) {
                 WaitStep::Poll => {}

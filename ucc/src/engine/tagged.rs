@@ -1,0 +1,307 @@
+//! The user's tagged sends and receives. They have no ticket, and each ends when it can.
+//!
+//! A peer that has left in good order fails only the messages that need it. Any other error fails
+//! the communicator.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::mem::take;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use rucx_ucp::Span;
+use rucx_ucp::raw::RequestId;
+use rucx_ucs::{Error, Result, Status};
+
+use super::matcher::Matcher;
+use super::{Engine, Watchers};
+use crate::call::Buffer;
+use crate::device::{Claim, upload};
+use crate::error::{canceled, lost, nobody_left};
+use crate::local::check_message;
+use crate::memory::{Part, Sink};
+use crate::worker::{Envelope, TaggedEvent};
+use crate::{DataType, Received};
+
+/// A send or a receive. Its memory stays valid until it has ended.
+pub(crate) struct TaggedMessage {
+    pub(crate) data_type: DataType,
+    pub(crate) buffer: Buffer<'static>,
+    pub(crate) state: Arc<TaggedState>,
+    /// Set if it has device memory and is on no CUDA stream.
+    pub(crate) claim: Option<Claim>,
+}
+
+/// What the engine shares with the request of a tagged message. It changes only under the engine's lock.
+pub(crate) struct TaggedState {
+    /// `None` for a receive from any rank.
+    peer: Option<usize>,
+    tag: u64,
+    /// That of the message which a receive has matched.
+    envelope: OnceLock<Envelope>,
+    /// It stays empty if the communicator fails first.
+    outcome: OnceLock<Result<()>>,
+    watchers: Mutex<Watchers>,
+}
+
+/// The message of a receive that was dropped. It is in that receive's buffer, or on its way there.
+struct Requeued {
+    receive: Arc<TaggedState>,
+    buffer: Span<'static>,
+    owner: Box<dyn Any + Send>,
+}
+
+/// Every message that has not ended is in one of these collections.
+#[derive(Default)]
+pub(super) struct Tagged {
+    /// ucp holds the data of a message unless it has been requeued.
+    matcher: Matcher<TaggedMessage, Option<Requeued>>,
+    transfers: BTreeMap<RequestId, TaggedMessage>,
+    /// The receives that have matched a requeued message, oldest first.
+    copies: Vec<(TaggedMessage, Requeued)>,
+    /// Those whose peer has failed. Its notice is on the way, and has the cause.
+    stalled: Vec<TaggedMessage>,
+    /// How many have not ended.
+    pub(super) pending: usize,
+    /// One has ended since the sequencer last woke the threads that wait.
+    pub(super) has_ended_any: bool,
+    /// How many ranks had left when the posted receives were last checked for that.
+    departures: usize,
+}
+
+impl TaggedState {
+    pub(crate) fn new(peer: Option<usize>, tag: u64) -> Arc<Self> {
+        let (envelope, outcome, watchers) = Default::default();
+        Arc::new(Self { peer, tag, envelope, outcome, watchers })
+    }
+
+    #[inline]
+    pub(super) fn outcome(&self) -> Option<&Result<()>> {
+        self.outcome.get()
+    }
+
+    /// What a receive has matched.
+    pub(crate) fn received(&self) -> Option<Received> {
+        let envelope = self.envelope.get()?;
+        Some(Received { rank: envelope.sender, count: envelope.len / envelope.data_type.bytes() })
+    }
+
+    /// The other rank, once it is known.
+    fn peer(&self) -> Option<usize> {
+        self.peer.or(self.envelope.get().map(|envelope| envelope.sender))
+    }
+
+    /// The ranks that could end it, on `rank` of `size`.
+    pub(super) fn awaited(&self, rank: usize, size: usize) -> Vec<usize> {
+        let others = || Vec::from_iter((0..size).filter(|&other| other != rank));
+        self.peer().map_or_else(others, |peer| vec![peer])
+    }
+
+    pub(super) fn watchers(&self) -> MutexGuard<'_, Watchers> {
+        self.watchers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl std::fmt::Debug for TaggedMessage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "TaggedMessage(tag {}, {:?})", self.state.tag, self.buffer)
+    }
+}
+
+impl TaggedMessage {
+    fn sink(&self) -> Sink<'static> {
+        let Buffer::Receive(sink) = self.buffer else { unreachable!("only receives are matched") };
+        sink
+    }
+}
+
+impl Engine {
+    /// Starts `message`. The fabric keeps any failure for `advance` to find.
+    pub(super) fn begin_tagged(&mut self, message: TaggedMessage) {
+        self.tagged.pending += 1;
+        // Also for a receive, so that this rank hears of the sender's end.
+        let connected = message.state.peer.map(|peer| self.local.fabric().connect(peer));
+        if let Some(Err(error)) = connected {
+            self.local.fabric().fail(error);
+        }
+        self.advance_tagged();
+        if self.failure().is_some() {
+            return self.tagged.stalled.push(message);
+        }
+        let TaggedState { peer, tag, .. } = *message.state;
+        if let (Buffer::Send(data), Some(peer)) = (message.buffer, peer) {
+            // SAFETY: the memory is valid until the message ends, which takes the outcome or a failure.
+            let transfer =
+                unsafe { self.local.fabric().send_tagged(peer, (tag, message.data_type), data) };
+            return self.track(message, transfer);
+        }
+        match self.tagged.matcher.take_message(tag, peer) {
+            Some((envelope, requeued)) => self.receive(message, envelope, requeued),
+            None if self.local.fabric().have_left(peer) => self.end_for_departure(message),
+            None => self.tagged.matcher.post(tag, peer, message),
+        }
+    }
+
+    /// Acts on what the fabric has fetched from the worker.
+    #[inline(never)]
+    pub(super) fn advance_tagged(&mut self) {
+        let events = self.local.fabric().take_tagged_events();
+        for event in events {
+            self.local.was_active.set(true);
+            self.handle_tagged(event);
+        }
+        self.copy_requeued();
+        // The events and the news were fetched together, so these ranks have no message to come.
+        let departures = self.local.fabric().departures();
+        if std::mem::replace(&mut self.tagged.departures, departures) != departures {
+            let is_gone = |from| self.local.fabric().have_left(from);
+            let mut orphaned = self.tagged.matcher.cancel_from(is_gone);
+            orphaned.extend(self.tagged.stalled.extract_if(.., |it| is_gone(it.state.peer())));
+            orphaned.into_iter().for_each(|message| self.end_for_departure(message));
+        }
+    }
+
+    fn handle_tagged(&mut self, event: TaggedEvent) {
+        match event {
+            _ if self.failure().is_some() => {}
+            TaggedEvent::Arrived(envelope) => self.deliver(envelope, None),
+            TaggedEvent::Completed(request) => {
+                let Some(message) = self.tagged.transfers.remove(&request) else { return };
+                let outcome = self.local.fabric().take_tagged_outcome(request);
+                self.track(message, outcome.map(|()| None));
+            }
+        }
+    }
+
+    /// Cancels a receive, and says whether it could: no message had matched.
+    pub(super) fn cancel_tagged(&mut self, state: &Arc<TaggedState>) -> bool {
+        let receive = self.tagged.matcher.cancel(state.tag, |it| Arc::ptr_eq(&it.state, state));
+        receive.map(|receive| self.end(receive, Err(canceled()))).is_some()
+    }
+
+    /// Cancels every receive that no message has matched.
+    pub(super) fn cancel_all_tagged(&mut self) {
+        for receive in self.tagged.matcher.cancel_from(|_| true) {
+            self.end(receive, Err(canceled()));
+        }
+    }
+
+    /// Takes back a receive into the host memory `buffer`, so that its message goes to the next one.
+    pub(super) fn requeue_tagged(
+        &mut self,
+        receive: &Arc<TaggedState>,
+        buffer: Span<'static>,
+        owner: Box<dyn Any + Send>,
+    ) {
+        self.cancel_tagged(receive);
+        let has_failed = self.protocols.is_none() || receive.outcome().is_some_and(Result::is_err);
+        match receive.envelope.get().filter(|_| !has_failed) {
+            Some(&envelope) => {
+                self.deliver(envelope, Some(Requeued { receive: receive.clone(), buffer, owner }));
+            }
+            None => self.due.buffers.push(owner),
+        }
+    }
+
+    pub(super) fn pending_tagged(&self) -> Vec<Arc<TaggedState>> {
+        let Tagged { matcher, transfers, copies, stalled, .. } = &self.tagged;
+        let matched = transfers.values().chain(copies.iter().map(|(it, _)| it)).chain(stalled);
+        matcher.posted().chain(matched).map(|message| message.state.clone()).collect()
+    }
+
+    /// Lets go of every message, after the fabric has failed.
+    pub(super) fn abort_tagged(&mut self) {
+        for state in self.pending_tagged() {
+            self.due.append(take(&mut state.watchers()));
+        }
+        let Tagged { mut matcher, copies, .. } = take(&mut self.tagged);
+        let requeued =
+            matcher.take_messages().flatten().chain(copies.into_iter().map(|(_, it)| it));
+        self.due.buffers.extend(requeued.map(|requeued| requeued.owner));
+    }
+
+    fn deliver(&mut self, envelope: Envelope, requeued: Option<Requeued>) {
+        match self.tagged.matcher.take_receive(&envelope) {
+            Some(receive) => self.receive(receive, envelope, requeued),
+            None => self.tagged.matcher.keep(envelope, requeued),
+        }
+    }
+
+    fn receive(&mut self, receive: TaggedMessage, envelope: Envelope, requeued: Option<Requeued>) {
+        let (sent, sink) = ((envelope.data_type, envelope.len), receive.sink());
+        let fits = envelope.data_type == receive.data_type && envelope.len <= sink.len();
+        let expected = (receive.data_type, sink.len());
+        if !fits && let Err(error) = check_message(envelope.sender, sent, self.local.rank, expected)
+        {
+            self.local.fabric().fail(error);
+            self.due.buffers.extend(requeued.map(|requeued| requeued.owner));
+            return self.tagged.stalled.push(receive);
+        }
+        receive.state.envelope.get_or_init(|| envelope);
+        if let Some(requeued) = requeued {
+            self.tagged.copies.push((receive, requeued));
+            return self.copy_requeued();
+        }
+        // SAFETY: the memory is valid until the receive ends, which takes the outcome or a failure.
+        let transfer = unsafe { self.local.fabric().receive_tagged(&envelope, sink) };
+        self.track(receive, transfer);
+    }
+
+    /// Completes the receives whose requeued messages have arrived whole.
+    fn copy_requeued(&mut self) {
+        let has_arrived = |(_, requeued): &(_, Requeued)| requeued.receive.outcome().is_some();
+        while let Some(index) = self.tagged.copies.iter().position(has_arrived) {
+            let (receive, Requeued { receive: dropped, buffer, owner }) =
+                self.tagged.copies.remove(index);
+            let range = 0..dropped.envelope.get().map_or(0, |envelope| envelope.len);
+            let (source, sink) = (buffer.part(range.clone()), receive.sink().part(range));
+            if let Some(Err(error)) = dropped.outcome() {
+                self.end(receive, Err(error.clone()));
+            } else if let Err(error) = upload(&self.local.context, source, sink) {
+                self.local.fabric().fail(error);
+                self.tagged.stalled.push(receive);
+            } else {
+                self.end(receive, Ok(()));
+            }
+            self.due.buffers.push(owner);
+        }
+    }
+
+    /// Files `message` by what has become of its `transfer`. `None` is one that has completed.
+    fn track(&mut self, message: TaggedMessage, transfer: Result<Option<RequestId>>) {
+        let peer = message.state.peer().expect("a transfer has a peer");
+        match transfer {
+            Ok(None) => self.end(message, Ok(())),
+            Ok(Some(request)) => drop(self.tagged.transfers.insert(request, message)),
+            Err(error) if error.status() == Status::NotConnected => self.end_for_departure(message),
+            Err(error) if error.status() != Status::Canceled => {
+                self.local.fabric().fail(lost(peer, error));
+                self.tagged.stalled.push(message);
+            }
+            Err(_) if self.local.fabric().has_left(peer) => self.end_for_departure(message),
+            Err(_) => self.tagged.stalled.push(message),
+        }
+    }
+
+    /// Fails a message whose peer has left. If a rank has failed, that is the cause instead.
+    fn end_for_departure(&mut self, message: TaggedMessage) {
+        let mut fabric = self.local.fabric();
+        if let Some(error) = fabric.failure().cloned().or_else(|| fabric.bad_news()) {
+            fabric.fail(error);
+            return self.tagged.stalled.push(message);
+        }
+        drop(fabric);
+        let has_left = |peer| lost(peer, Error::from(Status::NotConnected));
+        let error = message.state.peer().map_or_else(nobody_left, has_left);
+        self.end(message, Err(error));
+    }
+
+    fn end(&mut self, TaggedMessage { state, claim, .. }: TaggedMessage, outcome: Result<()>) {
+        // First, so that whoever sees the outcome can put an operation on a stream.
+        drop(claim);
+        state.outcome.get_or_init(|| outcome);
+        self.due.append(take(&mut state.watchers()));
+        self.tagged.pending -= 1;
+        self.tagged.has_ended_any = true;
+        self.local.was_active.set(true);
+    }
+}
