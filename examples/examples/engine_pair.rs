@@ -5,14 +5,12 @@
 
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Duration;
 
 use clap::Parser;
 use rucx_examples::{PATIENCE, check};
 use rucx_xfer::device::{Device, DeviceBuffer};
 use rucx_xfer::{
-    Engine, EngineOptions, Error, Memory, MemoryOptions, Piece, Protocol, Request, RequestState,
-    Result, Storage,
+    Engine, EngineOptions, Error, Memory, MemoryOptions, Piece, Protocol, Request, Result, Storage,
 };
 
 const NAMES: [&str; 2] = ["127.0.0.1:16000", "127.0.0.1:16001"];
@@ -104,12 +102,9 @@ fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Starts a request on each side, and polls until both have ended.
+/// Starts a request on each side, and waits until both have ended.
 fn on_both(sides: &[Side; 2], start: impl Fn(&Side, &str) -> Result<Request>) -> Result<()> {
     let requests = [start(&sides[0], NAMES[1])?, start(&sides[1], NAMES[0])?];
-    while requests.iter().any(|request| matches!(request.state(), RequestState::Waiting)) {
-        std::thread::sleep(Duration::from_millis(1));
-    }
     requests.into_iter().try_for_each(|request| request.wait(PATIENCE))
 }
 
