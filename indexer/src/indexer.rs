@@ -57,6 +57,11 @@ impl Indexer {
         Self { quant_mode, ..self }
     }
 
+    /// The mode in effect, as [`quant_mode`](Self::quant_mode) or [`set`](Self::set) left it.
+    pub fn get_quant_mode(&self) -> QuantMode {
+        self.quant_mode
+    }
+
     /// Which keys a query may see.
     #[must_use]
     pub fn mask(self, mask: Mask) -> Self {
@@ -93,22 +98,28 @@ impl Indexer {
         Self { kernel, ..self }
     }
 
-    /// Sets one of CANN's attributes from text, such as `("mask_mode", "3")`.
+    /// Sets one of CANN's attributes from text, such as `("mask_mode", "3")`. Case and surrounding
+    /// spaces do not matter, and numbers may be written as Python prints them: `4.0`, or `True` for `return_value`.
     ///
     /// Returns false, and changes nothing, if no attribute is called `name`.
     pub fn set(&mut self, name: &str, text: &str) -> Result<bool> {
         let wrong = |expected: &str| fault!(Attribute, name, "is {text:?}, expected {expected}");
+        let word = text.trim().to_ascii_uppercase();
+        let integer = match word.split_once('.') {
+            Some((whole, "0")) => whole,
+            _ => &word,
+        };
         let within = |range: RangeInclusive<usize>| {
-            let number = text.parse().ok().filter(|number| range.contains(number));
+            let number = integer.parse().ok().filter(|number| range.contains(number));
             number.ok_or_else(|| {
                 wrong(&format!("an integer from {} to {}", range.start(), range.end()))
             })
         };
-        let layout = |expected| Layout::from_name(text).ok_or_else(|| wrong(expected));
+        let layout = |expected| Layout::from_name(&word).ok_or_else(|| wrong(expected));
         match name {
             "topk" => self.topk = within(TOPK)?,
             "quant_mode" => self.quant_mode = QuantMode::ALL[within(1..=QuantMode::ALL.len())? - 1],
-            "mask_mode" => match text.parse() {
+            "mask_mode" => match integer.parse() {
                 Ok(0) => self.mask = Mask::None,
                 Ok(3) => self.mask = Mask::Causal,
                 _ => return Err(wrong("0 (no mask) or 3 (causal)")),
@@ -116,6 +127,9 @@ impl Indexer {
             "cmp_ratio" => self.cmp_ratio = within(CMP_RATIO)?,
             "layout_q" => self.layout_q = layout("BSND or TND")?,
             "layout_k" => self.layout_k = layout("BSND, TND or PA_BBND")?,
+            "return_value" if word == "TRUE" || word == "FALSE" => {
+                self.return_value = word == "TRUE"
+            }
             "return_value" => self.return_value = within(0..=1)? == 1,
             _ => return Ok(false),
         }

@@ -1,17 +1,20 @@
 //! `rucx indexer`: runs the lightning indexer on a safetensors file.
 
+mod tensors;
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::thread::available_parallelism;
 
-use anyhow::{Context, Result, bail};
-use rucx_indexer::{DType, Indexer, Inputs, Kernel, Selection, Tensor};
+use anyhow::{Context, Result, anyhow, bail};
+use rucx_indexer::{Indexer, Inputs, Kernel, Selection};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use zerocopy::IntoBytes;
 
+use self::tensors::Input;
 use crate::replace::replace_file;
 
 const MOST_THREADS: u16 = 1024;
@@ -20,6 +23,7 @@ const MOST_THREADS: u16 = 1024;
 ///
 /// The input holds the tensors q, k, w, q_descale and k_descale, and as needed cu_seqlens_q,
 /// cu_seqlens_k, seqused_q, seqused_k, cmp_residual_k, block_table and output_idx_offset.
+/// PyTorch's float8_e8m0fnu, float4_e2m1fn_x2, int64 and 0-d tensors are read as it saves them.
 ///
 /// Its metadata may set topk (2048), quant_mode (1), mask_mode (0), cmp_ratio (1), layout_q (BSND),
 /// layout_k (BSND) and return_value (0). A near miss of these names is an error, and other
@@ -66,31 +70,27 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn select(mut indexer: Indexer, gpu: Option<u16>, file: &[u8]) -> Result<Selection> {
-    let (_, header) = SafeTensors::read_metadata(file).context("not a safetensors file")?;
+    let (_, header) = SafeTensors::read_metadata(file).with_context(|| match file {
+        [b'P', b'K', 3, 4, ..] => {
+            "a zip archive, as `torch.save` writes; save it with `safetensors.torch.save_file`"
+        }
+        _ => "not a safetensors file",
+    })?;
     let metadata = header.metadata().iter().flatten();
     indexer.set_from_metadata(metadata.map(|(name, text)| (name.as_str(), text.as_str())))?;
     let tensors = SafeTensors::deserialize(file).context("not a safetensors file")?;
-    let mut inputs = Inputs::new();
     // `metadata` is CANN's plan, which never changes a result.
-    for name in header.offset_keys().iter().filter(|name| *name != "metadata") {
-        let view = tensors.tensor(name)?;
-        inputs.set(name, Tensor::new(dtype(name, view.dtype())?, view.shape(), view.data()))?;
-    }
-    Ok(match gpu {
-        Some(ordinal) => indexer.select_on_gpu(ordinal, &inputs)?,
-        None => indexer.select(&inputs)?,
-    })
-}
-
-fn dtype(name: &str, dtype: Dtype) -> Result<DType> {
-    Ok(match dtype {
-        Dtype::F8_E4M3 => DType::E4M3,
-        Dtype::I8 => DType::I8,
-        Dtype::U8 => DType::U8,
-        Dtype::F16 => DType::F16,
-        Dtype::F32 => DType::F32,
-        Dtype::I32 => DType::I32,
-        _ => bail!("{name} has dtype {dtype}, but inputs are F8_E4M3, I8, U8, F16, F32 or I32"),
+    let names = header.offset_keys().into_iter().filter(|name| name != "metadata");
+    let given = names.map(|name| Input::read(&tensors, name, indexer.get_quant_mode()));
+    let (given, mut inputs) = (given.collect::<Result<Vec<_>>>()?, Inputs::new());
+    given.iter().try_for_each(|input| inputs.set(&input.name, input.tensor()))?;
+    let selection = match gpu {
+        Some(ordinal) => indexer.select_on_gpu(ordinal, &inputs),
+        None => indexer.select(&inputs),
+    };
+    selection.map_err(|error| match given.iter().find_map(|input| input.note_on(&error)) {
+        Some(note) => anyhow!("{error}; {note}"),
+        None => error.into(),
     })
 }
 

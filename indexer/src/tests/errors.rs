@@ -186,13 +186,13 @@ fn attributes_are_checked_as_values_and_as_text() {
         assert_fault(indexer.plan(&call.inputs()), Attribute, name);
     }
     for (name, right, wrong) in [
-        ("topk", "8192", ["0", "8193", "2.0"]),
+        ("topk", "8192", ["0", "8193", "2.5"]),
         ("quant_mode", "5", ["0", "6", "fp8"]),
         ("mask_mode", "0", ["1", "-3", ""]),
         ("cmp_ratio", "128", ["0", "129", "99999999999999999999999"]),
-        ("layout_q", "TND", ["tnd", "BNSD", ""]),
-        ("layout_k", "PA_BSND", ["PA", "0", " TND"]),
-        ("return_value", "0", ["2", "-1", "true"]),
+        ("layout_q", "TND", ["T N D", "BNSD", ""]),
+        ("layout_k", "PA_BSND", ["PA", "0", "TND2"]),
+        ("return_value", "0", ["2", "-1", "maybe"]),
     ] {
         assert_eq!(indexer.set(name, right), Ok(true));
         wrong.into_iter().for_each(|text| assert_fault(indexer.set(name, text), Attribute, name));

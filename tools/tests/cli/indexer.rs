@@ -140,6 +140,104 @@ fn attributes_and_optional_tensors_take_effect_at_any_alignment() {
     assert_eq!(outputs(&safetensors(attributes, &tensors)), expected.map(owned));
 }
 
+fn longs(name: &'static str, shape: &[usize], values: &[i64]) -> Entry {
+    (name, "I64", shape.into(), values.iter().flat_map(|value| value.to_le_bytes()).collect())
+}
+
+/// `tensors`, with `others` in place of those of the same name.
+fn replaced(tensors: &[Entry], others: &[Entry]) -> Vec<Entry> {
+    let kept = tensors.iter().filter(|entry| others.iter().all(|other| other.0 != entry.0));
+    kept.chain(others).cloned().collect()
+}
+
+/// One query, whose even elements are 1. Those of key n are 1 too, with a scale of 2^n.
+fn mxfp4_as_pytorch_saves_it() -> Vec<Entry> {
+    vec![
+        ("q", "F4", vec![1, 1, 1, 128], vec![0x02; 64]),
+        ("k", "F4", vec![1, 16, 1, 128], vec![0x72; 16 * 64]),
+        ("w", "F32", vec![1, 1, 1], 1f32.to_le_bytes().into()),
+        ("q_descale", "F8_E8M0", vec![], vec![127]),
+        ("k_descale", "F8_E8M0", vec![1, 16, 1, 2, 2], (127..143).flat_map(|n| [n; 4]).collect()),
+        longs("seqused_k", &[], &[3]),
+        longs("block_table", &[1, 2], &[0, i64::MAX]),
+        longs("output_idx_offset", &[1, 1, 1], &[10]),
+    ]
+}
+
+#[test]
+fn pytorchs_types_give_the_result_of_the_operators_own() {
+    let attributes =
+        json!({"topk": "4", "quant_mode": "5", "layout_k": "PA_BBND", "return_value": "1"});
+    let as_python_prints =
+        json!({"topk": "4.0", "quant_mode": " 5\n", "layout_k": "pa_bbnd", "return_value": "True"});
+    let saved = mxfp4_as_pytorch_saves_it();
+    let plain = [
+        ("q", "U8", vec![1, 1, 1, 64], saved[0].3.clone()),
+        ("k", "U8", vec![1, 16, 1, 64], saved[1].3.clone()),
+        ("q_descale", "U8", vec![1, 1, 1, 2, 2], vec![127; 4]),
+        ("k_descale", "U8", saved[4].2.clone(), saved[4].3.clone()),
+        integers("seqused_k", &[1], &[3]),
+        integers("block_table", &[1, 2], &[0, 0]),
+        integers("output_idx_offset", &[1, 1, 1], &[10]),
+    ];
+    // 256, 128, 64 and minus infinity.
+    let values = [0x4380_u16, 0x4300, 0x4280, 0xFF80].map(u16::to_le_bytes).concat();
+    let expected = [
+        integers("sparse_indices", &[1, 1, 1, 4], &[12, 11, 10, -1]),
+        ("sparse_values", "BF16", vec![1, 1, 1, 4], values),
+    ]
+    .map(owned);
+    assert_eq!(outputs(&safetensors(attributes, &replaced(&saved, &plain))), expected);
+    assert_eq!(outputs(&safetensors(as_python_prints, &saved)), expected);
+}
+
+#[test]
+fn a_scale_with_no_axes_serves_its_whole_tensor() {
+    let scale = |name, value: f32| (name, "F32", vec![], value.to_le_bytes().into());
+    // Both bytes stand for 1.
+    for (mode, dtype, one) in [("1", "F8_E4M3", 0x38), ("4", "U8", 0x08)] {
+        let tensors = [
+            ("q", dtype, vec![1, 1, 2, 128], vec![one; 256]),
+            ("k", dtype, vec![1, 2, 1, 128], vec![one; 256]),
+            ("w", "F32", vec![1, 1, 2], 1f32.to_le_bytes().repeat(2)),
+            scale("q_descale", 0.5),
+            scale("k_descale", 4.0),
+        ];
+        let attributes = json!({"topk": "2", "quant_mode": mode, "return_value": "1"});
+        let five_hundred_and_twelve = 0x4400_u16.to_le_bytes();
+        assert_eq!(
+            outputs(&safetensors(attributes, &tensors))[1].3,
+            five_hundred_and_twelve.repeat(2)
+        );
+    }
+}
+
+#[test]
+fn pytorchs_types_are_refused_where_they_would_be_misread() {
+    let saved = mxfp4_as_pytorch_saves_it();
+    for (mode, other, cause) in [
+        (
+            "4",
+            ("q", "F4", vec![1, 1, 1, 256], vec![0; 128]),
+            "only for q and k when quant_mode is 5",
+        ),
+        ("5", ("k_descale", "F4", vec![1, 16, 1, 2, 4], vec![0; 64]), "k_descale has dtype F4"),
+        ("5", ("q", "F8_E8M0", vec![1, 1, 1, 64], vec![0; 64]), "q has dtype F8_E8M0"),
+        ("5", ("q", "F4", vec![1, 1, 2, 64], vec![0; 64]), "expected a last axis of 128"),
+        ("5", ("w", "BF16", vec![1, 1, 1], vec![0; 2]), "w has dtype BF16, expected F32"),
+        ("5", longs("w", &[1, 1, 1], &[1]), "w has dtype I64, expected F32"),
+        ("5", longs("seqused_k", &[1], &[(1 << 32) + 3]), "seqused_k holds 4294967299"),
+        ("5", longs("block_table", &[1, 1], &[1 << 32]), "block_table holds 4294967296"),
+        ("5", longs("output_idx_offset", &[1, 1, 1], &[1 << 31]), "holds 2147483648"),
+        ("5", ("q", "U8", vec![1 << 40, 1, 1, 0], vec![]), "with no axis of size 0"),
+    ] {
+        let attributes = json!({"quant_mode": mode, "layout_k": "PA_BBND"});
+        let (outcome, output) = select(&safetensors(attributes, &replaced(&saved, &[other])));
+        outcome.assert_fails(1, cause);
+        assert_eq!(output, None);
+    }
+}
+
 #[test]
 fn a_fault_is_named_and_leaves_no_output() {
     let example = vendors_example();
@@ -156,7 +254,8 @@ fn a_fault_is_named_and_leaves_no_output() {
         (with(integers("seq_used_K", &[1], &[0])), "rename it to seqused_k"),
         (with(integers("block_tabel", &[1], &[0])), "rename it to block_table"),
         (with(integers("v", &[1], &[0])), "v is not an input; those are q, k, w"),
-        (with(("seqused_k", "I64", vec![2], vec![0; 16])), "seqused_k has dtype I64"),
+        (with(("seqused_k", "F64", vec![2], vec![0; 16])), "seqused_k has dtype F64"),
+        (b"PK\x03\x04 and a pickle".into(), "as `torch.save` writes"),
         (with(integers("seqused_k", &[2], &[8, 9])), "seqused_k is 9"),
     ] {
         let (outcome, output) = select(&input);
