@@ -8,6 +8,7 @@
 //! ```
 
 use std::process::ExitCode;
+use std::sync::mpsc;
 
 use rucx_examples::{Options, PATIENCE, check, run_job};
 use rucx_ucc::{
@@ -36,6 +37,7 @@ fn tour(options: &Options, job: &mut Bootstrap) -> Result<()> {
     step("reductions", reductions(&world))?;
     step("moving data", moving_data(&world))?;
     step("groups and requests", groups_and_requests(&world))?;
+    step("tagged messages", tagged_messages(&world))?;
     step("memory", memory(&world))?;
     step("other communicators", other_communicators(&world, &builder))?;
     step("failure", failure(&world))?;
@@ -55,6 +57,18 @@ fn reductions(world: &Communicator) -> Result<()> {
     let mut greatest = [0];
     world.reduce(&[rank as u64], &mut greatest, ReduceOp::Max, 0).wait(PATIENCE)?;
     check(rank != 0 || greatest == [size as u64 - 1], "wrong maximum")?;
+
+    let mut ranks_seen = [1_u64 << (rank % 64)];
+    world.all_reduce(InPlace, &mut ranks_seen, ReduceOp::BitOr).wait(PATIENCE)?;
+    check(ranks_seen[0].count_ones() as usize == size.min(64), "wrong bits")?;
+
+    // Rank `r` gets `r` of the sums.
+    let (counts, mut sums) = (Vec::from_iter(0..size), vec![0; rank]);
+    let ones = vec![1_u32; counts.iter().sum()];
+    world.reduce_scatter_v(&ones, &mut sums, &counts, ReduceOp::Sum).wait(PATIENCE)?;
+    let mut all = vec![0; ones.len()];
+    world.all_gather_v(&sums, &mut all, &counts).wait(PATIENCE)?;
+    check(all == vec![size as u32; ones.len()], "wrong uneven sums")?;
 
     let (blocks, mut share) = (Vec::from_iter(0..size as i32), [0]);
     world.reduce_scatter(&blocks, &mut share, ReduceOp::Sum).wait(PATIENCE)?;
@@ -100,7 +114,25 @@ fn groups_and_requests(world: &Communicator) -> Result<()> {
     let (result, (_, sums)) = request.wait(PATIENCE);
     result?;
     check(sums == [size as u32; 1000], "the request is wrong")?;
+
+    // A callback gets the same, on whichever thread ends the request.
+    let (sender, ended) = mpsc::channel();
+    world.barrier().start().then(move |result| drop(sender.send(result)));
+    check(matches!(ended.recv_timeout(PATIENCE), Ok(Ok(()))), "the callback is wrong")?;
     world.async_error()
+}
+
+/// Tagged messages stand outside the order of issue, so a pending receive holds up nothing.
+fn tagged_messages(world: &Communicator) -> Result<()> {
+    const GREETING: u64 = 7;
+    let (rank, size) = (world.rank(), world.size());
+    let receive = world.recv_tagged(vec![0_u8; 64], None, GREETING).start();
+    world.barrier().wait(PATIENCE)?;
+    world.send_tagged(b"hello", (rank + 1) % size, GREETING).wait(PATIENCE)?;
+    let (received, bytes) = receive.wait(PATIENCE);
+    let received = received?;
+    check(received.rank == (rank + size - 1) % size, "wrong sender")?;
+    check(&bytes[..received.count] == b"hello", "wrong greeting")
 }
 
 fn memory(world: &Communicator) -> Result<()> {

@@ -31,6 +31,14 @@ impl From<Bool> for bool {
     }
 }
 
+impl PartialEq for Bool {
+    fn eq(&self, other: &Self) -> bool {
+        bool::from(*self) == bool::from(*other)
+    }
+}
+
+impl Eq for Bool {}
+
 /// A complex number, laid out as in C, NumPy and PyTorch.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
