@@ -29,12 +29,8 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
 }
 
 /// Returns the path of the library.
-fn install(built: &Path, prefix: &Path) -> Result<PathBuf> {
+pub(crate) fn install(built: &Path, prefix: &Path) -> Result<PathBuf> {
     replace(&prefix.join("bin/rucx"), |new| fs::copy(built.join("rucx"), new).map(drop))?;
-    install_library(built, prefix)
-}
-
-pub(crate) fn install_library(built: &Path, prefix: &Path) -> Result<PathBuf> {
     let library = prefix.join("lib/libucp.so.0");
     replace(&library, |new| fs::copy(built.join("libucp.so"), new).map(drop))?;
     replace(&prefix.join("lib/libucp.so"), |new| symlink("libucp.so.0", new))?;

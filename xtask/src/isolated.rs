@@ -115,8 +115,12 @@ impl Running {
         Ok(self)
     }
 
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     fn group(&self) -> Pid {
-        Pid::from_raw(self.child.id() as i32)
+        Pid::from_raw(self.id() as i32)
     }
 
     pub(crate) fn signal(&self, signal: Signal) {

@@ -9,7 +9,7 @@ use std::process::Command;
 use rucx_ucs::Config;
 
 /// Each value goes to the first name, unless the user has set any of the names, which are synonyms.
-const DEFAULTS: [(&[&str], &str); 7] = [
+const DEFAULTS: [(&[&str], &str); 8] = [
     // Debian's and conda-forge's Open MPI 4 exclude UCX in their parameter files. `sm` serves the
     // windows of `MPI_Win_allocate_shared`.
     (&["OMPI_MCA_pml"], "ucx"),
@@ -25,7 +25,8 @@ const DEFAULTS: [(&[&str], &str); 7] = [
         "any",
     ),
     (&["MPIR_CVAR_CH4_NETMOD", "MPICH_CH4_NETMOD", "MPIR_PARAM_CH4_NETMOD"], "ucx"),
-    // Otherwise MPICH and Intel MPI pass nothing to UCX within a host.
+    // Otherwise Intel MPI and MPICH pass nothing to UCX within a host.
+    (&["I_MPI_FABRICS"], "ofi"),
     (
         &[
             "MPIR_CVAR_NOLOCAL",

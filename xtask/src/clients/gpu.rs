@@ -77,20 +77,17 @@ pub(super) fn cases() -> Vec<Case> {
         cases.push(Case::new(format!("gpu/c/{transport}"), move |library| {
             c_tests(library, transport, Driver::best())
         }));
-        cases.push(Case::new(format!("gpu/nixl/{transport}"), move |library| {
-            nixl(library, transport)
-        }));
+        cases.push(
+            Case::new(format!("gpu/nixl/{transport}"), move |library| nixl(library, transport))
+                .needing(Peer::Xfer),
+        );
     }
     cases
 }
 
-/// Does what needs the network, which the cases have none of.
+/// Builds the stand-in while Cargo can still reach the network.
 pub(super) fn prepare(cases: &[Case]) -> Result<()> {
-    let has = |prefix| cases.iter().any(|case| case.name.starts_with(prefix));
-    if has("gpu/nixl/") {
-        Peer::Xfer.install()?;
-    }
-    if has("gpu/") {
+    if cases.iter().any(|case| case.name.starts_with("gpu/")) {
         build_stand_in()?;
     }
     Ok(())
@@ -120,7 +117,8 @@ fn c_tests(library: &Library, transport: Transport, driver: Driver) -> Result<()
 
 fn nixl(library: &Library, transport: Transport) -> Result<()> {
     let mut python = library.command(Peer::Xfer.prefix()?.join("bin/python"), transport);
-    python.arg(paths::root().join("capi/tests/nixl/vram.py")).envs(Driver::best().variables()?);
+    python.arg(paths::root().join("capi/tests/nixl/transfers.py")).args(["VRAM", "DRAM"]);
+    python.envs(Driver::best().variables()?);
     // On a host with a GPU, NIXL refuses a list that lacks UCX's transport for one.
     let name = if transport == Transport::Shm { "sm" } else { "tcp" };
     run(library, python.env("UCX_TLS", format!("{name},self,cuda_copy")), transport)

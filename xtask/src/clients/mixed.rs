@@ -17,21 +17,13 @@ pub(super) fn cases() -> Vec<Case> {
         case("address_of_ucx", |rucx| client_of_ucx(rucx, &HELLO_WORLD, "-b")),
         case("listener_of_ucx", |rucx| client_of_ucx(rucx, &CLIENT_AND_SERVER, "-c tag")),
         case("caller_on_ucx", server_of_ucx),
-        case("address_of_rucx/nixl", agent_on_ucx),
+        case("address_of_rucx/nixl", agent_on_ucx).needing(Peer::Xfer),
     ];
     cases.extend(Release::ALL.map(|release| {
         case(&format!("address_of_rucx/{release}"), move |rucx| worker_on_ucx(rucx, release))
     }));
     cases.extend(PEERS.map(|peer| case(peer.name(), move |rucx| ranks(rucx, peer))));
     cases
-}
-
-/// Does what needs the network, which the cases have none of.
-pub(super) fn prepare(cases: &[Case]) -> Result<()> {
-    if cases.iter().any(|case| case.name == "mixed/address_of_rucx/nixl") {
-        Peer::Xfer.install()?;
-    }
-    Ok(())
 }
 
 fn case(name: &str, run: impl Fn(&Library) -> Result<()> + 'static) -> Case {
@@ -108,7 +100,7 @@ fn agent_on_ucx(rucx: &Library) -> Result<()> {
 fn ranks(rucx: &Library, peer: Peer) -> Result<()> {
     let python = peer.prefix()?.join("bin/python");
     let variables = rucx.variables(Transport::Tcp).into_iter();
-    let mut launcher = mpi::launcher(peer, 2)?;
+    let mut launcher = mpi::launcher(&Library::Ucx, peer, Transport::Tcp, 2)?;
     launcher.args(["-n", "1", "env"]);
     launcher.args(variables.map(|(name, it)| format!("{name}={}", it.display())));
     launcher.arg(&python).args(["-m", "mpi4py", "-c", SEND]);

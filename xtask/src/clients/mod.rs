@@ -6,10 +6,12 @@
 mod api;
 mod examples;
 mod gpu;
+mod hosts;
 mod loading;
 mod mixed;
 mod mpi;
 mod perftest;
+mod python;
 mod release;
 
 use std::collections::BTreeSet;
@@ -17,6 +19,7 @@ use std::ffi::OsStr;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -34,21 +37,23 @@ pub(crate) const PACKAGES: &[&str] = &["binutils", "gcc", "iproute2", "libucx-de
 pub(crate) const PEERS: [Peer; 2] = [Peer::Ompi, Peer::Mpich];
 /// How long a program may print nothing.
 const PATIENCE: Duration = Duration::from_secs(240);
+/// What `rucx exec` warns of.
+const UNUSED: &str = "none of its processes on this host used rucx's libucp";
 
-/// Run UCX's tools and examples, both MPIs, NIXL and the C tests on libucp
+/// Run UCX's tools and examples, the MPIs, UCC, NIXL, UCXX, Dask and the C tests on libucp
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example: cargo xtask clients --full mpich/shm")]
 pub(crate) struct Args {
     /// Run only the cases whose names contain one of these
     filters: Vec<String>,
-    /// Run all of mpi4py's suite, with every number of ranks
+    /// Run all of mpi4py's suite with every number of ranks, and also Open MPI 4, Intel MPI and vLLM
     #[arg(long)]
     full: bool,
     /// Run the cases on UCX itself, for comparison
     #[arg(long)]
     ucx: bool,
-    /// Use this build of libucp instead of making one
-    #[arg(long, value_name = "FILE", conflicts_with = "ucx")]
+    /// Use this build of libucp instead of making one, and the `rucx` beside it if there is one
+    #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
     /// Name the cases and stop
     #[arg(long)]
@@ -72,16 +77,30 @@ impl fmt::Display for Transport {
     }
 }
 
-type Body = Box<dyn Fn(&Library) -> Result<()>>;
+type Body = Rc<dyn Fn(&Library) -> Result<()>>;
 
 struct Case {
     name: String,
     run: Body,
+    /// What it needs besides [`PEERS`].
+    peer: Option<Peer>,
 }
 
 impl Case {
     fn new(name: impl Into<String>, run: impl Fn(&Library) -> Result<()> + 'static) -> Self {
-        Self { name: name.into(), run: Box::new(run) }
+        Self { name: name.into(), run: Rc::new(run), peer: None }
+    }
+
+    fn needing(self, peer: Peer) -> Self {
+        Self { peer: Some(peer), ..self }
+    }
+
+    /// This case, and the same on UCX, which shows whether a failure is rucx's.
+    fn with_control(self) -> [Self; 2] {
+        let run = self.run.clone();
+        let control = Self::new(format!("{}/on_ucx", self.name), move |_| run(&Library::Ucx));
+        let control = Self { peer: self.peer, ..control };
+        [self, control]
     }
 }
 
@@ -118,6 +137,25 @@ impl Library {
             .envs(self.variables(transport))
             .envs([("UCX_MEM_EVENTS", "n"), ("UCX_MODULES", "cma")]);
         command
+    }
+
+    /// `rucx exec -- PROGRAM`. On rucx nothing else is set but the log's level and, for tcp, the
+    /// transport. On UCX, the program gets the same settings without the preload.
+    fn exec(&self, program: impl AsRef<OsStr>, transport: Transport) -> Command {
+        let mut rucx = isolated::command(folder().join("bin/rucx"));
+        rucx.arg("exec");
+        match self {
+            Self::Rucx(library) => {
+                rucx.arg("--library").arg(library).arg("--").env("RUCX_LOG_LEVEL", "info");
+                rucx.envs((transport == Transport::Tcp).then_some(("UCX_TLS", "tcp,self")));
+            }
+            Self::Ucx => {
+                rucx.args(["--", "env", "LD_PRELOAD="]).env("RUCX_LOG_LEVEL", "error");
+                rucx.envs(self.variables(transport)).env("UCX_MODULES", "cma");
+            }
+        }
+        rucx.arg(program);
+        rucx
     }
 
     /// Checks that a program succeeded, and that this many of its processes used the transport.
@@ -162,10 +200,29 @@ fn folder() -> PathBuf {
     paths::target().join("clients")
 }
 
-/// Builds the library, and installs it as `cargo xtask dist` does, out of a later build's way.
+/// Builds the library and the command, and installs them as `cargo xtask dist` does, out of a later build's way.
 pub(crate) fn build_library() -> Result<PathBuf> {
-    build_release(&[])?;
-    dist::install_library(&paths::target().join("release"), &folder())
+    build_release(&["rucx"])?;
+    dist::install(&paths::target().join("release"), &folder())
+}
+
+/// Does what needs the network, which the cases have none of.
+fn prepare(cases: &[Case], library: Option<&Path>) -> Result<()> {
+    install_peers()?;
+    cases.iter().filter_map(|case| case.peer).try_for_each(|peer| peer.install().map(drop))?;
+    if cases.iter().any(|case| case.peer == Some(Peer::Vllm)) {
+        python::download_model()?;
+    }
+    gpu::prepare(cases)?;
+    let Some(library) = library else { return build_library().map(drop) };
+    let built = library.parent().unwrap_or(library);
+    let is_installed = folder().join("bin/rucx").is_file();
+    if built.join("rucx").is_file() {
+        dist::install(built, &folder())?;
+    } else if !is_installed {
+        build_library()?;
+    }
+    Ok(())
 }
 
 fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
@@ -178,8 +235,11 @@ fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
         mixed,
         gpu,
         mpi::cases(full, on_ucx),
+        hosts::cases(full),
+        python::cases(full),
     ];
-    groups.into_iter().flatten().collect()
+    let is_repeat = |case: &Case| on_ucx && case.name.ends_with("/on_ucx");
+    groups.into_iter().flatten().filter(|case| !is_repeat(case)).collect()
 }
 
 #[cfg(test)]
@@ -198,12 +258,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     }
     ensure!(!cases.is_empty(), "no case matches; `cargo xtask clients --list` names them");
     if !args.isolated {
-        install_peers()?;
-        gpu::prepare(&cases)?;
-        mixed::prepare(&cases)?;
-        if !args.ucx && args.library.is_none() {
-            build_library()?;
-        }
+        prepare(&cases, args.library.as_deref())?;
         return isolated::rerun();
     }
     let built = folder().join("lib/libucp.so.0");

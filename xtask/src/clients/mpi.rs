@@ -1,20 +1,27 @@
-//! Open MPI and MPICH, under mpi4py's own test suite, and Open MPI's OpenSHMEM.
+//! The MPIs under `rucx exec`: Open MPI and MPICH with mpi4py's own test suite, Open MPI's OpenSHMEM
+//! and UCC, and Intel MPI's benchmarks.
 
+use std::ffi::OsString;
 use std::num::NonZero;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::libc;
 
-use super::{Case, Library, PATIENCE, PEERS, Release, TRANSPORTS, Transport, start};
+use super::{
+    Case, Library, PATIENCE, PEERS, Release, TRANSPORTS, Transport, UNUSED, folder, start,
+};
 use crate::install::Peer;
-use crate::isolated::Running;
+use crate::isolated::{Running, tail};
+use crate::paths;
 use crate::shell::Run;
-use crate::{isolated, paths};
 
+/// The size of the jobs besides mpi4py's.
+const RANKS: usize = 3;
+const OWN_TRANSPORTS: &str = "--mca pml ob1 --mca btl self,sm --mca osc sm";
 const MPI4PY: &str = "4.1.2";
 /// The shortest time slice that Linux grants.
 const SLICE_NS: u64 = 100_000;
@@ -101,28 +108,102 @@ pub(super) fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
             openshmem(library, transport)
         })
     }));
+    cases.extend(
+        TRANSPORTS
+            .map(|transport| {
+                Case::new(format!("mpi/ompi/{transport}/ucc"), move |library| {
+                    ucc(library, transport)
+                })
+            })
+            .into_iter()
+            .flat_map(Case::with_control),
+    );
+    cases.push(Case::new("mpi/ompi/unused", unused));
+    for transport in TRANSPORTS.into_iter().filter(|_| full) {
+        let case = |peer: Peer| {
+            let name = format!("mpi/{}/{transport}", peer.name());
+            Case::new(name, move |library| {
+                library.check(
+                    start(&mut job(library, peer, transport, "")?)?.wait()?,
+                    transport,
+                    RANKS,
+                )
+            })
+            .needing(peer)
+        };
+        cases.extend([Peer::Ompi4, Peer::Impi].map(case).into_iter().flat_map(Case::with_control));
+    }
     cases
 }
 
-/// The launcher, with the options that send all traffic through `libucp`.
-pub(super) fn launcher(peer: Peer, ranks: usize) -> Result<Command> {
-    let mpiexec = peer.prefix()?.join("bin/mpiexec");
+/// `rucx exec -- mpiexec`, with options only for sharing this machine's cores.
+pub(super) fn launcher(
+    library: &Library,
+    peer: Peer,
+    transport: Transport,
+    ranks: usize,
+) -> Result<Command> {
+    let prefix = peer.prefix()?;
     // A waiting rank yields its core. That brings the awaited one on only if it shares the core.
-    let mut launcher = isolated::command(if has_free_cores(ranks) { "env" } else { "taskset" });
-    if launcher.get_program() == "taskset" {
+    let is_crowded = !has_free_cores(ranks);
+    let mut launcher = library.exec(if is_crowded { "taskset" } else { "env" }, transport);
+    if is_crowded {
         launcher.args(["--cpu-list", &nix::sched::sched_getcpu()?.to_string()]);
     }
     shorten_time_slices(&mut launcher);
-    launcher.arg(mpiexec).envs([("OPENBLAS_NUM_THREADS", "1"), ("UCX_MODULES", "cma")]);
-    if peer == Peer::Ompi {
-        let options = "--allow-run-as-root --map-by :OVERSUBSCRIBE --bind-to none \
-                       --mca pml ucx --mca osc ucx --mca btl self --mca coll ^ucc \
-                       --mca pml_ucx_tls any --mca pml_ucx_devices any --mca mpi_yield_when_idle 1";
-        launcher.args(options.split_whitespace());
-    } else {
-        launcher.envs([("MPIR_CVAR_CH4_NETMOD", "ucx"), ("MPIR_CVAR_NOLOCAL", "1")]);
+    launcher.arg(prefix.join("bin/mpiexec")).env("OPENBLAS_NUM_THREADS", "1");
+    if matches!(peer, Peer::Ompi | Peer::Ompi4) {
+        let options =
+            "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1";
+        launcher.args(options.split(' '));
+    } else if peer == Peer::Impi {
+        // Activating its environment sets these.
+        launcher.envs(["LD_LIBRARY_PATH", "FI_PROVIDER_PATH"].map(|it| (it, prefix.join("lib"))));
+        launcher.env("I_MPI_ROOT", prefix);
     }
     Ok(launcher)
+}
+
+/// A program that runs collectives and fails if they do, with its arguments.
+pub(super) fn collectives(peer: Peer) -> Result<Vec<OsString>> {
+    let prefix = peer.prefix()?;
+    if peer == Peer::Impi {
+        // Its package has no headers.
+        let arguments =
+            "PingPong Allreduce Alltoall Bcast -msglog 19:20 -iter 5 -npmin 9".split(' ');
+        let program = prefix.join("bin/IMB-MPI1").into_os_string();
+        return Ok([program].into_iter().chain(arguments.map(OsString::from)).collect());
+    }
+    let program = folder().join(format!("collectives-{}", peer.name()));
+    let (mut cc, libraries) = (Command::new("cc"), prefix.join("lib"));
+    cc.args(["-Wall", "-Werror", "-isystem"]).arg(prefix.join("include"));
+    cc.arg(paths::root().join("capi/tests/mpi/collectives.c")).arg("-o").arg(&program);
+    cc.arg("-L").arg(&libraries).arg(format!("-Wl,-rpath,{}", libraries.display()));
+    cc.arg("-lmpi").read()?;
+    Ok(vec![program.into()])
+}
+
+/// Runs [`collectives`] on this host, with the launcher's `options`.
+fn job(library: &Library, peer: Peer, transport: Transport, options: &str) -> Result<Command> {
+    let mut launcher = launcher(library, peer, transport, RANKS)?;
+    launcher.args(options.split_whitespace()).args(["-n", &RANKS.to_string()]);
+    launcher.args(collectives(peer)?);
+    Ok(launcher)
+}
+
+/// With Open MPI on its own transports, all traffic in the log is UCC's.
+fn ucc(library: &Library, transport: Transport) -> Result<()> {
+    let options = format!("{OWN_TRANSPORTS} --mca coll_ucc_enable 1 --mca coll_ucc_priority 100");
+    let ended = start(&mut job(library, Peer::Ompi, transport, &options)?)?.wait()?;
+    library.check(ended, transport, RANKS)
+}
+
+/// The user's choice of transport is kept, and gets the warning.
+fn unused(library: &Library) -> Result<()> {
+    let mut job = job(library, Peer::Ompi, Transport::Shm, OWN_TRANSPORTS)?;
+    let log = start(&mut job)?.wait()?.succeeded()?.stderr;
+    ensure!(matches!(library, Library::Ucx) || log.contains(UNUSED), "no warning: {}", tail(&log));
+    Ok(())
 }
 
 /// A yield forfeits the rest of a time slice, so beside busy programs a rank with long ones starves.
@@ -158,8 +239,12 @@ fn run(
     ranks: usize,
     tests: Tests,
 ) -> Result<()> {
-    let mut launcher = launcher(peer, ranks)?;
-    launcher.envs(library.variables(transport)).args(["-n", &ranks.to_string()]);
+    let mut launcher = launcher(library, peer, transport, ranks)?;
+    if peer == Peer::Ompi && !matches!(tests, Tests::Quick(_)) {
+        // Otherwise it serves allocated windows on one host itself.
+        launcher.args(["--mca", "osc", "ucx"]);
+    }
+    launcher.args(["-n", &ranks.to_string()]);
     launcher.arg(peer.prefix()?.join("bin/python")).arg(suite()?);
     launcher.args(["--verbose", "--failfast", "--no-builddir"]);
     let patterns = |flag, list: Vec<&'static str>| list.into_iter().flat_map(move |it| [flag, it]);
@@ -179,10 +264,6 @@ fn run(
             "--no-threads",
         ]),
     };
-    if (peer, transport) == (Peer::Ompi, Transport::Shm) {
-        // It reaches the processes that it spawns by their network addresses alone.
-        launcher.env("UCX_TLS", "sm,self,tcp");
-    }
     let patience = if matches!(tests, Tests::All) { LONGEST_TEST } else { PATIENCE };
     let ended = Running::start(&mut launcher, patience)?.while_it_prints().wait()?.succeeded()?;
     let last = |start| ended.stderr.lines().rfind(|line| line.starts_with(start));
@@ -192,11 +273,10 @@ fn run(
 }
 
 fn openshmem(library: &Library, transport: Transport) -> Result<()> {
-    const RANKS: usize = 3;
     let source = paths::root().join("capi/tests/shmem/ring.c");
     let flags = ["-Wl,--no-as-needed", "-loshmem", "-lmpi"];
     let program = Release::Current.compile("shmem_ring", &[source], &flags)?;
-    let mut launcher = launcher(Peer::Ompi, RANKS)?;
-    launcher.envs(library.variables(transport)).args(["-n", &RANKS.to_string()]).arg(program);
+    let mut launcher = launcher(library, Peer::Ompi, transport, RANKS)?;
+    launcher.args(["-n", &RANKS.to_string()]).arg(program);
     library.check(start(&mut launcher)?.wait()?, transport, RANKS)
 }

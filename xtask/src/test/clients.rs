@@ -9,26 +9,28 @@ use crate::install::{self, Peer};
 use crate::shell;
 
 /// Each has a time limit of its own. Together they match every case.
-const GROUPS: [&[&str]; 5] = [
+const GROUPS: [&[&str]; 6] = [
     &["exports", "api/", "loading/", "perftest/"],
     &["hello_world/", "client_server/", "mixed/"],
     &["gpu/"],
     &["mpi/ompi/"],
     &["mpi/mpich/"],
+    &["hosts/", "python/"],
 ];
 
 pub(super) fn run(run: &mut Run) -> Result<()> {
     if !run.covers("rucx-capi") || !run.args.filter.is_empty() {
         return Ok(());
     }
-    let lacks_peer = PEERS.iter().chain(&[Peer::Xfer]).any(|peer| peer.find().is_none());
+    let lacks_peer =
+        PEERS.iter().chain(&[Peer::Xfer, Peer::Ucxx]).any(|peer| peer.find().is_none());
     if !run.all && (lacks_peer || !install::missing_debian(PACKAGES).is_empty()) {
-        let reason =
-            "UCX, the MPIs and NIXL are not installed; `cargo xtask clients` installs them";
+        let reason = "UCX and its clients are not installed; `cargo xtask clients` installs them";
         run.report.skip("clients".into(), reason);
         return Ok(());
     }
     clients::install_peers()?;
+    Peer::Ucxx.install()?;
     let library = clients::build_library()?.display().to_string();
     for filters in GROUPS {
         let job = Job::new("clients", Kind::Harness, shell::cargo().get_program());

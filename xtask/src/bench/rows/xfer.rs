@@ -34,9 +34,16 @@ pub(super) fn rows() -> Vec<Runs> {
             memcpy(ours("allocated", "-x shm --allocated")).target(Times(0.8)),
         ]);
     }
-    let on_libucp = Runs::of("xfer/nixl_on_libucp/rows", Unit::MICROS).target(Times(1.0));
-    let libraries = [(OURS, Ours), NIXL].into_iter();
-    rows.push(libraries.fold(on_libucp, |row, who| python(row, who, "nixl rows --prepared")));
+    for (test, ..) in TESTS {
+        for (name, flag) in [("", ""), ("tcp/", " --tcp")] {
+            let row = Runs::of(format!("xfer/nixl_on_libucp/{name}{test}"), Unit::MICROS);
+            let arguments = format!("nixl {test} --prepared{flag}");
+            let libraries = [(OURS, Ours), NIXL].into_iter();
+            rows.push(
+                libraries.fold(row.target(Times(1.0)), |row, who| python(row, who, &arguments)),
+            );
+        }
+    }
     rows.extend(["shm", "tcp"].map(|transport| {
         Runs::of(format!("xfer/{transport}/killed_target"), Unit::cost("ms", "worst_ms"))
             .probe(OURS, Ours, format!("killed-target {transport}"))

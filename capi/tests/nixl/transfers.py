@@ -1,19 +1,21 @@
-"""Has NIXL write and read GPU memory of another process, and checks every byte.
+"""Has NIXL write and read the memory of a passive process, and checks every byte.
 
-Run it with libucp preloaded. It calls the CUDA driver itself, so it needs no toolkit.
+Its arguments are the kinds of memory: DRAM, VRAM or both. It calls the CUDA driver
+itself, so it needs no toolkit.
 """
 
 import ctypes
 import itertools
 import multiprocessing
 import random
+import sys
 import time
 from multiprocessing.connection import Connection
 from typing import Any
 
 PIECE, PIECES = 20_000, 64
 SIZE = PIECE * PIECES
-KINDS = ("VRAM", "DRAM")
+KINDS = sys.argv[1:]
 CASES = list(itertools.product(("WRITE", "READ"), KINDS, KINDS))
 PATIENCE_S = 120
 
@@ -24,14 +26,10 @@ class Side:
     def __init__(self, name: str, link: Connection) -> None:
         from nixl_cu12._api import nixl_agent, nixl_agent_config
 
-        self.driver = ctypes.CDLL("libcuda.so.1")
-        context, on_gpu = ctypes.c_void_p(), ctypes.c_uint64()
-        self.cuda("cuInit", 0)
-        self.cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
-        self.cuda("cuCtxSetCurrent", context)
-        self.cuda("cuMemAlloc_v2", ctypes.byref(on_gpu), ctypes.c_size_t(SIZE))
         self.on_host = ctypes.create_string_buffer(SIZE)
-        self.starts = {"VRAM": on_gpu.value, "DRAM": ctypes.addressof(self.on_host)}
+        self.starts = {"DRAM": ctypes.addressof(self.on_host)}
+        if "VRAM" in KINDS:
+            self.starts["VRAM"] = self.allocate_on_gpu()
 
         config = nixl_agent_config(enable_prog_thread=name == "target")
         self.agent: Any = nixl_agent(name, config)
@@ -42,17 +40,32 @@ class Side:
         self.link = link
         link.send((self.agent.get_agent_metadata(), self.starts))
         metadata, self.peer_starts = link.recv()
-        self.peer = self.agent.add_remote_agent(metadata)
+        is_passive = name == "target"
+        self.peer = None if is_passive else self.agent.add_remote_agent(metadata)
+
+    def allocate_on_gpu(self) -> int:
+        self.driver = ctypes.CDLL("libcuda.so.1")
+        context, on_gpu = ctypes.c_void_p(), ctypes.c_uint64()
+        self.cuda("cuInit", 0)
+        self.cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+        self.cuda("cuCtxSetCurrent", context)
+        self.cuda("cuMemAlloc_v2", ctypes.byref(on_gpu), ctypes.c_size_t(SIZE))
+        return on_gpu.value
 
     def cuda(self, function: str, *arguments: Any) -> None:
         if code := getattr(self.driver, function)(*arguments):
             raise RuntimeError(f"{function} gave {code}")
 
     def store(self, kind: str, data: bytes) -> None:
+        if kind == "DRAM":
+            self.on_host.raw = data
+            return
         start = ctypes.c_uint64(self.starts[kind])
         self.cuda("cuMemcpy", start, data, ctypes.c_size_t(SIZE))
 
     def load(self, kind: str) -> bytes:
+        if kind == "DRAM":
+            return self.on_host.raw
         copy, start = ctypes.create_string_buffer(SIZE), self.starts[kind]
         self.cuda("cuMemcpy", copy, ctypes.c_uint64(start), ctypes.c_size_t(SIZE))
         return copy.raw
@@ -84,7 +97,8 @@ class Side:
 
     def close(self) -> None:
         self.barrier()
-        self.agent.remove_remote_agent(self.peer)
+        if self.peer:
+            self.agent.remove_remote_agent(self.peer)
         self.barrier()
         for region in self.regions:
             self.agent.deregister_memory(region)
@@ -113,6 +127,7 @@ def run(name: str, link: Connection) -> None:
 
 
 def main() -> None:
+    assert CASES, __doc__
     processes = multiprocessing.get_context("spawn")
     ours, theirs = processes.Pipe()
     target = processes.Process(target=run, args=("target", theirs), daemon=True)
