@@ -53,7 +53,8 @@ mod transfer;
 mod wire;
 
 pub use rucx_ucp::{
-    Access, Buffer, Config, Deadline, Error, Failed, MemoryKind, Result, Status, device,
+    Access, Buffer, Config, Deadline, Error, Failed, MemoryKind, RegionSlice, Result, Status,
+    device,
 };
 
 pub use self::engine::Engine;

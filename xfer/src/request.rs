@@ -88,9 +88,14 @@ impl Request {
         self.end(State::cancel)
     }
 
+    /// As [`cancel`](Self::cancel), but it ends as at its deadline, with [`Status::TimedOut`].
+    pub fn time_out(&self) -> Result<()> {
+        self.end(State::time_out)
+    }
+
     pub(crate) fn wait_in_place(&self, deadline: Deadline) -> Result<()> {
         self.test_until(deadline);
-        self.end(State::time_out)
+        self.time_out()
     }
 
     /// The memory of a look-up that has succeeded.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicIsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rucx_ucp::{Access, Error, Result, Status};
+use rucx_ucp::{Access, Error, RegionSlice, Result, Status};
 
 use crate::Memory;
 use crate::registration::{Registration, Source};
@@ -83,6 +83,16 @@ impl Memory {
     /// Like [`as_slice`](Self::as_slice), to change the bytes.
     pub fn as_mut_slice(&mut self) -> Result<MemoryMut<'_>> {
         self.as_slice().map(MemoryMut)
+    }
+
+    /// The other host memory that the engine owns: that which peers can reach. `None` for the rest.
+    ///
+    /// The result keeps the bytes where they are after this is dropped, so a pointer to them can be
+    /// lent to another language. While it exists, [`deregister`](Self::deregister) is refused.
+    pub fn shared_slice(&self) -> Option<RegionSlice> {
+        let Registration { region, source, .. } = &*self.registration;
+        let is_shared = matches!(source, Source::Host) && region.access().intersects(Access::ALL);
+        is_shared.then(|| RegionSlice::clone(region))
     }
 }
 

@@ -168,5 +168,8 @@ fn memory_that_others_can_change_or_a_device_holds_lends_no_slice() {
     for (memory, cause) in &memories {
         assert!(memory.as_slice().unwrap_err().cause().contains(cause), "{cause}");
     }
+    let shared = memories.map(|(memory, _)| memory.shared_slice());
+    assert!(matches!(&shared, [None, Some(kept), None] if kept.write(0, &[1; 4]).is_ok()));
+    assert!(pair.local(Home::Heap, &[0; 4]).shared_slice().is_none());
     assert!(pair.local(Home::Heap, &[]).as_mut_slice().unwrap().is_empty());
 }
