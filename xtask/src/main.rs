@@ -17,6 +17,7 @@ mod shell;
 mod soak;
 mod test;
 mod vm;
+mod wheel;
 
 use std::process::ExitCode;
 
@@ -37,6 +38,7 @@ enum Task {
     /// Regenerate the listings of the public API
     Api(api::Args),
     Package(package::Args),
+    Wheel(wheel::Args),
     Vm(vm::Args),
     Clients(clients::Args),
     Dist(dist::Args),
@@ -52,6 +54,7 @@ fn main() -> ExitCode {
         Task::Ptx(args) => ptx::run(&args),
         Task::Api(args) => api::run(&args),
         Task::Package(args) => package::run(&args),
+        Task::Wheel(args) => wheel::run(&args),
         Task::Clients(args) => clients::run(&args),
         Task::Soak(args) => soak::run(&args),
         Task::Dist(args) => dist::run(&args),

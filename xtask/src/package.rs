@@ -91,7 +91,7 @@ fn unpack(scratch: &Path) -> Result<()> {
 }
 
 /// A repository with the working tree as it is, committed or not.
-fn commit_a_copy(scratch: &Path) -> Result<PathBuf> {
+pub(crate) fn commit_a_copy(scratch: &Path) -> Result<PathBuf> {
     let repository = scratch.join("rucx.git");
     Command::new("git").args(["init", "--quiet", "--bare"]).arg(&repository).read()?;
     let git = |arguments: &[&str]| {

@@ -3,7 +3,6 @@
 use std::ffi::{CStr, c_void};
 
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::PyCapsule;
 use rucx_ucp::MemoryKind;
 
@@ -68,18 +67,12 @@ impl Drop for TensorExport {
     }
 }
 
-/// `rucx._dlpack.export`. The module imports it early, since nothing can be imported during exit.
-pub(crate) fn import_helper(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
-    static EXPORT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    EXPORT.import(py, "rucx._dlpack", "export")
-}
-
 /// `None` if `object` is no capsule, and has no `__dlpack__`.
 pub(super) fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
     if let Ok(capsule) = object.cast::<PyCapsule>() {
         return consume(capsule).map(Some);
     }
-    let capsule = import_helper(object.py())?.call1((object,))?;
+    let capsule = crate::imports::export_dlpack(object.py())?.call1((object,))?;
     if capsule.is_none() { Ok(None) } else { consume(capsule.cast()?).map(Some) }
 }
 
@@ -140,6 +133,9 @@ fn describe(tensor: &Tensor, is_writable: bool, owner: Py<PyAny>) -> PyResult<Ar
         // SAFETY: the shape and the strides have an entry for each axis, for as long as `owner`.
         false => unsafe { std::slice::from_raw_parts(sizes, tensor.rank as usize) },
     };
+    if tensor.data.is_null() && !axes(tensor.shape).contains(&0) {
+        return Err(invalid("the tensor has no memory of its own; for a DTensor, pass to_local()"));
+    }
     let element_bytes = bits / 8;
     let in_bytes = |&stride: &i64| (stride as isize).saturating_mul(element_bytes as isize);
     Ok(Array {

@@ -5,7 +5,9 @@
 #![allow(unsafe_code)]
 
 mod dlpack;
+mod integers;
 mod protocol;
+mod view;
 
 use std::sync::Arc;
 
@@ -16,7 +18,8 @@ use rucx_ucp::raw::Data;
 use rucx_ucp::{MemoryKind, RecvBuffer, SendBuffer, Span};
 use smallvec::SmallVec;
 
-pub(crate) use self::dlpack::import_helper;
+pub(crate) use self::integers::Integers;
+pub(crate) use self::view::view;
 use crate::error::{OrRaise, invalid};
 
 /// The kind of number in an array. With the size of an element, it gives the type.
@@ -155,10 +158,6 @@ impl<const WRITABLE: bool> Buffer<WRITABLE> {
             if len == 0 { (std::ptr::dangling_mut(), MemoryKind::Host) } else { (start, kind) };
         // SAFETY: the caller vouches for the range, and the span is lent only along with `self`.
         Self { span: unsafe { Span::from_raw_parts(start, len, kind) }, _owner: owner }
-    }
-
-    pub(crate) fn span(&self) -> Span<'_> {
-        self.span
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {

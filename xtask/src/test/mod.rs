@@ -10,6 +10,7 @@ mod instructions;
 mod job;
 mod launchers;
 mod profiles;
+mod python;
 mod report;
 mod sanitizer;
 mod soak;
@@ -36,7 +37,7 @@ pub(crate) struct Args {
     #[arg(short, long, value_parser = PossibleValuesParser::new(STAGES.iter().map(|s| s.name)))]
     stage: Vec<String>,
     /// In the stage `sanitizer`, run every suite and the C tests, and in `guest` the whole
-    /// conformance suite as each imitated adapter, and not only the quick parts
+    /// conformance suite as each imitated adapter, and in `python` the long tests too
     #[arg(long)]
     full: bool,
     /// Test only this package
@@ -64,6 +65,7 @@ const STAGES: &[Stage] = &[
     Stage { name: "docs", packages: &[], run: cargo::doc_tests },
     Stage { name: "examples", packages: &[], run: cargo::examples },
     Stage { name: "launchers", packages: &["iproute2"], run: launchers::run },
+    Stage { name: "python", packages: &["iproute2"], run: python::run },
     Stage { name: "loom", packages: &[], run: cargo::loom },
     Stage { name: "sanitizer", packages: &["iproute2", "nftables"], run: sanitizer::run },
     Stage { name: "link", packages: install::LINK_PACKAGES, run: cargo::link },

@@ -1,0 +1,48 @@
+//! The ways of receiving, which a worker and an endpoint both have.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use rucx_ucp::Selector;
+
+use super::Host;
+use super::posted::{self, Output};
+use crate::buffer::WriteBuffer;
+use crate::request::{Awaited, Progress, Request, Value};
+
+/// The longest message that `recv_bytes` takes by default, since the peer chooses the length.
+pub(super) const DEFAULT_LIMIT: usize = 1 << 30;
+
+/// The messages whose tag equals `tag` in the bits of `mask`. No tag selects all.
+pub(super) fn selector(tag: Option<u64>, mask: Option<u64>) -> Selector {
+    tag.map_or(Selector::ANY, |tag| Selector::masked(tag, mask.unwrap_or(u64::MAX)))
+}
+
+pub(super) fn recv(
+    py: Python<'_>,
+    host: &Arc<Host>,
+    selector: Selector,
+    buffer: WriteBuffer,
+) -> PyResult<Request> {
+    posted::start(py, host, buffer, |buffer| host.worker.recv(selector, buffer))
+}
+
+pub(super) fn recv_bytes(host: &Arc<Host>, selector: Selector, limit: usize) -> Request {
+    let worker = host.worker.clone();
+    let receive = async move {
+        let (info, data) = worker.recv_vec(selector, limit).await?;
+        Ok(Value::with(move |py| {
+            let copy = |bytes: &mut [u8]| Ok(bytes.copy_from_slice(&data));
+            let data = PyBytes::new_with(py, data.len(), copy)?;
+            Ok(crate::imports::message(py)?.call1((info.tag, data))?.unbind())
+        }))
+    };
+    Request::new(Progress::Worker(host.clone()), Awaited::new("no message has arrived", receive))
+}
+
+pub(super) fn probe(host: &Arc<Host>, selector: Selector) -> Request {
+    let worker = host.worker.clone();
+    let probe = async move { Ok(worker.probe(selector).await?.into_value()) };
+    Request::new(Progress::Worker(host.clone()), Awaited::new("no message has arrived", probe))
+}
