@@ -1,4 +1,4 @@
-"""Times transfers between two local processes with NIXL or Mooncake, tuned by hand.
+"""Times transfers between two local processes with NIXL or Mooncake, tuned by hand, or with rucx.
 
     blocks  write 512 x 16 KiB, no two adjacent on either side
     rows    read 2,048 random rows of 656 B out of 131,072
@@ -12,18 +12,11 @@ network namespace that holds only loopback. That needs root or user namespaces.
 """
 
 import argparse
-import ctypes
-import fcntl
 import json
-import multiprocessing
 import os
-import socket
 import statistics
-import struct
-import sys
 import time
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 # Only a process with one thread may enter a user namespace.
@@ -31,6 +24,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
 from numpy.typing import NDArray
+from pair import run_pair
 
 Items: TypeAlias = NDArray[np.uint8]
 Indices: TypeAlias = NDArray[np.int64]
@@ -49,20 +43,6 @@ WORK = {
     "rows": Work("READ", 656, 2048, 2048, 131072),
     "bulk": Work("WRITE", 256 << 20, 1, 1, 1),
 }
-
-
-def isolate_network() -> None:
-    new_user, new_network, set_flags, up = 0x10000000, 0x40000000, 0x8914, 1
-    uid, gid = os.geteuid(), os.getegid()
-    libc = ctypes.CDLL(None, use_errno=True)
-    if libc.unshare(new_network | (new_user if uid else 0)):
-        sys.exit(f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
-    if uid:
-        Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
-        Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
 class Nixl:
@@ -176,7 +156,35 @@ class Mooncake:
         self.engine = None
 
 
-def open_engine(role: str, items: Items, args: argparse.Namespace) -> Nixl | Mooncake:
+class Rucx:
+    def __init__(self, items: Items, args: argparse.Namespace) -> None:
+        import rucx
+
+        self.engine = rucx.Engine("127.0.0.1:0", protocols="tcp" if args.tcp else "shm")
+        self.memory = self.engine.register(items, "items")
+        self.size = items.shape[1]
+
+    def address(self) -> Any:
+        return self.engine.name
+
+    def connect(self, address: Any, base: int) -> None:
+        self.engine.connect(address).wait()
+        self.remote = self.engine.find_memory(address, "items").wait()
+
+    def move(self, operation: str, local: Indices, remote: Indices) -> None:
+        start = self.engine.read if operation == "READ" else self.engine.write
+        size = self.size
+        start(self.memory, local * size, self.remote, remote * size, size).wait()
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+def open_engine(
+    role: str, items: Items, args: argparse.Namespace
+) -> Nixl | Mooncake | Rucx:
+    if args.peer == "rucx":
+        return Rucx(items, args)
     return Nixl(role, items, args) if args.peer == "nixl" else Mooncake(items)
 
 
@@ -263,10 +271,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("peer", choices=["nixl", "mooncake"])
+    parser.add_argument("peer", choices=["nixl", "mooncake", "rucx"])
     parser.add_argument("work", choices=WORK)
     parser.add_argument(
-        "--tcp", action="store_true", help="nixl: TCP, which is all that Mooncake has"
+        "--tcp", action="store_true", help="use TCP, which is all that Mooncake has"
     )
     parser.add_argument(
         "--prepared", action="store_true", help="nixl: index into prepared lists"
@@ -276,28 +284,7 @@ def main() -> None:
         "--cpus", type=int, nargs="+", help="the CPUs that both sides share"
     )
     args = parser.parse_args()
-    isolate_network()
-    if args.cpus:
-        os.sched_setaffinity(0, args.cpus)
-
-    context = multiprocessing.get_context("spawn")
-    near, far = context.Pipe()
-    sides = [
-        context.Process(target=initiator, args=(args, near)),
-        context.Process(target=target, args=(args, far)),
-    ]
-    for side in sides:
-        side.start()
-    near.close()
-    far.close()
-    for side, patience in zip(sides, (args.seconds + 50, 5)):
-        side.join(patience)
-        side.kill()
-        side.join()
-    if any(side.exitcode for side in sides):
-        sys.exit(
-            f"the initiator exited with {sides[0].exitcode}, and the target with {sides[1].exitcode}"
-        )
+    run_pair(initiator, target, args)
 
 
 if __name__ == "__main__":
