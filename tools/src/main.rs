@@ -14,6 +14,7 @@ mod gpus;
 mod indexer;
 mod info;
 mod perftest;
+mod refused;
 mod replace;
 mod run;
 

@@ -26,6 +26,8 @@ pub(super) struct Measurement {
     pub(super) iterations: u64,
     pub(super) median_us: f64,
     pub(super) p99_us: f64,
+    /// The samples that percentiles come from, in rising order.
+    pub(super) sorted_us: Vec<f64>,
     /// The whole run's time over its messages, from which bandwidth and rate follow.
     pub(super) mean_us: f64,
     /// The same since the last progress report.
@@ -43,17 +45,22 @@ impl Measurement {
     fn from_samples(transport: &str, bytes: usize, mut micros: Vec<f64>) -> Self {
         micros.sort_by(f64::total_cmp);
         let mean_us = micros.iter().sum::<f64>() / micros.len() as f64;
-        let percentile = |rank: usize| micros.get(micros.len() * rank / 100).map_or(0.0, |&us| us);
         Self {
             transport: transport.into(),
             bytes,
             iterations: micros.len() as u64,
-            median_us: percentile(50),
-            p99_us: percentile(99),
+            median_us: percentile(&micros, 50.0),
+            p99_us: percentile(&micros, 99.0),
+            sorted_us: micros,
             mean_us,
             recent_us: mean_us,
             extra: serde_json::Map::new(),
         }
+    }
+
+    /// The time that `rank` percent of the samples do not exceed.
+    pub(super) fn percentile(&self, rank: f64) -> f64 {
+        percentile(&self.sorted_us, rank)
     }
 
     /// Adds a field to the line of JSON.
@@ -61,6 +68,11 @@ impl Measurement {
         self.extra.insert(name.into(), value.into());
         self
     }
+}
+
+fn percentile(sorted: &[f64], rank: f64) -> f64 {
+    let index = (sorted.len() as f64 * rank / 100.0) as usize;
+    sorted.get(index).or(sorted.last()).copied().unwrap_or(0.0)
 }
 
 /// Hears the figures so far, about once a second.
@@ -170,5 +182,9 @@ mod tests {
         let result = Measurement::from_times("shm", 8, &times);
         let figures = [result.median_us, result.p99_us, result.mean_us];
         assert_eq!(figures.map(|us| (us * 10.0).round()), [1000.0, 1980.0, 995.0]);
+        assert_eq!(
+            [0.0, 12.5, 100.0].map(|rank| result.percentile(rank).round()),
+            [0.0, 25.0, 199.0]
+        );
     }
 }

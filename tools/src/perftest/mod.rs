@@ -4,15 +4,18 @@
 //! [`Session`] with the options and the other side. They time a [`Workload`] with
 //! [`Session::measure`], or time themselves and pass a [`Measurement`] to [`Session::report`].
 
+mod batch;
 mod clock;
 mod collectives;
 mod gpu;
 mod indexer;
+mod inherited;
 mod meter;
 mod one_sided;
 mod options;
 mod pairing;
 mod pattern;
+mod pieces;
 mod report;
 mod session;
 mod traffic;
@@ -26,6 +29,7 @@ use anyhow::{Context, Result};
 use rucx_ucs::Config;
 
 use meter::{Measurement, Meter, Shape};
+use options::Layout;
 pub(crate) use options::Options;
 use session::{Session, Workload};
 
@@ -72,7 +76,13 @@ fn find(name: &str) -> Result<&'static Test> {
 
 pub(crate) fn run(options: Options, config: Config) -> Result<ExitCode> {
     let mut session = Session::open(options, config)?;
-    let outcome = run_test(&mut session);
+    let mut run_all = || {
+        while session.next_test()? {
+            run_test(&mut session)?;
+        }
+        Ok(())
+    };
+    let outcome = run_all();
     session.close(outcome)
 }
 
@@ -84,6 +94,11 @@ fn run_test(session: &mut Session) -> Result<()> {
             "{} takes only host memory; -m cuda is for UCP, collective and xfer tests",
             test.name
         );
+    }
+    let has_pieces =
+        session.params.layouts.iter().any(|it| matches!(it, Layout::Iov | Layout::Zcopy));
+    if session.params.stride > 0 && !has_pieces {
+        misuse!("-i spreads a message's pieces, and so needs -D iov or -D zcopy");
     }
     (test.run)(session)
 }

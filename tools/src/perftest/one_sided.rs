@@ -60,6 +60,9 @@ pub(super) trait Connection {
     /// Makes progress until `condition` holds, in the way that `-E` asks for.
     fn wait(&self, condition: impl FnMut() -> bool) -> Result<()>;
 
+    /// Whether such operations end with no progress of their target.
+    fn is_one_sided(&self, kind: Kind) -> bool;
+
     fn flush(&self) -> Result<()>;
 
     /// Ends the other side's sleep, which a plain store to its memory does not.
@@ -81,6 +84,11 @@ pub(super) trait Operations {
 
     /// The local memory has changed from `offset` on.
     fn refresh(&mut self, _offset: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes the local memory show what gets have read.
+    fn collect(&mut self) -> Result<()> {
         Ok(())
     }
 }
@@ -108,8 +116,25 @@ pub(super) fn measure(
     let shape = if answers { Shape::PingPong } else { Shape::Stream };
     let (is_client, is_server) = (session.is_client(), session.is_server());
     let sleeps = session.params.wait == WaitMode::Sleep;
-    let mut test =
-        OneSided { link, kind, memory, operations, is_client, is_server, sleeps, done: 0 };
+    // With `-l`, the target's progress is the client's.
+    let is_passive = session.params.passive_target && is_client != is_server;
+    if is_passive && answers {
+        misuse!("-o is for tests in which only the client acts; here the server answers");
+    }
+    if is_passive && !link.is_one_sided(kind) {
+        misuse!("-o would hang: on {}, this test needs its target's progress", link.transport());
+    }
+    let mut test = OneSided {
+        link,
+        kind,
+        memory,
+        operations,
+        is_client,
+        is_server,
+        is_passive,
+        sleeps,
+        done: 0,
+    };
     session.measure(link.transport(), bytes, shape, &mut test)
 }
 
@@ -120,6 +145,8 @@ struct OneSided<'a, L, O> {
     operations: O,
     is_client: bool,
     is_server: bool,
+    /// The server makes no progress.
+    is_passive: bool,
     sleeps: bool,
     /// The operations since the memory was cleared.
     done: u64,
@@ -195,6 +222,11 @@ impl<L: Connection, O: Operations> Workload for OneSided<'_, L, O> {
             }
             self.operations.drain()?;
             self.link.flush()?;
+        }
+        if self.is_passive {
+            return Ok(());
+        }
+        if self.is_client {
             self.link.signal()?;
         }
         // The target makes progress throughout, which some transports need.
@@ -206,13 +238,16 @@ impl<L: Connection, O: Operations> Workload for OneSided<'_, L, O> {
         match self.kind {
             Kind::PutAndAnswer => pattern::check_region(target, local.len() - 1, seed),
             Kind::Put if self.is_server => pattern::check_region(target, local.len(), seed),
-            Kind::Get if self.is_client => pattern::check_region(local, local.len(), seed),
+            Kind::Get if self.is_client => {
+                self.operations.collect()?;
+                pattern::check_region(local, local.len(), seed)
+            }
             Kind::Put | Kind::Get => Ok(()),
             _ => self.check_word(),
         }
     }
 
     fn progress(&mut self) -> Result<()> {
-        self.link.progress()
+        if self.is_passive && self.is_server { Ok(()) } else { self.link.progress() }
     }
 }

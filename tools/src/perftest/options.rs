@@ -1,12 +1,14 @@
 //! The flags of `rucx perftest`.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use clap::{ValueEnum, value_parser};
 use rucx_ucs::config::{parse_duration, parse_size};
-use rucx_uct::RegionSlice;
 use serde::{Deserialize, Serialize};
+
+use super::inherited::Inherited;
 
 const LARGEST_MESSAGE: usize = 1 << 40;
 const MOST_PIECES: usize = 1 << 16;
@@ -47,6 +49,10 @@ pub(crate) struct Options {
     /// The CPUs to run on. With --pair, the server takes the first and the client the second
     #[arg(short, value_name = "LIST", value_delimiter = ',')]
     pub(super) cpus: Vec<usize>,
+
+    /// Run each line of FILE: a name, and then a test's flags. Several files run in every combination
+    #[arg(short = 'b', value_name = "FILE")]
+    pub(super) batches: Vec<PathBuf>,
 
     #[command(flatten)]
     pub(super) test: Params,
@@ -91,6 +97,10 @@ pub(super) struct Params {
     #[arg(short = 'D', value_name = "LAYOUT", value_delimiter = ',', ignore_case = true)]
     pub(super) layouts: Vec<Layout>,
 
+    /// With -D iov or zcopy: the distance between the starts of a message's pieces
+    #[arg(short = 'i', value_name = "SIZE", default_value = "0", value_parser = parse_length)]
+    pub(super) stride: usize,
+
     /// The most operations in flight [default: 32 for most bandwidth tests, otherwise 1]
     #[arg(short = 'O', value_name = "COUNT", value_parser = value_parser!(u32).range(..=1 << 20))]
     outstanding: Option<u32>,
@@ -104,9 +114,17 @@ pub(super) struct Params {
     #[arg(short = 'H', value_name = "SIZE", value_parser = parse_length)]
     pub(super) header: Option<usize>,
 
-    /// Handle peer failure. rucx always does
-    #[arg(short = 'e')]
-    pub(super) error_handling: bool,
+    /// UCP active messages: copy the data of each to the receiver's memory
+    #[arg(short = 'y')]
+    pub(super) copies_messages: bool,
+
+    /// Puts, gets and atomics: the target makes no progress. This implies --allocated
+    #[arg(short = 'o')]
+    pub(super) passive_target: bool,
+
+    /// The percentile to print in place of the median
+    #[arg(short = 'R', value_name = "RANK", default_value_t = 50.0, value_parser = parse_rank)]
+    pub(super) percentile: f64,
 
     /// How to wait
     #[arg(short = 'E', value_name = "MODE", default_value = "poll", ignore_case = true)]
@@ -133,7 +151,12 @@ pub(super) struct Params {
     pub(super) threads: Option<u16>,
 
     #[command(flatten, next_help_heading = "Indexer tests")]
+    #[serde(flatten)]
     pub(super) indexer: IndexerParams,
+
+    #[command(flatten, next_help_heading = "Accepted as ucx_perftest's, with no effect")]
+    #[serde(skip)]
+    _inherited: Inherited,
 }
 
 #[derive(Clone, Debug, clap::Args, Serialize, Deserialize)]
@@ -162,6 +185,18 @@ pub(super) struct Format {
     /// Print only the final figures
     #[arg(short)]
     pub(super) final_only: bool,
+
+    /// Separate thousands in the table
+    #[arg(short = 'N')]
+    pub(super) groups_digits: bool,
+
+    /// UCP tests: also say which paths the endpoint has, and why it has no others
+    #[arg(short = 'X')]
+    pub(super) extra_info: bool,
+
+    /// Print no message if a test fails
+    #[arg(short)]
+    pub(super) quiet: bool,
 
     /// Print CSV
     #[arg(short = 'v', conflicts_with = "json")]
@@ -211,18 +246,6 @@ pub(super) struct Size(pub(super) Vec<usize>);
 impl Size {
     pub(super) fn bytes(&self) -> usize {
         self.0.iter().fold(0, |sum, &piece| sum.saturating_add(piece))
-    }
-
-    /// The pieces as ranges of `memory`, which holds the message without its first `skip` bytes.
-    pub(super) fn pieces(
-        &self,
-        memory: &RegionSlice,
-        skip: usize,
-    ) -> rucx_uct::Result<Vec<RegionSlice>> {
-        let ends =
-            self.0.iter().scan(0, |end, &len| Some((std::mem::replace(end, *end + len), *end)));
-        let kept = ends.map(|(start, end)| start.max(skip)..end).filter(|range| !range.is_empty());
-        kept.map(|range| memory.slice(range.start - skip, range.len())).collect()
     }
 }
 
@@ -282,6 +305,11 @@ fn test_names() -> PossibleValuesParser {
 fn parse_length(text: &str) -> Result<usize, String> {
     let bytes = parse_size(text).map_err(|error| error.to_string())?;
     (bytes <= LARGEST_MESSAGE).then_some(bytes).ok_or("the largest size is 1T".into())
+}
+
+fn parse_rank(text: &str) -> Result<f64, &'static str> {
+    let rank = text.trim().parse().ok().filter(|rank| (0.0..=100.0).contains(rank));
+    rank.ok_or("a percentile is a number from 0 to 100")
 }
 
 fn parse_sizes(text: &str) -> Result<Sweep, String> {

@@ -8,6 +8,7 @@ use rucx_ucs::Config;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::batch::{self, Run};
 use super::meter::{Measurement, Meter, Shape};
 use super::options::Params;
 use super::pairing::Peer;
@@ -44,6 +45,10 @@ pub(super) struct Session {
     pub(super) cpus: Vec<usize>,
     /// SERVER, on a client that was given one.
     pub(super) server: Option<String>,
+    /// The tests that this side has been given, and has not begun.
+    runs: std::vec::IntoIter<Run>,
+    /// A server's own `-x` and `-d`, which hold for its side.
+    own_route: [Option<String>; 2],
     /// Absent with `-l`, and for a test that pairs nothing.
     peer: Option<Peer>,
     report: Report,
@@ -53,57 +58,71 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub(super) fn open(mut options: Options, config: Config) -> Result<Self> {
-        options.test.name.iter_mut().for_each(|name| name.make_ascii_lowercase());
-        let sides = options.test.name.as_deref().map(super::find).transpose()?.map(|it| it.sides);
+    pub(super) fn open(options: Options, config: Config) -> Result<Self> {
+        let runs = batch::plan(&options.test, &options.batches)?;
+        let sides_of = |run: &Run| Some(super::find(run.params.name.as_deref()?).ok()?.sides);
+        let sides = sides_of(&runs[0]);
         let is_client = options.pair || options.loopback || options.server.is_some();
-        if is_client && sides.is_none() {
+        if is_client && runs.iter().any(|run| sides_of(run).is_none()) {
             misuse!("name a test with -t; `rucx perftest --help` lists them");
         }
-        if sides == Some(Sides::Own) && (options.pair || options.server.is_some()) {
+        let is_alone = sides == Some(Sides::Own);
+        if runs.iter().any(|run| (sides_of(run) == Some(Sides::Own)) != is_alone) {
+            misuse!("a batch cannot mix tests that have a server with tests that have none");
+        }
+        if is_alone && (options.pair || options.server.is_some()) {
             misuse!("this test has no server; for several ranks, start it with `rucx run -n N`");
         }
-        let mut params = options.test.clone();
-        let mut peer = None;
-        if options.loopback || sides == Some(Sides::Own) {
+        let peer = if options.loopback || is_alone {
             rucx_ucs::cpus::pin(&options.cpus)?;
+            None
         } else {
-            let peer = peer.insert(Peer::meet(&options, &config)?);
-            let theirs = peer.exchange(&params, None)?;
-            if !peer.is_client() {
-                let Params { transport, device, .. } = params;
-                params = theirs;
-                params.transport = transport.or(params.transport);
-                params.device = device.or(params.device);
-            }
-        }
-        let Some(name) = &params.name else { misuse!("name a test with -t") };
-        let report = Report::new(name, options.format);
+            Some(Peer::meet(&options, &config)?)
+        };
         let is_server = peer.as_ref().is_some_and(|peer| !peer.is_client());
         let is_silent = is_server && rucx_ucs::bootstrap::Launch::from_env(&config)?.is_some();
         Ok(Self {
-            params,
+            params: options.test,
             config,
             cpus: options.cpus,
             server: options.server,
+            runs: runs.into_iter(),
+            own_route: Default::default(),
             peer,
-            report,
+            report: Report::new(options.format),
             is_silent,
             seed: 0,
         })
     }
 
-    /// Ends the test on both sides: it has passed only if it has on each.
+    /// Moves on to the client's next test, if it has one. The last has then passed on both sides.
+    pub(super) fn next_test(&mut self) -> Result<bool> {
+        let ours = self.runs.next();
+        let mut run = self.exchange(ours.clone())?;
+        if self.is_client() {
+            run = ours;
+        } else if let Some(Run { params, .. }) = ours {
+            self.own_route = [params.transport, params.device];
+        }
+        let Some(Run { labels, mut params }) = run else { return Ok(false) };
+        let [transport, device] = self.own_route.clone();
+        (params.transport, params.device) =
+            (transport.or(params.transport), device.or(params.device));
+        let Some(name) = &params.name else { misuse!("name a test with -t") };
+        self.report.begin(name, labels, params.percentile);
+        self.params = params;
+        Ok(true)
+    }
+
+    /// Ends the session, and tells the other side of a failure.
     pub(super) fn close(mut self, outcome: Result<()>) -> Result<ExitCode> {
         self.report.clear_progress();
-        let Err(error) = outcome.and_then(|()| self.exchange(())) else {
-            return Ok(ExitCode::SUCCESS);
-        };
+        let Err(error) = outcome else { return Ok(ExitCode::SUCCESS) };
         let error = match &mut self.peer {
             Some(peer) => peer.share_failure(error),
             None => error,
         };
-        if self.is_silent { Ok(ExitCode::FAILURE) } else { Err(error) }
+        if self.is_silent || self.report.format.quiet { Ok(ExitCode::FAILURE) } else { Err(error) }
     }
 
     /// The value of `-t`.
@@ -160,6 +179,13 @@ impl Session {
         }
     }
 
+    /// A remark that `-X` asks for.
+    pub(super) fn explain(&self, text: impl std::fmt::Display) {
+        if self.report.format.extra_info {
+            self.remark(&text.to_string());
+        }
+    }
+
     /// Prints a result.
     pub(super) fn report(&mut self, result: &Measurement) {
         if !self.is_silent {
@@ -188,7 +214,10 @@ impl Session {
         meter.start();
         workload.run(&mut meter)?;
         if is_client {
-            ours = Some(Measurement { transport: transport.into(), ..meter.measurement() });
+            let mut result = Measurement { transport: transport.into(), ..meter.measurement() };
+            // The server needs no other sample.
+            result.sorted_us = vec![result.percentile(self.params.percentile)];
+            ours = Some(result);
         }
         let theirs = self.exchange_while(ours.clone(), || workload.progress())?;
         workload.check(self.seed)?;

@@ -45,3 +45,50 @@ fn a_closed_pipe_ends_it_quietly_and_a_full_disk_does_not() {
     let full = std::fs::File::create("/dev/full").unwrap();
     Outcome::of(rucx("info -v").stdout(full)).assert_fails(1, "No space left");
 }
+
+#[test]
+fn settings_can_be_filtered_and_their_defaults_commented_out() {
+    let output = Outcome::of(rucx("info -caf -C -F ucx_ib_").env("UCX_IB_SL", "3")).success();
+    let set = Vec::from_iter(output.lines().filter(|it| !it.is_empty() && !it.starts_with('#')));
+    assert_eq!(set, ["RUCX_IB_SL=3"]);
+    assert!(output.contains("# RUCX_IB_PKEY=auto") && !output.contains("RUCX_TLS"), "{output}");
+}
+
+#[test]
+fn ucp_objects_are_described_as_the_flags_of_ucx_info_ask() {
+    let report = |flags: &str| -> Value {
+        let mut command = rucx(&format!("info --json -u tarmwe -n 8 -N 2 {flags}"));
+        serde_json::from_str(&Outcome::of(command.env("RUCX_NET_DEVICES", "lo")).success()).unwrap()
+    };
+    for (flags, transport) in [
+        ("", "self"),
+        ("-P intra", "shm"),
+        ("-P inter", "tcp"),
+        ("-D net", "tcp"),
+        ("-D shm", "shm"),
+        ("-P intra -A 127.0.0.1", "shm"),
+    ] {
+        assert_eq!(report(&format!("-e {flags}"))["endpoint"]["transport"], transport, "{flags}");
+    }
+    let all = report("-spw -m 4k,host -D shm");
+    assert_eq!(all["context"]["resources"], serde_json::json!(["shm/memory"]));
+    assert!(all["worker"]["address_len"].as_u64() > all["worker"]["network_address_len"].as_u64());
+    assert!(all["memory"]["len"] == 4096 && all["memory"]["mappable_by_peers"] == true);
+    assert!(all["system"]["page_size"].as_u64() >= Some(4096) && all["domains"].is_null());
+    let text = Outcome::of(rucx("info -e -P intra").env("RUCX_TLS", "self,shm")).success();
+    assert!(text.contains("shm/memory") && text.contains("  not self"), "{text}");
+}
+
+#[test]
+fn the_other_flags_of_ucx_info_are_refused_with_the_reason() {
+    for (flags, cause) in [
+        ("-b", "-b does not apply to rucx: every build"),
+        ("-vy", "-y does not apply"),
+        ("-T", "-T does not apply"),
+        ("-M", "-M does not apply"),
+        ("-p -u tx", "DPUs"),
+        ("-m 4k,rocm", "host, cuda and cuda-managed"),
+    ] {
+        Outcome::of(&mut rucx(&format!("info {flags}"))).assert_fails(2, cause);
+    }
+}

@@ -7,6 +7,7 @@ mod gpus;
 mod indexer;
 mod info;
 mod perftest;
+mod perftest_flags;
 mod run;
 mod traffic;
 

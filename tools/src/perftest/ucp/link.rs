@@ -8,12 +8,13 @@ use std::rc::Rc;
 use anyhow::{Context as _, Result, anyhow};
 use rucx_ucp::raw::Data;
 use rucx_ucp::{
-    Access, Address, Context, Deadline, Endpoint, Operand, RecvBuffer, Region, RegionSlice,
-    Request, SendBuffer, Worker,
+    Access, Address, Context, Deadline, Endpoint, MemoryKind, Operand, RecvBuffer, Region,
+    RegionSlice, Request, SendBuffer, Worker,
 };
 
-use crate::perftest::one_sided::Connection;
+use crate::perftest::one_sided::{Connection, Kind};
 use crate::perftest::options::{Layout, Size, WaitMode};
+use crate::perftest::pieces::Pieces;
 use crate::perftest::{Session, gpu};
 
 const SIGNAL_TAG: u64 = 0;
@@ -27,6 +28,7 @@ pub(super) struct Link {
     transport: &'static str,
     /// The sender's and the receiver's.
     layouts: [Layout; 2],
+    stride: usize,
     /// Whether the sender's memory is on the GPU, and the receiver's.
     on_gpu: [bool; 2],
     is_allocated: bool,
@@ -60,13 +62,15 @@ impl Link {
             worker.progress();
             Ok(())
         })?;
-        let (is_allocated, sleeps) =
-            (session.params.allocated, session.params.wait == WaitMode::Sleep);
+        session.explain(endpoint.info()?);
+        let is_allocated = session.params.allocated || session.params.passive_target;
+        let sleeps = session.params.wait == WaitMode::Sleep;
         Ok(Self {
             worker,
             endpoint,
             transport,
             layouts,
+            stride: session.params.stride,
             on_gpu,
             is_allocated,
             sleeps,
@@ -105,11 +109,14 @@ impl Link {
         memory: &RegionSlice,
         size: &Size,
         is_source: bool,
-    ) -> Result<Buffer> {
-        Ok(Buffer(Rc::new(match self.layouts[usize::from(!is_source)] {
-            Layout::Iov => Pieces::Several(size.pieces(memory, 0)?),
-            _ => Pieces::One(memory.clone()),
-        })))
+    ) -> Result<(Buffer, Pieces)> {
+        if self.layouts[usize::from(!is_source)] != Layout::Iov {
+            return Ok((Buffer(Rc::new(Spans::One(memory.clone()))), Pieces::default()));
+        }
+        let is_on_gpu = memory.span().kind() != MemoryKind::Host;
+        let allocate = |len| Ok(self.region(len, is_on_gpu)?.0);
+        let pieces = Pieces::new(size, memory, 0)?.with_stride(self.stride, allocate)?;
+        Ok((Buffer(Rc::new(Spans::Several(pieces.slices()))), pieces))
     }
 
     fn finish<T, B: Operand>(&self, request: Request<T, B>) -> Result<B::With<T>> {
@@ -160,6 +167,12 @@ impl Connection for Link {
         Ok(())
     }
 
+    fn is_one_sided(&self, kind: Kind) -> bool {
+        let is_in_host_memory = self.on_gpu == [false; 2];
+        is_in_host_memory
+            && (self.transport == "shm" || self.transport == "rc" && !kind.is_atomic())
+    }
+
     fn flush(&self) -> Result<()> {
         Ok(self.finish(self.endpoint.flush().start())??)
     }
@@ -181,9 +194,9 @@ impl Connection for Link {
 /// One type for both layouts, which is as cheap to pass around as `ucx_perftest`'s pointer. As
 /// there, all operations in flight share their memory.
 #[derive(Clone)]
-pub(super) struct Buffer(Rc<Pieces>);
+pub(super) struct Buffer(Rc<Spans>);
 
-enum Pieces {
+enum Spans {
     One(RegionSlice),
     Several(Vec<RegionSlice>),
 }
@@ -193,8 +206,8 @@ unsafe impl SendBuffer for Buffer {
     #[inline(always)]
     fn source(&mut self) -> Data {
         match &*self.0 {
-            Pieces::One(memory) => Data::contiguous(memory.span()),
-            Pieces::Several(pieces) => Data::vectored(pieces.iter().map(RegionSlice::span)),
+            Spans::One(memory) => Data::contiguous(memory.span()),
+            Spans::Several(pieces) => Data::vectored(pieces.iter().map(RegionSlice::span)),
         }
     }
 }

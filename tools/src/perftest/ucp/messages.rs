@@ -9,6 +9,7 @@ use rucx_ucp::{Deadline, Error, MAX_HEADER, Message, RegionSlice, Request, Selec
 
 use super::link::{Buffer, Link, Window};
 use crate::perftest::one_sided::Connection;
+use crate::perftest::pieces::Pieces;
 use crate::perftest::{Meter, Session, Shape, Workload, pattern};
 
 const TAG: u64 = 0x1337;
@@ -44,13 +45,16 @@ pub(super) fn run(
         let [(source_region, source_start), (target_region, target_start)] = link.regions(bytes)?;
         let source = source_region.slice(source_start, bytes)?;
         let target = target_region.slice(target_start, bytes)?;
-        let destination = link.buffer(&target, &size, false)?;
+        let (outbound, source_pieces) = link.buffer(&source, &size, true)?;
+        let (destination, target_pieces) = link.buffer(&target, &size, false)?;
         let inbound = match protocol {
             Protocol::Tag | Protocol::SyncTag => {
                 Inbound::Tags(Window::new(destination, outstanding))
             }
             Protocol::Bytes => Inbound::Bytes(Window::new(destination, outstanding)),
-            Protocol::Active => Inbound::Active(Inbox::install(link, destination)),
+            Protocol::Active => {
+                Inbound::Active(Inbox::install(link, destination, session.params.copies_messages))
+            }
         };
         let mut test = Messages {
             link,
@@ -62,10 +66,12 @@ pub(super) fn run(
             selector: if session.params.wildcard { Selector::ANY } else { TAG.into() },
             probes: session.params.unexpected,
             header: vec![0; header],
-            outbound: Window::new(link.buffer(&source, &size, true)?, outstanding),
+            outbound: Window::new(outbound, outstanding),
             inbound,
             source,
             target,
+            source_pieces,
+            target_pieces,
         };
         session.measure(link.transport(), bytes, shape, &mut test)?;
         link.worker.remove_handler(HANDLER);
@@ -83,6 +89,8 @@ enum Inbound {
 /// where it is, except for that of the last message.
 struct Inbox {
     destination: Buffer,
+    /// `-y`: it copies the data of every message.
+    copies: bool,
     expected: Cell<u64>,
     arrived: Cell<u64>,
     /// The number of the last message of the run.
@@ -92,9 +100,10 @@ struct Inbox {
 }
 
 impl Inbox {
-    fn install(link: &Link, destination: Buffer) -> Rc<Self> {
+    fn install(link: &Link, destination: Buffer, copies: bool) -> Rc<Self> {
         let (expected, arrived, last, fetching, failure) = Default::default();
-        let inbox = Rc::new(Self { destination, expected, arrived, last, fetching, failure });
+        let inbox =
+            Rc::new(Self { destination, copies, expected, arrived, last, fetching, failure });
         let for_handler = inbox.clone();
         link.worker.set_handler(HANDLER, move |message| for_handler.take(&message));
         inbox
@@ -103,7 +112,7 @@ impl Inbox {
     #[inline(always)]
     fn take(&self, message: &Message) {
         self.arrived.set(self.arrived.get() + 1);
-        if message.data().is_none() || self.arrived == self.last {
+        if message.data().is_none() || self.arrived == self.last || self.copies {
             self.fetching.borrow_mut().push_back(message.recv(self.destination.clone()).start());
         }
     }
@@ -135,6 +144,8 @@ struct Messages<'a> {
     inbound: Inbound,
     source: RegionSlice,
     target: RegionSlice,
+    source_pieces: Pieces,
+    target_pieces: Pieces,
 }
 
 impl Messages<'_> {
@@ -248,8 +259,13 @@ impl Workload for Messages<'_> {
     fn prepare(&mut self, seed: u64) -> Result<()> {
         if self.sends {
             pattern::fill_region(&self.source, Some(seed))?;
+            self.source_pieces.scatter(0)?;
         }
-        if self.receives { pattern::fill_region(&self.target, None) } else { Ok(()) }
+        if self.receives {
+            pattern::fill_region(&self.target, None)?;
+            self.target_pieces.scatter(0)?;
+        }
+        Ok(())
     }
 
     fn run(&mut self, meter: &mut Meter<'_>) -> Result<()> {
@@ -267,6 +283,7 @@ impl Workload for Messages<'_> {
         if let Inbound::Active(inbox) = &self.inbound {
             inbox.failure.take().map_or(Ok(()), Err)?;
         }
+        self.target_pieces.gather()?;
         pattern::check_region(&self.target, if self.receives { self.target.len() } else { 0 }, seed)
     }
 

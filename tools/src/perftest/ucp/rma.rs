@@ -6,6 +6,7 @@ use rucx_ucp::{RemoteKey, Width};
 use super::link::{Link, Window};
 use crate::perftest::Session;
 use crate::perftest::one_sided::{self, Kind, Memory, Operations};
+use crate::perftest::pieces::Pieces;
 
 pub(super) fn run(session: &mut Session, kind: Kind, outstanding: usize) -> Result<()> {
     if session.params.on_gpu()?.contains(&true) && !matches!(kind, Kind::Put | Kind::Get) {
@@ -22,13 +23,15 @@ pub(super) fn run(session: &mut Session, kind: Kind, outstanding: usize) -> Resu
             local: local.slice(local_start, bytes)?,
             target: target.slice(start, bytes.next_multiple_of(8))?,
         };
+        let (buffer, pieces) = link.buffer(&memory.local, &size, kind != Kind::Get)?;
         let operations = Rma {
             link,
             kind,
             width,
             key: RemoteKey::from_bytes(&key)?,
             offset,
-            copies: Window::new(link.buffer(&memory.local, &size, kind != Kind::Get)?, outstanding),
+            copies: Window::new(buffer, outstanding),
+            pieces,
             updates: Window::new((), outstanding),
             fetches: Window::new((), outstanding),
         };
@@ -44,6 +47,7 @@ struct Rma<'a> {
     key: RemoteKey,
     offset: u64,
     copies: Window<()>,
+    pieces: Pieces,
     updates: Window<(), ()>,
     fetches: Window<u64, ()>,
 }
@@ -81,5 +85,14 @@ impl Operations for Rma<'_> {
         self.copies.drain(self.link)?;
         self.updates.drain(self.link)?;
         Ok(self.fetches.drain(self.link)?.copied().unwrap_or(0))
+    }
+
+    #[inline(always)]
+    fn refresh(&mut self, offset: usize) -> Result<()> {
+        self.pieces.scatter(offset)
+    }
+
+    fn collect(&mut self) -> Result<()> {
+        self.pieces.gather()
     }
 }

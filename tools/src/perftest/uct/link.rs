@@ -12,7 +12,7 @@ use rucx_uct::{
 
 use crate::info::excluding_setting;
 use crate::perftest::Session;
-use crate::perftest::one_sided::Connection;
+use crate::perftest::one_sided::{Connection, Kind};
 use crate::perftest::options::WaitMode;
 
 /// The id of the message with which the client ends a one-sided run.
@@ -143,6 +143,10 @@ impl Connection for Link {
             self.progress()?;
         }
         Ok(())
+    }
+
+    fn is_one_sided(&self, _: Kind) -> bool {
+        matches!(self.transport(), "shm" | "rc")
     }
 
     fn flush(&self) -> Result<()> {

@@ -10,6 +10,7 @@ use rucx_uct::{Capabilities, Error, Message, Region, RegionSlice, Request};
 use super::link::{Link, Window};
 use super::{Form, Operation};
 use crate::perftest::one_sided::Connection;
+use crate::perftest::pieces::Pieces;
 use crate::perftest::{Meter, Session, Shape, Workload, pattern};
 
 const DATA: u8 = 1;
@@ -29,6 +30,8 @@ pub(super) fn run(session: &mut Session, shape: Shape) -> Result<()> {
         }
         let (source, target) = (link.region(bytes - HEADER)?, link.region(bytes - HEADER)?);
         let zero_copy = source.slice(header - HEADER, bytes - header)?;
+        let pieces = Pieces::new(&size, &zero_copy, header)?;
+        let pieces = pieces.with_stride(session.params.stride, |len| link.region(len))?;
         let outstanding = session.params.outstanding(1);
         let inbox = Inbox::install(&link, target.slice(0, bytes - HEADER)?);
         let mut test = Messages {
@@ -37,7 +40,8 @@ pub(super) fn run(session: &mut Session, shape: Shape) -> Result<()> {
             form,
             payload: vec![0; bytes - HEADER],
             prefix_len: header - HEADER,
-            zero_copy: Window::new(size.pieces(&zero_copy, header)?, outstanding),
+            zero_copy: Window::new(pieces.slices(), outstanding),
+            pieces,
             source,
             window: session.params.window.into(),
             done: 0,
@@ -113,6 +117,7 @@ struct Messages<'a> {
     payload: Vec<u8>,
     prefix_len: usize,
     source: Region,
+    pieces: Pieces,
     zero_copy: Window<Vec<RegionSlice>>,
     window: u64,
     /// The messages of earlier runs.
@@ -187,6 +192,7 @@ impl Workload for Messages<'_> {
     fn prepare(&mut self, seed: u64) -> Result<()> {
         pattern::fill(&mut self.payload, 0, seed);
         pattern::fill_region(&self.source, Some(seed))?;
+        self.pieces.scatter(0)?;
         pattern::fill_region(&self.inbox.target, None)
     }
 

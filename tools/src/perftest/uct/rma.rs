@@ -7,6 +7,7 @@ use super::link::{Link, Window};
 use super::{Form, Operation};
 use crate::perftest::Session;
 use crate::perftest::one_sided::{self, Kind, Memory, Operations};
+use crate::perftest::pieces::Pieces;
 
 pub(super) fn run(session: &mut Session, kind: Kind, outstanding: usize) -> Result<()> {
     let link = &Link::connect(session)?;
@@ -37,9 +38,11 @@ pub(super) fn run(session: &mut Session, kind: Kind, outstanding: usize) -> Resu
         } else {
             let is_get = kind == Kind::Get;
             let copy = vec![0; if form == Form::Short && !is_get { bytes } else { 0 }];
-            let window = Window::new(size.pieces(&local, 0)?, outstanding);
+            let pieces = Pieces::new(&size, &local, 0)?;
+            let pieces = pieces.with_stride(session.params.stride, |len| link.region(len))?;
+            let window = Window::new(pieces.slices(), outstanding);
             let whole = memory.local.clone();
-            let copies = Copies { link, is_get, form, key, copy, whole, window };
+            let copies = Copies { link, is_get, form, key, copy, whole, pieces, window };
             one_sided::measure(session, link, kind, memory, copies)?;
         }
     }
@@ -55,6 +58,7 @@ struct Copies<'a> {
     copy: Vec<u8>,
     /// This side's operand, whole and in pieces.
     whole: RegionSlice,
+    pieces: Pieces,
     window: Window<Vec<RegionSlice>>,
 }
 
@@ -80,7 +84,12 @@ impl Operations for Copies<'_> {
 
     #[inline(always)]
     fn refresh(&mut self, offset: usize) -> Result<()> {
+        self.pieces.scatter(offset)?;
         Ok(self.copy.get_mut(offset..).map_or(Ok(()), |copy| self.whole.read(offset, copy))?)
+    }
+
+    fn collect(&mut self) -> Result<()> {
+        self.pieces.gather()
     }
 }
 

@@ -1,6 +1,10 @@
-//! `rucx info`: the version, what each transport can do here, the GPUs, and the settings.
+//! `rucx info`: the version, what each transport can do here, the GPUs, the settings, and what ucp
+//! makes of them.
 //!
 //! Each section is gathered as JSON, and the text is printed from that, so that they agree.
+
+mod text;
+mod ucp;
 
 use std::process::ExitCode;
 
@@ -9,13 +13,18 @@ use rucx_ucs::config::{Origin, canonical_transport};
 use rucx_uct::{Config, Context, InterfaceAttributes, Limits, MemoryDomain, Resource, Worker};
 use serde_json::{Map, Value, json};
 
+pub(crate) use self::text::count;
 use crate::gpus;
+use crate::refused::{Refused, Tool};
 
 /// Show the version, the transports, the GPUs and the settings
 ///
-/// With no flag, shows all but the settings.
+/// Takes ucx_info's flags. With none, shows the version, the transports and the GPUs.
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Examples:\n  rucx info -d -t shm\n  rucx info -c --json")]
+#[command(
+    args_override_self = true,
+    after_help = "Examples:\n  rucx info -d -t shm\n  rucx info -c --json\n  rucx info -e -P intra"
+)]
 pub(crate) struct Args {
     /// Show the version
     #[arg(short)]
@@ -29,6 +38,22 @@ pub(crate) struct Args {
     #[arg(short)]
     config: bool,
 
+    /// Show the kernel and the CPUs
+    #[arg(short)]
+    system: bool,
+
+    /// As -c, with the settings that have their default as comments
+    #[arg(short = 'C')]
+    comments_defaults: bool,
+
+    /// As -c, for the settings whose names contain this
+    #[arg(short = 'F', value_name = "TEXT")]
+    filter: Option<String>,
+
+    /// As -c, which always has the meanings. So is -a: no setting is hidden
+    #[arg(short = 'f', short_alias = 'a')]
+    full: bool,
+
     /// Show only this transport
     #[arg(short, value_name = "NAME", requires = "devices")]
     transport: Option<String>,
@@ -36,14 +61,40 @@ pub(crate) struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+
+    #[command(flatten)]
+    refused: Refused<UcxInfo>,
+
+    #[command(flatten, next_help_heading = "UCP")]
+    ucp: ucp::Args,
+}
+
+#[derive(Debug)]
+struct UcxInfo;
+
+impl Tool for UcxInfo {
+    const REFUSED: &[(&str, &str)] = &[
+        ("-b", "every build has every transport, and finds verbs and CUDA as it runs; see -d"),
+        ("-y", "it lists the sizes of UCX's own structures"),
+        ("-T", "it keeps no table of distances; -d shows the CPUs that are near each adapter"),
+        ("-M", "`rucx perftest -l -t ucp_put_bw -s 4K..256M` measures copies"),
+    ];
 }
 
 pub(crate) fn run(args: &Args, config: &Config) -> Result<ExitCode> {
-    let by_default = !(args.version || args.devices || args.config);
+    let has_settings = args.config || args.comments_defaults || args.full || args.filter.is_some();
+    let has_ucp = args.ucp.shows_anything();
+    let by_default = !(args.version || args.devices || args.system || has_settings || has_ucp);
     let mut report = Map::new();
     if args.version || by_default {
         report.insert("version".into(), env!("CARGO_PKG_VERSION").into());
         report.insert("architecture".into(), std::env::consts::ARCH.into());
+    }
+    if args.system {
+        report.insert("system".into(), system()?);
+    }
+    if has_ucp {
+        report.extend(args.ucp.describe(config)?);
     }
     if args.devices || by_default {
         report.extend(devices(config, args.transport.as_deref())?);
@@ -52,16 +103,27 @@ pub(crate) fn run(args: &Args, config: &Config) -> Result<ExitCode> {
             report.insert("cuda".into(), gpus::survey().map_or_else(unavailable, |it| json!(it)));
         }
     }
-    if args.config {
-        report.insert("settings".into(), settings(config));
+    if has_settings {
+        report.insert("settings".into(), settings(config, args.filter.as_deref().unwrap_or("")));
     }
     let report = Value::from(report);
     if args.json {
         say!("{report:#}");
     } else {
-        print(&report);
+        text::print(&report, args.comments_defaults);
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn system() -> Result<Value> {
+    let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    Ok(json!({
+        "kernel": nix::sys::utsname::uname()?.release().to_string_lossy(),
+        "cpu_model": model.map_or("unknown", |(_, model)| model.trim()),
+        "allowed_cpus": rucx_ucs::cpus::allowed()?,
+        "page_size": nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE)?,
+    }))
 }
 
 fn devices(config: &Config, only: Option<&str>) -> Result<Map<String, Value>> {
@@ -170,8 +232,11 @@ fn limits(limits: &Limits) -> Value {
     })
 }
 
-fn settings(config: &Config) -> Value {
-    let describe = config.entries().map(|(setting, value, origin)| {
+/// Those with `filter` in their variable's name, which holds UCX's too.
+fn settings(config: &Config, filter: &str) -> Value {
+    let filter = filter.trim().to_ascii_uppercase();
+    let wanted = config.entries().filter(|it| format!("RUCX_{}", it.0.name()).contains(&filter));
+    let describe = wanted.map(|(setting, value, origin)| {
         json!({
             "name": format!("RUCX_{}", setting.name()),
             "value": value,
@@ -187,92 +252,4 @@ fn settings(config: &Config) -> Value {
         })
     });
     describe.collect()
-}
-
-fn print(report: &Value) {
-    let each = |list: &Value| list.as_array().cloned().unwrap_or_default();
-    if let Some(version) = report["version"].as_str() {
-        say!("rucx {version} for {}", text(&report["architecture"]));
-    }
-    for domain in each(&report["domains"]) {
-        say!("\nMemory domain: {}", text(&domain["name"]));
-        print_fields(&domain, 2, &["name", "resources"]);
-        for resource in each(&domain["resources"]) {
-            let [transport, device] = ["transport", "device"].map(|name| text(&resource[name]));
-            say!("\n  Transport: {transport}, device: {device}");
-            print_fields(&resource, 4, &["transport", "device"]);
-        }
-    }
-    for missing in each(&report["missing"]) {
-        say!("\nNo transport {}: {}", text(&missing["transport"]), text(&missing["reason"]));
-    }
-    if let Some(reason) = report["cuda"]["unavailable"].as_str() {
-        say!("\nNo CUDA: {reason}");
-    } else if let Some(version) = report["cuda"]["version"].as_str() {
-        say!("\nCUDA driver: {version}");
-    }
-    for gpu in each(&report["cuda"]["gpus"]) {
-        say!("\n  GPU {}: {}", gpu["ordinal"], text(&gpu["name"]));
-        print_fields(&gpu, 4, &["ordinal", "name"]);
-    }
-    for setting in each(&report["settings"]) {
-        let field = |name: &str| text(&setting[name]);
-        let shown = |lead: &str, name: &str| setting[name].as_str().map(|it| format!("{lead}{it}"));
-        say!();
-        print_wrapped("# ", "# ", &field("meaning"));
-        print_wrapped("# Values: ", "#   ", &field("values"));
-        let default = Some(field("default")).filter(|it| !it.is_empty()).unwrap_or("unset".into());
-        let notes = [shown("; also read from ", "also"), shown("; set by ", "set_by")];
-        say!("# Default: {default}{}", notes.into_iter().flatten().collect::<String>());
-        say!("{}={}", field("name"), field("value"));
-    }
-}
-
-fn print_fields(object: &Value, indent: usize, except: &[&str]) {
-    let fields = object.as_object().into_iter().flatten();
-    for (name, value) in fields.filter(|(name, _)| !except.contains(&name.as_str())) {
-        let lead = format!("{:indent$}{:24}", "", name.replace('_', " ") + ":");
-        print_wrapped(&lead, &" ".repeat(lead.len()), &text(value));
-    }
-}
-
-fn print_wrapped(lead: &str, continuation: &str, text: &str) {
-    const WIDTH: usize = 100;
-    let separator = if text.contains(". ") || !text.contains(", ") { ' ' } else { ',' };
-    let mut line = lead.to_owned();
-    for piece in text.split_inclusive(separator) {
-        if line.len() > lead.len() && line.len() + piece.trim_end().len() > WIDTH {
-            say!("{}", line.trim_end());
-            line = continuation.to_owned() + piece.trim_start();
-        } else {
-            line += piece;
-        }
-    }
-    say!("{line}");
-}
-
-fn text(value: &Value) -> String {
-    match value {
-        Value::String(text) => text.clone(),
-        Value::Number(number) => number.as_u64().map_or(number.to_string(), count),
-        Value::Array(items) if items.is_empty() => "none".into(),
-        Value::Array(items) => items.iter().map(text).collect::<Vec<_>>().join(", "),
-        Value::Object(fields) if fields.values().all(|value| value == 0) => "none".into(),
-        Value::Object(fields) => {
-            let field =
-                |(name, value): (&String, _)| format!("{} {}", name.replace('_', " "), text(value));
-            fields.iter().map(field).collect::<Vec<_>>().join(", ")
-        }
-        other => other.to_string(),
-    }
-}
-
-/// `1000`, `64K`, or `unlimited` for more than any memory.
-pub(crate) fn count(number: u64) -> String {
-    let units = [(40, "T"), (30, "G"), (20, "M"), (10, "K")];
-    match units.into_iter().find(|&(shift, _)| number > 0 && number.trailing_zeros() >= shift) {
-        _ if number >= 1 << 62 => "unlimited".into(),
-        Some((shift, unit)) => format!("{}{unit}", number >> shift),
-        None => number.to_string(),
-    }
 }
