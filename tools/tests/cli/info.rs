@@ -63,7 +63,6 @@ fn ucp_objects_are_described_as_the_flags_of_ucx_info_ask() {
     for (flags, transport) in [
         ("", "self"),
         ("-P intra", "shm"),
-        ("-P inter", "tcp"),
         ("-D net", "tcp"),
         ("-D shm", "shm"),
         ("-P intra -A 127.0.0.1", "shm"),
@@ -77,6 +76,16 @@ fn ucp_objects_are_described_as_the_flags_of_ucx_info_ask() {
     assert!(all["system"]["page_size"].as_u64() >= Some(4096) && all["domains"].is_null());
     let text = Outcome::of(rucx("info -e -P intra").env("RUCX_TLS", "self,shm")).success();
     assert!(text.contains("shm/memory") && text.contains("  not self"), "{text}");
+}
+
+#[test]
+fn a_peer_on_another_host_is_reached_over_the_network() {
+    rucx_testkit::sandbox((), |()| {
+        let [near, _far] = rucx_testkit::Host::pair_at(["fd00::1/64", "fd00::2/64"]);
+        let text = near.enter(|| Outcome::of(rucx("info -e -P inter").env("RUCX_TLS", "shm,tcp")));
+        let text = text.success();
+        assert!(text.contains(" tcp\n") && text.contains("  not shm"), "{text}");
+    });
 }
 
 #[test]
