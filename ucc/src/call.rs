@@ -160,7 +160,7 @@ pub(crate) struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// For an opening that carries no data.
+    /// For a signature exchange that carries no data.
     pub(crate) fn without_buffers(self) -> Self {
         Self { input: Sink::empty().span(), output: Sink::empty(), ..self }
     }
@@ -207,15 +207,15 @@ impl<'a> Buffer<'a> {
 pub(crate) enum Task {
     Collective(Call<'static>, Option<Box<Layout>>),
     Message(Message<'static>),
-    /// It has no ticket, unless it is on a stream.
+    /// A tagged message has no ticket, unless it is on a stream.
     Tagged(Box<TaggedMessage>),
     /// It is the only task of its ticket.
-    Ordered(Box<Ordered>),
+    OnStream(Box<OnStream>),
 }
 
 /// Collectives and messages that have a place in a stream of the program.
 #[derive(Debug)]
-pub(crate) struct Ordered {
+pub(crate) struct OnStream {
     pub(crate) session: Session,
     pub(crate) tasks: Vec<Task>,
 }
@@ -226,21 +226,21 @@ impl Task {
         match self {
             Self::Collective(..) => 1,
             Self::Message(_) | Self::Tagged(_) => 0,
-            Self::Ordered(ordered) => {
-                ordered.tasks.iter().filter(|task| matches!(task, Self::Collective(..))).count()
+            Self::OnStream(on_stream) => {
+                on_stream.tasks.iter().filter(|task| matches!(task, Self::Collective(..))).count()
                     as u64
             }
         }
     }
 
-    /// Those of a collective or a message.
+    /// The buffers in device memory of a collective or a message.
     #[inline]
     pub(crate) fn device_buffers(&self) -> impl Iterator<Item = Span<'static>> + use<> {
         let buffers = match self {
             Self::Collective(call, _) => [Some(call.input), Some(call.output.span())],
             Self::Message(message) => [Some(message.buffer.span()), None],
             Self::Tagged(message) => [Some(message.buffer.span()), None],
-            Self::Ordered(_) => [None; 2],
+            Self::OnStream(_) => [None; 2],
         };
         buffers.into_iter().flatten().filter(|&span| !is_on_host(span) && !span.is_empty())
     }

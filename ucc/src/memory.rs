@@ -139,7 +139,8 @@ impl<'a> From<&'a RegionSlice> for Sink<'a> {
     }
 }
 
-/// `LEN` bytes of shared memory as atomic words. Its kind, length and alignment are checked once, and not at each access.
+/// `LEN` bytes of shared memory as atomic words. Its kind, length and alignment are checked once,
+/// and not at each access.
 #[derive(Clone)]
 pub(crate) struct Words<const LEN: usize>(RegionSlice);
 

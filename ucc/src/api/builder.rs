@@ -1,4 +1,4 @@
-//! The ways in which ranks first come together.
+//! The ways of forming a communicator.
 
 use std::thread;
 

@@ -1,4 +1,4 @@
-//! The communicator: what it is, how it is doing, and how it ends.
+//! The communicator: its properties, its error state, and finalize, destroy and abort.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -8,7 +8,7 @@ use rucx_ucs::{Deadline, Error, Result};
 
 use super::Array;
 use crate::call::Collective;
-use crate::engine::{MEETING, Resources, Sequencer, Tombstone};
+use crate::engine::{Resources, Sequencer, Tombstone, WIRE_UP};
 use crate::error::aborted;
 use crate::shrink::History;
 
@@ -30,7 +30,7 @@ pub struct Communicator {
     device: Option<u16>,
     extras: Mutex<Extras>,
     pub(super) shrinks: Mutex<History>,
-    /// Those of the communicators that were shrunk to make this one.
+    /// The tombstones of the communicators that were shrunk to make this one.
     pub(super) tombstones: Vec<Arc<Tombstone>>,
 }
 
@@ -42,7 +42,7 @@ pub(super) struct Extras {
 }
 
 impl Communicator {
-    /// Meets the ranks that have these addresses.
+    /// Connects to the ranks that have these addresses.
     pub(super) fn assemble(
         context: &Context,
         resources: Resources,
@@ -51,7 +51,7 @@ impl Communicator {
         deadline: Deadline,
     ) -> Result<Self> {
         let sequencer = Sequencer::new(resources, rank, addresses)
-            .and_then(|sequencer| sequencer.wait(MEETING, deadline).map(|()| sequencer))
+            .and_then(|sequencer| sequencer.wait(WIRE_UP, deadline).map(|()| sequencer))
             .map_err(|error| error.context("cannot form the communicator"))?;
         Ok(Self::new(context, sequencer, (rank, device), addresses.len()))
     }
@@ -106,7 +106,7 @@ impl Communicator {
         &self.context
     }
 
-    /// Looks for news, without blocking. The error is the communicator's failure if it has failed,
+    /// Checks for failures, without blocking. The error is the communicator's failure if it has failed,
     /// and [`InProgress`](crate::Status::InProgress) while operations are running.
     pub fn async_error(&self) -> Result<()> {
         self.sequencer.check()

@@ -1,4 +1,4 @@
-//! What users hold. All of it is a thin layer over the [sequencer](crate::engine::Sequencer).
+//! The public types. They are a thin layer over the [sequencer](crate::engine::Sequencer).
 
 mod allocation;
 mod array;

@@ -59,7 +59,7 @@ impl Communicator {
     /// stopped or late is waited for, so name one that is stuck, on every caller.
     ///
     /// Ranks that cannot be reached may be alive. They are left out only if the rest are a majority
-    /// of the ranks that are neither excluded nor dead, so at most one side of a cut goes on.
+    /// of the ranks that are neither excluded nor dead, so at most one side of a partition goes on.
     ///
     /// Once the ranks have agreed, each gets the new communicator. If one dies right then, that
     /// communicator has failed, and is the one to shrink next.

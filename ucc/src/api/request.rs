@@ -40,7 +40,7 @@ pub struct Request<B: Send + 'static = (), R = ()> {
     kept: Mutex<Vec<Box<dyn Send>>>,
     receive: Option<Withdrawal>,
     result: fn(Option<Received>) -> R,
-    /// That of the last poll. A callback has the other reference.
+    /// The waker of the last poll. A callback has the other reference.
     waker: Option<Arc<Mutex<Waker>>>,
 }
 

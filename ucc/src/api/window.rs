@@ -90,7 +90,7 @@ impl Communicator {
         let key = RemoteKey::from_bytes(key)?;
         let mapped = self
             .sequencer
-            .ask(deadline, |fabric| fabric.map(rank, &key).map_err(|error| lost(rank, error)))?;
+            .poll_for(deadline, |p2p| p2p.map(rank, &key).map_err(|error| lost(rank, error)))?;
         mapped.ok_or_else(|| timeout(&[rank]))
     }
 }

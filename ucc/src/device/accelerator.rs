@@ -207,7 +207,7 @@ impl Accelerator {
     pub(crate) async fn finish(&self, local: &LocalRank) -> Result<()> {
         while !self.poll()? {
             thread::yield_now();
-            local.pause().await;
+            local.yield_now().await;
         }
         Ok(())
     }
@@ -238,7 +238,7 @@ impl Accelerator {
         }
     }
 
-    /// Lends the allocation around `buffer` to the other ranks, until [`end_reading`](Self::end_reading).
+    /// Exports the allocation around `buffer` to the other ranks, until [`end_reading`](Self::end_reading).
     pub(crate) fn export(&self, context: &Context, buffer: Span<'_>) -> Result<Export> {
         let mut state = self.state();
         state.has_exported = true;
@@ -267,7 +267,7 @@ impl Accelerator {
                     break answer?;
                 }
                 thread::yield_now();
-                local.pause().await;
+                local.yield_now().await;
             }
         } else {
             handles.open()?
@@ -276,7 +276,7 @@ impl Accelerator {
         Ok(imports)
     }
 
-    /// Starts a job on the imports if their owners still lend them, and says whether they do.
+    /// Starts a job on the imports if their owners still export them, and says whether they do.
     ///
     /// # Safety
     ///
@@ -285,10 +285,10 @@ impl Accelerator {
     pub(crate) unsafe fn start_on_imports(
         &self,
         job: &Job,
-        is_lent: impl Fn() -> bool,
+        is_exported: impl Fn() -> bool,
     ) -> Result<bool> {
         // SAFETY: passed on to the caller. A task ends only after `finish` or `abort`.
-        unsafe { self.state().queue().start_on_imports(job, is_lent) }.map_err(device_error)
+        unsafe { self.state().queue().start_on_imports(job, is_exported) }.map_err(device_error)
     }
 
     /// No rank reads another's buffers any more.

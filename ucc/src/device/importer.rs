@@ -15,7 +15,7 @@ use rucx_ucs::{Deadline, Error, Result, Status};
 
 use super::job::Executor;
 
-/// For each handle. Opening one takes milliseconds.
+/// For each handle. Signature one takes milliseconds.
 const PATIENCE: Duration = Duration::from_millis(500);
 
 /// The handles of one collective.
@@ -46,7 +46,7 @@ impl Handles {
 pub(super) struct Importer {
     requests: Sender<Handles>,
     answers: Receiver<Result<Vec<Import>>>,
-    /// That of the request which has not been answered.
+    /// The deadline of the request that has not been answered.
     deadline: Option<Deadline>,
 }
 

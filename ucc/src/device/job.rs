@@ -1,4 +1,4 @@
-//! One step of work for a GPU, and what runs it.
+//! A job, which is one step of work for a GPU, and the trait of what runs it.
 #![allow(unsafe_code)]
 
 use rucx_ucp::Span;
@@ -10,7 +10,7 @@ use crate::{DataType, ReduceOp};
 /// The most copies in a job, and the most sources of a reduction.
 pub(crate) const MAX_PARTS: usize = 32;
 
-/// Those of one copy, or of one source of a reduction. It is `Part` of `jobs.cu`.
+/// The operands of one copy, or of one source of a reduction. It is `Part` of `jobs.cu`.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Operands {

@@ -28,7 +28,7 @@ pub(crate) use self::claim::{Claim, Claims};
 pub(crate) use self::cuda::Launcher;
 use self::job::Executor;
 pub(crate) use self::job::{Job, MAX_PARTS};
-pub(crate) use self::session::{CudaStream, Mirrors, Session};
+pub(crate) use self::session::{CudaStream, HostCopies, Session};
 pub(crate) use self::staged::{download, run_in_chunks, store};
 use crate::ErrorClass;
 use crate::memory::Sink;

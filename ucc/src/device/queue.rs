@@ -77,7 +77,7 @@ impl Queue {
         self.pending.back_mut().expect("there is one now").push(destination, source);
     }
 
-    /// Starts a job on the imports if their owners still lend them, and says whether they do.
+    /// Starts a job on the imports if their owners still export them, and says whether they do.
     ///
     /// # Safety
     ///
@@ -85,11 +85,11 @@ impl Queue {
     pub(super) unsafe fn start_on_imports(
         &mut self,
         job: &Job,
-        is_lent: impl Fn() -> bool,
+        is_exported: impl Fn() -> bool,
     ) -> Result<bool> {
         // An owner abandons its buffers before it takes this lock, so it misses no reader.
         let readers = self.imports.iter().any(Import::is_local).then(local_readers);
-        if !is_lent() {
+        if !is_exported() {
             return Ok(false);
         }
         // SAFETY: passed on to the caller. A mapping, or else its owner's wait, keeps each import.

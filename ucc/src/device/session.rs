@@ -91,7 +91,7 @@ async fn await_arrival(local: &LocalRank) -> Result<()> {
     let mut next_probe = Deadline::from(PROBE_INTERVAL).start();
     // On a thread of its own, since the driver may block until the session has ended.
     let mut probe: Option<JoinHandle<Result<()>>> = None;
-    // Not `LocalRank::pause`, during which the engine puts off another rank's failure.
+    // Not `LocalRank::yield_now`, during which the engine puts off another rank's failure.
     poll_fn(|_| {
         // The GPU cannot wake a thread, so the engine must not sleep.
         local.was_active.set(true);
@@ -106,7 +106,7 @@ async fn await_arrival(local: &LocalRank) -> Result<()> {
             probe = spawn_without_signals("rucx-ucc-probe", move || kernel.probe()).ok();
             next_probe = Deadline::from(PROBE_INTERVAL).start();
         }
-        local.fabric().expect_traffic();
+        local.p2p().expect_traffic();
         thread::yield_now();
         Poll::Pending
     })
@@ -115,15 +115,15 @@ async fn await_arrival(local: &LocalRank) -> Result<()> {
 
 /// Host copies of a session's messages, since ucp would submit copies of its own. That of a receive
 /// comes with its destination.
-pub(crate) struct Mirrors(Vec<(Vec<u8>, Option<Sink<'static>>)>);
+pub(crate) struct HostCopies(Vec<(Vec<u8>, Option<Sink<'static>>)>);
 
-impl Mirrors {
+impl HostCopies {
     /// Waits for the stream, and points the messages among `tasks` at host copies.
     /// The tasks must end before the result is dropped.
     #[allow(unsafe_code)]
     pub(crate) async fn enter(local: &LocalRank, tasks: &mut [Task]) -> Result<Self> {
         await_arrival(local).await.map_err(device_error)?;
-        let mut mirrors = Vec::new();
+        let mut copies = Vec::new();
         for task in tasks {
             // A tagged message may be shorter than its receive, whose other bytes must stay.
             let (buffer, is_read) = match task {
@@ -143,15 +143,15 @@ impl Mirrors {
                 download(local, span, &mut copy).await?;
             }
             // SAFETY: the vector's memory does not move, and the caller keeps it for the task.
-            let mirror = unsafe { Sink::from(&mut copy[..]).unbind() };
-            let (mirrored, destination) = match *buffer {
-                Buffer::Send(_) => (Buffer::Send(mirror.span()), None),
-                Buffer::Receive(sink) => (Buffer::Receive(mirror), Some(sink)),
+            let host_copy = unsafe { Sink::from(&mut copy[..]).unbind() };
+            let (replacement, destination) = match *buffer {
+                Buffer::Send(_) => (Buffer::Send(host_copy.span()), None),
+                Buffer::Receive(sink) => (Buffer::Receive(host_copy), Some(sink)),
             };
-            *buffer = mirrored;
-            mirrors.push((copy, destination));
+            *buffer = replacement;
+            copies.push((copy, destination));
         }
-        Ok(Self(mirrors))
+        Ok(Self(copies))
     }
 
     /// Stores what has been received, and lets the stream go on.

@@ -6,8 +6,8 @@ use rucx_ucp::raw::{ActiveHeader, Data, Posted, SendMode};
 use rucx_ucp::{Context, Span};
 use rucx_ucs::fuzzing::{Script, check_error, until};
 
-use super::{Engine, Resources};
-use crate::call::{Call, Collective, Signature, Task};
+use super::{Engine, Resources, TaggedMessage, TaggedState};
+use crate::call::{Buffer, Call, Collective, Signature, Task};
 use crate::error::aborted;
 use crate::local::ControlBlock;
 use crate::memory::{Part, Sink, unbind};
@@ -45,12 +45,12 @@ pub fn collectives(input: &[u8]) {
     };
     until("the connections", || {
         run(&mut ranks[..1]);
-        ranks[1].local.fabric().progress();
-        ranks[1].local.fabric().is_connected(0).unwrap()
+        ranks[1].local.p2p().progress();
+        ranks[1].local.p2p().is_connected(0).unwrap()
     });
 
     let mut headers = vec![Signature { count: 1, ..Signature::of(Collective::AllGather) }.header()];
-    while let Some(step) = script.step(12).filter(|_| ranks[0].failure().is_none()) {
+    while let Some(step) = script.step(13).filter(|_| ranks[0].failure().is_none()) {
         let known = [&[1, 2, 3][..], headers.last().unwrap()].concat();
         match step {
             0..3 => {
@@ -76,13 +76,16 @@ pub fn collectives(input: &[u8]) {
                 let header = headers.last().unwrap().map(u64::to_le_bytes);
                 forgeries.push(script.fields(&known, &[header.as_flattened()]));
                 let data = Data::contiguous(Span::from(forgeries.last().unwrap()));
-                let mut fabric = ranks[1].local.fabric();
-                let Ok(endpoint) = fabric.connect(0) else { break };
-                let (from, to) = (fabric.member().id(), fabric.address(0).1);
+                let mut p2p = ranks[1].local.p2p();
+                let Ok(endpoint) = p2p.connect(0) else { break };
+                let (from, to) = (p2p.client().id(), p2p.address(0).1);
                 let route = [from.0 << 16 | 1, to.0 << 16].map(u64::to_le_bytes);
-                let control = ActiveHeader::new(low.into(), 0, route.as_flattened());
+                // The tag, the type and the charge of a tagged message. Control messages ignore them.
+                let envelope = [u64::from(script.u8() % 2), u64::from(script.u8()) & 0x113];
+                let route = [route, envelope.map(u64::to_le_bytes)];
+                let control = ActiveHeader::new(low.into(), 0, route.as_flattened().as_flattened());
                 let tag = Tag::new(to, 1).0 | class << 6 | u64::from(low);
-                let core = &mut fabric.member().worker().lock().core;
+                let core = &mut p2p.client().worker().lock().core;
                 // SAFETY: the forgeries outlive the engines, and so their workers.
                 let sent = unsafe {
                     match class {
@@ -96,6 +99,16 @@ pub fn collectives(input: &[u8]) {
             }
             8 => run(&mut ranks[..1]),
             9 => run(&mut ranks[1..]),
+            10 => {
+                let buffer = Sink::from(&*memory[0][1]).part(0..script.size().min(BUFFER_BYTES));
+                ranks[0].begin_tagged(TaggedMessage {
+                    data_type: script.pick([DataType::I8, DataType::I32]),
+                    // SAFETY: the memory outlives the engines.
+                    buffer: Buffer::Receive(unsafe { buffer.unbind() }),
+                    state: TaggedState::new(script.flag().then_some(1), u64::from(script.u8() % 2)),
+                    claim: None,
+                });
+            }
             _ => (0..8).for_each(|_| run(&mut ranks)),
         }
     }

@@ -7,7 +7,7 @@
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod matcher;
-mod ordered;
+mod on_stream;
 mod requeue;
 mod resources;
 mod sequencer;
@@ -32,7 +32,7 @@ use self::requeue::Requeued;
 use self::resources::RankAddress;
 pub(crate) use self::resources::Resources;
 pub(crate) use self::sequencer::{
-    Handle, MEETING, Sequencer, Ticket, Withdrawal, failing_on_panic,
+    Handle, Sequencer, Ticket, WIRE_UP, Withdrawal, failing_on_panic,
 };
 use self::tagged::Tagged;
 pub(crate) use self::tagged::{TaggedMessage, TaggedState};
@@ -41,10 +41,10 @@ pub(crate) use self::watchers::Watchers;
 use crate::call::{Call, Layout, Message, Task};
 use crate::device::Claim;
 use crate::error::{aborted, lost, timeout};
-use crate::local::{ControlBlock, Fabric, LocalRank, Peer, TagClass};
+use crate::local::{ControlBlock, LocalRank, Peer, PointToPoint, TagClass};
 use crate::worker::Worker;
 
-/// A wait on shared memory looks at the worker only this often, as that may cost a system call.
+/// A wait on shared memory progresses the worker only this often, as that may cost a system call.
 const POLLS_PER_PROGRESS: u32 = 100;
 
 struct Engine {
@@ -56,7 +56,7 @@ struct Engine {
     /// The collectives of the running ticket that have not begun.
     collectives: VecDeque<(Call<'static>, Option<Box<Layout>>)>,
     /// Set if the running ticket is on a stream of the program.
-    ordered: Option<ordered::Phase>,
+    on_stream: Option<on_stream::Phase>,
     /// The last unfinished ticket that has device memory and is on no CUDA stream.
     off_stream: Option<(Ticket, Claim)>,
     issued: Ticket,
@@ -65,7 +65,7 @@ struct Engine {
     /// Unlike tickets, these count the same on every rank.
     collectives_issued: u64,
     tagged: Tagged,
-    /// Those of the tickets that have not ended.
+    /// The watchers of the tickets that have not ended.
     watchers: BTreeMap<Ticket, Watchers>,
     /// The watchers of all that has ended, until the sequencer releases them.
     due: Watchers,
@@ -82,29 +82,29 @@ struct Engine {
 unsafe impl Send for Engine {}
 
 impl Engine {
-    /// Meeting the other ranks is the first ticket.
+    /// Wire-up is the first ticket.
     fn new(resources: Resources, rank: usize, addresses: &[Vec<u8>]) -> Result<Self> {
         let parse = |(rank, address): (usize, &Vec<u8>)| {
             RankAddress::parse(address).map_err(|error| lost(rank, error))
         };
         let addresses = addresses.iter().enumerate().map(parse).collect::<Result<Vec<_>>>()?;
-        let Resources { member, control: (slab, offset) } = resources;
-        let context = member.worker().context().clone();
+        let Resources { client, control: (slab, offset) } = resources;
+        let context = client.worker().context().clone();
         let control = ControlBlock::new(slab.slice(offset, ControlBlock::LEN)?)?;
         let peers = addresses.iter().map(|peer| {
             let (address, is_near) =
                 ((peer.worker.clone(), peer.id), peer.is_near(&addresses[rank]));
             Peer::new(address, is_near, peer.unexpected_limit, addresses.len())
         });
-        let fabric = Fabric::new(member, control.clone(), rank, peers.collect());
-        let local = Rc::new(LocalRank::new(fabric, context, control, rank, addresses.len()));
+        let p2p = PointToPoint::new(client, control.clone(), rank, peers.collect());
+        let local = Rc::new(LocalRank::new(p2p, context, control, rank, addresses.len()));
         let served = local.clone();
         Ok(Self {
             protocols: Some(Box::pin(async move { serve::serve(&served, addresses).await })),
             local,
             queue: VecDeque::new(),
             collectives: VecDeque::new(),
-            ordered: None,
+            on_stream: None,
             off_stream: None,
             issued: 1,
             succeeded: 0,
@@ -141,10 +141,10 @@ impl Engine {
             Task::Collective(call, layout) if self.local.is_busy.get() => {
                 self.collectives.push_back((call, layout))
             }
-            Task::Collective(call, layout) => self.hand_over((call, layout)),
+            Task::Collective(call, layout) => self.begin_collective((call, layout)),
             Task::Message(message) => self.begin_message(message),
             Task::Tagged(message) => self.begin_tagged(*message),
-            Task::Ordered(ordered) => self.begin_ordered(*ordered),
+            Task::OnStream(on_stream) => self.begin_on_stream(*on_stream),
         }
     }
 
@@ -155,26 +155,26 @@ impl Engine {
         if !self.requeued.is_empty()
             && let Some(received) = self.receive_requeued(message)
         {
-            return received.unwrap_or_else(|error| drop(self.local.fabric().fail(error)));
+            return received.unwrap_or_else(|error| drop(self.local.p2p().fail(error)));
         }
         // SAFETY: a task's memory is valid until its ticket has ended, which takes an empty class or
-        // a failure. The fabric keeps a failure for `advance` to find.
-        let _ = unsafe { self.local.fabric().post(TagClass::Direct, message) };
+        // a failure. `advance` finds any error as the stored failure.
+        let _ = unsafe { self.local.p2p().post(TagClass::User, message) };
     }
 
     #[inline]
-    fn hand_over(&self, collective: (Call<'static>, Option<Box<Layout>>)) {
+    fn begin_collective(&self, collective: (Call<'static>, Option<Box<Layout>>)) {
         self.local.next.set(Some(collective));
         self.local.is_busy.set(true);
     }
 
     fn worker(&self) -> Arc<Worker> {
-        self.local.fabric().member().worker().clone()
+        self.local.p2p().client().worker().clone()
     }
 
     #[inline]
     fn failure(&self) -> Option<Error> {
-        self.local.fabric().failure().cloned()
+        self.local.p2p().failure().cloned()
     }
 
     #[inline]
@@ -214,37 +214,37 @@ impl Engine {
         if self.has_work()
             && (self.idle_polls >= POLLS_PER_PROGRESS
                 || self.tagged.pending > 0
-                || self.local.fabric().needs_progress())
+                || self.local.p2p().needs_progress())
         {
             active |= self.progress();
         }
         active
     }
 
-    /// [`poll`](Self::poll), with a look at the worker in any case.
+    /// [`poll`](Self::poll), but it always progresses the worker.
     fn progress(&mut self) -> bool {
         self.idle_polls = 0;
-        let active = self.local.fabric().progress();
-        active | self.act_on_news()
+        let active = self.local.p2p().progress();
+        active | self.check_peers()
     }
 
     /// [`progress`](Self::progress), where another thread has driven the worker.
     fn catch_up(&mut self) -> bool {
-        self.local.fabric().update();
-        self.act_on_news()
+        self.local.p2p().update();
+        self.check_peers()
     }
 
-    fn act_on_news(&mut self) -> bool {
-        if !self.local.fabric().has_news() {
+    fn check_peers(&mut self) -> bool {
+        if !self.local.p2p().has_any_peer_ended() {
             return self.advance();
         }
-        let news = self.local.fabric().bad_news();
-        // What had arrived before the news is delivered first, however many pauses that takes.
-        let mut missing = self.inquire().into_iter();
-        let has_left = missing.find(|&rank| self.local.fabric().has_left(rank));
+        let reports = self.local.p2p().peer_failure();
+        // Data that arrived before the report is delivered first, however often the collective yields.
+        let mut missing = self.find_awaited().into_iter();
+        let has_left = missing.find(|&rank| self.local.p2p().has_left(rank));
         if let Some(error) =
-            news.or_else(|| has_left.map(|rank| lost(rank, Status::NotConnected.into())))
-            && !self.local.is_pausing.get()
+            reports.or_else(|| has_left.map(|rank| lost(rank, Status::NotConnected.into())))
+            && !self.local.is_yielding.get()
         {
             self.fail(error);
         }
@@ -273,17 +273,17 @@ impl Engine {
                 return Err(error);
             }
             if self.local.is_busy.get() {
-                return self.local.fabric().reap(TagClass::Direct).map(drop);
+                return self.local.p2p().reap(TagClass::User).map(drop);
             }
             if let Some(collective) = self.collectives.pop_front() {
-                self.hand_over(collective);
+                self.begin_collective(collective);
                 continue;
             }
-            if !self.local.fabric().reap(TagClass::Direct)? {
+            if !self.local.p2p().reap(TagClass::User)? {
                 break;
             }
-            if self.ordered.is_some() {
-                if self.advance_ordered()? {
+            if self.on_stream.is_some() {
+                if self.advance_on_stream()? {
                     continue;
                 }
                 break;
@@ -306,26 +306,26 @@ impl Engine {
         Ok(())
     }
 
-    /// Advances once more, and returns the ranks whose word in shared memory is still missing.
-    fn inquire(&mut self) -> Vec<usize> {
-        self.local.inquiry.replace(Some(Vec::new()));
+    /// Advances once more, and returns the ranks whose update in shared memory is still missing.
+    fn find_awaited(&mut self) -> Vec<usize> {
+        self.local.awaited.replace(Some(Vec::new()));
         let active = self.advance();
         self.local.was_active.set(active);
-        self.local.inquiry.take().unwrap_or_default()
+        self.local.awaited.take().unwrap_or_default()
     }
 
     /// Fails, unless the operation ends at the last moment.
     #[cold]
     fn time_out(&mut self, handle: &Handle) {
         self.progress();
-        let mut awaited = self.inquire();
+        let mut awaited = self.find_awaited();
         if self.is_running(handle) {
             let awaited_by =
                 |state: &Arc<TaggedState>| state.awaited(self.local.rank, self.local.size);
             match handle {
                 Handle::Tagged(state) => awaited = awaited_by(state),
                 Handle::Ticket(_) => {
-                    awaited.extend(self.local.fabric().awaited());
+                    awaited.extend(self.local.p2p().awaited());
                     awaited.extend(self.tagged_on_stream().flat_map(awaited_by));
                 }
             }
@@ -338,7 +338,7 @@ impl Engine {
     #[cold]
     fn fail(&mut self, error: Error) {
         // First, so that no message is left in flight on memory that the protocols own.
-        self.local.fabric().fail(error);
+        self.local.p2p().fail(error);
         self.protocols = None;
         self.abort_device();
         self.off_stream = None;
@@ -364,7 +364,7 @@ impl Engine {
     fn announce_sleep(&mut self) -> bool {
         self.is_asleep = true;
         self.local.control.announce_sleep();
-        // A word that changed before the announcement has woken nobody.
+        // A neighbour that updated its control block before the flag was set has sent no wake-up.
         let is_idle = !self.catch_up() && self.has_work();
         if !is_idle {
             self.end_sleep();
@@ -378,7 +378,7 @@ impl Engine {
         }
     }
 
-    /// Ends the sleep of another thread, which must look at the engine again.
+    /// Ends the sleep of another thread, which must poll the engine again.
     #[cold]
     fn wake_sleeper(&mut self) {
         self.end_sleep();
@@ -387,12 +387,12 @@ impl Engine {
 
     /// The neighbours that may still be reading this rank's part of a finished collective.
     fn stragglers(&self) -> Vec<usize> {
-        let (finished, fabric) = (self.local.control.finished(), self.local.fabric());
+        let (finished, p2p) = (self.local.control.finished(), self.local.p2p());
         let members = self.local.members.borrow();
         let behind = members.iter().filter(|member| {
             member.control.finished() < finished && !member.control.is_abandoned()
         });
-        behind.map(|member| member.rank).filter(|&rank| !fabric.has_left(rank)).collect()
+        behind.map(|member| member.rank).filter(|&rank| !p2p.has_left(rank)).collect()
     }
 }
 

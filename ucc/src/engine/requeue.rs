@@ -11,7 +11,7 @@ use crate::local::check_message;
 
 /// A message that a dropped receive has, or is getting.
 pub(super) struct Requeued {
-    /// It came after the messages of all earlier tickets.
+    /// Its place in the order: it came after the messages of all earlier tickets.
     position: Ticket,
     receive: Message<'static>,
     /// Keeps the receive's buffer.
@@ -30,7 +30,7 @@ impl Engine {
         let has_no_message = match ticket.checked_sub(self.succeeded + 1) {
             _ if self.protocols.is_none() => true,
             None => false,
-            Some(0) => self.local.fabric().cancel_receive(),
+            Some(0) => self.local.p2p().cancel_receive(),
             Some(_) => {
                 self.queue.retain(|(queued, _): &(Ticket, Task)| *queued != ticket);
                 true

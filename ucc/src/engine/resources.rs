@@ -1,4 +1,4 @@
-//! What a rank makes before it knows the others, and the address with which it introduces itself.
+//! The resources that a rank allocates before wire-up, and the address that it sends to the others.
 
 use std::sync::Arc;
 
@@ -8,15 +8,15 @@ use rucx_ucs::net::HostId;
 use rucx_ucs::wire::{Reader, put_block};
 
 use crate::local::ControlBlock;
-use crate::worker::{CommunicatorId, Member, Worker};
+use crate::worker::{Client, CommunicatorId, Worker};
 
 pub(crate) struct Resources {
-    pub(super) member: Member,
+    pub(super) client: Client,
     /// The memory that has the control block, and where.
     pub(super) control: (Arc<Region>, usize),
 }
 
-/// It needs no version: a rank has passed the handshake before it sees another's.
+/// A rank's address. It needs no version: a rank has passed the handshake before it sees another's.
 pub(super) struct RankAddress {
     pub(super) worker: Address,
     pub(super) id: CommunicatorId,
@@ -30,13 +30,13 @@ pub(super) struct RankAddress {
 
 impl Resources {
     pub(crate) fn new(worker: &Arc<Worker>) -> Result<Self> {
-        Ok(Self { control: worker.allocate_block(ControlBlock::LEN)?, member: worker.add_member() })
+        Ok(Self { control: worker.allocate_block(ControlBlock::LEN)?, client: worker.add_client() })
     }
 
     pub(crate) fn address(&self) -> Vec<u8> {
-        let (worker, (slab, offset)) = (self.member.worker(), &self.control);
+        let (worker, (slab, offset)) = (self.client.worker(), &self.control);
         let config = worker.context().config();
-        let numbers = [self.member.id().0, *offset as u64, config.unexpected_limit() as u64];
+        let numbers = [self.client.id().0, *offset as u64, config.unexpected_limit() as u64];
         let mut bytes = numbers.map(u64::to_le_bytes).concat();
         bytes.extend(HostId::current().to_bytes());
         bytes.push(config.allows_transport("shm").into());
@@ -60,7 +60,7 @@ impl RankAddress {
         })
     }
 
-    /// Ranks in different places cannot share memory. Those in one place have to try.
+    /// The host, if this rank can share memory at all. Ranks with the same one must try to map each other.
     pub(super) fn place(&self) -> Option<[u8; 16]> {
         (self.allows_shm && self.control.0.is_mappable()).then(|| self.host.to_bytes())
     }

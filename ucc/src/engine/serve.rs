@@ -1,4 +1,4 @@
-//! The life of a rank: meet the others, then run one collective after another.
+//! A rank's main task: wire-up, and then one collective after another.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -11,14 +11,13 @@ use super::resources::RankAddress;
 use crate::call::{Call, Collective, Signature};
 use crate::error::{lost, name_ranks};
 use crate::host::Host;
-use crate::local::LocalRank;
-use crate::local::{ControlBlock, Neighbour};
+use crate::local::{ControlBlock, LocalRank, Neighbour};
 use crate::memory::Sink;
 use crate::network::{Network, Topology};
 use crate::reduce::{InstructionSet, Reducer};
 
 /// Up to this many ranks, each connects to all others at the start and sees any death for itself.
-/// In a larger job a rank starts with its host and the ranks 2^k away, which pass the news on.
+/// In a larger job a rank starts with its host and the ranks 2^k away, which relay any failure.
 const FULL_MESH: usize = 64;
 
 /// The most connections that a rank is making at a time.
@@ -38,7 +37,7 @@ pub(super) async fn serve(local: &LocalRank, addresses: Vec<RankAddress>) -> Res
         network: Network::new(local, Topology::new(0..local.size)),
         instructions: InstructionSet::best(),
     };
-    Box::pin(protocols.meet(addresses)).await?;
+    Box::pin(protocols.wire_up(addresses)).await?;
     let mut finished = 0;
     loop {
         local.is_busy.set(false);
@@ -95,7 +94,7 @@ impl Protocols<'_> {
     }
 
     /// Connects, and finds out which ranks share memory. Until then each counts as a host.
-    async fn meet(&mut self, addresses: Vec<RankAddress>) -> Result<()> {
+    async fn wire_up(&mut self, addresses: Vec<RankAddress>) -> Result<()> {
         let (local, me, size) = (self.local, self.local.rank, self.local.size);
         let is_near = |rank: usize| addresses[rank].is_near(&addresses[me]);
         let is_watched = |rank: usize| {
@@ -108,9 +107,9 @@ impl Protocols<'_> {
         // Each rank starts with the next one, so that not all dial the same one at once.
         let watched = Vec::from_iter((me + 1..size).chain(0..me).filter(|&rank| is_watched(rank)));
         for ranks in watched.chunks(DIALS_IN_FLIGHT) {
-            ranks.iter().try_for_each(|&rank| local.fabric().connect(rank).map(drop))?;
+            ranks.iter().try_for_each(|&rank| local.p2p().connect(rank).map(drop))?;
             for &rank in ranks {
-                local.ask(rank, |fabric| Ok(fabric.is_connected(rank)?.then_some(()))).await?;
+                local.poll_for(rank, |p2p| Ok(p2p.is_connected(rank)?.then_some(()))).await?;
             }
         }
 
@@ -127,7 +126,7 @@ impl Protocols<'_> {
             };
             match control {
                 Ok(control) => {
-                    let is_same_user = rank == me || local.fabric().is_same_user(rank);
+                    let is_same_user = rank == me || local.p2p().is_same_user(rank);
                     members.push(Neighbour { rank, control, is_same_user });
                 }
                 Err(error) if error.status() == Status::Unsupported => {
@@ -151,7 +150,7 @@ impl Protocols<'_> {
         let neighbours = self.network.topology.neighbours(me);
         members.retain(|member| neighbours.contains(&member.rank));
         if let Some((ranks, cause)) = fall_back(&addresses, &has_mapped_all, me, refusal)
-            && local.fabric().member().worker().is_first_warning()
+            && local.p2p().client().worker().is_first_warning()
         {
             let ranks = name_ranks(&ranks);
             rucx_ucs::log!(
@@ -168,7 +167,8 @@ impl Protocols<'_> {
     }
 }
 
-/// The ranks of one place are a host if each has mapped all the others, and a host each if not.
+/// For each rank, the lowest rank that it shares memory with. The ranks of one machine count as a host
+/// only if each has mapped all the others.
 fn lowest_on_host(addresses: &[RankAddress], has_mapped_all: &[u8]) -> Vec<usize> {
     let mut places = std::collections::HashMap::new();
     for (rank, address) in addresses.iter().enumerate() {
@@ -181,8 +181,8 @@ fn lowest_on_host(addresses: &[RankAddress], has_mapped_all: &[u8]) -> Vec<usize
     addresses.iter().enumerate().map(lowest).collect()
 }
 
-/// The ranks of this host that were meant to share memory, and why they do not. Only the first rank
-/// that is at fault gets an answer, since it knows the cause.
+/// The ranks of this host that were meant to share memory, and why they do not. It is `None` except on
+/// the first rank that is at fault, which knows the cause.
 fn fall_back(
     addresses: &[RankAddress],
     has_mapped_all: &[u8],

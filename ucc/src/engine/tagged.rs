@@ -36,7 +36,7 @@ pub(crate) struct TaggedState {
     /// `None` for a receive from any rank.
     peer: Option<usize>,
     tag: u64,
-    /// That of the message which a receive has matched.
+    /// The envelope of the message that a receive has matched.
     envelope: OnceLock<Envelope>,
     /// It stays empty if the communicator fails first.
     outcome: OnceLock<Result<()>>,
@@ -58,7 +58,7 @@ pub(super) struct Tagged {
     transfers: BTreeMap<RequestId, TaggedMessage>,
     /// The receives that have matched a requeued message, oldest first.
     copies: Vec<(TaggedMessage, Requeued)>,
-    /// Those whose peer has failed. Its notice is on the way, and has the cause.
+    /// The messages that wait for the communicator to fail: it has, or a peer's notice is on the way.
     stalled: Vec<TaggedMessage>,
     /// How many have not ended.
     pub(super) pending: usize,
@@ -115,13 +115,13 @@ impl TaggedMessage {
 }
 
 impl Engine {
-    /// Starts `message`. The fabric keeps any failure for `advance` to find.
+    /// Starts `message`. `advance` finds any error as the stored failure.
     pub(super) fn begin_tagged(&mut self, message: TaggedMessage) {
         self.tagged.pending += 1;
-        // Also for a receive, so that this rank hears of the sender's end.
-        let connected = message.state.peer.map(|peer| self.local.fabric().connect(peer));
+        // Also for a receive, so that this rank is told if the sender fails or leaves.
+        let connected = message.state.peer.map(|peer| self.local.p2p().connect(peer));
         if let Some(Err(error)) = connected {
-            self.local.fabric().fail(error);
+            self.local.p2p().fail(error);
         }
         self.advance_tagged();
         if self.failure().is_some() {
@@ -131,29 +131,29 @@ impl Engine {
         if let (Buffer::Send(data), Some(peer)) = (message.buffer, peer) {
             // SAFETY: the memory is valid until the message ends, which takes the outcome or a failure.
             let transfer =
-                unsafe { self.local.fabric().send_tagged(peer, (tag, message.data_type), data) };
+                unsafe { self.local.p2p().send_tagged(peer, (tag, message.data_type), data) };
             return self.track(message, transfer);
         }
         match self.tagged.matcher.take_message(tag, peer) {
             Some((envelope, requeued)) => self.receive(message, envelope, requeued),
-            None if self.local.fabric().have_left(peer) => self.end_for_departure(message),
+            None if self.local.p2p().have_left(peer) => self.end_for_departure(message),
             None => self.tagged.matcher.post(tag, peer, message),
         }
     }
 
-    /// Acts on what the fabric has fetched from the worker.
+    /// Handles the events that have been fetched from the worker.
     #[inline(never)]
     pub(super) fn advance_tagged(&mut self) {
-        let events = self.local.fabric().take_tagged_events();
+        let events = self.local.p2p().take_tagged_events();
         for event in events {
             self.local.was_active.set(true);
             self.handle_tagged(event);
         }
         self.copy_requeued();
-        // The events and the news were fetched together, so these ranks have no message to come.
-        let departures = self.local.fabric().departures();
+        // The events and the reports were fetched together, so these ranks have no message to come.
+        let departures = self.local.p2p().departures();
         if std::mem::replace(&mut self.tagged.departures, departures) != departures {
-            let is_gone = |from| self.local.fabric().have_left(from);
+            let is_gone = |from| self.local.p2p().have_left(from);
             let mut orphaned = self.tagged.matcher.cancel_from(is_gone);
             orphaned.extend(self.tagged.stalled.extract_if(.., |it| is_gone(it.state.peer())));
             orphaned.into_iter().for_each(|message| self.end_for_departure(message));
@@ -166,7 +166,7 @@ impl Engine {
             TaggedEvent::Arrived(envelope) => self.deliver(envelope, None),
             TaggedEvent::Completed(request) => {
                 let Some(message) = self.tagged.transfers.remove(&request) else { return };
-                let outcome = self.local.fabric().take_tagged_outcome(request);
+                let outcome = self.local.p2p().take_tagged_outcome(request);
                 self.track(message, outcome.map(|()| None));
             }
         }
@@ -208,7 +208,7 @@ impl Engine {
         matcher.posted().chain(matched).map(|message| message.state.clone()).collect()
     }
 
-    /// Lets go of every message, after the fabric has failed.
+    /// Lets go of every message, after the communicator has failed.
     pub(super) fn abort_tagged(&mut self) {
         for state in self.pending_tagged() {
             self.due.append(take(&mut state.watchers()));
@@ -232,7 +232,7 @@ impl Engine {
         let expected = (receive.data_type, sink.len());
         if !fits && let Err(error) = check_message(envelope.sender, sent, self.local.rank, expected)
         {
-            self.local.fabric().fail(error);
+            self.local.p2p().fail(error);
             self.due.buffers.extend(requeued.map(|requeued| requeued.owner));
             return self.tagged.stalled.push(receive);
         }
@@ -242,7 +242,7 @@ impl Engine {
             return self.copy_requeued();
         }
         // SAFETY: the memory is valid until the receive ends, which takes the outcome or a failure.
-        let transfer = unsafe { self.local.fabric().receive_tagged(&envelope, sink) };
+        let transfer = unsafe { self.local.p2p().receive_tagged(&envelope, sink) };
         self.track(receive, transfer);
     }
 
@@ -257,7 +257,7 @@ impl Engine {
             if let Some(Err(error)) = dropped.outcome() {
                 self.end(receive, Err(error.clone()));
             } else if let Err(error) = upload(&self.local.context, source, sink) {
-                self.local.fabric().fail(error);
+                self.local.p2p().fail(error);
                 self.tagged.stalled.push(receive);
             } else {
                 self.end(receive, Ok(()));
@@ -274,22 +274,22 @@ impl Engine {
             Ok(Some(request)) => drop(self.tagged.transfers.insert(request, message)),
             Err(error) if error.status() == Status::NotConnected => self.end_for_departure(message),
             Err(error) if error.status() != Status::Canceled => {
-                self.local.fabric().fail(lost(peer, error));
+                self.local.p2p().fail(lost(peer, error));
                 self.tagged.stalled.push(message);
             }
-            Err(_) if self.local.fabric().has_left(peer) => self.end_for_departure(message),
+            Err(_) if self.local.p2p().has_left(peer) => self.end_for_departure(message),
             Err(_) => self.tagged.stalled.push(message),
         }
     }
 
     /// Fails a message whose peer has left. If a rank has failed, that is the cause instead.
     fn end_for_departure(&mut self, message: TaggedMessage) {
-        let mut fabric = self.local.fabric();
-        if let Some(error) = fabric.failure().cloned().or_else(|| fabric.bad_news()) {
-            fabric.fail(error);
+        let mut p2p = self.local.p2p();
+        if let Some(error) = p2p.failure().cloned().or_else(|| p2p.peer_failure()) {
+            p2p.fail(error);
             return self.tagged.stalled.push(message);
         }
-        drop(fabric);
+        drop(p2p);
         let has_left = |peer| lost(peer, Error::from(Status::NotConnected));
         let error = message.state.peer().map_or_else(nobody_left, has_left);
         self.end(message, Err(error));

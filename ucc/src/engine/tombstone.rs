@@ -5,7 +5,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::worker::{KeptAnswer, Member};
+use crate::worker::{Client, KeptAnswer};
 
 #[derive(Default)]
 pub(crate) struct Tombstone(Mutex<State>);
@@ -30,10 +30,10 @@ impl Tombstone {
         self.lock().has_outsider
     }
 
-    /// Answers for `member`, which is about to leave.
-    pub(super) fn take_over(&self, member: &Member) {
+    /// Answers for `client`, which is about to leave.
+    pub(super) fn take_over(&self, client: &Client) {
         let mut state = self.lock();
-        state.kept = Some(member.keep_answer(std::mem::take(&mut state.answer)));
+        state.kept = Some(client.keep_answer(std::mem::take(&mut state.answer)));
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

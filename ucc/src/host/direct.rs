@@ -13,8 +13,8 @@ use crate::memory::{Part, Sink, pieces, share};
 use crate::reduce::Reducer;
 
 impl Host<'_> {
-    /// Leaves the keys of the buffers that others would read, and says whether all have one.
-    pub(super) fn offer_buffers(&self, call: Call<'_>) -> Result<bool> {
+    /// Publishes the keys of the buffers that others would read, and says whether all have one.
+    pub(super) fn export_host_buffers(&self, call: Call<'_>) -> Result<bool> {
         // A key opens the whole allocation, for writing too, so another user must not get it.
         if !self.members.iter().all(|member| member.is_same_user) {
             return Ok(false);
@@ -101,14 +101,14 @@ impl Host<'_> {
             let piece = range.start + piece.start..range.start + piece.end;
             let source = |member| block_of(member).elements(&piece, reducer.source_size());
             reducer.fold(size, source, call.output.elements(&piece, reducer.result_size()), None);
-            self.local.pause_after(piece.len(), burst).await;
+            self.local.yield_after(piece.len(), burst).await;
         }
     }
 
     async fn copy(&self, place: Sink<'_>, source: Span<'_>, total: usize) {
         for range in pieces(source.len(), BURST) {
             place.part(range.clone()).write_piece(source.part(range.clone()), total);
-            self.local.pause_after(range.len(), BURST).await;
+            self.local.yield_after(range.len(), BURST).await;
         }
     }
 

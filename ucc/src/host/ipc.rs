@@ -10,19 +10,19 @@ use rucx_ucp::device::{Export, Import};
 use rucx_ucs::wire::Reader;
 use rucx_ucs::{Error, Result, Status};
 
-use super::{Host, KeySlot, Offer};
+use super::{Exported, Host, KeySlot};
 use crate::call::{Call, Collective};
 use crate::device::{Job, MAX_PARTS, run_in_chunks};
 use crate::memory::{Part, Sink, share};
 use crate::reduce::Reducer;
 
 /// A buffer of another member, as its address there and the open allocation around it.
-type Lent = (u64, Import);
+type Imported = (u64, Import);
 
 /// By member. This member's own are `None`, and so are those that it does not read.
 struct Buffers {
-    inputs: Vec<Option<Lent>>,
-    outputs: Vec<Option<Lent>>,
+    inputs: Vec<Option<Imported>>,
+    outputs: Vec<Option<Imported>>,
 }
 
 impl Host<'_> {
@@ -55,22 +55,22 @@ impl Host<'_> {
         }
     }
 
-    /// Opens the collective. All members get the buffers that they need, or none does.
+    /// Exchanges signatures and IPC handles. All members get the buffers that they need, or none does.
     async fn agree_on_ipc(&mut self, call: Call<'_>) -> Result<Option<Buffers>> {
         let (local, header) = (self.local, call.signature.header());
         let explain = |error: &Error| {
             rucx_ucs::log!(debug, rank = local.rank, %error, "a collective on device memory is staged");
         };
-        let offer = |is_able| [if is_able { Offer::Device } else { Offer::Nothing } as u8];
+        let exported = |is_able| [if is_able { Exported::Device } else { Exported::Nothing } as u8];
         self.allocate_staging()?;
         let has_exported = self.export_buffers(call).inspect_err(explain).is_ok();
-        self.open(header, Span::from(&offer(has_exported))).await?;
-        if !self.have_all_offered(Offer::Device) {
+        self.exchange_signatures(header, Span::from(&exported(has_exported))).await?;
+        if !self.have_all_exported(Exported::Device) {
             return Ok(None);
         }
         let buffers = self.import_buffers(call).await.inspect_err(explain).ok();
-        self.open(header, Span::from(&offer(buffers.is_some()))).await?;
-        Ok(buffers.filter(|_| self.have_all_offered(Offer::Device)))
+        self.exchange_signatures(header, Span::from(&exported(buffers.is_some()))).await?;
+        Ok(buffers.filter(|_| self.have_all_exported(Exported::Device)))
     }
 
     fn export_buffers(&self, call: Call<'_>) -> Result<()> {
@@ -116,13 +116,13 @@ impl Host<'_> {
         }
         let imports = self.local.accelerator.import(self.local, exports).await?;
         let mut buffers = Buffers { inputs: vec![None; size], outputs: vec![None; size] };
-        for ((member, slot, len), lent) in
+        for ((member, slot, len), imported) in
             wanted.into_iter().zip(addresses.into_iter().zip(imports))
         {
-            lent.1.span(lent.0, len)?;
+            imported.1.span(imported.0, len)?;
             match slot {
-                KeySlot::Input => buffers.inputs[member] = Some(lent),
-                _ => buffers.outputs[member] = Some(lent),
+                KeySlot::Input => buffers.inputs[member] = Some(imported),
+                _ => buffers.outputs[member] = Some(imported),
             }
         }
         Ok(buffers)
@@ -167,13 +167,13 @@ impl Host<'_> {
         Ok(())
     }
 
-    /// If a member has taken its buffers back by the end of the job this never ends, and the news of
-    /// why it did fails the communicator.
+    /// If a member has taken its buffers back by the end of the job this never ends. That member's
+    /// failure notice then fails the communicator.
     async fn run_job(&self, job: &Job) -> Result<()> {
-        let is_lent = || !self.members.iter().any(|member| member.control.is_abandoned());
+        let is_exported = || !self.members.iter().any(|member| member.control.is_abandoned());
         // SAFETY: the job before has finished, and `run_ipc` makes jobs from the imports and the
         // call's buffers, of which they write only the output.
-        if !unsafe { self.local.accelerator.start_on_imports(job, is_lent) }? {
+        if !unsafe { self.local.accelerator.start_on_imports(job, is_exported) }? {
             self.confirm_buffers().await;
             self.local.wait_for(&self.members, |_| false).await;
         }
@@ -183,7 +183,7 @@ impl Host<'_> {
     }
 }
 
-fn span_of(buffer: &Option<Lent>, len: usize) -> Option<Span<'_>> {
+fn span_of(buffer: &Option<Imported>, len: usize) -> Option<Span<'_>> {
     let (address, import) = buffer.as_ref()?;
     Some(import.span(*address, len).expect("it was checked when it was opened"))
 }

@@ -1,11 +1,12 @@
 //! Collectives among the ranks of one host, straight through shared memory.
 //!
-//! Each begins with an opening, in which every member publishes its signature and reads everyone
+//! Each begins with a signature exchange, in which every member publishes its signature and reads everyone
 //! else's. A small input travels with it. A large one is read where it lies if rucx allocated it on
 //! every member (`direct`), and passes through staging memory otherwise (`staged`).
 //! GPUs read each other's memory likewise (`ipc`).
 //!
-//! Members are numbered from 0 in the order of their ranks, and a call's root is such a number.
+//! The ranks of the host are its members. They are numbered from 0 in the order of their ranks,
+//! and a call's root is such a number.
 
 mod direct;
 mod ipc;
@@ -24,17 +25,17 @@ use rucx_ucs::{Error, Result, Status};
 use self::stores::StorePolicy;
 use crate::call::{Call, Header, agree};
 use crate::error::lost;
-use crate::local::{KeySlot, LocalRank, MAX_PAYLOAD, Missing, Neighbour};
+use crate::local::{KeySlot, LocalRank, MAX_PAYLOAD, Neighbour, NeighbourWait};
 use crate::memory::{Part, Sink, pieces};
 use crate::reduce::Reducer;
 use crate::worker::allocate;
 
-/// The most bytes that are copied or reduced before a deadline or an abort gets its turn.
+/// The most bytes that are copied or reduced between checks for a deadline or an abort.
 const BURST: usize = 1 << 20;
 
-/// The buffers that a member offers the others to read, in the opening of a large collective.
+/// The buffers that a member has exported for a large collective. It is the signature exchange's payload.
 #[derive(Clone, Copy)]
-enum Offer {
+enum Exported {
     Nothing,
     Host,
     Device,
@@ -44,9 +45,9 @@ pub(crate) struct Host<'a> {
     local: &'a LocalRank,
     members: Vec<Neighbour>,
     me: usize,
-    /// The longest input that travels with the opening, where every member reads all of them.
+    /// The longest input that travels with the signature exchange, where every member reads all of them.
     small: usize,
-    openings: u64,
+    exchanges: u64,
     steps: u64,
     rounds: u64,
     staging: Option<Region>,
@@ -67,7 +68,7 @@ impl<'a> Host<'a> {
             }],
             me: 0,
             small: MAX_PAYLOAD,
-            openings: 0,
+            exchanges: 0,
             steps: 0,
             rounds: 0,
             staging: None,
@@ -76,7 +77,7 @@ impl<'a> Host<'a> {
         }
     }
 
-    /// Joins `members`, each of which has so far done alone what this rank has.
+    /// Joins `members`. Each has so far run the same collectives as a host of its own, so the counters agree.
     pub(crate) fn join(&mut self, members: Vec<Neighbour>) {
         self.me = members.partition_point(|member| member.rank < self.local.rank);
         self.small = (4 * MAX_PAYLOAD / members.len()).clamp(256, MAX_PAYLOAD);
@@ -92,18 +93,19 @@ impl<'a> Host<'a> {
     pub(crate) async fn run(&mut self, call: &Call<'_>, reducer: Option<&Reducer>) -> Result<()> {
         let input_len = call.signature.input_len(self.members.len());
         if self.members.len() == 1 {
-            self.keep_own(*call, reducer).await;
+            self.run_alone(*call, reducer).await;
         } else if input_len <= self.small {
-            self.open(call.signature.header(), call.input).await?;
+            self.exchange_signatures(call.signature.header(), call.input).await?;
             let size = self.members.len();
             deliver(call, self.me, size, |member| self.payload(member, input_len), reducer);
             self.confirm_payloads().await;
         } else {
             self.allocate_staging()?;
-            let offer =
-                [if self.offer_buffers(*call)? { Offer::Host } else { Offer::Nothing } as u8];
-            self.open(call.signature.header(), Span::from(&offer)).await?;
-            if self.have_all_offered(Offer::Host) {
+            let exported =
+                [if self.export_host_buffers(*call)? { Exported::Host } else { Exported::Nothing }
+                    as u8];
+            self.exchange_signatures(call.signature.header(), Span::from(&exported)).await?;
+            if self.have_all_exported(Exported::Host) {
                 self.run_direct(*call, reducer).await?;
             } else {
                 self.run_staged(*call, reducer).await?;
@@ -115,18 +117,18 @@ impl<'a> Host<'a> {
     /// Publishes `header` and `payload` now. The future waits for those of all members, and checks
     /// their headers.
     #[inline(always)]
-    pub(crate) fn open<'s>(
+    pub(crate) fn exchange_signatures<'s>(
         &'s mut self,
         header: Header,
         payload: Span<'_>,
     ) -> impl Future<Output = Result<()>> + use<'s> {
-        self.openings += 1;
-        let (local, members, number) = (self.local, &self.members[..], self.openings);
-        local.control.open(number, header, payload);
+        self.exchanges += 1;
+        let (local, members, number) = (self.local, &self.members[..], self.exchanges);
+        local.control.publish(number, header, payload);
         self.wake_others();
-        let mut missing = Missing::new(members);
+        let mut missing = NeighbourWait::new(members);
         poll_fn(move |_| {
-            ready!(missing.poll(local, |control| control.has_opened(number)));
+            ready!(missing.poll(local, |control| control.has_published(number)));
             local.control.prepare(number + 1);
             for member in members {
                 let theirs = member.control.header(number);
@@ -139,14 +141,14 @@ impl<'a> Host<'a> {
         })
     }
 
-    /// The `len` bytes that `member` sent with the last opening.
+    /// The `len` bytes that `member` sent with the last signature exchange.
     #[inline(always)]
     pub(crate) fn payload(&self, member: usize, len: usize) -> Span<'_> {
-        self.members[member].control.payload(self.openings, len)
+        self.members[member].control.payload(self.exchanges, len)
     }
 
-    /// Follows the reading of payloads. If a member was gone by then this never ends, and the news
-    /// of why it went fails the communicator.
+    /// Checks that the payloads just read were valid. If a member had freed its control block this
+    /// never ends, and that member's notice or departure fails the communicator.
     #[inline]
     pub(crate) fn confirm_payloads(&self) -> impl Future<Output = ()> {
         poll_fn(|_| confirm_payloads(self.local, &self.members))
@@ -166,13 +168,13 @@ impl<'a> Host<'a> {
         Ok(())
     }
 
-    /// All members do this together, after an opening.
+    /// All members do this together, after a signature exchange.
     pub(crate) fn free_staging(&mut self) {
         self.stages.clear();
         self.staging = None;
     }
 
-    async fn keep_own(&self, call: Call<'_>, reducer: Option<&Reducer>) {
+    async fn run_alone(&self, call: Call<'_>, reducer: Option<&Reducer>) {
         let size = call.signature.data_type.bytes();
         for range in pieces(call.signature.count, BURST / size) {
             let input = call.input.elements(&range, size);
@@ -182,15 +184,15 @@ impl<'a> Host<'a> {
                 }
                 None => call.output.elements(&range, size).write(input),
             }
-            self.local.pause_after(input.len(), BURST).await;
+            self.local.yield_after(input.len(), BURST).await;
         }
     }
 
-    fn have_all_offered(&self, wanted: Offer) -> bool {
+    fn have_all_exported(&self, wanted: Exported) -> bool {
         (0..self.members.len()).all(|member| {
-            let mut offer = [0];
-            Sink::from(&mut offer[..]).write(self.payload(member, 1));
-            offer == [wanted as u8]
+            let mut exported = [0];
+            Sink::from(&mut exported[..]).write(self.payload(member, 1));
+            exported == [wanted as u8]
         })
     }
 
@@ -236,7 +238,7 @@ impl<'a> Host<'a> {
     fn wake_others(&self) {
         fence(SeqCst);
         for member in self.members.iter().filter(|member| member.control.is_sleeping()) {
-            self.local.fabric().wake(member.rank);
+            self.local.p2p().wake(member.rank);
         }
     }
 

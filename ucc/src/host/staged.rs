@@ -143,7 +143,7 @@ impl Host<'_> {
                 };
                 call.place_of(sender).part(range.clone()).write_piece(slot.span(), total);
             }
-            self.local.pause().await;
+            self.local.yield_now().await;
         }
         if let Some((stores, start)) = timed {
             self.stores.record(stores, signature.block_len(), start.elapsed());
@@ -162,7 +162,7 @@ impl Host<'_> {
                 if member == me { own } else { self.pair_slot(member, me, own.len()).span() }
             };
             reducer.fold(size, source, call.output.part(range), None);
-            self.local.pause().await;
+            self.local.yield_now().await;
         }
     }
 
@@ -172,7 +172,7 @@ impl Host<'_> {
         let (source_size, result_size) = (reducer.source_size(), reducer.result_size());
         // A result overwrites the next member's contribution. The reducer has just fetched those
         // lines, and they go back to the core that fills them next, which saves a trip each way.
-        let keeper = |member| {
+        let result_holder = |member| {
             if source_size == result_size { (member + 1) % size } else { member }
         };
         for round in pieces(signature.count, self.round(&signature, Some(reducer))) {
@@ -188,7 +188,7 @@ impl Host<'_> {
             let own = call.input.elements(&mine, source_size);
             let source =
                 |member| if member == me { own } else { self.slot(member, me, own.len()).span() };
-            let result = self.slot(keeper(me), me, mine.len() * result_size);
+            let result = self.slot(result_holder(me), me, mine.len() * result_size);
             let output = signature.receives(me).then(|| call.output.elements(&mine, result_size));
             reducer.fold(size, source, result, output);
             self.step_together().await;
@@ -196,11 +196,11 @@ impl Host<'_> {
             for member in self.others().filter(|_| signature.receives(me)) {
                 let place = call.output.elements(&share_of(member), result_size);
                 place.write_piece(
-                    self.slot(keeper(member), member, place.len()).span(),
+                    self.slot(result_holder(member), member, place.len()).span(),
                     call.output.len(),
                 );
             }
-            self.local.pause().await;
+            self.local.yield_now().await;
         }
     }
 }

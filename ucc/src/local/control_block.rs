@@ -1,4 +1,4 @@
-//! The page of shared memory on which a rank tells its neighbours where it is.
+//! The shared memory in which a rank publishes its signatures and its progress to its neighbours.
 //!
 //! Only its owner writes to a control block. What a neighbour reads there may be anything, so it is only
 //! ever compared, copied, or parsed from a copy.
@@ -12,7 +12,7 @@ use rucx_ucs::{Error, Result, Status};
 use crate::call::Header;
 use crate::memory::{Sink, Words};
 
-/// The most bytes that travel with an opening.
+/// The most bytes that travel with a signature exchange.
 pub(crate) const MAX_PAYLOAD: usize = 4 << 10;
 
 // Words that change at different times are 128 bytes apart, since prefetchers fetch lines in pairs.
@@ -26,13 +26,13 @@ const ABANDONED: usize = 256;
 const SLEEPING: usize = ABANDONED + 8;
 const KEY_SLOTS: usize = 1024;
 const KEY_SLOT_LEN: usize = 1024;
-/// Two cells, used in turn: the number of an opening, its header, and its payload.
+/// Two cells, used in turn: the number of a signature exchange, its header, and its payload.
 const CELLS: usize = 4096;
 const CELL_LEN: usize = 128 + MAX_PAYLOAD;
 /// A payload that fits behind the header shares its cache line.
 const INLINE: usize = 24;
 
-/// Keys that a rank leaves for its neighbours.
+/// The remote keys that a rank publishes for its neighbours.
 #[derive(Clone, Copy)]
 pub(crate) enum KeySlot {
     Staging,
@@ -58,9 +58,9 @@ impl ControlBlock {
         Words::new(&memory).map(Self)
     }
 
-    /// Publishes opening `number`. Every neighbour must have published the one before.
+    /// Publishes exchange `number`. Every neighbour must have published the one before.
     #[inline(always)]
-    pub(crate) fn open(&self, number: u64, header: Header, payload: Span<'_>) {
+    pub(crate) fn publish(&self, number: u64, header: Header, payload: Span<'_>) {
         let cell = Self::cell(number);
         self.payload_sink(number, payload.len()).write(payload);
         self.word(cell + 8).store(header[0], Relaxed);
@@ -68,15 +68,15 @@ impl ControlBlock {
         self.word(cell).store(number, Release);
     }
 
-    /// Takes the cache line of opening `number` back from the neighbours ahead of time, which halves
-    /// the journeys between cores that it waits for. They must all have published the one before.
+    /// Takes the cache line of exchange `number` back from the neighbours ahead of time, which halves
+    /// the transfers between cores that it waits for. They must all have published the one before.
     #[inline]
     pub(crate) fn prepare(&self, number: u64) {
         self.0.prefetch_for_write(Self::cell(number));
     }
 
     #[inline]
-    pub(crate) fn has_opened(&self, number: u64) -> bool {
+    pub(crate) fn has_published(&self, number: u64) -> bool {
         self.word(Self::cell(number)).load(Acquire) == number
     }
 
@@ -86,7 +86,7 @@ impl ControlBlock {
         [self.word(cell + 8).load(Relaxed), self.word(cell + 16).load(Relaxed)]
     }
 
-    /// The payload of opening `number`, which is `len` bytes long.
+    /// The payload of exchange `number`, which is `len` bytes long.
     #[inline(always)]
     pub(crate) fn payload(&self, number: u64, len: usize) -> Span<'_> {
         self.payload_sink(number, len).span()
@@ -111,7 +111,7 @@ impl ControlBlock {
         self.word(FINISHED).load(Acquire)
     }
 
-    /// Call this before the last look at the neighbours' words that precedes a sleep.
+    /// Call this before the last poll of the neighbours' control blocks that precedes a sleep.
     pub(crate) fn announce_sleep(&self) {
         self.word(SLEEPING).store(1, Relaxed);
         fence(SeqCst);
@@ -145,7 +145,7 @@ impl ControlBlock {
         self.word(ABANDONED).load(Acquire) != 0 || self.is_gone()
     }
 
-    /// Neighbours see the key with the next opening.
+    /// Neighbours see the key with the next signature exchange.
     pub(crate) fn write_key(&self, slot: KeySlot, bytes: &[u8]) -> Result<()> {
         let start = KEY_SLOTS + slot as usize * KEY_SLOT_LEN;
         self.0.memory().slice(start, KEY_SLOT_LEN)?.write(8, bytes)?;

@@ -4,7 +4,7 @@
 //! among one leader per host. All-gather and reduce-scatter take a ring that enters each host once.
 //! In the rest every block has one source and one destination, and goes straight there.
 
-mod opening;
+mod signature_exchange;
 mod topology;
 
 use std::ops::Range;
@@ -12,7 +12,7 @@ use std::ops::Range;
 use rucx_ucp::Span;
 use rucx_ucs::Result;
 
-use self::opening::{Envelopes, image_len};
+use self::signature_exchange::{ExchangeBuffers, inline_len};
 use self::topology::Team;
 pub(crate) use self::topology::Topology;
 use crate::call::{Call, Collective, Layout, Signature};
@@ -34,7 +34,7 @@ const WINDOW: usize = 16;
 pub(crate) struct Network<'a> {
     local: &'a LocalRank,
     pub(crate) topology: Topology,
-    envelopes: Box<Envelopes>,
+    buffers: Box<ExchangeBuffers>,
     partial: Scratch,
     incoming: Scratch,
 }
@@ -44,7 +44,7 @@ impl<'a> Network<'a> {
         Self {
             local,
             topology,
-            envelopes: Box::default(),
+            buffers: Box::default(),
             partial: Scratch::default(),
             incoming: Scratch::default(),
         }
@@ -61,10 +61,10 @@ impl<'a> Network<'a> {
         call: Call<'_>,
         reducer: Option<&Reducer>,
     ) -> Result<()> {
-        if self.open(host, call, reducer).await? {
+        if self.exchange_signatures(host, call, reducer).await? {
             return Ok(());
         }
-        self.run_opened(host, call, reducer).await
+        self.run_after_exchange(host, call, reducer).await
     }
 
     /// [`run`](Self::run), for a call with a buffer on a device.
@@ -75,23 +75,23 @@ impl<'a> Network<'a> {
         reducer: Option<&Reducer>,
     ) -> Result<()> {
         let (local, signature) = (self.local, call.signature);
-        if image_len(&signature, local.size).is_some() {
+        if inline_len(&signature, local.size).is_some() {
             let run = async |chunk: &Call<'_>| self.run(host, *chunk, reducer).await;
             return run_in_chunks(local, call, signature.count, run).await;
         }
-        self.open(host, call.without_buffers(), reducer).await?;
+        self.exchange_signatures(host, call.without_buffers(), reducer).await?;
         let round = match signature.collective {
             Collective::Broadcast => SEGMENT / signature.data_type.bytes(),
             collective if collective.reduces() => segment(&signature, local.size),
             _ if local.accelerator.is_in_session() => signature.count,
             // These only send and receive, and ucp moves device memory itself.
-            _ => return self.run_opened(host, call, reducer).await,
+            _ => return self.run_after_exchange(host, call, reducer).await,
         };
-        let run = async |chunk: &Call<'_>| self.run_opened(host, *chunk, reducer).await;
+        let run = async |chunk: &Call<'_>| self.run_after_exchange(host, *chunk, reducer).await;
         run_in_chunks(local, call, round, run).await
     }
 
-    async fn run_opened(
+    async fn run_after_exchange(
         &mut self,
         host: &mut Host<'_>,
         call: Call<'_>,
@@ -112,7 +112,7 @@ impl<'a> Network<'a> {
                 }
                 let team = Team::Ring(&self.topology);
                 let locate = |blocks: Range<usize>| call.place_of(team.rank_of(blocks.start));
-                follow(self.local, &[Schedule::RingAllGather], team, locate, None).await
+                run_schedule(self.local, &[Schedule::RingAllGather], team, locate, None).await
             }
             _ => {
                 let goes =
@@ -126,8 +126,8 @@ impl<'a> Network<'a> {
         }
     }
 
-    /// The messages of an all-to-all-v that has been opened. Empty ones are sent too, so that a
-    /// rank which expects more notices.
+    /// The messages of an all-to-all-v, after its signature exchange. Empty ones are sent too, so
+    /// that a rank which expects more notices.
     pub(crate) async fn all_to_all_v(&self, call: Call<'_>, layout: &Layout) -> Result<()> {
         let sent_to = |to: usize| Some(call.input.part(layout.input[to].clone()));
         self.exchange_with_all(sent_to, |from| Some(call.output.part(layout.output[from].clone())))
@@ -163,8 +163,8 @@ impl<'a> Network<'a> {
             } else {
                 &[Schedule::TreeScatter, Schedule::RingAllGather]
             };
-            follow(self.local, phases, team, shares(output, 1, team.len()), None).await?;
-            spread(host, leader, self.local.rank, output).await?;
+            run_schedule(self.local, phases, team, shares(output, 1, team.len()), None).await?;
+            broadcast_on_host(host, leader, self.local.rank, output).await?;
         }
         Ok(())
     }
@@ -208,12 +208,12 @@ impl<'a> Network<'a> {
                 _ => &[Schedule::RingReduceScatter, Schedule::TreeGather],
             };
             let locate = shares(partial, partial_size, team.len());
-            follow(local, phases, team, locate, Some((reducer, &mut self.incoming))).await?;
+            run_schedule(local, phases, team, locate, Some((reducer, &mut self.incoming))).await?;
             if leads && receives {
                 reducer.between(Form::Partial, Form::Element).convert(partial.span(), output);
             }
             if signature.collective == Collective::AllReduce {
-                spread(host, leader, local.rank, output).await?;
+                broadcast_on_host(host, leader, local.rank, output).await?;
             }
         }
         Ok(())
@@ -234,7 +234,7 @@ impl<'a> Network<'a> {
                 );
             }
             let locate = |blocks: Range<usize>| block_of(team.rank_of(blocks.start));
-            follow(
+            run_schedule(
                 local,
                 &[Schedule::RingReduceScatter],
                 team,
@@ -259,7 +259,12 @@ fn segment(signature: &Signature, size: usize) -> usize {
 }
 
 /// Broadcasts `buffer` within the host, from its member `leader`.
-async fn spread(host: &mut Host<'_>, leader: usize, rank: usize, buffer: Sink<'_>) -> Result<()> {
+async fn broadcast_on_host(
+    host: &mut Host<'_>,
+    leader: usize,
+    rank: usize,
+    buffer: Sink<'_>,
+) -> Result<()> {
     let signature =
         Signature { root: leader, count: buffer.len(), ..Signature::of(Collective::Broadcast) };
     let input = if host.members()[leader].rank == rank { buffer } else { Sink::empty() };
@@ -280,7 +285,7 @@ fn shares<'a>(
 }
 
 /// Takes this rank's steps of `phases`, if it is in `team`.
-async fn follow<'a>(
+async fn run_schedule<'a>(
     local: &LocalRank,
     phases: &[Schedule],
     team: Team<'_>,

@@ -115,7 +115,7 @@ impl Reducer {
         }
     }
 
-    /// Without those that the two forms do not call for.
+    /// The kernels, without the conversions that the two forms do not need.
     #[inline]
     fn needed_kernels(&self) -> Kernels {
         Kernels {

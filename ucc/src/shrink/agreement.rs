@@ -18,7 +18,7 @@ pub(super) enum Liveness {
     /// Also while nothing is known.
     #[default]
     Alive,
-    /// It may be dead, or beyond a cut.
+    /// It may be dead, or beyond a partition.
     Unreachable,
     /// It is certain to have died, or to have dropped the communicator.
     Gone,
@@ -175,7 +175,7 @@ impl Agreement {
         }
     }
 
-    /// Takes every step that needs no further news.
+    /// Takes every step that needs no further message.
     fn advance(&mut self) {
         while self.outcome.is_none() {
             if self.available().next().is_none() {

@@ -13,11 +13,11 @@ use rucx_ucs::{Error, Result};
 
 use super::agreement::Liveness;
 use crate::ErrorClass;
-use crate::local::{Connection, Fabric};
+use crate::local::{Connection, PointToPoint};
 use crate::worker::{Control, Kind, Outbox, Route};
 
-/// The pause between dials doubles from a millisecond up to this.
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// The back-off between dials doubles from a millisecond up to this.
+const MAX_BACKOFF: Duration = Duration::from_millis(100);
 
 pub(super) struct Links {
     // Dropped first, which ends every operation on the buffers below.
@@ -31,7 +31,7 @@ pub(super) struct Links {
 struct Link {
     state: State,
     liveness: Liveness,
-    pause: Duration,
+    backoff: Duration,
     /// Known from the first dial on.
     route: Route,
     last_message: Option<Arc<[u8]>>,
@@ -64,7 +64,7 @@ impl Links {
         link.post(&mut self.core, &mut self.outbox);
     }
 
-    pub(super) fn progress(&mut self, old: &mut Fabric) -> Result<()> {
+    pub(super) fn progress(&mut self, old: &mut PointToPoint) -> Result<()> {
         self.core.progress();
         self.outbox.reap(&mut self.core);
         for (&rank, link) in &mut self.links {
@@ -86,7 +86,7 @@ impl Links {
     }
 
     /// The messages that have come to the old communicator, and the answers of tombstones.
-    pub(super) fn take_messages(&mut self, old: &mut Fabric) -> Vec<Vec<u8>> {
+    pub(super) fn take_messages(&mut self, old: &mut PointToPoint) -> Vec<Vec<u8>> {
         let mut messages = old.take_shrink_messages();
         messages.append(&mut self.answers);
         messages
@@ -111,7 +111,7 @@ impl Link {
         Self {
             state: State::Down { until: Instant::now() },
             liveness: Liveness::Alive,
-            pause: Duration::from_millis(1),
+            backoff: Duration::from_millis(1),
             last_message: None,
             route: Route::default(),
         }
@@ -136,18 +136,18 @@ impl Link {
         &mut self,
         core: &mut Core,
         outbox: &mut Outbox,
-        fabric: &Fabric,
+        p2p: &PointToPoint,
         rank: usize,
     ) -> Result<()> {
         match self.state {
             State::Down { until } if self.liveness != Liveness::Gone && until <= Instant::now() => {
-                let (old, since) = (fabric.connection(rank), Instant::now());
+                let (old, since) = (p2p.connection(rank), Instant::now());
                 let options = ConnectOptions::new().timeout(dial_timeout(core, old));
-                let (address, id) = fabric.address(rank);
+                let (address, id) = p2p.address(rank);
                 self.route.to = (id, rank);
                 match core.connect(address, &options) {
                     Ok(endpoint) => self.state = State::Dialling { endpoint, since, old },
-                    Err(error) => self.on_dial_failed(error, old, fabric.is_near(rank), true)?,
+                    Err(error) => self.on_dial_failed(error, old, p2p.is_near(rank), true)?,
                 }
                 self.post(core, outbox);
             }
@@ -158,7 +158,7 @@ impl Link {
                 Err(error) => {
                     core.abort(endpoint);
                     let was_prompt = since.elapsed() < dial_timeout(core, old) / 2;
-                    self.on_dial_failed(error, old, fabric.is_near(rank), was_prompt)?;
+                    self.on_dial_failed(error, old, p2p.is_near(rank), was_prompt)?;
                 }
             },
             State::Up(endpoint) if core.is_connected(endpoint).is_err() => {
@@ -170,7 +170,7 @@ impl Link {
         Ok(())
     }
 
-    /// A cut looks much like a death. One that drops packets in one direction even resets the old
+    /// A partition looks much like a death. One that drops packets in one direction even resets the old
     /// connection, and a firewall can refuse dials. So across hosts it takes both to be certain.
     fn on_dial_failed(
         &mut self,
@@ -196,8 +196,8 @@ impl Link {
     }
 
     fn back_off(&mut self) {
-        self.state = State::Down { until: Instant::now() + self.pause };
-        self.pause = LONGEST_PAUSE.min(2 * self.pause);
+        self.state = State::Down { until: Instant::now() + self.backoff };
+        self.backoff = MAX_BACKOFF.min(2 * self.backoff);
     }
 }
 

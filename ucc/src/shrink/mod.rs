@@ -21,14 +21,14 @@ use self::agreement::{Agreement, Liveness, Outcome};
 use self::links::Links;
 use self::message::{Absence, Body, Epoch, Members, Message};
 use crate::ErrorClass;
-use crate::engine::{MEETING, Resources, Sequencer, Tombstone};
+use crate::engine::{Resources, Sequencer, Tombstone, WIRE_UP};
 use crate::error::{name_ranks, timeout};
 use crate::local::Connection;
 
 /// How long a shrinking rank waits for messages before it looks at its links again.
-const TURN: Duration = Duration::from_millis(1);
-/// How long it tries to tell the ranks that are left out, which may be stuck.
-const COURTESY: Duration = Duration::from_millis(100);
+const RECEIVE_INTERVAL: Duration = Duration::from_millis(1);
+/// How long it tries to notify the ranks that are left out, which may be stuck.
+const SHORT_FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// What a rank remembers of the shrinks of one communicator.
 #[derive(Default)]
@@ -121,7 +121,7 @@ impl<'a> Shrink<'a> {
             }
         }
         // This rank may have decided for the others.
-        self.flush(COURTESY);
+        self.flush(SHORT_FLUSH_TIMEOUT);
         Err(left_out())
     }
 
@@ -154,7 +154,9 @@ impl<'a> Shrink<'a> {
                 Some(Outcome::Excluded) => return Err(left_out()),
             }
             let mut decided = None;
-            for (theirs, message) in self.receive(TURN)?.into_iter().chain(early.drain(..)) {
+            for (theirs, message) in
+                self.receive(RECEIVE_INTERVAL)?.into_iter().chain(early.drain(..))
+            {
                 let (_, finished) = self.old.collective_counts();
                 match message.body {
                     Body::Decide(members) | Body::Departed(members)
@@ -184,16 +186,16 @@ impl<'a> Shrink<'a> {
         }
     }
 
-    /// Meets the other members, while still answering the ranks that lack the decision.
+    /// Connects to the other members, while still answering the ranks that lack the decision.
     fn form(mut self, attempt: Attempt, decision: &Decision) -> Result<Successor> {
         let (Attempt { resources, agreement, .. }, members) = (attempt, &decision.members);
         let new_rank = |rank| members.range(..rank).count();
         let outsiders = Vec::from_iter((0..self.size).filter(|rank| {
             !members.contains_key(rank) && agreement.absent().get(rank) != Some(&Absence::Gone)
         }));
-        // Dialling those that have hung up shows which of them are dead, and need no tombstone.
-        self.old.ask(Duration::ZERO.into(), |fabric| {
-            let has_hung_up = |rank: &&usize| fabric.connection(**rank) == Connection::ClosedByPeer;
+        // Dialling those that have disconnected shows which of them are dead, and need no tombstone.
+        self.old.poll_for(Duration::ZERO.into(), |p2p| {
+            let has_hung_up = |rank: &&usize| p2p.connection(**rank) == Connection::ClosedByPeer;
             outsiders.iter().filter(has_hung_up).for_each(|&rank| _ = self.links.liveness(rank));
             Ok(Some(()))
         })?;
@@ -205,20 +207,25 @@ impl<'a> Shrink<'a> {
         }
         while let Ok(messages) = self.receive(Duration::ZERO) {
             messages.into_iter().for_each(|(epoch, message)| self.keep_for_later(epoch, message));
-            if sequencer.test_until(MEETING, TURN.into()) || self.deadline.has_passed() {
+            if sequencer.test_until(WIRE_UP, RECEIVE_INTERVAL.into()) || self.deadline.has_passed()
+            {
                 break;
             }
         }
-        // If they have met, every member has the decision.
-        let has_met = sequencer.wait(MEETING, self.deadline).is_ok();
-        if !has_met {
+        // If wire-up has succeeded, every member has the decision.
+        let is_wired_up = sequencer.wait(WIRE_UP, self.deadline).is_ok();
+        if !is_wired_up {
             self.send(members.keys().copied(), decision.to_bytes(self.rank, Body::Decide));
         }
-        self.flush(if has_met { COURTESY } else { self.context.config().failure_timeout() });
+        self.flush(if is_wired_up {
+            SHORT_FLUSH_TIMEOUT
+        } else {
+            self.context.config().failure_timeout()
+        });
 
         let has_outsider =
             outsiders.iter().any(|&rank| self.links.liveness(rank) != Liveness::Gone);
-        let tombstone = (has_outsider || !has_met).then(|| {
+        let tombstone = (has_outsider || !is_wired_up).then(|| {
             let tombstone = self.history.tombstone.upgrade().unwrap_or_default();
             tombstone.set(decision.to_bytes(self.rank, Body::Departed), has_outsider);
             self.history.tombstone = Arc::downgrade(&tombstone);
@@ -229,9 +236,9 @@ impl<'a> Shrink<'a> {
 
     /// The messages that come within `wait`. Those of a round that is over get its decision instead.
     fn receive(&mut self, wait: Duration) -> Result<Vec<(Epoch, Message)>> {
-        let arrived = self.old.ask(wait.into(), |fabric| {
-            self.links.progress(fabric)?;
-            Ok(Some(self.links.take_messages(fabric)).filter(|messages| !messages.is_empty()))
+        let arrived = self.old.poll_for(wait.into(), |p2p| {
+            self.links.progress(p2p)?;
+            Ok(Some(self.links.take_messages(p2p)).filter(|messages| !messages.is_empty()))
         })?;
         let (mut current, mut behind) = (Vec::new(), BTreeSet::new());
         for bytes in arrived.unwrap_or_default() {
@@ -262,13 +269,13 @@ impl<'a> Shrink<'a> {
         }
     }
 
-    /// Gives the last messages up to `patience` to leave.
-    fn flush(&mut self, patience: Duration) {
-        let left = self.deadline.remaining().unwrap_or(patience).max(COURTESY);
-        let deadline = Deadline::from(patience.min(left)).start();
+    /// Gives the last messages up to `timeout` to leave.
+    fn flush(&mut self, timeout: Duration) {
+        let left = self.deadline.remaining().unwrap_or(timeout).max(SHORT_FLUSH_TIMEOUT);
+        let deadline = Deadline::from(timeout.min(left)).start();
         while !self.links.is_flushed() && !deadline.has_passed() {
-            if let Err(error) = self.old.ask(TURN.into(), |fabric| {
-                self.links.progress(fabric).map(|()| self.links.is_flushed().then_some(()))
+            if let Err(error) = self.old.poll_for(RECEIVE_INTERVAL.into(), |p2p| {
+                self.links.progress(p2p).map(|()| self.links.is_flushed().then_some(()))
             }) {
                 return rucx_ucs::log!(debug, %error, "cannot tell every rank how the shrink ended");
             }

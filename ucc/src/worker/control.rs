@@ -1,4 +1,4 @@
-//! Control messages between the members of two workers. They travel as active messages, in order
+//! Control messages between the clients of two workers. They travel as active messages, in order
 //! with the tagged ones.
 #![allow(unsafe_code)]
 
@@ -32,7 +32,7 @@ pub(crate) enum Kind {
     Tagged,
 }
 
-/// Those of control messages, by their number.
+/// The kinds of control messages, by their number.
 const KINDS: [Kind; 7] = [
     Kind::Hello,
     Kind::Credit,
@@ -43,7 +43,7 @@ const KINDS: [Kind; 7] = [
     Kind::TaggedCredit,
 ];
 
-/// Both ends of a message, each a member and its rank. So a member that has left can still answer.
+/// Both ends of a message, each a client and its rank. So a client that has left can still answer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Route {
     pub(crate) from: (CommunicatorId, usize),

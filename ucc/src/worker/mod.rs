@@ -1,14 +1,14 @@
 //! The worker that a process's communicators share, with its connections and its progress thread.
 //!
-//! A communicator is a [`Member`] of a worker, under an id that is in the tag of all its messages.
+//! A communicator is a [`Client`] of a worker, under an id that is in the tag of all its messages.
 //! The ranks of one communicator are always on different workers, so ranks that are threads do not
 //! wait for each other's lock.
 //!
 //! Locks are taken in the order sequencer, worker. Nobody waits for a peer while holding the worker's.
 
+mod client;
 mod control;
 mod envelope;
-mod member;
 mod progress;
 mod state;
 
@@ -23,9 +23,9 @@ use rucx_ucp::{Access, Address, Context, Region, WorkerOptions};
 use rucx_ucs::fork::Origin;
 use rucx_ucs::{Result, spawn_without_signals};
 
+pub(crate) use self::client::{CommunicatorId, PeerReports, Tag};
 pub(crate) use self::control::{Control, Kind, Outbox, Route};
 pub(crate) use self::envelope::{Envelope, TaggedEvent};
-pub(crate) use self::member::{CommunicatorId, News, Tag};
 use self::progress::Queue;
 pub(crate) use self::progress::{Background, Step, Urgency};
 pub(crate) use self::state::State;
@@ -62,12 +62,12 @@ struct Shared {
 pub(crate) struct Reservation(Arc<Worker>);
 
 /// A communicator's place on a worker. Dropping it tells the other ranks that this one has left.
-pub(crate) struct Member {
+pub(crate) struct Client {
     worker: Arc<Worker>,
     id: CommunicatorId,
 }
 
-/// While this lives, a shrink that calls on a member which has left gets an answer of its choice.
+/// While this lives, the worker sends a stored reply to shrink messages for a client that has left.
 pub(crate) struct KeptAnswer {
     worker: Arc<Worker>,
     id: CommunicatorId,
@@ -88,7 +88,7 @@ impl Worker {
         if let Some(worker) = free {
             return Ok(Reservation(worker));
         }
-        // A full worker would stall all communicators, so each has credits of its own instead.
+        // A worker at its limit of unexpected bytes would stall all communicators, so each has credits instead.
         let core = Core::new(context, &WorkerOptions::new().unbounded(true))?;
         let worker = Arc::new(Self {
             context: context.clone(),
@@ -137,10 +137,10 @@ impl Worker {
     }
 
     /// Makes a place for a communicator.
-    pub(crate) fn add_member(self: &Arc<Self>) -> Member {
-        let id = self.lock().add_member();
-        self.attend();
-        Member { worker: self.clone(), id }
+    pub(crate) fn add_client(self: &Arc<Self>) -> Client {
+        let id = self.lock().add_client();
+        self.request_progress();
+        Client { worker: self.clone(), id }
     }
 
     /// Shared memory, and the offset of `len` zeros in it. All calls must pass the same length.
@@ -175,9 +175,9 @@ impl Worker {
         self.shared.notify(urgency, |commands| commands.work.extend(work));
     }
 
-    /// Has the progress thread see to the worker, if peers may need it while no thread calls.
-    pub(crate) fn attend(&self) {
-        if !self.lock().needs_attention() {
+    /// Has the progress thread drive the worker, if peers may need an answer while no thread calls.
+    pub(crate) fn request_progress(&self) {
+        if !self.lock().needs_background_progress() {
             return;
         }
         match self.start_thread() {
@@ -209,7 +209,7 @@ impl Shared {
         Guard(self.state.lock().unwrap_or_else(|poisoned| {
             self.state.clear_poison();
             let mut state = poisoned.into_inner();
-            state.fail_members(&panicked());
+            state.fail_clients(&panicked());
             state
         }))
     }
@@ -229,7 +229,7 @@ impl Drop for Reservation {
     }
 }
 
-impl Member {
+impl Client {
     #[inline]
     pub(crate) fn worker(&self) -> &Arc<Worker> {
         &self.worker
@@ -240,18 +240,18 @@ impl Member {
         self.id
     }
 
-    /// Sets what shrinks are told once this member has left.
+    /// Sets what shrinks are told once this client has left.
     pub(crate) fn keep_answer(&self, answer: Vec<u8>) -> KeptAnswer {
         self.worker.lock().answers.insert(self.id, answer.into());
         KeptAnswer { worker: self.worker.clone(), id: self.id }
     }
 }
 
-impl Drop for Member {
+impl Drop for Client {
     fn drop(&mut self) {
         if !self.worker.origin.is_inherited() {
             self.worker.lock().leave(self.id);
-            self.worker.attend();
+            self.worker.request_progress();
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The progress thread: one for all communicators of a worker.
 //!
-//! It advances the requests that no thread is waiting for. With none, it answers for the members
-//! that have left, but keeps off a worker that other threads are using.
+//! It advances the requests that no thread is waiting for. With none, it answers on behalf of the
+//! clients that have left, unless other threads are using the worker.
 //!
 //! A program that waits for each request right after starting it would wake the thread each time, for
 //! nothing. So after such a wake-up the thread sleeps on a short timer, during which new work is only
@@ -16,7 +16,7 @@ use rucx_ucs::{Deadline, Result, WaitStep, Waiter};
 use super::{Shared, lock};
 
 /// The thread sleeps on a worker only once no other has used it for this long. Before that, each
-/// message would wake it in vain.
+/// message would wake it needlessly.
 const STANDBY: Duration = Duration::from_millis(20);
 
 /// A wake-up was needless if the thread had nothing to do, and other threads took over within this time.
@@ -109,7 +109,7 @@ impl Shared {
                 false => self.drive(&mut work, &mut waiter, &mut idle_since),
             }));
             if let Ok(Err(error)) = round {
-                self.lock().fail_members(&error);
+                self.lock().fail_clients(&error);
                 self.wait_for_commands(Some(STANDBY));
             }
         }
@@ -147,9 +147,9 @@ impl Shared {
     /// `uses` is the worker's count at the last call.
     fn stand_by(&self, uses: &mut u64) -> Result<()> {
         let mut state = self.lock();
-        let active = state.needs_attention() && state.progress();
+        let active = state.needs_background_progress() && state.progress();
         let (is_needed, is_in_use) =
-            (state.needs_attention(), std::mem::replace(uses, state.uses) != state.uses);
+            (state.needs_background_progress(), std::mem::replace(uses, state.uses) != state.uses);
         drop(state);
         if !is_needed || is_in_use {
             self.wait_for_commands(is_needed.then_some(STANDBY));

@@ -1,6 +1,6 @@
-//! A worker behind its lock: one connection to each other worker, and the members that use them.
+//! A worker behind its lock: one connection to each other worker, and the clients that use them.
 //!
-//! A connection outlives the communicators on it, so their ends are messages. A member that fails or
+//! A connection outlives the communicators on it, so their ends are messages. A client that fails or
 //! leaves tells every peer that it has used or been used by, and answers those that come later.
 
 use std::collections::{BTreeMap, HashMap};
@@ -11,11 +11,13 @@ use rucx_ucp::raw::{Core, Event, MessageId};
 use rucx_ucp::{Address, EndpointId, Selector};
 use rucx_ucs::{Error, Result, Status, WaitStep, Waiter};
 
-use super::member::MemberState;
-use super::{CommunicatorId, Control, Envelope, Kind, News, Outbox, Route, Tag, TaggedEvent};
+use super::client::ClientState;
+use super::{
+    CommunicatorId, Control, Envelope, Kind, Outbox, PeerReports, Route, Tag, TaggedEvent,
+};
 
 /// How long a worker that is ending waits for room to send its last notices.
-const NOTICE_PATIENCE: Duration = Duration::from_millis(100);
+const NOTICE_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub(crate) struct State {
     // Dropped first, which ends every operation on the outbox's buffers.
@@ -23,13 +25,13 @@ pub(crate) struct State {
     outbox: Outbox,
     /// By the peer's worker id. A connection stays until either worker ends, or it fails.
     connections: HashMap<u64, EndpointId>,
-    members: BTreeMap<CommunicatorId, MemberState>,
-    /// What to tell the shrinks that call on members which have left.
+    clients: BTreeMap<CommunicatorId, ClientState>,
+    /// By client that has left: the reply to a shrink message that is sent to it.
     pub(super) answers: BTreeMap<CommunicatorId, Arc<[u8]>>,
     last_id: u64,
-    /// The members that have not left.
+    /// The clients that have not left.
     open: usize,
-    /// Counts the changes to any member's news or events.
+    /// Counts the changes to any client's reports or events.
     generation: u64,
     /// Counts the times that a communicator has locked the worker.
     pub(super) uses: u64,
@@ -41,7 +43,7 @@ impl State {
             core,
             outbox: Outbox::default(),
             connections: HashMap::new(),
-            members: BTreeMap::new(),
+            clients: BTreeMap::new(),
             answers: BTreeMap::new(),
             last_id: 0,
             open: 0,
@@ -50,40 +52,41 @@ impl State {
         }
     }
 
-    pub(super) fn add_member(&mut self) -> CommunicatorId {
+    pub(super) fn add_client(&mut self) -> CommunicatorId {
         (self.last_id, self.open) = (self.last_id + 1, self.open + 1);
-        self.members.insert(CommunicatorId(self.last_id), MemberState::default());
+        self.clients.insert(CommunicatorId(self.last_id), ClientState::default());
         CommunicatorId(self.last_id)
     }
 
     pub(crate) fn set_size(&mut self, id: CommunicatorId, size: usize) {
-        self.member(id).size = size;
+        self.client(id).size = size;
     }
 
-    /// Whether the worker lives on, and has messages to send or members that have left to answer for.
-    pub(super) fn needs_attention(&self) -> bool {
+    /// Whether the worker is still in use, and has control messages to send or must answer on behalf of
+    /// clients that have left.
+    pub(super) fn needs_background_progress(&self) -> bool {
         let has_departed = self.open as u64 != self.last_id;
         (self.open > 0 || !self.answers.is_empty()) && (has_departed || !self.outbox.is_empty())
     }
 
-    /// The connection on which the member that `route` comes from reaches its peer, at `address`.
+    /// The connection on which the client that `route` comes from reaches its peer, at `address`.
     /// Call it once for each peer.
     pub(crate) fn connect(&mut self, route: Route, address: &Address) -> Result<EndpointId> {
-        // A connection that has just been lost must not be given to a new member.
+        // A connection that has just been lost must not be given to a new client.
         self.read_events();
         let endpoint = match self.connections.get(&address.worker_id()) {
             Some(&endpoint) => endpoint,
             None => self.core.connect(address, &Default::default())?,
         };
         self.connections.insert(address.worker_id(), endpoint);
-        self.member(route.from.0).peer(route).outbound = Some(endpoint);
+        self.client(route.from.0).peer(route).outbound = Some(endpoint);
         self.outbox.send(&mut self.core, endpoint, (Kind::Hello, route), None);
         Ok(endpoint)
     }
 
-    /// Why the connection from member `id` to `rank` has ended, if it has.
+    /// Why the connection from client `id` to `rank` has ended, if it has.
     pub(crate) fn connection_error(&mut self, id: CommunicatorId, rank: usize) -> Option<Error> {
-        self.member(id).peers.get(&rank)?.error.clone()
+        self.client(id).peers.get(&rank)?.error.clone()
     }
 
     /// Drives the worker, and says whether anything happened.
@@ -95,71 +98,71 @@ impl State {
         work > 0
     }
 
-    /// Brings `news`, a copy of that of member `id`, up to date, and appends its `events`.
+    /// Brings `reports`, a copy of that of client `id`, up to date, and appends its `events`.
     #[inline]
     pub(crate) fn update(
         &mut self,
         id: CommunicatorId,
-        news: &mut News,
+        reports: &mut PeerReports,
         events: &mut Vec<TaggedEvent>,
     ) {
-        if news.generation != self.generation {
-            let member = self.member(id);
-            if member.news.generation > news.generation {
-                *news = member.news.clone();
+        if reports.generation != self.generation {
+            let client = self.client(id);
+            if client.reports.generation > reports.generation {
+                *reports = client.reports.clone();
             }
-            events.append(&mut member.events);
-            news.generation = self.generation;
+            events.append(&mut client.events);
+            reports.generation = self.generation;
         }
     }
 
-    /// Hands over a tagged message to member `id`. `None` if its sender has failed and taken it back.
+    /// Hands over a tagged message to client `id`. `None` if its sender has failed and taken it back.
     pub(crate) fn take_message(
         &mut self,
         id: CommunicatorId,
         envelope: &Envelope,
     ) -> Option<MessageId> {
-        self.member(id).unreceived.remove(&(envelope.sender, envelope.serial))
+        self.client(id).unreceived.remove(&(envelope.sender, envelope.serial))
     }
 
-    /// Tells `rank` that member `id` has received `total` bytes of its messages.
+    /// Tells `rank` that client `id` has received `total` bytes of its messages.
     pub(crate) fn send_credit(&mut self, id: CommunicatorId, kind: Kind, rank: usize, total: u64) {
-        let peer = self.member(id).peers.get(&rank).filter(|peer| !peer.is_done);
+        let peer = self.client(id).peers.get(&rank).filter(|peer| !peer.is_done);
         if let Some((Some(endpoint), route)) = peer.map(|peer| (peer.endpoint(), peer.route)) {
             let body = Some(total.to_le_bytes().into());
             self.outbox.send(&mut self.core, endpoint, (kind, route), body);
         }
     }
 
-    /// Tells the peers of member `id`, present and future, why it has failed.
+    /// Tells the peers of client `id`, present and future, why it has failed.
     pub(crate) fn send_notice(&mut self, id: CommunicatorId, notice: Vec<u8>) {
-        let notice = self.member(id).notice.insert(notice.into()).clone();
-        self.tell_peers(id, Kind::Notice, Some(notice));
+        let notice = self.client(id).notice.insert(notice.into()).clone();
+        self.send_to_peers(id, Kind::Notice, Some(notice));
     }
 
-    /// The messages of shrinks that have come for member `id`.
+    /// The messages of shrinks that have come for client `id`.
     pub(crate) fn take_shrink_messages(&mut self, id: CommunicatorId) -> Vec<Vec<u8>> {
-        std::mem::take(&mut self.member(id).shrink_messages).into()
+        std::mem::take(&mut self.client(id).shrink_messages).into()
     }
 
     pub(super) fn leave(&mut self, id: CommunicatorId) {
         self.open -= 1;
-        let member = self.member(id);
-        (member.has_left, member.shrink_messages) = (true, Default::default());
-        for caller in std::mem::take(&mut member.shrink_callers) {
+        let client = self.client(id);
+        (client.has_left, client.shrink_messages) = (true, Default::default());
+        for caller in std::mem::take(&mut client.shrink_callers) {
             self.answer_shrink(caller, id);
         }
-        self.tell_peers(id, Kind::Leave, None);
+        self.send_to_peers(id, Kind::Leave, None);
         self.forget_if_finished(id);
     }
 
-    /// Fails every member, for a fault of the worker itself.
+    /// Fails every client, for a fault of the worker itself.
     #[cold]
-    pub(super) fn fail_members(&mut self, error: &Error) {
+    pub(super) fn fail_clients(&mut self, error: &Error) {
         self.generation += 1;
-        for member in self.members.values_mut() {
-            member.news.loss.get_or_insert_with(|| error.clone());
-            member.news.generation = self.generation;
+        for client in self.clients.values_mut() {
+            client.reports.loss.get_or_insert_with(|| error.clone());
+            client.reports.generation = self.generation;
         }
         self.core.wake_sleepers();
     }
@@ -196,21 +199,21 @@ impl State {
 
     fn handle_tagged(&mut self, message: MessageId) {
         let addressed = Envelope::read(&self.core, message).and_then(|(route, envelope)| {
-            let member = self.members.get_mut(&route.to.0)?;
-            (envelope.sender < member.size).then_some((route.to.0, member, envelope))
+            let client = self.clients.get_mut(&route.to.0)?;
+            (envelope.sender < client.size).then_some((route.to.0, client, envelope))
         });
-        let Some((id, member, mut envelope)) = addressed else {
+        let Some((id, client, mut envelope)) = addressed else {
             return self.core.refuse_message(message, Status::NotConnected);
         };
-        member.arrivals += 1;
-        envelope.serial = member.arrivals;
-        member.unreceived.insert((envelope.sender, envelope.serial), message);
+        client.arrivals += 1;
+        envelope.serial = client.arrivals;
+        client.unreceived.insert((envelope.sender, envelope.serial), message);
         self.add_event(id, TaggedEvent::Arrived(envelope));
     }
 
     fn add_event(&mut self, id: CommunicatorId, event: TaggedEvent) {
-        if let Some(member) = self.members.get_mut(&id).filter(|member| !member.has_ended()) {
-            member.events.push(event);
+        if let Some(client) = self.clients.get_mut(&id).filter(|client| !client.has_ended()) {
+            client.events.push(event);
             self.generation += 1;
         }
     }
@@ -220,10 +223,10 @@ impl State {
         // The messages that came over it stay.
         self.core.abort(endpoint);
         let mut affected = Vec::new();
-        for (&id, member) in &mut self.members {
-            if member.handle_disconnect(endpoint, error) {
+        for (&id, client) in &mut self.clients {
+            if client.handle_disconnect(endpoint, error) {
                 self.generation += 1;
-                member.news.generation = self.generation;
+                client.reports.generation = self.generation;
                 affected.push(id);
             }
         }
@@ -235,10 +238,10 @@ impl State {
         let mut answer =
             |kind, body| self.outbox.send(&mut self.core, endpoint, (kind, back), body);
         if kind == Kind::Shrink {
-            match self.members.get_mut(&id).filter(|member| !member.has_left) {
-                Some(member) => {
-                    member.shrink_callers.insert(endpoint);
-                    member.shrink_messages.extend(Some(body).filter(|body| !body.is_empty()));
+            match self.clients.get_mut(&id).filter(|client| !client.has_left) {
+                Some(client) => {
+                    client.shrink_callers.insert(endpoint);
+                    client.shrink_messages.extend(Some(body).filter(|body| !body.is_empty()));
                 }
                 None => self.answer_shrink(endpoint, id),
             }
@@ -247,61 +250,61 @@ impl State {
         if kind == Kind::Leave {
             answer(Kind::LeaveAck, None);
         }
-        let Some(member) = self.members.get_mut(&id) else {
+        let Some(client) = self.clients.get_mut(&id) else {
             match kind {
                 Kind::Hello => answer(Kind::Leave, None),
                 _ => self.discard(Tag::any_from(id, rank)),
             }
             return;
         };
-        let peer = member.peer(back);
+        let peer = client.peer(back);
         match kind {
             Kind::Hello => {
                 peer.inbound = Some(endpoint);
                 // What was sent on another connection may have been lost with it.
                 let was_told = peer.outbound == Some(endpoint);
-                if let Some(notice) = member.notice.clone().filter(|_| !was_told) {
+                if let Some(notice) = client.notice.clone().filter(|_| !was_told) {
                     answer(Kind::Notice, Some(notice));
                 }
-                if member.has_left && !was_told {
+                if client.has_left && !was_told {
                     answer(Kind::Leave, None);
                 }
                 return;
             }
             Kind::Tagged => return,
             Kind::Credit | Kind::TaggedCredit => {
-                member
-                    .news
+                client
+                    .reports
                     .credits
                     .insert((kind, rank), body.try_into().map_or(0, u64::from_le_bytes));
             }
             Kind::Notice => {
                 peer.is_done = true;
-                member.news.notice.get_or_insert((rank, body.into()));
+                client.reports.notice.get_or_insert((rank, body.into()));
             }
             Kind::Leave | Kind::LeaveAck | Kind::Shrink => {
                 peer.is_done = true;
-                member.news.left.insert(rank);
+                client.reports.left.insert(rank);
             }
         }
         self.generation += 1;
-        member.news.generation = self.generation;
+        client.reports.generation = self.generation;
         if matches!(kind, Kind::Credit | Kind::TaggedCredit) {
             return;
         }
         // A peer that has failed takes its buffers back, so data that is still there cannot be fetched.
-        let has_ended = member.has_ended();
+        let has_ended = client.has_ended();
         if has_ended || kind == Kind::Notice {
             let is_here =
                 |core: &Core, message| core.message(message).is_ok_and(|it| it.data.is_some());
             let is_lost =
                 |_: &_, message: &mut MessageId| has_ended || !is_here(&self.core, *message);
-            let lost = member.unreceived.extract_if((rank, 0)..=(rank, u64::MAX), is_lost);
+            let lost = client.unreceived.extract_if((rank, 0)..=(rank, u64::MAX), is_lost);
             for (_, message) in Vec::from_iter(lost) {
                 self.core.refuse_message(message, Status::NotConnected);
             }
         }
-        // The peer has heard of this member's end by now, so the refusal cannot hide its cause.
+        // The peer has had this client's `Notice` or `Leave` by now, so the refusal cannot hide the cause.
         if has_ended {
             self.discard(Tag::any_from(id, rank));
             self.forget_if_finished(id);
@@ -313,9 +316,9 @@ impl State {
         self.outbox.send(&mut self.core, caller, (Kind::Shrink, Route::default()), answer);
     }
 
-    fn tell_peers(&mut self, id: CommunicatorId, kind: Kind, body: Option<Arc<[u8]>>) {
-        // A peer that has failed or left itself needs no news.
-        for peer in self.members[&id].peers.values().filter(|peer| !peer.is_done) {
+    fn send_to_peers(&mut self, id: CommunicatorId, kind: Kind, body: Option<Arc<[u8]>>) {
+        // A peer that has failed or left itself need not be told.
+        for peer in self.clients[&id].peers.values().filter(|peer| !peer.is_done) {
             if let Some(endpoint) = peer.endpoint() {
                 self.outbox.send(&mut self.core, endpoint, (kind, peer.route), body.clone());
             }
@@ -323,8 +326,8 @@ impl State {
     }
 
     fn forget_if_finished(&mut self, id: CommunicatorId) {
-        if self.members.get(&id).is_some_and(MemberState::is_finished) {
-            let unreceived = self.members.remove(&id).into_iter().flat_map(|it| it.unreceived);
+        if self.clients.get(&id).is_some_and(ClientState::is_finished) {
+            let unreceived = self.clients.remove(&id).into_iter().flat_map(|it| it.unreceived);
             unreceived
                 .for_each(|(_, message)| self.core.refuse_message(message, Status::NotConnected));
             self.discard(Tag::any_to(id));
@@ -338,19 +341,19 @@ impl State {
         }
     }
 
-    fn member(&mut self, id: CommunicatorId) -> &mut MemberState {
-        self.members.get_mut(&id).expect("a member's record stays until it has left")
+    fn client(&mut self, id: CommunicatorId) -> &mut ClientState {
+        self.clients.get_mut(&id).expect("a client's record stays until it has left")
     }
 }
 
 impl Drop for State {
     fn drop(&mut self) {
         self.outbox.withdraw_needless(&mut self.core);
-        let mut waiter = Waiter::new(NOTICE_PATIENCE);
+        let mut waiter = Waiter::new(NOTICE_TIMEOUT);
         while !self.outbox.is_empty() {
             match waiter.step(self.core.progress() > 0) {
                 WaitStep::Poll => {}
-                WaitStep::Sleep => std::thread::sleep(NOTICE_PATIENCE / 100),
+                WaitStep::Sleep => std::thread::sleep(NOTICE_TIMEOUT / 100),
                 WaitStep::TimedOut => return self.outbox.abort(&mut self.core),
             }
             self.outbox.reap(&mut self.core);

@@ -1,6 +1,6 @@
-//! Who drives the engine, who sleeps, and how another thread gets a word in.
+//! Shares the engine between threads: one drives it, and the others wait or take its lock in between.
 //!
-//! A thread that waits for a ticket drives the engine itself, or follows the one that already does.
+//! A thread that waits drives the engine itself, or sleeps as a follower if another already does.
 //! Once a request has been left running, the worker's progress thread drives whenever nobody else
 //! does, so that it progresses as on a device's stream.
 
@@ -18,7 +18,7 @@ use crate::error::panicked;
 use crate::worker::{Background, Step, Urgency};
 
 #[derive(Default)]
-pub(super) struct Turns {
+pub(super) struct WaitingThreads {
     /// A thread is driving the engine, or asleep on its worker.
     has_driver: AtomicBool,
     /// The threads that are waiting for the sequencer's lock.
@@ -26,10 +26,10 @@ pub(super) struct Turns {
     /// The threads that are waiting for the driver to finish their tickets, or to leave.
     followers: AtomicUsize,
     /// Followers have a lock of their own, since the driver holds the sequencer's.
-    news: (Mutex<()>, Condvar),
+    changed: (Mutex<()>, Condvar),
 }
 
-impl Turns {
+impl WaitingThreads {
     pub(super) fn has_driver(&self) -> bool {
         self.has_driver.load(Relaxed)
     }
@@ -40,7 +40,7 @@ impl Turns {
     }
 
     #[inline]
-    fn tell_followers(&self) {
+    fn wake_followers(&self) {
         if self.has_followers() {
             self.notify();
         }
@@ -48,19 +48,19 @@ impl Turns {
 
     #[cold]
     fn notify(&self) {
-        drop(self.news.0.lock());
-        self.news.1.notify_all();
+        drop(self.changed.0.lock());
+        self.changed.1.notify_all();
     }
 }
 
-/// Gives up the driver's place, also in a panic.
-struct Driver<'a>(&'a Turns);
+/// Ends a thread's role as the driver, also in a panic.
+struct Driver<'a>(&'a WaitingThreads);
 
 impl Drop for Driver<'_> {
     #[inline]
     fn drop(&mut self) {
         self.0.has_driver.store(false, Relaxed);
-        self.0.tell_followers();
+        self.0.wake_followers();
     }
 }
 
@@ -96,7 +96,7 @@ impl Sequencer {
         handle: &Handle,
         mut deadline: Deadline,
     ) -> Guard<'a> {
-        while self.turns.has_driver() {
+        while self.threads.has_driver() {
             deadline = deadline.start();
             if self.outcome(handle).is_some() || deadline.has_passed() {
                 return state;
@@ -108,17 +108,17 @@ impl Sequencer {
 
     #[cold]
     fn follow<'a>(&'a self, state: Guard<'a>, handle: &Handle, deadline: Deadline) -> Guard<'a> {
-        self.turns.followers.fetch_add(1, Relaxed);
+        self.threads.followers.fetch_add(1, Relaxed);
         drop(state);
-        let (lock, news) = &self.turns.news;
+        let (lock, changed) = &self.threads.changed;
         let held = lock.lock().unwrap_or_else(PoisonError::into_inner);
-        let goes_on = |_: &mut ()| self.turns.has_driver() && self.outcome(handle).is_none();
+        let goes_on = |_: &mut ()| self.threads.has_driver() && self.outcome(handle).is_none();
         match deadline.remaining() {
-            Some(timeout) => drop(news.wait_timeout_while(held, timeout, goes_on)),
-            None => drop(news.wait_while(held, goes_on)),
+            Some(timeout) => drop(changed.wait_timeout_while(held, timeout, goes_on)),
+            None => drop(changed.wait_while(held, goes_on)),
         }
         let state = self.lock();
-        self.turns.followers.fetch_sub(1, Relaxed);
+        self.threads.followers.fetch_sub(1, Relaxed);
         state
     }
 
@@ -126,8 +126,8 @@ impl Sequencer {
     #[inline]
     fn drive<'a>(&'a self, mut state: Guard<'a>, handle: &Handle, deadline: Deadline) -> Guard<'a> {
         let mut waiter = Waiter::new(deadline);
-        self.turns.has_driver.store(true, Relaxed);
-        let _driver = Driver(&self.turns);
+        self.threads.has_driver.store(true, Relaxed);
+        let _driver = Driver(&self.threads);
         while let Some(engine) = &mut state.engine {
             let active = engine.poll();
             if !engine.is_running(handle) {
@@ -137,8 +137,8 @@ impl Sequencer {
                 self.schedule(&mut state, Urgency::Now);
             }
             match waiter.step(active) {
-                WaitStep::Poll if self.turns.contenders.load(Relaxed) == 0 => {}
-                WaitStep::Poll => state = self.give_way(state),
+                WaitStep::Poll if self.threads.contenders.load(Relaxed) == 0 => {}
+                WaitStep::Poll => state = self.yield_lock(state),
                 WaitStep::Sleep => state = self.sleep(state, waiter.deadline()),
                 WaitStep::TimedOut => break,
             }
@@ -147,10 +147,10 @@ impl Sequencer {
     }
 
     #[cold]
-    fn give_way<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
+    fn yield_lock<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
         drop(state);
         // The mutex is not fair, so taking it straight back would starve the others.
-        while self.turns.contenders.load(Relaxed) != 0 {
+        while self.threads.contenders.load(Relaxed) != 0 {
             thread::yield_now();
         }
         self.lock()
@@ -188,9 +188,9 @@ impl Sequencer {
             Ok(state) => state,
             Err(TryLockError::Poisoned(poisoned)) => recover(poisoned),
             Err(TryLockError::WouldBlock) => {
-                self.turns.contenders.fetch_add(1, Relaxed);
+                self.threads.contenders.fetch_add(1, Relaxed);
                 let state = self.state.lock();
-                self.turns.contenders.fetch_sub(1, Relaxed);
+                self.threads.contenders.fetch_sub(1, Relaxed);
                 state.unwrap_or_else(recover)
             }
         }
@@ -225,7 +225,8 @@ impl Sequencer {
         let released = (!engine.due.is_empty()).then(|| select(&mut engine.due));
         if !engine.due.is_empty() {
             self.schedule(&mut state, Urgency::Now);
-        } else if engine.has_work() && !self.turns.has_driver() && *has_requests && !*is_scheduled {
+        } else if engine.has_work() && !self.threads.has_driver() && *has_requests && !*is_scheduled
+        {
             self.schedule(&mut state, Urgency::Soon);
         }
         drop(state);
@@ -248,18 +249,18 @@ impl Sequencer {
             || self.succeeded.load(Relaxed) != engine.succeeded;
         if has_ended_any {
             self.succeeded.store(engine.succeeded, Release);
-            self.turns.tell_followers();
+            self.threads.wake_followers();
         }
         has_ended_any
     }
 }
 
-/// The progress thread steps aside for any thread that waits, which then drives for itself.
+/// The progress thread stops driving as soon as a thread waits, since that one drives for itself.
 impl Background for Sequencer {
     fn advance(&self) -> Step {
         failing_on_panic([self], || {
             let (mut state, mut step) = (self.lock_quietly(), Step::TakenOver);
-            if let Some(engine) = state.engine.as_mut().filter(|_| !self.turns.has_driver()) {
+            if let Some(engine) = state.engine.as_mut().filter(|_| !self.threads.has_driver()) {
                 engine.end_sleep();
                 let (had_work, active) = (engine.has_work(), engine.catch_up());
                 step = match (engine.has_work(), active) {
@@ -278,7 +279,7 @@ impl Background for Sequencer {
     fn prepare_sleep(&self) -> bool {
         failing_on_panic([self], || {
             let mut state = self.lock_quietly();
-            !self.turns.has_driver() && state.engine.as_mut().is_some_and(Engine::announce_sleep)
+            !self.threads.has_driver() && state.engine.as_mut().is_some_and(Engine::announce_sleep)
         })
     }
 }

@@ -1,7 +1,7 @@
 //! The engine behind its lock, as any thread may use it: issuing, waiting, failing and ending.
 
 mod driving;
-mod ordering;
+mod on_stream;
 
 use std::any::Any;
 use std::sync::atomic::AtomicU64;
@@ -14,13 +14,13 @@ use rucx_ucp::Span;
 use rucx_ucs::fork::Origin;
 use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
 
-use self::driving::Turns;
+use self::driving::WaitingThreads;
 pub(crate) use self::driving::failing_on_panic;
 use super::{Engine, Resources, TaggedMessage, TaggedState, Tombstone, Watchers};
 use crate::call::{Collective, Message, Task};
 use crate::device::Launcher;
 use crate::error::{aborted, invalid_usage, timeout};
-use crate::local::Fabric;
+use crate::local::PointToPoint;
 use crate::worker::{Urgency, Worker};
 
 /// The place of a task, or of a group, in the order of issue. The first is 1.
@@ -41,11 +41,11 @@ pub(crate) enum Withdrawal {
     Tagged(Span<'static>),
 }
 
-/// The first ticket, in which the ranks meet.
-pub(crate) const MEETING: &Handle = &Handle::Ticket(1);
+/// The first ticket, in which the ranks connect to each other.
+pub(crate) const WIRE_UP: &Handle = &Handle::Ticket(1);
 
-/// How often to look again at something that rings no doorbell, and is never urgent.
-const NAP: Duration = Duration::from_micros(200);
+/// The sleep between polls of a condition that has no doorbell and is not urgent.
+const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 /// With this many operations unfinished, no request is started.
 const MAX_UNFINISHED: u64 = 1 << 16;
@@ -57,7 +57,7 @@ impl<T: AsRef<[Task]> + IntoIterator<Item = Task>> Tasks for T {}
 
 pub(crate) struct Sequencer {
     state: Mutex<State>,
-    turns: Turns,
+    threads: WaitingThreads,
     // The engine's two results, for threads that do not hold the lock.
     succeeded: AtomicU64,
     failure: OnceLock<Error>,
@@ -65,7 +65,7 @@ pub(crate) struct Sequencer {
     origin: Origin,
     /// For the progress thread.
     this: Weak<Self>,
-    /// It is locked before the state.
+    /// It comes before `state` in the lock order.
     launcher: Mutex<Launcher>,
 }
 
@@ -89,7 +89,7 @@ enum Phase {
 type Guard<'a> = MutexGuard<'a, State>;
 
 impl Sequencer {
-    /// Issues the [`MEETING`] of the ranks with these addresses.
+    /// Issues the [`WIRE_UP`] of the ranks with these addresses.
     pub(crate) fn new(
         resources: Resources,
         rank: usize,
@@ -103,7 +103,7 @@ impl Sequencer {
         };
         Ok(Arc::new_cyclic(|this| Self {
             state: Mutex::new(state),
-            turns: Turns::default(),
+            threads: WaitingThreads::default(),
             succeeded: AtomicU64::new(0),
             failure: OnceLock::new(),
             rank,
@@ -178,7 +178,7 @@ impl Sequencer {
         self.outcome(handle).is_some()
     }
 
-    /// Looks for news. An error is the sequencer's failure, or else [`Status::InProgress`].
+    /// Progresses the worker once. An error is the sequencer's failure, or else [`Status::InProgress`].
     pub(crate) fn check(&self) -> Result<()> {
         let mut state = self.lock();
         let has_work = state.engine.as_mut().is_some_and(|engine| {
@@ -209,7 +209,7 @@ impl Sequencer {
         };
         let has_callback = !watchers.callbacks.is_empty();
         engine.watch(handle, watchers);
-        if has_callback && !self.turns.has_driver() {
+        if has_callback && !self.threads.has_driver() {
             self.schedule(&mut state, Urgency::Now);
         }
         self.unlock(state);
@@ -272,14 +272,14 @@ impl Sequencer {
     }
 
     /// Calls `attempt` until it has an answer, or `None` at the deadline. It may outlast a failure.
-    pub(crate) fn ask<T>(
+    pub(crate) fn poll_for<T>(
         &self,
         deadline: Deadline,
-        mut attempt: impl FnMut(&mut Fabric) -> Result<Option<T>>,
+        mut attempt: impl FnMut(&mut PointToPoint) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        self.nap_until(deadline, |engine| {
+        self.poll_until(deadline, |engine| {
             engine.progress();
-            attempt(&mut engine.local.fabric()).transpose()
+            attempt(&mut engine.local.p2p()).transpose()
         })?
         .transpose()
     }
@@ -296,7 +296,7 @@ impl Sequencer {
             let _ = self.wait(&Handle::Tagged(state), deadline);
         }
         let mut stragglers = Vec::new();
-        let settled = self.nap_until(deadline, |engine| {
+        let settled = self.poll_until(deadline, |engine| {
             stragglers = engine.stragglers();
             if !stragglers.is_empty() {
                 engine.progress();
@@ -307,7 +307,7 @@ impl Sequencer {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Aborts what is still running, says goodbye, and frees all that `tombstone` does not keep.
+    /// Aborts what is still running, leaves the communicator, and frees all that `tombstone` does not keep.
     pub(crate) fn close(self: &Arc<Self>, linger: Deadline, tombstone: Option<Arc<Tombstone>>) {
         if self.origin.is_inherited() {
             return std::mem::forget(self.clone());
@@ -332,7 +332,7 @@ impl Sequencer {
         }
         let mut state = self.lock();
         // A driver that has been woken must get out of its sleep while the worker still exists.
-        while self.turns.has_driver() {
+        while self.threads.has_driver() {
             drop(state);
             thread::yield_now();
             state = self.lock();
@@ -343,7 +343,7 @@ impl Sequencer {
             std::mem::take(&mut engine.due).release();
         }
         if let Some((engine, tombstone)) = engine.as_ref().zip(tombstone.as_ref()) {
-            tombstone.take_over(engine.local.fabric().member());
+            tombstone.take_over(engine.local.p2p().client());
         }
         // A request may keep `self` for long, and the mailbox can serve another communicator.
         drop(engine);
@@ -397,7 +397,7 @@ impl Sequencer {
         self.outcome(handle).expect("the operation has ended, or the sequencer has failed")
     }
 
-    fn nap_until<T>(
+    fn poll_until<T>(
         &self,
         deadline: Deadline,
         mut attempt: impl FnMut(&mut Engine) -> Option<T>,
@@ -412,7 +412,7 @@ impl Sequencer {
             }
             match waiter.step(false) {
                 WaitStep::Poll => {}
-                WaitStep::Sleep => thread::sleep(NAP),
+                WaitStep::Sleep => thread::sleep(POLL_INTERVAL),
                 WaitStep::TimedOut => return Ok(None),
             }
         }

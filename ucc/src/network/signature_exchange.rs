@@ -1,9 +1,10 @@
 //! The first step of every collective across hosts, which is the same for any call of any size.
 //!
-//! Each host opens, its leader runs recursive doubling with the other leaders, and the host opens
-//! again to hear the outcome. Every message has the signature, so no rank gets through unless all
-//! agree. A small collective rides along as an image: the partial result of a reduction, or else
-//! all inputs side by side, with zeros for those that have not been heard of.
+//! The ranks of each host exchange signatures, the leaders do so by recursive doubling, and each host
+//! exchanges once more to pass on the outcome. So no rank goes on unless all agree.
+//!
+//! The data of a small collective travels inline. For a reduction that is the partial result, and
+//! otherwise all inputs side by side, with zeros for those that have not arrived yet.
 
 use rucx_ucp::Span;
 use rucx_ucs::Result;
@@ -20,16 +21,16 @@ use crate::schedule::Schedule;
 const HEADER_LEN: usize = size_of::<Header>();
 
 /// The message that a leader sends, and the one that it receives.
-pub(super) struct Envelopes([u8; HEADER_LEN + MAX_PAYLOAD], [u8; HEADER_LEN + MAX_PAYLOAD]);
+pub(super) struct ExchangeBuffers([u8; HEADER_LEN + MAX_PAYLOAD], [u8; HEADER_LEN + MAX_PAYLOAD]);
 
-impl Default for Envelopes {
+impl Default for ExchangeBuffers {
     fn default() -> Self {
         Self([0; _], [0; _])
     }
 }
 
-/// The length of the image, if the collective is small.
-pub(super) fn image_len(signature: &Signature, size: usize) -> Option<usize> {
+/// The length of the inline data, if the collective is small.
+pub(super) fn inline_len(signature: &Signature, size: usize) -> Option<usize> {
     let copies = if signature.collective.reduces() {
         signature.data_type.partial().bytes() / signature.data_type.bytes()
     } else {
@@ -39,70 +40,71 @@ pub(super) fn image_len(signature: &Signature, size: usize) -> Option<usize> {
 }
 
 impl Network<'_> {
-    /// Opens `call` on all ranks, and says whether that has finished it.
-    pub(super) async fn open(
+    /// Exchanges the signatures of `call`, and says whether that has finished it, as it does a small one.
+    pub(super) async fn exchange_signatures(
         &mut self,
         host: &mut Host<'_>,
         call: Call<'_>,
         reducer: Option<&Reducer>,
     ) -> Result<bool> {
         let (signature, rank, size) = (call.signature, self.local.rank, self.local.size);
-        let (header, small) = (signature.header(), image_len(&signature, size));
+        let (header, small) = (signature.header(), inline_len(&signature, size));
         let (len, input_len) = small.map_or((0, 0), |len| (len, signature.input_len(size)));
         let senders = signature.senders(size);
         let place = |sender: usize| (sender - senders.start) * input_len;
-        host.open(header, call.input.part(0..call.input.len().min(input_len))).await?;
+        host.exchange_signatures(header, call.input.part(0..call.input.len().min(input_len)))
+            .await?;
 
         let leads = host.members()[0].rank == rank;
         if leads {
-            let image = &mut self.envelopes.0[HEADER_LEN..][..len];
+            let inline = &mut self.buffers.0[HEADER_LEN..][..len];
             if let Some(reducer) = reducer {
                 let input_of = |member| host.payload(member, input_len);
                 reducer.between(Form::Element, Form::Partial).fold(
                     host.members().len(),
                     input_of,
-                    image.into(),
+                    inline.into(),
                     None,
                 );
             } else {
-                image.fill(0);
+                inline.fill(0);
                 for (index, member) in
                     host.members().iter().enumerate().filter(|(_, m)| senders.contains(&m.rank))
                 {
-                    Sink::from(&mut image[place(member.rank)..])
+                    Sink::from(&mut inline[place(member.rank)..])
                         .write(host.payload(index, input_len));
                 }
             }
             host.confirm_payloads().await;
-            self.double(header, len, reducer).await?;
+            self.recursive_doubling(header, len, reducer).await?;
         }
-        host.open(
+        host.exchange_signatures(
             header,
-            Span::from(&self.envelopes.0[HEADER_LEN..][..if leads { len } else { 0 }]),
+            Span::from(&self.buffers.0[HEADER_LEN..][..if leads { len } else { 0 }]),
         )
         .await?;
         if small.is_none() {
             return Ok(false);
         }
 
-        let image = host.payload(0, len);
+        let inline = host.payload(0, len);
         match reducer.map(|reducer| reducer.between(Form::Partial, Form::Element)) {
             Some(finish) if signature.receives(rank) => {
                 let block = if signature.collective.scatters() { rank } else { 0 };
                 finish.convert(
-                    image.block(block, signature.count * finish.source_size()),
+                    inline.block(block, signature.count * finish.source_size()),
                     call.output,
                 );
             }
             Some(_) => {}
-            None => deliver(&call, rank, size, |sender| image.part(place(sender)..len), None),
+            None => deliver(&call, rank, size, |sender| inline.part(place(sender)..len), None),
         }
         host.confirm_payloads().await;
         Ok(true)
     }
 
-    /// Merges the leaders' images of `len` bytes.
-    async fn double(
+    /// Merges the leaders' inline data of `len` bytes.
+    async fn recursive_doubling(
         &mut self,
         header: Header,
         len: usize,
@@ -110,7 +112,7 @@ impl Network<'_> {
     ) -> Result<()> {
         let (local, team) = (self.local, Team::Leaders(&self.topology, 0));
         let me = team.member_of(local.rank).expect("only leaders get here");
-        let Envelopes(ours, theirs) = &mut *self.envelopes;
+        let ExchangeBuffers(ours, theirs) = &mut *self.buffers;
         ours[..HEADER_LEN].copy_from_slice(header.map(u64::to_le_bytes).as_flattened());
         for step in Schedule::Doubling.steps(me, team.len()) {
             let send =
@@ -119,7 +121,7 @@ impl Network<'_> {
                 .receive
                 .as_ref()
                 .map(|from| (team.rank_of(from.peer), Sink::from(&mut theirs[..])));
-            local.exchange(TagClass::Opening, send, receive).await?;
+            local.exchange(TagClass::Signature, send, receive).await?;
             let Some(from) = step.receive else { continue };
             let words = theirs.as_chunks().0;
             agree(

@@ -1,4 +1,4 @@
-//! What a worker knows of one communicator: whom it has talked to, and what has become of them.
+//! A worker's record of one communicator: the peers that it has used, and their state.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -18,7 +18,7 @@ const SHRINK_MESSAGES_PER_RANK: usize = 8;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct CommunicatorId(pub(crate) u64);
 
-/// The tags of the messages from one rank to one member. The low byte is the communicator's to use.
+/// The tags of the messages from one rank to one client. The low byte is the communicator's to use.
 ///
 /// Receives name the sender by its rank and not by its endpoint. Once a connection has been lost and
 /// dialled again, two workers may each send on a different one.
@@ -43,7 +43,7 @@ impl Tag {
 
 /// What the other ranks of a communicator have reported.
 #[derive(Clone, Default)]
-pub(crate) struct News {
+pub(crate) struct PeerReports {
     /// The first rank that has failed, and its notice.
     pub(crate) notice: Option<(usize, Arc<[u8]>)>,
     /// The first connection that was lost.
@@ -52,18 +52,18 @@ pub(crate) struct News {
     pub(crate) left: BTreeSet<usize>,
     /// By kind of credit and by rank: the bytes of this rank's messages that it has received.
     pub(crate) credits: BTreeMap<(Kind, usize), u64>,
-    /// The worker's count of news when this was last changed, or copied.
+    /// The worker's generation when this was last changed, or copied.
     pub(super) generation: u64,
 }
 
 #[derive(Default)]
-pub(super) struct MemberState {
+pub(super) struct ClientState {
     /// Zero until the ranks are known.
     pub(super) size: usize,
     /// By rank: those that this one has used, or that have used it.
     pub(super) peers: BTreeMap<usize, Peer>,
-    pub(super) news: News,
-    /// Those that the communicator has not fetched yet, oldest first.
+    pub(super) reports: PeerReports,
+    /// The events that the communicator has not fetched yet, oldest first.
     pub(super) events: Vec<TaggedEvent>,
     /// The user's tagged messages that ucp holds, by sender and serial.
     pub(super) unreceived: BTreeMap<(usize, u64), MessageId>,
@@ -74,12 +74,12 @@ pub(super) struct MemberState {
     /// The record then stays until every peer is done, so that their last messages are discarded.
     pub(super) has_left: bool,
     pub(super) shrink_messages: VecDeque<Vec<u8>>,
-    /// The connections of shrinks that are waiting for this member.
+    /// The connections of shrinks that are waiting for this client.
     pub(super) shrink_callers: BTreeSet<EndpointId>,
 }
 
 pub(super) struct Peer {
-    /// From this member to the peer.
+    /// From this client to the peer.
     pub(super) route: Route,
     /// The connection that this side sends on, and the one that the peer does. They are normally one.
     pub(super) outbound: Option<EndpointId>,
@@ -97,21 +97,21 @@ impl Peer {
     }
 }
 
-impl MemberState {
+impl ClientState {
     /// The peer that `route` leads to.
     pub(super) fn peer(&mut self, route: Route) -> &mut Peer {
         let new = Peer { route, outbound: None, inbound: None, error: None, is_done: false };
         self.peers.entry(route.to.1).or_insert(new)
     }
 
-    /// Notes the end of a connection, and says whether that is news.
+    /// Notes the end of a connection, and says whether the reports have changed.
     pub(super) fn handle_disconnect(&mut self, endpoint: EndpointId, error: &Error) -> bool {
         if self.shrink_callers.remove(&endpoint) && self.size > 0 {
             // A rank that never shrinks would otherwise keep all that others sent about theirs.
             let kept = SHRINK_MESSAGES_PER_RANK * self.size;
             self.shrink_messages.drain(..self.shrink_messages.len().saturating_sub(kept));
         }
-        let mut is_news = false;
+        let mut has_changed = false;
         for (&rank, peer) in &mut self.peers {
             if peer.outbound == Some(endpoint) {
                 peer.error = Some(error.clone());
@@ -124,14 +124,14 @@ impl MemberState {
             if peer.is_done || is_clean && peer.inbound.is_some() {
                 continue;
             }
-            (peer.is_done, is_news) = (true, true);
+            (peer.is_done, has_changed) = (true, true);
             if is_clean {
-                self.news.left.insert(rank);
+                self.reports.left.insert(rank);
             } else {
-                self.news.loss.get_or_insert_with(|| lost(rank, error.clone()));
+                self.reports.loss.get_or_insert_with(|| lost(rank, error.clone()));
             }
         }
-        is_news
+        has_changed
     }
 
     /// Whether the communicator has failed or left, and so receives nothing more.
@@ -139,7 +139,7 @@ impl MemberState {
         self.has_left || self.notice.is_some()
     }
 
-    /// Whether the member has left and every peer is done, so that the record can go.
+    /// Whether the client has left and every peer is done, so that the record can go.
     pub(super) fn is_finished(&self) -> bool {
         self.has_left && self.peers.values().all(|peer| peer.is_done)
     }

@@ -20,19 +20,19 @@ use super::ControlBlock;
 use crate::DataType;
 use crate::call::{Buffer, Message};
 use crate::error::{disagreement, lost, notice};
-use crate::worker::{CommunicatorId, Kind, Member, News, Route, Tag, TaggedEvent};
+use crate::worker::{Client, CommunicatorId, Kind, PeerReports, Route, Tag, TaggedEvent};
 
 /// More than an address needs, with all that travels beside it.
 pub(crate) const MAX_RECORD: usize = 16 << 10;
 
 /// What a waiting message costs its receiver beyond its bytes.
-const ENVELOPE: u64 = 256;
+const DESCRIPTOR_COST: u64 = 256;
 /// The credit of a sender, however low the receiver's limit and however large the job.
 const MIN_WINDOW: u64 = 256 << 10;
 
 /// Taking a buffer away from an adapter can cost the connection, which other communicators use. So a
 /// failing rank gives its transfers this long to end, or to be withdrawn.
-const ADAPTER_PATIENCE: Duration = Duration::from_millis(250);
+const ADAPTER_TIMEOUT: Duration = Duration::from_millis(250);
 /// No shorter message is read by an adapter from where it lies.
 const ADAPTER_READS_FROM: usize = 4 << 10;
 
@@ -42,11 +42,11 @@ const TYPE_BITS: u64 = 0x3f;
 /// What a message is for. Within a class, messages between two ranks match in order.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TagClass {
-    /// Its length is not checked, because its header is.
-    Opening,
+    /// A signature exchange. Its length is not checked, because its header is.
+    Signature,
     Collective,
     /// The user's untagged sends and receives.
-    Direct,
+    User,
 }
 
 /// What has become of the connection to a rank.
@@ -88,7 +88,7 @@ struct Credits {
 impl Credits {
     /// Counts a message into this rank's `window`. Returns the total, if the sender is due to be told.
     fn receive(&mut self, len: usize, window: u64) -> Option<u64> {
-        self.received += len as u64 + ENVELOPE;
+        self.received += len as u64 + DESCRIPTOR_COST;
         (self.received - self.credited >= window / 4).then(|| {
             self.credited = self.received;
             self.credited
@@ -96,25 +96,25 @@ impl Credits {
     }
 }
 
-struct Flight {
+struct Transfer {
     posted: Posted,
     peer: usize,
     /// For a receive, the type and the length that it must get.
     expected: Option<(DataType, usize)>,
 }
 
-pub(crate) struct Fabric {
-    member: Member,
+pub(crate) struct PointToPoint {
+    client: Client,
     control: ControlBlock,
     rank: usize,
     peers: Vec<Peer>,
-    flights: [Vec<Flight>; 3],
+    transfers: [Vec<Transfer>; 3],
     /// The peers that have deferred sends.
     throttled: Vec<usize>,
     /// The transfers of the user's tagged messages.
     tagged: BTreeSet<RequestId>,
     events: Vec<TaggedEvent>,
-    news: News,
+    reports: PeerReports,
     expects_traffic: bool,
     failure: Option<Error>,
 }
@@ -140,31 +140,31 @@ impl Peer {
     }
 }
 
-impl Fabric {
+impl PointToPoint {
     pub(crate) fn new(
-        member: Member,
+        client: Client,
         control: ControlBlock,
         rank: usize,
         peers: Vec<Peer>,
     ) -> Self {
-        member.worker().lock().set_size(member.id(), peers.len());
+        client.worker().lock().set_size(client.id(), peers.len());
         Self {
-            member,
+            client,
             control,
             rank,
             peers,
-            flights: Default::default(),
+            transfers: Default::default(),
             throttled: Vec::new(),
             tagged: BTreeSet::new(),
             events: Vec::new(),
-            news: News::default(),
+            reports: PeerReports::default(),
             expects_traffic: false,
             failure: None,
         }
     }
 
-    pub(crate) fn member(&self) -> &Member {
-        &self.member
+    pub(crate) fn client(&self) -> &Client {
+        &self.client
     }
 
     /// The worker of `rank`, and this communicator's id there.
@@ -194,18 +194,20 @@ impl Fabric {
 
     /// Whether `rank` has dropped its communicator.
     pub(crate) fn has_left(&self, rank: usize) -> bool {
-        self.news.left.contains(&rank)
+        self.reports.left.contains(&rank)
     }
 
     /// How many ranks have dropped their communicators.
     pub(crate) fn departures(&self) -> usize {
-        self.news.left.len()
+        self.reports.left.len()
     }
 
     /// Whether any rank has failed, died or left.
     #[inline]
-    pub(crate) fn has_news(&self) -> bool {
-        self.news.notice.is_some() || self.news.loss.is_some() || !self.news.left.is_empty()
+    pub(crate) fn has_any_peer_ended(&self) -> bool {
+        self.reports.notice.is_some()
+            || self.reports.loss.is_some()
+            || !self.reports.left.is_empty()
     }
 
     /// The endpoint to `rank`. Its worker is dialled unless another communicator has done so.
@@ -215,8 +217,8 @@ impl Fabric {
         if let Some(endpoint) = peer.endpoint {
             return Ok(endpoint);
         }
-        let route = Route { from: (self.member.id(), self.rank), to: (peer.id, rank) };
-        let endpoint = self.member.worker().lock().connect(route, &peer.address);
+        let route = Route { from: (self.client.id(), self.rank), to: (peer.id, rank) };
+        let endpoint = self.client.worker().lock().connect(route, &peer.address);
         Ok(*peer.endpoint.insert(endpoint.map_err(|error| lost(rank, error))?))
     }
 
@@ -229,7 +231,7 @@ impl Fabric {
     /// Whether `rank`, which is connected, is this user on this host.
     pub(crate) fn is_same_user(&self, rank: usize) -> bool {
         self.peers[rank].endpoint.is_some_and(|endpoint| {
-            let info = self.member.worker().lock().core.endpoint_info(endpoint);
+            let info = self.client.worker().lock().core.endpoint_info(endpoint);
             info.is_ok_and(|info| info.is_same_user)
         })
     }
@@ -244,23 +246,23 @@ impl Fabric {
     #[cold]
     pub(crate) fn wake(&self, rank: usize) {
         if let Some(endpoint) = self.peers[rank].endpoint {
-            // The news reports a peer that has gone.
-            let _ = self.member.worker().lock().core.wake_peer(endpoint);
+            // A peer that has gone shows in the reports.
+            let _ = self.client.worker().lock().core.wake_peer(endpoint);
         }
     }
 
-    /// Starts a message. An error means that the fabric has failed.
+    /// Starts a message. An error means that the communicator has failed.
     ///
     /// # Safety
     ///
-    /// The buffer must stay valid until the class has been reaped, or the fabric has failed.
+    /// The buffer must stay valid until the class has been reaped, or the communicator has failed.
     pub(crate) unsafe fn post(&mut self, class: TagClass, message: Message<'_>) -> Result<()> {
         let Message { peer, data_type, buffer } = message;
-        // Also for a receive, so that this rank hears of the sender's end.
+        // Also for a receive, so that this rank is told if the sender fails or leaves.
         self.connect(peer).map_err(|error| self.fail(error))?;
         let sink = match buffer {
             Buffer::Receive(sink) => sink,
-            Buffer::Send(span) if class == TagClass::Direct && !self.may_send(peer) => {
+            Buffer::Send(span) if class == TagClass::User && !self.may_send(peer) => {
                 if self.peers[peer].deferred.is_empty() {
                     self.throttled.push(peer);
                 }
@@ -272,51 +274,53 @@ impl Fabric {
                 return unsafe { self.send(class, peer, data_type, Data::contiguous(span)) };
             }
         };
-        let tag = Tag::new(self.member.id(), peer).0 | (class as u64) << 6;
-        let (worker, selector) = (self.member.worker(), Selector::masked(tag, !TYPE_BITS));
+        let tag = Tag::new(self.client.id(), peer).0 | (class as u64) << 6;
+        let (worker, selector) = (self.client.worker(), Selector::masked(tag, !TYPE_BITS));
         let mut state = worker.lock();
         if worker.has_adapter() && sink.len() >= ADAPTER_READS_FROM {
             // Reading a buffer that a failed sender has withdrawn would cost the connection.
             state.progress();
         }
-        // SAFETY: passed on to the caller; `fail` abandons every flight.
+        // SAFETY: passed on to the caller; `fail` abandons every transfer.
         let posted = unsafe { state.core.tag_recv(selector, Data::contiguous(sink.span())) };
         drop(state);
         let posted = posted.map_err(|error| self.fail(lost(peer, error)))?;
         let expected = Some((data_type, sink.len()));
-        self.flights[class as usize].push(Flight { posted, peer, expected });
+        self.transfers[class as usize].push(Transfer { posted, peer, expected });
         Ok(())
     }
 
-    /// Whether all messages of `class` have completed. An error means that the fabric has failed.
+    /// Whether all messages of `class` have completed. An error means that the communicator has failed.
     #[inline]
     pub(crate) fn reap(&mut self, class: TagClass) -> Result<bool> {
         if self.is_empty(class) {
             return Ok(true);
         }
-        self.reap_flights(class).map_err(|error| self.fail(error))?;
+        self.reap_transfers(class).map_err(|error| self.fail(error))?;
         Ok(self.is_empty(class))
     }
 
     /// Cancels the user's one receive in flight, and says whether it could: no message had matched.
     pub(crate) fn cancel_receive(&mut self) -> bool {
-        let flights = &mut self.flights[TagClass::Direct as usize];
-        let [Flight { posted: Posted::Pending(request), .. }] = flights[..] else { return false };
-        let core = &mut self.member.worker().lock().core;
+        let transfers = &mut self.transfers[TagClass::User as usize];
+        let [Transfer { posted: Posted::Pending(request), .. }] = transfers[..] else {
+            return false;
+        };
+        let core = &mut self.client.worker().lock().core;
         if core.is_done(request) {
             return false;
         }
         core.cancel_receive(request);
         if core.take(request).is_some() {
-            flights.clear();
+            transfers.clear();
         }
-        flights.is_empty()
+        transfers.is_empty()
     }
 
     /// The ranks that messages in flight are waiting for.
     pub(crate) fn awaited(&self) -> impl Iterator<Item = usize> {
-        let flights = self.flights.iter().flatten().map(|flight| flight.peer);
-        flights.chain(self.throttled.iter().copied())
+        let transfers = self.transfers.iter().flatten().map(|transfer| transfer.peer);
+        transfers.chain(self.throttled.iter().copied())
     }
 
     /// Says that something other than a message is waiting for [`progress`](Self::progress).
@@ -332,44 +336,44 @@ impl Fabric {
     /// Drives the worker, and says whether anything happened.
     pub(crate) fn progress(&mut self) -> bool {
         self.expects_traffic = false;
-        let mut state = self.member.worker().lock();
+        let mut state = self.client.worker().lock();
         let active = state.progress();
-        state.update(self.member.id(), &mut self.news, &mut self.events);
+        state.update(self.client.id(), &mut self.reports, &mut self.events);
         active
     }
 
-    /// Takes the news that other threads' progress has brought.
+    /// Fetches the reports and events that other threads' progress has brought.
     pub(crate) fn update(&mut self) {
-        let mut state = self.member.worker().lock();
+        let mut state = self.client.worker().lock();
         state.read_events();
-        state.update(self.member.id(), &mut self.news, &mut self.events);
+        state.update(self.client.id(), &mut self.reports, &mut self.events);
     }
 
-    /// The failure of another rank, if one has been heard of. A notice goes before a lost
+    /// The failure of another rank, if one is known. A notice takes precedence over a lost
     /// connection, which may only be its consequence.
-    pub(crate) fn bad_news(&self) -> Option<Error> {
-        let notice = self.news.notice.as_ref();
+    pub(crate) fn peer_failure(&self) -> Option<Error> {
+        let notice = self.reports.notice.as_ref();
         let notice = notice.map(|(rank, bytes)| notice::decode(bytes, *rank, self.peers.len()));
-        notice.or_else(|| self.news.loss.clone())
+        notice.or_else(|| self.reports.loss.clone())
     }
 
-    /// Fails the fabric unless it has failed already, tells the other ranks, and lets go of every
+    /// Fails the communicator unless it has failed already, tells the other ranks, and lets go of every
     /// buffer. Returns the first cause.
     #[cold]
     pub(crate) fn fail(&mut self, error: Error) -> Error {
         let is_first = self.failure.is_none();
         if is_first {
             self.update();
-            // A peer that hung up may have said why.
+            // A peer that has disconnected may have sent a notice with the cause.
             let has_hung_up =
                 error.status().is_peer_failure() || error.status() == Status::NotConnected;
-            self.failure = self.bad_news().filter(|_| has_hung_up);
+            self.failure = self.peer_failure().filter(|_| has_hung_up);
         }
         let error = self.failure.get_or_insert(error).clone();
-        let worker = self.member.worker();
+        let worker = self.client.worker();
         if is_first {
             self.control.abandon();
-            worker.lock().send_notice(self.member.id(), notice::encode(&error, self.rank));
+            worker.lock().send_notice(self.client.id(), notice::encode(&error, self.rank));
             rucx_ucs::log!(info, rank = self.rank, %error, "the communicator has failed");
             if worker.has_adapter() {
                 self.withdraw();
@@ -380,32 +384,32 @@ impl Fabric {
         for request in self.requests() {
             worker.lock().core.abandon(request, Status::Canceled.into());
         }
-        self.flights.iter_mut().for_each(Vec::clear);
+        self.transfers.iter_mut().for_each(Vec::clear);
         self.tagged.clear();
         if is_first {
             // The notices may have been queued behind those messages.
             worker.lock().progress();
-            worker.attend();
+            worker.request_progress();
         }
         error
     }
 
     /// The messages of shrinks that have come. This goes on working after a failure.
     pub(crate) fn take_shrink_messages(&mut self) -> Vec<Vec<u8>> {
-        self.member.worker().lock().take_shrink_messages(self.member.id())
+        self.client.worker().lock().take_shrink_messages(self.client.id())
     }
 
     /// Runs `call` on the endpoint to `rank`. If that is gone, the error says why.
     fn on_endpoint<T>(&self, rank: usize, call: impl FnOnce(&mut Core) -> Result<T>) -> Result<T> {
-        let mut state = self.member.worker().lock();
+        let mut state = self.client.worker().lock();
         call(&mut state.core)
-            .map_err(|error| state.connection_error(self.member.id(), rank).unwrap_or(error))
+            .map_err(|error| state.connection_error(self.client.id(), rank).unwrap_or(error))
     }
 
     #[inline]
     fn is_empty(&self, class: TagClass) -> bool {
-        self.flights[class as usize].is_empty()
-            && (class != TagClass::Direct || self.throttled.is_empty())
+        self.transfers[class as usize].is_empty()
+            && (class != TagClass::User || self.throttled.is_empty())
     }
 
     #[inline]
@@ -416,7 +420,7 @@ impl Fabric {
     /// A sender with any credit may overdraw by one message.
     #[inline]
     fn has_credit(&self, rank: usize) -> bool {
-        let received = self.news.credits.get(&(Kind::Credit, rank)).copied().unwrap_or(0);
+        let received = self.reports.credits.get(&(Kind::Credit, rank)).copied().unwrap_or(0);
         self.peers[rank].untagged.sent.saturating_sub(received) < self.peers[rank].window
     }
 
@@ -430,23 +434,23 @@ impl Fabric {
         data_type: DataType,
         data: Data,
     ) -> Result<()> {
-        let (id, peer) = (self.member.id(), &mut self.peers[rank]);
+        let (id, peer) = (self.client.id(), &mut self.peers[rank]);
         let tag = Tag::new(peer.id, self.rank).0 | (class as u64) << 6 | data_type as u64;
-        if class == TagClass::Direct {
-            peer.untagged.sent += data.len() as u64 + ENVELOPE;
+        if class == TagClass::User {
+            peer.untagged.sent += data.len() as u64 + DESCRIPTOR_COST;
         }
-        let mut state = self.member.worker().lock();
-        // Under the same lock, since no message may follow the answer to the peer's goodbye.
-        state.update(id, &mut self.news, &mut self.events);
-        let posted = match peer.endpoint.filter(|_| !self.news.left.contains(&rank)) {
-            // SAFETY: passed on to the caller; `fail` abandons every flight.
+        let mut state = self.client.worker().lock();
+        // Under the same lock, since no message may follow the `LeaveAck`.
+        state.update(id, &mut self.reports, &mut self.events);
+        let posted = match peer.endpoint.filter(|_| !self.reports.left.contains(&rank)) {
+            // SAFETY: passed on to the caller; `fail` abandons every transfer.
             Some(endpoint) => unsafe { state.core.tag_send(endpoint, tag, data, SendMode::Auto) },
             None => Err(Status::NotConnected.into()),
         };
         let posted = posted.map_err(|error| state.connection_error(id, rank).unwrap_or(error));
         drop(state);
         let posted = posted.map_err(|error| self.fail(lost(rank, error)))?;
-        self.flights[class as usize].push(Flight { posted, peer: rank, expected: None });
+        self.transfers[class as usize].push(Transfer { posted, peer: rank, expected: None });
         Ok(())
     }
 
@@ -459,7 +463,7 @@ impl Fabric {
                 && let Some((data_type, data)) = self.peers[rank].deferred.pop_front()
             {
                 // SAFETY: the caller of `post` vouched for the buffer, and the class is not empty.
-                unsafe { self.send(TagClass::Direct, rank, data_type, data) }?;
+                unsafe { self.send(TagClass::User, rank, data_type, data) }?;
             }
         }
         self.throttled.retain(|&rank| !self.peers[rank].deferred.is_empty());
@@ -467,25 +471,27 @@ impl Fabric {
     }
 
     #[inline(never)]
-    fn reap_flights(&mut self, class: TagClass) -> Result<()> {
-        if class == TagClass::Direct && !self.throttled.is_empty() {
+    fn reap_transfers(&mut self, class: TagClass) -> Result<()> {
+        if class == TagClass::User && !self.throttled.is_empty() {
             self.send_deferred()?;
         }
-        let (flights, mut state) = (&mut self.flights[class as usize], self.member.worker().lock());
+        let (transfers, mut state) =
+            (&mut self.transfers[class as usize], self.client.worker().lock());
         let window = self.peers[self.rank].window;
         let mut index = 0;
-        while let Some(flight) = flights.get_mut(index) {
-            let Some(outcome) = flight.poll(&mut state.core, self.news.left.contains(&flight.peer))
+        while let Some(transfer) = transfers.get_mut(index) {
+            let Some(outcome) =
+                transfer.poll(&mut state.core, self.reports.left.contains(&transfer.peer))
             else {
                 index += 1;
                 continue;
             };
-            let flight = flights.swap_remove(index);
-            flight.check(outcome, self.rank, class)?;
-            if let (TagClass::Direct, Some((_, len))) = (class, flight.expected)
-                && let Some(total) = self.peers[flight.peer].untagged.receive(len, window)
+            let transfer = transfers.swap_remove(index);
+            transfer.check(outcome, self.rank, class)?;
+            if let (TagClass::User, Some((_, len))) = (class, transfer.expected)
+                && let Some(total) = self.peers[transfer.peer].untagged.receive(len, window)
             {
-                state.send_credit(self.member.id(), Kind::Credit, flight.peer, total);
+                state.send_credit(self.client.id(), Kind::Credit, transfer.peer, total);
             }
         }
         Ok(())
@@ -493,29 +499,30 @@ impl Fabric {
 
     /// The requests of ucp that have a buffer of this communicator.
     fn requests(&self) -> impl Iterator<Item = RequestId> {
-        let untagged = self.flights.iter().flatten().filter_map(|flight| match flight.posted {
-            Posted::Pending(request) => Some(request),
-            Posted::Done(_) => None,
-        });
+        let untagged =
+            self.transfers.iter().flatten().filter_map(|transfer| match transfer.posted {
+                Posted::Pending(request) => Some(request),
+                Posted::Done(_) => None,
+            });
         untagged.chain(self.tagged.iter().copied())
     }
 
-    /// Cancels every flight, and gives those that have begun a moment to end.
+    /// Cancels every transfer, and gives those that have begun a moment to end.
     fn withdraw(&self) {
-        let (worker, mut waiter) = (self.member.worker(), Waiter::new(ADAPTER_PATIENCE));
+        let (worker, mut waiter) = (self.client.worker(), Waiter::new(ADAPTER_TIMEOUT));
         self.requests().for_each(|request| worker.lock().core.cancel(request));
         while !self.requests().all(|request| worker.lock().core.is_done(request)) {
             let active = worker.lock().progress();
             match waiter.step(active) {
                 WaitStep::Poll => {}
-                WaitStep::Sleep => std::thread::sleep(ADAPTER_PATIENCE / 1000),
+                WaitStep::Sleep => std::thread::sleep(ADAPTER_TIMEOUT / 1000),
                 WaitStep::TimedOut => break,
             }
         }
     }
 }
 
-impl Flight {
+impl Transfer {
     /// The outcome, once there is one. `has_left` says that the peer will send no more.
     #[inline]
     fn poll(&mut self, core: &mut Core, has_left: bool) -> Option<Outcome> {
@@ -542,7 +549,7 @@ impl Flight {
     }
 
     fn check(&self, outcome: Outcome, rank: usize, class: TagClass) -> Result<()> {
-        let expected = self.expected.filter(|_| class != TagClass::Opening);
+        let expected = self.expected.filter(|_| class != TagClass::Signature);
         let (tag, len) = match outcome.into_result() {
             Ok(envelope) => envelope,
             Err(error) => match expected.and(Truncated::of(&error)) {

@@ -5,7 +5,7 @@ use std::sync::{MutexGuard, PoisonError};
 use rucx_ucs::{Deadline, Result};
 
 use super::{Handle, Sequencer, ended, failing_on_panic};
-use crate::call::{Ordered, Task};
+use crate::call::{OnStream, Task};
 use crate::device::{CudaStream, Launcher};
 
 /// A ticket that lacks only its launch. Until then, its communicator puts no other on a CUDA stream.
@@ -13,7 +13,7 @@ pub(crate) struct Prepared<'a> {
     sequencer: &'a Sequencer,
     launcher: MutexGuard<'a, Launcher>,
     stream: CudaStream,
-    ordered: Ordered,
+    on_stream: OnStream,
 }
 
 impl Sequencer {
@@ -46,14 +46,14 @@ impl Sequencer {
         self.failure().cloned().map_or(Ok(()), Err)?;
         let claim = worker.claims.on_stream()?;
         let session = launcher.prepare(worker.context(), stream, &tasks, claim)?;
-        Ok(Prepared { sequencer: self, launcher, stream, ordered: Ordered { session, tasks } })
+        Ok(Prepared { sequencer: self, launcher, stream, on_stream: OnStream { session, tasks } })
     }
 }
 
 impl Prepared<'_> {
     pub(crate) fn start(self) -> Result<Handle> {
-        let Self { sequencer, mut launcher, stream, ordered } = self;
-        let handle = sequencer.start([Task::Ordered(Box::new(ordered))], None)?;
+        let Self { sequencer, mut launcher, stream, on_stream } = self;
+        let handle = sequencer.start([Task::OnStream(Box::new(on_stream))], None)?;
         if let Err(error) = failing_on_panic([sequencer], || launcher.launch(stream)) {
             sequencer.fail(error);
         }

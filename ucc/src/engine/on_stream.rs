@@ -8,46 +8,46 @@ use std::task::{self, Poll, Waker};
 use rucx_ucs::Result;
 
 use super::{Engine, TaggedState};
-use crate::call::{Ordered, Task};
-use crate::device::Mirrors;
+use crate::call::{OnStream, Task};
+use crate::device::HostCopies;
 
 type Step<T> = Pin<Box<dyn Future<Output = Result<T>>>>;
 
 /// Where the running ticket is.
 pub(super) enum Phase {
-    Entering(Step<(Vec<Task>, Mirrors)>),
+    Entering(Step<(Vec<Task>, HostCopies)>),
     /// With the ticket's tagged messages.
-    Running(Mirrors, Vec<Arc<TaggedState>>),
+    Running(HostCopies, Vec<Arc<TaggedState>>),
     Leaving(Step<()>),
 }
 
 impl Engine {
     #[cold]
-    pub(super) fn begin_ordered(&mut self, Ordered { session, mut tasks }: Ordered) {
+    pub(super) fn begin_on_stream(&mut self, OnStream { session, mut tasks }: OnStream) {
         let local = self.local.clone();
         let begun = local.accelerator.begin_session(&local.context, session);
-        self.ordered = Some(Phase::Entering(Box::pin(async move {
+        self.on_stream = Some(Phase::Entering(Box::pin(async move {
             begun?;
-            let mirrors = Mirrors::enter(&local, &mut tasks).await?;
-            Ok((tasks, mirrors))
+            let copies = HostCopies::enter(&local, &mut tasks).await?;
+            Ok((tasks, copies))
         })));
     }
 
     /// Goes on to the next phase, and says whether it could. Of the ticket's tasks, only tagged
     /// messages may be running.
     #[cold]
-    pub(super) fn advance_ordered(&mut self) -> Result<bool> {
+    pub(super) fn advance_on_stream(&mut self) -> Result<bool> {
         let context = &mut task::Context::from_waker(Waker::noop());
-        match &mut self.ordered {
+        match &mut self.on_stream {
             Some(Phase::Entering(step)) => {
-                let Poll::Ready((tasks, mirrors)) = step.as_mut().poll(context)? else {
+                let Poll::Ready((tasks, copies)) = step.as_mut().poll(context)? else {
                     return Ok(false);
                 };
                 let tagged = tasks.iter().filter_map(|task| match task {
                     Task::Tagged(message) => Some(message.state.clone()),
                     _ => None,
                 });
-                self.ordered = Some(Phase::Running(mirrors, tagged.collect()));
+                self.on_stream = Some(Phase::Running(copies, tagged.collect()));
                 tasks.into_iter().for_each(|task| self.begin(task));
                 self.failure().map_or(Ok(()), Err)?;
             }
@@ -55,7 +55,7 @@ impl Engine {
                 if step.as_mut().poll(context)?.is_pending() {
                     return Ok(false);
                 }
-                self.ordered = None;
+                self.on_stream = None;
             }
             Some(Phase::Running(_, tagged)) if !tagged.is_empty() => {
                 let Some(outcome) = tagged.last().and_then(|state| state.outcome()) else {
@@ -65,11 +65,10 @@ impl Engine {
                 tagged.pop();
             }
             phase => {
-                if let (Some(Phase::Running(mirrors, _)), local) =
-                    (phase.take(), self.local.clone())
+                if let (Some(Phase::Running(copies, _)), local) = (phase.take(), self.local.clone())
                 {
                     *phase =
-                        Some(Phase::Leaving(Box::pin(async move { mirrors.leave(&local).await })));
+                        Some(Phase::Leaving(Box::pin(async move { copies.leave(&local).await })));
                 }
             }
         }
@@ -78,7 +77,7 @@ impl Engine {
 
     /// The running ticket's tagged messages that have not ended.
     pub(super) fn tagged_on_stream(&self) -> impl Iterator<Item = &Arc<TaggedState>> {
-        let tagged = match &self.ordered {
+        let tagged = match &self.on_stream {
             Some(Phase::Running(_, tagged)) => &tagged[..],
             _ => &[],
         };
@@ -87,9 +86,9 @@ impl Engine {
 
     /// Ends the device's work after a failure, and releases every stream.
     pub(super) fn abort_device(&mut self) {
-        self.ordered = None;
+        self.on_stream = None;
         let later = self.queue.iter().filter_map(|(_, task)| match task {
-            Task::Ordered(ordered) => Some(&ordered.session),
+            Task::OnStream(on_stream) => Some(&on_stream.session),
             _ => None,
         });
         self.local.accelerator.abort(&self.local.context, later);

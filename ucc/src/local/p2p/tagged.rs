@@ -7,7 +7,7 @@ use rucx_ucp::Span;
 use rucx_ucp::raw::{ActiveHeader, Core, Data, Posted, RequestId, SendMode};
 use rucx_ucs::{Result, Status};
 
-use super::{ADAPTER_READS_FROM, ENVELOPE, Fabric};
+use super::{ADAPTER_READS_FROM, DESCRIPTOR_COST, PointToPoint};
 use crate::DataType;
 use crate::memory::{Part, Sink};
 use crate::worker::{CommunicatorId, Envelope, Kind, Route, TaggedEvent};
@@ -15,27 +15,27 @@ use crate::worker::{CommunicatorId, Envelope, Kind, Route, TaggedEvent};
 /// A message of this length goes by rendezvous, and so leaves the credit to short ones.
 const RENDEZVOUS_FROM: usize = 128 << 10;
 
-impl Fabric {
+impl PointToPoint {
     /// Starts a send. Returns its transfer, unless it has completed.
     ///
     /// # Safety
     ///
-    /// `data` must stay valid until the transfer's outcome has been taken, or the fabric has failed.
+    /// `data` must stay valid until the transfer's outcome has been taken, or the communicator has failed.
     pub(crate) unsafe fn send_tagged(
         &mut self,
         rank: usize,
         (tag, data_type): (u64, DataType),
         data: Span<'_>,
     ) -> Result<Option<RequestId>> {
-        let (id, peer) = (self.member.id(), &mut self.peers[rank]);
-        let mut state = self.member.worker().lock();
+        let (id, peer) = (self.client.id(), &mut self.peers[rank]);
+        let mut state = self.client.worker().lock();
         // Under the same lock as the send, since no message may follow the `LeaveAck`.
-        state.update(id, &mut self.news, &mut self.events);
-        let endpoint = peer.endpoint.filter(|_| !self.news.left.contains(&rank));
+        state.update(id, &mut self.reports, &mut self.events);
+        let endpoint = peer.endpoint.filter(|_| !self.reports.left.contains(&rank));
         let endpoint = endpoint.ok_or(Status::NotConnected)?;
 
-        let received = self.news.credits.get(&(Kind::TaggedCredit, rank)).copied().unwrap_or(0);
-        let sent = peer.tagged.sent + data.len() as u64 + ENVELOPE;
+        let received = self.reports.credits.get(&(Kind::TaggedCredit, rank)).copied().unwrap_or(0);
+        let sent = peer.tagged.sent + data.len() as u64 + DESCRIPTOR_COST;
         let is_charged =
             data.len() < RENDEZVOUS_FROM && sent.saturating_sub(received) <= peer.window;
         if is_charged {
@@ -63,7 +63,7 @@ impl Fabric {
         buffer: Sink<'_>,
     ) -> Result<Option<RequestId>> {
         let (id, worker, window) =
-            (self.member.id(), self.member.worker(), self.peers[self.rank].window);
+            (self.client.id(), self.client.worker(), self.peers[self.rank].window);
         let mut state = worker.lock();
         if worker.has_adapter() && envelope.len >= ADAPTER_READS_FROM {
             // Reading a buffer that a failed sender has withdrawn would cost the connection.
@@ -85,7 +85,7 @@ impl Fabric {
         Ok(request)
     }
 
-    /// What has happened since the last call. It includes all that came before the current news.
+    /// What has happened since the last call. It includes all that came before the current reports.
     pub(crate) fn take_tagged_events(&mut self) -> Vec<TaggedEvent> {
         std::mem::take(&mut self.events)
     }
@@ -98,13 +98,13 @@ impl Fabric {
 
     /// The outcome of a transfer that an event has reported.
     pub(crate) fn take_tagged_outcome(&mut self, request: RequestId) -> Result<()> {
-        let outcome = self.member.worker().lock().core.take(request);
+        let outcome = self.client.worker().lock().core.take(request);
         self.tagged.remove(&request);
         outcome.expect("the transfer has completed").into_result().map(drop)
     }
 }
 
-/// Has the end of a transfer reported to member `id`, unless it has ended already.
+/// Has the end of a transfer reported to client `id`, unless it has ended already.
 fn watch(core: &mut Core, id: CommunicatorId, posted: Posted) -> Result<Option<RequestId>> {
     match posted {
         Posted::Done(outcome) => outcome.into_result().map(|_| None),
