@@ -209,7 +209,7 @@ impl State {
     }
 
     /// Hands a read of the sender's memory to a new filler. Reads that an adapter has begun cannot be
-    /// redirected, so the old request lets them finish.
+    /// redirected, so the old request lets them finish, or recalls those that wait for the sender.
     fn restart_fetch(&mut self, uct: &mut Uct, id: RequestId) -> Requeued {
         let Some(request) = self.requests.live(id) else { return Requeued::No };
         let (receipt, word, len) = (request.receipt, request.word, request.len);
@@ -230,6 +230,10 @@ impl State {
         }
         let descriptor = RecvDescriptor::restored(endpoint, receipt, word, len, 0);
         let (message, filler) = self.add_filler(descriptor, block);
+        let its_own = |index| self.uct_ops.at(index).filter(|(_, uct_op)| uct_op.request == id);
+        for (token, uct_op) in self.uct_ops_by_request.collect(id.index(), its_own) {
+            uct.recall(uct_op.lane, token.to_bits());
+        }
         self.finish(id);
         self.reinsert(uct, message);
         self.begin_rendezvous(uct, filler, sender, source);

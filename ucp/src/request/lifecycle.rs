@@ -181,6 +181,10 @@ impl State {
                 if purpose == Purpose::Flush(0) && error.status() == Status::NotConnected => {}
             // The endpoint is about to end, and knows best what that means for each request.
             Err(_) if uct.check_connected(lane).is_err() => return,
+            // The sender can still push the message, or say why not.
+            Err(_) if purpose == Purpose::Move && request.role == Role::Recv => {
+                request.extra().plan.must_emulate = true
+            }
             Err(error) => return self.terminate(uct, id, error),
         }
         if request.stage == Stage::Fetched && request.holds == 1 {

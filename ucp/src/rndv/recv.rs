@@ -66,6 +66,10 @@ impl State {
     /// Asks the sender for all that the receive has not read itself.
     pub(crate) fn send_rtr(&mut self, uct: &mut Uct, id: RequestId) {
         let Some(request) = self.requests.live(id) else { return };
+        if let Some(extra) = request.extra.as_mut().filter(|it| it.plan.must_emulate) {
+            // One of the reads has failed.
+            (request.moved, extra.plan.is_confirmed) = (0, false);
+        }
         let (from, to, is_complete) = (request.moved, request.end, request.moved == request.end);
         let is_over = to == 0 || request.extra.as_ref().is_some_and(|it| it.plan.is_confirmed);
         let receiver = if is_over { 0 } else { id.to_bits() };

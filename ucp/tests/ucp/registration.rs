@@ -1,20 +1,28 @@
 //! What a message costs on an adapter, as the shim counts it, and what its receiver may reach.
 
+use std::time::Duration;
+
 use nix::errno::Errno;
 use nix::libc;
 use rucx_testkit::verbs_shim::{self, count};
-use rucx_testkit::{pattern, require_rdma, restrict};
+use rucx_testkit::{patience, pattern, require_rdma, restrict};
 use rucx_ucp::*;
 
 use crate::harness::*;
 
 const MIB: usize = 1 << 20;
 
+/// The shim's profile of an adapter that has no memory windows.
+const NO_WINDOWS: &str = "broadcom";
+
 /// Runs `test` in a child whose verbs are counted.
 macro_rules! counted {
     ($test:block) => {
+        counted!("soft-roce", $test)
+    };
+    ($profile:expr, $test:block) => {
         require_rdma!();
-        verbs_shim::process("soft-roce").spawn((), |_, ()| $test).join_long()
+        verbs_shim::process($profile).spawn((), |_, ()| $test).join_long()
     };
 }
 
@@ -112,10 +120,86 @@ fn a_send_that_is_given_up_closes_its_window_and_keeps_the_connection() {
         pair.settle();
         let send = pair.to_b.send(7, source.clone()).start();
         pair.get(pair.b.probe(7));
-        assert_eq!(status(send.wait(std::time::Duration::ZERO).0), Status::TimedOut);
+        assert_eq!(status(send.wait(Duration::ZERO).0), Status::TimedOut);
         // The kernel refuses this while a window is bound.
         assert_eq!(added(["deregistrations"], || drop(source.revoke().unwrap())), [1]);
         pattern::check(&warm_buffers(&pair, 64 << 10).1, 1);
+    });
+}
+
+#[test]
+fn without_windows_large_messages_are_sent_into_their_receives_and_register_nothing() {
+    counted!(NO_WINDOWS, {
+        let pair = Pair::connected("rc");
+        let names = ["registrations", "sends", "reads", "binds", "posts"];
+        for len in [64 << 10, MIB] {
+            let mut buffers = warm_buffers(&pair, len);
+            buffers.1.fill(0);
+            // The RTS, the request for the bytes, all of them in one send, and the RTR.
+            let counts = added(names, || buffers = exchange(&pair, std::mem::take(&mut buffers)));
+            assert_eq!(counts, [0, 4, 0, 0, 4], "{len} bytes");
+            pattern::check(&buffers.1, 1);
+        }
+        let source = pair.a.context().expose(pattern::bytes(2, MIB), Access::empty()).unwrap();
+        let room = pair.b.context().allocate(MIB, Access::ALL).unwrap();
+        let parts = (source.slice(5, 16 << 10).unwrap(), room.slice(5, 16 << 10).unwrap());
+        assert_eq!(added(names, || drop(exchange(&pair, parts))), [0, 4, 0, 0, 4]);
+        assert!(contents(&room)[5..][..16 << 10] == contents(&source)[5..][..16 << 10]);
+
+        // Pieces that are not registered go through the transport's buffers.
+        let room = scattered(&vec![0; 300 << 10]);
+        let room = exchange(&pair, (source.slice(0, 300 << 10).unwrap(), room)).1;
+        assert!(room.0.concat() == contents(&source)[..300 << 10]);
+    });
+}
+
+#[test]
+fn without_windows_a_receive_is_given_up_while_its_sender_is_busy_and_loses_nothing() {
+    counted!(NO_WINDOWS, {
+        const LEN: usize = 64 << 10;
+        let pair = Pair::connected("rc");
+        warm_buffers(&pair, LEN);
+        let sends = [1, 2].map(|tag| pair.to_b.send(tag, pattern::bytes(tag, LEN)).start());
+        pair.get(pair.b.probe(2));
+        // Both buffers are with the adapter, and the sender makes no progress.
+        let [given_up, other] = [1, 2].map(|tag| pair.b.recv(tag, vec![0_u8; LEN]).start());
+        let (result, untouched) = given_up.wait(Duration::ZERO);
+        assert_eq!(status(result), Status::TimedOut);
+
+        pattern::check(&pair.ok(other).1, 2);
+        pattern::check(&pair.ok(pair.b.recv(1, vec![0_u8; LEN]).start()).1, 1);
+        sends.into_iter().for_each(|send| drop(pair.ok(send)));
+        assert!(untouched == [0; LEN]);
+    });
+}
+
+#[test]
+fn without_windows_a_send_that_is_given_up_fails_only_its_receive() {
+    counted!(NO_WINDOWS, {
+        const LEN: usize = 64 << 10;
+        let pair = Pair::connected("rc");
+        let send = pair.to_b.send(7, pattern::bytes(1, LEN)).start();
+        pair.get(pair.b.probe(7));
+        let receive = pair.b.recv(7, vec![0_u8; LEN]).start();
+        assert_eq!(status(send.wait(Duration::ZERO).0), Status::TimedOut);
+        let (result, room) = pair.wait(receive);
+        assert_eq!(status(result), Status::Canceled);
+        assert!(room == [0; LEN]);
+        pattern::check(&warm_buffers(&pair, LEN).1, 1);
+    });
+}
+
+#[test]
+fn without_windows_workers_that_sleep_are_woken_for_each_step() {
+    counted!(NO_WINDOWS, {
+        let mut far = Far::new("rc");
+        far.call((), |side, ()| {
+            let send = side.endpoint.send(1, pattern::bytes(1, MIB));
+            std::mem::forget(send.start());
+        });
+        let (result, room) = far.worker.recv(1, vec![0_u8; MIB]).start().wait(patience());
+        result.unwrap();
+        pattern::check(&room, 1);
     });
 }
 

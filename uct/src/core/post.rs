@@ -281,6 +281,9 @@ impl Core {
     /// result for the same memory. The peer may use it after any later message on this endpoint, or
     /// once a later flush has completed.
     ///
+    /// Where the adapter cannot bind a window to the memory, this worker serves the peer's gets in its
+    /// `progress`. The peer's flushes and fences do not cover such gets, and one may fail alone.
+    ///
     /// The token completes, with success, when the peer has no more access: soon after
     /// [`close_window`](Self::close_window), or when it is cancelled or the connection ends.
     ///
@@ -301,7 +304,7 @@ impl Core {
         self.ready(endpoint)?.backend.open_window(endpoint, memory, &mut key, token).map(|()| key)
     }
 
-    /// Starts to close a window. A read that comes too late fails the connection.
+    /// Starts to close a window. A read that comes too late fails, and may fail the connection.
     pub fn close_window(&mut self, endpoint: EndpointId, token: u64) {
         if let Some(entry) = self.endpoints.get(endpoint.0).filter(|entry| entry.attached) {
             self.backends.of(entry.interface).close_window(endpoint, token);
@@ -361,6 +364,15 @@ impl Core {
         self.wake_sleepers();
         if let Some(entry) = self.endpoints.get(endpoint.0).filter(|entry| entry.attached) {
             self.backends.of(entry.interface).cancel(endpoint, token, &mut self.events);
+        }
+    }
+
+    /// Cancels a get if it waits for the peer's progress, as one through a [window](Self::open_window)
+    /// may. Other such gets fail with it, but the connection goes on. Any other operation is left alone.
+    pub fn recall(&mut self, endpoint: EndpointId, token: u64) {
+        self.wake_sleepers();
+        if let Some(entry) = self.endpoints.get(endpoint.0).filter(|entry| entry.attached) {
+            self.backends.of(entry.interface).recall(endpoint, token, &mut self.events);
         }
     }
 

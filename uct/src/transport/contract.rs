@@ -361,6 +361,9 @@ pub(crate) trait Transport: Send {
     /// Starts to end that right. `cancel` ends it at once.
     fn close_window(&mut self, endpoint: EndpointId, token: u64) {}
 
+    /// `cancel`, only for a get that waits for the peer's progress. The connection goes on.
+    fn recall(&mut self, endpoint: EndpointId, token: u64, events: &mut Events) {}
+
     /// Maps a peer's allocation.
     fn map(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Result<Mapping> {
         unsupported("mapping of a peer's memory")

@@ -1,10 +1,10 @@
 //! Registration, and the limit on locked memory.
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
-use rucx_testkit::{patience, pattern, rdma, require_rdma, restrict, skip, spawn, until};
+use rucx_testkit::{patience, pattern, rdma, require_rdma, restrict, spawn, until, verbs_shim};
 use rucx_uct::{
-    Access, Capabilities, Config, Context, Core, EndpointId, Envelope, Error, Event,
-    InterfaceOptions, MemoryKind, Posted, RemoteKey, Sink, Status,
+    Access, Config, Context, Core, EndpointId, Envelope, Error, Event, InterfaceOptions,
+    MemoryKind, Posted, RemoteKey, Sink, Status,
 };
 
 use crate::TRANSPORTS;
@@ -126,12 +126,24 @@ fn read_only_pages_can_be_exposed_for_reading() {
 }
 
 #[test]
-#[allow(unsafe_code)]
 fn a_window_can_be_read_only_until_it_is_closed() {
-    let ports = require_rdma!();
+    require_rdma!();
     // Soft-RoCE checks a read against the bounds of the registration, and not of the window.
-    let abuses = ["after closing", "after cancelling", "beyond its end"];
-    for abuse in abuses.into_iter().take(rdma::rounds(3, 2)) {
+    abuse_windows(&ABUSES[..rdma::rounds(3, 2)]);
+}
+
+#[test]
+fn a_window_that_the_worker_serves_is_as_strict() {
+    require_rdma!();
+    verbs_shim::process("broadcom").spawn((), |_, ()| abuse_windows(&ABUSES)).join_long();
+}
+
+const ABUSES: [&str; 3] = ["after closing", "after cancelling", "beyond its end"];
+
+#[allow(unsafe_code)]
+fn abuse_windows(abuses: &[&str]) {
+    let ports = require_rdma!();
+    for &abuse in abuses {
         let reader = crate::side::Side::new("rc", ports[0]);
         let context = Context::new(Config::default()).unwrap();
         let (adapter, resource) = context.find_resource("rc", Some(ports[1])).unwrap();
@@ -139,9 +151,6 @@ fn a_window_can_be_read_only_until_it_is_closed() {
         adapter.attach(&region).unwrap();
         let mut core = Core::new(&context).unwrap();
         let interface = core.open_interface(&resource).unwrap();
-        if !core.attributes(interface).unwrap().capabilities.contains(Capabilities::WINDOWS) {
-            skip!(hardware: "the adapter has no memory windows", "one that has");
-        }
         let endpoint = reader.connect(core.address(interface).unwrap());
         let mut seen = Seen::default();
         until("the connection", || (core.progress(&mut seen), seen.accepted.is_some()).1);
@@ -151,11 +160,15 @@ fn a_window_can_be_read_only_until_it_is_closed() {
         if core.flush(accepted, 2).unwrap() == Posted::InProgress {
             until("the opening", || (core.progress(&mut seen), seen.completed.contains(&2)).1);
         }
-        let read = |key: &RemoteKey| {
+        let read = |key: &RemoteKey, core: &mut Core| {
             let request = endpoint.get_bcopy(vec![0_u8; key.len() as usize], key, 0).unwrap();
+            drive(&[&reader], "the read", || {
+                core.progress(&mut Seen::default());
+                request.is_done()
+            });
             request.wait(patience()).map_err(|failed| failed.error().status())
         };
-        assert_eq!(read(&key).unwrap(), contents(&region)[100..300]);
+        assert_eq!(read(&key, &mut core).unwrap(), contents(&region)[100..300]);
 
         let mut packed = key.to_bytes();
         match abuse {
@@ -167,7 +180,7 @@ fn a_window_can_be_read_only_until_it_is_closed() {
         if abuse != "beyond its end" {
             until("the closing", || (core.progress(&mut seen), seen.completed.contains(&1)).1);
         }
-        assert!(read(&RemoteKey::from_bytes(&packed).unwrap()).is_err(), "{abuse}");
+        assert!(read(&RemoteKey::from_bytes(&packed).unwrap(), &mut core).is_err(), "{abuse}");
     }
 }
 

@@ -5,8 +5,13 @@ use rucx_sys as sys;
 use super::address_handle::{AddressHandle, QUEUE_KEY};
 use super::window::Binding;
 
+/// The most pieces, and the most inline bytes, of one request.
+pub(crate) const MAX_PIECES: usize = 8;
+pub(crate) const MAX_INLINE: usize = MAX_PIECES * size_of::<sys::ibv_sge>();
+
 /// Registered local memory, as a work request names it.
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
 pub(crate) struct Piece(pub(super) sys::ibv_sge);
 
 impl Piece {
@@ -61,12 +66,19 @@ bitflags::bitflags! {
     }
 }
 
+/// A request and what it points to.
+#[derive(Default)]
+struct Staged {
+    request: sys::ibv_send_wr,
+    /// An inline request has one piece, and its bytes lie in the place of the others.
+    pieces: [sys::ibv_sge; 1 + MAX_PIECES],
+}
+
 /// Staged requests. Its storage is kept between posts, so a steady load allocates nothing.
 #[derive(Default)]
 pub(crate) struct Chain {
-    requests: Vec<sys::ibv_send_wr>,
-    pieces: Vec<sys::ibv_sge>,
-    inline: Vec<u8>,
+    storage: Vec<Staged>,
+    len: usize,
 }
 
 // SAFETY: the pointers between requests are set anew for each post, and an address handle may be
@@ -76,17 +88,21 @@ unsafe impl Send for Chain {}
 
 impl Chain {
     /// Stages a request on registered memory. `id` comes back in its completion.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, id: u64, work: Work<'_>, flags: SendFlags, pieces: &[Piece]) {
+        let (staged, mut count) = (self.next(id, work, flags.bits()), 0);
         // Some adapters read a length of zero as 2 GiB.
-        let before = self.pieces.len();
-        self.pieces.extend(pieces.iter().map(|piece| piece.0).filter(|piece| piece.length > 0));
-        self.requests.push(request(id, work, flags.bits(), self.pieces.len() - before));
+        for piece in pieces.iter().filter(|piece| piece.0.length > 0) {
+            staged.pieces[count] = piece.0;
+            count += 1;
+        }
+        staged.request.num_sge = count as i32;
     }
 
     /// Stages a send or write whose `len` bytes travel in the request, and returns them to fill in.
     /// `len` is at most the queue pair's inline limit.
     #[inline(always)]
+    #[allow(unsafe_code)]
     pub(crate) fn push_inline(
         &mut self,
         id: u64,
@@ -94,61 +110,69 @@ impl Chain {
         flags: SendFlags,
         len: usize,
     ) -> &mut [u8] {
-        if len == 0 {
-            self.push(id, work, flags, &[]);
-            return &mut [];
+        let inline = if len > 0 { sys::IBV_SEND_INLINE } else { 0 };
+        let Staged { request, pieces: [piece, rest @ ..] } =
+            self.next(id, work, flags.bits() | inline);
+        (request.num_sge, piece.length, piece.lkey) = ((len > 0).into(), len as u32, 0);
+        // SAFETY: the pieces are as long as the array, and are integers with no padding.
+        let bytes = unsafe { &mut *rest.as_mut_ptr().cast::<[u8; MAX_INLINE]>() };
+        &mut bytes[..len]
+    }
+
+    #[inline(always)]
+    fn next(&mut self, id: u64, work: Work<'_>, flags: u32) -> &mut Staged {
+        while self.len >= self.storage.len() {
+            self.grow();
         }
-        let offset = self.inline.len();
-        self.pieces.push(sys::ibv_sge { addr: offset as u64, length: len as u32, lkey: 0 });
-        self.requests.push(request(id, work, flags.bits() | sys::IBV_SEND_INLINE, 1));
-        self.inline.resize(offset + len, 0);
-        &mut self.inline[offset..]
+        let staged = &mut self.storage[self.len];
+        self.len += 1;
+        // Providers refuse stale values even in fields that the opcode does not use.
+        staged.request = sys::ibv_send_wr { wr_id: id, send_flags: flags, ..Default::default() };
+        describe(&mut staged.request, work);
+        staged
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.storage.push(Staged::default());
     }
 
     /// Makes the newest request signalled.
     #[inline]
     pub(crate) fn signal_last(&mut self) {
-        if let Some(request) = self.requests.last_mut() {
-            request.send_flags |= sys::IBV_SEND_SIGNALED;
+        if let Some(staged) = self.storage[..self.len].last_mut() {
+            staged.request.send_flags |= sys::IBV_SEND_SIGNALED;
         }
     }
 
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.requests.len()
+        self.len
     }
 
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.requests.is_empty()
+        self.len == 0
     }
 
     #[inline]
     pub(crate) fn clear(&mut self) {
-        self.requests.clear();
-        self.pieces.clear();
-        self.inline.clear();
+        self.len = 0;
     }
 
     /// Ties the requests to each other and to their pieces, and returns the first. The chain must
     /// be cleared afterwards.
-    #[inline]
+    #[inline(always)]
     pub(super) fn link(&mut self) -> *mut sys::ibv_send_wr {
-        let inline = self.inline.as_ptr().expose_provenance() as u64;
-        let mut pieces = self.pieces.as_mut_slice();
-        let (first, count) = (self.requests.as_mut_ptr(), self.requests.len());
-        for (index, request) in self.requests.iter_mut().enumerate() {
-            let (own, rest) = pieces.split_at_mut(request.num_sge as usize);
+        let mut next = std::ptr::null_mut();
+        for Staged { request, pieces } in self.storage[..self.len].iter_mut().rev() {
             if request.send_flags & sys::IBV_SEND_INLINE != 0 {
-                own[0].addr += inline;
+                pieces[0].addr = pieces[1..].as_ptr().expose_provenance() as u64;
             }
-            request.sg_list = own.as_mut_ptr();
-            if index + 1 < count {
-                request.next = first.wrapping_add(index + 1);
-            }
-            pieces = rest;
+            (request.sg_list, request.next) = (pieces.as_mut_ptr(), next);
+            next = request;
         }
-        first
+        next
     }
 }
 
@@ -159,13 +183,7 @@ impl std::fmt::Debug for Chain {
 }
 
 #[inline(always)]
-fn request(id: u64, work: Work<'_>, flags: u32, pieces: usize) -> sys::ibv_send_wr {
-    let mut request = sys::ibv_send_wr {
-        wr_id: id,
-        num_sge: pieces as i32,
-        send_flags: flags,
-        ..Default::default()
-    };
+fn describe(request: &mut sys::ibv_send_wr, work: Work<'_>) {
     let rdma = |at: Remote| sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
         remote_addr: at.address,
         rkey: at.key,
@@ -216,5 +234,4 @@ fn request(id: u64, work: Work<'_>, flags: u32, pieces: usize) -> sys::ibv_send_
             sys::IBV_WR_LOCAL_INV
         }
     };
-    request
 }

@@ -110,7 +110,7 @@ impl Drop for CompletionQueue {
 /// Takes a queue's completions in batches, and hands them out one by one.
 pub(crate) struct Completions {
     queue: Arc<CompletionQueue>,
-    batch: Box<[sys::ibv_wc; BATCH]>,
+    batch: Box<[Completion; BATCH]>,
     next: usize,
     len: usize,
 }
@@ -121,13 +121,37 @@ impl Completions {
     }
 
     /// The oldest completion. An error means that the queue is broken.
-    #[inline]
-    pub(crate) fn next(&mut self) -> Result<Option<Completion>> {
-        if !self.is_ready()? {
-            return Ok(None);
+    #[inline(always)]
+    pub(crate) fn next(&mut self) -> Result<Option<&Completion>> {
+        self.poll()?;
+        Ok(self.pop())
+    }
+
+    /// Takes a batch from the queue, unless some of the last is left. True if that emptied the queue.
+    #[inline(always)]
+    pub(super) fn poll(&mut self) -> Result<bool> {
+        if self.next < self.len {
+            return Ok(false);
+        }
+        // SAFETY: the queue is live, and the batch has room for as many entries as are asked for.
+        let count = unsafe {
+            sys::ibv_poll_cq(self.queue.raw(), BATCH as i32, self.batch.as_mut_ptr().cast())
+        };
+        if count < 0 {
+            return Err(broken_queue());
+        }
+        (self.next, self.len) = (0, count as usize);
+        Ok(self.len < BATCH)
+    }
+
+    /// The oldest completion that has been polled.
+    #[inline(always)]
+    pub(super) fn pop(&mut self) -> Option<&Completion> {
+        if self.next >= self.len {
+            return None;
         }
         self.next += 1;
-        Ok(Some(Completion(self.batch[self.next - 1])))
+        Some(&self.batch[(self.next - 1) % BATCH])
     }
 
     /// Asks for an event at the next completion. False if one is waiting already.
@@ -135,22 +159,14 @@ impl Completions {
         // SAFETY: the queue is live.
         check(unsafe { sys::ibv_req_notify_cq(self.queue.raw(), 0) }, "arm a completion queue")?;
         // What came before the request gives no event.
-        Ok(!self.is_ready()?)
+        self.poll()?;
+        Ok(self.next == self.len)
     }
+}
 
-    #[inline]
-    fn is_ready(&mut self) -> Result<bool> {
-        if self.next == self.len {
-            // SAFETY: the queue is live, and the batch has room for as many as are asked for.
-            let count = unsafe {
-                sys::ibv_poll_cq(self.queue.raw(), BATCH as i32, self.batch.as_mut_ptr())
-            };
-            let count = usize::try_from(count)
-                .map_err(|_| Error::new(Status::LinkFailure, "cannot poll a completion queue"))?;
-            (self.next, self.len) = (0, count);
-        }
-        Ok(self.next < self.len)
-    }
+#[cold]
+fn broken_queue() -> Error {
+    Error::new(Status::LinkFailure, "cannot poll a completion queue")
 }
 
 impl std::fmt::Debug for Completions {
@@ -160,7 +176,8 @@ impl std::fmt::Debug for Completions {
 }
 
 /// The end of one work request.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
 pub(crate) struct Completion(pub(super) sys::ibv_wc);
 
 impl Completion {
@@ -177,19 +194,43 @@ impl Completion {
     }
 
     #[inline]
-    pub(crate) fn succeeded(&self) -> bool {
+    fn succeeded(&self) -> bool {
         self.0.status == sys::IBV_WC_SUCCESS
     }
 
-    /// Whether the request failed only because its queue pair was in the error state.
-    pub(crate) fn was_flushed(&self) -> bool {
-        self.0.status == sys::IBV_WC_WR_FLUSH_ERR
+    /// The bytes that a receive which has succeeded took in.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.0.byte_len as usize
     }
 
-    /// Why a request that has not [`succeeded`](Self::succeeded) failed.
+    #[inline]
+    pub(crate) fn failure(&self) -> Option<Failure> {
+        (!self.succeeded()).then_some(Failure { status: self.0.status, vendor: self.0.vendor_err })
+    }
+}
+
+/// Why a work request has failed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Failure {
+    status: sys::ibv_wc_status,
+    vendor: u32,
+}
+
+impl Failure {
+    /// Whether the request failed only because its queue pair was in the error state.
+    pub(crate) fn was_flushed(self) -> bool {
+        self.status == sys::IBV_WC_WR_FLUSH_ERR
+    }
+
+    /// The error, unless an earlier failure of the queue pair is the cause.
+    pub(crate) fn own_cause(self) -> Option<Error> {
+        (!self.was_flushed()).then(|| self.error())
+    }
+
     #[cold]
-    pub(crate) fn error(&self) -> Error {
-        let (status, meaning) = match self.0.status {
+    pub(crate) fn error(self) -> Error {
+        let (status, meaning) = match self.status {
             sys::IBV_WC_RETRY_EXC_ERR | sys::IBV_WC_RNR_RETRY_EXC_ERR => {
                 (Status::EndpointTimeout, "the peer does not answer; it died, or the link is down")
             }
@@ -206,8 +247,8 @@ impl Completion {
             _ => (Status::EndpointFailure, "the adapter failed a request"),
         };
         // SAFETY: the function returns a C string for any value.
-        let name = unsafe { text(sys::ibv_wc_status_str(self.0.status)) };
-        Error::new(status, format!("{meaning} ({name}, vendor code {:#x})", self.0.vendor_err))
+        let name = unsafe { text(sys::ibv_wc_status_str(self.status)) };
+        Error::new(status, format!("{meaning} ({name}, vendor code {:#x})", self.vendor))
     }
 }
 

@@ -19,8 +19,8 @@ use crate::services::Services;
 use crate::sync::lock;
 use crate::transport::{Domain, Opened, Setup};
 use crate::{
-    Access, Capabilities, DmaBuf, DomainAttributes, DomainFlags, InterfaceAttributes, Region,
-    RemoteKey, Resource, Signaller, Span,
+    Access, DmaBuf, DomainAttributes, DomainFlags, InterfaceAttributes, Region, RemoteKey,
+    Resource, Signaller, Span,
 };
 
 /// Below this limit on locked memory, an interface's first queues and buffers may not fit.
@@ -101,14 +101,6 @@ impl IbDomain {
         let port = Port::query(&self.device, number.ok_or(Status::NoDevice)?, settings)?;
         let wanted = self.transports.iter().find(|(name, ..)| *name == setup.resource.transport);
         Ok((port, *wanted.ok_or(Status::NoDevice)?))
-    }
-
-    /// Adds to a transport's attributes what the port and the provider library decide.
-    fn complete(&self, attributes: &mut InterfaceAttributes, port: &Port) {
-        attributes.subnet = port.address.subnet();
-        if !self.has_windows {
-            attributes.capabilities.remove(Capabilities::WINDOWS);
-        }
     }
 
     /// What this process may do with memory that is writable.
@@ -227,14 +219,14 @@ impl Domain for IbDomain {
     fn open(&self, setup: Setup<'_>) -> Result<Opened> {
         let (resource, (port, (_, open, _))) = (setup.resource, self.find(&setup)?);
         let mut opened = open(self, &port, setup).map_err(|error| error.context(resource))?;
-        self.complete(&mut opened.attributes, &port);
+        opened.attributes.subnet = port.address.subnet();
         Ok(opened)
     }
 
     fn describe(&self, setup: Setup<'_>) -> Result<Option<(InterfaceAttributes, Medium)>> {
         let (port, (_, _, attributes)) = self.find(&setup)?;
         let mut attributes = attributes(&self.device, &port, &setup.services.config);
-        self.complete(&mut attributes, &port);
+        attributes.subnet = port.address.subnet();
         // A worker that could never connect should neither offer the interface nor keep its owner guessing.
         if locked_memory_limit().is_some_and(|limit| limit < DOUBTFUL_LOCK_LIMIT) {
             self.open(setup)?;

@@ -40,13 +40,16 @@ pub(super) fn with_eviction<T>(mut attempt: impl FnMut() -> Result<T>) -> Result
 }
 
 /// For a verb that returns an error number, or -1 with `errno` set.
-#[inline]
+#[inline(always)]
 pub(super) fn check(code: c_int, action: impl Display) -> Result<()> {
-    match code {
-        0 => Ok(()),
-        -1 => Err(Error::os(action, Errno::last())),
-        code => Err(Error::os(action, Errno::from_raw(code.saturating_abs()))),
-    }
+    if code == 0 { Ok(()) } else { Err(failure(code, action)) }
+}
+
+#[cold]
+#[inline(never)]
+fn failure(code: c_int, action: impl Display) -> Error {
+    let errno = if code == -1 { Errno::last() } else { Errno::from_raw(code.saturating_abs()) };
+    Error::os(action, errno)
 }
 
 fn explain_limit(wanted: u64, pinned: u64, limit: u64) -> Option<String> {

@@ -6,6 +6,7 @@
 mod address_handle;
 mod chain;
 mod completion;
+mod data_queue_pair;
 mod device;
 mod domain;
 mod error;
@@ -24,8 +25,9 @@ mod receive_queue;
 mod window;
 
 pub(super) use self::address_handle::AddressHandle;
-pub(super) use self::chain::{Chain, Piece, Remote, SendFlags, Work};
+pub(super) use self::chain::{Chain, MAX_INLINE, MAX_PIECES, Piece, Remote, SendFlags, Work};
 pub(super) use self::completion::{Completion, Completions};
+pub(super) use self::data_queue_pair::DataQueuePair;
 pub(super) use self::device::{Atomics, Device, DeviceEvent};
 pub(super) use self::domain::{IbDomain, discover};
 pub(super) use self::events::Inbox;
@@ -35,7 +37,7 @@ pub(super) use self::path::{LocalPort, Path, PortAddress};
 pub(super) use self::pool::{BufferPool, Chunk, PoolShape, Slot};
 pub(super) use self::port::{Port, PortSettings};
 pub(super) use self::probe::PathCache;
-pub(super) use self::queue_pair::{Pairing, QueuePair, RETRIES, SendLimits};
+pub(super) use self::queue_pair::{LOW_24_BITS, Pairing, QueuePair, RETRIES, SendLimits};
 pub(super) use self::queues::Queues;
-pub(super) use self::receive::{Arrival, GRH_BYTES, Receiver};
+pub(super) use self::receive::{Arrival, Contents, GRH_BYTES, Receiver};
 pub(super) use self::window::MemoryWindow;

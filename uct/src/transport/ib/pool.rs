@@ -20,7 +20,7 @@ const CACHE_LINE: usize = 64;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PoolShape {
     pub(crate) buffer_bytes: usize,
-    /// How many buffers there are at first, and are added at a time. A power of two.
+    /// How many buffers there are at first, and are added at a time.
     pub(crate) step: usize,
     pub(crate) limit: usize,
 }
@@ -33,6 +33,8 @@ pub(crate) struct Slot(pub(super) u32);
 #[derive(Debug)]
 pub(crate) struct BufferPool {
     chunks: Vec<Chunk>,
+    /// Each slot's buffer.
+    places: Vec<Piece>,
     free: Vec<Slot>,
     shape: PoolShape,
     stride: usize,
@@ -42,10 +44,10 @@ pub(crate) struct BufferPool {
 impl BufferPool {
     /// Pins the first chunk, so a pool that could never serve fails here.
     pub(crate) fn new(device: &Arc<Device>, shape: PoolShape) -> Result<Self> {
-        assert!(shape.step.is_power_of_two() && shape.step <= shape.limit);
+        assert!((1..=shape.limit).contains(&shape.step));
         let stride = shape.buffer_bytes.next_multiple_of(CACHE_LINE);
-        let mut pool =
-            Self { chunks: Vec::new(), free: Vec::new(), shape, stride, device: device.clone() };
+        let (chunks, places, free) = Default::default();
+        let mut pool = Self { chunks, places, free, shape, stride, device: device.clone() };
         pool.add_chunk()?;
         Ok(pool)
     }
@@ -83,7 +85,7 @@ impl BufferPool {
     /// How many buffers exist, free or not.
     #[inline]
     pub(crate) fn capacity(&self) -> usize {
-        self.chunks.len() * self.shape.step
+        self.places.len()
     }
 
     /// Adds a chunk unless a limit is reached. A pool that the system refuses stays as it is.
@@ -112,6 +114,12 @@ impl BufferPool {
         unsafe { std::slice::from_raw_parts_mut(self.locate(slot).0, self.shape.buffer_bytes) }
     }
 
+    /// The whole buffer, for a work request.
+    #[inline]
+    pub(super) fn whole(&self, slot: &Slot) -> Piece {
+        self.places[slot.0 as usize]
+    }
+
     /// The buffer's first `len` bytes, for a work request.
     #[inline]
     pub(crate) fn piece(&self, slot: &Slot, len: usize) -> Piece {
@@ -122,16 +130,18 @@ impl BufferPool {
 
     #[inline]
     fn locate(&self, slot: &Slot) -> (*mut u8, u32) {
-        let index = slot.0 as usize;
-        let chunk = &self.chunks[index >> self.shape.step.trailing_zeros()];
-        let offset = (index & (self.shape.step - 1)) * self.stride;
-        (chunk.start().wrapping_add(offset), chunk.region().local_key())
+        let Piece(place) = self.places[slot.0 as usize];
+        (std::ptr::with_exposed_provenance_mut(place.addr as usize), place.lkey)
     }
 
     fn add_chunk(&mut self) -> Result<()> {
         let first = self.capacity();
         let len = self.stride * self.shape.step;
-        self.chunks.push(Chunk::new(&self.device, len, Permissions::LOCAL_WRITE)?);
+        let chunk = Chunk::new(&self.device, len, Permissions::LOCAL_WRITE)?;
+        let (bytes, key) = (self.shape.buffer_bytes as u32, chunk.region().local_key());
+        let place = |offset| Piece::new(chunk.start().wrapping_add(offset), bytes, key);
+        self.places.extend((0..len).step_by(self.stride).map(place));
+        self.chunks.push(chunk);
         self.free.reserve(self.capacity() - self.free.len());
         self.free.extend((first..self.capacity()).rev().map(|index| Slot(index as u32)));
         Ok(())

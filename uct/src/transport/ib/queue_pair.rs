@@ -20,6 +20,8 @@ use super::queues::Queues;
 use super::receive::Receiver;
 use super::receive_queue::{OwnQueue, ReceiveQueue, Ring};
 
+/// Queue pair numbers and packet sequence numbers have 24 bits.
+pub(crate) const LOW_24_BITS: u32 = 0xff_ffff;
 /// 7 would mean "for ever" to Soft-RoCE, and a dead peer would go unnoticed.
 pub(crate) const RETRIES: u8 = 6;
 /// A receiver that has no buffer is alive, so its senders try for ever, every 0.64 ms.
@@ -58,6 +60,9 @@ pub(crate) struct QueuePair {
     limits: SendLimits,
     queues: Queues,
     ring: Option<Arc<Ring>>,
+    /// Those of a reliable queue pair, once it has them.
+    port: Option<LocalPort>,
+    pairing: Option<Pairing>,
 }
 
 // SAFETY: libibverbs lets any thread use a queue pair.
@@ -77,6 +82,7 @@ impl QueuePair {
             sys::ibv_qp_attr { qp_access_flags, ..bound_to(port) },
             sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS,
         )?;
+        pair.port = Some(port);
         pair.ring.iter().try_for_each(|ring| ring.fill())?;
         Ok(pair)
     }
@@ -127,7 +133,7 @@ impl QueuePair {
                 srq = queue.raw();
                 0
             }
-            ReceiveQueue::Single(_, depth) => *depth,
+            ReceiveQueue::Single(_, depth) | ReceiveQueue::Lent(depth) => *depth,
             ReceiveQueue::Rings(rings) => ring.insert(rings.add()?).depth(),
         };
         loop {
@@ -143,7 +149,10 @@ impl QueuePair {
             request.cap.max_send_sge = limits.pieces as u32;
             request.cap.max_inline_data = limits.inline_bytes as u32;
             request.cap.max_recv_wr = receives as u32;
-            request.cap.max_recv_sge = (receives > 0).into();
+            request.cap.max_recv_sge = match queues.receive_queue {
+                ReceiveQueue::Lent(_) => limits.pieces as u32,
+                _ => (receives > 0).into(),
+            };
             // Broadcom's provider refuses what is beyond its limits without setting `errno`.
             Errno::EINVAL.set();
             // SAFETY: the domain and the queues are live.
@@ -167,7 +176,15 @@ impl QueuePair {
             limits.inline_bytes = limits.inline_bytes.min(request.cap.max_inline_data as usize);
             // SAFETY: the queue pair was just made.
             let number = unsafe { raw.as_ref() }.qp_num;
-            let pair = Self { raw, number, limits, queues: queues.clone(), ring };
+            let pair = Self {
+                raw,
+                number,
+                limits,
+                queues: queues.clone(),
+                ring,
+                port: None,
+                pairing: None,
+            };
             // SAFETY: dropping the pair detaches the queue.
             pair.own_queue().inspect(|queue| unsafe { queue.attach(raw) });
             return Ok(pair);
@@ -215,6 +232,7 @@ impl QueuePair {
             | sys::IBV_QP_RETRY_CNT
             | sys::IBV_QP_RNR_RETRY
             | sys::IBV_QP_TIMEOUT;
+        self.pairing = Some(*pairing);
         self.enter(sys::IBV_QPS_RTS, sending, fields)
     }
 
@@ -236,6 +254,18 @@ impl QueuePair {
         self.raw
     }
 
+    pub(super) fn queues(&self) -> &Queues {
+        &self.queues
+    }
+
+    pub(super) fn port(&self) -> Option<LocalPort> {
+        self.port
+    }
+
+    pub(super) fn pairing(&self) -> Option<Pairing> {
+        self.pairing
+    }
+
     #[inline]
     pub(crate) fn number(&self) -> u32 {
         self.number
@@ -254,7 +284,7 @@ impl QueuePair {
     ///
     /// Until a request has completed, or the queue pair is dropped, its address handle lives and
     /// nothing looks at the pieces that it writes to.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn post(&mut self, chain: &mut Chain) -> Result<()> {
         if chain.is_empty() {
             return Ok(());

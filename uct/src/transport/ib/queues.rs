@@ -22,6 +22,8 @@ pub(crate) struct Queues {
     pub(super) receive_queue: ReceiveQueue,
     channel: Arc<Channel>,
     send_entries: usize,
+    /// The CPU whose interrupt vector the completion queues use.
+    cpu: usize,
 }
 
 impl Queues {
@@ -82,11 +84,26 @@ impl Queues {
             receive_queue,
             channel,
             send_entries,
+            cpu,
         };
         let sent = Completions::new(&queues.sends);
         let arrivals = Completions::new(&queues.receives);
         let receiver = Receiver::new(device, &queues.receive_queue, arrivals, buffers)?;
         Ok((queues, sent, receiver))
+    }
+
+    /// Queues for one further queue pair, whose sends and receives share a completion queue on this
+    /// interface's channel.
+    pub(super) fn dedicated(&self, sends: usize, receives: usize) -> Result<(Self, Completions)> {
+        let queue = Arc::new(CompletionQueue::new(&self.channel, sends + receives, self.cpu)?);
+        let queues = Self {
+            sends: queue.clone(),
+            receives: queue.clone(),
+            receive_queue: ReceiveQueue::Lent(receives),
+            send_entries: sends,
+            ..self.clone()
+        };
+        Ok((queues, Completions::new(&queue)))
     }
 
     /// How many send requests may be outstanding on all queue pairs together. Unsignalled ones
@@ -108,7 +125,7 @@ impl Queues {
     pub(super) fn addresses(&self) -> [usize; 3] {
         let shared = match &self.receive_queue {
             ReceiveQueue::Shared(queue) => queue.raw().addr(),
-            ReceiveQueue::Single(..) | ReceiveQueue::Rings(_) => 0,
+            ReceiveQueue::Single(..) | ReceiveQueue::Rings(_) | ReceiveQueue::Lent(_) => 0,
         };
         [self.sends.raw().addr(), self.receives.raw().addr(), shared]
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rucx_sys as sys;
 use rucx_ucs::Result;
 
-use super::completion::{Completion, Completions};
+use super::completion::{Completion, Completions, Failure};
 use super::device::Device;
 use super::pool::{BufferPool, PoolShape, Slot};
 use super::receive_queue::{OwnQueue, ReceiveQueue, Ring, Rings, SharedQueue};
@@ -21,26 +21,36 @@ const BATCH: usize = 8;
 /// A receive that has ended, well or not. It holds its buffer until [`Receiver::recycle`].
 #[derive(Debug)]
 pub(crate) struct Arrival {
-    pub(crate) completion: Completion,
+    pub(crate) queue_pair: u32,
+    pub(crate) contents: Contents,
     slot: Slot,
     /// Where the slot is from, if not from the pool.
     ring: Option<Arc<Ring>>,
 }
 
-impl Arrival {
-    /// The bytes received, [`GRH_BYTES`] included for a datagram; or those that a write wrote.
-    #[inline]
-    pub(crate) fn len(&self) -> usize {
-        if self.completion.succeeded() { self.completion.0.byte_len as usize } else { 0 }
-    }
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Contents {
+    /// This many bytes of a send, [`GRH_BYTES`] included for a datagram.
+    Bytes(u32),
+    /// That of a write. The buffer holds nothing.
+    Immediate(u32),
+    Failed(Failure),
+}
 
-    /// The immediate, if this was a write with one. Its buffer then holds nothing.
-    #[inline]
-    pub(crate) fn immediate(&self) -> Option<u32> {
-        let entry = &self.completion.0;
-        (self.completion.succeeded() && entry.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM)
-            // SAFETY: both members of the union are 32-bit integers.
-            .then(|| u32::from_be(unsafe { entry.__bindgen_anon_1.imm_data }))
+impl Arrival {
+    #[inline(always)]
+    fn new(completion: &Completion, ring: Option<Arc<Ring>>) -> Self {
+        let entry = &completion.0;
+        let contents = match completion.failure() {
+            Some(failure) => Contents::Failed(failure),
+            None if entry.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM => {
+                // SAFETY: both members of the union are 32-bit integers.
+                Contents::Immediate(u32::from_be(unsafe { entry.__bindgen_anon_1.imm_data }))
+            }
+            None => Contents::Bytes(entry.byte_len),
+        };
+        let slot = Slot(completion.id() as u32);
+        Self { queue_pair: completion.queue_pair(), contents, slot, ring }
     }
 }
 
@@ -49,7 +59,6 @@ impl Arrival {
 pub(crate) struct Receiver {
     completions: Completions,
     supply: Supply,
-    buffer_bytes: usize,
 }
 
 #[derive(Debug)]
@@ -63,7 +72,6 @@ enum Supply {
 struct Pool {
     queue: PoolQueue,
     buffers: BufferPool,
-    buffer_bytes: usize,
     /// Buffers that the device has, or whose completions are still in the queue.
     posted: usize,
     /// Arrivals since the completion queue was last found empty.
@@ -84,10 +92,9 @@ impl Receiver {
         completions: Completions,
         shape: PoolShape,
     ) -> Result<Self> {
-        let buffer_bytes = shape.buffer_bytes;
         let pool = |queue| {
             let buffers = BufferPool::new(device, shape);
-            buffers.map(|buffers| Pool { queue, buffers, buffer_bytes, posted: 0, burst: 0 })
+            buffers.map(|buffers| Pool { queue, buffers, posted: 0, burst: 0 })
         };
         let supply = match queue {
             ReceiveQueue::Shared(queue) => {
@@ -99,37 +106,81 @@ impl Receiver {
                 Supply::Pool(pool(PoolQueue::Own(queue.clone(), vec![false; *depth]))?)
             }
             ReceiveQueue::Rings(rings) => Supply::Rings(rings.clone()),
+            ReceiveQueue::Lent(_) => unreachable!("dedicated queues have no receiver"),
         };
-        Ok(Self { completions, supply, buffer_bytes })
+        Ok(Self { completions, supply })
     }
 
     /// The oldest arrival. An error means that the queues are broken.
     #[inline]
     pub(crate) fn next(&mut self) -> Result<Option<Arrival>> {
-        match &mut self.supply {
-            Supply::Pool(pool) => pool.next(&mut self.completions),
-            Supply::Rings(rings) => next_in_rings(rings, &mut self.completions),
+        loop {
+            let is_last_batch = self.poll()?;
+            match self.pop() {
+                None if is_last_batch => return self.end_burst().map(|()| None),
+                None => {}
+                arrival => return Ok(arrival),
+            }
         }
     }
 
-    /// What arrived.
-    #[inline]
+    /// Takes a batch of arrivals for [`pop`](Self::pop), unless some of the last is left. True if
+    /// there are no more: pop them, and then call [`end_burst`](Self::end_burst).
+    #[inline(always)]
+    pub(crate) fn poll(&mut self) -> Result<bool> {
+        if let Supply::Pool(pool) = &mut self.supply
+            && pool.buffers.free_count() >= BATCH
+        {
+            pool.post_free_buffers()?;
+        }
+        self.completions.poll()
+    }
+
+    #[inline(always)]
+    pub(crate) fn pop(&mut self) -> Option<Arrival> {
+        let pool = match &mut self.supply {
+            Supply::Pool(pool) => pool,
+            Supply::Rings(rings) => {
+                let (completion, ring) = pop_in_rings(rings, &mut self.completions)?;
+                return Some(Arrival::new(&completion, Some(ring)));
+            }
+        };
+        let arrival = Arrival::new(self.completions.pop()?, None);
+        pool.posted -= 1;
+        pool.burst += 1;
+        if let PoolQueue::Own(_, flags) = &mut pool.queue {
+            flags[arrival.slot.0 as usize] = false;
+        }
+        Some(arrival)
+    }
+
+    /// Adds buffers if the arrivals since the last call took nearly all, which may have made senders wait.
+    #[inline(always)]
+    pub(crate) fn end_burst(&mut self) -> Result<()> {
+        let Supply::Pool(pool) = &mut self.supply else { return Ok(()) };
+        let burst = std::mem::take(&mut pool.burst);
+        let ran_low = burst + BATCH >= pool.buffers.capacity() || pool.posted < BATCH;
+        if ran_low && pool.buffers.grow() { pool.post_free_buffers() } else { Ok(()) }
+    }
+
+    /// What arrived in a send.
+    #[inline(always)]
     pub(crate) fn bytes<'a>(&'a self, arrival: &'a Arrival) -> &'a [u8] {
+        let Contents::Bytes(len) = arrival.contents else { return &[] };
         let buffers = match (&arrival.ring, &self.supply) {
             (Some(ring), _) => &ring.buffers,
             (None, Supply::Pool(pool)) => &pool.buffers,
             (None, Supply::Rings(_)) => return &[],
         };
-        &buffers.bytes(&arrival.slot)[..arrival.len().min(self.buffer_bytes)]
+        buffers.bytes(&arrival.slot).get(..len as usize).unwrap_or_default()
     }
 
-    #[inline]
-    pub(crate) fn recycle(&mut self, Arrival { completion, slot, ring }: Arrival) {
+    #[inline(always)]
+    pub(crate) fn recycle(&mut self, Arrival { contents, slot, ring, .. }: Arrival) {
         match (ring, &mut self.supply) {
+            (Some(ring), _) => recycle_in_ring(ring, slot, matches!(contents, Contents::Failed(_))),
             (None, Supply::Pool(pool)) => pool.buffers.give_back(slot),
-            // A queue pair that has failed would only hand the buffer back again.
-            (Some(ring), _) if completion.succeeded() => recycle_in_ring(&ring, slot),
-            _ => {}
+            (None, Supply::Rings(_)) => {}
         }
     }
 
@@ -172,48 +223,28 @@ impl Receiver {
     }
 }
 
+/// The oldest polled completion whose ring still exists.
 #[inline(never)]
-fn next_in_rings(rings: &Rings, completions: &mut Completions) -> Result<Option<Arrival>> {
-    while let Some(completion) = completions.next()? {
-        if let ring @ Some(_) = rings.find(completion.id()) {
-            return Ok(Some(Arrival { slot: Slot(completion.id() as u32), completion, ring }));
+fn pop_in_rings(rings: &Rings, completions: &mut Completions) -> Option<(Completion, Arc<Ring>)> {
+    loop {
+        let completion = completions.pop()?;
+        if let Some(ring) = rings.find(completion.id()) {
+            return Some((*completion, ring));
         }
     }
-    Ok(None)
 }
 
 #[inline(never)]
-fn recycle_in_ring(ring: &Ring, slot: Slot) {
-    // A queue pair that refuses has failed, which its completions and events report.
-    if let Err(error) = ring.post(slot) {
+fn recycle_in_ring(ring: Arc<Ring>, slot: Slot, has_failed: bool) {
+    // A queue pair that has failed would only hand the buffer back again. One that refuses has
+    // failed too, which its completions and events report.
+    if !has_failed && let Err(error) = ring.post(slot) {
         rucx_ucs::log!(debug, "{error}");
     }
 }
 
 impl Pool {
-    #[inline]
-    fn next(&mut self, completions: &mut Completions) -> Result<Option<Arrival>> {
-        if self.buffers.free_count() >= BATCH {
-            self.post_free_buffers()?;
-        }
-        let Some(completion) = completions.next()? else {
-            // A backlog of nearly every buffer may have made senders wait.
-            let ran_low = self.burst + BATCH >= self.buffers.capacity() || self.posted < BATCH;
-            self.burst = 0;
-            if ran_low && self.buffers.grow() {
-                self.post_free_buffers()?;
-            }
-            return Ok(None);
-        };
-        self.posted -= 1;
-        self.burst += 1;
-        let slot = Slot(completion.id() as u32);
-        if let PoolQueue::Own(_, flags) = &mut self.queue {
-            flags[slot.0 as usize] = false;
-        }
-        Ok(Some(Arrival { slot, completion, ring: None }))
-    }
-
+    #[inline(never)]
     fn post_free_buffers(&mut self) -> Result<()> {
         while self.buffers.free_count() > 0 {
             let mut pieces = [sys::ibv_sge::default(); BATCH];
@@ -221,7 +252,7 @@ impl Pool {
             let mut first = ptr::null_mut();
             for (request, piece) in requests.iter_mut().zip(&mut pieces) {
                 let Some(slot) = self.buffers.take_free() else { break };
-                *piece = self.buffers.piece(&slot, self.buffer_bytes).0;
+                *piece = self.buffers.whole(&slot).0;
                 *request = sys::ibv_recv_wr {
                     wr_id: slot.0.into(),
                     next: first,

@@ -23,6 +23,8 @@ pub(super) enum ReceiveQueue {
     Single(Arc<OwnQueue>, usize),
     /// Each queue pair has buffers of its own, since the device has no shared receive queues.
     Rings(Arc<Rings>),
+    /// The one queue pair's user posts up to this many buffers itself.
+    Lent(usize),
 }
 
 #[derive(Debug)]
@@ -112,7 +114,6 @@ pub(super) struct Ring {
     pub(super) buffers: BufferPool,
     /// The top half of its requests' ids. A queue pair's number would come round again too soon.
     serial: u32,
-    buffer_bytes: usize,
 }
 
 impl Ring {
@@ -126,7 +127,7 @@ impl Ring {
     }
 
     pub(super) fn post(&self, slot: Slot) -> Result<()> {
-        let mut piece = self.buffers.piece(&slot, self.buffer_bytes).0;
+        let mut piece = self.buffers.whole(&slot).0;
         let wr_id = u64::from(self.serial) << 32 | u64::from(slot.0);
         let mut request =
             sys::ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list: &mut piece, num_sge: 1 };
@@ -169,9 +170,7 @@ impl Rings {
             return Err(Error::new(Status::ExceedsLimit, cause));
         }
         *serial = serial.wrapping_add(1);
-        let buffer_bytes = self.shape.buffer_bytes;
-        let ring =
-            Arc::new(Ring { queue: OwnQueue::default(), buffers, serial: *serial, buffer_bytes });
+        let ring = Arc::new(Ring { queue: OwnQueue::default(), buffers, serial: *serial });
         rings.insert(*serial, Arc::downgrade(&ring));
         Ok(ring)
     }

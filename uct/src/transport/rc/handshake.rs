@@ -17,14 +17,12 @@ use crate::link::probe::Probe;
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
 use crate::sync::lock;
 use crate::transport::ib::{
-    Atomics, Chunk, Device, IbDomain, Pairing, Path, PathCache, Permissions, Port, PortAddress,
-    PortSettings, QueuePair, Queues, RETRIES, Remote, SendLimits,
+    Atomics, Chunk, Device, IbDomain, LOW_24_BITS, Pairing, Path, PathCache, Permissions, Port,
+    PortAddress, PortSettings, QueuePair, Queues, RETRIES, Remote, SendLimits,
 };
 
 const MARK: u8 = b'R';
-const VERSION: u8 = 2;
-/// Queue pair numbers and packet sequence numbers have 24 bits.
-const LOW_24_BITS: u32 = 0xff_ffff;
+const VERSION: u8 = 3;
 const MAX_READS_IN_FLIGHT: i32 = 16;
 
 pub(super) struct Handshake {

@@ -13,6 +13,7 @@ mod outstanding;
 mod receive;
 mod teardown;
 mod transport;
+mod two_sided;
 mod tx_pools;
 mod wire;
 
@@ -40,8 +41,8 @@ const RESERVED_SLOTS: usize = 3;
 /// The least number of entries in the completion queue of sends.
 const SEND_ENTRIES: usize = (16 << 10) - 1;
 /// What a queue pair is asked to take inline, and in one request's list of pieces.
-const INLINE_BYTES: usize = 128;
-const PIECES: usize = 8;
+const INLINE_BYTES: usize = ib::MAX_INLINE;
+const PIECES: usize = ib::MAX_PIECES;
 /// Adapters differ in how they encode the 2 GiB that the protocol allows.
 const MAX_TRANSFER: usize = 1 << 30;
 /// The first step, of half a MiB, covers one peer's credits.
@@ -60,7 +61,7 @@ pub(crate) struct Rc {
     /// What waits to be delivered, oldest first.
     backlog: VecDeque<(EndpointId, ib::Arrival)>,
     /// What is being delivered.
-    current: Option<(EndpointId, ib::Arrival)>,
+    current: Option<ib::Arrival>,
     /// What came on queue pairs that the async thread has not handed over yet.
     early: Vec<ib::Arrival>,
     inbox: Arc<Inbox>,

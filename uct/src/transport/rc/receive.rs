@@ -1,28 +1,39 @@
 //! Arrivals: from the completion queue, where their credits count at once, to their delivery.
 
-use rucx_ucs::{Error, Status};
+use rucx_ucs::{Error, Result, Status};
 
 use super::Rc;
-use super::wire::{self, CREDITS};
-use crate::Event;
-use crate::transport::{Arrival, Events, ib};
+use super::two_sided::Control;
+use super::wire::{self, CONTROL};
+use crate::transport::ib::{self, Contents};
+use crate::transport::{Arrival, Events};
+use crate::{EndpointId, Event};
 
 impl Rc {
     /// Moves what has arrived to the backlog, and says whether there was anything.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_arrivals(&mut self) -> bool {
-        // No more can have been waiting, and a busy peer must not keep us here.
-        for taken in 0..=self.receiver.capacity() {
-            match self.receiver.next() {
-                Ok(Some(arrival)) => self.take(arrival),
-                Ok(None) => return taken > 0,
-                Err(error) => {
-                    self.break_down(error);
-                    break;
-                }
+        self.try_take_arrivals().unwrap_or_else(|error| {
+            self.break_down(error);
+            true
+        })
+    }
+
+    #[inline(always)]
+    fn try_take_arrivals(&mut self) -> Result<bool> {
+        let mut taken = 0;
+        loop {
+            let is_last_batch = self.receiver.poll()?;
+            while let Some(arrival) = self.receiver.pop() {
+                self.take(arrival);
+                taken += 1;
+            }
+            // No more can have been waiting, and a busy peer must not keep us here.
+            if is_last_batch || taken > self.receiver.capacity() {
+                break;
             }
         }
-        true
+        if taken > 0 { self.receiver.end_burst().map(|()| true) } else { Ok(false) }
     }
 
     /// Takes the early arrivals whose queue pairs have been attached or given up since.
@@ -31,87 +42,93 @@ impl Rc {
         std::mem::take(&mut self.early).into_iter().for_each(|arrival| self.take(arrival));
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, arrival: ib::Arrival) {
-        let (completion, number) = (arrival.completion, arrival.completion.queue_pair());
-        let endpoint = self.by_number.get(&number);
+        let endpoint = self.by_number.get(&arrival.queue_pair);
         let Some(connection) = endpoint.and_then(|&endpoint| self.connections.get_mut(endpoint))
         else {
-            if self.handshake.is_unattached(number) {
-                return self.early.push(arrival);
-            }
-            return self.receiver.recycle(arrival);
+            return self.take_unknown(arrival);
         };
-        if !completion.succeeded() {
-            connection
-                .fail(&mut self.pools, (!completion.was_flushed()).then(|| completion.error()));
+        let endpoint = connection.endpoint;
+        let credits = match (arrival.contents, wire::parse(self.receiver.bytes(&arrival))) {
+            (_, Some((credits, Some(_)))) => credits,
+            (Contents::Immediate(_), _) => 0,
+            _ => return self.take_undeliverable(endpoint, arrival),
+        };
+        if !connection.peer_has_credit() || !connection.add_credits(credits) {
+            return self.take_undeliverable(endpoint, arrival);
+        }
+        connection.received += 1;
+        connection.undelivered += 1;
+        self.backlog.push_back((endpoint, arrival));
+    }
+
+    #[cold]
+    fn take_unknown(&mut self, arrival: ib::Arrival) {
+        if self.handshake.is_unattached(arrival.queue_pair) {
+            self.early.push(arrival);
+        } else {
+            self.receiver.recycle(arrival);
+        }
+    }
+
+    /// Takes credits, a control message, a failed receive, or something against the protocol.
+    #[cold]
+    fn take_undeliverable(&mut self, endpoint: EndpointId, arrival: ib::Arrival) {
+        let (connection, pools) = (self.connections.get_mut(endpoint), &mut self.pools);
+        let connection = connection.expect("the caller found the connection");
+        if let Contents::Failed(failure) = arrival.contents {
+            connection.fail(pools, failure.own_cause());
             return self.receiver.recycle(arrival);
         }
         connection.received += 1;
-        let contents = match arrival.immediate() {
-            Some(_) => Some((0, true)),
-            None => wire::parse(self.receiver.bytes(&arrival))
-                .map(|(credits, message)| (credits, message.is_some())),
+        let bytes = self.receiver.bytes(&arrival);
+        let violation = match (wire::parse(bytes), Control::parse(bytes)) {
+            (Some((credits, None)), _) if connection.add_credits(credits) => None,
+            (Some((_, None)), _) => Some("returned credits that it never had"),
+            _ if !connection.peer_has_credit() => Some("sent without a credit"),
+            (_, Some(control)) => {
+                connection.take_control(pools, control);
+                None
+            }
+            (None | Some((CONTROL, _)), _) => Some("sent a malformed message"),
+            (Some(_), _) => Some("returned credits that it never had"),
         };
-        let offence = match contents {
-            None => "sent a malformed message",
-            Some((credits, _)) if !connection.add_credits(credits) => {
-                "returned credits that it never had"
-            }
-            Some((_, false)) => return self.receiver.recycle(arrival),
-            Some(_) if connection.undelivered + connection.owed_credits >= CREDITS => {
-                "sent without a credit"
-            }
-            Some(_) => {
-                connection.undelivered += 1;
-                return self.backlog.push_back((connection.endpoint, arrival));
-            }
-        };
-        connection.fail(
-            &mut self.pools,
-            Some(Error::new(Status::IoError, format!("the peer {offence}"))),
-        );
-        self.by_number.remove(&number);
+        if let Some(violation) = violation {
+            let error = Error::new(Status::IoError, format!("the peer {violation}"));
+            connection.fail(pools, Some(error));
+            self.by_number.remove(&arrival.queue_pair);
+        }
         self.receiver.recycle(arrival);
     }
 
-    /// The next message. The immediates before it become events.
-    #[inline]
-    pub(super) fn deliver(&mut self, events: &mut Events) -> Option<Arrival<'_>> {
-        loop {
-            self.release_current();
-            let Some(next) = self.backlog.pop_front() else {
-                // The credits should not wait for a call that may be long in coming.
-                self.attend(events);
-                return None;
-            };
-            let (endpoint, immediate) = (next.0, next.1.immediate());
-            self.current = Some(next);
-            match immediate {
-                Some(value) => events.push(Event::Immediate { endpoint, value }),
-                None if self.connections.get_mut(endpoint).is_some() => break,
-                None => {}
-            }
-        }
-        let (endpoint, arrival) = self.current.as_ref()?;
-        let message = wire::parse(self.receiver.bytes(arrival))?.1?;
-        let (id, header, payload) = (message.id, message.header, message.payload);
-        Some(Arrival {
-            endpoint: *endpoint,
-            id,
-            header,
-            len: payload.len(),
-            resident: payload.into(),
-        })
-    }
-
-    #[inline]
-    pub(super) fn release_current(&mut self) {
-        if let Some((endpoint, arrival)) = self.current.take() {
-            self.receiver.recycle(arrival);
+    /// Presents the next message, once the last is released. The immediates before it become events.
+    #[inline(always)]
+    pub(super) fn present_next(&mut self, events: &mut Events) {
+        while let Some((endpoint, arrival)) = self.backlog.pop_front() {
             if let Some(connection) = self.connections.get_mut(endpoint) {
                 connection.delivered(&mut self.pools);
+                if let Some((_, Some(message))) = wire::parse(self.receiver.bytes(&arrival)) {
+                    let wire::Message { id, header, payload } = message;
+                    let (len, resident) = (payload.len(), payload.into());
+                    events.present(Arrival { endpoint, id, header, len, resident });
+                    self.current = Some(arrival);
+                    return;
+                }
+                if let Contents::Immediate(value) = arrival.contents {
+                    events.push(Event::Immediate { endpoint, value });
+                }
             }
+            self.receiver.recycle(arrival);
+        }
+        // The credits should not wait for a call that may be long in coming.
+        self.attend(events);
+    }
+
+    #[inline(always)]
+    pub(super) fn release_current(&mut self) {
+        if let Some(arrival) = self.current.take() {
+            self.receiver.recycle(arrival);
         }
     }
 }

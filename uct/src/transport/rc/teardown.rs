@@ -43,7 +43,7 @@ impl Rc {
         }
         let Some(connection) = self.connections.get_mut(endpoint) else { return };
         self.by_number.remove(&connection.number);
-        connection.destroy_windows(events);
+        connection.destroy_windows(&mut self.pools, events);
         let queue_pair = connection.take_queue_pair().filter(|_| drained);
         connection.abandon_requests(&mut self.pools, events);
         connection.fail(&mut self.pools, None);
@@ -142,7 +142,7 @@ impl Rc {
             self.stop(endpoint, events);
         }
         if let Some(connection) = self.connections.get_mut(endpoint) {
-            connection.cancel(token, events);
+            connection.cancel(&mut self.pools, token, events);
         }
     }
 

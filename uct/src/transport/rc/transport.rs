@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::connection::{Connection, HeldSlot, Reply};
 use super::handshake::Farewell;
+use super::two_sided::WindowRange;
 use super::wire::{self, HEADER_BYTES};
 use super::{PIECES, RECEIVE_BUFFERS, Rc};
 use crate::link::{Link, Opaque};
@@ -32,18 +33,18 @@ type PieceList = SmallVec<[Piece; PIECES]>;
 
 impl Rc {
     /// Ends the requests that have completed, and says whether there were any.
-    #[inline]
     pub(super) fn complete_sends(&mut self, events: &mut Events) -> bool {
         let mut any = false;
         loop {
             match self.sent.next() {
-                Ok(Some(completion)) => {
+                Ok(Some(&completion)) => {
                     let connection = self.connections.at_mut((completion.id() >> 32) as usize);
                     match connection.filter(|it| it.1.number == completion.queue_pair()) {
                         Some((_, it)) => it.complete(&mut self.pools, &completion, events),
                         None => self.complete_lingering(&completion, events),
                     }
-                    any = true;
+                    let signals = self.pools.signals.saturating_sub(1);
+                    (self.pools.signals, any) = (signals.min(self.pools.outstanding), true);
                 }
                 Ok(None) => return any,
                 Err(error) => {
@@ -131,6 +132,17 @@ fn adapter_key(connection: &Connection, key: &RemoteKey) -> Option<u32> {
     key.adapter_key(domain).or_else(|| key.adapter_key(window_id(domain, queue_pair)))
 }
 
+/// As [`window_id`], for a window that is read by two-sided transfers.
+fn two_sided_id(domain: u64, queue_pair: u32) -> u64 {
+    !window_id(domain, queue_pair)
+}
+
+/// The number of the key's window on this connection, if it is such a one.
+#[inline]
+fn two_sided_window(connection: &Connection, key: &RemoteKey) -> Option<u32> {
+    key.adapter_key(two_sided_id(connection.peer.domain, connection.peer.queue_pair))
+}
+
 /// Names a range of a peer's region as its adapter knows it.
 #[inline]
 fn target(connection: &Connection, remote: Remote<'_>) -> Result<ib::Remote> {
@@ -203,26 +215,31 @@ impl Transport for Rc {
         self.completes_sends = directions.contains(Directions::SEND);
         let mut moved = false;
         if self.broken.is_none() {
-            moved =
-                self.completes_sends && self.pools.outstanding > 0 && self.complete_sends(events);
             if !self.early.is_empty() {
                 self.take_early_arrivals();
             }
             // Also when nothing is to be delivered: sending needs the credits.
-            moved |= self.take_arrivals();
+            moved = self.take_arrivals();
+            // Unsignalled requests complete only if they fail, and that news can wait for a quiet round.
+            let awaited = if moved { self.pools.signals } else { self.pools.outstanding };
+            moved |= awaited > 0 && self.completes_sends && self.complete_sends(events);
         }
         if self.inbox.has_events() | !self.retired.is_empty() | !self.lingering.is_empty() {
             self.keep_house(events);
         }
         self.attend(events);
-        moved || !self.backlog.is_empty()
+        if self.backlog.is_empty() {
+            return moved;
+        }
+        if directions.contains(Directions::RECEIVE) {
+            self.present_next(events);
+        }
+        true
     }
 
-    #[inline]
     fn next_message(&mut self, events: &mut Events) {
-        if let Some(arrival) = self.deliver(events) {
-            events.present(arrival);
-        }
+        self.release_current();
+        self.present_next(events);
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -244,6 +261,11 @@ impl Transport for Rc {
         }
         if self.broken.is_some() {
             return Ok(true);
+        }
+        for &endpoint in &self.pools.needing_attention {
+            if self.connections.get_mut(endpoint).is_some_and(|it| !it.arm_two_sided()) {
+                return Ok(false);
+            }
         }
         let sends_idle = if self.completes_sends { self.sent.arm() } else { Ok(true) };
         sends_idle.and_then(|idle| Ok(idle && self.receiver.arm()?)).or_else(|error| {
@@ -364,6 +386,12 @@ impl Transport for Rc {
         let pieces =
             zcopy.then(|| self.registered(destination.iter().map(SpanMut::as_span))).transpose()?;
         let (connection, pools) = (self.connections.require(endpoint)?, &mut self.pools);
+        if let Some(window) = two_sided_window(connection, remote.key).filter(|_| remote.len > 0) {
+            let (address, len) = (remote.key.address() + remote.offset, remote.len as u32);
+            let range = WindowRange { window, address, len };
+            connection.read_two_sided(pools, range, (pieces.as_deref(), destination), token)?;
+            return Ok(Posted::InProgress);
+        }
         let work = Work::Read(target(connection, remote)?);
         if remote.len == 0 {
             return Ok(Posted::Done(0));
@@ -422,7 +450,7 @@ impl Transport for Rc {
     fn reaches(&mut self, endpoint: EndpointId, key: &RemoteKey) -> bool {
         self.connections
             .get_mut(endpoint)
-            .is_some_and(|connection| adapter_key(connection, key).is_some())
+            .is_some_and(|it| adapter_key(it, key).or_else(|| two_sided_window(it, key)).is_some())
     }
 
     fn open_window(
@@ -432,20 +460,27 @@ impl Transport for Rc {
         key: &mut RemoteKey,
         token: u64,
     ) -> Result<()> {
-        let Some(region) = MemoryWindow::region_for(memory, self.domain) else {
-            return unsupported(
-                "window on memory that is not attached, is read-only or exceeds 2 GiB",
-            );
-        };
         let connection = self.connections.require(endpoint)?;
-        let window = connection.open_window(&mut self.pools, (region, memory), token)?;
-        key.add_window(window_id(self.domain, connection.number), window);
+        if let Some(region) = MemoryWindow::region_for(memory, self.domain) {
+            let window = connection.open_window(&mut self.pools, (region, memory), token)?;
+            key.add_window(window_id(self.domain, connection.number), window);
+        } else {
+            let pin = memory.pin(self.domain).ok_or_else(|| NOT_ATTACHED.clone())?;
+            let window = connection.open_two_sided_window(memory, pin.local_key, token)?;
+            key.add_window(two_sided_id(self.domain, connection.number), window);
+        }
         Ok(())
     }
 
     fn close_window(&mut self, endpoint: EndpointId, token: u64) {
         if let Some(connection) = self.connections.get_mut(endpoint) {
             connection.close_window(&mut self.pools, token);
+        }
+    }
+
+    fn recall(&mut self, endpoint: EndpointId, token: u64, events: &mut Events) {
+        if let Some(connection) = self.connections.get_mut(endpoint) {
+            connection.recall(&mut self.pools, token, events);
         }
     }
 

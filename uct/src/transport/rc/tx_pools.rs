@@ -30,7 +30,10 @@ pub(crate) struct TxPools {
     device: Arc<Device>,
     /// The requests of all connections. Each may come to need an entry of the completion queue.
     pub(crate) outstanding: usize,
+    /// About how many of them are signalled. It is only a hint of when polling pays.
+    pub(crate) signals: usize,
     entries: usize,
+    operation_entries: usize,
     pub(crate) needing_attention: Vec<EndpointId>,
 }
 
@@ -51,7 +54,9 @@ impl TxPools {
             windows: Vec::new(),
             device: device.clone(),
             outstanding: 0,
+            signals: 0,
             entries,
+            operation_entries: Self::share_of_operations(entries),
             needing_attention: Vec::new(),
         })
     }
@@ -76,7 +81,7 @@ impl TxPools {
 
     #[inline]
     pub(crate) fn has_room_for_operation(&self) -> bool {
-        self.outstanding < Self::share_of_operations(self.entries)
+        self.outstanding < self.operation_entries
     }
 
     /// Whether a buffer should come back without waiting for a later operation's completion.

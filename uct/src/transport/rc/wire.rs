@@ -1,5 +1,5 @@
 //! What a send carries: one byte of returned credits and then, unless that is all, a message's id,
-//! its 64-bit header and its payload.
+//! its 64-bit header and its payload. A first byte of [`CONTROL`] marks one of the transport's own messages.
 
 /// The size of send and receive buffers: 8 KiB, and room for the headers of the layers above.
 pub(super) const BUFFER_BYTES: usize = 8192 + 64;
@@ -11,6 +11,9 @@ pub(super) const CREDITS: u8 = 60;
 /// Credits that no message has taken back go on their own at this count. Such a send needs no
 /// credit, and at most three can be under way, besides those that only wake the peer.
 pub(super) const CREDIT_BATCH: u8 = CREDITS / 3;
+
+/// No count of credits is this high.
+pub(super) const CONTROL: u8 = 0xff;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Message<'a> {

@@ -7,7 +7,7 @@ use rucx_ucs::{Error, Status};
 use super::control::Control;
 use super::reliable::{HEADER_LEN, Header, Violation, WINDOW};
 use super::{PREAMBLE_LEN, Ud};
-use crate::transport::ib::{self, GRH_BYTES};
+use crate::transport::ib::{self, Contents, GRH_BYTES};
 use crate::transport::{Arrival, Events};
 use crate::{Directions, EndpointId};
 
@@ -38,8 +38,11 @@ impl Ud {
         for _ in 0..count {
             match self.receiver.next() {
                 // The queue pair has stopped, as Soft-RoCE's does when its link goes down.
-                Ok(Some(arrival)) if arrival.completion.was_flushed() => {
-                    let cause = arrival.completion.error();
+                Ok(Some(arrival))
+                    if let Contents::Failed(failure) = arrival.contents
+                        && failure.was_flushed() =>
+                {
+                    let cause = failure.error();
                     self.receiver.recycle(arrival);
                     if let Err(error) = self.send_queue.restart(&mut self.receiver, &cause) {
                         return self.break_down(error, events);

@@ -18,7 +18,7 @@ use crate::transport::ib::{
 
 pub(super) const DEPTH: usize = 256;
 /// What the queue pair is asked to take inline.
-pub(super) const INLINE_BYTES: usize = 128;
+pub(super) const INLINE_BYTES: usize = crate::transport::ib::MAX_INLINE;
 /// One request in this many is signalled, and frees those before it.
 const SIGNAL_PERIOD: u64 = 16;
 
@@ -130,15 +130,18 @@ impl SendQueue {
         {
             // Those of requests from before a restart may still turn up.
             if completion.id() > self.completed {
-                let last = match &mut self.ended_early {
-                    None if completion.succeeded() => completion.id(),
+                let last = match (&mut self.ended_early, completion.failure()) {
+                    (None, None) => completion.id(),
+                    (None, Some(failure)) => return self.restart(receiver, &failure.error()),
+                    (_, Some(failure)) if failure.was_flushed() => {
+                        return self.restart(receiver, &failure.error());
+                    }
                     // There, a request that fails is only a lost datagram.
-                    Some(ended) if !completion.was_flushed() => {
+                    (Some(ended), _) => {
                         ended[completion.id() as usize % DEPTH] = true;
                         let is_over = |next: &u64| mem::take(&mut ended[*next as usize % DEPTH]);
                         (self.completed + 1..).take_while(is_over).last().unwrap_or(self.completed)
                     }
-                    _ => return self.restart(receiver, &completion.error()),
                 };
                 self.release((last - self.completed) as usize);
             }

@@ -80,6 +80,29 @@ impl Request {
         Self { held, reply, lent, takes_receive, has_answer }
     }
 
+    /// A send that holds nothing and tells nobody. It needs no record.
+    const PLAIN_SEND: Self = Self {
+        held: HeldSlot::Nothing,
+        reply: Reply::None,
+        lent: false,
+        takes_receive: true,
+        has_answer: false,
+    };
+
+    #[inline(always)]
+    pub(super) fn into_record(self) -> Option<Self> {
+        match self {
+            Self {
+                held: HeldSlot::Nothing,
+                reply: Reply::None,
+                lent: false,
+                takes_receive: true,
+                ..
+            } => None,
+            _ => Some(self),
+        }
+    }
+
     #[inline(always)]
     pub(super) fn urgency(&self, pools: &TxPools) -> Urgency {
         match (&self.reply, &self.held) {
@@ -109,6 +132,10 @@ impl Outcomes {
         self.failed_from = self.failed_from.min(number);
     }
 
+    pub(super) fn add_failed(&mut self, tokens: Vec<u64>) {
+        self.failed_tokens.extend(tokens);
+    }
+
     pub(super) fn add_flush(&mut self, until: u64, token: u64) {
         self.flushes.push_back((until, token));
     }
@@ -124,9 +151,9 @@ impl Connection {
         events: &mut Events,
     ) {
         let Some(number) = self.outstanding.find(completion.id() as u32) else { return };
-        if !completion.succeeded() {
+        if let Some(failure) = completion.failure() {
             self.outcomes.fail_from(number);
-            self.fail(pools, (!completion.was_flushed()).then(|| completion.error()));
+            self.fail(pools, failure.own_cause());
         }
         self.end_before(number + 1, pools, events);
         if let Some(guard) = self.exit_guard.as_ref().filter(|_| number + 1 >= self.messages_until)
@@ -153,9 +180,15 @@ impl Connection {
                 events.push(Event::Sent { endpoint, count: std::mem::take(sent) });
             }
         };
-        while let Some((number, request)) = self.outstanding.pop_before(until) {
-            pools.outstanding -= 1;
-            outcomes.receives_taken += u64::from(request.takes_receive);
+        // A run of plain sends must lie on one side of the first that has failed.
+        let split = outcomes.failed_from.max(outcomes.confirmed_until).min(until);
+        while let Some((numbers, record)) =
+            self.outstanding.pop_before(split).or_else(|| self.outstanding.pop_before(until))
+        {
+            let (number, count) = (numbers.start, numbers.end - numbers.start);
+            let request = record.unwrap_or(Request::PLAIN_SEND);
+            pools.outstanding -= count as usize;
+            outcomes.receives_taken += count * u64::from(request.takes_receive);
             let succeeded = number < outcomes.failed_from
                 || (number < outcomes.confirmed_until && !request.has_answer);
             outcomes.any_failed |= !succeeded;
@@ -184,8 +217,9 @@ impl Connection {
                 HeldSlot::Buffer(slot) => pools.buffers.give_back(slot),
                 HeldSlot::Word(slot) => pools.words.give_back(slot),
             }
-            while let Some((_, token)) =
-                outcomes.flushes.pop_front_if(|flush| flush.0 <= number + 1 && !outcomes.any_failed)
+            while let Some((_, token)) = outcomes
+                .flushes
+                .pop_front_if(|flush| flush.0 <= numbers.end && !outcomes.any_failed)
             {
                 report_sent(&mut sent, events);
                 events.complete(token, Ok(0));
@@ -197,7 +231,8 @@ impl Connection {
     /// Takes the word of a peer that closes for how many sends and immediates it received.
     pub(crate) fn confirm(&mut self, received: u64) {
         let Some(skipped) = received.checked_sub(self.outcomes.receives_taken + 1) else { return };
-        let mut takers = self.outstanding.iter_mut().filter(|(_, request)| request.takes_receive);
+        let mut takers =
+            self.outstanding.iter().filter(|(_, it)| it.is_none_or(|it| it.takes_receive));
         if let Some((number, _)) = takers.nth(skipped as usize) {
             self.outcomes.confirmed_until = number + 1;
         }
@@ -211,12 +246,12 @@ impl Connection {
 
     /// Whether the adapter may be using any of the caller's memory.
     pub(crate) fn has_loans(&mut self) -> bool {
-        self.outstanding.iter_mut().any(|(_, request)| request.lent)
+        self.outstanding.records_mut().any(|request| request.lent)
     }
 
     /// Lets the requests go on with nobody waiting for them. Their operations count as failed.
     pub(crate) fn disown_requests(&mut self) {
-        for (_, request) in self.outstanding.iter_mut() {
+        for request in self.outstanding.records_mut() {
             let reply = std::mem::replace(&mut request.reply, Reply::None);
             self.outcomes.failed_tokens.extend(reply.token());
         }
@@ -227,13 +262,14 @@ impl Connection {
     /// Whether the adapter may be using the memory of the operation with this token.
     pub(crate) fn is_lent(&mut self, token: u64) -> bool {
         self.outstanding
-            .iter_mut()
-            .any(|(_, request)| request.lent && request.reply.token() == Some(token))
+            .records_mut()
+            .any(|request| request.lent && request.reply.token() == Some(token))
     }
 
     /// Completes an operation whose memory is not lent, or no longer, as cancelled.
-    pub(crate) fn cancel(&mut self, token: u64, events: &mut Events) {
+    pub(crate) fn cancel(&mut self, pools: &mut TxPools, token: u64, events: &mut Events) {
         self.destroy_window(token, events);
+        self.cancel_two_sided(pools, token, events);
         let count = |this: &Self| {
             this.unposted_flushes.len()
                 + this.outcomes.flushes.len()
@@ -244,8 +280,8 @@ impl Connection {
         self.outcomes.flushes.retain(|flush| flush.1 != token);
         self.outcomes.failed_tokens.retain(|&failed| failed != token);
         let mut found = count(self) < before;
-        if let Some((_, request)) =
-            self.outstanding.iter_mut().find(|(_, it)| it.reply.token() == Some(token))
+        if let Some(request) =
+            self.outstanding.records_mut().find(|it| it.reply.token() == Some(token))
         {
             (request.reply, found) = (Reply::None, true);
         }

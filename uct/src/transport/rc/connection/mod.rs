@@ -1,6 +1,7 @@
 //! The sending side of one connection: admitting operations, staging them and posting them.
 
 mod completion;
+mod two_sided;
 mod windows;
 
 use std::collections::VecDeque;
@@ -13,6 +14,7 @@ use self::windows::Windows;
 use super::RESERVED_SLOTS;
 use super::handshake::{Farewell, Greeting, Session};
 use super::outstanding::{Outstanding, Urgency};
+use super::two_sided::TwoSided;
 use super::tx_pools::TxPools;
 use super::wire::{CREDIT_BATCH, CREDITS};
 use crate::link::Link;
@@ -28,6 +30,7 @@ bitflags::bitflags! {
         const CREDIT = 1 << 1;
         const BUFFER = 1 << 2;
         const WORD = 1 << 3;
+        const READ = 1 << 4;
     }
 }
 
@@ -35,6 +38,7 @@ pub(crate) struct Connection {
     pub(super) endpoint: EndpointId,
     pub(super) link: Link,
     pub(super) peer: Greeting,
+    two_sided: Option<Box<TwoSided>>,
     // Both before the queue pair, which must outlast them.
     windows: Windows,
     exit_guard: Option<ExitGuard>,
@@ -85,6 +89,7 @@ impl Connection {
         // SAFETY: the order of the fields and `take_queue_pair` both drop the guard first.
         let exit_guard = Some(unsafe { ExitGuard::new(&session.queue_pair, link.liveness()) });
         Self {
+            two_sided: None,
             windows: Windows::default(),
             exit_guard,
             endpoint,
@@ -180,6 +185,7 @@ impl Connection {
         pools.words.take().ok_or_else(|| self.refuse(pools, Shortage::WORD))
     }
 
+    #[cold]
     fn refuse(&mut self, pools: &mut TxPools, shortage: Shortage) -> Error {
         self.shortage |= shortage;
         self.list(pools);
@@ -206,13 +212,14 @@ impl Connection {
         if self.fits_inline(len) {
             let (id, flags) = self.enter_operation(pools, &work, HeldSlot::Nothing, false, reply);
             fill(self.staged.push_inline(id, work, flags, len), head, body);
-            self.post_unless_batching(pools);
         } else {
             let slot = self.take_buffer(pools)?;
             fill(pools.buffers.bytes_mut(&slot), head, body);
-            let piece = pools.buffers.piece(&slot, len);
-            self.start(pools, work, &[piece], HeldSlot::Buffer(slot), false, reply);
+            let (piece, held) = (pools.buffers.piece(&slot, len), HeldSlot::Buffer(slot));
+            let (id, flags) = self.enter_operation(pools, &work, held, false, reply);
+            self.staged.push(id, work, flags, &[piece]);
         }
+        self.post_unless_batching(pools);
         Ok(())
     }
 
@@ -272,7 +279,8 @@ impl Connection {
         let id =
             (self.endpoint.index() as u64) << 32 | u64::from(self.outstanding.next_number() as u32);
         pools.outstanding += 1;
-        let signalled = self.outstanding.push(request, urgency);
+        let signalled = self.outstanding.push(request.into_record(), urgency);
+        pools.signals += usize::from(signalled);
         (id, if signalled { SendFlags::SIGNALLED } else { SendFlags::empty() })
     }
 
@@ -293,7 +301,7 @@ impl Connection {
         self.outstanding.len() + 1 < self.depth + RESERVED_SLOTS && pools.has_room_for_own()
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_unless_batching(&mut self, pools: &mut TxPools) {
         if !self.batching {
             self.post(pools);
@@ -301,19 +309,25 @@ impl Connection {
     }
 
     /// Posts what is staged. If that fails, the operations end with the connection.
-    #[inline]
+    #[inline(always)]
     #[allow(unsafe_code)]
     fn post(&mut self, pools: &mut TxPools) {
         let (count, Some(queue_pair)) = (self.staged.len(), &mut self.queue_pair) else { return };
         if self.outstanding.signal_before_post(count) {
             self.staged.signal_last();
+            pools.signals += 1;
         }
         // SAFETY: `outstanding` keeps each request's buffer until it has ended, the caller's memory is
         // lent until we say that it has, and nothing reads the sink.
         if let Err(error) = unsafe { queue_pair.post(&mut self.staged) } {
-            self.outcomes.fail_from(self.outstanding.next_number() - count as u64);
-            self.fail(pools, Some(error.with_status(Status::EndpointFailure)));
+            self.fail_to_post(pools, count, error);
         }
+    }
+
+    #[cold]
+    fn fail_to_post(&mut self, pools: &mut TxPools, count: usize, error: Error) {
+        self.outcomes.fail_from(self.outstanding.next_number() - count as u64);
+        self.fail(pools, Some(error.with_status(Status::EndpointFailure)));
     }
 
     pub(super) fn set_batching(&mut self, pools: &mut TxPools, batching: bool) -> Result<()> {
@@ -394,15 +408,24 @@ impl Connection {
         !self.failing && self.copies_until > self.outstanding.ended()
     }
 
-    /// Takes credits back. False if the peer returns more than it had.
-    #[inline]
+    /// Takes credits back, unless the peer returns more than it had.
+    #[inline(always)]
     pub(super) fn add_credits(&mut self, count: u8) -> bool {
-        self.credits = self.credits.saturating_add(count);
-        self.credits <= CREDITS
+        let is_possible = count <= CREDITS - self.credits;
+        if is_possible {
+            self.credits += count;
+        }
+        is_possible
     }
 
-    /// Notes that a message or an immediate has been delivered.
-    #[inline]
+    /// Whether the peer may send one more message or immediate.
+    #[inline(always)]
+    pub(super) fn peer_has_credit(&self) -> bool {
+        self.undelivered + self.owed_credits < CREDITS
+    }
+
+    /// Notes that a message or an immediate is being delivered.
+    #[inline(always)]
     pub(super) fn delivered(&mut self, pools: &mut TxPools) {
         self.undelivered -= 1;
         self.owed_credits += 1;
@@ -439,18 +462,21 @@ impl Connection {
 
     /// Does what no operation has done in passing. True if the connection needs further attention.
     pub(super) fn attend(&mut self, pools: &mut TxPools, events: &mut Events) -> bool {
+        let has_two_sided_work = self.progress_two_sided(pools, events);
         self.push_out(pools, false);
         let mut relieved = Shortage::empty();
         relieved.set(Shortage::ROOM, self.has_room(pools));
         relieved.set(Shortage::CREDIT, self.credits > 0);
         relieved.set(Shortage::BUFFER, pools.buffers.has_more());
         relieved.set(Shortage::WORD, pools.words.has_more());
+        relieved.set(Shortage::READ, self.has_room_for_read());
         if self.shortage.intersects(relieved) && !self.failing {
             self.shortage -= relieved;
             events.push(Event::Writable { endpoint: self.endpoint });
         }
         self.listed = !self.failing
             && (self.batching
+                || has_two_sided_work
                 || self.wants_probe
                 || self.must_return_credits()
                 || !self.shortage.is_empty()

@@ -40,6 +40,13 @@ impl Windows {
     }
 }
 
+fn check_count(open: usize) -> Result<()> {
+    if open < MAX_OPEN {
+        return Ok(());
+    }
+    Err(Error::new(Status::ExceedsLimit, "the connection has too many open windows"))
+}
+
 impl Connection {
     /// Stages the binding of a window, which the next post takes along, and returns its key.
     pub(crate) fn open_window(
@@ -48,12 +55,7 @@ impl Connection {
         (region, memory): (&MemoryRegion, Span<'_>),
         token: u64,
     ) -> Result<u32> {
-        if self.windows.open.len() >= MAX_OPEN {
-            return Err(Error::new(
-                Status::ExceedsLimit,
-                "the connection has too many open windows",
-            ));
-        }
+        check_count(self.windows.open.len())?;
         self.admit(pools, false)?;
         let mut window = pools.take_window()?;
         let binding = window.bind(region, memory);
@@ -65,13 +67,27 @@ impl Connection {
         Ok(key)
     }
 
+    /// Opens a window that this worker serves by two-sided transfers, and returns its number.
+    pub(crate) fn open_two_sided_window(
+        &mut self,
+        memory: Span<'static>,
+        local_key: u32,
+        token: u64,
+    ) -> Result<u32> {
+        self.check_running()?;
+        let server = &mut self.two_sided.get_or_insert_default().server;
+        check_count(server.open_windows()).map(|()| server.open(memory, local_key, token))
+    }
+
     pub(crate) fn close_window(&mut self, pools: &mut TxPools, token: u64) {
         if let Some(open) = self.windows.open.get_mut(&token).filter(|open| !open.is_closing) {
             open.is_closing = true;
             self.windows.closing.push_back(token);
             self.push_out(pools, false);
-            self.list(pools);
+        } else if let Some(two_sided) = &mut self.two_sided {
+            two_sided.server.close(token);
         }
+        self.list(pools);
     }
 
     pub(super) fn stage_invalidations(&mut self, pools: &mut TxPools) {
@@ -110,8 +126,11 @@ impl Connection {
         }
     }
 
-    /// None may be busy, unless the queue pair has failed.
-    pub(crate) fn destroy_windows(&mut self, events: &mut Events) {
+    /// None may be busy, unless the queue pair has failed. Two-sided reads of the peer's windows fail.
+    pub(crate) fn destroy_windows(&mut self, pools: &mut TxPools, events: &mut Events) {
+        if let Some(two_sided) = self.two_sided.take() {
+            self.outcomes.add_failed(two_sided.shut_down(pools, events));
+        }
         self.windows.closing.clear();
         self.windows.open.drain().for_each(|(token, _)| events.complete(token, Ok(0)));
     }
