@@ -1,4 +1,4 @@
-//! A worker's address: that of each of its interfaces.
+//! A worker's address, which lists the addresses of its interfaces.
 
 use std::fmt;
 use std::str::FromStr;

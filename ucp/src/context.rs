@@ -13,7 +13,7 @@ use crate::device::{Device, DeviceSlot, prepare};
 /// The device of a resource that stands for all the others of its transport.
 pub(crate) const EVERY_DEVICE: &str = "all";
 
-/// The root of everything in ucp. Clones are cheap, and any thread may use them.
+/// The settings, transports and regions that workers share. Clones are cheap, and any thread may use them.
 ///
 /// A region of a context can be reached through each of its workers.
 #[derive(Clone, Debug)]
@@ -62,7 +62,7 @@ impl Context {
         self.0.uct.config()
     }
 
-    /// The layer below.
+    /// The uct context that this one is built on.
     pub fn uct(&self) -> &rucx_uct::Context {
         &self.0.uct
     }

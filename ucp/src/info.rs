@@ -1,4 +1,4 @@
-//! What ucp says about messages and endpoints.
+//! Information about messages and endpoints, for users.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -96,7 +96,7 @@ pub struct PathInfo {
     pub bulk_bytes: u64,
 }
 
-/// An endpoint's account of itself. `Display` puts it in words.
+/// An endpoint's transport, paths and counters. `Display` puts it in words.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EndpointInfo {

@@ -1,7 +1,7 @@
 //! Tagged messages, active messages, streams and remote memory access, of any size, over whichever
 //! transport is best.
 //!
-//! A [`Context`] holds settings and memory. A [`Worker`] is a place where communication happens, and
+//! A [`Context`] holds settings and memory. A [`Worker`] is a progress engine, and
 //! an [`Endpoint`] connects it to another. Each call describes an [`Operation`], which is then
 //! waited for, started as a [`Request`], or awaited.
 //!

@@ -22,7 +22,7 @@ pub(crate) fn is_on() -> bool {
     contain(|| tracing::event_enabled!(Level::TRACE)).unwrap_or(false)
 }
 
-/// What both sides call a message. Nothing of it travels: each side counts.
+/// A message's id in trace events. It is not sent: both sides derive it from their counters.
 #[derive(Clone, Copy)]
 pub(crate) struct Name {
     /// The low bits of the workers' ids, and of the ordinal of the sender's endpoint.
@@ -63,7 +63,7 @@ impl Envelope {
     }
 }
 
-/// A span that no panic of its subscriber gets out of.
+/// A `tracing` span that contains the panics of its subscriber.
 struct Span(Option<tracing::Span>);
 
 impl Span {

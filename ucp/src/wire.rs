@@ -1,4 +1,4 @@
-//! What workers say to each other. Each is one active message of uct: a kind, a 64-bit word, and a
+//! The messages of ucp's wire protocol. Each is one active message of uct: a kind, a 64-bit word, and a
 //! payload that may start with one of the structures here. The version is in the connection's greeting.
 
 use rucx_ucs::{Error, Result, Status};
@@ -46,9 +46,9 @@ pub(crate) const SYNCED: u8 = 17;
 /// The status with which the operation that is the word was refused, if it waits for no answer.
 /// For an atomic whose refusal also goes out of band, its number follows.
 pub(crate) const FAULT: u8 = 18;
-/// Nothing, but it ends the peer's sleep.
+/// An empty message that wakes the peer.
 pub(crate) const WAKE: u8 = 19;
-/// The word says what keeps a close from finishing; see `close_deadlock`.
+/// The word is the sender's `CloseFlags`; see `close_deadlock`.
 pub(crate) const CLOSE_FLAGS: u8 = 20;
 /// The sender is closing, and asks that its unmatched messages be fetched.
 pub(crate) const FETCH_UNMATCHED: u8 = 21;
@@ -205,7 +205,7 @@ pub(crate) const ANSWERED: u32 = 1;
 pub(crate) const FETCH: u32 = 2;
 /// In `flags`: the put is so large that it should be stored past the cache.
 pub(crate) const HUGE: u32 = 4;
-/// In `flags`: the put has a signal, which its initiator may be holding back until it hears.
+/// In `flags`: the put has a signal, which its initiator may be holding back until the target replies.
 pub(crate) const SIGNALLED: u32 = 8;
 /// In `flags`: the source lies in a region, whose end the initiator will announce.
 pub(crate) const FROM_REGION: u32 = 16;

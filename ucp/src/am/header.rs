@@ -1,4 +1,4 @@
-//! What an active message has besides its data.
+//! The header of an active message.
 
 use zerocopy::transmute;
 
@@ -7,11 +7,12 @@ use crate::wire;
 
 /// The longest header of an active message.
 pub const MAX_HEADER: usize = 32 << 10;
-/// An active message this long ends the round, so that its handler finds it in the cache and the
+/// An active message this long ends the progress round, so that its handler finds it in the CPU's
+/// cache and the
 /// next one takes the same memory.
 pub(crate) const HANDLE_AT_ONCE_FROM: usize = 4096;
 
-/// All of an active message but its data.
+/// An active message's id, flags and header.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ActiveHeader<'a> {

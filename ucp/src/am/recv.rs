@@ -26,7 +26,11 @@ impl State {
         let header_len = header_len as usize;
         let Some(len) = payload.len().checked_sub(header_len).filter(|_| header_len <= MAX_HEADER)
         else {
-            return self.end_endpoint(uct, endpoint, wire::violation("an impossible envelope"));
+            return self.end_endpoint(
+                uct,
+                endpoint,
+                wire::violation("a message header whose lengths are invalid"),
+            );
         };
         let Some(is_wanted) = self.charge(uct, endpoint, (payload.len(), len), |it, _| {
             it.unmatched != Unmatched::Discard

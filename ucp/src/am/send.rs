@@ -14,7 +14,7 @@ use crate::wire;
 use crate::worker::state::Core;
 
 impl Core {
-    /// The same for [`am_send`](Self::am_send).
+    /// As [`tag_send_inline`](Self::tag_send_inline), for [`am_send`](Self::am_send).
     #[inline(always)]
     pub fn am_send_inline(
         &mut self,

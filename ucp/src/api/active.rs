@@ -9,7 +9,7 @@ use rucx_ucs::{Result, Status};
 use rustc_hash::FxHashMap;
 
 use super::buffer::{RecvBuffer, SendBuffer};
-use super::condition::{Condition, Subject};
+use super::condition::{Condition, ConditionArguments};
 use super::endpoint::Endpoint;
 use super::operation::{Operation, kind};
 use super::worker::{State, Worker};
@@ -134,7 +134,7 @@ impl<M: Mode> Worker<M> {
 
     /// The next active message for an `id` that has no handler. Such messages wait to be taken.
     pub fn next_message(&self, id: u16) -> Condition<'_, Message<M>, M> {
-        let subject = Subject { message_id: id, ..Subject::default() };
+        let subject = ConditionArguments { message_id: id, ..ConditionArguments::default() };
         Condition::new(self, subject, |worker, state, subject| {
             let message = state.inbox.unhandled.get_mut(&subject.message_id)?.pop_front()?;
             Some(Message::new(worker, state, message))

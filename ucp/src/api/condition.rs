@@ -1,4 +1,5 @@
-//! Something to wait for that is not an operation: a message, a caller, the end of a connection.
+//! Conditions: things to wait for that are not operations, such as a probe, a connection request or
+//! a disconnection.
 
 use std::fmt;
 use std::pin::Pin;
@@ -11,9 +12,9 @@ use super::worker::{State, Worker};
 use crate::raw::{EndpointId, ListenerId};
 use crate::{RemoteKey, Selector};
 
-/// What a condition is about. Each kind of condition reads the one field that it set.
+/// The arguments of a condition. Each kind of condition reads the one field that it set.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Subject<'a> {
+pub(super) struct ConditionArguments<'a> {
     pub(super) key: Option<&'a RemoteKey>,
     pub(super) selector: Selector,
     pub(super) endpoint: EndpointId,
@@ -21,7 +22,7 @@ pub(super) struct Subject<'a> {
     pub(super) message_id: u16,
 }
 
-type Check<M, T> = fn(&Worker<M>, &mut State<M>, &Subject<'_>) -> Option<Result<T>>;
+type Check<M, T> = fn(&Worker<M>, &mut State<M>, &ConditionArguments<'_>) -> Option<Result<T>>;
 
 /// A `T` that may not be there yet. Look for it, wait for it or await it.
 ///
@@ -29,12 +30,16 @@ type Check<M, T> = fn(&Worker<M>, &mut State<M>, &Subject<'_>) -> Option<Result<
 #[must_use = "a condition does nothing until `now`, `wait` or `.await`"]
 pub struct Condition<'a, T, M: Mode> {
     worker: &'a Worker<M>,
-    subject: Subject<'a>,
+    subject: ConditionArguments<'a>,
     check: Check<M, T>,
 }
 
 impl<'a, T, M: Mode> Condition<'a, T, M> {
-    pub(super) fn new(worker: &'a Worker<M>, subject: Subject<'a>, check: Check<M, T>) -> Self {
+    pub(super) fn new(
+        worker: &'a Worker<M>,
+        subject: ConditionArguments<'a>,
+        check: Check<M, T>,
+    ) -> Self {
         Self { worker, subject, check }
     }
 

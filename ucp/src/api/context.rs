@@ -1,4 +1,4 @@
-//! A context's ways to make a worker.
+//! The context's constructors of workers.
 
 use rucx_ucs::Result;
 use rucx_ucs::mode::{Local, Shared};

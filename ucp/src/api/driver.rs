@@ -29,7 +29,8 @@ impl Worker<Shared> {
         let thread = spawn_without_signals("rucx-progress", move || {
             let serve = || worker.wait_until(Deadline::NEVER, || stopped.load(Ordering::SeqCst));
             loop {
-                // The panic of one handler has been reported, and must not strand every peer.
+                // The panic hook has reported a handler's panic. The thread goes on, since peers
+                // depend on it.
                 match rucx_ucs::unwind::contain(serve) {
                     Some(Ok(())) => return,
                     Some(Err(error)) => return log!(error, "the progress thread stops: {error}"),
@@ -85,7 +86,7 @@ impl<M: rucx_ucs::mode::Mode> Worker<M> {
             if self.progress() > 0 {
                 has_worked = true;
             } else if std::mem::take(&mut has_worked) {
-                // Arming may watch for a reply, so the tasks that were just woken go first.
+                // Arming may spin for a reply, so the tasks that were just woken go first.
                 tokio::task::yield_now().await;
             } else {
                 let mut is_armed = false;

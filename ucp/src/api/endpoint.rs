@@ -1,4 +1,4 @@
-//! The endpoint's handle: connecting, asking how it went, and closing.
+//! The endpoint's handle: connecting, querying its state, and closing.
 #![allow(unsafe_code)]
 
 use std::fmt;
@@ -6,7 +6,7 @@ use std::fmt;
 use rucx_ucs::mode::{Local, Mode};
 use rucx_ucs::{Deadline, Error, Result};
 
-use super::condition::{Condition, Subject};
+use super::condition::{Condition, ConditionArguments};
 use super::operation::{Operation, kind};
 use super::worker::Worker;
 use crate::raw::EndpointId;
@@ -19,7 +19,7 @@ use crate::{Address, Bootstrap, ConnectOptions, EndpointInfo};
 pub struct Endpoint<M: Mode = Local> {
     pub(super) worker: Worker<M>,
     pub(super) id: EndpointId,
-    /// The endpoint on which a message arrived is lent out without one.
+    /// `None` in the reply endpoint of a received message, which must not keep the connection open.
     claim: Option<M::Handle<Claim<M>>>,
 }
 
@@ -134,7 +134,7 @@ impl<M: Mode> Endpoint<M> {
         })
     }
 
-    /// Finishes what has been sent, waits until the peer's host has it, and says goodbye.
+    /// Finishes what has been sent, waits until the peer's host has it, and tells the peer.
     ///
     /// This succeeds if the peer has left, unless the connection has lost a completed send.
     ///
@@ -160,8 +160,8 @@ impl<M: Mode> Endpoint<M> {
         });
     }
 
-    fn subject(&self) -> Subject<'static> {
-        Subject { endpoint: self.id, ..Subject::default() }
+    fn subject(&self) -> ConditionArguments<'static> {
+        ConditionArguments { endpoint: self.id, ..ConditionArguments::default() }
     }
 }
 

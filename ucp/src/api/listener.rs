@@ -1,4 +1,4 @@
-//! Taking connections on a named port.
+//! Listeners, which accept connections on a TCP port.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -7,14 +7,14 @@ use std::net::SocketAddr;
 use rucx_ucs::Result;
 use rucx_ucs::mode::{Local, Mode};
 
-use super::condition::{Condition, Subject};
+use super::condition::{Condition, ConditionArguments};
 use super::endpoint::Endpoint;
 use super::worker::Worker;
 use crate::raw::{self, ListenerId};
 
 /// A port on which other workers can [`dial`](Worker::dial) this one. Dropping it closes the port.
 ///
-/// Anyone who can reach the port can call, unless `RUCX_SECRET` is set on both sides.
+/// Anyone who can reach the port can send a connection request, unless `RUCX_SECRET` is set on both sides.
 #[derive(Debug)]
 pub struct Listener<M: Mode = Local> {
     worker: Worker<M>,
@@ -39,7 +39,7 @@ impl<M: Mode> Listener<M> {
         self.address
     }
 
-    /// The next caller, to be accepted or rejected.
+    /// The next connection request, to be accepted or rejected.
     pub fn request(&self) -> Condition<'_, ConnectionRequest<M>, M> {
         Condition::new(&self.worker, self.subject(), |worker, state, subject| {
             let request = state.callers.get_mut(&subject.listener)?.pop_front()?;
@@ -47,7 +47,7 @@ impl<M: Mode> Listener<M> {
         })
     }
 
-    /// An endpoint to the next caller, whoever it is.
+    /// Accepts the next connection request, whoever sent it.
     pub fn accept(&self) -> Condition<'_, Endpoint<M>, M> {
         Condition::new(&self.worker, self.subject(), |worker, state, subject| {
             let callers = state.callers.get_mut(&subject.listener)?;
@@ -58,8 +58,8 @@ impl<M: Mode> Listener<M> {
         })
     }
 
-    fn subject(&self) -> Subject<'static> {
-        Subject { listener: self.id, ..Subject::default() }
+    fn subject(&self) -> ConditionArguments<'static> {
+        ConditionArguments { listener: self.id, ..ConditionArguments::default() }
     }
 }
 
@@ -74,7 +74,7 @@ impl<M: Mode> Drop for Listener<M> {
     }
 }
 
-/// A caller that waits for an answer. Dropping it rejects it.
+/// A client's request to connect. Dropping it rejects it.
 #[derive(Debug)]
 pub struct ConnectionRequest<M: Mode = Local> {
     worker: Worker<M>,
@@ -82,7 +82,7 @@ pub struct ConnectionRequest<M: Mode = Local> {
 }
 
 impl<M: Mode> ConnectionRequest<M> {
-    /// Where the call came from.
+    /// The client's socket address.
     pub fn peer_addr(&self) -> SocketAddr {
         self.request.peer_addr()
     }

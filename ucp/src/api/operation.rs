@@ -179,7 +179,7 @@ impl<K: Kind, B: Operand> Operation<K, B> {
 /// The buffer that lent `data` must be kept, and not used, until the request has completed.
 #[inline(always)]
 unsafe fn post<K: Kind>(kind: &K, data: Data) -> Posted {
-    // Nothing is left for unwinding to drop, which would need it in memory.
+    // A value that unwinding would drop must live in memory, so none is kept across this call.
     let data = ManuallyDrop::new(data);
     let mut state = kind.worker().lock();
     // SAFETY: the buffer's traits promise that `data` is valid while the caller keeps it.
@@ -222,7 +222,7 @@ macro_rules! kind {
                 $core: &mut $crate::raw::Core,
                 data: $crate::raw::Data,
             ) -> Result<$crate::raw::Posted> {
-                // A kind with no buffer gets empty data, and spares the call that would drop it.
+                // An operation with no buffer gets empty data, which needs no drop.
                 let ($this, _data) = (self, std::mem::ManuallyDrop::new(data));
                 $(let $data = std::mem::ManuallyDrop::into_inner(_data);)?
                 // SAFETY: the core asks of `data` what this function's caller has promised.

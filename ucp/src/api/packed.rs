@@ -39,7 +39,7 @@ impl<P: Packer> Packed<P> {
     fn lend(&mut self, is_destination: bool) -> Data {
         // SAFETY: `self` owns the contents, and is borrowed exclusively.
         let len = unsafe { self.0.as_ref() }.value.packed_len();
-        Data::packed(Box::new(Lent { contents: self.0, len, is_destination }))
+        Data::packed(Box::new(PackerRef { contents: self.0, len, is_destination }))
     }
 }
 
@@ -50,17 +50,17 @@ impl<P: Packer> Drop for Packed<P> {
     }
 }
 
-/// The worker's way to a [`Packed`] value. A panic in it fails the operation, and nothing else.
-struct Lent<P> {
+/// The worker's pointer to a [`Packed`] value. A panic in it fails the operation, and nothing else.
+struct PackerRef<P> {
     contents: NonNull<Contents<P>>,
     len: usize,
     is_destination: bool,
 }
 
 // SAFETY: it stands for a `&mut Contents<P>`, and every `Packer` is `Send`.
-unsafe impl<P: Packer> Send for Lent<P> {}
+unsafe impl<P: Packer> Send for PackerRef<P> {}
 
-impl<P: Packer> Lent<P> {
+impl<P: Packer> PackerRef<P> {
     fn call<T>(&mut self, method: impl FnOnce(&mut Contents<P>) -> Result<T>) -> Result<T> {
         // SAFETY: only an operation calls this, whose poster keeps the `Packed` and leaves it alone.
         let contents = unsafe { self.contents.as_mut() };
@@ -84,7 +84,7 @@ impl<P> Contents<P> {
     }
 }
 
-impl<P: Packer> Packer for Lent<P> {
+impl<P: Packer> Packer for PackerRef<P> {
     fn packed_len(&self) -> usize {
         self.len
     }

@@ -83,7 +83,7 @@ where
     if len > limit {
         return Err(Truncated { tag, len, capacity: limit }.into());
     }
-    // The peer chose the length, so a refusal must not abort the process.
+    // The peer chose the length, so a failed allocation must not abort the process.
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(len).map_err(|_| {
         Error::new(Status::NoMemory, format!("cannot allocate {len} bytes for a message"))

@@ -34,7 +34,7 @@ pub struct Request<T, B = (), M: Mode = Local> {
 /// The fields are written once and nothing takes their address, so they
 /// stay in registers; copying them through memory would cost as much as a small message.
 struct Parts<T, B, M: Mode> {
-    /// There if the core has a request, or if the operation has consumed a message.
+    /// `Some` if the core has a request, or if the operation has consumed a message.
     worker: Option<Worker<M>>,
     /// `NONE` if the operation was over at once. The next four fields are then its outcome.
     id: RequestId,
@@ -46,12 +46,12 @@ struct Parts<T, B, M: Mode> {
     buffer: MaybeDangling<B>,
     lend: fn(&mut B) -> Data,
     output: fn(u64, usize) -> T,
-    /// A request in a scope has none.
+    /// `None` for a request in a scope, which disposes of it.
     dispose: Option<Dispose<B, M>>,
 }
 
 /// An operation whose result nobody will ask for.
-pub(super) struct Unobserved<B> {
+pub(super) struct DroppedRequest<B> {
     /// `NONE` if the operation was over at once, with `outcome`.
     pub(super) id: RequestId,
     pub(super) outcome: Outcome,
@@ -92,10 +92,10 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
 
     /// Gives up the result. The caller must keep the buffer until the core's request has ended.
     #[inline(always)]
-    pub(super) fn take_unobserved(&mut self) -> Option<Unobserved<B>> {
+    pub(super) fn take_dropped(&mut self) -> Option<DroppedRequest<B>> {
         let Parts { id, word, len, receipt, error, buffer, lend, .. } = self.parts.take()?;
         let outcome = Outcome { word, len, receipt, error: error.map(|error| *error) };
-        Some(Unobserved { id, outcome, buffer, lend })
+        Some(DroppedRequest { id, outcome, buffer, lend })
     }
 
     /// Whether the operation has ended. This does not drive the worker.
@@ -138,7 +138,8 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
         else {
             panic!("a request gives its result once");
         };
-        // Locking panics within a packer or a subscriber, and the core then still has the buffer.
+        // `lock` panics if this runs inside a packer or a subscriber. The core then still has the
+        // buffer, so it must leak.
         let buffer = ManuallyDrop::new(buffer);
         let result = match (error, worker.filter(|_| id != RequestId::NONE)) {
             (Some(error), _) => Err(*error),
@@ -266,7 +267,7 @@ pub(super) fn dispose<B: Storable<M>, M: Mode>(
     if worker.is_inherited() {
         return;
     }
-    // Leaked if locking panics, as it does within a packer or a subscriber.
+    // The buffer leaks if `lock` panics, as it does inside a packer or a subscriber.
     let buffer = ManuallyDrop::new(buffer);
     let (ended, _waker) = match posted {
         Posted::Done(outcome) => (Some((outcome, ManuallyDrop::into_inner(buffer))), None),

@@ -6,7 +6,7 @@ use rucx_ucs::mode::Mode;
 use rucx_uct::{AtomicOp, RegionSlice, RemoteKey, Width};
 
 use super::buffer::{RecvBuffer, SendBuffer};
-use super::condition::{Condition, Subject};
+use super::condition::{Condition, ConditionArguments};
 use super::endpoint::Endpoint;
 use super::operation::{Operation, kind};
 use super::worker::Worker;
@@ -160,7 +160,11 @@ impl<M: Mode> Endpoint<M> {
     pub fn map<'a>(&'a self, key: &'a RemoteKey) -> Condition<'a, RegionSlice, M> {
         Condition::new(
             &self.worker,
-            Subject { endpoint: self.id, key: Some(key), ..Subject::default() },
+            ConditionArguments {
+                endpoint: self.id,
+                key: Some(key),
+                ..ConditionArguments::default()
+            },
             |_, state, subject| state.core.map(subject.endpoint, subject.key?).transpose(),
         )
     }

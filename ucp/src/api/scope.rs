@@ -12,25 +12,26 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::buffer::Operand;
-use super::request::{Request, Unobserved, finish, give_up};
+use super::request::{DroppedRequest, Request, finish, give_up};
 use super::worker::Worker;
 use crate::raw::{Data, Outcome, RequestId};
 
-/// A stretch of code in which operations may borrow their buffers. See [`Worker::scope`].
+/// A block of code in which operations may borrow their buffers. See [`Worker::scope`].
 pub struct Scope<'scope, 'env: 'scope, M: Mode = Local> {
-    pending: &'scope Pending<'env, M>,
+    pending: &'scope ScopeRequests<'env, M>,
     invariant: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
 /// The requests that were started in a scope. Those that are left when it drops are given up.
-struct Pending<'env, M: Mode> {
+struct ScopeRequests<'env, M: Mode> {
     worker: &'env Worker<M>,
     requests: RefCell<SmallVec<[RequestId; 16]>>,
-    /// Of the requests that had ended when they were dropped.
+    /// The first error among the requests that had ended when they were dropped.
     first_error: RefCell<Option<Error>>,
-    /// Of those that had not. As a field, it is dropped after the requests have been given up.
-    buffers: RefCell<Vec<Box<dyn Anything + 'env>>>,
-    /// The receives that were dropped. If the scope fails, nobody learns what they got, so it is put back.
+    /// The buffers of the dropped requests that were still in flight. They are freed after those
+    /// have been given up.
+    buffers: RefCell<Vec<Box<dyn ErasedBuffer + 'env>>>,
+    /// The receives that were dropped. If the scope fails, their messages go back to the unexpected queue.
     receives: RefCell<Vec<DroppedReceive<'env>>>,
     /// What the scope's own waits have received.
     received: RefCell<Vec<(RequestId, Outcome)>>,
@@ -40,14 +41,14 @@ struct DroppedReceive<'env> {
     /// `NONE` if it was over at once, with `outcome`.
     id: RequestId,
     outcome: Outcome,
-    /// Owns the buffer.
+    /// Describes the buffer, which the closure owns.
     lend: Box<dyn FnMut() -> Data + 'env>,
 }
 
-trait Anything {}
-impl<T> Anything for T {}
+trait ErasedBuffer {}
+impl<T> ErasedBuffer for T {}
 
-impl<M: Mode> Drop for Pending<'_, M> {
+impl<M: Mode> Drop for ScopeRequests<'_, M> {
     fn drop(&mut self) {
         let mut outcomes = FxHashMap::from_iter(self.received.take());
         for id in self.requests.take() {
@@ -115,7 +116,7 @@ impl<M: Mode> Worker<M> {
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, M>) -> Result<T>,
     ) -> Result<T> {
         let mut deadline = deadline.into();
-        let pending = Pending {
+        let pending = ScopeRequests {
             worker: self,
             requests: RefCell::default(),
             first_error: RefCell::default(),
@@ -160,7 +161,7 @@ impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
     }
 }
 
-impl<'env, M: Mode> Pending<'env, M> {
+impl<'env, M: Mode> ScopeRequests<'env, M> {
     #[inline(never)]
     fn add(&self, id: RequestId) {
         let mut requests = self.requests.borrow_mut();
@@ -175,12 +176,14 @@ impl<'env, M: Mode> Pending<'env, M> {
 
     /// Takes over a request that was dropped before it gave its result.
     #[inline(never)]
-    fn adopt_unobserved<B: 'env>(&self, unobserved: Unobserved<B>) {
-        // Locking panics within a packer or a subscriber, and the core then still has the buffer.
-        let unobserved = ManuallyDrop::new(unobserved);
-        let is_in_core = unobserved.id != RequestId::NONE;
-        let is_receive = is_in_core && self.worker.lock().core.is_receive(unobserved.id);
-        let Unobserved { id, mut outcome, mut buffer, lend } = ManuallyDrop::into_inner(unobserved);
+    fn adopt_dropped<B: 'env>(&self, dropped: DroppedRequest<B>) {
+        // `lock` panics if this runs inside a packer or a subscriber. The core then still has the
+        // buffer, so it must leak.
+        let dropped = ManuallyDrop::new(dropped);
+        let is_in_core = dropped.id != RequestId::NONE;
+        let is_receive = is_in_core && self.worker.lock().core.is_receive(dropped.id);
+        let DroppedRequest { id, mut outcome, mut buffer, lend } =
+            ManuallyDrop::into_inner(dropped);
         if outcome.error.is_some() && self.first_error.borrow().is_none() {
             *self.first_error.borrow_mut() = outcome.error.take();
         } else if outcome.receipt.is_some() || is_receive {
@@ -202,7 +205,7 @@ impl<M: Mode> fmt::Debug for Scope<'_, '_, M> {
 pub struct Scoped<'scope, 'env, T, B: Operand + 'env = (), M: Mode = Local> {
     /// Dropping the `Scoped` hands what is left of it to the scope.
     request: ManuallyDrop<Request<T, B, M>>,
-    pending: &'scope Pending<'env, M>,
+    pending: &'scope ScopeRequests<'env, M>,
 }
 
 impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
@@ -238,11 +241,11 @@ impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
 impl<T, B: Operand, M: Mode> Drop for Scoped<'_, '_, T, B, M> {
     #[inline(always)]
     fn drop(&mut self) {
-        let has_more_to_do = |it: &Unobserved<B>| {
+        let has_more_to_do = |it: &DroppedRequest<B>| {
             it.id != RequestId::NONE || it.outcome.error.is_some() || it.outcome.receipt.is_some()
         };
-        if let Some(unobserved) = self.request.take_unobserved().filter(has_more_to_do) {
-            self.pending.adopt_unobserved(unobserved);
+        if let Some(dropped) = self.request.take_dropped().filter(has_more_to_do) {
+            self.pending.adopt_dropped(dropped);
         }
     }
 }

@@ -7,7 +7,7 @@ use rucx_ucs::mode::{Local, Mode};
 use rucx_ucs::{Error, Result};
 
 use super::buffer::{RecvBuffer, SendBuffer};
-use super::condition::{Condition, Subject};
+use super::condition::{Condition, ConditionArguments};
 use super::endpoint::Endpoint;
 use super::operation::{Operation, kind};
 use super::worker::Worker;
@@ -100,7 +100,8 @@ impl<M: Mode> Worker<M> {
 
     /// The tag and length of the message that a receive would get. The message stays where it is.
     pub fn probe(&self, selector: impl Into<Selector>) -> Condition<'_, TagInfo, M> {
-        let subject = Subject { selector: selector.into(), ..Subject::default() };
+        let subject =
+            ConditionArguments { selector: selector.into(), ..ConditionArguments::default() };
         Condition::new(self, subject, |_, state, subject| {
             Some(state.core.probe(subject.selector).transpose()?.map(|(_, info)| info))
         })
@@ -108,7 +109,8 @@ impl<M: Mode> Worker<M> {
 
     /// A matched probe: takes the message that a receive would get, so that no other receive can.
     pub fn claim(&self, selector: impl Into<Selector>) -> Condition<'_, Matched<M>, M> {
-        let subject = Subject { selector: selector.into(), ..Subject::default() };
+        let subject =
+            ConditionArguments { selector: selector.into(), ..ConditionArguments::default() };
         Condition::new(self, subject, |worker, state, subject| {
             let found = state.core.claim(subject.selector).transpose()?;
             Some(found.map(|(id, info)| Matched {
@@ -127,7 +129,8 @@ pub struct Matched<M: Mode = Local> {
     worker: Worker<M>,
     id: MessageId,
     info: TagInfo,
-    /// A receive has the message, and may have put it back for another to claim under the same id.
+    /// Whether `recv` has consumed the handle. A cancelled receive requeues the message under the
+    /// same id, which this handle must then leave alone.
     is_taken: AtomicBool,
 }
 

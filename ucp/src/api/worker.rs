@@ -21,7 +21,7 @@ use crate::raw::{self, Core, Event, ListenerId, RequestId};
 use crate::wireup::listen::BACKLOG;
 use crate::{Address, Context, Signaller, WorkerOptions};
 
-/// A place where communication happens: it owns endpoints and matches messages to receives.
+/// A progress engine: it owns endpoints and matches messages to receives.
 ///
 /// Nothing moves unless something drives the worker. Blocking calls drive it while they wait. For
 /// requests and futures, call [`progress`](Self::progress), or leave it to
@@ -44,7 +44,7 @@ pub struct Worker<M: Mode = Local> {
     state: M::Handle<State<M>>,
 }
 
-/// Who takes care of a request when it completes.
+/// What happens when a request completes.
 pub(super) enum OnCompletion<M: Mode> {
     Task(Waker),
     /// The buffer of a request that was dropped.
@@ -57,7 +57,7 @@ pub(super) struct State<M: Mode> {
     pub(super) on_completion: FxHashMap<RequestId, OnCompletion<M>>,
     pub(super) inbox: Inbox<M>,
     pub(super) callers: FxHashMap<ListenerId, VecDeque<raw::ConnectionRequest>>,
-    /// Tasks and threads that want to look again whenever anything has happened.
+    /// The wakers of the conditions, which are checked again after any activity.
     watchers: Vec<Waker>,
     /// A task that sleeps on the descriptor, and must arm it again after anyone else's progress.
     pub(super) driver: Option<Waker>,
@@ -130,7 +130,7 @@ impl<M: Mode> Worker<M> {
         let work = work + usize::from(state.core.has_events() || state.inbox.is_due());
         state.take_messages();
         if let Some(driver) = state.driver.take() {
-            Self::announce(state);
+            Self::dispatch_events(state);
             driver.wake();
         } else {
             Self::unlock(state);
@@ -198,7 +198,7 @@ impl<M: Mode> Worker<M> {
         future: F,
     ) -> Result<F::Output> {
         let deadline = deadline.into().start();
-        let alarm = Arc::new(Alarm {
+        let alarm = Arc::new(ThreadWaker {
             thread: thread::current().id(),
             signaller: self.signaller(),
             rung: false.into(),
@@ -240,7 +240,7 @@ impl<M: Mode> Worker<M> {
         M::lock(&self.state)
     }
 
-    /// Changes the state, and then wakes whoever that concerns.
+    /// Changes the state, and then wakes the tasks and threads that wait for that change.
     #[inline(always)]
     pub(super) fn change<T>(&self, action: impl FnOnce(&mut State<M>) -> T) -> T {
         let mut state = self.lock();
@@ -249,19 +249,20 @@ impl<M: Mode> Worker<M> {
         result
     }
 
-    /// Ends a change. It does not unwind, since an operation may just have been lent a buffer.
+    /// Unlocks the state after a change. It does not unwind, since an operation may just have been
+    /// lent a buffer.
     #[inline(always)]
     pub(super) fn unlock(mut state: M::Guard<'_, State<M>>) {
         if state.has_news() {
-            Self::announce(state);
+            Self::dispatch_events(state);
         } else if M::IS_SHARED && state.core.take_activity() {
             state.core.wake_sleepers();
         }
     }
 
-    /// Sorts the core's events. Wakers and destructors are the user's code, and run unlocked.
+    /// Dispatches the core's events. Wakers and destructors are the user's code, and run unlocked.
     #[inline(never)]
-    fn announce(mut guard: M::Guard<'_, State<M>>) {
+    fn dispatch_events(mut guard: M::Guard<'_, State<M>>) {
         let state = &mut *guard;
         let mut on_completion = SmallVec::<[OnCompletion<M>; 4]>::new();
         while let Some(event) = state.core.next_event() {
@@ -278,7 +279,8 @@ impl<M: Mode> Worker<M> {
                 Event::ConnectionRequest(request) => {
                     match state.callers.get_mut(&request.listener()) {
                         Some(callers) if callers.len() < BACKLOG => callers.push_back(request),
-                        Some(_) => request.reject("too many callers are waiting"),
+                        Some(_) => request
+                            .reject("too many connection requests are waiting to be accepted"),
                         None => {}
                     }
                 }
@@ -293,7 +295,8 @@ impl<M: Mode> Worker<M> {
         }
         drop(guard);
         for action in on_completion {
-            // A panic has been reported by its hook, and is no concern of this caller's.
+            // The panic hook has reported a waker's or destructor's panic, which must not unwind
+            // into an unrelated call.
             rucx_ucs::unwind::contain(|| match action {
                 OnCompletion::Task(waker) => waker.wake(),
                 OnCompletion::Orphan(buffer) => drop(buffer),
@@ -313,19 +316,19 @@ impl<M: Mode> Worker<M> {
 }
 
 /// Wakes the thread that is in `block_on`.
-struct Alarm {
+struct ThreadWaker {
     thread: ThreadId,
     signaller: Signaller,
     rung: AtomicBool,
 }
 
-impl Alarm {
+impl ThreadWaker {
     fn take(&self) -> bool {
         self.rung.load(Ordering::Relaxed) && self.rung.swap(false, Ordering::Acquire)
     }
 }
 
-impl Wake for Alarm {
+impl Wake for ThreadWaker {
     fn wake(self: Arc<Self>) {
         if !self.rung.swap(true, Ordering::SeqCst) && thread::current().id() != self.thread {
             self.signaller.signal();

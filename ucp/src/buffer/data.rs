@@ -36,17 +36,18 @@ pub trait Packer: Send {
 /// Describes the buffer of an operation. It borrows nothing: the call that takes it is `unsafe`.
 pub struct Data(Layout);
 
-/// With a tag of a whole word, it is moved as whole words.
+/// The discriminant is a whole word, so that moves of this enum copy whole words.
 #[repr(usize)]
 enum Layout {
     Contiguous(Span<'static>),
     Vectored(Box<Pieces<Span<'static>>>, usize, MemoryKind),
     Packed(Box<dyn Packer>, usize),
-    /// It turns into its data once the event has happened.
+    /// Data that waits for a device event, and its length.
     After(Waiting, usize),
 }
 
-/// It is dropped out of line. Otherwise dropping any data would be recursive, and so never inlined.
+/// Data with its event. Its destructor is out of line; otherwise that of `Data` would be recursive,
+/// and never inlined.
 struct Waiting(ManuallyDrop<Box<(Data, Arc<dyn Event>)>>);
 
 impl Drop for Waiting {
@@ -57,7 +58,7 @@ impl Drop for Waiting {
     }
 }
 
-/// What a worker needs to move any [`Data`].
+/// The bounce buffer and staging pipelines with which a worker copies any [`Data`].
 pub(crate) struct CopyScratch {
     /// The pieces of the fragment that is being put together.
     pub(crate) spans: Vec<Span<'static>>,
@@ -72,7 +73,7 @@ impl CopyScratch {
     }
 }
 
-/// Forgets how long a span is valid.
+/// Erases a span's lifetime.
 ///
 /// # Safety
 ///
@@ -172,7 +173,7 @@ impl Data {
         Self(Layout::After(Waiting(ManuallyDrop::new(Box::new((self, event)))), len))
     }
 
-    /// Whether it waits for no event any more.
+    /// Whether the data's event, if any, has happened.
     #[inline(always)]
     pub(crate) fn is_ready(&mut self) -> Result<bool> {
         if matches!(self.0, Layout::After(..)) { self.poll_event() } else { Ok(true) }
@@ -271,7 +272,7 @@ impl Data {
         !self.is_packed() && self.pieces().iter().all(Span::is_attached)
     }
 
-    /// Visits the pieces of `range` until `visit` says no. Packed data has none.
+    /// Visits the pieces of `range` until `visit` returns false. Packed data has none.
     #[inline]
     pub(crate) fn walk(
         &mut self,

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-/// A type whose default value exists without being made.
+/// A type whose default value is available as a `static`.
 pub(crate) trait Empty: Default + 'static {
     const EMPTY: &'static Self;
 }

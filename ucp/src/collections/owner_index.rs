@@ -1,7 +1,7 @@
 //! Which slots of one table belong to each entry of another, so that ending an endpoint or a
 //! request costs what it owns, and not a search of the whole worker.
 //!
-//! A slot is never taken off when it is freed. It stays until it gets another owner or its list is
+//! A slot is never taken off when it is freed. It stays listed until it gets another owner or its list is
 //! read, so one that is reused for the same owner costs a comparison.
 
 const NONE: u32 = u32::MAX;

@@ -1,6 +1,6 @@
 //! A queue of requests, any of which can leave in constant time.
 //!
-//! One that leaves from the middle is only noted, and skipped when it reaches the front.
+//! A request that is removed from the middle is only marked, and skipped when it reaches the front.
 
 use std::collections::VecDeque;
 
@@ -33,9 +33,9 @@ impl Queued for (u64, RequestId) {
 }
 
 pub(crate) struct Queue<T> {
-    /// The first has not left.
+    /// The front entry is never a removed one.
     entries: VecDeque<T>,
-    /// Boxed, to keep endpoints small.
+    /// The removed requests that are still in `entries`. Boxed, to keep endpoints small.
     left: Option<Box<FxHashSet<RequestId>>>,
 }
 
@@ -56,7 +56,7 @@ impl<T> Queue<T> {
 }
 
 impl<T: Queued> Queue<T> {
-    /// The number of entries, with some that have left. It is exact if it is 0 or 1.
+    /// The number of entries, which may count removed ones. It is exact if it is 0 or 1.
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.entries.len()
@@ -78,7 +78,7 @@ impl<T: Queued> Queue<T> {
         self.entries.front()
     }
 
-    /// The last entry, which may have left.
+    /// The last entry, which may be a removed one.
     pub(crate) fn back(&self) -> Option<&T> {
         self.entries.back()
     }
@@ -112,7 +112,7 @@ impl<T: Queued> Queue<T> {
         }
     }
 
-    /// Drops the entries that have left: those at the front, or all once they are half the queue.
+    /// Drops the removed entries: those at the front, or all once they are half the queue.
     #[cold]
     fn sweep(&mut self) {
         let Some(left) = &mut self.left else { return };

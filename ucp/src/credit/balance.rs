@@ -12,7 +12,7 @@ const MAX_WINDOW: usize = 8 << 20;
 /// What a message costs beyond its bytes: the receiver's record of it.
 pub(crate) const ENVELOPE: usize = 256;
 
-/// The receiver's word to a sender.
+/// A credit update from a receiver to a sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Grant {
     pub(crate) bytes: u32,
@@ -30,7 +30,7 @@ pub(crate) enum Pressure {
     Full,
 }
 
-/// The sender's side.
+/// A sender's credit with one peer.
 #[derive(Debug)]
 pub(crate) struct TxCredits {
     credit: i64,
@@ -49,7 +49,7 @@ impl TxCredits {
         self.credit > 0
     }
 
-    /// Messages under this length may travel with their envelope now.
+    /// Messages under this length may be sent eagerly now.
     #[inline]
     pub(crate) fn eager_below(&self) -> usize {
         match self.pressure {
@@ -82,7 +82,7 @@ pub(crate) struct RxCredits {
     low_water: i64,
     held: usize,
     told: Pressure,
-    /// Once the peer has left: what is kept for it besides its messages.
+    /// Once the peer has disconnected: the bytes of its endpoint record, which stays while its messages do.
     overhead: Option<usize>,
 }
 
@@ -136,7 +136,7 @@ impl Budget {
         self.held
     }
 
-    /// The worst that a peer could be told now.
+    /// The highest pressure that a grant could report now.
     pub(crate) fn pressure(&self) -> Pressure {
         match self.held {
             held if held < self.limit / 2 => Pressure::Low,
@@ -160,7 +160,7 @@ impl Budget {
         self.departed < self.largest_message()
     }
 
-    /// Counts a message. The account is gone if its endpoint is.
+    /// Charges a kept message to the budget. `rx_credits` is `None` if its endpoint is gone.
     #[inline]
     pub(crate) fn hold(&mut self, rx_credits: Option<&mut RxCredits>, bytes: usize) {
         self.held += bytes;
@@ -180,7 +180,7 @@ impl Budget {
         rx_credits.into_iter().for_each(|rx_credits| rx_credits.held -= bytes);
     }
 
-    /// Notes that a peer will send no more. If messages of its are kept, so are `overhead` bytes.
+    /// Notes that a peer will send no more. While any of its messages are kept, `overhead` bytes count too.
     pub(crate) fn note_departure(&mut self, rx_credits: &mut RxCredits, overhead: usize) {
         if rx_credits.overhead.is_none() {
             let overhead = if rx_credits.holds_messages() { overhead } else { 0 };
@@ -194,7 +194,7 @@ impl Budget {
         self.departed -= rx_credits.overhead.unwrap_or(0);
     }
 
-    /// What to tell one of `peers` peers, if anything.
+    /// The grant that is due to one of `peers` peers, if any.
     pub(crate) fn review(&self, rx_credits: &mut RxCredits, peers: usize) -> Option<Grant> {
         let window = if self.held < self.limit {
             (self.limit / 4 / peers.max(1)).clamp(FIRST_WINDOW, MAX_WINDOW)

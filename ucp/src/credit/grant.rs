@@ -15,7 +15,7 @@ impl State {
         let levels = [Pressure::Low, Pressure::High, Pressure::Full];
         let pressure = *levels
             .get(usize::from(pressure))
-            .ok_or_else(|| wire::violation("an unknown pressure"))?;
+            .ok_or_else(|| wire::violation("a credit grant with an unknown pressure level"))?;
         if let Some(endpoint) = self.endpoints.get_mut(id.0) {
             endpoint.tx_credits.accept(Grant { bytes, pressure });
             endpoint.review_route();
@@ -25,7 +25,7 @@ impl State {
     }
 
     /// Accounts for a message of `cost` bytes that has `len` bytes of data, and lends its endpoint
-    /// to `look` meanwhile. `None` means that the connection has ended over it.
+    /// to `look` meanwhile. `None` means that the message broke the protocol, which has ended the connection.
     #[inline(always)]
     pub(crate) fn charge<T>(
         &mut self,
@@ -70,7 +70,7 @@ impl State {
             rucx_ucs::log!(
                 warn,
                 bytes = self.store.budget.held(),
-                "messages are piling up; set RUCX_UNEXPECTED_LIMIT to make senders wait"
+                "unexpected messages are piling up; set RUCX_UNEXPECTED_LIMIT to make senders wait"
             );
             self.store.warn_at = usize::MAX;
         }

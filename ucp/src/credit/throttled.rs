@@ -1,4 +1,4 @@
-//! The peers that have been told to hold back, and which of them freed memory may concern.
+//! The throttled peers, and which of them may get credit again after memory was freed.
 
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
@@ -9,9 +9,9 @@ use crate::ids::EndpointId;
 #[derive(Default)]
 pub(crate) struct Throttled {
     endpoints: FxHashSet<EndpointId>,
-    /// Those of which a message has been freed since the last review.
+    /// The peers that have had a message freed since the last review.
     relieved: FxHashSet<EndpointId>,
-    /// The worst that any has been told since all were last reviewed.
+    /// The highest pressure that any peer has been sent since all were last reviewed.
     worst: Pressure,
 }
 
@@ -21,7 +21,7 @@ impl Throttled {
         self.endpoints.is_empty()
     }
 
-    /// Notes what a peer has been told.
+    /// Records the pressure that a peer has been sent.
     pub(crate) fn record(&mut self, id: EndpointId, pressure: Pressure) {
         if pressure == Pressure::Low {
             self.remove(id);
@@ -42,7 +42,7 @@ impl Throttled {
         }
     }
 
-    /// Those to review, now that the whole budget is under this pressure.
+    /// The peers to review, now that the whole budget is at this pressure.
     pub(crate) fn take_due(&mut self, pressure: Pressure) -> SmallVec<[EndpointId; 16]> {
         if pressure >= self.worst {
             return self.relieved.drain().collect();

@@ -218,7 +218,7 @@ impl State {
         self.after_free(owner, copy);
     }
 
-    /// Moves on what was waiting for a message of `owner` to be freed.
+    /// Resumes the credit grants and the close that waited for a message of `owner` to be freed.
     #[inline(never)]
     fn after_free(&mut self, owner: EndpointId, copy: MessageId) {
         if self.endpoints.get(owner.0).is_some_and(|it| {

@@ -71,7 +71,7 @@ pub(super) enum Body {
     Inline([u8; INLINE]),
     /// The header, the headroom, and then the data at this offset.
     Block(Block, usize),
-    /// A filler has the block, which is this large.
+    /// An internal receive is filling a block of this size.
     Unfilled(usize),
 }
 
@@ -110,10 +110,10 @@ pub(crate) struct RecvDescriptor {
     pub(crate) header_len: u32,
     pub(crate) word: u64,
     pub(crate) len: usize,
-    /// The bytes at its end that a cancelled receive had no room for.
+    /// How many bytes at the message's end a cancelled receive had no room for.
     pub(crate) truncated_len: usize,
     pub(crate) receipt: Receipt,
-    /// Of an active message that came as an RTS: the message that has its data by now.
+    /// For an active message that came as an RTS: the descriptor that holds its data, once fetched.
     pub(crate) copy: MessageId,
     /// The sender's request, while that waits for the match.
     pub(crate) sender: u64,

@@ -131,7 +131,7 @@ impl State {
         if is_on_device {
             scratch.stagers.settle()?;
         }
-        // The stagers must not take what they fetched for an earlier buffer as this one's.
+        // A new owner id keeps the stagers from reusing what they fetched for an earlier buffer.
         self.arrivals += 1 << KIND_BITS;
         let (owner, end, mut done) = (!self.arrivals, room.len(), 0);
         let most = if data.is_packed() { READ_BACK_FRAGMENT } else { usize::MAX };

@@ -18,11 +18,11 @@ pub(crate) struct DescriptorStore {
     pub(super) awaiting_by_endpoint: OwnerIndex,
     pub(crate) budget: Budget,
     pub(crate) pool: Pool,
-    /// The block of each filler. A message can so be freed while its data is arriving.
+    /// The block of each filler. It is kept here so that a message can be freed while its data is arriving.
     pub(super) filling: FxHashMap<RequestId, Block>,
     headroom: usize,
     alignment: usize,
-    /// Where there is no limit: the amount that is worth a warning.
+    /// For an unbounded worker: the size at which it logs a warning.
     pub(crate) warn_at: usize,
 }
 

@@ -117,9 +117,9 @@ pub(crate) struct Batcher {
     /// What unfinished copies read, each with the last ticket that does.
     imports: Vec<(Import, u64)>,
     tickets: Tickets,
-    /// The tickets from here on are not for a region.
+    /// One past the last ticket that writes to a region.
     peers_writes: u64,
-    /// How many have been started since the devices were last idle.
+    /// How many batches have been started since the devices were last idle.
     batches: u32,
     /// Operations share a queue, so a failure concerns all the tickets that were unfinished.
     failed: Option<(Range<u64>, Error)>,
@@ -143,7 +143,7 @@ impl Batcher {
         destination: SpanMut<'_>,
         source: Span<'_>,
     ) -> Result<()> {
-        // Checked first, since a wrong buffer must not be held against other operations.
+        // Checked first, since a wrong buffer must not fail the other operations of the batch.
         super::check_owner(&**self.device.get()?, destination.as_span())?;
         self.add(ordinal, |queue| queue.stage(destination.as_span(), source))
     }

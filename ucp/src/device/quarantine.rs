@@ -21,7 +21,7 @@ struct Overdue {
 }
 
 static OVERDUE: Mutex<Vec<Overdue>> = Mutex::new(Vec::new());
-/// Spares healthy devices the lock.
+/// Lets the checks skip the lock while no copy is overdue.
 static IS_ANY_OVERDUE: AtomicBool = AtomicBool::new(false);
 
 fn lock() -> MutexGuard<'static, Vec<Overdue>> {

@@ -1,4 +1,4 @@
-//! The place of a context's back end, which may be named after its workers have been made.
+//! The slot for a context's device back end, which may be set after its workers have been made.
 
 use std::sync::{Arc, OnceLock};
 

@@ -21,7 +21,7 @@ pub(crate) type Walk<'a> =
 
 struct Slot {
     buffer: StagingBuffer,
-    /// Which bytes of whose buffer it has, or is getting.
+    /// The buffer, and then the range of it, that this slot holds or is fetching.
     owner: u64,
     range: Range<usize>,
 }
@@ -118,7 +118,7 @@ pub(crate) struct Stagers {
     device: DeviceSlot,
     timeout: Duration,
     readers: Vec<Reader>,
-    /// `None` spares a worker that uses no device the lock.
+    /// `None` until a device is used, so that other workers never take its lock.
     batcher: Option<Arc<SharedBatcher>>,
 }
 
@@ -180,7 +180,7 @@ impl Stagers {
         self.readers.iter_mut().flat_map(|it| &mut it.reads).for_each(|slot| drop(slot.wait()));
     }
 
-    /// Waits for every copy, and fails if a write has since the last `take_failure`.
+    /// Waits for every copy. Fails if a write has failed since the last `take_failure`.
     pub(crate) fn settle(&mut self) -> Result<()> {
         self.settle_reads();
         self.batcher.as_ref().map_or(Ok(()), |batcher| {

@@ -7,7 +7,7 @@ pub enum SendMode {
     /// As suits its size and the receiver's budget.
     #[default]
     Auto,
-    /// With its envelope.
+    /// At once, without waiting for a receive.
     Eager,
     /// Only once the receiver has a buffer for it.
     Rendezvous,

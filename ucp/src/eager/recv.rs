@@ -49,7 +49,7 @@ impl State {
             || key_len > MAX_KEY
             || is_rndv && start.sender == 0
         {
-            return Err(wire::violation("an impossible envelope"));
+            return Err(wire::violation("a message header whose lengths are invalid"));
         }
         let mut source = None;
         if key_len > 0 {
@@ -132,7 +132,8 @@ impl State {
         self.assemble(
             uct,
             endpoint,
-            assembly.ok_or_else(|| wire::violation("a fragment of no message"))?,
+            assembly
+                .ok_or_else(|| wire::violation("a fragment with no first fragment before it"))?,
             bytes,
         )
     }

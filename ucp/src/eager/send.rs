@@ -19,7 +19,8 @@ use crate::wire;
 use crate::worker::state::{Core, State};
 
 impl Core {
-    /// What is not inlined here returns a scalar, so that the outcome stays in registers.
+    /// Sends a message inline, or queues it. The calls that are not inlined return scalars, so the
+    /// outcome stays in registers.
     #[inline(always)]
     pub(crate) fn send(
         &mut self,

@@ -1,4 +1,4 @@
-//! The end of an endpoint: in good order, by force, or because the peer has gone.
+//! Ending an endpoint: by an orderly close, by force, or because the peer has gone.
 //!
 //! Closing finishes the endpoint's work and then sends `RELEASE`. The connection stays, because the
 //! peer may still use its own endpoint. The side that has been released and has no claim itself
@@ -22,7 +22,7 @@ use crate::worker::state::{Core, State};
 /// After one connection of an endpoint has failed, the most rounds in which the others deliver.
 const GRACE_ROUNDS: u32 = 4096;
 impl Core {
-    /// Gives up the claim on an endpoint. The request finishes the sends, flushes, and says goodbye;
+    /// Gives up the claim on an endpoint. The request finishes the sends, flushes, and sends `RELEASE`;
     /// it succeeds once the peer's host has everything, or if the peer has closed. It fails if the
     /// connection loses something, unless a flush has reported that. Abandoning it
     /// [aborts](Self::abort) the endpoint.
@@ -150,7 +150,7 @@ impl State {
         };
         let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
         if was_up && error.status() != Status::NotConnected && endpoint.main == Some(lane) {
-            // A stripe's goodbye must not hide that the main connection has lost messages.
+            // A stripe's orderly close must not hide that the main connection has lost messages.
             endpoint.error.take_if(|earlier| earlier.status() == Status::NotConnected);
         }
         if !was_up {
@@ -167,7 +167,8 @@ impl State {
         {
             return self.end_endpoint(uct, id, error);
         }
-        // After a goodbye the other connections say theirs, behind whatever they still carry.
+        // After one lane's orderly close, the other lanes close too, once they have delivered what
+        // they carry.
         let grace = (error.status() != Status::NotConnected).then_some(GRACE_ROUNDS);
         self.fail_endpoint(id, error, grace);
     }
@@ -202,7 +203,7 @@ impl State {
         if endpoint.requests > 0 || endpoint.route.is_none() {
             if endpoint.claim == Claim::Closing {
                 self.review_deadlock(uct, id);
-                self.review_handover(id);
+                self.review_fetch_request(id);
             }
             return;
         }
@@ -251,7 +252,7 @@ impl State {
                 .is_some_and(|lane| self.transports[lane.transport].has(Capabilities::GET_SHORT))
         };
         if error.status() == Status::NotConnected && endpoint.lanes.iter().all(is_direct) {
-            // Plain stores have landed, though no flush said so before the peer left.
+            // Stores through a mapping are complete, though no flush confirmed them before the peer left.
             endpoint.rma.confirm_native(endpoint.rma.native_writes);
         }
         endpoint.note_losses(uct, &self.lanes, &error);
@@ -265,7 +266,7 @@ impl State {
             (endpoint.claim, endpoint.closer, endpoint.requests > 0);
         for lane in endpoint.lanes.drain(..) {
             match error.status() {
-                // A goodbye would let the peer take what it has for all that was sent.
+                // After an orderly close the peer would assume that it has received everything, so abort.
                 Status::Canceled if is_cut_short => {
                     uct.abort(lane, &Status::ConnectionReset.into())
                 }
@@ -290,7 +291,7 @@ impl State {
         for request in if has_requests { self.requests.of(id, |_| true) } else { Vec::new() } {
             self.terminate(uct, request, error.clone());
         }
-        // Last, since its caller may then free what the other operations refer to.
+        // The close completes last, since its caller may then free what the other operations refer to.
         if let Some(request) = self.requests.live(closer) {
             (request.stage, request.holds, request.error) = (Stage::Finishing, 0, refusal);
             self.complete(closer);

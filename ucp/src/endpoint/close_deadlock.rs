@@ -1,8 +1,8 @@
-//! Two closes that wait for each other.
+//! Detecting the deadlock of two closes that wait for each other.
 //!
 //! A close finishes its sends, and an RTS is finished only by a receive. If each side waits in its
 //! close for a receive that the other would post only after its own, neither ever returns. So each
-//! tells the other what it knows. Once both are known to be stuck, they take back what is unmatched.
+//! sends the other its `CloseFlags`. Once both are known to be stuck, they withdraw their unmatched sends.
 
 use rucx_ucs::{Error, Status};
 use rucx_uct::Core as Uct;

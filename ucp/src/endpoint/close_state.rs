@@ -16,13 +16,13 @@ pub(crate) enum Unmatched {
 
 /// A sender's record that it has asked for [`Unmatched::Fetch`].
 #[derive(Default)]
-pub(crate) struct Handover {
-    /// Runs once the peer has closed too. With it, the bulk bytes that had been sent by then.
+pub(crate) struct FetchRequest {
+    /// A timer that starts once the peer has closed too, and the bulk bytes that had been sent by then.
     pub(super) expiry: Option<(Timer, u64)>,
 }
 
 bitflags! {
-    /// What holds for one side now.
+    /// One side's state, for deadlock detection.
     #[derive(Clone, Copy, Default, PartialEq, Eq)]
     pub(super) struct CloseFlags: u8 {
         /// Its user waits for a close that has operations to finish.
@@ -38,11 +38,11 @@ bitflags! {
 
 #[derive(Default)]
 pub(crate) struct DeadlockDetector {
-    /// As last told.
+    /// The flags that were last sent to the peer.
     pub(super) ours: CloseFlags,
     pub(super) theirs: CloseFlags,
     pub(super) is_closing: bool,
-    /// Whether an RTS may be held, and the newest that was when last looked for.
+    /// Whether an unmatched RTS may be queued, and the newest one that the last search found.
     pub(super) may_hold_rts: bool,
     pub(super) rts: Option<MessageId>,
 }

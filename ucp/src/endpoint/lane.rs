@@ -50,7 +50,7 @@ pub(crate) struct Lane {
 #[derive(Default)]
 pub(crate) struct Lanes(Vec<Slot>);
 
-/// One test of this tells the path of small messages that a lane exists and is not traced.
+/// With this enum, the small-message path learns from one test that a lane exists and is not traced.
 enum Slot {
     Vacant,
     Untraced(Lane),

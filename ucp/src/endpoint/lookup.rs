@@ -35,7 +35,7 @@ impl Core {
         };
         let main = endpoint.transport.map(|transport| &state.transports[transport]);
         let mut paths = Vec::from_iter(lanes.map(path));
-        // One that has not been dialled yet shows the way that it will try first.
+        // An endpoint that has not been dialled yet shows the transport that it will try first.
         if let Some(main) = main.filter(|_| endpoint.main.is_none() && endpoint.error.is_none()) {
             paths.push(PathInfo { resource: main.resource.clone(), bulk_bytes: 0 });
         }

@@ -1,4 +1,4 @@
-//! Feeding an endpoint's queues to its connections.
+//! Sending from an endpoint's pending queues.
 //!
 //! Control messages go first. Messages, remote accesses and bulk transfers then take turns, a
 //! fragment at a time, so that none waits for another to finish.
@@ -17,7 +17,8 @@ use crate::worker::state::State;
 
 /// The most turns in one call, so that `progress` and every post return soon.
 const TURNS: usize = 64;
-/// A peer that keeps asking and never reads the answers is cut off here.
+/// A peer that sends requests and never reads the replies is disconnected at this many queued
+/// control messages.
 const MAX_CONTROL: usize = 1 << 20;
 impl State {
     /// The request for a message that a transport has copied: `NONE`, unless it is still queued there.
@@ -113,7 +114,11 @@ impl State {
         endpoint.control.push_back(control);
         endpoint.review_route();
         if endpoint.control.len() == MAX_CONTROL {
-            self.fail_endpoint(id, wire::violation("more requests than it reads answers"), Some(0));
+            self.fail_endpoint(
+                id,
+                wire::violation("too many requests whose replies it has not read"),
+                Some(0),
+            );
         }
     }
 
@@ -208,7 +213,7 @@ impl State {
         }
     }
 
-    /// One if an endpoint's main connection stays out of striped transfers. On an adapter it is a rail.
+    /// How many lanes stay out of striped transfers: the main one, except on an adapter, where it is a rail.
     pub(crate) fn spare_lanes(&self, endpoint: &Endpoint) -> usize {
         endpoint.transport.is_none_or(|main| !self.transports[main].has_adapter).into()
     }

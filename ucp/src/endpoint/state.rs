@@ -1,4 +1,4 @@
-//! What a worker knows about one peer.
+//! The state of an endpoint.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -8,7 +8,7 @@ use rucx_ucs::{Error, Result, Status, Timer};
 use rucx_uct::EndpointId as LaneId;
 use smallvec::SmallVec;
 
-use super::close_state::{DeadlockDetector, Handover, Unmatched};
+use super::close_state::{DeadlockDetector, FetchRequest, Unmatched};
 use super::control::Control;
 use crate::address::Address;
 use crate::collections::lazy_box::LazyBox;
@@ -24,7 +24,7 @@ use crate::stream::state::Stream;
 use crate::wireup::pairing::Pairing;
 use crate::worker::transports::Candidate;
 
-/// The interest that this worker's user has in an endpoint.
+/// Whether this worker's user holds the endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Claim {
     /// Only the peer has made it.
@@ -36,7 +36,7 @@ pub(crate) enum Claim {
     Released,
 }
 
-/// The main connection, once it can send, with what the fast paths ask of its transport.
+/// The main connection, once it can send, with the limits of its transport that the small-message path needs.
 #[derive(Clone, Copy)]
 pub(crate) struct Route {
     pub(crate) lane: LaneId,
@@ -56,12 +56,12 @@ pub(crate) struct Endpoint {
     pub(crate) counters: Counters,
     /// Its live requests.
     pub(crate) requests: usize,
-    /// Answers and notices, which need no credit and go first.
+    /// Control messages, which need no credit and go first.
     pub(crate) control: VecDeque<Control>,
     /// Tagged, active and stream messages, in order, each with its serial number.
     pub(crate) messages: Queue<(u64, RequestId)>,
     pub(crate) last_serial: u64,
-    /// Transfers that the other side is ready for.
+    /// Rendezvous transfers that have matched, and replies to gets.
     pub(crate) bulk: LazyBox<Queue<RequestId>>,
     pub(crate) rma: Accesses,
     pub(crate) ipc: Option<Box<Ipc>>,
@@ -69,7 +69,7 @@ pub(crate) struct Endpoint {
     /// The message that is arriving in fragments.
     pub(crate) assembly: Option<Assembly>,
     pub(crate) is_scheduled: bool,
-    /// Whether events follow its messages; see `trace`.
+    /// Whether its messages get trace events; see `trace`.
     pub(crate) is_traced: bool,
     pub(crate) peer_has_released: bool,
     /// Why it is ending, or has ended.
@@ -80,7 +80,7 @@ pub(crate) struct Endpoint {
     pub(crate) closer: RequestId,
     pub(crate) deadlock: DeadlockDetector,
     pub(crate) unmatched: Unmatched,
-    pub(crate) handover: Option<Box<Handover>>,
+    pub(crate) fetch_request: Option<Box<FetchRequest>>,
     pub(crate) main: Option<LaneId>,
     /// The transport of `main`, which is remembered after the end.
     pub(crate) transport: Option<usize>,
@@ -127,7 +127,7 @@ impl Endpoint {
             closer: RequestId::NONE,
             deadlock: DeadlockDetector::default(),
             unmatched: Unmatched::Keep,
-            handover: None,
+            fetch_request: None,
             main: None,
             transport: None,
             lanes: SmallVec::new(),
@@ -215,7 +215,7 @@ impl Endpoint {
         }
     }
 
-    /// Whether the end of a request may let something else go on.
+    /// Whether a close or a flush is waiting for the endpoint's requests.
     #[inline(always)]
     pub(crate) fn waits_for_requests(&self) -> bool {
         self.rma.is_busy()
@@ -247,7 +247,7 @@ pub(crate) struct Dialling {
     pub(crate) first_failure: Option<(usize, Error)>,
     pub(crate) last_failure: Option<Status>,
     /// Whether a listener has introduced another host, which may reach this one though not the reverse.
-    pub(crate) is_introduced_from_afar: bool,
+    pub(crate) is_introduced_across_hosts: bool,
     /// Set once no transport is left, to end the wait for the peer's own dial.
     pub(crate) expiry: Option<Timer>,
 }
@@ -269,7 +269,7 @@ pub(crate) fn peer_closed() -> Error {
     Error::new(Status::NotConnected, "the peer has closed its endpoint")
 }
 
-/// The result of a step that has to wait for news.
+/// The result of a step that must wait for the next event on its endpoint.
 #[inline]
 pub(crate) fn blocked() -> Error {
     Status::NoResource.into()

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rucx_ucs::{Error, Status};
 use rucx_uct::Core as Uct;
 
-use super::close_state::{Handover, Unmatched};
+use super::close_state::{FetchRequest, Unmatched};
 use super::control::Control;
 use crate::descriptor::record::{Class, DataState};
 use crate::eager::mode::SendMode;
@@ -23,7 +23,7 @@ use crate::worker::state::{Core, State};
 
 /// How long a peer that has closed its own endpoint may leave the unmatched messages of a closing
 /// sender untouched. An MPI rank makes no more progress once its endpoints are closed.
-const CLOSED_PEER_PATIENCE: Duration = Duration::from_secs(1);
+const CLOSED_PEER_TIMEOUT: Duration = Duration::from_secs(1);
 impl Core {
     /// If a listener introduced the endpoint, drops the messages from it that have not been received,
     /// now and from now on. Their sends fail if they were waiting for a match. Active messages that
@@ -45,7 +45,7 @@ impl Core {
     pub fn hand_over_unmatched(&mut self, id: EndpointId) {
         let endpoint = self.state.endpoints.get_mut(id.0);
         if let Some(endpoint) = endpoint.filter(|endpoint| endpoint.requests > 0) {
-            endpoint.handover = Some(Box::default());
+            endpoint.fetch_request = Some(Box::default());
             self.state.send_control(&mut self.uct, id, Control::new(wire::FETCH_UNMATCHED, 0, &()));
         }
     }
@@ -131,19 +131,24 @@ impl State {
     }
 
     /// For an endpoint that is closing: starts to wait for a peer that has closed its own.
-    pub(super) fn review_handover(&mut self, id: EndpointId) {
+    pub(super) fn review_fetch_request(&mut self, id: EndpointId) {
         let sent = self.bulk_bytes(id);
         if let Some(endpoint) = self.endpoints.get_mut(id.0).filter(|it| it.peer_has_released)
-            && let Some(Handover { expiry: expiry @ None }) = endpoint.handover.as_deref_mut()
+            && let Some(FetchRequest { expiry: expiry @ None }) =
+                endpoint.fetch_request.as_deref_mut()
         {
             *expiry =
-                Some((self.sockets.expiry(&self.context, id, Some(CLOSED_PEER_PATIENCE)), sent));
+                Some((self.sockets.expiry(&self.context, id, Some(CLOSED_PEER_TIMEOUT)), sent));
         }
     }
 
-    pub(crate) fn on_handover_expiry(&mut self, uct: &mut Uct, id: EndpointId) {
-        let handover = self.endpoints.get_mut(id.0).and_then(|it| it.handover.as_deref_mut());
-        let Some((_, sent)) = handover.and_then(|handover| handover.expiry.take()) else { return };
+    pub(crate) fn on_fetch_request_expiry(&mut self, uct: &mut Uct, id: EndpointId) {
+        let fetch_request =
+            self.endpoints.get_mut(id.0).and_then(|it| it.fetch_request.as_deref_mut());
+        let Some((_, sent)) = fetch_request.and_then(|fetch_request| fetch_request.expiry.take())
+        else {
+            return;
+        };
         self.schedule(id);
         if self.bulk_bytes(id) != sent {
             return;

@@ -67,8 +67,8 @@ impl State {
         Ok(len)
     }
 
-    /// Keeps the target from starting to read the source of a put that ends early. A read that it has
-    /// started cannot be stopped, so later accesses wait for its end, lest it overwrite them.
+    /// Keeps the target from starting to read the source of a put that is given up. A read that it has
+    /// started cannot be stopped, so later accesses wait for its end. Otherwise it could overwrite them.
     #[cold]
     pub(crate) fn withdraw_put(&mut self, endpoint: EndpointId, id: RequestId) {
         let Some(owner) = self.endpoints.get_mut(endpoint.0) else { return };

@@ -8,7 +8,7 @@ use rucx_uct::{Access, Core as Uct, EndpointId as LaneId, MemoryKind, RemoteKey,
 use zerocopy::IntoBytes;
 
 use super::state::{PutSource, Reachability, warn_of_staging};
-use super::withdrawals::{PeersWithdrawals, Withdrawals};
+use super::withdrawals::{MappedWithdrawals, Withdrawals};
 use crate::device::Export;
 use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
@@ -22,7 +22,7 @@ const PUT_FROM: usize = 4 << 10;
 const MAX_ANSWERS: usize = 16 << 10;
 
 impl State {
-    /// Whether a put or a get goes by IPC. It blocks until the target has said.
+    /// Whether a put or a get goes by IPC. It finds no resource until the target has answered the query.
     pub(crate) fn goes_by_ipc(
         &mut self,
         uct: &mut Uct,
@@ -154,7 +154,7 @@ impl State {
         let rights = if source.is_some() { Access::WRITE } else { Access::READ };
         let region = self.context.uct().resolve_whole(query.region(), rights)?;
         let Some(PutSource { export, withdrawals }) = source else {
-            // A revocation waits for the closure, and so finds the note.
+            // A revocation waits for this closure, and so sees that the peer has mapped the region.
             return region.read(|region| {
                 let export = self.export(region)?;
                 self.note_peer_mapping(endpoint, export.addresses());
@@ -163,7 +163,7 @@ impl State {
         };
         let ordinal = region.read(|region| self.device_for_span(region))?;
         self.import(uct, endpoint, (&export, ordinal), false)?;
-        let withdrawals = PeersWithdrawals::new(uct.map(lane, &withdrawals)?);
+        let withdrawals = MappedWithdrawals::new(uct.map(lane, &withdrawals)?);
         self.ipc(endpoint).ok_or(Status::NotConnected)?.peers_withdrawals = Some(withdrawals);
         Ok(None)
     }

@@ -12,7 +12,7 @@ use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
 use crate::request::record::{Role, Stage};
 use crate::wire;
-use crate::worker::devices::Waiter;
+use crate::worker::devices::CopyWaiter;
 use crate::worker::state::State;
 
 impl State {
@@ -125,11 +125,11 @@ impl State {
         drop(batcher);
         (request.holds, request.moved) = (request.holds + 1, end);
         (extra.plan.issued, extra.plan.is_read_by_device) = (end, true);
-        self.await_copies(ticket..ticket + 1, Waiter::Read(id));
+        self.await_copies(ticket..ticket + 1, CopyWaiter::Read(id));
         Ok(())
     }
 
-    /// The bytes are here. They count only if the peer says that it was still lending them.
+    /// A device's read has ended. The data is valid only if the peer confirms that the source was still lent.
     pub(crate) fn on_read(&mut self, uct: &mut Uct, id: RequestId, result: Result<()>) {
         let Some(request) = self.requests.live(id) else { return };
         let (endpoint, region) = (request.endpoint, request.extra().key.as_ref().map(|it| it.id()));

@@ -8,7 +8,7 @@ use rucx_ucs::{Error, Status};
 use rucx_uct::{Core as Uct, RemoteKey};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::withdrawals::{PeersWithdrawals, Withdrawals};
+use super::withdrawals::{MappedWithdrawals, Withdrawals};
 use crate::device::{Export, Import};
 use crate::endpoint::control::Control;
 use crate::ids::EndpointId;
@@ -22,7 +22,7 @@ pub(crate) struct Ipc {
     /// The peer's queries, each with the source of its put if it is for one.
     pub(super) unanswered: VecDeque<(wire::Query, Option<PutSource>)>,
     pub(super) withdrawals: Option<Withdrawals>,
-    pub(super) peers_withdrawals: Option<PeersWithdrawals>,
+    pub(super) peers_withdrawals: Option<MappedWithdrawals>,
     /// The allocations of the peer's regions, by their id and the accelerator that reads them. They
     /// stay open until the peer says that it has revoked one. Other imports soon close by themselves.
     pub(super) imports: FxHashMap<(u64, u16), (Range<u64>, Import)>,

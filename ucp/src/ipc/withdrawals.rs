@@ -37,10 +37,10 @@ impl Withdrawals {
     }
 }
 
-/// The target's side.
-pub(super) struct PeersWithdrawals(RegionSlice);
+/// The target's mapping of an initiator's [`Withdrawals`].
+pub(super) struct MappedWithdrawals(RegionSlice);
 
-impl PeersWithdrawals {
+impl MappedWithdrawals {
     pub(super) fn new(mapping: Mapping) -> Self {
         Self(mapping.into())
     }

@@ -24,7 +24,7 @@ impl Core {
         self.state.refuses_to_queue = refuse;
     }
 
-    /// Ends a call that made a request, or `NONE`. One that is over already need not be seen.
+    /// Turns a request id, or `NONE`, into the result of a post. A request that is over already is freed.
     #[inline(always)]
     pub(crate) fn posted(&mut self, id: RequestId) -> Posted {
         if id == RequestId::NONE {
@@ -179,7 +179,7 @@ impl State {
             // A flush of messages alone has nothing to wait for once the peer has closed in good order.
             Err(error)
                 if purpose == Purpose::Flush(0) && error.status() == Status::NotConnected => {}
-            // The endpoint is about to end, and knows best what that means for each request.
+            // The endpoint is about to end, which fails each request with the right cause.
             Err(_) if uct.check_connected(lane).is_err() => return,
             // The sender can still push the message, or say why not.
             Err(_) if purpose == Purpose::Move && request.role == Role::Recv => {
@@ -216,7 +216,7 @@ impl State {
         id
     }
 
-    /// Notes that a request has nothing more to do itself.
+    /// Marks a request as fully issued. It completes once its uct operations and replies are in.
     #[inline]
     pub(crate) fn finish(&mut self, id: RequestId) {
         if let Some(request) = self.requests.live(id) {
@@ -233,7 +233,7 @@ impl State {
         }
     }
 
-    /// Moves a request on after something that it waited for.
+    /// Completes or reschedules a request after an operation or a reply that it waited for.
     #[inline]
     pub(crate) fn advance_request(&mut self, id: RequestId) {
         let Some(request) =
@@ -284,7 +284,7 @@ impl State {
         {
             owner.requests -= 1;
             if owner.waits_for_requests() {
-                self.move_past(endpoint, id);
+                self.resume_after(endpoint, id);
             }
         }
         match (target, success) {
@@ -305,7 +305,7 @@ impl State {
         let (stagers, mut error) = (&mut self.scratch.stagers, None);
         let is_read_by_device = request.extra.as_ref().is_some_and(|it| it.plan.is_read_by_device);
         match request.role {
-            // Waiting for later copies too would keep them from gathering.
+            // Waiting for later copies too would keep them from being batched.
             _ if is_read_by_device && request.holds == 0 => {}
             _ if !is_read_by_device && data.kind() == MemoryKind::Host => {}
             Role::Recv | Role::StreamRecv(_) | Role::Get => error = stagers.settle().err(),
@@ -332,7 +332,7 @@ impl State {
     pub(crate) fn spread_device_failure(&mut self) {
         let Some(error) = self.scratch.stagers.take_failure() else { return };
         let may_have_written = |it: &&mut Request| {
-            // Those that the device reads for learn of a failure by their ticket.
+            // Requests that a device reads for learn of a failure by their ticket.
             let is_staged = it.extra.as_ref().is_none_or(|extra| !extra.plan.is_read_by_device);
             is_staged && it.data.kind() != MemoryKind::Host && (it.len > 0 || !it.is_untouched())
         };

@@ -9,14 +9,15 @@ use crate::ids::RequestId;
 #[derive(Debug)]
 #[must_use = "a request that is never taken or detached stays in the worker"]
 pub enum Posted {
-    /// It is over, for better or worse.
+    /// It has completed, with success or an error.
     Done(Outcome),
     /// It goes on.
     Pending(RequestId),
 }
 
 impl Posted {
-    /// Of an operation that has been issued whole, and has a request only if it waits for something.
+    /// The state of an operation that has been issued whole. `request` is `NONE` unless it waits
+    /// for something.
     #[inline(always)]
     pub(crate) fn of(request: RequestId) -> Self {
         match request {

@@ -87,9 +87,10 @@ pub(crate) struct Request {
     pub(crate) may_stream: bool,
     /// An internal flush does not consume the pending remote error; the next user flush reports it.
     pub(crate) is_internal: bool,
-    /// Uct operations, children, and messages that are not handed off yet.
+    /// How many uct operations, child requests and unsent messages keep it from completing.
     pub(crate) holds: u32,
-    /// Answers that the peer owes. They are apart from `holds`, which no peer may undo.
+    /// How many replies the peer owes. They are counted apart from `holds`, which a peer's message
+    /// must not change.
     pub(crate) awaited: u32,
     pub(crate) word: u64,
     /// The true length of a message that is received.
@@ -187,7 +188,7 @@ impl Request {
     /// Whether it can still be dropped with no effect on anything.
     pub(super) fn is_untouched(&self) -> bool {
         match self.stage {
-            // A read puts back the bytes that it has.
+            // A stream read counts as untouched, since it puts back the bytes that it has.
             Stage::Posted => true,
             Stage::Queued => self.moved == 0,
             Stage::Accessing => self.extra.as_ref().is_none_or(|extra| !extra.plan.has_begun()),

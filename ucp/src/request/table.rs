@@ -67,7 +67,7 @@ impl Requests {
         self.slots.free(id.0);
     }
 
-    /// The live request that a peer names, if it is that peer's business.
+    /// The live request that a peer names, if it belongs to that peer's endpoint.
     #[inline]
     pub(crate) fn named_by(
         &mut self,

@@ -74,7 +74,7 @@ impl State {
     pub(crate) fn lower_barrier(&mut self, endpoint: EndpointId, id: RequestId) -> Result<()> {
         let barrier = self.requests.live(id).filter(|it| it.holds == 0).ok_or_else(blocked)?;
         let owner = self.endpoints.get_mut(endpoint.0).ok_or_else(blocked)?;
-        // If its flush has failed, that is for the user's own to report.
+        // If the barrier's flush has failed, the user's next flush reports that.
         owner.rma.fault = owner.rma.fault.take().or(barrier.error.take());
         owner.messages.pop_front();
         self.finish(id);

@@ -32,7 +32,7 @@ impl Endpoint {
     pub(crate) fn note_losses(&mut self, uct: &mut Uct, lanes: &Lanes, error: &Error) {
         self.rma.has_lost_writes = self.is_dirty(lanes);
         let has_lost_messages = self.counters.messages_sent > 0 && self.has_undelivered(uct);
-        // A peer that closed in good order has taken all that it wanted.
+        // After a peer's orderly close, undelivered messages are not a loss.
         self.rma.has_lost_data = error.status() != Status::NotConnected
             && (self.rma.has_lost_writes || has_lost_messages);
     }
@@ -139,7 +139,7 @@ impl State {
     }
 
     /// Has the endpoint serviced after the end of a request, unless that was its only access.
-    pub(crate) fn move_past(&mut self, id: EndpointId, request: RequestId) {
+    pub(crate) fn resume_after(&mut self, id: EndpointId, request: RequestId) {
         let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
         endpoint.rma.in_flight.pop_front_if(|oldest| *oldest == request);
         if endpoint.rma.is_busy() || endpoint.claim == Claim::Closing || endpoint.peer_has_released
@@ -307,7 +307,7 @@ impl State {
             paths = Paths::ORDERED;
         }
         self.confirm(uct, endpoint, id, paths)?;
-        // Otherwise the answers to the accesses are likely to settle it.
+        // Otherwise the replies to the pending accesses will probably confirm them, with no `SYNC`.
         if self.endpoint(endpoint)?.rma.in_flight.is_empty() {
             self.confirm_delivery(uct, endpoint, id)?;
         }
@@ -325,7 +325,7 @@ impl State {
     ) -> Result<()> {
         let lanes = self.endpoint(endpoint)?.lanes.clone();
         let request = self.requests.live(id).ok_or_else(blocked)?;
-        // What it already waits for on the only connection is behind the messages.
+        // On a single lane, the confirmation that the flush already awaits also covers the messages.
         let is_covered = lanes.len() == 1 && request.holds + request.awaited > 0;
         if is_covered || request.is_internal {
             return Ok(());
@@ -385,7 +385,7 @@ impl State {
                 None => drop(in_flight.pop_front()),
                 Some(Stage::Waiting) => match self.confirm_delivery(uct, endpoint, id) {
                     Ok(()) => self.finish(id),
-                    // Only a connection that is about to end refuses, and its end fails the flush.
+                    // An error here means that the connection is about to end, which fails the flush.
                     Err(_) => return,
                 },
                 Some(_) => return,
@@ -394,7 +394,7 @@ impl State {
     }
 }
 
-/// A peer that has closed in good order wants nothing more.
+/// Whether a flush must wait for the lane's messages. After the peer's orderly close it need not.
 fn awaits_delivery(uct: &mut Uct, lane: LaneId) -> bool {
     uct.has_undelivered(lane)
         && !uct.check_connected(lane).is_err_and(|error| error.status() == Status::NotConnected)

@@ -37,7 +37,7 @@ impl Core {
         if endpoint.open_route().is_none() || !endpoint.rma.is_clear_for_native() {
             return None;
         }
-        // After a revocation meanwhile, the queued access fails too, and says why.
+        // If the region was revoked meanwhile, the access is queued, and fails there with the cause.
         if access(mapping).is_none() || mapping.is_revoked() {
             return None;
         }
@@ -246,7 +246,7 @@ impl Core {
         body: &[Span<'_>],
     ) -> Option<RequestId> {
         let written = &mut self.state.lanes.get_mut(lane)?.written;
-        // The target names a write that it refuses. This name is not zero, and is no request's id.
+        // The target echoes this id when it refuses the write. It is not zero, and is no request's id.
         let name = *written % u64::from(u32::MAX) + 1;
         let handoff = self.uct.am_bcopy(lane, kind, name, body).ok()?;
         *written += 1;

@@ -1,7 +1,7 @@
 //! Copies between device memory and a peer's allocation, by the device itself.
 //!
 //! That needs the mapping pinned, which costs about as much as staging its bytes a few times, and
-//! commits its pages. So it is pinned a window at a time, where enough has been staged.
+//! commits its pages. So it is pinned a chunk at a time, where enough has been staged.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -21,8 +21,8 @@ use crate::request::record::Role;
 use crate::wire;
 use crate::worker::state::State;
 
-const WINDOW: usize = 16 << 20;
-/// A window is pinned once this share of it has moved.
+const CHUNK: usize = 16 << 20;
+/// A chunk is pinned once this share of it has moved.
 const SHARE: usize = 8;
 
 #[derive(Default)]
@@ -30,13 +30,13 @@ pub(crate) struct PinnedMappings(FxHashMap<RegionId, PinnedMapping>);
 
 struct PinnedMapping {
     // Before the mapping, which must outlast them.
-    windows: FxHashMap<usize, Window>,
+    chunks: FxHashMap<usize, Chunk>,
     mapping: Mapping,
     /// Where its owner has it.
     addresses: Range<u64>,
 }
 
-enum Window {
+enum Chunk {
     /// With the bytes so far.
     Staged(usize),
     Pinned {
@@ -53,29 +53,29 @@ impl PinnedMappings {
 }
 
 impl PinnedMapping {
-    /// Counts `extent`, which lies in one window, and says whether that is pinned.
+    /// Counts `extent`, which lies in one chunk, and says whether that is pinned.
     fn pin(&mut self, device: &dyn Device, ordinal: u16, extent: Extent) -> bool {
-        let (all, index) = (self.mapping.span().as_span(), extent.offset as usize / WINDOW);
-        let memory = all.part(index * WINDOW, WINDOW.min(all.len() - index * WINDOW));
-        let window = self.windows.entry(index).or_insert(Window::Staged(0));
-        if let Window::Staged(bytes) = window {
+        let (all, index) = (self.mapping.span().as_span(), extent.offset as usize / CHUNK);
+        let memory = all.part(index * CHUNK, CHUNK.min(all.len() - index * CHUNK));
+        let chunk = self.chunks.entry(index).or_insert(Chunk::Staged(0));
+        if let Chunk::Staged(bytes) = chunk {
             *bytes += extent.len;
             if *bytes >= memory.len() / SHARE {
-                // SAFETY: the mapping outlasts its windows, and each copy is waited for at once.
+                // SAFETY: the mapping outlasts its chunks, and each copy is waited for at once.
                 let pinned = unsafe { device.pin(memory, ordinal) };
-                *window = pinned
+                *chunk = pinned
                     .inspect_err(warn_of_staging)
-                    .map_or(Window::Refused, |_pin| Window::Pinned { _pin });
+                    .map_or(Chunk::Refused, |_pin| Chunk::Pinned { _pin });
             }
         }
-        matches!(window, Window::Pinned { .. })
+        matches!(chunk, Chunk::Pinned { .. })
     }
 }
 
-/// The parts of `extent` in each window. A copy must not span two pins.
-fn by_window(mut extent: Extent) -> impl Iterator<Item = Extent> {
+/// The parts of `extent` in each chunk. A copy must not span two pins.
+fn by_chunk(mut extent: Extent) -> impl Iterator<Item = Extent> {
     std::iter::from_fn(move || {
-        let len = extent.len.min(WINDOW - extent.offset as usize % WINDOW);
+        let len = extent.len.min(CHUNK - extent.offset as usize % CHUNK);
         let part = extent.part(0, len);
         extent = extent.part(len, extent.len - len);
         (len > 0).then_some(part)
@@ -101,7 +101,7 @@ impl State {
         }
         let ipc = self.endpoints.get_mut(endpoint.0).and_then(|it| it.ipc.as_mut());
         let pinned = ipc.ok_or_else(blocked)?.pinned.0.entry(key.id()).or_insert_with(|| {
-            PinnedMapping { windows: FxHashMap::default(), mapping: mapping.clone(), addresses }
+            PinnedMapping { chunks: FxHashMap::default(), mapping: mapping.clone(), addresses }
         });
         let (device, request) =
             (self.context.device()?, self.requests.live(id).ok_or_else(blocked)?);
@@ -109,7 +109,7 @@ impl State {
         let (is_put, extra) =
             (request.role == Role::Put, request.extra.as_mut().ok_or_else(blocked)?);
         let (mut copies, mut position, mut is_pinned) = (Vec::new(), 0, true);
-        for extent in extra.extents.walk(0..request.end).flat_map(by_window) {
+        for extent in extra.extents.walk(0..request.end).flat_map(by_chunk) {
             let all = pinned.mapping.span().as_span();
             let (remote, first) = (all.slice(extent.offset as usize, extent.len)?, position);
             request.data.walk(first..first + extent.len, |local| {
@@ -125,7 +125,7 @@ impl State {
             return Ok(false);
         }
         let direction = if is_put { Direction::ToHost } else { Direction::ToDevice };
-        // SAFETY: the poster lent the buffer, the windows are pinned, and this waits for the copies.
+        // SAFETY: the poster lent the buffer, the chunks are pinned, and this waits for the copies.
         let started = unsafe {
             self.scratch.stagers.batcher().lock().copy(ordinal, &copies, direction, None)
         };

@@ -29,7 +29,7 @@ impl Protocol for Rma {
                     state.on_fault(uct, endpoint, word, wire::refusal(status))
                 }
             }
-            // `WAKE` has done its work by arriving.
+            // `WAKE` needs no handling: its arrival has woken the worker.
             _ => {}
         }
         Ok(())

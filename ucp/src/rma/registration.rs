@@ -17,7 +17,8 @@ pub(crate) const CACHED_FROM: usize = 64 << 10;
 pub(crate) const REGISTER_FROM: usize = 256 << 10;
 
 impl State {
-    /// The adapter does not know the buffer: registers it if that pays, and otherwise turns to copying.
+    /// Registers a buffer that the adapter lacks if that is worth it, and otherwise marks the
+    /// request for copying.
     pub(super) fn prepare_for_adapter(
         &mut self,
         domain: &MemoryDomain,

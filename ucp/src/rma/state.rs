@@ -31,7 +31,7 @@ pub(crate) struct Plan {
     pub(crate) paths: Paths,
     /// The bytes that have been put, or asked for.
     pub(crate) issued: usize,
-    /// What it counts for against the limit on extents that gets have asked for.
+    /// Its share of the endpoint's `GET_WINDOW`.
     pub(crate) weight: usize,
     /// A put is acknowledged, or an atomic fetches.
     pub(crate) wants_answer: bool,
@@ -43,7 +43,8 @@ pub(crate) struct Plan {
     pub(crate) must_copy: bool,
     /// How many of a send's holds are windows.
     pub(crate) windows: u32,
-    /// A receive has read its message with a key that the sender ends before it takes its buffer back.
+    /// A receive has read its message with a key that the sender invalidates before reusing the
+    /// buffer, so it needs no reply.
     pub(crate) is_confirmed: bool,
     /// A device copies from the peer's memory to the buffer, and holds the request meanwhile.
     pub(crate) is_read_by_device: bool,
@@ -73,7 +74,8 @@ impl Paths {
     pub(crate) const NATIVE: Self = Self(1);
     /// Messages on the main connection that the target acts on as they arrive.
     pub(crate) const ORDERED: Self = Self(2);
-    /// Puts that are striped or that a device carries out, and gets that the target answers at its leisure.
+    /// Puts that are striped or that a device carries out, and gets that the target answers from
+    /// its bulk queue.
     pub(crate) const UNORDERED: Self = Self(4);
     /// The transport's own operations, on several connections.
     pub(crate) const STRIPED: Self = Self(Self::NATIVE.0 | Self::UNORDERED.0);
@@ -97,7 +99,7 @@ impl Paths {
 }
 
 /// The start of a region, which a peer's access has been checked against. Revocation closes it.
-pub(crate) struct Resolved {
+pub(crate) struct CheckedRegion {
     pub(super) region: [u8; 16],
     pub(super) rights: Access,
     pub(crate) target: Target,

@@ -33,7 +33,8 @@ impl State {
         if len >= STRIPE_FROM && has_stripes { Paths::STRIPED } else { Paths::NATIVE }
     }
 
-    /// The rails for a native transfer: of the adapters that reach its key and know its buffer, those
+    /// The rails for a native transfer: of the adapters that reach its key and have its buffer
+    /// registered, those
     /// nearest to the buffer. There is at least one.
     pub(super) fn choose_rails(
         &mut self,

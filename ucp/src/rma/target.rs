@@ -11,7 +11,7 @@ use rucx_uct::{
 };
 use zerocopy::IntoBytes;
 
-use super::state::{GET_WINDOW, Resolved, weight_of};
+use super::state::{CheckedRegion, GET_WINDOW, weight_of};
 use crate::buffer::data::{Data, unbound};
 use crate::buffer::pieces::{Extent, Piece};
 use crate::endpoint::control::Control;
@@ -19,7 +19,7 @@ use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
 use crate::request::record::{CompletionTarget, Request, Role, Stage};
 use crate::wire;
-use crate::worker::devices::Waiter;
+use crate::worker::devices::CopyWaiter;
 use crate::worker::state::State;
 
 /// Gets that were given up no longer count at the initiator, so the target allows for more than the window.
@@ -32,7 +32,7 @@ impl State {
     ) -> Result<(wire::Vector, usize, Span<'a>)> {
         let (vector, rest) = wire::split::<wire::Vector>(payload)?;
         if vector.count == 0 || vector.count as usize > rest.len() / size_of::<Extent>() {
-            return Err(wire::violation("a list of extents that is not there"));
+            return Err(wire::violation("a truncated list of extents"));
         }
         self.extents.resize(vector.count as usize, Extent::default());
         let rest = wire::split_into(rest, Extent::bytes_mut(&mut self.extents))?;
@@ -45,8 +45,8 @@ impl State {
 
     /// Checks the first `end` bytes of a region, unless the last access was checked against as many.
     #[inline]
-    fn resolve(&mut self, region: [u8; 16], end: u64, rights: Access) -> Result<Resolved> {
-        let is_enough = |last: &Resolved| {
+    fn resolve(&mut self, region: [u8; 16], end: u64, rights: Access) -> Result<CheckedRegion> {
+        let is_enough = |last: &CheckedRegion| {
             (last.region, last.rights) == (region, rights)
                 && end <= last.target.len() as u64
                 && !last.target.is_revoked()
@@ -56,12 +56,16 @@ impl State {
         }
         let target =
             self.context.uct().resolve(RegionId::from_bytes(region), 0, end as usize, rights)?;
-        Ok(Resolved { region, rights, target })
+        Ok(CheckedRegion { region, rights, target })
     }
 
     /// Checks `self.extents` against a region. They are then relative to its start, as the target is.
     #[inline]
-    pub(crate) fn resolve_extents(&mut self, region: [u8; 16], rights: Access) -> Result<Resolved> {
+    pub(crate) fn resolve_extents(
+        &mut self,
+        region: [u8; 16],
+        rights: Access,
+    ) -> Result<CheckedRegion> {
         let end =
             self.extents.iter().map(|extent| extent.offset.saturating_add(extent.len as u64)).max();
         self.resolve(region, end.unwrap_or(0), rights)
@@ -156,7 +160,7 @@ impl State {
         state.has_reported_fault = false;
         if !state.device_writes.is_empty() {
             let tickets = state.device_writes.clone();
-            return self.await_copies(tickets, Waiter::Sync(endpoint, lane, word, written));
+            return self.await_copies(tickets, CopyWaiter::Sync(endpoint, lane, word, written));
         }
         self.send_control(uct, endpoint, Control::new(wire::SYNCED, word, &written).on(lane));
     }

@@ -76,7 +76,7 @@ impl State {
             }
             Method::Emulated => {
                 self.consider_striping(uct, endpoint, len);
-                // Stripes that are still connecting may join in halfway.
+                // Stripes that are still connecting may start to carry data in the middle of the transfer.
                 let owner = self.endpoint(endpoint)?;
                 let may_stripe =
                     len >= STRIPE_FROM && owner.lanes.len() > self.spare_lanes(owner) + 1;

@@ -84,7 +84,7 @@ impl State {
             return Ok(());
         };
         if request.stage != Stage::AwaitingRtr || rtr.from > rtr.to || rtr.to > request.data.len() {
-            return Err(wire::violation("an RTR that fits no RTS"));
+            return Err(wire::violation("an RTR that matches no RTS"));
         }
         self.traces.step(id, "RTR arrived");
         if request.holds > 0 {
@@ -99,7 +99,7 @@ impl State {
             self.schedule(endpoint);
             return Ok(());
         }
-        // From here on, a receiver that has read the buffer is promised its bytes.
+        // From here on the send cannot be withdrawn, so the bytes that the receiver has read are valid.
         request.stage = Stage::Waiting;
         if rtr.receiver != 0 {
             self.send_control(

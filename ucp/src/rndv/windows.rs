@@ -20,7 +20,8 @@ use crate::worker::state::State;
 type Rails = SmallVec<[(LaneId, MemoryDomain); 4]>;
 
 impl State {
-    /// The key of a send's windows, if it can have any. Finds no resource until the RTS may leave.
+    /// The key of a send's windows, if it can have any. Fails with `NoResource` until the windows
+    /// are open, and the RTS may leave.
     pub(super) fn window_key(
         &mut self,
         uct: &mut Uct,

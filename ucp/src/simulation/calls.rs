@@ -3,7 +3,7 @@
 
 use rucx_testkit::pattern;
 
-use super::run::{Kind, Operation, Run, Upsets, pick};
+use super::run::{Faults, Kind, Operation, Run, pick};
 use crate::endpoint::state::Claim;
 use crate::raw::{
     ActiveHeader, Atomic, Core, Data, EndpointId, Fill, MessageId, Place, Posted, PutOptions,
@@ -35,15 +35,15 @@ impl Run {
                 self.post(host, peer, Kind::TagRecv { class }, capacity);
             }
             22..28 => _ = self.receive_active_message(host),
-            28..44 if self.upsets >= Upsets::Cancels => self.cancel_one(host, choice >= 34),
-            44 | 45 if self.upsets == Upsets::Failures => self.break_link(host, peer),
-            46 if self.upsets == Upsets::Failures && living.len() > 1 => self.kill(host),
-            47 if self.upsets == Upsets::Failures && living.len() > 1 => self.exit(host),
+            28..44 if self.faults >= Faults::Cancels => self.cancel_one(host, choice >= 34),
+            44 | 45 if self.faults == Faults::Failures => self.break_link(host, peer),
+            46 if self.faults == Faults::Failures && living.len() > 1 => self.kill(host),
+            47 if self.faults == Faults::Failures && living.len() > 1 => self.exit(host),
             47..50 => self.flush(host, None),
             98..102 => _ = self.receive_unexpected(host),
             _ if !is_open => {}
-            50 if self.upsets == Upsets::Failures => self.abort(host, peer),
-            51..55 => self.close(host, peer, choice == 51 && self.upsets >= Upsets::Cancels),
+            50 if self.faults == Faults::Failures => self.abort(host, peer),
+            51..55 => self.close(host, peer, choice == 51 && self.faults >= Faults::Cancels),
             55 => self.release(host, peer),
             56..63 => self.flush(host, Some(peer)),
             63..67 => self.fence(host, peer),
@@ -195,7 +195,7 @@ impl Run {
         let endpoint = self.endpoint(host, peer);
         if hands_over {
             self.network.note(format_args!("host {host} hands its messages over to {peer}"));
-            self.disturb(host, peer);
+            self.allow_failures(host, peer);
             self.hosts[host].core.hand_over_unmatched(endpoint);
         }
         self.hosts[host].peers[peer].is_closed = true;
@@ -332,7 +332,7 @@ impl Run {
             Requeued::No => {
                 if let Some(peer) = peer.filter(|_| is_close || operation.is_send()) {
                     self.hosts[host].peers[peer].is_aborted |= is_close;
-                    self.disturb(host, peer);
+                    self.allow_failures(host, peer);
                 }
                 self.hosts[host].core.abandon(request, Status::Canceled.into())
             }
@@ -341,13 +341,13 @@ impl Run {
         self.on_outcome(index, outcome);
     }
 
-    fn disturb(&mut self, host: usize, peer: usize) {
+    fn allow_failures(&mut self, host: usize, peer: usize) {
         self.hosts[host].peers[peer].is_disturbed = true;
         self.hosts[peer].peers[host].is_disturbed = true;
     }
 
     fn note_break(&mut self, host: usize, peer: usize) {
-        self.disturb(host, peer);
+        self.allow_failures(host, peer);
         self.hosts[host].peers[peer].is_broken = true;
         self.hosts[peer].peers[host].is_broken = true;
     }
@@ -369,7 +369,7 @@ impl Run {
     fn exit(&mut self, host: usize) {
         self.network.note(format_args!("host {host} exits"));
         for peer in 0..self.hosts.len() {
-            self.disturb(host, peer);
+            self.allow_failures(host, peer);
             self.hosts[host].peers[peer].is_aborted = true;
         }
         let idle = self.network.add_host(Default::default()).unwrap().into();
@@ -380,7 +380,7 @@ impl Run {
     fn abort(&mut self, host: usize, peer: usize) {
         let endpoint = self.endpoint(host, peer);
         self.network.note(format_args!("host {host} aborts its endpoint to {peer}"));
-        self.disturb(host, peer);
+        self.allow_failures(host, peer);
         let own = &mut self.hosts[host];
         (own.peers[peer].is_closed, own.peers[peer].is_aborted) = (true, true);
         own.core.abort(endpoint);

@@ -9,31 +9,31 @@ mod run;
 
 use rucx_testkit::{Entry, Log, Rng, for_seeds, heavy, spawn};
 
-use self::run::{Run, Upsets};
+use self::run::{Faults, Run};
 
-fn simulate(count: u64, upsets: Upsets) {
+fn simulate(count: u64, faults: Faults) {
     let is_replay = std::env::var_os("TESTKIT_SEED").is_some();
-    for_seeds(count, |rng| drop(Run::new(rng.fork(), upsets, is_replay).execute()));
+    for_seeds(count, |rng| drop(Run::new(rng.fork(), faults, is_replay).execute()));
 }
 
 #[test]
 fn without_upsets_everything_arrives_in_order_and_closes() {
-    simulate(heavy(100_000, 1000), Upsets::None);
+    simulate(heavy(100_000, 1000), Faults::None);
 }
 
 #[test]
 fn cancelling_loses_nothing_that_succeeded() {
-    simulate(heavy(100_000, 1000), Upsets::Cancels);
+    simulate(heavy(100_000, 1000), Faults::Cancels);
 }
 
 #[test]
 fn after_a_failure_nothing_hangs_or_leaks() {
-    simulate(heavy(100_000, 1000), Upsets::Failures);
+    simulate(heavy(100_000, 1000), Faults::Failures);
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    let trace = |seed| Run::new(Rng::with_seed(seed), Upsets::Failures, true).execute();
+    let trace = |seed| Run::new(Rng::with_seed(seed), Faults::Failures, true).execute();
     let traces = Vec::from_iter((0..50).map(trace));
     for (seed, first) in traces.iter().enumerate() {
         assert!(*first == trace(seed as u64), "seed {seed} took another course");
@@ -55,7 +55,7 @@ fn the_runs_reach_every_kind_of_message() {
     });
     missing.extend(["refuses", "is cut", "requeued: Now", "requeued: Draining"].map(String::from));
     for seed in 0..2000 {
-        let trace = Run::new(Rng::with_seed(seed), Upsets::Failures, true).execute();
+        let trace = Run::new(Rng::with_seed(seed), Faults::Failures, true).execute();
         missing.retain(|line| !trace.contains(line));
         if missing.is_empty() {
             return;
@@ -69,7 +69,7 @@ fn tracing_names_each_message_alike_on_both_sides_and_changes_no_promise() {
     let child = spawn((), |_, ()| {
         let (log, mut arrivals) = (Log::install(), 0);
         for_seeds(100, |rng| {
-            Run::new(rng.fork(), Upsets::Failures, false).execute();
+            Run::new(rng.fork(), Faults::Failures, false).execute();
             let events = log.take_events();
             let said =
                 |it: &'_ Entry| ["id", "tag", "len"].map(|name| it.get(name).map(str::to_owned));
@@ -81,7 +81,7 @@ fn tracing_names_each_message_alike_on_both_sides_and_changes_no_promise() {
         });
         assert!(arrivals > 0 && log.spans().iter().all(|span| span.is_closed));
         log.panic_every(3);
-        simulate(100, Upsets::Failures);
+        simulate(100, Faults::Failures);
     });
     child.join();
 }

@@ -13,7 +13,7 @@ const MAX_STEPS: usize = 1_000_000;
 
 /// What a run does beyond posting and closing. Each includes those before it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(super) enum Upsets {
+pub(super) enum Faults {
     None,
     Cancels,
     Failures,
@@ -22,7 +22,7 @@ pub(super) enum Upsets {
 pub(super) struct Run {
     pub(super) rng: Rng,
     pub(super) network: Network,
-    pub(super) upsets: Upsets,
+    pub(super) faults: Faults,
     /// Whether receives are often given up halfway.
     is_impatient: bool,
     /// The length of the longest operation.
@@ -125,7 +125,7 @@ pub(super) struct Operation {
 }
 
 impl Run {
-    pub(super) fn new(mut rng: Rng, upsets: Upsets, keeps_trace: bool) -> Self {
+    pub(super) fn new(mut rng: Rng, faults: Faults, keeps_trace: bool) -> Self {
         let mut options =
             Options::new(pick(&mut rng, [Style::Ring, Style::Socket, Style::Adapter]));
         // Credit, streaming and direct reads need the second size, and stripes the third.
@@ -164,8 +164,8 @@ impl Run {
             }
         };
         let hosts = (0..count).map(host).collect();
-        let is_impatient = upsets >= Upsets::Cancels && rng.u8(..3) == 0;
-        Self { rng, network, upsets, is_impatient, most, hosts, operations: Vec::new() }
+        let is_impatient = faults >= Faults::Cancels && rng.u8(..3) == 0;
+        Self { rng, network, faults, is_impatient, most, hosts, operations: Vec::new() }
     }
 
     /// Runs every phase, and returns the trace.

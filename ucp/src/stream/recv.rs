@@ -31,7 +31,7 @@ impl Core {
     ) -> Result<Posted> {
         let (state, uct) = (&mut self.state, &mut self.uct);
         if state.endpoint(endpoint)?.is_idle {
-            // Only a connection tells a reader that the peer has gone.
+            // A lazy endpoint must connect now, or the reader would never learn that the peer has gone.
             state.dial_if_idle(uct, endpoint);
         }
         let is_open = state.endpoint(endpoint)?.check_receiving();
@@ -146,7 +146,7 @@ impl State {
             } else if let Some(descriptor) = self.store.messages.get_mut(piece.0) {
                 descriptor.consume(taken);
             }
-            // A read takes all that is here before it settles for less than a full buffer.
+            // A read takes all the bytes that have arrived before it completes with a partly filled buffer.
             let has_more = self.endpoint(id).is_ok_and(|it| !it.stream.pieces.is_empty());
             if !has_more || self.requests.live(reader).is_some_and(|it| it.moved == it.end) {
                 self.finish_reader(id);

@@ -1,7 +1,7 @@
 //! Tag matching: the first posted receive takes the first message that arrived.
 //!
 //! Both queues are lists in order of age, since the oldest entry is nearly always the one wanted.
-//! Entries that a search has had a long way past are hashed, in ordered chains. A message is then
+//! When a search has to skip many entries, they are hashed, in ordered chains. A message is then
 //! looked up once for each distinct shape among the posted receives, and a receive once, whatever the
 //! depth of the queues. Entries are stored by the index of their id, so queueing one allocates nothing.
 
@@ -15,7 +15,7 @@ pub(crate) const ANY_SOURCE: u64 = 0;
 const NONE: u32 = u32::MAX;
 const MIN_BUCKETS: usize = 64;
 /// A search that has to pass more entries than this has them hashed.
-const LONG_WALK: usize = 8;
+const MAX_LINEAR_SEARCH: usize = 8;
 /// The most partial or tied shapes that waiting messages are hashed by. Each costs about 64 bytes for
 /// a message.
 const MAX_INDEXES: usize = 4;
@@ -276,7 +276,7 @@ impl Expected {
         let found = waiting.iter().skip(1).position(|(id, pattern)| wanted(*id, pattern));
         let (passed, id) =
             found.map_or((waiting.len(), None), |it| (it + 1, Some(waiting[it + 1].0)));
-        if passed > LONG_WALK {
+        if passed > MAX_LINEAR_SEARCH {
             self.hash_oldest(passed);
         } else if id.is_some() {
             (0..passed).rev().for_each(|place| waiting[place + 1] = waiting[place]);
@@ -337,11 +337,11 @@ pub(crate) struct Unexpected {
     /// A ring, by the index of each id.
     nodes: Vec<Node>,
     oldest: u32,
-    /// Made by a search, which changes nothing that its caller can see.
+    /// A search builds these through `&self`, since they are only a cache.
     indexes: RefCell<Indexes>,
 }
 
-/// The waiting messages again, hashed by the shapes that had a long way to go. They are kept up
+/// The waiting messages again, hashed by the shapes whose searches were long. They are maintained
 /// until no message waits.
 #[derive(Debug, Default)]
 struct Indexes {
@@ -418,9 +418,13 @@ impl Unexpected {
         let mut passed = 0;
         let stop = find(&self.nodes, self.oldest, |node| {
             passed += 1;
-            passed > LONG_WALK || accepted(node)
+            passed > MAX_LINEAR_SEARCH || accepted(node)
         })?;
-        if passed > LONG_WALK { self.find_hashed(pattern, &accepted) } else { Some(stop.id) }
+        if passed > MAX_LINEAR_SEARCH {
+            self.find_hashed(pattern, &accepted)
+        } else {
+            Some(stop.id)
+        }
     }
 
     fn find_hashed(&self, pattern: Pattern, accepted: &dyn Fn(&Node) -> bool) -> Option<Id> {

@@ -131,7 +131,7 @@ impl State {
         }
     }
 
-    /// Once no receive is left, further messages are better off in their ring than in the store.
+    /// Once no receive is posted, further messages stay in their ring, which saves a copy into the store.
     #[inline(always)]
     pub(crate) fn pause_if_none_posted(&self, uct: &mut Uct) {
         if self.expected.is_empty() {

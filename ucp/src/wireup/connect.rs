@@ -27,7 +27,7 @@ impl Core {
     /// runs from its start.
     pub fn connect(&mut self, address: &Address, options: &ConnectOptions) -> Result<EndpointId> {
         let is_twin = options.no_loopback && address.worker_id() == self.uct.id();
-        let series = if is_twin { Series::Twins } else { Series::Worker(address.worker_id()) };
+        let series = if is_twin { Series::SelfPairs } else { Series::Worker(address.worker_id()) };
         let pairing = self.state.pairings.next(series);
         self.connect_as(pairing, address, options)
     }
@@ -54,7 +54,7 @@ impl Core {
         }
     }
 
-    /// Drops an endpoint that failed before its user heard of it.
+    /// Drops an endpoint that failed before it was returned to the user.
     pub(super) fn release_silently(&mut self, id: EndpointId) {
         self.state.events.pop_back_if(
             |event| matches!(event, Event::Disconnected { endpoint, .. } if *endpoint == id),
@@ -119,7 +119,7 @@ impl State {
             timeout,
             last_failure: None,
             first_failure: None,
-            is_introduced_from_afar: is_remote && self.transports.shares_a_network(address),
+            is_introduced_across_hosts: is_remote && self.transports.shares_a_network(address),
             expiry: None,
         }));
         if !has_candidates {
@@ -165,14 +165,15 @@ impl State {
         }
         // The peer dials too, and may yet get through: from behind NAT, or if it is a caller that
         // could not take this side's dial.
-        let may_be_dialled = dialling.is_introduced_from_afar
+        let may_be_dialled = dialling.is_introduced_across_hosts
             || pairing.is_accepted()
                 && dialling.last_failure.is_some_and(|status| status != Status::Unreachable);
         if may_be_dialled && dialling.expiry.is_none() {
             dialling.expiry = Some(self.sockets.expiry(&self.context, id, dialling.timeout));
             return;
         }
-        // A spent limit is what the user can mend, whichever transport met it.
+        // An exhausted limit is the status to report, whichever transport met it, since the user
+        // can raise it.
         let mut statuses = endpoint.ruled_out.iter().map(|(_, error)| error.status());
         let status = statuses.find(|&status| status == Status::ExceedsLimit);
         let reasons = endpoint.ruled_out.iter().chain(self.transports.unavailable());
@@ -190,7 +191,7 @@ impl State {
         if self.endpoint(id).is_ok_and(|endpoint| endpoint.main.is_none()) {
             self.dial_next(uct, id);
         }
-        self.on_handover_expiry(uct, id);
+        self.on_fetch_request_expiry(uct, id);
     }
 
     fn add_lane(
@@ -219,7 +220,7 @@ impl State {
         if self.lanes.get(lane).is_none()
             && let Err(error) = self.adopt(uct, lane)
         {
-            rucx_ucs::log!(debug, %error, "a connection was turned away");
+            rucx_ucs::log!(debug, %error, "an incoming connection was refused");
             return uct.close(lane);
         }
         self.on_connected(uct, lane);
@@ -247,7 +248,7 @@ impl State {
             }
             None => self.add_endpoint(pairing, Claim::Unclaimed),
         };
-        self.end_idleness(uct, id);
+        self.on_lazy_dialled_by_peer(uct, id);
         let endpoint = self.endpoints.get_mut(id.0).ok_or(Status::NotConnected)?;
         endpoint.peer_worker = peer_worker;
         endpoint.has_tried_stripes |= is_stripe;

@@ -1,4 +1,4 @@
-//! A caller of a listener.
+//! The connection requests that a listener receives.
 
 use std::net::SocketAddr;
 
@@ -12,7 +12,7 @@ use crate::ids::ListenerId;
 pub(super) const MARK: u8 = b'C';
 pub(super) const VERSION: u8 = 1;
 
-/// A caller that waits for an answer. Any worker can [accept](crate::raw::Core::accept) it; dropping rejects it.
+/// A client's request to connect. Any worker can [accept](crate::raw::Core::accept) it; dropping rejects it.
 #[derive(Debug)]
 pub struct ConnectionRequest(pub(super) Box<Caller>);
 
@@ -58,7 +58,7 @@ impl ConnectionRequest {
         self.0.listener
     }
 
-    /// Where the call came from.
+    /// The client's socket address.
     pub fn peer_addr(&self) -> SocketAddr {
         self.0.socket.peer_addr()
     }

@@ -96,7 +96,7 @@ impl State {
     }
 
     /// The peer has dialled. If the endpoint was idle, it still lacks the reasons for its transport.
-    pub(super) fn end_idleness(&mut self, uct: &Uct, id: EndpointId) {
+    pub(super) fn on_lazy_dialled_by_peer(&mut self, uct: &Uct, id: EndpointId) {
         if let Some(address) = self.take_idle_address(id)
             && let Some(endpoint) = self.endpoints.get_mut(id.0)
         {

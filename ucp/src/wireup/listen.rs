@@ -45,7 +45,7 @@ impl Core {
                 return socket.fail(&refusal);
             }
             if inbox.queue().len() >= BACKLOG {
-                return socket.reject("too many callers are waiting");
+                return socket.reject("too many connection requests are waiting to be accepted");
             }
             ConnectionRequest::parse(id, socket)
                 .into_iter()
@@ -117,7 +117,10 @@ impl Core {
         let Caller { socket, ordinal, address, outlasts_outages, .. } = *request.0;
         let pairing = Pairing { series: Series::Socket, ordinal: ordinal ^ 1 };
         if self.state.has_pairing(pairing) {
-            return Err(Error::new(Status::AlreadyExists, "the caller has been accepted already"));
+            return Err(Error::new(
+                Status::AlreadyExists,
+                "the connection request has been accepted already",
+            ));
         }
         let id = self.state.add_endpoint(pairing, Claim::Claimed);
         let endpoint = self.state.endpoints.get_mut(id.0).ok_or(Status::NotConnected)?;

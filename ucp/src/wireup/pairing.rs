@@ -24,12 +24,12 @@ pub(crate) enum Series {
     /// Those to the worker with this id.
     Worker(u64),
     /// Those of a worker to itself that pair up with each other: 0 with 1, 2 with 3.
-    Twins,
+    SelfPairs,
     /// Those that a listener introduced, under a random number and its twin.
     Socket,
 }
 
-/// What an endpoint is to its peer.
+/// The series and ordinal by which an endpoint is matched with the peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Pairing {
     pub(crate) series: Series,
@@ -41,7 +41,7 @@ impl Pairing {
     pub(super) fn greeting(self, is_stripe: bool) -> Vec<u8> {
         let (series, ordinal) = match self.series {
             Series::Worker(_) => (0, self.peer_ordinal()),
-            Series::Twins => (1, self.peer_ordinal()),
+            Series::SelfPairs => (1, self.peer_ordinal()),
             Series::Socket => (2, self.peer_ordinal()),
         };
         [&[GREETING, PROTOCOL_VERSION, series, is_stripe.into()][..], &ordinal.to_le_bytes()]
@@ -51,7 +51,7 @@ impl Pairing {
     pub(super) fn from_greeting(peer_worker: u64, greeting: &[u8]) -> Result<(Self, bool)> {
         let mut reader = Reader::new(greeting, "peer's greeting");
         reader.expect_format(GREETING, PROTOCOL_VERSION)?;
-        let all = [Series::Worker(peer_worker), Series::Twins, Series::Socket];
+        let all = [Series::Worker(peer_worker), Series::SelfPairs, Series::Socket];
         let series = *all
             .get(usize::from(reader.u8()?))
             .ok_or_else(|| reader.malformed("names no endpoint"))?;
@@ -79,7 +79,7 @@ impl Pairing {
     pub(super) fn key(self, is_same_worker: bool) -> u128 {
         let (series, ordinal) = match self.series {
             Series::Worker(_) => (0, self.ordinal),
-            Series::Twins => (1, self.ordinal),
+            Series::SelfPairs => (1, self.ordinal),
             Series::Socket => (2, if is_same_worker { self.ordinal } else { self.ordinal & !1 }),
         };
         series << 64 | u128::from(ordinal)
@@ -153,7 +153,7 @@ impl Pairings {
         Pairing { series, ordinal }
     }
 
-    /// Undoes `next` for an endpoint that its peer never saw, so that the two counts stay level.
+    /// Undoes `next` for an endpoint that its peer never saw, so that both sides' ordinals stay in step.
     pub(super) fn take_back(&mut self, pairing: Pairing) {
         if let Some(count) =
             self.counts.get_mut(&pairing.series).filter(|count| count.next - 1 == pairing.ordinal)

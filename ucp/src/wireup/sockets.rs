@@ -19,17 +19,17 @@ pub(crate) enum SocketEvent {
     Answer(EndpointId, Result<sockaddr::Reply>),
     /// With `NONE`, it is the dial queue's timer.
     Expiry(EndpointId),
-    /// A region at these addresses, which peers may hold open, is no more.
+    /// A region at these addresses, which peers may hold open, has been revoked.
     Revoked(Range<u64>),
     /// It is time to look for atomics that a target has left waiting.
     AtomicsDue,
 }
 
-/// What the async context leaves for the worker.
+/// The queue of events from the async context to the worker.
 pub(crate) struct SocketEvents {
     queue: Mutex<Vec<SocketEvent>>,
     pub(super) is_waiting: AtomicBool,
-    /// What callers fail with, while they are refused.
+    /// The error for connection requests, while the worker admits no new peers.
     refusal: Mutex<Option<Error>>,
     signaller: Signaller,
 }

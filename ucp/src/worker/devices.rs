@@ -17,24 +17,25 @@ use crate::wireup::sockets::{SocketEvent, SocketEvents};
 
 #[derive(Default)]
 pub(crate) struct DeviceWork {
-    /// Whether there is anything to poll. A device cannot wake the worker, which so stays awake.
+    /// Whether there is anything to poll. A device cannot wake the worker, so the worker does not
+    /// sleep meanwhile.
     pub(crate) is_active: bool,
     /// Each with the batcher's tickets that it waits for, in the order of their ends.
-    waiters: VecDeque<(Range<u64>, Waiter)>,
+    waiters: VecDeque<(Range<u64>, CopyWaiter)>,
     /// Receives that are posted once their event has happened.
     pub(crate) receives: Vec<(RequestId, Selector, Arc<dyn Event>)>,
     observer: Option<Arc<Observer>>,
 }
 
-/// What goes on once copies have ended.
-pub(crate) enum Waiter {
+/// The work that resumes once a batch of copies has ended.
+pub(crate) enum CopyWaiter {
     /// A receive or a get that reads the peer's memory.
     Read(RequestId),
     /// The answer to a `SYNC`, with its word and its count.
     Sync(EndpointId, LaneId, u64, u64),
 }
 
-/// Holds a revocation up until the copies into its region have ended, and then tells the worker.
+/// Delays a revocation until the copies into its region have ended, and then tells the worker.
 pub(crate) struct Observer {
     batcher: Arc<SharedBatcher>,
     /// The addresses that peers have mapped. Other revocations do not wake the worker.
@@ -91,7 +92,7 @@ impl State {
         written
     }
 
-    pub(crate) fn await_copies(&mut self, tickets: Range<u64>, waiter: Waiter) {
+    pub(crate) fn await_copies(&mut self, tickets: Range<u64>, waiter: CopyWaiter) {
         self.devices.waiters.push_back((tickets, waiter));
         self.activate_devices();
     }
@@ -109,8 +110,8 @@ impl State {
         while let Some((tickets, _)) = self.devices.waiters.front() {
             let Some(result) = batcher.lock().outcome(tickets) else { break };
             match self.devices.waiters.pop_front() {
-                Some((_, Waiter::Read(id))) => self.on_read(uct, id, result),
-                Some((tickets, Waiter::Sync(endpoint, lane, word, written))) => {
+                Some((_, CopyWaiter::Read(id))) => self.on_read(uct, id, result),
+                Some((tickets, CopyWaiter::Sync(endpoint, lane, word, written))) => {
                     self.on_writes_ended(
                         uct,
                         (endpoint, lane),

@@ -1,4 +1,4 @@
-//! Where everything that the transports report comes in.
+//! Dispatching uct's messages and events to the protocols.
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Result, Status};

@@ -29,7 +29,7 @@ pub enum Event {
         /// The endpoint.
         endpoint: EndpointId,
     },
-    /// Somebody has dialled a listener.
+    /// A client has dialled a listener.
     ConnectionRequest(ConnectionRequest),
     /// A connection has ended, or could not be made, and all its operations have completed. This
     /// comes once for every endpoint that was not closed or aborted here, peers' own included.

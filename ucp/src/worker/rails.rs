@@ -56,7 +56,8 @@ pub(crate) fn ranked_pairs(own: &[Rail], peer: &[Rail], leads: bool) -> Vec<(usi
             if leads { (here.preference, ours, theirs) } else { (there.preference, theirs, ours) };
         let crosses_rails = is_apart(pair) && ours != theirs;
         let is_slow = here.is_slow || there.is_slow;
-        // Speed comes before the subnet: a slow management network is often the only single one.
+        // Speed comes before the subnet: a slow management network is often the only one with a
+        // single subnet.
         (crosses_rails, is_slow, is_apart(pair), preference, tie_break)
     });
     if let [_, rest @ ..] = &mut pairs[..] {

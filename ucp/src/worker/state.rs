@@ -1,4 +1,4 @@
-//! Everything that one worker owns.
+//! The state of a worker.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -26,8 +26,8 @@ use crate::request::completion::Completed;
 use crate::request::record::UctOp;
 use crate::request::table::Requests;
 use crate::rma::bound_keys::BoundKeys;
-use crate::rma::passive::{AtomicResponder, Watchlist};
-use crate::rma::state::Resolved;
+use crate::rma::passive::{AtomicRepeats, AtomicResponder};
+use crate::rma::state::CheckedRegion;
 use crate::tag::matcher::{Expected, Unexpected};
 use crate::trace::Traces;
 use crate::wireup::dial_queue::DialQueue;
@@ -58,17 +58,17 @@ pub(crate) struct State {
     pub(crate) sockets: Sockets,
     pub(crate) events: VecDeque<Event>,
     pub(crate) completed: Completed,
-    /// The endpoints that have something to do without any further news.
+    /// The endpoints that can make progress without waiting for an event.
     pub(crate) runnable: VecDeque<EndpointId>,
     pub(crate) throttled: Throttled,
     pub(crate) readable_streams: FxHashSet<EndpointId>,
     /// The extents of the message that is being written or read.
     pub(crate) extents: Vec<Extent>,
-    pub(crate) last_resolved: Option<Resolved>,
+    pub(crate) last_resolved: Option<CheckedRegion>,
     pub(crate) bound_keys: BoundKeys,
     pub(crate) devices: DeviceWork,
     /// `None` unless atomics are to reach passive targets.
-    pub(crate) watchlist: Option<Box<Watchlist>>,
+    pub(crate) atomic_repeats: Option<Box<AtomicRepeats>>,
     /// Counts the tagged messages that have arrived, for their receipts.
     pub(crate) arrivals: u64,
     /// Whether `do_deferred_work` has work.
@@ -135,7 +135,7 @@ impl Core {
             last_resolved: None,
             bound_keys: BoundKeys::default(),
             devices: DeviceWork::default(),
-            watchlist: options.passive_targets.then(Box::default),
+            atomic_repeats: options.passive_targets.then(Box::default),
             arrivals: 0,
             has_deferred_work: false,
             has_room: false,

@@ -22,7 +22,7 @@ use crate::rma::registration::REGISTERED_FROM;
 use crate::rma::state::Method;
 
 /// Longer messages wait for their receive, so that they are never copied a third time.
-const EAGER_MOST: usize = 256 << 10;
+const MAX_EAGER: usize = 256 << 10;
 /// From here on, reading the sender's memory beats two copies through the transport.
 const MAPPED_DIRECT_FROM: usize = 32 << 10;
 /// Through a ring, fragments of this size keep both cores copying out of their caches.
@@ -68,7 +68,7 @@ impl Transport {
         let chosen = context.config().rndv_thresh().bytes(!has(Capabilities::INTER_NODE));
         // A sender assumes that the receiver's budget is like its own.
         let affordable = (context.config().unexpected_limit() / 16).max(4096);
-        let rendezvous_from = chosen.unwrap_or(EAGER_MOST + 1).min(affordable);
+        let rendezvous_from = chosen.unwrap_or(MAX_EAGER + 1).min(affordable);
         let direct_from = match (has_rma, has_adapter) {
             (false, _) => usize::MAX,
             (true, true) => REGISTERED_FROM,
@@ -126,7 +126,7 @@ impl Transport {
         (both.map_or(0, |(gpu, adapter)| rails::shared_bridges(gpu, adapter)), self.is_near)
     }
 
-    /// The time that a message of middling size takes, in nanoseconds.
+    /// The time that a medium-sized message takes, in nanoseconds.
     fn cost(&self) -> f64 {
         let InterfaceAttributes { latency_ns, overhead_ns, bandwidth, priority, .. } =
             self.attributes;
@@ -177,7 +177,7 @@ impl Transports {
         unavailable.extend(missing);
         let has_met_limit = unavailable.iter().any(|(_, why)| why.status() == Status::ExceedsLimit);
         let reaches_others = open.iter().any(|it| it.has(Capabilities::CONNECT_TO_ENDPOINT));
-        // Peers could not learn why a worker is left with `self` alone, so its owner hears it now.
+        // Peers could not tell why a worker has only `self`, so making it fails here, with the causes.
         if open.is_empty() || has_met_limit && !reaches_others {
             let status = if has_met_limit { Status::ExceedsLimit } else { Status::Unreachable };
             return Err(explain(status, "no transport can be used", &unavailable));
@@ -259,7 +259,8 @@ impl Transports {
         self.open.iter().position(|transport| transport.id == interface)
     }
 
-    /// The ways to `peer`, best first, and why the other transports are none. A transport that
+    /// The candidate connections to `peer`, best first, and why each other transport has none. A
+    /// transport that
     /// returns a message to the endpoint that sent it serves only if `allows_echo`.
     pub(crate) fn candidates(
         &self,
@@ -296,8 +297,9 @@ impl Transports {
         (found, ruled_out)
     }
 
-    /// Every separate way to `peer` on the transport of `main`: device to device, and path by path.
-    /// A pair of adapters is one way, whichever path its control connection takes, and `main` is one already.
+    /// Every independent path to `peer` on the transport of `main`: device to device, and path by path.
+    /// A pair of adapters is one path, whichever route its control connection takes, and `main` is
+    /// one already.
     pub(crate) fn stripes(
         &self,
         uct: &Uct,
@@ -376,7 +378,7 @@ impl Index<usize> for Transports {
     }
 }
 
-/// An error that lists what stood in the way of each transport.
+/// An error that lists why each transport could not be used.
 pub(crate) fn explain<'a>(
     status: Status,
     summary: &str,

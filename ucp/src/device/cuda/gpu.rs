@@ -40,7 +40,7 @@ impl Gpu {
         if let Some(gpu) = find(&mut in_use()) {
             return Ok(gpu);
         }
-        // Without the lock, since this waits for the GPU.
+        // The lock is not held here, since this waits for the GPU.
         let gpu = Arc::new(Self::open(ordinal)?);
         let mut gpus = in_use();
         Ok(find(&mut gpus).unwrap_or_else(|| gpus.push_mut(gpu).clone()))

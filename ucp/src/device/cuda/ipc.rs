@@ -22,7 +22,7 @@ use super::{error, ordering};
 use crate::device::{Export, Import};
 
 const MAX_IDLE: Duration = Duration::from_secs(1);
-/// The cache of exports starts afresh at this size, since nothing says which have been freed.
+/// The cache of exports is cleared at this size, since the driver does not report frees.
 const MAX_EXPORTS: usize = 4096;
 
 /// Tells a process from all others. Process ids repeat between containers.

@@ -13,7 +13,7 @@ pub(super) struct Pointer {
     pub(super) context: sys::CUcontext,
     pub(super) start: u64,
     pub(super) len: usize,
-    /// The process never uses it again.
+    /// The buffer id, which the driver never reuses within a process.
     pub(super) id: u64,
     memory_type: c_uint,
     ordinal: c_int,

@@ -51,7 +51,7 @@ impl Stream {
     unsafe fn start(&mut self, gpu: &Gpu, copies: &[CopyRange]) -> sys::Result {
         let is_batch = copies.iter().filter(|copy| copy.len < LONG).nth(BATCH_FROM - 1).is_some();
         let kernel = if is_batch { gpu.copy_kernel() } else { None };
-        let (mut destinations, mut sources) = (Reach::new(gpu), Reach::new(gpu));
+        let (mut destinations, mut sources) = (KernelAccess::new(gpu), KernelAccess::new(gpu));
         for &CopyRange { destination, source, len } in copies {
             let (to, from) = (address_of(destination), address_of(source));
             let suits =
@@ -114,13 +114,13 @@ impl Stream {
 
 /// Finds out what a kernel of one GPU may touch. Anything else would break the program's context
 /// for good, where a call copies it or fails.
-struct Reach<'a> {
+struct KernelAccess<'a> {
     gpu: &'a Gpu,
     /// The allocation that was last looked at, and the answer for it.
     last: Option<(Pointer, bool)>,
 }
 
-impl<'a> Reach<'a> {
+impl<'a> KernelAccess<'a> {
     fn new(gpu: &'a Gpu) -> Self {
         Self { gpu, last: None }
     }

@@ -19,14 +19,15 @@ use crate::worker::state::State;
 /// An atomic is repeated once it has been the oldest for this long. That includes an update which a
 /// polling target has applied, since only a `SYNC` would tell.
 const PERIOD: Duration = Duration::from_millis(5);
-/// Older atomics are forgotten, and then all wait for the target's worker to reach those.
+/// Beyond this many, the oldest are forgotten, and none is repeated until the target's worker has
+/// applied those.
 const MAX_REMEMBERED: usize = 1024;
 /// The most atomics that are out of band alone and unanswered.
 const MAX_DIVERTED: usize = 256;
 
 /// A worker's lanes that have unconfirmed atomics, and the timer that runs while there are any.
 #[derive(Default)]
-pub(crate) struct Watchlist {
+pub(crate) struct AtomicRepeats {
     lanes: Vec<LaneId>,
     timer: Option<Timer>,
 }
@@ -96,7 +97,9 @@ impl State {
 
     /// Remembers an atomic that has left as a message, for the request `id`.
     pub(crate) fn note_atomic(&mut self, lane: LaneId, id: RequestId, atomic: wire::Atomic) {
-        let (Some(_), Some(state)) = (&self.watchlist, self.lanes.get_mut(lane)) else { return };
+        let (Some(_), Some(state)) = (&self.atomic_repeats, self.lanes.get_mut(lane)) else {
+            return;
+        };
         let (written, atomics) = (state.written, state.unconfirmed.get_or_insert_default());
         atomics.trim(&self.requests, state.confirmed);
         if atomics.sent.len() == MAX_REMEMBERED {
@@ -114,13 +117,15 @@ impl State {
 
     fn watch_atomics(&mut self, lane: LaneId) {
         let atomics = self.lanes.get_mut(lane).and_then(|lane| lane.unconfirmed.as_mut());
-        let (Some(watchlist), Some(atomics)) = (&mut self.watchlist, atomics) else { return };
+        let (Some(atomic_repeats), Some(atomics)) = (&mut self.atomic_repeats, atomics) else {
+            return;
+        };
         if atomics.sent.is_empty() || std::mem::replace(&mut atomics.is_watched, true) {
             return;
         }
-        watchlist.lanes.push(lane);
-        if watchlist.lanes.len() == 1 {
-            let timer = watchlist.timer.get_or_insert_with(|| {
+        atomic_repeats.lanes.push(lane);
+        if atomic_repeats.lanes.len() == 1 {
+            let timer = atomic_repeats.timer.get_or_insert_with(|| {
                 let (inbox, events) =
                     (self.sockets.inbox.clone(), self.context.uct().async_context());
                 events.timer(move || inbox.post(SocketEvent::AtomicsDue))
@@ -131,7 +136,7 @@ impl State {
 
     /// Repeats the atomics of each lane that has made no headway since the last tick.
     pub(crate) fn on_atomics_due(&mut self, uct: &mut Uct) {
-        let watched = self.watchlist.as_mut().map(|it| std::mem::take(&mut it.lanes));
+        let watched = self.atomic_repeats.as_mut().map(|it| std::mem::take(&mut it.lanes));
         for lane in watched.unwrap_or_default() {
             let Some(Lane { unconfirmed: Some(atomics), confirmed, .. }) = self.lanes.get_mut(lane)
             else {
@@ -229,7 +234,7 @@ impl State {
         let confirmed = state.confirmed;
         let syncs = Vec::from_iter(atomics.syncs.extract_if(.., |sync| sync.1 <= confirmed));
         for &(word, written) in &syncs {
-            // One that has found no room would hold up all that follows.
+            // A control message that has found no room would block the rest of the queue.
             let queued = owner.control.iter().position(|control| control.is_sync(word, lane));
             if queued.and_then(|index| owner.control.remove(index)).is_none() {
                 atomics.settled_syncs.push((word, written));
@@ -240,7 +245,7 @@ impl State {
         Some(())
     }
 
-    /// Says whether this is the first news of the refusal of the atomic `number`. It comes both out
+    /// Says whether this is the first report of the refusal of the atomic `number`. It comes both out
     /// of band and as a message, and each way in the order of the numbers.
     pub(crate) fn claim_refusal(&mut self, lane: LaneId, number: u64) -> bool {
         let Some(atomics) = self.unconfirmed(lane) else { return true };

@@ -11,7 +11,7 @@ mod target;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub(crate) use self::initiator::{Unconfirmed, Watchlist};
+pub(crate) use self::initiator::{AtomicRepeats, Unconfirmed};
 pub(crate) use self::target::AtomicResponder;
 use crate::wire;
 

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::{Applied, Item, MAX_ITEMS, Summary};
 use crate::wire;
 
-/// With this many refusals that the worker has yet to repeat, the async thread leaves it the rest.
+/// Once this many refusals wait for the worker to repeat them, the async thread stops applying atomics.
 const MAX_REFUSALS: usize = 1024;
 
 pub(crate) struct AtomicResponder {
@@ -24,8 +24,8 @@ struct Counts {
     received: u64,
     /// The atomics that took effect on the async thread.
     out_of_band: u64,
-    /// The worker has refused an atomic. No answer may overtake that news, so the async thread
-    /// vouches for no message from then on.
+    /// The worker has refused an atomic. No answer may overtake that refusal, so the async thread
+    /// confirms no message from then on.
     has_refused: bool,
     /// The messages that the async thread has refused and the worker has not reached, by number.
     refusals: VecDeque<(u64, Status)>,
