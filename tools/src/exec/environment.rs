@@ -47,6 +47,8 @@ const PROVIDER_DEVICES: [&str; 2] = ["FI_UCX_DEVICES", "FI_MLX_DEVICES"];
 
 /// Open MPI's parameter for the variables that its ranks get.
 const ENV_LIST: &str = "mca_base_env_list";
+/// PMIx's, with its patterns for the same.
+const PMIX_PATTERNS: &str = "PMIX_MCA_pmdl_ompi_include_envars";
 
 /// Gives `command` its `arguments`, and the environment in which it runs on `library`.
 pub(super) fn prepare(
@@ -66,7 +68,10 @@ pub(super) fn prepare(
     for name in PROVIDER_DEVICES.into_iter().filter(|name| given(name).is_none()) {
         command.envs(devices.map(|(_, value, _)| (name, value)));
     }
-    export_through_open_mpi(command, arguments);
+    let mut arguments = arguments.to_vec();
+    preload_in_options(&mut arguments, library);
+    export_through_open_mpi(command, &mut arguments);
+    command.args(arguments);
 }
 
 /// An empty value counts as none, as it does in rucx's own settings.
@@ -83,34 +88,56 @@ fn preload(given: &OsStr, library: &Path) -> OsString {
     Vec::from_iter(entries.filter(is_other).chain([library.as_os_str()])).join(OsStr::new(":"))
 }
 
+/// A launcher's option can give the ranks a preload of their own, which would replace ours.
+fn preload_in_options(arguments: &mut [OsString], library: &Path) {
+    for at in 1..arguments.len() {
+        if !["-x", "-genv", "-env"].iter().any(|&option| arguments[at - 1] == option) {
+            continue;
+        }
+        if let Some(given) = arguments[at].as_bytes().strip_prefix(b"LD_PRELOAD=") {
+            let merged = preload(OsStr::from_bytes(given), library);
+            arguments[at] = OsString::from_iter([OsStr::new("LD_PRELOAD="), &merged]);
+        } else if arguments[at] == "LD_PRELOAD"
+            && arguments[at - 1] != "-x"
+            && let Some(given) = arguments.get_mut(at + 1)
+        {
+            *given = preload(given, library);
+        }
+    }
+}
+
 /// Hydra and `srun` give every rank the whole environment. Open MPI gives those on other hosts only
-/// `OMPI_*` and what it is told to. This adds the `arguments`, since one of them may tell it so.
-fn export_through_open_mpi(command: &mut Command, arguments: &[OsString]) {
-    let names = exported_names();
-    let mut extend = |variable: &str, default: Option<&str>, separator: &str| {
-        let list = given(variable).or(default.map(OsString::from));
-        command.env(variable, extended(list.as_deref(), &names, separator));
+/// `OMPI_*` and what it is told to.
+fn export_through_open_mpi(command: &mut Command, arguments: &mut [OsString]) {
+    let variable = format!("OMPI_MCA_{ENV_LIST}");
+    let separator = env::var(format!("{variable}_delimiter")).unwrap_or_else(|_| ";".into());
+    let is_list = |pair: &[OsString]| pair[0].as_bytes().ends_with(b"mca") && pair[1] == ENV_LIST;
+    let option = arguments.windows(2).position(is_list).and_then(|at| arguments.get_mut(at + 2));
+    let list = option.as_deref().cloned().or_else(|| given(&variable));
+
+    // What the user's list names is left to it, since it may give another value.
+    let listed = list.as_deref().unwrap_or_default().to_string_lossy();
+    let mut names = exported_names();
+    names.retain(|name| listed.split(&separator).all(|it| it.split('=').next() != Some(name)));
+    let extended = |list: Option<OsString>, separator: &str| {
+        let items = list.into_iter().chain(names.iter().map(OsString::from));
+        Vec::from_iter(items).join(OsStr::new(separator))
     };
 
     // Open MPI 5 leaves it to PMIx, which also covers the processes of `MPI_Comm_spawn`.
-    extend("PMIX_MCA_pmdl_ompi_include_envars", Some("OMPI_*,OPAL_*"), ",");
+    let patterns = given(PMIX_PATTERNS).unwrap_or_else(|| "OMPI_*,OPAL_*".into());
+    command.env(PMIX_PATTERNS, extended(Some(patterns), ","));
 
     // Open MPI 4 refuses to have both `-x` and the list. So the user's list is extended if there is
     // one, and otherwise the internal list that holds the `-x` lines of parameter files.
-    let variable = format!("OMPI_MCA_{ENV_LIST}");
-    let separator = env::var(format!("{variable}_delimiter")).unwrap_or_else(|_| ";".into());
-    let mut arguments = arguments.to_vec();
-    let is_list = |pair: &[OsString]| pair[0].as_bytes().ends_with(b"mca") && pair[1] == ENV_LIST;
-    if let Some(list) =
-        arguments.windows(2).position(is_list).and_then(|at| arguments.get_mut(at + 2))
-    {
-        *list = extended(Some(list), &names, &separator);
-    } else if given(&variable).is_some() {
-        extend(&variable, None, &separator);
+    if let Some(option) = option {
+        *option = extended(list, &separator);
+    } else if list.is_some() {
+        command.env(variable, extended(list, &separator));
     } else {
-        extend(&format!("{variable}_internal"), None, ";");
+        let internal = format!("{variable}_internal");
+        command.env(&internal, extended(given(&internal), ";"));
     }
-    command.args(arguments);
 }
 
 /// The preload, and the settings of rucx and UCX. The launcher would send the secret in the clear.
@@ -123,12 +150,4 @@ fn exported_names() -> Vec<String> {
     let settings =
         env::vars_os().filter_map(|(name, _)| name.into_string().ok()).filter(is_setting);
     ["LD_PRELOAD".to_owned()].into_iter().chain(settings).collect()
-}
-
-/// `list`, whose items are `NAME` or `NAME=value`, with those of `names` that it lacks.
-fn extended(list: Option<&OsStr>, names: &[String], separator: &str) -> OsString {
-    let text = list.unwrap_or_default().to_string_lossy();
-    let lacks = |name: &&String| text.split(separator).all(|it| it.split('=').next() != Some(name));
-    let added = names.iter().filter(lacks).map(OsStr::new);
-    Vec::from_iter(list.into_iter().chain(added)).join(OsStr::new(separator))
 }

@@ -166,6 +166,7 @@ fn open_mpi_is_told_to_export_the_preload_and_the_settings_but_not_the_secret() 
 
     let listed = environment(&[(&list, "PATH;UCX_TLS=tcp")]);
     assert_eq!((&listed[&list][..], listed.get(&internal)), ("PATH;UCX_TLS=tcp;LD_PRELOAD", None));
+    assert_eq!(listed["PMIX_MCA_pmdl_ompi_include_envars"], "OMPI_*,OPAL_*,LD_PRELOAD");
 
     let scratch = Scratch::new();
     let mut echo = scratch.exec(&["echo", "--mca", "mca_base_env_list", "A=b", "app"]);
@@ -173,6 +174,22 @@ fn open_mpi_is_told_to_export_the_preload_and_the_settings_but_not_the_secret() 
         Outcome::of(&mut echo).success(),
         "--mca mca_base_env_list A=b;LD_PRELOAD;UCX_TLS app\n"
     );
+}
+
+#[test]
+fn a_preload_in_a_launchers_options_does_not_replace_the_library() {
+    let (scratch, merged) = (Scratch::new(), format!("profiler.so:{}", library().display()));
+    for (options, is_merged) in [
+        ("-x LD_PRELOAD=profiler.so app", true),
+        ("-genv LD_PRELOAD profiler.so app", true),
+        ("-env LD_PRELOAD=profiler.so app", true),
+        ("-x LD_PRELOAD profiler.so", false),
+        ("app LD_PRELOAD=profiler.so -genv LD_PRELOAD", false),
+    ] {
+        let output = Outcome::of(scratch.exec(&["echo"]).args(options.split(' '))).success();
+        let preload = if is_merged { &merged } else { "profiler.so" };
+        assert_eq!(output.trim_end(), options.replace("profiler.so", preload));
+    }
 }
 
 #[test]
