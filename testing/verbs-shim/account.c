@@ -49,7 +49,7 @@ void *settle(void *object, size_t bytes)
 void refund(void *object)
 {
     acquire();
-    // Another thread may have been given the address again, so the oldest entry is the one.
+    // Another thread may have been given the address again, so remove the oldest entry.
     struct entry **oldest = NULL;
     for (struct entry **link = &entries; *link; link = &(*link)->next)
         if ((*link)->object == object)

@@ -36,7 +36,7 @@ EXPORT uint64_t verbs_shim_count(const char *name)
 __attribute__((destructor)) static void write_counts(void)
 {
     const char *path = getenv("VERBS_SHIM_COUNTS");
-    // A launcher that the shim was preloaded into has nothing to say.
+    // A launcher that the shim was preloaded into has made no call, and writes no counts.
     FILE *file = path && counts.completion_queues ? fopen(path, "a") : NULL;
     if (!file)
         return;

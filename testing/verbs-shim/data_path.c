@@ -109,7 +109,7 @@ static int poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *entries)
         else
             counts.send_completions++;
     }
-    // EFA ends sends in any order, and datagrams overtake each other.
+    // EFA completes sends in any order, and datagrams overtake each other.
     if (profile->fabric == EFA && count > 1) {
         struct ibv_wc oldest = entries[0];
         entries[0] = entries[count - 1];

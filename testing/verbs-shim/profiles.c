@@ -1,4 +1,4 @@
-// The adapters that the shim imitates. The habits are those of their providers in rdma-core, and
+// The adapters that the shim imitates. Their behaviour is that of their providers in rdma-core, and
 // the limits that firmware reports are typical ones, or Soft-RoCE's where those are lower.
 
 #include "shim.h"

@@ -114,7 +114,8 @@ EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *wanted, int mask
     if (mask & IBV_QP_MAX_QP_RD_ATOMIC && exceeds(change.max_rd_atomic, profile->max_reads))
         return EINVAL;
     int code = REAL(ibv_modify_qp)(qp, &change, mask);
-    // Like mlx5, a reset discards the completions that wait. Other queue pairs would lose theirs.
+    // As on mlx5, a reset discards the pending completions. The shim cannot keep those of other
+    // queue pairs, so the queue must not be shared.
     if (!code && profile->vendor && mask & IBV_QP_STATE && change.qp_state == IBV_QPS_RESET) {
         counts.resets++;
         for (struct ibv_wc entry; ibv_poll_cq(qp->recv_cq, 1, &entry) > 0;)

@@ -52,7 +52,7 @@ errors! {
 }
 
 impl Error {
-    /// Reports something that a real driver may punish in any way, or not at all.
+    /// Reports something whose result is undefined on a real driver.
     pub(crate) fn undefined(self, what: impl Display) -> Self {
         static UNDEFINED: Counter = Counter::new("undefined");
         UNDEFINED.count();

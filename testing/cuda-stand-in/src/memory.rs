@@ -41,7 +41,7 @@ pub(crate) struct Allocation {
     pub(crate) kind: Kind,
     pub(crate) owner: Owner,
     pub(crate) sync_memops: bool,
-    /// Registered memory is the program's own, and has none.
+    /// Registered memory is the program's own, and has no mapping here.
     contents: Option<Mapping>,
 }
 
@@ -52,7 +52,7 @@ pub(crate) struct Owner {
 }
 
 impl Allocation {
-    /// A copy without the contents.
+    /// A copy of the allocation's description, without its contents.
     pub(crate) fn description(&self) -> Self {
         Self { contents: None, ..*self }
     }
@@ -140,7 +140,7 @@ impl Memory {
         address.wrapping_sub(self.device_addresses.address) < ADDRESS_SPACE
     }
 
-    /// What is left on a GPU, as far as this process knows.
+    /// The free memory of a GPU, as far as this process knows.
     pub(crate) fn available(&mut self, device: usize) -> u64 {
         self.still_imported.retain(|range| !self.store.try_free(range.offset, range.len));
         let live = self.iter().filter(|live| self.is_device_address(live.start));
@@ -193,7 +193,8 @@ impl Memory {
         }
     }
 
-    /// The lowest one, so that a freed address comes back at once and small allocations touch.
+    /// Take the lowest free address, so that a freed one is reused at once and small allocations
+    /// are adjacent.
     fn lowest_gap(&self, len: u64) -> Result<u64> {
         let alignment = if len > LARGE_PAGE / 2 { LARGE_PAGE } else { 512 };
         let (first, end) =

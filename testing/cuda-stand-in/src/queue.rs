@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Memory, Owner};
 use crate::models::{Gpu, Launch, Model};
 
-/// Names a piece of work. Later work has a higher one, and zero names none.
+/// The sequence number of a piece of work. Zero means no work.
 pub(crate) type Ticket = u64;
 
 /// One side of a copy. An allocation is not removed while an operand in it is queued.
@@ -69,7 +69,7 @@ impl Action {
         source.into_iter().chain(self.destination()).any(|used| used.allocation == Some(allocation))
     }
 
-    /// Gives `NotReady` for a wait that goes on.
+    /// Gives `NotReady` for a wait whose condition does not hold yet.
     fn run(&self, memory: &Memory, owner: Owner) -> Result {
         match self {
             Self::Marker => {}
@@ -131,7 +131,8 @@ impl Queue {
         self.faulted.remove(&context);
     }
 
-    /// Runs this work and what it needs, up to any wait that goes on. Says whether all is done.
+    /// Runs this work and what it needs, up to any wait that is not satisfied yet. Says whether all
+    /// is done.
     pub(crate) fn run(&mut self, tickets: &[Ticket], memory: &Memory) -> bool {
         for ticket in self.needed_by(tickets) {
             let Some(work) = self.pending.get(&ticket) else { continue };

@@ -1,4 +1,4 @@
-//! The allocations, for questions about pointers while a long kernel keeps the driver's lock.
+//! The allocations, for pointer queries while a long kernel keeps the driver's lock.
 //!
 //! Nothing can change them meanwhile, and a real driver answers without waiting for the GPU.
 

@@ -1,4 +1,4 @@
-//! What programs carry from one process to another: addresses, ids and keys.
+//! Fuzzes what programs carry from one process to another: addresses, ids and keys.
 
 use std::fmt::Debug;
 

@@ -31,7 +31,7 @@ macro_rules! program {
     };
 }
 
-/// Exports each target, and makes a test that gives it random inputs, so that it stays in order.
+/// Exports each target, and makes a test that gives it random inputs, so that it keeps working.
 macro_rules! targets {
     ($($name:ident = $function:path;)*) => {$(
         #[cfg(fuzzing)]
@@ -76,7 +76,8 @@ fn canary() {
     let mut buffer = vec![0_u8; 8];
     let freed = buffer.as_mut_ptr();
     drop(buffer);
-    // SAFETY: there is none. A copy this short is inline assembly, which is easiest to miss.
+    // SAFETY: none; this is a deliberate use after free. A copy this short is inline assembly,
+    // which the sanitizer is most likely to miss.
     let mut destination = unsafe { SpanMut::from_raw_parts(freed, 8, MemoryKind::Host) };
     destination.copy_from(b"too late".into()).unwrap();
 }

@@ -1,4 +1,4 @@
-//! What people type.
+//! Fuzzes the settings and the other text that people type.
 
 use rucx_ucs::Config;
 use rucx_ucs::config::{Setting, clean, parse_duration, parse_host, parse_size};

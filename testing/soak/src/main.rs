@@ -1,7 +1,7 @@
-//! The soak: six processes on three hosts run checked traffic, and a supervisor hurts them.
+//! The soak: six processes on three hosts run checked traffic, while a supervisor injects faults.
 //!
-//! The hosts are network namespaces that the soak makes, so neighbours talk over shm and the rest
-//! over tcp. A [node] checks every byte that it receives. The [supervisor] judges what no
+//! The hosts are network namespaces that the soak makes, so nodes use shm within a host and tcp
+//! between hosts. A [node] checks every byte that it receives. The [supervisor] checks what no
 //! single process can see: losses, failures with no cause, hangs and leaks.
 
 mod node;
@@ -30,7 +30,7 @@ struct Options {
     /// Also fail if a failure surfaces late. This needs an idle machine
     #[arg(long)]
     check_times: bool,
-    /// Only lose packets and have outages shorter than the failure timeout. Nothing may fail of them
+    /// Only lose packets and have outages shorter than the failure timeout. No operation may fail
     #[arg(long)]
     survivable: bool,
 }

@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 
 /// The nodes' `RUCX_FAILURE_TIMEOUT`.
 pub(crate) const FAILURE_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long the members of an activity may take to meet, and their `RUCX_CONNECT_TIMEOUT`.
-pub(crate) const MEETING_TIMEOUT: Duration = Duration::from_secs(8);
-/// The same two where nothing may fail. All of this many probes are seldom lost by chance, and a
-/// meeting outlasts an outage and TCP's back-off after it.
+/// How long the members of an activity may take to connect, and their `RUCX_CONNECT_TIMEOUT`.
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+/// The failure timeout and the connect timeout with `--survivable`. The first is long enough that
+/// random loss seldom takes every probe, and the second outlasts an outage and TCP's back-off after
+/// it.
 pub(crate) const SURVIVABLE_TIMEOUTS: [Duration; 2] =
     [Duration::from_secs(8), Duration::from_secs(35)];
 
@@ -19,14 +20,14 @@ pub(crate) fn now() -> Duration {
     clock_gettime(ClockId::CLOCK_MONOTONIC).expect("the clock exists").into()
 }
 
-/// One life of a node. Its successor has the same slot, host and port.
+/// One process in a node's slot. Its replacement has the same slot, host and port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Life {
+pub(crate) struct Incarnation {
     pub(crate) slot: usize,
     pub(crate) number: u64,
 }
 
-impl Life {
+impl Incarnation {
     pub(crate) fn host(self) -> usize {
         self.slot / 2
     }
@@ -53,13 +54,13 @@ pub(crate) enum Kind {
     Departure,
 }
 
-/// One member's part in an activity.
+/// What one member is to do in an activity.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Part {
+pub(crate) struct Assignment {
     pub(crate) activity: u64,
     pub(crate) kind: Kind,
     pub(crate) seed: u64,
-    pub(crate) members: Vec<Life>,
+    pub(crate) members: Vec<Incarnation>,
     pub(crate) rank: usize,
     /// The other worker's address, if a session connects by that and not through a listener.
     pub(crate) address: Option<Vec<u8>>,
@@ -68,10 +69,10 @@ pub(crate) struct Part {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Order {
-    Begin(Part),
-    Pass(u64, Note),
-    /// Drop what ended activities have left, and report the [`Level`].
+pub(crate) enum Command {
+    Begin(Assignment),
+    Pass(u64, Notice),
+    /// Drop what ended activities have left, and report the [`Resources`].
     Measure,
     /// Print the calls that have not returned.
     Explain,
@@ -79,30 +80,32 @@ pub(crate) enum Order {
     Exit,
 }
 
-/// News for a member of an activity.
+/// A message from the supervisor to a member of an activity.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Note {
-    /// Where to meet the first member.
-    Invitation(Vec<u8>),
-    /// Wait no more for a member with which there is no connection to fail.
-    CalledOff,
+pub(crate) enum Notice {
+    /// The address at which the first member listens.
+    Address(Vec<u8>),
+    /// Stop waiting for a member that has gone, and to which there is no connection that could
+    /// fail.
+    Cancel,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Report {
-    Ready { address: Vec<u8>, level: Level },
-    Level(Level),
-    News(u64, News),
+    Ready { address: Vec<u8>, resources: Resources },
+    Resources(Resources),
+    Event(u64, Event),
 }
 
-/// What a member says about an activity. Once sent, it outlives the member.
+/// What a member reports about an activity. The supervisor gets it even if the member is then
+/// killed.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum News {
-    Invitation(Vec<u8>),
-    /// It has met the others.
-    Up,
+pub(crate) enum Event {
+    Address(Vec<u8>),
+    /// It has connected to the others.
+    Connected,
     /// Operations have succeeded.
-    Did {
+    Succeeded {
         work: Work,
         count: usize,
         bytes: usize,
@@ -116,20 +119,20 @@ pub(crate) enum News {
     },
     /// A flush or a close has succeeded, so the peer has all that had succeeded before.
     Flushed,
-    /// Its sends are over, and it waits for [`Order::Exit`].
+    /// Its sends are over, and it waits for [`Command::Exit`].
     ReadyToExit,
     /// So many of its signalled puts have been flushed.
     Signalled(u64),
-    /// It is about to close or abort in mid-course.
+    /// It is about to close or abort before the activity is over.
     Quitting(Duration),
     Failed {
         at: Duration,
         error: String,
-        /// Whether the error says that the peer closed in good order.
+        /// Whether the error says that the peer closed normally.
         is_clean_end: bool,
     },
     /// Every operation that it started has completed.
-    Ended(Receipt),
+    Ended(Received),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -147,7 +150,7 @@ pub(crate) enum Work {
 
 /// What has reached a member from the other one.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Receipt {
+pub(crate) struct Received {
     /// The numbers of the messages or notifications, in the order of their arrival.
     pub(crate) received: Vec<u32>,
     pub(crate) signals: u64,
@@ -155,7 +158,7 @@ pub(crate) struct Receipt {
 
 /// What a node holds.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Level {
+pub(crate) struct Resources {
     pub(crate) descriptors: usize,
     pub(crate) threads: usize,
     pub(crate) shared_mappings: usize,

@@ -64,8 +64,8 @@ pub fn allocations(action: impl FnOnce()) -> usize {
 /// Repeats `action` until a run of it allocates nothing, and panics after
 /// [`patience`](crate::patience).
 ///
-/// Whenever the timing is new, a queue may grow or a stalled sender ask after its peer, so no fixed
-/// number of runs is enough. A cost per operation shows in every run.
+/// With different timing a queue may grow, or a stalled sender may check that its peer is alive, so
+/// no fixed number of runs is enough. A cost per operation shows in every run.
 #[track_caller]
 pub fn until_no_allocation(mut action: impl FnMut()) {
     crate::until("a run that allocates nothing", || allocations(&mut action) == 0);

@@ -1,4 +1,4 @@
-//! The line between a test and its child: values, in order, with a deadline on every wait.
+//! The channel between a test and its child: values, in order, with a deadline on every wait.
 
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};

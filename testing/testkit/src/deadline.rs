@@ -17,7 +17,7 @@ pub fn patience() -> Duration {
 
 /// Calls `done` until it returns true, and panics after [`patience`], naming `what`.
 ///
-/// It yields between calls and soon begins to nap, so a long wait leaves the processor to others.
+/// It yields between calls and soon begins to sleep, so a long wait leaves the processor to others.
 #[track_caller]
 pub fn until(what: &str, mut done: impl FnMut() -> bool) {
     const EAGER: Duration = Duration::from_millis(5);

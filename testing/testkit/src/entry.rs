@@ -1,5 +1,5 @@
-//! How a child finds its closure: the test binary starts again, and a constructor takes over
-//! before `main`.
+//! How a child finds its closure: the test binary is executed again, and an ELF constructor runs
+//! the closure in place of `main`.
 //!
 //! Parent and child are the same executable, so the distance between two functions is the same in
 //! both, wherever it is loaded. A closure that captures nothing is wholly described by its type.

@@ -1,4 +1,5 @@
-//! Several processes that run one closure, with the test as their meeting point.
+//! Several processes that run one closure, with the test process relaying their barriers and
+//! all-gathers.
 
 use std::os::fd::AsFd;
 

@@ -6,7 +6,7 @@
 //! | drive a child step by step from the test | [`Server`], [`Channel::call`] |
 //! | run a closure on several ranks | [`group`] |
 //! | wait without hanging | [`until`], [`watchdog`], [`patience`] |
-//! | build hosts, cables and private mounts | [`sandbox`], [`Host`], [`Switch`], [`Relay`] |
+//! | build network namespaces, links and private mounts | [`sandbox`], [`Host`], [`Switch`], [`Relay`] |
 //! | refuse system calls, lower limits, become another user | [`restrict`], [`require_root!`] |
 //! | keep files for as long as a test | [`TempDir`] |
 //! | count what something costs | [`allocations`], [`until_no_allocation`], [`system_calls`], [`Usage`] |

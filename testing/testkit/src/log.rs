@@ -1,4 +1,4 @@
-//! A `tracing` subscriber that keeps all that it is told.
+//! A `tracing` subscriber that records every event and span.
 
 use std::fmt::{self, Write as _};
 use std::sync::{Arc, Mutex};

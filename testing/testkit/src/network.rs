@@ -1,4 +1,4 @@
-//! Hosts and cables inside a [`sandbox`](crate::sandbox): network namespaces, veth pairs, bridges.
+//! Networks inside a [`sandbox`](crate::sandbox): network namespaces, veth pairs, bridges.
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};

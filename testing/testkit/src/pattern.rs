@@ -51,7 +51,41 @@ pub fn check_at(buffer: &[u8], seed: u64, offset: usize) {
     }
 }
 
-fn word(seed: u64, index: usize) -> [u8; 8] {
+/// Writes the first `len` bytes of the pattern `seed` to memory that has no slice, such as a region.
+/// `write` gets an offset and the bytes for it, a chunk at a time.
+pub fn fill_with<E>(
+    seed: u64,
+    len: usize,
+    mut write: impl FnMut(usize, &[u8]) -> Result<(), E>,
+) -> Result<(), E> {
+    in_chunks(len, |offset, chunk| {
+        fill_at(chunk, seed, offset);
+        write(offset, chunk)
+    })
+}
+
+/// Like [`check`], for `len` bytes that `read` copies out, a chunk at a time.
+pub fn check_with<E>(
+    seed: u64,
+    len: usize,
+    mut read: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
+) -> Result<(), E> {
+    in_chunks(len, |offset, chunk| read(offset, chunk).map(|()| check_at(chunk, seed, offset)))
+}
+
+fn in_chunks<E>(
+    len: usize,
+    mut each: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
+) -> Result<(), E> {
+    const CHUNK: usize = 1 << 20;
+    let mut chunk = vec![0; len.min(CHUNK)];
+    (0..len)
+        .step_by(CHUNK)
+        .try_for_each(|offset| each(offset, &mut chunk[..CHUNK.min(len - offset)]))
+}
+
+/// The eight bytes of the pattern `seed` that start at byte `8 * index`.
+pub fn word(seed: u64, index: usize) -> [u8; 8] {
     let stream = seed.wrapping_add(1).wrapping_mul(0xd6e8_feb8_6659_fd93);
     let mixed = stream.wrapping_add(index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (mixed ^ (mixed >> 29)).to_le_bytes()

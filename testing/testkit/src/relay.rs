@@ -11,18 +11,18 @@ use crate::Host;
 const ADDRESSES: [&str; 2] = ["10.77.0.1", "10.77.0.2"];
 const DELAY: Duration = Duration::from_millis(2);
 
-/// Stands between two hosts of a [`sandbox`](crate::sandbox), and poses to each as the other. Its
-/// threads end with the sandbox.
+/// A transparent proxy between two hosts of a [`sandbox`](crate::sandbox). Its threads end with the
+/// sandbox.
 #[derive(Debug)]
 pub struct Relay {
     hosts: [Host; 2],
-    /// What each host's cable really leads to.
+    /// The network namespace at the other end of each host's veth.
     fronts: [Host; 2],
-    valve: Arc<Valve>,
+    throttle: Arc<Throttle>,
 }
 
 #[derive(Debug, Default)]
-struct Valve {
+struct Throttle {
     state: Mutex<State>,
     opened: Condvar,
 }
@@ -44,7 +44,7 @@ impl Relay {
             front.assign("eth0", &format!("{}/24", ADDRESSES[1 - side]));
             front
         });
-        Self { hosts: hosts.clone(), fronts, valve: Arc::default() }
+        Self { hosts: hosts.clone(), fronts, throttle: Arc::default() }
     }
 
     /// Starts to relay the ports on which the hosts listen now.
@@ -52,13 +52,13 @@ impl Relay {
         for (side, address) in ADDRESSES.into_iter().enumerate() {
             for port in self.hosts[side].listening_ports() {
                 let listener = self.fronts[1 - side].enter(|| TcpListener::bind((address, port)));
-                let (front, valve) = (self.fronts[side].clone(), self.valve.clone());
+                let (front, throttle) = (self.fronts[side].clone(), self.throttle.clone());
                 let listener = listener.expect("the port is free");
                 thread::spawn(move || {
                     for caller in listener.incoming().flatten() {
                         if let Ok(callee) = front.enter(|| TcpStream::connect((address, port))) {
-                            forward(&caller, &callee, &valve);
-                            forward(&callee, &caller, &valve);
+                            forward(&caller, &callee, &throttle);
+                            forward(&callee, &caller, &throttle);
                         }
                     }
                 });
@@ -68,22 +68,22 @@ impl Relay {
 
     /// Lets each open connection pass `bytes` more in each direction, and holds the rest.
     pub fn pass_only(&self, bytes: usize) {
-        self.valve.lock().allowances.fill(Some(bytes));
+        self.throttle.lock().allowances.fill(Some(bytes));
     }
 
     /// Passes on what is held, and all that follows.
     pub fn pass_all(&self) {
-        self.valve.lock().allowances.fill(None);
-        self.valve.opened.notify_all();
+        self.throttle.lock().allowances.fill(None);
+        self.throttle.opened.notify_all();
     }
 
     /// The bytes of the pieces that [`pass_only`](Self::pass_only) has stopped.
     pub fn held_bytes(&self) -> usize {
-        self.valve.lock().held
+        self.throttle.lock().held
     }
 }
 
-impl Valve {
+impl Throttle {
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("no thread of the relay panics")
     }
@@ -102,12 +102,12 @@ impl Valve {
 }
 
 /// Carries one direction of a connection. Reading never waits for writing.
-fn forward(from: &TcpStream, to: &TcpStream, valve: &Arc<Valve>) {
+fn forward(from: &TcpStream, to: &TcpStream, throttle: &Arc<Throttle>) {
     let [mut from, mut to] = [from, to].map(|it| it.try_clone().expect("a spare descriptor"));
     to.set_nodelay(true).expect("it is a TCP socket");
-    let ((queue, queued), valve) = (mpsc::channel(), valve.clone());
+    let ((queue, queued), throttle) = (mpsc::channel(), throttle.clone());
     let stream = {
-        let allowances = &mut valve.lock().allowances;
+        let allowances = &mut throttle.lock().allowances;
         allowances.push(None);
         allowances.len() - 1
     };
@@ -122,7 +122,7 @@ fn forward(from: &TcpStream, to: &TcpStream, valve: &Arc<Valve>) {
             thread::sleep(due.saturating_duration_since(Instant::now()));
             let mut rest = &piece[..];
             while !rest.is_empty() {
-                let (admitted, later) = rest.split_at(valve.admit(stream, rest.len()));
+                let (admitted, later) = rest.split_at(throttle.admit(stream, rest.len()));
                 to.write_all(admitted)?;
                 rest = later;
             }

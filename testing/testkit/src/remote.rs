@@ -17,7 +17,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use crate::{Channel, Value, entry};
 
-/// Begins a call. No value's frame begins so, since MessagePack leaves this byte unused.
+/// The first byte of a call's frame. No value's frame starts with it, since MessagePack leaves this
+/// byte unused.
 const CALL: u8 = 0xc1;
 
 impl Channel {

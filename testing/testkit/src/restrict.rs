@@ -1,5 +1,5 @@
-//! Makes a child's life harder, for good. Everything here refuses to run in the test process,
-//! which other tests share.
+//! Permanent restrictions on a child: refused system calls, lower limits, another user. Everything
+//! here refuses to run in the test process, which other tests share.
 
 #![allow(unsafe_code)]
 
@@ -57,7 +57,7 @@ pub fn user(id: u32) {
     assert_in_child();
     let changed = setgroups(&[]).and_then(|()| setgid(id.into())).and_then(|()| setuid(id.into()));
     changed.expect("root can become any user");
-    // The change has cleared both.
+    // Changing the user has cleared both flags.
     set_dumpable(true).and_then(|()| set_pdeathsig(Signal::SIGKILL)).expect("flags can be set");
 }
 

@@ -20,7 +20,7 @@ impl Usage {
         let maps = fs::read_to_string("/proc/self/maps").expect("/proc");
         let is_shared = |line: &&str| line.split(' ').nth(1).is_some_and(|p| p.ends_with('s'));
         Self {
-            // One of them is the listing itself.
+            // One descriptor is that of the listing itself.
             descriptors: entries("/proc/self/fd") - 1,
             threads: entries("/proc/self/task"),
             shared_mappings: maps.lines().filter(is_shared).count(),
@@ -42,7 +42,8 @@ impl Usage {
         own_field("VmHWM:") * 1024
     }
 
-    /// How often the threads of process `pid` have gone to sleep. It stands still while none wakes.
+    /// How often the threads of process `pid` have gone to sleep. The count is constant while no
+    /// thread wakes.
     pub fn sleeps(pid: u32) -> usize {
         let threads = fs::read_dir(format!("/proc/{pid}/task")).expect("the process exists");
         // A thread that has been joined may be listed, and gone by the time that it is read.

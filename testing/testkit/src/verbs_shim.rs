@@ -1,6 +1,6 @@
 //! The `libibverbs.so.1` of `testing/verbs-shim/`, which counts calls and imitates other adapters.
 //!
-//! A process has it from its start or not at all, so a test's body runs in a child:
+//! A process can load it only at its start, so a test's body runs in a child:
 //!
 //! ```no_run
 //! use rucx_testkit::verbs_shim;

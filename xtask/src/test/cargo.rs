@@ -26,8 +26,7 @@ const ON_OTHER_TRANSPORTS: &[(&str, &[&str])] = &[
 ];
 
 /// The suites that have tests with `heavy` in their names, and their packages.
-const WITH_HEAVY_TESTS: &[(&str, &str)] =
-    &[("scenarios", "rucx-scenarios"), ("ucp", "rucx-ucp"), ("limits", "rucx-soak")];
+const WITH_HEAVY_TESTS: &[(&str, &str)] = &[("scenarios", "rucx-scenarios"), ("ucp", "rucx-ucp")];
 
 pub(super) fn tests(run: &mut Run) -> Result<()> {
     for artifact in build(shell::cargo().args(selection(run)))? {

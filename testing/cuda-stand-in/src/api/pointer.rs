@@ -65,7 +65,7 @@ export! {
         let mut driver = lock()?;
         Error::InvalidValue.unless(attribute == SYNC_MEMOPS && !value.is_null())?;
         let found = driver.memory.find_mut(pointer).ok_or(Error::InvalidValue)?;
-        // Nothing promises the attribute for memory without a context.
+        // The documentation does not define the attribute for memory without a context.
         Error::NotSupported.unless(!matches!(found.kind, Kind::Pool { .. }))?;
         // SAFETY: the caller passes the address of the value.
         found.sync_memops = unsafe { value.read_unaligned() } != 0;

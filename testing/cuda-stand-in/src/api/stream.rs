@@ -12,7 +12,7 @@ use crate::queue::{Action, Ticket};
 
 const NON_BLOCKING: c_uint = 1;
 
-/// Only every second query runs anything, so one that is not repeated never sees work finish.
+/// Only every second query runs queued work, so a program that queries once never sees it finish.
 fn query(driver: &mut Driver, context: Handle, work: &[Ticket], queried: bool) -> Result {
     let is_done =
         if queried { driver.run(work) } else { work.iter().all(|&it| driver.queue.is_done(it)) };
@@ -37,7 +37,7 @@ export! {
     }
 
     fn cuStreamIsCapturing(stream: Handle, status: Out<c_uint>) {
-        // Nothing can begin a capture.
+        // The stand-in has no call that begins a capture.
         lock()?.stream(stream)?;
         status.set(0)
     }

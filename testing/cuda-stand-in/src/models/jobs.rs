@@ -1,7 +1,7 @@
 //! `rucx_run` and `rucx_serve` of `ucc/src/device/cuda/jobs.cu`: copies and reductions.
 //!
 //! `rucx_serve` keeps the driver's lock until its session is closed. So every other call blocks
-//! meanwhile, which is the worst that a real driver can do. Only questions about pointers are answered.
+//! meanwhile, which is the worst that a real driver can do. Only pointer queries are answered.
 
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Duration;

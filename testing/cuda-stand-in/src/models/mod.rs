@@ -1,5 +1,5 @@
 //! Models of rucx's kernels: what each does to memory, in Rust. A model shows that a kernel is
-//! launched rightly, and says nothing about the kernel's own code.
+//! launched correctly, and says nothing about the kernel's own code.
 
 mod copy;
 mod jobs;

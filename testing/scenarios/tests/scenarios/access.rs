@@ -82,10 +82,10 @@ fn key_file(home: &TempDir) -> PathBuf {
     home.path().join(".rucx/key")
 }
 
-/// An engine with memory on show, or rank 0 of a job of two.
+/// An engine with a named memory, or rank 0 of a job of two.
 struct Owner {
     child: Child,
-    /// The variables with which a visitor finds it.
+    /// The variables with which a client finds it.
     variables: Vec<(&'static str, String)>,
 }
 
@@ -280,17 +280,17 @@ fn a_key_file_that_is_mended_or_replaced_needs_no_restart() {
 
 /// An address, a unique id and a listener's program each decide for themselves.
 #[test]
-fn an_invitation_admits_any_user() {
+fn an_address_admits_any_user() {
     require_root!();
     for case in ["uct shm", "ucp all", "ucc all", "bootstrap tcp"] {
-        let [mut host, mut guest] = [ALICE, BOB].map(|user| {
+        let [mut server, mut client] = [ALICE, BOB].map(|user| {
             let mut peer = Peer::spawn(&Identity::user(user).process);
             peer.call(user, |_, user| restrict::user(user));
             peer.open(case, 0, ANY_PORT).unwrap();
             peer
         });
-        connect(&mut host, &mut guest).unwrap();
-        exchange(&mut host, &mut guest, 8);
+        connect(&mut server, &mut client).unwrap();
+        exchange(&mut server, &mut client, 8);
     }
 }
 

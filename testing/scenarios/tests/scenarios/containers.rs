@@ -30,19 +30,19 @@ fn heavy_a_full_dev_shm_is_left_alone(case: &str) {
     mount_tmpfs("/dev/shm", 64 << 10);
     fs::write("/dev/shm/filler", vec![1; 64 << 10]).unwrap();
     let changed = || fs::metadata("/dev/shm").unwrap().modified().unwrap();
-    let (before, [mut host, mut guest]) = (changed(), Peer::pair(case));
-    exchange(&mut host, &mut guest, heavy(64 << 20, 2 << 20));
-    assert!(host.shares_memory() && guest.shares_memory());
+    let (before, [mut server, mut client]) = (changed(), Peer::pair(case));
+    exchange(&mut server, &mut client, heavy(64 << 20, 2 << 20));
+    assert!(server.shares_memory() && client.shares_memory());
     assert_eq!((fs::read_dir("/dev/shm").unwrap().count(), changed()), (1, before));
 }
 
 fn without_memfds_tcp_takes_over(case: &str) {
-    in_both_roles(case, |mut ours, mut theirs, we_invite| {
+    in_both_roles(case, |mut ours, mut theirs, we_listen| {
         refuse(&mut ours, &[libc::SYS_memfd_create]);
-        open_and_connect(case, &mut ours, &mut theirs, we_invite);
+        open_and_connect(case, &mut ours, &mut theirs, we_listen);
         exchange(&mut ours, &mut theirs, large());
-        ours.assert_moved_on("memfd_create failed with EPERM");
-        theirs.assert_moved_on("the peer does not have it");
+        ours.assert_fell_back("memfd_create failed with EPERM");
+        theirs.assert_fell_back("the peer does not have it");
     });
 }
 
@@ -56,44 +56,45 @@ fn without_memfds_shm_alone_says_why(case: &str) {
 
 fn refused_cross_process_copies_change_nothing(case: &str) {
     let calls = [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev];
-    let [mut host, mut guest] = [(); 2].map(|()| Peer::spawn(&Process::new()));
-    refuse(&mut host, &calls);
-    guest.open(case, 1, ANY_PORT).unwrap();
-    open_and_connect(case, &mut host, &mut guest, true);
-    refuse(&mut guest, &calls);
-    transfer(&mut host, &mut guest, 0, 16 << 20).unwrap();
-    transfer(&mut guest, &mut host, 0, 16 << 20).unwrap();
-    assert!(host.shares_memory());
+    let [mut server, mut client] = [(); 2].map(|()| Peer::spawn(&Process::new()));
+    refuse(&mut server, &calls);
+    client.open(case, 1, ANY_PORT).unwrap();
+    open_and_connect(case, &mut server, &mut client, true);
+    refuse(&mut client, &calls);
+    transfer(&mut server, &mut client, 0, 16 << 20).unwrap();
+    transfer(&mut client, &mut server, 0, 16 << 20).unwrap();
+    assert!(server.shares_memory());
 }
 
 /// Checks that the first peer hears of the second's death, though each has a process 1 of its own.
-fn talk_and_die([mut host, mut guest]: [Peer; 2]) {
-    for peer in [&mut host, &mut guest] {
+fn exchange_and_kill([mut server, mut client]: [Peer; 2]) {
+    for peer in [&mut server, &mut client] {
         assert_eq!(peer.call((), |_, ()| std::process::id()), 1);
     }
-    exchange(&mut host, &mut guest, large());
-    host.begin((seed(0), 8), Side::recv);
-    guest.0.kill();
-    assert_peer_failure(host.0.recv());
+    exchange(&mut server, &mut client, large());
+    server.begin((seed(0), 8), Side::recv);
+    client.0.kill();
+    assert_peer_failure(server.0.recv());
 }
 
 fn containers_that_are_each_process_one_share_memory(case: &str) {
     let container = Process::new().private_pids();
-    let [mut host, mut guest] = [0, 1].map(|side| Peer::start_as(&container, case, side, ANY_PORT));
-    connect(&mut host, &mut guest).unwrap();
-    assert!(host.shares_memory() && guest.shares_memory());
-    talk_and_die([host, guest]);
+    let [mut server, mut client] =
+        [0, 1].map(|side| Peer::start_as(&container, case, side, ANY_PORT));
+    connect(&mut server, &mut client).unwrap();
+    assert!(server.shares_memory() && client.shares_memory());
+    exchange_and_kill([server, client]);
 }
 
 fn containers_with_networks_of_their_own_use_tcp(case: &str) {
     let hosts = Host::pair();
-    let [mut host, mut guest] = [0, 1].map(|side| {
+    let [mut server, mut client] = [0, 1].map(|side| {
         let container = Process::new().on(&hosts[side]).private_pids();
         Peer::start_as(&container, case, side, &format!("10.77.0.{}:0", side + 1))
     });
-    connect(&mut host, &mut guest).unwrap();
-    guest.assert_moved_on("the peer is in another network namespace");
-    talk_and_die([host, guest]);
+    connect(&mut server, &mut client).unwrap();
+    client.assert_fell_back("the peer is in another network namespace");
+    exchange_and_kill([server, client]);
 }
 
 fn a_refused_call_is_done_without_or_named(case: &str) {
@@ -118,9 +119,9 @@ fn a_refused_call_is_done_without_or_named(case: &str) {
         &[SYS_epoll_create1],
     ];
     for calls in optional.chunks(1).chain(needed) {
-        in_both_roles(case, |mut ours, theirs, we_invite| {
+        in_both_roles(case, |mut ours, theirs, we_listen| {
             refuse(&mut ours, calls);
-            let works = works_or_names(case, ours, theirs, we_invite, "not permitted");
+            let works = works_or_names(case, ours, theirs, we_listen, "not permitted");
             assert!(works || !optional.contains(&calls[0]), "system call {calls:?} is needed");
         });
     }
@@ -129,9 +130,9 @@ fn a_refused_call_is_done_without_or_named(case: &str) {
 /// As under systemd's `RestrictAddressFamilies`, or on a kernel without IPv6.
 fn a_refused_address_family_is_done_without_or_named(case: &str) {
     for family in [libc::AF_INET6, libc::AF_UNIX, libc::AF_NETLINK] {
-        in_both_roles(case, |mut ours, theirs, we_invite| {
+        in_both_roles(case, |mut ours, theirs, we_listen| {
             ours.call(family, |_, family| restrict::refuse_sockets(family));
-            let works = works_or_names(case, ours, theirs, we_invite, "not supported");
+            let works = works_or_names(case, ours, theirs, we_listen, "not supported");
             assert!(works || family == libc::AF_NETLINK, "the family {family} is needed");
         });
     }
@@ -153,10 +154,10 @@ fn nothing_needs_proc_sys_or_dev(case: &str) {
     connect(&mut first, &mut second).unwrap();
     exchange(&mut first, &mut second, large());
     assert_eq!(first.shares_memory(), transport(case) == "shm");
-    for we_invite in [true, false] {
-        let [host, guest] = seat(&mut first, &mut ordinary, we_invite);
-        connect(host, guest).unwrap();
-        exchange(host, guest, large());
+    for we_listen in [true, false] {
+        let [server, client] = server_and_client(&mut first, &mut ordinary, we_listen);
+        connect(server, client).unwrap();
+        exchange(server, client, large());
     }
 }
 

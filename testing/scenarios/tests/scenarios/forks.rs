@@ -54,30 +54,30 @@ impl Drop for Forked {
 }
 
 fn a_child_that_drops_everything_does_no_harm(case: &str) {
-    let [mut host, mut guest] = Peer::pair(case);
-    exchange(&mut host, &mut guest, 100_000);
-    let invitation = host.invite().unwrap();
-    for peer in [&mut host, &mut guest] {
+    let [mut server, mut client] = Peer::pair(case);
+    exchange(&mut server, &mut client, 100_000);
+    let address = server.listen().unwrap();
+    for peer in [&mut server, &mut client] {
         peer.call((), |side, ()| Forked(in_fork(|| side.drop_all(()))).join());
     }
-    exchange(&mut host, &mut guest, 100_000);
+    exchange(&mut server, &mut client, 100_000);
 
     // A sleeper is still woken, and a listener still listens.
     let seed = seed(0);
-    host.begin((seed, 8), Side::recv);
+    server.begin((seed, 8), Side::recv);
     std::thread::sleep(Duration::from_millis(50));
-    guest.call((seed, 8), Side::send).unwrap();
-    host.0.recv::<Outcome>().unwrap();
-    meet(&mut host, &mut Peer::start(case, 1), invitation).unwrap();
+    client.call((seed, 8), Side::send).unwrap();
+    server.0.recv::<Outcome>().unwrap();
+    connect_to(&mut server, &mut Peer::start(case, 1), address).unwrap();
 }
 
 fn an_orphan_does_not_hide_its_parents_death(case: &str) {
     let mut survivor = Peer::start(case, 0);
-    for parent_invites in [true, false].into_iter().take(rdma::rounds(2, 1)) {
+    for parent_listens in [true, false].into_iter().take(rdma::rounds(2, 1)) {
         let mut parent = Peer::start(case, 1);
-        let [host, guest] = seat(&mut parent, &mut survivor, parent_invites);
-        connect(host, guest).unwrap();
-        let address = parent.invite().unwrap();
+        let [server, client] = server_and_client(&mut parent, &mut survivor, parent_listens);
+        connect(server, client).unwrap();
+        let address = parent.listen().unwrap();
         // It waits on the test's channel, and so ends when `parent` is dropped.
         parent.call((), |_, ()| {
             // A child closes its copies of the sockets when it first runs.
@@ -92,7 +92,7 @@ fn an_orphan_does_not_hide_its_parents_death(case: &str) {
         assert_peer_failure(survivor.call((seed(0), 8), Side::recv));
         if matches!(layer(case), "ucp" | "xfer") {
             let address = String::from_utf8(address).unwrap();
-            Peer::start_as(&Process::new(), case, 1, &address).invite().unwrap();
+            Peer::start_as(&Process::new(), case, 1, &address).listen().unwrap();
         }
     }
 }
@@ -105,22 +105,24 @@ fn wait_for_the_test_to_end() {
 }
 
 fn a_child_can_start_afresh(case: &str) {
-    let [mut host, mut guest] = Peer::pair(case);
-    host.call(case.to_owned(), |side, case| {
-        let invitation = side.node().invite().unwrap();
+    let [mut server, mut client] = Peer::pair(case);
+    server.call(case.to_owned(), |side, case| {
+        let address = side.node().listen().unwrap();
         let child = Forked(in_fork(|| {
-            *side =
-                Side { node: Some(layers::open(&case, 1, ANY_PORT).unwrap()), lines: Vec::new() };
-            side.join(invitation).and_then(|()| side.send((1, large()))).unwrap();
-            // The parent's last word may be lost to an exit, so this side does not leave first.
+            *side = Side {
+                node: Some(layers::open(&case, 1, ANY_PORT).unwrap()),
+                connections: Vec::new(),
+            };
+            side.connect(address).and_then(|()| side.send((1, large()))).unwrap();
+            // The parent's last message may be lost to an exit, so this side does not leave first.
             let _ = side.recv((4, 8));
         }));
         side.accept(()).and_then(|()| side.recv((1, large()))).unwrap();
         let _ = side.send((4, 8));
         child.join();
-        side.drop_line(());
+        side.drop_connection(());
     });
-    exchange(&mut host, &mut guest, 8);
+    exchange(&mut server, &mut client, 8);
 }
 
 fn a_child_can_drop_requests_and_messages_while_a_thread_has_the_worker(case: &str) {

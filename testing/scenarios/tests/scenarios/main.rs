@@ -1,13 +1,13 @@
 //! Situations that users run into, each written once and run on every layer and transport.
 //!
 //! A case is a layer, a transport and any settings, such as `ucp tcp FAILURE_TIMEOUT=2s`. The test
-//! process only directs: every side is a [`peer::Peer`], a child with a node of that layer.
+//! process only coordinates: each side is a [`peer::Peer`], a child process that runs that layer.
 
 mod access;
 mod containers;
 mod crashes;
 mod forks;
-mod guest;
+mod host_program;
 mod layers;
 mod limits;
 mod networks;
@@ -15,6 +15,7 @@ mod outages;
 mod peer;
 mod relayed;
 mod sites;
+mod timeouts;
 
 /// Makes a `#[test]` of each function for each case of a set, in a sandbox unless it needs RDMA.
 macro_rules! run {

@@ -33,32 +33,32 @@ fn the_same_bridge_address_on_both_hosts_misleads_nobody(case: &str) {
     hosts[0].cable("eth0", &hosts[1], "eth0");
     hosts[0].assign("eth0", "10.77.0.1/24");
     hosts[1].assign("eth0", "10.77.0.2/24");
-    let [mut host, mut guest] = start_on(&hosts, case, IPV4);
-    let invitation = host.invite().unwrap();
+    let [mut server, mut client] = start_on(&hosts, case, IPV4);
+    let address = server.listen().unwrap();
     let decoy = |port| hosts[1].enter(|| TcpListener::bind(("172.17.0.1", port)).ok());
     let decoys = Vec::from_iter(hosts[0].listening_ports().into_iter().filter_map(decoy));
     assert!(!decoys.is_empty());
-    meet(&mut host, &mut guest, invitation).unwrap();
-    exchange(&mut host, &mut guest, large());
+    connect_to(&mut server, &mut client, address).unwrap();
+    exchange(&mut server, &mut client, large());
 
-    drop((decoys, guest));
-    let mut guest = Peer::start_as(&Process::new().on(&hosts[1]), case, 1, IPV4[1]);
+    drop((decoys, client));
+    let mut client = Peer::start_as(&Process::new().on(&hosts[1]), case, 1, IPV4[1]);
     hosts[1].ip("address flush dev eth0");
-    assert_unreachable(case, &mut guest, host.invite().unwrap(), "10.77.0.1");
+    assert_unreachable(case, &mut client, server.listen().unwrap(), "10.77.0.1");
 }
 
 #[track_caller]
-fn assert_unreachable(case: &str, guest: &mut Peer, invitation: Vec<u8>, address: &str) {
+fn assert_unreachable(case: &str, client: &mut Peer, address: Vec<u8>, ip: &str) {
     // An engine waits for a peer that is not up yet.
     let wait = if layer(case) == "xfer" { Duration::from_millis(300) } else { patience() };
-    let (code, cause) = guest
-        .call((invitation, wait), |side, (invitation, wait)| {
-            report(side.node().join(&invitation, wait.into()).map(drop))
+    let (code, cause) = client
+        .call((address, wait), |side, (address, wait)| {
+            report(side.node().connect(&address, wait.into()).map(drop))
         })
         .unwrap_err();
     let is_expected =
         code == Status::Unreachable.code() || wait < patience() && code == Status::TimedOut.code();
-    assert!(is_expected && cause.contains(address), "status {code}: {cause}");
+    assert!(is_expected && cause.contains(ip), "status {code}: {cause}");
 }
 
 /// As from behind NAT, a side knows itself only by addresses that mean nothing to the other.
@@ -76,8 +76,8 @@ fn it_is_enough_if_one_side_can_call_the_other(case: &str) {
     let mut open = start(0, "");
     for devices in ["NET_DEVICES=inside", "NET_DEVICES=lo"] {
         let mut hidden = start(1, devices);
-        for hidden_invites in [false, true] {
-            let [server, client] = seat(&mut hidden, &mut open, hidden_invites);
+        for hidden_listens in [false, true] {
+            let [server, client] = server_and_client(&mut hidden, &mut open, hidden_listens);
             connect(server, client).unwrap();
             exchange(server, client, large());
         }
@@ -88,8 +88,8 @@ fn it_is_enough_if_one_side_can_call_the_other(case: &str) {
         start(0, "NET_DEVICES=lo CONNECT_TIMEOUT=5s"),
         start(1, "NET_DEVICES=inside CONNECT_TIMEOUT=5s"),
     );
-    let invitation = server.invite().unwrap();
-    begin_meeting(&mut server, &mut client, invitation);
+    let address = server.listen().unwrap();
+    begin_connect(&mut server, &mut client, address);
     assert_fails(client.0.recv(), Status::Unreachable, "another network namespace");
     assert_fails(server.0.recv(), Status::Unreachable, "192.168.7.2");
 }
@@ -102,36 +102,36 @@ fn hosts_without_ipv4() -> [Host; 2] {
 
 fn ipv6_alone_is_enough(case: &str) {
     let hosts = hosts_without_ipv4();
-    let [mut host, mut guest] = start_on(&hosts, case, ["[fd00:77::1]:0", "[fd00:77::2]:0"]);
+    let [mut server, mut client] = start_on(&hosts, case, ["[fd00:77::1]:0", "[fd00:77::2]:0"]);
     let mut neighbour = Peer::start_as(&Process::new().on(&hosts[0]), case, 1, "[::1]:0");
-    for guest in [&mut guest, &mut neighbour] {
-        connect(&mut host, guest).unwrap();
-        exchange(&mut host, guest, large());
+    for client in [&mut client, &mut neighbour] {
+        connect(&mut server, client).unwrap();
+        exchange(&mut server, client, large());
     }
 }
 
 fn an_ipv4_destination_is_unreachable_without_ipv4(case: &str) {
-    let mut guest =
+    let mut client =
         Peer::start_as(&Process::new().on(&hosts_without_ipv4()[0]), case, 0, "[::1]:0");
-    assert_unreachable(case, &mut guest, "10.77.0.2:7".into(), "10.77.0.2");
+    assert_unreachable(case, &mut client, "10.77.0.2:7".into(), "10.77.0.2");
 }
 
 fn a_lost_link_fails_what_is_pending(case: &str) {
     rucx_testkit::require_nft!();
     let hosts = Host::pair();
-    let [mut host, mut guest] = start_on(&hosts, &format!("{case} FAILURE_TIMEOUT=2s"), IPV4);
-    connect(&mut host, &mut guest).unwrap();
-    exchange(&mut host, &mut guest, 8);
+    let [mut server, mut client] = start_on(&hosts, &format!("{case} FAILURE_TIMEOUT=2s"), IPV4);
+    connect(&mut server, &mut client).unwrap();
+    exchange(&mut server, &mut client, 8);
     hosts[1].silence();
     // One side has data under way and the other none, which the kernel times differently.
-    begin_transfer(&mut host, &mut guest, 0, 16 << 20);
-    assert_peer_failure(host.0.recv());
-    assert_peer_failure(guest.0.recv());
+    begin_transfer(&mut server, &mut client, 0, 16 << 20);
+    assert_peer_failure(server.0.recv());
+    assert_peer_failure(client.0.recv());
 }
 
 fn strangers_keep_no_peer_out(case: &str) {
-    let mut host = Peer::start(case, 0);
-    let (invitation, ports) = (host.invite().unwrap(), Host::current().listening_ports());
+    let mut server = Peer::start(case, 0);
+    let (address, ports) = (server.listen().unwrap(), Host::current().listening_ports());
     assert!(!ports.is_empty());
     let greetings = [
         b"GET / HTTP/1.1\r\nHost: a\r\n\r\n".to_vec(),
@@ -152,7 +152,7 @@ fn strangers_keep_no_peer_out(case: &str) {
         let end = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
         assert!(matches!(end, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)), "{end:?}");
     }
-    let mut guest = Peer::start(case, 1);
-    meet(&mut host, &mut guest, invitation).unwrap();
-    exchange(&mut host, &mut guest, 8);
+    let mut client = Peer::start(case, 1);
+    connect_to(&mut server, &mut client, address).unwrap();
+    exchange(&mut server, &mut client, 8);
 }

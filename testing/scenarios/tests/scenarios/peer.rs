@@ -1,4 +1,4 @@
-//! A child process with a node of some layer, which the test directs step by step.
+//! A child process with a node of some layer, which the test controls step by step.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rucx_testkit::{Child, Process, Server, Value, patience, rdma};
 use rucx_ucs::{Deadline, Result, Status, sleep_until_readable};
 
-use crate::layers::{self, Line, Node, WAYS, needs_rdma};
+use crate::layers::{self, Connection, METHODS, Node, needs_rdma};
 
 pub(crate) const ANY_PORT: &str = "127.0.0.1:0";
 
@@ -37,10 +37,10 @@ pub(crate) fn large() -> usize {
     rdma::rounds(600_001, 300_001)
 }
 
-/// A seed that has not been used yet, and that picks `way`.
-pub(crate) fn seed(way: u64) -> u64 {
+/// A seed that has not been used yet, and that selects `method`.
+pub(crate) fn seed(method: u64) -> u64 {
     static USED: AtomicU64 = AtomicU64::new(0);
-    USED.fetch_add(WAYS, Relaxed) + way
+    USED.fetch_add(METHODS, Relaxed) + method
 }
 
 pub(crate) fn soon() -> Deadline {
@@ -50,7 +50,7 @@ pub(crate) fn soon() -> Deadline {
 /// What the child has.
 #[derive(Default)]
 pub(crate) struct Side {
-    pub(crate) lines: Vec<Box<dyn Line>>,
+    pub(crate) connections: Vec<Box<dyn Connection>>,
     pub(crate) node: Option<Box<dyn Node>>,
 }
 
@@ -59,29 +59,33 @@ impl Side {
         self.node.as_deref_mut().expect("it has been opened")
     }
 
-    /// The newest line.
-    pub(crate) fn line(&mut self) -> &mut dyn Line {
-        self.lines.last_mut().expect("it has connected").as_mut()
+    /// The newest connection.
+    pub(crate) fn connection(&mut self) -> &mut dyn Connection {
+        self.connections.last_mut().expect("it has connected").as_mut()
     }
 
     pub(crate) fn accept(&mut self, (): ()) -> Outcome {
-        report(self.node().accept(soon()).map(|line| self.lines.push(line)))
+        report(self.node().accept(soon()).map(|connection| self.connections.push(connection)))
     }
 
-    pub(crate) fn join(&mut self, invitation: Vec<u8>) -> Outcome {
-        report(self.node().join(&invitation, soon()).map(|line| self.lines.push(line)))
+    pub(crate) fn connect(&mut self, address: Vec<u8>) -> Outcome {
+        report(
+            self.node()
+                .connect(&address, soon())
+                .map(|connection| self.connections.push(connection)),
+        )
     }
 
     pub(crate) fn send(&mut self, (seed, len): (u64, usize)) -> Outcome {
-        report(self.line().send(seed, len, soon()))
+        report(self.connection().send(seed, len, soon()))
     }
 
     pub(crate) fn recv(&mut self, (seed, len): (u64, usize)) -> Outcome {
-        report(self.line().recv(seed, len, soon()))
+        report(self.connection().recv(seed, len, soon()))
     }
 
-    pub(crate) fn drop_line(&mut self, (): ()) {
-        self.lines.pop();
+    pub(crate) fn drop_connection(&mut self, (): ()) {
+        self.connections.pop();
     }
 
     pub(crate) fn drop_all(&mut self, (): ()) {
@@ -117,11 +121,11 @@ impl Peer {
         peer
     }
 
-    /// Two connected peers: the one that invited, and its guest.
+    /// Two connected peers: the server and the client.
     pub(crate) fn pair(case: &str) -> [Self; 2] {
-        let [mut host, mut guest] = [0, 1].map(|side| Self::start(case, side));
-        connect(&mut host, &mut guest).unwrap();
-        [host, guest]
+        let [mut server, mut client] = [0, 1].map(|side| Self::start(case, side));
+        connect(&mut server, &mut client).unwrap();
+        [server, client]
     }
 
     pub(crate) fn open(&mut self, case: &str, side: usize, address: &str) -> Outcome {
@@ -130,19 +134,20 @@ impl Peer {
         })
     }
 
-    pub(crate) fn invite(&mut self) -> Outcome<Vec<u8>> {
-        self.call((), |side, ()| report(side.node().invite()))
+    pub(crate) fn listen(&mut self) -> Outcome<Vec<u8>> {
+        self.call((), |side, ()| report(side.node().listen()))
     }
 
     pub(crate) fn shares_memory(&mut self) -> bool {
-        self.call((), |side, ()| side.line().shares_memory())
+        self.call((), |side, ()| side.connection().shares_memory())
     }
 
-    /// Checks that the line does without shared memory, and gives `fact` if the layer has reasons.
+    /// Checks that the connection does not use shared memory, and that the layer's reasons, if it
+    /// gives any, contain `fact`.
     #[track_caller]
-    pub(crate) fn assert_moved_on(&mut self, fact: &str) {
+    pub(crate) fn assert_fell_back(&mut self, fact: &str) {
         assert!(!self.shares_memory());
-        if let Some(reasons) = self.call((), |side, ()| side.line().reasons()) {
+        if let Some(reasons) = self.call((), |side, ()| side.connection().reasons()) {
             assert!(reasons.contains(fact), "{reasons}");
         }
     }
@@ -167,8 +172,8 @@ impl Peer {
 }
 
 /// Waits for the calls that two peers have begun. A failure may leave the other side waiting, so
-/// this returns at the first one that `is_telling`, or else with the last.
-pub(crate) fn both(peers: [&mut Peer; 2], is_telling: impl Fn(&Failure) -> bool) -> Outcome {
+/// this returns at the first one that `names_cause` accepts, or else with the last.
+pub(crate) fn both(peers: [&mut Peer; 2], names_cause: impl Fn(&Failure) -> bool) -> Outcome {
     let (mut awaited, mut outcome) = (Vec::from(peers), Ok(()));
     while !awaited.is_empty() {
         let readable = awaited.iter().map(|peer| PollFd::new(peer.0.as_fd(), PollFlags::POLLIN));
@@ -177,7 +182,7 @@ pub(crate) fn both(peers: [&mut Peer; 2], is_telling: impl Fn(&Failure) -> bool)
         assert_ne!(ready, Ok(0), "a call has outlasted its deadline; the other gave {outcome:?}");
         let Some(index) = awaited.iter().position(|peer| peer.0.is_ready()) else { continue };
         match awaited.swap_remove(index).0.recv::<Outcome>() {
-            Err(failure) if is_telling(&failure) => return Err(failure),
+            Err(failure) if names_cause(&failure) => return Err(failure),
             Err((code, cause)) => {
                 let earlier =
                     outcome.err().map_or(String::new(), |(_, cause): Failure| cause + " / ");
@@ -189,97 +194,101 @@ pub(crate) fn both(peers: [&mut Peer; 2], is_telling: impl Fn(&Failure) -> bool)
     outcome
 }
 
-pub(crate) fn begin_meeting(host: &mut Peer, guest: &mut Peer, invitation: Vec<u8>) {
-    host.begin((), Side::accept);
-    guest.begin(invitation, Side::join);
+pub(crate) fn begin_connect(server: &mut Peer, client: &mut Peer, address: Vec<u8>) {
+    server.begin((), Side::accept);
+    client.begin(address, Side::connect);
 }
 
-pub(crate) fn meet(host: &mut Peer, guest: &mut Peer, invitation: Vec<u8>) -> Outcome {
-    begin_meeting(host, guest, invitation);
-    both([host, guest], |_| true)
+pub(crate) fn connect_to(server: &mut Peer, client: &mut Peer, address: Vec<u8>) -> Outcome {
+    begin_connect(server, client, address);
+    both([server, client], |_| true)
 }
 
-pub(crate) fn connect(host: &mut Peer, guest: &mut Peer) -> Outcome {
-    let invitation = host.invite()?;
-    meet(host, guest, invitation)
+pub(crate) fn connect(server: &mut Peer, client: &mut Peer) -> Outcome {
+    let address = server.listen()?;
+    connect_to(server, client, address)
 }
 
-pub(crate) fn begin_transfer(from: &mut Peer, to: &mut Peer, way: u64, len: usize) {
-    let seed = seed(way);
+pub(crate) fn begin_transfer(from: &mut Peer, to: &mut Peer, method: u64, len: usize) {
+    let seed = seed(method);
     from.begin((seed, len), Side::send);
     to.begin((seed, len), Side::recv);
 }
 
-pub(crate) fn transfer(from: &mut Peer, to: &mut Peer, way: u64, len: usize) -> Outcome {
-    begin_transfer(from, to, way, len);
+pub(crate) fn transfer(from: &mut Peer, to: &mut Peer, method: u64, len: usize) -> Outcome {
+    begin_transfer(from, to, method, len);
     both([from, to], |_| true)
 }
 
-/// Moves `len` bytes over the newest lines in each way, so that each side lends an allocation.
+/// Moves `len` bytes over the newest connections by each method, so that each side exposes an
+/// allocation.
 #[track_caller]
 pub(crate) fn exchange(first: &mut Peer, second: &mut Peer, len: usize) {
-    for way in 0..WAYS {
+    for method in 0..METHODS {
         let (from, to) =
-            if way == 2 { (&mut *second, &mut *first) } else { (&mut *first, &mut *second) };
-        if let Err(failure) = transfer(from, to, way, len) {
-            panic!("moving {len} bytes in way {way} failed: {failure:?}");
+            if method == 2 { (&mut *second, &mut *first) } else { (&mut *first, &mut *second) };
+        if let Err(failure) = transfer(from, to, method, len) {
+            panic!("moving {len} bytes in method {method} failed: {failure:?}");
         }
     }
 }
 
-/// Runs `trial(ours, theirs, we_invite)` on two new peers, with ours in each role.
+/// Runs `trial(ours, theirs, we_listen)` on two new peers, with ours in each role.
 pub(crate) fn in_both_roles(case: &str, mut trial: impl FnMut(Peer, Peer, bool)) {
     // One role is enough where each trial is slow.
-    for we_invite in
+    for we_listen in
         [true, false].into_iter().take(if needs_rdma(case) && rdma::emulated() { 1 } else { 2 })
     {
-        trial(Peer::spawn(&Process::new()), Peer::start(case, 1), we_invite);
+        trial(Peer::spawn(&Process::new()), Peer::start(case, 1), we_listen);
     }
 }
 
-/// The two peers as host and guest.
-pub(crate) fn seat<'a>(
+/// The two peers as server and client.
+pub(crate) fn server_and_client<'a>(
     ours: &'a mut Peer,
     theirs: &'a mut Peer,
-    we_invite: bool,
+    we_listen: bool,
 ) -> [&'a mut Peer; 2] {
-    if we_invite { [ours, theirs] } else { [theirs, ours] }
+    if we_listen { [ours, theirs] } else { [theirs, ours] }
 }
 
 /// Opens ours, and connects it.
 #[track_caller]
-pub(crate) fn open_and_connect(case: &str, ours: &mut Peer, theirs: &mut Peer, we_invite: bool) {
+pub(crate) fn open_and_connect(case: &str, ours: &mut Peer, theirs: &mut Peer, we_listen: bool) {
     ours.open(case, 0, ANY_PORT).unwrap();
-    let [host, guest] = seat(ours, theirs, we_invite);
-    connect(host, guest).unwrap();
+    let [server, client] = server_and_client(ours, theirs, we_listen);
+    connect(server, client).unwrap();
 }
 
-/// Takes a peer that is short of something from opening to moving data. Says whether that worked.
-/// If not, some side's error must have `fact` in its cause.
+/// Opens and connects a peer that lacks some resource, and moves data. Says whether that worked. If
+/// not, some side's error must have `fact` in its cause.
 #[track_caller]
 pub(crate) fn works_or_names(
     case: &str,
     mut ours: Peer,
     mut theirs: Peer,
-    we_invite: bool,
+    we_listen: bool,
     fact: &str,
 ) -> bool {
-    let (is_telling, deadline) = (|(_, cause): &Failure| cause.contains(fact), soon());
+    let (names_cause, deadline) = (|(_, cause): &Failure| cause.contains(fact), soon());
     let outcome = ours.open(case, 0, ANY_PORT).and_then(|()| {
-        let [host, guest] = seat(&mut ours, &mut theirs, we_invite);
-        let invitation = host.invite()?;
-        begin_meeting(host, guest, invitation);
-        both([host, guest], is_telling)?;
-        (0..WAYS).try_for_each(|way| {
-            begin_transfer(host, guest, way, 100_000);
-            both([host, guest], is_telling)
+        let [server, client] = server_and_client(&mut ours, &mut theirs, we_listen);
+        let address = server.listen()?;
+        begin_connect(server, client, address);
+        both([server, client], names_cause)?;
+        (0..METHODS).try_for_each(|method| {
+            begin_transfer(server, client, method, 100_000);
+            both([server, client], names_cause)
         })
     });
     if let Err(failure) = &outcome {
-        assert!(is_telling(failure), "{fact:?} is not named (we invite: {we_invite}): {failure:?}");
+        assert!(
+            names_cause(failure),
+            "{fact:?} is not named (we listen: {we_listen}): {failure:?}"
+        );
         assert!(
             !deadline.has_passed(),
-            "only a deadline ended it (we invite: {we_invite}): {failure:?}"
+            "only a deadline ended it (we listen: {we_listen}): {failure:?}"
         );
     }
     outcome.is_ok()

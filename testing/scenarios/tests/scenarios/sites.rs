@@ -21,9 +21,10 @@ fn every_port_is_in_the_range(case: &str) {
     require_nft!();
     let hosts = Host::pair();
     hosts.iter().for_each(|host| host.drop_input("tcp flags == syn tcp dport != 7000-7009"));
-    let [mut host, mut guest] = start_on(&hosts, &format!("{case} TCP_PORT_RANGE=7000-7009"), IPV4);
-    connect(&mut host, &mut guest).unwrap();
-    exchange(&mut host, &mut guest, large());
+    let [mut server, mut client] =
+        start_on(&hosts, &format!("{case} TCP_PORT_RANGE=7000-7009"), IPV4);
+    connect(&mut server, &mut client).unwrap();
+    exchange(&mut server, &mut client, large());
     let mut ports = hosts.iter().flat_map(Host::listening_ports);
     assert!(ports.all(|port| (7000..=7009).contains(&port)));
 }
@@ -46,9 +47,9 @@ fn traffic_leaves_by_the_named_adapter(case: &str) {
         host.enter(|| std::fs::write("/proc/sys/net/ipv4/conf/all/rp_filter", "2")).unwrap();
     }
     let case = &format!("{case} NET_DEVICES=eth[1-3]");
-    let [mut host, mut guest] = start_on(&hosts, case, ["10.77.0.11:0", "10.77.0.12:0"]);
-    connect(&mut host, &mut guest).unwrap();
-    exchange(&mut host, &mut guest, large());
+    let [mut server, mut client] = start_on(&hosts, case, ["10.77.0.11:0", "10.77.0.12:0"]);
+    connect(&mut server, &mut client).unwrap();
+    exchange(&mut server, &mut client, large());
     let [other, named] = ["eth0", "eth1"].map(|device| hosts[0].bytes_carried(device));
     assert!(named > large() as u64 && other < 10_000, "eth1 carried {named}, and eth0 {other}");
 }
@@ -64,9 +65,9 @@ fn a_routed_fabric_and_many_bridges_are_no_obstacle(case: &str) {
         hosts[0].ip(&format!("link add br-{number} up type bridge"));
         hosts[0].assign(&format!("br-{number}"), &format!("172.18.{number}.1/24"));
     }
-    let [mut host, mut guest] = start_on(&hosts, case, IPV4);
-    connect(&mut host, &mut guest).unwrap();
-    exchange(&mut host, &mut guest, large());
+    let [mut server, mut client] = start_on(&hosts, case, IPV4);
+    connect(&mut server, &mut client).unwrap();
+    exchange(&mut server, &mut client, large());
 }
 
 /// Has this process, whose mounts are private, see `file` as `/etc/hosts`.
@@ -87,10 +88,10 @@ fn a_name_that_means_loopback_to_its_own_host_is_reached_from_others() {
             peer.open("xfer tcp", side, name).unwrap();
             peer
         };
-        let mut host = start(0, "127.0.1.1 node1\n", "node1:0");
-        let mut guest = start(1, "10.77.0.1 node1\n", IPV4[1]);
-        connect(&mut host, &mut guest).unwrap();
-        exchange(&mut host, &mut guest, 8);
+        let mut server = start(0, "127.0.1.1 node1\n", "node1:0");
+        let mut client = start(1, "10.77.0.1 node1\n", IPV4[1]);
+        connect(&mut server, &mut client).unwrap();
+        exchange(&mut server, &mut client, 8);
     });
 }
 

@@ -1,8 +1,8 @@
-//! A sender that leaves in good order while its receiver is busy.
+//! A sender that closes or exits normally while its receiver is busy.
 //!
-//! Each has a context of its own, so nothing else makes progress for it. The receiver makes no call
-//! until the sender has gone. It then answers each message, which would have a departed sender's
-//! kernel drop whatever it still held.
+//! Each side has a context of its own, so no other thread makes progress for it. The receiver makes
+//! no call until the sender has gone. It then answers each message. An answer to a closed socket
+//! makes the sender's kernel reset the connection and drop any data that it has not sent.
 
 use std::thread;
 use std::time::Duration;
@@ -10,8 +10,8 @@ use std::time::Duration;
 use rucx_testkit::{Rng, pattern};
 use rucx_ucp::{Context, Deadline, Endpoint, Result, Status};
 
-use super::task::{Purpose, SLICE, Task};
-use crate::protocol::{News, Receipt, Work};
+use super::task::{POLL_INTERVAL, Purpose, Task};
+use crate::protocol::{Event, Received, Work};
 
 const MESSAGE: u64 = 1;
 const ANSWER: u64 = 2;
@@ -33,9 +33,9 @@ fn payload(task: &Task<'_>, number: u32) -> Vec<u8> {
 pub(super) fn send(task: &Task<'_>) -> Result<()> {
     let mut rng = Rng::with_seed(task.seed(Purpose::Plan, 0, 0));
     let worker = Context::from_env()?.worker()?;
-    let endpoint = worker.dial(String::from_utf8_lossy(&task.invitation()?))?;
+    let endpoint = worker.dial(String::from_utf8_lossy(&task.first_members_address()?))?;
     task.call("connect", || endpoint.connected().wait(Deadline::NEVER))?;
-    task.tell(News::Up);
+    task.report(Event::Connected);
 
     let (mut succeeded, mut outcome) = (Vec::new(), Ok(()));
     for number in 1..=rng.u32(WARM_UP..=MAX_MESSAGES) {
@@ -54,12 +54,12 @@ pub(super) fn send(task: &Task<'_>) -> Result<()> {
         }
     }
     succeeded.iter().for_each(|&number| {
-        task.tell(News::Sent { last: number, succeeded: vec![number], cancelled: Vec::new() })
+        task.report(Event::Sent { last: number, succeeded: vec![number], cancelled: Vec::new() })
     });
     outcome?;
 
-    if task.part.exits {
-        task.tell(News::ReadyToExit);
+    if task.assignment.exits {
+        task.report(Event::ReadyToExit);
         loop {
             thread::park();
         }
@@ -67,38 +67,38 @@ pub(super) fn send(task: &Task<'_>) -> Result<()> {
     // Otherwise dropping the worker is all that it does.
     if rng.bool() {
         task.call("close", || endpoint.close().wait(Deadline::NEVER))?;
-        task.tell(News::Flushed);
+        task.report(Event::Flushed);
     }
     Ok(())
 }
 
-pub(super) fn receive(task: &Task<'_>, receipt: &mut Receipt) -> Result<()> {
+pub(super) fn receive(task: &Task<'_>, delivered: &mut Received) -> Result<()> {
     let worker = Context::from_env()?.worker()?;
-    let listener = worker.listen(format!("{}:0", task.node.life.ip()))?;
-    task.tell(News::Invitation(listener.local_addr().to_string().into()));
+    let listener = worker.listen(format!("{}:0", task.node.incarnation.ip()))?;
+    task.report(Event::Address(listener.local_addr().to_string().into()));
     let endpoint =
-        task.call("accept", || task.until_called_off(|| listener.accept().wait(SLICE)))?;
-    task.tell(News::Up);
+        task.call("accept", || task.until_cancelled(|| listener.accept().wait(POLL_INTERVAL)))?;
+    task.report(Event::Connected);
 
     let mut bytes = 0;
     let end = loop {
         match receive_one(task, &endpoint) {
             Ok((number, len)) => {
-                receipt.received.push(number);
+                delivered.received.push(number);
                 bytes += len;
             }
             Err(error) => break error,
         }
-        if receipt.received.len() >= WARM_UP as usize {
+        if delivered.received.len() >= WARM_UP as usize {
             // It fails once the connection has ended, and the next receive then says why.
             let _ = task.call("answer", || endpoint.send(ANSWER, "").wait(Deadline::NEVER));
         }
-        if receipt.received.len() == WARM_UP as usize {
-            task.await_call_off();
+        if delivered.received.len() == WARM_UP as usize {
+            task.await_cancel();
         }
     };
     if let Some(transport) = endpoint.info()?.transport {
-        task.did(Work::Departures, receipt.received.len(), bytes, transport);
+        task.count_work(Work::Departures, delivered.received.len(), bytes, transport);
     }
     if end.status() == Status::NotConnected { Ok(()) } else { Err(end) }
 }

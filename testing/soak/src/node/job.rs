@@ -2,38 +2,38 @@
 
 use std::thread;
 
-use rucx_testkit::Rng;
+use rucx_testkit::{Rng, pattern};
 use rucx_ucc::{Builder, Communicator, Deadline, Group, ReduceOp, Result, UniqueId};
 
 use super::payload;
 use super::task::{Purpose, Task};
-use crate::protocol::{News, Work, now};
+use crate::protocol::{Event, Work, now};
 
 /// The most communicators of one job.
 const GENERATIONS: u64 = 3;
 
 pub(super) fn run(task: &Task<'_>) -> Result<()> {
-    let (context, part) = (task.node.worker.context(), &task.part);
-    let id = if part.rank == 0 {
+    let (context, assignment) = (task.node.worker.context(), &task.assignment);
+    let id = if assignment.rank == 0 {
         let id = UniqueId::create(context.config())?;
-        task.tell(News::Invitation(id.to_bytes().into()));
+        task.report(Event::Address(id.to_bytes().into()));
         id
     } else {
-        UniqueId::from_bytes(&task.invitation()?)?
+        UniqueId::from_bytes(&task.first_members_address()?)?
     };
     let mut communicator = task.call("join", || {
         Builder::new(&context).join(
             &id,
-            part.rank,
-            part.members.len(),
+            assignment.rank,
+            assignment.members.len(),
             context.config().connect_timeout(),
         )
     })?;
-    task.tell(News::Up);
+    task.report(Event::Connected);
     for generation in 0..GENERATIONS {
         if generation > 0 {
             communicator = task.call("shrink", || communicator.shrink(&[], Deadline::NEVER))?;
-            task.did(Work::Shrinks, 1, 0, transports(&communicator));
+            task.count_work(Work::Shrinks, 1, 0, transports(&communicator));
         }
         if task.check(run_generation(task, &communicator, generation)).is_some() {
             return task.call("destroy", || communicator.destroy(Deadline::NEVER));
@@ -61,13 +61,13 @@ fn run_generation(task: &Task<'_>, communicator: &Communicator, generation: u64)
         if rank == straggler {
             thread::sleep(pause);
             if aborts {
-                task.tell(News::Quitting(now()));
+                task.report(Event::Quitting(now()));
                 communicator.abort();
             }
         }
         let round = Round::draw(communicator, &mut rng);
         let bytes = task.call("a collective", || round.run())?;
-        task.did(Work::Collectives, 1, bytes, transports(communicator));
+        task.count_work(Work::Collectives, 1, bytes, transports(communicator));
     }
     Ok(())
 }
@@ -90,8 +90,7 @@ impl<'a> Round<'a> {
 
     /// Element `index` of `rank`'s input.
     fn value(&self, rank: usize, index: usize) -> u64 {
-        let mixed = (self.seed ^ ((rank as u64) << 40 | index as u64)).wrapping_mul(self.seed | 1);
-        mixed ^ mixed >> 29
+        u64::from_le_bytes(pattern::word(self.seed.wrapping_add(rank as u64), index))
     }
 
     fn sum(&self, index: usize) -> u64 {
@@ -157,7 +156,8 @@ impl<'a> Round<'a> {
         }
     }
 
-    /// An all-reduce in memory that neighbours map, as a request that the helper thread drives.
+    /// An all-reduce in memory that the ranks of a host map, as a request that the progress thread
+    /// drives.
     fn sum_in_allocations(&self, input: &[u64], output: &mut [u64]) -> Result<()> {
         let c = self.communicator;
         let (from, to) = (c.allocate(input.len())?, c.allocate(input.len())?);

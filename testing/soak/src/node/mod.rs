@@ -21,65 +21,70 @@ use rucx_testkit::{Channel, Usage, heap_bytes};
 use rucx_ucp::{Context, Selector, Shared, Worker};
 
 use self::task::Task;
-use self::transfers::Depot;
-use crate::protocol::{Kind, Level, Life, News, Order, Receipt, Report};
+use self::transfers::NodeEngine;
+use crate::protocol::{Command, Event, Incarnation, Kind, Received, Report, Resources};
 
 struct Node {
-    life: Life,
+    incarnation: Incarnation,
     worker: Worker<Shared>,
-    depot: Depot,
+    transfers: NodeEngine,
     supervisor: Mutex<Channel>,
     /// The call that each thread is in, and its activity.
     calls: Mutex<HashMap<ThreadId, (u64, &'static str)>>,
 }
 
-pub(crate) fn run(supervisor: Channel, life: Life) {
+pub(crate) fn run(supervisor: Channel, incarnation: Incarnation) {
     let describe = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
         describe(panic);
         process::exit(101);
     }));
-    let orders = supervisor.as_fd().try_clone_to_owned().unwrap();
+    let commands = supervisor.as_fd().try_clone_to_owned().unwrap();
     let node = &Node {
-        life,
+        incarnation,
         worker: Context::from_env().unwrap().shared_worker().unwrap(),
-        depot: Depot::open(life).unwrap(),
+        transfers: NodeEngine::open(incarnation).unwrap(),
         supervisor: supervisor.into(),
         calls: Mutex::default(),
     };
-    node.report(&Report::Ready { address: node.worker.address().to_bytes(), level: node.level() });
+    node.report(&Report::Ready {
+        address: node.worker.address().to_bytes(),
+        resources: node.resources(),
+    });
 
     thread::scope(|scope| {
         let mut running = HashMap::new();
         loop {
             // Waiting with the channel locked would hold up the reports.
-            if poll(&mut [PollFd::new(orders.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)
+            if poll(&mut [PollFd::new(commands.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)
                 .is_err()
             {
                 continue;
             }
-            let order = node.supervisor.lock().unwrap().recv();
-            match order {
-                Order::Begin(part) => {
-                    let (notes, inbox) = mpsc::channel();
-                    let name = format!("{:?} {} on {life:?}", part.kind, part.activity);
-                    let (activity, task) = (part.activity, Task::new(node, part, inbox));
+            let command = node.supervisor.lock().unwrap().recv();
+            match command {
+                Command::Begin(assignment) => {
+                    let (notices, inbox) = mpsc::channel();
+                    let name =
+                        format!("{:?} {} on {incarnation:?}", assignment.kind, assignment.activity);
+                    let (activity, task) =
+                        (assignment.activity, Task::new(node, assignment, inbox));
                     let thread = thread::Builder::new().name(name);
-                    let thread = thread.spawn_scoped(scope, move || play(&task)).unwrap();
-                    running.insert(activity, (notes, thread));
+                    let thread = thread.spawn_scoped(scope, move || run_activity(&task)).unwrap();
+                    running.insert(activity, (notices, thread));
                 }
-                Order::Pass(activity, note) => {
+                Command::Pass(activity, notice) => {
                     // The activity may have ended meanwhile.
-                    let _ = running.get(&activity).map(|(notes, _)| notes.send(note));
+                    let _ = running.get(&activity).map(|(notices, _)| notices.send(notice));
                 }
-                Order::Measure => {
+                Command::Measure => {
                     running.drain().for_each(|(_, (_, thread))| thread.join().unwrap());
-                    node.tidy();
-                    node.report(&Report::Level(node.level()));
+                    node.drain();
+                    node.report(&Report::Resources(node.resources()));
                 }
-                Order::Exit => process::exit(0),
-                Order::Explain => {
-                    eprintln!("{life:?} is in {:?}", node.calls.lock().unwrap().values())
+                Command::Exit => process::exit(0),
+                Command::Explain => {
+                    eprintln!("{incarnation:?} is in {:?}", node.calls.lock().unwrap().values())
                 }
             }
             running.retain(|_, (_, thread)| !thread.is_finished());
@@ -87,18 +92,18 @@ pub(crate) fn run(supervisor: Channel, life: Life) {
     });
 }
 
-fn play(task: &Task<'_>) {
-    let mut receipt = Receipt::default();
-    let outcome = match (task.part.kind, task.part.rank) {
-        (Kind::Session, _) => session::run(task, &mut receipt),
-        (Kind::Departure, 0) => departure::receive(task, &mut receipt),
+fn run_activity(task: &Task<'_>) {
+    let mut delivered = Received::default();
+    let outcome = match (task.assignment.kind, task.assignment.rank) {
+        (Kind::Session, _) => session::run(task, &mut delivered),
+        (Kind::Departure, 0) => departure::receive(task, &mut delivered),
         (Kind::Departure, _) => departure::send(task),
         (Kind::Job, _) => job::run(task),
         (Kind::Transfers, 0) => transfers::issue(task),
-        (Kind::Transfers, _) => transfers::serve(task, &mut receipt),
+        (Kind::Transfers, _) => transfers::serve(task, &mut delivered),
     };
     task.check(outcome);
-    task.tell(News::Ended(receipt));
+    task.report(Event::Ended(delivered));
 }
 
 impl Node {
@@ -106,12 +111,13 @@ impl Node {
         self.supervisor.lock().unwrap().send(report);
     }
 
-    /// Does what a program owes: it takes the messages of sessions that it left, and disconnects.
-    fn tidy(&self) {
+    /// Releases what ended activities have left: it claims their unexpected messages, and
+    /// disconnects the engine.
+    fn drain(&self) {
         while self.worker.progress() > 0
             || self.worker.claim(Selector::ANY).now().unwrap().is_some()
         {}
-        self.depot.disconnect_all();
+        self.transfers.disconnect_all();
         #[allow(unsafe_code, reason = "what the allocator keeps would pass for a leak")]
         // SAFETY: the call has no preconditions.
         unsafe {
@@ -119,9 +125,9 @@ impl Node {
         };
     }
 
-    fn level(&self) -> Level {
+    fn resources(&self) -> Resources {
         let Usage { descriptors, threads, shared_mappings } = Usage::now();
-        Level {
+        Resources {
             descriptors,
             threads,
             shared_mappings,

@@ -1,4 +1,5 @@
-//! The sizes of payloads, and the watch on buffers whose operations have completed.
+//! The sizes of payloads, and the check that nothing touches a buffer after its operation has
+//! completed.
 
 use std::collections::VecDeque;
 use std::time::Duration;

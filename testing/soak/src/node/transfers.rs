@@ -12,27 +12,27 @@ use rucx_ucp::{Deadline, Error, Result, Status};
 use rucx_xfer::{ConnectionState, Engine, Memory, MemoryOptions, Piece, RemoteMemory, Request};
 
 use super::payload::{self, POISON};
-use super::task::{Purpose, SLICE, Task};
-use crate::protocol::{Life, News, Receipt, Work};
+use super::task::{POLL_INTERVAL, Purpose, Task};
+use crate::protocol::{Event, Incarnation, Received, Work};
 
 const BLOCKS: u32 = 48;
 const SLOT: usize = 128 << 10;
 /// The timeout of a transfer that is meant to run to its end.
 const FOR_EVER: Duration = Duration::MAX;
 
-/// A node's engine, with a cache whose contents tell its life from any other.
-pub(super) struct Depot {
+/// A node's engine, with a cache whose contents differ for each incarnation.
+pub(super) struct NodeEngine {
     engine: Engine,
     _cache: Memory,
-    /// The life that was last connected to, by slot.
-    met: Mutex<HashMap<usize, Life>>,
+    /// For each slot, the incarnation that this engine last connected to.
+    met: Mutex<HashMap<usize, Incarnation>>,
 }
 
-impl Depot {
-    pub(super) fn open(life: Life) -> Result<Self> {
-        let engine = Engine::new(&life.engine_name())?;
-        let contents = pattern::bytes(life.number, 2 * SLOT);
-        let _cache = engine.register(contents, MemoryOptions::named(cache_name(life)))?;
+impl NodeEngine {
+    pub(super) fn open(incarnation: Incarnation) -> Result<Self> {
+        let engine = Engine::new(&incarnation.engine_name())?;
+        let contents = pattern::bytes(incarnation.number, 2 * SLOT);
+        let _cache = engine.register(contents, MemoryOptions::named(cache_name(incarnation)))?;
         Ok(Self { engine, _cache, met: Mutex::default() })
     }
 
@@ -43,27 +43,27 @@ impl Depot {
     }
 
     /// Connects, or goes on with the connection of an earlier activity. Returns the peer's cache.
-    fn connect(&self, task: &Task<'_>, peer: Life) -> Result<RemoteMemory> {
+    fn connect(&self, task: &Task<'_>, peer: Incarnation) -> Result<RemoteMemory> {
         let (engine, name) = (&self.engine, &peer.engine_name());
         // The death of the peer's predecessor must surface on an idle connection too.
         if self.met.lock().unwrap().insert(peer.slot, peer) != Some(peer) {
             while matches!(engine.connection(name), ConnectionState::Connected) {
-                thread::sleep(SLICE);
+                thread::sleep(POLL_INTERVAL);
             }
         }
         engine.connect(name, rucx_ucp::Config::from_env()?.connect_timeout())?;
-        // If the peer has died, its successor may have answered.
-        task.until_called_off(|| engine.find_memory(name, &cache_name(peer), SLICE))
+        // If the peer has died, its replacement may have accepted the connection.
+        task.until_cancelled(|| engine.find_memory(name, &cache_name(peer), POLL_INTERVAL))
             .inspect_err(|_| drop(engine.disconnect(name, FOR_EVER)))
     }
 }
 
-fn cache_name(life: Life) -> String {
-    format!("cache {}", life.number)
+fn cache_name(incarnation: Incarnation) -> String {
+    format!("cache {}", incarnation.number)
 }
 
 fn slots_name(task: &Task<'_>) -> String {
-    format!("slots {}", task.part.activity)
+    format!("slots {}", task.assignment.activity)
 }
 
 /// The seed, offset and length of a block.
@@ -73,8 +73,8 @@ fn block(task: &Task<'_>, number: u32) -> (u64, usize, usize) {
 }
 
 fn register_slots(task: &Task<'_>, options: MemoryOptions) -> Result<Memory> {
-    let (engine, len) = (&task.node.depot.engine, BLOCKS as usize * SLOT);
-    Ok(match task.seed(Purpose::Plan, task.part.rank, 0) % 2 {
+    let (engine, len) = (&task.node.transfers.engine, BLOCKS as usize * SLOT);
+    Ok(match task.seed(Purpose::Plan, task.assignment.rank, 0) % 2 {
         0 => engine.register(engine.allocate(len)?, options)?,
         _ => engine.register(vec![0; len], options)?,
     })
@@ -86,42 +86,42 @@ fn read_slot(memory: &Memory, offset: usize, len: usize) -> Vec<u8> {
     bytes
 }
 
-/// The target's part: it checks each block as soon as its notification is there.
-pub(super) fn serve(task: &Task<'_>, receipt: &mut Receipt) -> Result<()> {
-    let engine = &task.node.depot.engine;
+/// The target: it checks each block as soon as its notification is there.
+pub(super) fn serve(task: &Task<'_>, delivered: &mut Received) -> Result<()> {
+    let engine = &task.node.transfers.engine;
     let slots = register_slots(task, MemoryOptions::named(slots_name(task)))?;
     let mut is_over = false;
     loop {
-        let patience = if is_over { Duration::ZERO } else { SLICE };
+        let patience = if is_over { Duration::ZERO } else { POLL_INTERVAL };
         let Ok(notification) = engine.wait_notification(patience) else {
-            if std::mem::replace(&mut is_over, task.is_called_off()) {
+            if std::mem::replace(&mut is_over, task.is_cancelled()) {
                 return Ok(slots.deregister().map(drop)?);
             }
             continue;
         };
         let word = u64::from_le_bytes(notification.bytes.try_into().unwrap());
-        // Any other is from an earlier activity, whose sender died or gave up.
-        if word >> u32::BITS == task.part.activity {
+        // Any other notification is from an earlier activity, whose sender died or gave up.
+        if word >> u32::BITS == task.assignment.activity {
             let (seed, offset, len) = block(task, word as u32);
             pattern::check(&read_slot(&slots, offset, len), seed);
-            receipt.received.push(word as u32);
+            delivered.received.push(word as u32);
         }
     }
 }
 
-/// The part of the engine that connects and transfers.
+/// The initiator: it connects, and then writes and reads blocks.
 pub(super) fn issue(task: &Task<'_>) -> Result<()> {
-    let (depot, peer) = (&task.node.depot, task.part.members[1]);
-    let (engine, name) = (&depot.engine, &peer.engine_name());
-    let cache = task.call("connect", || depot.connect(task, peer))?;
+    let (transfers, peer) = (&task.node.transfers, task.assignment.members[1]);
+    let (engine, name) = (&transfers.engine, &peer.engine_name());
+    let cache = task.call("connect", || transfers.connect(task, peer))?;
     let slots = task.call("find memory", || {
-        task.until_called_off(|| engine.find_memory(name, &slots_name(task), SLICE))
+        task.until_cancelled(|| engine.find_memory(name, &slots_name(task), POLL_INTERVAL))
     })?;
-    task.tell(News::Up);
+    task.report(Event::Connected);
 
     let local = register_slots(task, MemoryOptions::private())?;
     let mut issuer = Issuer { task, engine, name, cache, slots, local, next: 0 };
-    let mut rng = Rng::with_seed(task.seed(Purpose::Speaking, 0, 0));
+    let mut rng = Rng::with_seed(task.seed(Purpose::Sending, 0, 0));
     let mut outcome = Ok(());
     while outcome.is_ok() && issuer.next < BLOCKS {
         thread::sleep(payload::pause(&mut rng));
@@ -184,8 +184,12 @@ impl Issuer<'_> {
                 }
                 match (status(&completion.result), transfer.source) {
                     (None, Some(source)) => {
-                        let life = task.part.members[1].number;
-                        pattern::check_at(&read_slot(&self.local, offset, len), life, source);
+                        let incarnation = task.assignment.members[1].number;
+                        pattern::check_at(
+                            &read_slot(&self.local, offset, len),
+                            incarnation,
+                            source,
+                        );
                     }
                     (None, None) => succeeded.push(number),
                     (Some(Status::Canceled | Status::TimedOut), _) if transfer.is_cut_short => {}
@@ -195,8 +199,8 @@ impl Issuer<'_> {
             }
         }
         let transport = engine.statistics(self.name).and_then(|statistics| statistics.transport);
-        task.did(Work::Transfers, count, bytes, transport.expect("it has been connected"));
-        task.tell(News::Sent {
+        task.count_work(Work::Transfers, count, bytes, transport.expect("it has been connected"));
+        task.report(Event::Sent {
             last: self.next.saturating_sub(1),
             succeeded,
             cancelled: Vec::new(),
@@ -221,7 +225,7 @@ impl Issuer<'_> {
             self.engine.read(self.name, pieces)
         } else {
             self.local.write(offset, &pattern::bytes(seed, len))?;
-            let word = self.task.part.activity << u32::BITS | u64::from(number);
+            let word = self.task.assignment.activity << u32::BITS | u64::from(number);
             self.engine.write(self.name, pieces).notify(word.to_le_bytes())
         };
         let (cancels, times_out) = (rng.u8(..16) == 0, rng.u8(..16) == 0);

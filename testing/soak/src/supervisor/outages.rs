@@ -1,5 +1,5 @@
-//! Outages shorter than the failure timeout, and packet loss. No activity is told of them, so they
-//! excuse no failure.
+//! Outages shorter than the failure timeout, and packet loss. They are not recorded as faults, so
+//! any failure that they cause fails the soak.
 
 use std::time::Duration;
 
@@ -28,8 +28,8 @@ impl Outages {
 
 impl Supervisor {
     /// Starts an outage or a period of loss, by turns, if one is due.
-    pub(super) fn disturb(&mut self) {
-        let is_due = |it: &&mut Outages| it.are_over() && self.awake >= it.end + RECOVERY;
+    pub(super) fn start_outage(&mut self) {
+        let is_due = |it: &&mut Outages| it.are_over() && self.run_time >= it.end + RECOVERY;
         let Some(outages) = self.outages.as_mut().filter(is_due) else { return };
         let host = self.rng.usize(..HOSTS);
         let length = if self.summary.losses > self.summary.outages {
@@ -42,12 +42,12 @@ impl Supervisor {
             self.cluster.hosts[host].lose(LOSS_PERCENT);
             LOSS_TIME
         };
-        *outages = Outages { end: self.awake + length, host: Some(host) };
+        *outages = Outages { end: self.run_time + length, host: Some(host) };
     }
 
-    pub(super) fn end_disturbance(&mut self) {
+    pub(super) fn end_outage(&mut self) {
         if let Some(outages) = &mut self.outages
-            && let Some(host) = outages.host.take_if(|_| self.awake >= outages.end)
+            && let Some(host) = outages.host.take_if(|_| self.run_time >= outages.end)
         {
             self.cluster.hosts[host].unsilence();
         }

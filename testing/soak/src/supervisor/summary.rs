@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use super::ledger::{Activity, Audit, Fault};
+use super::activity::{Activity, Audit, Fault};
 use crate::protocol::{FAILURE_TIMEOUT, Kind, Work};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -53,19 +53,21 @@ impl Summary {
         self.audit.confirmed += audit.confirmed;
         self.audit.lost_to_cuts += audit.lost_to_cuts;
         self.audit.lost_to_kills += audit.lost_to_kills;
-        // The receiver of a departure makes no call in which to hear of a fault.
+        // The receiver of a departure makes no call that could report a fault.
         if activity.kind == Kind::Departure {
             return;
         }
         let place = if activity.crosses_hosts() { "between hosts" } else { "on one host" };
-        for member in activity.members.iter().filter(|_| activity.has_met()) {
-            let (Some(up_since), Some(&(at, _))) = (member.up_since, member.failures.first())
+        for member in activity.members.iter().filter(|_| activity.is_connected()) {
+            let (Some(connected_at), Some(&(at, _))) =
+                (member.connected_at, member.failures.first())
             else {
                 continue;
             };
             // Only an error with one possible cause, in a process that was running, is timed.
             let mut faults = activity.faults.iter().filter(|&&(when, fault)| {
-                let is_a_peers_stop = matches!(fault, Fault::Stop(life) if life != member.life);
+                let is_a_peers_stop =
+                    matches!(fault, Fault::Stop(incarnation) if incarnation != member.incarnation);
                 when <= at && (!is_a_peers_stop || activity.kind == Kind::Job)
             });
             let (cause, when) = match (faults.next(), faults.next()) {
@@ -73,15 +75,15 @@ impl Summary {
                 (Some(&(when, Fault::Cut(_))), None) => (Cause::Cut, when),
                 _ => continue,
             };
-            if up_since <= when {
+            if connected_at <= when {
                 let delays = self.delays.entry((cause, activity.kind, place)).or_default();
                 delays.insert(delays.partition_point(|&delay| delay < at - when), at - when);
             }
         }
     }
 
-    /// What has not happened yet, without which the run would prove nothing.
-    pub(super) fn lack(&self, is_survivable: bool) -> Option<String> {
+    /// A kind of traffic or of fault that the run must cover, and has not yet.
+    pub(super) fn missing_coverage(&self, is_survivable: bool) -> Option<String> {
         use Work::*;
         for work in [Messages, Accesses, Collectives, Transfers, Departures, CancelledReceives] {
             for transport in ["shm", "tcp"] {
@@ -122,7 +124,11 @@ impl fmt::Display for Summary {
             "{activities} activities, {kills} kills, {exits} exits, {stops} stops, {cuts} cuts."
         )?;
         writeln!(f, "{} short outages, {} periods of loss.", self.outages, self.losses)?;
-        writeln!(f, "{} successes were found again at their receivers.", audit.confirmed)?;
+        writeln!(
+            f,
+            "{} successful operations were confirmed by their receivers.",
+            audit.confirmed
+        )?;
         let Audit { lost_to_cuts, lost_to_kills, .. } = audit;
         writeln!(
             f,

@@ -1,9 +1,9 @@
-//! Starting activities, passing their members' news on, and retiring them.
+//! Starting activities, forwarding their members' events, and retiring them.
 
 use super::Supervisor;
-use super::cluster::{ELDERS, SLOTS};
-use super::ledger::Activity;
-use crate::protocol::{Kind, Life, News, Note, Order, Part, now};
+use super::activity::Activity;
+use super::cluster::{NEVER_KILLED, SLOTS};
+use crate::protocol::{Assignment, Command, Event, Incarnation, Kind, Notice, now};
 
 const JOBS: usize = 2;
 
@@ -11,12 +11,12 @@ impl Supervisor {
     /// Starts at most one activity of each kind, among nodes that are picked at random.
     pub(super) fn start_activities(&mut self) {
         let nodes = self.cluster.nodes.iter().filter(|node| node.ready.is_some());
-        let mut lives = Vec::from_iter(nodes.map(|node| node.life));
-        self.rng.shuffle(&mut lives);
-        let &[first, ref others @ ..] = &lives[..] else { return };
+        let mut incarnations = Vec::from_iter(nodes.map(|node| node.incarnation));
+        self.rng.shuffle(&mut incarnations);
+        let &[first, ref others @ ..] = &incarnations[..] else { return };
         // Left to chance, only one pair in five would use shm.
-        let prefers_neighbour = self.rng.u8(..3) == 0;
-        let is_fit = |other: &&Life| !prefers_neighbour || other.host() == first.host();
+        let prefers_same_host = self.rng.u8(..3) == 0;
+        let is_fit = |other: &&Incarnation| !prefers_same_host || other.host() == first.host();
         let Some(&second) = others.iter().find(is_fit) else { return };
 
         if !self.running(Kind::Session).any(|session| session.has(first) && session.has(second)) {
@@ -24,7 +24,7 @@ impl Supervisor {
         }
         // An engine has one queue of completions, and one of notifications.
         let is_in_the_way = |transfers: &Activity| {
-            transfers.members[0].life == first || transfers.members[1].life == second
+            transfers.members[0].incarnation == first || transfers.members[1].incarnation == second
         };
         if !self.running(Kind::Transfers).any(is_in_the_way) {
             self.begin(Kind::Transfers, &[first, second]);
@@ -32,13 +32,13 @@ impl Supervisor {
         if self.running(Kind::Departure).next().is_none() {
             self.begin(Kind::Departure, &[first, second]);
         }
-        // A job that has lost a member before it met only waits for its deadline.
+        // A job that has lost a member before it connected only waits for its deadline.
         let is_alive =
-            |job: &&Activity| job.has_met() || job.members.iter().all(|it| !it.is_over());
+            |job: &&Activity| job.is_connected() || job.members.iter().all(|it| !it.is_over());
         if self.running(Kind::Job).filter(is_alive).count() < JOBS {
-            lives.truncate(self.rng.usize(2..=SLOTS));
+            incarnations.truncate(self.rng.usize(2..=SLOTS));
             let pair = [first, second];
-            self.begin(Kind::Job, if prefers_neighbour { &pair } else { &lives });
+            self.begin(Kind::Job, if prefers_same_host { &pair } else { &incarnations });
         }
     }
 
@@ -46,7 +46,7 @@ impl Supervisor {
         self.activities.values().filter(move |activity| activity.kind == kind)
     }
 
-    fn begin(&mut self, kind: Kind, members: &[Life]) {
+    fn begin(&mut self, kind: Kind, members: &[Incarnation]) {
         self.summary.activities += 1;
         let (id, seed) = (self.summary.activities, self.rng.u64(..));
         let by_address = kind == Kind::Session
@@ -54,69 +54,82 @@ impl Supervisor {
             && !self.out_of_step.contains(&(members[0], members[1]));
         let exits = kind == Kind::Departure
             && self.outages.is_none()
-            && !ELDERS.contains(&members[1].slot)
+            && !NEVER_KILLED.contains(&members[1].slot)
             && (self.summary.exits == 0 || self.rng.u8(..6) == 0);
-        // Before the orders, since a member may fail at once from a fault that is in force.
-        let mut activity = Activity::new(kind, members, self.awake);
-        self.faults.apply_to(&mut activity, self.awake);
+        // The activity is recorded before the commands are sent, since a member may fail at once
+        // from a fault that is in force.
+        let mut activity = Activity::new(kind, members, self.run_time);
+        self.faults.apply_to(&mut activity, self.run_time);
         self.activities.insert(id, activity);
-        for (rank, &life) in members.iter().enumerate() {
+        for (rank, &incarnation) in members.iter().enumerate() {
             let peer = by_address.then(|| &self.cluster.nodes[members[1 - rank].slot]);
             let address = peer.and_then(|peer| Some(peer.ready.as_ref()?.0.clone()));
-            let part =
-                Part { activity: id, kind, seed, members: members.into(), rank, address, exits };
-            self.cluster.order(life, &Order::Begin(part));
+            let assignment = Assignment {
+                activity: id,
+                kind,
+                seed,
+                members: members.into(),
+                rank,
+                address,
+                exits,
+            };
+            self.cluster.command(incarnation, &Command::Begin(assignment));
         }
     }
 
-    pub(super) fn hear_news(&mut self, life: Life, id: u64, news: News) {
+    pub(super) fn on_event(&mut self, incarnation: Incarnation, id: u64, event: Event) {
         let activity = self.activities.get_mut(&id).expect("it lasts until all its members end");
-        match &news {
-            News::Invitation(bytes) => {
+        match &event {
+            Event::Address(bytes) => {
                 for member in &activity.members[1..] {
-                    let order = Order::Pass(id, Note::Invitation(bytes.clone()));
-                    self.cluster.order(member.life, &order);
+                    let command = Command::Pass(id, Notice::Address(bytes.clone()));
+                    self.cluster.command(member.incarnation, &command);
                 }
             }
-            News::Did { work, count, bytes, transport } => {
+            Event::Succeeded { work, count, bytes, transport } => {
                 self.summary.count(*work, transport, *count, *bytes);
             }
-            News::ReadyToExit => self.faults.leaver = Some(life),
+            Event::ReadyToExit => self.faults.exiting = Some(incarnation),
             _ => {}
         }
-        let has_ended = matches!(news, News::Ended(_));
-        activity.last_news = self.awake;
-        activity.record(life, now(), news);
+        let has_ended = matches!(event, Event::Ended(_));
+        activity.last_event = self.run_time;
+        activity.record(incarnation, now(), event);
         if has_ended {
-            self.call_off_for(life);
+            self.cancel_waits_for(incarnation);
         }
     }
 
-    /// Frees those that wait for `life` with no connection to it, wherever its part is over. All
-    /// others must find out for themselves.
-    pub(super) fn call_off_for(&mut self, life: Life) {
+    /// Cancels the members that wait for `incarnation` without a connection to it, in each activity
+    /// that it has left. Members with a connection must detect the failure themselves.
+    pub(super) fn cancel_waits_for(&mut self, incarnation: Incarnation) {
         for (&id, activity) in &self.activities {
-            let Some(member) = activity.members.iter().find(|member| member.life == life) else {
+            let Some(member) =
+                activity.members.iter().find(|member| member.incarnation == incarnation)
+            else {
                 continue;
             };
             let waits_for_it = matches!(activity.kind, Kind::Transfers | Kind::Departure);
-            if member.is_over() && (member.up_since.is_none() || waits_for_it) {
+            if member.is_over() && (member.connected_at.is_none() || waits_for_it) {
                 for other in activity.members.iter().filter(|other| !other.is_over()) {
-                    self.cluster.order(other.life, &Order::Pass(id, Note::CalledOff));
+                    self.cluster.command(other.incarnation, &Command::Pass(id, Notice::Cancel));
                 }
             }
         }
     }
 
-    /// Judges the activities that are over.
+    /// Verifies and removes the activities that are over.
     pub(super) fn retire_activities(&mut self) -> Result<(), String> {
         for (id, activity) in self.activities.extract_if(.., |_, activity| activity.is_over()) {
-            let audit = activity.judge().map_err(|why| format!("{why}\n{id}: {activity:?}"))?;
+            let audit = activity.verify().map_err(|why| format!("{why}\n{id}: {activity:?}"))?;
             self.summary.add(&activity, audit);
             if let (Kind::Session, [first, second], false) =
-                (activity.kind, &activity.members[..], activity.has_met())
+                (activity.kind, &activity.members[..], activity.is_connected())
             {
-                self.out_of_step.extend([(first.life, second.life), (second.life, first.life)]);
+                self.out_of_step.extend([
+                    (first.incarnation, second.incarnation),
+                    (second.incarnation, first.incarnation),
+                ]);
             }
         }
         Ok(())

@@ -1,32 +1,32 @@
-//! The bootstrap: a job of two ranks, whose root is the side that invites.
+//! The bootstrap: a job of two ranks, whose root is the side that listens.
 
 use rucx_testkit::pattern;
 use rucx_ucs::bootstrap::{Bootstrap, UniqueId};
 use rucx_ucs::{Config, Deadline, Result};
 
-use super::{Line, Node};
+use super::{Connection, Node};
 
-pub(super) struct Root {
+pub(super) struct BootstrapNode {
     pub(super) config: Config,
     pub(super) id: Option<UniqueId>,
 }
 
-impl Node for Root {
-    fn invite(&mut self) -> Result<Vec<u8>> {
+impl Node for BootstrapNode {
+    fn listen(&mut self) -> Result<Vec<u8>> {
         Ok(self.id.insert(UniqueId::create(&self.config)?).to_bytes().into())
     }
 
-    fn accept(&mut self, deadline: Deadline) -> Result<Box<dyn Line>> {
+    fn accept(&mut self, deadline: Deadline) -> Result<Box<dyn Connection>> {
         Ok(Box::new(Bootstrap::join(&self.id.take().unwrap(), 0, 2, &self.config, deadline)?))
     }
 
-    fn join(&mut self, invitation: &[u8], deadline: Deadline) -> Result<Box<dyn Line>> {
-        let id = UniqueId::from_bytes(invitation)?;
+    fn connect(&mut self, address: &[u8], deadline: Deadline) -> Result<Box<dyn Connection>> {
+        let id = UniqueId::from_bytes(address)?;
         Ok(Box::new(Bootstrap::join(&id, 1, 2, &self.config, deadline)?))
     }
 }
 
-impl Line for Bootstrap {
+impl Connection for Bootstrap {
     fn send(&mut self, seed: u64, len: usize, deadline: Deadline) -> Result<()> {
         Bootstrap::send(self, 1 - self.rank(), seed, &pattern::bytes(seed, len), deadline)?;
         // The root relays only while its process lives, which the send alone does not ensure.

@@ -4,43 +4,43 @@ use rucx_testkit::pattern;
 use rucx_ucc::{Builder, Communicator, Context, InPlace, ReduceOp, UniqueId};
 use rucx_ucs::{Config, Deadline, Result};
 
-use super::{Line, Node, WAYS};
+use super::{Connection, METHODS, Node};
 
-pub(super) struct Ucc {
+pub(super) struct UccNode {
     context: Context,
     id: Option<UniqueId>,
 }
 
-impl Ucc {
+impl UccNode {
     pub(super) fn open(config: Config) -> Result<Self> {
         Ok(Self { context: Context::new(config)?, id: None })
     }
 }
 
-impl Node for Ucc {
-    fn invite(&mut self) -> Result<Vec<u8>> {
+impl Node for UccNode {
+    fn listen(&mut self) -> Result<Vec<u8>> {
         Ok(self.id.insert(UniqueId::create(self.context.config())?).to_bytes().into())
     }
 
-    fn accept(&mut self, deadline: Deadline) -> Result<Box<dyn Line>> {
+    fn accept(&mut self, deadline: Deadline) -> Result<Box<dyn Connection>> {
         Ok(Box::new(Builder::new(&self.context).join(&self.id.take().unwrap(), 0, 2, deadline)?))
     }
 
-    fn join(&mut self, invitation: &[u8], deadline: Deadline) -> Result<Box<dyn Line>> {
-        let id = UniqueId::from_bytes(invitation)?;
+    fn connect(&mut self, address: &[u8], deadline: Deadline) -> Result<Box<dyn Connection>> {
+        let id = UniqueId::from_bytes(address)?;
         Ok(Box::new(Builder::new(&self.context).join(&id, 1, 2, deadline)?))
     }
 }
 
 /// Gives every rank the bytes of `root`, where the others pass zeros.
-fn spread(
+fn distribute(
     ranks: &Communicator,
     mut bytes: Vec<u8>,
     root: usize,
     seed: u64,
     end: Deadline,
 ) -> Result<Vec<u8>> {
-    match seed % WAYS {
+    match seed % METHODS {
         0 => ranks.broadcast(InPlace, &mut bytes, root).wait(end)?,
         1 if root == ranks.rank() => ranks.send(&bytes, 1 - root).wait(end)?,
         1 => ranks.recv(&mut bytes, root).wait(end)?,
@@ -53,13 +53,13 @@ fn spread(
     Ok(bytes)
 }
 
-impl Line for Communicator {
+impl Connection for Communicator {
     fn send(&mut self, seed: u64, len: usize, deadline: Deadline) -> Result<()> {
-        spread(self, pattern::bytes(seed, len), self.rank(), seed, deadline).map(drop)
+        distribute(self, pattern::bytes(seed, len), self.rank(), seed, deadline).map(drop)
     }
 
     fn recv(&mut self, seed: u64, len: usize, deadline: Deadline) -> Result<()> {
-        pattern::check(&spread(self, vec![0; len], 1 - self.rank(), seed, deadline)?, seed);
+        pattern::check(&distribute(self, vec![0; len], 1 - self.rank(), seed, deadline)?, seed);
         Ok(())
     }
 

@@ -1,24 +1,24 @@
-//! ucp: endpoints that a listener introduces. Bytes move by a send from the heap or from an
+//! ucp: endpoints made through a listener. Bytes move by a send from the heap or from an
 //! allocation, by a get from the heap, or by a put into an allocation.
 
 use rucx_testkit::pattern;
 use rucx_ucp::{Access, Context, Endpoint, Listener, Region, RemoteKey, Worker};
 use rucx_ucs::{Config, Deadline, Result};
 
-use super::{KEPT, Line, Node, WAYS, check, fill};
+use super::{Connection, METHODS, Node, REUSED_LEN};
 
-pub(super) struct Ucp {
+pub(super) struct UcpNode {
     worker: Worker,
     address: String,
     listener: Option<Listener>,
 }
 
-struct Talk {
+struct UcpConnection {
     endpoint: Endpoint,
     allocation: Option<Region>,
 }
 
-impl Ucp {
+impl UcpNode {
     pub(super) fn open(config: Config, address: &str) -> Result<Self> {
         Ok(Self {
             worker: Context::new(config)?.worker()?,
@@ -28,24 +28,24 @@ impl Ucp {
     }
 }
 
-fn talk(endpoint: Endpoint, deadline: Deadline) -> Result<Box<dyn Line>> {
+fn connection(endpoint: Endpoint, deadline: Deadline) -> Result<Box<dyn Connection>> {
     endpoint.connected().wait(deadline)?;
-    Ok(Box::new(Talk { endpoint, allocation: None }))
+    Ok(Box::new(UcpConnection { endpoint, allocation: None }))
 }
 
-impl Node for Ucp {
-    fn invite(&mut self) -> Result<Vec<u8>> {
+impl Node for UcpNode {
+    fn listen(&mut self) -> Result<Vec<u8>> {
         let listener =
             self.listener.take().map_or_else(|| self.worker.listen(&*self.address), Ok)?;
         Ok(self.listener.insert(listener).local_addr().to_string().into())
     }
 
-    fn accept(&mut self, deadline: Deadline) -> Result<Box<dyn Line>> {
-        talk(self.listener.as_ref().unwrap().accept().wait(deadline)?, deadline)
+    fn accept(&mut self, deadline: Deadline) -> Result<Box<dyn Connection>> {
+        connection(self.listener.as_ref().unwrap().accept().wait(deadline)?, deadline)
     }
 
-    fn join(&mut self, invitation: &[u8], deadline: Deadline) -> Result<Box<dyn Line>> {
-        talk(self.worker.dial(str::from_utf8(invitation).unwrap())?, deadline)
+    fn connect(&mut self, address: &[u8], deadline: Deadline) -> Result<Box<dyn Connection>> {
+        connection(self.worker.dial(str::from_utf8(address).unwrap())?, deadline)
     }
 
     fn progress(&self) {
@@ -53,7 +53,7 @@ impl Node for Ucp {
     }
 }
 
-impl Talk {
+impl UcpConnection {
     fn with_allocation(
         &mut self,
         len: usize,
@@ -63,17 +63,17 @@ impl Talk {
         let region =
             kept.map_or_else(|| self.endpoint.worker().context().allocate(len, Access::ALL), Ok)?;
         action(self, &region)?;
-        self.allocation = (len <= KEPT).then_some(region);
+        self.allocation = (len <= REUSED_LEN).then_some(region);
         Ok(())
     }
 
-    /// Gives the peer the key, and waits until it has used it.
-    fn lend(&self, region: &Region, tag: u64, deadline: Deadline) -> Result<()> {
+    /// Sends the peer the region's key, and waits until it has used it.
+    fn expose_to_peer(&self, region: &Region, tag: u64, deadline: Deadline) -> Result<()> {
         self.endpoint.send(tag, region.key().to_bytes()).wait(deadline)?;
         self.endpoint.recv(tag, &mut [0_u8; 0]).wait(deadline).map(drop)
     }
 
-    fn borrow(
+    fn access_peer(
         &self,
         tag: u64,
         deadline: Deadline,
@@ -86,19 +86,23 @@ impl Talk {
     }
 }
 
-impl Line for Talk {
+impl Connection for UcpConnection {
     fn send(&mut self, seed: u64, len: usize, deadline: Deadline) -> Result<()> {
-        match seed % WAYS {
+        match seed % METHODS {
             0 => self.endpoint.send(seed, pattern::bytes(seed, len)).wait(deadline),
-            1 => self.with_allocation(len, |talk, region| {
-                fill(seed, len, |offset, bytes| region.write(offset, bytes))?;
-                talk.endpoint.send(seed, region.slice(0, len)?).wait(deadline)
+            1 => self.with_allocation(len, |connection, region| {
+                pattern::fill_with(seed, len, |offset, bytes| region.write(offset, bytes))?;
+                connection.endpoint.send(seed, region.slice(0, len)?).wait(deadline)
             }),
             2 => {
                 let context = self.endpoint.worker().context();
-                self.lend(&context.expose(pattern::bytes(seed, len), Access::READ)?, seed, deadline)
+                self.expose_to_peer(
+                    &context.expose(pattern::bytes(seed, len), Access::READ)?,
+                    seed,
+                    deadline,
+                )
             }
-            _ => self.borrow(seed, deadline, |key| {
+            _ => self.access_peer(seed, deadline, |key| {
                 self.endpoint.put(pattern::bytes(seed, len), key, 0).wait(deadline)?;
                 self.endpoint.flush().wait(deadline)
             }),
@@ -106,15 +110,15 @@ impl Line for Talk {
     }
 
     fn recv(&mut self, seed: u64, len: usize, deadline: Deadline) -> Result<()> {
-        if seed % WAYS == 3 {
-            return self.with_allocation(len, |talk, region| {
-                talk.lend(region, seed, deadline)?;
-                check(seed, len, |offset, bytes| region.read(offset, bytes))
+        if seed % METHODS == 3 {
+            return self.with_allocation(len, |connection, region| {
+                connection.expose_to_peer(region, seed, deadline)?;
+                pattern::check_with(seed, len, |offset, bytes| region.read(offset, bytes))
             });
         }
         let mut bytes = vec![0_u8; len];
-        if seed % WAYS == 2 {
-            self.borrow(seed, deadline, |key| {
+        if seed % METHODS == 2 {
+            self.access_peer(seed, deadline, |key| {
                 self.endpoint.get(&mut bytes, key, 0).wait(deadline)
             })?;
         } else {

@@ -8,75 +8,78 @@ use rucx_testkit::pattern;
 use rucx_ucs::{Config, Deadline, Error, Result};
 use rucx_uct::{Address, Context, Endpoint, Interface, InterfaceOptions};
 
-use super::{Line, Node};
+use super::{Connection, Node};
 
-pub(super) struct Uct {
+pub(super) struct UctNode {
     interface: Interface,
-    heard: Rc<RefCell<Heard>>,
+    events: Rc<RefCell<Events>>,
 }
 
 #[derive(Default)]
-struct Heard {
-    callers: VecDeque<Endpoint>,
+struct Events {
+    accepted_endpoints: VecDeque<Endpoint>,
     messages: VecDeque<Vec<u8>>,
     /// By pairing key.
-    ends: HashMap<u128, Error>,
+    disconnects: HashMap<u128, Error>,
 }
 
-struct Talk {
+struct UctConnection {
     endpoint: Endpoint,
     key: u128,
     interface: Interface,
-    heard: Rc<RefCell<Heard>>,
+    events: Rc<RefCell<Events>>,
 }
 
-impl Uct {
+impl UctNode {
     pub(super) fn open(config: Config, transport: &str, port: Option<&str>) -> Result<Self> {
         let options =
             port.into_iter().fold(InterfaceOptions::new(transport), |all, port| all.device(port));
         let interface = Context::new(config)?.worker()?.open_interface(options)?;
-        let heard = Rc::<RefCell<Heard>>::default();
-        let [accepted, arrived, ended] = [(); 3].map(|()| heard.clone());
-        interface
-            .on_accept(move |endpoint| accepted.borrow_mut().callers.push_back(endpoint.clone()));
+        let events = Rc::<RefCell<Events>>::default();
+        let [accepted, arrived, ended] = [(); 3].map(|()| events.clone());
+        interface.on_accept(move |endpoint| {
+            accepted.borrow_mut().accepted_endpoints.push_back(endpoint.clone())
+        });
         interface.set_handler(0, move |it| {
             arrived.borrow_mut().messages.push_back(it.to_vec().unwrap())
         });
         interface.on_disconnect(move |endpoint, error| {
             ended
                 .borrow_mut()
-                .ends
+                .disconnects
                 .extend(endpoint.peer().map(|peer| (peer.pairing_key, error.clone())));
         });
-        Ok(Self { interface, heard })
+        Ok(Self { interface, events })
     }
 
-    fn talk(&self, endpoint: Endpoint) -> Box<dyn Line> {
+    fn connection(&self, endpoint: Endpoint) -> Box<dyn Connection> {
         let key = endpoint.peer().unwrap().pairing_key;
-        Box::new(Talk {
+        Box::new(UctConnection {
             endpoint,
             key,
             interface: self.interface.clone(),
-            heard: self.heard.clone(),
+            events: self.events.clone(),
         })
     }
 }
 
-impl Node for Uct {
-    fn invite(&mut self) -> Result<Vec<u8>> {
+impl Node for UctNode {
+    fn listen(&mut self) -> Result<Vec<u8>> {
         Ok(self.interface.address().to_bytes())
     }
 
-    fn accept(&mut self, deadline: Deadline) -> Result<Box<dyn Line>> {
-        self.interface.worker().wait_until(deadline, || !self.heard.borrow().callers.is_empty())?;
-        let endpoint = self.heard.borrow_mut().callers.pop_front().unwrap();
-        Ok(self.talk(endpoint))
+    fn accept(&mut self, deadline: Deadline) -> Result<Box<dyn Connection>> {
+        self.interface
+            .worker()
+            .wait_until(deadline, || !self.events.borrow().accepted_endpoints.is_empty())?;
+        let endpoint = self.events.borrow_mut().accepted_endpoints.pop_front().unwrap();
+        Ok(self.connection(endpoint))
     }
 
-    fn join(&mut self, invitation: &[u8], deadline: Deadline) -> Result<Box<dyn Line>> {
-        let endpoint = self.interface.connect(&Address::from_bytes(invitation)?)?;
+    fn connect(&mut self, address: &[u8], deadline: Deadline) -> Result<Box<dyn Connection>> {
+        let endpoint = self.interface.connect(&Address::from_bytes(address)?)?;
         endpoint.wait_connected(deadline)?;
-        Ok(self.talk(endpoint))
+        Ok(self.connection(endpoint))
     }
 
     fn progress(&self) {
@@ -84,7 +87,7 @@ impl Node for Uct {
     }
 }
 
-impl Line for Talk {
+impl Connection for UctConnection {
     fn send(&mut self, seed: u64, len: usize, deadline: Deadline) -> Result<()> {
         let bytes = pattern::bytes(seed, len);
         for piece in bytes.chunks(self.interface.attributes().am.max_bcopy).chain([&[][..]]) {
@@ -99,11 +102,12 @@ impl Line for Talk {
         let mut offset = 0;
         loop {
             self.interface.worker().wait_until(deadline, || {
-                let heard = self.heard.borrow();
-                !heard.messages.is_empty() || heard.ends.contains_key(&self.key)
+                let events = self.events.borrow();
+                !events.messages.is_empty() || events.disconnects.contains_key(&self.key)
             })?;
-            let mut heard = self.heard.borrow_mut();
-            let piece = heard.messages.pop_front().ok_or_else(|| heard.ends[&self.key].clone())?;
+            let mut events = self.events.borrow_mut();
+            let piece =
+                events.messages.pop_front().ok_or_else(|| events.disconnects[&self.key].clone())?;
             pattern::check_at(&piece, seed, offset);
             offset += piece.len();
             if piece.is_empty() {
@@ -118,8 +122,8 @@ impl Line for Talk {
     }
 }
 
-impl Drop for Talk {
+impl Drop for UctConnection {
     fn drop(&mut self) {
-        self.heard.borrow_mut().ends.clear();
+        self.events.borrow_mut().disconnects.clear();
     }
 }

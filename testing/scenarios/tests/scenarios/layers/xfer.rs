@@ -5,62 +5,66 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use rucx_testkit::pattern;
 use rucx_ucs::{Config, Deadline, Result, Status};
 use rucx_xfer::{
     ConnectionState, Engine, EngineOptions, Memory, MemoryOptions, Notification, Piece, Storage,
 };
 
-use super::{KEPT, Line, Node, WAYS, check, fill};
+use super::{Connection, METHODS, Node, REUSED_LEN};
 
 #[derive(Clone)]
-pub(super) struct Xfer {
+pub(super) struct XferNode {
     engine: Engine,
     /// Notifications that came while another peer's was awaited.
     unread: Rc<RefCell<Vec<Notification>>>,
 }
 
-struct Talk {
-    node: Xfer,
+struct XferConnection {
+    node: XferNode,
     peer: String,
     allocation: Option<(Memory, String)>,
 }
 
-impl Xfer {
+impl XferNode {
     pub(super) fn open(config: Config, address: &str) -> Result<Self> {
         let engine = Engine::with_options(address, &EngineOptions::new().config(config))?;
         Ok(Self { engine, unread: Rc::default() })
     }
 
-    fn call(&self, peer: &str, deadline: Deadline) -> Result<Talk> {
+    fn dial(&self, peer: &str, deadline: Deadline) -> Result<XferConnection> {
         self.engine.connect(peer, deadline)?;
-        Ok(Talk { node: self.clone(), peer: peer.into(), allocation: None })
+        Ok(XferConnection { node: self.clone(), peer: peer.into(), allocation: None })
     }
 }
 
-impl Node for Xfer {
-    fn invite(&mut self) -> Result<Vec<u8>> {
+impl Node for XferNode {
+    fn listen(&mut self) -> Result<Vec<u8>> {
         Ok(self.engine.name().into())
     }
 
-    fn accept(&mut self, deadline: Deadline) -> Result<Box<dyn Line>> {
-        Ok(Box::new(self.call(&self.engine.wait_notification(deadline)?.from, deadline)?))
+    fn accept(&mut self, deadline: Deadline) -> Result<Box<dyn Connection>> {
+        Ok(Box::new(self.dial(&self.engine.wait_notification(deadline)?.from, deadline)?))
     }
 
-    fn join(&mut self, invitation: &[u8], deadline: Deadline) -> Result<Box<dyn Line>> {
-        let talk = self.call(str::from_utf8(invitation).unwrap(), deadline)?;
-        self.engine.notify(&talk.peer, "call me").wait(deadline)?;
-        Ok(Box::new(talk))
+    fn connect(&mut self, address: &[u8], deadline: Deadline) -> Result<Box<dyn Connection>> {
+        let connection = self.dial(str::from_utf8(address).unwrap(), deadline)?;
+        self.engine.notify(&connection.peer, "connect back").wait(deadline)?;
+        Ok(Box::new(connection))
     }
 }
 
-impl Talk {
-    fn next_word(&self, deadline: Deadline) -> Result<String> {
+impl XferConnection {
+    fn next_notification(&self, deadline: Deadline) -> Result<String> {
         let (engine, mut unread) = (&self.node.engine, self.node.unread.borrow_mut());
         loop {
-            // In this order, since the peer's last word may come just before its end.
+            // The state is read first, since the peer's last notification may arrive just before
+            // the connection ends.
             let state = engine.connection(&self.peer);
             unread.extend(engine.take_notifications());
-            if let Some(index) = unread.iter().position(|word| word.from == self.peer) {
+            if let Some(index) =
+                unread.iter().position(|notification| notification.from == self.peer)
+            {
                 return Ok(String::from_utf8(unread.remove(index).bytes).unwrap());
             }
             match state {
@@ -71,8 +75,8 @@ impl Talk {
         }
     }
 
-    /// Moves the bytes, as the side that has them if `is_source`. In the first two ways that side
-    /// lends its memory to be read, and in the others the other side lends its to be written.
+    /// Moves the bytes, as their source if `is_source`. In methods 0 and 1 the destination reads
+    /// them, and in 2 and 3 the source writes them.
     fn transfer(
         &mut self,
         seed: u64,
@@ -81,31 +85,34 @@ impl Talk {
         deadline: Deadline,
     ) -> Result<()> {
         let engine = self.node.engine.clone();
-        let lends = is_source == (seed % WAYS < 2);
-        let is_allocated = lends && seed % 2 == 1;
-        let (memory, name) =
-            match self.allocation.take_if(|kept| is_allocated && kept.0.len() == len) {
-                Some(kept) => kept,
-                None => {
-                    let storage: Storage = if is_allocated {
-                        engine.allocate(len)?.into()
-                    } else {
-                        vec![0_u8; len].into()
-                    };
-                    let name = format!("{} {seed}", self.peer);
-                    let options =
-                        if lends { MemoryOptions::named(&name) } else { MemoryOptions::private() };
-                    (engine.register(storage, options)?, name)
-                }
-            };
+        let is_target = is_source == (seed % METHODS < 2);
+        let is_allocated = is_target && seed % 2 == 1;
+        let (memory, name) = match self
+            .allocation
+            .take_if(|kept| is_allocated && kept.0.len() == len)
+        {
+            Some(kept) => kept,
+            None => {
+                let storage: Storage = if is_allocated {
+                    engine.allocate(len)?.into()
+                } else {
+                    vec![0_u8; len].into()
+                };
+                let name = format!("{} {seed}", self.peer);
+                let options =
+                    if is_target { MemoryOptions::named(&name) } else { MemoryOptions::private() };
+                (engine.register(storage, options)?, name)
+            }
+        };
         if is_source {
-            fill(seed, len, |offset, bytes| memory.write(offset, bytes))?;
+            pattern::fill_with(seed, len, |offset, bytes| memory.write(offset, bytes))?;
         }
-        if lends {
+        if is_target {
             engine.notify(&self.peer, &*name).wait(deadline)?;
-            assert_eq!(self.next_word(deadline)?, "done");
+            assert_eq!(self.next_notification(deadline)?, "done");
         } else {
-            let remote = engine.find_memory(&self.peer, &self.next_word(deadline)?, deadline)?;
+            let remote =
+                engine.find_memory(&self.peer, &self.next_notification(deadline)?, deadline)?;
             let whole = [Piece::new(memory.at(0), remote.at(0), len)];
             let transfer = if is_source {
                 engine.write(&self.peer, whole)
@@ -115,16 +122,16 @@ impl Talk {
             transfer.timeout(rucx_testkit::patience()).notify("done").wait(deadline)?;
         }
         if !is_source {
-            check(seed, len, |offset, bytes| memory.read(offset, bytes))?;
+            pattern::check_with(seed, len, |offset, bytes| memory.read(offset, bytes))?;
         }
-        if is_allocated && len <= KEPT {
+        if is_allocated && len <= REUSED_LEN {
             self.allocation = Some((memory, name));
         }
         Ok(())
     }
 }
 
-impl Line for Talk {
+impl Connection for XferConnection {
     fn send(&mut self, seed: u64, len: usize, deadline: Deadline) -> Result<()> {
         self.transfer(seed, len, true, deadline)
     }

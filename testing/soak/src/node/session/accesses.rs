@@ -4,13 +4,13 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use rucx_testkit::Rng;
+use rucx_testkit::{Rng, pattern};
 use rucx_ucp::{Access, AtomicOp, Deadline, Extent, Region, RemoteKey, Result, Status};
 
 use super::Session;
 use crate::node::payload::{self, MAX_LEN, Quarantine};
 use crate::node::task::{Purpose, Task};
-use crate::protocol::{News, Work};
+use crate::protocol::{Event, Work};
 
 const COUNTER: u64 = 0;
 const FIRST_SLOT: usize = 64;
@@ -21,13 +21,13 @@ fn slot(number: u64) -> usize {
     FIRST_SLOT + (number % 2) as usize * MAX_LEN
 }
 
-/// The memory that the peer accesses: mapped, if it is allocated and the peer is a neighbour.
+/// The memory that the peer accesses: mapped, if it is allocated and the peer is on the same host.
 pub(super) struct Target(Region);
 
 impl Target {
     pub(super) fn new(task: &Task<'_>) -> Result<Self> {
         let context = task.node.worker.context();
-        Ok(Self(match task.seed(Purpose::Plan, task.part.rank, 1) % 2 {
+        Ok(Self(match task.seed(Purpose::Plan, task.assignment.rank, 1) % 2 {
             0 => context.allocate(REGION_LEN, Access::ALL)?,
             _ => context.expose(vec![0_u8; REGION_LEN], Access::ALL)?,
         }))
@@ -42,9 +42,8 @@ impl Target {
         let number = self.0.atomic_u64(COUNTER as usize)?.load(SeqCst);
         if number > 0 {
             let seed = task.seed(Purpose::Put, task.peer(), number);
-            let mut bytes = vec![0; payload::len(seed)];
-            self.0.read(slot(number), &mut bytes)?;
-            payload::check(&bytes, seed);
+            let read = |offset, bytes: &mut [u8]| self.0.read(slot(number) + offset, bytes);
+            pattern::check_with(seed, payload::len(seed), read)?;
         }
         Ok(number)
     }
@@ -66,12 +65,12 @@ impl<'a> Accesses<'a> {
     pub(super) fn round(&mut self, rng: &mut Rng) -> Result<()> {
         let Session { task, endpoint, transport } = self.session;
         self.last_number += 1;
-        let seed = task.seed(Purpose::Put, task.part.rank, self.last_number);
+        let seed = task.seed(Purpose::Put, task.assignment.rank, self.last_number);
         let data = payload::bytes(seed);
         let (len, put) = (data.len(), task.call("put", || self.put_and_count(&data, rng)));
         self.quarantine.keep(data);
         put?;
-        task.tell(News::Signalled(self.last_number));
+        task.report(Event::Signalled(self.last_number));
 
         let gives_up = rng.u8(..8) == 0;
         let deadline = if gives_up { payload::short_deadline(rng).into() } else { Deadline::NEVER };
@@ -80,9 +79,9 @@ impl<'a> Accesses<'a> {
         let got = got.map(|()| payload::check(&copy, seed));
         self.quarantine.keep(copy);
         match got {
-            Ok(()) => task.did(Work::Accesses, 3, 2 * len, transport),
+            Ok(()) => task.count_work(Work::Accesses, 3, 2 * len, transport),
             Err(error) if gives_up && error.status() == Status::TimedOut => {
-                task.did(Work::Accesses, 2, len, transport);
+                task.count_work(Work::Accesses, 2, len, transport);
             }
             Err(error) => return Err(error),
         }

@@ -9,7 +9,7 @@ use rucx_ucp::{Deadline, Result, Selector, Status, TagInfo};
 use super::Session;
 use crate::node::payload::{self, MAX_LEN, Quarantine};
 use crate::node::task::{Purpose, Task};
-use crate::protocol::{News, Work};
+use crate::protocol::{Event, Work};
 
 /// The number of the message that opens a session.
 pub(super) const HELLO: u32 = 0;
@@ -19,24 +19,24 @@ const LAST: u32 = u32::MAX;
 const WINDOW: usize = 3;
 
 pub(super) fn tag(task: &Task<'_>, number: u32) -> u64 {
-    task.part.activity << u32::BITS | u64::from(number)
+    task.assignment.activity << u32::BITS | u64::from(number)
 }
 
 /// What the sender does to a message that it has started.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Treatment {
+enum Handling {
     Wait,
     Cancel,
     GiveUp,
 }
 
-pub(super) struct Speaker<'a> {
+pub(super) struct MessageSender<'a> {
     session: &'a Session<'a>,
     last_number: u32,
     quarantine: Quarantine,
 }
 
-impl<'a> Speaker<'a> {
+impl<'a> MessageSender<'a> {
     pub(super) fn new(session: &'a Session<'a>) -> Self {
         Self { session, last_number: HELLO, quarantine: Quarantine::default() }
     }
@@ -47,49 +47,50 @@ impl<'a> Speaker<'a> {
         let numbers = self.last_number + 1..=self.last_number + rng.u32(1..=12);
         self.last_number = *numbers.end();
         let sends = Vec::from_iter(numbers.map(|number| {
-            let data = payload::bytes(task.seed(Purpose::Message, task.part.rank, number.into()));
+            let data =
+                payload::bytes(task.seed(Purpose::Message, task.assignment.rank, number.into()));
             let send = match rng.u8(..8) {
                 0 => endpoint.send_sync(tag(task, number), data).start(),
                 _ => endpoint.send(tag(task, number), data).start(),
             };
-            let treatment = match rng.u8(..16) {
-                0 => Treatment::Cancel,
-                1 => Treatment::GiveUp,
-                _ => Treatment::Wait,
+            let handling = match rng.u8(..16) {
+                0 => Handling::Cancel,
+                1 => Handling::GiveUp,
+                _ => Handling::Wait,
             };
-            if treatment == Treatment::Cancel {
+            if handling == Handling::Cancel {
                 send.cancel();
             }
-            (number, send, treatment)
+            (number, send, handling)
         }));
 
         let (mut succeeded, mut cancelled, mut bytes, mut outcome) = (vec![], vec![], 0, Ok(()));
-        for (number, send, treatment) in sends {
-            let deadline = match treatment {
-                Treatment::GiveUp => payload::short_deadline(rng).into(),
+        for (number, send, handling) in sends {
+            let deadline = match handling {
+                Handling::GiveUp => payload::short_deadline(rng).into(),
                 _ => Deadline::NEVER,
             };
             let (result, data) = task.call("send", || Ok(send.wait(deadline)))?;
-            match (result.as_ref().map_err(|error| error.status()), treatment) {
+            match (result.as_ref().map_err(|error| error.status()), handling) {
                 (Ok(()), _) => {
                     succeeded.push(number);
                     bytes += data.len();
                 }
                 // An abort gives the same status, and leaves delivery unknown.
-                (Err(Status::Canceled), Treatment::Cancel) if endpoint.error().is_none() => {
+                (Err(Status::Canceled), Handling::Cancel) if endpoint.error().is_none() => {
                     cancelled.push(number);
                 }
-                (Err(Status::TimedOut), Treatment::GiveUp) => {}
+                (Err(Status::TimedOut), Handling::GiveUp) => {}
                 _ => outcome = outcome.and(result),
             }
             self.quarantine.keep(data);
         }
-        task.did(Work::Messages, succeeded.len(), bytes, transport);
-        task.tell(News::Sent { last: self.last_number, succeeded, cancelled });
+        task.count_work(Work::Messages, succeeded.len(), bytes, transport);
+        task.report(Event::Sent { last: self.last_number, succeeded, cancelled });
         outcome.map_err(|error| error.context("send"))?;
         if rng.bool() {
             task.call("flush", || endpoint.flush().wait(Deadline::NEVER))?;
-            task.tell(News::Flushed);
+            task.report(Event::Flushed);
         }
         Ok(())
     }
@@ -102,56 +103,57 @@ impl<'a> Speaker<'a> {
 
 /// Receives until the peer's last message, or until none is left of a connection that has ended.
 /// Returns their numbers.
-pub(super) fn listen(session: &Session<'_>) -> Vec<u32> {
+pub(super) fn receive_all(session: &Session<'_>) -> Vec<u32> {
     let Session { task, endpoint, .. } = session;
-    let mut rng = Rng::with_seed(task.seed(Purpose::Listening, task.part.rank, 0));
-    let mut listener = Listener {
+    let mut rng = Rng::with_seed(task.seed(Purpose::Receiving, task.assignment.rank, 0));
+    let mut receiver = MessageReceiver {
         session,
         selector: Selector::masked(tag(task, 0), u64::MAX << u32::BITS),
         spare: Vec::new(),
         received: Vec::new(),
-        has_heard_all: false,
+        has_received_last: false,
         quarantine: Quarantine::default(),
     };
-    while !listener.has_heard_all {
+    while !receiver.has_received_last {
         if rng.u8(..16) == 0 {
             // Lets messages arrive with no receive posted.
             thread::sleep(Duration::from_millis(rng.u64(..5)));
         }
         let round = match rng.u8(..3) {
-            0 => listener.claim(),
-            1 => listener.window(&mut rng),
-            _ => listener.cancel_receives(&mut rng),
+            0 => receiver.claim(),
+            1 => receiver.window(&mut rng),
+            _ => receiver.cancel_receives(&mut rng),
         };
         // A receive also fails when its sender gives up, so only a probe shows the end.
         if let Err(error) = round
-            && !listener.has_heard_all
+            && !receiver.has_received_last
         {
-            match endpoint.probe(listener.selector).now() {
+            match endpoint.probe(receiver.selector).now() {
                 Ok(_) if error.status() == Status::Canceled => {}
                 Ok(_) => _ = task.check::<()>(Err(error)),
                 Err(end) => {
                     task.check::<()>(Err(end.context("receive")));
-                    // The peer will take no more, and a large send would wait for that.
+                    // The peer will receive no more, so a rendezvous send to it would never
+                    // complete.
                     endpoint.abort();
                     break;
                 }
             }
         }
     }
-    listener.received
+    receiver.received
 }
 
-struct Listener<'a> {
+struct MessageReceiver<'a> {
     session: &'a Session<'a>,
     selector: Selector,
     spare: Vec<Vec<u8>>,
     received: Vec<u32>,
-    has_heard_all: bool,
+    has_received_last: bool,
     quarantine: Quarantine,
 }
 
-impl Listener<'_> {
+impl MessageReceiver<'_> {
     fn claim(&mut self) -> Result<()> {
         let Session { task, endpoint, .. } = self.session;
         let message = task.call("claim", || endpoint.claim(self.selector).wait(Deadline::NEVER))?;
@@ -170,7 +172,7 @@ impl Listener<'_> {
         }));
         let mut outcome = Ok(());
         for receive in receives {
-            if self.has_heard_all || rng.u8(..64) == 0 {
+            if self.has_received_last || rng.u8(..64) == 0 {
                 receive.cancel();
             }
             match task.call("receive", || Ok(receive.wait(Deadline::NEVER)))? {
@@ -187,8 +189,8 @@ impl Listener<'_> {
         outcome
     }
 
-    /// Drops some receives, and lets others time out, before, during and after their message. It
-    /// must stay first in line.
+    /// Drops some receives, and lets others time out, before, during and after their message. The
+    /// message must stay at the head of the unexpected queue.
     fn cancel_receives(&mut self, rng: &mut Rng) -> Result<()> {
         let Session { task, endpoint, transport } = self.session;
         task.call("probe", || endpoint.probe(self.selector).wait(Deadline::NEVER))?;
@@ -204,23 +206,27 @@ impl Listener<'_> {
                 let result = result.map(|info| self.accept(info, &buffer));
                 self.quarantine.keep(buffer);
                 match result {
-                    Ok(()) if self.has_heard_all => break,
+                    Ok(()) if self.has_received_last => break,
                     Ok(()) => continue,
                     Err(error) if error.status() == Status::TimedOut => {}
                     Err(error) => return Err(error),
                 }
             }
-            task.did(Work::CancelledReceives, 1, 0, transport);
+            task.count_work(Work::CancelledReceives, 1, 0, transport);
         }
         Ok(())
     }
 
     fn accept(&mut self, info: TagInfo, buffer: &[u8]) {
         let (task, number) = (self.session.task, info.tag as u32);
-        assert_eq!(info.tag, tag(task, number), "a receive took a tag that it did not select");
-        assert!(!self.has_heard_all, "message {number} came after the last");
+        assert_eq!(
+            info.tag,
+            tag(task, number),
+            "a receive took a tag that it count_work not select"
+        );
+        assert!(!self.has_received_last, "message {number} came after the last");
         if number == LAST {
-            self.has_heard_all = true;
+            self.has_received_last = true;
         } else {
             let seed = task.seed(Purpose::Message, task.peer(), number.into());
             payload::check(&buffer[..info.len], seed);

@@ -1,6 +1,8 @@
-//! Two nodes on one endpoint. Each speaks, with messages and remote accesses, and listens.
+//! Two nodes on one connection. Each sends messages and accesses the other's memory on one thread,
+//! and receives on another.
 //!
-//! Most sessions end in good order. In the others, one side closes or aborts while its peer speaks.
+//! Most sessions end after the last message. In the others, one side closes or aborts while its
+//! peer is still sending.
 
 mod accesses;
 mod messages;
@@ -11,10 +13,10 @@ use rucx_testkit::Rng;
 use rucx_ucp::{Address, Deadline, Endpoint, RemoteKey, Result, Shared};
 
 use self::accesses::{Accesses, Target};
-use self::messages::Speaker;
+use self::messages::MessageSender;
 use super::payload;
-use super::task::{Purpose, SLICE, Task};
-use crate::protocol::{News, Receipt, now};
+use super::task::{POLL_INTERVAL, Purpose, Task};
+use crate::protocol::{Event, Received, now};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Ending {
@@ -29,12 +31,12 @@ struct Session<'a> {
     transport: &'static str,
 }
 
-pub(super) fn run(task: &Task<'_>, receipt: &mut Receipt) -> Result<()> {
+pub(super) fn run(task: &Task<'_>, delivered: &mut Received) -> Result<()> {
     let mut plan = Rng::with_seed(task.seed(Purpose::Plan, 0, 0));
     let (quitter, ending) = (plan.usize(..2), plan.u8(..8));
     let ending = match ending {
-        0 if quitter == task.part.rank => Ending::Close,
-        1 if quitter == task.part.rank => Ending::Abort,
+        0 if quitter == task.assignment.rank => Ending::Close,
+        1 if quitter == task.assignment.rank => Ending::Abort,
         _ => Ending::Orderly,
     };
     let target = Target::new(task)?;
@@ -43,38 +45,38 @@ pub(super) fn run(task: &Task<'_>, receipt: &mut Receipt) -> Result<()> {
         .call("swap keys", || swap_keys(task, &endpoint, &target.key()))
         .inspect_err(|_| endpoint.abort())?;
     let transport = endpoint.info()?.transport.expect("a message has come over it");
-    task.tell(News::Up);
+    task.report(Event::Connected);
 
     let session = &Session { task, endpoint, transport };
     let has_quit;
-    (has_quit, receipt.received) = thread::scope(|scope| {
-        let listener = scope.spawn(|| messages::listen(session));
-        (task.check(session.speak(&key, ending)) == Some(true), listener.join().unwrap())
+    (has_quit, delivered.received) = thread::scope(|scope| {
+        let receiver = scope.spawn(|| messages::receive_all(session));
+        (task.check(session.send_traffic(&key, ending)) == Some(true), receiver.join().unwrap())
     });
     // The peer of a side that has quit may still be writing.
     if !has_quit {
-        receipt.signals = target.check(task)?;
+        delivered.signals = target.check(task)?;
     }
     task.call("close", || session.endpoint.close().wait(Deadline::NEVER))
 }
 
 fn connect(task: &Task<'_>) -> Result<Endpoint<Shared>> {
     let worker = &task.node.worker;
-    match &task.part.address {
+    match &task.assignment.address {
         Some(address) => worker.connect(&Address::from_bytes(address)?),
-        None if task.part.rank == 0 => {
-            let listener = worker.listen(format!("{}:0", task.node.life.ip()))?;
-            task.tell(News::Invitation(listener.local_addr().to_string().into()));
-            task.until_called_off(|| listener.accept().wait(SLICE))
+        None if task.assignment.rank == 0 => {
+            let listener = worker.listen(format!("{}:0", task.node.incarnation.ip()))?;
+            task.report(Event::Address(listener.local_addr().to_string().into()));
+            task.until_cancelled(|| listener.accept().wait(POLL_INTERVAL))
         }
-        None => worker.dial(String::from_utf8_lossy(&task.invitation()?)),
+        None => worker.dial(String::from_utf8_lossy(&task.first_members_address()?)),
     }
 }
 
 fn swap_keys(task: &Task<'_>, endpoint: &Endpoint<Shared>, key: &RemoteKey) -> Result<RemoteKey> {
     let tag = messages::tag(task, messages::HELLO);
     endpoint.send(tag, key.to_bytes()).wait(Deadline::NEVER)?;
-    let hello = task.until_called_off(|| endpoint.claim(tag).wait(SLICE))?;
+    let hello = task.until_cancelled(|| endpoint.claim(tag).wait(POLL_INTERVAL))?;
     let mut packed = vec![0_u8; hello.info().len];
     hello.recv(&mut packed).wait(Deadline::NEVER)?;
     RemoteKey::from_bytes(&packed)
@@ -82,19 +84,19 @@ fn swap_keys(task: &Task<'_>, endpoint: &Endpoint<Shared>, key: &RemoteKey) -> R
 
 impl Session<'_> {
     /// Says whether this side has quit.
-    fn speak(&self, key: &RemoteKey, ending: Ending) -> Result<bool> {
+    fn send_traffic(&self, key: &RemoteKey, ending: Ending) -> Result<bool> {
         let task = self.task;
-        let mut rng = Rng::with_seed(task.seed(Purpose::Speaking, task.part.rank, 0));
-        let (mut speaker, mut accesses) = (Speaker::new(self), Accesses::new(self, key));
+        let mut rng = Rng::with_seed(task.seed(Purpose::Sending, task.assignment.rank, 0));
+        let (mut sender, mut accesses) = (MessageSender::new(self), Accesses::new(self, key));
         for _ in 0..rng.u32(1..80) {
             // The pause ends early if the connection does, and the next operation then says why.
             let _ = self.endpoint.disconnected().wait(payload::pause(&mut rng));
-            if rng.bool() { speaker.burst(&mut rng) } else { accesses.round(&mut rng) }?;
+            if rng.bool() { sender.burst(&mut rng) } else { accesses.round(&mut rng) }?;
         }
         if ending == Ending::Orderly {
-            return speaker.finish().map(|()| false);
+            return sender.finish().map(|()| false);
         }
-        task.tell(News::Quitting(now()));
+        task.report(Event::Quitting(now()));
         match ending {
             Ending::Abort => self.endpoint.abort(),
             _ => _ = task.check(task.call("quit", || self.endpoint.close().wait(Deadline::NEVER))),

@@ -15,7 +15,7 @@ use rucx_ucs::{Status, log_to_stderr, spawn_without_signals};
 
 use crate::peer::*;
 
-crate::run!(everywhere and ucp_rc: the_host_keeps_its_signals, nothing_moves_as_well_as_something_with_verbose_logs);
+crate::run!(everywhere and ucp_rc: the_host_keeps_its_signals, empty_transfers_work_with_verbose_logs);
 crate::run!(everywhere: closed_standard_streams_stay_out_of_connections);
 
 static TICKS: AtomicUsize = AtomicUsize::new(0);
@@ -86,10 +86,10 @@ fn inheritable(_: &mut Side, (): ()) -> Vec<i32> {
 }
 
 fn the_host_keeps_its_signals(case: &str) {
-    in_both_roles(case, |mut ours, mut theirs, we_invite| {
+    in_both_roles(case, |mut ours, mut theirs, we_listen| {
         ours.call((), |_, ()| take_signals());
         let (signals, descriptors) = (ours.call((), snapshot), ours.call((), inheritable));
-        open_and_connect(case, &mut ours, &mut theirs, we_invite);
+        open_and_connect(case, &mut ours, &mut theirs, we_listen);
         exchange(&mut ours, &mut theirs, large());
         assert_eq!(ours.call((), inheritable), descriptors);
         ours.call((), |_, ()| {
@@ -106,12 +106,12 @@ fn the_host_keeps_its_signals(case: &str) {
         );
 
         let mut silent = Peer::start(case, 1);
-        let [host, guest] = seat(&mut ours, &mut silent, we_invite);
-        connect(host, guest).unwrap();
+        let [server, client] = server_and_client(&mut ours, &mut silent, we_listen);
+        connect(server, client).unwrap();
         ours.call((), |side, ()| {
             let (start, ticks, wait) =
                 (Instant::now(), TICKS.load(SeqCst), Duration::from_millis(100));
-            let error = side.line().recv(0, 8, (start + wait).into()).unwrap_err();
+            let error = side.connection().recv(0, 8, (start + wait).into()).unwrap_err();
             assert_eq!(error.status(), Status::TimedOut, "{error}");
             assert!(start.elapsed() >= wait && TICKS.load(SeqCst) > ticks);
         });
@@ -119,8 +119,8 @@ fn the_host_keeps_its_signals(case: &str) {
     });
 }
 
-fn nothing_moves_as_well_as_something_with_verbose_logs(case: &str) {
-    let [mut host, mut guest] = [0, 1].map(|side| {
+fn empty_transfers_work_with_verbose_logs(case: &str) {
+    let [mut server, mut client] = [0, 1].map(|side| {
         let mut peer = Peer::spawn(&Default::default());
         peer.call((), |_, ()| {
             nix::unistd::dup2_stderr(fs::File::options().write(true).open("/dev/null").unwrap())
@@ -130,15 +130,15 @@ fn nothing_moves_as_well_as_something_with_verbose_logs(case: &str) {
         peer.open(case, side, ANY_PORT).unwrap();
         peer
     });
-    connect(&mut host, &mut guest).unwrap();
-    [0, 1, 0].into_iter().for_each(|len| exchange(&mut host, &mut guest, len));
+    connect(&mut server, &mut client).unwrap();
+    [0, 1, 0].into_iter().for_each(|len| exchange(&mut server, &mut client, len));
 }
 
 fn closed_standard_streams_stay_out_of_connections(case: &str) {
-    in_both_roles(case, |mut ours, mut theirs, we_invite| {
+    in_both_roles(case, |mut ours, mut theirs, we_listen| {
         // SAFETY: nothing here owns the standard streams.
         ours.call((), |_, ()| (0..3).for_each(|stream| _ = unsafe { libc::close(stream) }));
-        open_and_connect(case, &mut ours, &mut theirs, we_invite);
+        open_and_connect(case, &mut ours, &mut theirs, we_listen);
         let errors = ours.call((), |_, ()| {
             let null = fs::File::open("/dev/null").unwrap();
             // SAFETY: the text has this length, and a daemon may replace its standard streams.

@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
 use nix::sys::time::TimeValLike;
-use rucx_testkit::{Usage, Value, patience, spawn, test_name, until};
-use rucx_ucp::{Config, Context, Endpoint, Worker};
-use rucx_xfer::{Engine, EngineOptions};
+use rucx_testkit::{Usage, Value, patience, spawn, test_name};
 
 /// The ratio of the two scales, and so of their costs for each unit if the growth is quadratic.
 const SCALE: usize = 16;
-/// What a unit may cost more at the larger scale, where caches miss and tables have just doubled.
+/// The factor by which a unit may cost more at the larger scale, where caches miss and tables have
+/// just doubled.
 const SLACK: usize = 5;
 /// Memory that does not depend on the scale, such as rings and pools that a small run leaves cold.
 const FIXED_BYTES: usize = 32 << 20;
@@ -25,7 +24,8 @@ pub(crate) fn assert_linear<A: Value + Clone>(
 ) {
     let [(small_time, small_bytes), (time, bytes)] = [units / SCALE, units].map(|units| {
         let mut child = spawn((units, argument.clone()), move |mut parent, (units, argument)| {
-            raise_descriptor_limit();
+            let most = descriptor_limit() as u64;
+            setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
             let (time, bytes) = (processor_time(), Usage::resident_bytes());
             work(units, argument);
             parent.send(&(processor_time() - time, Usage::peak_resident_bytes() - bytes));
@@ -46,7 +46,7 @@ pub(crate) fn assert_linear<A: Value + Clone>(
     assert!(bytes <= small_bytes * SCALE * 2 + FIXED_BYTES, "memory outgrows the work: {costs}");
 }
 
-/// That of this process, and of the children that it has waited for.
+/// The processor time of this process, and of the children that it has waited for.
 fn processor_time() -> Duration {
     let usages =
         [UsageWho::RUSAGE_SELF, UsageWho::RUSAGE_CHILDREN].map(|who| getrusage(who).unwrap());
@@ -54,45 +54,7 @@ fn processor_time() -> Duration {
     Duration::from_micros(micros.iter().sum::<i64>().cast_unsigned())
 }
 
-/// Returns the new limit, which children inherit.
-pub(crate) fn raise_descriptor_limit() -> usize {
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-    most as usize
-}
-
-pub(crate) fn config(transport: &str) -> Config {
-    let settings = [
-        ("TLS", transport),
-        ("NET_DEVICES", "lo"),
-        ("UNEXPECTED_LIMIT", "2G"),
-        ("CONNECT_TIMEOUT", "5m"),
-    ];
-    settings
-        .iter()
-        .fold(Config::default(), |config, (name, value)| config.with(name, value).unwrap())
-}
-
-pub(crate) fn worker(transport: &str) -> Worker {
-    Context::new(config(transport)).unwrap().worker().unwrap()
-}
-
-pub(crate) fn engine(transport: &str) -> Engine {
-    let options = EngineOptions::new().config(config(transport)).timeout(10 * patience());
-    Engine::with_options("127.0.0.1:0", &options).unwrap()
-}
-
-/// An endpoint of a worker to itself, which costs no descriptor.
-pub(crate) fn echo(worker: &Worker) -> Endpoint {
-    worker.connect(&worker.address()).unwrap()
-}
-
-/// An endpoint that is up, to a worker that makes progress only when the test says so.
-pub(crate) fn connect(worker: &Worker, peer: &Worker) -> Endpoint {
-    let endpoint = worker.connect(&peer.address()).unwrap();
-    until("the connection", || {
-        worker.progress();
-        endpoint.connected().now().unwrap().is_some()
-    });
-    endpoint
+/// The hard limit on descriptors, all of which the work of [`assert_linear`] may use.
+pub(crate) fn descriptor_limit() -> usize {
+    getrlimit(Resource::RLIMIT_NOFILE).unwrap().1 as usize
 }

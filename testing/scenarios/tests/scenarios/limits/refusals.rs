@@ -1,4 +1,5 @@
-//! Up to a limit all is taken. One more is refused at once, by an error that names the limit.
+//! Everything up to a limit is accepted. One more is refused at once, by an error that names the
+//! limit.
 
 use std::fmt::Debug;
 
@@ -6,7 +7,7 @@ use rucx_testkit::{heavy, patience, spawn, until};
 use rucx_ucp::{ConnectOptions, MAX_HEADER, Result, Status};
 use rucx_xfer::{ConnectionState, MemoryOptions, Piece};
 
-use crate::harness::{connect, echo, engine, worker};
+use super::setup::{connect, engine, self_endpoint, worker};
 
 #[track_caller]
 fn assert_refused<T: Debug>(result: Result<T>, status: Status, limit: usize) {
@@ -37,7 +38,7 @@ fn operations_that_wait_on_an_endpoint() {
 #[test]
 fn headers_and_private_data() {
     let worker = worker("self");
-    let endpoint = echo(&worker);
+    let endpoint = self_endpoint(&worker);
     let send = |len| endpoint.send_message(1, &vec![0; len], "").wait(patience());
     send(MAX_HEADER).unwrap();
     assert_refused(send(MAX_HEADER + 1), Status::InvalidParam, MAX_HEADER);
@@ -88,9 +89,9 @@ fn heavy_pieces_and_requests_of_an_engine() {
     write(1).wait(patience()).unwrap();
 }
 
-/// With news dropped instead, the caller would go on with a wrong list of the memory.
+/// If updates were dropped instead, the peer would keep a wrong list of the registered memory.
 #[test]
-fn heavy_news_for_a_stopped_caller_is_delivered_or_costs_it_the_connection() {
+fn heavy_updates_for_a_stopped_peer_are_delivered_or_end_its_connection() {
     const LIMIT: usize = 1 << 18;
     let (target, changes) = (engine("shm"), heavy(LIMIT + 4096, 4096));
     let mut caller = spawn(target.name().to_owned(), |mut parent, name: String| {

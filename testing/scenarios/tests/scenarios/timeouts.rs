@@ -1,16 +1,17 @@
-//! Each fault that the soak has found, brought about on purpose.
+//! What the peer sees when an operation times out.
 
 use std::time::Duration;
 
 use rucx_testkit::{patience, until};
-use rucx_ucp::{Config, Context, Status};
+use rucx_ucp::{Context, Status};
+
+use crate::layers::config;
 
 #[test]
 fn a_senders_timeout_reaches_the_receiver_as_a_cancellation() {
     const LEN: usize = 32 << 20;
     for transport in ["shm", "tcp"] {
-        let config = Config::default().with("TLS", transport).unwrap();
-        let context = Context::new(config.with("NET_DEVICES", "lo").unwrap()).unwrap();
+        let context = Context::new(config(&format!("ucp {transport} NET_DEVICES=lo"), 0)).unwrap();
         let [sender, receiver] = [(); 2].map(|()| context.worker().unwrap());
         let endpoint = sender.connect(&receiver.address()).unwrap();
         let send = endpoint.send(7, vec![1_u8; LEN]).start();

@@ -4,7 +4,8 @@ use rucx_testkit::{Rng, heavy, patience, spawn};
 use rucx_ucp::{Access, Selector, Status};
 use rucx_xfer::{MemoryOptions, Piece};
 
-use crate::harness::{assert_linear, connect, echo, engine, worker};
+use super::scaling::assert_linear;
+use super::setup::{connect, engine, self_endpoint, worker};
 
 fn requests() -> usize {
     heavy(1_000_000, 16_000)
@@ -25,7 +26,7 @@ fn selector(number: u64, is_masked: bool) -> Selector {
 fn heavy_posted_receives_are_matched_in_any_order() {
     assert_linear(requests(), (), |count, ()| {
         let worker = worker("self");
-        let (endpoint, numbers) = (echo(&worker), 0..count as u64);
+        let (endpoint, numbers) = (self_endpoint(&worker), 0..count as u64);
         let post = |number| worker.recv(selector(number, number % 2 == 0), vec![0_u64]).start();
         let receives = Vec::from_iter(numbers.clone().map(post));
         for number in shuffled(numbers.clone()) {
@@ -43,7 +44,7 @@ fn heavy_unexpected_messages_are_received_in_any_order_under_any_mask() {
     for is_masked in [false, true] {
         assert_linear(requests(), is_masked, |count, is_masked| {
             let worker = worker("self");
-            let endpoint = echo(&worker);
+            let endpoint = self_endpoint(&worker);
             for number in 0..count as u64 {
                 endpoint.send(number, &[number]).wait(patience()).unwrap();
             }
@@ -61,7 +62,7 @@ fn heavy_unexpected_messages_are_received_in_any_order_under_any_mask() {
 fn heavy_receives_and_reads_are_cancelled_in_any_order() {
     assert_linear(requests(), (), |count, ()| {
         let worker = worker("self");
-        let endpoint = echo(&worker);
+        let endpoint = self_endpoint(&worker);
         let start = |_| (endpoint.recv(7, vec![0_u8]).start(), endpoint.read(vec![0_u8]).start());
         for (receive, read) in shuffled((0..count / 2).map(start)) {
             receive.cancel();
@@ -110,7 +111,8 @@ fn heavy_transfers_wait_for_a_stopped_peer_and_then_complete() {
         target.stop();
         let write = |index| engine.write(&peer, [Piece::new(one.at(0), remote.at(index), 1)]);
         let requests = Vec::from_iter((0..count as u64).map(|index| write(index).start().unwrap()));
-        // It is taken on after all of them, and so they have had their turn when it times out.
+        // The engine handles the fence after the writes, so it has tried all of them when the fence
+        // times out.
         assert!(engine.fence(&peer).timeout(patience() / 400).wait(patience()).is_err());
         target.resume();
         requests.into_iter().for_each(|request| request.wait(patience()).unwrap());

@@ -5,13 +5,14 @@ use std::time::Duration;
 use rucx_testkit::{heavy, patience, spawn};
 use rucx_ucp::{Address, Context, Status};
 
-use crate::harness::{assert_linear, config, echo, raise_descriptor_limit, worker};
+use super::scaling::{assert_linear, descriptor_limit};
+use super::setup::{config, self_endpoint, worker};
 
 const TAG: u64 = 7;
 /// The requests on each endpoint, for a million in all.
 const PENDING: usize = 100;
-/// The connections that are made at once, which crowd their listener. Each holds two descriptors
-/// more until it is up.
+/// The connections that are made at once, which fill their listener's backlog. Each holds two
+/// descriptors more until it is up.
 const BURST: usize = 2000;
 
 fn endpoints() -> usize {
@@ -20,7 +21,7 @@ fn endpoints() -> usize {
 
 /// As many as the machine's limit on descriptors allows, at three each.
 fn real_endpoints() -> usize {
-    heavy(10_000, 160).min(raise_descriptor_limit().saturating_sub(2 * BURST + 100) / 3).max(16)
+    heavy(10_000, 160).min(descriptor_limit().saturating_sub(2 * BURST + 100) / 3).max(16)
 }
 
 #[test]
@@ -31,7 +32,7 @@ fn heavy_endpoints_connect_talk_and_fail_together() {
             let address = worker.address().to_bytes();
             let mut peer = spawn((count, transport, address), |mut parent, argument| {
                 let (count, transport, address): (usize, String, Vec<u8>) = argument;
-                let worker = crate::harness::worker(&transport);
+                let worker = super::setup::worker(&transport);
                 let address = Address::from_bytes(&address).unwrap();
                 let mut endpoints = Vec::new();
                 for first in (0..count).step_by(BURST) {
@@ -69,7 +70,7 @@ fn heavy_endpoints_share_one_tag() {
     assert_linear(endpoints(), (), |count, ()| {
         const ROUNDS: usize = 20;
         let worker = worker("self");
-        let endpoints = Vec::from_iter((0..count).map(|_| echo(&worker)));
+        let endpoints = Vec::from_iter((0..count).map(|_| self_endpoint(&worker)));
         let send_all = || {
             for (number, endpoint) in endpoints.iter().enumerate().rev() {
                 endpoint.send(TAG, &[number]).wait(patience()).unwrap();
@@ -89,21 +90,21 @@ fn heavy_endpoints_share_one_tag() {
 }
 
 #[test]
-fn heavy_endpoints_give_up_closing_with_offers_on_both_sides() {
+fn heavy_endpoints_time_out_closing_with_rendezvous_sends_on_both_sides() {
     assert_linear(endpoints(), (), |count, ()| {
         let config = config("self").with("RNDV_THRESH", "1").unwrap();
         let worker = Context::new(config).unwrap().worker().unwrap();
-        let endpoints = Vec::from_iter((0..count).map(|_| echo(&worker)));
-        let mut offers = Vec::new();
+        let endpoints = Vec::from_iter((0..count).map(|_| self_endpoint(&worker)));
+        let mut sends = Vec::new();
         for endpoint in &endpoints {
-            offers.extend((0..PENDING / 5).map(|tag| endpoint.send(tag as u64, "offer").start()));
+            sends.extend((0..PENDING / 5).map(|tag| endpoint.send(tag as u64, "offer").start()));
             while worker.progress() > 0 {}
         }
         for endpoint in endpoints.iter().rev() {
             let error = endpoint.close().wait(Duration::ZERO).unwrap_err();
             assert_eq!(error.status(), Status::TimedOut);
         }
-        assert!(offers.into_iter().all(|offer| offer.wait(patience()).0.is_err()));
+        assert!(sends.into_iter().all(|send| send.wait(patience()).0.is_err()));
         assert_eq!(worker.unexpected_bytes(), 0);
     });
 }
@@ -113,8 +114,8 @@ fn heavy_endpoints_that_are_held_back_cost_the_others_nothing() {
     assert_linear(endpoints() / 4, (), |count, ()| {
         let config = config("self").with("UNEXPECTED_LIMIT", "1M").unwrap();
         let worker = Context::new(config).unwrap().worker().unwrap();
-        let (quiet, flood) = (echo(&worker), vec![0_u8; 28 << 10]);
-        let flooders = Vec::from_iter((0..count).map(|_| echo(&worker)));
+        let (quiet, flood) = (self_endpoint(&worker), vec![0_u8; 28 << 10]);
+        let flooders = Vec::from_iter((0..count).map(|_| self_endpoint(&worker)));
         for flooder in flooders.iter().flat_map(|flooder| [flooder; 5]) {
             flooder.send(TAG, &flood).wait(patience()).unwrap();
         }

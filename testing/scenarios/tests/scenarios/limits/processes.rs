@@ -4,7 +4,8 @@ use rucx_testkit::{heavy, patience, spawn};
 use rucx_ucc::{Builder, Context, ReduceOp, UniqueId};
 use rucx_ucp::{Address, Selector};
 
-use crate::harness::{assert_linear, config, worker};
+use super::scaling::assert_linear;
+use super::setup::{config, worker};
 
 fn processes() -> usize {
     heavy(256, 16)
@@ -14,10 +15,11 @@ fn processes() -> usize {
 fn heavy_processes_talk_to_one() {
     assert_linear(processes(), (), |count, ()| {
         const ROUNDS: u64 = 20;
-        let hub = worker("shm");
+        let server = worker("shm");
         let start = |number| {
-            spawn((number, hub.address().to_bytes()), |_, (number, hub): (u64, Vec<u8>)| {
-                let endpoint = worker("shm").connect(&Address::from_bytes(&hub).unwrap()).unwrap();
+            spawn((number, server.address().to_bytes()), |_, (number, server): (u64, Vec<u8>)| {
+                let endpoint =
+                    worker("shm").connect(&Address::from_bytes(&server).unwrap()).unwrap();
                 for round in 0..ROUNDS {
                     let mut answer = [0];
                     endpoint.send(number, &[round]).wait(patience()).unwrap();
@@ -29,7 +31,7 @@ fn heavy_processes_talk_to_one() {
         let callers = Vec::from_iter((0..count as u64).map(start));
         // A round is answered when all have asked, so all are alive at once.
         for _ in 0..ROUNDS {
-            let claim = |_| hub.claim(Selector::ANY).wait(5 * patience()).unwrap();
+            let claim = |_| server.claim(Selector::ANY).wait(5 * patience()).unwrap();
             for question in Vec::from_iter((0..count).map(claim)) {
                 let (caller, mut round) = (question.endpoint().unwrap(), [0_u64]);
                 let number = question.recv(&mut round).wait(patience()).unwrap().tag;

@@ -4,7 +4,8 @@ use rucx_testkit::{heavy, patience, pattern};
 use rucx_ucp::Vectored;
 use rucx_xfer::{MemoryOptions, Piece};
 
-use crate::harness::{assert_linear, echo, engine, worker};
+use super::scaling::assert_linear;
+use super::setup::{engine, self_endpoint, worker};
 
 const LEN: usize = 16;
 
@@ -45,7 +46,7 @@ fn heavy_transfers_of_many_pieces() {
 fn heavy_messages_of_many_pieces() {
     assert_linear(pieces(), (), |count, ()| {
         let worker = worker("self");
-        let (endpoint, sent) = (echo(&worker), pattern::bytes(1, count * LEN));
+        let (endpoint, sent) = (self_endpoint(&worker), pattern::bytes(1, count * LEN));
         let mut received = vec![0; sent.len()];
         let outcome = worker.scope(patience(), |scope| {
             worker.recv(7, Vectored::from_iter(received.chunks_mut(LEN + 1))).start_in(scope);
