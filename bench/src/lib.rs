@@ -41,8 +41,8 @@ impl IdlePeers {
             ours.wait_until(PATIENCE, || received.get() == number).map(|()| peer)
         };
         let peers: Vec<_> = (1..=count).map(connect).collect::<Result<_>>()?;
-        // A peer counts as active for a while after its last message, and a lone one stays so.
-        // Whether the waits above slept must not decide whether there is one.
+        // A peer is polled as active for a while after its last message, and a single peer stays
+        // active. Put every run in the same state, whether or not the waits above slept.
         let idle = || (0..500_000).for_each(|_| _ = ours.progress());
         idle();
         if let Some(peer) = peers.last() {

@@ -1,4 +1,4 @@
-//! The calls that plan and run: each checks its arguments, and then puts the parts together.
+//! The public calls that plan and run. Each checks its arguments first.
 
 use half::bf16;
 

@@ -13,8 +13,9 @@ pub(crate) const E2M1_DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -
 /// is NaN here, since either makes a score NaN.
 pub(crate) struct Magnitudes {
     pub(crate) halves: [u16; 128],
-    /// Their low and their high bytes, 16 to a row, each row xor the one before. A byte shuffle gives
-    /// zero for a negative index, so the xor of `row[index - 16 * number]` over all rows is the byte.
+    /// The low and the high bytes of those bf16 values, 16 to a row, each row xor the one before. A
+    /// byte shuffle gives zero for a negative index, so the xor of `row[index - 16 * number]` over
+    /// all rows is the byte.
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only AVX2 needs them"))]
     pub(crate) steps: [[[i8; 16]; 8]; 2],
 }

@@ -103,7 +103,7 @@ pub(crate) fn required<'a>(
     tensor.ok_or_else(|| fault!(Missing, name, "is missing, and is required {when}"))
 }
 
-/// A tensor that is needed `when` that holds, as `is_wanted` says, and refused otherwise.
+/// A tensor that is required if `is_wanted`, and refused otherwise. `when` states that condition.
 pub(crate) fn exactly_when<'a>(
     is_wanted: bool,
     tensor: Option<Tensor<'a>>,

@@ -110,7 +110,8 @@ fn cut_into_tasks(indexer: &Indexer, heads: usize, sequences: &[Sequence]) -> Re
     let mut work_left = blocks(indexer, sequences)
         .map(|block| (work_per_key(&block) * block.keys) as u128)
         .sum::<u128>();
-    // Half of an even share leaves enough for the others to make up for a thread that is slowed.
+    // A task is half of an even share of the remaining work, so that the other threads can make up
+    // for a slow one.
     let shares = if indexer.threads == 1 { 1 } else { 2 * indexer.threads as u128 };
     for block in blocks(indexer, sequences) {
         let mut start = 0;

@@ -1,4 +1,4 @@
-//! Threads that sleep until they can help with a borrowed job. Lending one allocates nothing.
+//! A thread pool that runs a borrowed closure without allocating.
 
 #![allow(unsafe_code)]
 

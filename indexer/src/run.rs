@@ -105,7 +105,8 @@ impl<'a> Run<'a, '_> {
             while let Some(task) = next {
                 self.score(task, scratch);
                 keys_scored += task.keys.len();
-                // Holding a part of one block at most keeps the open merges fewer than the threads.
+                // A thread works on at most one shared block at a time, so there are fewer open
+                // merges than threads.
                 next = self.take_task(|task| task.block == *block);
             }
             if keys_scored == block.keys || self.merge(block, keys_scored, &mut scratch.selectors) {
@@ -144,14 +145,15 @@ impl<'a> Run<'a, '_> {
         }
         let mut scores = [0; MAX_TILE_KEYS];
         let locate = |first, ahead| self.locate_tile(task, first + ahead * routines.tile_keys());
-        // Two tiles take turns: one is decoded, and its place goes to the tile after next.
+        // The raw keys are double-buffered: once a tile is decoded, its slot takes the tile after
+        // next.
         let mut tiles = [0, 1].map(|ahead| locate(task.keys.start, ahead));
         for (number, first) in task.keys.clone().step_by(routines.tile_keys()).enumerate() {
             let raw = &mut tiles[number % 2];
             (routines.decode)(raw, tile);
             *raw = locate(first, 2);
-            // The first query to see the tile fetches that one while it multiplies. The next tile
-            // would not all arrive in time.
+            // The first query that scores a tile prefetches the tile after next, since the next one
+            // would not arrive in time.
             let mut upcoming = &raw[..];
             for ((query, selector), visible) in queries.iter().zip(&mut *selectors).zip(visible) {
                 let keys = visible.saturating_sub(first).min(routines.tile_keys());
@@ -175,7 +177,7 @@ impl<'a> Run<'a, '_> {
         vectors
     }
 
-    /// Hands in this thread's part of a shared block. If it was the last part, returns true and
+    /// Merges in this thread's part of a shared block. If it was the last part, returns true and
     /// leaves the best keys of the whole block in `selectors`.
     fn merge(&self, block: &Block, keys_scored: usize, selectors: &mut Vec<Selector>) -> bool {
         let mut merges = lock(&self.merges);

@@ -9,7 +9,8 @@ use crate::kernel::MAX_TILE_KEYS;
 
 const SIGN: u16 = 0x8000;
 const NAN: u16 = 0x7FC0;
-/// Up to this many scores of a tile are picked out one by one. Ranking all at once is quicker beyond.
+/// Up to this many scores of a tile are picked out one by one. For more, ranking the whole tile is
+/// faster.
 const FEW: u32 = 12;
 
 /// A scored key. Less is better.
@@ -17,7 +18,7 @@ const FEW: u32 = 12;
 pub(crate) struct Candidate(u64);
 
 impl Candidate {
-    /// Loses to every real candidate.
+    /// Worse than every real candidate.
     const WORST: Self = Self(u64::MAX);
 
     #[inline]
@@ -60,11 +61,11 @@ pub(crate) struct Selector {
     len: usize,
     topk: usize,
     /// At least `topk` candidates are as good as this, unless it is the worst.
-    bar: Candidate,
+    threshold: Candidate,
 }
 
 impl Selector {
-    /// The candidates at which a selector prunes.
+    /// The number of candidates at which a selector prunes.
     fn limit(topk: usize) -> usize {
         topk + topk.max(256)
     }
@@ -80,11 +81,11 @@ impl Selector {
     /// A selector for up to `topk` keys.
     pub(crate) fn new(topk: usize) -> Self {
         let candidates = vec![Candidate::WORST; Self::capacity(topk)].into();
-        Self { candidates, len: 0, topk, bar: Candidate::WORST }
+        Self { candidates, len: 0, topk, threshold: Candidate::WORST }
     }
 
     pub(crate) fn reset(&mut self, topk: usize) {
-        (self.len, self.topk, self.bar) = (0, topk, Candidate::WORST);
+        (self.len, self.topk, self.threshold) = (0, topk, Candidate::WORST);
     }
 
     /// Offers up to a tile of scores, as f32 bits, of the keys from position `first` on.
@@ -98,7 +99,7 @@ impl Selector {
                 Some(Candidate::new(rank(scores[key]), first + key))
             }));
         }
-        // A loop of its own is vectorised.
+        // As a separate loop, this is vectorised.
         let mut ranks = [0; MAX_TILE_KEYS];
         for (slot, score) in ranks.iter_mut().zip(scores) {
             *slot = rank(*score);
@@ -107,12 +108,13 @@ impl Selector {
         self.append(ranks.map(|(key, rank)| Candidate::new(*rank, first + key)));
     }
 
-    /// A bit for each score, which is set at least if that may reach the bar.
+    /// A mask with a bit set for each score that may reach the threshold. It may have false
+    /// positives.
     #[inline]
     fn hopefuls(&self, scores: &[u32]) -> u64 {
-        let bar = self.bar.score().to_f32();
-        // Whatever lies a whole step of bf16 lower cannot round up to it.
-        let floor = bar - bar.abs() / 128.0 - f32::MIN_POSITIVE;
+        let threshold = self.threshold.score().to_f32();
+        // A score that is a whole bf16 step below the threshold cannot round up to it.
+        let floor = threshold - threshold.abs() / 128.0 - f32::MIN_POSITIVE;
         let mut is_below = [1_u8; MAX_TILE_KEYS];
         for (slot, score) in is_below.iter_mut().zip(scores) {
             *slot = u8::from(f32::from_bits(*score) < floor);
@@ -126,7 +128,7 @@ impl Selector {
 
     /// Offers what `other` kept of other keys of the same query.
     pub(crate) fn absorb(&mut self, other: &Self) {
-        self.bar = self.bar.min(other.bar);
+        self.threshold = self.threshold.min(other.threshold);
         for candidates in other.candidates[..other.len].chunks(MAX_TILE_KEYS) {
             self.append(candidates.iter().copied());
         }
@@ -143,10 +145,10 @@ impl Selector {
     /// Takes up to a tile of candidates, with no branch on their scores.
     #[inline]
     fn append(&mut self, candidates: impl Iterator<Item = Candidate>) {
-        let (mut len, bar) = (self.len, self.bar);
+        let (mut len, threshold) = (self.len, self.threshold);
         for candidate in candidates {
             self.candidates[len] = candidate;
-            len += usize::from(candidate <= bar);
+            len += usize::from(candidate <= threshold);
         }
         self.len = len;
         if len >= Self::limit(self.topk) {
@@ -157,7 +159,7 @@ impl Selector {
     fn prune(&mut self) {
         if self.len > self.topk {
             let (_, last, _) = self.candidates[..self.len].select_nth_unstable(self.topk - 1);
-            (self.len, self.bar) = (self.topk, self.bar.min(*last));
+            (self.len, self.threshold) = (self.topk, self.threshold.min(*last));
         }
     }
 }
@@ -168,15 +170,15 @@ mod tests {
 
     #[test]
     fn an_earlier_key_that_only_rounds_up_to_the_bar_takes_its_place() {
-        for bar in (0..=u16::MAX).map(|bits| u32::from(bits) << 16) {
+        for threshold in (0..=u16::MAX).map(|bits| u32::from(bits) << 16) {
             let offsets = [-0x8001, -0x8000, -0x7FFF, 0, 0x7FFF, 0x8000, 0x8001];
-            for score in offsets.map(|offset| bar.wrapping_add_signed(offset)) {
+            for score in offsets.map(|offset| threshold.wrapping_add_signed(offset)) {
                 let mut selector = Selector::new(1);
-                selector.offer(&[bar; 2], 5);
+                selector.offer(&[threshold; 2], 5);
                 selector.prune();
                 selector.offer(&[score], 0);
-                let expected = if rank(score) <= rank(bar) { 0 } else { 5 };
-                assert_eq!(selector.finish()[0].position(), expected, "{score:#x}, {bar:#x}");
+                let expected = if rank(score) <= rank(threshold) { 0 } else { 5 };
+                assert_eq!(selector.finish()[0].position(), expected, "{score:#x}, {threshold:#x}");
             }
         }
     }

@@ -39,7 +39,7 @@ impl Needs {
             + self.merges() * (size_of::<Merge>() + selectors)
     }
 
-    /// A block waits to be merged only while another thread is still in it.
+    /// A merge stays open only while another thread still works on its block.
     fn merges(self) -> usize {
         self.threads.saturating_sub(1)
     }

@@ -71,7 +71,7 @@ impl Channel {
         serde_json::from_str::<Result<T, String>>(&line)?.map_err(Error::msg)
     }
 
-    /// Sends `question`, and waits for the answer.
+    /// Sends a request, and waits for the reply.
     pub(crate) fn exchange_for<T: DeserializeOwned>(
         &mut self,
         question: impl Serialize,
@@ -80,7 +80,7 @@ impl Channel {
         self.receive()
     }
 
-    /// Trades a small value with the other side, which makes the same call.
+    /// Exchanges a small value with the other side, which makes the same call.
     pub(crate) fn exchange<T: Serialize + DeserializeOwned>(&mut self, ours: T) -> Result<T> {
         self.exchange_for(ours)
     }

@@ -119,7 +119,7 @@ impl Reference {
             let is_on_gpu = row.places[side] == Place::Gpu;
             let mut memory =
                 if is_on_gpu { Allocation::on_gpu(len) } else { Allocation::pinned(len) }?;
-            // A GPU may move constant bytes faster.
+            // Fill the source with a pattern, since a GPU may copy constant bytes faster.
             if is_on_gpu && row.is_read() == (side == 1) {
                 crate::memory::fill(memory.span_mut(), true)?;
             }

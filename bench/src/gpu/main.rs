@@ -2,7 +2,8 @@
 //! own copies.
 //!
 //! This process only supervises. Its child, the origin, starts the transfers and times them, and
-//! the origin's child is their target. A row that fails, crashes or hangs costs only those two.
+//! the origin's child is their target. A row that fails, crashes or hangs ends only those two
+//! processes.
 
 mod channel;
 mod driver;

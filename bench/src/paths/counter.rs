@@ -77,5 +77,5 @@ impl Counter {
     }
 }
 
-/// Enough small operations for a round to include what only every so many do, like returning credit.
+/// Enough small operations for a round to include periodic work, such as returning credits.
 pub(crate) const SMALL: [usize; 2] = [256, 1];

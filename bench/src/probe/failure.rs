@@ -43,7 +43,7 @@ pub(crate) fn killed_peer(transport: &str) -> Result<Vec<Duration>> {
     Ok(times)
 }
 
-/// Greets the address on standard input, and waits to be killed.
+/// Sends a message to the address on standard input, and waits to be killed.
 pub(crate) fn victim() -> Result<()> {
     let mut address = Vec::new();
     std::io::stdin().read_to_end(&mut address)?;

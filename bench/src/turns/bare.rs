@@ -185,7 +185,7 @@ impl Side {
         Ok(())
     }
 
-    /// Each window is a question from the origin and an answer from the target.
+    /// Each window is a request from the origin and a reply from the target.
     fn by_messages(
         self,
         channel: &mut impl Channel,

@@ -65,7 +65,7 @@ fn main() -> Result<()> {
         let mut links = Some(links);
         let open = |words: &String| {
             let mut contender = open(&args, words, &mut links, pair).context(words.clone())?;
-            pair.meet_while(|| contender.progress());
+            pair.barrier_while(|| contender.progress());
             Ok(contender)
         };
         let contenders = args.contenders.iter().map(open).collect::<Result<_>>()?;

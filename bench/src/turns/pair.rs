@@ -1,4 +1,4 @@
-//! Two processes, each on a core of its own, and the shared page through which they keep in step.
+//! Two processes, each on a core of its own, and the shared page through which they synchronise.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -27,7 +27,7 @@ struct Shared {
 pub(crate) struct Pair {
     pub(crate) rank: usize,
     shared: &'static Shared,
-    /// How often the line has changed hands.
+    /// How often the cache line has moved between the cores.
     passes: Cell<u64>,
 }
 
@@ -84,12 +84,12 @@ fn supervise(mut children: Vec<Pid>) -> Result<()> {
 
 impl Pair {
     /// A barrier.
-    pub(crate) fn meet(&self) {
-        self.meet_while(|| {});
+    pub(crate) fn barrier(&self) {
+        self.barrier_while(|| {});
     }
 
     /// A barrier in which the first to come calls `serve` again and again.
-    pub(crate) fn meet_while(&self, mut serve: impl FnMut()) {
+    pub(crate) fn barrier_while(&self, mut serve: impl FnMut()) {
         let reached = self.shared.barriers[self.rank].fetch_add(1, Release) + 1;
         while self.shared.barriers[1 - self.rank].load(Acquire) < reached {
             serve();
@@ -101,10 +101,10 @@ impl Pair {
         let (len, bytes) = &self.shared.letters[self.rank];
         len.store(ours.len(), Relaxed);
         bytes[..ours.len()].iter().zip(ours).for_each(|(to, &byte)| to.store(byte, Relaxed));
-        self.meet();
+        self.barrier();
         let (len, bytes) = &self.shared.letters[1 - self.rank];
         let theirs = bytes[..len.load(Relaxed)].iter().map(|byte| byte.load(Relaxed)).collect();
-        self.meet();
+        self.barrier();
         theirs
     }
 
@@ -118,8 +118,8 @@ impl Pair {
     /// How long a cache line takes from one core to the other, right now.
     pub(crate) fn line_ns(&self) -> f64 {
         const TRIPS: u64 = 40;
-        self.meet();
-        // The median of several batches outvotes an interrupt.
+        self.barrier();
+        // The median of several batches hides an interrupt.
         let mut batches = [(); 5].map(|()| {
             let (first, start) =
                 (self.passes.replace(self.passes.get() + 2 * TRIPS), Instant::now());

@@ -22,7 +22,7 @@ pub(crate) struct Ring {
     slots: u64,
     /// The number up to which the receiver has emptied the slots.
     drained: &'static AtomicU64,
-    /// The sender's latest reading of it.
+    /// The sender's cached copy of that number.
     known_drained: u64,
     /// The last piece that this rank sent or received.
     number: u64,

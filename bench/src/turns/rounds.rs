@@ -12,7 +12,7 @@ use crate::pair::Pair;
 use crate::work::{Contender, IN_FLIGHT_BYTES, Test, WINDOW, Work, check, stamp};
 
 const TURN: Duration = Duration::from_millis(1);
-/// Beside a busy neighbour a turn must span several time slices, since losing those is the cost.
+/// Beside a spinning process a turn must span several time slices, since losing those is the cost.
 const BUSY_TURN: Duration = Duration::from_millis(20);
 /// Each size's time is spread over this many passes through the sizes, so that it is likely to
 /// meet both placements.
@@ -71,7 +71,7 @@ pub(crate) fn run(args: &Args, pair: &Pair, contenders: Vec<Box<dyn Contender>>)
     }
     // Closing each connection while the other rank no longer serves it could only wait or warn.
     std::mem::forget(rounds);
-    pair.meet();
+    pair.barrier();
     Ok(())
 }
 
@@ -112,13 +112,13 @@ impl Rounds<'_> {
             let number = if test.is_get() { last } else { work.first };
             work.slots(exposed(contender)?).for_each(|slot| _ = stamp(slot, number));
         }
-        pair.meet();
+        pair.barrier();
         let start = Instant::now();
         contender.run(work, &mut self.outbox, &mut self.inbox)?;
-        pair.meet_while(|| contender.progress());
+        pair.barrier_while(|| contender.progress());
         let took = start.elapsed();
         // Neither rank may start another run while the other still makes progress in this one.
-        pair.meet();
+        pair.barrier();
         if test.is_put() && is_target {
             work.slots(exposed(contender)?).try_for_each(|slot| check(slot, last))?;
         } else if test.is_get() && !is_target {

@@ -55,7 +55,7 @@ impl Gpu {
     }
 }
 
-/// The pages with nothing between them, which aligns them. It changes the tensor's stride to match.
+/// Packs the pages without gaps, which aligns them, and changes the tensor's stride to match.
 fn close_gaps<'a>(tensor: &mut Strided<'a>, paging: Option<Paging<'_>>) -> Cow<'a, [u8]> {
     let Some(paging) = paging else { return tensor.bytes.into() };
     let page_bytes = paging.page_size * tensor.key_step;

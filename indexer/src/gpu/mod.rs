@@ -42,7 +42,8 @@ struct Arguments {
     group_ranks: CUdeviceptr,
     k_stride: u64,
     k_descale_stride: u64,
-    /// In units of 2^-33, rounded up, which divides the number of any tile exactly. 0 if not paged.
+    /// The reciprocal of the tiles in a page, in units of 2^-33 and rounded up. Multiplying by it
+    /// divides any tile's number exactly. 0 if not paged.
     pages_per_tile: u64,
     page_size: u32,
     heads: u32,
@@ -161,7 +162,7 @@ impl Gpu {
         if needed > self.workspace.len {
             // SAFETY: the caller vouches for the stream.
             self.context.enter(|| unsafe { cuda::cuStreamSynchronize(stream) }).map_err(failed)?;
-            // Sequences grow with each step, and the workspace should not.
+            // Leave room, so that the workspace is not reallocated at each decoding step.
             let len = needed.next_multiple_of(8 << 20);
             self.workspace = Buffer::new(&self.context, len)?;
         }
@@ -225,7 +226,7 @@ impl Gpu {
             if !shares.is_empty() {
                 launch(score, shares.len(), 32 * SCORE_WARPS, 0)?;
             }
-            // Two smaller blocks fit a multiprocessor, and fill each other's waits.
+            // Two smaller blocks fit a multiprocessor, and hide each other's latency.
             let threads = if rows.len() > self.processors { 512 } else { 1024 };
             launch(&self.select_best, rows.len(), threads, SHARED_BYTES_PER_KEY * indexer.topk)?;
         }

@@ -14,7 +14,8 @@ use crate::simd::{Packing, Simd};
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{avx2::Avx2, avx512::Avx512};
 
-/// The heads in a group where blocks have scales. Each sum then has a second, of the blocks before.
+/// The heads in a group where blocks have scales. Each head then needs a second accumulator, for
+/// the earlier blocks.
 const SCALED_GROUP: usize = 4;
 
 /// One kernel in one mode. It exists only if the CPU can run it.
@@ -118,7 +119,7 @@ macro_rules! compile {
     }};
 }
 
-/// An enum cannot be a const parameter, so a mode travels as its number.
+/// An enum cannot be a const parameter, so the mode is passed as its number.
 const fn numbered(mode: u8) -> QuantMode {
     QuantMode::from_number(mode).expect("a mode's number")
 }
@@ -148,7 +149,7 @@ pub(super) fn routines(kernel: Kernel, mode: QuantMode) -> Option<Routines> {
             #[target_feature(enable = "avx2,fma")]
             Avx2 = Avx2::new(),
             floats: 3 x 4,
-            // Each product needs a register on its way to the sum.
+            // Each product needs a temporary register before it is added.
             integers: 2 x 4
         ),
         Kernel::Portable => compile!(mode, Portable = Portable {}, floats: 4 x 4, integers: 4 x 4),

@@ -17,7 +17,7 @@ const BF16_MANTISSA_BITS: u32 = 7;
 /// A vector of sums for each head of a group and each vector of a tile.
 type Sums<S, const VECTORS: usize, const GROUP: usize> = [[<S as Simd>::Vector; VECTORS]; GROUP];
 
-/// Writes the f32 score of each key in `tile`, and meanwhile fetches `upcoming` into the cache.
+/// Writes the f32 score of each key in `tile`, and meanwhile prefetches `upcoming`.
 #[inline(always)]
 pub(super) fn score<S: Simd, const VECTORS: usize, const GROUP: usize>(
     simd: S,
@@ -50,7 +50,8 @@ pub(super) fn score<S: Simd, const VECTORS: usize, const GROUP: usize>(
     }
 }
 
-/// Fetches one of `parts` parts of the keys. All at once, they would stall the multiplications.
+/// Prefetches one of `parts` parts of the keys. Prefetching them all at once would stall the
+/// multiplications.
 #[inline(always)]
 fn prefetch_part<S: Simd>(simd: S, keys: &[RawKeys<'_>], part: usize, parts: usize) {
     for keys in keys {
@@ -81,8 +82,8 @@ fn dots<S: Simd, const VECTORS: usize, const GROUP: usize>(
             sums[head] = [simd.splat(heads[head].starts[block] as u32); VECTORS];
         }
     }
-    // The loop's own instructions count when another thread shares the core. But unrolled, separate
-    // integer additions get reordered until their operands no longer fit in the registers.
+    // Unrolling saves loop overhead, which matters when two hardware threads share a core. But the
+    // compiler reorders unrolled integer additions until their operands spill from the registers.
     let unroll = if S::packing(mode) == Packing::I16Pair { 1 } else { 4 };
     let query_words = query_words.as_chunks::<GROUP>().0.chunks_exact(unroll);
     let step = unroll * VECTORS * S::LANES;
@@ -111,8 +112,8 @@ fn dots<S: Simd, const VECTORS: usize, const GROUP: usize>(
     sums
 }
 
-/// The dot products in the MX modes. Scales meet each other before they meet the elements, so a
-/// huge one on one side and a tiny one on the other lose nothing.
+/// The dot products in the MX modes. The two scales are multiplied together before they are applied
+/// to the dot product, so a huge one on one side and a tiny one on the other lose nothing.
 #[inline(always)]
 fn scaled_dots<S: Simd, const VECTORS: usize, const GROUP: usize>(
     simd: S,
@@ -149,7 +150,7 @@ fn add_head<S: Simd>(
     weight: S::Vector,
     dot: S::Vector,
 ) -> S::Vector {
-    // In this order, a NaN stays.
+    // With the operands in this order, the maximum keeps a NaN.
     let rectified = simd.max_f32(simd.splat(0), dot);
     match mode {
         // A 1024th of the dot product is 0 or from 2^-10 to 2^11, where f16 is normal.
@@ -196,7 +197,8 @@ pub(super) fn spin<S: Simd, const VECTORS: usize, const GROUP: usize>(
     for _ in 0..ROUNDS {
         for head in 0..GROUP {
             for vector in 0..VECTORS {
-                // A sum is its own operand, so that no product can be lifted out of the loop.
+                // Each sum is also a factor, so that the compiler cannot hoist a product out of the
+                // loop.
                 let sum = sums[head][vector];
                 sums[head][vector] = simd.dot(mode, sum, sum, zero);
             }

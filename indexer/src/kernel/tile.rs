@@ -25,7 +25,8 @@ pub(crate) struct RawKeys<'a> {
 pub(crate) struct Tile {
     /// By word, then key.
     pub(super) words: [u32; HEAD_DIM * MAX_TILE_KEYS],
-    /// The f32 that multiplies each key's score. NaN if the key has a flaw that its words hide.
+    /// The f32 that multiplies each key's score. NaN if the key has an element that is not finite,
+    /// but was decoded as a finite word.
     pub(super) factors: [u32; MAX_TILE_KEYS],
     /// In the MX modes, the f32 that multiplies each block of each key.
     pub(super) block_scales: [[u32; MAX_TILE_KEYS]; SCALE_BLOCKS],
@@ -110,7 +111,8 @@ fn decode_scales<S: Simd>(
 #[inline(always)]
 fn e8m0<S: Simd>(simd: S, low: S::Vector) -> S::Vector {
     let power = simd.and(simd.shift_left(low, 23), simd.splat(0xFF << 23));
-    // The two ends have come out as infinity and zero, and should be NaN and 2^-127.
+    // The shift has turned the scales 255 and 0 into infinity and zero, but they mean NaN and
+    // 2^-127.
     let nan_if_infinite = simd.mul_add_f32(power, simd.splat(0), power);
     simd.max_f32(simd.splat_f32(f32::MIN_POSITIVE / 2.0), nan_if_infinite)
 }
@@ -179,7 +181,8 @@ fn decode_quad<S: Simd>(
         }
         QuantMode::HiFloat8 => {
             store_looked_up(simd, &HIFLOAT8_MAGNITUDES, quad, words, stride);
-            // Its NaN is the sign alone. Every other magnitude carries into the eighth bit.
+            // HiFloat8's NaN has only the sign bit set. Every other magnitude carries into the
+            // eighth bit.
             let carries = simd.add_i32(magnitudes, simd.splat(0x7F7F_7F7F));
             flaws = simd.and(quad, simd.xor(carries, simd.splat(u32::MAX)));
         }
@@ -202,7 +205,8 @@ fn decode_quad<S: Simd>(
 fn e4m3<S: Simd>(simd: S, top: S::Vector) -> S::Vector {
     let fields = simd.and(simd.shift_right(top, 4), simd.splat(0x7F << 20));
     let if_normal = simd.add_i32(fields, simd.splat((127 - 7) << 23));
-    // This takes away the implicit bit. It is the lesser exactly when the exponent field is 0.
+    // This subtracts the implicit bit. The result is smaller than the normal value exactly when the
+    // exponent field is 0.
     let if_subnormal =
         simd.mul_add_f32(if_normal, simd.splat_f32(2.0), simd.splat_f32(-1.0 / 64.0));
     simd.or(simd.min_f32(if_normal, if_subnormal), simd.and(top, simd.splat(SIGN)))

@@ -30,7 +30,7 @@ pub(super) fn number(mode: QuantMode, value: f32) -> Vec<u8> {
 impl Head {
     pub(super) fn random(mode: QuantMode, rng: &mut Rng) -> Self {
         let is_finite = |byte: &u8| reference::elements(mode, &[*byte])[0].is_finite();
-        // In some heads, small numbers are not drowned by large ones.
+        // In some heads, small numbers are not lost beside large ones.
         let mask = [0xFF, 0xFF, 0x8F, 0x87][rng.usize(..4)];
         let bytes = std::iter::repeat_with(|| rng.u8(..) & mask).filter(is_finite);
         let elements = bytes.take(mode.head_bytes()).collect();
