@@ -58,6 +58,15 @@ pub(crate) fn rerun_with_feature(task: &str, check: bool) -> Result<std::process
     Ok(u8::from(!status.success()).into())
 }
 
+/// Builds the binaries of these names, and the examples, in the dev profile.
+pub(crate) fn build_debug(binaries: &[&str]) -> Result<()> {
+    // With the whole workspace and its examples, every crate gets the features that it has in
+    // `cargo test --workspace`, and is not compiled again.
+    let mut cargo = cargo();
+    cargo.args(["build", "--workspace", "--examples"]);
+    cargo.args(binaries.iter().flat_map(|name| ["--bin", name])).run()
+}
+
 /// Builds `libucp` and the binaries of these names, in the release profile.
 pub(crate) fn build_release(binaries: &[&str]) -> Result<()> {
     let mut cargo = cargo();

@@ -1,6 +1,5 @@
 //! `cargo xtask soak`: builds the program in `testing/soak`, and runs it.
 
-use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
@@ -18,12 +17,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
-    Command::new(build("heavy")?).args(&args.options).run()?;
+    shell::cargo().args(["build", "--profile", "heavy", "--package", "rucx-soak"]).run()?;
+    Command::new(paths::target().join("heavy/rucx-soak")).args(&args.options).run()?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Builds the soak in one of Cargo's profiles, and says where it is.
-pub(crate) fn build(profile: &str) -> Result<PathBuf> {
-    shell::cargo().args(["build", "--profile", profile, "--package", "rucx-soak"]).run()?;
-    Ok(paths::target().join(if profile == "dev" { "debug" } else { profile }).join("rucx-soak"))
 }

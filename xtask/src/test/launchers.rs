@@ -5,8 +5,7 @@ use anyhow::Result;
 use super::Run;
 use super::job::{Job, Kind};
 use crate::install::Peer;
-use crate::shell::{self, Run as _};
-use crate::{isolated, paths};
+use crate::{isolated, paths, shell};
 
 const EXAMPLE: &str = "collectives";
 
@@ -24,12 +23,7 @@ pub(super) fn run(run: &mut Run) -> Result<()> {
     {
         return Ok(());
     }
-    let packages = ["--package", "rucx", "--package", "rucx-examples"];
-    shell::cargo()
-        .arg("build")
-        .args(packages)
-        .args(["--bin", "rucx", "--example", EXAMPLE])
-        .run()?;
+    shell::build_debug(&["rucx"])?;
     let built = paths::target().join("debug");
     for (launcher, peer, arguments) in LAUNCHERS {
         let name = format!("example {EXAMPLE} under {launcher}");

@@ -72,7 +72,7 @@ const STAGES: &[Stage] = &[
     Stage { name: "clients", packages: crate::clients::PACKAGES, run: clients::run },
     Stage { name: "instructions", packages: instructions::PACKAGES, run: instructions::run },
     Stage { name: "cuda", packages: &[], run: cuda::run },
-    // Last, because the others leave it their work.
+    // Last, because it runs the RDMA tests that the other stages deferred.
     Stage { name: "guest", packages: vm::PACKAGES, run: guest::run },
 ];
 

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::job::{Job, Kind, Output};
 
-/// Begins the remedy of a skip that no installation can mend.
+/// The prefix of a remedy that needs hardware, and not an installation.
 const HARDWARE: &str = "; needs hardware:";
 /// How much of each of a failed job's two streams the summary repeats.
 const LAST_LINES: usize = 25;

@@ -29,8 +29,9 @@ const QUICK: &[(&str, &str, &str)] = &[
 const FULL: &[&str] =
     &["rucx-ucs", "rucx-sys", "rucx-uct", "rucx-ucp", "rucx-ucc", "rucx-xfer", "rucx-indexer"];
 
-/// Tests of what this build itself changes: allocations, resident memory and system calls.
-const MEANINGLESS: &[&str] = &["costs::", "pool::tests::blocks_are_reused"];
+/// Tests that are left out, because they count what this build changes: allocations, resident
+/// memory and system calls.
+const LEFT_OUT: &[&str] = &["costs::", "pool::tests::blocks_are_reused"];
 
 /// Tests leak and fault on purpose, and ask for more memory than there is.
 const OPTIONS: &str = "detect_leaks=0:handle_segv=0:handle_sigbus=0:handle_sigfpe=0:\
@@ -91,7 +92,10 @@ impl Sanitizer {
         }
         let mut cargo = self.cargo("test", &Vec::from_iter(rows.iter().map(|row| row.0)));
         for artifact in build(cargo.args(rows.iter().flat_map(|row| ["--test", row.1])))? {
-            let row = rows.iter().find(|row| row.1 == artifact.name()).context("an odd target")?;
+            let row = rows
+                .iter()
+                .find(|row| row.1 == artifact.name())
+                .context("Cargo built a test target that was not asked for")?;
             let needs_rdma = |test: &str| test.split("::").any(|part| part == "rc" || part == "ud");
             let count = self.test(run, &artifact, |it| it.contains(row.2) && !needs_rdma(it))?;
             ensure!(count > 0 || !run.args.filter.is_empty(), "{} has no test {}", row.0, row.2);
@@ -103,7 +107,7 @@ impl Sanitizer {
         let packages: Vec<_> = FULL.iter().copied().filter(|package| run.covers(package)).collect();
         if !packages.is_empty() {
             for artifact in build(self.cargo("test", &packages).arg("--tests"))? {
-                self.test(run, &artifact, |test| !MEANINGLESS.iter().any(|it| test.contains(it)))?;
+                self.test(run, &artifact, |test| !LEFT_OUT.iter().any(|it| test.contains(it)))?;
             }
         }
         if run.covers("rucx-capi") { self.c_tests(run) } else { Ok(()) }
