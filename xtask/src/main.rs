@@ -1,4 +1,4 @@
-//! `cargo xtask`: the project's chores, the same for developers and CI.
+//! `cargo xtask`: the project's build and test tasks, the same for developers and CI.
 //!
 //! Each task is a module with an `Args` struct and a `run` function.
 
@@ -6,6 +6,7 @@ mod api;
 mod bench;
 mod bindgen;
 mod clients;
+mod compat;
 mod dist;
 mod gpu_kit;
 mod install;
@@ -24,7 +25,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 #[derive(Debug, Parser)]
-#[command(bin_name = "cargo xtask", about = "The project's chores")]
+#[command(bin_name = "cargo xtask", about = "The project's build and test tasks")]
 enum Task {
     Test(test::Args),
     Bench(bench::Args),
@@ -41,6 +42,7 @@ enum Task {
     Wheel(wheel::Args),
     Vm(vm::Args),
     Clients(clients::Args),
+    Compat(compat::Args),
     Dist(dist::Args),
     GpuKit(gpu_kit::Args),
 }
@@ -56,6 +58,7 @@ fn main() -> ExitCode {
         Task::Package(args) => package::run(&args),
         Task::Wheel(args) => wheel::run(&args),
         Task::Clients(args) => clients::run(&args),
+        Task::Compat(args) => compat::run(&args),
         Task::Soak(args) => soak::run(&args),
         Task::Dist(args) => dist::run(&args),
         Task::GpuKit(args) => gpu_kit::run(&args),

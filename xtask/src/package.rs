@@ -52,7 +52,7 @@ fn check(args: &Args, scratch: &Path) -> Result<()> {
     })?;
     let repository = commit_a_copy(scratch)?;
     let from_git = install(scratch, "from-git", |cargo| {
-        // Cargo takes any earlier build of the workspace for that of a git checkout.
+        // In a shared target folder, Cargo would reuse the workspace's build for the git checkout.
         cargo.env("CARGO_TARGET_DIR", scratch.join("target"));
         cargo.args(["--locked", "--git", &format!("file://{}", repository.display()), "rucx"]);
     })?;
@@ -78,7 +78,7 @@ fn unpack(scratch: &Path) -> Result<()> {
     fs::create_dir_all(folder.join(".cargo"))?;
     for name in LIBRARIES.iter().chain(&["rucx", "rucx-capi"]) {
         let archive = paths::target().join(format!("package/{name}-{VERSION}.crate"));
-        // `-m` dates the files today, so that no earlier build is taken for theirs.
+        // `-m` dates the files today, so that Cargo does not reuse an earlier build.
         Command::new("tar").arg("-xmf").arg(archive).current_dir(&folder).read()?;
         for file in ["README.md", "LICENSE-MIT", "LICENSE-APACHE"] {
             let path = folder.join(format!("{name}-{VERSION}/{file}"));

@@ -44,9 +44,9 @@ impl Round {
     }
 }
 
-/// Another contender, and ours against it.
+/// A peer's or a limit's figure, and rucx's ratio to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Rival {
+pub(super) struct Baseline {
     pub(super) label: String,
     pub(super) figure: f64,
     /// The lower quartile, the median and the upper quartile.
@@ -64,9 +64,10 @@ pub(super) struct Comparison {
     pub(super) rounds: usize,
     pub(super) label: String,
     pub(super) figure: f64,
-    /// The best of each role.
-    pub(super) peer: Option<Rival>,
-    pub(super) limit: Option<Rival>,
+    /// The best of the peers.
+    pub(super) peer: Option<Baseline>,
+    /// The best of the limits.
+    pub(super) limit: Option<Baseline>,
     pub(super) target: Option<Target>,
     /// `None` where there is no target, a figure is missing, or other programs disturbed the row.
     pub(super) is_met: Option<bool>,
@@ -106,13 +107,14 @@ pub(super) fn compare(
         }
         let median = |index: usize| quartiles(rounds.iter().map(|it| it.figures[index]))[1];
         for ours in in_role(Role::Ours) {
-            let rival = |theirs: usize| {
+            let baseline = |theirs: usize| {
                 let ratio = |it: &&Round| row.unit.advantage(it.figures[ours], it.figures[theirs]);
                 let ratios = quartiles(rounds.iter().map(ratio));
-                Rival { label: contenders[theirs].0.into(), figure: median(theirs), ratios }
+                Baseline { label: contenders[theirs].0.into(), figure: median(theirs), ratios }
             };
-            let best =
-                |role| in_role(role).map(rival).min_by(|a, b| a.ratios[1].total_cmp(&b.ratios[1]));
+            let best = |role| {
+                in_role(role).map(baseline).min_by(|a, b| a.ratios[1].total_cmp(&b.ratios[1]))
+            };
             let (figure, peer, limit) = (median(ours), best(Role::Peer), best(Role::Limit));
             let ratio = if has_peers { &peer } else { &limit }.as_ref().map(|it| it.ratios[1]);
             let is_met = row.target.filter(|_| !is_noisy).and_then(|target| {

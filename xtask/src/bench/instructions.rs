@@ -116,7 +116,8 @@ fn count(
     }
     let mut counts = Counts::new();
     for (name, mut rounds) in rounds {
-        // The lower quartile: warming up and timers add to some rounds, and luck could spare one.
+        // Take the lower quartile: warming up and timers add to some rounds, and the minimum could
+        // be a round that missed periodic work.
         rounds.sort();
         let (count, dump) = &rounds[rounds.len() / 4];
         // `callgrind_annotate` takes a call that began before the dump for the caller's own cost.

@@ -69,7 +69,7 @@ impl Results {
         for (row, rounds) in rows.iter().zip(rounds).filter(|_| has_ours) {
             let comparisons = compare(row, &contenders, has_peers, &rounds, is_noisy);
             if comparisons.is_empty() {
-                self.note("The cores held still for too few rounds".into(), [row]);
+                self.note("The host moved the cores in nearly every round".into(), [row]);
             }
             self.comparisons.extend(comparisons);
         }

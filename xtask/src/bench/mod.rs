@@ -1,7 +1,8 @@
 //! `cargo xtask bench`: rucx, its peers and the machine's limits, side by side.
 //!
-//! `rows` says what is measured, `measure` runs it, and `comparison` turns rounds into results. Only
-//! a run of a whole part is kept for publishing, so no row can be run again until it looks good.
+//! `rows` says what is measured, `measure` runs it, and `comparison` turns rounds into results.
+//! Only a run of a whole part is kept for publishing, so that nobody can repeat a single row until
+//! its figure looks good.
 
 mod comparison;
 pub(crate) mod instructions;
@@ -183,7 +184,7 @@ fn measure(args: &Args) -> Result<ExitCode> {
             let path = results_file(part)?;
             fs::write(&path, serde_json::to_vec(&results)?).context(path.display().to_string())?;
         }
-        for (name, picture) in plot::all(&results.comparisons) {
+        for (name, picture) in plot::all(&results.comparisons)? {
             let path = programs::folder()?.join(name);
             fs::write(&path, picture)
                 .with_context(|| format!("cannot write {}", path.display()))?;
@@ -223,5 +224,6 @@ fn load(part: Part) -> Result<Results> {
 fn print(results: &Results) {
     print!("{}", table::full(results.comparisons.iter(), Style::Terminal));
     print!("{}", summary::messages(&results.comparisons, Style::Terminal));
+    print!("{}", summary::others(&results.comparisons, Style::Terminal));
     print!("{}{}", summary::verdict(results), summary::losses(results));
 }

@@ -7,10 +7,11 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 
-use super::comparison::{Comparison, Cores};
+use super::comparison::Comparison;
 use super::measure::Results;
 use super::row::{LIBUCP, Target};
 use super::rows::Part;
+use super::summary::Typical;
 use super::table::{self, Style, figure, ratio};
 use super::{plot, summary};
 use crate::paths;
@@ -19,32 +20,18 @@ const PAGE: &str = "docs/performance.md";
 const README: &str = "README.md";
 const PLOTS: &str = "docs/plots";
 
-// The rows that are shown, whatever their figures.
-const MESSAGE_ROWS: [&str; 24] = [
+// The rows that are shown, whatever their figures. The plots and the losses cover the others.
+const MESSAGE_ROWS: [&str; 10] = [
     "shm/tag_lat/8",
-    "shm/tag_lat/2K",
-    "shm/tag_lat/256K",
-    "shm/tag_lat/4M",
     "shm/tag_bw/8",
     "shm/tag_bw/1M",
     "shm/am_lat/8",
-    "shm/am_lat/1K",
-    "shm/am_bw/8",
-    "shm/get_heap/8",
     "shm/put_allocated/8",
-    "shm/fadd_allocated/8",
     "shm/uct_lat/8",
-    "shm/uct_bw/8",
     "shm/busy/8",
-    "shm/busy/2K",
-    "shm/busy/64K",
-    "shm/control_lat/8",
     "tcp/tag_lat/8",
     "tcp/tag_bw/8",
     "tcp/tag_bw/1M",
-    "tcp/put_heap/1M",
-    "tcp/get_heap/1M",
-    "tcp/control_bw/1M",
 ];
 const MESSAGE_HEADLINES: [(&str, &str); 6] = [
     ("shm/tag_lat/8", "Latency of 8 B, shared memory"),
@@ -54,10 +41,12 @@ const MESSAGE_HEADLINES: [(&str, &str); 6] = [
     ("tcp/tag_bw/8", "Rate of 8 B messages, TCP"),
     ("tcp/tag_bw/1M", "Bandwidth at 1 MiB, TCP"),
 ];
-const OTHER_HEADLINES: [(&str, &str); 3] = [
-    ("ucc/2_ranks/heap/allreduce/1M", "All-reduce of 1 MiB, 2 ranks"),
-    ("xfer/tcp/rows", "Reading 2,048 cache rows, TCP"),
-    ("indexer/decode/from_fp8", "Indexer, decode from 131,072 FP8 keys"),
+/// How the names of a headline's rows start, and what it compares. A row counts for the first match.
+const OTHER_HEADLINES: [(&str, &str); 4] = [
+    ("xfer/nixl_on_libucp/", "NIXL on rucx, against NIXL on UCX"),
+    ("xfer/", "Transfer engine, against NIXL and Mooncake"),
+    ("ucc/", "Collectives, against Open MPI and MPICH"),
+    ("indexer/", "Indexer, against PyTorch"),
 ];
 
 pub(super) fn run(part: Part, results: &Results) -> Result<()> {
@@ -75,11 +64,9 @@ pub(super) fn run(part: Part, results: &Results) -> Result<()> {
             (tables + &draw(all)?, Some(message_headlines(results)))
         }
         Part::Others => {
-            let is_shown = |it: &&Comparison| {
-                it.peer.is_some() || matches!(it.target, Some(Target::AtMost(_)))
-            };
-            let table = table::full(all.iter().filter(is_shown), Style::Document);
-            (table, Some(other_headlines(results)))
+            let is_bounded = |it: &&Comparison| matches!(it.target, Some(Target::AtMost(_)));
+            let bounded = table::full(all.iter().filter(is_bounded), Style::Document);
+            (summary::others(all, Style::Document) + &bounded, Some(other_headlines(results)))
         }
         Part::Scale => (table::scale(all), None),
     };
@@ -90,49 +77,56 @@ pub(super) fn run(part: Part, results: &Results) -> Result<()> {
 /// Replaces the plots, and returns the Markdown that shows them.
 fn draw(results: &[Comparison]) -> Result<String> {
     let folder = paths::root().join(PLOTS);
+    let pictures = plot::all(results)?;
     let _ = fs::remove_dir_all(&folder);
     fs::create_dir_all(&folder).context(PLOTS)?;
     let image = |(name, picture): (String, String)| {
         fs::write(folder.join(&name), picture).context(PLOTS)?;
         Ok(format!("![Ratios by size over {}](plots/{name})\n\n", name.trim_end_matches(".svg")))
     };
-    plot::all(results).into_iter().map(image).collect()
+    pictures.into_iter().map(image).collect()
 }
 
 fn times(result: &Comparison) -> Option<String> {
     Some(format!("{}×{}", ratio(result.ratio()?), if result.is_noisy { "?" } else { "" }))
 }
 
+/// Each case is shown at the placement of the cores in which most of its rounds ran.
 fn message_headlines(Results { machine, comparisons, .. }: &Results) -> String {
     let line = |(name, case): (&str, &str)| {
-        let cells = Cores::BOTH.map(|cores| {
-            let mut row = comparisons.iter().filter(|it| it.row == name && it.label == LIBUCP);
-            let it = row.find(|it| it.cores == Some(cores))?;
-            Some(format!("{} {}, {}", figure(it.figure), it.unit, times(it)?))
-        });
-        [case.into()].into_iter().chain(cells.map(Option::unwrap_or_default)).collect()
+        let row = comparisons.iter().filter(|it| it.row == name && it.label == LIBUCP);
+        let it = row.max_by_key(|it| it.rounds)?;
+        let figures = [it.figure, it.peer.as_ref()?.figure];
+        let [ours, theirs] = figures.map(|value| format!("{} {}", figure(value), it.unit));
+        Some(vec![case.into(), ours, theirs, times(it)?])
     };
-    let headings = ["Case", "Cores that share a cache", "Cores that do not"];
-    let ratios = comparisons.iter().filter(|it| !it.is_control()).filter_map(Comparison::ratio);
+    let lines = MESSAGE_HEADLINES.into_iter().filter_map(line);
+    let table = Style::Document.table(&["Case", "rucx", "UCX", "Speed-up"], lines);
+    let all = || comparisons.iter().filter(|it| !it.is_control());
+    let overall = Typical::of(all()).map(|Typical { peer, count, range, .. }| {
+        format!(
+            "Over all sizes and tests the median speed-up is {}×, in a range of {range}×. \
+             rucx is slower in {} of {count} comparisons.",
+            ratio(peer.ratios[1]),
+            all().filter_map(Comparison::ratio).filter(|&ratio| ratio < 1.0).count(),
+        )
+    });
     format!(
-        "Tagged messages through `libucp`, and the speed-up over UCX 1.22 at its best, on {machine}:\n\n\
-         {}Over all sizes and tests, rucx is slower in {} of {} comparisons, at worst {}×.",
-        Style::Document.table(&headings, MESSAGE_HEADLINES.into_iter().map(line)),
-        ratios.clone().filter(|&ratio| ratio < 1.0).count(),
-        ratios.clone().count(),
-        ratios.min_by(f64::total_cmp).map_or("?".into(), ratio),
+        "Tagged messages through `libucp`, against UCX 1.22 at its best, on {machine}:\n\n{table}{}",
+        overall.unwrap_or_default()
     )
 }
 
 fn other_headlines(Results { machine, comparisons, .. }: &Results) -> String {
-    let line = |(name, case): (&str, &str)| {
-        let it = comparisons.iter().find(|it| it.row == name)?;
-        let (peer, unit) = (it.peer.as_ref()?, &it.unit);
-        let theirs = format!("{} {unit}, {}", figure(peer.figure), peer.label);
-        Some(vec![case.into(), format!("{} {unit}", figure(it.figure)), theirs, times(it)?])
+    let line = |headline: &(&str, &str)| {
+        let is_in = |it: &&Comparison| {
+            OTHER_HEADLINES.iter().find(|(start, _)| it.row.starts_with(start)) == Some(headline)
+        };
+        let Typical { result, count, range, .. } = Typical::of(comparisons.iter().filter(is_in))?;
+        Some(vec![headline.1.into(), count.to_string(), times(result)?, range + "×"])
     };
-    let lines = OTHER_HEADLINES.into_iter().filter_map(line);
-    let table = Style::Document.table(&["Case", "rucx", "Best peer", "Speed-up"], lines);
+    let lines = OTHER_HEADLINES.iter().filter_map(line);
+    let table = Style::Document.table(&["What", "Cases", "Median speed-up", "Range"], lines);
     format!("From separate runs, which are less exact, on {machine}:\n\n{table}")
 }
 
@@ -143,7 +137,7 @@ fn rewrite(page: &str, sections: &[(&str, String)]) -> Result<()> {
         text =
             replace(&text, name, body).with_context(|| format!("{page} has no section {name}"))?;
     }
-    eprintln!("rewrote {page}");
+    eprintln!("rewrote {page}, which has {} bytes", text.len());
     fs::write(path, text).with_context(|| format!("cannot write {page}"))
 }
 
@@ -176,12 +170,12 @@ mod tests {
             }
         }
         let groups = Part::ALL.map(Part::groups);
-        let headlines = MESSAGE_HEADLINES.iter().chain(&OTHER_HEADLINES).map(|it| it.0);
-        for name in headlines.chain(MESSAGE_ROWS) {
-            assert!(
-                groups.iter().flatten().flat_map(|it| &it.rows).any(|it| it.name == name),
-                "{name}"
-            );
+        let rows = || groups.iter().flatten().flat_map(|it| &it.rows);
+        for name in MESSAGE_HEADLINES.map(|it| it.0).into_iter().chain(MESSAGE_ROWS) {
+            assert!(rows().any(|it| it.name == name), "{name}");
+        }
+        for (start, _) in OTHER_HEADLINES {
+            assert!(rows().any(|it| it.name.starts_with(start)), "{start}");
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::comparison::{Comparison, Cores, quartiles};
+use super::comparison::{Baseline, Comparison, Cores, quartiles};
 use super::measure::Results;
-use super::table::{Style, ratio};
+use super::table::{self, Style, figure, ratio};
 
 /// The message rows, by transport, API and placement.
 pub(super) fn messages(results: &[Comparison], style: Style) -> String {
@@ -28,6 +28,52 @@ pub(super) fn messages(results: &[Comparison], style: Style) -> String {
         ]
     };
     style.table(&headings, sets.into_iter().map(line))
+}
+
+/// The rows of separate runs that have a peer, in sets that share the first two parts of their names.
+pub(super) fn others(results: &[Comparison], style: Style) -> String {
+    let mut sets = BTreeMap::<_, Vec<&Comparison>>::new();
+    for it in results.iter().filter(|it| it.cores.is_none()) {
+        let mut parts = it.row.splitn(3, '/');
+        if let (Some(layer), Some(case), Some(_)) = (parts.next(), parts.next(), parts.next()) {
+            sets.entry(format!("{layer}/{case}/")).or_default().push(it);
+        }
+    }
+    let headings = ["Rows", "Count", "Ratios", "Typical row", "rucx", "Best peer", "Ratio"];
+    let line = |(prefix, set): (String, Vec<&Comparison>)| {
+        let Typical { result, peer, count, range } = Typical::of(set)?;
+        Some(vec![
+            prefix.trim_end_matches('/').into(),
+            count.to_string(),
+            range,
+            result.row[prefix.len()..].into(),
+            format!("{} {}", figure(result.figure), result.unit),
+            format!("{} {}", figure(peer.figure), peer.label),
+            table::spread(result, peer),
+        ])
+    };
+    style.table(&headings, sets.into_iter().filter_map(line))
+}
+
+/// The result with the median ratio to its peer, among several. Of two in the middle it is the lower.
+pub(super) struct Typical<'a> {
+    pub(super) result: &'a Comparison,
+    pub(super) peer: &'a Baseline,
+    /// How many results have a peer.
+    pub(super) count: usize,
+    /// Their worst and best ratio.
+    pub(super) range: String,
+}
+
+impl<'a> Typical<'a> {
+    pub(super) fn of(results: impl IntoIterator<Item = &'a Comparison>) -> Option<Self> {
+        let with_peer = |it: &'a Comparison| Some((it, it.peer.as_ref()?));
+        let mut all = Vec::from_iter(results.into_iter().filter_map(with_peer));
+        all.sort_by(|a, b| a.1.ratios[1].total_cmp(&b.1.ratios[1]));
+        let range = [all.first()?, all.last()?].map(|it| ratio(it.1.ratios[1])).join("–");
+        let (result, peer) = all[(all.len() - 1) / 2];
+        Some(Self { result, peer, count: all.len(), range })
+    }
 }
 
 /// The machine, and how many targets are met.
@@ -83,6 +129,21 @@ fn names<'a>(rows: impl Iterator<Item = &'a str>) -> String {
 mod tests {
     use super::super::comparison::tests::example;
     use super::*;
+
+    #[test]
+    fn a_set_is_shown_by_its_median_row_and_not_by_its_best() {
+        let result = |(row, ratio): (&str, f64)| Comparison {
+            row: row.into(),
+            cores: None,
+            ..example(8, ratio)
+        };
+        let rows =
+            [("a/b/1", 20.0), ("a/c/1", 3.0), ("a/b/2", 0.5), ("a/b/3", 2.0), ("a/b/4", 1.5)];
+        let table = others(&rows.map(result), Style::Document);
+        let line =
+            "| a/b | 4 | 0.50–20.0 | 4 | 1.00 µs | 1.50 UCX b | 1.50 (1.50–1.50) |\n| a/c | 1 |";
+        assert!(table.contains(line), "{table}");
+    }
 
     #[test]
     fn every_loss_is_counted_and_named() {

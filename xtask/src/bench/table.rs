@@ -1,6 +1,6 @@
 //! Results as tables of Markdown.
 
-use super::comparison::{Comparison, Cores, Rival};
+use super::comparison::{Baseline, Comparison, Cores};
 use super::row::{RUST, Target};
 
 /// How a table is written.
@@ -53,8 +53,8 @@ pub(super) fn figure(value: f64) -> String {
 }
 
 /// The median and quartiles. A missed target is bold, and a disturbed row has a question mark.
-fn spread(result: &Comparison, rival: &Rival) -> String {
-    let [lower, median, upper] = rival.ratios.map(ratio);
+pub(super) fn spread(result: &Comparison, baseline: &Baseline) -> String {
+    let [lower, median, upper] = baseline.ratios.map(ratio);
     let bold = if result.is_met == Some(false) { "**" } else { "" };
     format!("{bold}{median}{bold}{} ({lower}–{upper})", if result.is_noisy { "?" } else { "" })
 }
@@ -73,10 +73,10 @@ fn target(result: &Comparison) -> String {
 pub(super) fn full<'a>(results: impl Iterator<Item = &'a Comparison>, style: Style) -> String {
     let headings =
         ["Row", "Cores", "Rounds", "Through", "rucx", "Against", "Ratio", "Limit", "Target", "Met"];
-    let named = |rival: &Rival| format!("{} {}", figure(rival.figure), rival.label);
+    let named = |baseline: &Baseline| format!("{} {}", figure(baseline.figure), baseline.label);
     let detail = |text: String| if style == Style::Terminal { text } else { String::new() };
     let line = |it: &Comparison| {
-        let rival = it.peer.as_ref().or(it.limit.as_ref());
+        let baseline = it.peer.as_ref().or(it.limit.as_ref());
         let verdict =
             it.target.map(|_| it.is_met.map_or("?", |is_met| ["no", "yes"][is_met as usize]));
         vec![
@@ -85,8 +85,8 @@ pub(super) fn full<'a>(results: impl Iterator<Item = &'a Comparison>, style: Sty
             detail(it.rounds.to_string()),
             it.cores.map(|_| it.label.clone()).unwrap_or_default(),
             format!("{} {}", figure(it.figure), it.unit),
-            rival.map(named).unwrap_or_default(),
-            rival.map(|rival| spread(it, rival)).unwrap_or_default(),
+            baseline.map(named).unwrap_or_default(),
+            baseline.map(|baseline| spread(it, baseline)).unwrap_or_default(),
             detail(it.peer.as_ref().and(it.limit.as_ref()).map(named).unwrap_or_default()),
             target(it),
             verdict.unwrap_or_default().into(),

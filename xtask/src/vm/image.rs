@@ -8,8 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Scratch;
-use super::cpio::Archive;
+use super::{Scratch, initramfs};
 use crate::paths;
 use crate::shell::Run;
 
@@ -77,11 +76,7 @@ impl Image {
             .with_context(|| format!("{} holds no kernel modules", deb.display()))?;
         let release = release.file_name().unwrap_or_default().to_string_lossy();
 
-        let mut archive = Archive::default();
-        for name in ["bin", "dev", "proc", "sys", "host", "scratch", "modules"] {
-            archive.directory(name);
-        }
-        archive.file("bin/busybox", &fs::read(BUSYBOX)?);
+        let mut files = vec![("bin/busybox".to_owned(), fs::read(BUSYBOX)?)];
         for (position, module) in load_order(&tree, &release)?.iter().enumerate() {
             let contents = if module.ends_with(".xz") {
                 let unpacked = tool(BUSYBOX).arg("xzcat").arg(module).output()?;
@@ -90,9 +85,10 @@ impl Image {
             } else {
                 fs::read(module)?
             };
-            archive.file(&format!("modules/{position:03}.ko"), &contents);
+            files.push((format!("modules/{position:03}.ko"), contents));
         }
-        fs::write(&self.initramfs, archive.finish())?;
+        let folders = ["bin", "dev", "proc", "sys", "host", "scratch", "modules"];
+        fs::write(&self.initramfs, initramfs::archive(&folders, &files)?)?;
         fs::copy(tree.join(format!("boot/vmlinuz-{release}")), &self.kernel)?;
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! `cargo xtask vm`: runs a program of the host in a QEMU guest that has Soft-RoCE devices.
 
-mod cpio;
 mod image;
+mod initramfs;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -13,7 +13,6 @@ use std::{env, io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use self::cpio::Archive;
 use self::image::Image;
 use crate::paths;
 use crate::shell::Run;
@@ -97,11 +96,13 @@ fn boot(args: &Args) -> Result<u8> {
     let scratch = Scratch::new("guest")?;
     let path = |name: &str| scratch.0.join(name);
 
-    let mut archive = Archive::default();
-    archive.file("init", include_bytes!("init.sh"));
-    archive.file("cable", format!("{}\n{}\n", args.mtu, args.netem).as_bytes());
-    archive.file("job", &job(args)?);
-    fs::write(path("initramfs"), [fs::read(&image.initramfs)?, archive.finish()].concat())?;
+    let files = [
+        ("init".into(), include_bytes!("init.sh").into()),
+        ("cable".into(), format!("{}\n{}\n", args.mtu, args.netem).into()),
+        ("job".into(), job(args)?),
+    ];
+    let archives = [fs::read(&image.initramfs)?, initramfs::archive(&[], &files)?];
+    fs::write(path("initramfs"), archives.concat())?;
 
     let console = std::path::absolute(args.console.clone().unwrap_or_else(|| path("console")))?;
     // With `setpriv`, the guest does not outlive this process, however that ends.

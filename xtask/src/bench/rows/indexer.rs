@@ -34,13 +34,13 @@ pub(super) fn rows() -> Vec<Runs> {
         let modes = (1..).zip(["fp8", "int8", "mxfp8", "hifloat8", "mxfp4"]);
         rows.extend(modes.map(|(number, mode)| arithmetic(case, mode, number)));
     }
-    for (name, unit, most) in [("10x_keys", MILLIS, 11.0), ("10x_keys_workspace", WORKSPACE, 1.0)] {
-        let row = Runs::of(format!("indexer/decode/{name}"), unit).target(Times(1.0 / most));
-        let row = rucx(row, (OURS, Ours), "decode", "--keys 1310720");
-        let row = rucx(row, ("1x keys", Limit), "decode", "");
-        rows.push(if unit == WORKSPACE { row.seldom() } else { row });
-    }
-    rows
+    let more_keys = (Runs::of("indexer/decode/10x_keys", MILLIS).target(Times(1.0 / 11.0)))
+        .and("indexer/decode/10x_keys_workspace", WORKSPACE)
+        .target(Times(1.0));
+    let more_keys = rucx(more_keys, (OURS, Ours), "decode", "--keys 1310720");
+    rows.push(rucx(more_keys, ("1x keys", Limit), "decode", ""));
+    // A run takes seconds, and its figure is already a median.
+    rows.into_iter().map(Runs::seldom).collect()
 }
 
 fn has_bf16_instructions() -> bool {
@@ -62,10 +62,9 @@ fn timed(case: &'static str, name: &str, flags: &'static str) -> Runs {
     rucx(Runs::of(format!("indexer/{case}/{name}"), MILLIS), (OURS, Ours), case, flags)
 }
 
-/// It takes seconds to start and to choose its settings, and its figure is already a median.
 fn pytorch(row: Runs, arguments: &str) -> Runs {
     let arguments = arguments.to_owned();
-    row.seldom().command(("PyTorch", Role::Peer, Some(Peer::Torch)), move |_| {
+    row.command(("PyTorch", Role::Peer, Some(Peer::Torch)), move |_| {
         let mut python = isolated::command(Peer::Torch.prefix()?.join("bin/python"));
         python.arg(paths::root().join("bench/peers/indexer_peer.py")).args(arguments.split(' '));
         Ok(python)

@@ -1,4 +1,4 @@
-//! How uct and ucp bear many peers and deep queues, and how soon they notice a dead peer.
+//! How uct and ucp scale to many peers and deep queues, and how soon they notice a dead peer.
 
 use crate::bench::row::Role::{Limit, Ours};
 use crate::bench::row::Target::{AtMost, Times};

@@ -54,7 +54,7 @@ fn row(test: &'static str, ranks: usize, bytes: usize, is_allocated: bool, targe
     })
 }
 
-/// A core for each rank where there are enough, and polite waiting where there are not.
+/// A core for each rank where there are enough, and otherwise ranks that yield while they wait.
 pub(super) fn placement(peer: Peer, ranks: usize) -> &'static str {
     match (peer, ranks) {
         (Peer::Ompi, ..=2) => "--allow-run-as-root --use-hwthread-cpus --bind-to hwthread",
