@@ -1,4 +1,4 @@
-from collections.abc import Coroutine, Generator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from datetime import timedelta
 from types import GenericAlias, TracebackType
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, final, type_check_only
@@ -239,3 +239,56 @@ class IndexerCore:
     def run(
         self, inputs: dict[str, Any], indices: _Buffer, values: _Buffer | None
     ) -> None: ...
+
+# The classes from here on are private to rucx.torch. A tensor is a dense torch.Tensor.
+
+@final
+class Join:
+    def __new__(
+        cls,
+        id: bytes | None,
+        rank: int,
+        size: int,
+        timeout: float | None,
+        siblings: Sequence[Communicator],
+    ) -> Join: ...
+    @property
+    def id(self) -> bytes: ...
+    def wait(self, timeout: float | None) -> Communicator | None: ...
+
+@final
+class Communicator:
+    def collective(
+        self,
+        name: str,
+        input: object,
+        output: object | None,
+        reduction: tuple[str, str] | None,
+        root: int,
+        counts: Sequence[int] | None,
+        blocks: bool,
+        stream: int | None,
+    ) -> GroupRequest | None: ...
+    def barrier(self, blocks: bool) -> GroupRequest | None: ...
+    def send(self, tensor: object, to: int, tag: int) -> GroupRequest: ...
+    def recv(self, tensor: object, source: int | None, tag: int) -> GroupRequest: ...
+    def abort(self) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class GroupRequest:
+    def test(self) -> bool: ...
+    def wait(self, timeout: float | None) -> bool: ...
+    def finish(self) -> int | None: ...
+
+@final
+class CompletionQueue:
+    def __new__(cls) -> CompletionQueue: ...
+    def add(
+        self,
+        object: Callable[[], None],
+        request: GroupRequest | None,
+        timeout: float | None,
+    ) -> None: ...
+    def take(self) -> Callable[[], None] | None: ...
+    def close(self) -> None: ...

@@ -11,6 +11,7 @@ mod imports;
 mod indexer;
 mod options;
 mod request;
+mod ucc;
 mod ucp;
 mod wait;
 mod xfer;
@@ -27,6 +28,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     request::add_to(module)?;
     ucp::add_to(module)?;
+    ucc::add_to(module)?;
     xfer::add_to(module)?;
     indexer::add_to(module)?;
     // PyO3 keeps this list, but what is public is the package's to say.
