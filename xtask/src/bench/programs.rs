@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::rows::Part;
 use crate::install::Peer;
 use crate::paths;
-use crate::shell::Run;
+use crate::shell::{Run, cargo};
 
 /// Looking for GPUs and adapters, and hooking `mmap`, only slow UCX's start: by 0.4 s.
 pub(super) const QUICK_START: [(&str, &str); 2] = [("UCX_MODULES", "cma"), ("UCX_MEM_EVENTS", "n")];
@@ -22,6 +22,9 @@ pub(super) fn build(parts: &[Part]) -> Result<()> {
         Part::Scale => None,
     });
     crate::shell::build_release(&Vec::from_iter(own.chain(["rucx-probe"])))?;
+    if parts.contains(&Part::Others) {
+        cargo().args("build --release -p rucx-python --features extension".split(' ')).run()?;
+    }
     for peer in [Peer::Ompi, Peer::Mpich].into_iter().filter(|peer| peer.find().is_some()) {
         on_mpi(peer)?;
     }
@@ -37,6 +40,17 @@ pub(super) fn libucp() -> Result<PathBuf> {
     let library = built("libucp.so");
     ensure!(library.is_file(), "{} has not been built", library.display());
     Ok(library)
+}
+
+/// For `PYTHONPATH`: a folder with the package `rucx`, and its extension module as it was last built.
+pub(super) fn python_package() -> Result<PathBuf> {
+    let place = folder()?.join("python");
+    let _ = fs::remove_dir_all(&place);
+    fs::create_dir(&place).with_context(|| format!("cannot create {}", place.display()))?;
+    Command::new("cp").arg("-R").arg(paths::root().join("python/rucx")).arg(&place).read()?;
+    let mut copy = Command::new("cp");
+    copy.arg("--remove-destination").arg(built("librucx_python.so"));
+    copy.arg(place.join("rucx/_native.abi3.so")).read().map(|_| place)
 }
 
 /// Where results, profiles and compiled peers are kept.

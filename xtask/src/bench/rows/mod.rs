@@ -4,6 +4,7 @@ mod indexer;
 mod messages;
 mod scale;
 mod scaling;
+mod torch;
 mod ucc;
 mod xfer;
 
@@ -32,7 +33,7 @@ impl Part {
     }
 
     pub(super) fn groups(self) -> Vec<Group> {
-        let layers = [scaling::rows, ucc::rows, xfer::rows, indexer::rows];
+        let layers = [scaling::rows, ucc::rows, torch::rows, xfer::rows, indexer::rows];
         match self {
             Self::Messages => messages::groups(),
             Self::Others => layers.into_iter().flat_map(|rows| rows()).map(Group::from).collect(),
