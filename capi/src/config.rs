@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use rucx_ucp::{Config, Result};
-use rucx_ucs::config::{LogLevel, Origin, Sources};
+use rucx_ucs::config::{LogLevel, Sources, ValueSource};
 use rucx_ucs::log_to_stderr;
 
 use crate::bindings::*;
@@ -58,7 +58,7 @@ pub(crate) unsafe extern "C" fn ucp_config_print(
             let (meaning, syntax) = (setting.meaning(), setting.syntax());
             print(stream, &format!("\n#\n# {meaning}\n#\n# syntax:    {syntax}\n#\n"));
         }
-        let is_comment = wants(UCS_CONFIG_PRINT_COMMENT_DEFAULT) && *origin == Origin::Default;
+        let is_comment = wants(UCS_CONFIG_PRINT_COMMENT_DEFAULT) && *origin == ValueSource::Default;
         let comment = if is_comment { "# " } else { "" };
         let prefix = if setting.reads_ucx_variable() { "UCX" } else { "RUCX" };
         print(stream, &format!("{comment}{prefix}_{}={value}\n", setting.name()));

@@ -24,12 +24,7 @@ pub(crate) struct Context {
 
 /// What UCX calls one of rucx's transports.
 pub(crate) fn ucx_name(transport: &str) -> &str {
-    match transport {
-        "shm" => "posix",
-        "rc" => "rc_verbs",
-        "ud" => "ud_verbs",
-        same => same,
-    }
+    rucx_ucs::config::TransportInfo::find(transport).map_or(transport, |it| it.ucx_name())
 }
 
 /// Not in UCX: a program that finds this symbol runs on rucx.

@@ -50,7 +50,7 @@ pub unsafe fn ibv_reg_dmabuf_mr(
     type Function = unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
     // SAFETY: `verbs.h` declares the symbol with this type, and the caller keeps its contract.
     unsafe {
-        let Some(address) = library::optional_symbol(c"ibv_reg_dmabuf_mr") else {
+        let Some(address) = library::optional_symbol("ibv_reg_dmabuf_mr") else {
             *libc::__errno_location() = libc::EOPNOTSUPP;
             return std::ptr::null_mut();
         };
@@ -62,7 +62,7 @@ pub unsafe fn ibv_reg_dmabuf_mr(
 /// rdma-core 35, which lacks the function, the answer is no.
 pub fn fork_init_is_unneeded() -> bool {
     const IBV_FORK_UNNEEDED: c_uint = 2;
-    library::optional_symbol(c"ibv_is_fork_initialized").is_some_and(|address| {
+    library::optional_symbol("ibv_is_fork_initialized").is_some_and(|address| {
         // SAFETY: `verbs.h` declares the symbol with this type, and it has no preconditions.
         let status =
             unsafe { std::mem::transmute::<*const (), extern "C" fn() -> c_uint>(address) };

@@ -2,6 +2,10 @@
 
 use std::fmt;
 
+use libloading::os::unix::{Library, RTLD_NOW};
+
+const FILE_NAME: &str = "libibverbs.so.1";
+
 /// Why libibverbs cannot be used.
 #[derive(Clone, Debug)]
 pub struct LoadError(String);
@@ -14,55 +18,52 @@ impl fmt::Display for LoadError {
 
 impl std::error::Error for LoadError {}
 
+/// The address of a function. For a versioned symbol this is the default version, which is the one
+/// that the header describes.
+pub(crate) fn address(library: &Library, name: &str) -> Option<*const ()> {
+    // SAFETY: the symbol is only taken as an address.
+    unsafe { library.get::<*const ()>(name.as_bytes()) }.ok().map(|symbol| *symbol)
+}
+
 /// A function that only later releases of libibverbs have, if the library is loaded and has it.
-pub(crate) fn optional_symbol(name: &std::ffi::CStr) -> Option<*const ()> {
-    // SAFETY: both names are C strings, and the library stays loaded after this handle is closed.
-    unsafe {
-        let handle = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
-        let address = libc::dlsym(std::ptr::NonNull::new(handle)?.as_ptr(), name.as_ptr());
-        libc::dlclose(handle);
-        (!address.is_null()).then_some(address.cast_const().cast())
-    }
+pub(crate) fn optional_symbol(name: &str) -> Option<*const ()> {
+    // SAFETY: `RTLD_NOLOAD` runs no initialiser, and the library stays loaded when this handle closes.
+    let library = unsafe { Library::open(Some(FILE_NAME), RTLD_NOW | libc::RTLD_NOLOAD) }.ok()?;
+    address(&library, name)
 }
 
 #[cfg(not(feature = "link"))]
-pub(crate) use run_time::Library;
+pub(crate) use run_time::Verbs;
 
 #[cfg(not(feature = "link"))]
 mod run_time {
-    use std::ffi::{CStr, CString, c_void};
+    use std::mem::ManuallyDrop;
 
-    use super::LoadError;
+    use super::{FILE_NAME, Library, LoadError, RTLD_NOW, address};
 
-    /// An open library. It is never closed, because its providers keep pointers into it.
-    pub(crate) struct Library(*mut c_void);
+    /// libibverbs, open. It is never closed, because its providers keep pointers into it.
+    pub(crate) struct Verbs(ManuallyDrop<Library>);
 
-    impl Library {
-        pub(crate) fn open(name: &CStr) -> Result<Self, LoadError> {
-            // SAFETY: `name` is a C string.
-            let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) };
-            if handle.is_null() {
-                // SAFETY: after a failure, `dlerror` gives this thread's message.
-                let reason = unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy();
-                return Err(LoadError(format!(
-                    "cannot load libibverbs ({reason}); install rdma-core (on Debian, \
-                     libibverbs1 and ibverbs-providers)"
-                )));
-            }
-            Ok(Self(handle))
+    impl Verbs {
+        pub(crate) fn open() -> Result<Self, LoadError> {
+            Self::open_file(FILE_NAME)
         }
 
-        /// The default version of a symbol, which is the one that the header describes.
+        fn open_file(name: &str) -> Result<Self, LoadError> {
+            // SAFETY: the library's initialisers have no preconditions.
+            let library = unsafe { Library::open(Some(name), RTLD_NOW) }.map_err(|reason| {
+                LoadError(format!(
+                    "cannot load libibverbs ({reason}); install rdma-core (on Debian, \
+                     libibverbs1 and ibverbs-providers)"
+                ))
+            })?;
+            Ok(Self(ManuallyDrop::new(library)))
+        }
+
         pub(crate) fn symbol(&self, name: &str) -> Result<*const (), LoadError> {
-            let symbol = CString::new(name).expect("an identifier has no NUL");
-            // SAFETY: the library is open and `symbol` is a C string.
-            let address = unsafe { libc::dlsym(self.0, symbol.as_ptr()) };
-            if address.is_null() {
-                return Err(LoadError(format!(
-                    "libibverbs lacks {name}; install rdma-core 32 or later"
-                )));
-            }
-            Ok(address.cast_const().cast())
+            address(&self.0, name).ok_or_else(|| {
+                LoadError(format!("libibverbs lacks {name}; install rdma-core 32 or later"))
+            })
         }
     }
 
@@ -72,10 +73,11 @@ mod run_time {
 
         #[test]
         fn a_missing_library_or_symbol_is_named_with_the_remedy() {
-            let error = Library::open(c"libibverbs.so.0.absent").err().unwrap().to_string();
+            let error = Verbs::open_file("libibverbs.so.0.absent").err().unwrap().to_string();
             assert!(error.contains("libibverbs.so.0.absent") && error.contains("install"));
 
-            let other = Library::open(c"libc.so.6").unwrap();
+            let other = Verbs::open_file("libc.so.6").unwrap();
+            assert_eq!(other.symbol("getpid").unwrap(), libc::getpid as *const ());
             let error = other.symbol("ibv_alloc_pd").unwrap_err().to_string();
             assert!(error.contains("ibv_alloc_pd") && error.contains("rdma-core 32"));
         }
@@ -94,7 +96,7 @@ macro_rules! functions {
 
         fn resolve() -> Result<Table, LoadError> {
             #[cfg(not(feature = "link"))]
-            let library = library::Library::open(c"libibverbs.so.1")?;
+            let library = library::Verbs::open()?;
             Ok(Table {
                 $($name: {
                     #[cfg(not(feature = "link"))]

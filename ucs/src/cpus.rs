@@ -28,7 +28,7 @@ pub fn pin(cpus: &[usize]) -> Result<()> {
 
 /// The first two allowed CPUs that are not threads of one core. Where there are no such two, the
 /// first two, or the only one twice.
-pub fn two_apart() -> Result<[usize; 2]> {
+pub fn two_separate_cores() -> Result<[usize; 2]> {
     let core = |cpu: usize| {
         std::fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings")).ok()
     };
@@ -45,10 +45,13 @@ mod tests {
     #[test]
     fn a_pinned_thread_has_one_cpu() {
         let pinned = std::thread::spawn(|| {
-            let [_, last] = two_apart().unwrap();
+            let [_, last] = two_separate_cores().unwrap();
             pin(&[last]).unwrap();
             assert_eq!(pin(&[1 << 20]).unwrap_err().status(), Status::InvalidParam);
-            assert_eq!((allowed().unwrap(), two_apart().unwrap()), (vec![last], [last; 2]));
+            assert_eq!(
+                (allowed().unwrap(), two_separate_cores().unwrap()),
+                (vec![last], [last; 2])
+            );
         });
         pinned.join().unwrap();
     }

@@ -1,4 +1,4 @@
-//! Where rucx's descriptors lie among the program's.
+//! Keeps rucx's file descriptors out of the range that the program's `select` needs.
 //!
 //! The usual soft limit of 1,024 exists for `select`, which takes no higher number. A large job
 //! needs more descriptors than that, so rucx raises the limit and keeps its own above 1,023. The
@@ -62,11 +62,11 @@ pub(crate) fn move_timer_high(timer: TimerFd) -> TimerFd {
 /// Occupies each of the descriptors 0 to 2 that the program has closed.
 ///
 /// Otherwise a socket would get that number, and a stray `printf` would go to a peer. Reading or
-/// writing the stand-in fails with `EBADF` as before, `dup2` replaces it, and `exec` closes it.
+/// writing the placeholder fails with `EBADF` as before, `dup2` replaces it, and `exec` closes it.
 pub(crate) fn occupy_closed_streams() {
-    while let Ok(stand_in) = open("/", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())
-        && stand_in.as_raw_fd() <= STDERR_FILENO
+    while let Ok(placeholder) = open("/", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())
+        && placeholder.as_raw_fd() <= STDERR_FILENO
     {
-        let _kept = stand_in.into_raw_fd();
+        let _kept = placeholder.into_raw_fd();
     }
 }

@@ -15,7 +15,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 type Source = Arc<dyn std::error::Error + Send + Sync>;
 
-/// A failure: a status for programs, a cause for people, and what lay beneath it.
+/// A failure: a status for programs, a cause for people, and the underlying error.
 ///
 /// An error made from a bare [`Status`] does not allocate, and no clone does.
 #[derive(Clone)]
@@ -38,7 +38,8 @@ impl Error {
 
     /// The failure of a system call while trying to do `action`, such as `"listen on port 80"`.
     ///
-    /// A spent descriptor limit becomes [`Status::ExceedsLimit`], with its value and the remedy.
+    /// Running out of file descriptors becomes [`Status::ExceedsLimit`], with its value and the
+    /// remedy.
     #[cold]
     pub fn os(action: impl fmt::Display, source: impl Into<io::Error>) -> Self {
         let source = source.into();

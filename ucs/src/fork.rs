@@ -1,7 +1,7 @@
-//! What a forked child may do with what it has inherited: drop it, with no effect on its parent.
+//! Fork safety: a forked child may drop what it has inherited, with no effect on its parent.
 //!
 //! The child shares rings and sockets with its parent, and lacks the threads that may have held a
-//! lock at the fork. So destructors ask their [`Origin`] and do nothing there. The child's copies
+//! lock at the fork. So destructors check their [`Origin`] and do nothing there. The child's copies
 //! of sockets are [closed](CloseOnFork), since they would hide the parent's death from its peers.
 #![allow(unsafe_code)]
 
@@ -22,7 +22,7 @@ static MARKS: [AtomicU64; crate::descriptors::MAX_LIMIT / 64] = [const { AtomicU
 /// The words of `MARKS` that have been used.
 static MARKED_WORDS: AtomicUsize = AtomicUsize::new(0);
 
-/// The process in which something was made.
+/// Identifies the process in which an object was made.
 #[derive(Clone, Copy, Debug)]
 pub struct Origin(u32);
 
@@ -84,7 +84,8 @@ impl<T> Drop for LeakOnFork<T> {
     }
 }
 
-/// A socket that a forked child does not keep open. There, its number leads to nothing.
+/// A socket that a forked child does not keep open. In the child, its descriptor becomes an
+/// unconnected socket.
 #[derive(Debug)]
 pub struct CloseOnFork<S: AsFd> {
     // Declared first: the number is unmarked before it can be given to another file.
@@ -99,7 +100,8 @@ struct Mark(usize);
 ///
 /// # Safety
 ///
-/// It must. A mark that outlived its descriptor would have forks close somebody else's file.
+/// The descriptor must stay open for that long. Otherwise a fork would close another file that has
+/// reused its number.
 pub unsafe trait OwnsDescriptor: AsFd {}
 
 // SAFETY: each owns its descriptor, alone or by a count.
@@ -168,19 +170,19 @@ extern "C" fn enter_child() {
     if words.iter().all(|word| word.load(Relaxed) == 0) {
         return;
     }
-    // Each number stays taken, because its owner will close it if it is dropped.
+    // Each number is redirected and not closed, because its owner closes it when dropped.
     // SAFETY: the call takes no pointer.
-    let stand_in =
+    let placeholder =
         unsafe { libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0) };
     for (index, word) in words.iter().enumerate() {
         let marks = word.swap(0, Relaxed);
-        for bit in (0..64).filter(|bit| stand_in >= 0 && marks >> bit & 1 == 1) {
+        for bit in (0..64).filter(|bit| placeholder >= 0 && marks >> bit & 1 == 1) {
             // SAFETY: the number belongs to a `CloseOnFork`, whose users expect this.
-            unsafe { libc::dup3(stand_in, (64 * index + bit) as libc::c_int, libc::O_CLOEXEC) };
+            unsafe { libc::dup3(placeholder, (64 * index + bit) as libc::c_int, libc::O_CLOEXEC) };
         }
     }
-    if stand_in >= 0 {
+    if placeholder >= 0 {
         // SAFETY: it was opened above.
-        unsafe { libc::close(stand_in) };
+        unsafe { libc::close(placeholder) };
     }
 }

@@ -1,4 +1,4 @@
-//! What the fuzz targets of every layer share, and those of this one. See the folder `fuzz`.
+//! What the fuzz targets of every layer share, and those of this one. See the crate `rucx-fuzz`.
 
 use std::time::{Duration, Instant};
 

@@ -1,21 +1,22 @@
-//! Taking memory for what peers send, without ever taking the last of it.
+//! Fallible allocation for data from peers, which always leaves a reserve of memory.
 //!
-//! Rust aborts when an ordinary allocation fails, and even reporting an error allocates. So
-//! whatever a peer can make this process keep is refused while a reserve is still left.
+//! Rust aborts when an ordinary allocation fails, and even reporting an error allocates. So an
+//! allocation on behalf of a peer is refused while a reserve is still left.
 #![allow(unsafe_code)]
 
 use std::alloc::{self, Layout};
 
 use crate::{Error, Result, Status};
 
-/// What is left for the small allocations that cannot fail, those of the error included.
+/// The reserve for small infallible allocations, including those of the error itself.
 const RESERVE_BYTES: usize = 2 << 20;
-/// What may be spent between two checks.
+/// How many bytes may be allocated between two checks.
 const STEP_BYTES: usize = 1 << 20;
 /// An allocator that cannot grow its heap maps a page for each allocation, however small.
 const LEAST_COST_BYTES: usize = 4096;
 
-/// Counts the allocations of a store of messages, and checks now and then that more would succeed.
+/// Counts the bytes allocated for stored messages, and periodically checks that the reserve is
+/// left.
 #[derive(Debug)]
 pub struct MemoryReserve {
     until_check: usize,
@@ -60,7 +61,7 @@ pub fn zeroed(len: usize) -> Result<Vec<u8>> {
     Ok(unsafe { Vec::from_raw_parts(start, len, len.max(1)) })
 }
 
-/// The error for `bytes` that could not be had.
+/// The error for a failed allocation of `bytes`.
 #[cold]
 pub fn out_of_memory(bytes: usize) -> Error {
     let cause = format!(
@@ -70,7 +71,7 @@ pub fn out_of_memory(bytes: usize) -> Error {
     Error::new(Status::NoMemory, cause)
 }
 
-/// The trial allocation is never touched, so it takes addresses and no pages.
+/// Tries an allocation. It is never touched, so it takes address space but no pages.
 fn has_room_for(bytes: usize) -> bool {
     let mut trial = Vec::<u8>::new();
     let fits = trial.try_reserve_exact(bytes.saturating_add(RESERVE_BYTES)).is_ok();

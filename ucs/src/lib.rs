@@ -23,17 +23,12 @@ pub mod descriptors;
 mod error;
 pub use error::{Error, Result};
 
-pub mod fork;
-
 #[cfg(fuzzing)]
 pub mod fuzzing;
-
-pub mod heap;
 
 mod load;
 
 mod log;
-pub use log::log_to_stderr;
 
 pub mod mode;
 
@@ -41,14 +36,34 @@ pub mod net;
 
 mod status;
 pub use status::Status;
-
-pub mod table;
+mod stderr_log;
+pub use stderr_log::log_to_stderr;
 
 pub mod unwind;
-
-pub mod usage;
 
 mod wait;
 pub use wait::{Deadline, WaitStep, Waiter, sleep_until_readable};
 
+// Only the layers above use these, so a program that depends on this crate alone does not see them.
+#[cfg(feature = "layers")]
+pub mod fork;
+#[cfg(not(feature = "layers"))]
+#[allow(dead_code, unreachable_pub)]
+mod fork;
+#[cfg(feature = "layers")]
+pub mod heap;
+#[cfg(not(feature = "layers"))]
+#[allow(dead_code, unreachable_pub)]
+mod heap;
+#[cfg(feature = "layers")]
+pub mod table;
+#[cfg(not(feature = "layers"))]
+#[allow(dead_code, unreachable_pub)]
+mod table;
+#[cfg(feature = "layers")]
+pub mod usage;
+#[cfg(feature = "layers")]
 pub mod wire;
+#[cfg(not(feature = "layers"))]
+#[allow(dead_code, unreachable_pub)]
+mod wire;

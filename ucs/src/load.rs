@@ -5,7 +5,7 @@ use nix::unistd::{SysconfVar, sysconf};
 /// The runnable threads for each core from which a host counts as overloaded.
 const THREADS_PER_CORE: u64 = 8;
 
-/// Whether that is so at this moment. Without `/proc` it never is.
+/// Whether the host is overloaded at this moment. Without `/proc` this is false.
 pub(crate) fn is_overloaded() -> bool {
     let cores = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1);
     let text = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();

@@ -81,7 +81,7 @@ impl Mode for Shared {
 
     #[inline(always)]
     fn lock<T>(handle: &Self::Handle<T>) -> MutexGuard<'_, T> {
-        // Users' code never runs under the lock, and destructors must still get in.
+        // Poison is ignored: user code never runs under the lock, and destructors still need it.
         handle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

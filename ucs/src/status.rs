@@ -16,8 +16,8 @@ macro_rules! statuses {
             $($(#[$doc])* $name = $code,)*
         }
 
-        /// A status that fills a word. An error with a lone byte in it is moved in odd pieces, and
-        /// so is whatever shares a `Result` with it.
+        /// A word-sized status. With a one-byte field, the compiler copies an `Error`, and any
+        /// `Result` that holds one, in slow unaligned pieces.
         #[derive(Clone, Copy, PartialEq, Eq)]
         #[repr(isize)]
         pub(crate) enum WideStatus {
@@ -104,7 +104,7 @@ statuses! {
     OutOfRange = -19, "Index out of range";
     /// A deadline passed.
     TimedOut = -20, "Operation timed out";
-    /// A limit of the process or a budget is spent.
+    /// A limit of the process, or one of rucx's own, has been reached.
     ExceedsLimit = -21, "User-defined limit was reached";
     /// The transport or the memory cannot do this.
     Unsupported = -22, "Unsupported operation";

@@ -1,4 +1,4 @@
-//! Running users' code where a panic must go no further.
+//! Runs user code in places where a panic must not unwind further.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -8,7 +8,7 @@ pub fn contain<T>(action: impl FnOnce() -> T) -> Option<T> {
     catch_unwind(AssertUnwindSafe(action)).map_err(discard).ok()
 }
 
-/// A panic's payload is the user's too, and may panic when it is dropped.
+/// Drops a panic's payload, whose destructor is user code and may panic too.
 #[cold]
 fn discard(payload: Box<dyn std::any::Any + Send>) {
     std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));

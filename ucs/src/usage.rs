@@ -42,7 +42,8 @@ fn report_to(path: &Path, usage: Usage) {
     }
     let file = OpenOptions::new().write(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(path);
     let written = file.and_then(|file| file.write_all_at(&[1], usage as u64));
-    // Nothing more needs saying, and so a server that is killed later leaves no file behind.
+    // No further report is needed. Removing the file now means that a server that is killed later
+    // leaves none behind.
     if written.is_ok() && usage == Usage::Worker {
         let _ = fs::remove_file(path);
     }

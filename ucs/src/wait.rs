@@ -9,26 +9,26 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 
 use crate::{Error, Result, load};
 
-/// Idle polls between two looks at the clock, when the thread has a core to itself.
+/// Idle polls between two readings of the clock, when the thread has a core to itself.
 const SPINS: u32 = 128;
 /// The same when other threads want the core, where spinning only delays the awaited peer.
-const CROWDED_SPINS: u32 = 1;
+const CONTENDED_SPINS: u32 = 1;
 /// A yield that takes this long ran another thread.
-const CROWDED_YIELD: Duration = Duration::from_nanos(1500);
+const CONTENDED_YIELD: Duration = Duration::from_nanos(1500);
 /// How long to alternate spinning and yielding before going to sleep.
 const AWAKE: Duration = Duration::from_micros(200);
 /// A yield that takes this long gave a whole time slice to a thread that does not yield.
 const LOST_SLICE: Duration = Duration::from_micros(500);
 /// How long a thread does not yield after it has lost a slice to another program.
 const YIELD_BACKOFF: Duration = Duration::from_millis(250);
-/// How long a wait without a doorbell must have been idle before it looks at the host's load, and
-/// how long it then polls if the host is not overloaded.
+/// How long a wait without a doorbell is idle before it checks the host's load, and the time
+/// between two such checks.
 const LOAD_PERIOD: Duration = Duration::from_millis(10);
 /// The longest sleep of such a wait.
 const MAX_BACKOFF: Duration = Duration::from_millis(8);
 
 thread_local! {
-    static CROWDED: Cell<bool> = const { Cell::new(false) };
+    static CONTENDED: Cell<bool> = const { Cell::new(false) };
     static MAY_SHARE_CPU: Cell<bool> = const { Cell::new(true) };
     static LAST_LOST_SLICE: Cell<Option<Instant>> = const { Cell::new(None) };
 }
@@ -114,7 +114,7 @@ pub struct Waiter {
     polls: u32,
     active: bool,
     idle_since: Option<Instant>,
-    /// The idle time at which [`back_off`](Self::back_off) next looks at the load.
+    /// The idle time at which [`back_off`](Self::back_off) next checks the load.
     load_check_at: Duration,
 }
 
@@ -133,8 +133,8 @@ impl Waiter {
 
     /// Whether other threads wanted this one's core at its last yield, so that spinning only delays them.
     #[inline]
-    pub fn is_crowded() -> bool {
-        CROWDED.get()
+    pub fn is_cpu_contended() -> bool {
+        CONTENDED.get()
     }
 
     /// Says whether this thread's peers may be waiting for its CPU. That is assumed until it is called.
@@ -143,11 +143,11 @@ impl Waiter {
         MAY_SHARE_CPU.set(may_share);
     }
 
-    /// What a wait that has no doorbell does in place of [`WaitStep::Sleep`]: it yields.
+    /// Replaces [`WaitStep::Sleep`] in a wait that has no doorbell: it yields the CPU.
     ///
-    /// But a thread that yields keeps its share of the core, and among a hundred such threads the one
-    /// that they all wait for gets a hundredth. So on an overloaded host this sleeps instead, if
-    /// `may_sleep` agrees: for a sixteenth of the wait so far, and at most 8 ms.
+    /// A yielding thread keeps its share of the core, so among a hundred waiters the thread that
+    /// they wait for gets only a hundredth. On an overloaded host this therefore sleeps instead, if
+    /// `may_sleep` returns true: for a sixteenth of the wait so far, and at most 8 ms.
     pub fn back_off(&mut self, may_sleep: impl FnOnce() -> bool) {
         self.back_off_if(|| load::is_overloaded() && may_sleep());
     }
@@ -156,8 +156,8 @@ impl Waiter {
         let idle = self.idle_since.map_or(Duration::ZERO, |since| since.elapsed());
         if idle >= self.load_check_at {
             if should_sleep() {
-                // The next poll comes here too.
-                CROWDED.set(true);
+                // Makes the next idle poll back off too, with no spinning.
+                CONTENDED.set(true);
                 return std::thread::sleep((idle / 16).min(MAX_BACKOFF));
             }
             self.load_check_at = idle + LOAD_PERIOD;
@@ -169,11 +169,11 @@ impl Waiter {
     fn yield_cpu() {
         let now = Instant::now();
         if !is_yield_useful(now) {
-            return CROWDED.set(false);
+            return CONTENDED.set(false);
         }
         std::thread::yield_now();
         let cost = now.elapsed();
-        CROWDED.set(cost >= CROWDED_YIELD);
+        CONTENDED.set(cost >= CONTENDED_YIELD);
         if cost >= LOST_SLICE {
             LAST_LOST_SLICE.set(Some(now + cost));
         }
@@ -189,7 +189,7 @@ impl Waiter {
     pub fn step(&mut self, active: bool) -> WaitStep {
         self.polls += 1;
         self.active |= active;
-        let spins = if !active && CROWDED.get() { CROWDED_SPINS } else { SPINS };
+        let spins = if !active && CONTENDED.get() { CONTENDED_SPINS } else { SPINS };
         if self.polls < spins { WaitStep::Poll } else { self.pause() }
     }
 
@@ -259,7 +259,7 @@ mod tests {
         let (start, idle) = (Instant::now(), 20 * LOAD_PERIOD);
         waiter.idle_since = Some(start - idle);
         (0..2).for_each(|_| waiter.back_off_if(|| true));
-        assert!(start.elapsed() >= 2 * MAX_BACKOFF && Waiter::is_crowded());
+        assert!(start.elapsed() >= 2 * MAX_BACKOFF && Waiter::is_cpu_contended());
         waiter.back_off_if(|| false);
         assert!(waiter.load_check_at > idle + LOAD_PERIOD);
     }

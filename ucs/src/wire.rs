@@ -1,4 +1,5 @@
-//! Reading bytes that came from a peer. Nothing here panics or allocates by a length it was sent.
+//! A checked reader for bytes from a peer. Nothing here panics, or allocates by a length that the
+//! peer sent.
 //!
 //! Integers are little-endian, and a block is a 16-bit length followed by that many bytes.
 
@@ -18,7 +19,7 @@ impl<'a> Reader<'a> {
         Self { rest: bytes, what }
     }
 
-    /// Checks the two leading bytes: a mark for the kind of object, and its format version.
+    /// Checks the two leading bytes: a magic byte for the kind of object, and its format version.
     pub fn expect_format(&mut self, mark: u8, version: u8) -> Result<()> {
         match self.array()? {
             [found, _] if found != mark => {
@@ -103,7 +104,7 @@ pub fn put_block(out: &mut Vec<u8>, block: &[u8]) {
     out.extend(block);
 }
 
-/// Whether `c` could break a line, steer a terminal or turn the text around it backwards.
+/// Whether `c` is a control character, a line separator or a bidirectional override.
 pub fn is_unprintable(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')

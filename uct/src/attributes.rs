@@ -36,7 +36,7 @@ bitflags::bitflags! {
         const CONNECT_TO_ENDPOINT = 1 << 13;
         /// A peer's death is reported.
         const PEER_FAILURE = 1 << 14;
-        /// An operation that found no resource is told when to try again.
+        /// A refused operation is followed by an event that says when to retry.
         const PENDING = 1 << 15;
         /// The worker's descriptor wakes for this interface's events.
         const EVENTS = 1 << 16;
@@ -225,7 +225,7 @@ impl DomainAttributes {
 }
 
 impl Capabilities {
-    /// Every operation, as a transport has them whose CPU copies at once.
+    /// Every operation flag: the capabilities of a transport that copies with the CPU.
     pub(crate) const COPYING: Self = Self::from_bits_retain((Self::ATOMIC_CPU.bits() << 1) - 1);
 }
 

@@ -8,6 +8,7 @@ use rucx_ucs::fork::LeakOnFork;
 use rucx_ucs::{AsyncContext, AsyncMode, Config, Error, Result, Status, log};
 
 use crate::link::network_devices;
+use crate::link::responder::AnyContext;
 use crate::memory::Cache;
 use crate::services::Services;
 use crate::transport::COMPONENTS;
@@ -29,15 +30,6 @@ struct Inner {
     is_polled: bool,
     /// Opened on first use, if it can be.
     cache: LeakOnFork<OnceLock<Option<Cache>>>,
-}
-
-/// A context that may have been dropped.
-pub(crate) struct WeakContext(std::sync::Weak<Inner>);
-
-impl WeakContext {
-    pub(crate) fn upgrade(&self) -> Option<Context> {
-        self.0.upgrade().map(Context)
-    }
 }
 
 impl Context {
@@ -220,9 +212,10 @@ impl Context {
 
     /// `memory` as an operand of zcopy on each of `adapters`. Peers get no access by this.
     ///
-    /// An allocation that is attached to them serves as it is. Other memory goes through the process's
-    /// registration cache, which takes private anonymous host memory, up to half of `RLIMIT_MEMLOCK`.
-    /// It declines while another thread is unmapping, and always where `userfaultfd` is refused.
+    /// An allocation that is already attached to them is used directly. Other memory goes through
+    /// the process's registration cache, which takes private anonymous host memory, up to half of
+    /// `RLIMIT_MEMLOCK`. The result is `None` while another thread is unmapping, and always where
+    /// `userfaultfd` is refused.
     ///
     /// # Safety
     ///
@@ -269,7 +262,7 @@ impl Context {
         self.0.services.regions.find_allocation(start.addr(), len)
     }
 
-    /// A context whose only domain stands in for that of `transport`. Nothing serves its async context.
+    /// A context whose only domain replaces that of `transport`. Nothing polls its async context.
     #[cfg(feature = "simulation")]
     pub(crate) fn simulated(
         config: Config,
@@ -295,16 +288,22 @@ impl Context {
         self.0.is_polled
     }
 
-    pub(crate) fn downgrade(&self) -> WeakContext {
-        WeakContext(Arc::downgrade(&self.0))
+    /// A weak reference for links, which lie below this module and so cannot name its type.
+    pub(crate) fn downgrade_erased(&self) -> Weak<AnyContext> {
+        Arc::<Inner>::downgrade(&self.0)
+    }
+
+    /// The context behind an upgraded [`downgrade_erased`](Self::downgrade_erased).
+    pub(crate) fn from_erased(context: &Arc<AnyContext>) -> Self {
+        Self(Arc::clone(context).downcast().expect("links get no other context"))
     }
 
     pub(crate) fn services(&self) -> &Services {
         &self.0.services
     }
 
-    /// The devices that the settings ask for in vain. Adapters are opened only for such a name as
-    /// no IP device has.
+    /// The devices that `NET_DEVICES` names and this host lacks. Adapters are opened only if a name
+    /// matches no IP device.
     fn absent_devices(&self) -> impl Iterator<Item = &String> {
         self.config().net_devices().requested().iter().filter(|name| {
             let is_it = |device: &str| {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rucx_ucs::Result;
 
+use crate::memory::{Adapter, Pin};
 use crate::transport::Domain;
 use crate::{DmaBuf, DomainAttributes, Region, Resource, Span};
 
@@ -51,6 +52,18 @@ impl MemoryDomain {
             region.add_pin(pin);
         }
         Ok(())
+    }
+}
+
+#[allow(unsafe_code)]
+impl Adapter for MemoryDomain {
+    fn has_pinned(&self, memory: Span<'_>) -> bool {
+        self.0.has_pinned(memory)
+    }
+
+    unsafe fn pin_locally(&self, memory: Span<'_>) -> Result<Option<Pin>> {
+        // SAFETY: both functions have the same contract.
+        unsafe { self.0.pin_locally(memory) }
     }
 }
 

@@ -36,7 +36,7 @@ pub struct Envelope {
     pub resident: usize,
 }
 
-/// Where a message is when the call that sent it returns. Its buffer is free either way.
+/// How far a message has got when its send call returns. The buffer may be reused either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Handoff {
     /// In the ring, the kernel or the adapter: it arrives with no further call by the sender, even if
@@ -77,8 +77,8 @@ pub enum Event {
         /// What the peer's responder returned.
         answer: Box<[u8]>,
     },
-    /// An operation that found no resource is worth trying again. After every such refusal comes
-    /// this, `Connected` or `Disconnected`.
+    /// An operation that failed with `NoResource` is worth retrying. Every such failure is followed
+    /// by this event, `Connected` or `Disconnected`.
     Writable {
         /// The endpoint that refused.
         endpoint: EndpointId,
@@ -105,7 +105,8 @@ pub enum Event {
         value: u32,
     },
     /// The connection has ended, or never came up. All that had arrived has been delivered, and
-    /// every operation has completed. The endpoint stays, refusing all, until it is closed.
+    /// every operation has completed. The endpoint remains, and refuses every operation, until it
+    /// is closed.
     Disconnected {
         /// The endpoint.
         endpoint: EndpointId,

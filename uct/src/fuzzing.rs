@@ -1,6 +1,6 @@
-//! The fuzz targets that need this crate's private parts. See the folder `fuzz`.
+//! The fuzz targets that need this crate's private parts. See the crate `rucx-fuzz`.
 //!
-//! Each transport's own are in its folder. They share a [`Victim`]: a real worker, with operations
+//! Each transport's own are in its folder. They share a [`WorkerUnderTest`]: a real worker, with operations
 //! in flight, whose peer is the fuzzer.
 #![allow(unsafe_code)]
 
@@ -12,11 +12,11 @@ use rucx_ucs::{AsyncContext, AsyncMode};
 pub use crate::link::fuzzing::{handshake, route};
 pub use crate::transport::fuzzing::{datagrams, greetings, ring, tcp};
 use crate::{
-    Access, Address, AtomicOp, Config, Context, Core, EndpointId, Envelope, Event, InterfaceId,
-    InterfaceOptions, Posted, Region, RemoteKey, Result, Sink, Span, SpanMut, Width,
+    Access, Address, AtomicOp, Config, Context, Core, EndpointId, Envelope, Event, EventSink,
+    InterfaceId, InterfaceOptions, Posted, Region, RemoteKey, Result, Span, SpanMut, Width,
 };
 
-/// The length of the victim's regions, and of the one that it believes its peer to have.
+/// The length of the worker's regions, and of the one that it believes its peer to have.
 pub(crate) const REGION_BYTES: usize = 100_000;
 const PATTERN: u8 = 0x5a;
 
@@ -30,11 +30,11 @@ pub(crate) fn show_to_sanitizer(starts: [*const u8; 2], len: usize) {
     }
 }
 
-pub(crate) struct Victim {
-    // First, so that it lets go of the loans before they are freed.
+pub(crate) struct WorkerUnderTest {
+    // First, so that it releases the buffers before they are freed.
     pub(crate) core: Core,
     pub(crate) interface: InterfaceId,
-    ledger: Ledger,
+    operations: Operations,
     /// On the heap, where a sanitizer sees an access beyond it, or after its revocation.
     writable: Option<Region>,
     read_only: Region,
@@ -43,17 +43,17 @@ pub(crate) struct Victim {
 }
 
 #[derive(Default)]
-struct Ledger {
+struct Operations {
     endpoints: Vec<EndpointId>,
     has_lost_peer: bool,
     /// The operations in progress, each with its buffer. That is freed at the earliest moment.
-    loans: HashMap<u64, Vec<u8>>,
+    buffers: HashMap<u64, Vec<u8>>,
     tokens: u64,
 }
 
-impl Ledger {
+impl Operations {
     /// Posts an operation on a new buffer of `len` bytes, in two pieces.
-    fn lend(
+    fn post_with_buffer(
         &mut self,
         len: usize,
         post: impl FnOnce(&mut [SpanMut<'_>; 2], u64) -> Result<Posted>,
@@ -62,17 +62,17 @@ impl Ledger {
         self.tokens += 1;
         let (front, back) = buffer.split_at_mut(len / 3);
         if let Ok(Posted::InProgress) = post(&mut [front.into(), back.into()], self.tokens) {
-            self.loans.insert(self.tokens, buffer);
+            self.buffers.insert(self.tokens, buffer);
         }
     }
 }
 
-impl Sink for Ledger {
+impl EventSink for Operations {
     fn message(&mut self, core: &mut Core, envelope: Envelope) {
         assert!(envelope.resident <= envelope.len && core.payload().len() == envelope.resident);
         let wanted = if envelope.id.is_multiple_of(2) { envelope.len } else { envelope.len / 2 };
-        // SAFETY: `lend` keeps the buffer until the token completes or is cancelled.
-        self.lend(wanted.min(REGION_BYTES), |pieces, token| unsafe {
+        // SAFETY: `post_with_buffer` keeps the buffer until the token completes or is cancelled.
+        self.post_with_buffer(wanted.min(REGION_BYTES), |pieces, token| unsafe {
             core.receive_payload(0, pieces, token)
         });
     }
@@ -81,7 +81,7 @@ impl Sink for Ledger {
         match event {
             Event::Accepted { endpoint } => self.endpoints.push(endpoint),
             Event::Completed { token, result } => {
-                assert!(self.loans.remove(&token).is_some(), "token {token} has completed twice");
+                assert!(self.buffers.remove(&token).is_some(), "token {token} has completed twice");
                 let _ = result.inspect_err(check_error);
             }
             Event::Disconnected { error, .. } => {
@@ -93,7 +93,7 @@ impl Sink for Ledger {
     }
 }
 
-impl Victim {
+impl WorkerUnderTest {
     /// It has no thread, so that an input always takes the same course.
     pub(crate) fn new(options: InterfaceOptions) -> Self {
         let events = AsyncContext::new(AsyncMode::Poll).unwrap();
@@ -105,8 +105,8 @@ impl Victim {
         let allocation = context.allocate(REGION_BYTES).unwrap();
         let allocation = context.expose(allocation, Access::ALL).unwrap();
         let keys = [&writable, &read_only, &allocation].map(Region::key);
-        let (ledger, writable) = (Ledger::default(), Some(writable));
-        Self { core, interface, ledger, writable, read_only, allocation, keys }
+        let (operations, writable) = (Operations::default(), Some(writable));
+        Self { core, interface, operations, writable, read_only, allocation, keys }
     }
 
     pub(crate) fn address(&self) -> &Address {
@@ -114,45 +114,48 @@ impl Victim {
     }
 
     pub(crate) fn is_connected(&self) -> bool {
-        !self.ledger.endpoints.is_empty() && !self.ledger.has_lost_peer
+        !self.operations.endpoints.is_empty() && !self.operations.has_lost_peer
     }
 
     pub(crate) fn dial(&mut self, address: &Address) {
         let endpoint = self.core.connect(self.interface, address, &Default::default());
-        self.ledger.endpoints.push(endpoint.unwrap());
+        self.operations.endpoints.push(endpoint.unwrap());
     }
 
     pub(crate) fn progress(&mut self) {
         self.core.context().async_context().poll();
-        self.core.progress(&mut self.ledger);
+        self.core.progress(&mut self.operations);
     }
 
     /// Does one thing that a program might, as the script says.
     pub(crate) fn act(&mut self, script: &mut Script<'_>) {
-        let Self { core, ledger, allocation, .. } = self;
-        let Some(&to) = ledger.endpoints.last() else { return };
+        let Self { core, operations, allocation, .. } = self;
+        let Some(&to) = operations.endpoints.last() else { return };
         // The peer is free to take any key for its own.
         let (key, len) = (&allocation.key(), script.size().min(REGION_BYTES));
         fn spans<'a>(pieces: &[SpanMut<'a>; 2]) -> [Span<'a>; 2] {
             pieces.each_ref().map(SpanMut::as_span)
         }
-        // SAFETY: `lend` keeps each buffer until its token completes or is cancelled.
+        // SAFETY: `post_with_buffer` keeps each buffer until its token completes or is cancelled.
         unsafe {
             match script.u8() % 10 {
                 0 => drop(core.am_bcopy(to, 0, 0, &[(&vec![0; len]).into()])),
-                1 => ledger.lend(len, |it, token| core.am_zcopy(to, 0, 0, &[], &spans(it), token)),
-                2 => ledger.lend(len, |it, token| {
+                1 => operations.post_with_buffer(len, |it, token| {
+                    core.am_zcopy(to, 0, 0, &[], &spans(it), token)
+                }),
+                2 => operations.post_with_buffer(len, |it, token| {
                     core.put_zcopy(to, &spans(it), key, 0, Some(7), Some(token))
                 }),
-                3 | 4 => ledger.lend(len, |it, token| core.get_zcopy(to, it, key, 0, token)),
-                5 => ledger.lend(0, |_, token| {
+                3 | 4 => operations
+                    .post_with_buffer(len, |it, token| core.get_zcopy(to, it, key, 0, token)),
+                5 => operations.post_with_buffer(0, |_, token| {
                     core.atomic(to, AtomicOp::Add(1), Width::U64, key, len as u64, Some(token))
                 }),
-                6 => ledger.lend(0, |_, token| core.flush(to, token)),
+                6 => operations.post_with_buffer(0, |_, token| core.flush(to, token)),
                 7 => {
-                    let token = ledger.tokens.wrapping_sub(len as u64);
+                    let token = operations.tokens.wrapping_sub(len as u64);
                     core.cancel(to, token);
-                    ledger.loans.entry(token).and_modify(|buffer| *buffer = Vec::new());
+                    operations.buffers.entry(token).and_modify(|buffer| *buffer = Vec::new());
                 }
                 8 => drop(core.arm()),
                 _ => self.writable = None,
@@ -166,9 +169,11 @@ impl Victim {
             self.progress();
             !self.is_connected()
         });
-        std::mem::take(&mut self.ledger.endpoints).into_iter().for_each(|it| self.core.close(it));
+        std::mem::take(&mut self.operations.endpoints)
+            .into_iter()
+            .for_each(|it| self.core.close(it));
         self.progress();
-        assert!(self.ledger.loans.is_empty(), "an operation has not completed");
+        assert!(self.operations.buffers.is_empty(), "an operation has not completed");
         let untouched = self.read_only.revoke().unwrap()[..] == [PATTERN; REGION_BYTES];
         assert!(untouched, "the peer has written to a region that it may only read");
     }

@@ -44,6 +44,8 @@ mod options;
 mod per_process;
 mod resource;
 mod services;
+#[cfg(feature = "simulation")]
+pub mod simulation;
 mod sync;
 mod transport;
 
@@ -56,12 +58,11 @@ pub use self::attributes::{
     TagLimits,
 };
 pub use self::context::Context;
-pub use self::core::{Core, PeerInfo, Sink, Sleep};
+pub use self::core::{Core, EventSink, PeerInfo, Responder, Sleep};
 pub use self::domain::MemoryDomain;
 pub use self::event::{EndpointId, Envelope, Event, Handoff, InterfaceId, Posted};
 pub use self::failed::Failed;
 pub use self::handle::{Endpoint, Interface, Message, Operand, Request, Retained, Worker};
-pub use self::link::responder::Responder;
 pub use self::link::sockaddr;
 pub use self::mailbox::Signaller;
 pub use self::memory::{
@@ -70,5 +71,3 @@ pub use self::memory::{
 };
 pub use self::options::{ConnectOptions, Directions, InterfaceOptions};
 pub use self::resource::Resource;
-#[cfg(feature = "simulation")]
-pub use self::transport::simulation;

@@ -1,31 +1,32 @@
 //! How other threads reach a worker: a queue, a flag that `progress` reads, and a doorbell.
 
-use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crossbeam::queue::SegQueue;
 use nix::unistd::{read, write};
 use rucx_ucs::{Error, Result, descriptors};
 use rustc_hash::FxHashMap;
 
 use crate::link::LinkEvent;
 
-/// The most unread notices of one link; later ones are dropped. ud's questions to a worker that makes
-/// no progress get this far, and are asked again. Answers to out-of-band requests are notices too,
-/// and come only once, so a requester must keep fewer than this unanswered.
+/// The most unread notices of one link; later ones are dropped. ud's status requests to a worker
+/// that makes no progress reach this limit, and are repeated. Answers to out-of-band requests are
+/// notices too and are not repeated, so a requester must keep fewer than this outstanding.
 const MAX_NOTICES: usize = 1024;
 
 pub(crate) struct Mailbox {
     has_mail: AtomicBool,
-    bell: OwnedFd,
+    doorbell: OwnedFd,
+    /// Pushed to under `state`'s lock, so that arming cannot miss an event, and popped without it.
+    mail: SegQueue<(u64, LinkEvent)>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    mail: VecDeque<(u64, LinkEvent)>,
-    /// How many of those events are notices, by link.
+    /// How many queued events are notices, by link.
     notices: FxHashMap<u64, usize>,
     armed: bool,
     rung: bool,
@@ -54,12 +55,17 @@ impl std::fmt::Debug for Signaller {
 
 impl Mailbox {
     pub(crate) fn new() -> Result<Self> {
-        let bell =
+        let doorbell =
             descriptors::eventfd().map_err(|errno| Error::os("make a worker's doorbell", errno))?;
-        Ok(Self { has_mail: AtomicBool::new(false), bell, state: Mutex::default() })
+        Ok(Self {
+            has_mail: AtomicBool::new(false),
+            doorbell,
+            mail: SegQueue::new(),
+            state: Mutex::default(),
+        })
     }
 
-    /// What queues events for the interface with this random id.
+    /// A closure that queues events for the interface with this id.
     pub(crate) fn slot(self: &Arc<Self>, interface: u64) -> impl Fn(LinkEvent) + use<> {
         let mailbox = self.clone();
         move |event| mailbox.post(interface, event)
@@ -77,7 +83,7 @@ impl Mailbox {
             }
             *unread += 1;
         }
-        state.mail.push_back((interface, event));
+        self.mail.push((interface, event));
         self.has_mail.store(true, Ordering::Relaxed);
         self.ring_if_armed(&mut state);
     }
@@ -87,32 +93,34 @@ impl Mailbox {
         self.has_mail.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn take(&self) -> VecDeque<(u64, LinkEvent)> {
+    /// The events that are queued now. Later ones wait for the next call, so that this one ends.
+    pub(crate) fn take(&self) -> impl Iterator<Item = (u64, LinkEvent)> {
         let mut state = self.lock();
         self.has_mail.store(false, Ordering::Relaxed);
         state.notices.clear();
-        std::mem::take(&mut state.mail)
+        std::iter::from_fn(|| self.mail.pop()).take(self.mail.len())
     }
 
-    /// Drops the unread events, and all later ones. A link keeps its mailbox alive, so one that
-    /// stayed in here would never end, and its peer would wait for good.
+    /// Drops the unread events, and all later ones. A link keeps its mailbox alive, so a link that
+    /// stayed queued would never close, and its peer would wait for ever.
     pub(crate) fn close(&self) {
         self.lock().is_closed = true;
-        drop(self.take());
+        self.take().for_each(drop);
     }
 
-    /// Asks for the bell to be rung by the next event, unless one is waiting already.
+    /// Arms the doorbell for the next event. Returns false if an event or a signal is already
+    /// waiting.
     pub(crate) fn arm(&self) -> bool {
         let mut state = self.lock();
         if std::mem::take(&mut state.rung) {
             // It cannot fail: the counter is not zero.
-            let _ = read(&self.bell, &mut [0; 8]);
+            let _ = read(&self.doorbell, &mut [0; 8]);
         }
-        state.armed = !std::mem::take(&mut state.signalled) && state.mail.is_empty();
+        state.armed = !std::mem::take(&mut state.signalled) && self.mail.is_empty();
         state.armed
     }
 
-    /// Ends the armed state, with `wake` by ringing for a thread that still sleeps.
+    /// Ends the armed state. With `wake`, it rings the doorbell for a thread that still sleeps.
     pub(crate) fn disarm(&self, wake: bool) {
         let mut state = self.lock();
         if wake {
@@ -124,7 +132,7 @@ impl Mailbox {
     fn ring_if_armed(&self, state: &mut State) {
         if std::mem::take(&mut state.armed) {
             // It cannot fail: the counter is at most one.
-            let _ = write(&self.bell, &1_u64.to_ne_bytes());
+            let _ = write(&self.doorbell, &1_u64.to_ne_bytes());
             state.rung = true;
         }
     }
@@ -136,6 +144,6 @@ impl Mailbox {
 
 impl AsFd for Mailbox {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.doorbell.as_fd()
     }
 }

@@ -73,8 +73,9 @@ impl InterfaceOptions {
         Self { queue_depth: Some(operations), ..self }
     }
 
-    /// Has an adapter's queues and buffers made for the interface's first connection, so that it
-    /// locks no memory until then. A lack of them fails that connection, and not the opening.
+    /// Defers creating an adapter's queues and buffers until the interface's first connection, so
+    /// that it locks no memory before. If they cannot be created, that connection fails instead of
+    /// the open call.
     #[must_use]
     pub fn on_demand(self) -> Self {
         Self { is_on_demand: true, ..self }
@@ -128,7 +129,7 @@ impl ConnectOptions {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Has both ends wait for a silent host as long as TCP does, except an end whose
+    /// Makes both ends wait for a silent host as long as TCP does, except an end whose
     /// `RUCX_FAILURE_TIMEOUT` is set. It suits a program that cannot recover from a failed peer.
     #[must_use]
     pub fn outlast_outages(self, outlasts_outages: bool) -> Self {

@@ -1,4 +1,4 @@
-//! What a context lends to its transports.
+//! The parts of a context that its transports use.
 
 use std::sync::{Arc, Mutex};
 
@@ -11,6 +11,6 @@ pub(crate) struct Services {
     pub(crate) config: Config,
     pub(crate) async_context: AsyncContext,
     pub(crate) regions: Arc<Registry>,
-    /// The devices that discovery has passed over, each with the reason.
+    /// The devices that discovery has skipped, each with the reason.
     pub(crate) unusable_devices: Arc<Mutex<Vec<(String, Error)>>>,
 }

@@ -59,7 +59,7 @@ fn main() -> Result<()> {
 
 fn run(Args { time, probe }: Args) -> Result<Value> {
     Ok(match probe {
-        Probe::Cpus => json!(rucx_ucs::cpus::two_apart()?),
+        Probe::Cpus => json!(rucx_ucs::cpus::two_separate_cores()?),
         Probe::MemcpyPieces(pieces) => {
             json!({ "median_us": engine::memcpy_pieces(time, pieces)? / 1e3 })
         }
@@ -97,7 +97,7 @@ fn run(Args { time, probe }: Args) -> Result<Value> {
 
 /// The median of the times that `batch` reports, on one core, for about `time`. The first is left out.
 fn median_ns(time: Duration, mut batch: impl FnMut() -> Result<Duration>) -> Result<f64> {
-    rucx_ucs::cpus::pin(&rucx_ucs::cpus::two_apart()?[1..])?;
+    rucx_ucs::cpus::pin(&rucx_ucs::cpus::two_separate_cores()?[1..])?;
     batch()?;
     let (start, mut times) = (Instant::now(), Vec::new());
     while times.len() < 2 || start.elapsed() < time {

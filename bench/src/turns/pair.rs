@@ -43,7 +43,7 @@ pub(crate) fn shared_memory(bytes: usize) -> Result<*mut u8> {
 ///
 /// The process must not have started a thread.
 pub(crate) fn run(has_busy_neighbour: bool, body: impl FnOnce(&Pair) -> Result<()>) -> Result<()> {
-    let cpus = cpus::two_apart()?;
+    let cpus = cpus::two_separate_cores()?;
     ensure!(cpus[0] != cpus[1], "the ranks need two CPUs");
     // SAFETY: the memory is aligned and stays, and zeroes are valid for the atomics in it.
     let shared = unsafe { &*shared_memory(size_of::<Shared>())?.cast::<Shared>() };

@@ -15,7 +15,8 @@ pub struct Context {
     sentinel: Sentinel,
 }
 
-/// An allocation that lasts until its context is reset or destroyed. Its id is never used again.
+/// An allocation that lasts until its context is reset or destroyed. The driver never reuses its
+/// buffer id, so the id shows whether that has happened.
 #[derive(Clone, Copy, Debug, Default)]
 struct Sentinel {
     address: CUdeviceptr,
@@ -23,7 +24,7 @@ struct Sentinel {
 }
 
 impl Sentinel {
-    /// There is one for each GPU, since allocating and freeing can wait for running kernels.
+    /// Each GPU has one shared sentinel, since allocating and freeing can wait for running kernels.
     ///
     /// # Safety
     ///
@@ -74,7 +75,7 @@ impl Context {
             cuDeviceGet(&mut device, ordinal.into())?;
             cuDevicePrimaryCtxRetain(&mut raw, device)?;
         }
-        // It exists first, so that an error releases the context.
+        // Built before the sentinel, so that an error there releases the context.
         let mut context = Self { device, raw, sentinel: Sentinel::default() };
         // SAFETY: the context has just been retained.
         context.sentinel = unsafe { Sentinel::of(device, raw) }?;
@@ -82,7 +83,7 @@ impl Context {
     }
 
     /// False after `cudaDeviceReset`, at the driver's exit, and in a forked child. The driver does
-    /// not check handles from before, and may crash on them.
+    /// not check handles from before a reset, and may crash on them.
     pub fn is_intact(&self) -> bool {
         self.sentinel.exists()
     }

@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 use std::{fmt, ptr};
 
+use libloading::os::unix::Library;
+
 use super::types::*;
 
 /// A call of the driver that failed, or could not be made.
@@ -52,26 +54,18 @@ pub fn load() -> bool {
     library().is_ok()
 }
 
-/// The library's handle, as an address. It is never closed.
-fn library() -> &'static std::result::Result<usize, String> {
-    static LIBRARY: OnceLock<std::result::Result<usize, String>> = OnceLock::new();
-    // SAFETY: the name is a C string, and after a failure `dlerror` gives this thread's message.
-    LIBRARY.get_or_init(|| unsafe {
-        match libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY).expose_provenance() {
-            0 => Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned()),
-            handle => Ok(handle),
-        }
-    })
+/// The driver, which is never closed.
+fn library() -> &'static std::result::Result<Library, libloading::Error> {
+    static LIBRARY: OnceLock<std::result::Result<Library, libloading::Error>> = OnceLock::new();
+    // SAFETY: the driver's initialisers have no preconditions.
+    LIBRARY.get_or_init(|| unsafe { Library::new("libcuda.so.1") })
 }
 
-/// The address of the function with this NUL-terminated name, or the code for its absence.
+/// The address of the function with this name, or the error code for its absence.
 fn symbol(name: &str) -> std::result::Result<usize, c_int> {
-    let handle = library().as_ref().map_err(|_| CUDA_ERROR_NO_DEVICE)?;
-    // SAFETY: the library is open, and the name ends with a NUL.
-    match unsafe { libc::dlsym(ptr::with_exposed_provenance_mut(*handle), name.as_ptr().cast()) } {
-        address if address.is_null() => Err(CUDA_ERROR_NOT_SUPPORTED),
-        address => Ok(address.expose_provenance()),
-    }
+    let library = library().as_ref().map_err(|_| CUDA_ERROR_NO_DEVICE)?;
+    let address = crate::library::address(library, name).ok_or(CUDA_ERROR_NOT_SUPPORTED)?;
+    Ok(address.expose_provenance())
 }
 
 macro_rules! functions {
@@ -85,7 +79,7 @@ macro_rules! functions {
         pub unsafe fn $name($($argument: $type),*) -> Result {
             type Function = unsafe extern "C" fn($($type),*) -> c_int;
             static ADDRESS: OnceLock<std::result::Result<usize, c_int>> = OnceLock::new();
-            let code = match *ADDRESS.get_or_init(|| symbol(concat!(stringify!($name), "\0"))) {
+            let code = match *ADDRESS.get_or_init(|| symbol(stringify!($name))) {
                 // SAFETY: `cuda.h` declares the symbol with this type, and the caller keeps its contract.
                 Ok(address) => unsafe {
                     let address = ptr::with_exposed_provenance::<()>(address);

@@ -11,7 +11,7 @@ pub type CUevent = *mut c_void;
 pub type CUmodule = *mut c_void;
 pub type CUfunction = *mut c_void;
 
-/// It is a structure, because the driver takes it by value.
+/// A structure and not an array, because the driver takes it by value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct CUipcMemHandle(pub [u8; 64]);

@@ -9,7 +9,7 @@ mod ucp;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use rucx_ucs::config::{Origin, canonical_transport};
+use rucx_ucs::config::{ValueSource, canonical_transport};
 use rucx_uct::{Config, Context, InterfaceAttributes, Limits, MemoryDomain, Resource, Worker};
 use serde_json::{Map, Value, json};
 
@@ -241,8 +241,8 @@ fn settings(config: &Config, filter: &str) -> Value {
             "name": format!("RUCX_{}", setting.name()),
             "value": value,
             "set_by": match origin {
-                Origin::Variable(name) => Some(name.clone()),
-                Origin::File { variable, path } => Some(format!("{variable} in {path:?}")),
+                ValueSource::Variable(name) => Some(name.clone()),
+                ValueSource::File { variable, path } => Some(format!("{variable} in {path:?}")),
                 _ => None,
             },
             "default": setting.default_text(),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use rucx_ucs::bootstrap::{Bootstrap, Launch};
 use rucx_ucs::config::parse_host;
-use rucx_ucs::cpus::{pin, two_apart};
+use rucx_ucs::cpus::{pin, two_separate_cores};
 use rucx_ucs::{Config, Deadline, Status};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -36,7 +36,7 @@ impl Peer {
         let job = if options.pair {
             let name = child::job_name()?;
             let [theirs, ours] = match options.cpus[..] {
-                [] => two_apart()?,
+                [] => two_separate_cores()?,
                 [only] => [only, only],
                 [first, second, ..] => [first, second],
             };

@@ -78,7 +78,7 @@ impl<'a> NeighbourWait<'a> {
     /// Whether the first neighbour has become ready.
     #[inline]
     fn spin(&mut self, local: &LocalRank, ready: &impl Fn(&ControlBlock) -> bool) -> bool {
-        let spins = if self.is_new && !Waiter::is_crowded() { FIRST_SPINS } else { 0 };
+        let spins = if self.is_new && !Waiter::is_cpu_contended() { FIRST_SPINS } else { 0 };
         if (0..spins).any(|_| ready(&self.members[0].control)) {
             return true;
         }

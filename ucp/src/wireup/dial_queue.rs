@@ -14,7 +14,7 @@ use crate::ids::EndpointId;
 use crate::worker::state::State;
 
 /// Half of the handshakes that a listener takes at once, since a dial over tcp makes two connections.
-const MAX_IN_FLIGHT: usize = rucx_ucs::net::MAX_UNPROVEN / 2;
+const MAX_IN_FLIGHT: usize = rucx_ucs::net::MAX_UNAUTHENTICATED / 2;
 /// A dial that takes longer goes on, but no longer counts. Otherwise stopped or silent peers would
 /// hold up the dials to all others.
 const SLOW_AFTER: Duration = Duration::from_secs(1);

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Result, Status};
-use rucx_uct::{Core as Uct, EndpointId as LaneId, Envelope, Event, Sink};
+use rucx_uct::{Core as Uct, EndpointId as LaneId, Envelope, Event, EventSink};
 
 use super::protocol::{Incoming, Protocol};
 use super::state::State;
@@ -85,7 +85,7 @@ pub(crate) struct Delivery<'a, F, H> {
     pub(crate) in_place: &'a mut Option<(H, InPlace)>,
 }
 
-impl<F: FnMut(u16) -> Option<H>, H> Sink for Delivery<'_, F, H> {
+impl<F: FnMut(u16) -> Option<H>, H> EventSink for Delivery<'_, F, H> {
     #[inline(always)]
     fn message(&mut self, uct: &mut Uct, envelope: Envelope) {
         let Some(&Lane { endpoint: id, holds_in_place, .. }) =

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use rucx_ucs::fuzzing::{Script, check_error, until};
 use rucx_ucs::{AsyncContext, AsyncMode};
-use rucx_uct::{Core as Uct, Envelope, Sink, sockaddr};
+use rucx_uct::{Core as Uct, Envelope, EventSink, sockaddr};
 
 use crate::raw::{
     ActiveHeader, Atomic, Core, Data, EndpointId, Event, Extent, Fill, MessageId, Place, Posted,
@@ -36,7 +36,7 @@ pub fn contexts() -> [Context; 2] {
 /// Takes the victim's messages, and does nothing about them.
 struct Deaf;
 
-impl Sink for Deaf {
+impl EventSink for Deaf {
     fn message(&mut self, _: &mut Uct, _: Envelope) {}
     fn event(&mut self, _: &mut Uct, _: rucx_uct::Event) {}
 }

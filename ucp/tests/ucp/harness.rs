@@ -10,7 +10,8 @@ use rucx_ucp::device::{self, Device};
 use rucx_ucp::*;
 
 pub(crate) fn needs_rdma(case: &str) -> bool {
-    matches!(case.split(' ').next(), Some("rc" | "ud"))
+    rucx_ucs::config::TransportInfo::find(case.split(' ').next().unwrap_or(case))
+        .is_some_and(|it| it.needs_rdma())
 }
 
 /// A case is a transport, then settings such as `RNDV_THRESH=0`, with spaces between.

@@ -116,9 +116,7 @@ fn a_signal_wakes_a_sleeping_target(case: &str) {
 }
 
 fn tokio_drives_a_worker_and_sleeps_when_idle(case: &str) {
-    static POLLS: [AtomicUsize; 5] = [const { AtomicUsize::new(0) }; 5];
-    let polls =
-        &POLLS[["self", "shm", "tcp", "rc", "ud"].iter().position(|name| *name == case).unwrap()];
+    let polls = &*Box::leak(Box::new(AtomicUsize::new(0)));
     let ([client, server], _watchdog) = (shared(case), watchdog());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
     for endpoint in [&client, &server].into_iter().take(if case == "self" { 1 } else { 2 }) {

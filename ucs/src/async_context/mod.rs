@@ -1,4 +1,5 @@
-//! The async context: descriptor handlers and timers that run whether or not a worker makes progress.
+//! The async context: file descriptor handlers and timers that run whether or not a worker makes
+//! progress.
 //!
 //! Handlers run one at a time, with no lock of the context held, so they may add and remove
 //! handlers, themselves included. An idle context never wakes.
@@ -24,7 +25,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AsyncMode {
-    /// A thread of the context's own, which takes no signal but its own faults.
+    /// A thread of the context's own, with every signal blocked except synchronous faults.
     #[default]
     Thread,
     /// Whoever calls [`AsyncContext::poll`].
@@ -224,17 +225,18 @@ impl fmt::Debug for Registration {
     }
 }
 
-/// Starts a thread that never takes one of the application's signals, but for its own faults.
+/// Starts a thread with every signal blocked except synchronous faults, so that it never handles
+/// the application's signals.
 pub fn spawn_without_signals<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    // A fault that is blocked ends the process, whatever handler the application has for it.
+    // A blocked fault signal would kill the process even if the application has a handler for it.
     let mut blocked = SigSet::all();
     [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS]
         .into_iter()
         .for_each(|it| blocked.remove(it));
-    // The thread inherits the mask. Setting it from inside would leave a gap.
+    // The thread inherits the mask. If it set the mask itself, a signal could arrive first.
     let callers = blocked
         .thread_swap_mask(SigmaskHow::SIG_SETMASK)
         .map_err(|errno| Error::os("block signals", errno))?;

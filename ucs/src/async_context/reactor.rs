@@ -20,7 +20,8 @@ use crate::{Error, Result};
 
 /// The clock's epoll token. No table id is zero.
 const CLOCK: u64 = 0;
-/// A timer further off than this is approached in steps, which keeps the kernel's sums in range.
+/// Longer timeouts are split into steps of this length, so that the kernel's arithmetic cannot
+/// overflow.
 const LONGEST_SLEEP: Duration = Duration::from_secs(365 * 24 * 3600);
 
 type Handler = Box<dyn FnMut() + Send>;
@@ -125,9 +126,9 @@ impl Reactor {
         if self.is_inherited() {
             return;
         }
-        let caller = Some(thread::current().id());
+        let client = Some(thread::current().id());
         drop(self.handler_returned.wait_while(self.lock(), |state| {
-            state.running == Some(id) && state.dispatcher != caller
+            state.running == Some(id) && state.dispatcher != client
         }));
     }
 
@@ -157,8 +158,8 @@ impl Reactor {
         }
         let count = self.dispatch(EpollTimeout::ZERO);
         self.lock().dispatcher = None;
-        let complain = |errno: &_| crate::log!(error, "cannot poll for events: {errno}");
-        count.inspect_err(complain).unwrap_or(0)
+        let log_error = |errno: &_| crate::log!(error, "cannot poll for events: {errno}");
+        count.inspect_err(log_error).unwrap_or(0)
     }
 
     fn dispatch(&self, timeout: EpollTimeout) -> nix::Result<usize> {
@@ -204,7 +205,8 @@ impl Reactor {
         drop(state);
         let outcome = crate::unwind::contain(|| {
             handler();
-            // Otherwise it is dropped here, where a destructor's panic is caught too.
+            // A handler that was removed meanwhile is dropped here, where a panic in its destructor
+            // is caught too.
             if let Some(entry) = self.lock().entries.get_mut(id) {
                 entry.handler = Some(handler);
             }
@@ -224,14 +226,14 @@ impl Reactor {
         }
     }
 
-    /// Setting the clock also clears its readiness, so it is never read.
+    /// Setting the timerfd also clears its readiness, so it never needs to be read.
     fn reset_clock(&self, state: &mut State) {
         let now = Instant::now();
         state.clock_set_for = if state.stopped { Some(now) } else { state.next_due() };
         let outcome = match state.clock_set_for {
             None => self.clock.unset(),
             Some(due) => {
-                // A wait of zero would unset it.
+                // A zero timeout would disarm the timerfd.
                 let wait = (due - now).clamp(Duration::from_nanos(1), LONGEST_SLEEP);
                 self.clock.set(Expiration::OneShot(wait.into()), TimerSetTimeFlags::empty())
             }

@@ -11,19 +11,20 @@ use crate::net::{self, Channel, Encoded, Frame, Outbox, Watchdog};
 use crate::wire::Reader;
 use crate::{Deadline, Error, Result, Status};
 
-/// Kind, rank and tag. They follow the body, which thus never has to be moved.
+/// Kind, rank and tag. They follow the body, so that parsing does not move the body.
 const TRAILER_BYTES: usize = 1 + 4 + 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
-    /// For one rank. The rank is the receiver on the way to the root, and then the sender.
+    /// A message for one rank. The rank field names the receiver on the way to the root, and the
+    /// sender after it.
     Message,
     /// A rank's part of a collective, for all ranks.
     Part,
-    /// The root's answer to a message, a part or a goodbye. The tag is a status.
-    Receipt,
+    /// The root's acknowledgement of a message, a part or a goodbye. The tag is a status.
+    Ack,
     Goodbye,
-    /// The rank has gone. The tag says whether it said goodbye.
+    /// The rank has disconnected. The tag says whether it did so in good order.
     Gone,
 }
 
@@ -40,15 +41,15 @@ impl Message {
         Frame::encode(net::Kind::Control, &parts, 0)
     }
 
-    pub(super) fn encode_receipt(status: Status) -> Encoded {
-        Self::encode(Kind::Receipt, 0, status.code() as u64, &[])
+    pub(super) fn encode_ack(status: Status) -> Encoded {
+        Self::encode(Kind::Ack, 0, status.code() as u64, &[])
     }
 
     fn parse(frame: Frame) -> Result<Self> {
         let mut body = frame.expect(net::Kind::Control)?.bytes;
         let trailer = body.split_off(body.len().saturating_sub(TRAILER_BYTES));
         let mut reader = Reader::new(&trailer, "bootstrap's message");
-        let kinds = [Kind::Message, Kind::Part, Kind::Receipt, Kind::Goodbye, Kind::Gone];
+        let kinds = [Kind::Message, Kind::Part, Kind::Ack, Kind::Goodbye, Kind::Gone];
         let kind = *kinds.get(usize::from(reader.u8()?)).ok_or_else(protocol_error)?;
         Ok(Self { kind, rank: reader.u32()?, tag: reader.u64()?, body })
     }
@@ -66,7 +67,8 @@ pub(super) struct Connection {
     channel: Channel,
     /// Only a TCP connection has one.
     watchdog: Option<Watchdog>,
-    /// Why writing, or the peer's host, has failed. It is reported after the messages that came before.
+    /// The error of a failed write, or of the watchdog. It is reported after the messages that
+    /// arrived before it.
     failure: Option<Error>,
 }
 
@@ -75,7 +77,7 @@ impl Connection {
         Self { channel, watchdog, failure: None }
     }
 
-    /// When [`receive`](Self::receive) is to be called even if the socket is not ready.
+    /// When [`receive`](Self::receive) must be called even if the socket is not ready.
     pub(super) fn due(&self) -> Option<Instant> {
         self.watchdog.as_ref()?.due()
     }

@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use super::connection::{Connection, Kind, Message};
-use super::join::{Introduction, Joined, Member};
+use super::join::{JoinRequest, Joined, Member};
 use super::root::Root;
 use super::{Bootstrap, Launch};
 use crate::fuzzing::{Script, check_error, until};
@@ -21,7 +21,7 @@ pub fn bootstrap(input: &[u8]) {
 }
 
 fn frame(script: &mut Script<'_>) -> Encoded {
-    let kind = script.pick([Kind::Message, Kind::Part, Kind::Receipt, Kind::Gone, Kind::Goodbye]);
+    let kind = script.pick([Kind::Message, Kind::Part, Kind::Ack, Kind::Gone, Kind::Goodbye]);
     let (rank, tag) = (script.word(&[0, 1, 2]) as u32, script.word(&[0, 1, 2]));
     let encoded = match script.u8() % 8 {
         0 => Frame::encode(net::Kind::Refusal, &[script.bytes()], 0),
@@ -30,7 +30,7 @@ fn frame(script: &mut Script<'_>) -> Encoded {
     script.damage(encoded.to_vec()).into()
 }
 
-/// Three callers that know the job's token, and say anything after proving it.
+/// Three clients that know the job's token, and send arbitrary frames after authenticating.
 fn root(script: &mut Script<'_>) {
     let credentials = Credentials::token(Service::Bootstrap, [0; 16]);
     let socket = ListenSocket::unix(u64::from_ne_bytes(wire::random().unwrap())).unwrap();
@@ -50,29 +50,29 @@ fn root(script: &mut Script<'_>) {
                     );
                 });
                 dial.run();
-                let mut proven = None;
+                let mut authenticated = None;
                 until("the handshake", || {
-                    root.turn(Some(Instant::now())).unwrap();
+                    root.run_once(Some(Instant::now())).unwrap();
                     events.poll();
-                    finished.try_recv().map(|outcome| proven = outcome).is_ok()
+                    finished.try_recv().map(|outcome| authenticated = outcome).is_ok()
                 });
                 let (rank, size) = (script.word(&[1, 2]) as u32, script.word(&[3]) as u32);
-                let request = Introduction { member: Member { rank, size }, process: 0 };
-                if let Some(mut proven) = proven {
-                    _ = proven.send_request(&script.damage(request.to_bytes()).into());
-                    *slot = Some(Connection::new(proven.channel, None));
+                let request = JoinRequest { member: Member { rank, size }, process: 0 };
+                if let Some(mut authenticated) = authenticated {
+                    _ = authenticated.send_request(&script.damage(request.to_bytes()).into());
+                    *slot = Some(Connection::new(authenticated.channel, None));
                 }
             }
             (0, _) => *slot = None,
-            (1, Some(caller)) => while let Ok(Some(_)) = caller.receive() {},
-            (_, Some(caller)) => caller.queue(frame(script)),
+            (1, Some(client)) => while let Ok(Some(_)) = client.receive() {},
+            (_, Some(client)) => client.queue(frame(script)),
         }
         slot.iter_mut().for_each(Connection::flush);
-        root.turn(Some(Instant::now())).unwrap();
+        root.run_once(Some(Instant::now())).unwrap();
     }
 }
 
-/// A root that says anything, once it has admitted the rank.
+/// A root that sends arbitrary frames once it has admitted the rank.
 fn rank(script: &mut Script<'_>) {
     const NOW: Duration = Duration::ZERO;
     let (config, member) = (Config::default(), Member { rank: 1, size: 2 });
@@ -81,12 +81,12 @@ fn rank(script: &mut Script<'_>) {
     let mut say = |frame: Encoded| drop(root.write(&frame));
 
     let part = |rank| Message::encode(Kind::Part, rank, 0, &[]);
-    for frame in [part(0), part(1), Message::encode_receipt(crate::Status::Ok)] {
+    for frame in [part(0), part(1), Message::encode_ack(crate::Status::Ok)] {
         say(script.damage(frame.to_vec()).into());
     }
     let connection = Connection::new(Channel::new(OwnedFd::from(ours).into()), None);
     let joined = Joined { connection, shares_process: false };
-    let met = Bootstrap::meet(joined, member, &config, Deadline::from(NOW).start());
+    let met = Bootstrap::start(joined, member, &config, Deadline::from(NOW).start());
     let Ok(mut job) = met.inspect_err(check_error) else { return };
     while let Some(step) = script.step(12) {
         let outcome = match step {
@@ -111,7 +111,7 @@ fn launcher(script: &mut Script<'_>) {
         let text = String::from_utf8_lossy(script.bytes());
         script.pick([None, Some("0"), Some("2"), Some(&text)]).map(str::to_owned)
     };
-    // No meeting is held, since that would look the fuzzer's host names up.
+    // The job is not joined, since that would resolve the fuzzer's host names.
     if let Ok(Some(launch)) = Launch::from_vars(&Config::default(), lookup).inspect_err(check_error)
     {
         assert!(launch.rank() < launch.size());

@@ -1,10 +1,10 @@
-//! The 128 bytes that lead a rank to its job's root.
+//! The unique id: 128 bytes that tell a rank where its job's root listens.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use super::root;
-use crate::net::{self, Credentials, DeviceChoice, HostId, ListenSocket, Service, Target};
+use crate::net::{self, Credentials, DeviceChoice, DialTarget, HostId, ListenSocket, Service};
 use crate::wire::{Reader, random};
 use crate::{Config, Error, Result, Status};
 
@@ -85,11 +85,11 @@ impl UniqueId {
         Credentials::token(Service::Bootstrap, self.token).and_secret(config)
     }
 
-    pub(super) fn targets(&self, config: &Config) -> Result<Vec<Target>> {
-        let loopback = || Target::from(net::loopback(self.port));
+    pub(super) fn targets(&self, config: &Config) -> Result<Vec<DialTarget>> {
+        let loopback = || DialTarget::from(net::loopback(self.port));
         let devices = DeviceChoice::for_control(config).unwrap_or_default();
-        // An address that this side has too, like a container bridge's, leads here. Whoever listens
-        // on it could pass the call on to the root, and read it.
+        // An address that this host has too, such as a container bridge's, would connect locally. A
+        // process listening there could relay the connection to the root and read it.
         let is_foreign = |&&ip: &&IpAddr| devices.own_addresses().all(|own| own != ip);
         let advertised = (self.addresses.iter().filter(is_foreign))
             .map(|&ip| devices.target(SocketAddr::new(ip, self.port)));
@@ -97,7 +97,7 @@ impl UniqueId {
         let here = HostId::current();
         match here.difference(self.host) {
             None if here.is_same(self.host) => Ok(vec![loopback()]),
-            // Without /proc there is no telling, and the handshake has to.
+            // Without /proc the host is unknown, so try every address and let the handshake decide.
             None => Ok([loopback()].into_iter().chain(advertised).collect()),
             Some(place) if advertised.is_empty() => {
                 let cause = format!(

@@ -1,18 +1,18 @@
-//! How a rank joins its job: it calls the root, and asks for its place.
+//! How a rank joins its job: it connects to the root and registers its rank.
 
 use std::time::{Duration, Instant};
 
 use super::MAX_RANKS;
 use super::connection::Connection;
-use super::meeting::{Meeting, find_root};
-use crate::net::{self, Call, Channel, Credentials, DialTimeout, Target};
+use super::discovery::{RootLocation, find_root};
+use crate::net::{self, Call, Channel, Credentials, DialTarget, DialTimeout};
 use crate::wire::Reader;
 use crate::{Config, Deadline, Error, Result, Status};
 
 /// How long to wait before looking rank 0's name up again.
 const RESOLVE_PAUSE: Duration = Duration::from_millis(250);
 
-/// A place in a job.
+/// A rank and the size of its job.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Member {
     pub(super) rank: u32,
@@ -33,13 +33,13 @@ impl Member {
     }
 }
 
-/// A rank's request to the root. The answer says whether the two share a process.
-pub(super) struct Introduction {
+/// A rank's request to join. The root's answer says whether the two are in one process.
+pub(super) struct JoinRequest {
     pub(super) member: Member,
     pub(super) process: u32,
 }
 
-impl Introduction {
+impl JoinRequest {
     pub(super) fn to_bytes(&self) -> Vec<u8> {
         [self.member.rank, self.member.size, self.process].map(u32::to_le_bytes).concat()
     }
@@ -58,14 +58,14 @@ pub(super) struct Joined {
 
 /// Joins a root that is already listening.
 pub(super) fn once(
-    targets: &[Target],
+    targets: &[DialTarget],
     member: Member,
     credentials: &Credentials,
     config: &Config,
     deadline: Deadline,
 ) -> Result<Joined> {
     let (targets, credentials) = (targets.to_vec(), credentials.clone());
-    let (request, timeout) = (introduction(member), dial_timeout(config, deadline));
+    let (request, timeout) = (join_request(member), dial_timeout(config, deadline));
     let outcome = net::block_on(|io| async move {
         Call::new(&targets, &credentials, timeout).send(&io, &request, |_| ()).await
     });
@@ -78,14 +78,14 @@ pub(super) fn once(
 
 /// Joins a root that may not have started yet, on a host whose name may not resolve yet.
 pub(super) fn until_listening(
-    meeting: &Meeting,
+    root_location: &RootLocation,
     member: Member,
     credentials: &Credentials,
     config: &Config,
     deadline: Deadline,
 ) -> Result<Joined> {
     loop {
-        let error = match search(meeting, member, credentials, config, deadline) {
+        let error = match search(root_location, member, credentials, config, deadline) {
             Ok(joined) => return Ok(joined),
             Err(error) if is_final(&error) => return Err(error.context("cannot join rank 0")),
             Err(error) => error,
@@ -105,18 +105,19 @@ fn is_final(error: &Error) -> bool {
     matches!(error.status(), Rejected | InvalidParam | AlreadyExists | ExceedsLimit | InvalidAddr)
 }
 
-/// Looks for the root for the connect timeout, after which its name may stand for another address.
+/// Tries to reach the root for one connect timeout. The caller then resolves the host name again,
+/// since its address may have changed.
 fn search(
-    meeting: &Meeting,
+    root_location: &RootLocation,
     member: Member,
     credentials: &Credentials,
     config: &Config,
     deadline: Deadline,
 ) -> Result<Joined> {
-    let (ports, credentials) = (meeting.targets(config)?, credentials.clone());
+    let (ports, credentials) = (root_location.targets(config)?, credentials.clone());
     let round = net::after(config.connect_timeout());
     let end = end_of(deadline).map_or(round, |end| end.min(round));
-    let (request, owned) = (introduction(member).into(), config.clone());
+    let (request, owned) = (join_request(member).into(), config.clone());
     let outcome = net::block_on(|io| async move {
         let mut root = find_root(&io, &ports, &credentials, end).await?;
         let timeout = dial_timeout(&owned, deadline);
@@ -136,8 +137,8 @@ fn dial_timeout(config: &Config, deadline: Deadline) -> DialTimeout {
     DialTimeout::new(None, config, config.failure_timeout()).or_at(end_of(deadline))
 }
 
-fn introduction(member: Member) -> Vec<u8> {
-    Introduction { member, process: std::process::id() }.to_bytes()
+fn join_request(member: Member) -> Vec<u8> {
+    JoinRequest { member, process: std::process::id() }.to_bytes()
 }
 
 fn joined((channel, answer): (Channel, Vec<u8>), config: &Config) -> Result<Joined> {

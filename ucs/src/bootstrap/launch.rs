@@ -3,17 +3,17 @@
 
 use std::ops::RangeInclusive;
 
+use super::discovery::{RootEndpoint, RootLocation};
 use super::join::Member;
-use super::meeting::{Meeting, Place};
 use crate::config::clean;
 use crate::net::digest;
 use crate::{Config, Error, Result, Status};
 
-/// Ports made from a job's name lie here, below those that Linux hands out.
+/// Ports derived from a job's name lie in this range, below Linux's ephemeral ports.
 const DERIVED_PORTS: RangeInclusive<u16> = 20_000..=29_999;
 /// How many ports rank 0 may try, if none was named.
 const SERIES_LEN: usize = 8;
-/// The same within `TCP_PORT_RANGE`, where the workers of the host take their ports too.
+/// How many it may try within `TCP_PORT_RANGE`, where the host's workers take their ports too.
 const SERIES_LEN_IN_RANGE: usize = 32;
 
 /// The variables that one launcher sets.
@@ -23,7 +23,7 @@ struct Launcher {
     size: &'static str,
     /// The number of ranks on this host.
     local_size: &'static str,
-    /// Together these tell the job from others on the same hosts.
+    /// Variables that together distinguish the job from others on the same hosts.
     job: &'static [&'static str],
 }
 
@@ -61,14 +61,14 @@ const HYDRA: Launcher = Launcher {
     rank: "PMI_RANK",
     size: "PMI_SIZE",
     local_size: "MPI_LOCALNRANKS",
-    // It names no job, but the scheduler around it may.
+    // MPICH sets no job id, but the batch scheduler may.
     job: &["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"],
 };
 
 /// `mpiexec -pmi-port` leaves the size out, so its user has to give it.
 const HYDRA_BY_PORT: Launcher = Launcher { rank: "PMI_ID", ..HYDRA };
 
-/// This process's place in a job that a launcher started.
+/// This process's rank, and the size of the job that a launcher started it in.
 #[derive(Clone, Debug)]
 pub struct Launch {
     launcher: &'static str,
@@ -110,17 +110,18 @@ impl Launch {
             _ => return Err(invalid("set both RUCX_RANK and RUCX_SIZE, or neither".into())),
         }
         // `srun` can set PMI_RANK too.
-        let is_posing = |launcher: &Launcher| {
+        let is_srun_with_pmi = |launcher: &Launcher| {
             launcher.name == HYDRA.name
                 && text(HYDRA.local_size).is_none()
                 && text("SLURM_STEP_NUM_TASKS").is_some()
         };
         let is_present = |it: &&Launcher| {
-            let witness = if it.rank == HYDRA_BY_PORT.rank { "PMI_PORT" } else { it.size };
-            text(it.rank).and(text(witness)).is_some() && !is_posing(it)
+            let marker = if it.rank == HYDRA_BY_PORT.rank { "PMI_PORT" } else { it.size };
+            text(it.rank).and(text(marker)).is_some() && !is_srun_with_pmi(it)
         };
-        // Without torchrun's own variable, RANK and WORLD_SIZE may be left over from a pod or a script
-        // that has started another launcher. But that one's processes may also have started more ranks.
+        // Without torchrun's own variable, RANK and WORLD_SIZE may be left over from a pod or
+        // script that started another launcher, which then wins. It does not win if its processes
+        // have in turn started the ranks.
         let is_inner = |it: &&Launcher| {
             let [size, world] = [it.size, TORCHRUN.size].map(|it| text(it)?.parse::<usize>().ok());
             size != Some(1) && !(size < world && text("LOCAL_RANK").is_some())
@@ -172,23 +173,22 @@ impl Launch {
         self.member.size as usize
     }
 
-    pub(super) fn meeting(&self, config: &Config) -> Result<Meeting> {
+    pub(super) fn root_location(&self, config: &Config) -> Result<RootLocation> {
         let job = config.job().unwrap_or(&self.job).to_owned();
         let hash = digest(format!("job {job}"));
         let (host, port) = match (config.root(), &self.root.0) {
             (Some(root), _) => root,
             (None, _) if self.is_local => {
-                // A lone rank meets nobody, and others like it must not get in its way.
-                let lone = if self.size() == 1 { crate::wire::random()? } else { [0; 8] };
-                let name = hash ^ u64::from_le_bytes(lone);
-                return Ok(Meeting { place: Place::Unix(name), job });
+                // A job of one rank gets a random name, so that several such jobs do not collide.
+                let salt = if self.size() == 1 { crate::wire::random()? } else { [0; 8] };
+                let name = hash ^ u64::from_le_bytes(salt);
+                return Ok(RootLocation { place: RootEndpoint::Unix(name), job });
             }
             (None, Some(host)) => (host.as_str(), None),
             (None, None) => {
                 let launcher = self.launcher;
-                let cause = format!(
-                    "nothing from {launcher} says where rank 0 runs; set RUCX_ROOT to its host"
-                );
+                let cause =
+                    format!("{launcher} does not say where rank 0 runs; set RUCX_ROOT to its host");
                 return Err(Error::new(Status::InvalidParam, cause));
             }
         };
@@ -198,7 +198,7 @@ impl Launch {
             (None, None, Some(first)) => (first..=u16::MAX).take(SERIES_LEN).collect(),
             (None, None, None) => series(DERIVED_PORTS, hash, SERIES_LEN),
         };
-        Ok(Meeting { place: Place::Host { name: host.to_owned(), ports }, job })
+        Ok(RootLocation { place: RootEndpoint::Host { name: host.to_owned(), ports }, job })
     }
 }
 
@@ -223,7 +223,8 @@ fn first_slurm_host(list: &str) -> String {
     host + rest.split(',').next().unwrap_or("")
 }
 
-/// MPICH names no job, but its ranks on one host descend from one proxy process.
+/// The pid of MPICH's proxy, the common ancestor of a job's ranks on one host. It serves as a job
+/// id.
 fn hydra_proxy() -> u32 {
     let parent = std::os::unix::process::parent_id();
     let describe = |pid: u32| {

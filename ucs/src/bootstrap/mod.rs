@@ -4,8 +4,8 @@
 //! outlive their use of the bootstrap. Every call takes a deadline, and a failure names the ranks
 //! that were missing or had died.
 //!
-//! A [`UniqueId`] admits whoever has it. A job that meets by a launcher's variables or at a named
-//! port admits [the same user, and whoever proves the secret](Credentials::user).
+//! A [`UniqueId`] admits whoever has it. A job that is found through a launcher's variables or at a
+//! named port admits [the same user, and whoever proves the secret](Credentials::user).
 //!
 //! ```
 //! use std::time::Duration;
@@ -26,12 +26,12 @@
 //! ```
 
 mod connection;
+mod discovery;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod id;
 mod join;
 mod launch;
-mod meeting;
 mod ranks;
 mod root;
 #[cfg(test)]
@@ -43,10 +43,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use connection::{Connection, Kind, Message};
+use discovery::{RootEndpoint, RootLocation};
 pub use id::UniqueId;
 use join::{Joined, Member};
 pub use launch::Launch;
-use meeting::{Meeting, Place};
 pub use ranks::Ranks;
 
 use crate::fork::Origin;
@@ -59,7 +59,7 @@ pub const MAX_RANKS: usize = 65_536;
 pub const MAX_MESSAGE: usize = 64 << 20;
 /// The most bytes that may wait for one rank, at the root and again at the rank.
 const BUDGET: usize = 256 << 20;
-/// What a waiting message costs beyond its bytes.
+/// The memory that a queued message takes beyond its payload.
 const MESSAGE_OVERHEAD: usize = 64;
 
 /// The tag of a collective's messages, so that ranks that disagree on the call notice.
@@ -83,16 +83,16 @@ pub struct Bootstrap {
     rank: u32,
     size: u32,
     connection: Connection,
-    /// Present if the root is in this process: how long a drop waits for it after a failure.
+    /// If the root is in this process: how long a drop waits for it after a failure.
     linger: Option<Duration>,
-    /// Whether the last call gave up on a rank, which a drop then does too.
+    /// Whether the last call timed out. A drop then does not wait indefinitely either.
     has_timed_out: bool,
     /// Messages that no call has taken yet, by their kind and sender.
     inbox: HashMap<(Kind, u32), VecDeque<Message>>,
     inbox_bytes: usize,
-    /// The root's answer to the last message sent, once it has come.
-    receipt: Option<Status>,
-    /// Ranks that have gone, and whether each said goodbye.
+    /// The root's acknowledgement of the last message sent, once it has arrived.
+    ack: Option<Status>,
+    /// Ranks that have disconnected, and whether each did so in good order.
     gone: HashMap<u32, bool>,
     root_failure: Option<Error>,
     collective_failure: Option<Error>,
@@ -111,7 +111,7 @@ impl Bootstrap {
         let (member, deadline) = (Member::new(rank, size)?, deadline.into().start());
         let credentials = id.credentials(config);
         let joined = join::once(&id.targets(config)?, member, &credentials, config, deadline)?;
-        Self::meet(joined, member, config, deadline)
+        Self::start(joined, member, config, deadline)
     }
 
     /// Joins the job whose rank 0 listens at `root`, and waits until all `size` ranks have.
@@ -126,8 +126,8 @@ impl Bootstrap {
         deadline: impl Into<Deadline>,
     ) -> Result<Self> {
         let job = config.job().unwrap_or("").to_owned();
-        let meeting = Meeting { place: Place::Addresses(root.to_vec()), job };
-        Self::join_meeting(&meeting, Member::new(rank, size)?, config, deadline.into().start())
+        let root_location = RootLocation { place: RootEndpoint::Addresses(root.to_vec()), job };
+        Self::join_root(&root_location, Member::new(rank, size)?, config, deadline.into().start())
     }
 
     /// Joins the job that `rucx run`, `torchrun`, `mpirun` or `srun` started this process in.
@@ -141,28 +141,28 @@ impl Bootstrap {
             Error::new(Status::NoElem, cause)
         })?;
         let member = Member::new(launch.rank(), launch.size())?;
-        Self::join_meeting(&launch.meeting(config)?, member, config, deadline)
+        Self::join_root(&launch.root_location(config)?, member, config, deadline)
     }
 
-    fn join_meeting(
-        meeting: &Meeting,
+    fn join_root(
+        root_location: &RootLocation,
         member: Member,
         config: &Config,
         deadline: Deadline,
     ) -> Result<Self> {
-        let credentials = Credentials::user(Service::Bootstrap, config).for_job(&meeting.job);
+        let credentials = Credentials::user(Service::Bootstrap, config).for_job(&root_location.job);
         let joined = if member.rank == 0 {
-            let socket = meeting.listen(&credentials, config)?;
+            let socket = root_location.listen(&credentials, config)?;
             let target = socket.target();
             root::start(socket, credentials.clone(), config)?;
             join::once(&[target], member, &credentials, config, deadline)?
         } else {
-            join::until_listening(meeting, member, &credentials, config, deadline)?
+            join::until_listening(root_location, member, &credentials, config, deadline)?
         };
-        Self::meet(joined, member, config, deadline)
+        Self::start(joined, member, config, deadline)
     }
 
-    fn meet(joined: Joined, member: Member, config: &Config, deadline: Deadline) -> Result<Self> {
+    fn start(joined: Joined, member: Member, config: &Config, deadline: Deadline) -> Result<Self> {
         let mut job = Self {
             rank: member.rank,
             size: member.size,
@@ -171,7 +171,7 @@ impl Bootstrap {
             has_timed_out: false,
             inbox: HashMap::new(),
             inbox_bytes: 0,
-            receipt: Some(Status::Ok),
+            ack: Some(Status::Ok),
             gone: HashMap::new(),
             root_failure: None,
             collective_failure: None,
@@ -256,7 +256,9 @@ impl Bootstrap {
         deadline: Deadline,
     ) -> Result<Vec<Vec<u8>>> {
         if let Some(failure) = &self.collective_failure {
-            return Err(failure.clone().context("the ranks are out of step since an earlier call"));
+            return Err(failure
+                .clone()
+                .context("the ranks are out of step, since an earlier collective failed"));
         }
         self.exchange(call, mine, senders, deadline.start()).map_err(|error| {
             let error = error.context(COLLECTIVE_NAMES[call as usize]);
@@ -297,23 +299,23 @@ impl Bootstrap {
             let cause = format!("{} bytes exceed the bootstrap's {MAX_MESSAGE}", bytes.len());
             return Err(Error::new(Status::ExceedsLimit, cause));
         }
-        // A call that timed out may have left its message on the way.
-        self.await_receipt(end)?;
-        (self.receipt, self.has_timed_out) = (None, false);
+        // An earlier call that timed out may still have an unacknowledged message.
+        self.await_ack(end)?;
+        (self.ack, self.has_timed_out) = (None, false);
         self.connection.queue(Message::encode(kind, to, tag, bytes));
-        match self.await_receipt(end)? {
+        match self.await_ack(end)? {
             Status::Ok => Ok(()),
-            Status::NotConnected => Err(self.departure(to)),
-            status => Err(overfull("the receiver").with_status(status)),
+            Status::NotConnected => Err(self.rank_gone(to)),
+            status => Err(over_budget("the receiver").with_status(status)),
         }
     }
 
-    fn await_receipt(&mut self, deadline: Deadline) -> Result<Status> {
+    fn await_ack(&mut self, deadline: Deadline) -> Result<Status> {
         loop {
-            if let Some(status) = self.receipt {
+            if let Some(status) = self.ack {
                 return Ok(status);
             }
-            if !self.pump(deadline)? && self.receipt.is_none() {
+            if !self.poll_once(deadline)? && self.ack.is_none() {
                 return Err(Error::new(Status::TimedOut, "timed out waiting for the root"));
             }
         }
@@ -332,33 +334,34 @@ impl Bootstrap {
             if missing.is_empty() {
                 return Ok(());
             }
-            // A rank that left may only have given up on one that died.
+            // Report a dead rank first: one that left in good order may only have reacted to that
+            // death.
             let gone = missing.iter().filter_map(|rank| Some((*self.gone.get(rank)?, *rank)));
             if let Some((_, rank)) = gone.min() {
-                return Err(self.departure(rank));
+                return Err(self.rank_gone(rank));
             }
             let waiting =
                 || format!("waiting for {}", Ranks::new(missing.iter().map(|&rank| rank as usize)));
             if !in_time {
                 return Err(Error::new(Status::TimedOut, format!("timed out {}", waiting())));
             }
-            in_time = self.pump(deadline).map_err(|error| error.context(waiting()))?;
+            in_time = self.poll_once(deadline).map_err(|error| error.context(waiting()))?;
         }
     }
 
-    /// Waits for the socket once and files what came. Returns whether time is left.
-    fn pump(&mut self, deadline: Deadline) -> Result<bool> {
+    /// Polls the socket once, and queues the messages that arrived. Returns whether time is left.
+    fn poll_once(&mut self, deadline: Deadline) -> Result<bool> {
         if let Some(failure) = &self.root_failure {
             return Err(failure.clone());
         }
         self.connection.flush();
         connection::wait(&mut [self.connection.interest()], deadline, self.connection.due())?;
         // Messages that came before a failure are still delivered.
-        self.root_failure = self.file_messages().err();
+        self.root_failure = self.receive_messages().err();
         Ok(!deadline.has_passed() || self.root_failure.is_some())
     }
 
-    fn file_messages(&mut self) -> Result<()> {
+    fn receive_messages(&mut self) -> Result<()> {
         let lost = |error: Error| error.context("lost the job's root (usually rank 0)");
         while self.inbox_bytes <= BUDGET {
             let Some(message) = self.connection.receive().map_err(lost)? else {
@@ -369,14 +372,14 @@ impl Bootstrap {
                     self.inbox_bytes += message.body.len() + MESSAGE_OVERHEAD;
                     self.inbox.entry((message.kind, message.rank)).or_default().push_back(message);
                 }
-                Kind::Receipt => self.receipt = Some(message.status()),
+                Kind::Ack => self.ack = Some(message.status()),
                 Kind::Gone if message.rank < self.size => {
                     self.gone.insert(message.rank, message.tag != 0);
                 }
                 _ => return Err(lost(connection::protocol_error())),
             }
         }
-        Err(overfull("this rank"))
+        Err(over_budget("this rank"))
     }
 
     fn take(
@@ -394,7 +397,7 @@ impl Bootstrap {
         Some(message)
     }
 
-    fn departure(&self, rank: u32) -> Error {
+    fn rank_gone(&self, rank: u32) -> Error {
         match self.gone.get(&rank) {
             Some(true) => Error::new(Status::NotConnected, format!("rank {rank} has left")),
             _ => Error::new(Status::ConnectionReset, format!("rank {rank} has died")),
@@ -407,14 +410,14 @@ impl Drop for Bootstrap {
         if self.origin.is_inherited() {
             return;
         }
-        let was_idle = self.receipt.take().is_some();
+        let was_idle = self.ack.take().is_some();
         self.connection.queue(Message::encode(Kind::Goodbye, self.rank, 0, &[]));
         self.connection.flush();
         let Some(linger) = self.linger.filter(|_| was_idle) else { return };
         let has_failed =
             self.has_timed_out || self.collective_failure.is_some() || std::thread::panicking();
         let deadline = if has_failed { Deadline::from(linger).start() } else { Deadline::NEVER };
-        if let Err(error) = self.await_receipt(deadline) {
+        if let Err(error) = self.await_ack(deadline) {
             crate::log!(debug, "leaving the bootstrap with messages undelivered: {error}");
         }
     }
@@ -426,7 +429,7 @@ impl fmt::Debug for Bootstrap {
     }
 }
 
-fn overfull(who: &str) -> Error {
+fn over_budget(who: &str) -> Error {
     let cause = format!("{who} has {BUDGET} bytes of bootstrap messages that it has not received");
     Error::new(Status::ExceedsLimit, cause)
 }

@@ -1,20 +1,20 @@
-//! The root: a thread that admits ranks, relays their messages and tells them who has gone.
+//! The root: a thread that admits ranks, relays their messages and reports ranks that disconnect.
 //!
 //! It stops listening once all ranks have joined, and ends when the last has gone.
 
 use std::os::fd::AsFd;
-use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
+use crossbeam::channel::{self, Receiver};
 use nix::poll::{PollFd, PollFlags};
 
 use super::connection::{self, Connection, Kind, Message, protocol_error};
-use super::join::Introduction;
+use super::join::JoinRequest;
 use super::{BUDGET, MAX_RANKS};
-use crate::net::{self, Acceptor, Caller, Credentials, Encoded, Frame, ListenSocket, Outbox};
+use crate::net::{self, Acceptor, Client, Credentials, Encoded, Frame, ListenSocket, Outbox};
 use crate::{AsyncContext, AsyncMode, Config, Error, Result, Status, spawn_without_signals};
 
-/// How long a root waits for its first rank, so that an unused id does not cost a thread for ever.
+/// How long a root waits for its first rank, so that an unused id does not keep a thread for ever.
 const UNUSED_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) fn start(socket: ListenSocket, credentials: Credentials, config: &Config) -> Result<()> {
@@ -26,8 +26,8 @@ pub(super) fn start(socket: ListenSocket, credentials: Credentials, config: &Con
 struct Listening {
     _acceptor: Acceptor,
     events: AsyncContext,
-    /// Proven callers, or the news that no descriptor is left for one.
-    arrivals: Receiver<Result<Caller>>,
+    /// Authenticated clients, or the error that no file descriptor is left for one.
+    arrivals: Receiver<Result<Client>>,
 }
 
 enum Slot {
@@ -39,7 +39,7 @@ enum Slot {
 
 struct Rank {
     connection: Connection,
-    /// Its exit takes the root along, so it hears everything last.
+    /// Whether the rank is in the root's process. Its exit ends the root, so it is served last.
     shares_process: bool,
     said_goodbye: bool,
 }
@@ -57,11 +57,12 @@ impl Root {
         credentials: Credentials,
         config: &Config,
     ) -> Result<Self> {
-        let (events, (admit, arrivals)) = (AsyncContext::new(AsyncMode::Poll)?, mpsc::channel());
+        let (events, (admit, arrivals)) =
+            (AsyncContext::new(AsyncMode::Poll)?, channel::unbounded());
         let fail = admit.clone();
         let _acceptor = Acceptor::builder(credentials, config)
             .on_exhaustion(move |error| drop(fail.send(Err(error.clone()))))
-            .start(&events, socket, move |_, caller| drop(admit.send(Ok(caller))))?;
+            .start(&events, socket, move |_, client| drop(admit.send(Ok(client))))?;
         let listening = Some(Listening { _acceptor, events, arrivals });
         Ok(Self { listening, failure_timeout: config.failure_timeout(), slots: Vec::new() })
     }
@@ -69,7 +70,7 @@ impl Root {
     fn run(mut self) {
         let expires = Instant::now() + UNUSED_LIFETIME;
         while self.ranks().next().is_some() || (self.slots.is_empty() && Instant::now() < expires) {
-            if let Err(error) = self.turn(self.slots.is_empty().then_some(expires)) {
+            if let Err(error) = self.run_once(self.slots.is_empty().then_some(expires)) {
                 return self.fail(&error);
             }
         }
@@ -80,7 +81,7 @@ impl Root {
         crate::log!(error, "the bootstrap's root failed: {error}");
         if let Some(Listening { events, arrivals, .. }) = &self.listening {
             _ = (0..MAX_RANKS).find(|_| events.poll() == 0);
-            arrivals.try_iter().flatten().for_each(|mut caller| caller.channel.refuse(error));
+            arrivals.try_iter().flatten().for_each(|mut client| client.channel.refuse(error));
         }
         self.send_to_all(&Frame::encode_refusal(error));
         self.flush();
@@ -93,7 +94,7 @@ impl Root {
         })
     }
 
-    pub(super) fn turn(&mut self, expires: Option<Instant>) -> Result<()> {
+    pub(super) fn run_once(&mut self, expires: Option<Instant>) -> Result<()> {
         let (indices, mut sockets): (Vec<_>, Vec<_>) = self
             .ranks()
             .map(|(index, rank)| ((index, rank.connection.due()), rank.connection.interest()))
@@ -109,7 +110,7 @@ impl Root {
                 && let Err(error) = self.serve(index)
             {
                 crate::log!(debug, "rank {index} has gone: {error}");
-                self.vacate(index);
+                self.remove_rank(index);
             }
         }
         if let Some(listening) = self.listening.as_ref().filter(|_| ready.next() == Some(true)) {
@@ -118,7 +119,8 @@ impl Root {
         while let Some(arrival) = self.listening.as_ref().and_then(|it| it.arrivals.try_recv().ok())
         {
             self.admit(arrival?);
-            // Before the last answer goes out, so that a next job can listen in the same place.
+            // Stop listening before the last answer is sent, so that the next job can reuse the
+            // address.
             let is_vacant = |slot: &Slot| matches!(slot, Slot::Empty(_));
             if !self.slots.is_empty() && !self.slots.iter().any(is_vacant) {
                 self.listening = None;
@@ -128,15 +130,15 @@ impl Root {
         Ok(())
     }
 
-    /// Gives a caller its rank, or tells it why not.
-    fn admit(&mut self, Caller { mut channel, request, .. }: Caller) {
+    /// Gives a client the rank that it asks for, or refuses it with the reason.
+    fn admit(&mut self, Client { mut channel, request, .. }: Client) {
         let claim = channel.watchdog(self.failure_timeout).and_then(|watchdog| {
-            let introduction = Introduction::parse(&request.bytes)?;
-            Ok((self.claim_slot(&introduction)?, introduction, watchdog))
+            let join_request = JoinRequest::parse(&request.bytes)?;
+            Ok((self.claim_slot(&join_request)?, join_request, watchdog))
         });
         match claim {
-            Ok((waiting, Introduction { member, process }, watchdog)) => {
-                // The same number on another host only makes that rank's goodbye more patient.
+            Ok((waiting, JoinRequest { member, process }, watchdog)) => {
+                // A rank on another host may have the same pid. Its drop then only waits longer.
                 let shares_process = process == std::process::id();
                 channel.outbox.push(Frame::encode(
                     net::Kind::Answer,
@@ -149,14 +151,14 @@ impl Root {
                 self.slots[member.rank as usize] = Slot::Taken(rank);
             }
             Err(error) => {
-                crate::log!(debug, "the bootstrap refused a caller: {error}");
+                crate::log!(debug, "the bootstrap refused a client: {error}");
                 channel.refuse(&error);
             }
         }
     }
 
     /// The messages that wait for the rank, if its slot is free.
-    fn claim_slot(&mut self, Introduction { member, .. }: &Introduction) -> Result<Outbox> {
+    fn claim_slot(&mut self, JoinRequest { member, .. }: &JoinRequest) -> Result<Outbox> {
         let (rank, size) = (member.rank as usize, member.size as usize);
         if self.slots.is_empty() {
             self.slots.resize_with(size, || Slot::Empty(Outbox::default()));
@@ -179,7 +181,7 @@ impl Root {
         {
             let targets = match message.kind {
                 _ if rank.said_goodbye => return Err(protocol_error()),
-                // Receipts pile up only for a rank that sends without awaiting them.
+                // Acknowledgements pile up only for a rank that sends without waiting for them.
                 _ if rank.connection.outbox().cost() > 2 * BUDGET => return Err(protocol_error()),
                 Kind::Goodbye => {
                     rank.said_goodbye = true;
@@ -203,13 +205,13 @@ impl Root {
                 Status::Ok
             };
             if let Some(outbox) = self.slots[from].outbox() {
-                outbox.push(Message::encode_receipt(status));
+                outbox.push(Message::encode_ack(status));
             }
         }
         Ok(())
     }
 
-    fn vacate(&mut self, index: usize) {
+    fn remove_rank(&mut self, index: usize) {
         if let Slot::Taken(rank) = std::mem::replace(&mut self.slots[index], Slot::Gone)
             && !rank.said_goodbye
         {
@@ -221,8 +223,8 @@ impl Root {
         self.slots.iter_mut().filter_map(Slot::outbox).for_each(|it| it.push(message.clone()));
     }
 
-    /// Writes to ranks in other processes, then to those here, which may leave once the others
-    /// have all that is theirs.
+    /// Writes to ranks in other processes first. A rank in this process is released only once their
+    /// queues are empty, since its exit ends the root.
     fn flush(&mut self) {
         let mut others_are_served = true;
         for slot in &mut self.slots {
@@ -235,7 +237,7 @@ impl Root {
             if let Slot::Taken(Rank { connection, shares_process: true, said_goodbye }) = slot {
                 let may_leave = *said_goodbye && others_are_served;
                 if may_leave {
-                    connection.queue(Message::encode_receipt(Status::Ok));
+                    connection.queue(Message::encode_ack(Status::Ok));
                 }
                 connection.flush();
                 if may_leave {

@@ -1,4 +1,5 @@
-//! The syntax of `ucx.conf`: `NAME=value` lines, comments and sections. A file for a shell works too.
+//! The syntax of `ucx.conf`: `NAME=value` lines, comments and sections. A shell script of `export`
+//! lines works too.
 
 use std::path::Path;
 
@@ -31,7 +32,7 @@ pub(super) fn read(path: &Path) -> Result<Option<String>> {
     Ok(Some(String::from_utf8_lossy(&bytes).into_owned()))
 }
 
-/// The lines that say something, with their numbers.
+/// The lines that are neither blank nor comments, with their numbers.
 pub(super) fn parse(text: &str) -> impl Iterator<Item = (usize, Line<'_>)> {
     let lines = text.lines().flat_map(|line| line.split('\r'));
     let mut is_conditional = false;

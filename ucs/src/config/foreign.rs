@@ -35,10 +35,10 @@ const HONOURED: [&str; 8] = [
     "IB_TRAFFIC_CLASS",
 ];
 
-/// The end of each name, which follows a transport's prefix such as `IB_` or `RC_VERBS_`, and the
-/// values that ask for nothing or for what rucx does anyway. rucx has the first three only
-/// with `IB_`, for all transports at once.
-const LACKING: [(&str, &[&str]); 17] = [
+/// The suffix of each such setting, which follows a transport's prefix such as `IB_` or
+/// `RC_VERBS_`, and the values that match what rucx does anyway. rucx supports the first three only
+/// with the prefix `IB_`, for all transports at once.
+const UNSUPPORTED: [(&str, &[&str]); 17] = [
     ("SL", &["auto", "0"]),
     ("TRAFFIC_CLASS", &["auto"]),
     ("PKEY", &["auto"]),
@@ -62,16 +62,17 @@ const NO: &[&str] = &["n", "no", "off", "0"];
 
 fn harmless_values(variable: &str) -> Option<&'static [&'static str]> {
     let has_end = |end| variable.strip_suffix(end).is_some_and(|start| start.ends_with('_'));
-    LACKING.iter().find(|&&(end, _)| has_end(end)).map(|&(_, harmless)| harmless)
+    UNSUPPORTED.iter().find(|&&(end, _)| has_end(end)).map(|&(_, harmless)| harmless)
 }
 
 /// Whether `variable` decides where traffic goes, in rucx or in UCX.
-pub(super) fn steers_traffic(variable: &str) -> bool {
+pub(super) fn affects_routing(variable: &str) -> bool {
     Setting::find(variable).is_some_and(|setting| HONOURED.contains(&setting.name))
         || harmless_values(&variable.to_ascii_uppercase()).is_some()
 }
 
-/// Refuses what is no size where UCX would, since programs rely on that to check their users' input.
+/// Refuses an invalid size where UCX would, since programs rely on that to validate their users'
+/// input.
 pub(super) fn check(variable: &str, value: &str) -> Result<()> {
     let is_size = variable.strip_prefix("UCX_").is_some_and(|name| SIZES.contains(&name));
     // UCX reads a negative number as a huge one.
@@ -82,7 +83,7 @@ pub(super) fn check(variable: &str, value: &str) -> Result<()> {
     parse_size(value).map(drop).map_err(|error| error.context(variable))
 }
 
-/// What to say of a `variable`, in upper case, that is no setting of rucx.
+/// The warning, if any, for an upper-case `variable` that is not a setting of rucx.
 pub(super) fn warning(variable: &str, value: &str) -> Option<String> {
     let (harmless, value) = (harmless_values(variable)?, clean(value));
     let is_harmless = value.is_empty() || harmless.iter().any(|it| it.eq_ignore_ascii_case(value));

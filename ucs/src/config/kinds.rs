@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::spelling::{clean, unquote};
 use super::{Problem, units};
 
-/// A kind of value. `parse` gets what `trim` has left.
+/// A kind of value. `parse` receives the result of `trim`.
 pub(super) trait Kind {
     /// What a `Config` keeps.
     type Value: Clone;
@@ -138,7 +138,7 @@ fn flag(text: &str) -> Result<bool, Problem> {
     }
 }
 
-/// Whether to try something whose failure is no error.
+/// A flag for a best-effort feature, which also accepts `try`.
 pub(super) struct Attempt;
 copied_kind!(Attempt => bool, "`try` (also `yes`) or `no`", attempt);
 
@@ -146,7 +146,7 @@ fn attempt(text: &str) -> Result<bool, Problem> {
     if text.eq_ignore_ascii_case("try") { Ok(true) } else { flag(text) }
 }
 
-/// An InfiniBand partition key, less the bit that marks a full member.
+/// An InfiniBand partition key without its full-membership bit.
 pub(super) struct Partition;
 copied_kind!(Partition => u16, "a key from `0x1` to `0x7fff`; a 16th bit is ignored", partition);
 

@@ -22,6 +22,7 @@ mod sources;
 mod spelling;
 #[cfg(test)]
 mod tests;
+mod transports;
 mod units;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -33,11 +34,12 @@ use std::time::Duration;
 
 use kinds::Kind;
 pub use kinds::{Admission, Families, LogLevel, Threshold};
-pub use selection::{Devices, Transports, canonical_transport};
+pub use selection::{Devices, Transports};
 use settings::{SETTINGS, Values};
 pub use sources::Sources;
 pub use spelling::clean;
 use spelling::nearest_name;
+pub use transports::{TransportInfo, canonical_transport};
 pub(crate) use units::is_loopback_name;
 pub use units::{parse_duration, parse_host, parse_host_and_port, parse_size, resolve};
 
@@ -56,7 +58,7 @@ pub struct Setting {
     meaning: &'static str,
     syntax: fn() -> String,
     is_secret: bool,
-    /// Drops what is not part of a value.
+    /// Strips the spaces and quotes around a value.
     trim: fn(&str) -> &str,
     reads_ucx_variable: bool,
     store: fn(&mut Values, &str, &mut Vec<String>) -> Result<(), Problem>,
@@ -102,7 +104,7 @@ impl Setting {
 /// Where a setting's value came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Origin {
+pub enum ValueSource {
     /// Nobody gave one.
     Default,
     /// The environment variable of this name.
@@ -128,7 +130,7 @@ pub struct Config {
 struct Inner {
     values: Values,
     /// The text and origin of each row of the table.
-    given: Vec<(String, Origin)>,
+    given: Vec<(String, ValueSource)>,
     /// The values of UCX's settings that rucx lacks, by their variables.
     foreign: BTreeMap<String, String>,
     warnings: Vec<String>,
@@ -137,7 +139,8 @@ struct Inner {
 impl Default for Config {
     /// The defaults, whatever the environment says.
     fn default() -> Self {
-        let given = SETTINGS.iter().map(|row| (row.default.to_owned(), Origin::Default)).collect();
+        let given =
+            SETTINGS.iter().map(|row| (row.default.to_owned(), ValueSource::Default)).collect();
         let (foreign, warnings) = Default::default();
         let inner = Inner { values: Values::defaults(), given, foreign, warnings };
         Self { inner: Arc::new(inner) }
@@ -165,14 +168,15 @@ impl Config {
         let index =
             position(name).ok_or_else(|| Error::new(Status::NoElem, unknown_setting(name)))?;
         match (SETTINGS[index].trim)(&value.to_string()) {
-            "" => self.store(index, SETTINGS[index].default, Origin::Default),
-            text => self.store(index, text, Origin::Program),
+            "" => self.store(index, SETTINGS[index].default, ValueSource::Default),
+            text => self.store(index, text, ValueSource::Program),
         }
     }
 
     /// [`set`](Self::set), for a program that was written for UCX. UCX's other settings are
-    /// [kept](Self::foreign_entries) and have no effect, with a warning if they decide where traffic goes.
-    /// A list of transports or devices that rucx cannot use gets one too, as it does in the environment.
+    /// [kept](Self::foreign_entries) and have no effect, with a warning if they decide where
+    /// traffic goes. A list of transports or devices that rucx cannot use gets a warning too, as it
+    /// does in the environment.
     pub fn set_as_ucx(&mut self, name: &str, value: &str) -> Result<()> {
         let Err(error) = self.set(name, value) else { return Ok(()) };
         let upper = clean(name).to_ascii_uppercase();
@@ -183,7 +187,7 @@ impl Config {
                 foreign::check(&variable, value)?;
                 self.keep_foreign(variable, value);
             }
-            _ if foreign::steers_traffic(name) => {
+            _ if foreign::affects_routing(name) => {
                 self.warn(format!("{error}; going on without it"))
             }
             _ => return Err(error),
@@ -198,11 +202,11 @@ impl Config {
 
     /// Whether the program, the environment or a file gave the setting `name` a value.
     pub fn is_set(&self, name: &str) -> bool {
-        position(name).is_some_and(|index| self.inner.given[index].1 != Origin::Default)
+        position(name).is_some_and(|index| self.inner.given[index].1 != ValueSource::Default)
     }
 
     /// Every setting with its value, as it was typed, and its origin. A secret's value is hidden.
-    pub fn entries(&self) -> impl Iterator<Item = (&'static Setting, &str, &Origin)> {
+    pub fn entries(&self) -> impl Iterator<Item = (&'static Setting, &str, &ValueSource)> {
         let given = &self.inner.given;
         SETTINGS.iter().zip(given).map(|(setting, (text, origin))| (setting, &**text, origin))
     }
@@ -230,7 +234,7 @@ impl Config {
         self.connect_timeout_setting().unwrap_or_else(automatic)
     }
 
-    /// Long enough to outlast any outage that a connection would.
+    /// Long enough to outlast any outage that an established connection survives.
     pub(crate) fn automatic_connect_timeout(failure_timeout: Duration) -> Duration {
         /// About as long as TCP repeats a SYN.
         const UNLIMITED: Duration = Duration::from_secs(130);
@@ -248,12 +252,12 @@ impl Config {
         self.net_devices().allows(name)
     }
 
-    fn store(&mut self, index: usize, text: &str, origin: Origin) -> Result<()> {
+    fn store(&mut self, index: usize, text: &str, origin: ValueSource) -> Result<()> {
         let setting = &SETTINGS[index];
         let shown = if setting.is_secret && !text.is_empty() { HIDDEN } else { text };
         let label = match &origin {
-            Origin::Variable(variable) => format!("{variable}={shown:?}"),
-            Origin::File { variable, path } => format!("{variable}={shown:?} in {path:?}"),
+            ValueSource::Variable(variable) => format!("{variable}={shown:?}"),
+            ValueSource::File { variable, path } => format!("{variable}={shown:?} in {path:?}"),
             _ => format!("{}={shown:?}", setting.name),
         };
         let inner = Arc::make_mut(&mut self.inner);
@@ -283,7 +287,7 @@ impl Config {
     }
 }
 
-/// A program may read its settings for each context that it makes.
+/// Logs each warning once, since a program may read its settings for every context that it makes.
 fn log_once(warning: &str) {
     const REMEMBERED: usize = 256;
     static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());

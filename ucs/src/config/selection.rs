@@ -1,61 +1,26 @@
 //! Lists of transports and devices in UCX's syntax: `all`, `a,b`, or `^a,b` for all but those.
 
 use super::spelling::is_blank;
+use super::transports::{TransportInfo, canonical_transport};
 use super::{Kind, Problem, clean, nearest_name};
 
-/// A transport and UCX's names for it.
-struct Aliases {
-    name: &'static str,
-    /// Names for all of it.
-    whole: &'static [&'static str],
-    /// Names for one of UCX's implementations of it. Excluding one leaves the others, so
-    /// it does not exclude the transport.
-    variants: &'static [&'static str],
-}
-
-const TRANSPORTS: [Aliases; 5] = [
-    Aliases { name: "self", whole: &[], variants: &[] },
-    Aliases { name: "shm", whole: &["sm", "mm"], variants: &["posix", "sysv", "xpmem"] },
-    Aliases { name: "tcp", whole: &[], variants: &[] },
-    Aliases { name: "rc", whole: &["rc_v", "rc_verbs", "ib"], variants: &["rc_x", "rc_mlx5"] },
-    Aliases { name: "ud", whole: &["ud_v", "ud_verbs", "ib"], variants: &["ud_x", "ud_mlx5"] },
-];
-
-/// Transports of UCX that rucx has no counterpart for.
+/// UCX's transports that rucx does not have.
 #[rustfmt::skip]
-const LACKING: &[&str] = &[
+const UNSUPPORTED: &[&str] = &[
     "cma", "knem", "gdr_copy", "rocm", "rocm_copy", "rocm_ipc",
     "rocm_gdr", "ze", "ze_copy", "ze_ipc", "ze_gdr", "gaudi", "gaudi_gdr", "gga", "gga_mlx5",
     "rc_gda", "ugni", "ugni_rdma", "ugni_smsg", "ugni_udt", "rdmacm", "sockcm",
 ];
 
-/// UCX's names for the ways to move GPU memory, which here are no transports.
+/// UCX's names for the ways to move GPU memory. In rucx they are not transports.
 const CUDA: [&str; 3] = ["cuda", "cuda_copy", "cuda_ipc"];
 
-/// Transports of UCX between hosts, and what takes their place so that a job keeps its network.
-const STAND_INS: [(&str, &str); 4] =
+/// UCX's inter-node transports that rucx lacks, and the substitute that keeps a job on the same
+/// network.
+const SUBSTITUTES: [(&str, &str); 4] =
     [("dc", "rc"), ("dc_x", "rc"), ("dc_mlx5", "rc"), ("srd", "tcp")];
 /// The most names that a list of devices may stand for.
 const MAX_DEVICES: usize = 4096;
-
-impl Aliases {
-    fn names(&self) -> impl Iterator<Item = &'static str> {
-        [self.name].into_iter().chain(self.whole.iter().chain(self.variants).copied())
-    }
-
-    fn is_excluded_by(&self, list: &List) -> bool {
-        list.has(self.name)
-            || self.whole.iter().any(|name| list.has(name))
-            || (self.name == "shm" && list.has("posix") && list.has("sysv"))
-    }
-}
-
-/// rucx's name for the transport that it or UCX calls `name`: `shm` for `posix`, for example.
-pub fn canonical_transport(name: &str) -> Option<&'static str> {
-    let name = clean(name);
-    let found = TRANSPORTS.iter().find(|row| row.names().any(|n| n.eq_ignore_ascii_case(name)));
-    found.map(|row| row.name)
-}
 
 #[derive(Clone, Debug)]
 struct List {
@@ -121,15 +86,17 @@ impl Kind for TransportList {
     type Output<'a> = &'a Transports;
 
     fn syntax() -> String {
-        "`all`, a list of `self`, `shm`, `tcp`, `rc` and `ud`, or `^` and those to leave out".into()
+        let names = TransportInfo::all().iter().map(|row| format!("`{}`", row.name()));
+        let names = Vec::from_iter(names).join(", ");
+        format!("`all`, a list of names from {names}, or `^` and those to leave out")
     }
 
     fn parse(text: &str, warnings: &mut Vec<String>) -> Result<Transports, Problem> {
         let mut list = List::parse(text)?;
-        for (lacking, stand_in) in STAND_INS {
-            if list.has(lacking) && !list.excludes && !list.has(stand_in) {
-                warnings.push(format!("rucx has no `{lacking}`, and uses `{stand_in}` instead"));
-                list.names.push(stand_in.into());
+        for (lacking, substitute) in SUBSTITUTES {
+            if list.has(lacking) && !list.excludes && !list.has(substitute) {
+                warnings.push(format!("rucx has no `{lacking}`, and uses `{substitute}` instead"));
+                list.names.push(substitute.into());
             }
             list.names.retain(|name| name != lacking);
         }
@@ -137,19 +104,20 @@ impl Kind for TransportList {
         let names = list.names.iter().filter(|name| !name.ends_with(":aux"));
         let names = names.filter(|name| !CUDA.contains(&name.as_str()));
         for name in names.filter(|name| canonical_transport(name).is_none()) {
-            if LACKING.contains(&name.as_str()) {
+            if UNSUPPORTED.contains(&name.as_str()) {
                 tracing::info!("rucx has no transport `{name}`; skipping it");
             } else {
-                let nearest = nearest_name(name, TRANSPORTS.iter().flat_map(Aliases::names));
+                let nearest =
+                    nearest_name(name, TransportInfo::all().iter().flat_map(TransportInfo::names));
                 let hint = nearest.map(|name| format!(" (did you mean `{name}`?)"));
                 warnings.push(format!("{name:?} is not a transport{}", hint.unwrap_or_default()));
             }
         }
-        let allowed = TRANSPORTS.iter().filter(|row| match list.excludes {
-            true => !row.is_excluded_by(&list),
+        let allowed = TransportInfo::all().iter().filter(|row| match list.excludes {
+            true => !row.is_excluded(|name| list.has(name)),
             false => row.names().any(|name| list.has(name)),
         });
-        let allowed: Vec<_> = allowed.map(|row| row.name).collect();
+        let allowed: Vec<_> = allowed.map(TransportInfo::name).collect();
         if allowed.is_empty() {
             warnings.push("it leaves no transport that rucx has".into());
             return Err(warnings.join("; "));

@@ -64,8 +64,7 @@ macro_rules! settings {
 }
 
 settings! {
-    /// The transports that may be used: `self`, `shm`, `tcp`, `rc` and `ud`, or UCX's names for
-    /// them.
+    /// The transports that may be used, by rucx's names or by UCX's.
     "TLS" [ucx] => transports: &Transports as TransportList = "all";
 
     /// The network devices that may be used, such as `eth0`, `mlx5_0:1` or `mlx5_[0-3]:1`. An

@@ -7,15 +7,15 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use super::settings::SETTINGS;
-use super::{Config, Origin, clean, file, foreign, position, unknown_setting};
+use super::{Config, ValueSource, clean, file, foreign, position, unknown_setting};
 use crate::{Error, Result, Status};
 
 const FILE_NAME: &str = "ucx.conf";
 const SYSTEM_FOLDER: &str = "/etc/ucx";
 /// Variables with this prefix belong to tests and tooling, and are not settings.
 const RESERVED_PREFIX: &str = "RUCX_TEST_";
-/// These say who is admitted. A file that rucx merely finds, such as one in a shared working
-/// directory, must not decide that.
+/// These settings control access. A file that rucx only finds, such as one in a shared working
+/// directory, must not set them.
 const NOT_FROM_FOUND_FILES: [&str; 6] = ["SECRET", "ADMIT", "ROOT", "JOB", "RANK", "SIZE"];
 
 /// The sources of a [`Config`]. [`Config::from_env`] reads the default ones.
@@ -39,7 +39,7 @@ impl Sources {
         Self { file: Some(path.into()), ..self }
     }
 
-    /// Has `<prefix>_UCX_<NAME>` and `<prefix>_RUCX_<NAME>` win over all else.
+    /// Gives `<prefix>_UCX_<NAME>` and `<prefix>_RUCX_<NAME>` the highest priority.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
         Self { prefix: Some(prefix.into()), ..self }
     }
@@ -122,7 +122,7 @@ impl Given {
         for (number, line) in file::parse(&text) {
             let problem = match line {
                 file::Line::Malformed => "it is not `NAME=value`".to_owned(),
-                file::Line::Conditional(name) if foreign::steers_traffic(name) => {
+                file::Line::Conditional(name) if foreign::affects_routing(name) => {
                     format!("rucx skips sections for one kind of machine, so set {name} outside it")
                 }
                 file::Line::Conditional(_) => continue,
@@ -150,7 +150,7 @@ impl Given {
 
     fn into_config(self, replaces_ucx: bool) -> Result<Config> {
         let mut config = self.config;
-        // Only the winning variable is parsed, so that RUCX_TLS can stand in for a bad UCX_TLS.
+        // Only the winning variable is parsed, so that RUCX_TLS can override an invalid UCX_TLS.
         let mut chosen = vec![None; SETTINGS.len()];
         for (variable, value) in &self.variables {
             let (upper, text) =
@@ -168,7 +168,7 @@ impl Given {
                 }
                 None if ours => config.warn(unknown_setting(variable)),
                 None => config.keep_foreign(upper, &text),
-                // It may be a secret, under the wrong prefix.
+                // Ignored and not recorded: it may be a secret with the wrong prefix.
                 Some(_) => {}
             }
         }
@@ -189,13 +189,13 @@ fn store(config: &mut Config, index: usize, variable: &str, value: &Value) -> Re
     let invalid = || Error::new(Status::InvalidParam, format!("{variable} is not valid UTF-8"));
     let text = value.text.to_str().ok_or_else(invalid)?;
     let origin = match value.file.clone() {
-        Some(path) => Origin::File { variable: variable.into(), path },
-        None => Origin::Variable(variable.into()),
+        Some(path) => ValueSource::File { variable: variable.into(), path },
+        None => ValueSource::Variable(variable.into()),
     };
     config.store(index, (SETTINGS[index].trim)(text), origin)
 }
 
-/// Also behind a program's prefix.
+/// Whether `name`, with or without a program's prefix, is a setting that controls access.
 fn decides_access(name: &str) -> bool {
     let name = name.to_ascii_uppercase();
     let setting = name.find("RUCX_").and_then(|start| position(&name[start..]));
@@ -260,7 +260,7 @@ mod tests {
         ];
         for (file, fact) in cases {
             let config = read(Sources::new().prefix("MPI"), &[file], &[]).unwrap();
-            assert!(config.entries().all(|(_, _, origin)| *origin == Origin::Default));
+            assert!(config.entries().all(|(_, _, origin)| *origin == ValueSource::Default));
             let [warning] = config.warnings() else { panic!("{:?}", config.warnings()) };
             assert!(warning.contains(fact) && warning.contains(FILE_NAME), "{warning}");
         }

@@ -1,8 +1,9 @@
-//! Telling what was meant: a value without its trimmings, or the name behind a misspelling.
+//! Tolerant reading of names and values: trimming, and suggestions for misspellings.
 
 const QUOTES: [char; 6] = ['"', '\'', '‘', '’', '“', '”'];
 
-/// A byte-order mark and a zero-width space come along unseen from files and web pages.
+/// Includes the byte-order mark and the zero-width space, which are copied unseen from files and
+/// web pages.
 pub(super) fn is_blank(c: char) -> bool {
     c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}')
 }
@@ -30,26 +31,9 @@ pub(super) fn nearest_name<'a>(
     let typed = typed.to_ascii_lowercase();
     let close = candidates.into_iter().filter_map(|candidate| {
         let lower = candidate.to_ascii_lowercase();
-        let edits = edit_distance(typed.as_bytes(), lower.as_bytes());
+        let edits = strsim::osa_distance(&typed, &lower);
         let overlaps = typed.len() >= 3 && (lower.contains(&typed) || typed.starts_with(&lower));
         (edits <= lower.len().div_ceil(3) || overlaps).then_some((edits, candidate))
     });
     close.min_by_key(|&(edits, _)| edits).map(|(_, candidate)| candidate)
-}
-
-/// Insertions, deletions, substitutions and swaps of neighbours that turn `from` into `to`.
-fn edit_distance(from: &[u8], to: &[u8]) -> usize {
-    let mut before = Vec::<usize>::new();
-    let mut last: Vec<usize> = (0..=to.len()).collect();
-    for i in 0..from.len() {
-        let mut row = vec![i + 1];
-        for j in 0..to.len() {
-            let substitution = last[j] + usize::from(from[i] != to[j]);
-            let swapped = i > 0 && j > 0 && from[i] == to[j - 1] && from[i - 1] == to[j];
-            let swap = if swapped { before[j - 1] + 1 } else { usize::MAX };
-            row.push(substitution.min(swap).min(last[j + 1] + 1).min(row[j] + 1));
-        }
-        before = std::mem::replace(&mut last, row);
-    }
-    last[to.len()]
 }

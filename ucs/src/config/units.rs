@@ -30,9 +30,9 @@ pub fn parse_host_and_port(text: &str) -> Result<(&str, u16)> {
 
 /// Where to listen so that peers find this host at `host:port`. Looking a name up may block.
 ///
-/// That is the first address that it stands for, with two exceptions, which give every address. Debian
-/// maps a host's name to loopback on that host alone. And this host's own name may not resolve yet, as in a
-/// pod that is not ready.
+/// The result is the name's first address, except in two cases that give the wildcard address: the
+/// name resolves to loopback on this host alone, as Debian's host names do, or it is this host's
+/// own name and does not resolve yet, as in a pod that is not ready.
 pub fn resolve(text: &str) -> Result<SocketAddr> {
     let (host, port) = parse_host_and_port(text)?;
     let found = (host, port).to_socket_addrs();

@@ -1,7 +1,7 @@
-//! The listener's side: it hands on only those callers who pass the handshake.
+//! The listening side: accepts connections, and passes on only clients that complete the handshake.
 //!
-//! Strangers cost a bounded number of descriptors, seconds and log lines, and running out of
-//! descriptors never makes it spin.
+//! Unauthenticated clients cost a bounded number of file descriptors, seconds and log lines.
+//! Running out of descriptors never causes a busy loop.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -20,25 +20,25 @@ use super::{Channel, Credentials, Kind, ListenSocket, MAX_BODY_BYTES, Packet, lo
 use crate::fork::{CloseOnFork, Origin};
 use crate::{AsyncContext, Config, Error, Interest, Result, Status, sleep_until_readable};
 
-/// How many callers of one acceptor may be in their handshake at once.
-pub const MAX_UNPROVEN: usize = 64;
-/// How long a connection is safe from eviction. Newcomers wait in the backlog meanwhile, so that a
-/// burst of real peers does not evict itself.
+/// How many clients of one acceptor may be in their handshake at once.
+pub const MAX_UNAUTHENTICATED: usize = 64;
+/// How long a new connection is safe from eviction. Further ones wait in the listen backlog
+/// meanwhile, so that real peers in a burst do not evict each other.
 const GRACE: Duration = Duration::from_millis(100);
 /// How long to wait when `accept` fails for want of a resource.
 const FAILURE_PAUSE: Duration = Duration::from_millis(50);
 /// How many connections to take before other handlers get a turn.
 const BATCH: usize = 32;
 
-/// A dialler that has proved itself and awaits an answer.
+/// An authenticated dialler that waits for the answer to its request.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Caller {
+pub struct Client {
     /// The connection, on which to send an answer or a refusal.
     pub channel: Channel,
     /// What the dialler asks.
     pub request: Packet,
-    /// The second connection, if the acceptor demands one.
+    /// The second connection, if the acceptor requires one.
     pub data_socket: Option<OwnedFd>,
 }
 
@@ -58,7 +58,7 @@ pub struct AcceptorBuilder {
     on_exhaustion: Box<dyn Fn(&Error) + Send + Sync>,
 }
 
-type Admit = Box<dyn Fn(&Io, Caller) + Send + Sync>;
+type Admit = Box<dyn Fn(&Io, Client) + Send + Sync>;
 
 /// What the tasks of an acceptor share.
 struct Shared {
@@ -66,47 +66,47 @@ struct Shared {
     admit: Admit,
     arrivals: AtomicU64,
     /// By order of arrival.
-    unproven: Mutex<BTreeMap<u64, (Instant, TaskRef)>>,
+    unauthenticated: Mutex<BTreeMap<u64, (Instant, TaskRef)>>,
     awaited: Mutex<HashMap<Ticket, (TaskRef, Option<Channel>)>>,
-    turned_away: AtomicU64,
-    spare: Arc<Spare>,
+    refusals: AtomicU64,
+    spare: Arc<ReservedFds>,
 }
 
 impl Acceptor {
-    /// An acceptor for callers that prove `credentials` within the connect timeout.
+    /// An acceptor for clients that authenticate with `credentials` within the connect timeout.
     pub fn builder(credentials: Credentials, config: &Config) -> AcceptorBuilder {
         let (timeout, on_exhaustion) = (config.connect_timeout(), Box::new(|_: &_| ()));
         AcceptorBuilder { credentials, timeout, data_socket: false, on_exhaustion }
     }
 
-    /// Its tasks. Others that join them end with the acceptor.
+    /// The acceptor's task group. Tasks that are added to it end with the acceptor.
     pub fn tasks(&self) -> &Tasks {
         &self.tasks
     }
 }
 
 impl AcceptorBuilder {
-    /// Whether each caller must [open a second connection](super::Proven::open_data_socket).
+    /// Whether each client must [open a second connection](super::Authenticated::open_data_socket).
     pub fn data_socket(self, data_socket: bool) -> Self {
         Self { data_socket, ..self }
     }
 
-    /// Calls `report` whenever a caller is refused because no descriptor is left.
-    pub fn on_exhaustion(self, report: impl Fn(&Error) + Send + Sync + 'static) -> Self {
+    /// Calls `report` whenever a client is refused because no descriptor is left.
+    pub(crate) fn on_exhaustion(self, report: impl Fn(&Error) + Send + Sync + 'static) -> Self {
         Self { on_exhaustion: Box::new(report), ..self }
     }
 
-    /// Starts to serve `socket`. `admit` gets each proven caller, on the async context.
+    /// Starts to serve `socket`. `admit` gets each authenticated client, on the async context.
     pub fn start(
         self,
         events: &AsyncContext,
         socket: ListenSocket,
-        admit: impl Fn(&Io, Caller) + Send + Sync + 'static,
+        admit: impl Fn(&Io, Client) + Send + Sync + 'static,
     ) -> Result<Acceptor> {
-        let (arrivals, unproven, awaited, turned_away) = Default::default();
-        let (rules, admit, spare) = (self, Box::new(admit), Spare::shared()?);
+        let (arrivals, unauthenticated, awaited, refusals) = Default::default();
+        let (rules, admit, spare) = (self, Box::new(admit), ReservedFds::shared()?);
         let shared =
-            Arc::new(Shared { rules, admit, arrivals, unproven, awaited, turned_away, spare });
+            Arc::new(Shared { rules, admit, arrivals, unauthenticated, awaited, refusals, spare });
         let tasks = Tasks::new(events);
         let sockets: Vec<_> = socket.sockets.into_iter().map(Arc::new).collect();
         for socket in &sockets {
@@ -119,7 +119,8 @@ impl AcceptorBuilder {
 
 impl Drop for Acceptor {
     fn drop(&mut self) {
-        // The async thread, or a child that is being started, may hold a socket a little longer.
+        // Shut down explicitly: the async thread, or a child between fork and exec, may still hold
+        // the socket.
         if !self.origin.is_inherited() {
             self.sockets.iter().for_each(|it| _ = shutdown(it.as_raw_fd(), Shutdown::Both));
         }
@@ -158,7 +159,7 @@ impl Shared {
                 self.wait_for_room(&io).await;
                 match sys::accept(&listener) {
                     Ok(socket) => {
-                        self.spare.restock();
+                        self.spare.replenish();
                         self.start(&io, Channel::new(Arc::new(socket)));
                     }
                     Err(Errno::EAGAIN) => break,
@@ -169,7 +170,8 @@ impl Shared {
                         if !self.handle_accept_error(&listener, errno) {
                             io.sleep(FAILURE_PAUSE).await;
                         }
-                        // At the limit `accept` fails even when nobody is waiting.
+                        // At the descriptor limit, `accept` fails even when no connection is
+                        // pending.
                         break;
                     }
                 }
@@ -178,14 +180,16 @@ impl Shared {
     }
 
     async fn wait_for_room(&self, io: &Io) {
-        while lock(&self.unproven).len() >= MAX_UNPROVEN && self.oldest_evictable().is_none() {
+        while lock(&self.unauthenticated).len() >= MAX_UNAUTHENTICATED
+            && self.oldest_evictable().is_none()
+        {
             io.sleep(GRACE / 50).await;
         }
     }
 
     fn oldest_evictable(&self) -> Option<TaskRef> {
-        let unproven = lock(&self.unproven);
-        let (arrived, task) = unproven.values().next()?;
+        let unauthenticated = lock(&self.unauthenticated);
+        let (arrived, task) = unauthenticated.values().next()?;
         (arrived.elapsed() >= GRACE).then(|| task.clone())
     }
 
@@ -207,23 +211,23 @@ impl Shared {
             return true;
         }
         // A handshake in progress will end, or grow old enough to be evicted.
-        if !lock(&self.unproven).is_empty() {
+        if !lock(&self.unauthenticated).is_empty() {
             return self.evict();
         }
         self.log(&error);
         (self.rules.on_exhaustion)(&error);
-        self.spare.lend(|| {
+        self.spare.with_one_free(|| {
             sys::accept(listener).map(|it| Channel::new(Arc::new(it)).refuse(&error)).is_ok()
         })
     }
 
     fn start(self: &Arc<Self>, io: &Io, channel: Channel) {
         let arrival = self.arrivals.fetch_add(1, Relaxed);
-        if lock(&self.unproven).len() >= MAX_UNPROVEN {
+        if lock(&self.unauthenticated).len() >= MAX_UNAUTHENTICATED {
             self.evict();
         }
         let task = io.prepare(|io| Arc::clone(self).serve(io, arrival, channel));
-        lock(&self.unproven).insert(arrival, (Instant::now(), task.clone()));
+        lock(&self.unauthenticated).insert(arrival, (Instant::now(), task.clone()));
         task.run();
     }
 
@@ -233,18 +237,18 @@ impl Shared {
             io.within(after(timeout), self.authenticate(&io, arrival, &mut channel)).await;
         let expired = || Error::new(Status::TimedOut, format!("no handshake within {timeout:?}"));
         match outcome.unwrap_or_else(|| Err(expired())) {
-            Ok(Arrival::Request(request, data_socket)) => {
-                (self.admit)(&io, Caller { channel, request, data_socket });
+            Ok(Accepted::Request(request, data_socket)) => {
+                (self.admit)(&io, Client { channel, request, data_socket });
             }
-            Ok(Arrival::Attach(ticket)) => self.attach(&ticket, channel),
-            // So ends each attempt of a dialler that found a quicker address.
+            Ok(Accepted::Attach(ticket)) => self.attach(&ticket, channel),
+            // A dialler drops its other attempts like this once one address has answered.
             Err(error)
                 if matches!(error.status(), Status::ConnectionReset | Status::NotConnected) => {}
-            // The ranks of a job try several ports, and the caller has been told.
+            // Ranks probe several ports, so this is routine. The client has been sent the error.
             Err(error) if error.status() == handshake::OTHER_SERVICE => {}
             Err(error) => {
                 self.log(&error);
-                // Only a rucx peer can get this far, and it should hear why.
+                // These errors come only from a rucx peer, so send it the reason.
                 if matches!(error.status(), Status::Unsupported | Status::ExceedsLimit) {
                     channel.refuse(&error);
                 }
@@ -252,28 +256,28 @@ impl Shared {
         }
     }
 
-    async fn authenticate(&self, io: &Io, arrival: u64, channel: &mut Channel) -> Result<Arrival> {
-        let unproven = Finally(|| drop(lock(&self.unproven).remove(&arrival)));
+    async fn authenticate(&self, io: &Io, arrival: u64, channel: &mut Channel) -> Result<Accepted> {
+        let unauthenticated = Finally(|| drop(lock(&self.unauthenticated).remove(&arrival)));
         let greeting = channel.receive(io, MAX_GREETING_BYTES).await?;
         let kind = if greeting.kind == Kind::Attach { Kind::Attach } else { Kind::Hello };
         let malformed = || protocol_error("sent a malformed greeting");
         let greeting = greeting.expect(kind).map_err(|_| malformed())?.bytes;
         if kind == Kind::Attach {
-            return greeting.try_into().map(Arrival::Attach).map_err(|_| malformed());
+            return greeting.try_into().map(Accepted::Attach).map_err(|_| malformed());
         }
         let transcript = handshake::challenge(channel, &self.rules.credentials, &greeting)?;
         if !self.rules.data_socket {
-            return Ok(Arrival::Request(transcript.receive_request(io, channel).await?, None));
+            return Ok(Accepted::Request(transcript.receive_request(io, channel).await?, None));
         }
 
         let ticket = transcript.ticket();
         lock(&self.awaited).insert(ticket, (io.task(), None));
         let _awaited = Finally(|| drop(lock(&self.awaited).remove(&ticket)));
         let request = transcript.receive_request(io, channel).await?;
-        drop(unproven);
+        drop(unauthenticated);
         let hang_up = async { Err(channel.receive(io, MAX_BODY_BYTES).await?.into_error()) };
         let data_socket = first(hang_up, self.data_socket(io, &ticket)).await?;
-        Ok(Arrival::Request(request, Some(data_socket)))
+        Ok(Accepted::Request(request, Some(data_socket)))
     }
 
     async fn data_socket(&self, io: &Io, ticket: &Ticket) -> Result<OwnedFd> {
@@ -295,29 +299,30 @@ impl Shared {
 
     /// Logs the 1st, 2nd, 4th, 8th… refusal.
     fn log(&self, error: &Error) {
-        let count = self.turned_away.fetch_add(1, Relaxed) + 1;
+        let count = self.refusals.fetch_add(1, Relaxed) + 1;
         if count.is_power_of_two() {
-            crate::log!(warn, "turned a connection away ({count} so far): {error}");
+            crate::log!(warn, "refused a connection ({count} so far): {error}");
         }
     }
 }
 
-/// What a connection turned out to be.
-enum Arrival {
+/// The result of a handshake: a request, or a data socket for an earlier one.
+enum Accepted {
     Request(Packet, Option<OwnedFd>),
     Attach(Ticket),
 }
 
-/// Descriptors that all acceptors hold in reserve, to tell diallers when the others are spent.
-struct Spare(Mutex<Vec<OwnedFd>>, Origin);
+/// File descriptors that all acceptors hold in reserve, so that at the limit they can still accept
+/// a connection and send it the error.
+struct ReservedFds(Mutex<Vec<OwnedFd>>, Origin);
 
-impl Spare {
-    /// More than one, because another thread may take the one that is lent. With none left,
-    /// diallers wait until a descriptor is free, or their time is up.
+impl ReservedFds {
+    /// More than one, because another thread may take a descriptor while it is released. With none
+    /// left, diallers wait until one is free or they time out.
     const COUNT: usize = 4;
 
     fn shared() -> Result<Arc<Self>> {
-        static SHARED: Mutex<Weak<Spare>> = Mutex::new(Weak::new());
+        static SHARED: Mutex<Weak<ReservedFds>> = Mutex::new(Weak::new());
         let mut shared = lock(&SHARED);
         // A forked child's copy may be locked for ever.
         let ours = shared.upgrade().filter(|spare| !spare.1.is_inherited());
@@ -334,15 +339,15 @@ impl Spare {
         Ok(())
     }
 
-    fn restock(&self) {
+    fn replenish(&self) {
         _ = Self::refill(&mut lock(&self.0));
     }
 
-    fn lend<T>(&self, work: impl FnOnce() -> T) -> T {
+    fn with_one_free<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut held = lock(&self.0);
         held.pop();
         let outcome = work();
-        // What cannot be had now is tried again at the next loan or arrival.
+        // A descriptor that cannot be reopened now is retried at the next release or accept.
         _ = Self::refill(&mut held);
         outcome
     }

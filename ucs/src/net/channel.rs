@@ -1,7 +1,8 @@
 //! Frames on a non-blocking stream socket.
 //!
 //! Memory grows with the bytes that came, never with a length that the peer claims. On a channel
-//! that is not encrypted nothing past a frame's end is read, so its socket can change hands.
+//! that is not encrypted nothing past a frame's end is read, so its socket can be handed to another
+//! owner.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -22,14 +23,14 @@ use crate::descriptors::duplicate;
 use crate::fork::CloseOnFork;
 use crate::{Error, Interest, Result, Status};
 
-/// How far a frame's buffer may run ahead of the bytes that have come.
+/// How much buffer is allocated beyond the bytes that have arrived.
 const READ_AHEAD_BYTES: usize = 64 << 10;
 const FRAMES_PER_WRITE: usize = 64;
 /// What a queued frame costs beyond its bytes.
 const FRAME_OVERHEAD_BYTES: usize = 64;
 
-/// The kernel lets a user's processes have only as many descriptors in flight as one may have open.
-/// They drain as their receivers read, but no event says so, and a sender can only try again.
+/// Back-off for `SCM_RIGHTS`. The kernel limits a user's in-flight descriptors to `RLIMIT_NOFILE`.
+/// Receivers free them by reading, but no event reports that, so the sender retries on a timer.
 #[derive(Default)]
 struct Throttle {
     since: Option<Instant>,
@@ -129,12 +130,12 @@ struct Incoming {
 
 struct Encryption {
     sending: Cipher,
-    /// What the socket has not taken of the last record.
+    /// The unwritten rest of the last encrypted record.
     unsent: Vec<u8>,
     receiving: Cipher,
     /// The record being read.
     record: Vec<u8>,
-    /// What no frame has taken of the last record.
+    /// The decrypted bytes that no frame has consumed yet.
     plaintext: VecDeque<u8>,
 }
 
@@ -161,7 +162,7 @@ impl Channel {
     }
 
     /// The socket, which nothing may be watching.
-    pub fn into_socket(self) -> Result<OwnedFd> {
+    pub(super) fn into_socket(self) -> Result<OwnedFd> {
         Arc::try_unwrap(self.socket.into_inner())
             .or_else(duplicate)
             .map_err(|error| Error::os("take over a socket", error))
@@ -196,8 +197,8 @@ impl Channel {
         is_tcp.then(|| Watchdog::start(self.socket(), timeout)).transpose()
     }
 
-    /// Has closing reset the connection. Repeats of its unacknowledged bytes would keep a peer that
-    /// can still hear this side from noticing a failure.
+    /// Makes closing send a TCP reset. Otherwise retransmissions could keep a peer that still
+    /// receives from noticing the failure.
     pub fn reset_on_close(&self) {
         socket::reset_on_close(self.socket());
     }
@@ -227,7 +228,7 @@ impl Channel {
             self.outbox.push(frame);
             return self.flush().map(drop);
         }
-        // Writing first spares copies of the descriptors, for which there may be no room.
+        // Try to write first: queuing duplicates the descriptors, which can fail at the limit.
         let is_idle = self.outbox.frames.is_empty();
         let sent = if is_idle {
             write(&self.socket, &[IoSlice::new(&frame)], fds, &mut self.throttle)?
@@ -244,12 +245,14 @@ impl Channel {
         Ok(())
     }
 
-    /// Sends a last frame if there is room. If not, the closing socket tells the peer enough.
+    /// Sends a last frame, on a best-effort basis. If it does not fit, the peer sees the socket
+    /// close.
     pub fn send_last(&mut self, kind: Kind, parts: &[&[u8]]) {
         self.send_last_encoded(Frame::encode(kind, parts, 0));
     }
 
-    /// Has the peer fail with `error`'s status and cause. Nothing should follow.
+    /// Sends a refusal, which fails the peer with `error`'s status and cause. Nothing should follow
+    /// it.
     pub fn refuse(&mut self, error: &Error) {
         self.send_last_encoded(Frame::encode_refusal(error));
     }
@@ -295,7 +298,7 @@ impl Channel {
         if waits_for_room { Interest::ReadOrWrite } else { Interest::Read }
     }
 
-    /// When to call `flush` again, if the kernel takes no more of this user's descriptors for now.
+    /// When to call `flush` again, while the kernel refuses further in-flight descriptors.
     pub fn retry_at(&self) -> Option<Instant> {
         self.throttle.pause().map(after)
     }
@@ -433,7 +436,7 @@ fn write(
     match outcome {
         Ok(sent) => Ok(sent),
         Err(Errno::EAGAIN | Errno::EINTR | Errno::ETOOMANYREFS) => Ok(0),
-        // Reading reports this, after whatever the peer said last.
+        // The next read reports this, after any last frames from the peer.
         Err(Errno::EPIPE | Errno::ECONNRESET) => Ok(slices.iter().map(|it| it.len()).sum()),
         Err(errno @ (Errno::ENOMEM | Errno::ENOBUFS)) => {
             Err(Error::os("send a control message", errno))

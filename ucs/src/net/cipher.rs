@@ -1,7 +1,7 @@
 //! Encryption of a connection that a secret has authenticated. No I/O happens here.
 //!
 //! Such a connection is made to a port that anyone can guess, and carries addresses whose tokens
-//! admit their holder. A stranger who takes the port first could relay the handshake to a real
+//! admit their holder. An attacker who takes the port first could relay the handshake to a real
 //! peer and read those. So all that follows the handshake travels in records of ChaCha20-Poly1305:
 //!
 //! ```text
@@ -54,7 +54,7 @@ impl Cipher {
 
     /// The plaintext of a whole record, which is never empty.
     pub(super) fn decrypt(&mut self, record: &[u8]) -> Result<Vec<u8>> {
-        let forged = || protocol_error("sent bytes that were changed on the way");
+        let forged = || protocol_error("sent an encrypted record that was changed on the way");
         let parts = record[LENGTH_BYTES..].split_last_chunk::<TAG_BYTES>();
         let (text, tag) = parts.filter(|(text, _)| !text.is_empty()).ok_or_else(forged)?;
         let (nonce, mut text) = (self.next_nonce(), text.to_vec());

@@ -1,4 +1,4 @@
-//! Who is admitted: what each end of a connection holds, and what it demands of the other.
+//! Access control: the credentials that each end of a connection holds, and requires of the other.
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -8,18 +8,18 @@ use super::{key_file, lock};
 use crate::config::Admission;
 use crate::{Config, Error, Result, Status};
 
-/// How long one reading of the key file serves. A file that is replaced needs no restart.
+/// How long the key file's contents are cached. A replaced file thus takes effect with no restart.
 const KEY_FILE_LIFETIME: Duration = Duration::from_secs(1);
 const REMEDIES: &str = "set RUCX_SECRET to the same value on both sides, or give both the same \
                         key file (~/.rucx/key), by a shared home directory or a copy";
 
-/// What a connection is for. A proof made for one service is worthless to another.
+/// What a connection is for. A proof for one service is not valid for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Service {
     /// The interface of a `uct` worker.
     Interface,
-    /// A listener on a named port, whose program accepts or rejects each caller.
+    /// A listener on a named port, whose program accepts or rejects each client.
     Listener,
     /// A transfer engine.
     Engine,
@@ -34,9 +34,9 @@ impl Service {
     }
 }
 
-/// What the proofs of a handshake rest on, besides a token. The acceptor chooses it.
+/// What a handshake authenticates with, besides a token. The acceptor chooses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Basis {
+pub(super) enum AuthMethod {
     Nothing,
     /// The kernel's credentials of a Unix socket.
     SameUser,
@@ -46,7 +46,7 @@ pub(super) enum Basis {
     KeyFile,
 }
 
-impl Basis {
+impl AuthMethod {
     pub(super) fn from_code(code: u8) -> Option<Self> {
         [Self::Nothing, Self::SameUser, Self::Setting, Self::KeyFile]
             .get(usize::from(code))
@@ -58,14 +58,14 @@ impl Basis {
     }
 }
 
-/// The reasons that one end has to do without a secret. Each counts only if both ends have it.
+/// The reasons for which one end would skip the secret. Each applies only if both ends have it.
 #[derive(Clone, Copy)]
-pub(super) struct Waivers {
+pub(super) struct Exemptions {
     pub(super) same_user: bool,
     pub(super) admits_anyone: bool,
 }
 
-/// What one end of a connection can prove, and demands of the other end. Clones are cheap.
+/// What one end of a connection can prove, and requires of the other end. Clones are cheap.
 #[derive(Clone)]
 pub struct Credentials {
     pub(super) service: Service,
@@ -96,14 +96,15 @@ impl Credentials {
     }
 
     /// Admits this user on this host, by the kernel's credentials, and whoever proves the secret:
-    /// `RUCX_SECRET`, or else the [key file](key_file). `RUCX_ADMIT=anyone` on both ends waives that.
+    /// `RUCX_SECRET`, or else the [key file](key_file). `RUCX_ADMIT=anyone` on both ends turns the
+    /// check off.
     pub fn user(service: Service, config: &Config) -> Self {
         let admits_anyone = config.admission() == Admission::Anyone;
         let user = Some(User { admits_anyone, key_file: Arc::default() });
         Self { user, ..Self::anyone(service).and_secret(config) }
     }
 
-    /// Also demands `RUCX_SECRET`, if `config` has it.
+    /// Also requires `RUCX_SECRET`, if `config` has it.
     #[must_use]
     pub fn and_secret(self, config: &Config) -> Self {
         Self { setting: config.secret().map(Arc::from), ..self }
@@ -119,31 +120,31 @@ impl Credentials {
         self.user.is_some()
     }
 
-    pub(super) fn waivers(&self, channel: &super::Channel) -> Waivers {
-        Waivers {
-            same_user: self.admits_same_user() && channel.peer_is_same_user(),
+    pub(super) fn exemptions(&self, is_same_user: bool) -> Exemptions {
+        Exemptions {
+            same_user: self.admits_same_user() && is_same_user,
             admits_anyone: self.user.as_ref().is_some_and(|user| user.admits_anyone),
         }
     }
 
-    /// What the acceptor demands of a dialler.
-    pub(super) fn choose(&self, ours: Waivers, theirs: Waivers) -> Basis {
+    /// The method that the acceptor requires of a dialler.
+    pub(super) fn choose(&self, ours: Exemptions, theirs: Exemptions) -> AuthMethod {
         match (&self.setting, &self.user) {
-            _ if ours.same_user && theirs.same_user => Basis::SameUser,
-            _ if ours.admits_anyone && theirs.admits_anyone => Basis::Nothing,
-            (Some(_), _) => Basis::Setting,
-            (None, Some(_)) => Basis::KeyFile,
-            (None, None) => Basis::Nothing,
+            _ if ours.same_user && theirs.same_user => AuthMethod::SameUser,
+            _ if ours.admits_anyone && theirs.admits_anyone => AuthMethod::Nothing,
+            (Some(_), _) => AuthMethod::Setting,
+            (None, Some(_)) => AuthMethod::KeyFile,
+            (None, None) => AuthMethod::Nothing,
         }
     }
 
     /// Fails unless the dialler's own rules allow the acceptor's choice, which rules out a downgrade.
-    pub(super) fn approve(&self, basis: Basis, ours: Waivers) -> Result<()> {
+    pub(super) fn approve(&self, method: AuthMethod, ours: Exemptions) -> Result<()> {
         let has_secret = self.setting.is_some() || self.user.is_some();
-        let is_allowed = match basis {
-            Basis::Nothing => ours.admits_anyone || !has_secret,
-            Basis::SameUser => ours.same_user,
-            Basis::Setting | Basis::KeyFile => has_secret,
+        let is_allowed = match method {
+            AuthMethod::Nothing => ours.admits_anyone || !has_secret,
+            AuthMethod::SameUser => ours.same_user,
+            AuthMethod::Setting | AuthMethod::KeyFile => has_secret,
         };
         match (is_allowed, &self.user) {
             (true, _) => Ok(()),
@@ -154,9 +155,9 @@ impl Credentials {
     }
 
     /// The key of the handshake's HMAC.
-    pub(super) fn key(&self, basis: Basis) -> Result<Vec<u8>> {
+    pub(super) fn key(&self, method: AuthMethod) -> Result<Vec<u8>> {
         let secret = match (&self.setting, &self.user) {
-            _ if !basis.is_secret() => &[][..],
+            _ if !method.is_secret() => &[][..],
             (Some(setting), _) => setting,
             (None, Some(user)) => &user.key_file()?.into_bytes(),
             (None, None) => &[],
@@ -166,18 +167,20 @@ impl Credentials {
             .concat())
     }
 
-    /// Why the acceptor's proof on `basis` may have been wrong.
-    pub(super) fn mismatch(&self, basis: Basis) -> Error {
+    /// The error for an acceptor's proof that did not verify with `method`.
+    pub(super) fn mismatch(&self, method: AuthMethod) -> Error {
         let other = match self.service {
             Service::Bootstrap => "the root belongs to another job",
             _ => "another process answered, not the one that made this address",
         };
-        let secrets = match (self.setting.is_some(), basis) {
-            (_, Basis::Nothing | Basis::SameUser) => return Error::new(Status::Rejected, other),
-            (true, Basis::Setting) => "RUCX_SECRET is not the same on both sides",
-            (true, Basis::KeyFile) => "RUCX_SECRET is set only on this side",
-            (false, Basis::Setting) => "RUCX_SECRET is set only on the other side",
-            (false, Basis::KeyFile) => "the two sides have different key files",
+        let secrets = match (self.setting.is_some(), method) {
+            (_, AuthMethod::Nothing | AuthMethod::SameUser) => {
+                return Error::new(Status::Rejected, other);
+            }
+            (true, AuthMethod::Setting) => "RUCX_SECRET is not the same on both sides",
+            (true, AuthMethod::KeyFile) => "RUCX_SECRET is set only on this side",
+            (false, AuthMethod::Setting) => "RUCX_SECRET is set only on the other side",
+            (false, AuthMethod::KeyFile) => "the two sides have different key files",
         };
         // The job's name has been compared already, but a unique id's token has not.
         match (self.service, self.token) {

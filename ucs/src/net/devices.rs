@@ -5,17 +5,17 @@ use std::net::{IpAddr, SocketAddr};
 use nix::ifaddrs::getifaddrs;
 use nix::net::if_::InterfaceFlags;
 
-use super::socket::{Target, internet_address};
+use super::address::{DialTarget, internet_address};
 use crate::config::Families;
 use crate::{Config, Error, Result};
 
-/// How container engines and hypervisors name the devices that lead only to their guests.
+/// Name prefixes of the devices that container engines and hypervisors make for their guests.
 #[rustfmt::skip]
 const CONTAINER_PREFIXES: [&str; 15] = [
     "docker", "br-", "veth", "cni", "cali", "flannel", "cilium", "lxc", "lxd", "podman", "virbr",
     "vnet", "kube-", "nodelocaldns", "tunl",
 ];
-/// The addresses of such devices are offered only to fill a list up to this length.
+/// Addresses of such devices are advertised only while the list is shorter than this.
 const MAX_WITH_CONTAINER_DEVICES: usize = 4;
 
 /// A device that is up and has an IP address.
@@ -38,7 +38,7 @@ impl Device {
     }
 
     /// Whether other hosts may reach it. On a routed fabric, a host's address is on loopback.
-    pub fn leads_outward(&self) -> bool {
+    pub fn is_external(&self) -> bool {
         self.addresses.iter().any(|subnet| !subnet.ip.is_loopback())
     }
 
@@ -119,11 +119,12 @@ impl DeviceChoice {
     pub fn among(devices: Vec<Device>, config: &Config, is_allowed: impl Fn(&str) -> bool) -> Self {
         let (mut allowed, mut others): (Vec<_>, Vec<_>) =
             devices.into_iter().partition(|device| is_allowed(&device.name));
-        // The links of a routed fabric have link-local addresses alone, and carry the host's.
-        let outward = allowed.iter().filter(|device| device.leads_outward());
+        // On a routed fabric the devices have only link-local addresses, and the host's address is
+        // on loopback.
+        let outward = allowed.iter().filter(|device| device.is_external());
         let scopes = Vec::from_iter(outward.flat_map(|it| &it.addresses).map(|it| it.scope));
         if !scopes.is_empty() && !scopes.contains(&0) {
-            allowed.extend(others.extract_if(.., |it| it.is_loopback && it.leads_outward()));
+            allowed.extend(others.extract_if(.., |it| it.is_loopback && it.is_external()));
         }
         Self { allowed, others, families: config.tcp_families() }
     }
@@ -138,7 +139,7 @@ impl DeviceChoice {
 
     /// Whether a device that leads to other hosts is left out.
     pub fn is_restricted(&self) -> bool {
-        self.others.iter().any(Device::leads_outward)
+        self.others.iter().any(Device::is_external)
     }
 
     /// Each address of an allowed device.
@@ -180,13 +181,13 @@ impl DeviceChoice {
         chosen
     }
 
-    /// How to call `remote`: from an allowed device's address in its subnet, if devices were left out.
-    /// Rules that route by source then send the traffic through that device.
-    pub fn target(&self, remote: SocketAddr) -> Target {
+    /// The target for `remote`. If devices were excluded, its source is an allowed device's address
+    /// in the same subnet, so that source-based routing sends the traffic through that device.
+    pub fn target(&self, remote: SocketAddr) -> DialTarget {
         let is_near = |(device, subnet): &(&Device, &Subnet)| {
             !device.is_loopback && subnet.scope == 0 && subnet.contains(remote.ip())
         };
         let near = self.subnets().find(is_near).filter(|_| self.is_restricted());
-        Target::Tcp { remote, source: near.map(|(_, subnet)| (subnet.ip, 0).into()) }
+        DialTarget::Tcp { remote, source: near.map(|(_, subnet)| (subnet.ip, 0).into()) }
     }
 }

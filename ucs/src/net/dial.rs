@@ -1,5 +1,5 @@
-//! The dialler's side. Every dial is a [`race`] of the peer's addresses, with staggered starts,
-//! which the first to prove itself wins.
+//! The dialling side. Every dial is a [`race`] of the peer's addresses with staggered starts, as in
+//! Happy Eyeballs. The first address whose acceptor authenticates wins.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -10,8 +10,9 @@ use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::Duration;
 
+use super::address::DialTarget;
 use super::handshake::{self, Transcript};
-use super::socket::{self, Target};
+use super::socket;
 use super::task::{BoxFuture, Io, after};
 use super::{Channel, Credentials, DialTimeout, Kind, MAX_BODY_BYTES, Packet, lock};
 use crate::{Error, Result, Status};
@@ -20,28 +21,28 @@ use crate::{Error, Result, Status};
 const STAGGER: Duration = Duration::from_millis(100);
 /// The head start of all other addresses over the first fallback. It outlasts a few lost packets.
 const FALLBACK_DELAY: Duration = Duration::from_secs(3);
-/// How long to wait after hearing that nobody answers for an address.
+/// The pause before retrying an address that is unreachable.
 const OUTAGE_PAUSE: Duration = Duration::from_millis(250);
-/// How often to come back to a listener that hangs up, as a crowded one does.
+/// How often to redial a listener that closes the connection, as an overloaded one does.
 const REDIALS: u32 = 4;
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_millis(200);
 
-const MUTE: &str = "it accepted the connection but sent no handshake in time; it is stopped, or is \
+const NO_HANDSHAKE: &str = "it accepted the connection but sent no handshake in time; it is stopped, or is \
                     not rucx (rucx cannot talk to UCX itself)";
 
-/// A connection whose acceptor has proved itself, and has learnt nothing yet.
-pub struct Proven {
+/// A connection whose acceptor has authenticated itself, and has not been sent the request yet.
+pub struct Authenticated {
     /// The connection.
     pub channel: Channel,
     transcript: Transcript,
-    target: Target,
+    target: DialTarget,
     addresses: Option<(SocketAddr, SocketAddr)>,
 }
 
-impl Proven {
+impl Authenticated {
     /// The address that won.
-    pub fn target(&self) -> Target {
+    pub fn target(&self) -> DialTarget {
         self.target
     }
 
@@ -50,7 +51,7 @@ impl Proven {
         self.addresses
     }
 
-    /// Proves this side, and sends `request`, of at most [`MAX_BODY_BYTES`]. Call it once.
+    /// Authenticates this side, and sends `request`, of at most [`MAX_BODY_BYTES`]. Call it once.
     pub fn send_request(&mut self, request: &Packet) -> Result<()> {
         self.transcript.send_request(&mut self.channel, request)
     }
@@ -66,7 +67,7 @@ impl Proven {
             self.send_request(request)?;
             Ok(self.channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Answer)?.bytes)
         };
-        let late = || Err(Error::new(Status::TimedOut, "it did not reply in time"));
+        let late = || Err(Error::new(Status::TimedOut, "the listener did not reply in time"));
         timeout.run(io, answer).await.unwrap_or_else(late)
     }
 
@@ -79,7 +80,7 @@ impl Proven {
     }
 }
 
-impl fmt::Debug for Proven {
+impl fmt::Debug for Authenticated {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Proven").field(&self.target).finish()
     }
@@ -87,7 +88,7 @@ impl fmt::Debug for Proven {
 
 /// Each address that failed, with its error.
 #[derive(Debug)]
-pub struct Failures(pub Vec<(Target, Error)>);
+pub struct Failures(pub Vec<(DialTarget, Error)>);
 
 impl Failures {
     pub(crate) fn any(&self, status: Status) -> bool {
@@ -99,7 +100,7 @@ impl Failures {
         self.any(handshake::OTHER_SERVICE)
     }
 
-    /// As [`into_error`](Self::into_error), but `Rejected` if a listener turned the dial away.
+    /// As [`into_error`](Self::into_error), but `Rejected` if a listener refused the dial.
     pub(crate) fn into_call_error(self) -> Error {
         let is_rejected = self.any(Status::Rejected) || self.has_other_service();
         if is_rejected {
@@ -114,47 +115,49 @@ impl Failures {
         let limited = self.any(Status::ExceedsLimit);
         let list: Vec<_> = self.0.iter().map(|(to, error)| format!("{to}: {error}")).collect();
         let status = if limited { Status::ExceedsLimit } else { Status::Unreachable };
-        // A process that is alive may refuse at one address and be cut off at another.
+        // Refused only if every address refused: a live process may refuse at one and be
+        // unreachable at another.
         let all_refused = self.0.iter().all(|(_, error)| error.is_refused());
         let refusals = self.0.iter().map(|(_, error)| error).filter(|_| all_refused);
         Error::new(status, list.join("; ")).refused_if_any(refusals)
     }
 }
 
-/// Finds the first of `targets` whose acceptor proves that it has `credentials`.
+/// Finds the first of `targets` whose acceptor authenticates with `credentials`.
 pub async fn race(
     io: &Io,
-    targets: &[Target],
+    targets: &[DialTarget],
     credentials: &Credentials,
     timeout: &DialTimeout,
-) -> Result<Proven, Failures> {
+) -> Result<Authenticated, Failures> {
     race_with_fallbacks(io, targets, &[], credentials, timeout).await
 }
 
 /// As [`race`]. It tries `fallbacks` too, once `preferred` have failed or have had seconds to answer.
 pub async fn race_with_fallbacks(
     io: &Io,
-    preferred: &[Target],
-    fallbacks: &[Target],
+    preferred: &[DialTarget],
+    fallbacks: &[DialTarget],
     credentials: &Credentials,
     timeout: &DialTimeout,
-) -> Result<Proven, Failures> {
+) -> Result<Authenticated, Failures> {
     let targets = &[preferred, fallbacks].concat();
     let mut errors: Vec<Option<Error>> = vec![None; targets.len()];
     // Why each attempt has not ended yet.
     let delays = Vec::from_iter(targets.iter().map(|_| Mutex::new(late("not tried in time"))));
-    // Once the peer's host has turned one attempt away, there is no outage to wait out.
+    // A refusal shows that the peer's host is up, so the other attempts stop waiting for an outage
+    // to end.
     let is_host_up = AtomicBool::new(false);
-    let mut running: Vec<(usize, BoxFuture<'_, Result<Proven>>)> = Vec::new();
+    let mut running: Vec<(usize, BoxFuture<'_, Result<Authenticated>>)> = Vec::new();
     let mut started = 0;
     let mut stagger: BoxFuture<'_, ()> = Box::pin(async {});
-    let contest = poll_fn(|context| {
+    let first_success = poll_fn(|context| {
         loop {
             let mut winner = None;
             running.retain_mut(|(index, attempt)| {
                 match attempt.as_mut().poll(context) {
                     Poll::Pending => return true,
-                    Poll::Ready(Ok(proven)) => drop(winner.get_or_insert(proven)),
+                    Poll::Ready(Ok(authenticated)) => drop(winner.get_or_insert(authenticated)),
                     Poll::Ready(Err(error)) => {
                         is_host_up.fetch_or(error.is_refused(), Ordering::Relaxed);
                         errors[*index] = Some(error);
@@ -178,7 +181,7 @@ pub async fn race_with_fallbacks(
             stagger = Box::pin(io.sleep_until(after(head_start)));
         }
     });
-    timeout.run(io, contest).await.flatten().ok_or_else(|| {
+    timeout.run(io, first_success).await.flatten().ok_or_else(|| {
         let errors = errors.into_iter().zip(&delays);
         let errors = errors.map(|(error, delay)| error.unwrap_or_else(|| lock(delay).clone()));
         Failures(targets.iter().copied().zip(errors).collect())
@@ -189,10 +192,10 @@ fn late(cause: &'static str) -> Error {
     Error::new(Status::TimedOut, cause)
 }
 
-/// Connects, through an outage too for as long as `keeps_trying` agrees.
+/// Connects, and retries during an outage for as long as `keeps_trying` returns true.
 async fn connect(
     io: &Io,
-    target: Target,
+    target: DialTarget,
     keeps_trying: impl Fn(&Error) -> bool,
 ) -> Result<Arc<OwnedFd>> {
     loop {
@@ -206,12 +209,12 @@ async fn connect(
 
 async fn attempt(
     io: &Io,
-    target: Target,
+    target: DialTarget,
     credentials: &Credentials,
     timeout: &DialTimeout,
     delay: &Mutex<Error>,
     is_host_up: &AtomicBool,
-) -> Result<Proven> {
+) -> Result<Authenticated> {
     let keeps_trying = |error: &Error| {
         *lock(delay) = error.clone();
         !is_host_up.load(Ordering::Relaxed)
@@ -220,7 +223,7 @@ async fn attempt(
     loop {
         *lock(delay) = late("no answer in time");
         let mut channel = Channel::new(connect(io, target, keeps_trying).await?);
-        *lock(delay) = late(MUTE);
+        *lock(delay) = late(NO_HANDSHAKE);
         let addresses = channel.addresses();
         if credentials.admits_same_user()
             && let Some(alias) = socket::connect_to_alias(io, channel.socket()).await?
@@ -229,14 +232,14 @@ async fn attempt(
         }
         timeout.watch(channel.socket());
         match handshake::greet(io, &mut channel, credentials).await {
-            Ok(transcript) => return Ok(Proven { channel, transcript, target, addresses }),
+            Ok(transcript) => return Ok(Authenticated { channel, transcript, target, addresses }),
             // Another release is listening, and trying again will not change that.
             Err(error) if error.status() == Status::Unsupported => {
                 return Err(error.with_status(Status::Rejected));
             }
             Err(error) if error.status() != Status::ConnectionReset => return Err(error),
             Err(error) => {
-                let hung_up = || Error::new(error.status(), "the listener hung up");
+                let hung_up = || Error::new(error.status(), "the listener closed the connection");
                 io.sleep(Duration::from_millis(1 << redials.next().ok_or_else(hung_up)?)).await;
             }
         }
@@ -247,7 +250,7 @@ async fn attempt(
 #[derive(Debug)]
 #[must_use = "nothing happens until `send`"]
 pub struct Call<'a> {
-    targets: &'a [Target],
+    targets: &'a [DialTarget],
     credentials: &'a Credentials,
     timeout: DialTimeout,
     retry: bool,
@@ -256,7 +259,7 @@ pub struct Call<'a> {
 impl<'a> Call<'a> {
     /// A call to whichever of `targets` has `credentials`.
     pub fn new(
-        targets: &'a [Target],
+        targets: &'a [DialTarget],
         credentials: &'a Credentials,
         timeout: impl Into<DialTimeout>,
     ) -> Self {
@@ -277,26 +280,26 @@ impl<'a> Call<'a> {
         self,
         io: &Io,
         request: &[u8],
-        mut before_request: impl FnMut(&Proven),
+        mut before_request: impl FnMut(&Authenticated),
     ) -> Result<(Channel, Vec<u8>)> {
         let (request, mut redials) = (Packet::from(request.to_vec()), 0..REDIALS);
         loop {
-            let mut proven = self.find_listener(io).await?;
-            before_request(&proven);
-            match proven.ask(io, &request, &self.timeout).await {
-                Ok(answer) => return Ok((proven.channel, answer)),
+            let mut authenticated = self.find_listener(io).await?;
+            before_request(&authenticated);
+            match authenticated.ask(io, &request, &self.timeout).await {
+                Ok(answer) => return Ok((authenticated.channel, answer)),
                 Err(error)
                     if error.status() == Status::ConnectionReset && redials.next().is_some() => {}
-                Err(error) => return Err(error.context(proven.target)),
+                Err(error) => return Err(error.context(authenticated.target)),
             }
         }
     }
 
-    async fn find_listener(&self, io: &Io) -> Result<Proven> {
+    async fn find_listener(&self, io: &Io) -> Result<Authenticated> {
         let mut pause = FIRST_RETRY_PAUSE;
         loop {
             let failures = match race(io, self.targets, self.credentials, &self.timeout).await {
-                Ok(proven) => return Ok(proven),
+                Ok(authenticated) => return Ok(authenticated),
                 Err(failures) => failures,
             };
             if failures.any(Status::Rejected) || failures.has_other_service() {

@@ -4,7 +4,7 @@
 //! "rucx"  version: u8  kind: u8  descriptors: u8  length of the body: u32  body
 //! ```
 //!
-//! The first five bytes mean the same in every release, so that two releases can name each other.
+//! The first five bytes mean the same in every release, so that a version mismatch can be reported.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -72,7 +72,8 @@ pub enum Kind {
     Answer,
     /// The sender gives up: a status and a cause.
     Refusal,
-    /// The request crossed another for the same connection. Dial again unless that one succeeds.
+    /// The request collided with the peer's own dial for the same connection. Dial again unless
+    /// that dial succeeds.
     Crossed,
     /// Opens a data socket: the ticket of its control connection.
     Attach,
@@ -141,7 +142,7 @@ impl Frame {
         Ok(self.packet)
     }
 
-    /// Why this frame ends an exchange that expected another.
+    /// The error for receiving this frame where another was expected.
     pub fn into_error(self) -> Error {
         match (self.kind, self.packet.bytes.split_first()) {
             (Kind::Refusal, Some((code, cause))) => {
@@ -150,8 +151,10 @@ impl Frame {
                 let cause = crate::wire::printable(cause);
                 Error::new(status.unwrap_or(Status::Rejected), format!("the peer refused: {cause}"))
             }
-            (Kind::Goodbye, _) => Error::new(Status::NotConnected, "the peer gave up"),
-            (kind, _) => protocol_error(format!("sent {kind:?} out of turn")),
+            (Kind::Goodbye, _) => {
+                Error::new(Status::NotConnected, "the peer abandoned the handshake")
+            }
+            (kind, _) => protocol_error(format!("sent an unexpected {kind:?} frame")),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The handshake: mutual challenge and response over a key that itself never travels.
+//! The handshake: mutual challenge and response with a key that is never sent.
 //!
 //! ```text
 //! dialler                                    acceptor
@@ -7,17 +7,17 @@
 //!    Proof(proof)  Request(contents)   →
 //! ```
 //!
-//! A proof is an HMAC-SHA-256 of the job's name, the whole hello, the acceptor's nonce and basis,
-//! and the prover's role. So it serves one connection, one service and one direction, and cannot
-//! be replayed or reflected. The acceptor proves itself first, so the wrong listener learns nothing
-//! but a random number. Where the basis is a secret, all that follows the proofs is encrypted.
+//! A proof is an HMAC-SHA-256 of the job's name, the whole hello, the acceptor's nonce and method,
+//! and the prover's role. So it serves one connection, one service and one direction, and cannot be
+//! replayed or reflected. The acceptor authenticates first, so a wrong listener learns nothing but
+//! a random number. Where the method uses a secret, all that follows the proofs is encrypted.
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
 use super::channel::Channel;
 use super::cipher::Cipher;
-use super::credentials::{Basis, Credentials, Service, Waivers};
+use super::credentials::{AuthMethod, Credentials, Exemptions, Service};
 use super::digest;
 use super::frame::{Kind, MAX_BODY_BYTES, Packet, protocol_error};
 use super::task::Io;
@@ -26,11 +26,12 @@ use crate::{Error, Result, Status};
 
 const NONCE_BYTES: usize = 16;
 const PROOF_BYTES: usize = 32;
-/// The nonce, a digest of the job's name, the service and two waivers.
+/// The nonce, a digest of the job's name, the service and two exemptions.
 const HELLO_BYTES: usize = NONCE_BYTES + 8 + 3;
-/// The status of the refusal by another service or job. Unlike a denial, it says to look elsewhere.
+/// The status with which another service or job refuses. Unlike a denial, it tells the dialler to
+/// try other ports.
 pub(super) const OTHER_SERVICE: Status = Status::NoElem;
-/// The longest body of a caller's first frame, which is a hello or a ticket.
+/// The longest body of a client's first frame, which is a hello or a ticket.
 pub(super) const MAX_GREETING_BYTES: usize = PROOF_BYTES;
 
 /// Ties a data socket to the handshake of its control connection.
@@ -50,18 +51,18 @@ enum Use {
     Ticket,
 }
 
-/// The key of one connection, and all that its two ends have said before their proofs.
+/// The HMAC key of one connection, and all that both ends have sent before their proofs.
 pub(super) struct Transcript {
     mac: Hmac<Sha256>,
-    basis: Basis,
+    method: AuthMethod,
 }
 
 impl Transcript {
-    fn new(key: &[u8], job: &str, hello: &[u8], nonce: &[u8], basis: Basis) -> Self {
+    fn new(key: &[u8], job: &str, hello: &[u8], nonce: &[u8], method: AuthMethod) -> Self {
         let mac = <Hmac<Sha256>>::new_from_slice(key).expect("HMAC takes keys of any length");
         // Only the job's name varies in length, so no two transcripts have the same bytes.
-        let parts = [b"rucx handshake", job.as_bytes(), hello, nonce, &[basis as u8]];
-        Self { mac: parts.into_iter().fold(mac, Mac::chain_update), basis }
+        let parts = [b"rucx handshake", job.as_bytes(), hello, nonce, &[method as u8]];
+        Self { mac: parts.into_iter().fold(mac, Mac::chain_update), method }
     }
 
     fn labelled(&self, role: Role, purpose: Use) -> Hmac<Sha256> {
@@ -78,7 +79,7 @@ impl Transcript {
     }
 
     fn start_encryption(&self, channel: &mut Channel, ours: Role, theirs: Role) {
-        if self.basis.is_secret() {
+        if self.method.is_secret() {
             let cipher = |role| Cipher::new(self.derive(role, Use::SendingKey));
             channel.encrypt(cipher(ours), cipher(theirs));
         }
@@ -106,38 +107,38 @@ impl Transcript {
     }
 }
 
-/// The dialler's first step: has the acceptor prove itself.
+/// The dialler's first step: sends the hello, and verifies the acceptor's proof.
 pub(super) async fn greet(
     io: &Io,
     channel: &mut Channel,
     credentials: &Credentials,
 ) -> Result<Transcript> {
-    let waivers = credentials.waivers(channel);
-    let wishes =
-        [credentials.service as u8, waivers.same_user.into(), waivers.admits_anyone.into()];
+    let exemptions = credentials.exemptions(channel.peer_is_same_user());
+    let flags =
+        [credentials.service as u8, exemptions.same_user.into(), exemptions.admits_anyone.into()];
     let job = digest(&*credentials.job).to_le_bytes();
-    let hello = [&random::<NONCE_BYTES>()?[..], &job, &wishes].concat();
+    let hello = [&random::<NONCE_BYTES>()?[..], &job, &flags].concat();
     channel.send(Kind::Hello, &[&hello], &[])?;
 
     let challenge = channel.receive(io, MAX_BODY_BYTES).await?.expect(Kind::Challenge)?;
     let fields = challenge.bytes.split_at_checked(NONCE_BYTES).and_then(|(nonce, rest)| {
-        let (&basis, proof) = rest.split_first()?;
-        Some((nonce, Basis::from_code(basis)?, proof))
+        let (&method, proof) = rest.split_first()?;
+        Some((nonce, AuthMethod::from_code(method)?, proof))
     });
-    let (nonce, basis, proof) =
+    let (nonce, method, proof) =
         fields.ok_or_else(|| protocol_error("sent a malformed challenge"))?;
-    let checked = credentials.approve(basis, waivers).and_then(|()| {
-        let key = credentials.key(basis).map_err(|error| match error.status() {
+    let checked = credentials.approve(method, exemptions).and_then(|()| {
+        let key = credentials.key(method).map_err(|error| match error.status() {
             Status::ExceedsLimit => error,
             _ => credentials.denial(format_args!("this side has no secret: {error}")),
         })?;
-        let transcript = Transcript::new(&key, &credentials.job, &hello, nonce, basis);
-        let is_proven = transcript.verify(Role::Acceptor, proof);
-        is_proven.then_some(transcript).ok_or_else(|| credentials.mismatch(basis))
+        let transcript = Transcript::new(&key, &credentials.job, &hello, nonce, method);
+        let is_authenticated = transcript.verify(Role::Acceptor, proof);
+        is_authenticated.then_some(transcript).ok_or_else(|| credentials.mismatch(method))
     });
-    // The acceptor's log then says why nobody came. It may be a stranger, so it gets no details.
+    // Send a refusal for the acceptor's log. It has not authenticated, so it gets no details.
     checked.inspect_err(|_| {
-        if basis.is_secret() {
+        if method.is_secret() {
             channel.refuse(&credentials.denial("the two sides do not have the same secret"));
         }
     })
@@ -157,24 +158,24 @@ pub(super) fn challenge(
         Some(format!("this is {ours}, not {wanted}"))
     } else {
         let is_our_job = hello[NONCE_BYTES..].starts_with(&digest(&*credentials.job).to_le_bytes());
-        (!is_our_job).then(|| credentials.mismatch(Basis::Nothing).cause().to_owned())
+        (!is_our_job).then(|| credentials.mismatch(AuthMethod::Nothing).cause().to_owned())
     };
     if let Some(error) = mismatch.map(|cause| Error::new(OTHER_SERVICE, cause)) {
         channel.refuse(&error);
         return Err(error);
     }
-    let theirs = Waivers { same_user: same_user != 0, admits_anyone: admits_anyone != 0 };
-    let basis = credentials.choose(credentials.waivers(channel), theirs);
-    // The cause names this side's files, so only the log gets it.
-    let key = credentials.key(basis).inspect_err(|error| {
+    let theirs = Exemptions { same_user: same_user != 0, admits_anyone: admits_anyone != 0 };
+    let method = credentials.choose(credentials.exemptions(channel.peer_is_same_user()), theirs);
+    // The detailed cause names local files, so it goes only to the log.
+    let key = credentials.key(method).inspect_err(|error| {
         if error.status() != Status::ExceedsLimit {
             let reason = "the side that listens has no usable key file (`rucx doctor` says why)";
             channel.refuse(&credentials.denial(reason));
         }
     })?;
     let nonce = random::<NONCE_BYTES>()?;
-    let transcript = Transcript::new(&key, &credentials.job, hello, &nonce, basis);
+    let transcript = Transcript::new(&key, &credentials.job, hello, &nonce, method);
     let proof = transcript.derive(Role::Acceptor, Use::Proof);
-    channel.send(Kind::Challenge, &[&nonce, &[basis as u8], &proof], &[])?;
+    channel.send(Kind::Challenge, &[&nonce, &[method as u8], &proof], &[])?;
     Ok(transcript)
 }

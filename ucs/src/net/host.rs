@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 /// hint for choosing a route, and grants nothing: a peer can claim any.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct HostId {
-    /// Either is zero where `/proc` does not tell.
+    /// Each is zero where `/proc` is not available.
     boot: u64,
     namespace: u64,
 }

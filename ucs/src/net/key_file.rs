@@ -1,8 +1,8 @@
 //! The per-user key file, which is the secret where `RUCX_SECRET` is not set.
 //!
-//! It is one line: `rucx-key-`, the format's version, a colon, and 64 hexadecimal digits. That
-//! line is the secret, so `RUCX_SECRET=$(cat ~/.rucx/key)` stands in for the file. Users store and
-//! copy the file, so every later release must read version 1.
+//! It is one line: `rucx-key-`, the format's version, a colon, and 64 hexadecimal digits. That line
+//! is the secret, so `RUCX_SECRET=$(cat ~/.rucx/key)` can replace the file. Users store and copy
+//! the file, so every later release must read version 1.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
@@ -40,7 +40,8 @@ pub fn load_or_create(path: &Path) -> Result<String> {
     let failed = |verb, error| Error::os(format_args!("{verb} the key file {path:?}"), error);
     let file = match open() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            // Another process may have won. Over NFS even the winner's `link` can report an error.
+            // Ignore the error unless the file is still missing: another process may have won the
+            // race, and over NFS even a successful `link` can report an error.
             let created = create(path, &generate()?);
             open().map_err(|error| failed("make", created.err().unwrap_or(error)))?
         }
@@ -67,7 +68,7 @@ fn generate() -> Result<String> {
 /// Writes a file of another name and links it into place. Unlike `O_EXCL`, `link` is atomic on
 /// every version of NFS, and nobody can see the file half written.
 fn create(path: &Path, contents: &str) -> io::Result<()> {
-    // Writing past this limit would end the process.
+    // Writing past this limit would kill the process with SIGXFSZ.
     if getrlimit(Resource::RLIMIT_FSIZE)?.0 < contents.len() as u64 {
         return Err(ErrorKind::FileTooLarge.into());
     }

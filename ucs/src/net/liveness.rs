@@ -1,12 +1,12 @@
-//! When the host at the other end of a TCP connection has failed.
+//! Failure detection for the host at the other end of a TCP connection.
 //!
 //! An outage shorter than the failure timeout must be survived, whenever it starts. It may start up
 //! to one probe interval after the last sign of life, so a connection fails only when a probe that
 //! left more than *timeout + interval* after that sign has had no answer.
 //!
-//! The kernel's keepalive judges an idle connection, so nothing wakes the process. It cannot judge
-//! one that is in use: unacknowledged bytes suspend it, and it does not see the peer's other
-//! sockets. A [`Watchdog`] takes over then, and hands back once all is quiet.
+//! TCP keepalive monitors an idle connection, so the process needs no wake-up. Keepalive cannot
+//! monitor a busy one: unacknowledged bytes suspend it, and it does not see traffic on the peer's
+//! other sockets. A [`Watchdog`] takes over until the connection is idle again.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
@@ -21,11 +21,11 @@ const SECOND: Duration = Duration::from_secs(1);
 const MAX_PROBES: u32 = 127;
 /// With no failure timeout, probes last about as long as TCP's own retransmissions.
 const UNLIMITED: Probes = Probes { interval_seconds: 60, count: 15 };
-/// TCP's own bound on the time between two tries.
+/// TCP's own maximum retransmission timeout.
 const TCP_MAX_BACKOFF: Duration = Duration::from_secs(120);
 /// How long a probe's answer may take, and the time between two checks near the end.
 const ANSWER_TIME: Duration = Duration::from_millis(200);
-/// For how long extra probes go out before the verdict.
+/// How long extra probes are sent before the connection fails.
 const LAST_PROBES_TIME: Duration = Duration::from_millis(700);
 /// How soon after a write to see whether the kernel could send it.
 const FIRST_CHECK: Duration = Duration::from_secs(3);
@@ -39,7 +39,7 @@ struct Probes {
 }
 
 impl Probes {
-    /// One more than an outage shorter than `timeout` can swallow, a second apart if possible.
+    /// One probe more than an outage shorter than `timeout` can lose, a second apart if possible.
     fn of(timeout: Duration) -> Self {
         let Ok(seconds) = u32::try_from(timeout.as_millis().div_ceil(1000)) else {
             return UNLIMITED;
@@ -49,7 +49,7 @@ impl Probes {
     }
 }
 
-/// Has the kernel probe `socket` while it is idle, and fail it after an outage of `timeout`.
+/// Makes the kernel probe `socket` while it is idle, and fail it after an outage of `timeout`.
 ///
 /// `Duration::MAX` stands for as long as TCP waits, which is about a quarter of an hour.
 pub fn keep_alive(socket: &impl AsFd, timeout: Duration) -> Result<()> {
@@ -63,14 +63,14 @@ pub fn keep_alive(socket: &impl AsFd, timeout: Duration) -> Result<()> {
     set().map_err(|errno| Error::os("turn on TCP keepalive", errno))
 }
 
-/// Judges a TCP connection while it is in use.
+/// Monitors a TCP connection while it is in use.
 ///
 /// Its owner reports each write, and calls [`check`](Self::check) when that is [due](Self::due).
 #[derive(Debug)]
 pub struct Watchdog {
     timeout: Duration,
-    mode: Mode,
-    /// The kernel's bound on the time between two tries.
+    mode: WatchMode,
+    /// The kernel's maximum retransmission timeout for the socket.
     max_backoff: Duration,
     /// The bytes written since all were last seen to be acknowledged.
     written: usize,
@@ -78,13 +78,13 @@ pub struct Watchdog {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Mode {
-    /// The kernel judges.
+enum WatchMode {
+    /// TCP keepalive monitors the connection.
     Idle,
     /// The kernel retransmits every second, and gives up only long after the watchdog would.
     Active,
-    /// Bytes may wait for a peer that is slow to read, so the kernel has no limit in time. It gives
-    /// up after a number of tries, which are spread over the timeout.
+    /// Data may be waiting for a slow reader, so no `TCP_USER_TIMEOUT` is set. The kernel gives up
+    /// after a number of retries, which are spread over the failure timeout.
     Backlogged,
 }
 
@@ -92,9 +92,14 @@ impl Watchdog {
     /// Turns on [keepalive](keep_alive) for `socket`.
     pub fn start(socket: &impl AsFd, timeout: Duration) -> Result<Self> {
         keep_alive(socket, timeout)?;
-        let mut watchdog =
-            Self { timeout, mode: Mode::Idle, max_backoff: TCP_MAX_BACKOFF, written: 0, due: None };
-        // A slow handshake has had a watchdog of its own.
+        let mut watchdog = Self {
+            timeout,
+            mode: WatchMode::Idle,
+            max_backoff: TCP_MAX_BACKOFF,
+            written: 0,
+            due: None,
+        };
+        // Reset the socket options, which `DialTimeout` may have changed during a slow handshake.
         watchdog.configure(socket.as_fd());
         Ok(watchdog)
     }
@@ -106,8 +111,8 @@ impl Watchdog {
 
     /// Notes traffic with the peer that has needed no write to `socket`.
     pub fn note_traffic(&mut self, socket: &impl AsFd) {
-        if self.mode == Mode::Idle && self.timeout != Duration::MAX {
-            self.enter(socket.as_fd(), Mode::Active);
+        if self.mode == WatchMode::Idle && self.timeout != Duration::MAX {
+            self.enter(socket.as_fd(), WatchMode::Active);
             let silence = sys::TcpInfo::of(socket.as_fd()).silence();
             self.check_within(self.latest_recovery().saturating_sub(silence));
         }
@@ -121,12 +126,13 @@ impl Watchdog {
         self.note_traffic(socket);
         self.written = self.written.saturating_add(bytes);
         if self.written > WITHIN_WINDOW {
-            self.enter(socket.as_fd(), Mode::Backlogged);
+            self.enter(socket.as_fd(), WatchMode::Backlogged);
         }
         self.check_within(FIRST_CHECK);
     }
 
-    /// Fails if the peer's host has. It has been silent for `elsewhere` on its other sockets.
+    /// Fails if the peer's host has failed. `elsewhere` is how long its other sockets have been
+    /// silent.
     pub fn check(&mut self, socket: &impl AsFd, elsewhere: Duration) -> Result<()> {
         let socket = socket.as_fd();
         if self.due.take().is_none() {
@@ -137,10 +143,10 @@ impl Watchdog {
         let has_failed = if !has_queue {
             self.written = 0;
             if info.silence() < self.interval() + ANSWER_TIME {
-                self.enter(socket, Mode::Idle);
+                self.enter(socket, WatchMode::Idle);
                 return Ok(());
             }
-            self.enter(socket, Mode::Active);
+            self.enter(socket, WatchMode::Active);
             if silence >= self.latest_recovery() {
                 // Setting this anew sends a probe that is overdue.
                 _ = setsockopt(&socket, sockopt::TcpKeepIdle, &self.probes().interval_seconds);
@@ -149,12 +155,12 @@ impl Watchdog {
         } else if info.is_awaiting_acknowledgement() {
             let (since_try, backoff) = (info.since_last_send(), info.retransmission_timeout());
             let was_tried = silence.saturating_sub(since_try) >= self.latest_recovery();
-            // With no route, the kernel's tries leave no trace.
+            // With no route, retransmissions do not show in `TCP_INFO`.
             was_tried && since_try >= ANSWER_TIME
                 || silence >= self.latest_recovery() + backoff.max(SECOND) + ANSWER_TIME
         } else {
             // The window is full, or there is no route. Only the kernel's window probes go out.
-            self.enter(socket, Mode::Backlogged);
+            self.enter(socket, WatchMode::Backlogged);
             let backoff = info.probe_backoff().min(self.max_backoff).max(SECOND);
             info.unanswered_probes() > 1 && silence >= self.timeout + 2 * backoff + ANSWER_TIME
         };
@@ -167,8 +173,8 @@ impl Watchdog {
         Ok(())
     }
 
-    /// The cause of a connection's end with `error` after `silence`. Where packets are lost in one
-    /// direction, the peer may time out first, and its reset arrives.
+    /// Turns a reset that comes after more than the failure timeout of `silence` into a timeout.
+    /// With loss in one direction only, the peer may time out first and send that reset.
     pub fn explain(&self, error: Error, silence: Duration) -> Error {
         let is_late_reset = error.status() == Status::ConnectionReset
             && silence.saturating_sub(SECOND / 2) > self.timeout;
@@ -188,12 +194,12 @@ impl Watchdog {
         Probes::of(self.timeout)
     }
 
-    /// The kernel rounds its timers up, by a few hundredths.
+    /// The keepalive interval, plus the few percent by which the kernel rounds timers up.
     fn interval(&self) -> Duration {
         Duration::from_millis(1050) * self.probes().interval_seconds
     }
 
-    /// The silence at which any outage that must be survived is over.
+    /// The length of silence by which any outage that must be survived has ended.
     fn latest_recovery(&self) -> Duration {
         self.timeout + self.interval()
     }
@@ -203,7 +209,7 @@ impl Watchdog {
         self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
     }
 
-    fn enter(&mut self, socket: BorrowedFd<'_>, mode: Mode) {
+    fn enter(&mut self, socket: BorrowedFd<'_>, mode: WatchMode) {
         if std::mem::replace(&mut self.mode, mode) != mode {
             self.configure(socket);
         }
@@ -212,9 +218,9 @@ impl Watchdog {
     /// A socket that refuses these options has failed already, which reading it reports.
     fn configure(&mut self, socket: BorrowedFd<'_>) {
         let (limit, backoff) = match self.mode {
-            Mode::Idle => (Duration::ZERO, TCP_MAX_BACKOFF),
-            Mode::Active => (2 * self.latest_recovery() + 10 * SECOND, SECOND),
-            Mode::Backlogged => (Duration::ZERO, self.latest_recovery() / usable_tries()),
+            WatchMode::Idle => (Duration::ZERO, TCP_MAX_BACKOFF),
+            WatchMode::Active => (2 * self.latest_recovery() + 10 * SECOND, SECOND),
+            WatchMode::Backlogged => (Duration::ZERO, self.latest_recovery() / usable_tries()),
         };
         let backoff = backoff.clamp(SECOND, TCP_MAX_BACKOFF);
         let limit_ms = u32::try_from(limit.as_millis()).unwrap_or(0);
@@ -224,7 +230,7 @@ impl Watchdog {
     }
 }
 
-/// The tries after which TCP gives up, less the first few, which follow each other quickly.
+/// `tcp_retries2`, less the first few retries, which follow each other quickly.
 fn usable_tries() -> u32 {
     let text = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_retries2").unwrap_or_default();
     text.trim().parse().unwrap_or(15_u32).saturating_sub(5).max(1)

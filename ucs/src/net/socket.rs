@@ -1,11 +1,11 @@
 //! Where every control and data socket is opened and bound. All are non-blocking and
 //! close-on-exec.
 //!
-//! TCP cannot tell who a local peer is, since the owner of a socket may be forwarding for anyone. So
-//! a TCP listener that admits its own user has an *alias*: an abstract Unix socket named after its
-//! address. A dialler that finds itself on the listener's host moves there.
+//! TCP cannot identify a local peer, since the process that owns a socket may be a proxy for
+//! anyone. So a TCP listener that admits its own user has an *alias*: an abstract Unix socket named
+//! after its address. A dialler on the listener's host reconnects there, where the kernel supplies
+//! credentials.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
@@ -13,11 +13,12 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::socket::{
-    self as os, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, UnixAddr, getsockopt,
+    self as os, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, getsockopt,
     setsockopt, sockopt,
 };
 use nix::unistd::geteuid;
 
+use super::address::{DialTarget, internet_address, unix_address};
 use super::devices::has_device_down;
 use super::task::{Io, after};
 use super::{Credentials, digest};
@@ -26,49 +27,11 @@ use crate::{Config, Error, Interest, Result, Status, descriptors};
 
 /// How long to wait for room in a Unix listener's backlog, for which there is no event.
 const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
-/// How long one socket waits for an answer to its SYN. A new one then asks every second again, where
-/// TCP would back off and miss the end of an outage.
+/// How long one socket waits for the answer to its SYN before a new socket replaces it. TCP's own
+/// exponential back-off would miss the end of an outage.
 const SYN_TIME: Duration = Duration::from_millis(1900);
-/// How many milliseconds to wait for the last listener on a port to let go of its alias.
+/// How many milliseconds to wait for the last listener on a port to release its alias.
 const ALIAS_TRIES: usize = 500;
-
-/// Somewhere to connect to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Target {
-    /// The abstract Unix socket named after this number.
-    Unix(u64),
-    /// A TCP port.
-    Tcp {
-        /// The address to call.
-        remote: SocketAddr,
-        /// The address to call from, if the kernel is not to choose.
-        source: Option<SocketAddr>,
-    },
-}
-
-impl From<SocketAddr> for Target {
-    fn from(remote: SocketAddr) -> Self {
-        Self::Tcp { remote, source: None }
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Unix(name) => write!(f, "@{}", unix_name(name)),
-            Self::Tcp { remote, .. } => remote.fmt(f),
-        }
-    }
-}
-
-fn unix_name(name: u64) -> String {
-    format!("rucx-{name:016x}")
-}
-
-fn unix_address(name: u64) -> nix::Result<UnixAddr> {
-    UnixAddr::new_abstract(unix_name(name).as_bytes())
-}
 
 fn open(family: AddressFamily) -> nix::Result<OwnedFd> {
     descriptors::occupy_closed_streams();
@@ -91,7 +54,7 @@ fn open_tcp(address: SocketAddr) -> nix::Result<OwnedFd> {
 pub struct ListenSocket {
     /// The socket, and its alias if it has one.
     pub(super) sockets: Vec<OwnedFd>,
-    target: Target,
+    target: DialTarget,
 }
 
 impl ListenSocket {
@@ -99,10 +62,10 @@ impl ListenSocket {
     pub fn unix(name: u64) -> Result<Self> {
         let socket =
             listen_unix(name).map_err(|errno| Error::os("listen on a Unix socket", errno))?;
-        Ok(Self { sockets: vec![socket], target: Target::Unix(name) })
+        Ok(Self { sockets: vec![socket], target: DialTarget::Unix(name) })
     }
 
-    /// Listens on `address` for callers with `credentials`.
+    /// Listens on `address` for clients with `credentials`.
     ///
     /// Port 0 picks a free one from `RUCX_TCP_PORT_RANGE`, and `[::]` takes IPv4 too. A port in use
     /// gives `Busy`.
@@ -135,7 +98,7 @@ impl ListenSocket {
         let failed = |errno| Error::os(format_args!("listen on {address}"), errno);
         let socket = bind_tcp(address).map_err(failed)?;
         let bound = local_address(&socket).map_err(failed)?;
-        // First, so that whoever gets through to the port finds the alias.
+        // Bound before `listen`, so that any client that reaches the port finds the alias too.
         let alias = credentials.admits_same_user().then(|| listen_on_alias(bound)).transpose();
         let alias = alias.map_err(failed)?.flatten();
         os::listen(&socket, Backlog::MAXALLOWABLE).map_err(failed)?;
@@ -155,13 +118,13 @@ impl ListenSocket {
     /// Its TCP address, with the port filled in.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         match self.target {
-            Target::Tcp { remote, .. } => Some(remote),
-            Target::Unix(_) => None,
+            DialTarget::Tcp { remote, .. } => Some(remote),
+            DialTarget::Unix(_) => None,
         }
     }
 
     /// Where a dialler on this host finds it.
-    pub fn target(&self) -> Target {
+    pub fn target(&self) -> DialTarget {
         match self.local_addr() {
             Some(address) if address.ip().is_unspecified() => loopback(address.port()).into(),
             _ => self.target,
@@ -189,7 +152,7 @@ fn alias_name(address: SocketAddr) -> u64 {
     digest(format!("alias {} {}", host.map_or("*".into(), |ip| ip.to_string()), address.port()))
 }
 
-/// `None` if the listener has to do without. Its own user then proves the secret, like any other.
+/// `None` if the alias cannot be bound. Clients of the same user must then prove the secret too.
 fn listen_on_alias(address: SocketAddr) -> nix::Result<Option<OwnedFd>> {
     let mut tries = 1..ALIAS_TRIES;
     loop {
@@ -220,7 +183,7 @@ pub(super) async fn connect_to_alias(io: &Io, socket: &OwnedFd) -> Result<Option
         return Ok(None);
     }
     for listener in [remote, (Ipv4Addr::UNSPECIFIED, remote.port()).into()] {
-        match connect(io, Target::Unix(alias_name(listener))).await {
+        match connect(io, DialTarget::Unix(alias_name(listener))).await {
             Ok(alias) if peer_is_same_user(&alias) => return Ok(Some(alias)),
             Err(error) if error.status() == Status::ExceedsLimit => return Err(error),
             _ => {}
@@ -233,11 +196,11 @@ pub(super) async fn connect_to_alias(io: &Io, socket: &OwnedFd) -> Result<Option
 pub(super) fn peer_is_same_user(socket: &OwnedFd) -> bool {
     let Ok(peer) = getsockopt(socket, sockopt::PeerCredentials) else { return false };
     let is_this_process = peer.pid().cast_unsigned() == std::process::id();
-    peer.uid() == geteuid().as_raw() && (is_this_process || !stands_for_many(peer.uid()))
+    peer.uid() == geteuid().as_raw() && (is_this_process || !is_overflow_user(peer.uid()))
 }
 
-/// A user namespace shows every user that it does not map as one, usually `nobody`.
-fn stands_for_many(user: u32) -> bool {
+/// Whether `user` is the overflow uid, as which a user namespace shows every unmapped user.
+fn is_overflow_user(user: u32) -> bool {
     static OVERFLOW_USER: OnceLock<u32> = OnceLock::new();
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let overflow = || read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65_534);
@@ -254,10 +217,10 @@ pub(crate) fn loopback(port: u16) -> SocketAddr {
     }
 }
 
-pub(super) async fn connect(io: &Io, target: Target) -> Result<Arc<OwnedFd>> {
+pub(super) async fn connect(io: &Io, target: DialTarget) -> Result<Arc<OwnedFd>> {
     let failed = |errno| Error::os("connect", errno);
     match target {
-        Target::Unix(name) => {
+        DialTarget::Unix(name) => {
             let socket = open(AddressFamily::Unix).map_err(failed)?;
             loop {
                 match os::connect(socket.as_raw_fd(), &unix_address(name).map_err(failed)?) {
@@ -266,7 +229,7 @@ pub(super) async fn connect(io: &Io, target: Target) -> Result<Arc<OwnedFd>> {
                 }
             }
         }
-        Target::Tcp { remote, source } => loop {
+        DialTarget::Tcp { remote, source } => loop {
             let socket = Arc::new(start_connecting(remote, source).map_err(failed)?);
             let answer = async {
                 while !is_connected(&socket).map_err(failed)? {
@@ -282,9 +245,9 @@ pub(super) async fn connect(io: &Io, target: Target) -> Result<Arc<OwnedFd>> {
 }
 
 /// Whether `connect` failed in a way that an outage explains: nobody answered for the address, a
-/// router has lost its route, or a device is down. Any other lack of a route will last.
-pub(super) fn is_outage(error: &Error, target: Target) -> bool {
-    let Target::Tcp { remote, .. } = target else { return false };
+/// router has lost its route, or a device is down. Any other missing route is permanent.
+pub(super) fn is_outage(error: &Error, target: DialTarget) -> bool {
+    let DialTarget::Tcp { remote, .. } = target else { return false };
     let source =
         std::error::Error::source(error).and_then(|it| it.downcast_ref::<std::io::Error>());
     let errno = source.and_then(std::io::Error::raw_os_error).map(Errno::from_raw);
@@ -320,7 +283,7 @@ fn is_connected(socket: &OwnedFd) -> nix::Result<bool> {
         Ok(_) => Ok(true),
         Err(_) => match getsockopt(socket, sockopt::SocketError)? {
             0 => Ok(false),
-            // It did connect. Reading will show what the listener said before it hung up.
+            // It connected and was closed. Reading will show what the listener sent first.
             code if matches!(Errno::from_raw(code), Errno::EPIPE | Errno::ECONNRESET) => Ok(true),
             code => Err(Errno::from_raw(code)),
         },
@@ -333,14 +296,6 @@ pub(super) fn local_address(socket: &OwnedFd) -> nix::Result<SocketAddr> {
 
 pub(super) fn peer_address(socket: &OwnedFd) -> nix::Result<SocketAddr> {
     internet_address(&os::getpeername(socket.as_raw_fd())?).ok_or(Errno::EAFNOSUPPORT)
-}
-
-/// An IPv4 address that was mapped into IPv6 comes back as IPv4.
-pub(super) fn internet_address(address: &SockaddrStorage) -> Option<SocketAddr> {
-    let v4 = address.as_sockaddr_in().map(|&v4| SocketAddr::from(v4));
-    let mut address = v4.or_else(|| address.as_sockaddr_in6().map(|&v6| v6.into()))?;
-    address.set_ip(address.ip().to_canonical());
-    Some(address)
 }
 
 /// Has closing `socket` reset its connection, and drop what is unacknowledged.

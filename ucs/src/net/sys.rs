@@ -63,10 +63,10 @@ pub(super) fn receive(
     Ok((len, message.msg_flags & libc::MSG_CTRUNC != 0))
 }
 
-/// A pidfd for the process behind a Unix socket, by the kernel's word alone.
+/// A pidfd for the peer of a Unix socket, taken from the kernel and never from the peer.
 ///
-/// There is none for this same process, nor where the kernel cannot give one. The socket's closing
-/// then has to do.
+/// There is none for this same process, or where the kernel cannot give one. The peer's death is
+/// then detected only by the socket closing.
 pub(super) fn peer_process(socket: &OwnedFd) -> nix::Result<Option<OwnedFd>> {
     let pid = getsockopt(socket, sockopt::PeerCredentials)?.pid();
     if pid.cast_unsigned() == std::process::id() {
@@ -94,7 +94,7 @@ pub(super) fn peer_process(socket: &OwnedFd) -> nix::Result<Option<OwnedFd>> {
     }
 }
 
-/// Has TCP try again at least this often, from a second to two minutes.
+/// Sets TCP's maximum retransmission timeout, from a second to two minutes.
 pub(super) fn limit_backoff(socket: BorrowedFd<'_>, backoff: Duration) -> nix::Result<()> {
     let (fd, millis) = (socket.as_raw_fd(), backoff.as_millis() as libc::c_int);
     let (value, len) = ((&raw const millis).cast(), size_of_val(&millis) as libc::socklen_t);

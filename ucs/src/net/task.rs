@@ -1,16 +1,18 @@
-//! Futures on the async context, so that a handshake reads from top to bottom.
+//! A small executor on the async context, so that handshakes can be written as `async` functions.
 //!
 //! Tasks are polled only by the context's handlers, hence one at a time. A task may be polled
-//! for no reason, so whatever it waits for is checked again afterwards.
+//! spuriously, so whatever it waits for is checked again afterwards.
 
 use std::fmt;
 use std::future::poll_fn;
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
+
+use crossbeam::channel::{self, TryRecvError};
 
 use super::lock;
 use crate::fork::Origin;
@@ -39,14 +41,14 @@ struct Task {
     id: Mutex<Option<Id>>,
 }
 
-/// A task's means of waiting.
+/// A task's handle for waiting on sockets and timers.
 #[derive(Clone)]
 pub struct Io {
     group: Arc<Group>,
     task: TaskRef,
 }
 
-/// Names a task without keeping it alive.
+/// A weak reference to a task.
 #[derive(Clone, Debug)]
 pub struct TaskRef(Weak<Task>);
 
@@ -126,7 +128,7 @@ impl Task {
 }
 
 impl TaskRef {
-    /// Has the task polled soon. Any thread may call this.
+    /// Schedules the task. Any thread may call this.
     pub fn wake(&self) {
         if let Some(task) = self.0.upgrade() {
             task.alarm.fire_at(Instant::now());
@@ -218,14 +220,14 @@ impl fmt::Debug for Io {
     }
 }
 
-/// Runs one task to its end on the calling thread. The task keeps its own deadline.
+/// Runs one task to its end on the calling thread. The task must enforce its own deadline.
 pub fn block_on<T, F>(work: impl FnOnce(Io) -> F) -> Result<T>
 where
     T: Send + 'static,
     F: Future<Output = Result<T>> + Send + 'static,
 {
     let events = AsyncContext::new(AsyncMode::Poll)?;
-    let (tasks, (finish, outcome)) = (Tasks::new(&events), mpsc::channel());
+    let (tasks, (finish, outcome)) = (Tasks::new(&events), channel::bounded(1));
     let task = tasks.prepare(|io| {
         let work = work(io);
         async move { drop(finish.send(work.await)) }
@@ -234,7 +236,7 @@ where
     loop {
         match outcome.try_recv() {
             Ok(outcome) => return outcome,
-            Err(mpsc::TryRecvError::Empty) => {
+            Err(TryRecvError::Empty) => {
                 sleep_until_readable(events.as_fd(), Deadline::NEVER)?;
                 events.poll();
             }

@@ -1,8 +1,8 @@
 //! How long a dial may take.
 //!
 //! A peer that is stopped or busy is alive, also at first contact, and its kernel accepts the
-//! connection for it. So unless the user has set a limit, only the time counts in which the peer's
-//! host does not answer.
+//! connection for it. So unless the user has set a limit, the timeout counts only the time in which
+//! the peer's host is silent.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::pin;
@@ -13,7 +13,7 @@ use super::task::{Io, after};
 use super::{Watchdog, lock, sys};
 use crate::Config;
 
-/// Time is counted in these steps, so that a stop of this process costs only one.
+/// Time is counted in ticks, so that a suspension of this process counts as only one.
 const TICK: Duration = Duration::from_secs(1);
 
 /// The limit of one dial, over all its steps.
@@ -28,8 +28,8 @@ pub struct DialTimeout {
 #[derive(Debug, Default)]
 struct State {
     silence: Duration,
-    /// The time that the peer's host has answered and the peer has not.
-    unattended: Duration,
+    /// How long the peer's host has been answering while the peer's process has not.
+    unanswered: Duration,
     /// The time between tries.
     paused: Duration,
     /// Each connection of the dial, and whether it is being probed.
@@ -58,11 +58,11 @@ impl DialTimeout {
 
     /// Also ends at `deadline`, if there is one.
     #[must_use]
-    pub fn or_at(self, deadline: Option<Instant>) -> Self {
+    pub(crate) fn or_at(self, deadline: Option<Instant>) -> Self {
         Self { deadline: self.deadline.into_iter().chain(deadline).min(), ..self }
     }
 
-    /// Counts the answers on `socket` as signs of the peer's host, for as long as it is open.
+    /// Counts TCP acknowledgements on `socket` as signs of life, for as long as it is open.
     pub fn watch(&self, socket: &Arc<OwnedFd>) {
         let sockets = &mut lock(&self.state).sockets;
         sockets.retain(|(socket, _)| socket.strong_count() > 0);
@@ -101,15 +101,16 @@ impl DialTimeout {
         for (socket, is_probed) in &mut state.sockets {
             let Some(socket) = socket.upgrade() else { continue };
             if !std::mem::replace(is_probed, true) {
-                // Only its options are wanted. A Unix socket refuses them, and is never silent.
+                // The watchdog is started only for its socket options. A Unix socket refuses them,
+                // and never counts as silent.
                 let watchdog = Watchdog::start(&socket, self.max_silence.min(120 * TICK));
                 watchdog.into_iter().for_each(|mut it| it.note_traffic(&socket));
             }
             state.silence = state.silence.min(sys::TcpInfo::of(socket.as_fd()).silence());
         }
         if state.silence < 2 * TICK {
-            state.unattended += TICK;
-            if state.unattended == 30 * TICK {
+            state.unanswered += TICK;
+            if state.unanswered == 30 * TICK {
                 crate::log!(
                     warn,
                     "still connecting after 30 s: the peer's host has accepted the connection, but \

@@ -1,4 +1,4 @@
-//! The addresses of a worker's interfaces, in few bytes.
+//! A compact encoding for the addresses of a worker's interfaces.
 //!
 //! They go into fixed fields, such as MPICH's 4 KiB, and a large host has dozens of interfaces. These
 //! share their token, host and IP addresses, so each entry gives only what differs from the last.
@@ -24,12 +24,12 @@ bitflags::bitflags! {
         const IPS = 1 << 4;
         const PORT = 1 << 5;
         const UNIX_NAME = 1 << 6;
-        /// A route that this release cannot read, as it came.
+        /// A route that this release cannot parse, kept as raw bytes.
         const OTHER_ROUTE = 1 << 7;
     }
 }
 
-/// What an entry leaves out if it has not changed.
+/// The previous entry's fields, which an entry omits if they are unchanged.
 #[derive(Default)]
 struct Last {
     transport: String,

@@ -18,7 +18,7 @@ const ENDPOINT: u8 = b'E';
 #[derive(Clone, PartialEq, Eq)]
 pub struct Address {
     pub(crate) transport: String,
-    /// How the control connection gets there.
+    /// The encoded route: where the control connection goes.
     pub(crate) route: Vec<u8>,
     pub(crate) identity: Identity,
 }

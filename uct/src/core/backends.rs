@@ -8,12 +8,12 @@ use crate::{Directions, EndpointId, Handoff, InterfaceId, Span};
 /// A set of interfaces fits in one word.
 pub(super) const MAX_INTERFACES: usize = 64;
 
-/// The transports of a worker's interfaces. Every place has one, so a look-up cannot fail.
+/// The transports of a worker's interfaces. Every slot is filled, so a look-up cannot fail.
 pub(super) struct Backends([Box<dyn Transport>; MAX_INTERFACES]);
 
-/// How an endpoint sends.
+/// What a send needs to know about its endpoint.
 #[derive(Clone, Copy)]
-pub(super) struct Route {
+pub(super) struct SendPath {
     pub(super) endpoint: EndpointId,
     /// Messages under this length can be copied. It is zero unless the connection is up.
     pub(super) bcopy_below: u32,
@@ -52,7 +52,8 @@ impl Drop for Backends {
     }
 }
 
-/// The transport in a place that has no interface, or one that waits for its first connection.
+/// The placeholder in a slot that has no interface, or whose interface is opened on demand and has
+/// no connection yet.
 pub(super) struct Closed;
 
 impl Transport for Closed {

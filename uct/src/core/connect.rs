@@ -3,7 +3,7 @@
 use rucx_ucs::wire::random;
 use rucx_ucs::{Error, Result, Status};
 
-use super::backends::Route;
+use super::backends::SendPath;
 use super::on_demand::Wrapped;
 use super::{Core, Endpoint, State, closed};
 use crate::link::responder::Answer;
@@ -26,7 +26,7 @@ pub struct PeerInfo {
     pub is_same_user: bool,
 }
 
-/// What makes a connection unique.
+/// The key that identifies a connection: the local interface, the peer and the pairing key.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Pairing {
     interface: InterfaceId,
@@ -83,8 +83,8 @@ impl Core {
         Ok(endpoint)
     }
 
-    /// Has new connections from other workers fail with the status and cause of `refusal`, on every
-    /// interface, until this is called with `None`.
+    /// Makes new connections from other workers fail with the status and cause of `refusal`, on
+    /// every interface, until this is called with `None`.
     ///
     /// Connections that are up go on, and so do this worker's own dials.
     pub fn refuse_connections(&mut self, refusal: Option<Error>) {
@@ -134,7 +134,8 @@ impl Core {
         let entry = self.endpoint(endpoint)?;
         let pairing = self.check_connect(entry.interface, &address.interface, key, options)?;
         match (&entry.state, &entry.peer) {
-            // Two endpoints of one interface: the other has dialled, and this one will be answered.
+            // Both endpoints are on one interface, and the other has dialled already. This one will
+            // accept that dial.
             (State::Unbound, _) if self.pairings.contains_key(&pairing) => Ok(()),
             (State::Unbound, _) => self.dial(endpoint, pairing, &address.interface, options),
             (_, Some(peer)) if peer.pairing_key == key => Ok(()),
@@ -150,9 +151,8 @@ impl Core {
         self.endpoint(endpoint)?.state.check()
     }
 
-    /// Whether messages that were handed off have not reached the peer's host, so that a
-    /// [flush](Self::flush) would wait for them. Once the connection has [ended](Event::Disconnected),
-    /// whether it ended so.
+    /// Whether any sent message has not yet reached the peer's host, so that a [flush](Self::flush)
+    /// would wait. Once the connection has [ended](Event::Disconnected), whether any was lost.
     pub fn has_undelivered(&mut self, endpoint: EndpointId) -> bool {
         let Some(entry) = self.endpoints.get(endpoint.0) else { return false };
         match entry.attached {
@@ -172,10 +172,10 @@ impl Core {
         self.endpoints.get(endpoint.0)?.peer.as_ref()
     }
 
-    /// Closes both directions at once, without waiting for the peer, which is told goodbye.
+    /// Closes both directions at once, without waiting for the peer, which sees an orderly close.
     ///
-    /// Operations in progress let go of their buffers now, and complete with
-    /// [`Status::Canceled`]. Flush first to be sure that they arrive.
+    /// Operations in progress release their buffers now, and complete with [`Status::Canceled`].
+    /// Flush first to be sure that they arrive.
     pub fn close(&mut self, endpoint: EndpointId) {
         self.abort(
             endpoint,
@@ -184,7 +184,7 @@ impl Core {
     }
 
     /// Like [`close`](Self::close), but operations complete with `cause`. Unless that is
-    /// [`Status::Canceled`], the peer hears no goodbye, and so sees a failure.
+    /// [`Status::Canceled`], the peer sees a failure and not an orderly close.
     pub fn abort(&mut self, endpoint: EndpointId, cause: &Error) {
         self.detach(endpoint, cause);
         if let Some(nonce) = self.endpoints.remove(endpoint.0).and_then(|entry| entry.nonce) {
@@ -277,11 +277,12 @@ impl Core {
         self.update_route(endpoint);
     }
 
-    /// Acts on what the async context has reported.
+    /// Handles the events that the async context has queued.
     #[cold]
-    pub(super) fn read_mail(&mut self) {
+    pub(super) fn drain_mailbox(&mut self) {
         let mut failures = Vec::new();
-        for (identity, event) in self.mailbox.take() {
+        let mailbox = self.mailbox.clone();
+        for (identity, event) in mailbox.take() {
             let found = self
                 .interfaces
                 .iter()
@@ -299,14 +300,13 @@ impl Core {
                     }
                 }
                 #[cfg(feature = "simulation")]
-                LinkEvent::Simulated { peer, key, dialled, private_data, link } => {
+                LinkEvent::Simulated { peer, key, dialled, private_data, link, session } => {
                     let pairing = Pairing { interface, peer, key };
                     if let Some((endpoint, event)) = self.endpoint_for(pairing, dialled, false) {
                         self.bind(endpoint, pairing, private_data, State::Up);
                         self.events.push(event);
-                        self.note_link(endpoint, link.id());
-                        let backend = self.backends.of(interface);
-                        backend.notice(endpoint, Box::new(link), &mut self.events);
+                        self.note_link(endpoint, link);
+                        self.backends.of(interface).notice(endpoint, session, &mut self.events);
                     }
                 }
                 LinkEvent::DialFailed { peer, key, error } => {
@@ -439,7 +439,7 @@ impl Core {
         self.events.push(Event::Disconnected { endpoint, error });
     }
 
-    /// Makes the transport let go of the endpoint.
+    /// Removes the endpoint from its transport.
     fn detach(&mut self, endpoint: EndpointId, cause: &Error) {
         self.wake_sleepers();
         self.forget_message_of(endpoint);
@@ -456,16 +456,18 @@ impl Core {
         self.update_route(endpoint);
     }
 
-    /// Follows a change of an endpoint's state.
+    /// Updates the endpoint's send path after a change of its state.
     fn update_route(&mut self, endpoint: EndpointId) {
         let Some(entry) = self.endpoints.get(endpoint.0) else { return };
         let is_up = entry.attached && matches!(entry.state, State::Up);
         let attributes = self.attributes(entry.interface).ok().filter(|_| is_up);
         let below = attributes.map_or(0, |it| it.am.max_bcopy.saturating_add(1));
         let bcopy_below = u32::try_from(below).unwrap_or(u32::MAX);
-        let route = Route { endpoint, bcopy_below, interface: entry.interface.0.index() as u8 };
-        self.routes
-            .resize(self.routes.len().max(endpoint.index() + 1), Route { bcopy_below: 0, ..route });
+        let route = SendPath { endpoint, bcopy_below, interface: entry.interface.0.index() as u8 };
+        self.routes.resize(
+            self.routes.len().max(endpoint.index() + 1),
+            SendPath { bcopy_below: 0, ..route },
+        );
         self.routes[endpoint.index()] = route;
     }
 }

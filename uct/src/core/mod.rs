@@ -18,13 +18,14 @@ use rucx_ucs::wire::random;
 use rucx_ucs::{Error, Result, Status};
 use rustc_hash::FxHashMap;
 
-use self::backends::{Backends, Closed, MAX_INTERFACES, Route};
+use self::backends::{Backends, Closed, MAX_INTERFACES, SendPath};
 use self::connect::Pairing;
 pub use self::connect::PeerInfo;
 use self::on_demand::{Instance, OnDemand};
+pub use self::out_of_band::Responder;
 pub(crate) use self::progress::Delivery;
+pub use self::progress::EventSink;
 use self::progress::Round;
-pub use self::progress::Sink;
 pub(crate) use self::sleep::Descriptor;
 pub use self::sleep::Sleep;
 use self::sleep::Sleepers;
@@ -41,12 +42,13 @@ use crate::{
 /// The state of one worker, for a layer that embeds it. Programs use [`Worker`](crate::Worker).
 ///
 /// Nothing here blocks. An operation that cannot start now fails with
-/// [`NoResource`](Status::NoResource), and all that happens later is handed to the [`Sink`] of
+/// [`NoResource`](Status::NoResource), and all that happens later is handed to the [`EventSink`] of
 /// [`progress`](Self::progress). Dropping the core closes every endpoint, and waits while its
 /// peers take in what they have been sent.
 pub struct Core {
     id: u64,
-    /// The interfaces share it and are numbered, which keeps the worker's address short.
+    /// Shared by all interfaces, which differ only by a number. That keeps the worker's address
+    /// short.
     token: [u8; 16],
     interfaces_opened: u64,
     // Declared first, so that no handshake starts on a transport that is gone.
@@ -54,7 +56,7 @@ pub struct Core {
     /// Each interface's transport, by the interface's index.
     backends: Backends,
     /// By the endpoint's index.
-    routes: Vec<Route>,
+    routes: Vec<SendPath>,
     endpoints: Table<Endpoint>,
     pairings: FxHashMap<Pairing, EndpointId>,
     links: FxHashMap<u64, EndpointId>,
@@ -67,7 +69,7 @@ pub struct Core {
     armed: bool,
     armed_by: Option<std::thread::ThreadId>,
     polls_async_context: bool,
-    /// What other workers' dials fail with, while they are refused.
+    /// The error for other workers' dials, while connections are refused.
     refusal: Option<Error>,
     responders: Option<Arc<Responders>>,
     context: Context,
@@ -83,7 +85,7 @@ struct Interface {
     address: Address,
     resource: Resource,
     domain: MemoryDomain,
-    /// What was opened on demand, once a connection has come of it.
+    /// The transport that was opened on demand, once it has a connection.
     instance: Option<Arc<Instance>>,
 }
 
@@ -254,7 +256,8 @@ impl Core {
         for endpoint in self.endpoints_of(interface) {
             self.close(endpoint);
         }
-        // A forked child may hold the descriptor open, so closing it would not take it off the list.
+        // Remove the descriptor from epoll explicitly: closing would not, while a forked child
+        // holds a copy.
         let _ = self.set_progress(interface, Directions::empty());
         if self.interfaces.remove(interface.0).is_some() {
             self.backends.clear(interface);
@@ -311,7 +314,7 @@ impl Core {
     }
 
     /// Every open endpoint of an interface.
-    pub fn endpoints_of(&self, interface: InterfaceId) -> Vec<EndpointId> {
+    pub(crate) fn endpoints_of(&self, interface: InterfaceId) -> Vec<EndpointId> {
         self.endpoints
             .iter()
             .filter(|(_, entry)| entry.interface == interface)

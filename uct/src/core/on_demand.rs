@@ -1,7 +1,7 @@
 //! An interface that has an address from the start, and a transport only from its first connection.
 //!
 //! The first handshake opens the transport, on whichever thread it runs. If no handshake succeeds,
-//! the last one takes the transport with it, so an adapter that leads nowhere pins nothing.
+//! the transport closes with the last of them, so an adapter that reaches no peer pins no memory.
 
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, Weak};
@@ -14,7 +14,7 @@ use crate::link::{Negotiator, Opaque, Packet, Reaction};
 use crate::sync::lock;
 use crate::transport::{Opened, Transport};
 
-/// Stands in for the transport's negotiator.
+/// Wraps the transport's negotiator, and opens the transport on first use.
 pub(super) struct OnDemand {
     open: Box<dyn Fn() -> Result<Opened> + Send + Sync>,
     current: Mutex<Weak<Instance>>,
@@ -23,13 +23,13 @@ pub(super) struct OnDemand {
 /// An open transport. Handshakes keep it alive, and after the first success so does the interface.
 pub(super) struct Instance {
     negotiator: Arc<dyn Negotiator>,
-    /// Until the worker takes it.
+    /// `None` once the worker has taken it.
     backend: Mutex<Option<Box<dyn Transport>>>,
 }
 
 /// A handshake's state or session, with the transport that made it.
 pub(super) struct Wrapped {
-    // First, so that a queue pair goes before the buffers that it receives into.
+    // First, so that a queue pair is dropped before its receive buffers.
     pub(super) inner: Opaque,
     pub(super) instance: Arc<Instance>,
 }
@@ -61,7 +61,8 @@ impl OnDemand {
 }
 
 impl Instance {
-    /// The transport, the first time. `watch` is given its descriptor, and may refuse.
+    /// Takes the transport, unless it has been taken. `watch` is called with its descriptor first,
+    /// and may fail.
     pub(super) fn take_backend(
         &self,
         watch: impl FnOnce(BorrowedFd<'_>) -> Result<()>,

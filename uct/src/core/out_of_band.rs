@@ -6,16 +6,30 @@ use std::sync::Arc;
 use rucx_ucs::Result;
 
 use super::Core;
-use crate::link::responder::Responders;
+use crate::link::responder::{AnyContext, LinkResponder, Responders};
 use crate::transport::unsupported;
-use crate::{EndpointId, Responder};
+use crate::{Context, EndpointId};
+
+/// Answers one connection's [out-of-band requests](crate::Core::request_out_of_band).
+pub trait Responder: Any + Send + Sync {
+    /// Runs on the async thread, so it must not block. An answer has at most 4 KiB. An error ends
+    /// the connection.
+    fn answer(&self, context: &Context, request: &[u8]) -> Result<Vec<u8>>;
+}
+
+impl<R: Responder> LinkResponder for R {
+    fn respond(&self, context: &Arc<AnyContext>, request: &[u8]) -> Result<Vec<u8>> {
+        self.answer(&Context::from_erased(context), request)
+    }
+}
 
 impl Core {
-    /// Gives each connection a responder of its own, which `make` is asked for at its first use.
-    /// It holds for the interfaces that are opened afterwards.
+    /// Gives each connection its own responder, which `make` creates at first use. This applies to
+    /// the interfaces that are opened afterwards.
     pub fn set_responders<R: Responder>(&mut self, make: impl Fn() -> R + Send + Sync + 'static) {
-        let make = Box::new(move || Arc::new(make()) as Arc<dyn Responder>);
-        self.responders = Some(Arc::new(Responders { context: self.context.downgrade(), make }));
+        let make = Box::new(move || Arc::new(make()) as Arc<dyn LinkResponder>);
+        self.responders =
+            Some(Arc::new(Responders { context: self.context.downgrade_erased(), make }));
     }
 
     /// The responder of a connection that has a control socket, if it is an `R`.

@@ -1,5 +1,5 @@
 //! Posting operations. Each is checked here, once for all transports, against the interface's
-//! limits and the key; a refusal leaves the endpoint as it was.
+//! limits and the key; an error leaves the endpoint as it was.
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Error, Result, Status};
@@ -111,7 +111,7 @@ impl Core {
             prefix.len(),
             payload.iter().copied(),
         )?;
-        // SAFETY: the caller keeps the memory until the transport has let go of it.
+        // SAFETY: the caller keeps the memory until the transport has released it.
         let payload = unsafe { Span::detach_all(payload) };
         interface.backend.am_zcopy(endpoint, id, header, prefix, payload, token)
     }
@@ -173,7 +173,7 @@ impl Core {
             if immediate.is_some() { Capabilities::PUT_IMMEDIATE } else { Capabilities::PUT_ZCOPY };
         let len =
             interface.check_zcopy(needed, &interface.attributes.put, 0, source.iter().copied())?;
-        // SAFETY: the caller keeps the memory until the transport has let go of it.
+        // SAFETY: the caller keeps the memory until the transport has released it.
         let source = unsafe { Span::detach_all(source) };
         interface.backend.put_zcopy(
             endpoint,
@@ -219,7 +219,7 @@ impl Core {
         let len = host_len(destination.iter().map(SpanMut::as_span))?;
         interface.check(Capabilities::GET_BCOPY, len, interface.attributes.get.max_bcopy)?;
         let remote = remote(key, offset, len, Access::READ)?;
-        // SAFETY: the caller keeps the memory until the transport has let go of it.
+        // SAFETY: the caller keeps the memory until the transport has released it.
         interface.backend.get(endpoint, unsafe { detach(destination) }, remote, false, token)
     }
 
@@ -241,7 +241,7 @@ impl Core {
         let len =
             interface.check_zcopy(Capabilities::GET_ZCOPY, &interface.attributes.get, 0, pieces)?;
         let remote = remote(key, offset, len, Access::READ)?;
-        // SAFETY: the caller keeps the memory until the transport has let go of it.
+        // SAFETY: the caller keeps the memory until the transport has released it.
         interface.backend.get(endpoint, unsafe { detach(destination) }, remote, true, token)
     }
 
@@ -284,7 +284,7 @@ impl Core {
     /// Where the adapter cannot bind a window to the memory, this worker serves the peer's gets in its
     /// `progress`. The peer's flushes and fences do not cover such gets, and one may fail alone.
     ///
-    /// The token completes, with success, when the peer has no more access: soon after
+    /// The token completes, with success, when the peer's access has ended: soon after
     /// [`close_window`](Self::close_window), or when it is cancelled or the connection ends.
     ///
     /// # Safety
@@ -299,7 +299,7 @@ impl Core {
         token: u64,
     ) -> Result<RemoteKey> {
         let mut key = others.cloned().unwrap_or_else(|| RemoteKey::of_windows(memory));
-        // SAFETY: the caller keeps the memory until the transport has let go of it.
+        // SAFETY: the caller keeps the memory until the transport has released it.
         let memory = unsafe { Span::detach_all(std::slice::from_ref(&memory)) }[0];
         self.ready(endpoint)?.backend.open_window(endpoint, memory, &mut key, token).map(|()| key)
     }
@@ -357,7 +357,7 @@ impl Core {
         self.ready(endpoint)?.backend.batch(endpoint, false)
     }
 
-    /// Takes an operation's buffers back now, without the peer's help. Unless it has completed
+    /// Releases an operation's buffers now, without the peer's help. Unless it has completed
     /// already, it completes with [`Status::Canceled`], and may or may not take effect. On an
     /// adapter this fails the connection.
     pub fn cancel(&mut self, endpoint: EndpointId, token: u64) {

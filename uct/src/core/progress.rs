@@ -12,11 +12,12 @@ use crate::{
 
 /// The most messages that one interface delivers in a round, so that `progress` always returns.
 const ROUND_BUDGET: u32 = 128;
-/// The rounds between two that poll the unused interfaces too, and in poll mode the async context.
+/// The number of rounds between two full ones, which also poll the unused interfaces and, in poll
+/// mode, the async context.
 const FULL_ROUND_PERIOD: i32 = 63;
 
 /// Receives what [`Core::progress`] finds. Messages and events come with the core, to post on.
-pub trait Sink {
+pub trait EventSink {
     /// An active message. Its [payload](Core::payload) can be read until this returns.
     fn message(&mut self, core: &mut Core, envelope: Envelope);
 
@@ -29,7 +30,7 @@ pub(crate) enum Delivery {
     Event(Event),
 }
 
-/// The sets of interfaces here have a bit for each index.
+/// The state of polling. Each set of interfaces is a bit mask by interface index.
 pub(super) struct Round {
     /// Those that make progress.
     enabled: u64,
@@ -74,7 +75,7 @@ impl Core {
     /// Does the work that is waiting, and hands messages and events to `sink`, in order for each
     /// endpoint. Returns zero if nothing happened.
     #[inline(always)]
-    pub fn progress(&mut self, sink: &mut impl Sink) -> usize {
+    pub fn progress(&mut self, sink: &mut impl EventSink) -> usize {
         let (mut unpolled, mut count) = (self.begin_round(), 0);
         while let Some(interface) = self.poll(&mut unpolled) {
             count += self.deliver(interface, sink);
@@ -83,7 +84,7 @@ impl Core {
     }
 
     #[inline(never)]
-    fn deliver(&mut self, interface: usize, sink: &mut impl Sink) -> usize {
+    fn deliver(&mut self, interface: usize, sink: &mut impl EventSink) -> usize {
         let mut count = 0;
         while let Some(delivery) = self.next_delivery(interface) {
             match delivery {
@@ -110,8 +111,9 @@ impl Core {
     }
 
     /// Keeps the current message's [payload](Self::payload) where it is until
-    /// [`release_payload`](Self::release_payload), whatever is called meanwhile, and [pauses](Self::pause).
-    /// Its sender can fill the rest of the ring, and must then wait. So do not wait for that peer meanwhile.
+    /// [`release_payload`](Self::release_payload), whatever is called meanwhile, and
+    /// [pauses](Self::pause). Its sender can fill the rest of the ring, and must then wait. So do
+    /// not wait for that peer before releasing it.
     ///
     /// The interface must have [`AM_HELD_IN_PLACE`](crate::Capabilities::AM_HELD_IN_PLACE). This
     /// returns false, and does nothing, while another payload is held.
@@ -185,7 +187,7 @@ impl Core {
             piece.copy_from(resident.slice(offset, here)?)?;
             offset += here;
             if here < piece.len() {
-                // SAFETY: the caller keeps the memory until the transport has let go of it.
+                // SAFETY: the caller keeps the memory until the transport has released it.
                 rest.push(unsafe { piece.detach() }.slice(here, piece.len() - here)?);
             }
         }
@@ -213,7 +215,7 @@ impl Core {
         mut destination: SpanMut<'_>,
     ) {
         if let Ok(interface) = self.interface_of(endpoint) {
-            // SAFETY: the caller keeps the memory until the transport has let go of it.
+            // SAFETY: the caller keeps the memory until the transport has released it.
             self.backends
                 .of(interface)
                 .redirect_rest(endpoint, token, unsafe { destination.detach() });
@@ -231,7 +233,7 @@ impl Core {
         self.round.polled
     }
 
-    /// Does what few rounds need, and returns the interfaces to poll.
+    /// Does the infrequent work of a round, and returns the interfaces to poll.
     #[cold]
     #[inline(never)]
     fn begin_full_round(&mut self) -> u64 {
@@ -251,13 +253,14 @@ impl Core {
             }
         }
         if self.mailbox.has_mail() {
-            self.read_mail();
+            self.drain_mailbox();
         }
         self.round.enabled
     }
 
-    /// Polls the `unpolled` interfaces until one has something, and returns its index for
-    /// [`next_delivery`](Self::next_delivery). The last turn of a round is for what is left to report.
+    /// Polls the `unpolled` interfaces until one has work, and returns its index for
+    /// [`next_delivery`](Self::next_delivery). After the last one, it returns once more if events
+    /// remain.
     #[inline(always)]
     pub(crate) fn poll(&mut self, unpolled: &mut u64) -> Option<usize> {
         while *unpolled != 0 {

@@ -13,8 +13,9 @@ use super::Core;
 use crate::transport::Phase;
 use crate::{Directions, Signaller};
 
-/// The rounds that other threads skip before they disturb one that sleeps. It wakes for any event
-/// anyway, and without this, idle threads would wake each other for ever with their last polls.
+/// How many rounds other threads skip before they disarm a worker that a thread sleeps on. That
+/// thread wakes for any event anyway. Without this, idle threads would keep waking each other with
+/// their last polls.
 const ROUNDS_LEFT_TO_SLEEPER: u32 = 4096;
 
 pub(super) struct Sleepers {
@@ -36,7 +37,7 @@ struct Turn {
 #[must_use]
 pub struct Sleep {
     sleepers: Arc<Sleepers>,
-    /// For a follower, the turn whose end it waits for.
+    /// For a follower, the number of the leader's sleep whose end it waits for.
     follows: Option<u64>,
 }
 
@@ -110,9 +111,9 @@ impl Core {
         Ok(Some(Sleep { sleepers, follows }))
     }
 
-    /// Disarms the worker and wakes whoever sleeps on it or on its descriptor. It costs
-    /// one branch if the worker is not armed. `close`, and before long `progress`, do this too; call it
-    /// after posting something that a sleeping thread must see through.
+    /// Disarms the worker and wakes whoever sleeps on it or on its descriptor. It costs one branch
+    /// if the worker is not armed. `close`, and before long `progress`, do this too; call it after
+    /// posting something that a sleeping thread must progress.
     #[inline]
     pub fn wake_sleepers(&mut self) {
         if self.armed {
@@ -125,7 +126,7 @@ impl Core {
         Signaller(self.mailbox.clone())
     }
 
-    /// Disarms for a round of progress, which needs no bell if this is the thread that slept.
+    /// Disarms for a round of progress. The doorbell is not rung if this is the thread that slept.
     pub(super) fn resume(&mut self) {
         if self.armed {
             let is_awaited = self.armed_by != Some(std::thread::current().id())
@@ -146,7 +147,7 @@ impl Core {
     }
 }
 
-/// The worker's descriptor, apart from its state.
+/// A handle to the worker's descriptor that does not borrow its state.
 #[derive(Clone)]
 pub(crate) struct Descriptor(Arc<Sleepers>);
 

@@ -16,7 +16,7 @@ use crate::{EndpointId, Envelope, Event, InterfaceId};
 
 type Locked<'a, M> = <M as Mode>::Guard<'a, State<M>>;
 
-/// Runs a clean-up if a callback panics. On the ordinary path it is defused, and costs nothing.
+/// Runs a clean-up if a callback panics. On the ordinary path it is forgotten, and costs nothing.
 struct OnPanic<F: FnMut()>(F);
 
 impl<F: FnMut()> Drop for OnPanic<F> {
@@ -71,7 +71,7 @@ impl<M: Mode> Worker<M> {
             while let Some(delivery) = state.core.next_delivery(interface) {
                 state = match delivery {
                     Delivery::Message(envelope) => self.deliver(state, envelope),
-                    Delivery::Event(event) => self.react(state, event),
+                    Delivery::Event(event) => self.handle_event(state, event),
                 };
                 count += 1;
             }
@@ -104,7 +104,7 @@ impl<M: Mode> Worker<M> {
         self.put_back(handler, interface, |entry| entry.handlers.get_mut(usize::from(envelope.id)))
     }
 
-    /// Returns a callback to its place or, if that has gone, drops it with the state unlocked.
+    /// Puts a callback back in its slot or, if the slot has gone, drops it with the state unlocked.
     #[inline(always)]
     fn put_back<T>(
         &self,
@@ -113,11 +113,11 @@ impl<M: Mode> Worker<M> {
         place: impl FnOnce(&mut InterfaceState<M>) -> Option<&mut Callback<T>>,
     ) -> Locked<'_, M> {
         let mut state = self.lock();
-        let homeless = match state.interface(interface).and_then(place) {
+        let removed = match state.interface(interface).and_then(place) {
             Some(place) => place.finish(callback),
             None => Some(callback),
         };
-        match homeless {
+        match removed {
             None => state,
             Some(callback) => self.unlocked(state, || drop(callback)),
         }
@@ -130,7 +130,7 @@ impl<M: Mode> Worker<M> {
     }
 
     #[inline(never)]
-    fn react<'a>(&'a self, mut state: Locked<'a, M>, event: Event) -> Locked<'a, M> {
+    fn handle_event<'a>(&'a self, mut state: Locked<'a, M>, event: Event) -> Locked<'a, M> {
         match event {
             Event::Accepted { endpoint } => {
                 state
@@ -202,7 +202,7 @@ impl<M: Mode> Worker<M> {
         state.retrying = None;
         match state.pending.get(&id) {
             Some(queue) if queue.is_empty() => drop(state.pending.remove(&id)),
-            // Those that the callbacks added wait for the next round, so that this one ends.
+            // Operations that the callbacks added wait for the next round, so that this one ends.
             Some(_) if !blocked => state.retry.push_back(id),
             _ => {}
         }
@@ -226,7 +226,7 @@ impl<M: Mode> Worker<M> {
 #[cold]
 fn count_unhandled<M: Mode>(interface: &mut InterfaceState<M>, envelope: Envelope) {
     interface.unhandled += 1;
-    // Ever more rarely, so that a peer cannot flood the log.
+    // Logs at powers of two, so that a peer cannot flood the log.
     if interface.unhandled.is_power_of_two() {
         rucx_ucs::log!(
             warn,

@@ -3,12 +3,12 @@
 
 use std::fmt;
 
-use rucx_ucs::mode::{Local, Mode, Storable, Stored};
+use rucx_ucs::mode::{Mode, Storable, Stored};
 use rucx_ucs::{Deadline, Error, Result, Status};
 
 use super::operand::{destinations, sources};
-use super::state::{Retry, State};
-use super::{Operand, Request, Worker};
+use super::state::{Endpoint, Retry, State, Worker};
+use super::{Operand, Request};
 use crate::{
     AtomicOp, ConnectOptions, Core, EndpointAddress, EndpointId, Failed, InterfaceId, PeerInfo,
     Posted, RegionSlice, RemoteKey, Span, SpanMut, Width,
@@ -16,17 +16,6 @@ use crate::{
 
 /// The most operations that may wait on one endpoint.
 const MAX_PENDING: usize = 1 << 16;
-
-/// One end of a two-way connection. Clones refer to the same endpoint, and compare equal.
-///
-/// Every operation may fail with [`Status::NoResource`], having done nothing: try it again after
-/// progress, with [`Worker::retry`], or through [`when_ready`](Self::when_ready). Dropping the last
-/// handle [closes](Self::close) it.
-pub struct Endpoint<M: Mode = Local> {
-    worker: Worker<M>,
-    interface: InterfaceId,
-    pub(super) id: EndpointId,
-}
 
 impl<M: Mode> Endpoint<M> {
     /// A new handle on an endpoint of the core.
@@ -151,7 +140,7 @@ impl<M: Mode> Endpoint<M> {
             core.put_zcopy(self.id, &[source.span()], key, offset, None, None)
         })?;
         if let (Posted::InProgress, Some(entry)) = (posted, state.endpoints.get_mut(&self.id)) {
-            entry.lend(source);
+            entry.hold_source(source);
         }
         Ok(())
     }
@@ -257,17 +246,18 @@ impl<M: Mode> Endpoint<M> {
     /// Flushes, after the pending operations, and waits for that.
     pub fn flush(&self, deadline: impl Into<Deadline>) -> Result<()> {
         let deadline = deadline.into().start();
-        let loans = self.worker.lock().endpoints.get(&self.id).map(|entry| entry.loans);
+        let unsignalled_puts =
+            self.worker.lock().endpoints.get(&self.id).map(|entry| entry.unsignalled_puts);
         self.worker.retry(deadline, || self.start_flush())?.wait(deadline)?;
-        // Unless more was lent meanwhile, no unsignalled put is still reading.
+        // If no unsignalled put was posted meanwhile, none is still reading its source.
         if let Some(entry) = self
             .worker
             .lock()
             .endpoints
             .get_mut(&self.id)
-            .filter(|entry| Some(entry.loans) == loans)
+            .filter(|entry| Some(entry.unsignalled_puts) == unsignalled_puts)
         {
-            entry.lent.clear();
+            entry.unflushed_sources.clear();
         }
         Ok(())
     }
@@ -302,8 +292,8 @@ impl<M: Mode> Endpoint<M> {
         Ok(())
     }
 
-    /// Closes both directions now, for every clone, and tells the peer goodbye. Operations in
-    /// progress are cancelled, and pending ones dropped: flush first to be sure that they arrive.
+    /// Closes both directions now, for every clone, and notifies the peer. Operations in progress
+    /// are cancelled, and pending ones dropped: flush first to be sure that they arrive.
     pub fn close(self) {
         let pending = self.worker.lock().close_endpoint(self.id);
         drop(pending);

@@ -25,24 +25,31 @@ use crate::{
 pub struct Interface<M: Mode = Local> {
     pub(super) worker: Worker<M>,
     pub(super) id: InterfaceId,
-    facts: Arc<Facts>,
+    info: Arc<InterfaceInfo>,
 }
 
 /// What never changes about an interface.
-struct Facts {
+struct InterfaceInfo {
     attributes: InterfaceAttributes,
     address: Address,
     resource: Resource,
     domain: MemoryDomain,
 }
 
+impl<M: Mode> Worker<M> {
+    /// Opens an interface: on a transport's name, a [`Resource`](crate::Resource), or full options.
+    pub fn open_interface(&self, options: impl Into<InterfaceOptions>) -> Result<Interface<M>> {
+        Interface::open(self, options.into())
+    }
+}
+
 impl<M: Mode> Interface<M> {
-    pub(super) fn open(worker: &Worker<M>, options: InterfaceOptions) -> Result<Self> {
+    fn open(worker: &Worker<M>, options: InterfaceOptions) -> Result<Self> {
         let (headroom, quota) = (options.headroom, Arc::new(options.retain_limit.into()));
         let mut state = worker.lock();
         let core = &mut state.core;
         let id = core.open_interface(options)?;
-        let facts = Arc::new(Facts {
+        let info = Arc::new(InterfaceInfo {
             attributes: core.attributes(id)?.clone(),
             address: core.address(id)?.clone(),
             resource: core.resource(id)?.clone(),
@@ -60,7 +67,7 @@ impl<M: Mode> Interface<M> {
             headroom,
             quota,
         });
-        Ok(Self { worker: worker.clone(), id, facts })
+        Ok(Self { worker: worker.clone(), id, info })
     }
 
     /// The worker that it belongs to.
@@ -70,22 +77,22 @@ impl<M: Mode> Interface<M> {
 
     /// What it can do.
     pub fn attributes(&self) -> &InterfaceAttributes {
-        &self.facts.attributes
+        &self.info.attributes
     }
 
     /// The address to give to peers.
     pub fn address(&self) -> &Address {
-        &self.facts.address
+        &self.info.address
     }
 
     /// Its transport and device.
     pub fn resource(&self) -> &Resource {
-        &self.facts.resource
+        &self.info.resource
     }
 
     /// Its memory domain.
     pub fn domain(&self) -> &MemoryDomain {
-        &self.facts.domain
+        &self.info.domain
     }
 
     /// Says, with no I/O, whether it can reach `address`; if not, why.
@@ -242,7 +249,7 @@ impl<M: Mode> State<M> {
 impl<M: Mode> Clone for Interface<M> {
     fn clone(&self) -> Self {
         self.worker.lock().hold_interface(self.id);
-        Self { worker: self.worker.clone(), id: self.id, facts: self.facts.clone() }
+        Self { worker: self.worker.clone(), id: self.id, info: self.info.clone() }
     }
 }
 

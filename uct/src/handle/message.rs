@@ -6,28 +6,19 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rucx_ucs::mode::{Local, Mode};
+use rucx_ucs::mode::Mode;
 use rucx_ucs::{Error, Result, Status};
 
 use super::operand::destinations;
-use super::{Endpoint, Operand, Request, Worker};
+use super::state::{Endpoint, Message, SHORT, Worker};
+use super::{Operand, Request};
 use crate::{Core, Envelope, Failed, InterfaceId, SpanMut};
 
-/// A payload up to this long is copied out before its handler runs.
-const SHORT: usize = crate::memory::copy::SHORT;
 /// What a retained message costs besides its bytes.
 const RETAINED_OVERHEAD: usize = 64;
 
-/// An active message, for the length of its handler. Its payload is still where the transport put
-/// it, so the handler can look at the header first and then say where the bytes go.
-pub struct Message<'a, M: Mode = Local> {
-    worker: &'a Worker<M>,
-    interface: InterfaceId,
-    envelope: Envelope,
-    short: [u8; SHORT],
-}
-
-/// A message that its handler has kept. It holds up no ring, and dropping it releases it.
+/// A message that its handler has kept. It is a copy, and occupies no receive buffer, and dropping
+/// it releases it.
 pub struct Retained {
     /// The headroom, then the payload.
     bytes: Vec<u8>,

@@ -13,9 +13,8 @@ mod state;
 mod tests;
 mod worker;
 
-pub use endpoint::Endpoint;
 pub use interface::Interface;
-pub use message::{Message, Retained};
+pub use message::Retained;
 pub use operand::Operand;
 pub use request::Request;
-pub use worker::Worker;
+pub use state::{Endpoint, Message, Worker};

@@ -116,7 +116,8 @@ impl<T: Send + 'static, M: Mode> Request<T, M> {
     }
 }
 
-/// Locking panics within a subscriber to the worker's log. The core still has the buffer then.
+/// Locks the worker. That panics if called from a `tracing` subscriber inside the worker. The
+/// buffer is then leaked, since the core still uses it.
 #[inline]
 fn lock_or_leak<'a, T, M: Mode>(
     worker: &'a Worker<M>,

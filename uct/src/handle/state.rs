@@ -1,4 +1,6 @@
-//! What the handles of one worker share.
+//! The state that the handles of one worker share, and the handle types that its callbacks receive.
+//!
+//! The handles' methods are in the other files of this module.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -6,13 +8,66 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::task::Waker;
 
-use rucx_ucs::mode::{Mode, Stored};
+use rucx_ucs::mode::{Local, Mode, Stored};
 use rucx_ucs::table::Table;
 use rucx_ucs::{Error, Result, Status};
 use rustc_hash::FxHashMap;
 
-use super::{Endpoint, Message};
-use crate::{Core, EndpointId, InterfaceId, RegionSlice};
+use crate::core::Descriptor;
+use crate::{Core, EndpointId, Envelope, InterfaceId, RegionSlice};
+
+/// A payload up to this long is copied out before its handler runs.
+pub(super) const SHORT: usize = crate::memory::copy::SHORT;
+
+/// A set of interfaces that make progress together. Clones refer to the same worker.
+///
+/// A `Worker<Local>` takes no lock and stays on its thread:
+///
+/// ```compile_fail,E0277
+/// let worker = rucx_uct::Context::from_env().unwrap().worker().unwrap();
+/// std::thread::spawn(move || worker.progress());
+/// ```
+///
+/// A `Worker<Shared>`, with its interfaces, endpoints and requests, is `Send + Sync`:
+///
+/// ```
+/// let worker = rucx_uct::Context::from_env().unwrap().shared_worker().unwrap();
+/// let interface = worker.open_interface("self").unwrap();
+/// std::thread::spawn(move || interface.worker().progress()).join().unwrap();
+/// ```
+///
+/// So its handlers must be `Send`:
+///
+/// ```compile_fail,E0277
+/// let worker = rucx_uct::Context::from_env().unwrap().shared_worker().unwrap();
+/// let count = std::rc::Rc::new(std::cell::Cell::new(0));
+/// worker.open_interface("self").unwrap().set_handler(0, move |_| count.set(1));
+/// ```
+#[derive(Clone)]
+pub struct Worker<M: Mode = Local> {
+    pub(super) state: M::Handle<State<M>>,
+    pub(super) descriptor: Descriptor,
+}
+
+/// One end of a two-way connection. Clones refer to the same endpoint, and compare equal.
+///
+/// Every operation may fail with [`NoResource`](Status::NoResource), having done nothing: try it again after
+/// progress, with [`Worker::retry`], or through [`when_ready`](Self::when_ready). Dropping the last
+/// handle [closes](Self::close) it.
+pub struct Endpoint<M: Mode = Local> {
+    pub(super) worker: Worker<M>,
+    pub(super) interface: InterfaceId,
+    pub(super) id: EndpointId,
+}
+
+/// An active message, for the length of its handler. Its payload is still where the transport put
+/// it, so the handler can look at the header first and then say where the bytes go.
+pub struct Message<'a, M: Mode = Local> {
+    pub(super) worker: &'a Worker<M>,
+    pub(super) interface: InterfaceId,
+    pub(super) envelope: Envelope,
+    pub(super) short: [u8; SHORT],
+}
 
 pub(super) type MessageHandler<M> = Stored<M, dyn FnMut(&mut Message<'_, M>)>;
 pub(super) type EventHandler<M> = Stored<M, dyn FnMut(&Endpoint<M>, &Notice)>;
@@ -31,7 +86,7 @@ pub(super) const ON_IMMEDIATE: usize = 1;
 pub(super) const ON_DISCONNECT: usize = 2;
 
 pub(super) struct State<M: Mode> {
-    // Declared first: it lets go of every buffer before `requests` frees those that it holds.
+    // Declared first, so that it releases every buffer before `requests` frees them.
     pub(super) core: Core,
     /// By the index of the core's id.
     pub(super) interfaces: Vec<Option<InterfaceState<M>>>,
@@ -43,7 +98,7 @@ pub(super) struct State<M: Mode> {
     pub(super) retry: VecDeque<EndpointId>,
     /// The endpoint whose pending operation is being tried.
     pub(super) retrying: Option<EndpointId>,
-    /// A mark of the thread that is inside `progress`, or zero.
+    /// An id of the thread that is inside `progress`, or zero.
     pub(super) dispatcher: usize,
 }
 
@@ -59,7 +114,7 @@ pub(super) struct InterfaceState<M: Mode> {
     pub(super) quota: Arc<AtomicUsize>,
 }
 
-/// A callback's place, which it leaves while it runs.
+/// The slot of a callback, which is moved out while it runs.
 #[derive(Default)]
 pub(super) enum Callback<T> {
     #[default]
@@ -74,16 +129,16 @@ pub(super) struct EndpointState {
     /// An accepted endpoint lives until its peer goes, whether or not anyone has a handle.
     pub(super) accepted: bool,
     /// A slice of each region that an unsignalled put may still be reading.
-    pub(super) lent: Vec<RegionSlice>,
+    pub(super) unflushed_sources: Vec<RegionSlice>,
     /// The unsignalled puts so far.
-    pub(super) loans: u64,
+    pub(super) unsignalled_puts: u64,
 }
 
 impl EndpointState {
-    pub(super) fn lend(&mut self, source: &RegionSlice) {
-        self.loans += 1;
-        if !self.lent.iter().any(|held| held.shares_region_with(source)) {
-            self.lent.push(source.clone());
+    pub(super) fn hold_source(&mut self, source: &RegionSlice) {
+        self.unsignalled_puts += 1;
+        if !self.unflushed_sources.iter().any(|held| held.shares_region_with(source)) {
+            self.unflushed_sources.push(source.clone());
         }
     }
 }

@@ -6,40 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rucx_ucs::mode::{Local, Mode, Shared};
 use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
 
-use super::Interface;
-use super::state::{State, thread_mark};
-use crate::core::Descriptor;
-use crate::{Context, Core, InterfaceOptions, Signaller};
-
-/// A set of interfaces that make progress together. Clones refer to the same worker.
-///
-/// A `Worker<Local>` takes no lock and stays on its thread:
-///
-/// ```compile_fail,E0277
-/// let worker = rucx_uct::Context::from_env().unwrap().worker().unwrap();
-/// std::thread::spawn(move || worker.progress());
-/// ```
-///
-/// A `Worker<Shared>`, with its interfaces, endpoints and requests, is `Send + Sync`:
-///
-/// ```
-/// let worker = rucx_uct::Context::from_env().unwrap().shared_worker().unwrap();
-/// let interface = worker.open_interface("self").unwrap();
-/// std::thread::spawn(move || interface.worker().progress()).join().unwrap();
-/// ```
-///
-/// So its handlers must be `Send`:
-///
-/// ```compile_fail,E0277
-/// let worker = rucx_uct::Context::from_env().unwrap().shared_worker().unwrap();
-/// let count = std::rc::Rc::new(std::cell::Cell::new(0));
-/// worker.open_interface("self").unwrap().set_handler(0, move |_| count.set(1));
-/// ```
-#[derive(Clone)]
-pub struct Worker<M: Mode = Local> {
-    state: M::Handle<State<M>>,
-    descriptor: Descriptor,
-}
+use super::state::{State, Worker, thread_mark};
+use crate::{Context, Core, Signaller};
 
 impl Context {
     /// A worker for this thread.
@@ -74,11 +42,6 @@ impl<M: Mode> Worker<M> {
     /// The context that the worker was made on.
     pub fn context(&self) -> Context {
         self.lock().core.context().clone()
-    }
-
-    /// Opens an interface: on a transport's name, a [`Resource`](crate::Resource), or full options.
-    pub fn open_interface(&self, options: impl Into<InterfaceOptions>) -> Result<Interface<M>> {
-        Interface::open(self, options.into())
     }
 
     /// Makes progress until `condition` holds: spins briefly, yields, then sleeps until an event.

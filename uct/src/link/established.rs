@@ -1,4 +1,5 @@
-//! A link that is up: it carries control packets and reports its own end, once.
+//! An established link: a control connection that carries packets, and reports its end exactly
+//! once.
 
 use std::fmt;
 use std::net::TcpStream;
@@ -13,7 +14,7 @@ use rucx_ucs::fork::{CloseOnFork, Origin};
 use rucx_ucs::net::{Channel, Frame, Kind, Watchdog};
 use rucx_ucs::{AsyncContext, Error, Interest, Result, Status, Timer, Watch};
 
-use super::responder::{Answer, LazyResponder, Responder, Responders};
+use super::responder::{Answer, LazyResponder, LinkResponder, Responders};
 use super::{
     LinkEvent, LinkHandler, MAX_PACKET_BYTES, Medium, Negotiator, Opaque, Packet, Reaction, lock,
 };
@@ -44,11 +45,13 @@ struct Shared {
     owner: Arc<Owner>,
     handler: Option<Arc<dyn LinkHandler>>,
     responder: LazyResponder,
-    /// Held from a request's effect until its answer is sent, so that the goodbye cannot come between.
+    /// Held from the handling of a request until its answer is sent, so that no goodbye is sent in
+    /// between.
     answering: Mutex<()>,
     aborted: AtomicBool,
     ended: AtomicBool,
-    /// Set for when the watchdog is due, or on a Unix socket for when to pass descriptors again.
+    /// Fires when the watchdog is due or, on a Unix socket, when passing descriptors is to be
+    /// retried.
     timer: Timer,
     /// `None` once the link has ended.
     open: Mutex<Option<Open>>,
@@ -63,7 +66,7 @@ struct Open {
     _process_watch: Option<Watch>,
 }
 
-/// The means of learning of the peer's death.
+/// How the peer's death is detected.
 pub(super) struct PeerWatch {
     /// Over a Unix socket, a descriptor for the peer's process.
     process: Option<OwnedFd>,
@@ -81,7 +84,7 @@ impl PeerWatch {
     }
 }
 
-/// Tells whether a link is still up, without keeping it so.
+/// A weak reference that tells whether a link is still up.
 pub(crate) struct Liveness(Weak<Shared>);
 
 impl Liveness {
@@ -89,7 +92,7 @@ impl Liveness {
         self.0.upgrade().is_some_and(|shared| !shared.ended.load(Relaxed))
     }
 
-    /// As `is_up`, but asks the socket too, since nothing may be serving the async context.
+    /// As `is_up`, but also polls the socket, since the async context may not be running.
     pub(crate) fn is_peer_connected(&self) -> bool {
         let socket =
             |shared: Arc<Shared>| Some(lock(&shared.open).as_ref()?.channel.socket().clone());
@@ -115,7 +118,7 @@ impl WeakLink {
     }
 
     /// What answers the peer's requests, if the worker has responders.
-    pub(crate) fn responder(&self) -> Option<Arc<dyn Responder>> {
+    pub(crate) fn responder(&self) -> Option<Arc<dyn LinkResponder>> {
         let shared = self.0.upgrade()?;
         Some(shared.responder.get(shared.owner.responders.as_ref()?).clone())
     }
@@ -133,13 +136,13 @@ impl WeakLink {
         silence.unwrap_or_default()
     }
 
-    /// Has the [handler's socket](LinkHandler::silence) count as a sign of life, until the link has
-    /// [become idle](LinkHandler::became_idle).
+    /// Makes the [handler's socket](LinkHandler::silence) count as a sign of life, until the link
+    /// has [become idle](LinkHandler::became_idle).
     pub(crate) fn note_traffic(&self) {
         if let Some(shared) = self.0.upgrade()
             && let Some(open) = &mut *lock(&shared.open)
         {
-            open.tell_watchdog(&shared.timer, Watchdog::note_traffic);
+            open.update_watchdog(&shared.timer, Watchdog::note_traffic);
         }
     }
 }
@@ -188,7 +191,7 @@ impl Link {
             interest,
         };
         // The end of the handshake may not have been acknowledged.
-        open.tell_watchdog(&shared.timer, Watchdog::note_traffic);
+        open.update_watchdog(&shared.timer, Watchdog::note_traffic);
         *lock(&shared.open) = Some(open);
         Ok(Self { shared, data_socket, is_same_user, origin: Origin::here() })
     }
@@ -223,7 +226,7 @@ impl Link {
         self.shared.send(&packet)
     }
 
-    /// Has the peer see a failure, not a goodbye, when this is dropped.
+    /// Makes the peer see a failure, not a goodbye, when this is dropped.
     pub(crate) fn abort(&self) {
         self.shared.aborted.store(true, Relaxed);
     }
@@ -270,7 +273,7 @@ impl Open {
         self.channel.silence()
     }
 
-    fn tell_watchdog(&mut self, timer: &Timer, note: impl FnOnce(&mut Watchdog, &Arc<OwnedFd>)) {
+    fn update_watchdog(&mut self, timer: &Timer, note: impl FnOnce(&mut Watchdog, &Arc<OwnedFd>)) {
         let Some(watchdog) = &mut self.watchdog else { return };
         let earlier = watchdog.due();
         note(watchdog, self.channel.socket());
@@ -294,7 +297,8 @@ impl Open {
         self.channel.try_receive(MAX_PACKET_BYTES)
     }
 
-    /// Closing alone would go unnoticed while a forked child holds a copy of the socket.
+    /// Shuts the socket down. The peer would not notice a plain close while a forked child holds a
+    /// copy.
     fn hang_up(self) {
         // It fails only if the connection is gone already.
         _ = shutdown(self.channel.socket().as_raw_fd(), Shutdown::Write);
@@ -313,7 +317,7 @@ impl Shared {
             return Err(Status::NoResource.into());
         }
         open.channel.send(kind, &[&packet.bytes], &packet.fds)?;
-        open.tell_watchdog(&self.timer, |it, socket| it.note_write(socket, packet.bytes.len()));
+        open.update_watchdog(&self.timer, |it, socket| it.note_write(socket, packet.bytes.len()));
         open.update_interest(&self.timer)
     }
 
@@ -360,7 +364,7 @@ impl Shared {
                 if self.ended.load(Relaxed) {
                     return Ok(false);
                 }
-                let answer = self.responder.get(responders).answer(&context, &request.bytes)?;
+                let answer = self.responder.get(responders).respond(&context, &request.bytes)?;
                 return self.reply(Kind::Answer, &answer.into()).map(|()| true);
             }
             Kind::Answer if self.owner.responders.is_some() => {
@@ -389,15 +393,17 @@ impl Shared {
 
     fn reply(&self, kind: Kind, packet: &Packet) -> Result<()> {
         match self.send_as(kind, packet) {
-            Err(error) if error.is_no_resource() => {
-                Err(Error::new(Status::ExceedsLimit, "the peer asks but does not read the replies"))
-            }
+            Err(error) if error.is_no_resource() => Err(Error::new(
+                Status::ExceedsLimit,
+                "the peer sends control requests but does not read the replies",
+            )),
             outcome => outcome,
         }
     }
 
     fn peer_exited(&self) {
-        // Its goodbye may be waiting. This runs again for as long as there is more to read.
+        // Read first, since its goodbye may be queued. This handler runs again while there is more
+        // to read.
         if !self.serve() {
             let cause = "the peer's process ended without closing the connection";
             self.end(Some(Error::new(Status::ConnectionReset, cause)));

@@ -13,7 +13,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{setsockopt, sockopt};
 use rucx_ucs::fuzzing::{Script, check_error, until};
 use rucx_ucs::net::{
-    Acceptor, Channel, Credentials, Frame, Kind, MAX_BODY_BYTES, Service, Target, Tasks, after,
+    Acceptor, Channel, Credentials, DialTarget, Frame, Kind, MAX_BODY_BYTES, Service, Tasks, after,
     race,
 };
 use rucx_ucs::{AsyncContext, AsyncMode, Config};
@@ -21,7 +21,7 @@ use sha2::{Digest, Sha256};
 
 use super::router::Router;
 use super::{Identity, MAX_PACKET_BYTES, Packet};
-use crate::fuzzing::{REGION_BYTES, Victim};
+use crate::fuzzing::{REGION_BYTES, WorkerUnderTest};
 use crate::memory::Segment;
 use crate::{Address, InterfaceOptions};
 
@@ -39,14 +39,14 @@ static ROUTERS: LazyLock<[Router; 2]> = LazyLock::new(|| {
 /// A dialler's worker, interface and pairing key, the usual timeout, and no private data.
 const INTRODUCTION: [u8; 35] = [0; _];
 
-/// A peer that knows the victim's token, and keeps to no rule.
-pub(crate) struct Rogue {
+/// A peer that knows the worker's token, and may break any rule of the protocol.
+pub(crate) struct FuzzPeer {
     channel: Channel,
     pub(crate) data_socket: Option<TcpStream>,
 }
 
-fn target(victim: &Victim) -> Target {
-    let plan = ROUTERS.iter().find_map(|router| router.plan(&victim.address().route).ok());
+fn target(tested: &WorkerUnderTest) -> DialTarget {
+    let plan = ROUTERS.iter().find_map(|router| router.plan(&tested.address().route).ok());
     plan.unwrap().targets[0]
 }
 
@@ -55,11 +55,15 @@ fn reset_on_close(socket: &impl std::os::fd::AsFd) {
     setsockopt(socket, sockopt::Linger, &linger { l_onoff: 1, l_linger: 0 }).unwrap();
 }
 
-/// Runs the victim and the rogue's `events` until `receiver` has something.
-fn await_outcome<T>(victim: &mut Victim, events: &AsyncContext, receiver: &mpsc::Receiver<T>) -> T {
+/// Runs the worker and the fuzzer's `events` until `receiver` has something.
+fn await_outcome<T>(
+    tested: &mut WorkerUnderTest,
+    events: &AsyncContext,
+    receiver: &mpsc::Receiver<T>,
+) -> T {
     let mut outcome = None;
     until("the handshake", || {
-        victim.progress();
+        tested.progress();
         events.poll();
         outcome = receiver.try_recv().ok();
         outcome.is_some()
@@ -67,9 +71,9 @@ fn await_outcome<T>(victim: &mut Victim, events: &AsyncContext, receiver: &mpsc:
     outcome.unwrap()
 }
 
-fn connect(victim: &Victim) -> Channel {
-    let socket: OwnedFd = match target(victim) {
-        Target::Tcp { remote, .. } => {
+fn connect(tested: &WorkerUnderTest) -> Channel {
+    let socket: OwnedFd = match target(tested) {
+        DialTarget::Tcp { remote, .. } => {
             let socket = TcpStream::connect(remote).unwrap();
             reset_on_close(&socket);
             socket.set_nodelay(true).unwrap();
@@ -84,66 +88,67 @@ fn connect(victim: &Victim) -> Channel {
     Channel::new(Arc::new(socket))
 }
 
-/// The next frame, or `None` if the victim hangs up.
-fn await_frame(channel: &mut Channel, victim: &mut Victim) -> Option<Frame> {
+/// The next frame, or `None` if the worker hangs up.
+fn await_frame(channel: &mut Channel, tested: &mut WorkerUnderTest) -> Option<Frame> {
     let mut outcome = Ok(None);
     until("an answer", || {
-        victim.progress();
+        tested.progress();
         outcome = channel.try_receive(MAX_BODY_BYTES);
         !matches!(outcome, Ok(None))
     });
     outcome.ok().flatten()
 }
 
-impl Rogue {
+impl FuzzPeer {
     /// Connects with a transport's honest `offer`, and also returns the answer.
-    pub(crate) fn join(victim: &mut Victim, mut offer: Packet) -> (Self, Packet) {
+    pub(crate) fn join(tested: &mut WorkerUnderTest, mut offer: Packet) -> (Self, Packet) {
         offer.bytes.splice(..0, INTRODUCTION);
-        let mut rogue = Self::request(victim, offer);
-        let answer = await_frame(&mut rogue.channel, victim).unwrap().expect(Kind::Answer).unwrap();
-        if victim.address().transport == "shm" {
-            rogue.channel.send(Kind::Confirm, &[], &[]).unwrap();
+        let mut fuzz_peer = Self::request(tested, offer);
+        let answer =
+            await_frame(&mut fuzz_peer.channel, tested).unwrap().expect(Kind::Answer).unwrap();
+        if tested.address().transport == "shm" {
+            fuzz_peer.channel.send(Kind::Confirm, &[], &[]).unwrap();
         }
         until("the connection", || {
-            victim.progress();
-            victim.is_connected()
+            tested.progress();
+            tested.is_connected()
         });
-        (rogue, answer)
+        (fuzz_peer, answer)
     }
 
-    /// Proves itself, and asks for anything.
-    fn request(victim: &mut Victim, request: Packet) -> Self {
-        let (target, credentials) = (target(victim), victim.address().identity.credentials());
-        let has_data_socket = victim.address().transport == "tcp";
+    /// Authenticates, and sends an arbitrary request.
+    fn request(tested: &mut WorkerUnderTest, request: Packet) -> Self {
+        let (target, credentials) = (target(tested), tested.address().identity.credentials());
+        let has_data_socket = tested.address().transport == "tcp";
         let events = AsyncContext::new(AsyncMode::Poll).unwrap();
         let (tasks, (finish, finished)) = (Tasks::new(&events), mpsc::channel());
         let dial = tasks.prepare(|io| async move {
             let end = after(Duration::from_secs(40));
-            let mut proven = race(&io, &[target], &credentials, &end.into()).await.unwrap();
-            reset_on_close(proven.channel.socket());
-            proven.send_request(&request).unwrap();
+            let mut authenticated = race(&io, &[target], &credentials, &end.into()).await.unwrap();
+            reset_on_close(authenticated.channel.socket());
+            authenticated.send_request(&request).unwrap();
             let data_socket = match has_data_socket {
-                true => proven.open_data_socket(&io).await.ok().inspect(reset_on_close),
+                true => authenticated.open_data_socket(&io).await.ok().inspect(reset_on_close),
                 false => None,
             };
             let data_socket = data_socket.map(TcpStream::from);
-            drop(finish.send(Self { channel: proven.channel, data_socket }));
+            drop(finish.send(Self { channel: authenticated.channel, data_socket }));
         });
         dial.run();
-        await_outcome(victim, &events, &finished)
+        await_outcome(tested, &events, &finished)
     }
 
-    /// Has the victim dial, and proves itself to it.
-    fn answer(victim: &mut Victim) -> Self {
+    /// Makes the worker dial, and authenticates to it.
+    fn answer(tested: &mut WorkerUnderTest) -> Self {
         let (router, listener) = Router::listen_unix().unwrap();
         let identity = Identity { worker: 0, interface: 0, token: [0; _] };
-        victim.dial(&Address { transport: "shm".into(), route: router.route().into(), identity });
+        tested.dial(&Address { transport: "shm".into(), route: router.route().into(), identity });
         let (events, (admit, callers)) =
             (AsyncContext::new(AsyncMode::Poll).unwrap(), mpsc::channel());
         let _acceptor = Acceptor::builder(identity.credentials(), &Config::default())
-            .start(&events, listener, move |_, caller| drop(admit.send(caller)))
+            .start(&events, listener, move |_, client| drop(admit.send(client)))
             .unwrap();
-        let channel = await_outcome(victim, &events, &callers).channel;
+        let channel = await_outcome(tested, &events, &callers).channel;
         Self { channel, data_socket: None }
     }
 
@@ -179,44 +184,44 @@ pub(crate) fn descriptors(script: &mut Script<'_>) -> Vec<OwnedFd> {
     (0..script.pick([1, 0, 3, 2, 4])).map(|_| one(script)).collect()
 }
 
-/// Talks to a listener as a stranger or as a proven peer, or to a dialler as its listener.
+/// Talks to a listener with or without authenticating, or to a dialler as its listener.
 pub fn handshake(input: &[u8]) {
     let script = &mut Script(input);
     let is_tcp = script.u8() % 4 == 3;
     let options = if is_tcp { InterfaceOptions::new("tcp").device("lo") } else { "shm".into() };
-    let mut victim = Victim::new(options);
+    let mut tested = WorkerUnderTest::new(options);
     let packet = |script: &mut Script<'_>, front: &[u8]| {
         let mut bytes = script.damage([front, b"M\x01\x01"].concat());
         bytes.extend(script.fields(&[], &[]));
         bytes.truncate(MAX_PACKET_BYTES);
         Packet { bytes, fds: if is_tcp { Vec::new() } else { descriptors(script) } }
     };
-    let mut rogue = match script.u8() % 3 {
-        0 => Rogue { channel: connect(&victim), data_socket: None },
-        1 if !is_tcp => Rogue::answer(&mut victim),
-        _ => Rogue::request(&mut victim, packet(script, &INTRODUCTION)),
+    let mut fuzz_peer = match script.u8() % 3 {
+        0 => FuzzPeer { channel: connect(&tested), data_socket: None },
+        1 if !is_tcp => FuzzPeer::answer(&mut tested),
+        _ => FuzzPeer::request(&mut tested, packet(script, &INTRODUCTION)),
     };
     while let Some(step) = script.step(8) {
         use Kind::*;
         let kinds =
             [Answer, Control, Refusal, Hello, Proof, Request, Crossed, Attach, Goodbye, Confirm];
         match step {
-            0..3 => rogue.send(script.pick(kinds), packet(script, &[])),
-            3 | 4 => rogue.send(script.pick(kinds), script.bytes().to_vec().into()),
+            0..3 => fuzz_peer.send(script.pick(kinds), packet(script, &[])),
+            3 | 4 => fuzz_peer.send(script.pick(kinds), script.bytes().to_vec().into()),
             5 => {
-                let mut socket = UnixStream::from(rogue.channel.socket().try_clone().unwrap());
+                let mut socket = UnixStream::from(fuzz_peer.channel.socket().try_clone().unwrap());
                 let header = script.damage(b"rucx\x02\x00\x00\x13\x00\x00\x00".into());
                 let _ = socket.write(&[&header, script.bytes()].concat());
             }
-            _ => victim.act(script),
+            _ => tested.act(script),
         }
-        victim.progress();
+        tested.progress();
     }
-    drop(rogue);
-    victim.finish();
+    drop(fuzz_peer);
+    tested.finish();
 }
 
-/// Plans the way along a route whose checksum is right. Nothing is dialled.
+/// Plans a dial for a route with a valid checksum. Nothing is dialled.
 pub fn route(input: &[u8]) {
     let route = [input, &Sha256::digest(input)[..4]].concat();
     for router in &*ROUTERS {

@@ -7,17 +7,17 @@ use std::time::Duration;
 
 use rucx_ucs::descriptors::duplicate;
 use rucx_ucs::net::{
-    Acceptor, Caller, Channel, Credentials, DialTimeout, Failures, Io, Kind, MAX_BODY_BYTES,
-    Proven, race_with_fallbacks,
+    Acceptor, Authenticated, Channel, Client, Credentials, DialTimeout, Failures, Io, Kind,
+    MAX_BODY_BYTES, race_with_fallbacks,
 };
 use rucx_ucs::wire::{Reader, put_block};
 use rucx_ucs::{AsyncContext, Config, Error, Result, Status};
 
 use super::established::{Owner, PeerWatch};
-use super::pairing::{Pair, Pairings, Progress, pause_after_crossing};
+use super::pairing::{Pair, PairingState, Pairings, pause_after_crossing};
 use super::probe;
 use super::responder::Responders;
-use super::router::{Plan, Router};
+use super::router::{DialPlan, Router};
 use super::{Connector, Identity, Link, LinkEvent, Medium, Negotiator, Opaque, Packet, Peer, lock};
 use crate::options::{ConnectOptions, MAX_PRIVATE_DATA};
 
@@ -78,8 +78,8 @@ impl ConnectionManager {
         let answering = Arc::clone(&shared);
         let acceptor = Acceptor::builder(credentials, config)
             .data_socket(shared.has_data_socket())
-            .start(events, listener, move |io, caller| {
-                io.prepare(|io| Arc::clone(&answering).answer(io, caller)).run();
+            .start(events, listener, move |io, client| {
+                io.prepare(|io| Arc::clone(&answering).answer(io, client)).run();
             })?;
         Ok(Self { acceptor, router, shared })
     }
@@ -109,7 +109,7 @@ impl Connector for ConnectionManager {
         key: u128,
         options: &ConnectOptions,
     ) -> Result<()> {
-        let plan = narrow(self.router.plan(route)?, options.path)?;
+        let plan = select_path(self.router.plan(route)?, options.path)?;
         let (state, offer) = self.shared.owner.negotiator.offer(options)?;
         let (private_data, outlasts_outages) =
             (options.private_data.clone(), options.outlasts_outages);
@@ -126,11 +126,11 @@ impl Connector for ConnectionManager {
         };
         let (pair, mut pairings) = (dial.pair, lock(&self.shared.pairings));
         match pairings.get(&pair) {
-            Some(Progress::Answered { .. }) => {
-                pairings.replace(pair, Progress::Answered { dialled: true });
+            Some(PairingState::Answered { .. }) => {
+                pairings.replace(pair, PairingState::Answered { dialled: true });
                 return Ok(());
             }
-            Some(Progress::Linked(_)) => return Ok(()),
+            Some(PairingState::Linked(_)) => return Ok(()),
             Some(_) => {
                 let cause = "a connection to this peer with this key is being made already";
                 return Err(Error::new(Status::AlreadyExists, cause));
@@ -139,7 +139,7 @@ impl Connector for ConnectionManager {
         }
         let task = self.acceptor.tasks().prepare(|io| dial.run(io, state));
         if pair.0 != self.shared.own {
-            pairings.replace(pair, Progress::Dialling(task.clone()));
+            pairings.replace(pair, PairingState::Dialling(task.clone()));
         }
         drop(pairings);
         task.wake();
@@ -155,8 +155,8 @@ impl fmt::Debug for ConnectionManager {
     }
 }
 
-/// Keeps only the chosen path. Where there is no choice, the first path is all the ways there are.
-fn narrow(plan: Plan, path: Option<usize>) -> Result<Plan> {
+/// Keeps only the chosen path. With fewer than two paths, path 0 stands for all targets.
+fn select_path(plan: DialPlan, path: Option<usize>) -> Result<DialPlan> {
     match path {
         Some(path) if path >= plan.paths.len().max(1) => {
             let count = plan.paths.len().max(1);
@@ -164,13 +164,13 @@ fn narrow(plan: Plan, path: Option<usize>) -> Result<Plan> {
             Err(Error::new(Status::InvalidParam, cause))
         }
         Some(path) if plan.paths.len() > 1 => {
-            Ok(Plan { targets: vec![plan.paths[path]], ..Plan::default() })
+            Ok(DialPlan { targets: vec![plan.paths[path]], ..DialPlan::default() })
         }
         _ => Ok(plan),
     }
 }
 
-/// What a dialler says in front of its transport's offer.
+/// The header that a dialler sends in front of its transport's offer.
 struct Request {
     from: Peer,
     key: u128,
@@ -223,8 +223,8 @@ impl Shared {
         if is_unlimited { Duration::MAX } else { self.config.failure_timeout() }
     }
 
-    async fn answer(self: Arc<Self>, io: Io, caller: Caller) {
-        let Caller { mut channel, request, data_socket, .. } = caller;
+    async fn answer(self: Arc<Self>, io: Io, client: Client) {
+        let Client { mut channel, request, data_socket, .. } = client;
         let (request, peer, mut session) = match self.negotiate(&mut channel, request) {
             Ok(Some(agreed)) => agreed,
             Ok(None) => return channel.send_last(Kind::Crossed, &[]),
@@ -243,7 +243,7 @@ impl Shared {
             Ok(link) => self.announce(pair, Some(request.private_data), link, session),
             Err(error) => {
                 let progress = lock(&self.pairings).remove(&pair);
-                if let Some(Progress::Answered { dialled: true }) = progress {
+                if let Some(PairingState::Answered { dialled: true }) = progress {
                     (self.owner.post)(LinkEvent::DialFailed { peer: pair.0, key: pair.1, error });
                 }
             }
@@ -268,7 +268,7 @@ impl Shared {
         outcome.inspect_err(|error| channel.refuse(error))
     }
 
-    /// Sends the answer to `request`, unless it has crossed.
+    /// Sends the answer to `request`. `None` means that it collided with this side's own dial.
     fn negotiate(
         &self,
         channel: &mut Channel,
@@ -278,7 +278,7 @@ impl Shared {
         if lock(&self.pairings).is_taken(&(request.from, request.key)) {
             return Ok(None);
         }
-        // A connection that this side is dialling too is one that it wants.
+        // A refusal does not apply to a connection that this side is dialling too.
         let is_wanted = request.from.worker == self.own.worker
             || lock(&self.pairings).get(&(request.from, request.key)).is_some();
         if let Some(refusal) = lock(&self.refusal).clone().filter(|_| !is_wanted) {
@@ -304,12 +304,12 @@ impl Shared {
     /// Posts `Up`. Only a link that this side accepted has `private_data`.
     fn announce(&self, pair: Pair, private_data: Option<Vec<u8>>, link: Link, session: Opaque) {
         let ((peer, key), dialled) = (pair, private_data.is_none());
-        self.record(pair, Progress::Linked(link.liveness()));
+        self.record(pair, PairingState::Linked(link.liveness()));
         let private_data = private_data.unwrap_or_default();
         (self.owner.post)(LinkEvent::Up { peer, key, dialled, private_data, link, session });
     }
 
-    fn record(&self, pair: Pair, progress: Progress) {
+    fn record(&self, pair: Pair, progress: PairingState) {
         if pair.0 != self.own {
             lock(&self.pairings).replace(pair, progress);
         }
@@ -320,19 +320,19 @@ struct Dial {
     shared: Arc<Shared>,
     pair: Pair,
     credentials: Credentials,
-    plan: Plan,
+    plan: DialPlan,
     request: Packet,
     timeout: DialTimeout,
     failure_timeout: Duration,
 }
 
-/// A connection whose request is out. If it is dropped, the acceptor sees a goodbye.
-struct PendingRequest(Option<Proven>);
+/// A connection whose request has been sent. Dropping it sends the acceptor a goodbye.
+struct PendingRequest(Option<Authenticated>);
 
 impl Drop for PendingRequest {
     fn drop(&mut self) {
-        if let Some(proven) = &mut self.0 {
-            proven.channel.send_last(Kind::Goodbye, &[]);
+        if let Some(authenticated) = &mut self.0 {
+            authenticated.channel.send_last(Kind::Goodbye, &[]);
         }
     }
 }
@@ -358,13 +358,15 @@ impl Dial {
     }
 
     async fn obtain_answer(&self, io: &Io) -> Result<Answered> {
-        let (Plan { targets, fallbacks, .. }, mut crossings, mut redials) = (&self.plan, 0, 0);
+        let (DialPlan { targets, fallbacks, .. }, mut crossings, mut redials) = (&self.plan, 0, 0);
         loop {
-            let proven =
+            let authenticated =
                 race_with_fallbacks(io, targets, fallbacks, &self.credentials, &self.timeout).await;
-            let proven = proven.map_err(|failures| self.unreachable(failures))?;
-            let target = proven.target();
-            if let Some((local, _)) = proven.addresses().filter(|_| fallbacks.contains(&target)) {
+            let authenticated = authenticated.map_err(|failures| self.unreachable(failures))?;
+            let target = authenticated.target();
+            if let Some((local, _)) =
+                authenticated.addresses().filter(|_| fallbacks.contains(&target))
+            {
                 static WARNED: Once = Once::new();
                 WARNED.call_once(|| {
                     rucx_ucs::log!(
@@ -375,9 +377,9 @@ impl Dial {
                     );
                 });
             }
-            self.shared.record(self.pair, Progress::Requested);
-            let outcome = self.timeout.run(io, self.ask(io, proven)).await;
-            self.shared.record(self.pair, Progress::Dialling(io.task()));
+            self.shared.record(self.pair, PairingState::Requested);
+            let outcome = self.timeout.run(io, self.ask(io, authenticated)).await;
+            self.shared.record(self.pair, PairingState::Dialling(io.task()));
             let error = match outcome {
                 Some(Ok(Some(answered))) => return Ok(answered),
                 Some(Ok(None)) => {
@@ -389,7 +391,8 @@ impl Dial {
                     Error::new(Status::Busy, "the peer still has a connection with this key")
                 }
                 Some(Err(error)) if error.status() != Status::ConnectionReset => return Err(error),
-                // It has proved to be the peer, so it was crowded. If it has died, the next try says so.
+                // The peer has authenticated, so it was only overloaded. If it has died, the next
+                // try fails.
                 Some(Err(error)) => {
                     let pause = Duration::from_millis(1 << redials.min(7));
                     redials += 1;
@@ -404,26 +407,30 @@ impl Dial {
         }
     }
 
-    /// Sends the request. `None` means that it crossed.
-    async fn ask(&self, io: &Io, proven: Proven) -> Result<Option<Answered>> {
-        let peer = PeerWatch::start(&self.shared.medium, &proven.channel, self.failure_timeout)?;
+    /// Sends the request. `None` means that it collided with the peer's dial.
+    async fn ask(&self, io: &Io, authenticated: Authenticated) -> Result<Option<Answered>> {
+        let peer =
+            PeerWatch::start(&self.shared.medium, &authenticated.channel, self.failure_timeout)?;
         let mut pending = PendingRequest(None);
-        let proven = pending.0.insert(proven);
-        proven.send_request(
-            self.shared.for_peer(&proven.channel, &self.request)?.as_ref().unwrap_or(&self.request),
+        let authenticated = pending.0.insert(authenticated);
+        authenticated.send_request(
+            self.shared
+                .for_peer(&authenticated.channel, &self.request)?
+                .as_ref()
+                .unwrap_or(&self.request),
         )?;
         let data_socket = if self.shared.has_data_socket() {
-            Some(proven.open_data_socket(io).await?)
+            Some(authenticated.open_data_socket(io).await?)
         } else {
             None
         };
-        let channel = &mut proven.channel;
+        let channel = &mut authenticated.channel;
         let frame = channel.receive(io, MAX_BODY_BYTES).await?;
         if frame.kind == Kind::Crossed {
             return Ok(None);
         }
         let answer = frame.expect(Kind::Answer).inspect_err(|error| channel.refuse(error))?;
-        Ok(pending.0.take().map(|Proven { channel, .. }| Answered {
+        Ok(pending.0.take().map(|Authenticated { channel, .. }| Answered {
             channel,
             answer,
             peer,
@@ -439,7 +446,7 @@ impl Dial {
         let probe = owner.negotiator.probe(&session, false).inspect_err(|it| channel.refuse(it))?;
         if let Some(probe) = probe {
             // The peer has answered this dial, so no dial of its own may replace it meanwhile.
-            self.shared.record(self.pair, Progress::Requested);
+            self.shared.record(self.pair, PairingState::Requested);
             let late = || Error::new(Status::Unreachable, "the handshake did not end in time");
             let outcome = self.timeout.run(io, probe::run(io, &mut channel, probe)).await;
             outcome.unwrap_or_else(|| Err(late())).inspect_err(|error| channel.refuse(error))?;

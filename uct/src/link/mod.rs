@@ -1,4 +1,4 @@
-//! Links: how two interfaces meet, agree on a connection, and notice each other's end.
+//! Links: the control connections over which two interfaces wire up, and detect each other's end.
 //!
 //! Every transport but `self` uses this. A [`ConnectionManager`] listens and dials on the async
 //! thread, through [`rucx_ucs::net`]. A [`Negotiator`] adds the transport's own part of the
@@ -68,7 +68,7 @@ pub(crate) struct Peer {
 
 /// Makes the connections of one interface.
 pub(crate) trait Connector: Send {
-    /// Has other workers' dials fail with `refusal`, or with `None` takes them again.
+    /// Makes other workers' dials fail with `refusal`. `None` accepts them again.
     fn set_refusal(&self, refusal: Option<Error>);
 
     /// What a peer needs, besides the identity, to dial this interface.
@@ -83,8 +83,8 @@ pub(crate) trait Connector: Send {
     /// Starts to connect, without blocking.
     ///
     /// One `Up` or `DialFailed` for the peer and key follows. If the peer's own dial with that key
-    /// wins, or has already made a link that is up, its `Up` is that one. An interface that dials
-    /// itself gets two, one for each end.
+    /// wins, or has already made a link that is up, that link's `Up` is the only event. An
+    /// interface that dials itself gets two, one for each end.
     fn dial(&self, peer: Identity, route: &[u8], key: u128, options: &ConnectOptions)
     -> Result<()>;
 }
@@ -102,7 +102,7 @@ pub(crate) trait Negotiator: Send + Sync {
     /// The acceptor's session and its reply. An error travels back with its status and cause.
     fn answer(&self, offer: Packet) -> Result<(Opaque, Packet)>;
 
-    /// The dialler's session.
+    /// Makes the dialler's session from the acceptor's reply.
     fn finish(&self, state: Opaque, answer: Packet) -> Result<Opaque>;
 
     /// A descriptor to add at the end of the offer or the answer, only if the peer is this user.
@@ -115,8 +115,9 @@ pub(crate) trait Negotiator: Send + Sync {
         false
     }
 
-    /// A test of the path that `session` will use, before the dialler confirms. The dialler needs none
-    /// for a path that is known to work. The acceptor `is_asked` for its half.
+    /// A test of the data path that `session` will use, run before the dialler confirms. The
+    /// dialler needs none for a path that is known to work. On the acceptor, `is_asked` says that
+    /// the dialler has started one.
     fn probe(&self, _session: &Opaque, _is_asked: bool) -> Result<Option<Box<dyn probe::Probe>>> {
         Ok(None)
     }
@@ -155,11 +156,11 @@ pub(crate) trait LinkHandler: Any + Send + Sync {
     /// How long the peer's host has been silent on the handler's own socket.
     fn silence(&self) -> Duration;
 
-    /// The kernel watches the link again, until the next [traffic](WeakLink::note_traffic).
+    /// TCP keepalive monitors the link again, until the next [traffic](WeakLink::note_traffic).
     fn became_idle(&self);
 }
 
-/// What follows a control packet.
+/// The result of handling a control packet.
 #[derive(Default)]
 pub(crate) struct Reaction {
     /// For the peer's `control`.
@@ -202,7 +203,8 @@ pub(crate) enum LinkEvent {
         key: u128,
         dialled: bool,
         private_data: Vec<u8>,
-        link: crate::simulation::SimLink,
+        link: u64,
+        session: Opaque,
     },
     DialFailed {
         peer: Peer,

@@ -1,4 +1,5 @@
-//! The step of a handshake that proves a path which the control connection does not take.
+//! The handshake step that tests a data path, such as an RDMA one, which the control connection
+//! does not use.
 //!
 //! The two sides exchange reports in rounds, and send test packets in between. A round counts only
 //! when the peer has answered, so a peer that is stopped or busy is waited for.
@@ -15,10 +16,11 @@ pub(crate) const ROUNDS: usize = 22;
 
 /// One side of a test of a path.
 pub(crate) trait Probe: Send {
-    /// What to tell the peer: where to send, and whether a packet has come.
+    /// The report for the peer: this side's address, and whether a test packet has arrived.
     fn report(&mut self) -> Result<Packet>;
 
-    /// Sends the peer a packet unless it has had one. True once packets have passed both ways.
+    /// Sends a test packet, unless the peer has received one. True once packets have passed both
+    /// ways.
     fn handle_report(&mut self, report: Packet) -> Result<bool>;
 
     /// Ends a test that has not succeeded, and says why.
@@ -28,7 +30,7 @@ pub(crate) trait Probe: Send {
 /// The dialler's part.
 pub(super) async fn run(io: &Io, channel: &mut Channel, mut probe: Box<dyn Probe>) -> Result<()> {
     for round in 0..ROUNDS {
-        // The first round only introduces the two sides.
+        // The first round only exchanges addresses.
         if round > 1 {
             io.sleep(Duration::from_millis(1 << (round - 2).min(7))).await;
         }

@@ -1,34 +1,32 @@
-//! Out-of-band requests: they take a connection's control socket, and the peer's async thread
+//! Out-of-band requests: they travel on a connection's control socket, and the peer's async thread
 //! answers them, whatever its worker is doing.
 
 use std::any::Any;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use rucx_ucs::Result;
 
-use crate::Context;
-use crate::context::WeakContext;
+/// The context of a link's worker. The core chooses its type.
+pub(crate) type AnyContext = dyn Any + Send + Sync;
 
-/// Answers one connection's [out-of-band requests](crate::Core::request_out_of_band).
-pub trait Responder: Any + Send + Sync {
-    /// Runs on the async thread, so it must not block. An answer has at most 4 KiB. An error ends
-    /// the connection.
-    fn answer(&self, context: &Context, request: &[u8]) -> Result<Vec<u8>>;
+/// A [`Responder`](crate::Responder) as a link calls it.
+pub(crate) trait LinkResponder: Any + Send + Sync {
+    fn respond(&self, context: &Arc<AnyContext>, request: &[u8]) -> Result<Vec<u8>>;
 }
 
 /// What makes the responders of a worker's connections.
 pub(crate) struct Responders {
     /// Weak, since a link may outlive its worker.
-    pub(crate) context: WeakContext,
-    pub(crate) make: Box<dyn Fn() -> Arc<dyn Responder> + Send + Sync>,
+    pub(crate) context: Weak<AnyContext>,
+    pub(crate) make: Box<dyn Fn() -> Arc<dyn LinkResponder> + Send + Sync>,
 }
 
 /// A link's responder, which is made when either thread first wants it.
 #[derive(Default)]
-pub(super) struct LazyResponder(OnceLock<Arc<dyn Responder>>);
+pub(super) struct LazyResponder(OnceLock<Arc<dyn LinkResponder>>);
 
 impl LazyResponder {
-    pub(super) fn get(&self, responders: &Responders) -> &Arc<dyn Responder> {
+    pub(super) fn get(&self, responders: &Responders) -> &Arc<dyn LinkResponder> {
         self.0.get_or_init(&responders.make)
     }
 }

@@ -14,7 +14,7 @@ const VERSION: u8 = 2;
 const IPV6: u8 = 0x80;
 pub(super) const MAX_DEVICE_NUMBER: u8 = IPV6 - 1;
 
-/// A route ends with this, so that a damaged one never sends packets to a stranger.
+/// A route ends with this checksum, so that a damaged one never sends packets to the wrong host.
 pub(crate) fn checksum(bytes: &[u8]) -> [u8; 4] {
     let digest = Sha256::digest(bytes);
     std::array::from_fn(|index| digest[index])

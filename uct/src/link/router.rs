@@ -1,31 +1,32 @@
-//! Which addresses an interface offers, and which ways lead from here to a peer's.
+//! Which IP addresses an interface advertises, and which of a peer's addresses it dials.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
-use rucx_ucs::net::{Credentials, DeviceChoice, HostId, ListenSocket, Target, network_devices};
+use rucx_ucs::net::{Credentials, DeviceChoice, DialTarget, HostId, ListenSocket, network_devices};
 use rucx_ucs::wire::random;
 use rucx_ucs::{Config, Error, Result, Status};
 
 use super::route::{IpList, Listening, MAX_DEVICE_NUMBER, Route};
 
-/// Besides loopback's.
+/// Not counting loopback.
 const MAX_ADDRESSES: usize = 32;
 const MAX_TARGETS: usize = 48;
 
-/// The ways to a peer.
+/// The targets to try for a peer.
 #[derive(Debug, Default)]
-pub(super) struct Plan {
+pub(super) struct DialPlan {
     /// Best first.
-    pub(super) targets: Vec<Target>,
-    /// Ways that may leave by a device that the settings rule out, for when no other leads there.
-    pub(super) fallbacks: Vec<Target>,
-    /// The peer's addresses that this side has too, like a container bridge's. They lead nowhere.
-    pub(super) shadowed: Vec<Target>,
-    /// Ways that share no device, at either end.
-    pub(super) paths: Vec<Target>,
+    pub(super) targets: Vec<DialTarget>,
+    /// Targets whose traffic may leave by a device that the settings exclude. They are tried last.
+    pub(super) fallbacks: Vec<DialTarget>,
+    /// The peer's addresses that this host has too, such as a container bridge's. They are not
+    /// dialled.
+    pub(super) shadowed: Vec<DialTarget>,
+    /// Targets that share no device at either end, for striping.
+    pub(super) paths: Vec<DialTarget>,
 }
 
-/// An interface's own host and devices, from which it plans the ways to its peers.
+/// An interface's own host and devices, from which it plans its dials.
 #[derive(Debug)]
 pub(super) struct Router {
     host_id: HostId,
@@ -69,7 +70,7 @@ impl Router {
                 let cause = "no allowed network device is up and has an address, not even loopback";
                 return Err(Error::new(Status::NoDevice, cause));
             }
-            // Nobody else can call, so nobody else needs to see the port.
+            // Only this host can connect, so listen on loopback alone.
             [(_, only)] if only.is_loopback() => listen((only, 0).into())?,
             _ if addresses.iter().all(|(_, ip)| ip.is_ipv4()) => {
                 listen((Ipv4Addr::UNSPECIFIED, 0).into())?
@@ -89,13 +90,13 @@ impl Router {
         &self.route
     }
 
-    pub(super) fn plan(&self, route: &[u8]) -> Result<Plan> {
+    pub(super) fn plan(&self, route: &[u8]) -> Result<DialPlan> {
         let Route { host_id, listening } = Route::parse(route)?;
         let difference = self.host_id.difference(host_id);
         let plan = match (listening, &self.devices) {
-            (Listening::Unix(_), None) if difference.is_some() => Plan::default(),
+            (Listening::Unix(_), None) if difference.is_some() => DialPlan::default(),
             (Listening::Unix(name), None) => {
-                Plan { targets: vec![Target::Unix(name)], ..Plan::default() }
+                DialPlan { targets: vec![DialTarget::Unix(name)], ..DialPlan::default() }
             }
             (Listening::Tcp { port, addresses }, Some(devices)) => {
                 self.plan_tcp(devices, host_id, port, &addresses)
@@ -107,7 +108,7 @@ impl Router {
         if plan.targets.is_empty() && plan.fallbacks.is_empty() {
             let mut cause = format!("the peer is {}", difference.unwrap_or("on this host"));
             if self.devices.is_some() {
-                cause += ", and has no IP address that leads there";
+                cause += ", and has no IP address that can be reached from here";
             }
             for target in &plan.shadowed {
                 cause += &format!("; {target} is an address of this side too");
@@ -117,20 +118,27 @@ impl Router {
         Ok(plan)
     }
 
-    fn plan_tcp(&self, devices: &DeviceChoice, host_id: HostId, port: u16, ips: &IpList) -> Plan {
-        let mut plan = Plan::default();
-        let mut ranked: Vec<(Rank, Target)> = Vec::new();
+    fn plan_tcp(
+        &self,
+        devices: &DeviceChoice,
+        host_id: HostId,
+        port: u16,
+        ips: &IpList,
+    ) -> DialPlan {
+        let mut plan = DialPlan::default();
+        let mut ranked: Vec<(Rank, DialTarget)> = Vec::new();
         let (mut used_here, mut used_there) = (Vec::new(), Vec::new());
         for &(their_device, ip) in ips {
             let remote = SocketAddr::new(ip, port);
-            let from = |source: IpAddr| Target::Tcp { remote, source: Some((source, 0).into()) };
+            let from =
+                |source: IpAddr| DialTarget::Tcp { remote, source: Some((source, 0).into()) };
             let nearby = || devices.subnets().filter(|(_, subnet)| subnet.contains(ip));
             if ip.is_loopback() {
                 if self.host_id.difference(host_id).is_none() {
                     ranked.push((Rank::Loopback, remote.into()));
                 }
             } else if self.host_id.is_same(host_id) {
-                // Loopback will do.
+                // The peer is on this host, and loopback is used instead.
             } else if devices.own_addresses().any(|own| own == ip) {
                 plan.shadowed.push(remote.into());
             } else if let (IpAddr::V6(ip), true) = (ip, is_link_local(ip)) {
@@ -149,7 +157,7 @@ impl Router {
                     plan.paths.push(from(subnet.ip));
                 }
             } else if devices.is_restricted() {
-                // Rules that route by source need the source to be chosen.
+                // Source-based routing needs an explicit source address.
                 let sources = devices.advertised().into_iter().map(|(_, subnet)| subnet.ip);
                 let sources =
                     sources.filter(|&it| it.is_ipv4() == ip.is_ipv4() && !is_link_local(it));
@@ -159,7 +167,8 @@ impl Router {
                 ranked.push((Rank::Routed, remote.into()));
             }
         }
-        // If the named devices share a subnet with the peer, a route could only lead off them.
+        // If an allowed device shares a subnet with the peer, routed targets could only use other
+        // devices.
         if devices.is_restricted() && ranked.iter().any(|&(rank, _)| rank == Rank::Nearby) {
             ranked.retain(|&(rank, _)| rank != Rank::Routed);
             plan.fallbacks.clear();
@@ -184,7 +193,7 @@ fn advertised(devices: &DeviceChoice) -> IpList {
     loopback.map(|ip| (0, ip)).into_iter().chain(numbered).collect()
 }
 
-/// Only the order of attempts. The handshake decides who is the peer.
+/// The order in which targets are tried. It grants no trust: the handshake authenticates the peer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
     Loopback,
@@ -242,9 +251,9 @@ mod tests {
         addresses.iter().map(|(_, ip)| ip.to_string()).collect()
     }
 
-    fn between(source: &str, remote: &str) -> Target {
+    fn between(source: &str, remote: &str) -> DialTarget {
         let [source, remote] = [source, remote].map(|ip| ip.parse::<IpAddr>().unwrap());
-        Target::Tcp { remote: (remote, 7).into(), source: Some((source, 0).into()) }
+        DialTarget::Tcp { remote: (remote, 7).into(), source: Some((source, 0).into()) }
     }
 
     #[test]
@@ -294,8 +303,8 @@ mod tests {
         }
     }
 
-    fn names(targets: &[Target]) -> Vec<String> {
-        targets.iter().map(Target::to_string).collect()
+    fn names(targets: &[DialTarget]) -> Vec<String> {
+        targets.iter().map(DialTarget::to_string).collect()
     }
 
     #[test]

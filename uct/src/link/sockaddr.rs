@@ -1,9 +1,10 @@
-//! Meeting at a `host:port`: one request and one reply, such as two workers' addresses.
+//! Client-server wire-up at a `host:port`: one request and one reply, such as two workers'
+//! addresses.
 //!
-//! A listener takes anyone who can reach it, unless `RUCX_SECRET` is set on both sides. Callers
-//! can test guesses at it offline, so make it long and random. For another rule, give both sides
-//! [`Credentials`]. Nothing here blocks, and callbacks run on the async context, so they should not
-//! block either.
+//! A listener accepts anyone who can reach it, unless `RUCX_SECRET` is set on both sides. A client
+//! can run an offline dictionary attack on the secret, so make it long and random. For another
+//! rule, give both sides [`Credentials`]. Nothing here blocks, and callbacks run on the async
+//! context, so they should not block either.
 //!
 //! ```
 //! use std::sync::mpsc;
@@ -17,23 +18,23 @@
 //!     request.accept(&reply).unwrap();
 //! })?;
 //!
-//! let (tell, outcome) = mpsc::channel();
+//! let (sender, outcome) = mpsc::channel();
 //! let _pending = Dial::new(listener.local_addr())
 //!     .data(b"hello")
-//!     .start(&events, &config, move |reply| tell.send(reply).unwrap())?;
+//!     .start(&events, &config, move |reply| sender.send(reply).unwrap())?;
 //! assert_eq!(outcome.recv().unwrap()?.data(), b"HELLO");
 //! # Ok::<(), rucx_ucs::Error>(())
 //! ```
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rucx_ucs::config::{clean, parse_host_and_port};
 use rucx_ucs::net::{
-    Acceptor, Call, Caller, Channel, Credentials, DeviceChoice, DialTimeout, Io, Kind,
-    ListenSocket, Proven, Service, Target, Tasks,
+    Acceptor, Authenticated, Call, Channel, Client, Credentials, DeviceChoice, DialTarget,
+    DialTimeout, Io, Kind, ListenSocket, Service, Tasks,
 };
 use rucx_ucs::{AsyncContext, Config, Error, Result, Status, spawn_without_signals};
 
@@ -78,7 +79,7 @@ impl Listener {
         Self::bind_with(events, config, default_credentials(config), address, on_request)
     }
 
-    /// Like [`bind`](Self::bind), for callers that prove [these credentials](Dial::credentials).
+    /// Like [`bind`](Self::bind), for clients that prove [these credentials](Dial::credentials).
     pub fn bind_with(
         events: &AsyncContext,
         config: &Config,
@@ -89,8 +90,8 @@ impl Listener {
         let socket = ListenSocket::tcp(address, &credentials, config)?;
         let address = socket.local_addr().unwrap_or(address);
         let _acceptor =
-            Acceptor::builder(credentials, config).start(events, socket, move |_, caller| {
-                Request::new(caller, address).into_iter().for_each(&on_request);
+            Acceptor::builder(credentials, config).start(events, socket, move |_, client| {
+                Request::new(client, address).into_iter().for_each(&on_request);
             })?;
         Ok(Self { address, _acceptor })
     }
@@ -120,7 +121,7 @@ pub struct Request {
 
 impl Request {
     /// `None` if the client has gone already, or sent too much.
-    fn new(Caller { channel, request, .. }: Caller, listener: SocketAddr) -> Option<Self> {
+    fn new(Client { channel, request, .. }: Client, listener: SocketAddr) -> Option<Self> {
         check_size(&request.bytes).ok()?;
         let local = channel.peer_is_same_user().then_some((listener, listener));
         let (server, client) = channel.addresses().or(local)?;
@@ -132,12 +133,13 @@ impl Request {
         &self.data
     }
 
-    /// Where the client called from. One that the kernel vouched for has the listener's address.
+    /// The client's address. For a client that moved to the listener's Unix socket, this is the
+    /// listener's address.
     pub fn peer_addr(&self) -> SocketAddr {
         self.client
     }
 
-    /// The address of this host that the client called.
+    /// The address of this host that the client connected to.
     pub fn local_addr(&self) -> SocketAddr {
         self.server
     }
@@ -157,12 +159,12 @@ impl Request {
         Ok(())
     }
 
-    /// Has the client fail with `Rejected` and `reason`.
+    /// Makes the client fail with `Rejected` and `reason`.
     pub fn reject(self, reason: &str) {
         self.fail(&Error::new(Status::Rejected, reason.to_owned()));
     }
 
-    /// Has the client fail with the status and the cause of `error`.
+    /// Makes the client fail with the status and the cause of `error`.
     pub fn fail(mut self, error: &Error) {
         if let Some(mut channel) = self.channel.take() {
             channel.refuse(error);
@@ -204,7 +206,7 @@ impl Reply {
         self.server
     }
 
-    /// Where this side called from.
+    /// The local address of the connection.
     pub fn local_addr(&self) -> SocketAddr {
         self.client
     }
@@ -275,12 +277,13 @@ impl Dial {
         Self { retry, ..self }
     }
 
-    /// The address to call from. With port 0, or by default, the kernel chooses.
+    /// The address to connect from. With port 0, or by default, the kernel chooses.
     pub fn local_addr(self, address: SocketAddr) -> Self {
         Self { source: Some(address), ..self }
     }
 
-    /// What to prove to, and demand of, a listener that was [bound with them](Listener::bind_with).
+    /// What to prove to, and require of, a listener that was [bound with
+    /// them](Listener::bind_with).
     pub fn credentials(self, credentials: Credentials) -> Self {
         Self { credentials: Some(credentials), ..self }
     }
@@ -328,11 +331,11 @@ impl Dial {
         };
         let target = |remote| match self.source {
             None => devices.target(remote),
-            source => Target::Tcp { remote, source },
+            source => DialTarget::Tcp { remote, source },
         };
         let targets = Vec::from_iter(addresses.into_iter().map(target));
         let call = Call::new(&targets, credentials, timeout).retry(self.retry);
-        let note_ends = |proven: &Proven| *lock(ends) = proven.addresses();
+        let note_ends = |authenticated: &Authenticated| *lock(ends) = authenticated.addresses();
         // The error names each address that was tried, but not the name that they came from.
         let is_name = self.destination.parse::<SocketAddr>().is_err();
         let explain = |error: Error| if is_name { error.context(&self.destination) } else { error };
@@ -347,13 +350,14 @@ impl Dial {
         if let Ok(address) = host.parse::<IpAddr>() {
             return Ok(vec![(address, port).into()]);
         }
-        let ((tell, told), task, name) = (mpsc::channel(), io.task(), (host.to_owned(), port));
+        let ((sender, receiver), task, name) =
+            (crossbeam::channel::bounded(1), io.task(), (host.to_owned(), port));
         spawn_without_signals("rucx-resolve", move || {
-            if tell.send(name.to_socket_addrs()).is_ok() {
+            if sender.send(name.to_socket_addrs()).is_ok() {
                 task.wake();
             }
         })?;
-        match io.until(move || told.try_recv().ok()).await {
+        match io.until(move || receiver.try_recv().ok()).await {
             Ok(addresses) => Ok(addresses.collect()),
             Err(error) => {
                 let error = Error::os(format_args!("resolve {}", self.destination), error);

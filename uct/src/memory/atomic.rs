@@ -66,8 +66,8 @@ impl Width {
 
 /// A sequentially consistent compare-and-swap, which returns what the word held.
 ///
-/// A peer chooses the width of its atomics, and Rust's must not race with one of another size. The
-/// processor allows that, so the narrow ones are assembly.
+/// The peer chooses the width of an atomic, and Rust forbids races between atomics of different
+/// sizes. The hardware allows them, so 32-bit atomics are written in assembly.
 ///
 /// # Safety
 ///

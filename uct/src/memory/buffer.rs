@@ -19,12 +19,13 @@ use super::memfd::Memfd;
 use super::plain::{Plain, bytes_of, bytes_of_mut};
 use super::{Segment, SpanMut};
 
-/// An allocation's data starts here, on a page of any size. Before it is the word that says "live".
+/// The offset of an allocation's data, aligned for any page size. The state word, which says
+/// whether it is live or revoked, comes before it.
 const DATA_OFFSET: usize = 64 << 10;
-/// A revoked allocation moves in steps of this many bytes, and only one step exists twice.
+/// A revoked allocation is copied in steps of this many bytes, which bounds the extra memory.
 const MOVE_STEP: usize = 8 << 20;
 const LIVE: u64 = 1;
-/// Live, and the owner issues a heavy fence when it withdraws the allocation.
+/// Live, and the owner issues a heavy fence when it revokes the allocation.
 const LIVE_WITH_HEAVY_FENCE: u64 = 3;
 
 /// Memory that can be exposed to peers: a [vector](Self::from_vec), or what
@@ -66,7 +67,8 @@ pub(super) struct Allocation {
     /// Absent in a peer's mapping, where the kernel refuses memfds, and when descriptors are scarce.
     fd: Option<Memfd>,
     handed_out: AtomicBool,
-    /// The state in which this process needs no fence of its own between an access and the check.
+    /// The value of the state word with which this process needs no fence between an access and its
+    /// check.
     pub(super) needs_no_fence: u64,
     origin: Origin,
 }
@@ -77,10 +79,10 @@ pub(crate) fn max_allocation() -> usize {
         .map_or(isize::MAX as usize / 2, |info| (info.ram_total() + info.swap_total()) as usize)
 }
 
-/// Whether the accesses before this call came before any withdrawal of the allocation.
+/// Whether the accesses before this call preceded any revocation of the allocation.
 ///
-/// A store here and a withdrawal each write one word and then read the other's, so both need a
-/// store-load fence. Where it can, the owner issues a heavy one for the two of them.
+/// A peer's store and a revocation each write one word and then read the other's, so both need a
+/// store-load fence. Where it can, the owner issues a `membarrier` on behalf of both.
 #[inline(always)]
 pub(super) fn is_live(state: &AtomicU64, needs_no_fence: u64) -> bool {
     fence(Acquire);
@@ -138,7 +140,7 @@ impl Allocation {
         self.fd.is_some()
     }
 
-    /// A descriptor for a peer, which can write to these pages ever after.
+    /// A descriptor for a peer, which can write to these pages from then on.
     pub(super) fn hand_out(&self) -> Option<Result<OwnedFd>> {
         let fd = self.fd.as_ref()?;
         self.handed_out.store(true, SeqCst);
@@ -150,8 +152,8 @@ impl Allocation {
         is_live(self.state(), self.needs_no_fence)
     }
 
-    /// Tells the peers that have mapped these pages to stop using them. On return, every store
-    /// that a peer takes for successful can be read here.
+    /// Tells the peers that have mapped these pages to stop using them. On return, every store that
+    /// a peer saw succeed is visible here.
     pub(super) fn withdraw(&self) {
         if self.handed_out.load(SeqCst) && self.state().swap(0, SeqCst) == LIVE_WITH_HEAVY_FENCE {
             heavy_fence();
@@ -176,7 +178,7 @@ impl Allocation {
             return Buffer(Storage::Pages(self));
         };
         let data = self.data().as_span();
-        // The first peer may have come just after the preparation.
+        // The first peer may have mapped the pages just after `prepare_move`.
         let mut moved = prepared.unwrap_or_else(|| vec![0; data.len()].into());
         for extent in fd.data_extents(DATA_OFFSET..self.segment.len()) {
             for start in extent.clone().step_by(MOVE_STEP) {

@@ -89,7 +89,7 @@ pub(crate) unsafe fn streaming(source: *const u8, destination: *mut u8, len: usi
     unsafe { racy(source, destination, len) }
 }
 
-/// Has the CPU start to load the cache line at `address`, which may be any.
+/// Prefetches the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {
     // SAFETY: a prefetch changes no memory and never faults.
@@ -108,15 +108,15 @@ mod x86 {
 
     use crate::memory::Cpu;
 
-    /// Below this, glibc copies with vectors itself.
+    /// Below this length, glibc's own copy uses vectors.
     pub(super) const VECTOR_LOOP_FROM: usize = 2048;
     /// A copy this long would only push everything else out of the cache.
     pub(super) const STREAM_FROM: usize = 16 << 20;
 
-    /// The lengths of what passes through a ring between two cores.
+    /// The lengths of fragments that pass through a shared-memory ring.
     pub(super) const FRAGMENTS: std::ops::Range<usize> = 8 << 10..72 << 10;
 
-    /// How long copies are best made.
+    /// The best method for long copies on this CPU.
     #[derive(Clone, Copy)]
     pub(super) enum Method {
         /// By `memmove`.
@@ -197,8 +197,8 @@ mod x86 {
                 // Orders the streamed stores before whatever announces them.
                 asm!("sfence", options(nostack, preserves_flags));
             } else {
-                // Asking for both lines early hides the wait for another core's cache. It stops
-                // short of the end, beyond which lie lines that others may be using.
+                // Prefetching both lines hides the wait for another core's cache. It stops before
+                // the end, since other threads may be using the lines beyond.
                 let most = body - 1024;
                 lines!(
                     "vmovdqa",

@@ -15,7 +15,7 @@ impl Cpu {
         use std::sync::LazyLock;
 
         const ZEN_5: u32 = 0x1A;
-        // Asking traps to the hypervisor.
+        // Cached, since CPUID traps to the hypervisor.
         static CPU: LazyLock<Cpu> = LazyLock::new(|| {
             let signature = __cpuid(1).eax;
             match (signature >> 8 & 0xF) + (signature >> 20 & 0xFF) {

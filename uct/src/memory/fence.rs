@@ -1,4 +1,5 @@
-//! Asymmetric fences: a rare, costly fence in one process spares the hot paths of the others theirs.
+//! Asymmetric fences: a rare `membarrier` in one process (the heavy fence) replaces a fence on the
+//! hot path of the others.
 #![allow(unsafe_code)]
 
 use std::sync::OnceLock;
@@ -14,7 +15,7 @@ pub(crate) fn has_heavy_fence() -> bool {
 /// Acts as a store-load fence in every thread of every process that [has it](has_heavy_fence).
 pub(crate) fn heavy_fence() {
     if !membarrier(libc::MEMBARRIER_CMD_GLOBAL_EXPEDITED) {
-        // Refused after it once worked, by a new seccomp filter. No store stays buffered this long.
+        // A new seccomp filter refuses the call. Sleep instead: no store stays buffered this long.
         std::thread::sleep(std::time::Duration::from_millis(1));
     }
 }

@@ -24,8 +24,8 @@ bitflags::bitflags! {
         const ATOMIC = 1 << 2;
         /// Every right. Only with all of them may a peer map an allocation.
         const ALL = Self::READ.bits() | Self::WRITE.bits() | Self::ATOMIC.bits();
-        /// Not a right: says that only one adapter's atomics touch the region, never the CPU's.
-        /// The layer above may then use them even where the two are not coherent.
+        /// Not a right: it declares that only one adapter's atomics touch the region, never the
+        /// CPU's. The layer above may then use them even where the two are not coherent.
         const ADAPTER_ATOMICS = 1 << 3;
     }
 }
@@ -39,7 +39,7 @@ pub enum KeyKind {
     /// range with the same rights. Of two such regions at once, the second has another key. An
     /// adapter's part of a key is new for each region.
     Stable {
-        /// Tells apart the allocations that have had this address, where a peer may keep one open.
+        /// Distinguishes successive allocations at this address, of which a peer may keep one open.
         allocation: u64,
     },
 }
@@ -58,7 +58,7 @@ impl RegionId {
         (u128::from(self.secret) << 64 | u128::from(self.slot)).to_le_bytes()
     }
 
-    /// The id that these bytes spell. Any bytes are harmless: the owner checks them.
+    /// The id that these bytes encode. Any bytes are harmless: the owner checks them.
     #[inline]
     pub fn from_bytes(bytes: [u8; 16]) -> Self {
         let bits = u128::from_le_bytes(bytes);
@@ -98,7 +98,8 @@ impl RemoteKey {
         }
     }
 
-    /// `connection` takes the place of an adapter's id, since a window opens to only one.
+    /// `connection` takes the place of an adapter's id, since a window is valid on one connection
+    /// only.
     pub(crate) fn add_window(&mut self, connection: u64, key: u32) {
         self.adapters.push((connection, key));
     }

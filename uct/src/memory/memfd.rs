@@ -22,7 +22,8 @@ static COUNT: AtomicU64 = AtomicU64::new(0);
 pub(super) struct Memfd(OwnedFd);
 
 impl Memfd {
-    /// Makes a segment that peers can map. [`Status::ShmemSegment`] means that a private one has to do.
+    /// Makes a segment that peers can map. [`Status::ShmemSegment`] means that the caller must use
+    /// a private one.
     pub(super) fn create(len: usize) -> Result<(Segment, Self)> {
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
         if COUNT.load(Relaxed) >= quota(limit) {

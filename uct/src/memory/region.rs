@@ -75,7 +75,7 @@ impl Region {
         self.key.access
     }
 
-    /// Shuts every peer out and hands the memory back; for foreign memory, an empty buffer.
+    /// Ends all access by peers and hands the memory back; for foreign memory, an empty buffer.
     ///
     /// An allocation that a peer has mapped moves to new pages. Fails with [`Status::Busy`],
     /// changing nothing, while a [`RegionSlice`] of the region exists, and likewise with
@@ -121,7 +121,7 @@ impl Deref for Region {
 impl Drop for Region {
     fn drop(&mut self) {
         if self.registry.is_inherited() {
-            // The table still leads to the memory, which therefore stays.
+            // In a forked child the registry still points to the memory, so leak it.
             return std::mem::forget(self.memory.clone());
         }
         self.registry.remove(self.key.id, &self.memory, false);

@@ -51,7 +51,7 @@ struct Entry {
 
 #[derive(Debug)]
 struct RevocationLock {
-    /// The region's memory until it is revoked. Each copy for a peer holds the read lock.
+    /// The region's memory until it is revoked. Each copy on behalf of a peer holds the read lock.
     memory: RwLock<Option<Span<'static>>>,
     /// Set before the region's id is free for another.
     is_revoked: AtomicBool,
@@ -139,8 +139,8 @@ impl Registry {
         Ok(RegionId::from_bytes(*digest.first_chunk().expect("a digest has 32 bytes")))
     }
 
-    /// Lets peers in, under `id` or, if its slot is taken, under the next that is free. The caller must
-    /// keep `memory` until it has called [`remove`](Self::remove).
+    /// Registers `memory` under `id` or, if that slot is taken, under the next free one. The caller
+    /// must keep `memory` until it has called [`remove`](Self::remove).
     pub(super) fn insert(
         &self,
         memory: &RegionSlice,
@@ -178,8 +178,8 @@ impl Registry {
         self.origin.is_inherited()
     }
 
-    /// Shuts peers out, and waits for the copies that are under way. With `sole`, does so only if
-    /// `memory` is the last slice of its region, and says whether it was.
+    /// Unregisters the region, and waits for the copies that are under way. With `sole`, does so
+    /// only if `memory` is the last slice of its region, and says whether it was.
     pub(super) fn remove(&self, id: RegionId, memory: &RegionSlice, sole: bool) -> bool {
         let mut entries = write(&self.entries);
         // New slices come only from existing ones or, under this lock, from `find_allocation`.

@@ -1,4 +1,5 @@
-//! Mappings of sealed memfds, and the anonymous mappings that stand in where memfds are refused.
+//! Mappings of sealed memfds, and the anonymous mappings that replace them where memfds are
+//! refused.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_void};
@@ -51,8 +52,9 @@ impl Segment {
         Self::attach_between(fd, len, len)
     }
 
-    /// Maps a peer's segment, which must hold `least` bytes, up to `most`. A file costs the peer
-    /// nothing however long it is, and mapping all of it could use up this process's addresses.
+    /// Maps a peer's segment, which must hold `least` bytes, up to `most`. A sparse file of any
+    /// length costs the peer nothing, and mapping all of it could exhaust this process's address
+    /// space.
     pub(crate) fn attach_between(fd: BorrowedFd<'_>, least: usize, most: usize) -> Result<Self> {
         let sealed = fcntl(fd, FcntlArg::F_GET_SEALS)
             .is_ok_and(|seals| SealFlag::from_bits_retain(seals).contains(SealFlag::F_SEAL_SHRINK));
@@ -123,16 +125,16 @@ impl Segment {
 /// A segment of `BYTES` or more, whose first `BYTES` are reached with no bounds check: offsets wrap
 /// instead. `BYTES` is a power of two, and at least a cache line.
 #[derive(Debug)]
-pub(crate) struct Window<const BYTES: usize> {
-    /// The segment's start again, which is one load nearer.
+pub(crate) struct MaskedSegment<const BYTES: usize> {
+    /// A copy of the segment's start, which saves one load.
     start: NonNull<c_void>,
     segment: Arc<Segment>,
 }
 
 // SAFETY: as for the segment, which `start` points into.
-unsafe impl<const BYTES: usize> Send for Window<BYTES> {}
+unsafe impl<const BYTES: usize> Send for MaskedSegment<BYTES> {}
 
-impl<const BYTES: usize> Window<BYTES> {
+impl<const BYTES: usize> MaskedSegment<BYTES> {
     /// # Panics
     ///
     /// If the segment is too short.
@@ -222,7 +224,7 @@ impl<const BYTES: usize> Window<BYTES> {
     }
 }
 
-impl<const BYTES: usize> std::ops::Deref for Window<BYTES> {
+impl<const BYTES: usize> std::ops::Deref for MaskedSegment<BYTES> {
     type Target = Segment;
 
     #[inline(always)]

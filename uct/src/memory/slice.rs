@@ -15,7 +15,7 @@ use super::{Span, SpanMut, Width};
 /// Keeps a region's memory, and its registrations, for as long as any slice of it lives.
 #[derive(Debug)]
 pub(super) struct Owner {
-    // Declared first: adapters let go before the memory is freed.
+    // Declared first: adapters deregister before the memory is freed.
     pub(super) pins: Pins,
     /// `None` for foreign memory.
     pub(super) storage: Option<Storage>,
@@ -173,8 +173,8 @@ impl RegionSlice {
         }
     }
 
-    /// Whether the owner of a mapped allocation has withdrawn it. Ask after each access to a
-    /// peer's memory: if so, what was read means nothing, and what was written may not have arrived.
+    /// Whether the owner of a mapped allocation has revoked it. Check after each access to a peer's
+    /// memory: if so, what was read means nothing, and what was written may not have arrived.
     #[inline(always)]
     pub fn is_revoked(&self) -> bool {
         self.owner.allocation().is_some_and(|allocation| !allocation.is_live())

@@ -146,7 +146,7 @@ impl<'a> Span<'a> {
     /// How many pieces of a scattered list to [prefetch](Self::prefetch) ahead of the one being copied.
     pub const PREFETCH_AHEAD: usize = 8;
 
-    /// Starts to load its first kilobyte into the cache; the CPU foresees the rest by itself. It
+    /// Starts to load its first kilobyte into the cache; the hardware prefetcher loads the rest. It
     /// halves the time to gather short pieces from all over a large buffer.
     #[inline]
     pub fn prefetch(&self) {
@@ -291,7 +291,8 @@ impl<'a> SpanMut<'a> {
         is_possible
     }
 
-    /// Like [`copy_from`](Self::copy_from), past the cache: for parts of a transfer larger than it.
+    /// Like [`copy_from`](Self::copy_from), with non-temporal stores: for parts of a transfer that
+    /// is larger than the cache.
     pub fn stream_from(&mut self, source: Span<'_>) -> Result<()> {
         self.check_copy(source)?;
         // SAFETY: as in `copy_from`.

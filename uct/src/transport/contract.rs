@@ -5,9 +5,9 @@
 //! operand is host memory. A transport that is full returns `Status::NoResource`, having done
 //! nothing, and later reports `Event::Writable`.
 //!
-//! A `Span<'static>` is the caller's memory, lent until the transport reports the operation
-//! complete; for one with no token, until a later operation or flush on the endpoint completes.
-//! `cancel` and `close` end the loan before they return.
+//! A `Span<'static>` is the caller's memory. The transport may use it until it reports the
+//! operation complete; for an operation with no token, until a later operation or flush on the
+//! endpoint completes. `cancel` and `close` must stop using it before they return.
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -62,13 +62,14 @@ pub(crate) trait Domain: Send + Sync {
 
     fn open(&self, setup: Setup<'_>) -> Result<Opened>;
 
-    /// What `open` would give, if the interface may be opened for its first connection instead. Its
-    /// negotiator must then need no link handler and pass no descriptor.
+    /// The attributes and medium that `open` would give, if opening can be deferred to the first
+    /// connection. The negotiator must then need no link handler and pass no descriptor.
     fn describe(&self, _setup: Setup<'_>) -> Result<Option<(InterfaceAttributes, Medium)>> {
         Ok(None)
     }
 
-    /// What connects the interface that was opened last, if it has no `wireup` of links.
+    /// The connector of the interface that was opened last, for a transport that does not use
+    /// links.
     fn connector(
         &self,
         _identity: Identity,
@@ -134,9 +135,9 @@ unsafe impl Send for Current {}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
-    /// There is none, and the other fields are stale.
+    /// There is no current message, and the other fields are stale.
     None,
-    /// It waits behind the reports that came before it.
+    /// The message waits behind earlier events.
     Waiting,
     Delivered,
 }
@@ -155,7 +156,7 @@ pub(crate) struct Events {
     pub(crate) reports: VecDeque<Report>,
     pub(crate) current: Current,
     /// The endpoint whose last message must stay in place whatever happens, even if it is closed.
-    /// Only a transport with `AM_HELD_IN_PLACE` heeds this.
+    /// Only a transport with `AM_HELD_IN_PLACE` must honour this.
     pub(crate) held: Option<EndpointId>,
 }
 
@@ -212,9 +213,9 @@ pub(crate) trait Transport: Send {
         false
     }
 
-    /// Forgets the endpoint without waiting for the peer, and completes its operations with
-    /// `cause`. If that is `Canceled` the user closed it: push out what is queued, and let the link
-    /// say goodbye. Otherwise abort the link.
+    /// Removes the endpoint without waiting for the peer, and completes its operations with
+    /// `cause`. If that is `Canceled`, the user closed it: send what is queued, and let the link
+    /// send its goodbye. Otherwise abort the link.
     fn close(&mut self, endpoint: EndpointId, cause: &Error, events: &mut Events);
 
     /// Drops the interface, whose endpoints have been closed. It may go on delivering what they sent.
@@ -224,8 +225,8 @@ pub(crate) trait Transport: Send {
     /// receives, it may present the first message already.
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool;
 
-    /// Releases the previous message, and [presents](Events::present) the next if there is one. None is
-    /// of an endpoint that has been closed.
+    /// Releases the previous message, and [presents](Events::present) the next if there is one. It
+    /// never presents a message of a closed endpoint.
     fn next_message(&mut self, events: &mut Events);
 
     /// Directs the next bytes of the current message, after its resident part, to `destination`.
@@ -347,7 +348,7 @@ pub(crate) trait Transport: Send {
     }
 
     /// Lets the peer read `memory`, and adds to `key` what it needs for that. The token completes
-    /// once that right has ended, and never with an error.
+    /// once that access has ended, and never with an error.
     fn open_window(
         &mut self,
         endpoint: EndpointId,
@@ -358,7 +359,7 @@ pub(crate) trait Transport: Send {
         unsupported("windows")
     }
 
-    /// Starts to end that right. `cancel` ends it at once.
+    /// Starts to close a window. `cancel` closes it at once.
     fn close_window(&mut self, endpoint: EndpointId, token: u64) {}
 
     /// `cancel`, only for a get that waits for the peer's progress. The connection goes on.
@@ -395,7 +396,7 @@ pub(crate) trait Transport: Send {
         Ok(())
     }
 
-    /// Lets go of the operation's buffers now, without the peer's help, and completes it with
+    /// Releases the operation's buffers now, without the peer's help, and completes it with
     /// `Canceled`. It may still take effect. Does nothing if it has completed.
     fn cancel(&mut self, endpoint: EndpointId, token: u64, events: &mut Events) {}
 }

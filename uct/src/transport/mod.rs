@@ -1,6 +1,7 @@
 //! The transports, and the contract between each of them and the core.
 //!
-//! To add one: a folder here, and a line in `COMPONENTS`.
+//! To add one, give it a row in `rucx_ucs::config::TransportInfo`'s table, a folder here, and an
+//! entry in `COMPONENTS`.
 
 mod contract;
 #[cfg(fuzzing)]
@@ -10,8 +11,6 @@ mod loopback;
 mod per_endpoint;
 mod rc;
 mod shm;
-#[cfg(feature = "simulation")]
-pub mod simulation;
 mod tcp;
 mod ud;
 
@@ -35,3 +34,15 @@ pub(crate) const COMPONENTS: &[Component] = &[
         },
     },
 ];
+
+#[cfg(test)]
+mod tests {
+    use rucx_ucs::config::TransportInfo;
+
+    #[test]
+    fn every_transport_of_the_table_has_one_component() {
+        let implemented = super::COMPONENTS.iter().flat_map(|it| it.transports).copied();
+        let named = TransportInfo::all().iter().map(TransportInfo::name);
+        assert_eq!(Vec::from_iter(implemented), Vec::from_iter(named));
+    }
+}

@@ -155,7 +155,7 @@ pub(crate) fn a_damaged_or_foreign_address_is_refused(case: Case<'_>) {
     assert_fails(Address::from_bytes(&pair.far(8, Side::expose_target)), Status::InvalidAddr);
 
     let near = &mut pair.near;
-    // Damaged addresses are only examined: dialling one might reach a stranger.
+    // Damaged addresses are only examined: dialling one might reach another host.
     for damaged in 0..bytes.len() {
         let mut bytes = bytes.clone();
         bytes[damaged] ^= 0xff;

@@ -14,7 +14,7 @@ struct Tally {
     sum: u64,
 }
 
-impl Sink for Tally {
+impl EventSink for Tally {
     fn message(&mut self, core: &mut Core, envelope: Envelope) {
         let mut word = [0; 8];
         core.read_payload(0, &mut word).unwrap();

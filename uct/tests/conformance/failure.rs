@@ -66,8 +66,8 @@ fn leave_pending(near: &mut Side, memory: &Region, key: &RemoteKey) -> Vec<u64> 
 /// Starts a far side, and stops it with [operations pending](leave_pending) towards it.
 fn stall(case: Case<'_>, near: &mut Side) -> (Far, Region, Vec<u64>) {
     let (mut far, len) = (Far::start(case), rdma::rounds(4 << 20, 64 << 10));
-    // The kernel destroys a dead process's newest verbs object first. Were that the region, its
-    // adapter could refuse the key before it falls silent.
+    // The kernel destroys a dead process's newest verbs object first. If that were the region, its
+    // adapter could refuse the key before the queue pair stops.
     let key = RemoteKey::from_bytes(&far.call(near, len, Side::expose_target)).unwrap();
     far.join(near);
     far.child.stop();
@@ -109,7 +109,7 @@ pub(crate) fn a_peer_that_exits_without_closing_is_heard_out_first(case: Case<'_
         far.wait("`Sent`", |far| far.log.queued == 0);
         std::process::exit(0);
     });
-    // Where the far side can finish without our help, its death is there before we first look.
+    // Where the far side can finish with no progress here, it is dead before this side first polls.
     let patient = Instant::now() + Duration::from_millis(300);
     rucx_testkit::until("the exit", || {
         if Instant::now() > patient {

@@ -40,7 +40,7 @@ pub(crate) fn a_burst_of_empty_immediates_keeps_its_order(case: Case<'_>) {
         |far, count| (0..count).for_each(|value| assert_eq!(next_immediate(far), value)),
         |near| {
             for value in 0..count {
-                // SAFETY: no memory is lent.
+                // SAFETY: the operation has no buffer.
                 let _ = near
                     .retry(|core, to| unsafe {
                         core.put_zcopy(to, &[], &key, 0, Some(value), None)

@@ -40,8 +40,8 @@ macro_rules! group {
 use group;
 
 macro_rules! conformance {
-    ($name:ident = $case:literal: $($group:ident)*) => {
-        mod $name {
+    ($($name:ident = $case:literal: $($group:ident)*;)*) => {
+        $(mod $name {
             const CASE: crate::harness::Case<'_> =
                 crate::harness::Case { spec: $case, groups: &[$(stringify!($group)),*] };
 
@@ -50,13 +50,22 @@ macro_rules! conformance {
             crate::handles::tests!();
             crate::costs::tests!();
             $(crate::$group::tests!();)*
+        })*
+
+        #[test]
+        fn every_transport_has_a_line() {
+            for name in rucx_ucs::config::TransportInfo::all().iter().map(|it| it.name()) {
+                assert!([$($case),*].contains(&name), "{name} is not in the suite");
+            }
         }
     };
 }
 
-conformance!(loopback = "self": rma atomics immediates);
-conformance!(shm = "shm": connections failure rma atomics immediates signalling);
-conformance!(tcp = "tcp": connections failure rma atomics immediates signalling);
-conformance!(rc = "rc": connections failure rma atomics immediates signalling);
-conformance!(rc_without_atomics = "rc IB_ATOMICS=no": connections failure rma immediates signalling);
-conformance!(ud = "ud": connections failure);
+conformance! {
+    loopback = "self": rma atomics immediates;
+    shm = "shm": connections failure rma atomics immediates signalling;
+    tcp = "tcp": connections failure rma atomics immediates signalling;
+    rc = "rc": connections failure rma atomics immediates signalling;
+    rc_without_atomics = "rc IB_ATOMICS=no": connections failure rma immediates signalling;
+    ud = "ud": connections failure;
+}

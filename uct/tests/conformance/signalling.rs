@@ -155,7 +155,7 @@ impl Flag {
     ) -> Result<Posted> {
         match self {
             Self::Atomic => core.atomic(to, AtomicOp::Add(1), Width::U64, key, FLAG as u64, token),
-            // SAFETY: no memory is lent.
+            // SAFETY: the operation has no buffer.
             Self::Immediate => unsafe {
                 core.put_zcopy(to, &[], key, 0, Some(round as u32), token)
             },

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rucx_testkit::{patience, pattern, require_rdma, skip, spawn, until};
 use rucx_uct::{Address, Status};
 
-use crate::failures::{Unplugged, impatient, require_cable};
+use crate::failures::{Unplugged, require_cable, short_timeouts};
 use crate::side::{RECORDED, Side, drive, pair, queue_pairs};
 
 /// Impairs both directions of the guest's cable, until it is dropped.
@@ -121,7 +121,7 @@ fn a_worker_that_sleeps_still_retransmits() {
 
 #[test]
 fn a_fabric_that_drops_everything_between_live_workers_fails_the_connection() {
-    let [here, there] = require_cable!().map(|port| impatient("ud", port));
+    let [here, there] = require_cable!().map(|port| short_timeouts("ud", port));
     let endpoint = here.connect(there.interface.address());
     let _cable = Impaired::new("loss 100%");
     endpoint.am_short(RECORDED, 0, &[]).unwrap();

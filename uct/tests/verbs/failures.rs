@@ -15,7 +15,7 @@ const FAILURE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than anything that may wait, and shorter than a wait that only a deadline ends.
 const NOTICED_WITHIN: Duration = Duration::from_secs(3 * FAILURE_TIMEOUT.as_secs());
 
-pub(crate) fn impatient(transport: &str, port: &str) -> Side {
+pub(crate) fn short_timeouts(transport: &str, port: &str) -> Side {
     let config = Config::default()
         .with("FAILURE_TIMEOUT", format!("{}s", FAILURE_TIMEOUT.as_secs()))
         .unwrap();
@@ -78,12 +78,12 @@ enum Departure {
 
 /// The peer sends three messages and then makes no more progress, so that what we send piles up.
 fn peer_goes_away(transport: &str, ports: [&str; 2], departure: Departure) {
-    let here = impatient(transport, ports[0]);
+    let here = short_timeouts(transport, ports[0]);
     let arguments =
         (transport.to_owned(), ports[1].to_owned(), here.interface.address().to_bytes());
     let mut peer =
         spawn(arguments, |mut parent, (transport, port, address): (String, String, Vec<u8>)| {
-            let side = impatient(&transport, &port);
+            let side = short_timeouts(&transport, &port);
             let region = side.region(vec![0; 16 << 20]);
             let endpoint = side.connect(&Address::from_bytes(&address).unwrap());
             (0..3).for_each(|header| {
@@ -163,7 +163,7 @@ fn a_cut_cable_fails_all_that_is_pending() {
 #[test]
 fn a_port_that_goes_down_fails_idle_connections_and_serves_again_later() {
     let ports = require_cable!();
-    let [here, there] = ports.map(|port| impatient("rc", port));
+    let [here, there] = ports.map(|port| short_timeouts("rc", port));
     let _idle = here.connect(there.interface.address());
 
     let unplugged = Unplugged::new();

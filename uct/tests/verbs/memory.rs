@@ -3,8 +3,8 @@
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use rucx_testkit::{patience, pattern, rdma, require_rdma, restrict, spawn, until, verbs_shim};
 use rucx_uct::{
-    Access, Config, Context, Core, EndpointId, Envelope, Error, Event, InterfaceOptions,
-    MemoryKind, Posted, RemoteKey, Sink, Status,
+    Access, Config, Context, Core, EndpointId, Envelope, Error, Event, EventSink, InterfaceOptions,
+    MemoryKind, Posted, RemoteKey, Status,
 };
 
 use crate::TRANSPORTS;
@@ -190,7 +190,7 @@ struct Seen {
     completed: Vec<u64>,
 }
 
-impl Sink for Seen {
+impl EventSink for Seen {
     fn message(&mut self, _: &mut Core, _: Envelope) {}
 
     fn event(&mut self, _: &mut Core, event: Event) {

@@ -9,7 +9,7 @@ use super::*;
 fn a_link_carries_private_data_packets_and_a_goodbye() {
     for medium in &MEDIA {
         let (a, b) = (Side::new(medium), Side::new(medium));
-        a.dial(&b.card(), 7, b"private");
+        a.dial(&b.peer_address(), 7, b"private");
         let LinkEvent::Up { peer, key: 7, dialled: false, private_data, link: mut far, .. } =
             b.next()
         else {
@@ -41,11 +41,11 @@ fn a_link_carries_private_data_packets_and_a_goodbye() {
 fn an_aborted_link_is_a_failure_and_a_refusal_keeps_its_cause() {
     for medium in &MEDIA {
         let (a, b) = (Side::new(medium), Side::new(medium));
-        a.dial(&b.card(), 1, b"");
+        a.dial(&b.peer_address(), 1, b"");
         let _far = b.up();
         a.up().abort();
         assert_eq!(b.down(), Some(Status::ConnectionReset));
-        a.dial(&b.card(), 1, b"refuse");
+        a.dial(&b.peer_address(), 1, b"refuse");
         let error = a.dial_failure();
         assert_eq!(error.status(), Status::NoMemory);
         assert!(error.cause().contains("no room for a ring"), "{error}");
@@ -57,16 +57,16 @@ fn a_refusing_side_takes_only_connections_that_it_dials_too() {
     for medium in &MEDIA {
         let (a, b) = (Side::new(medium), Side::new(medium));
         b.manager.set_refusal(Some(Error::new(Status::ExceedsLimit, "too much is unread")));
-        a.dial(&b.card(), 1, b"");
+        a.dial(&b.peer_address(), 1, b"");
         let error = a.dial_failure();
         assert_eq!(error.status(), Status::ExceedsLimit);
         assert!(error.cause().contains("too much is unread"), "{error}");
-        b.dial(&a.card(), 2, b"");
-        a.dial(&b.card(), 2, b"");
+        b.dial(&a.peer_address(), 2, b"");
+        a.dial(&b.peer_address(), 2, b"");
         let (near, _far) = (a.up(), b.up());
         assert_eq!(near.is_same_user(), matches!(medium, Medium::Unix));
         b.manager.set_refusal(None);
-        a.dial(&b.card(), 1, b"");
+        a.dial(&b.peer_address(), 1, b"");
         let _links = (a.up(), b.up());
     }
 }
@@ -74,9 +74,9 @@ fn a_refusing_side_takes_only_connections_that_it_dials_too() {
 #[test]
 fn a_link_that_needs_confirmation_is_not_up_without_it() {
     let (a, b) = (Side::new(&MEDIA[2]), Side::new(&MEDIA[2]));
-    a.dial(&b.card(), 1, b"regret");
+    a.dial(&b.peer_address(), 1, b"regret");
     assert_eq!(a.dial_failure().status(), Status::Canceled);
-    a.dial(&b.card(), 2, b"");
+    a.dial(&b.peer_address(), 2, b"");
     assert!(matches!(b.next(), LinkEvent::Up { key: 2, .. }));
 }
 
@@ -84,15 +84,15 @@ fn a_link_that_needs_confirmation_is_not_up_without_it() {
 fn a_wrong_token_or_a_closed_interface_is_unreachable() {
     for medium in &MEDIA {
         let (a, b) = (Side::new(medium), Side::new(medium));
-        let (worker, _, route) = b.card();
+        let (worker, _, route) = b.peer_address();
         a.dial(&(worker, [0; 16], route), 1, b"");
         let error = a.dial_failure();
         assert_eq!(error.status(), Status::Unreachable);
         assert!(error.cause().contains("another process answered"), "{error}");
         assert!(b.inbox.try_recv().is_err());
-        let card = b.card();
+        let peer_address = b.peer_address();
         drop(b);
-        a.dial(&card, 1, b"");
+        a.dial(&peer_address, 1, b"");
         assert_eq!(a.dial_failure().status(), Status::Unreachable);
     }
 }
@@ -100,8 +100,8 @@ fn a_wrong_token_or_a_closed_interface_is_unreachable() {
 #[test]
 fn an_interface_that_dials_itself_gets_both_ends() {
     let side = Side::new(&TCP);
-    side.dial(&side.card(), 1, b"");
-    side.dial(&side.card(), 1, b"");
+    side.dial(&side.peer_address(), 1, b"");
+    side.dial(&side.peer_address(), 1, b"");
     let links = [(); 4].map(|()| side.up());
     links[0].send(vec![1].into()).unwrap();
     assert_eq!(side.notice().bytes, [1]);
@@ -120,7 +120,7 @@ fn crossing_dials_make_one_link_and_lose_nothing() {
             assert!(Instant::now() < end, "the sides never met");
             let turn = rng.usize(..2);
             if dial_in[turn] == Some(0) {
-                sides[turn].dial(&sides[1 - turn].card(), 5, b"");
+                sides[turn].dial(&sides[1 - turn].peer_address(), 5, b"");
             }
             dial_in[turn] = dial_in[turn].and_then(|turns| turns.checked_sub(1));
             sides[turn].events.poll();
@@ -145,7 +145,7 @@ fn crossing_dials_make_one_link_and_lose_nothing() {
 fn a_key_can_be_used_again_as_soon_as_its_link_is_dropped() {
     let (a, b) = (Side::new(&TCP), Side::new(&TCP));
     for _ in 0..20 {
-        a.dial(&b.card(), 1, b"");
+        a.dial(&b.peer_address(), 1, b"");
         drop(a.up());
     }
     for _ in 0..20 {
@@ -157,8 +157,8 @@ fn a_key_can_be_used_again_as_soon_as_its_link_is_dropped() {
 #[test]
 fn a_burst_of_real_diallers_all_get_through() {
     let (a, b) = (Side::new(&TCP), Side::new(&TCP));
-    let count = 2 * rucx_ucs::net::MAX_UNPROVEN as u128;
-    (0..count).for_each(|key| a.dial(&b.card(), key, b""));
+    let count = 2 * rucx_ucs::net::MAX_UNAUTHENTICATED as u128;
+    (0..count).for_each(|key| a.dial(&b.peer_address(), key, b""));
     let links: Vec<_> = (0..count).map(|_| (a.up(), b.up())).collect();
     assert!(a.inbox.try_recv().is_err(), "{} links and then more", links.len());
 }
@@ -176,7 +176,7 @@ fn packets_for_a_peer_that_does_not_read_are_bounded_and_keep_their_descriptors(
         });
         event.unwrap()
     };
-    a.dial(&b.card(), 1, b"descriptor");
+    a.dial(&b.peer_address(), 1, b"descriptor");
     let (_far, near) = (next_of_b(), a.up());
     let fds = |index: usize| usize::from(index.is_multiple_of(50));
     let packet = |index: usize| Packet {
@@ -194,9 +194,9 @@ fn packets_for_a_peer_that_does_not_read_are_bounded_and_keep_their_descriptors(
 #[test]
 fn a_killed_peer_is_noticed_even_if_its_socket_lives_on() {
     let side = Side::new(&Medium::Unix);
-    let mut child = spawn(side.card(), |mut parent, card: Card| {
+    let mut child = spawn(side.peer_address(), |mut parent, peer_address: PeerAddress| {
         let side = Side::new(&Medium::Unix);
-        side.dial(&card, 1, b"");
+        side.dial(&peer_address, 1, b"");
         let (link, stash) = (side.up(), std::os::unix::net::UnixStream::pair().unwrap());
         // A socket that is in flight outlives its process.
         let sockets = std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| {
@@ -222,24 +222,27 @@ fn a_killed_peer_is_noticed_even_if_its_socket_lives_on() {
 fn spent_descriptors_are_named_on_either_side_and_service_returns() {
     for medium in 0..MEDIA.len() {
         let side = Side::new(&MEDIA[medium]);
-        let mut child =
-            spawn((medium, side.card()), |mut parent, (medium, card): (usize, Card)| {
+        let mut child = spawn(
+            (medium, side.peer_address()),
+            |mut parent, (medium, peer_address): (usize, PeerAddress)| {
                 restrict::descriptors(64);
                 let side = Side::new(&MEDIA[medium]);
                 let mut ballast: Vec<_> =
                     std::iter::from_fn(|| std::fs::File::open("/").ok()).collect();
-                side.dial(&card, 0, b"");
+                side.dial(&peer_address, 0, b"");
                 assert_eq!(side.dial_failure().status(), Status::ExceedsLimit);
-                parent.send(&side.card());
+                parent.send(&side.peer_address());
                 while parent.recv() {
                     ballast.pop();
                     parent.send(&());
                 }
-            });
-        let card: Card = child.recv();
+            },
+        );
+        let peer_address: PeerAddress = child.recv();
         let offer: &[u8] = if medium == 0 { b"descriptor" } else { b"" };
         let mut refusals = 0;
-        while let LinkEvent::DialFailed { error, .. } = (side.dial(&card, 1, offer), side.next()).1
+        while let LinkEvent::DialFailed { error, .. } =
+            (side.dial(&peer_address, 1, offer), side.next()).1
         {
             assert_eq!(error.status(), Status::ExceedsLimit, "{error}");
             assert!(error.cause().contains("RLIMIT_NOFILE is 64"), "{error}");
@@ -264,15 +267,16 @@ fn a_silent_host_fails_the_link_within_the_failure_timeout() {
         let [a, b] = hosts
             .each_ref()
             .map(|host| host.enter(|| Side::with(&TCP, AsyncMode::Thread, &config)));
-        a.dial(&b.card(), 1, b"");
+        a.dial(&b.peer_address(), 1, b"");
         let _links = (a.up(), b.up());
         hosts[1].silence();
         let start = Instant::now();
-        // The deaf side's repeats and then its reset get through, so only it is sure to time out.
+        // The side that drops input still sends retransmissions and then a reset, so only it is
+        // sure to time out.
         assert_eq!(b.down(), Some(Status::EndpointTimeout));
         assert!(a.down().is_some_and(Status::is_peer_failure));
         assert!(start.elapsed() < Duration::from_secs(8), "the default timeout was used");
-        a.dial(&b.card(), 2, b"");
+        a.dial(&b.peer_address(), 2, b"");
         let error = a.dial_failure();
         assert!(error.cause().contains("10.77.0.2:"), "{error}");
         assert!(error.cause().contains("no answer in time"), "{error}");

@@ -62,7 +62,7 @@ impl Negotiator for Echo {
 }
 
 /// An identity and a route, in a form that can go to another process.
-type Card = (u64, [u8; 16], Vec<u8>);
+type PeerAddress = (u64, [u8; 16], Vec<u8>);
 
 struct Side {
     manager: ConnectionManager,
@@ -88,11 +88,11 @@ impl Side {
         Self { manager: manager.unwrap(), identity, events, inbox }
     }
 
-    fn card(&self) -> Card {
+    fn peer_address(&self) -> PeerAddress {
         (self.identity.worker, self.identity.token, self.manager.route().to_vec())
     }
 
-    fn dial(&self, &(worker, token, ref route): &Card, key: u128, private_data: &[u8]) {
+    fn dial(&self, &(worker, token, ref route): &PeerAddress, key: u128, private_data: &[u8]) {
         let options = ConnectOptions { private_data: private_data.to_vec(), ..Default::default() };
         let peer = Identity { worker, interface: 0, token };
         self.manager.dial(peer, route, key, &options).unwrap();

@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// The dialler's half is named by its private data. The acceptor's stalls when it is told to.
+/// The dialler's private data selects its script. The acceptor's side stalls when a report says so.
 pub(super) struct Scripted {
     /// The rounds until packets pass.
     rounds_left: usize,
@@ -43,10 +43,10 @@ impl probe::Probe for Scripted {
 #[test]
 fn a_dead_path_fails_the_dial_and_a_peer_that_stalls_is_waited_for() {
     let [a, b] = [(); 2].map(|()| Side::new(&Medium::Tcp { device: None, data_socket: false }));
-    a.dial(&b.card(), 1, b"dead path");
+    a.dial(&b.peer_address(), 1, b"dead path");
     assert_eq!(a.dial_failure().cause(), "nothing passes");
 
-    a.dial(&b.card(), 2, b"stalling peer");
+    a.dial(&b.peer_address(), 2, b"stalling peer");
     assert!(matches!(b.next(), LinkEvent::Up { key: 2, .. }));
     a.up();
 }

@@ -4,12 +4,12 @@ use std::time::Duration;
 use super::*;
 use crate::sockaddr::{Dial, Listener, MAX_DATA, PendingDial, Reply, Request};
 
-struct Office {
+struct Fixture {
     events: AsyncContext,
     config: Config,
 }
 
-impl Office {
+impl Fixture {
     fn new(secret: &str) -> Self {
         let config = Config::default().with("SECRET", secret).unwrap();
         Self { events: AsyncContext::new(AsyncMode::Thread).unwrap(), config }
@@ -33,10 +33,10 @@ fn next<T>(receiver: &Receiver<T>) -> T {
 
 #[test]
 fn the_largest_request_and_reply_travel_by_host_name() {
-    let office = Office::new("sesame");
-    let (listener, requests) = office.listen("127.0.0.1:0");
+    let fixture = Fixture::new("sesame");
+    let (listener, requests) = fixture.listen("127.0.0.1:0");
     let dial = Dial::new(format!("localhost:{}", listener.local_addr().port()));
-    let (pending, outcome) = office.start(dial.data([1; MAX_DATA]));
+    let (pending, outcome) = fixture.start(dial.data([1; MAX_DATA]));
     let request = next(&requests);
     let client: SocketAddr = request.peer_addr();
     assert_eq!(request.data(), [1; MAX_DATA]);
@@ -54,17 +54,17 @@ fn a_request_can_be_rejected_dropped_or_left_waiting() {
 }
 
 fn reject_drop_and_keep_waiting() {
-    let office = Office::new("");
-    let (listener, requests) = office.listen("127.0.0.1:0");
+    let fixture = Fixture::new("");
+    let (listener, requests) = fixture.listen("127.0.0.1:0");
     let dial = Dial::new(listener.local_addr());
-    let (_pending, outcome) = office.start(dial.clone());
+    let (_pending, outcome) = fixture.start(dial.clone());
     next(&requests).reject("closed for lunch");
     let error = next(&outcome).unwrap_err();
     assert_eq!((error.status(), error.cause().contains("lunch")), (Status::Rejected, true));
-    let (_pending, outcome) = office.start(dial.clone());
+    let (_pending, outcome) = fixture.start(dial.clone());
     drop(next(&requests));
     assert_eq!(next(&outcome).unwrap_err().status(), Status::Rejected);
-    let (_pending, outcome) = office.start(dial.timeout(Duration::from_secs(2)));
+    let (_pending, outcome) = fixture.start(dial.timeout(Duration::from_secs(2)));
     let request = next(&requests);
     assert_eq!(next(&outcome).unwrap_err().status(), Status::TimedOut);
     assert_eq!(request.accept(b"late").unwrap_err().status(), Status::NotConnected);
@@ -73,7 +73,7 @@ fn reject_drop_and_keep_waiting() {
 #[test]
 fn secrets_must_agree() {
     for (ours, theirs) in [("a", "b"), ("a", ""), ("", "b")] {
-        let (server, client) = (Office::new(theirs), Office::new(ours));
+        let (server, client) = (Fixture::new(theirs), Fixture::new(ours));
         let (listener, requests) = server.listen("127.0.0.1:0");
         let (_pending, outcome) = client.start(Dial::new(listener.local_addr()));
         let error = next(&outcome).unwrap_err();
@@ -88,14 +88,14 @@ fn secrets_must_agree() {
 #[test]
 fn a_dial_waits_for_a_late_listener_only_if_asked_to() {
     rucx_testkit::sandbox((), |()| {
-        let (office, dial) = (Office::new(""), Dial::new("[::1]:7000"));
-        let (_patient, patient) = office.start(dial.clone().retry(true).timeout(patience()));
-        let (_hasty, hasty) = office.start(dial);
+        let (fixture, dial) = (Fixture::new(""), Dial::new("[::1]:7000"));
+        let (_patient, patient) = fixture.start(dial.clone().retry(true).timeout(patience()));
+        let (_hasty, hasty) = fixture.start(dial);
         assert_eq!(next(&hasty).unwrap_err().status(), Status::Unreachable);
-        let (listener, requests) = office.listen("[::]:7000");
+        let (listener, requests) = fixture.listen("[::]:7000");
         next(&requests).accept(b"here").unwrap();
         assert_eq!(next(&patient).unwrap().data(), b"here");
-        let second = Listener::bind(&office.events, &office.config, listener.local_addr(), drop);
+        let second = Listener::bind(&fixture.events, &fixture.config, listener.local_addr(), drop);
         assert_eq!(second.unwrap_err().status(), Status::Busy);
     });
 }
@@ -103,9 +103,10 @@ fn a_dial_waits_for_a_late_listener_only_if_asked_to() {
 #[test]
 fn a_dropped_listener_frees_its_port_at_once() {
     rucx_testkit::sandbox((), |()| {
-        let (office, address) = (Office::new(""), "127.0.0.1:7000".parse().unwrap());
+        let (fixture, address) = (Fixture::new(""), "127.0.0.1:7000".parse().unwrap());
         for pause in 0..2000 {
-            let _listener = Listener::bind(&office.events, &office.config, address, drop).unwrap();
+            let _listener =
+                Listener::bind(&fixture.events, &fixture.config, address, drop).unwrap();
             // Sooner or later this ends while the async thread is at work on the socket.
             (0..pause).for_each(|_| std::hint::spin_loop());
         }
@@ -114,11 +115,11 @@ fn a_dropped_listener_frees_its_port_at_once() {
 
 #[test]
 fn a_destination_may_be_a_name_and_have_trimmings() {
-    let office = Office::new("");
-    let (listener, requests) = office.listen("127.0.0.1:0");
+    let fixture = Fixture::new("");
+    let (listener, requests) = fixture.listen("127.0.0.1:0");
     let port = listener.local_addr().port();
     for destination in [format!(" '127.0.0.1:{port}', "), format!("LocalHost : {port}")] {
-        let (_pending, outcome) = office.start(Dial::new(destination));
+        let (_pending, outcome) = fixture.start(Dial::new(destination));
         next(&requests).accept(b"here").unwrap();
         assert_eq!(next(&outcome).unwrap().data(), b"here");
     }
@@ -126,10 +127,10 @@ fn a_destination_may_be_a_name_and_have_trimmings() {
 
 #[test]
 fn a_malformed_dial_is_refused_at_once() {
-    let office = Office::new("");
+    let fixture = Fixture::new("");
     let too_much = Dial::new("127.0.0.1:1").data([0; MAX_DATA + 1]);
     for dial in [Dial::new("localhost"), Dial::new(":1"), Dial::new("localhost:65536"), too_much] {
-        let error = dial.start(&office.events, &office.config, drop).unwrap_err();
+        let error = dial.start(&fixture.events, &fixture.config, drop).unwrap_err();
         assert_eq!(error.status(), Status::InvalidParam);
     }
 }

@@ -1,4 +1,5 @@
-//! The cached ranges. They may overlap, but none holds another, so their ends rise with their starts.
+//! The cached ranges. They may overlap, but none contains another, so sorting by start also sorts
+//! by end.
 //!
 //! Neighbours are not merged: each merge would register all of both again.
 
@@ -7,7 +8,7 @@ use std::ops::Range;
 
 use crate::RegionSlice;
 
-/// Each takes a few of the adapter's keys, and a miss looks at them all.
+/// Each entry uses memory keys of the adapter, and a miss scans all entries.
 const MAX_ENTRIES: usize = 1024;
 
 #[derive(Default)]
@@ -34,7 +35,7 @@ impl Entry {
 }
 
 impl Entries {
-    /// The entry that holds all of `pages`.
+    /// The entry that contains all of `pages`.
     pub(super) fn find(&mut self, pages: &Range<usize>) -> Option<RegionSlice> {
         let (_, entry) = self.by_start.range_mut(..=pages.start).next_back()?;
         self.uses += 1;
@@ -44,7 +45,7 @@ impl Entries {
         })
     }
 
-    /// Adds pages that no entry holds, in place of the entries that they hold.
+    /// Adds a range that no entry contains, and removes the entries that it contains.
     pub(super) fn insert(&mut self, memory: RegionSlice) {
         let (start, end) = (memory.as_ptr().addr(), memory.as_ptr().addr() + memory.len());
         while let Some((&inner, entry)) = self.by_start.range(start..).next()
@@ -55,7 +56,8 @@ impl Entries {
         self.by_start.insert(start, Entry { end, memory, last_use: self.uses });
     }
 
-    /// Removes the entries that have any of `pages`. One that is in use lasts as long as that use.
+    /// Removes the entries that overlap `pages`. An entry in use stays registered until that use
+    /// ends.
     pub(super) fn remove(&mut self, pages: &Range<usize>) {
         while let Some((&start, entry)) = self.by_start.range(..pages.end).next_back()
             && entry.end > pages.start

@@ -8,29 +8,30 @@ use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 
-use super::userfault::{Probe, Userfault};
+use super::userfault::{Userfault, WatchState};
 
-/// How many mappings are remembered as unfit, and for how many look-ups.
+/// How many uncacheable mappings are remembered, and for how many look-ups.
 const REFUSALS: usize = 16;
 const REFUSAL_USES: u32 = 256;
 
 #[derive(Default)]
 pub(super) struct Mappings {
-    /// The end of each by its start. The kernel's word is not enough, since it also calls a mapping
-    /// watched if the `userfaultfd` is the program's own.
+    /// The end of each watched mapping, by its start. Asking the kernel is not enough, since it
+    /// also reports a mapping that the program's own `userfaultfd` watches.
     watched: BTreeMap<usize, usize>,
-    /// Spares reading the list of mappings for each operation. Nothing says when these go.
+    /// Uncacheable mappings, remembered to avoid reading `/proc/self/maps` for each operation. No
+    /// event reports their removal, so they expire.
     refused: Vec<(Range<usize>, u32)>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-struct Mapping {
+struct MapsEntry {
     pages: Range<usize>,
-    is_fit: bool,
+    is_cacheable: bool,
 }
 
 impl Mappings {
-    /// The parts of `pages` in one watched mapping after the other, up to the first gap.
+    /// Splits `pages` at the boundaries of watched mappings, up to the first gap.
     fn parts(&self, pages: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
         let (mut start, last) = (pages.start, pages.end);
         std::iter::from_fn(move || {
@@ -43,14 +44,14 @@ impl Mappings {
         self.parts(pages).last().is_some_and(|part| part.end == pages.end)
     }
 
-    /// What the kernel says of the parts of `pages` that were watched.
-    pub(super) fn probe(&self, kernel: &Userfault, pages: &Range<usize>) -> Probe {
+    /// Asks the kernel whether the watched parts of `pages` are still watched.
+    pub(super) fn probe(&self, kernel: &Userfault, pages: &Range<usize>) -> WatchState {
         let mut answers = self.parts(pages).map(|part| kernel.probe(&part));
-        answers.find(|&answer| answer != Probe::Watched).unwrap_or(Probe::Watched)
+        answers.find(|&answer| answer != WatchState::Watched).unwrap_or(WatchState::Watched)
     }
 
-    /// Watches the mappings that hold `pages`, as far as they are fit. `on_new` hears of each that
-    /// may have changed with no report.
+    /// Watches the cacheable mappings that contain `pages`. `on_new` is called for each that may
+    /// have changed with no report.
     pub(super) fn watch(
         &mut self,
         kernel: &Userfault,
@@ -67,12 +68,12 @@ impl Mappings {
         let mappings = lines.filter_map(|line| parse(&String::from_utf8_lossy(&line)));
         let near = mappings.take_while(|it| it.pages.start < pages.end);
         for mapping in Vec::from_iter(near.filter(|it| overlap(&it.pages, pages))) {
-            let Mapping { pages, is_fit } = mapping;
-            if kernel.probe(&pages) != Probe::Watched {
+            let MapsEntry { pages, is_cacheable } = mapping;
+            if kernel.probe(&pages) != WatchState::Watched {
                 on_new(&pages);
             }
             self.forget(&pages);
-            if is_fit && kernel.watch(&pages).is_ok() {
+            if is_cacheable && kernel.watch(&pages).is_ok() {
                 self.watched.insert(pages.start, pages.end);
             } else {
                 self.refused.truncate(REFUSALS - 1);
@@ -102,13 +103,13 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 }
 
 /// Reads a line of `/proc/self/maps`: addresses, rights, offset, device and inode.
-fn parse(line: &str) -> Option<Mapping> {
+fn parse(line: &str) -> Option<MapsEntry> {
     let mut fields = line.split_ascii_whitespace();
     let (start, end) = fields.next()?.split_once('-')?;
     let pages = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
     let (rights, device, inode) = (fields.next()?, fields.nth(1)?, fields.next()?);
     let is_private = rights.starts_with("rw") && rights.ends_with('p');
-    Some(Mapping { pages, is_fit: is_private && (device, inode) == ("00:00", "0") })
+    Some(MapsEntry { pages, is_cacheable: is_private && (device, inode) == ("00:00", "0") })
 }
 
 #[cfg(test)]
@@ -116,15 +117,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_writable_private_anonymous_memory_is_fit() {
-        for (rest, is_fit) in [
+    fn only_writable_private_anonymous_memory_is_cacheable() {
+        for (rest, is_cacheable) in [
             ("rw-p 00000000 00:00 0", true),
             ("rw-p 00000000 00:00 0     [heap]", true),
             ("r--p 00000000 00:00 0", false),
             ("rw-s 00000000 00:01 1024  /dev/zero (deleted)", false),
             ("rw-p 00001000 fe:00 77    /a file", false),
         ] {
-            let mapping = Mapping { pages: 0x1000..0x3000, is_fit };
+            let mapping = MapsEntry { pages: 0x1000..0x3000, is_cacheable };
             assert_eq!(parse(&format!("1000-3000 {rest}")), Some(mapping));
         }
     }

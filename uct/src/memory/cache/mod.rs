@@ -2,8 +2,8 @@
 //!
 //! There is one for the process, since a mapping can have only one `userfaultfd`. Its registrations
 //! give peers no access. A look-up first has the kernel confirm that every change so far has been
-//! read, and then applies them all, so it never finds pages that have gone. Without that question,
-//! one thread could map and use an address before another's `munmap` had been reported.
+//! read, and then applies them all, so it never finds a stale registration. Without that check, one
+//! thread could map and use an address before another's `munmap` had been reported.
 #![allow(unsafe_code)]
 
 mod entries;
@@ -25,13 +25,25 @@ use rucx_ucs::{Error, Result, Status, spawn_without_signals};
 use self::entries::Entries;
 use self::mappings::Mappings;
 use self::monitor::Monitor;
-use self::userfault::Probe;
-use super::{MemoryKind, RegionSlice, Span, SpanMut};
-use crate::MemoryDomain;
+use self::userfault::WatchState;
+use super::{MemoryKind, Pin, RegionSlice, Span, SpanMut};
 use crate::per_process::PerProcess;
 use crate::sync::lock;
 
 static CURRENT: PerProcess<Mutex<Weak<Running>>> = PerProcess::new();
+
+/// What the cache registers memory with.
+pub(crate) trait Adapter {
+    /// Whether `memory` is registered with this adapter.
+    fn has_pinned(&self, memory: Span<'_>) -> bool;
+
+    /// Registers `memory` with no access for peers, unless it is registered already.
+    ///
+    /// # Safety
+    ///
+    /// The registration may be used only for bytes that have been mapped ever since this call.
+    unsafe fn pin_locally(&self, memory: Span<'_>) -> Result<Option<Pin>>;
+}
 
 /// One context's use of the process's cache.
 pub(crate) struct Cache(Arc<Running>);
@@ -56,7 +68,7 @@ struct State {
 }
 
 impl Cache {
-    /// The error says why this process can have none.
+    /// Opens the cache. The error says why this process cannot have one.
     pub(crate) fn open() -> Result<Self> {
         let mut current = lock(CURRENT.get_or_default());
         let running = current.upgrade().map_or_else(|| Running::start().map(Arc::new), Ok)?;
@@ -64,8 +76,8 @@ impl Cache {
         Ok(Self(running))
     }
 
-    /// Unpins what no operation is using, for the sake of something else that needs locked memory.
-    /// Says whether there was any.
+    /// Deregisters the idle entries, to free locked memory for another use. Returns whether there
+    /// were any.
     pub(crate) fn evict_idle() -> bool {
         let running = CURRENT.get().and_then(|current| lock(current).upgrade());
         running.is_some_and(|running| {
@@ -81,7 +93,7 @@ impl Cache {
     pub(crate) unsafe fn register(
         &self,
         memory: Span<'_>,
-        adapters: &[&MemoryDomain],
+        adapters: &[&impl Adapter],
     ) -> Option<RegionSlice> {
         let (start, page) = (memory.as_ptr().addr(), self.0.page);
         let pages = start / page * page..(start + memory.len()).next_multiple_of(page);
@@ -97,18 +109,19 @@ impl Cache {
                 SpanMut::from_raw_parts(first, pages.len(), MemoryKind::Host)
             })
         });
-        let lacking = adapters.iter().filter(|it| !it.0.has_pinned(entry.span())).count();
+        let lacking = adapters.iter().filter(|it| !it.has_pinned(entry.span())).count();
         if lacking > 0 {
             let others = budget().checked_sub(entry.len().checked_mul(lacking)?)?;
             state.entries.shrink_to(others).then_some(())?;
             if is_new {
                 state.entries.insert(entry.clone());
             }
-            // Pinning is slow. The entry is in place, so a change meanwhile removes it.
+            // Registration is slow, so unlock. The entry is already inserted, so a change meanwhile
+            // removes it.
             drop(guard);
             for adapter in adapters {
                 // SAFETY: the pin gives peers no access, and an operation uses only its own bytes.
-                match unsafe { adapter.0.pin_locally(entry.span()) } {
+                match unsafe { adapter.pin_locally(entry.span()) } {
                     Ok(pin) => pin.into_iter().for_each(|pin| entry.owner.pins.push(pin)),
                     Err(error) => {
                         rucx_ucs::log!(debug, %error, "a buffer's registration is not cached");
@@ -123,7 +136,8 @@ impl Cache {
 }
 
 impl Drop for Cache {
-    /// Entries keep their adapters open, and do not say whose they are.
+    /// Empties the cache: entries keep their adapters open, and do not record which context made
+    /// them.
     fn drop(&mut self) {
         lock(&self.0.shared.state).iter_mut().for_each(|it| it.entries = Entries::default());
     }
@@ -149,9 +163,10 @@ impl Running {
         let listener = evictor.thread().clone();
         let running = Self { shared, page: page as usize, evictor: Some(evictor) };
         let monitor = Monitor::start(listener)?;
-        // A kernel that is only imitated may answer the same to everything. This code is not watched.
+        // An emulated kernel may give the same answer to every probe, so probe this code, which is
+        // not watched.
         let code = (Self::start as *const ()).addr() / running.page * running.page;
-        if monitor.kernel().probe(&(code..code + running.page)) != Probe::Unwatched {
+        if monitor.kernel().probe(&(code..code + running.page)) != WatchState::Unwatched {
             return Err(Error::new(Status::Unsupported, "userfaultfd does not behave as Linux's"));
         }
         let (entries, mappings) = Default::default();
@@ -185,20 +200,20 @@ impl State {
         }
     }
 
-    /// Whether the entries for `pages` are true now, and their next change will be reported.
+    /// Whether the entries for `pages` are valid now, and their next change will be reported.
     fn ensure_watched(&mut self, pages: &Range<usize>) -> bool {
         let mut answer = self.probe(pages);
-        if answer == Probe::Unwatched {
+        if answer == WatchState::Unwatched {
             self.mappings.watch(self.monitor.kernel(), pages, |new| self.entries.remove(new));
             answer = self.probe(pages);
         }
-        answer == Probe::Watched
+        answer == WatchState::Watched
     }
 
-    fn probe(&mut self, pages: &Range<usize>) -> Probe {
+    fn probe(&mut self, pages: &Range<usize>) -> WatchState {
         let answer = self.mappings.probe(self.monitor.kernel(), pages);
         self.apply_changes();
-        if self.mappings.covers(pages) { answer } else { Probe::Unwatched }
+        if self.mappings.covers(pages) { answer } else { WatchState::Unwatched }
     }
 }
 

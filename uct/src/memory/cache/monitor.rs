@@ -17,7 +17,8 @@ use crate::sync::lock;
 const LOG_CAPACITY: usize = 1024;
 
 pub(super) struct Monitor {
-    // First, so that the reader has the last reference, and closes the descriptor before it frees.
+    // First, so that the reader has the last reference, and closes the descriptor before it frees
+    // memory.
     shared: Arc<Shared>,
     _reader: Reader,
 }
@@ -69,7 +70,7 @@ impl Shared {
             if poll(&mut sources, PollTimeout::NONE).is_ok() && sources[1].any() == Some(true) {
                 return;
             }
-            // The unmapping thread goes on at the read, so look-ups must wait from before it.
+            // The read resumes the unmapping thread, so take the lock that look-ups need before it.
             let mut log = lock(&self.log);
             self.kernel.read(|change| {
                 if log.len() < LOG_CAPACITY {
@@ -89,7 +90,7 @@ impl Drop for Reader {
     fn drop(&mut self) {
         let written = nix::unistd::write(&*self.stop, &1_u64.to_ne_bytes());
         if let (Ok(_), Some(thread)) = (written, self.thread.take()) {
-            // The reader has nothing to panic over.
+            // The reader does not panic.
             _ = thread.join();
         }
     }

@@ -39,7 +39,7 @@ pub(super) struct Change {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Probe {
+pub(super) enum WatchState {
     /// The range lies in one private anonymous mapping that a `userfaultfd` watches, and every
     /// change so far has been read.
     Watched,
@@ -63,8 +63,8 @@ impl Userfault {
         let [_, offered, _] = this
             .control(IOCTL_API, [API, FEATURE_WRITE_PROTECT | FEATURE_EVENTS, 0])
             .map_err(|errno| Error::os("ask userfaultfd for reports of unmapping", errno))?;
-        // Older kernels lose count of changes that overlap in time. The feature came later than that
-        // repair, and so vouches for a kernel with backports.
+        // Older kernels miscount concurrent changes. `EXACT_ADDRESS` was added after the fix, so it
+        // also identifies a kernel with backports.
         if offered & FEATURE_EXACT_ADDRESS == 0 && kernel_version() < Some((5, 15)) {
             return Err(Error::new(Status::Unsupported, "the kernel is older than Linux 5.15"));
         }
@@ -82,13 +82,13 @@ impl Userfault {
         _ = self.control(IOCTL_UNREGISTER, [pages.start as u64, pages.len() as u64]);
     }
 
-    /// Asks to resolve a minor fault. Anonymous memory has none, so the kernel does nothing, but its
-    /// reason for refusing tells how far it got.
-    pub(super) fn probe(&self, pages: &Range<usize>) -> Probe {
+    /// Issues `UFFDIO_CONTINUE`. It does nothing on anonymous memory, but its error code tells
+    /// whether the range is watched and whether a report is unread.
+    pub(super) fn probe(&self, pages: &Range<usize>) -> WatchState {
         match self.control(IOCTL_CONTINUE, [pages.start as u64, pages.len() as u64, 0, 0]) {
-            Err(Errno::EINVAL) => Probe::Watched,
-            Err(Errno::EAGAIN) => Probe::Changing,
-            _ => Probe::Unwatched,
+            Err(Errno::EINVAL) => WatchState::Watched,
+            Err(Errno::EAGAIN) => WatchState::Changing,
+            _ => WatchState::Unwatched,
         }
     }
 

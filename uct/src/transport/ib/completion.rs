@@ -18,17 +18,17 @@ const BATCH: usize = 16;
 
 /// A descriptor that becomes readable when an armed queue gets a completion.
 #[derive(Debug)]
-pub(crate) struct Channel {
+pub(crate) struct CompletionChannel {
     raw: NonNull<sys::ibv_comp_channel>,
     device: Arc<Device>,
 }
 
 // SAFETY: libibverbs lets any thread use a channel at any time.
-unsafe impl Send for Channel {}
+unsafe impl Send for CompletionChannel {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Channel {}
+unsafe impl Sync for CompletionChannel {}
 
-impl Channel {
+impl CompletionChannel {
     pub(super) fn new(device: &Arc<Device>) -> Result<Self> {
         // SAFETY: the context is open.
         let raw = unsafe { sys::ibv_create_comp_channel(device.context()) };
@@ -51,14 +51,14 @@ impl Channel {
     }
 }
 
-impl AsFd for Channel {
+impl AsFd for CompletionChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel owns the descriptor.
         unsafe { BorrowedFd::borrow_raw((*self.raw.as_ptr()).fd) }
     }
 }
 
-impl Drop for Channel {
+impl Drop for CompletionChannel {
     fn drop(&mut self) {
         // SAFETY: the queues on the channel hold it, and so are gone.
         self.device.destroy("completion channel", || unsafe {
@@ -70,7 +70,7 @@ impl Drop for Channel {
 #[derive(Debug)]
 pub(super) struct CompletionQueue {
     raw: NonNull<sys::ibv_cq>,
-    channel: Arc<Channel>,
+    channel: Arc<CompletionChannel>,
 }
 
 // SAFETY: libibverbs lets any thread use a completion queue at any time.
@@ -79,7 +79,11 @@ unsafe impl Send for CompletionQueue {}
 unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
-    pub(super) fn new(channel: &Arc<Channel>, entries: usize, cpu: usize) -> Result<Self> {
+    pub(super) fn new(
+        channel: &Arc<CompletionChannel>,
+        entries: usize,
+        cpu: usize,
+    ) -> Result<Self> {
         let (context, events) = (channel.device.context(), channel.raw.as_ptr());
         let vector = (cpu % channel.device.interrupt_vectors()) as i32;
         let raw = with_eviction(|| {

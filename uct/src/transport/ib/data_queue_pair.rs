@@ -12,25 +12,25 @@ use rucx_ucs::{Result, Status};
 use super::chain::{Chain, MAX_PIECES, Piece, SendFlags, Work};
 use super::completion::{Completion, Completions};
 use super::error::check;
-use super::queue_pair::{Pairing, QueuePair, SendLimits};
+use super::queue_pair::{QueuePair, RcParams, SendLimits};
 
 #[derive(Debug)]
 pub(crate) struct DataQueuePair {
     queue_pair: QueuePair,
     completions: Completions,
-    /// That of the connection's own queue pair.
-    pairing: Pairing,
+    /// As for the connection's own queue pair.
+    params: RcParams,
     chain: Chain,
 }
 
 impl DataQueuePair {
     /// One with room for this many sends and receives, beside the connected queue pair `main`.
     pub(crate) fn beside(main: &QueuePair, sends: usize, receives: usize) -> Result<Self> {
-        let (port, pairing) = main.port().zip(main.pairing()).ok_or(Status::NotConnected)?;
+        let (port, params) = main.port().zip(main.params()).ok_or(Status::NotConnected)?;
         let (queues, completions) = main.queues().dedicated(sends, receives)?;
         let limits = SendLimits { depth: sends, pieces: MAX_PIECES, inline_bytes: 0 };
         let queue_pair = QueuePair::reliable(&queues, port, limits)?;
-        Ok(Self { queue_pair, completions, pairing, chain: Chain::default() })
+        Ok(Self { queue_pair, completions, params, chain: Chain::default() })
     }
 
     pub(crate) fn number(&self) -> u32 {
@@ -40,8 +40,8 @@ impl DataQueuePair {
     /// Both directions start at the packet sequence number `sequence`.
     pub(crate) fn connect(&mut self, peer_number: u32, sequence: u32) -> Result<()> {
         let (send_sequence, receive_sequence) = (sequence, sequence);
-        let pairing = Pairing { peer_number, send_sequence, receive_sequence, ..self.pairing };
-        self.queue_pair.connect(&pairing)
+        let params = RcParams { peer_number, send_sequence, receive_sequence, ..self.params };
+        self.queue_pair.connect(&params)
     }
 
     /// Sends `piece` into the oldest receive that the peer has posted.

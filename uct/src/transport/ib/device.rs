@@ -40,7 +40,7 @@ unsafe impl Send for Device {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Device {}
 
-/// Whether a device has atomic operations, and against whom they are atomic.
+/// Whether a device has atomic operations, and with respect to what they are atomic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Atomics {
     None,
@@ -59,13 +59,13 @@ pub(crate) enum DeviceEvent {
     QueuePairFailed(u32, Error),
     /// The failed queue pair will take nothing more from its shared receive queue.
     QueuePairDrained(u32),
-    /// The device or the interface's queues are beyond use.
+    /// The device or the interface's queues are unusable.
     Broken(Error),
 }
 
-/// Whom an event concerns.
+/// The object that an event concerns.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Subject {
+pub(super) enum EventTarget {
     Nobody,
     Device,
     Port(u8),
@@ -156,8 +156,8 @@ impl Device {
         &self.limits
     }
 
-    /// Amazon's adapter has datagram queue pairs but no reliable ones. It signals every send, ends
-    /// sends in any order, and keeps a queue pair running when one fails.
+    /// Amazon's adapter has datagram queue pairs but no reliable ones. It signals every send,
+    /// completes sends in any order, and keeps a queue pair running when one fails.
     #[inline]
     pub(crate) fn is_efa(&self) -> bool {
         self.is_efa
@@ -196,7 +196,7 @@ impl Device {
     }
 
     /// Takes the next asynchronous event. It is acknowledged at once, so no destroy waits for it.
-    pub(super) fn next_event(&self) -> Option<(Subject, DeviceEvent)> {
+    pub(super) fn next_event(&self) -> Option<(EventTarget, DeviceEvent)> {
         let mut raw = sys::ibv_async_event::default();
         // SAFETY: the context is open. An event's type says which member of its union is set, and
         // the object there cannot be destroyed before the acknowledgement.
@@ -207,7 +207,7 @@ impl Device {
             let what = text(sys::ibv_event_type_str(raw.event_type));
             let error = |status| Error::new(status, format!("{} reports: {what}", self.name));
             let queue_pair =
-                || (Subject::Queue((*raw.element.qp).send_cq.addr()), (*raw.element.qp).qp_num);
+                || (EventTarget::Queue((*raw.element.qp).send_cq.addr()), (*raw.element.qp).qp_num);
             let event = match raw.event_type {
                 sys::IBV_EVENT_PORT_ERR
                 | sys::IBV_EVENT_PORT_ACTIVE
@@ -216,32 +216,32 @@ impl Device {
                 | sys::IBV_EVENT_PKEY_CHANGE => {
                     let port = raw.element.port_num as u8;
                     rucx_ucs::log!(info, "{}:{port}: {what}", self.name);
-                    (Subject::Port(port), DeviceEvent::PortChanged)
+                    (EventTarget::Port(port), DeviceEvent::PortChanged)
                 }
                 sys::IBV_EVENT_QP_FATAL
                 | sys::IBV_EVENT_QP_REQ_ERR
                 | sys::IBV_EVENT_QP_ACCESS_ERR => {
-                    let (subject, number) = queue_pair();
-                    (subject, DeviceEvent::QueuePairFailed(number, error(Status::EndpointFailure)))
+                    let (target, number) = queue_pair();
+                    (target, DeviceEvent::QueuePairFailed(number, error(Status::EndpointFailure)))
                 }
                 sys::IBV_EVENT_QP_LAST_WQE_REACHED => {
-                    let (subject, number) = queue_pair();
-                    (subject, DeviceEvent::QueuePairDrained(number))
+                    let (target, number) = queue_pair();
+                    (target, DeviceEvent::QueuePairDrained(number))
                 }
                 kind @ (sys::IBV_EVENT_CQ_ERR
                 | sys::IBV_EVENT_SRQ_ERR
                 | sys::IBV_EVENT_DEVICE_FATAL) => {
                     rucx_ucs::log!(error, "{}: {what}", self.name);
-                    let subject = match kind {
-                        sys::IBV_EVENT_CQ_ERR => Subject::Queue(raw.element.cq.addr()),
-                        sys::IBV_EVENT_SRQ_ERR => Subject::Queue(raw.element.srq.addr()),
-                        _ => Subject::Device,
+                    let target = match kind {
+                        sys::IBV_EVENT_CQ_ERR => EventTarget::Queue(raw.element.cq.addr()),
+                        sys::IBV_EVENT_SRQ_ERR => EventTarget::Queue(raw.element.srq.addr()),
+                        _ => EventTarget::Device,
                     };
-                    (subject, DeviceEvent::Broken(error(Status::LinkFailure)))
+                    (target, DeviceEvent::Broken(error(Status::LinkFailure)))
                 }
                 _ => {
                     rucx_ucs::log!(debug, "{}: {what}", self.name);
-                    (Subject::Nobody, DeviceEvent::PortChanged)
+                    (EventTarget::Nobody, DeviceEvent::PortChanged)
                 }
             };
             sys::ibv_ack_async_event(&mut raw);

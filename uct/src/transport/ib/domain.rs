@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Below this limit on locked memory, an interface's first queues and buffers may not fit.
-const DOUBTFUL_LOCK_LIMIT: u64 = 4 << 20;
+const LOW_MEMLOCK_LIMIT: u64 = 4 << 20;
 
 /// A transport's name, what opens it on a port, and what gives its attributes there.
 pub(crate) type Opener = (
@@ -103,7 +103,7 @@ impl IbDomain {
         Ok((port, *wanted.ok_or(Status::NoDevice)?))
     }
 
-    /// What this process may do with memory that is writable.
+    /// The permissions for this process's own use of writable memory.
     fn own_permissions(&self) -> Permissions {
         if self.has_windows { Permissions::BIND_WINDOWS } else { Permissions::LOCAL_WRITE }
     }
@@ -227,8 +227,9 @@ impl Domain for IbDomain {
         let (port, (_, _, attributes)) = self.find(&setup)?;
         let mut attributes = attributes(&self.device, &port, &setup.services.config);
         attributes.subnet = port.address.subnet();
-        // A worker that could never connect should neither offer the interface nor keep its owner guessing.
-        if locked_memory_limit().is_some_and(|limit| limit < DOUBTFUL_LOCK_LIMIT) {
+        // With a low limit, try opening now, so that an interface that could never connect fails at
+        // once.
+        if locked_memory_limit().is_some_and(|limit| limit < LOW_MEMLOCK_LIMIT) {
             self.open(setup)?;
         }
         Ok(Some((attributes, Medium::Tcp { device: None, data_socket: false })))

@@ -31,7 +31,8 @@ pub(super) fn pinned<T>(object: *mut T, bytes: usize, action: impl Display) -> R
     })
 }
 
-/// Calls `attempt` once more if it met the limit on locked memory and the cache could give some up.
+/// Calls `attempt` again if it hit `RLIMIT_MEMLOCK` and the registration cache could evict
+/// something.
 pub(super) fn with_eviction<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     attempt().or_else(|error| {
         let has_made_room = error.status() == Status::ExceedsLimit && Cache::evict_idle();

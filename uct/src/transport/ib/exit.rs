@@ -1,8 +1,8 @@
 //! Delivering completed sends when the process exits with reliable queue pairs still open.
 //!
-//! The kernel destroys a queue pair with all that it holds. So `exit` posts an empty write behind the
-//! unacknowledged messages, and waits until that has ended or the peer has gone. The worker may be
-//! anywhere meanwhile, so this uses only verbs, which any thread may call.
+//! The kernel destroys a queue pair with all that it holds. So `exit` posts an empty write behind
+//! the unacknowledged messages, and waits until that has ended or the peer has gone. The worker may
+//! be running on another thread meanwhile, so this uses only verbs, which any thread may call.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -24,7 +24,7 @@ use crate::sync::lock;
 const EXIT_WRITE: u64 = 1 << 63;
 const CHECK_PAUSE: Duration = Duration::from_micros(500);
 /// Only a peer that has no receive buffer takes this long. It may be exiting too, and waiting for ours.
-const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_WAIT: Duration = Duration::from_secs(60);
 /// A signal handler that exits may have interrupted the holder of a lock, ours or the provider's.
 const LOCK_TIME: Duration = Duration::from_secs(5);
 
@@ -73,7 +73,8 @@ impl ExitGuard {
         self.has_messages.store(has_messages, Relaxed);
     }
 
-    /// Takes a completion that a worker has polled, and says whether it was `exit`'s.
+    /// Handles a completion that a worker has polled, and returns whether it belongs to a write
+    /// that `exit` posted.
     pub(crate) fn take_completion(id: u64) -> bool {
         let open = OPEN.get().filter(|_| id & EXIT_WRITE != 0);
         open.map(|open| lock(open).remove(&id)).is_some()
@@ -147,8 +148,11 @@ fn deliver_all(open: &Mutex<BTreeMap<u64, Entry>>) {
         if peers == 0 {
             return;
         }
-        if start.elapsed() > PATIENCE {
-            return rucx_ucs::log!(warn, "exiting, though {peers} rc peers take no more messages");
+        if start.elapsed() > MAX_WAIT {
+            return rucx_ucs::log!(
+                warn,
+                "exiting with undelivered messages: {peers} rc peers are not receiving"
+            );
         }
         ROUNDS.fetch_add(1, Relaxed);
         std::thread::sleep(CHECK_PAUSE);

@@ -37,7 +37,7 @@ pub(super) use self::path::{LocalPort, Path, PortAddress};
 pub(super) use self::pool::{BufferPool, Chunk, PoolShape, Slot};
 pub(super) use self::port::{Port, PortSettings};
 pub(super) use self::probe::PathCache;
-pub(super) use self::queue_pair::{LOW_24_BITS, Pairing, QueuePair, RETRIES, SendLimits};
+pub(super) use self::queue_pair::{LOW_24_BITS, QueuePair, RETRIES, RcParams, SendLimits};
 pub(super) use self::queues::Queues;
 pub(super) use self::receive::{Arrival, Contents, GRH_BYTES, Receiver};
 pub(super) use self::window::MemoryWindow;

@@ -1,4 +1,4 @@
-//! The addresses of ports, and the choice of a way between two of them. No I/O happens here.
+//! The addresses of ports, and the choice of a path between two of them. No I/O happens here.
 //!
 //! The choice is symmetric: two ports that know each other's address pick the same pair of GIDs.
 
@@ -12,12 +12,12 @@ use rucx_ucs::{Error, Result, Status};
 
 const MARK: u8 = b'P';
 const VERSION: u8 = 2;
-/// An address carries only the most promising GIDs.
+/// An address carries at most this many GIDs, the preferred ones.
 const MAX_GIDS: usize = 8;
 const HOP_LIMIT: u8 = 64;
 /// The bit of a partition key that marks a full member.
 pub(super) const FULL_MEMBER: u16 = 0x8000;
-/// DSCP 26, which RoCE fabrics usually keep lossless, and the mark of a sender that heeds ECN.
+/// DSCP 26, which RoCE fabrics usually keep lossless, with the ECN-capable bit set.
 const ROCE_V2_TRAFFIC_CLASS: u8 = 106;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,9 +27,9 @@ pub(super) enum Fabric {
     Efa,
 }
 
-/// How a port sends. Of all this, a peer learns only the partition key.
+/// A port's partition, service level and traffic class. A peer learns only the partition key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Service {
+pub(super) struct PortService {
     pub(super) partition_key: u16,
     /// Where that key is in the port's table.
     pub(super) partition_index: u16,
@@ -38,7 +38,7 @@ pub(super) struct Service {
     pub(super) traffic_class: Option<u8>,
 }
 
-impl Default for Service {
+impl Default for PortService {
     fn default() -> Self {
         Self { partition_key: 0xffff, partition_index: 0, level: 0, traffic_class: None }
     }
@@ -51,7 +51,7 @@ pub(crate) struct LocalPort {
     pub(super) partition_index: u16,
 }
 
-/// From the least wanted to the most.
+/// From least to most preferred.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum GidKind {
     InfiniBand,
@@ -72,7 +72,7 @@ impl Gid {
     }
 
     /// Greater is better: RoCE v2 first, then an address that can be routed, then IPv4.
-    fn merit(&self) -> (GidKind, bool, bool) {
+    fn preference(&self) -> (GidKind, bool, bool) {
         let link_local = match self.address.to_ipv4_mapped() {
             Some(address) => address.is_link_local(),
             None => self.address.is_unicast_link_local(),
@@ -99,17 +99,17 @@ pub(crate) struct PortAddress {
     fabric: Fabric,
     mtu_code: u8,
     gids: Vec<Gid>,
-    pub(super) service: Service,
+    pub(super) service: PortService,
 }
 
 impl PortAddress {
     pub(super) fn new(fabric: Fabric, mtu_code: u8, mut gids: Vec<Gid>) -> Self {
         match fabric {
-            Fabric::Ethernet => gids.sort_by_key(|gid| Reverse(gid.merit())),
+            Fabric::Ethernet => gids.sort_by_key(|gid| Reverse(gid.preference())),
             Fabric::InfiniBand { .. } | Fabric::Efa => gids.truncate(1),
         }
         gids.truncate(MAX_GIDS);
-        Self { fabric, mtu_code, gids, service: Service::default() }
+        Self { fabric, mtu_code, gids, service: PortService::default() }
     }
 
     /// The port's largest packet payload.
@@ -149,7 +149,7 @@ impl PortAddress {
             (code @ (1 | 2), lid) => Fabric::InfiniBand { lid, needs_grh: code == 2 },
             _ => return Err(reader.malformed("names an unknown fabric")),
         };
-        let service = Service { partition_key: reader.u16()?, ..Service::default() };
+        let service = PortService { partition_key: reader.u16()?, ..PortService::default() };
         let [mtu_code, count] = reader.array()?;
         if !(sys::IBV_MTU_256..=sys::IBV_MTU_4096).contains(&mtu_code.into()) {
             return Err(reader.malformed("has an impossible MTU"));
@@ -167,7 +167,7 @@ impl PortAddress {
         Ok(Self { fabric, mtu_code, gids: gids.collect::<Result<_>>()?, service })
     }
 
-    /// The way from this port, which has the number `port`, to `peer`; or why there is none.
+    /// The path from this port, which has the number `port`, to `peer`; or why there is none.
     pub(crate) fn path_to(&self, port: u8, peer: &Self) -> Result<Path> {
         let unreachable = |cause: String| Error::new(Status::Unreachable, cause);
         let (lid, (source, destination), global) = match (self.fabric, peer.fabric) {
@@ -210,7 +210,7 @@ impl PortAddress {
             }
         };
         self.check_partition(peer).map_err(unreachable)?;
-        let Service { partition_index, level, traffic_class, .. } = self.service;
+        let PortService { partition_index, level, traffic_class, .. } = self.service;
         let usual_class = if source.kind == GidKind::RoceV2 { ROCE_V2_TRAFFIC_CLASS } else { 0 };
         let gids = global.then_some((source.index, destination.address));
         Ok(Path {
@@ -240,9 +240,9 @@ impl PortAddress {
 
     fn best_pair(&self, peer: &Self) -> Option<(Gid, Gid)> {
         let pairs = self.gids.iter().flat_map(|&own| peer.gids.iter().map(move |&its| (own, its)));
-        pairs.filter(|(own, its)| own.merit() == its.merit()).max_by_key(|(own, its)| {
+        pairs.filter(|(own, its)| own.preference() == its.preference()).max_by_key(|(own, its)| {
             let same_on_both_sides = (own.address.min(its.address), own.address.max(its.address));
-            (own.merit(), own.common_prefix_bits(its), Reverse(same_on_both_sides))
+            (own.preference(), own.common_prefix_bits(its), Reverse(same_on_both_sides))
         })
     }
 }
@@ -264,7 +264,7 @@ impl fmt::Display for PortAddress {
     }
 }
 
-/// The way from a local port to a peer's.
+/// The path from a local port to a peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Path {
     pub(super) port: LocalPort,
@@ -409,7 +409,7 @@ mod tests {
             (infiniband(1, true, "fe80::1"), 0),
         ] {
             assert_eq!(marks(&port), (0, class));
-            port.service = Service { level: 3, traffic_class: Some(98), ..port.service };
+            port.service = PortService { level: 3, traffic_class: Some(98), ..port.service };
             assert_eq!(marks(&port), (3, 98));
         }
     }
@@ -417,7 +417,7 @@ mod tests {
     #[test]
     fn ports_must_share_a_partition_and_one_must_be_a_full_member() {
         let member = |partition_key| PortAddress {
-            service: Service { partition_key, ..Service::default() },
+            service: PortService { partition_key, ..PortService::default() },
             ..infiniband(1, false, "fe80::1")
         };
         let way = |here, there| member(here).path_to(1, &member(there));

@@ -25,7 +25,7 @@ pub(crate) struct PoolShape {
     pub(crate) limit: usize,
 }
 
-/// The right to use one buffer of the pool that gave it out.
+/// An owned index of one buffer in a pool.
 #[derive(Debug)]
 #[must_use = "a slot that is not given back is lost to its pool"]
 pub(crate) struct Slot(pub(super) u32);
@@ -88,7 +88,7 @@ impl BufferPool {
         self.places.len()
     }
 
-    /// Adds a chunk unless a limit is reached. A pool that the system refuses stays as it is.
+    /// Adds a chunk unless a limit is reached. If registration fails, the pool keeps its size.
     #[cold]
     pub(super) fn grow(&mut self) -> bool {
         if self.capacity() + self.shape.step > self.shape.limit {

@@ -9,7 +9,7 @@ use rucx_ucs::{Config, Error, Result, Status};
 
 use super::device::{Device, text};
 use super::error::check;
-use super::path::{FULL_MEMBER, Fabric, Gid, GidKind, LocalPort, PortAddress, Service};
+use super::path::{FULL_MEMBER, Fabric, Gid, GidKind, LocalPort, PortAddress, PortService};
 
 /// What the user has chosen for every port. `None` leaves a choice to the port.
 #[derive(Clone, Copy, Debug, Default)]
@@ -79,7 +79,8 @@ impl Port {
             return Err(Error::new(Status::NoDevice, cause));
         }
         let mut address = PortAddress::new(fabric, port.active_mtu as u8, gids);
-        let Service { partition_key, partition_index, level, traffic_class } = &mut address.service;
+        let PortService { partition_key, partition_index, level, traffic_class } =
+            &mut address.service;
         (*level, *traffic_class) = (settings.service_level.unwrap_or(0), settings.traffic_class);
         match fabric {
             Fabric::InfiniBand { .. } => {
@@ -184,7 +185,7 @@ fn bytes_per_second(width: u8, speed: u8) -> f64 {
         16 => 13.64,
         32 => 25.0,
         64 => 50.0,
-        // Also what lanes faster than these report here.
+        // Faster lanes also report this code here.
         _ => 100.0,
     };
     lanes * gigabits * 1e9 / 8.0

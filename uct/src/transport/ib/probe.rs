@@ -1,4 +1,4 @@
-//! Proves that packets pass between two ports, and remembers the outcome for a while.
+//! Tests that packets pass between two ports, and caches the result for a while.
 //!
 //! The test has a datagram queue pair of its own, since every adapter has those and the worker may
 //! not be polling. Its packets fill the path's MTU, so a switch with a smaller one fails it too.
@@ -22,7 +22,8 @@ use super::receive::{GRH_BYTES, Receiver};
 use crate::link::{Packet, probe};
 use crate::sync::lock;
 
-/// How long an outcome holds. That covers the start of a job, and lets a mended path serve again.
+/// How long a result is cached. That covers the start of a job, and lets a repaired path be used
+/// again.
 const OUTCOME_LIFETIME: Duration = Duration::from_secs(60);
 /// The kernel waits a second for a neighbour's answer, which can be late when a whole job starts.
 const LOOKUPS: usize = 3;
@@ -33,8 +34,9 @@ const RECEIVE_BUFFERS: usize = 8;
 pub(crate) struct PathCache(Mutex<Vec<(Path, Instant, Result<()>)>>);
 
 impl PathCache {
-    /// Runs `connect` unless the path has failed lately, and remembers if it finds no way there.
-    /// It gets further tries in the first quarter of `timeout`, as the peer may need as long.
+    /// Runs `connect` unless the path has failed recently, and caches an `Unreachable` result. It
+    /// retries during the first quarter of `timeout`, which leaves the peer as long for its own
+    /// look-ups.
     pub(crate) fn unless_failed<T>(
         &self,
         path: &Path,
@@ -61,7 +63,7 @@ impl PathCache {
         })
     }
 
-    /// A test of `path`, unless the path is proven and the peer has not asked for one.
+    /// A test of `path`, unless the path is known to work and the peer has not asked for one.
     pub(crate) fn probe(
         self: &Arc<Self>,
         device: &Arc<Device>,
@@ -106,7 +108,7 @@ impl PathCache {
 }
 
 struct Probe {
-    // First, so that it goes before all that its requests point to.
+    // First, so that it is dropped before everything that its requests point to.
     queue_pair: QueuePair,
     destination: AddressHandle,
     receiver: Receiver,
@@ -153,11 +155,11 @@ impl probe::Probe for Probe {
             unsafe { self.queue_pair.post(&mut chain) }?;
         }
         self.listen()?;
-        let is_proven = self.has_heard && self.was_heard;
-        if is_proven {
+        let has_passed = self.has_heard && self.was_heard;
+        if has_passed {
             self.cache.set(&self.path, Ok(()));
         }
-        Ok(is_proven)
+        Ok(has_passed)
     }
 
     fn give_up(&mut self) -> Error {

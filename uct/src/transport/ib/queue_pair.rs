@@ -1,4 +1,4 @@
-//! Queue pairs, reliable and datagram, and their way through the states of `ibv_modify_qp`.
+//! Queue pairs, reliable and datagram, and their state transitions with `ibv_modify_qp`.
 
 #![allow(unsafe_code)]
 
@@ -24,7 +24,8 @@ use super::receive_queue::{OwnQueue, ReceiveQueue, Ring};
 pub(crate) const LOW_24_BITS: u32 = 0xff_ffff;
 /// 7 would mean "for ever" to Soft-RoCE, and a dead peer would go unnoticed.
 pub(crate) const RETRIES: u8 = 6;
-/// A receiver that has no buffer is alive, so its senders try for ever, every 0.64 ms.
+/// The RNR retry count. A receiver that has no buffer is alive, so senders retry for ever, every
+/// 0.64 ms.
 const NOT_READY_RETRIES: u8 = 7;
 const NOT_READY_DELAY: u8 = 12;
 /// The inline sizes to fall back to. Broadcom and Intel take 96 bytes, and EFA takes 32.
@@ -41,7 +42,7 @@ pub(crate) struct SendLimits {
 
 /// What the two ends of a reliable connection have agreed on.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Pairing {
+pub(crate) struct RcParams {
     pub(crate) path: Path,
     pub(crate) peer_number: u32,
     /// The first packet sequence numbers, of 24 bits.
@@ -62,7 +63,7 @@ pub(crate) struct QueuePair {
     ring: Option<Arc<Ring>>,
     /// Those of a reliable queue pair, once it has them.
     port: Option<LocalPort>,
-    pairing: Option<Pairing>,
+    params: Option<RcParams>,
 }
 
 // SAFETY: libibverbs lets any thread use a queue pair.
@@ -133,7 +134,7 @@ impl QueuePair {
                 srq = queue.raw();
                 0
             }
-            ReceiveQueue::Single(_, depth) | ReceiveQueue::Lent(depth) => *depth,
+            ReceiveQueue::Single(_, depth) | ReceiveQueue::Dedicated(depth) => *depth,
             ReceiveQueue::Rings(rings) => ring.insert(rings.add()?).depth(),
         };
         loop {
@@ -150,7 +151,7 @@ impl QueuePair {
             request.cap.max_inline_data = limits.inline_bytes as u32;
             request.cap.max_recv_wr = receives as u32;
             request.cap.max_recv_sge = match queues.receive_queue {
-                ReceiveQueue::Lent(_) => limits.pieces as u32,
+                ReceiveQueue::Dedicated(_) => limits.pieces as u32,
                 _ => (receives > 0).into(),
             };
             // Broadcom's provider refuses what is beyond its limits without setting `errno`.
@@ -163,7 +164,7 @@ impl QueuePair {
                 continue;
             }
             errno.set();
-            // No verb tells a device's inline limit. One that is asked for more refuses.
+            // No verb reports a device's inline limit, so retry with less.
             if raw.is_null()
                 && let Some(fewer) =
                     INLINE_FALLBACKS.into_iter().find(|&it| it < limits.inline_bytes)
@@ -183,7 +184,7 @@ impl QueuePair {
                 queues: queues.clone(),
                 ring,
                 port: None,
-                pairing: None,
+                params: None,
             };
             // SAFETY: dropping the pair detaches the queue.
             pair.own_queue().inspect(|queue| unsafe { queue.attach(raw) });
@@ -199,13 +200,13 @@ impl QueuePair {
     }
 
     /// Makes a reliable queue pair ready to receive and to send.
-    pub(crate) fn connect(&mut self, pairing: &Pairing) -> Result<()> {
+    pub(crate) fn connect(&mut self, params: &RcParams) -> Result<()> {
         let receiving = sys::ibv_qp_attr {
-            ah_attr: pairing.path.attributes(),
-            path_mtu: pairing.path.mtu_code(),
-            dest_qp_num: pairing.peer_number,
-            rq_psn: pairing.receive_sequence,
-            max_dest_rd_atomic: pairing.reads_in_flight,
+            ah_attr: params.path.attributes(),
+            path_mtu: params.path.mtu_code(),
+            dest_qp_num: params.peer_number,
+            rq_psn: params.receive_sequence,
+            max_dest_rd_atomic: params.reads_in_flight,
             min_rnr_timer: NOT_READY_DELAY,
             ..Default::default()
         };
@@ -216,15 +217,15 @@ impl QueuePair {
             | sys::IBV_QP_MAX_DEST_RD_ATOMIC
             | sys::IBV_QP_MIN_RNR_TIMER;
         self.enter(sys::IBV_QPS_RTR, receiving, fields).map_err(|error| {
-            Path::as_unreachable(error.context(format_args!("on the way to {}", pairing.path)))
+            Path::as_unreachable(error.context(format_args!("on the way to {}", params.path)))
         })?;
 
         let sending = sys::ibv_qp_attr {
-            sq_psn: pairing.send_sequence,
-            max_rd_atomic: pairing.reads_in_flight,
+            sq_psn: params.send_sequence,
+            max_rd_atomic: params.reads_in_flight,
             retry_cnt: RETRIES,
             rnr_retry: NOT_READY_RETRIES,
-            timeout: pairing.timeout_exponent,
+            timeout: params.timeout_exponent,
             ..Default::default()
         };
         let fields = sys::IBV_QP_SQ_PSN
@@ -232,7 +233,7 @@ impl QueuePair {
             | sys::IBV_QP_RETRY_CNT
             | sys::IBV_QP_RNR_RETRY
             | sys::IBV_QP_TIMEOUT;
-        self.pairing = Some(*pairing);
+        self.params = Some(*params);
         self.enter(sys::IBV_QPS_RTS, sending, fields)
     }
 
@@ -262,8 +263,8 @@ impl QueuePair {
         self.port
     }
 
-    pub(super) fn pairing(&self) -> Option<Pairing> {
-        self.pairing
+    pub(super) fn params(&self) -> Option<RcParams> {
+        self.params
     }
 
     #[inline]

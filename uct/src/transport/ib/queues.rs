@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::completion::{Channel, CompletionQueue, Completions};
+use super::completion::{CompletionChannel, CompletionQueue, Completions};
 use super::device::Device;
 use super::pool::PoolShape;
 use super::receive::Receiver;
@@ -20,7 +20,7 @@ pub(crate) struct Queues {
     pub(super) sends: Arc<CompletionQueue>,
     pub(super) receives: Arc<CompletionQueue>,
     pub(super) receive_queue: ReceiveQueue,
-    channel: Arc<Channel>,
+    channel: Arc<CompletionChannel>,
     send_entries: usize,
     /// The CPU whose interrupt vector the completion queues use.
     cpu: usize,
@@ -74,7 +74,7 @@ impl Queues {
             return Err(Error::new(Status::Unsupported, cause));
         }
         let send_entries = send_entries.min(device.limits().max_cqe as usize);
-        let channel = Arc::new(Channel::new(device)?);
+        let channel = Arc::new(CompletionChannel::new(device)?);
         let cpu = cpus.first().copied().unwrap_or(0);
         let queues = Self {
             device: device.clone(),
@@ -99,7 +99,7 @@ impl Queues {
         let queues = Self {
             sends: queue.clone(),
             receives: queue.clone(),
-            receive_queue: ReceiveQueue::Lent(receives),
+            receive_queue: ReceiveQueue::Dedicated(receives),
             send_entries: sends,
             ..self.clone()
         };
@@ -117,7 +117,7 @@ impl Queues {
     }
 
     /// Readable once an armed queue has a completion.
-    pub(crate) fn channel(&self) -> &Channel {
+    pub(crate) fn channel(&self) -> &CompletionChannel {
         &self.channel
     }
 
@@ -125,7 +125,7 @@ impl Queues {
     pub(super) fn addresses(&self) -> [usize; 3] {
         let shared = match &self.receive_queue {
             ReceiveQueue::Shared(queue) => queue.raw().addr(),
-            ReceiveQueue::Single(..) | ReceiveQueue::Rings(_) | ReceiveQueue::Lent(_) => 0,
+            ReceiveQueue::Single(..) | ReceiveQueue::Rings(_) | ReceiveQueue::Dedicated(_) => 0,
         };
         [self.sends.raw().addr(), self.receives.raw().addr(), shared]
     }

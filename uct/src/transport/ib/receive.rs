@@ -1,4 +1,4 @@
-//! Keeps receive queues supplied with buffers, and hands out what arrives in them.
+//! Keeps receive queues filled with buffers, and returns their completions.
 
 #![allow(unsafe_code)]
 
@@ -18,7 +18,7 @@ pub(crate) const GRH_BYTES: usize = 40;
 /// Buffers are posted this many at a time.
 const BATCH: usize = 8;
 
-/// A receive that has ended, well or not. It holds its buffer until [`Receiver::recycle`].
+/// A completed receive, successful or not. It holds its buffer until [`Receiver::recycle`].
 #[derive(Debug)]
 pub(crate) struct Arrival {
     pub(crate) queue_pair: u32,
@@ -32,7 +32,7 @@ pub(crate) struct Arrival {
 pub(crate) enum Contents {
     /// This many bytes of a send, [`GRH_BYTES`] included for a datagram.
     Bytes(u32),
-    /// That of a write. The buffer holds nothing.
+    /// The immediate of a write. The buffer holds nothing.
     Immediate(u32),
     Failed(Failure),
 }
@@ -58,11 +58,11 @@ impl Arrival {
 #[derive(Debug)]
 pub(crate) struct Receiver {
     completions: Completions,
-    supply: Supply,
+    source: BufferSource,
 }
 
 #[derive(Debug)]
-enum Supply {
+enum BufferSource {
     Pool(Pool),
     Rings(Arc<Rings>),
 }
@@ -81,7 +81,8 @@ struct Pool {
 #[derive(Debug)]
 enum PoolQueue {
     Shared(Arc<SharedQueue>),
-    /// It comes with a flag for each slot that is posted, since a reset takes those without a word.
+    /// A queue pair's own queue, with a flag for each posted slot, since a reset discards receives
+    /// with no completion.
     Own(Arc<OwnQueue>, Vec<bool>),
 }
 
@@ -96,19 +97,19 @@ impl Receiver {
             let buffers = BufferPool::new(device, shape);
             buffers.map(|buffers| Pool { queue, buffers, posted: 0, burst: 0 })
         };
-        let supply = match queue {
+        let source = match queue {
             ReceiveQueue::Shared(queue) => {
                 let mut pool = pool(PoolQueue::Shared(queue.clone()))?;
                 pool.post_free_buffers()?;
-                Supply::Pool(pool)
+                BufferSource::Pool(pool)
             }
             ReceiveQueue::Single(queue, depth) => {
-                Supply::Pool(pool(PoolQueue::Own(queue.clone(), vec![false; *depth]))?)
+                BufferSource::Pool(pool(PoolQueue::Own(queue.clone(), vec![false; *depth]))?)
             }
-            ReceiveQueue::Rings(rings) => Supply::Rings(rings.clone()),
-            ReceiveQueue::Lent(_) => unreachable!("dedicated queues have no receiver"),
+            ReceiveQueue::Rings(rings) => BufferSource::Rings(rings.clone()),
+            ReceiveQueue::Dedicated(_) => unreachable!("dedicated queues have no receiver"),
         };
-        Ok(Self { completions, supply })
+        Ok(Self { completions, source })
     }
 
     /// The oldest arrival. An error means that the queues are broken.
@@ -128,7 +129,7 @@ impl Receiver {
     /// there are no more: pop them, and then call [`end_burst`](Self::end_burst).
     #[inline(always)]
     pub(crate) fn poll(&mut self) -> Result<bool> {
-        if let Supply::Pool(pool) = &mut self.supply
+        if let BufferSource::Pool(pool) = &mut self.source
             && pool.buffers.free_count() >= BATCH
         {
             pool.post_free_buffers()?;
@@ -138,9 +139,9 @@ impl Receiver {
 
     #[inline(always)]
     pub(crate) fn pop(&mut self) -> Option<Arrival> {
-        let pool = match &mut self.supply {
-            Supply::Pool(pool) => pool,
-            Supply::Rings(rings) => {
+        let pool = match &mut self.source {
+            BufferSource::Pool(pool) => pool,
+            BufferSource::Rings(rings) => {
                 let (completion, ring) = pop_in_rings(rings, &mut self.completions)?;
                 return Some(Arrival::new(&completion, Some(ring)));
             }
@@ -157,7 +158,7 @@ impl Receiver {
     /// Adds buffers if the arrivals since the last call took nearly all, which may have made senders wait.
     #[inline(always)]
     pub(crate) fn end_burst(&mut self) -> Result<()> {
-        let Supply::Pool(pool) = &mut self.supply else { return Ok(()) };
+        let BufferSource::Pool(pool) = &mut self.source else { return Ok(()) };
         let burst = std::mem::take(&mut pool.burst);
         let ran_low = burst + BATCH >= pool.buffers.capacity() || pool.posted < BATCH;
         if ran_low && pool.buffers.grow() { pool.post_free_buffers() } else { Ok(()) }
@@ -167,34 +168,34 @@ impl Receiver {
     #[inline(always)]
     pub(crate) fn bytes<'a>(&'a self, arrival: &'a Arrival) -> &'a [u8] {
         let Contents::Bytes(len) = arrival.contents else { return &[] };
-        let buffers = match (&arrival.ring, &self.supply) {
+        let buffers = match (&arrival.ring, &self.source) {
             (Some(ring), _) => &ring.buffers,
-            (None, Supply::Pool(pool)) => &pool.buffers,
-            (None, Supply::Rings(_)) => return &[],
+            (None, BufferSource::Pool(pool)) => &pool.buffers,
+            (None, BufferSource::Rings(_)) => return &[],
         };
         buffers.bytes(&arrival.slot).get(..len as usize).unwrap_or_default()
     }
 
     #[inline(always)]
     pub(crate) fn recycle(&mut self, Arrival { contents, slot, ring, .. }: Arrival) {
-        match (ring, &mut self.supply) {
+        match (ring, &mut self.source) {
             (Some(ring), _) => recycle_in_ring(ring, slot, matches!(contents, Contents::Failed(_))),
-            (None, Supply::Pool(pool)) => pool.buffers.give_back(slot),
-            (None, Supply::Rings(_)) => {}
+            (None, BufferSource::Pool(pool)) => pool.buffers.give_back(slot),
+            (None, BufferSource::Rings(_)) => {}
         }
     }
 
     /// No more arrivals than this can be waiting.
     pub(crate) fn capacity(&self) -> usize {
-        match &self.supply {
-            Supply::Pool(pool) => pool.buffers.capacity(),
-            Supply::Rings(rings) => rings.capacity(),
+        match &self.source {
+            BufferSource::Pool(pool) => pool.buffers.capacity(),
+            BufferSource::Rings(rings) => rings.capacity(),
         }
     }
 
     /// Grows a pool to `buffers`, as far as the limits allow.
     pub(crate) fn reserve(&mut self, buffers: usize) -> Result<()> {
-        let Supply::Pool(pool) = &mut self.supply else { return Ok(()) };
+        let BufferSource::Pool(pool) = &mut self.source else { return Ok(()) };
         while pool.buffers.capacity() < buffers && pool.buffers.grow() {}
         pool.post_free_buffers()
     }
@@ -209,8 +210,9 @@ impl Receiver {
     /// What it had received and not handed out is dropped: some providers have done so already.
     pub(super) fn refill(&mut self) -> Result<()> {
         while self.completions.next()?.is_some() {}
-        if let Supply::Pool(Pool { queue: PoolQueue::Own(_, flags), buffers, posted, .. }) =
-            &mut self.supply
+        if let BufferSource::Pool(Pool {
+            queue: PoolQueue::Own(_, flags), buffers, posted, ..
+        }) = &mut self.source
         {
             for (index, flag) in (0..).zip(flags) {
                 if std::mem::take(flag) {

@@ -24,7 +24,7 @@ pub(super) enum ReceiveQueue {
     /// Each queue pair has buffers of its own, since the device has no shared receive queues.
     Rings(Arc<Rings>),
     /// The one queue pair's user posts up to this many buffers itself.
-    Lent(usize),
+    Dedicated(usize),
 }
 
 #[derive(Debug)]
@@ -112,7 +112,7 @@ impl OwnQueue {
 pub(super) struct Ring {
     pub(super) queue: OwnQueue,
     pub(super) buffers: BufferPool,
-    /// The top half of its requests' ids. A queue pair's number would come round again too soon.
+    /// The top half of its requests' ids. A queue pair's number would be reused too soon.
     serial: u32,
 }
 

@@ -1,4 +1,4 @@
-//! Memory windows of type 2: the right of one queue pair's peer to read a part of a registration.
+//! Memory windows of type 2, which let one queue pair's peer read part of a registration.
 //!
 //! Binding and invalidating one are work requests, which cost far less than a registration.
 
@@ -20,7 +20,7 @@ const TYPE_2_FLAGS: u32 = 1 << 23 | 1 << 24;
 /// ConnectX binds no more.
 const MAX_WINDOW_BYTES: usize = 1 << 31;
 
-/// Once it is dropped, its key opens nothing. No request that names it may be outstanding then.
+/// Once it is dropped, its key is invalid. No request that names it may be outstanding then.
 #[derive(Debug)]
 pub(crate) struct MemoryWindow {
     raw: NonNull<sys::ibv_mw>,

@@ -1,6 +1,6 @@
 //! Makes and connects the two queue pairs of a connection, whether or not the workers make progress.
 //!
-//! Each side sends the other a `Greeting`. The only later packet is a farewell, in which a side
+//! Each side sends the other a `Greeting`. The only later packet is a close notice, in which a side
 //! that closes says how much it received, in case its adapter's last acknowledgements are lost.
 
 use std::sync::{Arc, Mutex};
@@ -17,8 +17,8 @@ use crate::link::probe::Probe;
 use crate::link::{Negotiator, Opaque, Packet, Reaction};
 use crate::sync::lock;
 use crate::transport::ib::{
-    Atomics, Chunk, Device, IbDomain, LOW_24_BITS, Pairing, Path, PathCache, Permissions, Port,
-    PortAddress, PortSettings, QueuePair, Queues, RETRIES, Remote, SendLimits,
+    Atomics, Chunk, Device, IbDomain, LOW_24_BITS, Path, PathCache, Permissions, Port, PortAddress,
+    PortSettings, QueuePair, Queues, RETRIES, RcParams, Remote, SendLimits,
 };
 
 const MARK: u8 = b'R';
@@ -40,7 +40,7 @@ pub(super) struct Handshake {
     unattached: Arc<Mutex<FxHashSet<u32>>>,
 }
 
-/// What one side says about itself.
+/// One side's wire-up data.
 pub(super) struct Greeting {
     port: PortAddress,
     pub(super) queue_pair: u32,
@@ -60,14 +60,14 @@ pub(super) struct Session {
     pub(super) greeting: Greeting,
     /// Known once the queue pair is connected.
     path: Option<Path>,
-    _claim: Claim,
+    _guard: UnattachedGuard,
 }
 
-/// Keeps a queue pair's number among the unattached ones.
-struct Claim(u32, Arc<Mutex<FxHashSet<u32>>>);
+/// Keeps a queue pair's number in the set of unattached ones, until it is dropped.
+struct UnattachedGuard(u32, Arc<Mutex<FxHashSet<u32>>>);
 
 /// How many sends and immediates a peer that closed had received.
-pub(super) struct Farewell(pub(super) u64);
+pub(super) struct CloseNotice(pub(super) u64);
 
 impl Handshake {
     pub(super) fn new(
@@ -144,15 +144,15 @@ impl Handshake {
             },
         };
         lock(&self.unattached).insert(queue_pair.number());
-        let claim = Claim(queue_pair.number(), self.unattached.clone());
+        let claim = UnattachedGuard(queue_pair.number(), self.unattached.clone());
         let packet = greeting.pack().into();
-        Ok((Session { queue_pair, greeting, path: None, _claim: claim }, packet))
+        Ok((Session { queue_pair, greeting, path: None, _guard: claim }, packet))
     }
 
     fn connect(&self, mut session: Session, peer: Greeting) -> Result<Opaque> {
         let own = &session.greeting;
         let path = own.port.path_to(self.port, &peer.port)?;
-        let pairing = Pairing {
+        let params = RcParams {
             path,
             peer_number: peer.queue_pair,
             send_sequence: own.first_sequence,
@@ -161,7 +161,7 @@ impl Handshake {
             timeout_exponent: self.timeout_exponent,
         };
         self.paths
-            .unless_failed(&path, self.connect_timeout, || session.queue_pair.connect(&pairing))?;
+            .unless_failed(&path, self.connect_timeout, || session.queue_pair.connect(&params))?;
         (session.greeting, session.path) = (peer, Some(path));
         Ok(Box::new(session))
     }
@@ -196,12 +196,12 @@ impl Negotiator for Handshake {
     }
 
     fn control(&self, packet: Packet) -> Result<Reaction> {
-        let received = Reader::new(&packet.bytes, "peer's farewell").u64()?;
-        Ok(Reaction { reply: None, notice: Some(Box::new(Farewell(received))) })
+        let received = Reader::new(&packet.bytes, "peer's close notice").u64()?;
+        Ok(Reaction { reply: None, notice: Some(Box::new(CloseNotice(received))) })
     }
 }
 
-impl Farewell {
+impl CloseNotice {
     pub(super) fn pack(self) -> Packet {
         self.0.to_le_bytes().to_vec().into()
     }
@@ -236,7 +236,7 @@ impl Greeting {
     }
 }
 
-impl Drop for Claim {
+impl Drop for UnattachedGuard {
     fn drop(&mut self) {
         lock(&self.1).remove(&self.0);
     }

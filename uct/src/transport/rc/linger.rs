@@ -25,7 +25,7 @@ impl Rc {
     ) {
         self.by_number.remove(&connection.number);
         connection.destroy_windows(&mut self.pools, events);
-        connection.disown_requests();
+        connection.detach_requests();
         connection.report_failures(cause, events);
         self.lingering.push(connection);
     }
@@ -46,13 +46,13 @@ impl Rc {
     #[cold]
     pub(super) fn review_lingering(&mut self, events: &mut Events) {
         let (pools, is_broken) = (&mut self.pools, self.broken.is_some());
-        let is_over = |it: &mut Connection| is_broken || !it.push_out_copies(pools);
+        let is_over = |it: &mut Connection| is_broken || !it.flush_copies(pools);
         for mut connection in Vec::from_iter(self.lingering.extract_if(.., is_over)) {
             let is_idle = connection.is_drained() && connection.begin_drain(&mut self.pools);
             let queue_pair = connection.take_queue_pair().filter(|_| is_idle);
             self.retire_queue_pair(queue_pair);
             connection.abandon_requests(&mut self.pools, events);
-            connection.say_goodbye();
+            connection.close_link();
         }
     }
 

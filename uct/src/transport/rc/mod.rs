@@ -69,10 +69,10 @@ pub(crate) struct Rc {
     queues: Queues,
     domain: u64,
     completes_sends: bool,
-    /// Why the device or the queues are beyond use.
+    /// Why the device or the queues are unusable.
     broken: Option<Error>,
-    /// When a close last waited in vain for its messages to go out.
-    last_vain_wait: Option<Instant>,
+    /// When a close last timed out waiting for its messages to be acknowledged.
+    last_linger_timeout: Option<Instant>,
 }
 
 pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<Opened> {
@@ -100,7 +100,7 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
         domain: domain.id,
         completes_sends: true,
         broken: None,
-        last_vain_wait: None,
+        last_linger_timeout: None,
     };
     Ok(Opened {
         backend: Box::new(transport),

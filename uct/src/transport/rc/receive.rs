@@ -1,4 +1,5 @@
-//! Arrivals: from the completion queue, where their credits count at once, to their delivery.
+//! The receive path, from the completion queue to delivery. Returned credits are applied as soon as
+//! they arrive.
 
 use rucx_ucs::{Error, Result, Status};
 
@@ -14,7 +15,7 @@ impl Rc {
     #[inline(always)]
     pub(super) fn take_arrivals(&mut self) -> bool {
         self.try_take_arrivals().unwrap_or_else(|error| {
-            self.break_down(error);
+            self.fail_interface(error);
             true
         })
     }
@@ -28,7 +29,7 @@ impl Rc {
                 self.take(arrival);
                 taken += 1;
             }
-            // No more can have been waiting, and a busy peer must not keep us here.
+            // Bounded by the number of buffers, so that a fast peer cannot keep this loop running.
             if is_last_batch || taken > self.receiver.capacity() {
                 break;
             }
@@ -72,7 +73,7 @@ impl Rc {
         }
     }
 
-    /// Takes credits, a control message, a failed receive, or something against the protocol.
+    /// Takes credits, a control message, a failed receive, or a protocol violation.
     #[cold]
     fn take_undeliverable(&mut self, endpoint: EndpointId, arrival: ib::Arrival) {
         let (connection, pools) = (self.connections.get_mut(endpoint), &mut self.pools);
@@ -121,8 +122,8 @@ impl Rc {
             }
             self.receiver.recycle(arrival);
         }
-        // The credits should not wait for a call that may be long in coming.
-        self.attend(events);
+        // Return credits now, since the next `progress` call may be far off.
+        self.service(events);
     }
 
     #[inline(always)]

@@ -1,5 +1,5 @@
 //! The end of a connection, which never needs the peer: the queue pair goes into the error state
-//! and is drained, after which the adapter has let go of every buffer.
+//! and is drained, after which the adapter has released every buffer.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(2);
 /// How long a close waits for the peer's adapter to acknowledge the last messages. After
 /// that, the connection lingers.
 const LINGER: Duration = Duration::from_millis(200);
-/// How long a stopped queue pair is kept if its device does not say that it is done with it.
+/// How long a stopped queue pair is kept if its device reports no "last WQE reached" event.
 const RETIREMENT: Duration = Duration::from_millis(500);
 
 /// A stopped queue pair. Destroying it now could lose a receive buffer that it has half filled.
@@ -77,7 +77,7 @@ impl Rc {
             if waited > limit {
                 break;
             }
-            // A device that is software needs this CPU.
+            // A software device, such as Soft-RoCE, needs this CPU.
             std::thread::sleep(waited / 4);
         }
         false
@@ -95,13 +95,13 @@ impl Rc {
         let orderly = cause.status() == Status::Canceled;
         if orderly {
             // Closing many endpoints whose peers are dead must not wait for each.
-            let patient = self.last_vain_wait.is_none_or(|then| then.elapsed() > LINGER);
-            let limit = if patient { LINGER } else { LINGER / 100 };
-            if !self.complete_sends_until(endpoint, limit, events, |it, pools| {
-                !it.push_out_copies(pools)
-            }) {
-                self.last_vain_wait = Some(Instant::now());
-                if self.connections.get_mut(endpoint).is_some_and(|it| !it.has_loans())
+            let may_wait = self.last_linger_timeout.is_none_or(|then| then.elapsed() > LINGER);
+            let limit = if may_wait { LINGER } else { LINGER / 100 };
+            if !self
+                .complete_sends_until(endpoint, limit, events, |it, pools| !it.flush_copies(pools))
+            {
+                self.last_linger_timeout = Some(Instant::now());
+                if self.connections.get_mut(endpoint).is_some_and(|it| !it.has_user_buffers())
                     && let Some(connection) = self.connections.remove(endpoint)
                 {
                     return self.linger(connection, cause, events);
@@ -111,17 +111,18 @@ impl Rc {
         self.stop(endpoint, events);
         let Some(mut connection) = self.connections.remove(endpoint) else { return };
         connection.report_failures(cause, events);
-        if orderly { connection.say_goodbye() } else { connection.link.abort() }
+        if orderly { connection.close_link() } else { connection.link.abort() }
     }
 
     pub(super) fn lose_peer(&mut self, endpoint: EndpointId, error: Error, events: &mut Events) {
         self.stop(endpoint, events);
         if let Some(connection) = self.connections.get_mut(endpoint) {
-            // The link knows better than a timeout why the peer is silent, but not what it refused.
+            // Prefer the link's error to a retry timeout, but keep any other error from the
+            // adapter.
             connection.failure.take_if(|failure| failure.status() == Status::EndpointTimeout);
             connection.fail(&mut self.pools, Some(error));
         }
-        self.attend(events);
+        self.service(events);
     }
 
     pub(super) fn cancel_operation(
@@ -130,12 +131,13 @@ impl Rc {
         token: u64,
         events: &mut Events,
     ) {
-        // A request that names a window needs only the adapter, unless it is stuck behind others.
+        // Binding or invalidating a window needs only the local adapter, unless it is queued behind
+        // other requests.
         let is_stuck = !self.complete_sends_until(endpoint, LINGER, events, |it, pools| {
             !it.is_window_busy(pools, token)
         });
         if let Some(connection) = self.connections.get_mut(endpoint)
-            && (is_stuck || connection.is_lent(token))
+            && (is_stuck || connection.uses_user_buffer(token))
         {
             let cause = "an operation was cancelled while the adapter had its buffer, which ends the connection";
             connection.fail(&mut self.pools, Some(Error::new(Status::EndpointFailure, cause)));
@@ -148,19 +150,20 @@ impl Rc {
 
     /// Fails every connection, and those to come.
     #[cold]
-    pub(super) fn break_down(&mut self, error: Error) {
+    pub(super) fn fail_interface(&mut self, error: Error) {
         let error = self.broken.get_or_insert(error.with_status(Status::LinkFailure));
         for (_, connection) in self.connections.iter_mut() {
             connection.fail(&mut self.pools, Some(error.clone()));
         }
     }
 
-    /// Acts on the device's events, and destroys the stopped queue pairs whose time has come.
+    /// Acts on the device's events, and destroys the stopped queue pairs that are due.
     #[cold]
-    pub(super) fn keep_house(&mut self, events: &mut Events) {
+    pub(super) fn housekeeping(&mut self, events: &mut Events) {
         for event in if self.inbox.has_events() { self.inbox.take() } else { Vec::new() } {
             match event {
-                // An idle queue pair notices nothing by itself, and a busy one may ride it out.
+                // An idle queue pair would not notice a dead path, so probe it. A busy one may
+                // survive the change.
                 DeviceEvent::PortChanged => {
                     self.connections
                         .iter_mut()
@@ -175,7 +178,7 @@ impl Rc {
                         self.retired.iter_mut().filter(|it| it.queue_pair.number() == number);
                     retired.for_each(|retired| retired.until = Instant::now());
                 }
-                DeviceEvent::Broken(error) => self.break_down(error),
+                DeviceEvent::Broken(error) => self.fail_interface(error),
             }
         }
         if !self.lingering.is_empty() {
@@ -190,7 +193,7 @@ impl Rc {
 
     fn stop_numbered(&mut self, number: u32, error: Option<Error>, events: &mut Events) {
         let Some(&endpoint) = self.by_number.get(&number) else { return };
-        // A completion that the drain finds says more than the event.
+        // Drain first: a completion's error is more specific than the event's.
         self.stop(endpoint, events);
         if let Some(connection) = self.connections.get_mut(endpoint) {
             connection.fail(&mut self.pools, error);

@@ -7,7 +7,7 @@ use rucx_ucs::{Error, Result, Status};
 use smallvec::SmallVec;
 
 use super::connection::{Connection, HeldSlot, Reply};
-use super::handshake::Farewell;
+use super::handshake::CloseNotice;
 use super::two_sided::WindowRange;
 use super::wire::{self, HEADER_BYTES};
 use super::{PIECES, RECEIVE_BUFFERS, Rc};
@@ -48,7 +48,7 @@ impl Rc {
                 }
                 Ok(None) => return any,
                 Err(error) => {
-                    self.break_down(error);
+                    self.fail_interface(error);
                     return true;
                 }
             }
@@ -56,26 +56,26 @@ impl Rc {
     }
 
     #[inline]
-    pub(super) fn attend(&mut self, events: &mut Events) {
-        if !self.pools.needing_attention.is_empty() {
-            self.attend_to_listed(events);
+    pub(super) fn service(&mut self, events: &mut Events) {
+        if !self.pools.service_list.is_empty() {
+            self.service_listed(events);
         }
     }
 
-    fn attend_to_listed(&mut self, events: &mut Events) {
+    fn service_listed(&mut self, events: &mut Events) {
         if !self.pools.has_room_for_operation() || !self.pools.buffers.has_more() {
-            // Idle connections may be sitting on unsignalled requests.
+            // Idle connections may hold unsignalled requests.
             self.connections
                 .iter_mut()
                 .for_each(|(_, connection)| connection.reclaim_slots(&mut self.pools));
         }
         // The list may grow meanwhile.
         let (mut next, mut kept) = (0, 0);
-        while let Some(&endpoint) = self.pools.needing_attention.get(next) {
+        while let Some(&endpoint) = self.pools.service_list.get(next) {
             next += 1;
             let Some(connection) = self.connections.get_mut(endpoint) else { continue };
-            if connection.attend(&mut self.pools, events) {
-                self.pools.needing_attention[kept] = endpoint;
+            if connection.service(&mut self.pools, events) {
+                self.pools.service_list[kept] = endpoint;
                 kept += 1;
             } else if connection.failing && !connection.is_stopped() {
                 self.stop(endpoint, events);
@@ -83,7 +83,7 @@ impl Rc {
                 events.down(endpoint, connection.cause_of_failure());
             }
         }
-        self.pools.needing_attention.truncate(kept);
+        self.pools.service_list.truncate(kept);
     }
 
     /// Sends a copy of a message.
@@ -120,12 +120,12 @@ impl Rc {
     }
 }
 
-/// What stands for a connection in the key of a window that the side with this queue pair opens.
+/// The id, in a remote key, of a window that was opened on this queue pair.
 fn window_id(domain: u64, queue_pair: u32) -> u64 {
     domain ^ u64::from(queue_pair)
 }
 
-/// What the peer's adapter takes for `key` on this connection.
+/// The rkey that the peer's adapter accepts for `key` on this connection.
 #[inline]
 fn adapter_key(connection: &Connection, key: &RemoteKey) -> Option<u32> {
     let (domain, queue_pair) = (connection.peer.domain, connection.peer.queue_pair);
@@ -183,7 +183,7 @@ impl Transport for Rc {
 
     fn notice(&mut self, endpoint: EndpointId, notice: Opaque, _: &mut Events) {
         if let (Some(connection), Ok(farewell)) =
-            (self.connections.get_mut(endpoint), notice.downcast::<Farewell>())
+            (self.connections.get_mut(endpoint), notice.downcast::<CloseNotice>())
         {
             connection.confirm(farewell.0);
         }
@@ -220,14 +220,14 @@ impl Transport for Rc {
             }
             // Also when nothing is to be delivered: sending needs the credits.
             moved = self.take_arrivals();
-            // Unsignalled requests complete only if they fail, and that news can wait for a quiet round.
+            // Unsignalled requests complete only if they fail, and that can wait for an idle round.
             let awaited = if moved { self.pools.signals } else { self.pools.outstanding };
             moved |= awaited > 0 && self.completes_sends && self.complete_sends(events);
         }
         if self.inbox.has_events() | !self.retired.is_empty() | !self.lingering.is_empty() {
-            self.keep_house(events);
+            self.housekeeping(events);
         }
-        self.attend(events);
+        self.service(events);
         if self.backlog.is_empty() {
             return moved;
         }
@@ -255,21 +255,21 @@ impl Transport for Rc {
         if !self.lingering.is_empty() {
             self.review_lingering(events);
         }
-        self.attend(events);
+        self.service(events);
         if !self.backlog.is_empty() || self.inbox.has_events() {
             return Ok(false);
         }
         if self.broken.is_some() {
             return Ok(true);
         }
-        for &endpoint in &self.pools.needing_attention {
+        for &endpoint in &self.pools.service_list {
             if self.connections.get_mut(endpoint).is_some_and(|it| !it.arm_two_sided()) {
                 return Ok(false);
             }
         }
         let sends_idle = if self.completes_sends { self.sent.arm() } else { Ok(true) };
         sends_idle.and_then(|idle| Ok(idle && self.receiver.arm()?)).or_else(|error| {
-            self.break_down(error);
+            self.fail_interface(error);
             Ok(false)
         })
     }
@@ -440,7 +440,7 @@ impl Transport for Rc {
                 let slot = connection.take_word(pools)?;
                 (pools.words.piece(&slot, width.bytes()), HeldSlot::Word(slot))
             }
-            None => (pools.sink, HeldSlot::Nothing),
+            None => (pools.discard, HeldSlot::Nothing),
         };
         connection.read_back_before(pools, at);
         connection.start(pools, work, &[piece], held, false, Reply::of(token));

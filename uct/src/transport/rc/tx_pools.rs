@@ -1,4 +1,4 @@
-//! What the connections of an interface draw on to send.
+//! The send resources that the connections of an interface share.
 
 use std::sync::Arc;
 
@@ -12,19 +12,19 @@ use crate::transport::ib::{
 
 const BUFFERS: PoolShape = PoolShape { buffer_bytes: BUFFER_BYTES, step: 16, limit: 4096 };
 const WORDS: PoolShape = PoolShape { buffer_bytes: size_of::<u64>(), step: 64, limit: 16 << 10 };
-/// While no more buffers than this are in use, nobody asks for them back.
+/// While at most this many buffers are in use, copied sends are not signalled to reclaim them.
 const LAZY_BUFFERS: usize = 64;
 const SPARE_WINDOWS: usize = 256;
-/// The constants hold every value of a byte, and then the sink.
-const SINK_OFFSET: usize = 256;
+/// The constants hold every value of a byte, and then the word for discarded results.
+const DISCARD_OFFSET: usize = 256;
 
 pub(crate) struct TxPools {
     /// For copies that do not fit inline.
     pub(crate) buffers: BufferPool,
     /// For the old values of atomics.
     pub(crate) words: BufferPool,
-    /// Takes the eight-byte results that nobody wants.
-    pub(crate) sink: Piece,
+    /// The destination of eight-byte results that are discarded.
+    pub(crate) discard: Piece,
     constants: Chunk,
     windows: Vec<MemoryWindow>,
     device: Arc<Device>,
@@ -34,22 +34,22 @@ pub(crate) struct TxPools {
     pub(crate) signals: usize,
     entries: usize,
     operation_entries: usize,
-    pub(crate) needing_attention: Vec<EndpointId>,
+    pub(crate) service_list: Vec<EndpointId>,
 }
 
 impl TxPools {
     #[allow(unsafe_code)]
     pub(crate) fn new(device: &Arc<Device>, entries: usize) -> Result<Self> {
         let constants =
-            Chunk::new(device, SINK_OFFSET + size_of::<u64>(), Permissions::LOCAL_WRITE)?;
-        let bytes: [u8; SINK_OFFSET] = std::array::from_fn(|value| value as u8);
+            Chunk::new(device, DISCARD_OFFSET + size_of::<u64>(), Permissions::LOCAL_WRITE)?;
+        let bytes: [u8; DISCARD_OFFSET] = std::array::from_fn(|value| value as u8);
         // SAFETY: the chunk is new, and longer than the array.
-        unsafe { constants.start().cast::<[u8; SINK_OFFSET]>().write(bytes) };
-        let sink = constants.start().wrapping_add(SINK_OFFSET);
+        unsafe { constants.start().cast::<[u8; DISCARD_OFFSET]>().write(bytes) };
+        let discard = constants.start().wrapping_add(DISCARD_OFFSET);
         Ok(Self {
             buffers: BufferPool::new(device, BUFFERS)?,
             words: BufferPool::new(device, WORDS)?,
-            sink: Piece::new(sink, size_of::<u64>() as u32, constants.region().local_key()),
+            discard: Piece::new(discard, size_of::<u64>() as u32, constants.region().local_key()),
             constants,
             windows: Vec::new(),
             device: device.clone(),
@@ -57,7 +57,7 @@ impl TxPools {
             signals: 0,
             entries,
             operation_entries: Self::share_of_operations(entries),
-            needing_attention: Vec::new(),
+            service_list: Vec::new(),
         })
     }
 

@@ -8,8 +8,8 @@ pub(super) const MAX_PAYLOAD: usize = BUFFER_BYTES - HEADER_BYTES;
 
 /// How many messages and immediates may be on their way to a peer or undelivered there.
 pub(super) const CREDITS: u8 = 60;
-/// Credits that no message has taken back go on their own at this count. Such a send needs no
-/// credit, and at most three can be under way, besides those that only wake the peer.
+/// At this count, credits that no message has piggybacked are sent on their own. Such a send needs
+/// no credit, and at most three can be outstanding, besides those that only wake the peer.
 pub(super) const CREDIT_BATCH: u8 = CREDITS / 3;
 
 /// No count of credits is this high.

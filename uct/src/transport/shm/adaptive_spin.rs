@@ -4,16 +4,17 @@
 
 use std::time::{Duration, Instant};
 
-/// Longer than a wake-up, or two peers that both sleep would never have a successful spin.
+/// Longer than a wake-up takes. Otherwise two peers that both sleep would never have a successful
+/// spin.
 const LENGTH: Duration = Duration::from_micros(20);
-/// Where every spin fails, one [`LENGTH`] is spent in this many sleeps.
+/// The longest back-off: if every spin fails, only one sleep in this many is preceded by a spin.
 const MOST_SKIPS: u32 = 255;
 /// Successful spins needed to undo the back-off of one failed spin.
 const HITS_TO_RECOVER: u32 = 8;
 
 #[derive(Default)]
 pub(super) struct AdaptiveSpin {
-    /// The sleeps that go without a spin after one has failed.
+    /// How many sleeps skip the spin after a failed one.
     penalty: u32,
     skips_left: u32,
     /// The successful spins since the penalty last changed.
@@ -21,18 +22,19 @@ pub(super) struct AdaptiveSpin {
 }
 
 impl AdaptiveSpin {
-    /// Says whether `has_news` came true in time. During the back-off it is not called.
+    /// Spins until `has_data` returns true, and returns whether it did in time. During the back-off
+    /// it is not called.
     pub(super) fn until(
         &mut self,
         mut now: impl FnMut() -> Instant,
-        mut has_news: impl FnMut() -> bool,
+        mut has_data: impl FnMut() -> bool,
     ) -> bool {
         if let Some(left) = self.skips_left.checked_sub(1) {
             self.skips_left = left;
             return false;
         }
         let end = now() + LENGTH;
-        while !has_news() {
+        while !has_data() {
             if now() >= end {
                 self.penalty = (2 * self.penalty + 1).min(MOST_SKIPS);
                 (self.skips_left, self.hits) = (self.penalty, 0);
@@ -56,7 +58,8 @@ mod tests {
     const PROMPT: u64 = 2;
     const LATE: u64 = 1000;
 
-    /// For news that takes these microseconds: how often it was seen, and the microseconds watched.
+    /// For messages with these delays in microseconds: how many a spin caught, and the microseconds
+    /// spent spinning.
     fn run(spin: &mut AdaptiveSpin, delays: impl IntoIterator<Item = u64>) -> (usize, u64) {
         let (start, micros) = (Instant::now(), Cell::new(0));
         let seen = delays.into_iter().filter(|delay| {
@@ -68,26 +71,26 @@ mod tests {
     }
 
     #[test]
-    fn prompt_news_is_always_seen() {
+    fn a_prompt_message_is_always_caught() {
         assert_eq!(run(&mut AdaptiveSpin::default(), [PROMPT; 100]), (100, 100 * PROMPT));
     }
 
     #[test]
-    fn late_news_costs_under_a_tenth_of_a_microsecond_for_each_sleep() {
+    fn late_messages_cost_under_a_tenth_of_a_microsecond_for_each_sleep() {
         let mut spin = AdaptiveSpin::default();
         run(&mut spin, [LATE; 1024]);
         assert_eq!(run(&mut spin, [LATE; 1024]), (0, 4 * 20));
     }
 
     #[test]
-    fn news_that_is_late_half_the_time_is_hardly_watched_for() {
+    fn little_is_spun_when_half_the_messages_are_late() {
         let delays = [PROMPT, PROMPT, LATE, LATE].into_iter().cycle().take(10_000);
         let (_, watched) = run(&mut AdaptiveSpin::default(), delays);
         assert!(watched < 2000, "{watched} µs");
     }
 
     #[test]
-    fn watching_resumes_when_news_turns_prompt_and_then_forgives_a_lapse() {
+    fn spinning_resumes_when_messages_turn_prompt_and_survives_one_miss() {
         let mut spin = AdaptiveSpin::default();
         run(&mut spin, [LATE; 1000]);
         assert!(run(&mut spin, [PROMPT; 1000]).0 >= 1000 - MOST_SKIPS as usize);

@@ -1,4 +1,4 @@
-//! Which connections send through their own bulk ring, and when its pages are given back.
+//! Which connections send through their own bulk ring, and when its pages are freed.
 //!
 //! A ring is the fastest way to stream, and needs no trust, but costs memory for each peer. So the
 //! first few connections get theirs, and the others share the [pool](super::pool). A peer of another
@@ -12,14 +12,15 @@ use crate::EndpointId;
 use crate::transport::PerEndpoint;
 
 pub(super) const RESIDENT_RINGS: usize = 2;
-/// Faulting a ring in again costs more than sending through it, so one in regular use is spared.
+/// Faulting a ring in again costs more than sending through it, so a ring is freed only after
+/// idling this long.
 const IDLE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct BulkRings {
     /// The connections whose rings have pages.
     holders: Vec<Holder>,
-    /// Those of them whose path is the ring. The others used it during a stall.
+    /// How many of them use their ring as their bulk path. The others used it only during a stall.
     claimed: usize,
     /// Whether a connection that was refused its ring has sent since the last `reclaim`.
     is_wanted: bool,
@@ -62,8 +63,8 @@ impl BulkRings {
         self.holders.len() > self.claimed
     }
 
-    /// Gives back the drained rings of a stall that has ended, and those idle rings that are over
-    /// the budget or that another connection could use.
+    /// Frees the drained rings of a stall that has ended, and the idle rings that are over the
+    /// budget or that another connection is waiting for.
     pub(super) fn reclaim(&mut self, connections: &mut PerEndpoint<Connection>, is_stalled: bool) {
         let keep = if std::mem::take(&mut self.is_wanted) { 0 } else { RESIDENT_RINGS };
         if self.claimed <= keep && !self.has_overflow() {

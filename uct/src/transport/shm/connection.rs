@@ -7,20 +7,21 @@ use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv, send};
 use rucx_ucs::{Error, Result, Status};
 
-use super::layout::{Lane, MAX_MESSAGE, RECORD_HEADER, Rings};
+use super::layout::{MAX_MESSAGE, RECORD_HEADER, RingLayout, Rings};
+use super::line_clear::LineClearer;
 use super::mappings::Mappings;
-use super::pool::Leases;
+use super::pages::Leases;
 use super::ring::{Corrupt, Kind, LOOKAHEAD, Receiver, Record, Sender, Slot};
 use super::stores::{CHOOSE_FROM, StoreChoice};
 use super::wake_page::{PeerSide, WakePage};
-use super::wipe::Wiper;
 use super::wireup::Session;
 use super::words::Words;
 use crate::link::Link;
 use crate::memory::{Cpu, Segment};
 use crate::{Handoff, Span, SpanMut};
 
-/// While nothing comes back, payloads from this length on take the bulk ring, which is deeper.
+/// While the peer sends nothing back, payloads from this length on use the bulk ring, which is
+/// deeper.
 const STREAM_IN_BULK_FROM: usize = 512;
 
 /// The payload of a pooled record: a word with the message's offset and, above that, its length.
@@ -34,12 +35,12 @@ pub(super) enum BulkPath {
     Pool,
 }
 
-/// What outlives a connection while either side may still read a payload.
+/// The resources of a closed connection, kept while either side may still read a payload.
 pub(super) struct Closed {
     pub(super) rings: Rings,
     #[expect(dead_code, reason = "it stays mapped for a payload that is held")]
     pub(super) peer_pool: Option<Segment>,
-    pub(super) bell: OwnedFd,
+    pub(super) doorbell: OwnedFd,
     pub(super) leases: Leases,
 }
 
@@ -47,10 +48,10 @@ pub(super) struct Connection {
     pub(super) segment: Rings,
     pub(super) receiver: Receiver,
     pub(super) sender: Sender,
-    /// Why nothing will arrive after what is in the ring.
+    /// The error to report once the ring is empty, if the peer has gone.
     pub(super) ending: Option<Error>,
     pub(super) is_polled: bool,
-    /// Whether a record has come since the last look for idle rings.
+    /// Whether a record has arrived since the last check for idle rings.
     pub(super) was_used: bool,
     /// The length of the message that last found no room.
     pub(super) blocked_len: Option<usize>,
@@ -62,50 +63,51 @@ pub(super) struct Connection {
     pub(super) peer_pool: Option<Segment>,
     stores: StoreChoice,
     pub(super) mappings: Mappings,
-    pub(super) bell: OwnedFd,
+    pub(super) doorbell: OwnedFd,
     pub(super) link: Link,
     /// Whether a message has been sent since the last one came.
     has_sent: bool,
-    wiper: Wiper,
+    line_clearer: LineClearer,
     pub(super) peer_wake_page: WakePage,
     peer_side: PeerSide,
 }
 
 impl Connection {
     pub(super) fn new(session: Session, link: Link) -> Self {
-        let Session { segment, peer_wake_page, peer_pool, bell, dialled, may_drop_fence } = session;
+        let Session { segment, peer_wake_page, peer_pool, doorbell, dialled, may_drop_fence } =
+            session;
         Self {
             segment: Rings::new(segment),
-            receiver: Receiver::new::<Rings>(Lane::new(!dialled)),
-            sender: Sender::new::<Rings>(Lane::new(dialled), may_drop_fence),
+            receiver: Receiver::new::<Rings>(RingLayout::new(!dialled)),
+            sender: Sender::new::<Rings>(RingLayout::new(dialled), may_drop_fence),
             ending: None,
             is_polled: false,
             was_used: false,
             blocked_len: None,
             bulk_path: BulkPath::Undecided,
             holds_bulk: false,
-            leases: Leases::new(Lane::new(dialled)),
+            leases: Leases::new(RingLayout::new(dialled)),
             peer_pool: peer_pool.filter(|_| link.is_same_user()),
             stores: StoreChoice::default(),
             mappings: Mappings::default(),
-            bell,
+            doorbell,
             link,
             peer_wake_page: WakePage::new(peer_wake_page),
             has_sent: false,
-            wiper: Wiper::new(Cpu::here()),
+            line_clearer: LineClearer::new(Cpu::here()),
             peer_side: PeerSide::default(),
         }
     }
 
     /// Ends the link.
     pub(super) fn close(self) -> Closed {
-        let Self { segment: rings, peer_pool, bell, leases, .. } = self;
-        Closed { rings, peer_pool, bell, leases }
+        let Self { segment: rings, peer_pool, doorbell, leases, .. } = self;
+        Closed { rings, peer_pool, doorbell, leases }
     }
 
     #[inline(always)]
-    pub(super) fn has_news(&self) -> bool {
-        self.receiver.has_news(&self.segment) || self.ending.is_some()
+    pub(super) fn has_data(&self) -> bool {
+        self.receiver.has_data(&self.segment) || self.ending.is_some()
     }
 
     /// Finds room for a payload of `len` bytes.
@@ -140,7 +142,7 @@ impl Connection {
         self.publish(slot, Record { kind: Kind::Pooled, len: POOLED_BYTES, ..record });
     }
 
-    /// The message that a pooled record names, unless no sender would have written that record.
+    /// The payload that a pooled record points to. `None` if the record is invalid.
     pub(super) fn pooled_payload(&self, record: Record, at: usize) -> Option<Span<'_>> {
         let word = (record.len == POOLED_BYTES).then(|| self.segment.load(at, Relaxed))?;
         let (offset, len) = (word as u32 as usize, (word >> 32) as usize);
@@ -157,7 +159,8 @@ impl Connection {
         if lines == 1 && !slot.is_in_bulk() {
             self.sender.look_ahead(&self.segment);
         }
-        // The next record is probably as long. Its first line is the one that the peer polls.
+        // Prefetch for the next record, which is probably as long. Skip its first line, which the
+        // peer polls.
         let first = if std::mem::replace(&mut self.has_sent, true) { LOOKAHEAD } else { 1 };
         let ahead = first..first + lines - u64::from(first == 1 && lines == 1);
         for line in self.sender.free_lines::<Rings>(ahead) {
@@ -173,8 +176,8 @@ impl Connection {
         record: Record,
         payload: &[Span<'_>],
     ) -> Option<Handoff> {
-        // A store waits for its line, and holds up all later ones; a prefetch waits alongside. In
-        // an exchange of requests and replies it would only take away a line that the peer polls next.
+        // A store that misses the cache blocks later stores, and a prefetch does not. In a
+        // ping-pong, skip the prefetch: it would only take away the line that the peer polls next.
         if std::mem::replace(&mut self.has_sent, true) {
             self.segment.prefetch_for_write(self.sender.line_ahead::<Rings>());
         }
@@ -189,15 +192,16 @@ impl Connection {
     #[inline(always)]
     pub(super) fn note_arrival(&mut self) {
         self.was_used = true;
-        // In an exchange of requests and replies, this fetches the reply's line while the handler runs.
+        // In a ping-pong, this prefetches the reply's line while the handler runs.
         if self.has_sent {
             self.has_sent = false;
-            self.wiper.count_answer();
+            self.line_clearer.count_reply();
             self.segment.prefetch_for_write(self.sender.next_line::<Rings>());
         }
     }
 
-    /// It returns what a send does, so that one can end with this call.
+    /// Sets the peer's hint bit and wakes it, if it has asked for that. It returns a send's result,
+    /// so that a send can tail-call it.
     #[cold]
     #[inline(never)]
     fn hint(&mut self) -> Option<Handoff> {
@@ -210,7 +214,7 @@ impl Connection {
 
     #[cold]
     pub(super) fn return_credits(&mut self) {
-        self.wiper.wipe(&self.receiver, &self.segment);
+        self.line_clearer.clear(&self.receiver, &self.segment);
         if self.receiver.return_credits(&self.segment) {
             self.wake_peer();
         }
@@ -219,9 +223,13 @@ impl Connection {
     #[inline]
     pub(super) fn wake_peer(&mut self) {
         if self.peer_side.must_ring(&self.peer_wake_page) {
-            // A full socket has rung already, and a dead peer is the link's to report.
-            let _ =
-                send(self.bell.as_raw_fd(), &[0], MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
+            // Errors are ignored: a full socket is already readable, and the link reports a dead
+            // peer.
+            let _ = send(
+                self.doorbell.as_raw_fd(),
+                &[0],
+                MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL,
+            );
         }
     }
 }
@@ -231,10 +239,10 @@ fn copy(stores: &mut StoreChoice, mut room: SpanMut<'_>, payload: &[Span<'_>]) -
     if room.len() < CHOOSE_FROM { room.gather(payload) } else { stores.copy(room, payload) }
 }
 
-/// Silences a doorbell, and says whether it can ring again.
-pub(super) fn silence_bell(bell: &OwnedFd) -> bool {
+/// Drains a doorbell socket, and returns whether its other end is still open.
+pub(super) fn drain_doorbell(doorbell: &OwnedFd) -> bool {
     matches!(
-        recv(bell.as_raw_fd(), &mut [0; 64], MsgFlags::MSG_DONTWAIT),
+        recv(doorbell.as_raw_fd(), &mut [0; 64], MsgFlags::MSG_DONTWAIT),
         Ok(1..) | Err(Errno::EAGAIN | Errno::EINTR)
     )
 }
@@ -243,6 +251,6 @@ pub(super) fn silence_bell(bell: &OwnedFd) -> bool {
 pub(super) fn corrupt() -> Error {
     Error::new(
         Status::IoError,
-        "the shared ring is corrupt: the peer has written something that rucx never would",
+        "the shared ring is corrupt: the peer has written an invalid record or credit count",
     )
 }

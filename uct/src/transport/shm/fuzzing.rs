@@ -5,35 +5,36 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rucx_ucs::fuzzing::Script;
 
-use super::layout::{LINE, Lane, MAX_MESSAGE, POOL_BYTES, RING_LINES, Rings};
+use super::layout::{LINE, MAX_MESSAGE, POOL_BYTES, RING_LINES, RingLayout, Rings};
 use super::ring::{Kind, Receiver, Record, Sender};
 use super::wake_page::{PeerSide, WAKE_PAGE_BYTES, WakePage};
 use super::wireup::Wireup;
-use crate::fuzzing::Victim;
-use crate::link::fuzzing::{Rogue, descriptors};
+use crate::fuzzing::WorkerUnderTest;
+use crate::link::fuzzing::{FuzzPeer, descriptors};
 use crate::link::{Negotiator, Packet};
 use crate::memory::Segment;
 
 /// Sends and receives as a peer should, and in between scribbles on the rings, their control words
-/// and the victim's wake page, and answers its requests for allocations with anything.
+/// and the worker's wake page, and answers its requests for allocations with anything.
 pub fn ring(input: &[u8]) {
     let script = &mut Script(input);
-    let mut victim = Victim::new("shm".into());
+    let mut tested = WorkerUnderTest::new("shm".into());
     let (_, wake_page) = Segment::create(c"fuzz", WAKE_PAGE_BYTES).unwrap();
     let (_, pool) = Segment::create(c"fuzz", POOL_BYTES).unwrap();
-    let wireup = Wireup { wake_page, pool, regions: Default::default(), asked: Default::default() };
+    let wireup =
+        Wireup { wake_page, pool, regions: Default::default(), pending: Default::default() };
     let (state, mut offer) = wireup.offer(&Default::default()).unwrap();
     offer.fds.push(wireup.pool);
     let (segment, _bell) = *state.downcast::<(Segment, OwnedFd)>().unwrap();
-    let (mut rogue, answer) = Rogue::join(&mut victim, offer);
+    let (mut fuzz_peer, answer) = FuzzPeer::join(&mut tested, offer);
     let wake_page = WakePage::new(Segment::attach(answer.fds[0].as_fd(), WAKE_PAGE_BYTES).unwrap());
-    let (rings, out, back) = (&Rings::new(segment), Lane::new(true), Lane::new(false));
+    let (rings, out, back) = (&Rings::new(segment), RingLayout::new(true), RingLayout::new(false));
     let (mut sender, mut receiver) =
         (Sender::new::<Rings>(out, false), Receiver::new::<Rings>(back));
-    // Close to where the victim polls.
+    // Close to where the worker polls.
     let mut frontier = out.ring;
 
-    while let Some(step) = script.step(16).filter(|_| victim.is_connected()) {
+    while let Some(step) = script.step(16).filter(|_| tested.is_connected()) {
         match step {
             0..3 => {
                 let (kind, len) = (script.pick([Kind::Message, Kind::Immediate]), script.size());
@@ -61,9 +62,9 @@ pub fn ring(input: &[u8]) {
                 rings.word(frontier).store(stamp | fields & 0xffff_ffff, SeqCst);
             }
             6..8 => {
-                let lane = script.pick([out, back]);
-                let (lines, bulk) = (lane.lines_freed(), lane.bulk_freed());
-                let others = [lane.hint_request(), lane.unfenced(), lane.wants_space()];
+                let layout = script.pick([out, back]);
+                let (lines, bulk) = (layout.lines_freed(), layout.bulk_freed());
+                let others = [layout.hint_request(), layout.unfenced(), layout.wants_space()];
                 let anywhere = script.size() * 8;
                 let word = script.pick([lines, bulk, others[0], others[1], others[2], anywhere]);
                 let before = rings.word(word).load(Relaxed);
@@ -79,19 +80,19 @@ pub fn ring(input: &[u8]) {
             }
             8 => wake_page.word(script.size() * 8).store(script.word(&[]), SeqCst),
             9 | 10 => {
-                // What it asked, or else a question about one of its own regions.
-                let asked = rogue.hear().map(|packet| packet.bytes).unwrap_or_else(|| {
-                    let region = script.any_of(&victim.keys).unwrap().id();
+                // The answer to its mapping request, or else a request for one of its own regions.
+                let pending = fuzz_peer.hear().map(|packet| packet.bytes).unwrap_or_else(|| {
+                    let region = script.any_of(&tested.keys).unwrap().id();
                     [&[0][..], &region.to_bytes(), &[0; 8]].concat()
                 });
                 let kind = script.pick([2, 1, 3]);
-                let bytes = [&[kind], &asked[1..], script.bytes()].concat();
-                rogue.tell(Packet { bytes: script.damage(bytes), fds: descriptors(script) });
+                let bytes = [&[kind], &pending[1..], script.bytes()].concat();
+                fuzz_peer.tell(Packet { bytes: script.damage(bytes), fds: descriptors(script) });
             }
-            _ => victim.act(script),
+            _ => tested.act(script),
         }
-        victim.progress();
+        tested.progress();
     }
-    drop(rogue);
-    victim.finish();
+    drop(fuzz_peer);
+    tested.finish();
 }

@@ -9,7 +9,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use rucx_ucs::{Error, Result, Status};
 
 use super::adaptive_spin::AdaptiveSpin;
-use super::connection::{BulkPath, Closed, Connection, corrupt, silence_bell};
+use super::connection::{BulkPath, Closed, Connection, corrupt, drain_doorbell};
 use super::layout::{MAX_ONE_LINE, Rings};
 use super::mappings::revoked;
 use super::polling::{Polled, Poller};
@@ -35,18 +35,20 @@ pub(super) struct Shm {
     poller: Poller,
     spin: AdaptiveSpin,
     space: SendSpace,
-    /// The connections whose payloads in their peers' pools have been taken, and not yet freed.
-    owing: Vec<EndpointId>,
-    /// The rounds until the next that has chores.
+    /// The connections that have consumed payloads from their peers' pools, and not yet returned
+    /// the credits.
+    credits_pending: Vec<EndpointId>,
+    /// The rounds until the next one with housekeeping.
     rounds_left: u32,
-    /// While an endpoint is blocked or owes, every round has chores. This counts towards a sweep.
+    /// While an endpoint is blocked or has credits to return, every round does housekeeping. This
+    /// counts those rounds towards the next sweep.
     busy_rounds: u32,
     sweeps: u32,
     /// The connection whose credits were kept back for a payload that is held.
     withheld: Option<EndpointId>,
     /// A closed connection, while a payload of it is held.
     retired: Option<Closed>,
-    bells: Epoll,
+    doorbells: Epoll,
     wireup: Arc<Wireup>,
     worker: Signaller,
 }
@@ -63,13 +65,13 @@ impl Shm {
             poller: Poller::new(wake_page),
             spin: AdaptiveSpin::default(),
             space,
-            owing: Vec::new(),
+            credits_pending: Vec::new(),
             rounds_left: SWEEP_PERIOD,
             busy_rounds: 0,
             sweeps: 0,
             withheld: None,
             retired: None,
-            bells: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
+            doorbells: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
                 .map(|epoll| Epoll(rucx_ucs::descriptors::move_high(epoll.0)))
                 .map_err(|errno| Error::os("open an shm interface", errno))?,
             wireup,
@@ -114,7 +116,8 @@ impl Shm {
         let connection = self.connections.get_mut(endpoint);
         if connection.is_some_and(|connection| self.space.block(endpoint, connection, len)) {
             self.rounds_left = 1;
-            // Only arming asks the peer to ring for space, so whoever sleeps must arm again.
+            // The peer is asked to signal free space only during `arm`, so a sleeping worker must
+            // arm again.
             if self.poller.is_asleep() {
                 self.worker.signal();
             }
@@ -122,10 +125,10 @@ impl Shm {
         Status::NoResource.into()
     }
 
-    /// A round of `progress` that has more to do than to poll.
+    /// A round of `progress` that also takes hints, unblocks senders, returns credits or sweeps.
     #[cold]
     #[inline(never)]
-    fn progress_with_chores(&mut self, directions: Directions, events: &mut Events) -> bool {
+    fn progress_with_housekeeping(&mut self, directions: Directions, events: &mut Events) -> bool {
         if self.poller.has_hints() {
             self.poller.take_hints(&mut self.connections);
         }
@@ -133,7 +136,7 @@ impl Shm {
             if directions.contains(Directions::SEND) {
                 self.space.unblock(&mut self.connections, events);
             }
-            let is_early = !self.owing.is_empty() || self.space.has_blocked();
+            let is_early = !self.credits_pending.is_empty() || self.space.has_blocked();
             self.free_pooled(events);
             self.busy_rounds += 1;
             if !is_early || self.busy_rounds >= SWEEP_PERIOD {
@@ -141,7 +144,7 @@ impl Shm {
             }
             self.rounds_left = if self.space.has_blocked() { 1 } else { SWEEP_PERIOD };
         }
-        self.poller.find_news().is_some()
+        self.poller.find_ready().is_some()
     }
 
     fn sweep(&mut self, events: &Events) {
@@ -160,7 +163,9 @@ impl Shm {
     /// Frees the pooled payloads that have been delivered, since their senders' other peers may be
     /// waiting for that room.
     fn free_pooled(&mut self, events: &Events) {
-        for endpoint in self.owing.extract_if(.., |endpoint| events.held != Some(*endpoint)) {
+        for endpoint in
+            self.credits_pending.extract_if(.., |endpoint| events.held != Some(*endpoint))
+        {
             self.connections.get_mut(endpoint).into_iter().for_each(Connection::return_credits);
         }
     }
@@ -215,8 +220,8 @@ impl Shm {
             }
             Ok(Some((record @ Record { kind: Kind::Pooled, .. }, at))) => {
                 present_pooled(endpoint, connection, (record, at), events);
-                if !self.owing.contains(&endpoint) {
-                    self.owing.push(endpoint);
+                if !self.credits_pending.contains(&endpoint) {
+                    self.credits_pending.push(endpoint);
                 }
                 self.rounds_left = 1;
             }
@@ -231,15 +236,15 @@ impl Shm {
         true
     }
 
-    fn silence_bells(&mut self) {
+    fn drain_doorbells(&mut self) {
         let mut rung = [EpollEvent::empty(); 64];
         // Any that are left keep the descriptor readable, and the next `arm` gets them.
-        let count = self.bells.wait(&mut rung, EpollTimeout::ZERO).unwrap_or(0);
+        let count = self.doorbells.wait(&mut rung, EpollTimeout::ZERO).unwrap_or(0);
         for event in &rung[..count] {
             if let Some((_, connection)) = self.connections.at_mut(event.data() as usize)
-                && !silence_bell(&connection.bell)
+                && !drain_doorbell(&connection.doorbell)
             {
-                let _ = self.bells.delete(&connection.bell);
+                let _ = self.doorbells.delete(&connection.doorbell);
             }
         }
     }
@@ -289,7 +294,7 @@ fn present_pooled(
     let (Record { id, header, .. }, len) = (record, payload.len());
     events.present(Arrival { endpoint, id, header, len, resident: payload });
     connection.note_arrival();
-    connection.receiver.hasten_credits();
+    connection.receiver.make_credits_due();
 }
 
 #[inline(always)]
@@ -302,8 +307,8 @@ impl Transport for Shm {
         let mut connection =
             Connection::new(*session.downcast().expect("shm's negotiator made it"), link);
         let interest = EpollEvent::new(EpollFlags::EPOLLIN, endpoint.index() as u64);
-        self.bells
-            .add(&connection.bell, interest)
+        self.doorbells
+            .add(&connection.doorbell, interest)
             .map_err(|errno| Error::os("watch a peer's doorbell", errno))?;
         // SAFETY: only `close` drops a connection, and it removes it from the poller.
         unsafe { self.poller.add(endpoint, &mut connection) };
@@ -332,8 +337,8 @@ impl Transport for Shm {
         if cause.status() != Status::Canceled {
             connection.link.abort();
         }
-        // It is off the list already if the peer closed it first.
-        let _ = self.bells.delete(&connection.bell);
+        // This fails if the descriptor was removed when the peer closed its end.
+        let _ = self.doorbells.delete(&connection.doorbell);
         connection.mappings.abandon(&self.wireup);
         self.poller.remove(endpoint, &mut connection);
         self.space.remove(endpoint, &connection);
@@ -348,9 +353,9 @@ impl Transport for Shm {
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
         self.rounds_left -= 1;
         if self.rounds_left == 0 || directions != Directions::all() || self.poller.has_hints() {
-            return self.progress_with_chores(directions, events);
+            return self.progress_with_housekeeping(directions, events);
         }
-        self.take(Poller::find_news, events)
+        self.take(Poller::find_ready, events)
     }
 
     fn next_message(&mut self, events: &mut Events) {
@@ -358,16 +363,16 @@ impl Transport for Shm {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.bells.0.as_fd())
+        Some(self.doorbells.0.as_fd())
     }
 
     fn arm(&mut self, events: &mut Events) -> Result<bool> {
         if self.connections.index_bound() > 0
-            && self.spin.until(Instant::now, || self.poller.has_news(&mut self.connections))
+            && self.spin.until(Instant::now, || self.poller.has_data(&mut self.connections))
         {
             return Ok(false);
         }
-        self.silence_bells();
+        self.drain_doorbells();
         self.space.reclaim(&mut self.connections);
         self.space.want_space(&mut self.connections);
         self.note_held(events);

@@ -1,4 +1,4 @@
-//! Where things are in a connection's segment. Pages that are never touched cost nothing.
+//! The layout of a connection's segment. Pages that are never touched take no memory.
 
 pub(super) const LINE: usize = 64;
 pub(super) const RING_LINES: usize = 256;
@@ -15,29 +15,29 @@ pub(super) const BULK_BYTES: usize = 1 << 20;
 pub(super) const POOL_BYTES: usize = 2 << 20;
 
 /// Words with different writers lie this far apart, since CPUs fetch lines in pairs.
-const APART: usize = 128;
-const CONTROL_BYTES: usize = 4 * APART;
+const WRITER_SPACING: usize = 128;
+const CONTROL_BYTES: usize = 4 * WRITER_SPACING;
 /// A record that starts near the ring's end runs on into the spill area, so that none wraps.
 const RING_AND_SPILL: usize = RING_LINES * LINE + RECORD_HEADER + MAX_INLINE;
-/// On a page of any size, so that a bulk ring can be given back.
+/// Aligned for any page size, so that a bulk ring's pages can be freed.
 const BULK_START: usize = 64 << 10;
 
-/// A connection's segment, with its control words and both rings in the window.
-pub(super) type Rings = crate::memory::Window<BULK_START>;
+/// A connection's segment. Its control words and both rings lie in the masked part.
+pub(super) type Rings = crate::memory::MaskedSegment<BULK_START>;
 
 pub(super) const SEGMENT_BYTES: usize = BULK_START + 2 * BULK_BYTES;
 
 const _: () = assert!(2 * (CONTROL_BYTES + RING_AND_SPILL) <= BULK_START);
 
-/// The offsets of one direction.
+/// The offsets of one direction's control words, ring and bulk ring.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Lane {
+pub(super) struct RingLayout {
     pub(super) control: usize,
     pub(super) ring: usize,
     pub(super) bulk: usize,
 }
 
-impl Lane {
+impl RingLayout {
     pub(super) const fn new(from_dialler: bool) -> Self {
         let index = from_dialler as usize;
         Self {
@@ -47,28 +47,28 @@ impl Lane {
         }
     }
 
-    /// The receiver's: zero while it polls the ring, and otherwise one more than its hint bit.
+    /// Written by the receiver: zero while it polls the ring, and otherwise its hint bit plus one.
     pub(super) const fn hint_request(self) -> usize {
         self.control
     }
 
-    /// The receiver's: the lines that it is done with.
+    /// Written by the receiver: how many lines it has consumed.
     pub(super) const fn lines_freed(self) -> usize {
-        self.control + APART
+        self.control + WRITER_SPACING
     }
 
-    /// The receiver's: the bulk bytes that it is done with.
+    /// Written by the receiver: how many bulk bytes it has consumed.
     pub(super) const fn bulk_freed(self) -> usize {
-        self.control + APART + 8
+        self.control + WRITER_SPACING + 8
     }
 
-    /// The sender's: not zero while it sends with no fence.
+    /// Written by the sender: nonzero while it sends with no fence.
     pub(super) const fn unfenced(self) -> usize {
-        self.control + 2 * APART
+        self.control + 2 * WRITER_SPACING
     }
 
-    /// The sender's: not zero while it waits for space.
+    /// Written by the sender: nonzero while it waits for space.
     pub(super) const fn wants_space(self) -> usize {
-        self.control + 2 * APART + 8
+        self.control + 2 * WRITER_SPACING + 8
     }
 }

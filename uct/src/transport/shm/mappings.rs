@@ -4,17 +4,17 @@ use rucx_ucs::{Error, Status};
 use rustc_hash::FxHashMap;
 
 use super::wake_page::{SLEEP, WakePage};
-use super::wireup::{Mapped, Question, Wireup};
+use super::wireup::{MapRequest, Mapped, Wireup};
 use crate::link::Link;
 use crate::{Mapping, RegionId, RemoteKey};
 
 /// The most requests that wait for the peer's answer.
-const MAX_ASKED: usize = 16;
+const MAX_PENDING: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Mappings {
     ready: FxHashMap<RegionId, Mapping>,
-    asked: Vec<Question>,
+    pending: Vec<MapRequest>,
     refused: FxHashMap<RegionId, Error>,
     /// The number of entries at which the dead ones are next swept out.
     sweep_at: usize,
@@ -27,7 +27,8 @@ impl Mappings {
         if mapping.is_revoked() { None } else { Some(mapping) }
     }
 
-    /// Why `get` found nothing. The first time, this asks the peer, and says "no resource".
+    /// The error for a key that `get` did not find. The first call asks the peer for the mapping,
+    /// and returns `NoResource`.
     #[cold]
     pub(super) fn miss(&mut self, key: &RemoteKey, link: &Link, wireup: &Wireup) -> Error {
         let id = key.id();
@@ -40,27 +41,27 @@ impl Mappings {
         }
         match self.refused.get(&id) {
             Some(error) if error.status() == Status::InvalidAddr => return error.clone(),
-            // Anything else, such as a spent descriptor limit, is worth another try afterwards.
+            // Any other error, such as the descriptor limit, is reported once and then retried.
             Some(_) => return self.refused.remove(&id).unwrap_or_else(revoked),
             None => {}
         }
-        if self.asked.len() < MAX_ASKED && self.asked.iter().all(|asked| asked.id != id) {
-            let (question, packet) = wireup.ask(id);
-            // If the link has failed, the worker hears of that next.
+        if self.pending.len() < MAX_PENDING && self.pending.iter().all(|pending| pending.id != id) {
+            let (request, packet) = wireup.request_mapping(id);
+            // If the link has failed, the worker gets its `Down` event next.
             match link.send(packet) {
-                Ok(()) => self.asked.push(question),
-                Err(_) => _ = wireup.settle(question),
+                Ok(()) => self.pending.push(request),
+                Err(_) => _ = wireup.forget_request(request),
             }
         }
         Status::NoResource.into()
     }
 
     pub(super) fn answered(&mut self, Mapped(id, outcome): Mapped, peer_wake_page: &WakePage) {
-        self.asked.retain(|asked| asked.id != id);
+        self.pending.retain(|pending| pending.id != id);
         if self.ready.len() + self.refused.len() >= self.sweep_at {
             self.ready.retain(|_, mapping| !mapping.is_revoked());
             self.refused.clear();
-            self.sweep_at = 2 * self.ready.len() + 4 * MAX_ASKED;
+            self.sweep_at = 2 * self.ready.len() + 4 * MAX_PENDING;
         }
         match outcome {
             Ok(memory) => drop(
@@ -71,7 +72,7 @@ impl Mappings {
     }
 
     pub(super) fn abandon(&mut self, wireup: &Wireup) {
-        self.asked.drain(..).for_each(|question| _ = wireup.settle(question));
+        self.pending.drain(..).for_each(|request| _ = wireup.forget_request(request));
     }
 }
 

@@ -11,9 +11,9 @@ mod connection;
 pub(crate) mod fuzzing;
 mod interface;
 mod layout;
+mod line_clear;
 mod mappings;
-#[cfg(all(test, loom))]
-mod model;
+mod pages;
 mod placement;
 mod polling;
 mod pool;
@@ -23,7 +23,6 @@ mod stores;
 #[cfg(test)]
 mod tests;
 mod wake_page;
-mod wipe;
 mod wireup;
 mod words;
 
@@ -69,13 +68,14 @@ impl Domain for ShmDomain {
         let (wake_page, wake_page_fd) =
             Segment::create(c"rucx-wake-page", wake_page::WAKE_PAGE_BYTES)?;
         let (pool, pool_fd) = Segment::create(c"rucx-pool", POOL_BYTES)?;
-        // Registering takes milliseconds, which are better spent here than in a handshake.
+        // Register for `membarrier` now: it takes milliseconds, which would otherwise delay a
+        // handshake.
         crate::memory::fence::has_heavy_fence();
         let wireup = Arc::new(Wireup {
             wake_page: wake_page_fd,
             pool: pool_fd,
             regions: setup.services.regions.clone(),
-            asked: Default::default(),
+            pending: Default::default(),
         });
         let attributes = InterfaceAttributes {
             capabilities: Capabilities::COPYING

@@ -30,7 +30,8 @@ impl Placement {
         self.passes = [Seen::Apart, self.passes[0]];
     }
 
-    /// Looks at one peer, and says whether any has lately shared a CPU with this worker or another.
+    /// Reads one peer's CPU, and returns whether any peer has recently shared a CPU with this
+    /// worker or another.
     pub(super) fn review<W: Words>(&mut self, cpu: usize, own: &W, peer: Option<&W>) -> bool {
         let place = (cpu as u64 + 1) << 1;
         let seen = match peer.map_or(0, |peer| peer.load(PLACEMENT, Relaxed)) {
@@ -60,7 +61,7 @@ mod tests {
             [(); 3].map(|()| WakePage::new(Segment::create(c"test", WAKE_PAGE_BYTES).unwrap().0));
         let mut workers = [(); 3].map(|()| Placement::default());
         // Each has the next as its only peer, and the last has the one before.
-        let mut settle = |cpus: [usize; 3]| {
+        let mut forget_request = |cpus: [usize; 3]| {
             let mut pass = || {
                 [(0, 1), (1, 2), (2, 1)].map(|(own, peer)| {
                     workers[own].begin_pass();
@@ -69,8 +70,8 @@ mod tests {
             };
             (0..8).map(|_| pass()).last().unwrap()
         };
-        assert_eq!(settle([0, 1, 2]), [false; 3]);
-        assert_eq!(settle([0, 1, 1]), [true; 3]);
-        assert_eq!(settle([0, 1, 2]), [false; 3]);
+        assert_eq!(forget_request([0, 1, 2]), [false; 3]);
+        assert_eq!(forget_request([0, 1, 1]), [true; 3]);
+        assert_eq!(forget_request([0, 1, 2]), [false; 3]);
     }
 }

@@ -1,4 +1,5 @@
-//! Which rings `progress` polls: those that were used lately, and those that a hint names.
+//! Which rings `progress` polls: the recently used ones, and those whose sender has set a hint bit
+//! on the wake page.
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
@@ -17,7 +18,7 @@ use crate::EndpointId;
 use crate::memory::Segment;
 use crate::transport::PerEndpoint;
 
-/// What is polled for a connection whose peer has gone, so that it always has news.
+/// The word that is polled for a connection whose peer has gone. It always looks like a new record.
 static ENDED: AtomicU64 = AtomicU64::new(1);
 
 pub(super) struct Poller {
@@ -30,7 +31,8 @@ pub(super) struct Poller {
     placement: Placement,
 }
 
-/// All that polling a ring reads. It is apart from the connections, so that many fit a cache line.
+/// All that polling a ring reads. It is kept outside the connections, so that several entries fit
+/// in a cache line.
 pub(super) struct Polled {
     /// The next descriptor. The entry is removed before its connection unmaps the ring.
     descriptor: NonNull<AtomicU64>,
@@ -53,14 +55,14 @@ impl Polled {
         Self { descriptor: descriptor.into(), last_lap, index: index as u32 }
     }
 
-    /// Follows its connection, from which a record has been taken.
+    /// Moves on to the connection's next descriptor, after a record has been taken.
     #[inline(always)]
     pub(super) fn advance(&mut self, connection: &Connection) {
         *self = Self::of(self.index as usize, connection);
     }
 
     #[inline(always)]
-    fn has_news(&self) -> bool {
+    fn has_data(&self) -> bool {
         // SAFETY: `Poller::remove` drops the entry before the connection's segment is unmapped.
         is_new_descriptor(unsafe { self.descriptor.as_ref() }.load(Relaxed), self.last_lap)
     }
@@ -82,7 +84,7 @@ impl Poller {
     ///
     /// # Safety
     ///
-    /// Every connection that a poller is shown, here or in a table, must be
+    /// Every connection that is passed to a poller, here or in a table, must be
     /// [removed](Self::remove) before it is dropped, unless the poller is not used again.
     pub(super) unsafe fn add(&mut self, endpoint: EndpointId, connection: &mut Connection) {
         self.remove(endpoint, connection);
@@ -100,23 +102,23 @@ impl Poller {
         self.owner.has_hints(&self.wake_page)
     }
 
-    /// Gives the turn to the first ring with news after the one that was served last, if there is any.
+    /// Selects the next ring that has data, in round-robin order.
     #[inline(always)]
-    pub(super) fn find_news(&mut self) -> Option<&mut Polled> {
-        let first = self.polled.iter().position(Polled::has_news)?;
+    pub(super) fn find_ready(&mut self) -> Option<&mut Polled> {
+        let first = self.polled.iter().position(Polled::has_data)?;
         let later = self.polled.get(self.turn + 1..).filter(|_| first <= self.turn);
-        let later = later.and_then(|later| later.iter().position(Polled::has_news));
+        let later = later.and_then(|later| later.iter().position(Polled::has_data));
         self.turn = later.map_or(first, |later| self.turn + 1 + later);
         self.polled.get_mut(self.turn)
     }
 
-    /// A ring with news. The one whose turn it is keeps that until it is empty.
+    /// A ring that has data. The selected ring stays selected until it is empty.
     #[inline(always)]
     pub(super) fn current(&mut self) -> Option<&mut Polled> {
-        if self.polled.get(self.turn).is_some_and(Polled::has_news) {
+        if self.polled.get(self.turn).is_some_and(Polled::has_data) {
             return self.polled.get_mut(self.turn);
         }
-        if self.polled.len() > 1 { self.find_news() } else { None }
+        if self.polled.len() > 1 { self.find_ready() } else { None }
     }
 
     pub(super) fn take_hints(&mut self, connections: &mut PerEndpoint<Connection>) {
@@ -129,15 +131,16 @@ impl Poller {
         });
     }
 
-    /// Takes the hints, and says whether any ring has news.
-    pub(super) fn has_news(&mut self, connections: &mut PerEndpoint<Connection>) -> bool {
+    /// Takes the hint bits, and returns whether any ring has data.
+    pub(super) fn has_data(&mut self, connections: &mut PerEndpoint<Connection>) -> bool {
         if self.has_hints() {
             self.take_hints(connections);
         }
-        self.polled.iter().any(Polled::has_news)
+        self.polled.iter().any(Polled::has_data)
     }
 
-    /// Looks at one ring that is not polled, in case another peer has wiped its hint, and at its CPU.
+    /// Checks one ring that is not polled, in case another peer has overwritten its hint bit, and
+    /// reads that peer's CPU.
     pub(super) fn sweep(&mut self, connections: &mut PerEndpoint<Connection>) {
         self.swept = if self.swept + 1 < connections.index_bound() { self.swept + 1 } else { 0 };
         if self.swept == 0 {
@@ -147,14 +150,14 @@ impl Poller {
         let cpu = sched_getcpu().unwrap_or(0);
         Waiter::set_peers_share_cpu(self.placement.review(cpu, &self.wake_page, peer));
         if let Some((endpoint, connection)) =
-            connections.at_mut(self.swept).filter(|found| found.1.has_news())
+            connections.at_mut(self.swept).filter(|found| found.1.has_data())
         {
             resume(&mut self.polled, endpoint, connection);
         }
     }
 
-    /// Stops polling the rings that were not used since the last call. A lone ring costs less to
-    /// poll than to hint, and stays.
+    /// Stops polling the rings that were not used since the last call. A single ring stays polled,
+    /// which is cheaper than hints.
     pub(super) fn drop_idle(
         &mut self,
         connections: &mut PerEndpoint<Connection>,
@@ -165,13 +168,13 @@ impl Poller {
         }
     }
 
-    /// Makes every peer ring for its next record. False if there is news already.
+    /// Asks every peer to ring the doorbell for its next record. False if a ring has data already.
     pub(super) fn fall_asleep(
         &mut self,
         connections: &mut PerEndpoint<Connection>,
         held: Option<EndpointId>,
     ) -> bool {
-        if self.has_news(connections) {
+        if self.has_data(connections) {
             return false;
         }
         self.stop_polling(connections, held, |_| true);
@@ -187,7 +190,8 @@ impl Poller {
         self.owner.wake_up(&self.wake_page);
     }
 
-    /// The ring of `held` has a payload that must stay, and so returns no credits.
+    /// Stops polling the `chosen` rings. That of `held` has a payload in use, and so returns no
+    /// credits.
     fn stop_polling(
         &mut self,
         connections: &mut PerEndpoint<Connection>,
@@ -211,7 +215,7 @@ impl Poller {
         }
         self.polled.retain(|ring| {
             connections.at_mut(ring.index as usize).is_some_and(|(_, connection)| {
-                if !connection.is_polled && connection.has_news() {
+                if !connection.is_polled && connection.has_data() {
                     connection.is_polled = true;
                     connection.receiver.resume_polling(&connection.segment);
                 }

@@ -4,114 +4,31 @@
 //! free again once the receiver has freed that record's line. Only the sender tracks the free pages, so
 //! no peer can corrupt them, and one that dies leaves nothing locked.
 
-use std::collections::VecDeque;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{Shutdown, shutdown};
 use rucx_ucs::fork::Origin;
 
-use super::connection::{Closed, Connection, silence_bell};
-use super::layout::{Lane, MAX_MESSAGE, POOL_BYTES, Rings};
-use super::words::Words;
+use super::connection::{Closed, Connection, drain_doorbell};
+use super::layout::MAX_MESSAGE;
+use super::pages::{Block, FreePages, Leases, PAGE, WORDS};
 use crate::EndpointId;
 use crate::memory::Segment;
 use crate::transport::PerEndpoint;
 
-/// The unit of allocation, whatever the size of the kernel's pages.
-const PAGE: usize = 4096;
-const WORDS: usize = POOL_BYTES / PAGE / 64;
-/// The words after these serve only connections that hold nothing, so streams cannot fill the pool.
+/// The pages after these bitmap words serve only connections that hold none, so that streams cannot
+/// fill the pool.
 const STREAM_WORDS: usize = WORDS * 3 / 4;
 /// The most pages that one connection holds.
 const QUOTA: usize = (384 << 10) / PAGE;
-/// A pool that has had no room for this long is held by peers that do not read.
+/// A pool that has been full for this long is stalled: its pages are held by peers that do not
+/// read.
 const STALL_AFTER: Duration = Duration::from_millis(10);
 
 const _: () = assert!(MAX_MESSAGE.div_ceil(PAGE) < 64 && MAX_MESSAGE <= QUOTA * PAGE);
 
-/// A run of pages within one word of a [`FreePages`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Block {
-    first: usize,
-    pages: usize,
-}
-
-impl Block {
-    pub(super) fn offset(self) -> usize {
-        self.first * PAGE
-    }
-
-    fn mask(self) -> u64 {
-        ((1 << self.pages) - 1) << (self.first % 64)
-    }
-}
-
-/// A bit for each free page.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct FreePages([u64; WORDS]);
-
-impl FreePages {
-    const ALL: Self = Self([u64::MAX; WORDS]);
-
-    /// The first fit in the first of `words` that has one, so that few pages are ever touched.
-    fn find(&self, mut words: impl Iterator<Item = usize>, pages: usize) -> Option<Block> {
-        words.find_map(|word| {
-            let free = self.0[word];
-            let starts = (1..pages).fold(free, |starts, shift| starts & free >> shift);
-            let first = 64 * word + starts.trailing_zeros() as usize;
-            (starts != 0).then_some(Block { first, pages })
-        })
-    }
-
-    fn find_anywhere(&self, pages: usize) -> Option<Block> {
-        self.find((0..WORDS).rev(), pages)
-    }
-
-    pub(super) fn remove(&mut self, block: Block) {
-        self.0[block.first / 64] &= !block.mask();
-    }
-
-    fn insert(&mut self, block: Block) {
-        self.0[block.first / 64] |= block.mask();
-    }
-}
-
-/// The blocks that one receiver has yet to free, each with the line of its record.
-pub(super) struct Leases {
-    lane: Lane,
-    blocks: VecDeque<(u64, Block)>,
-    pages: usize,
-    /// Whether the connection is among the pool's holders.
-    is_listed: bool,
-}
-
-impl Leases {
-    pub(super) fn new(lane: Lane) -> Self {
-        Self { lane, blocks: VecDeque::new(), pages: 0, is_listed: false }
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.blocks.is_empty()
-    }
-
-    /// A receiver that overstates its credits spoils only its own messages.
-    fn collect(&mut self, rings: &Rings, free: &mut FreePages) {
-        if !self.is_empty() {
-            self.release_before(rings.load(self.lane.lines_freed(), Acquire), free);
-        }
-    }
-
-    fn release_before(&mut self, end: u64, free: &mut FreePages) {
-        while let Some((_, block)) = self.blocks.pop_front_if(|(line, _)| *line < end) {
-            self.pages -= block.pages;
-            free.insert(block);
-        }
-    }
-}
-
-/// A connection that holds nothing has found no room for this many pages, ever since this time.
+/// Since when a connection that holds no pages has found no room, and for how many pages.
 #[derive(Clone, Copy)]
 struct Shortage {
     since: Instant,
@@ -126,7 +43,7 @@ pub(super) struct Pool {
     lingering: Vec<Closed>,
     origin: Origin,
     shortage: Option<Shortage>,
-    /// Whether connections that hold nothing are waiting. No other gets a block meanwhile.
+    /// Whether connections that hold no pages are waiting. Others get no block meanwhile.
     pub(super) is_contended: bool,
 }
 
@@ -170,7 +87,8 @@ impl Pool {
         if let Some(block) = self.find(&self.free, leases, len) {
             return Some(block);
         }
-        // What the others have freed is for those that wait, but a stall must be certain.
+        // Under contention, freed pages are left to the waiters, except that a stall is confirmed
+        // by collecting them.
         if !self.is_contended || self.is_stalled() {
             self.collect(connections);
         }
@@ -198,7 +116,7 @@ impl Pool {
         }
     }
 
-    /// Takes back all that receivers have freed.
+    /// Collects the pages that receivers have freed.
     pub(super) fn collect(&mut self, connections: &mut PerEndpoint<Connection>) {
         self.holders.retain(|&endpoint| {
             let Some(connection) = connections.get_mut(endpoint) else { return false };
@@ -213,9 +131,9 @@ impl Pool {
     }
 
     pub(super) fn collect_lingering(&mut self) {
-        self.lingering.retain_mut(|Closed { rings, bell, leases, .. }| {
+        self.lingering.retain_mut(|Closed { rings, doorbell, leases, .. }| {
             leases.collect(rings, &mut self.free);
-            if !leases.is_empty() && !silence_bell(bell) {
+            if !leases.is_empty() && !drain_doorbell(doorbell) {
                 leases.release_before(u64::MAX, &mut self.free);
             }
             !leases.is_empty()
@@ -229,18 +147,18 @@ impl Pool {
         }
     }
 
-    /// Keeps the payloads of a connection that this side is done with, until the peer has read them
-    /// or its doorbell ends, which says that it has closed too, or died.
+    /// Keeps the payloads of a closed connection until the peer has read them or has closed its
+    /// doorbell socket, by closing too or by dying.
     pub(super) fn linger(&mut self, closed: Closed) {
         if !closed.leases.is_empty() && !self.origin.is_inherited() {
             // The peer may be waiting in the same way. This fails only if it has gone.
-            _ = shutdown(closed.bell.as_raw_fd(), Shutdown::Write);
+            _ = shutdown(closed.doorbell.as_raw_fd(), Shutdown::Write);
             self.lingering.push(Closed { peer_pool: None, ..closed });
             self.collect_lingering();
         }
     }
 
-    /// Has every holder ring when it frees something.
+    /// Asks every holder to ring the doorbell when it frees pages.
     pub(super) fn want_space(&self, connections: &mut PerEndpoint<Connection>) {
         for &endpoint in &self.holders {
             if let Some(connection) = connections.get_mut(endpoint) {
@@ -249,7 +167,7 @@ impl Pool {
         }
     }
 
-    /// Notes that a connection that holds nothing has found no room for `len` bytes.
+    /// Notes that a connection that holds no pages has found no room for `len` bytes.
     pub(super) fn note_shortage(&mut self, len: usize) {
         let shortage =
             self.shortage.get_or_insert_with(|| Shortage { since: Instant::now(), pages: 0 });
@@ -268,35 +186,5 @@ impl Pool {
 
     pub(super) fn is_stalled(&self) -> bool {
         self.stalls_at().is_some_and(|time| time <= Instant::now())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn blocks_never_overlap_and_all_come_back() {
-        rucx_testkit::for_seeds(4, |rng| {
-            let (mut free, mut taken) = (FreePages::ALL, Vec::<Block>::new());
-            for _ in 0..2000 {
-                match free.find_anywhere(rng.usize(1..=MAX_MESSAGE.div_ceil(PAGE))) {
-                    Some(block) => {
-                        let end = |block: &Block| block.first + block.pages;
-                        assert!(end(&block) * PAGE <= POOL_BYTES);
-                        assert!(
-                            taken
-                                .iter()
-                                .all(|it| end(it) <= block.first || end(&block) <= it.first)
-                        );
-                        free.remove(block);
-                        taken.push(block);
-                    }
-                    None => free.insert(taken.swap_remove(rng.usize(..taken.len()))),
-                }
-            }
-            taken.into_iter().for_each(|block| free.insert(block));
-            assert_eq!(free, FreePages::ALL);
-        });
     }
 }

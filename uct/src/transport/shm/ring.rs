@@ -5,15 +5,16 @@
 //! which lines held payload, and zeroes such a line before the receiver can come to poll it. So the
 //! polled word is zero, or the last lap's descriptor, or a new record; anything else is corruption.
 //!
-//! A receiver that stops polling asks the sender to set a hint instead. The sender must look at that
-//! request after publishing, which needs a store-load fence. One that streams drops the fence and
-//! says so, and the receiver then pays with a heavy fence when it stops polling.
+//! A receiver that stops polling asks the sender to set a hint bit on the wake page instead. The
+//! sender must read that request after publishing, which needs a store-load fence. A streaming
+//! sender omits the fence and sets a flag, and the receiver then issues a heavy fence
+//! (`membarrier`) when it stops polling.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{
-    BULK_BYTES, LINE, Lane, MAX_INLINE, MAX_MESSAGE, MAX_ONE_LINE, RECORD_HEADER, RING_LINES,
+    BULK_BYTES, LINE, MAX_INLINE, MAX_MESSAGE, MAX_ONE_LINE, RECORD_HEADER, RING_LINES, RingLayout,
 };
 use super::words::Words;
 
@@ -22,17 +23,19 @@ const KIND_SHIFT: u32 = 8;
 const SIZE_SHIFT: u32 = 10;
 const STAMP_SHIFT: u32 = 32;
 /// Added to the length of a payload that lies in the bulk ring though a record could hold it.
-const DIVERTED: usize = MAX_MESSAGE + 1;
-const MAX_SIZE: usize = DIVERTED + MAX_INLINE;
-/// Returning credits takes a fence, which waits for the copy before it.
+const IN_BULK: usize = MAX_MESSAGE + 1;
+const MAX_SIZE: usize = IN_BULK + MAX_INLINE;
+/// Bulk credits are returned in batches, since each return needs a fence that waits for the
+/// preceding copy.
 const BULK_CREDIT_BATCH: u64 = 128 << 10;
-// Whatever is owed, and skipped at the ring's end, a sender finds room once all has been taken.
+// Despite unreturned credits and padding at the ring's end, the largest message fits in a drained
+// ring.
 const _: () = assert!(BULK_CREDIT_BATCH as usize + 2 * MAX_MESSAGE <= BULK_BYTES);
 
-/// How far ahead of itself a sender fetches lines, while nothing comes back.
+/// How many lines ahead a sender prefetches, while the peer sends nothing back.
 pub(super) const LOOKAHEAD: u64 = 6;
 
-/// The peer has written something that no sender or receiver would.
+/// The peer has written an invalid descriptor or credit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Corrupt;
 
@@ -41,7 +44,8 @@ pub(super) enum Kind {
     Message = 1,
     /// The header is the value of a put with immediate.
     Immediate = 2,
-    /// A message whose payload lies in the sender's pool. The record's own is a word that says where.
+    /// A message whose payload lies in the sender's pool. The record carries only its offset and
+    /// length.
     Pooled = 3,
 }
 
@@ -53,7 +57,8 @@ pub(super) struct Record {
     pub(super) len: usize,
 }
 
-/// How far a side has come, in lines and in bulk bytes. Both sides advance by the same rule.
+/// A position in both rings, in lines and in bulk bytes. Sender and receiver advance by the same
+/// rule.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Position {
     line: u64,
@@ -73,13 +78,13 @@ pub(super) struct Slot {
 
 impl Position {
     #[inline(always)]
-    fn descriptor<W: Words>(self, lane: Lane) -> usize {
-        lane.ring + self.line as usize % W::RING_LINES * LINE
+    fn descriptor<W: Words>(self, layout: RingLayout) -> usize {
+        layout.ring + self.line as usize % W::RING_LINES * LINE
     }
 
     #[inline(always)]
-    fn slot<W: Words>(self, lane: Lane, size: usize) -> Slot {
-        let payload = self.descriptor::<W>(lane) + RECORD_HEADER;
+    fn slot<W: Words>(self, layout: RingLayout, size: usize) -> Slot {
+        let payload = self.descriptor::<W>(layout) + RECORD_HEADER;
         if size <= MAX_ONE_LINE {
             return Slot { payload, len: size, size, next: Self { line: self.line + 1, ..self } };
         }
@@ -87,11 +92,11 @@ impl Position {
             let line = self.line + (RECORD_HEADER + size).div_ceil(LINE) as u64;
             return Slot { payload, len: size, size, next: Self { line, ..self } };
         }
-        let len = size.checked_sub(DIVERTED).unwrap_or(size);
+        let len = size.checked_sub(IN_BULK).unwrap_or(size);
         let fits = self.bulk as usize % BULK_BYTES + len <= BULK_BYTES;
         let start = if fits { self.bulk } else { self.bulk.next_multiple_of(BULK_BYTES as u64) };
         let next = Self { line: self.line + 1, bulk: start + len.next_multiple_of(LINE) as u64 };
-        Slot { payload: lane.bulk + start as usize % BULK_BYTES, len, size, next }
+        Slot { payload: layout.bulk + start as usize % BULK_BYTES, len, size, next }
     }
 }
 
@@ -103,7 +108,7 @@ impl Slot {
 }
 
 pub(super) struct Sender {
-    lane: Lane,
+    layout: RingLayout,
     head: Position,
     freed: Position,
     /// The sends left until the fence is dropped; zero once it is.
@@ -111,15 +116,16 @@ pub(super) struct Sender {
     may_drop_fence: bool,
     /// Up to this line, a record of one line is followed by lines that are free and clean.
     clean_until: u64,
-    /// The lines whose first word is not a descriptor of the last lap.
+    /// The lines that last held payload and not a descriptor. They must be zeroed before the
+    /// receiver polls them.
     dirty: [bool; RING_LINES],
 }
 
 impl Sender {
-    pub(super) fn new<W: Words>(lane: Lane, may_drop_fence: bool) -> Self {
+    pub(super) fn new<W: Words>(layout: RingLayout, may_drop_fence: bool) -> Self {
         let start = Position::default();
         Self {
-            lane,
+            layout,
             head: start,
             freed: start,
             fenced_sends: W::STREAK,
@@ -138,8 +144,8 @@ impl Sender {
         len: usize,
         prefers_bulk: bool,
     ) -> Result<Option<Slot>, Corrupt> {
-        let size = if prefers_bulk && len <= MAX_INLINE { len + DIVERTED } else { len };
-        let slot = self.head.slot::<W>(self.lane, size);
+        let size = if prefers_bulk && len <= MAX_INLINE { len + IN_BULK } else { len };
+        let slot = self.head.slot::<W>(self.layout, size);
         if !self.fits::<W>(slot) {
             self.collect_credits(words)?;
             if !self.fits::<W>(slot) {
@@ -161,7 +167,7 @@ impl Sender {
             }
         }
         if std::mem::take(&mut self.dirty[slot.next.line as usize % W::RING_LINES]) {
-            words.store(slot.next.descriptor::<W>(self.lane), 0, Relaxed);
+            words.store(slot.next.descriptor::<W>(self.layout), 0, Relaxed);
         }
         let head = std::mem::replace(&mut self.head, slot.next);
         self.clean_until = 0;
@@ -177,7 +183,7 @@ impl Sender {
     /// The offset of the next record.
     #[inline(always)]
     pub(super) fn next_line<W: Words>(&self) -> usize {
-        self.head.descriptor::<W>(self.lane)
+        self.head.descriptor::<W>(self.layout)
     }
 
     /// The offset of the line `ahead` lines after the next record's start, if it is free.
@@ -185,7 +191,7 @@ impl Sender {
     pub(super) fn free_line<W: Words>(&self, ahead: u64) -> Option<usize> {
         let position = Position { line: self.head.line + ahead, ..self.head };
         (position.line - self.freed.line < W::RING_LINES as u64)
-            .then(|| position.descriptor::<W>(self.lane))
+            .then(|| position.descriptor::<W>(self.layout))
     }
 
     /// The offsets of the free lines in a range that counts from the next record's start.
@@ -193,7 +199,7 @@ impl Sender {
     pub(super) fn free_lines<W: Words>(&self, ahead: Range<u64>) -> impl Iterator<Item = usize> {
         let end = (self.head.line + ahead.end).min(self.freed.line + W::RING_LINES as u64);
         (self.head.line + ahead.start..end)
-            .map(|line| Position { line, ..self.head }.descriptor::<W>(self.lane))
+            .map(|line| Position { line, ..self.head }.descriptor::<W>(self.layout))
     }
 
     /// The offset of the next record, if it can be one line and needs nothing but `publish_line`.
@@ -203,7 +209,7 @@ impl Sender {
         (self.head.line < self.clean_until).then(|| self.next_line::<W>())
     }
 
-    /// Finds out for how many records `reserve_line` will do.
+    /// Computes how many further records `reserve_line` can place.
     pub(super) fn look_ahead<W: Words>(&mut self, words: &W) {
         let head = self.head.line;
         let room =
@@ -221,7 +227,7 @@ impl Sender {
     /// The offset of the line that lies `LOOKAHEAD` after the next record's start.
     #[inline(always)]
     pub(super) fn line_ahead<W: Words>(&self) -> usize {
-        Position { line: self.head.line + LOOKAHEAD, ..self.head }.descriptor::<W>(self.lane)
+        Position { line: self.head.line + LOOKAHEAD, ..self.head }.descriptor::<W>(self.layout)
     }
 
     /// `publish`, after `reserve_line`.
@@ -234,38 +240,39 @@ impl Sender {
 
     #[inline(always)]
     fn announce<W: Words>(&self, words: &W, position: Position, record: Record) -> bool {
-        let at = position.descriptor::<W>(self.lane);
+        let at = position.descriptor::<W>(self.layout);
         let descriptor = position.line << STAMP_SHIFT
             | (record.len as u64) << SIZE_SHIFT
             | (record.kind as u64) << KIND_SHIFT
             | u64::from(record.id);
         words.store_pair(at, descriptor, record.header);
         words.light_fence();
-        u64::from(self.fenced_sends) | words.load(self.lane.hint_request(), Relaxed) != 0
+        u64::from(self.fenced_sends) | words.load(self.layout.hint_request(), Relaxed) != 0
     }
 
     /// The hint bit to set for the record just published, if the receiver asks for one.
     pub(super) fn hint_request<W: Words>(&mut self, words: &W) -> Option<u64> {
         words.fence();
-        let request = words.load(self.lane.hint_request(), Relaxed).checked_sub(1);
+        let request = words.load(self.layout.hint_request(), Relaxed).checked_sub(1);
         if request.is_some() {
             if self.fenced_sends == 0 {
-                words.store(self.lane.unfenced(), 0, Release);
+                words.store(self.layout.unfenced(), 0, Release);
             }
             self.fenced_sends = W::STREAK;
         } else if self.may_drop_fence && self.fenced_sends > 0 {
             self.fenced_sends -= 1;
             if self.fenced_sends == 0 {
-                words.store(self.lane.unfenced(), 1, Release);
+                words.store(self.layout.unfenced(), 1, Release);
                 words.fence();
             }
         }
         request
     }
 
-    /// Says whether the receiver should ring when it frees space. Fence, then try `reserve` again.
+    /// Sets whether the receiver should ring the doorbell when it frees space. The caller must then
+    /// fence and retry `reserve`.
     pub(super) fn want_space(&self, words: &impl Words, wanted: bool) {
-        words.store(self.lane.wants_space(), wanted.into(), Relaxed);
+        words.store(self.layout.wants_space(), wanted.into(), Relaxed);
     }
 
     /// The lines sent so far.
@@ -281,7 +288,7 @@ impl Sender {
     /// The offset of the bulk ring, if the receiver is done with all of it.
     pub(super) fn drained_bulk(&mut self, words: &impl Words) -> Option<usize> {
         (self.collect_credits(words).is_ok() && self.freed.bulk == self.head.bulk)
-            .then_some(self.lane.bulk)
+            .then_some(self.layout.bulk)
     }
 
     /// The line after the record must be free too, since `publish` may zero it.
@@ -293,8 +300,8 @@ impl Sender {
 
     fn collect_credits(&mut self, words: &impl Words) -> Result<(), Corrupt> {
         let (line, bulk) = (
-            words.load(self.lane.lines_freed(), Acquire),
-            words.load(self.lane.bulk_freed(), Acquire),
+            words.load(self.layout.lines_freed(), Acquire),
+            words.load(self.layout.bulk_freed(), Acquire),
         );
         if !(self.freed.line..=self.head.line).contains(&line)
             || !(self.freed.bulk..=self.head.bulk).contains(&bulk)
@@ -313,17 +320,17 @@ pub(super) fn is_new_descriptor(descriptor: u64, last_lap: u32) -> bool {
 }
 
 pub(super) struct Receiver {
-    lane: Lane,
+    layout: RingLayout,
     tail: Position,
     credited: Position,
-    /// The line from which on enough has been taken to be worth a transfer of credits.
+    /// The line at which enough has been consumed to return credits.
     credits_due: u64,
 }
 
 impl Receiver {
-    pub(super) fn new<W: Words>(lane: Lane) -> Self {
+    pub(super) fn new<W: Words>(layout: RingLayout) -> Self {
         Self {
-            lane,
+            layout,
             tail: Position::default(),
             credited: Position::default(),
             credits_due: W::RING_LINES as u64 / 4,
@@ -334,17 +341,17 @@ impl Receiver {
     #[inline(always)]
     pub(super) fn next_descriptor<W: Words>(&self) -> (usize, u32) {
         let last_lap = (self.tail.line as u32).wrapping_sub(W::RING_LINES as u32);
-        (self.tail.descriptor::<W>(self.lane), last_lap)
+        (self.tail.descriptor::<W>(self.layout), last_lap)
     }
 
     /// Whether `take` would find a record, or corruption.
     #[inline(always)]
-    pub(super) fn has_news<W: Words>(&self, words: &W) -> bool {
+    pub(super) fn has_data<W: Words>(&self, words: &W) -> bool {
         let (at, last_lap) = self.next_descriptor::<W>();
         is_new_descriptor(words.load(at, Acquire), last_lap)
     }
 
-    /// The size in a descriptor of this kind. A wrong stamp or kind leaves a huge one, so one
+    /// The size in a descriptor of this kind. A wrong stamp or kind gives a huge size, so one
     /// comparison checks all three fields.
     #[inline(always)]
     fn size_in(&self, descriptor: u64, kind: Kind) -> usize {
@@ -355,7 +362,7 @@ impl Receiver {
     /// As [`take`](Self::take), if the next record is a message of one line.
     #[inline(always)]
     pub(super) fn take_line<W: Words>(&mut self, words: &W) -> Option<(Record, usize)> {
-        let at = self.tail.descriptor::<W>(self.lane);
+        let at = self.tail.descriptor::<W>(self.layout);
         let (descriptor, header) = words.load_pair(at);
         let len = self.size_in(descriptor, Kind::Message);
         (len <= MAX_ONE_LINE).then(|| {
@@ -374,7 +381,7 @@ impl Receiver {
         let Some((kind, size)) = sized.into_iter().find(|&(_, size)| size <= MAX_SIZE) else {
             return if is_new_descriptor(descriptor, last_lap) { Err(Corrupt) } else { Ok(None) };
         };
-        let slot = self.tail.slot::<W>(self.lane, size);
+        let slot = self.tail.slot::<W>(self.layout, size);
         self.tail = slot.next;
         if self.tail.bulk - self.credited.bulk >= BULK_CREDIT_BATCH {
             self.credits_due = 0;
@@ -382,8 +389,8 @@ impl Receiver {
         Ok(Some((Record { kind, id: descriptor as u8, header, len: slot.len }, slot.payload)))
     }
 
-    /// Makes credits due for what has been taken, however little.
-    pub(super) fn hasten_credits(&mut self) {
+    /// Makes credits due now, however few records have been consumed.
+    pub(super) fn make_credits_due(&mut self) {
         self.credits_due = 0;
     }
 
@@ -395,13 +402,13 @@ impl Receiver {
     /// The offsets of the ring's lines that are taken and not yet freed. They may be set to zero.
     pub(super) fn taken_lines<W: Words>(&self) -> impl Iterator<Item = usize> {
         (self.credited.line..self.tail.line)
-            .map(|line| Position { line, ..self.tail }.descriptor::<W>(self.lane))
+            .map(|line| Position { line, ..self.tail }.descriptor::<W>(self.layout))
     }
 
     /// The same for the bulk ring.
     pub(super) fn taken_bulk_lines(&self) -> impl Iterator<Item = usize> {
         (self.credited.bulk / LINE as u64..self.tail.bulk / LINE as u64)
-            .map(|line| self.lane.bulk + line as usize * LINE % BULK_BYTES)
+            .map(|line| self.layout.bulk + line as usize * LINE % BULK_BYTES)
     }
 
     /// Frees all that has been taken. Returns whether the sender waits for that.
@@ -411,22 +418,22 @@ impl Receiver {
         }
         self.credited = self.tail;
         self.credits_due = self.tail.line + W::RING_LINES as u64 / 4;
-        words.store(self.lane.bulk_freed(), self.tail.bulk, Release);
-        words.store(self.lane.lines_freed(), self.tail.line, Release);
+        words.store(self.layout.bulk_freed(), self.tail.bulk, Release);
+        words.store(self.layout.lines_freed(), self.tail.line, Release);
         words.fence();
-        words.load(self.lane.wants_space(), Relaxed) != 0
+        words.load(self.layout.wants_space(), Relaxed) != 0
     }
 
     /// Asks the sender to set `hint_bit` from now on. Returns whether a heavy fence must follow.
-    /// After that, a record that `has_news` does not see will be hinted.
+    /// After that, the sender sets the bit for any record that `has_data` does not see.
     pub(super) fn stop_polling(&self, words: &impl Words, hint_bit: usize) -> bool {
-        words.store(self.lane.hint_request(), hint_bit as u64 + 1, Relaxed);
+        words.store(self.layout.hint_request(), hint_bit as u64 + 1, Relaxed);
         words.fence();
-        words.load(self.lane.unfenced(), Acquire) != 0
+        words.load(self.layout.unfenced(), Acquire) != 0
     }
 
     pub(super) fn resume_polling(&self, words: &impl Words) {
-        words.store(self.lane.hint_request(), 0, Relaxed);
+        words.store(self.layout.hint_request(), 0, Relaxed);
     }
 }
 
@@ -437,19 +444,19 @@ mod tests {
     use rucx_testkit::pattern;
 
     use super::super::layout::{Rings, SEGMENT_BYTES};
-    use super::super::wipe::Wiper;
+    use super::super::line_clear::LineClearer;
     use super::*;
     use crate::SpanMut;
     use crate::memory::{Cpu, Segment};
 
-    const LANE: Lane = Lane::new(true);
+    const LAYOUT: RingLayout = RingLayout::new(true);
     const MESSAGE: u64 = (Kind::Message as u64) << KIND_SHIFT;
 
     fn ring() -> (Rings, Sender, Receiver) {
         (
             Rings::new(Segment::private(SEGMENT_BYTES).unwrap()),
-            Sender::new::<Rings>(LANE, true),
-            Receiver::new::<Rings>(LANE),
+            Sender::new::<Rings>(LAYOUT, true),
+            Receiver::new::<Rings>(LAYOUT),
         )
     }
 
@@ -474,9 +481,9 @@ mod tests {
 
     fn receive(segment: &Rings, receiver: &mut Receiver) -> Option<Vec<u8>> {
         if receiver.owes_credits() {
-            // On every other lap, so that both wiped and stale lines are met.
+            // On every other lap, so that both cleared and stale lines are met.
             if (receiver.tail.line / RING_LINES as u64) % 2 == 1 {
-                Wiper::new(Cpu::AmdBeforeZen5).wipe(receiver, segment);
+                LineClearer::new(Cpu::AmdBeforeZen5).clear(receiver, segment);
             }
             receiver.return_credits(segment);
         }
@@ -509,7 +516,7 @@ mod tests {
             while state >> 33 & 63 == 0 && !expected.is_empty() {
                 assert_eq!(receive(&segment, &mut receiver), expected.pop_front());
             }
-            assert_eq!(receiver.has_news(&segment), !expected.is_empty());
+            assert_eq!(receiver.has_data(&segment), !expected.is_empty());
         }
     }
 
@@ -527,20 +534,20 @@ mod tests {
     }
 
     #[test]
-    fn streams_of_short_payloads_are_wiped_and_no_exchange_or_long_payload() {
+    fn lines_are_cleared_for_streams_of_short_payloads_only() {
         for (len, is_exchange, is_wiped) in
             [(8, false, true), (8, true, false), (4096, true, true), (64 << 10, false, false)]
         {
             let (segment, mut sender, mut receiver) = ring();
-            let (mut wiper, mut payload) = (Wiper::new(Cpu::AmdBeforeZen5), 0);
+            let (mut line_clearer, mut payload) = (LineClearer::new(Cpu::AmdBeforeZen5), 0);
             for _ in 0..4 {
                 assert!(send(&segment, &mut sender, &vec![1; len]));
                 payload = receiver.take(&segment).unwrap().unwrap().1;
                 if is_exchange {
-                    wiper.count_answer();
+                    line_clearer.count_reply();
                 }
             }
-            wiper.wipe(&receiver, &segment);
+            line_clearer.clear(&receiver, &segment);
             let line = (*segment).word(payload / LINE * LINE).load(Relaxed);
             assert_eq!(line == 0, is_wiped, "{len} bytes");
         }
@@ -553,12 +560,12 @@ mod tests {
             [1, 1 << SIZE_SHIFT, MESSAGE | 1 << STAMP_SHIFT, MESSAGE | 1 << 63, too_long]
         {
             let (segment, _, mut receiver) = ring();
-            segment.store(LANE.ring, descriptor, Relaxed);
+            segment.store(LAYOUT.ring, descriptor, Relaxed);
             assert_eq!(receiver.take(&segment), Err(Corrupt), "{descriptor:#x}");
         }
         let (segment, mut sender, _) = ring();
         while send(&segment, &mut sender, b"") {}
-        segment.store(LANE.lines_freed(), RING_LINES as u64, Relaxed);
+        segment.store(LAYOUT.lines_freed(), RING_LINES as u64, Relaxed);
         assert_eq!(sender.reserve(&segment, 0, false).unwrap_err(), Corrupt);
     }
 }

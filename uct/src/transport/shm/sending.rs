@@ -17,7 +17,7 @@ pub(super) struct SendSpace {
     pool: Pool,
     /// The endpoints that wait for room, oldest first.
     blocked: Vec<EndpointId>,
-    /// Wakes a worker that sleeps when the pool stalls.
+    /// Wakes a sleeping worker when the pool becomes stalled.
     alarm: Timer,
 }
 
@@ -119,8 +119,8 @@ impl SendSpace {
         pool.is_contended = has_waiters;
     }
 
-    /// Has the peers ring, or else the alarm, when a blocked endpoint may have room. Fence, and then
-    /// call `unblock` and `set_alarm`.
+    /// Asks the peers to ring the doorbell when a blocked endpoint may have room. The caller must
+    /// then fence, and call `unblock` and `set_alarm`.
     pub(super) fn want_space(&mut self, connections: &mut PerEndpoint<Connection>) {
         let mut waits_for_pool = false;
         for &endpoint in &self.blocked {
@@ -140,12 +140,12 @@ impl SendSpace {
         }
     }
 
-    /// Whether `reclaim` has pages to give back as soon as their peers have read them.
+    /// Whether `reclaim` has pages to free as soon as their peers have read them.
     pub(super) fn has_overflow(&self) -> bool {
         self.bulk_rings.has_overflow()
     }
 
-    /// Gives back the memory that is no longer needed.
+    /// Frees the memory that is no longer needed.
     pub(super) fn reclaim(&mut self, connections: &mut PerEndpoint<Connection>) {
         if self.pool.stalls_at().is_some() {
             self.pool.collect(connections);

@@ -1,7 +1,8 @@
 //! How a sender writes long payloads into the bulk ring.
 //!
-//! Ordinary stores win between cores that share a cache. Between others, taking each line back from
-//! the receiver costs more than going through memory. Threads move, so the sender times both ways.
+//! Ordinary stores are faster between cores that share a cache. Between others, reclaiming each
+//! line from the receiver's cache costs more than non-temporal stores to memory. Threads migrate,
+//! so the sender keeps timing both.
 
 use std::time::{Duration, Instant};
 
@@ -22,7 +23,7 @@ pub(super) struct StoreChoice {
 
 impl Default for StoreChoice {
     fn default() -> Self {
-        // Starts halfway, when the first lap's page faults are over.
+        // Starts mid-period, so that the first timings come after the first lap's page faults.
         Self { payloads: PERIOD / 2, costs: [[u32::MAX; 2]; 2] }
     }
 }
@@ -54,9 +55,9 @@ impl StoreChoice {
             [costs[1], u32::try_from(time.as_nanos() * 1000 / len as u128).unwrap_or(u32::MAX)];
     }
 
-    /// Streaming must win by far, since the receiver then reads from memory, which takes about 2.5
-    /// times as long as writing there. The better of two timings counts, so that one interruption
-    /// changes nothing.
+    /// Non-temporal stores must be much faster, since the receiver then reads from memory, which
+    /// takes about 2.5 times as long as writing there. The better of two timings counts, so that
+    /// one interruption changes nothing.
     fn prefers_streaming(&self) -> bool {
         let [ordinary, streaming] = self.costs.map(|[older, newer]| u64::from(older.min(newer)));
         2 * ordinary > 5 * streaming

@@ -1,8 +1,9 @@
-//! The page that an interface shares with all its peers: which quiet rings have news, and whether
-//! the worker sleeps.
+//! The page that an interface shares with all its peers: a hint bit for each unpolled ring that has
+//! data, and a word that says whether the worker sleeps.
 //!
-//! Peers never clear the sleep word; each remembers the sleep that it last rang for. So a peer that
-//! dies or stops halfway through a wake-up cannot keep the others from ringing.
+//! Peers never clear the sleep word; each remembers the sleep for which it last rang the doorbell.
+//! So a peer that dies or stops halfway through a wake-up cannot keep the others from waking the
+//! worker.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,7 +12,7 @@ use super::words::Words;
 pub(super) const WAKE_PAGE_BYTES: usize = 4096;
 pub(super) const HINT_BITS: usize = 64 * 64;
 
-pub(super) type WakePage = crate::memory::Window<WAKE_PAGE_BYTES>;
+pub(super) type WakePage = crate::memory::MaskedSegment<WAKE_PAGE_BYTES>;
 
 /// Odd while the worker sleeps, and different for each sleep.
 pub(super) const SLEEP: usize = 0;
@@ -40,7 +41,8 @@ impl OwnerSide {
         }
     }
 
-    /// From now on peers ring. Whatever they did without ringing is visible after this.
+    /// Marks the worker as asleep, so that peers ring its doorbell. What they stored before seeing
+    /// the mark is visible after this.
     pub(super) fn fall_asleep(&mut self, wake_page: &impl Words) {
         self.sleep = (self.sleep + 1) | 1;
         wake_page.store(SLEEP, self.sleep, Relaxed);
@@ -72,7 +74,7 @@ impl PeerSide {
         wake_page.set_bits(SUMMARY, 1 << (bit / 64));
     }
 
-    /// Whether the owner must be rung to see what this thread has stored so far.
+    /// Whether the owner's doorbell must be rung for it to see this thread's stores.
     #[inline]
     pub(super) fn must_ring(&mut self, wake_page: &impl Words) -> bool {
         wake_page.fence();

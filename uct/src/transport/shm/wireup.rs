@@ -1,4 +1,5 @@
-//! shm's part of the handshake, and the handing out of allocations. It runs on the async context.
+//! shm's part of the handshake, and the requests by which peers map allocations. It runs on the
+//! async context.
 //!
 //! The dialler makes the segment and the doorbell, and the two sides swap their wake pages. Two
 //! processes of one user swap their pools too.
@@ -31,8 +32,8 @@ pub(super) struct Wireup {
     pub(super) wake_page: OwnedFd,
     pub(super) pool: OwnedFd,
     pub(super) regions: Arc<Registry>,
-    /// The allocations that have been asked for. No other answer is taken, which bounds the mailbox.
-    pub(super) asked: Mutex<Vec<Question>>,
+    /// The outstanding mapping requests. Other answers are refused, which bounds the mailbox.
+    pub(super) pending: Mutex<Vec<MapRequest>>,
 }
 
 /// A connection, ready for the worker.
@@ -41,14 +42,14 @@ pub(super) struct Session {
     pub(super) peer_wake_page: Segment,
     pub(super) peer_pool: Option<Segment>,
     /// A socket, since a send on one can neither block nor raise a signal, whatever the peer does.
-    pub(super) bell: OwnedFd,
+    pub(super) doorbell: OwnedFd,
     pub(super) dialled: bool,
     pub(super) may_drop_fence: bool,
 }
 
 /// A request for an allocation. The number tells apart those of two connections to one peer.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Question {
+pub(super) struct MapRequest {
     pub(super) id: RegionId,
     number: u64,
 }
@@ -57,26 +58,26 @@ pub(super) struct Question {
 pub(super) struct Mapped(pub(super) RegionId, pub(super) Result<RegionSlice>);
 
 impl Wireup {
-    /// A new question about an allocation, and the packet that asks it.
-    pub(super) fn ask(&self, id: RegionId) -> (Question, Packet) {
+    /// A new request to map an allocation, and its packet.
+    pub(super) fn request_mapping(&self, id: RegionId) -> (MapRequest, Packet) {
         static LAST_NUMBER: AtomicU64 = AtomicU64::new(0);
-        let question = Question { id, number: LAST_NUMBER.fetch_add(1, Ordering::Relaxed) };
-        self.asked().push(question);
-        (question, about(MAP, question))
+        let request = MapRequest { id, number: LAST_NUMBER.fetch_add(1, Ordering::Relaxed) };
+        self.pending().push(request);
+        (request, about(MAP, request))
     }
 
-    /// Stops expecting an answer to `question`, and says whether one was expected.
-    pub(super) fn settle(&self, question: Question) -> bool {
-        let mut asked = self.asked();
-        asked
+    /// Removes an outstanding request, and returns whether there was one.
+    pub(super) fn forget_request(&self, request: MapRequest) -> bool {
+        let mut pending = self.pending();
+        pending
             .iter()
-            .position(|&other| other == question)
-            .map(|index| asked.swap_remove(index))
+            .position(|&other| other == request)
+            .map(|index| pending.swap_remove(index))
             .is_some()
     }
 
-    fn asked(&self) -> MutexGuard<'_, Vec<Question>> {
-        self.asked.lock().unwrap_or_else(PoisonError::into_inner)
+    fn pending(&self) -> MutexGuard<'_, Vec<MapRequest>> {
+        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn greeting(&self, mut fds: Vec<OwnedFd>) -> Result<Packet> {
@@ -86,11 +87,11 @@ impl Wireup {
         Ok(Packet { bytes: vec![MARK, VERSION, has_heavy_fence().into()], fds })
     }
 
-    fn hand_out(&self, question: Question) -> Packet {
-        match self.regions.share(question.id) {
-            Ok(fd) => Packet { fds: vec![fd], ..about(MAPPED, question) },
+    fn hand_out(&self, request: MapRequest) -> Packet {
+        match self.regions.share(request.id) {
+            Ok(fd) => Packet { fds: vec![fd], ..about(MAPPED, request) },
             Err(error) => {
-                let mut packet = about(NOT_MAPPED, question);
+                let mut packet = about(NOT_MAPPED, request);
                 packet.bytes.push(error.status().code() as u8);
                 packet.bytes.extend(error.cause().bytes());
                 packet
@@ -111,7 +112,7 @@ impl Negotiator for Wireup {
     }
 
     fn answer(&self, offer: Packet) -> Result<(Opaque, Packet)> {
-        let (may_drop_fence, [segment, bell, wake_page], peer_pool) = read_greeting(offer)?;
+        let (may_drop_fence, [segment, doorbell, wake_page], peer_pool) = read_greeting(offer)?;
         let (segment, peer_wake_page) = (
             Segment::attach(segment.as_fd(), SEGMENT_BYTES)?,
             Segment::attach(wake_page.as_fd(), WAKE_PAGE_BYTES)?,
@@ -121,7 +122,7 @@ impl Negotiator for Wireup {
                 segment,
                 peer_wake_page,
                 peer_pool,
-                bell,
+                doorbell,
                 dialled: false,
                 may_drop_fence,
             }),
@@ -130,20 +131,20 @@ impl Negotiator for Wireup {
     }
 
     fn finish(&self, state: Opaque, answer: Packet) -> Result<Opaque> {
-        let (segment, bell) = *state.downcast::<(Segment, OwnedFd)>().expect("`offer` made it");
+        let (segment, doorbell) = *state.downcast::<(Segment, OwnedFd)>().expect("`offer` made it");
         let (may_drop_fence, [wake_page], peer_pool) = read_greeting(answer)?;
         let peer_wake_page = Segment::attach(wake_page.as_fd(), WAKE_PAGE_BYTES)?;
         Ok(Box::new(Session {
             segment,
             peer_wake_page,
             peer_pool,
-            bell,
+            doorbell,
             dialled: true,
             may_drop_fence,
         }))
     }
 
-    /// Whoever maps the pool can read what is sent to all the others.
+    /// Only for the same user: whoever maps the pool can read the payloads for all other peers.
     fn same_user_fd(&self) -> Option<&OwnedFd> {
         Some(&self.pool)
     }
@@ -156,14 +157,14 @@ impl Negotiator for Wireup {
     fn control(&self, packet: Packet) -> Result<Reaction> {
         let mut reader = Reader::new(&packet.bytes, "shm control packet");
         let kind = reader.u8()?;
-        let question =
-            Question { id: RegionId::from_bytes(reader.array()?), number: reader.u64()? };
+        let request =
+            MapRequest { id: RegionId::from_bytes(reader.array()?), number: reader.u64()? };
         let outcome = match (kind, packet.fds.as_slice()) {
             (MAP, []) => {
-                return Ok(Reaction { reply: Some(self.hand_out(question)), notice: None });
+                return Ok(Reaction { reply: Some(self.hand_out(request)), notice: None });
             }
-            (MAPPED, [fd]) if self.settle(question) => RegionSlice::attach(fd.as_fd()),
-            (NOT_MAPPED, []) if self.settle(question) => {
+            (MAPPED, [fd]) if self.forget_request(request) => RegionSlice::attach(fd.as_fd()),
+            (NOT_MAPPED, []) if self.forget_request(request) => {
                 let status = Status::from_code(reader.u8()? as i8)
                     .filter(|&status| status.is_error() && status != Status::NoResource);
                 let cause =
@@ -172,11 +173,11 @@ impl Negotiator for Wireup {
             }
             _ => return Err(reader.malformed("was not expected")),
         };
-        Ok(Reaction { reply: None, notice: Some(Box::new(Mapped(question.id, outcome))) })
+        Ok(Reaction { reply: None, notice: Some(Box::new(Mapped(request.id, outcome))) })
     }
 }
 
-fn about(kind: u8, Question { id, number }: Question) -> Packet {
+fn about(kind: u8, MapRequest { id, number }: MapRequest) -> Packet {
     Packet { bytes: [&[kind][..], &id.to_bytes(), &number.to_le_bytes()].concat(), fds: Vec::new() }
 }
 

@@ -1,8 +1,8 @@
-//! Shared memory as the ring and the doorbell see it, so that loom can stand in for it.
+//! A trait for the shared memory under the ring and the wake page, so that loom can replace it.
 
 use std::sync::atomic::{Ordering, compiler_fence, fence};
 
-use crate::memory::Window;
+use crate::memory::MaskedSegment;
 use crate::memory::fence::heavy_fence;
 
 /// 64-bit words at byte offsets. A peer may store anything in any of them.
@@ -31,12 +31,13 @@ pub(super) trait Words {
     fn set_bits(&self, offset: usize, bits: u64);
     /// A store-load fence.
     fn fence(&self);
-    /// Free, and a store-load fence only against a [`heavy_fence`](Self::heavy_fence).
+    /// Costs nothing, and acts as a store-load fence only together with a peer's
+    /// [`heavy_fence`](Self::heavy_fence).
     fn light_fence(&self);
     fn heavy_fence(&self);
 }
 
-impl<const BYTES: usize> Words for Window<BYTES> {
+impl<const BYTES: usize> Words for MaskedSegment<BYTES> {
     #[inline(always)]
     fn load(&self, offset: usize, order: Ordering) -> u64 {
         self.word(offset).load(order)

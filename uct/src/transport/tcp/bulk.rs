@@ -1,11 +1,11 @@
-//! A stream that is being sent from where its bytes lie.
+//! A stream that is being sent zero-copy, from the user's buffer or from a region.
 
 use std::net::TcpStream;
 
 use rucx_ucs::Status;
 use smallvec::SmallVec;
 
-use super::frame::{Cursor, Window, status_byte};
+use super::frame::{ByteRange, Cursor, status_byte};
 use super::sys::{self, Gather, Written};
 use crate::{Span, Target};
 
@@ -17,34 +17,36 @@ pub(super) struct Bulk {
 }
 
 enum Source {
-    Lent(SmallVec<[Span<'static>; 2]>),
+    User(SmallVec<[Span<'static>; 2]>),
     /// The answer to a get.
     Region(Target),
-    /// All that is still owed after a withdrawal: the stream's bytes from this offset to the end of
-    /// its chunk.
-    Remnant(usize, Vec<u8>),
+    /// After a cancellation or revocation: a copy of the stream's bytes from this offset to the end
+    /// of the current chunk.
+    ChunkTail(usize, Vec<u8>),
 }
 
 impl Bulk {
-    pub(super) fn lent(pieces: &[Span<'static>], len: usize) -> Self {
-        Self { source: Source::Lent(pieces.into()), cursor: Cursor::new(len), status: [0] }
+    pub(super) fn of_user(pieces: &[Span<'static>], len: usize) -> Self {
+        Self { source: Source::User(pieces.into()), cursor: Cursor::new(len), status: [0] }
     }
 
     pub(super) fn of_region(target: Target) -> Self {
         Self { cursor: Cursor::new(target.len()), source: Source::Region(target), status: [0] }
     }
 
-    /// Adds what is unsent to `gather`. A region can only be read during a write, so that is refused.
+    /// Adds what is unsent to `gather`. Returns false for a region, which may be read only under
+    /// its lock, in `write_region`.
     pub(super) fn add_to<'a>(&'a self, gather: &mut Gather<'a>) -> bool {
         match &self.source {
-            Source::Lent(pieces) => self.add_pieces(gather, 0, pieces),
-            Source::Remnant(start, bytes) => self.add_pieces(gather, *start, &[bytes.into()]),
+            Source::User(pieces) => self.add_pieces(gather, 0, pieces),
+            Source::ChunkTail(start, bytes) => self.add_pieces(gather, *start, &[bytes.into()]),
             Source::Region(_) => return false,
         }
         true
     }
 
-    /// Writes `gather` and then this stream, which is a region's. `None` if that has been revoked.
+    /// Writes `gather` and then this stream, whose source is a region. `None` if the region has
+    /// been revoked.
     pub(super) fn write_region(
         &self,
         gather: Gather<'_>,
@@ -77,12 +79,13 @@ impl Bulk {
         self.cursor.bytes_left(self.status[0])
     }
 
-    /// Whether it reads memory that is not its own.
-    pub(super) fn is_loan(&self) -> bool {
-        !matches!(self.source, Source::Remnant(..))
+    /// Whether it reads a user's buffer or a region, and not its own copy.
+    pub(super) fn is_borrowed(&self) -> bool {
+        !matches!(self.source, Source::ChunkTail(..))
     }
 
-    /// Takes its share of the `bytes` that were written, and says whether that ended it.
+    /// Consumes its part of the `bytes` that were written, and returns whether the stream has
+    /// ended.
     pub(super) fn advance(&mut self, bytes: &mut usize) -> bool {
         loop {
             *bytes -= self.cursor.pass_payload(*bytes);
@@ -94,19 +97,19 @@ impl Bulk {
         }
     }
 
-    /// Lets go of the source, and ends the stream after the current chunk.
+    /// Releases the source, and ends the stream after the current chunk.
     pub(super) fn withdraw(&mut self, why: Status) {
         let mut owed = Vec::new();
         match &self.source {
-            Source::Lent(pieces) => {
+            Source::User(pieces) => {
                 rest_of_chunk(self.cursor, 0, pieces)
                     .for_each(|piece| sys::append(&mut owed, piece));
             }
             // The status tells the peer to disregard the zeros.
             Source::Region(_) => owed.resize(self.cursor.chunk_left, 0),
-            Source::Remnant(..) => return,
+            Source::ChunkTail(..) => return,
         }
-        self.source = Source::Remnant(self.cursor.offset, owed);
+        self.source = Source::ChunkTail(self.cursor.offset, owed);
         self.status = [status_byte(why)];
     }
 }
@@ -116,6 +119,6 @@ fn rest_of_chunk<'a>(
     start: usize,
     pieces: &[Span<'a>],
 ) -> impl Iterator<Item = Span<'a>> {
-    let mut window = Window { offset: cursor.offset - start, len: cursor.chunk_left };
+    let mut window = ByteRange { offset: cursor.offset - start, len: cursor.chunk_left };
     pieces.iter().map(move |&piece| window.cut(piece))
 }

@@ -1,9 +1,11 @@
-//! When small operations are held back, so that many share a system call. No I/O happens here.
+//! Send coalescing: when small operations are delayed so that many share one system call. No I/O
+//! happens here.
 //!
-//! The first operation after a `progress` is written at once, and those that follow it closely wait
-//! for the next. A sender that goes on posting bursts between calls of `progress` is under load:
-//! its operations wait until a call follows no burst. Nothing waits once the last write is old,
-//! and the [sender's](super::sender) timer writes what is waiting if no further call comes.
+//! The first operation after a `progress` call is written at once. Those that closely follow it are
+//! queued until the next call. If bursts keep coming between calls, the sender counts as loaded,
+//! and its operations stay queued until a call that follows no burst. No operation is delayed once
+//! [`WINDOW`] has passed since the last write. If no further call comes, the
+//! [sender's](super::sender) timer writes the queue.
 
 use std::time::{Duration, Instant};
 
@@ -18,7 +20,7 @@ pub(super) struct Coalescing {
     /// The round of the latest operation, and how many it has had.
     round: u64,
     operations: u32,
-    /// Whether `progress` wrote a burst, and no operation has gone alone since.
+    /// Whether `progress` has written a burst, and no single operation has been written since.
     is_loaded: bool,
 }
 
@@ -27,8 +29,8 @@ impl Coalescing {
         Self { last_write: now, round: 0, operations: 0, is_loaded: false }
     }
 
-    /// Counts an operation, and says whether it may wait. A lone one does not ask for the time, and
-    /// in a burst that `is_holding` earlier ones, only every eighth does.
+    /// Counts an operation, and returns whether it may be delayed. A single operation does not read
+    /// the clock. In a burst with earlier ones queued (`is_holding`), only every eighth does.
     #[inline(always)]
     pub(super) fn holds_operation(
         &mut self,
@@ -46,7 +48,7 @@ impl Coalescing {
         may_wait
     }
 
-    /// Says whether the `progress` that begins `round` leaves the waiting operations where they are.
+    /// Returns whether the `progress` call that begins `round` leaves the operations queued.
     pub(super) fn holds_through(&mut self, round: u64, now: impl FnOnce() -> Instant) -> bool {
         let follows_burst = self.round + 1 == round && self.operations >= BURST;
         let was_loaded = self.is_loaded;

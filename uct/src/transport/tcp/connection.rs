@@ -2,58 +2,18 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
 
 use rucx_ucs::{Error, Result, Status};
 
+use super::common::{Awaits, Common, Request};
+use super::data_socket::DataSocket;
 use super::frame::{Head, MAX_REQUESTS, Operation};
 use super::inbox::{Destination, Inbox};
-use super::outbox::{Mark, Outbox, Queues};
-use super::pool::Pool;
+use super::outbox::{Mark, Outbox};
 use super::sender::{Awaited, Sender};
-use super::socket::{DataSocket, TAKEOVER_DELAY};
 use crate::link::Link;
-use crate::memory::Registry;
-use crate::transport::{Events, Pieces};
+use crate::transport::Events;
 use crate::{EndpointId, Event, Handoff, Posted, Span};
-
-/// What the connections of an interface have in common.
-pub(super) struct Common {
-    pub(super) regions: Arc<Registry>,
-    pub(super) buffers: Pool<Box<[u8]>>,
-    pub(super) queues: Pool<Queues>,
-    pub(super) requests: Pool<VecDeque<Request>>,
-    /// Counts the calls of `progress`.
-    pub(super) round: u64,
-    /// Whether the worker may be asleep, so that no `progress` is coming.
-    pub(super) is_armed: bool,
-    /// What the send timers were last set for.
-    pub(super) tick: Instant,
-}
-
-impl Common {
-    /// When a send timer is due. Connections share the time, so that they share a wake-up.
-    pub(super) fn next_tick(&mut self) -> Instant {
-        let now = Instant::now();
-        if self.tick < now + TAKEOVER_DELAY / 2 {
-            self.tick = now + TAKEOVER_DELAY;
-        }
-        self.tick
-    }
-}
-
-/// A get, a fetching atomic or a flush that awaits its reply.
-pub(super) struct Request {
-    /// `None` once it is cancelled, and for a flush.
-    pub(super) token: Option<u64>,
-    pub(super) awaits: Awaits,
-}
-
-pub(super) enum Awaits {
-    Bytes { len: usize, destination: Pieces },
-    Value,
-    Acknowledgement,
-}
 
 /// Completes once this much has been written, this many replies have come, and the peer's host has
 /// this many messages.
@@ -62,19 +22,19 @@ struct Flush {
     position: u64,
     replies: u64,
     messages: u64,
-    proof: Proof,
+    confirmation: Confirmation,
 }
 
 /// How a flush learns that its messages have arrived.
 #[derive(Clone, Copy)]
-enum Proof {
+enum Confirmation {
     /// The reply to its own frame, which follows them.
     Reply,
     /// TCP's acknowledgement.
     Acknowledgement(Awaited),
 }
 
-/// What the interface has noted about a connection.
+/// Which of the interface's lists a connection is on.
 #[derive(Default)]
 pub(super) struct Listing {
     pub(super) as_readable: bool,
@@ -98,10 +58,10 @@ pub(super) struct Reading {
     pub(super) reads_left: u8,
     /// Whether nothing more will be read.
     pub(super) has_ended: bool,
-    /// Whether the async thread may have left something to read, of which epoll knows nothing.
+    /// Whether the async thread may have buffered data, which epoll does not report.
     pub(super) has_backlog: bool,
     /// Why the control connection ended, if it has.
-    pub(super) farewell: Option<Error>,
+    pub(super) link_error: Option<Error>,
     /// Whether there are replies that no write has been tried for.
     pub(super) has_new_replies: bool,
     /// The first put or atomic that this side has refused since the peer's last flush.
@@ -164,7 +124,8 @@ impl Connection {
         }
     }
 
-    /// Lends the sender, and sees to it that what stays queued is written with no further call.
+    /// Runs `action` on the sender, and then sets the timer, so that queued data is written with no
+    /// further call.
     #[inline(always)]
     pub(super) fn with_sender<T>(
         &mut self,
@@ -178,7 +139,8 @@ impl Connection {
         outcome
     }
 
-    /// The same for an operation, which is refused unless it `is_allowed` and the outbox has room.
+    /// As `with_sender`, for an operation. It fails with `NoResource` unless it `is_allowed` and
+    /// the outbox has room.
     #[inline(always)]
     fn admit<T>(
         &mut self,
@@ -235,7 +197,7 @@ impl Connection {
         token: u64,
     ) -> Result<Posted> {
         let posted = self.admit(common, self.is_past_fence(), |sender, socket, common| {
-            sender.send_lent(socket, common, operation, prefix, payload);
+            sender.send_zcopy(socket, common, operation, prefix, payload);
             once_written(&mut sender.outbox, Some(token))
         })?;
         self.messages += 1;
@@ -265,8 +227,9 @@ impl Connection {
         token: Option<u64>,
     ) -> Result<Posted> {
         let posted = self.admit(common, self.may_request(), |sender, socket, common| {
-            sender.send_lent(socket, common, operation, &[], source);
-            // Even a put that was copied must wait for earlier streams: its completion frees them.
+            sender.send_zcopy(socket, common, operation, &[], source);
+            // Even a put that was copied must wait for earlier streams: its completion releases the
+            // buffers of unsignalled puts.
             let outbox = &mut sender.outbox;
             if outbox.has_streams() { once_written(outbox, token) } else { Posted::Done(0) }
         })?;
@@ -305,12 +268,16 @@ impl Connection {
             && self.replies_received == self.requests_sent
             && !has_messages;
         if !is_done {
-            let proof =
-                if has_updates { Proof::Reply } else { Proof::Acknowledgement(Awaited::Unwritten) };
+            let confirmation = if has_updates {
+                Confirmation::Reply
+            } else {
+                Confirmation::Acknowledgement(Awaited::Unwritten)
+            };
             let (position, replies) = (sender.outbox.end(), self.requests_sent);
-            let mut flush = Flush { token, position, replies, messages: self.messages, proof };
+            let mut flush =
+                Flush { token, position, replies, messages: self.messages, confirmation };
             flush.note_written(&sender.outbox);
-            if has_messages && let Proof::Acknowledgement(awaited) = flush.proof {
+            if has_messages && let Confirmation::Acknowledgement(awaited) = flush.confirmation {
                 sender.awaited.get_or_insert(awaited);
             }
             self.flushes.push_back(flush);
@@ -334,7 +301,8 @@ impl Connection {
         self.delivered_messages < self.messages
     }
 
-    /// The target does all in order, except that it reads a long get's bytes only as it sends them.
+    /// The target executes operations in order, except that it reads a long get's bytes only as it
+    /// sends them. So a fence waits only for gets.
     pub(super) fn fence(&mut self) {
         self.fence = self.latest_get;
     }
@@ -370,7 +338,8 @@ impl Connection {
         events.complete(token, Err(Error::new(Status::Canceled, cause)));
     }
 
-    /// Completes everything that is in progress with `cause`. The outbox may still hold loans.
+    /// Completes everything that is in progress with `cause`. The outbox may still refer to user
+    /// buffers.
     pub(super) fn fail_operations(
         &mut self,
         common: &mut Common,
@@ -393,7 +362,7 @@ impl Connection {
         self.with_sender(common, |sender, socket, _| sender.write(socket))
     }
 
-    /// Reports what has completed, and hands idle memory back.
+    /// Reports what has completed, and returns idle buffers to the pools.
     pub(super) fn report(&mut self, common: &mut Common, events: &mut Events) {
         if !self.has_output && !self.was_refused && self.flushes.is_empty() {
             return self.release_requests(common);
@@ -419,7 +388,7 @@ impl Connection {
         sender.awaited = None;
         while let Some(flush) = self.flushes.front() {
             if flush.messages > self.delivered_messages
-                && let Proof::Acknowledgement(awaited) = flush.proof
+                && let Confirmation::Acknowledgement(awaited) = flush.confirmation
             {
                 match awaited {
                     Awaited::Bytes(len) if len <= sender.delivered_bytes(&self.socket) => {}
@@ -462,7 +431,7 @@ impl Connection {
         self.replies_received >= self.fence
     }
 
-    /// Puts ask this too, which bounds the flushes that can follow them.
+    /// Puts check this too, which bounds the flushes that can follow them.
     fn may_request(&self) -> bool {
         self.is_past_fence() && self.requests_sent - self.replies_received < MAX_REQUESTS as u64
     }
@@ -480,9 +449,9 @@ impl Connection {
 }
 
 impl Flush {
-    /// Fixes the bytes to wait for, once the kernel has them all.
+    /// Records the byte count to wait for, once the kernel has taken all of the flush's data.
     fn note_written(&mut self, outbox: &Outbox) {
-        if let Proof::Acknowledgement(awaited @ Awaited::Unwritten) = &mut self.proof
+        if let Confirmation::Acknowledgement(awaited @ Awaited::Unwritten) = &mut self.confirmation
             && outbox.has_written(self.position)
         {
             *awaited = Awaited::Bytes(outbox.sent_bytes());

@@ -1,4 +1,4 @@
-//! What tcp says on the control connection, where a full data socket holds nothing up.
+//! tcp's packets on the control connection, which a full data socket cannot delay.
 
 use std::time::Duration;
 
@@ -16,13 +16,13 @@ const CLOSING: u8 = 3;
 pub(super) enum Control {
     /// The sender's data socket has ended.
     Lost,
-    /// Asks the receiver to take in the first `len` bytes of the data socket, even if its worker is
+    /// Asks the receiver to read the first `len` bytes of the data socket, even if its worker is
     /// busy.
     Drain { len: u64 },
     /// The answer to `Drain`, once the bytes are in.
     Drained,
-    /// The sender's data socket ends after `len` bytes. It last heard the receiver's host `silence`
-    /// ago, which counts towards the failure timeout.
+    /// The sender's data socket ends after `len` bytes. It last heard from the receiver's host
+    /// `silence` ago, which counts towards the failure timeout.
     Closing { len: u64, silence: Duration },
 }
 

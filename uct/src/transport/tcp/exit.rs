@@ -1,40 +1,27 @@
 //! Delivering completed sends when the process exits with connections still open.
 //!
-//! The kernel drops the unsent bytes of a process that has gone as soon as the peer writes to it. So
-//! `exit` asks each peer that is behind to drain its socket, and waits until its host has them all.
-//! A peer that is stopped is alive, so only its end or the silence of its host ends this early.
+//! Once a process has exited, any data from the peer makes the kernel reset the connection and drop
+//! the unsent bytes. So `exit` asks each peer that is behind to drain its socket, and waits until
+//! its host has them all. A peer that is stopped is alive, so only its end or the silence of its
+//! host ends this early.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
-use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use rucx_ucs::fork::Origin;
-
 use super::control::Control;
+use super::data_socket::{DataSocket, OPEN, OpenSockets};
 use super::linger::HostWatch;
-use super::socket::DataSocket;
 use super::sys;
-use crate::sync::lock;
 
 const CHECK_PAUSE: Duration = Duration::from_micros(250);
-/// How long a peer may take nothing before the log says why the process is still there.
+/// How long a peer may read nothing before a warning says why the process has not exited.
 const WARN_AFTER: Duration = Duration::from_secs(10);
-/// How long a peer may take nothing before this process drops what comes in.
+/// How long a peer may read nothing before this process starts to discard its own input.
 const DISCARD_AFTER: Duration = Duration::from_secs(1);
 const MAX_CHECK_PAUSE: Duration = Duration::from_millis(10);
 /// How long to try for the list's lock. A signal handler that exits may have interrupted its holder.
 const LOCK_TIME: Duration = Duration::from_secs(1);
-
-/// The data sockets of one process. A forked child makes its own, since the lock may be held.
-struct Sockets {
-    origin: Origin,
-    open: Mutex<BTreeMap<RawFd, Weak<DataSocket>>>,
-}
-
-static SOCKETS: AtomicPtr<Sockets> = AtomicPtr::new(std::ptr::null_mut());
 
 /// Unlike an `atexit` handler, this runs after all of the program's own, which may still send.
 #[used]
@@ -43,40 +30,15 @@ static SOCKETS: AtomicPtr<Sockets> = AtomicPtr::new(std::ptr::null_mut());
 static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_exit() {
-    if let Some(sockets) = of_this_process(SOCKETS.load(Ordering::Acquire)) {
+    if let Some(sockets) = OPEN.get() {
         rucx_ucs::unwind::contain(|| deliver_all(sockets));
     }
 }
 
-fn of_this_process(sockets: *mut Sockets) -> Option<&'static Sockets> {
-    // SAFETY: callers pass a value of `SOCKETS`, which is null or a box that is never freed.
-    unsafe { sockets.as_ref() }.filter(|sockets| !sockets.origin.is_inherited())
-}
-
-pub(super) fn register(socket: &Arc<DataSocket>) {
-    let sockets = loop {
-        let current = SOCKETS.load(Ordering::Acquire);
-        if let Some(sockets) = of_this_process(current) {
-            break sockets;
-        }
-        // The loser of a race leaks an empty list, and uses the winner's.
-        let new =
-            Box::into_raw(Box::new(Sockets { origin: Origin::here(), open: Mutex::default() }));
-        _ = SOCKETS.compare_exchange(current, new, Ordering::AcqRel, Ordering::Acquire);
-    };
-    lock(&sockets.open).insert(socket.stream.as_raw_fd(), Arc::downgrade(socket));
-}
-
-pub(super) fn unregister(socket: &DataSocket) {
-    if let Some(sockets) = of_this_process(SOCKETS.load(Ordering::Acquire)) {
-        lock(&sockets.open).remove(&socket.stream.as_raw_fd());
-    }
-}
-
-fn deliver_all(sockets: &Sockets) {
+fn deliver_all(sockets: &OpenSockets) {
     let start = Instant::now();
     let open: Vec<_> = loop {
-        match sockets.open.try_lock() {
+        match sockets.try_lock() {
             Ok(open) => break open.values().filter_map(Weak::upgrade).collect(),
             Err(_) if start.elapsed() > LOCK_TIME => return,
             Err(_) => std::thread::sleep(CHECK_PAUSE),
@@ -94,7 +56,7 @@ fn deliver_all(sockets: &Sockets) {
     };
     let mut deliveries: Vec<_> = open.iter().cloned().map(begin).collect();
     loop {
-        deliveries.retain_mut(Delivery::attend);
+        deliveries.retain_mut(Delivery::advance);
         if deliveries.is_empty() {
             return;
         }
@@ -119,8 +81,8 @@ struct Delivery {
 }
 
 impl Delivery {
-    /// Says whether there is a reason to wait.
-    fn attend(&mut self) -> bool {
+    /// Advances the delivery, and returns whether to keep waiting.
+    fn advance(&mut self) -> bool {
         let socket = &*self.socket;
         let info = sys::Info::of(&socket.stream);
         if socket.is_peer_gone() || !info.is_open() {
@@ -129,8 +91,8 @@ impl Delivery {
         let Some(mut sender) = socket.try_sender() else {
             return self.last_delivery.elapsed() < LOCK_TIME;
         };
-        // The memory of an unfinished send may have gone with `main`.
-        sender.has_stopped |= sender.outbox.has_loans();
+        // The buffer of an unfinished send may have been freed when `main` returned.
+        sender.has_stopped |= sender.outbox.has_user_buffers();
         let is_first = self.len.is_none();
         let len = *self.len.get_or_insert_with(|| match sender.has_stopped {
             true => sender.outbox.sent_bytes(),
@@ -145,7 +107,7 @@ impl Delivery {
             return false;
         }
         if is_first {
-            socket.tell_peer(Control::Drain { len });
+            socket.send_control(Control::Drain { len });
         }
         drop(sender);
         let stalled_for = self.last_delivery.elapsed();
@@ -153,7 +115,7 @@ impl Delivery {
             let bytes = len - delivered;
             rucx_ucs::log!(
                 warn,
-                "waiting to exit until a tcp peer takes the last {bytes} bytes; it may be stopped"
+                "waiting to exit until a tcp peer reads the last {bytes} bytes; it may be stopped"
             );
         }
         !self.host.is_lost(socket, stalled_for)

@@ -1,4 +1,4 @@
-//! What travels on a data socket.
+//! The frame format of a data socket.
 //!
 //! ```text
 //! header   kind: u8, tag: u8, has_stream: u8, zero: u8, body length: u32, word: u64
@@ -7,7 +7,7 @@
 //! ```
 //!
 //! A payload too long for a body follows it as a stream. A status other than zero ends the stream
-//! early, so a sender that withdraws owes the peer no more than the rest of one chunk.
+//! early, so a sender that cancels has to send no more than the rest of one chunk.
 
 use rucx_ucs::wire::Reader;
 use rucx_ucs::{Error, Result, Status};
@@ -253,14 +253,14 @@ impl Cursor {
     }
 }
 
-/// The `len` bytes at `offset` of some pieces, which are shown to it in order.
-pub(super) struct Window {
+/// Selects the `len` bytes at `offset` from a list of pieces that are passed to it in order.
+pub(super) struct ByteRange {
     pub(super) offset: usize,
     pub(super) len: usize,
 }
 
-impl Window {
-    /// The part of the next piece that lies in the window.
+impl ByteRange {
+    /// The part of the next piece that lies in the range.
     pub(super) fn cut<'a>(&mut self, piece: Span<'a>) -> Span<'a> {
         let (offset, len) = self.pass(piece.len());
         piece.slice(offset, len).expect("`pass` stays within the piece")

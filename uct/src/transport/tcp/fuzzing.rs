@@ -7,24 +7,24 @@ use rucx_ucs::Status;
 use rucx_ucs::fuzzing::Script;
 
 use super::frame::{Head, Operation, Place, status_byte};
-use crate::fuzzing::{REGION_BYTES, Victim};
+use crate::fuzzing::{REGION_BYTES, WorkerUnderTest};
 use crate::link::Packet;
-use crate::link::fuzzing::Rogue;
+use crate::link::fuzzing::FuzzPeer;
 use crate::{AtomicOp, InterfaceOptions, Width};
 
 /// Writes frames and streams, sound and broken, to a worker that has operations in flight.
 pub fn tcp(input: &[u8]) {
     let script = &mut Script(input);
-    let mut victim = Victim::new(InterfaceOptions::new("tcp").device("lo"));
-    let (mut rogue, _) = Rogue::join(&mut victim, Packet::default());
-    let mut socket = rogue.data_socket.take().unwrap();
+    let mut tested = WorkerUnderTest::new(InterfaceOptions::new("tcp").device("lo"));
+    let (mut fuzz_peer, _) = FuzzPeer::join(&mut tested, Packet::default());
+    let mut socket = fuzz_peer.data_socket.take().unwrap();
     let mut unsent = Vec::new();
-    while let Some(step) = script.step(16).filter(|_| victim.is_connected()) {
+    while let Some(step) = script.step(16).filter(|_| tested.is_connected()) {
         match step {
-            0..6 => unsent.extend(frame(script, &victim)),
+            0..6 => unsent.extend(frame(script, &tested)),
             6 => unsent.extend(script.bytes()),
             7 => unsent.resize(unsent.len() + script.size(), 0),
-            8..12 => victim.act(script),
+            8..12 => tested.act(script),
             12 => drop(socket.read(&mut vec![0; script.size()])),
             13 if script.u8() == 0 => drop(socket.shutdown(Shutdown::Write)),
             _ => {}
@@ -32,16 +32,16 @@ pub fn tcp(input: &[u8]) {
         // The rest goes with a later step, so frames are cut anywhere.
         let len = if script.flag() { script.size().min(unsent.len()) } else { unsent.len() };
         unsent.drain(..socket.write(&unsent[..len]).unwrap_or(0));
-        victim.progress();
+        tested.progress();
     }
-    drop((rogue, socket));
-    victim.finish();
+    drop((fuzz_peer, socket));
+    tested.finish();
 }
 
-fn frame(script: &mut Script<'_>, victim: &Victim) -> Vec<u8> {
+fn frame(script: &mut Script<'_>, tested: &WorkerUnderTest) -> Vec<u8> {
     let edges = [REGION_BYTES as u64, REGION_BYTES as u64 - 8, 1 << 20];
     let place = |script: &mut Script<'_>| Place {
-        region: script.any_of(&victim.keys).unwrap().id(),
+        region: script.any_of(&tested.keys).unwrap().id(),
         offset: script.word(&edges),
     };
     let statuses = [Status::Ok, Status::Ok, Status::Ok, Status::Canceled, Status::InvalidAddr];

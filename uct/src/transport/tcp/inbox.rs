@@ -1,16 +1,17 @@
-//! Reading a data socket: frames into a borrowed buffer, streams straight to where they belong.
+//! Reads a data socket: frames into a pooled buffer, and streams directly into their destination.
 
 use rucx_ucs::{Error, Result, heap};
 
-use super::frame::{self, Cursor, Frame, MAX_FRAME, Window};
+use super::data_socket::DataSocket;
+use super::frame::{self, ByteRange, Cursor, Frame, MAX_FRAME};
 use super::pool::Pool;
-use super::socket::DataSocket;
 use super::sys::Scatter;
 use crate::transport::Pieces;
 use crate::{Span, SpanMut, Target};
 
 const BUFFER_BYTES: usize = 2 * MAX_FRAME;
-/// How far a direct read goes on into the buffer. More would cost the next stream a second copy.
+/// How many bytes a direct read also takes into the buffer. More would cost the next stream a
+/// second copy.
 const LOOKAHEAD: usize = 256;
 /// With the lookahead, the most vectors that one system call takes.
 const MAX_PIECES_PER_READ: usize = 1023;
@@ -35,10 +36,10 @@ pub(super) struct Stream {
     pub(super) refusal: Option<Error>,
 }
 
-/// What a destination has no room for is discarded.
+/// Where a stream's bytes go. Those that do not fit are discarded.
 pub(super) enum Destination {
     Nowhere,
-    Lent(Pieces),
+    User(Pieces),
     Region(Target),
 }
 
@@ -54,8 +55,8 @@ pub(super) enum Purpose {
 pub(super) enum Read {
     Nothing,
     Some,
-    /// All that was asked for, so there is probably more.
-    Plenty,
+    /// The read filled the buffer, so there is probably more.
+    Full,
     End,
 }
 
@@ -76,7 +77,7 @@ impl Stream {
     ) -> Option<T> {
         let outcome = match &mut self.destination {
             Destination::Nowhere => return None,
-            Destination::Lent(pieces) => access(pieces),
+            Destination::User(pieces) => access(pieces),
             Destination::Region(target) => target.with(|range| access(&mut [range])),
         };
         let refuse = |error| (self.destination, self.refusal) = (Destination::Nowhere, Some(error));
@@ -88,7 +89,7 @@ impl Stream {
         let offset = self.cursor.offset;
         let len = self.cursor.pass_payload(bytes.len());
         self.with_pieces(|pieces| {
-            within(pieces, Window { offset, len }).try_for_each(|mut piece| {
+            within(pieces, ByteRange { offset, len }).try_for_each(|mut piece| {
                 let part;
                 (part, bytes) = bytes.split_at(piece.len());
                 piece.copy_from(part.into())
@@ -100,7 +101,7 @@ impl Stream {
 
 fn within<'a>(
     pieces: &'a mut [SpanMut<'_>],
-    mut window: Window,
+    mut window: ByteRange,
 ) -> impl Iterator<Item = SpanMut<'a>> {
     pieces.iter_mut().map(move |piece| window.cut_mut(piece.reborrow()))
 }
@@ -131,17 +132,19 @@ impl Inbox {
         Ok(read)
     }
 
-    /// `None` if the next bytes have nowhere to go but the buffer.
+    /// Reads into the stream's destination. `None` if there is none, so that the bytes must go to
+    /// the buffer.
     fn read_stream(&mut self, socket: &DataSocket) -> Option<Read> {
         let stream = self.stream.as_mut()?;
-        let window = Window { offset: stream.cursor.offset, len: stream.cursor.chunk_left };
+        let window = ByteRange { offset: stream.cursor.offset, len: stream.cursor.chunk_left };
         let (is_at_status, lookahead) = (window.len == 0, &mut self.buffer[..LOOKAHEAD]);
         let (outcome, direct, room) = stream.with_pieces(|pieces| {
             let mut scatter = Scatter::default();
             let mut pieces = within(pieces, window);
             pieces.by_ref().take(MAX_PIECES_PER_READ).for_each(|piece| scatter.push(piece));
             let direct = scatter.len();
-            // Behind a list that was cut short, the lookahead would get bytes of the pieces left out.
+            // If the list of pieces was truncated, the lookahead would receive bytes that belong to
+            // the omitted pieces.
             if pieces.next().is_none() {
                 scatter.push(lookahead.into());
             }
@@ -167,7 +170,8 @@ impl Inbox {
         (&self.buffer[self.start - len..self.start]).into()
     }
 
-    /// Feeds the buffered bytes to the stream. If they end it, gives it with its sender's verdict.
+    /// Feeds the buffered bytes to the stream. If they end it, returns it with its sender's final
+    /// status.
     pub(super) fn feed_stream(&mut self) -> Result<Option<(Stream, Result<()>)>> {
         while let Some(stream) = self.stream.as_mut().filter(|_| self.start < self.end) {
             if stream.cursor.chunk_left > 0 {
@@ -177,8 +181,8 @@ impl Inbox {
             let status = self.buffer[self.start];
             self.start += 1;
             if !stream.cursor.pass_status(status) {
-                let verdict = frame::outcome(frame::parse_status(status)?);
-                return Ok(self.stream.take().map(|stream| (stream, verdict)));
+                let final_status = frame::outcome(frame::parse_status(status)?);
+                return Ok(self.stream.take().map(|stream| (stream, final_status)));
             }
         }
         Ok(None)
@@ -187,7 +191,7 @@ impl Inbox {
     /// Moves the stream that completes `token` to the end of `destination`.
     pub(super) fn redirect(&mut self, token: u64, destination: SpanMut<'static>) {
         if let Some(stream) = self.stream.as_mut().filter(|stream| stream.token == Some(token))
-            && let Destination::Lent(pieces) = &mut stream.destination
+            && let Destination::User(pieces) = &mut stream.destination
         {
             let len: usize = pieces.drain(..).map(|piece| piece.len()).sum();
             let start = destination.len().checked_sub(len);
@@ -200,7 +204,7 @@ impl Inbox {
         self.start = self.end;
     }
 
-    /// Hands the buffer back if nothing is left in it.
+    /// Returns the buffer to the pool if it is empty.
     #[inline]
     pub(super) fn release(&mut self, pool: &mut Pool<Box<[u8]>>) {
         if self.start == self.end && !self.buffer.is_empty() {
@@ -216,7 +220,7 @@ fn classify(outcome: nix::Result<Option<usize>>, wanted: usize) -> Read {
     match outcome {
         Ok(None) => Read::Nothing,
         Ok(Some(0)) | Err(_) => Read::End,
-        Ok(Some(bytes)) if bytes == wanted => Read::Plenty,
+        Ok(Some(bytes)) if bytes == wanted => Read::Full,
         Ok(Some(_)) => Read::Some,
     }
 }

@@ -1,4 +1,5 @@
-//! An interface's connections, and which of them need attention.
+//! A tcp interface: its connections, and the lists of those that have something to read or to
+//! write.
 
 use std::collections::VecDeque;
 use std::net::Shutdown;
@@ -8,12 +9,13 @@ use std::time::Instant;
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 use rucx_ucs::{Error, Result, Status};
 
-use super::connection::{Awaits, Common, Connection, Request, Watched};
+use super::common::{Awaits, Common, Request};
+use super::connection::{Connection, Watched};
 use super::control::Control;
+use super::data_socket::DataSocket;
 use super::frame::Operation;
-use super::linger::Closing;
+use super::linger::LingeringSockets;
 use super::poller::Poller;
-use super::socket::DataSocket;
 use super::sys;
 use crate::link::{Link, Opaque};
 use crate::services::Services;
@@ -33,7 +35,7 @@ pub(crate) struct Tcp {
     readable: VecDeque<EndpointId>,
     /// The connections whose outbox is not idle.
     sending: Vec<EndpointId>,
-    closing: Closing,
+    closing: LingeringSockets,
 }
 
 impl Tcp {
@@ -46,11 +48,11 @@ impl Tcp {
             poller: Poller::new()?,
             readable: VecDeque::new(),
             sending: Vec::new(),
-            closing: Closing::new(services.async_context.clone()),
+            closing: LingeringSockets::new(services.async_context.clone()),
         })
     }
 
-    /// Runs an operation, and sees to it that what it leaves queued is written later.
+    /// Runs an operation, and lists the connection if it has left data queued.
     #[inline(always)]
     fn post<T>(
         &mut self,
@@ -86,7 +88,7 @@ impl Tcp {
             });
             connection.report(&mut self.common, events);
             let Some(has_more) = has_more else {
-                // The caller is to come again.
+                // Report work, so that the caller calls `progress` again.
                 moved = true;
                 return true;
             };
@@ -102,7 +104,7 @@ impl Tcp {
     fn ask_epoll(&mut self, may_send: bool) -> bool {
         let mut ready = [EpollEvent::empty(); 64];
         let mut moved = false;
-        // The last round ended in the middle of the first one's turn, so the others go ahead of it.
+        // The last round ended during the first connection's turn, so move it to the back.
         self.readable.rotate_left(self.readable.len().min(1));
         for event in self.poller.ready(&mut ready) {
             let Some((_, connection)) = self.connections.at_mut(event.data() as usize) else {
@@ -194,7 +196,7 @@ impl Transport for Tcp {
         let Some(connection) = self.connections.get_mut(endpoint) else {
             return events.down(endpoint, error);
         };
-        connection.note_farewell(error);
+        connection.note_link_end(error);
         list_as_readable(connection, &mut self.readable);
     }
 
@@ -208,11 +210,12 @@ impl Transport for Tcp {
         connection.fail_operations(&mut self.common, cause, events);
         let Connection { socket, link, reading, .. } = connection;
         socket.receiver().close();
-        // The peer's flush may be waiting for it.
+        // Send the delayed ACK now, since the peer's flush may be waiting for it.
         sys::acknowledge_now(&socket.stream);
 
         let mut sender = socket.sender();
-        // Completed sends outlast an abort too, unless the peer has broken the protocol or gone.
+        // Completed sends are still delivered after an abort, unless the peer has broken the
+        // protocol or gone.
         let lingers = sender.can_write(&socket) && (is_orderly || !reading.has_ended);
         sender.outbox.withdraw_streams();
         let closing =
@@ -224,7 +227,7 @@ impl Transport for Tcp {
         drop(sender);
 
         // The goodbye goes first, so that the peer stops writing and takes in the rest.
-        socket.tell_peer(closing);
+        socket.send_control(closing);
         if !is_orderly {
             link.abort();
         }

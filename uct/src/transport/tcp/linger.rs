@@ -1,10 +1,10 @@
 //! Closing a data socket without losing what was sent on it.
 //!
-//! Bytes that reach a closed socket have the kernel reset the connection and drop what it still
-//! holds, and so does a peer that leaves its window shut for minutes. So a socket with anything
-//! undelivered stays open on the async context, which writes the rest and discards what comes, until
-//! all is delivered or the connection ends. A peer that is slow to read is alive, so only the silence
-//! of its host ends this early.
+//! Data that reaches a closed socket makes the kernel reset the connection and drop the unsent
+//! bytes. So does a peer whose receive window stays closed for minutes. A socket with undelivered
+//! data therefore stays open on the async context, which writes the rest and discards input, until
+//! all is delivered or the connection ends. A slow reader is alive, so only the silence of its host
+//! ends this early.
 
 use std::net::Shutdown;
 use std::sync::{Arc, Mutex, Weak};
@@ -13,19 +13,18 @@ use std::time::{Duration, Instant};
 use rucx_ucs::net::Watchdog;
 use rucx_ucs::{AsyncContext, Interest, Result, Timer, Watch, spawn_without_signals};
 
-use super::socket::{DataSocket, MAX_PAUSE};
+use super::data_socket::DataSocket;
+use super::socket::MAX_PAUSE;
 use super::sys;
 use crate::sync::lock;
 
-/// No event says that the kernel's queue has emptied. Checks start this far apart.
+/// The first interval between checks. No event reports that the kernel's send queue has emptied.
 const CHECK_PAUSE: Duration = Duration::from_millis(1);
-/// An interface or a context that ends waits for the delivery, unless the peer takes nothing for this
-/// long, as when it is stopped. The socket then lingers on, if need be on a thread of its own.
+/// An interface or a context that ends waits for the delivery, unless the peer reads nothing for
+/// this long, as when it is stopped. The socket then lingers on, if need be on a thread of its own.
 const STALL_TIME: Duration = Duration::from_millis(200);
-/// The most reads in a row, so that a peer that keeps sending holds nobody up.
-const MAX_READS: usize = 256;
 
-/// Notices the loss of a peer's host during a last delivery. The kernel would go on trying for a
+/// Notices the loss of a peer's host while a socket lingers. The kernel would go on trying for a
 /// quarter of an hour.
 pub(super) struct HostWatch {
     /// It starts only if the delivery stalls.
@@ -66,17 +65,17 @@ struct Registered {
 }
 
 /// The sockets that an interface has closed. Dropping this waits until they are delivered.
-pub(super) struct Closing {
+pub(super) struct LingeringSockets {
     events: AsyncContext,
     sockets: Vec<Weak<Mutex<Registered>>>,
 }
 
-impl Closing {
+impl LingeringSockets {
     pub(super) fn new(events: AsyncContext) -> Self {
         Self { events, sockets: Vec::new() }
     }
 
-    /// The socket's outbox must hold no loans.
+    /// The socket's outbox must refer to no user buffer.
     pub(super) fn add(&mut self, socket: Arc<DataSocket>) {
         let mut lingering = Lingering {
             socket,
@@ -84,7 +83,7 @@ impl Closing {
             delivered_bytes: 0,
             last_delivery: Instant::now(),
         };
-        if !lingering.attend() {
+        if !lingering.advance() {
             return;
         }
         if self.sockets.len() == self.sockets.capacity() {
@@ -97,7 +96,7 @@ impl Closing {
     }
 }
 
-impl Drop for Closing {
+impl Drop for LingeringSockets {
     fn drop(&mut self) {
         let is_moving = |socket: Arc<Mutex<Registered>>| {
             let mut registered = lock(&socket);
@@ -132,7 +131,7 @@ fn register(events: &AsyncContext, lingering: Lingering) -> Result<Weak<Mutex<Re
 impl Registered {
     fn step(&mut self) {
         let Some((watch, timer)) = self.handlers.take() else { return };
-        self.lingering.take_if(|lingering| !lingering.attend());
+        self.lingering.take_if(|lingering| !lingering.advance());
         if let Some(lingering) = &self.lingering
             && watch.set_interest(lingering.interest()).is_ok()
         {
@@ -146,7 +145,7 @@ impl Drop for Registered {
     /// The socket is still here only if the context is ending, or could not watch it.
     fn drop(&mut self) {
         let Some(mut lingering) = self.lingering.take() else { return };
-        while lingering.attend() {
+        while lingering.advance() {
             if lingering.is_stalled() {
                 return lingering.continue_on_thread();
             }
@@ -169,15 +168,15 @@ impl Lingering {
         self.last_delivery.elapsed().clamp(CHECK_PAUSE, MAX_PAUSE)
     }
 
-    /// Says whether there is a reason to stay.
-    fn attend(&mut self) -> bool {
+    /// Advances the delivery, and returns whether to keep lingering.
+    fn advance(&mut self) -> bool {
         let mut sender = self.socket.sender();
         sender.write(&self.socket);
         let delivered = sender.delivered_bytes(&self.socket);
         if std::mem::replace(&mut self.delivered_bytes, delivered) != delivered {
             self.last_delivery = Instant::now();
         }
-        let is_undelivered = discard_input(&self.socket)
+        let is_undelivered = sys::discard_input(&self.socket.stream)
             && sender.can_write(&self.socket)
             && !sender.is_delivered(&self.socket);
         drop(sender);
@@ -186,7 +185,7 @@ impl Lingering {
 
     fn continue_on_thread(mut self) {
         let wait = move || {
-            while self.attend() {
+            while self.advance() {
                 std::thread::sleep(self.pause());
             }
         };
@@ -194,19 +193,6 @@ impl Lingering {
             rucx_ucs::log!(warn, %error, "closed a tcp connection before all was delivered");
         }
     }
-}
-
-/// Says whether the peer's end is still open. Unread bytes would turn the close into a reset.
-pub(super) fn discard_input(socket: &DataSocket) -> bool {
-    let mut scrap = [0; 16 << 10];
-    for _ in 0..MAX_READS {
-        match sys::read(&socket.stream, &mut scrap) {
-            Ok(Some(0)) | Err(_) => return false,
-            Ok(Some(_)) => {}
-            Ok(None) => break,
-        }
-    }
-    true
 }
 
 impl Drop for Lingering {

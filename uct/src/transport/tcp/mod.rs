@@ -5,8 +5,10 @@
 
 mod bulk;
 mod coalescing;
+mod common;
 mod connection;
 mod control;
+mod data_socket;
 mod exit;
 mod frame;
 #[cfg(fuzzing)]
@@ -33,9 +35,9 @@ use std::time::Duration;
 use rucx_ucs::fork::CloseOnFork;
 use rucx_ucs::{AsyncContext, Error, Result, Status};
 
+use self::data_socket::DataSocket;
 use self::frame::{MAX_INLINE, MAX_PREFIX};
 pub(crate) use self::interface::Tcp;
-use self::socket::DataSocket;
 use self::spill::Budget;
 use super::{Domain, Opened, Setup};
 use crate::link::{
@@ -89,7 +91,7 @@ impl Domain for TcpDomain {
             Some(only) => only == name,
             None => setup.services.config.allows_device(name),
         };
-        let outward = self.devices.iter().filter(|it| it.leads_outward() && is_used(&it.name));
+        let outward = self.devices.iter().filter(|it| it.is_external() && is_used(&it.name));
         let attributes = attributes(outward.map(bandwidth).reduce(f64::max));
         let backend = Box::new(Tcp::new(setup.services)?);
         let medium = Medium::Tcp { device, data_socket: true };

@@ -1,4 +1,4 @@
-//! What a connection has yet to write: copied frames, with streams between them.
+//! A connection's send queue: copied frames, with zero-copy streams between them.
 //!
 //! A position counts the copied bytes ever queued, and one for each stream. A mark says what to
 //! report once the kernel has everything before a position.
@@ -9,15 +9,16 @@ use std::net::TcpStream;
 use rucx_ucs::Status;
 
 use super::bulk::Bulk;
-use super::frame::{Head, Window};
+use super::frame::{ByteRange, Head};
 use super::pool::Pool;
 use super::sys::{self, Gather, Written};
 use crate::Span;
 
-/// This much is worth a system call of its own. Each write ends in a short segment, which costs the
-/// kernel nearly as much as a full one, and far more than copying a frame here does.
+/// The queue is written once it holds this much. Each write ends in a short segment, which costs
+/// the kernel nearly as much as a full one, and far more than copying a frame here.
 pub(super) const COALESCE_BYTES: usize = 512 << 10;
-/// New operations are refused beyond that, or any of these. Replies are bounded by the peer's requests.
+/// New operations are refused beyond `COALESCE_BYTES` or any of these limits. Replies are bounded
+/// by the peer's requests.
 const MAX_STALLED_BYTES: usize = 128 << 10;
 const MAX_STREAMS: usize = 256;
 const MAX_MARKS: usize = 8192;
@@ -105,8 +106,8 @@ impl Outbox {
         self.sent_bytes + (self.unsent_bytes() + streamed) as u64
     }
 
-    pub(super) fn has_loans(&self) -> bool {
-        self.queues.streams.iter().any(|(_, stream)| stream.is_loan())
+    pub(super) fn has_user_buffers(&self) -> bool {
+        self.queues.streams.iter().any(|(_, stream)| stream.is_borrowed())
     }
 
     /// Drops all that has not been written.
@@ -140,7 +141,7 @@ impl Outbox {
         let outcome = gather.write(socket);
         let bytes = outcome.as_ref().map_or(0, |written| written.bytes);
         self.sent_bytes += bytes as u64;
-        let mut unsent = Window { offset: bytes, len: usize::MAX };
+        let mut unsent = ByteRange { offset: bytes, len: usize::MAX };
         let frame = [head.bytes().into()].into_iter().chain(inline.iter().copied());
         for rest in frame.map(|piece| unsent.cut(piece)).filter(|rest| !rest.is_empty()) {
             self.borrow(pool);
@@ -162,14 +163,14 @@ impl Outbox {
         self.queues.marks.push_back((self.queued, mark));
     }
 
-    /// The oldest mark, if the kernel has all before it.
+    /// Takes the oldest mark, if all data before it has been written.
     #[inline]
     pub(super) fn pop_passed(&mut self) -> Option<Mark> {
         let written = self.written;
         self.queues.marks.pop_front_if(|(position, _)| *position <= written).map(|(_, mark)| mark)
     }
 
-    /// Lets go of the operation's memory, and says whether it was waiting here.
+    /// Releases the operation's buffer, and returns whether it was still queued.
     pub(super) fn cancel(&mut self, token: u64) -> bool {
         let Queues { marks, streams, .. } = &mut self.queues;
         let is_it = |&(position, mark): &_| mark == Mark::Token(token) && position > self.written;
@@ -191,7 +192,7 @@ impl Outbox {
         })
     }
 
-    /// Lets go of all memory that is not the outbox's own.
+    /// Releases every user buffer and region that a stream refers to.
     pub(super) fn withdraw_streams(&mut self) {
         self.queues.streams.iter_mut().for_each(|(_, stream)| stream.withdraw(Status::Canceled));
     }
@@ -203,7 +204,7 @@ impl Outbox {
         }
     }
 
-    /// Hands its memory back if it is idle.
+    /// Returns its buffers to the pool if it is idle.
     #[inline]
     pub(super) fn release(&mut self, pool: &mut Pool<Queues>) {
         if self.is_idle() && self.queues.bytes.capacity() > 0 {

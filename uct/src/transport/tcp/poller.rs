@@ -1,4 +1,4 @@
-//! Which sockets to look at.
+//! Chooses which sockets to read.
 //!
 //! Epoll watches them all, except for one that keeps being the only one with input. That one is read
 //! directly: it saves a system call for each message, and the kernel's wake-up of the epoll set.
@@ -14,7 +14,7 @@ use crate::EndpointId;
 /// A socket is read directly after it alone has had input this many times in a row.
 const STREAK: u32 = 16;
 /// It goes back to epoll after this many empty reads in a row, unless it is the only socket.
-const PATIENCE: u32 = 1024;
+const MAX_EMPTY_READS: u32 = 1024;
 
 pub(super) struct Poller {
     epoll: Epoll,
@@ -33,7 +33,7 @@ impl Poller {
         Ok(Self { epoll, watched: 0, direct: None, empty_reads: 0, streak: None })
     }
 
-    /// The connection that its owner must read without being told.
+    /// The connection that is read on every round, with no epoll event.
     #[inline]
     pub(super) fn direct(&self) -> Option<EndpointId> {
         self.direct
@@ -89,7 +89,8 @@ impl Poller {
         &events[..count]
     }
 
-    /// Notes that epoll found input, and starts to read the socket directly if that pays.
+    /// Notes that epoll found input, and starts to read the socket directly if it has been the only
+    /// active one for long enough.
     pub(super) fn note_input(&mut self, connection: &mut Connection) {
         let endpoint = connection.endpoint;
         let earlier =
@@ -105,7 +106,7 @@ impl Poller {
     #[inline]
     pub(super) fn note_direct_read(&mut self, connection: &mut Connection, found: bool) {
         self.empty_reads = if found || !self.watches_any() { 0 } else { self.empty_reads + 1 };
-        if self.empty_reads >= PATIENCE && self.watch(connection).is_err() {
+        if self.empty_reads >= MAX_EMPTY_READS && self.watch(connection).is_err() {
             self.empty_reads = 0;
         }
     }

@@ -4,7 +4,8 @@
 use rucx_ucs::{Error, Result, Status};
 
 use super::bulk::Bulk;
-use super::connection::{Awaits, Common, Connection, Request};
+use super::common::{Awaits, Common, Request};
+use super::connection::Connection;
 use super::control::Control;
 use super::frame::{self, Frame, Head, MAX_REQUESTS, Operation, Place, violation};
 use super::inbox::{Destination, Purpose, Read, Stream};
@@ -43,20 +44,20 @@ impl Connection {
         found
     }
 
-    /// Notes that the control connection has ended. What the peer had sent is still delivered.
-    pub(super) fn note_farewell(&mut self, error: Error) {
-        self.reading.farewell = Some(error);
+    /// Notes that the control connection has ended. Data that the peer had sent is still delivered.
+    pub(super) fn note_link_end(&mut self, error: Error) {
+        self.reading.link_error = Some(error);
         self.expect_bytes();
     }
 
-    /// Whether the connection is to end as soon as its socket is empty. Only a peer that closed or
-    /// died has a kernel that will end the data socket, after the last bytes.
+    /// Whether the connection is to end as soon as its socket is empty. After a timeout no FIN will
+    /// come; it comes only from a peer that closed or died.
     fn is_abandoned(&self) -> bool {
         let ends_itself = |status| matches!(status, Status::NotConnected | Status::ConnectionReset);
-        self.reading.farewell.as_ref().is_some_and(|error| !ends_itself(error.status()))
+        self.reading.link_error.as_ref().is_some_and(|error| !ends_itself(error.status()))
     }
 
-    /// Whether the next read has something to report, though epoll will not say so.
+    /// Whether the next read has something to report, that epoll does not know of.
     pub(super) fn needs_reading(&mut self) -> bool {
         let reading = &mut self.reading;
         reading.has_backlog = reading.has_backlog && self.socket.receiver().has_backlog();
@@ -88,10 +89,10 @@ impl Connection {
         message
     }
 
-    /// Directs the stream of the current message.
+    /// Sets the destination of the current message's stream.
     pub(super) fn receive_rest(&mut self, destination: Pieces, token: u64) -> Result<Posted> {
         let stream = self.inbox.stream.as_mut().ok_or(Status::NoMessage)?;
-        (stream.destination, stream.token) = (Destination::Lent(destination), Some(token));
+        (stream.destination, stream.token) = (Destination::User(destination), Some(token));
         // Its bytes were probably sent along with the frame.
         self.reading.reads_left = self.reading.reads_left.max(1);
         Ok(Posted::InProgress)
@@ -100,7 +101,7 @@ impl Connection {
     #[cold]
     fn give_up(&mut self, error: Error, events: &mut Events) {
         self.reading.has_ended = true;
-        self.reading.farewell = None;
+        self.reading.link_error = None;
         self.inbox.discard();
         events.down(self.endpoint, error);
     }
@@ -109,9 +110,9 @@ impl Connection {
         self.inbox.release(&mut common.buffers);
         self.report(common, events);
         if self.reading.has_ended
-            && let Some(error) = self.reading.farewell.take()
+            && let Some(error) = self.reading.link_error.take()
         {
-            events.down(self.endpoint, self.socket.receiver().verdict(error));
+            events.down(self.endpoint, self.socket.receiver().final_status(error));
         }
     }
 
@@ -119,8 +120,8 @@ impl Connection {
     fn advance(&mut self, common: &mut Common, events: &mut Events) -> Result<Option<Message>> {
         loop {
             if self.inbox.stream.is_some() {
-                if let Some((stream, verdict)) = self.inbox.feed_stream()? {
-                    self.end_stream(stream, verdict, events);
+                if let Some((stream, final_status)) = self.inbox.feed_stream()? {
+                    self.end_stream(stream, final_status, events);
                     continue;
                 }
             } else if let Some(frame) = self.inbox.take_frame()? {
@@ -148,12 +149,12 @@ impl Connection {
             Read::Nothing if self.is_abandoned() => Read::End,
             read => read,
         };
-        self.reading.reads_left =
-            if read == Read::Plenty { self.reading.reads_left - 1 } else { 0 };
+        self.reading.reads_left = if read == Read::Full { self.reading.reads_left - 1 } else { 0 };
         if read == Read::End {
             self.reading.has_ended = true;
-            // The peer may not know. If it closed the socket itself, its goodbye settles the matter.
-            self.socket.tell_peer(Control::Lost);
+            // The peer may not have noticed. If it closed the socket itself, its goodbye takes
+            // precedence.
+            self.socket.send_control(Control::Lost);
         }
         Ok(read != Read::Nothing)
     }
@@ -209,14 +210,14 @@ impl Connection {
             }
             Operation::Ping => {
                 let outbox = &mut self.socket.sender().outbox;
-                // What fills the outbox acknowledges just as well.
+                // With a full outbox no pong is needed: that data carries the ACK too.
                 if outbox.has_room() {
                     outbox.push(&mut common.queues, &Head::new(Operation::Pong, 0, None), &[]);
                     self.reading.has_new_replies = true;
                 }
                 Ok(())
             }
-            // The end of the turn looks at the flushes.
+            // The flushes are checked at the end of this connection's turn.
             Operation::Pong => Ok(()),
             Operation::Message { .. } => unreachable!("messages go to the caller"),
         }
@@ -235,16 +236,16 @@ impl Connection {
         }
     }
 
-    fn end_stream(&mut self, stream: Stream, verdict: Result<()>, events: &mut Events) {
+    fn end_stream(&mut self, stream: Stream, final_status: Result<()>, events: &mut Events) {
         match (stream.purpose, stream.refusal) {
             (Purpose::Put { .. }, Some(error)) => self.end_put(Err(error), None, events),
             (Purpose::Put { immediate }, None) => {
-                self.end_put(Ok(()), immediate.filter(|_| verdict.is_ok()), events);
+                self.end_put(Ok(()), immediate.filter(|_| final_status.is_ok()), events);
             }
             (purpose, refusal) => {
                 self.replies_received += u64::from(matches!(purpose, Purpose::Reply));
                 if let Some(token) = stream.token {
-                    events.complete(token, refusal.map_or(verdict, Err).map(|()| 0));
+                    events.complete(token, refusal.map_or(final_status, Err).map(|()| 0));
                 }
             }
         }
@@ -269,7 +270,7 @@ impl Connection {
             .ok_or_else(|| violation("sent a reply that fits no request"))?;
         let outcome = match (awaits, frame.stream, outcome) {
             (Awaits::Bytes { destination, .. }, Some(len), _) => {
-                let destination = Destination::Lent(destination);
+                let destination = Destination::User(destination);
                 self.inbox.stream = Some(Stream::new(len, Purpose::Reply, destination, token));
                 return Ok(());
             }
@@ -336,7 +337,7 @@ fn resolve(common: &Common, place: Place, len: usize, rights: Access) -> Result<
     common.regions.resolve(place.region, place.offset, len, rights)
 }
 
-/// Refuses memory that the kernel must not be pointed at.
+/// Refuses device memory, which cannot be passed to a socket call.
 fn in_host_memory(target: Target) -> Result<Target> {
     target.with(|range| range.as_span().require_host())?;
     Ok(target)

@@ -1,5 +1,5 @@
-//! The receiving half of a data socket: reading it, also for a worker that is busy, and telling a
-//! complete stream from a truncated one.
+//! The receiving half of a data socket. It also reads on behalf of a busy worker, and distinguishes
+//! a complete stream from a truncated one.
 //!
 //! A peer that flushes, closes or exits waits until this host has its bytes, and the kernel's buffer
 //! may not hold them all. So while a peer waits and the worker does not read, a timer moves them to
@@ -11,8 +11,7 @@ use rucx_ucs::net::{keep_alive, reset_on_close};
 use rucx_ucs::{Error, Status};
 
 use super::control::Control;
-use super::linger::discard_input;
-use super::socket::{DataSocket, MAX_PAUSE, TAKEOVER_DELAY};
+use super::socket::{MAX_PAUSE, Socket, TAKEOVER_DELAY};
 use super::spill::{Budget, Spill};
 use super::sys::{self, Scatter};
 
@@ -21,7 +20,8 @@ const MIN_WAIT: Duration = Duration::from_millis(500);
 /// A peer that sent no `Closing` has been killed or has timed out. Its last bytes get time for one
 /// retransmission, and each that comes extends the wait.
 const ABRUPT_END_WAIT: Duration = Duration::from_millis(250);
-/// An outage starts up to a second after one probe's answer, and ends up to a second before the next's.
+/// An outage may start up to a second after one keepalive reply, and end up to a second before the
+/// next.
 const PROBE_SLACK: Duration = Duration::from_millis(2100);
 /// The most chunks that one run of the timer reads, so that other handlers get their turn.
 const MAX_CHUNKS: usize = 16;
@@ -34,7 +34,8 @@ pub(super) struct Receiver {
     checked_bytes: u64,
     /// What the peer's `Drain` asks for.
     wanted_bytes: Option<u64>,
-    /// What the peer's `Closing` said. One that sent none has sent no bytes.
+    /// The byte count in the peer's `Closing`. It stays zero for a peer that closed without having
+    /// sent data.
     final_bytes: u64,
     peer_silence: Option<Duration>,
     last_wait: Option<LastWait>,
@@ -74,7 +75,7 @@ impl Receiver {
     #[inline]
     pub(super) fn read(
         &mut self,
-        socket: &DataSocket,
+        socket: &Socket,
         buffer: &mut [u8],
     ) -> nix::Result<Option<usize>> {
         if self.spill.is_empty() && !self.has_gap {
@@ -88,7 +89,7 @@ impl Receiver {
     /// As [`read`](Self::read).
     pub(super) fn read_scattered(
         &mut self,
-        socket: &DataSocket,
+        socket: &Socket,
         scatter: &mut Scatter<'_>,
     ) -> nix::Result<Option<usize>> {
         if self.has_gap {
@@ -101,7 +102,7 @@ impl Receiver {
     }
 
     #[inline(always)]
-    fn note_read(&mut self, socket: &DataSocket, bytes: Option<usize>) -> Option<usize> {
+    fn note_read(&mut self, socket: &Socket, bytes: Option<usize>) -> Option<usize> {
         if let Some(len) = bytes {
             self.read_bytes += len as u64;
             socket.note_traffic();
@@ -115,8 +116,8 @@ impl Receiver {
     }
 
     /// The error for a stream that has ended, given why the control connection did. A goodbye
-    /// stands only if every byte came.
-    pub(super) fn verdict(&self, error: Error) -> Error {
+    /// counts as an orderly close only if every byte arrived.
+    pub(super) fn final_status(&self, error: Error) -> Error {
         let (read, sent) = (self.read_bytes, self.final_bytes);
         if error.status() != Status::NotConnected || read == sent {
             return error;
@@ -134,13 +135,13 @@ impl Receiver {
     }
 
     /// Drops what has come, for a process that exits. Its other threads find nothing more to read.
-    pub(super) fn discard(&mut self, socket: &DataSocket) {
+    pub(super) fn discard(&mut self, socket: &Socket) {
         self.close();
         self.has_gap = true;
-        discard_input(socket);
+        sys::discard_input(&socket.stream);
     }
 
-    pub(super) fn on_drain(&mut self, socket: &DataSocket, len: u64) {
+    pub(super) fn on_drain(&mut self, socket: &Socket, len: u64) {
         self.wanted_bytes = self.wanted_bytes.max(Some(len));
         self.answer_drain(socket);
         if self.wanted_bytes.is_some() {
@@ -152,10 +153,11 @@ impl Receiver {
         (self.final_bytes, self.peer_silence) = (len, Some(silence));
     }
 
-    /// Only a peer that closed or died has a kernel that may still deliver something.
+    /// Starts the wait for the last bytes. They can come only from a peer that closed or died, and
+    /// not after a timeout.
     pub(super) fn on_link_ended(
         &mut self,
-        socket: &DataSocket,
+        socket: &Socket,
         error: Option<&Error>,
         silence: Duration,
     ) {
@@ -172,7 +174,7 @@ impl Receiver {
             Ok(()) => sys::probe_every_second(&socket.stream),
             Err(error) => rucx_ucs::log!(debug, %error, "cannot probe a closing tcp connection"),
         }
-        // The failure timeout goes on from where either side had got to.
+        // The failure timeout continues from the longer of the two sides' silences.
         let left = match self.peer_silence {
             Some(theirs) => max_silence(socket).saturating_sub(silence.max(theirs)).max(MIN_WAIT),
             None => ABRUPT_END_WAIT,
@@ -184,12 +186,12 @@ impl Receiver {
         self.start_timer(socket);
     }
 
-    fn start_timer(&mut self, socket: &DataSocket) {
+    fn start_timer(&mut self, socket: &Socket) {
         (self.checked_bytes, self.pause) = (self.read_bytes, TAKEOVER_DELAY);
         socket.receive_timer.fire_at(Instant::now() + TAKEOVER_DELAY);
     }
 
-    pub(super) fn on_timer(&mut self, socket: &DataSocket) {
+    pub(super) fn on_timer(&mut self, socket: &Socket) {
         if self.is_closed {
             return;
         }
@@ -212,7 +214,7 @@ impl Receiver {
         self.wanted_bytes.is_some() || self.last_wait.is_some()
     }
 
-    fn drain(&mut self, socket: &DataSocket) {
+    fn drain(&mut self, socket: &Socket) {
         for _ in 0..MAX_CHUNKS {
             // The kernel has all that will come once the peer's end is closed.
             if !sys::Info::of(&socket.stream).is_open() {
@@ -226,16 +228,16 @@ impl Receiver {
         }
     }
 
-    fn answer_drain(&mut self, socket: &DataSocket) {
+    fn answer_drain(&mut self, socket: &Socket) {
         let has_come =
             |&mut len: &mut u64| self.read_bytes + sys::unread_bytes(&socket.stream) as u64 >= len;
         if self.wanted_bytes.take_if(has_come).is_some() {
             sys::acknowledge_now(&socket.stream);
-            socket.tell_peer(Control::Drained);
+            socket.send_control(Control::Drained);
         }
     }
 
-    fn review_last_wait(&mut self, socket: &DataSocket, has_read: bool) {
+    fn review_last_wait(&mut self, socket: &Socket, has_read: bool) {
         let Some(wait) = &mut self.last_wait else { return };
         let (now, info) = (Instant::now(), sys::Info::of(&socket.stream));
         let signs_of_life = info.signs_of_life();
@@ -256,6 +258,6 @@ impl Receiver {
     }
 }
 
-fn max_silence(socket: &DataSocket) -> Duration {
+fn max_silence(socket: &Socket) -> Duration {
     socket.failure_timeout.saturating_add(PROBE_SLACK)
 }

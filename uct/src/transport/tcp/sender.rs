@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use super::bulk::Bulk;
 use super::coalescing::Coalescing;
-use super::connection::Common;
+use super::common::Common;
 use super::control::Control;
 use super::frame::{Head, Operation};
 use super::outbox::{COALESCE_BYTES, Outbox};
-use super::socket::{DataSocket, MAX_PAUSE, TAKEOVER_DELAY};
+use super::socket::{MAX_PAUSE, Socket, TAKEOVER_DELAY};
 use super::sys;
 use crate::Span;
 
@@ -20,7 +20,7 @@ use crate::Span;
 const WRITE_THROUGH_BYTES: usize = 4 << 10;
 /// Beyond this size, a zcopy operation goes as a stream, which spares the receiver a copy.
 const UNSTREAMED_BYTES: usize = 64 << 10;
-/// The longest pause of the timer while the worker itself keeps trying a full socket.
+/// The longest timer interval while the worker itself keeps retrying a full socket.
 const MAX_STANDBY_PAUSE: Duration = Duration::from_millis(8);
 
 pub(super) struct Sender {
@@ -31,7 +31,8 @@ pub(super) struct Sender {
     pub(super) has_stopped: bool,
     /// What the oldest flush waits for the peer's host to acknowledge.
     pub(super) awaited: Option<Awaited>,
-    /// Whether a `Drain` has had no answer. Only one is out, so a stopped peer gets no pile of them.
+    /// Whether a `Drain` is unanswered. Only one is outstanding, so they do not pile up at a
+    /// stopped peer.
     is_asking: bool,
     /// The pause that the timer is set for, if it is set.
     pause: Option<Duration>,
@@ -58,21 +59,21 @@ impl Sender {
         }
     }
 
-    /// Whether anything may be written. A write to a socket that the peer has closed would have its
+    /// Whether anything may be written. A write to a socket that the peer has closed would make its
     /// kernel drop what it has yet to send us.
     #[inline]
-    pub(super) fn can_write(&self, socket: &DataSocket) -> bool {
+    pub(super) fn can_write(&self, socket: &Socket) -> bool {
         !self.has_stopped && !socket.is_peer_gone()
     }
 
     /// Whether bytes are queued that can still be written.
     #[inline]
-    pub(super) fn has_more(&self, socket: &DataSocket) -> bool {
+    pub(super) fn has_more(&self, socket: &Socket) -> bool {
         !self.outbox.is_written() && self.can_write(socket)
     }
 
     /// Writes what is queued, and says whether the kernel took anything.
-    pub(super) fn write(&mut self, socket: &DataSocket) -> bool {
+    pub(super) fn write(&mut self, socket: &Socket) -> bool {
         if !self.has_more(socket) {
             return false;
         }
@@ -82,12 +83,12 @@ impl Sender {
     }
 
     /// How many of the bytes ever written the peer's host has acknowledged.
-    pub(super) fn delivered_bytes(&self, socket: &DataSocket) -> u64 {
+    pub(super) fn delivered_bytes(&self, socket: &Socket) -> u64 {
         self.outbox.sent_bytes().saturating_sub(sys::unacknowledged_bytes(&socket.stream))
     }
 
     /// Whether the peer's host has all that was ever queued.
-    pub(super) fn is_delivered(&self, socket: &DataSocket) -> bool {
+    pub(super) fn is_delivered(&self, socket: &Socket) -> bool {
         self.outbox.is_written() && sys::unacknowledged_bytes(&socket.stream) == 0
     }
 
@@ -106,7 +107,7 @@ impl Sender {
     #[inline(always)]
     pub(super) fn send(
         &mut self,
-        socket: &DataSocket,
+        socket: &Socket,
         common: &mut Common,
         operation: Operation,
         inline: &[Span<'_>],
@@ -121,9 +122,9 @@ impl Sender {
     }
 
     /// Sends `prefix` and `payload` in one frame if they fit, and otherwise `payload` as a stream.
-    pub(super) fn send_lent(
+    pub(super) fn send_zcopy(
         &mut self,
-        socket: &DataSocket,
+        socket: &Socket,
         common: &mut Common,
         operation: Operation,
         prefix: &[u8],
@@ -138,16 +139,16 @@ impl Sender {
         }
         let head = Head::new(operation, prefix.len(), Some(len));
         self.outbox.push(&mut common.queues, &head, &[prefix.into()]);
-        self.outbox.push_stream(Bulk::lent(payload, len));
+        self.outbox.push_stream(Bulk::of_user(payload, len));
         if !self.outbox.is_stalled() && !self.is_batching {
             self.write(socket);
             self.outbox.release(&mut common.queues);
         }
     }
 
-    /// Sets the timer, if the worker leaves anything behind. Under load it is set already.
+    /// Sets the timer, if data is queued or a flush waits. Under load it is set already.
     #[inline(always)]
-    pub(super) fn ensure_timer(&mut self, socket: &DataSocket, common: &mut Common) {
+    pub(super) fn ensure_timer(&mut self, socket: &Socket, common: &mut Common) {
         if self.pause != Some(TAKEOVER_DELAY)
             && (!self.outbox.is_written() || self.awaited.is_some())
         {
@@ -156,8 +157,8 @@ impl Sender {
     }
 
     #[inline(never)]
-    fn set_timer(&mut self, socket: &DataSocket, common: &mut Common) {
-        // A longer pause stands while only the peer can help.
+    fn set_timer(&mut self, socket: &Socket, common: &mut Common) {
+        // Keep a longer interval while only the peer can make progress.
         let waits_for_peer = self.outbox.is_stalled() || self.outbox.is_written();
         if (self.pause.is_none() || !waits_for_peer) && self.can_write(socket) {
             self.pause = Some(TAKEOVER_DELAY);
@@ -165,13 +166,13 @@ impl Sender {
         }
     }
 
-    /// Notes a new flush, which the timer is to attend to without a longer pause.
+    /// Notes a new flush, and resets the timer to its shortest interval.
     pub(super) fn begin_flush(&mut self) {
         self.coalescing.note_pause();
         self.pause.take_if(|pause| *pause != TAKEOVER_DELAY);
     }
 
-    pub(super) fn on_timer(&mut self, socket: &DataSocket) {
+    pub(super) fn on_timer(&mut self, socket: &Socket) {
         let (now, pause) = (Instant::now(), self.pause.take().unwrap_or(TAKEOVER_DELAY));
         // Half the delay, since the timer was set soon after the worker's last write.
         let is_worker_away = now - self.coalescing.last_write() >= TAKEOVER_DELAY / 2;
@@ -190,8 +191,9 @@ impl Sender {
         socket.send_timer.fire_at(now + pause);
     }
 
-    /// The peer has taken in what it was asked to, so there may be room or an end to a flush.
-    pub(super) fn on_drained(&mut self, socket: &DataSocket) {
+    /// Handles `Drained`: the peer has read the requested bytes, so there may be room, or a flush
+    /// may be complete.
+    pub(super) fn on_drained(&mut self, socket: &Socket) {
         self.is_asking = false;
         if self.awaited.is_some() {
             self.pause = Some(TAKEOVER_DELAY);
@@ -200,7 +202,7 @@ impl Sender {
         }
     }
 
-    fn check_delivery(&mut self, socket: &DataSocket) {
+    fn check_delivery(&mut self, socket: &Socket) {
         let Some(awaited) = self.awaited else { return };
         let delivered = self.delivered_bytes(socket);
         if matches!(awaited, Awaited::Bytes(len) if len <= delivered)
@@ -209,7 +211,7 @@ impl Sender {
             self.awaited = None;
             socket.notify_worker();
         } else if !std::mem::replace(&mut self.is_asking, true) {
-            socket.tell_peer(Control::Drain { len: self.outbox.sent_bytes() });
+            socket.send_control(Control::Drain { len: self.outbox.sent_bytes() });
         }
     }
 
@@ -226,7 +228,7 @@ impl Sender {
 
     fn send_now(
         &mut self,
-        socket: &DataSocket,
+        socket: &Socket,
         common: &mut Common,
         head: &Head,
         inline: &[Span<'_>],
@@ -246,14 +248,14 @@ impl Sender {
         }
     }
 
-    fn note_write(&mut self, socket: &DataSocket, outcome: nix::Result<()>) {
+    fn note_write(&mut self, socket: &Socket, outcome: nix::Result<()>) {
         self.coalescing.note_write(Instant::now());
         socket.note_traffic();
         if let Err(errno) = outcome {
             rucx_ucs::log!(debug, %errno, "cannot write to a tcp peer");
             self.has_stopped = true;
-            // If the peer closed the socket itself, its goodbye is on the way and settles the matter.
-            socket.tell_peer(Control::Lost);
+            // If the peer closed the socket itself, its goodbye is on the way and takes precedence.
+            socket.send_control(Control::Lost);
         }
     }
 }

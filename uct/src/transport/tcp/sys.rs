@@ -124,6 +124,23 @@ pub(super) fn read(socket: &TcpStream, buffer: &mut [u8]) -> nix::Result<Option<
     })
 }
 
+/// Drops received bytes, which would turn a close into a reset. Returns whether the peer's end is
+/// still open.
+pub(super) fn discard_input(socket: &TcpStream) -> bool {
+    /// Bounds the time spent on a peer that keeps sending.
+    const MAX_READS: usize = 256;
+
+    let mut scratch = [0; 16 << 10];
+    for _ in 0..MAX_READS {
+        match read(socket, &mut scratch) {
+            Ok(Some(0)) | Err(_) => return false,
+            Ok(Some(_)) => {}
+            Ok(None) => break,
+        }
+    }
+    true
+}
+
 #[inline]
 fn transferred(outcome: isize) -> nix::Result<Option<usize>> {
     match Errno::result(outcome) {
@@ -137,8 +154,8 @@ fn is_loopback(socket: &TcpStream) -> bool {
     socket.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback())
 }
 
-/// Loopback has no congestion, so it gets the cheapest control, which any process may choose. Real
-/// networks keep what their administrator chose.
+/// Loopback has no congestion, so it uses Reno, the cheapest algorithm, which needs no privilege.
+/// Other sockets keep the administrator's choice.
 pub(super) fn tune(socket: &TcpStream) {
     if is_loopback(socket)
         && let Err(errno) = setsockopt(socket, sockopt::TcpCongestion, &"reno".into())
@@ -171,7 +188,7 @@ pub(super) fn acknowledge_now(socket: &TcpStream) {
     unsafe { libc::setsockopt(fd, libc::SOL_TCP, libc::TCP_QUICKACK, (&raw const on).cast(), len) };
 }
 
-/// Has keepalive, which must be on, probe after one second of silence.
+/// Makes keepalive, which must be on, probe after one second of silence.
 pub(super) fn probe_every_second(socket: &TcpStream) {
     if let Err(errno) = setsockopt(socket, sockopt::TcpKeepIdle, &1) {
         rucx_ucs::log!(debug, %errno, "a closing tcp connection is probed late");
@@ -199,13 +216,13 @@ impl Info {
         self.0.tcpi_state == ESTABLISHED
     }
 
-    /// How long the peer's host has said nothing.
+    /// How long the peer's host has been silent.
     pub(super) fn silence(&self) -> Duration {
         Duration::from_millis(self.0.tcpi_last_ack_recv.min(self.0.tcpi_last_data_recv).into())
     }
 
-    /// A count that moves with new bytes and with answers. It leaves out repeated bytes, which a
-    /// peer sends because it hears nothing from this side.
+    /// A counter that grows with new data and with ACKs. It leaves out retransmissions, which a
+    /// peer sends because it receives nothing from this side.
     pub(super) fn signs_of_life(&self) -> u64 {
         let answers = self.0.tcpi_segs_in.wrapping_sub(self.0.tcpi_data_segs_in);
         self.0.tcpi_bytes_received + u64::from(answers)

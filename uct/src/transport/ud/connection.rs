@@ -1,4 +1,4 @@
-//! One endpoint: its channel, and what it owes the caller.
+//! One ud endpoint: its reliable channel, and the events that it still has to report.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -9,22 +9,22 @@ use std::time::{Duration, Instant};
 use rucx_ucs::{Error, Status};
 
 use super::control::{Control, Session};
-use super::reliable::{Channel, Pool, WINDOW};
+use super::reliable::{Pool, ReliableChannel, WINDOW};
 use super::send_queue::{Destination, SendQueue};
 use crate::link::Link;
 use crate::transport::Events;
 use crate::{EndpointId, Event};
 
-/// How much that is unacknowledged a closing side sends over the control connection.
-const LEFTOVER_BYTES: usize = 16 << 10;
+/// The most unacknowledged bytes that a closing side resends over the control connection.
+const MAX_UNACKED_BYTES: usize = 16 << 10;
 
 pub(super) struct Connection {
-    pub(super) channel: Channel,
+    pub(super) channel: ReliableChannel,
     pub(super) label: u64,
     peer_label: u64,
     destination: Destination,
     link: Link,
-    receipt: Arc<AtomicU32>,
+    cumulative_ack: Arc<AtomicU32>,
     /// How many messages have been reported as sent.
     reported: u64,
     /// Each flush in progress: how many messages must have been sent, and its token.
@@ -39,12 +39,12 @@ pub(super) struct Connection {
 impl Connection {
     pub(super) fn new(link: Link, session: Session, failure_timeout: Duration) -> Self {
         Self {
-            channel: Channel::new(session.ours, session.theirs, failure_timeout),
+            channel: ReliableChannel::new(session.ours, session.theirs, failure_timeout),
             label: session.ours.label,
             peer_label: session.theirs.label,
             destination: session.destination,
             link,
-            receipt: session.receipt,
+            cumulative_ack: session.cumulative_ack,
             reported: 0,
             flushes: VecDeque::new(),
             blocked: false,
@@ -55,7 +55,7 @@ impl Connection {
 
     /// Puts the connection on the list for the next round of service, unless it is there.
     #[inline]
-    pub(super) fn enlist(&mut self, endpoint: EndpointId, due: &mut Vec<EndpointId>) {
+    pub(super) fn schedule(&mut self, endpoint: EndpointId, due: &mut Vec<EndpointId>) {
         if !mem::replace(&mut self.is_due, true) {
             due.push(endpoint);
         }
@@ -80,7 +80,7 @@ impl Connection {
         send_queue: &mut SendQueue,
         events: Option<&mut Events>,
     ) -> bool {
-        self.receipt.store(self.channel.receipt(), Relaxed);
+        self.cumulative_ack.store(self.channel.cumulative_ack(), Relaxed);
         self.transmit(now, send_queue);
         self.is_due = self.channel.wants_to_transmit() || events.is_none();
         if let Some(events) = events {
@@ -121,13 +121,13 @@ impl Connection {
         }
     }
 
-    /// Asks the peer for its receipt, and whether it is polling.
-    pub(super) fn ask(&self) {
-        self.tell(&Control::Question(self.peer_label));
+    /// Asks the peer for its cumulative acknowledgement, and whether it is polling.
+    pub(super) fn request_status(&self) {
+        self.send_control(&Control::StatusRequest(self.peer_label));
     }
 
-    pub(super) fn tell(&self, control: &Control) {
-        // A link that refuses is down, and that is reported by itself.
+    pub(super) fn send_control(&self, control: &Control) {
+        // A link that refuses is down, which its `Down` event reports.
         let _ = self.link.send(control.pack());
     }
 
@@ -139,13 +139,14 @@ impl Connection {
         events: &mut Events,
     ) {
         if cause.status() == Status::Canceled {
-            // The goodbye could overtake datagrams, so what they would say goes in front of it.
-            self.tell(&Control::Receipt(self.channel.receipt()));
+            // The goodbye could overtake datagrams, so send the acknowledgement and the
+            // unacknowledged messages ahead of it on the control connection.
+            self.send_control(&Control::Ack(self.channel.cumulative_ack()));
             let mut bytes = 0;
-            for (sequence, message) in self.channel.leftovers() {
+            for (sequence, message) in self.channel.unacked_messages() {
                 bytes += message.len();
-                if bytes <= LEFTOVER_BYTES {
-                    self.tell(&Control::Leftover(sequence, message.to_vec()));
+                if bytes <= MAX_UNACKED_BYTES {
+                    self.send_control(&Control::Unacked(sequence, message.to_vec()));
                 }
             }
         } else {

@@ -10,7 +10,7 @@ use rucx_ucs::wire::{Reader, random};
 use rucx_ucs::{Config, Error, Result, Status};
 use rustc_hash::FxHashMap;
 
-use super::reliable::Origin;
+use super::reliable::ChannelParams;
 use super::send_queue::Destination;
 use crate::ConnectOptions;
 use crate::link::probe::Probe;
@@ -26,22 +26,22 @@ const VERSION: u8 = 2;
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Control {
     /// From a stalled sender to the channel with this label. The async thread answers with a
-    /// `Receipt`, and the worker with `Polling` when it next receives.
-    Question(u64),
-    /// Every message before this one has arrived.
-    Receipt(u32),
+    /// `Ack`, and the worker with `Polling` when it next receives.
+    StatusRequest(u64),
+    /// A cumulative acknowledgement: every message before this one has arrived.
+    Ack(u32),
     Polling,
     /// An unacknowledged message of a side that is closing, and its sequence number.
-    Leftover(u32, Vec<u8>),
+    Unacked(u32, Vec<u8>),
 }
 
 impl Control {
     pub(super) fn pack(&self) -> Packet {
         Packet::from(match self {
-            Self::Question(label) => [&b"Q"[..], &label.to_le_bytes()].concat(),
-            Self::Receipt(next) => [&b"R"[..], &next.to_le_bytes()].concat(),
+            Self::StatusRequest(label) => [&b"Q"[..], &label.to_le_bytes()].concat(),
+            Self::Ack(next) => [&b"R"[..], &next.to_le_bytes()].concat(),
             Self::Polling => b"P".to_vec(),
-            Self::Leftover(sequence, message) => {
+            Self::Unacked(sequence, message) => {
                 [&b"L"[..], &sequence.to_le_bytes(), message].concat()
             }
         })
@@ -50,10 +50,10 @@ impl Control {
     pub(super) fn unpack(bytes: &[u8]) -> Result<Self> {
         let mut reader = Reader::new(bytes, "ud control packet");
         Ok(match reader.u8()? {
-            b'Q' => Self::Question(reader.u64()?),
-            b'R' => Self::Receipt(reader.u32()?),
+            b'Q' => Self::StatusRequest(reader.u64()?),
+            b'R' => Self::Ack(reader.u32()?),
             b'P' => Self::Polling,
-            b'L' => Self::Leftover(reader.u32()?, reader.rest().to_vec()),
+            b'L' => Self::Unacked(reader.u32()?, reader.rest().to_vec()),
             _ => return Err(reader.malformed("is of an unknown kind")),
         })
     }
@@ -61,19 +61,20 @@ impl Control {
 
 /// A connection on its way to the worker.
 pub(super) struct Session {
-    pub(super) ours: Origin,
-    pub(super) theirs: Origin,
+    pub(super) ours: ChannelParams,
+    pub(super) theirs: ChannelParams,
     pub(super) destination: Destination,
-    /// Where the worker keeps its channel's receipt, for the async thread to read.
-    pub(super) receipt: Arc<AtomicU32>,
+    /// The channel's cumulative acknowledgement, which the worker stores for the async thread to
+    /// read.
+    pub(super) cumulative_ack: Arc<AtomicU32>,
     path: Path,
 }
 
-/// What one side says about itself.
+/// One side's wire-up data.
 pub(super) struct Greeting {
     port: PortAddress,
     queue_pair: u32,
-    origin: Origin,
+    origin: ChannelParams,
 }
 
 pub(super) struct Handshake {
@@ -85,7 +86,7 @@ pub(super) struct Handshake {
     /// The MTU that the interface's buffers and attributes were made for.
     mtu: usize,
     queue_pair: u32,
-    receipts: Mutex<FxHashMap<u64, Weak<AtomicU32>>>,
+    cumulative_acks: Mutex<FxHashMap<u64, Weak<AtomicU32>>>,
 }
 
 impl Handshake {
@@ -100,7 +101,7 @@ impl Handshake {
             settings,
             mtu,
             queue_pair,
-            receipts: Mutex::default(),
+            cumulative_acks: Mutex::default(),
         }
     }
 
@@ -111,8 +112,10 @@ impl Handshake {
 
     fn greeting(&self) -> Result<Greeting> {
         let port = self.port().map_err(|error| error.with_status(Status::Unreachable))?;
-        let origin =
-            Origin { label: u64::from_ne_bytes(random()?), first: u32::from_ne_bytes(random()?) };
+        let origin = ChannelParams {
+            label: u64::from_ne_bytes(random()?),
+            first: u32::from_ne_bytes(random()?),
+        };
         Ok(Greeting { port: port.address, queue_pair: self.queue_pair, origin })
     }
 
@@ -129,17 +132,23 @@ impl Handshake {
             AddressHandle::new(&self.device, &path)
         })?;
         let destination = Destination::new(handle, peer.queue_pair);
-        let receipt = Arc::new(AtomicU32::new(peer.origin.first));
-        let mut receipts = self.receipts();
-        if receipts.len() == receipts.capacity() {
-            receipts.retain(|_, receipt| receipt.strong_count() > 0);
+        let cumulative_ack = Arc::new(AtomicU32::new(peer.origin.first));
+        let mut cumulative_acks = self.cumulative_acks();
+        if cumulative_acks.len() == cumulative_acks.capacity() {
+            cumulative_acks.retain(|_, cumulative_ack| cumulative_ack.strong_count() > 0);
         }
-        receipts.insert(own.origin.label, Arc::downgrade(&receipt));
-        Ok(Box::new(Session { ours: own.origin, theirs: peer.origin, destination, receipt, path }))
+        cumulative_acks.insert(own.origin.label, Arc::downgrade(&cumulative_ack));
+        Ok(Box::new(Session {
+            ours: own.origin,
+            theirs: peer.origin,
+            destination,
+            cumulative_ack,
+            path,
+        }))
     }
 
-    fn receipts(&self) -> MutexGuard<'_, FxHashMap<u64, Weak<AtomicU32>>> {
-        self.receipts.lock().unwrap_or_else(PoisonError::into_inner)
+    fn cumulative_acks(&self) -> MutexGuard<'_, FxHashMap<u64, Weak<AtomicU32>>> {
+        self.cumulative_acks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -170,11 +179,14 @@ impl Negotiator for Handshake {
 
     fn control(&self, packet: Packet) -> Result<Reaction> {
         let control = Control::unpack(&packet.bytes)?;
-        let receipt = match control {
-            Control::Question(label) => self.receipts().get(&label).and_then(Weak::upgrade),
+        let cumulative_ack = match control {
+            Control::StatusRequest(label) => {
+                self.cumulative_acks().get(&label).and_then(Weak::upgrade)
+            }
             _ => None,
         };
-        let reply = receipt.map(|receipt| Control::Receipt(receipt.load(Relaxed)).pack());
+        let reply =
+            cumulative_ack.map(|cumulative_ack| Control::Ack(cumulative_ack.load(Relaxed)).pack());
         Ok(Reaction { reply, notice: Some(Box::new(control)) })
     }
 }
@@ -193,7 +205,11 @@ impl Greeting {
         let mut reader = Reader::new(bytes, "ud greeting");
         reader.expect_format(MARK, VERSION)?;
         let (port, queue_pair) = (PortAddress::read(&mut reader)?, reader.u32()? & 0xff_ffff);
-        Ok(Self { port, queue_pair, origin: Origin { label: reader.u64()?, first: reader.u32()? } })
+        Ok(Self {
+            port,
+            queue_pair,
+            origin: ChannelParams { label: reader.u64()?, first: reader.u32()? },
+        })
     }
 }
 
@@ -204,10 +220,10 @@ mod tests {
     #[test]
     fn control_packets_survive_packing_and_no_truncation_does() {
         for control in [
-            Control::Question(1),
-            Control::Receipt(2),
+            Control::StatusRequest(1),
+            Control::Ack(2),
             Control::Polling,
-            Control::Leftover(3, Vec::new()),
+            Control::Unacked(3, Vec::new()),
         ] {
             let bytes = control.pack().bytes;
             assert_eq!(Control::unpack(&bytes).unwrap(), control);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rucx_ucs::fuzzing::{Script, check_error};
 
 use super::control::{Control, Greeting};
-use super::reliable::{Channel, HEADER_LEN, Header, Origin, Pool, WINDOW};
+use super::reliable::{ChannelParams, HEADER_LEN, Header, Pool, ReliableChannel, WINDOW};
 
 pub(crate) fn parse(input: &[u8]) {
     let _ = Greeting::unpack(input).inspect_err(check_error);
@@ -14,11 +14,12 @@ pub(crate) fn parse(input: &[u8]) {
     }
 }
 
-/// Feeds a channel datagrams, receipts and leftovers, between its own sends and timeouts.
+/// Feeds a channel datagrams and the acknowledgements and messages of the control connection, between its own sends and timeouts.
 pub fn datagrams(input: &[u8]) {
     let script = &mut Script(input);
-    let [ours, theirs] = [1, 2].map(|label| Origin { label, first: script.word(&[]) as u32 });
-    let mut channel = Channel::new(ours, theirs, Duration::from_secs(1));
+    let [ours, theirs] =
+        [1, 2].map(|label| ChannelParams { label, first: script.word(&[]) as u32 });
+    let mut channel = ReliableChannel::new(ours, theirs, Duration::from_secs(1));
     let (pool, mut now) = (&mut Pool::new(64, WINDOW / 2), Instant::now());
     let (mut sent, mut acknowledged, mut transmitted, mut expected) = (0, 0, 0, theirs.first);
     let near = |script: &mut Script<'_>, base: u32| match script.u8() {
@@ -42,7 +43,7 @@ pub fn datagrams(input: &[u8]) {
                 // A violation ends the connection, but going on reaches more states.
                 channel.handle_datagram(now, &header, message, pool).unwrap_or(false)
             }
-            4 => channel.handle_leftover(sequence, &message, pool),
+            4 => channel.handle_unacked(sequence, &message, pool),
             _ => false,
         };
         if is_next {
@@ -53,7 +54,7 @@ pub fn datagrams(input: &[u8]) {
             }
         }
         match step {
-            5 => drop(channel.handle_receipt(now, near(script, oldest), pool)),
+            5 => drop(channel.handle_cumulative_ack(now, near(script, oldest), pool)),
             6 => channel.handle_peer_polling(),
             7 => {
                 now += Duration::from_millis(script.size() as u64);
@@ -70,7 +71,10 @@ pub fn datagrams(input: &[u8]) {
         assert!(burst <= WINDOW + 1, "{burst} datagrams at once");
         transmitted += burst as u32;
         acknowledged += channel.poll_acknowledged();
-        assert_eq!((acknowledged + channel.unacknowledged(), channel.receipt()), (sent, expected));
+        assert_eq!(
+            (acknowledged + channel.unacknowledged(), channel.cumulative_ack()),
+            (sent, expected)
+        );
         assert_eq!(channel.deadline().is_some(), acknowledged < sent, "a message has no timer");
     }
 }

@@ -47,13 +47,14 @@ pub(crate) struct Ud {
     backlog: VecDeque<(EndpointId, Item)>,
     /// What is being delivered.
     current: Option<Item>,
-    /// The latest messages with unknown labels. Some are just ahead of their connections.
-    strays: VecDeque<Vec<u8>>,
-    strays_may_match: bool,
+    /// The latest messages with unknown labels. Some have only arrived before their connection was
+    /// attached.
+    unmatched: VecDeque<Vec<u8>>,
+    should_retry_unmatched: bool,
     /// The connections that have something to transmit or to report.
     due: Vec<EndpointId>,
     /// The connections whose peers have asked whether we are polling.
-    questioned: Vec<EndpointId>,
+    status_requests: Vec<EndpointId>,
     /// No deadline, of a connection or of the port, is earlier.
     deadline: Option<Instant>,
     /// Wakes a sleeping worker at the deadline, and the time that it was last set to.
@@ -65,7 +66,7 @@ pub(crate) struct Ud {
     failure_timeout: Duration,
     inbox: Arc<Inbox>,
     queues: Queues,
-    /// Why the device or the queues are beyond use.
+    /// Why the device or the queues are unusable.
     broken: Option<Error>,
 }
 
@@ -86,10 +87,10 @@ pub(super) fn open(domain: &IbDomain, port: &Port, setup: Setup<'_>) -> Result<O
         pool: Pool::new(mtu, EARLY_BUDGET),
         backlog: VecDeque::new(),
         current: None,
-        strays: VecDeque::new(),
-        strays_may_match: false,
+        unmatched: VecDeque::new(),
+        should_retry_unmatched: false,
         due: Vec::new(),
-        questioned: Vec::new(),
+        status_requests: Vec::new(),
         deadline: None,
         alarm: (setup.services.async_context.timer(move || worker.signal()), None),
         port_deadline: None,

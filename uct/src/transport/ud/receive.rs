@@ -14,7 +14,7 @@ use crate::{Directions, EndpointId};
 /// Polling stops while this many messages wait to be delivered, which bounds the backlog.
 const BACKLOG: usize = WINDOW;
 /// How many messages with unknown labels are kept.
-const STRAYS: usize = 32;
+const MAX_UNMATCHED: usize = 32;
 
 /// An entry of the backlog.
 pub(super) enum Item {
@@ -27,7 +27,7 @@ pub(super) enum Item {
 }
 
 impl Ud {
-    /// Takes in what the adapter has received, and says whether there was anything.
+    /// Processes what the adapter has received, and says whether there was anything.
     #[inline]
     pub(super) fn receive(&mut self, events: &mut Events) -> bool {
         self.receive_at_most(BACKLOG.saturating_sub(self.backlog.len()), events)
@@ -45,16 +45,16 @@ impl Ud {
                     let cause = failure.error();
                     self.receiver.recycle(arrival);
                     if let Err(error) = self.send_queue.restart(&mut self.receiver, &cause) {
-                        return self.break_down(error, events);
+                        return self.fail_interface(error, events);
                     }
                 }
-                Ok(Some(arrival)) => self.take_in(
+                Ok(Some(arrival)) => self.handle_datagram(
                     *clock.get_or_insert_with(Instant::now),
                     Item::InPlace(arrival),
                     events,
                 ),
                 Ok(None) => break,
-                Err(error) => return self.break_down(error, events),
+                Err(error) => return self.fail_interface(error, events),
             }
         }
         clock.is_some()
@@ -62,7 +62,7 @@ impl Ud {
 
     /// Hands a datagram to its channel. `item` holds all of it, header included.
     #[inline]
-    fn take_in(&mut self, now: Instant, item: Item, events: &mut Events) {
+    fn handle_datagram(&mut self, now: Instant, item: Item, events: &mut Events) {
         let datagram = match &item {
             Item::InPlace(arrival) => {
                 self.receiver.bytes(arrival).get(GRH_BYTES..).unwrap_or_default()
@@ -78,13 +78,13 @@ impl Ud {
             known.and_then(|id| Some((id, self.connections.get_mut(id)?)))
         else {
             if !message.is_empty() {
-                if self.strays.len() == STRAYS {
-                    self.strays
+                if self.unmatched.len() == MAX_UNMATCHED {
+                    self.unmatched
                         .pop_front()
                         .into_iter()
                         .for_each(|oldest| self.pool.give_back(oldest));
                 }
-                self.strays.push_back(self.pool.copy(datagram));
+                self.unmatched.push_back(self.pool.copy(datagram));
             }
             return self.release(item);
         };
@@ -92,7 +92,7 @@ impl Ud {
         if !self.directions.contains(Directions::RECEIVE) {
             message = &[];
         }
-        connection.enlist(endpoint, &mut self.due);
+        connection.schedule(endpoint, &mut self.due);
         match connection.channel.handle_datagram(now, &header, message, &mut self.pool) {
             Ok(true) => self.enqueue(endpoint, item),
             Ok(false) => self.release(item),
@@ -121,40 +121,43 @@ impl Ud {
         }
     }
 
-    /// Gives the strays another try, because a connection has been attached.
-    pub(super) fn take_in_strays(&mut self, events: &mut Events) {
+    /// Retries the datagrams with unknown labels, because a connection has been attached.
+    pub(super) fn retry_unmatched(&mut self, events: &mut Events) {
         let is_known = |datagram: &Vec<u8>| {
             Header::parse(datagram)
                 .is_some_and(|(header, _)| self.by_label.contains_key(&header.label()))
         };
-        let (known, unknown) = self.strays.drain(..).partition(is_known);
-        self.strays = unknown;
-        known
-            .into_iter()
-            .for_each(|datagram| self.take_in(Instant::now(), Item::Copied(datagram), events));
+        let (known, unknown) = self.unmatched.drain(..).partition(is_known);
+        self.unmatched = unknown;
+        known.into_iter().for_each(|datagram| {
+            self.handle_datagram(Instant::now(), Item::Copied(datagram), events)
+        });
     }
 
     /// Acts on a packet from the control connection.
-    pub(super) fn take_in_control(
+    pub(super) fn handle_control(
         &mut self,
         endpoint: EndpointId,
         control: Control,
         events: &mut Events,
     ) {
         let Some(connection) = self.connections.get_mut(endpoint) else { return };
-        connection.enlist(endpoint, &mut self.due);
+        connection.schedule(endpoint, &mut self.due);
         match control {
-            Control::Question(_) if self.questioned.contains(&endpoint) => {}
-            Control::Question(_) => self.questioned.push(endpoint),
+            Control::StatusRequest(_) if self.status_requests.contains(&endpoint) => {}
+            Control::StatusRequest(_) => self.status_requests.push(endpoint),
             Control::Polling => connection.channel.handle_peer_polling(),
-            Control::Receipt(next) => {
-                if connection.channel.handle_receipt(Instant::now(), next, &mut self.pool).is_err()
+            Control::Ack(next) => {
+                if connection
+                    .channel
+                    .handle_cumulative_ack(Instant::now(), next, &mut self.pool)
+                    .is_err()
                 {
                     self.end(endpoint, broken_protocol(), events);
                 }
             }
-            Control::Leftover(sequence, message) => {
-                if connection.channel.handle_leftover(sequence, &message, &mut self.pool) {
+            Control::Unacked(sequence, message) => {
+                if connection.channel.handle_unacked(sequence, &message, &mut self.pool) {
                     self.backlog.push_back((endpoint, Item::Copied(self.pool.copy(&message))));
                     self.enqueue_early(endpoint);
                 }
@@ -162,7 +165,7 @@ impl Ud {
         }
     }
 
-    /// Takes in all that the adapter holds, and then [ends](Self::end) the connection.
+    /// Processes all received datagrams, and then [ends](Self::end) the connection.
     pub(super) fn drain_and_end(
         &mut self,
         endpoint: EndpointId,

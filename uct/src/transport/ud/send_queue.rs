@@ -37,7 +37,7 @@ impl Destination {
 }
 
 pub(super) struct SendQueue {
-    // First, so that it goes before all that its requests point to.
+    // First, so that it is dropped before everything that its requests point to.
     queue_pair: QueuePair,
     port: LocalPort,
     completions: Completions,
@@ -114,7 +114,7 @@ impl SendQueue {
         to.last_request = number;
     }
 
-    /// Posts what is staged, with one doorbell. An error means that the queue pair is beyond use.
+    /// Posts what is staged, with one doorbell. An error means that the queue pair is unusable.
     #[inline]
     pub(super) fn post(&mut self, receiver: &mut Receiver) -> Result<()> {
         // SAFETY: sends write nothing, and `retire` keeps a handle until its last request is over.
@@ -122,7 +122,7 @@ impl SendQueue {
             .or_else(|error| self.restart(receiver, &error))
     }
 
-    /// Frees the requests that are over. An error means that the queues are beyond use.
+    /// Frees the requests that are over. An error means that the queues are unusable.
     #[inline]
     pub(super) fn reclaim(&mut self, receiver: &mut Receiver) -> Result<()> {
         while !self.outstanding.is_empty()
@@ -136,7 +136,7 @@ impl SendQueue {
                     (_, Some(failure)) if failure.was_flushed() => {
                         return self.restart(receiver, &failure.error());
                     }
-                    // There, a request that fails is only a lost datagram.
+                    // On such a device (EFA), a failed request is only a lost datagram.
                     (Some(ended), _) => {
                         ended[completion.id() as usize % DEPTH] = true;
                         let is_over = |next: &u64| mem::take(&mut ended[*next as usize % DEPTH]);

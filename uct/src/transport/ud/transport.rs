@@ -8,7 +8,7 @@ use rucx_ucs::{Error, Result, Status};
 use super::Ud;
 use super::connection::Connection;
 use super::control::Control;
-use super::reliable::{Alarm, WINDOW};
+use super::reliable::{TimeoutAction, WINDOW};
 use crate::link::{Link, Opaque};
 use crate::transport::ib::DeviceEvent;
 use crate::transport::{Events, Transport};
@@ -17,11 +17,11 @@ use crate::{Directions, EndpointId, Handoff, Posted, Span, SpanMut};
 impl Ud {
     /// Transmits for one connection now. What the send queue has no room for is left to `progress`.
     #[inline]
-    fn push_out(&mut self, endpoint: EndpointId) -> Result<()> {
+    fn transmit_now(&mut self, endpoint: EndpointId) -> Result<()> {
         let connection = self.connections.require(endpoint)?;
         connection.transmit(Instant::now(), &mut self.send_queue);
         if connection.channel.wants_to_transmit() {
-            connection.enlist(endpoint, &mut self.due);
+            connection.schedule(endpoint, &mut self.due);
         }
         self.deadline = earlier(self.deadline, connection.channel.deadline());
         self.send_queue.post(&mut self.receiver)
@@ -47,7 +47,7 @@ impl Ud {
             stays
         });
         if let Err(error) = reclaimed.and(self.send_queue.post(&mut self.receiver)) {
-            self.break_down(error, events);
+            self.fail_interface(error, events);
         }
     }
 
@@ -63,10 +63,10 @@ impl Ud {
         self.deadline = self.port_deadline;
         for (endpoint, connection) in self.connections.iter_mut() {
             if connection.channel.deadline().is_some_and(|deadline| deadline <= now) {
-                connection.enlist(endpoint, &mut self.due);
+                connection.schedule(endpoint, &mut self.due);
                 match connection.channel.handle_timeout(now) {
-                    Some(Alarm::Stalled) => connection.ask(),
-                    Some(Alarm::Broken) => silent.push(endpoint),
+                    Some(TimeoutAction::Stalled) => connection.request_status(),
+                    Some(TimeoutAction::Broken) => silent.push(endpoint),
                     None => {}
                 }
             }
@@ -82,13 +82,13 @@ impl Ud {
     }
 
     #[cold]
-    fn keep_house(&mut self, events: &mut Events) {
+    fn handle_device_events(&mut self, events: &mut Events) {
         if self.directions.contains(Directions::RECEIVE) {
-            for endpoint in self.questioned.drain(..) {
+            for endpoint in self.status_requests.drain(..) {
                 self.connections
                     .get_mut(endpoint)
                     .into_iter()
-                    .for_each(|connection| connection.tell(&Control::Polling));
+                    .for_each(|connection| connection.send_control(&Control::Polling));
             }
         }
         for event in if self.inbox.has_events() { self.inbox.take() } else { Vec::new() } {
@@ -97,7 +97,7 @@ impl Ud {
                     self.send_queue.restart(&mut self.receiver, &error)
                 }
                 DeviceEvent::Broken(error) => Err(error),
-                // To datagrams, a port that is down is loss, and may pass.
+                // For datagrams, a port that is down is only packet loss, and it may come back.
                 DeviceEvent::PortChanged => {
                     let deadline =
                         self.port_deadline.or(Instant::now().checked_add(self.failure_timeout));
@@ -109,14 +109,14 @@ impl Ud {
                 DeviceEvent::QueuePairDrained(_) => Ok(()),
             };
             if let Err(error) = outcome {
-                self.break_down(error, events);
+                self.fail_interface(error, events);
             }
         }
     }
 
-    /// Ends every connection, because the device or the queues are beyond use. Returns true.
+    /// Ends every connection, because the device or the queues are unusable. Returns true.
     #[cold]
-    pub(super) fn break_down(&mut self, error: Error, events: &mut Events) -> bool {
+    pub(super) fn fail_interface(&mut self, error: Error, events: &mut Events) -> bool {
         let error = self.broken.get_or_insert(error.with_status(Status::LinkFailure)).clone();
         self.end_all(&error, events);
         true
@@ -164,13 +164,13 @@ impl Transport for Ud {
         let connection = Connection::new(link, *session, self.failure_timeout);
         self.by_label.insert(connection.label, endpoint);
         self.connections.insert(endpoint, connection);
-        self.strays_may_match = !self.strays.is_empty();
+        self.should_retry_unmatched = !self.unmatched.is_empty();
         Ok(())
     }
 
     fn notice(&mut self, endpoint: EndpointId, notice: Opaque, events: &mut Events) {
         let control = notice.downcast().expect("the handshake made a control packet");
-        self.take_in_control(endpoint, *control, events);
+        self.handle_control(endpoint, *control, events);
     }
 
     fn peer_gone(&mut self, endpoint: EndpointId, error: Error, events: &mut Events) {
@@ -188,16 +188,17 @@ impl Transport for Ud {
     fn progress(&mut self, directions: Directions, events: &mut Events) -> bool {
         self.release_current();
         self.directions = directions;
-        if std::mem::take(&mut self.strays_may_match) {
-            self.take_in_strays(events);
+        if std::mem::take(&mut self.should_retry_unmatched) {
+            self.retry_unmatched(events);
         }
-        if self.inbox.has_events() | !self.questioned.is_empty() {
-            self.keep_house(events);
+        if self.inbox.has_events() | !self.status_requests.is_empty() {
+            self.handle_device_events(events);
         }
         let mut moved = false;
         if self.broken.is_none() {
             moved = self.receive(events);
-            // Acknowledgements leave before delivery, since the caller may never come back.
+            // Acknowledgements leave before delivery, since the caller may not call `progress`
+            // again.
             self.serve(events);
         }
         moved || !self.backlog.is_empty()
@@ -217,7 +218,7 @@ impl Transport for Ud {
     fn arm(&mut self, events: &mut Events) -> Result<bool> {
         self.release_current();
         self.queues.channel().clear();
-        if !self.backlog.is_empty() || !self.questioned.is_empty() || self.inbox.has_events() {
+        if !self.backlog.is_empty() || !self.status_requests.is_empty() || self.inbox.has_events() {
             return Ok(false);
         }
         if self.broken.is_some() {
@@ -225,7 +226,7 @@ impl Transport for Ud {
         }
         self.serve(events);
         self.set_alarm();
-        Ok(self.arm_queues().unwrap_or_else(|error| !self.break_down(error, events)))
+        Ok(self.arm_queues().unwrap_or_else(|error| !self.fail_interface(error, events)))
     }
 
     #[inline]
@@ -252,22 +253,22 @@ impl Transport for Ud {
                 .expect("the core checked the pieces");
         });
         if connection.batching {
-            connection.enlist(endpoint, &mut self.due);
+            connection.schedule(endpoint, &mut self.due);
         } else {
-            self.push_out(endpoint)?;
+            self.transmit_now(endpoint)?;
         }
         Ok(Handoff::Queued)
     }
 
     fn flush(&mut self, endpoint: EndpointId, token: u64) -> Result<Posted> {
-        self.push_out(endpoint)?;
+        self.transmit_now(endpoint)?;
         let waits = self.connections.require(endpoint)?.flush(token);
         Ok(if waits { Posted::InProgress } else { Posted::Done(0) })
     }
 
     fn batch(&mut self, endpoint: EndpointId, open: bool) -> Result<()> {
         self.connections.require(endpoint)?.batching = open;
-        if open { Ok(()) } else { self.push_out(endpoint) }
+        if open { Ok(()) } else { self.transmit_now(endpoint) }
     }
 
     fn cancel(&mut self, endpoint: EndpointId, token: u64, events: &mut Events) {

@@ -1,8 +1,8 @@
-//! A sink that records all that `progress` reports, and checks the rules that always hold.
+//! An event sink that records all that `progress` reports, and checks the rules that always hold.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use rucx_uct::{Core, EndpointId, Envelope, Error, Event, Posted, Result, Sink, Status};
+use rucx_uct::{Core, EndpointId, Envelope, Error, Event, EventSink, Posted, Result, Status};
 
 #[derive(Debug)]
 pub(crate) struct Message {
@@ -52,7 +52,7 @@ impl Log {
     }
 }
 
-impl Sink for Log {
+impl EventSink for Log {
     fn message(&mut self, core: &mut Core, envelope: Envelope) {
         self.assert_open(envelope.endpoint);
         assert!(envelope.resident <= envelope.len && envelope.resident == core.payload().len());

@@ -29,7 +29,7 @@ impl<'a> Case<'a> {
     }
 
     pub(crate) fn needs_rdma(self) -> bool {
-        matches!(self.transport(), "rc" | "ud")
+        rucx_ucs::config::TransportInfo::find(self.transport()).is_some_and(|it| it.needs_rdma())
     }
 
     /// The same case with one more setting.
@@ -193,7 +193,7 @@ impl Pair {
         self.far_alone(paused, |far, paused| far.paused = paused);
     }
 
-    /// Has the far side allocate and expose `len` zeroed bytes, which become its `target`.
+    /// Makes the far side allocate and expose `len` zeroed bytes, which become its `target`.
     pub(crate) fn target(&mut self, len: usize) -> RemoteKey {
         RemoteKey::from_bytes(&self.far(len, Side::expose_target)).unwrap()
     }

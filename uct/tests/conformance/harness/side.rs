@@ -32,7 +32,7 @@ impl Form {
 }
 
 pub(crate) struct Side {
-    // First, so that it lets go of every buffer before they are freed.
+    // First, so that it releases every buffer before they are freed.
     pub(crate) core: Core,
     pub(crate) context: Context,
     pub(crate) interface: InterfaceId,

@@ -72,7 +72,7 @@ pub(crate) fn transport(case: &str) -> &str {
 }
 
 pub(crate) fn needs_rdma(case: &str) -> bool {
-    matches!(transport(case), "rc" | "ud")
+    rucx_ucs::config::TransportInfo::find(transport(case)).is_some_and(|it| it.needs_rdma())
 }
 
 fn port(case: &str, side: usize) -> Option<&'static str> {

@@ -1,4 +1,4 @@
-//! The ends of a connection's requests: buffers go back, and callers are told.
+//! Send completions: returning buffers to the pools, and reporting operations to the caller.
 //!
 //! Success is reported at once. Failure is reported when the connection closes, after all that had
 //! arrived has been delivered.
@@ -13,7 +13,7 @@ use crate::transport::rc::outstanding::Urgency;
 use crate::transport::{Events, Pieces};
 use crate::{Event, SpanMut};
 
-/// What a request has from the pools.
+/// The pool buffer that a request holds.
 pub(crate) enum HeldSlot {
     Nothing,
     Buffer(Slot),
@@ -37,22 +37,22 @@ pub(crate) struct Request {
     held: HeldSlot,
     pub(super) reply: Reply,
     /// Whether the adapter uses the caller's memory.
-    lent: bool,
+    is_zcopy: bool,
     pub(super) takes_receive: bool,
-    /// Whether it is a read or an atomic, which is not over until its answer is here.
+    /// Whether it is a read or an atomic, which completes only when its response has arrived.
     has_answer: bool,
 }
 
-/// Which requests have failed, and who has yet to hear.
+/// Which requests have failed, and which operations have yet to be reported.
 pub(super) struct Outcomes {
     /// Requests from this number on were cut off by a failure.
     failed_from: u64,
-    /// The peer said, as it closed, that it had received all before this number.
+    /// The peer's close notice confirmed all requests before this number.
     confirmed_until: u64,
     /// How many of the requests that ended took a receive buffer at the peer.
     receives_taken: u64,
     any_failed: bool,
-    /// Each flush's token, behind the number of requests that it waits for.
+    /// Each flush: the number of requests that it waits for, and its token.
     flushes: VecDeque<(u64, u64)>,
     failed_tokens: Vec<u64>,
 }
@@ -74,17 +74,17 @@ impl Reply {
 
 impl Request {
     #[inline(always)]
-    pub(super) fn new(work: &Work<'_>, held: HeldSlot, lent: bool, reply: Reply) -> Self {
+    pub(super) fn new(work: &Work<'_>, held: HeldSlot, is_zcopy: bool, reply: Reply) -> Self {
         let takes_receive = matches!(work, Work::Send | Work::WriteWithImmediate(..));
         let has_answer = !takes_receive && !matches!(work, Work::Write(_));
-        Self { held, reply, lent, takes_receive, has_answer }
+        Self { held, reply, is_zcopy, takes_receive, has_answer }
     }
 
-    /// A send that holds nothing and tells nobody. It needs no record.
+    /// A send that holds no buffer and reports no completion. It needs no record.
     const PLAIN_SEND: Self = Self {
         held: HeldSlot::Nothing,
         reply: Reply::None,
-        lent: false,
+        is_zcopy: false,
         takes_receive: true,
         has_answer: false,
     };
@@ -95,7 +95,7 @@ impl Request {
             Self {
                 held: HeldSlot::Nothing,
                 reply: Reply::None,
-                lent: false,
+                is_zcopy: false,
                 takes_receive: true,
                 ..
             } => None,
@@ -228,12 +228,12 @@ impl Connection {
         report_sent(&mut sent, events);
     }
 
-    /// Takes the word of a peer that closes for how many sends and immediates it received.
+    /// Applies the count of received sends and immediates from the peer's close notice.
     pub(crate) fn confirm(&mut self, received: u64) {
         let Some(skipped) = received.checked_sub(self.outcomes.receives_taken + 1) else { return };
-        let mut takers =
+        let mut receives =
             self.outstanding.iter().filter(|(_, it)| it.is_none_or(|it| it.takes_receive));
-        if let Some((number, _)) = takers.nth(skipped as usize) {
+        if let Some((number, _)) = receives.nth(skipped as usize) {
             self.outcomes.confirmed_until = number + 1;
         }
     }
@@ -245,28 +245,29 @@ impl Connection {
     }
 
     /// Whether the adapter may be using any of the caller's memory.
-    pub(crate) fn has_loans(&mut self) -> bool {
-        self.outstanding.records_mut().any(|request| request.lent)
+    pub(crate) fn has_user_buffers(&mut self) -> bool {
+        self.outstanding.records_mut().any(|request| request.is_zcopy)
     }
 
-    /// Lets the requests go on with nobody waiting for them. Their operations count as failed.
-    pub(crate) fn disown_requests(&mut self) {
+    /// Lets the requests continue with no caller waiting for them. Their operations count as
+    /// failed.
+    pub(crate) fn detach_requests(&mut self) {
         for request in self.outstanding.records_mut() {
             let reply = std::mem::replace(&mut request.reply, Reply::None);
             self.outcomes.failed_tokens.extend(reply.token());
         }
-        // It has no endpoint to be listed by.
+        // It no longer has an endpoint, so keep it off the service list.
         self.listed = true;
     }
 
     /// Whether the adapter may be using the memory of the operation with this token.
-    pub(crate) fn is_lent(&mut self, token: u64) -> bool {
+    pub(crate) fn uses_user_buffer(&mut self, token: u64) -> bool {
         self.outstanding
             .records_mut()
-            .any(|request| request.lent && request.reply.token() == Some(token))
+            .any(|request| request.is_zcopy && request.reply.token() == Some(token))
     }
 
-    /// Completes an operation whose memory is not lent, or no longer, as cancelled.
+    /// Completes an operation as cancelled, once the adapter no longer uses its memory.
     pub(crate) fn cancel(&mut self, pools: &mut TxPools, token: u64, events: &mut Events) {
         self.destroy_window(token, events);
         self.cancel_two_sided(pools, token, events);

@@ -12,7 +12,7 @@ use self::completion::Outcomes;
 pub(super) use self::completion::{HeldSlot, Reply, Request};
 use self::windows::Windows;
 use super::RESERVED_SLOTS;
-use super::handshake::{Farewell, Greeting, Session};
+use super::handshake::{CloseNotice, Greeting, Session};
 use super::outstanding::{Outstanding, Urgency};
 use super::two_sided::TwoSided;
 use super::tx_pools::TxPools;
@@ -23,7 +23,7 @@ use crate::transport::ib::{Chain, ExitGuard, Piece, QueuePair, Remote, SendFlags
 use crate::{EndpointId, Event, Span, SpanMut};
 
 bitflags::bitflags! {
-    /// What refused operations lacked.
+    /// The resources that refused operations were waiting for.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     struct Shortage: u8 {
         const ROOM = 1;
@@ -42,7 +42,7 @@ pub(crate) struct Connection {
     // Both before the queue pair, which must outlast them.
     windows: Windows,
     exit_guard: Option<ExitGuard>,
-    /// `None` once it is stopped, when the adapter has let go of every buffer.
+    /// `None` once it is stopped, when the adapter has released every buffer.
     queue_pair: Option<QueuePair>,
     pub(super) number: u32,
     depth: usize,
@@ -55,29 +55,32 @@ pub(crate) struct Connection {
     flags: SendFlags,
     credits: u8,
     shortage: Shortage,
-    /// One past the newest operation, and one past the newest that its caller was done with at once.
+    /// One past the newest operation, and one past the newest copied one, which was reported
+    /// complete when it was posted.
     operations_until: u64,
     copies_until: u64,
     /// One past the newest message among those.
     messages_until: u64,
     /// Whether a write has been posted since the last read that flushed.
     has_unflushed_writes: bool,
-    /// The last byte of the newest of them that went to a GPU, unless a possible signal has followed it.
+    /// The last byte of the newest such write to GPU memory, unless an operation that could signal
+    /// the peer has followed it.
     gpu_byte: Option<Remote>,
     /// Flushes that wait for room for their read.
     unposted_flushes: VecDeque<u64>,
     wants_probe: bool,
-    /// Whether the endpoint is on the list of those that need attention.
+    /// Whether the endpoint is on the interface's service list.
     listed: bool,
     /// Whether the queue pair is in the error state, or is to be put there; and why, once known.
     pub(super) failing: bool,
     pub(super) failure: Option<Error>,
     /// Every send and immediate that has come.
     pub(super) received: u64,
-    /// Those that took a credit and wait for delivery, and those whose credit is to go back.
+    /// The arrivals that used a credit and wait for delivery, and the credits that are yet to be
+    /// returned.
     pub(super) undelivered: u8,
     pub(super) owed_credits: u8,
-    /// Whether credits are to go back now, however few, since their arrival wakes the peer.
+    /// Whether to return credits now, however few, because that send wakes the peer.
     owes_wake: bool,
 }
 
@@ -133,11 +136,11 @@ impl Connection {
     }
 
     /// Ends the link of a stopped connection. A peer that lacks a message must not see a clean end.
-    pub(super) fn say_goodbye(self) {
+    pub(super) fn close_link(self) {
         if self.has_undelivered() {
             self.link.abort();
-        } else if let Err(error) = self.link.send(Farewell(self.received).pack()) {
-            rucx_ucs::log!(debug, %error, "no farewell");
+        } else if let Err(error) = self.link.send(CloseNotice(self.received).pack()) {
+            rucx_ucs::log!(debug, %error, "cannot send the close notice");
         }
     }
 
@@ -223,7 +226,8 @@ impl Connection {
         Ok(())
     }
 
-    /// Starts an admitted operation on registered memory, some of which is the caller's if `lent`.
+    /// Starts an admitted operation on registered memory. `is_zcopy` says that some of it is the
+    /// caller's.
     #[inline(always)]
     pub(super) fn start(
         &mut self,
@@ -231,10 +235,10 @@ impl Connection {
         work: Work<'_>,
         pieces: &[Piece],
         held: HeldSlot,
-        lent: bool,
+        is_zcopy: bool,
         reply: Reply,
     ) {
-        let (id, flags) = self.enter_operation(pools, &work, held, lent, reply);
+        let (id, flags) = self.enter_operation(pools, &work, held, is_zcopy, reply);
         self.staged.push(id, work, flags, pieces);
         self.post_unless_batching(pools);
     }
@@ -245,18 +249,19 @@ impl Connection {
         pools: &mut TxPools,
         work: &Work<'_>,
         held: HeldSlot,
-        lent: bool,
+        is_zcopy: bool,
         reply: Reply,
     ) -> (u64, SendFlags) {
-        let request = Request::new(work, held, lent, reply);
+        let request = Request::new(work, held, is_zcopy, reply);
         self.credits -= u8::from(request.takes_receive);
         if request.takes_receive {
-            // The peer may take it for the signal to revoke the key.
+            // The peer may treat this operation as the signal to revoke the key, so the byte must
+            // not be read later.
             self.gpu_byte = None;
         }
         self.has_unflushed_writes |= !matches!(work, Work::Send | Work::Read(_));
         self.operations_until = self.outstanding.next_number() + 1;
-        if !lent && request.reply.token().is_none() {
+        if !is_zcopy && request.reply.token().is_none() {
             self.copies_until = self.operations_until;
             if let (Work::Send, Some(guard)) = (work, &self.exit_guard) {
                 self.messages_until = self.operations_until;
@@ -291,7 +296,8 @@ impl Connection {
         self.staged.push(id, work, flags, pieces);
     }
 
-    /// An empty write needs no key and no buffer at the peer. All that it does is complete.
+    /// Stages an empty write, which only produces a completion. It needs no key and no buffer at
+    /// the peer.
     fn stage_signal(&mut self, pools: &mut TxPools) {
         self.wants_probe = false;
         self.stage_own(pools, Work::Write(Remote::default()), &[]);
@@ -318,7 +324,7 @@ impl Connection {
             pools.signals += 1;
         }
         // SAFETY: `outstanding` keeps each request's buffer until it has ended, the caller's memory is
-        // lent until we say that it has, and nothing reads the sink.
+        // valid until we report that it has, and nothing reads the discarded results.
         if let Err(error) = unsafe { queue_pair.post(&mut self.staged) } {
             self.fail_to_post(pools, count, error);
         }
@@ -352,13 +358,14 @@ impl Connection {
         self.gpu_byte = Some(Remote { address: at.address + len as u64 - 1, ..at });
     }
 
-    /// Precedes an admitted write or atomic that will not replace the GPU's byte. Under another key it
-    /// may be the flag on which the peer revokes the GPU's, so the byte is read before it lands.
+    /// Call before an admitted write or atomic that will not replace `gpu_byte`. Under another key
+    /// that operation may be the flag on which the peer revokes the GPU region, so the byte is read
+    /// first, and the operation is fenced behind the read.
     #[inline]
     pub(super) fn read_back_before(&mut self, pools: &mut TxPools, next: Remote) {
         if let Some(at) = self.gpu_byte.take_if(|at| at.key != next.key) {
             // With the admitted operation, this takes at most one of the reserved slots.
-            self.stage_own(pools, Work::Read(at), &[pools.sink.first_byte()]);
+            self.stage_own(pools, Work::Read(at), &[pools.discard.first_byte()]);
             self.post_unless_batching(pools);
             self.fence();
         }
@@ -378,18 +385,18 @@ impl Connection {
         } else {
             return Ok(false);
         }
-        self.push_out(pools, true);
+        self.post_pending(pools, true);
         self.list(pools);
         Ok(true)
     }
 
-    /// Asks for an acknowledgement of all that has been posted, or of something new if nothing has.
+    /// Requests a completion for all that has been posted, or for an empty write if nothing has.
     pub(super) fn probe(&mut self, pools: &mut TxPools) {
         self.wants_probe = true;
         self.list(pools);
     }
 
-    /// Has every slot freed, without a further operation.
+    /// Requests a completion that frees every slot, with no further operation.
     pub(super) fn reclaim_slots(&mut self, pools: &mut TxPools) {
         self.outstanding.await_until(self.outstanding.next_number());
         if self.outstanding.lacks_signal() {
@@ -397,14 +404,14 @@ impl Connection {
         }
     }
 
-    /// Hurries the operations that the caller takes for done, and says whether any is under way.
-    pub(super) fn push_out_copies(&mut self, pools: &mut TxPools) -> bool {
+    /// Requests completions for the copied operations, and returns whether any is outstanding.
+    pub(super) fn flush_copies(&mut self, pools: &mut TxPools) -> bool {
         if self.copies_until > self.outstanding.ended() && !self.link.liveness().is_peer_connected()
         {
             return false;
         }
         self.outstanding.await_until(self.copies_until);
-        self.push_out(pools, true);
+        self.post_pending(pools, true);
         !self.failing && self.copies_until > self.outstanding.ended()
     }
 
@@ -434,18 +441,18 @@ impl Connection {
         }
     }
 
-    /// Ends the peer's sleep once the earlier writes have landed, which by themselves do not.
+    /// Wakes the peer after the earlier writes have landed, since RDMA writes raise no event there.
     pub(super) fn wake_peer(&mut self, pools: &mut TxPools) {
         self.owes_wake = true;
         self.list(pools);
-        self.push_out(pools, false);
+        self.post_pending(pools, false);
     }
 
     fn must_return_credits(&self) -> bool {
         self.owed_credits >= CREDIT_BATCH || self.owes_wake
     }
 
-    /// Has the connection stopped at the next opportunity. The first `error` is the one that counts.
+    /// Marks the connection to be stopped. The first `error` is the one that counts.
     #[cold]
     pub(super) fn fail(&mut self, pools: &mut TxPools, error: Option<Error>) {
         self.failing = true;
@@ -456,14 +463,15 @@ impl Connection {
     #[inline]
     fn list(&mut self, pools: &mut TxPools) {
         if !std::mem::replace(&mut self.listed, true) {
-            pools.needing_attention.push(self.endpoint);
+            pools.service_list.push(self.endpoint);
         }
     }
 
-    /// Does what no operation has done in passing. True if the connection needs further attention.
-    pub(super) fn attend(&mut self, pools: &mut TxPools, events: &mut Events) -> bool {
+    /// Does the connection's deferred work: posting, returning credits and reporting room. True if
+    /// it must stay on the service list.
+    pub(super) fn service(&mut self, pools: &mut TxPools, events: &mut Events) -> bool {
         let has_two_sided_work = self.progress_two_sided(pools, events);
-        self.push_out(pools, false);
+        self.post_pending(pools, false);
         let mut relieved = Shortage::empty();
         relieved.set(Shortage::ROOM, self.has_room(pools));
         relieved.set(Shortage::CREDIT, self.credits > 0);
@@ -486,9 +494,10 @@ impl Connection {
         self.listed
     }
 
-    /// Posts what is staged, and as far as there is room the transport's own requests. Unless it is
-    /// `urgent`, a missing signal waits for the one under way, as an operation may bring it.
-    fn push_out(&mut self, pools: &mut TxPools, urgent: bool) {
+    /// Posts what is staged and, as far as there is room, the transport's own requests. Unless
+    /// `urgent`, a missing signalled request waits for the outstanding one, since a later operation
+    /// may be signalled anyway.
+    fn post_pending(&mut self, pools: &mut TxPools, urgent: bool) {
         if self.failing {
             return;
         }
@@ -500,7 +509,7 @@ impl Connection {
         if !self.unposted_flushes.is_empty() && self.has_room_for_own(pools) {
             // Any read makes the peer's adapter finish its earlier writes to host memory.
             let at = self.gpu_byte.take().unwrap_or(self.peer.flush_word);
-            self.stage_own(pools, Work::Read(at), &[pools.sink.first_byte()]);
+            self.stage_own(pools, Work::Read(at), &[pools.discard.first_byte()]);
             (self.has_unflushed_writes, self.operations_until) =
                 (false, self.outstanding.next_number());
             for token in self.unposted_flushes.drain(..) {
@@ -529,7 +538,7 @@ impl Connection {
             return false;
         }
         if self.outstanding.len() > 0 {
-            // A failure to post is no cause for the connection's end, which has one already.
+            // Keep the connection's original error if this post fails.
             let failure = self.failure.clone();
             self.stage_signal(pools);
             self.post(pools);

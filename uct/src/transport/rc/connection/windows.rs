@@ -83,7 +83,7 @@ impl Connection {
         if let Some(open) = self.windows.open.get_mut(&token).filter(|open| !open.is_closing) {
             open.is_closing = true;
             self.windows.closing.push_back(token);
-            self.push_out(pools, false);
+            self.post_pending(pools, false);
         } else if let Some(two_sided) = &mut self.two_sided {
             two_sided.server.close(token);
         }
@@ -101,7 +101,8 @@ impl Connection {
         }
     }
 
-    /// Both kinds are signalled, so that giving a buffer up seldom has to wait for word of them.
+    /// Binds and invalidations are always signalled, so that cancelling seldom has to wait for
+    /// their completion.
     fn stage_for_window(&mut self, pools: &mut TxPools, work: Work<'_>, reply: Reply) -> u64 {
         let request = Request::new(&work, HeldSlot::Nothing, true, reply);
         let (id, flags) = self.enter(pools, request, Urgency::Now);
@@ -109,7 +110,7 @@ impl Connection {
         self.outstanding.next_number()
     }
 
-    /// Whether the token is a window's that the adapter has yet to bind or to invalidate.
+    /// Whether the token belongs to a window whose bind or invalidation is outstanding.
     pub(crate) fn is_window_busy(&mut self, pools: &mut TxPools, token: u64) -> bool {
         let ended = self.outstanding.ended();
         let is_busy = self.windows.open.get(&token).is_some_and(|open| open.named_until > ended);
@@ -119,14 +120,15 @@ impl Connection {
         is_busy
     }
 
-    /// Destroys a window that is not busy, if the token is one's.
+    /// Destroys the token's window, if it has one. The window must not be busy.
     pub(super) fn destroy_window(&mut self, token: u64, events: &mut Events) {
         if self.windows.open.remove(&token).is_some() {
             events.complete(token, Ok(0));
         }
     }
 
-    /// None may be busy, unless the queue pair has failed. Two-sided reads of the peer's windows fail.
+    /// Destroys all windows. None may be busy, unless the queue pair has failed.
+    /// Two-sided reads of the peer's windows fail.
     pub(crate) fn destroy_windows(&mut self, pools: &mut TxPools, events: &mut Events) {
         if let Some(two_sided) = self.two_sided.take() {
             self.outcomes.add_failed(two_sided.shut_down(pools, events));

@@ -44,7 +44,7 @@ impl Reader {
         self.reads.len() < READS
     }
 
-    /// Starts a read for which there is room. The destination is lent until the token completes.
+    /// Starts a read for which there is room. The destination must stay valid until the token completes.
     #[allow(unsafe_code)]
     pub(crate) fn start(
         &mut self,

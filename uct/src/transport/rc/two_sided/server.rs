@@ -41,9 +41,9 @@ impl Server {
         self.windows.len()
     }
 
-    /// Returns the window's number. The memory is lent until the token completes.
+    /// Returns the window's number. The memory must stay valid until the token completes.
     pub(crate) fn open(&mut self, memory: Span<'static>, local_key: u32, token: u64) -> u32 {
-        // A number does not come round soon, so a late read cannot reach a later window.
+        // Numbers are not reused soon, so a late read cannot reach a later window.
         loop {
             self.last_number = self.last_number.wrapping_add(1);
             if !self.windows.contains_key(&self.last_number) {
@@ -55,7 +55,7 @@ impl Server {
         self.last_number
     }
 
-    /// Refuses further reads of the window, if the token is one's.
+    /// Refuses further reads of the window, if the token has one.
     pub(crate) fn close(&mut self, token: u64) {
         if let Some(number) = self.numbers.remove(&token) {
             self.windows.remove(&number);
@@ -107,7 +107,7 @@ impl Server {
     }
 
     fn send(&mut self, WindowRange { window, address, len }: WindowRange) -> Result<()> {
-        // Without a queue pair, the reader has a `Failed` coming.
+        // With no queue pair, a `Failed` is already on its way to the reader.
         let Some(queue_pair) = &mut self.queue_pair else { return Ok(()) };
         let allowed = self.windows.get(&window).and_then(|window| {
             let offset = address.checked_sub(window.memory.as_ptr().addr() as u64)?;

@@ -14,7 +14,7 @@ fn pair_on([a, b]: &[Host; 2], config: &Config) -> Pair {
     Pair::connect(Node::on(a, config), Node::on(b, config))
 }
 
-fn impatient() -> Config {
+fn short_timeouts() -> Config {
     Config::default().with("FAILURE_TIMEOUT", "2s").unwrap().with("CONNECT_TIMEOUT", "3s").unwrap()
 }
 
@@ -64,7 +64,7 @@ fn the_same_bridge_address_on_both_hosts_misleads_nobody() {
     sandbox((), |()| {
         let hosts = Host::pair();
         hosts.iter().for_each(|host| host.bridge("docker0", "172.17.0.1/16"));
-        let [near, far] = hosts.each_ref().map(|host| Node::on(host, &impatient()));
+        let [near, far] = hosts.each_ref().map(|host| Node::on(host, &short_timeouts()));
         let listening = hosts[1].run("ss", "-Hltn");
         let port = listening
             .split_whitespace()
@@ -139,7 +139,7 @@ fn only_the_chosen_device_is_advertised() {
 
 fn everything_pending_fails_after(cut: fn(&Host), statuses: &[Status]) {
     let hosts = Host::pair();
-    let mut pair = pair_on(&hosts, &impatient());
+    let mut pair = pair_on(&hosts, &short_timeouts());
     let (memory, target) = (
         pair.near.region(vec![0; 32 << 20], Access::READ),
         pair.far.region(vec![0; 32 << 20], Access::ALL),
@@ -175,12 +175,13 @@ fn a_closed_socket_waits_for_a_slow_reader_but_not_for_a_lost_host() {
     sandbox((), |()| {
         let hosts = Host::pair();
         // In poll mode, nothing drains the socket while the worker makes no call.
-        let deaf = || {
+        let polled = || {
             let events = AsyncContext::new(AsyncMode::Poll).unwrap();
-            Node::in_context(&Context::with_async_context(impatient(), events), "tcp".into())
+            Node::in_context(&Context::with_async_context(short_timeouts(), events), "tcp".into())
         };
-        let mut pairs = [(); 2]
-            .map(|()| Pair::connect(Node::on(&hosts[0], &impatient()), hosts[1].enter(deaf)));
+        let mut pairs = [(); 2].map(|()| {
+            Pair::connect(Node::on(&hosts[0], &short_timeouts()), hosts[1].enter(polled))
+        });
 
         let mut close = |index: usize| {
             let near = &mut pairs[index].near;
@@ -223,7 +224,7 @@ fn a_lost_link_fails_everything_pending() {
 #[test]
 fn a_silent_link_fails_everything_pending() {
     rucx_testkit::require_nft!();
-    // The deaf side may time out first, and its reset gets through.
+    // The side that drops input may time out first, and its reset gets through.
     const STATUSES: [Status; 2] = [Status::EndpointTimeout, Status::ConnectionReset];
     sandbox((), |()| everything_pending_fails_after(Host::silence, &STATUSES));
 }

@@ -46,7 +46,7 @@ impl Log {
     }
 }
 
-impl Sink for Log {
+impl EventSink for Log {
     fn message(&mut self, core: &mut Core, envelope: Envelope) {
         let payload = core.context().expose(vec![0; envelope.len], Access::READ).unwrap();
         let token = self.token();

@@ -61,7 +61,7 @@ impl Script {
         let manager = manager.unwrap();
         manager.dial(address.identity, &address.route, 1, &ConnectOptions::new()).unwrap();
         target.until("both are connected", |log| !log.connected.is_empty() && mailbox.has_mail());
-        let Some((_, LinkEvent::Up { mut link, .. })) = mailbox.take().pop_front() else {
+        let Some((_, LinkEvent::Up { mut link, .. })) = mailbox.take().next() else {
             panic!("no link")
         };
         Self {

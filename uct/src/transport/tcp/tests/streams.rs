@@ -144,9 +144,9 @@ fn what_is_in_the_kernel_outlives_its_sender_though_the_peer_replies() {
 fn a_socket_outlasts_its_context_and_a_reply_that_crossed_its_goodbye() {
     // In poll mode this side hears the goodbye, and reads, only when it next makes progress.
     let events = AsyncContext::new(AsyncMode::Poll).unwrap();
-    let deaf =
+    let polled =
         Node::in_context(&Context::with_async_context(Config::default(), events), "tcp".into());
-    let Pair { mut near, mut far } = Pair::connect(Node::new(), deaf);
+    let Pair { mut near, mut far } = Pair::connect(Node::new(), polled);
     let ((all, _), endpoint) = (fill(&mut near), far.endpoint());
     drop(near);
     assert_eq!(far.core.am_short(endpoint, 0, 0, b"crossed").unwrap(), Handoff::Done);

@@ -1,4 +1,4 @@
-//! How long to wait for an acknowledgement, and how much to have on the wire meanwhile.
+//! The retransmission timeout and the congestion window.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ impl RoundTrip {
     }
 
     pub(super) fn add_sample(&mut self, sample: Duration) {
-        // A peer that was away for an hour says nothing about the fabric.
+        // A long pause in the peer's polling says nothing about the fabric.
         let sample = sample.min(self.max_timeout);
         self.estimate = Some(match self.estimate {
             None => (sample, sample / 2),

@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub(in super::super) const HEADER_LEN: usize = size_of::<Header>();
 
-/// What names one transmission of a message.
+/// Identifies one transmission of a message.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stamp {
     pub(super) sequence: u32,

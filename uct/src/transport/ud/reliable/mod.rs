@@ -4,14 +4,14 @@
 //! collects what to transmit. Each message is delivered exactly once, in order.
 //!
 //! Silence alone never fails a channel, because a peer that does not call `progress` is alive.
-//! A stalled sender asks over the control connection instead: see [`Alarm`].
+//! A stalled sender asks over the control connection instead: see [`TimeoutAction`].
 
 mod congestion;
 mod header;
 mod receiver;
 mod sender;
 #[cfg(test)]
-mod simulation;
+mod tests;
 
 use std::time::{Duration, Instant};
 
@@ -20,14 +20,14 @@ use zerocopy::IntoBytes;
 pub(super) use self::header::{HEADER_LEN, Header};
 use self::receiver::Receiver;
 use self::sender::Sender;
-pub(super) use self::sender::{Alarm, Violation};
+pub(super) use self::sender::{TimeoutAction, Violation};
 
 /// The most messages that may be unacknowledged: one for each bit of a selective acknowledgement.
 pub(super) const WINDOW: usize = u64::BITS as usize;
 
-/// What one side of a channel tells the other before they start.
+/// What one side of a channel sends the other at wire-up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Origin {
+pub(super) struct ChannelParams {
     /// What datagrams for this side must carry. It is never reused, so those of an earlier
     /// connection or process match nothing.
     pub(super) label: u64,
@@ -68,26 +68,31 @@ impl Pool {
 
 /// Both directions between two endpoints.
 #[derive(Debug)]
-pub(super) struct Channel {
+pub(super) struct ReliableChannel {
     label: u64,
     peer_label: u64,
     sender: Sender,
     receiver: Receiver,
     /// Room for a datagram that only acknowledges.
     bare: Header,
-    /// How many more leftovers are taken. Nothing else holds back a peer that sends them.
-    leftovers_left: usize,
+    /// How many more messages are accepted over the control connection, which has no other flow
+    /// control.
+    unacked_allowed: usize,
 }
 
-impl Channel {
-    pub(super) fn new(ours: Origin, theirs: Origin, failure_timeout: Duration) -> Self {
+impl ReliableChannel {
+    pub(super) fn new(
+        ours: ChannelParams,
+        theirs: ChannelParams,
+        failure_timeout: Duration,
+    ) -> Self {
         Self {
             label: ours.label,
             peer_label: theirs.label,
             sender: Sender::new(ours.first, failure_timeout),
             receiver: Receiver::new(theirs.first),
             bare: Header::default(),
-            leftovers_left: WINDOW,
+            unacked_allowed: WINDOW,
         }
     }
 
@@ -130,8 +135,8 @@ impl Channel {
         Some(datagram)
     }
 
-    /// Takes in a datagram. If this returns true, `message` is the next one in order, and those
-    /// from [`poll_early`](Self::poll_early) follow it.
+    /// Handles a datagram. If this returns true, `message` is the next one in order, and those from
+    /// [`poll_early`](Self::poll_early) follow it.
     pub(super) fn handle_datagram(
         &mut self,
         now: Instant,
@@ -162,45 +167,47 @@ impl Channel {
     }
 
     /// Schedules a retransmission if the deadline has passed.
-    pub(super) fn handle_timeout(&mut self, now: Instant) -> Option<Alarm> {
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> Option<TimeoutAction> {
         self.sender.handle_timeout(now)
     }
 
-    /// The sequence number of the next message to deliver: the receipt for all before it.
-    pub(super) fn receipt(&self) -> u32 {
+    /// The sequence number of the next message to deliver, which acknowledges all before it.
+    pub(super) fn cumulative_ack(&self) -> u32 {
         self.receiver.next()
     }
 
-    /// Takes in the peer's [`receipt`](Self::receipt), which came over the control connection.
-    pub(super) fn handle_receipt(
+    /// Handles the peer's [`cumulative_ack`](Self::cumulative_ack), which came over the control connection.
+    pub(super) fn handle_cumulative_ack(
         &mut self,
         now: Instant,
-        receipt: u32,
+        cumulative_ack: u32,
         pool: &mut Pool,
     ) -> Result<(), Violation> {
-        self.sender.handle_receipt(now, receipt, pool)
+        self.sender.handle_cumulative_ack(now, cumulative_ack, pool)
     }
 
-    /// Notes that the peer's worker, asked after [`Alarm::Stalled`], is polling for datagrams.
+    /// Notes that the peer's worker, asked after [`TimeoutAction::Stalled`], is polling for datagrams.
     pub(super) fn handle_peer_polling(&mut self) {
         self.sender.handle_peer_polling();
     }
 
     /// The unacknowledged messages with their sequence numbers, for a side that is closing to send
     /// in some other way.
-    pub(super) fn leftovers(&self) -> impl Iterator<Item = (u32, &[u8])> {
-        self.sender.leftovers().map(|(sequence, datagram)| (sequence, &datagram[HEADER_LEN..]))
+    pub(super) fn unacked_messages(&self) -> impl Iterator<Item = (u32, &[u8])> {
+        self.sender
+            .unacked_messages()
+            .map(|(sequence, datagram)| (sequence, &datagram[HEADER_LEN..]))
     }
 
-    /// Takes in one of the peer's [`leftovers`](Self::leftovers). The result is as for a datagram.
-    pub(super) fn handle_leftover(
+    /// Handles one of the peer's [`unacked_messages`](Self::unacked_messages). The result is as for a datagram.
+    pub(super) fn handle_unacked(
         &mut self,
         sequence: u32,
         message: &[u8],
         pool: &mut Pool,
     ) -> bool {
-        let Some(left) = self.leftovers_left.checked_sub(1) else { return false };
-        self.leftovers_left = left;
+        let Some(left) = self.unacked_allowed.checked_sub(1) else { return false };
+        self.unacked_allowed = left;
         self.receiver.handle_message(header::Stamp { sequence, serial: sequence }, message, pool)
     }
 

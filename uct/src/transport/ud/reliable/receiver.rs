@@ -1,4 +1,5 @@
-//! The receiving half: drops repeats, keeps what comes early, and says what it has.
+//! The receiving half: drops duplicates, buffers out-of-order messages, and builds
+//! acknowledgements.
 
 use std::collections::VecDeque;
 
@@ -37,7 +38,7 @@ impl Receiver {
 
     /// Returns true if the caller is to deliver `message` now.
     pub(super) fn handle_message(&mut self, stamp: Stamp, message: &[u8], pool: &mut Pool) -> bool {
-        // A repeat is answered too: it may mean that our acknowledgement was lost.
+        // A duplicate is acknowledged too: it may mean that our acknowledgement was lost.
         self.owes_acknowledgement = true;
         if distance(self.echo, stamp.serial) > 0 {
             self.echo = stamp.serial;

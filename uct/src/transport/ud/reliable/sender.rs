@@ -14,14 +14,15 @@ use super::{Pool, WINDOW, distance};
 
 /// A datagram that this many later ones have overtaken is lost, not merely late.
 const REORDERING: i32 = 3;
-/// How many retransmissions in a row a polling peer must miss before the fabric gets the blame.
+/// How many retransmissions in a row a polling peer must miss before the connection fails.
 const MISSES_TO_FAIL: u32 = 16;
 const MAX_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What a timeout asks of the caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in super::super) enum Alarm {
-    /// Ask over the control connection for the peer's receipt, and whether it is polling.
+pub(in super::super) enum TimeoutAction {
+    /// Ask over the control connection for the peer's cumulative acknowledgement, and whether it is
+    /// polling.
     Stalled,
     /// The peer keeps polling and nothing has got through for the failure timeout.
     Broken,
@@ -77,7 +78,7 @@ pub(super) struct Sender {
     recovery: u32,
     newly_acknowledged: usize,
     wait: Option<Wait>,
-    /// Whether an [`Alarm::Stalled`] is unanswered.
+    /// Whether an [`TimeoutAction::Stalled`] is unanswered.
     asking: bool,
     window: CongestionWindow,
     round_trip: RoundTrip,
@@ -122,7 +123,7 @@ impl Sender {
     }
 
     /// Each unacknowledged datagram with its sequence number, oldest first.
-    pub(super) fn leftovers(&self) -> impl Iterator<Item = (u32, &[u8])> {
+    pub(super) fn unacked_messages(&self) -> impl Iterator<Item = (u32, &[u8])> {
         let sequences = (0..).map(|index| self.oldest.wrapping_add(index));
         sequences.zip(self.queue.iter().map(|message| &message.datagram[..]))
     }
@@ -164,7 +165,7 @@ impl Sender {
         Acknowledgement { next, mut early, echo }: Acknowledgement,
         pool: &mut Pool,
     ) -> Result<(), Violation> {
-        // One that was overtaken by a later acknowledgement has no news.
+        // An acknowledgement that a later one has overtaken is ignored.
         let Ok(delivered) = usize::try_from(distance(self.oldest, next)) else { return Ok(()) };
         let reach = delivered + WINDOW - early.leading_zeros() as usize;
         if reach > self.transmitted || distance(echo, self.next_serial) <= 0 {
@@ -187,7 +188,7 @@ impl Sender {
         Ok(())
     }
 
-    pub(super) fn handle_receipt(
+    pub(super) fn handle_cumulative_ack(
         &mut self,
         now: Instant,
         next: u32,
@@ -211,10 +212,10 @@ impl Sender {
         }
     }
 
-    pub(super) fn handle_timeout(&mut self, now: Instant) -> Option<Alarm> {
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> Option<TimeoutAction> {
         let wait = self.wait.as_mut().filter(|wait| now >= wait.deadline)?;
         if wait.misses >= MISSES_TO_FAIL && now - wait.since >= self.failure_timeout {
-            return Some(Alarm::Broken);
+            return Some(TimeoutAction::Broken);
         }
         wait.timeouts = wait.timeouts.saturating_add(1);
         wait.deadline = now + self.round_trip.timeout(wait.timeouts);
@@ -224,7 +225,7 @@ impl Sender {
         self.set_state(0, State::Lost);
         self.urgent = true;
         self.asking |= stalled;
-        stalled.then_some(Alarm::Stalled)
+        stalled.then_some(TimeoutAction::Stalled)
     }
 
     /// Records an arrival that was reported at `now`, or at no particular time.
@@ -245,13 +246,13 @@ impl Sender {
         self.oldest = self.oldest.wrapping_add(count as u32);
         self.transmitted -= count;
         self.newly_acknowledged += count;
-        // Left far behind, it would come to look as if it were ahead.
+        // Keep it close, or after a wrap-around it would compare as being ahead.
         if distance(self.recovery, self.next_serial) > 1 << 30 {
             self.recovery = self.next_serial.wrapping_sub(1 << 29);
         }
     }
 
-    /// Gives up on the datagrams that at least `overtaken` later ones have passed.
+    /// Marks as lost the datagrams that at least `overtaken` later ones have passed.
     fn find_losses(&mut self, overtaken: i32) {
         for index in 0..self.transmitted {
             let State::InFlight { serial, .. } = self.queue[index].state else { continue };

@@ -21,7 +21,7 @@ pub(super) struct Message {
 
 pub(super) enum Item {
     Message(Message),
-    /// The message is followed by the sender's memory, which is read as late as possible.
+    /// A message whose payload is in the sender's memory, which is read as late as possible.
     Zcopy(Message, Vec<Span<'static>>, u64),
     Put {
         region: RegionId,
@@ -35,7 +35,7 @@ pub(super) enum Item {
         token: u64,
     },
     Flush(u64),
-    /// To a get or a flush.
+    /// The answer to a get or a flush.
     Answer(u64, Result<Vec<u8>>),
     /// Nothing follows.
     End,
@@ -57,13 +57,13 @@ pub(super) struct End {
     /// Whether its worker has been told of the connection.
     pub(super) is_announced: bool,
     /// Why the connection is over, until its worker is told. The inner `None` is a goodbye.
-    pub(super) news: Option<Option<Error>>,
+    pub(super) unreported_end: Option<Option<Error>>,
     pub(super) is_down: bool,
     /// Whether the wire was cut after the worker had been told of the end.
     pub(super) was_cut_late: bool,
     pub(super) is_closed: bool,
 
-    /// Each with whether `Report::Sent` counts it.
+    /// Each item, and whether `Report::Sent` counts it.
     pub(super) queue: VecDeque<(Item, bool)>,
     pub(super) wire: VecDeque<Item>,
     /// Whether `Item::End` is on the wire or past it.
@@ -105,8 +105,8 @@ impl End {
     /// Moves the oldest queued operation to the wire.
     pub(super) fn dequeue(&mut self) {
         match self.queue.pop_front() {
-            Some((Item::Zcopy(message, loan, token), _)) => {
-                self.send(Item::Message(message.followed_by(&loan)));
+            Some((Item::Zcopy(message, buffers, token), _)) => {
+                self.send(Item::Message(message.followed_by(&buffers)));
                 self.complete(token, Ok(Vec::new()));
             }
             Some((item, is_counted)) => {
@@ -126,20 +126,20 @@ impl End {
         }
     }
 
-    /// Lets go of the sender's memory in the queued zcopy at `index`, by dropping or by copying it.
+    /// Releases the sender's memory in the queued zcopy at `index`, by dropping or by copying it.
     pub(super) fn withdraw(&mut self, index: usize, copies: bool) {
         match self.queue.remove(index) {
-            Some((Item::Zcopy(message, loan, _), _)) if copies => {
-                self.queue.insert(index, (Item::Message(message.followed_by(&loan)), false));
+            Some((Item::Zcopy(message, buffers, _), _)) if copies => {
+                self.queue.insert(index, (Item::Message(message.followed_by(&buffers)), false));
             }
             _ => self.undelivered_messages -= 1,
         }
     }
 
     /// Notes why the connection is over, unless that is known.
-    pub(super) fn learn(&mut self, error: Option<Error>) {
+    pub(super) fn note_end(&mut self, error: Option<Error>) {
         if !self.is_down {
-            self.news.get_or_insert(error);
+            self.unreported_end.get_or_insert(error);
         }
     }
 }

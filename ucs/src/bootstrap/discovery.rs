@@ -1,7 +1,7 @@
-//! Where the ranks of a job meet, and how they find rank 0 there.
+//! Where rank 0 listens, and how the other ranks find it.
 //!
-//! Nothing reserves a port that the user did not name. So there is a short series of them: rank 0
-//! takes the first that is free, and the others try them all. The handshake names the job.
+//! Nothing reserves a port that the user did not name, so a short series of ports is used: rank 0
+//! takes the first free one, and the others try them all. The handshake checks the job's name.
 
 use std::future::poll_fn;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
@@ -10,24 +10,26 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use crate::config::is_loopback_name;
-use crate::net::{self, Credentials, DeviceChoice, Failures, Io, ListenSocket, Proven, Target};
+use crate::net::{
+    self, Authenticated, Credentials, DeviceChoice, DialTarget, Failures, Io, ListenSocket,
+};
 use crate::{Config, Error, Result, Status};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-/// How long to leave a port alone that something else has. Rank 0 may yet get it.
-const STRANGER_PAUSE: Duration = Duration::from_secs(2);
-/// How long rank 0 waits to learn who has a port.
+/// The pause before trying again a port that another program holds. Rank 0 may still get it.
+const FOREIGN_PORT_PAUSE: Duration = Duration::from_secs(2);
+/// How long rank 0 probes a busy port to learn whether a root of the same job holds it.
 const PROBE_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
-pub(super) struct Meeting {
-    pub(super) place: Place,
+pub(super) struct RootLocation {
+    pub(super) place: RootEndpoint,
     pub(super) job: String,
 }
 
 #[derive(Debug)]
-pub(super) enum Place {
+pub(super) enum RootEndpoint {
     /// An abstract Unix socket.
     Unix(u64),
     /// One port, at any of these addresses.
@@ -36,15 +38,18 @@ pub(super) enum Place {
     Host { name: String, ports: Vec<u16> },
 }
 
-impl Meeting {
+impl RootLocation {
     /// The addresses of each port.
-    pub(super) fn targets(&self, config: &Config) -> Result<Vec<Vec<Target>>> {
+    pub(super) fn targets(&self, config: &Config) -> Result<Vec<Vec<DialTarget>>> {
         let devices = DeviceChoice::for_control(config);
-        let target = |remote| devices.as_ref().map_or(Target::from(remote), |it| it.target(remote));
+        let target =
+            |remote| devices.as_ref().map_or(DialTarget::from(remote), |it| it.target(remote));
         Ok(match &self.place {
-            &Place::Unix(name) => vec![vec![Target::Unix(name)]],
-            Place::Addresses(addresses) => vec![addresses.iter().copied().map(target).collect()],
-            Place::Host { name, ports } => {
+            &RootEndpoint::Unix(name) => vec![vec![DialTarget::Unix(name)]],
+            RootEndpoint::Addresses(addresses) => {
+                vec![addresses.iter().copied().map(target).collect()]
+            }
+            RootEndpoint::Host { name, ports } => {
                 let addresses = resolve(name)?;
                 let at = |port| addresses.iter().map(move |&it| target(with_port(it, port)));
                 ports.iter().map(|&port| at(port).collect()).collect()
@@ -52,21 +57,22 @@ impl Meeting {
         })
     }
 
-    /// Rank 0's socket. It listens on every interface unless it was told loopback, so its own name
-    /// need not resolve, and may stand for loopback on this host alone.
+    /// Opens rank 0's socket. It listens on every interface unless the address is explicitly
+    /// loopback. So the host's name need not resolve, and may resolve to loopback on this host
+    /// alone.
     pub(super) fn listen(
         &self,
         credentials: &Credentials,
         config: &Config,
     ) -> Result<ListenSocket> {
         let (loopback, ports) = match &self.place {
-            &Place::Unix(name) => return ListenSocket::unix(name),
-            Place::Addresses(addresses) => {
+            &RootEndpoint::Unix(name) => return ListenSocket::unix(name),
+            RootEndpoint::Addresses(addresses) => {
                 let is_loopback = addresses.iter().all(|address| address.ip().is_loopback());
                 let port = addresses.first().map(SocketAddr::port);
                 (is_loopback.then(|| addresses.clone()), Vec::from_iter(port))
             }
-            Place::Host { name, ports } => {
+            RootEndpoint::Host { name, ports } => {
                 let is_loopback =
                     name.parse().map_or(is_loopback_name(name), |ip: IpAddr| ip.is_loopback());
                 (is_loopback.then(|| resolve(name)).transpose()?, ports.clone())
@@ -76,7 +82,8 @@ impl Meeting {
         for &port in &ports {
             outcome = listen_on(loopback.as_deref(), port, credentials, config);
             let is_busy = outcome.as_ref().is_err_and(|error| error.status() == Status::Busy);
-            // The other ranks could not tell two roots with one name apart.
+            // Stop if a root with the same job name holds the port: the other ranks could not tell
+            // two apart.
             if !is_busy
                 || ports.len() > 1 && has_root_of_same_job(loopback.as_deref(), port, credentials)
             {
@@ -104,14 +111,17 @@ fn listen_on(
     credentials: &Credentials,
     config: &Config,
 ) -> Result<ListenSocket> {
-    let mut outcome = Err(Error::new(Status::InvalidParam, "the other ranks cannot guess port 0"));
+    let mut outcome = Err(Error::new(
+        Status::InvalidParam,
+        "the root's port must not be 0, since the other ranks must know it",
+    ));
     match loopback {
         _ if port == 0 => {}
         None => outcome = ListenSocket::everywhere(port, credentials, config),
         Some(addresses) => {
             for &address in addresses {
                 outcome = ListenSocket::tcp(with_port(address, port), credentials, config);
-                // `localhost` may stand for an address of a family that is switched off.
+                // `localhost` may resolve to an address of a disabled IP version.
                 let status = outcome.as_ref().map_err(Error::status);
                 if !matches!(status, Err(Status::InvalidAddr | Status::Unsupported)) {
                     break;
@@ -122,7 +132,7 @@ fn listen_on(
     outcome
 }
 
-/// Whether the root of a job with the same name has `port` of this host.
+/// Whether the root of a job with the same name listens on `port` of this host.
 fn has_root_of_same_job(
     loopback: Option<&[SocketAddr]>,
     port: u16,
@@ -141,10 +151,10 @@ fn has_root_of_same_job(
 /// Tries each of `ports` until one has the job's root, or until `end`.
 pub(super) async fn find_root(
     io: &Io,
-    ports: &[Vec<Target>],
+    ports: &[Vec<DialTarget>],
     credentials: &Credentials,
     end: Instant,
-) -> Result<Proven> {
+) -> Result<Authenticated> {
     let first_failure = Mutex::new(None);
     let search = async |index: usize| {
         // Rank 0 nearly always has the first port, so the others are tried later and less often.
@@ -152,7 +162,7 @@ pub(super) async fn find_root(
         loop {
             io.sleep(pause).await;
             let failures = match net::race(io, &ports[index], credentials, &end.into()).await {
-                Ok(proven) => return Ok(proven),
+                Ok(authenticated) => return Ok(authenticated),
                 Err(failures) => failures,
             };
             if is_final(&failures, ports.len()) {
@@ -162,7 +172,7 @@ pub(super) async fn find_root(
             pause = match (index, is_vacant || ports.len() == 1) {
                 (0, true) => (2 * pause).clamp(FIRST_PAUSE, LONGEST_PAUSE),
                 (_, true) => 5 * LONGEST_PAUSE,
-                (_, false) => STRANGER_PAUSE,
+                (_, false) => FOREIGN_PORT_PAUSE,
             };
             if index == 0 {
                 *net::lock(&first_failure) = Some(failures.into_error());

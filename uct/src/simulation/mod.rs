@@ -6,10 +6,10 @@
 //!
 //! ```
 //! use rucx_uct::simulation::{Network, Options, Style};
-//! use rucx_uct::{Config, ConnectOptions, Core, Envelope, Event, Sink};
+//! use rucx_uct::{Config, ConnectOptions, Core, Envelope, Event, EventSink};
 //!
 //! struct Ignore;
-//! impl Sink for Ignore {
+//! impl EventSink for Ignore {
 //!     fn message(&mut self, _: &mut Core, _: Envelope) {}
 //!     fn event(&mut self, _: &mut Core, _: Event) {}
 //! }
@@ -36,7 +36,6 @@ use std::sync::{Arc, Mutex};
 use rucx_ucs::{Config, Result};
 
 use self::domain::SimDomain;
-pub(crate) use self::domain::SimLink;
 use self::state::State;
 use crate::Context;
 use crate::sync::lock;

@@ -23,25 +23,6 @@ pub(super) struct SimDomain {
     pub(super) transport: &'static str,
 }
 
-/// One end of a connection. Dropping it says goodbye.
-#[derive(Debug)]
-pub(crate) struct SimLink {
-    pub(super) network: Network,
-    pub(super) end: usize,
-}
-
-impl SimLink {
-    pub(crate) fn id(&self) -> u64 {
-        self.end as u64
-    }
-}
-
-impl Drop for SimLink {
-    fn drop(&mut self) {
-        lock(&self.network.0).close(self.end, None);
-    }
-}
-
 impl Domain for SimDomain {
     fn name(&self) -> &str {
         "simulation"
@@ -154,7 +135,8 @@ impl Drop for SimConnector {
         let mut state = lock(&self.network.0);
         state.dials.retain(|dial| dial.from != self.host);
         let listener = state.hosts[self.host].listener.take();
-        // The mailbox may go with the listener, and a link in it takes the lock.
+        // Unlock first: dropping the listener may drop the mailbox, and a link in it takes the
+        // lock.
         drop(state);
         drop(listener);
     }

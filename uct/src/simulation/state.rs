@@ -7,10 +7,10 @@ use fastrand::Rng;
 use rucx_ucs::{Error, Status};
 
 use super::connection::{End, Item, Message, Report, join};
-use super::domain::SimLink;
 use super::{Network, Options, Style};
 use crate::link::{LinkEvent, Peer};
 use crate::memory::Registry;
+use crate::sync::lock;
 use crate::{Access, SpanMut};
 
 /// Puts an event in a worker's mailbox.
@@ -30,7 +30,7 @@ pub(super) struct Host {
     regions: Arc<Registry>,
     is_dead: bool,
     pub(super) worker: Option<Peer>,
-    /// Goes with the worker.
+    /// Dropped with the worker.
     pub(super) listener: Option<Listener>,
 }
 
@@ -60,6 +60,25 @@ enum Action {
 }
 
 type Mail = Vec<(Post, LinkEvent)>;
+
+/// One end of a connection. Dropping it says goodbye.
+#[derive(Debug)]
+pub(super) struct SimLink {
+    pub(super) network: Network,
+    pub(super) end: usize,
+}
+
+impl SimLink {
+    pub(super) fn id(&self) -> u64 {
+        self.end as u64
+    }
+}
+
+impl Drop for SimLink {
+    fn drop(&mut self) {
+        lock(&self.network.0).close(self.end, None);
+    }
+}
 
 impl State {
     pub(super) fn new(seed: u64, options: Options) -> Self {
@@ -103,7 +122,7 @@ impl State {
             }
             Action::ReportEnd => {
                 let end = &mut self.ends[index];
-                let (host, error) = (end.host, end.news.take().flatten());
+                let (host, error) = (end.host, end.unreported_end.take().flatten());
                 end.is_down = true;
                 return Some(self.mail(host, LinkEvent::Down { link: index as u64, error }));
             }
@@ -111,7 +130,7 @@ impl State {
         Some(Mail::new())
     }
 
-    /// One of the possible actions, each as likely as its end is fast.
+    /// Picks one of the possible actions, weighted by the speed of its end.
     fn choose(&mut self) -> Option<(Action, usize)> {
         let (mut rng, mut chosen, mut total) = (self.rng.fork(), None, 0);
         let mut offer = |is_possible, action, index, weight| {
@@ -128,7 +147,7 @@ impl State {
             offer(!end.wire.is_empty(), Action::Carry, index, speed);
             let is_owed = is_open && end.was_refused;
             offer(is_owed && self.has_room(index), Action::ReportRoom, index, speed);
-            offer(is_open && end.news.is_some(), Action::ReportEnd, index, speed);
+            offer(is_open && end.unreported_end.is_some(), Action::ReportEnd, index, speed);
         }
         chosen
     }
@@ -143,7 +162,7 @@ impl State {
         if let Some(error) = refusal {
             return self.mail(from, LinkEvent::DialFailed { peer, key, error });
         }
-        // This connection stands in for the peer's own dial.
+        // This connection replaces the peer's own dial.
         self.dials.retain(|dial| (dial.from, dial.to, dial.key) != (to, from, key));
         for host in [from, to] {
             let speed = 1 << self.rng.u32(..6);
@@ -167,7 +186,8 @@ impl State {
         };
         let link = SimLink { network: listener.network.clone(), end: index };
         let dialled = index.is_multiple_of(2);
-        self.mail(host, LinkEvent::Simulated { peer, key, dialled, private_data, link })
+        let (link, session) = (link.id(), Box::new(link));
+        self.mail(host, LinkEvent::Simulated { peer, key, dialled, private_data, link, session })
     }
 
     fn mail(&self, host: usize, event: LinkEvent) -> Mail {
@@ -221,7 +241,7 @@ impl State {
         end.send(Item::End);
         end.inbox.clear();
         self.note(format_args!("  end {index} closes: {error:?}"));
-        self.ends[index ^ 1].learn(error);
+        self.ends[index ^ 1].note_end(error);
     }
 
     pub(super) fn break_one(&mut self, hosts: [usize; 2]) {
@@ -263,11 +283,11 @@ impl State {
         }
         end.wire.push_back(Item::End);
         end.has_stopped = true;
-        // A goodbye that has not been heard is lost too.
+        // A goodbye that has not been reported is lost too.
         let peer = &mut self.ends[index ^ 1];
-        peer.news = None;
+        peer.unreported_end = None;
         peer.was_cut_late |= peer.is_down;
-        peer.learn(Some(reset()));
+        peer.note_end(Some(reset()));
         self.note(format_args!("  the wire of end {index} is cut"));
     }
 }

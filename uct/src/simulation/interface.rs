@@ -3,8 +3,7 @@
 use rucx_ucs::{Error, Result, Status};
 
 use super::connection::{End, Item, Message, Report, join};
-use super::domain::SimLink;
-use super::state::{State, reset};
+use super::state::{SimLink, State, reset};
 use super::{Network, Style};
 use crate::link::Opaque;
 use crate::sync::lock;
@@ -23,7 +22,7 @@ struct Connection {
     link: SimLink,
     stream: Option<Stream>,
     /// Why the link has ended.
-    farewell: Option<Error>,
+    link_error: Option<Error>,
 }
 
 /// The rest of a streamed message, on its way to a destination.
@@ -62,7 +61,7 @@ impl Connection {
 
     /// Whether the link has ended, and all that will ever arrive has been delivered.
     fn is_drained(&self, end: &End) -> bool {
-        self.farewell.is_some()
+        self.link_error.is_some()
             && end.has_peer_stopped
             && self.stream.as_ref().map_or(end.inbox.is_empty(), Stream::is_stuck)
     }
@@ -130,12 +129,12 @@ fn report(endpoint: EndpointId, end: &mut End, events: &mut Events) {
 impl Transport for SimInterface {
     fn notice(&mut self, endpoint: EndpointId, link: Opaque, _: &mut Events) {
         let link = *link.downcast().expect("the only notice is the link");
-        self.connections.insert(endpoint, Connection { link, stream: None, farewell: None });
+        self.connections.insert(endpoint, Connection { link, stream: None, link_error: None });
     }
 
     fn peer_gone(&mut self, endpoint: EndpointId, error: Error, _: &mut Events) {
         if let Some(connection) = self.connections.get_mut(endpoint) {
-            connection.farewell = Some(error);
+            connection.link_error = Some(error);
         }
     }
 
@@ -170,7 +169,8 @@ impl Transport for SimInterface {
             if let Some(stream) = connection.stream.take_if(|it| it.destination.is_empty()) {
                 events.complete(stream.token, Ok(0));
             }
-            if let Some(error) = connection.farewell.as_ref().filter(|_| connection.is_drained(end))
+            if let Some(error) =
+                connection.link_error.as_ref().filter(|_| connection.is_drained(end))
             {
                 events.down(endpoint, if end.was_cut_late { reset() } else { error.clone() });
             }

@@ -10,12 +10,12 @@ use loom::sync::atomic::{AtomicU64, fence};
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
 
-use super::layout::{LINE, Lane};
-use super::ring::{Kind, Receiver, Record, Sender};
-use super::wake_page::{OwnerSide, PeerSide};
-use super::words::Words;
+use crate::transport::shm::layout::{LINE, RingLayout};
+use crate::transport::shm::ring::{Kind, Receiver, Record, Sender};
+use crate::transport::shm::wake_page::{OwnerSide, PeerSide};
+use crate::transport::shm::words::Words;
 
-const LANE: Lane = Lane::new(false);
+const LAYOUT: RingLayout = RingLayout::new(false);
 
 struct Model {
     words: HashMap<usize, AtomicU64>,
@@ -68,25 +68,25 @@ impl Words for Model {
 /// One worker's wake page and doorbell.
 struct Side {
     wake_page: Model,
-    bell: (Mutex<bool>, Condvar),
+    doorbell: (Mutex<bool>, Condvar),
 }
 
 impl Side {
     fn new() -> Self {
-        Self { wake_page: Model::new([0, 128, 256]), bell: Default::default() }
+        Self { wake_page: Model::new([0, 128, 256]), doorbell: Default::default() }
     }
 
     fn wake(&self, peer_side: &mut PeerSide) {
         if peer_side.must_ring(&self.wake_page) {
-            *self.bell.0.lock().unwrap() = true;
-            self.bell.1.notify_one();
+            *self.doorbell.0.lock().unwrap() = true;
+            self.doorbell.1.notify_one();
         }
     }
 
     fn sleep(&self) {
-        let mut rung = self.bell.0.lock().unwrap();
+        let mut rung = self.doorbell.0.lock().unwrap();
         while !std::mem::take(&mut *rung) {
-            rung = self.bell.1.wait(rung).unwrap();
+            rung = self.doorbell.1.wait(rung).unwrap();
         }
     }
 }
@@ -99,14 +99,14 @@ struct World {
 
 fn world() -> Arc<World> {
     let control = [
-        LANE.hint_request(),
-        LANE.lines_freed(),
-        LANE.bulk_freed(),
-        LANE.unfenced(),
-        LANE.wants_space(),
+        LAYOUT.hint_request(),
+        LAYOUT.lines_freed(),
+        LAYOUT.bulk_freed(),
+        LAYOUT.unfenced(),
+        LAYOUT.wants_space(),
     ];
-    let ring =
-        (0..=Model::RING_LINES).flat_map(|line| [0, 8].map(|word| LANE.ring + line * LINE + word));
+    let ring = (0..=Model::RING_LINES)
+        .flat_map(|line| [0, 8].map(|word| LAYOUT.ring + line * LINE + word));
     Arc::new(World {
         segment: Model::new(control.into_iter().chain(ring)),
         sending: Side::new(),
@@ -120,7 +120,7 @@ const TWO_LINES: usize = LINE - 8;
 fn send_all(world: &World, lens: &[usize], may_drop_fence: bool) {
     let World { segment, sending, receiving } = world;
     let (mut sender, mut owner, mut peer_side) =
-        (Sender::new::<Model>(LANE, may_drop_fence), OwnerSide::default(), PeerSide::default());
+        (Sender::new::<Model>(LAYOUT, may_drop_fence), OwnerSide::default(), PeerSide::default());
     for (number, &len) in (1..).zip(lens) {
         let slot = loop {
             if let Some(slot) = sender.reserve(segment, len, false).unwrap() {
@@ -148,7 +148,7 @@ fn send_all(world: &World, lens: &[usize], may_drop_fence: bool) {
 fn receive_all(world: &World, lens: &[usize], wipes: bool) {
     let World { segment, sending, receiving } = world;
     let (mut receiver, mut owner, mut peer_side) =
-        (Receiver::new::<Model>(LANE), OwnerSide::default(), PeerSide::default());
+        (Receiver::new::<Model>(LAYOUT), OwnerSide::default(), PeerSide::default());
     for (number, &len) in (1..).zip(lens) {
         let (record, payload) = loop {
             if receiver.owes_credits() {
@@ -165,7 +165,7 @@ fn receive_all(world: &World, lens: &[usize], wipes: bool) {
             if receiver.stop_polling(segment, 0) {
                 segment.heavy_fence();
             }
-            let mut polled = receiver.has_news(segment);
+            let mut polled = receiver.has_data(segment);
             while !polled {
                 owner.fall_asleep(&receiving.wake_page);
                 if !owner.has_hints(&receiving.wake_page) {
@@ -210,7 +210,7 @@ fn loom_a_full_ring_wraps_over_old_payload_and_wakes_its_sender() {
 }
 
 #[test]
-fn loom_wiping_spares_the_next_lap() {
+fn loom_clearing_lines_spares_the_next_lap() {
     check(&[TWO_LINES, TWO_LINES, 0], false, true, 2);
 }
 
@@ -220,14 +220,14 @@ fn loom_a_worker_that_waits_on_a_word_is_woken() {
         let world = world();
         let theirs = world.clone();
         let writer = thread::spawn(move || {
-            theirs.segment.store(LANE.ring, 1, Relaxed);
+            theirs.segment.store(LAYOUT.ring, 1, Relaxed);
             theirs.receiving.wake(&mut PeerSide::default());
         });
         OwnerSide::default().fall_asleep(&world.receiving.wake_page);
-        if world.segment.load(LANE.ring, Relaxed) == 0 {
+        if world.segment.load(LAYOUT.ring, Relaxed) == 0 {
             world.receiving.sleep();
         }
-        assert_eq!(world.segment.load(LANE.ring, Relaxed), 1);
+        assert_eq!(world.segment.load(LAYOUT.ring, Relaxed), 1);
         writer.join().unwrap();
     });
 }

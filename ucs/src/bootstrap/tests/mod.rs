@@ -9,7 +9,7 @@ use std::thread;
 use rucx_testkit::{Child, Host, Process, restrict, sandbox, spawn, until};
 
 use super::*;
-use crate::net::{Channel, Target};
+use crate::net::{Channel, DialTarget};
 
 const LONG: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_millis(50);
@@ -31,7 +31,7 @@ fn each<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R>
 }
 
 fn address(id: &UniqueId) -> SocketAddr {
-    let [Target::Tcp { remote, .. }] = id.targets(&Config::default()).unwrap()[..] else {
+    let [DialTarget::Tcp { remote, .. }] = id.targets(&Config::default()).unwrap()[..] else {
         panic!("not on loopback alone")
     };
     remote
@@ -202,7 +202,7 @@ fn every_rank_hears_that_the_root_is_one_descriptor_short() {
     root.barrier();
 }
 
-/// The connections to a port of IPv4 that have been made, as the callers' side lists them.
+/// The connections to a port of IPv4 that have been made, as the clients' side lists them.
 fn backlog(listener: SocketAddr) -> usize {
     let (sockets, port) = (std::fs::read_to_string("/proc/net/tcp").unwrap(), listener.port());
     let rows = sockets.lines().map(|line| Vec::from_iter(line.split_whitespace()));
@@ -299,20 +299,20 @@ fn damaged_ids_are_refused() {
     assert_fails(UniqueId::from_bytes(&[0; 128]), Status::InvalidAddr, "not made by rucx");
 }
 
-fn meeting(variables: &str) -> Result<(usize, usize, Meeting)> {
+fn root_location(variables: &str) -> Result<(usize, usize, RootLocation)> {
     let variables: HashMap<_, _> = variables.split(' ').filter_map(|v| v.split_once('=')).collect();
     let config = Config::from_vars(&variables)?;
     let lookup = |name: &str| variables.get(name).map(|value| value.to_string());
     let launch = Launch::from_vars(&config, lookup)?.ok_or(Status::NoElem)?;
-    Ok((launch.rank(), launch.size(), launch.meeting(&config)?))
+    Ok((launch.rank(), launch.size(), launch.root_location(&config)?))
 }
 
 #[test]
 fn each_launcher_gives_rank_size_and_a_place() {
     let place = |variables: &str| {
-        let (rank, size, meeting) = meeting(variables).unwrap();
+        let (rank, size, root_location) = root_location(variables).unwrap();
         assert_eq!((rank, size), (1, 4), "{variables}");
-        meeting.targets(&Config::default()).unwrap()[0][0]
+        root_location.targets(&Config::default()).unwrap()[0][0]
     };
     let torch = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=127.0.0.2 MASTER_PORT=29500";
     assert_eq!(
@@ -327,13 +327,13 @@ fn each_launcher_gives_rank_size_and_a_place() {
     assert_ne!(place(slurm), place(&format!("{slurm} SLURM_STEP_ID=1")));
 
     let open_mpi = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4";
-    assert_fails(meeting(open_mpi), Status::InvalidParam, "set RUCX_ROOT");
+    assert_fails(root_location(open_mpi), Status::InvalidParam, "set RUCX_ROOT");
     for one_host in [
         &format!("{open_mpi} OMPI_COMM_WORLD_LOCAL_SIZE=4"),
         "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=4",
         "RUCX_RANK=1 RUCX_SIZE=4 RUCX_JOB=x RANK=0 WORLD_SIZE=9",
     ] {
-        assert!(matches!(place(one_host), Target::Unix(_)), "{one_host}");
+        assert!(matches!(place(one_host), DialTarget::Unix(_)), "{one_host}");
     }
     let hydra = "PMI_RANK=1 PMI_SIZE=4 RUCX_ROOT=127.0.0.2";
     assert_ne!(place(&format!("{hydra} PBS_JOBID=1")), place(&format!("{hydra} PBS_JOBID=2")));
@@ -341,10 +341,13 @@ fn each_launcher_gives_rank_size_and_a_place() {
     assert_eq!(place(torch), place(&format!("{torch} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1")));
     assert_eq!(place(&format!("{torch} UCX_TCP_PORT_RANGE=7-7")).to_string(), "127.0.0.2:7");
     assert_eq!(place(hydra), place("PMI_ID=1 PMI_PORT=a:1 PMI_SIZE=4 RUCX_ROOT=127.0.0.2"));
-    assert_fails(meeting("PMI_ID=1 PMI_PORT=a:1"), Status::InvalidParam, "-genv PMI_SIZE");
+    assert_fails(root_location("PMI_ID=1 PMI_PORT=a:1"), Status::InvalidParam, "-genv PMI_SIZE");
     let spawned = format!("{torch} LOCAL_RANK=1 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2");
     assert_eq!(place(torch), place(&spawned));
-    assert_fails(meeting("RANK=one WORLD_SIZE=2"), Status::InvalidParam, "RANK=\"one\"");
-    assert_fails(meeting("RANK=2 WORLD_SIZE=2"), Status::InvalidParam, "no rank 2");
-    assert_eq!(meeting("SLURM_PROCID=0 SLURM_NTASKS=4").unwrap_err().status(), Status::NoElem);
+    assert_fails(root_location("RANK=one WORLD_SIZE=2"), Status::InvalidParam, "RANK=\"one\"");
+    assert_fails(root_location("RANK=2 WORLD_SIZE=2"), Status::InvalidParam, "no rank 2");
+    assert_eq!(
+        root_location("SLURM_PROCID=0 SLURM_NTASKS=4").unwrap_err().status(),
+        Status::NoElem
+    );
 }

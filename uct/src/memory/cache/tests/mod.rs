@@ -1,4 +1,4 @@
-//! Every way to replace pages, against a domain that only numbers its registrations.
+//! Every way to replace pages, against an adapter that only numbers its registrations.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -10,9 +10,6 @@ use rucx_testkit::{Usage, restrict, skip, spawn, until};
 
 use super::userfault::Userfault;
 use super::*;
-use crate::memory::Pin;
-use crate::transport::{Domain, Opened, Setup};
-use crate::{DomainAttributes, DomainFlags};
 
 const LEN: usize = 256 << 10;
 /// A whole page on any machine.
@@ -28,19 +25,7 @@ impl Drop for Charge {
     }
 }
 
-impl Domain for Numbering {
-    fn name(&self) -> &str {
-        "numbering"
-    }
-
-    fn attributes(&self) -> DomainAttributes {
-        DomainAttributes::of_host("numbering", DomainFlags::NEED_MEMH)
-    }
-
-    fn resources(&self) -> Vec<crate::Resource> {
-        Vec::new()
-    }
-
+impl Adapter for Numbering {
     fn has_pinned(&self, memory: Span<'_>) -> bool {
         memory.pin(1).is_some()
     }
@@ -52,10 +37,6 @@ impl Domain for Numbering {
             let (local_key, charge) = (NEXT.fetch_add(1, Ordering::SeqCst), Charge(memory.len()));
             Pin { domain: 1, local_key, remote_key: 0, registration: Box::new(charge) }
         }))
-    }
-
-    fn open(&self, _: Setup<'_>) -> Result<Opened> {
-        Err(Status::Unsupported.into())
     }
 }
 
@@ -84,9 +65,10 @@ fn running_cache() -> Cache {
 }
 
 fn register(cache: &Cache, start: *mut c_void, len: usize) -> Option<RegionSlice> {
-    let domain = MemoryDomain(Arc::new(Numbering));
     // SAFETY: nothing reads or writes through the span or the result.
-    unsafe { cache.register(Span::from_raw_parts(start.cast(), len, MemoryKind::Host), &[&domain]) }
+    unsafe {
+        cache.register(Span::from_raw_parts(start.cast(), len, MemoryKind::Host), &[&Numbering])
+    }
 }
 
 /// The number of the registration that serves these bytes.
@@ -94,7 +76,7 @@ fn key(cache: &Cache, start: *mut c_void, len: usize) -> Option<u32> {
     register(cache, start, len).map(|slice| slice.span().pin(1).unwrap().local_key)
 }
 
-/// As `key`, for memory that is fit. A look-up declines while any thread is unmapping.
+/// As `key`, for memory that is cacheable. A look-up fails while any thread is unmapping.
 fn sure_key(cache: &Cache, start: *mut c_void, len: usize) -> u32 {
     let mut found = None;
     until("a registration", || {

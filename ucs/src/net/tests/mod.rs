@@ -37,7 +37,7 @@ impl Server {
         Self::with_timeout(credentials, "1000s")
     }
 
-    /// Its socket has no alias, so every caller is treated as one from another host.
+    /// Its socket has no alias, so every client is treated as one from another host.
     fn with_timeout(credentials: Credentials, timeout: &str) -> Self {
         let socket =
             ListenSocket::tcp(([127, 0, 0, 1], 0).into(), &token(), &Config::default()).unwrap();
@@ -45,9 +45,9 @@ impl Server {
         let config = Config::default().with("CONNECT_TIMEOUT", timeout).unwrap();
         let events = AsyncContext::new(AsyncMode::Thread).unwrap();
         let acceptor =
-            Acceptor::builder(credentials, &config).start(&events, socket, move |_, mut caller| {
-                post.send(caller.request.bytes).unwrap();
-                caller.channel.send_last(Kind::Answer, &[ANSWER]);
+            Acceptor::builder(credentials, &config).start(&events, socket, move |_, mut client| {
+                post.send(client.request.bytes).unwrap();
+                client.channel.send_last(Kind::Answer, &[ANSWER]);
             });
         Self { _acceptor: acceptor.unwrap(), address, requests }
     }
@@ -91,7 +91,8 @@ fn assert_rejected(error: &Error, fact: &str) {
     assert!(error.status() == Status::Rejected && error.cause().contains(fact), "{error:?}");
 }
 
-/// Calls a listener that reads the hello and sends `reply`. Also gives all else that it heard.
+/// Calls a listener that reads the hello and sends `reply`. Also returns all else that the listener
+/// received.
 fn call_impostor(credentials: Credentials, reply: &[u8]) -> (Error, Vec<u8>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     thread::scope(|scope| {
@@ -160,7 +161,7 @@ fn a_recorded_handshake_is_worthless_to_either_side() {
     assert_rejected(&error, "another process answered");
     assert_eq!(heard, b"");
 
-    // Nor does the acceptor take its own proof back.
+    // The acceptor also refuses its own proof, reflected.
     let (mut stranger, mut challenge) =
         (server.greet(&from_dialler[..HELLO_BYTES]), [0; CHALLENGE_BYTES]);
     stranger.read_exact(&mut challenge).unwrap();
@@ -182,19 +183,19 @@ fn a_relay_can_neither_read_nor_change_what_a_secret_guards() {
 
 #[test]
 fn neither_side_can_talk_the_other_out_of_the_secret() {
-    // A listener that offers no basis, or the kernel's word over TCP.
-    for basis in [0, 1] {
-        let challenge = frame(Kind::Challenge, &[&[0; 16][..], &[basis], &[0; 32]].concat());
+    // A listener that offers no authentication, or claims kernel credentials over TCP.
+    for method in [0, 1] {
+        let challenge = frame(Kind::Challenge, &[&[0; 16][..], &[method], &[0; 32]].concat());
         let (error, heard) = call_impostor(secret("sesame"), &challenge);
         assert_rejected(&error, "offered no proof of the secret");
         assert_eq!(heard, b"");
     }
-    // A dialler that claims both waivers is still challenged on the setting.
+    // A dialler that claims both exemptions must still prove `RUCX_SECRET`.
     let job = digest("").to_le_bytes();
     let hello = frame(Kind::Hello, &[&[0; 16][..], &job, &[Service::Engine as u8, 1, 1]].concat());
     let (server, mut challenge) = (Server::new(secret("sesame")), [0; CHALLENGE_BYTES]);
     server.greet(&hello).read_exact(&mut challenge).unwrap();
-    assert_eq!(challenge[11 + 16], credentials::Basis::Setting as u8);
+    assert_eq!(challenge[11 + 16], credentials::AuthMethod::Setting as u8);
 }
 
 #[test]
@@ -228,7 +229,7 @@ fn a_crowd_of_strangers_is_bounded_and_keeps_no_peer_out() {
     let server = Server::new(token());
     let mut crowd: Vec<_> = (0..100).map(|index| server.greet(&b"rucx"[..index % 5])).collect();
     assert_eq!(call(server.address, token()).unwrap(), ANSWER);
-    for oldest in crowd.drain(..100 - MAX_UNPROVEN) {
+    for oldest in crowd.drain(..100 - MAX_UNAUTHENTICATED) {
         assert_eq!(last_words(oldest), b"");
     }
     assert_eq!(server.requests.try_iter().count(), 1);

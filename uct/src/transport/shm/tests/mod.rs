@@ -1,5 +1,8 @@
 //! What only shm has: hints, the pool, descriptors in flight, and rings that a peer can corrupt.
 
+#[cfg(loom)]
+mod model;
+
 use std::cell::RefCell;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
@@ -12,7 +15,7 @@ use rucx_testkit::{patience, pattern};
 use rucx_ucs::{Error, Status};
 
 use super::bulk::RESIDENT_RINGS;
-use super::layout::{BULK_BYTES, Lane, MAX_MESSAGE, POOL_BYTES};
+use super::layout::{BULK_BYTES, MAX_MESSAGE, POOL_BYTES, RingLayout};
 use crate::{Address, Context, Endpoint, Interface};
 
 /// An interface with `count` connections to itself, and the headers and errors that it has seen.
@@ -117,7 +120,7 @@ fn a_ring_that_is_not_polled_is_found_by_the_next_progress() {
 /// The most that a sender's long payloads take, while its peers read.
 const BUDGET: usize = RESIDENT_RINGS * BULK_BYTES + POOL_BYTES;
 /// More connections than the pool has room for a payload of each.
-const CROWD: usize = 48;
+const MANY_PEERS: usize = 48;
 
 /// Sends two numbered payloads, or as many as there is room for, and counts them.
 fn fill(endpoint: &Endpoint, first: u64) -> u64 {
@@ -132,9 +135,9 @@ fn fill(endpoint: &Endpoint, first: u64) -> u64 {
 #[test]
 fn long_payloads_to_many_peers_share_a_bounded_pool() {
     alone!({
-        let star = Star::new(CROWD);
+        let star = Star::new(MANY_PEERS);
         for _ in 0..4 {
-            (0..CROWD).for_each(|index| star.round_trip(index, MAX_MESSAGE));
+            (0..MANY_PEERS).for_each(|index| star.round_trip(index, MAX_MESSAGE));
         }
         let resident = resident_shared_bytes();
         assert!(resident < BUDGET, "{resident} bytes are resident");
@@ -145,7 +148,7 @@ fn long_payloads_to_many_peers_share_a_bounded_pool() {
 fn peers_that_do_not_read_hold_up_no_other_and_lose_nothing() {
     alone!({
         let (star, busy) = (Star::new(3), Star::new(0));
-        let crowd = star.connect_to(&busy, CROWD);
+        let crowd = star.connect_to(&busy, MANY_PEERS);
         let mut sent = Vec::new();
         for (first, endpoint) in (0..).step_by(2).zip(&crowd) {
             // Once the pool is full this sleeps, and only the alarm can wake it.
@@ -166,8 +169,8 @@ fn peers_that_do_not_read_hold_up_no_other_and_lose_nothing() {
 
 /// Each side sleeps whenever the pool is full, and only its peer's credits or the alarm wake it.
 #[test]
-fn two_crowds_of_streams_lose_no_payload_and_no_wake_up() {
-    const MESSAGES: u64 = 8 * CROWD as u64;
+fn many_streams_in_both_directions_lose_no_payload_and_no_wake_up() {
+    const MESSAGES: u64 = 8 * MANY_PEERS as u64;
     rucx_testkit::for_seeds(2, |rng| {
         let (addresses, done) = (Mutex::new([None, None]), AtomicUsize::new(0));
         let side = |me: usize, lens: Vec<usize>| {
@@ -175,7 +178,8 @@ fn two_crowds_of_streams_lose_no_payload_and_no_wake_up() {
             addresses.lock().unwrap()[me] = Some(star.interface.address().clone());
             let peer = || addresses.lock().unwrap()[1 - me].clone();
             rucx_testkit::until("the peer has an address", || peer().is_some());
-            let endpoints = [(); CROWD].map(|()| star.interface.connect(&peer().unwrap()).unwrap());
+            let endpoints =
+                [(); MANY_PEERS].map(|()| star.interface.connect(&peer().unwrap()).unwrap());
             for ((number, len), endpoint) in (0..).zip(lens).zip(endpoints.iter().cycle()) {
                 let payload = pattern::bytes(number, len);
                 let send = || endpoint.am_bcopy(0, number, &[(&payload).into()]);
@@ -211,7 +215,7 @@ fn what_departed_peers_held_in_the_pool_is_free_again() {
         let streams = star.connect_to(&star, RESIDENT_RINGS);
         streams.iter().for_each(|endpoint| assert_eq!(fill(endpoint, 0), 2));
         let descriptors = rucx_testkit::Usage::now().descriptors;
-        for _ in 0..CROWD {
+        for _ in 0..MANY_PEERS {
             let peer = Star::new(0);
             let endpoint = star.connect_to(&peer, 1).remove(0);
             assert_eq!(fill(&endpoint, 0), 2);
@@ -279,7 +283,7 @@ fn a_record_that_points_outside_the_pool_is_corruption() {
     }
     for (offset, len) in [(POOL_BYTES - 7, 8), (u32::MAX as usize, 0), (0, MAX_MESSAGE + 1)] {
         rucx_testkit::spawn((len as u64) << 32 | offset as u64, |_, place| {
-            let (star, ring) = (Star::new(1), Lane::new(true).ring as u64);
+            let (star, ring) = (Star::new(1), RingLayout::new(true).ring as u64);
             let (file, pooled_descriptor) = (ring_files().unwrap().remove(0), 3 << 8 | 8 << 10);
             for (at, word) in [(ring + 16, place), (ring, pooled_descriptor)] {
                 std::os::unix::fs::FileExt::write_all_at(&file, &word.to_ne_bytes(), at).unwrap();
@@ -302,11 +306,11 @@ fn a_corrupt_ring_fails_only_its_own_connection() {
     }
     alone!({
         let mut star = Star::new(1);
-        let victim = ring_files().unwrap().remove(0);
+        let tested = ring_files().unwrap().remove(0);
         star.endpoints.push(star.interface.connect(star.interface.address()).unwrap());
         star.round_trip(1, 8);
-        std::os::unix::fs::FileExt::write_all_at(&victim, &[0x5a; 40 << 10], 0).unwrap();
-        // Nothing rings for garbage, so this polls instead of sleeping.
+        std::os::unix::fs::FileExt::write_all_at(&tested, &[0x5a; 40 << 10], 0).unwrap();
+        // Garbage rings no doorbell, so this polls instead of sleeping.
         rucx_testkit::until("both ends have failed", || {
             star.interface.worker().progress();
             star.errors.borrow().len() == 2

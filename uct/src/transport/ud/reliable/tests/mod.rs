@@ -42,14 +42,14 @@ impl Faults {
 enum Packet {
     Datagram(Vec<u8>),
     /// The control connection's traffic, which is never lost.
-    Question,
-    Receipt(u32),
+    StatusRequest,
+    Ack(u32),
     Polling,
 }
 
 /// One end of a channel. Ends `2n` and `2n + 1` are connected, and the even ones are the hub's.
 struct End {
-    channel: Channel,
+    channel: ReliableChannel,
     to_send: u32,
     sent: u32,
     acknowledged: u32,
@@ -57,7 +57,7 @@ struct End {
     /// Until then the worker does not poll, though its async thread answers.
     away_until: Instant,
     broken_at: Option<Instant>,
-    /// Its predecessor's questions and answers went with the old control connection.
+    /// When this end was made. Control packets from before then belong to the old connection.
     born: u64,
 }
 
@@ -96,10 +96,10 @@ impl<'a> World<'a> {
     /// Two ends that are to send so many messages, with sequence numbers that soon wrap around.
     fn pair(&mut self, to_send: [u32; 2]) -> [End; 2] {
         let wrap = [u32::MAX, i32::MAX as u32][self.rng.usize(..2)];
-        let origins =
-            [(); 2].map(|()| Origin { label: self.rng.u64(..), first: wrap - self.rng.u32(..40) });
+        let origins = [(); 2]
+            .map(|()| ChannelParams { label: self.rng.u64(..), first: wrap - self.rng.u32(..40) });
         [0, 1].map(|side| End {
-            channel: Channel::new(origins[side], origins[1 - side], FAILURE_TIMEOUT),
+            channel: ReliableChannel::new(origins[side], origins[1 - side], FAILURE_TIMEOUT),
             to_send: to_send[side],
             sent: 0,
             acknowledged: 0,
@@ -160,7 +160,7 @@ impl<'a> World<'a> {
             return;
         }
         let alarm = end.channel.handle_timeout(now);
-        end.broken_at = (alarm == Some(Alarm::Broken)).then_some(now);
+        end.broken_at = (alarm == Some(TimeoutAction::Broken)).then_some(now);
         end.acknowledged += end.channel.poll_acknowledged() as u32;
         while end.sent < end.to_send && end.channel.unacknowledged() < WINDOW {
             let message = message(end.channel.label, end.sent);
@@ -170,8 +170,8 @@ impl<'a> World<'a> {
         while let Some(datagram) = self.ends[index].channel.poll_transmit(now).map(<[u8]>::to_vec) {
             self.transmit(index ^ 1, &datagram);
         }
-        if alarm == Some(Alarm::Stalled) {
-            self.post(now + 10 * LATENCY, index ^ 1, Packet::Question);
+        if alarm == Some(TimeoutAction::Stalled) {
+            self.post(now + 10 * LATENCY, index ^ 1, Packet::StatusRequest);
         }
         let (acknowledged, delivered) =
             (self.ends[index].acknowledged, self.ends[index ^ 1].delivered);
@@ -196,12 +196,15 @@ impl<'a> World<'a> {
                 }
             }
             _ if order <= end.born => {}
-            Packet::Question => {
-                let (receipt, back) = (end.channel.receipt(), end.away_until.max(now));
-                self.post(now + 10 * LATENCY, to ^ 1, Packet::Receipt(receipt));
+            Packet::StatusRequest => {
+                let (cumulative_ack, back) =
+                    (end.channel.cumulative_ack(), end.away_until.max(now));
+                self.post(now + 10 * LATENCY, to ^ 1, Packet::Ack(cumulative_ack));
                 self.post(back + 10 * LATENCY, to ^ 1, Packet::Polling);
             }
-            Packet::Receipt(receipt) => end.channel.handle_receipt(now, receipt, pool).unwrap(),
+            Packet::Ack(cumulative_ack) => {
+                end.channel.handle_cumulative_ack(now, cumulative_ack, pool).unwrap()
+            }
             Packet::Polling => end.channel.handle_peer_polling(),
         }
     }
@@ -361,8 +364,8 @@ fn a_dead_fabric_between_live_workers_fails_at_the_failure_timeout() {
 fn acknowledging_what_was_never_sent_is_a_violation_and_no_header_panics() {
     for_seeds(500, |rng| {
         let (mut pool, now) = (Pool::new(64, 4), Instant::now());
-        let origin = Origin { label: 7, first: rng.u32(..) };
-        let mut channel = Channel::new(origin, origin, FAILURE_TIMEOUT);
+        let origin = ChannelParams { label: 7, first: rng.u32(..) };
+        let mut channel = ReliableChannel::new(origin, origin, FAILURE_TIMEOUT);
         for step in 1..WINDOW as u32 {
             channel.send(&mut pool, |bytes| bytes.push(1));
             channel.handle_timeout(now + MAX_STEP * step);
@@ -381,9 +384,9 @@ fn acknowledging_what_was_never_sent_is_a_violation_and_no_header_panics() {
 }
 
 #[test]
-fn a_flood_of_leftovers_delivers_no_more_than_a_window() {
-    let (mut pool, origin) = (Pool::new(64, 4), Origin { label: 7, first: 0 });
-    let mut channel = Channel::new(origin, origin, FAILURE_TIMEOUT);
-    let taken = (0..1000).filter(|&sequence| channel.handle_leftover(sequence, b"x", &mut pool));
+fn a_flood_over_the_control_connection_delivers_no_more_than_a_window() {
+    let (mut pool, origin) = (Pool::new(64, 4), ChannelParams { label: 7, first: 0 });
+    let mut channel = ReliableChannel::new(origin, origin, FAILURE_TIMEOUT);
+    let taken = (0..1000).filter(|&sequence| channel.handle_unacked(sequence, b"x", &mut pool));
     assert_eq!(taken.count(), WINDOW);
 }
