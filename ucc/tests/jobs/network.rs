@@ -7,6 +7,8 @@ use crate::collectives::inexact_sums;
 use crate::failure::check_disagreements;
 use crate::messages::check_ring;
 use crate::reference::{Case, Collective, Memory, check_every_collective, check_every_reduction};
+use crate::tagged::check_tagged_ring;
+use crate::uneven::check_uneven;
 use crate::{join, ranks};
 
 /// Rank `r` runs on `hosts[placement[r]]`, with the default settings.
@@ -26,6 +28,8 @@ fn check_all(mut member: Member, communicator: Communicator) {
     check_every_collective(&communicator, Memory::Allocated, &[17_001]);
     Case::new(Collective::AllReduce, 1_100_000).check(&communicator);
     check_ring(&communicator, 1 << 18);
+    check_tagged_ring(&communicator, 1, 1 << 18);
+    check_uneven(&communicator);
     let sums = inexact_sums(&communicator);
     assert!(member.all_gather(&sums).iter().all(|theirs| *theirs == sums));
 }
@@ -66,12 +70,14 @@ fn a_group_forms_with_no_ipv4_at_all() {
 
 /// Beyond 64 ranks, not all are connected at the start.
 #[test]
-fn a_large_job_connects_on_demand_and_passes_the_news_on() {
+fn a_large_job_connects_on_demand_and_relays_a_failure() {
     rucx_testkit::spawn((), |_, ()| {
         rucx_testkit::restrict::descriptors(16_384);
         let ranks = ranks(66, crate::A_HOST_EACH);
         crate::each(ranks, |communicator| {
             Case::new(Collective::AllReduce, 3).check(&communicator);
+            // Ranks this far apart are not connected yet.
+            check_tagged_ring(&communicator, 11, 3);
             // Rank 20 leaves a second communicator without ever having heard from rank 0.
             let second = communicator.split(Some(0), 0, patience()).unwrap().unwrap();
             let second = Some(second).filter(|second| second.rank() != 20);
@@ -110,5 +116,8 @@ fn collectives_run_over_rc() {
                 .check(&communicator);
         }
         check_ring(&communicator, 1 << 16);
+        [1, 20_000, 1 << 18]
+            .into_iter()
+            .for_each(|count| check_tagged_ring(&communicator, 1, count));
     });
 }

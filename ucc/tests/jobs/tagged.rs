@@ -19,20 +19,24 @@ fn pairs() -> impl Iterator<Item = [Communicator; 2]> {
     [ONE_HOST, A_HOST_EACH].into_iter().map(|transports| ranks(2, transports).try_into().unwrap())
 }
 
+/// Every rank receives from any rank, and then sends to the one `distance` ahead.
+pub(crate) fn check_tagged_ring(c: &Communicator, distance: usize, count: usize) {
+    let (to, from) =
+        ((c.rank() + distance) % c.size(), (c.rank() + c.size() - distance) % c.size());
+    let receive = c.recv_tagged(vec![9_u16; count], None, 0).start();
+    let send = c.send_tagged(vec![c.rank() as u16; count], to, 0).start();
+    let (received, numbers) = receive.wait(patience());
+    let received = received.unwrap();
+    assert_eq!((received.rank, received.count), (from, count));
+    assert!(numbers == vec![from as u16; count]);
+    send.wait(patience()).0.unwrap();
+}
+
 #[test]
 fn a_receive_and_then_a_send_on_every_rank_do_not_deadlock() {
     for size in [1, 2, 3] {
         near_and_far(size, |c| {
-            let (next, previous) = ((c.rank() + 1) % size, (c.rank() + size - 1) % size);
-            for count in [0, 1, 20_000, LARGE] {
-                let receive = c.recv_tagged(vec![9_u16; count], previous, 0).start();
-                let send = c.send_tagged(vec![c.rank() as u16; count], next, 0).start();
-                let (received, numbers) = receive.wait(patience());
-                let received = received.unwrap();
-                assert_eq!((received.rank, received.count), (previous, count));
-                assert!(numbers == vec![previous as u16; count]);
-                send.wait(patience()).0.unwrap();
-            }
+            [0, 1, 20_000, LARGE].into_iter().for_each(|count| check_tagged_ring(&c, 1, count));
         });
     }
 }

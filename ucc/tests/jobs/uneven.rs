@@ -33,32 +33,35 @@ fn buffers(communicator: &Communicator, counts: &[usize]) -> [Vec<u32>; 4] {
     ]
 }
 
+pub(crate) fn check_uneven(c: &Communicator) {
+    for counts in COUNTS {
+        let counts = &Vec::from_iter(counts.into_iter().cycle().take(c.size()));
+        let [mine, gathered, input, sums] = buffers(c, counts);
+        let start: usize = counts[..c.rank()].iter().sum();
+        let own = start..start + mine.len();
+
+        let mut output = vec![9; gathered.len()];
+        c.all_gather_v(&mine, &mut output, counts).wait(patience()).unwrap();
+        assert!(output == gathered, "{counts:?}");
+        output.fill(9);
+        output[own.clone()].copy_from_slice(&mine);
+        c.all_gather_v(InPlace, &mut output, counts).wait(patience()).unwrap();
+        assert!(output == gathered, "{counts:?}");
+
+        let (mut output, sum) = (vec![9; sums.len()], ReduceOp::Sum);
+        c.reduce_scatter_v(&input, &mut output, counts, sum).wait(patience()).unwrap();
+        assert!(output == sums, "{counts:?}");
+        let (mut buffer, mut expected) = (input.clone(), input);
+        expected[own].copy_from_slice(&sums);
+        c.reduce_scatter_v(InPlace, &mut buffer, counts, sum).wait(patience()).unwrap();
+        assert!(buffer == expected, "{counts:?}");
+    }
+}
+
 #[test]
 fn blocks_of_any_length_are_gathered_and_reduced_in_place_and_not() {
     for size in [1, 2, 4] {
-        near_and_far(size, |c| {
-            for counts in COUNTS.iter().map(|counts| &counts[..size]) {
-                let [mine, gathered, input, sums] = buffers(&c, counts);
-                let start: usize = counts[..c.rank()].iter().sum();
-                let own = start..start + mine.len();
-
-                let mut output = vec![9; gathered.len()];
-                c.all_gather_v(&mine, &mut output, counts).wait(patience()).unwrap();
-                assert!(output == gathered, "{counts:?}");
-                output.fill(9);
-                output[own.clone()].copy_from_slice(&mine);
-                c.all_gather_v(InPlace, &mut output, counts).wait(patience()).unwrap();
-                assert!(output == gathered, "{counts:?}");
-
-                let (mut output, sum) = (vec![9; sums.len()], ReduceOp::Sum);
-                c.reduce_scatter_v(&input, &mut output, counts, sum).wait(patience()).unwrap();
-                assert!(output == sums, "{counts:?}");
-                let (mut buffer, mut expected) = (input.clone(), input);
-                expected[own].copy_from_slice(&sums);
-                c.reduce_scatter_v(InPlace, &mut buffer, counts, sum).wait(patience()).unwrap();
-                assert!(buffer == expected, "{counts:?}");
-            }
-        });
+        near_and_far(size, |c| check_uneven(&c));
     }
 }
 
