@@ -183,7 +183,9 @@ class GroupBase(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        # While torch sets the group up, devices would make it look for a C++ back end.
+        is_set_up = self in dist.distributed_c10d._world.pg_map
+        return [torch.device("cpu"), torch.device("cuda")] if is_set_up else []
 
     def getBackendName(self) -> str:
         """The back end's name. C++ calls the methods that are spelled like this."""
