@@ -9,7 +9,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Run, cargo};
 use crate::{isolated, paths};
@@ -76,5 +76,8 @@ fn in_namespace(command: &Command, folder: &Path) -> Result<()> {
     let mut unshare = Command::new("unshare");
     unshare.args(isolated::unshare_arguments()?).arg(command.get_program());
     unshare.args(command.get_args()).env("CARGO_TARGET_DIR", paths::target());
-    unshare.current_dir(folder).run()
+    eprintln!("$ {}", command.describe());
+    let status = unshare.current_dir(folder).status().context("cannot start `unshare`")?;
+    ensure!(status.success(), "`{}` failed ({status})", command.describe());
+    Ok(())
 }

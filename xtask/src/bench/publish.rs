@@ -21,14 +21,12 @@ const README: &str = "README.md";
 const PLOTS: &str = "docs/plots";
 
 // The rows that are shown, whatever their figures. The plots and the losses cover the others.
-const MESSAGE_ROWS: [&str; 10] = [
+const MESSAGE_ROWS: [&str; 8] = [
     "shm/tag_lat/8",
     "shm/tag_bw/8",
     "shm/tag_bw/1M",
     "shm/am_lat/8",
     "shm/put_allocated/8",
-    "shm/uct_lat/8",
-    "shm/busy/8",
     "tcp/tag_lat/8",
     "tcp/tag_bw/8",
     "tcp/tag_bw/1M",
@@ -42,10 +40,11 @@ const MESSAGE_HEADLINES: [(&str, &str); 6] = [
     ("tcp/tag_bw/1M", "Bandwidth at 1 MiB, TCP"),
 ];
 /// How the names of a headline's rows start, and what it compares. A row counts for the first match.
-const OTHER_HEADLINES: [(&str, &str); 4] = [
+const OTHER_HEADLINES: [(&str, &str); 5] = [
     ("xfer/nixl_on_libucp/", "NIXL on rucx, against NIXL on UCX"),
     ("xfer/", "Transfer engine, against NIXL and Mooncake"),
     ("ucc/", "Collectives, against Open MPI and MPICH"),
+    ("torch/", "`torch.distributed`, against Gloo"),
     ("indexer/", "Indexer, against PyTorch"),
 ];
 
