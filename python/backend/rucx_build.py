@@ -6,6 +6,7 @@ for every program.
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,7 @@ PLACES = {"rucx": "bin/rucx", "libucp.so": "lib/libucp.so.0"}
 
 Settings = Mapping[str, Any] | None
 
+os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
 if shutil.which("cargo") is None:
     sys.exit(
         "Building rucx needs Rust, and `cargo` is not on PATH; see https://rustup.rs"

@@ -25,6 +25,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     error::import_classes(module.py());
     imports::load(module.py())?;
+    buffer::watch_forks().map_err(error::raise)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     request::add_to(module)?;
     ucp::add_to(module)?;

@@ -1,11 +1,11 @@
 //! The memory of Python objects, borrowed with no copy by the buffer protocol or by DLPack.
 //!
-//! A borrow keeps the memory alive. Any thread may drop it: PyO3 gives it back to its object at once
-//! if that thread has the GIL, and otherwise during the next call into this module.
+//! A borrow keeps the memory alive, and any thread may drop it.
 #![allow(unsafe_code)]
 
 mod dlpack;
 mod integers;
+mod owner;
 mod protocol;
 mod view;
 
@@ -19,6 +19,8 @@ use rucx_ucp::{MemoryKind, RecvBuffer, SendBuffer, Span};
 use smallvec::SmallVec;
 
 pub(crate) use self::integers::Integers;
+use self::owner::Owner;
+pub(crate) use self::owner::watch_forks;
 pub(crate) use self::view::view;
 use crate::error::{OrRaise, invalid};
 
@@ -130,7 +132,7 @@ impl Array {
 /// Contiguous memory.
 pub(crate) struct Buffer<const WRITABLE: bool> {
     span: Span<'static>,
-    _owner: Py<PyAny>,
+    _owner: Owner,
 }
 
 /// Contiguous memory that is only read.
@@ -157,7 +159,7 @@ impl<const WRITABLE: bool> Buffer<WRITABLE> {
         let (start, kind) =
             if len == 0 { (std::ptr::dangling_mut(), MemoryKind::Host) } else { (start, kind) };
         // SAFETY: the caller vouches for the range, and the span is lent only along with `self`.
-        Self { span: unsafe { Span::from_raw_parts(start, len, kind) }, _owner: owner }
+        Self { span: unsafe { Span::from_raw_parts(start, len, kind) }, _owner: owner.into() }
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {

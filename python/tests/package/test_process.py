@@ -136,14 +136,18 @@ def test_a_forked_child_is_refused_its_parents_objects_and_harms_nothing():
                     assert "make a new one" in str(error)
             with endpoint, listener, region, allocated, memory, shared, engine, peer:
                 own = rucx.Worker()
-                own.connect(own.address).send(1, b"own").wait()
+                itself = own.connect(own.address)
+                itself.send(2, b"released in a wait", synchronous=True)
+                own.recv_bytes(2).wait()
+                itself.send(1, b"own").wait()
                 assert asyncio.run(own.recv_bytes()).data == b"own"
                 rucx.Engine("127.0.0.1:0").connect(peer.name).wait()
             sys.exit(0)
 
         def keep_locks_busy():
             while not stop:
-                back.send(5, b"x").wait()
+                # The progress thread releases this buffer, without the GIL.
+                back.send(5, b"x", synchronous=True)
                 endpoint.recv_bytes(5).wait()
                 engine.write(memory, 0, remote, 8, 8).wait()
 
