@@ -13,9 +13,10 @@ use std::sync::Arc;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 use rucx_ucp::device::{CudaEvent, Event};
 use rucx_ucp::raw::Data;
-use rucx_ucp::{MemoryKind, RecvBuffer, SendBuffer, Span};
+use rucx_ucp::{MemoryKind, RecvBuffer, SendBuffer, Span, SpanMut};
 use smallvec::SmallVec;
 
 pub(crate) use self::integers::Integers;
@@ -191,6 +192,23 @@ impl<const WRITABLE: bool> FromPyObject<'_, '_> for Buffer<WRITABLE> {
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         Array::of(&object)?.into_buffer()
+    }
+}
+
+/// A copy of a short buffer of the host, such as an address, a key or a notification.
+pub(crate) struct Bytes(pub(crate) Vec<u8>);
+
+impl FromPyObject<'_, '_> for Bytes {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        if let Ok(bytes) = object.cast::<PyBytes>() {
+            return Ok(Self(bytes.as_bytes().into()));
+        }
+        let buffer: ReadBuffer = object.extract()?;
+        let mut bytes = rucx_ucs::heap::zeroed(buffer.len()).or_raise()?;
+        SpanMut::from(&mut bytes).copy_from(buffer.span).or_raise()?;
+        Ok(Self(bytes))
     }
 }
 

@@ -7,7 +7,7 @@ use pyo3::types::PyTuple;
 use rucx_ucp::{AtomicOp, RemoteKey, Selector, Shared};
 
 use super::{Host, posted, tag};
-use crate::buffer::{ReadBuffer, WriteBuffer};
+use crate::buffer::{Bytes, ReadBuffer, WriteBuffer};
 use crate::error::{OrRaise, invalid, raise};
 use crate::fork::ProcessLocal;
 use crate::request::{Awaited, Progress, Request, Value};
@@ -30,7 +30,7 @@ impl FromPyObject<'_, '_> for Key {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        RemoteKey::from_bytes(object.extract()?).map(Self).or_raise()
+        RemoteKey::from_bytes(&object.extract::<Bytes>()?.0).map(Self).or_raise()
     }
 }
 

@@ -33,8 +33,10 @@ pub(super) fn recv_bytes(host: &Arc<Host>, selector: Selector, limit: usize) -> 
     let receive = async move {
         let (info, data) = worker.recv_vec(selector, limit).await?;
         Ok(Value::with(move |py| {
-            let copy = |bytes: &mut [u8]| Ok(bytes.copy_from_slice(&data));
-            let data = PyBytes::new_with(py, data.len(), copy)?;
+            let data = PyBytes::new_with(py, data.len(), |bytes| {
+                bytes.copy_from_slice(&data);
+                Ok(())
+            })?;
             Ok(crate::imports::message(py)?.call1((info.tag, data))?.unbind())
         }))
     };

@@ -10,7 +10,7 @@ use super::endpoint::Endpoint;
 use super::listener::Listener;
 use super::region::Region;
 use super::{Host, posted, tag};
-use crate::buffer::{Array, WriteBuffer};
+use crate::buffer::{Array, Bytes, WriteBuffer};
 use crate::error::OrRaise;
 use crate::fork::ProcessLocal;
 use crate::options::{self, HostPort};
@@ -54,9 +54,10 @@ impl Worker {
     /// Starts to connect to the worker with this `address`. Operations wait for the connection.
     ///
     /// If the peer also connects to this worker, the two endpoints are a pair.
-    fn connect(&self, address: &[u8]) -> PyResult<Endpoint> {
+    fn connect(&self, address: Bytes) -> PyResult<Endpoint> {
         let host = self.0.get()?;
-        let endpoint = host.worker.connect(&Address::from_bytes(address).or_raise()?).or_raise()?;
+        let endpoint =
+            host.worker.connect(&Address::from_bytes(&address.0).or_raise()?).or_raise()?;
         Ok(Endpoint::new(host, endpoint))
     }
 

@@ -11,6 +11,7 @@ use super::events::{self, Notification};
 use super::memory::{self, Memory, RemoteMemory};
 use super::pieces::Pieces;
 use super::requests;
+use crate::buffer::Bytes;
 use crate::error::{OrRaise, invalid};
 use crate::fork::ProcessLocal;
 use crate::lock;
@@ -59,7 +60,7 @@ impl Engine {
         py: Python<'_>,
         is_write: bool,
         pieces: Pieces,
-        notify: Option<Vec<u8>>,
+        notify: Option<Bytes>,
     ) -> PyResult<Request> {
         let (engine, slot) = (self.engine()?, self.slot.get()?);
         let request = py.detach(|| {
@@ -68,7 +69,7 @@ impl Engine {
                 false => engine.read(&pieces.peer, pieces.iter()),
             };
             let transfer = pieces.queued_work.clone().into_iter().fold(transfer, Transfer::after);
-            start(notify.into_iter().fold(transfer, Transfer::notify))
+            start(notify.into_iter().fold(transfer, |transfer, data| transfer.notify(data.0)))
         });
         Ok(requests::wrap(slot, request.or_raise()?, pieces.registered.clone()))
     }
@@ -187,7 +188,7 @@ impl Engine {
         remote: &Bound<'_, PyAny>,
         remote_offsets: &Bound<'_, PyAny>,
         lengths: &Bound<'_, PyAny>,
-        notify: Option<Vec<u8>>,
+        notify: Option<Bytes>,
     ) -> PyResult<Request> {
         let pieces = Pieces::new([local, local_offsets, remote, remote_offsets, lengths])?;
         self.transfer(local.py(), false, pieces, notify)
@@ -202,20 +203,20 @@ impl Engine {
         remote: &Bound<'_, PyAny>,
         remote_offsets: &Bound<'_, PyAny>,
         lengths: &Bound<'_, PyAny>,
-        notify: Option<Vec<u8>>,
+        notify: Option<Bytes>,
     ) -> PyResult<Request> {
         let pieces = Pieces::new([local, local_offsets, remote, remote_offsets, lengths])?;
         self.transfer(local.py(), true, pieces, notify)
     }
 
     /// Sends a connected peer a notification. The request ends when the peer has queued it.
-    fn notify(&self, peer: HostPort, data: Vec<u8>) -> PyResult<Request> {
-        self.wrap(start(self.engine()?.notify(&peer.0, data)))
+    fn notify(&self, peer: HostPort, data: Bytes) -> PyResult<Request> {
+        self.wrap(start(self.engine()?.notify(&peer.0, data.0)))
     }
 
     /// Answers a notification over the connection that it came on.
-    fn reply(&self, notification: &Notification, data: Vec<u8>) -> PyResult<Request> {
-        self.wrap(start(self.engine()?.reply(&notification.0, data)))
+    fn reply(&self, notification: &Notification, data: Bytes) -> PyResult<Request> {
+        self.wrap(start(self.engine()?.reply(&notification.0, data.0)))
     }
 
     /// Ends once every earlier transfer with this peer is over, and no write that was cancelled or

@@ -200,7 +200,7 @@ def test_notifications_and_replies(engines):
     assert (notification.data, theirs) == (b"written", b"data")
     assert (notification.peer, notification.engine_id) == (engine.name, engine.id)
 
-    peer.reply(notification, b"thanks").wait(PATIENCE)
+    peer.reply(notification, np.frombuffer(b"thanks", np.int16)).wait(PATIENCE)
     engine.fence(peer.name).wait(PATIENCE)
     assert [it.data for it in engine.take_notifications()] == [b"thanks"]
     with pytest.raises(TimeoutError, match="no notification"):

@@ -25,7 +25,7 @@ def test_a_put_is_there_when_it_ends_and_a_get_reads_it(pair, target):
     pair.to_far.put(data, region.key, 24).wait(PATIENCE)
     assert words.tobytes()[16:300_025] == bytes(8) + data.tobytes() + bytes(1)
     back = np.zeros(299_990, np.uint8)
-    pair.to_far.get(back, region.key, 34).wait(PATIENCE)
+    pair.to_far.get(back, bytearray(region.key), 34).wait(PATIENCE)
     assert np.array_equal(back, data[10:])
 
 
