@@ -1,6 +1,7 @@
 //! What is measured. A row is one quantity with its target. A group is the rows that are measured
 //! together, such as the sizes of a test, with their contenders.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
@@ -8,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::runner::Runner;
 use crate::install::Peer;
+use crate::{isolated, paths};
 
 /// The label of rucx's contender, where it has only one.
 pub(super) const OURS: &str = "rucx";
@@ -155,6 +157,28 @@ impl Runs {
             let mut command = runner.program("rucx-probe");
             command.arg(format!("--time={}ms", runner.millis())).args(arguments.split(' '));
             Ok(command)
+        })
+    }
+
+    /// Adds a script of `bench/peers` with its arguments, on the Python of `peer`. As a contender of
+    /// ours, it gets the path of rucx in `variable`.
+    pub(super) fn script(
+        self,
+        (label, role): (&'static str, Role),
+        peer: Peer,
+        line: String,
+        (variable, rucx): (&'static str, fn() -> Result<PathBuf>),
+    ) -> Self {
+        // Its start and its checks take seconds, and a figure is already a median.
+        self.seldom().command((label, role, Some(peer)), move |runner| {
+            let mut python = isolated::command(peer.prefix()?.join("bin/python"));
+            python.current_dir(paths::root().join("bench/peers")).args(line.split(' '));
+            python.arg(format!("--seconds={}", runner.millis() as f64 / 1e3));
+            python.arg("--cpus").args(runner.cpus.map(|cpu| cpu.to_string()));
+            if role == Role::Ours {
+                python.env(variable, rucx()?);
+            }
+            Ok(python)
         })
     }
 

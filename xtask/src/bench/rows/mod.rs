@@ -2,6 +2,7 @@
 
 mod indexer;
 mod messages;
+mod python;
 mod scale;
 mod scaling;
 mod torch;
@@ -33,7 +34,8 @@ impl Part {
     }
 
     pub(super) fn groups(self) -> Vec<Group> {
-        let layers = [scaling::rows, ucc::rows, torch::rows, xfer::rows, indexer::rows];
+        let layers =
+            [scaling::rows, ucc::rows, torch::rows, xfer::rows, python::rows, indexer::rows];
         match self {
             Self::Messages => messages::groups(),
             Self::Others => layers.into_iter().flat_map(|rows| rows()).map(Group::from).collect(),

@@ -5,12 +5,11 @@ use crate::bench::row::Role::{self, Limit, Ours};
 use crate::bench::row::Target::{AtMost, Times};
 use crate::bench::row::{OURS, Runs, Unit};
 use crate::install::Peer;
-use crate::{isolated, paths};
 
-const NIXL: (&str, Role) = ("tuned NIXL", Role::Peer);
+pub(super) const NIXL: (&str, Role) = ("tuned NIXL", Role::Peer);
 
 /// A test, its pieces as `rucx-probe` takes them, and its targets on one host and over tcp.
-const TESTS: [(&str, &str, f64, f64); 3] = [
+pub(super) const TESTS: [(&str, &str, f64, f64); 3] = [
     ("blocks", "16384 512 1024 1024", 1.2, 1.5),
     ("rows", "656 2048 131072 2048", 3.0, 10.0),
     ("bulk", "268435456 1 1 1", 1.1, 1.2),
@@ -54,17 +53,11 @@ pub(super) fn rows() -> Vec<Runs> {
 }
 
 /// Adds `xfer_peers.py ARGUMENTS`. As a contender of ours, it has `libucp` preloaded.
-fn python(row: Runs, (label, role): (&'static str, Role), arguments: &str) -> Runs {
-    let arguments = arguments.to_owned();
-    // Its start and its checks take seconds, and a figure is already a median of batches.
-    row.seldom().command((label, role, Some(Peer::Xfer)), move |runner| {
-        let mut python = isolated::command(Peer::Xfer.prefix()?.join("bin/python"));
-        python.arg(paths::root().join("bench/peers/xfer_peers.py")).args(arguments.split(' '));
-        python.arg(format!("--seconds={}", runner.millis() as f64 / 1e3));
-        python.arg("--cpus").args(runner.cpus.map(|cpu| cpu.to_string()));
-        if role == Ours {
-            python.env("LD_PRELOAD", programs::libucp()?);
-        }
-        Ok(python)
-    })
+fn python(row: Runs, who: (&'static str, Role), arguments: &str) -> Runs {
+    row.script(
+        who,
+        Peer::Xfer,
+        format!("xfer_peers.py {arguments}"),
+        ("LD_PRELOAD", programs::libucp),
+    )
 }
