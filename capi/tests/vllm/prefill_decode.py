@@ -24,7 +24,7 @@ def engine(side_channel_port: int):
         OMP_NUM_THREADS="1",
     )
     # After conda-forge's torch, this import crashes, on UCX too.
-    import nixl  # noqa: F401
+    import nixl_cu12._api  # noqa: F401
     from vllm import LLM
     from vllm.config import KVTransferConfig
 
@@ -70,6 +70,8 @@ def main() -> None:
     llm = engine(5602)
     link.send("ready")
     alone, blocks = link.recv()
+    # With this, the result would count the other engine's cached tokens instead.
+    blocks.pop("remote_prefill_cached_tokens", None)
     result = generate(llm, NEW_TOKENS, blocks)
     text, fetched = result.outputs[0].text, result.num_cached_tokens
     print(f"decoded {text!r} from {fetched} fetched tokens", flush=True)

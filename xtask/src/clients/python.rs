@@ -76,6 +76,8 @@ fn run(library: &Library, program: Program, transport: Transport) -> Result<()> 
     let mut python = library.exec(program.peer.prefix()?.join("bin/python"), transport);
     python.arg(paths::root().join("capi/tests").join(program.script)).args(program.arguments);
     python.envs([("OPENBLAS_NUM_THREADS", "1"), ("HF_HUB_OFFLINE", "1")]);
+    // The wheels were installed without compiling them, since most of their modules go unused.
+    python.env_remove("PYTHONDONTWRITEBYTECODE");
     let ended = start(&mut python)?.wait()?.succeeded()?;
     for counter in program.served {
         let field = format!(" {counter}=");
