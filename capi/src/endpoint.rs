@@ -377,6 +377,6 @@ mod tests {
         let kept = [0, 1, 2].map(|index| handles.get(ids[index]));
         assert_eq!(kept, [connected, made, adopted].map(Some));
         assert!(ids.iter().rev().take(MAX_DEPARTED).all(|&id| handles.get(id).is_some()));
-        assert_eq!(handles.ids().count(), 3 + MAX_DEPARTED);
+        assert_eq!(handles.by_id.len(), 3 + MAX_DEPARTED);
     }
 }
