@@ -58,23 +58,29 @@ impl Core {
 }
 
 impl State {
+    /// The program may have let go of a get, and rely on a flush to learn of its refusal.
+    pub(crate) fn note_refused_get(&mut self, id: RequestId, error: &Error) {
+        if let Some(request) = self.requests.live(id)
+            && request.role == Role::Get
+            && !request.is_batch()
+            && !matches!(request.target, CompletionTarget::Kept | CompletionTarget::Watched(_))
+            && matches!(error.status(), Status::InvalidAddr | Status::OutOfRange | Status::Rejected)
+            && let Some(owner) = self.endpoints.get_mut(request.endpoint.0)
+        {
+            owner.rma.fault.get_or_insert_with(|| error.clone());
+        }
+    }
+
     /// Fails a request now, wherever it is, and tells the peer whatever it would otherwise wait for.
     #[cold]
     pub(crate) fn terminate(&mut self, uct: &mut Uct, id: RequestId, error: Error) {
         let notice = self.abort_notice(id, error.status());
+        self.note_refused_get(id, &error);
         let Some(request) = self.requests.live(id) else { return };
         let endpoint = request.endpoint;
         let tears_stream = (request.stage, request.role) == (Stage::Sending, Role::StreamSend);
         let is_end_of_stream =
             request.role == Role::StreamRecv(true) && error.status() == Status::NotConnected;
-        // The program may have let go of a get, and rely on a flush to learn of its end.
-        if request.role == Role::Get
-            && !matches!(request.target, CompletionTarget::Kept | CompletionTarget::Watched(_))
-            && matches!(error.status(), Status::InvalidAddr | Status::OutOfRange | Status::Rejected)
-            && let Some(owner) = self.endpoints.get_mut(endpoint.0)
-        {
-            owner.rma.fault.get_or_insert_with(|| error.clone());
-        }
         request.error = Some(error).filter(|_| !is_end_of_stream);
         let (stage, role, is_held) = (request.stage, request.role, request.holds > 0);
         let receipt = std::mem::take(&mut request.receipt);

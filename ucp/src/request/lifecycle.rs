@@ -324,7 +324,13 @@ impl State {
             extra.iter().for_each(|extra| endpoint.rma.forget(request.role, &extra.plan));
         }
         request.error = request.error.take().or(error);
-        extra.into_iter().for_each(|extra| self.requests.recycle(extra));
+        if let Some(extra) = extra {
+            if request.is_batch() {
+                let error = request.error.clone();
+                self.end_members(&extra.members, error.as_ref());
+            }
+            self.requests.recycle(extra);
+        }
         self.spread_device_failure();
     }
 

@@ -118,6 +118,8 @@ pub(crate) struct Extra {
     /// What a receive reads in place of a key's region.
     pub(crate) export: Option<Box<Export>>,
     pub(crate) extents: Pieces<Extent>,
+    /// The gets that a batch stands for, one for each of its extents.
+    pub(crate) members: Vec<RequestId>,
     pub(crate) atomic: Option<(RemoteKey, u64, AtomicOp, Width)>,
     pub(crate) target: Option<Target>,
     pub(crate) plan: Plan,
@@ -179,6 +181,12 @@ impl Request {
             error: None,
             extra: None,
         }
+    }
+
+    /// Whether it is the internal get that several were coalesced into.
+    #[inline(always)]
+    pub(crate) fn is_batch(&self) -> bool {
+        self.is_internal && self.role == Role::Get
     }
 
     pub(crate) fn extra(&mut self) -> &mut Extra {

@@ -127,6 +127,7 @@ impl Requests {
             extra.header.clear();
             extra.header.shrink_to(1024);
             extra.cached.clear();
+            extra.members.clear();
             extra.extents.clear();
             extra.extents.list.shrink_to(4096);
             (extra.registration, extra.key, extra.atomic, extra.target) = (None, None, None, None);

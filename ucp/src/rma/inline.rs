@@ -159,6 +159,9 @@ impl Core {
         key: &RemoteKey,
         offset: u64,
     ) -> Option<RequestId> {
+        if let Some(member) = self.coalesce_get(id, buffer.span(), key, offset) {
+            return Some(member);
+        }
         // SAFETY: `get_inline` made it from the destination that its caller lends.
         let mut buffer = unsafe { writable(buffer.span()) };
         let (len, (Route { lane, transport, .. }, method)) =

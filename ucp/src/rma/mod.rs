@@ -2,6 +2,7 @@
 
 pub(crate) mod arguments;
 pub(crate) mod bound_keys;
+mod coalescing;
 mod fence;
 mod flush;
 mod inline;

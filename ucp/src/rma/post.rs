@@ -167,9 +167,11 @@ impl Core {
             extra: Some(extra),
             ..Request::new(endpoint, role, Stage::Accessing, data)
         });
+        // Unlike other accesses in the queue, a batch may only be waiting for members.
+        let follows_batch = state.open_batch(endpoint).is_some();
         let queue = &mut state.open_endpoint(endpoint)?.rma.queue;
         queue.push_back(Some(id));
-        if queue.len() == 1 {
+        if queue.len() == 1 || follows_batch {
             state.send_pending(&mut self.uct, endpoint);
         }
         Ok(id)

@@ -165,7 +165,7 @@ impl State {
         if !is_expected
             || offset > request.end
             || len > request.end - offset
-            || is_streamed && !request.data.is_in_place()
+            || is_streamed && (!request.data.is_in_place() || request.is_batch())
         {
             return Err(wire::violation("data that was not asked for"));
         }
@@ -184,6 +184,8 @@ impl State {
             let _ = self.post_uct_op(uct_op, |_, token| unsafe {
                 uct.receive_payload(size_of::<usize>(), &mut pieces, token)
             })?;
+        } else if request.is_batch() {
+            self.unpack_batch(uct, id, offset, resident);
         } else {
             // SAFETY: the request is a receive or a get, as checked above.
             unsafe { self.unpack(uct, id, offset, resident) };

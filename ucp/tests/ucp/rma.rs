@@ -10,6 +10,7 @@ use crate::harness::*;
 
 crate::on_every_transport!(
     short_accesses_beyond_every_window_are_all_answered,
+    many_short_gets_each_have_their_own_bytes_and_end,
     every_size_is_put_and_got,
     regions_are_operands,
     thousands_of_pieces_move_in_one_call,
@@ -464,4 +465,42 @@ fn short_accesses_beyond_every_window_are_all_answered(case: &str) {
     // The target has just checked an access to this region.
     drop(region);
     assert!(pair.wait(endpoint.get(vec![0_u64], &key, 8).start()).0.is_err());
+}
+
+/// All but the first few are coalesced, where they need the target.
+fn many_short_gets_each_have_their_own_bytes_and_end(case: &str) {
+    let (pair, count) = (Pair::connected(case), rdma::rounds(1000_usize, 100));
+    let bytes = [1, 2].map(|seed| pattern::bytes(seed, 4000));
+    let [first, second] = bytes.clone().map(|it| pair.b.context().expose(it, Access::ALL).unwrap());
+    let (keys, endpoint) = ([first.key(), second.key()], &pair.to_b);
+    // Long runs on one region, and then a few gets that alternate.
+    let place = |index: usize| {
+        let region = if index % 300 < 290 { index / 300 % 2 } else { index % 2 };
+        (region, index * 7 % 3000, 1 + index * 13 % 900)
+    };
+    let get = |index| {
+        let (region, start, len) = place(index);
+        endpoint.get(vec![0_u8; len], &keys[region], start as u64).start()
+    };
+    let before = endpoint.info().unwrap().counters.bytes_got;
+    let mut requests = Vec::from_iter((0..count).map(|index| (index, get(index))));
+    // Giving one up on an adapter may cost the connection.
+    if endpoint.info().unwrap().counters.emulated > 0 {
+        for (_, request) in requests.extract_if(.., |(index, _)| *index % 50 == 49) {
+            drop(request.wait(std::time::Duration::ZERO));
+        }
+    }
+    pair.wait(endpoint.flush().start()).unwrap();
+    for (index, request) in requests {
+        let (region, start, len) = place(index);
+        assert!(request.is_done(), "the flush overtook get {index}");
+        assert_eq!(pair.ok(request).1, bytes[region][start..][..len], "get {index}");
+    }
+    let total: usize = (0..count).map(|index| place(index).2).sum();
+    assert_eq!(endpoint.info().unwrap().counters.bytes_got - before, total as u64);
+
+    drop(first);
+    for request in Vec::from_iter((0..100).map(get)) {
+        assert!(pair.wait(request).0.is_err());
+    }
 }
