@@ -40,11 +40,12 @@ const MESSAGE_HEADLINES: [(&str, &str); 6] = [
     ("tcp/tag_bw/1M", "Bandwidth at 1 MiB, TCP"),
 ];
 /// How the names of a headline's rows start, and what it compares. A row counts for the first match.
-const OTHER_HEADLINES: [(&str, &str); 5] = [
+const OTHER_HEADLINES: [(&str, &str); 6] = [
     ("xfer/nixl_on_libucp/", "NIXL on rucx, against NIXL on UCX"),
     ("xfer/", "Transfer engine, against NIXL and Mooncake"),
     ("ucc/", "Collectives, against Open MPI and MPICH"),
     ("torch/", "`torch.distributed`, against Gloo"),
+    ("python/", "Python, against UCXX and NIXL"),
     ("indexer/", "Indexer, against PyTorch"),
 ];
 
