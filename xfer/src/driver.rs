@@ -23,9 +23,9 @@ use crate::state::{Command, State};
 
 /// The most requests that may be outstanding.
 const MAX_REQUESTS: usize = 1 << 20;
-/// How long the engine's thread stands by after it has seen a caller at work. Waking it after each
+/// How long the progress thread parks while a user's thread drives the engine. Waking it after each
 /// blocking call would cost more than a short transfer does.
-const STANDBY: Duration = Duration::from_millis(1);
+const PARK_TIME: Duration = Duration::from_millis(1);
 
 /// An engine's state behind its lock, and all that threads can use without that lock.
 pub(crate) struct Driver {
@@ -78,7 +78,7 @@ impl Driver {
         })
     }
 
-    /// Queues a command. The caller then waits for it, or [wakes](Self::wake) the engine's thread.
+    /// Queues a command. The user's thread then waits for it, or [wakes](Self::wake) the progress thread.
     pub(crate) fn submit(&self, command: Command) -> Result<()> {
         if self
             .inbox
@@ -96,25 +96,26 @@ impl Driver {
         Ok(())
     }
 
-    /// Gets the engine's thread going, whether it sleeps or stands by.
+    /// Wakes the progress thread, whether it sleeps on its descriptor or is parked.
     pub(crate) fn wake(&self) {
         self.signaller.signal();
         self.thread.get().into_iter().for_each(Thread::unpark);
     }
 
-    /// Runs something on the state that gives the engine no work. Only an `Engine` may call it.
+    /// Runs an action that creates no work for the progress thread. Only an `Engine` may call it, since
+    /// that keeps the state alive.
     pub(crate) fn inspect<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
         self.with_state(action).expect("an engine shuts down when its last handle is dropped")
     }
 
-    /// Like `inspect`, for something that may give it work.
+    /// Like `inspect`, and then wakes the progress thread.
     pub(crate) fn update<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
         let outcome = self.inspect(action);
         self.wake();
         outcome
     }
 
-    /// Like `update`, for what may outlive its engine. It does nothing then, nor in a forked child.
+    /// Like `update`, for handles that may outlive the engine. It does nothing after shutdown or in a forked child.
     pub(crate) fn update_if_running(&self, action: impl FnOnce(&mut State)) {
         if self.origin.is_inherited() {
             return;
@@ -223,14 +224,14 @@ impl Driver {
         let mut waiter = Waiter::new(Deadline::NEVER);
         while !self.is_stopping.load(SeqCst) {
             if self.pollers.load(SeqCst) > 0 {
-                thread::park_timeout(STANDBY);
+                thread::park_timeout(PARK_TIME);
                 waiter = Waiter::new(Deadline::NEVER);
             } else if waiter.step(self.poll_state(State::work) == Some(true)) == WaitStep::Sleep
                 && let Some(Some((sleep, deadline))) = self.poll_state(State::prepare_sleep)
                 && let Err(error) = sleep.until(deadline)
             {
-                rucx_ucs::log!(warn, %error, "the engine's thread cannot sleep on its descriptor");
-                thread::park_timeout(STANDBY);
+                rucx_ucs::log!(warn, %error, "the engine's progress thread cannot sleep on its descriptor");
+                thread::park_timeout(PARK_TIME);
             }
         }
     }
@@ -243,7 +244,7 @@ impl Driver {
     }
 }
 
-/// The engine's own thread. Dropping it shuts the engine down.
+/// The engine's progress thread. Dropping it shuts the engine down.
 pub(crate) struct ProgressThread {
     driver: Arc<Driver>,
     handle: Option<JoinHandle<()>>,
@@ -266,7 +267,7 @@ impl Drop for ProgressThread {
         self.driver.is_stopping.store(true, SeqCst);
         self.driver.wake();
         self.driver.shut_down();
-        // A waker that ran on that very thread may have held the last handle.
+        // The progress thread cannot join itself, and gets here if a waker held the last `Engine`.
         if let Some(handle) =
             self.handle.take().filter(|handle| handle.thread().id() != thread::current().id())
         {

@@ -31,7 +31,7 @@ pub struct Memory {
     _publication: Publication,
 }
 
-/// The memory's entry in its engine's list, which peers are told of. Dropping it withdraws that.
+/// The memory's entry in its engine's list, which callers have a copy of. Dropping it removes the entry.
 #[derive(Debug)]
 pub(crate) struct Publication {
     pub(crate) driver: Weak<Driver>,
@@ -87,7 +87,7 @@ impl Memory {
         self.span().is_empty()
     }
 
-    /// Where it lives.
+    /// Whether it is host or device memory.
     pub fn kind(&self) -> MemoryKind {
         self.span().kind()
     }
@@ -118,7 +118,7 @@ impl Memory {
         Ok(bytes)
     }
 
-    /// Shuts every peer out, and hands the memory back. Once this returns, no peer touches it.
+    /// Revokes every peer's access, and hands the memory back. Once this returns, no peer touches it.
     ///
     /// Fails with [`Status::Busy`], changing nothing, while one of this engine's own transfers uses it.
     pub fn deregister(self) -> Result<Storage, Failed<Self>> {
@@ -145,7 +145,7 @@ impl Memory {
 }
 
 impl Registration {
-    /// Shuts peers out and hands the memory back, unless an operation still has a part of it.
+    /// Revokes the key and hands the memory back, unless an operation still has a part of it.
     pub(crate) fn revoke(self) -> Result<Storage, Box<Self>> {
         match (self.region.revoke(), self.source) {
             (Ok(buffer), Source::Host) => Ok(Storage::Host(buffer)),

@@ -15,10 +15,10 @@ use crate::{EngineId, LocalPlace, RemotePlace};
 
 /// The most pieces in a transfer.
 pub(crate) const MAX_PIECES: usize = 1 << 24;
-/// The most bytes in one access. It bounds how long a direct copy keeps the engine from all else,
+/// The most bytes in one access. It bounds how long a direct copy blocks the engine's other work,
 /// and is large enough for stores that bypass the cache.
 const CHUNK_BYTES: usize = 16 << 20;
-/// Between devices a byte takes about this many times less, so it counts for that much less.
+/// A copy between devices is about this many times faster than one on the host, so its chunks are that much larger.
 const DEVICE_SPEEDUP: usize = 16;
 /// The most ranges in one access.
 const CHUNK_RANGES: usize = 16 << 10;
@@ -51,7 +51,7 @@ pub(crate) struct Chunk {
     pub(crate) remote: Arc<Published>,
     pub(crate) extents: Vec<Extent>,
     pub(crate) data: Data,
-    /// The bytes that take as long in host memory.
+    /// Its share of the transfer's window: the length of a host copy that takes as long.
     pub(crate) weight: usize,
 }
 
@@ -65,7 +65,7 @@ pub(crate) struct Plan {
     pub(crate) pieces: usize,
     pub(crate) ranges: usize,
     pub(crate) bytes: usize,
-    /// Keeps the memory of every chunk's data.
+    /// Keeps the local memory of every chunk registered, and free of slices.
     _memories: Vec<AccessGuard>,
 }
 
@@ -216,7 +216,7 @@ impl<'a> Planner<'a, '_> {
 }
 
 impl<'a> ChunkBuilder<'a> {
-    /// Appends a range. Each side is merged with its neighbour on its own.
+    /// Appends a range. Adjacent local ranges are merged, and so, independently, are adjacent remote ones.
     #[inline]
     fn push(&mut self, memory: &'a Registration, offset: usize, extent: Extent) -> Result<()> {
         self.bytes += extent.len;

@@ -10,7 +10,7 @@ use crate::slice::BorrowCount;
 
 #[derive(Debug)]
 pub(crate) struct Registration {
-    // Declared first: peers are shut out before the device's memory is freed.
+    // Declared first: the key is revoked before the device's memory is freed.
     pub(crate) region: Region,
     pub(crate) source: Source,
     pub(crate) engine: EngineId,

@@ -76,7 +76,7 @@ impl RemoteMemory {
         self.0.key.is_empty()
     }
 
-    /// Where it lives.
+    /// Whether it is host or device memory.
     pub fn kind(&self) -> MemoryKind {
         self.0.key.kind()
     }

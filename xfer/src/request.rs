@@ -1,4 +1,4 @@
-//! The handle on something that an engine is doing.
+//! The handle of an operation that has been started.
 
 use std::fmt;
 use std::pin::Pin;
@@ -18,16 +18,16 @@ use crate::state::{Command, State};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum RequestState {
-    /// It goes on.
+    /// It is in progress.
     Waiting,
     /// The bytes are in their destination, and the notification is queued at the peer.
     Completed,
     /// It failed. Any part of it may have taken effect.
     Failed(Error),
-    /// Its time ran out. What had left of a write still lands, before any later transfer on its
+    /// Its time ran out. The part of a write that was already sent still arrives, before any later transfer on its
     /// connection. A [fence](crate::Engine::fence) waits for that.
     TimedOut,
-    /// It was cancelled. What had left of a write still lands, before any later transfer on its
+    /// It was cancelled. The part of a write that was already sent still arrives, before any later transfer on its
     /// connection. A [fence](crate::Engine::fence) waits for that.
     Canceled,
 }
@@ -76,14 +76,14 @@ impl Request {
         self.test()
     }
 
-    /// Does the engine's work on this thread until it ends. At the deadline it times out, just as
-    /// at the end of its own time.
+    /// Does the engine's work on this thread until it ends. At the deadline it times out, as it
+    /// does at its own timeout.
     pub fn wait(self, deadline: impl Into<Deadline>) -> Result<()> {
         self.wait_in_place(deadline.into())
     }
 
     /// Ends it now, with no help from the peer, and returns how it ended: with [`Status::Canceled`],
-    /// unless it was over already. On an RDMA adapter this costs the connection.
+    /// unless it was over already. On an RDMA adapter this ends the connection.
     pub fn cancel(&self) -> Result<()> {
         self.end(State::cancel)
     }
@@ -105,7 +105,7 @@ impl Request {
 
     fn end(&self, force: fn(&mut State, Id)) -> Result<()> {
         self.force_end(force);
-        // An engine that has gone ended all its requests first.
+        // This does not block for long: an engine that shuts down ends all its requests first.
         self.outcome.result.wait().clone()
     }
 

@@ -35,7 +35,7 @@ impl<'a> Transfer<'a> {
     }
 
     /// Sends the peer up to [`MAX_NOTIFICATION`] bytes once the data is in its destination, and never if that fails.
-    /// A timeout or a cancellation after that moment does not call the notification back.
+    /// A timeout or a cancellation after that moment does not stop the notification.
     pub fn notify(self, bytes: impl Into<Vec<u8>>) -> Self {
         Self { notification: Some(bytes.into()), ..self }
     }

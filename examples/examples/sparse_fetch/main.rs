@@ -85,13 +85,15 @@ fn supervise(engine: &Engine, options: &Options, transport: &str) -> Result<()> 
         departures += u32::from(matches!(event, Event::CallerDisconnected { .. }));
         let reclaimed = server.handle(&event)?;
         match event {
-            Event::Notification(note) if killed.is_none() && note.from == decoder_name(0) => {
-                if Message::parse(&note.bytes) == Some(Message::Decoding) {
-                    victim.0.kill().map_err(|error| Error::os("kill a decoder", error))?;
-                    killed = note.caller;
-                    // The server may hear of the new one before it hears that the old one has died.
-                    decoders.push(start(0, STEPS)?);
-                }
+            Event::Notification(note)
+                if killed.is_none()
+                    && note.from == decoder_name(0)
+                    && Message::parse(&note.bytes) == Some(Message::Decoding) =>
+            {
+                victim.0.kill().map_err(|error| Error::os("kill a decoder", error))?;
+                killed = note.caller;
+                // The server may hear of the new one before it hears that the old one has died.
+                decoders.push(start(0, STEPS)?);
             }
             Event::CallerConnected(caller)
                 if killed.as_ref().is_some_and(|it| it.name() == caller.name()) =>

@@ -16,20 +16,20 @@ use super::{State, Work};
 use crate::wire::{self, ListVersion};
 use crate::{ConnectionState, EngineId, Event, Statistics};
 
-/// The dial gives up this much before its job does, so that its better reason is the one reported.
+/// The dial gives up this much before its job does, so that its more specific error is reported.
 const DIAL_MARGIN: Duration = Duration::from_millis(20);
 
 /// The most requests to connect and disconnect that may wait for one peer.
 const MAX_QUEUED: usize = 256;
 
-/// The peers with no connection whose state and statistics are sure to be remembered.
+/// At least this many peers with no connection keep their state and statistics.
 const IDLE_PEERS_KEPT: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Peer {
-    /// The number of the last request to connect or disconnect, among those for all peers.
+    /// The value of `connection_requests` at this peer's last request, by which idle peers are aged.
     last_request: usize,
-    pub(super) link: Link,
+    pub(super) connection: Connection,
     /// The other names that have been found to lead to this engine.
     aliases: Vec<Arc<str>>,
     /// The requests to connect and disconnect. Only the first may have begun.
@@ -38,13 +38,13 @@ pub(super) struct Peer {
     pub(super) transfers: BTreeMap<u64, Id>,
     pub(super) started: u64,
     /// The number of the last transfer that has been allowed to issue, and how many of those are in progress.
-    pub(super) released: u64,
+    pub(super) admitted: u64,
     pub(super) issuing: usize,
     pub(super) statistics: Statistics,
 }
 
 #[derive(Default)]
-pub(super) enum Link {
+pub(super) enum Connection {
     #[default]
     None,
     Failed(Error),
@@ -53,7 +53,7 @@ pub(super) enum Link {
     Closing,
 }
 
-impl Link {
+impl Connection {
     /// The connection, from the start of its dial until it is closed.
     pub(super) fn live_mut(&mut self) -> Option<(EndpointId, &mut Directory)> {
         match self {
@@ -67,10 +67,10 @@ impl Link {
 
 impl Peer {
     /// The endpoint on which a transfer may start.
-    pub(super) fn open_link(&self, name: &str) -> Result<(EndpointId, &Directory)> {
-        match &self.link {
-            Link::Up(endpoint, directory) => Ok((*endpoint, directory)),
-            Link::Failed(error) => Err(error.clone()),
+    pub(super) fn open_connection(&self, name: &str) -> Result<(EndpointId, &Directory)> {
+        match &self.connection {
+            Connection::Up(endpoint, directory) => Ok((*endpoint, directory)),
+            Connection::Failed(error) => Err(error.clone()),
             _ => Err(not_connected(name)),
         }
     }
@@ -87,15 +87,17 @@ impl State {
         };
         let latest =
             peer.queue.back().and_then(|&id| self.jobs.get(id)).map(|job| &job.command.work);
-        match (latest, &peer.link) {
+        match (latest, &peer.connection) {
             (Some(Work::Connect { .. }), _) if peer.queue.len() > 1 => {
                 ConnectionState::ConnectPending
             }
             (Some(Work::Connect { .. }), _) => ConnectionState::Connecting,
-            (Some(_), Link::Closing) if peer.queue.len() == 1 => ConnectionState::Disconnecting,
+            (Some(_), Connection::Closing) if peer.queue.len() == 1 => {
+                ConnectionState::Disconnecting
+            }
             (Some(_), _) => ConnectionState::DisconnectPending,
-            (None, Link::Up(..)) => ConnectionState::Connected,
-            (None, Link::Failed(error)) => ConnectionState::Failed(error.clone()),
+            (None, Connection::Up(..)) => ConnectionState::Connected,
+            (None, Connection::Failed(error)) => ConnectionState::Failed(error.clone()),
             (None, _) => ConnectionState::NotConnected,
         }
     }
@@ -113,15 +115,15 @@ impl State {
     }
 
     pub(crate) fn directory(&self, name: &str) -> Result<&Directory> {
-        Ok(self.open_link(&self.names.resolve(name))?.1)
+        Ok(self.open_connection(&self.names.resolve(name))?.1)
     }
 
-    pub(super) fn open_link(&self, key: &str) -> Result<(EndpointId, &Directory)> {
-        self.peers.get(key).ok_or_else(|| not_connected(key))?.open_link(key)
+    pub(super) fn open_connection(&self, key: &str) -> Result<(EndpointId, &Directory)> {
+        self.peers.get(key).ok_or_else(|| not_connected(key))?.open_connection(key)
     }
 
     pub(super) fn admit_connection_job(&mut self, id: Id) {
-        // A peer that has just died must not pass for connected.
+        // Handles pending failures first, or a connect to a peer that has just died would succeed.
         self.core.progress();
         self.handle_events();
         self.connection_requests += 1;
@@ -153,10 +155,10 @@ impl State {
         self.advance_connection(&name);
     }
 
-    /// Peers come and go for as long as the engine lives, often under new names.
+    /// Bounds the table of peers, since a long-lived engine keeps meeting new names.
     fn forget_idle_peers(&mut self) {
         let is_idle = |peer: &Peer| {
-            matches!(peer.link, Link::None | Link::Failed(_))
+            matches!(peer.connection, Connection::None | Connection::Failed(_))
                 && peer.queue.is_empty()
                 && peer.transfers.is_empty()
         };
@@ -177,7 +179,7 @@ impl State {
     }
 
     /// Whether a request to disconnect has been made, after which no transfer starts.
-    pub(super) fn is_leaving(&self, peer: &Peer) -> bool {
+    pub(super) fn is_disconnecting(&self, peer: &Peer) -> bool {
         peer.queue
             .iter()
             .filter_map(|&id| self.jobs.get(id))
@@ -191,14 +193,16 @@ impl State {
         else {
             return;
         };
-        match (&job.command.work, &peer.link) {
+        match (&job.command.work, &peer.connection) {
             // Another engine may have any of the names by now.
-            (Work::Connect { .. }, Link::None | Link::Failed(_)) if !peer.aliases.is_empty() => {
+            (Work::Connect { .. }, Connection::None | Connection::Failed(_))
+                if !peer.aliases.is_empty() =>
+            {
                 peer.aliases.drain(..).for_each(|alias| self.names.remove(&alias));
                 let queue = std::mem::take(&mut peer.queue);
                 queue.into_iter().for_each(|id| self.enqueue_connection_job(id));
             }
-            (Work::Connect { name: destination }, Link::None | Link::Failed(_)) => {
+            (Work::Connect { name: destination }, Connection::None | Connection::Failed(_)) => {
                 let left = job.command.deadline.map_or(Duration::MAX, |deadline| {
                     deadline.saturating_duration_since(Instant::now())
                 });
@@ -210,7 +214,7 @@ impl State {
                     .private_data(wire::hello(self.id, &self.name));
                 match self.core.dial(destination, &options) {
                     Ok(endpoint) => {
-                        peer.link = Link::Dialling(endpoint, Directory::default());
+                        peer.connection = Connection::Dialling(endpoint, Directory::default());
                         self.outbound.insert(endpoint, name.clone());
                     }
                     Err(error) => {
@@ -218,10 +222,14 @@ impl State {
                     }
                 }
             }
-            (Work::Connect { .. }, Link::Up(..))
-            | (Work::Disconnect { .. }, Link::None | Link::Failed(_)) => self.finish(id, Ok(())),
-            (Work::Disconnect { .. }, &Link::Up(endpoint, _)) if peer.transfers.is_empty() => {
-                let link = std::mem::replace(&mut peer.link, Link::Closing);
+            (Work::Connect { .. }, Connection::Up(..))
+            | (Work::Disconnect { .. }, Connection::None | Connection::Failed(_)) => {
+                self.finish(id, Ok(()))
+            }
+            (Work::Disconnect { .. }, &Connection::Up(endpoint, _))
+                if peer.transfers.is_empty() =>
+            {
+                let connection = std::mem::replace(&mut peer.connection, Connection::Closing);
                 match self.core.close(endpoint) {
                     Ok(Posted::Pending(request)) => {
                         job.requests.push((request, 0));
@@ -229,7 +237,7 @@ impl State {
                     }
                     _ => self.finish(id, Ok(())),
                 }
-                self.forget_link(link);
+                self.forget_connection(connection);
             }
             _ => {}
         }
@@ -240,8 +248,8 @@ impl State {
         if let Some(key) = self.connected_engines.get(&list.engine).cloned() {
             return self.merge_peer(name, &key);
         }
-        let link = self.peers.get_mut(name).and_then(|peer| peer.link.live_mut());
-        let Some((_, directory)) = link else { return };
+        let connection = self.peers.get_mut(name).and_then(|peer| peer.connection.live_mut());
+        let Some((_, directory)) = connection else { return };
         directory.list = Some(list);
         self.connected_engines.insert(list.engine, name.clone());
         self.notifications.set_known_version(list);
@@ -251,8 +259,8 @@ impl State {
 
     /// Drops the dial to `alias`, which has reached the peer `key`, and moves its requests there.
     fn merge_peer(&mut self, alias: &Arc<str>, key: &Arc<str>) {
-        let Some(Peer { link, queue, .. }) = self.peers.remove(alias) else { return };
-        if let Some(endpoint) = self.forget_link(link) {
+        let Some(Peer { connection, queue, .. }) = self.peers.remove(alias) else { return };
+        if let Some(endpoint) = self.forget_connection(connection) {
             self.core.abort(endpoint);
         }
         self.names.insert(alias, key);
@@ -263,12 +271,12 @@ impl State {
     /// The peer has confirmed the list of its memory.
     pub(super) fn on_established(&mut self, name: &Arc<str>) {
         let Some(peer) = self.peers.get_mut(name) else { return };
-        peer.link = match std::mem::take(&mut peer.link) {
-            Link::Dialling(endpoint, directory) => {
+        peer.connection = match std::mem::take(&mut peer.connection) {
+            Connection::Dialling(endpoint, directory) => {
                 peer.statistics.connections += 1;
                 peer.statistics.transport =
                     self.core.endpoint_info(endpoint).ok().and_then(|info| info.transport);
-                Link::Up(endpoint, directory)
+                Connection::Up(endpoint, directory)
             }
             other => other,
         };
@@ -278,12 +286,12 @@ impl State {
     /// The connection has failed, or the peer has closed it.
     pub(super) fn lose_connection(&mut self, name: &Arc<str>, error: &Error) {
         let Some(peer) = self.peers.get(name) else { return };
-        if let (Link::Dialling(..), Some(&id)) = (&peer.link, peer.queue.front()) {
+        if let (Connection::Dialling(..), Some(&id)) = (&peer.connection, peer.queue.front()) {
             return self
                 .finish(id, Err(error.clone().context(format_args!("connecting to {name}"))));
         }
         let error = error.clone().context(format_args!("the connection to {name} has ended"));
-        self.abort_connection(name, Link::Failed(error.clone()));
+        self.abort_connection(name, Connection::Failed(error.clone()));
         self.push_event(Event::ConnectionLost { peer: name.to_string(), error });
     }
 
@@ -302,15 +310,17 @@ impl State {
             _ if !had_begun => {}
             (Work::Connect { .. }, Ok(())) => self.advance_connection(name),
             (Work::Connect { .. }, Err(error)) => {
-                self.abort_connection(name, Link::Failed(error.clone()))
+                self.abort_connection(name, Connection::Failed(error.clone()))
             }
-            _ => self.abort_connection(name, Link::None),
+            _ => self.abort_connection(name, Connection::None),
         }
     }
 
-    /// No more changes of memory will come over this link, so no notification waits for them. Returns its endpoint.
-    fn forget_link(&mut self, link: Link) -> Option<EndpointId> {
-        let (Link::Dialling(endpoint, directory) | Link::Up(endpoint, directory)) = link else {
+    /// No more changes of memory will come over this connection, so no notification waits for them. Returns its endpoint.
+    fn forget_connection(&mut self, connection: Connection) -> Option<EndpointId> {
+        let (Connection::Dialling(endpoint, directory) | Connection::Up(endpoint, directory)) =
+            connection
+        else {
             return None;
         };
         self.outbound.remove(&endpoint);
@@ -325,15 +335,15 @@ impl State {
     }
 
     /// Drops the connection by force, fails its transfers, and goes on to the next request.
-    fn abort_connection(&mut self, name: &Arc<str>, after: Link) {
+    fn abort_connection(&mut self, name: &Arc<str>, after: Connection) {
         let Some(peer) = self.peers.get_mut(name) else { return };
         let error = match &after {
-            Link::Failed(error) => error.clone(),
+            Connection::Failed(error) => error.clone(),
             _ => Error::new(Status::Canceled, format!("the engine disconnected from {name}")),
         };
-        let (link, transfers) =
-            (std::mem::replace(&mut peer.link, after), std::mem::take(&mut peer.transfers));
-        if let Some(endpoint) = self.forget_link(link) {
+        let (connection, transfers) =
+            (std::mem::replace(&mut peer.connection, after), std::mem::take(&mut peer.transfers));
+        if let Some(endpoint) = self.forget_connection(connection) {
             self.core.abort(endpoint);
         }
         for id in transfers.into_values() {

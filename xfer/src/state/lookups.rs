@@ -53,7 +53,7 @@ impl State {
         if self.is_connecting(&peer) {
             return None;
         }
-        let endpoint = match self.open_link(&peer) {
+        let endpoint = match self.open_connection(&peer) {
             Ok((endpoint, _)) => endpoint,
             Err(error) => return Some(Err(error)),
         };
@@ -65,7 +65,7 @@ impl State {
             return None;
         };
         *sync = Some((endpoint, number));
-        let (_, directory) = self.peers.get(&peer)?.open_link(&peer).ok()?;
+        let (_, directory) = self.peers.get(&peer)?.open_connection(&peer).ok()?;
         (directory.synced >= number).then(|| directory.find(query))?.cloned().map(Ok)
     }
 

@@ -36,7 +36,8 @@ impl State {
         connection: EndpointId,
         message: Message<'_>,
     ) -> Result<()> {
-        let Some((_, directory)) = self.peers.get_mut(peer).and_then(|peer| peer.link.live_mut())
+        let Some((_, directory)) =
+            self.peers.get_mut(peer).and_then(|peer| peer.connection.live_mut())
         else {
             return Ok(());
         };
@@ -79,8 +80,8 @@ impl State {
     }
 
     fn on_list_changed(&mut self, peer: &str) {
-        let link = self.peers.get_mut(peer).and_then(|peer| peer.link.live_mut());
-        if let Some(list) = link.and_then(|(_, directory)| directory.list.as_mut()) {
+        let live = self.peers.get_mut(peer).and_then(|peer| peer.connection.live_mut());
+        if let Some(list) = live.and_then(|(_, directory)| directory.list.as_mut()) {
             list.version = list.version.saturating_add(1);
             let list = *list;
             self.notifications.set_known_version(list);
@@ -93,7 +94,7 @@ impl State {
     pub(super) fn sync(&mut self, peer: &str) -> u64 {
         let number = self.syncs + 1;
         if let Some((endpoint, directory)) =
-            self.peers.get_mut(peer).and_then(|peer| peer.link.live_mut())
+            self.peers.get_mut(peer).and_then(|peer| peer.connection.live_mut())
         {
             directory.wants_sync = std::mem::replace(&mut directory.is_syncing, true);
             if !directory.wants_sync {

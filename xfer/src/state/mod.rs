@@ -1,4 +1,4 @@
-//! All that an engine knows, driven through `&mut self`. Nothing here blocks or runs users' code.
+//! An engine's state machine, driven through `&mut self`. Nothing here blocks or runs users' code.
 
 mod callers;
 mod catalogue;
@@ -35,7 +35,7 @@ use crate::plan::{Direction, Plan};
 use crate::{Completion, EngineId, EngineOptions, Event};
 
 pub(crate) struct State {
-    // Declared first: it lets go of every buffer before the jobs free them.
+    // Declared first, so that it is dropped, and stops using buffers, before the jobs free them.
     pub(crate) core: Core,
     pub(crate) id: EngineId,
     pub(crate) name: String,
@@ -206,7 +206,7 @@ impl State {
         !self.jobs.is_empty() || !self.unsent.is_empty() || self.core.has_events()
     }
 
-    /// Permission to sleep, and until when.
+    /// Arms the worker's descriptor, and gives the next deadline. `None` if there is work to do.
     pub(crate) fn prepare_sleep(&mut self) -> Option<(Sleep, Option<Instant>)> {
         if !self.runnable.is_empty() || self.lookups_are_due && !self.lookups.is_empty() {
             return None;
@@ -310,7 +310,7 @@ impl State {
         self.finish(id, Err(Error::new(status, format!("{what} {} {how}", command.peer))));
     }
 
-    /// Ends a job. ucp lets go of its memory first.
+    /// Ends a job. Its ucp requests are abandoned first, so nothing touches its memory afterwards.
     fn finish(&mut self, id: Id, result: Result<()>) {
         let Some(Job { command, requests, place, .. }) = self.jobs.remove(id) else { return };
         let Command { peer, work, deadline, tag, outcome } = command;
@@ -320,15 +320,15 @@ impl State {
         for (request, _) in requests {
             self.core.abandon(request, Status::Canceled.into());
         }
-        // What has left of a write that ends early must not land on top of a later one.
+        // The part of a failed write that was already sent must not overwrite a later write.
         if let (Err(_), Some((endpoint, _)), Work::Transfer { plan: Some(plan), .. }) =
             (&result, place, &work)
             && matches!(plan.direction, Direction::Write)
         {
-            // It fails only with its connection.
+            // A fence fails only if the connection has, which is reported separately.
             let _ = self.core.fence(endpoint);
         }
-        // Its plan goes before the outcome shows, so that the memory can be deregistered at once.
+        // The plan is dropped before the result is set, so that the memory can be deregistered at once.
         match work {
             Work::Transfer { route: Route::Caller(endpoint), .. } => {
                 if let Some(inbound) = self.inbound.get_mut(&endpoint) {

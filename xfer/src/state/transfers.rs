@@ -15,27 +15,27 @@ use crate::wire::{Fragment, Message};
 /// What one transfer may have in flight. It keeps the link full, and lets other transfers in.
 const WINDOW_BYTES: usize = 32 << 20;
 const WINDOW_CHUNKS: usize = 128;
-/// The most transfers that issue on one connection at a time. The rest wait their turn here, so
-/// that with full windows they stay within what an endpoint of ucp queues.
+/// The most transfers that issue on one connection at a time. The rest wait here, so that
+/// their full windows cannot overflow the ucp endpoint's pending queue.
 const MAX_ISSUING: usize = 1024;
-/// What one transfer issues before the engine looks at anything else.
+/// What one transfer issues before the engine turns to its other work.
 const BURST_BYTES: usize = 1 << 20;
 
 enum Step {
     Issued(usize),
-    /// Something else will make it runnable again.
+    /// A completion or an acknowledgement will make it runnable again.
     Wait,
-    /// It waits for a device's event, which wakes nobody.
+    /// It waits for a device's event, which must be polled.
     Poll,
     Done,
 }
 
 impl Peer {
-    /// Gives the oldest transfer that waits its turn, if there is room.
-    fn release_next(&mut self) -> Option<Id> {
-        let next = self.transfers.range(self.released + 1..).next();
+    /// Lets the oldest waiting transfer issue, if fewer than `MAX_ISSUING` do.
+    fn admit_next(&mut self) -> Option<Id> {
+        let next = self.transfers.range(self.admitted + 1..).next();
         let (&number, &id) = next.filter(|_| self.issuing < MAX_ISSUING)?;
-        (self.released, self.issuing) = (number, self.issuing + 1);
+        (self.admitted, self.issuing) = (number, self.issuing + 1);
         Some(id)
     }
 }
@@ -63,9 +63,9 @@ impl State {
         let peer = self
             .peers
             .get(name)
-            .filter(|peer| !self.is_leaving(peer))
+            .filter(|peer| !self.is_disconnecting(peer))
             .ok_or_else(|| not_connected(name))?;
-        let (endpoint, _) = peer.open_link(name)?;
+        let (endpoint, _) = peer.open_connection(name)?;
         if matches!(*route, Route::Outbound(old) if old != endpoint) {
             let cause = format!("the connection to {name} that the notification came on has ended");
             return Err(Error::new(Status::NotConnected, cause));
@@ -80,7 +80,7 @@ impl State {
         peer.started += 1;
         peer.transfers.insert(peer.started, id);
         job.place = Some((endpoint, peer.started));
-        self.runnable.extend(peer.release_next());
+        self.runnable.extend(peer.admit_next());
         Ok(())
     }
 
@@ -215,11 +215,11 @@ impl State {
             None => {}
         }
         let Some((_, number)) = place else { return };
-        peer.issuing -= usize::from(number <= peer.released);
+        peer.issuing -= usize::from(number <= peer.admitted);
         if peer.transfers.remove(&number).is_none() {
             return;
         }
-        self.runnable.extend(peer.release_next());
+        self.runnable.extend(peer.admit_next());
         match peer.transfers.values().next() {
             Some(&oldest) => {
                 let is_fence = self.jobs.get(oldest).is_some_and(|job| {

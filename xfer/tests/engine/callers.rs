@@ -3,7 +3,7 @@
 use rucx_testkit::{Child, patience};
 use rucx_xfer::{Caller, Engine, Error, Event, MemoryOptions, Protocol, Status};
 
-use crate::harness::{ANY_PORT, Wire};
+use crate::harness::{ANY_PORT, Setup};
 
 crate::on_every_protocol!(
     a_killed_caller_is_reported_after_its_notifications_and_its_successor_is_another,
@@ -35,8 +35,8 @@ fn call(child: &mut Child, server: &Engine) -> u64 {
     child.call(server.name().to_owned(), notify)
 }
 
-fn a_killed_caller_is_reported_after_its_notifications_and_its_successor_is_another(wire: Wire) {
-    let (server, (mut child, name)) = (wire.engine(0), wire.target(ANY_PORT, 8));
+fn a_killed_caller_is_reported_after_its_notifications_and_its_successor_is_another(setup: Setup) {
+    let (server, (mut child, name)) = (setup.engine(0), setup.target(ANY_PORT, 8));
     let id = call(&mut child, &server);
     let [listed] = &server.callers()[..] else { panic!("{:?}", server.callers()) };
     assert!(listed.is_connected() && listed.address().ip().is_loopback());
@@ -55,7 +55,7 @@ fn a_killed_caller_is_reported_after_its_notifications_and_its_successor_is_anot
     assert!(gone == *listed && !gone.is_connected() && server.callers().is_empty());
     assert!(error.unwrap().status().is_peer_failure());
 
-    let mut child = wire.target(&name, 8).0;
+    let mut child = setup.target(&name, 8).0;
     call(&mut child, &server);
     let successor = connected(&server);
     assert_eq!(successor.name(), name);
@@ -69,8 +69,8 @@ fn a_killed_caller_is_reported_after_its_notifications_and_its_successor_is_anot
     assert_eq!(received, [b"welcome"]);
 }
 
-fn a_caller_that_reconnects_keeps_its_id(wire: Wire) {
-    let pair = wire.pair();
+fn a_caller_that_reconnects_keeps_its_id(setup: Setup) {
+    let pair = setup.pair();
     let first = connected(&pair.far);
     pair.near.disconnect(pair.peer(), patience()).unwrap();
     assert!(matches!(disconnected(&pair.far), (caller, None) if caller == first));
@@ -86,15 +86,15 @@ fn a_caller_that_reconnects_keeps_its_id(wire: Wire) {
     assert_eq!(disconnected(&pair.far).0, second);
 }
 
-fn a_caller_learns_that_its_target_has_died_and_restarted(wire: Wire) {
-    let (engine, (mut target, name)) = (wire.engine(0), wire.target(ANY_PORT, 8));
+fn a_caller_learns_that_its_target_has_died_and_restarted(setup: Setup) {
+    let (engine, (mut target, name)) = (setup.engine(0), setup.target(ANY_PORT, 8));
     engine.connect(&name, patience()).unwrap();
     let first = engine.peer_id(&name).unwrap();
     target.kill();
     let event = engine.wait_event(patience()).unwrap();
     let Event::ConnectionLost { peer, error } = event else { panic!("{event:?}") };
     assert!(peer == name && error.status().is_peer_failure() && engine.peer_id(&name).is_err());
-    let _target = wire.target(&name, 8);
+    let _target = setup.target(&name, 8);
     engine.connect(&name, patience()).unwrap();
     assert_ne!(engine.peer_id(&name).unwrap(), first);
 }
@@ -103,7 +103,7 @@ fn a_caller_learns_that_its_target_has_died_and_restarted(wire: Wire) {
 #[test]
 fn a_departure_never_overtakes_a_held_notification() {
     let serve = |mut parent: rucx_testkit::Channel, client: String| {
-        let engine = Wire::new(Protocol::Shm, None).engine(0);
+        let engine = Setup::new(Protocol::Shm, None).engine(0);
         engine.connect(&client, patience()).unwrap();
         parent.send(engine.name());
         connected(&engine);
@@ -111,7 +111,7 @@ fn a_departure_never_overtakes_a_held_notification() {
         assert!(matches!(event, Event::Notification(_)), "{event:?}");
         disconnected(&engine);
     };
-    let client = Wire::new(Protocol::Shm, None).engine(1);
+    let client = Setup::new(Protocol::Shm, None).engine(1);
     let mut server = rucx_testkit::spawn(client.name().to_owned(), serve);
     let name: String = server.recv();
     client.connect(&name, patience()).unwrap();

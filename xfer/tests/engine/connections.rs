@@ -5,22 +5,22 @@ use std::time::Duration;
 use rucx_testkit::{Usage, patience, sandbox, until};
 use rucx_xfer::{ConnectionState, Engine, MemoryOptions, Piece, Protocol, Status, Storage};
 
-use crate::harness::{ANY_PORT, Home, Wire};
+use crate::harness::{ANY_PORT, Backing, Setup};
 
 crate::on_every_protocol!(
     both_sides_connect_at_once_and_leave_independently,
     a_disconnect_lets_transfers_finish
 );
 
-fn both_sides_connect_at_once_and_leave_independently(wire: Wire) {
-    let (a, b) = (wire.engine(0), wire.engine(1));
+fn both_sides_connect_at_once_and_leave_independently(setup: Setup) {
+    let (a, b) = (setup.engine(0), setup.engine(1));
     let requests = [
         a.start_connect(b.name(), patience()).unwrap(),
         b.start_connect(a.name(), patience()).unwrap(),
     ];
     requests.into_iter().for_each(|request| request.wait(patience()).unwrap());
     let expected =
-        if wire.protocol == Protocol::RoceHost { "rc".into() } else { wire.protocol.to_string() };
+        if setup.protocol == Protocol::RoceHost { "rc".into() } else { setup.protocol.to_string() };
     assert_eq!(a.statistics(b.name()).unwrap().transport, Some(&*expected));
     a.disconnect(b.name(), patience()).unwrap();
     assert!(matches!(a.connections()[..], [(_, ConnectionState::NotConnected)]));
@@ -32,10 +32,10 @@ fn both_sides_connect_at_once_and_leave_independently(wire: Wire) {
     assert_eq!(a.wait_notification(patience()).unwrap().bytes, b"still here");
 }
 
-fn a_disconnect_lets_transfers_finish(wire: Wire) {
-    let (pair, len) = (wire.pair(), 1 << 20);
+fn a_disconnect_lets_transfers_finish(setup: Setup) {
+    let (pair, len) = (setup.pair(), 1 << 20);
     let (local, (memory, remote)) =
-        (pair.local(Home::Heap, &vec![5; len]), pair.remote("m", Home::Heap, &vec![0; len]));
+        (pair.local(Backing::Heap, &vec![5; len]), pair.remote("m", Backing::Heap, &vec![0; len]));
     let write = || pair.near.write(pair.peer(), [Piece::new(local.at(0), remote.at(0), len)]);
     let transfer = write().start().unwrap();
     pair.near.disconnect(pair.peer(), patience()).unwrap();
@@ -97,7 +97,7 @@ fn a_bad_or_taken_name_is_refused_with_its_cause() {
 fn idle_engines_never_wake_and_dropped_ones_leave_nothing() {
     let mut child = rucx_testkit::spawn((), |mut parent, ()| {
         let round = |protocol| {
-            let pair = Wire::new(protocol, None).pair();
+            let pair = Setup::new(protocol, None).pair();
             pair.near.notify(pair.peer(), "hello").wait(patience()).unwrap();
             pair
         };
@@ -142,7 +142,7 @@ fn names_work_as_people_type_them() {
 
 #[test]
 fn only_the_latest_peers_without_a_connection_are_remembered() {
-    let pair = Wire::new(Protocol::Shm, None).pair();
+    let pair = Setup::new(Protocol::Shm, None).pair();
     let name = |port: u16| format!("127.0.0.1:{port}");
     // Disconnecting from a stranger sends nothing.
     (1..=5000).for_each(|port| pair.near.disconnect(&name(port), patience()).unwrap());

@@ -11,7 +11,7 @@ use rucx_testkit::{patience, pattern, rdma, require_rdma};
 use rucx_xfer::device::{CopyQueue, Device, Event, Placement};
 use rucx_xfer::{MemoryKind, MemoryOptions, Piece, Protocol, Result, Status, Storage};
 
-use crate::harness::{Home, Wire};
+use crate::harness::{Backing, Setup};
 
 crate::on_every_protocol!(
     a_large_transfer_goes_from_device_to_device_and_back,
@@ -20,12 +20,12 @@ crate::on_every_protocol!(
     a_transfer_waits_for_its_device_event_and_lets_others_pass,
 );
 
-fn a_large_transfer_goes_from_device_to_device_and_back(wire: Wire) {
-    let (pair, len) = (wire.pair(), rdma::rounds(19 << 20, 700 << 10) + 3);
+fn a_large_transfer_goes_from_device_to_device_and_back(setup: Setup) {
+    let (pair, len) = (setup.pair(), rdma::rounds(19 << 20, 700 << 10) + 3);
     let bytes = pattern::bytes(4, len);
     let (source, back) =
-        (pair.local(Home::Device, &bytes), pair.local(Home::Device, &vec![0; len]));
-    let (memory, remote) = pair.remote("m", Home::Device, &vec![0; len + 1]);
+        (pair.local(Backing::Device, &bytes), pair.local(Backing::Device, &vec![0; len]));
+    let (memory, remote) = pair.remote("m", Backing::Device, &vec![0; len + 1]);
     assert_eq!((source.kind(), remote.kind()), (MemoryKind::Device(0), MemoryKind::Device(0)));
     let out = pair.near.write(pair.peer(), [Piece::new(source.at(0), remote.at(1), len)]);
     let request = out.notify("written").start().unwrap();
@@ -40,9 +40,9 @@ fn a_large_transfer_goes_from_device_to_device_and_back(wire: Wire) {
     assert!(buffer.to_vec().unwrap() == bytes);
 }
 
-fn foreign_device_memory_is_registered_by_its_true_kind(wire: Wire) {
-    let pair = wire.pair();
-    let Storage::Device(mut tensor) = pair.wire.storage(&pair.far, Home::Device, b"........")
+fn foreign_device_memory_is_registered_by_its_true_kind(setup: Setup) {
+    let pair = setup.pair();
+    let Storage::Device(mut tensor) = pair.setup.storage(&pair.far, Backing::Device, b"........")
     else {
         panic!("it was to be on a device")
     };
@@ -52,7 +52,7 @@ fn foreign_device_memory_is_registered_by_its_true_kind(wire: Wire) {
         |kind| unsafe { pair.far.register_raw(start, 8, kind, MemoryOptions::named("t")) };
     assert_eq!(register(MemoryKind::Host).unwrap_err().status(), Status::InvalidParam);
     let memory = register(MemoryKind::Device(0)).unwrap();
-    let local = pair.local(Home::Heap, b"kv");
+    let local = pair.local(Backing::Heap, b"kv");
     let remote = pair.near.find_memory(pair.peer(), "t", patience()).unwrap();
     let place = remote.at_address(start.addr() as u64 + 3).unwrap();
     pair.near.write(pair.peer(), [Piece::new(local.at(0), place, 2)]).wait(patience()).unwrap();
@@ -60,10 +60,10 @@ fn foreign_device_memory_is_registered_by_its_true_kind(wire: Wire) {
     assert_eq!(tensor.to_vec().unwrap(), b"...kv...");
 }
 
-fn a_cancelled_read_leaves_device_memory_alone(wire: Wire) {
-    let (pair, len) = (wire.pair(), rdma::rounds(8 << 20, 256 << 10));
-    let (_memory, remote) = pair.remote("m", Home::Heap, &vec![1; len]);
-    let local = pair.local(Home::Device, &vec![0; len]);
+fn a_cancelled_read_leaves_device_memory_alone(setup: Setup) {
+    let (pair, len) = (setup.pair(), rdma::rounds(8 << 20, 256 << 10));
+    let (_memory, remote) = pair.remote("m", Backing::Heap, &vec![1; len]);
+    let local = pair.local(Backing::Device, &vec![0; len]);
     let read = pair.near.read(pair.peer(), [Piece::new(local.at(0), remote.at(0), len)]);
     let request = read.start().unwrap();
     std::thread::sleep(std::time::Duration::from_millis(2));
@@ -75,7 +75,7 @@ fn a_cancelled_read_leaves_device_memory_alone(wire: Wire) {
     assert!(local.to_vec().unwrap() == at_the_end);
 }
 
-fn a_transfer_waits_for_its_device_event_and_lets_others_pass(wire: Wire) {
+fn a_transfer_waits_for_its_device_event_and_lets_others_pass(setup: Setup) {
     #[derive(Debug, Default)]
     struct Manual(AtomicBool);
 
@@ -85,9 +85,9 @@ fn a_transfer_waits_for_its_device_event_and_lets_others_pass(wire: Wire) {
         }
     }
 
-    let (pair, event) = (wire.pair(), Arc::new(Manual::default()));
-    let local = pair.local(Home::Heap, b"..b");
-    let (memory, remote) = pair.remote("m", Home::Device, b"---");
+    let (pair, event) = (setup.pair(), Arc::new(Manual::default()));
+    let local = pair.local(Backing::Heap, b"..b");
+    let (memory, remote) = pair.remote("m", Backing::Device, b"---");
     let write = |at, len| {
         pair.near.write(pair.peer(), [Piece::new(local.at(at), remote.at(at as u64), len)])
     };
@@ -127,8 +127,8 @@ unsafe impl Device for OnlyForAdapters {
 
 #[test]
 fn memory_that_the_adapter_registers_is_never_staged() {
-    let wire = Wire::new(Protocol::RoceDevice, Some(require_rdma!()));
-    let (pair, len) = (wire.on_device(Arc::new(OnlyForAdapters)).pair(), 20_000);
+    let setup = Setup::new(Protocol::RoceDevice, Some(require_rdma!()));
+    let (pair, len) = (setup.on_device(Arc::new(OnlyForAdapters)).pair(), 20_000);
     let mut tensors = [pattern::bytes(5, len), vec![0; len], vec![0; len]];
     let mut engines =
         [(&pair.near, "source"), (&pair.far, "middle"), (&pair.near, "back")].into_iter();
@@ -152,7 +152,7 @@ fn memory_that_the_adapter_registers_is_never_staged() {
 
 #[test]
 fn a_buffer_of_another_back_end_is_handed_back() {
-    let engine = Wire::new(Protocol::Shm, None).engine(0);
+    let engine = Setup::new(Protocol::Shm, None).engine(0);
     let other: Arc<dyn Device> = Arc::new(rucx_xfer::device::FaultingDevice::default());
     let buffer = rucx_xfer::device::DeviceBuffer::from_slice(&other, 0, b"kv").unwrap();
     let (error, storage) =

@@ -10,17 +10,17 @@ use rucx_xfer::{
     ConnectionState, Engine, Memory, MemoryOptions, Piece, Protocol, RequestState, Status,
 };
 
-use crate::harness::{ANY_PORT, Wire};
+use crate::harness::{ANY_PORT, Setup};
 
 crate::on_every_protocol!(
     a_killed_target_fails_its_transfers_and_its_replacement_takes_nothing_stale,
     a_stopped_target_times_out_and_never_gets_later_bytes,
 );
 
-fn a_killed_target_fails_its_transfers_and_its_replacement_takes_nothing_stale(wire: Wire) {
-    let (engine, len) = (wire.engine(0), rdma::rounds(8 << 20, 256 << 10));
+fn a_killed_target_fails_its_transfers_and_its_replacement_takes_nothing_stale(setup: Setup) {
+    let (engine, len) = (setup.engine(0), rdma::rounds(8 << 20, 256 << 10));
     let local = engine.register(vec![0; len], MemoryOptions::private()).unwrap();
-    let (mut target, peer) = wire.target(ANY_PORT, len);
+    let (mut target, peer) = setup.target(ANY_PORT, len);
     let mut stale = None;
     for _ in 0..rdma::rounds(5, 2) {
         engine.connect(&peer, patience()).unwrap();
@@ -43,14 +43,14 @@ fn a_killed_target_fails_its_transfers_and_its_replacement_takes_nothing_stale(w
         let error = transfer.wait(patience()).unwrap_err();
         assert!(error.status().is_peer_failure(), "{error:?}");
         until("the loss shows", || matches!(engine.connection(&peer), ConnectionState::Failed(_)));
-        target = wire.target(&peer, len).0;
+        target = setup.target(&peer, len).0;
     }
 }
 
-fn a_stopped_target_times_out_and_never_gets_later_bytes(wire: Wire) {
-    let (engine, len) = (wire.engine(0), rdma::rounds(24 << 20, 256 << 10));
+fn a_stopped_target_times_out_and_never_gets_later_bytes(setup: Setup) {
+    let (engine, len) = (setup.engine(0), rdma::rounds(24 << 20, 256 << 10));
     let local = engine.register(vec![1; len], MemoryOptions::private()).unwrap();
-    let (mut target, peer) = wire.target(ANY_PORT, len);
+    let (mut target, peer) = setup.target(ANY_PORT, len);
     engine.connect(&peer, patience()).unwrap();
     let remote = engine.find_memory(&peer, "cache", patience()).unwrap();
     let whole = [Piece::new(local.at(0), remote.at(0), len)];
@@ -65,7 +65,7 @@ fn a_stopped_target_times_out_and_never_gets_later_bytes(wire: Wire) {
     assert!(timed.test_until(patience()) && matches!(timed.state(), RequestState::TimedOut));
     assert_eq!(timed.wait(patience()).unwrap_err().status(), Status::TimedOut);
     // An adapter serves a stopped process, and cancelling on one costs the connection.
-    if wire.protocol == Protocol::RoceHost {
+    if setup.protocol == Protocol::RoceHost {
         return;
     }
     let (soon, started) = (Duration::from_millis(10), engine.read(&peer, whole).start().unwrap());
@@ -108,8 +108,8 @@ fn a_stopped_target_times_out_and_never_gets_later_bytes(wire: Wire) {
 
 #[test]
 fn dropping_an_engine_ends_its_requests_and_frees_its_memory() {
-    let wire = Wire::new(Protocol::Tcp, None);
-    let (engine, (mut target, peer)) = (wire.engine(0), wire.target(ANY_PORT, 64));
+    let setup = Setup::new(Protocol::Tcp, None);
+    let (engine, (mut target, peer)) = (setup.engine(0), setup.target(ANY_PORT, 64));
     let local = engine.register(vec![1; 64], MemoryOptions::default()).unwrap();
     engine.connect(&peer, patience()).unwrap();
     let remote = engine.find_memory(&peer, "cache", patience()).unwrap();
@@ -128,8 +128,8 @@ fn a_waker_that_panics_does_not_stop_the_engine() {
             panic!("this waker is meant to panic");
         }
     }
-    let wire = Wire::new(Protocol::Tcp, None);
-    let (engine, (mut target, peer)) = (wire.engine(0), wire.target(ANY_PORT, 64));
+    let setup = Setup::new(Protocol::Tcp, None);
+    let (engine, (mut target, peer)) = (setup.engine(0), setup.target(ANY_PORT, 64));
     engine.connect(&peer, patience()).unwrap();
     for _ in 0..2 {
         target.stop();

@@ -12,7 +12,7 @@ pub(crate) const ANY_PORT: &str = "127.0.0.1:0";
 
 /// A protocol, and the device of each side.
 #[derive(Clone, Debug)]
-pub(crate) struct Wire {
+pub(crate) struct Setup {
     pub(crate) protocol: Protocol,
     ports: Option<[&'static str; 2]>,
     device: Arc<dyn Device>,
@@ -20,7 +20,7 @@ pub(crate) struct Wire {
 
 /// Where a test's memory comes from.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Home {
+pub(crate) enum Backing {
     Heap,
     Allocated,
     Device,
@@ -29,7 +29,7 @@ pub(crate) enum Home {
 pub(crate) struct Pair {
     pub(crate) near: Engine,
     pub(crate) far: Engine,
-    pub(crate) wire: Wire,
+    pub(crate) setup: Setup,
 }
 
 fn options(protocol: Protocol, port: Option<&str>) -> EngineOptions {
@@ -37,7 +37,7 @@ fn options(protocol: Protocol, port: Option<&str>) -> EngineOptions {
     EngineOptions::new().config(config).protocols([protocol]).timeout(patience())
 }
 
-impl Wire {
+impl Setup {
     pub(crate) fn new(protocol: Protocol, ports: Option<[&'static str; 2]>) -> Self {
         Self { protocol, ports, device: device::for_tests() }
     }
@@ -58,14 +58,14 @@ impl Wire {
     pub(crate) fn pair(self) -> Pair {
         let (near, far) = (self.engine(0), self.engine(1));
         near.connect(far.name(), patience()).unwrap();
-        Pair { near, far, wire: self }
+        Pair { near, far, setup: self }
     }
 
-    pub(crate) fn storage(&self, engine: &Engine, home: Home, bytes: &[u8]) -> Storage {
-        match home {
-            Home::Heap => bytes.to_vec().into(),
-            Home::Device => DeviceBuffer::from_slice(&self.device, 0, bytes).unwrap().into(),
-            Home::Allocated => {
+    pub(crate) fn storage(&self, engine: &Engine, backing: Backing, bytes: &[u8]) -> Storage {
+        match backing {
+            Backing::Heap => bytes.to_vec().into(),
+            Backing::Device => DeviceBuffer::from_slice(&self.device, 0, bytes).unwrap().into(),
+            Backing::Allocated => {
                 let mut buffer = engine.allocate(bytes.len()).unwrap();
                 buffer.copy_from_slice(bytes);
                 buffer.into()
@@ -123,16 +123,21 @@ impl Pair {
         self.far.name()
     }
 
-    pub(crate) fn local(&self, home: Home, bytes: &[u8]) -> Memory {
+    pub(crate) fn local(&self, backing: Backing, bytes: &[u8]) -> Memory {
         self.near
-            .register(self.wire.storage(&self.near, home, bytes), MemoryOptions::private())
+            .register(self.setup.storage(&self.near, backing, bytes), MemoryOptions::private())
             .unwrap()
     }
 
-    pub(crate) fn remote(&self, name: &str, home: Home, bytes: &[u8]) -> (Memory, RemoteMemory) {
+    pub(crate) fn remote(
+        &self,
+        name: &str,
+        backing: Backing,
+        bytes: &[u8],
+    ) -> (Memory, RemoteMemory) {
         let memory = self
             .far
-            .register(self.wire.storage(&self.far, home, bytes), MemoryOptions::named(name))
+            .register(self.setup.storage(&self.far, backing, bytes), MemoryOptions::named(name))
             .unwrap();
         (memory, self.near.find_memory(self.peer(), name, patience()).unwrap())
     }

@@ -11,27 +11,27 @@ mod notifications;
 mod ordering;
 mod transfers;
 
-/// Runs each named function, which takes a [`harness::Wire`], once per protocol.
+/// Runs each named function, which takes a [`harness::Setup`], once per protocol.
 macro_rules! on_every_protocol {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
             use rucx_xfer::Protocol;
 
-            use crate::harness::Wire;
+            use crate::harness::Setup;
 
             #[test]
             fn shm() {
-                super::$test(Wire::new(Protocol::Shm, None));
+                super::$test(Setup::new(Protocol::Shm, None));
             }
 
             #[test]
             fn tcp() {
-                super::$test(Wire::new(Protocol::Tcp, None));
+                super::$test(Setup::new(Protocol::Tcp, None));
             }
 
             #[test]
             fn rc() {
-                super::$test(Wire::new(Protocol::RoceHost, Some(rucx_testkit::require_rdma!())));
+                super::$test(Setup::new(Protocol::RoceHost, Some(rucx_testkit::require_rdma!())));
             }
         }
     )*};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rucx_testkit::{patience, rdma};
 use rucx_xfer::{MemoryKind, MemoryOptions, Piece, Protocol, Result, Status};
 
-use crate::harness::{ANY_PORT, Home, Wire, block_on};
+use crate::harness::{ANY_PORT, Backing, Setup, block_on};
 
 crate::on_every_protocol!(
     replaced_memory_loses_its_name_and_serves_until_it_is_deregistered,
@@ -20,9 +20,10 @@ fn status<T>(result: Result<T>) -> Option<Status> {
     result.err().map(|error| error.status())
 }
 
-fn replaced_memory_loses_its_name_and_serves_until_it_is_deregistered(wire: Wire) {
-    let pair = wire.pair();
-    let (local, (old, stale)) = (pair.local(Home::Heap, &[0]), pair.remote("kv", Home::Heap, &[1]));
+fn replaced_memory_loses_its_name_and_serves_until_it_is_deregistered(setup: Setup) {
+    let pair = setup.pair();
+    let (local, (old, stale)) =
+        (pair.local(Backing::Heap, &[0]), pair.remote("kv", Backing::Heap, &[1]));
     let new = pair.far.register(vec![2], MemoryOptions::named("kv").replace()).unwrap();
     let find = |deadline| pair.near.find_memory(pair.peer(), "kv", deadline);
     let read = |remote: &rucx_xfer::RemoteMemory| {
@@ -33,7 +34,7 @@ fn replaced_memory_loses_its_name_and_serves_until_it_is_deregistered(wire: Wire
     assert_eq!([read(&stale).unwrap(), read(&fresh).unwrap()], [1, 2]);
     assert!(fresh.is_current() && !stale.is_current());
 
-    let late = pair.wire.engine(0);
+    let late = pair.setup.engine(0);
     late.connect(pair.peer(), patience()).unwrap();
     for engine in [&pair.near, &late] {
         let memories = engine.remote_memories(pair.peer()).unwrap();
@@ -53,9 +54,9 @@ fn replaced_memory_loses_its_name_and_serves_until_it_is_deregistered(wire: Wire
     register(MemoryOptions::named("kv").replace()).unwrap();
 }
 
-fn a_name_that_is_being_replaced_is_always_found(wire: Wire) {
-    let (pair, is_over) = (wire.pair(), AtomicBool::new(false));
-    let (mut current, _) = pair.remote("kv", Home::Heap, &[0]);
+fn a_name_that_is_being_replaced_is_always_found(setup: Setup) {
+    let (pair, is_over) = (setup.pair(), AtomicBool::new(false));
+    let (mut current, _) = pair.remote("kv", Backing::Heap, &[0]);
     let last = rdma::rounds(300, 5);
     std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -73,8 +74,8 @@ fn a_name_that_is_being_replaced_is_always_found(wire: Wire) {
     });
 }
 
-fn memory_is_found_by_any_range_inside_it(wire: Wire) {
-    let (pair, mut tensor) = (wire.pair(), Vec::from_iter(0..100_u8));
+fn memory_is_found_by_any_range_inside_it(setup: Setup) {
+    let (pair, mut tensor) = (setup.pair(), Vec::from_iter(0..100_u8));
     let start = tensor.as_mut_ptr();
     #[allow(unsafe_code)]
     // SAFETY: the ranges lie in `tensor`, which is not used again and outlives them.
@@ -82,7 +83,7 @@ fn memory_is_found_by_any_range_inside_it(wire: Wire) {
         let options = MemoryOptions::default();
         pair.far.register_raw(start.add(offset), len, MemoryKind::Host, options).unwrap()
     });
-    let (local, base) = (pair.local(Home::Heap, &[0; 4]), start.addr() as u64);
+    let (local, base) = (pair.local(Backing::Heap, &[0; 4]), start.addr() as u64);
     let find =
         |offset, len, deadline| pair.near.find_memory_at(pair.peer(), base + offset, len, deadline);
     for (offset, len, expected) in [(0, 100, 100), (12, 4, 20), (28, 4, 100), (96, 4, 100)] {
@@ -105,7 +106,7 @@ fn memory_is_found_by_any_range_inside_it(wire: Wire) {
 
 #[test]
 fn a_look_up_is_awaited_until_the_memory_comes_or_the_peer_goes() {
-    let pair = Wire::new(Protocol::Tcp, None).pair();
+    let pair = Setup::new(Protocol::Tcp, None).pair();
     let look_up = |name| pair.near.start_find_memory(pair.peer(), name, patience()).unwrap();
     let (coming, missing) = (look_up("kv"), look_up("never"));
     assert!(!coming.test_until(Duration::from_millis(5)));
@@ -119,8 +120,8 @@ fn a_look_up_is_awaited_until_the_memory_comes_or_the_peer_goes() {
     assert!(error.cause().contains("has ended"), "{error}");
 }
 
-fn a_slice_and_a_transfer_exclude_each_other(wire: Wire) {
-    let (engine, (mut target, peer)) = (wire.engine(0), wire.target(ANY_PORT, 64));
+fn a_slice_and_a_transfer_exclude_each_other(setup: Setup) {
+    let (engine, (mut target, peer)) = (setup.engine(0), setup.target(ANY_PORT, 64));
     engine.connect(&peer, patience()).unwrap();
     let remote = engine.find_memory(&peer, "cache", patience()).unwrap();
     for storage in [vec![0; 64].into(), engine.allocate(64).unwrap()] {
@@ -153,7 +154,7 @@ fn a_slice_and_a_transfer_exclude_each_other(wire: Wire) {
 
 #[test]
 fn memory_that_others_can_change_or_a_device_holds_lends_no_slice() {
-    let (pair, mut tensor) = (Wire::new(Protocol::Shm, None).pair(), [0_u8; 4]);
+    let (pair, mut tensor) = (Setup::new(Protocol::Shm, None).pair(), [0_u8; 4]);
     #[allow(unsafe_code)]
     // SAFETY: `tensor` is not used again, and outlives the registration.
     let foreign = unsafe {
@@ -163,13 +164,13 @@ fn memory_that_others_can_change_or_a_device_holds_lends_no_slice() {
     let memories = [
         (foreign.unwrap(), "its owner"),
         (pair.near.register(vec![0; 4], readable).unwrap(), "peers can reach it"),
-        (pair.local(Home::Device, &[0; 4]), "on a device"),
+        (pair.local(Backing::Device, &[0; 4]), "on a device"),
     ];
     for (memory, cause) in &memories {
         assert!(memory.as_slice().unwrap_err().cause().contains(cause), "{cause}");
     }
     let shared = memories.map(|(memory, _)| memory.shared_slice());
     assert!(matches!(&shared, [None, Some(kept), None] if kept.write(0, &[1; 4]).is_ok()));
-    assert!(pair.local(Home::Heap, &[0; 4]).shared_slice().is_none());
-    assert!(pair.local(Home::Heap, &[]).as_mut_slice().unwrap().is_empty());
+    assert!(pair.local(Backing::Heap, &[0; 4]).shared_slice().is_none());
+    assert!(pair.local(Backing::Heap, &[]).as_mut_slice().unwrap().is_empty());
 }

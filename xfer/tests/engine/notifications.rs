@@ -5,7 +5,7 @@ use std::time::Duration;
 use rucx_testkit::{patience, pattern, rdma};
 use rucx_xfer::{Engine, Event, MAX_NOTIFICATION, Memory, MemoryOptions, Protocol, Status};
 
-use crate::harness::{ANY_PORT, Wire, block_on};
+use crate::harness::{ANY_PORT, Setup, block_on};
 
 crate::on_every_protocol!(
     replies_go_back_and_forth_over_one_connection,
@@ -14,8 +14,8 @@ crate::on_every_protocol!(
     tasks_await_notifications_events_and_completions,
 );
 
-fn replies_go_back_and_forth_over_one_connection(wire: Wire) {
-    let pair = wire.pair();
+fn replies_go_back_and_forth_over_one_connection(setup: Setup) {
+    let pair = setup.pair();
     let (client, server) = (&pair.near, &pair.far);
     client.notify(pair.peer(), "request").wait(patience()).unwrap();
     let request = server.wait_notification(patience()).unwrap();
@@ -41,8 +41,8 @@ fn replies_go_back_and_forth_over_one_connection(wire: Wire) {
     assert_eq!(error.status(), Status::NotConnected);
 }
 
-fn long_notifications_arrive_whole_and_in_order(wire: Wire) {
-    let (pair, fragment) = (wire.pair(), (32 << 10) - 64);
+fn long_notifications_arrive_whole_and_in_order(setup: Setup) {
+    let (pair, fragment) = (setup.pair(), (32 << 10) - 64);
     let longest = rdma::rounds(MAX_NOTIFICATION, 256 << 10);
     let lengths = [longest, 0, fragment, 1, fragment + 1, 2 * fragment, 3];
     let texts = Vec::from_iter((0..).zip(lengths).map(|(seed, len)| pattern::bytes(seed, len)));
@@ -58,10 +58,10 @@ fn long_notifications_arrive_whole_and_in_order(wire: Wire) {
     }
 }
 
-fn a_long_notification_that_is_refused_or_cut_short_leaves_no_trace(wire: Wire) {
+fn a_long_notification_that_is_refused_or_cut_short_leaves_no_trace(setup: Setup) {
     let long = |seed| pattern::bytes(seed, rdma::rounds(MAX_NOTIFICATION, 256 << 10));
-    let engine = wire.engine(0);
-    let full = Engine::with_options(ANY_PORT, &wire.options(1).max_notifications(1)).unwrap();
+    let engine = setup.engine(0);
+    let full = Engine::with_options(ANY_PORT, &setup.options(1).max_notifications(1)).unwrap();
     engine.connect(full.name(), patience()).unwrap();
     let notify = |bytes| engine.notify(full.name(), bytes).wait(patience());
     for seed in 0..2 {
@@ -70,11 +70,11 @@ fn a_long_notification_that_is_refused_or_cut_short_leaves_no_trace(wire: Wire) 
         assert!(full.take_notifications().into_iter().map(|it| it.bytes).eq([long(seed)]));
     }
     // An adapter serves a stopped process, and cancelling on one costs the connection.
-    if wire.protocol == Protocol::RoceHost {
+    if setup.protocol == Protocol::RoceHost {
         return;
     }
 
-    let (mut target, peer) = wire.target(ANY_PORT, 8);
+    let (mut target, peer) = setup.target(ANY_PORT, 8);
     engine.connect(&peer, patience()).unwrap();
     target.stop();
     let error = engine.notify(&peer, long(1)).wait(Duration::from_millis(100)).unwrap_err();
@@ -90,7 +90,7 @@ fn a_long_notification_that_is_refused_or_cut_short_leaves_no_trace(wire: Wire) 
 
 #[test]
 fn unread_notifications_are_bounded_in_bytes() {
-    let pair = Wire::new(Protocol::Shm, None).pair();
+    let pair = Setup::new(Protocol::Shm, None).pair();
     let notify = |len| pair.near.notify(pair.peer(), vec![0; len]).wait(patience());
     (0..16).for_each(|_| notify(MAX_NOTIFICATION).unwrap());
     assert_eq!(notify(1).unwrap_err().status(), Status::ExceedsLimit);
@@ -98,8 +98,8 @@ fn unread_notifications_are_bounded_in_bytes() {
     notify(MAX_NOTIFICATION).unwrap();
 }
 
-fn tasks_await_notifications_events_and_completions(wire: Wire) {
-    let (client, server, count) = (wire.engine(0), wire.engine(1), rdma::rounds(50_u8, 5));
+fn tasks_await_notifications_events_and_completions(setup: Setup) {
+    let (client, server, count) = (setup.engine(0), setup.engine(1), rdma::rounds(50_u8, 5));
     let peer = server.name().to_owned();
     block_on(async {
         let echo = tokio::spawn(async move {
@@ -137,7 +137,7 @@ fn tasks_await_notifications_events_and_completions(wire: Wire) {
 
 #[test]
 fn a_future_gets_what_its_dropped_engine_left_and_then_fails() {
-    let pair = Wire::new(Protocol::Shm, None).pair();
+    let pair = Setup::new(Protocol::Shm, None).pair();
     pair.near.notify(pair.peer(), "left").wait(patience()).unwrap();
     block_on(async {
         let (first, second) = (pair.far.next_notification(), pair.far.next_notification());

@@ -7,7 +7,7 @@ use rucx_xfer::{
     Config, ConnectionState, Engine, EngineOptions, Memory, MemoryOptions, Piece, Protocol, Status,
 };
 
-use crate::harness::{ANY_PORT, Home, Wire};
+use crate::harness::{ANY_PORT, Backing, Setup};
 
 crate::on_every_protocol!(
     a_look_up_sees_changes_that_were_announced_outside_the_engine,
@@ -32,11 +32,11 @@ fn known_len(engine: &Engine, peer: &str) -> Option<u64> {
     memories.iter().find(|memory| memory.name() == Some("tensor")).map(|memory| memory.len())
 }
 
-/// The consumer is stopped while the news piles up, so the notification has the shorter way.
+/// The consumer is stopped while the changes pile up, so the notification has the shorter way.
 #[test]
-fn a_notification_never_overtakes_the_news_of_memory() {
+fn a_notification_never_overtakes_a_change_of_memory() {
     let consume = |mut parent: Channel, (protocol, producer): (String, String)| {
-        let engine = Wire::new(protocol.parse().unwrap(), None).engine(0);
+        let engine = Setup::new(protocol.parse().unwrap(), None).engine(0);
         engine.connect(&producer, patience()).unwrap();
         parent.send(engine.name());
         for _ in 0..3 {
@@ -46,7 +46,7 @@ fn a_notification_never_overtakes_the_news_of_memory() {
         parent.barrier();
     };
     for protocol in [Protocol::Shm, Protocol::Tcp] {
-        let (producer, mut tensor) = (Wire::new(protocol, None).engine(1), None);
+        let (producer, mut tensor) = (Setup::new(protocol, None).engine(1), None);
         let mut consumer = spawn((protocol.to_string(), producer.name().to_owned()), consume);
         let name: String = consumer.recv();
         producer.connect(&name, patience()).unwrap();
@@ -66,12 +66,14 @@ fn a_notification_never_overtakes_the_news_of_memory() {
     }
 }
 
-fn a_look_up_sees_changes_that_were_announced_outside_the_engine(wire: Wire) {
-    let (pair, mut tensor, busy) = (wire.pair(), None, rdma::rounds(16 << 20, 64 << 10));
-    let (local, (_cache, remote)) =
-        (pair.local(Home::Heap, &vec![0; busy]), pair.remote("cache", Home::Heap, &vec![1; busy]));
+fn a_look_up_sees_changes_that_were_announced_outside_the_engine(setup: Setup) {
+    let (pair, mut tensor, busy) = (setup.pair(), None, rdma::rounds(16 << 20, 64 << 10));
+    let (local, (_cache, remote)) = (
+        pair.local(Backing::Heap, &vec![0; busy]),
+        pair.remote("cache", Backing::Heap, &vec![1; busy]),
+    );
     for len in 1..rdma::rounds(10, 3) {
-        // A large read holds up the news.
+        // A large read delays the announcements.
         let read = pair.near.read(pair.peer(), [Piece::new(local.at(0), remote.at(0), busy)]);
         let read = read.start().unwrap();
         replace_tensor(&pair.far, &mut tensor, len);
@@ -82,8 +84,8 @@ fn a_look_up_sees_changes_that_were_announced_outside_the_engine(wire: Wire) {
     assert!(pair.near.find_memory(pair.peer(), "tensor", Duration::ZERO).is_ok());
 }
 
-fn a_notification_during_connecting_overtakes_nothing(wire: Wire) {
-    let (pair, mut tensor) = (wire.pair(), None);
+fn a_notification_during_connecting_overtakes_nothing(setup: Setup) {
+    let (pair, mut tensor) = (setup.pair(), None);
     pair.far.connect(pair.near.name(), patience()).unwrap();
     for len in 1..rdma::rounds(10, 3) {
         pair.near.disconnect(pair.peer(), patience()).unwrap();
@@ -96,8 +98,8 @@ fn a_notification_during_connecting_overtakes_nothing(wire: Wire) {
     }
 }
 
-fn notifications_do_not_wait_for_a_connection_that_has_ended(wire: Wire) {
-    let (pair, mut tensor) = (wire.pair(), None);
+fn notifications_do_not_wait_for_a_connection_that_has_ended(setup: Setup) {
+    let (pair, mut tensor) = (setup.pair(), None);
     pair.far.connect(pair.near.name(), patience()).unwrap();
     for round in 0..rdma::rounds(6_u8, 2) {
         pair.near.connect(pair.peer(), patience()).unwrap();
@@ -114,8 +116,8 @@ fn notifications_do_not_wait_for_a_connection_that_has_ended(wire: Wire) {
     }
 }
 
-fn waits_that_time_out_lose_no_notification(wire: Wire) {
-    let (pair, count) = (wire.pair(), rdma::rounds(200_u8, 10));
+fn waits_that_time_out_lose_no_notification(setup: Setup) {
+    let (pair, count) = (setup.pair(), rdma::rounds(200_u8, 10));
     std::thread::scope(|scope| {
         scope.spawn(|| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
@@ -145,10 +147,10 @@ fn waits_that_time_out_lose_no_notification(wire: Wire) {
     });
 }
 
-fn departed_callers_leave_no_more_than_the_limit(wire: Wire) {
-    let server = Engine::with_options(ANY_PORT, &wire.options(1).max_notifications(3)).unwrap();
+fn departed_callers_leave_no_more_than_the_limit(setup: Setup) {
+    let server = Engine::with_options(ANY_PORT, &setup.options(1).max_notifications(3)).unwrap();
     let outcomes = Vec::from_iter((0..5).map(|number| {
-        let caller = wire.engine(0);
+        let caller = setup.engine(0);
         caller.connect(server.name(), patience()).unwrap();
         caller.notify(server.name(), [number]).wait(patience()).map_err(|error| error.status())
     }));

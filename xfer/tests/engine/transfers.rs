@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake};
 use rucx_testkit::{patience, pattern, rdma, until};
 use rucx_xfer::{Access, Engine, MemoryOptions, Piece, RequestState, Status, Storage};
 
-use crate::harness::{ANY_PORT, Home, Wire};
+use crate::harness::{ANY_PORT, Backing, Setup};
 
 crate::on_every_protocol!(
     scattered_pieces_move_between_heap_allocated_and_device_memory,
@@ -22,14 +22,16 @@ crate::on_every_protocol!(
     threads_share_an_engine,
 );
 
-fn scattered_pieces_move_between_heap_allocated_and_device_memory(wire: Wire) {
-    const HOMES: [Home; 3] = [Home::Heap, Home::Allocated, Home::Device];
+fn scattered_pieces_move_between_heap_allocated_and_device_memory(setup: Setup) {
+    const HOMES: [Backing; 3] = [Backing::Heap, Backing::Allocated, Backing::Device];
     let (pair, mut rng, slot, slots) =
-        (wire.pair(), rucx_testkit::Rng::with_seed(7), 5000, rdma::rounds(96, 12));
-    let remotes = HOMES.map(|home| pair.remote(&format!("{home:?}"), home, &vec![0; slot * slots]));
-    for home in HOMES {
-        let bytes = pattern::bytes(home as u64, slot * slots);
-        let (source, back) = (pair.local(home, &bytes), pair.local(home, &vec![0; bytes.len()]));
+        (setup.pair(), rucx_testkit::Rng::with_seed(7), 5000, rdma::rounds(96, 12));
+    let remotes =
+        HOMES.map(|backing| pair.remote(&format!("{backing:?}"), backing, &vec![0; slot * slots]));
+    for backing in HOMES {
+        let bytes = pattern::bytes(backing as u64, slot * slots);
+        let (source, back) =
+            (pair.local(backing, &bytes), pair.local(backing, &vec![0; bytes.len()]));
         let mut expected = remotes.each_ref().map(|remote| remote.0.to_vec().unwrap());
         let mut expected_back = vec![0; bytes.len()];
         let mut places: Vec<_> = (0..slots).collect();
@@ -49,18 +51,18 @@ fn scattered_pieces_move_between_heap_allocated_and_device_memory(wire: Wire) {
                 .iter()
                 .zip(&expected)
                 .all(|(remote, expected)| remote.0.to_vec().unwrap() == *expected),
-            "from {home:?}"
+            "from {backing:?}"
         );
         pair.near.read(pair.peer(), home_again).start().unwrap().wait(patience()).unwrap();
-        assert!(back.to_vec().unwrap() == expected_back, "to {home:?}");
+        assert!(back.to_vec().unwrap() == expected_back, "to {backing:?}");
     }
 }
 
-fn neighbours_are_merged_and_a_long_list_works(wire: Wire) {
-    let (pair, count) = (wire.pair(), rdma::rounds(120_000, 600));
+fn neighbours_are_merged_and_a_long_list_works(setup: Setup) {
+    let (pair, count) = (setup.pair(), rdma::rounds(120_000, 600));
     let bytes = pattern::bytes(2, 8 * count);
     let (local, (memory, remote)) =
-        (pair.local(Home::Heap, &bytes), pair.remote("m", Home::Heap, &vec![0; 16 * count]));
+        (pair.local(Backing::Heap, &bytes), pair.remote("m", Backing::Heap, &vec![0; 16 * count]));
     // Runs of three neighbours, with a gap after each.
     let there = |index: usize| 8 * (index + index / 3);
     let pieces =
@@ -76,10 +78,10 @@ fn neighbours_are_merged_and_a_long_list_works(wire: Wire) {
     assert!(statistics.ranges.abs_diff(count as u64 / 3) < 4, "{statistics:?}");
 }
 
-fn a_large_transfer_crosses_chunks(wire: Wire) {
-    let (pair, len) = (wire.pair(), rdma::rounds(70 << 20, 17 << 20) + 3);
-    let local = pair.local(Home::Heap, &pattern::bytes(3, len));
-    let (memory, remote) = pair.remote("m", Home::Heap, &vec![0; len + 1]);
+fn a_large_transfer_crosses_chunks(setup: Setup) {
+    let (pair, len) = (setup.pair(), rdma::rounds(70 << 20, 17 << 20) + 3);
+    let local = pair.local(Backing::Heap, &pattern::bytes(3, len));
+    let (memory, remote) = pair.remote("m", Backing::Heap, &vec![0; len + 1]);
     pair.near
         .write(pair.peer(), [Piece::new(local.at(0), remote.at(1), len)])
         .wait(patience())
@@ -87,10 +89,10 @@ fn a_large_transfer_crosses_chunks(wire: Wire) {
     assert!(memory.to_vec().unwrap()[1..] == local.to_vec().unwrap());
 }
 
-fn a_wrong_piece_is_named_and_nothing_moves(wire: Wire) {
-    let pair = wire.pair();
+fn a_wrong_piece_is_named_and_nothing_moves(setup: Setup) {
+    let pair = setup.pair();
     let (local, (memory, remote)) =
-        (pair.local(Home::Heap, &[1; 64]), pair.remote("m", Home::Heap, &[0; 64]));
+        (pair.local(Backing::Heap, &[1; 64]), pair.remote("m", Backing::Heap, &[0; 64]));
     let _read_only =
         pair.far.register(vec![0; 64], MemoryOptions::named("r").access(Access::READ)).unwrap();
     let read_only = pair.near.find_memory(pair.peer(), "r", patience()).unwrap();
@@ -120,10 +122,12 @@ fn a_wrong_piece_is_named_and_nothing_moves(wire: Wire) {
     pair.near.write(pair.peer(), []).wait(patience()).unwrap();
 }
 
-fn prepared_lists_are_used_by_index(wire: Wire) {
-    let pair = wire.pair();
-    let (local, (memory, remote)) =
-        (pair.local(Home::Heap, b"aabbccdd"), pair.remote("m", Home::Allocated, b"0_1_2_3_4_5_"));
+fn prepared_lists_are_used_by_index(setup: Setup) {
+    let pair = setup.pair();
+    let (local, (memory, remote)) = (
+        pair.local(Backing::Heap, b"aabbccdd"),
+        pair.remote("m", Backing::Allocated, b"0_1_2_3_4_5_"),
+    );
     let prepared = pair
         .near
         .prepare(pair.peer(), local.at(0).blocks(2, 2, 4), remote.at(0).blocks(2, 4, 3))
@@ -148,10 +152,10 @@ fn prepared_lists_are_used_by_index(wire: Wire) {
     );
 }
 
-fn a_notification_comes_after_its_data(wire: Wire) {
-    let (pair, len) = (wire.pair(), rdma::rounds(1 << 20, 64 << 10));
+fn a_notification_comes_after_its_data(setup: Setup) {
+    let (pair, len) = (setup.pair(), rdma::rounds(1 << 20, 64 << 10));
     let (local, (memory, remote)) =
-        (pair.local(Home::Heap, &vec![0; len]), pair.remote("m", Home::Heap, &vec![0; len]));
+        (pair.local(Backing::Heap, &vec![0; len]), pair.remote("m", Backing::Heap, &vec![0; len]));
     for round in 1..=rdma::rounds(40, 4) {
         local.write(0, &vec![round; len]).unwrap();
         let request = pair
@@ -170,10 +174,10 @@ fn a_notification_comes_after_its_data(wire: Wire) {
     }
 }
 
-fn notifications_keep_their_order_and_a_full_queue_is_an_error(wire: Wire) {
+fn notifications_keep_their_order_and_a_full_queue_is_an_error(setup: Setup) {
     let (near, far) = (
-        wire.engine(0),
-        Engine::with_options(ANY_PORT, &wire.options(1).max_notifications(100)).unwrap(),
+        setup.engine(0),
+        Engine::with_options(ANY_PORT, &setup.options(1).max_notifications(100)).unwrap(),
     );
     near.connect(far.name(), patience()).unwrap();
     let text = |number: u8| vec![number; usize::from(number) * 160];
@@ -200,13 +204,13 @@ fn notifications_keep_their_order_and_a_full_queue_is_an_error(wire: Wire) {
     );
 }
 
-fn deregistered_memory_is_beyond_every_peer(wire: Wire) {
-    let (pair, len) = (wire.pair(), 64 << 10);
-    let local = pair.local(Home::Heap, &vec![1; len]);
-    for home in [Home::Heap, Home::Allocated] {
+fn deregistered_memory_is_beyond_every_peer(setup: Setup) {
+    let (pair, len) = (setup.pair(), 64 << 10);
+    let local = pair.local(Backing::Heap, &vec![1; len]);
+    for backing in [Backing::Heap, Backing::Allocated] {
         // An adapter answers an access to revoked memory by failing the connection.
         pair.near.connect(pair.peer(), patience()).unwrap();
-        let (memory, remote) = pair.remote(&format!("{home:?}"), home, &vec![0; len]);
+        let (memory, remote) = pair.remote(&format!("{backing:?}"), backing, &vec![0; len]);
         let write = || {
             pair.near
                 .write(pair.peer(), [Piece::new(local.at(0), remote.at(0), len)])
@@ -226,16 +230,16 @@ fn deregistered_memory_is_beyond_every_peer(wire: Wire) {
     }
 }
 
-fn completions_are_polled_in_bulk_or_awaited(wire: Wire) {
+fn completions_are_polled_in_bulk_or_awaited(setup: Setup) {
     struct Unpark(std::thread::Thread);
     impl Wake for Unpark {
         fn wake(self: Arc<Self>) {
             self.0.unpark();
         }
     }
-    let (pair, _watchdog) = (wire.pair(), rucx_testkit::watchdog());
+    let (pair, _watchdog) = (setup.pair(), rucx_testkit::watchdog());
     let (local, (memory, remote)) =
-        (pair.local(Home::Heap, &[9]), pair.remote("m", Home::Heap, &[0; 51]));
+        (pair.local(Backing::Heap, &[9]), pair.remote("m", Backing::Heap, &[0; 51]));
     let write = |tag| pair.near.write(pair.peer(), [Piece::new(local.at(0), remote.at(tag), 1)]);
     (0..50).for_each(|tag| drop(write(tag).tag(tag).start().unwrap()));
     let mut tags = Vec::new();
@@ -256,14 +260,14 @@ fn completions_are_polled_in_bulk_or_awaited(wire: Wire) {
     assert_eq!(memory.to_vec().unwrap(), [9; 51]);
 }
 
-fn threads_share_an_engine(wire: Wire) {
-    let pair = &wire.pair();
+fn threads_share_an_engine(setup: Setup) {
+    let pair = &setup.pair();
     std::thread::scope(|scope| {
         for thread in 0..4 {
             scope.spawn(move || {
                 let (local, (memory, remote)) = (
-                    pair.local(Home::Heap, &[0; 999]),
-                    pair.remote(&thread.to_string(), Home::Heap, &[0; 999]),
+                    pair.local(Backing::Heap, &[0; 999]),
+                    pair.remote(&thread.to_string(), Backing::Heap, &[0; 999]),
                 );
                 for round in 0..rdma::rounds(100, 5) {
                     let bytes = pattern::bytes(thread * 1000 + round, 999);
