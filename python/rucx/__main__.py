@@ -8,7 +8,7 @@ from pathlib import Path
 
 def main() -> None:
     """Replaces this process with the command."""
-    command = Path(__file__).parent / "bin" / "rucx"
+    command = str(Path(__file__).parent / "bin" / "rucx")
     # Python ignores these, and the programs that the command starts would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
