@@ -16,10 +16,6 @@ pub mod bootstrap;
 pub mod config;
 pub use config::Config;
 
-pub mod cpus;
-
-pub mod descriptors;
-
 mod error;
 pub use error::{Error, Result};
 
@@ -31,8 +27,6 @@ mod load;
 mod log;
 
 pub mod mode;
-
-pub mod net;
 
 mod status;
 pub use status::Status;
@@ -46,6 +40,13 @@ pub use wait::{Deadline, WaitStep, Waiter, sleep_until_readable};
 
 // Only the layers above use these, so a program that depends on this crate alone does not see them.
 #[cfg(feature = "layers")]
+pub mod cpus;
+#[cfg(feature = "layers")]
+pub mod descriptors;
+#[cfg(not(feature = "layers"))]
+#[allow(dead_code, unreachable_pub)]
+mod descriptors;
+#[cfg(feature = "layers")]
 pub mod fork;
 #[cfg(not(feature = "layers"))]
 #[allow(dead_code, unreachable_pub)]
@@ -55,6 +56,11 @@ pub mod heap;
 #[cfg(not(feature = "layers"))]
 #[allow(dead_code, unreachable_pub)]
 mod heap;
+#[cfg(feature = "layers")]
+pub mod net;
+#[cfg(not(feature = "layers"))]
+#[allow(dead_code, unreachable_pub, unused_imports)]
+mod net;
 #[cfg(feature = "layers")]
 pub mod table;
 #[cfg(not(feature = "layers"))]

@@ -73,7 +73,7 @@ struct Owner {
 
 impl AsyncContext {
     /// Makes a context. It takes two descriptors and, in thread mode, one thread. It also
-    /// [raises the limit on descriptors](crate::descriptors).
+    /// raises the soft `RLIMIT_NOFILE` to the hard limit.
     pub fn new(mode: AsyncMode) -> Result<Self> {
         crate::descriptors::raise_limit();
         crate::descriptors::occupy_closed_streams();

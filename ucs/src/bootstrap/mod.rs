@@ -5,7 +5,7 @@
 //! that were missing or had died.
 //!
 //! A [`UniqueId`] admits whoever has it. A job that is found through a launcher's variables or at a
-//! named port admits [the same user, and whoever proves the secret](Credentials::user).
+//! named port admits the same user on this host, and whoever proves the secret.
 //!
 //! ```
 //! use std::time::Duration;

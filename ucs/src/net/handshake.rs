@@ -1,10 +1,10 @@
 //! The handshake: mutual challenge and response with a key that is never sent.
 //!
 //! ```text
-//! dialler                                    acceptor
-//!    Hello(nonce, job, service, waivers) →
-//!                                      ←     Challenge(nonce, basis, proof)
-//!    Proof(proof)  Request(contents)   →
+//! dialler                                       acceptor
+//!    Hello(nonce, job, service, exemptions) →
+//!                                         ←     Challenge(nonce, method, proof)
+//!    Proof(proof)  Request(contents)      →
 //! ```
 //!
 //! A proof is an HMAC-SHA-256 of the job's name, the whole hello, the acceptor's nonce and method,

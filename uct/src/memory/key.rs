@@ -33,7 +33,7 @@ bitflags::bitflags! {
 /// Whether the key of foreign memory outlives its region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum KeyKind {
-    /// It is refused for good once the region is revoked.
+    /// It is refused permanently once the region is revoked.
     Unique,
     /// It is refused once the region is revoked, and works again while the context exposes the same
     /// range with the same rights. Of two such regions at once, the second has another key. An

@@ -51,7 +51,7 @@ use crate::{
 
 /// The device that stands for every one that the settings allow.
 const ALL_DEVICES: &str = "all";
-/// Bytes a second, for a device that does not tell its speed.
+/// Bytes a second, for a device that does not report its speed.
 const ASSUMED_BANDWIDTH: f64 = 1.25e9;
 /// Bytes a second, about what one core moves through one socket.
 const SOCKET_BANDWIDTH: f64 = 4e9;

@@ -36,7 +36,7 @@ impl Connection {
     #[inline]
     pub(super) fn poll(&mut self, common: &mut Common) -> bool {
         self.expect_bytes();
-        // `next_message` meets a lack of memory again, and reports it.
+        // If this allocation failed, it fails again in `next_message`, which reports it.
         let found = !self.reading.has_ended && self.read(common).unwrap_or(true);
         if !found {
             self.inbox.release(&mut common.buffers);
