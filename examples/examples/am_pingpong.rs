@@ -13,7 +13,7 @@ use rucx_uct::{Address, ConnectOptions, Context, Result};
 
 /// The id of our one handler.
 const BALL: u8 = 0;
-/// The header that ends the game. All others count the rounds.
+/// The header that ends the exchange. All others count the rounds.
 const STOP: u64 = u64::MAX;
 
 fn main() -> ExitCode {

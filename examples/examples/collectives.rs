@@ -89,7 +89,7 @@ fn moving_data(world: &Communicator) -> Result<()> {
     world.all_to_all(&all, &mut transposed).wait(PATIENCE)?;
     check(transposed == vec![rank as u32; size], "all-gather or all-to-all is wrong")?;
 
-    // Each rank gets as many elements from everybody as its number says.
+    // Rank `r` gets `r` elements from each rank.
     let sent = Vec::from_iter((0..size).map(|to| 0..to));
     let received = Vec::from_iter((0..size).map(|from| from * rank..(from + 1) * rank));
     let mut pieces = vec![0; size * rank];
@@ -115,14 +115,14 @@ fn groups_and_requests(world: &Communicator) -> Result<()> {
     result?;
     check(sums == [size as u32; 1000], "the request is wrong")?;
 
-    // A callback gets the same, on whichever thread ends the request.
+    // A callback gets the result and the buffers, on whichever thread completes the request.
     let (sender, ended) = mpsc::channel();
     world.barrier().start().then(move |result| drop(sender.send(result)));
     check(matches!(ended.recv_timeout(PATIENCE), Ok(Ok(()))), "the callback is wrong")?;
     world.async_error()
 }
 
-/// Tagged messages stand outside the order of issue, so a pending receive holds up nothing.
+/// Tagged messages are not ordered with collectives, so a pending receive blocks nothing.
 fn tagged_messages(world: &Communicator) -> Result<()> {
     const GREETING: u64 = 7;
     let (rank, size) = (world.rank(), world.size());
@@ -139,7 +139,7 @@ fn memory(world: &Communicator) -> Result<()> {
     const COUNT: usize = 1 << 16;
     let sums = vec![world.size() as f32; COUNT];
 
-    // Ranks on one host read allocated memory where it lies.
+    // Ranks on one host read allocated memory in place.
     let allocated = world.allocate::<f32>(COUNT)?;
     allocated.write(0, &vec![1.0; COUNT])?;
     let window = world.register_window(&allocated, PATIENCE)?;
@@ -162,7 +162,7 @@ fn other_communicators(world: &Communicator, builder: &Builder) -> Result<()> {
     let half = world.split(Some(rank as u32 % 2), 0, PATIENCE)?;
     check(half.is_some_and(|half| half.rank() == rank / 2), "wrong rank after the split")?;
 
-    // NCCL's way: one rank makes an id, and the application hands it round.
+    // NCCL's way: one rank makes an id, and the application distributes it.
     let mut id = [0; UniqueId::LEN];
     if rank == 0 {
         id = UniqueId::create(world.context().config())?.to_bytes();

@@ -204,7 +204,7 @@ impl Rank<'_> {
         self.hear()
     }
 
-    /// Waits for a word from the other rank through the bootstrap.
+    /// Waits for a message from the other rank through the bootstrap.
     fn hear(&mut self) -> Result<()> {
         self.poll(|rank| match rank.job.recv(1 - rank.job.rank(), 0, Duration::ZERO) {
             Err(error) if error.status() == Status::TimedOut => Ok(false),
@@ -212,7 +212,7 @@ impl Rank<'_> {
         })
     }
 
-    /// An adapter's writes wake nobody, so this does not sleep.
+    /// An RDMA write does not wake its target, so this polls.
     fn poll(&mut self, done: impl Fn(&mut Self) -> Result<bool>) -> Result<()> {
         let mut active = Instant::now();
         while !done(self)? {

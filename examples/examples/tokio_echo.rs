@@ -9,7 +9,7 @@ use rucx_ucp::{Context, Endpoint, Error, Listener, Result, Selector, Shared, Sta
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::task::JoinSet;
 
-/// What a peer can make this process allocate.
+/// The longest message, which bounds what a peer can make this process allocate.
 const LONGEST: usize = 16 << 20;
 const CLIENTS: u8 = 16;
 

@@ -18,7 +18,7 @@ fn main() -> ExitCode {
         let mut weights = vec![target; LAYERS * WIDTH];
         world.broadcast(InPlace, &mut weights, 0).wait(PATIENCE)?;
 
-        // The ranks of a host read allocated memory where it lies.
+        // The ranks of a host read allocated memory in place.
         let gradients = world.allocate::<f32>(weights.len())?;
         for _ in 0..STEPS {
             let mut requests = Vec::new();

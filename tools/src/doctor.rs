@@ -20,7 +20,7 @@ use crate::info::{count, excluding_setting};
 use crate::{child, gpus};
 
 /// How long one trial may take beyond the timeout for connecting.
-const PATIENCE: Duration = Duration::from_secs(50);
+const TIMEOUT: Duration = Duration::from_secs(50);
 const ADAPTERS: &str = "/sys/class/infiniband";
 /// Each connected peer costs at most this many descriptors.
 const DESCRIPTORS_PER_PEER: u64 = 3;
@@ -162,7 +162,7 @@ fn try_transport(Resource { transport, device, .. }: &Resource, config: &Config)
 
     // Standard error stays silent until the trial fails or ends.
     let mut stderr = trial.stderr.take().context("no pipe")?;
-    let patience = config.connect_timeout() + PATIENCE;
+    let patience = config.connect_timeout() + TIMEOUT;
     if !rucx_ucs::sleep_until_readable(stderr.as_fd(), patience)? {
         trial.kill().and_then(|()| trial.wait())?;
         bail!("nothing arrived in {} s; check firewalls and the link", patience.as_secs());

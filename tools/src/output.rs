@@ -17,7 +17,7 @@ macro_rules! note {
 
 /// Returns an error that exits with the status of wrong usage.
 macro_rules! misuse {
-    ($($argument:tt)*) => { return Err($crate::output::Misuse(format!($($argument)*)).into()) };
+    ($($argument:tt)*) => { return Err($crate::output::UsageError(format!($($argument)*)).into()) };
 }
 
 pub(crate) fn write_line(line: fmt::Arguments<'_>) {
@@ -37,15 +37,15 @@ pub(crate) fn write_stderr(text: &str) {
 
 /// Arguments that parse, but make no sense together.
 #[derive(Debug)]
-pub(crate) struct Misuse(pub(crate) String);
+pub(crate) struct UsageError(pub(crate) String);
 
-impl fmt::Display for Misuse {
+impl fmt::Display for UsageError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl std::error::Error for Misuse {}
+impl std::error::Error for UsageError {}
 
 /// An error and its causes, without those that it quotes already.
 pub(crate) fn describe(error: &anyhow::Error) -> String {
@@ -60,5 +60,5 @@ pub(crate) fn describe(error: &anyhow::Error) -> String {
 
 pub(crate) fn fail(error: &anyhow::Error) -> ExitCode {
     note!("rucx: {}", describe(error));
-    ExitCode::from(if error.is::<Misuse>() { 2 } else { 1 })
+    ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
 }

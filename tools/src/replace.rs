@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use nix::fcntl::posix_fallocate;
 
-/// As many as the kernel follows.
+/// The most symbolic links to follow, which is the kernel's limit.
 const MAX_LINKS: usize = 40;
 
 /// Gives `path` these contents. It may also be a pipe or a device, or a link, which is followed.

@@ -89,7 +89,7 @@ impl<'a> Server<'a> {
         Ok(returned.len())
     }
 
-    /// Whether each page of the pool is free, once.
+    /// Whether the free list has each page of the pool exactly once.
     pub(crate) fn has_every_page(&self) -> bool {
         let mut free = self.free.clone();
         free.sort_unstable();

@@ -93,7 +93,7 @@ pub(super) fn run(args: &Args, config: &Config) -> Result<ExitCode> {
     say!();
     failures.iter().for_each(|failure| say!("- FAILED: {}", plain(failure)));
     // The server's exit would end the bootstrap under a client that is still reading.
-    let _ = job.barrier(trial::PATIENCE);
+    let _ = job.barrier(trial::TIMEOUT);
     Ok(if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
@@ -112,7 +112,7 @@ fn meet(args: &Args, config: &Config) -> Result<Bootstrap> {
 
 /// The server's value and the client's.
 fn swap<T: Serialize + DeserializeOwned>(job: &mut Bootstrap, value: &T) -> Result<[T; 2]> {
-    let all = job.all_gather(&serde_json::to_vec(value)?, 3 * trial::PATIENCE);
+    let all = job.all_gather(&serde_json::to_vec(value)?, 3 * trial::TIMEOUT);
     let all = all.context("lost the other host")?;
     let read = |rank: usize| {
         serde_json::from_slice(&all[rank]).context("the other host runs another version of rucx")
@@ -120,7 +120,7 @@ fn swap<T: Serialize + DeserializeOwned>(job: &mut Bootstrap, value: &T) -> Resu
     Ok([read(SERVER)?, read(CLIENT)?])
 }
 
-/// Keeps what the other host says from steering the terminal.
+/// Removes control characters from the other host's text, which could drive the terminal.
 fn plain(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
@@ -183,7 +183,7 @@ fn survey(config: &Config, message_bytes: usize) -> Result<Host> {
 }
 
 /// Pairs every port of each host with the other's that it most likely reaches: one on its subnet,
-/// and else the one in the same place.
+/// or else the one at the same position in its list.
 fn plan<'a>(client: &'a [Port], server: &'a [Port]) -> Vec<[&'a Port; 2]> {
     let place = |ports: &[Port], index: usize| {
         ports[..index].iter().filter(|it| it.transport == ports[index].transport).count()

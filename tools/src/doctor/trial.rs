@@ -9,12 +9,12 @@ use rucx_ucp::{Config, Context, Endpoint, Worker};
 use serde::{Deserialize, Serialize};
 
 /// How long one step may take.
-pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
 const LATENCY_TIME: Duration = Duration::from_millis(200);
 const BANDWIDTH_TIME: Duration = Duration::from_millis(500);
 /// The large messages of one round.
 const WINDOW: u8 = 8;
-/// In place of a round's count.
+/// Sent in place of a round's count, to end the trial.
 const END: u8 = u8::MAX;
 const SMALL: u64 = 1;
 const LARGE: u64 = 2;
@@ -35,7 +35,7 @@ pub(super) fn open(config: &Config, transport: &str, device: Option<&str>) -> Re
 
 fn connect(worker: &Worker, address: &str) -> Result<Endpoint> {
     let endpoint = worker.connect(&address.parse()?)?;
-    endpoint.connected().wait(PATIENCE)?;
+    endpoint.connected().wait(TIMEOUT)?;
     Ok(endpoint)
 }
 
@@ -48,14 +48,14 @@ pub(super) fn measure(worker: &Worker, server: &str, size: usize) -> Result<Figu
     let (endpoint, mut buffers) = (connect(worker, server)?, vec![contents(size); WINDOW.into()]);
     let mut round = |count: u8| {
         let (start, mut answer) = (Instant::now(), [0_u8; 8]);
-        endpoint.send(SMALL, &[count; 8]).wait(PATIENCE)?;
+        endpoint.send(SMALL, &[count; 8]).wait(TIMEOUT)?;
         let sends = buffers.drain(..usize::from(count)).map(|it| endpoint.send(LARGE, it).start());
         for send in Vec::from_iter(sends) {
-            let (outcome, buffer) = send.wait(PATIENCE);
+            let (outcome, buffer) = send.wait(TIMEOUT);
             outcome?;
             buffers.push(buffer);
         }
-        endpoint.recv(SMALL, &mut answer).wait(PATIENCE)?;
+        endpoint.recv(SMALL, &mut answer).wait(TIMEOUT)?;
         ensure!(answer[0] == count, "a message of {size} bytes arrived damaged");
         Ok(start.elapsed())
     };
@@ -71,7 +71,7 @@ pub(super) fn measure(worker: &Worker, server: &str, size: usize) -> Result<Figu
     };
     let latency_us = median(0, LATENCY_TIME)? / 2.0 * 1e6;
     let gigabits = f64::from(WINDOW) * size as f64 * 8e-9 / median(WINDOW, BANDWIDTH_TIME)?;
-    endpoint.send(SMALL, &[END; 8]).wait(PATIENCE)?;
+    endpoint.send(SMALL, &[END; 8]).wait(TIMEOUT)?;
     Ok(Figures { latency_us, gigabits })
 }
 
@@ -81,18 +81,18 @@ pub(super) fn serve(worker: &Worker, client: &str, size: usize) -> Result<()> {
     let mut unchecked = Some(contents(size));
     loop {
         let mut answer = [0_u8; 8];
-        endpoint.recv(SMALL, &mut answer).wait(PATIENCE)?;
+        endpoint.recv(SMALL, &mut answer).wait(TIMEOUT)?;
         let count @ ..=WINDOW = answer[0] else { return Ok(()) };
         let receives =
             buffers.drain(..usize::from(count)).map(|it| endpoint.recv(LARGE, it).start());
         for receive in Vec::from_iter(receives) {
-            let (outcome, buffer) = receive.wait(PATIENCE);
+            let (outcome, buffer) = receive.wait(TIMEOUT);
             outcome?;
             buffers.push(buffer);
         }
         if unchecked.take_if(|_| count > 0).is_some_and(|it| buffers.iter().any(|got| *got != it)) {
             answer[0] = END;
         }
-        endpoint.send(SMALL, &answer).wait(PATIENCE)?;
+        endpoint.send(SMALL, &answer).wait(TIMEOUT)?;
     }
 }

@@ -52,20 +52,20 @@ pub(super) struct Args {
     #[arg(short = 'n', value_name = "COUNT")]
     endpoints: Option<u64>,
 
-    /// Changes nothing: nor of those on one host
+    /// Changes nothing: rucx needs no estimate of the endpoints on one host
     #[arg(short = 'N', value_name = "COUNT")]
     local_endpoints: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum DeviceType {
-    /// Those that the settings allow
+    /// All transports that the settings allow
     All,
     /// Shared memory
     Shm,
-    /// The network's
+    /// The network transports
     Net,
-    /// The one within a worker
+    /// The transport from a worker to itself
     #[value(name = "self")]
     Loopback,
 }
@@ -77,7 +77,7 @@ enum Place {
     Same,
     /// Another worker on this host
     Intra,
-    /// The same, without the transports that stay within a host
+    /// Another worker on this host, reached over a network transport
     Inter,
 }
 
@@ -168,7 +168,7 @@ impl Args {
             (None, _) => (worker.connect(&peer.address())?, None),
         };
         let deadline = std::time::Instant::now() + patience;
-        // Either worker may have a step to take.
+        // Wire-up may need the progress of either worker.
         while endpoint.connected().now()?.is_none() {
             anyhow::ensure!(std::time::Instant::now() < deadline, "the endpoint does not connect");
             peer.progress();

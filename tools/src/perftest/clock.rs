@@ -20,7 +20,7 @@ pub(super) fn ticks() -> u64 {
     ticks
 }
 
-/// Rough: it paces progress reports. Results are scaled by the whole run's length instead.
+/// An estimate, used only to time progress reports. Results are scaled by the run's wall time.
 pub(super) static TICKS_PER_SECOND: LazyLock<u64> = LazyLock::new(|| {
     let (start, first) = (Instant::now(), ticks());
     std::thread::sleep(Duration::from_millis(1));

@@ -34,7 +34,7 @@ tests! {
     "broadcast" Broadcast "Broadcast";
 }
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const DEFAULT_TIME: Duration = Duration::from_millis(500);
 const FEWEST_ITERATIONS: usize = 6;
 const MOST_ITERATIONS: usize = 2000;
@@ -110,7 +110,7 @@ fn sweep(session: &mut Session, collective: Collective) -> Result<()> {
     if session.params.on_gpu()?.contains(&true) {
         context.set_device(gpu::device()?)?;
     }
-    let ranks = Builder::new(&context).join_launcher(PATIENCE)?;
+    let ranks = Builder::new(&context).join_launcher(TIMEOUT)?;
     // As MPI's launchers do, give each rank a core of its own while there are enough.
     if let Some(&cpu) =
         session.cpus.get(ranks.rank()).filter(|_| session.cpus.len() >= ranks.size())
@@ -128,7 +128,7 @@ fn sweep(session: &mut Session, collective: Collective) -> Result<()> {
             session.report(&result.with("ranks", ranks.size()));
         }
     }
-    Ok(ranks.destroy(PATIENCE)?)
+    Ok(ranks.destroy(TIMEOUT)?)
 }
 
 fn measure(
@@ -154,14 +154,14 @@ fn measure(
         let target = if is_root { &mut input } else { &mut output };
         let time = match (collective, target) {
             (Broadcast, Buffer::Heap(buffer)) => {
-                timed(ranks, || ranks.broadcast(InPlace, buffer, 0).wait(PATIENCE))
+                timed(ranks, || ranks.broadcast(InPlace, buffer, 0).wait(TIMEOUT))
             }
             (Broadcast, Buffer::Allocated(buffer)) => {
-                timed(ranks, || ranks.broadcast(InPlace, &*buffer, 0).wait(PATIENCE))
+                timed(ranks, || ranks.broadcast(InPlace, &*buffer, 0).wait(TIMEOUT))
             }
             (Broadcast, Buffer::Gpu(memory, _)) => {
                 let view = ViewMut::new(memory.reborrow(), DataType::F32);
-                timed(ranks, || ranks.broadcast(InPlace, view, 0).wait(PATIENCE))
+                timed(ranks, || ranks.broadcast(InPlace, view, 0).wait(TIMEOUT))
             }
             _ if on_gpu.contains(&true) => {
                 let input = View::new(input.span().as_span(), DataType::F32);
@@ -183,12 +183,12 @@ fn measure(
             .iterations
             .map_or_else(|| done < FEWEST_ITERATIONS || has_time(), |all| (done as u64) < all);
         goes_on = [wants_more.into()];
-        ranks.broadcast(InPlace, &mut goes_on, 0).wait(PATIENCE)?;
+        ranks.broadcast(InPlace, &mut goes_on, 0).wait(TIMEOUT)?;
         if !is_root {
             check(ranks, collective, output.read()?, salt, goes_on == [0])?;
         }
     }
-    ranks.all_reduce(InPlace, &mut micros, ReduceOp::Max).wait(PATIENCE)?;
+    ranks.all_reduce(InPlace, &mut micros, ReduceOp::Max).wait(TIMEOUT)?;
     Ok(micros)
 }
 
@@ -199,24 +199,24 @@ fn run<T>(
     output: impl Output<T>,
 ) -> Result<Duration> {
     timed(ranks, || match collective {
-        Collective::AllReduce => ranks.all_reduce(input, output, ReduceOp::Sum).wait(PATIENCE),
+        Collective::AllReduce => ranks.all_reduce(input, output, ReduceOp::Sum).wait(TIMEOUT),
         Collective::ReduceScatter => {
-            ranks.reduce_scatter(input, output, ReduceOp::Sum).wait(PATIENCE)
+            ranks.reduce_scatter(input, output, ReduceOp::Sum).wait(TIMEOUT)
         }
-        Collective::AllGather => ranks.all_gather(input, output).wait(PATIENCE),
-        Collective::AllToAll => ranks.all_to_all(input, output).wait(PATIENCE),
-        Collective::Broadcast => ranks.broadcast(input, output, 0).wait(PATIENCE),
+        Collective::AllGather => ranks.all_gather(input, output).wait(TIMEOUT),
+        Collective::AllToAll => ranks.all_to_all(input, output).wait(TIMEOUT),
+        Collective::Broadcast => ranks.broadcast(input, output, 0).wait(TIMEOUT),
     })
 }
 
 fn timed(ranks: &Communicator, call: impl FnOnce() -> rucx_ucc::Result<()>) -> Result<Duration> {
-    ranks.barrier().wait(PATIENCE)?;
+    ranks.barrier().wait(TIMEOUT)?;
     let start = Instant::now();
     call()?;
     Ok(start.elapsed())
 }
 
-/// Looks at both ends of each block, or at all of it.
+/// Checks both ends of each block, or all of it.
 fn check(
     ranks: &Communicator,
     collective: Collective,

@@ -75,7 +75,7 @@ fn percentile(sorted: &[f64], rank: f64) -> f64 {
     sorted.get(index).or(sorted.last()).copied().unwrap_or(0.0)
 }
 
-/// Hears the figures so far, about once a second.
+/// Is called with the figures so far, about once a second.
 pub(super) type Observer<'a> = &'a mut dyn FnMut(&Measurement);
 
 /// Times one run of a known number of iterations.
@@ -100,7 +100,7 @@ impl<'a> Meter<'a> {
         bytes: usize,
         observer: Option<Observer<'a>>,
     ) -> Self {
-        // Not zeroes, so that the pages are there before the clock starts.
+        // A value other than zero faults the pages in before the clock starts.
         let samples = Box::new([1; SAMPLES]);
         let now = (Instant::now(), 0);
         let mut meter = Self {

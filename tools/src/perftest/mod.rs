@@ -9,7 +9,6 @@ mod clock;
 mod collectives;
 mod gpu;
 mod indexer;
-mod inherited;
 mod meter;
 mod one_sided;
 mod options;
@@ -21,6 +20,7 @@ mod session;
 mod traffic;
 mod ucp;
 mod uct;
+mod ucx_flags;
 mod xfer;
 
 use std::process::ExitCode;

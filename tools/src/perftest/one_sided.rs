@@ -54,7 +54,7 @@ pub(super) fn width(bytes: usize) -> Result<Width> {
 pub(super) trait Connection {
     fn transport(&self) -> &'static str;
 
-    /// Makes progress once. Fails, sooner or later, if the other side has gone.
+    /// Makes progress once. If the other side has gone, this call or a later one fails.
     fn progress(&self) -> Result<()>;
 
     /// Makes progress until `condition` holds, in the way that `-E` asks for.
@@ -87,7 +87,7 @@ pub(super) trait Operations {
         Ok(())
     }
 
-    /// Makes the local memory show what gets have read.
+    /// Copies what gets have read into the local memory.
     fn collect(&mut self) -> Result<()> {
         Ok(())
     }

@@ -8,7 +8,7 @@ use clap::{ValueEnum, value_parser};
 use rucx_ucs::config::{parse_duration, parse_size};
 use serde::{Deserialize, Serialize};
 
-use super::inherited::Inherited;
+use super::ucx_flags::UcxFlags;
 
 const LARGEST_MESSAGE: usize = 1 << 40;
 const MOST_PIECES: usize = 1 << 16;
@@ -156,7 +156,7 @@ pub(super) struct Params {
 
     #[command(flatten, next_help_heading = "Accepted as ucx_perftest's, with no effect")]
     #[serde(skip)]
-    _inherited: Inherited,
+    _ucx_flags: UcxFlags,
 }
 
 #[derive(Clone, Debug, clap::Args, Serialize, Deserialize)]

@@ -26,7 +26,7 @@ pub(super) struct Peer {
     job: Bootstrap,
     /// The server, if this process started it.
     server: Option<Child>,
-    /// The other side has reported a failure, which is ours too.
+    /// The other side has reported a failure, which fails this side too.
     has_failed: bool,
 }
 
@@ -142,7 +142,7 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        // It has said all that it has to say, or the test has failed.
+        // By now the server has sent its last message, or the test has failed.
         if let Some(server) = &mut self.server {
             let _ = server.kill().and_then(|()| server.wait());
         }

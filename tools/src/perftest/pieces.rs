@@ -44,7 +44,7 @@ impl Pieces {
         Ok(self)
     }
 
-    /// What operations are given.
+    /// The pieces to pass to an operation.
     pub(super) fn slices(&self) -> Vec<RegionSlice> {
         self.spread.as_ref().map_or(&self.packed, |(_, spread)| spread).clone()
     }

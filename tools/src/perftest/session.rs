@@ -19,7 +19,7 @@ const WARMUP_TIME: Duration = Duration::from_millis(100);
 const DEFAULT_ITERATIONS: u64 = 1_000_000;
 const DEFAULT_TIME: Duration = Duration::from_secs(2);
 const DEFAULT_SWEEP_TIME: Duration = Duration::from_millis(300);
-/// However slow they are, a time limit allows this many iterations.
+/// The fewest iterations that a time limit allows, however slow they are.
 const FEWEST_ITERATIONS: u64 = 4;
 
 /// One side of a test at one size.
@@ -52,7 +52,7 @@ pub(super) struct Session {
     /// Absent with `-l`, and for a test that pairs nothing.
     peer: Option<Peer>,
     report: Report,
-    /// This is a server that a launcher or `--pair` started, whose client speaks for both.
+    /// This is a server that a launcher or `--pair` started, so only its client prints.
     is_silent: bool,
     seed: u64,
 }
@@ -152,7 +152,7 @@ impl Session {
         Ok(config)
     }
 
-    /// Gives `value` to the other side and returns the other side's, which makes it a barrier.
+    /// Sends `value` to the other side, and returns that side's value. It is also a barrier.
     pub(super) fn exchange<T: Serialize + DeserializeOwned>(&mut self, value: T) -> Result<T> {
         match &mut self.peer {
             Some(peer) => peer.exchange(&value, None),

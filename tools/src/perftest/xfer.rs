@@ -23,7 +23,7 @@ pub(super) const TESTS: &[Test] = &[
         |it| run(it, Work { is_read: false, item: 256 << 20, batch: 1, items: [1, 1] })),
 ];
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const DEFAULT_TIME: Duration = Duration::from_millis(1500);
 const FEWEST_BATCHES: usize = 5;
 const SEED: u64 = 1;
@@ -50,7 +50,7 @@ impl Work {
             if items == self.batch {
                 return (0..items).collect();
             }
-            // Where every other item is enough, no two are neighbours.
+            // If the batch is half of the items, take every second one, so that no two are adjacent.
             let step = if items == 2 * self.batch { 2 } else { 1 };
             let (mut is_taken, mut chosen) = (vec![false; items / step], Vec::new());
             while chosen.len() < self.batch {
@@ -93,7 +93,7 @@ fn run(session: &mut Session, work: Work) -> Result<()> {
     }
     let side = usize::from(session.is_server());
     let is_on_gpu = session.params.on_gpu()?[side];
-    let mut options = EngineOptions::new().config(session.restricted_config()?).timeout(PATIENCE);
+    let mut options = EngineOptions::new().config(session.restricted_config()?).timeout(TIMEOUT);
     if is_on_gpu {
         options = options.device(gpu::device()?);
     }
@@ -137,7 +137,7 @@ fn run(session: &mut Session, work: Work) -> Result<()> {
     Ok(())
 }
 
-/// Where this side's engine listens. Only the server's is called, at the address by which the
+/// Where this side's engine listens. Only the server's is dialled, at the address by which the
 /// client knows its host.
 fn own_address(session: &mut Session) -> Result<IpAddr> {
     let own_host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
@@ -176,8 +176,8 @@ struct Client<'a> {
 
 impl<'a> Client<'a> {
     fn connect(engine: &'a Engine, peer: &'a str, local: &'a Memory, work: Work) -> Result<Self> {
-        engine.connect(peer, PATIENCE)?;
-        let remote = engine.find_memory(peer, "items", PATIENCE)?;
+        engine.connect(peer, TIMEOUT)?;
+        let remote = engine.find_memory(peer, "items", TIMEOUT)?;
         Ok(Self { engine, peer, local, remote, work, rng: Rng::with_seed(2) })
     }
 
@@ -189,8 +189,8 @@ impl<'a> Client<'a> {
             Piece::new(self.local.at(here * item), self.remote.at((there * item) as u64), item)
         });
         match self.work.is_read {
-            true => self.engine.read(self.peer, pieces).wait(PATIENCE)?,
-            false => self.engine.write(self.peer, pieces).wait(PATIENCE)?,
+            true => self.engine.read(self.peer, pieces).wait(TIMEOUT)?,
+            false => self.engine.write(self.peer, pieces).wait(TIMEOUT)?,
         }
         let time = start.elapsed();
         Ok((batch, time))

@@ -18,11 +18,11 @@ pub(crate) enum Schedule {
     TreeBroadcast,
     /// Whole buffers are reduced up a binomial tree.
     TreeReduce,
-    /// Client `i` gets block `i` of the root.
+    /// Member `i` gets block `i` of the root.
     TreeScatter,
     /// The root gets block `i` of member `i`.
     TreeGather,
-    /// Client `i` gets the reduction of block `i`.
+    /// Member `i` gets the reduction of block `i`.
     RingReduceScatter,
     /// All get block `i` of member `i`.
     RingAllGather,

@@ -3,7 +3,7 @@
 //! Each message has a buffer of its own from the heap. All of it is written before the send, and
 //! read and checked after the receive.
 
-mod lane;
+mod flow;
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use rucx_ucp::{Address, Context, Endpoint, Mode, Worker};
 use rucx_ucs::bootstrap::Bootstrap;
 use rucx_ucs::mode::Storable;
 
-use self::lane::{Idle, Lane};
+use self::flow::{Flow, Idle};
 use super::{Meter, Session, Shape, Sides, Test};
 
 macro_rules! tests {
@@ -33,7 +33,7 @@ tests! {
     "traffic_bw" Incast "from -T threads of each rank to rank 0, under `rucx run -n N`";
 }
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const DEFAULT_TIME: Duration = Duration::from_millis(300);
 const FEWEST_ITERATIONS: u64 = 4;
 
@@ -58,7 +58,7 @@ struct Plan {
 
 fn run(session: &mut Session, traffic: Traffic) -> Result<()> {
     let config = session.restricted_config()?;
-    let mut job = Bootstrap::from_env(&config, PATIENCE)?;
+    let mut job = Bootstrap::from_env(&config, TIMEOUT)?;
     let (rank, ranks) = (job.rank(), job.size());
     if traffic != Traffic::Incast {
         session.params.expect_one_thread()?;
@@ -81,13 +81,13 @@ fn run(session: &mut Session, traffic: Traffic) -> Result<()> {
     };
     let (plan, context) = (Plan { traffic, rank, ranks, threads, idle }, Context::new(config)?);
     if rank == 0 || threads == 1 {
-        return plan.sweep(session, &mut job, &context.worker()?, |lanes, count, meter| {
-            plan.play(&mut lanes[0], count, meter)
+        return plan.sweep(session, &mut job, &context.worker()?, |flows, count, meter| {
+            plan.run_round(&mut flows[0], count, meter)
         });
     }
-    plan.sweep(session, &mut job, &context.shared_worker()?, |lanes, count, _| {
+    plan.sweep(session, &mut job, &context.shared_worker()?, |flows, count, _| {
         std::thread::scope(|scope| {
-            let senders = lanes.iter_mut().map(|lane| scope.spawn(move || lane.send_all(count)));
+            let senders = flows.iter_mut().map(|flow| scope.spawn(move || flow.send_all(count)));
             let mut senders = Vec::from_iter(senders).into_iter();
             senders.try_for_each(|it| it.join().map_err(|_| anyhow!("a sender panicked"))?)
         })
@@ -101,12 +101,12 @@ impl Plan {
         session: &mut Session,
         job: &mut Bootstrap,
         worker: &Worker<M>,
-        round: impl Fn(&mut [Lane<'_, M>], u64, &mut Meter<'_>) -> Result<()>,
+        round: impl Fn(&mut [Flow<'_, M>], u64, &mut Meter<'_>) -> Result<()>,
     ) -> Result<()>
     where
         Vec<u64>: Storable<M>,
     {
-        let addresses = job.all_gather(&worker.address().to_bytes(), PATIENCE)?;
+        let addresses = job.all_gather(&worker.address().to_bytes(), TIMEOUT)?;
         let peers = if self.rank == 0 { &addresses[1..] } else { &addresses[..1] };
         let connect = |address: &Vec<u8>| worker.connect(&Address::from_bytes(address)?);
         let peers: Vec<Endpoint<M>> = peers.iter().map(connect).collect::<Result<_, _>>()?;
@@ -115,28 +115,28 @@ impl Plan {
                 0 => 0..1,
                 rank => (rank - 1) * self.threads..rank * self.threads,
             };
-            let lane = |number| Lane::new(&peers, number, self.senders(), bytes, self.idle);
-            let mut lanes: Vec<_> = numbers.map(lane).collect::<Result<_>>()?;
+            let flow = |number| Flow::new(&peers, number, self.senders(), bytes, self.idle);
+            let mut flows: Vec<_> = numbers.map(flow).collect::<Result<_>>()?;
             if self.rank == 0 {
-                self.lead(session, &mut lanes, bytes, &round)?;
+                self.drive_rounds(session, &mut flows, bytes, &round)?;
                 continue;
             }
-            while let count @ 1.. = lanes[0].await_word()? {
-                round(&mut lanes, count, &mut Meter::new(count, Shape::Stream, bytes, None))?;
-                lanes[0].tell_all(count)?;
+            while let count @ 1.. = flows[0].await_count()? {
+                round(&mut flows, count, &mut Meter::new(count, Shape::Stream, bytes, None))?;
+                flows[0].send_count(count)?;
             }
         }
-        Ok(job.barrier(PATIENCE)?)
+        Ok(job.barrier(TIMEOUT)?)
     }
 
-    /// Tells the others how long each round is. Rounds grow until the pace is known, and then one
+    /// Tells the others how long each round is. Rounds grow until the message rate is known, and then one
     /// is timed.
-    fn lead<M: Mode>(
+    fn drive_rounds<M: Mode>(
         self,
         session: &mut Session,
-        lanes: &mut [Lane<'_, M>],
+        flows: &mut [Flow<'_, M>],
         bytes: usize,
-        round: impl Fn(&mut [Lane<'_, M>], u64, &mut Meter<'_>) -> Result<()>,
+        round: impl Fn(&mut [Flow<'_, M>], u64, &mut Meter<'_>) -> Result<()>,
     ) -> Result<()>
     where
         Vec<u64>: Storable<M>,
@@ -147,9 +147,9 @@ impl Plan {
         let mut timed = |count| -> Result<_> {
             let mut meter = Meter::new(count, shape, bytes, None);
             let start = std::time::Instant::now();
-            lanes[0].tell_all(count)?;
-            round(lanes, count, &mut meter)?;
-            (1..self.ranks).try_for_each(|_| lanes[0].await_word().map(drop))?;
+            flows[0].send_count(count)?;
+            round(flows, count, &mut meter)?;
+            (1..self.ranks).try_for_each(|_| flows[0].await_count().map(drop))?;
             Ok((start.elapsed().as_secs_f64(), meter.measurement()))
         };
         // The first round also connects.
@@ -160,8 +160,8 @@ impl Plan {
         }
         let fitting = ((count as f64 * budget / seconds) as u64).max(FEWEST_ITERATIONS);
         let mut result = timed(session.params.iterations.unwrap_or(fitting))?.1;
-        lanes[0].tell_all(0)?;
-        result.transport = lanes[0].transport()?.into();
+        flows[0].send_count(0)?;
+        result.transport = flows[0].transport()?.into();
         session.report(&result.with("ranks", self.ranks));
         Ok(())
     }
@@ -171,31 +171,36 @@ impl Plan {
     }
 
     /// One rank's part in a round of `count` messages from each sender.
-    fn play<M: Mode>(self, lane: &mut Lane<'_, M>, count: u64, meter: &mut Meter<'_>) -> Result<()>
+    fn run_round<M: Mode>(
+        self,
+        flow: &mut Flow<'_, M>,
+        count: u64,
+        meter: &mut Meter<'_>,
+    ) -> Result<()>
     where
         Vec<u64>: Storable<M>,
     {
         match self.traffic {
             Traffic::PingPong | Traffic::Sleeping => (0..count).try_for_each(|_| {
-                lane.receive()?;
+                flow.receive()?;
                 if self.rank == 0 {
-                    lane.send()?;
-                    lane.finish_receives()?;
+                    flow.send()?;
+                    flow.finish_receives()?;
                 } else {
-                    lane.finish_receives()?;
-                    lane.send()?;
+                    flow.finish_receives()?;
+                    flow.send()?;
                 }
                 meter.tick();
                 anyhow::Ok(())
             })?,
             Traffic::Duplex => (0..count).try_for_each(|_| {
-                lane.receive().and_then(|()| lane.send()).map(|()| meter.tick())
+                flow.receive().and_then(|()| flow.send()).map(|()| meter.tick())
             })?,
             Traffic::Incast if self.rank == 0 => (0..count * self.senders() as u64)
-                .try_for_each(|_| lane.receive().map(|()| meter.tick()))?,
-            Traffic::Incast => lane.send_all(count)?,
+                .try_for_each(|_| flow.receive().map(|()| meter.tick()))?,
+            Traffic::Incast => flow.send_all(count)?,
         }
-        lane.finish_receives()?;
-        lane.finish_sends()
+        flow.finish_receives()?;
+        flow.finish_sends()
     }
 }

@@ -19,7 +19,7 @@ use crate::perftest::{Session, gpu};
 
 const SIGNAL_TAG: u64 = 0;
 const PAGE: usize = 4096;
-/// Idle rounds of progress between two looks at whether the other side is still there.
+/// Idle calls of `progress` between two checks for a failed peer.
 const IDLE_ROUNDS: u16 = 4096;
 
 pub(super) struct Link {
@@ -239,12 +239,12 @@ impl Returned for () {
     }
 }
 
-/// The requests in flight, oldest first. One that is over at once never joins them.
+/// The requests in flight, oldest first. One that completes immediately is never added.
 pub(super) struct Window<T, B = Buffer> {
     buffer: B,
     requests: VecDeque<Request<T, B>>,
     outstanding: usize,
-    /// What the latest request that has been collected yielded.
+    /// The result of the last request that was collected.
     latest: Option<T>,
 }
 
@@ -281,7 +281,7 @@ impl<T, B: Returned> Window<T, B> {
         Ok(self.latest.as_ref())
     }
 
-    /// Waits for the oldest request, and collects it and those behind it that are over too.
+    /// Waits for the oldest request, and collects it and the completed ones behind it.
     #[inline(always)]
     fn make_room(&mut self, link: &Link) -> Result<()> {
         link.wait(

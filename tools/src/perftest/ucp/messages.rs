@@ -117,7 +117,7 @@ impl Inbox {
         }
     }
 
-    /// Whether all that is expected is here, whole.
+    /// Whether every expected message has arrived in full.
     #[inline(always)]
     fn is_complete(&self) -> bool {
         let mut fetching = self.fetching.borrow_mut();

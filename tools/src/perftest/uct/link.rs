@@ -20,9 +20,9 @@ const SIGNAL: u8 = 0;
 /// As in `ucx_perftest`, a sender that never has to wait still makes progress this often.
 const POSTS_PER_PROGRESS: u64 = 16;
 
-/// What the callbacks have seen.
+/// What the error handler and the signal's handler record.
 #[derive(Default)]
-struct Seen {
+struct CallbackState {
     failure: OnceCell<Error>,
     is_signalled: Cell<bool>,
 }
@@ -36,7 +36,7 @@ pub(super) struct Link {
     pub(super) is_client: bool,
     pub(super) is_server: bool,
     sleeps: bool,
-    seen: Rc<Seen>,
+    callbacks: Rc<CallbackState>,
 }
 
 impl Link {
@@ -44,8 +44,8 @@ impl Link {
         session.params.expect_one_thread()?;
         let worker = Context::new(session.config.clone())?.worker()?;
         let (interface, address) = choose(session, &worker)?;
-        let seen = Rc::new(Seen::default());
-        let (on_failure, on_signal) = (seen.clone(), seen.clone());
+        let callbacks = Rc::new(CallbackState::default());
+        let (on_failure, on_signal) = (callbacks.clone(), callbacks.clone());
         interface.on_disconnect(move |_, error| _ = on_failure.failure.set(error.clone()));
         interface.set_handler(SIGNAL, move |_| on_signal.is_signalled.set(true));
 
@@ -76,7 +76,7 @@ impl Link {
             is_client,
             is_server,
             sleeps,
-            seen,
+            callbacks,
         })
     }
 
@@ -93,7 +93,7 @@ impl Link {
         Ok(region)
     }
 
-    /// Tries `operation` until it finds its resources.
+    /// Retries `operation` until it no longer fails with `NoResource`.
     #[inline(always)]
     pub(super) fn post<T>(&self, mut operation: impl FnMut() -> rucx_uct::Result<T>) -> Result<T> {
         loop {
@@ -129,14 +129,14 @@ impl Connection for Link {
     #[inline(always)]
     fn progress(&self) -> Result<()> {
         self.worker.progress();
-        self.seen.failure.get().map_or(Ok(()), |error| Err(error.clone().into()))
+        self.callbacks.failure.get().map_or(Ok(()), |error| Err(error.clone().into()))
     }
 
     #[inline(always)]
     fn wait(&self, mut condition: impl FnMut() -> bool) -> Result<()> {
         while !condition() {
             if self.sleeps {
-                let has_failed = || self.seen.failure.get().is_some();
+                let has_failed = || self.callbacks.failure.get().is_some();
                 self.worker.wait_until(Deadline::NEVER, move || condition() || has_failed())?;
                 return if has_failed() { self.progress() } else { Ok(()) };
             }
@@ -164,7 +164,7 @@ impl Connection for Link {
     }
 
     fn await_signal(&self) -> Result<()> {
-        self.wait(|| self.seen.is_signalled.take())
+        self.wait(|| self.callbacks.is_signalled.take())
     }
 }
 
@@ -211,7 +211,7 @@ fn choose(session: &mut Session, worker: &Worker) -> Result<(Interface, Address)
             }
         }
     }
-    // Both sides dial, so each must reach the other. The client's order decides.
+    // Both sides dial, so each must reach the other. The client's ranking decides.
     let reaching = session.exchange(reached.clone())?;
     reached.retain(|&(i, j)| reaching.contains(&(j, i)));
     let is_client = session.is_client();

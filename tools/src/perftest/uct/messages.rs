@@ -101,7 +101,7 @@ impl Inbox {
         self.problem.borrow_mut().get_or_insert(problem);
     }
 
-    /// Whether the first `count` messages are here, whole.
+    /// Whether the first `count` messages have arrived in full.
     #[inline(always)]
     fn has(&self, count: u64) -> bool {
         let is_whole = || self.arriving.borrow().as_ref().is_none_or(Request::is_done);

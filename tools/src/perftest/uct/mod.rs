@@ -73,7 +73,7 @@ impl Operation {
             let Some(payload) = size.bytes().checked_sub(self.header) else {
                 misuse!("a size of {} is less than the header's {}", size.bytes(), self.header);
             };
-            // Past a page, a copy that the transport could spare is worth sparing.
+            // Above a page, prefer zero-copy where the transport has it.
             let fitting = usable.iter().filter(|&&(_, most)| payload <= most).map(|it| it.0);
             let form = if payload <= 4096 {
                 fitting.min_by_key(|&it| it as u8)

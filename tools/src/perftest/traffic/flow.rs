@@ -8,11 +8,11 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rucx_ucp::{Deadline, Endpoint, Mode, Request, Selector, TagInfo};
 use rucx_ucs::mode::Storable;
 
-/// Marks the words by which ranks agree on rounds. A payload's tag is its sender's number.
+/// The tag of the control messages that start and end a round. A payload's tag is its sender's number.
 const CONTROL: u64 = 1 << 32;
-/// A lane's buffers for each direction hold about this much, but there are from 2 to 32 of them.
+/// A flow's buffers for each direction hold about this much, but there are from 2 to 32 of them.
 const WINDOW_BYTES: usize = 4 << 20;
-/// Idle rounds of progress between two looks at whether the peers are still there.
+/// Idle calls of `progress` between two checks for a failed peer.
 const IDLE_ROUNDS: u32 = 4096;
 
 /// What a thread does when progress has found nothing.
@@ -20,7 +20,7 @@ const IDLE_ROUNDS: u32 = 4096;
 pub(super) enum Idle {
     Spin,
     Yield,
-    /// At once, on the worker's descriptor, as an event loop does.
+    /// Sleeps at once on the worker's descriptor, as an event loop does.
     Sleep,
 }
 
@@ -45,23 +45,23 @@ impl<T, M: Mode> Window<T, M> {
     }
 }
 
-pub(super) struct Lane<'a, M: Mode> {
-    /// Payloads go to the first.
+pub(super) struct Flow<'a, M: Mode> {
+    /// Payloads go to the first of these.
     peers: &'a [Endpoint<M>],
     tag: u64,
     idle: Idle,
     outbound: Window<(), M>,
     inbound: Window<TagInfo, M>,
-    /// Each word of a message holds the number of those that its sender has sent before.
+    /// The messages sent so far. Each word of a payload holds this sequence number.
     sent: u64,
     received: Vec<u64>,
 }
 
-impl<'a, M: Mode> Lane<'a, M>
+impl<'a, M: Mode> Flow<'a, M>
 where
     Vec<u64>: Storable<M>,
 {
-    /// The lane of sender `number` out of `senders`.
+    /// The flow of sender `number` out of `senders`.
     pub(super) fn new(
         peers: &'a [Endpoint<M>],
         number: usize,
@@ -136,13 +136,13 @@ where
         Ok(words)
     }
 
-    /// Ends an [`await_word`](Self::await_word) of each peer.
-    pub(super) fn tell_all(&self, word: u64) -> Result<()> {
+    /// Ends an [`await_count`](Self::await_count) of each peer.
+    pub(super) fn send_count(&self, word: u64) -> Result<()> {
         let tell = |peer: &Endpoint<M>| self.finish(peer.send(CONTROL, vec![word]).start());
         self.peers.iter().try_for_each(|peer| tell(peer).map(drop))
     }
 
-    pub(super) fn await_word(&self) -> Result<u64> {
+    pub(super) fn await_count(&self) -> Result<u64> {
         Ok(self.finish(self.peers[0].worker().recv(CONTROL, vec![0]).start())?.1[0])
     }
 

@@ -3,7 +3,7 @@
 use crate::refused::{Refused, Tool};
 
 #[derive(Clone, Debug, Default, clap::Args)]
-pub(super) struct Inherited {
+pub(super) struct UcxFlags {
     /// Handle peer failure, as rucx always does
     #[arg(short = 'e')]
     error_handling: bool,
@@ -40,7 +40,7 @@ pub(super) struct Inherited {
     refused: Refused<Self>,
 }
 
-impl Tool for Inherited {
+impl Tool for UcxFlags {
     const REFUSED: &[(&str, &str)] = {
         const KERNELS: &str = "it is for tests in which a GPU kernel posts the operations";
         const DAEMON: &str = "it has no daemon on a DPU to hand operations to";
