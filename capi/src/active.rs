@@ -9,44 +9,27 @@ use rucx_ucp::{EndpointId, Result, Status};
 use crate::bindings::*;
 use crate::boundary::{array, invalid, status, status_ptr};
 use crate::datatype::Use;
-
 use crate::operation::{Param, data, post_buffer, post_inline};
-use crate::request::Kind;
-use crate::worker::Entered;
+use crate::state::am_handler::{Handler, Transient};
+use crate::state::request::Kind;
+use crate::state::worker::Entered;
 
 /// Travels with a message whose handler is to get an endpoint to reply on.
 const WANTS_REPLY: u16 = 1;
 
-#[derive(Clone, Copy)]
-pub(crate) enum Handler {
-    Persistent(ucp_am_recv_callback_t, *mut c_void),
-    /// One that does not ask to keep data, and so can be shown it where it arrived.
-    Transient(Transient),
-    /// Of `ucp_worker_set_am_handler`, which knows neither headers nor rendezvous.
-    Legacy(ucp_am_callback_t, *mut c_void),
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Transient(ucp_am_recv_callback_t, *mut c_void);
-
-/// The handler for `id`, if it takes messages where they arrived.
-#[inline(always)]
-pub(crate) fn transient(handlers: &[Option<Handler>], id: u16) -> Option<Transient> {
-    match handlers.get(usize::from(id)) {
-        Some(&Some(Handler::Transient(handler))) => Some(handler),
-        _ => None,
-    }
-}
-
 /// What a handler is told besides the message's bytes.
 #[inline(always)]
-unsafe fn describe(entered: &Entered<'_>, endpoint: EndpointId, flags: u16) -> ucp_am_recv_param_t {
+unsafe fn recv_param(
+    entered: &Entered<'_>,
+    endpoint: EndpointId,
+    flags: u16,
+) -> ucp_am_recv_param_t {
     if flags & WANTS_REPLY == 0 {
         return ucp_am_recv_param_t { recv_attr: 0, reply_ep: ptr::null_mut() };
     }
     let mut state = entered.state();
     let is_closed = state.core.is_connected(endpoint).is_err();
-    let reply_ep = state.endpoints.lend(entered.worker.handle(), endpoint, is_closed);
+    let reply_ep = state.endpoints.for_reply(entered.worker.handle(), endpoint, is_closed);
     ucp_am_recv_param_t { recv_attr: UCP_AM_RECV_ATTR_FIELD_REPLY_EP.into(), reply_ep }
 }
 
@@ -60,7 +43,7 @@ pub(crate) unsafe fn deliver_in_place(
 ) {
     let InPlace { endpoint, flags, header, header_len, len, .. } = message;
     let (param, data) =
-        (describe(entered, endpoint, flags), header.add(header_len).cast_mut().cast());
+        (recv_param(entered, endpoint, flags), header.add(header_len).cast_mut().cast());
     let header = if header_len == 0 { ptr::null() } else { header.cast() };
     if callback.is_some_and(|it| {
         it(arg, header, header_len, data, len, &raw const param) == UCS_INPROGRESS
@@ -77,20 +60,20 @@ fn warn_of_kept_data() {
     );
 }
 
-/// Lies in front of the data that a program is lent, and leads back to its message.
+/// The header in front of the data pointer that a program gets, which identifies its message.
 #[repr(C, packed)]
 pub(crate) struct Descriptor {
     message: MessageId,
     is_rendezvous: bool,
     /// Its handler is running, so the header must stay.
     is_in_handler: bool,
-    /// The program has received or released it there.
+    /// The program has received or released the data.
     is_used: bool,
 }
 
 impl Descriptor {
-    /// The pointer that the program knows the message by.
-    pub(crate) unsafe fn lend(
+    /// Writes the descriptor, and returns the data pointer by which the program names the message.
+    pub(crate) unsafe fn write(
         message: MessageId,
         info: &MessageInfo,
         is_in_handler: bool,
@@ -121,13 +104,13 @@ pub(crate) unsafe fn deliver(entered: &Entered<'_>, id: u16, message: MessageId)
     let Ok(info) = state.core.message(message) else { return };
     let handler = state.handlers.get(usize::from(id)).copied().flatten();
     drop(state);
-    let mut param = describe(entered, info.endpoint, info.flags);
+    let mut param = recv_param(entered, info.endpoint, info.flags);
     let place =
         if info.data.is_some() { UCP_AM_RECV_ATTR_FLAG_DATA } else { UCP_AM_RECV_ATTR_FLAG_RNDV };
     param.recv_attr |= u64::from(place);
 
-    let data = Descriptor::lend(message, &info, true);
-    let verdict = match handler {
+    let data = Descriptor::write(message, &info, true);
+    let returned = match handler {
         Some(
             Handler::Persistent(Some(callback), arg)
             | Handler::Transient(Transient(Some(callback), arg)),
@@ -150,7 +133,7 @@ pub(crate) unsafe fn deliver(entered: &Entered<'_>, id: u16, message: MessageId)
         }
     };
     let descriptor = Descriptor::of(data);
-    match verdict {
+    match returned {
         UCS_INPROGRESS if !(*descriptor).is_used => (*descriptor).is_in_handler = false,
         UCS_OK.. => entered.state().core.release_message(message),
         code => entered
@@ -266,14 +249,14 @@ unsafe fn send(
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_am_recv_data_nbx(
     worker: ucp_worker_h,
-    lent: *mut c_void,
+    data_desc: *mut c_void,
     buffer: *mut c_void,
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     status_ptr(|| {
         let (entered, descriptor, mut param) =
-            ((*worker).enter(), Descriptor::of(lent), Param::new(param));
+            ((*worker).enter(), Descriptor::of(data_desc), Param::new(param));
         let Descriptor { message, is_rendezvous, is_in_handler, is_used } = *descriptor;
         if is_used {
             return Err(invalid("the data of this message has been received or released already"));
@@ -283,10 +266,10 @@ pub(crate) unsafe extern "C" fn ucp_am_recv_data_nbx(
         }
         // The message is ours from here on, even if the call fails.
         let data = data(buffer, count, param, Use::Destination)
-            .inspect_err(|_| Descriptor::release(&entered, lent))?;
+            .inspect_err(|_| Descriptor::release(&entered, data_desc))?;
         (*descriptor).is_used = true;
         if is_rendezvous && count > 0 {
-            // Programs count on it, though we may be able to copy the data at once.
+            // Programs expect a request for a rendezvous, even if the data can be copied at once.
             param = param.always_with_request();
         }
         entered.submit(param, Kind::DataReceive, |core| {

@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{ptr, slice};
 
-use rucx_ucp::{Error, Result, Status};
+use rucx_ucp::{Address, Error, Result, Status};
 
 use crate::bindings::*;
 
@@ -161,6 +161,10 @@ pub(crate) unsafe fn packed<'a>(
         Error::new(error.status(), format!("{error}; {remedy}"))
     })?;
     Ok(array(start, len))
+}
+
+pub(crate) unsafe fn read_address(address: *const ucp_address_t) -> Result<Address> {
+    Address::from_bytes(packed(address.cast(), Address::packed_len)?)
 }
 
 #[cfg(test)]

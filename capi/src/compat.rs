@@ -3,15 +3,17 @@
 use std::ffi::{c_uint, c_void};
 use std::mem::{transmute, zeroed};
 
-use crate::active::{Handler, set_handler, ucp_am_send_nbx};
+use crate::active::{set_handler, ucp_am_send_nbx};
 use crate::bindings::*;
 use crate::boundary::status_of;
 use crate::datatype::contiguous;
 use crate::endpoint::ucp_ep_close_nbx;
-use crate::request::{Callback, ucp_request_check_status, ucp_request_free};
+use crate::request::{ucp_request_check_status, ucp_request_free};
 use crate::rma::{
     ucp_atomic_op_nbx, ucp_ep_flush_nbx, ucp_get_nbx, ucp_put_nbx, ucp_worker_flush_nbx,
 };
+use crate::state::am_handler::Handler;
+use crate::state::request::Callback;
 use crate::stream::{ucp_stream_recv_nbx, ucp_stream_send_nbx};
 use crate::tag::{ucp_tag_msg_recv_nbx, ucp_tag_recv_nbx, ucp_tag_send_nbx, ucp_tag_send_sync_nbx};
 use crate::worker::ucp_worker_progress;

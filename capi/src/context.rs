@@ -7,7 +7,7 @@ use rucx_ucp::Config;
 use crate::bindings::*;
 use crate::boundary::{entity_name, into_handle, print_report, status, text};
 use crate::registrations::Registrations;
-use crate::request::{Request, UserSpace};
+use crate::state::request::{Request, UserSpace};
 use crate::{config, gpu};
 
 /// The release of UCX 1 whose API this is. 1.23 has the functions and structures of the bindings' 1.22,

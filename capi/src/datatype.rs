@@ -33,7 +33,7 @@ pub(crate) enum Use {
     Destination,
 }
 
-/// A range of memory of the type `given`. With its memory handle, an adapter can use it where it lies.
+/// A range of memory of the type `given`. With its memory handle, an adapter can use it with no copy.
 #[inline(always)]
 pub(crate) unsafe fn span<'a>(
     start: *const c_void,

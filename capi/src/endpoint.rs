@@ -1,49 +1,20 @@
 //! Endpoints: making, asking about, flushing and closing them, and their error handlers.
 
-use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
-use std::ffi::{CString, c_char, c_void};
+use std::ffi::{CString, c_char};
 
 use rucx_ucp::raw::{Core, Outcome, Posted};
 use rucx_ucp::{ConnectOptions, EndpointId, EndpointInfo, Error, Result, Status};
-use rustc_hash::FxHashMap;
 
 use crate::bindings::*;
 use crate::boundary::{
-    code, entity_name, into_handle, invalid, print_report, status, status_ptr, text,
+    code, entity_name, invalid, print_report, read_address, status, status_ptr, text,
 };
 use crate::context::ucx_name;
 use crate::listener::{read_socket_address, socket_address};
 use crate::operation::Param;
-use crate::request::Kind;
-use crate::worker::{Entered, read_address};
-
-/// How many reply endpoints are kept after their peers have left. UCX keeps none.
-const MAX_DEPARTED: usize = 4096;
-
-/// The fields that change are only touched under the worker's lock.
-#[derive(Default)]
-pub(crate) struct Endpoint {
-    pub(crate) worker: ucp_worker_h,
-    pub(crate) id: EndpointId,
-    pub(crate) user_data: Cell<*mut c_void>,
-    handler: Cell<Option<ucp_err_handler_t>>,
-    /// The program expects that either side may go away at any time.
-    pub(crate) handles_failure: Cell<bool>,
-    /// The program has made, accepted or modified it, and so will close it.
-    pub(crate) is_owned: Cell<bool>,
-    /// It is in the list of departed endpoints.
-    has_departed: Cell<bool>,
-    /// Boxed, since few endpoints have any.
-    texts: RefCell<Option<Box<Texts>>>,
-}
-
-#[derive(Default)]
-struct Texts {
-    name: Option<String>,
-    /// What `ucp_ep_query` has pointed to.
-    strings: Vec<CString>,
-}
+use crate::state::endpoint::Endpoint;
+use crate::state::request::Kind;
+use crate::state::worker::Entered;
 
 impl Endpoint {
     #[inline(always)]
@@ -55,7 +26,7 @@ impl Endpoint {
         self.enter().state().core.endpoint_info(self.id)
     }
 
-    unsafe fn adjust(&self, params: *const ucp_ep_params_t) {
+    unsafe fn apply_params(&self, params: *const ucp_ep_params_t) {
         self.is_owned.set(true);
         if let Some(handler) = given!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER) {
             self.handler.set(Some(handler));
@@ -76,7 +47,7 @@ impl Endpoint {
         name.unwrap_or_else(|| format!("{self:p}"))
     }
 
-    fn keep(&self, text: &str) -> *const c_char {
+    fn intern(&self, text: &str) -> *const c_char {
         let mut texts = self.texts.borrow_mut();
         let strings = &mut texts.get_or_insert_default().strings;
         let known = strings.iter().position(|string| string.as_bytes() == text.as_bytes());
@@ -88,73 +59,10 @@ impl Endpoint {
     }
 }
 
-/// The handles of a worker's endpoints.
-///
-/// One that the program has made lasts until it is closed. One that it was only lent for a reply
-/// outlasts its peer, since the program may have kept it and is not told when that peer leaves.
-#[derive(Default)]
-pub(crate) struct Handles {
-    by_id: FxHashMap<EndpointId, ucp_ep_h>,
-    /// The reply endpoints whose peers have left, oldest first.
-    departed: VecDeque<EndpointId>,
-}
-
-impl Handles {
-    pub(crate) fn get(&self, id: EndpointId) -> Option<ucp_ep_h> {
-        self.by_id.get(&id).copied()
-    }
-
-    pub(crate) fn get_or_make(&mut self, worker: ucp_worker_h, id: EndpointId) -> ucp_ep_h {
-        let make = || into_handle(Endpoint { worker, id, ..Endpoint::default() });
-        *self.by_id.entry(id).or_insert_with(make)
-    }
-
-    /// A handle to reply on. Nothing will announce the end of an endpoint that `is_closed` already.
-    pub(crate) unsafe fn lend(
-        &mut self,
-        worker: ucp_worker_h,
-        id: EndpointId,
-        is_closed: bool,
-    ) -> ucp_ep_h {
-        let is_new = self.get(id).is_none();
-        let handle = self.get_or_make(worker, id);
-        if is_new && is_closed {
-            self.note_end(id);
-        }
-        handle
-    }
-
-    unsafe fn free(&mut self, id: EndpointId) {
-        self.by_id.remove(&id).into_iter().for_each(|ep| drop(Box::from_raw(ep)));
-    }
-
-    unsafe fn is_lent(&self, id: EndpointId) -> bool {
-        self.get(id).is_some_and(|ep| !(*ep).is_owned.get())
-    }
-
-    unsafe fn note_end(&mut self, id: EndpointId) {
-        if self.is_lent(id) && self.get(id).is_some_and(|ep| !(*ep).has_departed.replace(true)) {
-            self.departed.push_back(id);
-        }
-        if self.departed.len() > MAX_DEPARTED
-            && let Some(oldest) = self.departed.pop_front().filter(|&id| self.is_lent(id))
-        {
-            self.free(oldest);
-        }
-    }
-}
-
-impl Drop for Handles {
-    fn drop(&mut self) {
-        // SAFETY: `get_or_make` made each, and the program is done with the worker.
-        self.by_id.values().for_each(|&ep| drop(unsafe { Box::from_raw(ep) }));
-    }
-}
-
 /// Tells the program that a connection has ended.
-pub(crate) unsafe fn announce_end(entered: &Entered<'_>, id: EndpointId, error: &Error) {
+pub(crate) unsafe fn on_disconnected(entered: &Entered<'_>, id: EndpointId, error: &Error) {
     let Some(ep) = entered.state().endpoints.get(id) else { return };
-    entered.state().endpoints.note_end(id);
+    entered.state().endpoints.mark_disconnected(id);
     // In the default mode, programs end without waiting for each other.
     let has_left = error.status() == Status::NotConnected && !(*ep).handles_failure.get();
     (*ep).handles_failure.set(true);
@@ -200,7 +108,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_create(
         } else if let Some(address) = given!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS) {
             handles_failure = is_recoverable;
             let options = options.no_loopback(flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0);
-            // Only a connection can tell a program that wants to know of its peer's end.
+            // A lazy endpoint could not report its peer's failure, so these connect at once.
             if handles_failure || has_handler(params) {
                 state.core.connect(&read_address(address)?, &options)?
             } else {
@@ -214,7 +122,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_create(
         state.wake_sleepers();
         let handle = state.endpoints.get_or_make(worker, id);
         (*handle).handles_failure.set(handles_failure);
-        (*handle).adjust(params);
+        (*handle).apply_params(params);
         ep.write(handle);
         Ok(())
     })
@@ -252,7 +160,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_modify_nb(
             return Err(invalid("an endpoint's peer and error mode cannot change"));
         }
         let entered = (*ep).enter();
-        (*ep).adjust(params);
+        (*ep).apply_params(params);
         if has_handler(params) {
             let mut state = entered.state();
             state.core.dial_now((*ep).id);
@@ -315,7 +223,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_query(
             for (index, path) in paths.iter().enumerate() {
                 // An entry is these two pointers, or as many of them as the program knows of.
                 let names = [ucx_name(path.resource.transport), &path.resource.device]
-                    .map(|name| ep.keep(name));
+                    .map(|name| ep.intern(name));
                 let entry = list.entries.byte_add(index * list.entry_size).cast::<*const c_char>();
                 entry.copy_from(
                     names.as_ptr(),
@@ -351,32 +259,4 @@ pub(crate) unsafe extern "C" fn ucp_ep_evaluate_perf(
         answer!(attr.estimated_time if UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME => (*ep).info()?.estimate(len).as_secs_f64());
         Ok(())
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_latest_reply_endpoints_outlast_their_peers() {
-        let mut handles = Handles::default();
-        let ids: Vec<_> = (1..=3 * MAX_DEPARTED as u64).map(EndpointId::from_bits).collect();
-        let [connected, made, adopted] =
-            [0, 1, 2].map(|index| handles.get_or_make(std::ptr::null_mut(), ids[index]));
-        // SAFETY: the handles are live, and their worker is not used.
-        unsafe {
-            (*made).is_owned.set(true);
-            ids[1..3].iter().for_each(|&id| handles.note_end(id));
-            (*adopted).is_owned.set(true);
-            for &id in &ids[3..] {
-                // Its end is known when it is lent, and is announced too.
-                handles.lend(std::ptr::null_mut(), id, true);
-                handles.note_end(id);
-            }
-        }
-        let kept = [0, 1, 2].map(|index| handles.get(ids[index]));
-        assert_eq!(kept, [connected, made, adopted].map(Some));
-        assert!(ids.iter().rev().take(MAX_DEPARTED).all(|&id| handles.get(id).is_some()));
-        assert_eq!(handles.by_id.len(), 3 + MAX_DEPARTED);
-    }
 }

@@ -15,8 +15,8 @@ use crate::rocm;
 /// A bit that no `ucp_op_attr_t` uses, and that says that any pointer may be a GPU's.
 pub(crate) const MAY_BE_ON_GPU: ucp_op_attr_t = 1 << 31;
 
-/// [`MAY_BE_ON_GPU`] if this host has a GPU's driver. It joins each operation's mask, so a host with
-/// none tests nothing more than before.
+/// [`MAY_BE_ON_GPU`] if this host has a GPU's driver. It is ORed into each operation's mask, so a
+/// host with no driver pays no extra branch.
 static DETECTION: AtomicU32 = AtomicU32::new(0);
 
 const CUDA: Cuda = Cuda::ON_DEMAND;
@@ -72,7 +72,7 @@ fn detect(start: *const u8, given: ucs_memory_type_t) -> Result<MemoryKind> {
     }
 }
 
-/// Tells the GPU allocations apart that have been at these addresses. Host memory gives 0.
+/// Distinguishes successive GPU allocations at these addresses. Host memory gives 0.
 pub(crate) fn allocation_id(start: *const u8, len: usize, kind: MemoryKind) -> u64 {
     // A range from `cuMemMap` may be several allocations.
     let id_at = |offset| CUDA.allocation_id(start.wrapping_add(offset)).unwrap_or(0);

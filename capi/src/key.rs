@@ -3,11 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 
-use rucx_ucp::{EndpointId, RegionSlice, RemoteKey};
+use rucx_ucp::{EndpointId, RegionSlice, RemoteKey, Result};
 
 use crate::bindings::*;
 use crate::boundary::{give_bytes, into_handle, invalid, packed, status, unsupported};
-use crate::worker::yield_if_idle;
+use crate::idle::yield_if_idle;
 
 pub(crate) struct Key {
     pub(crate) inner: RemoteKey,
@@ -18,13 +18,13 @@ pub(crate) struct Key {
 }
 
 impl Key {
-    /// Where an address lies in the region. One before its start comes out beyond its end.
+    /// The offset of an address in the region. One below its start wraps, and fails the bounds check.
     #[inline(always)]
     pub(crate) fn offset(&self, address: u64) -> u64 {
         address.wrapping_sub(self.start)
     }
 
-    /// Maps the region, which takes the connection and one round trip to the peer's own thread.
+    /// Maps the region, which takes the connection and one round trip to the peer's async thread.
     unsafe fn map(&self) -> Option<&RegionSlice> {
         let mut is_new_wait = true;
         while self.mapping.get().is_none() && self.inner.is_mappable() {
@@ -34,7 +34,7 @@ impl Key {
                 Some(mapping) => _ = self.mapping.set(mapping),
                 None => {
                     state.wake_sleepers();
-                    // Its events wait for the program's own call.
+                    // No callback runs here: events stay queued for `ucp_worker_progress`.
                     state.core.progress();
                     yield_if_idle(std::mem::take(&mut is_new_wait), || false);
                 }
@@ -42,6 +42,11 @@ impl Key {
         }
         self.mapping.get()
     }
+}
+
+#[inline(always)]
+pub(crate) unsafe fn remote_key<'a>(key: ucp_rkey_h) -> Result<&'a Key> {
+    key.as_ref().ok_or_else(|| invalid("a remote access needs a key"))
 }
 
 #[unsafe(no_mangle)]

@@ -33,6 +33,7 @@ mod endpoint;
 #[cfg(test)]
 mod exports;
 mod gpu;
+mod idle;
 mod key;
 mod libucs;
 mod listener;
@@ -43,6 +44,7 @@ mod request;
 mod rma;
 mod rocm;
 mod sgl;
+mod state;
 mod stream;
 mod tag;
 mod usage;
@@ -56,9 +58,9 @@ mod handles {
     pub(crate) use rucx_ucp::raw::ConnectionRequest as ucp_conn_request;
 
     pub(crate) use crate::context::Context as ucp_context;
-    pub(crate) use crate::endpoint::Endpoint as ucp_ep;
     pub(crate) use crate::key::Key as ucp_rkey;
     pub(crate) use crate::listener::Listener as ucp_listener;
     pub(crate) use crate::memory::Memory as ucp_mem;
-    pub(crate) use crate::worker::Worker as ucp_worker;
+    pub(crate) use crate::state::endpoint::Endpoint as ucp_ep;
+    pub(crate) use crate::state::worker::Worker as ucp_worker;
 }

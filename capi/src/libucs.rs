@@ -69,7 +69,7 @@ unsafe extern "C" fn dispatch(arguments: *const Arguments) {
     }
 }
 
-/// That of the first `libucs` that has been loaded, which then stays loaded.
+/// The function of the first `libucs` that has been loaded, which then stays loaded.
 unsafe fn dispatch_of_libucs() -> Option<LogDispatch> {
     static FOUND: OnceLock<LogDispatch> = OnceLock::new();
     FOUND.get().copied().or_else(|| {

@@ -8,8 +8,7 @@ use rucx_ucp::raw::{ConnectionRequest, ListenerId};
 
 use crate::bindings::*;
 use crate::boundary::{into_handle, invalid, report, status};
-
-use crate::worker::Entered;
+use crate::state::worker::Entered;
 
 pub(crate) struct Listener {
     worker: ucp_worker_h,
@@ -20,9 +19,9 @@ pub(crate) struct Listener {
 
 #[derive(Clone, Copy)]
 enum Handler {
-    /// The program decides about each caller.
+    /// The program accepts or rejects each connection request.
     Request(ucp_listener_conn_handler_t),
-    /// Every caller is accepted.
+    /// Every connection request is accepted.
     Accept(ucp_listener_accept_handler_t),
 }
 
@@ -49,8 +48,8 @@ pub(crate) fn socket_address(address: SocketAddr) -> libc::sockaddr_storage {
     }
 }
 
-/// Tells the program of a caller.
-pub(crate) unsafe fn announce(entered: &Entered<'_>, request: ConnectionRequest) {
+/// Passes a connection request to the listener's handler.
+pub(crate) unsafe fn on_connection_request(entered: &Entered<'_>, request: ConnectionRequest) {
     let Some(listener) = entered.state().listeners.get(&request.listener()).copied() else {
         return;
     };

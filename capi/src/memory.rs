@@ -53,7 +53,7 @@ impl Memory {
         allocate: impl FnOnce() -> Result<Region>,
     ) -> Result<Self> {
         let failed = |errno| Error::os(format_args!("map memory at {start:p}"), errno);
-        // Or the allocation itself might land there.
+        // Reserve the range first, or the allocation itself might be mapped there.
         let placeholder = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         Errno::result(libc::mmap(start, len, libc::PROT_NONE, placeholder, -1, 0))
             .map_err(failed)?;

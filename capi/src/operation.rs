@@ -12,11 +12,12 @@ use crate::bindings::*;
 use crate::boundary::{code, invalid, status_ptr};
 use crate::datatype::{Use, contiguous, element, scattered, span};
 use crate::gpu::{self, MAY_BE_ON_GPU};
-use crate::request::{self, Callback, Kind, Request};
-use crate::worker::{Entered, State};
+use crate::request;
+use crate::state::request::{Callback, Kind, Request};
+use crate::state::worker::{Entered, State};
 
-/// With these attributes a send or an access is not tried in line. As in UCX, one that is over at
-/// once needs no memory handle.
+/// With these attributes a send or an access skips the inline path. `memh` is not among them: as in
+/// UCX, an operation that completes at once needs no memory handle.
 pub(crate) const NOT_INLINE: ucp_op_attr_t =
     UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 
@@ -63,9 +64,9 @@ impl Param {
     ) -> Option<Span<'a>> {
         let mut len = count;
         let mask = self.mask | gpu::detection();
-        let doubts = unless | UCP_OP_ATTR_FIELD_MEMORY_TYPE | MAY_BE_ON_GPU;
-        if mask & (doubts | UCP_OP_ATTR_FIELD_DATATYPE) != 0 {
-            if mask & doubts != 0
+        let slow_path_bits = unless | UCP_OP_ATTR_FIELD_MEMORY_TYPE | MAY_BE_ON_GPU;
+        if mask & (slow_path_bits | UCP_OP_ATTR_FIELD_DATATYPE) != 0 {
+            if mask & slow_path_bits != 0
                 && (self.has(unless) || self.memory_type() != Some(UCS_MEMORY_TYPE_HOST))
             {
                 return None;
@@ -100,7 +101,7 @@ impl Param {
         remote_count: usize = UCP_OP_ATTR_FIELD_REMOTE_COUNT;
     }
 
-    /// Hands over what an operation yields when it needs no request.
+    /// Returns the result of an operation that completed with no request.
     #[inline(always)]
     unsafe fn return_immediately(self, kind: Kind, outcome: Outcome) -> Result<*mut c_void> {
         let (word, length) = outcome.into_result()?;
@@ -145,7 +146,7 @@ pub(crate) unsafe fn post_inline(
     Some(if id == RequestId::NONE { ptr::null_mut() } else { track(worker, param, id) })
 }
 
-/// Makes the request for a send or an access that goes on.
+/// Makes the request for a send or an access that is still in progress.
 #[inline(never)]
 unsafe fn track(
     worker: ucp_worker_h,
@@ -180,7 +181,7 @@ pub(crate) unsafe fn post_buffer(
 }
 
 impl Entered<'_> {
-    /// Posts an operation, and gives its request, or null if it is over and needs none.
+    /// Posts an operation, and gives its request, or null if it has completed and needs none.
     #[inline(always)]
     pub(crate) unsafe fn submit(
         &self,
@@ -190,7 +191,7 @@ impl Entered<'_> {
     ) -> Result<*mut c_void> {
         let mut state = self.state();
         let posted = if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-            state.now_or_never(post)
+            state.post_immediate_only(post)
         } else {
             post(&mut state.core)
         };
@@ -206,24 +207,24 @@ impl Entered<'_> {
         kind: Kind,
         posted: Result<Posted>,
     ) -> Result<*mut c_void> {
-        // Even a receive that is over has freed room, which a sleeping thread must offer the sender.
+        // Even a completed receive has freed credits, which a sleeping thread must return to the sender.
         if state.core.take_activity() {
             state.wake_sleepers();
         }
         match posted {
             Ok(Posted::Done(outcome)) if !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
-                self.end_in_call(param, kind, outcome)
+                self.complete_in_call(param, kind, outcome)
             }
             Ok(Posted::Done(outcome)) => {
                 drop(state);
                 self.complete_at_once(param, kind, outcome)
             }
             Ok(Posted::Pending(id)) => self.track(&mut state, param, kind, id),
-            Err(error) => self.end_in_call(param, kind, error.into()),
+            Err(error) => self.complete_in_call(param, kind, error.into()),
         }
     }
 
-    /// Makes the request for an operation that goes on.
+    /// Makes the request for an operation that is still in progress.
     #[inline(always)]
     unsafe fn track(
         &self,
@@ -248,15 +249,16 @@ impl Entered<'_> {
         kind: Kind,
         id: RequestId,
     ) -> *mut c_void {
-        Request::of(handle).write(self.describe(param, kind, id));
+        Request::of(handle).write(self.new_request(param, kind, id));
         state.core.complete_into(id, Request::record(handle));
         state.wake_sleepers();
         handle
     }
 
-    /// Open MPI ignores what a receive returns, and tests the request that it brought.
+    /// Completes an operation during its call. The caller's own request gets the outcome too, since
+    /// Open MPI ignores what a receive returns, and tests that request.
     #[inline(always)]
-    pub(crate) unsafe fn end_in_call(
+    pub(crate) unsafe fn complete_in_call(
         &self,
         param: Param,
         kind: Kind,
@@ -267,7 +269,7 @@ impl Entered<'_> {
         if let Some(handle) = param.request().filter(|_| !is_untouched) {
             let status = outcome.error.as_ref().map_or(UCS_OK, code).into();
             Request::of(handle)
-                .write(Request { status, ..self.describe(param, kind, RequestId::NONE) });
+                .write(Request { status, ..self.new_request(param, kind, RequestId::NONE) });
             let mut recorded = Outcome::default();
             (recorded.word, recorded.len) = (outcome.word, outcome.len);
             Request::set_outcome(handle, recorded);
@@ -284,14 +286,14 @@ impl Entered<'_> {
         outcome: Outcome,
     ) -> Result<*mut c_void> {
         let handle = param.request().map_or_else(|| self.state().requests.take(), Ok)?;
-        Request::of(handle).write(self.describe(param, kind, RequestId::NONE));
+        Request::of(handle).write(self.new_request(param, kind, RequestId::NONE));
         Request::set_outcome(handle, outcome);
         request::complete(self, Request::record(handle));
         Ok(handle)
     }
 
     #[inline(always)]
-    unsafe fn describe(&self, param: Param, kind: Kind, id: RequestId) -> Request {
+    unsafe fn new_request(&self, param: Param, kind: Kind, id: RequestId) -> Request {
         Request {
             worker: self.worker.handle(),
             id,
@@ -308,7 +310,10 @@ impl Entered<'_> {
 impl State {
     /// Posts an operation only if it is done with its buffer at once.
     #[cold]
-    fn now_or_never(&mut self, post: impl FnOnce(&mut Core) -> Result<Posted>) -> Result<Posted> {
+    fn post_immediate_only(
+        &mut self,
+        post: impl FnOnce(&mut Core) -> Result<Posted>,
+    ) -> Result<Posted> {
         self.core.refuse_to_queue(true);
         let posted = post(&mut self.core);
         self.core.refuse_to_queue(false);

@@ -10,10 +10,11 @@ use crate::bindings::*;
 use crate::boundary::{invalid, status, status_ptr};
 use crate::datatype::{Use, class, element};
 use crate::gpu;
-use crate::key::Key;
+use crate::key::remote_key;
 use crate::operation::{Param, post_buffer, post_inline};
-use crate::request::{Kind, store_word, ucp_request_free};
+use crate::request::{store_word, ucp_request_free};
 use crate::sgl::access_list;
+use crate::state::request::Kind;
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_put_nbx(
@@ -47,7 +48,7 @@ unsafe fn put(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     if count == 0 {
-        return nothing(ep, param);
+        return empty_access(ep, param);
     }
     if Param::new(param).datatype().map(class) == Some(UCP_DATATYPE_SGL) {
         return status_ptr(|| {
@@ -108,7 +109,7 @@ unsafe fn get(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     if count == 0 {
-        return nothing(ep, param);
+        return empty_access(ep, param);
     }
     if Param::new(param).datatype().map(class) == Some(UCP_DATATYPE_SGL) {
         let list = (buffer.cast_const().cast(), count, Use::Destination);
@@ -130,14 +131,9 @@ unsafe fn get(
 /// An access of no bytes, which needs no key.
 #[cold]
 #[inline(never)]
-unsafe fn nothing(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
+unsafe fn empty_access(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
     let done = |_: &mut Core| Ok(Posted::Done(Outcome::default()));
     status_ptr(|| (*ep).enter().submit(Param::new(param), Kind::Send, done))
-}
-
-#[inline(always)]
-pub(crate) unsafe fn remote_key<'a>(key: ucp_rkey_h) -> Result<&'a Key> {
-    key.as_ref().ok_or_else(|| invalid("a remote access needs a key"))
 }
 
 #[inline(always)]
@@ -215,7 +211,7 @@ pub(crate) unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_st
     })
 }
 
-/// A flush that is over at once also serves the peers' accesses, and leaves the callbacks to progress.
+/// A flush that completes at once also serves the peers' accesses, and leaves the callbacks to progress.
 /// MPI programs poll a window with flushes alone, and Open MPI then never calls anything else.
 unsafe fn flush(
     worker: ucp_worker_h,

@@ -8,10 +8,9 @@ use rucx_ucp::{Access, Result, Status};
 use crate::bindings::*;
 use crate::boundary::{array, invalid};
 use crate::datatype::{Use, class, span};
-use crate::key::Key;
+use crate::key::{Key, remote_key};
 use crate::operation::Param;
-use crate::request::Kind;
-use crate::rma::remote_key;
+use crate::state::request::Kind;
 
 /// One access for each element of the two lists, and one request for them all.
 #[inline(never)]

@@ -10,7 +10,7 @@ use crate::bindings::*;
 use crate::boundary::status_ptr;
 use crate::datatype::{Use, element};
 use crate::operation::{Param, data};
-use crate::request::Kind;
+use crate::state::request::Kind;
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_stream_send_nbx(
@@ -63,7 +63,7 @@ pub(crate) unsafe extern "C" fn ucp_stream_recv_data_nb(
         let Some(piece) = core.stream_take((*ep).id)? else { return Ok(ptr::null_mut()) };
         let info = core.message(piece)?;
         len.write(info.len);
-        Ok(Descriptor::lend(piece, &info, false))
+        Ok(Descriptor::write(piece, &info, false))
     })
 }
 

@@ -10,7 +10,7 @@ use crate::bindings::*;
 use crate::boundary::returned;
 use crate::datatype::Use;
 use crate::operation::{Param, post_buffer, post_inline};
-use crate::request::Kind;
+use crate::state::request::Kind;
 
 #[inline(never)]
 unsafe fn send(

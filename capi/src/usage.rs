@@ -1,7 +1,7 @@
 //! Tells `rucx exec` what kind of process has loaded the library.
 //!
-//! It cannot hear from other hosts. A launcher that started no rank on this host has started them
-//! elsewhere, and then it must not claim that the library went unused.
+//! `rucx exec` gets no reports from other hosts. A launcher that started no rank on this host has
+//! started them elsewhere, and then `rucx exec` must not claim that the library went unused.
 
 use std::env;
 
