@@ -29,9 +29,9 @@ int main(void) {
         || ucp_worker_create(context, params, &worker);
 }";
 
-/// Cargo builds it beside the tests, as their dependency.
+/// Cargo builds it as a dependency of the tests.
 fn library() -> PathBuf {
-    std::env::current_exe().unwrap().with_file_name("libucp.so")
+    Path::new(RUCX).with_file_name("deps/libucp.so")
 }
 
 /// A folder for a test's programs, which is also the command's folder for temporary files.
