@@ -16,10 +16,10 @@ __all__ = ["ProcessGroupRucx", "register"]
 
 def register() -> None:
     """Registers the back end. It is safe to call this again."""
-    # Before that, C++ does not keep a Work of Python's alive, and DDP would crash.
-    if torch.__version__ < "2.6":
+    # Before that, torch's C++ loses a Work that Python returns, and hangs in its wait.
+    if torch.__version__ < "2.7":
         raise ImportError(
-            f"rucx.torch needs torch 2.6 or later, not {torch.__version__}"
+            f"rucx.torch needs torch 2.7 or later, not {torch.__version__}"
         )
     dist.Backend.register_backend(
         "rucx", ProcessGroupRucx, extended_api=True, devices=["cpu", "cuda"]

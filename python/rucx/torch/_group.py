@@ -327,16 +327,23 @@ class ProcessGroupRucx(GroupBase):
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """A barrier in which rank 0 names the ranks that are late."""
+        """A barrier in which rank 0 names the late ranks. If it fails, so does the group."""
         seconds = self._timeout if timeout is None else timeout.total_seconds()
-        self._call(
-            _monitored_barrier.run,
-            self._communicator,
-            self._rank,
-            self._size,
-            seconds,
-            wait_all_ranks,
-        )
+        try:
+            if self._rank == 0:
+                _monitored_barrier.monitor(
+                    self._communicator, self._size, seconds, wait_all_ranks
+                )
+            else:
+                # Only rank 0 knows who is late, so its timeout must pass first.
+                _monitored_barrier.report(
+                    self._communicator, self._rank, seconds + self._timeout
+                )
+        except BaseException as error:
+            self.abort()
+            if isinstance(error, errors.Error):
+                raise self._explain(error, seconds) from None
+            raise
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
         """Starts a send, which waits for no other operation."""
@@ -429,12 +436,14 @@ def _only(items: list[T]) -> T:
 
 
 def _reduction(tensor: Tensor, opts: Any) -> tuple[str, str]:
-    return _names(tensor.dtype, opts.reduceOp.op)
+    # Taking the hash of the operation costs a third of what its attributes do.
+    return _names(tensor.dtype, hash(opts.reduceOp))
 
 
 @functools.cache
-def _names(dtype: torch.dtype, op: Any) -> tuple[str, str]:
-    return str(dtype), op.name
+def _names(dtype: torch.dtype, op_hash: int) -> tuple[str, str]:
+    ops = dist.ReduceOp.RedOpType.__members__
+    return str(dtype), next(name for name, op in ops.items() if hash(op) == op_hash)
 
 
 def _check_fit(whole: Tensor, block: Tensor, blocks: int) -> None:

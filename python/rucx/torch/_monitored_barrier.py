@@ -15,27 +15,10 @@ FIRST_TAG = 1 << 32
 _ARRIVAL, _RELEASE = FIRST_TAG, FIRST_TAG + 1
 
 
-def run(
-    communicator: _native.Communicator,
-    rank: int,
-    size: int,
-    timeout: float,
-    names_all: bool,
-) -> None:
-    """Runs the barrier. If it fails, so does the group."""
-    try:
-        if rank == 0:
-            _monitor(communicator, size, timeout, names_all)
-        else:
-            _report(communicator, rank, timeout)
-    except BaseException:
-        communicator.abort()
-        raise
-
-
-def _monitor(
+def monitor(
     communicator: _native.Communicator, size: int, timeout: float, names_all: bool
 ) -> None:
+    """Rank 0's part. Its error names the first late rank, or all of them."""
     deadline, nothing = time.monotonic() + timeout, torch.empty(0)
     if timeout <= 0:
         raise dist.DistBackendError("Rank 0 timed out in monitoredBarrier after 0 ms")
@@ -62,7 +45,8 @@ def _monitor(
         release.finish()
 
 
-def _report(communicator: _native.Communicator, rank: int, timeout: float) -> None:
+def report(communicator: _native.Communicator, rank: int, timeout: float) -> None:
+    """The part of every other rank."""
     nothing = torch.empty(0)
     try:
         communicator.send(nothing, 0, _ARRIVAL)

@@ -125,10 +125,7 @@ def abort(rank, size):
         threading.Timer(0.2, dist.group.WORLD.abort).start()
     with pytest.raises(dist.DistBackendError, match="rank 0 aborted"):
         dist.recv(torch.empty(1), 1 - rank)
-    if hasattr(dist.ProcessGroup, "abort"):
-        dist.distributed_c10d._abort_process_group()
-    else:
-        dist.destroy_process_group()
+    dist.distributed_c10d._abort_process_group()
     ranks.join(rank, size)
     dist.all_reduce(one := torch.ones(1))
     assert one == size
@@ -169,6 +166,8 @@ def ctrl_c(rank, size):
     ranks.announce("interrupted")
     assert work.wait() and data == 2
     press_ctrl_c_during(lambda: dist.all_reduce(data))
+    if not hasattr(dist.AllreduceOptions, "asyncOp"):
+        dist.group.WORLD.abort()
 
 
 def test_ctrl_c_ends_every_wait_and_aborts_a_blocking_collective():

@@ -101,6 +101,8 @@ def run_one(tests, name, log, sender):
         sender.send((FAILED, problems[0][1][-6000:]))
     else:
         sender.send((SKIPPED, result.skipped[0][1]) if result.skipped else (PASSED, ""))
+    # The parent ends the process group, whose id stays taken while this one lives.
+    time.sleep(LIMIT_SECONDS)
 
 
 class Running:
@@ -114,12 +116,21 @@ class Running:
             target=run_one, args=(tests, name, self.log, sender)
         )
         self.process.start()
+        self.sender = (
+            sender  # While it is open, the pipe is readable only for a verdict.
+        )
+        os.setpgid(self.process.pid, 0)
+
+    def is_over(self):
+        is_late = time.monotonic() > self.deadline
+        return self.receiver.poll() or is_late or not self.process.is_alive()
 
     def finish(self):
         outcome, detail = (
-            self.receiver.recv() if self.receiver.poll() else (FAILED, "hung")
+            self.receiver.recv() if self.receiver.poll() else (FAILED, "no verdict")
         )
-        os.killpg(self.process.pid, signal.SIGKILL)
+        if self.process.is_alive():
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.join()
         with self.log as log:
             log.seek(0)
@@ -142,7 +153,7 @@ def run_all(backend, size, is_wanted, jobs):
                     running.append(Running(tests, name))
             multiprocessing.connection.wait([it.receiver for it in running], 1)
             for it in list(running):
-                if it.receiver.poll() or time.monotonic() > it.deadline:
+                if it.is_over():
                     running.remove(it)
                     outcomes[it.name] = it.finish()
     finally:
