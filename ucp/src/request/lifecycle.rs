@@ -183,7 +183,7 @@ impl State {
             Err(_) if uct.check_connected(lane).is_err() => return,
             // The sender can still push the message, or say why not.
             Err(_) if purpose == Purpose::Move && request.role == Role::Recv => {
-                request.extra().plan.must_emulate = true
+                request.extra().plan.has_failed_read = true
             }
             Err(error) => return self.terminate(uct, id, error),
         }

@@ -39,6 +39,8 @@ pub(crate) struct Plan {
     pub(crate) is_answer_forced: bool,
     /// The transport has failed to reach the key.
     pub(crate) must_emulate: bool,
+    /// One of a receive's reads has failed, so its RTR asks for the whole message.
+    pub(crate) has_failed_read: bool,
     /// The adapter cannot use the buffer where it lies.
     pub(crate) must_copy: bool,
     /// How many of a send's holds are windows.

@@ -66,8 +66,7 @@ impl State {
     /// Asks the sender for all that the receive has not read itself.
     pub(crate) fn send_rtr(&mut self, uct: &mut Uct, id: RequestId) {
         let Some(request) = self.requests.live(id) else { return };
-        if let Some(extra) = request.extra.as_mut().filter(|it| it.plan.must_emulate) {
-            // One of the reads has failed.
+        if let Some(extra) = request.extra.as_mut().filter(|it| it.plan.has_failed_read) {
             (request.moved, extra.plan.is_confirmed) = (0, false);
         }
         let (from, to, is_complete) = (request.moved, request.end, request.moved == request.end);

@@ -1,9 +1,11 @@
 //! What a message costs on an adapter, as the shim counts it, and what its receiver may reach.
 
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rucx_testkit::verbs_shim::{self, count};
 use rucx_testkit::{patience, pattern, require_rdma, restrict};
 use rucx_ucp::*;
@@ -146,7 +148,7 @@ fn without_windows_large_messages_are_sent_into_their_receives_and_register_noth
         assert_eq!(added(names, || drop(exchange(&pair, parts))), [0, 4, 0, 0, 4]);
         assert!(contents(&room)[5..][..16 << 10] == contents(&source)[5..][..16 << 10]);
 
-        // Pieces that are not registered go through the transport's buffers.
+        // Pieces that are not registered have the message pushed.
         let room = scattered(&vec![0; 300 << 10]);
         let room = exchange(&pair, (source.slice(0, 300 << 10).unwrap(), room)).1;
         assert!(room.0.concat() == contents(&source)[..300 << 10]);
@@ -189,17 +191,48 @@ fn without_windows_a_send_that_is_given_up_fails_only_its_receive() {
     });
 }
 
+/// Starts a message of 1 MiB, and stops once the receiver has asked for its bytes.
+fn requested_message(pair: &Pair) -> (Request<(), Vec<u8>>, Request<TagInfo, Vec<u8>>) {
+    let (source, room) = warm_buffers(pair, MIB);
+    let send = pair.to_b.send(7, source).start();
+    pair.get(pair.b.probe(7));
+    (send, pair.b.recv(7, room).start())
+}
+
+/// Drives the sender alone until it has posted the bytes.
+fn serve(pair: &Pair) {
+    let before = count("posted_bytes");
+    drive(&[&pair.a], || count("posted_bytes") - before >= MIB as u64);
+}
+
 #[test]
-fn without_windows_workers_that_sleep_are_woken_for_each_step() {
+fn without_windows_the_data_wakes_a_receiver_that_sleeps() {
     counted!(NO_WINDOWS, {
-        let mut far = Far::new("rc");
-        far.call((), |side, ()| {
-            let send = side.endpoint.send(1, pattern::bytes(1, MIB));
-            std::mem::forget(send.start());
-        });
-        let (result, room) = far.worker.recv(1, vec![0_u8; MIB]).start().wait(patience());
-        result.unwrap();
+        let pair = Pair::connected("rc");
+        let (send, receive) = requested_message(&pair);
+        drive(&[&pair.b], || pair.b.arm().unwrap());
+        serve(&pair);
+        let mut descriptor = [PollFd::new(pair.b.as_fd(), PollFlags::POLLIN)];
+        assert_eq!(poll(&mut descriptor, PollTimeout::try_from(patience()).unwrap()), Ok(1));
+        pair.ok(receive);
+        pair.ok(send);
+    });
+}
+
+#[test]
+fn without_windows_a_send_that_is_given_up_halfway_never_delivers_later_bytes() {
+    counted!(NO_WINDOWS, {
+        let pair = Pair::connected("rc");
+        let (send, receive) = requested_message(&pair);
+        serve(&pair);
+        let (result, mut source) = send.wait(Duration::ZERO);
+        assert_eq!(status(result), Status::TimedOut);
+        source.fill(0xee);
+        let (result, room) = pair.wait(receive);
+        assert!(matches!(status(result), Status::Ok | Status::Canceled));
+        // The room held the same pattern before.
         pattern::check(&room, 1);
+        pattern::check(&warm_buffers(&pair, 64 << 10).1, 1);
     });
 }
 

@@ -281,7 +281,7 @@ impl Core {
     /// result for the same memory. The peer may use it after any later message on this endpoint, or
     /// once a later flush has completed.
     ///
-    /// Where the adapter cannot bind a window to the memory, this worker serves the peer's gets in its
+    /// Where the adapter cannot bind a window to the memory, this worker serves the peer's `get_zcopy` in its
     /// `progress`. The peer's flushes and fences do not cover such gets, and one may fail alone.
     ///
     /// The token completes, with success, when the peer's access has ended: soon after

@@ -161,12 +161,14 @@ fn abuse_windows(abuses: &[&str]) {
             until("the opening", || (core.progress(&mut seen), seen.completed.contains(&2)).1);
         }
         let read = |key: &RemoteKey, core: &mut Core| {
-            let request = endpoint.get_bcopy(vec![0_u8; key.len() as usize], key, 0).unwrap();
+            let room = reader.region(vec![0; key.len() as usize]);
+            let request = endpoint.get_zcopy(room.slice(0, room.len()).unwrap(), key, 0).unwrap();
             drive(&[&reader], "the read", || {
                 core.progress(&mut Seen::default());
                 request.is_done()
             });
-            request.wait(patience()).map_err(|failed| failed.error().status())
+            let result = request.wait(patience()).map_err(|failed| failed.error().status());
+            result.map(|_| contents(&room))
         };
         assert_eq!(read(&key, &mut core).unwrap(), contents(&region)[100..300]);
 

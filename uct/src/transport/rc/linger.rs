@@ -24,7 +24,7 @@ impl Rc {
         events: &mut Events,
     ) {
         self.by_number.remove(&connection.number);
-        connection.destroy_windows(&mut self.pools, events);
+        connection.destroy_windows(events);
         connection.detach_requests();
         connection.report_failures(cause, events);
         self.lingering.push(connection);

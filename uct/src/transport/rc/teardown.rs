@@ -43,7 +43,7 @@ impl Rc {
         }
         let Some(connection) = self.connections.get_mut(endpoint) else { return };
         self.by_number.remove(&connection.number);
-        connection.destroy_windows(&mut self.pools, events);
+        connection.destroy_windows(events);
         let queue_pair = connection.take_queue_pair().filter(|_| drained);
         connection.abandon_requests(&mut self.pools, events);
         connection.fail(&mut self.pools, None);

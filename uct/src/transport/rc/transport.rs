@@ -389,7 +389,9 @@ impl Transport for Rc {
         if let Some(window) = two_sided_window(connection, remote.key).filter(|_| remote.len > 0) {
             let (address, len) = (remote.key.address() + remote.offset, remote.len as u32);
             let range = WindowRange { window, address, len };
-            connection.read_two_sided(pools, range, (pieces.as_deref(), destination), token)?;
+            // A buffer of the pool would be held for as long as the peer is busy.
+            let Some(pieces) = pieces else { return unsupported("get_bcopy from this window") };
+            connection.read_two_sided(pools, range, &pieces, token)?;
             return Ok(Posted::InProgress);
         }
         let work = Work::Read(target(connection, remote)?);

@@ -3,31 +3,26 @@
 use rucx_ucs::Result;
 
 use super::{Connection, Reply, Shortage, TxPools};
+use crate::transport::Events;
 use crate::transport::ib::{Piece, Work};
-use crate::transport::rc::two_sided::{Control, Destination, TwoSided, WindowRange};
-use crate::transport::{Events, Pieces};
+use crate::transport::rc::two_sided::{Control, TwoSided, WindowRange};
 
 impl Connection {
-    /// Starts to read a window that the peer's worker serves: into `registered`, or else through a
-    /// buffer into `pieces`.
+    /// Starts to read a window that the peer's worker serves.
     pub(crate) fn read_two_sided(
         &mut self,
         pools: &mut TxPools,
         range: WindowRange,
-        (registered, pieces): (Option<&[Piece]>, Pieces),
+        destination: &[Piece],
         token: u64,
     ) -> Result<()> {
         self.check_running()?;
         if !self.has_room_for_read() {
             return Err(self.refuse(pools, Shortage::READ));
         }
-        let destination = match registered {
-            Some(registered) => Destination::Registered(registered),
-            None => Destination::Copied(self.take_buffer(pools)?, pieces),
-        };
         let main = self.queue_pair.as_ref().expect("a connection that runs has its queue pair");
         let reader = &mut self.two_sided.get_or_insert_default().reader;
-        reader.start(main, (range, destination), token, pools)?;
+        reader.start(main, range, destination, token)?;
         self.send_controls(pools);
         self.list(pools);
         Ok(())
@@ -49,7 +44,7 @@ impl Connection {
         let (Some(two_sided), Some(main)) = (&mut self.two_sided, &self.queue_pair) else {
             return false;
         };
-        two_sided.progress(main, pools, events);
+        two_sided.progress(main, events);
         self.send_controls(pools);
         self.two_sided.as_deref().is_some_and(TwoSided::is_busy)
     }
@@ -67,7 +62,7 @@ impl Connection {
     /// Cancels the operation if it is a two-sided read.
     pub(crate) fn recall(&mut self, pools: &mut TxPools, token: u64, events: &mut Events) {
         if let Some(two_sided) = &mut self.two_sided {
-            two_sided.reader.cancel(token, pools, events);
+            two_sided.reader.cancel(token, events);
             self.send_controls(pools);
             self.list(pools);
         }
@@ -81,7 +76,7 @@ impl Connection {
         events: &mut Events,
     ) {
         if let Some(two_sided) = &mut self.two_sided {
-            two_sided.cancel(token, pools, events);
+            two_sided.cancel(token, events);
             self.send_controls(pools);
             self.list(pools);
         }

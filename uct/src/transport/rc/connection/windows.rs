@@ -129,9 +129,9 @@ impl Connection {
 
     /// Destroys all windows. None may be busy, unless the queue pair has failed.
     /// Two-sided reads of the peer's windows fail.
-    pub(crate) fn destroy_windows(&mut self, pools: &mut TxPools, events: &mut Events) {
+    pub(crate) fn destroy_windows(&mut self, events: &mut Events) {
         if let Some(two_sided) = self.two_sided.take() {
-            self.outcomes.add_failed(two_sided.shut_down(pools, events));
+            self.outcomes.add_failed(two_sided.shut_down(events));
         }
         self.windows.closing.clear();
         self.windows.open.drain().for_each(|(token, _)| events.complete(token, Ok(0)));

@@ -16,10 +16,8 @@ use std::collections::VecDeque;
 use rucx_ucs::Error;
 
 pub(super) use self::control::{Control, WindowRange};
-pub(super) use self::reader::Destination;
 use self::reader::Reader;
 use self::server::Server;
-use super::tx_pools::TxPools;
 use crate::transport::Events;
 use crate::transport::ib::QueuePair;
 
@@ -37,8 +35,8 @@ pub(super) struct TwoSided {
 
 impl TwoSided {
     /// Takes completions, and acts on the peer's control messages.
-    pub(super) fn progress(&mut self, main: &QueuePair, pools: &mut TxPools, events: &mut Events) {
-        self.reader.poll(pools, events);
+    pub(super) fn progress(&mut self, main: &QueuePair, events: &mut Events) {
+        self.reader.poll(events);
         self.server.poll();
         for control in self.inbox.drain(..) {
             match control {
@@ -48,9 +46,9 @@ impl TwoSided {
                 Control::Read(range) => self.server.on_read(range),
                 Control::Close => self.server.drop_queue_pair(),
                 Control::Opened { generation, queue_pair } => {
-                    self.reader.on_opened(generation, queue_pair, pools, events)
+                    self.reader.on_opened(generation, queue_pair, events)
                 }
-                Control::Failed { generation } => self.reader.on_failed(generation, pools, events),
+                Control::Failed { generation } => self.reader.on_failed(generation, events),
             }
         }
         self.server.report_closed(events);
@@ -77,17 +75,17 @@ impl TwoSided {
     }
 
     /// Ends the read or the window that has this token, if there is one.
-    pub(super) fn cancel(&mut self, token: u64, pools: &mut TxPools, events: &mut Events) {
-        self.reader.cancel(token, pools, events);
+    pub(super) fn cancel(&mut self, token: u64, events: &mut Events) {
+        self.reader.cancel(token, events);
         self.server.cancel(token);
         self.server.report_closed(events);
     }
 
     /// Closes every window, and returns the tokens of the reads that have not ended.
-    pub(super) fn shut_down(mut self, pools: &mut TxPools, events: &mut Events) -> Vec<u64> {
-        self.reader.poll(pools, events);
+    pub(super) fn shut_down(mut self, events: &mut Events) -> Vec<u64> {
+        self.reader.poll(events);
         self.server.close_all(events);
-        self.reader.drop_queue_pair(pools)
+        self.reader.drop_queue_pair()
     }
 }
 

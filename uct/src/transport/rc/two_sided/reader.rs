@@ -1,33 +1,23 @@
 //! The side that reads: it posts receives, and asks for their bytes in the same order.
 
 use std::collections::VecDeque;
+use std::sync::Once;
 
 use rucx_ucs::wire::random;
 use rucx_ucs::{Error, Result, Status};
 
 use super::control::{Control, WindowRange};
 use super::{READS, log_failure};
-use crate::SpanMut;
-use crate::transport::ib::{DataQueuePair, LOW_24_BITS, Piece, QueuePair, Slot};
-use crate::transport::rc::tx_pools::TxPools;
-use crate::transport::{Events, Pieces};
-
-/// Where a read's bytes land.
-pub(crate) enum Destination<'a> {
-    Registered(&'a [Piece]),
-    /// In a buffer of the pool, from which they are copied to the pieces.
-    Copied(Slot, Pieces),
-}
+use crate::transport::Events;
+use crate::transport::ib::{DataQueuePair, LOW_24_BITS, Piece, QueuePair};
 
 struct Read {
     token: u64,
     range: WindowRange,
-    copy: Option<(Slot, Pieces)>,
 }
 
 #[derive(Default)]
 pub(crate) struct Reader {
-    // Dropped first, since it may write to the reads' buffers.
     queue_pair: Option<DataQueuePair>,
     generation: u32,
     /// The first packet sequence number, until the server has answered.
@@ -37,6 +27,8 @@ pub(crate) struct Reader {
     requested: usize,
     /// An `Open` or a `Close`. Each makes an earlier one needless.
     notice: Option<Control>,
+    /// Why either side could not make its queue pair. The connection then does without such reads.
+    unavailable: Option<Error>,
 }
 
 impl Reader {
@@ -49,27 +41,27 @@ impl Reader {
     pub(crate) fn start(
         &mut self,
         main: &QueuePair,
-        (range, destination): (WindowRange, Destination<'_>),
+        range: WindowRange,
+        destination: &[Piece],
         token: u64,
-        pools: &mut TxPools,
     ) -> Result<()> {
-        let buffer;
-        let (pieces, copy) = match destination {
-            Destination::Registered(pieces) => (pieces, None),
-            Destination::Copied(slot, pieces) => {
-                buffer = [pools.buffers.piece(&slot, range.len as usize)];
-                (&buffer[..], Some((slot, pieces)))
-            }
-        };
-        // SAFETY: the token completes, and the slot goes back, only once the receive has completed
-        // or the queue pair is dropped.
-        let posted = self.queue_pair(main).and_then(|it| unsafe { it.post_receive(pieces) });
-        match (&posted, copy) {
-            (Ok(()), copy) => self.reads.push_back(Read { token, range, copy }),
-            (Err(_), Some((slot, _))) => pools.buffers.give_back(slot),
-            (Err(_), None) => {}
+        if let Some(error) = &self.unavailable {
+            return Err(error.clone());
         }
-        posted
+        let queue_pair = match self.queue_pair(main) {
+            Ok(queue_pair) => queue_pair,
+            Err(error) => return Err(self.give_up(error)),
+        };
+        // SAFETY: the token completes only once the receive has completed or the queue pair is dropped.
+        unsafe { queue_pair.post_receive(destination) }?;
+        self.reads.push_back(Read { token, range });
+        Ok(())
+    }
+
+    fn give_up(&mut self, error: Error) -> Error {
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| rucx_ucs::log!(warn, "large messages on rc are copied: {error}"));
+        self.unavailable.insert(error).clone()
     }
 
     fn queue_pair(&mut self, main: &QueuePair) -> Result<&mut DataQueuePair> {
@@ -87,74 +79,69 @@ impl Reader {
         Ok(self.queue_pair.insert(queue_pair))
     }
 
-    pub(super) fn on_opened(
-        &mut self,
-        generation: u32,
-        peer: u32,
-        pools: &mut TxPools,
-        events: &mut Events,
-    ) {
+    pub(super) fn on_opened(&mut self, generation: u32, peer: u32, events: &mut Events) {
         if let Some(queue_pair) = &mut self.queue_pair
             && let Some(sequence) = self.unconnected.take_if(|_| generation == self.generation)
             && let Err(error) = queue_pair.connect(peer & LOW_24_BITS, sequence)
         {
-            self.fail(error, pools, events);
+            let error = self.give_up(error);
+            self.fail(error, events);
         }
     }
 
-    pub(super) fn on_failed(&mut self, generation: u32, pools: &mut TxPools, events: &mut Events) {
-        if generation == self.generation && self.queue_pair.is_some() {
+    pub(super) fn on_failed(&mut self, generation: u32, events: &mut Events) {
+        if generation != self.generation || self.queue_pair.is_none() {
+            return;
+        }
+        let error = if self.unconnected.is_some() {
+            self.give_up(Error::new(
+                Status::Unsupported,
+                "the peer cannot make a further queue pair",
+            ))
+        } else {
             let cause = "the peer did not send the bytes; their window may have been closed";
-            self.fail(Error::new(Status::InvalidAddr, cause), pools, events);
-        }
+            Error::new(Status::InvalidAddr, cause)
+        };
+        self.fail(error, events);
     }
 
-    pub(super) fn poll(&mut self, pools: &mut TxPools, events: &mut Events) {
+    pub(super) fn poll(&mut self, events: &mut Events) {
         while let (Some(queue_pair), Some(oldest)) = (&mut self.queue_pair, self.reads.front()) {
             match queue_pair.next_completion() {
                 Ok(None) => return,
                 Ok(Some(it)) if it.len() == oldest.range.len as usize && self.requested > 0 => {}
                 Ok(Some(_)) => {
                     let cause = "the peer sent other bytes than were asked for";
-                    return self.fail(Error::new(Status::IoError, cause), pools, events);
+                    return self.fail(Error::new(Status::IoError, cause), events);
                 }
-                Err(error) => return self.fail(error, pools, events),
+                Err(error) => return self.fail(error, events),
             }
-            let Some(Read { token, copy, .. }) = self.reads.pop_front() else { return };
+            events.complete(oldest.token, Ok(0));
+            self.reads.pop_front();
             self.requested -= 1;
-            let copied = copy.map_or(Ok(()), |(slot, mut pieces)| {
-                let copied = SpanMut::scatter(&mut pieces, pools.buffers.bytes(&slot).into());
-                pools.buffers.give_back(slot);
-                copied
-            });
-            events.complete(token, copied.map(|()| 0));
         }
     }
 
-    pub(crate) fn cancel(&mut self, token: u64, pools: &mut TxPools, events: &mut Events) {
-        self.poll(pools, events);
+    pub(crate) fn cancel(&mut self, token: u64, events: &mut Events) {
+        self.poll(events);
         if self.reads.iter().any(|read| read.token == token) {
             let cause = "this read, or another on its queue pair, was cancelled";
-            self.fail(Error::new(Status::Canceled, cause), pools, events);
+            self.fail(Error::new(Status::Canceled, cause), events);
         }
     }
 
-    fn fail(&mut self, error: Error, pools: &mut TxPools, events: &mut Events) {
+    fn fail(&mut self, error: Error, events: &mut Events) {
         log_failure(&error);
-        for token in self.drop_queue_pair(pools) {
+        for token in self.drop_queue_pair() {
             events.complete(token, Err(error.clone()));
         }
     }
 
     /// Takes every buffer back, and returns the reads' tokens.
-    pub(super) fn drop_queue_pair(&mut self, pools: &mut TxPools) -> Vec<u64> {
+    pub(super) fn drop_queue_pair(&mut self) -> Vec<u64> {
         (self.queue_pair, self.unconnected, self.requested) = (None, None, 0);
         self.notice = Some(Control::Close);
-        let end = |Read { token, copy, .. }| {
-            copy.into_iter().for_each(|(slot, _)| pools.buffers.give_back(slot));
-            token
-        };
-        self.reads.drain(..).map(end).collect()
+        self.reads.drain(..).map(|read| read.token).collect()
     }
 
     pub(super) fn peek_control(&self) -> Option<Control> {
