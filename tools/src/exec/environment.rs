@@ -9,7 +9,7 @@ use std::process::Command;
 use rucx_ucs::Config;
 
 /// Each value goes to the first name, unless the user has set any of the names, which are synonyms.
-const DEFAULTS: [(&[&str], &str); 8] = [
+const DEFAULTS: [(&[&str], &str); 7] = [
     // Debian's and conda-forge's Open MPI 4 exclude UCX in their parameter files. `sm` serves the
     // windows of `MPI_Win_allocate_shared`.
     (&["OMPI_MCA_pml"], "ucx"),
@@ -25,19 +25,9 @@ const DEFAULTS: [(&[&str], &str); 8] = [
         "any",
     ),
     (&["MPIR_CVAR_CH4_NETMOD", "MPICH_CH4_NETMOD", "MPIR_PARAM_CH4_NETMOD"], "ucx"),
-    // Otherwise Intel MPI and MPICH pass nothing to UCX within a host.
+    // Otherwise Intel MPI passes nothing to UCX within a host. MPICH's counterpart,
+    // `MPIR_CVAR_NOLOCAL`, is left to the user, since it changes which ranks share a host.
     (&["I_MPI_FABRICS"], "ofi"),
-    (
-        &[
-            "MPIR_CVAR_NOLOCAL",
-            "MPIR_CVAR_NO_LOCAL",
-            "MPICH_NOLOCAL",
-            "MPICH_NO_LOCAL",
-            "MPIR_PARAM_NOLOCAL",
-            "MPIR_PARAM_NO_LOCAL",
-        ],
-        "1",
-    ),
     // With it, NIXL binds to the UCX in its wheel whatever is preloaded.
     (&["NIXL_UCX_DEEPBIND"], "0"),
 ];

@@ -143,17 +143,19 @@ fn what_the_user_has_set_is_kept() {
     let ours = library().display().to_string();
     let plain = environment(&[("OMPI_MCA_pml", "")]);
     assert_eq!([&plain["LD_PRELOAD"], &plain["OMPI_MCA_pml"]], [&ours, "ucx"]);
-    assert_eq!([&plain["MPIR_CVAR_NOLOCAL"], &plain["FI_MLX_DEVICES"]], ["1", "all"]);
+    assert_eq!([&plain["MPIR_CVAR_CH4_NETMOD"], &plain["FI_MLX_DEVICES"]], ["ucx", "all"]);
+    // It would make `MPI_Comm_split_type` put each rank on a host of its own.
+    assert_eq!(plain.get("MPIR_CVAR_NOLOCAL"), None);
 
     let kept = environment(&[
         ("LD_PRELOAD", &format!("{ours} libm.so.6")),
         ("OMPI_MCA_pml", "ob1"),
-        ("MPICH_NO_LOCAL", "0"),
+        ("MPICH_CH4_NETMOD", "ofi"),
         ("FI_UCX_DEVICES", "mlx5_0:1"),
         ("UCX_NET_DEVICES", "lo"),
     ]);
     assert_eq!(kept["LD_PRELOAD"], format!("libm.so.6:{ours}"));
-    assert_eq!((&kept["OMPI_MCA_pml"][..], kept.get("MPIR_CVAR_NOLOCAL")), ("ob1", None));
+    assert_eq!((&kept["OMPI_MCA_pml"][..], kept.get("MPIR_CVAR_CH4_NETMOD")), ("ob1", None));
     assert_eq!([&kept["FI_UCX_DEVICES"], &kept["FI_MLX_DEVICES"]], ["mlx5_0:1", "lo"]);
 }
 

@@ -101,6 +101,7 @@ fn ranks(rucx: &Library, peer: Peer) -> Result<()> {
     let python = peer.prefix()?.join("bin/python");
     let variables = rucx.variables(Transport::Tcp).into_iter();
     let mut launcher = mpi::launcher(&Library::Ucx, peer, Transport::Tcp, 2)?;
+    launcher.envs(mpi::ALL_THROUGH_UCX);
     launcher.args(["-n", "1", "env"]);
     launcher.args(variables.map(|(name, it)| format!("{name}={}", it.display())));
     launcher.arg(&python).args(["-m", "mpi4py", "-c", SEND]);

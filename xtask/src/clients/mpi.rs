@@ -22,6 +22,8 @@ use crate::shell::Run;
 /// The size of the jobs besides mpi4py's.
 const RANKS: usize = 3;
 const OWN_TRANSPORTS: &str = "--mca pml ob1 --mca btl self,sm --mca osc sm";
+/// Otherwise MPICH passes nothing to UCX within a host.
+pub(super) const ALL_THROUGH_UCX: [(&str, &str); 1] = [("MPIR_CVAR_NOLOCAL", "1")];
 const MPI4PY: &str = "4.1.2";
 /// The shortest time slice that Linux grants.
 const SLICE_NS: u64 = 100_000;
@@ -240,6 +242,7 @@ fn run(
     tests: Tests,
 ) -> Result<()> {
     let mut launcher = launcher(library, peer, transport, ranks)?;
+    launcher.envs(ALL_THROUGH_UCX);
     if peer == Peer::Ompi && !matches!(tests, Tests::Quick(_)) {
         // Otherwise it serves allocated windows on one host itself.
         launcher.args(["--mca", "osc", "ucx"]);
