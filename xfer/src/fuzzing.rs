@@ -44,10 +44,10 @@ pub fn engine(input: &[u8]) {
                     engine: EngineId(script.word(&[rogue.id().0, victim.id().0])),
                     version: number,
                 };
-                let message = match script.u8() % 7 {
+                let message = match script.u8() % 8 {
                     0 => Message::Published { id: number, name, key },
                     1 => Message::Withdrawn { id: number },
-                    2 => Message::Ready(list),
+                    2 => Message::Listed(list),
                     3 => {
                         let (bytes, offset) = (script.bytes(), usize::from(script.u8() % 4));
                         let len = offset + bytes.len() + usize::from(script.u8() % 4);
@@ -61,6 +61,7 @@ pub fn engine(input: &[u8]) {
                     }
                     4 => Message::Sync { number },
                     5 => Message::Synced { number },
+                    6 => Message::Replaced { id: number },
                     _ => Message::Notified { job: number, queued: script.flag() },
                 };
                 let (bytes, as_caller) = (script.damage(message.to_bytes()), script.flag());

@@ -6,7 +6,7 @@ use rucx_ucs::wire::{Reader, is_unprintable, put_block};
 use crate::EngineId;
 
 const MARK: u8 = b'X';
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 
 /// The longest name of an engine or of memory.
 pub(crate) const MAX_NAME: usize = 255;
@@ -21,7 +21,7 @@ pub(crate) const MAX_MEMORIES: usize = 1 << 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ListVersion {
     pub(crate) engine: EngineId,
-    /// It grows by one with each `Published` and `Withdrawn` that follows.
+    /// It grows with each change.
     pub(crate) version: u64,
 }
 
@@ -38,6 +38,11 @@ pub(crate) struct Fragment<'a> {
 }
 
 impl<'a> Fragment<'a> {
+    /// How many fragments a notification of `len` bytes has.
+    pub(crate) fn count(len: usize) -> usize {
+        len.max(1).div_ceil(MAX_FRAGMENT)
+    }
+
     /// The fragments of a notification. An empty one has one too.
     pub(crate) fn split(job: u64, version: u64, whole: &'a [u8]) -> impl Iterator<Item = Self> {
         let len = whole.len();
@@ -55,10 +60,12 @@ impl<'a> Fragment<'a> {
 pub(crate) enum Message<'a> {
     /// Target to caller: it has registered this memory, which takes its name over from any other.
     Published { id: u64, name: Option<&'a str>, key: RemoteKey },
+    /// Target to caller: that memory has lost its name to another, which may be gone already.
+    Replaced { id: u64 },
     /// Target to caller: that memory is gone.
     Withdrawn { id: u64 },
-    /// Target to caller: all that was registered at the time of connecting has been published.
-    Ready(ListVersion),
+    /// Target to caller: the messages so far make up this version of the list.
+    Listed(ListVersion),
     /// In either direction.
     Notify(Fragment<'a>),
     /// The acknowledgement of a whole notification, or its refusal.
@@ -79,7 +86,7 @@ impl<'a> Message<'a> {
                 [bytes, key.to_bytes()].concat()
             }
             Self::Withdrawn { id } => start(2, *id),
-            Self::Ready(list) => {
+            Self::Listed(list) => {
                 [start(3, list.engine.0), list.version.to_le_bytes().into()].concat()
             }
             &Self::Notify(Fragment { job, version, len, offset, bytes }) => {
@@ -89,6 +96,7 @@ impl<'a> Message<'a> {
             Self::Notified { job, queued } => start(5 + u8::from(*queued), *job),
             Self::Sync { number } => start(7, *number),
             Self::Synced { number } => start(8, *number),
+            Self::Replaced { id } => start(9, *id),
         }
     }
 
@@ -101,7 +109,7 @@ impl<'a> Message<'a> {
                 Self::Published { id: number, name, key: RemoteKey::from_bytes(reader.rest())? }
             }
             2 => Self::Withdrawn { id: number },
-            3 => Self::Ready(ListVersion { engine: EngineId(number), version: reader.u64()? }),
+            3 => Self::Listed(ListVersion { engine: EngineId(number), version: reader.u64()? }),
             4 => {
                 let (version, len, offset) = (reader.u64()?, reader.u64()?, reader.u64()?);
                 let bytes = reader.rest();
@@ -115,6 +123,7 @@ impl<'a> Message<'a> {
             5 | 6 => Self::Notified { job: number, queued: kind == 6 },
             7 => Self::Sync { number },
             8 => Self::Synced { number },
+            9 => Self::Replaced { id: number },
             _ => return Err(reader.malformed("is of no known kind")),
         })
     }
@@ -168,7 +177,8 @@ mod tests {
         let others = [
             Message::Published { id: 2, name: None, key },
             Message::Withdrawn { id: 3 },
-            Message::Ready(ListVersion { engine: EngineId(7), version: 8 }),
+            Message::Replaced { id: 3 },
+            Message::Listed(ListVersion { engine: EngineId(7), version: 8 }),
             Message::Sync { number: 9 },
             Message::Synced { number: 10 },
             Message::Notify(Fragment { job: 4, version: 8, len: 9, offset: 7, bytes: b"ab" }),

@@ -2,14 +2,18 @@
 
 use rucx_ucp::raw::ConnectionRequest;
 use rucx_ucp::{EndpointId, Error, Result, Status};
-use rucx_ucs::table::Id;
-use rustc_hash::FxHashSet;
 
 use super::State;
+use super::admission::Admission;
+use super::catalogue::SentList;
 use super::messages::unexpected_message;
 use crate::identity::ConnectionId;
 use crate::wire::{self, Message};
 use crate::{Caller, Event};
+
+/// A caller is behind while this many control messages to it have not left. The changes of memory
+/// are then coalesced, and sent when it has caught up.
+const MAX_UNSENT: usize = 1024;
 
 pub(super) struct Inbound {
     pub(super) caller: Caller,
@@ -17,7 +21,12 @@ pub(super) struct Inbound {
     /// which shows that the transport is up and that the caller is keeping this connection.
     ordinal: Option<u64>,
     /// The notifications to it that are in progress.
-    pub(super) jobs: FxHashSet<Id>,
+    pub(super) transfers: Admission,
+    pub(super) list: SentList,
+    /// The number of a `Sync` that has not been answered yet.
+    sync: Option<u64>,
+    /// The control messages to it that have not left yet.
+    pub(super) unsent: usize,
 }
 
 impl State {
@@ -41,9 +50,10 @@ impl State {
         };
         let caller =
             Caller::new(ConnectionId { owner: self.id, endpoint }, name, engine_id, address);
-        self.inbound
-            .insert(endpoint, Inbound { caller, ordinal: None, jobs: FxHashSet::default() });
-        self.full_list().iter().for_each(|message| self.send_control(endpoint, message));
+        let (transfers, list) = Default::default();
+        let inbound = Inbound { caller, ordinal: None, transfers, list, sync: None, unsent: 0 };
+        self.inbound.insert(endpoint, inbound);
+        self.update_caller(endpoint);
     }
 
     pub(super) fn on_caller_message(
@@ -55,12 +65,13 @@ impl State {
         let caller = inbound.caller.clone();
         match (message, inbound.ordinal) {
             (Message::Sync { number }, ordinal) => {
+                inbound.sync = Some(number);
                 if ordinal.is_none() {
                     self.callers_reported += 1;
                     inbound.ordinal = Some(self.callers_reported);
                     self.push_event(Event::CallerConnected(caller));
                 }
-                self.send_control(endpoint, &Message::Synced { number }.to_bytes());
+                self.update_caller(endpoint);
             }
             (Message::Notify(fragment), Some(_)) => {
                 let sender = (caller.name().into(), caller.engine_id());
@@ -75,7 +86,7 @@ impl State {
     /// Ends a caller's connection. Its event comes last, when the transport has let go of all memory.
     pub(super) fn remove_caller(
         &mut self,
-        Inbound { caller, ordinal, jobs }: Inbound,
+        Inbound { caller, ordinal, mut transfers, .. }: Inbound,
         error: &Error,
     ) {
         let endpoint = caller.connection().endpoint;
@@ -83,15 +94,32 @@ impl State {
         self.notifications.discard_partial(endpoint);
         caller.mark_disconnected();
         let failure = error.clone().context(format_args!("the caller {caller} has gone"));
-        jobs.into_iter().for_each(|id| self.finish(id, Err(failure.clone())));
+        transfers.take_all().for_each(|id| self.finish(id, Err(failure.clone())));
         if ordinal.is_some() {
             let error = Some(failure).filter(|error| error.status() != Status::NotConnected);
             self.deliver_last(caller.engine_id(), Event::CallerDisconnected { caller, error });
         }
     }
 
-    pub(super) fn send_to_callers(&mut self, message: &[u8]) {
+    pub(super) fn on_control_sent(&mut self, endpoint: EndpointId) {
+        let Some(inbound) = self.inbound.get_mut(&endpoint) else { return };
+        inbound.unsent -= 1;
+        self.update_caller(endpoint);
+    }
+
+    pub(super) fn update_callers(&mut self) {
         let endpoints = Vec::from_iter(self.inbound.keys().copied());
-        endpoints.into_iter().for_each(|endpoint| self.send_control(endpoint, message));
+        endpoints.into_iter().for_each(|endpoint| self.update_caller(endpoint));
+    }
+
+    /// Unless a caller is behind, sends it the changes of memory, and then what must follow them: the
+    /// answer to its `Sync`, and notifications.
+    pub(super) fn update_caller(&mut self, endpoint: EndpointId) {
+        let inbound = self.inbound.get_mut(&endpoint);
+        let Some(inbound) = inbound.filter(|inbound| inbound.unsent < MAX_UNSENT) else { return };
+        let mut messages = self.catalogue.changes_since(&mut inbound.list, self.id);
+        messages.extend(inbound.sync.take().map(|number| Message::Synced { number }.to_bytes()));
+        self.runnable.extend(inbound.transfers.admit());
+        messages.iter().for_each(|message| self.send_control(endpoint, message));
     }
 }

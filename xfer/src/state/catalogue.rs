@@ -5,21 +5,50 @@ use std::collections::{BTreeMap, HashMap};
 use rucx_ucp::{Access, Error, RemoteKey, Result, Status};
 
 use super::State;
-use crate::MemoryOptions;
+use super::callers::Inbound;
 use crate::wire::{ListVersion, MAX_MEMORIES, Message, check_name};
+use crate::{EngineId, MemoryOptions};
 
 #[derive(Default)]
 pub(super) struct Catalogue {
     entries: BTreeMap<u64, Entry>,
     names: HashMap<String, u64>,
     last_id: u64,
-    /// How many changes callers have been told of.
+    /// How many changes that callers can see there have been.
     version: u64,
 }
 
 struct Entry {
     name: Option<String>,
     key: RemoteKey,
+}
+
+/// How much of the list one caller has been sent. Memory that comes and goes between two updates
+/// leaves nothing here, so this is never larger than the list.
+#[derive(Default)]
+pub(super) struct SentList {
+    version: Option<u64>,
+    /// The entries with later ids have not been sent.
+    last_id: u64,
+    /// What has become of entries since they were sent.
+    changes: BTreeMap<u64, Message<'static>>,
+}
+
+impl Catalogue {
+    /// The messages that bring `sent` up to date. New memory comes first, so that a name which
+    /// has passed to it is never missing.
+    pub(super) fn changes_since(&self, sent: &mut SentList, engine: EngineId) -> Vec<Vec<u8>> {
+        let version = self.version;
+        if sent.version == Some(version) {
+            return Vec::new();
+        }
+        let now =
+            SentList { version: Some(version), last_id: self.last_id, changes: BTreeMap::new() };
+        let SentList { last_id, changes, .. } = std::mem::replace(sent, now);
+        let new = self.entries.range(last_id + 1..).filter(|(_, entry)| entry.is_public());
+        let rest = changes.into_values().chain([Message::Listed(ListVersion { engine, version })]);
+        new.map(|(&id, entry)| entry.announcement(id)).chain(rest.map(|it| it.to_bytes())).collect()
+    }
 }
 
 impl Entry {
@@ -43,7 +72,7 @@ impl State {
             let cause = "only named memory that peers have a right to can replace other memory";
             return Err(Error::new(Status::InvalidParam, cause));
         }
-        let id = catalogue.last_id + 1;
+        let (id, mut unnamed) = (catalogue.last_id + 1, None);
         if let Some(name) = &entry.name {
             check_name("memory", name)?;
             if !options.replaces && catalogue.names.contains_key(name) {
@@ -53,14 +82,22 @@ impl State {
                 return Err(Error::new(Status::AlreadyExists, cause));
             }
             let replaced = catalogue.names.insert(name.clone(), id);
-            if let Some(replaced) = replaced.and_then(|old| catalogue.entries.get_mut(&old)) {
+            if let Some(old) = replaced
+                && let Some(replaced) = catalogue.entries.get_mut(&old)
+            {
                 replaced.name = None;
+                unnamed = replaced.is_public().then_some(old);
             }
         }
-        let announcement = entry.is_public().then(|| entry.announcement(id));
+        let is_public = entry.is_public();
         catalogue.last_id = id;
         catalogue.entries.insert(id, entry);
-        announcement.into_iter().for_each(|message| self.announce(&message));
+        if let Some(id) = unnamed {
+            self.note_change(id, &Message::Replaced { id });
+        }
+        if is_public {
+            self.announce();
+        }
         Ok(id)
     }
 
@@ -70,7 +107,8 @@ impl State {
             self.catalogue.names.remove(name);
         }
         if entry.is_public() {
-            self.announce(&Message::Withdrawn { id }.to_bytes());
+            self.note_change(id, &Message::Withdrawn { id });
+            self.announce();
         }
     }
 
@@ -78,15 +116,15 @@ impl State {
         ListVersion { engine: self.id, version: self.catalogue.version }
     }
 
-    /// The messages that give a new caller the whole list.
-    pub(super) fn full_list(&self) -> Vec<Vec<u8>> {
-        let public = self.catalogue.entries.iter().filter(|(_, entry)| entry.is_public());
-        let ready = Message::Ready(self.list_version()).to_bytes();
-        public.map(|(&id, entry)| entry.announcement(id)).chain([ready]).collect()
+    /// Notes a change of an entry for the callers that have been sent that entry.
+    fn note_change(&mut self, id: u64, change: &Message<'static>) {
+        for Inbound { list, .. } in self.inbound.values_mut().filter(|it| id <= it.list.last_id) {
+            list.changes.insert(id, change.clone());
+        }
     }
 
-    fn announce(&mut self, change: &[u8]) {
+    fn announce(&mut self) {
         self.catalogue.version += 1;
-        self.send_to_callers(change);
+        self.update_callers();
     }
 }

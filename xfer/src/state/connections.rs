@@ -3,7 +3,7 @@
 //! One engine can have several names. A dial that reaches an engine which has a connection already is
 //! dropped, and its name becomes an alias of that peer until the peer is dialled again.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,6 +11,7 @@ use rucx_ucp::raw::Posted;
 use rucx_ucp::{ConnectOptions, EndpointId, Error, Result, Status};
 use rucx_ucs::table::Id;
 
+use super::admission::Admission;
 use super::directory::Directory;
 use super::{State, Work};
 use crate::wire::{self, ListVersion};
@@ -34,12 +35,7 @@ pub(super) struct Peer {
     aliases: Vec<Arc<str>>,
     /// The requests to connect and disconnect. Only the first may have begun.
     queue: VecDeque<Id>,
-    /// The transfers in progress, by the order of their starting.
-    pub(super) transfers: BTreeMap<u64, Id>,
-    pub(super) started: u64,
-    /// The number of the last transfer that has been allowed to issue, and how many of those are in progress.
-    pub(super) admitted: u64,
-    pub(super) issuing: usize,
+    pub(super) transfers: Admission,
     pub(super) statistics: Statistics,
 }
 
@@ -342,11 +338,11 @@ impl State {
             _ => Error::new(Status::Canceled, format!("the engine disconnected from {name}")),
         };
         let (connection, transfers) =
-            (std::mem::replace(&mut peer.connection, after), std::mem::take(&mut peer.transfers));
+            (std::mem::replace(&mut peer.connection, after), peer.transfers.take_all());
         if let Some(endpoint) = self.forget_connection(connection) {
             self.core.abort(endpoint);
         }
-        for id in transfers.into_values() {
+        for id in transfers {
             self.finish(id, Err(error.clone()));
         }
         self.advance_connection(name);

@@ -46,7 +46,8 @@ impl Directory {
     }
 
     pub(super) fn insert(&mut self, id: u64, published: Published) -> Result<()> {
-        if self.memories.len() == MAX_MEMORIES || self.memories.contains_key(&id) {
+        // An update lists the new memory before it withdraws the old.
+        if self.memories.len() == 2 * MAX_MEMORIES || self.memories.contains_key(&id) {
             return Err(Error::new(
                 Status::IoError,
                 "the peer lists the same memory twice, or more than an engine can have",
@@ -59,6 +60,14 @@ impl Directory {
         self.addresses.insert((published.key.address(), id));
         self.memories.insert(id, RemoteMemory(Arc::new(published)));
         Ok(())
+    }
+
+    pub(super) fn remove_name(&mut self, id: u64) {
+        let Some(memory) = self.memories.get(&id) else { return };
+        if let Some(name) = memory.name() {
+            self.names.remove(name);
+        }
+        memory.0.is_replaced.store(true, Relaxed);
     }
 
     pub(super) fn remove(&mut self, id: u64) {

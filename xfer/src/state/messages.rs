@@ -56,13 +56,15 @@ impl State {
                     is_withdrawn: false.into(),
                 };
                 directory.insert(id, published)?;
-                self.on_list_changed(peer);
             }
-            (Message::Withdrawn { id }, _) => {
-                directory.remove(id);
-                self.on_list_changed(peer);
+            (Message::Replaced { id }, _) => directory.remove_name(id),
+            (Message::Withdrawn { id }, _) => directory.remove(id),
+            (Message::Listed(list), None) => self.on_list_complete(peer, list),
+            (Message::Listed(list), Some(old)) if list.engine == old.engine => {
+                directory.list = Some(list);
+                self.notifications.set_known_version(list);
+                self.release_held(list.engine);
             }
-            (Message::Ready(list), None) => self.on_list_complete(peer, list),
             (Message::Synced { number }, Some(_)) => {
                 (directory.synced, directory.is_syncing) = (number, false);
                 if directory.wants_sync {
@@ -77,16 +79,6 @@ impl State {
             _ => return Err(unexpected_message()),
         }
         Ok(())
-    }
-
-    fn on_list_changed(&mut self, peer: &str) {
-        let live = self.peers.get_mut(peer).and_then(|peer| peer.connection.live_mut());
-        if let Some(list) = live.and_then(|(_, directory)| directory.list.as_mut()) {
-            list.version = list.version.saturating_add(1);
-            let list = *list;
-            self.notifications.set_known_version(list);
-            self.release_held(list.engine);
-        }
     }
 
     /// Asks a peer to confirm its list. The copy has every change made before this call once its
@@ -119,13 +111,14 @@ impl State {
         }
     }
 
-    /// Sends a message that belongs to no job. A peer whose send queue is full loses its connection,
-    /// since it would otherwise go on with a wrong list of memory.
+    /// Sends a message that belongs to no job. Transfers and changes of memory cannot fill the send
+    /// queue. A peer that fills it with acknowledgements, by sending and never reading, is no engine.
     pub(super) fn send_control(&mut self, endpoint: EndpointId, message: &[u8]) {
         match self.send(endpoint, message) {
             Ok(Some(request)) => {
                 self.core.watch(request, 0);
-                self.unsent.insert(request);
+                self.unsent.insert(request, endpoint);
+                self.inbound.entry(endpoint).and_modify(|inbound| inbound.unsent += 1);
             }
             Err(error) if error.is_no_resource() => {
                 let caller = self.inbound.get(&endpoint).map(|inbound| inbound.caller.name());
@@ -143,7 +136,10 @@ impl State {
     pub(crate) fn send_forged(&mut self, message: &[u8], as_caller: bool) {
         match self.outbound.keys().next() {
             Some(&endpoint) if as_caller => self.send_control(endpoint, message),
-            _ => self.send_to_callers(message),
+            _ => {
+                let callers = Vec::from_iter(self.inbound.keys().copied());
+                callers.into_iter().for_each(|endpoint| self.send_control(endpoint, message));
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! An engine's state machine, driven through `&mut self`. Nothing here blocks or runs users' code.
 
+mod admission;
 mod callers;
 mod catalogue;
 mod connections;
@@ -21,7 +22,7 @@ use rucx_ucp::{EndpointId, Error, Result, Status, WorkerOptions, device};
 use rucx_ucs::Deadline;
 use rucx_ucs::net::{Credentials, Service};
 use rucx_ucs::table::{Id, Table};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use self::callers::Inbound;
 use self::catalogue::Catalogue;
@@ -59,8 +60,8 @@ pub(crate) struct State {
     /// The engines that call this one.
     inbound: FxHashMap<EndpointId, Inbound>,
     callers_reported: u64,
-    /// The control messages that have not left yet.
-    unsent: FxHashSet<RequestId>,
+    /// The control messages that have not left yet, each with its connection.
+    unsent: FxHashMap<RequestId, EndpointId>,
     catalogue: Catalogue,
     /// How many `Sync` messages this engine has sent.
     syncs: u64,
@@ -161,7 +162,7 @@ impl State {
             connected_engines: FxHashMap::default(),
             inbound: FxHashMap::default(),
             callers_reported: 0,
-            unsent: FxHashSet::default(),
+            unsent: FxHashMap::default(),
             catalogue: Catalogue::default(),
             syncs: 0,
             notifications: Notifications::new(options.max_notifications),
@@ -259,7 +260,9 @@ impl State {
             match event {
                 raw::Event::Completed { request, token } => {
                     let Some(outcome) = self.core.take(request) else { continue };
-                    if !self.unsent.remove(&request) {
+                    if let Some(endpoint) = self.unsent.remove(&request) {
+                        self.on_control_sent(endpoint);
+                    } else {
                         self.on_completed(
                             Id::from_bits(token),
                             request,
@@ -331,8 +334,9 @@ impl State {
         // The plan is dropped before the result is set, so that the memory can be deregistered at once.
         match work {
             Work::Transfer { route: Route::Caller(endpoint), .. } => {
-                if let Some(inbound) = self.inbound.get_mut(&endpoint) {
-                    inbound.jobs.remove(&id);
+                if let Some((inbound, (_, number))) = self.inbound.get_mut(&endpoint).zip(place) {
+                    inbound.transfers.remove(number);
+                    self.update_caller(endpoint);
                 }
             }
             Work::Find { .. } => _ = self.lookups.remove(&id),

@@ -7,7 +7,7 @@ use rucx_ucp::raw::{Place, Posted, PutOptions};
 use rucx_ucp::{EndpointId, Error, Result, Status};
 use rucx_ucs::table::Id;
 
-use super::connections::{Peer, not_connected};
+use super::connections::not_connected;
 use super::{Job, Route, State, Work};
 use crate::plan::{Chunk, Direction, Plan};
 use crate::wire::{Fragment, Message};
@@ -15,9 +15,6 @@ use crate::wire::{Fragment, Message};
 /// What one transfer may have in flight. It keeps the link full, and lets other transfers in.
 const WINDOW_BYTES: usize = 32 << 20;
 const WINDOW_CHUNKS: usize = 128;
-/// The most transfers that issue on one connection at a time. The rest wait here, so that
-/// their full windows cannot overflow the ucp endpoint's pending queue.
-const MAX_ISSUING: usize = 1024;
 /// What one transfer issues before the engine turns to its other work.
 const BURST_BYTES: usize = 1 << 20;
 
@@ -30,16 +27,6 @@ enum Step {
     Done,
 }
 
-impl Peer {
-    /// Lets the oldest waiting transfer issue, if fewer than `MAX_ISSUING` do.
-    fn admit_next(&mut self) -> Option<Id> {
-        let next = self.transfers.range(self.admitted + 1..).next();
-        let (&number, &id) = next.filter(|_| self.issuing < MAX_ISSUING)?;
-        (self.admitted, self.issuing) = (number, self.issuing + 1);
-        Some(id)
-    }
-}
-
 impl State {
     pub(super) fn admit_transfer(&mut self, id: Id) {
         if let Err(error) = self.place_transfer(id) {
@@ -49,15 +36,17 @@ impl State {
 
     fn place_transfer(&mut self, id: Id) -> Result<()> {
         let Some(job) = self.jobs.get(id) else { return Ok(()) };
-        let (name, Work::Transfer { route, plan, .. }) = (&*job.command.peer, &job.command.work)
-        else {
+        let Work::Transfer { route, plan, notification, .. } = &job.command.work else {
             return Ok(());
         };
+        let name = &*job.command.peer;
+        let fragments = notification.as_ref().map_or(0, |bytes| Fragment::count(bytes.len()));
         if let Route::Caller(endpoint) = *route {
             let gone = || Error::new(Status::NotConnected, format!("the caller {name} has gone"));
-            self.inbound.get_mut(&endpoint).ok_or_else(gone)?.jobs.insert(id);
-            self.jobs.get_mut(id).into_iter().for_each(|job| job.place = Some((endpoint, 0)));
-            self.runnable.push_back(id);
+            let inbound = self.inbound.get_mut(&endpoint).ok_or_else(gone)?;
+            let place = Some((endpoint, inbound.transfers.push(id, fragments)));
+            self.jobs.get_mut(id).into_iter().for_each(|job| job.place = place);
+            self.update_caller(endpoint);
             return Ok(());
         }
         let peer = self
@@ -77,10 +66,8 @@ impl State {
         }
         let Some(job) = self.jobs.get_mut(id) else { return Ok(()) };
         let Some(peer) = self.peers.get_mut(&job.command.peer) else { return Ok(()) };
-        peer.started += 1;
-        peer.transfers.insert(peer.started, id);
-        job.place = Some((endpoint, peer.started));
-        self.runnable.extend(peer.admit_next());
+        job.place = Some((endpoint, peer.transfers.push(id, fragments)));
+        self.runnable.extend(peer.transfers.admit());
         Ok(())
     }
 
@@ -137,9 +124,8 @@ impl State {
             return Ok(Step::Wait);
         }
         if *is_fence {
-            let oldest =
-                self.peers.get(&job.command.peer).and_then(|peer| peer.transfers.values().next());
-            if oldest != Some(&id) {
+            let oldest = self.peers.get(&job.command.peer).and_then(|peer| peer.transfers.oldest());
+            if oldest != Some(id) {
                 return Ok(Step::Wait);
             }
             *is_fence = false;
@@ -215,13 +201,12 @@ impl State {
             None => {}
         }
         let Some((_, number)) = place else { return };
-        peer.issuing -= usize::from(number <= peer.admitted);
-        if peer.transfers.remove(&number).is_none() {
+        if !peer.transfers.remove(number) {
             return;
         }
-        self.runnable.extend(peer.admit_next());
-        match peer.transfers.values().next() {
-            Some(&oldest) => {
+        self.runnable.extend(peer.transfers.admit());
+        match peer.transfers.oldest() {
+            Some(oldest) => {
                 let is_fence = self.jobs.get(oldest).is_some_and(|job| {
                     matches!(job.command.work, Work::Transfer { is_fence: true, .. })
                 });

@@ -1,6 +1,6 @@
 //! What a target learns of its callers, and a caller of its target.
 
-use rucx_testkit::{Child, patience};
+use rucx_testkit::{Child, heavy, patience};
 use rucx_xfer::{Caller, Engine, Error, Event, MemoryOptions, Protocol, Status};
 
 use crate::harness::{ANY_PORT, Setup};
@@ -97,6 +97,58 @@ fn a_caller_learns_that_its_target_has_died_and_restarted(setup: Setup) {
     let _target = setup.target(&name, 8);
     engine.connect(&name, patience()).unwrap();
     assert_ne!(engine.peer_id(&name).unwrap(), first);
+}
+
+/// At full size, the replies and the changes each outnumber what a ucp endpoint can queue.
+#[test]
+fn heavy_backlogs_do_not_cost_a_stopped_caller_its_connection() {
+    let setup = Setup::new(Protocol::Shm, None);
+    let (server, (mut child, _)) = (setup.engine(0), setup.target(ANY_PORT, 8));
+    let register = |len, options| server.register(vec![0; len], options).unwrap();
+    let named = |len, name| register(len, MemoryOptions::named(name));
+    let replace = |len, name| register(len, MemoryOptions::named(name).replace());
+    let (_unnamed, withdrawn, mut swapped) = (named(1, "lost"), named(2, "gone"), named(3, "kv"));
+    call(&mut child, &server);
+    let (caller, count) = (connected(&server), heavy(280_000, 20_000));
+    let notify = |text| server.notify_caller(&caller, text).start().unwrap();
+
+    child.stop();
+    let replies = Vec::from_iter((0..count).map(|_| notify("reply")));
+    (0..count / 2).for_each(|_| swapped = replace(4, "kv"));
+    drop((withdrawn, replace(5, "lost")));
+    let _late = named(6, "late");
+    replies.iter().for_each(|reply| _ = reply.cancel());
+    let last = notify("last");
+    assert!(caller.is_connected());
+    child.resume();
+
+    let list = |(engine, _): &mut (Engine, rucx_xfer::Memory), server: String| {
+        while engine.wait_notification(patience()).unwrap().bytes != b"last" {}
+        let memories = engine.remote_memories(&server).unwrap();
+        Vec::from_iter(
+            memories.iter().map(|it| format!("{} {}", it.len(), it.name().unwrap_or("-"))),
+        )
+    };
+    assert_eq!(child.call(server.name().to_owned(), list), ["1 -", "4 kv", "6 late"]);
+    last.wait(patience()).unwrap();
+    assert_eq!((server.callers(), swapped.len()), (vec![caller], 4));
+}
+
+#[test]
+fn replies_that_wait_for_a_stopped_caller_arrive_in_order() {
+    let setup = Setup::new(Protocol::Shm, None);
+    let (server, (mut child, _)) = (setup.engine(0), setup.target(ANY_PORT, 8));
+    call(&mut child, &server);
+    let (caller, texts) = (connected(&server), (0..3000_u32).map(u32::to_le_bytes));
+    child.stop();
+    let start = |text| server.notify_caller(&caller, text).start().unwrap();
+    let replies = Vec::from_iter(texts.clone().map(start));
+    child.resume();
+    replies.into_iter().for_each(|reply| reply.wait(patience()).unwrap());
+    let received = child.call((), |(engine, _): &mut (Engine, rucx_xfer::Memory), ()| {
+        Vec::from_iter(engine.take_notifications().into_iter().map(|it| it.bytes))
+    });
+    assert!(received.into_iter().eq(texts));
 }
 
 /// The server is stopped while changes of memory pile up, so the notification is held behind them.
