@@ -56,7 +56,7 @@ pub(crate) const FETCH_UNMATCHED: u8 = 21;
 pub(crate) const KEPT: u8 = 22;
 /// A [`Query`], and for puts the export of a source and the key of the initiator's withdrawals.
 pub(crate) const IPC_QUERY: u8 = 23;
-/// The same `Query`, and for gets the export of its region. The word is zero for a refusal.
+/// The same `Query`, and for gets the export of its region. The word is the verdict.
 pub(crate) const IPC_ANSWER: u8 = 24;
 /// As [`PUT`], with an export and the address of each extent's source in place of the bytes.
 pub(crate) const IPC_PUT: u8 = 25;

@@ -26,7 +26,7 @@ impl State {
             }
             wire::IPC_ANSWER => {
                 let (query, region, _) = read_query(payload)?;
-                self.on_answer_to_query(id, word != 0, query, region);
+                self.on_answer_to_query(id, word, query, region);
             }
             wire::IPC_PUT => self.on_ipc_put(uct, (id, lane), word, payload)?,
             wire::IPC_CHECK => self.on_check(uct, id, word, wire::split(payload)?.0),

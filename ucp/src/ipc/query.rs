@@ -21,6 +21,11 @@ const PUT_FROM: usize = 4 << 10;
 /// An endpoint forgets its answers at this count, since a refused region is never announced as revoked.
 const MAX_ANSWERS: usize = 16 << 10;
 
+/// The verdicts of an answer.
+const REFUSED: u64 = 0;
+const GRANTED: u64 = 1;
+const UNKNOWN_KEY: u64 = 2;
+
 impl State {
     /// Whether a put or a get goes by IPC. It finds no resource until the target has answered the query.
     pub(crate) fn goes_by_ipc(
@@ -34,6 +39,10 @@ impl State {
         let answers = &mut self.ipc(endpoint).ok_or_else(blocked)?.answers;
         match answers.get(&query) {
             Some(Reachability::Asked) => return Err(blocked()),
+            Some(Reachability::UnknownKey) => {
+                answers.remove(&query);
+                return Ok(false);
+            }
             Some(answer) => return Ok(!matches!(answer, Reachability::Refused)),
             None if answers.len() >= MAX_ANSWERS => answers.clear(),
             None => {}
@@ -129,7 +138,12 @@ impl State {
             if answer.as_ref().is_err_and(Error::is_no_resource) {
                 return;
             }
-            let header = (wire::IPC_ANSWER, answer.is_ok().into());
+            let verdict = match &answer {
+                Ok(_) => GRANTED,
+                Err(error) if error.status() == Status::InvalidAddr => UNKNOWN_KEY,
+                Err(_) => REFUSED,
+            };
+            let header = (wire::IPC_ANSWER, verdict);
             let export = answer.ok().flatten().map(|export| export.to_bytes());
             if self
                 .send_query(uct, route.lane, header, query, export.as_slice().as_flattened())
@@ -171,14 +185,18 @@ impl State {
     pub(super) fn on_answer_to_query(
         &mut self,
         endpoint: EndpointId,
-        is_granted: bool,
+        verdict: u64,
         query: wire::Query,
         region: Option<Export>,
     ) {
-        let granted =
-            if query.is_put() { Some(Reachability::Put) } else { region.map(Reachability::Get) };
+        let reachability = match (verdict, region) {
+            (GRANTED, _) if query.is_put() => Reachability::Put,
+            (GRANTED, Some(export)) => Reachability::Get(export),
+            (UNKNOWN_KEY, _) => Reachability::UnknownKey,
+            _ => Reachability::Refused,
+        };
         if let Some(answer) = self.ipc(endpoint).and_then(|ipc| ipc.answers.get_mut(&query)) {
-            *answer = granted.filter(|_| is_granted).unwrap_or(Reachability::Refused);
+            *answer = reachability;
         }
         self.schedule(endpoint);
     }

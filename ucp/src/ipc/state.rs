@@ -36,6 +36,8 @@ pub(crate) struct Ipc {
 pub(super) enum Reachability {
     Asked,
     Refused,
+    /// It holds for one access only, since a stable key works again once its memory is exposed again.
+    UnknownKey,
     Put,
     Get(Export),
 }

@@ -133,6 +133,38 @@ fn a_revoked_region_refuses_accesses_and_is_let_go() {
 }
 
 #[test]
+fn a_stable_key_that_was_used_while_revoked_goes_by_ipc_once_it_works_again() {
+    let mut far = Far::new("shm");
+    expose(&mut far, 1, LEN);
+    let expose_stably = |far: &mut Far| {
+        let packed = far.call((), |side, ()| {
+            let (context, all) = (side.worker.context(), side.buffers[0].span_mut());
+            let (start, kind, key) =
+                (all.as_mut_ptr(), all.kind(), KeyKind::Stable { allocation: 0 });
+            // SAFETY: the side drops its regions before its buffers.
+            let region = unsafe { context.expose_raw_with(start, LEN, kind, Access::ALL, key) };
+            side.regions = vec![region.unwrap()];
+            side.regions[0].key().to_bytes()
+        });
+        RemoteKey::from_bytes(&packed).unwrap()
+    };
+    let (key, mut buffer) = (expose_stably(&mut far), filled(&far.worker.context(), 2, LEN));
+    let mut access = |far: &Far| {
+        let get = far.endpoint.get(&mut buffer, &key, 0).wait(patience());
+        (get, far.endpoint.put(&buffer, &key, 0).acknowledged().wait(patience()))
+    };
+    far.call((), |side, ()| side.regions.clear());
+    let (get, put) = access(&far);
+    assert_eq!([status(get), status(put)], [Status::InvalidAddr; 2]);
+
+    expose_stably(&mut far);
+    let (get, put) = access(&far);
+    get.and(put).unwrap();
+    pattern::check(&buffer.to_vec().unwrap(), 1);
+    assert_eq!(by_ipc(&far.endpoint), if has_ipc(&far, "shm") { 2 } else { 0 });
+}
+
+#[test]
 fn a_new_buffer_at_an_old_address_is_not_read_through_the_old_handle() {
     let mut far = Far::new("shm");
     for seed in 1..6 {
