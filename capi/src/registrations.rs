@@ -3,11 +3,12 @@
 //! On UCX, mapping a range twice or anew gives the same key, and NIXL refuses a peer's second key for a
 //! range unless it is the first. So a range has a stable key, and its handles share one region.
 
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use rucx_ucp::{Access, Context, KeyKind, MemoryKind, Region, Result};
+use rucx_ucp::{Access, Context, KeyKind, MemoryKind, PageWatch, Region, Result};
 use rustc_hash::FxHashMap;
 
 use crate::gpu;
@@ -21,14 +22,40 @@ struct Range {
     key: KeyKind,
 }
 
-/// A context's shared regions. It has one reference to each, and each handle has another.
+/// The region that a range's next handle may share.
+#[derive(Default)]
+struct Latest {
+    region: Weak<Region>,
+    pages: Pages,
+}
+
+/// An adapter holds on to pages. If the program has freed them with their handle still there, a new
+/// buffer at that address must not share the region, or peers would reach the old pages.
+#[derive(Default)]
+enum Pages {
+    /// No adapter holds pages of the host, so the region reaches whatever is at its addresses.
+    #[default]
+    Unpinned,
+    Watched(PageWatch),
+    Unwatchable,
+}
+
+/// A context's mapped ranges. Each has a lock of its own, since pinning is slow. A range's regions
+/// are made and revoked under it, so that no thread finds the stable key taken by a passing region.
 #[derive(Clone, Default)]
-pub(crate) struct Registrations(Arc<Mutex<FxHashMap<Range, Arc<Region>>>>);
+pub(crate) struct Registrations(Arc<Mutex<FxHashMap<Range, Arc<Mutex<Latest>>>>>);
+
+/// Keeps a range in its context's table.
+struct Listing {
+    table: Registrations,
+    range: Range,
+    latest: ManuallyDrop<Arc<Mutex<Latest>>>,
+}
 
 /// A handle's region, which is revoked with the last of its handles.
 pub(crate) struct Registration {
     region: Option<Arc<Region>>,
-    listed: Option<(Registrations, Range)>,
+    listing: Option<Listing>,
 }
 
 impl Registrations {
@@ -40,27 +67,58 @@ impl Registrations {
     ) -> Result<Registration> {
         let key = KeyKind::Stable { allocation: gpu::allocation_id(start, len, kind) };
         let range = Range { start: start.addr(), len, access, key };
-        let known = self.0.lock().get(&range).cloned();
-        let region = match known {
+        let latest = ManuallyDrop::new(self.0.lock().entry(range).or_default().clone());
+        let listing = Listing { table: self.clone(), range, latest };
+        let mut latest = listing.latest.lock();
+        let region = match latest.share(context) {
             Some(region) => region,
             None => {
-                // Pinning is slow, so this is outside the lock.
-                let region = context.expose_raw_with(start, len, kind, access, key)?;
-                // An adapter holds on to pages. If the program has freed them with their handle still
-                // there, nothing says so, and a new buffer at that address would get the old pages.
-                if kind == MemoryKind::Host && region.span().is_attached() {
-                    return Ok(region.into());
-                }
-                self.0.lock().entry(range).or_insert(Arc::new(region)).clone()
+                let region = Arc::new(context.expose_raw_with(start, len, kind, access, key)?);
+                *latest = Latest::new(context, &region);
+                region
             }
         };
-        Ok(Registration { region: Some(region), listed: Some((self.clone(), range)) })
+        drop(latest);
+        Ok(Registration { region: Some(region), listing: Some(listing) })
+    }
+}
+
+impl Latest {
+    fn new(context: &Context, region: &Arc<Region>) -> Self {
+        let memory = region.span();
+        let pages =
+            if memory.kind() == MemoryKind::Host && memory.is_attached() && !memory.is_empty() {
+                context.uct().watch_pages(memory).map_or(Pages::Unwatchable, Pages::Watched)
+            } else {
+                Pages::Unpinned
+            };
+        Self { region: Arc::downgrade(region), pages }
+    }
+
+    fn share(&self, context: &Context) -> Option<Arc<Region>> {
+        self.region.upgrade().filter(|_| match &self.pages {
+            Pages::Unpinned => true,
+            Pages::Watched(watch) => context.uct().has_same_pages(watch),
+            Pages::Unwatchable => false,
+        })
+    }
+}
+
+impl Drop for Listing {
+    /// Counts the references under the table's lock, under which they are also made.
+    fn drop(&mut self) {
+        let mut table = self.table.0.lock();
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.latest) };
+        if table.get(&self.range).is_some_and(|latest| Arc::strong_count(latest) == 1) {
+            table.remove(&self.range);
+        }
     }
 }
 
 impl From<Region> for Registration {
     fn from(region: Region) -> Self {
-        Self { region: Some(Arc::new(region)), listed: None }
+        Self { region: Some(Arc::new(region)), listing: None }
     }
 }
 
@@ -74,13 +132,8 @@ impl Deref for Registration {
 }
 
 impl Drop for Registration {
-    /// Revokes under the lock, so that the key is free when another thread maps the range.
     fn drop(&mut self) {
-        let Some((Registrations(regions), range)) = &self.listed else { return };
-        let mut regions = regions.lock();
+        let _latest = self.listing.as_ref().map(|listing| listing.latest.lock());
         self.region = None;
-        if regions.get(range).is_some_and(|region| Arc::strong_count(region) == 1) {
-            regions.remove(range);
-        }
     }
 }

@@ -53,8 +53,8 @@ pub use rucx_ucs::bootstrap::{Bootstrap, UniqueId};
 pub use rucx_ucs::mode::{Local, Mode, Shared, Storable};
 pub use rucx_ucs::{Config, Deadline, Error, Result, Status};
 pub use rucx_uct::{
-    Access, AtomicOp, Buffer, Failed, KeyKind, MemoryKind, Plain, Region, RegionSlice, RemoteKey,
-    Resource, Signaller, Span, SpanMut, Width,
+    Access, AtomicOp, Buffer, Failed, KeyKind, MemoryKind, PageWatch, Plain, Region, RegionSlice,
+    RemoteKey, Resource, Signaller, Span, SpanMut, Width,
 };
 
 pub use self::address::Address;

@@ -9,7 +9,7 @@ use rucx_ucs::{AsyncContext, AsyncMode, Config, Error, Result, Status, log};
 
 use crate::link::network_devices;
 use crate::link::responder::AnyContext;
-use crate::memory::Cache;
+use crate::memory::{Cache, PageWatch};
 use crate::services::Services;
 use crate::transport::COMPONENTS;
 use crate::{
@@ -230,12 +230,31 @@ impl Context {
         if let Some((slice, ..)) = self.find_allocation(memory.as_ptr(), memory.len()) {
             return adapters.iter().all(|it| it.is_attached(slice.span())).then_some(slice);
         }
+        // SAFETY: it is host memory, and the caller keeps it.
+        unsafe { self.cache()?.register(memory, adapters) }
+    }
+
+    /// Starts to watch the pages of `memory`. An adapter holds on to the pages that it has
+    /// registered, so its registration is of no use once the program has put others there.
+    ///
+    /// The result is `None` for all but private anonymous host memory, and where the registration
+    /// cache is off or `userfaultfd` is refused.
+    pub fn watch_pages(&self, memory: Span<'_>) -> Option<PageWatch> {
+        (memory.kind() == MemoryKind::Host && !memory.is_empty()).then_some(())?;
+        self.cache()?.watch(memory)
+    }
+
+    /// Whether a range that this context watches is known to have the same pages still.
+    pub fn has_same_pages(&self, watch: &PageWatch) -> bool {
+        self.cache().is_some_and(|cache| cache.is_unchanged(watch))
+    }
+
+    fn cache(&self) -> Option<&Cache> {
         let open = || {
             let opened = self.config().reg_cache().then(Cache::open)?;
             opened.inspect_err(|error| log!(info, %error, "registrations will not be cached")).ok()
         };
-        // SAFETY: it is host memory, and the caller keeps it.
-        unsafe { self.0.cache.get_or_init(open).as_ref()?.register(memory, adapters) }
+        self.0.cache.get_or_init(open).as_ref()
     }
 
     /// Checks a peer's access to a region of this context: its id, its rights and its bounds.

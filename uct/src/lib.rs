@@ -66,8 +66,9 @@ pub use self::handle::{Endpoint, Interface, Message, Operand, Request, Retained,
 pub use self::link::sockaddr;
 pub use self::mailbox::Signaller;
 pub use self::memory::{
-    Access, AtomicOp, AtomicOps, Buffer, DmaBuf, HostSpan, KeyKind, Mapping, MemoryKind, Plain,
-    Region, RegionId, RegionSlice, RemoteKey, RevocationObserver, Span, SpanMut, Target, Width,
+    Access, AtomicOp, AtomicOps, Buffer, DmaBuf, HostSpan, KeyKind, Mapping, MemoryKind, PageWatch,
+    Plain, Region, RegionId, RegionSlice, RemoteKey, RevocationObserver, Span, SpanMut, Target,
+    Width,
 };
 pub use self::options::{ConnectOptions, Directions, InterfaceOptions};
 pub use self::resource::Resource;

@@ -1,4 +1,5 @@
 /* Mapping memory, keys, put, get and atomics. */
+#include <pthread.h>
 #include <sys/mman.h>
 #include <ucp/api/device/ucp_host.h>
 
@@ -279,19 +280,84 @@ static bool is_on_adapter(void) {
     return strstr(entries[0].transport_name, "_verbs");
 }
 
-/* NIXL refuses a second key for a range unless it has the bytes of the first. */
-RUCX_TEST(memory_that_is_mapped_twice_or_anew_has_one_key_which_works_only_while_it_is_mapped) {
-    pair();
-    char byte = 0;
-    window_t first = open_window(64, false);
-    ucp_mem_map_params_t same = {RANGE, strcpy(first.bytes, "k"), 64};
-    window_t second = map_window(same);
-    OK(ucp_mem_unmap(b.context, first.handle));
-    CHECK(finish(ucp_get_nbx(a.ep, &byte, 1, second.at, second.key, PLAIN)) == UCS_OK && byte == 'k');
-    /* There each registration has a key of the adapter's. */
-    if (is_on_adapter()) return;
-    CHECK(first.length == second.length && !memcmp(first.packed, second.packed, first.length));
+static bool have_one_key(window_t one, window_t other) {
+    return one.length == other.length && !memcmp(one.packed, other.packed, one.length);
+}
 
+static char first_byte(window_t window) {
+    char byte = 0;
+    OK(finish(ucp_get_nbx(a.ep, &byte, 1, window.at, window.key, PLAIN)));
+    return byte;
+}
+
+static char *new_pages(void *at, size_t length, int flags) {
+    char *pages = mmap(at, length, PROT_READ | PROT_WRITE, MAP_ANONYMOUS | flags, -1, 0);
+    CHECK(pages != MAP_FAILED);
+    return pages;
+}
+
+/* NIXL refuses a second key for a range unless it has the bytes of the first. */
+RUCX_TEST(memory_that_is_mapped_twice_has_one_key_which_outlives_the_first_handle) {
+    pair();
+    ucp_mem_map_params_t same = {RANGE, strcpy(malloc(64), "k"), 64};
+    window_t first = map_window(same), second = map_window(same);
+    CHECK(have_one_key(first, second));
+    OK(ucp_mem_unmap(b.context, first.handle));
+    EQUAL(first_byte(first), 'k');
+}
+
+static pthread_barrier_t together;
+
+static void *map_together(void *params) {
+    ucp_mem_h handle;
+    void *packed;
+    size_t length;
+    pthread_barrier_wait(&together);
+    OK(ucp_mem_map(b.context, params, &handle));
+    OK(ucp_rkey_pack(b.context, handle, &packed, &length));
+    pthread_barrier_wait(&together);
+    OK(ucp_mem_unmap(b.context, handle));
+    return packed;
+}
+
+RUCX_TEST(memory_that_two_threads_map_at_once_has_its_usual_key) {
+    pair();
+    ucp_mem_map_params_t same = {RANGE, calloc(1, 64), 64};
+    window_t usual = map_window(same);
+    OK(ucp_mem_unmap(b.context, usual.handle));
+    /* An adapter's part of a key is new for each round. */
+    bool is_stable = !is_on_adapter();
+    OK(pthread_barrier_init(&together, NULL, 2));
+    for (int round = 0; round < (is_stable ? 200 : 20); round++) {
+        pthread_t thread;
+        window_t ours = usual, theirs = usual;
+        OK(pthread_create(&thread, NULL, map_together, &same));
+        ours.packed = map_together(&same);
+        OK(pthread_join(thread, &theirs.packed));
+        CHECK(have_one_key(ours, theirs) && (!is_stable || have_one_key(ours, usual)));
+        ucp_rkey_buffer_release(ours.packed);
+        ucp_rkey_buffer_release(theirs.packed);
+    }
+}
+
+/* An adapter still holds the old pages. Those of shared memory can change with no report. */
+RUCX_TEST(memory_that_is_mapped_over_a_forgotten_handle_has_its_own_pages) {
+    pair();
+    const int kinds[] = {MAP_PRIVATE, MAP_SHARED};
+    EACH(kind, kinds) {
+        ucp_mem_map_params_t same = {RANGE, strcpy(new_pages(NULL, 64, *kind), "old"), 64};
+        EQUAL(first_byte(map_window(same)), 'o');
+        strcpy(new_pages(same.address, 64, *kind | MAP_FIXED), "new");
+        EQUAL(first_byte(map_window(same)), 'n');
+    }
+}
+
+RUCX_TEST(memory_that_is_mapped_anew_has_its_old_key_which_works_only_while_it_is_mapped) {
+    pair();
+    if (is_on_adapter()) skip("an adapter gives each registration a new key", "a transport other than rc and ud");
+    char byte = 0;
+    ucp_mem_map_params_t same = {RANGE, strcpy(malloc(64), "k"), 64};
+    window_t first = map_window(same), second = first;
     for (int was_refused = 0; was_refused < 2; was_refused++) {
         OK(ucp_mem_unmap(b.context, second.handle));
         if (was_refused) {
@@ -302,9 +368,8 @@ RUCX_TEST(memory_that_is_mapped_twice_or_anew_has_one_key_which_works_only_while
             EQUAL(finish(ucp_ep_flush_nbx(a.ep, PLAIN)), UCS_ERR_INVALID_ADDR);
         }
         second = map_window(same);
-        CHECK(!memcmp(first.packed, second.packed, first.length));
-        byte = 0;
-        CHECK(finish(ucp_get_nbx(a.ep, &byte, 1, first.at, first.key, PLAIN)) == UCS_OK && byte == 'k');
+        CHECK(have_one_key(first, second));
+        EQUAL(first_byte(first), 'k');
     }
     flush();
 }

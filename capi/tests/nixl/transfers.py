@@ -21,7 +21,7 @@ PATIENCE_S = 120
 
 
 class Side:
-    """An agent with one registered buffer of each kind."""
+    """An agent with one buffer of each kind, which it registers twice."""
 
     def __init__(self, name: str, link: Connection) -> None:
         from nixl_cu12._api import nixl_agent, nixl_agent_config
@@ -36,6 +36,7 @@ class Side:
         self.regions = [
             self.agent.register_memory([(start, SIZE, 0, "")], kind)
             for kind, start in self.starts.items()
+            for _ in range(2)
         ]
         self.link = link
         link.send((self.agent.get_agent_metadata(), self.starts))

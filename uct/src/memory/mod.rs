@@ -21,6 +21,7 @@ mod span;
 pub use atomic::{AtomicOp, AtomicOps, Width};
 pub use buffer::Buffer;
 pub(crate) use buffer::max_allocation;
+pub use cache::PageWatch;
 pub(crate) use cache::{Adapter, Cache};
 pub(crate) use cpu::Cpu;
 pub use dma_buf::DmaBuf;

@@ -12,11 +12,13 @@ mod monitor;
 #[cfg(test)]
 mod tests;
 mod userfault;
+mod watches;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{SysconfVar, sysconf};
@@ -26,9 +28,14 @@ use self::entries::Entries;
 use self::mappings::Mappings;
 use self::monitor::Monitor;
 use self::userfault::WatchState;
+pub use self::watches::PageWatch;
+use self::watches::Watches;
 use super::{MemoryKind, Pin, RegionSlice, Span, SpanMut};
 use crate::per_process::PerProcess;
 use crate::sync::lock;
+
+/// How long a watch waits for a moment at which no thread is unmapping.
+const SETTLING_TIME: Duration = Duration::from_secs(1);
 
 static CURRENT: PerProcess<Mutex<Weak<Running>>> = PerProcess::new();
 
@@ -63,6 +70,7 @@ struct Shared {
 
 struct State {
     entries: Entries,
+    watches: Watches,
     mappings: Mappings,
     monitor: Monitor,
 }
@@ -95,11 +103,10 @@ impl Cache {
         memory: Span<'_>,
         adapters: &[&impl Adapter],
     ) -> Option<RegionSlice> {
-        let (start, page) = (memory.as_ptr().addr(), self.0.page);
-        let pages = start / page * page..(start + memory.len()).next_multiple_of(page);
+        let pages = self.pages_of(memory);
         let mut guard = lock(&self.0.shared.state);
         let state = guard.as_mut()?;
-        state.ensure_watched(&pages).then_some(())?;
+        (state.ensure_watched(&pages) == WatchState::Watched).then_some(())?;
         let found = state.entries.find(&pages);
         let is_new = found.is_none();
         let entry = found.unwrap_or_else(|| {
@@ -132,6 +139,41 @@ impl Cache {
         }
         // SAFETY: the caller keeps the memory.
         Some(unsafe { entry.with_range(memory) })
+    }
+
+    /// Starts to watch the pages of `memory`, if they can be watched.
+    pub(crate) fn watch(&self, memory: Span<'_>) -> Option<PageWatch> {
+        let pages = self.pages_of(memory);
+        self.when_watched(&pages, |state| state.watches.insert(pages.clone()))
+    }
+
+    /// Whether the watched range is known to have the same pages still.
+    pub(crate) fn is_unchanged(&self, watch: &PageWatch) -> bool {
+        self.when_watched(&watch.pages, |_| watch.is_live()) == Some(true)
+    }
+
+    /// Runs `then` once every change of `pages` so far has been applied.
+    fn when_watched<T>(
+        &self,
+        pages: &Range<usize>,
+        then: impl FnOnce(&mut State) -> T,
+    ) -> Option<T> {
+        let deadline = Instant::now() + SETTLING_TIME;
+        loop {
+            let mut guard = lock(&self.0.shared.state);
+            let state = guard.as_mut()?;
+            match state.ensure_watched(pages) {
+                WatchState::Watched => return Some(then(state)),
+                WatchState::Changing if Instant::now() < deadline => drop(guard),
+                _ => return None,
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    fn pages_of(&self, memory: Span<'_>) -> Range<usize> {
+        let (start, page) = (memory.as_ptr().addr(), self.0.page);
+        start / page * page..(start + memory.len()).next_multiple_of(page)
     }
 }
 
@@ -169,8 +211,8 @@ impl Running {
         if monitor.kernel().probe(&(code..code + running.page)) != WatchState::Unwatched {
             return Err(Error::new(Status::Unsupported, "userfaultfd does not behave as Linux's"));
         }
-        let (entries, mappings) = Default::default();
-        *lock(&running.shared.state) = Some(State { entries, mappings, monitor });
+        let (entries, watches, mappings) = Default::default();
+        *lock(&running.shared.state) = Some(State { entries, watches, mappings, monitor });
         Ok(running)
     }
 }
@@ -194,20 +236,24 @@ impl State {
     fn apply_changes(&mut self) {
         while let Some(change) = self.monitor.next_change() {
             self.entries.remove(&change.pages);
+            self.watches.remove(&change.pages);
             if change.is_unmapped {
                 self.mappings.forget(&change.pages);
             }
         }
     }
 
-    /// Whether the entries for `pages` are valid now, and their next change will be reported.
-    fn ensure_watched(&mut self, pages: &Range<usize>) -> bool {
+    /// `Watched` if the entries for `pages` are valid now, and their next change will be reported.
+    fn ensure_watched(&mut self, pages: &Range<usize>) -> WatchState {
         let mut answer = self.probe(pages);
         if answer == WatchState::Unwatched {
-            self.mappings.watch(self.monitor.kernel(), pages, |new| self.entries.remove(new));
+            self.mappings.watch(self.monitor.kernel(), pages, |new| {
+                self.entries.remove(new);
+                self.watches.remove(new);
+            });
             answer = self.probe(pages);
         }
-        answer == WatchState::Watched
+        answer
     }
 
     fn probe(&mut self, pages: &Range<usize>) -> WatchState {

@@ -313,3 +313,19 @@ fn there_is_no_cache_where_the_call_is_refused() {
     })
     .join();
 }
+
+#[test]
+fn a_watch_ends_with_every_way_to_replace_its_pages_and_with_no_other_change() {
+    with_cache!(|cache| {
+        for way in WAYS {
+            let (start, other) = (map(LEN), map(LEN));
+            // SAFETY: nothing reads or writes through the span.
+            let memory = unsafe { Span::from_raw_parts(start.cast(), LEN, MemoryKind::Host) };
+            let watch = cache.watch(memory).unwrap();
+            map_at(other, LEN);
+            assert!(cache.is_unchanged(&watch), "{way}");
+            replace(way, start);
+            assert!(!cache.is_unchanged(&watch), "{way}");
+        }
+    });
+}
