@@ -1,5 +1,6 @@
 //! The class `Request`: one way to test, wait for, cancel and await the operations of every layer.
 
+mod backlog;
 mod doorbell;
 mod operation;
 mod waiters;
@@ -15,8 +16,9 @@ use pyo3::exceptions::PyStopIteration;
 use pyo3::prelude::*;
 use rucx_ucs::{Deadline, Result, Status};
 
+pub(crate) use self::backlog::Backlog;
 pub(crate) use self::doorbell::Bell;
-pub(crate) use self::operation::{Awaited, Operation, Value};
+pub(crate) use self::operation::{Awaited, Deferred, Operation, Value};
 pub(crate) use self::waiters::Waiters;
 use crate::error::OrRaise;
 use crate::fork::ProcessLocal;

@@ -54,36 +54,83 @@ pub(crate) trait Operation: Send {
     }
 }
 
-/// An operation that is a cancel-safe future, such as a wait for a caller or a notification.
-pub(crate) struct Awaited {
-    future: Pin<Box<dyn Future<Output = Result<Value>> + Send>>,
-    result: Option<Result<Value>>,
+/// A cancel-safe future that an operation polls.
+pub(super) struct Source<T>(Pin<Box<dyn Future<Output = Result<T>> + Send>>);
+
+impl<T> Source<T> {
+    pub(super) fn new(future: impl Future<Output = Result<T>> + Send + 'static) -> Self {
+        Self(Box::pin(future))
+    }
+
+    pub(super) fn poll(&mut self, waker: &Waker) -> Poll<Result<T>> {
+        self.0.as_mut().poll(&mut Context::from_waker(waker))
+    }
+}
+
+/// The error of an operation that was ended for `reason` while it still had this `lack`.
+pub(super) fn gave_up(reason: Status, lack: &str) -> Error {
+    Error::new(reason, format!("{reason}; {lack}"))
+}
+
+/// An operation that is a future which consumes nothing, such as a probe or a wait for a connection.
+pub(crate) struct Awaited<T = Value> {
+    future: Source<T>,
+    result: Option<Result<T>>,
     /// What a timeout says.
     lack: &'static str,
 }
 
-impl Awaited {
+impl<T> Awaited<T> {
     pub(crate) fn new(
         lack: &'static str,
-        future: impl Future<Output = Result<Value>> + Send + 'static,
+        future: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Self {
-        Self { future: Box::pin(future), result: None, lack }
+        Self { future: Source::new(future), result: None, lack }
+    }
+
+    fn output(&mut self, waker: &Waker) -> Option<&mut Result<T>> {
+        if self.result.is_none()
+            && let Poll::Ready(result) = self.future.poll(waker)
+        {
+            self.result = Some(result);
+        }
+        self.result.as_mut()
+    }
+
+    fn take(&mut self, reason: Status) -> Result<T> {
+        self.result.take().unwrap_or_else(|| Err(gave_up(reason, self.lack)))
     }
 }
 
 impl Operation for Awaited {
     fn poll(&mut self, waker: &Waker) -> bool {
-        if self.result.is_none()
-            && let Poll::Ready(result) = self.future.as_mut().poll(&mut Context::from_waker(waker))
-        {
-            self.result = Some(result);
-        }
-        self.result.is_some()
+        self.output(waker).is_some()
     }
 
     fn end(&mut self, reason: Status) -> Result<Value> {
-        self.result
-            .take()
-            .unwrap_or_else(|| Err(Error::new(reason, format!("{reason}; {}", self.lack))))
+        self.take(reason)
+    }
+}
+
+/// A receive that a future starts, once it knows the message. Its buffer is no Python object.
+pub(crate) struct Deferred<O>(pub(crate) Awaited<O>);
+
+impl<O: Operation> Operation for Deferred<O> {
+    fn poll(&mut self, waker: &Waker) -> bool {
+        let started = self.0.output(waker);
+        started.is_some_and(|started| started.as_mut().map_or(true, |it| it.poll(waker)))
+    }
+
+    fn is_done(&mut self, waker: &Waker) -> bool {
+        let started = self.0.output(waker);
+        started.is_some_and(|started| started.as_mut().map_or(true, |it| it.is_done(waker)))
+    }
+
+    fn end(&mut self, reason: Status) -> Result<Value> {
+        self.0.take(reason)?.end(reason)
+    }
+
+    fn is_receive(&self) -> bool {
+        true
     }
 }

@@ -13,13 +13,14 @@ use super::Host;
 use super::endpoint::Endpoint;
 use crate::fork::ProcessLocal;
 use crate::lock;
-use crate::request::{Awaited, Progress, Request, Value, Waiters};
+use crate::request::{Backlog, Progress, Request, Value, Waiters};
 
 struct Inner {
     /// `None` once it is closed.
     listener: Mutex<Option<rucx_ucp::Listener<Shared>>>,
     /// The requests that wait for a caller, and must hear of the close.
     accepting: Arc<Waiters>,
+    backlog: Arc<Backlog<Value>>,
     host: Arc<Host>,
 }
 
@@ -33,7 +34,9 @@ pub(super) struct Listener {
 impl Listener {
     pub(super) fn new(host: &Arc<Host>, listener: rucx_ucp::Listener<Shared>) -> Self {
         let (address, listener) = (listener.local_addr(), Mutex::new(Some(listener)));
-        let inner = Inner { listener, accepting: Arc::default(), host: host.clone() };
+        let signaller = host.worker.signaller().clone();
+        let backlog = Backlog::new(move || signaller.signal());
+        let inner = Inner { listener, accepting: Arc::default(), backlog, host: host.clone() };
         Self { inner: ProcessLocal::new(Arc::new(inner)), address }
     }
 }
@@ -73,9 +76,9 @@ impl Listener {
     /// tested or awaited.
     fn accept(&self) -> PyResult<Request> {
         let inner = self.inner.get()?.clone();
-        let progress = Progress::Worker(inner.host.clone());
+        let (progress, backlog) = (Progress::Worker(inner.host.clone()), inner.backlog.clone());
         let accept = std::future::poll_fn(move |context| inner.poll_accept(context));
-        Ok(Request::new(progress, Awaited::new("nobody has called", accept)))
+        Ok(Request::new(progress, backlog.take_or(|_| true, "nobody has called", accept)))
     }
 
     /// Closes the port. Accepted endpoints stay, and a waiting `accept` raises `CanceledError`.
@@ -83,6 +86,7 @@ impl Listener {
         // In a forked child the port is the parent's.
         let Ok(inner) = self.inner.get() else { return };
         lock(&inner.listener).take();
+        inner.backlog.take_all(|_| true);
         inner.accepting.wake_all();
         inner.host.worker.signaller().signal();
     }

@@ -61,16 +61,31 @@ impl<const WRITABLE: bool> Lent for Buffer<WRITABLE> {
     }
 }
 
-struct Posted<T, B> {
+impl Lent for Vec<u8> {
+    fn split<T>(ended: (Result<T>, Self)) -> (Result<T>, Self) {
+        ended
+    }
+}
+
+pub(super) struct Posted<T, B> {
     request: Option<rucx_ucp::Request<T, B, Shared>>,
     result: Option<Result<T>>,
-    _buffer: Option<B>,
+    buffer: Option<B>,
+    /// Makes the result. It takes the buffer if that is part of it.
+    convert: fn(T, &mut Option<B>) -> Value,
 }
 
 impl<T: Output, B: Lent> Posted<T, B> {
+    pub(super) fn new(
+        request: rucx_ucp::Request<T, B, Shared>,
+        convert: fn(T, &mut Option<B>) -> Value,
+    ) -> Self {
+        Self { request: Some(request), result: None, buffer: None, convert }
+    }
+
     fn keep(&mut self, ended: B::With<T>) {
         let (result, buffer) = B::split(ended);
-        (self.request, self.result, self._buffer) = (None, Some(result), Some(buffer));
+        (self.request, self.result, self.buffer) = (None, Some(result), Some(buffer));
     }
 }
 
@@ -97,7 +112,7 @@ impl<T: Output, B: Lent> Operation for Posted<T, B> {
             self.keep(request.wait(Duration::ZERO));
         }
         match self.result.take().expect("a request ends an operation once") {
-            Ok(output) => Ok(output.into_value()),
+            Ok(output) => Ok((self.convert)(output, &mut self.buffer)),
             Err(error) if error.status() == Status::TimedOut && reason == Status::Canceled => {
                 let cause = error.cause().replacen(Status::TimedOut.as_str(), reason.as_str(), 1);
                 Err(Error::new(reason, cause))
@@ -116,7 +131,7 @@ pub(super) fn wrap<T: Output, B: Lent>(
     host: &Arc<Host>,
     request: rucx_ucp::Request<T, B, Shared>,
 ) -> Request {
-    let posted = Posted { request: Some(request), result: None, _buffer: None };
+    let posted = Posted::new(request, |output, _| output.into_value());
     Request::new(Progress::Worker(host.clone()), posted)
 }
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use rucx_ucp::Selector;
+use rucx_ucp::{Selector, TagInfo};
 
 use super::Host;
-use super::posted::{self, Output};
+use super::posted::{self, Output, Posted};
 use crate::buffer::WriteBuffer;
-use crate::request::{Awaited, Progress, Request, Value};
+use crate::request::{Awaited, Deferred, Progress, Request, Value};
 
 /// The longest message that `recv_bytes` takes by default, since the peer chooses the length.
 pub(super) const DEFAULT_LIMIT: usize = 1 << 30;
@@ -31,16 +31,22 @@ pub(super) fn recv(
 pub(super) fn recv_bytes(host: &Arc<Host>, selector: Selector, limit: usize) -> Request {
     let worker = host.worker.clone();
     let receive = async move {
-        let (info, data) = worker.recv_vec(selector, limit).await?;
-        Ok(Value::with(move |py| {
-            let data = PyBytes::new_with(py, data.len(), |bytes| {
-                bytes.copy_from_slice(&data);
-                Ok(())
-            })?;
-            Ok(crate::imports::message(py)?.call1((info.tag, data))?.unbind())
-        }))
+        let matched = worker.claim(selector).await?;
+        Ok(Posted::new(matched.recv_vec(limit)?, message_value))
     };
-    Request::new(Progress::Worker(host.clone()), Awaited::new("no message has arrived", receive))
+    let receive = Deferred(Awaited::new("no message has arrived", receive));
+    Request::new(Progress::Worker(host.clone()), receive)
+}
+
+fn message_value(info: TagInfo, data: &mut Option<Vec<u8>>) -> Value {
+    let data = data.take().unwrap_or_default();
+    Value::with(move |py| {
+        let data = PyBytes::new_with(py, data.len(), |bytes| {
+            bytes.copy_from_slice(&data);
+            Ok(())
+        })?;
+        Ok(crate::imports::message(py)?.call1((info.tag, data))?.unbind())
+    })
 }
 
 pub(super) fn probe(host: &Arc<Host>, selector: Selector) -> Request {

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyTuple};
 use rucx_xfer::{ConnectionState, Deadline, EngineOptions, Protocol, Transfer};
 
-use super::events::{self, Notification};
+use super::events::{Item, Notification};
 use super::memory::{self, Memory, RemoteMemory};
 use super::pieces::Pieces;
 use super::requests;
@@ -16,7 +16,7 @@ use crate::error::{OrRaise, invalid};
 use crate::fork::ProcessLocal;
 use crate::lock;
 use crate::options::{self, HostPort};
-use crate::request::{Awaited, Progress, Request};
+use crate::request::{Backlog, Progress, Request};
 use crate::wait::Timeout;
 
 /// How long `connect` keeps trying by default.
@@ -37,6 +37,7 @@ pub(super) type Slot = Mutex<Option<rucx_xfer::Engine>>;
 #[pyclass(frozen, weakref, module = "rucx")]
 pub(super) struct Engine {
     slot: ProcessLocal<Arc<Slot>>,
+    backlog: Arc<Backlog<Item>>,
     /// The name by which peers connect to it, as "host:port".
     #[pyo3(get)]
     name: String,
@@ -103,7 +104,8 @@ impl Engine {
         let engine =
             py.detach(|| rucx_xfer::Engine::with_options(&address.0, &options)).or_raise()?;
         let (name, id) = (engine.name().into(), engine.id().to_bits());
-        Ok(Self { slot: ProcessLocal::new(Arc::new(Mutex::new(Some(engine)))), name, id })
+        let slot = ProcessLocal::new(Arc::new(Mutex::new(Some(engine))));
+        Ok(Self { slot, backlog: Backlog::new(|| ()), name, id })
     }
 
     /// Registers a writable buffer, on the host or on a GPU, with no copy.
@@ -231,9 +233,10 @@ impl Engine {
         let (next, slot) = (self.engine()?.next_notification(), self.slot.get()?.clone());
         let next = async move {
             let _running = slot;
-            next.await.map(events::notification_value)
+            next.await.map(Item::Notification)
         };
-        Ok(Request::new(Progress::Elsewhere, Awaited::new("no notification has arrived", next)))
+        let next = self.backlog.take_or(Item::is_notification, "no notification has arrived", next);
+        Ok(Request::new(Progress::Elsewhere, next))
     }
 
     /// As `next_notification`, but the result may also be a `PeerEvent`. A caller's connection, its
@@ -243,17 +246,20 @@ impl Engine {
         let next = async move {
             let _running = slot;
             loop {
-                if let Some(value) = events::event_value((&mut next).await?) {
-                    return Ok(value);
+                if let Some(item) = Item::of((&mut next).await?) {
+                    return Ok(item);
                 }
             }
         };
-        Ok(Request::new(Progress::Elsewhere, Awaited::new("no event has arrived", next)))
+        let next = self.backlog.take_or(|_| true, "no event has arrived", next);
+        Ok(Request::new(Progress::Elsewhere, next))
     }
 
     /// The notifications that have arrived, oldest first. It does not wait.
     fn take_notifications(&self) -> PyResult<Vec<Notification>> {
-        let all = self.engine()?.take_notifications().into_iter();
+        let engine = self.engine()?;
+        let put_back = self.backlog.take_all(Item::is_notification).into_iter();
+        let all = put_back.filter_map(Item::into_notification).chain(engine.take_notifications());
         Ok(all.map(|notification| Notification(notification.into())).collect())
     }
 

@@ -38,27 +38,53 @@ impl Notification {
     }
 }
 
-pub(super) fn notification_value(notification: rucx_xfer::Notification) -> Value {
-    let notification = Arc::new(notification);
-    Value::new(move || Notification(notification.clone()))
+/// What has been taken from an engine's queue of events.
+pub(super) enum Item {
+    Notification(rucx_xfer::Notification),
+    PeerEvent(Value),
 }
 
-/// `None` for a kind of event that Python has no name for.
-pub(super) fn event_value(event: Event) -> Option<Value> {
-    let of_caller = |kind, caller: Caller, error| {
-        peer_event(kind, caller.name().into(), Some(caller.engine_id().to_bits()), error)
-    };
-    Some(match event {
-        Event::Notification(notification) => notification_value(notification),
-        Event::CallerConnected(caller) => of_caller("caller_connected", caller, None),
-        Event::CallerDisconnected { caller, error } => {
-            of_caller("caller_disconnected", caller, error)
+impl Item {
+    /// `None` for a kind of event that Python has no name for.
+    pub(super) fn of(event: Event) -> Option<Self> {
+        let of_caller = |kind, caller: Caller, error| {
+            peer_event(kind, caller.name().into(), Some(caller.engine_id().to_bits()), error)
+        };
+        Some(Self::PeerEvent(match event {
+            Event::Notification(notification) => return Some(Self::Notification(notification)),
+            Event::CallerConnected(caller) => of_caller("caller_connected", caller, None),
+            Event::CallerDisconnected { caller, error } => {
+                of_caller("caller_disconnected", caller, error)
+            }
+            Event::ConnectionLost { peer, error } => {
+                peer_event("connection_lost", peer, None, Some(error))
+            }
+            _ => return None,
+        }))
+    }
+
+    pub(super) fn is_notification(&self) -> bool {
+        matches!(self, Self::Notification(_))
+    }
+
+    pub(super) fn into_notification(self) -> Option<rucx_xfer::Notification> {
+        match self {
+            Self::Notification(notification) => Some(notification),
+            Self::PeerEvent(_) => None,
         }
-        Event::ConnectionLost { peer, error } => {
-            peer_event("connection_lost", peer, None, Some(error))
+    }
+}
+
+impl From<Item> for Value {
+    fn from(item: Item) -> Self {
+        match item {
+            Item::Notification(notification) => {
+                let notification = Arc::new(notification);
+                Self::new(move || Notification(notification.clone()))
+            }
+            Item::PeerEvent(value) => value,
         }
-        _ => return None,
-    })
+    }
 }
 
 fn peer_event(kind: &'static str, peer: String, id: Option<u64>, error: Option<Error>) -> Value {

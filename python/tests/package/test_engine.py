@@ -242,6 +242,23 @@ def test_a_server_awaits_its_callers_events(transport):
     assert asyncio.run(main()) == ["caller_connected", b"ba", "caller_disconnected"]
 
 
+def test_dropped_requests_lose_no_event_and_keep_their_order(engines):
+    engine, peer = engines
+    for number in range(4):
+        engine.notify(peer.name, bytes([number])).wait(PATIENCE)
+    requests = [peer.next_event(), peer.next_event()]
+    requests += [peer.next_notification(), peer.next_notification()]
+    assert all(request.test(PATIENCE) for request in requests)
+    for index in (2, 0, 1, 0):
+        del requests[index]
+    assert peer.next_notification().wait(PATIENCE).data == b"\0"
+    assert peer.next_event().wait(PATIENCE).kind == "caller_connected"
+    assert peer.next_event().wait(PATIENCE).data == b"\1"
+    rest = []
+    until(lambda: rest.extend(peer.take_notifications()) or len(rest) == 2)
+    assert [notification.data for notification in rest] == [b"\2", b"\3"]
+
+
 def test_closing_an_engine_ends_the_waits_of_other_threads(engines):
     engine, peer = engines
     requests = [engine.next_event(), engine.find_memory(peer.name, "absent")]

@@ -85,6 +85,35 @@ def test_a_dropped_receive_loses_no_message(worker, loopback):
     assert worker.recv_bytes(1).wait(PATIENCE).data == b"kept"
 
 
+@pytest.mark.parametrize("size", [4, LARGE])
+def test_a_dropped_recv_bytes_loses_no_message(pair, size):
+    receive = pair.far.recv_bytes(1)
+    sends = [pair.to_far.send(1, bytes([number]) * size) for number in range(2)]
+    while not receive.test(0.001):
+        sends[0].test()
+    del receive
+    for number, send in enumerate(sends):
+        receive = pair.far.recv_bytes(1)
+        while not receive.test(0.001):
+            send.test()
+        assert receive.wait().data == bytes([number]) * size
+
+
+def test_a_dropped_accept_loses_no_caller(worker):
+    listener = worker.listen("127.0.0.1:0")
+    client = rucx.Worker(progress_thread=True).dial(listener.address)
+    accept = listener.accept()
+    assert accept.test(PATIENCE)
+    with ThreadPoolExecutor() as threads:
+        later = listener.accept()
+        waiting = threads.submit(later.wait, PATIENCE)
+        assert not later.test(0.05)
+        del accept
+        endpoint = waiting.result()
+    client.send(1, b"kept")
+    assert endpoint.recv_bytes(1).wait(PATIENCE).data == b"kept"
+
+
 def test_cancel_says_whether_it_took_effect(pair):
     for request in [
         pair.near.recv(1, bytearray(1)),

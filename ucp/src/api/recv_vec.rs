@@ -51,7 +51,7 @@ where
         let deadline = deadline.into().start();
         let receive = match self.receive {
             Some(receive) => receive,
-            None => start(&self.claim.wait(deadline)?, self.limit)?,
+            None => self.claim.wait(deadline)?.recv_vec(self.limit)?,
         };
         let (result, bytes) = receive.wait(deadline);
         Ok((result?, bytes))
@@ -68,26 +68,29 @@ where
         let Self { claim, limit, receive } = self.get_mut();
         let receive = match receive {
             Some(receive) => receive,
-            None => receive.insert(start(&ready!(Pin::new(claim).poll(context))?, *limit)?),
+            None => receive.insert(ready!(Pin::new(claim).poll(context))?.recv_vec(*limit)?),
         };
         let (result, bytes) = ready!(Pin::new(receive).poll(context));
         Poll::Ready(Ok((result?, bytes)))
     }
 }
 
-fn start<M: Mode>(message: &Matched<M>, limit: usize) -> Result<Request<TagInfo, Vec<u8>, M>>
+impl<M: Mode> Matched<M>
 where
     Vec<u8>: Storable<M>,
 {
-    let TagInfo { tag, len } = message.info();
-    if len > limit {
-        return Err(Truncated { tag, len, capacity: limit }.into());
+    /// Starts to receive it into a new vector. If it is longer than `limit`, the error is [`Truncated`].
+    pub fn recv_vec(self, limit: usize) -> Result<Request<TagInfo, Vec<u8>, M>> {
+        let TagInfo { tag, len } = self.info();
+        if len > limit {
+            return Err(Truncated { tag, len, capacity: limit }.into());
+        }
+        // The peer chose the length, so a failed allocation must not abort the process.
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(len).map_err(|_| {
+            Error::new(Status::NoMemory, format!("cannot allocate {len} bytes for a message"))
+        })?;
+        bytes.resize(len, 0);
+        Ok(self.recv(bytes).start())
     }
-    // The peer chose the length, so a failed allocation must not abort the process.
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(len).map_err(|_| {
-        Error::new(Status::NoMemory, format!("cannot allocate {len} bytes for a message"))
-    })?;
-    bytes.resize(len, 0);
-    Ok(message.recv(bytes).start())
 }
