@@ -1,7 +1,8 @@
 """Runs PyTorch's own distributed_test, from the installed package, on rucx and on Gloo.
 
 It fails if a test that Gloo passes does not pass on rucx, or if one that only rucx runs
-fails. torch is imported once, and every rank of every test is a fork.
+fails. It also fails if fewer than --min-passed pass, since a fault in this program fails or
+skips a test on both. torch is imported once, and every rank of every test is a fork.
 
 The tests choose by the back end's name what to run and what to check. So for rucx their
 source is edited as it is loaded: rucx takes Gloo's place, and runs MPI's tests too.
@@ -166,7 +167,7 @@ def run_all(backend, size, is_wanted, jobs):
 
 
 def judge(size, arguments):
-    """The number of tests on which rucx does worse than Gloo."""
+    """The number of tests on which rucx does worse than Gloo, or than expected."""
     ours = run_all("rucx", size, re.compile(arguments.k).search, arguments.jobs)
     unpassed = {name for name, (outcome, _) in ours.items() if outcome != PASSED}
     controlled = set(ours) if arguments.whole_control else unpassed
@@ -175,7 +176,9 @@ def judge(size, arguments):
         d for o, d in ours.values() if o == SKIPPED
     ).most_common():
         print(f"  {count} skipped on rucx: {reason}")
-    worse = int(len(unpassed) == len(ours))
+    passed = len(ours) - len(unpassed)
+    if worse := max(0, arguments.min_passed - passed):
+        print(f"TOO FEW: {passed} passed on rucx, and {arguments.min_passed} should")
     for name in sorted(controlled):
         (outcome, detail), control = ours[name], gloo[name][0]
         if control == FAILED:
@@ -199,6 +202,9 @@ def main():
         "--whole-control",
         action="store_true",
         help="run every test on Gloo, and not only those that rucx does not pass",
+    )
+    parser.add_argument(
+        "--min-passed", type=int, default=1, help="the tests that must pass on rucx"
     )
     arguments = parser.parse_args()
     prepare()
