@@ -8,6 +8,7 @@
 An operation returns a `Request` at once: call its `wait()`, or `await` it under asyncio.
 """
 
+from rucx import _exit, _native
 from rucx._indexer import Indexer, Selection
 from rucx._native import (
     Endpoint,
@@ -64,3 +65,5 @@ __all__ = [
     "Worker",
     "__version__",
 ]
+
+_exit.after_hooks(_native.begin_exit)

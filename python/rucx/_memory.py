@@ -41,17 +41,23 @@ def export_dlpack(array: Any) -> object | None:
         raise InvalidArgumentError(cause, "InvalidParam") from error
 
 
+def exceeds_storage(tensor: Any) -> bool:
+    """Whether a dense torch tensor has elements beyond its storage, which has been resized."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * step for size, step in steps)
+    end = (last + 1) * tensor.element_size()
+    return bool(tensor.numel() and end > tensor.untyped_storage().nbytes())
+
+
 def _prepare_tensor(torch: Any, tensor: Any) -> Any:
     if tensor.is_neg():
         raise BufferError("it is negated lazily; call resolve_neg()")
     tensor = tensor.detach()
     if tensor.layout != torch.strided or tensor.numel() == 0:
         return tensor
-    storage = tensor.untyped_storage()
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((size - 1) * step for size, step in steps)
-    if (last + 1) * tensor.element_size() > storage.nbytes():
+    if exceeds_storage(tensor):
         raise BufferError("its storage has been freed or has shrunk")
+    storage = tensor.untyped_storage()
     # `resize_` frees a storage's memory, whoever refers to it. torch refuses that only for a
     # storage that NumPy has seen.
     if tensor.is_cpu and storage.resizable():

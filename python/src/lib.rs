@@ -27,6 +27,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     imports::load(module.py())?;
     buffer::watch_forks().map_err(error::raise)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(buffer::begin_exit, module)?)?;
     request::add_to(module)?;
     ucp::add_to(module)?;
     ucc::add_to(module)?;

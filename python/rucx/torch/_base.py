@@ -1,6 +1,5 @@
 """A process group apart from its operations: joining, issuing, errors and leaving."""
 
-import atexit
 import collections
 import contextlib
 import functools
@@ -8,14 +7,14 @@ import sys
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import _profiler_enabled
 
-from rucx import _native, errors
+from rucx import _exit, _native, errors
 from rucx.torch import _callbacks, _cuda, _rendezvous
 from rucx.torch._work import Work
 
@@ -78,6 +77,7 @@ class GroupBase(dist.ProcessGroup):
         # Older releases do not say whether the caller is going to wait at once.
         blocks = may_block and not getattr(opts, "asyncOp", True)
         issue, epilogue = self._communicator.collective, epilogue or None
+        request = None
         try:
             if source.is_cpu:
                 request = issue(
@@ -90,9 +90,9 @@ class GroupBase(dist.ProcessGroup):
                     functools.partial(issue, *arguments),
                     epilogue,
                 )
-        except errors.Error as error:
-            raise self._explain(error, self._timeout) from None
-        return self._work(request, opts, outputs, blocks, epilogue)
+            return self._work(request, opts, outputs, blocks, epilogue)
+        except BaseException as error:  # noqa: BLE001 - `_raise` raises it
+            self._raise(error, request if blocks else None)
 
     def _work(
         self,
@@ -109,7 +109,7 @@ class GroupBase(dist.ProcessGroup):
         timeout = timeout if timeout >= 0 else self._timeout
         work = Work(request, outputs, timeout, self._explain, epilogue)
         if blocks:
-            self._wait_or_abort(work)
+            work.wait()
         elif request is not None:
             self._remember(request, timeout)
             if epilogue is not None:
@@ -117,8 +117,18 @@ class GroupBase(dist.ProcessGroup):
                 work.end_in_background(functools.partial(self._staged.discard, work))
         return work
 
+    def _raise(
+        self, error: BaseException, awaited: _native.GroupRequest | None
+    ) -> NoReturn:
+        """After Ctrl-C a blocking call gives no handle, and must free its tensors all the same."""
+        if isinstance(error, errors.Error):
+            raise self._explain(error, self._timeout) from None
+        if awaited is not None and not awaited.test():
+            self.abort()
+        raise error
+
     def _wait_or_abort(self, work: Work) -> None:
-        """After Ctrl-C the caller has no handle, and must get its tensors back all the same."""
+        """Waits for a collective whose handle the caller does not get."""
         try:
             work.wait()
         except BaseException:
@@ -234,7 +244,7 @@ def _explain(
     return dist.DistBackendError(message)
 
 
-@atexit.register
+@_exit.after_hooks
 def _leave_all() -> None:
     """Ends what is pending, so that no callback runs, and no tensor is written, during the exit."""
     for group in list(_groups):

@@ -23,7 +23,7 @@ from rucx.torch._staging import (
     updatable,
     writable,
 )
-from rucx.torch._work import Work
+from rucx.torch._work import Receive, Work
 
 T = TypeVar("T")
 
@@ -319,10 +319,12 @@ class ProcessGroupRucx(GroupBase):
             for work in earlier:
                 work.is_completed()
 
-        request = self._call(self._communicator.barrier, blocks)
-        return self._work(
-            request, opts, [], blocks, finish_earlier if earlier else None
-        )
+        request, epilogue = None, finish_earlier if earlier else None
+        try:
+            request = self._communicator.barrier(blocks)
+            return self._work(request, opts, [], blocks, epilogue)
+        except BaseException as error:  # noqa: BLE001 - `_raise` raises it
+            self._raise(error, request if blocks else None)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -379,7 +381,7 @@ class ProcessGroupRucx(GroupBase):
             data = updatable(tensor, copies := Copies())
             then = copies or None
         request = self._call(self._communicator.recv, data, source, _tag(tag))
-        return Work(request, tensors, self._timeout, self._explain, then)
+        return Receive(self.abort, request, tensors, self._timeout, self._explain, then)
 
     # The spellings of older releases.
     _allgather_base = all_gather_single

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rucx._memory import exceeds_storage
+
 # A subclass may be a wrapper with no memory, such as the result of a functional collective.
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 
@@ -25,14 +27,16 @@ class Copies(list[tuple[Tensor, Tensor]]):
 
 def readable(tensor: Tensor) -> Tensor:
     """The tensor itself if rucx can take it, and otherwise a copy."""
-    return tensor if _is_plain(tensor) else _empty_like(tensor).copy_(tensor.detach())
+    if _is_plain(tensor):
+        return tensor
+    return _empty_like(tensor).copy_(_backed(tensor).detach())
 
 
 def writable(tensor: Tensor, copies: Copies) -> Tensor:
     """The tensor itself if rucx can take it, and otherwise room for its new elements."""
     if _is_plain(tensor):
         return tensor
-    copies.append((tensor, _empty_like(tensor)))
+    copies.append((_backed(tensor), _empty_like(tensor)))
     return copies[-1][1]
 
 
@@ -61,7 +65,7 @@ def room_for(tensors: Sequence[Tensor], copies: Copies) -> Tensor:
     counts = [tensor.numel() for tensor in tensors]
     flat = torch.empty(sum(counts), dtype=tensors[0].dtype, device=tensors[0].device)
     for tensor, part in zip(tensors, flat.split(counts), strict=True):
-        copies.append((tensor, part.view(tensor.shape)))
+        copies.append((_backed(tensor), part.view(tensor.shape)))
     return flat
 
 
@@ -69,7 +73,9 @@ def apart(source: Tensor, destination: Tensor, offset: int | None) -> Tensor:
     """`source`, or a copy if it overlaps `destination` other than `offset` bytes into it."""
     distance = source.data_ptr() - destination.data_ptr()
     overlaps = -source.nbytes < distance < destination.nbytes
-    return source.detach().clone() if overlaps and distance != offset else source
+    if overlaps and distance != offset:
+        return _backed(source).detach().clone()
+    return source
 
 
 def check_alike(*tensors: Tensor) -> None:
@@ -91,6 +97,13 @@ def _is_plain(tensor: Tensor) -> bool:
         and tensor.is_contiguous()
         and not (tensor.is_conj() or tensor.is_neg())
     )
+
+
+def _backed(tensor: Tensor) -> Tensor:
+    """The tensor, if its memory is still there. torch would crash in a copy of it otherwise."""
+    if type(tensor) in _PLAIN_CLASSES and exceeds_storage(tensor):
+        raise ValueError("the tensor's storage has been freed or has shrunk")
+    return tensor
 
 
 def _check_supported(tensor: Tensor) -> None:

@@ -148,6 +148,27 @@ class Work(dist.Work):
             future.complete(self._tensors, self._error)
 
 
+class Receive(Work):
+    """A receive. The caller of `dist.recv` has no handle, so Ctrl-C must not leave it posted."""
+
+    def __init__(self, abort: Callable[[], None], *arguments: Any) -> None:
+        """`abort` fails the group. The other arguments are those of `Work`."""
+        super().__init__(*arguments)
+        self._abort = abort
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """As `Work.wait`."""
+        try:
+            return super().wait(timeout)
+        except BaseException:
+            if self._request is not None and _is_blocking_recv(sys._getframe().f_back):
+                self._request.cancel()
+                # A message that has begun to arrive cannot be put back.
+                if not self.is_completed():
+                    self._abort()
+            raise
+
+
 class Future(torch.futures.Future[list[torch.Tensor]]):
     """The future of a `Work`. Unlike torch's, its wait ends on Ctrl-C."""
 
@@ -188,6 +209,15 @@ class _Failure:
         raise self._error
 
     __reduce_ex__ = throw
+
+
+def _is_blocking_recv(caller: FrameType | None) -> bool:
+    """Whether `dist.recv` makes this call. It tells a back end nothing that `irecv` does not."""
+    return (
+        caller is not None
+        and caller.f_globals is vars(dist.distributed_c10d)
+        and caller.f_code.co_name == "recv"
+    )
 
 
 def _is_outermost_backward(caller: FrameType | None) -> bool:

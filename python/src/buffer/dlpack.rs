@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use rucx_ucp::MemoryKind;
 
+use super::exit::{park, unless_exiting};
 use super::{Array, Number};
 use crate::error::invalid;
 
@@ -62,7 +63,7 @@ impl Drop for TensorExport {
     fn drop(&mut self) {
         if let Some(delete) = self.1 {
             // SAFETY: `consume` took the tensor from its capsule, which no longer deletes it.
-            unsafe { delete(self.0) };
+            unless_exiting(|| unsafe { delete(self.0) });
         }
     }
 }
@@ -72,7 +73,9 @@ pub(super) fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Option<Array>> {
     if let Ok(capsule) = object.cast::<PyCapsule>() {
         return consume(capsule).map(Some);
     }
-    let capsule = crate::imports::export_dlpack(object.py())?.call1((object,))?;
+    let export = crate::imports::export_dlpack(object.py())?;
+    let capsule =
+        unless_exiting(|| export.call1((object,))).unwrap_or_else(|| park(object.py()))?;
     if capsule.is_none() { Ok(None) } else { consume(capsule.cast()?).map(Some) }
 }
 

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod dlpack;
+mod exit;
 mod integers;
 mod owner;
 mod protocol;
@@ -19,6 +20,7 @@ use rucx_ucp::raw::Data;
 use rucx_ucp::{MemoryKind, RecvBuffer, SendBuffer, Span, SpanMut};
 use smallvec::SmallVec;
 
+pub(crate) use self::exit::begin_exit;
 pub(crate) use self::integers::Integers;
 use self::owner::Owner;
 pub(crate) use self::owner::watch_forks;

@@ -56,6 +56,7 @@ pub(crate) fn watch_forks() -> Result<()> {
     extern "C" fn in_child() {
         FORKING.store(0, SeqCst);
         DROPPING.store(0, SeqCst);
+        super::exit::forget_calls();
     }
     // SAFETY: the handlers use only atomics and system calls, and Python never unloads a module.
     match unsafe { nix::libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) } {

@@ -93,12 +93,13 @@ impl Communicator {
             Some(stream) => unsafe { operation.on_stream(stream) },
             None => operation,
         };
-        issue(py, operation, [Some(input), output], blocks)
+        issue(py, &world, operation, [Some(input), output], blocks)
     }
 
     /// Issues a barrier, as `collective` does.
     fn barrier(&self, py: Python<'_>, blocks: bool) -> PyResult<Option<GroupRequest>> {
-        issue(py, self.get()?.barrier(), [None, None], blocks)
+        let world = self.get()?;
+        issue(py, &world, world.barrier(), [None, None], blocks)
     }
 
     /// Starts to send the tensor's bytes.
@@ -141,6 +142,7 @@ impl Communicator {
 
 fn issue<B: Send + Sync + 'static>(
     py: Python<'_>,
+    world: &rucx_ucc::Communicator,
     operation: Operation<'_, B>,
     tensors: Tensors,
     blocks: bool,
@@ -153,7 +155,14 @@ fn issue<B: Send + Sync + 'static>(
         Some(Err(error)) if error.status() == Status::InvalidParam => {
             Err(raise_with_ranks(py, error))
         }
-        _ => Ok(Some(GroupRequest::new(request, tensors))),
+        result => {
+            let request = GroupRequest::new(request, tensors);
+            // Python would raise a pending Ctrl-C on return, before the caller has the request.
+            if blocks && result.is_none() {
+                py.check_signals().inspect_err(|_| py.detach(|| world.abort()))?;
+            }
+            Ok(Some(request))
+        }
     }
 }
 

@@ -36,6 +36,7 @@ impl Outcome for Received {
 pub(super) trait AnyRequest: Send + Sync {
     fn test(&self) -> bool;
     fn test_until(&self, deadline: Deadline) -> bool;
+    fn cancel(&self) -> bool;
     /// Fails the communicator unless the operation has ended.
     fn finish_now(&self) -> Result<Option<usize>>;
     fn on_completion(&self, callback: Box<dyn FnOnce() + Send>);
@@ -48,6 +49,10 @@ impl<B: Send + Sync + 'static, T: Outcome> AnyRequest for Request<B, T> {
 
     fn test_until(&self, deadline: Deadline) -> bool {
         Request::test_until(self, deadline)
+    }
+
+    fn cancel(&self) -> bool {
+        Request::cancel(self)
     }
 
     fn finish_now(&self) -> Result<Option<usize>> {
@@ -90,6 +95,12 @@ impl GroupRequest {
         let request = self.request()?;
         Ok(request.test()
             || block(py, timeout.0, |slice| request.test_until(slice).then_some(()))?.is_some())
+    }
+
+    /// Cancels a receive that has matched no message, and says whether it has.
+    fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
+        let request = self.request()?;
+        Ok(py.detach(|| request.cancel()))
     }
 
     /// Raises its error, or gives the sender's rank if it is a receive.

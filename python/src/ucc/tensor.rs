@@ -19,18 +19,22 @@ impl FromPyObject<'_, '_> for Tensor {
 
     fn extract(tensor: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         let py = tensor.py();
-        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?.unbind();
+        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
         let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
         let len: usize = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
         let device: i32 = tensor.call_method0(intern!(py, "get_device"))?.extract()?;
-        if address == 0 && len > 0 {
-            return Err(invalid("the tensor has no memory: its storage has been freed"));
+        let base: usize = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let room: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+        // A view keeps its shape and its offset when its storage is resized.
+        let end = address.checked_sub(base).and_then(|offset| offset.checked_add(len));
+        if len > 0 && (base == 0 || end.is_none_or(|end| end > room)) {
+            return Err(invalid("the tensor's storage has been freed or has shrunk"));
         }
         let kind = u16::try_from(device).map_or(MemoryKind::Host, MemoryKind::Device);
         let start = std::ptr::with_exposed_provenance_mut(address);
-        // SAFETY: a dense tensor's bytes are writable, and live as long as its storage. Resizing the
-        // storage in mid-operation is as forbidden as under torch's own back ends.
-        Ok(Self(unsafe { WriteBuffer::from_raw(storage, start, len, kind) }))
+        // SAFETY: the bytes lie within the storage, and are writable and alive as long as it is. Resizing
+        // the storage in mid-operation is as forbidden as under torch's own back ends.
+        Ok(Self(unsafe { WriteBuffer::from_raw(storage.unbind(), start, len, kind) }))
     }
 }
 

@@ -240,6 +240,33 @@ def test_the_interpreter_exits_cleanly(ending):
     run_script(busy(ending))
 
 
+def test_the_exit_finds_no_daemon_thread_inside_an_arrays_library():
+    """Before Python 3.14, such a thread aborts the process if the library is torch."""
+    source = """
+        import os, threading, time, numpy, rucx
+
+        class Slow:
+            def __dlpack_device__(self):
+                return (1, 0)
+
+            def __dlpack__(self, **options):
+                os.write(1, b"(")
+                entered.set()
+                time.sleep(0.3)
+                os.write(1, b")")
+                return numpy.zeros(1).__dlpack__()
+
+        def receive():
+            while True:
+                worker.recv(1, Slow())
+
+        worker, entered = rucx.Worker(), threading.Event()
+        threading.Thread(target=receive, daemon=True).start()
+        entered.wait()
+    """
+    assert run_script(source).endswith("()")
+
+
 @pytest.mark.parametrize("is_collected", [True, False])
 def test_sends_that_ended_before_an_exit_arrive(transport, is_collected):
     client = f"""

@@ -1,15 +1,21 @@
 """Forks pairs of ranks that end in the interpreter's ordinary exit, with no clean-up."""
 
+import atexit
 import faulthandler
 import os
 import sys
 import tempfile
 import threading
 import time
+import traceback
 
 import torch
 import torch._dynamo  # DDP would import it in each rank.
 import torch.distributed as dist
+
+# These run after any hook that importing rucx registers.
+early_hooks = []
+atexit.register(lambda: [hook() for hook in early_hooks])
 
 import rucx.torch  # noqa: F401
 
@@ -65,6 +71,19 @@ def a_forked_child_exits(rank):
     assert future.wait()[0] == 1
 
 
+def an_exit_hook_uses_the_group(rank):
+    def add_up():
+        try:
+            future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+            assert future.then(lambda done: done.value()[0]).wait() == 2
+            dist.barrier()
+        except BaseException:  # noqa: BLE001 - a hook's exception leaves the status alone
+            traceback.print_exc()
+            os._exit(1)
+
+    early_hooks.append(add_up)
+
+
 def fork_rank(scenario, rank, path):
     if child := os.fork():
         return child
@@ -83,6 +102,7 @@ for scenario in (
     a_model_is_alive,
     an_exception_is_unhandled,
     a_forked_child_exits,
+    an_exit_hook_uses_the_group,
 ):
     # A context manager would remove the file in each child too.
     descriptor, path = tempfile.mkstemp()

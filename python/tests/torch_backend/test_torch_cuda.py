@@ -12,6 +12,7 @@ import shutil
 import subprocess
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import ranks
@@ -82,7 +83,7 @@ class DeviceBytes:
         return self.nbytes
 
     def untyped_storage(self):
-        return self
+        return SimpleNamespace(data_ptr=self.data_ptr, nbytes=self.numel)
 
     def is_contiguous(self):
         return True

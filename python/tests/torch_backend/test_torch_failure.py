@@ -1,5 +1,6 @@
 """Dead and late ranks, aborts, Ctrl-C, forks and restarts."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -174,6 +175,83 @@ def test_ctrl_c_ends_every_wait_and_aborts_a_blocking_collective():
     ranks.run(2, ctrl_c)
 
 
+def ctrl_c_in_recv(rank, size):
+    if rank == 1:
+        ranks.wait_for("interrupted")
+        for number in (1.0, 2.0):
+            dist.send(torch.tensor([number]), 0)
+        return dist.barrier()
+    abandoned, data = torch.zeros(1), torch.zeros(1)
+    press_ctrl_c_during(lambda: dist.recv(abandoned, 1))
+    work = dist.irecv(data, 1)
+    press_ctrl_c_during(work.wait)
+    ranks.announce("interrupted")
+    assert work.wait() and (abandoned, data) == (0, 1)
+    assert dist.recv(data) == 1 and (abandoned, data) == (0, 2)
+    dist.barrier()
+
+
+def test_ctrl_c_cancels_recv_and_leaves_irecv_running():
+    ranks.run(2, ctrl_c_in_recv)
+
+
+def early_ctrl_c(rank, size, name):
+    if rank == 1:
+        ranks.wait_for("interrupted")
+        with pytest.raises(dist.DistBackendError, match="rank 0 aborted"):
+            dist.recv(torch.empty(1), 0)
+        return ranks.announce("told")
+
+    def start_timer(_frame, event, function):
+        if event == "c_call" and function.__qualname__ == f"Communicator.{name}":
+            sys.setprofile(None)
+            signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
+
+    def handle(_number, frame):
+        if frame.f_code is not start_timer.__code__:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, handle)
+    sys.setprofile(start_timer)
+    with pytest.raises(KeyboardInterrupt):
+        dist.barrier() if name == "barrier" else dist.all_reduce(torch.ones(1))
+    ranks.announce("interrupted")
+    ranks.wait_for("told")
+
+
+@pytest.mark.skipif(
+    not hasattr(dist.AllreduceOptions, "asyncOp"),
+    reason="this torch does not say which calls block",
+)
+@pytest.mark.parametrize("name", ["collective", "barrier"])
+def test_ctrl_c_at_the_start_of_a_blocking_collective_aborts_it(name):
+    ranks.run(2, early_ctrl_c, name)
+
+
+def resized_storage(rank, size):
+    calls = [
+        dist.isend,
+        dist.irecv,
+        dist.broadcast,
+        lambda view, _: dist.all_reduce(view),
+        lambda view, _: dist.all_gather([view] * size, torch.ones(view.shape)),
+    ]
+    for left in (0, 80):
+        whole = torch.ones(1 << 16)
+        fitting, views = whole[:20], [whole[16:], whole[16::2]]
+        whole.untyped_storage().resize_(left)
+        for view, call in itertools.product(views, calls):
+            with pytest.raises(ValueError, match="freed or has shrunk"):
+                call(view, 1 - rank)
+    dist.all_reduce(fitting)
+    assert (fitting == size).all()
+
+
+def test_a_view_of_freed_or_shrunk_storage_is_refused():
+    ranks.run(2, resized_storage)
+
+
 def ctrl_c_while_joining(rank, size, claimed):
     press_ctrl_c_during(lambda: ranks.join(claimed, 2))
 
@@ -258,6 +336,6 @@ def test_the_interpreter_exits_cleanly_whatever_is_pending():
         timeout=600,
         check=False,
     )
-    assert (done.returncode, done.stdout.count("exited")) == (0, 6), (
+    assert (done.returncode, done.stdout.count("exited")) == (0, 7), (
         done.stdout + done.stderr
     )
