@@ -120,6 +120,8 @@ def in_stream_order(rank, size, library):
             world._allgather_base(whole, data).wait()
             assert whole.values() == {7, 8}
 
+    with pytest.raises(ValueError, match="cannot share a group"):
+        dist.new_group(backend="cpu:rucx,cuda:gloo").allreduce([data])
     dist.barrier()
     if rank == 1:
         return world.abort()

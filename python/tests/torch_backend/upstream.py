@@ -42,6 +42,8 @@ FOR_RUCX = [
     (r'(?<!"backend_name"\) == )"gloo"', '"rucx"'),
     (r"(?<!backend == )dist\.Backend\.GLOO", "dist.Backend.RUCX"),
     (r'BACKEND != "mpi",', "False,"),
+    # The one test of NCCL's that needs no GPU.
+    (r"@.*\n +@.*(?=\n +def test_batch_isend_irecv_op_list_err)", "#\n"),
 ]
 
 forking = multiprocessing.get_context("fork")
