@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import LARGE, PATIENCE, random_bytes, running_script
+from support import LARGE, PATIENCE, random_bytes, running_script, until
 
 import rucx
 
@@ -87,16 +87,18 @@ def test_a_dropped_receive_loses_no_message(worker, loopback):
 
 @pytest.mark.parametrize("size", [4, LARGE])
 def test_a_dropped_recv_bytes_loses_no_message(pair, size):
-    receive = pair.far.recv_bytes(1)
-    sends = [pair.to_far.send(1, bytes([number]) * size) for number in range(2)]
-    while not receive.test(0.001):
-        sends[0].test()
-    del receive
-    for number, send in enumerate(sends):
+    def tested():
         receive = pair.far.recv_bytes(1)
-        while not receive.test(0.001):
-            send.test()
-        assert receive.wait().data == bytes([number]) * size
+        # The probe only drives the sender.
+        until(lambda: pair.near.probe().test() or receive.test())
+        return receive
+
+    messages = [bytes([number]) * size for number in range(2)]
+    for message in messages:
+        pair.to_far.send(1, message)
+    tested()
+    for message in messages:
+        assert tested().wait().data == message
 
 
 def test_a_dropped_accept_loses_no_caller(worker):
