@@ -1,5 +1,6 @@
 //! A field that takes one word until it is first changed, which keeps an unused endpoint small.
 
+use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 
 /// A type whose default value is available as a `static`.
@@ -9,6 +10,10 @@ pub(crate) trait Empty: Default + 'static {
 
 impl<T: 'static> Empty for Vec<T> {
     const EMPTY: &'static Self = &Vec::new();
+}
+
+impl<T: 'static> Empty for VecDeque<T> {
+    const EMPTY: &'static Self = &VecDeque::new();
 }
 
 /// Reads as an empty `T`. The first mutable borrow allocates.

@@ -57,7 +57,7 @@ pub(crate) struct Endpoint {
     /// Its live requests.
     pub(crate) requests: usize,
     /// Control messages, which need no credit and go first.
-    pub(crate) control: VecDeque<Control>,
+    pub(crate) control: LazyBox<VecDeque<Control>>,
     /// Tagged, active and stream messages, in order, each with its serial number.
     pub(crate) messages: Queue<(u64, RequestId)>,
     pub(crate) last_serial: u64,
@@ -110,7 +110,7 @@ impl Endpoint {
             rx_credits: RxCredits::default(),
             counters: Counters::default(),
             requests: 0,
-            control: VecDeque::new(),
+            control: LazyBox::default(),
             messages: Queue::default(),
             last_serial: 0,
             bulk: LazyBox::default(),
