@@ -44,7 +44,10 @@ fn on(transport: &'static str, index: usize) -> Runs {
             python.arg(format!("--seconds={}", runner.millis() as f64 / 1e3));
             python.arg("--cpus").args(runner.cpus.map(|cpu| cpu.to_string()));
             python.env("PYTHONPATH", programs::python_package()?);
-            let figures: Value = serde_json::from_str(&runner.output(&mut python)?)?;
+            // Gloo reports its connections on standard output.
+            let output = runner.output(&mut python)?;
+            let line = output.lines().rfind(|line| line.starts_with('{')).context("no figures")?;
+            let figures: Value = serde_json::from_str(line)?;
             measured.set(Some(figures["gloo"].to_string()));
             Ok(figures["rucx"].to_string())
         })
