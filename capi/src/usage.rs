@@ -23,8 +23,11 @@ extern "C" fn report_process() {
         return;
     }
     // The kernel's name for the process is that of a script, and not of its interpreter.
-    let name = nix::sys::prctl::get_name().unwrap_or_default();
-    let stem = name.as_bytes().split(|byte| b"._".contains(byte)).next();
+    let mut name = [0_u8; 16];
+    // `nix`'s `get_name` has the kernel write to an immutable array, and optimised builds see no name.
+    // SAFETY: the call writes at most 16 bytes.
+    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    let stem = name.split(|byte| b"._\0".contains(byte)).next();
     if LAUNCHERS.iter().any(|launcher| Some(launcher.as_bytes()) == stem) {
         usage::report(Usage::Launcher);
     } else if RANK_VARIABLES.iter().any(|name| env::var_os(name).is_some()) {

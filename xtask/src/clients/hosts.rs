@@ -116,6 +116,9 @@ fn run(library: &Library, peer: Peer, hosts: [&str; 2]) -> Result<()> {
     } else {
         launcher.args(["-hosts", &hosts.join(","), "-ppn", "1", "-iface", "link0"]);
         launcher.args(["-launcher", "ssh", "-launcher-exec"]);
+        if hosts[0] == hosts[1] {
+            launcher.envs(mpi::ALL_THROUGH_UCX);
+        }
     }
     launcher.arg(second.agent()).env("TMPDIR", second.temporary_files());
     launcher.args(["-n", &hosts.len().to_string()]).args(mpi::collectives(peer)?);
