@@ -97,6 +97,9 @@ impl State {
             self.lanes.get_mut(lane).into_iter().for_each(|lane| lane.refused = word);
             return Ok(());
         }
+        if self.continues_refused_put(lane, word, &vector) {
+            return Ok(());
+        }
         let started = self.resolve_extents(vector.region, Access::WRITE).and_then(|resolved| {
             let started = resolved.target.write(|region| {
                 let (region, is_kept) = (region.as_span(), vector.flags & wire::FROM_REGION != 0);

@@ -83,6 +83,9 @@ impl State {
         if len != bytes.len() {
             return Err(wire::violation("a put whose extents and bytes differ in length"));
         }
+        if self.continues_refused_put(lane, word, &vector) {
+            return Ok(());
+        }
         let written = self.resolve_extents(vector.region, Access::WRITE).and_then(|resolved| {
             let written = resolved.target.write(|region| match region.kind() {
                 MemoryKind::Device(ordinal) => self.stage_put(lane, ordinal, region, bytes),
@@ -101,6 +104,18 @@ impl State {
             Err(error) => self.refuse(uct, endpoint, lane, word, vector.flags, error.status()),
         }
         Ok(())
+    }
+
+    /// Whether this is a later fragment of a put that was refused. Its initiator may have the error
+    /// already, so it must not land, even if a stable key works again by now.
+    #[inline]
+    pub(crate) fn continues_refused_put(
+        &self,
+        lane: LaneId,
+        word: u64,
+        vector: &wire::Vector,
+    ) -> bool {
+        vector.position > 0 && self.lanes.get(lane).is_some_and(|lane| lane.refused == word)
     }
 
     /// Does not wait for the device, so that a put's fragments overlap and go to it in batches.
