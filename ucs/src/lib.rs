@@ -62,6 +62,8 @@ pub mod net;
 #[allow(dead_code, unreachable_pub, unused_imports)]
 mod net;
 #[cfg(feature = "layers")]
+pub mod progress;
+#[cfg(feature = "layers")]
 pub mod table;
 #[cfg(not(feature = "layers"))]
 #[allow(dead_code, unreachable_pub)]

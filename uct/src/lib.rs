@@ -50,6 +50,7 @@ mod sync;
 mod transport;
 
 pub use rucx_ucs::mode::{Local, Mode, Shared, Storable};
+pub use rucx_ucs::progress::Sleep;
 pub use rucx_ucs::{Config, Deadline, Error, Result, Status};
 
 pub use self::address::{Address, EndpointAddress};
@@ -58,7 +59,7 @@ pub use self::attributes::{
     TagLimits,
 };
 pub use self::context::Context;
-pub use self::core::{Core, EventSink, PeerInfo, Responder, Sleep};
+pub use self::core::{Core, EventSink, PeerInfo, Responder};
 pub use self::domain::MemoryDomain;
 pub use self::event::{EndpointId, Envelope, Event, Handoff, InterfaceId, Posted};
 pub use self::failed::Failed;

@@ -5,20 +5,20 @@
 //! polled long enough to sleep, the progress thread takes over again.
 
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
-use std::thread::{self, JoinHandle, Thread};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
-use rucx_ucp::{Context, Deadline, Error, Result, Signaller, Status};
+use crossbeam::queue::SegQueue;
+use rucx_ucp::{Context, Deadline, Error, Result, Status};
 use rucx_ucs::fork::Origin;
-use rucx_ucs::{WaitStep, Waiter};
+use rucx_ucs::progress::{
+    Background, Idle, ProgressLock, ProgressThread, Round, SharedProgress, Sleep, Urgency,
+};
 
 use crate::EngineId;
 use crate::inbox::Inbox;
 use crate::names::PeerNames;
-use crate::outcome::lock;
 use crate::state::{Command, State};
 
 /// The most requests that may be outstanding.
@@ -37,25 +37,16 @@ pub(crate) struct Driver {
     pub(crate) inbox: Arc<Inbox>,
     pub(crate) names: Arc<PeerNames>,
     /// `None` once the engine has shut down.
-    state: Mutex<Option<State>>,
+    state: ProgressLock<Option<State>>,
     /// Commands wait here, so that starting a transfer never waits for a copy.
-    commands: Mutex<Vec<Command>>,
-    has_commands: AtomicBool,
-    /// The threads that wait for the lock, to which the polling thread yields.
-    lock_waiters: AtomicUsize,
-    /// The user's threads that are driving progress.
-    pollers: AtomicUsize,
-    /// Counts the rounds in which something happened that a sleeping thread may be waiting for.
-    changes: (Mutex<u64>, Condvar),
-    sleepers: AtomicUsize,
-    signaller: Signaller,
-    thread: OnceLock<Thread>,
-    is_stopping: AtomicBool,
+    commands: SegQueue<Command>,
+    thread: ProgressThread,
     origin: Origin,
 }
 
 impl Driver {
     pub(crate) fn new(state: State, timeout: Duration) -> Arc<Self> {
+        let signaller = state.core.signaller();
         Arc::new(Self {
             id: state.id,
             name: state.name.clone(),
@@ -64,17 +55,10 @@ impl Driver {
             local_addr: state.local_addr,
             inbox: state.inbox.clone(),
             names: state.names.clone(),
-            commands: Mutex::default(),
-            has_commands: AtomicBool::new(false),
-            lock_waiters: AtomicUsize::new(0),
-            pollers: AtomicUsize::new(0),
-            changes: Default::default(),
-            sleepers: AtomicUsize::new(0),
-            signaller: state.core.signaller(),
-            thread: OnceLock::new(),
-            is_stopping: AtomicBool::new(false),
+            commands: SegQueue::new(),
+            thread: ProgressThread::new(move || signaller.signal()),
             origin: Origin::here(),
-            state: Mutex::new(Some(state)),
+            state: ProgressLock::new(Some(state)),
         })
     }
 
@@ -91,15 +75,13 @@ impl Driver {
             );
             return Err(Error::new(Status::ExceedsLimit, cause));
         }
-        lock(&self.commands).push(command);
-        self.has_commands.store(true, SeqCst);
+        self.commands.push(command);
         Ok(())
     }
 
     /// Wakes the progress thread, whether it sleeps on its descriptor or is parked.
     pub(crate) fn wake(&self) {
-        self.signaller.signal();
-        self.thread.get().into_iter().for_each(Thread::unpark);
+        self.thread.wake(Urgency::Now);
     }
 
     /// Runs an action that creates no work for the progress thread. Only an `Engine` may call it, since
@@ -130,149 +112,108 @@ impl Driver {
         deadline: Deadline,
         mut found: impl FnMut(&mut State) -> Option<T>,
     ) -> Option<T> {
-        let mut waiter = Waiter::new(deadline);
-        self.pollers.fetch_add(1, SeqCst);
-        let (outcome, needs_thread) = loop {
-            let round = self.poll_state(|state| {
-                let is_active = state.work();
-                (found(state), is_active, state.has_work_left())
+        let (deadline, mut outcome) = (deadline.start(), None);
+        loop {
+            // The leader also stops for news, to run the wakers with no lock and no role.
+            let state = self.wait_locked(self.lock(), deadline, |state| {
+                let Some(state) = state else { return true };
+                outcome = found(state);
+                outcome.is_some() || state.has_news()
             });
-            match round {
-                None => break (Some(None), false),
-                Some((Some(value), _, has_work_left)) => break (Some(Some(value)), has_work_left),
-                Some((None, is_active, _)) => match waiter.step(is_active) {
-                    WaitStep::Poll => {}
-                    WaitStep::Sleep => break (None, true),
-                    WaitStep::TimedOut => break (Some(None), true),
-                },
+            let is_over = outcome.is_some() || state.is_none() || deadline.has_passed();
+            let needs_thread = outcome.is_none() || state.as_ref().is_some_and(State::has_work_left);
+            self.unlock(state);
+            if is_over {
+                if needs_thread {
+                    self.wake();
+                }
+                return outcome;
             }
-        };
-        self.pollers.fetch_sub(1, SeqCst);
-        if needs_thread {
-            self.wake();
         }
-        outcome.unwrap_or_else(|| self.sleep(waiter.deadline(), found))
-    }
-
-    fn sleep<T>(
-        &self,
-        deadline: Deadline,
-        mut found: impl FnMut(&mut State) -> Option<T>,
-    ) -> Option<T> {
-        self.sleepers.fetch_add(1, SeqCst);
-        let outcome = loop {
-            let seen = *lock(&self.changes.0);
-            match self.with_state(&mut found) {
-                Some(None) if !deadline.has_passed() => {}
-                outcome => break outcome.flatten(),
-            }
-            let (count, unchanged) = (lock(&self.changes.0), |count: &mut u64| *count == seen);
-            match deadline.remaining() {
-                Some(timeout) => drop(self.changes.1.wait_timeout_while(count, timeout, unchanged)),
-                None => drop(self.changes.1.wait_while(count, unchanged)),
-            }
-        };
-        self.sleepers.fetch_sub(1, SeqCst);
-        outcome
     }
 
     fn with_state<T>(&self, action: impl FnOnce(&mut State) -> T) -> Option<T> {
-        self.lock_waiters.fetch_add(1, Relaxed);
-        let state = lock(&self.state);
-        self.lock_waiters.fetch_sub(1, Relaxed);
-        self.run(state, action)
+        let mut state = self.lock();
+        let outcome = state.as_mut().map(|state| action(self.accept_commands(state)));
+        self.unlock(state);
+        outcome
     }
 
-    /// Like `with_state`, for a polling loop. It first yields to the threads that wait for the lock, since
-    /// it would otherwise retake the lock before they have woken.
-    fn poll_state<T>(&self, action: impl FnOnce(&mut State) -> T) -> Option<T> {
-        (0..64)
-            .take_while(|_| self.lock_waiters.load(Relaxed) > 0)
-            .for_each(|_| thread::yield_now());
-        self.run(lock(&self.state), action)
+    /// Commands that are queued meanwhile wait for the next call, so that this one ends.
+    fn accept_commands<'a>(&self, state: &'a mut State) -> &'a mut State {
+        let queued = std::iter::from_fn(|| self.commands.pop()).take(self.commands.len());
+        queued.for_each(|command| state.accept(command));
+        state
     }
 
-    fn run<T>(
-        &self,
-        mut guard: MutexGuard<'_, Option<State>>,
-        action: impl FnOnce(&mut State) -> T,
-    ) -> Option<T> {
-        let state = guard.as_mut()?;
-        if self.has_commands.load(Relaxed) && self.has_commands.swap(false, SeqCst) {
-            let commands = std::mem::take(&mut *lock(&self.commands));
-            commands.into_iter().for_each(|command| state.accept(command));
-        }
-        let outcome = action(state);
-        let wakers = state.take_wakers();
-        drop(guard);
-        if let Some(wakers) = wakers {
-            self.wake_sleepers();
-            // A waker that panics must not skip the other wakers, or end the progress thread.
-            wakers.into_iter().for_each(|waker| _ = rucx_ucs::unwind::contain(|| waker.wake()));
-        }
-        Some(outcome)
-    }
-
-    fn wake_sleepers(&self) {
-        *lock(&self.changes.0) += 1;
-        if self.sleepers.load(SeqCst) > 0 {
-            self.changes.1.notify_all();
-        }
-    }
-
-    fn progress_loop(&self) {
-        let mut waiter = Waiter::new(Deadline::NEVER);
-        while !self.is_stopping.load(SeqCst) {
-            if self.pollers.load(SeqCst) > 0 {
-                thread::park_timeout(PARK_TIME);
-                waiter = Waiter::new(Deadline::NEVER);
-            } else if waiter.step(self.poll_state(State::work) == Some(true)) == WaitStep::Sleep
-                && let Some(Some((sleep, deadline))) = self.poll_state(State::prepare_sleep)
-                && let Err(error) = sleep.until(deadline)
-            {
-                rucx_ucs::log!(warn, %error, "the engine's progress thread cannot sleep on its descriptor");
-                thread::park_timeout(PARK_TIME);
-            }
-        }
-    }
-
-    fn shut_down(&self) {
-        self.with_state(State::shut_down);
-        let state = lock(&self.state).take();
+    /// Unlocks the state, and wakes the threads and tasks that wait for what has happened.
+    fn unlock(&self, mut state: MutexGuard<'_, Option<State>>) {
+        let Some(wakers) = state.as_mut().and_then(State::take_wakers) else { return };
+        self.state.wake_followers();
         drop(state);
-        self.wake_sleepers();
+        // A waker that panics must not skip the other wakers.
+        wakers.into_iter().for_each(|waker| _ = rucx_ucs::unwind::contain(|| waker.wake()));
     }
 }
 
-/// The engine's progress thread. Dropping it shuts the engine down.
-pub(crate) struct ProgressThread {
-    driver: Arc<Driver>,
-    handle: Option<JoinHandle<()>>,
+impl SharedProgress for Driver {
+    type State = Option<State>;
+
+    fn progress_lock(&self) -> &ProgressLock<Option<State>> {
+        &self.state
+    }
+
+    fn poll(&self, state: &mut Option<State>) -> bool {
+        state.as_mut().is_some_and(|state| self.accept_commands(state).work())
+    }
+
+    /// A leader that slept would make followers of all other callers, for as long as it waits.
+    fn idle(&self, _: &mut Option<State>) -> Idle<'_> {
+        Idle::HandOver(&self.thread)
+    }
 }
 
-impl ProgressThread {
+/// What the progress thread drives.
+struct Driven(Arc<Driver>);
+
+impl Background for Driven {
+    fn poll(&mut self) -> Round {
+        if self.0.state.has_leader() {
+            return Round::Park(PARK_TIME.into(), Urgency::Now);
+        }
+        self.0.state.yield_to_contenders();
+        let ended = Round::Park(Deadline::NEVER, Urgency::Now);
+        self.0.with_state(State::work).map_or(ended, Round::Polled)
+    }
+
+    fn prepare_sleep(&mut self) -> Result<Option<(Sleep, Deadline)>> {
+        self.0.with_state(State::prepare_sleep).unwrap_or(Ok(None))
+    }
+}
+
+/// Keeps an engine running. Dropping it shuts the engine down.
+pub(crate) struct Running(Arc<Driver>);
+
+impl Running {
     pub(crate) fn start(driver: Arc<Driver>) -> Result<Self> {
-        let shared = driver.clone();
-        let handle = rucx_ucs::spawn_without_signals("rucx-xfer", move || shared.progress_loop())?;
-        driver.thread.get_or_init(|| handle.thread().clone());
-        Ok(Self { driver, handle: Some(handle) })
+        driver.thread.start("rucx-xfer", || Driven(driver.clone()))?;
+        Ok(Self(driver))
     }
 }
 
-impl Drop for ProgressThread {
+impl Drop for Running {
     fn drop(&mut self) {
-        if self.driver.origin.is_inherited() {
-            return std::mem::forget((self.handle.take(), self.driver.clone()));
+        let driver = &self.0;
+        if driver.origin.is_inherited() {
+            return std::mem::forget(driver.clone());
         }
-        self.driver.is_stopping.store(true, SeqCst);
-        self.driver.wake();
-        self.driver.shut_down();
-        // The progress thread cannot join itself, and gets here if a waker held the last `Engine`.
-        if let Some(handle) =
-            self.handle.take().filter(|handle| handle.thread().id() != thread::current().id())
-        {
-            let _ = handle.join();
-        }
+        driver.with_state(State::shut_down);
+        let mut locked = driver.lock();
+        let state = locked.take();
+        driver.state.wake_followers();
+        drop(locked);
+        drop(state);
+        driver.thread.stop();
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rucx_ucp::{Buffer, Deadline, EndpointId, Error, Failed, MemoryKind, Region, Result, Status};
 use rucx_ucs::config::{clean, resolve};
 
-use crate::driver::{Driver, ProgressThread};
+use crate::driver::{Driver, Running};
 use crate::identity::ConnectionId;
 use crate::inbox::{Inbox, Queues};
 use crate::memory::Publication;
@@ -29,7 +29,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Engine {
     pub(crate) driver: Arc<Driver>,
-    _thread: Arc<ProgressThread>,
+    _running: Arc<Running>,
 }
 
 impl Engine {
@@ -49,7 +49,7 @@ impl Engine {
             error.context("an engine is named host:port").with_status(Status::InvalidAddr)
         })?;
         let driver = Driver::new(State::new(name, address, options)?, options.timeout);
-        Ok(Self { _thread: Arc::new(ProgressThread::start(driver.clone())?), driver })
+        Ok(Self { _running: Arc::new(Running::start(driver.clone())?), driver })
     }
 
     /// The name by which peers connect to it, with the port that it got.

@@ -16,18 +16,19 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread::{self, JoinHandle};
 
+use crossbeam::queue::SegQueue;
 use rucx_ucp::raw::Core;
 use rucx_ucp::{Access, Address, Context, Region, WorkerOptions};
 use rucx_ucs::fork::Origin;
-use rucx_ucs::{Result, spawn_without_signals};
+use rucx_ucs::Result;
+use rucx_ucs::progress::{ProgressThread, Urgency};
 
 pub(crate) use self::client::{CommunicatorId, PeerReports, Tag};
 pub(crate) use self::control::{Control, Kind, Outbox, Route};
 pub(crate) use self::envelope::{Envelope, TaggedEvent};
-use self::progress::Queue;
-pub(crate) use self::progress::{Background, Step, Urgency};
+use self::progress::Scheduler;
+pub(crate) use self::progress::{Scheduled, Step};
 pub(crate) use self::state::State;
 use crate::device::Claims;
 use crate::error::panicked;
@@ -39,12 +40,12 @@ const BLOCKS_PER_SLAB: usize = 16;
 static WORKERS: Mutex<Vec<Weak<Worker>>> = Mutex::new(Vec::new());
 
 pub(crate) struct Worker {
+    thread: ProgressThread,
     shared: Arc<Shared>,
     context: Context,
     address: Address,
     has_adapter: bool,
     pub(crate) claims: Claims,
-    thread: Mutex<Option<JoinHandle<()>>>,
     /// The newest slab of control blocks, and how many it has given out.
     slab: Mutex<(Weak<Region>, usize)>,
     is_reserved: AtomicBool,
@@ -55,7 +56,7 @@ pub(crate) struct Worker {
 /// What the progress thread holds. It does not keep the worker alive.
 struct Shared {
     state: Mutex<State>,
-    queue: Queue,
+    new_work: SegQueue<Weak<dyn Scheduled>>,
 }
 
 /// Keeps a worker from being given to another rank of the communicator that is being joined.
@@ -90,16 +91,17 @@ impl Worker {
         }
         // A worker at its limit of unexpected bytes would stall all communicators, so each has credits instead.
         let core = Core::new(context, &WorkerOptions::new().unbounded(true))?;
+        let signaller = core.signaller();
         let worker = Arc::new(Self {
             context: context.clone(),
             address: core.address().clone(),
             has_adapter: context.resources().iter().any(|resource| resource.transport == "rc"),
             shared: Arc::new(Shared {
                 state: Mutex::new(State::new(core)),
-                queue: Queue::default(),
+                new_work: SegQueue::new(),
             }),
             claims: Claims::default(),
-            thread: Mutex::default(),
+            thread: ProgressThread::new(move || signaller.signal()),
             slab: Mutex::default(),
             is_reserved: AtomicBool::new(true),
             has_warned: AtomicBool::new(false),
@@ -162,17 +164,13 @@ impl Worker {
 
     /// Starts the progress thread, unless it is running.
     pub(crate) fn start_thread(&self) -> Result<()> {
-        let mut thread = lock(&self.thread);
-        if thread.is_none() {
-            let shared = self.shared.clone();
-            *thread = Some(spawn_without_signals("rucx-ucc", move || shared.run())?);
-        }
-        Ok(())
+        self.thread.start("rucx-ucc", || Scheduler::new(self.shared.clone()))
     }
 
     /// Wakes the progress thread, which must have been started, and hands it any new `work`.
-    pub(crate) fn schedule(&self, work: Option<Weak<dyn Background>>, urgency: Urgency) {
-        self.shared.notify(urgency, |commands| commands.work.extend(work));
+    pub(crate) fn schedule(&self, work: Option<Weak<dyn Scheduled>>, urgency: Urgency) {
+        work.into_iter().for_each(|work| self.shared.new_work.push(work));
+        self.thread.wake(urgency);
     }
 
     /// Has the progress thread drive the worker, if peers may need an answer while no thread calls.
@@ -181,7 +179,7 @@ impl Worker {
             return;
         }
         match self.start_thread() {
-            Ok(()) => self.shared.notify(Urgency::Now, |_| {}),
+            Ok(()) => self.thread.wake(Urgency::Now),
             Err(error) => {
                 rucx_ucs::log!(warn, %error, "other ranks may be late to learn that this one has left");
             }
@@ -191,14 +189,8 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        let thread = self.thread.get_mut().unwrap_or_else(PoisonError::into_inner).take();
         if self.origin.is_inherited() {
-            return std::mem::forget((thread, self.shared.clone()));
-        }
-        self.shared.notify(Urgency::Now, |commands| commands.is_stopping = true);
-        // The thread itself gets here if an abandoned buffer owned the last communicator.
-        if let Some(thread) = thread.filter(|it| it.thread().id() != thread::current().id()) {
-            let _ = thread.join();
+            std::mem::forget(self.shared.clone());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The progress thread: one for all communicators of a worker.
+//! What the progress thread does. There is one for all communicators of a worker.
 //!
 //! It advances the requests that no thread is waiting for. With none, it answers on behalf of the
 //! clients that have left, unless other threads are using the worker.
@@ -7,13 +7,13 @@
 //! nothing. So after such a wake-up the thread sleeps on a short timer, during which new work is only
 //! queued.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Condvar, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use rucx_ucs::{Deadline, Result, WaitStep, Waiter};
+use rucx_ucs::progress::{Background, Round, Sleep, Urgency};
+use rucx_ucs::{Deadline, Error, Result};
 
-use super::{Shared, lock};
+use super::Shared;
 
 /// The thread sleeps on a worker only once no other has used it for this long. Before that, each
 /// message would wake it needlessly.
@@ -25,7 +25,7 @@ const QUICK_TAKEOVER: Duration = Duration::from_micros(100);
 const BACKOFF: Duration = Duration::from_micros(500);
 
 /// Work that goes on while its owner does something else.
-pub(crate) trait Background: Send + Sync {
+pub(crate) trait Scheduled: Send + Sync {
     /// Does what can be done without waiting. The worker has just been progressed.
     fn advance(&self) -> Step;
 
@@ -44,146 +44,63 @@ pub(crate) enum Step {
     TakenOver,
 }
 
-/// When the progress thread must look at new work.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Urgency {
-    Now,
-    /// After its back-off, if it is in one.
-    Soon,
+pub(super) struct Scheduler {
+    shared: Arc<Shared>,
+    work: Vec<Weak<dyn Scheduled>>,
+    /// When the thread was given its work, unless it has since advanced any.
+    idle_since: Option<Instant>,
+    /// The worker's count of uses at the last round that had no work.
+    uses: u64,
 }
 
-#[derive(Default)]
-pub(super) struct Queue {
-    commands: Mutex<Commands>,
-    changed: Condvar,
-}
-
-/// What other threads tell the progress thread.
-#[derive(Default)]
-pub(super) struct Commands {
-    pub(super) work: Vec<Weak<dyn Background>>,
-    pub(super) is_stopping: bool,
-    is_unread: bool,
-    is_urgent: bool,
-    is_backing_off: bool,
-    sleeps_on_worker: bool,
-}
-
-impl Shared {
-    /// Changes the commands, and wakes the thread wherever it sleeps.
-    pub(super) fn notify(&self, urgency: Urgency, change: impl FnOnce(&mut Commands)) {
-        let mut commands = lock(&self.queue.commands);
-        change(&mut commands);
-        commands.is_unread = true;
-        commands.is_urgent |= urgency == Urgency::Now;
-        if commands.sleeps_on_worker {
-            drop(commands);
-            self.lock().core.wake_sleepers();
-        } else if commands.is_urgent || !commands.is_backing_off {
-            drop(commands);
-            self.queue.changed.notify_one();
-        }
+impl Scheduler {
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, work: Vec::new(), idle_since: None, uses: 0 }
     }
 
-    pub(super) fn run(&self) {
-        let (mut work, mut waiter, mut uses) = (Vec::new(), Waiter::new(Deadline::NEVER), 0);
-        // When the thread was given its work, unless it has since advanced any.
-        let mut idle_since = None;
-        loop {
-            let mut commands = lock(&self.queue.commands);
-            if commands.is_stopping {
-                return;
-            }
-            if std::mem::take(&mut commands.is_unread) {
-                commands.is_urgent = false;
-                if work.is_empty() {
-                    idle_since = Some(Instant::now());
-                }
-                work.append(&mut commands.work);
-                waiter = Waiter::new(Deadline::NEVER);
-            }
-            drop(commands);
-            // A panic fails the communicators that it concerns. The others still need this thread.
-            let round = catch_unwind(AssertUnwindSafe(|| match work.is_empty() {
-                true => self.stand_by(&mut uses),
-                false => self.drive(&mut work, &mut waiter, &mut idle_since),
-            }));
-            if let Ok(Err(error)) = round {
-                self.lock().fail_clients(&error);
-                self.wait_for_commands(Some(STANDBY));
-            }
-        }
-    }
-
-    fn drive(
-        &self,
-        work: &mut Vec<Weak<dyn Background>>,
-        waiter: &mut Waiter,
-        idle_since: &mut Option<Instant>,
-    ) -> Result<()> {
-        let mut active = self.lock().progress();
-        work.retain(|work| {
+    fn drive(&mut self) -> Round {
+        let mut active = self.shared.lock().progress();
+        self.work.retain(|work| {
             let step = work.upgrade().map_or(Step::Done, |work| work.advance());
             active |= step != Step::Waiting;
-            idle_since.take_if(|_| matches!(step, Step::Active | Step::Done));
+            self.idle_since.take_if(|_| matches!(step, Step::Active | Step::Done));
             matches!(step, Step::Active | Step::Waiting)
         });
-        if work.is_empty() && idle_since.is_some_and(|since| since.elapsed() < QUICK_TAKEOVER) {
-            self.back_off();
-        }
-        if waiter.step(active) != WaitStep::Sleep {
-            return Ok(());
-        }
-        self.sleep(|| work.iter().all(|work| work.upgrade().is_some_and(|it| it.prepare_sleep())))
+        let was_needless = self.work.is_empty()
+            && self.idle_since.is_some_and(|since| since.elapsed() < QUICK_TAKEOVER);
+        if was_needless { Round::Park(BACKOFF.into(), Urgency::Now) } else { Round::Polled(active) }
     }
 
-    fn back_off(&self) {
-        let mut commands = lock(&self.queue.commands);
-        commands.is_backing_off = true;
-        let slept = self.queue.changed.wait_timeout_while(commands, BACKOFF, |it| !it.is_urgent);
-        slept.unwrap_or_else(PoisonError::into_inner).0.is_backing_off = false;
-    }
-
-    /// `uses` is the worker's count at the last call.
-    fn stand_by(&self, uses: &mut u64) -> Result<()> {
-        let mut state = self.lock();
+    fn stand_by(&mut self) -> Round {
+        let mut state = self.shared.lock();
         let active = state.needs_background_progress() && state.progress();
-        let (is_needed, is_in_use) =
-            (state.needs_background_progress(), std::mem::replace(uses, state.uses) != state.uses);
-        drop(state);
-        if !is_needed || is_in_use {
-            self.wait_for_commands(is_needed.then_some(STANDBY));
-        } else if !active {
-            self.sleep(|| true)?;
+        let is_in_use = std::mem::replace(&mut self.uses, state.uses) != state.uses;
+        match state.needs_background_progress() {
+            false => Round::Park(Deadline::NEVER, Urgency::Soon),
+            true if is_in_use => Round::Park(STANDBY.into(), Urgency::Soon),
+            true => Round::Polled(active),
         }
-        Ok(())
     }
+}
 
-    /// Arms the worker, and sleeps on it if `is_idle` still holds then.
-    fn sleep(&self, is_idle: impl FnOnce() -> bool) -> Result<()> {
-        let Some(sleep) = self.lock().core.prepare_sleep()? else { return Ok(()) };
-        if !is_idle() {
-            return Ok(());
-        }
-        let mut commands = lock(&self.queue.commands);
-        if commands.is_unread {
-            return Ok(());
-        }
-        commands.sleeps_on_worker = true;
-        drop(commands);
-        let slept = sleep.until(Deadline::NEVER);
-        lock(&self.queue.commands).sleeps_on_worker = false;
-        slept
-    }
-
-    fn wait_for_commands(&self, timeout: Option<Duration>) {
-        let (commands, is_empty) =
-            (lock(&self.queue.commands), |commands: &mut Commands| !commands.is_unread);
-        match timeout {
-            Some(timeout) => {
-                drop(self.queue.changed.wait_timeout_while(commands, timeout, is_empty))
+impl Background for Scheduler {
+    fn poll(&mut self) -> Round {
+        while let Some(work) = self.shared.new_work.pop() {
+            if self.work.is_empty() {
+                self.idle_since = Some(Instant::now());
             }
-            None => drop(self.queue.changed.wait_while(commands, is_empty)),
+            self.work.push(work);
         }
+        if self.work.is_empty() { self.stand_by() } else { self.drive() }
+    }
+
+    fn prepare_sleep(&mut self) -> Result<Option<(Sleep, Deadline)>> {
+        let sleep = self.shared.lock().core.prepare_sleep()?;
+        let is_idle = |work: &Weak<dyn Scheduled>| work.upgrade().is_some_and(|it| it.prepare_sleep());
+        Ok(sleep.filter(|_| self.work.iter().all(is_idle)).map(|sleep| (sleep, Deadline::NEVER)))
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.shared.lock().fail_clients(&error);
     }
 }

@@ -1,63 +1,38 @@
 //! Driving a worker in the background: from a thread of its own, or as a task of tokio.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
-
-use rucx_ucs::fork::Origin;
 use rucx_ucs::mode::Shared;
-use rucx_ucs::{Deadline, Result, log, spawn_without_signals};
+use rucx_ucs::progress::{self, Background, Round, Sleep};
+use rucx_ucs::{Deadline, Result};
 
 use super::worker::Worker;
-use crate::Signaller;
 
 /// A thread that drives a worker, and sleeps when there is nothing to do. Dropping it stops it.
 #[derive(Debug)]
 #[must_use = "the thread stops when this is dropped"]
 pub struct ProgressThread {
-    stop: Arc<AtomicBool>,
-    signaller: Signaller,
-    thread: Option<JoinHandle<()>>,
-    origin: Origin,
+    _thread: progress::ProgressThread,
 }
 
 impl Worker<Shared> {
     /// Starts a thread that serves peers' puts and gets, completes requests and runs handlers.
     pub fn spawn_progress_thread(&self) -> Result<ProgressThread> {
-        let stop = Arc::new(AtomicBool::new(false));
-        let (worker, stopped) = (self.clone(), stop.clone());
-        let thread = spawn_without_signals("rucx-progress", move || {
-            let serve = || worker.wait_until(Deadline::NEVER, || stopped.load(Ordering::SeqCst));
-            loop {
-                // The panic hook has reported a handler's panic. The thread goes on, since peers
-                // depend on it.
-                match rucx_ucs::unwind::contain(serve) {
-                    Some(Ok(())) => return,
-                    Some(Err(error)) => return log!(error, "the progress thread stops: {error}"),
-                    None => {}
-                }
-            }
-        })?;
-        Ok(ProgressThread {
-            stop,
-            signaller: self.signaller(),
-            thread: Some(thread),
-            origin: Origin::here(),
-        })
+        let signaller = self.signaller();
+        let thread = progress::ProgressThread::new(move || signaller.signal());
+        thread.start("rucx-progress", || Driven(self.clone()))?;
+        Ok(ProgressThread { _thread: thread })
     }
 }
 
-impl Drop for ProgressThread {
-    fn drop(&mut self) {
-        if self.origin.is_inherited() {
-            return std::mem::forget(self.thread.take());
-        }
-        self.stop.store(true, Ordering::SeqCst);
-        self.signaller.signal();
-        let Some(thread) = self.thread.take() else { return };
-        if thread.thread().id() != std::thread::current().id() && thread.join().is_err() {
-            rucx_ucs::log!(error, "the progress thread panicked");
-        }
+/// Every thread locks a worker for one poll at a time, so this one need not step back for callers.
+struct Driven(Worker<Shared>);
+
+impl Background for Driven {
+    fn poll(&mut self) -> Round {
+        Round::Polled(self.0.progress() > 0)
+    }
+
+    fn prepare_sleep(&mut self) -> Result<Option<(Sleep, Deadline)>> {
+        Ok(self.0.prepare_sleep()?.map(|sleep| (sleep, Deadline::NEVER)))
     }
 }
 

@@ -222,16 +222,19 @@ impl<M: Mode> Worker<M> {
     /// Sleeps until something may have changed, unless `ready` says yes at the last moment.
     #[cold]
     fn sleep(&self, deadline: Deadline, ready: &mut dyn FnMut() -> bool) -> Result<bool> {
-        let mut state = self.lock();
-        let sleep = if state.inbox.is_due() { None } else { state.core.prepare_sleep()? };
-        let Some(sleep) = sleep else { return Ok(false) };
-        state.core.take_activity();
-        drop(state);
+        let Some(sleep) = self.prepare_sleep()? else { return Ok(false) };
         let done = ready();
         if !done {
             sleep.until(deadline)?;
         }
         Ok(done)
+    }
+
+    /// Permission to sleep, unless there is work.
+    pub(super) fn prepare_sleep(&self) -> Result<Option<raw::Sleep>> {
+        let mut state = self.lock();
+        let sleep = if state.inbox.is_due() { None } else { state.core.prepare_sleep()? };
+        Ok(sleep.inspect(|_| _ = state.core.take_activity()))
     }
 
     /// The state, for calls that change nothing that anyone waits for.

@@ -401,7 +401,7 @@ impl Core {
         let entry = self.interfaces.get_mut(interface.0).ok_or_else(|| closed("interface"))?;
         let receives = entry.directions.contains(Directions::RECEIVE);
         let backend = wrapped.instance.take_backend(|descriptor| {
-            if receives { self.sleepers.watch(descriptor) } else { Ok(()) }
+            if receives { self.wait_set.watch(descriptor) } else { Ok(()) }
         })?;
         backend.into_iter().for_each(|backend| self.backends.set(interface, backend));
         entry.instance = Some(wrapped.instance);

@@ -11,7 +11,7 @@ mod sleep;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags};
+use rucx_ucs::progress::WaitSet;
 use rucx_ucs::fork::Origin;
 use rucx_ucs::table::Table;
 use rucx_ucs::wire::random;
@@ -26,9 +26,6 @@ pub use self::out_of_band::Responder;
 pub(crate) use self::progress::Delivery;
 pub use self::progress::EventSink;
 use self::progress::Round;
-pub(crate) use self::sleep::Descriptor;
-pub use self::sleep::Sleep;
-use self::sleep::Sleepers;
 use crate::link::responder::Responders;
 use crate::link::{ConnectionManager, Connector, Identity, WeakLink};
 use crate::mailbox::Mailbox;
@@ -65,7 +62,9 @@ pub struct Core {
     events: Events,
     round: Round,
     mailbox: Arc<Mailbox>,
-    sleepers: Arc<Sleepers>,
+    wait_set: Arc<WaitSet>,
+    /// The rounds that other threads have left to the one that sleeps.
+    skipped_rounds: u32,
     armed: bool,
     armed_by: Option<std::thread::ThreadId>,
     polls_async_context: bool,
@@ -114,14 +113,11 @@ enum State {
 impl Core {
     /// A worker with no interface yet.
     pub fn new(context: &Context) -> Result<Self> {
-        // The program may `select` on this descriptor, so it keeps its low number.
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
-            .map_err(|errno| Error::os("make a worker", errno))?;
-        let (mailbox, sleepers) = (Mailbox::new()?, Sleepers::new(epoll));
-        sleepers.watch(mailbox.as_fd())?;
+        let (wait_set, mailbox) = (WaitSet::new()?, Mailbox::new()?);
+        wait_set.watch(mailbox.as_fd())?;
         let polled = context.is_polled();
         if polled {
-            sleepers.watch(context.async_context().as_fd())?;
+            wait_set.watch(context.async_context().as_fd())?;
         }
         Ok(Self {
             id: u64::from_ne_bytes(random()?),
@@ -137,7 +133,8 @@ impl Core {
             events: Events::default(),
             round: Round::default(),
             mailbox: Arc::new(mailbox),
-            sleepers: Arc::new(sleepers),
+            wait_set,
+            skipped_rounds: 0,
             armed: false,
             armed_by: None,
             polls_async_context: polled,
@@ -204,7 +201,7 @@ impl Core {
                 EndpointAddress { interface: address.clone(), nonce: 0 }.to_bytes().len();
         }
         if let Some(descriptor) = backend.descriptor() {
-            self.sleepers.watch(descriptor)?;
+            self.wait_set.watch(descriptor)?;
         }
         self.wake_sleepers();
         let has_adapter = domain.attributes().flags.contains(DomainFlags::NEED_MEMH);
@@ -297,9 +294,9 @@ impl Core {
         let toggled = (entry.directions ^ directions).contains(Directions::RECEIVE);
         match self.backends.of(interface).descriptor().filter(|_| toggled) {
             Some(descriptor) if directions.contains(Directions::RECEIVE) => {
-                self.sleepers.watch(descriptor)?
+                self.wait_set.watch(descriptor)?
             }
-            Some(descriptor) => self.sleepers.unwatch(descriptor),
+            Some(descriptor) => self.wait_set.unwatch(descriptor),
             None => {}
         }
         entry.directions = directions;

@@ -239,7 +239,7 @@ impl Core {
     fn begin_full_round(&mut self) -> u64 {
         // A message that waited behind an event whose handler panicked goes first.
         if self.events.current.phase == Phase::Waiting
-            || self.armed && self.events.reports.is_empty() && self.sleepers.skip_round()
+            || self.armed && self.events.reports.is_empty() && self.skip_round()
         {
             self.round.make_next_full();
             return 0;

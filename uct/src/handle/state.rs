@@ -9,11 +9,11 @@ use std::sync::atomic::AtomicUsize;
 use std::task::Waker;
 
 use rucx_ucs::mode::{Local, Mode, Stored};
+use rucx_ucs::progress::WaitSet;
 use rucx_ucs::table::Table;
 use rucx_ucs::{Error, Result, Status};
 use rustc_hash::FxHashMap;
 
-use crate::core::Descriptor;
 use crate::{Core, EndpointId, Envelope, InterfaceId, RegionSlice};
 
 /// A payload up to this long is copied out before its handler runs.
@@ -46,7 +46,7 @@ pub(super) const SHORT: usize = crate::memory::copy::SHORT;
 #[derive(Clone)]
 pub struct Worker<M: Mode = Local> {
     pub(super) state: M::Handle<State<M>>,
-    pub(super) descriptor: Descriptor,
+    pub(super) wait_set: Arc<WaitSet>,
 }
 
 /// One end of a two-way connection. Clones refer to the same endpoint, and compare equal.

@@ -25,7 +25,7 @@ impl<M: Mode> Worker<M> {
     /// A worker in the thread mode `M`.
     pub fn new(context: &Context) -> Result<Self> {
         let core = Core::new(context)?;
-        let descriptor = core.descriptor();
+        let wait_set = core.wait_set();
         let state = State {
             core,
             interfaces: Vec::new(),
@@ -36,7 +36,7 @@ impl<M: Mode> Worker<M> {
             retrying: None,
             dispatcher: 0,
         };
-        Ok(Self { state: M::share(state), descriptor })
+        Ok(Self { state: M::share(state), wait_set })
     }
 
     /// The context that the worker was made on.
@@ -141,7 +141,7 @@ impl<M: Mode> State<M> {
 
 impl<M: Mode> AsFd for Worker<M> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.descriptor.as_fd()
+        self.wait_set.as_fd()
     }
 }
 

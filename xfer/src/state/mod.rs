@@ -208,16 +208,12 @@ impl State {
     }
 
     /// Arms the worker's descriptor, and gives the next deadline. `None` if there is work to do.
-    pub(crate) fn prepare_sleep(&mut self) -> Option<(Sleep, Option<Instant>)> {
+    pub(crate) fn prepare_sleep(&mut self) -> Result<Option<(Sleep, Deadline)>> {
         if !self.runnable.is_empty() || self.lookups_are_due && !self.lookups.is_empty() {
-            return None;
+            return Ok(None);
         }
-        let sleep = self
-            .core
-            .prepare_sleep()
-            .inspect_err(|error| rucx_ucs::log!(warn, %error, "cannot arm the engine"))
-            .ok()??;
-        Some((sleep, self.deadlines.first().map(|first| first.0)))
+        let deadline = self.deadlines.first().map(|first| first.0).into();
+        Ok(self.core.prepare_sleep()?.map(|sleep| (sleep, deadline)))
     }
 
     pub(crate) fn cancel(&mut self, id: Id) {
@@ -239,7 +235,12 @@ impl State {
         self.update_inbox(Queues::close);
     }
 
-    /// If something has happened since the last call, the futures to wake.
+    /// Whether something has happened that a thread or a task may be waiting for.
+    pub(crate) fn has_news(&self) -> bool {
+        self.wakers.is_some()
+    }
+
+    /// If there is [news](Self::has_news), the futures to wake.
     pub(crate) fn take_wakers(&mut self) -> Option<Vec<Waker>> {
         self.wakers.take()
     }

@@ -1,68 +1,18 @@
-//! Shares the engine between threads: one drives it, and the others wait or take its lock in between.
+//! Drives the engine: from the threads that wait, and from the progress thread.
 //!
-//! A thread that waits drives the engine itself, or sleeps as a follower if another already does.
-//! Once a request has been left running, the worker's progress thread drives whenever nobody else
-//! does, so that it progresses as on a device's stream.
+//! Once a request has been left running, the worker's progress thread drives whenever no thread
+//! waits, so that it progresses as on a device's stream.
 
 use std::mem::take;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Condvar, Mutex, PoisonError, TryLockError};
-use std::thread;
 
-use rucx_ucs::{Deadline, WaitStep, Waiter};
+use rucx_ucs::progress::{Idle, ProgressLock, SharedProgress, Urgency};
+use rucx_ucs::{Deadline, Result};
 
 use super::{Guard, Handle, Sequencer, State};
 use crate::engine::{Engine, Watchers};
 use crate::error::panicked;
-use crate::worker::{Background, Step, Urgency};
-
-#[derive(Default)]
-pub(super) struct WaitingThreads {
-    /// A thread is driving the engine, or asleep on its worker.
-    has_driver: AtomicBool,
-    /// The threads that are waiting for the sequencer's lock.
-    contenders: AtomicUsize,
-    /// The threads that are waiting for the driver to finish their tickets, or to leave.
-    followers: AtomicUsize,
-    /// Followers have a lock of their own, since the driver holds the sequencer's.
-    changed: (Mutex<()>, Condvar),
-}
-
-impl WaitingThreads {
-    pub(super) fn has_driver(&self) -> bool {
-        self.has_driver.load(Relaxed)
-    }
-
-    #[inline]
-    fn has_followers(&self) -> bool {
-        self.followers.load(Relaxed) != 0
-    }
-
-    #[inline]
-    fn wake_followers(&self) {
-        if self.has_followers() {
-            self.notify();
-        }
-    }
-
-    #[cold]
-    fn notify(&self) {
-        drop(self.changed.0.lock());
-        self.changed.1.notify_all();
-    }
-}
-
-/// Ends a thread's role as the driver, also in a panic.
-struct Driver<'a>(&'a WaitingThreads);
-
-impl Drop for Driver<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.has_driver.store(false, Relaxed);
-        self.0.wake_followers();
-    }
-}
+use crate::worker::{Scheduled, Step};
 
 /// Runs `action`. If it panics, `sequencers` fail before the unwinding frees their tasks' memory.
 #[inline]
@@ -87,113 +37,66 @@ pub(crate) fn failing_on_panic<'a, T>(
     output
 }
 
-impl Sequencer {
-    /// Returns once the operation has ended, or the deadline has passed.
+impl SharedProgress for Sequencer {
+    type State = State;
+
     #[inline]
-    pub(super) fn wait_locked<'a>(
-        &'a self,
-        mut state: Guard<'a>,
-        handle: &Handle,
-        mut deadline: Deadline,
-    ) -> Guard<'a> {
-        while self.threads.has_driver() {
-            deadline = deadline.start();
-            if self.outcome(handle).is_some() || deadline.has_passed() {
-                return state;
-            }
-            state = self.follow(state, handle, deadline);
-        }
-        self.drive(state, handle, deadline)
+    fn progress_lock(&self) -> &ProgressLock<State> {
+        &self.state
     }
 
-    #[cold]
-    fn follow<'a>(&'a self, state: Guard<'a>, handle: &Handle, deadline: Deadline) -> Guard<'a> {
-        self.threads.followers.fetch_add(1, Relaxed);
-        drop(state);
-        let (lock, changed) = &self.threads.changed;
-        let held = lock.lock().unwrap_or_else(PoisonError::into_inner);
-        let goes_on = |_: &mut ()| self.threads.has_driver() && self.outcome(handle).is_none();
-        match deadline.remaining() {
-            Some(timeout) => drop(changed.wait_timeout_while(held, timeout, goes_on)),
-            None => drop(changed.wait_while(held, goes_on)),
-        }
-        let state = self.lock();
-        self.threads.followers.fetch_sub(1, Relaxed);
-        state
-    }
-
-    /// Drives the engine until the operation has ended, or the deadline passes.
     #[inline]
-    fn drive<'a>(&'a self, mut state: Guard<'a>, handle: &Handle, deadline: Deadline) -> Guard<'a> {
-        let mut waiter = Waiter::new(deadline);
-        self.threads.has_driver.store(true, Relaxed);
-        let _driver = Driver(&self.threads);
-        while let Some(engine) = &mut state.engine {
-            let active = engine.poll();
-            if !engine.is_running(handle) {
-                break;
-            }
-            if self.publish(engine) && !engine.due.is_empty() {
-                self.schedule(&mut state, Urgency::Now);
-            }
-            match waiter.step(active) {
-                WaitStep::Poll if self.threads.contenders.load(Relaxed) == 0 => {}
-                WaitStep::Poll => state = self.yield_lock(state),
-                WaitStep::Sleep => state = self.sleep(state, waiter.deadline()),
-                WaitStep::TimedOut => break,
-            }
-        }
-        state
+    fn poll(&self, state: &mut State) -> bool {
+        state.engine.as_mut().is_some_and(Engine::poll)
     }
 
     #[cold]
-    fn yield_lock<'a>(&'a self, state: Guard<'a>) -> Guard<'a> {
-        drop(state);
-        // The mutex is not fair, so taking it straight back would starve the others.
-        while self.threads.contenders.load(Relaxed) != 0 {
-            thread::yield_now();
-        }
-        self.lock()
+    fn idle(&self, state: &mut State) -> Idle<'_> {
+        state.engine.as_mut().and_then(Engine::prepare_sleep).map_or(Idle::Poll, Idle::Sleep)
     }
 
     #[cold]
-    fn sleep<'a>(&'a self, mut state: Guard<'a>, deadline: Deadline) -> Guard<'a> {
-        let Some(sleep) = state.engine.as_mut().and_then(Engine::prepare_sleep) else {
-            return state;
-        };
-        drop(state);
-        let slept = sleep.until(deadline);
-        let mut state = self.lock_quietly();
+    fn end_sleep(&self, state: &mut State, slept: Result<()>) {
         if let Some(engine) = &mut state.engine {
             engine.end_sleep();
             slept.unwrap_or_else(|error| engine.fail(error));
             engine.progress();
         }
-        state
     }
 
-    /// Takes the lock from the driver, and wakes it if it sleeps, since anything may change now.
     #[inline]
-    pub(super) fn lock(&self) -> Guard<'_> {
-        let mut state = self.lock_quietly();
+    fn interrupt_sleep(&self, state: &mut State) {
         if let Some(engine) = state.engine.as_mut().filter(|engine| engine.is_asleep) {
             engine.wake_sleeper();
         }
-        state
     }
 
-    #[inline]
-    fn lock_quietly(&self) -> Guard<'_> {
-        match self.state.try_lock() {
-            Ok(state) => state,
-            Err(TryLockError::Poisoned(poisoned)) => recover(poisoned),
-            Err(TryLockError::WouldBlock) => {
-                self.threads.contenders.fetch_add(1, Relaxed);
-                let state = self.state.lock();
-                self.threads.contenders.fetch_sub(1, Relaxed);
-                state.unwrap_or_else(recover)
-            }
+    /// The engine cannot be trusted to go on.
+    fn recover(&self, state: &mut State) {
+        if let Some(engine) = &mut state.engine {
+            engine.fail(panicked());
         }
+    }
+}
+
+impl Sequencer {
+    /// Returns once the operation has ended, or the deadline has passed.
+    #[inline]
+    pub(super) fn drive<'a>(
+        &'a self,
+        state: Guard<'a>,
+        handle: &Handle,
+        deadline: Deadline,
+    ) -> Guard<'a> {
+        self.wait_locked(state, deadline, |state| {
+            let Some(engine) = state.engine.as_mut().filter(|it| it.is_running(handle)) else {
+                return true;
+            };
+            if self.publish(engine) && !engine.due.is_empty() {
+                self.schedule(state, Urgency::Now);
+            }
+            false
+        })
     }
 
     /// Publishes the engine's results, and leaves what remains to the progress thread. That includes
@@ -225,7 +128,7 @@ impl Sequencer {
         let released = (!engine.due.is_empty()).then(|| select(&mut engine.due));
         if !engine.due.is_empty() {
             self.schedule(&mut state, Urgency::Now);
-        } else if engine.has_work() && !self.threads.has_driver() && *has_requests && !*is_scheduled
+        } else if engine.has_work() && !self.state.has_leader() && *has_requests && !*is_scheduled
         {
             self.schedule(&mut state, Urgency::Soon);
         }
@@ -249,18 +152,18 @@ impl Sequencer {
             || self.succeeded.load(Relaxed) != engine.succeeded;
         if has_ended_any {
             self.succeeded.store(engine.succeeded, Release);
-            self.threads.wake_followers();
+            self.state.wake_followers();
         }
         has_ended_any
     }
 }
 
 /// The progress thread stops driving as soon as a thread waits, since that one drives for itself.
-impl Background for Sequencer {
+impl Scheduled for Sequencer {
     fn advance(&self) -> Step {
         failing_on_panic([self], || {
             let (mut state, mut step) = (self.lock_quietly(), Step::TakenOver);
-            if let Some(engine) = state.engine.as_mut().filter(|_| !self.threads.has_driver()) {
+            if let Some(engine) = state.engine.as_mut().filter(|_| !self.state.has_leader()) {
                 engine.end_sleep();
                 let (had_work, active) = (engine.has_work(), engine.catch_up());
                 step = match (engine.has_work(), active) {
@@ -279,17 +182,7 @@ impl Background for Sequencer {
     fn prepare_sleep(&self) -> bool {
         failing_on_panic([self], || {
             let mut state = self.lock_quietly();
-            !self.threads.has_driver() && state.engine.as_mut().is_some_and(Engine::announce_sleep)
+            !self.state.has_leader() && state.engine.as_mut().is_some_and(Engine::announce_sleep)
         })
     }
-}
-
-/// A thread has panicked inside the engine, which cannot be trusted to go on.
-#[cold]
-fn recover(poisoned: PoisonError<Guard<'_>>) -> Guard<'_> {
-    let mut state = poisoned.into_inner();
-    if let Some(engine) = &mut state.engine {
-        engine.fail(panicked());
-    }
-    state
 }

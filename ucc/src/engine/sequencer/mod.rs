@@ -12,16 +12,16 @@ use std::time::Duration;
 
 use rucx_ucp::Span;
 use rucx_ucs::fork::Origin;
+use rucx_ucs::progress::{ProgressLock, SharedProgress, Urgency};
 use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
 
-use self::driving::WaitingThreads;
 pub(crate) use self::driving::failing_on_panic;
 use super::{Engine, Resources, TaggedMessage, TaggedState, Tombstone, Watchers};
 use crate::call::{Collective, Message, Task};
 use crate::device::Launcher;
 use crate::error::{aborted, invalid_usage, timeout};
 use crate::local::PointToPoint;
-use crate::worker::{Urgency, Worker};
+use crate::worker::Worker;
 
 /// The place of a task, or of a group, in the order of issue. The first is 1.
 pub(crate) type Ticket = u64;
@@ -56,8 +56,7 @@ pub(crate) trait Tasks: AsRef<[Task]> + IntoIterator<Item = Task> {}
 impl<T: AsRef<[Task]> + IntoIterator<Item = Task>> Tasks for T {}
 
 pub(crate) struct Sequencer {
-    state: Mutex<State>,
-    threads: WaitingThreads,
+    state: ProgressLock<State>,
     // The engine's two results, for threads that do not hold the lock.
     succeeded: AtomicU64,
     failure: OnceLock<Error>,
@@ -69,7 +68,7 @@ pub(crate) struct Sequencer {
     launcher: Mutex<Launcher>,
 }
 
-struct State {
+pub(crate) struct State {
     /// `None` once the communicator has been destroyed.
     engine: Option<Engine>,
     phase: Phase,
@@ -102,8 +101,7 @@ impl Sequencer {
             is_scheduled: false,
         };
         Ok(Arc::new_cyclic(|this| Self {
-            state: Mutex::new(state),
-            threads: WaitingThreads::default(),
+            state: ProgressLock::new(state),
             succeeded: AtomicU64::new(0),
             failure: OnceLock::new(),
             rank,
@@ -141,7 +139,7 @@ impl Sequencer {
             }
             let handle = self.submit(&mut state, tasks)?;
             if let Some(deadline) = test_until {
-                self.unlock_and_call_back(self.wait_locked(state, &handle, deadline));
+                self.unlock_and_call_back(self.drive(state, &handle, deadline));
             } else {
                 state.engine.as_mut().map(Engine::poll);
                 self.unlock(state);
@@ -172,7 +170,7 @@ impl Sequencer {
     pub(crate) fn test_until(&self, handle: &Handle, deadline: Deadline) -> bool {
         if self.outcome(handle).is_none() {
             failing_on_panic([self], || {
-                self.unlock_and_call_back(self.wait_locked(self.lock(), handle, deadline))
+                self.unlock_and_call_back(self.drive(self.lock(), handle, deadline))
             });
         }
         self.outcome(handle).is_some()
@@ -209,7 +207,7 @@ impl Sequencer {
         };
         let has_callback = !watchers.callbacks.is_empty();
         engine.watch(handle, watchers);
-        if has_callback && !self.threads.has_driver() {
+        if has_callback && !self.state.has_leader() {
             self.schedule(&mut state, Urgency::Now);
         }
         self.unlock(state);
@@ -331,8 +329,8 @@ impl Sequencer {
             rucx_ucs::log!(debug, %error, "leaving a communicator");
         }
         let mut state = self.lock();
-        // A driver that has been woken must get out of its sleep while the worker still exists.
-        while self.threads.has_driver() {
+        // A leader that has been woken must get out of its sleep while the worker still exists.
+        while self.state.has_leader() {
             drop(state);
             thread::yield_now();
             state = self.lock();
@@ -389,7 +387,7 @@ impl Sequencer {
 
     #[inline]
     fn finish(&self, state: Guard<'_>, handle: &Handle, deadline: Deadline) -> Result<()> {
-        let mut state = self.wait_locked(state, handle, deadline);
+        let mut state = self.drive(state, handle, deadline);
         if let Some(engine) = state.engine.as_mut().filter(|engine| engine.is_running(handle)) {
             engine.time_out(handle);
         }

@@ -2,6 +2,7 @@
 
 use std::sync::{MutexGuard, PoisonError};
 
+use rucx_ucs::progress::SharedProgress;
 use rucx_ucs::{Deadline, Result};
 
 use super::{Handle, Sequencer, ended, failing_on_panic};
