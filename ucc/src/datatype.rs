@@ -1,15 +1,17 @@
 //! Element types and reduction operations.
+#![allow(unsafe_code)]
 
 use std::fmt;
 
 use half::{bf16, f16};
+use rucx_ucp::{Plain, Scalar};
 
 mod sealed {
     pub trait Sealed {}
 }
 
 /// A number that collectives carry. Every bit pattern is a valid one.
-pub trait Element: sealed::Sealed + Copy + Default + Send + Sync + fmt::Debug + 'static {
+pub trait Element: sealed::Sealed + Scalar + Default + fmt::Debug {
     /// This type's name at run time.
     const DATA_TYPE: DataType;
 }
@@ -39,6 +41,10 @@ impl PartialEq for Bool {
 
 impl Eq for Bool {}
 
+// SAFETY: it is a byte, which may hold any value.
+unsafe impl Plain for Bool {}
+impl Scalar for Bool {}
+
 /// A complex number, laid out as in C, NumPy and PyTorch.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
@@ -48,6 +54,10 @@ pub struct Complex<T> {
     /// The imaginary part.
     pub im: T,
 }
+
+// SAFETY: two fields of one type leave no padding.
+unsafe impl<T: Plain> Plain for Complex<T> {}
+impl<T: Scalar> Scalar for Complex<T> {}
 
 macro_rules! data_types {
     ($($variant:ident = $type:ty),*) => {

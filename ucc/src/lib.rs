@@ -41,12 +41,12 @@ mod shrink;
 mod worker;
 
 pub use half::{bf16, f16};
-pub use rucx_ucp::{Context, Failed, MemoryKind, Span, SpanMut};
+pub use rucx_ucp::{Context, Failed, MemoryKind, Operand, RecvBuffer, SendBuffer, Span, SpanMut};
 pub use rucx_ucs::bootstrap::{Bootstrap, UniqueId};
-pub use rucx_ucs::{Config, Deadline, Error, Result, Status};
+pub use rucx_ucs::{Config, Deadline, Error, Result, Status, Waitable};
 
 pub use self::api::{
-    Array, Buffers, Builder, Communicator, Dynamic, Group, InPlace, Input, Operation, Output,
+    Array, Builder, Communicator, Dynamic, Group, InPlace, Input, Operation, Output,
     Received, Request, Staging, View, ViewMut, Window,
 };
 pub use self::datatype::{Bool, Complex, DataType, Element, ReduceOp};

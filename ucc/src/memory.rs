@@ -52,7 +52,8 @@ impl<'a> Sink<'a> {
 
     /// # Safety
     ///
-    /// `span` must lie in a sink.
+    /// `span` must be writable, as one that lies in a sink is.
+    #[inline]
     pub(crate) unsafe fn from_span(span: Span<'a>) -> Self {
         Self(span)
     }

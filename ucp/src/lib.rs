@@ -51,17 +51,16 @@ mod worker;
 
 pub use rucx_ucs::bootstrap::{Bootstrap, UniqueId};
 pub use rucx_ucs::mode::{Local, Mode, Shared, Storable};
-pub use rucx_ucs::{Config, Deadline, Error, Result, Status};
+pub use rucx_ucs::{Config, Deadline, Error, Result, Status, Waitable};
 pub use rucx_uct::{
     Access, AtomicOp, Buffer, Failed, KeyKind, MemoryKind, PageWatch, Plain, Region, RegionSlice,
-    RemoteKey, Resource, Signaller, Span, SpanMut, Width,
+    RemoteKey, Resource, Signaller, Span, SpanMut, Width, BufferLayout, Operand, RecvBuffer, Scalar, SendBuffer, Vectored,
 };
 
 pub use self::address::Address;
 pub use self::api::{
-    Condition, ConnectionRequest, Deferrable, Endpoint, Kind, Listener, Matched, Message, Operand,
-    Operation, Packed, ProgressThread, RecvBuffer, RecvVec, Request, Scope, Scoped, SendBuffer,
-    Vectored, Worker, kind,
+    Condition, ConnectionRequest, Deferrable, Endpoint, Kind, Listener, Matched, Message,
+    Operation, Packed, ProgressThread, RecvVec, Request, Scope, Scoped, Worker, kind,
 };
 pub use self::context::Context;
 pub use self::info::{Counters, EndpointInfo, PathInfo, TagInfo, Truncated};

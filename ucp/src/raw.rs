@@ -38,10 +38,10 @@
 //! # Ok::<(), rucx_ucp::Error>(())
 //! ```
 
-pub use rucx_uct::Sleep;
+pub use rucx_uct::{Packer, Sleep};
 
 pub use crate::am::header::{ActiveHeader, InPlace, MAX_HEADER};
-pub use crate::buffer::data::{Data, Packer};
+pub use crate::buffer::data::Data;
 pub use crate::buffer::pieces::Extent;
 pub use crate::descriptor::record::MessageInfo;
 pub use crate::descriptor::requeue::Requeued;

@@ -28,6 +28,12 @@ mod log;
 
 pub mod mode;
 
+#[cfg_attr(not(feature = "layers"), allow(dead_code, unreachable_pub))]
+mod request;
+#[cfg(feature = "layers")]
+pub use request::Callback;
+pub use request::Waitable;
+
 mod status;
 pub use status::Status;
 mod stderr_log;

@@ -51,7 +51,7 @@ mod transport;
 
 pub use rucx_ucs::mode::{Local, Mode, Shared, Storable};
 pub use rucx_ucs::progress::Sleep;
-pub use rucx_ucs::{Config, Deadline, Error, Result, Status};
+pub use rucx_ucs::{Config, Deadline, Error, Result, Status, Waitable};
 
 pub use self::address::{Address, EndpointAddress};
 pub use self::attributes::{
@@ -63,13 +63,13 @@ pub use self::core::{Core, EventSink, PeerInfo, Responder};
 pub use self::domain::MemoryDomain;
 pub use self::event::{EndpointId, Envelope, Event, Handoff, InterfaceId, Posted};
 pub use self::failed::Failed;
-pub use self::handle::{Endpoint, Interface, Message, Operand, Request, Retained, Worker};
+pub use self::handle::{Endpoint, Interface, Message, Request, Retained, Worker};
 pub use self::link::sockaddr;
 pub use self::mailbox::Signaller;
 pub use self::memory::{
     Access, AtomicOp, AtomicOps, Buffer, DmaBuf, HostSpan, KeyKind, Mapping, MemoryKind, PageWatch,
     Plain, Region, RegionId, RegionSlice, RemoteKey, RevocationObserver, Span, SpanMut, Target,
-    Width,
+    Width, BufferLayout, Operand, Packer, RecvBuffer, Scalar, SendBuffer, Vectored,
 };
 pub use self::options::{ConnectOptions, Directions, InterfaceOptions};
 pub use self::resource::Resource;

@@ -54,7 +54,7 @@ mod wire;
 
 pub use rucx_ucp::{
     Access, Buffer, Config, Deadline, Error, Failed, MemoryKind, RegionSlice, Result, Status,
-    device,
+    Waitable, device,
 };
 
 pub use self::engine::Engine;

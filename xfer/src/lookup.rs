@@ -104,7 +104,18 @@ impl Lookup {
     pub fn wait(self, deadline: impl Into<Deadline>) -> Result<RemoteMemory> {
         self.0.wait_in_place(deadline.into()).map(|()| self.0.found())
     }
+
+    /// As [`Request::then`].
+    pub fn then(self, callback: impl FnOnce(Result<RemoteMemory>) + Send + 'static) {
+        let outcome = self.0.outcome.clone();
+        outcome.then(move || {
+            let lookup = self;
+            callback(lookup.0.outcome.result.wait().clone().map(|()| lookup.0.found()));
+        });
+    }
 }
+
+rucx_ucs::impl_waitable!([] Lookup);
 
 impl Future for Lookup {
     type Output = Result<RemoteMemory>;

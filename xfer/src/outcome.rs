@@ -1,7 +1,7 @@
 //! How a job ended, as the engine hands it to other threads.
 
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
-use std::task::Waker;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::task::{Wake, Waker};
 
 use rucx_ucp::Result;
 use rucx_ucs::table::Id;
@@ -23,6 +23,26 @@ impl Outcome {
     pub(crate) fn set(&self, result: Result<()>) -> Option<Waker> {
         self.result.get_or_init(|| result);
         lock(&self.waker).take()
+    }
+
+    /// Calls `callback` once there is a result.
+    pub(crate) fn then(&self, callback: impl FnOnce() + Send + 'static) {
+        let mut waker = lock(&self.waker);
+        if self.result.get().is_some() {
+            drop(waker);
+            return callback();
+        }
+        let _previous = waker.replace(Arc::new(CallOnWake(Mutex::new(Some(callback)))).into());
+        drop(waker);
+    }
+}
+
+struct CallOnWake<F>(Mutex<Option<F>>);
+
+impl<F: FnOnce()> Wake for CallOnWake<F> {
+    fn wake(self: Arc<Self>) {
+        let callback = lock(&self.0).take();
+        callback.into_iter().for_each(|callback| callback());
     }
 }
 

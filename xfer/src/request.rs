@@ -34,7 +34,8 @@ pub enum RequestState {
 
 /// A transfer, a notification, or a request to connect or disconnect. Each has its own time limit.
 ///
-/// Poll it, wait for it, cancel it, or await it on any executor. Dropping it lets it go on.
+/// Test it, wait for it, await it on any executor or give it a callback, like
+/// [every request](crate::Waitable). It can also be cancelled. Dropping it lets it go on.
 ///
 /// # Cancel safety
 ///
@@ -42,7 +43,7 @@ pub enum RequestState {
 /// and keeps its result, and its notification keeps its place.
 pub struct Request {
     driver: Weak<Driver>,
-    outcome: Arc<Outcome>,
+    pub(crate) outcome: Arc<Outcome>,
 }
 
 impl Request {
@@ -82,6 +83,12 @@ impl Request {
         self.wait_in_place(deadline.into())
     }
 
+    /// Calls `callback` [once](crate::Waitable::then) with the result: now, or else on the engine's
+    /// thread or on one that is in a call of the engine.
+    pub fn then(self, callback: impl FnOnce(Result<()>) + Send + 'static) {
+        self.outcome.clone().then(move || callback(self.outcome.result.wait().clone()));
+    }
+
     /// Ends it now, with no help from the peer, and returns how it ended: with [`Status::Canceled`],
     /// unless it was over already. On an RDMA adapter this ends the connection.
     pub fn cancel(&self) -> Result<()> {
@@ -119,6 +126,8 @@ impl Request {
         }
     }
 }
+
+rucx_ucs::impl_waitable!([] Request);
 
 impl Future for Request {
     type Output = Result<()>;

@@ -16,8 +16,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use rucx_ucp::device::{CudaEvent, Event};
-use rucx_ucp::raw::Data;
-use rucx_ucp::{MemoryKind, RecvBuffer, SendBuffer, Span, SpanMut};
+use rucx_ucp::{BufferLayout, MemoryKind, RecvBuffer, SendBuffer, Span, SpanMut};
 use smallvec::SmallVec;
 
 pub(crate) use self::exit::begin_exit;
@@ -217,14 +216,16 @@ impl FromPyObject<'_, '_> for Bytes {
 // SAFETY: the owner keeps the memory in place. Python code may change it meanwhile, which garbles
 // the message and nothing else: rucx copies a span's bytes, and never makes a reference to them.
 unsafe impl<const WRITABLE: bool> SendBuffer for Buffer<WRITABLE> {
-    fn source(&mut self) -> Data {
-        Data::contiguous(self.span)
+    type Element = u8;
+
+    fn source(&mut self) -> BufferLayout<'_> {
+        BufferLayout::Contiguous(self.span)
     }
 }
 
 // SAFETY: as above. The memory is writable, and holds no Python objects, so any bytes will do.
 unsafe impl RecvBuffer for WriteBuffer {
-    fn destination(&mut self) -> Data {
-        Data::contiguous(self.span)
+    fn destination(&mut self) -> BufferLayout<'_> {
+        BufferLayout::Contiguous(self.span)
     }
 }

@@ -59,7 +59,7 @@ impl<T: Element> Array<T> {
     }
 
     /// Whether a clone, another rank or the memory's foreign owner can see the elements too.
-    pub(super) fn is_shared(&self) -> bool {
+    pub(super) fn has_other_users(&self) -> bool {
         let is_own =
             |backing: &Backing| backing.vector.is_some() || backing.region.key().is_mappable();
         !self

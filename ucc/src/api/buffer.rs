@@ -1,99 +1,50 @@
-//! What an operation can read from and write to.
+//! What an operation can read from and write to: ucp's buffers, with a type for their elements.
+#![allow(unsafe_code)]
 
-use std::slice;
-
-use rucx_ucp::{Result, Span, SpanMut};
+use rucx_ucp::{BufferLayout, Operand, RecvBuffer, Result, SendBuffer, Span, SpanMut};
 
 use super::Array;
-use crate::memory::{Sink, span_of, span_of_mut};
+use crate::memory::Sink;
 use crate::{DataType, Element};
 
 pub(super) mod sealed {
-    use super::*;
+    use super::{View, ViewMut};
 
-    /// The memory does not move when the value does, unless the value is a reference to it.
-    pub trait Source {
-        /// `None` for [`InPlace`].
-        fn view(&self) -> Option<View<'_>>;
+    pub trait Source<T> {
+        /// `None` for [`InPlace`](super::InPlace).
+        fn view(&mut self) -> Option<View<'_>>;
     }
 
-    pub trait Sealed {}
-
-    pub trait Destination: Source {
+    pub trait Destination<T>: super::RecvBuffer {
         fn view_mut(&mut self) -> ViewMut<'_>;
-
-        /// Whether the memory can be seen other than through this value.
-        fn is_shared(&self) -> bool;
     }
 }
 
-use sealed::{Destination, Sealed, Source};
+use sealed::{Destination, Source};
 
-/// Elements that an operation reads: `&[T]`, `&T`, `Vec<T>`, an [`Array`], a [`View`], or [`InPlace`].
-pub trait Input<T>: Source {}
-
-/// Elements that an operation writes: `&mut [T]`, `&mut T`, `Vec<T>`, an [`Array`], or a [`ViewMut`].
-pub trait Output<T>: Destination {}
-
-/// What a [`Request`](crate::Request) holds, and hands back beside its result.
+/// Elements that an operation reads: [`InPlace`], a [`View`], or any contiguous [`SendBuffer`] of `T`,
+/// such as `&[T]`, `&T`, `Vec<T>` or an [`Array`].
 ///
-/// | The operation was given | Its request gives |
-/// |---|---|
-/// | no buffer | `Result<()>` |
-/// | one buffer, or [`InPlace`] and one | `(Result<()>, buffer)` |
-/// | two buffers | `(Result<()>, (input, output))` |
-///
-/// The result of a tagged receive is a [`Received`](crate::Received) in place of `()`.
-pub trait Buffers: Sealed {
-    /// What the request gives, if its result is an `R`.
-    type With<R>;
+/// ```compile_fail,E0080
+/// fn send(communicator: &rucx_ucc::Communicator) {
+///     let _ = communicator.send(rucx_ucp::Vectored(vec![vec![0_u8]; 2]), 1).start();
+/// }
+/// std::hint::black_box(send as fn(_));
+/// ```
+pub trait Input<T>: Source<T> {}
 
-    /// Puts the result and the buffers together.
-    fn with<R>(self, result: Result<R>) -> Self::With<R>;
-}
+impl<T, B: Source<T>> Input<T> for B {}
 
-impl Sealed for () {}
-impl Buffers for () {
-    type With<R> = Result<R>;
+/// Elements that an operation writes: a [`ViewMut`], or any contiguous [`RecvBuffer`] of `T`, such as
+/// `&mut [T]`, `&mut T`, `Vec<T>` or an [`Array`].
+pub trait Output<T>: Destination<T> {}
 
-    fn with<R>(self, result: Result<R>) -> Result<R> {
-        result
-    }
-}
-
-impl<O> Sealed for (InPlace, O) {}
-impl<O: Destination> Buffers for (InPlace, O) {
-    type With<R> = (Result<R>, O);
-
-    fn with<R>(self, result: Result<R>) -> Self::With<R> {
-        (result, self.1)
-    }
-}
-
-/// Lets a request hand back a buffer of this type, alone or with an output.
-macro_rules! handed_back {
-    ([$($generics:tt)*] $type:ty) => {
-        handed_back!(@ [$($generics)*] $type);
-        handed_back!(@ [O: Destination, $($generics)*] ($type, O));
-    };
-    (@ [$($generics:tt)*] $type:ty) => {
-        impl<$($generics)*> Sealed for $type {}
-        impl<$($generics)*> Buffers for $type {
-            type With<R> = (Result<R>, Self);
-
-            fn with<R>(self, result: Result<R>) -> Self::With<R> {
-                (result, self)
-            }
-        }
-    };
-}
-handed_back!([] View<'_>);
-handed_back!([] ViewMut<'_>);
+impl<T, B: Destination<T>> Output<T> for B {}
 
 /// As an input: take it from the output buffer.
 ///
 /// Where one side has a block for each rank and the other has a single block, pass the longer
-/// buffer. The single block is this rank's own in it.
+/// buffer. The single block is this rank's own in it. The request hands back only the output.
 #[derive(Clone, Copy, Debug)]
 pub struct InPlace;
 
@@ -129,28 +80,87 @@ impl<'a> ViewMut<'a> {
     }
 }
 
-macro_rules! inputs {
-    ($([$($generics:tt)*] $type:ty => |$this:ident| $span:expr;)*) => {$(
-        handed_back!([T: Element, $($generics)*] $type);
-        impl<T: Element, $($generics)*> Input<T> for $type {}
-        impl<T: Element, $($generics)*> Source for $type {
-            #[inline]
-            fn view(&self) -> Option<View<'_>> {
-                let $this = self;
-                Some(View::new($span, T::DATA_TYPE))
-            }
-        }
-    )*};
+#[inline(always)]
+fn contiguous<B: SendBuffer>(layout: BufferLayout<'_>) -> Span<'_> {
+    const { assert!(B::IS_CONTIGUOUS, "the buffer of a collective must be contiguous") };
+    let BufferLayout::Contiguous(span) = layout else { panic!("the buffer is not contiguous") };
+    span
 }
 
-macro_rules! outputs {
-    ($([$($generics:tt)*] $type:ty => |$this:ident| $span:expr, $is_shared:expr;)*) => {$(
-        impl<T: Element, $($generics)*> Output<T> for $type {}
-        impl<T: Element, $($generics)*> Destination for $type {
+impl<T: Element, B: SendBuffer<Element = T>> Source<T> for B {
+    #[inline]
+    fn view(&mut self) -> Option<View<'_>> {
+        Some(View::new(contiguous::<B>(self.source()), T::DATA_TYPE))
+    }
+}
+
+impl<T: Element, B: RecvBuffer<Element = T>> Destination<T> for B {
+    #[inline]
+    fn view_mut(&mut self) -> ViewMut<'_> {
+        // SAFETY: `RecvBuffer` promises that the memory is writable.
+        let sink = unsafe { Sink::from_span(contiguous::<B>(self.destination())) };
+        ViewMut { sink, data_type: T::DATA_TYPE }
+    }
+}
+
+impl<T> Source<T> for InPlace {
+    #[inline]
+    fn view(&mut self) -> Option<View<'_>> {
+        None
+    }
+}
+
+impl Operand for InPlace {
+    type With<T> = Result<T>;
+    type And<O> = O;
+
+    fn with<T>(self, result: Result<T>) -> Result<T> {
+        result
+    }
+
+    fn and<O>(self, output: O) -> O {
+        output
+    }
+}
+
+impl Source<Dynamic> for View<'_> {
+    #[inline]
+    fn view(&mut self) -> Option<View<'_>> {
+        Some(*self)
+    }
+}
+
+impl Destination<Dynamic> for ViewMut<'_> {
+    #[inline]
+    fn view_mut(&mut self) -> ViewMut<'_> {
+        ViewMut { sink: self.sink, data_type: self.data_type }
+    }
+}
+
+/// Each row is a type, its element and its memory. One that can be written also says if it is shared.
+macro_rules! buffers {
+    ($(
+        [$($generics:tt)*] $type:ty, $element:ty: |$this:ident| $span:expr $(, $is_shared:expr)?;
+    )*) => {$(
+        // SAFETY: the value keeps or borrows the memory, which no reference covers.
+        unsafe impl<$($generics)*> SendBuffer for $type {
+            type Element = $element;
+
             #[inline]
-            fn view_mut(&mut self) -> ViewMut<'_> {
+            fn source(&mut self) -> BufferLayout<'_> {
                 let $this = self;
-                ViewMut::new($span, T::DATA_TYPE)
+                BufferLayout::Contiguous($span)
+            }
+        }
+        buffers!(@recv [$($generics)*] $type: $this $($is_shared)?);
+    )*};
+    (@recv [$($generics:tt)*] $type:ty: $this:ident) => {};
+    (@recv [$($generics:tt)*] $type:ty: $this:ident $is_shared:expr) => {
+        // SAFETY: as above. It is writable, and its other users make racy copies only.
+        unsafe impl<$($generics)*> RecvBuffer for $type {
+            #[inline]
+            fn destination(&mut self) -> BufferLayout<'_> {
+                self.source()
             }
 
             #[allow(unused_variables, reason = "it depends on the value only for an array")]
@@ -159,66 +169,13 @@ macro_rules! outputs {
                 $is_shared
             }
         }
-    )*};
+    };
 }
 
-inputs! {
-    [] &T => |this| span_of(slice::from_ref(*this));
-    [] &mut T => |this| span_of(slice::from_ref(&**this));
-    [] &mut [T] => |this| span_of(this);
-    [const N: usize] &mut [T; N] => |this| span_of(&**this);
-    [] &mut Vec<T> => |this| span_of(this);
-    [] &mut Array<T> => |this| this.bytes().span();
-    [] &[T] => |this| span_of(this);
-    [const N: usize] &[T; N] => |this| span_of(*this);
-    [] &Vec<T> => |this| span_of(this);
-    [] Vec<T> => |this| span_of(this);
-    [] &Array<T> => |this| this.bytes().span();
-    [] Array<T> => |this| this.bytes().span();
-}
-
-outputs! {
-    [] &mut T => |this| span_of_mut(slice::from_mut(*this)), false;
-    [] &mut Array<T> => |this| this.bytes().span_mut(), Array::is_shared(this);
-    [] &mut [T] => |this| span_of_mut(this), false;
-    [const N: usize] &mut [T; N] => |this| span_of_mut(*this), false;
-    [] &mut Vec<T> => |this| span_of_mut(this), false;
-    [] Vec<T> => |this| span_of_mut(this), false;
-    [] &Array<T> => |this| this.bytes().span_mut(), true;
-    [] Array<T> => |this| this.bytes().span_mut(), Array::is_shared(this);
-}
-
-impl<T> Input<T> for InPlace {}
-impl Source for InPlace {
-    #[inline]
-    fn view(&self) -> Option<View<'_>> {
-        None
-    }
-}
-
-impl Input<Dynamic> for View<'_> {}
-impl Source for View<'_> {
-    #[inline]
-    fn view(&self) -> Option<View<'_>> {
-        Some(*self)
-    }
-}
-
-impl Source for ViewMut<'_> {
-    #[inline]
-    fn view(&self) -> Option<View<'_>> {
-        Some(View::new(self.sink.span(), self.data_type))
-    }
-}
-
-impl Output<Dynamic> for ViewMut<'_> {}
-impl Destination for ViewMut<'_> {
-    #[inline]
-    fn view_mut(&mut self) -> ViewMut<'_> {
-        ViewMut { sink: self.sink, data_type: self.data_type }
-    }
-
-    fn is_shared(&self) -> bool {
-        true
-    }
+buffers! {
+    [] View<'_>, Dynamic: |it| it.span;
+    [] ViewMut<'_>, Dynamic: |it| it.sink.span(), true;
+    [T: Element] &Array<T>, T: |it| it.bytes().span(), true;
+    [T: Element] &mut Array<T>, T: |it| it.bytes().span(), it.has_other_users();
+    [T: Element] Array<T>, T: |it| it.bytes().span(), it.has_other_users();
 }

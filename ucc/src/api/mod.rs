@@ -16,7 +16,7 @@ mod window;
 
 pub use self::allocation::Staging;
 pub use self::array::Array;
-pub use self::buffer::{Buffers, Dynamic, InPlace, Input, Output, View, ViewMut};
+pub use self::buffer::{Dynamic, InPlace, Input, Output, View, ViewMut};
 pub use self::builder::Builder;
 pub use self::communicator::Communicator;
 pub use self::group::Group;

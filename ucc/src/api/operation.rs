@@ -5,10 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use maybe_dangling::MaybeDangling;
+use rucx_ucp::Operand;
 use rucx_ucs::{Deadline, Result};
 
 use super::request::Issued;
-use super::{Buffers, Communicator, Received, Request, View, ViewMut};
+use super::{Communicator, Received, Request, View, ViewMut};
 use crate::call::{Call, Layout, Signature, Task};
 use crate::device::CudaStream;
 use crate::engine::{TaggedMessage, TaggedState, Withdrawal};
@@ -230,7 +231,7 @@ impl Kind {
 }
 
 /// Awaiting an operation [starts](Operation::start) it.
-impl<B: Buffers + Send + 'static, R> IntoFuture for Operation<'_, B, R> {
+impl<B: Operand + Send + 'static, R> IntoFuture for Operation<'_, B, R> {
     type Output = B::With<R>;
     type IntoFuture = Request<B, R>;
 

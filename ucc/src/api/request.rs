@@ -8,17 +8,19 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, Waker};
 
 use maybe_dangling::MaybeDangling;
+use rucx_ucp::Operand;
 use rucx_ucs::{Deadline, Result};
 
-use super::{Buffers, Received};
+use super::{Received};
 use crate::engine::{Handle, Sequencer, TaggedState, Watchers, Withdrawal};
 use crate::error::canceled;
 
 /// An operation or a group that has been issued, and has the buffers `B` until it ends. Its result is
 /// an `R`.
 ///
-/// Test it, wait for it, await it on any executor, or give it a callback. A thread that waits does
-/// the work itself, and the progress thread does it while none does.
+/// Test it, wait for it, await it on any executor, or give it a callback, like
+/// [every request](crate::Waitable). A thread that waits does the work itself, and the progress thread
+/// does it while none does.
 ///
 /// Dropping a request never blocks. The operation goes on, and the communicator frees the buffers
 /// afterwards.
@@ -145,12 +147,12 @@ impl<B: Send + 'static, R> Request<B, R> {
         self.test().then(|| self.finish(Deadline::NEVER))
     }
 
-    /// Waits for it to end, and hands the [buffers](Buffers) back with the result.
+    /// Waits for it to end, and hands the [buffers](Operand) back with the result.
     ///
     /// At the deadline the communicator fails, as in [`Operation::wait`](crate::Operation::wait).
     pub fn wait(mut self, deadline: impl Into<Deadline>) -> B::With<R>
     where
-        B: Buffers,
+        B: Operand,
     {
         let result = self.finish(deadline);
         MaybeDangling::into_inner(self.take_buffers()).with(result)
@@ -186,10 +188,10 @@ impl<B: Send + 'static, R> Request<B, R> {
         self.issued.on_completion(move |outcome| callback(outcome.map(result)));
     }
 
-    /// As [`on_completion`](Self::on_completion), but `callback` gets the [buffers](Buffers) too.
+    /// As [`on_completion`](Self::on_completion), but `callback` gets the [buffers](Operand) too.
     pub fn then(mut self, callback: impl FnOnce(B::With<R>) + Send + 'static)
     where
-        B: Buffers,
+        B: Operand,
         R: 'static,
     {
         let (buffers, kept) = (self.take_buffers(), std::mem::take(&mut self.kept));
@@ -207,8 +209,10 @@ impl<B: Send + 'static, R> Request<B, R> {
 /// Nothing points into a request, and moving its buffers does not move their memory.
 impl<B: Send + 'static, R> Unpin for Request<B, R> {}
 
+rucx_ucs::impl_waitable!([B: Operand + Send + 'static, R: 'static] Request<B, R>);
+
 /// There is no deadline. Use the executor's timer, and then drop the request or abort the communicator.
-impl<B: Buffers + Send + 'static, R> Future for Request<B, R> {
+impl<B: Operand + Send + 'static, R> Future for Request<B, R> {
     type Output = B::With<R>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<B::With<R>> {

@@ -6,9 +6,9 @@ use std::{fmt, slice};
 
 use rucx_ucs::mode::{Local, Mode, Storable, Stored};
 use rucx_ucs::{Result, Status};
+use rucx_uct::{RecvBuffer, SendBuffer};
 use rustc_hash::FxHashMap;
 
-use super::buffer::{RecvBuffer, SendBuffer};
 use super::condition::{Condition, ConditionArguments};
 use super::endpoint::Endpoint;
 use super::operation::{Operation, kind};

@@ -2,7 +2,6 @@
 
 mod active;
 mod after;
-mod buffer;
 mod condition;
 mod context;
 mod driver;
@@ -20,7 +19,6 @@ mod worker;
 
 pub use self::active::Message;
 pub use self::after::Deferrable;
-pub use self::buffer::{Operand, RecvBuffer, SendBuffer, Vectored};
 pub use self::condition::Condition;
 pub use self::driver::ProgressThread;
 pub use self::endpoint::Endpoint;

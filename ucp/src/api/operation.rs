@@ -6,8 +6,8 @@ use std::mem::ManuallyDrop;
 use maybe_dangling::MaybeDangling;
 use rucx_ucs::mode::{Mode, Storable};
 use rucx_ucs::{Deadline, Error, Result, Status};
+use rucx_uct::{Operand, RecvBuffer, SendBuffer};
 
-use super::buffer::{Operand, RecvBuffer, SendBuffer};
 use super::request::{Request, dispose, finish};
 use super::scope::{Scope, Scoped};
 use super::worker::Worker;
@@ -107,15 +107,25 @@ impl<K: Kind, B: SendBuffer> Operation<K, B> {
     /// An operation that does not write to its buffer.
     #[inline(always)]
     pub(super) fn reading(kind: K, buffer: B) -> Self {
-        Self { kind, buffer, lend: B::source }
+        Self { kind, buffer, lend: source }
     }
 }
 
 impl<K: Kind, B: RecvBuffer> Operation<K, B> {
     #[inline(always)]
     pub(super) fn writing(kind: K, buffer: B) -> Self {
-        Self { kind, buffer, lend: B::destination }
+        Self { kind, buffer, lend: destination }
     }
+}
+
+#[inline(always)]
+fn source(buffer: &mut impl SendBuffer) -> Data {
+    buffer.source().into()
+}
+
+#[inline(always)]
+fn destination(buffer: &mut impl RecvBuffer) -> Data {
+    buffer.destination().into()
 }
 
 impl<K: Kind, B: Operand> Operation<K, B> {

@@ -4,9 +4,8 @@
 use std::ptr::NonNull;
 
 use rucx_ucs::{Error, Result, Status};
+use rucx_uct::{BufferLayout, Packer, RecvBuffer, SendBuffer};
 
-use super::buffer::{RecvBuffer, SendBuffer};
-use crate::raw::{Data, Packer};
 
 /// A value that is sent and received through its [`Packer`], a fragment at a time.
 ///
@@ -36,10 +35,10 @@ impl<P: Packer> Packed<P> {
         unsafe { Box::from_raw(this.0.as_ptr()) }.value
     }
 
-    fn lend(&mut self, is_destination: bool) -> Data {
+    fn lend(&mut self, is_destination: bool) -> BufferLayout<'_> {
         // SAFETY: `self` owns the contents, and is borrowed exclusively.
         let len = unsafe { self.0.as_ref() }.value.packed_len();
-        Data::packed(Box::new(PackerRef { contents: self.0, len, is_destination }))
+        BufferLayout::Packed(Box::new(PackerRef { contents: self.0, len, is_destination }))
     }
 }
 
@@ -109,28 +108,34 @@ impl<P: Packer> Packer for PackerRef<P> {
 
 // SAFETY: the value is on the heap, and is reached only through this one.
 unsafe impl<P: Packer> SendBuffer for Packed<P> {
-    fn source(&mut self) -> Data {
+    type Element = ();
+    const IS_CONTIGUOUS: bool = false;
+
+    fn source(&mut self) -> BufferLayout<'_> {
         self.lend(false)
     }
 }
 
 // SAFETY: as above.
 unsafe impl<P: Packer> RecvBuffer for Packed<P> {
-    fn destination(&mut self) -> Data {
+    fn destination(&mut self) -> BufferLayout<'_> {
         self.lend(true)
     }
 }
 
 // SAFETY: as for the value itself, which the borrow keeps.
 unsafe impl<P: Packer> SendBuffer for &mut Packed<P> {
-    fn source(&mut self) -> Data {
+    type Element = ();
+    const IS_CONTIGUOUS: bool = false;
+
+    fn source(&mut self) -> BufferLayout<'_> {
         self.lend(false)
     }
 }
 
 // SAFETY: as above.
 unsafe impl<P: Packer> RecvBuffer for &mut Packed<P> {
-    fn destination(&mut self) -> Data {
+    fn destination(&mut self) -> BufferLayout<'_> {
         self.lend(true)
     }
 }

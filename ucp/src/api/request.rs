@@ -1,7 +1,6 @@
 //! An operation in flight, which owns its buffer.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
@@ -9,10 +8,10 @@ use std::task::{self, Poll, Waker};
 use std::time::Duration;
 
 use maybe_dangling::MaybeDangling;
-use rucx_ucs::mode::{Local, Mode, Storable, Stored};
-use rucx_ucs::{Deadline, Error, Status};
+use rucx_ucs::mode::{Local, Mode, Shared, Storable};
+use rucx_ucs::{Callback, Deadline, Error, Result, Status};
+use rucx_uct::Operand;
 
-use super::buffer::Operand;
 use super::worker::{OnCompletion, Worker};
 use crate::raw::{Data, Outcome, Posted, Receipt, RequestId, Requeued};
 
@@ -20,7 +19,8 @@ use crate::raw::{Data, Outcome, Posted, Receipt, RequestId, Requeued};
 /// buffer back from those would end the connection.
 const DRAIN_LIMIT: Duration = Duration::from_millis(250);
 
-/// An operation that yields a `T` and has the buffer `B` until then. Test it, wait for it or await it.
+/// An operation that yields a `T` and has the buffer `B` until then. Test it, wait for it, await
+/// it or give it a callback, like [every request](crate::Waitable).
 ///
 /// Dropping a request never blocks. A receive or a read is cancel-safe: until it has given its result,
 /// dropping it leaves the message first in line, even if all of it had arrived. Anything else goes
@@ -106,7 +106,7 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
 
     /// Whether the operation has ended, after driving the worker once if it had not.
     #[inline]
-    pub fn test(&mut self) -> bool {
+    pub fn test(&self) -> bool {
         if self.is_done() {
             return true;
         }
@@ -117,7 +117,7 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
     }
 
     /// Drives the worker until the operation ends, and says whether it has. It goes on if not.
-    pub fn test_until(&mut self, deadline: impl Into<Deadline>) -> bool {
+    pub fn test_until(&self, deadline: impl Into<Deadline>) -> bool {
         self.in_core().is_none_or(|(worker, id)| {
             worker.wait_until(deadline, || worker.lock().core.is_done(id)).is_ok()
         })
@@ -164,6 +164,29 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
         }
     }
 
+    /// Calls `callback` [once](crate::Waitable::then) with the result and the buffer: now, or else
+    /// inside the call on the worker that completes the operation.
+    pub fn then(mut self, callback: impl FnOnce(B::With<T>) + Storable<M>)
+    where
+        T: 'static,
+        B: Storable<M>,
+    {
+        if let Some((worker, id)) = self.in_core().map(|(worker, id)| (worker.clone(), id))
+            && let mut state = worker.lock()
+            && !state.core.is_done(id)
+            && let Some(Parts { buffer, output, .. }) = self.parts.take()
+        {
+            let call = move |result: Result<(u64, usize)>| {
+                let result = result.map(|(word, len)| output(word, len));
+                callback(MaybeDangling::into_inner(buffer).with(result));
+            };
+            // SAFETY: the callback and the buffer are `Storable<M>`.
+            let _waker = state.notify(id, OnCompletion::Call(unsafe { Callback::new(call) }));
+            return drop(state);
+        }
+        callback(self.wait(Deadline::NEVER));
+    }
+
     /// Asks for the operation to be cancelled. It then either fails with
     /// [`Canceled`](crate::Status::Canceled) and has had no effect, or takes its normal course.
     pub fn cancel(&self) {
@@ -172,6 +195,9 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
         }
     }
 }
+
+rucx_ucs::impl_waitable!([T: 'static, B: Operand + 'static] Request<T, B, Local>);
+rucx_ucs::impl_waitable!([T: 'static, B: Operand + Send + 'static] Request<T, B, Shared>);
 
 impl<T, B: Operand, M: Mode> Future for Request<T, B, M> {
     type Output = B::With<T>;
@@ -245,8 +271,7 @@ fn register_waker<M: Mode>(worker: &Worker<M>, id: RequestId, waker: &Waker) -> 
     let mut state = worker.lock();
     let is_pending = !state.core.is_done(id);
     if is_pending {
-        state.core.watch(id, 0);
-        let _previous = state.on_completion.insert(id, OnCompletion::Task(waker));
+        let _previous = state.notify(id, OnCompletion::Task(waker));
         drop(state);
     }
     is_pending
@@ -279,10 +304,9 @@ pub(super) fn dispose<B: Storable<M>, M: Mode>(
             if let Some(outcome) = outcome {
                 return (Some((outcome, buffer)), None);
             }
-            state.core.watch(id, 0);
-            // SAFETY: `B` is `Storable<M>`, and the box is only ever dropped.
-            let orphan = unsafe { Stored::new(Box::new(buffer) as Box<dyn Any>) };
-            (None, state.on_completion.insert(id, OnCompletion::Orphan(orphan)))
+            // SAFETY: `B` is `Storable<M>`.
+            let free = unsafe { Callback::new(move |_| drop(buffer)) };
+            (None, state.notify(id, OnCompletion::Call(free)))
         }),
     };
     if let Some((outcome, mut buffer)) = ended.filter(|(outcome, _)| outcome.receipt.is_some()) {

@@ -3,9 +3,9 @@
 
 use rucx_ucs::Result;
 use rucx_ucs::mode::Mode;
+use rucx_uct::{RecvBuffer, SendBuffer};
 use rucx_uct::{AtomicOp, RegionSlice, RemoteKey, Width};
 
-use super::buffer::{RecvBuffer, SendBuffer};
 use super::condition::{Condition, ConditionArguments};
 use super::endpoint::Endpoint;
 use super::operation::{Operation, kind};

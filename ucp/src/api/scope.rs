@@ -8,10 +8,10 @@ use std::mem::ManuallyDrop;
 
 use rucx_ucs::mode::{Local, Mode};
 use rucx_ucs::{Deadline, Error, Result, Status};
+use rucx_uct::Operand;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::buffer::Operand;
 use super::request::{DroppedRequest, Request, finish, give_up};
 use super::worker::Worker;
 use crate::raw::{Data, Outcome, RequestId};
@@ -216,12 +216,12 @@ impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
     }
 
     /// As [`Request::test`].
-    pub fn test(&mut self) -> bool {
+    pub fn test(&self) -> bool {
         self.request.test()
     }
 
     /// As [`Request::test_until`].
-    pub fn test_until(&mut self, deadline: impl Into<Deadline>) -> bool {
+    pub fn test_until(&self, deadline: impl Into<Deadline>) -> bool {
         self.request.test_until(deadline)
     }
 

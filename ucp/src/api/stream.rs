@@ -3,8 +3,8 @@
 
 use rucx_ucs::Result;
 use rucx_ucs::mode::Mode;
+use rucx_uct::{RecvBuffer, SendBuffer};
 
-use super::buffer::{RecvBuffer, SendBuffer};
 use super::endpoint::Endpoint;
 use super::operation::{Operation, kind};
 use super::worker::Worker;

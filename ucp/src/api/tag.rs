@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rucx_ucs::mode::{Local, Mode};
 use rucx_ucs::{Error, Result};
+use rucx_uct::{RecvBuffer, SendBuffer};
 
-use super::buffer::{RecvBuffer, SendBuffer};
 use super::condition::{Condition, ConditionArguments};
 use super::endpoint::Endpoint;
 use super::operation::{Operation, kind};

@@ -1,7 +1,6 @@
 //! The worker's handle: progress, and the waiting that every blocking call and future is built on.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::collections::VecDeque;
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -11,8 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{self, Poll, Wake, Waker};
 use std::thread::{self, ThreadId};
 
-use rucx_ucs::mode::{Local, Mode, Stored};
-use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
+use rucx_ucs::mode::{Local, Mode};
+use rucx_ucs::{Callback, Deadline, Error, Result, Status, WaitStep, Waiter};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -47,12 +46,12 @@ pub struct Worker<M: Mode = Local> {
 /// What happens when a request completes.
 pub(super) enum OnCompletion<M: Mode> {
     Task(Waker),
-    /// The buffer of a request that was dropped.
-    Orphan(Stored<M, dyn Any>),
+    /// The request is gone, and this has its buffer. It takes the outcome's word and length.
+    Call(Callback<(u64, usize), M>),
 }
 
 pub(super) struct State<M: Mode> {
-    // Dropped first, which ends every operation before its orphaned buffer is freed.
+    // Dropped first, which ends every operation before its callback frees its buffer.
     pub(super) core: Core,
     pub(super) on_completion: FxHashMap<RequestId, OnCompletion<M>>,
     pub(super) inbox: Inbox<M>,
@@ -68,6 +67,13 @@ impl<M: Mode> State<M> {
         if !self.watchers.iter().any(|watcher| watcher.will_wake(waker)) {
             self.watchers.push(waker.clone());
         }
+    }
+
+    /// Has `action` taken when the request completes. The caller drops the result once it has unlocked.
+    #[must_use]
+    pub(super) fn notify(&mut self, id: RequestId, action: OnCompletion<M>) -> Option<OnCompletion<M>> {
+        self.core.watch(id, 0);
+        self.on_completion.insert(id, action)
     }
 
     /// Moves the active messages at the head of the core's events to the inbox, which wakes nobody.
@@ -263,19 +269,17 @@ impl<M: Mode> Worker<M> {
         }
     }
 
-    /// Dispatches the core's events. Wakers and destructors are the user's code, and run unlocked.
+    /// Dispatches the core's events. Wakers and callbacks are the user's code, and run unlocked.
     #[inline(never)]
     fn dispatch_events(mut guard: M::Guard<'_, State<M>>) {
         let state = &mut *guard;
-        let mut on_completion = SmallVec::<[OnCompletion<M>; 4]>::new();
+        let mut on_completion = SmallVec::<[(OnCompletion<M>, Option<raw::Outcome>); 4]>::new();
         while let Some(event) = state.core.next_event() {
             match event {
                 Event::Completed { request, .. } => {
-                    let action = state.on_completion.remove(&request);
-                    if let Some(OnCompletion::Orphan(_)) = action {
-                        state.core.take(request);
-                    }
-                    action.into_iter().for_each(|action| on_completion.push(action));
+                    let Some(action) = state.on_completion.remove(&request) else { continue };
+                    let is_gone = matches!(action, OnCompletion::Call(_));
+                    on_completion.push((action, is_gone.then(|| state.core.take(request)).flatten()));
                 }
                 Event::Message { id, message } => state.inbox.push(id, message),
                 Event::Discarded { endpoint } => state.inbox.discard(&mut state.core, endpoint),
@@ -292,18 +296,20 @@ impl<M: Mode> Worker<M> {
         }
         if state.core.take_activity() {
             for waker in state.watchers.drain(..).chain(state.driver.take()) {
-                on_completion.push(OnCompletion::Task(waker));
+                on_completion.push((OnCompletion::Task(waker), None));
             }
             state.core.wake_sleepers();
         }
         drop(guard);
-        for action in on_completion {
-            // The panic hook has reported a waker's or destructor's panic, which must not unwind
-            // into an unrelated call.
-            rucx_ucs::unwind::contain(|| match action {
-                OnCompletion::Task(waker) => waker.wake(),
-                OnCompletion::Orphan(buffer) => drop(buffer),
-            });
+        for (action, outcome) in on_completion {
+            match action {
+                // The panic hook has reported a waker's panic, which must not unwind into an
+                // unrelated call.
+                OnCompletion::Task(waker) => _ = rucx_ucs::unwind::contain(|| waker.wake()),
+                OnCompletion::Call(callback) => {
+                    callback.call(outcome.map_or_else(|| Err(Status::Canceled.into()), raw::Outcome::into_result));
+                }
+            }
         }
     }
 

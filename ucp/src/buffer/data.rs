@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{MemoryKind, Span, SpanMut};
+use rucx_uct::{BufferLayout, Packer, MemoryKind, Span, SpanMut};
 
 use super::pieces::{Piece, Pieces};
 use crate::context::Context;
@@ -17,21 +17,6 @@ use crate::device::{Event, Stagers};
 
 /// A destination this large would only push everything else out of the cache.
 pub(crate) const STREAMING_STORES_FROM: usize = 8 << 20;
-
-/// Data that its owner turns into bytes, and back, a fragment at a time.
-///
-/// Fragments may come in any order, and one may be asked for again. The methods run inside the
-/// worker, and must not use it.
-pub trait Packer: Send {
-    /// The number of bytes that it packs into, or has room to unpack.
-    fn packed_len(&self) -> usize;
-
-    /// Writes the bytes from `offset` on into `fragment`, and returns how many: at least one.
-    fn pack(&mut self, offset: usize, fragment: &mut [u8]) -> Result<usize>;
-
-    /// Takes the bytes from `offset` on.
-    fn unpack(&mut self, offset: usize, fragment: &[u8]) -> Result<()>;
-}
 
 /// Describes the buffer of an operation. It borrows nothing: the call that takes it is `unsafe`.
 pub struct Data(Layout);
@@ -429,6 +414,17 @@ pub(crate) unsafe fn store(
         MemoryKind::Host => destination.copy_from(source),
         // SAFETY: passed on to the caller.
         _ => unsafe { scratch.stagers.write(destination, source) },
+    }
+}
+
+impl From<BufferLayout<'_>> for Data {
+    #[inline(always)]
+    fn from(layout: BufferLayout<'_>) -> Self {
+        match layout {
+            BufferLayout::Contiguous(span) => Self::contiguous(span),
+            BufferLayout::Vectored(spans) => Self::vectored(spans),
+            BufferLayout::Packed(packer) => Self::packed(packer),
+        }
     }
 }
 

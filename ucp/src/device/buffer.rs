@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rucx_ucs::{Config, Error, Result, Status};
-use rucx_uct::{Span, SpanMut};
+use rucx_uct::{BufferLayout, RecvBuffer, SendBuffer, Span, SpanMut};
 
 use super::allocation::Allocation;
 use super::{Device, Direction, Placement, StagingBuffer};
@@ -76,6 +76,26 @@ impl DeviceBuffer {
         self.memory.span()
     }
 }
+
+macro_rules! device_buffers {
+    ($($type:ty),*; $($writable:ty),*) => {
+        // SAFETY: the memory stays put when the value moves, and the value shuts out writers.
+        $(unsafe impl SendBuffer for $type {
+            type Element = u8;
+
+            fn source(&mut self) -> BufferLayout<'_> {
+                BufferLayout::Contiguous(self.span())
+            }
+        })*
+        // SAFETY: as above; the value shuts out readers too.
+        $(unsafe impl RecvBuffer for $writable {
+            fn destination(&mut self) -> BufferLayout<'_> {
+                BufferLayout::Contiguous(self.span_mut().as_span())
+            }
+        })*
+    };
+}
+device_buffers!(&DeviceBuffer, &mut DeviceBuffer, DeviceBuffer; &mut DeviceBuffer, DeviceBuffer);
 
 /// A buffer belongs to no context, so its own copies have the default timeout.
 fn staging(device: &Arc<dyn Device>, ordinal: u16, len: usize) -> Result<StagingBuffer> {

@@ -31,14 +31,16 @@ impl Drop for Watched {
 
 // SAFETY: it is its `Vec`, which it touches only when it is dropped.
 unsafe impl SendBuffer for Watched {
-    fn source(&mut self) -> raw::Data {
+    type Element = u8;
+
+    fn source(&mut self) -> BufferLayout<'_> {
         self.0.source()
     }
 }
 
 // SAFETY: as above.
 unsafe impl RecvBuffer for Watched {
-    fn destination(&mut self) -> raw::Data {
+    fn destination(&mut self) -> BufferLayout<'_> {
         self.0.destination()
     }
 }

@@ -149,9 +149,10 @@ impl<M: Mode> Worker<M> {
                 };
                 match std::mem::replace(request, RequestState::Done(result)) {
                     RequestState::Running(Some(waker)) => self.unlocked(state, || waker.wake()),
-                    orphan @ RequestState::Orphaned(_) => {
-                        state.requests.remove(Id::from_bits(token));
-                        self.unlocked(state, || drop(orphan))
+                    RequestState::Detached(callback) => {
+                        let done = state.requests.remove(Id::from_bits(token));
+                        let Some(RequestState::Done(result)) = done else { unreachable!() };
+                        self.unlocked(state, || callback.call(result))
                     }
                     _ => state,
                 }

@@ -6,12 +6,12 @@ use std::fmt;
 use rucx_ucs::mode::{Mode, Storable, Stored};
 use rucx_ucs::{Deadline, Error, Result, Status};
 
-use super::operand::{destinations, sources};
+use crate::memory::{destinations, sources};
 use super::state::{Endpoint, Retry, State, Worker};
-use super::{Operand, Request};
+use super::Request;
 use crate::{
     AtomicOp, ConnectOptions, Core, EndpointAddress, EndpointId, Failed, InterfaceId, PeerInfo,
-    Posted, RegionSlice, RemoteKey, Span, SpanMut, Width,
+    Posted, RecvBuffer, RegionSlice, SendBuffer, RemoteKey, Span, SpanMut, Width,
 };
 
 /// The most operations that may wait on one endpoint.
@@ -79,7 +79,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Sends a header, a copy of `prefix`, and `payload` from where it lies.
-    pub fn am_zcopy<B: Operand>(
+    pub fn am_zcopy<B: SendBuffer<Element = u8> + Send + 'static>(
         &self,
         id: u8,
         header: u64,
@@ -105,7 +105,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Writes `source` from where it lies. Completion means only that it may be reused; a flush says
     /// when the bytes are there.
-    pub fn put_zcopy<B: Operand>(
+    pub fn put_zcopy<B: SendBuffer<Element = u8> + Send + 'static>(
         &self,
         source: B,
         key: &RemoteKey,
@@ -116,7 +116,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Like [`put_zcopy`](Self::put_zcopy). Once the bytes, if any, are there, the peer's
     /// [callback](crate::Interface::on_immediate) gets `value`.
-    pub fn put_immediate<B: Operand>(
+    pub fn put_immediate<B: SendBuffer<Element = u8> + Send + 'static>(
         &self,
         source: B,
         key: &RemoteKey,
@@ -157,7 +157,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Fills any host buffer from a peer's region, through the transport's own buffers if need be.
-    pub fn get_bcopy<B: Operand>(
+    pub fn get_bcopy<B: RecvBuffer<Element = u8> + Send + 'static>(
         &self,
         destination: B,
         key: &RemoteKey,
@@ -170,7 +170,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Fills `destination` straight from a peer's region.
-    pub fn get_zcopy<B: Operand>(
+    pub fn get_zcopy<B: RecvBuffer<Element = u8> + Send + 'static>(
         &self,
         destination: B,
         key: &RemoteKey,
@@ -320,7 +320,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     #[inline]
-    fn put_owned<B: Operand>(
+    fn put_owned<B: SendBuffer<Element = u8> + Send + 'static>(
         &self,
         source: B,
         key: &RemoteKey,

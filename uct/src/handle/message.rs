@@ -9,9 +9,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use rucx_ucs::mode::Mode;
 use rucx_ucs::{Error, Result, Status};
 
-use super::operand::destinations;
+use crate::RecvBuffer;
+use crate::memory::destinations;
 use super::state::{Endpoint, Message, SHORT, Worker};
-use super::{Operand, Request};
+use super::Request;
 use crate::{Core, Envelope, Failed, InterfaceId, SpanMut};
 
 /// What a retained message costs besides its bytes.
@@ -89,7 +90,7 @@ impl<'a, M: Mode> Message<'a, M> {
 
     /// Fills all of `buffer` from the payload, starting at `offset`. What has not arrived yet lands
     /// there directly. Nothing can be read from the message afterwards.
-    pub fn receive_into<B: Operand>(
+    pub fn receive_into<B: RecvBuffer<Element = u8> + Send + 'static>(
         &mut self,
         offset: usize,
         buffer: B,

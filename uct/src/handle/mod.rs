@@ -6,7 +6,6 @@ mod dispatch;
 mod endpoint;
 mod interface;
 mod message;
-mod operand;
 mod request;
 mod state;
 #[cfg(test)]
@@ -15,6 +14,5 @@ mod worker;
 
 pub use interface::Interface;
 pub use message::Retained;
-pub use operand::Operand;
 pub use request::Request;
 pub use state::{Endpoint, Message, Worker};

@@ -1,13 +1,14 @@
 //! An operation in progress, and the buffer that it owns.
+#![allow(unsafe_code)]
 
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use maybe_dangling::MaybeDangling;
-use rucx_ucs::mode::{Local, Mode};
+use rucx_ucs::mode::{Local, Mode, Shared, Storable};
 use rucx_ucs::table::Id;
-use rucx_ucs::{Deadline, Error, Result, Status};
+use rucx_ucs::{Callback, Deadline, Error, Result, Status};
 
 use super::Worker;
 use super::state::{RequestState, State};
@@ -15,8 +16,8 @@ use crate::{Core, EndpointId, Failed, Posted};
 
 /// An operation that hands back a `T`: its buffer, or the value that it fetched.
 ///
-/// Test it, wait for it, cancel it, or await it while something drives the worker. If it is
-/// dropped, the operation goes on and its buffer is freed afterwards.
+/// Test it, wait for it, await it or give it a callback, like [every request](crate::Waitable). It can
+/// also be cancelled. If it is dropped, the operation goes on and its buffer is freed afterwards.
 #[must_use = "the outcome of the operation is in the request"]
 pub struct Request<T: Send + 'static, M: Mode = Local> {
     /// `None` once it has been handed back. Moving a bare `Box` would invalidate the core's pointer.
@@ -69,6 +70,47 @@ impl<T: Send + 'static, M: Mode> Request<T, M> {
         })
     }
 
+    /// Whether the operation is over, after making progress once if it was not.
+    pub fn test(&self) -> bool {
+        if let Some(running) = self.running.as_ref().filter(|_| !self.is_done()) {
+            running.worker.progress();
+        }
+        self.is_done()
+    }
+
+    /// Makes progress until the operation is over, and says whether it is. It goes on if not.
+    pub fn test_until(&self, deadline: impl Into<Deadline>) -> bool {
+        let wait = |running: &Running<M>| running.worker.wait_until(deadline, || self.is_done());
+        self.running.as_ref().map_or(Ok(()), wait).is_ok()
+    }
+
+    /// Calls `callback` [once](crate::Waitable::then) with the outcome: now, or else inside
+    /// `progress`, where like a handler it cannot wait.
+    pub fn then(mut self, callback: impl FnOnce(Result<T, Failed<T>>) + Storable<M>) {
+        if let Some(callback) = self.detach(callback) {
+            callback(self.wait(Deadline::NEVER));
+        }
+    }
+
+    /// Leaves the value and `callback` to the worker, or returns `callback` if the operation is over.
+    /// `callback` must be `Storable<M>`.
+    #[inline]
+    fn detach<F: FnOnce(Result<T, Failed<T>>) + 'static>(&mut self, callback: F) -> Option<F> {
+        let Some(Running { worker, slot, .. }) = &self.running else { return Some(callback) };
+        let mut state = lock_or_leak(worker, &mut self.value);
+        let Some(request @ RequestState::Running(_)) = state.requests.get_mut(*slot) else {
+            return Some(callback);
+        };
+        let (value, fill) = (self.value.take(), self.fill);
+        let call = move |result: Result<u64>| callback(outcome(value, fill, result.map(Some)));
+        // SAFETY: the value is `Send`, and both callers pass a callback that is `Storable<M>`.
+        let detached = RequestState::Detached(unsafe { Callback::new(call) });
+        let waker = std::mem::replace(request, detached);
+        drop(state);
+        drop((waker, self.running.take()));
+        None
+    }
+
     /// Makes progress until the operation is over. At the deadline it is [cancelled](Self::cancel).
     #[inline]
     pub fn wait(self, deadline: impl Into<Deadline>) -> Result<T, Failed<T>> {
@@ -104,15 +146,24 @@ impl<T: Send + 'static, M: Mode> Request<T, M> {
 
     #[inline]
     fn hand_back(&mut self, result: Result<Option<u64>>) -> Result<T, Failed<T>> {
-        let value = self.value.take().expect("a request is not polled after it has completed");
-        let mut value = MaybeDangling::into_inner(value);
-        match result {
-            Ok(fetched) => {
-                fetched.into_iter().for_each(|fetched| (self.fill)(&mut value, fetched));
-                Ok(value)
-            }
-            Err(error) => Err(Failed::new(error, value)),
+        outcome(self.value.take(), self.fill, result)
+    }
+}
+
+#[inline]
+fn outcome<T>(
+    value: Option<MaybeDangling<T>>,
+    fill: fn(&mut T, u64),
+    result: Result<Option<u64>>,
+) -> Result<T, Failed<T>> {
+    let value = value.expect("a request is not polled after it has completed");
+    let mut value = MaybeDangling::into_inner(value);
+    match result {
+        Ok(fetched) => {
+            fetched.into_iter().for_each(|fetched| fill(&mut value, fetched));
+            Ok(value)
         }
+        Err(error) => Err(Failed::new(error, value)),
     }
 }
 
@@ -129,7 +180,13 @@ fn lock_or_leak<'a, T, M: Mode>(
     state
 }
 
-impl<T: Send + Unpin + 'static, M: Mode> Future for Request<T, M> {
+// The memory that a buffer lends does not move with the buffer.
+impl<T: Send + 'static, M: Mode> Unpin for Request<T, M> {}
+
+rucx_ucs::impl_waitable!([T: Send + 'static] Request<T, Local>);
+rucx_ucs::impl_waitable!([T: Send + 'static] Request<T, Shared>);
+
+impl<T: Send + 'static, M: Mode> Future for Request<T, M> {
     type Output = Result<T, Failed<T>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
@@ -145,7 +202,7 @@ impl<T: Send + Unpin + 'static, M: Mode> Future for Request<T, M> {
             return Poll::Pending;
         }
         let Some(RequestState::Done(result)) = state.requests.remove(*slot) else {
-            unreachable!("only `drop` orphans a request")
+            unreachable!("a request is detached only when it is consumed")
         };
         drop(state);
         this.running = None;
@@ -156,20 +213,13 @@ impl<T: Send + Unpin + 'static, M: Mode> Future for Request<T, M> {
 impl<T: Send + 'static, M: Mode> Drop for Request<T, M> {
     #[inline]
     fn drop(&mut self) {
-        let Some(Running { worker, slot, .. }) = &self.running else { return };
-        if worker.is_inherited() {
-            return;
+        let is_running = self.running.as_ref().is_some_and(|it| !it.worker.is_inherited());
+        if is_running
+            && self.detach(drop).is_some()
+            && let Some(Running { worker, slot, .. }) = &self.running
+        {
+            let _done = worker.lock().requests.remove(*slot);
         }
-        let mut state = lock_or_leak(worker, &mut self.value);
-        let previous = match state.requests.get_mut(*slot) {
-            Some(request @ RequestState::Running(_)) => Some(std::mem::replace(
-                request,
-                RequestState::Orphaned(Box::new(self.value.take())),
-            )),
-            _ => state.requests.remove(*slot),
-        };
-        drop(state);
-        drop(previous);
     }
 }
 

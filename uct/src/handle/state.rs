@@ -2,7 +2,6 @@
 //!
 //! The handles' methods are in the other files of this module.
 
-use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -91,7 +90,7 @@ pub(super) struct State<M: Mode> {
     /// By the index of the core's id.
     pub(super) interfaces: Vec<Option<InterfaceState<M>>>,
     pub(super) endpoints: FxHashMap<EndpointId, EndpointState>,
-    pub(super) requests: Table<RequestState>,
+    pub(super) requests: Table<RequestState<M>>,
     /// The operations that wait for a resource. An endpoint with an entry refuses direct sends.
     pub(super) pending: FxHashMap<EndpointId, VecDeque<Retry<M>>>,
     /// The endpoints whose pending operations are worth a try.
@@ -143,12 +142,10 @@ impl EndpointState {
     }
 }
 
-pub(super) enum RequestState {
+pub(super) enum RequestState<M: Mode> {
     Running(Option<Waker>),
-    /// Its handle was dropped, and this is its buffer.
-    Orphaned(
-        #[expect(dead_code, reason = "held until the operation completes")] Box<dyn Any + Send>,
-    ),
+    /// Its handle is gone, and the callback has its buffer.
+    Detached(rucx_ucs::Callback<u64, M>),
     Done(Result<u64>),
 }
 

@@ -10,10 +10,14 @@ use std::slice;
 /// It must have no padding and no interior mutability, and any bytes must be a value of it.
 pub unsafe trait Plain: Copy + Send + Sync + 'static {}
 
+/// A [`Plain`] type that is no array, so that a reference to it is a buffer of one element.
+pub trait Scalar: Plain {}
+
 macro_rules! plain {
     ($($type:ty)*) => {$(
         // SAFETY: it is a number, with a value for every bit pattern.
         unsafe impl Plain for $type {}
+        impl Scalar for $type {}
     )*};
 }
 plain!(u8 i8 u16 i16 u32 i32 u64 i64 u128 i128 usize isize f32 f64 half::f16 half::bf16);

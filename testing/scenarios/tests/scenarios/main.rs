@@ -5,6 +5,7 @@
 
 mod access;
 mod containers;
+mod contract;
 mod crashes;
 mod forks;
 mod host_program;

@@ -6,9 +6,8 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use anyhow::{Context as _, Result, anyhow};
-use rucx_ucp::raw::Data;
 use rucx_ucp::{
-    Access, Address, Context, Deadline, Endpoint, MemoryKind, Operand, RecvBuffer, Region,
+    Access, Address, BufferLayout, Context, Deadline, Endpoint, MemoryKind, Operand, RecvBuffer, Region,
     RegionSlice, Request, SendBuffer, Worker,
 };
 
@@ -203,11 +202,14 @@ enum Spans {
 
 // SAFETY: it describes region slices that it keeps alive, which are buffers even when shared.
 unsafe impl SendBuffer for Buffer {
+    type Element = u8;
+    const IS_CONTIGUOUS: bool = false;
+
     #[inline(always)]
-    fn source(&mut self) -> Data {
+    fn source(&mut self) -> BufferLayout<'_> {
         match &*self.0 {
-            Spans::One(memory) => Data::contiguous(memory.span()),
-            Spans::Several(pieces) => Data::vectored(pieces.iter().map(RegionSlice::span)),
+            Spans::One(memory) => BufferLayout::Contiguous(memory.span()),
+            Spans::Several(pieces) => BufferLayout::Vectored(pieces.iter().map(RegionSlice::span).collect()),
         }
     }
 }
@@ -215,7 +217,7 @@ unsafe impl SendBuffer for Buffer {
 // SAFETY: as above; a region's memory is writable, and no reference covers it.
 unsafe impl RecvBuffer for Buffer {
     #[inline(always)]
-    fn destination(&mut self) -> Data {
+    fn destination(&mut self) -> BufferLayout<'_> {
         self.source()
     }
 }

@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
-use rucx_uct::{Capabilities, Error, Message, Region, RegionSlice, Request};
+use rucx_uct::{Vectored, Capabilities, Error, Message, Region, RegionSlice, Request};
 
 use super::link::{Link, Window};
 use super::{Form, Operation};
@@ -40,7 +40,7 @@ pub(super) fn run(session: &mut Session, shape: Shape) -> Result<()> {
             form,
             payload: vec![0; bytes - HEADER],
             prefix_len: header - HEADER,
-            zero_copy: Window::new(pieces.slices(), outstanding),
+            zero_copy: Window::new(Vectored(pieces.slices()), outstanding),
             pieces,
             source,
             window: session.params.window.into(),
@@ -118,7 +118,7 @@ struct Messages<'a> {
     prefix_len: usize,
     source: Region,
     pieces: Pieces,
-    zero_copy: Window<Vec<RegionSlice>>,
+    zero_copy: Window<Vectored<RegionSlice>>,
     window: u64,
     /// The messages of earlier runs.
     done: u64,

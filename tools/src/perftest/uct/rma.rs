@@ -1,7 +1,7 @@
 //! uct's put, get and atomics.
 
 use anyhow::{Result, ensure};
-use rucx_uct::{Capabilities as Has, Failed, RegionSlice, RemoteKey, Width};
+use rucx_uct::{Vectored, Capabilities as Has, Failed, RegionSlice, RemoteKey, Width};
 
 use super::link::{Link, Window};
 use super::{Form, Operation};
@@ -40,7 +40,7 @@ pub(super) fn run(session: &mut Session, kind: Kind, outstanding: usize) -> Resu
             let copy = vec![0; if form == Form::Short && !is_get { bytes } else { 0 }];
             let pieces = Pieces::new(&size, &local, 0)?;
             let pieces = pieces.with_stride(session.params.stride, |len| link.region(len))?;
-            let window = Window::new(pieces.slices(), outstanding);
+            let window = Window::new(Vectored(pieces.slices()), outstanding);
             let whole = memory.local.clone();
             let copies = Copies { link, is_get, form, key, copy, whole, pieces, window };
             one_sided::measure(session, link, kind, memory, copies)?;
@@ -59,7 +59,7 @@ struct Copies<'a> {
     /// This side's operand, whole and in pieces.
     whole: RegionSlice,
     pieces: Pieces,
-    window: Window<Vec<RegionSlice>>,
+    window: Window<Vectored<RegionSlice>>,
 }
 
 impl Operations for Copies<'_> {
