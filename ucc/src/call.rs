@@ -233,8 +233,14 @@ impl Task {
         }
     }
 
-    /// The buffers in device memory of a collective or a message.
+    /// Whether it has any [`device_buffers`](Self::device_buffers).
     #[inline]
+    pub(crate) fn is_on_device(&self) -> bool {
+        !matches!(self, Self::Collective(call, _) if call.is_on_host())
+            && self.device_buffers().next().is_some()
+    }
+
+    /// The buffers in device memory of a collective or a message.
     pub(crate) fn device_buffers(&self) -> impl Iterator<Item = Span<'static>> + use<> {
         let buffers = match self {
             Self::Collective(call, _) => [Some(call.input), Some(call.output.span())],

@@ -46,8 +46,8 @@ pub use rucx_ucs::bootstrap::{Bootstrap, UniqueId};
 pub use rucx_ucs::{Config, Deadline, Error, Result, Status, Waitable};
 
 pub use self::api::{
-    Array, Builder, Communicator, Dynamic, Group, InPlace, Input, Operation, Output,
-    Received, Request, Staging, View, ViewMut, Window,
+    Array, Builder, Communicator, Dynamic, Group, InPlace, Input, Operation, Output, Received,
+    Request, Staging, View, ViewMut, Window,
 };
 pub use self::datatype::{Bool, Complex, DataType, Element, ReduceOp};
 #[cfg(fuzzing)]

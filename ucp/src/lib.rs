@@ -53,8 +53,9 @@ pub use rucx_ucs::bootstrap::{Bootstrap, UniqueId};
 pub use rucx_ucs::mode::{Local, Mode, Shared, Storable};
 pub use rucx_ucs::{Config, Deadline, Error, Result, Status, Waitable};
 pub use rucx_uct::{
-    Access, AtomicOp, Buffer, Failed, KeyKind, MemoryKind, PageWatch, Plain, Region, RegionSlice,
-    RemoteKey, Resource, Signaller, Span, SpanMut, Width, BufferLayout, Operand, RecvBuffer, Scalar, SendBuffer, Vectored,
+    Access, AtomicOp, Buffer, BufferLayout, Failed, KeyKind, MemoryKind, Operand, PageWatch, Plain,
+    RecvBuffer, Region, RegionSlice, RemoteKey, Resource, Scalar, SendBuffer, Signaller, Span,
+    SpanMut, Vectored, Width,
 };
 
 pub use self::address::Address;

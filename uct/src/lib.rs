@@ -67,9 +67,9 @@ pub use self::handle::{Endpoint, Interface, Message, Request, Retained, Worker};
 pub use self::link::sockaddr;
 pub use self::mailbox::Signaller;
 pub use self::memory::{
-    Access, AtomicOp, AtomicOps, Buffer, DmaBuf, HostSpan, KeyKind, Mapping, MemoryKind, PageWatch,
-    Plain, Region, RegionId, RegionSlice, RemoteKey, RevocationObserver, Span, SpanMut, Target,
-    Width, BufferLayout, Operand, Packer, RecvBuffer, Scalar, SendBuffer, Vectored,
+    Access, AtomicOp, AtomicOps, Buffer, BufferLayout, DmaBuf, HostSpan, KeyKind, Mapping,
+    MemoryKind, Operand, Packer, PageWatch, Plain, RecvBuffer, Region, RegionId, RegionSlice,
+    RemoteKey, RevocationObserver, Scalar, SendBuffer, Span, SpanMut, Target, Vectored, Width,
 };
 pub use self::options::{ConnectOptions, Directions, InterfaceOptions};
 pub use self::resource::Resource;

@@ -121,7 +121,8 @@ impl Driver {
                 outcome.is_some() || state.has_news()
             });
             let is_over = outcome.is_some() || state.is_none() || deadline.has_passed();
-            let needs_thread = outcome.is_none() || state.as_ref().is_some_and(State::has_work_left);
+            let needs_thread =
+                outcome.is_none() || state.as_ref().is_some_and(State::has_work_left);
             self.unlock(state);
             if is_over {
                 if needs_thread {

@@ -168,7 +168,7 @@ impl<B, R> Operation<'_, B, R> {
     /// # Safety
     ///
     /// The buffers must stay alive and unused for as long as a sequencer has the task.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn into_task(self) -> (Result<Task>, MaybeDangling<B>) {
         let mut buffers = MaybeDangling::new(self.buffers);
         // SAFETY: passed on to the caller.
@@ -181,9 +181,9 @@ impl Kind {
     /// # Safety
     ///
     /// The operands' memory must stay valid for as long as a sequencer has the task.
-    #[inline]
+    #[inline(always)]
     unsafe fn task(
-        &self,
+        self,
         communicator: &Communicator,
         (input, output): Operands<'_>,
     ) -> Result<Task> {
@@ -192,7 +192,23 @@ impl Kind {
             let input = input.map(|view| View { span: unbind(view.span), ..view });
             (input, output.map(|view| ViewMut { sink: view.sink.unbind(), ..view }))
         };
-        Ok(match (self, output) {
+        // Inlined, so that the checks of a collective are specialised for the one that was called.
+        match (self, output) {
+            (Kind::Collective(signature), Some(output)) => {
+                Ok(Task::Collective(communicator.shape(signature, input, output)?, None))
+            }
+            (kind, output) => kind.other_task(communicator, (input, output)),
+        }
+    }
+
+    /// The task of anything but an even collective with buffers.
+    #[inline(never)]
+    fn other_task(
+        self,
+        communicator: &Communicator,
+        (input, output): Operands<'static>,
+    ) -> Result<Task> {
+        Ok(match (&self, output) {
             (Kind::Message(peer), output) => {
                 Task::Message(communicator.shape_message(*peer, input, output)?)
             }
@@ -205,10 +221,7 @@ impl Kind {
                     claim: None,
                 }))
             }
-            (Kind::Collective(signature), Some(output)) => {
-                Task::Collective(communicator.shape(*signature, input, output)?, None)
-            }
-            (Kind::Collective(signature), None) => Task::Collective(
+            (Kind::Collective(signature), _) => Task::Collective(
                 Call { signature: *signature, input: Sink::empty().span(), output: Sink::empty() },
                 None,
             ),
@@ -246,6 +259,7 @@ impl<B, R> fmt::Debug for Operation<'_, B, R> {
     }
 }
 
+#[inline]
 fn tagged_state(task: &Result<Task>) -> Option<Arc<TaggedState>> {
     match task {
         Ok(Task::Tagged(message)) => Some(message.state.clone()),

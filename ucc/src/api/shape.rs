@@ -13,7 +13,7 @@ use crate::memory::{Part, Sink};
 
 impl Communicator {
     /// Completes `signature` from the buffers. No `input` means in place.
-    #[inline]
+    #[inline(always)]
     pub(super) fn shape<'a>(
         &self,
         signature: Signature,
@@ -38,10 +38,11 @@ impl Communicator {
         let elements = len >> data_type.bytes().ilog2();
         let count = if measured_blocks == 1 { elements } else { elements / measured_blocks };
         if count * measured_blocks != elements {
-            let cause = format!(
-                "the {measured} has {elements} elements, which is no multiple of {size} ranks"
-            );
-            return Err(invalid_argument(cause).context(collective.name()));
+            return Err(refusal(Some(collective), move || {
+                format!(
+                    "the {measured} has {elements} elements, which is no multiple of {size} ranks"
+                )
+            }));
         }
         let signature = Signature { data_type, count, ..signature };
         let own_block =
@@ -57,9 +58,9 @@ impl Communicator {
         let output = if receives && count > 0 { output } else { Sink::empty() };
         if sends && input.len() != signature.input_len(size) {
             let (has, needs) = (input.len() / data_type.bytes(), count * input_blocks);
-            let cause =
-                format!("the input has {has} elements, but an output of {elements} needs {needs}");
-            return Err(invalid_argument(cause).context(collective.name()));
+            return Err(refusal(Some(collective), move || {
+                format!("the input has {has} elements, but an output of {elements} needs {needs}")
+            }));
         }
         let call = Call { signature, input, output };
         if overlaps(input, output.span()) {
@@ -190,7 +191,7 @@ impl Communicator {
         if rank < self.size() {
             return Ok(());
         }
-        Err(invalid_argument(format!("{role} {rank} is not among the {} ranks", self.size())))
+        Err(refusal(None, move || format!("{role} {rank} is not among the {} ranks", self.size())))
     }
 
     #[inline]
@@ -198,10 +199,9 @@ impl Communicator {
         let data_type = output.data_type;
         if let Some(input) = input {
             if input.data_type != data_type {
-                return Err(invalid_argument(format!(
-                    "the input is {}, but the output is {data_type}",
-                    input.data_type
-                )));
+                let input = input.data_type;
+                let cause = move || format!("the input is {input}, but the output is {data_type}");
+                return Err(refusal(None, cause));
             }
             self.check_buffer(input.span, data_type)?;
         }
@@ -211,12 +211,18 @@ impl Communicator {
     #[inline]
     fn check_buffer(&self, span: Span<'_>, data_type: DataType) -> Result<()> {
         if span.len() & (data_type.bytes() - 1) != 0 {
-            return Err(invalid_argument(format!(
-                "{} bytes are no whole number of {data_type}",
-                span.len()
-            )));
+            let len = span.len();
+            let cause = move || format!("{len} bytes are no whole number of {data_type}");
+            return Err(refusal(None, cause));
         }
-        let MemoryKind::Device(ordinal) = span.kind() else { return Ok(()) };
+        match span.kind() {
+            MemoryKind::Device(ordinal) => self.check_device_buffer(span, ordinal),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(never)]
+    fn check_device_buffer(&self, span: Span<'_>, ordinal: u16) -> Result<()> {
         let device =
             self.context().device().map_err(|error| invalid_argument(error.to_string()))?;
         rucx_ucp::device::check_owner(&**device, span)?;
@@ -234,7 +240,18 @@ fn check_op(Signature { collective, op, .. }: Signature, data_type: DataType) ->
     if op.supports(data_type) {
         return Ok(());
     }
-    Err(invalid_argument(format!("the type {data_type} has no {op}")).context(collective.name()))
+    Err(refusal(Some(collective), move || format!("the type {data_type} has no {op}")))
+}
+
+/// Formats out of line, so that the checks stay small and their values stay in registers.
+#[cold]
+#[inline(never)]
+fn refusal(collective: Option<Collective>, cause: impl FnOnce() -> String) -> rucx_ucs::Error {
+    let error = invalid_argument(cause());
+    match collective {
+        Some(collective) => error.context(collective.name()),
+        None => error,
+    }
 }
 
 /// The same on every host, which the standard library's hashers do not promise.

@@ -148,8 +148,9 @@ impl Engine {
         }
     }
 
+    #[inline(never)]
     fn begin_message(&mut self, message: Message<'static>) {
-        if self.failure().is_some() {
+        if self.has_failed() {
             return;
         }
         if !self.requeued.is_empty()
@@ -173,6 +174,10 @@ impl Engine {
     }
 
     #[inline]
+    fn has_failed(&self) -> bool {
+        self.local.p2p().failure().is_some()
+    }
+
     fn failure(&self) -> Option<Error> {
         self.local.p2p().failure().cloned()
     }
@@ -264,7 +269,9 @@ impl Engine {
 
     #[inline]
     fn run_tickets(&mut self) -> Result<()> {
-        self.failure().map_or(Ok(()), Err)?;
+        if self.has_failed() {
+            return self.failure().map_or(Ok(()), Err);
+        }
         while let (true, Some(protocols)) = (self.succeeded < self.issued, &mut self.protocols) {
             if self.local.is_busy.get()
                 && let Poll::Ready(Err(error)) =
@@ -289,21 +296,27 @@ impl Engine {
                 break;
             }
             self.succeeded += 1;
-            self.off_stream.take_if(|(last, _)| *last == self.succeeded);
-            if let Some(entry) =
-                self.watchers.first_entry().filter(|it| *it.key() == self.succeeded)
-            {
-                self.due.append(entry.remove());
-            }
             self.local.was_active.set(true);
-            while let Some((_, task)) =
-                self.queue.pop_front_if(|(ticket, _)| *ticket == self.succeeded + 1)
-            {
-                self.begin(task);
+            if self.off_stream.is_some() || !self.watchers.is_empty() || !self.queue.is_empty() {
+                self.next_ticket()?;
             }
-            self.failure().map_or(Ok(()), Err)?;
         }
         Ok(())
+    }
+
+    /// Releases what waited for the ticket that has just succeeded, and begins the one behind it.
+    #[inline(never)]
+    fn next_ticket(&mut self) -> Result<()> {
+        self.off_stream.take_if(|(last, _)| *last == self.succeeded);
+        if let Some(entry) = self.watchers.first_entry().filter(|it| *it.key() == self.succeeded) {
+            self.due.append(entry.remove());
+        }
+        while let Some((_, task)) =
+            self.queue.pop_front_if(|(ticket, _)| *ticket == self.succeeded + 1)
+        {
+            self.begin(task);
+        }
+        self.failure().map_or(Ok(()), Err)
     }
 
     /// Advances once more, and returns the ranks whose update in shared memory is still missing.

@@ -20,8 +20,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use crossbeam::queue::SegQueue;
 use rucx_ucp::raw::Core;
 use rucx_ucp::{Access, Address, Context, Region, WorkerOptions};
-use rucx_ucs::fork::Origin;
 use rucx_ucs::Result;
+use rucx_ucs::fork::Origin;
 use rucx_ucs::progress::{ProgressThread, Urgency};
 
 pub(crate) use self::client::{CommunicatorId, PeerReports, Tag};

@@ -96,7 +96,8 @@ impl Background for Scheduler {
 
     fn prepare_sleep(&mut self) -> Result<Option<(Sleep, Deadline)>> {
         let sleep = self.shared.lock().core.prepare_sleep()?;
-        let is_idle = |work: &Weak<dyn Scheduled>| work.upgrade().is_some_and(|it| it.prepare_sleep());
+        let is_idle =
+            |work: &Weak<dyn Scheduled>| work.upgrade().is_some_and(|it| it.prepare_sleep());
         Ok(sleep.filter(|_| self.work.iter().all(is_idle)).map(|sleep| (sleep, Deadline::NEVER)))
     }
 

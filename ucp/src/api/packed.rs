@@ -6,7 +6,6 @@ use std::ptr::NonNull;
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{BufferLayout, Packer, RecvBuffer, SendBuffer};
 
-
 /// A value that is sent and received through its [`Packer`], a fragment at a time.
 ///
 /// Unpacking cannot be undone, so it also keeps the bytes that it was last given. From those a

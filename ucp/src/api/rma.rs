@@ -3,8 +3,8 @@
 
 use rucx_ucs::Result;
 use rucx_ucs::mode::Mode;
-use rucx_uct::{RecvBuffer, SendBuffer};
 use rucx_uct::{AtomicOp, RegionSlice, RemoteKey, Width};
+use rucx_uct::{RecvBuffer, SendBuffer};
 
 use super::condition::{Condition, ConditionArguments};
 use super::endpoint::Endpoint;

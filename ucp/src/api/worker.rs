@@ -71,7 +71,11 @@ impl<M: Mode> State<M> {
 
     /// Has `action` taken when the request completes. The caller drops the result once it has unlocked.
     #[must_use]
-    pub(super) fn notify(&mut self, id: RequestId, action: OnCompletion<M>) -> Option<OnCompletion<M>> {
+    pub(super) fn notify(
+        &mut self,
+        id: RequestId,
+        action: OnCompletion<M>,
+    ) -> Option<OnCompletion<M>> {
         self.core.watch(id, 0);
         self.on_completion.insert(id, action)
     }
@@ -279,7 +283,8 @@ impl<M: Mode> Worker<M> {
                 Event::Completed { request, .. } => {
                     let Some(action) = state.on_completion.remove(&request) else { continue };
                     let is_gone = matches!(action, OnCompletion::Call(_));
-                    on_completion.push((action, is_gone.then(|| state.core.take(request)).flatten()));
+                    on_completion
+                        .push((action, is_gone.then(|| state.core.take(request)).flatten()));
                 }
                 Event::Message { id, message } => state.inbox.push(id, message),
                 Event::Discarded { endpoint } => state.inbox.discard(&mut state.core, endpoint),
@@ -307,7 +312,12 @@ impl<M: Mode> Worker<M> {
                 // unrelated call.
                 OnCompletion::Task(waker) => _ = rucx_ucs::unwind::contain(|| waker.wake()),
                 OnCompletion::Call(callback) => {
-                    callback.call(outcome.map_or_else(|| Err(Status::Canceled.into()), raw::Outcome::into_result));
+                    callback.call(
+                        outcome.map_or_else(
+                            || Err(Status::Canceled.into()),
+                            raw::Outcome::into_result,
+                        ),
+                    );
                 }
             }
         }

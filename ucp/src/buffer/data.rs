@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{BufferLayout, Packer, MemoryKind, Span, SpanMut};
+use rucx_uct::{BufferLayout, MemoryKind, Packer, Span, SpanMut};
 
 use super::pieces::{Piece, Pieces};
 use crate::context::Context;

@@ -27,7 +27,7 @@ pub(crate) fn lose_the_peer(mut far: Far, strike: impl FnOnce(&mut Far)) {
     let sends = [8, large()].map(|len| far.endpoint.send_sync(7, vec![3_u8; len]).start());
     let receive = far.endpoint.recv(2, vec![4_u8; 8]).start();
     let read = far.endpoint.read(vec![0_u8; 8]).start();
-    let mut from_anyone = far.worker.recv(2, vec![0_u8; 8]).start();
+    let from_anyone = far.worker.recv(2, vec![0_u8; 8]).start();
     strike(&mut far);
 
     let failed =
@@ -86,7 +86,7 @@ fn a_dialled_peer_gets_shared_memory_and_its_death_is_seen() {
 /// The result of the child's oldest receive, and the values that its buffer then has.
 fn finish_receive(far: &mut Far, is_due: bool) -> (bool, Vec<u8>) {
     far.call(is_due, |side, is_due| {
-        let mut receive = side.receives.remove(0);
+        let receive = side.receives.remove(0);
         if !is_due && !receive.test_until(Duration::from_millis(300)) {
             receive.cancel();
         }
@@ -214,7 +214,7 @@ fn a_flush_towards_a_killed_target_fails(case: &str) {
     }
     let put = far.endpoint.put(vec![1_u8; huge()], &key, 0).start();
     let get = far.endpoint.get(vec![0_u8; huge()], &key, 0).start();
-    let mut flush = far.endpoint.flush().start();
+    let flush = far.endpoint.flush().start();
     if case != "rc" {
         assert!(!flush.test_until(Duration::from_millis(20)));
         far.child.kill();

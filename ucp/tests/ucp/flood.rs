@@ -67,7 +67,7 @@ fn receive_a_flood(case: &str) {
                             .send(sender << 32 | n, n.to_le_bytes()[..n as usize % 9].to_vec())
                             .start()
                     });
-                    for mut send in batch.collect::<Vec<_>>() {
+                    for send in batch.collect::<Vec<_>>() {
                         if !has_waited && !send.test_until(Duration::from_millis(100)) {
                             has_waited = true;
                             parent.send(&true);

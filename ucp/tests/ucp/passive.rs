@@ -133,7 +133,7 @@ fn an_atomic_does_not_overtake_an_emulated_put_and_wakes_nobody_meanwhile() {
         let (endpoint, key) = (&sides.endpoint, sides.region.key());
         endpoint.put(&9_u64.to_ne_bytes(), &key, 0).wait(patience()).unwrap();
         endpoint.fence().unwrap();
-        let mut fetch = endpoint.fetch(AtomicOp::Add(1), &key, 0).start();
+        let fetch = endpoint.fetch(AtomicOp::Add(1), &key, 0).start();
         until("the timer to stop", || {
             let before = Usage::sleeps(std::process::id());
             assert!(!fetch.test_until(Duration::from_millis(200)));

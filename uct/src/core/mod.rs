@@ -11,8 +11,8 @@ mod sleep;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use rucx_ucs::progress::WaitSet;
 use rucx_ucs::fork::Origin;
+use rucx_ucs::progress::WaitSet;
 use rucx_ucs::table::Table;
 use rucx_ucs::wire::random;
 use rucx_ucs::{Error, Result, Status};

@@ -72,8 +72,8 @@ impl Core {
     /// Disarms for a round of progress. The doorbell is not rung if this is the thread that slept.
     pub(super) fn resume(&mut self) {
         if self.armed {
-            let is_awaited = self.armed_by != Some(std::thread::current().id())
-                || self.wait_set.has_leader();
+            let is_awaited =
+                self.armed_by != Some(std::thread::current().id()) || self.wait_set.has_leader();
             self.disarm(is_awaited);
         }
     }

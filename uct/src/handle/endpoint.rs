@@ -6,12 +6,12 @@ use std::fmt;
 use rucx_ucs::mode::{Mode, Storable, Stored};
 use rucx_ucs::{Deadline, Error, Result, Status};
 
-use crate::memory::{destinations, sources};
-use super::state::{Endpoint, Retry, State, Worker};
 use super::Request;
+use super::state::{Endpoint, Retry, State, Worker};
+use crate::memory::{destinations, sources};
 use crate::{
     AtomicOp, ConnectOptions, Core, EndpointAddress, EndpointId, Failed, InterfaceId, PeerInfo,
-    Posted, RecvBuffer, RegionSlice, SendBuffer, RemoteKey, Span, SpanMut, Width,
+    Posted, RecvBuffer, RegionSlice, RemoteKey, SendBuffer, Span, SpanMut, Width,
 };
 
 /// The most operations that may wait on one endpoint.

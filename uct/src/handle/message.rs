@@ -9,10 +9,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use rucx_ucs::mode::Mode;
 use rucx_ucs::{Error, Result, Status};
 
+use super::Request;
+use super::state::{Endpoint, Message, SHORT, Worker};
 use crate::RecvBuffer;
 use crate::memory::destinations;
-use super::state::{Endpoint, Message, SHORT, Worker};
-use super::Request;
 use crate::{Core, Envelope, Failed, InterfaceId, SpanMut};
 
 /// What a retained message costs besides its bytes.

@@ -72,14 +72,14 @@ fn heavy_ucp_reports_success_only_once_the_bytes_are_there() {
                 0,
             );
             if seed == 2 {
-                let mut put = put.acknowledged().start();
+                let put = put.acknowledged().start();
                 hold_back(&relay, |wait| put.test_until(wait));
                 assert_eq!(flag_at(&mut target), seed);
                 relay.pass_all();
                 put.wait(patience()).0.unwrap();
             } else {
                 drop(put.start());
-                let mut flush =
+                let flush =
                     if seed == 0 { endpoint.flush().start() } else { worker.flush().start() };
                 hold_back(&relay, |wait| flush.test_until(wait));
                 assert_eq!(flag_at(&mut target), seed);
@@ -95,7 +95,7 @@ fn heavy_ucp_reports_success_only_once_the_bytes_are_there() {
 
         relay.pass_only(len() / 2);
         drop(endpoint.put(vec![0_u8; len()], &key, 0).start());
-        let mut flush = endpoint.flush().start();
+        let flush = endpoint.flush().start();
         hold_back(&relay, |wait| flush.test_until(wait));
         target.kill();
         let error = flush.wait(patience()).unwrap_err();

@@ -7,8 +7,8 @@ use std::rc::Rc;
 
 use anyhow::{Context as _, Result, anyhow};
 use rucx_ucp::{
-    Access, Address, BufferLayout, Context, Deadline, Endpoint, MemoryKind, Operand, RecvBuffer, Region,
-    RegionSlice, Request, SendBuffer, Worker,
+    Access, Address, BufferLayout, Context, Deadline, Endpoint, MemoryKind, Operand, RecvBuffer,
+    Region, RegionSlice, Request, SendBuffer, Worker,
 };
 
 use crate::perftest::one_sided::{Connection, Kind};
@@ -209,7 +209,9 @@ unsafe impl SendBuffer for Buffer {
     fn source(&mut self) -> BufferLayout<'_> {
         match &*self.0 {
             Spans::One(memory) => BufferLayout::Contiguous(memory.span()),
-            Spans::Several(pieces) => BufferLayout::Vectored(pieces.iter().map(RegionSlice::span).collect()),
+            Spans::Several(pieces) => {
+                BufferLayout::Vectored(pieces.iter().map(RegionSlice::span).collect())
+            }
         }
     }
 }

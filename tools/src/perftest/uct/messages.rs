@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
-use rucx_uct::{Vectored, Capabilities, Error, Message, Region, RegionSlice, Request};
+use rucx_uct::{Capabilities, Error, Message, Region, RegionSlice, Request, Vectored};
 
 use super::link::{Link, Window};
 use super::{Form, Operation};

@@ -1,7 +1,7 @@
 //! uct's put, get and atomics.
 
 use anyhow::{Result, ensure};
-use rucx_uct::{Vectored, Capabilities as Has, Failed, RegionSlice, RemoteKey, Width};
+use rucx_uct::{Capabilities as Has, Failed, RegionSlice, RemoteKey, Vectored, Width};
 
 use super::link::{Link, Window};
 use super::{Form, Operation};

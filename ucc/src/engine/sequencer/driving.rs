@@ -117,10 +117,18 @@ impl Sequencer {
 
     #[inline]
     fn unlock_and_release(&self, mut state: Guard<'_>, select: fn(&mut Watchers) -> Watchers) {
+        let Some(engine) = &mut state.engine else { return };
+        self.publish(engine);
+        if engine.has_work() || engine.has_failed() || !engine.due.is_empty() {
+            self.unlock_with_work_left(state, select);
+        }
+    }
+
+    #[inline(never)]
+    fn unlock_with_work_left(&self, mut state: Guard<'_>, select: fn(&mut Watchers) -> Watchers) {
         let State { engine: Some(engine), has_requests, is_scheduled, .. } = &mut *state else {
             return;
         };
-        self.publish(engine);
         if let Some(failure) = engine.failure() {
             engine.fail(failure.clone());
             self.failure.get_or_init(|| failure);
@@ -128,8 +136,7 @@ impl Sequencer {
         let released = (!engine.due.is_empty()).then(|| select(&mut engine.due));
         if !engine.due.is_empty() {
             self.schedule(&mut state, Urgency::Now);
-        } else if engine.has_work() && !self.state.has_leader() && *has_requests && !*is_scheduled
-        {
+        } else if engine.has_work() && !self.state.has_leader() && *has_requests && !*is_scheduled {
             self.schedule(&mut state, Urgency::Soon);
         }
         drop(state);

@@ -18,7 +18,7 @@ use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
 pub(crate) use self::driving::failing_on_panic;
 use super::{Engine, Resources, TaggedMessage, TaggedState, Tombstone, Watchers};
 use crate::call::{Collective, Message, Task};
-use crate::device::Launcher;
+use crate::device::{Claim, Launcher};
 use crate::error::{aborted, invalid_usage, timeout};
 use crate::local::PointToPoint;
 use crate::worker::Worker;
@@ -83,6 +83,24 @@ enum Phase {
     Active,
     Suspended,
     Finalized,
+}
+
+impl Phase {
+    /// The phase after a ticket that begins with `first`, if it may be issued.
+    #[inline]
+    fn after(self, first: Option<Collective>) -> Result<Self> {
+        match (self, first) {
+            (Self::Active, Some(Collective::Resume)) => {
+                Err(invalid_usage("the communicator is not suspended"))
+            }
+            (Self::Active, Some(Collective::Suspend)) => Ok(Self::Suspended),
+            (Self::Active, _) | (Self::Suspended, Some(Collective::Resume)) => Ok(Self::Active),
+            (Self::Suspended, _) => {
+                Err(invalid_usage("the communicator is suspended; resume it first"))
+            }
+            (Self::Finalized, _) => Err(ended()),
+        }
+    }
 }
 
 type Guard<'a> = MutexGuard<'a, State>;
@@ -357,29 +375,13 @@ impl Sequencer {
             Some(Task::Collective(call, _)) => Some(call.signature.collective),
             _ => None,
         };
-        let phase = match (state.phase, first) {
-            (Phase::Finalized, _) => return Err(ended()),
-            (Phase::Suspended, Some(Collective::Resume)) => Phase::Active,
-            (Phase::Suspended, _) => {
-                return Err(invalid_usage("the communicator is suspended; resume it first"));
-            }
-            (Phase::Active, Some(Collective::Resume)) => {
-                return Err(invalid_usage("the communicator is not suspended"));
-            }
-            (Phase::Active, Some(Collective::Suspend)) => Phase::Suspended,
-            (Phase::Active, _) => Phase::Active,
-        };
+        let phase = state.phase.after(first)?;
         let engine = state.engine.as_mut().ok_or_else(ended)?;
-        let is_on_device = tasks.as_ref().iter().any(|task| task.device_buffers().next().is_some());
-        let claim = is_on_device.then(|| engine.worker().claims.off_stream()).transpose()?;
         if let [Task::Tagged(_)] = tasks.as_ref() {
-            let Some(Task::Tagged(message)) = tasks.into_iter().next() else { unreachable!() };
-            let handle = Handle::Tagged(message.state.clone());
-            engine.begin_tagged(TaggedMessage { claim, ..*message });
-            return Ok(handle);
+            return submit_tagged(engine, tasks);
         }
-        if let Some(claim) = claim {
-            engine.off_stream = Some((engine.issued + 1, claim));
+        if tasks.as_ref().iter().any(Task::is_on_device) {
+            engine.off_stream = Some((engine.issued + 1, claim_device(engine)?));
         }
         state.phase = phase;
         Ok(Handle::Ticket(engine.submit(tasks)))
@@ -417,6 +419,22 @@ impl Sequencer {
     }
 }
 
+/// Begins the one tagged message in `tasks`, which needs no ticket.
+#[inline(never)]
+fn submit_tagged(engine: &mut Engine, tasks: impl Tasks) -> Result<Handle> {
+    let claim = tasks.as_ref()[0].is_on_device().then(|| claim_device(engine)).transpose()?;
+    let Some(Task::Tagged(message)) = tasks.into_iter().next() else { unreachable!() };
+    let handle = Handle::Tagged(message.state.clone());
+    engine.begin_tagged(TaggedMessage { claim, ..*message });
+    Ok(handle)
+}
+
+#[inline(never)]
+fn claim_device(engine: &Engine) -> Result<Claim> {
+    engine.worker().claims.off_stream()
+}
+
+#[cold]
 fn ended() -> Error {
     invalid_usage("the communicator has been finalized")
 }

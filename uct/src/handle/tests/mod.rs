@@ -204,7 +204,8 @@ fn a_streamed_message_lands_in_more_pieces_than_one_system_call_takes() {
         (rucx_testkit::pattern::bytes(1, 2 << 20), Rc::new(RefCell::new(None)));
     let started = landing.clone();
     interface.set_handler(0, move |message| {
-        *started.borrow_mut() = message.receive_into(0, crate::Vectored(vec![vec![0; 32]; 1 << 16])).ok()
+        *started.borrow_mut() =
+            message.receive_into(0, crate::Vectored(vec![vec![0; 32]; 1 << 16])).ok()
     });
     let _send = endpoint.am_zcopy(0, 0, &[], payload.clone()).unwrap();
     worker.wait_until(patience(), || landing.borrow().is_some()).unwrap();
