@@ -27,6 +27,7 @@
 //!
 //! A layer that builds on uct embeds a [`Core`] instead, and pays for no handle.
 
+mod adaptive_spin;
 mod address;
 mod attributes;
 mod context;

@@ -3,12 +3,11 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use rucx_ucs::{Error, Result, Status};
 
-use super::adaptive_spin::AdaptiveSpin;
 use super::connection::{BulkPath, Closed, Connection, corrupt, drain_doorbell};
 use super::layout::{MAX_ONE_LINE, Rings};
 use super::mappings::revoked;
@@ -17,6 +16,7 @@ use super::ring::{Corrupt, Kind, Record};
 use super::sending::SendSpace;
 use super::wireup::Wireup;
 use super::words::Words;
+use crate::adaptive_spin::AdaptiveSpin;
 use crate::link::{Link, Opaque};
 use crate::memory::Segment;
 use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Transport};
@@ -29,6 +29,8 @@ use crate::{
 const SWEEP_PERIOD: u32 = 64;
 /// The sweeps that a ring may idle for before it is no longer polled.
 const IDLE_SWEEPS: u32 = 64;
+/// The longest spin before a sleep.
+const SPIN: Duration = Duration::from_micros(20);
 
 pub(super) struct Shm {
     connections: PerEndpoint<Connection>,
@@ -63,7 +65,7 @@ impl Shm {
         Ok(Self {
             connections: PerEndpoint::default(),
             poller: Poller::new(wake_page),
-            spin: AdaptiveSpin::default(),
+            spin: AdaptiveSpin::new(SPIN),
             space,
             credits_pending: Vec::new(),
             rounds_left: SWEEP_PERIOD,

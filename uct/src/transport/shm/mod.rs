@@ -4,7 +4,6 @@
 //! is copied at once, into its ring or into the sender's pool. Put, get and atomics are loads and
 //! stores on the peer's allocation, which is mapped on first use.
 
-mod adaptive_spin;
 mod bulk;
 mod connection;
 #[cfg(fuzzing)]

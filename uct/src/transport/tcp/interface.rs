@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 use rucx_ucs::{Error, Result, Status};
@@ -17,6 +17,7 @@ use super::frame::Operation;
 use super::linger::LingeringSockets;
 use super::poller::Poller;
 use super::sys;
+use crate::adaptive_spin::AdaptiveSpin;
 use crate::link::{Link, Opaque};
 use crate::services::Services;
 use crate::transport::{Arrival, Events, PerEndpoint, Pieces, Remote, Transport};
@@ -26,6 +27,8 @@ use crate::{
 
 /// Up to this many full sockets are simply tried again. With more, epoll says which has room.
 const MAX_RETRIED: usize = 2;
+/// The longest spin before a sleep.
+const SPIN: Duration = Duration::from_micros(80);
 
 pub(crate) struct Tcp {
     connections: PerEndpoint<Connection>,
@@ -36,6 +39,9 @@ pub(crate) struct Tcp {
     /// The connections whose outbox is not idle.
     sending: Vec<EndpointId>,
     closing: LingeringSockets,
+    spin: AdaptiveSpin,
+    /// Whether a message was sent since the last spin. Only then is a reply likely.
+    has_sent: bool,
 }
 
 impl Tcp {
@@ -49,6 +55,8 @@ impl Tcp {
             readable: VecDeque::new(),
             sending: Vec::new(),
             closing: LingeringSockets::new(services.async_context.clone()),
+            spin: AdaptiveSpin::new(SPIN),
+            has_sent: false,
         })
     }
 
@@ -61,6 +69,7 @@ impl Tcp {
     ) -> Result<T> {
         let connection = self.connections.require(endpoint)?;
         let outcome = operation(connection, &mut self.common);
+        self.has_sent = true;
         if connection.has_output {
             list_as_sending(connection, &mut self.sending);
             if self.common.is_armed {
@@ -134,6 +143,20 @@ impl Tcp {
             self.poller.note_direct_read(connection, found);
         }
         self.poller.watches_any() && self.ask_epoll(may_send)
+    }
+
+    /// Spins for the reply to what was sent last, and returns whether any input came.
+    fn spin_for_reply(&mut self) -> bool {
+        if !std::mem::take(&mut self.has_sent) || !self.sending.is_empty() {
+            return false;
+        }
+        let mut spin = self.spin;
+        let has_input = spin.until(Instant::now, || {
+            self.find_input(false);
+            !self.readable.is_empty()
+        });
+        self.spin = spin;
+        has_input
     }
 
     /// Takes the connection whose turn is over off the front of `readable`.
@@ -303,6 +326,9 @@ impl Transport for Tcp {
     }
 
     fn arm(&mut self, events: &mut Events) -> Result<bool> {
+        if self.spin_for_reply() {
+            return Ok(false);
+        }
         if let Some(connection) = self.poller.direct().and_then(|it| self.connections.get_mut(it)) {
             self.poller.watch(connection)?;
         }

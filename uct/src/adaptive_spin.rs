@@ -1,19 +1,17 @@
-//! A short spin on the rings before a sleep, with a back-off where it finds nothing.
+//! A short spin on a transport before a sleep, with a back-off where it finds nothing.
 //!
 //! Between two event loops, a reply takes a fraction of the time that it takes to wake its receiver.
 
 use std::time::{Duration, Instant};
 
-/// Longer than a wake-up takes. Otherwise two peers that both sleep would never have a successful
-/// spin.
-const LENGTH: Duration = Duration::from_micros(20);
 /// The longest back-off: if every spin fails, only one sleep in this many is preceded by a spin.
 const MOST_SKIPS: u32 = 255;
 /// Successful spins needed to undo the back-off of one failed spin.
 const HITS_TO_RECOVER: u32 = 8;
 
-#[derive(Default)]
-pub(super) struct AdaptiveSpin {
+#[derive(Clone, Copy)]
+pub(crate) struct AdaptiveSpin {
+    length: Duration,
     /// How many sleeps skip the spin after a failed one.
     penalty: u32,
     skips_left: u32,
@@ -22,9 +20,15 @@ pub(super) struct AdaptiveSpin {
 }
 
 impl AdaptiveSpin {
+    /// `length` must exceed a round trip to a peer that sleeps. Otherwise two peers that both sleep
+    /// would never have a successful spin.
+    pub(crate) fn new(length: Duration) -> Self {
+        Self { length, penalty: 0, skips_left: 0, hits: 0 }
+    }
+
     /// Spins until `has_data` returns true, and returns whether it did in time. During the back-off
     /// it is not called.
-    pub(super) fn until(
+    pub(crate) fn until(
         &mut self,
         mut now: impl FnMut() -> Instant,
         mut has_data: impl FnMut() -> bool,
@@ -33,7 +37,7 @@ impl AdaptiveSpin {
             self.skips_left = left;
             return false;
         }
-        let end = now() + LENGTH;
+        let end = now() + self.length;
         while !has_data() {
             if now() >= end {
                 self.penalty = (2 * self.penalty + 1).min(MOST_SKIPS);
@@ -55,6 +59,7 @@ mod tests {
 
     use super::*;
 
+    const LENGTH: Duration = Duration::from_micros(20);
     const PROMPT: u64 = 2;
     const LATE: u64 = 1000;
 
@@ -72,12 +77,12 @@ mod tests {
 
     #[test]
     fn a_prompt_message_is_always_caught() {
-        assert_eq!(run(&mut AdaptiveSpin::default(), [PROMPT; 100]), (100, 100 * PROMPT));
+        assert_eq!(run(&mut AdaptiveSpin::new(LENGTH), [PROMPT; 100]), (100, 100 * PROMPT));
     }
 
     #[test]
     fn late_messages_cost_under_a_tenth_of_a_microsecond_for_each_sleep() {
-        let mut spin = AdaptiveSpin::default();
+        let mut spin = AdaptiveSpin::new(LENGTH);
         run(&mut spin, [LATE; 1024]);
         assert_eq!(run(&mut spin, [LATE; 1024]), (0, 4 * 20));
     }
@@ -85,13 +90,13 @@ mod tests {
     #[test]
     fn little_is_spun_when_half_the_messages_are_late() {
         let delays = [PROMPT, PROMPT, LATE, LATE].into_iter().cycle().take(10_000);
-        let (_, watched) = run(&mut AdaptiveSpin::default(), delays);
+        let (_, watched) = run(&mut AdaptiveSpin::new(LENGTH), delays);
         assert!(watched < 2000, "{watched} µs");
     }
 
     #[test]
     fn spinning_resumes_when_messages_turn_prompt_and_survives_one_miss() {
-        let mut spin = AdaptiveSpin::default();
+        let mut spin = AdaptiveSpin::new(LENGTH);
         run(&mut spin, [LATE; 1000]);
         assert!(run(&mut spin, [PROMPT; 1000]).0 >= 1000 - MOST_SKIPS as usize);
         run(&mut spin, [LATE]);
