@@ -234,14 +234,18 @@ impl Entered<'_> {
         id: RequestId,
     ) -> Result<*mut c_void> {
         match param.request().map_or_else(|| state.requests.take(), Ok) {
-            Ok(handle) => Ok(self.track_in(state, handle, param, kind, id)),
+            Ok(handle) => {
+                self.start_request(state, handle, param, kind, id);
+                state.core.complete_into(id, Request::record(handle));
+                Ok(handle)
+            }
             Err(error) => param.return_immediately(kind, state.core.abandon(id, error)),
         }
     }
 
-    /// As [`track`](Self::track), in the memory of `handle`.
+    /// Initialises the request `handle` for an operation that is still in progress.
     #[inline(always)]
-    pub(crate) unsafe fn track_in(
+    pub(crate) unsafe fn start_request(
         &self,
         state: &mut State,
         handle: *mut c_void,
@@ -250,7 +254,6 @@ impl Entered<'_> {
         id: RequestId,
     ) -> *mut c_void {
         Request::of(handle).write(self.new_request(param, kind, id));
-        state.core.complete_into(id, Request::record(handle));
         state.wake_sleepers();
         handle
     }

@@ -10,7 +10,7 @@ use crate::bindings::*;
 use crate::boundary::returned;
 use crate::datatype::Use;
 use crate::operation::{Param, post_buffer, post_inline};
-use crate::state::request::Kind;
+use crate::state::request::{Kind, Request};
 
 #[inline(never)]
 unsafe fn send(
@@ -80,11 +80,11 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
             return receive_found(worker, buffer, count, message, param, room.len());
         }
         if let Some(handle) = given.request().or_else(|| state.requests.pop()) {
-            let posted = state.core.post_recv(selector, Data::contiguous(room));
-            let Ok(id) = posted else {
+            let (data, record) = (Data::contiguous(room), Request::record(handle));
+            let Ok(id) = state.core.post_recv_into(selector, data, record) else {
                 unreachable!("a receive from anyone that may queue is posted")
             };
-            return entered.track_in(&mut state, handle, given, Kind::TagReceive, id);
+            return entered.start_request(&mut state, handle, given, Kind::TagReceive, id);
         }
     }
     receive(worker, buffer, count, tag, mask, param)

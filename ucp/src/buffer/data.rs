@@ -359,8 +359,10 @@ impl Data {
     /// As for `write`.
     #[inline(always)]
     pub(crate) unsafe fn try_write(&mut self, offset: usize, source: Span<'_>) -> bool {
-        let room =
-            self.as_host().filter(|span| source.len() < 4096 || span.len() < STREAMING_STORES_FROM);
+        if source.len() >= 4096 && self.len() >= STREAMING_STORES_FROM {
+            return false;
+        }
+        let room = self.as_host();
         // SAFETY: the poster of the operation lent the memory for writing.
         room.and_then(|span| span.get(offset, source.len()))
             .is_some_and(|room| unsafe { writable(room) }.try_copy_from(source))

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
 
 use rucx_ucs::Result;
 use rucx_uct::{Core as Uct, Span};
@@ -11,9 +12,10 @@ use crate::buffer::data::Data;
 use crate::descriptor::record::{Arrival, Class};
 use crate::ids::{EndpointId, MessageId, RequestId};
 use crate::info::TagInfo;
+use crate::request::completion::{Completion, CompletionPtr};
 use crate::request::outcome::Posted;
 use crate::request::receipt::Receipt;
-use crate::request::record::{Request, Role, Stage};
+use crate::request::record::{CompletionTarget, Request, Role, Stage};
 use crate::worker::state::{Core, State};
 
 impl Core {
@@ -27,8 +29,7 @@ impl Core {
         match self.find_message(selector) {
             // SAFETY: passed on to the caller.
             Some(message) => unsafe { self.recv_message(message, data) },
-            // SAFETY: as above.
-            None => unsafe { self.post_recv(selector, data) }.map(Posted::Pending),
+            None => self.add_receive(selector, data, CompletionTarget::Kept).map(Posted::Pending),
         }
     }
 
@@ -38,13 +39,32 @@ impl Core {
         self.state.unexpected.find(selector.pattern()).map(MessageId)
     }
 
-    /// The second half, for a selector for which [`find_message`](Self::find_message) has found none.
+    /// The second half of [`tag_recv`](Self::tag_recv), for a selector for which
+    /// [`find_message`](Self::find_message) has found none. The outcome goes into `record`, as with
+    /// [`complete_into`](Self::complete_into).
     ///
     /// # Safety
     ///
-    /// See the [module](crate::raw#safety).
+    /// See the [module](crate::raw#safety), and `complete_into`.
     #[inline(always)]
-    pub unsafe fn post_recv(&mut self, selector: Selector, data: Data) -> Result<RequestId> {
+    pub unsafe fn post_recv_into(
+        &mut self,
+        selector: Selector,
+        data: Data,
+        record: NonNull<Completion>,
+    ) -> Result<RequestId> {
+        // SAFETY: passed on to the caller. A request completes once.
+        let record = unsafe { CompletionPtr::new(record) };
+        self.add_receive(selector, data, CompletionTarget::Recorded(record))
+    }
+
+    #[inline(always)]
+    fn add_receive(
+        &mut self,
+        selector: Selector,
+        data: Data,
+        target: CompletionTarget,
+    ) -> Result<RequestId> {
         // Only a refusal drops the data, and does so from a copy. So it can stay in registers.
         let (source, data) = (selector.source, ManuallyDrop::new(data));
         if let Err(error) =
@@ -56,7 +76,10 @@ impl Core {
         let id = self.state.add_request_with(
             source,
             #[inline(always)]
-            move || Request::new(source, Role::Recv, Stage::Posted, ManuallyDrop::into_inner(data)),
+            move || Request {
+                target,
+                ..Request::new(source, Role::Recv, Stage::Posted, ManuallyDrop::into_inner(data))
+            },
         );
         self.state.expected.post(id.0, selector.pattern());
         Ok(id)

@@ -213,14 +213,15 @@ impl<const BYTES: usize> MaskedSegment<BYTES> {
     /// Starts to fetch the cache line at byte `offset`, for writing.
     #[inline(always)]
     pub(crate) fn prefetch_for_write(&self, offset: usize) {
+        super::copy::prefetch_for_write(self.line(offset).as_mut_ptr());
+    }
+
+    /// Starts to fetch the cache line at byte `offset` and the one after it, for reading.
+    #[inline(always)]
+    pub(crate) fn prefetch_two_lines(&self, offset: usize) {
         let line = self.line(offset).as_mut_ptr();
-        // SAFETY: a prefetch changes nothing and cannot fault.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::asm!("prefetchw [{0}]", in(reg) line, options(nostack, readonly, preserves_flags));
-            #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pstl1keep, [{0}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
+        super::copy::prefetch(line);
+        super::copy::prefetch(line.wrapping_add(64));
     }
 }
 

@@ -197,6 +197,9 @@ impl Connection {
             self.has_sent = false;
             self.line_clearer.count_reply();
             self.segment.prefetch_for_write(self.sender.next_line::<Rings>());
+        } else {
+            // In a stream, the misses on the next two lines overlap with the handler too.
+            self.segment.prefetch_two_lines(self.receiver.next_descriptor::<Rings>().0);
         }
     }
 

@@ -106,10 +106,12 @@ impl Poller {
     #[inline(always)]
     pub(super) fn find_ready(&mut self) -> Option<&mut Polled> {
         let first = self.polled.iter().position(Polled::has_data)?;
-        let later = self.polled.get(self.turn + 1..).filter(|_| first <= self.turn);
-        let later = later.and_then(|later| later.iter().position(Polled::has_data));
-        self.turn = later.map_or(first, |later| self.turn + 1 + later);
-        self.polled.get_mut(self.turn)
+        let (next, mut turn) = (self.turn + 1, first);
+        if next < self.polled.len() && first < next {
+            turn = self.polled[next..].iter().position(Polled::has_data).map_or(first, |it| next + it);
+        }
+        self.turn = turn;
+        self.polled.get_mut(turn)
     }
 
     /// A ring that has data. The selected ring stays selected until it is empty.
