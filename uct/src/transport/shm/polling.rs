@@ -108,7 +108,8 @@ impl Poller {
         let first = self.polled.iter().position(Polled::has_data)?;
         let (next, mut turn) = (self.turn + 1, first);
         if next < self.polled.len() && first < next {
-            turn = self.polled[next..].iter().position(Polled::has_data).map_or(first, |it| next + it);
+            turn =
+                self.polled[next..].iter().position(Polled::has_data).map_or(first, |it| next + it);
         }
         self.turn = turn;
         self.polled.get_mut(turn)

@@ -28,7 +28,7 @@ use crate::{
 /// Up to this many full sockets are simply tried again. With more, epoll says which has room.
 const MAX_RETRIED: usize = 2;
 /// The longest spin before a sleep.
-const SPIN: Duration = Duration::from_micros(80);
+const SPIN: Duration = Duration::from_micros(100);
 
 pub(crate) struct Tcp {
     connections: PerEndpoint<Connection>,

@@ -46,6 +46,19 @@ fn a_busy_socket_is_read_directly_until_it_goes_quiet_or_the_worker_sleeps() {
 }
 
 #[test]
+fn arming_looks_for_a_reply_only_after_a_send() {
+    let mut pair = Pair::new();
+    assert!(pair.far.core.arm().unwrap());
+    pair.near.core.am_short(pair.near.endpoint(), 0, 7, &[]).unwrap();
+    assert!(sleep_until_readable(pair.far.core.as_fd(), patience()).unwrap());
+    assert!(pair.far.core.arm().unwrap(), "it has read a socket though it awaits no reply");
+
+    pair.far.core.am_short(pair.far.endpoint(), 0, 8, &[]).unwrap();
+    assert!(!pair.far.core.arm().unwrap(), "it has missed the reply");
+    assert_eq!(pair.next_message().0, 7);
+}
+
+#[test]
 fn a_lone_message_goes_at_once_and_a_burst_shares_system_calls() {
     let mut pair = Pair::new();
     let (endpoint, core) = (pair.near.endpoint(), &mut pair.near.core);
