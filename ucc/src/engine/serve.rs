@@ -15,6 +15,7 @@ use crate::local::{ControlBlock, LocalRank, Neighbour};
 use crate::memory::Sink;
 use crate::network::{Network, Topology};
 use crate::reduce::{InstructionSet, Reducer};
+use crate::{DataType, ReduceOp};
 
 /// Up to this many ranks, each connects to all others at the start and sees any death for itself.
 /// In a larger job a rank starts with its host and the ranks 2^k away, which relay any failure.
@@ -28,6 +29,8 @@ pub(super) struct Protocols<'a> {
     host: Host<'a>,
     pub(super) network: Network<'a>,
     instructions: InstructionSet,
+    /// Programs repeat a reduction, and choosing its kernels costs more than a short one does.
+    last_reducer: Option<((DataType, ReduceOp), Reducer)>,
 }
 
 pub(super) async fn serve(local: &LocalRank, addresses: Vec<RankAddress>) -> Result<Infallible> {
@@ -36,6 +39,7 @@ pub(super) async fn serve(local: &LocalRank, addresses: Vec<RankAddress>) -> Res
         host: Host::alone(local),
         network: Network::new(local, Topology::new(0..local.size)),
         instructions: InstructionSet::best(),
+        last_reducer: None,
     };
     Box::pin(protocols.wire_up(addresses)).await?;
     let mut finished = 0;
@@ -66,11 +70,15 @@ pub(super) async fn serve(local: &LocalRank, addresses: Vec<RankAddress>) -> Res
 
 impl Protocols<'_> {
     #[inline]
-    fn reducer(&self, call: &Call<'_>) -> Option<Reducer> {
+    fn reducer(&mut self, call: &Call<'_>) -> Option<Reducer> {
         let Signature { collective, data_type, op, .. } = call.signature;
-        collective
-            .reduces()
-            .then(|| Reducer::new(self.instructions, data_type, op, self.local.size))
+        if !collective.reduces() {
+            return None;
+        }
+        self.last_reducer.take_if(|(key, _)| *key != (data_type, op));
+        let new =
+            || ((data_type, op), Reducer::new(self.instructions, data_type, op, self.local.size));
+        Some(self.last_reducer.get_or_insert_with(new).1)
     }
 
     #[inline]
