@@ -165,7 +165,8 @@ fn a_cancelled_write_never_lands_on_a_later_one() {
     const STRIDE: usize = 64 << 10;
     fn engine(name: &str) -> Engine {
         let config = Config::default().with("SECRET", "known to both hosts").unwrap();
-        Engine::with_options(name, &EngineOptions::new().config(config)).unwrap()
+        let options = EngineOptions::new().config(config).timeout(patience());
+        Engine::with_options(name, &options).unwrap()
     }
     let target = |mut parent: Channel, ()| {
         let engine = engine("10.77.0.2:7000");
