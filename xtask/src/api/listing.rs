@@ -9,8 +9,9 @@ use crate::shell::{Run, cargo};
 const PACKAGES: &[&str] =
     &["rucx-ucs", "rucx-uct", "rucx-ucp", "rucx-ucc", "rucx-xfer", "rucx-indexer"];
 
-/// The crates that a signature may name. Any other would tie rucx's version to its own.
-const MAY_APPEAR: &[&str] = &["core", "alloc", "std", "half", "bitflags"];
+/// The crates that a signature may name, and a primitive type that looks like one. Any other would tie
+/// rucx's version to its own.
+const MAY_APPEAR: &[&str] = &["core", "alloc", "std", "half", "bitflags", "str"];
 
 /// Traits that come and go with private fields, and that no caller relies on.
 const INCIDENTAL: &[&str] =
