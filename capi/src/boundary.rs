@@ -59,7 +59,7 @@ fn error_ptr(error: Error) -> ucs_status_ptr_t {
 pub(crate) fn report(error: &Error) -> ucs_status_t {
     match error.status() {
         Status::NoResource => {}
-        // Part of normal life, or logged once as the end of the connection.
+        // These are routine, or are logged once when the connection ends.
         Status::Canceled | Status::MessageTruncated | Status::NotConnected => {
             tracing::debug!("{error}");
         }

@@ -29,8 +29,8 @@ struct Latest {
     pages: Pages,
 }
 
-/// An adapter holds on to pages. If the program has freed them with their handle still there, a new
-/// buffer at that address must not share the region, or peers would reach the old pages.
+/// An adapter pins physical pages. If the program has freed them with their handle still there, a
+/// new buffer at that address must not share the region, or peers would reach the old pages.
 #[derive(Default)]
 enum Pages {
     /// No adapter holds pages of the host, so the region reaches whatever is at its addresses.
@@ -41,7 +41,8 @@ enum Pages {
 }
 
 /// A context's mapped ranges. Each has a lock of its own, since pinning is slow. A range's regions
-/// are made and revoked under it, so that no thread finds the stable key taken by a passing region.
+/// are made and revoked under it, so that no thread finds the stable key taken by a region that is
+/// about to be revoked.
 #[derive(Clone, Default)]
 pub(crate) struct Registrations(Arc<Mutex<FxHashMap<Range, Arc<Mutex<Latest>>>>>);
 

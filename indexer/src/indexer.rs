@@ -99,7 +99,8 @@ impl Indexer {
     }
 
     /// Sets one of CANN's attributes from text, such as `("mask_mode", "3")`. Case and surrounding
-    /// spaces do not matter, and numbers may be written as Python prints them: `4.0`, or `True` for `return_value`.
+    /// spaces do not matter, and numbers may be written as Python prints them: `4.0`, or `True` for
+    /// `return_value`.
     ///
     /// Returns false, and changes nothing, if no attribute is called `name`.
     pub fn set(&mut self, name: &str, text: &str) -> Result<bool> {

@@ -14,10 +14,10 @@ use crate::worker::rails::Rail;
 /// worker's id, and `0xff` for "no transports". None of UCX's own addresses has this header.
 const MARK: u8 = 0x80;
 const VERSION: u8 = 4;
-/// The rest of that, after the mark, the version and the length.
+/// The rest of the bytes that UCX reads, which follow the mark, the version and the length.
 const FOR_UCX: [u8; 6] = *b"rucx\0\xff";
 
-/// Where a worker is, with the secret that lets a peer connect to it.
+/// Where a worker is, with the random token that lets a peer connect to it.
 ///
 /// It travels as [bytes](Self::to_bytes), or as the hexadecimal text that `Display` and `FromStr` use.
 #[derive(Clone, PartialEq, Eq)]
@@ -146,7 +146,7 @@ impl FromStr for Address {
 }
 
 impl fmt::Debug for Address {
-    /// Leaves the secret out.
+    /// Leaves the token out.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let transports: Vec<_> =
             self.interfaces.iter().map(|entry| entry.address.transport()).collect();

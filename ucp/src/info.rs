@@ -59,7 +59,7 @@ pub struct Counters {
     pub messages_sent: u64,
     /// The bytes of data in them.
     pub bytes_sent: u64,
-    /// Those that have arrived, or been announced.
+    /// Those that have arrived, in full or as an RTS.
     pub messages_received: u64,
     /// The bytes of data in them.
     pub bytes_received: u64,
@@ -96,7 +96,7 @@ pub struct PathInfo {
     pub bulk_bytes: u64,
 }
 
-/// An endpoint's transport, paths and counters. `Display` puts it in words.
+/// An endpoint's transport, paths and counters. `Display` prints a summary.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EndpointInfo {
@@ -110,7 +110,7 @@ pub struct EndpointInfo {
     pub peer_worker: u64,
     /// Whether the kernel has vouched that the peer is this user on this host.
     pub is_same_user: bool,
-    /// This side's and the peer's socket address, if a listener introduced them.
+    /// This side's and the peer's socket address, for a connection that was dialled or accepted.
     pub sockets: Option<(SocketAddr, SocketAddr)>,
     /// Messages of at least this length go by rendezvous.
     pub rendezvous_threshold: usize,

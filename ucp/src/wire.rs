@@ -21,7 +21,7 @@ pub(crate) const ACTIVE_START: u8 = 4;
 pub(crate) const MORE: u8 = 5;
 /// The message that was started last will not be finished.
 pub(crate) const ABORT: u8 = 6;
-/// A [`Rtr`] for the rendezvous whose sender's request is the word.
+/// An [`Rtr`] for the rendezvous whose sender's request is the word.
 pub(crate) const RTR: u8 = 7;
 /// An offset, and bytes for the receive or get whose request is the word.
 pub(crate) const DATA: u8 = 8;

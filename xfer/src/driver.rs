@@ -114,7 +114,8 @@ impl Driver {
     ) -> Option<T> {
         let (deadline, mut outcome) = (deadline.start(), None);
         loop {
-            // The leader also stops for news, to run the wakers with no lock and no role.
+            // The leader also stops when there are wakers to run, and runs them after unlocking and
+            // resigning.
             let state = self.wait_locked(self.lock(), deadline, |state| {
                 let Some(state) = state else { return true };
                 outcome = found(state);

@@ -1,4 +1,5 @@
-//! The fuzz target of this layer: a real engine, whose peer says anything. See the folder `fuzz`.
+//! The fuzz target of this layer: a real engine, whose peer sends arbitrary messages. See
+//! `testing/fuzz`.
 
 use std::time::Duration;
 

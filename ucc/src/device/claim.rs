@@ -11,7 +11,7 @@ use rucx_ucs::Result;
 
 use crate::error::invalid_usage;
 
-/// The claims on one worker. Those on a stream count up, and the others down.
+/// The claims on one worker: positive for operations on CUDA streams, and negative for the others.
 #[derive(Default)]
 pub(crate) struct Claims(Arc<AtomicIsize>);
 

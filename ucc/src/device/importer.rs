@@ -15,7 +15,7 @@ use rucx_ucs::{Deadline, Error, Result, Status};
 
 use super::job::Executor;
 
-/// For each handle. Signature one takes milliseconds.
+/// The time allowed for each handle. Opening one takes milliseconds.
 const PATIENCE: Duration = Duration::from_millis(500);
 
 /// The handles of one collective.

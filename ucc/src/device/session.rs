@@ -1,4 +1,4 @@
-//! A ticket's place in a stream of the program.
+//! A session: the part of a CUDA stream in which one operation or group (a ticket) runs.
 //!
 //! The call that issues the ticket enqueues one kernel there. When the stream reaches it, the kernel
 //! says so in pinned memory, runs the jobs that it finds there, and ends when the session is closed.

@@ -1,4 +1,5 @@
-//! The fuzz target of this layer: two real ranks, of which one also lies. See the folder `fuzz`.
+//! The fuzz target of this layer: two real ranks, of which one also forges data. See
+//! `testing/fuzz`.
 
 use std::sync::LazyLock;
 

@@ -1,7 +1,8 @@
 //! The engine of one rank: tasks run in the order of issue, and those of one group together.
 //!
-//! Each group, or lone task, has a ticket. Tickets succeed in order until something fails; then all
-//! later ones have failed, and their buffers are free. Tagged messages stand outside that order.
+//! Each group, or lone task, has a ticket, which is its sequence number. Tickets succeed in order
+//! until something fails; then all later ones have failed, and their buffers are free. Tagged
+//! messages stand outside that order.
 #![allow(unsafe_code)]
 
 #[cfg(fuzzing)]
@@ -60,7 +61,7 @@ struct Engine {
     /// The last unfinished ticket that has device memory and is on no CUDA stream.
     off_stream: Option<(Ticket, Claim)>,
     issued: Ticket,
-    /// The ticket behind this one is running, if it has been issued.
+    /// The ticket after this one is running, if it has been issued.
     succeeded: Ticket,
     /// Unlike tickets, these count the same on every rank.
     collectives_issued: u64,
@@ -304,7 +305,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Releases what waited for the ticket that has just succeeded, and begins the one behind it.
+    /// Releases what waited for the ticket that has just succeeded, and begins the next one.
     #[inline(never)]
     fn next_ticket(&mut self) -> Result<()> {
         self.off_stream.take_if(|(last, _)| *last == self.succeeded);

@@ -1,7 +1,9 @@
-//! What is left of a communicator that was shrunk and then dropped, while its successor lives.
+//! A tombstone keeps the outcome of a shrink after the old communicator is dropped, for as long as
+//! its successor lives.
 //!
 //! A rank that was left out may be alive, and shrink later. If it found the others gone, it would
-//! take them for dead and go on alone. So their workers keep the decision, to answer it with.
+//! take them for dead and go on alone. So their workers keep the decision, and reply to that rank
+//! with it.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -300,7 +300,7 @@ fn left_out() -> Error {
     ErrorClass::InvalidUsage.blame(&[], Error::new(Status::Rejected, cause))
 }
 
-/// It blames nobody: a caller that excluded whom it blames would split the job after all.
+/// The error blames no rank, since a program that excluded the blamed ranks would split the job.
 fn no_majority(unreachable: BTreeSet<usize>) -> Error {
     let cause = format!(
         "cannot reach {}, and the rest are no majority; shrink again when the network is back, or \

@@ -8,8 +8,7 @@ use crate::wire;
 /// The longest header of an active message.
 pub const MAX_HEADER: usize = 32 << 10;
 /// An active message this long ends the progress round, so that its handler finds it in the CPU's
-/// cache and the
-/// next one takes the same memory.
+/// cache and the next message reuses the same block.
 pub(crate) const HANDLE_AT_ONCE_FROM: usize = 4096;
 
 /// An active message's id, flags and header.

@@ -12,7 +12,8 @@ use crate::worker::event::Event;
 use crate::worker::state::State;
 
 impl State {
-    /// A whole active message. `take_in_place` says whether it has taken the message where it lies.
+    /// Handles an unfragmented active message. `take_in_place` returns whether it has taken the
+    /// message in place, in the transport's receive buffer.
     #[inline(always)]
     pub(crate) fn on_active(
         &mut self,

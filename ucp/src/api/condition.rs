@@ -26,7 +26,7 @@ type Check<M, T> = fn(&Worker<M>, &mut State<M>, &ConditionArguments<'_>) -> Opt
 
 /// A `T` that may not be there yet. Look for it, wait for it or await it.
 ///
-/// It is cancel-safe: it takes a message or a caller only in the call that returns it.
+/// It is cancel-safe: it takes a message or a connection request only in the call that returns it.
 #[must_use = "a condition does nothing until `now`, `wait` or `.await`"]
 pub struct Condition<'a, T, M: Mode> {
     worker: &'a Worker<M>,

@@ -23,7 +23,8 @@ impl Worker<Shared> {
     }
 }
 
-/// Every thread locks a worker for one poll at a time, so this one need not step back for callers.
+/// Every thread locks a worker for one poll at a time, so the progress thread need not park while
+/// other threads poll.
 struct Driven(Worker<Shared>);
 
 impl Background for Driven {

@@ -63,8 +63,8 @@ impl<M: Mode> Worker<M> {
         addresses.iter().map(|bytes| self.connect(&Address::from_bytes(bytes)?)).collect()
     }
 
-    /// Starts to connect to a [`Listener`](crate::Listener) at `host:port`. The socket only makes the introduction:
-    /// data takes the best transport, shared memory included.
+    /// Starts to connect to a [`Listener`](crate::Listener) at `host:port`. The socket only
+    /// exchanges the workers' addresses: data takes the best transport, shared memory included.
     pub fn dial(&self, listener: impl fmt::Display) -> Result<Endpoint<M>> {
         self.dial_with(listener, &ConnectOptions::default())
     }
@@ -120,14 +120,14 @@ impl<M: Mode> Endpoint<M> {
         self.worker.lock().core.is_connected(self.id).err()
     }
 
-    /// Holds once the connection is up, and fails if it cannot be made or has ended.
+    /// Is met once the connection is up, and fails if it cannot be made or has ended.
     pub fn connected(&self) -> Condition<'_, (), M> {
         Condition::new(&self.worker, self.subject(), |_, state, subject| {
             state.core.is_connected(subject.endpoint).map(|up| up.then_some(())).transpose()
         })
     }
 
-    /// Holds once the connection has ended, with the [reason](Self::error).
+    /// Is met once the connection has ended, with the [reason](Self::error).
     pub fn disconnected(&self) -> Condition<'_, Error, M> {
         Condition::new(&self.worker, self.subject(), |_, state, subject| {
             state.core.is_connected(subject.endpoint).err().map(Ok)

@@ -51,7 +51,7 @@ impl<M: Mode> Listener<M> {
     pub fn accept(&self) -> Condition<'_, Endpoint<M>, M> {
         Condition::new(&self.worker, self.subject(), |worker, state, subject| {
             let callers = state.callers.get_mut(&subject.listener)?;
-            // A caller that cannot be served has been told why, and must not stop the server.
+            // A client that cannot be served has been told why, and must not stop the server.
             let id = std::iter::from_fn(|| callers.pop_front())
                 .find_map(|request| state.core.accept(request).ok())?;
             Some(Ok(Endpoint::claiming(worker, id)))
@@ -87,24 +87,25 @@ impl<M: Mode> ConnectionRequest<M> {
         self.request.peer_addr()
     }
 
-    /// What the caller gave to [`ConnectOptions::private_data`](crate::ConnectOptions::private_data).
+    /// What the client gave to
+    /// [`ConnectOptions::private_data`](crate::ConnectOptions::private_data).
     pub fn private_data(&self) -> &[u8] {
         self.request.private_data()
     }
 
-    /// Connects the caller to the listener's worker.
+    /// Connects the client to the listener's worker.
     pub fn accept(self) -> Result<Endpoint<M>> {
         let worker = self.worker.clone();
         self.accept_on(&worker)
     }
 
-    /// Connects the caller to another worker.
+    /// Connects the client to another worker.
     pub fn accept_on<N: Mode>(self, worker: &Worker<N>) -> Result<Endpoint<N>> {
         let id = worker.change(|state| state.core.accept(self.request))?;
         Ok(Endpoint::claiming(worker, id))
     }
 
-    /// Fails the caller's endpoint with [`Rejected`](crate::Status::Rejected) and this reason.
+    /// Fails the client's endpoint with [`Rejected`](crate::Status::Rejected) and this reason.
     pub fn reject(self, reason: &str) {
         self.request.reject(reason);
     }

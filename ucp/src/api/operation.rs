@@ -189,7 +189,8 @@ impl<K: Kind, B: Operand> Operation<K, B> {
 /// The buffer that lent `data` must be kept, and not used, until the request has completed.
 #[inline(always)]
 unsafe fn post<K: Kind>(kind: &K, data: Data) -> Posted {
-    // A value that unwinding would drop must live in memory, so none is kept across this call.
+    // No value with a destructor is live across this call, since unwinding would force it out of
+    // registers.
     let data = ManuallyDrop::new(data);
     let mut state = kind.worker().lock();
     // SAFETY: the buffer's traits promise that `data` is valid while the caller keeps it.

@@ -149,8 +149,9 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Completes once the earlier puts and atomics are in the target's memory, the earlier gets are
-    /// done, and the earlier messages have left or been announced. Fails if the target refused any.
-    /// It does not wait for messages that a receiver with a full budget holds back.
+    /// done, and the peer's host has the earlier messages, or the RTS of each that goes by
+    /// rendezvous. Fails if the target refused any. It does not wait for sends that lack credit
+    /// because the receiver is at `RUCX_UNEXPECTED_LIMIT`.
     pub fn flush(&self) -> Operation<Flush<'_, M>> {
         Operation::bare(Flush { endpoint: self })
     }

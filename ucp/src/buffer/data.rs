@@ -231,7 +231,7 @@ impl Data {
     }
 
     /// As [`as_host`](Self::as_host). A hot path that takes data apart with this, and rebuilds it
-    /// for any call, keeps it out of memory.
+    /// only for an out-of-line call, keeps it in registers.
     #[inline(always)]
     pub(crate) fn into_host(self) -> Result<Span<'static>, Self> {
         match self.as_host() {
@@ -332,7 +332,7 @@ impl Data {
     }
 
     /// Stores the host bytes of `source` at `offset`. What does not fit is left out. Device memory
-    /// has them once the stagers are settled.
+    /// has them once the staged copies have finished.
     ///
     /// # Safety
     ///
@@ -403,7 +403,7 @@ impl Data {
 ///
 /// # Safety
 ///
-/// Device memory must stay valid until the stagers are settled.
+/// Device memory must stay valid until the staged copies have finished.
 #[inline]
 pub(crate) unsafe fn store(
     scratch: &mut CopyScratch,

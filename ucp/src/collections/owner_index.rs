@@ -1,8 +1,8 @@
 //! Which slots of one table belong to each entry of another, so that ending an endpoint or a
 //! request costs what it owns, and not a search of the whole worker.
 //!
-//! A slot is never taken off when it is freed. It stays listed until it gets another owner or its list is
-//! read, so one that is reused for the same owner costs a comparison.
+//! A slot is not unlinked when it is freed. It stays listed until it gets another owner or its list
+//! is read, so one that is reused for the same owner costs a comparison.
 
 const NONE: u32 = u32::MAX;
 const UNLISTED: Link = Link { owner: NONE, previous: NONE, next: NONE };

@@ -1,15 +1,16 @@
 //! Back-pressure: a receiver lets each peer send so many bytes of messages that it may have to keep.
 //!
 //! Every peer starts with the same credit, so nothing is exchanged before the first message. A
-//! sender may start a message while it has any credit at all, and overdraws by at most that message.
-//! The receiver tops a peer up when half its window is spent. Once half the budget is in use it asks
-//! for envelopes only, and once all of it is, it gives credit only to peers that it holds little for.
-//! Since a new peer brings credit of its own, none is admitted while peers that have left fill the budget.
+//! sender may start a message while it has any credit at all, and overdraws by at most that
+//! message. The receiver grants more credit when half of a peer's window is spent. Once half the
+//! budget is in use, it asks senders to use rendezvous. Once all of it is, it gives credit only to
+//! peers with few unexpected messages. Since a new peer brings credit of its own, none is admitted
+//! while peers that have left fill the budget.
 
 /// What every peer may send before it has heard from the receiver.
 const FIRST_WINDOW: usize = 256 << 10;
 const MAX_WINDOW: usize = 8 << 20;
-/// What a message costs beyond its bytes: the receiver's record of it.
+/// What a message costs beyond its bytes: its receive descriptor.
 pub(crate) const ENVELOPE: usize = 256;
 
 /// A credit update from a receiver to a sender.

@@ -24,8 +24,9 @@ impl State {
         Ok(())
     }
 
-    /// Accounts for a message of `cost` bytes that has `len` bytes of data, and lends its endpoint
-    /// to `look` meanwhile. `None` means that the message broke the protocol, which has ended the connection.
+    /// Charges `cost` bytes of credit for a message with `len` bytes of data, and calls `look` with
+    /// its endpoint. `None` means that the message broke the protocol, which has ended the
+    /// connection.
     #[inline(always)]
     pub(crate) fn charge<T>(
         &mut self,

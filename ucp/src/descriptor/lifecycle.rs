@@ -61,7 +61,7 @@ impl Core {
         }
     }
 
-    /// Releases a message that a sender, a receive or the matcher may know of.
+    /// Releases a message that a sender, a receive or the unexpected queue may still refer to.
     #[inline(never)]
     fn release_awaited(&mut self, id: MessageId) {
         let Some(descriptor) = self
@@ -132,7 +132,7 @@ impl State {
         Ok((MessageId(id), descriptor))
     }
 
-    /// Keeps a message that a receive has given back, whose endpoint may be gone.
+    /// Keeps a message that a cancelled receive has put back, whose endpoint may be gone.
     pub(super) fn add_restored(
         &mut self,
         mut descriptor: RecvDescriptor,

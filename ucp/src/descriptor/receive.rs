@@ -45,7 +45,8 @@ impl Core {
         data: &mut Data,
     ) -> Option<Outcome> {
         let descriptor = self.state.store.messages.get_mut(id.0)?;
-        // A traced message needs a request. One combined test for the three conditions keeps this path short.
+        // A traced message needs a request. One combined test for the three conditions keeps this
+        // path short.
         let is_whole = descriptor.data_state == DataState::Complete
             && descriptor.sender
                 | (descriptor.truncated_len | self.state.traces.kept_bound()) as u64

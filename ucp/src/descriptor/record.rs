@@ -63,7 +63,7 @@ pub(crate) enum DataState {
     Complete,
     /// With the sender.
     AtSender,
-    /// It was with the sender, and has been asked for.
+    /// The data of a rendezvous, which a receive is fetching.
     Requested,
 }
 

@@ -29,10 +29,12 @@ const READ_BACK_FRAGMENT: usize = 64 << 10;
 pub enum Requeued {
     /// Nothing: the request is not a receive in the middle of a message.
     No,
-    /// The message is back in line. The buffer is free, and the id must not be used again.
+    /// The message is back in the unexpected queue. The buffer is free, and the id must not be used
+    /// again.
     Now,
-    /// The message is back in line, but an adapter is still writing to the buffer. The request
-    /// completes with [`Canceled`](Status::Canceled) once that is over, which needs no call of the peer.
+    /// The message is back in the unexpected queue, but an adapter is still writing to the buffer.
+    /// The request completes with [`Canceled`](Status::Canceled) once that is over, which needs no
+    /// call of the peer.
     Draining,
 }
 
@@ -198,8 +200,9 @@ impl State {
         let its_own = |index| self.uct_ops.at(index).filter(|(_, uct_op)| uct_op.request == id);
         for (token, uct_op) in self.uct_ops_by_request.collect(id.index(), its_own) {
             if let Purpose::Receive { end } = uct_op.purpose {
-                // SAFETY: `on_data` checked that the fragment ends within the request's buffer, which
-                // is as long as the block. The block stays until the request, and its uct operation, has ended.
+                // SAFETY: `on_data` checked that the fragment ends within the request's buffer,
+                // which is as long as the block. The block stays until the request, and its uct
+                // operation, has ended.
                 unsafe {
                     let room = SpanMut::from_raw_parts(block.as_ptr(), end, MemoryKind::Host);
                     uct.redirect_payload(uct_op.lane, token.to_bits(), room);

@@ -1,8 +1,8 @@
 //! A worker's asynchronous copies: staged writes to a device, and direct copies.
 //!
-//! Copies are gathered, and go to the device in batches. Each call that adds some takes the next
-//! ticket, by which its caller learns of their end. The lock is for a thread that revokes a region,
-//! which must see the end of the copies into it.
+//! Copies are gathered, and go to the device in batches. Each call that adds copies gets a ticket,
+//! a sequence number by which its caller learns of their completion. The lock is for a thread that
+//! revokes a region, which must see the end of the copies into it.
 
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -116,9 +116,9 @@ pub unsafe trait Device: fmt::Debug + Send + Sync {
     /// Such as `cuda`.
     fn name(&self) -> &str;
 
-    /// Names the memory that this back end can copy, by the address of something that lives as long
-    /// as it does and is aligned to 8 bytes. By default that is the back end itself, so it copies
-    /// only its own [`DeviceBuffer`]s.
+    /// An id for the memory that this back end can copy. It is the address of an object that is
+    /// aligned to 8 bytes and lives as long as the back end. The default is the back end's own
+    /// address, so it copies only its own [`DeviceBuffer`]s.
     fn address_space(&self) -> usize {
         ptr::from_ref(self).addr()
     }
@@ -178,8 +178,8 @@ pub unsafe trait Device: fmt::Debug + Send + Sync {
         Err(Status::Unsupported.into())
     }
 
-    /// The folder under `/sys/devices` of the accelerator with this ordinal. Large transfers of its
-    /// memory take the adapters whose folders are nearest.
+    /// The directory under `/sys/devices` of the accelerator with this ordinal. Large transfers of
+    /// its memory take the adapters that are nearest in the PCI tree.
     fn device_path(&self, _ordinal: u16) -> Option<PathBuf> {
         None
     }

@@ -61,7 +61,7 @@ pub(super) fn free(block: Block) {
     block.free();
 }
 
-/// Lets go of the copies that have ended, and says whether there may be others.
+/// Drops the overdue queues whose copies have ended, and says whether there may be others.
 fn has_overdue_copies() -> bool {
     if !IS_ANY_OVERDUE.load(Acquire) {
         return false;

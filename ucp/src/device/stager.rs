@@ -174,7 +174,7 @@ impl Stagers {
         unsafe { self.batcher().lock().write(ordinal_of(destination.kind())?, destination, source) }
     }
 
-    /// Waits for what is being read ahead. A read that failed is fetched again by its owner, who
+    /// Waits for what is being read ahead. A read that failed is fetched again by its owner, which
     /// then gets the error.
     pub(crate) fn settle_reads(&mut self) {
         self.readers.iter_mut().flat_map(|it| &mut it.reads).for_each(|slot| drop(slot.wait()));

@@ -1,8 +1,9 @@
 //! Ending an endpoint: by an orderly close, by force, or because the peer has gone.
 //!
 //! Closing finishes the endpoint's work and then sends `RELEASE`. The connection stays, because the
-//! peer may still use its own endpoint. The side that has been released and has no claim itself
-//! closes it. An endpoint that a listener introduced ends as soon as either side releases it.
+//! peer may still use its own endpoint. A side closes the connection once it has received `RELEASE`
+//! and its own user holds no endpoint on it. A client-server endpoint ends as soon as either side
+//! releases it.
 
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Capabilities, Core as Uct, EndpointId as LaneId};

@@ -29,7 +29,7 @@ bitflags! {
         const CLOSING = 1;
         /// It holds a message of the other side's whose send waits for the match.
         const HOLDS_RTS = 2;
-        /// It has messages that the other side's full budget keeps from leaving.
+        /// It has sends that get no credit, because the other side's budget is full.
         const STALLED = 4;
         /// It has found the deadlock. Its withdrawals will hide that from the other side.
         const WITHDRAWS = 8;

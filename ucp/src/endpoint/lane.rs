@@ -12,7 +12,7 @@ use crate::rma::passive::{AtomicResponder, Unconfirmed};
 /// Shorter transfers stay on the main connection.
 pub(crate) const STRIPE_FROM: usize = 1 << 20;
 
-/// One connection of uct.
+/// One uct endpoint.
 pub(crate) struct Lane {
     pub(crate) id: LaneId,
     pub(crate) endpoint: EndpointId,

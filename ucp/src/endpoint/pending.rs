@@ -183,7 +183,7 @@ impl State {
         Ok(())
     }
 
-    /// Holds a request until its message has left the transport's own queue.
+    /// Delays a request's completion until its message has left the transport's own queue.
     #[inline(always)]
     pub(crate) fn note_handoff(&mut self, lane: LaneId, handoff: Handoff, holder: RequestId) {
         if handoff == Handoff::Queued {

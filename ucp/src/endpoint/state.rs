@@ -36,14 +36,16 @@ pub(crate) enum Claim {
     Released,
 }
 
-/// The main connection, once it can send, with the limits of its transport that the small-message path needs.
+/// The main connection, once it can send, with the limits of its transport that the small-message
+/// path needs.
 #[derive(Clone, Copy)]
 pub(crate) struct Route {
     pub(crate) lane: LaneId,
     pub(crate) transport: usize,
     /// Messages under this length are eager, and one fragment.
     pub(crate) whole_below: usize,
-    /// Messages under this length can leave within the call. It is zero while anything is in the way.
+    /// Messages under this length can leave within the call. It is zero while the endpoint has
+    /// queued sends, a fence or no credit, or is closing.
     pub(crate) inline_below: usize,
 }
 
@@ -246,7 +248,8 @@ pub(crate) struct Dialling {
     /// The best transport that was tried, and why it failed.
     pub(crate) first_failure: Option<(usize, Error)>,
     pub(crate) last_failure: Option<Status>,
-    /// Whether a listener has introduced another host, which may reach this one though not the reverse.
+    /// Whether this is a client-server connection to another host, which may be able to dial this
+    /// one even if the reverse fails.
     pub(crate) is_introduced_across_hosts: bool,
     /// Set once no transport is left, to end the wait for the peer's own dial.
     pub(crate) expiry: Option<Timer>,

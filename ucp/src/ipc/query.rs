@@ -126,7 +126,8 @@ impl State {
         Ok(())
     }
 
-    /// Each answer is worked out as it leaves, so that it is never older than the notice of a revocation.
+    /// Each answer is computed just before it is sent, so that it never contradicts an earlier
+    /// notice of a revocation.
     #[cold]
     pub(crate) fn answer_queries(&mut self, uct: &mut Uct, id: EndpointId) {
         while let Some(route) = self.endpoints.get(id.0).and_then(|endpoint| endpoint.route)

@@ -129,7 +129,8 @@ impl State {
         Ok(())
     }
 
-    /// A device's read has ended. The data is valid only if the peer confirms that the source was still lent.
+    /// A device's read has ended. The data is valid only if the peer confirms that the source was
+    /// still lent.
     pub(crate) fn on_read(&mut self, uct: &mut Uct, id: RequestId, result: Result<()>) {
         let Some(request) = self.requests.live(id) else { return };
         let (endpoint, region) = (request.endpoint, request.extra().key.as_ref().map(|it| it.id()));

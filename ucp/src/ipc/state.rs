@@ -91,7 +91,8 @@ impl State {
         }
     }
 
-    /// Tells the peers that hold memory at these addresses to let go, so that it can be freed.
+    /// Tells the peers that hold memory at these addresses to close their handles, so that it can
+    /// be freed.
     pub(crate) fn announce_revocation(&mut self, uct: &mut Uct, revoked: &Range<u64>) {
         let mut notices = Vec::new();
         for (id, endpoint) in self.endpoints.iter_mut() {

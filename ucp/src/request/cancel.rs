@@ -13,8 +13,8 @@ use crate::worker::state::{Core, State};
 
 impl Core {
     /// Asks for an operation to be cancelled. It then either fails with
-    /// [`Canceled`](Status::Canceled) and has had no effect, or takes its normal course. Taking
-    /// back a message that has been announced needs the peer's progress.
+    /// [`Canceled`](Status::Canceled) and has had no effect, or takes its normal course. Cancelling
+    /// a send whose RTS has been sent needs the peer's progress.
     pub fn cancel(&mut self, id: RequestId) {
         let (state, uct) = (&mut self.state, &mut self.uct);
         let Some(request) = state.requests.live(id) else { return };
@@ -58,7 +58,7 @@ impl Core {
 }
 
 impl State {
-    /// The program may have let go of a get, and rely on a flush to learn of its refusal.
+    /// The program may have dropped a get's request, and rely on a flush to learn of its refusal.
     pub(crate) fn note_refused_get(&mut self, id: RequestId, error: &Error) {
         if let Some(request) = self.requests.live(id)
             && request.role == Role::Get

@@ -268,8 +268,8 @@ impl State {
         self.report(id, endpoint, target, error.is_none().then_some((word, len)));
     }
 
-    /// Tells whoever waits for a request that has just become `Done` and owns nothing but its error.
-    /// `success` is its word and length, if it has no error.
+    /// Reports the completion of a request that has just become `Done` and has no resources left to
+    /// free. `success` is its word and length, if it has no error.
     #[inline(always)]
     pub(crate) fn report(
         &mut self,
@@ -297,7 +297,7 @@ impl State {
         }
     }
 
-    /// Lets go of all that a completed request owns, and adds the errors that only show now.
+    /// Frees all that a completed request owns, and records the errors that this reveals.
     #[inline(never)]
     fn release_resources(&mut self, id: RequestId) {
         let Some(request) = self.requests.get_mut(id) else { return };
@@ -347,7 +347,7 @@ impl State {
         }
     }
 
-    /// Hands on the outcome of a request that is `Done`.
+    /// Delivers the outcome of a request that is `Done` to its completion target.
     #[inline(never)]
     fn notify(&mut self, id: RequestId, target: CompletionTarget) {
         if let CompletionTarget::Watched(token) = target {

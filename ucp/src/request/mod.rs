@@ -1,4 +1,4 @@
-//! Requests: operations in flight. Each completes exactly once, and can be made to at any moment.
+//! Requests: operations in flight. Each completes exactly once, and can be abandoned at any moment.
 
 mod cancel;
 pub(crate) mod completion;

@@ -54,7 +54,7 @@ pub(crate) enum Stage {
     Accessing,
     /// Waiting for other requests on its endpoint.
     Waiting,
-    /// Done as soon as nothing holds it and no answer is awaited.
+    /// Completes once `holds` and `awaited` are both zero.
     Finishing,
     Done,
 }
@@ -74,7 +74,7 @@ pub(crate) enum CompletionTarget {
 
 pub(crate) struct Request {
     pub(crate) data: Data,
-    /// `NONE` for a receive from anyone that has not matched, and for a parent.
+    /// `NONE` for a receive from any peer that has not matched, and for a parent request.
     pub(crate) endpoint: EndpointId,
     pub(crate) role: Role,
     pub(crate) stage: Stage,

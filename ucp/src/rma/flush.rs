@@ -49,10 +49,11 @@ impl Endpoint {
 }
 
 impl Core {
-    /// Completes once the connection is up, the earlier puts and atomics are in the target's memory,
-    /// the earlier gets are done, and the peer's host has the earlier messages or their
-    /// announcements, even if its program is busy. It fails if the target refused an access. Sends
-    /// that wait for a receiver whose budget is full stay pending, and it does not wait for those.
+    /// Completes once the connection is up, the earlier puts and atomics are in the target's
+    /// memory, the earlier gets are done, and the peer's host has the earlier messages, or the RTS
+    /// of each that goes by rendezvous, even if its program is busy. It fails if the target refused
+    /// an access. Sends that wait for a receiver whose budget is full stay pending, and it does not
+    /// wait for those.
     pub fn flush(&mut self, endpoint: EndpointId) -> Result<Posted> {
         let owner = self.state.endpoints.get_mut(endpoint.0).ok_or_else(closed)?;
         owner.rma.has_lost_data = false;
@@ -121,7 +122,7 @@ impl State {
             .collect()
     }
 
-    /// Accounts for an access that needed no request, and lends the counters.
+    /// Accounts for an access that needed no request, and returns the endpoint's counters.
     #[inline(always)]
     pub(super) fn note_immediate(&mut self, id: EndpointId, is_write: bool) -> &mut Counters {
         let endpoint = self.endpoints.get_mut(id.0).expect("the access has just used it");
@@ -307,7 +308,8 @@ impl State {
             paths = Paths::ORDERED;
         }
         self.confirm(uct, endpoint, id, paths)?;
-        // Otherwise the replies to the pending accesses will probably confirm them, with no `SYNC`.
+        // If accesses are in flight, their replies will probably confirm the messages, with no
+        // `SYNC`.
         if self.endpoint(endpoint)?.rma.in_flight.is_empty() {
             self.confirm_delivery(uct, endpoint, id)?;
         }
@@ -356,7 +358,7 @@ impl State {
         true
     }
 
-    /// Moves on from the head of the queue, which has been issued whole.
+    /// Dequeues the access at the head of the queue, which has been fully issued.
     pub(super) fn leave_queue(&mut self, endpoint: EndpointId, id: RequestId) {
         let (Some(owner), Some(request)) =
             (self.endpoints.get_mut(endpoint.0), self.requests.live(id))

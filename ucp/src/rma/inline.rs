@@ -1,8 +1,8 @@
 //! Issuing an access within the call that posts it.
 //!
 //! An access to one range of host memory needs no place in the endpoint's queue if that is empty.
-//! Each function here says `None` if it has changed nothing, and the access must queue. Otherwise it
-//! gives the access's request, which is `NONE` if the access is over.
+//! Each function here returns `None` if it has changed nothing, and the access must queue.
+//! Otherwise it gives the access's request, which is `NONE` if the access is over.
 #![allow(unsafe_code)]
 
 use rucx_uct::{
@@ -23,7 +23,8 @@ use crate::worker::state::Core;
 /// Beyond this many unanswered accesses, an endpoint's further ones queue.
 const MAX_UNANSWERED: usize = GET_WINDOW / weight_of(1);
 impl Core {
-    /// Runs `access` on a peer's allocation, if its key is bound and nothing must come first.
+    /// Runs `access` on a peer's allocation, if its key is bound and no queued access or fence
+    /// precedes it.
     #[inline(always)]
     fn access_mapped(
         &mut self,

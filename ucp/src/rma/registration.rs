@@ -1,4 +1,4 @@
-//! Making a request's buffer known to adapters: through the cache, or for this operation alone.
+//! Registering a request's buffer with adapters: through the cache, or for this operation alone.
 #![allow(unsafe_code)]
 
 use rucx_ucs::Result;

@@ -9,7 +9,7 @@ use crate::collections::queue::Queue;
 use crate::ids::RequestId;
 use crate::request::record::Role;
 
-/// Below this, an adapter's own buffers are quicker than a completion for the user's.
+/// Below this, bcopy is faster than zcopy, which must wait for a completion.
 pub(crate) const ZCOPY_FROM: usize = 512;
 /// The most weight that an endpoint's gets may have at the target: see [`weight_of`].
 pub(crate) const GET_WINDOW: usize = 64 << 10;

@@ -34,8 +34,7 @@ impl State {
     }
 
     /// The rails for a native transfer: of the adapters that reach its key and have its buffer
-    /// registered, those
-    /// nearest to the buffer. There is at least one.
+    /// registered, those nearest to the buffer. There is at least one.
     pub(super) fn choose_rails(
         &mut self,
         uct: &mut Uct,

@@ -193,7 +193,8 @@ impl State {
         state.device_writes.start = state.device_writes.start.max(end);
         if let Err(error) = result {
             rucx_ucs::log!(warn, %error, "a peer's put has not reached device memory");
-            // The first is for a put that waits, and the second for those that only a flush confirms.
+            // The `REPLY` fails a put that waits for one, and the `FAULT` those that only a flush
+            // confirms.
             let fault = Control::new(wire::FAULT, word, &i64::from(error.status().code()));
             self.send_control(uct, endpoint, Control::reply(word, error.status(), 0).on(lane));
             self.send_control(uct, endpoint, fault.on(lane));
@@ -335,7 +336,7 @@ impl State {
         Ok(())
     }
 
-    /// Answers a get of one extent of host memory with one message, unless anything is in the way.
+    /// Answers a get of one extent of host memory with one message, if that can be sent at once.
     #[inline]
     fn answer_whole(
         &mut self,

@@ -229,7 +229,8 @@ impl State {
             Ok(false)
         })?;
         let uct_op = UctOp { request: id, lane, purpose: Purpose::Move };
-        // Copying even a short piece of device memory costs more than a completion.
+        // Staging even a short piece of device memory costs more than waiting for a zcopy
+        // completion.
         let zcopy_from = if piece.kind() == MemoryKind::Host { ZCOPY_FROM } else { 1 };
         let len = if transport.has_adapter
             && !extra.plan.must_copy
@@ -237,7 +238,8 @@ impl State {
         {
             let (piece, domain) =
                 (piece.part(0, piece.len().min(limits.max_zcopy)), transport.domain.clone());
-            // SAFETY: the uct operation holds the request, whose poster lent the memory, for writing if it is a get.
+            // SAFETY: the uct operation holds the request, whose poster lent the memory, for
+            // writing if it is a get.
             let posted = self.post_uct_op(uct_op, |_, token| unsafe {
                 match is_put {
                     true => uct.put_zcopy(lane, &[piece], &key, extent.offset, None, Some(token)),

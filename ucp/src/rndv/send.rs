@@ -15,7 +15,8 @@ use crate::rma::registration::REGISTER_FROM;
 use crate::wire;
 use crate::worker::state::State;
 
-/// The most data in one streamed message. Giving a send up may have to copy what is left of one.
+/// The most data in one streamed message. Abandoning a send may have to copy the rest of one such
+/// message.
 const ZCOPY_FRAGMENT: usize = 1 << 20;
 /// Below this, a copy costs less than waiting for a completion.
 const ZCOPY_FROM: usize = 16 << 10;
@@ -164,7 +165,8 @@ impl State {
                 let posted = self.post_uct_op(
                     UctOp { request: id, lane, purpose: Purpose::Send },
                     |state, token| {
-                        // SAFETY: the uct operation holds the request, and ending that early cancels the token.
+                        // SAFETY: the uct operation holds the request, and ending that early
+                        // cancels the token.
                         unsafe {
                             uct.am_zcopy(
                                 lane,

@@ -186,7 +186,7 @@ impl State {
         }
     }
 
-    /// Completes the oldest read if it has enough. Its `peer` is the size of its elements.
+    /// Completes the oldest read if it has enough. Such a request keeps its element size in `peer`.
     fn finish_reader(&mut self, id: EndpointId) -> bool {
         let Some(stream) = self.endpoints.get_mut(id.0).map(|endpoint| &mut endpoint.stream) else {
             return false;

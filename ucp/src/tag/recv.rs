@@ -65,7 +65,7 @@ impl Core {
         data: Data,
         target: CompletionTarget,
     ) -> Result<RequestId> {
-        // Only a refusal drops the data, and does so from a copy. So it can stay in registers.
+        // Only the error path drops `data`, and it drops a copy, so `data` can stay in registers.
         let (source, data) = (selector.source, ManuallyDrop::new(data));
         if let Err(error) =
             self.state.check_source(selector).and_then(|()| self.state.check_queueing())

@@ -163,7 +163,7 @@ impl State {
             endpoint.main = Some(lane);
             return self.on_connected(uct, lane);
         }
-        // The peer dials too, and may yet get through: from behind NAT, or if it is a caller that
+        // The peer dials too, and may yet get through: from behind NAT, or if it is a client that
         // could not take this side's dial.
         let may_be_dialled = dialling.is_introduced_across_hosts
             || pairing.is_accepted()

@@ -53,7 +53,7 @@ impl ConnectionRequest {
         }
     }
 
-    /// The listener that was called.
+    /// The listener that was dialled.
     pub fn listener(&self) -> ListenerId {
         self.0.listener
     }
@@ -63,19 +63,20 @@ impl ConnectionRequest {
         self.0.socket.peer_addr()
     }
 
-    /// The caller's [private data](crate::ConnectOptions::private_data).
+    /// The client's [private data](crate::ConnectOptions::private_data).
     pub fn private_data(&self) -> &[u8] {
         &self.0.private_data
     }
 
-    /// As [`ConnectOptions::outlast_outages`](crate::ConnectOptions::outlast_outages), for the endpoint that accepts this.
+    /// As [`ConnectOptions::outlast_outages`](crate::ConnectOptions::outlast_outages), for the
+    /// endpoint that accepts this.
     #[must_use]
     pub fn outlast_outages(mut self, outlasts_outages: bool) -> Self {
         self.0.outlasts_outages = outlasts_outages;
         self
     }
 
-    /// Fails the caller's endpoint with [`Rejected`](crate::Status::Rejected) and this reason.
+    /// Fails the client's endpoint with [`Rejected`](crate::Status::Rejected) and this reason.
     pub fn reject(self, reason: &str) {
         self.0.socket.reject(reason);
     }

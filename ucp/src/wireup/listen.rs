@@ -1,5 +1,5 @@
-//! Meeting at a `host:port`. The socket carries the two workers' addresses and a random pairing,
-//! after which both sides connect as they would by address.
+//! Client-server wire-up at a `host:port`. The socket carries the two workers' addresses and a
+//! random pairing, after which both sides connect as they would by address.
 
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
@@ -20,17 +20,18 @@ use crate::worker::event::Event;
 use crate::worker::state::{Core, State};
 
 const MAX_PRIVATE_DATA: usize = 1024;
-/// The most callers that wait for the worker's progress, or to be accepted. Each holds a descriptor.
+/// The most connection requests that wait for the worker's progress, or to be accepted. Each holds
+/// a descriptor.
 pub(crate) const BACKLOG: usize = 256;
 impl Core {
-    /// Listens on `address`, and says where: port 0 picks a free one. Callers come as
+    /// Listens on `address`, and says where: port 0 picks a free one. Clients are reported as
     /// [`Event::ConnectionRequest`].
     pub fn listen(&mut self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
         let config = self.state.context.config();
         self.listen_with(address, Credentials::anyone(Service::Listener).and_secret(config))
     }
 
-    /// Like [`listen`](Self::listen), for callers that prove
+    /// Like [`listen`](Self::listen), for clients that prove
     /// [these credentials](ConnectOptions::credentials).
     pub fn listen_with(
         &mut self,
@@ -59,7 +60,7 @@ impl Core {
         Ok((id, address))
     }
 
-    /// Closes a listener's port, and rejects the callers that have not been reported yet.
+    /// Closes a listener's port, and rejects the clients that have not been reported yet.
     pub fn stop_listening(&mut self, listener: ListenerId) {
         self.state.sockets.listeners.remove(listener.0);
         let is_its = |request: &ConnectionRequest| request.listener() == listener;
@@ -112,7 +113,7 @@ impl Core {
         Ok(id)
     }
 
-    /// Connects a caller to this worker, and claims the endpoint until it is closed or aborted.
+    /// Connects a client to this worker, and claims the endpoint until it is closed or aborted.
     pub fn accept(&mut self, request: ConnectionRequest) -> Result<EndpointId> {
         let Caller { socket, ordinal, address, outlasts_outages, .. } = *request.0;
         let pairing = Pairing { series: Series::Socket, ordinal: ordinal ^ 1 };
@@ -135,7 +136,8 @@ impl Core {
             None => socket.accept(&self.state.address.to_bytes()),
         };
         answered.inspect_err(|_| self.release_silently(id))?;
-        // After the answer, from which the caller learns why its endpoint uses what it uses.
+        // This comes after the answer, from which the client learns why each transport was ruled
+        // out.
         if can_dial {
             self.state.dial_next(&mut self.uct, id);
         }

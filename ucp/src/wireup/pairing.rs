@@ -70,7 +70,7 @@ impl Pairing {
         self.series == Series::Socket
     }
 
-    /// Whether this is the listener's side of a call.
+    /// Whether this is the listener's side of a client-server connection.
     pub(super) fn is_accepted(self) -> bool {
         self.series == Series::Socket && self.ordinal % 2 == 1
     }

@@ -1,4 +1,4 @@
-//! What a worker does with a peer that skips its checks or talks nonsense.
+//! What a worker does with a peer that skips its checks or sends malformed messages.
 #![allow(unsafe_code)]
 
 use rucx_testkit::{Rng, for_seeds, until};

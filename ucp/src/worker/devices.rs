@@ -61,7 +61,8 @@ impl RevocationObserver for Observer {
 }
 
 impl State {
-    /// Must come before a peer first maps a region, or one is written [behind](Self::write_behind).
+    /// Call this before a peer first maps a region, or a region is written
+    /// [behind](Self::write_behind).
     pub(crate) fn watch_revocations(&mut self) -> &Observer {
         self.devices.observer.get_or_insert_with(|| {
             let (batcher, inbox) =

@@ -16,7 +16,7 @@ pub enum Event {
         /// What it was watched with.
         token: u64,
     },
-    /// An active message has arrived, or been announced. It must be received or released.
+    /// An active message has arrived, in full or as an RTS. It must be received or released.
     Message {
         /// The id that it was sent to.
         id: u16,

@@ -1,4 +1,5 @@
-//! The fuzz target of this layer: a real worker, whose peer says anything. See the folder `fuzz`.
+//! The fuzz target of this layer: a real worker, whose peer sends arbitrary messages. See
+//! `testing/fuzz`.
 //!
 //! Each buffer is freed the moment that its operation is over, so a sanitizer sees any later touch.
 #![allow(unsafe_code)]

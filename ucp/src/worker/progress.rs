@@ -26,9 +26,10 @@ impl Core {
         self.progress_in_place(|_| None::<()>, &mut None)
     }
 
-    /// As [`progress`](Self::progress), but an active message is left where it arrived if that saves a
-    /// copy and `handler_for` gives a handler for its id. It is then put in `in_place`, and is older than every event.
-    /// Handle it, with the core free for any call, and then [release](Self::release_in_place) it.
+    /// As [`progress`](Self::progress), but an active message is left where it arrived if that
+    /// saves a copy and `handler_for` gives a handler for its id. It is then put in `in_place`, and
+    /// is older than every event. Handle it, with the core free for any call, and then
+    /// [release](Self::release_in_place) it.
     #[inline(always)]
     pub fn progress_in_place<H>(
         &mut self,

@@ -1,4 +1,5 @@
-//! What a protocol implements. The table in `dispatch` says which messages and requests are whose.
+//! What a protocol implements. The table in `dispatch` says which protocol handles each kind of
+//! message and request.
 
 use rucx_ucs::{Result, Status};
 use rucx_uct::{Core as Uct, EndpointId as LaneId, Span};

@@ -44,8 +44,8 @@ fn all_pairs(own: &[Rail], peer: &[Rail]) -> Vec<(usize, usize)> {
 
 /// The pairs of our devices and the peer's to try for a connection, best first. One side `leads`.
 ///
-/// Within a subnet, each side gets the device that it prefers. Between subnets, and after a failure,
-/// the n-th device is most likely to have a way to the peer's n-th.
+/// Within a subnet, each side gets the device that it prefers. Between subnets, and after a
+/// failure, the n-th device is most likely to reach the peer's n-th.
 pub(crate) fn ranked_pairs(own: &[Rail], peer: &[Rail], leads: bool) -> Vec<(usize, usize)> {
     let mut pairs = all_pairs(own, peer);
     let is_apart = |(ours, theirs): (usize, usize)| own[ours].subnet != peer[theirs].subnet;

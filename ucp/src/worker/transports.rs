@@ -21,7 +21,7 @@ use crate::endpoint::state::Route;
 use crate::rma::registration::REGISTERED_FROM;
 use crate::rma::state::Method;
 
-/// Longer messages wait for their receive, so that they are never copied a third time.
+/// Longer messages go by rendezvous, so that they are never copied a third time.
 const MAX_EAGER: usize = 256 << 10;
 /// From here on, reading the sender's memory beats two copies through the transport.
 const MAPPED_DIRECT_FROM: usize = 32 << 10;
@@ -260,8 +260,7 @@ impl Transports {
     }
 
     /// The candidate connections to `peer`, best first, and why each other transport has none. A
-    /// transport that
-    /// returns a message to the endpoint that sent it serves only if `allows_echo`.
+    /// transport that returns a message to the endpoint that sent it serves only if `allows_echo`.
     pub(crate) fn candidates(
         &self,
         uct: &Uct,

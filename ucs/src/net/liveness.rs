@@ -252,7 +252,7 @@ mod tests {
         assert_eq!(Probes::of(Duration::MAX), UNLIMITED);
     }
 
-    /// The sum in `docs/reliability.md`.
+    /// The calculation in `docs/reliability.md`.
     #[test]
     fn a_thousand_connections_outlast_a_minute_of_heavy_loss_by_default() {
         let Probes { interval_seconds, count } = Probes::of(Config::default().failure_timeout());

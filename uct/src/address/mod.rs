@@ -14,7 +14,7 @@ const DEVICE: u8 = b'D';
 const INTERFACE: u8 = b'I';
 const ENDPOINT: u8 = b'E';
 
-/// Where an interface is, and the secret that lets a peer connect to it.
+/// Where an interface is, and the random token that lets a peer connect to it.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Address {
     pub(crate) transport: String,
@@ -23,7 +23,7 @@ pub struct Address {
     pub(crate) identity: Identity,
 }
 
-/// Where an endpoint is that waits to be connected to another.
+/// The address of an endpoint that waits to be connected to another.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EndpointAddress {
     pub(crate) interface: Address,

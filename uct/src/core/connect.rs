@@ -1,4 +1,4 @@
-//! The life of an endpoint: connecting, accepting, losing the peer, and closing.
+//! An endpoint's lifecycle: connecting, accepting, losing the peer, and closing.
 
 use rucx_ucs::wire::random;
 use rucx_ucs::{Error, Result, Status};
@@ -63,7 +63,7 @@ impl Core {
     }
 
     /// Connects to an interface. [`Event::Connected`] or [`Event::Disconnected`] follows, and until
-    /// then operations find no resource. The peer need not make progress.
+    /// then operations fail with `NoResource`. The peer need not make progress.
     ///
     /// If the peer's connection with the same pairing key has been [accepted](Event::Accepted)
     /// already, that endpoint is returned, and no further event announces it.

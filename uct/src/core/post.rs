@@ -281,8 +281,9 @@ impl Core {
     /// result for the same memory. The peer may use it after any later message on this endpoint, or
     /// once a later flush has completed.
     ///
-    /// Where the adapter cannot bind a window to the memory, this worker serves the peer's `get_zcopy` in its
-    /// `progress`. The peer's flushes and fences do not cover such gets, and one may fail alone.
+    /// Where the adapter cannot bind a window to the memory, this worker serves the peer's
+    /// `get_zcopy` in its `progress`. The peer's flushes and fences do not cover such gets, and one
+    /// may fail alone.
     ///
     /// The token completes, with success, when the peer's access has ended: soon after
     /// [`close_window`](Self::close_window), or when it is cancelled or the connection ends.
@@ -311,7 +312,7 @@ impl Core {
         }
     }
 
-    /// Maps a peer's allocation into this process. The first call for a key finds no resource
+    /// Maps a peer's allocation into this process. The first call for a key fails with `NoResource`
     /// while the peer's async context is asked for it.
     pub fn map(&mut self, endpoint: EndpointId, key: &RemoteKey) -> Result<Mapping> {
         self.ready(endpoint)?.backend.map(endpoint, key)

@@ -220,7 +220,8 @@ impl<M: Mode> Endpoint<M> {
         self.worker.lock().core.reaches(self.id, key)
     }
 
-    /// Maps a peer's allocation into this process. The first call for a key finds no resource.
+    /// Maps a peer's allocation into this process. The first call for a key fails with
+    /// `NoResource`.
     pub fn map(&self, key: &RemoteKey) -> Result<RegionSlice> {
         self.worker.lock().core.map(self.id, key).map(Into::into)
     }
@@ -268,7 +269,8 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Queues an operation. `progress` calls it, in order, whenever the endpoint may have room,
-    /// until it returns anything but "no resource". Meanwhile other operations find none.
+    /// until it returns anything but `NoResource`. Meanwhile other operations fail with that
+    /// status.
     pub fn when_ready(
         &self,
         operation: impl FnMut(&Self) -> Result<()> + Storable<M>,

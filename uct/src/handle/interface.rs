@@ -100,7 +100,8 @@ impl<M: Mode> Interface<M> {
         self.worker.lock().core.check_reachable(self.id, address)
     }
 
-    /// Starts to connect to an interface. Operations find no resource until the connection is up.
+    /// Starts to connect to an interface. Operations fail with `NoResource` until the connection is
+    /// up.
     pub fn connect(&self, address: &Address) -> Result<Endpoint<M>> {
         self.connect_with(address, &ConnectOptions::new())
     }
@@ -136,7 +137,7 @@ impl<M: Mode> Interface<M> {
         self.worker.lock().interface(self.id).map_or(0, |interface| interface.unhandled)
     }
 
-    /// Sets the callback for a peer's connecting. The new endpoint stays open until the peer goes,
+    /// Sets the callback for incoming connections. The new endpoint stays open until the peer goes,
     /// whether or not the callback keeps a clone of it.
     pub fn on_accept(&self, mut callback: impl FnMut(&Endpoint<M>) + Storable<M>) {
         let callback = move |endpoint: &Endpoint<M>, _: &Notice| callback(endpoint);

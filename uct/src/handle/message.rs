@@ -18,8 +18,8 @@ use crate::{Core, Envelope, Failed, InterfaceId, SpanMut};
 /// What a retained message costs besides its bytes.
 const RETAINED_OVERHEAD: usize = 64;
 
-/// A message that its handler has kept. It is a copy, and occupies no receive buffer, and dropping
-/// it releases it.
+/// A message that its handler has kept. It is a copy, so it occupies no receive buffer. Dropping it
+/// releases it.
 pub struct Retained {
     /// The headroom, then the payload.
     bytes: Vec<u8>,

@@ -85,7 +85,7 @@ impl<M: Mode> Worker<M> {
         Ok(())
     }
 
-    /// Calls `operation`, and waits between calls, for as long as it finds no resource.
+    /// Calls `operation`, and waits between calls, for as long as it fails with `NoResource`.
     #[inline]
     pub fn retry<T>(
         &self,

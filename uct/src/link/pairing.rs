@@ -73,7 +73,7 @@ impl PairingState {
     }
 }
 
-/// How long to wait before dialling again, after `earlier` other crossings.
+/// How long to wait before dialling again, after `earlier` other collisions.
 pub(super) fn pause_after_crossing(own: Peer, peer: Peer, earlier: u32) -> Duration {
     let growth = 1 << earlier.min(6);
     Duration::from_millis(if own < peer { growth - 1 } else { 50 * growth })

@@ -69,7 +69,8 @@ pub struct Listener {
 impl Listener {
     /// Listens on `address` and hands each request to `on_request`.
     ///
-    /// Port 0 picks a free one from `RUCX_TCP_PORT_RANGE`, and `[::]` takes IPv4 too. A port in use gives `Busy`.
+    /// Port 0 picks a free one from `RUCX_TCP_PORT_RANGE`, and `[::]` takes IPv4 too. A port in use
+    /// gives `Busy`.
     pub fn bind(
         events: &AsyncContext,
         config: &Config,

@@ -152,8 +152,8 @@ impl Allocation {
         is_live(self.state(), self.needs_no_fence)
     }
 
-    /// Tells the peers that have mapped these pages to stop using them. On return, every store that
-    /// a peer saw succeed is visible here.
+    /// Clears the state word, so that the peers that have mapped these pages stop using them. On
+    /// return, every store that a peer saw succeed is visible here.
     pub(super) fn withdraw(&self) {
         if self.handed_out.load(SeqCst) && self.state().swap(0, SeqCst) == LIVE_WITH_HEAVY_FENCE {
             heavy_fence();

@@ -64,7 +64,7 @@ pub(crate) enum Connection {
 pub(crate) struct Peer {
     address: Address,
     id: CommunicatorId,
-    /// It runs on this kernel and in this network namespace, so no cut can hide it.
+    /// It runs on this kernel and in this network namespace, so no network partition can hide it.
     is_near: bool,
     endpoint: Option<EndpointId>,
     /// The most bytes of the user's messages that may wait for it to receive them.
@@ -379,7 +379,7 @@ impl PointToPoint {
                 self.withdraw();
             }
         }
-        // Each time, in case a panic cut the first one short.
+        // This runs on every call, in case a panic interrupted the first.
         self.throttled.drain(..).for_each(|rank| self.peers[rank].deferred.clear());
         for request in self.requests() {
             worker.lock().core.abandon(request, Status::Canceled.into());

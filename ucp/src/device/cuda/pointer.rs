@@ -38,7 +38,7 @@ pub(super) unsafe fn ask<const N: usize>(address: u64, pairs: [(c_int, *mut c_vo
     .is_ok()
 }
 
-/// libucp asks this for every buffer, so it asks for little.
+/// libucp calls this for every buffer, so it queries few attributes.
 #[inline]
 pub(super) fn kind_of(address: u64) -> MemoryKind {
     let (mut memory_type, mut ordinal): (c_uint, c_int) = (0, 0);

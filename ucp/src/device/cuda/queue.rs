@@ -12,9 +12,9 @@ use super::gpu::Gpu;
 use super::pointer::{self, Pointer};
 use crate::device::{CopyQueue, CopyRange, Direction};
 
-/// From this length on, a call of its own costs little beside the copy.
+/// From this length on, a separate driver call costs little beside the copy itself.
 const LONG: usize = 256 << 10;
-/// Fewer short copies than this take less time as calls.
+/// Below this many short copies, separate driver calls are faster than a kernel launch.
 const BATCH_FROM: usize = 4;
 /// The most bytes for one warp of the kernel.
 const WARP_BYTES: usize = 4 << 10;
@@ -112,8 +112,8 @@ impl Stream {
     }
 }
 
-/// Finds out what a kernel of one GPU may touch. Anything else would break the program's context
-/// for good, where a call copies it or fails.
+/// Finds out what a kernel of one GPU may touch. Any other address would fault and leave the
+/// program's context unusable, whereas a driver call either copies it or fails.
 struct KernelAccess<'a> {
     gpu: &'a Gpu,
     /// The allocation that was last looked at, and the answer for it.

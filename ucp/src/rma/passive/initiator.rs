@@ -17,7 +17,7 @@ use crate::wireup::sockets::SocketEvent;
 use crate::worker::state::State;
 
 /// An atomic is repeated once it has been the oldest for this long. That includes an update which a
-/// polling target has applied, since only a `SYNC` would tell.
+/// polling target has applied, since only a `SYNC` would confirm it.
 const PERIOD: Duration = Duration::from_millis(5);
 /// Beyond this many, the oldest are forgotten, and none is repeated until the target's worker has
 /// applied those.
@@ -34,10 +34,10 @@ pub(crate) struct AtomicRepeats {
 
 /// A lane's emulated atomics.
 ///
-/// They take effect in the order of issue, so they are never under way by both routes: one goes out
-/// of band alone only while `sent` is empty, and as a message only while `diverted` is zero. `sent`
-/// has consecutive numbers up to `last_number`. One of them is repeated, or confirmed by an answer
-/// out of band, only once its `last_put` is confirmed.
+/// They take effect in the order of issue, so they are never in flight both in band and out of
+/// band: one goes out of band alone only while `sent` is empty, and as a message only while
+/// `diverted` is zero. `sent` has consecutive numbers up to `last_number`. One of them is repeated,
+/// or confirmed by an answer out of band, only once its `last_put` is confirmed.
 #[derive(Default)]
 pub(crate) struct Unconfirmed {
     /// Those that were sent as messages, oldest first.
@@ -134,7 +134,7 @@ impl State {
         }
     }
 
-    /// Repeats the atomics of each lane that has made no headway since the last tick.
+    /// Repeats the atomics of each lane that has made no progress since the last tick.
     pub(crate) fn on_atomics_due(&mut self, uct: &mut Uct) {
         let watched = self.atomic_repeats.as_mut().map(|it| std::mem::take(&mut it.lanes));
         for lane in watched.unwrap_or_default() {

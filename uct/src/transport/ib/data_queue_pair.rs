@@ -1,6 +1,7 @@
 //! A second queue pair on a connection's path, which sends from and receives into callers' buffers.
 //!
-//! It has a completion queue of its own, so dropping it takes all its buffers back and leaves nothing behind.
+//! It has a completion queue of its own, so dropping it takes all its buffers back and leaves
+//! nothing behind.
 
 #![allow(unsafe_code)]
 

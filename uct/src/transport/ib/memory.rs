@@ -19,10 +19,10 @@ bitflags::bitflags! {
     pub(crate) struct Permissions: u32 {
         const LOCAL_WRITE = sys::IBV_ACCESS_LOCAL_WRITE;
         const REMOTE_READ = sys::IBV_ACCESS_REMOTE_READ;
-        // Verbs demand local write with these two.
+        // Verbs require local write access together with remote write or atomics.
         const REMOTE_WRITE = sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_LOCAL_WRITE;
         const REMOTE_ATOMIC = sys::IBV_ACCESS_REMOTE_ATOMIC | sys::IBV_ACCESS_LOCAL_WRITE;
-        // The kernel pins for writing with this.
+        // With this permission, the kernel pins the pages for writing.
         const BIND_WINDOWS = sys::IBV_ACCESS_MW_BIND | sys::IBV_ACCESS_LOCAL_WRITE;
     }
 }

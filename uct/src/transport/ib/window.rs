@@ -17,7 +17,7 @@ use crate::Span;
 
 /// `IBV_DEVICE_MEM_WINDOW_TYPE_2A` and `IBV_DEVICE_MEM_WINDOW_TYPE_2B`.
 const TYPE_2_FLAGS: u32 = 1 << 23 | 1 << 24;
-/// ConnectX binds no more.
+/// The longest window that ConnectX adapters can bind.
 const MAX_WINDOW_BYTES: usize = 1 << 31;
 
 /// Once it is dropped, its key is invalid. No request that names it may be outstanding then.

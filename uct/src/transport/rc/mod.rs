@@ -142,7 +142,7 @@ pub(super) fn attributes(device: &ib::Device, port: &Port, config: &Config) -> I
             max_bcopy: MAX_PAYLOAD,
             max_zcopy: MAX_PAYLOAD,
             max_header: 1024,
-            // The header takes one.
+            // The header takes one piece.
             max_iov: pieces - 1,
             ..put
         },

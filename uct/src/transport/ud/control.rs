@@ -25,7 +25,7 @@ const VERSION: u8 = 2;
 /// A packet on an established connection.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Control {
-    /// From a stalled sender to the channel with this label. The async thread answers with a
+    /// From a stalled sender to the channel with this label. The async thread answers with an
     /// `Ack`, and the worker with `Polling` when it next receives.
     StatusRequest(u64),
     /// A cumulative acknowledgement: every message before this one has arrived.

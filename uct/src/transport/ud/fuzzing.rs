@@ -14,7 +14,8 @@ pub(crate) fn parse(input: &[u8]) {
     }
 }
 
-/// Feeds a channel datagrams and the acknowledgements and messages of the control connection, between its own sends and timeouts.
+/// Feeds a channel datagrams and the acknowledgements and messages of the control connection,
+/// between its own sends and timeouts.
 pub fn datagrams(input: &[u8]) {
     let script = &mut Script(input);
     let [ours, theirs] =

@@ -50,7 +50,8 @@ impl Connection {
     }
 
     fn send_controls(&mut self, pools: &mut TxPools) {
-        // What is refused stays first in line, and the refusal keeps the connection listed.
+        // A control message that finds no room stays at the head of its queue, and the connection
+        // stays on the service list.
         while let Some(control) = self.two_sided.as_deref().and_then(TwoSided::peek_control)
             && self.admit(pools, true).is_ok()
             && self.start_copy(pools, Work::Send, &control.pack(), (&[], 0), Reply::None).is_ok()

@@ -2,7 +2,7 @@
 
 use crate::transport::rc::wire::CONTROL;
 
-/// The mark, the kind, two 32-bit fields and a 64-bit one.
+/// The marker byte, the kind, two 32-bit fields and a 64-bit one.
 const LEN: usize = 18;
 
 /// Bytes in one of the server's windows.

@@ -199,7 +199,8 @@ impl ReliableChannel {
             .map(|(sequence, datagram)| (sequence, &datagram[HEADER_LEN..]))
     }
 
-    /// Handles one of the peer's [`unacked_messages`](Self::unacked_messages). The result is as for a datagram.
+    /// Handles one of the peer's [`unacked_messages`](Self::unacked_messages). The result is as for
+    /// a datagram.
     pub(super) fn handle_unacked(
         &mut self,
         sequence: u32,

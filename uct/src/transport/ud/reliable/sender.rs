@@ -78,7 +78,7 @@ pub(super) struct Sender {
     recovery: u32,
     newly_acknowledged: usize,
     wait: Option<Wait>,
-    /// Whether an [`TimeoutAction::Stalled`] is unanswered.
+    /// Whether a [`TimeoutAction::Stalled`] is unanswered.
     asking: bool,
     window: CongestionWindow,
     round_trip: RoundTrip,
