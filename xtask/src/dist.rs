@@ -22,17 +22,18 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     build_release(&["rucx"])?;
     let prefix = std::path::absolute(&args.prefix)?;
-    install(&paths::target().join("release"), &prefix)?;
+    let built = paths::target().join("release");
+    install(&built.join("rucx"), &built.join("libucp.so"), &prefix)?;
     let rucx = prefix.join("bin/rucx");
     println!("To run a program that was built for UCX on rucx: {} exec -- PROGRAM", rucx.display());
     Ok(ExitCode::SUCCESS)
 }
 
-/// Returns the path of the library.
-pub(crate) fn install(built: &Path, prefix: &Path) -> Result<PathBuf> {
-    replace(&prefix.join("bin/rucx"), |new| fs::copy(built.join("rucx"), new).map(drop))?;
+/// Returns the path of the installed library.
+pub(crate) fn install(rucx: &Path, libucp: &Path, prefix: &Path) -> Result<PathBuf> {
+    replace(&prefix.join("bin/rucx"), |new| fs::copy(rucx, new).map(drop))?;
     let library = prefix.join("lib/libucp.so.0");
-    replace(&library, |new| fs::copy(built.join("libucp.so"), new).map(drop))?;
+    replace(&library, |new| fs::copy(libucp, new).map(drop))?;
     replace(&prefix.join("lib/libucp.so"), |new| symlink("libucp.so.0", new))?;
     Ok(library)
 }
@@ -61,7 +62,7 @@ mod tests {
             fs::create_dir_all(&folder).unwrap();
             fs::write(folder.join("rucx"), contents).unwrap();
             fs::write(folder.join("libucp.so"), contents).unwrap();
-            install(&folder, &prefix).unwrap()
+            install(&folder.join("rucx"), &folder.join("libucp.so"), &prefix).unwrap()
         };
         let in_use = fs::File::open(build_and_install("old")).unwrap();
         build_and_install("new");

@@ -28,6 +28,8 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask", about = "The project's build and test tasks")]
 enum Task {
     Test(test::Args),
+    /// Make the optimised, sanitized and other special builds that the tests will need
+    Prebuild,
     Bench(bench::Args),
     /// Install the Debian packages and peers that tests and benchmarks use
     Install(install::Args),
@@ -50,6 +52,7 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(args) => Ok(test::run(&args)),
+        Task::Prebuild => test::prebuild::run(),
         Task::Bench(args) => bench::run(&args),
         Task::Install(args) => install::run(&args),
         Task::Bindgen(args) => bindgen::run(&args),

@@ -26,7 +26,8 @@ const UCT_ALONE: &str = r#"fn main() -> rucx_uct::Result<()> {
 /// Build the packages, and install and run them outside the checkout
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
-    /// Also have Cargo build each package by itself, as before publishing. This takes minutes
+    /// Also have Cargo build each package by itself, as before publishing, and compile the git
+    /// checkout from scratch. This takes minutes
     #[arg(long)]
     verify: bool,
 }
@@ -47,15 +48,10 @@ fn check(args: &Args, scratch: &Path) -> Result<()> {
     package.args((!args.verify).then_some("--no-verify")).run()?;
     unpack(scratch)?;
 
-    let from_packages = install(scratch, "from-packages", |cargo| {
-        cargo.arg("--offline").arg("--path").arg(format!("rucx-{VERSION}"));
-    })?;
-    let repository = commit_a_copy(scratch)?;
-    let from_git = install(scratch, "from-git", |cargo| {
-        // In a shared target folder, Cargo would reuse the workspace's build for the git checkout.
-        cargo.env("CARGO_TARGET_DIR", scratch.join("target"));
-        cargo.args(["--locked", "--git", &format!("file://{}", repository.display()), "rucx"]);
-    })?;
+    let folder = scratch.join("from-packages");
+    let source = ["--offline", "--path", &format!("rucx-{VERSION}")];
+    let from_packages = install(&mut cargo_in(&folder), &folder, &source)?;
+    let from_git = install_from_git(scratch, args.verify)?;
     for rucx in [&from_packages, &from_git] {
         let report = unprivileged(rucx, scratch)
             .args(["perftest", "--pair", "-t", "tag_lat", "-n", "1000", "--json"])
@@ -108,22 +104,31 @@ pub(crate) fn commit_a_copy(scratch: &Path) -> Result<PathBuf> {
 fn cargo_in(folder: &Path) -> Command {
     let mut cargo = cargo();
     cargo.current_dir(folder).env("CARGO_TARGET_DIR", paths::target());
-    // The workspace's profile, which packages lose, so that its dependencies need no second build.
-    cargo.args(["--config", "profile.dev.debug='line-tables-only'"]);
+    // Packages lose the workspace's profile. With these, their dependencies need no second build.
+    cargo.args(["--config", "profile.dev.debug=false"]);
     cargo.args(["--config", "profile.dev.package.'*'.debug=false"]);
     cargo.env("CARGO_INCREMENTAL", "0");
     cargo
 }
 
 /// Returns the path of the installed command.
-fn install(scratch: &Path, name: &str, source: impl FnOnce(&mut Command)) -> Result<PathBuf> {
-    let root = scratch.join(name);
-    fs::create_dir_all(&root)?;
-    let mut cargo = cargo_in(&root);
-    cargo.args(["install", "--debug", "--root"]).arg(&root);
-    source(&mut cargo);
-    cargo.run().with_context(|| format!("cannot install {name}"))?;
+fn install(cargo: &mut Command, root: &Path, source: &[&str]) -> Result<PathBuf> {
+    cargo.args(["install", "--debug", "--root"]).arg(root).args(source).run()?;
     Ok(root.join("bin/rucx"))
+}
+
+fn install_from_git(scratch: &Path, from_scratch: bool) -> Result<PathBuf> {
+    let url = format!("file://{}", commit_a_copy(scratch)?.display());
+    let target = if from_scratch {
+        scratch.join("target")
+    } else {
+        // Cargo takes the workspace's build for that of the git checkout, so it must be up to date.
+        cargo().args(["build", "--locked", "--package", "rucx"]).run()?;
+        paths::target()
+    };
+    let mut cargo = cargo();
+    cargo.current_dir(scratch).env("CARGO_TARGET_DIR", target);
+    install(&mut cargo, &scratch.join("from-git"), &["--locked", "--git", &url, "rucx"])
 }
 
 /// Builds a new project that depends on one package. Returns its folder, which has the program too.

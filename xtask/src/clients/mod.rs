@@ -29,7 +29,7 @@ pub(crate) use self::gpu::Driver;
 use self::release::Release;
 use crate::install::{self, Peer};
 use crate::isolated::{self, Ended, Running};
-use crate::shell::build_release;
+use crate::shell::{build_debug, build_release};
 use crate::{dist, paths};
 
 /// The Debian packages that the cases need.
@@ -46,7 +46,8 @@ const UNUSED: &str = "none of its processes on this host used rucx's libucp";
 pub(crate) struct Args {
     /// Run only the cases whose names contain one of these
     filters: Vec<String>,
-    /// Run all of mpi4py's suite with every number of ranks, and also Open MPI 4, Intel MPI and vLLM
+    /// Run all of mpi4py's suite in every combination, Open MPI 4, Intel MPI and vLLM, and the
+    /// controls on UCX
     #[arg(long)]
     full: bool,
     /// Run the cases on UCX itself, for comparison
@@ -95,12 +96,12 @@ impl Case {
         Self { peer: Some(peer), ..self }
     }
 
-    /// This case, and the same on UCX, which shows whether a failure is rucx's.
-    fn with_control(self) -> [Self; 2] {
+    /// This case and, if `full`, the same on UCX, which shows whether a failure is rucx's.
+    fn with_control(self, full: bool) -> impl Iterator<Item = Self> {
         let run = self.run.clone();
         let control = Self::new(format!("{}/on_ucx", self.name), move |_| run(&Library::Ucx));
         let control = Self { peer: self.peer, ..control };
-        [self, control]
+        [self].into_iter().chain(full.then_some(control))
     }
 }
 
@@ -202,8 +203,11 @@ fn folder() -> PathBuf {
 
 /// Builds the library and the command, and installs them as `cargo xtask dist` does, out of a later build's way.
 pub(crate) fn build_library() -> Result<PathBuf> {
-    build_release(&["rucx"])?;
-    dist::install(&paths::target().join("release"), &folder())
+    // The command only starts the programs, and optimising it would take minutes.
+    build_debug(&["rucx"])?;
+    build_release(&[])?;
+    let target = paths::target();
+    dist::install(&target.join("debug/rucx"), &target.join("release/libucp.so"), &folder())
 }
 
 /// Does what needs the network, which the cases have none of.
@@ -218,7 +222,7 @@ fn prepare(cases: &[Case], library: Option<&Path>) -> Result<()> {
     let built = library.parent().unwrap_or(library);
     let is_installed = folder().join("bin/rucx").is_file();
     if built.join("rucx").is_file() {
-        dist::install(built, &folder())?;
+        dist::install(&built.join("rucx"), library, &folder())?;
     } else if !is_installed {
         build_library()?;
     }

@@ -38,6 +38,14 @@ const QUICK: [(usize, &str); 3] = [
     (8, r"test_(p2p_obj|p2p_obj_matched|cco_obj|msgzero)\.py"),
 ];
 
+/// Without these, each number of ranks still runs on both MPIs and on both transports.
+const ONLY_IN_FULL: [(Peer, Transport, usize); 4] = [
+    (Peer::Ompi, Transport::Shm, 3),
+    (Peer::Mpich, Transport::Tcp, 3),
+    (Peer::Ompi, Transport::Tcp, 8),
+    (Peer::Mpich, Transport::Shm, 8),
+];
+
 /// These only repeat other tests, on another communicator or with more processes.
 const REPEATS: [&str; 4] = ["*Self*", "*Dup.*", "*Many.*", "*SpawnMultiple*"];
 
@@ -95,6 +103,9 @@ pub(super) fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
     for (ranks, quick) in QUICK {
         for (peer, transport) in PEERS.into_iter().flat_map(|peer| TRANSPORTS.map(|it| (peer, it)))
         {
+            if !full && ONLY_IN_FULL.contains(&(peer, transport, ranks)) {
+                continue;
+            }
             let name = format!("mpi/{}/{transport}/{ranks}", peer.name());
             let case = |name, tests| {
                 Case::new(name, move |library| run(library, transport, peer, ranks, tests))
@@ -118,7 +129,7 @@ pub(super) fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
                 })
             })
             .into_iter()
-            .flat_map(Case::with_control),
+            .flat_map(|case| case.with_control(full)),
     );
     cases.push(Case::new("mpi/ompi/unused", unused));
     for transport in TRANSPORTS.into_iter().filter(|_| full) {
@@ -133,7 +144,9 @@ pub(super) fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
             })
             .needing(peer)
         };
-        cases.extend([Peer::Ompi4, Peer::Impi].map(case).into_iter().flat_map(Case::with_control));
+        cases.extend(
+            [Peer::Ompi4, Peer::Impi].into_iter().flat_map(|it| case(it).with_control(full)),
+        );
     }
     cases
 }

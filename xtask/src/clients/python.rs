@@ -62,7 +62,7 @@ pub(super) fn cases(full: bool) -> Vec<Case> {
         let name = format!("python/{}/{transport}", program.name);
         Case::new(name, move |library| run(library, program, transport)).needing(program.peer)
     };
-    runs.into_iter().map(case).flat_map(Case::with_control).collect()
+    runs.into_iter().map(case).flat_map(|case| case.with_control(full)).collect()
 }
 
 /// Puts vLLM's model into Hugging Face's cache.

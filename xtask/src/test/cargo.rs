@@ -96,11 +96,7 @@ pub(super) fn loom(run: &mut Run) -> Result<()> {
     if !run.covers("rucx-uct") || !run.args.filter.is_empty() {
         return Ok(());
     }
-    let mut cargo = shell::cargo();
-    cargo.args(["test", "--package", "rucx-uct", "--lib"]);
-    // Other flags would make Cargo throw the ordinary build away.
-    cargo.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", paths::target().join("loom"));
-    for artifact in build(&mut cargo)? {
+    for artifact in build_loom()? {
         let job = artifact.harness().args(["loom"]);
         let output = job.run();
         ensure!(!output.stdout.contains("running 0 tests"), "no test has `loom` in its name");
@@ -109,22 +105,41 @@ pub(super) fn loom(run: &mut Run) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn build_loom() -> Result<Vec<Artifact>> {
+    let mut cargo = shell::cargo();
+    cargo.args(["test", "--package", "rucx-uct", "--lib"]);
+    // Other flags would make Cargo throw the ordinary build away.
+    cargo.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", paths::target().join("loom"));
+    build(&mut cargo)
+}
+
 /// Runs the tests of `sys` with libibverbs linked through `ibverbs-sys`.
 pub(super) fn link(run: &mut Run) -> Result<()> {
     if !run.covers("rucx-sys") || !run.args.filter.is_empty() {
         return Ok(());
     }
-    let missing = install::missing_debian(install::LINK_PACKAGES).join(" ");
+    let missing = missing_for_link();
     if !missing.is_empty() {
         let reason = format!("ibverbs-sys cannot be built; `apt-get install {missing}`");
         run.report.skip("sys/linked".into(), &reason);
         return Ok(());
     }
-    let arguments = ["test", "--package", "rucx-sys", "--features", "link", "--test", "linked"];
-    for artifact in build(shell::cargo().args(arguments))? {
+    for artifact in build_link()? {
         run.execute(&artifact.harness());
     }
     Ok(())
+}
+
+/// The Debian packages that the feature `link` needs and this machine lacks.
+pub(super) fn missing_for_link() -> String {
+    install::missing_debian(install::LINK_PACKAGES).join(" ")
+}
+
+pub(super) fn build_link() -> Result<Vec<Artifact>> {
+    let mut cargo = shell::cargo();
+    cargo.args(["test", "--package", "rucx-sys", "--features", "link", "--test", "linked"]);
+    // CI runs clippy on the feature in this folder too, so that rdma-core is built once.
+    build(cargo.env("CARGO_TARGET_DIR", paths::target().join("link")))
 }
 
 /// `test`, for the packages that were asked for.

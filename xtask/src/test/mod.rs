@@ -9,6 +9,7 @@ mod guest;
 mod instructions;
 mod job;
 mod launchers;
+pub(crate) mod prebuild;
 mod profiles;
 mod python;
 mod report;
@@ -65,13 +66,14 @@ const STAGES: &[Stage] = &[
     Stage { name: "docs", packages: &[], run: cargo::doc_tests },
     Stage { name: "examples", packages: &[], run: cargo::examples },
     Stage { name: "launchers", packages: &["iproute2"], run: launchers::run },
+    Stage { name: "cuda", packages: &[], run: cuda::run },
     Stage { name: "python", packages: &["iproute2"], run: python::run },
-    Stage { name: "loom", packages: &[], run: cargo::loom },
-    Stage { name: "sanitizer", packages: &["iproute2", "nftables"], run: sanitizer::run },
-    Stage { name: "link", packages: install::LINK_PACKAGES, run: cargo::link },
+    // These five come late, to give `prebuild` time for their builds.
     Stage { name: "clients", packages: crate::clients::PACKAGES, run: clients::run },
     Stage { name: "instructions", packages: instructions::PACKAGES, run: instructions::run },
-    Stage { name: "cuda", packages: &[], run: cuda::run },
+    Stage { name: "loom", packages: &[], run: cargo::loom },
+    Stage { name: "link", packages: install::LINK_PACKAGES, run: cargo::link },
+    Stage { name: "sanitizer", packages: &["iproute2", "nftables"], run: sanitizer::run },
     // Last, because it runs the RDMA tests that the other stages deferred.
     Stage { name: "guest", packages: vm::PACKAGES, run: guest::run },
 ];
@@ -108,6 +110,7 @@ pub(crate) fn run(args: &Args) -> ExitCode {
         args.stage.is_empty() && stage.name != ONLY_BY_NAME
             || args.stage.contains(&stage.name.into())
     };
+    let mut times = String::new();
     for stage in STAGES.iter().filter(chosen) {
         println!("\n==== {} ====", stage.name);
         let started = Instant::now();
@@ -115,9 +118,11 @@ pub(crate) fn run(args: &Args) -> ExitCode {
         if let Err(error) = installed.and_then(|()| (stage.run)(&mut run)) {
             run.report.fail(format!("stage {}: {error:#}", stage.name));
         }
-        println!("==== {} took {:.0?} ====", stage.name, started.elapsed());
+        let seconds = started.elapsed().as_secs();
+        println!("==== {} took {seconds} s ====", stage.name);
+        times += &format!("{seconds:5} s  {}\n", stage.name);
     }
     guest::give_up(&mut run, "add `--stage guest`");
-    print!("{}", run.report.summary(all));
+    print!("\n==== summary ====\n{times}{}", run.report.summary(all));
     if run.report.is_green(all) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -50,13 +50,24 @@ pub(super) fn run(run: &mut Run) -> Result<()> {
         run.report.skip("the tests under AddressSanitizer".into(), reason);
         return Ok(());
     };
-    for artifact in build(sanitizer.cargo("test", &["rucx-fuzz"]).arg("--lib"))? {
+    fs::create_dir_all(&sanitizer.reports)?;
+    sanitizer.take_reports()?;
+    for artifact in sanitizer.build_fuzz_targets()? {
         sanitizer.prove(&artifact)?;
         if run.covers("rucx-fuzz") {
             sanitizer.test(run, &artifact, |test| test != "canary")?;
         }
     }
     if run.args.full { sanitizer.everything(run) } else { sanitizer.quick_part(run) }
+}
+
+/// Builds what [`run`] needs without `--full`.
+pub(super) fn prebuild() -> Result<()> {
+    if let Some(sanitizer) = Sanitizer::find()? {
+        sanitizer.build_fuzz_targets()?;
+        sanitizer.build_quick_part(QUICK)?;
+    }
+    Ok(())
 }
 
 impl Sanitizer {
@@ -68,30 +79,35 @@ impl Sanitizer {
             return Ok(None);
         };
         let folder = paths::target().join("sanitizer");
-        let sanitizer =
-            Self { host: ask("host-tuple")?, runtime, reports: folder.join("reports"), folder };
-        fs::create_dir_all(&sanitizer.reports)?;
-        sanitizer.take_reports()?;
-        Ok(Some(sanitizer))
+        let reports = folder.join("reports");
+        Ok(Some(Self { host: ask("host-tuple")?, runtime, folder, reports }))
     }
 
     fn cargo(&self, verb: &str, packages: &[&str]) -> Command {
         let mut cargo = shell::cargo();
         // Naming the target keeps the sanitizer out of build scripts and macros.
-        cargo.args([verb, "--no-default-features", "--target", &self.host]);
+        cargo.args([verb, "--target", &self.host]);
         cargo.args(packages.iter().flat_map(|package| ["--package", package]));
         cargo.env("RUSTFLAGS", "-Zsanitizer=address --cfg fuzzing").env("RUSTC_BOOTSTRAP", "1");
         cargo.env("CARGO_TARGET_DIR", &self.folder);
         cargo
     }
 
+    fn build_fuzz_targets(&self) -> Result<Vec<Artifact>> {
+        build(self.cargo("test", &["rucx-fuzz"]).args(["--lib", "--no-default-features"]))
+    }
+
+    fn build_quick_part(&self, rows: &[(&str, &str, &str)]) -> Result<Vec<Artifact>> {
+        let mut cargo = self.cargo("test", &Vec::from_iter(rows.iter().map(|row| row.0)));
+        build(cargo.args(rows.iter().flat_map(|row| ["--test", row.1])))
+    }
+
     fn quick_part(&self, run: &mut Run) -> Result<()> {
-        let rows: Vec<_> = QUICK.iter().filter(|row| run.covers(row.0)).collect();
+        let rows: Vec<_> = QUICK.iter().copied().filter(|row| run.covers(row.0)).collect();
         if rows.is_empty() {
             return Ok(());
         }
-        let mut cargo = self.cargo("test", &Vec::from_iter(rows.iter().map(|row| row.0)));
-        for artifact in build(cargo.args(rows.iter().flat_map(|row| ["--test", row.1])))? {
+        for artifact in self.build_quick_part(&rows)? {
             let row = rows
                 .iter()
                 .find(|row| row.1 == artifact.name())
@@ -106,7 +122,8 @@ impl Sanitizer {
     fn everything(&self, run: &mut Run) -> Result<()> {
         let packages: Vec<_> = FULL.iter().copied().filter(|package| run.covers(package)).collect();
         if !packages.is_empty() {
-            for artifact in build(self.cargo("test", &packages).arg("--tests"))? {
+            let mut cargo = self.cargo("test", &packages);
+            for artifact in build(cargo.args(["--tests", "--no-default-features"]))? {
                 self.test(run, &artifact, |test| !LEFT_OUT.iter().any(|it| test.contains(it)))?;
             }
         }
