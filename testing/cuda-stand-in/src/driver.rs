@@ -7,15 +7,12 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use crate::error::{Error, Result};
+use crate::handle::Handle;
 use crate::memory::{Allocation, Kind, Memory, Owner};
 use crate::models::Model;
 use crate::queue::{Action, Queue, Ticket};
 use crate::settings::Settings;
 use crate::{snapshot, thread};
-
-/// A context, stream, event, module or function. None is given out twice, except that a GPU's
-/// primary context keeps its own.
-pub(crate) type Handle = usize;
 
 const STREAM_LEGACY: Handle = 1;
 const STREAM_PER_THREAD: Handle = 2;

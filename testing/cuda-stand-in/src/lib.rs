@@ -14,6 +14,7 @@ mod backing;
 mod calls;
 mod driver;
 mod error;
+mod handle;
 mod memory;
 mod models;
 mod ptx;

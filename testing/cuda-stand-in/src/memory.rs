@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::io;
 
 use crate::backing::{Bytes, Export, Mapping, Store};
-use crate::driver::Handle;
 use crate::error::{Error, Result};
+use crate::handle::Handle;
 
 /// The memory of each GPU.
 pub(crate) const CAPACITY: u64 = 8 << 30;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::backing::Bytes;
-use crate::driver::Handle;
 use crate::error::{Error, Result};
+use crate::handle::Handle;
 use crate::memory::{Memory, Owner};
 use crate::models::{Gpu, Launch, Model};
 

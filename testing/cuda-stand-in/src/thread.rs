@@ -4,8 +4,8 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 
-use crate::driver::Handle;
 use crate::error::{Error, Result};
+use crate::handle::Handle;
 
 struct Stack {
     contexts: [Handle; 32],

@@ -26,6 +26,8 @@ pub struct Entry {
     pub text: String,
     /// For an event, the name of the span that it was given as its parent.
     pub parent: Option<String>,
+    /// For an event, the path of the module that logged it.
+    pub target: &'static str,
     /// Whether this is an event of the level `warn` or above.
     pub is_warning: bool,
     /// Whether this is a span that has been closed.
@@ -100,7 +102,8 @@ impl Subscriber for Log {
         self.with(|entries| {
             let parent = event.parent().map(|id| entries.span(id).text.clone());
             let is_warning = *event.metadata().level() <= tracing::Level::WARN;
-            let mut entry = Entry { parent, is_warning, ..Entry::default() };
+            let target = event.metadata().target();
+            let mut entry = Entry { parent, target, is_warning, ..Entry::default() };
             event.record(&mut entry);
             entries.events.push(entry);
         });

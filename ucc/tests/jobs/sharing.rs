@@ -1,14 +1,10 @@
 //! Many communicators on one worker: what they cost, and that each lives and fails alone.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::Duration;
 
-use rucx_testkit::{Errno, Usage, group, libc, patience, restrict, spawn, until, watchdog};
+use rucx_testkit::{Errno, Log, Usage, group, libc, patience, restrict, spawn, until, watchdog};
 use rucx_ucc::{Builder, Communicator, Context, InPlace, ReduceOp, Status, ranks_to_blame};
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
 
 use crate::reference::{Case, Collective};
 use crate::{A_HOST_EACH, ONE_HOST, context, each, join, near_and_far};
@@ -231,42 +227,20 @@ fn shrinks_that_leave_out_a_live_rank_keep_no_worker_or_thread_each() {
     .join_long();
 }
 
-static WARNINGS: AtomicUsize = AtomicUsize::new(0);
-
-/// Counts the warnings of ucc.
-struct Counting;
-
-impl Subscriber for Counting {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() == Level::WARN && metadata.target().starts_with("rucx_ucc")
-    }
-
-    fn event(&self, _: &Event<'_>) {
-        WARNINGS.fetch_add(1, SeqCst);
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
-}
-
 #[test]
 fn ranks_of_one_host_that_cannot_share_memory_warn_once_unless_that_was_asked_for() {
     for case in [("all", false, 0), ("all", true, 1), (A_HOST_EACH, true, 0)] {
         let case = (case.0.to_owned(), case.1, case.2);
         group(3, case, |mut member, (transports, is_refused, expected): (String, bool, usize)| {
-            tracing::subscriber::set_global_default(Counting).unwrap();
+            let log = Log::install();
             if is_refused && member.rank == 1 {
                 restrict::refuse(&[libc::SYS_memfd_create], Errno::EPERM);
             }
             let world = join(&mut member, &context(&transports));
             Case::new(Collective::AllReduce, 5000).check(&duplicate(&world));
-            assert_eq!(member.all_gather(&WARNINGS.load(SeqCst)), [0, expected, 0]);
+            let mut warnings = log.take_events();
+            warnings.retain(|event| event.is_warning && event.target.starts_with("rucx_ucc"));
+            assert_eq!(member.all_gather(&warnings.len()), [0, expected, 0]);
         });
     }
 }

@@ -36,16 +36,22 @@ macro_rules! on_every_transport {
     (connections: $($test:ident),* $(,)?) => {
         mod connected {
             use super::*;
-            crate::on_every_transport!(@each [shm "shm" tcp "tcp" rc "rc" ud "ud"] [$($test)*]);
+            rucx_ucs::transport_table!(crate::transport_modules, (connections $($test)*));
         }
     };
     ($($test:ident),* $(,)?) => {
-        crate::on_every_transport!(@each [loopback "self" shm "shm" tcp "tcp" rc "rc" ud "ud"] [$($test)*]);
+        rucx_ucs::transport_table!(crate::transport_modules, (all $($test)*));
     };
-    (@each [$($module:ident $name:literal)*] $tests:tt) => {
-        $(crate::on_every_transport!(@one $module $name $tests);)*
+}
+use on_every_transport;
+
+/// Makes a module of the tests for each row of the table.
+macro_rules! transport_modules {
+    ($tests:tt: $([$($module:ident $name:literal $_ucx:tt)*])*) => {
+        $($(crate::transport_modules!($module $name $tests);)*)*
     };
-    (@one $module:ident $name:literal [$($test:ident)*]) => {
+    (loopback $name:literal (connections $($test:ident)*)) => {};
+    ($module:ident $name:literal ($_scope:ident $($test:ident)*)) => {
         mod $module {$(
             #[test]
             fn $test() {
@@ -57,4 +63,4 @@ macro_rules! on_every_transport {
         )*}
     };
 }
-use on_every_transport;
+use transport_modules;

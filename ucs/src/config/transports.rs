@@ -1,4 +1,4 @@
-//! The table of transports. Settings, `libucp` and the tests take the transports' names from it.
+//! The table of transports. Settings, `libucp`, uct's components and the test suites all come from it.
 
 use super::spelling::clean;
 
@@ -14,30 +14,41 @@ pub struct TransportInfo {
     variants: &'static [&'static str],
 }
 
-static TRANSPORTS: &[TransportInfo] = &[
-    TransportInfo::named("self"),
-    TransportInfo {
-        ucx_name: "posix",
-        aliases: &["sm", "mm"],
-        variants: &["posix", "sysv", "xpmem"],
-        ..TransportInfo::named("shm")
-    },
-    TransportInfo::named("tcp"),
-    TransportInfo {
-        name: "rc",
-        ucx_name: "rc_verbs",
-        needs_rdma: true,
-        aliases: &["rc_v", "rc_verbs", "ib"],
-        variants: &["rc_x", "rc_mlx5"],
-    },
-    TransportInfo {
-        name: "ud",
-        ucx_name: "ud_verbs",
-        needs_rdma: true,
-        aliases: &["ud_v", "ud_verbs", "ib"],
-        variants: &["ud_x", "ud_mlx5"],
-    },
-];
+/// Invokes the macro `$callback` with `$argument` and two lists of transports: those with domains
+/// of their own, and those that share the RDMA adapters.
+///
+/// A row is the transport's module in `rucx_uct`, its name, and UCX's names for it.
+#[cfg_attr(feature = "layers", macro_export)]
+macro_rules! transport_table {
+    ($($callback:ident)::+ $(, $argument:tt)?) => {
+        $($callback)::+! {
+            $($argument:)?
+            [
+                loopback "self" {}
+                shm "shm" { ucx_name: "posix", aliases: &["sm", "mm"], variants: &["posix", "sysv", "xpmem"] }
+                tcp "tcp" {}
+            ]
+            [
+                rc "rc" { ucx_name: "rc_verbs", aliases: &["rc_v", "rc_verbs", "ib"], variants: &["rc_x", "rc_mlx5"] }
+                ud "ud" { ucx_name: "ud_verbs", aliases: &["ud_v", "ud_verbs", "ib"], variants: &["ud_x", "ud_mlx5"] }
+            ]
+        }
+    };
+}
+
+macro_rules! transport_infos {
+    ([$($_own:ident $name:literal $fields:tt)*] [$($_rdma:ident $rdma_name:literal $rdma_fields:tt)*]) => {
+        &[
+            $(transport_infos!($name, false, $fields),)*
+            $(transport_infos!($rdma_name, true, $rdma_fields),)*
+        ]
+    };
+    ($name:literal, $needs_rdma:literal, { $($field:ident: $value:expr),* }) => {
+        TransportInfo { $($field: $value,)* needs_rdma: $needs_rdma, ..TransportInfo::named($name) }
+    };
+}
+
+static TRANSPORTS: &[TransportInfo] = transport_table!(transport_infos);
 
 impl TransportInfo {
     const fn named(name: &'static str) -> Self {

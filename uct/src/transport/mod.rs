@@ -1,7 +1,6 @@
 //! The transports, and the contract between each of them and the core.
 //!
-//! To add one, give it a row in `rucx_ucs::config::TransportInfo`'s table, a folder here, and an
-//! entry in `COMPONENTS`.
+//! To add one, give it a module here and a row in `rucx_ucs::transport_table!`.
 
 mod contract;
 #[cfg(fuzzing)]
@@ -20,29 +19,19 @@ pub(crate) use contract::{
 };
 pub(crate) use per_endpoint::PerEndpoint;
 
-pub(crate) const COMPONENTS: &[Component] = &[
-    Component { transports: &["self"], discover: loopback::discover },
-    Component { transports: &["shm"], discover: shm::discover },
-    Component { transports: &["tcp"], discover: tcp::discover },
-    Component {
-        transports: &["rc", "ud"],
-        discover: |services| {
-            ib::discover(
-                services,
-                &[("rc", rc::open, rc::attributes), ("ud", ud::open, ud::attributes)],
-            )
-        },
-    },
-];
-
-#[cfg(test)]
-mod tests {
-    use rucx_ucs::config::TransportInfo;
-
-    #[test]
-    fn every_transport_of_the_table_has_one_component() {
-        let implemented = super::COMPONENTS.iter().flat_map(|it| it.transports).copied();
-        let named = TransportInfo::all().iter().map(TransportInfo::name);
-        assert_eq!(Vec::from_iter(implemented), Vec::from_iter(named));
-    }
+/// Makes a component of each transport with domains of its own, and one of all those on RDMA.
+macro_rules! components {
+    ([$($module:ident $name:literal $_ucx:tt)*] [$($rdma:ident $rdma_name:literal $_rdma_ucx:tt)*]) => {
+        &[
+            $(Component { transports: &[$name], discover: $module::discover },)*
+            Component {
+                transports: &[$($rdma_name),*],
+                discover: |services| {
+                    ib::discover(services, &[$(($rdma_name, $rdma::open, $rdma::attributes)),*])
+                },
+            },
+        ]
+    };
 }
+
+pub(crate) const COMPONENTS: &[Component] = rucx_ucs::transport_table!(components);

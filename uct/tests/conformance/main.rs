@@ -1,7 +1,7 @@
 //! What every transport must do, written once and run on each across real processes.
 //!
-//! A transport is one line at the end of this file: its name, any settings, and the groups of
-//! tests that its capabilities call for. A test checks that the line leaves none out.
+//! Each transport of `rucx_ucs::transport_table!` runs every group of tests, unless `conformance!`
+//! names it as lacking a capability. A test checks its groups against its attributes.
 #![allow(unsafe_code, reason = "the zero-copy operations of `Core` are unsafe")]
 
 mod atomics;
@@ -39,9 +39,10 @@ macro_rules! group {
 }
 use group;
 
-macro_rules! conformance {
-    ($($name:ident = $case:literal: $($group:ident)*;)*) => {
-        $(mod $name {
+/// Makes a module of the tests for one case: a transport and any settings.
+macro_rules! case {
+    ($module:ident = $case:literal: $($group:ident)*) => {
+        mod $module {
             const CASE: crate::harness::Case<'_> =
                 crate::harness::Case { spec: $case, groups: &[$(stringify!($group)),*] };
 
@@ -50,22 +51,24 @@ macro_rules! conformance {
             crate::handles::tests!();
             crate::costs::tests!();
             $(crate::$group::tests!();)*
-        })*
-
-        #[test]
-        fn every_transport_has_a_line() {
-            for name in rucx_ucs::config::TransportInfo::all().iter().map(|it| it.name()) {
-                assert!([$($case),*].contains(&name), "{name} is not in the suite");
-            }
         }
     };
 }
 
-conformance! {
-    loopback = "self": rma atomics immediates;
-    shm = "shm": connections failure rma atomics immediates signalling;
-    tcp = "tcp": connections failure rma atomics immediates signalling;
-    rc = "rc": connections failure rma atomics immediates signalling;
-    rc_without_atomics = "rc IB_ATOMICS=no": connections failure rma immediates signalling;
-    ud = "ud": connections failure;
+macro_rules! conformance {
+    ($([$($module:ident $name:literal $_ucx:tt)*])*) => {
+        $($(conformance!($module $name);)*)*
+    };
+    (loopback $name:literal) => {
+        case!(loopback = $name: rma atomics immediates);
+    };
+    (ud $name:literal) => {
+        case!(ud = $name: connections failure);
+    };
+    ($module:ident $name:literal) => {
+        case!($module = $name: connections failure rma atomics immediates signalling);
+    };
 }
+
+rucx_ucs::transport_table!(conformance);
+case!(rc_without_atomics = "rc IB_ATOMICS=no": connections failure rma immediates signalling);

@@ -4,6 +4,7 @@
 //! Only a run of a whole part is kept for publishing, so that nobody can repeat a single row until
 //! its figure looks good.
 
+mod build;
 mod comparison;
 pub(crate) mod instructions;
 mod measure;
@@ -105,7 +106,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
             let bench = ["bench", "--package", "rucx-bench", "--bench", "micro", "--"];
             cargo().args(bench).args(arguments).run()?;
         }
-        Some(Task::Build) => programs::build(&Part::ALL)?,
+        Some(Task::Build) => build::run(&Part::ALL)?,
         Some(Task::Instructions(args)) => return instructions::run(args),
         None if args.show.is_empty() && args.publish.is_empty() => return measure(args),
         None => {
@@ -164,7 +165,7 @@ fn measure(args: &Args) -> Result<ExitCode> {
     if !args.isolated {
         provide_peers(&selections, args.install_peers)?;
         if !args.no_build {
-            programs::build(&Vec::from_iter(selections.iter().map(|it| it.part)))?;
+            build::run(&Vec::from_iter(selections.iter().map(|it| it.part)))?;
         }
         return crate::isolated::rerun();
     }

@@ -6,30 +6,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::rows::Part;
 use crate::install::Peer;
 use crate::paths;
-use crate::shell::{Run, cargo};
+use crate::shell::Run;
 
 /// Looking for GPUs and adapters, and hooking `mmap`, only slow UCX's start: by 0.4 s.
 pub(super) const QUICK_START: [(&str, &str); 2] = [("UCX_MODULES", "cma"), ("UCX_MEM_EVENTS", "n")];
-
-/// Builds what the rows of `parts` run, so that no compiler disturbs them.
-pub(super) fn build(parts: &[Part]) -> Result<()> {
-    let own = parts.iter().filter_map(|part| match part {
-        Part::Messages => Some("rucx-turns"),
-        Part::Others => Some("rucx"),
-        Part::Scale => None,
-    });
-    crate::shell::build_release(&Vec::from_iter(own.chain(["rucx-probe"])))?;
-    if parts.contains(&Part::Others) {
-        cargo().args("build --release -p rucx-python --features extension".split(' ')).run()?;
-    }
-    for peer in [Peer::Ompi, Peer::Mpich].into_iter().filter(|peer| peer.find().is_some()) {
-        on_mpi(peer)?;
-    }
-    Peer::Ompi.find().map_or(Ok(()), |_| contenders().and(mpi_scale()).map(drop))
-}
 
 pub(super) fn built(name: &str) -> PathBuf {
     paths::target().join("release").join(name)

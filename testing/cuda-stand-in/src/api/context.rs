@@ -3,8 +3,9 @@
 use std::ffi::{c_int, c_uint};
 
 use super::Out;
-use crate::driver::{Handle, finish, lock};
+use crate::driver::{finish, lock};
 use crate::error::{Error, Result};
+use crate::handle::Handle;
 use crate::thread;
 
 const ALL_FLAGS: c_uint = 0xff;

@@ -4,8 +4,9 @@ use std::ffi::c_uint;
 use std::sync::MutexGuard;
 
 use crate::backing::Bytes;
-use crate::driver::{Driver, Handle, finish, lock};
+use crate::driver::{Driver, finish, lock};
 use crate::error::{Error, Result};
+use crate::handle::Handle;
 use crate::queue::{Action, Operand};
 
 const CTX_SYNC_MEMOPS: c_uint = 0x80;

@@ -4,8 +4,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::slice;
 
 use super::Out;
-use crate::driver::{Function, Handle, Module, lock};
+use crate::driver::{Function, Module, lock};
 use crate::error::{Error, Result};
+use crate::handle::Handle;
 use crate::models::{self, Launch};
 use crate::ptx;
 use crate::queue::Action;

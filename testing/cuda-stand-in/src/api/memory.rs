@@ -4,8 +4,9 @@ use std::ffi::{c_int, c_uint};
 
 use super::Out;
 use crate::backing;
-use crate::driver::{Handle, finish, lock};
+use crate::driver::{finish, lock};
 use crate::error::{Error, Result};
+use crate::handle::Handle;
 use crate::memory::{CAPACITY, Kind};
 use crate::queue::Action;
 

@@ -5,8 +5,9 @@ use std::mem;
 
 use super::Out;
 use super::copy::operand;
-use crate::driver::{Driver, Event, Handle, Progress, finish, lock};
+use crate::driver::{Driver, Event, Progress, finish, lock};
 use crate::error::{Error, Result};
+use crate::handle::Handle;
 use crate::memory::Kind;
 use crate::queue::{Action, Ticket};
 

@@ -2,13 +2,10 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, channel};
 use std::thread;
 
 use rucx_testkit::patience;
-use tracing::span;
 
 use super::*;
 use crate::{AsyncContext, AsyncMode, Config, Error, Result, Status};
@@ -235,35 +232,15 @@ fn a_crowd_of_strangers_is_bounded_and_keeps_no_peer_out() {
     assert_eq!(server.requests.try_iter().count(), 1);
 }
 
-/// Counts the warnings that rucx logs.
-struct Warnings(Arc<AtomicUsize>);
-
-impl tracing::Subscriber for Warnings {
-    fn enabled(&self, metadata: &tracing::Metadata<'_>) -> bool {
-        *metadata.level() <= tracing::Level::WARN
-    }
-    fn event(&self, _: &tracing::Event<'_>) {
-        self.0.fetch_add(1, SeqCst);
-    }
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
 #[test]
 fn a_hundred_random_greetings_make_seven_log_lines() {
     let child = rucx_testkit::spawn((), |_, ()| {
-        let count = Arc::new(AtomicUsize::new(0));
-        tracing::subscriber::set_global_default(Warnings(Arc::clone(&count))).unwrap();
+        let log = rucx_testkit::Log::install();
         let server = Server::new(token());
         for seed in 0..100 {
             assert_eq!(last_words(server.greet(&rucx_testkit::pattern::bytes(seed, 64))), b"");
         }
-        assert_eq!(count.load(SeqCst), 7);
+        assert_eq!(log.take_events().iter().filter(|event| event.is_warning).count(), 7);
     });
     child.join();
 }

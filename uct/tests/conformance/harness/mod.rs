@@ -11,7 +11,7 @@ use rucx_uct::*;
 
 pub(crate) use self::side::{Form, Side};
 
-/// One line of the suite.
+/// One case of the suite.
 #[derive(Clone, Copy)]
 pub(crate) struct Case<'a> {
     /// The transport, then settings such as `IB_ATOMICS=no`, with spaces between.

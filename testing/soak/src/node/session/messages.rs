@@ -219,11 +219,7 @@ impl MessageReceiver<'_> {
 
     fn accept(&mut self, info: TagInfo, buffer: &[u8]) {
         let (task, number) = (self.session.task, info.tag as u32);
-        assert_eq!(
-            info.tag,
-            tag(task, number),
-            "a receive took a tag that it count_work not select"
-        );
+        assert_eq!(info.tag, tag(task, number), "a receive took a tag that it did not select");
         assert!(!self.has_received_last, "message {number} came after the last");
         if number == LAST {
             self.has_received_last = true;
