@@ -28,6 +28,9 @@ pub(super) fn run(run: &mut Run) -> Result<()> {
     }
     let mut jobs = mem::take(&mut run.for_guest);
     jobs.extend(profiles::jobs(&jobs, run.args.full)?);
+    if !run.args.full {
+        jobs = jobs.into_iter().map(profiles::without_repeats).collect();
+    }
     if jobs.is_empty() {
         return Ok(());
     }

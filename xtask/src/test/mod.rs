@@ -38,7 +38,7 @@ pub(crate) struct Args {
     #[arg(short, long, value_parser = PossibleValuesParser::new(STAGES.iter().map(|s| s.name)))]
     stage: Vec<String>,
     /// In the stage `sanitizer`, run every suite and the C tests, and in `guest` the whole
-    /// conformance suite as each imitated adapter, and in `python` the long tests too
+    /// conformance suite as each imitated adapter and without atomics, and in `python` the long tests too
     #[arg(long)]
     full: bool,
     /// Test only this package
