@@ -46,6 +46,26 @@ fn buffers_on_a_device_are_never_touched() {
 }
 
 #[test]
+fn a_device_buffer_is_an_operand_whose_dropped_receive_goes_on() {
+    each(ranks(2, ONE_HOST), |communicator| {
+        let bytes = |byte| upload(&communicator, &[byte; 64]);
+        let (result, sums) =
+            communicator.all_reduce(InPlace, bytes(3), ReduceOp::Sum).start().wait(patience());
+        assert!(result.is_ok() && sums.to_vec().unwrap() == [6; 64]);
+        if communicator.rank() == 0 {
+            (1..=2).for_each(|byte| communicator.send(&bytes(byte), 1).wait(patience()).unwrap());
+        } else {
+            let first = communicator.recv(bytes(0), 0).start();
+            assert!(first.test_until(patience()));
+            drop(first);
+            let mut second = [0_u8; 64];
+            communicator.recv(&mut second, 0).wait(patience()).unwrap();
+            assert_eq!(second, [2; 64]);
+        }
+    });
+}
+
+#[test]
 fn processes_read_each_others_device_memory_unless_one_has_host_memory() {
     group(3, (), |mut member, ()| {
         let (log, communicator) =
