@@ -7,7 +7,8 @@ use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv, send};
 use rucx_ucs::{Error, Result, Status};
 
-use super::layout::{MAX_MESSAGE, RECORD_HEADER, RingLayout, Rings};
+use super::bulk_prefetch::BulkPrefetch;
+use super::layout::{LINE, MAX_MESSAGE, RECORD_HEADER, RingLayout, Rings};
 use super::line_clear::LineClearer;
 use super::mappings::Mappings;
 use super::pages::Leases;
@@ -17,12 +18,16 @@ use super::wake_page::{PeerSide, WakePage};
 use super::wireup::Session;
 use super::words::Words;
 use crate::link::Link;
+use crate::memory::copy::{prefetch, prefetch_for_write};
 use crate::memory::{Cpu, Segment};
 use crate::{Handoff, Span, SpanMut};
 
 /// While the peer sends nothing back, payloads from this length on use the bulk ring, which is
 /// deeper.
 const STREAM_IN_BULK_FROM: usize = 512;
+
+/// How much of a payload a receiver prefetches. The copy's own prefetches take over from there.
+const PAYLOAD_PREFETCH: usize = 512;
 
 /// The payload of a pooled record: a word with the message's offset and, above that, its length.
 const POOLED_BYTES: usize = 8;
@@ -62,6 +67,7 @@ pub(super) struct Connection {
     /// Only two processes of one user have each other's pools.
     pub(super) peer_pool: Option<Segment>,
     stores: StoreChoice,
+    bulk_prefetch: BulkPrefetch,
     pub(super) mappings: Mappings,
     pub(super) doorbell: OwnedFd,
     pub(super) link: Link,
@@ -89,6 +95,7 @@ impl Connection {
             leases: Leases::new(RingLayout::new(dialled)),
             peer_pool: peer_pool.filter(|_| link.is_same_user()),
             stores: StoreChoice::default(),
+            bulk_prefetch: BulkPrefetch::default(),
             mappings: Mappings::default(),
             doorbell,
             link,
@@ -124,6 +131,30 @@ impl Connection {
         copy(&mut self.stores, self.segment.bytes().slice(slot.payload, record.len)?, payload)?;
         self.publish(slot, record);
         Ok(())
+    }
+
+    /// Prefetches some of the bulk ring for the next payloads, and says whether there is more to do.
+    pub(super) fn prefetch_bulk(&mut self) -> bool {
+        if self.stores.prefers_streaming() {
+            return false;
+        }
+        let step = self.bulk_prefetch.next_step(self.sender.bulk_sent());
+        let (start, mut has_prefetched) = (self.segment.bytes().as_mut_ptr(), false);
+        for line in self.sender.free_bulk_lines(&self.segment, step) {
+            prefetch_for_write(start.wrapping_add(line));
+            has_prefetched = true;
+        }
+        has_prefetched
+    }
+
+    /// Starts to load the beginning of a payload, while its message is matched.
+    #[inline(always)]
+    pub(super) fn prefetch_payload(&self, (record, offset): (Record, usize)) {
+        let (start, end) =
+            (self.segment.bytes().as_mut_ptr(), offset + record.len.min(PAYLOAD_PREFETCH));
+        for line in (offset.next_multiple_of(LINE)..end).step_by(LINE) {
+            prefetch(start.wrapping_add(line));
+        }
     }
 
     /// Finds room for the record of a pooled message.

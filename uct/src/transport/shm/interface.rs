@@ -37,13 +37,15 @@ pub(super) struct Shm {
     poller: Poller,
     spin: AdaptiveSpin,
     space: SendSpace,
-    /// The connections that have consumed payloads from their peers' pools, and not yet returned
-    /// the credits.
+    /// The connections whose credits are due. The next round returns them, so that a reply to the
+    /// last message leaves first.
     credits_pending: Vec<EndpointId>,
+    /// The connection that last wrote to its bulk ring. Idle rounds prefetch for its next payload.
+    prefetching: Option<EndpointId>,
     /// The rounds until the next one with housekeeping.
     rounds_left: u32,
-    /// While an endpoint is blocked or has credits to return, every round does housekeeping. This
-    /// counts those rounds towards the next sweep.
+    /// While an endpoint is blocked, has credits to return or prefetches, every round does
+    /// housekeeping. This counts those rounds towards the next sweep.
     busy_rounds: u32,
     sweeps: u32,
     /// The connection whose credits were kept back for a payload that is held.
@@ -68,6 +70,7 @@ impl Shm {
             spin: AdaptiveSpin::new(SPIN),
             space,
             credits_pending: Vec::new(),
+            prefetching: None,
             rounds_left: SWEEP_PERIOD,
             busy_rounds: 0,
             sweeps: 0,
@@ -107,6 +110,9 @@ impl Shm {
         };
         if !slot.is_in_bulk() || connection.bulk_path == BulkPath::Ring {
             connection.write(slot, record, payload)?;
+            if slot.is_in_bulk() {
+                (self.prefetching, self.rounds_left) = (Some(endpoint), 1);
+            }
         } else if !self.space.send_long(endpoint, &mut self.connections, record, payload)? {
             return Err(self.block(endpoint, record.len));
         }
@@ -138,13 +144,17 @@ impl Shm {
             if directions.contains(Directions::SEND) {
                 self.space.unblock(&mut self.connections, events);
             }
-            let is_early = !self.credits_pending.is_empty() || self.space.has_blocked();
-            self.free_pooled(events);
+            let is_early = !self.credits_pending.is_empty()
+                || self.space.has_blocked()
+                || self.prefetching.is_some();
+            self.return_credits(events);
+            self.prefetch_if_idle();
             self.busy_rounds += 1;
             if !is_early || self.busy_rounds >= SWEEP_PERIOD {
                 self.sweep(events);
             }
-            self.rounds_left = if self.space.has_blocked() { 1 } else { SWEEP_PERIOD };
+            let has_more = self.space.has_blocked() || self.prefetching.is_some();
+            self.rounds_left = if has_more { 1 } else { SWEEP_PERIOD };
         }
         self.poller.find_ready().is_some()
     }
@@ -162,9 +172,16 @@ impl Shm {
         }
     }
 
-    /// Frees the pooled payloads that have been delivered, since their senders' other peers may be
-    /// waiting for that room.
-    fn free_pooled(&mut self, events: &Events) {
+    /// Takes one step of prefetching. A message that is waiting ends it.
+    fn prefetch_if_idle(&mut self) {
+        let Self { prefetching, connections, poller, .. } = self;
+        prefetching.take_if(|endpoint| {
+            poller.has_data(connections)
+                || !connections.get_mut(*endpoint).is_some_and(Connection::prefetch_bulk)
+        });
+    }
+
+    fn return_credits(&mut self, events: &Events) {
         for endpoint in
             self.credits_pending.extract_if(.., |endpoint| events.held != Some(*endpoint))
         {
@@ -218,14 +235,11 @@ impl Shm {
         }
         match connection.receiver.take(&connection.segment) {
             Ok(Some(taken @ (Record { kind: Kind::Message, .. }, _))) => {
+                connection.prefetch_payload(taken);
                 present(endpoint, connection, taken, events)
             }
             Ok(Some((record @ Record { kind: Kind::Pooled, .. }, at))) => {
-                present_pooled(endpoint, connection, (record, at), events);
-                if !self.credits_pending.contains(&endpoint) {
-                    self.credits_pending.push(endpoint);
-                }
-                self.rounds_left = 1;
+                present_pooled(endpoint, connection, (record, at), events)
             }
             Ok(Some((record, _))) => {
                 connection.was_used = true;
@@ -235,6 +249,12 @@ impl Shm {
             Err(Corrupt) => events.down(endpoint, corrupt()),
         }
         ring.advance(connection);
+        if connection.receiver.owes_credits() {
+            if !self.credits_pending.contains(&endpoint) {
+                self.credits_pending.push(endpoint);
+            }
+            self.rounds_left = 1;
+        }
         true
     }
 
@@ -296,6 +316,7 @@ fn present_pooled(
     let (Record { id, header, .. }, len) = (record, payload.len());
     events.present(Arrival { endpoint, id, header, len, resident: payload });
     connection.note_arrival();
+    // The sender's other peers may be waiting for this room.
     connection.receiver.make_credits_due();
 }
 

@@ -5,6 +5,7 @@
 //! stores on the peer's allocation, which is mapped on first use.
 
 mod bulk;
+mod bulk_prefetch;
 mod connection;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;

@@ -285,6 +285,20 @@ impl Sender {
         self.head.bulk
     }
 
+    /// The offsets of the free lines in a range of positions of the bulk ring.
+    pub(super) fn free_bulk_lines<W: Words>(
+        &mut self,
+        words: &W,
+        range: Range<u64>,
+    ) -> impl Iterator<Item = usize> + use<W> {
+        if range.end > self.freed.bulk + BULK_BYTES as u64 {
+            // The next `reserve` that needs credits finds any corruption again.
+            let _ = self.collect_credits(words);
+        }
+        let (start, end) = (self.layout.bulk, range.end.min(self.freed.bulk + BULK_BYTES as u64));
+        (range.start..end).step_by(LINE).map(move |position| start + position as usize % BULK_BYTES)
+    }
+
     /// The offset of the bulk ring, if the receiver is done with all of it.
     pub(super) fn drained_bulk(&mut self, words: &impl Words) -> Option<usize> {
         (self.collect_credits(words).is_ok() && self.freed.bulk == self.head.bulk)

@@ -58,7 +58,7 @@ impl StoreChoice {
     /// Non-temporal stores must be much faster, since the receiver then reads from memory, which
     /// takes about 2.5 times as long as writing there. The better of two timings counts, so that
     /// one interruption changes nothing.
-    fn prefers_streaming(&self) -> bool {
+    pub(super) fn prefers_streaming(&self) -> bool {
         let [ordinary, streaming] = self.costs.map(|[older, newer]| u64::from(older.min(newer)));
         2 * ordinary > 5 * streaming
     }
