@@ -93,7 +93,12 @@ struct Running<'a, M: Mode> {
 impl<M: Mode> Drop for Running<'_, M> {
     #[inline(always)]
     fn drop(&mut self) {
-        let inbox = &mut self.worker.lock().inbox;
+        let state = &mut *self.worker.lock();
+        if M::IS_SHARED {
+            // A thread may sleep until the handler has changed something.
+            state.core.wake_sleepers();
+        }
+        let inbox = &mut state.inbox;
         inbox.running = false;
         if let Some(slot @ Slot::Running) = inbox.handlers.get_mut(usize::from(self.id)) {
             std::mem::swap(slot, &mut self.handler);

@@ -152,7 +152,8 @@ impl<M: Mode> Worker<M> {
     /// Prepares to sleep until the worker's descriptor ([`AsFd`]) is readable.
     ///
     /// `false` means that there is work to do: call [`progress`](Self::progress) and try again.
-    /// After any other use of the worker, arm it again before sleeping.
+    /// After any other use of the worker, arm it again before sleeping. While replies have been
+    /// prompt, this first spins for one, for up to 100 µs.
     pub fn arm(&self) -> Result<bool> {
         let mut state = self.lock();
         Ok(!state.inbox.is_due() && state.core.arm()?)
@@ -305,6 +306,9 @@ impl<M: Mode> Worker<M> {
             }
             state.core.wake_sleepers();
         }
+        // A thread may sleep until a callback has changed something.
+        let has_callbacks = on_completion.iter().any(|it| matches!(it.0, OnCompletion::Call(_)));
+        let sleepers = (M::IS_SHARED && has_callbacks).then(|| state.core.signaller());
         drop(guard);
         for (action, outcome) in on_completion {
             match action {
@@ -321,6 +325,7 @@ impl<M: Mode> Worker<M> {
                 }
             }
         }
+        sleepers.inspect(Signaller::signal);
     }
 
     /// Whether this is a forked child's copy, whose handles leave the state alone when dropped.

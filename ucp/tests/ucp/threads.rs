@@ -1,5 +1,6 @@
 //! Shared workers, the progress thread, tokio, and sleeping.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
@@ -169,4 +170,36 @@ fn a_store_through_a_mapping_and_a_signaller_wake_a_sleeper() {
         flag.store(true, SeqCst);
         signaller.signal();
     });
+}
+
+#[test]
+fn a_sleeper_sees_what_a_slow_callback_or_handler_on_another_thread_has_changed() {
+    let [client, server] = shared("shm");
+    let (worker, calls) = (server.worker(), Arc::new(AtomicUsize::new(0)));
+    let _thread = worker.spawn_progress_thread().unwrap();
+    let count_slowly = |calls: Arc<AtomicUsize>| {
+        move || {
+            doze();
+            calls.fetch_add(1, SeqCst);
+        }
+    };
+    let in_handler = count_slowly(calls.clone());
+    worker.set_handler(1, move |_| in_handler());
+    let _watchdog = watchdog();
+    // Either thread may get the message, so there are several rounds.
+    for round in 0..20 {
+        if round % 2 == 0 {
+            let in_callback = count_slowly(calls.clone());
+            server.recv(7, vec![0_u8; 8]).start().then(move |_| in_callback());
+        }
+        thread::scope(|threads| {
+            threads.spawn(|| worker.wait_until(Deadline::NEVER, || calls.load(SeqCst) > round));
+            doze();
+            match round % 2 {
+                0 => client.send(7, &[0_u8; 8]).wait(patience()).unwrap(),
+                _ => client.send_message(1, &[], &[0_u8; 8]).wait(patience()).unwrap(),
+            }
+        });
+    }
+    assert_eq!(calls.load(SeqCst), 20);
 }

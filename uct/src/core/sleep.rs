@@ -19,6 +19,9 @@ impl Core {
     /// Prepares the worker's [descriptor](AsFd) to become readable at the next event. Returns false
     /// if there is work already: call `progress`, and try again. The next `progress` disarms.
     /// After posting anything, arm again or call [`wake_sleepers`](Self::wake_sleepers).
+    ///
+    /// While replies have been prompt, it first spins for one: for up to 20 µs on `shm`, and 100 µs
+    /// on `tcp`.
     pub fn arm(&mut self) -> Result<bool> {
         if self.events.current.phase != Phase::None || !self.events.reports.is_empty() {
             return Ok(false);
