@@ -178,9 +178,9 @@ class Engine:
     def remote_memories(self, peer: _HostPort) -> list[RemoteMemory]: ...
     def read(
         self,
-        local: Memory | Sequence[Memory],
+        local: Memory | list[Memory] | tuple[Memory, ...],
         local_offsets: _Integers,
-        remote: RemoteMemory | Sequence[RemoteMemory],
+        remote: RemoteMemory | list[RemoteMemory] | tuple[RemoteMemory, ...],
         remote_offsets: _Integers,
         lengths: _Integers,
         *,
@@ -188,9 +188,9 @@ class Engine:
     ) -> Request[None]: ...
     def write(
         self,
-        local: Memory | Sequence[Memory],
+        local: Memory | list[Memory] | tuple[Memory, ...],
         local_offsets: _Integers,
-        remote: RemoteMemory | Sequence[RemoteMemory],
+        remote: RemoteMemory | list[RemoteMemory] | tuple[RemoteMemory, ...],
         remote_offsets: _Integers,
         lengths: _Integers,
         *,

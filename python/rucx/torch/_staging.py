@@ -22,6 +22,12 @@ class Copies(list[tuple[Tensor, Tensor]]):
         # This may write to tensors that require a gradient, and to inference tensors.
         with torch.inference_mode():
             for destination, source in self:
+                if 0 in destination.stride():
+                    # torch refuses to write an element of an expanded tensor more than once.
+                    once = tuple(
+                        slice(None if stride else 1) for stride in destination.stride()
+                    )
+                    destination, source = destination[once], source[once]
                 destination.copy_(source)
 
 

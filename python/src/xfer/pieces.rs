@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use pyo3::PyClass;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
 use rucx_xfer::Piece;
 use rucx_xfer::device::Event;
 
@@ -48,13 +50,19 @@ pub(super) struct Pieces {
     count: usize,
 }
 
-/// One object of a class, or a sequence of them.
-fn one_or_more<'py, T: PyClass>(object: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, T>>> {
-    match object.cast::<T>() {
-        Ok(one) => Ok(vec![one.clone()]),
-        Err(error) => {
-            (object.try_iter().map_err(|_| error)?).map(|item| Ok(item?.cast_into()?)).collect()
-        }
+/// One object of a class, or a list or a tuple of them. `origin` says how to get one.
+fn one_or_more<'py, T: PyClass>(
+    object: &Bound<'py, PyAny>,
+    origin: &str,
+) -> PyResult<Vec<Bound<'py, T>>> {
+    let one = |item: Bound<'py, PyAny>| match item.cast::<T>() {
+        Ok(one) => Ok(one.clone()),
+        Err(_) => Err(PyTypeError::new_err(format!("{origin}, not {}", item.get_type().name()?))),
+    };
+    if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
+        object.try_iter()?.map(|item| one(item?)).collect()
+    } else {
+        Ok(vec![one(object.clone())?])
     }
 }
 
@@ -63,7 +71,9 @@ impl Pieces {
     pub(super) fn new(arguments: [&Bound<'_, PyAny>; 5]) -> PyResult<Self> {
         let [local, local_offsets, remote, remote_offsets, lengths] = arguments;
         let py = local.py();
-        let (local, remote) = (one_or_more::<Memory>(local)?, one_or_more::<RemoteMemory>(remote)?);
+        let local = one_or_more::<Memory>(local, "local must be a Memory from register()")?;
+        let origin = "remote must be a RemoteMemory from find_memory(...).wait()";
+        let remote = one_or_more::<RemoteMemory>(remote, origin)?;
         if local.len() != remote.len() || local.is_empty() {
             let (locals, remotes) = (local.len(), remote.len());
             return Err(invalid(format!(

@@ -306,3 +306,13 @@ def test_a_dead_peer_fails_its_transfers_and_is_reported(stopped):
     event = engine.next_event().wait(PATIENCE)
     assert (event.kind, event.peer) == ("connection_lost", remote.peer)
     assert isinstance(event.error, ConnectionError)
+
+
+def test_an_unregistered_array_and_a_forgotten_wait_are_named(engines):
+    (engine, peer), array = engines, np.zeros(8, np.uint8)
+    _memory, remote = publish(engines, bytearray(8))
+    with pytest.raises(TypeError, match=r"register\(\), not ndarray"):
+        engine.read(array, 0, remote, 0, 8)
+    lookup = engine.find_memory(peer.name, "cache")
+    with pytest.raises(TypeError, match=r"wait\(\), not Request"):
+        engine.read(engine.register(array), 0, lookup, 0, 8)

@@ -330,3 +330,16 @@ def wrong_arguments(rank, size):
 
 def test_a_wrong_argument_names_its_cause_and_leaves_the_group_working():
     ranks.run(2, wrong_arguments)
+
+
+def expanded(rank, size):
+    total = torch.tensor([[1.0], [2.0]]).expand(2, 3)
+    dist.all_reduce(total)
+    assert total.tolist() == [[size] * 3, [2 * size] * 3]
+    copy = torch.tensor([rank]).expand(3)
+    dist.broadcast(copy, 1)
+    assert copy.tolist() == [1] * 3
+
+
+def test_an_expanded_tensor_can_be_an_output():
+    ranks.run(2, expanded)
