@@ -30,8 +30,6 @@ mod context;
 mod datatype;
 mod device;
 mod endpoint;
-#[cfg(test)]
-mod exports;
 mod gpu;
 mod idle;
 mod key;
@@ -47,6 +45,8 @@ mod sgl;
 mod state;
 mod stream;
 mod tag;
+#[cfg(test)]
+mod tests;
 mod usage;
 mod variadic;
 mod wakeup;

@@ -118,7 +118,7 @@ pub(crate) unsafe extern "C" fn ucp_listener_reject(
     _: ucp_listener_h,
     request: ucp_conn_request_h,
 ) -> ucs_status_t {
-    Box::from_raw(request).reject("the server has turned the connection down");
+    Box::from_raw(request).reject("the server rejected the connection");
     UCS_OK
 }
 

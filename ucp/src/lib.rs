@@ -40,10 +40,10 @@ pub mod raw;
 mod request;
 mod rma;
 mod rndv;
-#[cfg(test)]
-mod simulation;
 mod stream;
 mod tag;
+#[cfg(test)]
+mod tests;
 mod trace;
 mod wire;
 mod wireup;

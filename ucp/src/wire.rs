@@ -241,7 +241,7 @@ pub(crate) fn refusal(code: i64) -> Error {
     // The deadline was the peer's. Here that status would say that the caller's own had passed.
     let status = status.map(|it| if it == Status::TimedOut { Status::Canceled } else { it });
     let cause = match status {
-        Some(Status::Canceled) => "the sender took the message back".into(),
+        Some(Status::Canceled) => "the sender cancelled the message".into(),
         Some(Status::NotConnected) => "the peer closed its endpoint without receiving this".into(),
         Some(Status::InvalidAddr) => {
             "the key names no region of its target: it was revoked, or is another process's".into()

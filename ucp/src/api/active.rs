@@ -1,110 +1,17 @@
 //! Active messages: a header and data of any size, which go to a handler on the other side.
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::{fmt, slice};
 
+use rucx_ucs::Result;
 use rucx_ucs::mode::{Local, Mode, Storable, Stored};
-use rucx_ucs::{Result, Status};
 use rucx_uct::{RecvBuffer, SendBuffer};
-use rustc_hash::FxHashMap;
 
 use super::condition::{Condition, ConditionArguments};
 use super::endpoint::Endpoint;
 use super::operation::{Operation, kind};
-use super::worker::{State, Worker};
-use crate::raw::{ActiveHeader, Core, EndpointId, MessageId, MessageInfo, SendMode};
-
-type Handler<M> = Stored<M, dyn FnMut(Message<M>)>;
-
-enum Slot<M: Mode> {
-    Unset,
-    /// The handler is out of its slot while it runs.
-    Running,
-    Set(Handler<M>),
-}
-
-/// Active messages that have arrived, and their handlers.
-pub(super) struct Inbox<M: Mode> {
-    /// By id.
-    handlers: Vec<Slot<M>>,
-    due: VecDeque<(u16, MessageId)>,
-    unhandled: FxHashMap<u16, VecDeque<MessageId>>,
-    running: bool,
-}
-
-impl<M: Mode> Default for Inbox<M> {
-    fn default() -> Self {
-        let (handlers, due, unhandled) = Default::default();
-        Self { handlers, due, unhandled, running: false }
-    }
-}
-
-impl<M: Mode> Inbox<M> {
-    /// Whether a handler should be run. One runs at a time.
-    #[inline]
-    pub(super) fn is_due(&self) -> bool {
-        !self.due.is_empty() && !self.running
-    }
-
-    #[inline(always)]
-    pub(super) fn push(&mut self, id: u16, message: MessageId) {
-        match self.handlers.get(usize::from(id)) {
-            None | Some(Slot::Unset) => self.keep(id, message),
-            Some(_) => self.due.push_back((id, message)),
-        }
-    }
-
-    #[inline(never)]
-    fn keep(&mut self, id: u16, message: MessageId) {
-        self.unhandled.entry(id).or_default().push_back(message);
-    }
-
-    /// Refuses the messages from an endpoint that nobody has taken yet.
-    pub(super) fn discard(&mut self, core: &mut Core, endpoint: EndpointId) {
-        let mut stays = |message: MessageId| {
-            let is_its = core.message(message).is_ok_and(|info| info.endpoint == endpoint);
-            if is_its {
-                core.refuse_message(message, Status::NotConnected);
-            }
-            !is_its
-        };
-        self.due.retain(|&(_, message)| stays(message));
-        self.unhandled.values_mut().for_each(|queue| queue.retain(|&message| stays(message)));
-    }
-
-    /// Puts `slot` in the place of `id`, and returns what was there.
-    #[inline(always)]
-    fn replace(&mut self, id: u16, slot: Slot<M>) -> Slot<M> {
-        if self.handlers.len() <= usize::from(id) {
-            self.handlers.resize_with(usize::from(id) + 1, || Slot::Unset);
-        }
-        std::mem::replace(&mut self.handlers[usize::from(id)], slot)
-    }
-}
-
-/// A handler at work. Dropping this puts it back, also if it panicked.
-struct Running<'a, M: Mode> {
-    worker: &'a Worker<M>,
-    id: u16,
-    handler: Slot<M>,
-}
-
-impl<M: Mode> Drop for Running<'_, M> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        let state = &mut *self.worker.lock();
-        if M::IS_SHARED {
-            // A thread may sleep until the handler has changed something.
-            state.core.wake_sleepers();
-        }
-        let inbox = &mut state.inbox;
-        inbox.running = false;
-        if let Some(slot @ Slot::Running) = inbox.handlers.get_mut(usize::from(self.id)) {
-            std::mem::swap(slot, &mut self.handler);
-        }
-    }
-}
+use super::worker::{Handler, Worker};
+use crate::raw::{ActiveHeader, MessageId, MessageInfo, SendMode};
 
 impl<M: Mode> Worker<M> {
     /// Has `handler` called, within [`progress`](Self::progress), with each active message for `id`.
@@ -114,26 +21,24 @@ impl<M: Mode> Worker<M> {
     /// leads to both.
     ///
     /// [removed]: Self::remove_handler
-    pub fn set_handler(&self, id: u16, handler: impl FnMut(Message<M>) + Storable<M>) {
-        // SAFETY: the closure is `Storable<M>`, and the box is only called and dropped.
-        let handler = unsafe { Stored::new(Box::new(handler) as Box<dyn FnMut(Message<M>)>) };
+    pub fn set_handler(&self, id: u16, mut handler: impl FnMut(Message<M>) + Storable<M>) {
+        let call =
+            move |worker: &Self, id, info: &MessageInfo| handler(Message::new(worker, id, *info));
+        // SAFETY: the closure holds only `handler`, which is `Storable<M>`, and the box is only
+        // called and dropped.
+        let handler: Handler<M> = unsafe { Stored::new(Box::new(call) as _) };
         let mut state = self.lock();
-        let waiting = state.inbox.unhandled.remove(&id).unwrap_or_default();
-        if !waiting.is_empty() {
-            state.inbox.due.extend(waiting.into_iter().map(|message| (id, message)));
+        let _previous = state.inbox.replace(id, Some(handler));
+        if state.inbox.is_due() {
             state.core.signaller().signal();
         }
-        let _previous = state.inbox.replace(id, Slot::Set(handler));
         drop(state);
     }
 
     /// Undoes [`set_handler`](Self::set_handler).
     pub fn remove_handler(&self, id: u16) {
         let mut state = self.lock();
-        let _previous = state.inbox.replace(id, Slot::Unset);
-        for (id, message) in std::mem::take(&mut state.inbox.due) {
-            state.inbox.push(id, message);
-        }
+        let _previous = state.inbox.replace(id, None);
         drop(state);
     }
 
@@ -141,28 +46,9 @@ impl<M: Mode> Worker<M> {
     pub fn next_message(&self, id: u16) -> Condition<'_, Message<M>, M> {
         let subject = ConditionArguments { message_id: id, ..ConditionArguments::default() };
         Condition::new(self, subject, |worker, state, subject| {
-            let message = state.inbox.unhandled.get_mut(&subject.message_id)?.pop_front()?;
-            Some(Message::new(worker, state, message))
+            let message = state.inbox.take_unhandled(subject.message_id)?;
+            Some(state.core.message(message).map(|info| Message::new(worker, message, info)))
         })
-    }
-
-    #[inline(always)]
-    pub(super) fn run_handlers(&self) {
-        loop {
-            let mut state = self.lock();
-            if state.inbox.running {
-                return;
-            }
-            let Some((id, message)) = state.inbox.due.pop_front() else { return };
-            let Ok(message) = Message::new(self, &state, message) else { continue };
-            let handler = state.inbox.replace(id, Slot::Running);
-            state.inbox.running = true;
-            drop(state);
-            let mut running = Running { worker: self, id, handler };
-            if let Slot::Set(handler) = &mut running.handler {
-                handler(message);
-            }
-        }
     }
 }
 
@@ -219,9 +105,8 @@ pub struct Message<M: Mode = Local> {
 
 impl<M: Mode> Message<M> {
     #[inline(always)]
-    fn new(worker: &Worker<M>, state: &State<M>, id: MessageId) -> Result<Self> {
-        let info = state.core.message(id)?;
-        Ok(Self { endpoint: Endpoint::lent(worker, info.endpoint), id, info })
+    fn new(worker: &Worker<M>, id: MessageId, info: MessageInfo) -> Self {
+        Self { endpoint: Endpoint::lent(worker, info.endpoint), id, info }
     }
 
     /// The header.

@@ -6,6 +6,7 @@ mod condition;
 mod context;
 mod driver;
 mod endpoint;
+mod inbox;
 mod listener;
 mod operation;
 mod packed;

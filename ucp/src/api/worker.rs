@@ -10,13 +10,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{self, Poll, Wake, Waker};
 use std::thread::{self, ThreadId};
 
-use rucx_ucs::mode::{Local, Mode};
+use rucx_ucs::mode::{Local, Mode, Stored};
 use rucx_ucs::{Callback, Deadline, Error, Result, Status, WaitStep, Waiter};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::active::Inbox;
-use crate::raw::{self, Core, Event, ListenerId, RequestId};
+use super::inbox::Inbox;
+use crate::raw::{self, Core, Event, ListenerId, MessageId, MessageInfo, RequestId};
 use crate::wireup::listen::BACKLOG;
 use crate::{Address, Context, Signaller, WorkerOptions};
 
@@ -50,11 +50,33 @@ pub(super) enum OnCompletion<M: Mode> {
     Call(Callback<(u64, usize), M>),
 }
 
+/// A handler of active messages.
+pub(super) type Handler<M> = Stored<M, dyn FnMut(&Worker<M>, MessageId, &MessageInfo)>;
+
+/// A handler at work. Dropping this puts it back, also if it panicked.
+struct Running<'a, M: Mode> {
+    worker: &'a Worker<M>,
+    id: u16,
+    handler: Option<Handler<M>>,
+}
+
+impl<M: Mode> Drop for Running<'_, M> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let mut state = self.worker.lock();
+        state.inbox.end_call(self.id, &mut self.handler);
+        if M::IS_SHARED {
+            // A thread may sleep until the handler has changed something.
+            state.core.wake_sleepers();
+        }
+    }
+}
+
 pub(super) struct State<M: Mode> {
     // Dropped first, which ends every operation before its callback frees its buffer.
     pub(super) core: Core,
     pub(super) on_completion: FxHashMap<RequestId, OnCompletion<M>>,
-    pub(super) inbox: Inbox<M>,
+    pub(super) inbox: Inbox<Handler<M>>,
     pub(super) callers: FxHashMap<ListenerId, VecDeque<raw::ConnectionRequest>>,
     /// The wakers of the conditions, which are checked again after any activity.
     watchers: Vec<Waker>,
@@ -147,6 +169,20 @@ impl<M: Mode> Worker<M> {
         }
         self.run_handlers();
         work
+    }
+
+    #[inline(always)]
+    fn run_handlers(&self) {
+        loop {
+            let mut state = self.lock();
+            let Some((id, message, handler)) = state.inbox.begin_call() else { return };
+            let info = state.core.message(message);
+            drop(state);
+            let mut running = Running { worker: self, id, handler: Some(handler) };
+            if let (Some(handler), Ok(info)) = (&mut running.handler, &info) {
+                handler(self, message, info);
+            }
+        }
     }
 
     /// Prepares to sleep until the worker's descriptor ([`AsFd`]) is readable.

@@ -3,4 +3,5 @@
 pub(crate) mod lazy_box;
 pub(crate) mod owner_index;
 pub(crate) mod queue;
+pub(crate) mod range;
 pub(crate) mod slots;

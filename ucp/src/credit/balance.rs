@@ -11,7 +11,7 @@
 const FIRST_WINDOW: usize = 256 << 10;
 const MAX_WINDOW: usize = 8 << 20;
 /// What a message costs beyond its bytes: its receive descriptor.
-pub(crate) const ENVELOPE: usize = 256;
+pub(crate) const DESCRIPTOR_COST: usize = 256;
 
 /// A credit update from a receiver to a sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,7 +56,7 @@ impl TxCredits {
         match self.pressure {
             _ if !self.can_send() => 0,
             Pressure::Low => usize::MAX,
-            _ => ENVELOPE / 4 + 1,
+            _ => DESCRIPTOR_COST / 4 + 1,
         }
     }
 
@@ -67,7 +67,7 @@ impl TxCredits {
 
     #[inline]
     pub(crate) fn spend(&mut self, len: usize) {
-        self.credit -= (len + ENVELOPE) as i64;
+        self.credit -= (len + DESCRIPTOR_COST) as i64;
     }
 
     pub(crate) fn accept(&mut self, grant: Grant) {
@@ -98,13 +98,13 @@ impl RxCredits {
     /// Notes the arrival of a message, and says whether it is time for [`Budget::review`].
     #[inline]
     pub(crate) fn charge(&mut self, len: usize) -> bool {
-        self.credit -= (len + ENVELOPE) as i64;
+        self.credit -= (len + DESCRIPTOR_COST) as i64;
         self.credit < self.low_water
     }
 
     /// Whether the peer had no credit for the message that was just charged.
     pub(crate) fn was_overdrawn(&self, len: usize) -> bool {
-        self.credit + (len + ENVELOPE) as i64 <= 0
+        self.credit + (len + DESCRIPTOR_COST) as i64 <= 0
     }
 
     /// Whether the peer will send no more.
@@ -237,7 +237,7 @@ mod tests {
             let len = if self.tx_credits.eager_below() > len { len } else { 0 };
             self.tx_credits.spend(len);
             if kept {
-                budget.hold(Some(&mut self.rx_credits), len + ENVELOPE);
+                budget.hold(Some(&mut self.rx_credits), len + DESCRIPTOR_COST);
             }
             if self.rx_credits.charge(len) {
                 assert!(!self.rx_credits.was_overdrawn(len));

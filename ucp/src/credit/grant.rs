@@ -52,7 +52,9 @@ impl State {
     #[inline(never)]
     fn review_charge(&mut self, uct: &mut Uct, id: EndpointId, cost: usize) -> bool {
         let violation = match self.endpoints.get(id.0) {
-            Some(endpoint) if endpoint.assembly.is_some() => "a message in the middle of another",
+            Some(endpoint) if endpoint.assembly.is_some() => {
+                "a new message before the previous one's last fragment"
+            }
             Some(endpoint) if endpoint.rx_credits.was_overdrawn(cost) => {
                 "a message that it had no credit for"
             }

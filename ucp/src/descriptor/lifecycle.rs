@@ -9,7 +9,7 @@ use rucx_uct::Core as Uct;
 use super::record::{Arrival, Body, Class, DataState, INLINE, MessageInfo, RecvDescriptor, gone};
 use crate::buffer::data::Data;
 use crate::buffer::pool::Block;
-use crate::credit::balance::ENVELOPE;
+use crate::credit::balance::DESCRIPTOR_COST;
 use crate::endpoint::close_state::Unmatched;
 use crate::endpoint::control::Control;
 use crate::endpoint::state::Claim;
@@ -106,7 +106,7 @@ impl State {
             true => Some(self.store.make_room(class, header_len, data_len)?),
             false => None,
         };
-        let cost = ENVELOPE + block.as_ref().map_or(0, |(block, _)| block.capacity());
+        let cost = DESCRIPTOR_COST + block.as_ref().map_or(0, |(block, _)| block.capacity());
         let endpoint = self.endpoints.get_mut(owner.0).ok_or(Status::NotConnected)?;
         self.store.budget.hold(Some(&mut endpoint.rx_credits), cost);
         if awaits_match && class == Class::Tagged && endpoint.deadlock.note_rts()

@@ -7,7 +7,7 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{MemoryKind, Span, SpanMut};
 
 use crate::buffer::pool::Block;
-use crate::credit::balance::ENVELOPE;
+use crate::credit::balance::DESCRIPTOR_COST;
 use crate::ids::{EndpointId, MessageId, RequestId};
 use crate::request::receipt::Receipt;
 use crate::rndv::source::Source;
@@ -165,9 +165,9 @@ impl RecvDescriptor {
     #[inline(always)]
     pub(super) fn cost(&self) -> usize {
         match &self.body {
-            Body::Inline(_) => ENVELOPE,
-            Body::Block(block, _) => ENVELOPE + block.capacity(),
-            Body::Unfilled(capacity) => ENVELOPE + capacity,
+            Body::Inline(_) => DESCRIPTOR_COST,
+            Body::Block(block, _) => DESCRIPTOR_COST + block.capacity(),
+            Body::Unfilled(capacity) => DESCRIPTOR_COST + capacity,
         }
     }
 

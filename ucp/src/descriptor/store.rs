@@ -8,7 +8,7 @@ use crate::buffer::pool;
 use crate::buffer::pool::{Block, Pool};
 use crate::collections::owner_index::OwnerIndex;
 use crate::collections::slots::Slots;
-use crate::credit::balance::{Budget, ENVELOPE};
+use crate::credit::balance::{Budget, DESCRIPTOR_COST};
 use crate::ids::{EndpointId, MessageId, RequestId};
 use crate::options::WorkerOptions;
 
@@ -82,7 +82,7 @@ impl DescriptorStore {
     #[cold]
     #[inline(never)]
     pub(super) fn admit_slot(&mut self) -> Result<()> {
-        self.pool.reserve.grow_tables(ENVELOPE)
+        self.pool.reserve.grow_tables(DESCRIPTOR_COST)
     }
 
     /// A block for a message's bytes, and the offset of its data.

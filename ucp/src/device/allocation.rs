@@ -7,24 +7,11 @@ use std::sync::Arc;
 use rucx_ucs::Result;
 use rucx_uct::{MemoryKind, SpanMut};
 
+use super::block::Block;
 use super::{Device, Placement, quarantine};
 
 #[derive(Debug)]
 pub(super) struct Allocation(Block);
-
-/// An allocation's memory, which the quarantine can keep after the allocation is gone.
-#[derive(Clone, Debug)]
-pub(super) struct Block {
-    pub(super) device: Arc<dyn Device>,
-    start: NonNull<u8>,
-    len: usize,
-    placement: Placement,
-}
-
-// SAFETY: a block names memory that any thread may free, and its device is `Send + Sync`.
-unsafe impl Send for Block {}
-// SAFETY: as above; `&self` only gives out the address.
-unsafe impl Sync for Block {}
 
 impl Allocation {
     pub(super) fn new(device: &Arc<dyn Device>, len: usize, placement: Placement) -> Result<Self> {
@@ -53,15 +40,5 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         quarantine::free(self.0.clone());
-    }
-}
-
-impl Block {
-    pub(super) fn free(self) {
-        if let Some(len) = NonZeroUsize::new(self.len) {
-            // SAFETY: only a dropped allocation gives its block away, to the quarantine, which calls
-            // this once, when no copy can touch it.
-            unsafe { self.device.free(self.start, len, self.placement) };
-        }
     }
 }

@@ -14,6 +14,7 @@
 
 mod allocation;
 mod batcher;
+mod block;
 mod buffer;
 mod copier;
 #[cfg(feature = "cuda")]

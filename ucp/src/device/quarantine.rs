@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rucx_ucs::{Error, Result, Status};
 
-use super::allocation::Block;
+use super::block::Block;
 use super::{CopyQueue, Device};
 
 struct Overdue {

@@ -7,6 +7,7 @@ pub(crate) mod control;
 pub(crate) mod lane;
 mod lookup;
 mod pending;
+pub(crate) mod route;
 pub(crate) mod state;
 mod traffic;
 mod unmatched;

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::close_state::{DeadlockDetector, FetchRequest, Unmatched};
 use super::control::Control;
+use super::route::Route;
 use crate::address::Address;
 use crate::collections::lazy_box::LazyBox;
 use crate::collections::queue::Queue;
@@ -34,19 +35,6 @@ pub(crate) enum Claim {
     Closing,
     /// The peer has been told that nothing more will start here.
     Released,
-}
-
-/// The main connection, once it can send, with the limits of its transport that the small-message
-/// path needs.
-#[derive(Clone, Copy)]
-pub(crate) struct Route {
-    pub(crate) lane: LaneId,
-    pub(crate) transport: usize,
-    /// Messages under this length are eager, and one fragment.
-    pub(crate) whole_below: usize,
-    /// Messages under this length can leave within the call. It is zero while the endpoint has
-    /// queued sends, a fence or no credit, or is closing.
-    pub(crate) inline_below: usize,
 }
 
 /// MPI makes one for every rank, so what few endpoints need is boxed.

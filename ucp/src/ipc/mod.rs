@@ -4,9 +4,12 @@
 //! the other side's memory. A copy cannot be recalled, so a peer that wrote could do so after the
 //! memory was handed back. One that reads only has to check that the source has not been taken back.
 
+mod mappings;
+pub(crate) mod pinned;
 pub(crate) mod protocol;
 pub(crate) mod put;
 pub(crate) mod query;
 pub(crate) mod read;
 pub(crate) mod state;
+mod warning;
 mod withdrawals;

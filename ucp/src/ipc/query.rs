@@ -7,7 +7,8 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Access, Core as Uct, EndpointId as LaneId, MemoryKind, RemoteKey, Span};
 use zerocopy::IntoBytes;
 
-use super::state::{PutSource, Reachability, warn_of_staging};
+use super::state::{PutSource, Reachability};
+use super::warning::warn_of_staging;
 use super::withdrawals::{MappedWithdrawals, Withdrawals};
 use crate::device::Export;
 use crate::endpoint::state::blocked;

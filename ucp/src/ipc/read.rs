@@ -4,7 +4,8 @@
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Access, Core as Uct, MemoryKind, RegionId, Span};
 
-use super::state::{Reachability, warn_of_staging};
+use super::state::Reachability;
+use super::warning::warn_of_staging;
 use crate::buffer::pieces::{Extent, Piece};
 use crate::device::{CopyRange, Direction, Export, Import, check_owner};
 use crate::endpoint::control::Control;
@@ -12,7 +13,7 @@ use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
 use crate::request::record::{Role, Stage};
 use crate::wire;
-use crate::worker::devices::CopyWaiter;
+use crate::worker::device_work::CopyWaiter;
 use crate::worker::state::State;
 
 impl State {

@@ -321,7 +321,9 @@ impl State {
             if request.role == Role::Flush && request.error.is_none() && !request.is_internal {
                 error = endpoint.rma.fault.take();
             }
-            extra.iter().for_each(|extra| endpoint.rma.forget(request.role, &extra.plan));
+            extra
+                .iter()
+                .for_each(|extra| endpoint.rma.forget(request.role == Role::Serve, &extra.plan));
         }
         request.error = request.error.take().or(error);
         if let Some(extra) = extra {

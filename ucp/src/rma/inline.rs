@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 use super::arguments::Atomic;
 use super::state::{GET_WINDOW, Method, Paths, ZCOPY_FROM, weight_of};
 use crate::buffer::data::{Data, writable};
-use crate::endpoint::state::Route;
+use crate::endpoint::route::Route;
 use crate::ids::{EndpointId, RequestId};
 use crate::info::Counters;
 use crate::request::record::{Request, Role, Stage};

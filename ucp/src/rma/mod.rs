@@ -7,7 +7,7 @@ mod fence;
 mod flush;
 mod inline;
 pub(crate) mod passive;
-pub(crate) mod pinned;
+mod pinned;
 mod post;
 pub(crate) mod protocol;
 pub(crate) mod registration;

@@ -8,13 +8,12 @@ use crate::buffer::data::Data;
 use crate::endpoint::state::blocked;
 use crate::ids::RequestId;
 use crate::worker::state::State;
+use crate::worker::transports::REGION_ZCOPY_FROM;
 
-/// From here on, an adapter moves memory that is registered faster than the CPU copies it.
-pub(crate) const REGISTERED_FROM: usize = 16 << 10;
-/// The same for a message whose send must first look its buffer up in the cache.
+/// As [`REGION_ZCOPY_FROM`], for a message whose send must first look its buffer up in the cache.
 pub(crate) const CACHED_FROM: usize = 64 << 10;
 /// The same where the memory must be registered for one operation.
-pub(crate) const REGISTER_FROM: usize = 256 << 10;
+pub(crate) const ONE_SHOT_REGISTER_FROM: usize = 256 << 10;
 
 impl State {
     /// Registers a buffer that the adapter lacks if that is worth it, and otherwise marks the
@@ -28,10 +27,10 @@ impl State {
         // A receive may have far more room than its message needs.
         let (len, is_first) = (request.end, request.extra().registration.is_none());
         let is_new = request.data.as_contiguous().is_some_and(|span| !domain.is_attached(span));
-        if is_new && len >= REGISTERED_FROM && self.use_cache(&[domain], id, len) {
+        if is_new && len >= REGION_ZCOPY_FROM && self.use_cache(&[domain], id, len) {
             return Ok(());
         }
-        let is_worth_it = is_new && is_first && len >= REGISTER_FROM;
+        let is_worth_it = is_new && is_first && len >= ONE_SHOT_REGISTER_FROM;
         let region = is_worth_it.then(|| self.register_buffer(domain, id, Access::empty()));
         // The request keeps the registration for as long as it keeps the span.
         let data = region.flatten().map(|region| Data::contiguous(region.span()));

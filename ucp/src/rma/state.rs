@@ -7,7 +7,6 @@ use rucx_uct::{Access, MemoryKind, RemoteKey, Target};
 
 use crate::collections::queue::Queue;
 use crate::ids::RequestId;
-use crate::request::record::Role;
 
 /// Below this, bcopy is faster than zcopy, which must wait for a completion.
 pub(crate) const ZCOPY_FROM: usize = 512;
@@ -171,8 +170,8 @@ impl Accesses {
         self.native_confirmed = self.native_confirmed.max(count);
     }
 
-    /// Takes a completed request's weight off.
-    pub(crate) fn forget(&mut self, role: Role, plan: &Plan) {
-        *(if role == Role::Serve { &mut self.serving } else { &mut self.asked }) -= plan.weight;
+    /// Takes off the weight of a completed get: a peer's that this side `has_served`, or its own.
+    pub(crate) fn forget(&mut self, has_served: bool, plan: &Plan) {
+        *(if has_served { &mut self.serving } else { &mut self.asked }) -= plan.weight;
     }
 }

@@ -9,7 +9,8 @@ use smallvec::SmallVec;
 
 use super::state::Paths;
 use crate::endpoint::lane::STRIPE_FROM;
-use crate::endpoint::state::{Route, blocked};
+use crate::endpoint::route::Route;
+use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
 use crate::request::record::{Purpose, Role, UctOp};
 use crate::worker::state::State;

@@ -19,7 +19,7 @@ use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
 use crate::request::record::{CompletionTarget, Request, Role, Stage};
 use crate::wire;
-use crate::worker::devices::CopyWaiter;
+use crate::worker::device_work::CopyWaiter;
 use crate::worker::state::State;
 
 /// Gets that were given up no longer count at the initiator, so the target allows for more than the window.

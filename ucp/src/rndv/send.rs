@@ -8,10 +8,11 @@ use zerocopy::IntoBytes;
 use super::source::Source;
 use crate::buffer::data::unbound;
 use crate::endpoint::control::Control;
-use crate::endpoint::state::{Route, blocked};
+use crate::endpoint::route::Route;
+use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
 use crate::request::record::{Purpose, Stage, UctOp};
-use crate::rma::registration::REGISTER_FROM;
+use crate::rma::registration::ONE_SHOT_REGISTER_FROM;
 use crate::wire;
 use crate::worker::state::State;
 
@@ -63,7 +64,7 @@ impl State {
             return Some(Source::Region(key, offset as u64));
         }
         match transport.has_adapter {
-            true => span.len() >= REGISTER_FROM,
+            true => span.len() >= ONE_SHOT_REGISTER_FROM,
             false => span.kind() == MemoryKind::Host,
         }
         .then_some(())?;

@@ -11,7 +11,8 @@ use rucx_uct::{
 use smallvec::SmallVec;
 
 use crate::endpoint::lane::STRIPE_FROM;
-use crate::endpoint::state::{Route, blocked};
+use crate::endpoint::route::Route;
+use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
 use crate::request::record::{Purpose, UctOp};
 use crate::rma::registration::CACHED_FROM;

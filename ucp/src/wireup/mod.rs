@@ -2,6 +2,7 @@
 
 pub(crate) mod connect;
 pub(crate) mod connection_request;
+mod dial_limit;
 pub(crate) mod dial_queue;
 pub(crate) mod lazy;
 pub(crate) mod listen;

@@ -1,8 +1,7 @@
 //! The worker: its state, its transports, its progress loop and the table of protocols.
 
-#[cfg(test)]
-mod bad_input;
-pub(crate) mod devices;
+pub(crate) mod device_work;
+mod devices;
 mod dispatch;
 pub(crate) mod event;
 #[cfg(fuzzing)]

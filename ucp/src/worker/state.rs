@@ -8,7 +8,7 @@ use rucx_ucs::table::Table;
 use rucx_uct::Core as Uct;
 use rustc_hash::FxHashSet;
 
-use super::devices::DeviceWork;
+use super::device_work::DeviceWork;
 use super::event::Event;
 use super::transports::Transports;
 use crate::address::Address;

@@ -17,14 +17,15 @@ use rustc_hash::FxHashMap;
 use super::rails::{self, Rail};
 use crate::address::{Address, Entry};
 use crate::context::{Context, EVERY_DEVICE};
-use crate::endpoint::state::Route;
-use crate::rma::registration::REGISTERED_FROM;
+use crate::endpoint::route::Route;
 use crate::rma::state::Method;
 
 /// Longer messages go by rendezvous, so that they are never copied a third time.
 const MAX_EAGER: usize = 256 << 10;
 /// From here on, reading the sender's memory beats two copies through the transport.
 const MAPPED_DIRECT_FROM: usize = 32 << 10;
+/// From here on, an adapter moves memory that is registered faster than the CPU copies it.
+pub(crate) const REGION_ZCOPY_FROM: usize = 16 << 10;
 /// Through a ring, fragments of this size keep both cores copying out of their caches.
 const RING_FRAGMENT: usize = 32 << 10;
 /// A stream costs a system call for each fragment.
@@ -71,7 +72,7 @@ impl Transport {
         let rendezvous_from = chosen.unwrap_or(MAX_EAGER + 1).min(affordable);
         let direct_from = match (has_rma, has_adapter) {
             (false, _) => usize::MAX,
-            (true, true) => REGISTERED_FROM,
+            (true, true) => REGION_ZCOPY_FROM,
             (true, false) => MAPPED_DIRECT_FROM,
         };
         let direct_from = direct_from.max(chosen.map_or(0, |_| rendezvous_from));
@@ -212,7 +213,7 @@ impl Transports {
         let key = (resource.transport, error.status());
         if *has_adapter && !self.warned.contains(&key) {
             self.warned.push(key);
-            rucx_ucs::log!(warn, "large transfers to a peer do without {resource}: {error}");
+            rucx_ucs::log!(warn, "{resource} is not used for large transfers to a peer: {error}");
         } else {
             rucx_ucs::log!(debug, %error, "cannot stripe");
         }

@@ -49,7 +49,7 @@ fn one_id_follows_a_message_on_both_sides() {
                 .iter_mut()
                 .for_each(|course| course.sort_by_key(|it| it != "sent" && it != "send completed"));
             assert_eq!(courses[0], small("matched"));
-            assert_eq!(courses[1], small("kept for the program"));
+            assert_eq!(courses[1], small("stored as unexpected"));
             assert_eq!(courses[2][..4], small("matched")[..4]);
             assert_eq!(courses[2][4..], ["RTR sent", "RTR arrived", "receive completed"]);
             for (event, span) in [("RTR sent", "rendezvous"), ("flush completed", "flush")] {

@@ -12,7 +12,7 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::sys::signal::Signal::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
 use nix::sys::signal::{SigSet, SigmaskHow};
@@ -166,11 +166,6 @@ impl Watch {
     pub fn set_interest(&self, interest: Interest) -> Result<()> {
         self.0.reactor.set_interest(self.0.id, interest)
     }
-
-    /// Removes the handler and, unless called from a handler, waits for a running call to end.
-    pub fn remove_and_wait(self) {
-        self.0.remove_and_wait();
-    }
 }
 
 /// A timer's handler. Dropping it behaves as for a [`Watch`].
@@ -181,36 +176,18 @@ pub struct Timer(Registration);
 impl Timer {
     /// Runs the handler once, at `due` or soon after. This replaces any earlier setting.
     pub fn fire_at(&self, due: Instant) {
-        self.0.reactor.schedule(self.0.id, Some(due), None);
-    }
-
-    /// Runs the handler after each `period`, skipping ticks that were missed. This replaces any
-    /// earlier setting.
-    pub fn fire_every(&self, period: Duration) {
-        self.0.reactor.schedule(self.0.id, Instant::now().checked_add(period), Some(period));
+        self.0.reactor.schedule(self.0.id, Some(due));
     }
 
     /// Unsets the timer. It can be set again.
     pub fn cancel(&self) {
-        self.0.reactor.schedule(self.0.id, None, None);
-    }
-
-    /// Removes the handler and, unless called from a handler, waits for a running call to end.
-    pub fn remove_and_wait(self) {
-        self.0.remove_and_wait();
+        self.0.reactor.schedule(self.0.id, None);
     }
 }
 
 struct Registration {
     reactor: Arc<Reactor>,
     id: Id,
-}
-
-impl Registration {
-    fn remove_and_wait(self) {
-        self.reactor.remove(self.id);
-        self.reactor.wait_until_not_running(self.id);
-    }
 }
 
 impl Drop for Registration {

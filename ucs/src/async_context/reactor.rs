@@ -4,8 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, ThreadId};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -33,7 +32,6 @@ pub(super) struct Reactor {
     clock: TimerFd,
     origin: Origin,
     state: Mutex<State>,
-    handler_returned: Condvar,
 }
 
 #[derive(Default)]
@@ -41,8 +39,7 @@ struct State {
     entries: Table<Entry>,
     queue: BTreeSet<(Instant, Id)>,
     clock_set_for: Option<Instant>,
-    dispatcher: Option<ThreadId>,
-    running: Option<Id>,
+    is_dispatching: bool,
     stopped: bool,
 }
 
@@ -52,7 +49,6 @@ struct Entry {
     handler: Option<Handler>,
     source: Option<Source>,
     due: Option<Instant>,
-    period: Option<Duration>,
 }
 
 impl Reactor {
@@ -62,8 +58,7 @@ impl Reactor {
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
         let clock = move_timer_high(TimerFd::new(ClockId::CLOCK_MONOTONIC, flags).map_err(failed)?);
         epoll.add(&clock, EpollEvent::new(EpollFlags::EPOLLIN, CLOCK)).map_err(failed)?;
-        let (state, handler_returned) = Default::default();
-        Ok(Self { epoll, clock, origin: Origin::here(), state, handler_returned })
+        Ok(Self { epoll, clock, origin: Origin::here(), state: Mutex::default() })
     }
 
     /// Whether this is a forked child's copy, whose descriptors are shared with the parent.
@@ -100,9 +95,9 @@ impl Reactor {
         self.lock().entries.insert(Entry { handler: Some(handler), ..Entry::default() })
     }
 
-    pub(super) fn schedule(&self, id: Id, due: Option<Instant>, period: Option<Duration>) {
+    pub(super) fn schedule(&self, id: Id, due: Option<Instant>) {
         let mut state = self.lock();
-        state.schedule(id, due, period);
+        state.schedule(id, due);
         self.set_clock(&mut state);
     }
 
@@ -111,7 +106,7 @@ impl Reactor {
             return;
         }
         let mut state = self.lock();
-        state.schedule(id, None, None);
+        state.schedule(id, None);
         self.set_clock(&mut state);
         let entry = state.entries.remove(id);
         if let Some(Entry { source: Some(source), .. }) = &entry
@@ -120,16 +115,6 @@ impl Reactor {
             crate::log!(warn, "cannot stop watching a descriptor: {errno}");
         }
         drop(state);
-    }
-
-    pub(super) fn wait_until_not_running(&self, id: Id) {
-        if self.is_inherited() {
-            return;
-        }
-        let client = Some(thread::current().id());
-        drop(self.handler_returned.wait_while(self.lock(), |state| {
-            state.running == Some(id) && state.dispatcher != client
-        }));
     }
 
     /// Ends the thread and drops every handler, which may hold its own registration.
@@ -143,7 +128,7 @@ impl Reactor {
     }
 
     pub(super) fn run(&self) {
-        self.lock().dispatcher = Some(thread::current().id());
+        self.lock().is_dispatching = true;
         while !self.lock().stopped {
             if let Err(errno) = self.dispatch(EpollTimeout::NONE) {
                 return crate::log!(error, "the async thread cannot wait for events: {errno}");
@@ -152,12 +137,11 @@ impl Reactor {
     }
 
     pub(super) fn poll(&self) -> usize {
-        match &mut self.lock().dispatcher {
-            Some(_) => return 0,
-            free => *free = Some(thread::current().id()),
+        if std::mem::replace(&mut self.lock().is_dispatching, true) {
+            return 0;
         }
         let count = self.dispatch(EpollTimeout::ZERO);
-        self.lock().dispatcher = None;
+        self.lock().is_dispatching = false;
         let log_error = |errno: &_| crate::log!(error, "cannot poll for events: {errno}");
         count.inspect_err(log_error).unwrap_or(0)
     }
@@ -182,14 +166,10 @@ impl Reactor {
         let mut count = 0;
         for (at, id) in due {
             let mut state = self.lock();
-            let Some(entry) = state.entries.get(id).filter(|it| it.due == Some(at)) else {
+            if state.entries.get(id).is_none_or(|it| it.due != Some(at)) {
                 continue;
-            };
-            let period = entry.period;
-            let next = period.and_then(|period| {
-                at.checked_add(period).filter(|&next| next > now).or(now.checked_add(period))
-            });
-            state.schedule(id, next, period);
+            }
+            state.schedule(id, None);
             count += usize::from(self.call(state, id));
         }
         self.reset_clock(&mut self.lock());
@@ -201,7 +181,6 @@ impl Reactor {
         else {
             return false;
         };
-        state.running = Some(id);
         drop(state);
         let outcome = crate::unwind::contain(|| {
             handler();
@@ -215,8 +194,6 @@ impl Reactor {
             crate::log!(error, "an async handler panicked and was removed");
             self.remove(id);
         }
-        self.lock().running = None;
-        self.handler_returned.notify_all();
         true
     }
 
@@ -259,9 +236,8 @@ impl State {
         self.queue.first().map(|&(due, _)| due)
     }
 
-    fn schedule(&mut self, id: Id, due: Option<Instant>, period: Option<Duration>) {
+    fn schedule(&mut self, id: Id, due: Option<Instant>) {
         let Some(entry) = self.entries.get_mut(id) else { return };
-        entry.period = period;
         if let Some(old) = std::mem::replace(&mut entry.due, due) {
             self.queue.remove(&(old, id));
         }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use rucx_sys::cuda as sys;
 use rucx_ucs::{Error, Result, Status};
 
+use super::pointer::Pointer;
 use super::{error, ordering};
 use crate::device::Placement;
 
@@ -28,6 +29,12 @@ pub(super) fn count() -> Result<usize> {
     unsafe { sys::cuInit(0).and_then(|()| sys::cuDeviceGetCount(&mut count)) }
         .map_err(|failure| error(failure).with_status(Status::NoDevice))?;
     Ok(count as usize)
+}
+
+/// Makes sure that the allocation of `pointer` is never [read stale](ordering).
+pub(super) fn prepare(pointer: &Pointer) -> Result<()> {
+    // SAFETY: a `Gpu` retains its primary context.
+    unsafe { ordering::prepare(pointer, Gpu::get(pointer.ordinal())?.context()) }
 }
 
 impl Gpu {

@@ -18,7 +18,7 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::gpu::Gpu;
 use super::pointer::Pointer;
-use super::{error, ordering};
+use super::{error, gpu};
 use crate::device::{Export, Import};
 
 const MAX_IDLE: Duration = Duration::from_secs(1);
@@ -89,7 +89,7 @@ pub(super) fn export(address: u64) -> Result<Export> {
 struct Handle([u8; 64], ProcessToken);
 
 fn new_handle(pointer: &Pointer) -> Result<sys::CUipcMemHandle> {
-    ordering::prepare(pointer)?;
+    gpu::prepare(pointer)?;
     let mut handle = sys::CUipcMemHandle([0; 64]);
     // SAFETY: the allocation keeps its context, and the result goes to a writable variable.
     unsafe { sys::enter(pointer.context, || sys::cuIpcGetMemHandle(&mut handle, pointer.start)) }

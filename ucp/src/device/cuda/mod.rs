@@ -158,7 +158,7 @@ unsafe impl Device for Cuda {
 
     fn prepare(&self, address: *const u8) -> Result<()> {
         match Pointer::at(address_of(address)) {
-            Some(pointer) if pointer.is_on_gpu() => ordering::prepare(&pointer),
+            Some(pointer) if pointer.is_on_gpu() => gpu::prepare(&pointer),
             Some(_) => Ok(()),
             None => {
                 gpu::count()?;

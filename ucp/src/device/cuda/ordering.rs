@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use rucx_sys::cuda as sys;
 use rucx_ucs::{Config, Error, Result, Status};
 
-use super::gpu::Gpu;
 use super::pointer::Pointer;
 use super::{CudaEvent, error};
 use crate::device::Event;
@@ -20,9 +19,12 @@ use crate::device::Event;
 static PREPARED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 /// Prepares the allocation of `pointer`, if its context could not be prepared as a whole.
-pub(super) fn prepare(pointer: &Pointer) -> Result<()> {
-    let gpu = Gpu::get(pointer.ordinal())?;
-    let context = if pointer.context.is_null() { gpu.context() } else { pointer.context };
+///
+/// # Safety
+///
+/// `primary` must be the retained primary context of the pointer's GPU.
+pub(super) unsafe fn prepare(pointer: &Pointer, primary: sys::CUcontext) -> Result<()> {
+    let context = if pointer.context.is_null() { primary } else { pointer.context };
     // SAFETY: the context is retained, or has a live allocation.
     if unsafe { prepare_context(context) }? || pointer.has_sync_memops() {
         return Ok(());

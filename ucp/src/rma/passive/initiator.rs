@@ -1,17 +1,16 @@
-//! The initiator's side: the atomics that may still be waiting, and when to repeat them.
+//! The initiator's side: when to repeat the atomics that may still be waiting.
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use rucx_ucs::{Result, Timer};
+use rucx_ucs::Result;
 use rucx_uct::{Core as Uct, EndpointId as LaneId, MemoryKind};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::unconfirmed::{Sent, Unconfirmed};
 use super::{Applied, Item, MAX_ITEMS, Summary};
 use crate::endpoint::lane::Lane;
 use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
-use crate::request::table::Requests;
 use crate::wire;
 use crate::wireup::sockets::SocketEvent;
 use crate::worker::state::State;
@@ -24,71 +23,6 @@ const PERIOD: Duration = Duration::from_millis(5);
 const MAX_REMEMBERED: usize = 1024;
 /// The most atomics that are out of band alone and unanswered.
 const MAX_DIVERTED: usize = 256;
-
-/// A worker's lanes that have unconfirmed atomics, and the timer that runs while there are any.
-#[derive(Default)]
-pub(crate) struct AtomicRepeats {
-    lanes: Vec<LaneId>,
-    timer: Option<Timer>,
-}
-
-/// A lane's emulated atomics.
-///
-/// They take effect in the order of issue, so they are never in flight both in band and out of
-/// band: one goes out of band alone only while `sent` is empty, and as a message only while
-/// `diverted` is zero. `sent` has consecutive numbers up to `last_number`. One of them is repeated,
-/// or confirmed by an answer out of band, only once its `last_put` is confirmed.
-#[derive(Default)]
-pub(crate) struct Unconfirmed {
-    /// Those that were sent as messages, oldest first.
-    sent: VecDeque<Sent>,
-    last_number: u64,
-    /// The lane's count of writes after the last atomic, and after the last put before that.
-    written: u64,
-    last_put: u64,
-    is_watched: bool,
-    /// The oldest one's number at the last tick, and at the last repetition.
-    oldest_seen: u64,
-    oldest_repeated: u64,
-    /// The number of the newest one that the target's async thread is known to have refused.
-    last_refused: u64,
-    /// The `SYNC`s that have no answer yet, and those whose answer is to be ignored.
-    syncs: Vec<(u64, u64)>,
-    settled_syncs: Vec<(u64, u64)>,
-    /// Whether the target's worker was behind its async thread in the last answer.
-    is_passive: bool,
-    diverted: usize,
-}
-
-struct Sent {
-    item: Item,
-    /// The lane's count of writes with this atomic, and with the last put that it must not overtake.
-    written: u64,
-    last_put: u64,
-}
-
-impl Unconfirmed {
-    /// Whether the next atomic cannot simply be sent as a message.
-    #[inline]
-    pub(crate) fn diverts(&self) -> bool {
-        self.is_passive || self.diverted > 0
-    }
-
-    pub(crate) fn note_sync(&mut self, word: u64, written: u64) {
-        self.syncs.push((word, written));
-    }
-
-    /// Forgets the oldest atomics that have been answered, or confirmed by a `SYNC`.
-    fn trim(&mut self, requests: &Requests, confirmed: u64) {
-        let is_over = |sent: &mut Sent| match sent.item.atomic.flags & wire::FETCH {
-            0 => sent.written <= confirmed,
-            _ => {
-                requests.get(RequestId::from_bits(sent.item.word)).is_none_or(|it| it.awaited == 0)
-            }
-        };
-        while self.sent.pop_front_if(is_over).is_some() {}
-    }
-}
 
 impl State {
     pub(crate) fn unconfirmed(&mut self, lane: LaneId) -> Option<&mut Unconfirmed> {

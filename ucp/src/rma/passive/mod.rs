@@ -8,11 +8,12 @@
 
 mod initiator;
 mod target;
+mod unconfirmed;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub(crate) use self::initiator::{AtomicRepeats, Unconfirmed};
 pub(crate) use self::target::AtomicResponder;
+pub(crate) use self::unconfirmed::{AtomicRepeats, Unconfirmed};
 use crate::wire;
 
 /// The most items in a request, which has at most 4 KiB.

@@ -2,8 +2,8 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
@@ -74,7 +74,7 @@ fn timers_fire_in_order_and_cancelled_ones_never() {
 }
 
 #[test]
-fn a_periodic_timer_can_remove_itself() {
+fn a_timer_can_set_itself_again_and_remove_itself() {
     let events = AsyncContext::new(AsyncMode::Thread).unwrap();
     let (tell, told) = channel();
     let slot = Arc::new(Mutex::new(None::<Timer>));
@@ -82,11 +82,11 @@ fn a_periodic_timer_can_remove_itself() {
     let timer = events.timer(move || {
         ticks += 1;
         tell.send(ticks).unwrap();
-        if ticks == 3 {
-            own.lock().unwrap().take().unwrap().remove_and_wait();
-        }
+        let mut own = own.lock().unwrap();
+        own.as_ref().unwrap().fire_at(Instant::now());
+        own.take_if(|_| ticks == 3);
     });
-    slot.lock().unwrap().insert(timer).fire_every(Duration::from_millis(1));
+    slot.lock().unwrap().insert(timer).fire_at(Instant::now());
     let ticks = [(); 4].map(|()| told.recv_timeout(PATIENCE));
     assert_eq!(ticks, [Ok(1), Ok(2), Ok(3), Err(RecvTimeoutError::Disconnected)]);
 }
@@ -102,24 +102,6 @@ fn a_handler_removed_earlier_in_the_round_does_not_run() {
         far
     });
     assert_eq!(events.poll(), 1);
-}
-
-#[test]
-fn waiting_removal_outlasts_a_running_handler() {
-    let events = AsyncContext::new(AsyncMode::Thread).unwrap();
-    let (socket, _far) = readable_socket();
-    let inside = Arc::new(AtomicBool::new(false));
-    let flag = Arc::clone(&inside);
-    let handler = move || {
-        flag.store(true, SeqCst);
-        thread::sleep(Duration::from_millis(30));
-        flag.store(false, SeqCst);
-    };
-    let watch = events.watch(socket, Interest::Read, handler).unwrap();
-    eventually(|| inside.load(SeqCst));
-    watch.remove_and_wait();
-    assert!(!inside.load(SeqCst));
-    assert_eq!(Arc::strong_count(&inside), 1);
 }
 
 #[test]

@@ -1,26 +1,17 @@
-//! Spans for wire-up, rendezvous and flush, and trace-level events that follow a message.
-//!
-//! The paths of small messages ask no subscriber. An endpoint asks once, when it is made. If it is
-//! traced, its inline limit stays zero and its lanes hand whole messages to the eager protocol, so
-//! that its messages pass the calls here.
+//! The spans and events themselves, and the names that they give messages.
 
 use std::fmt;
 
 use rucx_ucs::unwind::contain;
 use rucx_ucs::{Error, log};
 use rustc_hash::FxHashMap;
+use tracing::debug_span;
 use tracing::field::{Empty, display};
-use tracing::{Level, debug_span};
 
 use crate::endpoint::state::Endpoint;
 use crate::ids::{EndpointId, MessageId, RequestId};
 use crate::request::record::Role;
 use crate::wire;
-
-/// Whether a subscriber wants the events that follow messages.
-pub(crate) fn is_on() -> bool {
-    contain(|| tracing::event_enabled!(Level::TRACE)).unwrap_or(false)
-}
 
 /// A message's id in trace events. It is not sent: both sides derive it from their counters.
 #[derive(Clone, Copy)]
@@ -182,7 +173,7 @@ impl Traces {
     pub(crate) fn keep(&mut self, message: MessageId, name: Name) {
         self.kept.resize(self.kept.len().max(message.index() + 1), None);
         self.kept[message.index()] = Some((message, name));
-        log!(trace, id = %name, "kept for the program");
+        log!(trace, id = %name, "stored as unexpected");
     }
 
     /// Zero unless a traced message has been kept.

@@ -84,7 +84,7 @@ exports! {
 
 #[test]
 fn every_function_of_the_headers_is_defined() {
-    let lines = include_str!("bindings.rs").lines();
+    let lines = include_str!("../bindings.rs").lines();
     let mut declared: Vec<_> = lines
         .filter_map(|line| Some(line.trim().strip_prefix("pub fn ")?.split_once('(')?.0))
         .collect();
