@@ -2,15 +2,17 @@
 //!
 //! The progress thread drives the engine, except while a user's thread is in a blocking call. Then that
 //! thread does, which saves two wake-ups per transfer and leaves a core to the peer. Once it has
-//! polled long enough to sleep, the progress thread takes over again.
+//! polled long enough to sleep, the progress thread takes over again. A blocking call in a callback on
+//! the progress thread has nobody to hand over to, so it sleeps on the worker itself.
 
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
 use crossbeam::queue::SegQueue;
-use rucx_ucp::{Context, Deadline, Error, Result, Status};
+use rucx_ucp::{Context, Deadline, Error, Result, Signaller, Status};
 use rucx_ucs::fork::Origin;
 use rucx_ucs::progress::{
     Background, Idle, ProgressLock, ProgressThread, Round, SharedProgress, Sleep, Urgency,
@@ -41,6 +43,10 @@ pub(crate) struct Driver {
     /// Commands wait here, so that starting a transfer never waits for a copy.
     commands: SegQueue<Command>,
     thread: ProgressThread,
+    /// The progress thread sleeps on the worker inside a callback, where `thread` cannot wake it.
+    /// It changes only under the lock.
+    sleeps_in_callback: AtomicBool,
+    signaller: Signaller,
     origin: Origin,
 }
 
@@ -57,6 +63,8 @@ impl Driver {
             names: state.names.clone(),
             commands: SegQueue::new(),
             thread: ProgressThread::new(move || signaller.signal()),
+            sleeps_in_callback: AtomicBool::new(false),
+            signaller: state.core.signaller(),
             origin: Origin::here(),
             state: ProgressLock::new(Some(state)),
         })
@@ -82,6 +90,13 @@ impl Driver {
     /// Wakes the progress thread, whether it sleeps on its descriptor or is parked.
     pub(crate) fn wake(&self) {
         self.thread.wake(Urgency::Now);
+        self.wake_callback();
+    }
+
+    fn wake_callback(&self) {
+        if self.sleeps_in_callback.load(SeqCst) {
+            self.signaller.signal();
+        }
     }
 
     /// Runs an action that creates no work for the progress thread. Only an `Engine` may call it, since
@@ -170,8 +185,32 @@ impl SharedProgress for Driver {
     }
 
     /// A leader that slept would make followers of all other callers, for as long as it waits.
-    fn idle(&self, _: &mut Option<State>) -> Idle<'_> {
-        Idle::HandOver(&self.thread)
+    fn idle(&self, state: &mut Option<State>) -> Idle<'_> {
+        let Some(state) = state.as_mut().filter(|_| self.thread.is_current()) else {
+            return Idle::HandOver(&self.thread);
+        };
+        match state.prepare_sleep() {
+            Ok(Some((sleep, timer))) => {
+                self.sleeps_in_callback.store(true, SeqCst);
+                // A command that was queued before the flag was set has sent no signal.
+                if self.commands.is_empty() {
+                    return Idle::Sleep(sleep, timer);
+                }
+                self.sleeps_in_callback.store(false, SeqCst);
+            }
+            Ok(None) => {}
+            Err(error) => rucx_ucs::log!(debug, %error, "a callback cannot sleep on the worker"),
+        }
+        Idle::Poll
+    }
+
+    /// After a sleep that has failed, the callback polls again.
+    fn end_sleep(&self, _: &mut Option<State>, _: Result<()>) {
+        self.sleeps_in_callback.store(false, SeqCst);
+    }
+
+    fn interrupt_sleep(&self, _: &mut Option<State>) {
+        self.wake_callback();
     }
 }
 
@@ -211,6 +250,12 @@ impl Drop for Running {
         }
         driver.with_state(State::shut_down);
         let mut locked = driver.lock();
+        // A callback must get out of its sleep while the worker still exists.
+        while driver.sleeps_in_callback.load(SeqCst) {
+            drop(locked);
+            std::thread::yield_now();
+            locked = driver.lock();
+        }
         let state = locked.take();
         driver.state.wake_followers();
         drop(locked);

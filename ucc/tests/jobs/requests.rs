@@ -173,3 +173,21 @@ fn what_outlasts_start_and_test_goes_on_in_the_background() {
         assert_eq!(early.wait(patience()).1, [round + 1]);
     }
 }
+
+#[test]
+fn a_blocking_call_in_a_callback_drives_its_communicator() {
+    for transports in [ONE_HOST, A_HOST_EACH] {
+        let mut ranks = ranks(2, transports);
+        let (one, zero) = (ranks.pop().unwrap(), Arc::new(ranks.pop().unwrap()));
+        let ((ended, outcome), own) = (channel(), zero.clone());
+        zero.recv(vec![0_u8], 1).start().then(move |_| {
+            let mut second = [0_u8];
+            ended.send(own.recv(&mut second, 1).wait(patience()).map(|_| second)).unwrap();
+        });
+        one.send(&[1_u8], 0).wait(patience()).unwrap();
+        // The callback has gone to sleep by the end of this.
+        thread::sleep(Duration::from_millis(30));
+        one.send(&[2_u8], 0).wait(patience()).unwrap();
+        assert_eq!(outcome.recv_timeout(patience()).unwrap().unwrap(), [2]);
+    }
+}

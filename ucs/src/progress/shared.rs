@@ -63,9 +63,9 @@ impl<S> Drop for Leader<'_, S> {
 pub enum Idle<'a> {
     /// There is work after all.
     Poll,
-    /// It sleeps on the worker, and stays the leader.
-    Sleep(Sleep),
-    /// It resigns, and follows this thread for the rest of its wait.
+    /// It sleeps on the worker, at most until the state's next timer, and stays the leader.
+    Sleep(Sleep, Deadline),
+    /// It resigns, and follows this thread for the rest of its wait. That must be another thread.
     HandOver(&'a ProgressThread),
 }
 
@@ -140,9 +140,9 @@ pub trait SharedProgress {
                 WaitStep::TimedOut => return state,
                 WaitStep::Sleep => match self.idle(&mut state) {
                     Idle::Poll => {}
-                    Idle::Sleep(sleep) => {
+                    Idle::Sleep(sleep, timer) => {
                         drop(state);
-                        let slept = sleep.until(waiter.deadline());
+                        let slept = sleep.until(earlier(timer, waiter.deadline()));
                         state = self.lock_quietly();
                         self.end_sleep(&mut state, slept);
                     }
@@ -162,6 +162,12 @@ pub trait SharedProgress {
 }
 
 type Guard<'a, P> = MutexGuard<'a, <P as SharedProgress>::State>;
+
+#[cold]
+fn earlier(first: Deadline, second: Deadline) -> Deadline {
+    let remaining = first.remaining().into_iter().chain(second.remaining());
+    remaining.min().map_or(Deadline::NEVER, Deadline::from)
+}
 
 #[cold]
 fn lock_slowly<'a, P: SharedProgress + ?Sized>(

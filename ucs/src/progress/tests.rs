@@ -87,7 +87,7 @@ impl SharedProgress for Engine {
     fn idle(&self, jobs: &mut Jobs) -> Idle<'_> {
         match self.hands_over {
             true => Idle::HandOver(&self.thread),
-            false => self.arm(jobs).unwrap().map_or(Idle::Poll, Idle::Sleep),
+            false => self.arm(jobs).unwrap().map_or(Idle::Poll, |it| Idle::Sleep(it, Deadline::NEVER)),
         }
     }
 }

@@ -99,6 +99,11 @@ impl ProgressThread {
         }
     }
 
+    /// Whether the caller is this thread, as a callback may be.
+    pub fn is_current(&self) -> bool {
+        lock(&self.handle).as_ref().is_some_and(|it| it.thread().id() == thread::current().id())
+    }
+
     /// Ends the thread and waits for that, unless it is the caller. It does nothing in a forked child.
     pub fn stop(&self) {
         if self.origin.is_inherited() {

@@ -1,5 +1,6 @@
 //! The engine's promises, on every protocol.
 
+mod callbacks;
 mod callers;
 mod connections;
 mod devices;

@@ -52,7 +52,8 @@ impl SharedProgress for Sequencer {
 
     #[cold]
     fn idle(&self, state: &mut State) -> Idle<'_> {
-        state.engine.as_mut().and_then(Engine::prepare_sleep).map_or(Idle::Poll, Idle::Sleep)
+        let sleep = state.engine.as_mut().and_then(Engine::prepare_sleep);
+        sleep.map_or(Idle::Poll, |sleep| Idle::Sleep(sleep, Deadline::NEVER))
     }
 
     #[cold]
