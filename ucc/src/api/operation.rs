@@ -151,8 +151,6 @@ impl<B, R> Operation<'_, B, R> {
             }
             _ => None,
         };
-        // The engine can pass a message on only from host memory.
-        let receive = receive.filter(|_| task.as_ref().is_ok_and(|task| !task.is_on_device()));
         let handle = communicator.note(task.and_then(|task| match stream {
             None => sequencer.start([task], test_until),
             Some(stream) => sequencer.start_on(stream, vec![task]),

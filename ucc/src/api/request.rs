@@ -22,7 +22,7 @@ use crate::error::canceled;
 /// [every request](crate::Waitable). A thread that waits does the work itself, and the progress thread
 /// does it while none does.
 ///
-/// Dropping a request never blocks. The operation goes on, and the communicator frees the buffers
+/// Dropping a request never waits for it. The operation goes on, and the communicator frees the buffers
 /// afterwards.
 ///
 /// # Cancel safety
@@ -30,8 +30,7 @@ use crate::error::canceled;
 /// Dropping a [receive](crate::Communicator::recv), tagged or not, loses no message. If its buffer is a
 /// clone of an [`Array`](crate::Array) or a [`ViewMut`](crate::ViewMut), the message arrives there. If
 /// the request was the only way to its buffer, as with a `Vec`, the receive is withdrawn, and the
-/// message stays first in line for the next receive that accepts it. The exception is a `DeviceBuffer`
-/// that the request owns, which is freed with its message. So to give up on a receive and
+/// message stays first in line for the next receive that accepts it. So to give up on a receive and
 /// carry on, call [`test_until`](Self::test_until) and then drop it, or drop the future that awaits it.
 /// A deadline that passes in [`wait`](Self::wait) fails the communicator instead, on every rank.
 #[must_use = "dropping a request loses its result and its buffers"]

@@ -87,6 +87,26 @@ pub(crate) fn upload(context: &Context, source: Span<'_>, sink: Sink<'_>) -> Res
     copy().map_err(device_error)
 }
 
+/// Copies device memory to the heap, and waits for that.
+pub(crate) fn read_back(context: &Context, source: Span<'_>) -> Result<Vec<u8>> {
+    let mut bytes = rucx_ucs::heap::zeroed(source.len())?;
+    let (MemoryKind::Device(ordinal), 1..) = (source.kind(), source.len()) else {
+        return Ok(bytes);
+    };
+    let (device, timeout) = (context.device()?, context.config().failure_timeout());
+    let mut copy = || {
+        let mut buffer = StagingBuffer::new(device, ordinal, source.len(), timeout)?;
+        // SAFETY: it is device memory, and the buffer waits for the copy before this returns.
+        unsafe { buffer.start_copy(0, source, Direction::ToHost) }?;
+        let copied = buffer.wait().and_then(|()| buffer.span());
+        let copied = copied.map(|staged| Sink::from(&mut bytes[..]).write(staged.as_span()));
+        deferred::free(buffer);
+        copied
+    };
+    copy().map_err(device_error)?;
+    Ok(bytes)
+}
+
 pub(crate) fn device_error(error: Error) -> Error {
     ErrorClass::Device.blame(&[], error.context("cannot work on device memory"))
 }

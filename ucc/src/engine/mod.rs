@@ -30,10 +30,11 @@ use rucx_ucp::raw::Sleep;
 use rucx_ucs::{Error, Result, Status};
 
 use self::requeue::Requeued;
+pub(crate) use self::requeue::Withdrawal;
 use self::resources::RankAddress;
 pub(crate) use self::resources::Resources;
 pub(crate) use self::sequencer::{
-    Handle, Sequencer, Ticket, WIRE_UP, Withdrawal, failing_on_panic,
+    Handle, Sequencer, Ticket, WIRE_UP, failing_on_panic,
 };
 use self::tagged::Tagged;
 pub(crate) use self::tagged::{TaggedMessage, TaggedState};
@@ -308,6 +309,9 @@ impl Engine {
     /// Releases what waited for the ticket that has just succeeded, and begins the next one.
     #[inline(never)]
     fn next_ticket(&mut self) -> Result<()> {
+        if self.off_stream.is_some() {
+            self.move_requeued_to_host()?;
+        }
         self.off_stream.take_if(|(last, _)| *last == self.succeeded);
         if let Some(entry) = self.watchers.first_entry().filter(|it| *it.key() == self.succeeded) {
             self.due.append(entry.remove());

@@ -1,13 +1,52 @@
 //! Receives whose request was dropped. Their messages go to the next receives from the same ranks.
+//!
+//! A message in device memory is moved to the heap as soon as it is whole. The next receive may be on a
+//! CUDA stream, where the engine must not call the driver.
 
 use std::any::Any;
 
+use rucx_ucp::{Context, Span};
 use rucx_ucs::Result;
 
 use super::{Engine, Handle, Ticket, Watchers};
 use crate::call::{Buffer, Message, Task};
-use crate::device::upload;
+use crate::device::{read_back, upload};
 use crate::local::check_message;
+use crate::memory::{Sink, is_on_host};
+
+/// A receive that is taken back if its request is dropped.
+#[derive(Clone, Copy)]
+pub(crate) enum Withdrawal {
+    Untagged(Message<'static>),
+    /// With its buffer.
+    Tagged(Span<'static>),
+}
+
+impl Withdrawal {
+    pub(super) fn buffer(&self) -> Span<'static> {
+        match self {
+            Self::Untagged(receive) => receive.buffer.span(),
+            Self::Tagged(buffer) => *buffer,
+        }
+    }
+
+    /// Points a receive that has ended at a host copy of its buffer, which `owner` then keeps.
+    /// Returns the previous owner.
+    pub(super) fn move_to_host(
+        &mut self,
+        context: &Context,
+        owner: &mut Box<dyn Any + Send>,
+    ) -> Result<Box<dyn Any + Send>> {
+        let mut copy = read_back(context, self.buffer())?;
+        // SAFETY: the vector's memory does not move, and `owner` is kept as long as the receive.
+        let sink = unsafe { Sink::from(&mut copy[..]).unbind() };
+        match self {
+            Self::Untagged(receive) => receive.buffer = Buffer::Receive(sink),
+            Self::Tagged(buffer) => *buffer = sink.span(),
+        }
+        Ok(std::mem::replace(owner, Box::new(copy)))
+    }
+}
 
 /// A message that a dropped receive has, or is getting.
 pub(super) struct Requeued {
@@ -19,7 +58,7 @@ pub(super) struct Requeued {
 }
 
 impl Engine {
-    /// Takes back `ticket`, whose only task is `receive`, into host memory.
+    /// Takes back `ticket`, whose only task is `receive`. If that has ended, it is in host memory.
     #[cold]
     pub(super) fn requeue(
         &mut self,
@@ -44,6 +83,21 @@ impl Engine {
             self.requeued.insert(index.unwrap_or(self.requeued.len()), requeued);
         }
         self.advance();
+    }
+
+    /// Moves the messages that have arrived whole out of device memory.
+    #[cold]
+    pub(super) fn move_requeued_to_host(&mut self) -> Result<()> {
+        for Requeued { position, receive, owner } in &mut self.requeued {
+            if *position <= self.succeeded && !is_on_host(receive.buffer.span()) {
+                let mut moved = Withdrawal::Untagged(*receive);
+                self.due.buffers.push(moved.move_to_host(&self.local.context, owner)?);
+                if let Withdrawal::Untagged(moved) = moved {
+                    *receive = moved;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Completes `message` if it is a receive for which a message has been requeued. Tickets run in

@@ -6,6 +6,8 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::mem::take;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rucx_ucp::Span;
@@ -15,10 +17,10 @@ use rucx_ucs::{Error, Result, Status};
 use super::matcher::Matcher;
 use super::{Engine, Watchers};
 use crate::call::Buffer;
-use crate::device::{Claim, upload};
+use crate::device::{Claim, read_back, upload};
 use crate::error::{canceled, lost, nobody_left};
 use crate::local::check_message;
-use crate::memory::{Part, Sink};
+use crate::memory::{Part, Sink, is_on_host};
 use crate::worker::{Envelope, TaggedEvent};
 use crate::{DataType, Received};
 
@@ -41,13 +43,30 @@ pub(crate) struct TaggedState {
     /// It stays empty if the communicator fails first.
     outcome: OnceLock<Result<()>>,
     watchers: Mutex<Watchers>,
+    /// A receive into device memory was dropped while its message was on the way.
+    needs_host_copy: AtomicBool,
+    /// That message, once it is whole.
+    host_copy: OnceLock<Vec<u8>>,
 }
 
 /// The message of a receive that was dropped. It is in that receive's buffer, or on its way there.
 struct Requeued {
     receive: Arc<TaggedState>,
-    buffer: Span<'static>,
-    owner: Box<dyn Any + Send>,
+    /// The buffer with what keeps it. `None` if the receive makes a host copy when it ends.
+    buffer: Option<(Span<'static>, Box<dyn Any + Send>)>,
+}
+
+impl Requeued {
+    fn into_owner(self) -> Option<Box<dyn Any + Send>> {
+        self.buffer.map(|(_, owner)| owner)
+    }
+
+    /// The message, which must have arrived whole.
+    fn data(&self) -> Span<'_> {
+        let len = self.receive.envelope.get().map_or(0, |envelope| envelope.len);
+        let copy = || Span::from(self.receive.host_copy.get().map_or(&[][..], Vec::as_slice));
+        self.buffer.as_ref().map_or_else(copy, |(buffer, _)| *buffer).part(0..len)
+    }
 }
 
 /// Every message that has not ended is in one of these collections.
@@ -70,8 +89,8 @@ pub(super) struct Tagged {
 
 impl TaggedState {
     pub(crate) fn new(peer: Option<usize>, tag: u64) -> Arc<Self> {
-        let (envelope, outcome, watchers) = Default::default();
-        Arc::new(Self { peer, tag, envelope, outcome, watchers })
+        let (envelope, outcome, watchers, needs_host_copy, host_copy) = Default::default();
+        Arc::new(Self { peer, tag, envelope, outcome, watchers, needs_host_copy, host_copy })
     }
 
     #[inline]
@@ -185,7 +204,8 @@ impl Engine {
         }
     }
 
-    /// Takes back a receive into the host memory `buffer`, so that its message goes to the next one.
+    /// Takes back a receive into `buffer`, so that its message goes to the next one. If the receive
+    /// has ended, that is host memory.
     pub(super) fn requeue_tagged(
         &mut self,
         receive: &Arc<TaggedState>,
@@ -196,7 +216,14 @@ impl Engine {
         let has_failed = self.protocols.is_none() || receive.outcome().is_some_and(Result::is_err);
         match receive.envelope.get().filter(|_| !has_failed) {
             Some(&envelope) => {
-                self.deliver(envelope, Some(Requeued { receive: receive.clone(), buffer, owner }));
+                let buffer = if is_on_host(buffer) {
+                    Some((buffer, owner))
+                } else {
+                    receive.needs_host_copy.store(true, Relaxed);
+                    receive.watchers().append(Watchers::of_buffers(owner));
+                    None
+                };
+                self.deliver(envelope, Some(Requeued { receive: receive.clone(), buffer }));
             }
             None => self.due.buffers.push(owner),
         }
@@ -216,7 +243,7 @@ impl Engine {
         let Tagged { mut matcher, copies, .. } = take(&mut self.tagged);
         let requeued =
             matcher.take_messages().flatten().chain(copies.into_iter().map(|(_, it)| it));
-        self.due.buffers.extend(requeued.map(|requeued| requeued.owner));
+        self.due.buffers.extend(requeued.filter_map(Requeued::into_owner));
     }
 
     fn deliver(&mut self, envelope: Envelope, requeued: Option<Requeued>) {
@@ -233,7 +260,7 @@ impl Engine {
         if !fits && let Err(error) = check_message(envelope.sender, sent, self.local.rank, expected)
         {
             self.local.p2p().fail(error);
-            self.due.buffers.extend(requeued.map(|requeued| requeued.owner));
+            self.due.buffers.extend(requeued.and_then(Requeued::into_owner));
             return self.tagged.stalled.push(receive);
         }
         receive.state.envelope.get_or_init(|| envelope);
@@ -250,19 +277,18 @@ impl Engine {
     fn copy_requeued(&mut self) {
         let has_arrived = |(_, requeued): &(_, Requeued)| requeued.receive.outcome().is_some();
         while let Some(index) = self.tagged.copies.iter().position(has_arrived) {
-            let (receive, Requeued { receive: dropped, buffer, owner }) =
-                self.tagged.copies.remove(index);
-            let range = 0..dropped.envelope.get().map_or(0, |envelope| envelope.len);
-            let (source, sink) = (buffer.part(range.clone()), receive.sink().part(range));
-            if let Some(Err(error)) = dropped.outcome() {
+            let (receive, requeued) = self.tagged.copies.remove(index);
+            let (context, sink) = (&self.local.context, receive.sink());
+            let copy = |data: Span<'_>| upload(context, data, sink.part(0..data.len()));
+            if let Some(Err(error)) = requeued.receive.outcome() {
                 self.end(receive, Err(error.clone()));
-            } else if let Err(error) = upload(&self.local.context, source, sink) {
+            } else if let Err(error) = copy(requeued.data()) {
                 self.local.p2p().fail(error);
                 self.tagged.stalled.push(receive);
             } else {
                 self.end(receive, Ok(()));
             }
-            self.due.buffers.push(owner);
+            self.due.buffers.extend(requeued.into_owner());
         }
     }
 
@@ -295,8 +321,14 @@ impl Engine {
         self.end(message, Err(error));
     }
 
-    fn end(&mut self, TaggedMessage { state, claim, .. }: TaggedMessage, outcome: Result<()>) {
-        // First, so that whoever sees the outcome can put an operation on a stream.
+    fn end(&mut self, message: TaggedMessage, mut outcome: Result<()>) {
+        let TaggedMessage { state, buffer, claim, .. } = message;
+        if state.needs_host_copy.load(Relaxed) && outcome.is_ok() {
+            let len = state.envelope.get().map_or(0, |envelope| envelope.len);
+            let copy = read_back(&self.local.context, buffer.span().part(0..len));
+            outcome = copy.map(|copy| _ = state.host_copy.set(copy));
+        }
+        // Before the outcome, so that whoever sees that can put an operation on a stream.
         drop(claim);
         state.outcome.get_or_init(|| outcome);
         self.due.append(take(&mut state.watchers()));

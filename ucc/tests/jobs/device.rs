@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use rucx_testkit::{Log, group, patience, pattern};
 use rucx_ucc::{
@@ -46,23 +47,51 @@ fn buffers_on_a_device_are_never_touched() {
 }
 
 #[test]
-fn a_device_buffer_is_an_operand_whose_dropped_receive_goes_on() {
+fn a_device_buffer_is_an_operand() {
     each(ranks(2, ONE_HOST), |communicator| {
         let bytes = |byte| upload(&communicator, &[byte; 64]);
         let (result, sums) =
             communicator.all_reduce(InPlace, bytes(3), ReduceOp::Sum).start().wait(patience());
         assert!(result.is_ok() && sums.to_vec().unwrap() == [6; 64]);
-        if communicator.rank() == 0 {
-            (1..=2).for_each(|byte| communicator.send(&bytes(byte), 1).wait(patience()).unwrap());
-        } else {
-            let first = communicator.recv(bytes(0), 0).start();
-            assert!(first.test_until(patience()));
-            drop(first);
-            let mut second = [0_u8; 64];
-            communicator.recv(&mut second, 0).wait(patience()).unwrap();
-            assert_eq!(second, [2; 64]);
-        }
     });
+}
+
+#[test]
+fn a_dropped_receive_into_a_device_buffer_loses_no_message() {
+    for transports in [ONE_HOST, A_HOST_EACH] {
+        let ranks = ranks(2, transports);
+        // The drop comes before the message, in the middle of it, or after it.
+        let pauses = [0, 100, 1000].map(Duration::from_micros).into_iter().chain([patience()]);
+        for (pause, len) in pauses.flat_map(|pause| [64, 3 << 20].map(|len| (pause, len))) {
+            for is_next_on_device in [false, true] {
+                check_dropped_receive(&ranks, pause, len, is_next_on_device);
+            }
+        }
+    }
+}
+
+fn check_dropped_receive(ranks: &[Communicator], pause: Duration, len: usize, on_device: bool) {
+    let [sender, receiver] = ranks else { panic!("it takes two ranks") };
+    let (message, zeros) = (pattern::bytes(7, len), || upload(receiver, &vec![0; len]));
+    for tag in [None, Some(5)] {
+        let send = match tag {
+            None => sender.send(message.clone(), 1).start(),
+            Some(tag) => sender.send_tagged(message.clone(), 1, tag).start(),
+        };
+        match tag {
+            None => _ = receiver.recv(zeros(), 0).start().test_until(pause),
+            Some(tag) => _ = receiver.recv_tagged(zeros(), Some(0), tag).start().test_until(pause),
+        }
+        let (mut device, mut host) = (zeros(), vec![0; len]);
+        let next = if on_device { device.span_mut() } else { (&mut host).into() };
+        let next = ViewMut::new(next, DataType::U8);
+        match tag {
+            None => receiver.recv(next, 0).wait(patience()).unwrap(),
+            Some(tag) => _ = receiver.recv_tagged(next, Some(0), tag).wait(patience()).unwrap(),
+        }
+        assert!(message == if on_device { device.to_vec().unwrap() } else { host });
+        send.finish(patience()).unwrap();
+    }
 }
 
 #[test]

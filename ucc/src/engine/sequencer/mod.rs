@@ -10,17 +10,17 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
-use rucx_ucp::Span;
 use rucx_ucs::fork::Origin;
 use rucx_ucs::progress::{ProgressLock, SharedProgress, Urgency};
 use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
 
 pub(crate) use self::driving::failing_on_panic;
-use super::{Engine, Resources, TaggedMessage, TaggedState, Tombstone, Watchers};
-use crate::call::{Collective, Message, Task};
+use super::{Engine, Resources, TaggedMessage, TaggedState, Tombstone, Watchers, Withdrawal};
+use crate::call::{Collective, Task};
 use crate::device::{Claim, Launcher};
 use crate::error::{aborted, invalid_usage, timeout};
 use crate::local::PointToPoint;
+use crate::memory::is_on_host;
 use crate::worker::Worker;
 
 /// The place of a task, or of a group, in the order of issue. The first is 1.
@@ -31,14 +31,6 @@ pub(crate) type Ticket = u64;
 pub(crate) enum Handle {
     Ticket(Ticket),
     Tagged(Arc<TaggedState>),
-}
-
-/// A receive into host memory that is taken back if its request is dropped.
-#[derive(Clone, Copy)]
-pub(crate) enum Withdrawal {
-    Untagged(Message<'static>),
-    /// With its buffer.
-    Tagged(Span<'static>),
 }
 
 /// The first ticket, in which the ranks connect to each other.
@@ -232,11 +224,23 @@ impl Sequencer {
     }
 
     /// Takes back an operation that is only `receive`, so that its message stays first in line.
-    pub(crate) fn requeue(&self, handle: &Handle, receive: Withdrawal, owner: Box<dyn Any + Send>) {
+    pub(crate) fn requeue(&self, handle: &Handle, mut receive: Withdrawal, mut owner: Box<dyn Any + Send>) {
         if self.origin.is_inherited() {
             return;
         }
+        // Declared before the guard, so that it is freed after unlocking.
+        let _device_buffer;
         let mut state = self.lock();
+        if !is_on_host(receive.buffer())
+            && let Some(engine) = state.engine.as_ref().filter(|it| !it.is_running(handle))
+            && self.outcome(handle).is_none_or(|outcome| outcome.is_ok())
+        {
+            // Not under the lock: a CUDA stream may have a ticket by now, and the driver may wait for it.
+            let context = engine.local.context.clone();
+            self.unlock(state);
+            _device_buffer = receive.move_to_host(&context, &mut owner).map_err(|it| self.fail(it));
+            state = self.lock();
+        }
         match (&mut state.engine, handle, receive) {
             (None, ..) => {}
             (Some(engine), Handle::Ticket(ticket), Withdrawal::Untagged(receive)) => {
