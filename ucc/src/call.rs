@@ -170,6 +170,17 @@ impl<'a> Call<'a> {
         is_on_host(self.input) && is_on_host(self.output.span())
     }
 
+    /// The index of the output's block that is the input of `rank` itself, in a call that only moves
+    /// data. That block must not be written: it may be read-only, or in use by the program.
+    pub(crate) fn block_in_place(&self, rank: usize) -> Option<usize> {
+        let signature = &self.signature;
+        let has_both = !self.input.is_empty() && self.output.len() > 0;
+        let is_in_place = has_both
+            && !signature.collective.reduces()
+            && signature.meant_for(self.input, rank).as_ptr() == self.place_of(rank).span().as_ptr();
+        is_in_place.then_some(if signature.collective.gathers() { rank } else { 0 })
+    }
+
     /// Where the block from `sender` goes.
     #[inline]
     pub(crate) fn place_of(&self, sender: usize) -> Sink<'a> {

@@ -45,6 +45,7 @@ pub(crate) async fn run_in_chunks(
     let (input, output) = (call.input, call.output.span());
     let inputs = Slots::new(local, [input, output], block_len, ToHost)?;
     let outputs = Slots::new(local, [output, input], block_len, ToDevice)?;
+    let outputs = Slots { skipped: call.block_in_place(local.rank), ..outputs };
     let mut chunks = chunks.enumerate().peekable();
     chunks.peek().map_or(Ok(()), |first| inputs.start(first))?;
     let mut finished = None;
@@ -71,6 +72,8 @@ struct Slots<'a> {
     block_len: usize,
     direction: Direction,
     memory: Sink<'a>,
+    /// A block that is not copied.
+    skipped: Option<usize>,
 }
 
 impl<'a> Slots<'a> {
@@ -89,7 +92,7 @@ impl<'a> Slots<'a> {
             }
             _ => Sink::empty(),
         };
-        Ok(Self { local, buffer, block_len, direction, memory })
+        Ok(Self { local, buffer, block_len, direction, memory, skipped: None })
     }
 
     fn slot(&self, (number, range): &Chunk) -> Sink<'a> {
@@ -100,7 +103,7 @@ impl<'a> Slots<'a> {
     }
 
     fn start(&self, (number, range): &Chunk) -> Result<()> {
-        for block in 0..self.buffer.len() / self.block_len {
+        for block in (0..self.buffer.len() / self.block_len).filter(|&it| Some(it) != self.skipped) {
             let piece = self.buffer.block(block, self.block_len).part(range.clone());
             let offset = number % 2 * SLOT + block * range.len();
             let staged = self.memory.part(offset..offset + piece.len());
@@ -136,7 +139,8 @@ async fn run_on_heap(
     }
     run(&Call { signature, input: Span::from(&input), output: Sink::from(&mut output[..]) })
         .await?;
-    for (block, copy) in output.chunks(len).enumerate() {
+    let skipped = call.block_in_place(local.rank);
+    for (block, copy) in output.chunks(len).enumerate().filter(|it| Some(it.0) != skipped) {
         store(local, copy, call.output.block(block, block_len).part(chunk.clone())).await?;
     }
     Ok(())

@@ -88,7 +88,15 @@ impl Protocols<'_> {
                 output.copy_within(rank * len..rank * len + block.len(), block.start);
             }
         }
-        store(local, &output[..call.output.len()], call.output).await
+        // In place, this rank's own block is not written.
+        let (own, end) = (blocks[local.rank].clone(), call.output.len());
+        let is_in_place = even.collective.gathers()
+            && call.input.as_ptr() == call.output.part(own.clone()).span().as_ptr();
+        let kept = if is_in_place { own } else { end..end };
+        for range in [0..kept.start, kept.end..end] {
+            store(local, &output[range.clone()], call.output.part(range)).await?;
+        }
+        Ok(())
     }
 
     async fn all_to_all_v(&self, call: Call<'_>, layout: &Layout) -> Result<()> {

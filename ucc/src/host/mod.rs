@@ -275,9 +275,11 @@ pub(crate) fn deliver<'a>(
     match reducer {
         _ if !signature.receives(me) => {}
         Some(reducer) => reducer.fold(size, block_of, call.output, None),
-        None => {
-            signature.senders(size).for_each(|sender| call.place_of(sender).write(block_of(sender)))
-        }
+        None => signature.senders(size).for_each(|sender| {
+            // Its own block comes straight from the input, so that in place nothing is written.
+            let input = if sender == me { call.input } else { input_of(sender) };
+            call.place_of(sender).write(input.part(start..start + len))
+        }),
     }
 }
 

@@ -115,8 +115,10 @@ impl<'a> Network<'a> {
                 run_schedule(self.local, &[Schedule::RingAllGather], team, locate, None).await
             }
             _ => {
-                let goes =
-                    |from, to| signature.senders(size).contains(&from) && signature.receives(to);
+                let is_in_place = call.block_in_place(rank).is_some();
+                let goes = |from, to| {
+                    signature.senders(size).contains(&from) && signature.receives(to) && !(is_in_place && from == to)
+                };
                 let sent_to = |to| goes(rank, to).then(|| signature.meant_for(call.input, to));
                 self.exchange_with_all(sent_to, |from| {
                     goes(from, rank).then(|| call.place_of(from))
@@ -161,7 +163,7 @@ impl<'a> Network<'a> {
             let phases: &[_] = if output.len() < RINGS_FROM || team.len() == 2 {
                 &[Schedule::TreeBroadcast]
             } else {
-                &[Schedule::TreeScatter, Schedule::RingAllGather]
+                &[Schedule::TreeScatter, Schedule::RingBroadcast]
             };
             run_schedule(self.local, phases, team, shares(output, 1, team.len()), None).await?;
             broadcast_on_host(host, leader, self.local.rank, output).await?;

@@ -26,6 +26,8 @@ pub(crate) enum Schedule {
     RingReduceScatter,
     /// All get block `i` of member `i`.
     RingAllGather,
+    /// The same where the root has every block already. It receives nothing.
+    RingBroadcast,
 }
 
 /// Blocks that go to, or come from, another member.
@@ -51,7 +53,7 @@ impl Schedule {
         let levels = n.next_power_of_two().ilog2() as usize;
         let count = match self {
             Self::Doubling => levels + usize::from(!n.is_power_of_two()),
-            Self::RingReduceScatter | Self::RingAllGather => n - 1,
+            Self::RingReduceScatter | Self::RingAllGather | Self::RingBroadcast => n - 1,
             _ => levels,
         };
         (0..count).map(move |index| match self {
@@ -62,6 +64,10 @@ impl Schedule {
             Self::TreeGather => reversed(down(me, n, 1 << index, false), false),
             Self::RingReduceScatter => ring(me, n, index + 1, true),
             Self::RingAllGather => ring(me, n, index, false),
+            Self::RingBroadcast => {
+                let Step { send, receive, combines } = ring(me, n, index, false);
+                Step { send: send.filter(|to| to.peer != 0), receive: receive.filter(|_| me != 0), combines }
+            }
         })
     }
 }

@@ -112,7 +112,7 @@ fn a_scatter_and_a_ring_broadcast() {
     for n in sample() {
         let expected = Vec::from_iter((0..n).map(|block| input(0, block)));
         assert!(
-            simulate(&[TreeScatter, RingAllGather], n, n).iter().all(|buffer| *buffer == expected),
+            simulate(&[TreeScatter, RingBroadcast], n, n).iter().all(|buffer| *buffer == expected),
             "{n}"
         );
     }

@@ -3,6 +3,7 @@
 mod collectives;
 mod device;
 mod failure;
+mod in_place;
 mod lifecycle;
 mod memory;
 mod messages;
