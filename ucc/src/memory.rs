@@ -52,7 +52,7 @@ impl<'a> Sink<'a> {
 
     /// # Safety
     ///
-    /// `span` must be writable, as one that lies in a sink is.
+    /// `span` must be writable, as any part of a `Sink` is.
     #[inline]
     pub(crate) unsafe fn from_span(span: Span<'a>) -> Self {
         Self(span)
@@ -98,7 +98,7 @@ impl<'a> Sink<'a> {
 
     #[inline]
     fn span_mut(self) -> SpanMut<'a> {
-        // SAFETY: every `Sink` comes from a `SpanMut`, which made the same promise.
+        // SAFETY: the span is writable: it came from a `SpanMut`, or the caller of `from_span` said so.
         unsafe { SpanMut::from_raw_parts(self.as_ptr(), self.len(), self.0.kind()) }
     }
 

@@ -27,7 +27,8 @@ pub trait Waitable: Future + Sized {
 
     /// Calls `callback` exactly once: now if the request has ended, and otherwise on the thread that
     /// sees it end. If its worker, communicator or engine is dropped first, it ends with
-    /// [`Status::Canceled`].
+    /// [`Status::Canceled`]. A callback that captures one of those, or an endpoint, keeps it alive
+    /// until the request ends, so dropping the other handles then cancels nothing.
     ///
     /// No lock of rucx is held, so the callback may start operations. It should not block, since
     /// others need the thread. If it panics on such a thread, no operation fails.

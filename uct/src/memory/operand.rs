@@ -22,7 +22,7 @@ pub unsafe trait SendBuffer {
     /// Whether it is always [one range](BufferLayout::Contiguous), as a collective needs.
     const IS_CONTIGUOUS: bool = true;
 
-    /// Describes the memory.
+    /// Describes the memory. It must not use the worker, which may be locked during this call.
     fn source(&mut self) -> BufferLayout<'_>;
 }
 
@@ -32,7 +32,7 @@ pub unsafe trait SendBuffer {
 ///
 /// As for [`SendBuffer`]; the memory must also be writable, with any bytes, and otherwise unused.
 pub unsafe trait RecvBuffer: SendBuffer {
-    /// Describes the memory.
+    /// Describes the memory. It must not use the worker, which may be locked during this call.
     fn destination(&mut self) -> BufferLayout<'_>;
 
     /// Whether the memory can be seen other than through this value.
