@@ -13,8 +13,7 @@ use crate::identity::ConnectionId;
 use crate::inbox::{Inbox, Queues};
 use crate::memory::Publication;
 use crate::plan::{Direction, Plan};
-use crate::registration::{Registration, Source};
-use crate::slice::BorrowCount;
+use crate::registration::{BorrowCount, Registration, Source};
 use crate::state::{Command, Route, State, Work};
 use crate::wire::check_name;
 use crate::{

@@ -1,20 +1,12 @@
 //! Finding a peer's memory, by its name or by an address in it.
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use rucx_ucp::{Deadline, Result};
 
-use crate::state::{Command, Work};
+use crate::state::{Command, Query, State, Work};
 use crate::{Engine, RemoteMemory, Request};
-
-/// What a look-up asks for.
-#[derive(Debug)]
-pub(crate) enum Query {
-    Name(String),
-    Range { address: u64, len: u64 },
-}
 
 /// A search for a peer's memory, which has its own deadline. Wait for it, or await it on any
 /// executor. Dropping it cancels it.
@@ -127,15 +119,7 @@ impl Future for Lookup {
 
 impl Drop for Lookup {
     fn drop(&mut self) {
-        self.0.force_end(crate::state::State::cancel);
+        self.0.force_end(State::cancel);
     }
 }
 
-impl fmt::Display for Query {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Name(name) => write!(f, "named {name:?}"),
-            Self::Range { address, len } => write!(f, "that holds the {len} bytes at {address:#x}"),
-        }
-    }
-}

@@ -6,8 +6,7 @@ use rucx_ucp::device::DeviceBuffer;
 use rucx_ucp::{Buffer, Error, Failed, MemoryKind, Result, Span, SpanMut, Status};
 
 use crate::driver::Driver;
-use crate::registration::{LocalPlace, Registration, Source};
-use crate::slice::AccessGuard;
+use crate::registration::{AccessGuard, LocalPlace, Registration, Source};
 
 /// Memory that an engine owns while it is registered.
 #[derive(Debug)]

@@ -8,9 +8,8 @@ use rucx_ucp::raw::Data;
 use rucx_ucp::{Access, EndpointId, Error, Extent, MemoryKind, Result, Span, Status};
 use rustc_hash::FxHashMap;
 
-use crate::registration::Registration;
+use crate::registration::{AccessGuard, Registration};
 use crate::remote::Published;
-use crate::slice::AccessGuard;
 use crate::{EngineId, LocalPlace, RemotePlace};
 
 /// The most pieces in a transfer.

@@ -1,54 +1,12 @@
-//! Private memory as a Rust slice, and the count that keeps slices and transfers apart.
+//! Private memory as a Rust slice.
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
-use std::sync::atomic::AtomicIsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rucx_ucp::{Access, Error, RegionSlice, Result, Status};
 
 use crate::Memory;
-use crate::registration::{Registration, Source};
-
-/// Above zero, the transfers and writes that use a registration. Below zero, its slices.
-#[derive(Debug, Default)]
-pub(crate) struct BorrowCount(AtomicIsize);
-
-impl BorrowCount {
-    const ACCESS: isize = 1;
-    const SLICE: isize = -1;
-
-    /// Counts one more of a kind, unless there is one of the other.
-    fn acquire(&self, kind: isize) -> bool {
-        let add = |count: isize| count.checked_add(kind).filter(|_| count.signum() != -kind);
-        self.0.fetch_update(Acquire, Relaxed, add).is_ok()
-    }
-
-    fn release(&self, kind: isize) {
-        self.0.fetch_sub(kind, Release);
-    }
-}
-
-/// Keeps a registration alive, and free of slices, for a transfer or a write.
-#[derive(Debug)]
-pub(crate) struct AccessGuard(Arc<Registration>);
-
-impl AccessGuard {
-    pub(crate) fn new(memory: &Arc<Registration>) -> Result<Self> {
-        if !memory.borrows.acquire(BorrowCount::ACCESS) {
-            let cause = "the local memory is lent as a slice: drop that first";
-            return Err(Error::new(Status::Busy, cause));
-        }
-        Ok(Self(memory.clone()))
-    }
-}
-
-impl Drop for AccessGuard {
-    fn drop(&mut self) {
-        self.0.borrows.release(BorrowCount::ACCESS);
-    }
-}
+use crate::registration::{BorrowCount, Registration, Source};
 
 /// The bytes of a [`Memory`], from [`Memory::as_slice`]. It derefs to `[u8]`.
 #[derive(Debug)]

@@ -12,11 +12,10 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use pyo3::prelude::*;
 use rucx_ucs::{Error, Result};
 
-use super::{Progress, Request};
+use super::{Host, Progress, Request};
 use crate::error::OrRaise;
 use crate::fork::ProcessLocal;
 use crate::lock;
-use crate::ucp::Host;
 
 /// The rounds of progress after which the loop's other work gets a turn.
 const ROUNDS_PER_TURN: usize = 16;

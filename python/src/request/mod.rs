@@ -2,6 +2,7 @@
 
 mod backlog;
 mod doorbell;
+mod host;
 mod operation;
 mod waiters;
 
@@ -18,12 +19,12 @@ use rucx_ucs::{Deadline, Result, Status};
 
 pub(crate) use self::backlog::Backlog;
 pub(crate) use self::doorbell::Bell;
+pub(crate) use self::host::Host;
 pub(crate) use self::operation::{Awaited, Deferred, Operation, Value};
 pub(crate) use self::waiters::Waiters;
 use crate::error::OrRaise;
 use crate::fork::ProcessLocal;
 use crate::lock;
-use crate::ucp::Host;
 use crate::wait::{Timeout, block};
 
 /// How many awaits in a row may find their result there before the event loop gets a turn.

@@ -6,11 +6,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use rucx_ucp::{AtomicOp, RemoteKey, Selector, Shared};
 
-use super::{Host, posted, tag};
+use super::{posted, tag};
 use crate::buffer::{Bytes, ReadBuffer, WriteBuffer};
 use crate::error::{OrRaise, invalid, raise};
 use crate::fork::ProcessLocal;
-use crate::request::{Awaited, Progress, Request, Value};
+use crate::request::{Host, Awaited, Progress, Request, Value};
 
 struct Inner {
     endpoint: rucx_ucp::Endpoint<Shared>,

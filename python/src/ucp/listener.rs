@@ -9,11 +9,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use rucx_ucp::{Error, Result, Shared, Status};
 
-use super::Host;
 use super::endpoint::Endpoint;
 use crate::fork::ProcessLocal;
 use crate::lock;
-use crate::request::{Backlog, Progress, Request, Value, Waiters};
+use crate::request::{Host, Backlog, Progress, Request, Value, Waiters};
 
 struct Inner {
     /// `None` once it is closed.

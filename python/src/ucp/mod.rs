@@ -1,7 +1,6 @@
 //! Tagged messages and remote memory access: the classes over `rucx_ucp`.
 
 mod endpoint;
-mod host;
 mod listener;
 mod posted;
 mod region;
@@ -9,8 +8,6 @@ mod tag;
 mod worker;
 
 use pyo3::prelude::*;
-
-pub(crate) use self::host::Host;
 
 pub(crate) fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<worker::Worker>()?;

@@ -8,9 +8,8 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use rucx_ucp::{Deferrable, Error, Kind, Operand, Result, SendBuffer, Shared, Status, TagInfo};
 
-use super::Host;
 use crate::buffer::Buffer;
-use crate::request::{Operation, Progress, Request, Value};
+use crate::request::{Host, Operation, Progress, Request, Value};
 
 /// Posting an operation on more bytes than this may copy for long enough to release the GIL.
 const LONG_COPY: usize = 64 << 10;

@@ -7,11 +7,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 use rucx_ucp::{Access, RegionSlice};
 
-use super::Host;
 use crate::buffer::{Array, ReadBuffer, view};
 use crate::error::{OrRaise, invalid};
 use crate::fork::ProcessLocal;
 use crate::lock;
+use crate::request::Host;
 
 struct Open {
     // Dropped first, which shuts the peers out before the buffer is released.

@@ -9,12 +9,12 @@ use rucx_ucp::{Address, ConnectOptions, Context};
 use super::endpoint::Endpoint;
 use super::listener::Listener;
 use super::region::Region;
-use super::{Host, posted, tag};
+use super::{posted, tag};
 use crate::buffer::{Array, Bytes, WriteBuffer};
 use crate::error::OrRaise;
 use crate::fork::ProcessLocal;
 use crate::options::{self, HostPort};
-use crate::request::Request;
+use crate::request::{Host, Request};
 use crate::wait::Seconds;
 
 /// A place where communication happens. It has an address, and matches messages to receives.

@@ -9,9 +9,8 @@ use rucx_ucs::{Deadline, Error, Result};
 
 use super::request::{Handles, Issued};
 use super::{Operation, Request};
-use crate::call::Task;
 use crate::device::CudaStream;
-use crate::engine::{Sequencer, failing_on_panic};
+use crate::engine::{Sequencer, Task, failing_on_panic};
 use crate::error::invalid_argument;
 
 /// What lies between NCCL's group start and group end. It borrows its operations' buffers for `'a`.

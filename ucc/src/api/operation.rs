@@ -10,9 +10,9 @@ use rucx_ucs::{Deadline, Result};
 
 use super::request::Issued;
 use super::{Communicator, Received, Request, View, ViewMut};
-use crate::call::{Call, Layout, Signature, Task};
+use crate::call::{Call, Layout, Signature};
 use crate::device::CudaStream;
-use crate::engine::{TaggedMessage, TaggedState, Withdrawal};
+use crate::engine::{TaggedMessage, TaggedState, Task, Withdrawal};
 use crate::memory::{Sink, unbind};
 
 /// An operation, apart from its buffers.

@@ -18,11 +18,10 @@ use super::queue::{Queue, await_local_readers};
 use super::session::Resident;
 use super::{Session, deferred, device_error, open_executor};
 use crate::call::Call;
-use crate::local::LocalRank;
 use crate::memory::{Part, Sink, is_on_host};
 
 /// The staging memory of each direction: two slots of this length.
-pub(super) const SLOT: usize = 4 << 20;
+pub(crate) const SLOT: usize = 4 << 20;
 
 #[derive(Default)]
 pub(crate) struct Accelerator(RefCell<Box<State>>);
@@ -103,14 +102,14 @@ impl Accelerator {
     }
 
     /// The kernel of the running session, and that session's number.
-    pub(super) fn session_kernel(&self) -> (Arc<dyn Resident>, u64) {
+    pub(crate) fn session_kernel(&self) -> (Arc<dyn Resident>, u64) {
         let state = self.state();
         let (session, _) = state.session.as_ref().expect("a session has begun");
         (session.kernel.clone(), session.number)
     }
 
     /// Lets the stream go on.
-    pub(super) fn end_session(&self) {
+    pub(crate) fn end_session(&self) {
         if let Some((session, mut queue)) = self.state().session.take() {
             queue.cancel_and_wait();
             session.end();
@@ -150,7 +149,7 @@ impl Accelerator {
     }
 
     /// The two slots for copies in `direction`. They stay until another ordinal is asked for.
-    pub(super) fn staging(
+    pub(crate) fn staging(
         &self,
         context: &Context,
         direction: Direction,
@@ -173,7 +172,7 @@ impl Accelerator {
     /// # Safety
     ///
     /// `device` must be a task's device memory, and come from a [`Sink`] if it is written.
-    pub(super) unsafe fn copy(
+    pub(crate) unsafe fn copy(
         &self,
         context: &Context,
         offset: usize,
@@ -183,7 +182,7 @@ impl Accelerator {
         let mut state = self.state();
         if let Some((session, queue)) = &mut state.session {
             let host = session.staging(direction).part(offset..offset + device.len());
-            // SAFETY: the session has checked its tasks' reach. They end only after `finish` or `abort`.
+            // SAFETY: the session has checked its tasks' reach. They end only once `poll` says so, or after `abort`.
             unsafe {
                 match direction {
                     Direction::ToHost => queue.copy(host, device),
@@ -194,22 +193,13 @@ impl Accelerator {
         }
         let MemoryKind::Device(ordinal) = device.kind() else { unreachable!("it is on a device") };
         let buffer = state.buffer(context, direction, ordinal).map_err(device_error)?;
-        // SAFETY: a task ends only after `finish` or `abort`.
+        // SAFETY: a task ends only once `poll` says so, or after `abort`.
         unsafe { buffer.start_copy(offset, device, direction) }.map_err(device_error)
     }
 
     /// Starts what is queued, and says whether all has finished.
-    pub(super) fn poll(&self) -> Result<bool> {
+    pub(crate) fn poll(&self) -> Result<bool> {
         self.state().poll().map_err(device_error)
-    }
-
-    /// Waits for every copy and job, or for its timeout.
-    pub(crate) async fn finish(&self, local: &LocalRank) -> Result<()> {
-        while !self.poll()? {
-            thread::yield_now();
-            local.yield_now().await;
-        }
-        Ok(())
     }
 
     /// Makes the GPU that has the buffers of `call` the one that jobs run on, if there is one.
@@ -250,14 +240,16 @@ impl Accelerator {
         export.ok_or_else(|| Error::new(Status::Unsupported, "a buffer has no IPC handle"))
     }
 
-    /// Opens `exports` on the chosen GPU, until [`end_reading`](Self::end_reading).
-    pub(crate) async fn import(
+    /// Opens `exports` on the chosen GPU, until [`end_reading`](Self::end_reading). It awaits `pause`
+    /// while another thread does that.
+    pub(crate) async fn import<F: Future<Output = ()>>(
         &self,
-        local: &LocalRank,
+        context: &Context,
         exports: Vec<Export>,
+        pause: impl Fn() -> F,
     ) -> Result<Vec<Import>> {
         let (device, executor) =
-            (local.context.device()?.clone(), self.state().queue().executor.clone());
+            (context.device()?.clone(), self.state().queue().executor.clone());
         let handles = Handles { device, executor, exports };
         let imports = if self.is_in_session() && !handles.exports.is_empty() {
             let importer = self.state().importer.take().map_or_else(Importer::spawn, Ok)?;
@@ -267,7 +259,7 @@ impl Accelerator {
                     break answer?;
                 }
                 thread::yield_now();
-                local.yield_now().await;
+                pause().await;
             }
         } else {
             handles.open()?
@@ -280,14 +272,14 @@ impl Accelerator {
     ///
     /// # Safety
     ///
-    /// Earlier work must have [finished](Self::finish). The job may read only the imports and the
+    /// Earlier work must have [finished](Self::poll). The job may read only the imports and the
     /// buffers for which the GPU was chosen, and write only the output.
     pub(crate) unsafe fn start_on_imports(
         &self,
         job: &Job,
         is_exported: impl Fn() -> bool,
     ) -> Result<bool> {
-        // SAFETY: passed on to the caller. A task ends only after `finish` or `abort`.
+        // SAFETY: passed on to the caller. A task ends only once `poll` says so, or after `abort`.
         unsafe { self.state().queue().start_on_imports(job, is_exported) }.map_err(device_error)
     }
 

@@ -1,7 +1,7 @@
 //! Device memory in collectives: copies to and from the host, kernels, and the order of a stream.
 //!
 //! The ranks of one host read each other's GPU memory where it lies (`host::ipc`). All else is
-//! `staged`. Operations on a stream run in a `session`.
+//! staged (`local::device_staging`). Operations on a stream run in a `session`.
 #![allow(unsafe_code)]
 #![cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA has kernels"))]
 
@@ -14,7 +14,6 @@ mod importer;
 mod job;
 mod queue;
 mod session;
-mod staged;
 
 use std::sync::Arc;
 
@@ -22,14 +21,13 @@ use rucx_ucp::device::{Device, Direction, StagingBuffer};
 use rucx_ucp::{Context, MemoryKind, Span};
 use rucx_ucs::{Error, Result, Status};
 
-pub(crate) use self::accelerator::Accelerator;
+pub(crate) use self::accelerator::{Accelerator, SLOT};
 pub(crate) use self::claim::{Claim, Claims};
 #[cfg(feature = "cuda")]
 pub(crate) use self::cuda::Launcher;
 use self::job::Executor;
 pub(crate) use self::job::{Job, MAX_PARTS};
-pub(crate) use self::session::{CudaStream, HostCopies, Session};
-pub(crate) use self::staged::{download, run_in_chunks, store};
+pub(crate) use self::session::{CudaStream, Session};
 use crate::ErrorClass;
 use crate::memory::Sink;
 
@@ -44,7 +42,8 @@ impl Launcher {
         &mut self,
         _: &Context,
         _: CudaStream,
-        _: &[crate::call::Task],
+        _: &[Span<'_>],
+        _: impl Iterator<Item = Span<'static>>,
         _: Claim,
     ) -> Result<Session> {
         Err(Status::Unsupported.into())

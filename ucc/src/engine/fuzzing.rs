@@ -7,8 +7,8 @@ use rucx_ucp::raw::{ActiveHeader, Data, Posted, SendMode};
 use rucx_ucp::{Context, Span};
 use rucx_ucs::fuzzing::{Script, check_error, until};
 
-use super::{Engine, Resources, TaggedMessage, TaggedState};
-use crate::call::{Buffer, Call, Collective, Signature, Task};
+use super::{Engine, Resources, TaggedMessage, TaggedState, Task};
+use crate::call::{Buffer, Call, Collective, Signature};
 use crate::error::aborted;
 use crate::local::ControlBlock;
 use crate::memory::{Part, Sink, unbind};

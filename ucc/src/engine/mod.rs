@@ -7,6 +7,7 @@
 
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
+mod host_copies;
 mod matcher;
 mod on_stream;
 mod requeue;
@@ -14,6 +15,7 @@ mod resources;
 mod sequencer;
 mod serve;
 mod tagged;
+mod task;
 mod tombstone;
 mod uneven;
 mod watchers;
@@ -23,7 +25,7 @@ use std::convert::Infallible;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{self, Poll, Waker};
+use std::task::{Context, Poll, Waker};
 
 use rucx_ucp::Region;
 use rucx_ucp::raw::Sleep;
@@ -38,9 +40,11 @@ pub(crate) use self::sequencer::{
 };
 use self::tagged::Tagged;
 pub(crate) use self::tagged::{TaggedMessage, TaggedState};
+use self::task::OnStream;
+pub(crate) use self::task::Task;
 pub(crate) use self::tombstone::Tombstone;
 pub(crate) use self::watchers::Watchers;
-use crate::call::{Call, Layout, Message, Task};
+use crate::call::{Call, Layout, Message};
 use crate::device::Claim;
 use crate::error::{aborted, lost, timeout};
 use crate::local::{ControlBlock, LocalRank, Peer, PointToPoint, TagClass};
@@ -277,7 +281,7 @@ impl Engine {
         while let (true, Some(protocols)) = (self.succeeded < self.issued, &mut self.protocols) {
             if self.local.is_busy.get()
                 && let Poll::Ready(Err(error)) =
-                    protocols.as_mut().poll(&mut task::Context::from_waker(Waker::noop()))
+                    protocols.as_mut().poll(&mut Context::from_waker(Waker::noop()))
             {
                 return Err(error);
             }

@@ -7,9 +7,8 @@ use std::task::{self, Poll, Waker};
 
 use rucx_ucs::Result;
 
-use super::{Engine, TaggedState};
-use crate::call::{OnStream, Task};
-use crate::device::HostCopies;
+use super::host_copies::HostCopies;
+use super::{Engine, OnStream, TaggedState, Task};
 
 type Step<T> = Pin<Box<dyn Future<Output = Result<T>>>>;
 

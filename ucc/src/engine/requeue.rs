@@ -8,8 +8,8 @@ use std::any::Any;
 use rucx_ucp::{Context, Span};
 use rucx_ucs::Result;
 
-use super::{Engine, Handle, Ticket, Watchers};
-use crate::call::{Buffer, Message, Task};
+use super::{Engine, Handle, Task, Ticket, Watchers};
+use crate::call::{Buffer, Message};
 use crate::device::{read_back, upload};
 use crate::local::check_message;
 use crate::memory::{Sink, is_on_host};

@@ -11,7 +11,7 @@ use rucx_ucs::heap::zeroed;
 
 use super::serve::Protocols;
 use crate::call::{Call, Collective, Layout, Signature};
-use crate::device::{download, store};
+use crate::local::{download, store};
 use crate::memory::{Part, Sink};
 
 /// Padding a block up to this length costs less than a collective of its own.

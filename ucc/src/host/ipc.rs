@@ -12,7 +12,8 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::{Exported, Host, KeySlot};
 use crate::call::{Call, Collective};
-use crate::device::{Job, MAX_PARTS, run_in_chunks};
+use crate::device::{Job, MAX_PARTS};
+use crate::local::run_in_chunks;
 use crate::memory::{Part, Sink, share};
 use crate::reduce::Reducer;
 
@@ -114,7 +115,8 @@ impl Host<'_> {
             addresses.push(reader.u64()?);
             exports.push(Export::from_bytes(reader.array()?));
         }
-        let imports = self.local.accelerator.import(self.local, exports).await?;
+        let (local, pause) = (self.local, || self.local.yield_now());
+        let imports = local.accelerator.import(&local.context, exports, pause).await?;
         let mut buffers = Buffers { inputs: vec![None; size], outputs: vec![None; size] };
         for ((member, slot, len), imported) in
             wanted.into_iter().zip(addresses.into_iter().zip(imports))
@@ -177,7 +179,7 @@ impl Host<'_> {
             self.confirm_buffers().await;
             self.local.wait_for(&self.members, |_| false).await;
         }
-        self.local.accelerator.finish(self.local).await?;
+        self.local.wait_for_device().await?;
         self.confirm_buffers().await;
         Ok(())
     }

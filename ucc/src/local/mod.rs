@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod control_block;
+mod device_staging;
 mod p2p;
 
 use std::cell::{Cell, RefCell, RefMut};
@@ -15,6 +16,7 @@ use rucx_ucp::{Context, RegionSlice, RemoteKey, Span};
 use rucx_ucs::{Result, Waiter};
 
 pub(crate) use self::control_block::{ControlBlock, KeySlot, MAX_PAYLOAD, Neighbour};
+pub(crate) use self::device_staging::{download, run_in_chunks, store};
 pub(crate) use self::p2p::{Connection, MAX_RECORD, Peer, PointToPoint, TagClass, check_message};
 use crate::DataType;
 use crate::call::{Buffer, Call, Layout, Message};
@@ -172,6 +174,15 @@ impl LocalRank {
         })
         .await?;
         self.was_active.set(true);
+        Ok(())
+    }
+
+    /// Waits for every copy and job of the accelerator, or for its timeout.
+    pub(crate) async fn wait_for_device(&self) -> Result<()> {
+        while !self.accelerator.poll()? {
+            std::thread::yield_now();
+            self.yield_now().await;
+        }
         Ok(())
     }
 

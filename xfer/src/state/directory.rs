@@ -1,15 +1,31 @@
 //! What a peer has registered, as learnt from its messages.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rucx_ucp::{Error, Result, Status};
 
 use crate::RemoteMemory;
-use crate::lookup::Query;
 use crate::remote::Published;
 use crate::wire::{ListVersion, MAX_MEMORIES};
+
+/// What a look-up asks for.
+#[derive(Debug)]
+pub(crate) enum Query {
+    Name(String),
+    Range { address: u64, len: u64 },
+}
+
+impl fmt::Display for Query {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => write!(f, "named {name:?}"),
+            Self::Range { address, len } => write!(f, "that holds the {len} bytes at {address:#x}"),
+        }
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Directory {

@@ -6,13 +6,12 @@ use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rucx_sys::cuda as sys;
-use rucx_ucp::{Context, MemoryKind};
+use rucx_ucp::{Context, MemoryKind, Span};
 use rucx_ucs::Result;
 
 use super::kernels::Kernels;
 use super::mailbox::Mailbox;
 use super::{error, is_back_end};
-use crate::call::{Collective, Task};
 use crate::device::deferred::Deferral;
 use crate::device::job::Executor;
 use crate::device::{Claim, CudaStream, Session, device_error};
@@ -34,12 +33,14 @@ struct Sessions {
 }
 
 impl Launcher {
-    /// The next session, for `tasks` on `stream`. Nothing is enqueued yet.
+    /// The next session, on `stream`, for these device `buffers`. Other ranks may read the `exported`
+    /// ones. Nothing is enqueued yet.
     pub(crate) fn prepare(
         &mut self,
         context: &Context,
         stream: CudaStream,
-        tasks: &[Task],
+        buffers: &[Span<'_>],
+        exported: impl Iterator<Item = Span<'static>>,
         claim: Claim,
     ) -> Result<Session> {
         let device = context.device()?;
@@ -47,8 +48,7 @@ impl Launcher {
             let cause = format!("a CUDA stream cannot order the back end {}", device.name());
             return Err(invalid_argument(cause));
         }
-        let buffers = || tasks.iter().flat_map(Task::device_buffers);
-        let of_buffers = buffers().find_map(|span| match span.kind() {
+        let of_buffers = buffers.iter().find_map(|span| match span.kind() {
             MemoryKind::Device(ordinal) => Some(ordinal),
             _ => None,
         });
@@ -63,15 +63,13 @@ impl Launcher {
         };
         let kernels = &sessions.mailbox.kernels;
         check_stream(kernels, stream)?;
-        if !buffers().all(|span| kernels.can_access(span)) {
+        if !buffers.iter().all(|&span| kernels.can_access(span)) {
             return Err(invalid_argument(format!(
                 "a buffer is not on GPU {}, which has this communicator's streams",
                 kernels.ordinal
             )));
         }
-        let collectives = tasks.iter().filter(|task| matches!(task, Task::Collective(call, _) if call.signature.collective != Collective::AllToAllV));
-        let exports = collectives.flat_map(Task::device_buffers);
-        let exports = exports.filter_map(|span| device.export(span.as_ptr()).ok()).collect();
+        let exports = exported.filter_map(|span| device.export(span.as_ptr()).ok()).collect();
         Ok(Session {
             kernel: sessions.mailbox.clone(),
             number: sessions.launched + 1,

@@ -15,8 +15,8 @@ use rucx_ucs::progress::{ProgressLock, SharedProgress, Urgency};
 use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
 
 pub(crate) use self::driving::failing_on_panic;
-use super::{Engine, Resources, TaggedMessage, TaggedState, Tombstone, Watchers, Withdrawal};
-use crate::call::{Collective, Task};
+use super::{Engine, Resources, TaggedMessage, TaggedState, Task, Tombstone, Watchers, Withdrawal};
+use crate::call::Collective;
 use crate::device::{Claim, Launcher};
 use crate::error::{aborted, invalid_usage, timeout};
 use crate::local::PointToPoint;

@@ -6,8 +6,8 @@ use rucx_ucs::progress::SharedProgress;
 use rucx_ucs::{Deadline, Result};
 
 use super::{Handle, Sequencer, ended, failing_on_panic};
-use crate::call::{OnStream, Task};
 use crate::device::{CudaStream, Launcher};
+use crate::engine::{OnStream, Task};
 
 /// A ticket that lacks only its launch. Until then, its communicator puts no other on a CUDA stream.
 pub(crate) struct Prepared<'a> {
@@ -46,7 +46,9 @@ impl Sequencer {
         self.unlock(state);
         self.failure().cloned().map_or(Ok(()), Err)?;
         let claim = worker.claims.on_stream()?;
-        let session = launcher.prepare(worker.context(), stream, &tasks, claim)?;
+        let buffers = Vec::from_iter(tasks.iter().flat_map(Task::device_buffers));
+        let exported = tasks.iter().filter(|it| it.exports_buffers()).flat_map(Task::device_buffers);
+        let session = launcher.prepare(worker.context(), stream, &buffers, exported, claim)?;
         Ok(Prepared { sequencer: self, launcher, stream, on_stream: OnStream { session, tasks } })
     }
 }

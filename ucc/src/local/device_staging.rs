@@ -11,9 +11,9 @@ use rucx_ucp::device::Direction::{self, ToDevice, ToHost};
 use rucx_ucp::{MemoryKind, Span};
 use rucx_ucs::Result;
 
-use super::accelerator::SLOT;
+use super::LocalRank;
 use crate::call::{Call, Signature};
-use crate::local::LocalRank;
+use crate::device::SLOT;
 use crate::memory::{Part, Sink, is_on_host, pieces};
 
 /// Long enough to hide the cost of starting a copy.
@@ -50,7 +50,7 @@ pub(crate) async fn run_in_chunks(
     chunks.peek().map_or(Ok(()), |first| inputs.start(first))?;
     let mut finished = None;
     while let Some(chunk) = chunks.next() {
-        local.accelerator.finish(local).await?;
+        local.wait_for_device().await?;
         chunks.peek().map_or(Ok(()), |next| inputs.start(next))?;
         finished.map_or(Ok(()), |finished| outputs.start(&finished))?;
         local.accelerator.poll()?;
@@ -59,7 +59,7 @@ pub(crate) async fn run_in_chunks(
         finished = Some(chunk);
     }
     finished.map_or(Ok(()), |finished| outputs.start(&finished))?;
-    local.accelerator.finish(local).await
+    local.wait_for_device().await
 }
 
 /// A chunk's number, and its bytes within each block.
@@ -157,7 +157,7 @@ pub(crate) async fn download(local: &LocalRank, source: Span<'_>, copy: &mut [u8
         let staged = accelerator.staging(context, ToHost, ordinal)?.part(0..range.len());
         // SAFETY: it is a task's device memory.
         unsafe { accelerator.copy(context, 0, source.part(range.clone()), ToHost) }?;
-        accelerator.finish(local).await?;
+        local.wait_for_device().await?;
         copy.part(range).write(staged.span());
     }
     Ok(())
@@ -174,7 +174,7 @@ pub(crate) async fn store(local: &LocalRank, copy: &[u8], sink: Sink<'_>) -> Res
         accelerator.staging(context, ToDevice, ordinal)?.write(Span::from(&copy[range.clone()]));
         // SAFETY: it is a task's device memory, and a sink.
         unsafe { accelerator.copy(context, 0, sink.part(range).span(), ToDevice) }?;
-        accelerator.finish(local).await?;
+        local.wait_for_device().await?;
     }
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rucx_ucp::{ProgressThread, Result, Shared, Worker};
 
+use super::Bell;
 use crate::lock;
-use crate::request::Bell;
 
 /// What a worker's Python objects share. The worker closes when the last of them has gone.
 pub(crate) struct Host {
@@ -16,11 +16,11 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    pub(super) fn new(worker: Worker<Shared>) -> Self {
+    pub(crate) fn new(worker: Worker<Shared>) -> Self {
         Self { worker, thread: OnceLock::new(), event_loop: Mutex::default() }
     }
 
-    pub(super) fn start_thread(&self) -> Result<()> {
+    pub(crate) fn start_thread(&self) -> Result<()> {
         let thread = self.worker.spawn_progress_thread()?;
         let _ = self.thread.set(thread);
         Ok(())
