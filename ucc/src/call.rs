@@ -6,7 +6,7 @@ use rucx_ucp::Span;
 use rucx_ucs::{Error, Result};
 
 use crate::error::disagreement;
-use crate::memory::{Part, Sink, is_on_host};
+use crate::memory::{Part, WritableSpan, is_on_host};
 use crate::{DataType, ReduceOp};
 
 macro_rules! collectives {
@@ -154,13 +154,13 @@ pub(crate) struct Layout {
 pub(crate) struct Call<'a> {
     pub(crate) signature: Signature,
     pub(crate) input: Span<'a>,
-    pub(crate) output: Sink<'a>,
+    pub(crate) output: WritableSpan<'a>,
 }
 
 impl<'a> Call<'a> {
     /// For a signature exchange that carries no data.
     pub(crate) fn without_buffers(self) -> Self {
-        Self { input: Sink::empty().span(), output: Sink::empty(), ..self }
+        Self { input: WritableSpan::empty().span(), output: WritableSpan::empty(), ..self }
     }
 
     #[inline]
@@ -175,13 +175,14 @@ impl<'a> Call<'a> {
         let has_both = !self.input.is_empty() && self.output.len() > 0;
         let is_in_place = has_both
             && !signature.collective.reduces()
-            && signature.meant_for(self.input, rank).as_ptr() == self.place_of(rank).span().as_ptr();
+            && signature.meant_for(self.input, rank).as_ptr()
+                == self.place_of(rank).span().as_ptr();
         is_in_place.then_some(if signature.collective.gathers() { rank } else { 0 })
     }
 
     /// Where the block from `sender` goes.
     #[inline]
-    pub(crate) fn place_of(&self, sender: usize) -> Sink<'a> {
+    pub(crate) fn place_of(&self, sender: usize) -> WritableSpan<'a> {
         let index = if self.signature.collective.gathers() { sender } else { 0 };
         self.output.block(index, self.signature.block_len())
     }
@@ -198,7 +199,7 @@ pub(crate) struct Message<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Buffer<'a> {
     Send(Span<'a>),
-    Receive(Sink<'a>),
+    Receive(WritableSpan<'a>),
 }
 
 impl<'a> Buffer<'a> {

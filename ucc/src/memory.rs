@@ -42,9 +42,9 @@ impl Part for Span<'_> {
 
 /// Writable memory that can be copied around, as a `&[Cell<u8>]` can.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Sink<'a>(Span<'a>);
+pub(crate) struct WritableSpan<'a>(Span<'a>);
 
-impl<'a> Sink<'a> {
+impl<'a> WritableSpan<'a> {
     #[inline]
     pub(crate) fn empty() -> Self {
         Self(Span::from(&[]))
@@ -52,7 +52,7 @@ impl<'a> Sink<'a> {
 
     /// # Safety
     ///
-    /// `span` must be writable, as any part of a `Sink` is.
+    /// `span` must be writable, as any part of a `WritableSpan` is.
     #[inline]
     pub(crate) unsafe fn from_span(span: Span<'a>) -> Self {
         Self(span)
@@ -106,34 +106,34 @@ impl<'a> Sink<'a> {
     ///
     /// As for [`unbind`].
     #[inline]
-    pub(crate) unsafe fn unbind(self) -> Sink<'static> {
+    pub(crate) unsafe fn unbind(self) -> WritableSpan<'static> {
         // SAFETY: passed on to the caller.
-        Sink(unsafe { unbind(self.0) })
+        WritableSpan(unsafe { unbind(self.0) })
     }
 }
 
-impl Part for Sink<'_> {
+impl Part for WritableSpan<'_> {
     #[inline(always)]
     fn part(self, range: Range<usize>) -> Self {
         Self(self.0.part(range))
     }
 }
 
-impl<'a> From<SpanMut<'a>> for Sink<'a> {
+impl<'a> From<SpanMut<'a>> for WritableSpan<'a> {
     #[inline]
     fn from(span: SpanMut<'a>) -> Self {
         Self(span.as_span())
     }
 }
 
-impl<'a> From<&'a mut [u8]> for Sink<'a> {
+impl<'a> From<&'a mut [u8]> for WritableSpan<'a> {
     #[inline]
     fn from(bytes: &'a mut [u8]) -> Self {
         SpanMut::from(bytes).into()
     }
 }
 
-impl<'a> From<&'a RegionSlice> for Sink<'a> {
+impl<'a> From<&'a RegionSlice> for WritableSpan<'a> {
     #[inline]
     fn from(slice: &'a RegionSlice) -> Self {
         slice.span_mut().into()
@@ -159,7 +159,7 @@ impl<const LEN: usize> Words<LEN> {
 
     /// The `len` bytes at `offset`. Panics if they are out of bounds.
     #[inline(always)]
-    pub(crate) fn bytes(&self, offset: usize, len: usize) -> Sink<'_> {
+    pub(crate) fn bytes(&self, offset: usize, len: usize) -> WritableSpan<'_> {
         assert!(offset <= LEN && len <= LEN - offset);
         // SAFETY: `new` found `LEN` bytes of writable host memory, which the slice keeps.
         unsafe { SpanMut::from_raw_parts(self.0.as_ptr().add(offset), len, MemoryKind::Host) }
@@ -211,12 +211,12 @@ pub(crate) struct Scratch(Vec<u8>);
 
 impl Scratch {
     /// `len` bytes at the start of a cache line, with whatever they last held.
-    pub(crate) fn take(&mut self, len: usize) -> rucx_ucs::Result<Sink<'_>> {
+    pub(crate) fn take(&mut self, len: usize) -> rucx_ucs::Result<WritableSpan<'_>> {
         if self.0.len() < len + 64 {
             self.0 = rucx_ucs::heap::zeroed(len + 64)?;
         }
         let start = self.0.as_ptr().align_offset(64);
-        Ok(Sink::from(&mut self.0[start..start + len]))
+        Ok(WritableSpan::from(&mut self.0[start..start + len]))
     }
 }
 

@@ -562,7 +562,7 @@ fn dropping_a_communicator_frees_nothing_while_another_is_on_a_device_stream() {
         rank.synchronize();
         request.wait(patience()).unwrap();
 
-        // The next communicator takes over the mailbox, and frees the staging memory.
+        // The next communicator takes over the job buffer, and frees the staging memory.
         let (second, registered) = (rank.duplicate(), calls(c"cuMemHostRegister_v2"));
         rank.barrier_on_stream(&second);
         assert_eq!(calls(c"cuMemHostRegister_v2"), registered);

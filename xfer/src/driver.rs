@@ -15,7 +15,7 @@ use crossbeam::queue::SegQueue;
 use rucx_ucp::{Context, Deadline, Error, Result, Signaller, Status};
 use rucx_ucs::fork::Origin;
 use rucx_ucs::progress::{
-    Background, Idle, ProgressLock, ProgressThread, Round, SharedProgress, Sleep, Urgency,
+    Idle, PollOutcome, ProgressLock, ProgressSource, ProgressThread, SharedProgress, Sleep, Urgency,
 };
 
 use crate::EngineId;
@@ -217,14 +217,14 @@ impl SharedProgress for Driver {
 /// What the progress thread drives.
 struct Driven(Arc<Driver>);
 
-impl Background for Driven {
-    fn poll(&mut self) -> Round {
+impl ProgressSource for Driven {
+    fn poll(&mut self) -> PollOutcome {
         if self.0.state.has_leader() {
-            return Round::Park(PARK_TIME.into(), Urgency::Now);
+            return PollOutcome::Park(PARK_TIME.into(), Urgency::Now);
         }
         self.0.state.yield_to_contenders();
-        let ended = Round::Park(Deadline::NEVER, Urgency::Now);
-        self.0.with_state(State::work).map_or(ended, Round::Polled)
+        let ended = PollOutcome::Park(Deadline::NEVER, Urgency::Now);
+        self.0.with_state(State::work).map_or(ended, PollOutcome::Polled)
     }
 
     fn prepare_sleep(&mut self) -> Result<Option<(Sleep, Deadline)>> {

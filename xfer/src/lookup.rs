@@ -20,7 +20,7 @@ impl Engine {
     /// It does not wait. It shows every change that the peer made before it sent a notification
     /// that has arrived, and before the latest [`find_memory`](Self::find_memory) was called.
     pub fn remote_memories(&self, peer: &str) -> Result<Vec<RemoteMemory>> {
-        self.driver.inspect(|state| Ok(state.directory(peer)?.all().cloned().collect()))
+        self.driver.inspect(|state| Ok(state.peer_memories(peer)?.all().cloned().collect()))
     }
 
     /// A connected peer's memory with this name. Waits until the peer has registered it, and for
@@ -122,4 +122,3 @@ impl Drop for Lookup {
         self.0.force_end(State::cancel);
     }
 }
-

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicIsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rucx_ucp::{Error, Region, Result, Status};
 use rucx_ucp::device::DeviceBuffer;
+use rucx_ucp::{Error, Region, Result, Status};
 
 use crate::EngineId;
 

@@ -10,7 +10,7 @@ use super::{posted, tag};
 use crate::buffer::{Bytes, ReadBuffer, WriteBuffer};
 use crate::error::{OrRaise, invalid, raise};
 use crate::fork::ProcessLocal;
-use crate::request::{Host, Awaited, Progress, Request, Value};
+use crate::request::{Awaited, Host, Progress, Request, Value};
 
 struct Inner {
     endpoint: rucx_ucp::Endpoint<Shared>,

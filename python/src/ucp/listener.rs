@@ -12,7 +12,7 @@ use rucx_ucp::{Error, Result, Shared, Status};
 use super::endpoint::Endpoint;
 use crate::fork::ProcessLocal;
 use crate::lock;
-use crate::request::{Host, Backlog, Progress, Request, Value, Waiters};
+use crate::request::{Backlog, Host, Progress, Request, Value, Waiters};
 
 struct Inner {
     /// `None` once it is closed.

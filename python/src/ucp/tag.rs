@@ -8,7 +8,7 @@ use rucx_ucp::{Selector, TagInfo};
 
 use super::posted::{self, Output, Posted};
 use crate::buffer::WriteBuffer;
-use crate::request::{Host, Awaited, Deferred, Progress, Request, Value};
+use crate::request::{Awaited, Deferred, Host, Progress, Request, Value};
 
 /// The longest message that `recv_bytes` takes by default, since the peer chooses the length.
 pub(super) const DEFAULT_LIMIT: usize = 1 << 30;

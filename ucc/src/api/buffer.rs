@@ -4,7 +4,7 @@
 use rucx_ucp::{BufferLayout, Operand, RecvBuffer, Result, SendBuffer, Span, SpanMut};
 
 use super::Array;
-use crate::memory::Sink;
+use crate::memory::WritableSpan;
 use crate::{DataType, Element};
 
 pub(super) mod sealed {
@@ -62,7 +62,7 @@ pub struct View<'a> {
 /// An output of any type, in any memory.
 #[derive(Debug)]
 pub struct ViewMut<'a> {
-    pub(super) sink: Sink<'a>,
+    pub(super) sink: WritableSpan<'a>,
     pub(super) data_type: DataType,
 }
 
@@ -98,7 +98,7 @@ impl<T: Element, B: RecvBuffer<Element = T>> Destination<T> for B {
     #[inline]
     fn view_mut(&mut self) -> ViewMut<'_> {
         // SAFETY: `RecvBuffer` promises that the memory is writable.
-        let sink = unsafe { Sink::from_span(contiguous::<B>(self.destination())) };
+        let sink = unsafe { WritableSpan::from_span(contiguous::<B>(self.destination())) };
         ViewMut { sink, data_type: T::DATA_TYPE }
     }
 }

@@ -13,7 +13,7 @@ use super::{Communicator, Received, Request, View, ViewMut};
 use crate::call::{Call, Layout, Signature};
 use crate::device::CudaStream;
 use crate::engine::{TaggedMessage, TaggedState, Task, Withdrawal};
-use crate::memory::{Sink, unbind};
+use crate::memory::{WritableSpan, unbind};
 
 /// An operation, apart from its buffers.
 #[derive(Debug)]
@@ -218,11 +218,15 @@ impl Kind {
                     data_type: message.data_type,
                     buffer: message.buffer,
                     state: TaggedState::new(peer, tag),
-                    claim: None,
+                    exclusion: None,
                 }))
             }
             (Kind::Collective(signature), _) => Task::Collective(
-                Call { signature: *signature, input: Sink::empty().span(), output: Sink::empty() },
+                Call {
+                    signature: *signature,
+                    input: WritableSpan::empty().span(),
+                    output: WritableSpan::empty(),
+                },
                 None,
             ),
             (Kind::Uneven(signature, counts), output) => {

@@ -9,7 +9,7 @@ use super::{Communicator, View, ViewMut};
 use crate::DataType;
 use crate::call::{Buffer, Call, Collective, Layout, Message, Signature};
 use crate::error::invalid_argument;
-use crate::memory::{Part, Sink};
+use crate::memory::{Part, WritableSpan};
 
 impl Communicator {
     /// Completes `signature` from the buffers. No `input` means in place.
@@ -54,8 +54,8 @@ impl Communicator {
         };
 
         // An empty buffer is host memory, wherever it came from.
-        let input = if sends && !input.is_empty() { input } else { Sink::empty().span() };
-        let output = if receives && count > 0 { output } else { Sink::empty() };
+        let input = if sends && !input.is_empty() { input } else { WritableSpan::empty().span() };
+        let output = if receives && count > 0 { output } else { WritableSpan::empty() };
         if sends && input.len() != signature.input_len(size) {
             let (has, needs) = (input.len() / data_type.bytes(), count * input_blocks);
             return Err(refusal(Some(collective), move || {
@@ -157,8 +157,8 @@ impl Communicator {
         }
 
         // An empty buffer is host memory, wherever it came from.
-        let input = if input.is_empty() { Sink::empty().span() } else { input };
-        let output = if output.len() == 0 { Sink::empty() } else { output };
+        let input = if input.is_empty() { WritableSpan::empty().span() } else { input };
+        let output = if output.len() == 0 { WritableSpan::empty() } else { output };
         let signature = Signature { data_type, root: checksum(counts) as usize, ..signature };
         let layout = match gathers {
             true => Layout { input: Vec::new(), output: blocks },

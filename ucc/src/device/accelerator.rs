@@ -15,10 +15,10 @@ use rucx_ucs::{Error, Result, Status};
 use super::importer::{Handles, Importer};
 use super::job::{Executor, Job};
 use super::queue::{Queue, await_local_readers};
-use super::session::Resident;
+use super::session::SessionKernels;
 use super::{Session, deferred, device_error, open_executor};
 use crate::call::Call;
-use crate::memory::{Part, Sink, is_on_host};
+use crate::memory::{Part, WritableSpan, is_on_host};
 
 /// The staging memory of each direction: two slots of this length.
 pub(crate) const SLOT: usize = 4 << 20;
@@ -102,7 +102,7 @@ impl Accelerator {
     }
 
     /// The kernel of the running session, and that session's number.
-    pub(crate) fn session_kernel(&self) -> (Arc<dyn Resident>, u64) {
+    pub(crate) fn session_kernel(&self) -> (Arc<dyn SessionKernels>, u64) {
         let state = self.state();
         let (session, _) = state.session.as_ref().expect("a session has begun");
         (session.kernel.clone(), session.number)
@@ -154,7 +154,7 @@ impl Accelerator {
         context: &Context,
         direction: Direction,
         ordinal: u16,
-    ) -> Result<Sink<'static>> {
+    ) -> Result<WritableSpan<'static>> {
         let mut state = self.state();
         let memory = match &state.session {
             Some((session, _)) => session.staging(direction),
@@ -171,7 +171,7 @@ impl Accelerator {
     ///
     /// # Safety
     ///
-    /// `device` must be a task's device memory, and come from a [`Sink`] if it is written.
+    /// `device` must be a task's device memory, and come from a [`WritableSpan`] if it is written.
     pub(crate) unsafe fn copy(
         &self,
         context: &Context,
@@ -186,7 +186,7 @@ impl Accelerator {
             unsafe {
                 match direction {
                     Direction::ToHost => queue.copy(host, device),
-                    _ => queue.copy(Sink::from_span(device), host.span()),
+                    _ => queue.copy(WritableSpan::from_span(device), host.span()),
                 }
             }
             return Ok(());
@@ -248,8 +248,7 @@ impl Accelerator {
         exports: Vec<Export>,
         pause: impl Fn() -> F,
     ) -> Result<Vec<Import>> {
-        let (device, executor) =
-            (context.device()?.clone(), self.state().queue().executor.clone());
+        let (device, executor) = (context.device()?.clone(), self.state().queue().executor.clone());
         let handles = Handles { device, executor, exports };
         let imports = if self.is_in_session() && !handles.exports.is_empty() {
             let importer = self.state().importer.take().map_or_else(Importer::spawn, Ok)?;

@@ -4,7 +4,7 @@
 use rucx_ucp::Span;
 use rucx_ucs::Result;
 
-use crate::memory::Sink;
+use crate::memory::WritableSpan;
 use crate::{DataType, ReduceOp};
 
 /// The most copies in a job, and the most sources of a reduction.
@@ -32,7 +32,9 @@ pub(crate) struct Job {
 
 impl Job {
     /// Leaves out the copies that have nothing to do.
-    pub(crate) fn copies<'a>(copies: impl IntoIterator<Item = (Sink<'a>, Span<'a>)>) -> Self {
+    pub(crate) fn copies<'a>(
+        copies: impl IntoIterator<Item = (WritableSpan<'a>, Span<'a>)>,
+    ) -> Self {
         let mut job = Self::default();
         for (destination, source) in copies {
             if !source.is_empty() && destination.span().as_ptr() != source.as_ptr() {
@@ -46,7 +48,7 @@ impl Job {
     pub(crate) fn reduction<'a>(
         (data_type, op): (DataType, ReduceOp),
         sources: impl IntoIterator<Item = Span<'a>>,
-        result: Sink<'_>,
+        result: WritableSpan<'_>,
     ) -> Self {
         let (data_type, op) = op.kernel_for(data_type);
         let mut job =
@@ -56,7 +58,7 @@ impl Job {
     }
 
     /// Panics if the job is full, or the lengths differ.
-    pub(super) fn push(&mut self, destination: Sink<'_>, source: Span<'_>) {
+    pub(super) fn push(&mut self, destination: WritableSpan<'_>, source: Span<'_>) {
         assert_eq!(destination.len(), source.len());
         self.parts[self.count as usize] = Operands {
             destination: destination.as_ptr().expose_provenance() as u64,

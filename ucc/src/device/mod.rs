@@ -6,10 +6,10 @@
 #![cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA has kernels"))]
 
 mod accelerator;
-mod claim;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod deferred;
+mod exclusion;
 mod importer;
 mod job;
 mod queue;
@@ -22,14 +22,14 @@ use rucx_ucp::{Context, MemoryKind, Span};
 use rucx_ucs::{Error, Result, Status};
 
 pub(crate) use self::accelerator::{Accelerator, SLOT};
-pub(crate) use self::claim::{Claim, Claims};
 #[cfg(feature = "cuda")]
 pub(crate) use self::cuda::Launcher;
+pub(crate) use self::exclusion::{StreamExclusion, StreamExclusions};
 use self::job::Executor;
 pub(crate) use self::job::{Job, MAX_PARTS};
 pub(crate) use self::session::{CudaStream, Session};
 use crate::ErrorClass;
-use crate::memory::Sink;
+use crate::memory::WritableSpan;
 
 /// Without CUDA no operation can be given a stream.
 #[cfg(not(feature = "cuda"))]
@@ -44,7 +44,7 @@ impl Launcher {
         _: CudaStream,
         _: &[Span<'_>],
         _: impl Iterator<Item = Span<'static>>,
-        _: Claim,
+        _: StreamExclusion,
     ) -> Result<Session> {
         Err(Status::Unsupported.into())
     }
@@ -65,7 +65,7 @@ fn open_executor(device: &dyn Device, ordinal: u16) -> Result<Arc<dyn Executor>>
 }
 
 /// Copies host memory to memory of any kind and the same length, and waits for that.
-pub(crate) fn upload(context: &Context, source: Span<'_>, sink: Sink<'_>) -> Result<()> {
+pub(crate) fn upload(context: &Context, source: Span<'_>, sink: WritableSpan<'_>) -> Result<()> {
     let (MemoryKind::Device(ordinal), 1..) = (sink.span().kind(), sink.len()) else {
         if sink.len() > 0 {
             sink.write(source);
@@ -77,7 +77,7 @@ pub(crate) fn upload(context: &Context, source: Span<'_>, sink: Sink<'_>) -> Res
         device.prepare(sink.as_ptr())?;
         let mut buffer = StagingBuffer::new(device, ordinal, source.len(), timeout)?;
         buffer.span()?.copy_from(source)?;
-        // SAFETY: a sink is writable, and the buffer waits for the copy before this returns.
+        // SAFETY: `sink` is writable, and the buffer waits for the copy before this returns.
         unsafe { buffer.start_copy(0, sink.span(), Direction::ToDevice) }?;
         let copied = buffer.wait();
         deferred::free(buffer);
@@ -98,7 +98,8 @@ pub(crate) fn read_back(context: &Context, source: Span<'_>) -> Result<Vec<u8>> 
         // SAFETY: it is device memory, and the buffer waits for the copy before this returns.
         unsafe { buffer.start_copy(0, source, Direction::ToHost) }?;
         let copied = buffer.wait().and_then(|()| buffer.span());
-        let copied = copied.map(|staged| Sink::from(&mut bytes[..]).write(staged.as_span()));
+        let copied =
+            copied.map(|staged| WritableSpan::from(&mut bytes[..]).write(staged.as_span()));
         deferred::free(buffer);
         copied
     };

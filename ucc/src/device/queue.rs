@@ -15,7 +15,7 @@ use rucx_ucp::{Context, MemoryKind, Span};
 use rucx_ucs::{Deadline, Result, Status};
 
 use super::job::{Executor, Job};
-use crate::memory::Sink;
+use crate::memory::WritableSpan;
 
 pub(super) struct Queue {
     pub(super) executor: Arc<dyn Executor>,
@@ -70,7 +70,7 @@ impl Queue {
     /// # Safety
     ///
     /// Both must be within the executor's reach, and stay valid until the queue is empty or cancelled.
-    pub(super) unsafe fn copy(&mut self, destination: Sink<'_>, source: Span<'_>) {
+    pub(super) unsafe fn copy(&mut self, destination: WritableSpan<'_>, source: Span<'_>) {
         if self.pending.back().is_none_or(Job::is_full) {
             self.pending.push_back(Job::default());
         }

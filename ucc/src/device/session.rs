@@ -10,18 +10,18 @@ use rucx_ucp::Span;
 use rucx_ucp::device::{Direction, Export};
 use rucx_ucs::Result;
 
-use super::Claim;
+use super::StreamExclusion;
 use super::accelerator::SLOT;
 use super::deferred::Deferral;
 use super::job::Executor;
-use crate::memory::{Part, Sink};
+use crate::memory::{Part, WritableSpan};
 
 /// The address of a `CUstream` that the program has vouched for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct CudaStream(pub(crate) usize);
 
 /// The kernels of one communicator's sessions, which run one after the other.
-pub(crate) trait Resident: Executor {
+pub(crate) trait SessionKernels: Executor {
     /// Whether the work before the session in its stream has ended.
     fn has_arrived(&self, session: u64) -> bool;
 
@@ -32,15 +32,15 @@ pub(crate) trait Resident: Executor {
     fn close(&self, session: u64);
 
     /// Four slots of pinned memory that jobs can reach.
-    fn staging(&self) -> Sink<'_>;
+    fn staging(&self) -> WritableSpan<'_>;
 }
 
 pub(crate) struct Session {
-    pub(super) kernel: Arc<dyn Resident>,
+    pub(super) kernel: Arc<dyn SessionKernels>,
     pub(super) number: u64,
     /// The handles of the collectives' buffers, as far as they have any.
     pub(super) exports: Vec<Export>,
-    pub(super) claim: Claim,
+    pub(super) exclusion: StreamExclusion,
     pub(super) _deferral: Deferral,
 }
 
@@ -49,9 +49,9 @@ impl Session {
         self.kernel.clone()
     }
 
-    /// Closes it. The claim goes first, so a program that has waited for its stream is refused nothing.
+    /// Closes it. The exclusion goes first, so a program that has waited for its stream is refused nothing.
     pub(super) fn end(self) {
-        drop(self.claim);
+        drop(self.exclusion);
         self.kernel.close(self.number);
     }
 
@@ -59,7 +59,7 @@ impl Session {
         self.kernel.close(self.number);
     }
 
-    pub(super) fn staging(&self, direction: Direction) -> Sink<'_> {
+    pub(super) fn staging(&self, direction: Direction) -> WritableSpan<'_> {
         self.kernel.staging().block(usize::from(direction != Direction::ToHost), 2 * SLOT)
     }
 
@@ -74,4 +74,3 @@ impl std::fmt::Debug for Session {
         write!(f, "Session({})", self.number)
     }
 }
-

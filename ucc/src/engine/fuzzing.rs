@@ -11,7 +11,7 @@ use super::{Engine, Resources, TaggedMessage, TaggedState, Task};
 use crate::call::{Buffer, Call, Collective, Signature};
 use crate::error::aborted;
 use crate::local::ControlBlock;
-use crate::memory::{Part, Sink, unbind};
+use crate::memory::{Part, WritableSpan, unbind};
 use crate::worker::{Tag, Worker};
 use crate::{DataType, ReduceOp};
 
@@ -60,7 +60,7 @@ pub fn collectives(input: &[u8]) {
                 for (rank, engine) in
                     ranks.iter_mut().enumerate().filter(|it| it.1.failure().is_none())
                 {
-                    let buffer = Sink::from(&*memory[rank][kind]);
+                    let buffer = WritableSpan::from(&*memory[rank][kind]);
                     // SAFETY: the memory outlives the engines.
                     let call = unsafe { call(signature, rank, buffer) };
                     engine.submit([Task::Collective(call, None)]);
@@ -101,13 +101,14 @@ pub fn collectives(input: &[u8]) {
             8 => run(&mut ranks[..1]),
             9 => run(&mut ranks[1..]),
             10 => {
-                let buffer = Sink::from(&*memory[0][1]).part(0..script.size().min(BUFFER_BYTES));
+                let buffer =
+                    WritableSpan::from(&*memory[0][1]).part(0..script.size().min(BUFFER_BYTES));
                 ranks[0].begin_tagged(TaggedMessage {
                     data_type: script.pick([DataType::I8, DataType::I32]),
                     // SAFETY: the memory outlives the engines.
                     buffer: Buffer::Receive(unsafe { buffer.unbind() }),
                     state: TaggedState::new(script.flag().then_some(1), u64::from(script.u8() % 2)),
-                    claim: None,
+                    exclusion: None,
                 });
             }
             _ => (0..8).for_each(|_| run(&mut ranks)),
@@ -148,7 +149,7 @@ fn signature(script: &mut Script<'_>) -> Signature {
 /// # Safety
 ///
 /// The buffer must last as long as the result is used.
-unsafe fn call(signature: Signature, rank: usize, buffer: Sink<'_>) -> Call<'static> {
+unsafe fn call(signature: Signature, rank: usize, buffer: WritableSpan<'_>) -> Call<'static> {
     let input_len = if signature.senders(2).contains(&rank) { signature.input_len(2) } else { 0 };
     let blocks = usize::from(signature.receives(rank)) << u8::from(signature.collective.gathers());
     let output = buffer.part(BUFFER_BYTES..BUFFER_BYTES + blocks * signature.block_len());

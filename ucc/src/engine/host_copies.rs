@@ -12,7 +12,7 @@ use crate::call::{Buffer, Message};
 use crate::device::device_error;
 use crate::error::panicked;
 use crate::local::{LocalRank, download, store};
-use crate::memory::{Sink, is_on_host};
+use crate::memory::{WritableSpan, is_on_host};
 
 /// How often to ask the driver about a stream that has not got to its session.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
@@ -47,7 +47,7 @@ async fn await_arrival(local: &LocalRank) -> Result<()> {
 
 /// Host copies of a session's messages, since ucp would submit copies of its own. That of a receive
 /// comes with its destination.
-pub(super) struct HostCopies(Vec<(Vec<u8>, Option<Sink<'static>>)>);
+pub(super) struct HostCopies(Vec<(Vec<u8>, Option<WritableSpan<'static>>)>);
 
 impl HostCopies {
     /// Waits for the stream, and points the messages among `tasks` at host copies.
@@ -75,7 +75,7 @@ impl HostCopies {
                 download(local, span, &mut copy).await?;
             }
             // SAFETY: the vector's memory does not move, and the caller keeps it for the task.
-            let host_copy = unsafe { Sink::from(&mut copy[..]).unbind() };
+            let host_copy = unsafe { WritableSpan::from(&mut copy[..]).unbind() };
             let (replacement, destination) = match *buffer {
                 Buffer::Send(_) => (Buffer::Send(host_copy.span()), None),
                 Buffer::Receive(sink) => (Buffer::Receive(host_copy), Some(sink)),

@@ -35,9 +35,7 @@ use self::requeue::Requeued;
 pub(crate) use self::requeue::Withdrawal;
 use self::resources::RankAddress;
 pub(crate) use self::resources::Resources;
-pub(crate) use self::sequencer::{
-    Handle, Sequencer, Ticket, WIRE_UP, failing_on_panic,
-};
+pub(crate) use self::sequencer::{Handle, Sequencer, Ticket, WIRE_UP, failing_on_panic};
 use self::tagged::Tagged;
 pub(crate) use self::tagged::{TaggedMessage, TaggedState};
 use self::task::OnStream;
@@ -45,7 +43,7 @@ pub(crate) use self::task::Task;
 pub(crate) use self::tombstone::Tombstone;
 pub(crate) use self::watchers::Watchers;
 use crate::call::{Call, Layout, Message};
-use crate::device::Claim;
+use crate::device::StreamExclusion;
 use crate::error::{aborted, lost, timeout};
 use crate::local::{ControlBlock, LocalRank, Peer, PointToPoint, TagClass};
 use crate::worker::Worker;
@@ -64,7 +62,7 @@ struct Engine {
     /// Set if the running ticket is on a stream of the program.
     on_stream: Option<on_stream::Phase>,
     /// The last unfinished ticket that has device memory and is on no CUDA stream.
-    off_stream: Option<(Ticket, Claim)>,
+    off_stream: Option<(Ticket, StreamExclusion)>,
     issued: Ticket,
     /// The ticket after this one is running, if it has been issued.
     succeeded: Ticket,

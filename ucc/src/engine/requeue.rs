@@ -12,7 +12,7 @@ use super::{Engine, Handle, Task, Ticket, Watchers};
 use crate::call::{Buffer, Message};
 use crate::device::{read_back, upload};
 use crate::local::check_message;
-use crate::memory::{Sink, is_on_host};
+use crate::memory::{WritableSpan, is_on_host};
 
 /// A receive that is taken back if its request is dropped.
 #[derive(Clone, Copy)]
@@ -39,7 +39,7 @@ impl Withdrawal {
     ) -> Result<Box<dyn Any + Send>> {
         let mut copy = read_back(context, self.buffer())?;
         // SAFETY: the vector's memory does not move, and `owner` is kept as long as the receive.
-        let sink = unsafe { Sink::from(&mut copy[..]).unbind() };
+        let sink = unsafe { WritableSpan::from(&mut copy[..]).unbind() };
         match self {
             Self::Untagged(receive) => receive.buffer = Buffer::Receive(sink),
             Self::Tagged(buffer) => *buffer = sink.span(),

@@ -12,7 +12,7 @@ use crate::call::{Call, Collective, Signature};
 use crate::error::{lost, name_ranks};
 use crate::host::Host;
 use crate::local::{ControlBlock, LocalRank, Neighbour};
-use crate::memory::Sink;
+use crate::memory::WritableSpan;
 use crate::network::{Network, Topology};
 use crate::reduce::{InstructionSet, Reducer};
 use crate::{DataType, ReduceOp};
@@ -149,7 +149,7 @@ impl Protocols<'_> {
         self.run(&Call {
             signature,
             input: Span::from(&mine),
-            output: Sink::from(&mut has_mapped_all[..]),
+            output: WritableSpan::from(&mut has_mapped_all[..]),
         })
         .await?;
         // The others relay this rank's answer too, and may have changed it.

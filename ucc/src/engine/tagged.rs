@@ -17,10 +17,10 @@ use rucx_ucs::{Error, Result, Status};
 use super::matcher::Matcher;
 use super::{Engine, Watchers};
 use crate::call::Buffer;
-use crate::device::{Claim, read_back, upload};
+use crate::device::{StreamExclusion, read_back, upload};
 use crate::error::{canceled, lost, nobody_left};
 use crate::local::check_message;
-use crate::memory::{Part, Sink, is_on_host};
+use crate::memory::{Part, WritableSpan, is_on_host};
 use crate::worker::{Envelope, TaggedEvent};
 use crate::{DataType, Received};
 
@@ -30,7 +30,7 @@ pub(crate) struct TaggedMessage {
     pub(crate) buffer: Buffer<'static>,
     pub(crate) state: Arc<TaggedState>,
     /// Set if it has device memory and is on no CUDA stream.
-    pub(crate) claim: Option<Claim>,
+    pub(crate) exclusion: Option<StreamExclusion>,
 }
 
 /// What the engine shares with the request of a tagged message. It changes only under the engine's lock.
@@ -127,7 +127,7 @@ impl std::fmt::Debug for TaggedMessage {
 }
 
 impl TaggedMessage {
-    fn sink(&self) -> Sink<'static> {
+    fn sink(&self) -> WritableSpan<'static> {
         let Buffer::Receive(sink) = self.buffer else { unreachable!("only receives are matched") };
         sink
     }
@@ -322,14 +322,14 @@ impl Engine {
     }
 
     fn end(&mut self, message: TaggedMessage, mut outcome: Result<()>) {
-        let TaggedMessage { state, buffer, claim, .. } = message;
+        let TaggedMessage { state, buffer, exclusion, .. } = message;
         if state.needs_host_copy.load(Relaxed) && outcome.is_ok() {
             let len = state.envelope.get().map_or(0, |envelope| envelope.len);
             let copy = read_back(&self.local.context, buffer.span().part(0..len));
             outcome = copy.map(|copy| _ = state.host_copy.set(copy));
         }
         // Before the outcome, so that whoever sees that can put an operation on a stream.
-        drop(claim);
+        drop(exclusion);
         state.outcome.get_or_init(|| outcome);
         self.due.append(take(&mut state.watchers()));
         self.tagged.pending -= 1;

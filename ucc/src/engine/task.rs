@@ -61,4 +61,3 @@ impl Task {
         buffers.into_iter().flatten().filter(|&span| !is_on_host(span) && !span.is_empty())
     }
 }
-

@@ -12,7 +12,7 @@ use rucx_ucs::heap::zeroed;
 use super::serve::Protocols;
 use crate::call::{Call, Collective, Layout, Signature};
 use crate::local::{download, store};
-use crate::memory::{Part, Sink};
+use crate::memory::{Part, WritableSpan};
 
 /// Padding a block up to this length costs less than a collective of its own.
 const MAX_PADDED: usize = 32 << 10;
@@ -80,7 +80,7 @@ impl Protocols<'_> {
         let padded = Call {
             signature: even,
             input: Span::from(&*input),
-            output: Sink::from(&mut output[..]),
+            output: WritableSpan::from(&mut output[..]),
         };
         self.run(&padded).await?;
         if even.collective.gathers() {
@@ -106,7 +106,7 @@ impl Protocols<'_> {
         // In a session ucp must not copy device memory.
         let (mut sent, mut received) = (zeroed(call.input.len())?, zeroed(call.output.len())?);
         download(self.local, call.input, &mut sent).await?;
-        let (input, output) = (Span::from(&sent), Sink::from(&mut received[..]));
+        let (input, output) = (Span::from(&sent), WritableSpan::from(&mut received[..]));
         self.network.all_to_all_v(Call { input, output, ..call }, layout).await?;
         for range in &layout.output {
             store(self.local, &received[range.clone()], call.output.part(range.clone())).await?;

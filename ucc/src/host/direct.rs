@@ -9,7 +9,7 @@ use rucx_ucs::Result;
 
 use super::{BURST, Host, KeySlot, describe};
 use crate::call::{Call, Collective};
-use crate::memory::{Part, Sink, pieces, share};
+use crate::memory::{Part, WritableSpan, pieces, share};
 use crate::reduce::Reducer;
 
 impl Host<'_> {
@@ -105,7 +105,7 @@ impl Host<'_> {
         }
     }
 
-    async fn copy(&self, place: Sink<'_>, source: Span<'_>, total: usize) {
+    async fn copy(&self, place: WritableSpan<'_>, source: Span<'_>, total: usize) {
         for range in pieces(source.len(), BURST) {
             place.part(range.clone()).write_piece(source.part(range.clone()), total);
             self.local.yield_after(range.len(), BURST).await;

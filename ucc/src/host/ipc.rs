@@ -14,7 +14,7 @@ use super::{Exported, Host, KeySlot};
 use crate::call::{Call, Collective};
 use crate::device::{Job, MAX_PARTS};
 use crate::local::run_in_chunks;
-use crate::memory::{Part, Sink, share};
+use crate::memory::{Part, WritableSpan, share};
 use crate::reduce::Reducer;
 
 /// A buffer of another member, as its address there and the open allocation around it.
@@ -86,7 +86,7 @@ impl Host<'_> {
         }
         local.accelerator.choose_gpu(&local.context, &call)?;
         let is_all_reduce = call.signature.collective == Collective::AllReduce;
-        let output = if is_all_reduce { call.output } else { Sink::empty() };
+        let output = if is_all_reduce { call.output } else { WritableSpan::empty() };
         for (slot, buffer) in [(KeySlot::Input, call.input), (KeySlot::Output, output.span())] {
             if !buffer.is_empty() && self.members.len() > 1 {
                 let export = local.accelerator.export(&local.context, buffer)?;

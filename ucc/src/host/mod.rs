@@ -26,7 +26,7 @@ use self::stores::StorePolicy;
 use crate::call::{Call, Header, agree};
 use crate::error::lost;
 use crate::local::{KeySlot, LocalRank, MAX_PAYLOAD, Neighbour, NeighbourWait};
-use crate::memory::{Part, Sink, pieces};
+use crate::memory::{Part, WritableSpan, pieces};
 use crate::reduce::Reducer;
 use crate::worker::allocate;
 
@@ -191,7 +191,7 @@ impl<'a> Host<'a> {
     fn have_all_exported(&self, wanted: Exported) -> bool {
         (0..self.members.len()).all(|member| {
             let mut exported = [0];
-            Sink::from(&mut exported[..]).write(self.payload(member, 1));
+            WritableSpan::from(&mut exported[..]).write(self.payload(member, 1));
             exported == [wanted as u8]
         })
     }

@@ -11,7 +11,7 @@ use rucx_ucs::Result;
 use super::stores::Stores;
 use super::{Host, KeySlot};
 use crate::call::{Call, Collective, Signature};
-use crate::memory::{Part, Sink, pieces, share};
+use crate::memory::{Part, WritableSpan, pieces, share};
 use crate::reduce::Reducer;
 
 /// Small enough that a round stays in the second-level cache, large enough to hide its steps.
@@ -88,17 +88,19 @@ impl Host<'_> {
     }
 
     /// The first `len` bytes from slot `index` on, in this round's half of `member`.
-    fn slot(&self, member: usize, index: usize, len: usize) -> Sink<'_> {
+    fn slot(&self, member: usize, index: usize, len: usize) -> WritableSpan<'_> {
         let size = self.members.len();
         let start = (self.rounds as usize % 2 * size + index) * slot_len(size);
-        Sink::from(&self.stages[member]).part(start..start + len)
+        WritableSpan::from(&self.stages[member]).part(start..start + len)
     }
 
     /// Where this round's piece from one member to another goes. Two members swap their slots in
     /// each round, so that each writes to the lines that it has just read, and has in its cache.
-    fn pair_slot(&self, from: usize, to: usize, len: usize) -> Sink<'_> {
+    fn pair_slot(&self, from: usize, to: usize, len: usize) -> WritableSpan<'_> {
         let (owner, index) = if self.rounds.is_multiple_of(2) { (from, to) } else { (to, from) };
-        Sink::from(&self.stages[owner]).block(index, slot_len(self.members.len())).part(0..len)
+        WritableSpan::from(&self.stages[owner])
+            .block(index, slot_len(self.members.len()))
+            .part(0..len)
     }
 
     /// Puts `range` of the block for each other member into that member's slot.

@@ -10,7 +10,7 @@ use rucx_ucp::{RegionSlice, Span};
 use rucx_ucs::{Error, Result, Status};
 
 use crate::call::Header;
-use crate::memory::{Sink, Words};
+use crate::memory::{Words, WritableSpan};
 
 /// The most bytes that travel with a signature exchange.
 pub(crate) const MAX_PAYLOAD: usize = 4 << 10;
@@ -170,7 +170,7 @@ impl ControlBlock {
     }
 
     #[inline(always)]
-    fn payload_sink(&self, number: u64, len: usize) -> Sink<'_> {
+    fn payload_sink(&self, number: u64, len: usize) -> WritableSpan<'_> {
         let start = Self::cell(number) + if len <= 64 - INLINE { INLINE } else { 64 };
         self.0.bytes(start, len)
     }

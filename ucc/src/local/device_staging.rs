@@ -14,7 +14,7 @@ use rucx_ucs::Result;
 use super::LocalRank;
 use crate::call::{Call, Signature};
 use crate::device::SLOT;
-use crate::memory::{Part, Sink, is_on_host, pieces};
+use crate::memory::{Part, WritableSpan, is_on_host, pieces};
 
 /// Long enough to hide the cost of starting a copy.
 const CHUNK: usize = 1 << 20;
@@ -71,7 +71,7 @@ struct Slots<'a> {
     buffer: Span<'a>,
     block_len: usize,
     direction: Direction,
-    memory: Sink<'a>,
+    memory: WritableSpan<'a>,
     /// A block that is not copied.
     skipped: Option<usize>,
 }
@@ -90,20 +90,21 @@ impl<'a> Slots<'a> {
             {
                 local.accelerator.staging(&local.context, direction, ordinal)?
             }
-            _ => Sink::empty(),
+            _ => WritableSpan::empty(),
         };
         Ok(Self { local, buffer, block_len, direction, memory, skipped: None })
     }
 
-    fn slot(&self, (number, range): &Chunk) -> Sink<'a> {
+    fn slot(&self, (number, range): &Chunk) -> WritableSpan<'a> {
         match self.buffer.len() / self.block_len {
-            0 => Sink::empty(),
+            0 => WritableSpan::empty(),
             blocks => self.memory.block(number % 2, SLOT).part(0..blocks * range.len()),
         }
     }
 
     fn start(&self, (number, range): &Chunk) -> Result<()> {
-        for block in (0..self.buffer.len() / self.block_len).filter(|&it| Some(it) != self.skipped) {
+        for block in (0..self.buffer.len() / self.block_len).filter(|&it| Some(it) != self.skipped)
+        {
             let piece = self.buffer.block(block, self.block_len).part(range.clone());
             let offset = number % 2 * SLOT + block * range.len();
             let staged = self.memory.part(offset..offset + piece.len());
@@ -115,7 +116,7 @@ impl<'a> Slots<'a> {
                         accelerator.copy(context, offset, piece, self.direction)?;
                     }
                     ToHost => staged.write(piece),
-                    _ => Sink::from_span(piece).write(staged.span()),
+                    _ => WritableSpan::from_span(piece).write(staged.span()),
                 }
             }
         }
@@ -137,8 +138,12 @@ async fn run_on_heap(
     for (block, copy) in input.chunks_mut(len).enumerate() {
         download(local, call.input.block(block, block_len).part(chunk.clone()), copy).await?;
     }
-    run(&Call { signature, input: Span::from(&input), output: Sink::from(&mut output[..]) })
-        .await?;
+    run(&Call {
+        signature,
+        input: Span::from(&input),
+        output: WritableSpan::from(&mut output[..]),
+    })
+    .await?;
     let skipped = call.block_in_place(local.rank);
     for (block, copy) in output.chunks(len).enumerate().filter(|it| Some(it.0) != skipped) {
         store(local, copy, call.output.block(block, block_len).part(chunk.clone())).await?;
@@ -148,7 +153,7 @@ async fn run_on_heap(
 
 /// Copies a task's memory, of any kind, to the heap.
 pub(crate) async fn download(local: &LocalRank, source: Span<'_>, copy: &mut [u8]) -> Result<()> {
-    let (copy, LocalRank { accelerator, context, .. }) = (Sink::from(copy), local);
+    let (copy, LocalRank { accelerator, context, .. }) = (WritableSpan::from(copy), local);
     let MemoryKind::Device(ordinal) = source.kind() else {
         copy.write(source);
         return Ok(());
@@ -164,7 +169,7 @@ pub(crate) async fn download(local: &LocalRank, source: Span<'_>, copy: &mut [u8
 }
 
 /// Copies from the heap to a task's memory of any kind.
-pub(crate) async fn store(local: &LocalRank, copy: &[u8], sink: Sink<'_>) -> Result<()> {
+pub(crate) async fn store(local: &LocalRank, copy: &[u8], sink: WritableSpan<'_>) -> Result<()> {
     let LocalRank { accelerator, context, .. } = local;
     let MemoryKind::Device(ordinal) = sink.span().kind() else {
         sink.write(copy.into());
@@ -172,7 +177,7 @@ pub(crate) async fn store(local: &LocalRank, copy: &[u8], sink: Sink<'_>) -> Res
     };
     for range in pieces(sink.len(), SLOT) {
         accelerator.staging(context, ToDevice, ordinal)?.write(Span::from(&copy[range.clone()]));
-        // SAFETY: it is a task's device memory, and a sink.
+        // SAFETY: it is a task's device memory, and writable.
         unsafe { accelerator.copy(context, 0, sink.part(range).span(), ToDevice) }?;
         local.wait_for_device().await?;
     }

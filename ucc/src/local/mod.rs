@@ -21,7 +21,7 @@ pub(crate) use self::p2p::{Connection, MAX_RECORD, Peer, PointToPoint, TagClass,
 use crate::DataType;
 use crate::call::{Buffer, Call, Layout, Message};
 use crate::device::Accelerator;
-use crate::memory::Sink;
+use crate::memory::WritableSpan;
 
 /// How often a new wait polls a control block before it returns to the engine. That takes about as
 /// long as moving a cache line between cores, which is all that ranks in step wait for.
@@ -158,7 +158,7 @@ impl LocalRank {
         &self,
         class: TagClass,
         sends: impl IntoIterator<Item = (usize, Span<'a>)>,
-        receives: impl IntoIterator<Item = (usize, Sink<'a>)>,
+        receives: impl IntoIterator<Item = (usize, WritableSpan<'a>)>,
     ) -> Result<()> {
         let receives = receives.into_iter().map(|(peer, sink)| (peer, Buffer::Receive(sink)));
         let sends = sends.into_iter().map(|(peer, span)| (peer, Buffer::Send(span)));

@@ -18,7 +18,7 @@ pub(crate) use self::topology::Topology;
 use crate::call::{Call, Collective, Layout, Signature};
 use crate::host::Host;
 use crate::local::{LocalRank, TagClass, run_in_chunks};
-use crate::memory::{Part, Scratch, Sink, is_on_host, pieces, share};
+use crate::memory::{Part, Scratch, WritableSpan, is_on_host, pieces, share};
 use crate::reduce::{Form, Reducer};
 use crate::schedule::{Schedule, pairwise};
 
@@ -116,7 +116,9 @@ impl<'a> Network<'a> {
             _ => {
                 let is_in_place = call.block_in_place(rank).is_some();
                 let goes = |from, to| {
-                    signature.senders(size).contains(&from) && signature.receives(to) && !(is_in_place && from == to)
+                    signature.senders(size).contains(&from)
+                        && signature.receives(to)
+                        && !(is_in_place && from == to)
                 };
                 let sent_to = |to| goes(rank, to).then(|| signature.meant_for(call.input, to));
                 self.exchange_with_all(sent_to, |from| {
@@ -138,7 +140,7 @@ impl<'a> Network<'a> {
     async fn exchange_with_all<'b>(
         &self,
         sent_to: impl Fn(usize) -> Option<Span<'b>>,
-        place_of: impl Fn(usize) -> Option<Sink<'b>>,
+        place_of: impl Fn(usize) -> Option<WritableSpan<'b>>,
     ) -> Result<()> {
         let (rank, size) = (self.local.rank, self.local.size);
         for window in pieces(size, WINDOW) {
@@ -185,12 +187,15 @@ impl<'a> Network<'a> {
         let widen = reducer.between(Form::Element, Form::Partial);
         let (element_size, partial_size) = (widen.source_size(), widen.result_size());
         for range in pieces(signature.count, segment(&signature, local.size)) {
-            let output =
-                if receives { call.output.elements(&range, element_size) } else { Sink::empty() };
+            let output = if receives {
+                call.output.elements(&range, element_size)
+            } else {
+                WritableSpan::empty()
+            };
             let partial = match leads {
                 true if receives && partial_size == element_size => output,
                 true => self.partial.take(range.len() * partial_size)?,
-                false => Sink::empty(),
+                false => WritableSpan::empty(),
             };
             let to_leader = Signature {
                 collective: Collective::Reduce,
@@ -264,20 +269,20 @@ async fn broadcast_on_host(
     host: &mut Host<'_>,
     leader: usize,
     rank: usize,
-    buffer: Sink<'_>,
+    buffer: WritableSpan<'_>,
 ) -> Result<()> {
     let signature =
         Signature { root: leader, count: buffer.len(), ..Signature::of(Collective::Broadcast) };
-    let input = if host.members()[leader].rank == rank { buffer } else { Sink::empty() };
+    let input = if host.members()[leader].rank == rank { buffer } else { WritableSpan::empty() };
     host.run(&Call { signature, input: input.span(), output: buffer }, None).await
 }
 
 /// Finds runs of blocks in `buffer`, which is cut into `blocks` at multiples of `element_size`.
 fn shares<'a>(
-    buffer: Sink<'a>,
+    buffer: WritableSpan<'a>,
     element_size: usize,
     blocks: usize,
-) -> impl Fn(Range<usize>) -> Sink<'a> {
+) -> impl Fn(Range<usize>) -> WritableSpan<'a> {
     let whole = 0..buffer.len() / element_size;
     move |run| {
         let range = share(&whole, run.start, blocks).start..share(&whole, run.end - 1, blocks).end;
@@ -290,7 +295,7 @@ async fn run_schedule<'a>(
     local: &LocalRank,
     phases: &[Schedule],
     team: Team<'_>,
-    locate: impl Fn(Range<usize>) -> Sink<'a>,
+    locate: impl Fn(Range<usize>) -> WritableSpan<'a>,
     mut reduction: Option<(&Reducer, &mut Scratch)>,
 ) -> Result<()> {
     let Some(me) = team.member_of(local.rank) else { return Ok(()) };
@@ -315,7 +320,7 @@ async fn run_schedule<'a>(
 }
 
 /// Reduces two partial results into the first.
-fn combine(reducer: &Reducer, ours: Sink<'_>, theirs: Span<'_>, ours_is_left: bool) {
+fn combine(reducer: &Reducer, ours: WritableSpan<'_>, theirs: Span<'_>, ours_is_left: bool) {
     let operands = if ours_is_left { [ours.span(), theirs] } else { [theirs, ours.span()] };
     reducer.between(Form::Partial, Form::Partial).fold(2, |index| operands[index], ours, None);
 }

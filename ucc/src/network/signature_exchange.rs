@@ -14,7 +14,7 @@ use super::topology::Team;
 use crate::call::{Call, Header, Signature, agree};
 use crate::host::{Host, deliver};
 use crate::local::{MAX_PAYLOAD, TagClass};
-use crate::memory::{Part, Sink};
+use crate::memory::{Part, WritableSpan};
 use crate::reduce::{Form, Reducer};
 use crate::schedule::Schedule;
 
@@ -71,7 +71,7 @@ impl Network<'_> {
                 for (index, member) in
                     host.members().iter().enumerate().filter(|(_, m)| senders.contains(&m.rank))
                 {
-                    Sink::from(&mut inline[place(member.rank)..])
+                    WritableSpan::from(&mut inline[place(member.rank)..])
                         .write(host.payload(index, input_len));
                 }
             }
@@ -120,7 +120,7 @@ impl Network<'_> {
             let receive = step
                 .receive
                 .as_ref()
-                .map(|from| (team.rank_of(from.peer), Sink::from(&mut theirs[..])));
+                .map(|from| (team.rank_of(from.peer), WritableSpan::from(&mut theirs[..])));
             local.exchange(TagClass::Signature, send, receive).await?;
             let Some(from) = step.receive else { continue };
             let words = theirs.as_chunks().0;

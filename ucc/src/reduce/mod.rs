@@ -17,7 +17,7 @@ use rucx_ucp::{MemoryKind, Span, SpanMut};
 
 pub(crate) use self::kernels::InstructionSet;
 use self::kernels::Kernels;
-use crate::memory::{Sink, is_on_host, pieces};
+use crate::memory::{WritableSpan, is_on_host, pieces};
 use crate::{DataType, ReduceOp};
 
 /// The bytes of partial results that are worked on at a time. They stay in the first-level cache.
@@ -86,7 +86,7 @@ impl Reducer {
     }
 
     /// Changes the form of a single source.
-    pub(crate) fn convert(&self, source: Span<'_>, result: Sink<'_>) {
+    pub(crate) fn convert(&self, source: Span<'_>, result: WritableSpan<'_>) {
         self.fold(1, |_| source, result, None);
     }
 
@@ -96,8 +96,8 @@ impl Reducer {
         &self,
         sources: usize,
         source: impl Fn(usize) -> Span<'a>,
-        result: Sink<'_>,
-        copy: Option<Sink<'_>>,
+        result: WritableSpan<'_>,
+        copy: Option<WritableSpan<'_>>,
     ) {
         let count = result.len() >> self.scalar_size(self.to).ilog2();
         let source_len = count * self.scalar_size(self.from);
@@ -199,7 +199,7 @@ fn start_of(span: Span<'_>, len: usize) -> *mut u8 {
 unsafe fn copy_bytes(source: *const u8, destination: *mut u8, len: usize) {
     // SAFETY: passed on to the caller. Spans may cover memory that others are changing.
     unsafe {
-        Sink::from(SpanMut::from_raw_parts(destination, len, MemoryKind::Host))
+        WritableSpan::from(SpanMut::from_raw_parts(destination, len, MemoryKind::Host))
             .write(Span::from_raw_parts(source, len, MemoryKind::Host));
     }
 }

@@ -17,7 +17,8 @@ fn fold(reducer: &Reducer, sources: &[Vec<u8>]) -> Vec<u8> {
     let len = sources[0].len() / reducer.source_size() * reducer.result_size();
     // One byte in, so that nothing is aligned, and one byte to spare behind.
     let (mut result, mut copy) = (vec![7; len + 2], vec![0; len]);
-    let (into, also) = (Sink::from(&mut result[1..=len]), Sink::from(&mut copy[..]));
+    let (into, also) =
+        (WritableSpan::from(&mut result[1..=len]), WritableSpan::from(&mut copy[..]));
     reducer.fold(sources.len(), |index| Span::from(&sources[index]), into, Some(also));
     assert_eq!((result[0], &result[1..=len], result[len + 1]), (7, &copy[..], 7));
     copy
@@ -87,7 +88,7 @@ fn vectors_give_the_bits_of_scalar_code(set: InstructionSet) {
             assert!(finished == expected, "{op} of {count} {data_type} in two stages");
 
             let mut last = sources[sources.len() - 1].clone();
-            let in_place = Sink::from(&mut last[..]);
+            let in_place = WritableSpan::from(&mut last[..]);
             let source = |index: usize| {
                 if index + 1 == sources.len() {
                     in_place.span()

@@ -66,7 +66,11 @@ impl Schedule {
             Self::RingAllGather => ring(me, n, index, false),
             Self::RingBroadcast => {
                 let Step { send, receive, combines } = ring(me, n, index, false);
-                Step { send: send.filter(|to| to.peer != 0), receive: receive.filter(|_| me != 0), combines }
+                Step {
+                    send: send.filter(|to| to.peer != 0),
+                    receive: receive.filter(|_| me != 0),
+                    combines,
+                }
             }
         })
     }

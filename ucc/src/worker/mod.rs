@@ -30,7 +30,7 @@ pub(crate) use self::envelope::{Envelope, TaggedEvent};
 use self::progress::Scheduler;
 pub(crate) use self::progress::{Scheduled, Step};
 pub(crate) use self::state::State;
-use crate::device::Claims;
+use crate::device::StreamExclusions;
 use crate::error::panicked;
 
 /// The control blocks that share one allocation, and so one descriptor and one mapping.
@@ -45,7 +45,7 @@ pub(crate) struct Worker {
     context: Context,
     address: Address,
     has_adapter: bool,
-    pub(crate) claims: Claims,
+    pub(crate) exclusions: StreamExclusions,
     /// The newest slab of control blocks, and how many it has given out.
     slab: Mutex<(Weak<Region>, usize)>,
     is_reserved: AtomicBool,
@@ -100,7 +100,7 @@ impl Worker {
                 state: Mutex::new(State::new(core)),
                 new_work: SegQueue::new(),
             }),
-            claims: Claims::default(),
+            exclusions: StreamExclusions::default(),
             thread: ProgressThread::new(move || signaller.signal()),
             slab: Mutex::default(),
             is_reserved: AtomicBool::new(true),

@@ -10,7 +10,7 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use rucx_ucs::progress::{Background, Round, Sleep, Urgency};
+use rucx_ucs::progress::{PollOutcome, ProgressSource, Sleep, Urgency};
 use rucx_ucs::{Deadline, Error, Result};
 
 use super::Shared;
@@ -58,7 +58,7 @@ impl Scheduler {
         Self { shared, work: Vec::new(), idle_since: None, uses: 0 }
     }
 
-    fn drive(&mut self) -> Round {
+    fn drive(&mut self) -> PollOutcome {
         let mut active = self.shared.lock().progress();
         self.work.retain(|work| {
             let step = work.upgrade().map_or(Step::Done, |work| work.advance());
@@ -68,23 +68,27 @@ impl Scheduler {
         });
         let was_needless = self.work.is_empty()
             && self.idle_since.is_some_and(|since| since.elapsed() < QUICK_TAKEOVER);
-        if was_needless { Round::Park(BACKOFF.into(), Urgency::Now) } else { Round::Polled(active) }
+        if was_needless {
+            PollOutcome::Park(BACKOFF.into(), Urgency::Now)
+        } else {
+            PollOutcome::Polled(active)
+        }
     }
 
-    fn stand_by(&mut self) -> Round {
+    fn stand_by(&mut self) -> PollOutcome {
         let mut state = self.shared.lock();
         let active = state.needs_background_progress() && state.progress();
         let is_in_use = std::mem::replace(&mut self.uses, state.uses) != state.uses;
         match state.needs_background_progress() {
-            false => Round::Park(Deadline::NEVER, Urgency::Soon),
-            true if is_in_use => Round::Park(STANDBY.into(), Urgency::Soon),
-            true => Round::Polled(active),
+            false => PollOutcome::Park(Deadline::NEVER, Urgency::Soon),
+            true if is_in_use => PollOutcome::Park(STANDBY.into(), Urgency::Soon),
+            true => PollOutcome::Polled(active),
         }
     }
 }
 
-impl Background for Scheduler {
-    fn poll(&mut self) -> Round {
+impl ProgressSource for Scheduler {
+    fn poll(&mut self) -> PollOutcome {
         while let Some(work) = self.shared.new_work.pop() {
             if self.work.is_empty() {
                 self.idle_since = Some(Instant::now());

@@ -92,7 +92,8 @@ fn a_write_to_the_roots_own_block_on_a_device_is_not_reverted() {
             let [first, second] = buffers.each_mut().map(|buffer| {
                 let span = buffer.span_mut().as_span();
                 // SAFETY: the buffers outlive the requests, which are waited for.
-                let span = unsafe { SpanMut::from_raw_parts(span.as_ptr().cast_mut(), 64, span.kind()) };
+                let span =
+                    unsafe { SpanMut::from_raw_parts(span.as_ptr().cast_mut(), 64, span.kind()) };
                 ViewMut::new(span, DataType::U8)
             });
             let root = start(&ranks[0], first);

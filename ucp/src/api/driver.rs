@@ -1,7 +1,7 @@
 //! Driving a worker in the background: from a thread of its own, or as a task of tokio.
 
 use rucx_ucs::mode::Shared;
-use rucx_ucs::progress::{self, Background, Round, Sleep};
+use rucx_ucs::progress::{self, PollOutcome, ProgressSource, Sleep};
 use rucx_ucs::{Deadline, Result};
 
 use super::worker::Worker;
@@ -27,9 +27,9 @@ impl Worker<Shared> {
 /// other threads poll.
 struct Driven(Worker<Shared>);
 
-impl Background for Driven {
-    fn poll(&mut self) -> Round {
-        Round::Polled(self.0.progress() > 0)
+impl ProgressSource for Driven {
+    fn poll(&mut self) -> PollOutcome {
+        PollOutcome::Polled(self.0.progress() > 0)
     }
 
     fn prepare_sleep(&mut self) -> Result<Option<(Sleep, Deadline)>> {

@@ -23,7 +23,7 @@ mod wait_set;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::shared::{Idle, ProgressLock, SharedProgress};
-pub use self::thread::{Background, ProgressThread, Round, Urgency};
+pub use self::thread::{PollOutcome, ProgressSource, ProgressThread, Urgency};
 pub use self::wait_set::{Sleep, WaitSet};
 
 /// Poison is ignored, since these locks guard only flags and counters.

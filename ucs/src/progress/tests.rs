@@ -9,7 +9,8 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use rucx_testkit::{until, watchdog};
 
 use super::{
-    Background, Idle, ProgressLock, ProgressThread, Round, SharedProgress, Sleep, Urgency, WaitSet,
+    Idle, PollOutcome, ProgressLock, ProgressSource, ProgressThread, SharedProgress, Sleep,
+    Urgency, WaitSet,
 };
 use crate::{Deadline, Result};
 
@@ -87,18 +88,20 @@ impl SharedProgress for Engine {
     fn idle(&self, jobs: &mut Jobs) -> Idle<'_> {
         match self.hands_over {
             true => Idle::HandOver(&self.thread),
-            false => self.arm(jobs).unwrap().map_or(Idle::Poll, |it| Idle::Sleep(it, Deadline::NEVER)),
+            false => {
+                self.arm(jobs).unwrap().map_or(Idle::Poll, |it| Idle::Sleep(it, Deadline::NEVER))
+            }
         }
     }
 }
 
-impl Background for Arc<Engine> {
-    fn poll(&mut self) -> Round {
+impl ProgressSource for Arc<Engine> {
+    fn poll(&mut self) -> PollOutcome {
         if self.jobs.has_leader() {
-            return Round::Park(Duration::from_millis(1).into(), Urgency::Now);
+            return PollOutcome::Park(Duration::from_millis(1).into(), Urgency::Now);
         }
         self.jobs.yield_to_contenders();
-        Round::Polled(Engine::poll(self, &mut self.lock_quietly()))
+        PollOutcome::Polled(Engine::poll(self, &mut self.lock_quietly()))
     }
 
     fn prepare_sleep(&mut self) -> Result<Option<(Sleep, Deadline)>> {

@@ -13,9 +13,9 @@ use crate::{Deadline, Error, Result, WaitStep, Waiter, spawn_without_signals, un
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
 /// What a [`ProgressThread`] drives. A panic in it ends only the round, since peers depend on the thread.
-pub trait Background: Send + 'static {
+pub trait ProgressSource: Send + 'static {
     /// Does what can be done without waiting, and says what comes next.
-    fn poll(&mut self) -> Round;
+    fn poll(&mut self) -> PollOutcome;
 
     /// Arms the worker, and says how long the thread may sleep on it. `None` if there is work after all.
     fn prepare_sleep(&mut self) -> Result<Option<(Sleep, Deadline)>>;
@@ -26,9 +26,9 @@ pub trait Background: Send + 'static {
     }
 }
 
-/// The outcome of [`Background::poll`].
+/// The outcome of [`ProgressSource::poll`].
 #[derive(Clone, Copy, Debug)]
-pub enum Round {
+pub enum PollOutcome {
     /// It has polled, and found work or not. An idle thread spins briefly, and then sleeps on the worker.
     Polled(bool),
     /// It leaves the worker to the callers until the deadline, or a wake-up of at least this urgency.
@@ -44,7 +44,7 @@ pub enum Urgency {
     Now,
 }
 
-/// A thread that drives a [`Background`] once it has been started. Dropping it stops it.
+/// A thread that drives a [`ProgressSource`] once it has been started. Dropping it stops it.
 pub struct ProgressThread {
     control: Arc<Control>,
     handle: Mutex<Option<JoinHandle<()>>>,
@@ -76,11 +76,11 @@ impl ProgressThread {
     }
 
     /// Starts the thread, unless it is running.
-    pub fn start<B: Background>(&self, name: &str, background: impl FnOnce() -> B) -> Result<()> {
+    pub fn start<S: ProgressSource>(&self, name: &str, source: impl FnOnce() -> S) -> Result<()> {
         let mut handle = lock(&self.handle);
         if handle.is_none() {
-            let (control, background) = (self.control.clone(), background());
-            *handle = Some(spawn_without_signals(name, move || control.run(background))?);
+            let (control, source) = (self.control.clone(), source());
+            *handle = Some(spawn_without_signals(name, move || control.run(source))?);
         }
         Ok(())
     }
@@ -134,7 +134,7 @@ impl fmt::Debug for ProgressThread {
 }
 
 impl Control {
-    fn run(&self, mut background: impl Background) {
+    fn run(&self, mut source: impl ProgressSource) {
         let mut waiter = Waiter::new(Deadline::NEVER);
         loop {
             let mut flags = lock(&self.flags);
@@ -145,13 +145,13 @@ impl Control {
                 waiter = Waiter::new(Deadline::NEVER);
             }
             drop(flags);
-            unwind::contain(|| match background.poll() {
-                Round::Polled(active) if waiter.step(active) != WaitStep::Sleep => {}
-                Round::Polled(_) => self.sleep(&mut background).unwrap_or_else(|error| {
-                    background.fail(error);
+            unwind::contain(|| match source.poll() {
+                PollOutcome::Polled(active) if waiter.step(active) != WaitStep::Sleep => {}
+                PollOutcome::Polled(_) => self.sleep(&mut source).unwrap_or_else(|error| {
+                    source.fail(error);
                     self.park(PAUSE_AFTER_ERROR.into(), Urgency::Soon);
                 }),
-                Round::Park(deadline, least) => {
+                PollOutcome::Park(deadline, least) => {
                     self.park(deadline, least);
                     waiter = Waiter::new(Deadline::NEVER);
                 }
@@ -159,8 +159,8 @@ impl Control {
         }
     }
 
-    fn sleep(&self, background: &mut impl Background) -> Result<()> {
-        let Some((sleep, deadline)) = background.prepare_sleep()? else { return Ok(()) };
+    fn sleep(&self, source: &mut impl ProgressSource) -> Result<()> {
+        let Some((sleep, deadline)) = source.prepare_sleep()? else { return Ok(()) };
         let mut flags = lock(&self.flags);
         if flags.woken.is_some() {
             return Ok(());

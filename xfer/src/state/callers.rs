@@ -5,7 +5,7 @@ use rucx_ucp::{EndpointId, Error, Result, Status};
 
 use super::State;
 use super::admission::Admission;
-use super::catalogue::SentList;
+use super::local_memories::SentList;
 use super::messages::unexpected_message;
 use crate::identity::ConnectionId;
 use crate::wire::{self, Message};
@@ -117,7 +117,7 @@ impl State {
     pub(super) fn update_caller(&mut self, endpoint: EndpointId) {
         let inbound = self.inbound.get_mut(&endpoint);
         let Some(inbound) = inbound.filter(|inbound| inbound.unsent < MAX_UNSENT) else { return };
-        let mut messages = self.catalogue.changes_since(&mut inbound.list, self.id);
+        let mut messages = self.local_memories.changes_since(&mut inbound.list, self.id);
         messages.extend(inbound.sync.take().map(|number| Message::Synced { number }.to_bytes()));
         self.runnable.extend(inbound.transfers.admit());
         messages.iter().for_each(|message| self.send_control(endpoint, message));

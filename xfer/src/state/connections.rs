@@ -12,7 +12,7 @@ use rucx_ucp::{ConnectOptions, EndpointId, Error, Result, Status};
 use rucx_ucs::table::Id;
 
 use super::admission::Admission;
-use super::directory::Directory;
+use super::peer_memories::PeerMemories;
 use super::{State, Work};
 use crate::wire::{self, ListVersion};
 use crate::{ConnectionState, EngineId, Event, Statistics};
@@ -44,17 +44,17 @@ pub(super) enum Connection {
     #[default]
     None,
     Failed(Error),
-    Dialling(EndpointId, Directory),
-    Up(EndpointId, Directory),
+    Dialling(EndpointId, PeerMemories),
+    Up(EndpointId, PeerMemories),
     Closing,
 }
 
 impl Connection {
     /// The connection, from the start of its dial until it is closed.
-    pub(super) fn live_mut(&mut self) -> Option<(EndpointId, &mut Directory)> {
+    pub(super) fn live_mut(&mut self) -> Option<(EndpointId, &mut PeerMemories)> {
         match self {
-            Self::Dialling(endpoint, directory) | Self::Up(endpoint, directory) => {
-                Some((*endpoint, directory))
+            Self::Dialling(endpoint, memories) | Self::Up(endpoint, memories) => {
+                Some((*endpoint, memories))
             }
             _ => None,
         }
@@ -63,9 +63,9 @@ impl Connection {
 
 impl Peer {
     /// The endpoint on which a transfer may start.
-    pub(super) fn open_connection(&self, name: &str) -> Result<(EndpointId, &Directory)> {
+    pub(super) fn open_connection(&self, name: &str) -> Result<(EndpointId, &PeerMemories)> {
         match &self.connection {
-            Connection::Up(endpoint, directory) => Ok((*endpoint, directory)),
+            Connection::Up(endpoint, memories) => Ok((*endpoint, memories)),
             Connection::Failed(error) => Err(error.clone()),
             _ => Err(not_connected(name)),
         }
@@ -107,14 +107,14 @@ impl State {
     }
 
     pub(crate) fn peer_id(&self, name: &str) -> Result<EngineId> {
-        self.directory(name)?.list.map(|list| list.engine).ok_or_else(|| not_connected(name))
+        self.peer_memories(name)?.list.map(|list| list.engine).ok_or_else(|| not_connected(name))
     }
 
-    pub(crate) fn directory(&self, name: &str) -> Result<&Directory> {
+    pub(crate) fn peer_memories(&self, name: &str) -> Result<&PeerMemories> {
         Ok(self.open_connection(&self.names.resolve(name))?.1)
     }
 
-    pub(super) fn open_connection(&self, key: &str) -> Result<(EndpointId, &Directory)> {
+    pub(super) fn open_connection(&self, key: &str) -> Result<(EndpointId, &PeerMemories)> {
         self.peers.get(key).ok_or_else(|| not_connected(key))?.open_connection(key)
     }
 
@@ -210,7 +210,7 @@ impl State {
                     .private_data(wire::hello(self.id, &self.name));
                 match self.core.dial(destination, &options) {
                     Ok(endpoint) => {
-                        peer.connection = Connection::Dialling(endpoint, Directory::default());
+                        peer.connection = Connection::Dialling(endpoint, PeerMemories::default());
                         self.outbound.insert(endpoint, name.clone());
                     }
                     Err(error) => {
@@ -245,8 +245,8 @@ impl State {
             return self.merge_peer(name, &key);
         }
         let connection = self.peers.get_mut(name).and_then(|peer| peer.connection.live_mut());
-        let Some((_, directory)) = connection else { return };
-        directory.list = Some(list);
+        let Some((_, memories)) = connection else { return };
+        memories.list = Some(list);
         self.connected_engines.insert(list.engine, name.clone());
         self.notifications.set_known_version(list);
         // Until now the peer's notifications were not held, and may have overtaken changes.
@@ -268,11 +268,11 @@ impl State {
     pub(super) fn on_established(&mut self, name: &Arc<str>) {
         let Some(peer) = self.peers.get_mut(name) else { return };
         peer.connection = match std::mem::take(&mut peer.connection) {
-            Connection::Dialling(endpoint, directory) => {
+            Connection::Dialling(endpoint, memories) => {
                 peer.statistics.connections += 1;
                 peer.statistics.transport =
                     self.core.endpoint_info(endpoint).ok().and_then(|info| info.transport);
-                Connection::Up(endpoint, directory)
+                Connection::Up(endpoint, memories)
             }
             other => other,
         };
@@ -314,7 +314,7 @@ impl State {
 
     /// No more changes of memory will come over this connection, so no notification waits for them. Returns its endpoint.
     fn forget_connection(&mut self, connection: Connection) -> Option<EndpointId> {
-        let (Connection::Dialling(endpoint, directory) | Connection::Up(endpoint, directory)) =
+        let (Connection::Dialling(endpoint, memories) | Connection::Up(endpoint, memories)) =
             connection
         else {
             return None;
@@ -322,7 +322,7 @@ impl State {
         self.outbound.remove(&endpoint);
         self.notifications.discard_partial(endpoint);
         self.lookups_are_due = true;
-        if let Some(list) = directory.list {
+        if let Some(list) = memories.list {
             self.connected_engines.remove(&list.engine);
             self.notifications.forget_version(list.engine);
             self.release_held(list.engine);

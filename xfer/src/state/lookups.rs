@@ -30,9 +30,9 @@ impl State {
         let found = if self.is_connecting(peer) {
             Err(timed_out(format!("the connection to {peer} is not up yet")))
         } else {
-            self.directory(peer).and_then(|directory| {
+            self.peer_memories(peer).and_then(|memories| {
                 let missing = || timed_out(format!("{peer} has registered no memory {query}"));
-                directory.find(query).cloned().ok_or_else(missing)
+                memories.find(query).cloned().ok_or_else(missing)
             })
         };
         self.finish_lookup(id, found);
@@ -65,8 +65,8 @@ impl State {
             return None;
         };
         *sync = Some((endpoint, number));
-        let (_, directory) = self.peers.get(&peer)?.open_connection(&peer).ok()?;
-        (directory.synced >= number).then(|| directory.find(query))?.cloned().map(Ok)
+        let (_, memories) = self.peers.get(&peer)?.open_connection(&peer).ok()?;
+        (memories.synced >= number).then(|| memories.find(query))?.cloned().map(Ok)
     }
 
     fn is_connecting(&self, peer: &str) -> bool {

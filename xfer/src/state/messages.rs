@@ -36,13 +36,13 @@ impl State {
         connection: EndpointId,
         message: Message<'_>,
     ) -> Result<()> {
-        let Some((_, directory)) =
+        let Some((_, memories)) =
             self.peers.get_mut(peer).and_then(|peer| peer.connection.live_mut())
         else {
             return Ok(());
         };
         self.lookups_are_due = true;
-        match (message, directory.list) {
+        match (message, memories.list) {
             (Message::Published { id, name, key }, _) => {
                 let published = Published {
                     has_ipc: key.kind() != MemoryKind::Host
@@ -55,19 +55,19 @@ impl State {
                     is_replaced: false.into(),
                     is_withdrawn: false.into(),
                 };
-                directory.insert(id, published)?;
+                memories.insert(id, published)?;
             }
-            (Message::Replaced { id }, _) => directory.remove_name(id),
-            (Message::Withdrawn { id }, _) => directory.remove(id),
+            (Message::Replaced { id }, _) => memories.remove_name(id),
+            (Message::Withdrawn { id }, _) => memories.remove(id),
             (Message::Listed(list), None) => self.on_list_complete(peer, list),
             (Message::Listed(list), Some(old)) if list.engine == old.engine => {
-                directory.list = Some(list);
+                memories.list = Some(list);
                 self.notifications.set_known_version(list);
                 self.release_held(list.engine);
             }
             (Message::Synced { number }, Some(_)) => {
-                (directory.synced, directory.is_syncing) = (number, false);
-                if directory.wants_sync {
+                (memories.synced, memories.is_syncing) = (number, false);
+                if memories.wants_sync {
                     self.sync(peer);
                 }
                 self.on_established(peer);
@@ -85,11 +85,11 @@ impl State {
     /// `synced` has reached the number that this returns.
     pub(super) fn sync(&mut self, peer: &str) -> u64 {
         let number = self.syncs + 1;
-        if let Some((endpoint, directory)) =
+        if let Some((endpoint, memories)) =
             self.peers.get_mut(peer).and_then(|peer| peer.connection.live_mut())
         {
-            directory.wants_sync = std::mem::replace(&mut directory.is_syncing, true);
-            if !directory.wants_sync {
+            memories.wants_sync = std::mem::replace(&mut memories.is_syncing, true);
+            if !memories.wants_sync {
                 self.syncs = number;
                 self.send_control(endpoint, &Message::Sync { number }.to_bytes());
             }

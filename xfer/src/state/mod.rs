@@ -2,12 +2,12 @@
 
 mod admission;
 mod callers;
-mod catalogue;
 mod connections;
-mod directory;
+mod local_memories;
 mod lookups;
 mod messages;
 mod notifications;
+mod peer_memories;
 mod transfers;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -25,10 +25,10 @@ use rucx_ucs::table::{Id, Table};
 use rustc_hash::FxHashMap;
 
 use self::callers::Inbound;
-use self::catalogue::Catalogue;
 use self::connections::Peer;
-pub(crate) use self::directory::Query;
+use self::local_memories::LocalMemories;
 use self::notifications::Notifications;
+pub(crate) use self::peer_memories::Query;
 use crate::inbox::{Inbox, Queues};
 use crate::names::{self, PeerNames};
 use crate::outcome::Outcome;
@@ -62,7 +62,7 @@ pub(crate) struct State {
     callers_reported: u64,
     /// The control messages that have not left yet, each with its connection.
     unsent: FxHashMap<RequestId, EndpointId>,
-    catalogue: Catalogue,
+    local_memories: LocalMemories,
     /// How many `Sync` messages this engine has sent.
     syncs: u64,
     notifications: Notifications,
@@ -163,7 +163,7 @@ impl State {
             inbound: FxHashMap::default(),
             callers_reported: 0,
             unsent: FxHashMap::default(),
-            catalogue: Catalogue::default(),
+            local_memories: LocalMemories::default(),
             syncs: 0,
             notifications: Notifications::new(options.max_notifications),
             inbox: Arc::default(),

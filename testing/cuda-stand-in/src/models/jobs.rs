@@ -13,7 +13,7 @@ const THREADS: u32 = 512;
 const MAX_PARTS: usize = 32;
 const JOB_BYTES: usize = 16 + 24 * MAX_PARTS;
 
-// The fields of the mailbox.
+// The fields of the job buffer.
 const MAX_BLOCKS: u64 = 32;
 const POSTED: u64 = 0;
 const CLOSED: u64 = 8;
@@ -42,16 +42,16 @@ pub(super) fn serve(launch: &Launch, gpu: &Gpu<'_>) -> Result<(), Fault> {
 
 fn serve_until_closed(launch: &Launch, gpu: &Gpu<'_>) -> Result<(), Fault> {
     check_shape(launch, MAX_BLOCKS)?;
-    let [mailbox, session] = [launch.argument(0)?, launch.argument(1)?].map(u64::from_ne_bytes);
+    let [job_buffer, session] = [launch.argument(0)?, launch.argument(1)?].map(u64::from_ne_bytes);
     let load = |field| {
-        let word = gpu.bytes(mailbox + field, 8)?.read();
+        let word = gpu.bytes(job_buffer + field, 8)?.read();
         fence(SeqCst);
         Ok(u64::from_ne_bytes(word.as_chunks().0[0]))
     };
     let store = |field, value: u64| {
         fence(SeqCst);
         let words = value.to_ne_bytes().repeat(launch.grid[0] as usize);
-        gpu.bytes(mailbox + field, words.len() as u64).map(|place| place.write(&words))
+        gpu.bytes(job_buffer + field, words.len() as u64).map(|place| place.write(&words))
     };
     let mut seen = load(POSTED)?;
     store(ARRIVED, session)?;
@@ -59,7 +59,7 @@ fn serve_until_closed(launch: &Launch, gpu: &Gpu<'_>) -> Result<(), Fault> {
         let (is_closed, posted) = (load(CLOSED)? >= session, load(POSTED)?);
         if posted != seen {
             seen = posted;
-            run_job(&gpu.bytes(mailbox + JOB, JOB_BYTES as u64)?.read(), gpu)?;
+            run_job(&gpu.bytes(job_buffer + JOB, JOB_BYTES as u64)?.read(), gpu)?;
             store(FINISHED, seen)?;
         } else if is_closed {
             return Ok(());

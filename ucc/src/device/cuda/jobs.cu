@@ -23,8 +23,8 @@ struct Job {
     Part parts[MAX_PARTS];
 };
 
-// `Words` of mailbox.rs, in pinned host memory.
-struct Mailbox {
+// `Words` of job_buffer.rs, in pinned host memory.
+struct JobBuffer {
     Size posted, closed, padding[14];
     Size arrived[MAX_BLOCKS], finished[MAX_BLOCKS];
     Job job;
@@ -269,8 +269,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) rucx_run(const __grid_c
 
 // Stands in the program's stream for one session, and runs the jobs that the host posts until that
 // is closed. The host posts only once every block has arrived, and has finished the job before.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) rucx_serve(Mailbox *mailbox, Size session) {
-    volatile Mailbox &shared = *mailbox;
+extern "C" __global__ void __launch_bounds__(THREADS, 2) rucx_serve(JobBuffer *job_buffer, Size session) {
+    volatile JobBuffer &shared = *job_buffer;
     Size seen = 0;
     if (threadIdx.x == 0) {
         seen = shared.posted;

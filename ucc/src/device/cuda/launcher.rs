@@ -9,15 +9,15 @@ use rucx_sys::cuda as sys;
 use rucx_ucp::{Context, MemoryKind, Span};
 use rucx_ucs::Result;
 
+use super::job_buffer::JobBuffer;
 use super::kernels::Kernels;
-use super::mailbox::Mailbox;
 use super::{error, is_back_end};
 use crate::device::deferred::Deferral;
 use crate::device::job::Executor;
-use crate::device::{Claim, CudaStream, Session, device_error};
+use crate::device::{CudaStream, Session, StreamExclusion, device_error};
 use crate::error::invalid_argument;
 
-/// The mailboxes of communicators that have gone, for later ones. Freeing one would wait for the
+/// The job buffers of communicators that have gone, for later ones. Freeing one would wait for the
 /// kernels of other communicators, which may be waiting for the thread that frees.
 fn retired() -> MutexGuard<'static, Vec<Sessions>> {
     static RETIRED: Mutex<Vec<Sessions>> = Mutex::new(Vec::new());
@@ -28,7 +28,7 @@ fn retired() -> MutexGuard<'static, Vec<Sessions>> {
 pub(crate) struct Launcher(Option<Sessions>);
 
 struct Sessions {
-    mailbox: Arc<Mailbox>,
+    job_buffer: Arc<JobBuffer>,
     launched: u64,
 }
 
@@ -41,7 +41,7 @@ impl Launcher {
         stream: CudaStream,
         buffers: &[Span<'_>],
         exported: impl Iterator<Item = Span<'static>>,
-        claim: Claim,
+        exclusion: StreamExclusion,
     ) -> Result<Session> {
         let device = context.device()?;
         if !is_back_end(&**device) {
@@ -61,7 +61,7 @@ impl Launcher {
                 none.insert(Sessions::reused_or_new(kernels).map_err(device_error)?)
             }
         };
-        let kernels = &sessions.mailbox.kernels;
+        let kernels = &sessions.job_buffer.kernels;
         check_stream(kernels, stream)?;
         if !buffers.iter().all(|&span| kernels.can_access(span)) {
             return Err(invalid_argument(format!(
@@ -71,10 +71,10 @@ impl Launcher {
         }
         let exports = exported.filter_map(|span| device.export(span.as_ptr()).ok()).collect();
         Ok(Session {
-            kernel: sessions.mailbox.clone(),
+            kernel: sessions.job_buffer.clone(),
             number: sessions.launched + 1,
             exports,
-            claim,
+            exclusion,
             _deferral: Deferral::new(),
         })
     }
@@ -83,8 +83,9 @@ impl Launcher {
     pub(crate) fn launch(&mut self, stream: CudaStream) -> Result<()> {
         let sessions = self.0.as_mut().expect("a session has been prepared");
         sessions.launched += 1;
-        // SAFETY: `prepare` has checked the stream, and only a reset of the GPU frees the mailbox.
-        unsafe { sessions.mailbox.launch(sessions.launched, handle(stream)) }.map_err(device_error)
+        // SAFETY: `prepare` has checked the stream, and only a reset of the GPU frees the job buffer.
+        unsafe { sessions.job_buffer.launch(sessions.launched, handle(stream)) }
+            .map_err(device_error)
     }
 }
 
@@ -100,17 +101,17 @@ impl Sessions {
     fn reused_or_new(kernels: Arc<Kernels>) -> Result<Self> {
         // The driver may block, so it is asked without the lock.
         let mut all = std::mem::take(&mut *retired());
-        all.retain(|sessions| !sessions.mailbox.is_lost());
-        let is_free = |Self { mailbox, .. }: &Self| {
-            Arc::ptr_eq(&mailbox.kernels, &kernels)
-                && Arc::strong_count(mailbox) == 1
-                && matches!((mailbox.has_ended(), mailbox.is_idle()), (Ok(true), Ok(true)))
+        all.retain(|sessions| !sessions.job_buffer.is_lost());
+        let is_free = |Self { job_buffer, .. }: &Self| {
+            Arc::ptr_eq(&job_buffer.kernels, &kernels)
+                && Arc::strong_count(job_buffer) == 1
+                && matches!((job_buffer.has_ended(), job_buffer.is_idle()), (Ok(true), Ok(true)))
         };
         let reused = all.iter().position(is_free).map(|index| all.swap_remove(index));
         retired().append(&mut all);
         match reused {
             Some(sessions) => Ok(sessions),
-            None => Ok(Self { mailbox: Arc::new(Mailbox::new(kernels)?), launched: 0 }),
+            None => Ok(Self { job_buffer: Arc::new(JobBuffer::new(kernels)?), launched: 0 }),
         }
     }
 }

@@ -1,9 +1,9 @@
 //! The kernels of `jobs.cu` on NVIDIA GPUs, in the primary context of a GPU that the rank uses.
 #![allow(unsafe_code)]
 
+mod job_buffer;
 mod kernels;
 mod launcher;
-mod mailbox;
 mod own_stream;
 
 use rucx_sys::cuda as sys;

@@ -17,7 +17,7 @@ use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
 pub(crate) use self::driving::failing_on_panic;
 use super::{Engine, Resources, TaggedMessage, TaggedState, Task, Tombstone, Watchers, Withdrawal};
 use crate::call::Collective;
-use crate::device::{Claim, Launcher};
+use crate::device::{Launcher, StreamExclusion};
 use crate::error::{aborted, invalid_usage, timeout};
 use crate::local::PointToPoint;
 use crate::memory::is_on_host;
@@ -224,7 +224,12 @@ impl Sequencer {
     }
 
     /// Takes back an operation that is only `receive`, so that its message stays first in line.
-    pub(crate) fn requeue(&self, handle: &Handle, mut receive: Withdrawal, mut owner: Box<dyn Any + Send>) {
+    pub(crate) fn requeue(
+        &self,
+        handle: &Handle,
+        mut receive: Withdrawal,
+        mut owner: Box<dyn Any + Send>,
+    ) {
         if self.origin.is_inherited() {
             return;
         }
@@ -365,7 +370,7 @@ impl Sequencer {
         if let Some((engine, tombstone)) = engine.as_ref().zip(tombstone.as_ref()) {
             tombstone.take_over(engine.local.p2p().client());
         }
-        // A request may keep `self` for long, and the mailbox can serve another communicator.
+        // A request may keep `self` for long, and the job buffer can serve another communicator.
         drop(engine);
         drop(self.launcher.lock().map(|mut launcher| std::mem::take(&mut *launcher)));
     }
@@ -385,7 +390,7 @@ impl Sequencer {
             return submit_tagged(engine, tasks);
         }
         if tasks.as_ref().iter().any(Task::is_on_device) {
-            engine.off_stream = Some((engine.issued + 1, claim_device(engine)?));
+            engine.off_stream = Some((engine.issued + 1, exclude_streams(engine)?));
         }
         state.phase = phase;
         Ok(Handle::Ticket(engine.submit(tasks)))
@@ -426,16 +431,17 @@ impl Sequencer {
 /// Begins the one tagged message in `tasks`, which needs no ticket.
 #[inline(never)]
 fn submit_tagged(engine: &mut Engine, tasks: impl Tasks) -> Result<Handle> {
-    let claim = tasks.as_ref()[0].is_on_device().then(|| claim_device(engine)).transpose()?;
+    let exclusion =
+        tasks.as_ref()[0].is_on_device().then(|| exclude_streams(engine)).transpose()?;
     let Some(Task::Tagged(message)) = tasks.into_iter().next() else { unreachable!() };
     let handle = Handle::Tagged(message.state.clone());
-    engine.begin_tagged(TaggedMessage { claim, ..*message });
+    engine.begin_tagged(TaggedMessage { exclusion, ..*message });
     Ok(handle)
 }
 
 #[inline(never)]
-fn claim_device(engine: &Engine) -> Result<Claim> {
-    engine.worker().claims.off_stream()
+fn exclude_streams(engine: &Engine) -> Result<StreamExclusion> {
+    engine.worker().exclusions.off_stream()
 }
 
 #[cold]

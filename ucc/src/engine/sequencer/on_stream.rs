@@ -45,10 +45,11 @@ impl Sequencer {
         let worker = state.engine.as_ref().ok_or_else(ended)?.worker();
         self.unlock(state);
         self.failure().cloned().map_or(Ok(()), Err)?;
-        let claim = worker.claims.on_stream()?;
+        let exclusion = worker.exclusions.on_stream()?;
         let buffers = Vec::from_iter(tasks.iter().flat_map(Task::device_buffers));
-        let exported = tasks.iter().filter(|it| it.exports_buffers()).flat_map(Task::device_buffers);
-        let session = launcher.prepare(worker.context(), stream, &buffers, exported, claim)?;
+        let exported =
+            tasks.iter().filter(|it| it.exports_buffers()).flat_map(Task::device_buffers);
+        let session = launcher.prepare(worker.context(), stream, &buffers, exported, exclusion)?;
         Ok(Prepared { sequencer: self, launcher, stream, on_stream: OnStream { session, tasks } })
     }
 }

@@ -9,7 +9,7 @@ use rucx_ucs::{Result, Status};
 
 use super::{ADAPTER_READS_FROM, DESCRIPTOR_COST, PointToPoint};
 use crate::DataType;
-use crate::memory::{Part, Sink};
+use crate::memory::{Part, WritableSpan};
 use crate::worker::{CommunicatorId, Envelope, Kind, Route, TaggedEvent};
 
 /// A message of this length goes by rendezvous, and so leaves the credit to short ones.
@@ -60,7 +60,7 @@ impl PointToPoint {
     pub(crate) unsafe fn receive_tagged(
         &mut self,
         envelope: &Envelope,
-        buffer: Sink<'_>,
+        buffer: WritableSpan<'_>,
     ) -> Result<Option<RequestId>> {
         let (id, worker, window) =
             (self.client.id(), self.client.worker(), self.peers[self.rank].window);

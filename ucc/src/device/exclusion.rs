@@ -11,18 +11,18 @@ use rucx_ucs::Result;
 
 use crate::error::invalid_usage;
 
-/// The claims on one worker: positive for operations on CUDA streams, and negative for the others.
+/// The exclusions on one worker: positive for operations on CUDA streams, and negative for the others.
 #[derive(Default)]
-pub(crate) struct Claims(Arc<AtomicIsize>);
+pub(crate) struct StreamExclusions(Arc<AtomicIsize>);
 
 /// While this lives, the worker refuses the other kind of operation.
-pub(crate) struct Claim {
+pub(crate) struct StreamExclusion {
     count: Arc<AtomicIsize>,
     step: isize,
 }
 
-impl Claims {
-    pub(crate) fn on_stream(&self) -> Result<Claim> {
+impl StreamExclusions {
+    pub(crate) fn on_stream(&self) -> Result<StreamExclusion> {
         self.add(1).ok_or_else(|| {
             invalid_usage(
                 "an operation on device memory that is on no stream is still running; wait for it \
@@ -31,7 +31,7 @@ impl Claims {
         })
     }
 
-    pub(crate) fn off_stream(&self) -> Result<Claim> {
+    pub(crate) fn off_stream(&self) -> Result<StreamExclusion> {
         self.add(-1).ok_or_else(|| {
             invalid_usage(
                 "an operation on a stream is still running; wait for it first, or put this one on \
@@ -40,11 +40,11 @@ impl Claims {
         })
     }
 
-    fn add(&self, step: isize) -> Option<Claim> {
+    fn add(&self, step: isize) -> Option<StreamExclusion> {
         let mut count = self.0.load(SeqCst);
         while count.signum() != -step {
             match self.0.compare_exchange(count, count + step, SeqCst, SeqCst) {
-                Ok(_) => return Some(Claim { count: self.0.clone(), step }),
+                Ok(_) => return Some(StreamExclusion { count: self.0.clone(), step }),
                 Err(current) => count = current,
             }
         }
@@ -52,7 +52,7 @@ impl Claims {
     }
 }
 
-impl Drop for Claim {
+impl Drop for StreamExclusion {
     fn drop(&mut self) {
         self.count.fetch_sub(self.step, SeqCst);
     }

@@ -16,8 +16,8 @@ use rucx_ucs::{Error, Result, Status};
 use super::kernels::{Kernels, shape};
 use crate::device::accelerator::SLOT;
 use crate::device::job::{Executor, Job};
-use crate::device::session::Resident;
-use crate::memory::Sink;
+use crate::device::session::SessionKernels;
+use crate::memory::WritableSpan;
 
 const MAX_BLOCKS: usize = 32;
 /// Where the staging memory begins.
@@ -29,7 +29,7 @@ const LAYOUT: Layout = match Layout::from_size_align(LEN, 64 << 10) {
     Err(_) => unreachable!(),
 };
 
-/// `Mailbox` of `jobs.cu`. The host writes the first two words and the job, and each block its own two.
+/// `JobBuffer` of `jobs.cu`. The host writes the first two words and the job, and each block its own two.
 #[repr(C)]
 struct Words {
     /// The number of the latest job.
@@ -43,7 +43,7 @@ struct Words {
     job: UnsafeCell<Job>,
 }
 
-pub(super) struct Mailbox {
+pub(super) struct JobBuffer {
     pub(super) kernels: Arc<Kernels>,
     memory: NonNull<Words>,
     blocks: usize,
@@ -53,44 +53,44 @@ pub(super) struct Mailbox {
 
 // SAFETY: the words are atomic, only the caller of `start` writes the job, and the driver lets any
 // thread use an event.
-unsafe impl Send for Mailbox {}
+unsafe impl Send for JobBuffer {}
 // SAFETY: as above.
-unsafe impl Sync for Mailbox {}
+unsafe impl Sync for JobBuffer {}
 
-impl Mailbox {
+impl JobBuffer {
     pub(super) fn new(kernels: Arc<Kernels>) -> Result<Self> {
         // SAFETY: the layout is not empty.
         let start = unsafe { alloc::alloc_zeroed(LAYOUT) };
         let memory = NonNull::new(start.cast::<Words>()).ok_or(Status::NoMemory)?;
         // All blocks must run at once, beside the program's kernels and other communicators'.
         let blocks = (kernels.multiprocessors as usize / 4).clamp(1, MAX_BLOCKS);
-        let mut mailbox = Self { kernels, memory, blocks, event: ptr::null_mut() };
+        let mut job_buffer = Self { kernels, memory, blocks, event: ptr::null_mut() };
         let (address, mut on_gpu) = (start.expose_provenance() as u64, 0_u64);
         let (attribute, answer) =
             (sys::CU_POINTER_ATTRIBUTE_DEVICE_POINTER, (&raw mut on_gpu).cast());
         // SAFETY: the memory is unregistered before it is freed, and the results go to writable
         // variables of their types.
-        mailbox.kernels.enter(|| unsafe {
+        job_buffer.kernels.enter(|| unsafe {
             sys::cuMemHostRegister_v2(
                 start.cast(),
                 LAYOUT.size(),
                 sys::CU_MEMHOSTREGISTER_DEVICEMAP,
             )?;
             sys::cuPointerGetAttributes(1, &attribute, &answer, address)?;
-            sys::cuEventCreate(&mut mailbox.event, sys::CU_EVENT_DISABLE_TIMING)
+            sys::cuEventCreate(&mut job_buffer.event, sys::CU_EVENT_DISABLE_TIMING)
         })?;
         if on_gpu != address {
             let cause = "the GPU cannot reach registered memory at the host's addresses";
             return Err(Error::new(Status::Unsupported, cause));
         }
-        Ok(mailbox)
+        Ok(job_buffer)
     }
 
     /// Enqueues the kernel of `session`, behind that of the session before.
     ///
     /// # Safety
     ///
-    /// `stream` must belong to the kernels' context. The mailbox must be kept until the kernel has ended.
+    /// `stream` must belong to the kernels' context. The job buffer must be kept until the kernel has ended.
     pub(super) unsafe fn launch(&self, session: u64, stream: sys::CUstream) -> Result<()> {
         let address = self.memory.as_ptr().expose_provenance() as u64;
         let arguments = [(&raw const address).cast(), (&raw const session).cast()];
@@ -120,7 +120,7 @@ impl Mailbox {
     }
 }
 
-impl Executor for Mailbox {
+impl Executor for JobBuffer {
     fn ordinal(&self) -> u16 {
         self.kernels.ordinal
     }
@@ -145,7 +145,7 @@ impl Executor for Mailbox {
     }
 }
 
-impl Resident for Mailbox {
+impl SessionKernels for JobBuffer {
     fn has_arrived(&self, session: u64) -> bool {
         self.all_reached(&self.words().arrived, session)
     }
@@ -158,7 +158,7 @@ impl Resident for Mailbox {
         self.words().closed.fetch_max(session, Release);
     }
 
-    fn staging(&self) -> Sink<'_> {
+    fn staging(&self) -> WritableSpan<'_> {
         // SAFETY: this part of the allocation is host memory to which no reference is made.
         unsafe {
             let start = self.memory.cast::<u8>().add(STAGING).as_ptr();
@@ -167,7 +167,7 @@ impl Resident for Mailbox {
     }
 }
 
-impl Drop for Mailbox {
+impl Drop for JobBuffer {
     fn drop(&mut self) {
         // SAFETY: all are this value's own, and the launcher has kept it while a kernel could run.
         unsafe {

@@ -10,7 +10,7 @@ use crate::wire::{ListVersion, MAX_MEMORIES, Message, check_name};
 use crate::{EngineId, MemoryOptions};
 
 #[derive(Default)]
-pub(super) struct Catalogue {
+pub(super) struct LocalMemories {
     entries: BTreeMap<u64, Entry>,
     names: HashMap<String, u64>,
     last_id: u64,
@@ -34,7 +34,7 @@ pub(super) struct SentList {
     changes: BTreeMap<u64, Message<'static>>,
 }
 
-impl Catalogue {
+impl LocalMemories {
     /// The messages that bring `sent` up to date. New memory comes first, so that a name which
     /// has passed to it is never missing.
     pub(super) fn changes_since(&self, sent: &mut SentList, engine: EngineId) -> Vec<Vec<u8>> {
@@ -63,8 +63,8 @@ impl Entry {
 
 impl State {
     pub(crate) fn publish(&mut self, options: MemoryOptions, key: RemoteKey) -> Result<u64> {
-        let (catalogue, entry) = (&mut self.catalogue, Entry { name: options.name, key });
-        if catalogue.entries.len() == MAX_MEMORIES {
+        let (local_memories, entry) = (&mut self.local_memories, Entry { name: options.name, key });
+        if local_memories.entries.len() == MAX_MEMORIES {
             let cause = format!("an engine has at most {MAX_MEMORIES} registrations");
             return Err(Error::new(Status::ExceedsLimit, cause));
         }
@@ -72,26 +72,26 @@ impl State {
             let cause = "only named memory that peers have a right to can replace other memory";
             return Err(Error::new(Status::InvalidParam, cause));
         }
-        let (id, mut unnamed) = (catalogue.last_id + 1, None);
+        let (id, mut unnamed) = (local_memories.last_id + 1, None);
         if let Some(name) = &entry.name {
             check_name("memory", name)?;
-            if !options.replaces && catalogue.names.contains_key(name) {
+            if !options.replaces && local_memories.names.contains_key(name) {
                 let cause = format!(
                     "memory named {name:?} is registered already; `MemoryOptions::replace` takes its name over"
                 );
                 return Err(Error::new(Status::AlreadyExists, cause));
             }
-            let replaced = catalogue.names.insert(name.clone(), id);
+            let replaced = local_memories.names.insert(name.clone(), id);
             if let Some(old) = replaced
-                && let Some(replaced) = catalogue.entries.get_mut(&old)
+                && let Some(replaced) = local_memories.entries.get_mut(&old)
             {
                 replaced.name = None;
                 unnamed = replaced.is_public().then_some(old);
             }
         }
         let is_public = entry.is_public();
-        catalogue.last_id = id;
-        catalogue.entries.insert(id, entry);
+        local_memories.last_id = id;
+        local_memories.entries.insert(id, entry);
         if let Some(id) = unnamed {
             self.note_change(id, &Message::Replaced { id });
         }
@@ -102,9 +102,9 @@ impl State {
     }
 
     pub(crate) fn withdraw(&mut self, id: u64) {
-        let Some(entry) = self.catalogue.entries.remove(&id) else { return };
+        let Some(entry) = self.local_memories.entries.remove(&id) else { return };
         if let Some(name) = &entry.name {
-            self.catalogue.names.remove(name);
+            self.local_memories.names.remove(name);
         }
         if entry.is_public() {
             self.note_change(id, &Message::Withdrawn { id });
@@ -113,7 +113,7 @@ impl State {
     }
 
     pub(super) fn list_version(&self) -> ListVersion {
-        ListVersion { engine: self.id, version: self.catalogue.version }
+        ListVersion { engine: self.id, version: self.local_memories.version }
     }
 
     /// Notes a change of an entry for the callers that have been sent that entry.
@@ -124,7 +124,7 @@ impl State {
     }
 
     fn announce(&mut self) {
-        self.catalogue.version += 1;
+        self.local_memories.version += 1;
         self.update_callers();
     }
 }

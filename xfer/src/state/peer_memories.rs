@@ -28,7 +28,7 @@ impl fmt::Display for Query {
 }
 
 #[derive(Default)]
-pub(crate) struct Directory {
+pub(crate) struct PeerMemories {
     memories: BTreeMap<u64, RemoteMemory>,
     names: HashMap<String, u64>,
     /// The start address and the id of each memory.
@@ -43,7 +43,7 @@ pub(crate) struct Directory {
     pub(super) wants_sync: bool,
 }
 
-impl Directory {
+impl PeerMemories {
     pub(crate) fn all(&self) -> impl Iterator<Item = &RemoteMemory> {
         self.memories.values()
     }
