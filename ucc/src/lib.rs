@@ -35,6 +35,7 @@ mod host;
 mod local;
 mod memory;
 mod network;
+mod received;
 mod reduce;
 mod schedule;
 mod shrink;
@@ -46,13 +47,14 @@ pub use rucx_ucs::bootstrap::{Bootstrap, UniqueId};
 pub use rucx_ucs::{Config, Deadline, Error, Result, Status, Waitable};
 
 pub use self::api::{
-    Array, Builder, Communicator, Dynamic, Group, InPlace, Input, Operation, Output, Received,
-    Request, Staging, View, ViewMut, Window,
+    Array, Builder, Communicator, Dynamic, Group, InPlace, Input, Operation, Output, Request,
+    Staging, View, ViewMut, Window,
 };
 pub use self::datatype::{Bool, Complex, DataType, Element, ReduceOp};
 #[cfg(fuzzing)]
 pub use self::engine::fuzzing::collectives as fuzz_collectives;
 pub use self::error::{ErrorClass, ranks_to_blame};
+pub use self::received::Received;
 
 /// The version of rucx as one number, in NCCL's way: major × 10,000 + minor × 100 + patch.
 pub fn version() -> u32 {

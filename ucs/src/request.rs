@@ -12,7 +12,7 @@ use crate::{Deadline, Error, Result, Status};
 /// any layer's request. Waiting, awaiting and a callback all give the same `Output`: the result, with
 /// the buffers that the request owned.
 ///
-/// Dropping a request is safe, and never blocks. In `uct` and `ucp`, futures and callbacks need
+/// Dropping a request is safe, and never waits for the operation. In `uct` and `ucp`, futures and callbacks need
 /// something to drive the worker. `ucc` and `xfer` have a progress thread.
 pub trait Waitable: Future + Sized {
     /// Whether it has ended, so that [`wait`](Self::wait) would not block. It never blocks, and

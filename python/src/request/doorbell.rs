@@ -2,7 +2,6 @@
 //! needs progress. `rucx._asyncio` is the other half.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{Wake, Waker};
@@ -12,6 +11,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use pyo3::prelude::*;
 use rucx_ucs::{Error, Result};
 
+use super::bell::Bell;
 use super::{Host, Progress, Request};
 use crate::error::OrRaise;
 use crate::fork::ProcessLocal;
@@ -19,25 +19,6 @@ use crate::lock;
 
 /// The rounds of progress after which the loop's other work gets a turn.
 const ROUNDS_PER_TURN: usize = 16;
-
-/// The side of a doorbell that any thread may ring.
-pub(crate) struct Bell {
-    event: EventFd,
-    /// A poll is running or due, so ringing needs no system call.
-    is_due: AtomicBool,
-    is_event_set: AtomicBool,
-    tokens: Mutex<Vec<u64>>,
-}
-
-impl Bell {
-    pub(crate) fn ring(&self) {
-        if !self.is_due.swap(true, SeqCst) {
-            // It fails only if the counter is full, and is then readable anyway.
-            let _ = self.event.write(1);
-            self.is_event_set.store(true, SeqCst);
-        }
-    }
-}
 
 /// Wakes the task that waits under this number.
 struct Token(Weak<Bell>, u64);

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rucx_ucp::{ProgressThread, Result, Shared, Worker};
 
-use super::Bell;
+use super::bell::Bell;
 use crate::lock;
 
 /// What a worker's Python objects share. The worker closes when the last of them has gone.
@@ -35,7 +35,7 @@ impl Host {
     ///
     /// Only one loop can sleep on the worker's descriptor, and that one may stop at any time. So a
     /// second loop gives the worker a progress thread.
-    pub(crate) fn hand_to_loop(
+    pub(super) fn hand_to_loop(
         &self,
         bell: &Arc<Bell>,
         adopt: impl FnOnce() -> Result<()>,

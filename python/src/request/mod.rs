@@ -1,6 +1,7 @@
 //! The class `Request`: one way to test, wait for, cancel and await the operations of every layer.
 
 mod backlog;
+mod bell;
 mod doorbell;
 mod host;
 mod operation;
@@ -18,7 +19,6 @@ use pyo3::prelude::*;
 use rucx_ucs::{Deadline, Result, Status};
 
 pub(crate) use self::backlog::Backlog;
-pub(crate) use self::doorbell::Bell;
 pub(crate) use self::host::Host;
 pub(crate) use self::operation::{Awaited, Deferred, Operation, Value};
 pub(crate) use self::waiters::Waiters;

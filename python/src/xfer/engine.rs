@@ -10,7 +10,7 @@ use rucx_xfer::{ConnectionState, Deadline, EngineOptions, Protocol, Transfer};
 use super::events::{Item, Notification};
 use super::memory::{self, Memory, RemoteMemory};
 use super::pieces::Pieces;
-use super::requests;
+use super::requests::{self, Slot};
 use crate::buffer::Bytes;
 use crate::error::{OrRaise, invalid};
 use crate::fork::ProcessLocal;
@@ -21,9 +21,6 @@ use crate::wait::Timeout;
 
 /// How long `connect` keeps trying by default.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// The engine until it is closed. Its requests keep it running.
-pub(super) type Slot = Mutex<Option<rucx_xfer::Engine>>;
 
 /// One end of transfers. It registers memory, which its peers then read and write.
 ///

@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use rucx_xfer::{Lookup, Result, Status};
 
-use super::engine::Slot;
 use super::memory::{Registered, RemoteMemory};
 use crate::lock;
 use crate::request::{Operation, Progress, Request, Value, Waiters};
+
+/// The engine until it is closed. Its requests keep it running.
+pub(super) type Slot = Mutex<Option<rucx_xfer::Engine>>;
 
 /// The waker that the engine keeps until a transfer ends. It holds the transfer's local memory, so
 /// that lasts even if Python drops the request.

@@ -22,5 +22,4 @@ pub use self::communicator::Communicator;
 pub use self::group::Group;
 pub use self::operation::Operation;
 pub use self::request::Request;
-pub use self::tagged::Received;
 pub use self::window::Window;

@@ -9,7 +9,8 @@ use rucx_ucp::Operand;
 use rucx_ucs::{Deadline, Result};
 
 use super::request::Issued;
-use super::{Communicator, Received, Request, View, ViewMut};
+use super::{Communicator, Request, View, ViewMut};
+use crate::Received;
 use crate::call::{Call, Layout, Signature};
 use crate::device::CudaStream;
 use crate::engine::{TaggedMessage, TaggedState, Task, Withdrawal};

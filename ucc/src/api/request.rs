@@ -11,7 +11,7 @@ use maybe_dangling::MaybeDangling;
 use rucx_ucp::Operand;
 use rucx_ucs::{Deadline, Result};
 
-use super::Received;
+use crate::Received;
 use crate::engine::{Handle, Sequencer, TaggedState, Watchers, Withdrawal};
 use crate::error::canceled;
 

@@ -2,16 +2,7 @@
 
 use super::operation::Kind;
 use super::{Communicator, Input, Operation, Output};
-
-/// The message that a [tagged receive](Communicator::recv_tagged) has got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Received {
-    /// The rank that sent it.
-    pub rank: usize,
-    /// Its number of elements. The rest of the buffer is unchanged.
-    pub count: usize,
-}
+use crate::Received;
 
 impl Communicator {
     /// Sends `input` to a [tagged receive](Self::recv_tagged) of rank `to`, which may be this one.

@@ -12,6 +12,7 @@ use rucx_ucp::device::{Direction, Export, Import, StagingBuffer};
 use rucx_ucp::{Context, MemoryKind, Span};
 use rucx_ucs::{Error, Result, Status};
 
+use super::SLOT;
 use super::importer::{Handles, Importer};
 use super::job::{Executor, Job};
 use super::queue::{Queue, await_local_readers};
@@ -19,9 +20,6 @@ use super::session::SessionKernels;
 use super::{Session, deferred, device_error, open_executor};
 use crate::call::Call;
 use crate::memory::{Part, WritableSpan, is_on_host};
-
-/// The staging memory of each direction: two slots of this length.
-pub(crate) const SLOT: usize = 4 << 20;
 
 #[derive(Default)]
 pub(crate) struct Accelerator(RefCell<Box<State>>);

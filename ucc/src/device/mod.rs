@@ -21,12 +21,13 @@ use rucx_ucp::device::{Device, Direction, StagingBuffer};
 use rucx_ucp::{Context, MemoryKind, Span};
 use rucx_ucs::{Error, Result, Status};
 
-pub(crate) use self::accelerator::{Accelerator, SLOT};
+pub(crate) use self::accelerator::Accelerator;
 #[cfg(feature = "cuda")]
 pub(crate) use self::cuda::Launcher;
 pub(crate) use self::exclusion::{StreamExclusion, StreamExclusions};
 use self::job::Executor;
 pub(crate) use self::job::{Job, MAX_PARTS};
+pub(crate) use self::session::SLOT;
 pub(crate) use self::session::{CudaStream, Session};
 use crate::ErrorClass;
 use crate::memory::WritableSpan;

@@ -11,10 +11,12 @@ use rucx_ucp::device::{Direction, Export};
 use rucx_ucs::Result;
 
 use super::StreamExclusion;
-use super::accelerator::SLOT;
 use super::deferred::Deferral;
 use super::job::Executor;
 use crate::memory::{Part, WritableSpan};
+
+/// The staging memory of each direction: two slots of this length.
+pub(crate) const SLOT: usize = 4 << 20;
 
 /// The address of a `CUstream` that the program has vouched for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

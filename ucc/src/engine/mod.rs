@@ -7,6 +7,7 @@
 
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
+mod handle;
 mod host_copies;
 mod matcher;
 mod on_stream;
@@ -31,11 +32,12 @@ use rucx_ucp::Region;
 use rucx_ucp::raw::Sleep;
 use rucx_ucs::{Error, Result, Status};
 
+pub(crate) use self::handle::{Handle, Ticket, WIRE_UP};
 use self::requeue::Requeued;
 pub(crate) use self::requeue::Withdrawal;
 use self::resources::RankAddress;
 pub(crate) use self::resources::Resources;
-pub(crate) use self::sequencer::{Handle, Sequencer, Ticket, WIRE_UP, failing_on_panic};
+pub(crate) use self::sequencer::{Sequencer, failing_on_panic};
 use self::tagged::Tagged;
 pub(crate) use self::tagged::{TaggedMessage, TaggedState};
 use self::task::OnStream;

@@ -8,15 +8,11 @@ use rucx_ucp::{EndpointId, Selector};
 use rucx_ucs::bootstrap::MAX_RANKS;
 use rucx_ucs::{Error, Status};
 
-use super::{Kind, Route, TaggedEvent};
+use super::{CommunicatorId, Kind, Route, TaggedEvent};
 use crate::error::lost;
 
 /// More than any rank sends in a round. Beyond it the oldest go, which are of rounds that are over.
 const SHRINK_MESSAGES_PER_RANK: usize = 8;
-
-/// A communicator's number on one worker. It has 40 bits, and is never used again.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct CommunicatorId(pub(crate) u64);
 
 /// The tags of the messages from one rank to one client. The low byte is the communicator's to use.
 ///

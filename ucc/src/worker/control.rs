@@ -9,7 +9,9 @@ use rucx_ucp::{EndpointId, Span};
 use rucx_ucs::wire::Reader;
 use rucx_ucs::{Result, Status};
 
-use super::CommunicatorId;
+/// A communicator's number on one worker. It has 40 bits, and is never used again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct CommunicatorId(pub(crate) u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {

@@ -24,8 +24,8 @@ use rucx_ucs::Result;
 use rucx_ucs::fork::Origin;
 use rucx_ucs::progress::{ProgressThread, Urgency};
 
-pub(crate) use self::client::{CommunicatorId, PeerReports, Tag};
-pub(crate) use self::control::{Control, Kind, Outbox, Route};
+pub(crate) use self::client::{PeerReports, Tag};
+pub(crate) use self::control::{CommunicatorId, Control, Kind, Outbox, Route};
 pub(crate) use self::envelope::{Envelope, TaggedEvent};
 use self::progress::Scheduler;
 pub(crate) use self::progress::{Scheduled, Step};

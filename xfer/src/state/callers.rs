@@ -5,8 +5,8 @@ use rucx_ucp::{EndpointId, Error, Result, Status};
 
 use super::State;
 use super::admission::Admission;
-use super::local_memories::SentList;
 use super::messages::unexpected_message;
+use super::sent_list::SentList;
 use crate::identity::ConnectionId;
 use crate::wire::{self, Message};
 use crate::{Caller, Event};

@@ -6,6 +6,7 @@ use rucx_ucp::{Access, Error, RemoteKey, Result, Status};
 
 use super::State;
 use super::callers::Inbound;
+use super::sent_list::SentList;
 use crate::wire::{ListVersion, MAX_MEMORIES, Message, check_name};
 use crate::{EngineId, MemoryOptions};
 
@@ -21,17 +22,6 @@ pub(super) struct LocalMemories {
 struct Entry {
     name: Option<String>,
     key: RemoteKey,
-}
-
-/// How much of the list one caller has been sent. Memory that comes and goes between two updates
-/// leaves nothing here, so this is never larger than the list.
-#[derive(Default)]
-pub(super) struct SentList {
-    version: Option<u64>,
-    /// The entries with later ids have not been sent.
-    last_id: u64,
-    /// What has become of entries since they were sent.
-    changes: BTreeMap<u64, Message<'static>>,
 }
 
 impl LocalMemories {

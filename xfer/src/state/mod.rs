@@ -8,6 +8,7 @@ mod lookups;
 mod messages;
 mod notifications;
 mod peer_memories;
+mod sent_list;
 mod transfers;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};

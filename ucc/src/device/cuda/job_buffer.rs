@@ -14,7 +14,7 @@ use rucx_ucp::{MemoryKind, Span, SpanMut};
 use rucx_ucs::{Error, Result, Status};
 
 use super::kernels::{Kernels, shape};
-use crate::device::accelerator::SLOT;
+use crate::device::SLOT;
 use crate::device::job::{Executor, Job};
 use crate::device::session::SessionKernels;
 use crate::memory::WritableSpan;

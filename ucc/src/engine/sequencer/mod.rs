@@ -15,26 +15,16 @@ use rucx_ucs::progress::{ProgressLock, SharedProgress, Urgency};
 use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
 
 pub(crate) use self::driving::failing_on_panic;
-use super::{Engine, Resources, TaggedMessage, TaggedState, Task, Tombstone, Watchers, Withdrawal};
+use super::{
+    Engine, Handle, Resources, TaggedMessage, TaggedState, Task, Tombstone, WIRE_UP, Watchers,
+    Withdrawal,
+};
 use crate::call::Collective;
 use crate::device::{Launcher, StreamExclusion};
 use crate::error::{aborted, invalid_usage, timeout};
 use crate::local::PointToPoint;
 use crate::memory::is_on_host;
 use crate::worker::Worker;
-
-/// The place of a task, or of a group, in the order of issue. The first is 1.
-pub(crate) type Ticket = u64;
-
-/// Names an operation that has been issued.
-#[derive(Clone)]
-pub(crate) enum Handle {
-    Ticket(Ticket),
-    Tagged(Arc<TaggedState>),
-}
-
-/// The first ticket, in which the ranks connect to each other.
-pub(crate) const WIRE_UP: &Handle = &Handle::Ticket(1);
 
 /// The sleep between polls of a condition that has no doorbell and is not urgent.
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
