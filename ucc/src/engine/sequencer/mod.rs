@@ -16,8 +16,7 @@ use rucx_ucs::{Deadline, Error, Result, Status, WaitStep, Waiter};
 
 pub(crate) use self::driving::failing_on_panic;
 use super::{
-    Engine, Handle, Resources, TaggedMessage, TaggedState, Task, Tombstone, WIRE_UP, Watchers,
-    Withdrawal,
+    Engine, Handle, Resources, TaggedMessage, TaggedState, Task, Tombstone, Watchers, Withdrawal,
 };
 use crate::call::Collective;
 use crate::device::{Launcher, StreamExclusion};
