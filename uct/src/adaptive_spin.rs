@@ -4,14 +4,16 @@
 
 use std::time::{Duration, Instant};
 
+/// Longer than a peer in Python takes to wake and reply. Otherwise two peers that both sleep would
+/// never have a successful spin.
+const LENGTH: Duration = Duration::from_micros(100);
 /// The longest back-off: if every spin fails, only one sleep in this many is preceded by a spin.
 const MOST_SKIPS: u32 = 255;
 /// Successful spins needed to undo the back-off of one failed spin.
 const HITS_TO_RECOVER: u32 = 8;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct AdaptiveSpin {
-    length: Duration,
     /// How many sleeps skip the spin after a failed one.
     penalty: u32,
     skips_left: u32,
@@ -20,12 +22,6 @@ pub(crate) struct AdaptiveSpin {
 }
 
 impl AdaptiveSpin {
-    /// `length` must exceed a round trip to a peer that sleeps. Otherwise two peers that both sleep
-    /// would never have a successful spin.
-    pub(crate) fn new(length: Duration) -> Self {
-        Self { length, penalty: 0, skips_left: 0, hits: 0 }
-    }
-
     /// Spins until `has_data` returns true, and returns whether it did in time. During the back-off
     /// it is not called.
     pub(crate) fn until(
@@ -37,7 +33,7 @@ impl AdaptiveSpin {
             self.skips_left = left;
             return false;
         }
-        let end = now() + self.length;
+        let end = now() + LENGTH;
         while !has_data() {
             if now() >= end {
                 self.penalty = (2 * self.penalty + 1).min(MOST_SKIPS);
@@ -59,7 +55,6 @@ mod tests {
 
     use super::*;
 
-    const LENGTH: Duration = Duration::from_micros(20);
     const PROMPT: u64 = 2;
     const LATE: u64 = 1000;
 
@@ -77,26 +72,26 @@ mod tests {
 
     #[test]
     fn a_prompt_message_is_always_caught() {
-        assert_eq!(run(&mut AdaptiveSpin::new(LENGTH), [PROMPT; 100]), (100, 100 * PROMPT));
+        assert_eq!(run(&mut AdaptiveSpin::default(), [PROMPT; 100]), (100, 100 * PROMPT));
     }
 
     #[test]
-    fn late_messages_cost_under_a_tenth_of_a_microsecond_for_each_sleep() {
-        let mut spin = AdaptiveSpin::new(LENGTH);
+    fn late_messages_cost_under_half_a_microsecond_for_each_sleep() {
+        let mut spin = AdaptiveSpin::default();
         run(&mut spin, [LATE; 1024]);
-        assert_eq!(run(&mut spin, [LATE; 1024]), (0, 4 * 20));
+        assert_eq!(run(&mut spin, [LATE; 1024]), (0, 4 * 100));
     }
 
     #[test]
     fn little_is_spun_when_half_the_messages_are_late() {
         let delays = [PROMPT, PROMPT, LATE, LATE].into_iter().cycle().take(10_000);
-        let (_, watched) = run(&mut AdaptiveSpin::new(LENGTH), delays);
-        assert!(watched < 2000, "{watched} µs");
+        let (_, watched) = run(&mut AdaptiveSpin::default(), delays);
+        assert!(watched < 10_000, "{watched} µs");
     }
 
     #[test]
     fn spinning_resumes_when_messages_turn_prompt_and_survives_one_miss() {
-        let mut spin = AdaptiveSpin::new(LENGTH);
+        let mut spin = AdaptiveSpin::default();
         run(&mut spin, [LATE; 1000]);
         assert!(run(&mut spin, [PROMPT; 1000]).0 >= 1000 - MOST_SKIPS as usize);
         run(&mut spin, [LATE]);

@@ -20,8 +20,7 @@ impl Core {
     /// if there is work already: call `progress`, and try again. The next `progress` disarms.
     /// After posting anything, arm again or call [`wake_sleepers`](Self::wake_sleepers).
     ///
-    /// While replies have been prompt, it first spins for one: for up to 20 µs on `shm`, and 100 µs
-    /// on `tcp`.
+    /// While replies have been prompt, it first spins for one on `shm` and `tcp`, for up to 100 µs.
     pub fn arm(&mut self) -> Result<bool> {
         if self.events.current.phase != Phase::None || !self.events.reports.is_empty() {
             return Ok(false);

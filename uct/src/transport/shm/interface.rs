@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use rucx_ucs::{Error, Result, Status};
@@ -29,8 +29,6 @@ use crate::{
 const SWEEP_PERIOD: u32 = 64;
 /// The sweeps that a ring may idle for before it is no longer polled.
 const IDLE_SWEEPS: u32 = 64;
-/// The longest spin before a sleep.
-const SPIN: Duration = Duration::from_micros(20);
 
 pub(super) struct Shm {
     connections: PerEndpoint<Connection>,
@@ -67,7 +65,7 @@ impl Shm {
         Ok(Self {
             connections: PerEndpoint::default(),
             poller: Poller::new(wake_page),
-            spin: AdaptiveSpin::new(SPIN),
+            spin: AdaptiveSpin::default(),
             space,
             credits_pending: Vec::new(),
             prefetching: None,

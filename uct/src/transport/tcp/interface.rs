@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::sys::epoll::{EpollEvent, EpollFlags};
 use rucx_ucs::{Error, Result, Status};
@@ -27,8 +27,6 @@ use crate::{
 
 /// Up to this many full sockets are simply tried again. With more, epoll says which has room.
 const MAX_RETRIED: usize = 2;
-/// The longest spin before a sleep.
-const SPIN: Duration = Duration::from_micros(100);
 
 pub(crate) struct Tcp {
     connections: PerEndpoint<Connection>,
@@ -55,7 +53,7 @@ impl Tcp {
             readable: VecDeque::new(),
             sending: Vec::new(),
             closing: LingeringSockets::new(services.async_context.clone()),
-            spin: AdaptiveSpin::new(SPIN),
+            spin: AdaptiveSpin::default(),
             has_sent: false,
         })
     }
