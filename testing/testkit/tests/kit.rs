@@ -123,6 +123,8 @@ fn hosts_talk_until_one_is_silenced() {
             far.silence();
             assert_eq!(dial(Duration::from_millis(200)).unwrap_err().kind(), ErrorKind::TimedOut);
             far.unsilence();
+            // A neighbour look-up that began in the silence may be about to fail.
+            near.ip("neighbour flush all");
             let mut greeting = String::new();
             dial(patience()).unwrap().read_to_string(&mut greeting).unwrap();
             assert_eq!(greeting, "hello");

@@ -100,8 +100,10 @@ pub(crate) fn pending_operations_run_in_order_once_there_is_room(case: Case<'_>)
         endpoint.am_bcopy(1, seed, &[(&pattern::bytes(seed, len)).into()])
     };
 
-    let queued = (0..1 << 20).take_while(|&seed| attempt(&endpoint, seed).is_ok()).count() as u64;
-    assert!(attempt(&endpoint, queued).unwrap_err().is_no_resource());
+    // A second try might succeed, since tcp's async thread makes room.
+    let (queued, refusal) =
+        (0..1 << 20).find_map(|seed| Some((seed, attempt(&endpoint, seed).err()?))).unwrap();
+    assert!(refusal.is_no_resource(), "{refusal}");
     for seed in queued..queued + PENDING {
         endpoint.when_ready(move |endpoint| attempt(endpoint, seed)).unwrap();
     }

@@ -12,8 +12,8 @@ use crate::TRANSPORTS;
 use crate::side::{RECORDED, Side, contents, drive, fill, pair, queue_pairs};
 
 const FAILURE_TIMEOUT: Duration = Duration::from_secs(2);
-/// Longer than anything that may wait, and shorter than a wait that only a deadline ends.
-const NOTICED_WITHIN: Duration = Duration::from_secs(3 * FAILURE_TIMEOUT.as_secs());
+/// Long enough for an emulated machine, and shorter than the default failure timeout.
+const NOTICED_WITHIN: Duration = Duration::from_secs(15);
 
 pub(crate) fn short_timeouts(transport: &str, port: &str) -> Side {
     let config = Config::default()

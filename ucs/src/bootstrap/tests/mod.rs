@@ -160,7 +160,13 @@ fn ranks_wait_for_a_late_root_and_can_meet_there_again() {
         let root = ["127.0.0.1:7000".parse().unwrap()];
         let join =
             |rank, deadline| Bootstrap::join_at(&root, rank, 2, &Config::default(), deadline);
-        assert_fails(join(1, SHORT), Status::TimedOut, "waiting for rank 0: 127.0.0.1");
+        // The error names the address only if the deadline left time to try it.
+        until("a join that has tried the address", || {
+            let error = join(1, SHORT).unwrap_err();
+            let has_tried = error.cause().contains("waiting for rank 0: 127.0.0.1");
+            assert_fails(Err::<(), _>(error), Status::TimedOut, "waiting for rank 0");
+            has_tried
+        });
         each(vec![0, 1], |rank| {
             thread::sleep(SHORT * (1 - rank as u32));
             let mut jobs = [join(rank, LONG).unwrap(), join(rank, LONG).unwrap()];

@@ -67,6 +67,8 @@ fn a_lone_message_goes_at_once_and_a_burst_shares_system_calls() {
     let queued = (0..1000).filter(|_| send() == Handoff::Queued).count();
     assert!(queued > 500, "only {queued} waited for company");
     pair.far.until("all arrive with no call by the sender", |log| log.messages.len() == 1001);
+    // This waits for the async thread, which notes the time of its write only afterwards.
+    pair.near.core.has_undelivered(endpoint);
     std::thread::sleep(Duration::from_millis(1));
     assert_eq!(pair.near.core.am_short(endpoint, 0, 0, &[0; 8]).unwrap(), Handoff::Done);
 }

@@ -108,10 +108,14 @@ fn a_dead_address_delays_the_next_only_briefly_and_each_cable_is_a_path() {
         until("the carriers are up", || {
             hosts.iter().all(|host| host.ip("link").matches("state UP").count() == 2)
         });
-        let mut pair = pair_on(&hosts, &Config::default());
+        let [near, far] = hosts.each_ref().map(|host| Node::on(host, &Config::default()));
+        let mut pair = Pair { near, far };
         assert_eq!(pair.near.core.paths(pair.near.interface, &pair.far.address()).unwrap(), 2);
-        pair.dial(&ConnectOptions::new().path(1));
-        assert_eq!(hosts[0].run("ss", "-Htn dst 10.78.0.2").lines().count(), 2);
+        // A dial that names no path races both cables, and either may win.
+        for (path, address) in ["10.77.0.2", "10.78.0.2"].into_iter().enumerate() {
+            pair.dial(&ConnectOptions::new().path(path));
+            assert_eq!(hosts[0].run("ss", &format!("-Htn dst {address}")).lines().count(), 2);
+        }
         // Nobody answers for this address now, and finding that out takes three seconds.
         hosts[1].ip("address flush dev eth0");
         hosts[0].ip("neighbour flush all");
@@ -251,7 +255,8 @@ fn loss_in_one_direction_takes_one_failure_timeout_though_the_goodbye_arrives() 
         // With no acknowledgement, most of it stays in the far side's kernel.
         let memory = pair.far.region(vec![0; 1 << 20], Access::READ);
         pair.far.send(0, &memory).unwrap();
-        std::thread::sleep(TIMEOUT * 3 / 4);
+        // The connection lasts a probe interval longer than this.
+        std::thread::sleep(TIMEOUT);
         pair.far.core.close(pair.far.endpoint());
         let second_timeout = Instant::now() + TIMEOUT;
 
@@ -274,8 +279,9 @@ fn a_flush_does_not_restart_the_failure_timeout() {
         await_acknowledgements(&hosts);
         hosts[1].silence();
         near.core.am_short(near.endpoint(), 0, 0, b"lost").unwrap();
-        std::thread::sleep(TIMEOUT * 3 / 4);
-        let (flush, second_timeout) = (near.flush(), Instant::now() + TIMEOUT * 9 / 10);
+        // The connection lasts a probe interval longer than this.
+        std::thread::sleep(TIMEOUT);
+        let (second_timeout, flush) = (Instant::now() + TIMEOUT, near.flush());
         assert!(near.disconnection().status().is_peer_failure());
         assert!(Instant::now() < second_timeout && near.log.results[&flush].is_err());
         assert!(near.core.has_undelivered(near.endpoint()));

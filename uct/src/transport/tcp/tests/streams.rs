@@ -74,14 +74,19 @@ fn revocation_in_mid_stream_needs_no_peer_and_shuts_it_out() {
             pair.near.region(vec![1; LONG], Access::READ),
             pair.far.region(vec![2; LONG], Access::ALL),
         );
-        let token = match is_put {
-            true => pair.near.put(&memory, &target.key(), 9).map(|_| pair.near.flush()),
-            false => pair.near.get(&memory, &target.key()),
+        let (token, destination, first_byte) = match is_put {
+            true => (pair.near.put(&memory, &target.key(), 9), &target, 1),
+            false => (pair.near.get(&memory, &target.key()), &memory, 2),
         };
-        pair.take_steps(2);
+        until("the stream has begun", || {
+            pair.take_steps(1);
+            contents(&destination.slice(0, 1).unwrap()) == [first_byte]
+        });
         let mut returned = target.revoke().unwrap();
         assert_eq!(returned[0], if is_put { 1 } else { 2 });
         returned.fill(0xEE);
+        // An earlier flush would let the far side's async thread take in nearly all of the put.
+        let token = token.map(|token| if is_put { pair.near.flush() } else { token });
         assert_eq!(pair.outcome(token.unwrap()), Err(Status::InvalidAddr));
         assert!(!returned.contains(&1) && !contents(&memory).contains(&0xEE));
         pair.exercise(&[8]);
