@@ -273,7 +273,8 @@ TEST(wakeup_descriptor_is_readable_after_a_message_or_a_signal) {
     struct pollfd watch = {.events = POLLIN};
     open_for_waking(NULL);
     OK(ucp_worker_get_efd(b.worker, &watch.fd));
-    EQUAL(poll(&watch, 1, 0), 0);
+    /* A timer or a late acknowledgement may wake the worker once more. */
+    UNTIL(ucp_worker_arm(b.worker) == UCS_OK && poll(&watch, 1, 0) == 0);
     send_until_readable(watch.fd);
     settle();
     UNTIL(ucp_worker_arm(b.worker) == UCS_OK);

@@ -165,8 +165,10 @@ def test_a_listener_serves_another_process(transport):
         assert listener.address == f"127.0.0.1:{listener.port}"
         with running_script(client, listener.port) as child:
             endpoint = listener.accept().wait(PATIENCE)
-            endpoint.send(1, b"hello").wait(PATIENCE)
+            endpoint.connected().wait(PATIENCE)
+            # Once it has the message, the client may close at any time.
             assert transport in endpoint.describe() and endpoint.error is None
+            endpoint.send(1, b"hello").wait(PATIENCE)
             assert endpoint.recv_bytes(2).wait(PATIENCE).data == b"HELLO"
             assert endpoint.disconnected().wait(PATIENCE).status == "NotConnected"
             assert child.wait(PATIENCE) == 0

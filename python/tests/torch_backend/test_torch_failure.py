@@ -139,7 +139,8 @@ def test_an_abort_ends_every_wait_and_a_new_group_works():
 def press_ctrl_c_during(wait):
     def handle(_number, frame):
         # A signal that comes before the wait has begun proves nothing.
-        if frame.f_code.co_name in ("wait", "join", "_fetch_id"):
+        is_wait = frame.f_code.co_name in ("wait", "join", "_fetch_id")
+        if is_wait and frame.f_globals["__name__"].startswith("rucx."):
             signal.setitimer(signal.ITIMER_REAL, 0)
             raise KeyboardInterrupt
 
@@ -154,11 +155,14 @@ def ctrl_c(rank, size):
     model = DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)
     loss = model(torch.ones(2)).sum()
     if rank == 1:
+        ranks.announce("forward")
         ranks.wait_for("interrupted")
         dist.all_reduce(data)
         with pytest.raises(dist.DistBackendError, match="rank 0 aborted"):
             dist.recv(data, 0)
         return
+    # The root of DDP's broadcasts runs ahead, and its abort would fail them on rank 1.
+    ranks.wait_for("forward")
     press_ctrl_c_during(loss.backward)
     group.abort()
     work = dist.all_reduce(data, async_op=True)

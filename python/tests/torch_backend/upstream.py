@@ -32,11 +32,12 @@ import torch._dynamo
 import torch.distributed as dist
 from torch.testing._internal import common_distributed
 
-import rucx.torch  # noqa: F401
+from rucx.torch import _rendezvous
 
 MODULE = "torch.testing._internal.distributed.distributed_test"
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 LIMIT_SECONDS = 400
+JOIN_SECONDS = 60
 
 FOR_RUCX = [
     (r'(?<!"backend_name"\) == )"gloo"', '"rucx"'),
@@ -64,6 +65,14 @@ def prepare():
         return unittest.skipIf(is_small, "needs 3 ranks")(test)
 
     common_distributed.skip_if_small_worldsize = skip_if_small_worldsize
+
+    # The tests of timeouts give a group one second, which a busy machine may need to form it.
+    join = _rendezvous.join
+
+    def join_patiently(store, rank, size, timeout, siblings):
+        return join(store, rank, size, max(timeout, JOIN_SECONDS), siblings)
+
+    _rendezvous.join = join_patiently
 
     source = inspect.getsource(dist.monitored_barrier)
     if "get_backend(group) != Backend.GLOO" in source:

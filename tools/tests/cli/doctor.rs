@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use rucx_testkit::{TempDir, require_rdma};
 
-use crate::{Outcome, RUCX, rucx};
+use crate::{Outcome, RUCX, reserve_port, rucx};
 
 const NO_HOME: &str = "/nonexistent/home";
 
@@ -87,7 +87,7 @@ fn it_makes_the_key_file_and_reports_on_the_secret_without_showing_it() {
 
 /// The outcomes of a client and a server on this host, each with its own settings.
 fn between_two(settings: [&[(&str, &str)]; 2]) -> [Outcome; 2] {
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let (_holder, port) = reserve_port();
     let start = |arguments: &str, settings: &[(&str, &str)]| {
         let mut command = doctor();
         command.args(arguments.split(' ')).arg(format!("--port={port}"));

@@ -11,7 +11,10 @@ mod perftest_flags;
 mod run;
 mod traffic;
 
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::process::{Command, Output};
+
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sockopt};
 
 const RUCX: &str = env!("CARGO_BIN_EXE_rucx");
 
@@ -20,6 +23,18 @@ fn rucx(arguments: &str) -> Command {
     let mut command = Command::new(RUCX);
     command.args(arguments.split_whitespace());
     command
+}
+
+/// A port for a server. While the socket is open, no other test gets it as a free port.
+fn reserve_port() -> (OwnedFd, u16) {
+    let holder =
+        socket::socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)
+            .unwrap();
+    socket::bind(holder.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, 0)).unwrap();
+    // The holder does not listen, so with this the server can bind the port too.
+    socket::setsockopt(&holder, sockopt::ReuseAddr, &true).unwrap();
+    let port = socket::getsockname::<SockaddrIn>(holder.as_raw_fd()).unwrap().port();
+    (holder, port)
 }
 
 struct Outcome {

@@ -1,12 +1,11 @@
 //! `rucx perftest`. Runs are a few iterations long: they check their payloads, and no speed.
 
 use std::io::{BufRead, BufReader};
-use std::net::TcpListener;
 use std::process::{Child, Stdio};
 
 use serde_json::Value;
 
-use crate::{Outcome, RUCX, rucx};
+use crate::{Outcome, RUCX, reserve_port, rucx};
 
 /// Sleeping keeps it quick on a machine with no core to spare.
 const BRIEF: &str = "-n 30 -w 5 -E sleep";
@@ -131,24 +130,32 @@ fn a_sweep_ends_at_the_limit_and_polling_works() {
     assert!(sizes.len() > 10 && sizes.iter().enumerate().all(|(n, &bytes)| bytes == 8 << n));
 }
 
-fn server(arguments: &str) -> (Child, u16) {
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+fn server(port: u16, arguments: &str) -> Child {
     let mut server = rucx(&format!("perftest -p {port} {arguments}"));
-    (server.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap(), port)
+    server.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
 }
 
 #[test]
 fn a_server_runs_what_its_client_names_and_both_print_ucx_columns() {
     let _watchdog = rucx_testkit::watchdog();
-    let (server, port) = server("-f -v");
+    let (_holder, port) = reserve_port();
+    let server = server(port, "-f -v");
     let client = format!("perftest 127.0.0.1 -p {port} -t AM_LAT -s 64 -f -v {BRIEF}");
-    let csv = Outcome::of(&mut rucx(&client)).success();
-    assert_eq!(Outcome::from(server.wait_with_output().unwrap()).success(), csv);
-    let [header, line] = csv.lines().collect::<Vec<_>>()[..] else { panic!("{csv}") };
-    assert!(header.starts_with("iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,"));
-    let cells: Vec<f64> = line.split(',').map(|cell| cell.trim().parse().unwrap()).collect();
-    assert_eq!((cells.len(), cells[0]), (8, 30.0));
-    assert!((cells[5] - cells[7] * 64.0 / 1_048_576.0).abs() < 0.01, "{line}");
+    let figures = |csv: String| {
+        let [header, line] = csv.lines().collect::<Vec<_>>()[..] else { panic!("{csv}") };
+        assert!(header.starts_with("iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,"));
+        let cells: Vec<f64> = line.split(',').map(|cell| cell.trim().parse().unwrap()).collect();
+        assert_eq!((cells.len(), cells[0]), (8, 30.0));
+        assert!((cells[5] - cells[7] * 64.0 / 1_048_576.0).abs() < 0.01, "{line}");
+        cells
+    };
+    let ours = figures(Outcome::of(&mut rucx(&client)).success());
+    let theirs = figures(Outcome::from(server.wait_with_output().unwrap()).success());
+    // A time may reach the server with its last bit changed, and then round the other way.
+    for (column, last_digit) in [0.0, 0.001, 0.001, 0.001, 0.01, 0.01, 1.0, 1.0].iter().enumerate()
+    {
+        assert!((ours[column] - theirs[column]).abs() <= 1.5 * last_digit, "{ours:?}, {theirs:?}");
+    }
 }
 
 #[test]
@@ -156,7 +163,8 @@ fn two_hosts_find_a_transport_that_joins_them() {
     rucx_testkit::sandbox((), |()| {
         let [near, far] = rucx_testkit::Host::pair_at(["fd00::1/64", "fd00::2/64"]);
         for test in ["put_bw", "tag_bw"] {
-            let (server, port) = far.enter(|| server(""));
+            let (_holder, port) = far.enter(reserve_port);
+            let server = far.enter(|| server(port, ""));
             let client = format!("[fd00::2]:{port} -6 -t {test} -s 100K");
             assert_eq!(near.enter(|| results(&client))[0]["transport"], "tcp");
             Outcome::from(server.wait_with_output().unwrap()).success();
@@ -167,7 +175,8 @@ fn two_hosts_find_a_transport_that_joins_them() {
 #[test]
 fn a_client_whose_server_dies_fails() {
     let _watchdog = rucx_testkit::watchdog();
-    let (mut server, port) = server("");
+    let (_holder, port) = reserve_port();
+    let mut server = server(port, "");
     let endless = format!("perftest 127.0.0.1:{port} -t am_lat -n 9999999999 -w 0 -E sleep -v");
     let mut client = rucx(&endless).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let first_report = BufReader::new(client.stdout.as_mut().unwrap()).lines().nth(1);
