@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char};
 use std::num::NonZeroUsize;
 use std::ptr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rucx_sys::cuda::{self as sys, CUcontext};
 use rucx_testkit::{Process, patience, pattern, skip};
@@ -232,7 +233,7 @@ fn many_pieces_of_any_alignment_go_as_a_batch_through_one_open_handle() {
             (meet(&mut parent), Arc::new(Cuda::new().unwrap()) as Arc<dyn Device>);
         let key = RemoteKey::from_bytes(&parent.recv::<Vec<u8>>()).unwrap();
         let (source, mut rng) = (pattern::bytes(1, LEN), rucx_testkit::Rng::with_seed(3));
-        for step in [1, 4, 16] {
+        let mut gets = [1, 4, 16].map(|step| {
             let extent = |_| Extent {
                 offset: (rng.usize(..(LEN - 9000) / step) * step) as u64,
                 len: rng.usize(1..9000 / step) * step,
@@ -240,17 +241,23 @@ fn many_pieces_of_any_alignment_go_as_a_batch_through_one_open_handle() {
             let extents = Vec::from_iter((0..1000).map(extent));
             let wanted = extents.iter().flat_map(|it| &source[it.offset as usize..][..it.len]);
             let wanted = Vec::from_iter(wanted.copied());
-            let mut room = DeviceBuffer::from_slice(&cuda, 0, &vec![0; wanted.len()]).unwrap();
+            let room = DeviceBuffer::from_slice(&cuda, 0, &vec![0; wanted.len()]).unwrap();
+            (extents, wanted, room)
+        });
+        let start = Instant::now();
+        for (extents, _, room) in &mut gets {
             let counts = || [c"cuMemcpyAsync", c"cuLaunchKernel"].map(|it| calls(it).unwrap_or(0));
             let before = counts();
-            endpoint.get_vectored(&mut room, &key, &extents).wait(patience()).unwrap();
+            endpoint.get_vectored(room, &key, extents).wait(patience()).unwrap();
             let [copies, launches] = [0, 1].map(|index| counts()[index] - before[index]);
-            assert!(room.to_vec().unwrap() == wanted);
             assert!(
                 matches!((copies, launches), (0, 0..=1)) || calls(c"cuLaunchKernel") == Some(0)
             );
         }
-        assert_eq!(calls(c"cuIpcOpenMemHandle_v2").unwrap_or(1), 1);
+        // A handle that has been idle for a second is closed.
+        let opens = calls(c"cuIpcOpenMemHandle_v2").unwrap_or(1);
+        assert!((1..=1 + start.elapsed().as_secs()).contains(&opens), "{opens} handles");
+        assert!(gets.iter().all(|(_, wanted, room)| room.to_vec().unwrap() == *wanted));
         parent.send(&endpoint.info().unwrap().counters.by_device_ipc);
     });
     let endpoint = meet(&mut child);

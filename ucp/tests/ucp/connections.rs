@@ -233,6 +233,10 @@ fn a_close_takes_nothing_back_while_a_receive_can_still_come(case: &str) {
     let region = pair.a.context().expose(vec![0_u8; large()], Access::ALL).unwrap();
     let first = pair.to_b.close().start();
     pair.ok(pair.a.recv(7, vec![0_u8; large()]).start());
+    // The answer to this follows the news that `a` holds no offer any more.
+    let marker = pair.a.recv(8, vec![0_u8; 0]).start();
+    pair.ok(pair.to_a.send_sync(8, b"").start());
+    pair.ok(marker);
     let get = pair.to_a.get(vec![0_u8; large()], &region.key(), 0).start();
     pair.wait(pair.to_a.close().start()).unwrap();
     let receive = pair.b.recv(7, vec![0_u8; large()]).start();

@@ -1,8 +1,8 @@
 //! What has succeeded arrives, though the receiver is busy and the sender leaves.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rucx_testkit::{Child, Host, Process, patience, pattern, sandbox};
+use rucx_testkit::{Child, Host, Process, patience, pattern, sandbox, until};
 use rucx_ucp::*;
 
 use crate::harness::*;
@@ -41,6 +41,19 @@ fn far_host() -> Host {
     far
 }
 
+/// A drop waits for the delivery, but leaves it to the background once it has stalled for 200 ms.
+fn drop_and_outlast_a_stall(endpoint: Endpoint, worker: Worker) {
+    let start = Instant::now();
+    drop((endpoint, worker));
+    if start.elapsed() >= Duration::from_millis(200) {
+        until("the send queues to empty", || {
+            let sockets = std::fs::read_to_string("/proc/self/net/tcp").unwrap();
+            let mut queues = sockets.lines().skip(1).flat_map(|row| row.split_whitespace().nth(4));
+            queues.all(|lengths| lengths.starts_with("00000000:"))
+        });
+    }
+}
+
 /// A process that, once told to, completes its sends and then leaves as `ending` says.
 fn sender(case: &str, ending: &str, process: &Process) -> (Endpoint, Child) {
     let (endpoint, mut child) = connect_sender(case, ending, process);
@@ -67,9 +80,15 @@ fn connect_sender(case: &str, ending: &str, process: &Process) -> (Endpoint, Chi
             "flush" => endpoint.flush().wait(patience()).unwrap(),
             "flush the worker" => worker.flush().wait(patience()).unwrap(),
             "close" => endpoint.close().wait(patience()).unwrap(),
-            "abort" => return endpoint.abort(),
-            "drop" => return,
-            "drop the worker alone" => return std::mem::forget(worker.context().clone()),
+            "abort" => {
+                endpoint.abort();
+                return drop_and_outlast_a_stall(endpoint, worker);
+            }
+            "drop" => return drop_and_outlast_a_stall(endpoint, worker),
+            "drop the worker alone" => {
+                std::mem::forget(worker.context().clone());
+                return drop_and_outlast_a_stall(endpoint, worker);
+            }
             "exit" => std::process::exit(0),
             "drop and exit" => {
                 drop((endpoint, worker));
@@ -106,7 +125,7 @@ fn a_busy_receiver_gets_everything_however_the_sender_leaves() {
                 pattern::check(&bytes, seed);
             }
             host.set_link("wire", true);
-            rucx_testkit::until("the carrier", || host.ip("link show wire").contains("state UP"));
+            until("the carrier", || host.ip("link show wire").contains("state UP"));
         }
     });
 }

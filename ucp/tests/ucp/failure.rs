@@ -24,6 +24,8 @@ fn huge() -> usize {
 /// Posts one of each kind of operation that needs the peer, and checks how they end after `strike`.
 pub(crate) fn lose_the_peer(mut far: Far, strike: impl FnOnce(&mut Far)) {
     far.call((), |side, ()| side.endpoint.send(1, b"last").wait(patience()).unwrap());
+    // A message that is still on its way may be lost with its sender.
+    far.endpoint.probe(1).wait(patience()).unwrap();
     let sends = [8, large()].map(|len| far.endpoint.send_sync(7, vec![3_u8; len]).start());
     let receive = far.endpoint.recv(2, vec![4_u8; 8]).start();
     let read = far.endpoint.read(vec![0_u8; 8]).start();

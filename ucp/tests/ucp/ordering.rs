@@ -9,11 +9,15 @@ use crate::harness::*;
 /// Two workers over shm, of which `b` has just received a message from `a`.
 fn acquainted() -> Pair {
     let pair = Pair::connected("shm");
+    acquaint(&pair);
+    pair
+}
+
+fn acquaint(pair: &Pair) {
     pair.settle();
     let receive = pair.b.recv(0, vec![0_u8; 0]).start();
     send(&pair.to_b, 0, b"");
     pair.ok(receive);
-    pair
 }
 
 #[track_caller]
@@ -56,7 +60,11 @@ fn a_peer_that_never_pauses_does_not_starve_another() {
     let pair = acquainted();
     let third = context("shm", 0).worker().unwrap();
     let endpoint = third.connect(&pair.b.address()).unwrap();
-    drive(&[&third, &pair.b], || endpoint.connected().now().unwrap().is_some());
+    // Only a message shows that `b` has its end of the connection too.
+    let (hello, heard) = (endpoint.send(3, b"").start(), pair.b.recv(3, vec![0_u8; 0]).start());
+    drive(&[&third, &pair.b], || hello.is_done() && heard.is_done());
+    pair.ok(heard);
+    acquaint(&pair);
     send(&endpoint, 2, b"");
     let is_heard = (0..2000).any(|_| {
         pair.ok(pair.to_b.send(1, b"").start());

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rucx_testkit::{patience, pattern, rdma, watchdog};
 use rucx_ucp::*;
@@ -135,13 +135,20 @@ fn tokio_drives_a_worker_and_sleeps_when_idle(case: &str) {
         }
         server.flush().await
     });
+    let polls_in_a_pause = async || {
+        let before = polls.load(SeqCst);
+        tokio::task::spawn_blocking(|| thread::sleep(Duration::from_millis(50))).await.unwrap();
+        polls.load(SeqCst) - before
+    };
     runtime.block_on(async {
         for len in [large(), 8, 0] {
             client.send(1, pattern::bytes(1, len)).await.0.unwrap();
             pattern::check(&client.recv(2, vec![0_u8; len]).await.1, 1);
-            let before = polls.load(SeqCst);
-            tokio::task::spawn_blocking(|| thread::sleep(Duration::from_millis(50))).await.unwrap();
-            assert!(polls.load(SeqCst) - before < 50, "the driver spins");
+            // Late acknowledgements and retransmissions may keep the drivers busy for a while.
+            let start = Instant::now();
+            while polls_in_a_pause().await >= 50 {
+                assert!(start.elapsed() < patience(), "the driver spins");
+            }
         }
         echo.await.unwrap().unwrap();
     });

@@ -3,7 +3,7 @@
 use rucx_testkit::{Child, heavy, patience};
 use rucx_xfer::{Caller, Engine, Error, Event, MemoryOptions, Protocol, Status};
 
-use crate::harness::{ANY_PORT, Setup};
+use crate::harness::{ANY_PORT, Setup, restartable};
 
 crate::on_every_protocol!(
     a_killed_caller_is_reported_after_its_notifications_and_its_successor_is_another,
@@ -36,7 +36,7 @@ fn call(child: &mut Child, server: &Engine) -> u64 {
 }
 
 fn a_killed_caller_is_reported_after_its_notifications_and_its_successor_is_another(setup: Setup) {
-    let (server, (mut child, name)) = (setup.engine(0), setup.target(ANY_PORT, 8));
+    let (server, (mut child, name)) = (setup.engine(0), setup.target(&restartable(), 8));
     let id = call(&mut child, &server);
     let [listed] = &server.callers()[..] else { panic!("{:?}", server.callers()) };
     assert!(listed.is_connected() && listed.address().ip().is_loopback());
@@ -87,7 +87,7 @@ fn a_caller_that_reconnects_keeps_its_id(setup: Setup) {
 }
 
 fn a_caller_learns_that_its_target_has_died_and_restarted(setup: Setup) {
-    let (engine, (mut target, name)) = (setup.engine(0), setup.target(ANY_PORT, 8));
+    let (engine, (mut target, name)) = (setup.engine(0), setup.target(&restartable(), 8));
     engine.connect(&name, patience()).unwrap();
     let first = engine.peer_id(&name).unwrap();
     target.kill();

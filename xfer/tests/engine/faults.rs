@@ -10,7 +10,7 @@ use rucx_xfer::{
     ConnectionState, Engine, Memory, MemoryOptions, Piece, Protocol, RequestState, Status,
 };
 
-use crate::harness::{ANY_PORT, Setup};
+use crate::harness::{ANY_PORT, Setup, restartable};
 
 crate::on_every_protocol!(
     a_killed_target_fails_its_transfers_and_its_replacement_takes_nothing_stale,
@@ -20,7 +20,7 @@ crate::on_every_protocol!(
 fn a_killed_target_fails_its_transfers_and_its_replacement_takes_nothing_stale(setup: Setup) {
     let (engine, len) = (setup.engine(0), rdma::rounds(8 << 20, 256 << 10));
     let local = engine.register(vec![0; len], MemoryOptions::private()).unwrap();
-    let (mut target, peer) = setup.target(ANY_PORT, len);
+    let (mut target, peer) = setup.target(&restartable(), len);
     let mut stale = None;
     for _ in 0..rdma::rounds(5, 2) {
         engine.connect(&peer, patience()).unwrap();

@@ -1,6 +1,8 @@
 //! Engines on one protocol, in this process or in a child.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rucx_testkit::{Child, Server, patience, pattern};
 use rucx_xfer::device::{self, Device, DeviceBuffer};
@@ -9,6 +11,14 @@ use rucx_xfer::{
 };
 
 pub(crate) const ANY_PORT: &str = "127.0.0.1:0";
+
+/// A name that is still free after a restart: a loopback address of its own, and a port below those
+/// that the kernel gives to other sockets.
+pub(crate) fn restartable() -> String {
+    static NEXT: AtomicU8 = AtomicU8::new(1);
+    let [low, high, ..] = std::process::id().to_le_bytes();
+    format!("127.{}.{low}.{}:17391", high.max(1), NEXT.fetch_add(1, Relaxed))
+}
 
 /// A protocol, and the device of each side.
 #[derive(Clone, Debug)]

@@ -165,7 +165,9 @@ fn a_cancelled_write_never_lands_on_a_later_one() {
     const STRIDE: usize = 64 << 10;
     fn engine(name: &str) -> Engine {
         let config = Config::default().with("SECRET", "known to both hosts").unwrap();
-        let options = EngineOptions::new().config(config).timeout(patience());
+        // An adapter would serve the stopped target, and cancelling on one costs the connection.
+        let options =
+            EngineOptions::new().config(config).protocols([Protocol::Tcp]).timeout(patience());
         Engine::with_options(name, &options).unwrap()
     }
     let target = |mut parent: Channel, ()| {

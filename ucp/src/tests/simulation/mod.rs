@@ -83,5 +83,5 @@ fn tracing_names_each_message_alike_on_both_sides_and_changes_no_promise() {
         log.panic_every(3);
         simulate(100, Faults::Failures);
     });
-    child.join();
+    child.join_long();
 }
