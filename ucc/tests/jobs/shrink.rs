@@ -109,12 +109,16 @@ fn a_rank_that_dies_during_the_shrink_is_left_out() {
 #[test]
 fn the_last_rank_goes_on_alone_when_the_others_have_died_or_left() {
     for transports in [ONE_HOST, A_HOST_EACH] {
-        let (mut survivors, mut child) =
-            with_child(0, transports, |mut parent, _kept| parent.barrier());
-        child.kill();
-        let last = survivors.pop().unwrap();
-        drop(survivors);
-        assert_eq!(recover(last, 3).1, [3]);
+        sandbox(transports.to_owned(), |transports: String| {
+            let (mut survivors, mut child) =
+                with_child(0, &transports, |mut parent, _kept| parent.barrier());
+            // A rank counts as gone only if its port refuses, so no new listener may get that port.
+            std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "20000 30000").unwrap();
+            child.kill();
+            let last = survivors.pop().unwrap();
+            drop(survivors);
+            assert_eq!(recover(last, 3).1, [3]);
+        });
     }
 }
 

@@ -49,7 +49,12 @@ fn without_memfds_tcp_takes_over(case: &str) {
 fn without_memfds_shm_alone_says_why(case: &str) {
     let (mut ours, mut theirs) = (Peer::spawn(&Process::new()), Peer::start(case, 1));
     refuse(&mut ours, &[libc::SYS_memfd_create]);
-    let outcome = ours.open(case, 0, ANY_PORT).and_then(|()| connect(&mut theirs, &mut ours));
+    let outcome = ours.open(case, 0, ANY_PORT).and_then(|()| {
+        let address = theirs.listen().unwrap();
+        begin_connect(&mut theirs, &mut ours, address);
+        // The other side may fail first, and knows only that this one has left.
+        ours.0.recv()
+    });
     let status = if layer(case) == "uct" { Status::ShmemSegment } else { Status::Unreachable };
     assert_fails(outcome, status, "memfd_create failed with EPERM");
 }

@@ -74,10 +74,12 @@ fn a_child_that_drops_everything_does_no_harm(case: &str) {
 fn an_orphan_does_not_hide_its_parents_death(case: &str) {
     let mut survivor = Peer::start(case, 0);
     for parent_listens in [true, false].into_iter().take(rdma::rounds(2, 1)) {
-        let mut parent = Peer::start(case, 1);
+        // Below the ephemeral ports, so that no other socket gets it once it is free.
+        let own = format!("127.0.0.1:{}", 16_100 + u16::from(parent_listens));
+        let mut parent = Peer::start_as(&Process::new(), case, 1, &own);
         let [server, client] = server_and_client(&mut parent, &mut survivor, parent_listens);
         connect(server, client).unwrap();
-        let address = parent.listen().unwrap();
+        parent.listen().unwrap();
         // It waits on the test's channel, and so ends when `parent` is dropped.
         parent.call((), |_, ()| {
             // A child closes its copies of the sockets when it first runs.
@@ -91,8 +93,7 @@ fn an_orphan_does_not_hide_its_parents_death(case: &str) {
         parent.0.kill();
         assert_peer_failure(survivor.call((seed(0), 8), Side::recv));
         if matches!(layer(case), "ucp" | "xfer") {
-            let address = String::from_utf8(address).unwrap();
-            Peer::start_as(&Process::new(), case, 1, &address).listen().unwrap();
+            Peer::start_as(&Process::new(), case, 1, &own).listen().unwrap();
         }
     }
 }

@@ -33,16 +33,20 @@ fn the_same_bridge_address_on_both_hosts_misleads_nobody(case: &str) {
     hosts[0].cable("eth0", &hosts[1], "eth0");
     hosts[0].assign("eth0", "10.77.0.1/24");
     hosts[1].assign("eth0", "10.77.0.2/24");
-    let [mut server, mut client] = start_on(&hosts, case, IPV4);
+    let start =
+        |side: usize| Peer::start_as(&Process::new().on(&hosts[side]), case, side, IPV4[side]);
+    let mut server = start(0);
     let address = server.listen().unwrap();
     let decoy = |port| hosts[1].enter(|| TcpListener::bind(("172.17.0.1", port)).ok());
     let decoys = Vec::from_iter(hosts[0].listening_ports().into_iter().filter_map(decoy));
     assert!(!decoys.is_empty());
+    // After the decoys, since it might otherwise take their port.
+    let mut client = start(1);
     connect_to(&mut server, &mut client, address).unwrap();
     exchange(&mut server, &mut client, large());
 
     drop((decoys, client));
-    let mut client = Peer::start_as(&Process::new().on(&hosts[1]), case, 1, IPV4[1]);
+    let mut client = start(1);
     hosts[1].ip("address flush dev eth0");
     assert_unreachable(case, &mut client, server.listen().unwrap(), "10.77.0.1");
 }

@@ -26,7 +26,7 @@ fn an_outage_shorter_than_the_timeout_fails_nothing(case: &str) {
     let hosts = Host::pair();
     let start = || {
         let [mut server, mut client] =
-            start_on(&hosts, &format!("{case} FAILURE_TIMEOUT=5s"), IPV4);
+            start_on(&hosts, &format!("{case} FAILURE_TIMEOUT=6s"), IPV4);
         connect(&mut server, &mut client).unwrap();
         [server, client]
     };
@@ -35,7 +35,8 @@ fn an_outage_shorter_than_the_timeout_fails_nothing(case: &str) {
     sleep(Duration::from_millis(rucx_testkit::rng().u64(..1000)));
     set_outage(&hosts, true);
     begin_transfer(&mut server, &mut client, 0, large());
-    // Past the last of TCP's own tries within the timeout, which is at 3 s.
+    // Past the last of TCP's own tries within the timeout, which is at 3 s. The rest of the timeout
+    // allows for a late end of the outage.
     sleep(Duration::from_millis(3500));
     set_outage(&hosts, false);
     both([&mut server, &mut client], |_| true).unwrap();

@@ -119,10 +119,13 @@ fn descriptors_below_1024_are_left_to_the_program(case: &str) {
     let mut theirs = Peer::start(case, 1);
     open_and_connect(case, &mut ours, &mut theirs, true);
     exchange(&mut ours, &mut theirs, large());
-    let mut added = ours.call((), low_descriptors);
-    added.retain(|file| !before.contains(file));
-    // The program may wait on the epoll sets of its async context and its worker.
-    assert!(added.len() <= 3 && added.iter().all(|it| it.contains("eventpoll")), "{added:?}");
+    // A background thread has a low descriptor while it reads a file, or until it has moved a socket.
+    until("the low descriptors to be given back", || {
+        let mut added = ours.call((), low_descriptors);
+        added.retain(|file| !before.contains(file));
+        // The program may wait on the epoll sets of its async context and its worker.
+        added.len() <= 3 && added.iter().all(|it| it.contains("eventpoll"))
+    });
 }
 
 fn limited_in_locked_memory(bytes: u64) -> Peer {
