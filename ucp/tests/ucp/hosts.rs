@@ -1,6 +1,8 @@
 //! Hosts with cables between them, and processes that are denied something.
 
-use rucx_testkit::{Errno, Host, Process, libc, patience, pattern, restrict, sandbox, spawn};
+use rucx_testkit::{
+    Errno, Host, Process, libc, patience, pattern, restrict, sandbox, spawn, until,
+};
 use rucx_ucp::*;
 
 use crate::failure::lose_the_peer;
@@ -38,11 +40,15 @@ fn large_transfers_are_striped_over_two_devices() {
         far.worker
             .wait_until(patience(), || far.endpoint.info().unwrap().paths.len() == 3)
             .unwrap();
+        // A lane that stalls is passed over and catches up later, so only a series of transfers
+        // has predictable shares.
         let both_carry = |host: &Host, transfer: &mut dyn FnMut()| {
             let before = devices.map(|device| sent_by(host, device));
-            transfer();
-            let carried = [0, 1].map(|index| sent_by(host, devices[index]) - before[index]);
-            assert!(carried.iter().all(|&bytes| bytes > LEN as u64 / 8), "{carried:?}");
+            until("each device to carry a quarter of the bytes", || {
+                transfer();
+                let [left, right] = [0, 1].map(|it| sent_by(host, devices[it]) - before[it]);
+                left.min(right) > (left + right) / 4
+            });
         };
 
         both_carry(&hosts[0], &mut || {
