@@ -134,7 +134,8 @@ impl<K: Kind, B: Operand> Operation<K, B> {
     /// At the deadline the operation is given up, without help from the peer, and the error says
     /// whether it may have had an effect. A receive or a read has had none: even if its message had
     /// begun to arrive, that stays first in line. Only the end of a message that was too long for the
-    /// buffer may be gone, and the next receive then reports the truncation.
+    /// buffer may be gone, and the next receive then reports the truncation. A receive first
+    /// lets the RDMA reads end that it has begun, so an outage of the network can make it late.
     #[inline(always)]
     pub fn wait(self, deadline: impl Into<Deadline>) -> Result<K::Output> {
         // The conversion is the user's code, which must not unwind while the core has the buffer.

@@ -5,7 +5,6 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{self, Poll, Waker};
-use std::time::Duration;
 
 use maybe_dangling::MaybeDangling;
 use rucx_ucs::mode::{Local, Mode, Shared, Storable};
@@ -14,10 +13,6 @@ use rucx_uct::Operand;
 
 use super::worker::{OnCompletion, Worker};
 use crate::raw::{Data, Outcome, Posted, Receipt, RequestId, Requeued};
-
-/// How long a receive that has timed out waits for the reads that an adapter has begun. Taking the
-/// buffer back from those would end the connection.
-const DRAIN_LIMIT: Duration = Duration::from_millis(250);
 
 /// An operation that yields a `T` and has the buffer `B` until then. Test it, wait for it, await
 /// it or give it a callback, like [every request](crate::Waitable).
@@ -247,11 +242,11 @@ pub(super) fn give_up<M: Mode>(worker: &Worker<M>, id: RequestId, reason: Error)
     }
 }
 
-/// Waits a little for a request, and says whether it has ended. A handler's panic stays here, since
-/// unwinding would end the borrows of buffers that the core still has.
+/// Waits for the reads of a requeued receive, and says whether they have ended. A handler's panic
+/// stays here, since unwinding would end the borrows of buffers that the core still has.
 fn drain<M: Mode>(worker: &Worker<M>, id: RequestId) -> bool {
-    let (deadline, is_done) =
-        (Deadline::from(DRAIN_LIMIT).start(), || worker.lock().core.is_done(id));
+    let deadline = Deadline::from(worker.lock().core.drain_limit(id)).start();
+    let is_done = || worker.lock().core.is_done(id);
     while !is_done() && !deadline.has_passed() {
         if rucx_ucs::unwind::contain(|| worker.wait_until(deadline, is_done)).is_some() {
             break;

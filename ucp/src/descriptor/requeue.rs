@@ -5,6 +5,8 @@
 //! is taken in by a *filler*: a receive of the worker's own, into a block of the store.
 #![allow(unsafe_code)]
 
+use std::time::Duration;
+
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{Core as Uct, MemoryKind, SpanMut};
 
@@ -22,6 +24,8 @@ use crate::worker::state::{Core, State};
 
 /// The most bytes that a packer is asked for at once.
 const READ_BACK_FRAGMENT: usize = 64 << 10;
+/// How long a requeued receive waits for a device's copy. Abandoning that loses nothing.
+const DEVICE_DRAIN_LIMIT: Duration = Duration::from_millis(250);
 
 /// What [`Core::requeue`] has done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +77,17 @@ impl Core {
             }
             (Role::Recv, ..) => state.redirect_to_descriptor(uct, id),
             _ => Requeued::No,
+        }
+    }
+
+    /// How long to wait for a [draining](Requeued::Draining) request. Taking the buffer back from
+    /// an adapter ends the connection, which an outage below the failure timeout must not do.
+    pub(crate) fn drain_limit(&self, id: RequestId) -> Duration {
+        if self.state.uct_ops.iter().any(|(_, uct_op)| uct_op.request == id) {
+            // The adapter's retries take up to twice the timeout.
+            self.context().config().failure_timeout().saturating_mul(2)
+        } else {
+            DEVICE_DRAIN_LIMIT
         }
     }
 

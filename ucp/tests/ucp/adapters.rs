@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Command;
+use std::time::Duration;
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
@@ -12,7 +13,7 @@ use rucx_testkit::{
 };
 use rucx_ucp::{Access, AtomicOp, Config, Context, Endpoint, Status, Worker};
 
-use crate::harness::{contents, drive};
+use crate::harness::{Pair, contents, drive};
 
 macro_rules! require_guest {
     () => {{
@@ -104,6 +105,27 @@ fn main_path(endpoint: &Endpoint) -> String {
 }
 
 #[test]
+fn a_receive_that_times_out_during_an_outage_keeps_its_message() {
+    require_guest!();
+    let (pair, len) = (Pair::connected("rc FAILURE_TIMEOUT=8s"), 300 << 10);
+    let send = pair.to_b.send(1, pattern::bytes(1, len)).start();
+    pair.get(pair.b.probe(1));
+    let (outage, mut buffer) = (Blackhole::new("veth1"), vec![0_u8; len]);
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            std::thread::sleep(Duration::from_secs(1));
+            drop(outage);
+        });
+        pair.until(|| match pair.b.recv(1, &mut buffer).wait(Duration::ZERO) {
+            Err(error) if error.status() == Status::TimedOut => false,
+            received => received.unwrap().len == len,
+        });
+    });
+    pattern::check(&buffer, 1);
+    pair.ok(send);
+}
+
+#[test]
 fn a_fabric_that_drops_packets_gives_way_to_tcp_with_one_warning() {
     require_guest!();
     // Either direction alone is enough.
@@ -180,7 +202,7 @@ fn make_up_topology(cpus: &[&str]) -> TempDir {
 fn shares(transfer: impl FnOnce()) -> [u64; 4] {
     let sent = || {
         // The kernel answers with the same counts for 10 ms.
-        std::thread::sleep(std::time::Duration::from_millis(30));
+        std::thread::sleep(Duration::from_millis(30));
         [0, 1, 2, 3].map(|index| {
             let file = format!("/sys/class/infiniband/rxr{index}/ports/1/hw_counters/sent_pkts");
             fs::read_to_string(file).unwrap().trim().parse::<u64>().unwrap()
