@@ -51,7 +51,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
-        Task::Test(args) => Ok(test::run(&args)),
+        Task::Test(args) => test::run(&args),
         Task::Prebuild => test::prebuild::run(),
         Task::Bench(args) => bench::run(&args),
         Task::Install(args) => install::run(&args),

@@ -58,7 +58,8 @@ fn uct_tests(flags: &str, transport: &str) {
         }
     }
     assert!(runs.len() >= 4, "{attributes}");
-    for (test, options) in runs {
+    // An emulator takes seconds to start each run, so it takes every other one.
+    for (test, options) in runs.into_iter().step_by(rucx_testkit::rdma::rounds(1, 2)) {
         let result = &results(&format!("{flags} -x {transport} -t {test} {options}"))[0];
         assert_eq!((&result["test"], &result["transport"]), (&test.into(), &transport.into()));
     }

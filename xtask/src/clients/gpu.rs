@@ -70,9 +70,9 @@ fn build_stand_in() -> Result<String> {
     Ok(folder.display().to_string())
 }
 
-pub(super) fn cases() -> Vec<Case> {
+pub(super) fn cases(full: bool) -> Vec<Case> {
     let old = |library: &Library| c_tests(library, Transport::Shm, Driver::OldStandIn);
-    let mut cases = vec![Case::new("gpu/c/shm/old_driver", old)];
+    let mut cases = Vec::from_iter(full.then(|| Case::new("gpu/c/shm/old_driver", old)));
     for transport in TRANSPORTS {
         cases.push(Case::new(format!("gpu/c/{transport}"), move |library| {
             c_tests(library, transport, Driver::best())

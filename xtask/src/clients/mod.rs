@@ -230,7 +230,7 @@ fn prepare(cases: &[Case], library: Option<&Path>) -> Result<()> {
 }
 
 fn cases(full: bool, on_ucx: bool) -> Vec<Case> {
-    let (mixed, gpu) = if on_ucx { Default::default() } else { (mixed::cases(), gpu::cases()) };
+    let (mixed, gpu) = if on_ucx { Default::default() } else { (mixed::cases(), gpu::cases(full)) };
     let groups = [
         api::cases(),
         loading::cases(),

@@ -39,7 +39,9 @@ const QUICK: [(usize, &str); 3] = [
 ];
 
 /// Without these, each number of ranks still runs on both MPIs and on both transports.
-const ONLY_IN_FULL: [(Peer, Transport, usize); 4] = [
+const ONLY_IN_FULL: [(Peer, Transport, usize); 6] = [
+    (Peer::Ompi, Transport::Tcp, 2),
+    (Peer::Mpich, Transport::Shm, 2),
     (Peer::Ompi, Transport::Shm, 3),
     (Peer::Mpich, Transport::Tcp, 3),
     (Peer::Ompi, Transport::Tcp, 8),

@@ -6,7 +6,7 @@ use std::{fs, mem};
 use anyhow::Result;
 
 use super::job::{Job, Kind, Output};
-use super::{Run, profiles};
+use super::{Run, profiles, repeats};
 use crate::{paths, shell, vm};
 
 /// The reason that the test kit's `require_rdma!` gives.
@@ -29,7 +29,7 @@ pub(super) fn run(run: &mut Run) -> Result<()> {
     let mut jobs = mem::take(&mut run.for_guest);
     jobs.extend(profiles::jobs(&jobs, run.args.full)?);
     if !run.args.full {
-        jobs = jobs.into_iter().map(profiles::without_repeats).collect();
+        jobs = jobs.into_iter().map(repeats::without_repeats).collect();
     }
     if jobs.is_empty() {
         return Ok(());

@@ -12,11 +12,13 @@ mod launchers;
 pub(crate) mod prebuild;
 mod profiles;
 mod python;
+mod repeats;
 mod report;
 mod sanitizer;
 mod soak;
 mod unprivileged;
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -34,11 +36,13 @@ pub(crate) struct Args {
     /// Install what is missing, and fail on a skip that is not for want of hardware [or: CI=true]
     #[arg(long)]
     all: bool,
+    /// Only install the stages' Debian packages, and prepare the guest's kernel
+    #[arg(long, exclusive = true)]
+    install: bool,
     /// Run only this stage. `guest` runs what the stages before it could not
     #[arg(short, long, value_parser = PossibleValuesParser::new(STAGES.iter().map(|s| s.name)))]
     stage: Vec<String>,
-    /// In the stage `sanitizer`, run every suite and the C tests, and in `guest` the whole
-    /// conformance suite as each imitated adapter and without atomics, and in `python` the long tests too
+    /// Also run the long tests and the repeats that the stages `sanitizer`, `python` and `guest` leave out
     #[arg(long)]
     full: bool,
     /// Test only this package
@@ -103,7 +107,17 @@ impl Run<'_> {
     }
 }
 
-pub(crate) fn run(args: &Args) -> ExitCode {
+/// Installs in one go what the stages would install one after the other.
+fn install_all() -> Result<()> {
+    let packages = BTreeSet::from_iter(STAGES.iter().flat_map(|stage| stage.packages).copied());
+    install::debian(&Vec::from_iter(packages))?;
+    vm::prepare()
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    if args.install {
+        return install_all().map(|()| ExitCode::SUCCESS);
+    }
     let all = args.all || std::env::var("CI").is_ok_and(|value| value == "true");
     let mut run = Run { args, all, report: Report::default(), for_guest: Vec::new() };
     let chosen = |stage: &&Stage| {
@@ -124,5 +138,5 @@ pub(crate) fn run(args: &Args) -> ExitCode {
     }
     guest::give_up(&mut run, "add `--stage guest`");
     print!("\n==== summary ====\n{times}{}", run.report.summary(all));
-    if run.report.is_green(all) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    Ok(if run.report.is_green(all) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

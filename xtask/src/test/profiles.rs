@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::job::{Job, Kind};
 use crate::vm;
 
-const SUITE: &str = "uct/conformance";
+pub(super) const SUITE: &str = "uct/conformance";
 
 /// Each profile, and the lines of the suite that its adapter can run.
 const PROFILES: [(&str, &[&str]); 5] = [
@@ -24,23 +24,6 @@ const REPRESENTATIVE: &[&str] = &[
     "pieces_are_gathered_and_scattered",
     "an_immediate_follows_its_bytes",
 ];
-
-/// The case whose setting changes only the interface's attributes, and so how it signals.
-const WITHOUT_ATOMICS: &str = "rc_without_atomics::";
-/// The names of the tests that the setting affects contain one of these. The others repeat `rc`'s.
-const ABOUT_ATOMICS: &[&str] = &["capabilit", "it_lacks", "signal", "flag", "immediate"];
-
-/// `job`, less the tests of the suite that only `--full` repeats without atomics.
-pub(super) fn without_repeats(job: Job) -> Job {
-    let Kind::Named(tests) = &job.kind else { return job };
-    let is_repeat = |test: &str| {
-        let name = test.strip_prefix(WITHOUT_ATOMICS);
-        name.is_some_and(|name| !ABOUT_ATOMICS.iter().any(|word| name.contains(word)))
-    };
-    let kept = Vec::from_iter(tests.iter().filter(|test| !is_repeat(test)).cloned());
-    // With no names, a harness would run all its tests.
-    if job.name == SUITE && !kept.is_empty() { job.only(kept) } else { job }
-}
 
 /// The suite's job among `jobs`, once for each profile.
 pub(super) fn jobs(jobs: &[Job], full: bool) -> Result<Vec<Job>> {
@@ -62,20 +45,4 @@ pub(super) fn jobs(jobs: &[Job], full: bool) -> Result<Vec<Job>> {
         Some(Job { name: format!("{SUITE} as {profile}"), ..job })
     };
     Ok(PROFILES.into_iter().filter_map(under).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_repeats_of_the_suite_itself_are_left_out() {
-        let tests = ["rc::closes", "rc_without_atomics::closes", "rc_without_atomics::signals"];
-        let arguments = |name| {
-            let job = Job::new(name, Kind::Harness, "suite").only(tests.map(Into::into).into());
-            without_repeats(job).arguments
-        };
-        assert_eq!(arguments(SUITE), ["--exact", tests[0], tests[2]]);
-        assert_eq!(arguments("uct/conformance as no-srq")[1..], tests);
-    }
 }

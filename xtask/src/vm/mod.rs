@@ -90,6 +90,11 @@ pub(crate) fn check_host() -> Result<()> {
     Ok(())
 }
 
+/// Makes the default kernel's image, where this machine can boot it.
+pub(crate) fn prepare() -> Result<()> {
+    if check_host().is_ok() { Image::get(None).map(drop) } else { Ok(()) }
+}
+
 fn boot(args: &Args) -> Result<u8> {
     check_host()?;
     let image = Image::get(args.kernel.as_deref())?;
