@@ -229,6 +229,17 @@ fn a_cancelled_get_writes_no_more() {
 }
 
 #[test]
+fn a_cancelled_put_does_not_take_a_completed_message_with_it() {
+    let [here, there] = pair("rc", require_rdma!());
+    let endpoint = here.connect(there.interface.address());
+    let (source, destination) = (here.region(vec![1; 2 << 20]), there.region(vec![0; 2 << 20]));
+    let put = endpoint.put_zcopy(source.slice(0, 2 << 20).unwrap(), &destination.key(), 0).unwrap();
+    endpoint.am_short(RECORDED, 7, &[]).unwrap();
+    let _ = put.cancel();
+    drive(&[&there], "the message", || there.messages() == 1);
+}
+
+#[test]
 fn closed_connections_give_their_queue_pairs_back() {
     let [here, there] = pair("rc", require_rdma!());
     if std::env::var_os("SOFTROCE_GUEST").is_none() {

@@ -17,6 +17,8 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(2);
 /// How long a close waits for the peer's adapter to acknowledge the last messages. After
 /// that, the connection lingers.
 const LINGER: Duration = Duration::from_millis(200);
+/// A send queue that completes nothing for this long is taken to have lost its network.
+const STALL_LIMIT: Duration = Duration::from_secs(2);
 /// How long a stopped queue pair is kept if its device reports no "last WQE reached" event.
 const RETIREMENT: Duration = Duration::from_millis(500);
 
@@ -93,20 +95,12 @@ impl Rc {
             return drop(self.connections.remove(endpoint));
         }
         let orderly = cause.status() == Status::Canceled;
-        if orderly {
-            // Closing many endpoints whose peers are dead must not wait for each.
-            let may_wait = self.last_linger_timeout.is_none_or(|then| then.elapsed() > LINGER);
-            let limit = if may_wait { LINGER } else { LINGER / 100 };
-            if !self
-                .complete_sends_until(endpoint, limit, events, |it, pools| !it.flush_copies(pools))
-            {
-                self.last_linger_timeout = Some(Instant::now());
-                if self.connections.get_mut(endpoint).is_some_and(|it| !it.has_user_buffers())
-                    && let Some(connection) = self.connections.remove(endpoint)
-                {
-                    return self.linger(connection, cause, events);
-                }
-            }
+        if orderly
+            && !self.await_copies(endpoint, LINGER, events)
+            && self.connections.get_mut(endpoint).is_some_and(|it| !it.has_user_buffers())
+            && let Some(connection) = self.connections.remove(endpoint)
+        {
+            return self.linger(connection, cause, events);
         }
         self.stop(endpoint, events);
         let Some(mut connection) = self.connections.remove(endpoint) else { return };
@@ -136,6 +130,9 @@ impl Rc {
         let is_stuck = !self.complete_sends_until(endpoint, LINGER, events, |it, pools| {
             !it.is_window_busy(pools, token)
         });
+        if self.connections.get_mut(endpoint).is_some_and(|it| it.uses_user_buffer(token)) {
+            self.deliver_copies(endpoint, events);
+        }
         if let Some(connection) = self.connections.get_mut(endpoint)
             && (is_stuck || connection.uses_user_buffer(token))
         {
@@ -146,6 +143,34 @@ impl Rc {
         if let Some(connection) = self.connections.get_mut(endpoint) {
             connection.cancel(&mut self.pools, token, events);
         }
+    }
+
+    /// Waits for the peer's adapter to acknowledge the copied operations, which their callers take
+    /// for done. It gives up once the queue has stalled.
+    fn deliver_copies(&mut self, endpoint: EndpointId, events: &mut Events) {
+        let ended =
+            |this: &mut Self| this.connections.get_mut(endpoint).map(|it| it.requests_ended());
+        loop {
+            let before = ended(self);
+            if self.await_copies(endpoint, STALL_LIMIT, events) || ended(self) == before {
+                return;
+            }
+            // The queue is slow, not dead, so the next wait is a whole one.
+            self.last_linger_timeout = None;
+        }
+    }
+
+    /// Waits up to `limit` for the acknowledgement of the copied operations, and says whether it came.
+    fn await_copies(&mut self, endpoint: EndpointId, limit: Duration, events: &mut Events) -> bool {
+        // Ending many connections whose peers are dead must not wait for each.
+        let may_wait = self.last_linger_timeout.is_none_or(|then| then.elapsed() > LINGER);
+        let limit = if may_wait { limit } else { LINGER / 100 };
+        let has_come =
+            self.complete_sends_until(endpoint, limit, events, |it, pools| !it.flush_copies(pools));
+        if !has_come {
+            self.last_linger_timeout = Some(Instant::now());
+        }
+        has_come
     }
 
     /// Fails every connection, and those to come.

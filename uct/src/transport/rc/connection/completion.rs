@@ -260,6 +260,11 @@ impl Connection {
         self.listed = true;
     }
 
+    /// How many work requests have ended so far.
+    pub(crate) fn requests_ended(&self) -> u64 {
+        self.outstanding.ended()
+    }
+
     /// Whether the adapter may be using the memory of the operation with this token.
     pub(crate) fn uses_user_buffer(&mut self, token: u64) -> bool {
         self.outstanding
