@@ -1,7 +1,7 @@
 //! Flushes. An endpoint counts its writes, and how many of them the target has confirmed.
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Core as Uct, EndpointId as LaneId};
+use rucx_uct::{Capabilities, Core as Uct, EndpointId as LaneId};
 
 use super::state::Paths;
 use crate::buffer::data::Data;
@@ -64,9 +64,32 @@ impl Core {
             return Ok(Posted::Done(Outcome::default()));
         }
         owner.check_open()?;
+        if self.flush_inline(endpoint).is_some() {
+            return Ok(Posted::Done(Outcome::default()));
+        }
         let id = self.state.enqueue_flush(endpoint, CompletionTarget::Kept);
         self.state.progress_endpoint(&mut self.uct, endpoint);
         Ok(self.posted(id))
+    }
+
+    /// Flushes with no request, if all that is left are stores through a mapping. Those need only
+    /// the transport's fence. After `None` the flush must queue.
+    fn flush_inline(&mut self, id: EndpointId) -> Option<()> {
+        let endpoint = self.state.endpoints.get_mut(id.0)?;
+        let route = *endpoint.open_route()?;
+        let lane = self.state.lanes.get_untraced(route.lane)?;
+        let is_idle = endpoint.lanes.len() == 1
+            && endpoint.messages.is_empty()
+            && !endpoint.rma.is_busy()
+            && endpoint.rma.fault.is_none()
+            && (lane.queued, lane.written) == (lane.sent, lane.confirmed);
+        if !is_idle || !self.state.transports[route.transport].has(Capabilities::RMA_NEEDS_MAPPING)
+        {
+            return None;
+        }
+        let posted = self.uct.flush(route.lane, RequestId::NONE.to_bits());
+        matches!(posted, Ok(rucx_uct::Posted::Done(_)))
+            .then(|| endpoint.rma.confirm_native(endpoint.rma.native_writes))
     }
 
     /// A [flush](Self::flush) of every endpoint that is in use. One that has ended counts only if it
