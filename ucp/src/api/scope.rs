@@ -22,10 +22,12 @@ pub struct Scope<'scope, 'env: 'scope, M: Mode = Local> {
     invariant: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
+type RequestIds = SmallVec<[RequestId; 64]>;
+
 /// The requests that were started in a scope. Those that are left when it drops are given up.
 struct ScopeRequests<'env, M: Mode> {
     worker: &'env Worker<M>,
-    requests: RefCell<SmallVec<[RequestId; 16]>>,
+    requests: RefCell<RequestIds>,
     /// The first error among the requests that had ended when they were dropped.
     first_error: RefCell<Option<Error>>,
     /// The buffers of the dropped requests that were still in flight. They are freed after those
@@ -166,12 +168,18 @@ impl<'env, M: Mode> ScopeRequests<'env, M> {
     fn add(&self, id: RequestId) {
         let mut requests = self.requests.borrow_mut();
         if requests.len() == requests.capacity() {
-            let state = self.worker.lock();
-            requests.retain(|id| state.core.has_request(*id));
-            let kept = requests.len();
-            requests.reserve(kept);
+            self.make_room(&mut requests);
         }
         requests.push(id);
+    }
+
+    /// Forgets the requests that have given their results, and leaves as much room as the rest take.
+    #[cold]
+    #[inline(never)]
+    fn make_room(&self, requests: &mut RequestIds) {
+        let state = self.worker.lock();
+        requests.retain(|id| state.core.has_request(*id));
+        requests.reserve(requests.len());
     }
 
     /// Takes over a request that was dropped before it gave its result.
