@@ -1,4 +1,4 @@
-//! The CPUs that a thread may run on.
+//! The CPUs that a thread may run on, and their cache.
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
@@ -36,6 +36,13 @@ pub fn two_separate_cores() -> Result<[usize; 2]> {
     let first = allowed.first().copied().unwrap_or(0);
     let apart = allowed.iter().find(|&&cpu| core(cpu) != core(first));
     Ok([first, *apart.or(allowed.get(1)).unwrap_or(&first)])
+}
+
+/// The size of the first CPU's level 3 cache, if it has one that the kernel describes.
+pub fn level_3_cache_bytes() -> Option<usize> {
+    // On AMD, `sysconf` adds up the caches of a whole socket, which no one core can use.
+    let size = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index3/size").ok()?;
+    crate::config::parse_size(size.trim()).ok()
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::mem::{ManuallyDrop, transmute};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{BufferLayout, MemoryKind, Packer, Span, SpanMut};
@@ -15,8 +15,13 @@ use super::pieces::{Piece, Pieces};
 use crate::context::Context;
 use crate::device::{Event, Stagers};
 
-/// A destination this large would only push everything else out of the cache.
-pub(crate) const STREAMING_STORES_FROM: usize = 8 << 20;
+/// A destination this large does not stay in the cache beside its source, and would only push
+/// everything else out.
+pub(crate) static STREAMING_STORES_FROM: LazyLock<usize> = LazyLock::new(|| {
+    let cache = rucx_ucs::cpus::level_3_cache_bytes().unwrap_or(usize::MAX);
+    (cache / 2).clamp(NEVER_STREAMED_BELOW, 8 << 20)
+});
+const NEVER_STREAMED_BELOW: usize = 2 << 20;
 
 /// Describes the buffer of an operation. It borrows nothing: the call that takes it is `unsafe`.
 pub struct Data(Layout);
@@ -53,6 +58,8 @@ pub(crate) struct CopyScratch {
 
 impl CopyScratch {
     pub(crate) fn new(context: &Context) -> Self {
+        // It reads a file, which a transfer should not.
+        LazyLock::force(&STREAMING_STORES_FROM);
         let stagers = Stagers::new(context.device_slot(), context.config().failure_timeout());
         Self { spans: Vec::new(), stagers, bounce: Vec::new() }
     }
@@ -359,7 +366,7 @@ impl Data {
     /// As for `write`.
     #[inline(always)]
     pub(crate) unsafe fn try_write(&mut self, offset: usize, source: Span<'_>) -> bool {
-        if source.len() >= 4096 && self.len() >= STREAMING_STORES_FROM {
+        if source.len() >= 4096 && self.len() >= NEVER_STREAMED_BELOW {
             return false;
         }
         let room = self.as_host();
@@ -376,7 +383,7 @@ impl Data {
         source: Span<'_>,
     ) -> Result<()> {
         let len = source.len().min(self.len().saturating_sub(offset));
-        let streaming = self.len() >= STREAMING_STORES_FROM;
+        let streaming = self.len() >= *STREAMING_STORES_FROM;
         if len == 0 {
             return Ok(());
         }

@@ -194,7 +194,7 @@ impl State {
                             scratch,
                             writable(remote.part(done, piece.len())),
                             piece,
-                            end >= STREAMING_STORES_FROM,
+                            end >= *STREAMING_STORES_FROM,
                         )
                     }?;
                     done += piece.len();
@@ -307,7 +307,7 @@ impl State {
         }
         let flags = flag(wire::ANSWERED, extra.plan.wants_answer)
             | flag(wire::SIGNALLED, extra.atomic.is_some())
-            | flag(wire::HUGE, end >= STREAMING_STORES_FROM);
+            | flag(wire::HUGE, end >= *STREAMING_STORES_FROM);
         let vector = wire::Vector { region, position, count: self.extents.len() as u32, flags };
         let prefixes = [vector.as_bytes(), Extent::bytes(&self.extents)];
         // SAFETY: both stay unchanged until `transmit` below has copied them.

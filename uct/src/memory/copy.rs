@@ -211,16 +211,21 @@ mod x86 {
             } else {
                 // Prefetching both lines hides the wait for another core's cache. It stops before
                 // the end, since other threads may be using the lines beyond.
-                let most = body - 1024;
-                lines!(
-                    "vmovdqa",
-                    source.add(head),
-                    destination.add(head),
-                    most,
-                    "prefetcht1 [rsi + rax + 1024]",
-                    "prefetchw [rdi + rax + 1024]"
-                );
-                lines!("vmovdqa", source.add(head + most), destination.add(head + most), 1024usize);
+                let (from, to, most) = (source.add(head), destination.add(head), body - 1024);
+                if len < FRAGMENTS.end {
+                    lines!(
+                        "vmovdqa",
+                        from,
+                        to,
+                        most,
+                        "prefetcht1 [rsi + rax + 1024]",
+                        "prefetchw [rdi + rax + 1024]"
+                    );
+                } else {
+                    // A longer copy waits for memory, and prefetching its destination slows it.
+                    lines!("vmovdqa", from, to, most, "prefetcht1 [rsi + rax + 1024]");
+                }
+                lines!("vmovdqa", from.add(most), to.add(most), 1024usize);
             }
             if head + body < len {
                 lines!("vmovdqu", source.add(len - 64), destination.add(len - 64), 64usize);
@@ -252,7 +257,7 @@ mover!(copy_byte, x86_64: "movzx {0:e}, byte ptr [{1}]; mov [{2}], {0:l}", aarch
 mod tests {
     #[test]
     fn every_copy_moves_exactly_its_range() {
-        let source: Vec<u8> = (0..9000u32).map(|i| (i % 251) as u8 + 1).collect();
+        let source: Vec<u8> = (0..80_000u32).map(|i| (i % 251) as u8 + 1).collect();
         #[allow(unused_mut, reason = "only x86 has more")]
         let mut copies: Vec<unsafe fn(*const u8, *mut u8, usize)> =
             vec![super::racy, super::streaming];
@@ -270,7 +275,7 @@ mod tests {
             });
         }
         for copy in copies {
-            for len in (0..70).chain([2047, 2048, 2049, 2111, 4097, 9000]) {
+            for len in (0..70).chain([2047, 2048, 2049, 2111, 4097, 9000, 80_000]) {
                 for offset in [0, 1, 31, 63] {
                     let mut destination = vec![0; len + 128];
                     // SAFETY: both vectors are longer than `offset + len`.
