@@ -154,6 +154,11 @@ impl Inner {
         self.end(|operation| operation.end(Status::TimedOut)).or_raise()?.to_python(py)
     }
 
+    /// Ends it early. That may wait for an RDMA adapter, so it releases the GIL.
+    fn interrupt(&self, py: Python<'_>, reason: Status) -> Result<Value> {
+        py.detach(|| self.end(|operation| operation.end(reason)))
+    }
+
     /// Ends it for a task that will never take the result.
     fn abandon(&self) {
         let _ = self.end(|operation| match operation.is_receive() {
@@ -180,8 +185,10 @@ impl Request {
     #[pyo3(signature = (timeout = Timeout::NEVER), text_signature = "($self, timeout=None)")]
     fn wait(&self, py: Python<'_>, timeout: Timeout) -> PyResult<Py<PyAny>> {
         let inner = self.0.get()?;
-        inner.block(py, timeout.0)?;
-        inner.result(py)
+        if inner.block(py, timeout.0)? {
+            return inner.result(py);
+        }
+        inner.interrupt(py, Status::TimedOut).or_raise()?.to_python(py)
     }
 
     /// Makes progress for up to `timeout` seconds, and says whether the operation has ended. It goes
@@ -194,8 +201,8 @@ impl Request {
     /// Ends the operation now, with no help from the peer. rucx then no longer touches its buffer.
     ///
     /// Returns False if it had ended in another way; `wait()` then has that result.
-    fn cancel(&self) -> PyResult<bool> {
-        let result = self.0.get()?.end(|operation| operation.end(Status::Canceled));
+    fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
+        let result = self.0.get()?.interrupt(py, Status::Canceled);
         Ok(result.is_err_and(|error| error.status() == Status::Canceled))
     }
 
