@@ -80,6 +80,7 @@ impl Core {
         let lane = self.state.lanes.get_untraced(route.lane)?;
         let is_idle = endpoint.lanes.len() == 1
             && endpoint.messages.is_empty()
+            && endpoint.control.is_empty()
             && !endpoint.rma.is_busy()
             && endpoint.rma.fault.is_none()
             && (lane.queued, lane.written) == (lane.sent, lane.confirmed);
