@@ -106,14 +106,13 @@ impl Poller {
     #[inline(always)]
     pub(super) fn find_ready(&mut self) -> Option<&mut Polled> {
         let first = self.polled.iter().position(Polled::has_data)?;
-        let next = self.turn + 1;
-        self.turn = match self.polled.get(next..) {
-            Some(later @ [_, ..]) if first < next => {
-                later.iter().position(Polled::has_data).map_or(first, |it| next + it)
-            }
-            _ => first,
-        };
-        self.polled.get_mut(self.turn)
+        let (next, mut turn) = (self.turn + 1, first);
+        if next < self.polled.len() && first < next {
+            turn =
+                self.polled[next..].iter().position(Polled::has_data).map_or(first, |it| next + it);
+        }
+        self.turn = turn;
+        self.polled.get_mut(turn)
     }
 
     /// A ring that has data. The selected ring stays selected until it is empty.
