@@ -39,8 +39,9 @@ impl Core {
     /// Takes the outcome now. An operation that is not over fails with `reason`, which is extended
     /// to say whether it may have had an effect, and its buffer is free on return.
     ///
-    /// This needs nothing from the peer. On an adapter it may cost the connection. A message that is
-    /// arriving is dropped, unless its receive is [requeued](Self::requeue) first.
+    /// This needs nothing from the peer. On an adapter it may cost the connection, and then first
+    /// waits until the completed sends have left. A message that is arriving is dropped, unless its
+    /// receive is [requeued](Self::requeue) first.
     pub fn abandon(&mut self, id: RequestId, reason: Error) -> Outcome {
         if let Some(request) = self.state.requests.live(id) {
             let effect = match request.role {

@@ -360,7 +360,7 @@ impl Core {
 
     /// Releases an operation's buffers now, without the peer's help. Unless it has completed
     /// already, it completes with [`Status::Canceled`], and may or may not take effect. On an
-    /// adapter this fails the connection.
+    /// adapter this fails the connection, so it first waits until the copied operations have left.
     pub fn cancel(&mut self, endpoint: EndpointId, token: u64) {
         self.wake_sleepers();
         if let Some(entry) = self.endpoints.get(endpoint.0).filter(|entry| entry.attached) {

@@ -123,7 +123,7 @@ impl<T: Send + 'static, M: Mode> Request<T, M> {
 
     /// Takes the buffer back now, with no help from the peer. If the operation was not over, it
     /// fails with [`Status::Canceled`], and may or may not take effect. On an adapter, that fails
-    /// the connection too.
+    /// the connection too, so the call first waits until the messages that were sent have left.
     pub fn cancel(self) -> Result<T, Failed<T>> {
         self.conclude(|| Error::new(Status::Canceled, "the operation was cancelled"))
     }

@@ -95,12 +95,14 @@ impl Rc {
             return drop(self.connections.remove(endpoint));
         }
         let orderly = cause.status() == Status::Canceled;
-        if orderly
-            && !self.await_copies(endpoint, LINGER, events)
-            && self.connections.get_mut(endpoint).is_some_and(|it| !it.has_user_buffers())
-            && let Some(connection) = self.connections.remove(endpoint)
-        {
-            return self.linger(connection, cause, events);
+        let limit = if self.has_just_timed_out() { LINGER / 100 } else { LINGER };
+        if orderly && !self.await_copies(endpoint, limit, events) {
+            self.last_linger_timeout = Some(Instant::now());
+            if self.connections.get_mut(endpoint).is_some_and(|it| !it.has_user_buffers())
+                && let Some(connection) = self.connections.remove(endpoint)
+            {
+                return self.linger(connection, cause, events);
+            }
         }
         self.stop(endpoint, events);
         let Some(mut connection) = self.connections.remove(endpoint) else { return };
@@ -127,14 +129,14 @@ impl Rc {
     ) {
         // Binding or invalidating a window needs only the local adapter, unless it is queued behind
         // other requests.
-        let is_stuck = !self.complete_sends_until(endpoint, LINGER, events, |it, pools| {
+        self.complete_sends_until(endpoint, LINGER, events, |it, pools| {
             !it.is_window_busy(pools, token)
         });
-        if self.connections.get_mut(endpoint).is_some_and(|it| it.uses_user_buffer(token)) {
+        if self.has_buffer_of(endpoint, token) {
             self.deliver_copies(endpoint, events);
         }
-        if let Some(connection) = self.connections.get_mut(endpoint)
-            && (is_stuck || connection.uses_user_buffer(token))
+        if self.has_buffer_of(endpoint, token)
+            && let Some(connection) = self.connections.get_mut(endpoint)
         {
             let cause = "an operation was cancelled while the adapter had its buffer, which ends the connection";
             connection.fail(&mut self.pools, Some(Error::new(Status::EndpointFailure, cause)));
@@ -145,32 +147,41 @@ impl Rc {
         }
     }
 
+    /// Whether only the end of the connection can take an operation's buffer from the adapter.
+    fn has_buffer_of(&mut self, endpoint: EndpointId, token: u64) -> bool {
+        let connection = self.connections.get_mut(endpoint);
+        connection.is_some_and(|it| {
+            it.is_window_busy(&mut self.pools, token) || it.uses_user_buffer(token)
+        })
+    }
+
     /// Waits for the peer's adapter to acknowledge the copied operations, which their callers take
     /// for done. It gives up once the queue has stalled.
     fn deliver_copies(&mut self, endpoint: EndpointId, events: &mut Events) {
         let ended =
             |this: &mut Self| this.connections.get_mut(endpoint).map(|it| it.requests_ended());
+        let limit = if self.has_just_timed_out() { LINGER } else { STALL_LIMIT };
         loop {
             let before = ended(self);
-            if self.await_copies(endpoint, STALL_LIMIT, events) || ended(self) == before {
+            if self.await_copies(endpoint, limit, events) {
                 return;
             }
-            // The queue is slow, not dead, so the next wait is a whole one.
-            self.last_linger_timeout = None;
+            if ended(self) == before {
+                self.last_linger_timeout = Some(Instant::now());
+                return;
+            }
         }
     }
 
     /// Waits up to `limit` for the acknowledgement of the copied operations, and says whether it came.
     fn await_copies(&mut self, endpoint: EndpointId, limit: Duration, events: &mut Events) -> bool {
-        // Ending many connections whose peers are dead must not wait for each.
-        let may_wait = self.last_linger_timeout.is_none_or(|then| then.elapsed() > LINGER);
-        let limit = if may_wait { limit } else { LINGER / 100 };
-        let has_come =
-            self.complete_sends_until(endpoint, limit, events, |it, pools| !it.flush_copies(pools));
-        if !has_come {
-            self.last_linger_timeout = Some(Instant::now());
-        }
-        has_come
+        self.complete_sends_until(endpoint, limit, events, |it, pools| !it.flush_copies(pools))
+    }
+
+    /// Whether such a wait has just been in vain. Ending many connections to silent peers must not
+    /// take the whole wait for each.
+    fn has_just_timed_out(&self) -> bool {
+        self.last_linger_timeout.is_some_and(|then| then.elapsed() <= LINGER)
     }
 
     /// Fails every connection, and those to come.
