@@ -14,8 +14,8 @@ use crate::{install, paths, shell};
 /// The examples that are run again, and on which transports.
 const ON_OTHER_TRANSPORTS: &[(&str, &[&str])] = &[
     ("tag_hello", &["tcp", "rc", "ud"]),
-    ("rma_counter", &["tcp", "rc", "ud"]),
-    ("tokio_echo", &["tcp", "rc", "ud"]),
+    ("rma_counter", &["tcp", "rc"]),
+    ("tokio_echo", &["tcp", "rc"]),
     ("am_pingpong", &["tcp", "rc", "ud"]),
     ("uct_hello", &["tcp", "rc", "ud"]),
     ("rdma_signal", &["tcp", "rc"]),

@@ -38,7 +38,8 @@ pub(super) fn run(run: &mut Run) -> Result<()> {
             &job.args(["xtask", "clients", "--library", &library]).args(filters.iter().copied()),
         );
     }
-    for transport in ["rc", "ud"] {
+    // `libucp` is the same on both, and ucp's own tests cover `ud`.
+    for transport in ["rc"].into_iter().chain(run.args.full.then_some("ud")) {
         let name = format!("libucp's C tests over {transport}");
         let job = Job::new(name, Kind::Harness, clients::api_tests()?).env("LD_PRELOAD", &library);
         run.for_guest.push(job.env("UCX_TLS", format!("{transport},self")));

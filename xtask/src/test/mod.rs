@@ -42,7 +42,7 @@ pub(crate) struct Args {
     /// Run only this stage. `guest` runs what the stages before it could not
     #[arg(short, long, value_parser = PossibleValuesParser::new(STAGES.iter().map(|s| s.name)))]
     stage: Vec<String>,
-    /// Also run the long tests and the repeats that the stages `sanitizer`, `python` and `guest` leave out
+    /// Also run the long tests and the repeats that the stages otherwise leave out
     #[arg(long)]
     full: bool,
     /// Test only this package
