@@ -71,7 +71,7 @@ pub(crate) struct Rc {
     completes_sends: bool,
     /// Why the device or the queues are unusable.
     broken: Option<Error>,
-    /// When a close last timed out waiting for its messages to be acknowledged.
+    /// When a close or a cancel last timed out waiting for its messages to be acknowledged.
     last_linger_timeout: Option<Instant>,
 }
 
