@@ -24,10 +24,15 @@ use crate::{Handoff, Span, SpanMut};
 
 /// While the peer sends nothing back, payloads from this length on use the bulk ring, which is
 /// deeper.
-const STREAM_IN_BULK_FROM: usize = 512;
+const STREAM_IN_BULK_FROM: usize = 256;
 
 /// How much of a payload a receiver prefetches. The copy's own prefetches take over from there.
 const PAYLOAD_PREFETCH: usize = 512;
+
+/// Sending more lines than this between two arrivals is a burst.
+const MAX_PING_PONG_LINES: u64 = 4;
+/// The most lines that are prefetched for a burst.
+const MAX_BURST_PREFETCH: u64 = 32;
 
 /// The payload of a pooled record: a word with the message's offset and, above that, its length.
 const POOLED_BYTES: usize = 8;
@@ -73,6 +78,8 @@ pub(super) struct Connection {
     pub(super) link: Link,
     /// Whether a message has been sent since the last one came.
     has_sent: bool,
+    /// The lines that had been sent when the last message came.
+    burst_start: u64,
     line_clearer: LineClearer,
     pub(super) peer_wake_page: WakePage,
     peer_side: PeerSide,
@@ -101,6 +108,7 @@ impl Connection {
             link,
             peer_wake_page: WakePage::new(peer_wake_page),
             has_sent: false,
+            burst_start: 0,
             line_clearer: LineClearer::new(Cpu::here()),
             peer_side: PeerSide::default(),
         }
@@ -228,9 +236,23 @@ impl Connection {
             self.has_sent = false;
             self.line_clearer.count_reply();
             self.segment.prefetch_for_write(self.sender.next_line::<Rings>());
+            let sent = self.sender.lines_sent();
+            let burst = sent - std::mem::replace(&mut self.burst_start, sent);
+            if burst > MAX_PING_PONG_LINES {
+                self.prefetch_burst(burst);
+            }
         } else {
             // In a stream, the misses on the next two lines overlap with the handler too.
             self.segment.prefetch_two_lines(self.receiver.next_descriptor::<Rings>().0);
+        }
+    }
+
+    /// Prefetches for another burst as long as the last. Its first sends would otherwise miss the
+    /// cache one after the other, before the lookahead takes effect.
+    #[inline(always)]
+    fn prefetch_burst(&self, lines: u64) {
+        for line in self.sender.free_lines::<Rings>(1..lines.min(MAX_BURST_PREFETCH)) {
+            self.segment.prefetch_for_write(line);
         }
     }
 
