@@ -15,6 +15,11 @@ const SPINS: u32 = 128;
 const CONTENDED_SPINS: u32 = 1;
 /// A yield that takes this long ran another thread.
 const CONTENDED_YIELD: Duration = Duration::from_nanos(1500);
+/// After this many yields in a row that ran no other thread, a wait only spins at first: a message
+/// that arrives during the system call would be late.
+const IDLE_YIELDS_BEFORE_SPIN: u32 = 32;
+/// For how long it spins. A wait that lasts longer starts the count again.
+const SPIN: Duration = Duration::from_micros(10);
 /// How long to alternate spinning and yielding before going to sleep.
 const AWAKE: Duration = Duration::from_micros(200);
 /// A yield that takes this long gave a whole time slice to a thread that does not yield.
@@ -29,6 +34,7 @@ const MAX_BACKOFF: Duration = Duration::from_millis(8);
 
 thread_local! {
     static CONTENDED: Cell<bool> = const { Cell::new(false) };
+    static IDLE_YIELDS: Cell<u32> = const { Cell::new(0) };
     static MAY_SHARE_CPU: Cell<bool> = const { Cell::new(true) };
     static LAST_LOST_SLICE: Cell<Option<Instant>> = const { Cell::new(None) };
 }
@@ -114,6 +120,8 @@ pub struct Waiter {
     polls: u32,
     active: bool,
     idle_since: Option<Instant>,
+    /// Whether it has not yet yielded since then.
+    is_spinning: bool,
     /// The idle time at which [`back_off`](Self::back_off) next checks the load.
     load_check_at: Duration,
 }
@@ -127,6 +135,7 @@ impl Waiter {
             polls: 0,
             active: false,
             idle_since: None,
+            is_spinning: true,
             load_check_at: LOAD_PERIOD,
         }
     }
@@ -174,6 +183,7 @@ impl Waiter {
         std::thread::yield_now();
         let cost = now.elapsed();
         CONTENDED.set(cost >= CONTENDED_YIELD);
+        IDLE_YIELDS.set(if CONTENDED.get() { 0 } else { IDLE_YIELDS.get().saturating_add(1) });
         if cost >= LOST_SLICE {
             LAST_LOST_SLICE.set(Some(now + cost));
         }
@@ -201,15 +211,28 @@ impl Waiter {
             return WaitStep::TimedOut;
         }
         if std::mem::take(&mut self.active) {
-            self.idle_since = None;
+            (self.idle_since, self.is_spinning) = (None, true);
             return WaitStep::Poll;
         }
-        if now - *self.idle_since.get_or_insert(now) >= AWAKE {
+        let idle = now - *self.idle_since.get_or_insert(now);
+        if idle >= AWAKE {
             return WaitStep::Sleep;
         }
-        Self::yield_cpu();
+        self.is_spinning = self.is_spinning && keeps_spinning(idle);
+        if !self.is_spinning {
+            Self::yield_cpu();
+        }
         WaitStep::Poll
     }
+}
+
+/// Whether a wait that has been idle for this long skips its yield.
+fn keeps_spinning(idle: Duration) -> bool {
+    let is_alone = IDLE_YIELDS.get() >= IDLE_YIELDS_BEFORE_SPIN && !CONTENDED.get();
+    if is_alone && idle >= SPIN {
+        IDLE_YIELDS.set(0);
+    }
+    is_alone && idle < SPIN
 }
 
 fn is_yield_useful(now: Instant) -> bool {
@@ -250,6 +273,14 @@ mod tests {
         assert!(is_yield_useful(now));
         Waiter::set_peers_share_cpu(false);
         assert!(!is_yield_useful(now + YIELD_BACKOFF / 2) && is_yield_useful(now + YIELD_BACKOFF));
+    }
+
+    #[test]
+    fn a_thread_that_has_its_core_to_itself_spins_until_that_fails_once() {
+        assert!(!keeps_spinning(Duration::ZERO));
+        IDLE_YIELDS.set(IDLE_YIELDS_BEFORE_SPIN);
+        assert!(keeps_spinning(Duration::ZERO) && keeps_spinning(SPIN / 2));
+        assert!(!keeps_spinning(SPIN) && !keeps_spinning(Duration::ZERO));
     }
 
     #[test]
