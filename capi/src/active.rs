@@ -50,7 +50,6 @@ pub(crate) unsafe fn deliver_in_place(
     }) {
         warn_of_kept_data();
     }
-    entered.state().core.release_in_place();
 }
 
 #[cold]

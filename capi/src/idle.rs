@@ -7,7 +7,6 @@ use rucx_ucs::{WaitStep, Waiter};
 
 /// Programs wait by calling `progress` in a loop. With more processes than cores, that loop keeps
 /// the awaited peer from running, so it yields.
-#[inline(never)]
 pub(crate) fn yield_if_idle(is_new_wait: bool, may_sleep: impl FnOnce() -> bool) {
     thread_local! {
         static WAITER: RefCell<Waiter> = RefCell::new(Waiter::new(Deadline::NEVER));

@@ -146,17 +146,15 @@ pub(crate) unsafe fn post_inline(
     Some(if id == RequestId::NONE { ptr::null_mut() } else { track(worker, param, id) })
 }
 
-/// Makes the request for a send or an access that is still in progress.
+/// Makes the request for a send or an access that is still in progress, on a worker with no lock.
 #[inline(never)]
 unsafe fn track(
     worker: ucp_worker_h,
     param: *const ucp_request_param_t,
     id: RequestId,
 ) -> ucs_status_ptr_t {
-    status_ptr(move || {
-        let entered = (*worker).enter();
-        entered.track(&mut entered.state(), Param::new(param), Kind::Send, id)
-    })
+    let entered = (*worker).assume_entered();
+    status_ptr(|| entered.track(&mut entered.state(), Param::new(param), Kind::Send, id))
 }
 
 /// The body of a call that posts an operation on a buffer.
@@ -235,27 +233,13 @@ impl Entered<'_> {
     ) -> Result<*mut c_void> {
         match param.request().map_or_else(|| state.requests.take(), Ok) {
             Ok(handle) => {
-                self.start_request(state, handle, param, kind, id);
+                Request::of(handle).write(self.new_request(param, kind, id));
+                state.wake_sleepers();
                 state.core.complete_into(id, Request::record(handle));
                 Ok(handle)
             }
             Err(error) => param.return_immediately(kind, state.core.abandon(id, error)),
         }
-    }
-
-    /// Initialises the request `handle` for an operation that is still in progress.
-    #[inline(always)]
-    pub(crate) unsafe fn start_request(
-        &self,
-        state: &mut State,
-        handle: *mut c_void,
-        param: Param,
-        kind: Kind,
-        id: RequestId,
-    ) -> *mut c_void {
-        Request::of(handle).write(self.new_request(param, kind, id));
-        state.wake_sleepers();
-        handle
     }
 
     /// Completes an operation during its call. The caller's own request gets the outcome too, since
@@ -296,7 +280,7 @@ impl Entered<'_> {
     }
 
     #[inline(always)]
-    unsafe fn new_request(&self, param: Param, kind: Kind, id: RequestId) -> Request {
+    pub(crate) unsafe fn new_request(&self, param: Param, kind: Kind, id: RequestId) -> Request {
         Request {
             worker: self.worker.handle(),
             id,

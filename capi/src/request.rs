@@ -19,12 +19,16 @@ impl Entered<'_> {
     /// Runs only the callbacks of requests, and counts them.
     #[inline(always)]
     pub(crate) unsafe fn dispatch_completions(&self) -> usize {
-        let mut count = 0;
-        loop {
-            let Some(record) = self.state().core.next_completion() else { return count };
-            complete(self, record);
+        let (mut state, mut count) = (self.state(), 0);
+        while let Some(record) = state.core.next_completion() {
+            if !try_complete(record) {
+                drop(state);
+                complete_with_callback(self.worker, record.as_ptr().cast());
+                state = self.state();
+            }
             count += 1;
         }
+        count
     }
 }
 
@@ -40,15 +44,23 @@ pub(crate) unsafe fn store_word(place: *mut c_void, width: Width, word: u64) -> 
 /// Ends a request whose outcome has been written, and runs its callback.
 #[inline(always)]
 pub(crate) unsafe fn complete(entered: &Entered<'_>, record: NonNull<Completion>) {
+    if !try_complete(record) {
+        complete_with_callback(entered.worker, record.as_ptr().cast());
+    }
+}
+
+/// Ends a request that has succeeded, unless it needs more than its status.
+#[inline(always)]
+unsafe fn try_complete(record: NonNull<Completion>) -> bool {
     let request = record.as_ptr().cast::<Request>();
     let needs_more = (*request).callback.send.is_some()
         || (*request).is_released
         || matches!((*request).kind, Kind::Fetch(..))
         || (*record.as_ptr()).error.is_some();
-    if needs_more {
-        return complete_with_callback(entered.worker, request);
+    if !needs_more {
+        (*request).status.store(UCS_OK, Ordering::Release);
     }
-    (*request).status.store(UCS_OK, Ordering::Release);
+    !needs_more
 }
 
 #[inline(never)]

@@ -1,16 +1,21 @@
 //! Tagged messages.
 
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr;
 
-use rucx_ucp::Selector;
-use rucx_ucp::raw::{Data, MessageId, Posted, SendMode};
+use rucx_ucp::raw::{Data, MessageId, Posted, RequestId, SendMode};
+use rucx_ucp::{MemoryKind, Selector, Span};
 
 use crate::bindings::*;
-use crate::boundary::returned;
+use crate::boundary::{returned, status_ptr};
 use crate::datatype::Use;
 use crate::operation::{Param, post_buffer, post_inline};
 use crate::state::request::{Kind, Request};
+use crate::state::worker::{Entered, State};
+
+/// With these attributes a receive needs more than its buffer's address and length.
+const NOT_PLAIN_RECEIVE: ucp_op_attr_t = UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 
 #[inline(never)]
 unsafe fn send(
@@ -60,6 +65,7 @@ pub(crate) unsafe extern "C" fn ucp_tag_send_sync_nbx(
     send(ep, buffer, count, tag, param, SendMode::Synchronous)
 }
 
+/// The functions that it ends in are `extern "C"` too, so that they cannot unwind and are tail calls.
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
     worker: ucp_worker_h,
@@ -69,60 +75,86 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let (given, selector) = (Param::new(param), Selector::masked(tag, mask));
-    let unusual = UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
-    if let Some(room) = given.plain_span(buffer, count, unusual)
-        && let Some(entered) = (*worker).enter_unshared()
-    {
-        let mut state = entered.state();
-        if let Some(message) = state.core.find_message(selector) {
-            drop(state);
-            return receive_found(worker, buffer, count, message, param, room.len());
-        }
-        if let Some(handle) = given.request().or_else(|| state.requests.pop()) {
-            let (data, record) = (Data::contiguous(room), Request::record(handle));
-            let Ok(id) = state.core.post_recv_into(selector, data, record) else {
-                unreachable!("a receive from anyone that may queue is posted")
-            };
-            return entered.start_request(&mut state, handle, given, Kind::TagReceive, id);
-        }
+    let Some(room) = Param::new(param).plain_span(buffer, count, NOT_PLAIN_RECEIVE) else {
+        return receive(worker, buffer, count, tag, mask, param);
+    };
+    let Some(entered) = (*worker).enter_unshared() else {
+        return receive_bytes(worker, buffer, room.len(), tag, mask, param);
+    };
+    let mut state = entered.state();
+    if state.core.has_messages() {
+        drop(state);
+        return receive_unexpected(worker, buffer, room.len(), tag, mask, param);
     }
-    receive(worker, buffer, count, tag, mask, param)
+    let posted = post(&entered, &mut state, room, (tag, mask), Param::new(param));
+    drop(state);
+    posted.unwrap_or_else(|| receive_bytes(worker, buffer, room.len(), tag, mask, param))
 }
 
-/// Receives a message that has arrived into `len` bytes of host memory, on a worker with no lock.
+/// Posts a receive that no waiting message matches, unless that takes memory or must wake a thread.
+#[inline(always)]
+unsafe fn post(
+    entered: &Entered<'_>,
+    state: &mut State,
+    room: Span<'_>,
+    pattern: (u64, u64),
+    param: Param,
+) -> Option<*mut c_void> {
+    if state.has_sleepers() || !state.core.has_room_for_recv() {
+        return None;
+    }
+    let handle = param.request().or_else(|| state.requests.pop())?;
+    let request = Request::of(handle);
+    request.write(entered.new_request(param, Kind::TagReceive, RequestId::NONE));
+    (*request).id = state.core.post_recv_into(pattern, room, Request::record(handle));
+    Some(handle)
+}
+
+/// Receives into `len` bytes of host memory, on a worker with no lock that has messages waiting.
 #[inline(never)]
-unsafe fn receive_found(
+unsafe extern "C" fn receive_unexpected(
     worker: ucp_worker_h,
     buffer: *mut c_void,
-    count: usize,
-    message: MessageId,
-    param: *const ucp_request_param_t,
     len: usize,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    if let Some(entered) = (*worker).enter_unshared() {
-        let mut state = entered.state();
-        let mut room = std::mem::ManuallyDrop::new(Data::host(buffer.cast(), len));
-        if let Some(outcome) = state.core.recv_message_inline(message, &mut room) {
-            return returned(entered.conclude(
-                state,
-                Param::new(param),
-                Kind::TagReceive,
-                Ok(Posted::Done(outcome)),
-            ));
-        }
-    }
-    ucp_tag_msg_recv_nbx(
-        worker,
-        buffer,
-        count,
-        ptr::without_provenance_mut(message.to_bits() as usize),
-        param,
-    )
+    let (entered, given) = ((*worker).assume_entered(), Param::new(param));
+    let room = Span::from_raw_parts(buffer.cast(), len, MemoryKind::Host);
+    let mut state = entered.state();
+    let Some(message) = state.core.find_message(Selector::masked(tag, mask)) else {
+        let posted = post(&entered, &mut state, room, (tag, mask), given);
+        drop(state);
+        return posted.unwrap_or_else(|| receive_bytes(worker, buffer, len, tag, mask, param));
+    };
+    let mut data = ManuallyDrop::new(Data::contiguous(room));
+    let Some(outcome) = state.core.recv_message_inline(message, &mut data) else {
+        drop(state);
+        return receive_bytes(worker, buffer, len, tag, mask, param);
+    };
+    returned(entered.conclude(state, given, Kind::TagReceive, Ok(Posted::Done(outcome))))
+}
+
+/// As [`receive`], into `len` bytes of host memory, whatever the datatype of `param`.
+#[inline(never)]
+unsafe extern "C" fn receive_bytes(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    len: usize,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    status_ptr(|| {
+        (*worker).enter().submit(Param::new(param), Kind::TagReceive, |core| {
+            core.tag_recv(Selector::masked(tag, mask), Data::host(buffer.cast(), len))
+        })
+    })
 }
 
 #[inline(never)]
-unsafe fn receive(
+unsafe extern "C" fn receive(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,

@@ -72,31 +72,52 @@ pub(crate) unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_u
 
 #[inline(always)]
 unsafe fn progress(entered: Entered<'_>) -> c_uint {
-    let (worker, mut state, mut in_place) = (entered.worker, entered.state(), None);
+    let (worker, mut state) = (entered.worker, entered.state());
     // UCX's progress leaves a worker armed. Ours does not, so the program must get to arm it again.
     state.wake_sleepers();
-    let State { core, handlers, .. } = &mut *state;
-    let work = core.progress_in_place(
-        #[inline(always)]
-        |id| am_handler::transient(handlers, id),
-        &mut in_place,
-    );
-    if work > 0 || state.core.has_events() {
-        state.idle_polls = 0;
+    if state.core.poll() || state.core.has_events() {
         drop(state);
-        if let Some((handler, message)) = in_place {
-            active::deliver_in_place(&entered, handler, message);
-        }
-        return work.max(entered.dispatch()) as c_uint;
+        return deliver(worker);
     }
     state.idle_polls += 1;
     let idle_polls = state.idle_polls;
     drop(state);
     drop(entered);
     if idle_polls >= IDLE_AFTER && worker.yields_when_idle {
-        // A program with no request here is waiting for something else, which a sleep would delay.
-        yield_if_idle(idle_polls == IDLE_AFTER, || worker.enter().state().core.has_requests());
+        return back_off(worker, idle_polls == IDLE_AFTER);
     }
+    0
+}
+
+/// Finishes a round that has work, and runs its callbacks. The caller holds the worker's lock.
+/// It is `extern "C"`, so that it cannot unwind and is a tail call.
+#[inline(never)]
+unsafe extern "C" fn deliver(worker: &Worker) -> c_uint {
+    let entered = worker.assume_entered();
+    let (mut state, mut work) = (entered.state(), 0);
+    loop {
+        let State { core, handlers, .. } = &mut *state;
+        let found = core.deliver(
+            &mut work,
+            #[inline(always)]
+            |id, _| am_handler::transient(handlers, id),
+        );
+        let Some((handler, message)) = found else { break };
+        core.prepare_reply();
+        drop(state);
+        active::deliver_in_place(&entered, handler, message);
+        state = entered.state();
+        state.core.release_in_place();
+    }
+    state.idle_polls = 0;
+    drop(state);
+    work.max(entered.dispatch()) as c_uint
+}
+
+#[inline(never)]
+extern "C" fn back_off(worker: &Worker, is_new_wait: bool) -> c_uint {
+    // A program with no request here is waiting for something else, which a sleep would delay.
+    yield_if_idle(is_new_wait, || worker.enter().state().core.has_requests());
     0
 }
 

@@ -57,11 +57,11 @@ impl From<Truncated> for Error {
 pub struct Counters {
     /// Tagged messages, active messages and pieces of the stream that have left.
     pub messages_sent: u64,
-    /// The bytes of data in them.
-    pub bytes_sent: u64,
     /// Those that have arrived, in full or as an RTS.
     pub messages_received: u64,
-    /// The bytes of data in them.
+    /// The bytes of data in the messages that have left.
+    pub bytes_sent: u64,
+    /// The bytes of data in those that have arrived.
     pub bytes_received: u64,
     /// The messages that were sent by rendezvous.
     pub rendezvous_sent: u64,

@@ -40,7 +40,8 @@
 
 pub use rucx_uct::{Packer, Sleep};
 
-pub use crate::am::header::{ActiveHeader, InPlace, MAX_HEADER};
+pub use crate::am::header::{ActiveHeader, MAX_HEADER};
+pub use crate::am::in_place::InPlace;
 pub use crate::buffer::data::Data;
 pub use crate::buffer::pieces::Extent;
 pub use crate::descriptor::record::MessageInfo;

@@ -35,7 +35,8 @@ pub(crate) const CREDIT: u8 = 11;
 pub(crate) const RELEASE: u8 = 12;
 /// A [`Vector`], its extents, and their bytes. The word names the operation.
 pub(crate) const PUT: u8 = 13;
-/// A [`Vector`] and its extents, to be answered with [`DATA`] for the request that is the word.
+/// A [`Vector`], its extents, and how far into the whole get they are. It is answered with [`DATA`]
+/// for the request that is the word.
 pub(crate) const GET: u8 = 14;
 /// An [`Atomic`]. The word names the operation.
 pub(crate) const ATOMIC: u8 = 15;
@@ -117,8 +118,6 @@ pub(crate) struct Reply {
 #[repr(C)]
 pub(crate) struct Vector {
     pub(crate) region: [u8; 16],
-    /// How far into the whole operation these extents are.
-    pub(crate) position: usize,
     pub(crate) count: u32,
     pub(crate) flags: u32,
 }
@@ -151,21 +150,29 @@ impl Query {
     }
 }
 
-/// A [`Vector`] with its only extent.
-#[derive(Clone, Copy, IntoBytes, Immutable)]
+/// A [`Vector`] with its first extent. With a word of data, it fits in one cache line of `shm`.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Range {
-    vector: Vector,
-    offset: u64,
-    len: usize,
+    pub(crate) vector: Vector,
+    pub(crate) offset: u64,
+    pub(crate) len: usize,
 }
 
 impl Range {
+    /// A vector with no other extent.
     #[inline]
     pub(crate) fn new(key: &RemoteKey, offset: u64, len: usize) -> Self {
-        let vector = Vector { region: key.id().to_bytes(), position: 0, count: 1, flags: 0 };
-        Self { vector, offset, len }
+        Self { vector: Vector { region: key.id().to_bytes(), count: 1, flags: 0 }, offset, len }
     }
+}
+
+/// A whole [`GET`] of one extent.
+#[derive(Clone, Copy, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Get {
+    pub(crate) range: Range,
+    pub(crate) position: usize,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -209,22 +216,32 @@ pub(crate) const HUGE: u32 = 4;
 pub(crate) const SIGNALLED: u32 = 8;
 /// In `flags`: the source lies in a region, whose end the initiator will announce.
 pub(crate) const FROM_REGION: u32 = 16;
+/// In `flags`: this is not the put's first fragment.
+pub(crate) const CONTINUED: u32 = 32;
+
+/// `bit` if it `is_set`, and otherwise zero.
+pub(crate) fn flag(bit: u32, is_set: bool) -> u32 {
+    if is_set { bit } else { 0 }
+}
 
 /// Copies a structure out of the front of `payload`, where a peer could still change it.
 #[inline(always)]
 pub(crate) fn split<T: FromBytes + IntoBytes>(payload: Span<'_>) -> Result<(T, Span<'_>)> {
     let mut value = T::new_zeroed();
-    let rest = split_into(payload, value.as_mut_bytes())?;
+    let rest = payload.split_into(value.as_mut_bytes()).ok_or_else(truncated)?;
     Ok((value, rest))
 }
 
 /// Fills `front` from the front of `payload`, and returns the rest.
-#[inline(always)]
 pub(crate) fn split_into<'a>(payload: Span<'a>, front: &mut [u8]) -> Result<Span<'a>> {
     let len = front.len();
-    SpanMut::from(front)
-        .copy_from(payload.slice(0, len).map_err(|_| violation("a truncated message"))?)?;
+    SpanMut::from(front).copy_from(payload.get(0, len).ok_or_else(truncated)?)?;
     payload.slice(len, payload.len() - len)
+}
+
+#[cold]
+fn truncated() -> Error {
+    violation("a truncated message")
 }
 
 /// The error that ends a connection on which the peer sent `what`.

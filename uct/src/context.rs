@@ -267,6 +267,11 @@ impl Context {
         self.resolve(id, 0, self.0.services.regions.len_of(id)?, rights)
     }
 
+    /// What one thread uses in place of [`resolve`](Self::resolve), for accesses that are one copy each.
+    pub fn accessor(&self) -> crate::Accessor {
+        crate::Accessor::new(&self.0.services.regions)
+    }
+
     /// Tells `observer` of each region that is revoked, for as long as it lives.
     pub fn observe_revocations(&self, observer: Weak<dyn RevocationObserver>) {
         self.0.services.regions.observe(observer);

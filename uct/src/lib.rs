@@ -60,7 +60,7 @@ pub use self::attributes::{
     TagLimits,
 };
 pub use self::context::Context;
-pub use self::core::{Core, EventSink, PeerInfo, Responder};
+pub use self::core::{Core, Delivery, EventSink, PeerInfo, Responder};
 pub use self::domain::MemoryDomain;
 pub use self::event::{EndpointId, Envelope, Event, Handoff, InterfaceId, Posted};
 pub use self::failed::Failed;
@@ -68,9 +68,10 @@ pub use self::handle::{Endpoint, Interface, Message, Request, Retained, Worker};
 pub use self::link::sockaddr;
 pub use self::mailbox::Signaller;
 pub use self::memory::{
-    Access, AtomicOp, AtomicOps, Buffer, BufferLayout, DmaBuf, HostSpan, KeyKind, Mapping,
-    MemoryKind, Operand, Packer, PageWatch, Plain, RecvBuffer, Region, RegionId, RegionSlice,
-    RemoteKey, RevocationObserver, Scalar, SendBuffer, Span, SpanMut, Target, Vectored, Width,
+    Access, Accessor, AtomicOp, AtomicOps, Buffer, BufferLayout, DmaBuf, HostSpan, KeyKind,
+    Mapping, MemoryKind, Operand, Packer, PageWatch, Plain, RecvBuffer, Region, RegionId,
+    RegionSlice, RemoteKey, RevocationObserver, Scalar, SendBuffer, Span, SpanMut, Target,
+    Vectored, Width,
 };
 pub use self::options::{ConnectOptions, Directions, InterfaceOptions};
 pub use self::resource::Resource;

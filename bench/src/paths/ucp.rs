@@ -124,7 +124,7 @@ fn emulated(counter: &Counter, ends @ [origin, target]: &[Endpoint; 2]) -> Resul
             target.worker().progress();
             outcome
         });
-        written.and_then(|()| origin.fence())?;
+        written.and_then(|()| finish(ends, origin.flush().start()))?;
         let old = add.run(|| finish(ends, origin.fetch(AtomicOp::Add(1), &key, 0).start()))?;
         let (read, word) = get.run(|| finish(ends, origin.get(destination, &key, 0).start()));
         ensure!(read.map(|()| [old, word[0]])? == [number, number + 1], "wrong payload");

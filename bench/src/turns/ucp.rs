@@ -51,14 +51,16 @@ impl Arrivals {
     #[inline(always)]
     fn take(&mut self, message: &Message) {
         self.count += 1;
-        match message.data() {
-            Some(data) => {
-                self.is_damaged |= data.len() != self.size || !is_stamped(data, self.number)
-            }
-            None => {
-                let buffer = self.buffer();
-                self.fetching.push(message.recv(buffer).start());
-            }
+        if message.has_data() {
+            // As in C, the stamps are read where the message arrived.
+            let (mut first, mut last) = ([0; 8], [0; 8]);
+            self.is_damaged |= message.data_len() != self.size
+                || message.read(0, &mut first).is_err()
+                || message.read(self.size - 8, &mut last).is_err()
+                || [first, last] != [self.number.to_ne_bytes(); 2];
+        } else {
+            let buffer = self.buffer();
+            self.fetching.push(message.recv(buffer).start());
         }
     }
 }
@@ -68,16 +70,20 @@ macro_rules! window {
     ($worker:expr, $items:expr, |$item:pat_param| $operation:expr) => {
         $worker.scope(NEVER, |scope| {
             let mut requests = SmallVec::<[_; WINDOW]>::new();
-            for $item in $items {
-                let request = $operation.start_in(scope);
-                // In C, an operation that is over at once has no request to keep either.
-                if request.is_done() {
-                    request.wait(NEVER).0?;
-                } else {
-                    requests.push(request);
-                }
-            }
+            requests.extend($items.map(|$item| $operation.start_in(scope)));
             requests.drain(..).try_for_each(|request| request.wait(NEVER).0.map(drop))
+        })
+    };
+}
+
+/// The same for sends and puts. They yield nothing, so the scope does the waiting.
+macro_rules! send_window {
+    ($worker:expr, $items:expr, |$item:pat_param| $operation:expr) => {
+        $worker.scope(NEVER, |scope| {
+            for $item in $items {
+                $operation.start_in(scope);
+            }
+            Ok(())
         })
     };
 }
@@ -126,7 +132,7 @@ impl Ucp {
         let Self { worker, endpoint, .. } = self;
         for number in work.numbers() {
             if self.is_origin {
-                window!(worker, work.slots(outbox), |slot| endpoint
+                send_window!(worker, work.slots(outbox), |slot| endpoint
                     .send(DATA, stamp(slot, number)))?;
             } else {
                 window!(worker, work.slots(inbox), |slot| worker.recv(DATA, slot))?;
@@ -181,7 +187,11 @@ impl Ucp {
         for number in work.numbers() {
             if self.is_origin {
                 let messages = work.slots(outbox).map(|slot| stamp(slot, number));
-                window!(self.worker, messages, |it| self.endpoint.send_message(HANDLER, &[], it))?;
+                send_window!(self.worker, messages, |it| self.endpoint.send_message(
+                    HANDLER,
+                    &[],
+                    it
+                ))?;
             } else {
                 self.await_messages(work.window)?;
             }
@@ -196,7 +206,7 @@ impl Ucp {
             let offsets = work.offsets().map(|offset| offset as u64);
             if test.is_put() {
                 let slots = work.slots(outbox).map(|slot| stamp(slot, number)).zip(offsets);
-                window!(worker, slots, |(slot, offset)| endpoint.put(slot, key, offset))?;
+                send_window!(worker, slots, |(slot, offset)| endpoint.put(slot, key, offset))?;
                 endpoint.flush().wait(NEVER)?;
             } else if test.is_get() {
                 let slots = work.slots(inbox).zip(offsets);

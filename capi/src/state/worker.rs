@@ -63,6 +63,12 @@ impl Worker {
         if self.lock.is_some() { None } else { Some(Entered { worker: self, _guard: None }) }
     }
 
+    /// As [`enter`](Self::enter), for a thread that has entered already or a worker with no lock.
+    #[inline(always)]
+    pub(crate) unsafe fn assume_entered(&self) -> Entered<'_> {
+        Entered { worker: self, _guard: None }
+    }
+
     /// Runs `body` within the worker. It is compiled once with the lock and once without.
     #[inline(always)]
     pub(crate) fn with_entered<T>(&self, body: impl FnOnce(Entered<'_>) -> T) -> T {
@@ -97,6 +103,12 @@ impl State {
         if self.is_armed {
             self.disarm();
         }
+    }
+
+    /// Whether [`wake_sleepers`](Self::wake_sleepers) has anything to do.
+    #[inline(always)]
+    pub(crate) fn has_sleepers(&self) -> bool {
+        self.core.is_armed() || self.is_armed
     }
 
     #[cold]

@@ -2,7 +2,6 @@
 
 use zerocopy::transmute;
 
-use crate::ids::EndpointId;
 use crate::wire;
 
 /// The longest header of an active message.
@@ -29,23 +28,6 @@ impl<'a> ActiveHeader<'a> {
     pub fn new(id: u16, flags: u16, bytes: &'a [u8]) -> Self {
         Self { id, flags, bytes }
     }
-}
-
-/// An active message whose bytes are still in its transport, where the peer could change them.
-/// They stay there until the message is [released](crate::raw::Core::release_in_place).
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct InPlace {
-    /// The endpoint that it arrived on.
-    pub endpoint: EndpointId,
-    /// What the sender passed.
-    pub flags: u16,
-    /// The header, which the data follows.
-    pub header: *const u8,
-    /// The length of the header.
-    pub header_len: usize,
-    /// The length of the data.
-    pub len: usize,
 }
 
 impl ActiveHeader<'_> {

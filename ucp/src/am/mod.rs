@@ -1,5 +1,6 @@
 //! Active messages.
 
 pub(crate) mod header;
+pub(crate) mod in_place;
 mod recv;
 mod send;

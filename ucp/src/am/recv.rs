@@ -3,7 +3,8 @@
 use rucx_uct::{Core as Uct, Span};
 use zerocopy::transmute;
 
-use super::header::{HANDLE_AT_ONCE_FROM, InPlace, MAX_HEADER};
+use super::header::{HANDLE_AT_ONCE_FROM, MAX_HEADER};
+use super::in_place::InPlace;
 use crate::descriptor::record::{Arrival, Class};
 use crate::endpoint::close_state::Unmatched;
 use crate::ids::EndpointId;
@@ -12,39 +13,42 @@ use crate::worker::event::Event;
 use crate::worker::state::State;
 
 impl State {
-    /// Handles an unfragmented active message. `take_in_place` returns whether it has taken the
-    /// message in place, in the transport's receive buffer.
+    /// Handles an unfragmented active message. It stays in the transport's receive buffer, and is
+    /// returned, if nothing older waits and `handler_for` gives a handler.
     #[inline(always)]
-    pub(crate) fn on_active(
+    pub(crate) fn on_active<H>(
         &mut self,
         uct: &mut Uct,
         endpoint: EndpointId,
         word: u64,
         payload: Span<'_>,
-        take_in_place: impl FnOnce(&mut Uct, u16, InPlace) -> bool,
-    ) {
+        handler_for: impl FnOnce(u16, usize) -> Option<H>,
+    ) -> Option<(H, InPlace)> {
         let wire::ActiveWord { id, flags, header_len } = transmute!(word);
         let header_len = header_len as usize;
         let Some(len) = payload.len().checked_sub(header_len).filter(|_| header_len <= MAX_HEADER)
         else {
-            return self.end_endpoint(
-                uct,
-                endpoint,
-                wire::violation("a message header whose lengths are invalid"),
-            );
+            let error = wire::violation("a message header whose lengths are invalid");
+            self.end_endpoint(uct, endpoint, error);
+            return None;
         };
-        let Some(is_wanted) = self.charge(uct, endpoint, (payload.len(), len), |it, _| {
-            it.unmatched != Unmatched::Discard
-        }) else {
-            return;
-        };
-        let message = InPlace { endpoint, flags, header: payload.as_ptr(), header_len, len };
-        if !(is_wanted
-            && self.events.is_empty() & self.completed.is_empty()
-            && take_in_place(uct, id, message))
+        let is_wanted = self
+            .charge(uct, endpoint, (payload.len(), len), |it| it.unmatched != Unmatched::Discard)?;
+        if is_wanted
+            && self.events.is_empty()
+            && self.completed.is_empty()
+            && let Some(handler) = handler_for(id, header_len)
+            && uct.hold_payload()
         {
-            self.keep_active(uct, endpoint, word);
+            // Looking for another message may miss the cache, which would delay the reply.
+            if uct.expects_reply() {
+                uct.pause();
+            }
+            let header = payload.as_ptr();
+            return Some((handler, InPlace { endpoint, flags, header, header_len, len }));
         }
+        self.keep_active(uct, endpoint, word);
+        None
     }
 
     /// Stores the active message that is being delivered.

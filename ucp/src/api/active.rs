@@ -1,17 +1,17 @@
 //! Active messages: a header and data of any size, which go to a handler on the other side.
 #![allow(unsafe_code)]
 
-use std::{fmt, slice};
-
 use rucx_ucs::Result;
-use rucx_ucs::mode::{Local, Mode, Storable, Stored};
-use rucx_uct::{RecvBuffer, SendBuffer};
+use rucx_ucs::mode::{Mode, Storable, Stored};
+use rucx_uct::SendBuffer;
 
 use super::condition::{Condition, ConditionArguments};
 use super::endpoint::Endpoint;
+use super::held::Storage;
+use super::message::Message;
 use super::operation::{Operation, kind};
 use super::worker::{Handler, Worker};
-use crate::raw::{ActiveHeader, MessageId, MessageInfo, SendMode};
+use crate::raw::{ActiveHeader, MessageInfo, SendMode};
 
 impl<M: Mode> Worker<M> {
     /// Has `handler` called, within [`progress`](Self::progress), with each active message for `id`.
@@ -22,8 +22,9 @@ impl<M: Mode> Worker<M> {
     ///
     /// [removed]: Self::remove_handler
     pub fn set_handler(&self, id: u16, mut handler: impl FnMut(Message<M>) + Storable<M>) {
-        let call =
-            move |worker: &Self, id, info: &MessageInfo| handler(Message::new(worker, id, *info));
+        let call = move |worker: &Self, storage, info: &MessageInfo| {
+            handler(Message::new(worker, storage, *info))
+        };
         // SAFETY: the closure holds only `handler`, which is `Storable<M>`, and the box is only
         // called and dropped.
         let handler: Handler<M> = unsafe { Stored::new(Box::new(call) as _) };
@@ -47,7 +48,12 @@ impl<M: Mode> Worker<M> {
         let subject = ConditionArguments { message_id: id, ..ConditionArguments::default() };
         Condition::new(self, subject, |worker, state, subject| {
             let message = state.inbox.take_unhandled(subject.message_id)?;
-            Some(state.core.message(message).map(|info| Message::new(worker, message, info)))
+            Some(
+                state
+                    .core
+                    .message(message)
+                    .map(|info| Message::new(worker, Storage::Stored(message), info)),
+            )
         })
     }
 }
@@ -57,13 +63,6 @@ kind! {
     MessageSend<'a> { endpoint: &'a Endpoint<M>, header: ActiveHeader<'a>, mode: SendMode }
         on endpoint.worker;
     post(this, core, data) => core.am_send(this.endpoint.id, this.header, data, this.mode)
-}
-
-kind! {
-    /// See [`Message::recv`].
-    MessageRecv<'a> { message: &'a Message<M> } on message.endpoint.worker;
-    post(this, core, data) => core.copy_message(this.message.id, data);
-    output (_, len) -> usize => len
 }
 
 impl<M: Mode> Endpoint<M> {
@@ -93,64 +92,5 @@ impl<M: Mode, B> Operation<MessageSend<'_, M>, B> {
     pub fn rendezvous(mut self) -> Self {
         self.kind.mode = SendMode::Rendezvous;
         self
-    }
-}
-
-/// An active message that has arrived. It counts against the worker's budget until it is dropped.
-pub struct Message<M: Mode = Local> {
-    endpoint: Endpoint<M>,
-    id: MessageId,
-    info: MessageInfo,
-}
-
-impl<M: Mode> Message<M> {
-    #[inline(always)]
-    fn new(worker: &Worker<M>, id: MessageId, info: MessageInfo) -> Self {
-        Self { endpoint: Endpoint::lent(worker, info.endpoint), id, info }
-    }
-
-    /// The header.
-    pub fn header(&self) -> &[u8] {
-        // SAFETY: the core keeps these bytes unchanged until `drop` releases the message.
-        unsafe { slice::from_raw_parts(self.info.header.as_ptr(), self.info.header_len) }
-    }
-
-    /// The data, unless it is still with the sender, where [`recv`](Self::recv) gets it.
-    pub fn data(&self) -> Option<&[u8]> {
-        // SAFETY: as for the header.
-        self.info.data.map(|data| unsafe { slice::from_raw_parts(data.as_ptr(), self.info.len) })
-    }
-
-    /// The length of the data, wherever it is.
-    pub fn data_len(&self) -> usize {
-        self.info.len
-    }
-
-    /// The endpoint that the message arrived on, for replies. It does not keep the connection open.
-    pub fn endpoint(&self) -> &Endpoint<M> {
-        &self.endpoint
-    }
-
-    /// Gets the data into `buffer`, and yields its length. Data that was still with the sender lands
-    /// there directly, and can be got once. A receive that is dropped or times out does not count.
-    pub fn recv<B: RecvBuffer>(&self, buffer: B) -> Operation<MessageRecv<'_, M>, B> {
-        Operation::writing(MessageRecv { message: self }, buffer)
-    }
-}
-
-impl<M: Mode> Drop for Message<M> {
-    fn drop(&mut self) {
-        if self.endpoint.worker.is_inherited() {
-            return;
-        }
-        self.endpoint.worker.change(|state| state.core.release_message(self.id));
-    }
-}
-
-impl<M: Mode> fmt::Debug for Message<M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (f.debug_struct("Message").field("header", &self.header()))
-            .field("data_len", &self.info.len)
-            .finish_non_exhaustive()
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rucx_ucs::Result;
 use rucx_ucs::mode::Mode;
 
+use super::held::HeldMessage;
 use super::kind::{Get, MessageSend, Put, StreamWrite, TagRecv, TagSend};
 use super::operation::{Kind, Operation, Post};
 use super::worker::Worker;
@@ -26,10 +27,11 @@ mod sealed {
             &self,
             event: Arc<dyn Event>,
             core: &mut Core,
+            held: &mut HeldMessage,
             data: Data,
         ) -> Result<Posted> {
             // SAFETY: passed on to the caller.
-            unsafe { self.post(core, data.after(event)) }
+            unsafe { self.post(core, held, data.after(event)) }
         }
     }
 }
@@ -46,6 +48,7 @@ impl<M: Mode> sealed::PostAfter for TagRecv<'_, M> {
         &self,
         event: Arc<dyn Event>,
         core: &mut Core,
+        _: &mut HeldMessage,
         data: Data,
     ) -> Result<Posted> {
         // SAFETY: passed on to the caller.
@@ -72,9 +75,9 @@ impl<K: Deferrable, B> Operation<K, B> {
 }
 
 impl<K: Deferrable> Post for After<K> {
-    unsafe fn post(&self, core: &mut Core, data: Data) -> Result<Posted> {
+    unsafe fn post(&self, core: &mut Core, held: &mut HeldMessage, data: Data) -> Result<Posted> {
         // SAFETY: passed on to the caller.
-        unsafe { self.kind.post_after(self.event.clone(), core, data) }
+        unsafe { self.kind.post_after(self.event.clone(), core, held, data) }
     }
 }
 

@@ -53,18 +53,29 @@ impl<H> Inbox<H> {
         self.unhandled.get_mut(&id)?.pop_front()
     }
 
-    /// The next message that is due, with its id and its handler, which must be [put back](Self::end_call).
+    /// Whether a message for `id` that arrives now can go straight to its handler.
     #[inline(always)]
-    pub(super) fn begin_call(&mut self) -> Option<(u16, MessageId, H)> {
-        if self.is_running {
-            return None;
-        }
-        let (id, message) = self.due.pop_front()?;
-        let Some(Slot::Set(handler)) = self.handlers.get_mut(usize::from(id)) else {
-            unreachable!("only a message with a handler is due")
-        };
+    pub(super) fn can_call_now(&self, id: u16) -> bool {
+        self.due.is_empty()
+            && !self.is_running
+            && matches!(self.handlers.get(usize::from(id)), Some(Slot::Set(Some(_))))
+    }
+
+    /// The next message that is due, with its id, unless a handler is running.
+    #[inline(always)]
+    pub(super) fn next_due(&mut self) -> Option<(u16, MessageId)> {
+        if self.is_running { None } else { self.due.pop_front() }
+    }
+
+    /// Takes out the handler for a message that is due. It must be [put back](Self::end_call).
+    #[inline(always)]
+    pub(super) fn begin_call(&mut self, id: u16) -> H {
         self.is_running = true;
-        Some((id, message, handler.take()?))
+        match self.handlers.get_mut(usize::from(id)) {
+            Some(Slot::Set(handler)) => handler.take(),
+            _ => None,
+        }
+        .expect("only a message with a handler is due")
     }
 
     /// Takes `handler` back, unless it has been replaced or removed meanwhile.

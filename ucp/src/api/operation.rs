@@ -8,10 +8,11 @@ use rucx_ucs::mode::{Mode, Storable};
 use rucx_ucs::{Deadline, Error, Result, Status};
 use rucx_uct::{Operand, RecvBuffer, SendBuffer};
 
+use super::held::HeldMessage;
 use super::request::{Request, dispose, finish};
 use super::scope::{Scope, Scoped};
-use super::worker::Worker;
-use crate::raw::{Core, Data, Posted};
+use super::worker::{State, Worker};
+use crate::raw::{Core, Data, Outcome, Posted};
 
 mod sealed {
     use super::*;
@@ -21,7 +22,12 @@ mod sealed {
         /// # Safety
         ///
         /// `data` must stay valid until the request completes, and be writable if the operation writes.
-        unsafe fn post(&self, core: &mut Core, data: Data) -> Result<Posted>;
+        unsafe fn post(
+            &self,
+            core: &mut Core,
+            held: &mut HeldMessage,
+            data: Data,
+        ) -> Result<Posted>;
     }
 }
 pub(super) use sealed::Post;
@@ -36,7 +42,7 @@ pub trait Kind: Post {
     /// The worker that runs the operation.
     fn worker(&self) -> &Worker<Self::Mode>;
 
-    /// The output for the word and the length of a successful [`Outcome`](crate::raw::Outcome).
+    /// The output for the word and the length of a successful [`Outcome`].
     fn output(word: u64, len: usize) -> Self::Output;
 }
 
@@ -140,12 +146,20 @@ impl<K: Kind, B: Operand> Operation<K, B> {
     pub fn wait(self, deadline: impl Into<Deadline>) -> Result<K::Output> {
         // The conversion is the user's code, which must not unwind while the core has the buffer.
         let (Self { kind, mut buffer, lend }, deadline) = (self, deadline.into());
+        let conclude =
+            |outcome: Outcome| outcome.into_result().map(|(word, len)| K::output(word, len));
         // SAFETY: `finish` ends the request before it returns or unwinds, and so before `buffer` drops.
-        let outcome = match unsafe { post(&kind, lend(&mut buffer)) } {
-            Posted::Done(outcome) => outcome,
-            Posted::Pending(id) => finish(kind.worker(), id, deadline),
-        };
-        outcome.into_result().map(|(word, len)| K::output(word, len))
+        unsafe {
+            post(
+                &kind,
+                lend(&mut buffer),
+                #[inline(always)]
+                |posted| match posted {
+                    Posted::Done(outcome) => conclude(outcome),
+                    Posted::Pending(id) => conclude(finish(kind.worker(), id, deadline)),
+                },
+            )
+        }
     }
 
     /// Starts the operation. The request has the buffer until it hands it back with the result.
@@ -157,8 +171,16 @@ impl<K: Kind, B: Operand> Operation<K, B> {
         let (kind, lend, mut buffer) =
             (self.kind, self.lend, ManuallyDrop::new(MaybeDangling::new(self.buffer)));
         // SAFETY: the request keeps the buffer, leaks it with itself, or leaves it to the worker.
-        let posted = unsafe { post(&kind, lend(&mut buffer)) };
-        Request::new(kind.worker(), posted, buffer, lend, K::output, Some(dispose))
+        unsafe {
+            post(
+                &kind,
+                lend(&mut buffer),
+                #[inline(always)]
+                |posted| {
+                    Request::new(kind.worker(), posted, buffer, lend, K::output, Some(dispose))
+                },
+            )
+        }
     }
 
     /// Starts the operation on a borrowed buffer. It ends, at the latest, with `scope`.
@@ -172,37 +194,64 @@ impl<K: Kind, B: Operand> Operation<K, B> {
     {
         let (kind, lend, mut buffer) =
             (self.kind, self.lend, ManuallyDrop::new(MaybeDangling::new(self.buffer)));
-        let posted = if scope.worker().is(kind.worker()) {
-            // SAFETY: borrowed memory outlives the scope, which ends all its requests. A buffer
-            // that owns its memory stays with its request, or with the scope, until then.
-            unsafe { post(&kind, lend(&mut buffer)) }
-        } else {
-            Posted::Done(
-                Error::new(Status::InvalidParam, "the scope belongs to another worker").into(),
+        if !scope.worker().is(kind.worker()) {
+            let error = Error::new(Status::InvalidParam, "the scope belongs to another worker");
+            let posted = Posted::Done(error.into());
+            return scope.adopt(Request::new(kind.worker(), posted, buffer, lend, K::output, None));
+        }
+        // SAFETY: borrowed memory outlives the scope, which ends all its requests. A buffer that owns
+        // its memory stays with its request, or with the scope, until then.
+        unsafe {
+            post(
+                &kind,
+                lend(&mut buffer),
+                #[inline(always)]
+                |posted| {
+                    scope.adopt(Request::new(kind.worker(), posted, buffer, lend, K::output, None))
+                },
             )
-        };
-        scope.adopt(Request::new(kind.worker(), posted, buffer, lend, K::output, None))
+        }
     }
 }
 
+/// Posts an operation, unlocks the worker, and passes the result to `then`.
+///
 /// # Safety
 ///
 /// The buffer that lent `data` must be kept, and not used, until the request has completed.
 #[inline(always)]
-unsafe fn post<K: Kind>(kind: &K, data: Data) -> Posted {
+unsafe fn post<K: Kind, T>(kind: &K, data: Data, then: impl FnOnce(Posted) -> T) -> T {
     // No value with a destructor is live across this call, since unwinding would force it out of
     // registers.
     let data = ManuallyDrop::new(data);
     let mut state = kind.worker().lock();
+    let State { core, held, .. } = &mut *state;
+    if data.is_packed() {
+        // The packer runs with the worker locked, and may want a message's data.
+        held.store(core);
+    }
     // SAFETY: the buffer's traits promise that `data` is valid while the caller keeps it.
-    let posted = ManuallyDrop::new(
-        match unsafe { kind.post(&mut state.core, ManuallyDrop::into_inner(data)) } {
+    let posted =
+        ManuallyDrop::new(match unsafe { kind.post(core, held, ManuallyDrop::into_inner(data)) } {
             Ok(posted) => posted,
             Err(error) => Posted::Done(error.into()),
-        },
-    );
-    Worker::<K::Mode>::unlock(state);
-    ManuallyDrop::into_inner(posted)
+        });
+    // Each usual result has its own copy of `then`, in which most of its fields are constants.
+    let unlock = Worker::<K::Mode>::unlock;
+    match *posted {
+        Posted::Done(Outcome { word, len, receipt, error: None }) if !receipt.is_some() => {
+            unlock(state);
+            then(Posted::Done(Outcome { word, len, ..Outcome::default() }))
+        }
+        Posted::Pending(id) => {
+            unlock(state);
+            then(Posted::Pending(id))
+        }
+        Posted::Done(_) => {
+            unlock(state);
+            then(ManuallyDrop::into_inner(posted))
+        }
+    }
 }
 
 impl<K: Kind, B: Operand + Storable<K::Mode>> IntoFuture for Operation<K, B> {
@@ -219,7 +268,7 @@ macro_rules! kind {
     (
         $(#[$doc:meta])*
         $name:ident<$life:lifetime> { $($field:ident: $type:ty),* } on $($worker:ident).+;
-        post($this:ident, $core:ident $(, $data:ident)?) => $post:expr
+        post($this:ident, $core:ident $(, $data:ident $(, $held:ident)?)?) => $post:expr
         $(; output $parts:tt -> $output:ty => $make:expr)?
     ) => {
         $(#[$doc])*
@@ -232,11 +281,12 @@ macro_rules! kind {
             unsafe fn post(
                 &self,
                 $core: &mut $crate::raw::Core,
+                _held: &mut $crate::api::held::HeldMessage,
                 data: $crate::raw::Data,
             ) -> Result<$crate::raw::Posted> {
                 // An operation with no buffer gets empty data, which needs no drop.
                 let ($this, _data) = (self, std::mem::ManuallyDrop::new(data));
-                $(let $data = std::mem::ManuallyDrop::into_inner(_data);)?
+                $(let $data = std::mem::ManuallyDrop::into_inner(_data); $(let $held = _held;)?)?
                 // SAFETY: the core asks of `data` what this function's caller has promised.
                 unsafe { $post }
             }

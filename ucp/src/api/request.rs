@@ -85,6 +85,20 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
         Some((parts.worker.as_ref()?, parts.id))
     }
 
+    /// Drops the request if nothing is left to do for it: it was over at once, with no error and no
+    /// message to put back.
+    #[inline(always)]
+    pub(super) fn unless_settled(self) -> Option<Self> {
+        let mut this = ManuallyDrop::new(self);
+        let parts = this.parts.as_mut()?;
+        if parts.worker.is_some() || parts.error.is_some() {
+            return Some(ManuallyDrop::into_inner(this));
+        }
+        // SAFETY: the request is never dropped, and its other parts own nothing.
+        unsafe { std::ptr::drop_in_place(&raw mut parts.buffer) };
+        None
+    }
+
     /// Gives up the result. The caller must keep the buffer until the core's request has ended.
     #[inline(always)]
     pub(super) fn take_dropped(&mut self) -> Option<DroppedRequest<B>> {

@@ -184,7 +184,8 @@ impl<'env, M: Mode> ScopeRequests<'env, M> {
 
     /// Takes over a request that was dropped before it gave its result.
     #[inline(never)]
-    fn adopt_dropped<B: 'env>(&self, dropped: DroppedRequest<B>) {
+    fn adopt_dropped<T, B: Operand + 'env>(&self, mut request: Request<T, B, M>) {
+        let Some(dropped) = request.take_dropped() else { return };
         // `lock` panics if this runs inside a packer or a subscriber. The core then still has the
         // buffer, so it must leak.
         let dropped = ManuallyDrop::new(dropped);
@@ -249,11 +250,10 @@ impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
 impl<T, B: Operand, M: Mode> Drop for Scoped<'_, '_, T, B, M> {
     #[inline(always)]
     fn drop(&mut self) {
-        let has_more_to_do = |it: &DroppedRequest<B>| {
-            it.id != RequestId::NONE || it.outcome.error.is_some() || it.outcome.receipt.is_some()
-        };
-        if let Some(dropped) = self.request.take_dropped().filter(has_more_to_do) {
-            self.pending.adopt_dropped(dropped);
+        // SAFETY: it is not used again.
+        let request = unsafe { ManuallyDrop::take(&mut self.request) };
+        if let Some(request) = request.unless_settled() {
+            self.pending.adopt_dropped(request);
         }
     }
 }

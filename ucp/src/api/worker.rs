@@ -15,8 +15,9 @@ use rucx_ucs::{Callback, Deadline, Error, Result, Status, WaitStep, Waiter};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::held::{HeldMessage, MAX_HELD_HEADER, Storage};
 use super::inbox::Inbox;
-use crate::raw::{self, Core, Event, ListenerId, MessageId, MessageInfo, RequestId};
+use crate::raw::{self, Core, Event, ListenerId, MessageInfo, RequestId};
 use crate::wireup::listen::BACKLOG;
 use crate::{Address, Context, Signaller, WorkerOptions};
 
@@ -51,7 +52,7 @@ pub(super) enum OnCompletion<M: Mode> {
 }
 
 /// A handler of active messages.
-pub(super) type Handler<M> = Stored<M, dyn FnMut(&Worker<M>, MessageId, &MessageInfo)>;
+pub(super) type Handler<M> = Stored<M, dyn FnMut(&Worker<M>, Storage, &MessageInfo)>;
 
 /// A handler at work. Dropping this puts it back, also if it panicked.
 struct Running<'a, M: Mode> {
@@ -64,6 +65,7 @@ impl<M: Mode> Drop for Running<'_, M> {
     #[inline(always)]
     fn drop(&mut self) {
         let mut state = self.worker.lock();
+        state.store_held();
         state.inbox.end_call(self.id, &mut self.handler);
         if M::IS_SHARED {
             // A thread may sleep until the handler has changed something.
@@ -77,6 +79,7 @@ pub(super) struct State<M: Mode> {
     pub(super) core: Core,
     pub(super) on_completion: FxHashMap<RequestId, OnCompletion<M>>,
     pub(super) inbox: Inbox<Handler<M>>,
+    pub(super) held: HeldMessage,
     pub(super) callers: FxHashMap<ListenerId, VecDeque<raw::ConnectionRequest>>,
     /// The wakers of the conditions, which are checked again after any activity.
     watchers: Vec<Waker>,
@@ -110,6 +113,19 @@ impl<M: Mode> State<M> {
         }
     }
 
+    /// Copies the message that a handler has in place, if any, to the worker's memory. That frees
+    /// its sender, and keeps its endpoint open for a reply whatever progress follows.
+    #[inline(always)]
+    fn store_held(&mut self) {
+        self.held.store(&mut self.core);
+    }
+
+    /// Whether a handler should run, or has a message in place that may keep its sender waiting.
+    #[inline(always)]
+    fn needs_progress(&self) -> bool {
+        self.inbox.is_due() || self.held.is_some()
+    }
+
     #[inline(always)]
     fn has_news(&self) -> bool {
         self.core.has_events() || !self.watchers.is_empty() || self.driver.is_some()
@@ -124,6 +140,7 @@ impl<M: Mode> Worker<M> {
             core,
             on_completion: FxHashMap::default(),
             inbox: Inbox::default(),
+            held: HeldMessage::new(options.alignment),
             callers: FxHashMap::default(),
             watchers: Vec::new(),
             driver: None,
@@ -150,11 +167,43 @@ impl<M: Mode> Worker<M> {
     #[inline(always)]
     pub fn progress(&self) -> usize {
         let mut state = self.lock();
-        let work = state.core.progress();
-        if state.has_news() || state.inbox.is_due() {
-            return self.follow_up(state, work);
+        state.store_held();
+        if state.core.poll() {
+            return self.deliver(state);
         }
-        work
+        if state.has_news() || state.inbox.is_due() {
+            return self.follow_up(state, 0);
+        }
+        0
+    }
+
+    /// Finishes a round that has work.
+    #[inline(never)]
+    fn deliver<'a>(&'a self, mut state: M::Guard<'a, State<M>>) -> usize {
+        let mut work = 0;
+        loop {
+            let State { core, inbox, held, .. } = &mut *state;
+            let found = core.deliver(
+                &mut work,
+                #[inline(always)]
+                |id, header_len| {
+                    (header_len <= MAX_HELD_HEADER && inbox.can_call_now(id)).then_some(id)
+                },
+            );
+            let Some((id, message)) = found else { break };
+            // SAFETY: the core has just left it in place, and its header is short enough.
+            let (storage, info) = unsafe { held.hold(message) };
+            let handler = inbox.begin_call(id);
+            // Tasks are woken first, since the handler may wait for them, or panic.
+            Self::unlock(state);
+            self.call(id, handler, storage, &info);
+            state = self.lock();
+            if M::IS_SHARED {
+                // Another thread may have begun the next handler.
+                state.store_held();
+            }
+        }
+        if state.has_news() || state.inbox.is_due() { self.follow_up(state, work) } else { work }
     }
 
     #[inline(never)]
@@ -175,13 +224,19 @@ impl<M: Mode> Worker<M> {
     fn run_handlers(&self) {
         loop {
             let mut state = self.lock();
-            let Some((id, message, handler)) = state.inbox.begin_call() else { return };
-            let info = state.core.message(message);
+            let Some((id, message)) = state.inbox.next_due() else { return };
+            let Ok(info) = state.core.message(message) else { continue };
+            let handler = state.inbox.begin_call(id);
             drop(state);
-            let mut running = Running { worker: self, id, handler: Some(handler) };
-            if let (Some(handler), Ok(info)) = (&mut running.handler, &info) {
-                handler(self, message, info);
-            }
+            self.call(id, handler, Storage::Stored(message), &info);
+        }
+    }
+
+    #[inline(always)]
+    fn call(&self, id: u16, handler: Handler<M>, storage: Storage, info: &MessageInfo) {
+        let mut running = Running { worker: self, id, handler: Some(handler) };
+        if let Some(handler) = &mut running.handler {
+            handler(self, storage, info);
         }
     }
 
@@ -192,7 +247,7 @@ impl<M: Mode> Worker<M> {
     /// prompt, this first spins for one, for up to 100 µs.
     pub fn arm(&self) -> Result<bool> {
         let mut state = self.lock();
-        Ok(!state.inbox.is_due() && state.core.arm()?)
+        Ok(!state.needs_progress() && state.core.arm()?)
     }
 
     /// As [`arm`](Self::arm), for the one task of an event loop that drives the worker. `waker` is
@@ -200,7 +255,7 @@ impl<M: Mode> Worker<M> {
     pub fn arm_task(&self, waker: &Waker) -> Result<bool> {
         let waker = waker.clone();
         let mut state = self.lock();
-        if state.inbox.is_due() || !state.core.arm()? {
+        if state.needs_progress() || !state.core.arm()? {
             return Ok(false);
         }
         state.core.take_activity();
@@ -280,7 +335,7 @@ impl<M: Mode> Worker<M> {
     /// Permission to sleep, unless there is work.
     pub(super) fn prepare_sleep(&self) -> Result<Option<raw::Sleep>> {
         let mut state = self.lock();
-        let sleep = if state.inbox.is_due() { None } else { state.core.prepare_sleep()? };
+        let sleep = if state.needs_progress() { None } else { state.core.prepare_sleep()? };
         Ok(sleep.inspect(|_| _ = state.core.take_activity()))
     }
 

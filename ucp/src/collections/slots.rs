@@ -5,9 +5,8 @@
 
 use rucx_ucs::table::Id;
 
-const GENERATION: u64 = 1 << 32;
-/// Keeps every id from being zero.
-const ISSUED: u64 = 1 << 63;
+/// The lowest bit of an id's generation. It is set in every id that is issued, so none is zero.
+const ISSUED: u64 = 1 << 32;
 const NO_SLOT: u32 = u32::MAX;
 
 struct Slot<T> {
@@ -20,12 +19,12 @@ struct Slot<T> {
 pub(crate) struct Slots<T> {
     slots: Vec<Slot<T>>,
     vacant: u32,
-    generation: u64,
+    generation: u32,
 }
 
 impl<T> Default for Slots<T> {
     fn default() -> Self {
-        Self { slots: Vec::new(), vacant: NO_SLOT, generation: ISSUED }
+        Self { slots: Vec::new(), vacant: NO_SLOT, generation: 1 }
     }
 }
 
@@ -36,14 +35,25 @@ impl<T: Default> Slots<T> {
         if self.is_full() {
             self.grow();
         }
-        let (id, slot) =
-            (self.generation | u64::from(self.vacant), &mut self.slots[self.vacant as usize]);
+        self.insert_within_capacity(make)
+    }
+
+    /// As [`insert_with`](Self::insert_with), with no call.
+    ///
+    /// # Panics
+    ///
+    /// If the table [is full](Self::is_full).
+    #[inline(always)]
+    pub(crate) fn insert_within_capacity(&mut self, make: impl FnOnce() -> T) -> (Id, &mut T) {
+        let id = u64::from(self.generation) << 32 | u64::from(self.vacant);
+        let slot = &mut self.slots[self.vacant as usize];
+        self.generation = self.generation.wrapping_add(2);
         self.vacant = std::mem::replace(&mut slot.id, id) as u32;
-        self.generation = self.generation.wrapping_add(GENERATION) | ISSUED;
         std::mem::forget(std::mem::replace(&mut slot.record, make()));
         (Id::from_bits(id), &mut slot.record)
     }
 
+    /// Adds a vacant slot to a table that is full.
     #[cold]
     #[inline(never)]
     fn grow(&mut self) {
@@ -62,7 +72,8 @@ impl<T> Slots<T> {
     /// The id that the next record will get.
     #[inline(always)]
     pub(crate) fn next_id(&self) -> Id {
-        Id::from_bits(self.generation | u64::from(self.vacant).min(self.slots.len() as u64))
+        let index = u64::from(self.vacant).min(self.slots.len() as u64);
+        Id::from_bits(u64::from(self.generation) << 32 | index)
     }
 
     #[inline(always)]

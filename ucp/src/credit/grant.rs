@@ -33,11 +33,11 @@ impl State {
         uct: &mut Uct,
         id: EndpointId,
         (cost, len): (usize, usize),
-        look: impl FnOnce(&mut Endpoint, &mut u64) -> T,
+        look: impl FnOnce(&mut Endpoint) -> T,
     ) -> Option<T> {
         let endpoint = self.endpoints.get_mut(id.0)?;
         endpoint.counters.messages_received += 1;
-        let seen = look(endpoint, &mut self.arrivals);
+        let seen = look(endpoint);
         endpoint.counters.bytes_received =
             endpoint.counters.bytes_received.wrapping_add(len as u64);
         if (endpoint.rx_credits.charge(cost) || endpoint.assembly.is_some())

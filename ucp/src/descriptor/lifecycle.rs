@@ -4,7 +4,7 @@
 use std::ptr::NonNull;
 
 use rucx_ucs::{Result, Status};
-use rucx_uct::Core as Uct;
+use rucx_uct::{Core as Uct, Span};
 
 use super::record::{Arrival, Body, Class, DataState, INLINE, MessageInfo, RecvDescriptor, gone};
 use crate::buffer::data::Data;
@@ -132,7 +132,28 @@ impl State {
         Ok((MessageId(id), descriptor))
     }
 
-    /// Keeps a message that a cancelled receive has put back, whose endpoint may be gone.
+    /// Keeps a copy of a whole message, whose endpoint may be gone.
+    pub(crate) fn add_copy(
+        &mut self,
+        endpoint: EndpointId,
+        class: Class,
+        word: u64,
+        header: Span<'_>,
+        data: Span<'_>,
+    ) -> Result<MessageId> {
+        if self.store.messages.is_full() {
+            self.store.admit_slot()?;
+        }
+        let header_len = header.len() as u32;
+        let (block, offset) = self.store.make_room(class, header_len, data.len())?;
+        let mut descriptor = RecvDescriptor::new(endpoint, class, word, data.len());
+        (descriptor.header_len, descriptor.body) = (header_len, Body::Block(block, offset));
+        descriptor.fill(0, header)?;
+        descriptor.data().copy_from(data)?;
+        Ok(self.add_restored(descriptor, None))
+    }
+
+    /// Keeps a message whose endpoint may be gone, such as one that a cancelled receive has put back.
     pub(super) fn add_restored(
         &mut self,
         mut descriptor: RecvDescriptor,

@@ -59,14 +59,14 @@ impl State {
         }
         let len = header_len + if is_rndv { 0 } else { start.len };
         let is_tagged = class == Class::Tagged;
-        let Some(receipt) = self.charge(uct, endpoint, (len, start.len), |it, arrivals| {
-            if is_tagged {
-                Receipt::tagged(endpoint, it.pairing.is_dialled(), arrivals)
-            } else {
-                Receipt::NONE
-            }
-        }) else {
+        let Some(is_dialled) =
+            self.charge(uct, endpoint, (len, start.len), |it| it.pairing.is_dialled())
+        else {
             return Ok(());
+        };
+        let receipt = match is_tagged {
+            true => Receipt::tagged(endpoint, is_dialled, &mut self.arrivals),
+            false => Receipt::NONE,
         };
         let name = self.endpoints.get(endpoint.0).filter(|it| it.is_traced).map(|owner| {
             self.traces.arrived(owner, Envelope { is_tagged, word, len: start.len, is_rndv })

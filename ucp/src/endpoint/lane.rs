@@ -19,8 +19,6 @@ pub(crate) struct Lane {
     pub(crate) transport: usize,
     pub(crate) is_up: bool,
     pub(crate) is_stripe: bool,
-    /// Whether its transport can hold a payload where it arrived.
-    pub(crate) holds_in_place: bool,
     /// The messages that the transport has queued, and of those the ones that it has handed off.
     pub(crate) queued: u64,
     pub(crate) sent: u64,
@@ -48,13 +46,10 @@ pub(crate) struct Lane {
 
 /// The lanes, by the index of their id.
 #[derive(Default)]
-pub(crate) struct Lanes(Vec<Slot>);
-
-/// With this enum, the small-message path learns from one test that a lane exists and is not traced.
-enum Slot {
-    Vacant,
-    Untraced(Lane),
-    Traced(Lane),
+pub(crate) struct Lanes {
+    lanes: Vec<Option<Lane>>,
+    /// All that a small message needs to know of its lane. A traced lane has none.
+    untraced: Vec<(LaneId, EndpointId)>,
 }
 
 impl Lanes {
@@ -64,19 +59,19 @@ impl Lanes {
         endpoint: EndpointId,
         transport: usize,
         is_stripe: bool,
-        holds_in_place: bool,
     ) {
-        if id.index() >= self.0.len() {
-            self.0.resize_with(id.index() + 1, || Slot::Vacant);
+        if id.index() >= self.lanes.len() {
+            self.lanes.resize_with(id.index() + 1, || None);
+            self.untraced.resize(id.index() + 1, (id, EndpointId::NONE));
         }
-        let slot = if crate::trace::is_on() { Slot::Traced } else { Slot::Untraced };
-        self.0[id.index()] = slot(Lane {
+        let untraced = if crate::trace::is_on() { EndpointId::NONE } else { endpoint };
+        self.untraced[id.index()] = (id, untraced);
+        self.lanes[id.index()] = Some(Lane {
             id,
             endpoint,
             transport,
             is_up: false,
             is_stripe,
-            holds_in_place,
             queued: 0,
             sent: 0,
             unsent: VecDeque::new(),
@@ -94,33 +89,28 @@ impl Lanes {
         });
     }
 
+    /// The lane's endpoint, or `NONE` if it is traced or does not exist.
     #[inline(always)]
-    pub(crate) fn get_untraced(&self, id: LaneId) -> Option<&Lane> {
-        match self.0.get(id.index())? {
-            Slot::Untraced(lane) if lane.id == id => Some(lane),
-            _ => None,
+    pub(crate) fn untraced_endpoint(&self, id: LaneId) -> EndpointId {
+        match self.untraced.get(id.index()) {
+            Some(&(lane, endpoint)) if lane == id => endpoint,
+            _ => EndpointId::NONE,
         }
     }
 
     #[inline(always)]
     pub(crate) fn get(&self, id: LaneId) -> Option<&Lane> {
-        match self.0.get(id.index())? {
-            Slot::Untraced(lane) | Slot::Traced(lane) => Some(lane).filter(|lane| lane.id == id),
-            Slot::Vacant => None,
-        }
+        self.lanes.get(id.index())?.as_ref().filter(|lane| lane.id == id)
     }
 
     #[inline(always)]
     pub(crate) fn get_mut(&mut self, id: LaneId) -> Option<&mut Lane> {
-        match self.0.get_mut(id.index())? {
-            Slot::Untraced(lane) | Slot::Traced(lane) => Some(lane).filter(|lane| lane.id == id),
-            Slot::Vacant => None,
-        }
+        self.lanes.get_mut(id.index())?.as_mut().filter(|lane| lane.id == id)
     }
 
     pub(crate) fn remove(&mut self, id: LaneId) {
         if self.get(id).is_some() {
-            self.0[id.index()] = Slot::Vacant;
+            (self.lanes[id.index()], self.untraced[id.index()].1) = (None, EndpointId::NONE);
         }
     }
 }

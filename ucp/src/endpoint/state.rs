@@ -205,13 +205,6 @@ impl Endpoint {
         }
     }
 
-    /// Whether a close or a flush is waiting for the endpoint's requests.
-    #[inline(always)]
-    pub(crate) fn waits_for_requests(&self) -> bool {
-        self.rma.is_busy()
-            || self.requests == 0 && (self.claim == Claim::Closing || self.peer_has_released)
-    }
-
     pub(crate) fn clear_queues(&mut self) {
         (self.control, self.messages, self.bulk) = Default::default();
         (self.rma.queue, self.rma.in_flight) = Default::default();

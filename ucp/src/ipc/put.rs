@@ -9,6 +9,7 @@ use crate::buffer::pieces::{Extent, Piece};
 use crate::device::{CopyRange, Direction, Export};
 use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
+use crate::rma::state::ExtentSummary;
 use crate::wire;
 use crate::worker::state::State;
 
@@ -53,8 +54,10 @@ impl State {
             }
         }
         let region = extra.key.as_ref().ok_or_else(blocked)?.id().to_bytes();
-        let flags = wire::ANSWERED | if first.is_in_region() { wire::FROM_REGION } else { 0 };
-        let vector = wire::Vector { region, position, count: extents.len() as u32, flags };
+        let flags = wire::ANSWERED
+            | wire::flag(wire::FROM_REGION, first.is_in_region())
+            | wire::flag(wire::CONTINUED, position > 0);
+        let vector = wire::Vector { region, count: extents.len() as u32, flags };
         let handle = export.to_bytes();
         let body = [vector.as_bytes(), Extent::bytes(extents), &handle, sources.as_bytes()];
         let handoff =
@@ -85,7 +88,7 @@ impl State {
         word: u64,
         payload: Span<'_>,
     ) -> Result<()> {
-        let (vector, len, rest) = self.read_extents(payload)?;
+        let (ExtentSummary { within, len, flags }, rest) = self.read_extents(payload)?;
         let (export, rest) = wire::split(rest)?;
         let (export, mut sources) = (Export::from_bytes(export), vec![0_u64; self.extents.len()]);
         wire::split_into(rest, sources.as_mut_bytes())?;
@@ -97,12 +100,12 @@ impl State {
             self.lanes.get_mut(lane).into_iter().for_each(|lane| lane.refused = word);
             return Ok(());
         }
-        if self.continues_refused_put(lane, word, &vector) {
+        if self.continues_refused_put(lane, word, flags) {
             return Ok(());
         }
-        let started = self.resolve_extents(vector.region, Access::WRITE).and_then(|resolved| {
-            let started = resolved.target.write(|region| {
-                let (region, is_kept) = (region.as_span(), vector.flags & wire::FROM_REGION != 0);
+        let started = self.resolve(within, Access::WRITE).and_then(|target| {
+            target.write(|region| {
+                let (region, is_kept) = (region.as_span(), flags & wire::FROM_REGION != 0);
                 let ordinal = self.device_for_span(region)?;
                 let import = self.import(uct, endpoint, (&export, ordinal), is_kept)?;
                 let copy = |(&Extent { offset, len }, &source): (&Extent, &u64)| {
@@ -118,13 +121,11 @@ impl State {
                 self.write_behind(lane, |batcher| unsafe {
                     batcher.copy(ordinal, &copies, direction, Some(&import))
                 })
-            });
-            self.last_resolved = Some(resolved);
-            started
+            })
         });
         if let Err(error) = started {
             rucx_ucs::log!(debug, %error, "cannot read the source of a peer's put");
-            self.refuse(uct, endpoint, lane, word, vector.flags, error.status());
+            self.refuse(uct, endpoint, lane, word, flags, error.status());
         } else {
             self.count(endpoint, |counters| counters.peer_bytes_put += len as u64);
         }

@@ -9,7 +9,7 @@ use super::completion::{Completion, CompletionPtr};
 use super::outcome::{Outcome, Posted};
 use super::record::{CompletionTarget, Purpose, Request, Role, Stage, UctOp};
 use crate::buffer::data::Data;
-use crate::endpoint::state::blocked;
+use crate::endpoint::state::{Claim, blocked};
 use crate::ids::{EndpointId, RequestId};
 use crate::info::Truncated;
 use crate::wire;
@@ -253,10 +253,19 @@ impl State {
         let Some(request) = self.requests.live(id) else { return };
         request.stage = Stage::Done;
         let is_plain = request.data.as_host().is_some_and(|span| request.len <= span.len())
-            && request.extra.is_none();
-        if !is_plain || request.role == Role::Flush {
-            self.release_resources(id);
+            && request.extra.is_none()
+            && request.error.is_none()
+            && request.role != Role::Flush;
+        if !is_plain || self.traces.follows_requests() {
+            return self.complete_with_resources(id);
         }
+        let &mut Request { endpoint, target, word, len, .. } = request;
+        self.report(id, endpoint, target, Some((word, len)));
+    }
+
+    #[inline(never)]
+    fn complete_with_resources(&mut self, id: RequestId) {
+        self.release_resources(id);
         let Some(&Request { endpoint, role, target, word, len, ref error, .. }) =
             self.requests.get(id)
         else {
@@ -279,13 +288,8 @@ impl State {
         success: Option<(u64, usize)>,
     ) {
         self.activity = true;
-        if endpoint != EndpointId::NONE
-            && let Some(owner) = self.endpoints.get_mut(endpoint.0)
-        {
-            owner.requests -= 1;
-            if owner.waits_for_requests() {
-                self.resume_after(endpoint, id);
-            }
+        if endpoint != EndpointId::NONE {
+            self.leave_endpoint(endpoint, id);
         }
         match (target, success) {
             (CompletionTarget::Recorded(record), Some((word, len))) => {
@@ -297,8 +301,27 @@ impl State {
         }
     }
 
-    /// Frees all that a completed request owns, and records the errors that this reveals.
+    /// Takes a request that has ended off its endpoint, which is serviced if anything waits for that.
     #[inline(never)]
+    fn leave_endpoint(&mut self, endpoint: EndpointId, id: RequestId) {
+        let Some(owner) = self.endpoints.get_mut(endpoint.0) else { return };
+        owner.requests -= 1;
+        let is_ending = owner.claim == Claim::Closing || owner.peer_has_released;
+        let is_awaited = if owner.rma.is_busy() {
+            owner.rma.in_flight.pop_front_if(|oldest| *oldest == id);
+            let must_retire = owner.rma.in_flight.front().is_some_and(|&oldest| {
+                self.requests.live(oldest).is_none_or(|oldest| oldest.stage == Stage::Waiting)
+            });
+            must_retire || is_ending || !owner.rma.queue.is_empty()
+        } else {
+            is_ending && owner.requests == 0
+        };
+        if is_awaited {
+            self.schedule(endpoint);
+        }
+    }
+
+    /// Frees all that a completed request owns, and records the errors that this reveals.
     fn release_resources(&mut self, id: RequestId) {
         let Some(request) = self.requests.get_mut(id) else { return };
         let data = std::mem::replace(&mut request.data, Data::empty());
@@ -328,8 +351,8 @@ impl State {
         request.error = request.error.take().or(error);
         if let Some(extra) = extra {
             if request.is_batch() {
-                let error = request.error.clone();
-                self.end_members(&extra.members, error.as_ref());
+                let (endpoint, error) = (request.endpoint, request.error.clone());
+                self.end_members(endpoint, &extra.members, error.as_ref());
             }
             self.requests.recycle(extra);
         }
@@ -400,12 +423,9 @@ impl State {
         offset: usize,
         bytes: Span<'_>,
     ) {
+        let Some(request) = self.requests.live(id) else { return };
         // SAFETY: the caller vouches for the role, and a live request has not completed.
-        let written = self
-            .requests
-            .live(id)
-            .map(|request| unsafe { request.data.write(&mut self.scratch, offset, bytes) });
-        if let Some(Err(error)) = written {
+        if let Err(error) = unsafe { request.data.write(&mut self.scratch, offset, bytes) } {
             self.terminate(uct, id, error);
         }
     }

@@ -9,100 +9,118 @@
 use rucx_ucs::Error;
 use rucx_uct::{Access, Core as Uct, MemoryKind, RemoteKey, Span};
 
-use super::state::{Method, Phase};
+use super::state::{Accesses, Phase};
 use crate::buffer::data::Data;
 use crate::buffer::pieces::{Extent, Piece};
+use crate::endpoint::route::Route;
 use crate::ids::{EndpointId, RequestId};
-use crate::request::record::{CompletionTarget, Request, Role, Stage};
+use crate::request::record::{CompletionTarget, Extra, Request, Role, Stage};
+use crate::request::table::Requests;
 use crate::worker::state::{Core, State};
 
 /// With this many accesses unanswered, a get loses nothing by waiting for the next few.
-const COALESCE_FROM: usize = 16;
+const COALESCE_FROM: usize = 4;
 /// A batch leaves at this many members or with a fragment of bytes, so the target works meanwhile.
 const MAX_MEMBERS: usize = 128;
 /// A get is short if this many fit in a fragment.
 const MIN_PER_FRAGMENT: usize = 8;
 
-impl Core {
-    /// Makes an emulated get a member of a batch, if it is short and others are ahead of it. A batch
-    /// leaves when it is full, or with the endpoint's next other access or progress.
-    #[inline(always)]
-    pub(super) fn coalesce_get(
-        &mut self,
-        id: EndpointId,
-        buffer: Span<'_>,
-        key: &RemoteKey,
-        offset: u64,
-    ) -> Option<RequestId> {
-        let rma = &self.state.endpoints.get(id.0)?.rma;
-        if rma.in_flight.len() < COALESCE_FROM && rma.queue.is_empty() {
-            return None;
-        }
-        self.join_batch(id, buffer, key, offset)
-    }
+/// Whether an emulated get should try to [join a batch](Core::join_batch).
+#[inline(always)]
+pub(super) fn is_backlogged(rma: &Accesses) -> bool {
+    rma.in_flight.len() >= COALESCE_FROM || !rma.queue.is_empty()
+}
 
-    #[inline(never)]
-    fn join_batch(
+impl Core {
+    /// Makes an emulated get a member of a batch, if it is short. A batch leaves when it is full, or
+    /// with the endpoint's next other access or progress.
+    #[inline(always)]
+    pub(super) fn join_batch(
         &mut self,
-        id: EndpointId,
+        (id, route): (EndpointId, Route),
         buffer: Span<'_>,
         key: &RemoteKey,
         offset: u64,
     ) -> Option<RequestId> {
         let (state, uct, len) = (&mut self.state, &mut self.uct, buffer.len());
-        let route = *state.endpoints.get(id.0)?.open_route()?;
-        let transport = &state.transports[route.transport];
-        let fragment = transport.fragment;
+        let fragment = route.fragment as usize;
         if !(1..=fragment / MIN_PER_FRAGMENT).contains(&len)
             || state.refuses_to_queue
             || key.kind() != MemoryKind::Host
-            || transport.method_for(uct, route.lane, key) != Method::Emulated
         {
             return None;
         }
         key.check(offset, len, Access::READ).ok()?;
-        let batch = match state.open_batch(id) {
-            Some((batch, request)) => {
-                let (bytes, extra) = (request.end, request.extra());
-                let is_alike = extra.key.as_ref().is_some_and(|it| it.id() == key.id());
-                if is_alike && bytes + len <= fragment && extra.members.len() < MAX_MEMBERS {
-                    batch
-                } else {
-                    state.send_pending(uct, id);
-                    // Gets that alternate between regions would each pay for a batch.
-                    is_alike.then_some(())?;
-                    state.begin_batch(id, key)?
-                }
-            }
-            None => state.begin_batch(id, key)?,
-        };
-        let member = state.add_request_with(id, || {
-            Request::new(id, Role::Get, Stage::Receiving, Data::contiguous(buffer))
-        });
-        let request = state.requests.live(batch).expect("it is in the queue");
-        request.end += len;
-        let extra = request.extra();
-        extra.extents.list.push(Extent { offset, len });
-        extra.members.push(member);
-        // The batch counts as one emulated access when it leaves.
-        let is_further = extra.members.len() > 1;
-        let counters = &mut state.endpoints.get_mut(id.0).expect("it was just used").counters;
-        counters.bytes_got += len as u64;
-        counters.emulated += u64::from(is_further);
-        Some(member)
+        if let Some(member) = state.add_member(id, fragment, buffer, key, offset) {
+            return Some(member);
+        }
+        state.begin_batch(uct, id, key)?;
+        state.add_member(id, fragment, buffer, key, offset)
     }
 }
 
+/// The length and the members of the last access in the queue, if it is a batch that has not begun.
+#[inline(always)]
+fn open_batch<'a>(
+    rma: &Accesses,
+    requests: &'a mut Requests,
+) -> Option<(&'a mut usize, &'a mut Extra)> {
+    let request = requests.live((*rma.queue.back()?)?).filter(|it| it.is_batch())?;
+    let extra = request.extra.as_deref_mut().filter(|extra| extra.plan.phase == Phase::Begin)?;
+    Some((&mut request.end, extra))
+}
+
+#[inline(always)]
+fn is_for(batch: &Extra, key: &RemoteKey) -> bool {
+    batch.key.as_ref().is_some_and(|it| it.id() == key.id())
+}
+
 impl State {
-    /// The last access in the endpoint's queue, if it is a batch that has not begun.
-    #[inline]
-    pub(super) fn open_batch(&mut self, id: EndpointId) -> Option<(RequestId, &mut Request)> {
-        let last = (*self.endpoints.get(id.0)?.rma.queue.back()?)?;
-        let request = self.requests.live(last).filter(|it| it.is_batch())?;
-        (request.extra().plan.phase == Phase::Begin).then_some((last, request))
+    /// Whether the last access in the endpoint's queue is a batch that has not begun.
+    pub(super) fn has_open_batch(&mut self, id: EndpointId) -> bool {
+        let endpoint = self.endpoints.get(id.0);
+        endpoint.is_some_and(|endpoint| open_batch(&endpoint.rma, &mut self.requests).is_some())
     }
 
-    fn begin_batch(&mut self, id: EndpointId, key: &RemoteKey) -> Option<RequestId> {
+    /// Adds a get to the endpoint's open batch, if that is for its region and has room.
+    #[inline(always)]
+    fn add_member(
+        &mut self,
+        id: EndpointId,
+        fragment: usize,
+        buffer: Span<'_>,
+        key: &RemoteKey,
+        offset: u64,
+    ) -> Option<RequestId> {
+        let (endpoint, member) = (self.endpoints.get_mut(id.0)?, self.requests.next_id());
+        let ((end, extra), len) = (open_batch(&endpoint.rma, &mut self.requests)?, buffer.len());
+        if !is_for(extra, key) || *end + len > fragment || extra.members.len() == MAX_MEMBERS {
+            return None;
+        }
+        // The batch counts as one emulated access when it leaves.
+        endpoint.counters.emulated += u64::from(!extra.members.is_empty());
+        endpoint.counters.bytes_got += len as u64;
+        *end += len;
+        extra.extents.list.push(Extent { offset, len });
+        extra.members.push(member);
+        endpoint.requests += 1;
+        self.requests.insert_with(
+            #[inline(always)]
+            || Request::new(id, Role::Get, Stage::Receiving, Data::contiguous(buffer)),
+        );
+        self.requests.list_under(id, member);
+        Some(member)
+    }
+
+    /// Sends the open batch, if any, and begins another.
+    #[inline(never)]
+    fn begin_batch(&mut self, uct: &mut Uct, id: EndpointId, key: &RemoteKey) -> Option<()> {
+        if let Some((_, extra)) = open_batch(&self.endpoints.get(id.0)?.rma, &mut self.requests) {
+            let is_alike = is_for(extra, key);
+            self.send_pending(uct, id);
+            // Gets that alternate between regions would each pay for a batch.
+            is_alike.then_some(())?;
+        }
         self.endpoint_with_room(id).ok()?;
         let mut extra = self.requests.new_extra();
         (extra.key, extra.plan.must_emulate) = (Some(key.clone()), true);
@@ -114,10 +132,11 @@ impl State {
         });
         self.endpoints.get_mut(id.0)?.rma.queue.push_back(Some(batch));
         self.schedule(id);
-        Some(batch)
+        Some(())
     }
 
     /// Stores the bytes from `offset` of a batch in the buffers of those members that still wait.
+    #[inline(never)]
     pub(crate) fn unpack_batch(
         &mut self,
         uct: &mut Uct,
@@ -141,17 +160,23 @@ impl State {
         self.requests.live(id).expect("only members can have ended").extra = Some(extra);
     }
 
-    /// Ends the members of a batch as it has ended.
-    pub(crate) fn end_members(&mut self, members: &[RequestId], error: Option<&Error>) {
+    /// Ends the members of a batch on `endpoint` as it has ended. The batch's own end then resumes
+    /// whatever waits on the endpoint.
+    pub(crate) fn end_members(
+        &mut self,
+        endpoint: EndpointId,
+        members: &[RequestId],
+        error: Option<&Error>,
+    ) {
+        let mut ended = 0;
         for &member in members {
-            if let Some(error) = error {
-                self.note_refused_get(member, error);
-                self.requests
-                    .live(member)
-                    .into_iter()
-                    .for_each(|it| it.error = Some(error.clone()));
-            }
-            self.complete(member);
+            error.into_iter().for_each(|error| self.note_refused_get(member, error));
+            let Some(request) = self.requests.live(member) else { continue };
+            (request.stage, request.error) = (Stage::Done, error.cloned());
+            let target = request.target;
+            self.report(member, EndpointId::NONE, target, error.is_none().then_some((0, 0)));
+            ended += 1;
         }
+        self.endpoints.get_mut(endpoint.0).into_iter().for_each(|owner| owner.requests -= ended);
     }
 }

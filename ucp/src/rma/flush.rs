@@ -9,7 +9,6 @@ use crate::endpoint::control::Control;
 use crate::endpoint::lane::Lanes;
 use crate::endpoint::state::{Claim, Endpoint, blocked, closed};
 use crate::ids::{EndpointId, RequestId};
-use crate::info::Counters;
 use crate::request::outcome::{Outcome, Posted};
 use crate::request::record::{CompletionTarget, Purpose, Request, Role, Stage, UctOp};
 use crate::wire;
@@ -77,8 +76,9 @@ impl Core {
     fn flush_inline(&mut self, id: EndpointId) -> Option<()> {
         let endpoint = self.state.endpoints.get_mut(id.0)?;
         let route = *endpoint.open_route()?;
-        let lane = self.state.lanes.get_untraced(route.lane)?;
-        let is_idle = endpoint.lanes.len() == 1
+        let lane = self.state.lanes.get(route.lane)?;
+        let is_idle = !endpoint.is_traced
+            && endpoint.lanes.len() == 1
             && endpoint.messages.is_empty()
             && endpoint.control.is_empty()
             && !endpoint.rma.is_busy()
@@ -144,33 +144,6 @@ impl State {
             .filter(|(_, endpoint)| wanted(endpoint))
             .map(|(id, _)| EndpointId(id))
             .collect()
-    }
-
-    /// Accounts for an access that needed no request, and returns the endpoint's counters.
-    #[inline(always)]
-    pub(super) fn note_immediate(&mut self, id: EndpointId, is_write: bool) -> &mut Counters {
-        let endpoint = self.endpoints.get_mut(id.0).expect("the access has just used it");
-        endpoint.rma.note_native(is_write);
-        &mut endpoint.counters
-    }
-
-    /// The same for one that has left as a message.
-    #[inline(always)]
-    pub(super) fn note_emulated(&mut self, id: EndpointId, path: Paths) -> &mut Counters {
-        let endpoint = self.endpoints.get_mut(id.0).expect("the access has just used it");
-        endpoint.rma.used.add(path);
-        endpoint.counters.emulated += 1;
-        &mut endpoint.counters
-    }
-
-    /// Has the endpoint serviced after the end of a request, unless that was its only access.
-    pub(crate) fn resume_after(&mut self, id: EndpointId, request: RequestId) {
-        let Some(endpoint) = self.endpoints.get_mut(id.0) else { return };
-        endpoint.rma.in_flight.pop_front_if(|oldest| *oldest == request);
-        if endpoint.rma.is_busy() || endpoint.claim == Claim::Closing || endpoint.peer_has_released
-        {
-            self.schedule(id);
-        }
     }
 
     /// Blocks the access at the head of the queue until the writes on `paths` are confirmed.

@@ -5,15 +5,18 @@
 //! Otherwise it gives the access's request, which is `NONE` if the access is over.
 #![allow(unsafe_code)]
 
+use rucx_ucs::Result;
 use rucx_uct::{
-    Access, Capabilities, EndpointId as LaneId, HostSpan, Mapping, RemoteKey, Span, SpanMut,
+    Access, Capabilities, Core as Uct, Handoff, HostSpan, Mapping, RemoteKey, Span, SpanMut,
 };
 use zerocopy::IntoBytes;
 
 use super::arguments::Atomic;
+use super::coalescing::is_backlogged;
 use super::state::{GET_WINDOW, Method, Paths, ZCOPY_FROM, weight_of};
 use crate::buffer::data::{Data, writable};
-use crate::endpoint::route::Route;
+use crate::endpoint::lane::Lane;
+use crate::endpoint::state::Endpoint;
 use crate::ids::{EndpointId, RequestId};
 use crate::info::Counters;
 use crate::request::record::{Request, Role, Stage};
@@ -44,28 +47,6 @@ impl Core {
         }
         endpoint.rma.note_native(is_write);
         Some(&mut endpoint.counters)
-    }
-
-    /// How an access can leave now, if at all. If that is through a mapping, this binds its key.
-    #[inline(always)]
-    fn inline_method(
-        &mut self,
-        id: EndpointId,
-        key: &RemoteKey,
-        path: Paths,
-    ) -> Option<(Route, Method)> {
-        let endpoint = self.state.endpoints.get(id.0)?;
-        let route = *endpoint.open_route()?;
-        let method =
-            self.state.transports[route.transport].method_for(&mut self.uct, route.lane, key);
-        let is_clear = match method {
-            Method::Mapped | Method::Native => endpoint.rma.is_clear_for_native(),
-            _ => endpoint.control.is_empty() && endpoint.rma.is_clear_for(path),
-        };
-        if is_clear && method == Method::Mapped {
-            self.state.bound_keys.set(id, key, self.uct.mapped(route.lane, key));
-        }
-        is_clear.then_some((route, method))
     }
 
     /// The first step of a plain [`put`](Self::put): issues it within the call, unless it must queue.
@@ -102,22 +83,45 @@ impl Core {
         key: &RemoteKey,
         offset: u64,
     ) -> Option<RequestId> {
-        let (data, path) = (data.span(), Paths::of_put(key));
-        let (len, (Route { lane, transport, .. }, method)) =
-            (data.len(), self.inline_method(id, key, path)?);
-        let transport = &self.state.transports[transport];
+        let (Self { uct, state }, data) = (&mut *self, data.span());
+        let (endpoint, len) = (state.endpoints.get_mut(id.0)?, data.len());
+        let (route, path) = (*endpoint.open_route()?, Paths::of_put(key));
+        let method = route.method_for(uct, key);
         if method != Method::Emulated {
-            let is_worth_copying = !transport.has_adapter || len < ZCOPY_FROM;
-            is_worth_copying.then(|| self.uct.put_bcopy(lane, &[data], key, offset))?.ok()?;
-            self.state.note_immediate(id, true).bytes_put += len as u64;
+            let is_worth_copying =
+                len < ZCOPY_FROM || !state.transports[route.transport].has_adapter;
+            let put = |uct: &mut Uct| uct.put_bcopy(route.lane, &[data], key, offset);
+            self.access_natively(id, key, (method, true), is_worth_copying.then_some(put)?)?
+                .bytes_put += len as u64;
             return Some(RequestId::NONE);
         }
-        key.check(offset, len, Access::WRITE).ok().filter(|()| transport.fits(len))?;
-        let range = wire::Range::new(key, offset, len);
-        let request = self.send_one_way(id, lane, wire::PUT, &[range.as_bytes().into(), data])?;
-        self.state.lanes.get_mut(lane)?.bulk_bytes += len as u64;
-        self.state.note_emulated(id, path).bytes_put += len as u64;
-        Some(request)
+        key.check(offset, len, Access::WRITE).ok()?;
+        (route.fits(len) && endpoint.is_clear_for(path)).then_some(())?;
+        let (lane, range) = (state.lanes.get_mut(route.lane)?, wire::Range::new(key, offset, len));
+        let handoff = send_one_way(uct, lane, wire::PUT, &[range.as_bytes().into(), data])?;
+        lane.bulk_bytes += len as u64;
+        endpoint.note_emulated(path).bytes_put += len as u64;
+        Some(state.await_handoff(id, route.lane, handoff))
+    }
+
+    /// Has the transport do an `access` that is over when it returns. If that is through a mapping,
+    /// this binds the key.
+    #[inline(always)]
+    fn access_natively(
+        &mut self,
+        id: EndpointId,
+        key: &RemoteKey,
+        (method, is_write): (Method, bool),
+        access: impl FnOnce(&mut Uct) -> Result<()>,
+    ) -> Option<&mut Counters> {
+        let endpoint =
+            self.state.endpoints.get_mut(id.0).filter(|it| it.rma.is_clear_for_native())?;
+        if method == Method::Mapped {
+            self.state.bound_keys.set(id, key, self.uct.mapped(endpoint.route?.lane, key));
+        }
+        access(&mut self.uct).ok()?;
+        endpoint.rma.note_native(is_write);
+        Some(&mut endpoint.counters)
     }
 
     /// The same for [`get`](Self::get).
@@ -160,29 +164,33 @@ impl Core {
         key: &RemoteKey,
         offset: u64,
     ) -> Option<RequestId> {
-        if let Some(member) = self.coalesce_get(id, buffer.span(), key, offset) {
-            return Some(member);
-        }
-        // SAFETY: `get_inline` made it from the destination that its caller lends.
-        let mut buffer = unsafe { writable(buffer.span()) };
-        let (len, (Route { lane, transport, .. }, method)) =
-            (buffer.len(), self.inline_method(id, key, Paths::UNORDERED)?);
-        let transport = &self.state.transports[transport];
+        let (buffer, endpoint) = (buffer.span(), self.state.endpoints.get_mut(id.0)?);
+        let (route, len) = (*endpoint.open_route()?, buffer.len());
+        let method = route.method_for(&mut self.uct, key);
         if method != Method::Emulated {
-            let is_synchronous = transport.has(Capabilities::GET_SHORT);
-            is_synchronous
-                .then(|| self.uct.get_short(lane, buffer.reborrow(), key, offset))?
-                .ok()?;
-            self.state.note_immediate(id, false).bytes_got += len as u64;
+            self.state.transports[route.transport].has(Capabilities::GET_SHORT).then_some(())?;
+            // SAFETY: `get_inline` made the buffer from the destination that its caller lends.
+            let get =
+                |uct: &mut Uct| uct.get_short(route.lane, unsafe { writable(buffer) }, key, offset);
+            self.access_natively(id, key, (method, false), get)?.bytes_got += len as u64;
             return Some(RequestId::NONE);
         }
-        key.check(offset, len, Access::READ).ok().filter(|()| transport.fits(len))?;
-        let range = wire::Range::new(key, offset, len);
-        let request = self.send_request(id, lane, wire::GET, range.as_bytes(), || {
-            Request::new(id, Role::Get, Stage::Receiving, Data::contiguous(buffer.as_span()))
-        })?;
-        self.state.note_emulated(id, Paths::UNORDERED).bytes_got += len as u64;
-        Some(request)
+        if is_backlogged(&endpoint.rma)
+            && let Some(member) = self.join_batch((id, route), buffer, key, offset)
+        {
+            return Some(member);
+        }
+        key.check(offset, len, Access::READ).ok().filter(|()| route.fits(len))?;
+        let get = wire::Get { range: wire::Range::new(key, offset, len), position: 0 };
+        self.send_request(
+            (id, Paths::UNORDERED),
+            (wire::GET, get.as_bytes()),
+            #[inline(always)]
+            |counters| {
+                counters.bytes_got += len as u64;
+                Request::new(id, Role::Get, Stage::Receiving, Data::contiguous(buffer))
+            },
+        )
     }
 
     /// The first step of [`atomic`](Self::atomic): applies it through a mapping if its key is bound to
@@ -217,67 +225,92 @@ impl Core {
         Atomic { key, offset, op, width }: Atomic<'_>,
         fetch: bool,
     ) -> Option<RequestId> {
-        let (Route { lane, .. }, Method::Emulated) = self.inline_method(id, key, Paths::ORDERED)?
-        else {
-            return None;
-        };
+        let Self { uct, state } = &mut *self;
+        let endpoint = state.endpoints.get_mut(id.0)?;
+        let route = *endpoint.open_route()?;
+        let method = route.method_for(uct, key);
+        if method == Method::Mapped && endpoint.rma.is_clear_for_native() {
+            state.bound_keys.set(id, key, uct.mapped(route.lane, key));
+        }
+        let lane = state.lanes.get_mut(route.lane).filter(|_| method == Method::Emulated)?;
         key.check_atomic(offset, width).ok()?;
-        if self.state.lanes.get(lane)?.unconfirmed.as_ref().is_some_and(|it| it.diverts()) {
+        if lane.unconfirmed.as_ref().is_some_and(|it| it.diverts()) {
             return None;
         }
-        let flags = if fetch { wire::ANSWERED | wire::FETCH } else { 0 };
+        let flags = wire::flag(wire::ANSWERED | wire::FETCH, fetch);
         let atomic = wire::Atomic::new(key, offset, op, width, flags);
         let request = if fetch {
-            self.send_request(id, lane, wire::ATOMIC, atomic.as_bytes(), || Request {
-                awaited: 1,
-                ..Request::new(id, Role::Atomic, Stage::Finishing, Data::empty())
-            })
+            self.send_request(
+                (id, Paths::ORDERED),
+                (wire::ATOMIC, atomic.as_bytes()),
+                |counters| {
+                    counters.atomics += 1;
+                    let request = Request::new(id, Role::Atomic, Stage::Finishing, Data::empty());
+                    Request { awaited: 1, ..request }
+                },
+            )?
         } else {
-            self.send_one_way(id, lane, wire::ATOMIC, &[atomic.as_bytes().into()])
-        }?;
-        self.state.note_atomic(lane, request, atomic);
-        self.state.note_emulated(id, Paths::ORDERED).atomics += 1;
+            endpoint.is_clear_for(Paths::ORDERED).then_some(())?;
+            let handoff = send_one_way(uct, lane, wire::ATOMIC, &[atomic.as_bytes().into()])?;
+            endpoint.note_emulated(Paths::ORDERED).atomics += 1;
+            state.await_handoff(id, route.lane, handoff)
+        };
+        self.state.note_atomic(route.lane, request, atomic);
         Some(request)
     }
 
-    /// Sends a write that only a flush confirms.
-    #[inline(always)]
-    fn send_one_way(
-        &mut self,
-        id: EndpointId,
-        lane: LaneId,
-        kind: u8,
-        body: &[Span<'_>],
-    ) -> Option<RequestId> {
-        let written = &mut self.state.lanes.get_mut(lane)?.written;
-        // The target echoes this id when it refuses the write. It is not zero, and is no request's id.
-        let name = *written % u64::from(u32::MAX) + 1;
-        let handoff = self.uct.am_bcopy(lane, kind, name, body).ok()?;
-        *written += 1;
-        Some(self.state.await_handoff(id, lane, handoff))
-    }
-
-    /// Sends a message that the target answers, and makes the request that waits for the answer.
+    /// Sends a message that the target answers. `request` then counts the access, and makes the
+    /// request that waits for the answer.
     #[inline(always)]
     fn send_request(
         &mut self,
-        endpoint: EndpointId,
-        lane: LaneId,
-        kind: u8,
-        body: &[u8],
-        request: impl FnOnce() -> Request,
+        (id, path): (EndpointId, Paths),
+        (kind, body): (u8, &[u8]),
+        request: impl FnOnce(&mut Counters) -> Request,
     ) -> Option<RequestId> {
-        let state = &mut self.state;
-        let in_flight = &mut state.endpoints.get_mut(endpoint.0)?.rma.in_flight;
-        if state.refuses_to_queue || in_flight.len() >= MAX_UNANSWERED {
+        let Self { uct, state } = self;
+        let endpoint = state.endpoints.get_mut(id.0).filter(|it| it.is_clear_for(path))?;
+        if state.refuses_to_queue || endpoint.rma.in_flight.len() >= MAX_UNANSWERED {
             return None;
         }
-        let id = state.requests.next_id();
-        let handoff = self.uct.try_am_bcopy(lane, kind, id.to_bits(), body.into())?;
-        in_flight.push_back(id);
-        state.add_request_with(endpoint, request);
+        let (lane, next) = (endpoint.route?.lane, state.requests.next_id());
+        let handoff = uct.try_am_bcopy(lane, kind, next.to_bits(), body.into())?;
+        endpoint.rma.in_flight.push_back(next);
+        endpoint.requests += 1;
+        let counters = endpoint.note_emulated(path);
+        state.requests.insert_with(
+            #[inline(always)]
+            || request(counters),
+        );
+        state.requests.list_under(id, next);
         state.activity = true;
         state.note_handoff(lane, handoff, RequestId::NONE);
-        Some(id)
+        Some(next)
     }
+}
+
+impl Endpoint {
+    /// Whether an emulated access may take `path` now.
+    #[inline(always)]
+    fn is_clear_for(&self, path: Paths) -> bool {
+        self.control.is_empty() && self.rma.is_clear_for(path)
+    }
+
+    /// Accounts for an access that has left as a message, and returns the counters.
+    #[inline(always)]
+    fn note_emulated(&mut self, path: Paths) -> &mut Counters {
+        self.rma.used.add(path);
+        self.counters.emulated += 1;
+        &mut self.counters
+    }
+}
+
+/// Sends a write that only a flush confirms.
+#[inline(always)]
+fn send_one_way(uct: &mut Uct, lane: &mut Lane, kind: u8, body: &[Span<'_>]) -> Option<Handoff> {
+    // The target echoes this id when it refuses the write. It is not zero, and is no request's id.
+    let name = lane.written % (1 << 31) + 1;
+    let handoff = uct.am_bcopy(lane.id, kind, name, body).ok()?;
+    lane.written += 1;
+    Some(handoff)
 }

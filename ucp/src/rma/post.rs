@@ -168,7 +168,7 @@ impl Core {
             ..Request::new(endpoint, role, Stage::Accessing, data)
         });
         // Unlike other accesses in the queue, a batch may only be waiting for members.
-        let follows_batch = state.open_batch(endpoint).is_some();
+        let follows_batch = state.has_open_batch(endpoint);
         let queue = &mut state.open_endpoint(endpoint)?.rma.queue;
         queue.push_back(Some(id));
         if queue.len() == 1 || follows_batch {

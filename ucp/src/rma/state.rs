@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use rucx_ucs::Error;
-use rucx_uct::{Access, MemoryKind, RemoteKey, Target};
+use rucx_uct::{MemoryKind, RegionId, RemoteKey};
 
 use crate::collections::queue::Queue;
 use crate::ids::RequestId;
@@ -99,11 +99,13 @@ impl Paths {
     }
 }
 
-/// The start of a region, which a peer's access has been checked against. Revocation closes it.
-pub(crate) struct CheckedRegion {
-    pub(super) region: [u8; 16],
-    pub(super) rights: Access,
-    pub(crate) target: Target,
+/// What the list of extents in a peer's put or get amounts to.
+#[derive(Clone, Copy)]
+pub(crate) struct ExtentSummary {
+    /// The region, and the offset in it at which they all have ended.
+    pub(crate) within: (RegionId, u64),
+    pub(crate) len: usize,
+    pub(crate) flags: u32,
 }
 
 /// What a target spends on one request for `count` extents, in units of an extent.

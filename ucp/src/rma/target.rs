@@ -11,7 +11,7 @@ use rucx_uct::{
 };
 use zerocopy::IntoBytes;
 
-use super::state::{CheckedRegion, GET_WINDOW, weight_of};
+use super::state::{ExtentSummary, GET_WINDOW, weight_of};
 use crate::buffer::data::{Data, unbound};
 use crate::buffer::pieces::{Extent, Piece};
 use crate::endpoint::control::Control;
@@ -25,50 +25,41 @@ use crate::worker::state::State;
 /// Gets that were given up no longer count at the initiator, so the target allows for more than the window.
 const MAX_SERVING: usize = 64 * GET_WINDOW;
 impl State {
-    /// Copies a message's extents into `self.extents`, and returns their total length and the rest.
+    /// Copies a message's extents into `self.extents`, and returns their sum and the rest.
+    #[inline(always)]
     pub(crate) fn read_extents<'a>(
         &mut self,
         payload: Span<'a>,
-    ) -> Result<(wire::Vector, usize, Span<'a>)> {
-        let (vector, rest) = wire::split::<wire::Vector>(payload)?;
-        if vector.count == 0 || vector.count as usize > rest.len() / size_of::<Extent>() {
+    ) -> Result<(ExtentSummary, Span<'a>)> {
+        let (wire::Range { vector, offset, len }, mut rest) = wire::split(payload)?;
+        let (mut end, mut len) = (offset.saturating_add(len as u64), len);
+        self.extents.clear();
+        self.extents.push(Extent { offset, len });
+        if vector.count != 1 {
+            let later = (vector.count as usize).wrapping_sub(1);
+            (end, len) = self.read_later_extents(later, rest)?;
+            rest = rest.part(later * size_of::<Extent>(), rest.len() - later * size_of::<Extent>());
+        }
+        let within = (RegionId::from_bytes(vector.region), end);
+        Ok((ExtentSummary { within, len, flags: vector.flags }, rest))
+    }
+
+    /// Adds `count` extents to the first. Returns where they all end, and their total length.
+    #[inline(never)]
+    fn read_later_extents(&mut self, count: usize, bytes: Span<'_>) -> Result<(u64, usize)> {
+        if count > bytes.len() / size_of::<Extent>() {
             return Err(wire::violation("a truncated list of extents"));
         }
-        self.extents.resize(vector.count as usize, Extent::default());
-        let rest = wire::split_into(rest, Extent::bytes_mut(&mut self.extents))?;
-        Ok((
-            vector,
-            self.extents.iter().fold(0, |sum, extent| extent.len.saturating_add(sum)),
-            rest,
-        ))
+        self.extents.resize(1 + count, Extent::default());
+        wire::split_into(bytes, Extent::bytes_mut(&mut self.extents[1..]))?;
+        Ok(self.extents.iter().fold((0, 0), |(end, sum), &Extent { offset, len }| {
+            (end.max(offset.saturating_add(len as u64)), len.saturating_add(sum))
+        }))
     }
 
-    /// Checks the first `end` bytes of a region, unless the last access was checked against as many.
-    #[inline]
-    fn resolve(&mut self, region: [u8; 16], end: u64, rights: Access) -> Result<CheckedRegion> {
-        let is_enough = |last: &CheckedRegion| {
-            (last.region, last.rights) == (region, rights)
-                && end <= last.target.len() as u64
-                && !last.target.is_revoked()
-        };
-        if let Some(last) = self.last_resolved.take().filter(is_enough) {
-            return Ok(last);
-        }
-        let target =
-            self.context.uct().resolve(RegionId::from_bytes(region), 0, end as usize, rights)?;
-        Ok(CheckedRegion { region, rights, target })
-    }
-
-    /// Checks `self.extents` against a region. They are then relative to its start, as the target is.
-    #[inline]
-    pub(crate) fn resolve_extents(
-        &mut self,
-        region: [u8; 16],
-        rights: Access,
-    ) -> Result<CheckedRegion> {
-        let end =
-            self.extents.iter().map(|extent| extent.offset.saturating_add(extent.len as u64)).max();
-        self.resolve(region, end.unwrap_or(0), rights)
+    /// Checks an access that outlasts one copy, or that needs the worker's state meanwhile.
+    pub(crate) fn resolve(&self, (region, end): (RegionId, u64), rights: Access) -> Result<Target> {
+        self.context.uct().resolve(region, 0, end as usize, rights)
     }
 
     pub(crate) fn on_put(
@@ -79,29 +70,33 @@ impl State {
         word: u64,
         payload: Span<'_>,
     ) -> Result<()> {
-        let (vector, len, bytes) = self.read_extents(payload)?;
+        let (ExtentSummary { within, len, flags }, bytes) = self.read_extents(payload)?;
         if len != bytes.len() {
             return Err(wire::violation("a put whose extents and bytes differ in length"));
         }
-        if self.continues_refused_put(lane, word, &vector) {
+        if self.continues_refused_put(lane, word, flags) {
             return Ok(());
         }
-        let written = self.resolve_extents(vector.region, Access::WRITE).and_then(|resolved| {
-            let written = resolved.target.write(|region| match region.kind() {
-                MemoryKind::Device(ordinal) => self.stage_put(lane, ordinal, region, bytes),
-                _ => scatter(&self.extents, region, bytes, |mut destination, source| {
-                    match vector.flags & wire::HUGE != 0 && source.len() >= 4096 {
-                        true => destination.stream_from(source),
-                        false => destination.copy_from(source),
-                    }
-                }),
-            });
-            self.last_resolved = Some(resolved);
-            written
-        });
-        match written {
+        let copy = |mut destination: SpanMut<'_>, source: Span<'_>| match flags & wire::HUGE != 0
+            && source.len() >= 4096
+        {
+            true => destination.stream_from(source),
+            false => destination.copy_from(source),
+        };
+        let is_written = self.accessor.write(
+            within,
+            Access::WRITE,
+            #[inline(always)]
+            |region| match region.kind() {
+                MemoryKind::Host => scatter(&self.extents, region, bytes, copy).map(|()| true),
+                _ => Ok(false),
+            },
+        );
+        let stage =
+            |is_written| if is_written { Ok(()) } else { self.stage_put(lane, within, bytes) };
+        match is_written.and_then(stage) {
             Ok(()) => self.count(endpoint, |counters| counters.peer_bytes_put += len as u64),
-            Err(error) => self.refuse(uct, endpoint, lane, word, vector.flags, error.status()),
+            Err(error) => self.refuse(uct, endpoint, lane, word, flags, error.status()),
         }
         Ok(())
     }
@@ -109,32 +104,29 @@ impl State {
     /// Whether this is a later fragment of a put that was refused. Its initiator may have the error
     /// already, so it must not land, even if a stable key works again by now.
     #[inline]
-    pub(crate) fn continues_refused_put(
-        &self,
-        lane: LaneId,
-        word: u64,
-        vector: &wire::Vector,
-    ) -> bool {
-        vector.position > 0 && self.lanes.get(lane).is_some_and(|lane| lane.refused == word)
+    pub(crate) fn continues_refused_put(&self, lane: LaneId, word: u64, flags: u32) -> bool {
+        flags & wire::CONTINUED != 0
+            && self.lanes.get(lane).is_some_and(|lane| lane.refused == word)
     }
 
     /// Does not wait for the device, so that a put's fragments overlap and go to it in batches.
     #[inline(never)]
-    fn stage_put(
-        &mut self,
-        lane: LaneId,
-        ordinal: u16,
-        region: SpanMut<'_>,
-        bytes: Span<'_>,
-    ) -> Result<()> {
-        self.watch_revocations();
-        let extents = std::mem::take(&mut self.extents);
-        let staged = self.write_behind(lane, |batcher| {
-            // SAFETY: revoking the region waits for the batcher.
-            scatter(&extents, region, bytes, |to, from| unsafe { batcher.write(ordinal, to, from) })
-        });
-        self.extents = extents;
-        staged
+    fn stage_put(&mut self, lane: LaneId, within: (RegionId, u64), bytes: Span<'_>) -> Result<()> {
+        self.resolve(within, Access::WRITE)?.write(|region| {
+            let MemoryKind::Device(ordinal) = region.kind() else {
+                unreachable!("an id names one kind of memory")
+            };
+            self.watch_revocations();
+            let extents = std::mem::take(&mut self.extents);
+            let staged = self.write_behind(lane, |batcher| {
+                // SAFETY: revoking the region waits for the batcher.
+                scatter(&extents, region, bytes, |to, from| unsafe {
+                    batcher.write(ordinal, to, from)
+                })
+            });
+            self.extents = extents;
+            staged
+        })
     }
 
     /// Reports a refusal once: to the operation's request if that waits, and otherwise to the next flush.
@@ -246,16 +238,15 @@ impl State {
             return Ok(false);
         }
         let end = atomic.offset.saturating_add(width.bytes() as u64);
-        let applied = self.resolve(atomic.region, end, Access::ATOMIC).and_then(|resolved| {
-            let applied = resolved.target.write(|region| {
-                let mut memory = region.slice(atomic.offset as usize, width.bytes())?;
-                match memory.kind() {
-                    MemoryKind::Host => memory.apply(op, width),
-                    _ => self.apply_on_device(memory, op, width),
-                }
-            });
-            self.last_resolved = Some(resolved);
-            applied
+        let (within, offset) = ((RegionId::from_bytes(atomic.region), end), atomic.offset as usize);
+        let on_host = self.accessor.write(within, Access::ATOMIC, |region| match region.kind() {
+            MemoryKind::Host => region.slice(offset, width.bytes())?.apply(op, width).map(Some),
+            _ => Ok(None),
+        });
+        uct.prepare_reply();
+        let applied = on_host.transpose().unwrap_or_else(|| {
+            let target = self.resolve(within, Access::ATOMIC)?;
+            target.write(|it| self.apply_on_device(it.slice(offset, width.bytes())?, op, width))
         });
         let has_effect = applied.is_ok();
         self.count(endpoint, |counters| counters.peer_atomics += u64::from(has_effect));
@@ -272,6 +263,7 @@ impl State {
     }
 
     /// Atomic against every other peer, though not against the device's own kernels.
+    #[inline(never)]
     fn apply_on_device(&mut self, memory: SpanMut<'_>, op: AtomicOp, width: Width) -> Result<u64> {
         let _turn = self.context.lock_device_atomics();
         let (stagers, source, mut word) = (&mut self.scratch.stagers, memory.as_span(), 0_u64);
@@ -295,32 +287,67 @@ impl State {
         word: u64,
         payload: Span<'_>,
     ) -> Result<()> {
-        let (vector, len, _) = self.read_extents(payload)?;
-        let serving =
-            &mut self.endpoints.get_mut(endpoint.0).ok_or(Status::NotConnected)?.rma.serving;
-        let weight = weight_of(self.extents.len());
+        let (ExtentSummary { within, len, .. }, rest) = self.read_extents(payload)?;
+        let (position, _) = wire::split::<usize>(rest)?;
+        uct.prepare_reply();
+        let owner = self.endpoints.get_mut(endpoint.0).ok_or(Status::NotConnected)?;
         if len == 0
-            || vector.position.checked_add(len).is_none_or(|end| end > isize::MAX as usize)
-            || *serving > MAX_SERVING
+            || position.checked_add(len).is_none_or(|end| end > isize::MAX as usize)
+            || owner.rma.serving > MAX_SERVING
         {
             return Err(wire::violation("more gets than can be answered"));
         }
-        let resolved = match self.resolve_extents(vector.region, Access::READ) {
-            Ok(resolved) => resolved,
+        // A get of one fragment of host memory is answered at once, if nothing is ahead of it.
+        if let (Some(route), &[extent]) = (&owner.route, &self.extents[..])
+            && owner.control.is_empty()
+            && owner.bulk.is_empty()
+            && route.fits(len)
+            && let lane = route.lane
+            && let Ok(handoff) = self.accessor.read(
+                within,
+                #[inline(always)]
+                |region| {
+                    let bytes =
+                        region.part(extent.offset as usize, len).as_host().ok_or_else(blocked)?;
+                    uct.am_bcopy(
+                        lane,
+                        wire::DATA,
+                        word,
+                        &[position.as_bytes().into(), bytes.span()],
+                    )
+                },
+            )
+        {
+            owner.counters.peer_bytes_got = owner.counters.peer_bytes_got.wrapping_add(len as u64);
+            self.lanes.get_mut(lane).into_iter().for_each(|lane| lane.bulk_bytes += len as u64);
+            self.note_handoff(lane, handoff, RequestId::NONE);
+            return Ok(());
+        }
+        self.queue_answer(uct, endpoint, word, within, (position, len))
+    }
+
+    /// Has a get answered from the bulk queue, or refuses it.
+    #[inline(never)]
+    fn queue_answer(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        word: u64,
+        within: (RegionId, u64),
+        (position, len): (usize, usize),
+    ) -> Result<()> {
+        let target = match self.resolve(within, Access::READ) {
+            Ok(target) => target,
             Err(error) => {
                 self.send_control(uct, endpoint, Control::reply(word, error.status(), 0));
                 return Ok(());
             }
         };
         self.count(endpoint, |it| it.peer_bytes_got = it.peer_bytes_got.wrapping_add(len as u64));
-        if self.answer_whole(uct, endpoint, word, vector.position, &resolved.target).is_some() {
-            self.last_resolved = Some(resolved);
-            return Ok(());
-        }
+        let weight = weight_of(self.extents.len());
         let mut extra = self.requests.new_extra();
         extra.extents.list.extend_from_slice(&self.extents);
-        (extra.target, extra.plan.weight, extra.plan.issued) =
-            (Some(resolved.target), weight, vector.position);
+        (extra.target, extra.plan.weight, extra.plan.issued) = (Some(target), weight, position);
         let request = Request::new(endpoint, Role::Serve, Stage::Pushing, Data::empty());
         let id = self.add_request(Request {
             target: CompletionTarget::Detached,
@@ -334,37 +361,6 @@ impl State {
         owner.bulk.push_back(id);
         self.schedule(endpoint);
         Ok(())
-    }
-
-    /// Answers a get of one extent of host memory with one message, if that can be sent at once.
-    #[inline]
-    fn answer_whole(
-        &mut self,
-        uct: &mut Uct,
-        endpoint: EndpointId,
-        receiver: u64,
-        position: usize,
-        target: &Target,
-    ) -> Option<()> {
-        let owner = self.endpoints.get(endpoint.0)?;
-        let (route, &[Extent { offset, len }]) = (owner.route?, &self.extents[..]) else {
-            return None;
-        };
-        let is_clear = owner.control.is_empty() && owner.bulk.is_empty();
-        if !is_clear || len > self.transports[route.transport].fragment {
-            return None;
-        }
-        let answer = |region: Span<'_>| {
-            if region.kind() != MemoryKind::Host {
-                return Err(blocked());
-            }
-            let pieces = [position.as_bytes().into(), region.part(offset as usize, len)];
-            uct.am_bcopy(route.lane, wire::DATA, receiver, &pieces)
-        };
-        let handoff = target.read(answer).ok()?;
-        self.note_handoff(route.lane, handoff, RequestId::NONE);
-        self.lanes.get_mut(route.lane).into_iter().for_each(|lane| lane.bulk_bytes += len as u64);
-        Some(())
     }
 
     /// Sends the next fragment of the answer to a get, whose `issued` is where that belongs.
@@ -381,7 +377,7 @@ impl State {
         let (rest, receiver, extra) =
             (request.moved..request.end, request.peer, request.extra.as_mut().ok_or_else(blocked)?);
         let transport = &self.transports[state.transport];
-        let most = rest.len().min(transport.fragment);
+        let most = rest.len().min(transport.access_fragment());
         let (offset, extents, scratch) =
             (extra.plan.issued + rest.start, &mut extra.extents, &mut self.scratch);
         let (len, handoff) = extra.target.as_ref().ok_or_else(blocked)?.read(|region| {

@@ -16,7 +16,7 @@ use crate::endpoint::lane::STRIPE_FROM;
 use crate::endpoint::state::blocked;
 use crate::ids::{EndpointId, RequestId};
 use crate::request::record::{Purpose, Role, UctOp};
-use crate::wire;
+use crate::wire::{self, flag};
 use crate::worker::state::State;
 
 /// The most operations that one step hands to a transport.
@@ -32,7 +32,7 @@ impl State {
     ) -> Option<Method> {
         let (route, request) = (self.endpoints.get(endpoint.0)?.route?, self.requests.live(id)?);
         let (transport, extra) = (&self.transports[route.transport], request.extra.as_ref()?);
-        match transport.method_for(uct, route.lane, extra.key.as_ref()?) {
+        match route.method_for(uct, extra.key.as_ref()?) {
             _ if extra.plan.must_emulate => return None,
             Method::Mapped => return Some(Method::Mapped),
             Method::Native => {}
@@ -289,7 +289,7 @@ impl State {
         let (position, region) =
             (extra.plan.issued, extra.key.as_ref().ok_or_else(blocked)?.id().to_bytes());
         // The first extent fits in the room that a fragment has for prefixes.
-        let mut room = self.transports[state.transport].fragment + size_of::<Extent>();
+        let mut room = self.transports[state.transport].access_fragment() + size_of::<Extent>();
         self.extents.clear();
         self.extents.extend(extra.extents.walk(position..end).map_while(|extent| {
             let len =
@@ -307,8 +307,9 @@ impl State {
         }
         let flags = flag(wire::ANSWERED, extra.plan.wants_answer)
             | flag(wire::SIGNALLED, extra.atomic.is_some())
+            | flag(wire::CONTINUED, position > 0)
             | flag(wire::HUGE, end >= *STREAMING_STORES_FROM);
-        let vector = wire::Vector { region, position, count: self.extents.len() as u32, flags };
+        let vector = wire::Vector { region, count: self.extents.len() as u32, flags };
         let prefixes = [vector.as_bytes(), Extent::bytes(&self.extents)];
         // SAFETY: both stay unchanged until `transmit` below has copied them.
         self.scratch.spans[..2].copy_from_slice(&prefixes.map(|it| unsafe { unbound(it.into()) }));
@@ -343,12 +344,12 @@ impl State {
             .min(self.transports[route.transport].fragment / size_of::<Extent>());
         self.extents.clear();
         self.extents.extend(extra.extents.walk(position..request.end).take(most));
-        let vector = wire::Vector { region, position, count: self.extents.len() as u32, flags: 0 };
+        let vector = wire::Vector { region, count: self.extents.len() as u32, flags: 0 };
         let handoff = uct.am_bcopy(
             route.lane,
             wire::GET,
             id.to_bits(),
-            &[vector.as_bytes().into(), Extent::bytes(&self.extents).into()],
+            &[vector.as_bytes(), Extent::bytes(&self.extents), position.as_bytes()].map(Span::from),
         )?;
         owner.rma.asked += weight_of(self.extents.len());
         extra.plan.weight += weight_of(self.extents.len());
@@ -377,7 +378,7 @@ impl State {
         let is_native = is_coherent
             && !extra.plan.must_emulate
             && transport.attributes.atomics(width).contains(op.kind())
-            && transport.method_for(uct, route.lane, &key) != Method::Emulated;
+            && route.method_for(uct, &key) != Method::Emulated;
         // A signal follows its emulated data on the same connection.
         let is_diverted = !is_native
             && data_paths != Paths::ORDERED
@@ -425,8 +426,4 @@ impl State {
         }
         Ok(())
     }
-}
-
-fn flag(bit: u32, is_set: bool) -> u32 {
-    if is_set { bit } else { 0 }
 }

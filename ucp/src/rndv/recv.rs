@@ -1,6 +1,8 @@
 //! The receiver's side of a rendezvous: reading the sender's memory, the RTR, and the data.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+
 use rucx_ucs::{Result, Status};
 use rucx_uct::{Access, Core as Uct, EndpointId as LaneId, MemoryKind, Span};
 use smallvec::SmallVec;
@@ -169,32 +171,48 @@ impl State {
             return Err(wire::violation("data that was not asked for"));
         }
         request.moved += len;
+        let is_last = request.stage == Stage::Receiving && request.moved >= request.end;
+        let is_issuing = request.stage == Stage::Accessing;
         if is_streamed {
-            let mut pieces = SmallVec::<[_; 4]>::new();
-            request.data.walk(offset..offset + len, |piece| {
-                debug_assert_eq!(piece.kind(), MemoryKind::Host);
-                // SAFETY: the poster lent the memory for writing.
-                pieces.push(unsafe { writable(piece) });
-                Ok(true)
-            })?;
-            let purpose = Purpose::Receive { end: offset + len };
-            let uct_op = UctOp { request: id, lane, purpose };
-            // SAFETY: the uct operation holds the request, and ending that early cancels the token.
-            let _ = self.post_uct_op(uct_op, |_, token| unsafe {
-                uct.receive_payload(size_of::<usize>(), &mut pieces, token)
-            })?;
+            self.stream_data(uct, lane, id, offset..offset + len)?;
         } else if request.is_batch() {
             self.unpack_batch(uct, id, offset, resident);
         } else {
             // SAFETY: the request is a receive or a get, as checked above.
-            unsafe { self.unpack(uct, id, offset, resident) };
+            if let Err(error) = unsafe { request.data.write(&mut self.scratch, offset, resident) } {
+                self.terminate(uct, id, error);
+            }
         }
-        let Some(request) = self.requests.live(id) else { return Ok(()) };
-        match request.stage {
-            Stage::Receiving if request.moved >= request.end => self.finish(id),
-            Stage::Accessing => self.schedule(endpoint),
-            _ => {}
+        if is_last {
+            self.finish(id);
+        } else if is_issuing {
+            self.schedule(endpoint);
         }
         Ok(())
+    }
+
+    /// Has the transport store the data that is arriving in this range of a request's buffer.
+    #[inline(never)]
+    fn stream_data(
+        &mut self,
+        uct: &mut Uct,
+        lane: LaneId,
+        id: RequestId,
+        range: Range<usize>,
+    ) -> Result<()> {
+        let Some(request) = self.requests.live(id) else { return Ok(()) };
+        let (mut pieces, purpose) =
+            (SmallVec::<[_; 4]>::new(), Purpose::Receive { end: range.end });
+        request.data.walk(range, |piece| {
+            debug_assert_eq!(piece.kind(), MemoryKind::Host);
+            // SAFETY: the poster lent the memory for writing.
+            pieces.push(unsafe { writable(piece) });
+            Ok(true)
+        })?;
+        // SAFETY: the uct operation holds the request, and ending that early cancels the token.
+        let posted = self.post_uct_op(UctOp { request: id, lane, purpose }, |_, token| unsafe {
+            uct.receive_payload(size_of::<usize>(), &mut pieces, token)
+        });
+        posted.map(drop)
     }
 }

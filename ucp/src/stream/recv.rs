@@ -92,7 +92,7 @@ impl State {
         mut bytes: Span<'_>,
     ) -> Result<()> {
         let len = bytes.len();
-        let Some(mut receipt) = self.charge(uct, id, (len, len), |endpoint, _| {
+        let Some(mut receipt) = self.charge(uct, id, (len, len), |endpoint| {
             endpoint.stream.position += len as u64;
             Receipt::stream(id, endpoint.stream.position - len as u64)
         }) else {

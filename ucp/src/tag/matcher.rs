@@ -225,11 +225,23 @@ impl Expected {
         self.first == self.recent.len() && self.chains.len == 0
     }
 
+    /// Whether the next receive must make room.
+    #[inline(always)]
+    pub(crate) fn is_full(&self) -> bool {
+        self.recent.len() == self.recent.capacity()
+    }
+
     #[inline(always)]
     pub(crate) fn post(&mut self, id: Id, pattern: Pattern) {
-        if self.recent.len() == self.recent.capacity() {
+        if self.is_full() {
             self.make_room();
         }
+        self.post_within_capacity(id, pattern);
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_within_capacity(&mut self, id: Id, pattern: Pattern) {
+        assert!(!self.is_full());
         self.recent.push((id, pattern));
     }
 
@@ -270,6 +282,7 @@ impl Expected {
         self.take_later(wanted)
     }
 
+    #[cold]
     #[inline(never)]
     fn take_later(&mut self, wanted: impl Fn(Id, &Pattern) -> bool) -> Option<Id> {
         let waiting = &mut self.recent[self.first..];
@@ -302,6 +315,7 @@ impl Expected {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn take_hashed(&mut self, tag: u64, source: u64) -> Option<Id> {
         let mut oldest: Option<&Node> = None;
@@ -394,6 +408,11 @@ impl Unexpected {
         sort_last(&mut self.nodes, &mut self.oldest, id.index() as u32);
         let Indexes { shapes, chains } = self.indexes.get_mut();
         chains.iter_mut().take(shapes.len()).for_each(|chains| chains.sort_last(id));
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.oldest == NONE
     }
 
     pub(crate) fn contains(&self, id: Id) -> bool {

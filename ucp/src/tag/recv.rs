@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
 use rucx_ucs::Result;
-use rucx_uct::{Core as Uct, Span};
+use rucx_uct::{Core as Uct, HostSpan, Span};
 
 use super::selector::Selector;
 use crate::buffer::data::Data;
@@ -29,7 +29,7 @@ impl Core {
         match self.find_message(selector) {
             // SAFETY: passed on to the caller.
             Some(message) => unsafe { self.recv_message(message, data) },
-            None => self.add_receive(selector, data, CompletionTarget::Kept).map(Posted::Pending),
+            None => self.add_receive(selector, data).map(Posted::Pending),
         }
     }
 
@@ -39,9 +39,27 @@ impl Core {
         self.state.unexpected.find(selector.pattern()).map(MessageId)
     }
 
-    /// The second half of [`tag_recv`](Self::tag_recv), for a selector for which
-    /// [`find_message`](Self::find_message) has found none. The outcome goes into `record`, as with
-    /// [`complete_into`](Self::complete_into).
+    /// Whether any tagged message waits for its receive.
+    #[inline(always)]
+    pub fn has_messages(&self) -> bool {
+        !self.state.unexpected.is_empty()
+    }
+
+    /// Whether [`post_recv_into`](Self::post_recv_into) may be called. If not, use
+    /// [`tag_recv`](Self::tag_recv), which makes room.
+    #[inline(always)]
+    pub fn has_room_for_recv(&self) -> bool {
+        let State { requests, expected, refuses_to_queue, .. } = &self.state;
+        !requests.is_full() && !expected.is_full() && !refuses_to_queue
+    }
+
+    /// The second half of [`tag_recv`](Self::tag_recv), for a receive from anyone for which
+    /// [`find_message`](Self::find_message) has found none. It allocates nothing. The outcome goes
+    /// into `record`, as with [`complete_into`](Self::complete_into).
+    ///
+    /// # Panics
+    ///
+    /// Unless the core [has room](Self::has_room_for_recv).
     ///
     /// # Safety
     ///
@@ -49,22 +67,22 @@ impl Core {
     #[inline(always)]
     pub unsafe fn post_recv_into(
         &mut self,
-        selector: Selector,
-        data: Data,
+        (tag, mask): (u64, u64),
+        buffer: Span<'_>,
         record: NonNull<Completion>,
-    ) -> Result<RequestId> {
+    ) -> RequestId {
         // SAFETY: passed on to the caller. A request completes once.
-        let record = unsafe { CompletionPtr::new(record) };
-        self.add_receive(selector, data, CompletionTarget::Recorded(record))
+        let target = CompletionTarget::Recorded(unsafe { CompletionPtr::new(record) });
+        let id = self.state.requests.insert_within_capacity(
+            #[inline(always)]
+            || Request { target, ..posted_receive(EndpointId::NONE, Data::contiguous(buffer)) },
+        );
+        self.state.expected.post_within_capacity(id.0, Selector::masked(tag, mask).pattern());
+        id
     }
 
     #[inline(always)]
-    fn add_receive(
-        &mut self,
-        selector: Selector,
-        data: Data,
-        target: CompletionTarget,
-    ) -> Result<RequestId> {
+    fn add_receive(&mut self, selector: Selector, data: Data) -> Result<RequestId> {
         // Only the error path drops `data`, and it drops a copy, so `data` can stay in registers.
         let (source, data) = (selector.source, ManuallyDrop::new(data));
         if let Err(error) =
@@ -76,10 +94,7 @@ impl Core {
         let id = self.state.add_request_with(
             source,
             #[inline(always)]
-            move || Request {
-                target,
-                ..Request::new(source, Role::Recv, Stage::Posted, ManuallyDrop::into_inner(data))
-            },
+            move || posted_receive(source, ManuallyDrop::into_inner(data)),
         );
         self.state.expected.post(id.0, selector.pattern());
         Ok(id)
@@ -103,6 +118,11 @@ impl Core {
     }
 }
 
+#[inline(always)]
+fn posted_receive(source: EndpointId, data: Data) -> Request {
+    Request::new(source, Role::Recv, Stage::Posted, data)
+}
+
 impl State {
     #[inline(always)]
     pub(super) fn check_source(&self, selector: Selector) -> Result<()> {
@@ -114,36 +134,41 @@ impl State {
     }
 
     /// A whole tagged message.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn on_tag(
         &mut self,
         uct: &mut Uct,
         endpoint: EndpointId,
         tag: u64,
-        payload: Span<'_>,
+        payload: HostSpan<'_>,
     ) {
-        let len = payload.len();
-        let Some(receipt) = self.charge(uct, endpoint, (len, len), |it, arrivals| {
-            Receipt::tagged(endpoint, it.pairing.is_dialled(), arrivals)
-        }) else {
+        let (payload, len) = (payload.span(), payload.span().len());
+        let Some(is_dialled) = self.charge(uct, endpoint, (len, len), |it| it.pairing.is_dialled())
+        else {
             return;
         };
         let Some(id) = self.expected.take(tag, endpoint.to_bits()).map(RequestId) else {
-            return self.keep_tag(uct, endpoint, tag, receipt);
+            return self.keep_tag(uct, endpoint, tag, is_dialled);
         };
         self.pause_if_none_posted(uct);
         let Some(request) = self.requests.get_mut(id) else { return };
-        (request.word, request.len, request.receipt) = (tag, len, receipt);
         // SAFETY: the matcher holds only receives that have not completed.
-        if !unsafe { request.data.try_write(0, payload) } {
+        let is_written = unsafe { request.data.try_write(0, payload) };
+        let (tied_to, target) = (request.endpoint, request.target);
+        // A record takes the outcome at once, and has no receipt.
+        if !(is_written && matches!(target, CompletionTarget::Recorded(_))) {
+            let receipt = Receipt::tagged(endpoint, is_dialled, &mut self.arrivals);
+            (request.word, request.len, request.receipt) = (tag, len, receipt);
+        }
+        if !is_written {
             return self.unpack_tag(uct, id);
         }
         request.stage = Stage::Done;
-        let (tied_to, target) = (request.endpoint, request.target);
         self.report(id, tied_to, target, Some((tag, len)));
     }
 
     /// Gives the message that is being delivered to a receive that needs more than one copy.
+    #[cold]
     #[inline(never)]
     fn unpack_tag(&mut self, uct: &Uct, id: RequestId) {
         let Some(request) = self.requests.live(id) else { return };
@@ -164,8 +189,9 @@ impl State {
 
     /// Stores the tagged message that is being delivered.
     #[inline(never)]
-    fn keep_tag(&mut self, uct: &mut Uct, endpoint: EndpointId, tag: u64, receipt: Receipt) {
-        let payload = uct.payload();
+    fn keep_tag(&mut self, uct: &mut Uct, endpoint: EndpointId, tag: u64, is_dialled: bool) {
+        let (payload, receipt) =
+            (uct.payload(), Receipt::tagged(endpoint, is_dialled, &mut self.arrivals));
         match self.add_descriptor(Arrival::whole(endpoint, Class::Tagged, tag, payload.len())) {
             Ok((id, descriptor)) => {
                 descriptor.receipt = receipt;

@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{Capabilities, Core as Uct, EndpointId as LaneId};
+use rucx_uct::{Core as Uct, EndpointId as LaneId};
 
 use super::pairing::{Pairing, Series};
 use crate::address::Address;
 use crate::endpoint::control::Control;
 use crate::endpoint::lane::STRIPE_FROM;
-use crate::endpoint::route::Route;
 use crate::endpoint::state::closed;
 use crate::endpoint::state::{Claim, Dialling, Endpoint};
 use crate::ids::EndpointId;
@@ -209,8 +208,7 @@ impl State {
         }
         if !endpoint.lanes.contains(&lane) {
             endpoint.lanes.push(lane);
-            let holds_in_place = self.transports[transport].has(Capabilities::AM_HELD_IN_PLACE);
-            self.lanes.insert(lane, id, transport, is_stripe, holds_in_place);
+            self.lanes.insert(lane, id, transport, is_stripe);
         }
         if uct.check_connected(lane).is_ok() {
             self.on_connected(uct, lane);
@@ -274,10 +272,7 @@ impl State {
         }
         if endpoint.main == Some(id) && endpoint.route.is_none() {
             let transport = &self.transports[lane.transport];
-            let whole_below =
-                (transport.fragment + 1).min(transport.rendezvous_from).min(transport.direct_from);
-            endpoint.route =
-                Some(Route { lane: id, transport: lane.transport, whole_below, inline_below: 0 });
+            endpoint.route = Some(transport.route(lane.transport, id));
             endpoint.transport = Some(lane.transport);
             let (peer, transport) = (endpoint.peer_worker, &transport.resource);
             rucx_ucs::log!(debug, peer, %transport, "connected");

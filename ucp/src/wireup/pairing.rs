@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use crate::ids::EndpointId;
 
 const GREETING: u8 = b'P';
-const PROTOCOL_VERSION: u8 = 1;
+const PROTOCOL_VERSION: u8 = 2;
 /// A peer that has no endpoint may be alive and come back, so its count is kept until this many new
 /// peers have come. If it returns later, only which endpoints make a pair can differ.
 const REMEMBERED_PEERS: u32 = 4096;

@@ -2,15 +2,14 @@
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Result, Status};
-use rucx_uct::{Core as Uct, EndpointId as LaneId, Envelope, Event, EventSink};
+use rucx_uct::{Core as Uct, EndpointId as LaneId, Envelope, Event};
 
 use super::protocol::{Incoming, Protocol};
 use super::state::State;
-use crate::am::header::InPlace;
+use crate::am::in_place::InPlace;
 use crate::buffer::data::unbound;
 use crate::eager::protocol::Eager;
 use crate::endpoint::control::Control;
-use crate::endpoint::lane::Lane;
 use crate::ids::EndpointId;
 use crate::ids::RequestId;
 use crate::request::record::{Role, Stage};
@@ -78,57 +77,33 @@ protocols! {
     Streams { messages: wire::STREAM, requests: (Role::StreamSend | Role::StreamRecv(_), _) }
 }
 
-/// Takes what one round of the transports finds.
-pub(crate) struct Delivery<'a, F, H> {
-    pub(crate) state: &'a mut State,
-    pub(crate) handler_for: F,
-    pub(crate) in_place: &'a mut Option<(H, InPlace)>,
-}
-
-impl<F: FnMut(u16) -> Option<H>, H> EventSink for Delivery<'_, F, H> {
+impl State {
+    /// Handles a message. An active one is returned with its handler if it can stay in place, and
+    /// `handler_for` gives one.
     #[inline(always)]
-    fn message(&mut self, uct: &mut Uct, envelope: Envelope) {
-        let Some(&Lane { endpoint: id, holds_in_place, .. }) =
-            self.state.lanes.get_untraced(envelope.endpoint)
-        else {
-            let Envelope { endpoint: lane, id: kind, header: word, len, .. } = envelope;
-            return self.state.dispatch_traced(uct, lane, kind, word, len);
-        };
+    pub(super) fn on_envelope<H>(
+        &mut self,
+        uct: &mut Uct,
+        envelope: Envelope,
+        handler_for: impl FnOnce(u16, usize) -> Option<H>,
+    ) -> Option<(H, InPlace)> {
+        let Envelope { endpoint: lane, id: kind, header: word, len, resident, .. } = envelope;
+        let id = self.lanes.untraced_endpoint(lane);
         // SAFETY: handlers read the payload before anything that could close its connection.
         let payload = unsafe { unbound(uct.payload()) };
-        let (state, Envelope { endpoint: lane, id: kind, header: word, len, resident, .. }) =
-            (&mut *self.state, envelope);
         match kind {
-            wire::TAG if resident == len => state.on_tag(uct, id, word, payload),
-            wire::ACTIVE if resident == len => state.on_active(
-                uct,
-                id,
-                word,
-                payload,
-                #[inline(always)]
-                |uct, message_id, message| {
-                    let handler =
-                        if holds_in_place { (self.handler_for)(message_id) } else { None };
-                    let handler = handler.filter(|_| uct.hold_payload(lane));
-                    handler.map(|handler| *self.in_place = Some((handler, message))).is_some()
-                },
-            ),
-            _ => {
-                let handled = state.dispatch(uct, id, lane, kind, word, len);
-                state.check(uct, id, handled);
+            _ if id == EndpointId::NONE => self.dispatch_traced(uct, lane, kind, word, len),
+            wire::TAG if resident == len => self.on_tag(uct, id, word, payload.as_host()?),
+            wire::ACTIVE if resident == len => {
+                return self.on_active(uct, id, word, payload, handler_for);
             }
+            _ => self.dispatch(uct, id, lane, kind, word, len),
         }
+        None
     }
 
-    #[inline(always)]
-    fn event(&mut self, uct: &mut Uct, event: Event) {
-        self.state.on_event(uct, event);
-    }
-}
-
-impl State {
     #[inline(never)]
-    fn on_event(&mut self, uct: &mut Uct, event: Event) {
+    pub(super) fn on_event(&mut self, uct: &mut Uct, event: Event) {
         match event {
             Event::Accepted { endpoint } => self.on_accepted(uct, endpoint),
             Event::Connected { endpoint } => self.on_connected(uct, endpoint),
@@ -144,26 +119,17 @@ impl State {
         }
     }
 
-    /// Ends the connection if its message could not be handled.
-    #[inline(always)]
-    fn check(&mut self, uct: &mut Uct, id: EndpointId, handled: Result<()>) {
-        if let Err(error) = handled {
-            self.end_endpoint(uct, id, error);
-        }
-    }
-
     /// Whole messages go to the eager protocol too, which logs their steps.
     #[cold]
     #[inline(never)]
     fn dispatch_traced(&mut self, uct: &mut Uct, lane: LaneId, kind: u8, word: u64, len: usize) {
         if let Some(id) = self.lanes.get(lane).map(|lane| lane.endpoint) {
-            let handled = self.dispatch(uct, id, lane, kind, word, len);
-            self.check(uct, id, handled);
+            self.dispatch(uct, id, lane, kind, word, len);
         }
     }
 
-    /// Hands a message to its protocol.
-    #[inline(never)]
+    /// Hands a message to its protocol, and ends the connection if that cannot handle it.
+    #[inline(always)]
     fn dispatch(
         &mut self,
         uct: &mut Uct,
@@ -172,16 +138,21 @@ impl State {
         kind: u8,
         word: u64,
         len: usize,
-    ) -> Result<()> {
+    ) {
         // SAFETY: handlers read the payload before anything that could close its connection.
         let payload = unsafe { unbound(uct.payload()) };
-        if payload.len() < len && kind != wire::DATA {
-            return Err(wire::violation("a streamed message that is not data"));
+        let handled = if payload.len() < len && kind != wire::DATA {
+            Err(wire::violation("a streamed message that is not data"))
+        } else {
+            self.on_message(uct, Incoming { endpoint: id, lane, kind, word, len, payload })
+        };
+        if let Err(error) = handled {
+            self.end_endpoint(uct, id, error);
         }
-        self.on_message(uct, Incoming { endpoint: id, lane, kind, word, len, payload })
     }
 
     /// Handles the messages that are about an endpoint or any request, and belong to no protocol.
+    #[inline(never)]
     fn on_control(&mut self, uct: &mut Uct, message: Incoming<'_>) -> Result<()> {
         let Incoming { endpoint: id, kind, word, payload, .. } = message;
         match kind {

@@ -145,9 +145,9 @@ impl Pair {
             wire::RTR => (0..4).for_each(|_| add(script.word(&sizes))),
             wire::PUT | wire::GET => {
                 let count = u64::from(script.u8() % 4);
-                add(script.word(&[]));
                 add(count | u64::from(script.u8()) << 32);
-                (0..2 * count).for_each(|_| add(script.word(&sizes)));
+                let position = u64::from(kind == wire::GET);
+                (0..2 * count + position).for_each(|_| add(script.word(&sizes)));
             }
             wire::ATOMIC => {
                 add(script.word(&sizes));

@@ -3,12 +3,11 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rucx_ucs::Result;
-use rucx_uct::{Core as Uct, Signaller, Sleep};
+use rucx_uct::{Core as Uct, Delivery, Signaller, Sleep};
 
-use super::dispatch::Delivery;
 use super::event::Event;
 use super::state::{Core, State};
-use crate::am::header::InPlace;
+use crate::am::in_place::InPlace;
 use crate::ids::{EndpointId, MessageId};
 use crate::request::completion::Completion;
 
@@ -21,38 +20,63 @@ impl AsFd for Core {
 
 impl Core {
     /// Does the work that is waiting, and disarms. Zero means that nothing happened.
-    #[inline(never)]
+    #[inline]
     pub fn progress(&mut self) -> usize {
-        self.progress_in_place(|_| None::<()>, &mut None)
+        if self.poll() { self.finish_round() } else { 0 }
     }
 
-    /// As [`progress`](Self::progress), but an active message is left where it arrived if that
-    /// saves a copy and `handler_for` gives a handler for its id. It is then put in `in_place`, and
-    /// is older than every event. Handle it, with the core free for any call, and then
-    /// [release](Self::release_in_place) it.
-    #[inline(always)]
-    pub fn progress_in_place<H>(
-        &mut self,
-        handler_for: impl FnMut(u16) -> Option<H>,
-        in_place: &mut Option<(H, InPlace)>,
-    ) -> usize {
-        let mut work =
-            self.uct.progress(&mut Delivery { state: &mut self.state, handler_for, in_place });
-        if self.state.has_deferred_work | self.state.sockets.has_events() {
-            self.state.is_quiet = work == 0;
-            self.state.do_deferred_work(&mut self.uct);
-            work += 1;
-        }
-        if work > 0 {
-            self.state.activity = true;
-        }
+    #[inline(never)]
+    fn finish_round(&mut self) -> usize {
+        let mut work = 0;
+        self.deliver(&mut work, |_, _| None::<()>);
         work
     }
 
-    /// Lets the sender reuse the memory of the message that was left [in place](Self::progress_in_place).
+    /// The first half of [`progress`](Self::progress): starts a round, and says whether it has work.
+    /// If so, call [`deliver`](Self::deliver) until that returns `None`.
     #[inline(always)]
-    pub fn release_in_place(&mut self) {
-        self.uct.release_payload();
+    pub fn poll(&mut self) -> bool {
+        self.state.is_quiet = !self.uct.poll();
+        !self.state.is_quiet || self.state.has_deferred_work || self.state.sockets.has_events()
+    }
+
+    /// Goes on with the round, and counts its steps in `work`.
+    ///
+    /// It stops early at an active message that can be left where it arrived, if `handler_for` gives
+    /// a handler for its id and the length of its header. That message is older than every event. Handle it, with the core free
+    /// for any call, and then [release](Self::release_in_place) it.
+    #[inline(always)]
+    pub fn deliver<H>(
+        &mut self,
+        work: &mut usize,
+        mut handler_for: impl FnMut(u16, usize) -> Option<H>,
+    ) -> Option<(H, InPlace)> {
+        let Self { uct, state } = self;
+        state.activity = true;
+        while let Some(delivery) = uct.next_delivery() {
+            *work += 1;
+            match delivery {
+                Delivery::Message(envelope) => {
+                    if let Some(in_place) = state.on_envelope(uct, envelope, &mut handler_for) {
+                        return Some(in_place);
+                    }
+                }
+                Delivery::Event(event) => state.on_event(uct, event),
+            }
+        }
+        if state.has_deferred_work || state.sockets.has_events() {
+            state.do_deferred_work(uct);
+        }
+        uct.prepare_reply();
+        *work = (*work).max(1);
+        None
+    }
+
+    /// Prepares for a reply to the message that was left in place. Call it just before a handler
+    /// that takes little time. Otherwise the end of the round does it.
+    #[inline(always)]
+    pub fn prepare_reply(&mut self) {
+        self.uct.prepare_reply();
     }
 
     /// The oldest event. Any call that takes `&mut self` may add some; take them all regularly.
@@ -105,6 +129,12 @@ impl Core {
     #[inline]
     pub fn wake_sleepers(&mut self) {
         self.uct.wake_sleepers();
+    }
+
+    /// Whether a thread may be asleep on the worker.
+    #[inline]
+    pub fn is_armed(&self) -> bool {
+        self.uct.is_armed()
     }
 
     /// A handle with which any thread wakes the worker.

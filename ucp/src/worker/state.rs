@@ -5,7 +5,7 @@ use std::fmt;
 
 use rucx_ucs::Result;
 use rucx_ucs::table::Table;
-use rucx_uct::Core as Uct;
+use rucx_uct::{Accessor, Core as Uct};
 use rustc_hash::FxHashSet;
 
 use super::device_work::DeviceWork;
@@ -27,7 +27,6 @@ use crate::request::record::UctOp;
 use crate::request::table::Requests;
 use crate::rma::bound_keys::BoundKeys;
 use crate::rma::passive::{AtomicRepeats, AtomicResponder};
-use crate::rma::state::CheckedRegion;
 use crate::tag::matcher::{Expected, Unexpected};
 use crate::trace::Traces;
 use crate::wireup::dial_queue::DialQueue;
@@ -64,7 +63,7 @@ pub(crate) struct State {
     pub(crate) readable_streams: FxHashSet<EndpointId>,
     /// The extents of the message that is being written or read.
     pub(crate) extents: Vec<Extent>,
-    pub(crate) last_resolved: Option<CheckedRegion>,
+    pub(crate) accessor: Accessor,
     pub(crate) bound_keys: BoundKeys,
     pub(crate) devices: DeviceWork,
     /// `None` unless atomics are to reach passive targets.
@@ -132,7 +131,7 @@ impl Core {
             throttled: Throttled::default(),
             readable_streams: FxHashSet::default(),
             extents: Vec::new(),
-            last_resolved: None,
+            accessor: context.uct().accessor(),
             bound_keys: BoundKeys::default(),
             devices: DeviceWork::default(),
             atomic_repeats: options.passive_targets.then(Box::default),

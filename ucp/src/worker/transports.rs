@@ -10,7 +10,7 @@ use std::sync::{Arc, Once, OnceLock};
 use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{
     Capabilities, Core as Uct, DomainAttributes, DomainFlags, EndpointId as LaneId,
-    InterfaceAttributes, InterfaceId, InterfaceOptions, MemoryDomain, RemoteKey, Resource, Span,
+    InterfaceAttributes, InterfaceId, InterfaceOptions, MemoryDomain, Resource, Span,
 };
 use rustc_hash::FxHashMap;
 
@@ -30,6 +30,9 @@ pub(crate) const REGION_ZCOPY_FROM: usize = 16 << 10;
 const RING_FRAGMENT: usize = 32 << 10;
 /// A stream costs a system call for each fragment.
 const STREAM_FRAGMENT: usize = 256 << 10;
+/// The most data in one fragment of a long access: two of the kernel's largest TCP segments, with
+/// room for headers. A write that just overflows a segment costs nearly a whole one more.
+const ACCESS_FRAGMENT: usize = 126 << 10;
 /// What a fragment may carry besides its data.
 const PREFIX_ROOM: usize = 64;
 /// A rail's queues and buffers pin a quarter of this at first. The rest is left for registrations.
@@ -97,19 +100,25 @@ impl Transport {
         self.attributes.capabilities.contains(wanted)
     }
 
-    /// Whether `len` bytes make one fragment.
+    /// The most data in one fragment of an emulated put, or of the answer to a get.
     #[inline]
-    pub(crate) fn fits(&self, len: usize) -> bool {
-        (1..=self.fragment).contains(&len)
+    pub(crate) fn access_fragment(&self) -> usize {
+        self.fragment.min(ACCESS_FRAGMENT)
     }
 
-    /// How the accesses on one of its connections reach the region of `key`.
-    #[inline(always)]
-    pub(crate) fn method_for(&self, uct: &mut Uct, lane: LaneId, key: &RemoteKey) -> Method {
-        match (self.has_rma, self.has(Capabilities::RMA_NEEDS_MAPPING)) {
-            (true, true) if key.is_mappable() => Method::Mapped,
-            (true, false) if uct.reaches(lane, key) => Method::Native,
-            _ => Method::Emulated,
+    /// The route of an endpoint whose main connection is `lane`, on this transport at `index`.
+    pub(crate) fn route(&self, index: usize, lane: LaneId) -> Route {
+        Route {
+            lane,
+            transport: index,
+            whole_below: (self.fragment + 1).min(self.rendezvous_from).min(self.direct_from),
+            inline_below: 0,
+            fragment: self.access_fragment() as u32,
+            best_method: match (self.has_rma, self.has(Capabilities::RMA_NEEDS_MAPPING)) {
+                (true, true) => Method::Mapped,
+                (true, false) => Method::Native,
+                (false, _) => Method::Emulated,
+            },
         }
     }
 

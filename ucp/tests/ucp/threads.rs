@@ -13,6 +13,8 @@ use crate::harness::*;
 
 crate::on_every_transport!(
     threads_share_a_worker,
+    a_packer_can_forward_the_data_of_a_handler,
+    a_handler_can_pass_its_messages_to_another_thread,
     a_progress_thread_serves_a_passive_target,
     a_signal_wakes_a_sleeping_target,
     tokio_drives_a_worker_and_sleeps_when_idle,
@@ -32,6 +34,51 @@ fn shared(case: &str) -> [Endpoint<Shared>; 2] {
 /// Long enough for a waiter to have gone to sleep.
 fn doze() {
     thread::sleep(Duration::from_millis(3));
+}
+
+fn a_handler_can_pass_its_messages_to_another_thread(case: &str) {
+    let ([client, server], count) = (&shared(case), rdma::rounds(500, 10) as u64);
+    let (sender, messages) = std::sync::mpsc::sync_channel(0);
+    server.worker().set_handler(1, move |message| sender.send(message).unwrap());
+    let _progress = [client, server].map(|it| it.worker().spawn_progress_thread().unwrap());
+    for seed in 0..count {
+        drop(client.send_message(1, &seed.to_le_bytes(), pattern::bytes(seed, 1000)).start());
+    }
+    for seed in 0..count {
+        let (message, mut bytes) = (messages.recv_timeout(patience()).unwrap(), [0; 1000]);
+        message.read(0, &mut bytes).unwrap();
+        pattern::check(&bytes, seed);
+        pattern::check(message.data().unwrap(), seed);
+        assert_eq!(message.header(), seed.to_le_bytes());
+    }
+}
+
+fn a_packer_can_forward_the_data_of_a_handler(case: &str) {
+    struct Forward(Message<Shared>);
+
+    impl Packer for Forward {
+        fn packed_len(&self) -> usize {
+            self.0.data_len()
+        }
+
+        fn pack(&mut self, offset: usize, fragment: &mut [u8]) -> Result<usize> {
+            fragment.copy_from_slice(&self.0.data().unwrap()[offset..][..fragment.len()]);
+            Ok(fragment.len())
+        }
+
+        fn unpack(&mut self, _: usize, _: &[u8]) -> Result<()> {
+            Err(Status::Unsupported.into())
+        }
+    }
+
+    let [client, server] = &shared(case);
+    server.worker().set_handler(1, |message| {
+        let endpoint = message.endpoint().clone();
+        drop(endpoint.send_message(2, b"", Packed::new(Forward(message))).start());
+    });
+    let _progress = server.worker().spawn_progress_thread().unwrap();
+    drop(client.send_message(1, b"", pattern::bytes(2, 3000)).start());
+    pattern::check(client.worker().next_message(2).wait(patience()).unwrap().data().unwrap(), 2);
 }
 
 fn threads_share_a_worker(case: &str) {

@@ -23,9 +23,8 @@ use self::connect::Pairing;
 pub use self::connect::PeerInfo;
 use self::on_demand::{Instance, OnDemand};
 pub use self::out_of_band::Responder;
-pub(crate) use self::progress::Delivery;
-pub use self::progress::EventSink;
 use self::progress::Round;
+pub use self::progress::{Delivery, EventSink};
 use crate::link::responder::Responders;
 use crate::link::{ConnectionManager, Connector, Identity, WeakLink};
 use crate::mailbox::Mailbox;
@@ -205,11 +204,11 @@ impl Core {
         }
         self.wake_sleepers();
         let has_adapter = domain.attributes().flags.contains(DomainFlags::NEED_MEMH);
-        let directions = Directions::all();
+        let can_hold = attributes.capabilities.contains(Capabilities::AM_HELD_IN_PLACE);
         let interface = Interface {
             manager,
             attributes,
-            directions,
+            directions: Directions::all(),
             has_adapter,
             address,
             resource,
@@ -218,7 +217,7 @@ impl Core {
         };
         let id = InterfaceId(self.interfaces.insert(interface));
         self.backends.set(id, backend);
-        self.round.enable(id, directions);
+        self.round.add(id, can_hold);
         Ok(id)
     }
 

@@ -62,15 +62,16 @@ impl Core {
         header: u64,
         payload: Span<'_>,
     ) -> Option<Handoff> {
-        let route = self.routes.get(endpoint.index())?;
-        if route.endpoint != endpoint || payload.len() >= route.bcopy_below as usize {
-            return None;
-        }
-        self.backends.at(route.interface.into()).am_send(endpoint, id, header, payload.as_host()?)
+        self.bcopy_backend(endpoint, payload.len())?.am_send(
+            endpoint,
+            id,
+            header,
+            payload.as_host()?,
+        )
     }
 
     /// Sends a header and a copy of `payload`, its pieces joined.
-    #[inline]
+    #[inline(always)]
     pub fn am_bcopy(
         &mut self,
         endpoint: EndpointId,
@@ -78,10 +79,29 @@ impl Core {
         header: u64,
         payload: &[Span<'_>],
     ) -> Result<Handoff> {
-        let interface = self.ready(endpoint)?;
         let len = host_len(payload.iter().copied())?;
-        interface.check(Capabilities::AM_BCOPY, len, interface.attributes.am.max_bcopy)?;
-        interface.backend.am_bcopy(endpoint, id, header, payload, len)
+        match self.bcopy_backend(endpoint, len) {
+            Some(backend) => backend.am_bcopy(endpoint, id, header, payload, len),
+            None => Err(self.refuse_bcopy(endpoint, len)),
+        }
+    }
+
+    /// The transport of an endpoint that can send a copy of `len` bytes.
+    #[inline(always)]
+    fn bcopy_backend(&mut self, endpoint: EndpointId, len: usize) -> Option<&mut dyn Transport> {
+        let route = self.routes.get(endpoint.index())?;
+        let is_allowed = route.endpoint == endpoint && len < route.bcopy_below as usize;
+        // Fetching the line after this send would take it from the peer.
+        self.events.reply_line = None;
+        is_allowed.then(|| self.backends.at(route.interface.into()))
+    }
+
+    #[cold]
+    fn refuse_bcopy(&mut self, endpoint: EndpointId, len: usize) -> Error {
+        match self.ready(endpoint) {
+            Ok(it) => it.refuse(Capabilities::AM_BCOPY, len, it.attributes.am.max_bcopy),
+            Err(error) => error,
+        }
     }
 
     /// Sends a header, a copy of `prefix`, and `payload` from where it lies. Completes once the

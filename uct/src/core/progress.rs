@@ -5,13 +5,14 @@ use rucx_ucs::{Error, Result, Status};
 
 use super::Core;
 use super::backends::MAX_INTERFACES;
+use crate::memory::copy::prefetch_for_write;
 use crate::transport::{Current, Phase, Pieces, Report};
 use crate::{
     Directions, EndpointId, Envelope, Event, InterfaceId, MemoryKind, Posted, Span, SpanMut,
 };
 
 /// The most messages that one interface delivers in a round, so that `progress` always returns.
-const ROUND_BUDGET: u32 = 128;
+const ROUND_BUDGET: i32 = 128;
 /// The number of rounds between two full ones, which also poll the unused interfaces and, in poll
 /// mode, the async context.
 const FULL_ROUND_PERIOD: i32 = 63;
@@ -25,8 +26,12 @@ pub trait EventSink {
     fn event(&mut self, core: &mut Core, event: Event);
 }
 
-pub(crate) enum Delivery {
+/// One thing that a round of progress has found.
+#[derive(Debug)]
+pub enum Delivery {
+    /// An active message. Its [payload](Core::payload) can be read until the next delivery.
     Message(Envelope),
+    /// Anything else.
     Event(Event),
 }
 
@@ -39,8 +44,13 @@ pub(super) struct Round {
     /// Those that are in both sets. Every round polls them.
     polled: u64,
     directions: [Directions; MAX_INTERFACES],
-    /// The messages that the interface which was polled last may still deliver.
-    budget: u32,
+    /// Those that can hold a payload in place.
+    holding: u64,
+    /// Those that the present round has yet to poll.
+    unpolled: u64,
+    /// The interface that is delivering, and how many more messages it may deliver in this round.
+    interface: usize,
+    budget: i32,
     /// The rounds until the next full one.
     rounds_left: i32,
 }
@@ -48,7 +58,19 @@ pub(super) struct Round {
 impl Default for Round {
     fn default() -> Self {
         let directions = [Directions::empty(); MAX_INTERFACES];
-        Self { enabled: 0, used: 0, polled: 0, directions, budget: 0, rounds_left: 0 }
+        let [enabled, used, polled, holding, unpolled] = [0; _];
+        let (interface, budget, rounds_left) = (0, 0, 0);
+        Self {
+            enabled,
+            used,
+            polled,
+            directions,
+            holding,
+            unpolled,
+            interface,
+            budget,
+            rounds_left,
+        }
     }
 }
 
@@ -58,9 +80,14 @@ impl Round {
         self.rounds_left = 0;
     }
 
+    pub(super) fn add(&mut self, interface: InterfaceId, can_hold: bool) {
+        assign(&mut self.holding, interface, can_hold);
+        self.enable(interface, Directions::all());
+    }
+
     pub(super) fn enable(&mut self, interface: InterfaceId, directions: Directions) {
         let index = interface.0.index();
-        self.enabled = self.enabled & !(1 << index) | u64::from(!directions.is_empty()) << index;
+        assign(&mut self.enabled, interface, !directions.is_empty());
         (self.directions[index], self.polled, self.budget) =
             (directions, self.used & self.enabled, 0);
     }
@@ -71,24 +98,25 @@ impl Round {
     }
 }
 
+fn assign(set: &mut u64, interface: InterfaceId, is_member: bool) {
+    let index = interface.0.index();
+    *set = *set & !(1 << index) | u64::from(is_member) << index;
+}
+
 impl Core {
     /// Does the work that is waiting, and hands messages and events to `sink`, in order for each
     /// endpoint. Returns zero if nothing happened.
-    #[inline(always)]
     pub fn progress(&mut self, sink: &mut impl EventSink) -> usize {
-        let (mut unpolled, mut count) = (self.begin_round(), 0);
-        while let Some(interface) = self.poll(&mut unpolled) {
-            count += self.deliver(interface, sink);
+        if !self.poll() {
+            return 0;
         }
-        count
-    }
-
-    #[inline(never)]
-    fn deliver(&mut self, interface: usize, sink: &mut impl EventSink) -> usize {
         let mut count = 0;
-        while let Some(delivery) = self.next_delivery(interface) {
+        while let Some(delivery) = self.next_delivery() {
             match delivery {
-                Delivery::Message(envelope) => sink.message(self, envelope),
+                Delivery::Message(envelope) => {
+                    self.prepare_reply();
+                    sink.message(self, envelope);
+                }
                 Delivery::Event(event) => sink.event(self, event),
             }
             count += 1;
@@ -96,11 +124,77 @@ impl Core {
         count.max(1)
     }
 
+    /// The first half of [`progress`](Self::progress), for a caller that unlocks the core between
+    /// deliveries. It starts a round, and says whether anything has happened. If so, call
+    /// [`next_delivery`](Self::next_delivery) until that has none, or a message may be lost.
+    #[inline(always)]
+    pub fn poll(&mut self) -> bool {
+        self.round.rounds_left -= 1;
+        if self.round.rounds_left < 0 || self.mailbox.has_mail() {
+            return self.begin_full_round();
+        }
+        self.events.current.phase = Phase::None;
+        self.round.unpolled = self.round.polled;
+        self.poll_interfaces()
+    }
+
+    /// The round's next message or event. A handler may start a round of its own, which ends this one.
+    #[inline(always)]
+    pub fn next_delivery(&mut self) -> Option<Delivery> {
+        loop {
+            if self.events.current.phase != Phase::Waiting {
+                self.events.current.phase = Phase::None;
+                if self.round.budget > 0 {
+                    self.backends.at(self.round.interface).next_message(&mut self.events);
+                }
+            }
+            if !self.events.reports.is_empty()
+                && let Some(event) = self.next_event()
+            {
+                return Some(Delivery::Event(event));
+            }
+            if self.events.current.phase == Phase::Waiting {
+                self.events.current.phase = Phase::Delivered;
+                self.round.budget -= 1;
+                return Some(Delivery::Message(self.events.current.envelope));
+            }
+            self.pause();
+            if self.round.unpolled == 0 || !self.poll_other_interfaces() {
+                return None;
+            }
+        }
+    }
+
+    /// Starts to fetch the memory that an [expected](Self::expects_reply) reply would be written to.
+    ///
+    /// Call it shortly before the code that may reply, and at the end of a round. The peer polls that
+    /// memory, so it takes back what was fetched too early. Only the first call for a message counts.
+    #[inline(always)]
+    pub fn prepare_reply(&mut self) {
+        if let Some(line) = self.events.reply_line {
+            self.events.reply_line = None;
+            prefetch_for_write(std::ptr::with_exposed_provenance(line.get()));
+        }
+    }
+
+    /// Whether a reply to the latest message is likely, as it is if this side has sent since the
+    /// message before.
+    #[inline(always)]
+    pub fn expects_reply(&self) -> bool {
+        self.events.reply_line.is_some()
+    }
+
     /// Takes no more messages from the current one's interface in this call of `progress`. They stay
     /// with their transport, and other interfaces still get their turn.
     #[inline(always)]
     pub fn pause(&mut self) {
         self.round.budget = 0;
+    }
+
+    /// The index of the current message's interface.
+    #[inline(always)]
+    pub(crate) fn delivering_interface(&self) -> usize {
+        self.round.interface
     }
 
     /// Drops the current message if it came on `endpoint`, whose memory is about to be freed.
@@ -111,20 +205,22 @@ impl Core {
     }
 
     /// Keeps the current message's [payload](Self::payload) where it is until
-    /// [`release_payload`](Self::release_payload), whatever is called meanwhile, and
-    /// [pauses](Self::pause). Its sender can fill the rest of the ring, and must then wait. So do
-    /// not wait for that peer before releasing it.
+    /// [`release_payload`](Self::release_payload), whatever is called meanwhile. On `shm` its sender
+    /// can fill the rest of the ring, and must then wait. So do not wait for that peer before
+    /// releasing it.
     ///
-    /// The interface must have [`AM_HELD_IN_PLACE`](crate::Capabilities::AM_HELD_IN_PLACE). This
-    /// returns false, and does nothing, while another payload is held.
+    /// This returns false, and does nothing, if no message is being delivered, while another payload is
+    /// held, or if the interface lacks [`AM_HELD_IN_PLACE`](crate::Capabilities::AM_HELD_IN_PLACE).
     #[inline(always)]
-    pub fn hold_payload(&mut self, endpoint: EndpointId) -> bool {
-        let is_free = self.events.held.is_none();
-        if is_free {
-            self.events.held = Some(endpoint);
-            self.pause();
+    pub fn hold_payload(&mut self) -> bool {
+        let is_possible = self.round.holding >> self.round.interface & 1 == 1
+            && self.events.held.is_none()
+            && self.events.current.phase == Phase::Delivered;
+        if is_possible {
+            self.events.held = Some(self.events.current.envelope.endpoint);
+            self.events.holds += 1;
         }
-        is_free
+        is_possible
     }
 
     /// Undoes [`hold_payload`](Self::hold_payload).
@@ -222,27 +318,16 @@ impl Core {
         }
     }
 
-    /// Starts a round, and returns the interfaces to [poll](Self::poll).
-    #[inline(always)]
-    pub(crate) fn begin_round(&mut self) -> u64 {
-        self.round.rounds_left -= 1;
-        if self.round.rounds_left < 0 || self.mailbox.has_mail() {
-            return self.begin_full_round();
-        }
-        self.events.current.phase = Phase::None;
-        self.round.polled
-    }
-
-    /// Does the infrequent work of a round, and returns the interfaces to poll.
+    /// [`poll`](Self::poll), with the infrequent work of a round.
     #[cold]
     #[inline(never)]
-    fn begin_full_round(&mut self) -> u64 {
+    fn begin_full_round(&mut self) -> bool {
         // A message that waited behind an event whose handler panicked goes first.
-        if self.events.current.phase == Phase::Waiting
-            || self.armed && self.events.reports.is_empty() && self.skip_round()
-        {
+        let is_waiting = self.events.current.phase == Phase::Waiting;
+        if is_waiting || self.armed && self.events.reports.is_empty() && self.skip_round() {
             self.round.make_next_full();
-            return 0;
+            (self.round.unpolled, self.round.budget) = (0, 0);
+            return is_waiting;
         }
         self.events.current.phase = Phase::None;
         self.resume();
@@ -255,51 +340,32 @@ impl Core {
         if self.mailbox.has_mail() {
             self.drain_mailbox();
         }
-        self.round.enabled
+        self.round.unpolled = self.round.enabled;
+        self.poll_interfaces()
     }
 
-    /// Polls the `unpolled` interfaces until one has work, and returns its index for
-    /// [`next_delivery`](Self::next_delivery). After the last one, it returns once more if events
-    /// remain.
+    /// Polls the round's remaining interfaces until one has work. Says whether one has, or there are
+    /// events.
     #[inline(always)]
-    pub(crate) fn poll(&mut self, unpolled: &mut u64) -> Option<usize> {
-        while *unpolled != 0 {
+    fn poll_interfaces(&mut self) -> bool {
+        while let unpolled @ 1.. = self.round.unpolled {
             let index = unpolled.trailing_zeros() as usize;
-            *unpolled &= *unpolled - 1;
+            self.round.unpolled = unpolled & (unpolled - 1);
             let directions = self.round.directions[index];
             if self.backends.at(index).progress(directions, &mut self.events) {
                 let receives = self.round.directions[index].contains(Directions::RECEIVE);
+                self.round.interface = index;
                 self.round.budget = if receives { ROUND_BUDGET } else { 0 };
-                return Some(index);
+                return true;
             }
-        }
-        if self.events.reports.is_empty() && self.events.current.phase != Phase::Waiting {
-            return None;
         }
         self.pause();
-        Some(0)
+        !self.events.reports.is_empty()
     }
 
-    /// The next event, or message of the interface that was polled.
-    #[inline(always)]
-    pub(crate) fn next_delivery(&mut self, interface: usize) -> Option<Delivery> {
-        if self.events.current.phase != Phase::Waiting {
-            self.events.current.phase = Phase::None;
-            if self.round.budget > 0 {
-                self.backends.at(interface).next_message(&mut self.events);
-            }
-        }
-        if !self.events.reports.is_empty()
-            && let Some(event) = self.next_event()
-        {
-            return Some(Delivery::Event(event));
-        }
-        if self.events.current.phase != Phase::Waiting {
-            return None;
-        }
-        self.events.current.phase = Phase::Delivered;
-        self.round.budget = self.round.budget.saturating_sub(1);
-        Some(Delivery::Message(self.events.current.envelope))
+    #[inline(never)]
+    fn poll_other_interfaces(&mut self) -> bool {
+        self.poll_interfaces()
     }
 
     #[inline(never)]

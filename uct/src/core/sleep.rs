@@ -66,6 +66,12 @@ impl Core {
         }
     }
 
+    /// Whether a thread may be asleep on the worker.
+    #[inline]
+    pub fn is_armed(&self) -> bool {
+        self.armed
+    }
+
     /// A handle with which any thread wakes this worker.
     pub fn signaller(&self) -> Signaller {
         Signaller(self.mailbox.clone())

@@ -11,8 +11,7 @@ use super::state::{
     RequestState, State, thread_mark,
 };
 use super::{Endpoint, Message, Worker};
-use crate::core::Delivery;
-use crate::{EndpointId, Envelope, Event, InterfaceId};
+use crate::{Delivery, EndpointId, Envelope, Event, InterfaceId};
 
 type Locked<'a, M> = <M as Mode>::Guard<'a, State<M>>;
 
@@ -42,21 +41,13 @@ impl<M: Mode> Worker<M> {
         if state.dispatcher != 0 {
             return (!state.is_dispatching_here()).then_some(0);
         }
-        let mut unpolled = state.core.begin_round();
-        match state.core.poll(&mut unpolled) {
-            None if state.retry.is_empty() => Some(0),
-            found => Some(self.dispatch(state, found, unpolled)),
-        }
+        let has_work = state.core.poll() || !state.retry.is_empty();
+        Some(if has_work { self.dispatch(state) } else { 0 })
     }
 
     /// Finishes a round that has found something.
     #[inline(never)]
-    fn dispatch<'a>(
-        &'a self,
-        state: Locked<'a, M>,
-        mut found: Option<usize>,
-        mut unpolled: u64,
-    ) -> usize {
+    fn dispatch<'a>(&'a self, state: Locked<'a, M>) -> usize {
         let recovery = OnPanic(|| {
             let mut state = self.lock();
             state.dispatcher = 0;
@@ -67,15 +58,12 @@ impl<M: Mode> Worker<M> {
         let mut state = state;
         let mut count = 0;
         state.dispatcher = thread_mark::<M>();
-        while let Some(interface) = found {
-            while let Some(delivery) = state.core.next_delivery(interface) {
-                state = match delivery {
-                    Delivery::Message(envelope) => self.deliver(state, envelope),
-                    Delivery::Event(event) => self.handle_event(state, event),
-                };
-                count += 1;
-            }
-            found = state.core.poll(&mut unpolled);
+        while let Some(delivery) = state.core.next_delivery() {
+            state = match delivery {
+                Delivery::Message(envelope) => self.deliver(state, envelope),
+                Delivery::Event(event) => self.handle_event(state, event),
+            };
+            count += 1;
         }
         let retries = state.retry.len();
         for _ in 0..retries {
@@ -89,16 +77,22 @@ impl<M: Mode> Worker<M> {
 
     #[inline(always)]
     fn deliver<'a>(&'a self, mut state: Locked<'a, M>, envelope: Envelope) -> Locked<'a, M> {
-        let Ok(interface) = state.core.interface_of(envelope.endpoint) else { return state };
-        let Some(entry) = state.interface(interface) else { return state };
+        let index = state.core.delivering_interface();
+        let Some(Some(entry)) = state.interfaces.get_mut(index) else { return state };
+        let interface = entry.id;
         let Some(mut handler) =
             entry.handlers.get_mut(usize::from(envelope.id)).and_then(Callback::start)
         else {
-            count_unhandled(entry, envelope);
+            count_unhandled(entry, envelope.id);
             return state;
         };
         let mut message = Message::new(self, interface, envelope);
         message.copy_out(&state.core);
+        if state.core.expects_reply() {
+            // Looking for another message may miss the cache, which would delay the reply.
+            state.core.pause();
+            state.core.prepare_reply();
+        }
         drop(state);
         handler(&mut message);
         self.put_back(handler, interface, |entry| entry.handlers.get_mut(usize::from(envelope.id)))
@@ -225,13 +219,13 @@ impl<M: Mode> Worker<M> {
 }
 
 #[cold]
-fn count_unhandled<M: Mode>(interface: &mut InterfaceState<M>, envelope: Envelope) {
+fn count_unhandled<M: Mode>(interface: &mut InterfaceState<M>, id: u8) {
     interface.unhandled += 1;
     // Logs at powers of two, so that a peer cannot flood the log.
     if interface.unhandled.is_power_of_two() {
         rucx_ucs::log!(
             warn,
-            id = envelope.id,
+            id,
             so_far = interface.unhandled,
             "dropped an active message whose id has no handler"
         );

@@ -31,12 +31,13 @@ pub struct Retained {
 impl<'a, M: Mode> Message<'a, M> {
     #[inline(always)]
     pub(super) fn new(worker: &'a Worker<M>, interface: InterfaceId, envelope: Envelope) -> Self {
-        Self { worker, interface, envelope, short: [0; SHORT] }
+        let Envelope { endpoint, id, header, len, resident } = envelope;
+        Self { header, worker, len, interface, resident, id, endpoint, short: [0; SHORT] }
     }
 
     #[inline(always)]
     pub(super) fn copy_out(&mut self, core: &Core) {
-        if self.envelope.resident <= SHORT {
+        if self.resident <= SHORT {
             let copied = SpanMut::from(&mut self.short).try_copy_from(core.payload());
             assert!(copied, "it is host memory, and fits");
         }
@@ -45,35 +46,35 @@ impl<'a, M: Mode> Message<'a, M> {
     /// The id that the sender gave.
     #[inline]
     pub fn id(&self) -> u8 {
-        self.envelope.id
+        self.id
     }
 
     /// The header that the sender gave.
     #[inline]
     pub fn header(&self) -> u64 {
-        self.envelope.header
+        self.header
     }
 
     /// The length of the payload.
     #[inline]
     pub fn len(&self) -> usize {
-        self.envelope.len
+        self.len
     }
 
     /// Whether the payload is empty.
     pub fn is_empty(&self) -> bool {
-        self.envelope.len == 0
+        self.len == 0
     }
 
     /// How much of the payload has arrived. See [`Envelope::resident`].
     pub fn resident_len(&self) -> usize {
-        self.envelope.resident
+        self.resident
     }
 
     /// The payload, if it is at most 48 bytes long.
     #[inline]
     pub fn short(&self) -> Option<&[u8]> {
-        self.short.get(..self.len()).filter(|_| self.envelope.resident == self.len())
+        self.short.get(..self.len()).filter(|_| self.resident == self.len())
     }
 
     /// Fills `destination` from the part of the payload that has arrived, starting at `offset`.
@@ -97,7 +98,7 @@ impl<'a, M: Mode> Message<'a, M> {
     ) -> Result<Request<B, M>, Failed<B>> {
         Request::start(
             self.worker,
-            self.envelope.endpoint,
+            self.endpoint,
             buffer,
             |_, _| {},
             |state, buffer, token| {
@@ -132,17 +133,12 @@ impl<'a, M: Mode> Message<'a, M> {
     /// Sends a short message back on the endpoint on which this one came.
     #[inline]
     pub fn reply_short(&self, id: u8, header: u64, payload: &[u8]) -> Result<()> {
-        self.worker.lock().am_short(self.envelope.endpoint, id, header, payload)
+        self.worker.lock().am_short(self.endpoint, id, header, payload)
     }
 
     /// The endpoint on which the message came.
     pub fn endpoint(&self) -> Endpoint<M> {
-        Endpoint::counted(
-            self.worker,
-            &mut self.worker.lock(),
-            self.interface,
-            self.envelope.endpoint,
-        )
+        Endpoint::counted(self.worker, &mut self.worker.lock(), self.interface, self.endpoint)
     }
 
     fn copy_behind(&self, headroom: usize) -> Result<Vec<u8>> {
@@ -190,7 +186,9 @@ impl Drop for Retained {
 
 impl<M: Mode> fmt::Debug for Message<'_, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Message").field(&self.envelope).finish()
+        (f.debug_struct("Message").field("id", &self.id).field("header", &self.header))
+            .field("len", &self.len)
+            .finish_non_exhaustive()
     }
 }
 

@@ -13,7 +13,7 @@ use rucx_ucs::table::Table;
 use rucx_ucs::{Error, Result, Status};
 use rustc_hash::FxHashMap;
 
-use crate::{Core, EndpointId, Envelope, InterfaceId, RegionSlice};
+use crate::{Core, EndpointId, InterfaceId, RegionSlice};
 
 /// A payload up to this long is copied out before its handler runs.
 pub(super) const SHORT: usize = crate::memory::copy::SHORT;
@@ -61,10 +61,17 @@ pub struct Endpoint<M: Mode = Local> {
 
 /// An active message, for the length of its handler. Its payload is still where the transport put
 /// it, so the handler can look at the header first and then say where the bytes go.
+// The envelope's fields lie apart, so that they are copied one by one. A wider load of words that
+// the transport has just stored would stall.
+#[repr(C)]
 pub struct Message<'a, M: Mode = Local> {
+    pub(super) header: u64,
     pub(super) worker: &'a Worker<M>,
+    pub(super) len: usize,
     pub(super) interface: InterfaceId,
-    pub(super) envelope: Envelope,
+    pub(super) resident: usize,
+    pub(super) id: u8,
+    pub(super) endpoint: EndpointId,
     pub(super) short: [u8; SHORT],
 }
 

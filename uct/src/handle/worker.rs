@@ -86,10 +86,22 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Calls `operation`, and waits between calls, for as long as it fails with `NoResource`.
-    #[inline]
+    #[inline(always)]
     pub fn retry<T>(
         &self,
         deadline: impl Into<Deadline>,
+        mut operation: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        match operation() {
+            Err(error) if error.is_no_resource() => self.retry_later(deadline.into(), operation),
+            outcome => outcome,
+        }
+    }
+
+    #[inline(never)]
+    fn retry_later<T>(
+        &self,
+        deadline: Deadline,
         mut operation: impl FnMut() -> Result<T>,
     ) -> Result<T> {
         let mut outcome = Err(Status::NoResource.into());

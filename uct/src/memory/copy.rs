@@ -10,6 +10,8 @@ use nix::libc::{c_void, memmove};
 
 /// The longest copy that is made in line, with no call.
 pub(crate) const SHORT: usize = 48;
+/// Below this length, glibc's own copy uses vectors, and nothing is faster.
+const LONG: usize = 2048;
 /// The smallest page of any processor.
 const PAGE: usize = 4096;
 
@@ -23,41 +25,84 @@ const PAGE: usize = 4096;
 pub(crate) unsafe fn racy(source: *const u8, destination: *mut u8, len: usize) {
     #[cfg(fuzzing)]
     crate::fuzzing::show_to_sanitizer([source, destination], len);
+    // SAFETY: the ranges are the caller's.
+    unsafe {
+        match len {
+            ..=SHORT => short(source, destination, len),
+            _ if len < LONG => library(source, destination, len),
+            _ => long(source, destination, len),
+        }
+    }
+}
+
+/// [`racy`] with no call, for a few words.
+///
+/// # Safety
+///
+/// As for [`racy`].
+#[inline(always)]
+pub(crate) unsafe fn short(source: *const u8, destination: *mut u8, len: usize) {
+    #[cfg(fuzzing)]
+    crate::fuzzing::show_to_sanitizer([source, destination], len);
     // SAFETY: each branch stays within the `len` bytes that the caller vouches for.
     unsafe {
-        if len > SHORT {
-            long(source, destination, len);
-        } else if let Some(last) = len.checked_sub(8) {
-            let mut at = 0;
-            while at < last {
-                copy_word(source.add(at), destination.add(at));
-                at += 8;
-            }
-            copy_word(source.add(last), destination.add(last));
-        } else {
-            (0..len).for_each(|at| copy_byte(source.add(at), destination.add(at)));
+        let Some(last) = len.checked_sub(8) else {
+            return (0..len).for_each(|at| copy_byte(source, destination, at));
+        };
+        let mut at = 0;
+        while at < last {
+            copy_word(source, destination, at);
+            at += 8;
         }
+        copy_word(source, destination, last);
+    }
+}
+
+/// Loads the eight bytes at `source`, which need not be aligned.
+///
+/// # Safety
+///
+/// They must be readable.
+#[inline(always)]
+pub(crate) unsafe fn load_word(source: *const u8) -> [u8; 8] {
+    #[cfg(fuzzing)]
+    crate::fuzzing::show_to_sanitizer([source; 2], 8);
+    let word: u64;
+    // SAFETY: the caller vouches for the bytes.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov {}, [{}]", lateout(reg) word, in(reg) source, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("ldr {}, [{}]", lateout(reg) word, in(reg) source, options(nostack, preserves_flags, readonly));
+    }
+    word.to_ne_bytes()
+}
+
+/// # Safety
+///
+/// As for [`racy`]. The length must be at least `LONG`.
+#[inline(never)]
+unsafe fn long(source: *const u8, destination: *mut u8, len: usize) {
+    // SAFETY: the ranges are the caller's and long enough, and `Method` found AVX where it is used.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        match x86::Method::of_this_cpu() {
+            x86::Method::Library => {}
+            x86::Method::Mixed if !x86::FRAGMENTS.contains(&len) => {}
+            x86::Method::String if len < x86::STREAM_FROM => {
+                return x86::copy_string(source, destination, len);
+            }
+            _ => return x86::copy(source, destination, len, len >= x86::STREAM_FROM),
+        }
+        library(source, destination, len);
     }
 }
 
 /// # Safety
 ///
 /// As for [`racy`].
-unsafe fn long(source: *const u8, destination: *mut u8, len: usize) {
-    #[cfg(target_arch = "x86_64")]
-    if len >= x86::VECTOR_LOOP_FROM {
-        // SAFETY: the ranges are the caller's and long enough, and `Method` found AVX where it is used.
-        unsafe {
-            match x86::Method::of_this_cpu() {
-                x86::Method::Library => {}
-                x86::Method::Mixed if !x86::FRAGMENTS.contains(&len) => {}
-                x86::Method::String if len < x86::STREAM_FROM => {
-                    return x86::copy_string(source, destination, len);
-                }
-                _ => return x86::copy(source, destination, len, len >= x86::STREAM_FROM),
-            }
-        }
-    }
+#[inline(always)]
+unsafe fn library(source: *const u8, destination: *mut u8, len: usize) {
     let mut function =
         memmove as unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
     // SAFETY: the assembly only hides which function this is, so that the compiler assumes nothing
@@ -81,7 +126,7 @@ pub(crate) unsafe fn streaming(source: *const u8, destination: *mut u8, len: usi
         prefetch(source.wrapping_add(offset));
     }
     #[cfg(target_arch = "x86_64")]
-    if len >= x86::VECTOR_LOOP_FROM && is_x86_feature_detected!("avx") {
+    if len >= LONG && is_x86_feature_detected!("avx") {
         // SAFETY: the ranges are the caller's and long enough, and AVX is there.
         return unsafe { x86::copy(source, destination, len, true) };
     }
@@ -120,8 +165,6 @@ mod x86 {
 
     use crate::memory::Cpu;
 
-    /// Below this length, glibc's own copy uses vectors.
-    pub(super) const VECTOR_LOOP_FROM: usize = 2048;
     /// A copy this long would only push everything else out of the cache.
     pub(super) const STREAM_FROM: usize = 16 << 20;
 
@@ -194,7 +237,7 @@ mod x86 {
 
     /// # Safety
     ///
-    /// As for `racy`. The length must be at least `VECTOR_LOOP_FROM`, and the CPU must have AVX.
+    /// As for `racy`. The length must be at least `LONG`, and the CPU must have AVX.
     #[target_feature(enable = "avx")]
     pub(super) unsafe fn copy(source: *const u8, destination: *mut u8, len: usize, stream: bool) {
         let head = destination.addr().wrapping_neg() % 64;
@@ -234,24 +277,24 @@ mod x86 {
     }
 }
 
-/// Defines a function that moves one unit through a register, with these two instructions.
+/// Defines a function that moves the unit at an offset through a register, with these two instructions.
 macro_rules! mover {
     ($name:ident, x86_64: $x86_64:literal, aarch64: $aarch64:literal) => {
         #[inline(always)]
-        unsafe fn $name(source: *const u8, destination: *mut u8) {
+        unsafe fn $name(source: *const u8, destination: *mut u8, at: usize) {
             // SAFETY: the caller vouches for one unit at each address; no instruction needs alignment.
             unsafe {
                 #[cfg(target_arch = "x86_64")]
-                asm!($x86_64, out(reg) _, in(reg) source, in(reg) destination, options(nostack, preserves_flags));
+                asm!($x86_64, out(reg) _, in(reg) source, in(reg) destination, in(reg) at, options(nostack, preserves_flags));
                 #[cfg(target_arch = "aarch64")]
-                asm!($aarch64, out(reg) _, in(reg) source, in(reg) destination, options(nostack, preserves_flags));
+                asm!($aarch64, out(reg) _, in(reg) source, in(reg) destination, in(reg) at, options(nostack, preserves_flags));
             }
         }
     };
 }
 
-mover!(copy_word, x86_64: "mov {0}, [{1}]; mov [{2}], {0}", aarch64: "ldr {0}, [{1}]; str {0}, [{2}]");
-mover!(copy_byte, x86_64: "movzx {0:e}, byte ptr [{1}]; mov [{2}], {0:l}", aarch64: "ldrb {0:w}, [{1}]; strb {0:w}, [{2}]");
+mover!(copy_word, x86_64: "mov {0}, [{1} + {3}]; mov [{2} + {3}], {0}", aarch64: "ldr {0}, [{1}, {3}]; str {0}, [{2}, {3}]");
+mover!(copy_byte, x86_64: "movzx {0:e}, byte ptr [{1} + {3}]; mov [{2} + {3}], {0:l}", aarch64: "ldrb {0:w}, [{1}, {3}]; strb {0:w}, [{2}, {3}]");
 
 #[cfg(test)]
 mod tests {
@@ -269,7 +312,7 @@ mod tests {
             // SAFETY: AVX is there, the length is checked, and the loop below vouches for the ranges.
             copies.push(|source, destination, len| unsafe {
                 match len {
-                    x86::VECTOR_LOOP_FROM.. => x86::copy(source, destination, len, false),
+                    super::LONG.. => x86::copy(source, destination, len, false),
                     _ => super::racy(source, destination, len),
                 }
             });

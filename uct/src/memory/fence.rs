@@ -6,10 +6,16 @@ use std::sync::OnceLock;
 
 use nix::libc;
 
+static REGISTERED: OnceLock<bool> = OnceLock::new();
+
 /// Whether this process can issue heavy fences, and is reached by those of others.
 pub(crate) fn has_heavy_fence() -> bool {
-    static REGISTERED: OnceLock<bool> = OnceLock::new();
     *REGISTERED.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED))
+}
+
+/// As [`has_heavy_fence`], but false before its first call, which takes milliseconds.
+pub(crate) fn is_heavy_fence_ready() -> bool {
+    REGISTERED.get() == Some(&true)
 }
 
 /// Acts as a store-load fence in every thread of every process that [has it](has_heavy_fence).

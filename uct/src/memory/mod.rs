@@ -1,5 +1,6 @@
 //! Memory that operations use and that peers reach: buffers, regions and their keys.
 
+mod accessor;
 mod atomic;
 mod buffer;
 mod cache;
@@ -19,6 +20,7 @@ mod segment;
 mod slice;
 mod span;
 
+pub use accessor::Accessor;
 pub use atomic::{AtomicOp, AtomicOps, Width};
 pub use buffer::Buffer;
 pub(crate) use buffer::max_allocation;

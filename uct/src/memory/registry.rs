@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::collections::hash_map::Entry::Occupied;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
 use rucx_ucs::fork::Origin;
@@ -14,14 +14,20 @@ use rucx_ucs::{Error, Result, Status};
 use rustc_hash::FxHashMap;
 use sha2::{Digest, Sha256};
 
+use super::fence::heavy_fence;
 use super::slice::Owner;
 use super::{Access, MemoryKind, RegionId, RegionSlice, RemoteKey, Span, SpanMut};
+
+/// A `membarrier` costs about as much as this many fences.
+pub(super) const FENCED_ACCESSES: u32 = 1024;
 
 #[derive(Debug, Default)]
 pub(crate) struct Registry {
     entries: RwLock<Entries>,
     origin: Origin,
     observers: RwLock<Vec<Weak<dyn RevocationObserver>>>,
+    /// The hazard pointer of each [`Accessor`](super::Accessor).
+    hazards: RwLock<Vec<Weak<AtomicUsize>>>,
     /// The secret from which stable ids are derived.
     seed: OnceLock<[u8; 16]>,
 }
@@ -50,11 +56,31 @@ struct Entry {
 }
 
 #[derive(Debug)]
-struct RevocationLock {
-    /// The region's memory until it is revoked. Each copy on behalf of a peer holds the read lock.
+pub(super) struct RevocationLock {
+    /// The region's memory until it is revoked. Each copy through a [`Target`] holds the read lock.
     memory: RwLock<Option<Span<'static>>>,
     /// Set before the region's id is free for another.
-    is_revoked: AtomicBool,
+    pub(super) is_revoked: AtomicBool,
+    /// How many more of the accessors' copies need a fence. From zero on, revocation needs a heavy one.
+    pub(super) fenced_accesses: AtomicU32,
+}
+
+/// All of a region, for an accessor. Its memory is valid only while it is not revoked.
+#[derive(Debug)]
+pub(super) struct Resolved {
+    pub(super) id: RegionId,
+    pub(super) access: Access,
+    pub(super) memory: Span<'static>,
+    pub(super) lock: Arc<RevocationLock>,
+}
+
+impl Resolved {
+    /// Whether this is the region `id` still, and has `end` bytes and the `rights`.
+    #[inline(always)]
+    pub(super) fn allows(&self, id: RegionId, end: u64, rights: Access) -> bool {
+        (self.id == id && self.access.contains(rights) && end <= self.memory.len() as u64)
+            && !self.lock.is_revoked.load(Ordering::Relaxed)
+    }
 }
 
 /// A range of a local region that a peer has been allowed to access.
@@ -77,12 +103,6 @@ impl Target {
     /// Whether the length is zero.
     pub fn is_empty(&self) -> bool {
         self.len == 0
-    }
-
-    /// Whether its region is revoked. A [stable](super::KeyKind::Stable) key may then lead to another.
-    #[inline]
-    pub fn is_revoked(&self) -> bool {
-        self.lock.is_revoked.load(Ordering::Acquire)
     }
 
     /// Runs one copy from the range, or fails with [`Status::InvalidAddr`] once it is revoked.
@@ -164,7 +184,11 @@ impl Registry {
             mappable: shareable && access.contains(Access::ALL),
             adapters: Default::default(),
         };
-        let lock = RevocationLock { memory: RwLock::new(Some(range)), is_revoked: false.into() };
+        let lock = RevocationLock {
+            memory: RwLock::new(Some(range)),
+            is_revoked: false.into(),
+            fenced_accesses: FENCED_ACCESSES.into(),
+        };
         let (lock, owner) = (Arc::new(lock), Arc::downgrade(&memory.owner));
         entries.regions.insert(id.slot, Entry { key: key.clone(), lock, owner });
         if key.mappable {
@@ -196,9 +220,10 @@ impl Registry {
         if entry.key.mappable {
             entries.allocations.remove(&entry.key.address);
         }
-        entry.lock.is_revoked.store(true, Ordering::Release);
+        entry.lock.is_revoked.store(true, Ordering::SeqCst);
         drop(entries);
         *write(&entry.lock.memory) = None;
+        self.await_accessors(&entry.lock);
         let observers = Vec::from_iter(read(&self.observers).iter().filter_map(Weak::upgrade));
         let RemoteKey { address, len, .. } = entry.key;
         observers.iter().for_each(|observer| observer.on_revoked(address..address + len));
@@ -206,6 +231,25 @@ impl Registry {
             allocation.withdraw();
         }
         true
+    }
+
+    /// Waits until no accessor is in a region that has just been marked as revoked.
+    fn await_accessors(&self, lock: &Arc<RevocationLock>) {
+        if lock.fenced_accesses.load(Ordering::SeqCst) == 0 {
+            heavy_fence();
+        }
+        for hazard in read(&self.hazards).iter().filter_map(Weak::upgrade) {
+            while hazard.load(Ordering::SeqCst) == Arc::as_ptr(lock).addr() {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    pub(super) fn add_hazard(&self) -> Arc<AtomicUsize> {
+        let (hazard, mut hazards) = (Arc::default(), write(&self.hazards));
+        hazards.retain(|old| old.strong_count() > 0);
+        hazards.push(Arc::downgrade(&hazard));
+        hazard
     }
 
     pub(crate) fn observe(&self, observer: Weak<dyn RevocationObserver>) {
@@ -230,6 +274,20 @@ impl Registry {
         entry.key.check(offset, len, rights)?;
         let is_writable = rights.intersects(Access::WRITE | Access::ATOMIC);
         Ok(Target { lock: entry.lock.clone(), offset: offset as usize, len, is_writable })
+    }
+
+    /// Checks an access to the first `end` bytes of a region.
+    pub(super) fn resolve_region(
+        &self,
+        id: RegionId,
+        end: u64,
+        rights: Access,
+    ) -> Result<Resolved> {
+        let entries = read(&self.entries);
+        let Entry { key, lock, .. } = entries.find(id)?;
+        key.check(0, end as usize, rights)?;
+        let memory = read(&lock.memory).ok_or_else(unknown_key)?;
+        Ok(Resolved { id, access: key.access, memory, lock: lock.clone() })
     }
 
     /// The descriptor with which a peer maps the region.
@@ -270,7 +328,7 @@ impl Entries {
 }
 
 #[cold]
-fn unknown_key() -> Error {
+pub(super) fn unknown_key() -> Error {
     Error::new(
         Status::InvalidAddr,
         "the key names no region of its target: it was revoked, or is another process's",

@@ -197,12 +197,16 @@ impl<const BYTES: usize> MaskedSegment<BYTES> {
     /// If they do not fit, or are not host memory.
     #[inline(always)]
     pub(crate) fn fill_line(&self, offset: usize, start: usize, pieces: &[Span<'_>]) {
-        let mut room = self.line(offset).get(start, 64 - start);
+        let (line, mut end) = (self.line(offset).as_mut_ptr(), start);
         let mut append = |piece: &Span<'_>| {
-            let mut rest = room.take().expect("the pieces fit in a line");
-            assert!(rest.try_copy_from(*piece), "the pieces are host memory, and fit in a line");
-            let left = rest.len() - piece.len();
-            room = rest.get(piece.len(), left);
+            let fits = piece.len() <= 64_usize.saturating_sub(end);
+            assert!(
+                fits && piece.as_host().is_some(),
+                "the pieces are host memory, and fit in a line"
+            );
+            // SAFETY: as just checked. No reference covers the line.
+            unsafe { super::copy::short(piece.as_ptr(), line.wrapping_add(end), piece.len()) };
+            end += piece.len();
         };
         match pieces {
             [only] => append(only),
@@ -214,14 +218,6 @@ impl<const BYTES: usize> MaskedSegment<BYTES> {
     #[inline(always)]
     pub(crate) fn prefetch_for_write(&self, offset: usize) {
         super::copy::prefetch_for_write(self.line(offset).as_mut_ptr());
-    }
-
-    /// Starts to fetch the cache line at byte `offset` and the one after it, for reading.
-    #[inline(always)]
-    pub(crate) fn prefetch_two_lines(&self, offset: usize) {
-        let line = self.line(offset).as_mut_ptr();
-        super::copy::prefetch(line);
-        super::copy::prefetch(line.wrapping_add(64));
     }
 }
 

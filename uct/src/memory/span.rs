@@ -143,6 +143,22 @@ impl<'a> Span<'a> {
         Some(Self { start: self.start.wrapping_add(offset), len, ..self })
     }
 
+    /// Fills a short `front` from the start of this host memory, and returns the rest. Unlike
+    /// [`SpanMut::copy_from`], it lets a structure of fixed size stay in registers.
+    #[inline(always)]
+    pub fn split_into(self, front: &mut [u8]) -> Option<Self> {
+        let rest = self.as_host()?.span().get(front.len(), self.len.checked_sub(front.len())?)?;
+        let (words, bytes) = front.as_chunks_mut::<8>();
+        // SAFETY: this is host memory, and no shorter than `front`, which is borrowed exclusively.
+        unsafe {
+            for (index, word) in words.iter_mut().enumerate() {
+                *word = copy::load_word(self.start.add(8 * index));
+            }
+            copy::short(self.start.add(8 * words.len()), bytes.as_mut_ptr(), bytes.len());
+        }
+        Some(rest)
+    }
+
     /// How many pieces of a scattered list to [prefetch](Self::prefetch) ahead of the one being copied.
     pub const PREFETCH_AHEAD: usize = 8;
 

@@ -10,6 +10,7 @@
 //! endpoint completes. `cancel` and `close` must stop using it before they return.
 
 use std::collections::VecDeque;
+use std::num::NonZeroUsize;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -158,6 +159,11 @@ pub(crate) struct Events {
     /// The endpoint whose last message must stay in place whatever happens, even if it is closed.
     /// Only a transport with `AM_HELD_IN_PLACE` must honour this.
     pub(crate) held: Option<EndpointId>,
+    /// How many payloads have been held, which tells one hold from the next.
+    pub(crate) holds: u64,
+    /// The address of the cache line that a reply to the latest message would be written to, if the
+    /// transport expects one. See [`Core::prepare_reply`](crate::Core::prepare_reply).
+    pub(crate) reply_line: Option<NonZeroUsize>,
 }
 
 pub(crate) enum Report {

@@ -112,7 +112,7 @@ impl Inbox {
     #[inline(always)]
     fn take(&self, message: &Message) {
         self.arrived.set(self.arrived.get() + 1);
-        if message.data().is_none() || self.arrived == self.last || self.copies {
+        if !message.has_data() || self.arrived == self.last || self.copies {
             self.fetching.borrow_mut().push_back(message.recv(self.destination.clone()).start());
         }
     }

@@ -1,5 +1,6 @@
 //! One peer: its two rings, its doorbell and its mapped allocations.
 
+use std::num::NonZeroUsize;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -20,6 +21,7 @@ use super::words::Words;
 use crate::link::Link;
 use crate::memory::copy::{prefetch, prefetch_for_write};
 use crate::memory::{Cpu, Segment};
+use crate::transport::Events;
 use crate::{Handoff, Span, SpanMut};
 
 /// While the peer sends nothing back, payloads from this length on use the bulk ring, which is
@@ -160,8 +162,10 @@ impl Connection {
     pub(super) fn prefetch_payload(&self, (record, offset): (Record, usize)) {
         let (start, end) =
             (self.segment.bytes().as_mut_ptr(), offset + record.len.min(PAYLOAD_PREFETCH));
-        for line in (offset.next_multiple_of(LINE)..end).step_by(LINE) {
+        let mut line = offset.next_multiple_of(LINE);
+        while line < end {
             prefetch(start.wrapping_add(line));
+            line += LINE;
         }
     }
 
@@ -227,33 +231,30 @@ impl Connection {
         Some(Handoff::Done)
     }
 
-    /// Notes that a record has been taken.
+    /// Notes that a record has been taken, and says whether it follows a send from this side.
     #[inline(always)]
-    pub(super) fn note_arrival(&mut self) {
+    pub(super) fn note_arrival(&mut self) -> bool {
         self.was_used = true;
-        // In a ping-pong, this prefetches the reply's line while the handler runs.
-        if self.has_sent {
-            self.has_sent = false;
-            self.line_clearer.count_reply();
-            self.segment.prefetch_for_write(self.sender.next_line::<Rings>());
-            let sent = self.sender.lines_sent();
-            let burst = sent - std::mem::replace(&mut self.burst_start, sent);
-            if burst > MAX_PING_PONG_LINES {
-                self.prefetch_burst(burst);
-            }
-        } else {
-            // In a stream, the misses on the next two lines overlap with the handler too.
-            self.segment.prefetch_two_lines(self.receiver.next_descriptor::<Rings>().0);
-        }
+        self.has_sent
     }
 
-    /// Prefetches for another burst as long as the last. Its first sends would otherwise miss the
-    /// cache one after the other, before the lookahead takes effect.
-    #[inline(always)]
-    fn prefetch_burst(&self, lines: u64) {
-        for line in self.sender.free_lines::<Rings>(1..lines.min(MAX_BURST_PREFETCH)) {
-            self.segment.prefetch_for_write(line);
+    /// Tells the core where the reply to a message will go. If the message answers a burst, it
+    /// prefetches for another as long, whose first sends would otherwise miss the cache one after the
+    /// other. It returns true, so that `progress` can tail-call it.
+    #[inline(never)]
+    pub(super) fn expect_reply(&mut self, events: &mut Events) -> bool {
+        self.has_sent = false;
+        self.line_clearer.count_reply();
+        let line = self.segment.line(self.sender.next_line::<Rings>()).as_mut_ptr();
+        events.reply_line = NonZeroUsize::new(line.expose_provenance());
+        let sent = self.sender.lines_sent();
+        let burst = sent - std::mem::replace(&mut self.burst_start, sent);
+        if burst > MAX_PING_PONG_LINES {
+            for line in self.sender.free_lines::<Rings>(1..burst.min(MAX_BURST_PREFETCH)) {
+                self.segment.prefetch_for_write(line);
+            }
         }
+        true
     }
 
     /// Sets the peer's hint bit and wakes it, if it has asked for that. It returns a send's result,

@@ -94,6 +94,18 @@ impl Shm {
         self.send(endpoint, record, &[payload.span()]).ok()
     }
 
+    #[inline(never)]
+    fn send_pieces(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        header: u64,
+        payload: &[Span<'_>],
+        len: usize,
+    ) -> Result<Handoff> {
+        self.send(endpoint, Record { kind: Kind::Message, id, header, len }, payload)
+    }
+
     /// Sends a record of any length.
     #[inline(always)]
     fn send(
@@ -154,7 +166,7 @@ impl Shm {
             let has_more = self.space.has_blocked() || self.prefetching.is_some();
             self.rounds_left = if has_more { 1 } else { SWEEP_PERIOD };
         }
-        self.poller.find_ready().is_some()
+        self.poller.find_ready()
     }
 
     fn sweep(&mut self, events: &Events) {
@@ -201,21 +213,17 @@ impl Shm {
         }
     }
 
-    /// Presents the next record of the ring that `choose` gives, and says whether there was one.
+    /// Presents the next record of the selected ring, and says whether there is such a ring. That is
+    /// the result of `progress`, which can therefore tail-call it.
     #[inline(always)]
-    fn take(
-        &mut self,
-        choose: impl FnOnce(&mut Poller) -> Option<&mut Polled>,
-        events: &mut Events,
-    ) -> bool {
-        let Some(ring) = choose(&mut self.poller) else { return false };
+    fn take(&mut self, events: &mut Events) -> bool {
+        let Some(ring) = self.poller.selected() else { return false };
         if let Some((endpoint, connection)) = self.connections.at_mut(ring.index as usize)
             && !connection.receiver.owes_credits()
             && let Some(taken) = connection.receiver.take_line(&connection.segment)
         {
-            ring.advance(connection);
             present(endpoint, connection, taken, events);
-            return true;
+            return finish_arrival(ring, connection, events);
         }
         self.take_any(events)
     }
@@ -223,8 +231,7 @@ impl Shm {
     /// As [`take`](Self::take), for a record of any length and kind.
     #[inline(never)]
     fn take_any(&mut self, events: &mut Events) -> bool {
-        self.note_held(events);
-        let Some(ring) = self.poller.current() else { return false };
+        let Some(ring) = self.poller.selected() else { return false };
         let Some((endpoint, connection)) = self.connections.at_mut(ring.index as usize) else {
             return false;
         };
@@ -234,19 +241,18 @@ impl Shm {
         match connection.receiver.take(&connection.segment) {
             Ok(Some(taken @ (Record { kind: Kind::Message, .. }, _))) => {
                 connection.prefetch_payload(taken);
-                present(endpoint, connection, taken, events)
+                present(endpoint, connection, taken, events);
             }
             Ok(Some((record @ Record { kind: Kind::Pooled, .. }, at))) => {
                 present_pooled(endpoint, connection, (record, at), events)
             }
             Ok(Some((record, _))) => {
-                connection.was_used = true;
                 events.push(Event::Immediate { endpoint, value: record.header as u32 });
             }
             Ok(None) => connection.ending.iter().for_each(|it| events.down(endpoint, it.clone())),
             Err(Corrupt) => events.down(endpoint, corrupt()),
         }
-        ring.advance(connection);
+        finish_arrival(ring, connection, events);
         if connection.receiver.owes_credits() {
             if !self.credits_pending.contains(&endpoint) {
                 self.credits_pending.push(endpoint);
@@ -298,7 +304,18 @@ fn present(
     // SAFETY: a receiver gives only ranges within the segment, which stays mapped until `close`.
     let resident = unsafe { connection.segment.range_unchecked(offset, len) };
     events.present(Arrival { endpoint, id, header, len, resident });
-    connection.note_arrival();
+}
+
+/// Moves on to the ring's next record. In a stream, the following ones are fetched while the handler
+/// runs.
+#[inline(always)]
+fn finish_arrival(ring: &mut Polled, connection: &mut Connection, events: &mut Events) -> bool {
+    ring.advance(connection);
+    if connection.note_arrival() {
+        return connection.expect_reply(events);
+    }
+    ring.prefetch();
+    true
 }
 
 #[inline(never)]
@@ -313,7 +330,6 @@ fn present_pooled(
     };
     let (Record { id, header, .. }, len) = (record, payload.len());
     events.present(Arrival { endpoint, id, header, len, resident: payload });
-    connection.note_arrival();
     // The sender's other peers may be waiting for this room.
     connection.receiver.make_credits_due();
 }
@@ -376,11 +392,13 @@ impl Transport for Shm {
         if self.rounds_left == 0 || directions != Directions::all() || self.poller.has_hints() {
             return self.progress_with_housekeeping(directions, events);
         }
-        self.take(Poller::find_ready, events)
+        self.poller.find_ready() && self.take(events)
     }
 
     fn next_message(&mut self, events: &mut Events) {
-        self.take(Poller::current, events);
+        if self.poller.has_more() {
+            self.take(events);
+        }
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -438,7 +456,7 @@ impl Transport for Shm {
             (self.connections.require(endpoint)?, Record { kind: Kind::Message, id, header, len });
         match connection.sender.reserve_line::<Rings>() {
             Some(at) if len <= MAX_ONE_LINE => _ = connection.send_line(at, record, payload),
-            _ => return self.send(endpoint, record, payload),
+            _ => return self.send_pieces(endpoint, id, header, payload, len),
         }
         Ok(Handoff::Done)
     }

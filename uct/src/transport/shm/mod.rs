@@ -7,6 +7,7 @@
 mod bulk;
 mod bulk_prefetch;
 mod connection;
+mod dirty_lines;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod interface;

@@ -10,12 +10,14 @@ use nix::sched::sched_getcpu;
 use rucx_ucs::Waiter;
 
 use super::connection::Connection;
+use super::layout::{LINE, Rings};
 use super::placement::Placement;
 use super::ring::is_new_descriptor;
 use super::wake_page::{HINT_BITS, OwnerSide, WakePage};
 use super::words::Words;
 use crate::EndpointId;
 use crate::memory::Segment;
+use crate::memory::copy::prefetch;
 use crate::transport::PerEndpoint;
 
 /// The word that is polled for a connection whose peer has gone. It always looks like a new record.
@@ -24,9 +26,8 @@ static ENDED: AtomicU64 = AtomicU64::new(1);
 pub(super) struct Poller {
     wake_page: WakePage,
     owner: OwnerSide,
+    /// In the order in which they were served. The last one is selected.
     polled: Vec<Polled>,
-    /// The place in `polled` of the ring that was served last.
-    turn: usize,
     swept: usize,
     placement: Placement,
 }
@@ -47,7 +48,7 @@ unsafe impl Send for Polled {}
 impl Polled {
     #[inline(always)]
     fn of(index: usize, connection: &Connection) -> Self {
-        let (offset, last_lap) = connection.receiver.next_descriptor::<super::layout::Rings>();
+        let (offset, last_lap) = connection.receiver.next_descriptor::<Rings>();
         let (descriptor, last_lap) = match connection.ending {
             None => (&connection.segment.pair(offset)[0], last_lap),
             Some(_) => (&ENDED, 1),
@@ -59,6 +60,14 @@ impl Polled {
     #[inline(always)]
     pub(super) fn advance(&mut self, connection: &Connection) {
         *self = Self::of(self.index as usize, connection);
+    }
+
+    /// Starts to fetch the next two lines of the ring.
+    #[inline(always)]
+    pub(super) fn prefetch(&self) {
+        let line = self.descriptor.as_ptr().cast::<u8>();
+        prefetch(line);
+        prefetch(line.wrapping_add(LINE));
     }
 
     #[inline(always)]
@@ -74,7 +83,6 @@ impl Poller {
             wake_page: WakePage::new(wake_page),
             owner: OwnerSide::default(),
             polled: Vec::new(),
-            turn: 0,
             swept: 0,
             placement: Placement::default(),
         }
@@ -102,26 +110,33 @@ impl Poller {
         self.owner.has_hints(&self.wake_page)
     }
 
-    /// Selects the next ring that has data, in round-robin order.
+    /// Selects the ring with data that has waited longest for its turn, and says whether there is one.
     #[inline(always)]
-    pub(super) fn find_ready(&mut self) -> Option<&mut Polled> {
-        let first = self.polled.iter().position(Polled::has_data)?;
-        let (next, mut turn) = (self.turn + 1, first);
-        if next < self.polled.len() && first < next {
-            turn =
-                self.polled[next..].iter().position(Polled::has_data).map_or(first, |it| next + it);
+    pub(super) fn find_ready(&mut self) -> bool {
+        let Some((last, others)) = self.polled.split_last_mut() else { return false };
+        match others.iter().position(Polled::has_data) {
+            Some(place) => self.select(place),
+            None => last.has_data(),
         }
-        self.turn = turn;
-        self.polled.get_mut(turn)
     }
 
-    /// A ring that has data. The selected ring stays selected until it is empty.
+    #[inline(never)]
+    fn select(&mut self, place: usize) -> bool {
+        let ring = self.polled.remove(place);
+        self.polled.push(ring);
+        true
+    }
+
+    /// As [`find_ready`](Self::find_ready), but the selected ring stays selected until it is empty.
     #[inline(always)]
-    pub(super) fn current(&mut self) -> Option<&mut Polled> {
-        if self.polled.get(self.turn).is_some_and(Polled::has_data) {
-            return self.polled.get_mut(self.turn);
-        }
-        if self.polled.len() > 1 { self.find_ready() } else { None }
+    pub(super) fn has_more(&mut self) -> bool {
+        self.polled.last().is_some_and(Polled::has_data)
+            || self.polled.len() > 1 && self.find_ready()
+    }
+
+    #[inline(always)]
+    pub(super) fn selected(&mut self) -> Option<&mut Polled> {
+        self.polled.last_mut()
     }
 
     pub(super) fn take_hints(&mut self, connections: &mut PerEndpoint<Connection>) {

@@ -13,8 +13,9 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::dirty_lines::DirtyLines;
 use super::layout::{
-    BULK_BYTES, LINE, MAX_INLINE, MAX_MESSAGE, MAX_ONE_LINE, RECORD_HEADER, RING_LINES, RingLayout,
+    BULK_BYTES, LINE, MAX_INLINE, MAX_MESSAGE, MAX_ONE_LINE, RECORD_HEADER, RingLayout,
 };
 use super::words::Words;
 
@@ -116,9 +117,7 @@ pub(super) struct Sender {
     may_drop_fence: bool,
     /// Up to this line, a record of one line is followed by lines that are free and clean.
     clean_until: u64,
-    /// The lines that last held payload and not a descriptor. They must be zeroed before the
-    /// receiver polls them.
-    dirty: [bool; RING_LINES],
+    dirty: DirtyLines,
 }
 
 impl Sender {
@@ -131,7 +130,7 @@ impl Sender {
             fenced_sends: W::STREAK,
             may_drop_fence,
             clean_until: 0,
-            dirty: [false; RING_LINES],
+            dirty: DirtyLines::default(),
         }
     }
 
@@ -159,14 +158,9 @@ impl Sender {
     #[inline(always)]
     pub(super) fn publish<W: Words>(&mut self, words: &W, slot: Slot, record: Record) -> bool {
         if self.lines_of(slot) > 1 {
-            let first = self.head.line as usize % W::RING_LINES + 1;
-            let end = first + self.lines_of(slot) as usize - 1;
-            self.dirty[first..end.min(W::RING_LINES)].fill(true);
-            if let Some(wrapped @ 1..) = end.checked_sub(W::RING_LINES) {
-                self.dirty[..wrapped].fill(true);
-            }
+            self.dirty.mark::<W>(self.head.line + 1, self.lines_of(slot) - 1);
         }
-        if std::mem::take(&mut self.dirty[slot.next.line as usize % W::RING_LINES]) {
+        if self.dirty.take::<W>(slot.next.line) {
             words.store(slot.next.descriptor::<W>(self.layout), 0, Relaxed);
         }
         let head = std::mem::replace(&mut self.head, slot.next);
@@ -218,10 +212,7 @@ impl Sender {
             // The next `reserve` that needs credits finds any corruption again.
             let _ = self.collect_credits(words);
         }
-        let lines = &self.dirty[(head + 1) as usize % W::RING_LINES..W::RING_LINES];
-        let lines = &lines[..lines.len().min(room(self.freed) as usize)];
-        let clean = lines.iter().position(|&is_dirty| is_dirty).unwrap_or(lines.len());
-        self.clean_until = head + clean as u64;
+        self.clean_until = head + self.dirty.clean_from::<W>(head + 1).min(room(self.freed));
     }
 
     /// The offset of the line that lies `LOOKAHEAD` after the next record's start.
@@ -368,19 +359,19 @@ impl Receiver {
     /// The size in a descriptor of this kind. A wrong stamp or kind gives a huge size, so one
     /// comparison checks all three fields.
     #[inline(always)]
-    fn size_in(&self, descriptor: u64, kind: Kind) -> usize {
-        let fields = descriptor ^ self.tail.line << STAMP_SHIFT ^ (kind as u64) << KIND_SHIFT;
+    fn size_in(descriptor: u64, line: u64, kind: Kind) -> usize {
+        let fields = descriptor ^ line << STAMP_SHIFT ^ (kind as u64) << KIND_SHIFT;
         (fields >> KIND_SHIFT).rotate_right(SIZE_SHIFT - KIND_SHIFT) as usize
     }
 
     /// As [`take`](Self::take), if the next record is a message of one line.
     #[inline(always)]
     pub(super) fn take_line<W: Words>(&mut self, words: &W) -> Option<(Record, usize)> {
-        let at = self.tail.descriptor::<W>(self.layout);
+        let (at, line) = (self.tail.descriptor::<W>(self.layout), self.tail.line);
         let (descriptor, header) = words.load_pair(at);
-        let len = self.size_in(descriptor, Kind::Message);
+        let len = Self::size_in(descriptor, line, Kind::Message);
         (len <= MAX_ONE_LINE).then(|| {
-            self.tail.line += 1;
+            self.tail.line = line + 1;
             (Record { kind: Kind::Message, id: descriptor as u8, header, len }, at + RECORD_HEADER)
         })
     }
@@ -390,11 +381,13 @@ impl Receiver {
     pub(super) fn take<W: Words>(&mut self, words: &W) -> Result<Option<(Record, usize)>, Corrupt> {
         let (at, last_lap) = self.next_descriptor::<W>();
         let (descriptor, header) = words.load_pair(at);
-        let sized = [Kind::Message, Kind::Immediate, Kind::Pooled]
-            .map(|kind| (kind, self.size_in(descriptor, kind)));
-        let Some((kind, size)) = sized.into_iter().find(|&(_, size)| size <= MAX_SIZE) else {
+        let is_kind = |kind: &Kind| descriptor >> KIND_SHIFT & 3 == *kind as u64;
+        let kind =
+            [Kind::Immediate, Kind::Pooled].into_iter().find(is_kind).unwrap_or(Kind::Message);
+        let size = Self::size_in(descriptor, self.tail.line, kind);
+        if size > MAX_SIZE {
             return if is_new_descriptor(descriptor, last_lap) { Err(Corrupt) } else { Ok(None) };
-        };
+        }
         let slot = self.tail.slot::<W>(self.layout, size);
         self.tail = slot.next;
         if self.tail.bulk - self.credited.bulk >= BULK_CREDIT_BATCH {
@@ -457,7 +450,7 @@ mod tests {
 
     use rucx_testkit::pattern;
 
-    use super::super::layout::{Rings, SEGMENT_BYTES};
+    use super::super::layout::{RING_LINES, Rings, SEGMENT_BYTES};
     use super::super::line_clear::LineClearer;
     use super::*;
     use crate::SpanMut;

@@ -110,12 +110,7 @@ impl Inbox {
     /// Reads once. All complete frames, and all of a stream's bytes, must have been taken before.
     #[inline]
     pub(super) fn read(&mut self, pool: &mut Pool<Box<[u8]>>, socket: &DataSocket) -> Result<Read> {
-        if self.buffer.is_empty() {
-            self.buffer = pool.take();
-            if self.buffer.is_empty() {
-                self.buffer = heap::zeroed(BUFFER_BYTES)?.into();
-            }
-        }
+        self.borrow_buffer(pool)?;
         if self.start == self.end {
             (self.start, self.end) = (0, 0);
         } else if self.start + MAX_FRAME > BUFFER_BYTES {
@@ -130,6 +125,29 @@ impl Inbox {
         let read = classify(outcome, room.len());
         self.end += outcome.ok().flatten().unwrap_or(0);
         Ok(read)
+    }
+
+    #[inline(always)]
+    fn borrow_buffer(&mut self, pool: &mut Pool<Box<[u8]>>) -> Result<()> {
+        if self.buffer.is_empty() {
+            self.buffer = pool.take();
+            if self.buffer.is_empty() {
+                self.buffer = heap::zeroed(BUFFER_BYTES)?.into();
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the buffer, and goes on in another. The bytes that have not been taken are lost if
+    /// there is no memory for that.
+    pub(super) fn swap_buffer(&mut self, pool: &mut Pool<Box<[u8]>>) -> (Box<[u8]>, Result<()>) {
+        let (old, rest) = (std::mem::take(&mut self.buffer), self.start..self.end);
+        (self.start, self.end) = (0, 0);
+        let outcome = self.borrow_buffer(pool).map(|()| {
+            self.end = rest.len();
+            self.buffer[..self.end].copy_from_slice(&old[rest]);
+        });
+        (old, outcome)
     }
 
     /// Reads into the stream's destination. `None` if there is none, so that the bytes must go to

@@ -40,6 +40,9 @@ pub(crate) struct Tcp {
     spin: AdaptiveSpin,
     /// Whether a message was sent since the last spin. Only then is a reply likely.
     has_sent: bool,
+    /// The buffer with the payload that is held, once its connection has moved on, and the number of
+    /// that hold.
+    retired: Option<(Box<[u8]>, u64)>,
 }
 
 impl Tcp {
@@ -55,6 +58,7 @@ impl Tcp {
             closing: LingeringSockets::new(services.async_context.clone()),
             spin: AdaptiveSpin::default(),
             has_sent: false,
+            retired: None,
         })
     }
 
@@ -157,6 +161,27 @@ impl Tcp {
         has_input
     }
 
+    /// Keeps the payload that is held, if any, from the reads that follow.
+    #[inline(always)]
+    fn protect_held(&mut self, events: &mut Events) {
+        if events.held.is_some() || self.retired.is_some() {
+            self.review_held(events);
+        }
+    }
+
+    #[cold]
+    fn review_held(&mut self, events: &mut Events) {
+        let hold = events.held.map(|_| events.holds);
+        if let Some((mut buffer, _)) = self.retired.take_if(|retired| Some(retired.1) != hold) {
+            self.common.buffers.reclaim(&mut buffer);
+        }
+        if self.retired.is_none()
+            && let Some(connection) = events.held.and_then(|it| self.connections.get_mut(it))
+        {
+            self.retired = Some((connection.swap_buffer(&mut self.common, events), events.holds));
+        }
+    }
+
     /// Takes the connection whose turn is over off the front of `readable`.
     fn end_turn(&mut self) {
         let front = self.readable.pop_front();
@@ -222,6 +247,7 @@ impl Transport for Tcp {
     }
 
     fn close(&mut self, endpoint: EndpointId, cause: &Error, events: &mut Events) {
+        self.protect_held(events);
         let Some(mut connection) = self.connections.remove(endpoint) else { return };
         self.poller.forget(&mut connection);
         let is_orderly = cause.status() == Status::Canceled;
@@ -265,6 +291,7 @@ impl Transport for Tcp {
         if self.poller.is_empty() && self.readable.is_empty() && self.sending.is_empty() {
             return false;
         }
+        self.protect_held(events);
         self.common.round += 1;
         let (may_send, may_receive) =
             (directions.contains(Directions::SEND), directions.contains(Directions::RECEIVE));
@@ -280,6 +307,7 @@ impl Transport for Tcp {
 
     #[inline]
     fn next_message(&mut self, events: &mut Events) {
+        self.protect_held(events);
         let (endpoint, message) = loop {
             let Some(&endpoint) = self.readable.front() else { return };
             if let Some(connection) = self.connections.get_mut(endpoint) {
@@ -324,6 +352,7 @@ impl Transport for Tcp {
     }
 
     fn arm(&mut self, events: &mut Events) -> Result<bool> {
+        self.protect_held(events);
         if self.spin_for_reply() {
             return Ok(false);
         }

@@ -114,7 +114,8 @@ fn attributes(outward_bandwidth: Option<f64>) -> InterfaceAttributes {
     let mut capabilities = (Capabilities::COPYING - Capabilities::GET_SHORT)
         | Capabilities::RMA_NEEDS_PROGRESS
         | Capabilities::BATCH
-        | Capabilities::AM_STREAMED;
+        | Capabilities::AM_STREAMED
+        | Capabilities::AM_HELD_IN_PLACE;
     capabilities.set(Capabilities::INTER_NODE, outward_bandwidth.is_some());
     let copied = Limits::of_copy(MAX_INLINE, MAX_INLINE);
     let put = Limits { max_zcopy: isize::MAX as usize, max_header: 0, ..copied };

@@ -98,6 +98,13 @@ impl Connection {
         Ok(Posted::InProgress)
     }
 
+    /// Moves the inbox to another buffer, and returns the one with the latest message.
+    pub(super) fn swap_buffer(&mut self, common: &mut Common, events: &mut Events) -> Box<[u8]> {
+        let (buffer, outcome) = self.inbox.swap_buffer(&mut common.buffers);
+        outcome.unwrap_or_else(|error| self.give_up(error, events));
+        buffer
+    }
+
     #[cold]
     fn give_up(&mut self, error: Error, events: &mut Events) {
         self.reading.has_ended = true;

@@ -1,0 +1,157 @@
+//! The message that a handler reads in its transport's buffer. It is copied to the worker's memory
+//! only if the handler borrows long data, keeps the message or drives the worker.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::ptr::NonNull;
+use std::sync::{Arc, OnceLock};
+
+use rucx_ucs::Result;
+use rucx_uct::{Span, SpanMut};
+
+use crate::raw::{Core, InPlace, MessageId, MessageInfo};
+
+/// The longest header of a message that is held in place.
+pub(super) const MAX_HELD_HEADER: usize = 256;
+/// Data up to this length is copied with the header.
+const SHORT_DATA: usize = 128;
+
+/// A message in the worker's memory.
+pub(super) type StoredMessage = (MessageId, MessageInfo);
+
+/// Who has a message's bytes.
+pub(super) enum Storage {
+    Stored(MessageId),
+    /// It was in its transport when its handler began.
+    InPlace(Arc<MessageCell>),
+}
+
+/// What the worker shares with the handle of a message that it holds in place.
+#[derive(Debug, Default)]
+pub(super) struct MessageCell {
+    /// Until this is set, the message is still in place.
+    pub(super) stored: OnceLock<Result<StoredMessage>>,
+    copies: UnsafeCell<Copies>,
+}
+
+// SAFETY: only `HeldMessage::hold` writes the copies, while no message has the cell.
+unsafe impl Sync for MessageCell {}
+
+#[derive(Debug)]
+#[repr(C, align(64))]
+struct Copies {
+    data: [u8; SHORT_DATA],
+    header: [u8; MAX_HELD_HEADER],
+}
+
+impl Default for Copies {
+    fn default() -> Self {
+        Self { data: [0; _], header: [0; _] }
+    }
+}
+
+/// The message that the worker holds in place, if any.
+#[derive(Debug)]
+pub struct HeldMessage {
+    message: Option<InPlace>,
+    cell: Arc<MessageCell>,
+    /// A clone of `cell` from the last message. Reusing it spares atomic operations, which would
+    /// wait for the stores of a reply.
+    spare: Option<Arc<MessageCell>>,
+    /// Data that is shorter than this is copied to the cell.
+    copied_below: usize,
+}
+
+impl HeldMessage {
+    /// `alignment` is what the worker promises for data.
+    pub(super) fn new(alignment: usize) -> Self {
+        let copied_below = if alignment <= align_of::<Copies>() { SHORT_DATA + 1 } else { 0 };
+        Self { message: None, cell: Arc::default(), spare: None, copied_below }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_some(&self) -> bool {
+        self.message.is_some()
+    }
+
+    /// Holds `message` in place. The description lacks data that has not been copied.
+    ///
+    /// # Safety
+    ///
+    /// The core must have left `message` in place, and nothing else may release it. Its header must
+    /// be at most [`MAX_HELD_HEADER`] bytes long.
+    #[inline(always)]
+    pub(super) unsafe fn hold(&mut self, message: InPlace) -> (Storage, MessageInfo) {
+        let InPlace { endpoint, flags, header_len, len, .. } = message;
+        self.message = Some(message);
+        let cell = self.spare.take().unwrap_or_else(|| self.cell.clone());
+        // SAFETY: the message is in place. The last one to have this cell is gone, since storing
+        // a message replaces the cell.
+        let ((header, data), copies) = unsafe { (message.parts(), &mut *cell.copies.get()) };
+        _ = header.is_empty() || SpanMut::from(&mut copies.header).try_copy_from(header);
+        let is_copied =
+            len < self.copied_below && SpanMut::from(&mut copies.data).try_copy_from(data);
+        let (header, data) =
+            (NonNull::from(&copies.header).cast(), NonNull::from(&copies.data).cast());
+        let (data, headroom_end) = (is_copied.then_some(data), data);
+        (
+            Storage::InPlace(cell),
+            MessageInfo { endpoint, flags, header, header_len, data, len, headroom_end },
+        )
+    }
+
+    /// The data of the cell's message, if that is still in place.
+    #[inline(always)]
+    pub(super) fn data(&self, cell: &Arc<MessageCell>) -> Option<Span<'_>> {
+        let message = self.message.filter(|_| Arc::ptr_eq(cell, &self.cell))?;
+        // SAFETY: releasing it needs `&mut self`.
+        Some(unsafe { message.parts() }.1)
+    }
+
+    /// Releases the cell's message, whose handle is gone. If that has been stored, this returns
+    /// the cell.
+    #[inline(always)]
+    pub(super) fn release(
+        &mut self,
+        core: &mut Core,
+        cell: Arc<MessageCell>,
+    ) -> Option<Arc<MessageCell>> {
+        if !Arc::ptr_eq(&cell, &self.cell) {
+            return Some(cell);
+        }
+        self.message = None;
+        // This only spares the drop code: `hold` has taken the spare.
+        std::mem::forget(self.spare.replace(cell));
+        core.release_in_place();
+        None
+    }
+
+    /// The cell's message, which is copied to the worker's memory if it is still in place.
+    pub(super) fn stored<'a>(
+        &mut self,
+        core: &mut Core,
+        cell: &'a Arc<MessageCell>,
+    ) -> &'a Result<StoredMessage> {
+        if Arc::ptr_eq(cell, &self.cell) {
+            self.store(core);
+        }
+        cell.stored.get().expect("a message that is not in place has been stored")
+    }
+
+    /// Copies the message, if there is one, to the worker's memory.
+    #[inline(always)]
+    pub(super) fn store(&mut self, core: &mut Core) {
+        if self.is_some() {
+            self.store_now(core);
+        }
+    }
+
+    #[inline(never)]
+    fn store_now(&mut self, core: &mut Core) {
+        let Some(message) = self.message.take() else { return };
+        // SAFETY: `hold`'s caller has promised that it is in place.
+        let stored = unsafe { core.store_in_place(message) };
+        let stored = stored.and_then(|id| Ok((id, core.message(id)?)));
+        std::mem::take(&mut self.cell).stored.get_or_init(|| stored);
+    }
+}
