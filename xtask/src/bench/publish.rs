@@ -91,17 +91,18 @@ fn times(result: &Comparison) -> Option<String> {
     Some(format!("{}×{}", ratio(result.ratio()?), if result.is_noisy { "?" } else { "" }))
 }
 
-/// Each case is shown at the placement of the cores in which most of its rounds ran.
+/// Each case is shown at the placement of the cores in which rucx does worse.
 fn message_headlines(Results { machine, comparisons, .. }: &Results) -> String {
     let line = |(name, case): (&str, &str)| {
         let row = comparisons.iter().filter(|it| it.row == name && it.label == LIBUCP);
-        let it = row.max_by_key(|it| it.rounds)?;
+        let (it, _) =
+            row.filter_map(|it| Some((it, it.ratio()?))).min_by(|a, b| a.1.total_cmp(&b.1))?;
         let figures = [it.figure, it.peer.as_ref()?.figure];
         let [ours, theirs] = figures.map(|value| format!("{} {}", figure(value), it.unit));
-        Some(vec![case.into(), ours, theirs, times(it)?])
+        Some(vec![case.into(), it.cores?.name().into(), ours, theirs, times(it)?])
     };
     let lines = MESSAGE_HEADLINES.into_iter().filter_map(line);
-    let table = Style::Document.table(&["Case", "rucx", "UCX", "Speed-up"], lines);
+    let table = Style::Document.table(&["Case", "Cores", "rucx", "UCX", "Speed-up"], lines);
     let all = || comparisons.iter().filter(|it| !it.is_control());
     let overall = Typical::of(all()).map(|Typical { peer, count, range, .. }| {
         format!(
