@@ -1,4 +1,7 @@
-"""The option --full, without which the long tests are left out."""
+"""The option --full, without which the long tests are left out, and the mark `gpu`."""
+
+import pytest
+import torch
 
 
 def pytest_addoption(parser):
@@ -10,3 +13,8 @@ def pytest_collection_modifyitems(config, items):
         long = [item for item in items if item.get_closest_marker("full")]
         config.hook.pytest_deselected(items=long)
         items[:] = [item for item in items if item not in long]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and torch.cuda.device_count() == 0:
+        pytest.skip("PyTorch sees no GPU; needs hardware: an NVIDIA GPU")

@@ -134,6 +134,16 @@ impl Buffer {
         bytes
     }
 
+    /// Any stream sees the bytes afterwards.
+    fn write(self, bytes: &[u8]) {
+        assert_eq!(bytes.len(), self.len);
+        // SAFETY: both have this length.
+        unsafe {
+            sys::cuMemcpy(self.start, bytes.as_ptr().expose_provenance() as u64, self.len).unwrap();
+            sys::cuStreamSynchronize(ptr::null_mut()).unwrap();
+        }
+    }
+
     fn is_all(self, byte: u8) -> bool {
         self.read() == vec![byte; self.len]
     }
@@ -219,18 +229,67 @@ impl Rank {
     }
 }
 
+/// Bytes that differ between ranks, and between any two chunks of a bounce buffer.
+fn pattern(rank: usize, len: usize) -> Vec<u8> {
+    let period = Vec::from_iter((0..251).map(|at| (at * (2 * rank + 1) + rank) as u8));
+    let mut bytes = period.repeat(len.div_ceil(period.len()));
+    bytes.truncate(len);
+    bytes
+}
+
+/// Every collective on three ranks, of which those in `pooled` have memory with no IPC handle.
+fn check_collectives(rank: &Rank, block: usize, pooled: &[usize]) {
+    const ROOT: usize = 1;
+    let (c, me) = (&rank.communicator, rank.member.rank);
+    let [input, output] = [(); 2].map(|()| rank.allocate(3 * block, pooled.contains(&me)));
+    let part = |buffer: Buffer, index: usize| Buffer {
+        start: buffer.start + (index * block) as u64,
+        len: block,
+    };
+    let inputs = [0, 1, 2].map(|rank| pattern(rank, 3 * block));
+    let block_of = |rank: usize, index: usize| &inputs[rank][index * block..][..block];
+    let sums: [u8; 251] = std::array::from_fn(|at| {
+        inputs.iter().fold(0_u8, |sum, input| sum.wrapping_add(input[at]))
+    });
+    let sums = sums.repeat((3 * block).div_ceil(sums.len()));
+    let sum_of = |index: usize| &sums[index * block..][..block];
+    let check = |name: &str, run: &dyn Fn() -> rucx_ucc::Result<()>, at: Buffer, is: &[u8]| {
+        input.write(&inputs[me]);
+        rank.fill(output, 0xee);
+        rank.synchronize();
+        run().unwrap();
+        assert!(at.read() == is, "{name}, {block} B, pooled on {pooled:?}");
+        assert_eq!(rank.runs_on_gpu(), usize::from(has_kernels()), "{name}");
+    };
+
+    let (sum, first) = (ReduceOp::Sum, part(output, 0));
+    let all_reduce = || c.all_reduce(input.input(), output.output(), sum).wait(patience());
+    check("all-reduce", &all_reduce, output, &sums[..3 * block]);
+    let in_place = || c.all_reduce(InPlace, input.output(), sum).wait(patience());
+    check("all-reduce in place", &in_place, input, &sums[..3 * block]);
+    let in_place = || c.reduce_scatter(InPlace, input.output(), sum).wait(patience());
+    check("reduce-scatter in place", &in_place, part(input, me), sum_of(me));
+    let reduce = || c.reduce(part(input, 0).input(), first.output(), sum, ROOT).wait(patience());
+    let untouched = vec![0xee; block];
+    check("reduce", &reduce, first, if me == ROOT { sum_of(0) } else { &untouched });
+    let broadcast = || c.broadcast(InPlace, input.output(), ROOT).wait(patience());
+    check("broadcast", &broadcast, input, &inputs[ROOT]);
+    let in_place = || c.all_gather(InPlace, input.output()).wait(patience());
+    check("all-gather in place", &in_place, input, &[0, 1, 2].map(|it| block_of(it, it)).concat());
+    let all_to_all = || c.all_to_all(input.input(), output.output()).wait(patience());
+    check("all-to-all", &all_to_all, output, &[0, 1, 2].map(|it| block_of(it, me)).concat());
+}
+
 #[test]
-fn device_memory_without_a_handle_is_staged_by_all_ranks() {
+fn device_memory_without_a_handle_goes_through_a_bounce_buffer() {
     require_gpu!();
-    run(2, ONE_HOST, |rank| {
-        for is_pooled in [false, true] {
-            let buffer = rank.allocate(100_000, is_pooled && rank.number() == 1);
-            rank.fill(buffer, rank.number() + 1);
-            rank.synchronize();
-            let sum = rank.communicator.all_reduce(InPlace, buffer.output(), ReduceOp::Sum);
-            sum.wait(patience()).unwrap();
-            assert!(buffer.is_all(3));
-            assert_eq!(rank.runs_on_gpu(), usize::from(!is_pooled && has_kernels()));
+    run(3, ONE_HOST, |rank| {
+        for pooled in [&[][..], &[0], &[1], &[0, 1, 2]] {
+            check_collectives(rank, 100_001, pooled);
+        }
+        // Three such blocks exceed the bounce buffer.
+        if has_kernels() {
+            check_collectives(rank, 11_200_003, &[1, 2]);
         }
     });
 }
@@ -325,6 +384,28 @@ fn a_collective_on_a_device_stream_goes_by_ipc() {
         assert!(buffer.is_all(48));
         assert_eq!(rank.runs_on_gpu(), 5);
         rank.member.barrier();
+    });
+}
+
+#[test]
+fn a_bounce_buffer_serves_a_device_stream_until_the_communicator_is_suspended() {
+    require_kernels!();
+    run(2, ONE_HOST, |rank| {
+        rank.warm_up();
+        let (communicator, buffer) = (&rank.communicator, rank.allocate(100_000, true));
+        let [allocated, freed] = [c"cuMemAlloc_v2", c"cuMemFree_v2"].map(calls);
+        rank.fill(buffer, rank.number() + 1);
+        let sum = || communicator.all_reduce(InPlace, buffer.output(), ReduceOp::Sum);
+        let requests = [(); 2].map(|()| rank.on_stream(sum()).start());
+        rank.synchronize();
+        requests.into_iter().for_each(|request| request.wait(patience()).0.unwrap());
+        sum().wait(patience()).unwrap();
+        assert!(buffer.is_all(12));
+        // The stand-in opens no handle while a kernel runs, so it stages those on a stream.
+        assert!(rank.runs_on_gpu() >= if allocated.is_some() { 1 } else { 3 });
+        assert_eq!(calls(c"cuMemAlloc_v2"), allocated.map(|count| count + 1));
+        communicator.suspend(patience()).unwrap();
+        assert_eq!(calls(c"cuMemFree_v2"), freed.map(|count| count + 1));
     });
 }
 
@@ -548,7 +629,7 @@ fn dropping_a_communicator_frees_nothing_while_another_is_on_a_device_stream() {
     require_kernels!();
     run(2, ONE_HOST, |rank| {
         rank.warm_up();
-        let (first, buffer) = (rank.duplicate(), rank.allocate(100_000, true));
+        let (first, buffer) = (rank.duplicate(), rank.allocate(100, false));
         first.all_reduce(InPlace, buffer.output(), ReduceOp::Max).wait(patience()).unwrap();
         rank.barrier_on_stream(&first);
         rank.member.barrier();

@@ -74,3 +74,8 @@ pub(crate) fn build_release(binaries: &[&str]) -> Result<()> {
     cargo.args("build --release -p rucx -p rucx-bench -p rucx-capi --lib".split(' '));
     cargo.args(binaries.iter().flat_map(|name| ["--bin", name])).run()
 }
+
+/// Builds the Python package's extension module, as `target/release/librucx_python.so`.
+pub(crate) fn build_python_extension() -> Result<()> {
+    cargo().args("build --release -p rucx-python --features extension".split(' ')).run()
+}

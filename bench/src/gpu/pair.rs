@@ -120,7 +120,11 @@ fn lead(row: &Row, target: &mut Channel) -> Result<Figures> {
     let mut reference_times = Vec::new();
     let mut time = median(row, || {
         let batch = row.shape.draw(&mut rng);
-        reference_times.extend(reference.as_ref().map(|it| it.time(&batch)).transpose()?);
+        // A GPU takes over 100 µs to switch between processes, so each timed run follows one of its kind.
+        if let Some(reference) = &reference {
+            reference_times.push(reference.time(&batch).and_then(|_| reference.time(&batch))?);
+            link.transfer(&batch)?;
+        }
         let start = Instant::now();
         link.transfer(&batch).map(|()| start.elapsed())
     })?;

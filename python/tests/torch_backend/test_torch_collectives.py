@@ -17,6 +17,10 @@ TYPES = [*INTEGERS, *FLOATS, torch.bool, torch.complex64, torch.complex128]
 ARITHMETIC = [ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX]
 BITWISE = [ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR]
 SHAPES = [(), (0,), (3, 0), (5,), (4, 6)]
+ANY_SHAPE = ["all_reduce", "all_reduce_coalesced", "reduce", "broadcast"]
+ANY_SHAPE += ["all_gather", "all_gather_coalesced", "gather", "scatter"]
+BY_ROWS = ["all_gather_tensor", "reduce_scatter_tensor"]
+BY_ROWS += ["all_to_all_single", "all_to_all_uneven"]
 
 
 def numbers(shape, dtype, seed):
@@ -41,16 +45,16 @@ def transposed(tensor):
 class Case:
     """Each method issues one operation, and gives its handle and its outputs."""
 
-    def __init__(self, group, dtype, shape, layout, async_op, op=ReduceOp.SUM):
+    def __init__(self, group, dtype, shape, layout, async_op, op, device="cpu"):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.dtype, self.shape, self.layout, self.op = dtype, shape, layout, op
         self.how = {"group": group, "async_op": async_op}
         self.seeds = itertools.count(1000 * self.rank)
-        self.root = self.size - 1
+        self.root, self.device = self.size - 1, device
 
     def new(self, shape=None):
         shape = self.shape if shape is None else shape
-        return self.layout(numbers(shape, self.dtype, next(self.seeds)))
+        return self.layout(numbers(shape, self.dtype, next(self.seeds)).to(self.device))
 
     def each(self):
         return [self.new() for _ in range(self.size)]
@@ -113,27 +117,25 @@ class Case:
         return outputs
 
 
-def compare(gloo, name, dtype, shape, op=ReduceOp.SUM):
+def compare(gloo, name, dtype, shape, op=ReduceOp.SUM, device="cpu"):
     """Gloo gets dense tensors, since it misreads some of the others."""
     expected = Case(gloo, dtype, shape, torch.clone, False, op).outputs_of(name)
     for layout, async_op in [(torch.clone, False), (torch.clone, True)] + [
         (strided, True),
         (transposed, False),
     ]:
-        found = Case(None, dtype, shape, layout, async_op, op).outputs_of(name)
+        found = Case(None, dtype, shape, layout, async_op, op, device).outputs_of(name)
         where = f"{name}, {dtype}, {shape}, {op}, {layout.__name__}"
-        torch.testing.assert_close(found, expected, rtol=0, atol=0, msg=where)
+        torch.testing.assert_close(
+            found, expected, rtol=0, atol=0, check_device=False, msg=where
+        )
 
 
 def forms(rank, size):
     warnings.simplefilter("ignore", FutureWarning)
     gloo = dist.new_group(backend="gloo")
-    any_shape = ["all_reduce", "all_reduce_coalesced", "reduce", "broadcast"]
-    any_shape += ["all_gather", "all_gather_coalesced", "gather", "scatter"]
-    by_rows = ["all_gather_tensor", "reduce_scatter_tensor"]
-    by_rows += ["all_to_all_single", "all_to_all_uneven"]
-    for name in any_shape + by_rows:
-        for shape in SHAPES if name in any_shape else [(5,), (4, 6)]:
+    for name in ANY_SHAPE + BY_ROWS:
+        for shape in SHAPES if name in ANY_SHAPE else [(5,), (4, 6)]:
             compare(gloo, name, torch.float32, shape)
         # Gloo reduces only the complex tensors that torch has made real for it.
         is_real = name in ("reduce", "reduce_scatter_tensor", "gather")

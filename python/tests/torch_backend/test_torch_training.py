@@ -20,15 +20,19 @@ MANUAL = Path(__file__).parents[3] / "docs/python.md"
 EXAMPLE = Path(__file__).parents[2] / "examples/train_ddp.py"
 
 
+# Where the jobs run. They draw their random numbers on the CPU, so that any device gets the same.
+device = torch.device("cpu")
+
+
 def layers():
-    return nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8))
+    return nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 8)).to(device)
 
 
 def train(model, seed=None, batch=lambda: torch.randn(4, 8), steps=5):
     torch.manual_seed(dist.get_rank() if seed is None else seed)
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.02), []
     for _ in range(steps):
-        loss = (model(batch()) - 1).square().mean()
+        loss = (model(batch().to(device)) - 1).square().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -37,7 +41,7 @@ def train(model, seed=None, batch=lambda: torch.randn(4, 8), steps=5):
 
 
 def ddp():
-    model = nn.Sequential(layers(), nn.BatchNorm1d(8))
+    model = nn.Sequential(layers(), nn.BatchNorm1d(8)).to(device)
     return train(DistributedDataParallel(model, bucket_cap_mb=0.0005))
 
 
@@ -49,7 +53,7 @@ def ddp_with_uneven_inputs():
 
 
 def ddp_with_sparse_gradients():
-    model = nn.Sequential(nn.Embedding(50, 8, sparse=True), layers())
+    model = nn.Sequential(nn.Embedding(50, 8, sparse=True), layers()).to(device)
     return train(DistributedDataParallel(model), batch=lambda: torch.randint(50, (6,)))
 
 
@@ -60,6 +64,9 @@ def ddp_with_fp16_hook():
 
 
 def ddp_with_power_sgd():
+    # Wherever there is a GPU, the hook has CUDA synchronise the tensor's device, even the CPU.
+    synchronize = torch.cuda.synchronize
+    torch.cuda.synchronize = lambda on=None: on == torch.device("cpu") or synchronize(on)
     model = DistributedDataParallel(layers())
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
     model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
@@ -69,7 +76,7 @@ def ddp_with_power_sgd():
 def fsdp2():
     from torch.distributed.fsdp import fully_shard
 
-    model, mesh = layers(), init_device_mesh("cpu", (dist.get_world_size(),))
+    model, mesh = layers(), init_device_mesh(device.type, (dist.get_world_size(),))
     for module in (model[0], model[2], model):
         fully_shard(module, mesh=mesh)
     return train(model) + model[0].weight.full_tensor().flatten().tolist()
@@ -79,14 +86,14 @@ def tensor_parallel():
     from torch.distributed.tensor import parallel
 
     plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     return train(parallel.parallelize_module(layers(), mesh, plan), seed=1)
 
 
 def dtensor():
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-    mesh = init_device_mesh("cpu", (1, dist.get_world_size()))
+    mesh = init_device_mesh(device.type, (1, dist.get_world_size()))
     left = distribute_tensor(torch.randn(5, 6), mesh, [Replicate(), Shard(1)])
     right = distribute_tensor(torch.randn(6, 7), mesh, [Replicate(), Shard(0)])
     product = (left @ right).redistribute(mesh, [Replicate(), Shard(0)])
@@ -99,11 +106,11 @@ def pipeline():
 
     rank, size = dist.get_rank(), dist.get_world_size()
     model = [layers() for _ in range(size)][rank]
-    stage = PipelineStage(model, rank, size, torch.device("cpu"))
+    stage = PipelineStage(model, rank, size, device)
     schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(3):
-        inputs = torch.randn(8, 8)
+        inputs = torch.randn(8, 8).to(device)
         optimizer.zero_grad()
         if rank == 0:
             schedule.step(inputs)
@@ -119,36 +126,38 @@ def compiled():
         dist.all_reduce(doubled := 2 * tensor)
         return doubled + 1
 
-    return total(torch.arange(3.0) + dist.get_rank()).tolist()
+    return total(torch.arange(3.0, device=device) + dist.get_rank()).tolist()
 
 
-def on_both(rank, size, job):
+def on_both(rank, size, job, device_of_rucx="cpu", tolerance=1e-6):
+    global device
     results = []
-    for backend in ("gloo", "rucx"):
+    for backend, name in [("gloo", "cpu"), ("rucx", device_of_rucx)]:
+        device = torch.device(name)
         ranks.join(rank, size, backend)
         torch.manual_seed(0)
         results.append(job())
         dist.barrier()
         dist.destroy_process_group()
     assert len(set(results[0])) > 1
-    torch.testing.assert_close(results[1], results[0], rtol=1e-6, atol=1e-6)
+    torch.testing.assert_close(results[1], results[0], rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize(
-    "job",
-    [
-        ddp,
-        ddp_with_uneven_inputs,
-        ddp_with_sparse_gradients,
-        ddp_with_fp16_hook,
-        ddp_with_power_sgd,
-        fsdp2,
-        tensor_parallel,
-        dtensor,
-        pipeline,
-        compiled,
-    ],
-)
+JOBS = [
+    ddp,
+    ddp_with_uneven_inputs,
+    ddp_with_sparse_gradients,
+    ddp_with_fp16_hook,
+    ddp_with_power_sgd,
+    fsdp2,
+    tensor_parallel,
+    dtensor,
+    pipeline,
+    compiled,
+]
+
+
+@pytest.mark.parametrize("job", JOBS)
 def test_the_results_are_gloos(job):
     ranks.run(2, on_both, job, joins=False)
 

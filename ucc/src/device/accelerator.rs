@@ -13,6 +13,7 @@ use rucx_ucp::{Context, MemoryKind, Span};
 use rucx_ucs::{Error, Result, Status};
 
 use super::SLOT;
+use super::bounce::BounceBuffer;
 use super::importer::{Handles, Importer};
 use super::job::{Executor, Job};
 use super::queue::{Queue, await_local_readers};
@@ -30,6 +31,7 @@ struct State {
     staging: [Option<(u16, StagingBuffer)>; 2],
     /// The kernels of collectives that are on no stream.
     own: Option<Queue>,
+    bounce: Option<Arc<BounceBuffer>>,
     session: Option<(Session, Queue)>,
     importer: Option<Importer>,
     /// Other ranks may be reading this one's buffers.
@@ -63,6 +65,7 @@ impl State {
 
     fn free_staging(&mut self) {
         self.staging.iter_mut().filter_map(Option::take).for_each(deferred::free);
+        self.bounce = None;
     }
 
     fn poll(&mut self) -> Result<bool> {
@@ -93,9 +96,11 @@ impl Accelerator {
         self.state().session.is_some()
     }
 
-    pub(crate) fn begin_session(&self, context: &Context, session: Session) -> Result<()> {
+    pub(crate) fn begin_session(&self, context: &Context, mut session: Session) -> Result<()> {
         let queue = Queue::new(context, session.executor()).inspect_err(|_| session.close());
-        self.state().session = Some((session, queue.map_err(device_error)?));
+        let mut state = self.state();
+        state.bounce = session.bounce.take().or(state.bounce.take());
+        state.session = Some((session, queue.map_err(device_error)?));
         Ok(())
     }
 
@@ -238,6 +243,29 @@ impl Accelerator {
         export.ok_or_else(|| Error::new(Status::Unsupported, "a buffer has no IPC handle"))
     }
 
+    /// Exports the chosen GPU's bounce buffer likewise. It stays until another GPU is chosen.
+    pub(crate) fn export_bounce(
+        &self,
+        context: &Context,
+    ) -> Result<(WritableSpan<'static>, Export)> {
+        let state = &mut **self.state();
+        let ordinal = state.queue().executor.ordinal();
+        state.has_exported = true;
+        state.bounce.take_if(|bounce| bounce.ordinal != ordinal);
+        let bounce = match &mut state.bounce {
+            Some(bounce) => bounce,
+            None if state.session.is_some() => {
+                return Err(Error::new(
+                    Status::NoMemory,
+                    "the GPU has no room for a bounce buffer",
+                ));
+            }
+            none => none.insert(Arc::new(BounceBuffer::new(context.device()?, ordinal)?)),
+        };
+        // SAFETY: only a collective uses it, and nothing frees it while one is running.
+        Ok((unsafe { bounce.span().unbind() }, bounce.export))
+    }
+
     /// Opens `exports` on the chosen GPU, until [`end_reading`](Self::end_reading). It awaits `pause`
     /// while another thread does that.
     pub(crate) async fn import<F: Future<Output = ()>>(
@@ -269,8 +297,9 @@ impl Accelerator {
     ///
     /// # Safety
     ///
-    /// Earlier work must have [finished](Self::poll). The job may read only the imports and the
-    /// buffers for which the GPU was chosen, and write only the output.
+    /// Earlier work must have [finished](Self::poll). The job may read only the imports, the
+    /// bounce buffer and the buffers for which the GPU was chosen. It may write only the output and
+    /// the bounce buffer.
     pub(crate) unsafe fn start_on_imports(
         &self,
         job: &Job,

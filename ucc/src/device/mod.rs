@@ -1,11 +1,12 @@
 //! Device memory in collectives: copies to and from the host, kernels, and the order of a stream.
 //!
-//! The ranks of one host read each other's GPU memory where it lies (`host::ipc`). All else is
+//! The ranks of one host read each other's GPU memory (`host::ipc`). All else is
 //! staged (`local::device_staging`). Operations on a stream run in a `session`.
 #![allow(unsafe_code)]
 #![cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA has kernels"))]
 
 mod accelerator;
+mod bounce;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod deferred;
@@ -22,6 +23,7 @@ use rucx_ucp::{Context, MemoryKind, Span};
 use rucx_ucs::{Error, Result, Status};
 
 pub(crate) use self::accelerator::Accelerator;
+pub(crate) use self::bounce::BOUNCE_LEN;
 #[cfg(feature = "cuda")]
 pub(crate) use self::cuda::Launcher;
 pub(crate) use self::exclusion::{StreamExclusion, StreamExclusions};

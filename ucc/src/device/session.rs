@@ -11,6 +11,7 @@ use rucx_ucp::device::{Direction, Export};
 use rucx_ucs::Result;
 
 use super::StreamExclusion;
+use super::bounce::BounceBuffer;
 use super::deferred::Deferral;
 use super::job::Executor;
 use crate::memory::{Part, WritableSpan};
@@ -42,6 +43,8 @@ pub(crate) struct Session {
     pub(super) number: u64,
     /// The handles of the collectives' buffers, as far as they have any.
     pub(super) exports: Vec<Export>,
+    /// For the buffers that have none.
+    pub(super) bounce: Option<Arc<BounceBuffer>>,
     pub(super) exclusion: StreamExclusion,
     pub(super) _deferral: Deferral,
 }

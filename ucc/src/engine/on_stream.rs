@@ -21,6 +21,11 @@ pub(super) enum Phase {
 }
 
 impl Engine {
+    /// Whether there are other ranks, all of them on this host.
+    pub(super) fn may_use_ipc(&self) -> bool {
+        self.local.size > 1 && self.local.members.borrow().len() == self.local.size
+    }
+
     #[cold]
     pub(super) fn begin_on_stream(&mut self, OnStream { session, mut tasks }: OnStream) {
         let local = self.local.clone();

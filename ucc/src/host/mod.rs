@@ -39,6 +39,8 @@ enum Exported {
     Nothing,
     Host,
     Device,
+    /// A bounce buffer on its device, in place of buffers that have no handle.
+    Bounce,
 }
 
 pub(crate) struct Host<'a> {
@@ -188,12 +190,14 @@ impl<'a> Host<'a> {
         }
     }
 
+    fn has_exported(&self, member: usize, wanted: Exported) -> bool {
+        let mut exported = [0];
+        WritableSpan::from(&mut exported[..]).write(self.payload(member, 1));
+        exported == [wanted as u8]
+    }
+
     fn have_all_exported(&self, wanted: Exported) -> bool {
-        (0..self.members.len()).all(|member| {
-            let mut exported = [0];
-            WritableSpan::from(&mut exported[..]).write(self.payload(member, 1));
-            exported == [wanted as u8]
-        })
+        (0..self.members.len()).all(|member| self.has_exported(member, wanted))
     }
 
     /// Maps the `len` bytes that `member` has named in `slot`.

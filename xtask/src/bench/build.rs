@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::programs::{contenders, mpi_scale, on_mpi};
 use super::rows::Part;
 use crate::install::Peer;
-use crate::shell::{Run, build_release, cargo};
+use crate::shell::{build_python_extension, build_release};
 
 /// Builds what the rows of `parts` run, so that no compiler disturbs them.
 pub(super) fn run(parts: &[Part]) -> Result<()> {
@@ -16,7 +16,7 @@ pub(super) fn run(parts: &[Part]) -> Result<()> {
     });
     build_release(&Vec::from_iter(own.chain(["rucx-probe"])))?;
     if parts.contains(&Part::Others) {
-        cargo().args("build --release -p rucx-python --features extension".split(' ')).run()?;
+        build_python_extension()?;
     }
     for peer in [Peer::Ompi, Peer::Mpich].into_iter().filter(|peer| peer.find().is_some()) {
         on_mpi(peer)?;

@@ -9,7 +9,7 @@ mod comparison;
 pub(crate) mod instructions;
 mod measure;
 mod plot;
-mod programs;
+pub(crate) mod programs;
 mod publish;
 mod row;
 mod rows;

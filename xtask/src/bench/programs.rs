@@ -25,7 +25,7 @@ pub(super) fn libucp() -> Result<PathBuf> {
 }
 
 /// For `PYTHONPATH`: a folder with the package `rucx`, and its extension module as it was last built.
-pub(super) fn python_package() -> Result<PathBuf> {
+pub(crate) fn python_package() -> Result<PathBuf> {
     let place = folder()?.join("python");
     let _ = fs::remove_dir_all(&place);
     fs::create_dir(&place).with_context(|| format!("cannot create {}", place.display()))?;
@@ -51,6 +51,11 @@ pub(super) fn contenders() -> Result<PathBuf> {
 /// `bench/peers/ucp_paths.c`, built against UCX.
 pub(super) fn ucp_paths() -> Result<PathBuf> {
     compiled(&["ucp_paths"], Peer::Ompi, &["-lucp", "-lucs"])
+}
+
+/// `bench/peers/ucp_gpu.c`, built against UCX's headers.
+pub(crate) fn ucp_gpu() -> Result<PathBuf> {
+    compiled(&["ucp_gpu"], Peer::Ompi, &["-ldl"])
 }
 
 /// `bench/peers/mpi_peer.c`, built against one of the MPIs.

@@ -15,12 +15,24 @@ use std::process::{Command, ExitCode, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+use crate::bench::programs;
 use crate::install::Peer;
 use crate::shell::{self, Run};
 use crate::{clients, paths};
 
 const NAME: &str = "gpu-kit";
 const SCRIPT: &str = include_str!("run.sh");
+const RELEASE_PROGRAMS: &[&str] = &["rucx-bench-gpu", "rucx-gpu-all-reduce"];
+/// What UCX needs to move GPU memory on one host.
+const UCX_LIBRARIES: &[&str] = &[
+    "libucp",
+    "libuct",
+    "libucs",
+    "libucm",
+    "ucx/libuct_cma",
+    "ucx/libuct_cuda",
+    "ucx/libucm_cuda",
+];
 const MOST_BYTES: u64 = 50 << 20;
 
 /// Pack the device tests and the GPU benchmarks into target/gpu-kit.tar.gz
@@ -83,23 +95,48 @@ fn assemble(kit: &Path) -> Result<()> {
         add(&built.executable, "bin/indexer-bench")?;
     }
 
-    shell::build_release(&["rucx-bench-gpu"])?;
+    build_release()?;
     let release = paths::target().join("release");
-    add(&release.join("rucx-bench-gpu"), "bin/rucx-bench-gpu")?;
+    for name in RELEASE_PROGRAMS {
+        add(&release.join(name), &format!("bin/{name}"))?;
+    }
     add(&release.join("libucp.so"), "lib/libucp.so.0")?;
     // The C tests are compiled against UCX's headers.
-    Peer::Ompi.install()?;
+    let ucx = Peer::Ompi.install()?.join("lib");
     let c_tests = clients::api_tests()?;
     add(&c_tests, "bin/libucp-tests")?;
     fs::write(kit.join("libucp-tests.txt"), c_tests_on_gpus(&c_tests)?)?;
     add(&paths::target().join("debug/deps/libcuda_stand_in.so"), "stand-in/libcuda.so.1")?;
 
+    add(&programs::ucp_gpu()?, "bin/ucp-gpu")?;
+    for name in UCX_LIBRARIES {
+        add(&ucx.join(format!("{name}.so.0")), &format!("ucx/{name}.so.0"))?;
+    }
+    add_python(&kit.join("python"))?;
     fs::copy(paths::root().join("bench/peers/indexer_peer.py"), kit.join("bin/indexer_peer.py"))?;
     let mut git = Command::new("git");
     let commit = git.current_dir(paths::root()).args(["describe", "--always", "--dirty"]).read();
     fs::write(kit.join("commit"), commit.unwrap_or_else(|_| "unknown".into()))?;
     fs::write(kit.join("run"), SCRIPT)?;
     Ok(fs::set_permissions(kit.join("run"), fs::Permissions::from_mode(0o755))?)
+}
+
+/// Builds the kit's optimised programs.
+pub(crate) fn build_release() -> Result<()> {
+    shell::build_release(RELEASE_PROGRAMS).and_then(|()| shell::build_python_extension())
+}
+
+/// The package, its tests and pytest's settings.
+fn add_python(folder: &Path) -> Result<()> {
+    let (root, package) = (paths::root(), programs::python_package()?.join("rucx"));
+    fs::create_dir_all(folder)?;
+    let sources = [package.clone(), root.join("python/tests"), root.join("pyproject.toml")];
+    Command::new("cp").arg("-R").args(sources).arg(folder).read()?;
+    // A build of the wheel leaves these in the sources, unoptimised.
+    for built in ["rucx/bin", "rucx/lib"] {
+        let _ = fs::remove_dir_all(folder.join(built));
+    }
+    add_stripped(&package.join("_native.abi3.so"), &folder.join("rucx/_native.abi3.so"))
 }
 
 /// The names of the C tests on GPU pointers, a line each. The macro that defines a test also defines

@@ -19,7 +19,7 @@ END
 
 # Each line is a kind of step, its name, its time limit in seconds, and its command.
 steps() {
-    local program filter transport case
+    local program filter transport case places
     # It is first, so that tests which hang cannot use up its time.
     step benchmark bench/transfers 90 "$kit/bin/rucx-bench-gpu" ${stand_in:+--quick}
     for program in "$kit"/tests/*/*; do
@@ -36,6 +36,12 @@ steps() {
     step program test/perftest-tag 30 "$kit/bin/rucx" perftest --pair -t tag_bw "${brief[@]}"
     step program test/perftest-allreduce 30 "$kit/bin/rucx" run -n 2 \
         "$kit/bin/rucx" perftest -t allreduce "${brief[@]}"
+    step pytest test/python 180 env PYTHONPATH="$kit/python" python3 -m pytest -q -rf -m gpu "$kit/python/tests"
+    step on_gpu bench/all-reduce 40 "$kit/bin/rucx-gpu-all-reduce"
+    for places in gpu-gpu gpu-heap heap-gpu; do
+        step on_gpu "bench/ucx-$places" 40 env UCX_TLS=sm,self,cuda \
+            "$kit/bin/ucp-gpu" "${places%-*}" "${places#*-}" "$kit/lib/libucp.so.0" "$kit/ucx/libucp.so.0"
+    done
     for case in decode prefill; do
         step indexer "bench/indexer-$case" 30 "$kit/bin/indexer-bench" $case
         step torch "bench/torch-$case" 75 python3 "$kit/bin/indexer_peer.py" $case fp8 --device cuda
@@ -75,6 +81,22 @@ benchmark() {
     return $status
 }
 
+on_gpu() {
+    [[ -z $stand_in ]] || { skip "it only measures speed; needs hardware: an NVIDIA GPU" && return; }
+    benchmark "$@"
+}
+
+pytest() {
+    can_import torch pytest || return 0
+    limited "$@"
+    local status=$? count
+    count=$(tail -n 1 "$output" | grep -o '[0-9]* passed')
+    ((passed += ${count% *} + 0))
+    mapfile -t -O ${#failed[@]} failed < <(sed -n "s|^FAILED \([^ ]*\).*|$name: \1|p" "$output")
+    ((status != 0)) || [[ $count ]] || skip "PyTorch sees no GPU; install its build for CUDA"
+    return $status
+}
+
 indexer() {
     [[ -z $stand_in ]] || { skip "the stand-in runs no tensor-core kernel; needs hardware: an NVIDIA GPU" && return; }
     limited "$@" && ((++passed)) && read_median || return
@@ -85,14 +107,22 @@ indexer() {
 # PyTorch is only a reference, so its failure is not rucx's.
 torch() {
     local case=$3
-    [[ -z $stand_in ]] || { skip "PyTorch does not run on the stand-in; needs hardware: an NVIDIA GPU" && return; }
-    python3 -c 'import importlib.util as u; exit(not u.find_spec("torch"))' 2>/dev/null ||
-        { skip "python3 has no torch; pip install torch" && return; }
+    can_import torch || return 0
     limited "$@" && read_median || { skip "PyTorch gave no figure ($cause); see the report" && return; }
     figures+=$(awk -v case="$case" -v theirs="$median_us" -v ours="${indexer_us[$case]:-0}" 'BEGIN {
         printf "indexer %s in PyTorch: %s us", case, theirs
         if (ours > 0) printf "; ratio %.2f, target 3.0 %s", theirs / ours, (theirs / ours >= 3 ? "met" : "MISSED")
     }')$'\n'
+}
+
+# Skips the step unless PyTorch can run, and python3 has these packages.
+can_import() {
+    local package
+    [[ -z $stand_in ]] || { skip "PyTorch does not run on the stand-in; needs hardware: an NVIDIA GPU" && return 1; }
+    for package; do
+        python3 -c 'import importlib.util as u, sys; exit(not u.find_spec(sys.argv[1]))' "$package" 2>/dev/null ||
+            { skip "python3 has no $package; pip install $package" && return 1; }
+    done
 }
 
 read_median() {

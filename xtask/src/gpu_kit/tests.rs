@@ -62,6 +62,26 @@ fn a_failed_crashed_or_empty_suite_fails_the_run_and_the_others_go_on() {
 }
 
 #[test]
+fn pytests_results_are_counted() {
+    let run = |last_lines: &str| {
+        let python = format!(r#"[ "$1" = -c ] || {{ {last_lines}; }}"#);
+        run_script(&[("bin/rucx", GPU), ("bin/python3", &python)], "test/python")
+    };
+    for (last_lines, status, totals) in [
+        ("echo '7 passed, 9 deselected in 1s'", 0, "7 passed, 0 failed, 0 skipped"),
+        (
+            "echo 'FAILED a.py::b - no'; echo '1 failed, 6 passed in 1s'; exit 1",
+            1,
+            "6 passed, 1 failed",
+        ),
+        ("echo '7 skipped in 1s'", 0, "0 passed, 0 failed, 1 skipped"),
+    ] {
+        let (found, report) = run(last_lines);
+        assert!(found == Some(status) && report.contains(totals), "{report}");
+    }
+}
+
+#[test]
 fn without_a_gpu_the_report_says_so_at_both_ends_and_has_no_speeds() {
     let benchmark = r#"[ "$1" = --quick ] && echo "$LD_LIBRARY_PATH" || echo 100 GB/s"#;
     let programs = [("bin/rucx", "echo 'No CUDA: none'"), ("bin/rucx-bench-gpu", benchmark)];

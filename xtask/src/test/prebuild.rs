@@ -7,11 +7,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::{cargo, sanitizer};
-use crate::shell;
+use crate::{gpu_kit, shell};
 
 /// Builds them in the order of the stages that need them.
 pub(crate) fn run() -> Result<ExitCode> {
-    shell::build_release(&["rucx-paths", "rucx-bench-gpu"])?;
+    shell::build_release(&["rucx-paths"])?;
+    gpu_kit::build_release()?;
     cargo::build_loom()?;
     if cargo::missing_for_link().is_empty() {
         cargo::build_link()?;

@@ -3,7 +3,7 @@
 //! It runs on the thread that issues them, and makes all the calls of the driver that they depend on.
 
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use rucx_sys::cuda as sys;
 use rucx_ucp::{Context, MemoryKind, Span};
@@ -12,6 +12,7 @@ use rucx_ucs::Result;
 use super::job_buffer::JobBuffer;
 use super::kernels::Kernels;
 use super::{error, is_back_end};
+use crate::device::bounce::BounceBuffer;
 use crate::device::deferred::Deferral;
 use crate::device::job::Executor;
 use crate::device::{CudaStream, Session, StreamExclusion, device_error};
@@ -25,7 +26,11 @@ fn retired() -> MutexGuard<'static, Vec<Sessions>> {
 }
 
 #[derive(Default)]
-pub(crate) struct Launcher(Option<Sessions>);
+pub(crate) struct Launcher {
+    sessions: Option<Sessions>,
+    /// It is allocated here, since a session makes no call of the driver. The rank then keeps it.
+    bounce: Weak<BounceBuffer>,
+}
 
 struct Sessions {
     job_buffer: Arc<JobBuffer>,
@@ -52,7 +57,7 @@ impl Launcher {
             MemoryKind::Device(ordinal) => Some(ordinal),
             _ => None,
         });
-        let sessions = match &mut self.0 {
+        let sessions = match &mut self.sessions {
             Some(sessions) => sessions,
             none => {
                 let ordinal = of_buffers.map_or_else(|| gpu_of(stream), Ok)?;
@@ -69,11 +74,17 @@ impl Launcher {
                 kernels.ordinal
             )));
         }
-        let exports = exported.filter_map(|span| device.export(span.as_ptr()).ok()).collect();
+        let exports = Vec::from_iter(exported.map(|span| device.export(span.as_ptr()).ok()));
+        let mut bounce = self.bounce.upgrade();
+        if bounce.is_none() && exports.iter().any(Option::is_none) {
+            bounce = BounceBuffer::new(device, kernels.ordinal).ok().map(Arc::new);
+            self.bounce = bounce.as_ref().map_or_else(Weak::new, Arc::downgrade);
+        }
         Ok(Session {
             kernel: sessions.job_buffer.clone(),
             number: sessions.launched + 1,
-            exports,
+            exports: exports.into_iter().flatten().collect(),
+            bounce,
             exclusion,
             _deferral: Deferral::new(),
         })
@@ -81,7 +92,7 @@ impl Launcher {
 
     /// Enqueues the session that was last prepared, for this stream. The engine must have it.
     pub(crate) fn launch(&mut self, stream: CudaStream) -> Result<()> {
-        let sessions = self.0.as_mut().expect("a session has been prepared");
+        let sessions = self.sessions.as_mut().expect("a session has been prepared");
         sessions.launched += 1;
         // SAFETY: `prepare` has checked the stream, and only a reset of the GPU frees the job buffer.
         unsafe { sessions.job_buffer.launch(sessions.launched, handle(stream)) }
@@ -91,7 +102,7 @@ impl Launcher {
 
 impl Drop for Launcher {
     fn drop(&mut self) {
-        if let Some(sessions) = self.0.take() {
+        if let Some(sessions) = self.sessions.take() {
             retired().push(sessions);
         }
     }

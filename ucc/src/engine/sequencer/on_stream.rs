@@ -42,13 +42,14 @@ impl Sequencer {
         // Not the engine's lock: the driver may block until earlier tickets have ended.
         let mut launcher = self.launcher.lock().unwrap_or_else(PoisonError::into_inner);
         let state = self.lock();
-        let worker = state.engine.as_ref().ok_or_else(ended)?.worker();
+        let engine = state.engine.as_ref().ok_or_else(ended)?;
+        let (worker, may_use_ipc) = (engine.worker(), engine.may_use_ipc());
         self.unlock(state);
         self.failure().cloned().map_or(Ok(()), Err)?;
         let exclusion = worker.exclusions.on_stream()?;
         let buffers = Vec::from_iter(tasks.iter().flat_map(Task::device_buffers));
-        let exported =
-            tasks.iter().filter(|it| it.exports_buffers()).flat_map(Task::device_buffers);
+        let exporting = tasks.iter().filter(|task| may_use_ipc && task.exports_buffers());
+        let exported = exporting.flat_map(Task::device_buffers);
         let session = launcher.prepare(worker.context(), stream, &buffers, exported, exclusion)?;
         Ok(Prepared { sequencer: self, launcher, stream, on_stream: OnStream { session, tasks } })
     }

@@ -1,23 +1,21 @@
-//! `cargo bench -p rucx-ucc --bench gpu_all_reduce`: an all-reduce of `f32` between two ranks, as
-//! processes and as threads, on two GPUs or else on one.
+//! `rucx-gpu-all-reduce`: an all-reduce of `f32` between two ranks, as processes and as threads, on
+//! two GPUs or else on one.
 //!
-//! Memory from a pool has no IPC handle, and so is staged. The contenders take turns. Threads that
-//! share a GPU use no stream, since one's kernel could queue behind the other's.
+//! Memory from a pool has no IPC handle, and so goes through a bounce buffer. The contenders take
+//! turns. Threads that share a GPU use no stream, since one's kernel could queue behind the other's.
 #![allow(unsafe_code)]
 
-use std::error::Error;
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, ptr, thread};
 
+use anyhow::{Result, ensure};
 use rucx_sys::cuda as sys;
 use rucx_ucc::{
     Builder, Communicator, Context, DataType, MemoryKind, ReduceOp, SpanMut, UniqueId, View,
     ViewMut,
 };
 use rucx_ucp::device::Cuda;
-
-type Result<T = ()> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const ROUNDS: usize = 21;
@@ -26,20 +24,17 @@ const ID: &str = "GPU_ALL_REDUCE_ID";
 /// The name, whether the memory is from a pool, and whether the operation is on a stream.
 const CONTENDERS: [(&str, bool, bool); 4] = [
     ("IPC", false, false),
-    ("staged", true, false),
+    ("bounced", true, false),
     ("IPC, on a stream", false, true),
-    ("staged, on a stream", true, true),
+    ("bounced, on a stream", true, true),
 ];
 
-fn main() -> Result {
-    if let Err(error) = Cuda::new() {
-        println!("nothing to measure: {error}");
-        return Ok(());
-    }
+fn main() -> Result<()> {
+    Cuda::new()?;
     let context = Context::from_env()?;
     let builder = Builder::new(&context);
     if let Ok(id) = env::var(ID) {
-        let bytes = id.split(' ').map(str::parse).collect::<std::result::Result<Vec<u8>, _>>()?;
+        let bytes = id.split(' ').map(str::parse).collect::<Result<Vec<u8>, _>>()?;
         return measure(
             &builder.join(&UniqueId::from_bytes(&bytes)?, 1, 2, PATIENCE)?,
             "processes",
@@ -49,9 +44,7 @@ fn main() -> Result {
     let text = Vec::from_iter(id.to_bytes().iter().map(u8::to_string)).join(" ");
     let mut child = Command::new(env::current_exe()?).env(ID, text).spawn()?;
     measure(&builder.join(&id, 0, 2, PATIENCE)?, "processes")?;
-    if !child.wait()?.success() {
-        return Err("the second rank has failed".into());
-    }
+    ensure!(child.wait()?.success(), "the second rank has failed");
     let ranks = builder.all_in_process(2, PATIENCE)?;
     thread::scope(|scope| {
         let second = scope.spawn(|| measure(&ranks[1], "threads"));
@@ -59,7 +52,7 @@ fn main() -> Result {
     })
 }
 
-fn measure(communicator: &Communicator, ranks: &str) -> Result {
+fn measure(communicator: &Communicator, ranks: &str) -> Result<()> {
     let ordinal = (communicator.rank() % Cuda::new()?.count()) as u16;
     let (gpu, mut stream) = (sys::Context::retain(ordinal)?, ptr::null_mut());
     // SAFETY: the context is retained, and the result goes to a writable variable.
