@@ -88,7 +88,7 @@ impl State {
         word: u64,
         payload: Span<'_>,
     ) -> Result<()> {
-        let (ExtentSummary { within, len, flags }, rest) = self.read_extents(payload)?;
+        let (ExtentSummary { bound, len, flags }, rest) = self.read_extents(payload)?;
         let (export, rest) = wire::split(rest)?;
         let (export, mut sources) = (Export::from_bytes(export), vec![0_u64; self.extents.len()]);
         wire::split_into(rest, sources.as_mut_bytes())?;
@@ -103,7 +103,7 @@ impl State {
         if self.continues_refused_put(lane, word, flags) {
             return Ok(());
         }
-        let started = self.resolve(within, Access::WRITE).and_then(|target| {
+        let started = self.resolve(bound, Access::WRITE).and_then(|target| {
             target.write(|region| {
                 let (region, is_kept) = (region.as_span(), flags & wire::FROM_REGION != 0);
                 let ordinal = self.device_for_span(region)?;

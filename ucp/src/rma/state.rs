@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use rucx_ucs::Error;
-use rucx_uct::{MemoryKind, RegionId, RemoteKey};
+use rucx_uct::{MemoryKind, RegionBound, RemoteKey};
 
 use crate::collections::queue::Queue;
 use crate::ids::RequestId;
@@ -102,8 +102,7 @@ impl Paths {
 /// What the list of extents in a peer's put or get amounts to.
 #[derive(Clone, Copy)]
 pub(crate) struct ExtentSummary {
-    /// The region, and the offset in it at which they all have ended.
-    pub(crate) within: (RegionId, u64),
+    pub(crate) bound: RegionBound,
     pub(crate) len: usize,
     pub(crate) flags: u32,
 }

@@ -6,8 +6,8 @@
 
 use rucx_ucs::{Result, Status};
 use rucx_uct::{
-    Access, AtomicOp, Core as Uct, EndpointId as LaneId, MemoryKind, RegionId, Span, SpanMut,
-    Target, Width,
+    Access, AtomicOp, Core as Uct, EndpointId as LaneId, MemoryKind, RegionBound, RegionId, Span,
+    SpanMut, Target, Width,
 };
 use zerocopy::IntoBytes;
 
@@ -40,8 +40,8 @@ impl State {
             (end, len) = self.read_later_extents(later, rest)?;
             rest = rest.part(later * size_of::<Extent>(), rest.len() - later * size_of::<Extent>());
         }
-        let within = (RegionId::from_bytes(vector.region), end);
-        Ok((ExtentSummary { within, len, flags: vector.flags }, rest))
+        let bound = RegionBound { region: RegionId::from_bytes(vector.region), end };
+        Ok((ExtentSummary { bound, len, flags: vector.flags }, rest))
     }
 
     /// Adds `count` extents to the first. Returns where they all end, and their total length.
@@ -58,8 +58,8 @@ impl State {
     }
 
     /// Checks an access that outlasts one copy, or that needs the worker's state meanwhile.
-    pub(crate) fn resolve(&self, (region, end): (RegionId, u64), rights: Access) -> Result<Target> {
-        self.context.uct().resolve(region, 0, end as usize, rights)
+    pub(crate) fn resolve(&self, bound: RegionBound, rights: Access) -> Result<Target> {
+        self.context.uct().resolve(bound.region, 0, bound.end as usize, rights)
     }
 
     pub(crate) fn on_put(
@@ -70,7 +70,7 @@ impl State {
         word: u64,
         payload: Span<'_>,
     ) -> Result<()> {
-        let (ExtentSummary { within, len, flags }, bytes) = self.read_extents(payload)?;
+        let (ExtentSummary { bound, len, flags }, bytes) = self.read_extents(payload)?;
         if len != bytes.len() {
             return Err(wire::violation("a put whose extents and bytes differ in length"));
         }
@@ -84,7 +84,7 @@ impl State {
             false => destination.copy_from(source),
         };
         let is_written = self.accessor.write(
-            within,
+            bound,
             Access::WRITE,
             #[inline(always)]
             |region| match region.kind() {
@@ -93,7 +93,7 @@ impl State {
             },
         );
         let stage =
-            |is_written| if is_written { Ok(()) } else { self.stage_put(lane, within, bytes) };
+            |is_written| if is_written { Ok(()) } else { self.stage_put(lane, bound, bytes) };
         match is_written.and_then(stage) {
             Ok(()) => self.count(endpoint, |counters| counters.peer_bytes_put += len as u64),
             Err(error) => self.refuse(uct, endpoint, lane, word, flags, error.status()),
@@ -111,8 +111,8 @@ impl State {
 
     /// Does not wait for the device, so that a put's fragments overlap and go to it in batches.
     #[inline(never)]
-    fn stage_put(&mut self, lane: LaneId, within: (RegionId, u64), bytes: Span<'_>) -> Result<()> {
-        self.resolve(within, Access::WRITE)?.write(|region| {
+    fn stage_put(&mut self, lane: LaneId, bound: RegionBound, bytes: Span<'_>) -> Result<()> {
+        self.resolve(bound, Access::WRITE)?.write(|region| {
             let MemoryKind::Device(ordinal) = region.kind() else {
                 unreachable!("an id names one kind of memory")
             };
@@ -238,14 +238,15 @@ impl State {
             return Ok(false);
         }
         let end = atomic.offset.saturating_add(width.bytes() as u64);
-        let (within, offset) = ((RegionId::from_bytes(atomic.region), end), atomic.offset as usize);
-        let on_host = self.accessor.write(within, Access::ATOMIC, |region| match region.kind() {
+        let bound = RegionBound { region: RegionId::from_bytes(atomic.region), end };
+        let offset = atomic.offset as usize;
+        let on_host = self.accessor.write(bound, Access::ATOMIC, |region| match region.kind() {
             MemoryKind::Host => region.slice(offset, width.bytes())?.apply(op, width).map(Some),
             _ => Ok(None),
         });
         uct.prepare_reply();
         let applied = on_host.transpose().unwrap_or_else(|| {
-            let target = self.resolve(within, Access::ATOMIC)?;
+            let target = self.resolve(bound, Access::ATOMIC)?;
             target.write(|it| self.apply_on_device(it.slice(offset, width.bytes())?, op, width))
         });
         let has_effect = applied.is_ok();
@@ -287,7 +288,7 @@ impl State {
         word: u64,
         payload: Span<'_>,
     ) -> Result<()> {
-        let (ExtentSummary { within, len, .. }, rest) = self.read_extents(payload)?;
+        let (ExtentSummary { bound, len, .. }, rest) = self.read_extents(payload)?;
         let (position, _) = wire::split::<usize>(rest)?;
         uct.prepare_reply();
         let owner = self.endpoints.get_mut(endpoint.0).ok_or(Status::NotConnected)?;
@@ -304,7 +305,7 @@ impl State {
             && route.fits(len)
             && let lane = route.lane
             && let Ok(handoff) = self.accessor.read(
-                within,
+                bound,
                 #[inline(always)]
                 |region| {
                     let bytes =
@@ -323,7 +324,7 @@ impl State {
             self.note_handoff(lane, handoff, RequestId::NONE);
             return Ok(());
         }
-        self.queue_answer(uct, endpoint, word, within, (position, len))
+        self.queue_answer(uct, endpoint, word, bound, (position, len))
     }
 
     /// Has a get answered from the bulk queue, or refuses it.
@@ -333,10 +334,10 @@ impl State {
         uct: &mut Uct,
         endpoint: EndpointId,
         word: u64,
-        within: (RegionId, u64),
+        bound: RegionBound,
         (position, len): (usize, usize),
     ) -> Result<()> {
-        let target = match self.resolve(within, Access::READ) {
+        let target = match self.resolve(bound, Access::READ) {
             Ok(target) => target,
             Err(error) => {
                 self.send_control(uct, endpoint, Control::reply(word, error.status(), 0));

@@ -26,6 +26,15 @@ pub struct Accessor {
     last: Option<Resolved>,
 }
 
+/// How far into which region an access goes.
+#[derive(Clone, Copy, Debug)]
+pub struct RegionBound {
+    /// The region.
+    pub region: RegionId,
+    /// The offset behind the last byte that is accessed.
+    pub end: u64,
+}
+
 /// Clears a hazard pointer, also if the copy panics.
 struct Published<'a>(&'a AtomicUsize);
 
@@ -47,10 +56,10 @@ impl Accessor {
     #[inline(always)]
     pub fn read<T>(
         &mut self,
-        (id, end): (RegionId, u64),
+        RegionBound { region, end }: RegionBound,
         copy: impl FnOnce(Span<'_>) -> Result<T>,
     ) -> Result<T> {
-        let (memory, _published) = self.enter(id, end, Access::READ)?;
+        let (memory, _published) = self.enter(region, end, Access::READ)?;
         copy(memory)
     }
 
@@ -58,7 +67,7 @@ impl Accessor {
     #[inline(always)]
     pub fn write<T>(
         &mut self,
-        (id, end): (RegionId, u64),
+        RegionBound { region, end }: RegionBound,
         right: Access,
         copy: impl FnOnce(SpanMut<'_>) -> Result<T>,
     ) -> Result<T> {
@@ -68,7 +77,7 @@ impl Accessor {
                 "a write needs the right to write or to update",
             ));
         }
-        let (memory, _published) = self.enter(id, end, right)?;
+        let (memory, _published) = self.enter(region, end, right)?;
         // SAFETY: a region's memory is writable and free of references. The region keeps it until
         // the hazard pointer is cleared.
         copy(unsafe {

@@ -20,7 +20,7 @@ mod segment;
 mod slice;
 mod span;
 
-pub use accessor::Accessor;
+pub use accessor::{Accessor, RegionBound};
 pub use atomic::{AtomicOp, AtomicOps, Width};
 pub use buffer::Buffer;
 pub(crate) use buffer::max_allocation;
