@@ -2,8 +2,8 @@
 //
 //     ucp_gpu ORIGIN TARGET OURS THEIRS
 //
-// ORIGIN and TARGET say where each process has its buffers: `gpu`, `pinned` or `heap`. A line gives each library's median
-// microseconds for one operation, and the median of their ratio.
+// ORIGIN and TARGET say where each process has its buffers: `gpu`, `pool` (GPU memory with no IPC handle), `pinned`
+// or `heap`. A line gives each library's median microseconds for one operation, and the median of their ratio.
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
@@ -23,7 +23,7 @@ static const struct { const char *name; test *run; } ROWS[] = {
 #define DRIVER(X)                                                                                         \
     X(cuInit, unsigned) X(cuDevicePrimaryCtxRetain, void **, int) X(cuCtxSetCurrent, void *)              \
     X(cuCtxSynchronize, void) X(cuMemAlloc_v2, char **, size_t) X(cuMemHostAlloc, char **, size_t, unsigned) \
-    X(cuMemcpy, void *, const void *, size_t)
+    X(cuMemAllocAsync, char **, size_t, void *) X(cuMemcpy, void *, const void *, size_t)
 #define DECLARE(name, ...) static int (*name)(__VA_ARGS__);
 DRIVER(DECLARE)
 
@@ -40,15 +40,20 @@ static struct library *libraries[LIBRARIES];
 static inline char *stamp(char *message, size_t size, uint64_t number) { return message; }
 static inline void check(const char *message, size_t size, uint64_t number) {}
 
+static int is_in(const char *name) { return !strcmp(place, name); }
+
 static char *allocate(size_t size) {
-    char *start;
-    if (!strcmp(place, "heap")) return memset(malloc(size), 1, size);
-    CHECK(!(strcmp(place, "gpu") ? cuMemHostAlloc(&start, size, 0) : cuMemAlloc_v2(&start, size)));
+    char *start = NULL;
+    if (is_in("heap")) start = memset(malloc(size), 1, size);
+    if (is_in("pinned")) CHECK(!cuMemHostAlloc(&start, size, 0));
+    if (is_in("gpu")) CHECK(!cuMemAlloc_v2(&start, size));
+    if (is_in("pool")) CHECK(!cuMemAllocAsync(&start, size, NULL) && !cuCtxSynchronize());
+    CHECK(start);
     return start;
 }
 
 static void copy(void *to, const void *from, size_t size) {
-    if (!strcmp(place, "gpu")) CHECK(!cuMemcpy(to, from, size) && !cuCtxSynchronize());
+    if (is_in("gpu") || is_in("pool")) CHECK(!cuMemcpy(to, from, size) && !cuCtxSynchronize());
     else memcpy(to, from, size);
 }
 
@@ -121,8 +126,6 @@ static void start_cuda(void) {
 static int take_part(char **arguments) {
     CHECK(!prctl(PR_SET_PDEATHSIG, SIGKILL));
     place = arguments[rank];
-    CHECK(!strcmp(place, "gpu") || !strcmp(place, "pinned") || !strcmp(place, "heap"));
-    // UCX moves a GPU's bytes only between processes that both have a context.
     start_cuda();
     for (int index = 0; index < LIBRARIES; index++) {
         struct setup setup = {.library = arguments[2 + index], .test = "tag_lat", .rank = rank, .exposed_bytes = IN_FLIGHT_BYTES};

@@ -45,8 +45,32 @@ WORK = {
 }
 
 
+class Memory:
+    """One side's items, in NumPy or else in a torch tensor on GPU 0."""
+
+    def __init__(self, items: Items, is_on_gpu: bool) -> None:
+        self.count, self.item_bytes = items.shape
+        self.nbytes, self.is_on_gpu = items.nbytes, is_on_gpu
+        self.array: Any = items
+        self.start: int = items.ctypes.data
+        if is_on_gpu:
+            import torch
+
+            self.array = torch.from_numpy(items).cuda()
+            self.start = self.array.data_ptr()
+
+    def read(self) -> Items:
+        items: Items = self.array.cpu().numpy() if self.is_on_gpu else self.array
+        return items
+
+    def clear(self) -> None:
+        self.array[:] = 0
+        # It waits for a GPU.
+        self.array[0, 0].item()
+
+
 class Nixl:
-    def __init__(self, role: str, items: Items, args: argparse.Namespace) -> None:
+    def __init__(self, role: str, items: Memory, args: argparse.Namespace) -> None:
         # Loading UCX's InfiniBand module makes the wheel's libnl-route crash at exit.
         os.environ.update(
             UCX_MODULES="cma", UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="ERROR"
@@ -63,6 +87,10 @@ class Nixl:
                 UCX_MM_ERROR_HANDLING="y",
             )
             os.environ["UCX_TLS"] = "posix,cma" if args.work == "bulk" else "posix"
+        self.kind = "VRAM" if args.gpu else "DRAM"
+        if args.gpu:
+            os.environ["UCX_MODULES"] += ",cuda"
+            os.environ["UCX_TLS"] += ",cuda_copy" if args.tcp else ",cuda"
         from nixl_cu12._api import nixl_agent, nixl_agent_config
 
         # The initiator polls for itself; a progress thread there only takes a core away.
@@ -71,8 +99,8 @@ class Nixl:
         self.items, self.args = items, args
         self.peer: str | None = None
         self.lists: list[Any] = []
-        region = (items.ctypes.data, items.nbytes, 0, "")
-        self.region = self.agent.register_memory([region], "DRAM")
+        region = (items.start, items.nbytes, 0, "")
+        self.region = self.agent.register_memory([region], self.kind)
 
     def address(self) -> Any:
         return self.agent.get_agent_metadata()
@@ -80,16 +108,16 @@ class Nixl:
     def connect(self, address: Any, base: int) -> None:
         self.peer, self.base = self.agent.add_remote_agent(address), base
         if self.args.prepared:
-            ours = self.describe(self.items.ctypes.data, np.arange(len(self.items)))
+            ours = self.describe(self.items.start, np.arange(self.items.count))
             theirs = self.describe(base, np.arange(WORK[self.args.work].target_items))
             prepare = self.agent.prep_xfer_dlist
             self.lists = [prepare("", ours), prepare(self.peer, theirs)]
 
     def describe(self, base: int, indices: Indices) -> Any:
-        size = self.items.shape[1]
+        size = self.items.item_bytes
         table = np.zeros((len(indices), 3), np.uint64)
         table[:, 0], table[:, 1] = base + indices * size, size
-        return self.agent.get_xfer_descs(table, "DRAM")
+        return self.agent.get_xfer_descs(table, self.kind)
 
     def move(self, operation: str, local: Indices, remote: Indices) -> None:
         if self.lists:
@@ -98,7 +126,7 @@ class Nixl:
                 operation, ours, local.astype(np.int32), theirs, remote.astype(np.int32)
             )
         else:
-            ours = self.describe(self.items.ctypes.data, local)
+            ours = self.describe(self.items.start, local)
             theirs = self.describe(self.base, remote)
             request = self.agent.initialize_xfer(operation, ours, theirs, self.peer)
         state = self.agent.transfer(request)
@@ -118,7 +146,7 @@ class Nixl:
 
 
 class Mooncake:
-    def __init__(self, items: Items) -> None:
+    def __init__(self, items: Memory) -> None:
         os.environ.update(
             MC_FORCE_TCP="1",
             MC_TCP_BIND_ADDRESS="127.0.0.1",
@@ -132,7 +160,7 @@ class Mooncake:
         self.engine: Any = TransferEngine()
         self.items = items
         self.check(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
-        self.check(self.engine.register_memory(items.ctypes.data, items.nbytes))
+        self.check(self.engine.register_memory(items.start, items.nbytes))
 
     @staticmethod
     def check(code: int) -> None:
@@ -146,23 +174,23 @@ class Mooncake:
         self.peer, self.base = address, base
 
     def move(self, operation: str, local: Indices, remote: Indices) -> None:
-        size = self.items.shape[1]
+        size = self.items.item_bytes
         call = getattr(self.engine, f"batch_transfer_sync_{operation.lower()}")
-        ours, theirs = self.items.ctypes.data + local * size, self.base + remote * size
+        ours, theirs = self.items.start + local * size, self.base + remote * size
         self.check(call(self.peer, ours.tolist(), theirs.tolist(), [size] * len(local)))
 
     def close(self) -> None:
-        self.check(self.engine.unregister_memory(self.items.ctypes.data))
+        self.check(self.engine.unregister_memory(self.items.start))
         self.engine = None
 
 
 class Rucx:
-    def __init__(self, items: Items, args: argparse.Namespace) -> None:
+    def __init__(self, items: Memory, args: argparse.Namespace) -> None:
         import rucx
 
         self.engine = rucx.Engine("127.0.0.1:0", protocols="tcp" if args.tcp else "shm")
-        self.memory = self.engine.register(items, "items")
-        self.size = items.shape[1]
+        self.memory = self.engine.register(items.array, "items")
+        self.size = items.item_bytes
 
     def address(self) -> Any:
         return self.engine.name
@@ -181,7 +209,7 @@ class Rucx:
 
 
 def open_engine(
-    role: str, items: Items, args: argparse.Namespace
+    role: str, items: Memory, args: argparse.Namespace
 ) -> Nixl | Mooncake | Rucx:
     if args.peer == "rucx":
         return Rucx(items, args)
@@ -215,22 +243,23 @@ def matches(
 
 def target(args: argparse.Namespace, pipe: Connection) -> None:
     work = WORK[args.work]
-    items = contents(work.target_items, work.item_bytes, work.operation == "READ")
+    is_source = work.operation == "READ"
+    items = Memory(contents(work.target_items, work.item_bytes, is_source), args.gpu)
     engine = open_engine("target", items, args)
-    pipe.send((engine.address(), items.ctypes.data))
+    pipe.send((engine.address(), items.start))
     for message in iter(pipe.recv, "stop"):
         if message == "zero":
-            items.fill(0)
+            items.clear()
             pipe.send(True)
         else:
-            pipe.send(matches(items, message[1], work.initiator_items, message[0]))
+            pipe.send(matches(items.read(), message[1], work.initiator_items, message[0]))
     engine.close()
 
 
 def initiator(args: argparse.Namespace, pipe: Connection) -> None:
     work = WORK[args.work]
     is_write = work.operation == "WRITE"
-    items = contents(work.initiator_items, work.item_bytes, is_write)
+    items = Memory(contents(work.initiator_items, work.item_bytes, is_write), args.gpu)
     engine = open_engine("initiator", items, args)
     engine.connect(*pipe.recv())
     rng = np.random.default_rng(2)
@@ -244,12 +273,12 @@ def initiator(args: argparse.Namespace, pipe: Connection) -> None:
         if is_write:
             ask("zero")
         else:
-            items.fill(0)
+            items.clear()
         engine.move(work.operation, local, remote)
         if not (
             ask((local, remote))
             if is_write
-            else matches(items, local, work.target_items, remote)
+            else matches(items.read(), local, work.target_items, remote)
         ):
             raise RuntimeError("the destination differs from the source")
 
@@ -278,6 +307,9 @@ def main() -> None:
     )
     parser.add_argument(
         "--prepared", action="store_true", help="nixl: index into prepared lists"
+    )
+    parser.add_argument(
+        "--gpu", action="store_true", help="nixl, rucx: the memory is on GPU 0"
     )
     parser.add_argument("--seconds", type=float, default=1.5, help="how long to time")
     parser.add_argument(

@@ -11,6 +11,7 @@ using u64 = unsigned long long;
 
 constexpr u32 ALL_LANES = ~0u;
 constexpr u32 HEAD_DIM = 128;
+constexpr u32 STEPS = HEAD_DIM / 16;  // The multiplications that make a dot product.
 constexpr u32 WORST = 0xFFFF;  // The rank of NaN, and of the padding after a row's keys.
 constexpr u32 DIGITS = 256;
 
@@ -19,6 +20,8 @@ constexpr u32 SCORE_WARPS = 8;
 constexpr u32 TILE = 16;
 constexpr u32 GROUP = 8;
 constexpr u32 ROW_UNIT = GROUP * GROUP;
+constexpr u32 MOST_TOPK = 8192;
+constexpr u32 MOST_ROUNDS = 8;
 
 struct Row {
     u64 first_key, first_page, first_rank;
@@ -60,6 +63,12 @@ __device__ float rectify(float x) {
     return x;
 }
 
+// It has no branch, across which the compiler would not interleave other work.
+__device__ void store_if(bool condition, u16 *place, u16 value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2; }" ::"r"(u32(condition)),
+                 "l"(place), "h"(value));
+}
+
 // The quarter of a head that one lane holds. Queries and keys are dealt to the lanes alike, so the
 // order of the elements does not matter.
 struct Quarter {
@@ -70,16 +79,16 @@ struct Quarter {
         return {__ldg(vectors), __ldg(vectors + 4)};
     }
 
-    // Exact. Hopper's FP8 products are summed with too few bits for the contract's error bound.
-    __device__ void to_f16(uint2 (&out)[8]) const {
-        const u32 words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; "
-                "cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
-                : "=r"(out[i].x), "=r"(out[i].y)
-                : "r"(words[i]));
-        }
+    // Four elements. It is exact. Hopper's FP8 products are summed with too few bits for the
+    // contract's error bound.
+    __device__ uint2 to_f16(int step) const {
+        const u32 words[STEPS] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+        uint2 halves;
+        asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; "
+            "cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
+            : "=r"(halves.x), "=r"(halves.y)
+            : "r"(words[step]));
+        return halves;
     }
 };
 
@@ -121,6 +130,27 @@ __device__ Tile load_tile(const Arguments &a, const Row &row, Place place) {
             __ldg(scales + (threadIdx.x % 2 ? lower : upper))};
 }
 
+// A lane's share of the sums of its two keys, and the scale of the one that it finishes.
+struct Partial {
+    float upper, lower, scale;
+};
+
+// Even lanes finish the upper key and odd lanes the lower, adding in the same order. It stores
+// nothing unless `is_tile`.
+__device__ void store_ranks(const Arguments &a, const Row &row, u32 first, Partial sums, bool is_tile) {
+    const bool is_lower = threadIdx.x % 2;
+    float sum = is_lower ? sums.lower : sums.upper;
+    sum += __shfl_xor_sync(ALL_LANES, is_lower ? sums.upper : sums.lower, 1);
+    sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+    const u32 position = first + threadIdx.x % 32 / 4 + 8 * is_lower;
+    const u32 rank = rank_of(sum * nan_if_infinite(sums.scale)) | (position < row.keys ? 0 : WORST);
+    const u32 upper_best = __reduce_min_sync(ALL_LANES, is_lower ? WORST : rank);
+    const u32 lower_best = __reduce_min_sync(ALL_LANES, is_lower ? rank : WORST);
+    const u32 at = row.first_rank + position;
+    store_if(is_tile, a.ranks + at, rank);
+    store_if(is_tile, a.group_ranks + at / GROUP, is_lower ? lower_best : upper_best);
+}
+
 // One warp ranks the tiles at `first`, `first + stride` and so on, with the query in its registers.
 template <int HEADS>
 __device__ void score_row(const Arguments &a, u64 number, u32 first, u32 end, u32 stride) {
@@ -132,12 +162,14 @@ __device__ void score_row(const Arguments &a, u64 number, u32 first, u32 end, u3
     Place next = locate(a, row, first + stride);
 
     // Heads that the query lacks repeat its last one, with no weight.
-    uint2 query[HEADS / 8][8];
+    uint2 query[HEADS / 8][STEPS];
     float weights[HEADS / 8][2];
     const auto index = [&](u32 head) { return number * a.heads + min(head, a.heads - 1); };
 #pragma unroll
     for (int n = 0; n < HEADS / 8; n++) {
-        Quarter::load(a.q + index(8 * n + g) * HEAD_DIM).to_f16(query[n]);
+        const Quarter head = Quarter::load(a.q + index(8 * n + g) * HEAD_DIM);
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) query[n][step] = head.to_f16(step);
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             const u32 head = 8 * n + 2 * t + i;
@@ -146,49 +178,41 @@ __device__ void score_row(const Arguments &a, u64 number, u32 first, u32 end, u3
         }
     }
 
-    // Each turn loads and converts the next turn's keys.
-    uint2 upper[8], lower[8];
-    tile.upper.to_f16(upper), tile.lower.to_f16(lower);
+    // A turn loads and converts the next tile, multiplies this one, and stores the ranks of the one
+    // before. Only two warps share a tensor core, so these steps must hide each other's latency.
+    Partial before = {};
+    uint2 upper[STEPS], lower[STEPS];
+    const auto convert = [&] {
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) upper[step] = tile.upper.to_f16(step), lower[step] = tile.lower.to_f16(step);
+    };
+    convert();
+    const u32 start = first;
 #pragma unroll 1
     for (; first < end; first += stride) {
-        const float scale = nan_if_infinite(tile.scale);
+        const float scale = tile.scale;
         // The branch also stops the compiler from moving the loads after the multiplications.
         if (first + stride < end) {
             tile = load_tile(a, row, next);
             next = locate(a, row, first + 2 * stride);
         }
-
-        // Four independent sums at a time keep the tensor core busy, and still fit the registers.
-        float upper_sum = 0, lower_sum = 0;
+        store_ranks(a, row, first - stride, before, first != start);
+        float4 dots[HEADS / 8] = {};
 #pragma unroll
-        for (int base = 0; base < HEADS / 8; base += 4) {
-            float4 dots[4] = {};
+        for (int step = 0; step < STEPS; step++) {
 #pragma unroll
-            for (int i = 0; i < 32; i++) {
-                multiply(dots[i % 4], upper[i / 4], lower[i / 4], query[base + i % 4][i / 4]);
-            }
-#pragma unroll
-            for (int n = 0; n < 4; n++) {
-                const float even = weights[base + n][0], odd = weights[base + n][1];
-                upper_sum = fmaf(odd, rectify(dots[n].y), fmaf(even, rectify(dots[n].x), upper_sum));
-                lower_sum = fmaf(odd, rectify(dots[n].w), fmaf(even, rectify(dots[n].z), lower_sum));
-            }
+            for (int n = 0; n < HEADS / 8; n++) multiply(dots[n], upper[step], lower[step], query[n][step]);
         }
-
-        // Even lanes finish the upper key and odd lanes the lower, adding in the same order.
-        const bool is_lower = t % 2;
-        float sum = is_lower ? lower_sum : upper_sum;
-        sum += __shfl_xor_sync(ALL_LANES, is_lower ? upper_sum : lower_sum, 1);
-        sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-        const u32 position = first + g + 8 * is_lower;
-        const u32 rank = rank_of(sum * scale) | (position < row.keys ? 0 : WORST);
-        const u32 upper_best = __reduce_min_sync(ALL_LANES, is_lower ? WORST : rank);
-        const u32 lower_best = __reduce_min_sync(ALL_LANES, is_lower ? rank : WORST);
-        const u32 at = row.first_rank + position;
-        a.ranks[at] = rank;
-        a.group_ranks[at / GROUP] = is_lower ? lower_best : upper_best;
-        tile.upper.to_f16(upper), tile.lower.to_f16(lower);
+        before = {0, 0, scale};
+#pragma unroll
+        for (int n = 0; n < HEADS / 8; n++) {
+            const float even = weights[n][0], odd = weights[n][1];
+            before.upper = fmaf(odd, rectify(dots[n].y), fmaf(even, rectify(dots[n].x), before.upper));
+            before.lower = fmaf(odd, rectify(dots[n].w), fmaf(even, rectify(dots[n].z), before.lower));
+        }
+        convert();
     }
+    store_ranks(a, row, first - stride, before, true);
 }
 
 // A task's rows get a warp each, and share their keys through the first-level cache. If the rows
@@ -214,6 +238,17 @@ extern "C" __global__ __launch_bounds__(32 * SCORE_WARPS, 1) void score_64_heads
     score<64>(a);
 }
 
+// The sum of `value` over the warp's earlier lanes.
+__device__ u32 sum_before(u32 value) {
+    u32 sum = value;
+#pragma unroll
+    for (u32 distance = 1; distance < 32; distance *= 2) {
+        const u32 earlier = __shfl_up_sync(ALL_LANES, sum, distance);
+        if (threadIdx.x % 32 >= distance) sum += earlier;
+    }
+    return sum - value;
+}
+
 // The sum of `value` over the block's earlier threads, and over all of them.
 struct Sums {
     u32 before, total;
@@ -221,155 +256,222 @@ struct Sums {
 
 __device__ Sums scan(u32 value) {
     __shared__ u32 warp_sums[32];
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    u32 sum = value;
-#pragma unroll
-    for (u32 distance = 1; distance < 32; distance *= 2) {
-        const u32 earlier = __shfl_up_sync(ALL_LANES, sum, distance);
-        if (lane >= distance) sum += earlier;
-    }
-    if (lane == 31) warp_sums[warp] = sum;
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, before = sum_before(value);
+    if (lane == 31) warp_sums[warp] = before + value;
     __syncthreads();
     const u32 of_warp = lane < blockDim.x / 32 ? warp_sums[lane] : 0;
     __syncthreads();
-    return {sum - value + __reduce_add_sync(ALL_LANES, lane < warp ? of_warp : 0),
+    return {before + __reduce_add_sync(ALL_LANES, lane < warp ? of_warp : 0),
             __reduce_add_sync(ALL_LANES, of_warp)};
 }
 
-template <class Visit>
-__device__ void for_each_rank(uint4 group, Visit visit) {
-    const u32 words[4] = {group.x, group.y, group.z, group.w};
-#pragma unroll
-    for (u32 i = 0; i < GROUP; i++) visit(i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xFFFF, i);
-}
+// The ranks of two groups, which one thread looks at together.
+struct Slice {
+    static constexpr u32 LEN = 2 * GROUP;
+    uint4 groups[2];
 
-// Radix selection. Looks at `ranks` in the groups `group(0)` to `group(groups - 1)`, which must
-// rise, and lists the best `wanted` by rising position. Earlier positions win ties.
-template <class Group>
-__device__ void keep_best(const u16 *ranks, u32 groups, Group group, u32 wanted, u16 *kept_ranks,
-                          u32 *kept_positions) {
-    __shared__ u32 histogram[DIGITS], last_digit, still_wanted;
-    const auto load = [&](u32 at) { return __ldg((const uint4 *)ranks + group(at)); };
-
-    // Finds the worst rank that is kept, a byte at a time. `wanted` ends as how many have that rank.
-    u32 limit = 0;
-#pragma unroll
-    for (int shift = 8; shift >= 0; shift -= 8) {
-        if (threadIdx.x < DIGITS) histogram[threadIdx.x] = 0;
-        __syncthreads();
-#pragma unroll 2
-        for (u32 at = threadIdx.x; at < groups; at += blockDim.x) {
-            for_each_rank(load(at), [&](u32 rank, u32) {
-                if (rank >> shift >> 8 == limit) atomicAdd(&histogram[(rank >> shift) % DIGITS], 1);
-            });
-        }
-        __syncthreads();
-        const u32 count = threadIdx.x < DIGITS ? histogram[threadIdx.x] : 0;
-        const u32 before = scan(count).before;
-        if (before < wanted && wanted <= before + count) {
-            last_digit = threadIdx.x, still_wanted = wanted - before;
-        }
-        __syncthreads();
-        limit = limit << 8 | last_digit, wanted = still_wanted;
+    // Rank `i`, in the high half. Comparing that needs no mask.
+    __device__ u32 shifted(u32 i) const {
+        const uint4 &group = groups[i / GROUP];
+        const u32 words[4] = {group.x, group.y, group.z, group.w}, word = words[i % GROUP / 2];
+        return i % 2 ? word : word << 16;
     }
 
-    u32 better = 0, ties = 0;
-    for (u32 at = threadIdx.x; at - threadIdx.x < groups; at += blockDim.x) {
-        const uint4 own = at < groups ? load(at) : uint4{~0u, ~0u, ~0u, ~0u};
-        u32 counts = 0;  // Of better ranks in the low half, and of ties in the high half.
-        for_each_rank(own, [&](u32 rank, u32) { counts += rank == limit ? 1 << 16 : rank < limit; });
-        const Sums sums = scan(counts);
-        u32 tie = ties + (sums.before >> 16);
-        u32 slot = better + (sums.before & 0xFFFF) + min(tie, wanted);
-        const u32 first = at < groups ? GROUP * group(at) : 0;
-        for_each_rank(own, [&](u32 rank, u32 i) {
-            const bool is_kept = rank < limit + (tie < wanted);
-            if (is_kept) kept_ranks[slot] = rank, kept_positions[slot] = first + i;
-            slot += is_kept, tie += rank == limit;
-        });
-        better += sums.total & 0xFFFF, ties += sums.total >> 16;
+    // A bit for each rank that is at most `limit`.
+    __device__ u32 up_to(u32 limit) const {
+        u32 bits = 0;
+#pragma unroll
+        for (u32 i = 0; i < LEN; i++)
+            if (shifted(i) <= (limit << 16 | 0xFFFF)) bits |= 1 << i;
+        return bits;
+    }
+};
+
+// One byte of the worst rank that is kept, and how many ranks with that byte are kept.
+struct Cut {
+    u32 limit, ties;
+};
+
+// Finds the digit at which the running sum of `histogram` reaches `wanted`.
+__device__ Cut find_cut(const u32 *histogram, u32 wanted) {
+    constexpr u32 EACH = DIGITS / 32;
+    __shared__ Cut cut;
+    __syncthreads();
+    if (threadIdx.x < 32) {
+        u32 counts[EACH], sum = 0;
+#pragma unroll
+        for (u32 i = 0; i < EACH; i++) sum += counts[i] = histogram[EACH * threadIdx.x + i];
+        u32 before = sum_before(sum);
+#pragma unroll
+        for (u32 i = 0; i < EACH; before += counts[i++])
+            if (before < wanted && wanted <= before + counts[i]) cut = {EACH * threadIdx.x + i, wanted - before};
     }
     __syncthreads();
+    return cut;
 }
 
-// One pass of a stable radix sort. Lists `slot(0)` to `slot(count - 1)` by a byte of their ranks.
-template <class Slot>
-__device__ void sort_by_byte(const u16 *ranks, u32 shift, u32 count, Slot slot, u16 *sorted,
-                             u16 (*places)[DIGITS]) {
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-    const u32 share = (count + blockDim.x - 1) / blockDim.x * 32;
+// Stores `value` at this `place` in shared memory, and advances that. C++ takes twice the instructions.
+__device__ void append_if(u32 condition, u32 &place, u32 value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.u32 [%0], %2; @p add.u32 %0, %0, 4; }"
+                 : "+r"(place) : "r"(condition), "r"(value) : "memory");
+}
 
-    // Each warp walks its share in order, and gives each slot the next place of its digit.
-    const auto walk = [&](bool writes) {
-        for (u32 at = warp * share + lane; at - lane < min(count, (warp + 1) * share); at += 32) {
-            const u32 own = slot(min(at, count - 1)), digit = (ranks[own] >> shift) % DIGITS;
-            u32 peers = __ballot_sync(ALL_LANES, at < count);
+// Radix selection among the ranks of the groups `group(0)` to `group(groups - 1)`. It lists
+// `entry(index, shifted_rank)` for the best `wanted`, by rising index. Lower indices win ties.
+template <class Group, class Entry>
+__device__ void keep_best(const u16 *ranks, u32 groups, Group group, u32 wanted, u32 *list, Entry entry) {
+    __shared__ __align__(16) u32 histograms[2][DIGITS + 4];  // Each has a spare bin, and stays aligned.
+    const u32 slices = (groups + 1) / 2;
+    const auto load_group = [&](u32 at) {
+        return at < groups ? __ldg((const uint4 *)ranks + group(at)) : uint4{~0u, ~0u, ~0u, ~0u};
+    };
+    const auto load = [&](u32 at) { return Slice{{load_group(2 * at), load_group(2 * at + 1)}}; };
+    // Groups may be scattered, so each thread keeps its first slice for all three passes.
+    const Slice first = load(threadIdx.x);
+    // Counts the digit at `shift` of the ranks that begin with `prefix`. The rest go to a spare bin.
+    const auto count = [&](u32 *histogram, u32 shift, u32 prefix) {
+        Slice slice = first;
+        for (u32 at = threadIdx.x; at < slices;) {
 #pragma unroll
-            for (u32 bit = 1; bit < DIGITS; bit *= 2) {
-                const u32 set = __ballot_sync(ALL_LANES, digit & bit);
-                peers &= digit & bit ? set : ~set;
-            }
-            const u32 place = places[warp][digit] + __popc(peers & ((1u << lane) - 1));
-            if (writes && at < count) sorted[place] = own;
-            __syncwarp();
-            if (peers >> lane == 1) places[warp][digit] = place + 1;
-            __syncwarp();
+            for (u32 i = 0; i < Slice::LEN; i++)
+                atomicAdd(&histogram[min((slice.shifted(i) >> shift) - prefix * DIGITS, DIGITS)], 1);
+            if ((at += blockDim.x) < slices) slice = load(at);
         }
-        __syncthreads();
     };
 
-    for (u32 digit = lane; digit < DIGITS; digit += 32) places[warp][digit] = 0;
-    __syncwarp();
-    walk(false);
-    const u32 rows = threadIdx.x < DIGITS ? warps : 0;
-    u32 total = 0;
-#pragma unroll 8
-    for (u32 i = 0; i < rows; i++) total += places[i][threadIdx.x];
-    u32 place = scan(total).before;
-#pragma unroll 8
-    for (u32 i = 0; i < rows; i++) {
-        const u32 taken = places[i][threadIdx.x];
-        places[i][threadIdx.x] = place;
-        place += taken;
+    if (threadIdx.x < DIGITS) histograms[0][threadIdx.x] = histograms[1][threadIdx.x] = 0;
+    __syncthreads();
+    count(histograms[0], 24, 0);
+    const Cut high = find_cut(histograms[0], wanted);
+    count(histograms[1], 16, high.limit);
+    const Cut low = find_cut(histograms[1], high.ties);
+    const u32 limit = high.limit << 8 | low.limit;
+
+    u32 better_so_far = 0, ties_so_far = 0;
+    Slice slice = first;
+    for (u32 at = threadIdx.x;;) {
+        // `limit` is not 0, which is the rank of bits that no score has.
+        const u32 better = slice.up_to(limit - 1);
+        u32 ties = slice.up_to(limit) ^ better;
+        const Sums sums = scan(__popc(better) | __popc(ties) << 16);
+        const u32 ties_kept = min(ties_so_far + (sums.before >> 16), low.ties);
+        if (ties_kept == low.ties) ties = 0;
+        while (ties_kept + __popc(ties) > low.ties) ties ^= 1 << (31 - __clz(ties));
+        u32 place = __cvta_generic_to_shared(list + better_so_far + (sums.before & 0xFFFF) + ties_kept);
+#pragma unroll
+        for (u32 i = 0; i < Slice::LEN; i++)
+            append_if((better | ties) & 1 << i, place, entry(Slice::LEN * at + i, slice.shifted(i)));
+        better_so_far += sums.total & 0xFFFF, ties_so_far += sums.total >> 16;
+        if ((at += blockDim.x) - threadIdx.x >= slices) break;
+        slice = load(at);
     }
     __syncthreads();
-    walk(true);
 }
 
-// A block of at least 256 threads for each row, with 10 bytes of shared memory for each of `topk`.
+// The lanes that have the same `digit` as this one. `__match_any_sync` is slower.
+__device__ u32 lanes_with(u32 digit) {
+    u32 lanes = ALL_LANES;
+#pragma unroll
+    for (u32 bit = 1; bit < DIGITS; bit *= 2) {
+        asm volatile("{ .reg .pred p; .reg .b32 set; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 set, p, -1; "
+                     "@!p not.b32 set, set; and.b32 %0, %0, set; }"
+                     : "+r"(lanes) : "r"(digit & bit));
+    }
+    return lanes;
+}
+
+// One pass of a stable radix sort, by the byte at `shift`. Each warp takes a run of the items.
+__device__ void sort_by_byte(u32 *items, u32 count, u32 shift) {
+    // For each warp and digit, first a count and then a place. The last row has the totals.
+    __shared__ union Counts {
+        u16 single[DIGITS];
+        u32 pairs[DIGITS / 2];
+        uint4 of_lane[32];
+    } counts[32 + 1];
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+    const u32 rounds = (count + blockDim.x - 1) / blockDim.x;
+    Counts &own = counts[warp];
+
+    // An item's place is first counted from the warp's first item with its digit. Padding sorts last.
+    u32 held[MOST_ROUNDS], places[MOST_ROUNDS];
+    own.of_lane[lane] = {};
+#pragma unroll
+    for (u32 round = 0; round < MOST_ROUNDS && round < rounds; round++) {
+        const u32 at = (warp * rounds + round) * 32 + lane;
+        held[round] = at < count ? items[at] : ~0u;
+        const u32 digit = (held[round] >> shift) % DIGITS, peers = lanes_with(digit);
+        __syncwarp();
+        places[round] = own.single[digit] + __popc(peers & ((1u << lane) - 1));
+        __syncwarp();
+        if (peers >> lane == 1) own.single[digit] = places[round] + 1;
+    }
+    __syncthreads();
+
+    // Adds the earlier warps' items with the same digit.
+    if (threadIdx.x < DIGITS / 2) {
+        u32 sum = 0;
+#pragma unroll 1
+        for (u32 first = 0; first < warps; first += 16) {
+            u32 pairs[16];
+#pragma unroll
+            for (u32 i = 0; i < 16; i++) pairs[i] = counts[first + i].pairs[threadIdx.x];
+#pragma unroll
+            for (u32 i = 0; i < 16; sum += pairs[i++]) counts[first + i].pairs[threadIdx.x] = sum;
+        }
+        counts[32].pairs[threadIdx.x] = sum;
+    }
+    __syncthreads();
+
+    // Adds all items with lower digits.
+    const auto both = [](u32 pair) { return (pair & 0xFFFF) + (pair >> 16); };
+    const uint4 totals = counts[32].of_lane[lane];
+    u32 lower = sum_before(both(totals.x + totals.y + totals.z + totals.w));
+    const auto add = [&](u32 &pair, u32 total) { pair += lower * 0x10001 + (total << 16), lower += both(total); };
+    uint4 starts = own.of_lane[lane];
+    add(starts.x, totals.x), add(starts.y, totals.y), add(starts.z, totals.z), add(starts.w, totals.w);
+    own.of_lane[lane] = starts;
+    __syncwarp();
+
+#pragma unroll
+    for (u32 round = 0; round < MOST_ROUNDS && round < rounds; round++) {
+        const u32 place = own.single[(held[round] >> shift) % DIGITS] + places[round];
+        if (place < count) items[place] = held[round];
+    }
+    __syncthreads();
+}
+
+// A block of 512 or 1024 threads for each row. It needs a thread for each `MOST_ROUNDS` of `topk`,
+// and 8 bytes of shared memory for each one.
 extern "C" __global__ __launch_bounds__(1024, 1) void select_best(Arguments a) {
-    extern __shared__ u32 positions[];
-    __shared__ u16 places[32][DIGITS];
-    u32 *const best_groups = positions + a.topk;
-    u16 *const ranks = (u16 *)(best_groups + a.topk);
-    // The sort reuses the memory of `best_groups`.
-    u16 *const by_low_byte = (u16 *)best_groups, *const order = by_low_byte + a.topk;
+    // An item is a key's rank, above its index among the keys of the groups that are searched.
+    extern __shared__ u32 items[];
+    u32 *const best_groups = items + a.topk;
+    static_assert(GROUP * MOST_TOPK <= 1 << 16, "an index has 16 bits");
 
     const u64 number = a.first_row + blockIdx.x;
     const Row row = a.rows[number];
-    const u32 count = min(row.keys, a.topk);
+    const u32 count = min(row.keys, a.topk), groups = (row.keys + GROUP - 1) / GROUP;
+    // The best `count` keys are in the `count` groups whose own best keys are best.
+    const bool is_long = groups > count;
+    const auto group = [&](u32 at) { return is_long ? best_groups[at] : at; };
+    if (is_long) {
+        keep_best(a.group_ranks + row.first_rank / GROUP, (groups + GROUP - 1) / GROUP, [](u32 at) { return at; },
+                  count, best_groups, [](u32 index, u32) { return index; });
+    }
     if (count > 0) {
-        const auto same = [](u32 at) { return at; };
-        const u32 groups = (row.keys + GROUP - 1) / GROUP;
-        // The best `count` keys are in the `count` groups whose own best keys are best.
-        const bool is_long = groups > 2 * count;
-        if (is_long) {
-            keep_best(a.group_ranks + row.first_rank / GROUP, (groups + GROUP - 1) / GROUP, same,
-                      count, ranks, best_groups);
-        }
-        keep_best(a.ranks + row.first_rank, is_long ? count : groups,
-                  [&](u32 at) { return is_long ? best_groups[at] : at; }, count, ranks, positions);
-        sort_by_byte(ranks, 0, count, same, by_low_byte, places);
-        sort_by_byte(ranks, 8, count, [&](u32 at) { return by_low_byte[at]; }, order, places);
+        keep_best(a.ranks + row.first_rank, min(groups, count), group, count, items,
+                  [](u32 index, u32 shifted) { return __byte_perm(index, shifted, 0x7610); });
+#pragma unroll 1
+        for (u32 shift = 16; shift < 32; shift += 8) sort_by_byte(items, count, shift);
     }
     for (u32 at = threadIdx.x; at < a.topk; at += blockDim.x) {
-        u32 index = -1, value = 0xFF80;
+        u32 position = ~0u, value = 0xFF80;
         if (at < count) {
-            const u32 rank = ranks[order[at]];
-            index = positions[order[at]] + row.offset;
+            const u32 rank = items[at] >> 16, index = items[at] & 0xFFFF;
+            position = GROUP * group(index / GROUP) + index % GROUP + row.offset;
             value = rank == WORST ? 0x7FC0 : reverse_if_positive(rank);
         }
-        a.indices[number * a.topk + at] = index;
+        a.indices[number * a.topk + at] = position;
         if (a.values) a.values[number * a.topk + at] = value;
     }
 }

@@ -144,6 +144,17 @@ fn a_long_query_selects_as_on_the_cpu_in_any_order_of_scores() {
     }
 }
 
+/// With more rows than multiprocessors, `topk` decides how many threads a row gets.
+#[test]
+fn many_rows_select_as_on_the_cpu_with_a_large_topk() {
+    let (mut gpu, rng) = (require_gpu!(), &mut rng());
+    let mut call = exact_case(2, &[(300, 9000)], rng).causal(1, rng).padded();
+    for topk in [1100, 4096, 4097, 8192] {
+        call.indexer = call.indexer.topk(topk);
+        assert!(select(&mut gpu, &call) == call.select(), "top {topk}");
+    }
+}
+
 #[test]
 fn a_batch_that_exceeds_the_workspace_is_taken_in_passes() {
     let (mut gpu, rng) = (require_gpu!(), &mut rng());

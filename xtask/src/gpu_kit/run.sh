@@ -38,7 +38,7 @@ steps() {
         "$kit/bin/rucx" perftest -t allreduce "${brief[@]}"
     step pytest test/python 180 env PYTHONPATH="$kit/python" python3 -m pytest -q -rf -m gpu "$kit/python/tests"
     step on_gpu bench/all-reduce 40 "$kit/bin/rucx-gpu-all-reduce"
-    for places in gpu-gpu gpu-heap heap-gpu; do
+    for places in gpu-gpu pool-pool gpu-heap heap-gpu; do
         step on_gpu "bench/ucx-$places" 40 env UCX_TLS=sm,self,cuda \
             "$kit/bin/ucp-gpu" "${places%-*}" "${places#*-}" "$kit/lib/libucp.so.0" "$kit/ucx/libucp.so.0"
     done
