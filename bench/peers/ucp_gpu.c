@@ -74,17 +74,18 @@ static double time_us(struct library *lib, struct work work) {
     return (end.tv_sec - start.tv_sec) * 1e6 + (end.tv_nsec - start.tv_nsec) / 1e3;
 }
 
+// Both ranks have the same bytes in `expected`, which no earlier run has used.
 static void verify(int index, struct work work) {
-    static char number, expected[IN_FLIGHT_BYTES], found[IN_FLIGHT_BYTES];
+    static uint64_t number = 1, expected[IN_FLIGHT_BYTES / 8], found[IN_FLIGHT_BYTES / 8];
     struct library *lib = libraries[index];
     size_t size = work.window * work.stride;
-    int is_get = lib->test == get;
-    memset(expected, ++number, size);
-    if (rank == is_get) copy(is_get ? exposed[index] : outbox, expected, size);
+    int is_get = lib->test == get, is_round_trip = lib->test == tag_lat;
+    for (size_t at = 0; at < size / 8; at++) expected[at] = number++ * 0x9e3779b97f4a7c15;
+    if (rank == is_get || is_round_trip) copy(is_get ? exposed[index] : outbox, expected, size);
     time_us(lib, work);
-    if (rank == is_get) return;
+    if (rank == is_get && !is_round_trip) return;
     copy(found, lib->test == put ? exposed[index] : inbox, size);
-    for (size_t at = 0; at < size; at += work.stride) CHECK(!memcmp(found + at, expected, work.size));
+    for (size_t at = 0; at < size / 8; at += work.stride / 8) CHECK(!memcmp(found + at, expected + at, work.size));
 }
 
 static int by_value(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }

@@ -237,7 +237,7 @@ fn pattern(rank: usize, len: usize) -> Vec<u8> {
     bytes
 }
 
-/// Every collective on three ranks, of which those in `pooled` have memory with no IPC handle.
+/// Every even collective on three ranks, of which those in `pooled` have memory with no IPC handle.
 fn check_collectives(rank: &Rank, block: usize, pooled: &[usize]) {
     const ROOT: usize = 1;
     let (c, me) = (&rank.communicator, rank.member.rank);
@@ -276,6 +276,12 @@ fn check_collectives(rank: &Rank, block: usize, pooled: &[usize]) {
     check("broadcast", &broadcast, input, &inputs[ROOT]);
     let in_place = || c.all_gather(InPlace, input.output()).wait(patience());
     check("all-gather in place", &in_place, input, &[0, 1, 2].map(|it| block_of(it, it)).concat());
+    let gather = || c.gather(part(input, 0).input(), output.output(), ROOT).wait(patience());
+    let gathered =
+        [0, 1, 2].map(|it| if me == ROOT { block_of(it, 0) } else { &untouched }).concat();
+    check("gather", &gather, output, &gathered);
+    let scatter = || c.scatter(input.input(), first.output(), ROOT).wait(patience());
+    check("scatter", &scatter, first, block_of(ROOT, me));
     let all_to_all = || c.all_to_all(input.input(), output.output()).wait(patience());
     check("all-to-all", &all_to_all, output, &[0, 1, 2].map(|it| block_of(it, me)).concat());
 }
@@ -406,6 +412,15 @@ fn a_bounce_buffer_serves_a_device_stream_until_the_communicator_is_suspended() 
         assert_eq!(calls(c"cuMemAlloc_v2"), allocated.map(|count| count + 1));
         communicator.suspend(patience()).unwrap();
         assert_eq!(calls(c"cuMemFree_v2"), freed.map(|count| count + 1));
+
+        // The other way round there is one buffer too.
+        communicator.resume(patience()).unwrap();
+        sum().wait(patience()).unwrap();
+        let request = rank.on_stream(sum()).start();
+        rank.synchronize();
+        request.wait(patience()).0.unwrap();
+        assert!(buffer.is_all(48));
+        assert_eq!(calls(c"cuMemAlloc_v2"), allocated.map(|count| count + 2));
     });
 }
 
@@ -630,10 +645,13 @@ fn dropping_a_communicator_frees_nothing_while_another_is_on_a_device_stream() {
     run(2, ONE_HOST, |rank| {
         rank.warm_up();
         let (first, buffer) = (rank.duplicate(), rank.allocate(100, false));
-        first.all_reduce(InPlace, buffer.output(), ReduceOp::Max).wait(patience()).unwrap();
+        // The first takes staging memory, and the second a bounce buffer.
+        for buffer in [buffer, rank.allocate(100_000, true)] {
+            first.all_reduce(InPlace, buffer.output(), ReduceOp::Max).wait(patience()).unwrap();
+        }
         rank.barrier_on_stream(&first);
         rank.member.barrier();
-        let frees = || [c"cuMemFreeHost", c"cuMemHostUnregister"].map(calls);
+        let frees = || [c"cuMemFreeHost", c"cuMemHostUnregister", c"cuMemFree_v2"].map(calls);
         let (before, release) = (frees(), rank.hold());
         let request = rank.on_stream(rank.communicator.barrier()).start();
         first.abort();

@@ -68,10 +68,10 @@ pub use self::handle::{Endpoint, Interface, Message, Request, Retained, Worker};
 pub use self::link::sockaddr;
 pub use self::mailbox::Signaller;
 pub use self::memory::{
-    Access, Accessor, AtomicOp, AtomicOps, Buffer, BufferLayout, DmaBuf, HostSpan, KeyKind,
-    Mapping, MemoryKind, Operand, Packer, PageWatch, Plain, RecvBuffer, Region, RegionBound,
-    RegionId, RegionSlice, RemoteKey, RevocationObserver, Scalar, SendBuffer, Span, SpanMut,
-    Target, Vectored, Width,
+    Access, Accessor, AtomicOp, AtomicOps, BorrowedPacker, Buffer, BufferLayout, DmaBuf, HostSpan,
+    KeyKind, Mapping, MemoryKind, Operand, Packer, PageWatch, Plain, RecvBuffer, Region,
+    RegionBound, RegionId, RegionSlice, RemoteKey, RevocationObserver, Scalar, SendBuffer, Span,
+    SpanMut, Target, Vectored, Width,
 };
 pub use self::options::{ConnectOptions, Directions, InterfaceOptions};
 pub use self::resource::Resource;

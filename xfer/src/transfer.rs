@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rucx_ucp::device::Event;
+use rucx_ucp::device::{ContainedEvent, Event};
 use rucx_ucp::{Deadline, Error, Result, Status};
 
 use crate::Request;
@@ -25,7 +25,7 @@ pub struct Transfer<'a> {
     notification: Option<Vec<u8>>,
     timeout: Option<Duration>,
     tag: Option<u64>,
-    after: Option<Arc<dyn Event>>,
+    after: Option<ContainedEvent>,
 }
 
 impl<'a> Transfer<'a> {
@@ -43,7 +43,7 @@ impl<'a> Transfer<'a> {
     /// Moves nothing until `event` has happened, such as the end of the kernel that fills its source.
     /// Other transfers go on meanwhile, and its timeout runs.
     pub fn after(self, event: Arc<dyn Event>) -> Self {
-        Self { after: Some(event), ..self }
+        Self { after: Some(ContainedEvent::new(event)), ..self }
     }
 
     /// How long it may take once [started](Self::start), instead of the [engine's timeout](crate::EngineOptions::timeout).

@@ -119,12 +119,14 @@ fn lead(row: &Row, target: &mut Channel) -> Result<Figures> {
 
     let mut reference_times = Vec::new();
     let mut time = median(row, || {
-        let batch = row.shape.draw(&mut rng);
+        // Each run has a batch of its own, so that none finds its pieces in the GPU's cache.
+        let mut draw = || row.shape.draw(&mut rng);
         // A GPU takes over 100 µs to switch between processes, so each timed run follows one of its kind.
         if let Some(reference) = &reference {
-            reference_times.push(reference.time(&batch).and_then(|_| reference.time(&batch))?);
-            link.transfer(&batch)?;
+            reference_times.push(reference.time(&draw()).and_then(|_| reference.time(&draw()))?);
+            link.transfer(&draw())?;
         }
+        let batch = draw();
         let start = Instant::now();
         link.transfer(&batch).map(|()| start.elapsed())
     })?;

@@ -20,8 +20,8 @@ constexpr u32 SCORE_WARPS = 8;
 constexpr u32 TILE = 16;
 constexpr u32 GROUP = 8;
 constexpr u32 ROW_UNIT = GROUP * GROUP;
-constexpr u32 MOST_TOPK = 8192;
-constexpr u32 MOST_ROUNDS = 8;
+constexpr u32 MAX_TOPK = 8192;
+constexpr u32 MAX_KEYS_PER_THREAD = 8;
 
 struct Row {
     u64 first_key, first_page, first_rank;
@@ -393,10 +393,10 @@ __device__ void sort_by_byte(u32 *items, u32 count, u32 shift) {
     Counts &own = counts[warp];
 
     // An item's place is first counted from the warp's first item with its digit. Padding sorts last.
-    u32 held[MOST_ROUNDS], places[MOST_ROUNDS];
+    u32 held[MAX_KEYS_PER_THREAD], places[MAX_KEYS_PER_THREAD];
     own.of_lane[lane] = {};
 #pragma unroll
-    for (u32 round = 0; round < MOST_ROUNDS && round < rounds; round++) {
+    for (u32 round = 0; round < MAX_KEYS_PER_THREAD && round < rounds; round++) {
         const u32 at = (warp * rounds + round) * 32 + lane;
         held[round] = at < count ? items[at] : ~0u;
         const u32 digit = (held[round] >> shift) % DIGITS, peers = lanes_with(digit);
@@ -433,20 +433,20 @@ __device__ void sort_by_byte(u32 *items, u32 count, u32 shift) {
     __syncwarp();
 
 #pragma unroll
-    for (u32 round = 0; round < MOST_ROUNDS && round < rounds; round++) {
+    for (u32 round = 0; round < MAX_KEYS_PER_THREAD && round < rounds; round++) {
         const u32 place = own.single[(held[round] >> shift) % DIGITS] + places[round];
         if (place < count) items[place] = held[round];
     }
     __syncthreads();
 }
 
-// A block of 512 or 1024 threads for each row. It needs a thread for each `MOST_ROUNDS` of `topk`,
-// and 8 bytes of shared memory for each one.
+// A block of 512 or 1024 threads for each row. It has at least `topk / MAX_KEYS_PER_THREAD` threads,
+// and `8 * topk` bytes of shared memory.
 extern "C" __global__ __launch_bounds__(1024, 1) void select_best(Arguments a) {
     // An item is a key's rank, above its index among the keys of the groups that are searched.
     extern __shared__ u32 items[];
     u32 *const best_groups = items + a.topk;
-    static_assert(GROUP * MOST_TOPK <= 1 << 16, "an index has 16 bits");
+    static_assert(GROUP * MAX_TOPK <= 1 << 16, "an index has 16 bits");
 
     const u64 number = a.first_row + blockIdx.x;
     const Row row = a.rows[number];

@@ -29,8 +29,8 @@ const OLDEST_GPU: (i32, i32) = (8, 9);
 /// The shared memory that selecting needs for each of `topk`.
 const SHARED_BYTES_PER_KEY: usize = 8;
 /// The most of `topk` that one thread sorts.
-const MOST_ROUNDS: usize = 8;
-const _: () = assert!(*TOPK.end() <= 1024 * MOST_ROUNDS);
+const MAX_KEYS_PER_THREAD: usize = 8;
+const _: () = assert!(*TOPK.end() <= 1024 * MAX_KEYS_PER_THREAD);
 
 /// The parameter of every kernel.
 #[derive(Clone, Copy)]
@@ -230,7 +230,8 @@ impl Gpu {
                 launch(score, shares.len(), 32 * SCORE_WARPS, 0)?;
             }
             // Two smaller blocks fit a multiprocessor, and hide each other's latency.
-            let is_small = rows.len() > self.processors && indexer.topk <= 512 * MOST_ROUNDS;
+            let is_small =
+                rows.len() > self.processors && indexer.topk <= 512 * MAX_KEYS_PER_THREAD;
             let threads = if is_small { 512 } else { 1024 };
             launch(&self.select_best, rows.len(), threads, SHARED_BYTES_PER_KEY * indexer.topk)?;
         }

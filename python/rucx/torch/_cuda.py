@@ -1,4 +1,4 @@
-"""Collectives on CUDA tensors, in stream order. This has not run on a GPU."""
+"""Collectives on CUDA tensors, in stream order."""
 
 from collections.abc import Callable
 

@@ -84,6 +84,7 @@ impl Drop for State {
     fn drop(&mut self) {
         self.free_staging();
         self.own.take().into_iter().for_each(deferred::free);
+        self.importer.take().into_iter().for_each(deferred::free);
     }
 }
 
@@ -241,6 +242,10 @@ impl Accelerator {
         };
         let export = export.filter(|it| it.contains(buffer.as_ptr().addr() as u64, buffer.len()));
         export.ok_or_else(|| Error::new(Status::Unsupported, "a buffer has no IPC handle"))
+    }
+
+    pub(crate) fn bounce(&self) -> Option<Arc<BounceBuffer>> {
+        self.state().bounce.clone()
     }
 
     /// Exports the chosen GPU's bounce buffer likewise. It stays until another GPU is chosen.

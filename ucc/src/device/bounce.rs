@@ -15,7 +15,7 @@ use crate::memory::WritableSpan;
 /// Copying this much takes several times as long as the steps between two chunks.
 pub(crate) const BOUNCE_LEN: usize = 32 << 20;
 
-pub(super) struct BounceBuffer {
+pub(crate) struct BounceBuffer {
     /// `None` only during the drop.
     memory: Option<DeviceBuffer>,
     pub(super) ordinal: u16,

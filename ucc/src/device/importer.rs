@@ -2,17 +2,19 @@
 //!
 //! While a stream waits for a collective, any call of the driver may block until that has ended: the
 //! program may be in `cudaFree`, for one. So in a session another thread makes the calls, and the
-//! collective is staged if that takes too long.
+//! collective is staged if that takes too long. Closing a handle is such a call too, so an answer that
+//! nobody takes is never dropped on the progress thread.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
 use rucx_ucp::device::{Device, Export, Import};
 use rucx_ucs::spawn_without_signals;
 use rucx_ucs::{Deadline, Error, Result, Status};
 
+use super::deferred;
 use super::job::Executor;
 
 /// The time allowed for each handle. Opening one takes milliseconds.
@@ -42,9 +44,9 @@ impl Handles {
     }
 }
 
-/// The thread, which ends when this is dropped.
+/// The thread, which ends when this is dropped. That may close handles, and so is [deferred].
 pub(super) struct Importer {
-    requests: Sender<Handles>,
+    requests: Sender<(Handles, Deadline)>,
     answers: Receiver<Result<Vec<Import>>>,
     /// The deadline of the request that has not been answered.
     deadline: Option<Deadline>,
@@ -52,20 +54,26 @@ pub(super) struct Importer {
 
 impl Importer {
     pub(super) fn spawn() -> Result<Self> {
-        let ((requests, inbox), (outbox, answers)) = (mpsc::channel::<Handles>(), mpsc::channel());
+        let ((requests, inbox), (outbox, answers)) = (mpsc::channel(), mpsc::channel());
+        let open = |(handles, deadline): (Handles, Deadline)| {
+            handles
+                .open()
+                .and_then(|imports| (!deadline.has_passed()).then_some(imports).ok_or_else(blocked))
+        };
         spawn_without_signals("rucx-ucc-import", move || {
-            inbox.into_iter().for_each(|handles| drop(outbox.send(handles.open())));
+            inbox.into_iter().for_each(|request| drop(outbox.send(open(request))));
         })?;
         Ok(Self { requests, answers, deadline: None })
     }
 
     /// Fails while the thread is still blocked in an earlier request.
     pub(super) fn start(&mut self, handles: Handles) -> Result<()> {
-        if self.deadline.is_some() && matches!(self.answers.try_recv(), Err(TryRecvError::Empty)) {
-            return Err(blocked());
+        if self.deadline.is_some() {
+            deferred::free(self.answers.try_recv().map_err(|_| blocked())?);
         }
-        self.deadline = Some(Deadline::from(PATIENCE * handles.exports.len() as u32).start());
-        self.requests.send(handles).map_err(|_| blocked())
+        let deadline = Deadline::from(PATIENCE * handles.exports.len() as u32).start();
+        self.deadline = Some(deadline);
+        self.requests.send((handles, deadline)).map_err(|_| blocked())
     }
 
     pub(super) fn poll(&mut self) -> Option<Result<Vec<Import>>> {

@@ -41,6 +41,8 @@ pub(crate) struct Launcher(());
 
 #[cfg(not(feature = "cuda"))]
 impl Launcher {
+    pub(crate) fn reuse(&mut self, _: Option<Arc<bounce::BounceBuffer>>) {}
+
     pub(crate) fn prepare(
         &mut self,
         _: &Context,

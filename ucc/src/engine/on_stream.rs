@@ -9,6 +9,7 @@ use rucx_ucs::Result;
 
 use super::host_copies::HostCopies;
 use super::{Engine, OnStream, TaggedState, Task};
+use crate::host::check_ipc;
 
 type Step<T> = Pin<Box<dyn Future<Output = Result<T>>>>;
 
@@ -21,9 +22,10 @@ pub(super) enum Phase {
 }
 
 impl Engine {
-    /// Whether there are other ranks, all of them on this host.
+    /// Whether there are other ranks, and all of them may read this one's GPU memory.
     pub(super) fn may_use_ipc(&self) -> bool {
-        self.local.size > 1 && self.local.members.borrow().len() == self.local.size
+        let members = self.local.members.borrow();
+        self.local.size > 1 && members.len() == self.local.size && check_ipc(&members).is_ok()
     }
 
     #[cold]

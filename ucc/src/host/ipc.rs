@@ -18,7 +18,7 @@ use rucx_ucs::{Error, Result, Status};
 use super::{Exported, Host, KeySlot};
 use crate::call::{Call, Collective};
 use crate::device::{BOUNCE_LEN, Job, MAX_PARTS};
-use crate::local::run_in_chunks;
+use crate::local::{Neighbour, run_in_chunks};
 use crate::memory::{Part, WritableSpan, pieces, share};
 use crate::reduce::Reducer;
 
@@ -46,6 +46,13 @@ struct Buffers {
     is_bounced: bool,
     input: Option<Imported>,
     output: Option<Imported>,
+}
+
+/// What this member has exported.
+#[derive(Clone, Copy)]
+enum Offer {
+    Buffers,
+    Bounce(WritableSpan<'static>),
 }
 
 /// A collective that all members run by IPC.
@@ -89,6 +96,19 @@ impl Plan<'_> {
     }
 }
 
+/// Fails if these ranks of one host can never use IPC.
+pub(crate) fn check_ipc(members: &[Neighbour]) -> Result<()> {
+    // A handle opens the whole allocation, for writing too, so another user must not get it.
+    let cause = if !members.iter().all(|member| member.is_same_user) {
+        "a rank belongs to another user"
+    } else if members.len() > MAX_PARTS {
+        "the host has too many ranks"
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(Status::Unsupported, cause))
+}
+
 impl Host<'_> {
     /// [`run`](Self::run), for a call with a buffer on a device.
     pub(crate) async fn run_on_device(
@@ -130,8 +150,8 @@ impl Host<'_> {
         };
         self.allocate_staging()?;
         let (exported, bounce) = match self.export_buffers(call).inspect_err(explain) {
-            Ok(None) => (Exported::Device, None),
-            Ok(bounce) => (Exported::Bounce, bounce),
+            Ok(Offer::Buffers) => (Exported::Device, None),
+            Ok(Offer::Bounce(bounce)) => (Exported::Bounce, Some(bounce)),
             Err(_) => (Exported::Nothing, None),
         };
         self.exchange_signatures(header, Span::from(&[exported as u8])).await?;
@@ -148,35 +168,29 @@ impl Host<'_> {
         Ok((has_imported && self.have_all_exported(Exported::Device)).then_some(plan))
     }
 
-    /// Returns the bounce buffer, if that is what it has exported.
-    fn export_buffers(&self, call: Call<'_>) -> Result<Option<WritableSpan<'static>>> {
-        let (local, unsupported) =
-            (self.local, |cause| Err(Error::new(Status::Unsupported, cause)));
-        // A handle opens the whole allocation, for writing too, so another user must not get it.
-        if !self.members.iter().all(|member| member.is_same_user) {
-            return unsupported("a rank belongs to another user");
-        }
-        if self.members.len() > MAX_PARTS {
-            return unsupported("the host has too many ranks");
-        }
+    fn export_buffers(&self, call: Call<'_>) -> Result<Offer> {
+        let (local, signature) = (self.local, call.signature);
+        check_ipc(&self.members)?;
         local.accelerator.choose_gpu(&local.context, &call)?;
         let publish = |slot, buffer: Span<'_>, export: Export| {
             let address = (buffer.as_ptr().addr() as u64).to_le_bytes();
             local.control.write_key(slot, &[&address[..], &export.to_bytes()].concat())
         };
-        let is_all_reduce = call.signature.collective == Collective::AllReduce;
+        if !self.others().any(|member| signature.receives(member)) {
+            return Ok(Offer::Buffers);
+        }
+        let is_all_reduce = signature.collective == Collective::AllReduce;
         let output = if is_all_reduce { call.output } else { WritableSpan::empty() };
-        for (slot, buffer) in [(KeySlot::Input, call.input), (KeySlot::Output, output.span())] {
-            if buffer.is_empty() || self.members.len() == 1 {
-                continue;
-            }
+        let buffers = [(KeySlot::Input, call.input), (KeySlot::Output, output.span())];
+        for (slot, buffer) in buffers.into_iter().filter(|(_, buffer)| !buffer.is_empty()) {
             let Ok(export) = local.accelerator.export(&local.context, buffer) else {
                 let (bounce, export) = local.accelerator.export_bounce(&local.context)?;
-                return publish(KeySlot::Input, bounce.span(), export).map(|()| Some(bounce));
+                return publish(KeySlot::Input, bounce.span(), export)
+                    .map(|()| Offer::Bounce(bounce));
             };
             publish(slot, buffer, export)?;
         }
-        Ok(None)
+        Ok(Offer::Buffers)
     }
 
     async fn import_buffers(&self, plan: &mut Plan<'_>) -> Result<()> {
@@ -235,19 +249,19 @@ impl Host<'_> {
             // Each member reduces a share into memory of its own, from where all then copy it.
             Collective::AllReduce => {
                 let share_of = |member| share(&(0..chunk.len() / element), member, size);
-                let (mine, sums) = (share_of(me), bounce.unwrap_or(place_of(me)));
+                let (mine, own_results) = (share_of(me), bounce.unwrap_or(place_of(me)));
                 let sources = (0..size).map(|member| block_of(member).elements(&mine, element));
-                let result = sums.elements(&mine, element);
+                let result = own_results.elements(&mine, element);
                 self.run_job(&Job::reduction(arithmetic, sources, result)).await?;
                 self.step_together().await;
                 Job::copies(self.others().chain([me]).map(|member| {
                     let Buffers { input, output, .. } = &members[member];
-                    let sums = match output.as_ref().or(input.as_ref()) {
-                        None => sums.span(),
+                    let results = match output.as_ref().or(input.as_ref()) {
+                        None => own_results.span(),
                         theirs => plan.locate(member, theirs, 0, &chunk),
                     };
                     let range = share_of(member);
-                    (place_of(me).elements(&range, element), sums.elements(&range, element))
+                    (place_of(me).elements(&range, element), results.elements(&range, element))
                 }))
             }
             Collective::Reduce | Collective::ReduceScatter => {

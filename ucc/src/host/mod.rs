@@ -22,6 +22,7 @@ use rucx_ucp::{Region, RegionSlice, RemoteKey, Span};
 use rucx_ucs::wire::Reader;
 use rucx_ucs::{Error, Result, Status};
 
+pub(crate) use self::ipc::check_ipc;
 use self::stores::StorePolicy;
 use crate::call::{Call, Header, agree};
 use crate::error::lost;

@@ -9,7 +9,7 @@ use rucx_ucs::{Deadline, Error, Result, Status};
 use rucx_uct::{Operand, RecvBuffer, SendBuffer};
 
 use super::held::HeldMessage;
-use super::request::{Request, dispose, finish};
+use super::request::{Request, dispose, finish_with};
 use super::scope::{Scope, Scoped};
 use super::worker::{State, Worker};
 use crate::raw::{Core, Data, Outcome, Posted};
@@ -156,7 +156,9 @@ impl<K: Kind, B: Operand> Operation<K, B> {
                 #[inline(always)]
                 |posted| match posted {
                     Posted::Done(outcome) => conclude(outcome),
-                    Posted::Pending(id) => conclude(finish(kind.worker(), id, deadline)),
+                    Posted::Pending(id) => {
+                        conclude(finish_with(kind.worker(), id, deadline, (&raw mut buffer, lend)))
+                    }
                 },
             )
         }

@@ -4,7 +4,7 @@
 use std::ptr::NonNull;
 
 use rucx_ucs::{Error, Result, Status};
-use rucx_uct::{BufferLayout, Packer, RecvBuffer, SendBuffer};
+use rucx_uct::{BorrowedPacker, BufferLayout, Packer, RecvBuffer, SendBuffer};
 
 /// A value that is sent and received through its [`Packer`], a fragment at a time.
 ///
@@ -37,7 +37,8 @@ impl<P: Packer> Packed<P> {
     fn lend(&mut self, is_destination: bool) -> BufferLayout<'_> {
         // SAFETY: `self` owns the contents, and is borrowed exclusively.
         let len = unsafe { self.0.as_ref() }.value.packed_len();
-        BufferLayout::Packed(Box::new(PackerRef { contents: self.0, len, is_destination }))
+        let packer = PackerRef { contents: self.0, len, is_destination };
+        BufferLayout::Packed(BorrowedPacker::new(Box::new(packer)))
     }
 }
 

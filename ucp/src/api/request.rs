@@ -143,7 +143,8 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
 
     #[inline(always)]
     pub(super) fn wait_in_place(&mut self, deadline: Deadline) -> B::With<T> {
-        let Some(Parts { worker, id, word, len, error, buffer, output, .. }) = self.parts.take()
+        let Some(Parts { worker, id, word, len, error, buffer, lend, output, .. }) =
+            self.parts.take()
         else {
             panic!("a request gives its result once");
         };
@@ -158,8 +159,11 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
                 match taken {
                     Some(outcome) => outcome.into_result(),
                     None => {
-                        let buffer = ManuallyDrop::into_inner(buffer);
-                        let outcome = finish(&worker.clone(), id, deadline).into_result();
+                        let mut buffer = ManuallyDrop::into_inner(buffer);
+                        let lent = ((&raw mut buffer).cast::<B>(), lend);
+                        // SAFETY: this is the request's buffer, in a transparent wrapper.
+                        let outcome = unsafe { finish_with(&worker.clone(), id, deadline, lent) };
+                        let outcome = outcome.into_result();
                         let buffer = MaybeDangling::into_inner(buffer);
                         return buffer.with(outcome.map(|(word, len)| output(word, len)));
                     }
@@ -220,24 +224,65 @@ impl<T, B: Operand, M: Mode> Future for Request<T, B, M> {
     }
 }
 
-/// Waits for a request, and gives it up at the deadline or if a handler panics.
+/// Waits for a request, and gives it up at the deadline. If a handler panics, it gives it up and
+/// passes the outcome to `on_unwind`, since a receive may have completed by then.
 #[inline(never)]
-pub(super) fn finish<M: Mode>(worker: &Worker<M>, id: RequestId, deadline: Deadline) -> Outcome {
-    struct Unfinished<'a, M: Mode>(&'a Worker<M>, RequestId);
+pub(super) fn finish<M: Mode>(
+    worker: &Worker<M>,
+    id: RequestId,
+    deadline: Deadline,
+    on_unwind: &mut dyn FnMut(Outcome),
+) -> Outcome {
+    struct Unfinished<'a, M: Mode>(&'a Worker<M>, RequestId, &'a mut dyn FnMut(Outcome));
 
     impl<M: Mode> Drop for Unfinished<'_, M> {
         fn drop(&mut self) {
-            give_up(self.0, self.1, Status::Canceled.into());
+            (self.2)(give_up(self.0, self.1, Status::Canceled.into()));
         }
     }
 
-    let unfinished = Unfinished(worker, id);
+    let unfinished = Unfinished(worker, id, on_unwind);
     let waited = worker.wait_until(deadline, || worker.lock().core.is_done(id));
     let outcome = worker.lock().core.take(id);
     let outcome = outcome
         .unwrap_or_else(|| give_up(worker, id, waited.err().unwrap_or(Status::TimedOut.into())));
     std::mem::forget(unfinished);
     outcome
+}
+
+/// [`finish`], for a request whose buffer the caller has.
+///
+/// # Safety
+///
+/// `buffer` must be the request's, and nothing else may use it during the call.
+#[inline(always)]
+pub(super) unsafe fn finish_with<B, M: Mode>(
+    worker: &Worker<M>,
+    id: RequestId,
+    deadline: Deadline,
+    (buffer, lend): (*mut B, fn(&mut B) -> Data),
+) -> Outcome {
+    // SAFETY: the request has ended when this runs, so the core no longer uses the buffer.
+    finish(worker, id, deadline, &mut |outcome| unsafe {
+        put_back(worker, &outcome, || lend(&mut *buffer))
+    })
+}
+
+/// Returns the message of a receive that has completed to the worker. Any other outcome is ignored.
+///
+/// # Safety
+///
+/// `lend` must describe the receive's buffer, which must stay until this has returned.
+pub(super) unsafe fn put_back<M: Mode>(
+    worker: &Worker<M>,
+    outcome: &Outcome,
+    lend: impl FnOnce() -> Data,
+) {
+    if outcome.receipt.is_some() {
+        let data = lend();
+        // SAFETY: passed on to the caller.
+        worker.change(|state| unsafe { state.core.put_back(outcome, data) });
+    }
 }
 
 /// Ends a request now, and returns its outcome. The message of a receive stays in the worker.
@@ -318,10 +363,9 @@ pub(super) fn dispose<B: Storable<M>, M: Mode>(
             (None, state.notify(id, OnCompletion::Call(free)))
         }),
     };
-    if let Some((outcome, mut buffer)) = ended.filter(|(outcome, _)| outcome.receipt.is_some()) {
-        let data = lend(&mut buffer);
-        // SAFETY: this is the operation's buffer, which stays here until the call has returned.
-        worker.change(|state| unsafe { state.core.put_back(&outcome, data) });
+    if let Some((outcome, mut buffer)) = ended {
+        // SAFETY: this is the operation's buffer.
+        unsafe { put_back(&worker, &outcome, || lend(&mut buffer)) };
     }
 }
 

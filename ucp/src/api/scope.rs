@@ -12,7 +12,7 @@ use rucx_uct::Operand;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::request::{DroppedRequest, Request, finish, give_up};
+use super::request::{DroppedRequest, Request, finish, give_up, put_back};
 use super::worker::Worker;
 use crate::raw::{Data, Outcome, RequestId};
 
@@ -59,11 +59,8 @@ impl<M: Mode> Drop for ScopeRequests<'_, M> {
         }
         for DroppedReceive { id, outcome, lend } in self.receives.get_mut() {
             let outcome = outcomes.get(id).unwrap_or(outcome);
-            if outcome.receipt.is_some() {
-                let data = lend();
-                // SAFETY: this is the receive's buffer, which `lend` keeps until after the call.
-                self.worker.change(|state| unsafe { state.core.put_back(outcome, data) });
-            }
+            // SAFETY: `lend` owns the receive's buffer.
+            unsafe { put_back(self.worker, outcome, lend) };
         }
     }
 }
@@ -131,11 +128,14 @@ impl<M: Mode> Worker<M> {
         for &id in pending.requests.borrow().iter() {
             if self.lock().core.has_request(id) {
                 deadline = deadline.start();
-                let mut outcome = finish(self, id, deadline);
+                let mut keep = |outcome: Outcome| {
+                    if outcome.receipt.is_some() {
+                        pending.received.borrow_mut().push((id, outcome));
+                    }
+                };
+                let mut outcome = finish(self, id, deadline, &mut keep);
                 outcome.error.take().map_or(Ok(()), Err)?;
-                if outcome.receipt.is_some() {
-                    pending.received.borrow_mut().push((id, outcome));
-                }
+                keep(outcome);
             }
         }
         drop((pending.requests.take(), pending.received.take(), pending.receives.take()));

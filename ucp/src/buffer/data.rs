@@ -13,7 +13,7 @@ use rucx_uct::{BufferLayout, MemoryKind, Packer, Span, SpanMut};
 
 use super::pieces::{Piece, Pieces};
 use crate::context::Context;
-use crate::device::{Event, Stagers};
+use crate::device::{ContainedEvent, Event, Stagers};
 
 /// A destination this large does not stay in the cache beside its source, and would only push
 /// everything else out.
@@ -38,7 +38,7 @@ enum Layout {
 
 /// Data with its event. Its destructor is out of line; otherwise that of `Data` would be recursive,
 /// and never inlined.
-struct Waiting(ManuallyDrop<Box<(Data, Arc<dyn Event>)>>);
+struct Waiting(ManuallyDrop<Box<(Data, ContainedEvent)>>);
 
 impl Drop for Waiting {
     #[inline(never)]
@@ -162,7 +162,10 @@ impl Data {
     #[must_use]
     pub fn after(self, event: Arc<dyn Event>) -> Self {
         let len = self.len();
-        Self(Layout::After(Waiting(ManuallyDrop::new(Box::new((self, event)))), len))
+        Self(Layout::After(
+            Waiting(ManuallyDrop::new(Box::new((self, ContainedEvent::new(event))))),
+            len,
+        ))
     }
 
     /// Whether the data's event, if any, has happened.
@@ -432,7 +435,8 @@ impl From<BufferLayout<'_>> for Data {
         match layout {
             BufferLayout::Contiguous(span) => Self::contiguous(span),
             BufferLayout::Vectored(spans) => Self::vectored(spans),
-            BufferLayout::Packed(packer) => Self::packed(packer),
+            // SAFETY: only the `unsafe` calls that take a `Data` pack or unpack it.
+            BufferLayout::Packed(packer) => Self::packed(unsafe { packer.unbound() }),
         }
     }
 }

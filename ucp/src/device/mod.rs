@@ -19,6 +19,7 @@ mod buffer;
 mod copier;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod event;
 #[cfg(feature = "test-device")]
 mod faulting;
 mod ipc;
@@ -42,6 +43,7 @@ pub use self::buffer::DeviceBuffer;
 pub use self::copier::Copier;
 #[cfg(feature = "cuda")]
 pub use self::cuda::{Cuda, CudaEvent};
+pub use self::event::{ContainedEvent, Event};
 #[cfg(feature = "test-device")]
 pub use self::faulting::FaultingDevice;
 pub use self::ipc::{Export, Import};
@@ -99,12 +101,6 @@ impl CopyRange {
     }
 }
 
-/// Work on a device, for whose end an operation can [wait](crate::Operation::after).
-pub trait Event: fmt::Debug + Send + Sync {
-    /// Whether the work is done. It must not block.
-    fn is_done(&self) -> Result<bool>;
-}
-
 /// The accelerators of one vendor. With only the required methods, all data is staged on the host.
 ///
 /// # Safety
@@ -112,7 +108,7 @@ pub trait Event: fmt::Debug + Send + Sync {
 /// An allocation must be `len` bytes that nothing else uses, and staging memory must be
 /// initialised host memory that is aligned to at least 8 bytes. Back ends with the same
 /// [address space](Self::address_space) must be able to copy each other's memory. One that pins or
-/// imports memory must have queues that can copy it.
+/// imports memory must have queues that can copy it. No method may panic.
 pub unsafe trait Device: fmt::Debug + Send + Sync {
     /// Such as `cuda`.
     fn name(&self) -> &str;
@@ -197,6 +193,7 @@ pub unsafe trait Device: fmt::Debug + Send + Sync {
 /// # Safety
 ///
 /// A copy must touch only its two ranges, and none may go on once `poll` has returned `true` or an error.
+/// No method may panic.
 pub unsafe trait CopyQueue: Send {
     /// Starts a copy of `len` bytes, without waiting for it.
     ///

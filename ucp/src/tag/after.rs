@@ -8,7 +8,7 @@ use rucx_uct::Core as Uct;
 
 use super::selector::Selector;
 use crate::buffer::data::Data;
-use crate::device::Event;
+use crate::device::{ContainedEvent, Event};
 use crate::ids::{EndpointId, MessageId, RequestId};
 use crate::request::outcome::Posted;
 use crate::request::record::{Request, Role, Stage};
@@ -26,7 +26,7 @@ impl Core {
         selector: Selector,
         data: Data,
     ) -> Result<Posted> {
-        let state = &mut self.state;
+        let (state, event) = (&mut self.state, ContainedEvent::new(event));
         if event.is_done()? {
             // SAFETY: passed on to the caller.
             return unsafe { self.tag_recv(selector, data) };

@@ -8,7 +8,7 @@ use rucx_uct::{EndpointId as LaneId, RevocationObserver};
 use rustc_hash::FxHashSet;
 
 use crate::collections::range::overlap;
-use crate::device::{Event, SharedBatcher};
+use crate::device::{ContainedEvent, SharedBatcher};
 use crate::ids::{EndpointId, RequestId};
 use crate::tag::selector::Selector;
 use crate::wireup::sockets::{SocketEvent, SocketEvents};
@@ -21,7 +21,7 @@ pub(crate) struct DeviceWork {
     /// Each with the batcher's tickets that it waits for, in the order of their ends.
     pub(super) waiters: VecDeque<(Range<u64>, CopyWaiter)>,
     /// Receives that are posted once their event has happened.
-    pub(crate) receives: Vec<(RequestId, Selector, Arc<dyn Event>)>,
+    pub(crate) receives: Vec<(RequestId, Selector, ContainedEvent)>,
     pub(super) observer: Option<Arc<Observer>>,
 }
 

@@ -141,14 +141,26 @@ mod tests {
         let registry = Arc::default();
         let (mut accessor, (region, id)) =
             (Accessor::new(&registry), expose(&registry, Access::READ));
-        assert_eq!(accessor.read((id, 1), |memory| Ok(memory.len())).unwrap(), 8);
+        assert_eq!(
+            accessor.read(RegionBound { region: id, end: 1 }, |memory| Ok(memory.len())).unwrap(),
+            8
+        );
         let status = |result: Result<()>| result.unwrap_err().status();
-        assert_eq!(status(accessor.read((id, 9), |_| Ok(()))), Status::OutOfRange);
+        assert_eq!(
+            status(accessor.read(RegionBound { region: id, end: 9 }, |_| Ok(()))),
+            Status::OutOfRange
+        );
         for right in [Access::WRITE, Access::ATOMIC, Access::READ] {
-            assert_eq!(status(accessor.write((id, 1), right, |_| Ok(()))), Status::Rejected);
+            assert_eq!(
+                status(accessor.write(RegionBound { region: id, end: 1 }, right, |_| Ok(()))),
+                Status::Rejected
+            );
         }
         drop(region);
-        assert_eq!(status(accessor.read((id, 1), |_| Ok(()))), Status::InvalidAddr);
+        assert_eq!(
+            status(accessor.read(RegionBound { region: id, end: 1 }, |_| Ok(()))),
+            Status::InvalidAddr
+        );
     }
 
     #[test]
@@ -158,10 +170,12 @@ mod tests {
             let registry = Arc::default();
             let (mut accessor, (region, id)) =
                 (Accessor::new(&registry), expose(&registry, Access::ALL));
-            (0..earlier).for_each(|_| accessor.read((id, 8), |_| Ok(())).unwrap());
+            (0..earlier).for_each(|_| {
+                accessor.read(RegionBound { region: id, end: 8 }, |_| Ok(())).unwrap()
+            });
             let ((say_begun, begun), theirs) = (channel(), registry.clone());
             let writer = std::thread::spawn(move || {
-                accessor.write((id, 8), Access::WRITE, |mut memory| {
+                accessor.write(RegionBound { region: id, end: 8 }, Access::WRITE, |mut memory| {
                     say_begun.send(()).unwrap();
                     rucx_testkit::until("the revocation", || theirs.len_of(id).is_err());
                     // A revocation that did not wait would return meanwhile.

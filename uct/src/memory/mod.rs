@@ -30,7 +30,9 @@ pub(crate) use cpu::Cpu;
 pub use dma_buf::DmaBuf;
 pub use key::{Access, KeyKind, RegionId, RemoteKey};
 pub use mapping::Mapping;
-pub use operand::{BufferLayout, Operand, Packer, RecvBuffer, SendBuffer, Vectored};
+pub use operand::{
+    BorrowedPacker, BufferLayout, Operand, Packer, RecvBuffer, SendBuffer, Vectored,
+};
 pub(crate) use operand::{destinations, sources};
 pub(crate) use pins::Pin;
 pub use plain::{Plain, Scalar};

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -48,7 +49,41 @@ pub enum BufferLayout<'a> {
     /// Several ranges, one after the other.
     Vectored(Vec<Span<'a>>),
     /// Data that is not memory. Only `ucp` takes it, and drops it when the operation completes.
-    Packed(Box<dyn Packer>),
+    Packed(BorrowedPacker<'a>),
+}
+
+/// A packer that may point into a buffer, and so cannot be used once the borrow of that has ended.
+///
+/// ```compile_fail,E0505
+/// # use rucx_uct::{BufferLayout, SendBuffer};
+/// fn outlive(mut buffer: impl SendBuffer) {
+///     let BufferLayout::Packed(packer) = buffer.source() else { return };
+///     drop(buffer);
+///     drop(packer);
+/// }
+/// ```
+pub struct BorrowedPacker<'a>(Box<dyn Packer>, PhantomData<&'a mut ()>);
+
+impl BorrowedPacker<'_> {
+    /// Wraps a packer. It may be dropped after its buffer, and must not touch that then.
+    pub fn new(packer: Box<dyn Packer>) -> Self {
+        Self(packer, PhantomData)
+    }
+
+    /// The packer, with no lifetime.
+    ///
+    /// # Safety
+    ///
+    /// Its methods may be called only while the buffer exists and nothing else uses it.
+    pub unsafe fn unbound(self) -> Box<dyn Packer> {
+        self.0
+    }
+}
+
+impl fmt::Debug for BorrowedPacker<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Packed").field(&self.0.packed_len()).finish()
+    }
 }
 
 impl<'a> BufferLayout<'a> {
@@ -80,7 +115,7 @@ impl fmt::Debug for BufferLayout<'_> {
         match self {
             Self::Contiguous(span) => span.fmt(f),
             Self::Vectored(spans) => spans.fmt(f),
-            Self::Packed(packer) => f.debug_tuple("Packed").field(&packer.packed_len()).finish(),
+            Self::Packed(packer) => packer.fmt(f),
         }
     }
 }

@@ -100,7 +100,7 @@ pub(crate) enum Work {
         plan: Option<Plan>,
         is_fence: bool,
         notification: Option<Vec<u8>>,
-        after: Option<Arc<dyn device::Event>>,
+        after: Option<device::ContainedEvent>,
     },
 }
 

@@ -38,6 +38,13 @@ struct Sessions {
 }
 
 impl Launcher {
+    /// Has later sessions use the bounce buffer that the rank has, if it has one.
+    pub(crate) fn reuse(&mut self, bounce: Option<Arc<BounceBuffer>>) {
+        if let Some(bounce) = bounce {
+            self.bounce = Arc::downgrade(&bounce);
+        }
+    }
+
     /// The next session, on `stream`, for these device `buffers`. Other ranks may read the `exported`
     /// ones. Nothing is enqueued yet.
     pub(crate) fn prepare(

@@ -44,6 +44,7 @@ impl Sequencer {
         let state = self.lock();
         let engine = state.engine.as_ref().ok_or_else(ended)?;
         let (worker, may_use_ipc) = (engine.worker(), engine.may_use_ipc());
+        launcher.reuse(engine.local.accelerator.bounce());
         self.unlock(state);
         self.failure().cloned().map_or(Ok(()), Err)?;
         let exclusion = worker.exclusions.on_stream()?;

@@ -137,7 +137,7 @@ fn find_or_open(
         owner == process && id != export.id && old.start < new.end && new.start < old.end
     });
     let open = || Mapping::open(ipc, export.len, ordinal);
-    let mapping = Arc::new(open().or_else(|_| {
+    let opened = Arc::new(open().or_else(|_| {
         // The driver may refuse these addresses until another thread has closed their old handle.
         drop(CLOSING.write());
         open()
@@ -147,10 +147,15 @@ fn find_or_open(
         spawn_without_signals("rucx-cuda-ipc", close_idle)?;
         imports.has_closer = true;
     }
+    // Another thread may have opened it meanwhile. Its mapping stays, since a user that was left with
+    // the last reference would have to close it, and might not be able to wait for that.
+    let is_usable = |entry: &&Entry| entry.export == *export && entry.mapping.gpu.is_intact();
+    let mapping =
+        imports.open.get(&key).filter(is_usable).map_or(&opened, |it| &it.mapping).clone();
     let entry = Entry { mapping: mapping.clone(), export: *export, last_used: Instant::now() };
     let replaced = imports.open.insert(key, entry);
     drop(imports);
-    drop(replaced);
+    drop((replaced, opened));
     Ok(mapping)
 }
 
