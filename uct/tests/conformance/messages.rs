@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use rucx_testkit::{Rng, pattern, rdma};
+use rucx_testkit::{Rng, pattern, rdma, until};
 use rucx_ucs::sleep_until_readable;
 use rucx_uct::*;
 
@@ -19,6 +19,7 @@ crate::group!(messages:
     a_sent_message_needs_no_further_call,
     a_handler_may_reply_before_it_reads,
     what_a_handler_leaves_is_discarded,
+    a_held_payload_stays_while_the_next_message_arrives,
     a_batch_arrives_in_order,
     nothing_is_delivered_while_receiving_is_disabled,
     an_idle_worker_is_never_woken,
@@ -202,6 +203,45 @@ pub(crate) fn what_a_handler_leaves_is_discarded(case: Case<'_>) {
         (0..3).for_each(|seed| pair.near.send(form, seed, len));
         pair.far(len, |far, len| (0..3).for_each(|seed| far.expect(seed, len)));
     }
+    pair.assert_usable();
+}
+
+/// Each payload is held as soon as the one before is released, with no progress in between.
+pub(crate) fn a_held_payload_stays_while_the_next_message_arrives(case: Case<'_>) {
+    const LEN: usize = 100;
+    let (mut pair, mut held) = (Pair::new(case), None);
+    pair.pause_far(true);
+    for seed in 0..6 {
+        pair.near.send(Form::Bcopy, seed, LEN);
+        held = pair.far((seed, held), |far, (seed, held): (u64, Option<usize>)| {
+            let mut now_held = None;
+            until("a message", || {
+                let mut has_arrived = false;
+                let has_work = far.core.poll();
+                while has_work && let Some(delivery) = far.core.next_delivery() {
+                    if let Delivery::Event(event) = delivery {
+                        far.log.event(&mut far.core, event);
+                        continue;
+                    }
+                    if let Some(start) = held {
+                        assert!(!far.core.hold_payload());
+                        let start = std::ptr::with_exposed_provenance(start);
+                        // SAFETY: that payload is still held, and its sender does not change it.
+                        pattern::check(unsafe { std::slice::from_raw_parts(start, LEN) }, seed - 1);
+                    }
+                    far.core.release_payload();
+                    let is_held = far.core.hold_payload();
+                    assert_eq!(is_held, far.has(Capabilities::AM_HELD_IN_PLACE));
+                    now_held = is_held.then(|| far.core.payload().as_ptr().expose_provenance());
+                    has_arrived = true;
+                }
+                has_arrived
+            });
+            now_held
+        });
+    }
+    pair.far((), |far, ()| far.core.release_payload());
+    pair.pause_far(false);
     pair.assert_usable();
 }
 

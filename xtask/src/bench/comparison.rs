@@ -44,6 +44,12 @@ impl Round {
     }
 }
 
+/// Whether these rounds are too few for a result at one of the placements.
+pub(super) fn lacks_a_placement(rounds: &[Round]) -> bool {
+    let count = |cores| rounds.iter().filter(|round| round.is_at(Some(cores))).count();
+    Cores::BOTH.into_iter().any(|cores| count(cores) < LEAST_ROUNDS)
+}
+
 /// A peer's or a limit's figure, and rucx's ratio to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Baseline {
@@ -196,8 +202,10 @@ pub(super) mod tests {
             )
         };
         assert_eq!(seen(&all), [(Cores::Near, 2.0, Some(false))]);
+        assert!(lacks_a_placement(&all));
         all.extend(rounds(1, [200.0, 210.0], [4.0, 4.0, 5.0, 2.0]));
         assert_eq!(seen(&all)[1], (Cores::Far, 1.0, Some(true)));
+        assert!(!lacks_a_placement(&all));
     }
 
     #[test]

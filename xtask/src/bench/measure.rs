@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::comparison::{Comparison, Round, compare};
+use super::comparison::{Comparison, Cores, Round, compare, lacks_a_placement};
 use super::programs;
 use super::row::{Group, Identity, Method, Program, Role, Row, Unit};
 use super::runner::{Runner, field};
@@ -13,6 +13,8 @@ use crate::install::Peer;
 
 /// The share of the two cores' time that may go to other programs.
 const TOLERABLE_DISTURBANCE: f64 = 0.08;
+/// How often the rows that have missed a placement are given more rounds.
+const EXTRA_RUNS: usize = 3;
 
 /// What one command has measured.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -48,7 +50,7 @@ impl Results {
             Method::Turns { flags, time_share, mut contenders } => {
                 contenders.retain(|it| is_installed(&it.0));
                 let flags = format!("{flags} --time={:.0}ms", effort.seconds * time_share * 1e3);
-                turns(runner, &flags, contenders, &rows).unwrap_or_else(|error| {
+                self.in_turns(runner, &flags, contenders, &rows).unwrap_or_else(|error| {
                     eprintln!("{}: {error:#}", rows[0].name);
                     self.note("A contender failed or hung".into(), &rows);
                     self.has_failed = true;
@@ -78,6 +80,33 @@ impl Results {
 
     fn note<'a>(&mut self, reason: String, rows: impl IntoIterator<Item = &'a Row>) {
         self.gaps.extend(rows.into_iter().map(|row| (reason.clone(), row.name.clone())));
+    }
+
+    /// On a host that moves its cores, rows that have missed a placement get further rounds.
+    fn in_turns(
+        &self,
+        runner: &Runner,
+        flags: &str,
+        contenders: Vec<(Identity, String)>,
+        rows: &[Row],
+    ) -> Result<Measured> {
+        let (contenders, words): (Vec<_>, Vec<_>) = contenders.into_iter().unzip();
+        if contenders.is_empty() {
+            return Ok(Measured::default());
+        }
+        let mut all = Vec::from_iter(rows.iter().map(|row| (row, Vec::new())));
+        let has_met = |cores| self.comparisons.iter().any(|it| it.cores == Some(cores));
+        for _ in 0..=EXTRA_RUNS {
+            let mut wanted = Vec::from_iter(all.iter_mut().filter(|it| lacks_a_placement(&it.1)));
+            if !wanted.is_empty() {
+                add_rounds(runner, flags, &words, &mut wanted)?;
+            }
+            let has_both_now = all.iter().any(|(_, rounds)| !lacks_a_placement(rounds));
+            if !has_both_now && !Cores::BOTH.into_iter().all(has_met) {
+                break;
+            }
+        }
+        Ok((contenders, all.into_iter().map(|(_, rounds)| rounds).collect()))
     }
 
     /// A contender that fails or hangs is left out of every round.
@@ -112,42 +141,39 @@ impl Results {
     }
 }
 
-fn turns(
+/// Runs `rucx-turns` once, on the contenders that `words` name.
+fn add_rounds(
     runner: &Runner,
     flags: &str,
-    contenders: Vec<(Identity, String)>,
-    rows: &[Row],
-) -> Result<Measured> {
+    words: &[String],
+    rows: &mut [&mut (&Row, Vec<Round>)],
+) -> Result<()> {
     #[derive(Deserialize)]
     struct Line {
         bytes: usize,
         line_ns: [f64; 2],
         ns: Vec<f64>,
     }
-    let (contenders, words): (Vec<_>, Vec<_>) = contenders.into_iter().unzip();
-    if contenders.is_empty() {
-        return Ok(Measured::default());
-    }
     let mut command = runner.program("rucx-turns");
     command.args(flags.split_whitespace()).args(words).envs(programs::QUICK_START);
-    command.args(rows.iter().map(|row| format!("-s{}", row.bytes)));
+    command.args(rows.iter().map(|(row, _)| format!("-s{}", row.bytes)));
     if Peer::Ompi.find().is_some() {
         command.arg("--plugin").arg(programs::contenders()?);
     }
-    let mut rounds = Vec::from_iter(rows.iter().map(|_| Vec::new()));
     // UCX writes its warnings to standard output.
     for line in runner.output(&mut command)?.lines().filter(|line| line.starts_with('{')) {
         let Line { bytes, line_ns, ns } = serde_json::from_str(line).context(line.to_owned())?;
-        let index = rows.iter().position(|row| row.bytes == bytes).context("an unknown size")?;
-        let figure = |ns: f64| match rows[index].unit {
+        let (row, rounds) =
+            rows.iter_mut().find(|(row, _)| row.bytes == bytes).context("an unknown size")?;
+        let figure = |ns: f64| match row.unit {
             unit if unit == Unit::GB_PER_S => bytes as f64 / ns,
             unit if unit == Unit::MILLION_PER_S => 1e3 / ns,
             _ => ns / 1e3,
         };
-        rounds[index]
+        rounds
             .push(Round { line_ns: Some(line_ns), figures: ns.into_iter().map(figure).collect() });
     }
-    Ok((contenders, rounds))
+    Ok(())
 }
 
 #[cfg(test)]
