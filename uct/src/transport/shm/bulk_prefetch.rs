@@ -5,20 +5,35 @@
 
 use std::ops::Range;
 
+use crate::memory::Cpu;
+
 /// The most that is prefetched. The misses of a longer message overlap with its receiver's copy.
 const MAX_BYTES: u64 = 64 << 10;
+/// From Zen 5 on, prefetching slows longer payloads than this, in either placement of the cores.
+const MAX_PAYLOAD_FROM_ZEN_5: usize = 5 << 10;
 /// The bytes of one step. A message that arrives meanwhile waits for it.
 const STEP_BYTES: u64 = 1 << 10;
 
 /// Positions count the bytes that have passed through the ring.
-#[derive(Default)]
 pub(super) struct BulkPrefetch {
     /// The sender's position at the last step.
     head: u64,
     left: Range<u64>,
+    max_payload: usize,
 }
 
 impl BulkPrefetch {
+    pub(super) fn new(cpu: Cpu) -> Self {
+        let max_payload = if cpu == Cpu::AmdFromZen5 { MAX_PAYLOAD_FROM_ZEN_5 } else { usize::MAX };
+        Self { head: 0, left: 0..0, max_payload }
+    }
+
+    /// Whether to prefetch after a payload of `len` bytes.
+    #[inline(always)]
+    pub(super) fn is_useful_after(&self, len: usize) -> bool {
+        len <= self.max_payload
+    }
+
     /// The positions to prefetch now, which are none once it is done. It expects as many bytes as
     /// were sent since the last step.
     pub(super) fn next_step(&mut self, head: u64) -> Range<u64> {
@@ -47,7 +62,7 @@ mod tests {
 
     #[test]
     fn as_much_is_prefetched_as_was_sent_up_to_a_limit_and_only_once() {
-        let mut prefetch = BulkPrefetch::default();
+        let mut prefetch = BulkPrefetch::new(Cpu::Other);
         assert_eq!(covered(&mut prefetch, 0), None);
         assert_eq!(covered(&mut prefetch, 4160), Some(4160..8320));
         assert_eq!(covered(&mut prefetch, 4160), None);

@@ -74,7 +74,7 @@ pub(super) struct Connection {
     /// Only two processes of one user have each other's pools.
     pub(super) peer_pool: Option<Segment>,
     stores: StoreChoice,
-    bulk_prefetch: BulkPrefetch,
+    pub(super) bulk_prefetch: BulkPrefetch,
     pub(super) mappings: Mappings,
     pub(super) doorbell: OwnedFd,
     pub(super) link: Link,
@@ -104,7 +104,7 @@ impl Connection {
             leases: Leases::new(RingLayout::new(dialled)),
             peer_pool: peer_pool.filter(|_| link.is_same_user()),
             stores: StoreChoice::default(),
-            bulk_prefetch: BulkPrefetch::default(),
+            bulk_prefetch: BulkPrefetch::new(Cpu::here()),
             mappings: Mappings::default(),
             doorbell,
             link,

@@ -120,7 +120,7 @@ impl Shm {
         };
         if !slot.is_in_bulk() || connection.bulk_path == BulkPath::Ring {
             connection.write(slot, record, payload)?;
-            if slot.is_in_bulk() {
+            if slot.is_in_bulk() && connection.bulk_prefetch.is_useful_after(record.len) {
                 (self.prefetching, self.rounds_left) = (Some(endpoint), 1);
             }
         } else if !self.space.send_long(endpoint, &mut self.connections, record, payload)? {
