@@ -176,7 +176,7 @@ impl State {
         if is_first {
             request.end = header.len() + if start.is_rndv == 0 { len } else { 0 };
         }
-        let room = self.transports[route.transport].fragment.saturating_sub(key.len());
+        let room = self.transports[route.transport].fragment_of(len).saturating_sub(key.len());
         let header_part =
             &header[header.len().min(request.moved)..header.len().min(request.moved + room)];
         let rest = request.moved.saturating_sub(header.len())..request.end - header.len();

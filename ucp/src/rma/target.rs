@@ -378,7 +378,7 @@ impl State {
         let (rest, receiver, extra) =
             (request.moved..request.end, request.peer, request.extra.as_mut().ok_or_else(blocked)?);
         let transport = &self.transports[state.transport];
-        let most = rest.len().min(transport.access_fragment());
+        let most = rest.len().min(transport.access_fragment_of(rest.end));
         let (offset, extents, scratch) =
             (extra.plan.issued + rest.start, &mut extra.extents, &mut self.scratch);
         let (len, handoff) = extra.target.as_ref().ok_or_else(blocked)?.read(|region| {

@@ -289,7 +289,8 @@ impl State {
         let (position, region) =
             (extra.plan.issued, extra.key.as_ref().ok_or_else(blocked)?.id().to_bytes());
         // The first extent fits in the room that a fragment has for prefixes.
-        let mut room = self.transports[state.transport].access_fragment() + size_of::<Extent>();
+        let mut room =
+            self.transports[state.transport].access_fragment_of(end) + size_of::<Extent>();
         self.extents.clear();
         self.extents.extend(extra.extents.walk(position..end).map_while(|extent| {
             let len =

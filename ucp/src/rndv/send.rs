@@ -190,7 +190,8 @@ impl State {
         }
         // SAFETY: `offset` outlives `transmit` below, which copies it.
         spans.push(unsafe { unbound(offset.as_bytes().into()) });
-        let len = request.data.read(&mut self.scratch, id.to_bits(), rest, transport.fragment)?;
+        let most = transport.fragment_of(rest.end);
+        let len = request.data.read(&mut self.scratch, id.to_bits(), rest, most)?;
         self.transmit(uct, lane, (wire::DATA, receiver), 0, id).map(|()| len)
     }
 }

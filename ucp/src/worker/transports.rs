@@ -26,8 +26,13 @@ const MAX_EAGER: usize = 256 << 10;
 const MAPPED_DIRECT_FROM: usize = 32 << 10;
 /// From here on, an adapter moves memory that is registered faster than the CPU copies it.
 pub(crate) const REGION_ZCOPY_FROM: usize = 16 << 10;
-/// Through a ring, fragments of this size keep both cores copying out of their caches.
-const RING_FRAGMENT: usize = 32 << 10;
+/// Through a ring, fragments of this size keep both cores copying out of their caches. With a
+/// whole number of pages, a message of 256 KiB takes a third longer between far cores of Zen 5.
+const RING_FRAGMENT: usize = 33 << 10;
+/// From this length on, a transfer gains more from fewer fragments than it loses while the first
+/// is written.
+const LONG_TRANSFER: usize = 256 << 10;
+const LONG_RING_FRAGMENT: usize = 65 << 10;
 /// A stream costs a system call for each fragment.
 const STREAM_FRAGMENT: usize = 256 << 10;
 /// The most data in one fragment of a long access: two of the kernel's largest TCP segments, with
@@ -45,6 +50,8 @@ pub(crate) struct Transport {
     pub(crate) attributes: InterfaceAttributes,
     /// The most data in one copied fragment.
     pub(crate) fragment: usize,
+    /// The same in a long transfer.
+    long_fragment: usize,
     pub(crate) rendezvous_from: usize,
     /// The receiver does not read shorter messages from the sender's memory.
     pub(crate) direct_from: usize,
@@ -66,8 +73,10 @@ impl Transport {
             && !has(Capabilities::RMA_NEEDS_PROGRESS);
         let DomainAttributes { flags, device_path, .. } = domain.attributes();
         let has_adapter = flags.contains(DomainFlags::NEED_MEMH);
-        let wanted = if has(Capabilities::AM_STREAMED) { STREAM_FRAGMENT } else { RING_FRAGMENT };
-        let fragment = wanted.min(attributes.am.max_bcopy.saturating_sub(PREFIX_ROOM) & !63);
+        let [fragment, long_fragment] = [RING_FRAGMENT, LONG_RING_FRAGMENT].map(|of_ring| {
+            let wanted = if has(Capabilities::AM_STREAMED) { STREAM_FRAGMENT } else { of_ring };
+            wanted.min(attributes.am.max_bcopy.saturating_sub(PREFIX_ROOM) & !63)
+        });
 
         let chosen = context.config().rndv_thresh().bytes(!has(Capabilities::INTER_NODE));
         // A sender assumes that the receiver's budget is like its own.
@@ -85,6 +94,7 @@ impl Transport {
             domain,
             attributes,
             fragment,
+            long_fragment,
             rendezvous_from,
             direct_from,
             has_rma,
@@ -100,10 +110,16 @@ impl Transport {
         self.attributes.capabilities.contains(wanted)
     }
 
-    /// The most data in one fragment of an emulated put, or of the answer to a get.
+    /// The most data in one copied fragment of a transfer of `len` bytes.
     #[inline]
-    pub(crate) fn access_fragment(&self) -> usize {
-        self.fragment.min(ACCESS_FRAGMENT)
+    pub(crate) fn fragment_of(&self, len: usize) -> usize {
+        if len < LONG_TRANSFER { self.fragment } else { self.long_fragment }
+    }
+
+    /// The same for an emulated put, or for the answer to a get.
+    #[inline]
+    pub(crate) fn access_fragment_of(&self, len: usize) -> usize {
+        self.fragment_of(len).min(ACCESS_FRAGMENT)
     }
 
     /// The route of an endpoint whose main connection is `lane`, on this transport at `index`.
@@ -113,7 +129,7 @@ impl Transport {
             transport: index,
             whole_below: (self.fragment + 1).min(self.rendezvous_from).min(self.direct_from),
             inline_below: 0,
-            fragment: self.access_fragment() as u32,
+            fragment: self.fragment.min(ACCESS_FRAGMENT) as u32,
             best_method: match (self.has_rma, self.has(Capabilities::RMA_NEEDS_MAPPING)) {
                 (true, true) => Method::Mapped,
                 (true, false) => Method::Native,
