@@ -178,19 +178,13 @@ __device__ void score_row(const Arguments &a, u64 number, u32 first, u32 end, u3
         }
     }
 
-    // A turn loads and converts the next tile, multiplies this one, and stores the ranks of the one
-    // before. Only two warps share a tensor core, so these steps must hide each other's latency.
+    // A turn loads the next tile, multiplies this one, and stores the ranks of the one before. Only
+    // two warps share a tensor core, so these steps must hide each other's latency.
     Partial before = {};
-    uint2 upper[STEPS], lower[STEPS];
-    const auto convert = [&] {
-#pragma unroll
-        for (int step = 0; step < STEPS; step++) upper[step] = tile.upper.to_f16(step), lower[step] = tile.lower.to_f16(step);
-    };
-    convert();
     const u32 start = first;
 #pragma unroll 1
     for (; first < end; first += stride) {
-        const float scale = tile.scale;
+        const Tile current = tile;
         // The branch also stops the compiler from moving the loads after the multiplications.
         if (first + stride < end) {
             tile = load_tile(a, row, next);
@@ -200,17 +194,17 @@ __device__ void score_row(const Arguments &a, u64 number, u32 first, u32 end, u3
         float4 dots[HEADS / 8] = {};
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
+            const uint2 upper = current.upper.to_f16(step), lower = current.lower.to_f16(step);
 #pragma unroll
-            for (int n = 0; n < HEADS / 8; n++) multiply(dots[n], upper[step], lower[step], query[n][step]);
+            for (int n = 0; n < HEADS / 8; n++) multiply(dots[n], upper, lower, query[n][step]);
         }
-        before = {0, 0, scale};
+        before = {0, 0, current.scale};
 #pragma unroll
         for (int n = 0; n < HEADS / 8; n++) {
             const float even = weights[n][0], odd = weights[n][1];
             before.upper = fmaf(odd, rectify(dots[n].y), fmaf(even, rectify(dots[n].x), before.upper));
             before.lower = fmaf(odd, rectify(dots[n].w), fmaf(even, rectify(dots[n].z), before.lower));
         }
-        convert();
     }
     store_ranks(a, row, first - stride, before, true);
 }
