@@ -82,7 +82,7 @@ impl Launcher {
             )));
         }
         let exports = Vec::from_iter(exported.map(|span| device.export(span.as_ptr()).ok()));
-        let mut bounce = self.bounce.upgrade();
+        let mut bounce = self.bounce.upgrade().filter(|it| it.ordinal == kernels.ordinal);
         if bounce.is_none() && exports.iter().any(Option::is_none) {
             bounce = BounceBuffer::new(device, kernels.ordinal).ok().map(Arc::new);
             self.bounce = bounce.as_ref().map_or_else(Weak::new, Arc::downgrade);
