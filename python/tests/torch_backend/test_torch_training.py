@@ -66,7 +66,9 @@ def ddp_with_fp16_hook():
 def ddp_with_power_sgd():
     # Wherever there is a GPU, the hook has CUDA synchronise the tensor's device, even the CPU.
     synchronize = torch.cuda.synchronize
-    torch.cuda.synchronize = lambda on=None: on == torch.device("cpu") or synchronize(on)
+    torch.cuda.synchronize = lambda on=None: (
+        on == torch.device("cpu") or synchronize(on)
+    )
     model = DistributedDataParallel(layers())
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
     model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)

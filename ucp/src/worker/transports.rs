@@ -32,6 +32,7 @@ const RING_FRAGMENT: usize = 33 << 10;
 /// From this length on, a transfer gains more from fewer fragments than it loses while the first
 /// is written.
 const LONG_TRANSFER: usize = 256 << 10;
+/// A ring's longest message, less the prefixes, then sets the size.
 const LONG_RING_FRAGMENT: usize = 65 << 10;
 /// A stream costs a system call for each fragment.
 const STREAM_FRAGMENT: usize = 256 << 10;

@@ -29,8 +29,8 @@ pub(crate) fn context(case: &str, side: usize) -> Context {
 
 /// Lengths on both sides of each change of protocol.
 pub(crate) fn sizes() -> Vec<usize> {
-    let mut sizes =
-        vec![0, 1, 8, 24, 25, 100, 4097, 32 << 10, (32 << 10) + 1, 256 << 10, (256 << 10) + 1];
+    let mut sizes = vec![0, 1, 8, 24, 25, 100, 4097, 32 << 10, 33 << 10, (33 << 10) + 1];
+    sizes.extend([(256 << 10) - 1, 256 << 10, (256 << 10) + 1]);
     sizes.extend(rdma::rounds(&[(3 << 20) + 5, (17 << 20) + 3][..], &[]));
     sizes
 }

@@ -123,7 +123,10 @@ fn a_handler_that_panics_loses_no_message_of_the_receive_that_was_waiting() {
         |worker| worker.recv(7, [0_u8; 8].to_vec()).wait(patience()).map(drop),
         |worker| worker.recv(7, [0_u8; 8].to_vec()).start().wait(patience()).0.map(drop),
         |worker| {
-            worker.scope(patience(), |it| Ok(drop(worker.recv(7, vec![0_u8; 8]).start_in(it))))
+            worker.scope(patience(), |it| {
+                drop(worker.recv(7, vec![0_u8; 8]).start_in(it));
+                Ok(())
+            })
         },
     ];
     for wait in waits {
