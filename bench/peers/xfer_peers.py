@@ -252,7 +252,9 @@ def target(args: argparse.Namespace, pipe: Connection) -> None:
             items.clear()
             pipe.send(True)
         else:
-            pipe.send(matches(items.read(), message[1], work.initiator_items, message[0]))
+            pipe.send(
+                matches(items.read(), message[1], work.initiator_items, message[0])
+            )
     engine.close()
 
 
