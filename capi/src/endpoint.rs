@@ -192,7 +192,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_close_nbx(
         drop(state);
         // Programs free what their operations use as soon as the close is over.
         if !matches!(posted, Ok(Posted::Pending(_))) {
-            entered.dispatch_completions();
+            entered.complete_requests(entered.state());
         }
         entered.submit(param.may_queue(), Kind::Send, |_| posted)
     })

@@ -2,7 +2,6 @@
 
 use std::cell::RefMut;
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
 use std::ptr;
 
 use rucx_ucp::raw::{Core, Data, Outcome, Posted, RequestId};
@@ -233,7 +232,7 @@ impl Entered<'_> {
     ) -> Result<*mut c_void> {
         match param.request().map_or_else(|| state.requests.take(), Ok) {
             Ok(handle) => {
-                Request::of(handle).write(self.new_request(param, kind, id));
+                self.begin_request(handle, param, kind);
                 state.wake_sleepers();
                 state.core.complete_into(id, Request::record(handle));
                 Ok(handle)
@@ -254,9 +253,8 @@ impl Entered<'_> {
         // As in UCX, a send that succeeds at once leaves the caller's request untouched.
         let is_untouched = matches!(kind, Kind::Send) && outcome.error.is_none();
         if let Some(handle) = param.request().filter(|_| !is_untouched) {
-            let status = outcome.error.as_ref().map_or(UCS_OK, code).into();
-            Request::of(handle)
-                .write(Request { status, ..self.new_request(param, kind, RequestId::NONE) });
+            self.begin_request(handle, param, kind);
+            (*Request::of(handle)).status = outcome.error.as_ref().map_or(UCS_OK, code).into();
             let mut recorded = Outcome::default();
             (recorded.word, recorded.len) = (outcome.word, outcome.len);
             Request::set_outcome(handle, recorded);
@@ -273,24 +271,21 @@ impl Entered<'_> {
         outcome: Outcome,
     ) -> Result<*mut c_void> {
         let handle = param.request().map_or_else(|| self.state().requests.take(), Ok)?;
-        Request::of(handle).write(self.new_request(param, kind, RequestId::NONE));
+        self.begin_request(handle, param, kind);
         Request::set_outcome(handle, outcome);
         request::complete(self, Request::record(handle));
         Ok(handle)
     }
 
+    /// Writes all of a request but its outcome, which belongs to the core.
     #[inline(always)]
-    pub(crate) unsafe fn new_request(&self, param: Param, kind: Kind, id: RequestId) -> Request {
-        Request {
-            worker: self.worker.handle(),
-            id,
-            kind,
-            callback: param.cb().unwrap_or(Callback { send: None }),
-            user_data: param.user_data().unwrap_or_default(),
-            outcome: MaybeUninit::uninit(),
-            status: UCS_INPROGRESS.into(),
-            is_released: false,
-        }
+    pub(crate) unsafe fn begin_request(&self, handle: *mut c_void, param: Param, kind: Kind) {
+        let request = Request::of(handle);
+        (*request).worker = self.worker.handle();
+        (*request).kind = kind;
+        (*request).callback = param.cb().unwrap_or(Callback { send: None });
+        (*request).user_data = param.user_data().unwrap_or_default();
+        ((*request).status, (*request).is_released) = (UCS_INPROGRESS.into(), false);
     }
 }
 

@@ -1,5 +1,6 @@
 //! Completing requests, and the `ucp_request_*` functions.
 
+use std::cell::RefMut;
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
@@ -11,24 +12,25 @@ use crate::bindings::*;
 use crate::boundary::{copy_text, invalid, report, status};
 use crate::gpu;
 use crate::state::request::{Kind, Request};
-use crate::state::worker::{Entered, Worker};
+use crate::state::worker::{Entered, State, Worker};
 
 pub(crate) const MAX_DESCRIPTION: usize = 256;
 
 impl Entered<'_> {
-    /// Runs only the callbacks of requests, and counts them.
+    /// Completes the requests that have ended. The state is free while their callbacks run.
     #[inline(always)]
-    pub(crate) unsafe fn dispatch_completions(&self) -> usize {
-        let (mut state, mut count) = (self.state(), 0);
+    pub(crate) unsafe fn complete_requests<'a>(
+        &'a self,
+        mut state: RefMut<'a, State>,
+    ) -> RefMut<'a, State> {
         while let Some(record) = state.core.next_completion() {
             if !try_complete(record) {
                 drop(state);
                 complete_with_callback(self.worker, record.as_ptr().cast());
                 state = self.state();
             }
-            count += 1;
         }
-        count
+        state
     }
 }
 
@@ -177,9 +179,12 @@ pub(crate) unsafe extern "C" fn ucp_stream_recv_request_test(
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, handle: *mut c_void) {
     let entered = (*worker).enter();
-    let &Request { id, kind: Kind::TagReceive, .. } = &*Request::of(handle) else { return };
-    entered.state().core.cancel_receive(id);
-    entered.dispatch_completions();
+    let is_receive = matches!((*Request::of(handle)).kind, Kind::TagReceive);
+    if !is_receive || ucp_request_check_status(handle) != UCS_INPROGRESS {
+        return;
+    }
+    entered.state().core.cancel_recorded_receive(Request::record(handle));
+    entered.complete_requests(entered.state());
 }
 
 #[unsafe(no_mangle)]

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr;
 
-use rucx_ucp::raw::{Data, MessageId, Posted, RequestId, SendMode};
+use rucx_ucp::raw::{Data, MessageId, Posted, SendMode};
 use rucx_ucp::{MemoryKind, Selector, Span};
 
 use crate::bindings::*;
@@ -96,17 +96,17 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
 unsafe fn post(
     entered: &Entered<'_>,
     state: &mut State,
-    room: Span<'_>,
+    room: Span<'static>,
     pattern: (u64, u64),
     param: Param,
 ) -> Option<*mut c_void> {
     if state.has_sleepers() || !state.core.has_room_for_recv() {
         return None;
     }
+    let room = room.as_host()?;
     let handle = param.request().or_else(|| state.requests.pop())?;
-    let request = Request::of(handle);
-    request.write(entered.new_request(param, Kind::TagReceive, RequestId::NONE));
-    (*request).id = state.core.post_recv_into(pattern, room, Request::record(handle));
+    state.core.post_recv_into(pattern, room, Request::record(handle));
+    entered.begin_request(handle, param, Kind::TagReceive);
     Some(handle)
 }
 

@@ -1,6 +1,6 @@
 //! Creating and querying workers, and `ucp_worker_progress`, which runs the program's callbacks.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::ffi::c_uint;
 use std::sync::atomic::AtomicBool;
 
@@ -29,22 +29,13 @@ const IDLE_AFTER: u64 = 64;
 
 impl Entered<'_> {
     /// Runs the callbacks of all events, and counts them.
-    #[inline(always)]
-    unsafe fn dispatch(&self) -> usize {
-        let count = self.dispatch_completions();
-        if self.state().core.has_events() {
-            count + Self::dispatch_events(self.worker)
-        } else {
-            count
-        }
-    }
-
     #[inline(never)]
     unsafe fn dispatch_events(worker: &Worker) -> usize {
         let (this, mut count) = (worker.enter(), 0);
         loop {
-            count += this.dispatch_completions();
-            let Some(event) = this.state().core.next_event() else { return count };
+            let Some(event) = this.complete_requests(this.state()).core.next_event() else {
+                return count;
+            };
             this.on_event(event);
             count += 1;
         }
@@ -76,8 +67,7 @@ unsafe fn progress(entered: Entered<'_>) -> c_uint {
     // UCX's progress leaves a worker armed. Ours does not, so the program must get to arm it again.
     state.wake_sleepers();
     if state.core.poll() || state.core.has_events() {
-        drop(state);
-        return deliver(worker);
+        return deliver(&entered, state);
     }
     state.idle_polls += 1;
     let idle_polls = state.idle_polls;
@@ -89,12 +79,10 @@ unsafe fn progress(entered: Entered<'_>) -> c_uint {
     0
 }
 
-/// Finishes a round that has work, and runs its callbacks. The caller holds the worker's lock.
-/// It is `extern "C"`, so that it cannot unwind and is a tail call.
-#[inline(never)]
-unsafe extern "C" fn deliver(worker: &Worker) -> c_uint {
-    let entered = worker.assume_entered();
-    let (mut state, mut work) = (entered.state(), 0);
+/// Finishes a round that has work, and runs its callbacks.
+#[inline(always)]
+unsafe fn deliver<'a>(entered: &'a Entered<'_>, mut state: RefMut<'a, State>) -> c_uint {
+    let mut work = 0;
     loop {
         let State { core, handlers, .. } = &mut *state;
         let found = core.deliver(
@@ -105,13 +93,17 @@ unsafe extern "C" fn deliver(worker: &Worker) -> c_uint {
         let Some((handler, message)) = found else { break };
         core.prepare_reply();
         drop(state);
-        active::deliver_in_place(&entered, handler, message);
+        active::deliver_in_place(entered, handler, message);
         state = entered.state();
         state.core.release_in_place();
     }
     state.idle_polls = 0;
-    drop(state);
-    work.max(entered.dispatch()) as c_uint
+    let state = entered.complete_requests(state);
+    if state.core.has_events() {
+        drop(state);
+        return work.max(Entered::dispatch_events(entered.worker)) as c_uint;
+    }
+    work as c_uint
 }
 
 #[inline(never)]

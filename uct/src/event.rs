@@ -104,6 +104,8 @@ pub enum Event {
         /// What the peer passed.
         value: u32,
     },
+    /// Some thread has called [`Signaller::notify`](crate::Signaller::notify), once or more.
+    Notified,
     /// The connection has ended, or never came up. All that had arrived has been delivered, and
     /// every operation has completed. The endpoint remains, and refuses every operation, until it
     /// is closed.

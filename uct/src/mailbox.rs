@@ -31,6 +31,7 @@ struct State {
     armed: bool,
     rung: bool,
     signalled: bool,
+    notified: bool,
     is_closed: bool,
 }
 
@@ -43,6 +44,15 @@ impl Signaller {
     pub fn signal(&self) {
         let mut state = self.0.lock();
         state.signalled = true;
+        self.0.ring_if_armed(&mut state);
+    }
+
+    /// Ends the worker's sleep, if any, and has its core report
+    /// [`Event::Notified`](crate::Event::Notified). So a layer need not poll a queue of its own.
+    pub fn notify(&self) {
+        let mut state = self.0.lock();
+        state.notified = true;
+        self.0.has_mail.store(true, Ordering::Relaxed);
         self.0.ring_if_armed(&mut state);
     }
 }
@@ -101,6 +111,11 @@ impl Mailbox {
         std::iter::from_fn(|| self.mail.pop()).take(self.mail.len())
     }
 
+    /// Whether there has been a notification since this was last asked. Ask after [`take`](Self::take).
+    pub(crate) fn take_notification(&self) -> bool {
+        std::mem::take(&mut self.lock().notified)
+    }
+
     /// Drops the unread events, and all later ones. A link keeps its mailbox alive, so a link that
     /// stayed queued would never close, and its peer would wait for ever.
     pub(crate) fn close(&self) {
@@ -116,7 +131,8 @@ impl Mailbox {
             // It cannot fail: the counter is not zero.
             let _ = read(&self.doorbell, &mut [0; 8]);
         }
-        state.armed = !std::mem::take(&mut state.signalled) && self.mail.is_empty();
+        state.armed =
+            !std::mem::take(&mut state.signalled) && !state.notified && self.mail.is_empty();
         state.armed
     }
 

@@ -7,7 +7,7 @@ pub(crate) const MAX_PRIVATE_DATA: usize = 256;
 
 bitflags::bitflags! {
     /// The halves of an interface's work that `progress` does.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Directions: u8 {
         /// Completing sends and retrying those that found no resource.
         const SEND = 1;

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicI8;
 
-use rucx_ucp::raw::{Completion, Outcome, RequestId};
+use rucx_ucp::raw::{Completion, Outcome};
 use rucx_ucp::{Result, Status, Width};
 
 use crate::bindings::*;
@@ -34,7 +34,6 @@ pub(crate) struct Request {
     /// it at completion.
     pub(crate) outcome: MaybeUninit<Completion>,
     pub(crate) worker: ucp_worker_h,
-    pub(crate) id: RequestId,
     pub(crate) kind: Kind,
     pub(crate) callback: Callback,
     pub(crate) user_data: *mut c_void,

@@ -1,6 +1,6 @@
 //! Delivering an active message that has arrived whole.
 
-use rucx_uct::{Core as Uct, Span};
+use rucx_uct::{Core as Uct, Envelope};
 use zerocopy::transmute;
 
 use super::header::{HANDLE_AT_ONCE_FROM, MAX_HEADER};
@@ -20,40 +20,51 @@ impl State {
         &mut self,
         uct: &mut Uct,
         endpoint: EndpointId,
-        word: u64,
-        payload: Span<'_>,
         handler_for: impl FnOnce(u16, usize) -> Option<H>,
     ) -> Option<(H, InPlace)> {
-        let wire::ActiveWord { id, flags, header_len } = transmute!(word);
+        let Envelope { header: word, len: cost, .. } = uct.envelope();
+        let wire::ActiveWord { header_len, .. } = transmute!(word);
         let header_len = header_len as usize;
-        let Some(len) = payload.len().checked_sub(header_len).filter(|_| header_len <= MAX_HEADER)
-        else {
-            let error = wire::violation("a message header whose lengths are invalid");
-            self.end_endpoint(uct, endpoint, error);
+        let Some(len) = cost.checked_sub(header_len).filter(|_| header_len <= MAX_HEADER) else {
+            self.refuse_lengths(uct, endpoint);
             return None;
         };
-        let is_wanted = self
-            .charge(uct, endpoint, (payload.len(), len), |it| it.unmatched != Unmatched::Discard)?;
-        if is_wanted
-            && self.events.is_empty()
-            && self.completed.is_empty()
-            && let Some(handler) = handler_for(id, header_len)
-            && uct.hold_payload()
-        {
+        let is_wanted =
+            self.charge(uct, endpoint, (cost, len), |it| it.unmatched != Unmatched::Discard)?;
+        // Read again, so that nothing is kept in the stack across the review of a charge.
+        let Envelope { header: word, len, .. } = uct.envelope();
+        let wire::ActiveWord { id, flags, header_len } = transmute!(word);
+        let header_len = header_len as usize;
+        if is_wanted && self.events.is_empty() && self.completed.is_empty() && uct.hold_payload() {
+            let Some(handler) = handler_for(id, header_len) else {
+                uct.release_payload();
+                self.keep_active(uct, endpoint);
+                return None;
+            };
             // Looking for another message may miss the cache, which would delay the reply.
             if uct.expects_reply() {
                 uct.pause();
             }
-            let header = payload.as_ptr();
+            let (header, len) = (uct.payload().as_ptr(), len - header_len);
             return Some((handler, InPlace { endpoint, flags, header, header_len, len }));
         }
-        self.keep_active(uct, endpoint, word);
+        self.keep_active(uct, endpoint);
         None
+    }
+
+    #[cold]
+    fn refuse_lengths(&mut self, uct: &mut Uct, endpoint: EndpointId) {
+        self.end_endpoint(
+            uct,
+            endpoint,
+            wire::violation("a message header whose lengths are invalid"),
+        );
     }
 
     /// Stores the active message that is being delivered.
     #[inline(never)]
-    fn keep_active(&mut self, uct: &mut Uct, endpoint: EndpointId, word: u64) {
+    fn keep_active(&mut self, uct: &mut Uct, endpoint: EndpointId) {
+        let word = uct.envelope().header;
         let (wire::ActiveWord { id, header_len, .. }, payload) = (transmute!(word), uct.payload());
         let whole =
             Arrival::whole(endpoint, Class::Active, word, payload.len() - header_len as usize);

@@ -7,11 +7,11 @@ use rucx_uct::SendBuffer;
 
 use super::condition::{Condition, ConditionArguments};
 use super::endpoint::Endpoint;
-use super::held::Storage;
+use super::held::Arrived;
 use super::message::Message;
 use super::operation::{Operation, kind};
 use super::worker::{Handler, Worker};
-use crate::raw::{ActiveHeader, MessageInfo, SendMode};
+use crate::raw::{ActiveHeader, SendMode};
 
 impl<M: Mode> Worker<M> {
     /// Has `handler` called, within [`progress`](Self::progress), with each active message for `id`.
@@ -22,9 +22,8 @@ impl<M: Mode> Worker<M> {
     ///
     /// [removed]: Self::remove_handler
     pub fn set_handler(&self, id: u16, mut handler: impl FnMut(Message<M>) + Storable<M>) {
-        let call = move |worker: &Self, storage, info: &MessageInfo| {
-            handler(Message::new(worker, storage, *info))
-        };
+        let call =
+            move |worker: &Self, arrived: Arrived<'_>| handler(Message::new(worker, arrived));
         // SAFETY: the closure holds only `handler`, which is `Storable<M>`, and the box is only
         // called and dropped.
         let handler: Handler<M> = unsafe { Stored::new(Box::new(call) as _) };
@@ -52,7 +51,7 @@ impl<M: Mode> Worker<M> {
                 state
                     .core
                     .message(message)
-                    .map(|info| Message::new(worker, Storage::Stored(message), info)),
+                    .map(|info| Message::new(worker, Arrived::Stored(&(message, info)))),
             )
         })
     }

@@ -3,13 +3,12 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
-use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
 use rucx_ucs::Result;
 use rucx_uct::{Span, SpanMut};
 
-use crate::raw::{Core, InPlace, MessageId, MessageInfo};
+use crate::raw::{Core, EndpointId, InPlace, MessageId, MessageInfo};
 
 /// The longest header of a message that is held in place.
 pub(super) const MAX_HELD_HEADER: usize = 256;
@@ -19,10 +18,9 @@ const SHORT_DATA: usize = 128;
 /// A message in the worker's memory.
 pub(super) type StoredMessage = (MessageId, MessageInfo);
 
-/// Who has a message's bytes.
-pub(super) enum Storage {
-    Stored(MessageId),
-    /// It was in its transport when its handler began.
+/// A message on the way to its handler. It fits in two registers.
+pub(super) enum Arrived<'a> {
+    Stored(&'a StoredMessage),
     InPlace(Arc<MessageCell>),
 }
 
@@ -37,23 +35,54 @@ pub(super) struct MessageCell {
 // SAFETY: only `HeldMessage::hold` writes the copies, while no message has the cell.
 unsafe impl Sync for MessageCell {}
 
+impl MessageCell {
+    #[inline(always)]
+    fn copies(&self) -> &Copies {
+        // SAFETY: see the implementation of `Sync`.
+        unsafe { &*self.copies.get() }
+    }
+
+    /// The message as it arrived.
+    #[inline(always)]
+    pub(super) fn message(&self) -> &InPlace {
+        &self.copies().message
+    }
+
+    #[inline(always)]
+    pub(super) fn header(&self) -> &[u8] {
+        &self.copies().header[..self.message().header_len]
+    }
+
+    /// The data, if it was short enough to be copied.
+    #[inline(always)]
+    pub(super) fn data(&self) -> Option<&[u8]> {
+        let Copies { data, message, has_data, .. } = self.copies();
+        data.get(..message.len).filter(|_| *has_data)
+    }
+}
+
 #[derive(Debug)]
 #[repr(C, align(64))]
 struct Copies {
     data: [u8; SHORT_DATA],
     header: [u8; MAX_HELD_HEADER],
+    message: InPlace,
+    has_data: bool,
 }
 
 impl Default for Copies {
     fn default() -> Self {
-        Self { data: [0; _], header: [0; _] }
+        let (endpoint, header) = (EndpointId::NONE, std::ptr::dangling());
+        let message = InPlace { endpoint, flags: 0, header, header_len: 0, len: 0 };
+        Self { data: [0; _], header: [0; _], message, has_data: false }
     }
 }
 
 /// The message that the worker holds in place, if any.
 #[derive(Debug)]
 pub struct HeldMessage {
-    message: Option<InPlace>,
+    /// Whether the message of `cell` is in place.
+    is_held: bool,
     cell: Arc<MessageCell>,
     /// A clone of `cell` from the last message. Reusing it spares atomic operations, which would
     /// wait for the stores of a reply.
@@ -66,46 +95,39 @@ impl HeldMessage {
     /// `alignment` is what the worker promises for data.
     pub(super) fn new(alignment: usize) -> Self {
         let copied_below = if alignment <= align_of::<Copies>() { SHORT_DATA + 1 } else { 0 };
-        Self { message: None, cell: Arc::default(), spare: None, copied_below }
+        Self { is_held: false, cell: Arc::default(), spare: None, copied_below }
     }
 
     #[inline(always)]
     pub(super) fn is_some(&self) -> bool {
-        self.message.is_some()
+        self.is_held
     }
 
-    /// Holds `message` in place. The description lacks data that has not been copied.
+    /// Holds `message` in place.
     ///
     /// # Safety
     ///
     /// The core must have left `message` in place, and nothing else may release it. Its header must
     /// be at most [`MAX_HELD_HEADER`] bytes long.
     #[inline(always)]
-    pub(super) unsafe fn hold(&mut self, message: InPlace) -> (Storage, MessageInfo) {
-        let InPlace { endpoint, flags, header_len, len, .. } = message;
-        self.message = Some(message);
+    pub(super) unsafe fn hold(&mut self, message: InPlace) -> Arc<MessageCell> {
+        self.is_held = true;
         let cell = self.spare.take().unwrap_or_else(|| self.cell.clone());
         // SAFETY: the message is in place. The last one to have this cell is gone, since storing
         // a message replaces the cell.
         let ((header, data), copies) = unsafe { (message.parts(), &mut *cell.copies.get()) };
+        (copies.message, copies.has_data) = (message, data.len() < self.copied_below);
+        _ = copies.has_data && SpanMut::from(&mut copies.data).try_copy_from(data);
         _ = header.is_empty() || SpanMut::from(&mut copies.header).try_copy_from(header);
-        let is_copied =
-            len < self.copied_below && SpanMut::from(&mut copies.data).try_copy_from(data);
-        let (header, data) =
-            (NonNull::from(&copies.header).cast(), NonNull::from(&copies.data).cast());
-        let (data, headroom_end) = (is_copied.then_some(data), data);
-        (
-            Storage::InPlace(cell),
-            MessageInfo { endpoint, flags, header, header_len, data, len, headroom_end },
-        )
+        cell
     }
 
     /// The data of the cell's message, if that is still in place.
     #[inline(always)]
     pub(super) fn data(&self, cell: &Arc<MessageCell>) -> Option<Span<'_>> {
-        let message = self.message.filter(|_| Arc::ptr_eq(cell, &self.cell))?;
-        // SAFETY: releasing it needs `&mut self`.
-        Some(unsafe { message.parts() }.1)
+        // SAFETY: storing a message replaces the cell, and releasing it takes the handle's. Both
+        // need `&mut self`.
+        Arc::ptr_eq(cell, &self.cell).then(|| unsafe { cell.message().parts() }.1)
     }
 
     /// Releases the cell's message, whose handle is gone. If that has been stored, this returns
@@ -119,7 +141,7 @@ impl HeldMessage {
         if !Arc::ptr_eq(&cell, &self.cell) {
             return Some(cell);
         }
-        self.message = None;
+        self.is_held = false;
         // This only spares the drop code: `hold` has taken the spare.
         std::mem::forget(self.spare.replace(cell));
         core.release_in_place();
@@ -146,11 +168,12 @@ impl HeldMessage {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn store_now(&mut self, core: &mut Core) {
-        let Some(message) = self.message.take() else { return };
+        self.is_held = false;
         // SAFETY: `hold`'s caller has promised that it is in place.
-        let stored = unsafe { core.store_in_place(message) };
+        let stored = unsafe { core.store_in_place(*self.cell.message()) };
         let stored = stored.and_then(|id| Ok((id, core.message(id)?)));
         std::mem::take(&mut self.cell).stored.get_or_init(|| stored);
     }

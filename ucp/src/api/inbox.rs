@@ -53,12 +53,10 @@ impl<H> Inbox<H> {
         self.unhandled.get_mut(&id)?.pop_front()
     }
 
-    /// Whether a message for `id` that arrives now can go straight to its handler.
+    /// As [`begin_call`](Self::begin_call), if a message that arrives now can go straight to its handler.
     #[inline(always)]
-    pub(super) fn can_call_now(&self, id: u16) -> bool {
-        self.due.is_empty()
-            && !self.is_running
-            && matches!(self.handlers.get(usize::from(id)), Some(Slot::Set(Some(_))))
+    pub(super) fn begin_call_now(&mut self, id: u16) -> Option<H> {
+        if self.due.is_empty() && !self.is_running { self.begin_call(id) } else { None }
     }
 
     /// The next message that is due, with its id, unless a handler is running.
@@ -67,23 +65,22 @@ impl<H> Inbox<H> {
         if self.is_running { None } else { self.due.pop_front() }
     }
 
-    /// Takes out the handler for a message that is due. It must be [put back](Self::end_call).
+    /// Takes out the handler for `id`, if it has one. It must be [put back](Self::end_call).
     #[inline(always)]
-    pub(super) fn begin_call(&mut self, id: u16) -> H {
+    pub(super) fn begin_call(&mut self, id: u16) -> Option<H> {
+        let Slot::Set(handler) = self.handlers.get_mut(usize::from(id))? else { return None };
+        let handler = handler.take()?;
         self.is_running = true;
-        match self.handlers.get_mut(usize::from(id)) {
-            Some(Slot::Set(handler)) => handler.take(),
-            _ => None,
-        }
-        .expect("only a message with a handler is due")
+        Some(handler)
     }
 
-    /// Takes `handler` back, unless it has been replaced or removed meanwhile.
+    /// Takes `handler` back, or returns it if it has been replaced or removed meanwhile.
     #[inline(always)]
-    pub(super) fn end_call(&mut self, id: u16, handler: &mut Option<H>) {
+    pub(super) fn end_call(&mut self, id: u16, handler: H) -> Option<H> {
         self.is_running = false;
-        if let Some(Slot::Set(slot @ None)) = self.handlers.get_mut(usize::from(id)) {
-            std::mem::swap(slot, handler);
+        match self.handlers.get_mut(usize::from(id)) {
+            Some(Slot::Set(slot @ None)) => slot.replace(handler),
+            _ => Some(handler),
         }
     }
 

@@ -10,7 +10,7 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{RecvBuffer, Span, SpanMut};
 
 use super::endpoint::Endpoint;
-use super::held::{HeldMessage, MessageCell, Storage, StoredMessage};
+use super::held::{Arrived, HeldMessage, MessageCell, StoredMessage};
 use super::operation::{Operation, kind};
 use super::worker::{State, Worker};
 use crate::raw::{Core, Data, MessageId, MessageInfo, Outcome, Posted};
@@ -20,24 +20,35 @@ use crate::raw::{Core, Data, MessageId, MessageInfo, Outcome, Posted};
 pub struct Message<M: Mode = Local> {
     endpoint: Endpoint<M>,
     storage: ManuallyDrop<Storage>,
-    info: MessageInfo,
+}
+
+/// Who has a message's bytes.
+enum Storage {
+    Stored(StoredMessage),
+    /// It was in its transport when its handler began.
+    InPlace(Arc<MessageCell>),
 }
 
 impl<M: Mode> Message<M> {
     #[inline(always)]
-    pub(super) fn new(worker: &Worker<M>, storage: Storage, info: MessageInfo) -> Self {
-        Self {
-            endpoint: Endpoint::lent(worker, info.endpoint),
-            storage: ManuallyDrop::new(storage),
-            info,
-        }
+    pub(super) fn new(worker: &Worker<M>, arrived: Arrived<'_>) -> Self {
+        let (endpoint, storage) = match arrived {
+            Arrived::Stored(stored) => (stored.1.endpoint, Storage::Stored(*stored)),
+            Arrived::InPlace(cell) => (cell.message().endpoint, Storage::InPlace(cell)),
+        };
+        Self { endpoint: Endpoint::lent(worker, endpoint), storage: ManuallyDrop::new(storage) }
     }
 
     /// The header.
     #[inline]
     pub fn header(&self) -> &[u8] {
-        // SAFETY: the core, or the cell, keeps these bytes unchanged until `drop`.
-        unsafe { slice::from_raw_parts(self.info.header.as_ptr(), self.info.header_len) }
+        match &*self.storage {
+            // SAFETY: the core keeps these bytes unchanged until `drop`.
+            Storage::Stored((_, info)) => unsafe {
+                slice::from_raw_parts(info.header.as_ptr(), info.header_len)
+            },
+            Storage::InPlace(cell) => cell.header(),
+        }
     }
 
     /// The data, unless it is still with the sender, where [`recv`](Self::recv) gets it.
@@ -47,24 +58,30 @@ impl<M: Mode> Message<M> {
     /// the connection ends, this returns `None`, and those two give the error.
     #[inline]
     pub fn data(&self) -> Option<&[u8]> {
-        let data = match (self.info.data, &*self.storage) {
-            (None, Storage::InPlace(cell)) => store(self.worker(), cell).as_ref().ok()?.1.data,
-            (data, _) => data,
+        let (_, info) = match &*self.storage {
+            Storage::Stored(stored) => stored,
+            Storage::InPlace(cell) => match cell.data() {
+                Some(data) => return Some(data),
+                None => store(self.worker(), cell).as_ref().ok()?,
+            },
         };
         // SAFETY: as for the header.
-        data.map(|data| unsafe { slice::from_raw_parts(data.as_ptr(), self.info.len) })
+        info.data.map(|data| unsafe { slice::from_raw_parts(data.as_ptr(), info.len) })
     }
 
     /// Whether the data has come with the header. If not, [`recv`](Self::recv) gets it.
     #[inline]
     pub fn has_data(&self) -> bool {
-        self.info.data.is_some() || matches!(*self.storage, Storage::InPlace(_))
+        !matches!(*self.storage, Storage::Stored((_, MessageInfo { data: None, .. })))
     }
 
     /// The length of the data, wherever it is.
     #[inline]
     pub fn data_len(&self) -> usize {
-        self.info.len
+        match &*self.storage {
+            Storage::Stored((_, info)) => info.len,
+            Storage::InPlace(cell) => cell.message().len,
+        }
     }
 
     /// Fills `destination` from the data, starting at `offset`. The message must
@@ -72,14 +89,24 @@ impl<M: Mode> Message<M> {
     #[inline(always)]
     pub fn read<'a>(&self, offset: usize, destination: impl Into<SpanMut<'a>>) -> Result<()> {
         let mut destination = destination.into();
-        if let (None, Storage::InPlace(cell)) = (self.info.data, &*self.storage) {
-            if let Some(data) = self.worker().lock().held.data(cell) {
-                return destination.copy_from(data.slice(offset, destination.len())?);
+        let len = destination.len();
+        if let Storage::InPlace(cell) = &*self.storage {
+            if let Some(data) = cell.data() {
+                return destination.copy_from(Span::from(data).slice(offset, len)?);
             }
+            if let Some(data) = self.worker().lock().held.data(cell) {
+                return destination.copy_from(data.slice(offset, len)?);
+            }
+        }
+        destination.copy_from(Span::from(self.stored_data()?).slice(offset, len)?)
+    }
+
+    #[inline(never)]
+    fn stored_data(&self) -> Result<&[u8]> {
+        if let Storage::InPlace(cell) = &*self.storage {
             store(self.worker(), cell).clone()?;
         }
-        let data = Span::from(self.data().ok_or_else(still_with_sender)?);
-        destination.copy_from(data.slice(offset, destination.len())?)
+        self.data().ok_or_else(still_with_sender)
     }
 
     #[inline(always)]
@@ -110,11 +137,14 @@ impl<M: Mode> Message<M> {
         mut data: Data,
     ) -> Result<Posted> {
         let id = match &*self.storage {
-            Storage::Stored(id) => *id,
+            Storage::Stored((id, _)) => *id,
             Storage::InPlace(cell) => {
                 // SAFETY: the caller has lent `data` for writing.
                 if held.data(cell).is_some_and(|source| unsafe { data.try_write(0, source) }) {
-                    return Ok(Posted::Done(Outcome { len: self.info.len, ..Outcome::default() }));
+                    return Ok(Posted::Done(Outcome {
+                        len: self.data_len(),
+                        ..Outcome::default()
+                    }));
                 }
                 held.stored(core, cell).clone()?.0
             }
@@ -153,7 +183,7 @@ impl<M: Mode> Drop for Message<M> {
         }
         // SAFETY: it is not used again.
         match unsafe { ManuallyDrop::take(&mut self.storage) } {
-            Storage::Stored(id) => release(worker, id),
+            Storage::Stored((id, _)) => release(worker, id),
             Storage::InPlace(cell) => {
                 let mut state = worker.lock();
                 let State { core, held, .. } = &mut *state;
@@ -181,7 +211,7 @@ fn release_stored<M: Mode>(worker: &Worker<M>, cell: Arc<MessageCell>) {
 impl<M: Mode> fmt::Debug for Message<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (f.debug_struct("Message").field("header", &self.header()))
-            .field("data_len", &self.info.len)
+            .field("data_len", &self.data_len())
             .finish_non_exhaustive()
     }
 }

@@ -1,7 +1,7 @@
 //! Non-blocking operations on borrowed buffers.
 #![allow(unsafe_code)]
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
@@ -28,6 +28,8 @@ type RequestIds = SmallVec<[RequestId; 64]>;
 struct ScopeRequests<'env, M: Mode> {
     worker: &'env Worker<M>,
     requests: RefCell<RequestIds>,
+    /// How many of those have not given their results.
+    unclaimed: Cell<usize>,
     /// The first error among the requests that had ended when they were dropped.
     first_error: RefCell<Option<Error>>,
     /// The buffers of the dropped requests that were still in flight. They are freed after those
@@ -51,7 +53,37 @@ trait ErasedBuffer {}
 impl<T> ErasedBuffer for T {}
 
 impl<M: Mode> Drop for ScopeRequests<'_, M> {
+    #[inline(always)]
     fn drop(&mut self) {
+        if self.unclaimed.get() > 0 || !self.receives.get_mut().is_empty() {
+            self.give_up_all();
+        }
+    }
+}
+
+impl<M: Mode> ScopeRequests<'_, M> {
+    /// Waits for the requests that have not given their results, up to the first error.
+    #[inline(never)]
+    fn finish_all(&self, mut deadline: Deadline) -> Result<()> {
+        for &id in self.requests.borrow().iter() {
+            if self.worker.lock().core.has_request(id) {
+                deadline = deadline.start();
+                let mut keep = |outcome: Outcome| {
+                    if outcome.receipt.is_some() {
+                        self.received.borrow_mut().push((id, outcome));
+                    }
+                };
+                let mut outcome = finish(self.worker, id, deadline, &mut keep);
+                outcome.error.take().map_or(Ok(()), Err)?;
+                keep(outcome);
+            }
+        }
+        self.unclaimed.set(0);
+        Ok(())
+    }
+
+    #[cold]
+    fn give_up_all(&mut self) {
         let mut outcomes = FxHashMap::from_iter(self.received.take());
         for id in self.requests.take() {
             let outcome = give_up(self.worker, id, Status::Canceled.into());
@@ -114,10 +146,11 @@ impl<M: Mode> Worker<M> {
         deadline: impl Into<Deadline>,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, M>) -> Result<T>,
     ) -> Result<T> {
-        let mut deadline = deadline.into();
-        let pending = ScopeRequests {
+        let deadline = deadline.into();
+        let mut pending = ScopeRequests {
             worker: self,
             requests: RefCell::default(),
+            unclaimed: Cell::new(0),
             first_error: RefCell::default(),
             buffers: RefCell::default(),
             receives: RefCell::default(),
@@ -125,20 +158,10 @@ impl<M: Mode> Worker<M> {
         };
         let value = body(&Scope { pending: &pending, invariant: PhantomData })?;
         pending.first_error.take().map_or(Ok(()), Err)?;
-        for &id in pending.requests.borrow().iter() {
-            if self.lock().core.has_request(id) {
-                deadline = deadline.start();
-                let mut keep = |outcome: Outcome| {
-                    if outcome.receipt.is_some() {
-                        pending.received.borrow_mut().push((id, outcome));
-                    }
-                };
-                let mut outcome = finish(self, id, deadline, &mut keep);
-                outcome.error.take().map_or(Ok(()), Err)?;
-                keep(outcome);
-            }
+        if pending.unclaimed.get() > 0 {
+            pending.finish_all(deadline)?;
         }
-        drop((pending.requests.take(), pending.received.take(), pending.receives.take()));
+        pending.receives.get_mut().clear();
         Ok(value)
     }
 }
@@ -164,8 +187,9 @@ impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
 }
 
 impl<'env, M: Mode> ScopeRequests<'env, M> {
-    #[inline(never)]
+    #[inline(always)]
     fn add(&self, id: RequestId) {
+        self.unclaimed.update(|count| count + 1);
         let mut requests = self.requests.borrow_mut();
         if requests.len() == requests.capacity() {
             self.make_room(&mut requests);
@@ -237,8 +261,11 @@ impl<T, B: Operand, M: Mode> Scoped<'_, '_, T, B, M> {
     /// As [`Request::wait`].
     #[inline(always)]
     pub fn wait(self, deadline: impl Into<Deadline>) -> B::With<T> {
-        let deadline = deadline.into();
-        ManuallyDrop::new(self).request.wait_in_place(deadline)
+        let (deadline, mut this) = (deadline.into(), ManuallyDrop::new(self));
+        let (was_listed, unclaimed) = (this.request.in_core().is_some(), &this.pending.unclaimed);
+        let result = this.request.wait_in_place(deadline);
+        unclaimed.update(|count| count - usize::from(was_listed));
+        result
     }
 
     /// As [`Request::cancel`].

@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::pin::pin;
 use std::sync::Arc;
@@ -15,9 +16,9 @@ use rucx_ucs::{Callback, Deadline, Error, Result, Status, WaitStep, Waiter};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::held::{HeldMessage, MAX_HELD_HEADER, Storage};
+use super::held::{Arrived, HeldMessage, MAX_HELD_HEADER};
 use super::inbox::Inbox;
-use crate::raw::{self, Core, Event, ListenerId, MessageInfo, RequestId};
+use crate::raw::{self, Core, Event, ListenerId, RequestId};
 use crate::wireup::listen::BACKLOG;
 use crate::{Address, Context, Signaller, WorkerOptions};
 
@@ -52,9 +53,9 @@ pub(super) enum OnCompletion<M: Mode> {
 }
 
 /// A handler of active messages.
-pub(super) type Handler<M> = Stored<M, dyn FnMut(&Worker<M>, Storage, &MessageInfo)>;
+pub(super) type Handler<M> = Stored<M, dyn FnMut(&Worker<M>, Arrived<'_>)>;
 
-/// A handler at work. Dropping this puts it back, also if it panicked.
+/// A handler at work. It is dropped only if the handler panics, and then puts that back.
 struct Running<'a, M: Mode> {
     worker: &'a Worker<M>,
     id: u16,
@@ -62,14 +63,9 @@ struct Running<'a, M: Mode> {
 }
 
 impl<M: Mode> Drop for Running<'_, M> {
-    #[inline(always)]
     fn drop(&mut self) {
-        let mut state = self.worker.lock();
-        state.store_held();
-        state.inbox.end_call(self.id, &mut self.handler);
-        if M::IS_SHARED {
-            // A thread may sleep until the handler has changed something.
-            state.core.wake_sleepers();
+        if let Some(handler) = self.handler.take() {
+            drop(self.worker.end_call(self.id, handler));
         }
     }
 }
@@ -187,21 +183,20 @@ impl<M: Mode> Worker<M> {
                 &mut work,
                 #[inline(always)]
                 |id, header_len| {
-                    (header_len <= MAX_HELD_HEADER && inbox.can_call_now(id)).then_some(id)
+                    if header_len > MAX_HELD_HEADER {
+                        return None;
+                    }
+                    Some((id, inbox.begin_call_now(id)?))
                 },
             );
-            let Some((id, message)) = found else { break };
+            let Some(((id, handler), message)) = found else { break };
+            // Unwinding has nothing to drop yet, so the handler stays in registers.
+            let handler = ManuallyDrop::new(handler);
             // SAFETY: the core has just left it in place, and its header is short enough.
-            let (storage, info) = unsafe { held.hold(message) };
-            let handler = inbox.begin_call(id);
+            let cell = unsafe { held.hold(message) };
             // Tasks are woken first, since the handler may wait for them, or panic.
             Self::unlock(state);
-            self.call(id, handler, storage, &info);
-            state = self.lock();
-            if M::IS_SHARED {
-                // Another thread may have begun the next handler.
-                state.store_held();
-            }
+            state = self.call(id, ManuallyDrop::into_inner(handler), Arrived::InPlace(cell));
         }
         if state.has_news() || state.inbox.is_due() { self.follow_up(state, work) } else { work }
     }
@@ -222,22 +217,42 @@ impl<M: Mode> Worker<M> {
 
     #[inline(always)]
     fn run_handlers(&self) {
-        loop {
-            let mut state = self.lock();
-            let Some((id, message)) = state.inbox.next_due() else { return };
+        let mut state = self.lock();
+        while let Some((id, message)) = state.inbox.next_due() {
             let Ok(info) = state.core.message(message) else { continue };
-            let handler = state.inbox.begin_call(id);
+            let handler = state.inbox.begin_call(id).expect("only a message with a handler is due");
             drop(state);
-            self.call(id, handler, Storage::Stored(message), &info);
+            state = self.call(id, handler, Arrived::Stored(&(message, info)));
         }
     }
 
+    /// Runs a handler, puts it back, and locks the state.
     #[inline(always)]
-    fn call(&self, id: u16, handler: Handler<M>, storage: Storage, info: &MessageInfo) {
-        let mut running = Running { worker: self, id, handler: Some(handler) };
-        if let Some(handler) = &mut running.handler {
-            handler(self, storage, info);
+    fn call(&self, id: u16, handler: Handler<M>, message: Arrived<'_>) -> M::Guard<'_, State<M>> {
+        let mut running = Running { worker: self, id, handler: None };
+        running.handler.insert(handler)(self, message);
+        let handler = ManuallyDrop::new(running).handler.take();
+        self.end_call(id, handler.expect("it has just been set"))
+    }
+
+    #[inline(always)]
+    fn end_call(&self, id: u16, handler: Handler<M>) -> M::Guard<'_, State<M>> {
+        let (handler, mut state) = (ManuallyDrop::new(handler), self.lock());
+        state.store_held();
+        if M::IS_SHARED {
+            // A thread may sleep until the handler has changed something.
+            state.core.wake_sleepers();
         }
+        let Some(replaced) = state.inbox.end_call(id, ManuallyDrop::into_inner(handler)) else {
+            return state;
+        };
+        std::hint::cold_path();
+        drop(state);
+        drop(replaced);
+        let mut state = self.lock();
+        // Another thread may have begun the next handler.
+        state.store_held();
+        state
     }
 
     /// Prepares to sleep until the worker's descriptor ([`AsFd`]) is readable.

@@ -85,6 +85,12 @@ pub(crate) unsafe fn writable(span: Span<'_>) -> SpanMut<'_> {
     unsafe { transmute(span) }
 }
 
+/// Where `len` bytes go at `offset` of a buffer, if they fit and take ordinary stores.
+#[inline(always)]
+pub(crate) fn room_in(buffer: Span<'_>, offset: usize, len: usize) -> Option<Span<'_>> {
+    buffer.get(offset, len).filter(|_| len < 4096 || buffer.len() < NEVER_STREAMED_BELOW)
+}
+
 fn room(bounce: &mut Vec<u8>, len: usize) -> &mut [u8] {
     if bounce.len() < len {
         bounce.resize(len, 0);
@@ -369,13 +375,15 @@ impl Data {
     /// As for `write`.
     #[inline(always)]
     pub(crate) unsafe fn try_write(&mut self, offset: usize, source: Span<'_>) -> bool {
-        if source.len() >= 4096 && self.len() >= NEVER_STREAMED_BELOW {
-            return false;
-        }
-        let room = self.as_host();
+        let room = self.room_for(offset, source.len());
         // SAFETY: the poster of the operation lent the memory for writing.
-        room.and_then(|span| span.get(offset, source.len()))
-            .is_some_and(|room| unsafe { writable(room) }.try_copy_from(source))
+        room.is_some_and(|room| unsafe { writable(room) }.try_copy_from(source))
+    }
+
+    /// Where `len` bytes go at `offset`, if they take just one ordinary copy to host memory.
+    #[inline(always)]
+    pub(crate) fn room_for(&self, offset: usize, len: usize) -> Option<Span<'static>> {
+        room_in(self.as_host()?, offset, len)
     }
 
     #[inline(never)]

@@ -35,16 +35,6 @@ impl<T: Default> Slots<T> {
         if self.is_full() {
             self.grow();
         }
-        self.insert_within_capacity(make)
-    }
-
-    /// As [`insert_with`](Self::insert_with), with no call.
-    ///
-    /// # Panics
-    ///
-    /// If the table [is full](Self::is_full).
-    #[inline(always)]
-    pub(crate) fn insert_within_capacity(&mut self, make: impl FnOnce() -> T) -> (Id, &mut T) {
         let id = u64::from(self.generation) << 32 | u64::from(self.vacant);
         let slot = &mut self.slots[self.vacant as usize];
         self.generation = self.generation.wrapping_add(2);

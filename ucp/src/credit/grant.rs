@@ -36,21 +36,15 @@ impl State {
         look: impl FnOnce(&mut Endpoint) -> T,
     ) -> Option<T> {
         let endpoint = self.endpoints.get_mut(id.0)?;
-        endpoint.counters.messages_received += 1;
         let seen = look(endpoint);
-        endpoint.counters.bytes_received =
-            endpoint.counters.bytes_received.wrapping_add(len as u64);
-        if (endpoint.rx_credits.charge(cost) || endpoint.assembly.is_some())
-            && !self.review_charge(uct, id, cost)
-        {
-            return None;
-        }
-        Some(seen)
+        (!endpoint.charge(cost, len) || self.review_charge(uct, id, cost)).then_some(seen)
     }
 
+    /// Grants credit after [`Endpoint::charge`] has asked for a review. False means that the message
+    /// broke the protocol, which has ended the connection.
     #[cold]
     #[inline(never)]
-    fn review_charge(&mut self, uct: &mut Uct, id: EndpointId, cost: usize) -> bool {
+    pub(crate) fn review_charge(&mut self, uct: &mut Uct, id: EndpointId, cost: usize) -> bool {
         let violation = match self.endpoints.get(id.0) {
             Some(endpoint) if endpoint.assembly.is_some() => {
                 "a new message before the previous one's last fragment"

@@ -331,9 +331,9 @@ impl State {
             let parent = self.store.messages.get_mut(MessageId::from_bits(receipt.source).0);
             return parent.into_iter().for_each(|parent| parent.copy = message);
         }
-        match self.expected.take(tag, endpoint.to_bits()) {
+        match self.take_receive(tag, endpoint) {
             Some(id) => {
-                self.bind_to_descriptor(uct, RequestId(id), message);
+                self.bind_to_descriptor(uct, id, message);
                 self.free_unless_awaited(message);
             }
             None => self.unexpected.insert(message.0, tag, endpoint.to_bits(), receipt.order()),

@@ -71,8 +71,8 @@ impl State {
         let name = self.endpoints.get(endpoint.0).filter(|it| it.is_traced).map(|owner| {
             self.traces.arrived(owner, Envelope { is_tagged, word, len: start.len, is_rndv })
         });
-        let matched = is_tagged.then(|| self.expected.take(word, endpoint.to_bits())).flatten();
-        let destination = if let Some(id) = matched.map(RequestId) {
+        let matched = is_tagged.then(|| self.take_receive(word, endpoint)).flatten();
+        let destination = if let Some(id) = matched {
             name.into_iter().for_each(|name| self.traces.matched(id, name));
             self.attach(id, endpoint, word, start.len, receipt);
             if is_rndv {

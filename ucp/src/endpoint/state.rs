@@ -171,6 +171,15 @@ impl Endpoint {
         }
     }
 
+    /// Accounts for the arrival of such a message, and says whether its charge must be reviewed.
+    #[inline(always)]
+    #[must_use]
+    pub(crate) fn charge(&mut self, cost: usize, len: usize) -> bool {
+        self.counters.messages_received += 1;
+        self.counters.bytes_received = self.counters.bytes_received.wrapping_add(len as u64);
+        self.rx_credits.charge(cost) || self.assembly.is_some()
+    }
+
     /// Puts a request at the end of the queue of messages.
     pub(crate) fn enqueue_message(&mut self, id: RequestId) {
         self.last_serial += 1;

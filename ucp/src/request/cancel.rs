@@ -8,6 +8,7 @@ use super::record::{CompletionTarget, Purpose, Role, Stage};
 use crate::buffer::data::Data;
 use crate::endpoint::control::Control;
 use crate::ids::RequestId;
+use crate::tag::posted::identify;
 use crate::wire;
 use crate::worker::state::{Core, State};
 
@@ -104,7 +105,7 @@ impl State {
             }
         }
         if stage == Stage::Posted {
-            self.expected.remove(id.0);
+            self.expected.remove(id.0.into(), identify(&mut self.requests));
         }
         if let Some(owner) = self.endpoints.get_mut(endpoint.0) {
             owner.dequeue(id, stage, role);

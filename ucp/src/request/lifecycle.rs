@@ -57,7 +57,7 @@ impl Core {
 
     /// Whether any request is in flight, or has an outcome that has not been taken. It walks their table.
     pub fn has_requests(&self) -> bool {
-        self.state.requests.len() > 0
+        !self.state.expected.is_empty() || self.state.requests.len() > 0
     }
 
     /// Whether the request exists: it is in flight, or its outcome has not been taken.
@@ -90,7 +90,9 @@ impl Core {
     #[inline(always)]
     pub unsafe fn complete_into(&mut self, id: RequestId, record: std::ptr::NonNull<Completion>) {
         // SAFETY: passed on to the caller. A request completes once.
-        let target = CompletionTarget::Recorded(unsafe { CompletionPtr::new(record) });
+        let record = unsafe { CompletionPtr::new(record) };
+        record.set_request(id);
+        let target = CompletionTarget::Recorded(record);
         match self.state.requests.live(id) {
             Some(request) => request.target = target,
             None => self.state.notify(id, target),

@@ -34,18 +34,6 @@ impl Requests {
         RequestId(self.slots.insert_with(make).0)
     }
 
-    /// Whether the next request needs a new slot.
-    #[inline(always)]
-    pub(crate) fn is_full(&self) -> bool {
-        self.slots.is_full()
-    }
-
-    /// As [`Slots::insert_within_capacity`].
-    #[inline(always)]
-    pub(crate) fn insert_within_capacity(&mut self, make: impl FnOnce() -> Request) -> RequestId {
-        RequestId(self.slots.insert_within_capacity(make).0)
-    }
-
     /// The request, whether or not it has completed.
     #[inline(always)]
     pub(crate) fn get(&self, id: RequestId) -> Option<&Request> {

@@ -69,6 +69,6 @@ impl State {
             (owner.requests, request.endpoint) = (owner.requests + 1, selector.source);
             self.requests.list_under(selector.source, id);
         }
-        self.expected.post(id.0, selector.pattern());
+        self.expected.post(id.0.into(), selector.pattern());
     }
 }

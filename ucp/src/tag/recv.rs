@@ -4,11 +4,12 @@
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-use rucx_ucs::Result;
+use rucx_ucs::{Result, Status};
 use rucx_uct::{Core as Uct, HostSpan, Span};
 
+use super::posted::{PostedReceive, identify};
 use super::selector::Selector;
-use crate::buffer::data::Data;
+use crate::buffer::data::{Data, room_in, writable};
 use crate::descriptor::record::{Arrival, Class};
 use crate::ids::{EndpointId, MessageId, RequestId};
 use crate::info::TagInfo;
@@ -49,8 +50,7 @@ impl Core {
     /// [`tag_recv`](Self::tag_recv), which makes room.
     #[inline(always)]
     pub fn has_room_for_recv(&self) -> bool {
-        let State { requests, expected, refuses_to_queue, .. } = &self.state;
-        !requests.is_full() && !expected.is_full() && !refuses_to_queue
+        !self.state.expected.is_full() && !self.state.refuses_to_queue
     }
 
     /// The second half of [`tag_recv`](Self::tag_recv), for a receive from anyone for which
@@ -68,17 +68,38 @@ impl Core {
     pub unsafe fn post_recv_into(
         &mut self,
         (tag, mask): (u64, u64),
-        buffer: Span<'_>,
+        buffer: HostSpan<'static>,
         record: NonNull<Completion>,
-    ) -> RequestId {
-        // SAFETY: passed on to the caller. A request completes once.
-        let target = CompletionTarget::Recorded(unsafe { CompletionPtr::new(record) });
-        let id = self.state.requests.insert_within_capacity(
-            #[inline(always)]
-            || Request { target, ..posted_receive(EndpointId::NONE, Data::contiguous(buffer)) },
-        );
-        self.state.expected.post_within_capacity(id.0, Selector::masked(tag, mask).pattern());
-        id
+    ) {
+        // SAFETY: passed on to the caller. A receive completes once.
+        let record = unsafe { CompletionPtr::new(record) };
+        let (receive, pattern) =
+            (PostedReceive::Record(record, buffer), Selector::masked(tag, mask).pattern());
+        self.state.expected.post_within_capacity(receive, pattern);
+        record.set_request(RequestId::NONE);
+    }
+
+    /// As [`cancel_receive`](Self::cancel_receive), for the operation whose outcome goes into `record`.
+    ///
+    /// # Safety
+    ///
+    /// The record must have been lent to this core, and must not have come out yet.
+    pub unsafe fn cancel_recorded_receive(&mut self, record: NonNull<Completion>) {
+        // SAFETY: passed on to the caller. Both ways of lending a record set its request.
+        let (record, id) = unsafe {
+            let record = CompletionPtr::new(record);
+            (record, record.request())
+        };
+        if id == RequestId::NONE {
+            let State { expected, requests, .. } = &mut self.state;
+            let wanted = PostedReceive::Record(record, HostSpan::default());
+            if expected.remove(wanted, identify(requests)).is_some() {
+                self.state.completed.push(record, 0, 0, Some(Status::Canceled.into()));
+                self.state.activity = true;
+            }
+            return;
+        }
+        self.cancel_receive(id);
     }
 
     #[inline(always)]
@@ -94,9 +115,9 @@ impl Core {
         let id = self.state.add_request_with(
             source,
             #[inline(always)]
-            move || posted_receive(source, ManuallyDrop::into_inner(data)),
+            move || Request::new(source, Role::Recv, Stage::Posted, ManuallyDrop::into_inner(data)),
         );
-        self.state.expected.post(id.0, selector.pattern());
+        self.state.expected.post(id.0.into(), selector.pattern());
         Ok(id)
     }
 
@@ -118,9 +139,14 @@ impl Core {
     }
 }
 
+/// # Safety
+///
+/// `room` must be host memory for all of `payload`, and lent for writing.
 #[inline(always)]
-fn posted_receive(source: EndpointId, data: Data) -> Request {
-    Request::new(source, Role::Recv, Stage::Posted, data)
+unsafe fn copy(payload: Span<'_>, room: Span<'_>) {
+    // SAFETY: passed on to the caller.
+    let is_copied = unsafe { writable(room) }.try_copy_from(payload);
+    debug_assert!(is_copied);
 }
 
 impl State {
@@ -133,42 +159,96 @@ impl State {
         }
     }
 
-    /// A whole tagged message.
+    /// Handles the tagged message that is being delivered, which is whole and has been charged.
+    /// Every call on its way is a tail call, so that it saves no registers.
     #[inline(never)]
-    pub(crate) fn on_tag(
+    pub(crate) fn on_tag(&mut self, uct: &mut Uct, endpoint: EndpointId, is_dialled: bool) {
+        match self.expected.take_oldest(uct.envelope().header, endpoint.to_bits()) {
+            Some(receive) => self.fill_receive(uct, endpoint, is_dialled, receive),
+            None if self.expected.is_empty() => self.keep_tag(uct, endpoint, is_dialled),
+            None => self.match_later(uct, endpoint, is_dialled),
+        }
+    }
+
+    #[inline(never)]
+    fn match_later(&mut self, uct: &mut Uct, endpoint: EndpointId, is_dialled: bool) {
+        match self.expected.take(
+            uct.envelope().header,
+            endpoint.to_bits(),
+            identify(&mut self.requests),
+        ) {
+            Some(receive) => self.fill_receive(uct, endpoint, is_dialled, receive),
+            None => self.keep_tag(uct, endpoint, is_dialled),
+        }
+    }
+
+    /// Removes the oldest receive that accepts a message.
+    pub(crate) fn take_receive(&mut self, tag: u64, source: EndpointId) -> Option<RequestId> {
+        let receive = self.expected.take(tag, source.to_bits(), identify(&mut self.requests))?;
+        Some(receive.into_request(&mut self.requests))
+    }
+
+    /// Gives the message that is being delivered to the receive that it has matched.
+    #[inline(always)]
+    fn fill_receive(
         &mut self,
         uct: &mut Uct,
         endpoint: EndpointId,
-        tag: u64,
-        payload: HostSpan<'_>,
+        is_dialled: bool,
+        receive: PostedReceive,
     ) {
-        let (payload, len) = (payload.span(), payload.span().len());
-        let Some(is_dialled) = self.charge(uct, endpoint, (len, len), |it| it.pairing.is_dialled())
-        else {
-            return;
-        };
-        let Some(id) = self.expected.take(tag, endpoint.to_bits()).map(RequestId) else {
-            return self.keep_tag(uct, endpoint, tag, is_dialled);
-        };
         self.pause_if_none_posted(uct);
-        let Some(request) = self.requests.get_mut(id) else { return };
-        // SAFETY: the matcher holds only receives that have not completed.
-        let is_written = unsafe { request.data.try_write(0, payload) };
-        let (tied_to, target) = (request.endpoint, request.target);
-        // A record takes the outcome at once, and has no receipt.
-        if !(is_written && matches!(target, CompletionTarget::Recorded(_))) {
-            let receipt = Receipt::tagged(endpoint, is_dialled, &mut self.arrivals);
-            (request.word, request.len, request.receipt) = (tag, len, receipt);
+        match receive {
+            PostedReceive::Request(id) => self.fill_request(uct, endpoint, is_dialled, id),
+            PostedReceive::Record(record, buffer) => {
+                let (tag, payload) = (uct.envelope().header, uct.payload());
+                let Some(room) = room_in(buffer.span(), 0, payload.len()) else {
+                    return self.unpack_into_record(uct, record, buffer);
+                };
+                self.completed.push(record, tag, payload.len(), None);
+                // SAFETY: it is a receive's buffer, and the caller has yet to learn of its end.
+                unsafe { copy(payload, room) };
+            }
         }
-        if !is_written {
-            return self.unpack_tag(uct, id);
-        }
-        request.stage = Stage::Done;
-        self.report(id, tied_to, target, Some((tag, len)));
     }
 
-    /// Gives the message that is being delivered to a receive that needs more than one copy.
+    #[inline(never)]
+    fn fill_request(
+        &mut self,
+        uct: &mut Uct,
+        endpoint: EndpointId,
+        is_dialled: bool,
+        id: RequestId,
+    ) {
+        let Some(request) = self.requests.get_mut(id) else { return };
+        let (tag, payload) = (uct.envelope().header, uct.payload());
+        let receipt = Receipt::tagged(endpoint, is_dialled, &mut self.arrivals);
+        (request.word, request.len, request.receipt) = (tag, payload.len(), receipt);
+        let room = request.data.room_for(0, payload.len());
+        let (Some(room), CompletionTarget::Kept, EndpointId::NONE) =
+            (room, request.target, request.endpoint)
+        else {
+            return self.unpack_tag(uct, id);
+        };
+        request.stage = Stage::Done;
+        // SAFETY: as in `fill_receive`.
+        unsafe { copy(payload, room) };
+    }
+
     #[cold]
+    #[inline(never)]
+    fn unpack_into_record(
+        &mut self,
+        uct: &mut Uct,
+        record: CompletionPtr,
+        buffer: HostSpan<'static>,
+    ) {
+        let id = PostedReceive::Record(record, buffer).into_request(&mut self.requests);
+        // A record has no receipt, so it does not matter where the message came from.
+        self.fill_request(uct, EndpointId::NONE, false, id);
+    }
+
+    /// Fills a receive that needs more than one copy, or whose completion has more to do.
     #[inline(never)]
     fn unpack_tag(&mut self, uct: &Uct, id: RequestId) {
         let Some(request) = self.requests.live(id) else { return };
@@ -189,7 +269,8 @@ impl State {
 
     /// Stores the tagged message that is being delivered.
     #[inline(never)]
-    fn keep_tag(&mut self, uct: &mut Uct, endpoint: EndpointId, tag: u64, is_dialled: bool) {
+    fn keep_tag(&mut self, uct: &mut Uct, endpoint: EndpointId, is_dialled: bool) {
+        let tag = uct.envelope().header;
         let (payload, receipt) =
             (uct.payload(), Receipt::tagged(endpoint, is_dialled, &mut self.arrivals));
         match self.add_descriptor(Arrival::whole(endpoint, Class::Tagged, tag, payload.len())) {

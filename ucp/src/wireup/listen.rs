@@ -2,7 +2,6 @@
 //! random pairing, after which both sides connect as they would by address.
 
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering;
 
 use rucx_ucs::net::{Credentials, Service};
 use rucx_ucs::wire::{put_block, random};
@@ -159,10 +158,6 @@ impl State {
     }
 
     pub(crate) fn handle_socket_events(&mut self, uct: &mut Uct) {
-        if !self.sockets.has_events() {
-            return;
-        }
-        self.sockets.inbox.is_waiting.swap(false, Ordering::SeqCst);
         let queue = std::mem::take(&mut *self.sockets.inbox.queue());
         for event in queue {
             match event {

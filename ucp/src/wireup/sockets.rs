@@ -1,7 +1,6 @@
 //! A worker's listeners and dials, and the events that the async context queues for them.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -28,7 +27,6 @@ pub(crate) enum SocketEvent {
 /// The queue of events from the async context to the worker.
 pub(crate) struct SocketEvents {
     queue: Mutex<Vec<SocketEvent>>,
-    pub(super) is_waiting: AtomicBool,
     /// The error for connection requests, while the worker admits no new peers.
     refusal: Mutex<Option<Error>>,
     signaller: Signaller,
@@ -45,8 +43,7 @@ impl SocketEvents {
 
     pub(crate) fn post(&self, event: SocketEvent) {
         self.queue().push(event);
-        self.is_waiting.store(true, Ordering::SeqCst);
-        self.signaller.signal();
+        self.signaller.notify();
     }
 }
 
@@ -60,16 +57,10 @@ impl Sockets {
     pub(crate) fn new(signaller: Signaller) -> Self {
         let inbox = Arc::new(SocketEvents {
             queue: Mutex::default(),
-            is_waiting: AtomicBool::new(false),
             refusal: Mutex::default(),
             signaller,
         });
         Self { inbox, listeners: Table::default(), dials: FxHashMap::default() }
-    }
-
-    #[inline(always)]
-    pub(crate) fn has_events(&self) -> bool {
-        self.inbox.is_waiting.load(Ordering::Relaxed)
     }
 
     /// A timer that tells an endpoint when `timeout`, or else the connect timeout, has passed.

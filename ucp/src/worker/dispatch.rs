@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use rucx_ucs::{Result, Status};
-use rucx_uct::{Core as Uct, EndpointId as LaneId, Envelope, Event};
+use rucx_uct::{Core as Uct, Envelope, Event};
 
 use super::protocol::{Incoming, Protocol};
 use super::state::State;
@@ -87,17 +87,17 @@ impl State {
         envelope: Envelope,
         handler_for: impl FnOnce(u16, usize) -> Option<H>,
     ) -> Option<(H, InPlace)> {
-        let Envelope { endpoint: lane, id: kind, header: word, len, resident, .. } = envelope;
-        let id = self.lanes.untraced_endpoint(lane);
-        // SAFETY: handlers read the payload before anything that could close its connection.
-        let payload = unsafe { unbound(uct.payload()) };
-        match kind {
-            _ if id == EndpointId::NONE => self.dispatch_traced(uct, lane, kind, word, len),
-            wire::TAG if resident == len => self.on_tag(uct, id, word, payload.as_host()?),
-            wire::ACTIVE if resident == len => {
-                return self.on_active(uct, id, word, payload, handler_for);
+        let id = self.lanes.untraced_endpoint(envelope.endpoint);
+        match self.endpoints.get_mut(id.0).filter(|_| envelope.resident == envelope.len) {
+            Some(owner) if envelope.id == wire::TAG => {
+                let (needs_review, is_dialled) =
+                    (owner.charge(envelope.len, envelope.len), owner.pairing.is_dialled());
+                if !needs_review || self.review_charge(uct, id, envelope.len) {
+                    self.on_tag(uct, id, is_dialled);
+                }
             }
-            _ => self.dispatch(uct, id, lane, kind, word, len),
+            Some(_) if envelope.id == wire::ACTIVE => return self.on_active(uct, id, handler_for),
+            _ => self.dispatch(uct),
         }
         None
     }
@@ -115,30 +115,17 @@ impl State {
             }
             Event::Completed { token, result } => self.on_completed(uct, token, result),
             Event::Disconnected { endpoint, error } => self.on_disconnected(uct, endpoint, error),
+            Event::Notified => (self.has_socket_events, self.has_deferred_work) = (true, true),
             _ => {}
         }
     }
 
-    /// Whole messages go to the eager protocol too, which logs their steps.
-    #[cold]
+    /// Hands the message that is being delivered to its protocol, and ends the connection if that
+    /// cannot handle it. Whole messages on a traced lane go to the eager protocol, which logs them.
     #[inline(never)]
-    fn dispatch_traced(&mut self, uct: &mut Uct, lane: LaneId, kind: u8, word: u64, len: usize) {
-        if let Some(id) = self.lanes.get(lane).map(|lane| lane.endpoint) {
-            self.dispatch(uct, id, lane, kind, word, len);
-        }
-    }
-
-    /// Hands a message to its protocol, and ends the connection if that cannot handle it.
-    #[inline(always)]
-    fn dispatch(
-        &mut self,
-        uct: &mut Uct,
-        id: EndpointId,
-        lane: LaneId,
-        kind: u8,
-        word: u64,
-        len: usize,
-    ) {
+    fn dispatch(&mut self, uct: &mut Uct) {
+        let Envelope { endpoint: lane, id: kind, header: word, len, .. } = uct.envelope();
+        let Some(id) = self.lanes.get(lane).map(|lane| lane.endpoint) else { return };
         // SAFETY: handlers read the payload before anything that could close its connection.
         let payload = unsafe { unbound(uct.payload()) };
         let handled = if payload.len() < len && kind != wire::DATA {

@@ -37,14 +37,14 @@ impl Core {
     #[inline(always)]
     pub fn poll(&mut self) -> bool {
         self.state.is_quiet = !self.uct.poll();
-        !self.state.is_quiet || self.state.has_deferred_work || self.state.sockets.has_events()
+        !self.state.is_quiet || self.state.has_deferred_work
     }
 
     /// Goes on with the round, and counts its steps in `work`.
     ///
     /// It stops early at an active message that can be left where it arrived, if `handler_for` gives
-    /// a handler for its id and the length of its header. That message is older than every event. Handle it, with the core free
-    /// for any call, and then [release](Self::release_in_place) it.
+    /// a handler for its id and the length of its header. That message is older than every event.
+    /// Handle it, with the core free for any call, and then [release](Self::release_in_place) it.
     #[inline(always)]
     pub fn deliver<H>(
         &mut self,
@@ -52,22 +52,23 @@ impl Core {
         mut handler_for: impl FnMut(u16, usize) -> Option<H>,
     ) -> Option<(H, InPlace)> {
         let Self { uct, state } = self;
-        state.activity = true;
         while let Some(delivery) = uct.next_delivery() {
             *work += 1;
             match delivery {
                 Delivery::Message(envelope) => {
                     if let Some(in_place) = state.on_envelope(uct, envelope, &mut handler_for) {
+                        state.activity = true;
                         return Some(in_place);
                     }
                 }
                 Delivery::Event(event) => state.on_event(uct, event),
             }
         }
-        if state.has_deferred_work || state.sockets.has_events() {
+        if state.has_deferred_work {
             state.do_deferred_work(uct);
         }
         uct.prepare_reply();
+        state.activity = true;
         *work = (*work).max(1);
         None
     }
@@ -143,7 +144,7 @@ impl Core {
     }
 
     fn is_idle(&self) -> bool {
-        !self.state.has_deferred_work && !self.state.sockets.has_events() && !self.has_events()
+        !self.state.has_deferred_work && !self.has_events()
     }
 }
 
@@ -163,7 +164,9 @@ impl State {
 
     #[inline(never)]
     fn do_deferred_work(&mut self, uct: &mut Uct) {
-        self.handle_socket_events(uct);
+        if std::mem::take(&mut self.has_socket_events) {
+            self.handle_socket_events(uct);
+        }
         if std::mem::take(&mut self.has_room) {
             self.review_throttled(uct);
         }

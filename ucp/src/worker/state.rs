@@ -28,6 +28,7 @@ use crate::request::table::Requests;
 use crate::rma::bound_keys::BoundKeys;
 use crate::rma::passive::{AtomicRepeats, AtomicResponder};
 use crate::tag::matcher::{Expected, Unexpected};
+use crate::tag::posted::PostedReceive;
 use crate::trace::Traces;
 use crate::wireup::dial_queue::DialQueue;
 use crate::wireup::pairing::Pairings;
@@ -46,7 +47,7 @@ pub(crate) struct State {
     pub(crate) requests: Requests,
     pub(crate) uct_ops: Table<UctOp>,
     pub(crate) uct_ops_by_request: OwnerIndex,
-    pub(crate) expected: Expected,
+    pub(crate) expected: Expected<PostedReceive>,
     pub(crate) unexpected: Unexpected,
     pub(crate) store: DescriptorStore,
     pub(crate) endpoints: Table<Endpoint>,
@@ -72,6 +73,8 @@ pub(crate) struct State {
     pub(crate) arrivals: u64,
     /// Whether `do_deferred_work` has work.
     pub(crate) has_deferred_work: bool,
+    /// Whether the async context has queued events in `sockets`.
+    pub(crate) has_socket_events: bool,
     /// Whether memory was freed since the throttled endpoints were last looked at.
     pub(crate) has_room: bool,
     /// Whether the last round of the transports found nothing.
@@ -137,6 +140,7 @@ impl Core {
             atomic_repeats: options.passive_targets.then(Box::default),
             arrivals: 0,
             has_deferred_work: false,
+            has_socket_events: false,
             has_room: false,
             is_quiet: true,
             activity: false,

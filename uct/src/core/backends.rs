@@ -27,6 +27,11 @@ impl Backends {
     }
 
     #[inline(always)]
+    pub(super) fn get(&mut self, index: usize) -> Option<&mut dyn Transport> {
+        Some(&mut **self.0.get_mut(index)?)
+    }
+
+    #[inline(always)]
     pub(super) fn of(&mut self, interface: InterfaceId) -> &mut dyn Transport {
         self.at(interface.0.index())
     }

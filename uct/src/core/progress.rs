@@ -1,6 +1,8 @@
 //! Progress: a round of polling on the interfaces, then the delivery of what it found.
 #![allow(unsafe_code)]
 
+use std::hint::cold_path;
+
 use rucx_ucs::{Error, Result, Status};
 
 use super::Core;
@@ -39,38 +41,36 @@ pub enum Delivery {
 pub(super) struct Round {
     /// Those that make progress.
     enabled: u64,
-    /// Those that have had an endpoint.
+    /// Those that have had an endpoint. Every round polls the enabled ones among them.
     used: u64,
-    /// Those that are in both sets. Every round polls them.
-    polled: u64,
     directions: [Directions; MAX_INTERFACES],
     /// Those that can hold a payload in place.
     holding: u64,
-    /// Those that the present round has yet to poll.
-    unpolled: u64,
-    /// The interface that is delivering, and how many more messages it may deliver in this round.
-    interface: usize,
-    budget: i32,
+    /// The turn of the first interface that every round polls, if there is one.
+    first: Turn,
+    turn: Turn,
     /// The rounds until the next full one.
     rounds_left: i32,
 }
 
+/// One interface's part in a round.
+#[derive(Clone, Copy, Default)]
+struct Turn {
+    /// The interfaces that the round has yet to poll after this one.
+    unpolled: u64,
+    /// How many more messages it may deliver.
+    budget: i32,
+    /// Its index, or `MAX_INTERFACES` if there is none.
+    interface: u16,
+    directions: Directions,
+    can_hold: bool,
+}
+
 impl Default for Round {
     fn default() -> Self {
-        let directions = [Directions::empty(); MAX_INTERFACES];
-        let [enabled, used, polled, holding, unpolled] = [0; _];
-        let (interface, budget, rounds_left) = (0, 0, 0);
-        Self {
-            enabled,
-            used,
-            polled,
-            directions,
-            holding,
-            unpolled,
-            interface,
-            budget,
-            rounds_left,
-        }
+        let (directions, turn) = ([Directions::empty(); MAX_INTERFACES], Turn::default());
+        let first = Turn { interface: MAX_INTERFACES as u16, ..turn };
+        Self { enabled: 0, used: 0, directions, holding: 0, first, turn, rounds_left: 0 }
     }
 }
 
@@ -86,15 +86,28 @@ impl Round {
     }
 
     pub(super) fn enable(&mut self, interface: InterfaceId, directions: Directions) {
-        let index = interface.0.index();
         assign(&mut self.enabled, interface, !directions.is_empty());
-        (self.directions[index], self.polled, self.budget) =
-            (directions, self.used & self.enabled, 0);
+        (self.directions[interface.0.index()], self.turn.budget) = (directions, 0);
+        self.first = self.first_of(self.used & self.enabled);
     }
 
     pub(super) fn note_use(&mut self, interface: InterfaceId) {
-        self.used |= 1 << interface.0.index();
-        self.polled = self.used & self.enabled;
+        assign(&mut self.used, interface, true);
+        self.first = self.first_of(self.used & self.enabled);
+    }
+
+    /// The turn of the first interface in a set.
+    #[inline(always)]
+    fn first_of(&self, set: u64) -> Turn {
+        let index = set.trailing_zeros() as usize;
+        let directions = self.directions.get(index).copied().unwrap_or_default();
+        Turn {
+            unpolled: set & set.wrapping_sub(1),
+            budget: if directions.contains(Directions::RECEIVE) { ROUND_BUDGET } else { 0 },
+            interface: index as u16,
+            directions,
+            can_hold: self.holding.unbounded_shr(index as u32) & 1 == 1,
+        }
     }
 }
 
@@ -134,8 +147,14 @@ impl Core {
             return self.begin_full_round();
         }
         self.events.current.phase = Phase::None;
-        self.round.unpolled = self.round.polled;
-        self.poll_interfaces()
+        let Turn { interface, directions, .. } = self.round.first;
+        if let Some(backend) = self.backends.get(interface.into())
+            && backend.progress(directions, &mut self.events)
+        {
+            self.round.turn = self.round.first;
+            return true;
+        }
+        self.poll_interfaces(self.round.first.unpolled)
     }
 
     /// The round's next message or event. A handler may start a round of its own, which ends this one.
@@ -144,25 +163,32 @@ impl Core {
         loop {
             if self.events.current.phase != Phase::Waiting {
                 self.events.current.phase = Phase::None;
-                if self.round.budget > 0 {
-                    self.backends.at(self.round.interface).next_message(&mut self.events);
+                if self.round.turn.budget > 0 {
+                    self.backends.at(self.delivering_interface()).next_message(&mut self.events);
                 }
             }
-            if !self.events.reports.is_empty()
-                && let Some(event) = self.next_event()
-            {
-                return Some(Delivery::Event(event));
+            if !self.events.reports.is_empty() {
+                cold_path();
+                if let Some(event) = self.next_event() {
+                    return Some(Delivery::Event(event));
+                }
             }
             if self.events.current.phase == Phase::Waiting {
                 self.events.current.phase = Phase::Delivered;
-                self.round.budget -= 1;
+                self.round.turn.budget -= 1;
                 return Some(Delivery::Message(self.events.current.envelope));
             }
             self.pause();
-            if self.round.unpolled == 0 || !self.poll_other_interfaces() {
+            if self.round.turn.unpolled == 0 || !self.poll_each(self.round.turn.unpolled) {
                 return None;
             }
         }
+    }
+
+    /// The envelope of the latest message. Reading it again is cheaper than keeping it across a call.
+    #[inline(always)]
+    pub fn envelope(&self) -> Envelope {
+        self.events.current.envelope
     }
 
     /// Starts to fetch the memory that an [expected](Self::expects_reply) reply would be written to.
@@ -188,13 +214,13 @@ impl Core {
     /// with their transport, and other interfaces still get their turn.
     #[inline(always)]
     pub fn pause(&mut self) {
-        self.round.budget = 0;
+        self.round.turn.budget = 0;
     }
 
     /// The index of the current message's interface.
     #[inline(always)]
     pub(crate) fn delivering_interface(&self) -> usize {
-        self.round.interface
+        self.round.turn.interface.into()
     }
 
     /// Drops the current message if it came on `endpoint`, whose memory is about to be freed.
@@ -213,7 +239,7 @@ impl Core {
     /// held, or if the interface lacks [`AM_HELD_IN_PLACE`](crate::Capabilities::AM_HELD_IN_PLACE).
     #[inline(always)]
     pub fn hold_payload(&mut self) -> bool {
-        let is_possible = self.round.holding >> self.round.interface & 1 == 1
+        let is_possible = self.round.turn.can_hold
             && self.events.held.is_none()
             && self.events.current.phase == Phase::Delivered;
         if is_possible {
@@ -235,7 +261,12 @@ impl Core {
     #[inline(always)]
     pub fn payload(&self) -> Span<'_> {
         let Current { phase, envelope, start } = self.events.current;
-        let len = if phase == Phase::Delivered { envelope.resident } else { 0 };
+        let len = if phase == Phase::Delivered {
+            envelope.resident
+        } else {
+            cold_path();
+            0
+        };
         // SAFETY: a transport keeps an arrival in place until its next `next_message` or
         // `progress`, or the endpoint's `close`. Each needs `&mut self`, and ends that phase.
         unsafe { Span::from_raw_parts(start, len, MemoryKind::Host) }
@@ -326,7 +357,7 @@ impl Core {
         let is_waiting = self.events.current.phase == Phase::Waiting;
         if is_waiting || self.armed && self.events.reports.is_empty() && self.skip_round() {
             self.round.make_next_full();
-            (self.round.unpolled, self.round.budget) = (0, 0);
+            (self.round.turn.unpolled, self.round.turn.budget) = (0, 0);
             return is_waiting;
         }
         self.events.current.phase = Phase::None;
@@ -339,33 +370,34 @@ impl Core {
         }
         if self.mailbox.has_mail() {
             self.drain_mailbox();
-        }
-        self.round.unpolled = self.round.enabled;
-        self.poll_interfaces()
-    }
-
-    /// Polls the round's remaining interfaces until one has work. Says whether one has, or there are
-    /// events.
-    #[inline(always)]
-    fn poll_interfaces(&mut self) -> bool {
-        while let unpolled @ 1.. = self.round.unpolled {
-            let index = unpolled.trailing_zeros() as usize;
-            self.round.unpolled = unpolled & (unpolled - 1);
-            let directions = self.round.directions[index];
-            if self.backends.at(index).progress(directions, &mut self.events) {
-                let receives = self.round.directions[index].contains(Directions::RECEIVE);
-                self.round.interface = index;
-                self.round.budget = if receives { ROUND_BUDGET } else { 0 };
-                return true;
+            if self.mailbox.take_notification() {
+                self.events.push(Event::Notified);
             }
         }
-        self.pause();
+        self.poll_interfaces(self.round.enabled)
+    }
+
+    /// Polls a set of interfaces until one has work. Says whether one has, or there are events.
+    #[inline(always)]
+    fn poll_interfaces(&mut self, set: u64) -> bool {
+        if set != 0 {
+            return self.poll_each(set);
+        }
+        (self.round.turn.unpolled, self.round.turn.budget) = (0, 0);
         !self.events.reports.is_empty()
     }
 
     #[inline(never)]
-    fn poll_other_interfaces(&mut self) -> bool {
-        self.poll_interfaces()
+    fn poll_each(&mut self, mut set: u64) -> bool {
+        while set != 0 {
+            let index = set.trailing_zeros() as usize;
+            if self.backends.at(index).progress(self.round.directions[index], &mut self.events) {
+                self.round.turn = self.round.first_of(set);
+                return true;
+            }
+            set &= set - 1;
+        }
+        self.poll_interfaces(0)
     }
 
     #[inline(never)]
@@ -393,7 +425,7 @@ impl Core {
             }
         };
         let wanted = match event {
-            Event::Completed { .. } => true,
+            Event::Completed { .. } | Event::Notified => true,
             Event::Accepted { endpoint }
             | Event::Connected { endpoint }
             | Event::Writable { endpoint }

@@ -136,7 +136,7 @@ impl<M: Mode> Worker<M> {
             Event::Connected { endpoint } | Event::Writable { endpoint } => {
                 self.run_pending(state, endpoint)
             }
-            Event::Sent { .. } | Event::Answered { .. } => state,
+            Event::Sent { .. } | Event::Answered { .. } | Event::Notified => state,
             Event::Completed { token, result } => {
                 let Some(request) = state.requests.get_mut(Id::from_bits(token)) else {
                     return state;

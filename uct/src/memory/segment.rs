@@ -158,8 +158,15 @@ impl<const BYTES: usize> MaskedSegment<BYTES> {
     /// The first two words of the cache line at byte `offset`.
     #[inline(always)]
     pub(crate) fn pair(&self, offset: usize) -> &[AtomicU64; 2] {
-        // SAFETY: as in `word`; the mask leaves the start of a whole line.
-        unsafe { &*self.start.as_ptr().byte_add(offset & (BYTES - 64)).cast() }
+        // SAFETY: as in `word`.
+        unsafe { self.line_start(offset).as_ref() }
+    }
+
+    /// The address of the cache line at byte `offset`. It may be used for all of the segment.
+    #[inline(always)]
+    pub(crate) fn line_start<T>(&self, offset: usize) -> NonNull<T> {
+        // SAFETY: the mask leaves the start of a whole line below `BYTES`, which `new` found mapped.
+        unsafe { self.start.byte_add(offset & (BYTES - 64)).cast() }
     }
 
     /// The cache line at byte `offset`.

@@ -62,6 +62,18 @@ pub struct HostSpan<'a> {
     borrow: PhantomData<Span<'a>>,
 }
 
+// SAFETY: as for a `Span`.
+unsafe impl Send for HostSpan<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for HostSpan<'_> {}
+
+impl Default for HostSpan<'_> {
+    /// No bytes.
+    fn default() -> Self {
+        Self { start: ptr::dangling(), len: 0, borrow: PhantomData }
+    }
+}
+
 impl<'a> HostSpan<'a> {
     /// The same memory. It does not remember a registration.
     #[inline(always)]

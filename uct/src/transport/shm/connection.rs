@@ -63,8 +63,8 @@ pub(super) struct Connection {
     /// The error to report once the ring is empty, if the peer has gone.
     pub(super) ending: Option<Error>,
     pub(super) is_polled: bool,
-    /// Whether a record has arrived since the last check for idle rings.
-    pub(super) was_used: bool,
+    /// The lines that had been taken at the last check for idle rings.
+    checked_lines: u64,
     /// The length of the message that last found no room.
     pub(super) blocked_len: Option<usize>,
     pub(super) bulk_path: BulkPath,
@@ -79,7 +79,7 @@ pub(super) struct Connection {
     pub(super) doorbell: OwnedFd,
     pub(super) link: Link,
     /// Whether a message has been sent since the last one came.
-    has_sent: bool,
+    pub(super) has_sent: bool,
     /// The lines that had been sent when the last message came.
     burst_start: u64,
     line_clearer: LineClearer,
@@ -97,7 +97,7 @@ impl Connection {
             sender: Sender::new::<Rings>(RingLayout::new(dialled), may_drop_fence),
             ending: None,
             is_polled: false,
-            was_used: false,
+            checked_lines: 0,
             blocked_len: None,
             bulk_path: BulkPath::Undecided,
             holds_bulk: false,
@@ -211,31 +211,26 @@ impl Connection {
         }
     }
 
-    /// Writes a record that fills one line, at the offset that `reserve_line` gave.
+    /// Writes a record that fills one line, which must be [clean](Sender::has_clean_line).
     #[inline(always)]
-    pub(super) fn send_line(
-        &mut self,
-        at: usize,
-        record: Record,
-        payload: &[Span<'_>],
-    ) -> Option<Handoff> {
+    pub(super) fn send_line(&mut self, record: Record, payload: &[Span<'_>]) -> Option<Handoff> {
         // A store that misses the cache blocks later stores, and a prefetch does not. In a
         // ping-pong, skip the prefetch: it would only take away the line that the peer polls next.
         if std::mem::replace(&mut self.has_sent, true) {
             self.segment.prefetch_for_write(self.sender.line_ahead::<Rings>());
         }
-        self.segment.fill_line(at, RECORD_HEADER, payload);
-        if self.sender.publish_line(&self.segment, record) {
+        let line = self.sender.claim_line::<Rings>(record);
+        self.segment.fill_line(line.offset, RECORD_HEADER, payload);
+        if self.sender.announce(&self.segment, line) {
             return self.hint();
         }
         Some(Handoff::Done)
     }
 
-    /// Notes that a record has been taken, and says whether it follows a send from this side.
-    #[inline(always)]
-    pub(super) fn note_arrival(&mut self) -> bool {
-        self.was_used = true;
-        self.has_sent
+    /// Whether nothing has arrived since this was last asked.
+    pub(super) fn has_idled(&mut self) -> bool {
+        let taken = self.receiver.lines_taken();
+        std::mem::replace(&mut self.checked_lines, taken) == taken
     }
 
     /// Tells the core where the reply to a message will go. If the message answers a burst, it

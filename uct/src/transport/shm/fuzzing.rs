@@ -57,9 +57,10 @@ pub fn ring(input: &[u8]) {
             }
             4..6 => {
                 let line = ((frontier - out.ring) / LINE + RING_LINES * script.pick([0, 1])) as u64;
-                let stamp = script.pick([line, line, line + 1, u64::MAX]) << 32;
-                let fields = script.word(&[]) << 10 | u64::from(script.u8() % 4) << 8;
-                rings.word(frontier).store(stamp | fields & 0xffff_ffff, SeqCst);
+                let record = Record { kind: Kind::Message, id: 0, header: 0, len: 0 };
+                let stamp = record.descriptor(script.pick([line, line, line + 1, u64::MAX]));
+                let fields = script.word(&[]) << 40 | u64::from(script.u8() % 4) << 62;
+                rings.word(frontier).store(stamp | fields, SeqCst);
             }
             6..8 => {
                 let layout = script.pick([out, back]);

@@ -9,7 +9,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use rucx_ucs::{Error, Result, Status};
 
 use super::connection::{BulkPath, Closed, Connection, corrupt, drain_doorbell};
-use super::layout::{MAX_ONE_LINE, Rings};
+use super::layout::MAX_ONE_LINE;
 use super::mappings::revoked;
 use super::polling::{Polled, Poller};
 use super::ring::{Corrupt, Kind, Record};
@@ -166,13 +166,13 @@ impl Shm {
             let has_more = self.space.has_blocked() || self.prefetching.is_some();
             self.rounds_left = if has_more { 1 } else { SWEEP_PERIOD };
         }
-        self.poller.find_ready()
+        self.poller.select_ready()
     }
 
-    fn sweep(&mut self, events: &Events) {
+    fn sweep(&mut self, events: &mut Events) {
         (self.busy_rounds, self.sweeps) = (0, (self.sweeps + 1) % IDLE_SWEEPS);
         self.end_holding(events);
-        self.poller.sweep(&mut self.connections);
+        self.poller.sweep(&mut self.connections, events);
         if self.sweeps == 0 {
             self.note_held(events);
             self.poller.drop_idle(&mut self.connections, events.held);
@@ -213,26 +213,39 @@ impl Shm {
         }
     }
 
-    /// Presents the next record of the selected ring, and says whether there is such a ring. That is
-    /// the result of `progress`, which can therefore tail-call it.
+    /// Presents the record of the selected ring that has this descriptor. It returns true, so that
+    /// `progress` can tail-call it.
     #[inline(always)]
-    fn take(&mut self, events: &mut Events) -> bool {
-        let Some(ring) = self.poller.selected() else { return false };
-        if let Some((endpoint, connection)) = self.connections.at_mut(ring.index as usize)
-            && !connection.receiver.owes_credits()
-            && let Some(taken) = connection.receiver.take_line(&connection.segment)
-        {
-            present(endpoint, connection, taken, events);
-            return finish_arrival(ring, connection, events);
-        }
-        self.take_any(events)
+    fn take(&mut self, descriptor: u64, events: &mut Events) -> bool {
+        let ring = &mut self.poller.selected;
+        let Some((arrival, connection)) = ring.take_line(descriptor, &mut self.connections) else {
+            return self.take_any(events);
+        };
+        events.present(arrival);
+        finish_arrival(ring, connection, events)
+    }
+
+    /// Presents a record of the selected ring, and says whether it has one.
+    #[inline(always)]
+    fn take_selected(&mut self, events: &mut Events) -> bool {
+        self.poller.selected.descriptor().is_some_and(
+            #[inline(always)]
+            |descriptor| self.take(descriptor, events),
+        )
+    }
+
+    /// As [`take_selected`](Self::take_selected), after every other ring has had its turn.
+    #[inline(never)]
+    fn take_in_turn(&mut self, events: &mut Events) -> bool {
+        self.poller.select_other();
+        self.take_selected(events)
     }
 
     /// As [`take`](Self::take), for a record of any length and kind.
     #[inline(never)]
     fn take_any(&mut self, events: &mut Events) -> bool {
-        let Some(ring) = self.poller.selected() else { return false };
-        let Some((endpoint, connection)) = self.connections.at_mut(ring.index as usize) else {
+        let ring = &mut self.poller.selected;
+        let Some((endpoint, connection)) = self.connections.at_mut(ring.index()) else {
             return false;
         };
         if connection.receiver.owes_credits() && events.held != Some(endpoint) {
@@ -252,6 +265,7 @@ impl Shm {
             Ok(None) => connection.ending.iter().for_each(|it| events.down(endpoint, it.clone())),
             Err(Corrupt) => events.down(endpoint, corrupt()),
         }
+        ring.advance(connection);
         finish_arrival(ring, connection, events);
         if connection.receiver.owes_credits() {
             if !self.credits_pending.contains(&endpoint) {
@@ -306,12 +320,11 @@ fn present(
     events.present(Arrival { endpoint, id, header, len, resident });
 }
 
-/// Moves on to the ring's next record. In a stream, the following ones are fetched while the handler
-/// runs.
+/// Prepares for what follows a record: a reply, or in a stream the next records, which are fetched
+/// while the handler runs.
 #[inline(always)]
-fn finish_arrival(ring: &mut Polled, connection: &mut Connection, events: &mut Events) -> bool {
-    ring.advance(connection);
-    if connection.note_arrival() {
+fn finish_arrival(ring: &Polled, connection: &mut Connection, events: &mut Events) -> bool {
+    if connection.has_sent {
         return connection.expect_reply(events);
     }
     ring.prefetch();
@@ -392,12 +405,19 @@ impl Transport for Shm {
         if self.rounds_left == 0 || directions != Directions::all() || self.poller.has_hints() {
             return self.progress_with_housekeeping(directions, events);
         }
-        self.poller.find_ready() && self.take(events)
+        if self.poller.has_others() {
+            self.take_in_turn(events)
+        } else {
+            self.take_selected(events)
+        }
     }
 
     fn next_message(&mut self, events: &mut Events) {
-        if self.poller.has_more() {
-            self.take(events);
+        // The selected ring stays selected until it is empty.
+        if let Some(descriptor) = self.poller.selected.descriptor() {
+            self.take(descriptor, events);
+        } else if self.poller.has_others() {
+            self.take_in_turn(events);
         }
     }
 
@@ -434,14 +454,10 @@ impl Transport for Shm {
     ) -> Option<Handoff> {
         let (len, connection) =
             (payload.span().len(), self.connections.at_mut(endpoint.index())?.1);
-        match connection.sender.reserve_line::<Rings>() {
-            Some(at) if len <= MAX_ONE_LINE => connection.send_line(
-                at,
-                Record { kind: Kind::Message, id, header, len },
-                &[payload.span()],
-            ),
-            _ => self.send_one(endpoint, id, header, payload),
+        if len > MAX_ONE_LINE || !connection.sender.has_clean_line() {
+            return self.send_one(endpoint, id, header, payload);
         }
+        connection.send_line(Record { kind: Kind::Message, id, header, len }, &[payload.span()])
     }
 
     fn am_bcopy(
@@ -454,10 +470,10 @@ impl Transport for Shm {
     ) -> Result<Handoff> {
         let (connection, record) =
             (self.connections.require(endpoint)?, Record { kind: Kind::Message, id, header, len });
-        match connection.sender.reserve_line::<Rings>() {
-            Some(at) if len <= MAX_ONE_LINE => _ = connection.send_line(at, record, payload),
-            _ => return self.send_pieces(endpoint, id, header, payload, len),
+        if len > MAX_ONE_LINE || !connection.sender.has_clean_line() {
+            return self.send_pieces(endpoint, id, header, payload, len);
         }
+        connection.send_line(record, payload);
         Ok(Handoff::Done)
     }
 

@@ -4,76 +4,120 @@
 
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use nix::sched::sched_getcpu;
 use rucx_ucs::Waiter;
 
-use super::connection::Connection;
-use super::layout::{LINE, Rings};
+use super::connection::{Connection, corrupt};
+use super::layout::{LINE, RECORD_HEADER, Rings};
 use super::placement::Placement;
-use super::ring::is_new_descriptor;
+use super::ring::STAMP_STEP;
 use super::wake_page::{HINT_BITS, OwnerSide, WakePage};
 use super::words::Words;
-use crate::EndpointId;
 use crate::memory::Segment;
 use crate::memory::copy::prefetch;
-use crate::transport::PerEndpoint;
+use crate::transport::{Arrival, Events, PerEndpoint};
+use crate::{EndpointId, MemoryKind, Span};
 
-/// The word that is polled for a connection whose peer has gone. It always looks like a new record.
-static ENDED: AtomicU64 = AtomicU64::new(1);
+/// What is polled in place of a ring: it has the stamp `u32::MAX`, and is no message of one line.
+static PLACEHOLDER: [AtomicU64; 2] = [const { AtomicU64::new(u64::MAX) }; 2];
 
 pub(super) struct Poller {
     wake_page: WakePage,
     owner: OwnerSide,
-    /// In the order in which they were served. The last one is selected.
-    polled: Vec<Polled>,
+    /// The ring that is being served. It is `Polled::NONE` only if no ring is polled.
+    pub(super) selected: Polled,
+    others: Vec<Polled>,
+    /// Where in `others` the next search starts, so that every ring gets its turn.
+    turn: usize,
     swept: usize,
     placement: Placement,
 }
 
 /// All that polling a ring reads. It is kept outside the connections, so that several entries fit
 /// in a cache line.
+#[derive(Clone, Copy)]
 pub(super) struct Polled {
-    /// The next descriptor. The entry is removed before its connection unmaps the ring.
-    descriptor: NonNull<AtomicU64>,
-    last_lap: u32,
+    /// The line of the next record. The entry is removed before its connection unmaps the ring.
+    line: NonNull<[AtomicU64; 2]>,
+    stamp: u32,
     /// The index of the endpoint.
-    pub(super) index: u32,
+    index: u32,
 }
 
-// SAFETY: the pointer leads to an atomic, in a mapping that belongs to no thread.
+// SAFETY: the pointer leads to atomics, in a mapping that belongs to no thread.
 unsafe impl Send for Polled {}
 
 impl Polled {
+    const NONE: Self = Self { line: NonNull::from_ref(&PLACEHOLDER), stamp: 0, index: u32::MAX };
+
     #[inline(always)]
     fn of(index: usize, connection: &Connection) -> Self {
-        let (offset, last_lap) = connection.receiver.next_descriptor::<Rings>();
-        let (descriptor, last_lap) = match connection.ending {
-            None => (&connection.segment.pair(offset)[0], last_lap),
-            Some(_) => (&ENDED, 1),
+        let (offset, stamp) = connection.receiver.next_descriptor::<Rings>();
+        let (line, stamp) = match connection.ending {
+            None => (connection.segment.line_start(offset), stamp),
+            // A connection whose peer has gone always looks as if it had a record.
+            Some(_) => (Self::NONE.line, u32::MAX),
         };
-        Self { descriptor: descriptor.into(), last_lap, index: index as u32 }
+        Self { line, stamp, index: index as u32 }
+    }
+
+    #[inline(always)]
+    pub(super) fn index(&self) -> usize {
+        self.index as usize
     }
 
     /// Moves on to the connection's next descriptor, after a record has been taken.
     #[inline(always)]
     pub(super) fn advance(&mut self, connection: &Connection) {
-        *self = Self::of(self.index as usize, connection);
+        *self = Self::of(self.index(), connection);
     }
 
     /// Starts to fetch the next two lines of the ring.
     #[inline(always)]
     pub(super) fn prefetch(&self) {
-        let line = self.descriptor.as_ptr().cast::<u8>();
+        let line = self.line.as_ptr().cast::<u8>();
         prefetch(line);
         prefetch(line.wrapping_add(LINE));
     }
 
     #[inline(always)]
-    fn has_data(&self) -> bool {
+    fn words(&self) -> &[AtomicU64; 2] {
         // SAFETY: `Poller::remove` drops the entry before the connection's segment is unmapped.
-        is_new_descriptor(unsafe { self.descriptor.as_ref() }.load(Relaxed), self.last_lap)
+        unsafe { self.line.as_ref() }
+    }
+
+    /// The next descriptor, once its record has been published.
+    #[inline(always)]
+    pub(super) fn descriptor(&self) -> Option<u64> {
+        Some(self.words()[0].load(Acquire)).filter(|&descriptor| descriptor as u32 == self.stamp)
+    }
+
+    #[inline(always)]
+    fn has_data(&self) -> bool {
+        self.descriptor().is_some()
+    }
+
+    /// Takes the record that has this [`descriptor`](Self::descriptor), if
+    /// [`take_line`](super::ring::Receiver::take_line) can. Also lends its connection.
+    #[inline(always)]
+    pub(super) fn take_line<'a>(
+        &mut self,
+        descriptor: u64,
+        connections: &'a mut PerEndpoint<Connection>,
+    ) -> Option<(Arrival<'a>, &'a mut Connection)> {
+        let (endpoint, connection) = connections.at_mut(self.index())?;
+        let (id, len) = connection.receiver.take_line::<Rings>(descriptor)?;
+        let header = self.words()[1].load(Relaxed);
+        // SAFETY: the receiver has refused the placeholder, a payload that leaves its line, and the
+        // ring's last line. So both addresses are in the ring, which stays mapped until `close`.
+        let (resident, next) = unsafe {
+            let payload = self.line.cast::<u8>().add(RECORD_HEADER).as_ptr();
+            (Span::from_raw_parts(payload, len, MemoryKind::Host), self.line.byte_add(LINE))
+        };
+        (self.line, self.stamp) = (next, self.stamp.wrapping_add(STAMP_STEP));
+        Some((Arrival { endpoint, id, header, len, resident }, connection))
     }
 }
 
@@ -82,7 +126,9 @@ impl Poller {
         Self {
             wake_page: WakePage::new(wake_page),
             owner: OwnerSide::default(),
-            polled: Vec::new(),
+            selected: Polled::NONE,
+            others: Vec::new(),
+            turn: 0,
             swept: 0,
             placement: Placement::default(),
         }
@@ -96,12 +142,12 @@ impl Poller {
     /// [removed](Self::remove) before it is dropped, unless the poller is not used again.
     pub(super) unsafe fn add(&mut self, endpoint: EndpointId, connection: &mut Connection) {
         self.remove(endpoint, connection);
-        resume(&mut self.polled, endpoint, connection);
+        self.resume(endpoint, connection);
     }
 
     pub(super) fn remove(&mut self, endpoint: EndpointId, connection: &mut Connection) {
         if std::mem::take(&mut connection.is_polled) {
-            self.polled.retain(|other| other.index as usize != endpoint.index());
+            self.retain(|ring| ring.index() != endpoint.index());
         }
     }
 
@@ -110,40 +156,36 @@ impl Poller {
         self.owner.has_hints(&self.wake_page)
     }
 
-    /// Selects the ring with data that has waited longest for its turn, and says whether there is one.
+    /// Whether more rings are polled than the selected one.
     #[inline(always)]
-    pub(super) fn find_ready(&mut self) -> bool {
-        let Some((last, others)) = self.polled.split_last_mut() else { return false };
-        match others.iter().position(Polled::has_data) {
-            Some(place) => self.select(place),
-            None => last.has_data(),
-        }
+    pub(super) fn has_others(&self) -> bool {
+        !self.others.is_empty()
     }
 
-    #[inline(never)]
-    fn select(&mut self, place: usize) -> bool {
-        let ring = self.polled.remove(place);
-        self.polled.push(ring);
+    /// Selects the next in turn of the other rings that has data, and says whether there is one.
+    #[inline(always)]
+    pub(super) fn select_other(&mut self) -> bool {
+        let (passed, ahead) = self.others.split_at(self.turn.min(self.others.len()));
+        let found = ahead.iter().position(Polled::has_data).map(|place| passed.len() + place);
+        let Some(place) = found.or_else(|| passed.iter().position(Polled::has_data)) else {
+            return false;
+        };
+        std::mem::swap(&mut self.selected, &mut self.others[place]);
+        self.turn = place + 1;
         true
     }
 
-    /// As [`find_ready`](Self::find_ready), but the selected ring stays selected until it is empty.
-    #[inline(always)]
-    pub(super) fn has_more(&mut self) -> bool {
-        self.polled.last().is_some_and(Polled::has_data)
-            || self.polled.len() > 1 && self.find_ready()
-    }
-
-    #[inline(always)]
-    pub(super) fn selected(&mut self) -> Option<&mut Polled> {
-        self.polled.last_mut()
+    /// Selects a ring that has data, the present one last, and says whether there is one.
+    pub(super) fn select_ready(&mut self) -> bool {
+        self.select_other() || self.selected.has_data()
     }
 
     pub(super) fn take_hints(&mut self, connections: &mut PerEndpoint<Connection>) {
-        self.owner.take_hints(&self.wake_page, |bit| {
+        let Self { owner, wake_page, selected, others, .. } = self;
+        owner.take_hints(wake_page, |bit| {
             for index in (bit..connections.index_bound()).step_by(HINT_BITS) {
                 if let Some((endpoint, connection)) = connections.at_mut(index) {
-                    resume(&mut self.polled, endpoint, connection);
+                    resume((selected, others), endpoint, connection);
                 }
             }
         });
@@ -154,12 +196,12 @@ impl Poller {
         if self.has_hints() {
             self.take_hints(connections);
         }
-        self.polled.iter().any(Polled::has_data)
+        self.selected.has_data() || self.others.iter().any(Polled::has_data)
     }
 
-    /// Checks one ring that is not polled, in case another peer has overwritten its hint bit, and
-    /// reads that peer's CPU.
-    pub(super) fn sweep(&mut self, connections: &mut PerEndpoint<Connection>) {
+    /// Checks one ring for what polling misses: corruption, and a record whose hint bit another peer
+    /// has overwritten. It also reads that peer's CPU.
+    pub(super) fn sweep(&mut self, connections: &mut PerEndpoint<Connection>, events: &mut Events) {
         self.swept = if self.swept + 1 < connections.index_bound() { self.swept + 1 } else { 0 };
         if self.swept == 0 {
             self.placement.begin_pass();
@@ -170,7 +212,10 @@ impl Poller {
         if let Some((endpoint, connection)) =
             connections.at_mut(self.swept).filter(|found| found.1.has_data())
         {
-            resume(&mut self.polled, endpoint, connection);
+            if connection.receiver.is_corrupt(&connection.segment) {
+                events.down(endpoint, corrupt());
+            }
+            self.resume(endpoint, connection);
         }
     }
 
@@ -181,8 +226,8 @@ impl Poller {
         connections: &mut PerEndpoint<Connection>,
         held: Option<EndpointId>,
     ) {
-        if self.polled.len() > 1 {
-            self.stop_polling(connections, held, |it| !std::mem::take(&mut it.was_used));
+        if self.has_others() {
+            self.stop_polling(connections, held, Connection::has_idled);
         }
     }
 
@@ -197,7 +242,7 @@ impl Poller {
         }
         self.stop_polling(connections, held, |_| true);
         self.owner.fall_asleep(&self.wake_page);
-        self.polled.is_empty() && !self.has_hints()
+        self.selected.index == Polled::NONE.index && !self.has_hints()
     }
 
     pub(super) fn is_asleep(&self) -> bool {
@@ -217,7 +262,7 @@ impl Poller {
         mut chosen: impl FnMut(&mut Connection) -> bool,
     ) {
         let mut needs_heavy_fence = false;
-        for index in self.polled.iter().map(|ring| ring.index as usize) {
+        for index in self.others.iter().chain([&self.selected]).map(Polled::index) {
             let Some((endpoint, connection)) = connections.at_mut(index) else { continue };
             if chosen(connection) {
                 if held != Some(endpoint) {
@@ -231,8 +276,8 @@ impl Poller {
         if needs_heavy_fence {
             self.wake_page.heavy_fence();
         }
-        self.polled.retain(|ring| {
-            connections.at_mut(ring.index as usize).is_some_and(|(_, connection)| {
+        self.retain(|ring| {
+            connections.at_mut(ring.index()).is_some_and(|(_, connection)| {
                 if !connection.is_polled && connection.has_data() {
                     connection.is_polled = true;
                     connection.receiver.resume_polling(&connection.segment);
@@ -241,11 +286,27 @@ impl Poller {
             })
         });
     }
+
+    fn resume(&mut self, endpoint: EndpointId, connection: &mut Connection) {
+        resume((&mut self.selected, &mut self.others), endpoint, connection);
+    }
+
+    fn retain(&mut self, mut stays: impl FnMut(&Polled) -> bool) {
+        self.others.retain(&mut stays);
+        if !stays(&self.selected) {
+            self.selected = self.others.pop().unwrap_or(Polled::NONE);
+        }
+    }
 }
 
-fn resume(polled: &mut Vec<Polled>, endpoint: EndpointId, connection: &mut Connection) {
+fn resume(
+    (selected, others): (&mut Polled, &mut Vec<Polled>),
+    endpoint: EndpointId,
+    connection: &mut Connection,
+) {
     if !std::mem::replace(&mut connection.is_polled, true) {
         connection.receiver.resume_polling(&connection.segment);
-        polled.push(Polled::of(endpoint.index(), connection));
+        let ring = Polled::of(endpoint.index(), connection);
+        if selected.index == Polled::NONE.index { *selected = ring } else { others.push(ring) }
     }
 }

@@ -19,10 +19,12 @@ use super::layout::{
 };
 use super::words::Words;
 
-// A descriptor holds, from its low end: the id, the kind, the size, and the record's line number.
-const KIND_SHIFT: u32 = 8;
-const SIZE_SHIFT: u32 = 10;
-const STAMP_SHIFT: u32 = 32;
+// A descriptor holds, from its low end: the stamp, the id, the size and the kind.
+const ID_SHIFT: u32 = 32;
+const SIZE_SHIFT: u32 = 40;
+const KIND_SHIFT: u32 = 62;
+/// The difference between the stamps of two neighbouring lines.
+pub(super) const STAMP_STEP: u32 = 2;
 /// Added to the length of a payload that lies in the bulk ring though a record could hold it.
 const IN_BULK: usize = MAX_MESSAGE + 1;
 const MAX_SIZE: usize = IN_BULK + MAX_INLINE;
@@ -42,12 +44,12 @@ pub(super) struct Corrupt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
-    Message = 1,
+    Message = 0,
     /// The header is the value of a put with immediate.
-    Immediate = 2,
+    Immediate = 1,
     /// A message whose payload lies in the sender's pool. The record carries only its offset and
     /// length.
-    Pooled = 3,
+    Pooled = 2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +58,23 @@ pub(super) struct Record {
     pub(super) id: u8,
     pub(super) header: u64,
     pub(super) len: usize,
+}
+
+impl Record {
+    /// The descriptor of this record, if it starts at `line`.
+    #[inline(always)]
+    pub(super) fn descriptor(self, line: u64) -> u64 {
+        (self.kind as u64) << KIND_SHIFT
+            | (self.len as u64) << SIZE_SHIFT
+            | u64::from(self.id) << ID_SHIFT
+            | u64::from(stamp(line))
+    }
+}
+
+/// What marks the descriptor of a record that starts at `line`. It is odd, so never zero.
+#[inline(always)]
+fn stamp(line: u64) -> u32 {
+    (line as u32).wrapping_mul(STAMP_STEP) + 1
 }
 
 /// A position in both rings, in lines and in bulk bytes. Sender and receiver advance by the same
@@ -77,7 +96,20 @@ pub(super) struct Slot {
     next: Position,
 }
 
+/// The first two words of a record that the receiver cannot see yet, and their offset.
+pub(super) struct Claimed {
+    pub(super) offset: usize,
+    descriptor: u64,
+    header: u64,
+}
+
 impl Position {
+    #[inline(always)]
+    fn claim<W: Words>(self, layout: RingLayout, record: Record) -> Claimed {
+        let (offset, descriptor) = (self.descriptor::<W>(layout), record.descriptor(self.line));
+        Claimed { offset, descriptor, header: record.header }
+    }
+
     #[inline(always)]
     fn descriptor<W: Words>(self, layout: RingLayout) -> usize {
         layout.ring + self.line as usize % W::RING_LINES * LINE
@@ -165,7 +197,7 @@ impl Sender {
         }
         let head = std::mem::replace(&mut self.head, slot.next);
         self.clean_until = 0;
-        self.announce(words, head, Record { len: slot.size, ..record })
+        self.announce(words, head.claim::<W>(self.layout, Record { len: slot.size, ..record }))
     }
 
     /// The lines that a reserved record fills.
@@ -178,6 +210,12 @@ impl Sender {
     #[inline(always)]
     pub(super) fn next_line<W: Words>(&self) -> usize {
         self.head.descriptor::<W>(self.layout)
+    }
+
+    /// The offset of the line that lies `LOOKAHEAD` after the next record's start.
+    #[inline(always)]
+    pub(super) fn line_ahead<W: Words>(&self) -> usize {
+        Position { line: self.head.line + LOOKAHEAD, ..self.head }.descriptor::<W>(self.layout)
     }
 
     /// The offset of the line `ahead` lines after the next record's start, if it is free.
@@ -196,14 +234,14 @@ impl Sender {
             .map(|line| Position { line, ..self.head }.descriptor::<W>(self.layout))
     }
 
-    /// The offset of the next record, if it can be one line and needs nothing but `publish_line`.
-    /// The `LOOKAHEAD` lines after it are then free too.
+    /// Whether the next record can be one line, and needs nothing but `claim_line`. The `LOOKAHEAD`
+    /// lines after it are then free too.
     #[inline(always)]
-    pub(super) fn reserve_line<W: Words>(&self) -> Option<usize> {
-        (self.head.line < self.clean_until).then(|| self.next_line::<W>())
+    pub(super) fn has_clean_line(&self) -> bool {
+        self.head.line < self.clean_until
     }
 
-    /// Computes how many further records `reserve_line` can place.
+    /// Computes how many further records `claim_line` can place.
     pub(super) fn look_ahead<W: Words>(&mut self, words: &W) {
         let head = self.head.line;
         let room =
@@ -215,28 +253,19 @@ impl Sender {
         self.clean_until = head + self.dirty.clean_from::<W>(head + 1).min(room(self.freed));
     }
 
-    /// The offset of the line that lies `LOOKAHEAD` after the next record's start.
+    /// Takes the next line for a record that fills just that. It must be
+    /// [clean](Self::has_clean_line). Write the payload, and then [announce](Self::announce) it.
     #[inline(always)]
-    pub(super) fn line_ahead<W: Words>(&self) -> usize {
-        Position { line: self.head.line + LOOKAHEAD, ..self.head }.descriptor::<W>(self.layout)
-    }
-
-    /// `publish`, after `reserve_line`.
-    #[inline(always)]
-    pub(super) fn publish_line<W: Words>(&mut self, words: &W, record: Record) -> bool {
-        let head = self.head;
+    pub(super) fn claim_line<W: Words>(&mut self, record: Record) -> Claimed {
+        let claimed = self.head.claim::<W>(self.layout, record);
         self.head.line += 1;
-        self.announce(words, head, record)
+        claimed
     }
 
+    /// Shows a record to the receiver. Returns whether `hint_request` must be called.
     #[inline(always)]
-    fn announce<W: Words>(&self, words: &W, position: Position, record: Record) -> bool {
-        let at = position.descriptor::<W>(self.layout);
-        let descriptor = position.line << STAMP_SHIFT
-            | (record.len as u64) << SIZE_SHIFT
-            | (record.kind as u64) << KIND_SHIFT
-            | u64::from(record.id);
-        words.store_pair(at, descriptor, record.header);
+    pub(super) fn announce(&self, words: &impl Words, record: Claimed) -> bool {
+        words.store_pair(record.offset, record.descriptor, record.header);
         words.light_fence();
         u64::from(self.fenced_sends) | words.load(self.layout.hint_request(), Relaxed) != 0
     }
@@ -318,12 +347,6 @@ impl Sender {
     }
 }
 
-/// Whether a polled word is neither zero nor the descriptor of the last lap.
-#[inline(always)]
-pub(super) fn is_new_descriptor(descriptor: u64, last_lap: u32) -> bool {
-    (descriptor >> STAMP_SHIFT) as u32 != last_lap && descriptor != 0
-}
-
 pub(super) struct Receiver {
     layout: RingLayout,
     tail: Position,
@@ -342,58 +365,71 @@ impl Receiver {
         }
     }
 
-    /// The offset of the next descriptor, and the stamp that it had on the last lap.
+    /// The offset of the next descriptor, and the stamp that it will have.
     #[inline(always)]
     pub(super) fn next_descriptor<W: Words>(&self) -> (usize, u32) {
-        let last_lap = (self.tail.line as u32).wrapping_sub(W::RING_LINES as u32);
-        (self.tail.descriptor::<W>(self.layout), last_lap)
+        (self.tail.descriptor::<W>(self.layout), stamp(self.tail.line))
+    }
+
+    /// The lines taken so far.
+    pub(super) fn lines_taken(&self) -> u64 {
+        self.tail.line
     }
 
     /// Whether `take` would find a record, or corruption.
-    #[inline(always)]
     pub(super) fn has_data<W: Words>(&self, words: &W) -> bool {
-        let (at, last_lap) = self.next_descriptor::<W>();
-        is_new_descriptor(words.load(at, Acquire), last_lap)
+        self.is_new::<W>(words.load(self.next_descriptor::<W>().0, Acquire))
     }
 
-    /// The size in a descriptor of this kind. A wrong stamp or kind gives a huge size, so one
-    /// comparison checks all three fields.
-    #[inline(always)]
-    fn size_in(descriptor: u64, line: u64, kind: Kind) -> usize {
-        let fields = descriptor ^ line << STAMP_SHIFT ^ (kind as u64) << KIND_SHIFT;
-        (fields >> KIND_SHIFT).rotate_right(SIZE_SHIFT - KIND_SHIFT) as usize
+    /// Whether the polled word is new, and yet lacks the stamp for which a poller waits.
+    pub(super) fn is_corrupt<W: Words>(&self, words: &W) -> bool {
+        let (at, stamp) = self.next_descriptor::<W>();
+        let descriptor = words.load(at, Relaxed);
+        descriptor as u32 != stamp && self.is_new::<W>(descriptor)
     }
 
-    /// As [`take`](Self::take), if the next record is a message of one line.
+    /// Whether the polled word is neither zero nor the descriptor of the last lap.
+    fn is_new<W: Words>(&self, descriptor: u64) -> bool {
+        let last_lap = stamp(self.tail.line.wrapping_sub(W::RING_LINES as u64));
+        descriptor as u32 != last_lap && descriptor != 0
+    }
+
+    /// As [`take`](Self::take), given a descriptor with the right stamp: the id and the length of a
+    /// message of one line. The next record then starts on the following line. It takes nothing at
+    /// the ring's end, or while credits are due.
     #[inline(always)]
-    pub(super) fn take_line<W: Words>(&mut self, words: &W) -> Option<(Record, usize)> {
-        let (at, line) = (self.tail.descriptor::<W>(self.layout), self.tail.line);
-        let (descriptor, header) = words.load_pair(at);
-        let len = Self::size_in(descriptor, line, Kind::Message);
-        (len <= MAX_ONE_LINE).then(|| {
-            self.tail.line = line + 1;
-            (Record { kind: Kind::Message, id: descriptor as u8, header, len }, at + RECORD_HEADER)
-        })
+    pub(super) fn take_line<W: Words>(&mut self, descriptor: u64) -> Option<(u8, usize)> {
+        // Any other kind makes this huge.
+        let (len, next) = ((descriptor >> SIZE_SHIFT) as usize, self.tail.line + 1);
+        if len > MAX_ONE_LINE
+            || next > self.credits_due
+            || (next as usize).is_multiple_of(W::RING_LINES)
+        {
+            return None;
+        }
+        self.tail.line = next;
+        Some(((descriptor >> ID_SHIFT) as u8, len))
     }
 
     /// The next record and the offset of its payload, which stays valid until credits are returned.
     #[inline(always)]
     pub(super) fn take<W: Words>(&mut self, words: &W) -> Result<Option<(Record, usize)>, Corrupt> {
-        let (at, last_lap) = self.next_descriptor::<W>();
+        let (at, stamp) = self.next_descriptor::<W>();
         let (descriptor, header) = words.load_pair(at);
-        let is_kind = |kind: &Kind| descriptor >> KIND_SHIFT & 3 == *kind as u64;
-        let kind =
-            [Kind::Immediate, Kind::Pooled].into_iter().find(is_kind).unwrap_or(Kind::Message);
-        let size = Self::size_in(descriptor, self.tail.line, kind);
-        if size > MAX_SIZE {
-            return if is_new_descriptor(descriptor, last_lap) { Err(Corrupt) } else { Ok(None) };
+        if descriptor as u32 != stamp {
+            return if self.is_new::<W>(descriptor) { Err(Corrupt) } else { Ok(None) };
         }
+        let size = (descriptor % (1 << KIND_SHIFT) >> SIZE_SHIFT) as usize;
+        let kinds = [Kind::Message, Kind::Immediate, Kind::Pooled];
+        let kind = kinds.into_iter().find(|&kind| kind as u64 == descriptor >> KIND_SHIFT);
+        let kind = kind.filter(|_| size <= MAX_SIZE).ok_or(Corrupt)?;
         let slot = self.tail.slot::<W>(self.layout, size);
         self.tail = slot.next;
         if self.tail.bulk - self.credited.bulk >= BULK_CREDIT_BATCH {
             self.credits_due = 0;
         }
-        Ok(Some((Record { kind, id: descriptor as u8, header, len: slot.len }, slot.payload)))
+        let id = (descriptor >> ID_SHIFT) as u8;
+        Ok(Some((Record { kind, id, header, len: slot.len }, slot.payload)))
     }
 
     /// Makes credits due now, however few records have been consumed.
@@ -457,7 +493,7 @@ mod tests {
     use crate::memory::{Cpu, Segment};
 
     const LAYOUT: RingLayout = RingLayout::new(true);
-    const MESSAGE: u64 = (Kind::Message as u64) << KIND_SHIFT;
+    const MESSAGE: Record = Record { kind: Kind::Message, id: 1, header: 2, len: 0 };
 
     fn ring() -> (Rings, Sender, Receiver) {
         (
@@ -478,11 +514,7 @@ mod tests {
             .unwrap()
             .copy_from(payload.into())
             .unwrap();
-        sender.publish(
-            segment,
-            slot,
-            Record { kind: Kind::Message, id: 1, header: 2, len: payload.len() },
-        );
+        sender.publish(segment, slot, Record { len: payload.len(), ..MESSAGE });
         true
     }
 
@@ -530,7 +562,7 @@ mod tests {
     #[test]
     fn payload_that_looks_like_the_next_laps_descriptor_is_not_taken_for_one() {
         let (segment, mut sender, mut receiver) = ring();
-        let forged = ((RING_LINES as u64 + 1) << STAMP_SHIFT | MESSAGE).to_ne_bytes();
+        let forged = MESSAGE.descriptor(RING_LINES as u64 + 1).to_ne_bytes();
         assert!(send(&segment, &mut sender, &forged.repeat(MAX_INLINE / 8)));
         assert!(receive(&segment, &mut receiver).is_some());
         for _ in 0..2 * RING_LINES {
@@ -562,13 +594,13 @@ mod tests {
 
     #[test]
     fn a_descriptor_or_a_credit_that_no_peer_would_write_is_corruption() {
-        let too_long = MESSAGE | (MAX_SIZE as u64 + 1) << SIZE_SHIFT;
-        for descriptor in
-            [1, 1 << SIZE_SHIFT, MESSAGE | 1 << STAMP_SHIFT, MESSAGE | 1 << 63, too_long]
-        {
+        let too_long = Record { len: MAX_SIZE + 1, ..MESSAGE }.descriptor(0);
+        let unknown_kind = MESSAGE.descriptor(0) | 3 << KIND_SHIFT;
+        for descriptor in [2, 1 << SIZE_SHIFT, MESSAGE.descriptor(1), unknown_kind, too_long] {
             let (segment, _, mut receiver) = ring();
             segment.store(LAYOUT.ring, descriptor, Relaxed);
             assert_eq!(receiver.take(&segment), Err(Corrupt), "{descriptor:#x}");
+            assert_eq!(receiver.is_corrupt(&segment), descriptor as u32 != stamp(0));
         }
         let (segment, mut sender, _) = ring();
         while send(&segment, &mut sender, b"") {}

@@ -16,6 +16,7 @@ use rucx_ucs::{Error, Status};
 
 use super::bulk::RESIDENT_RINGS;
 use super::layout::{BULK_BYTES, MAX_MESSAGE, POOL_BYTES, RingLayout};
+use super::ring::{Kind, Record};
 use crate::{Address, Context, Endpoint, Interface};
 
 /// An interface with `count` connections to itself, and the headers and errors that it has seen.
@@ -284,7 +285,8 @@ fn a_record_that_points_outside_the_pool_is_corruption() {
     for (offset, len) in [(POOL_BYTES - 7, 8), (u32::MAX as usize, 0), (0, MAX_MESSAGE + 1)] {
         rucx_testkit::spawn((len as u64) << 32 | offset as u64, |_, place| {
             let (star, ring) = (Star::new(1), RingLayout::new(true).ring as u64);
-            let (file, pooled_descriptor) = (ring_files().unwrap().remove(0), 3 << 8 | 8 << 10);
+            let record = Record { kind: Kind::Pooled, id: 0, header: 0, len: 8 };
+            let (file, pooled_descriptor) = (ring_files().unwrap().remove(0), record.descriptor(0));
             for (at, word) in [(ring + 16, place), (ring, pooled_descriptor)] {
                 std::os::unix::fs::FileExt::write_all_at(&file, &word.to_ne_bytes(), at).unwrap();
             }

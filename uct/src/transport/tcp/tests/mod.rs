@@ -67,7 +67,10 @@ impl EventSink for Log {
             }
             Event::Immediate { value, .. } => self.immediates.push(value),
             Event::Disconnected { error, .. } => self.disconnected = Some(error),
-            Event::Writable { .. } | Event::Sent { .. } | Event::Answered { .. } => {}
+            Event::Writable { .. }
+            | Event::Sent { .. }
+            | Event::Answered { .. }
+            | Event::Notified => {}
         }
     }
 }
