@@ -22,8 +22,11 @@ impl<M: Mode> Worker<M> {
     ///
     /// [removed]: Self::remove_handler
     pub fn set_handler(&self, id: u16, mut handler: impl FnMut(Message<M>) + Storable<M>) {
-        let call =
-            move |worker: &Self, arrived: Arrived<'_>| handler(Message::new(worker, arrived));
+        // With two calls, a message that is in place is built where the handler reads it.
+        let call = move |worker: &Self, arrived: Arrived<'_>| match arrived {
+            Arrived::InPlace(cell) => handler(Message::in_place(worker, cell)),
+            Arrived::Stored(stored) => handler(Message::stored(worker, *stored)),
+        };
         // SAFETY: the closure holds only `handler`, which is `Storable<M>`, and the box is only
         // called and dropped.
         let handler: Handler<M> = unsafe { Stored::new(Box::new(call) as _) };
@@ -47,12 +50,7 @@ impl<M: Mode> Worker<M> {
         let subject = ConditionArguments { message_id: id, ..ConditionArguments::default() };
         Condition::new(self, subject, |worker, state, subject| {
             let message = state.inbox.take_unhandled(subject.message_id)?;
-            Some(
-                state
-                    .core
-                    .message(message)
-                    .map(|info| Message::new(worker, Arrived::Stored(&(message, info)))),
-            )
+            Some(state.core.message(message).map(|info| Message::stored(worker, (message, info))))
         })
     }
 }

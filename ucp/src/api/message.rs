@@ -10,7 +10,7 @@ use rucx_ucs::{Error, Result, Status};
 use rucx_uct::{RecvBuffer, Span, SpanMut};
 
 use super::endpoint::Endpoint;
-use super::held::{Arrived, HeldMessage, MessageCell, StoredMessage};
+use super::held::{HeldMessage, MessageCell, StoredMessage};
 use super::operation::{Operation, kind};
 use super::worker::{State, Worker};
 use crate::raw::{Core, Data, MessageId, MessageInfo, Outcome, Posted};
@@ -31,12 +31,14 @@ enum Storage {
 
 impl<M: Mode> Message<M> {
     #[inline(always)]
-    pub(super) fn new(worker: &Worker<M>, arrived: Arrived<'_>) -> Self {
-        let (endpoint, storage) = match arrived {
-            Arrived::Stored(stored) => (stored.1.endpoint, Storage::Stored(*stored)),
-            Arrived::InPlace(cell) => (cell.message().endpoint, Storage::InPlace(cell)),
-        };
-        Self { endpoint: Endpoint::lent(worker, endpoint), storage: ManuallyDrop::new(storage) }
+    pub(super) fn in_place(worker: &Worker<M>, cell: Arc<MessageCell>) -> Self {
+        let endpoint = Endpoint::lent(worker, cell.message().endpoint);
+        Self { endpoint, storage: ManuallyDrop::new(Storage::InPlace(cell)) }
+    }
+
+    pub(super) fn stored(worker: &Worker<M>, message: StoredMessage) -> Self {
+        let endpoint = Endpoint::lent(worker, message.1.endpoint);
+        Self { endpoint, storage: ManuallyDrop::new(Storage::Stored(message)) }
     }
 
     /// The header.

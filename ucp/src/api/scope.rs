@@ -10,7 +10,6 @@ use rucx_ucs::mode::{Local, Mode};
 use rucx_ucs::{Deadline, Error, Result, Status};
 use rucx_uct::Operand;
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use super::request::{DroppedRequest, Request, finish, give_up, put_back};
 use super::worker::Worker;
@@ -22,12 +21,13 @@ pub struct Scope<'scope, 'env: 'scope, M: Mode = Local> {
     invariant: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
-type RequestIds = SmallVec<[RequestId; 64]>;
+/// A list with room for this many is kept for the worker's next scope, which then allocates nothing.
+const USUAL_REQUESTS: usize = 64;
 
 /// The requests that were started in a scope. Those that are left when it drops are given up.
 struct ScopeRequests<'env, M: Mode> {
     worker: &'env Worker<M>,
-    requests: RefCell<RequestIds>,
+    requests: RefCell<Vec<RequestId>>,
     /// How many of those have not given their results.
     unclaimed: Cell<usize>,
     /// The first error among the requests that had ended when they were dropped.
@@ -57,6 +57,9 @@ impl<M: Mode> Drop for ScopeRequests<'_, M> {
     fn drop(&mut self) {
         if self.unclaimed.get() > 0 || !self.receives.get_mut().is_empty() {
             self.give_up_all();
+        } else if self.requests.get_mut().capacity() == USUAL_REQUESTS {
+            self.requests.get_mut().clear();
+            self.worker.lock().spare_scope_list = self.requests.take();
         }
     }
 }
@@ -198,12 +201,14 @@ impl<'env, M: Mode> ScopeRequests<'env, M> {
     }
 
     /// Forgets the requests that have given their results, and leaves as much room as the rest take.
-    #[cold]
     #[inline(never)]
-    fn make_room(&self, requests: &mut RequestIds) {
-        let state = self.worker.lock();
+    fn make_room(&self, requests: &mut Vec<RequestId>) {
+        let mut state = self.worker.lock();
+        if requests.capacity() == 0 {
+            *requests = std::mem::take(&mut state.spare_scope_list);
+        }
         requests.retain(|id| state.core.has_request(*id));
-        requests.reserve(requests.len());
+        requests.reserve(requests.len().max(USUAL_REQUESTS));
     }
 
     /// Takes over a request that was dropped before it gave its result.

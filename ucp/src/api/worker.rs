@@ -77,6 +77,7 @@ pub(super) struct State<M: Mode> {
     pub(super) inbox: Inbox<Handler<M>>,
     pub(super) held: HeldMessage,
     pub(super) callers: FxHashMap<ListenerId, VecDeque<raw::ConnectionRequest>>,
+    pub(super) spare_scope_list: Vec<RequestId>,
     /// The wakers of the conditions, which are checked again after any activity.
     watchers: Vec<Waker>,
     /// A task that sleeps on the descriptor, and must arm it again after anyone else's progress.
@@ -138,6 +139,7 @@ impl<M: Mode> Worker<M> {
             inbox: Inbox::default(),
             held: HeldMessage::new(options.alignment),
             callers: FxHashMap::default(),
+            spare_scope_list: Vec::new(),
             watchers: Vec::new(),
             driver: None,
         };
@@ -190,6 +192,7 @@ impl<M: Mode> Worker<M> {
                 },
             );
             let Some(((id, handler), message)) = found else { break };
+            core.prepare_reply();
             // Unwinding has nothing to drop yet, so the handler stays in registers.
             let handler = ManuallyDrop::new(handler);
             // SAFETY: the core has just left it in place, and its header is short enough.

@@ -322,6 +322,15 @@ impl Data {
                     }
                 }
             }
+            Layout::Vectored(pieces, _, MemoryKind::Host) => {
+                pieces.append(
+                    rest.start..rest.start + len,
+                    usize::MAX,
+                    &mut scratch.spans,
+                    |piece| piece,
+                );
+                return Ok(len);
+            }
             _ if kind == MemoryKind::Host => {
                 self.walk(rest.start..rest.start + len, |piece| {
                     scratch.spans.push(piece);

@@ -88,19 +88,52 @@ impl<P: Piece> Pieces<P> {
         (self.index, self.start) = (0, 0);
     }
 
-    /// The parts of the pieces that make up `range`. None is empty.
+    /// Moves to the piece that holds the byte at `position`, or else to the end.
     #[inline]
-    pub(crate) fn walk(&mut self, range: Range<usize>) -> impl Iterator<Item = P> {
-        while self.start > range.start {
+    fn seek(&mut self, position: usize) {
+        while self.start > position {
             self.index -= 1;
             self.start -= self.list[self.index].size();
         }
+        let (mut index, mut start) = (self.index, self.start);
         while let Some(piece) =
-            self.list.get(self.index).filter(|piece| self.start + piece.size() <= range.start)
+            self.list.get(index).filter(|piece| start + piece.size() <= position)
         {
-            self.start += piece.size();
-            self.index += 1;
+            (index, start) = (index + 1, start + piece.size());
         }
+        (self.index, self.start) = (index, start);
+    }
+
+    /// Appends to `to` what `map` makes of the parts that make up `range`, or of the first `most`.
+    /// It is quicker than [`walk`](Self::walk), and keeps empty pieces.
+    #[inline]
+    pub(crate) fn append<T>(
+        &mut self,
+        range: Range<usize>,
+        most: usize,
+        to: &mut Vec<T>,
+        map: impl Fn(P) -> T,
+    ) {
+        self.seek(range.start);
+        let (first, skip) = (self.index, range.start - self.start);
+        let Some(&head) = self.list.get(first).filter(|_| !range.is_empty()) else { return };
+        to.push(map(head.part(skip, range.len().min(head.size() - skip))));
+        let (mut whole, mut end) = (0, self.start + head.size());
+        let later = &self.list[first + 1..self.list.len().min(first.saturating_add(most))];
+        while let Some(piece) = later.get(whole).filter(|piece| end + piece.size() <= range.end) {
+            (whole, end) = (whole + 1, end + piece.size());
+        }
+        to.extend(later[..whole].iter().map(|&piece| map(piece)));
+        if let Some(tail) = later.get(whole).filter(|_| end < range.end) {
+            to.push(map(tail.part(0, range.end - end)));
+        }
+        (self.index, self.start) = (first + 1 + whole, end);
+    }
+
+    /// The parts of the pieces that make up `range`. None is empty.
+    #[inline]
+    pub(crate) fn walk(&mut self, range: Range<usize>) -> impl Iterator<Item = P> {
+        self.seek(range.start);
         let (mut skip, mut left) = (range.start - self.start, range.len());
         self.list[self.index..].iter().filter(|piece| piece.size() > 0).map_while(move |piece| {
             let len = left.min(piece.size() - skip);
@@ -127,6 +160,15 @@ mod tests {
                     pieces.walk(start..end).flat_map(bytes).collect::<Vec<_>>(),
                     flat[start..end]
                 );
+                for most in [1, 3, usize::MAX] {
+                    let mut parts = Vec::new();
+                    pieces.append(start..end, most, &mut parts, bytes);
+                    let (count, found) = (parts.len(), Vec::from_iter(parts.into_iter().flatten()));
+                    assert!(count <= most && (count == most || found.len() == end - start));
+                    assert!(
+                        flat[start..end].starts_with(&found) && found.is_empty() == (start == end)
+                    );
+                }
             }
         }
     }

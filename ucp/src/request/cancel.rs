@@ -4,10 +4,10 @@ use rucx_ucs::{Error, Status};
 use rucx_uct::Core as Uct;
 
 use super::outcome::Outcome;
-use super::record::{CompletionTarget, Purpose, Role, Stage};
+use super::record::{CompletionTarget, Purpose, Request, Role, Stage};
 use crate::buffer::data::Data;
 use crate::endpoint::control::Control;
-use crate::ids::RequestId;
+use crate::ids::{EndpointId, RequestId};
 use crate::tag::posted::identify;
 use crate::wire;
 use crate::worker::state::{Core, State};
@@ -61,13 +61,13 @@ impl Core {
 
 impl State {
     /// The program may have dropped a get's request, and rely on a flush to learn of its refusal.
-    pub(crate) fn note_refused_get(&mut self, id: RequestId, error: &Error) {
+    pub(crate) fn note_refused_get(&mut self, id: RequestId, endpoint: EndpointId, error: &Error) {
         if let Some(request) = self.requests.live(id)
             && request.role == Role::Get
             && !request.is_batch()
             && !matches!(request.target, CompletionTarget::Kept | CompletionTarget::Watched(_))
             && matches!(error.status(), Status::InvalidAddr | Status::OutOfRange | Status::Rejected)
-            && let Some(owner) = self.endpoints.get_mut(request.endpoint.0)
+            && let Some(owner) = self.endpoints.get_mut(endpoint.0)
         {
             owner.rma.fault.get_or_insert_with(|| error.clone());
         }
@@ -77,9 +77,9 @@ impl State {
     #[cold]
     pub(crate) fn terminate(&mut self, uct: &mut Uct, id: RequestId, error: Error) {
         let notice = self.abort_notice(id, error.status());
-        self.note_refused_get(id, &error);
+        let Some(&mut Request { endpoint, .. }) = self.requests.live(id) else { return };
+        self.note_refused_get(id, endpoint, &error);
         let Some(request) = self.requests.live(id) else { return };
-        let endpoint = request.endpoint;
         let tears_stream = (request.stage, request.role) == (Stage::Sending, Role::StreamSend);
         let is_end_of_stream =
             request.role == Role::StreamRecv(true) && error.status() == Status::NotConnected;

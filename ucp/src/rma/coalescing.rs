@@ -3,11 +3,12 @@
 //! One message each would fill the rings with a few dozen, and have the target store a request for
 //! each of the rest. So gets from one region that follow each other become the extents of one internal
 //! get, a batch, which takes its turn in the endpoint's queue. The batch has no buffer: its bytes go to
-//! its members, each of which is a request that can be abandoned by itself.
+//! its members, each of which is a request that can be abandoned by itself. Only the batch belongs to
+//! the endpoint, and its end is that of its members.
 #![allow(unsafe_code)]
 
 use rucx_ucs::Error;
-use rucx_uct::{Access, Core as Uct, MemoryKind, RemoteKey, Span};
+use rucx_uct::{Access, Core as Uct, HostSpan, MemoryKind, RemoteKey, Span};
 
 use super::state::{Accesses, Phase};
 use crate::buffer::data::Data;
@@ -103,12 +104,17 @@ impl State {
         *end += len;
         extra.extents.list.push(Extent { offset, len });
         extra.members.push(member);
-        endpoint.requests += 1;
         self.requests.insert_with(
             #[inline(always)]
-            || Request::new(id, Role::Get, Stage::Receiving, Data::contiguous(buffer)),
+            || {
+                Request::new(
+                    EndpointId::NONE,
+                    Role::Get,
+                    Stage::Receiving,
+                    Data::contiguous(buffer),
+                )
+            },
         );
-        self.requests.list_under(id, member);
         Some(member)
     }
 
@@ -135,48 +141,54 @@ impl State {
         Some(())
     }
 
-    /// Stores the bytes from `offset` of a batch in the buffers of those members that still wait.
+    /// Stores the bytes from `offset` of a batch in the buffers of those members that still wait,
+    /// and completes those that they fill.
     #[inline(never)]
-    pub(crate) fn unpack_batch(
-        &mut self,
-        uct: &mut Uct,
-        id: RequestId,
-        offset: usize,
-        bytes: Span<'_>,
-    ) {
-        let Some(extra) = self.requests.live(id).and_then(|it| it.extra.take()) else { return };
-        let mut end = 0;
-        for (&member, extent) in extra.members.iter().zip(&extra.extents.list) {
-            let start = end;
-            end += extent.len;
-            let (from, to) = (start.max(offset), end.min(offset + bytes.len()));
-            if from < to {
-                // SAFETY: a member is a get.
-                unsafe {
-                    self.unpack(uct, member, from - start, bytes.part(from - offset, to - from))
-                };
+    pub(crate) fn unpack_batch(&mut self, id: RequestId, mut offset: usize, bytes: HostSpan<'_>) {
+        let Some(mut extra) = self.requests.live(id).and_then(|it| it.extra.take()) else { return };
+        let (mut rest, mut filled) = (bytes.span(), 0);
+        for (&member, &Extent { len, .. }) in extra.members.iter().zip(&extra.extents.list) {
+            if offset >= len {
+                offset -= len;
+                continue;
             }
+            let (start, missing) = (offset, len - std::mem::take(&mut offset));
+            let part = rest.get(0, missing).unwrap_or(rest);
+            rest = rest.part(part.len(), rest.len() - part.len());
+            let mut request = self.requests.live(member);
+            // SAFETY: a member is a get that has not completed.
+            let is_written =
+                request.as_mut().is_none_or(|it| unsafe { it.data.try_write(start, part) });
+            debug_assert!(is_written, "a member's buffer is one short range of host memory");
+            if part.len() < missing {
+                break;
+            }
+            filled += 1;
+            if let Some(request) = request {
+                request.stage = Stage::Done;
+                let target = request.target;
+                self.report(member, EndpointId::NONE, target, Some((0, 0)));
+            }
+        }
+        if filled == extra.members.len() {
+            extra.members.clear();
         }
         self.requests.live(id).expect("only members can have ended").extra = Some(extra);
     }
 
-    /// Ends the members of a batch on `endpoint` as it has ended. The batch's own end then resumes
-    /// whatever waits on the endpoint.
+    /// Ends the remaining members of a batch on `endpoint` as it has ended.
     pub(crate) fn end_members(
         &mut self,
         endpoint: EndpointId,
         members: &[RequestId],
         error: Option<&Error>,
     ) {
-        let mut ended = 0;
         for &member in members {
-            error.into_iter().for_each(|error| self.note_refused_get(member, error));
+            error.into_iter().for_each(|error| self.note_refused_get(member, endpoint, error));
             let Some(request) = self.requests.live(member) else { continue };
             (request.stage, request.error) = (Stage::Done, error.cloned());
             let target = request.target;
             self.report(member, EndpointId::NONE, target, error.is_none().then_some((0, 0)));
-            ended += 1;
         }
-        self.endpoints.get_mut(endpoint.0).into_iter().for_each(|owner| owner.requests -= ended);
     }
 }

@@ -390,7 +390,12 @@ impl State {
             scratch.spans.push(unsafe { unbound(offset.as_bytes().into()) });
             let mut len = most;
             if region.kind() == MemoryKind::Host {
-                scratch.spans.extend(extents.walk(rest.start..rest.start + most).map(piece));
+                extents.append(
+                    rest.start..rest.start + most,
+                    usize::MAX,
+                    &mut scratch.spans,
+                    piece,
+                );
                 transport.fetch_ahead(&scratch.spans);
             } else {
                 // SAFETY: nothing is read ahead, since the region may go once this closure returns.

@@ -344,7 +344,7 @@ impl State {
         let most = MAX_EXTENTS_PER_GET
             .min(self.transports[route.transport].fragment / size_of::<Extent>());
         self.extents.clear();
-        self.extents.extend(extra.extents.walk(position..request.end).take(most));
+        extra.extents.append(position..request.end, most, &mut self.extents, |extent| extent);
         let vector = wire::Vector { region, count: self.extents.len() as u32, flags: 0 };
         let handoff = uct.am_bcopy(
             route.lane,

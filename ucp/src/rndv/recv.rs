@@ -176,7 +176,7 @@ impl State {
         if is_streamed {
             self.stream_data(uct, lane, id, offset..offset + len)?;
         } else if request.is_batch() {
-            self.unpack_batch(uct, id, offset, resident);
+            self.unpack_batch(id, offset, resident.as_host().unwrap_or_default());
         } else {
             // SAFETY: the request is a receive or a get, as checked above.
             if let Err(error) = unsafe { request.data.write(&mut self.scratch, offset, resident) } {

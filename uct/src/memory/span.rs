@@ -179,9 +179,11 @@ impl<'a> Span<'a> {
     #[inline]
     pub fn prefetch(&self) {
         if self.device == 0 {
-            let skew = self.start.addr() % 64;
-            for offset in (0..skew + self.len.min(1024)).step_by(64) {
-                copy::prefetch(self.start.wrapping_sub(skew).wrapping_add(offset));
+            let (mut line, end) =
+                (self.start.map_addr(|it| it & !63), self.start.wrapping_add(self.len.min(1024)));
+            while line < end {
+                copy::prefetch(line);
+                line = line.wrapping_add(64);
             }
         }
     }
@@ -344,12 +346,18 @@ impl<'a> SpanMut<'a> {
 
     #[inline(never)]
     fn gather_many(&mut self, pieces: &[Span<'_>]) -> Result<()> {
-        let (mut ahead, mut offset) = (pieces.iter(), 0);
-        ahead.by_ref().take(Span::PREFETCH_AHEAD).for_each(Span::prefetch);
+        let (first, later) = pieces.split_at(Span::PREFETCH_AHEAD);
+        first.iter().for_each(Span::prefetch);
+        let (mut later, mut room) = (later.iter(), self.reborrow());
         for piece in pieces {
-            ahead.next().into_iter().for_each(Span::prefetch);
-            self.reborrow().slice(offset, piece.len)?.copy_from(*piece)?;
-            offset += piece.len;
+            if let Some(ahead) = later.next() {
+                ahead.prefetch();
+            }
+            if !room.try_copy_from(*piece) {
+                return room.check_copy(*piece);
+            }
+            (room.0.start, room.0.len) =
+                (room.0.start.wrapping_add(piece.len), room.0.len - piece.len);
         }
         Ok(())
     }

@@ -33,8 +33,6 @@ const PAYLOAD_PREFETCH: usize = 512;
 
 /// Sending more lines than this between two arrivals is a burst.
 const MAX_PING_PONG_LINES: u64 = 4;
-/// The most lines that are prefetched for a burst.
-const MAX_BURST_PREFETCH: u64 = 32;
 
 /// The payload of a pooled record: a word with the message's offset and, above that, its length.
 const POOLED_BYTES: usize = 8;
@@ -80,6 +78,8 @@ pub(super) struct Connection {
     pub(super) link: Link,
     /// Whether a message has been sent since the last one came.
     pub(super) has_sent: bool,
+    /// Whether one of those took more than a line.
+    has_sent_long: bool,
     /// The lines that had been sent when the last message came.
     burst_start: u64,
     line_clearer: LineClearer,
@@ -94,7 +94,8 @@ impl Connection {
         Self {
             segment: Rings::new(segment),
             receiver: Receiver::new::<Rings>(RingLayout::new(!dialled)),
-            sender: Sender::new::<Rings>(RingLayout::new(dialled), may_drop_fence),
+            sender: Sender::new::<Rings>(RingLayout::new(dialled), may_drop_fence)
+                .tuned_for(Cpu::here()),
             ending: None,
             is_polled: false,
             checked_lines: 0,
@@ -110,6 +111,7 @@ impl Connection {
             link,
             peer_wake_page: WakePage::new(peer_wake_page),
             has_sent: false,
+            has_sent_long: false,
             burst_start: 0,
             line_clearer: LineClearer::new(Cpu::here()),
             peer_side: PeerSide::default(),
@@ -201,6 +203,8 @@ impl Connection {
         }
         if lines == 1 && !slot.is_in_bulk() {
             self.sender.look_ahead(&self.segment);
+        } else {
+            self.has_sent_long = true;
         }
         // Prefetch for the next record, which is probably as long. Skip its first line, which the
         // peer polls.
@@ -234,18 +238,20 @@ impl Connection {
     }
 
     /// Tells the core where the reply to a message will go. If the message answers a burst, it
-    /// prefetches for another as long, whose first sends would otherwise miss the cache one after the
+    /// prefetches for the start of another, whose sends would otherwise miss the cache one after the
     /// other. It returns true, so that `progress` can tail-call it.
     #[inline(never)]
     pub(super) fn expect_reply(&mut self, events: &mut Events) -> bool {
         self.has_sent = false;
         self.line_clearer.count_reply();
-        let line = self.segment.line(self.sender.next_line::<Rings>()).as_mut_ptr();
+        // While a longer record is written, the peer would take its first line back.
+        let skipped = if std::mem::take(&mut self.has_sent_long) { LINE } else { 0 };
+        let line = self.segment.line(self.sender.next_line::<Rings>() + skipped).as_mut_ptr();
         events.reply_line = NonZeroUsize::new(line.expose_provenance());
         let sent = self.sender.lines_sent();
         let burst = sent - std::mem::replace(&mut self.burst_start, sent);
         if burst > MAX_PING_PONG_LINES {
-            for line in self.sender.free_lines::<Rings>(1..burst.min(MAX_BURST_PREFETCH)) {
+            for line in self.sender.free_lines::<Rings>(1..burst.min(LOOKAHEAD + 1)) {
                 self.segment.prefetch_for_write(line);
             }
         }

@@ -218,10 +218,9 @@ impl Shm {
     #[inline(always)]
     fn take(&mut self, descriptor: u64, events: &mut Events) -> bool {
         let ring = &mut self.poller.selected;
-        let Some((arrival, connection)) = ring.take_line(descriptor, &mut self.connections) else {
+        let Some(connection) = ring.take_line(descriptor, &mut self.connections, events) else {
             return self.take_any(events);
         };
-        events.present(arrival);
         finish_arrival(ring, connection, events)
     }
 

@@ -99,25 +99,28 @@ impl Polled {
         self.descriptor().is_some()
     }
 
-    /// Takes the record that has this [`descriptor`](Self::descriptor), if
-    /// [`take_line`](super::ring::Receiver::take_line) can. Also lends its connection.
+    /// Presents the record that has this [`descriptor`](Self::descriptor), and lends its connection,
+    /// if [`take_line`](super::ring::Receiver::take_line) takes it.
     #[inline(always)]
     pub(super) fn take_line<'a>(
         &mut self,
         descriptor: u64,
         connections: &'a mut PerEndpoint<Connection>,
-    ) -> Option<(Arrival<'a>, &'a mut Connection)> {
+        events: &mut Events,
+    ) -> Option<&'a mut Connection> {
         let (endpoint, connection) = connections.at_mut(self.index())?;
         let (id, len) = connection.receiver.take_line::<Rings>(descriptor)?;
-        let header = self.words()[1].load(Relaxed);
         // SAFETY: the receiver has refused the placeholder, a payload that leaves its line, and the
         // ring's last line. So both addresses are in the ring, which stays mapped until `close`.
         let (resident, next) = unsafe {
             let payload = self.line.cast::<u8>().add(RECORD_HEADER).as_ptr();
             (Span::from_raw_parts(payload, len, MemoryKind::Host), self.line.byte_add(LINE))
         };
+        events.present(Arrival { endpoint, id, header: 0, len, resident });
+        // It is loaded last, so that all of this fits in the registers that need no saving.
+        events.current.envelope.header = self.words()[1].load(Relaxed);
         (self.line, self.stamp) = (next, self.stamp.wrapping_add(STAMP_STEP));
-        Some((Arrival { endpoint, id, header, len, resident }, connection))
+        Some(connection)
     }
 }
 
@@ -165,6 +168,12 @@ impl Poller {
     /// Selects the next in turn of the other rings that has data, and says whether there is one.
     #[inline(always)]
     pub(super) fn select_other(&mut self) -> bool {
+        // Most searches find nothing, and this loop is half as long as the next two.
+        self.others.iter().any(Polled::has_data) && self.select_next()
+    }
+
+    #[inline(always)]
+    fn select_next(&mut self) -> bool {
         let (passed, ahead) = self.others.split_at(self.turn.min(self.others.len()));
         let found = ahead.iter().position(Polled::has_data).map(|place| passed.len() + place);
         let Some(place) = found.or_else(|| passed.iter().position(Polled::has_data)) else {

@@ -18,6 +18,7 @@ use super::layout::{
     BULK_BYTES, LINE, MAX_INLINE, MAX_MESSAGE, MAX_ONE_LINE, RECORD_HEADER, RingLayout,
 };
 use super::words::Words;
+use crate::memory::Cpu;
 
 // A descriptor holds, from its low end: the stamp, the id, the size and the kind.
 const ID_SHIFT: u32 = 32;
@@ -28,15 +29,20 @@ pub(super) const STAMP_STEP: u32 = 2;
 /// Added to the length of a payload that lies in the bulk ring though a record could hold it.
 const IN_BULK: usize = MAX_MESSAGE + 1;
 const MAX_SIZE: usize = IN_BULK + MAX_INLINE;
+/// Added to the size of a payload that starts the bulk ring's next lap, though it would fit in this one.
+const NEW_LAP: usize = (MAX_SIZE + 1).next_power_of_two();
 /// Bulk credits are returned in batches, since each return needs a fence that waits for the
 /// preceding copy.
 const BULK_CREDIT_BATCH: u64 = 128 << 10;
-// Despite unreturned credits and padding at the ring's end, the largest message fits in a drained
+/// The whole ring is as large as Zen 5's level 2 cache. While other cores keep the level 3 cache
+/// busy, this part of it is up to twice as fast.
+const LAP_BYTES_FROM_ZEN_5: usize = 384 << 10;
+// Despite unreturned credits and padding at the lap's end, the largest message fits in a drained
 // ring.
-const _: () = assert!(BULK_CREDIT_BATCH as usize + 2 * MAX_MESSAGE <= BULK_BYTES);
+const _: () = assert!(BULK_CREDIT_BATCH as usize + 2 * MAX_MESSAGE <= LAP_BYTES_FROM_ZEN_5);
 
 /// How many lines ahead a sender prefetches, while the peer sends nothing back.
-pub(super) const LOOKAHEAD: u64 = 6;
+pub(super) const LOOKAHEAD: u64 = 12;
 
 /// The peer has written an invalid descriptor or credit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,8 +131,8 @@ impl Position {
             let line = self.line + (RECORD_HEADER + size).div_ceil(LINE) as u64;
             return Slot { payload, len: size, size, next: Self { line, ..self } };
         }
-        let len = size.checked_sub(IN_BULK).unwrap_or(size);
-        let fits = self.bulk as usize % BULK_BYTES + len <= BULK_BYTES;
+        let len = (size % NEW_LAP).checked_sub(IN_BULK).unwrap_or(size % NEW_LAP);
+        let fits = self.bulk as usize % BULK_BYTES + len <= BULK_BYTES && size < NEW_LAP;
         let start = if fits { self.bulk } else { self.bulk.next_multiple_of(BULK_BYTES as u64) };
         let next = Self { line: self.line + 1, bulk: start + len.next_multiple_of(LINE) as u64 };
         Slot { payload: layout.bulk + start as usize % BULK_BYTES, len, size, next }
@@ -150,6 +156,8 @@ pub(super) struct Sender {
     /// Up to this line, a record of one line is followed by lines that are free and clean.
     clean_until: u64,
     dirty: DirtyLines,
+    /// No payload starts this far into the bulk ring.
+    lap_bytes: usize,
 }
 
 impl Sender {
@@ -163,6 +171,15 @@ impl Sender {
             may_drop_fence,
             clean_until: 0,
             dirty: DirtyLines::default(),
+            lap_bytes: BULK_BYTES,
+        }
+    }
+
+    /// Uses only as much of the bulk ring as is best on `cpu`.
+    pub(super) fn tuned_for(self, cpu: Cpu) -> Self {
+        Self {
+            lap_bytes: if cpu == Cpu::AmdFromZen5 { LAP_BYTES_FROM_ZEN_5 } else { BULK_BYTES },
+            ..self
         }
     }
 
@@ -175,7 +192,10 @@ impl Sender {
         len: usize,
         prefers_bulk: bool,
     ) -> Result<Option<Slot>, Corrupt> {
-        let size = if prefers_bulk && len <= MAX_INLINE { len + IN_BULK } else { len };
+        let mut size = if prefers_bulk && len <= MAX_INLINE { len + IN_BULK } else { len };
+        if size > MAX_INLINE && self.head.bulk as usize % BULK_BYTES >= self.lap_bytes {
+            size += NEW_LAP;
+        }
         let slot = self.head.slot::<W>(self.layout, size);
         if !self.fits::<W>(slot) {
             self.collect_credits(words)?;
@@ -422,7 +442,7 @@ impl Receiver {
         let size = (descriptor % (1 << KIND_SHIFT) >> SIZE_SHIFT) as usize;
         let kinds = [Kind::Message, Kind::Immediate, Kind::Pooled];
         let kind = kinds.into_iter().find(|&kind| kind as u64 == descriptor >> KIND_SHIFT);
-        let kind = kind.filter(|_| size <= MAX_SIZE).ok_or(Corrupt)?;
+        let kind = kind.filter(|_| size & !NEW_LAP <= MAX_SIZE).ok_or(Corrupt)?;
         let slot = self.tail.slot::<W>(self.layout, size);
         self.tail = slot.next;
         if self.tail.bulk - self.credited.bulk >= BULK_CREDIT_BATCH {
@@ -490,7 +510,7 @@ mod tests {
     use super::super::line_clear::LineClearer;
     use super::*;
     use crate::SpanMut;
-    use crate::memory::{Cpu, Segment};
+    use crate::memory::Segment;
 
     const LAYOUT: RingLayout = RingLayout::new(true);
     const MESSAGE: Record = Record { kind: Kind::Message, id: 1, header: 2, len: 0 };
@@ -536,7 +556,25 @@ mod tests {
 
     #[test]
     fn a_mix_of_sizes_arrives_whole_and_an_empty_ring_takes_any_size() {
-        let (segment, mut sender, mut receiver) = ring();
+        [Cpu::Other, Cpu::AmdFromZen5].into_iter().for_each(send_a_mix_of_sizes);
+    }
+
+    #[test]
+    fn a_short_lap_leaves_the_rest_of_the_bulk_ring_untouched() {
+        let (segment, sender, mut receiver) = ring();
+        let (mut sender, mut farthest) = (sender.tuned_for(Cpu::AmdFromZen5), 0);
+        for len in [MAX_MESSAGE, 3, 5000].repeat(50) {
+            assert!(send(&segment, &mut sender, &vec![1; len]));
+            let (record, at) = receiver.take(&segment).unwrap().unwrap();
+            farthest = farthest.max(at + record.len - LAYOUT.bulk);
+            receiver.return_credits(&segment);
+        }
+        assert!((LAP_BYTES_FROM_ZEN_5..LAP_BYTES_FROM_ZEN_5 + MAX_MESSAGE).contains(&farthest));
+    }
+
+    fn send_a_mix_of_sizes(cpu: Cpu) {
+        let (segment, sender, mut receiver) = ring();
+        let mut sender = sender.tuned_for(cpu);
         let (mut expected, mut state) = (VecDeque::new(), 1u64);
         for step in 0..6000 {
             state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
