@@ -70,7 +70,9 @@ macro_rules! window {
     ($worker:expr, $items:expr, |$item:pat_param| $operation:expr) => {
         $worker.scope(NEVER, |scope| {
             let mut requests = SmallVec::<[_; WINDOW]>::new();
-            requests.extend($items.map(|$item| $operation.start_in(scope)));
+            for $item in $items {
+                requests.push($operation.start_in(scope));
+            }
             requests.drain(..).try_for_each(|request| request.wait(NEVER).0.map(drop))
         })
     };

@@ -245,3 +245,34 @@ TEST(datatype_query_gives_the_packed_size) {
     OK(ucp_dt_query(strided().datatype, &attr));
     CHECK(attr.packed_size == 2 && open_states == 0);
 }
+
+/* A receive that a long search passes is hashed, and one whose message has fragments gets more state. */
+TEST(tag_receives_match_and_cancel_in_any_order_at_any_depth) {
+    enum { COUNT = 42, STEP = 25, KINDS = sizeof SIZES / sizeof *SIZES };
+    pair();
+    for (int round = 0; round < 2; round++) {
+        void *receives[COUNT];
+        char *buffers[COUNT];
+        for (int tag = 0; tag < COUNT; tag++) {
+            size_t size = SIZES[tag % KINDS];
+            receives[tag] = ucp_tag_recv_nbx(b.worker, buffers[tag] = malloc(size + 1), size, tag, EXACT, PLAIN);
+        }
+        /* The first round begins with a cancel, and the second with a message. */
+        for (int turn = 1; turn <= COUNT; turn++) {
+            int tag = turn * STEP % COUNT;
+            size_t size = SIZES[tag % KINDS];
+            EQUAL(ucp_request_check_status(receives[tag]), UCS_INPROGRESS);
+            if (turn % 3 == 1 + round) {
+                ucp_request_cancel(b.worker, receives[tag]);
+                EQUAL(finish(receives[tag]), UCS_ERR_CANCELED);
+            } else {
+                char *message = pattern(size, tag);
+                OK(finish(ucp_tag_send_nbx(a.ep, message, size, tag, PLAIN)));
+                OK(finish(receives[tag]));
+                CHECK(is_pattern(buffers[tag], size, tag));
+                free(message);
+            }
+            free(buffers[tag]);
+        }
+    }
+}

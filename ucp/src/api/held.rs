@@ -56,8 +56,7 @@ impl MessageCell {
     /// The data, if it was short enough to be copied.
     #[inline(always)]
     pub(super) fn data(&self) -> Option<&[u8]> {
-        let Copies { data, message, has_data, .. } = self.copies();
-        data.get(..message.len).filter(|_| *has_data)
+        self.copies().data.get(..self.copies().copied)
     }
 }
 
@@ -67,14 +66,15 @@ struct Copies {
     data: [u8; SHORT_DATA],
     header: [u8; MAX_HELD_HEADER],
     message: InPlace,
-    has_data: bool,
+    /// The length of `data`, or else more than fits there.
+    copied: usize,
 }
 
 impl Default for Copies {
     fn default() -> Self {
         let (endpoint, header) = (EndpointId::NONE, std::ptr::dangling());
         let message = InPlace { endpoint, flags: 0, header, header_len: 0, len: 0 };
-        Self { data: [0; _], header: [0; _], message, has_data: false }
+        Self { data: [0; _], header: [0; _], message, copied: 0 }
     }
 }
 
@@ -87,15 +87,15 @@ pub struct HeldMessage {
     /// A clone of `cell` from the last message. Reusing it spares atomic operations, which would
     /// wait for the stores of a reply.
     spare: Option<Arc<MessageCell>>,
-    /// Data that is shorter than this is copied to the cell.
-    copied_below: usize,
+    /// All ones if the cell is not aligned as the worker promises for data, and otherwise zero.
+    never_copied: usize,
 }
 
 impl HeldMessage {
     /// `alignment` is what the worker promises for data.
     pub(super) fn new(alignment: usize) -> Self {
-        let copied_below = if alignment <= align_of::<Copies>() { SHORT_DATA + 1 } else { 0 };
-        Self { is_held: false, cell: Arc::default(), spare: None, copied_below }
+        let never_copied = if alignment <= align_of::<Copies>() { 0 } else { usize::MAX };
+        Self { is_held: false, cell: Arc::default(), spare: None, never_copied }
     }
 
     #[inline(always)]
@@ -116,9 +116,14 @@ impl HeldMessage {
         // SAFETY: the message is in place. The last one to have this cell is gone, since storing
         // a message replaces the cell.
         let ((header, data), copies) = unsafe { (message.parts(), &mut *cell.copies.get()) };
-        (copies.message, copies.has_data) = (message, data.len() < self.copied_below);
-        _ = copies.has_data && SpanMut::from(&mut copies.data).try_copy_from(data);
-        _ = header.is_empty() || SpanMut::from(&mut copies.header).try_copy_from(header);
+        (copies.message, copies.copied) = (message, data.len() | self.never_copied);
+        if !header.is_empty() {
+            _ = SpanMut::from(&mut copies.header).try_copy_from(header);
+        }
+        if let Some(room) = copies.data.get_mut(..copies.copied) {
+            // SAFETY: as above.
+            _ = SpanMut::from(room).try_copy_from(unsafe { copies.message.parts() }.1);
+        }
         cell
     }
 

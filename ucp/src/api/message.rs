@@ -3,7 +3,7 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::{fmt, slice};
+use std::{fmt, ptr, slice};
 
 use rucx_ucs::mode::{Local, Mode};
 use rucx_ucs::{Error, Result, Status};
@@ -18,7 +18,8 @@ use crate::raw::{Core, Data, MessageId, MessageInfo, Outcome, Posted};
 /// An active message that has arrived. One that is kept counts against the worker's budget until it
 /// is dropped.
 pub struct Message<M: Mode = Local> {
-    endpoint: Endpoint<M>,
+    /// Only its worker needs dropping.
+    endpoint: ManuallyDrop<Endpoint<M>>,
     storage: ManuallyDrop<Storage>,
 }
 
@@ -32,12 +33,12 @@ enum Storage {
 impl<M: Mode> Message<M> {
     #[inline(always)]
     pub(super) fn in_place(worker: &Worker<M>, cell: Arc<MessageCell>) -> Self {
-        let endpoint = Endpoint::lent(worker, cell.message().endpoint);
+        let endpoint = ManuallyDrop::new(Endpoint::lent(worker, cell.message().endpoint));
         Self { endpoint, storage: ManuallyDrop::new(Storage::InPlace(cell)) }
     }
 
     pub(super) fn stored(worker: &Worker<M>, message: StoredMessage) -> Self {
-        let endpoint = Endpoint::lent(worker, message.1.endpoint);
+        let endpoint = ManuallyDrop::new(Endpoint::lent(worker, message.1.endpoint));
         Self { endpoint, storage: ManuallyDrop::new(Storage::Stored(message)) }
     }
 
@@ -179,32 +180,34 @@ kind! {
 impl<M: Mode> Drop for Message<M> {
     #[inline(always)]
     fn drop(&mut self) {
-        let worker = &self.endpoint.worker;
-        if worker.is_inherited() {
-            return;
-        }
-        // SAFETY: it is not used again.
-        match unsafe { ManuallyDrop::take(&mut self.storage) } {
-            Storage::Stored((id, _)) => release(worker, id),
-            Storage::InPlace(cell) => {
-                let mut state = worker.lock();
-                let State { core, held, .. } = &mut *state;
-                if let Some(cell) = held.release(core, cell) {
-                    drop(state);
-                    release_stored(worker, cell);
+        // SAFETY: neither is used again. Unwinding leaks the worker, and so needs no code here.
+        let (worker, storage) = unsafe {
+            (ManuallyDrop::new(ptr::read(&self.endpoint.worker)), ptr::read(&self.storage))
+        };
+        if !worker.is_inherited() {
+            match ManuallyDrop::into_inner(storage) {
+                Storage::Stored((id, _)) => return release(ManuallyDrop::into_inner(worker), id),
+                Storage::InPlace(cell) => {
+                    let (cell, mut state) = (ManuallyDrop::new(cell), worker.lock());
+                    let State { core, held, .. } = &mut *state;
+                    if let Some(cell) = held.release(core, ManuallyDrop::into_inner(cell)) {
+                        drop(state);
+                        return release_stored(ManuallyDrop::into_inner(worker), cell);
+                    }
                 }
             }
         }
+        drop(ManuallyDrop::into_inner(worker));
     }
 }
 
 #[inline(never)]
-fn release<M: Mode>(worker: &Worker<M>, id: MessageId) {
+fn release<M: Mode>(worker: Worker<M>, id: MessageId) {
     worker.change(|state| state.core.release_message(id));
 }
 
 #[inline(never)]
-fn release_stored<M: Mode>(worker: &Worker<M>, cell: Arc<MessageCell>) {
+fn release_stored<M: Mode>(worker: Worker<M>, cell: Arc<MessageCell>) {
     if let Some(Ok((id, _))) = cell.stored.get() {
         release(worker, *id);
     }

@@ -149,27 +149,28 @@ impl<T, B: Operand, M: Mode> Request<T, B, M> {
             panic!("a request gives its result once");
         };
         // `lock` panics if this runs inside a packer or a subscriber. The core then still has the
-        // buffer, so it must leak.
-        let buffer = ManuallyDrop::new(buffer);
-        let result = match (error, worker.filter(|_| id != RequestId::NONE)) {
-            (Some(error), _) => Err(*error),
-            (None, None) => Ok((word, len)),
-            (None, Some(worker)) => {
-                let taken = worker.lock().core.take(id);
-                match taken {
-                    Some(outcome) => outcome.into_result(),
-                    None => {
-                        let mut buffer = ManuallyDrop::into_inner(buffer);
-                        let lent = ((&raw mut buffer).cast::<B>(), lend);
-                        // SAFETY: this is the request's buffer, in a transparent wrapper.
-                        let outcome = unsafe { finish_with(&worker.clone(), id, deadline, lent) };
-                        let outcome = outcome.into_result();
-                        let buffer = MaybeDangling::into_inner(buffer);
-                        return buffer.with(outcome.map(|(word, len)| output(word, len)));
-                    }
-                }
+        // buffer, so it must leak. The other two leak so that they can stay in registers.
+        let (buffer, worker, error) =
+            (ManuallyDrop::new(buffer), ManuallyDrop::new(worker), ManuallyDrop::new(error));
+        let result = match worker.as_ref().filter(|_| id != RequestId::NONE) {
+            None => ManuallyDrop::into_inner(error).map_or(Ok((word, len)), |error| Err(*error)),
+            Some(in_core) => {
+                let taken = in_core.lock().core.take(id);
+                let Some(outcome) = taken else {
+                    let in_core = in_core.clone();
+                    drop(ManuallyDrop::into_inner(worker));
+                    let mut buffer = ManuallyDrop::into_inner(buffer);
+                    let lent = ((&raw mut buffer).cast::<B>(), lend);
+                    // SAFETY: this is the request's buffer, in a transparent wrapper.
+                    let outcome =
+                        unsafe { finish_with(&in_core, id, deadline, lent) }.into_result();
+                    let buffer = MaybeDangling::into_inner(buffer);
+                    return buffer.with(outcome.map(|(word, len)| output(word, len)));
+                };
+                outcome.into_result()
             }
         };
+        drop(ManuallyDrop::into_inner(worker));
         let buffer = MaybeDangling::into_inner(ManuallyDrop::into_inner(buffer));
         match result {
             Ok((word, len)) => buffer.with(Ok(output(word, len))),

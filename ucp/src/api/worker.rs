@@ -6,6 +6,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::pin::pin;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{self, Poll, Wake, Waker};
@@ -53,20 +54,15 @@ pub(super) enum OnCompletion<M: Mode> {
 }
 
 /// A handler of active messages.
-pub(super) type Handler<M> = Stored<M, dyn FnMut(&Worker<M>, Arrived<'_>)>;
+pub(super) type Handler<M> = Stored<M, HandlerFn<M>>;
+type HandlerFn<M> = dyn FnMut(&Worker<M>, Arrived<'_>);
 
-/// A handler at work. It is dropped only if the handler panics, and then puts that back.
-struct Running<'a, M: Mode> {
-    worker: &'a Worker<M>,
-    id: u16,
-    handler: Option<Handler<M>>,
-}
+/// Ends the call of a handler that panics.
+struct Running<'a, M: Mode>(&'a Worker<M>);
 
 impl<M: Mode> Drop for Running<'_, M> {
     fn drop(&mut self) {
-        if let Some(handler) = self.handler.take() {
-            drop(self.worker.end_call(self.id, handler));
-        }
+        drop(self.0.end_call());
     }
 }
 
@@ -185,21 +181,17 @@ impl<M: Mode> Worker<M> {
                 &mut work,
                 #[inline(always)]
                 |id, header_len| {
-                    if header_len > MAX_HELD_HEADER {
-                        return None;
-                    }
-                    Some((id, inbox.begin_call_now(id)?))
+                    if header_len <= MAX_HELD_HEADER { inbox.begin_call_now(id) } else { None }
                 },
             );
-            let Some(((id, handler), message)) = found else { break };
+            let Some((handler, message)) = found else { break };
             core.prepare_reply();
-            // Unwinding has nothing to drop yet, so the handler stays in registers.
-            let handler = ManuallyDrop::new(handler);
             // SAFETY: the core has just left it in place, and its header is short enough.
-            let cell = unsafe { held.hold(message) };
+            let cell = ManuallyDrop::new(unsafe { held.hold(message) });
             // Tasks are woken first, since the handler may wait for them, or panic.
             Self::unlock(state);
-            state = self.call(id, ManuallyDrop::into_inner(handler), Arrived::InPlace(cell));
+            // SAFETY: the inbox has just lent the handler.
+            state = unsafe { self.call(handler, Arrived::InPlace(ManuallyDrop::into_inner(cell))) };
         }
         if state.has_news() || state.inbox.is_due() { self.follow_up(state, work) } else { work }
     }
@@ -225,33 +217,46 @@ impl<M: Mode> Worker<M> {
             let Ok(info) = state.core.message(message) else { continue };
             let handler = state.inbox.begin_call(id).expect("only a message with a handler is due");
             drop(state);
-            state = self.call(id, handler, Arrived::Stored(&(message, info)));
+            // SAFETY: the inbox has just lent the handler.
+            state = unsafe { self.call(handler, Arrived::Stored(&(message, info))) };
         }
     }
 
-    /// Runs a handler, puts it back, and locks the state.
+    /// Runs a handler, ends its call, and locks the state.
+    ///
+    /// # Safety
+    ///
+    /// The inbox must have lent `handler`, for a call that has not ended.
     #[inline(always)]
-    fn call(&self, id: u16, handler: Handler<M>, message: Arrived<'_>) -> M::Guard<'_, State<M>> {
-        let mut running = Running { worker: self, id, handler: None };
-        running.handler.insert(handler)(self, message);
-        let handler = ManuallyDrop::new(running).handler.take();
-        self.end_call(id, handler.expect("it has just been set"))
+    unsafe fn call(
+        &self,
+        mut handler: NonNull<HandlerFn<M>>,
+        message: Arrived<'_>,
+    ) -> M::Guard<'_, State<M>> {
+        let running = Running(self);
+        // SAFETY: until `end_call` the inbox keeps the handler, and lends no other reference to it.
+        unsafe { handler.as_mut()(self, message) };
+        std::mem::forget(running);
+        self.end_call()
     }
 
     #[inline(always)]
-    fn end_call(&self, id: u16, handler: Handler<M>) -> M::Guard<'_, State<M>> {
-        let (handler, mut state) = (ManuallyDrop::new(handler), self.lock());
+    fn end_call(&self) -> M::Guard<'_, State<M>> {
+        let mut state = self.lock();
         state.store_held();
         if M::IS_SHARED {
             // A thread may sleep until the handler has changed something.
             state.core.wake_sleepers();
         }
-        let Some(replaced) = state.inbox.end_call(id, ManuallyDrop::into_inner(handler)) else {
-            return state;
-        };
-        std::hint::cold_path();
+        if state.inbox.end_call() { self.drop_retired(state) } else { state }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn drop_retired<'a>(&'a self, mut state: M::Guard<'a, State<M>>) -> M::Guard<'a, State<M>> {
+        let retired = state.inbox.take_retired();
         drop(state);
-        drop(replaced);
+        drop(retired);
         let mut state = self.lock();
         // Another thread may have begun the next handler.
         state.store_held();
@@ -298,17 +303,22 @@ impl<M: Mode> Worker<M> {
         mut ready: impl FnMut() -> bool,
     ) -> Result<()> {
         let mut waiter = Waiter::new(deadline);
-        let mut step = WaitStep::Poll;
-        while !ready() {
-            match step {
+        if ready() {
+            return Ok(());
+        }
+        loop {
+            let is_active = self.progress() > 0;
+            if ready() {
+                return Ok(());
+            }
+            match waiter.step(is_active) {
                 WaitStep::Poll => {}
-                WaitStep::Sleep if self.sleep(waiter.deadline(), &mut ready)? => break,
+                WaitStep::Sleep if self.sleep(waiter.deadline(), &mut ready)? => return Ok(()),
                 WaitStep::Sleep => {}
+                WaitStep::TimedOut if ready() => return Ok(()),
                 WaitStep::TimedOut => return Err(Error::from(Status::TimedOut)),
             }
-            step = waiter.step(self.progress() > 0);
         }
-        Ok(())
     }
 
     /// Runs a future to its end on this thread, and drives the worker meanwhile.

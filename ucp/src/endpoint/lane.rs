@@ -48,8 +48,8 @@ pub(crate) struct Lane {
 #[derive(Default)]
 pub(crate) struct Lanes {
     lanes: Vec<Option<Lane>>,
-    /// All that a small message needs to know of its lane. A traced lane has none.
-    untraced: Vec<(LaneId, EndpointId)>,
+    /// Each lane's endpoint, which is all that a small message needs of it. A traced lane has `NONE`.
+    untraced: Vec<EndpointId>,
 }
 
 impl Lanes {
@@ -62,10 +62,9 @@ impl Lanes {
     ) {
         if id.index() >= self.lanes.len() {
             self.lanes.resize_with(id.index() + 1, || None);
-            self.untraced.resize(id.index() + 1, (id, EndpointId::NONE));
+            self.untraced.resize(id.index() + 1, EndpointId::NONE);
         }
-        let untraced = if crate::trace::is_on() { EndpointId::NONE } else { endpoint };
-        self.untraced[id.index()] = (id, untraced);
+        self.untraced[id.index()] = if crate::trace::is_on() { EndpointId::NONE } else { endpoint };
         self.lanes[id.index()] = Some(Lane {
             id,
             endpoint,
@@ -89,13 +88,13 @@ impl Lanes {
         });
     }
 
-    /// The lane's endpoint, or `NONE` if it is traced or does not exist.
+    /// The endpoint of a lane that is open in uct, or `NONE` if it is traced.
     #[inline(always)]
     pub(crate) fn untraced_endpoint(&self, id: LaneId) -> EndpointId {
-        match self.untraced.get(id.index()) {
-            Some(&(lane, endpoint)) if lane == id => endpoint,
-            _ => EndpointId::NONE,
-        }
+        debug_assert!(
+            self.lanes.get(id.index()).and_then(Option::as_ref).is_none_or(|it| it.id == id)
+        );
+        self.untraced.get(id.index()).copied().unwrap_or(EndpointId::NONE)
     }
 
     #[inline(always)]
@@ -110,7 +109,7 @@ impl Lanes {
 
     pub(crate) fn remove(&mut self, id: LaneId) {
         if self.get(id).is_some() {
-            (self.lanes[id.index()], self.untraced[id.index()].1) = (None, EndpointId::NONE);
+            (self.lanes[id.index()], self.untraced[id.index()]) = (None, EndpointId::NONE);
         }
     }
 }

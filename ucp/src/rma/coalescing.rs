@@ -192,3 +192,40 @@ impl State {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Config, Context, WorkerOptions};
+
+    #[test]
+    fn an_answer_in_two_fragments_completes_each_member_when_it_is_full() {
+        let context = Context::new(Config::default().with("TLS", "self").unwrap()).unwrap();
+        let (lens, answer) = ([3, 1, 5, 2], *b"abcdefghijk");
+        for cut in 0..=answer.len() {
+            let mut core = Core::new(&context, &WorkerOptions::new()).unwrap();
+            let (mut buffers, mut extra) =
+                (lens.map(|len| vec![0_u8; len]), Box::<Extra>::default());
+            for buffer in &mut buffers {
+                // SAFETY: the buffer is not used until its request has completed.
+                let data = unsafe { Data::host(buffer.as_mut_ptr(), buffer.len()) };
+                extra.extents.list.push(Extent { offset: 0, len: data.len() });
+                let member = Request::new(EndpointId::NONE, Role::Get, Stage::Receiving, data);
+                extra.members.push(core.state.add_request(member));
+            }
+            let members = extra.members.clone();
+            let batch = Request::new(EndpointId::NONE, Role::Get, Stage::Receiving, Data::empty());
+            let batch = core.state.add_request(Request { extra: Some(extra), ..batch });
+            for (start, end) in [(0, cut), (cut, answer.len())] {
+                core.state.unpack_batch(
+                    batch,
+                    start,
+                    Span::from(&answer[start..end]).as_host().unwrap(),
+                );
+                let are_done = members.iter().map(|&member| core.is_done(member));
+                assert!(are_done.eq([3, 4, 9, 11].map(|last| last <= end)), "cut at {cut}");
+            }
+            assert_eq!(buffers.concat(), answer);
+        }
+    }
+}

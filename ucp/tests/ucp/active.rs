@@ -18,6 +18,7 @@ crate::on_every_transport!(
     every_size_arrives_with_its_header,
     the_sender_can_choose_the_protocol,
     a_handler_can_reply_and_name_the_buffer,
+    a_handler_that_replaces_itself_lives_until_it_returns,
     a_handler_gets_the_same_bytes_in_every_way,
     messages_that_a_handler_keeps_stay_whole,
     a_handler_can_wait_for_more_than_its_transport_holds,
@@ -222,6 +223,24 @@ fn messages_wait_for_their_handler_and_keep_their_order(case: &str) {
     pair.b.remove_handler(1);
     send(7);
     assert_eq!(pair.get(pair.b.next_message(1)).header(), [7]);
+}
+
+fn a_handler_that_replaces_itself_lives_until_it_returns(case: &str) {
+    let (pair, calls) = (Pair::connected(case), Rc::new(Cell::new(0)));
+    let [first, second, third] = [(); 3].map(|()| calls.clone());
+    let mut later = Some((second, third));
+    pair.b.set_handler(1, move |message| {
+        let ((second, third), worker) = (later.take().unwrap(), message.endpoint().worker());
+        worker.set_handler(1, move |_| second.set(0));
+        // This moves every handler.
+        worker.set_handler(u16::MAX, drop);
+        worker.set_handler(1, move |_| third.set(third.get() + 10));
+        assert_eq!(Rc::strong_count(&first), 3, "only the second handler has been dropped");
+        first.set(first.get() + 1);
+    });
+    (0..3).for_each(|_| drop(pair.to_b.send_message(1, b"", b"").start()));
+    pair.until(|| calls.get() == 21);
+    assert_eq!(Rc::strong_count(&calls), 2);
 }
 
 fn a_handler_that_panics_is_called_again(case: &str) {

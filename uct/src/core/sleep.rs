@@ -105,3 +105,19 @@ impl AsFd for Core {
         self.wait_set.as_fd()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Context, Delivery, Event};
+
+    #[test]
+    fn notifications_forbid_sleep_until_one_event_has_reported_them() {
+        let mut core = Core::new(&Context::from_env().unwrap()).unwrap();
+        assert!(!core.poll());
+        (0..2).for_each(|_| core.signaller().notify());
+        assert!(!core.arm().unwrap() && !core.arm().unwrap() && core.poll());
+        assert!(matches!(core.next_delivery(), Some(Delivery::Event(Event::Notified))));
+        assert!(core.next_delivery().is_none() && core.arm().unwrap());
+    }
+}

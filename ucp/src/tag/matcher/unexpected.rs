@@ -92,11 +92,17 @@ impl Unexpected {
         if pattern.accepts(oldest.pattern.tag, oldest.pattern.source) {
             return Some(oldest.id);
         }
-        self.find_where(pattern, |_| true)
+        self.find_later(pattern.tag, pattern.mask, pattern.source)
+    }
+
+    /// It takes the pattern in registers, so that the caller need not build it in memory.
+    #[inline(never)]
+    fn find_later(&self, tag: u64, mask: u64, source: u64) -> Option<Id> {
+        self.find_where(Pattern { tag, mask, source }, |_| true)
     }
 
     /// The oldest message that both `pattern` and `wanted` accept.
-    #[inline(never)]
+    #[inline]
     pub(crate) fn find_where(&self, pattern: Pattern, wanted: impl Fn(Id) -> bool) -> Option<Id> {
         let accepted =
             |node: &Node| pattern.accepts(node.pattern.tag, node.pattern.source) && wanted(node.id);
