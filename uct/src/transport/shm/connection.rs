@@ -208,10 +208,14 @@ impl Connection {
         }
         // Prefetch for the next record, which is probably as long. Skip its first line, which the
         // peer polls.
-        let first = if std::mem::replace(&mut self.has_sent, true) { LOOKAHEAD } else { 1 };
-        let ahead = first..first + lines - u64::from(first == 1 && lines == 1);
-        for line in self.sender.free_lines::<Rings>(ahead) {
-            self.segment.prefetch_for_write(line);
+        let is_stream = std::mem::replace(&mut self.has_sent, true);
+        if lines > 1 {
+            let first = if is_stream { LOOKAHEAD } else { 1 };
+            for line in self.sender.free_lines::<Rings>(first..first + lines) {
+                self.segment.prefetch_for_write(line);
+            }
+        } else if is_stream {
+            self.segment.prefetch_for_write(self.sender.line_ahead::<Rings>());
         }
     }
 

@@ -26,11 +26,10 @@ const SIZE_SHIFT: u32 = 40;
 const KIND_SHIFT: u32 = 62;
 /// The difference between the stamps of two neighbouring lines.
 pub(super) const STAMP_STEP: u32 = 2;
-/// Added to the length of a payload that lies in the bulk ring though a record could hold it.
-const IN_BULK: usize = MAX_MESSAGE + 1;
-const MAX_SIZE: usize = IN_BULK + MAX_INLINE;
-/// Added to the size of a payload that starts the bulk ring's next lap, though it would fit in this one.
-const NEW_LAP: usize = (MAX_SIZE + 1).next_power_of_two();
+/// A size is the payload's length and these flags. The first says that it lies in the bulk ring, and
+/// the second that it starts that ring's next lap.
+const IN_BULK: usize = (MAX_MESSAGE + 1).next_power_of_two();
+const NEW_LAP: usize = 2 * IN_BULK;
 /// Bulk credits are returned in batches, since each return needs a fence that waits for the
 /// preceding copy.
 const BULK_CREDIT_BATCH: u64 = 128 << 10;
@@ -56,6 +55,14 @@ pub(super) enum Kind {
     /// A message whose payload lies in the sender's pool. The record carries only its offset and
     /// length.
     Pooled = 2,
+}
+
+impl Kind {
+    /// The kind with this code, unless that is a message's.
+    #[cold]
+    fn of_rare(code: u64) -> Result<Self, Corrupt> {
+        [Self::Immediate, Self::Pooled].into_iter().find(|&kind| kind as u64 == code).ok_or(Corrupt)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,17 +130,13 @@ impl Position {
 
     #[inline(always)]
     fn slot<W: Words>(self, layout: RingLayout, size: usize) -> Slot {
-        let payload = self.descriptor::<W>(layout) + RECORD_HEADER;
-        if size <= MAX_ONE_LINE {
-            return Slot { payload, len: size, size, next: Self { line: self.line + 1, ..self } };
-        }
         if size <= MAX_INLINE {
+            let payload = self.descriptor::<W>(layout) + RECORD_HEADER;
             let line = self.line + (RECORD_HEADER + size).div_ceil(LINE) as u64;
             return Slot { payload, len: size, size, next: Self { line, ..self } };
         }
-        let len = (size % NEW_LAP).checked_sub(IN_BULK).unwrap_or(size % NEW_LAP);
-        let fits = self.bulk as usize % BULK_BYTES + len <= BULK_BYTES && size < NEW_LAP;
-        let start = if fits { self.bulk } else { self.bulk.next_multiple_of(BULK_BYTES as u64) };
+        let (len, lap_end) = (size % IN_BULK, self.bulk | (BULK_BYTES as u64 - 1));
+        let start = if size & NEW_LAP == 0 { self.bulk } else { lap_end + 1 };
         let next = Self { line: self.line + 1, bulk: start + len.next_multiple_of(LINE) as u64 };
         Slot { payload: layout.bulk + start as usize % BULK_BYTES, len, size, next }
     }
@@ -156,7 +159,7 @@ pub(super) struct Sender {
     /// Up to this line, a record of one line is followed by lines that are free and clean.
     clean_until: u64,
     dirty: DirtyLines,
-    /// No payload starts this far into the bulk ring.
+    /// How much of the bulk ring long payloads use.
     lap_bytes: usize,
 }
 
@@ -192,10 +195,14 @@ impl Sender {
         len: usize,
         prefers_bulk: bool,
     ) -> Result<Option<Slot>, Corrupt> {
-        let mut size = if prefers_bulk && len <= MAX_INLINE { len + IN_BULK } else { len };
-        if size > MAX_INLINE && self.head.bulk as usize % BULK_BYTES >= self.lap_bytes {
-            size += NEW_LAP;
-        }
+        let size = if len <= MAX_INLINE && !prefers_bulk {
+            len
+        } else {
+            // Between cores that share no cache, short payloads are faster in the whole ring.
+            let lap_bytes = if len > MAX_INLINE { self.lap_bytes } else { BULK_BYTES };
+            let fits = self.head.bulk as usize % BULK_BYTES + len <= lap_bytes;
+            len | IN_BULK | if fits { 0 } else { NEW_LAP }
+        };
         let slot = self.head.slot::<W>(self.layout, size);
         if !self.fits::<W>(slot) {
             self.collect_credits(words)?;
@@ -440,10 +447,17 @@ impl Receiver {
             return if self.is_new::<W>(descriptor) { Err(Corrupt) } else { Ok(None) };
         }
         let size = (descriptor % (1 << KIND_SHIFT) >> SIZE_SHIFT) as usize;
-        let kinds = [Kind::Message, Kind::Immediate, Kind::Pooled];
-        let kind = kinds.into_iter().find(|&kind| kind as u64 == descriptor >> KIND_SHIFT);
-        let kind = kind.filter(|_| size & !NEW_LAP <= MAX_SIZE).ok_or(Corrupt)?;
+        let kind = match descriptor >> KIND_SHIFT {
+            0 => Kind::Message,
+            other => Kind::of_rare(other)?,
+        };
         let slot = self.tail.slot::<W>(self.layout, size);
+        let is_within_bulk = size & !NEW_LAP <= IN_BULK + MAX_MESSAGE
+            && size & IN_BULK != 0
+            && slot.payload + slot.len <= self.layout.bulk + BULK_BYTES;
+        if slot.is_in_bulk() && !is_within_bulk {
+            return Err(Corrupt);
+        }
         self.tail = slot.next;
         if self.tail.bulk - self.credited.bulk >= BULK_CREDIT_BATCH {
             self.credits_due = 0;
@@ -569,7 +583,9 @@ mod tests {
             farthest = farthest.max(at + record.len - LAYOUT.bulk);
             receiver.return_credits(&segment);
         }
-        assert!((LAP_BYTES_FROM_ZEN_5..LAP_BYTES_FROM_ZEN_5 + MAX_MESSAGE).contains(&farthest));
+        assert!(
+            (LAP_BYTES_FROM_ZEN_5 - MAX_MESSAGE..=LAP_BYTES_FROM_ZEN_5 + LINE).contains(&farthest)
+        );
     }
 
     fn send_a_mix_of_sizes(cpu: Cpu) {
@@ -632,14 +648,22 @@ mod tests {
 
     #[test]
     fn a_descriptor_or_a_credit_that_no_peer_would_write_is_corruption() {
-        let too_long = Record { len: MAX_SIZE + 1, ..MESSAGE }.descriptor(0);
+        let sizes = [MAX_INLINE + 1, IN_BULK + MAX_MESSAGE + 1, NEW_LAP, 2 * NEW_LAP + IN_BULK];
+        let wrong_sizes = sizes.map(|len| Record { len, ..MESSAGE }.descriptor(0));
         let unknown_kind = MESSAGE.descriptor(0) | 3 << KIND_SHIFT;
-        for descriptor in [2, 1 << SIZE_SHIFT, MESSAGE.descriptor(1), unknown_kind, too_long] {
+        for descriptor in
+            [2, 1 << SIZE_SHIFT, MESSAGE.descriptor(1), unknown_kind].into_iter().chain(wrong_sizes)
+        {
             let (segment, _, mut receiver) = ring();
             segment.store(LAYOUT.ring, descriptor, Relaxed);
             assert_eq!(receiver.take(&segment), Err(Corrupt), "{descriptor:#x}");
             assert_eq!(receiver.is_corrupt(&segment), descriptor as u32 != stamp(0));
         }
+        let (segment, _, mut receiver) = ring();
+        receiver.tail.bulk = (BULK_BYTES - LINE) as u64;
+        let past_the_end = Record { len: IN_BULK + LINE + 1, ..MESSAGE };
+        segment.store(LAYOUT.ring, past_the_end.descriptor(0), Relaxed);
+        assert_eq!(receiver.take(&segment), Err(Corrupt));
         let (segment, mut sender, _) = ring();
         while send(&segment, &mut sender, b"") {}
         segment.store(LAYOUT.lines_freed(), RING_LINES as u64, Relaxed);
