@@ -22,17 +22,18 @@ impl State {
         endpoint: EndpointId,
         handler_for: impl FnOnce(u16, usize) -> Option<H>,
     ) -> Option<(H, InPlace)> {
-        let Envelope { header: word, len: cost, .. } = uct.envelope();
+        let Envelope { header: word, len: payload_len, .. } = uct.envelope();
         let wire::ActiveWord { header_len, .. } = transmute!(word);
         let header_len = header_len as usize;
-        let Some(len) = cost.checked_sub(header_len).filter(|_| header_len <= MAX_HEADER) else {
+        let Some(len) = payload_len.checked_sub(header_len).filter(|_| header_len <= MAX_HEADER)
+        else {
             self.refuse_lengths(uct, endpoint);
             return None;
         };
-        let is_wanted =
-            self.charge(uct, endpoint, (cost, len), |it| it.unmatched != Unmatched::Discard)?;
+        let is_wanted = self
+            .charge(uct, endpoint, (payload_len, len), |it| it.unmatched != Unmatched::Discard)?;
         // Read again, so that nothing is kept in the stack across the review of a charge.
-        let Envelope { header: word, len, .. } = uct.envelope();
+        let Envelope { header: word, len: payload_len, .. } = uct.envelope();
         let wire::ActiveWord { id, flags, header_len } = transmute!(word);
         let header_len = header_len as usize;
         if is_wanted && self.events.is_empty() && self.completed.is_empty() && uct.hold_payload() {
@@ -45,7 +46,7 @@ impl State {
             if uct.expects_reply() {
                 uct.pause();
             }
-            let (header, len) = (uct.payload().as_ptr(), len - header_len);
+            let (header, len) = (uct.payload().as_ptr(), payload_len - header_len);
             return Some((handler, InPlace { endpoint, flags, header, header_len, len }));
         }
         self.keep_active(uct, endpoint);

@@ -66,7 +66,8 @@ impl<H: DerefMut> Inbox<H> {
     }
 
     /// Lends the handler for `id`, if it has one and none is running. Until
-    /// [`end_call`](Self::end_call), the inbox neither uses nor drops it.
+    /// [`end_call`](Self::end_call), the inbox neither uses nor drops it, but may move it. So `H`
+    /// must be a box, whose target stays where it is.
     #[inline(always)]
     pub(super) fn begin_call(&mut self, id: u16) -> Option<NonNull<H::Target>> {
         let handler =

@@ -105,7 +105,7 @@ impl<P: Piece> Pieces<P> {
     }
 
     /// Appends to `to` what `map` makes of the parts that make up `range`, or of the first `most`.
-    /// It is quicker than [`walk`](Self::walk), and keeps empty pieces.
+    /// That must be at least one. It is quicker than [`walk`](Self::walk), and keeps empty pieces.
     #[inline]
     pub(crate) fn append<T>(
         &mut self,

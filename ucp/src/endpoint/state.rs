@@ -171,7 +171,8 @@ impl Endpoint {
         }
     }
 
-    /// Accounts for the arrival of such a message, and says whether its charge must be reviewed.
+    /// Accounts for the arrival of a message that costs credit for `cost` bytes and has `len` bytes
+    /// of data. Says whether the charge must be reviewed.
     #[inline(always)]
     #[must_use]
     pub(crate) fn charge(&mut self, cost: usize, len: usize) -> bool {

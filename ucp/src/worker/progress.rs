@@ -43,7 +43,8 @@ impl Core {
     /// Goes on with the round, and counts its steps in `work`.
     ///
     /// It stops early at an active message that can be left where it arrived, if `handler_for` gives
-    /// a handler for its id and the length of its header. That message is older than every event.
+    /// a handler for its id and the length of its header. A handler that is given is always returned.
+    /// That message is older than every event.
     /// Handle it, with the core free for any call, and then [release](Self::release_in_place) it.
     #[inline(always)]
     pub fn deliver<H>(

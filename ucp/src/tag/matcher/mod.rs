@@ -3,7 +3,7 @@
 //! Both queues are lists in order of age, since the oldest entry is nearly always the one wanted.
 //! When a search has to skip many entries, they are hashed, in ordered chains. A message is then
 //! looked up once for each distinct shape among the posted receives, and a receive once, whatever the
-//! depth of the queues. Entries are stored by the index of their id, so queueing one allocates nothing.
+//! depth of the queues. In the steady state, queueing an entry allocates nothing.
 
 mod chains;
 mod expected;

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::layout::BULK_BYTES;
 use crate::memory::Cpu;
 
 /// The most that is prefetched. The misses of a longer message overlap with its receiver's copy.
@@ -37,7 +38,9 @@ impl BulkPrefetch {
     /// The positions to prefetch now, which are none once it is done. It expects as many bytes as
     /// were sent since the last step.
     pub(super) fn next_step(&mut self, head: u64) -> Range<u64> {
-        let sent = head - std::mem::replace(&mut self.head, head);
+        // What a new lap has skipped was not sent.
+        let lap_start = head.saturating_sub(1) / BULK_BYTES as u64 * BULK_BYTES as u64;
+        let sent = head - std::mem::replace(&mut self.head, head).max(lap_start);
         if sent > 0 {
             self.left = head..head + sent.min(MAX_BYTES);
         }
@@ -67,5 +70,8 @@ mod tests {
         assert_eq!(covered(&mut prefetch, 4160), Some(4160..8320));
         assert_eq!(covered(&mut prefetch, 4160), None);
         assert_eq!(covered(&mut prefetch, 1 << 20), Some(1 << 20..(1 << 20) + MAX_BYTES));
+        // A payload that starts a lap follows a gap.
+        let head = 2 * BULK_BYTES as u64 + 4096;
+        assert_eq!(covered(&mut prefetch, head), Some(head..head + 4096));
     }
 }

@@ -78,7 +78,7 @@ pub(super) struct Connection {
     pub(super) link: Link,
     /// Whether a message has been sent since the last one came.
     pub(super) has_sent: bool,
-    /// Whether one of those took more than a line.
+    /// Whether a message of more than one line has been sent since the last one came.
     has_sent_long: bool,
     /// The lines that had been sent when the last message came.
     burst_start: u64,
@@ -248,7 +248,8 @@ impl Connection {
     pub(super) fn expect_reply(&mut self, events: &mut Events) -> bool {
         self.has_sent = false;
         self.line_clearer.count_reply();
-        // While a longer record is written, the peer would take its first line back.
+        // The peer polls the first line, and would take it back while a longer record is written.
+        // So for such a reply the second line is prefetched.
         let skipped = if std::mem::take(&mut self.has_sent_long) { LINE } else { 0 };
         let line = self.segment.line(self.sender.next_line::<Rings>() + skipped).as_mut_ptr();
         events.reply_line = NonZeroUsize::new(line.expose_provenance());

@@ -20,7 +20,8 @@ use crate::memory::copy::prefetch;
 use crate::transport::{Arrival, Events, PerEndpoint};
 use crate::{EndpointId, MemoryKind, Span};
 
-/// What is polled in place of a ring: it has the stamp `u32::MAX`, and is no message of one line.
+/// What is polled in place of a ring. An entry that expects its stamp, `u32::MAX`, always seems to
+/// have data, and any other never does. It is no message of one line.
 static PLACEHOLDER: [AtomicU64; 2] = [const { AtomicU64::new(u64::MAX) }; 2];
 
 pub(super) struct Poller {
@@ -31,7 +32,8 @@ pub(super) struct Poller {
     others: Vec<Polled>,
     /// Where in `others` the next search starts, so that every ring gets its turn.
     turn: usize,
-    swept: usize,
+    /// The index of the connection that the next sweep checks.
+    next_swept: usize,
     placement: Placement,
 }
 
@@ -132,7 +134,7 @@ impl Poller {
             selected: Polled::NONE,
             others: Vec::new(),
             turn: 0,
-            swept: 0,
+            next_swept: 0,
             placement: Placement::default(),
         }
     }
@@ -168,7 +170,7 @@ impl Poller {
     /// Selects the next in turn of the other rings that has data, and says whether there is one.
     #[inline(always)]
     pub(super) fn select_other(&mut self) -> bool {
-        // Most searches find nothing, and this loop is half as long as the next two.
+        // Most searches find nothing, and one pass is cheaper than the two in `select_next`.
         self.others.iter().any(Polled::has_data) && self.select_next()
     }
 
@@ -211,15 +213,16 @@ impl Poller {
     /// Checks one ring for what polling misses: corruption, and a record whose hint bit another peer
     /// has overwritten. It also reads that peer's CPU.
     pub(super) fn sweep(&mut self, connections: &mut PerEndpoint<Connection>, events: &mut Events) {
-        self.swept = if self.swept + 1 < connections.index_bound() { self.swept + 1 } else { 0 };
-        if self.swept == 0 {
+        let swept = if self.next_swept < connections.index_bound() { self.next_swept } else { 0 };
+        self.next_swept = swept + 1;
+        if swept == 0 {
             self.placement.begin_pass();
         }
-        let peer = connections.at_mut(self.swept).map(|(_, connection)| &connection.peer_wake_page);
+        let peer = connections.at_mut(swept).map(|(_, connection)| &connection.peer_wake_page);
         let cpu = sched_getcpu().unwrap_or(0);
         Waiter::set_peers_share_cpu(self.placement.review(cpu, &self.wake_page, peer));
         if let Some((endpoint, connection)) =
-            connections.at_mut(self.swept).filter(|found| found.1.has_data())
+            connections.at_mut(swept).filter(|found| found.1.has_data())
         {
             if connection.receiver.is_corrupt(&connection.segment) {
                 events.down(endpoint, corrupt());
@@ -251,7 +254,12 @@ impl Poller {
         }
         self.stop_polling(connections, held, |_| true);
         self.owner.fall_asleep(&self.wake_page);
-        self.selected.index == Polled::NONE.index && !self.has_hints()
+        if self.selected.index != Polled::NONE.index {
+            // If corruption is what keeps the ring polled, only a sweep finds it.
+            self.next_swept = self.selected.index();
+            return false;
+        }
+        !self.has_hints()
     }
 
     pub(super) fn is_asleep(&self) -> bool {

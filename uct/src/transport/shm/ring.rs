@@ -33,8 +33,8 @@ const NEW_LAP: usize = 2 * IN_BULK;
 /// Bulk credits are returned in batches, since each return needs a fence that waits for the
 /// preceding copy.
 const BULK_CREDIT_BATCH: u64 = 128 << 10;
-/// The whole ring is as large as Zen 5's level 2 cache. While other cores keep the level 3 cache
-/// busy, this part of it is up to twice as fast.
+/// The length of a lap of long payloads on Zen 5, whose level 2 cache the whole ring would fill.
+/// While other cores keep the level 3 cache busy, a full lap takes up to twice as long for each byte.
 const LAP_BYTES_FROM_ZEN_5: usize = 384 << 10;
 // Despite unreturned credits and padding at the lap's end, the largest message fits in a drained
 // ring.

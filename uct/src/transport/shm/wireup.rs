@@ -21,8 +21,8 @@ use crate::memory::{Registry, Segment};
 use crate::{ConnectOptions, RegionId, RegionSlice};
 
 const MARK: u8 = b'M';
-/// Covers the layout of the segment, the wake page and the pool.
-const VERSION: u8 = 2;
+/// Covers the layout of the segment, its records, the wake page and the pool.
+const VERSION: u8 = 3;
 
 const MAP: u8 = 1;
 const MAPPED: u8 = 2;
