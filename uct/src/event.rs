@@ -37,7 +37,10 @@ pub struct Envelope {
 }
 
 /// How far a message has got when its send call returns. The buffer may be reused either way.
+// A whole word, because a result is copied in words. A load that is wider than the store before it
+// waits until that has reached the cache, behind the send's own stores, which may miss.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
 pub enum Handoff {
     /// In the ring, the kernel or the adapter: it arrives with no further call by the sender, even if
     /// that exits.
