@@ -94,8 +94,7 @@ impl Connection {
         Self {
             segment: Rings::new(segment),
             receiver: Receiver::new::<Rings>(RingLayout::new(!dialled)),
-            sender: Sender::new::<Rings>(RingLayout::new(dialled), may_drop_fence)
-                .tuned_for(Cpu::here()),
+            sender: Sender::new::<Rings>(RingLayout::new(dialled), may_drop_fence),
             ending: None,
             is_polled: false,
             checked_lines: 0,

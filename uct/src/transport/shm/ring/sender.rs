@@ -6,17 +6,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::record::{
     BULK_CREDIT_BATCH, Claimed, Corrupt, IN_BULK, NEW_LAP, Position, Record, Slot,
 };
-use crate::memory::Cpu;
 use crate::transport::shm::dirty_lines::DirtyLines;
 use crate::transport::shm::layout::{BULK_BYTES, LINE, MAX_INLINE, MAX_MESSAGE, RingLayout};
 use crate::transport::shm::words::Words;
 
-/// The length of a lap of long payloads on Zen 5, whose level 2 cache the whole ring would fill.
-/// While other cores keep the level 3 cache busy, a full lap takes up to twice as long for each byte.
-pub(super) const LAP_BYTES_FROM_ZEN_5: usize = 384 << 10;
 // Despite unreturned credits and padding at the lap's end, the largest message fits in a drained
 // ring.
-const _: () = assert!(BULK_CREDIT_BATCH as usize + 2 * MAX_MESSAGE <= LAP_BYTES_FROM_ZEN_5);
+const _: () = assert!(BULK_CREDIT_BATCH as usize + 2 * MAX_MESSAGE <= BULK_BYTES);
 
 /// How many lines ahead a sender prefetches, while the peer sends nothing back.
 pub(crate) const LOOKAHEAD: u64 = 12;
@@ -31,8 +27,6 @@ pub(crate) struct Sender {
     /// Up to this line, a record of one line is followed by lines that are free and clean.
     clean_until: u64,
     dirty: DirtyLines,
-    /// How much of the bulk ring long payloads use.
-    lap_bytes: usize,
 }
 
 impl Sender {
@@ -46,15 +40,6 @@ impl Sender {
             may_drop_fence,
             clean_until: 0,
             dirty: DirtyLines::default(),
-            lap_bytes: BULK_BYTES,
-        }
-    }
-
-    /// Uses only as much of the bulk ring as is best on `cpu`.
-    pub(crate) fn tuned_for(self, cpu: Cpu) -> Self {
-        Self {
-            lap_bytes: if cpu == Cpu::AmdFromZen5 { LAP_BYTES_FROM_ZEN_5 } else { BULK_BYTES },
-            ..self
         }
     }
 
@@ -70,9 +55,7 @@ impl Sender {
         let size = if len <= MAX_INLINE && !prefers_bulk {
             len
         } else {
-            // Between cores that share no cache, short payloads are faster in the whole ring.
-            let lap_bytes = if len > MAX_INLINE { self.lap_bytes } else { BULK_BYTES };
-            let fits = self.head.bulk as usize % BULK_BYTES + len <= lap_bytes;
+            let fits = self.head.bulk as usize % BULK_BYTES + len <= BULK_BYTES;
             len | IN_BULK | if fits { 0 } else { NEW_LAP }
         };
         let slot = self.head.slot::<W>(self.layout, size);

@@ -9,7 +9,6 @@ use super::super::layout::*;
 use super::super::line_clear::LineClearer;
 use super::super::words::Words;
 use super::record::*;
-use super::sender::LAP_BYTES_FROM_ZEN_5;
 use super::{Receiver, Sender};
 use crate::SpanMut;
 use crate::memory::{Cpu, Segment};
@@ -53,25 +52,7 @@ fn receive(segment: &Rings, receiver: &mut Receiver) -> Option<Vec<u8>> {
 
 #[test]
 fn a_mix_of_sizes_arrives_whole_and_an_empty_ring_takes_any_size() {
-    [Cpu::Other, Cpu::AmdFromZen5].into_iter().for_each(send_a_mix_of_sizes);
-}
-
-#[test]
-fn a_short_lap_leaves_the_rest_of_the_bulk_ring_untouched() {
-    let (segment, sender, mut receiver) = ring();
-    let (mut sender, mut farthest) = (sender.tuned_for(Cpu::AmdFromZen5), 0);
-    for len in [MAX_MESSAGE, 3, 5000].repeat(50) {
-        assert!(send(&segment, &mut sender, &vec![1; len]));
-        let (record, at) = receiver.take(&segment).unwrap().unwrap();
-        farthest = farthest.max(at + record.len - LAYOUT.bulk);
-        receiver.return_credits(&segment);
-    }
-    assert!((LAP_BYTES_FROM_ZEN_5 - MAX_MESSAGE..=LAP_BYTES_FROM_ZEN_5 + LINE).contains(&farthest));
-}
-
-fn send_a_mix_of_sizes(cpu: Cpu) {
-    let (segment, sender, mut receiver) = ring();
-    let mut sender = sender.tuned_for(cpu);
+    let (segment, mut sender, mut receiver) = ring();
     let (mut expected, mut state) = (VecDeque::new(), 1u64);
     for step in 0..6000 {
         state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
